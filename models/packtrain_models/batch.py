@@ -1,0 +1,39 @@
+"""A micro-batch as the model sees it: one flat run of tokens, cut into documents."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens], 0 at each document's start
+    trained: Tensor  # [trained], the indices of the tokens that have a target
+    targets: Tensor  # [trained]
+    bounds: Tensor  # [documents + 1], int32
+    lengths: tuple[int, ...]  # the same, on the host, so that no step waits for the device
+
+    @classmethod
+    def from_rows(cls, input_ids: Tensor, labels: Tensor, position_ids: Tensor, multiple: int = 1) -> TokenBatch:
+        """Flatten host rows, padded with untrained tokens to a multiple of `multiple`. No rows is allowed."""
+        count = input_ids.numel()
+        padding = -count % multiple if count else multiple
+        positions = torch.cat((position_ids.flatten(), torch.arange(padding)))
+        bounds = F.pad((positions == 0).nonzero()[:, 0], (0, 1), value=count + padding)
+        trained = (labels.flatten() != IGNORE).nonzero()[:, 0]
+        tokens = F.pad(input_ids.flatten(), (0, padding))
+        return cls(tokens, positions, trained, labels.flatten()[trained], bounds.int(), tuple(bounds.diff().tolist()))
+
+    def to(self, device: torch.device) -> TokenBatch:
+        if device.type == "cpu":
+            return self
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        moved = {name: value.pin_memory().to(device, non_blocking=True) for name, value in tensors.items()}
+        return replace(self, lengths=self.lengths, **moved)

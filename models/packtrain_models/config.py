@@ -1,0 +1,266 @@
+"""The model's shape, read from and written as a Transformers config. Imports no torch."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+class ModelError(ValueError):
+    """A config or a weights folder that cannot be used as it is."""
+
+
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_READ = {
+    *_SIZES, "model_type", "architectures", "num_key_value_heads", "head_dim", "rms_norm_eps", "initializer_range",
+    "max_position_embeddings", "tie_word_embeddings", "attention_bias", "mlp_bias", "rope_theta", "rope_scaling",
+    "rope_parameters", "sliding_window", "use_sliding_window", "max_window_layers", "layer_types", "pad_token_id",
+}  # fmt: skip
+# Keys whose other values would change the maths in ways that are not implemented.
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "attention_dropout": (0,),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "use_mrope": (False,),
+    "is_encoder_decoder": (False,),
+    "quantization_config": (),
+    "auto_map": (),
+}
+# Keys that have no bearing on training.
+_INERT = {
+    "bos_token_id", "eos_token_id", "torch_dtype", "dtype", "transformers_version", "transformers.js_config",
+    "use_cache", "pretraining_tp", "is_llama_config", "max_length", "max_sequence_length", "unsloth_version",
+    "unsloth_fixed", "return_dict", "output_hidden_states", "output_attentions", "chunk_size_feed_forward",
+    "id2label", "label2id", "problem_type", "attn_implementation",
+}  # fmt: skip
+_ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary embedding settings, under Transformers' names."""
+
+    rope_theta: float = 10000.0
+    rope_type: str = "default"
+    factor: float = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_position_embeddings: int = 8192
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """One model for every family; the families differ only in these options."""
+
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    initializer_range: float
+    tie_word_embeddings: bool
+    rope: Rope
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    windows: tuple[int | None, ...]  # for each layer, how many positions a token sees; None is all
+    pad_token_id: int | None  # as in Transformers, looking this token up gives its embedding no gradient
+
+    @classmethod
+    def from_hf(cls, raw: Mapping[str, Any]) -> ModelConfig:
+        """Read a Transformers 4 or 5 config, refusing by name whatever is not implemented."""
+        family = _family(raw)
+        _refuse_unimplemented(raw)
+        sizes = {key: _positive(raw, key, int) for key in _SIZES}
+        heads, hidden = sizes["num_attention_heads"], sizes["hidden_size"]
+        kv_heads = _positive(raw, "num_key_value_heads", int, heads)
+        head_dim = _positive(raw, "head_dim", int, 128 if family == "qwen3" else hidden // heads)
+        if heads % kv_heads:
+            raise ModelError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")
+        if head_dim % 2:
+            raise ModelError(f"head_dim is {head_dim}, but RoPE needs an even one; change it or hidden_size")
+        if family == "llama" and hidden % heads:
+            raise ModelError(f"hidden_size ({hidden}) must be a multiple of num_attention_heads ({heads})")
+        attention_bias, mlp_bias = _flag(raw, "attention_bias"), _flag(raw, "mlp_bias")
+        if attention_bias and family not in ("llama", "qwen3"):
+            raise ModelError(f"attention_bias is not an option of model_type {family}; remove it")
+        if mlp_bias and family != "llama":
+            raise ModelError(f"mlp_bias is not an option of model_type {family}; remove it")
+        pad = raw.get("pad_token_id")
+        return cls(
+            model_type=family,
+            num_key_value_heads=kv_heads,
+            head_dim=head_dim,
+            max_position_embeddings=_positive(raw, "max_position_embeddings", int, 2048),
+            rms_norm_eps=_positive(raw, "rms_norm_eps", float, 1e-6),
+            initializer_range=_positive(raw, "initializer_range", float, 0.02),
+            tie_word_embeddings=_flag(raw, "tie_word_embeddings"),
+            rope=_rope(raw),
+            qkv_bias=attention_bias or family == "qwen2",
+            output_bias=attention_bias,
+            mlp_bias=mlp_bias,
+            qk_norm=family == "qwen3",
+            windows=_windows(raw, family, sizes["num_hidden_layers"]),
+            pad_token_id=pad if isinstance(pad, int) and 0 <= pad < sizes["vocab_size"] else None,
+            **sizes,
+        )
+
+    def to_hf(self) -> dict[str, Any]:
+        """A config that Transformers 4 and 5 both read."""
+        plain = (*_SIZES, "model_type", "num_key_value_heads", "head_dim", "max_position_embeddings", "rms_norm_eps")
+        raw = {key: getattr(self, key) for key in (*plain, "initializer_range", "tie_word_embeddings", "pad_token_id")}
+        raw |= {"architectures": [_ARCHITECTURES[self.model_type]], "hidden_act": "silu"}
+        raw["rope_theta"] = self.rope.rope_theta
+        if keys := _ROPE_KEYS[self.rope.rope_type]:
+            raw["rope_scaling"] = {key: asdict(self.rope)[key] for key in ("rope_type", *keys)}
+        if self.model_type in ("llama", "qwen3"):
+            raw["attention_bias"] = self.output_bias
+        window = next(filter(None, self.windows), None)
+        if self.model_type == "llama":
+            raw["mlp_bias"] = self.mlp_bias
+        else:
+            raw["sliding_window"] = window
+        if self.model_type in ("qwen2", "qwen3"):
+            raw["use_sliding_window"] = window is not None
+            raw["layer_types"] = ["sliding_attention" if each else "full_attention" for each in self.windows]
+        return raw
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every whole tensor under its Hugging Face name, in the order of the forward pass."""
+        hidden, inner = self.hidden_size, self.intermediate_size
+        q, kv = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
+        layer: dict[str, tuple[int, ...]] = {"input_layernorm.weight": (hidden,)}
+        for name, rows, columns, bias in (
+            ("self_attn.q_proj", q, hidden, self.qkv_bias),
+            ("self_attn.k_proj", kv, hidden, self.qkv_bias),
+            ("self_attn.v_proj", kv, hidden, self.qkv_bias),
+            ("self_attn.o_proj", hidden, q, self.output_bias),
+            ("mlp.gate_proj", inner, hidden, self.mlp_bias),
+            ("mlp.up_proj", inner, hidden, self.mlp_bias),
+            ("mlp.down_proj", hidden, inner, self.mlp_bias),
+        ):
+            layer[f"{name}.weight"] = (rows, columns)
+            if bias:
+                layer[f"{name}.bias"] = (rows,)
+        layer["post_attention_layernorm.weight"] = (hidden,)
+        if self.qk_norm:
+            layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (self.head_dim,)
+        shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (self.vocab_size, hidden)}
+        for index in range(self.num_hidden_layers):
+            shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+        shapes["model.norm.weight"] = (hidden,)
+        if not self.tie_word_embeddings:
+            shapes["lm_head.weight"] = (self.vocab_size, hidden)
+        return shapes
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(shape) for shape in self.tensor_shapes().values())
+
+    @property
+    def layer_weights(self) -> int:
+        """Elements in one layer's matrices."""
+        heads = self.num_attention_heads + self.num_key_value_heads
+        return self.hidden_size * (2 * heads * self.head_dim + 3 * self.intermediate_size)
+
+    def flops(self, lengths: list[int], trained: int) -> int:
+        """Model FLOPs, forward and backward, for documents of these lengths with `trained` tokens scored."""
+        matrices = self.num_hidden_layers * self.layer_weights * sum(lengths)
+        head = self.vocab_size * self.hidden_size * trained
+        # Twice the query-key pairs: causal attention is half the square, less what a window hides.
+        pairs = sum(
+            self.windows.count(window) * sum(n * n - max(n - (window or n), 0) ** 2 for n in lengths)
+            for window in set(self.windows)
+        )
+        return 6 * (matrices + head + pairs * self.num_attention_heads * self.head_dim)
+
+
+def _family(raw: Mapping[str, Any]) -> str:
+    family = raw.get("model_type", "llama")
+    if not isinstance(family, str) or family not in _ARCHITECTURES:
+        raise ModelError(f"model_type {family!r} is not implemented; use one of {', '.join(_ARCHITECTURES)}")
+    if raw.get("architectures") not in (None, [_ARCHITECTURES[family]]):
+        raise ModelError(f"architectures {raw['architectures']} is not implemented; {_ARCHITECTURES[family]} is")
+    return family
+
+
+def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:
+    for key, value in raw.items():
+        if key in _FIXED:
+            if value is not None and value not in _FIXED[key]:
+                fix = f"only {_FIXED[key][0]!r} is" if _FIXED[key] else "use a model without it"
+                raise ModelError(f"{key} = {value!r} is not implemented; {fix}")
+        elif key not in _READ and key not in _INERT and not key.startswith("_") and value is not None:
+            close = difflib.get_close_matches(key, _READ, n=1)
+            fix = f"did you mean {close[0]}?" if close else "override it with null if it has no bearing on training"
+            raise ModelError(f"{key} is not a config key that Packtrain implements; {fix}")
+
+
+def _positive(raw: Mapping[str, Any], key: str, kind: type, default: float | None = None) -> Any:
+    value = default if raw.get(key) is None else raw[key]
+    if value is None:
+        raise ModelError(f"{key} is missing")
+    if isinstance(value, bool) or not isinstance(value, int | kind) or not 0 < value < math.inf:
+        raise ModelError(f"{key} is {value!r}; it must be a positive {'whole ' if kind is int else ''}number")
+    return kind(value)
+
+
+def _flag(raw: Mapping[str, Any], key: str) -> bool:
+    if not isinstance(raw.get(key), bool | None):
+        raise ModelError(f"{key} is {raw[key]!r}; it must be true or false")
+    return bool(raw.get(key))
+
+
+def _rope(raw: Mapping[str, Any]) -> Rope:
+    given: dict[str, Any] = {}
+    for key in ("rope_parameters", "rope_scaling"):
+        if not isinstance(raw.get(key), Mapping | None):
+            raise ModelError(f"{key} is {raw[key]!r}; it must be a mapping")
+        given |= raw.get(key) or {}
+    if raw.get("rope_theta") is not None:
+        given["rope_theta"] = raw["rope_theta"]
+    kind = given.get("type") or given.get("rope_type") or "default"
+    if not isinstance(kind, str) or kind not in _ROPE_KEYS:
+        raise ModelError(f"rope_type {kind!r} is not implemented; use one of {', '.join(_ROPE_KEYS)}")
+    for key in given.keys() - {"type", "rope_type", "rope_theta", *_ROPE_KEYS[kind]}:
+        if (key, given[key]) != ("partial_rotary_factor", 1):
+            raise ModelError(f"the RoPE setting {key} is not implemented for rope_type {kind}; remove it")
+    scaling = {key: _positive(given, key, float if key.endswith("factor") else int) for key in _ROPE_KEYS[kind]}
+    return Rope(_positive(given, "rope_theta", float, 10000.0), kind, **scaling)
+
+
+def _windows(raw: Mapping[str, Any], family: str, layers: int) -> tuple[int | None, ...]:
+    window = None if raw.get("sliding_window", 4096) is None else _positive(raw, "sliding_window", int, 4096)
+    if family in ("llama", "mistral"):
+        for key in ("layer_types", "use_sliding_window", *(("sliding_window",) if family == "llama" else ())):
+            if raw.get(key):
+                raise ModelError(f"{key} is not an option of model_type {family}; remove it")
+        return (window if family == "mistral" else None,) * layers
+    window = window if _flag(raw, "use_sliding_window") else None
+    if not (kinds := raw.get("layer_types")):
+        return tuple(window if index >= raw.get("max_window_layers", 28) else None for index in range(layers))
+    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise ModelError(f"layer_types {sorted(unknown)} is not implemented; full_attention and sliding_attention are")
+    if len(kinds) < layers:
+        raise ModelError(f"layer_types names {len(kinds)} layers but num_hidden_layers is {layers}; name them all")
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds[:layers])

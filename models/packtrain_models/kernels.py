@@ -1,0 +1,129 @@
+"""The element-wise work as plain functions, which torch.compile can fuse, and their autograd wrappers.
+
+Backward passes are written out so that each keeps only its input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1] + eps)
+
+
+def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * _inverse_rms(wide, eps)).mul_(weight).to(x.dtype)
+
+
+def _norm_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    inverse = _inverse_rms(x.float(), eps)
+    unit = x * inverse
+    product = grad * unit
+    mean = (product * weight).mean(-1, keepdim=True)
+    grad_x = (grad.float() * weight).addcmul_(unit, -mean).mul_(inverse)
+    return grad_x.to(x.dtype), product.flatten(0, -2).sum(0).to(weight.dtype)
+
+
+def _swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate).mul_(up)
+
+
+def _swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return torch.cat((torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)), -1)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    # x: [tokens, heads, head_dim]; cos, sin: [tokens, 1, head_dim / 2] in fp32
+    low, high = x.chunk(2, -1)
+    return torch.cat(((low * cos).addcmul_(high, -sin), (high * cos).addcmul_(low, sin)), -1).to(x.dtype)
+
+
+def _softmax_parts(logits: Tensor, column: Tensor) -> Tensor:
+    """[3, rows]: each row's maximum, its sum of exp(logit - maximum), and its logit in `column`."""
+    wide = logits.float()
+    top = wide.amax(-1, keepdim=True)
+    return torch.stack((top[:, 0], (wide - top).exp_().sum(-1), wide.gather(1, column[:, None])[:, 0]))
+
+
+def _logit_gradient(logits: Tensor, log_total: Tensor, column: Tensor, here: Tensor) -> Tensor:
+    """Softmax, less one in `column` for the rows whose target is `here`."""
+    target = (torch.arange(logits.shape[1], device=logits.device) == column[:, None]) & here[:, None]
+    return ((logits.float() - log_total[:, None]).exp() - target.float()).to(logits.dtype)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    norm: Callable[..., Tensor] = _norm
+    norm_backward: Callable[..., tuple[Tensor, Tensor]] = _norm_backward
+    swiglu: Callable[..., Tensor] = _swiglu
+    swiglu_backward: Callable[..., Tensor] = _swiglu_backward
+    rotate: Callable[..., Tensor] = _rotate
+    softmax_parts: Callable[..., Tensor] = _softmax_parts
+    logit_gradient: Callable[..., Tensor] = _logit_gradient
+    fused: bool = False
+
+    @classmethod
+    def compiled(cls) -> Kernels:
+        """Fused kernels; one that cannot be built (no compiler, say) quietly runs as written."""
+        return cls(fused=True, **{f.name: _compile(f.default) for f in fields(cls) if callable(f.default)})
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    current = torch.compile(function, dynamic=True)
+
+    def call(*arguments: Any) -> Any:
+        nonlocal current
+        try:
+            return current(*arguments)
+        except torch._dynamo.exc.TorchDynamoException:
+            current = function
+            return function(*arguments)
+
+    return call
+
+
+class RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, kernels: Kernels) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight, ctx.eps, ctx.kernels = weight, eps, kernels  # ZeRO-3 swaps a weight's data before backward
+        return kernels.norm(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.kernels.norm_backward(grad, *ctx.saved_tensors, ctx.weight, ctx.eps), None, None
+
+
+class SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, kernels: Kernels) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        ctx.kernels = kernels
+        return kernels.swiglu(gate_up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.kernels.swiglu_backward(grad, *ctx.saved_tensors), None
+
+
+class Rotate(torch.autograd.Function):
+    """RoPE. Backward turns the gradient by the opposite angle."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, kernels: Kernels) -> Tensor:
+        ctx.cos, ctx.sin, ctx.kernels = cos, sin, kernels
+        return kernels.rotate(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.kernels.rotate(grad, ctx.cos, -ctx.sin), None, None, None

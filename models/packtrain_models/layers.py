@@ -1,0 +1,189 @@
+"""Column-, row- and vocabulary-parallel layers. Each parameter is created empty, with its Sharding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packtrain_models.batch import TokenBatch
+from packtrain_models.collectives import TensorGroup, sum_gradient
+from packtrain_models.config import ModelConfig
+from packtrain_models.kernels import Kernels, RmsNorm, SwiGlu
+from packtrain_models.loss import ChunkedLoss
+from packtrain_models.matmul import matmul, weight_gradient
+from packtrain_models.sharding import Box, Sharding, Slice, even_split
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a rank computes. None of it changes the result."""
+
+    group: TensorGroup = field(default_factory=TensorGroup)
+    kernels: Kernels = field(default_factory=Kernels)
+    dtype: torch.dtype = torch.float32
+    recompute: str = "none"  # selective: norm and SwiGLU outputs; full: whole layers
+
+    def parameter(self, sharding: Sharding, matrix: bool) -> nn.Parameter:
+        rows = sum(box.shape[0] for _, box in sharding.slices)
+        shape = (rows, sharding.slices[0].box.shape[1]) if matrix else (rows,)
+        parameter = nn.Parameter(torch.empty(shape, dtype=self.dtype))
+        vars(parameter)["sharding"] = sharding
+        return parameter
+
+    def whole_vector(self, name: str, size: int) -> nn.Parameter:
+        return self.parameter(Sharding((Slice(name, Box.whole((size,))),), split=False), matrix=False)
+
+    def between_layers(self, vector: Tensor) -> Tensor:
+        """A whole vector, for use where sequence parallelism gives each rank other tokens."""
+        return sum_gradient(vector, self.group) if self.group.sequence else vector
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return RmsNorm.apply(x, self.between_layers(weight), eps, self.kernels)
+
+
+def sharding_of(parameter: Tensor) -> Sharding:
+    return vars(parameter)["sharding"]
+
+
+def _keep(ctx: Any, x: Tensor, weight: Tensor, group: TensorGroup, remake: Callable[[], Tensor] | None) -> None:
+    if remake is None:
+        ctx.save_for_backward(x)
+    ctx.weight, ctx.group, ctx.remake = weight, group, remake
+
+
+def _recall(ctx: Any) -> Tensor:
+    remake, ctx.remake = ctx.remake, None
+    return remake() if remake else ctx.saved_tensors[0]
+
+
+class _Column(torch.autograd.Function):
+    """Forward: all tokens times this rank's rows. Backward: the input's gradient is summed over the group,
+    while the weight's is computed."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, group: TensorGroup, remake: Callable[[], Tensor] | None) -> Tensor:
+        _keep(ctx, x, weight, group, remake)
+        return matmul(group.all_tokens(x), weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x = ctx.group.all_tokens(_recall(ctx))
+        finish = ctx.group.start_combine(matmul(grad, ctx.weight))
+        grad_weight = weight_gradient(ctx.weight, grad, x)
+        return finish(), grad_weight, None, None
+
+
+class _Row(torch.autograd.Function):
+    """Forward: this rank's columns, summed over the group. Backward: local, given all tokens' gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, group: TensorGroup, remake: Callable[[], Tensor] | None) -> Tensor:
+        _keep(ctx, x, weight, group, remake)
+        return group.start_combine(matmul(x, weight.T))()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = ctx.group.all_tokens(grad)
+        return matmul(grad, ctx.weight), weight_gradient(ctx.weight, grad, _recall(ctx)), None, None
+
+
+class _Lookup(torch.autograd.Function):
+    """Forward: the rows that this rank holds, summed over the group. Backward: adds to those rows only."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, tokens: Tensor, first: int, pad: int | None, group: TensorGroup) -> Tensor:
+        rows = (tokens - first).clamp(0, len(weight) - 1)
+        here = rows + first == tokens
+        ctx.weight, ctx.rows, ctx.group = weight, rows, group
+        ctx.learns = here if pad is None else here & (tokens != pad)
+        return group.start_combine(weight[rows].where(here[:, None], 0))()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, grad = ctx.weight, ctx.group.all_tokens(grad).where(ctx.learns[:, None], 0)
+        if grad.is_cpu and grad.dtype == torch.float32 and weight.grad is not None:
+            weight.grad.index_add_(0, ctx.rows, grad)
+            return None, None, None, None, None
+        # This kernel sums a repeated token's rows in fp32 and in a fixed order on CUDA; index_add_ does neither.
+        dense = torch.ops.aten.embedding_dense_backward(grad, ctx.rows, len(weight), -1, False)
+        return dense, None, None, None, None
+
+
+class ColumnLinear(nn.Module):
+    """RMSNorm, then several projections fused into one, of which this rank computes the given `rows`."""
+
+    def __init__(self, config: ModelConfig, how: Execution, norm: str, rows: Mapping[str, range], bias: bool) -> None:
+        super().__init__()
+        self.how, self.eps = how, config.rms_norm_eps
+
+        def stacked(kind: str, width: int) -> Sharding:
+            slices = (Slice(f"{name}.{kind}", Box(held.start, held.stop, 0, width)) for name, held in rows.items())
+            return Sharding(tuple(slices), split=True)
+
+        self.norm = how.whole_vector(f"{norm}.weight", config.hidden_size)
+        self.weight = how.parameter(stacked("weight", config.hidden_size), matrix=True)
+        self.bias = how.parameter(stacked("bias", 1), matrix=False) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        how = self.how
+        remake = (lambda: how.kernels.norm(x, self.norm, self.eps)) if how.recompute == "selective" else None
+        out = _Column.apply(how.norm(x, self.norm, self.eps), self.weight, how.group, remake)
+        return out if self.bias is None else out + self.bias
+
+
+class RowLinear(nn.Module):
+    """A projection back to the hidden size, from the input `columns` that this rank has. `gated`: SwiGLU first."""
+
+    def __init__(self, config: ModelConfig, how: Execution, name: str, columns: range, bias: bool, gated: bool) -> None:
+        super().__init__()
+        self.how, self.gated = how, gated
+        held = Slice(f"{name}.weight", Box(0, config.hidden_size, columns.start, columns.stop))
+        self.weight = how.parameter(Sharding((held,), split=True), matrix=True)
+        self.bias = how.whole_vector(f"{name}.bias", config.hidden_size) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        how = self.how
+        remake = (lambda: how.kernels.swiglu(x)) if self.gated and how.recompute == "selective" else None
+        out = _Row.apply(SwiGlu.apply(x, how.kernels) if self.gated else x, self.weight, how.group, remake)
+        return out if self.bias is None else out + how.between_layers(self.bias)
+
+
+def _vocabulary_rows(config: ModelConfig, how: Execution, name: str, mirror: bool = False) -> nn.Parameter:
+    rows = even_split(config.vocab_size, how.group.size, how.group.rank)
+    held = Slice(name, Box(rows.start, rows.stop, 0, config.hidden_size))
+    return how.parameter(Sharding((held,), split=True, mirror=mirror), matrix=True)
+
+
+class VocabEmbedding(nn.Module):
+    def __init__(self, config: ModelConfig, how: Execution) -> None:
+        super().__init__()
+        self.how, self.pad = how, config.pad_token_id
+        self.weight = _vocabulary_rows(config, how, "model.embed_tokens.weight")
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        first = sharding_of(self.weight).slices[0].box.top
+        return _Lookup.apply(self.weight, tokens, first, self.pad, self.how.group)
+
+
+class VocabLoss(nn.Module):
+    """The final norm, the output layer and the summed loss."""
+
+    def __init__(self, config: ModelConfig, how: Execution, embedding: VocabEmbedding | None) -> None:
+        super().__init__()
+        self.how, self.eps = how, config.rms_norm_eps
+        self.norm = how.whole_vector("model.norm.weight", config.hidden_size)
+        if not config.tie_word_embeddings:
+            self.weight = _vocabulary_rows(config, how, "lm_head.weight")
+        elif embedding is None:
+            self.weight = _vocabulary_rows(config, how, "model.embed_tokens.weight", mirror=True)
+        else:
+            self.weight = embedding.weight
+
+    def forward(self, x: Tensor, batch: TokenBatch) -> Tensor:
+        how, first = self.how, sharding_of(self.weight).slices[0].box.top
+        x = how.norm(x, self.norm, self.eps)
+        return ChunkedLoss.apply(x, self.weight, batch, first, how.group, how.kernels, torch.is_grad_enabled())

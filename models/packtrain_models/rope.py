@@ -1,0 +1,25 @@
+"""Rotary position angles."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from packtrain_models.config import Rope
+
+
+def rope_angles(rope: Rope, head_dim: int, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, each [tokens, 1, head_dim / 2] in fp32."""
+    steps = torch.arange(0, head_dim, 2, dtype=torch.float32, device=positions.device)
+    frequency = 1.0 / rope.rope_theta ** (steps / head_dim)
+    if rope.rope_type == "linear":
+        frequency = frequency / rope.factor
+    elif rope.rope_type == "llama3":
+        # Waves that turn often within the original context stay; slow ones are stretched; between is a blend.
+        turns = frequency * (rope.original_max_position_embeddings / (2 * math.pi))
+        kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+        frequency = torch.lerp(frequency / rope.factor, frequency, kept)
+    angles = positions[:, None, None].float() * frequency
+    return angles.cos(), angles.sin()

@@ -1,0 +1,131 @@
+"""Which part of which whole tensor a rank holds. Pure arithmetic; imports no torch.
+
+Every tensor is addressed as a matrix: a vector of n elements is n rows of one column.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from packtrain_models.config import ModelConfig
+
+
+def even_split(total: int, parts: int, index: int) -> range:
+    """Part `index` of `total` items; the first `total % parts` parts get one more."""
+    size, extra = divmod(total, parts)
+    start = index * size + min(index, extra)
+    return range(start, start + size + (index < extra))
+
+
+class Box(NamedTuple):
+    """Rows top..bottom and columns left..right of a whole tensor, ends excluded."""
+
+    top: int
+    bottom: int
+    left: int
+    right: int
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> Box:
+        return cls(0, shape[0], 0, shape[1] if len(shape) > 1 else 1)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.bottom - self.top, self.right - self.left
+
+    @property
+    def size(self) -> int:
+        return (self.bottom - self.top) * (self.right - self.left)
+
+    def overlap(self, other: Box) -> Box | None:
+        top, bottom = max(self.top, other.top), min(self.bottom, other.bottom)
+        left, right = max(self.left, other.left), min(self.right, other.right)
+        return Box(top, bottom, left, right) if top < bottom and left < right else None
+
+    def within(self, outer: Box) -> tuple[slice, slice]:
+        """The index of this box in an array that holds `outer`."""
+        rows = slice(self.top - outer.top, self.bottom - outer.top)
+        return rows, slice(self.left - outer.left, self.right - outer.left)
+
+    def run(self, start: int, stop: int, limit: int) -> Iterator[Box]:
+        """Elements start..stop in row-major order, as boxes of at most `limit` elements (or one row)."""
+        width = self.right - self.left
+        while start < stop:
+            row, column = divmod(start, width)
+            if column or stop - start < width:
+                end = min(width, column + stop - start)
+                box = Box(self.top + row, self.top + row + 1, self.left + column, self.left + end)
+            else:
+                rows = min((stop - start) // width, max(limit // width, 1))
+                box = Box(self.top + row, self.top + row + rows, self.left, self.right)
+            yield box
+            start += box.size
+
+
+class Slice(NamedTuple):
+    """A box of the whole tensor with this Hugging Face name."""
+
+    name: str
+    box: Box
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """A parameter's one statement of how it is split: initialisation, files and clipping all read it."""
+
+    slices: tuple[Slice, ...]  # stacked by rows, they make the parameter
+    split: bool  # False: every rank of the group holds the same values
+    mirror: bool = False  # the last pipeline stage's copy of a tied embedding
+
+    @property
+    def size(self) -> int:
+        return sum(box.size for _, box in self.slices)
+
+    def run(self, start: int, stop: int, limit: int) -> Iterator[Slice]:
+        """Elements start..stop of the flattened parameter, in order, as slices of whole tensors."""
+        for name, box in self.slices:
+            for part in box.run(max(start, 0), min(stop, box.size), limit):
+                yield Slice(name, part)
+            start, stop = start - box.size, stop - box.size
+
+
+@dataclass(frozen=True)
+class HeadSplit:
+    """A rank's attention heads.
+
+    Each KV head's weights live on one rank only: the one with the first query head that uses it. Other
+    ranks borrow its activations, so no weight is duplicated and no gradient needs a second sum.
+    """
+
+    queries: range
+    owned: range  # KV heads that this rank computes
+    used: tuple[int, ...]  # the KV head of each of its query heads
+    lent: tuple[int, ...]  # KV heads that some rank of the group borrows
+
+    @classmethod
+    def of(cls, heads: int, kv_heads: int, ranks: int, rank: int) -> HeadSplit:
+        group = heads // kv_heads
+        queries = even_split(heads, ranks, rank)
+        starts = (even_split(heads, ranks, other).start for other in range(ranks))
+        return cls(
+            queries=queries,
+            owned=range(-(-queries.start // group), -(-queries.stop // group)),
+            used=tuple(query // group for query in queries),
+            lent=tuple(sorted({start // group for start in starts if start % group})),
+        )
+
+
+def stage_layers(config: ModelConfig, stages: int, seq_len: int) -> list[range]:
+    """Each pipeline stage's layers, so that the dearest stage is as cheap as it can be.
+
+    The last stage also pays for the output layer, and may be left with nothing else.
+    """
+    layer = config.layer_weights + seq_len * config.num_attention_heads * config.head_dim
+    counts = [1] * (stages - 1) + [0]
+    extra = [0] * (stages - 1) + [config.vocab_size * config.hidden_size]
+    for _ in range(config.num_hidden_layers - sum(counts)):
+        # On a tie the later stage wins: it holds fewer micro-batches at once.
+        counts[min(reversed(range(stages)), key=lambda stage: counts[stage] * layer + extra[stage])] += 1
+    return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]

@@ -1,0 +1,69 @@
+"""Sources of weights. Each fills any box of any whole tensor without making the rest of it."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from packtrain_models.config import ModelConfig
+from packtrain_models.hf_folder import locate_tensors
+from packtrain_models.layers import sharding_of
+from packtrain_models.sharding import Box
+
+SLICE_LIMIT = 1 << 22  # elements read or written at a time
+_TILE = 256  # part of the result: another size gives other weights for a seed
+
+
+class WeightSource(Protocol):
+    def read(self, name: str, box: Box, out: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class RandomWeights:
+    """Normal matrices, unit norms, zero biases. Each tile has its own stream, keyed by seed, name and place."""
+
+    config: ModelConfig
+    seed: int
+
+    def read(self, name: str, box: Box, out: Tensor) -> None:
+        if name.endswith(("norm.weight", ".bias")):
+            out.fill_(0.0 if name.endswith(".bias") else 1.0)
+            return
+        for top in range(box.top - box.top % _TILE, box.bottom, _TILE):
+            for left in range(box.left - box.left % _TILE, box.right, _TILE):
+                tile = Box(top, top + _TILE, left, left + _TILE)
+                stream = np.random.Generator(np.random.PCG64([zlib.crc32(name.encode()), top, left, self.seed]))
+                values = torch.from_numpy(stream.standard_normal(tile.shape, dtype=np.float32))
+                if part := tile.overlap(box):
+                    out[part.within(box)] = values[part.within(tile)] * self.config.initializer_range
+
+
+class FolderWeights:
+    """The safetensors files of a Hugging Face folder."""
+
+    def __init__(self, config: ModelConfig, folder: Path) -> None:
+        self._places = locate_tensors(config, folder)
+
+    def read(self, name: str, box: Box, out: Tensor) -> None:
+        path, stored_name = self._places[name]
+        with safe_open(path, "pt") as file:  # opened each time, so that its pages leave this process again
+            stored = file.get_slice(stored_name)
+            rows = stored[box.top : box.bottom]
+            out.copy_(rows.view(len(rows), -1)[:, box.left : box.right])
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, source: WeightSource) -> None:
+    """Fill a model whose parameters no optimiser has partitioned."""
+    for parameter in model.parameters():
+        flat = parameter.view(-1)
+        for name, box in sharding_of(parameter).run(0, len(flat), SLICE_LIMIT):
+            source.read(name, box, flat[: box.size].view(box.shape))
+            flat = flat[box.size :]
