@@ -1,0 +1,90 @@
+"""The token cache's folder: where things lie in it, and how they get there safely.
+
+    parts/KEY.npy        tokens of a few megabytes of documents; KEY hashes them and the tokenizer
+    parts/KEY.npz        a summary of each of those documents
+    corpora/KEY/         a source's documents, sorted by the hash of their tokens
+    packings/KEY/        those documents laid out in samples of one length
+
+Nothing is changed once it is there, and everything appears by a rename.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+FORMAT_VERSION = 1
+# One document. `key` is the hash of its tokens; `row` is its line or row in input number `file`.
+ENTRY = np.dtype(
+    [("key", "<u8"), ("row", "<u8")] + [(name, "<u4") for name in ("file", "part", "offset", "length", "first_target")]
+)
+UNTRAINED = np.uint32(1 << 31)  # set on a stored token that is no target
+_BUCKETS = 256
+
+
+def cache_root(stated: str | None = None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "packtrain"
+    return Path(stated or os.environ.get("PACKTRAIN_CACHE") or default).absolute() / f"tokens-v{FORMAT_VERSION}"
+
+
+def key_of(*settings: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(settings).encode())
+
+
+def build_once(folder: Path, build: Callable[[Path], dict[str, Any]], intact: Callable[[dict[str, Any]], bool]) -> Any:
+    """The folder's description, from `build` if it is not there. A second process waits for the first."""
+
+    def described() -> Any:
+        with contextlib.suppress(OSError, ValueError):
+            description = json.loads((folder / "description.json").read_bytes())
+            sizes = description["sizes"].items()
+            if all((folder / name).stat().st_size == size for name, size in sizes) and intact(description):
+                return description
+        return None
+
+    if (description := described()) is not None:
+        return description
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(folder.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if (description := described()) is None:
+            draft = folder.with_suffix(".draft")
+            for stale in (draft, folder):
+                shutil.rmtree(stale, ignore_errors=True)
+            draft.mkdir()
+            description = build(draft) | {"version": FORMAT_VERSION}
+            description["sizes"] = {path.name: path.stat().st_size for path in draft.iterdir()}
+            (draft / "description.json").write_text(json.dumps(description))
+            draft.rename(folder)
+    return description
+
+
+def read_entries(path: Path) -> Iterator[np.ndarray]:
+    with path.open("rb") as file:
+        while len(block := np.fromfile(file, ENTRY, 1 << 16)):
+            yield block
+
+
+def sort_by_key(blocks: Iterable[np.ndarray], scratch: Path) -> Iterator[np.ndarray]:
+    """Sort on disk, holding 1/256 of the entries at a time. Equal keys come in one block."""
+    paths = [scratch / f"bucket-{number}" for number in range(_BUCKETS)]
+    for block in blocks:
+        block = block[np.argsort(block["key"], kind="stable")]
+        cuts = np.searchsorted(block["key"] >> np.uint64(56), np.arange(1, _BUCKETS, dtype=np.uint64))
+        for path, entries in zip(paths, np.split(block, cuts), strict=True):
+            if len(entries):
+                with path.open("ab") as file:
+                    file.write(entries.tobytes())
+    for path in filter(Path.exists, paths):
+        block = np.fromfile(path, ENTRY)
+        path.unlink()
+        yield block[np.argsort(block["key"], kind="stable")]

@@ -1,0 +1,82 @@
+"""Which sample comes i-th, in constant time and memory.
+
+Every function here is part of the result: a change gives stored runs other data when they continue.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+_MASK = (1 << 64) - 1
+_ROUNDS = 8
+
+
+def scramble(value: Any) -> Any:
+    """SplitMix64's finaliser, for an int or an array of uint64."""
+    value = ((value ^ (value >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    value = ((value ^ (value >> 27)) * 0x94D049BB133111EB) & _MASK
+    return value ^ (value >> 31)
+
+
+def shuffled(index: int, count: int, *keys: int) -> int:
+    """Place `index` of the permutation of range(count) that the keys choose: a Feistel network, cycle-walked."""
+    key = 0
+    for each in keys:
+        key = scramble((key + each + 0x9E3779B97F4A7C15) & _MASK)
+    half = max(2, ((count - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    round_keys = [scramble((key + number) & _MASK) for number in range(_ROUNDS)]
+    while True:
+        left, right = index >> half, index & mask
+        for round_key in round_keys:
+            left, right = right, left ^ (scramble(right ^ round_key) & mask)
+        index = left << half | right
+        if index < count:
+            return index
+
+
+class Mixture:
+    """Deals the run's samples to sources by weight, as evenly as a line is drawn in pixels.
+
+    The sources are the leaves of a Huffman tree, and each fork rounds its left branch's share of what reached it.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        exact = [Fraction(str(weight)) for weight in weights]
+        scale = math.lcm(*(weight.denominator for weight in exact))
+        heap: list[Any] = [(int(weight * scale), index, index) for index, weight in enumerate(exact) if weight]
+        heapq.heapify(heap)
+        while len(heap) > 1:
+            left, right = heapq.heappop(heap), heapq.heappop(heap)
+            heapq.heappush(heap, (left[0] + right[0], min(left[1], right[1]), (left, right)))
+        self._root, self._sources = heap[0], len(weights)
+
+    @staticmethod
+    def _to_left(count: int, left: int, total: int) -> int:
+        return (2 * count * left + total) // (2 * total)
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """The source of the run's sample `index`, and how many samples that source gave before it."""
+        total, _, branch = self._root
+        while not isinstance(branch, int):
+            left, right = branch
+            before = self._to_left(index, left[0], total)
+            goes_left = self._to_left(index + 1, left[0], total) > before
+            index, (total, _, branch) = (before, left) if goes_left else (index - before, right)
+        return branch, index
+
+    def counts(self, samples: int) -> list[int]:
+        """How many of the run's first `samples` each source gives."""
+        counts, todo = [0] * self._sources, [(self._root, samples)]
+        while todo:
+            (total, _, branch), count = todo.pop()
+            if isinstance(branch, int):
+                counts[branch] = count
+            else:
+                left = self._to_left(count, branch[0][0], total)
+                todo += [(branch[0], left), (branch[1], count - left)]
+        return counts

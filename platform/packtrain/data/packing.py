@@ -1,0 +1,117 @@
+"""Laying a corpus out in samples.
+
+A packing gives each document a start in one long row of tokens; sample k is positions k * seq_len onwards.
+Text is laid end to end and cut anywhere. Conversations are kept whole, so gaps of padding lie between samples.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from packtrain.data.cache import build_once, key_of, read_entries, sort_by_key
+from packtrain.data.corpus import Corpus
+from packtrain.data.order import scramble
+from packtrain.errors import InputError
+
+_POOL = 512  # conversations that a sample is filled from
+
+
+def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str) -> tuple[Path, dict[str, Any]]:
+    """Pack the documents whose hash, as a fraction, lies in `share`: a split that new files leave as it is."""
+    folder = corpus.folder.parent.parent / "packings" / key_of(corpus.folder.name, seq_len, share, overlong)
+
+    def build(draft: Path) -> dict[str, Any]:
+        counts = {"documents": 0, "tokens": 0, "truncated": 0, "dropped": 0}
+        blocks: Iterable[np.ndarray] = sort_by_key(_rekeyed(read_entries(corpus.folder / "entries"), share), draft)
+        if corpus.description["format"] == "chat":
+            laid = _whole((_fitted(block, corpus, seq_len, overlong, counts) for block in blocks), seq_len)
+        else:
+            laid = _end_to_end(blocks)
+        end = 0
+        with (draft / "entries").open("wb") as entries_file, (draft / "starts").open("wb") as starts_file:
+            for entries, starts in laid:
+                entries_file.write(entries.tobytes())
+                starts_file.write(starts.astype("<i8").tobytes())
+                counts["documents"] += len(entries)
+                counts["tokens"] += int(entries["length"].sum())
+                end = int(starts[-1]) + int(entries["length"][-1])
+        # The very last token is never an input with a target, so it alone makes no sample.
+        samples = -(-max(end - 1, 0) // seq_len)
+        counts["tokens"] -= max(end - samples * seq_len, 0)
+        return counts | {"samples": samples}
+
+    return folder, build_once(folder, build, lambda _: True)
+
+
+def _rekeyed(blocks: Iterable[np.ndarray], share: tuple[float, float]) -> Iterator[np.ndarray]:
+    """Give each copy of a document its own place in the order, so that copies do not share a sample."""
+    previous, seen = None, 0
+    for block in blocks:
+        keys, index = block["key"].copy(), np.arange(len(block))
+        copy = index - np.searchsorted(keys, keys) + np.where(keys == previous, seen, 0)
+        previous, seen = keys[-1], int(copy[-1]) + 1
+        fraction = (keys >> np.uint64(11)) / (1 << 53)
+        block["key"] = scramble(keys + scramble(copy.astype(np.uint64)))
+        yield block[(fraction >= share[0]) & (fraction < share[1])]
+
+
+def _end_to_end(blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    position = 0
+    for block in blocks:
+        ends = position + block["length"].cumsum(dtype=np.int64)
+        yield block, ends - block["length"]
+        position = int(ends[-1])
+
+
+def _fitted(block: np.ndarray, corpus: Corpus, seq_len: int, policy: str, counts: dict[str, int]) -> np.ndarray:
+    over = block["length"] > seq_len
+    if policy == "error" and over.any():
+        entry = block[over][0]
+        raise InputError(
+            f"{corpus.origin(entry['file'], entry['row'])}: the conversation has {entry['length']} tokens but "
+            f"data.seq_len is {seq_len}; raise it, or set data.overlong to truncate or drop"
+        )
+    dropped = over if policy == "drop" else block["first_target"] >= seq_len
+    counts["dropped"] += int(dropped.sum())
+    counts["truncated"] += int((over & ~dropped).sum())
+    block["length"] = np.minimum(block["length"], seq_len)
+    return block[~dropped]
+
+
+def fill(lengths: list[int], room: int) -> list[int]:
+    """The indices, the first among them, of lengths whose sum comes closest to `room`. Early ones are preferred."""
+    room -= lengths[0]
+    mask = (2 << room) - 1
+    reachable = [1]  # bit n of element i: some of lengths[1 : i + 1] sum to n
+    for length in itertools.islice(lengths, 1, None):
+        if reachable[-1] >> room:
+            break
+        reachable.append((reachable[-1] | reachable[-1] << length) & mask)
+    total, chosen = reachable[-1].bit_length() - 1, []
+    for index in range(len(reachable) - 1, 0, -1):
+        if not reachable[index - 1] >> total & 1:
+            chosen.append(index)
+            total -= lengths[index]
+    return [0, *reversed(chosen)]
+
+
+def _whole(blocks: Iterable[np.ndarray], seq_len: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    waiting = (entry for block in blocks for entry in block)
+    pool: list[Any] = []
+    lengths: list[int] = []
+    for sample in itertools.count():
+        for entry in itertools.islice(waiting, max(_POOL, seq_len // 8) - len(pool)):
+            pool.append(entry)
+            lengths.append(int(entry["length"]))
+        if not pool:
+            return
+        chosen = fill(lengths, seq_len)
+        entries = np.array([pool[index] for index in chosen], pool[0].dtype)
+        yield entries, sample * seq_len + entries["length"].cumsum(dtype=np.int64) - entries["length"]
+        for index in reversed(chosen):
+            del pool[index], lengths[index]

@@ -1,0 +1,70 @@
+"""The data, in words: what a cache holds and what a batch says."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from packtrain.data.prepare import PreparedData
+from packtrain.data.samples import IGNORE, Rows
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that no document can steer the terminal."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def describe_data(report: dict[str, Any]) -> Iterator[str]:
+    for source in report["sources"]:
+        lengths = source["lengths"]
+        yield f"data: {printable(source['name'])} ({source['format']}, files: {source['files']})"
+        yield (
+            f"  {source['documents']:,} documents, {source['tokens']:,} tokens, lengths {lengths['min']:,} to "
+            f"{lengths['max']:,} (mean {lengths['mean']:,}); {source['samples']:,} samples of {report['seq_len']}, "
+            f"padding {source['padding']:.2%}"
+        )
+        yield (
+            f"  {source['share']:.1%} of the run's samples: {source['tokens_in_run']:,} tokens, "
+            f"{source['epochs']:.2f} epochs in {report['iterations']:,} iterations"
+        )
+        if source["skipped"]:
+            yield "  skipped: " + ", ".join(f"{count:,} {why}" for why, count in source["skipped"].items())
+        if source["first_broken"]:
+            yield f"  first broken record: {printable(source['first_broken'])}"
+        if source["truncated"]:
+            yield f"  truncated: {source['truncated']:,} overlong conversations (data.overlong)"
+        if source["duplicates"]:
+            yield f"  duplicates: {source['duplicates']:,} documents are exact copies of others, and are kept"
+    if held := report["validation"]:
+        yield f"validation: {held['documents']:,} documents, {held['tokens']:,} tokens, {held['samples']:,} samples"
+        if not held["samples"]:
+            yield "  warning: nothing is held out, so no validation will run; raise data.validation"
+
+
+def origins(data: PreparedData, rows: Rows) -> list[list[dict[str, Any]]]:
+    return [
+        [each._asdict() | {"file": data.corpora[each.source].inputs[each.file].name} for each in row]
+        for row in rows.documents
+    ]
+
+
+def describe_batch(data: PreparedData, rows: Rows) -> Iterator[str]:
+    """Each row's documents with their origins. Trained tokens stand between ⟦ and ⟧."""
+    decode = data.codec.tokenizer.decode
+    for number, documents in enumerate(rows.documents):
+        ids, labels = rows.input_ids[number].tolist(), rows.labels[number].tolist()
+        padding = len(ids) - sum(each.length for each in documents)
+        yield f"== sample {number}" + (f" ({padding} tokens of padding)" if padding else "")
+        for each in documents:
+            end = each.start + each.length
+            yield f"-- {printable(data.corpora[each.source].origin(each.file, each.row))} ({each.length} tokens)"
+            # A token is trained where it is the label of the position before it.
+            tokens = ids[each.start : end] + ([labels[end - 1]] if labels[end - 1] != IGNORE else [])
+            trained = [False, *(label != IGNORE for label in labels[each.start : end])]
+            runs = itertools.groupby(zip(tokens, trained, strict=False), key=lambda pair: pair[1])
+            pieces = ((marked, decode([token for token, _ in run], skip_special_tokens=False)) for marked, run in runs)
+            yield printable("".join(f"⟦{text}⟧" if marked else text for marked, text in pieces))

@@ -1,0 +1,166 @@
+"""A source's inputs: which files or dataset it names, and a hash of what each holds."""
+
+from __future__ import annotations
+
+import functools
+import glob
+import os
+import pickle
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import xxhash
+
+from packtrain.data.readers import DATA_SUFFIXES, file_records, suffix_of
+from packtrain.data.readers.columnar import dataset_records
+from packtrain.data.readers.megatron import tokens_file
+from packtrain.data.records import Records
+from packtrain.errors import InputError
+from packtrain.recipe.paths import BUILTIN
+from packtrain.recipe.sections import IN_MEMORY, Source
+from packtrain.storage import Place
+
+_REMEMBER_ABOVE = 1 << 26  # bytes; smaller files are hashed on every start
+_NOT_DATA = re.compile(r"(readme|license|licence)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    digest: str  # of the content, and of whatever in the name decides how it is read
+    records: Callable[[], Records]
+    size: int = 0
+    unit: str = "line"
+
+
+def list_inputs(key: str, source: Source, cache: Path) -> list[Input]:
+    """`key` is the source's place in the recipe, for messages."""
+    try:
+        if source.name.startswith(BUILTIN):
+            return [_builtin(key, source.name)]
+        if (dataset := _dataset(key, source)) is not None:
+            return [_of_records(source.name, functools.partial(dataset_records, dataset, source))]
+        if source.split:
+            raise InputError(f"{key}.split applies to hub datasets and save_to_disk folders only; remove it")
+        return [_of_file(place, source, cache) for place in _files(key, source.name)]
+    except OSError as error:
+        raise InputError(f"{key}: {source.name} cannot be read ({error}); check the path and its access") from None
+
+
+def _builtin(key: str, name: str) -> Input:
+    if name != f"{BUILTIN}python-docs":
+        raise InputError(f"{key}: {name} is unknown; the one built-in corpus is {BUILTIN}python-docs")
+    from pydoc_data.topics import topics
+
+    # Some topics repeat others' sections; a set keeps each once.
+    sections = sorted({part.strip() for text in topics.values() for part in text.split("\n\n\n")})
+    return _of_records(name, lambda: enumerate(sections, 1))
+
+
+def _of_records(name: str, records: Callable[[], Records]) -> Input:
+    digest, size = xxhash.xxh3_128(), 0
+    for _, record in records():
+        data = pickle.dumps(record, 5)
+        digest.update(data)
+        size += len(data)
+    return Input(name, digest.hexdigest(), records, size, unit="row")
+
+
+def _dataset(key: str, source: Source) -> Any:
+    dataset = source.dataset
+    if dataset is None:
+        if source.path == IN_MEMORY:
+            raise InputError(f"{key} was a dataset given to the SDK; give it again, or name files")
+        markers = ("state.json", "dataset_dict.json")
+        if source.path and all((Place.of(source.path) / marker).size() is None for marker in markers):
+            return None
+        import datasets
+
+        try:
+            if source.hub:
+                split = source.split or "train"
+                return datasets.load_dataset(source.hub, source.config, split=split, revision=source.revision)
+            dataset = datasets.load_from_disk(source.path)
+        except Exception as error:  # datasets raises a dozen unrelated kinds
+            raise InputError(f"{key}: datasets could not load {source.name}: {str(error)[:300]}") from None
+    if isinstance(dataset, dict):
+        split = source.split or "train"
+        if split not in dataset:
+            raise InputError(f"{key}: there is no split {split}; set `split` to one of {', '.join(dataset)}")
+        dataset = dataset[split]
+    if not hasattr(dataset, "__len__"):
+        raise InputError(f"{key}: a streaming dataset has no fixed content; give a datasets.Dataset")
+    return dataset
+
+
+def _files(key: str, pattern: str) -> list[Place]:
+    place = Place.of(pattern)
+    if place.size() is not None:
+        found = [place]
+    elif (prefixed := Place(f"{place.path}.idx", place.query)).size() is not None:
+        found = [prefixed]
+    elif place.is_dir():
+        found = list(_folder(place))
+    else:
+        matches = _glob(place) if glob.has_magic(place.path) else []
+        found = [file for match in matches for file in (_folder(match) if match.is_dir() else [match])]
+    if not found:
+        what = f"holds no data files ({', '.join(DATA_SUFFIXES)})" if place.is_dir() else "matches no file"
+        raise InputError(f"{key}.path: {pattern} {what}; check the path (the current folder is {os.getcwd()})")
+    # Either half of a Megatron pair stands for the pair, and a file reached by two names is read once.
+    halves = (Place(re.sub(r"\.bin$", ".idx", file.path), file.query) for file in found)
+    unique = {os.path.realpath(file.path) if file.is_local else file.path: file for file in halves}
+    return sorted(unique.values(), key=lambda file: file.path)
+
+
+def _folder(folder: Place) -> Iterator[Place]:
+    for name in folder.names(recursive=True):
+        parts = name.split("/")
+        hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in parts)
+        if not hidden and not _NOT_DATA.fullmatch(parts[-1]) and suffix_of(name) in DATA_SUFFIXES:
+            yield folder / name
+
+
+def _glob(pattern: Place) -> list[Place]:
+    if pattern.is_local:
+        matches = glob.glob(pattern.path, recursive=True)
+        return [Place(path) for path in matches if not (pattern.path.endswith("**") and os.path.isdir(path))]
+    root = re.split(r"[*?\[]", pattern.path)[0].rpartition("/")[0]
+    rest, folder = pattern.path[len(root) + 1 :], Place(root, pattern.query)
+
+    def matches_rest(name: str) -> bool:
+        if "**" in rest:
+            return PurePosixPath(name).match(rest.rpartition("**")[2].lstrip("/") or "*")
+        return PurePosixPath(f"/{name}").match(f"/{rest}")
+
+    return [folder / name for name in folder.names(recursive=True) if matches_rest(name)]
+
+
+def _of_file(place: Place, source: Source, cache: Path) -> Input:
+    suffix = suffix_of(place.name)
+    files = [place, tokens_file(place)] if suffix == ".idx" else [place]
+    digest = "+".join([suffix, *(_content_hash(file, cache) for file in files)])
+    unit = "row" if suffix in (".parquet", ".arrow", ".feather", ".idx") else "line"
+    size = sum(file.size() or 0 for file in files)
+    return Input(place.path, digest, functools.partial(file_records, place, source), size, unit)
+
+
+def _content_hash(place: Place, cache: Path) -> str:
+    """A large local file's hash is remembered under its change time, which no edit can keep or set back."""
+    memo = None
+    if place.is_local and (stat := os.stat(place.path)).st_size > _REMEMBER_ABOVE and time.time() - stat.st_ctime > 5:
+        identity = repr((place.path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        memo = Place.of(cache / "hashes" / xxhash.xxh3_128_hexdigest(identity.encode()))
+        if known := memo.read_json():
+            return known
+    digest = xxhash.xxh3_128()
+    with place.open() as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    if memo:
+        memo.write_json(digest.hexdigest())
+    return digest.hexdigest()

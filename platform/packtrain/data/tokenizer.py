@@ -1,0 +1,108 @@
+"""The tokenizer in a form that is quick to load and to send: no Transformers import after the first time."""
+
+from __future__ import annotations
+
+import functools
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import xxhash
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from packtrain.encoding import detect_encoding
+from packtrain.errors import InputError
+from packtrain.recipe.model_files import SMALL_FILES
+from packtrain.storage import Place
+
+_BYTES_EOS = "<|endoftext|>"
+_BYTES_TEMPLATE = (
+    "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Codec:
+    definition: str  # tokenizer.json
+    specials: dict[str, str]  # bos_token, eos_token and so on, as chat templates name them
+    template: str | None
+    is_bytes: bool = False
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return _parse(self.definition)
+
+    @property
+    def eos(self) -> int | None:
+        return self.tokenizer.token_to_id(self.specials["eos_token"]) if "eos_token" in self.specials else None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(json.dumps([self.definition, self.specials, self.template]).encode())
+
+
+@functools.lru_cache(maxsize=2)
+def _parse(definition: str) -> Tokenizer:
+    tokenizer = Tokenizer.from_str(definition)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def load_codec(folder: Path | None, template: str | None, cache: Path) -> Codec:
+    """`template` is Jinja text, or a file that holds it."""
+    codec = _byte_codec() if folder is None else _folder_codec(folder, cache)
+    if template is None:
+        return codec
+    if "{" not in template:
+        try:
+            data = Path(template).read_bytes()
+            template = data.decode(detect_encoding(data)).replace("\r\n", "\n")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"data.chat_template is neither Jinja text nor a readable file: {error}") from None
+    return replace(codec, template=template)
+
+
+def tokenizer_files(codec: Codec, folder: Path | None) -> dict[str, bytes]:
+    """What an exported model needs beside it, with the chat template that it was trained with."""
+    names = [name for name in SMALL_FILES if name != "config.json" and folder and (folder / name).exists()]
+    files = {name: (folder / name).read_bytes() for name in names if folder}
+    if folder is None:
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **codec.specials}
+        files = {"tokenizer.json": codec.definition.encode(), "tokenizer_config.json": json.dumps(settings).encode()}
+    return files | ({"chat_template.jinja": codec.template.encode()} if codec.template else {})
+
+
+def _byte_codec() -> Codec:
+    """Ids 0 to 255 are the bytes, and 256 ends a text."""
+    # The byte-level alphabet shows a printable byte as itself, and the others in order from U+0100 on.
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    stand_ins = iter(sorted(character for character in alphabet if ord(character) > 255))
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([_BYTES_EOS])
+    return Codec(tokenizer.to_str(), {"eos_token": _BYTES_EOS}, _BYTES_TEMPLATE, is_bytes=True)
+
+
+def _folder_codec(folder: Path, cache: Path) -> Codec:
+    digest = xxhash.xxh3_128()
+    for name in SMALL_FILES:
+        digest.update(name.encode() + ((folder / name).read_bytes() if (folder / name).exists() else b""))
+    memo = Place.of(cache / "tokenizers" / f"{digest.hexdigest()}.json")
+    if known := memo.read_json():
+        return Codec(**known)
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        definition = loaded.backend_tokenizer.to_str()
+    except Exception as error:  # Transformers raises whatever its converters do
+        raise InputError(f"the tokenizer in {folder} cannot be loaded: {str(error)[:300]}") from None
+    template = loaded.chat_template
+    specials = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
+    codec = Codec(definition, specials, template.get("default") if isinstance(template, dict) else template)
+    memo.write_json(asdict(codec))
+    return codec

@@ -1,0 +1,1 @@
+"""The validated recipe and the layout arithmetic."""

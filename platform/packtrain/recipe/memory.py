@@ -1,0 +1,73 @@
+"""How much device memory the fullest rank needs, and the micro-batch size that follows from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from packtrain.recipe.layout import Layout, accumulation
+from packtrain.recipe.recipe import Recipe
+from packtrain_models.config import ModelConfig
+from packtrain_models.sharding import even_split, stage_layers
+
+# Past this many tokens a larger micro-batch is no faster.
+_USEFUL_TOKENS = {"cpu": 1024, "cuda": 16384}
+_LOGIT_ROWS = {"cpu": 512, "cuda": 4096}
+_HEADROOM = 0.85
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """Bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+def rank_memory(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, device: str, width: int) -> RankMemory:
+    """`width` is the bytes in one number of the training precision."""
+    zero, tp, hidden = recipe.parallel.zero, layout.tp, config.hidden_size
+    tokens = micro * recipe.data.seq_len
+    table = config.vocab_size * hidden / tp
+    # For each token and layer: two residuals, q, k and v, attention's output, and gate and up; then what
+    # selective recomputation drops: the two norms' outputs and SwiGLU's.
+    residual = hidden / (tp if recipe.parallel.sequence else 1)
+    heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+    selective = 2 * residual + (heads + 2 * config.intermediate_size) / tp
+    whole = selective + 2 * residual + config.intermediate_size / tp
+    kept = {"none": whole, "selective": selective, "full": residual}[recipe.memory.recompute]
+    stages = []
+    for stage, layers in enumerate(stage_layers(config, layout.pp, recipe.data.seq_len)):
+        last = stage == layout.pp - 1
+        tables = 1 if layout.pp == 1 and config.tie_word_embeddings else (stage == 0) + last
+        count = len(layers) * config.layer_weights / tp + tables * table
+        part = count / layout.dp if zero else count
+        in_flight = min(layout.pp - stage, accumulation(recipe.batch.global_size, layout.dp, micro))
+        logits = 4 * table + (4 + width % 4) * min(tokens, _LOGIT_ROWS[device]) * config.vocab_size / tp
+        # Master weights, both moments, and the partition's fp32 gradient during the step.
+        per_element = 8 if zero == 0 and width == 4 else 16
+        stages.append(
+            RankMemory(
+                weights=int(width * (part + table + 2 * config.layer_weights / tp if zero == 3 else count)),
+                gradients=int(width * count if zero == 0 else 4 * (count if zero == 1 else part)),
+                optimizer=0 if recipe.memory.offload and device == "cuda" else int(per_element * part),
+                activations=int(width * tokens * (in_flight * len(layers) * kept + whole) + last * logits),
+            )
+        )
+    return max(stages, key=lambda memory: memory.total)
+
+
+def micro_size(recipe: Recipe, config: ModelConfig, layout: Layout, device: str, width: int, available: int) -> int:
+    """The recipe's; for `auto`, the largest that is still faster, fits in `available` bytes and fills a pipeline."""
+    rows = len(even_split(recipe.batch.global_size, layout.dp, 0))
+    if recipe.batch.micro_size != "auto":
+        return min(recipe.batch.micro_size, rows)
+    size = max(1, min(_USEFUL_TOKENS[device] // recipe.data.seq_len, rows // (4 * layout.pp if layout.pp > 1 else 1)))
+    while size > 1 and rank_memory(recipe, config, layout, size, device, width).total > _HEADROOM * available:
+        size -= 1
+    return -(-rows // -(-rows // size))  # as many micro-batches, but even ones

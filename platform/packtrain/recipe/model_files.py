@@ -1,0 +1,80 @@
+"""From the recipe's model section to a config and local folders, downloading what is on the hub."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from pathlib import Path
+
+from packtrain.errors import InputError
+from packtrain.recipe.sections import Model
+from packtrain_models.config import ModelConfig, ModelError
+from packtrain_models.hf_folder import locate_tensors, read_json
+from packtrain_models.presets import PRESETS
+
+TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
+    "vocab.json", "merges.txt", "chat_template.jinja",
+)  # fmt: skip
+SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+
+
+def model_config(model: Model) -> ModelConfig:
+    if model.preset and model.preset not in PRESETS:
+        close = difflib.get_close_matches(model.preset, PRESETS, n=1)
+        hint = f"did you mean {close[0]}? The" if close else "the"
+        raise InputError(f"model.preset {model.preset} is unknown; {hint} presets are {', '.join(PRESETS)}")
+    where = "model.config"
+    try:
+        base = PRESETS[model.preset] if model.preset else {}
+        if model.source:
+            path = _folder("model.source", model.source, SMALL_FILES) / "config.json"
+            where = f"{path} with model.config" if model.config else str(path)
+            base = read_json(path)
+        if "rope_parameters" in model.config:  # one spelling replaces the other
+            base = {key: value for key, value in base.items() if key not in ("rope_theta", "rope_scaling")}
+        return ModelConfig.from_hf(base | model.config)
+    except ModelError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def weights_folder(model: Model, config: ModelConfig) -> Path | None:
+    """The checked folder of the initial weights; None for random ones."""
+    if not model.source:
+        return None
+    folder = _folder("model.source", model.source, ("model*.safetensors", "model.safetensors.index.json"))
+    try:
+        locate_tensors(config, folder)
+    except ModelError as error:
+        raise InputError(f"model.source: {error}") from None
+    return folder
+
+
+def tokenizer_folder(model: Model) -> Path | None:
+    """None for the byte tokenizer."""
+    name = model.tokenizer or model.source or "bytes"
+    if name == "bytes":
+        return None
+    key = "model.tokenizer" if model.tokenizer else "model.source"
+    folder = _folder(key, name, SMALL_FILES)
+    if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise InputError(f"{key}: {name} holds no tokenizer; set model.tokenizer to a folder, a hub id or bytes")
+    return folder
+
+
+def _folder(key: str, name: str, patterns: tuple[str, ...]) -> Path:
+    if os.path.isdir(name):
+        return Path(name).absolute()
+    if os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise InputError(f"{key}: {name} is not a folder; give a Hugging Face folder or a hub id such as org/model")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's client has no common base class for network, access and name errors
+        reason = str(error).strip().splitlines()[0][:200] if str(error).strip() else type(error).__name__
+        raise InputError(
+            f"{key}: {name} is not a folder here, and the hub did not give it ({reason}); check the name, "
+            "the network and, for a gated model, HF_TOKEN"
+        ) from None

@@ -1,0 +1,73 @@
+"""Where a recipe is, and what its relative paths mean."""
+
+from __future__ import annotations
+
+import difflib
+import glob
+import os
+from pathlib import Path
+from typing import Any
+
+from packtrain.errors import InputError
+from packtrain.recipe.sections import IN_MEMORY, Data, Model, RunSection
+from packtrain.storage import Place
+
+BUILTIN = "builtin:"
+
+
+def shipped_folder() -> Path:
+    beside_package = Path(__file__).resolve().parents[2]
+    in_wheel = beside_package / "packtrain_recipes"
+    return in_wheel if in_wheel.is_dir() else beside_package.parent / "recipes"
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in shipped_folder().glob("*.yaml"))
+
+
+def find_recipe(path_or_name: str) -> Path:
+    path = Path(path_or_name).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    names = shipped_recipes()
+    if path_or_name.removesuffix(".yaml") in names:
+        return shipped_folder() / f"{path_or_name.removesuffix('.yaml')}.yaml"
+    close = difflib.get_close_matches(path_or_name, names, n=1)
+    hint = f"did you mean {close[0]}?" if close else f"the shipped recipes are {', '.join(names)}"
+    raise InputError(f"{path_or_name} is neither a file nor a shipped recipe; {hint}")
+
+
+def anchor_paths(model: Model, data: Data, run: RunSection, origin: Path | None) -> dict[str, Any]:
+    """Overrides that make local paths absolute: from the current folder, else from the recipe's own."""
+    bases = [os.getcwd(), *([os.path.abspath(origin.parent)] if origin else [])]
+
+    def anchor(text: str | None) -> str | None:
+        if text is None or text in (IN_MEMORY, "bytes") or text.startswith(BUILTIN) or "://" in text or "\0" in text:
+            return text
+        name = os.path.expanduser(text)
+        for base in bases:
+            path = os.path.normpath(os.path.join(base, name))
+            if os.path.exists(path) or os.path.exists(f"{path}.idx"):
+                return path
+            pattern = os.path.normpath(os.path.join(glob.escape(base), name))
+            if glob.has_magic(name) and next(glob.iglob(pattern, recursive=True), None):
+                return pattern
+        return text
+
+    overrides: dict[str, Any] = {"model.source": anchor(model.source), "model.tokenizer": anchor(model.tokenizer)}
+    if data.chat_template and "{" not in data.chat_template:
+        overrides["data.chat_template"] = anchor(data.chat_template)
+    for key, sources in (("sources", data.sources), ("validation", data.validation)):
+        if isinstance(sources, tuple):
+            overrides |= {f"data.{key}.{index}.path": anchor(source.path) for index, source in enumerate(sources)}
+    if data.cache:
+        overrides["data.cache"] = str(Place.of(data.cache))
+    overrides["run.dir"] = str(Place.of(_outside_job(run.dir or f"runs/{origin.stem if origin else 'run'}")))
+    return overrides
+
+
+def _outside_job(folder: str) -> str:
+    """A Ray job's current folder is a temporary copy, so there a relative run folder starts from the home folder."""
+    if "://" not in folder and "/runtime_resources/working_dir_files/" in os.getcwd():
+        return os.path.join(os.path.expanduser("~/packtrain"), os.path.expanduser(folder))
+    return folder

@@ -1,0 +1,18 @@
+"""The learning rate of an iteration."""
+
+import math
+
+from packtrain.recipe.sections import Optim
+
+
+def learning_rate(optim: Optim, iteration: int, iterations: int) -> float:
+    """Rises linearly to `lr` at the last warm-up iteration; a decay ends at the floor on the run's last."""
+    warmup = min(100, iterations // 10) if optim.warmup == "auto" else optim.warmup
+    if iteration <= warmup:
+        return optim.lr * iteration / warmup
+    if optim.schedule == "constant":
+        return optim.lr
+    start = max(warmup, iterations * (1 - optim.decay_share)) if optim.schedule == "wsd" else warmup
+    progress = max(iteration - start, 0) / (iterations - start)
+    remaining = (1 + math.cos(math.pi * progress)) / 2 if optim.schedule == "cosine" else 1 - progress
+    return optim.lr * (optim.min_lr_ratio + (1 - optim.min_lr_ratio) * remaining)

@@ -1,0 +1,212 @@
+"""The recipe's sections and their defaults. docs/recipes.md describes every key."""
+
+from __future__ import annotations
+
+import codecs
+import difflib
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import PydanticCustomError
+
+IN_MEMORY = "<a dataset given to the SDK>"
+
+
+def _no_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Count = Annotated[int, Field(ge=1, le=1 << 62), BeforeValidator(_no_flag)]
+Natural = Annotated[int, Field(ge=0, le=1 << 62), BeforeValidator(_no_flag)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_flag)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_flag)]
+Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_flag)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, raw: Any) -> Any:
+        """Refuse an unknown key with the nearest known one; a key without a value takes its default."""
+        raw = cls._expand(raw)
+        if not isinstance(raw, dict):
+            return raw
+        for key in raw:
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key), cls.model_fields, n=1)
+                hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(cls.model_fields)}"
+                raise PydanticCustomError("unknown_key", "unknown key; {hint}", {"key": key, "hint": hint})
+        return {key: value for key, value in raw.items() if value is not None}
+
+    @classmethod
+    def _expand(cls, raw: Any) -> Any:
+        """Write out a short form."""
+        return raw
+
+
+class Model(Section):
+    source: Text | None = None
+    preset: Text | None = None
+    config: dict[str, Any] = Field(default_factory=dict)
+    tokenizer: Text | None = None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.source and self.preset:
+            raise ValueError("has both source and preset; keep one")
+        if not (self.source or self.preset or self.config):
+            raise ValueError("needs a source (a Hugging Face folder or hub id) or a preset")
+        return self
+
+
+class Source(Section):
+    path: Text | None = None
+    hub: Text | None = None
+    config: Text | None = None
+    split: Text | None = None
+    revision: Text | None = None
+    dataset: Any = Field(default=None, exclude=True, repr=False)
+    field: Text | None = None
+    format: Literal["text", "chat"] | None = None
+    document: Literal["line", "paragraph", "file"] | None = None
+    encoding: Text | None = None
+    weight: NonNegative | None = None
+
+    @classmethod
+    def _expand(cls, raw: Any) -> Any:
+        if isinstance(raw, str | os.PathLike) or hasattr(raw, "column_names"):
+            raw = {"path": raw}
+        if isinstance(raw, dict):
+            for key in ("path", "dataset"):
+                if hasattr(raw.get(key), "column_names"):
+                    return raw | {"path": IN_MEMORY, "dataset": raw[key]}
+        return raw
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "".encode(codecs.lookup(name).name)
+        except LookupError:
+            raise ValueError("is not an encoding; try cp1252, latin-1, gbk or shift_jis") from None
+        return name
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.dataset is not None and self.path != IN_MEMORY:
+            raise ValueError("dataset takes a datasets.Dataset in the SDK; name a hub dataset with hub")
+        if (self.path is None) == (self.hub is None):
+            raise ValueError("needs either a path or a hub dataset's name")
+        if self.path and (self.config or self.revision):
+            raise ValueError("config and revision belong to a hub dataset; write hub instead of path")
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.path or self.hub or ""
+
+
+class Data(Section):
+    sources: tuple[Source, ...] = Field(min_length=1)
+    seq_len: Annotated[Count, Field(ge=2, le=1 << 24)] = 2048
+    validation: Share | tuple[Source, ...] = 0.0
+    chat_template: Text | None = None
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    broken: Literal["error", "skip"] = "error"
+    cache: Text | None = None
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _one_source(cls, raw: Any) -> Any:
+        return raw if isinstance(raw, list | tuple) else [raw]
+
+    @model_validator(mode="after")
+    def _some_weight(self) -> Self:
+        if all(source.weight == 0 for source in self.sources):
+            raise ValueError("every source has weight 0; give one a positive weight")
+        return self
+
+
+class Batch(Section):
+    global_size: Annotated[Count, Field(le=1 << 24)] = 32
+    micro_size: Count | Literal["auto"] = "auto"
+
+
+class Parallel(Section):
+    tensor: Count = 1
+    pipeline: Count = 1
+    data: Count | tuple[Count, Count] = 1
+    zero: Literal[0, 1, 2, 3] = 1
+    sequence: bool = False
+
+    @field_validator("zero", mode="before")
+    @classmethod
+    def _quoted_stage(cls, raw: Any) -> Any:
+        return int(raw) if raw in ("0", "1", "2", "3") else _no_flag(raw)
+
+    @property
+    def replicas(self) -> tuple[int, int]:
+        """The fewest and the most."""
+        return self.data if isinstance(self.data, tuple) else (self.data, self.data)
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        if self.replicas[0] > self.replicas[1]:
+            raise ValueError(f"data is {list(self.replicas)} but means [min, max]; use {sorted(self.replicas)}")
+        if self.pipeline > 1 and self.zero > 1:
+            raise ValueError(
+                f"pipeline {self.pipeline} cannot work with zero {self.zero}, which needs each backward pass to follow "
+                "its forward pass; use parallel.zero=1"
+            )
+        return self
+
+
+class Memory(Section):
+    recompute: Literal["none", "selective", "full"] = "none"
+    offload: bool = False
+
+
+class Optim(Section):
+    lr: NonNegative = 3e-4
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    warmup: Natural | Literal["auto"] = "auto"
+    min_lr_ratio: Annotated[NonNegative, Field(le=1)] = 0.1
+    decay_share: Annotated[Positive, Field(le=1)] = 0.2
+    betas: tuple[Share, Share] = (0.9, 0.95)
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.1
+    clip: NonNegative = 1.0
+
+
+class Train(Section):
+    iterations: Count | None = None
+    tokens: Count | None = None
+    epochs: Positive | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    compile: bool | Literal["auto"] = "auto"
+    validate_every: Count = 100
+    validate_samples: Count | None = None
+    hang_timeout: Positive | Literal["auto"] = "auto"
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if [self.iterations, self.tokens, self.epochs].count(None) != 2:
+            raise ValueError("needs exactly one of train.iterations, train.tokens and train.epochs")
+        return self
+
+
+class Checkpoint(Section):
+    every: Natural = 500
+    keep: Count = 3
+    snapshot_budget: Annotated[NonNegative, Field(le=1)] = 0.02
+
+
+class RunSection(Section):
+    dir: Text | None = None

@@ -1,0 +1,189 @@
+"""Files at a path or a URI. The only module that knows which file system they are on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any, TypeVar
+from urllib.parse import unquote, urlsplit
+
+import pyarrow as pa
+from pyarrow import fs
+
+from packtrain.errors import InputError
+
+T = TypeVar("T")
+RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
+TEMPORARY = ".tmp"
+
+
+def retrying(action: Callable[[], T]) -> T:
+    """Repeat through passing faults. Those that waiting will not cure are raised at once."""
+    for delay in RETRY_DELAYS:
+        try:
+            return action()
+        except OSError as error:
+            if _is_lasting(error):
+                raise
+            time.sleep(delay)
+    return action()
+
+
+def _is_lasting(error: OSError) -> bool:
+    if error.errno is None:  # an object store's answer
+        return isinstance(error, FileNotFoundError) or any(
+            code in str(error) for code in ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY", "SIGNATURE")
+        )
+    return not isinstance(error, TimeoutError | ConnectionError) and error.errno not in (5, 116)  # EIO, ESTALE
+
+
+@functools.cache
+def _file_system(uri: str) -> tuple[fs.FileSystem, str]:
+    try:
+        return fs.FileSystem.from_uri(uri)
+    except pa.ArrowInvalid as error:
+        raise InputError(f"{uri} is not a location that can be opened: {error}") from None
+
+
+@dataclass(frozen=True)
+class Place:
+    """A file or a folder."""
+
+    path: str  # absolute, or a URI without its query
+    query: str = ""  # the URI's options, such as endpoint_override
+
+    @classmethod
+    def of(cls, location: str | os.PathLike[str]) -> Place:
+        text = os.fspath(location)
+        if text.startswith("file://"):
+            text = unquote(urlsplit(text).path)
+        if "://" not in text:
+            return cls(os.path.abspath(os.path.expanduser(text)))
+        if urlsplit(text).password:
+            raise InputError("a URI holds credentials, which would reach logs; put them in the environment instead")
+        path, mark, query = text.rpartition("?")
+        return cls(path.rstrip("/"), query) if mark and "=" in query else cls(text.rstrip("/"))
+
+    def __truediv__(self, name: str) -> Place:
+        return Place(f"{self.path.rstrip('/')}/{name}", self.query)
+
+    def __str__(self) -> str:
+        return f"{self.path}?{self.query}" if self.query else self.path
+
+    @property
+    def name(self) -> str:
+        return self.path.rsplit("/", 1)[-1]
+
+    @property
+    def is_local(self) -> bool:
+        return self.path.startswith("/")
+
+    def _resolve(self) -> tuple[fs.FileSystem, str]:
+        if self.is_local:
+            return fs.LocalFileSystem(), self.path
+        scheme, _, rest = self.path.partition("://")
+        bucket, _, key = rest.partition("/")
+        system, root = _file_system(str(Place(f"{scheme}://{bucket}", self.query)))
+        return system, f"{root.rstrip('/')}/{key}".rstrip("/")
+
+    def _info(self) -> fs.FileInfo:
+        system, path = self._resolve()
+        return retrying(lambda: system.get_file_info(path))
+
+    def size(self) -> int | None:
+        """None unless this is a file."""
+        info = self._info()
+        return info.size if info.is_file else None
+
+    def is_dir(self) -> bool:
+        return self._info().type == fs.FileType.Directory
+
+    def names(self, recursive: bool = False) -> list[str]:
+        """What this folder holds, sorted; with `recursive`, the relative paths of all files below it."""
+        system, path = self._resolve()
+        selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive)
+        found = retrying(lambda: system.get_file_info(selector))
+        return sorted(info.path[len(path) :].strip("/") for info in found if info.is_file or not recursive)
+
+    def open(self) -> pa.NativeFile:
+        system, path = self._resolve()
+        return retrying(lambda: system.open_input_file(path))
+
+    def read(self, offset: int = 0, length: int | None = None) -> bytes:
+        system, path = self._resolve()
+
+        def attempt() -> bytes:
+            with system.open_input_file(path) as file:
+                return file.read_at(file.size() if length is None else length, min(offset, file.size()))
+
+        return retrying(attempt)
+
+    def read_json(self) -> Any:
+        """None if the file is missing."""
+        try:
+            return json.loads(self.read())
+        except FileNotFoundError:
+            return None
+
+    @contextlib.contextmanager
+    def create(self, durable: bool = True) -> Iterator[IO[bytes]]:
+        """Write a file that appears whole or not at all. `durable`: it also survives a power cut."""
+        if not self.is_local:
+            system, path = self._resolve()
+            # An object appears only when it is closed; one cut short is closed too, so take it away again.
+            with system.open_output_stream(path, compression=None) as stream:
+                try:
+                    yield stream
+                except BaseException:
+                    with contextlib.suppress(OSError):
+                        stream.close()
+                        system.delete_file(path)
+                    raise
+            return
+        folder, temporary = os.path.dirname(self.path), f"{self.path}.{uuid.uuid4().hex[:8]}{TEMPORARY}"
+        os.makedirs(folder, exist_ok=True)
+        try:
+            with open(temporary, "wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(temporary, self.path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(temporary)
+        if durable:
+            handle = os.open(folder, os.O_RDONLY)
+            with contextlib.suppress(OSError):  # not every file system syncs folders
+                os.fsync(handle)
+            os.close(handle)
+
+    def write(self, data: bytes, durable: bool = True) -> None:
+        def attempt() -> None:
+            with self.create(durable) as file:
+                file.write(data)
+
+        retrying(attempt)
+
+    def write_json(self, value: Any, durable: bool = True) -> None:
+        self.write(json.dumps(value, indent=1).encode() + b"\n", durable)
+
+    def copy_to(self, target: Place) -> None:
+        def attempt() -> None:
+            with self.open() as source, target.create() as file:
+                shutil.copyfileobj(source, file, 1 << 24)
+
+        retrying(attempt)
+
+    def remove(self) -> None:
+        """Remove this file or folder, if it is there."""
+        system, path = self._resolve()
+        with contextlib.suppress(FileNotFoundError):
+            retrying(lambda: system.delete_dir(path) if self.is_dir() else system.delete_file(path))
