@@ -1,0 +1,1 @@
+"""Saved state: slices of whole tensors, in memory or in storage, free of any layout."""

@@ -1,0 +1,81 @@
+"""A shard in anonymous memory. It lasts while any process holds it open, so none is ever left behind."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from packtrain.checkpoint.shards import Values
+from packtrain.checkpoint.state import Progress, Shard
+
+
+class Slot:
+    """Room for one shard, then a stamp: the iteration that the shard is complete for, or 0 while it is written."""
+
+    def __init__(self, size: int, path: str | None = None) -> None:
+        self.size = size
+        self._file = open(path or os.memfd_create("packtrain-snapshot"), "rb" if path else "r+b", 0)  # noqa: SIM115
+
+    def close(self) -> None:
+        self._file.close()
+
+    @property
+    def path(self) -> str:
+        """By which another process of this node opens it."""
+        return f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+
+    @property
+    def stamp(self) -> int:
+        return int.from_bytes(self.read(self.size, 8), "little")
+
+    @stamp.setter
+    def stamp(self, iteration: int) -> None:
+        self.write(self.size, iteration.to_bytes(8, "little"))
+
+    def read(self, offset: int, length: int) -> bytes:
+        return os.pread(self._file.fileno(), length, offset)
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        view = memoryview(data).cast("B")
+        while view:
+            written = os.pwrite(self._file.fileno(), view, offset)
+            view, offset = view[written:], offset + written
+
+    def values(self, shard: Shard) -> Values:
+        def read(number: int, kind: int) -> bytes:
+            piece = shard.pieces[number]
+            return self.read(piece.offset + kind * piece.length, piece.length)
+
+        return read
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What one slot holds."""
+
+    generation: int  # which start of the ranks
+    rank: int
+    world_size: int
+    slot: int
+    progress: Progress
+    shard: Shard
+
+    @property
+    def key(self) -> str:
+        return f"{self.generation}-{self.rank}-{self.slot}"
+
+
+def newest_complete(held: dict[str, list[Snapshot]], latest: int) -> list[tuple[Snapshot, list[str]]]:
+    """From each node's snapshots, those of the newest iteration up to `latest` that every rank is there for.
+
+    Each comes with the nodes that hold it. Empty if there is no such iteration.
+    """
+    sets: dict[tuple[int, int], dict[int, tuple[Snapshot, list[str]]]] = {}
+    for node, snapshots in held.items():
+        for each in snapshots:
+            ranks = sets.setdefault((each.progress.iteration, each.generation), {})
+            ranks.setdefault(each.rank, (each, []))[1].append(node)
+    for (iteration, _), ranks in sorted(sets.items(), reverse=True):
+        if iteration <= latest and len(ranks) == next(iter(ranks.values()))[0].world_size:
+            return [ranks[rank] for rank in sorted(ranks)]
+    return []

@@ -1,0 +1,75 @@
+"""What a saved state consists of. A snapshot and a checkpoint differ only in where their shards lie."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from packtrain_models.hf_folder import safetensors_header
+from packtrain_models.sharding import Box, Slice
+
+KINDS = ("weight", "exp_avg", "exp_avg_sq")  # each in fp32
+WIDTH = 4
+
+
+class DamagedState(Exception):
+    """A saved state is incomplete, or does not match its checksums."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The state that is not tensors."""
+
+    iteration: int = 0
+    consumed_samples: int = 0
+    skipped_iterations: int = 0
+    nan_iterations: int = 0
+    loss_scale: float = 65536.0  # used in fp16 only
+    good_streak: int = 0  # iterations since the loss scale last changed
+
+
+class Piece(NamedTuple):
+    """A slice in a shard: from `offset` on lie its values of each kind in turn."""
+
+    name: str
+    box: Box
+    offset: int
+    checksums: tuple[int, ...] = ()  # one a kind; none in a snapshot
+
+    @property
+    def length(self) -> int:
+        return self.box.size * WIDTH
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of a state, as a safetensors file."""
+
+    location: str  # a file's name, or a snapshot's key
+    size: int
+    pieces: tuple[Piece, ...]
+
+
+@dataclass(frozen=True)
+class SavedState:
+    progress: Progress
+    shards: tuple[Shard, ...]
+    folder: str | None  # the checkpoint's; None for a snapshot
+
+
+def shard_header(slices: Sequence[Slice] | Sequence[Piece]) -> bytes:
+    shapes: dict[str, tuple[int, ...]] = {
+        f"{kind}/{each.name}[{each.box.top}:{each.box.bottom},{each.box.left}:{each.box.right}]": each.box.shape
+        for each in slices
+        for kind in KINDS
+    }
+    return safetensors_header(shapes, "F32")
+
+
+def plan_shard(slices: Sequence[Slice]) -> Shard:
+    offset, pieces = len(shard_header(slices)), []
+    for name, box in slices:
+        pieces.append(Piece(name, box, offset))
+        offset += len(KINDS) * pieces[-1].length
+    return Shard("", offset, tuple(pieces))

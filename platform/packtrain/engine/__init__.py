@@ -1,0 +1,1 @@
+"""One rank: process groups, DeepSpeed, the step, evaluation. Nothing here imports Ray."""

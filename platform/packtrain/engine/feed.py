@@ -1,0 +1,64 @@
+"""A replica's rows of each global batch, read ahead of the iteration that needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+
+from packtrain.data.samples import Rows, Samples
+from packtrain.engine.mesh import Mesh
+from packtrain.engine.messages import Launch, Seat
+from packtrain.recipe.layout import micro_batches
+from packtrain_models.batch import TokenBatch
+
+
+@dataclass(frozen=True)
+class Work:
+    batches: list[TokenBatch]
+    tokens: int
+    trained_tokens: int
+    flops: int
+
+
+class Feed:
+    def __init__(self, launch: Launch, seat: Seat, mesh: Mesh) -> None:
+        self._launch, self._mesh = launch, mesh
+        self._samples = Samples(launch.data, seat.tokens_root)
+
+    def training(self, consumed: int) -> Iterator[Work]:
+        size = self._launch.recipe.batch.global_size
+        return self._ahead(self._samples.train, (range(at, at + size) for at in range(consumed, 1 << 63, size)))
+
+    def validation(self) -> Iterator[Work]:
+        size, samples = self._launch.recipe.batch.global_size, range(self._launch.data.validation_samples)
+        return self._ahead(self._samples.validation, (samples[at : at + size] for at in samples[::size]))
+
+    def _ahead(self, read: Callable[[range], Rows], global_batches: Iterable[range]) -> Iterator[Work]:
+        with ThreadPoolExecutor(1) as thread:
+            current = None
+            for samples in global_batches:
+                following = thread.submit(self._work, read, samples)
+                if current:
+                    yield current.result()
+                current = following
+            if current:
+                yield current.result()
+
+    def _work(self, read: Callable[[range], Rows], samples: range) -> Work:
+        launch, layout = self._launch, self._launch.layout
+        shares = micro_batches(len(samples), layout.dp, self._mesh.replica, launch.micro_size)
+        if launch.recipe.parallel.zero < 2:  # from stage 2 on, every micro-batch is a collective of all replicas
+            shares = [share for share in shares if share] or shares[:1]
+        multiple = layout.tp if launch.recipe.parallel.sequence else 1
+        batches, lengths = [], []
+        for share in shares:
+            rows = read(samples[share.start : share.stop])
+            arrays = rows.input_ids, rows.labels, rows.position_ids
+            input_ids, labels, position_ids = map(torch.from_numpy, arrays)
+            batches.append(TokenBatch.from_rows(input_ids, labels, position_ids, multiple).to(self._mesh.device))
+            lengths += [placed.length for row in rows.documents for placed in row]
+        trained = sum(len(batch.trained) for batch in batches)
+        return Work(batches, sum(lengths), trained, launch.config.flops(lengths, trained))

@@ -1,0 +1,103 @@
+"""A rank's side of the connection to its supervisor: heartbeats, orders, and the report of its end."""
+
+from __future__ import annotations
+
+import errno
+import importlib
+import os
+import queue
+import re
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from packtrain.checkpoint.state import DamagedState
+from packtrain.engine.messages import Beat, Failure, Finish, Launch, Read, Seat, Secured
+
+BEAT_SECONDS = 1.0
+_COLLECTIVE = re.compile(r"gloo|NCCL|Connection (closed|reset|refused)|TCPStore|Dist\w*Error|Broken pipe", re.I)
+_WAITING = re.compile(r"distributed|collectives|pipeline|deepspeed/comm")
+
+
+class SaveFailed(Exception):
+    pass
+
+
+class Link:
+    def __init__(self, connection: Connection, descriptors: list[int]) -> None:
+        self._connection, self._lock = connection, threading.Lock()
+        self._answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.store_descriptor = descriptors[0] if descriptors else None
+        self.phase, self.steps = "starting", 0
+        self.finish: Finish | None = None
+        self.secured: queue.SimpleQueue[Secured] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def send(self, message: Any) -> None:
+        with self._lock:
+            try:
+                self._connection.send(message)
+            except OSError:  # the supervisor is gone
+                os._exit(1)
+
+    def read_snapshot(self, key: str, offset: int, length: int) -> bytes:
+        self.send(Read(key, offset, length))
+        return self._answers.get()
+
+    def _listen(self) -> None:
+        while True:
+            try:
+                message = self._connection.recv()
+            except (EOFError, OSError):
+                os._exit(1)
+            if isinstance(message, Finish):
+                self.finish = message
+            elif isinstance(message, Secured):
+                self.secured.put(message)
+            else:
+                self._answers.put(message)
+
+    def _beat(self) -> None:
+        while True:
+            self.send(self._look())
+            time.sleep(BEAT_SECONDS)
+
+    def _look(self) -> Beat:
+        tops = sys._current_frames()
+        files = (frame.f_code.co_filename for top in tops.values() for frame, _ in traceback.walk_stack(top))
+        compiling = any(path.endswith("_dynamo/convert_frame.py") for path in files)
+        main = tops.pop(threading.main_thread().ident or 0)
+        tops.clear()  # it holds this very frame, and that cycle would keep the others' tensors alive
+        path = main.f_code.co_filename
+        where = f"{main.f_code.co_name} ({os.path.basename(path)}:{main.f_lineno})"
+        return Beat("compiling" if compiling else self.phase, self.steps, bool(_WAITING.search(path)), where)
+
+
+def classify(error: BaseException, rank: int) -> Failure:
+    cause = f"{type(error).__name__}: {str(error).strip()[:1000]}"
+    trace = "".join(traceback.format_exception(error))
+    if isinstance(error, DamagedState | SaveFailed):
+        return Failure("damaged" if isinstance(error, DamagedState) else "storage", rank, str(error))
+    out_of_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    if out_of_memory or re.search(r"out of memory|can't allocate memory", cause, re.I):
+        return Failure("memory", rank, cause, trace)
+    if isinstance(error, RuntimeError) and _COLLECTIVE.search(cause):
+        return Failure("peer", rank, cause, trace)
+    passing = isinstance(error, OSError) or "CUDA error" in cause
+    return Failure("passing" if passing else "error", rank, cause, trace)
+
+
+def serve(connection: Connection, descriptors: list[int], entry: str, launch: Launch, seat: Seat) -> None:
+    """A rank's whole life. It never ends by itself: its supervisor may still be taking over its snapshots."""
+    os.environ.update(seat.environment | {"RANK": str(seat.rank), "LOCAL_RANK": str(seat.device_index)})
+    link = Link(connection, descriptors)
+    try:
+        module, function = entry.split(":")
+        getattr(importlib.import_module(module), function)(link, launch, seat)
+    except Exception as error:
+        link.send(classify(error, seat.rank))
+    threading.Event().wait()

@@ -1,0 +1,52 @@
+"""All of a layout's ranks on this machine, without Ray: no snapshots, no restarts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from packtrain.engine.devices import cpu_share
+from packtrain.engine.fork_server import Child, ForkServer
+from packtrain.engine.messages import Done, Failure, Launch, Seat
+from packtrain.engine.processes import RankProcesses, meeting_point
+from packtrain.errors import RunError
+
+
+def describe_node(server: ForkServer, device: str) -> dict[str, Any]:
+    """Waits until the server is ready."""
+    child = Child(server.address, "packtrain.engine.probe:describe", (device,))
+    try:
+        return child.link.recv()
+    finally:
+        child.close()
+
+
+def run_locally(
+    server: ForkServer, node: dict[str, Any], launch: Launch, tokens_root: Path, weights_folder: Path | None
+) -> Iterator[Any]:
+    """Every rank's messages, until all are done."""
+    size = launch.layout.world_size
+    threads, flops = cpu_share(node, node["cores"], size, None)
+    with meeting_point("127.0.0.1") as listener:
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        seats = [
+            Seat(rank, listener.getsockname(), tokens_root, weights_folder, "local", rank, threads, flops, loopback)
+            for rank in range(size)
+        ]
+        ranks = RankProcesses(server.address, launch, seats, listener)
+    try:
+        done, failures = 0, []
+        while done + len(failures) < size:
+            for _, message in ranks.receive(None):
+                done += isinstance(message, Done)
+                if not isinstance(message, Failure):
+                    yield message
+                elif message.kind == "peer":
+                    failures.append(message)
+                else:
+                    raise RunError(f"rank {message.rank} failed: {message.cause}\n{message.traceback}".strip())
+        if failures:
+            raise RunError(f"rank {failures[0].rank} failed: {failures[0].cause}")
+    finally:
+        ranks.close()

@@ -1,0 +1,78 @@
+"""One forward, one backward: the order in which a stage works through its micro-batches.
+
+DeepSpeed's pipeline engine wants a fixed number of micro-batches of one shape, and averages their losses.
+Here their number and sizes vary, and the loss is weighted by tokens.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from packtrain.engine.deepspeed_engine import Engine
+from packtrain.engine.link import Link
+from packtrain_models.batch import TokenBatch
+
+
+class Stage:
+    """Without a pipeline it is the only stage, sends nothing, and so is plain gradient accumulation."""
+
+    def __init__(self, engine: Engine, link: Link) -> None:
+        self.engine, self.mesh, self.link = engine, engine.mesh, link
+
+    def train(self, batches: Sequence[TokenBatch], scale: float) -> Tensor:
+        """Accumulate the gradients of `scale` times the summed loss. Returns that sum on the last stage."""
+        mesh, count = self.mesh, len(batches)
+        lead = min(mesh.layout.pp - 1 - mesh.stage, count)  # forward passes before the first backward pass
+        loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
+        in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
+        grad_x = None
+        for turn in range(count + lead):
+            back = turn - lead
+            x = self._exchange(-1, grad_x, batches[turn] if turn < count else None)
+            out = None
+            if turn < count:
+                out = self.engine.forward(batches[turn], x if x is None else x.requires_grad_())
+                in_flight.append((x, out))
+            grad_out = self._exchange(+1, out, batches[back] if back >= 0 else None)
+            if back >= 0:
+                x, out = in_flight.popleft()
+                if grad_out is None:
+                    loss += out.detach()
+                self.engine.backward(out * scale if grad_out is None else (out * grad_out).sum(), back == count - 1)
+                grad_x = None if x is None else x.grad
+            self.link.steps += 1
+        self._exchange(-1, grad_x, None)
+        return loss
+
+    @torch.no_grad()
+    def score(self, batches: Sequence[TokenBatch]) -> float:
+        """The summed loss, on the last stage."""
+        loss = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+        for batch in batches:
+            out = self.engine.forward(batch, self._exchange(-1, None, batch))
+            self._exchange(+1, out, None)
+            if self.mesh.is_last:
+                loss += out
+            self.link.steps += 1
+        return loss.item()
+
+    def _exchange(self, direction: int, send: Tensor | None, receive_for: TokenBatch | None) -> Tensor | None:
+        """With the stage before (-1) or after (+1), if there is one. Both ways at once, or NCCL would deadlock."""
+        mesh, model = self.mesh, self.engine.model
+        if not 0 <= mesh.stage + direction < mesh.layout.pp:
+            return None
+        peer = mesh.layout.rank(mesh.replica, mesh.stage + direction, mesh.tensor_rank)
+        operations = [] if send is None else [dist.P2POp(dist.isend, send.detach().contiguous(), peer, mesh.model)]
+        received = None
+        if receive_for is not None:
+            tokens = len(receive_for.tokens) // (mesh.layout.tp if model.how.group.sequence else 1)
+            received = torch.empty(tokens, model.config.hidden_size, dtype=model.how.dtype, device=mesh.device)
+            operations.append(dist.P2POp(dist.irecv, received, peer, mesh.model))
+        for work in dist.batch_isend_irecv(operations) if operations else ():
+            work.wait()
+        return received

@@ -1,0 +1,46 @@
+"""What a node is like, as a rank will find it. Runs in a child of the fork server."""
+
+from __future__ import annotations
+
+import platform
+import time
+from importlib import metadata
+from multiprocessing.connection import Connection
+
+import torch
+
+from packtrain.engine.host import usable_cores
+
+_PACKAGES = ("packtrain", "torch", "deepspeed", "ray", "transformers", "tokenizers", "datasets", "numpy")
+
+
+def core_flops() -> float:
+    """One core's fp32 matmul rate. It is timed in CPU time, so that other work on the core does not lower it."""
+    torch.set_num_threads(1)
+    a, b, out = torch.ones(1024, 512), torch.ones(512, 1024), torch.empty(1024, 1024)
+    best = 0.0
+    for _ in range(8):
+        start, count = time.thread_time(), 0
+        while (spent := time.thread_time() - start) < 0.02:
+            torch.mm(a, b, out=out)
+            count += 1
+        best = max(best, count * 2 * 1024 * 512 * 1024 / spent)
+    return best
+
+
+def describe(link: Connection, _: list[int], device: str) -> None:
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if device == "cuda" else 0))
+    installed = {each.name.lower(): each.version for name in _PACKAGES for each in metadata.distributions(name=name)}
+    link.send(
+        {
+            "host": platform.node(),
+            "system": platform.platform(),
+            "python": platform.python_version(),
+            "packages": installed,
+            "cuda": torch.version.cuda,
+            "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+            "cores": usable_cores(),
+            "core_flops": core_flops() if device == "cpu" else None,
+            "gpus": [{"name": c.name, "memory": c.total_memory, "capability": [c.major, c.minor]} for c in cards],
+        }
+    )

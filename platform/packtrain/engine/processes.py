@@ -1,0 +1,51 @@
+"""Some ranks as processes of this node, seen from their supervisor."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import wait
+from typing import Any
+
+from packtrain.engine.fork_server import Child
+from packtrain.engine.messages import Failure, Launch, Seat
+
+
+def meeting_point(address: str) -> socket.socket:
+    """A bound socket for rank 0 to serve the ranks' store on: no port is guessed, and no other address is bound."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family, backlog=4096)
+
+
+class RankProcesses:
+    def __init__(self, server: str, launch: Launch, seats: Sequence[Seat], listener: socket.socket) -> None:
+        self._children: dict[int, Child] = {}
+        try:
+            for seat in seats:
+                descriptors = (listener.fileno(),) if seat.rank == 0 else ()
+                arguments = launch.entry, launch, seat
+                self._children[seat.rank] = Child(server, "packtrain.engine.link:serve", arguments, descriptors)
+        except BaseException:
+            self.close()
+            raise
+        self.pids = {rank: child.pid for rank, child in self._children.items()}
+
+    def receive(self, timeout: float | None, *also: Any) -> Iterator[tuple[int, Any]]:
+        """Each waiting message with its rank; a rank's death comes as a Failure. `also` can end the wait."""
+        ready = wait([*(child.link for child in self._children.values()), *also], timeout)
+        for rank, child in list(self._children.items()):
+            try:
+                while child.link in ready and child.link.poll():
+                    yield rank, child.link.recv()
+            except (EOFError, OSError):
+                yield rank, Failure("crash", rank, f"its process {child.pid} {child.ending()}")
+                self._children.pop(rank).close()
+
+    def send(self, rank: int, message: Any) -> None:
+        with contextlib.suppress(KeyError, OSError):  # a dead rank is noticed by `receive`
+            self._children[rank].link.send(message)
+
+    def close(self) -> None:
+        while self._children:
+            self._children.popitem()[1].close()

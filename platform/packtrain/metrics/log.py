@@ -1,0 +1,89 @@
+"""The run's log: a line an iteration under Megatron's labels, and a progress bar on a terminal."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import IO
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from packtrain.metrics.records import Record
+
+
+def iteration_line(record: Record, iterations: int) -> str:
+    def number(key: str) -> float:
+        return math.nan if record[key] is None else record[key]
+
+    fields = {
+        "consumed samples:": record["consumed_samples"],
+        "elapsed time per iteration (ms):": f"{record['iteration_ms']:.1f}",
+        "average overall token/sec :": f"{record['tokens_per_s']:.1f}",
+        "average token/sec/GPU :": f"{record['tokens_per_s_per_device']:.1f}",
+        "learning rate:": f"{record['lr']:.3E}",
+        "global batch size:": record["global_batch_size"],
+        "lm loss:": f"{number('loss'):.6E}",
+        "loss scale:": f"{record['loss_scale']:.1f}",
+        "grad norm:": f"{number('grad_norm'):.3f}",
+        "number of skipped iterations:": record["skipped_iterations"],
+        "number of nan iterations:": record["nan_iterations"],
+        "TFLOP/s/GPU:": f"{record['tflops_per_device']:.4g}",
+        "MFU:": "unknown" if record["mfu"] is None else f"{record['mfu']:.1%}",
+        "peak memory (GiB):": f"{record['peak_memory_bytes'] / 2**30:.2f}",
+    }
+    line = f"iteration {record['iteration']}/ {iterations} |" + "".join(f" {k} {v} |" for k, v in fields.items())
+    if "validation_loss" in record:
+        loss, perplexity = number("validation_loss"), number("validation_perplexity")
+        line += f"\nvalidation after {record['iteration']} | loss: {loss:.6E} | perplexity: {perplexity:.4g} |"
+    return line
+
+
+class Log:
+    """Lines go to `stream` (standard output by default) and the bar to standard error. Use it in a `with`."""
+
+    def __init__(self, stream: IO[str] | None = None, quiet: bool = False) -> None:
+        self._stream, self._quiet = stream, quiet
+        console = Console(stderr=True)
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+        self._bar = Progress(
+            *columns, TimeRemainingColumn(), TextColumn("left"), console=console, transient=True, auto_refresh=False,
+            redirect_stdout=False, redirect_stderr=False, speed_estimate_period=600,
+        )  # fmt: skip
+        self._has_bar, self._name = console.is_terminal and not quiet, ""
+
+    def __enter__(self) -> Log:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end_bar()
+
+    def line(self, text: str) -> None:
+        if self._quiet:
+            return
+        showing = self._bar.live.is_started
+        if showing:
+            self._bar.stop()
+        try:
+            print(text, file=self._stream or sys.stdout, flush=True)
+        except OSError:  # a closed pipe or terminal must not end a run
+            self._quiet = True
+        if showing:
+            self._bar.start()
+
+    def bar(self, name: str, done: float, total: float) -> None:
+        if not self._has_bar:
+            return
+        if name != self._name:
+            self.end_bar()
+            self._name = name
+            self._bar.add_task(name, completed=int(done))
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=done, total=max(total, done), refresh=True)
+
+    def end_bar(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+        for task in self._bar.task_ids:
+            self._bar.remove_task(task)
+        self._name = ""

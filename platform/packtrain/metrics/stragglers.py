@@ -1,0 +1,33 @@
+"""Finding a rank that is persistently slower than the others."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+
+from packtrain.metrics.records import Record
+
+SLOWER = 1.5  # than the median of the other ranks
+PERSISTENT = 10  # iterations in a row
+_MEASURABLE_MS = 2.0
+
+
+class StragglerWatch:
+    """Collectives make every rank's iteration equally long, so this compares their own matrix products."""
+
+    def __init__(self) -> None:
+        self._streaks: Counter[int] = Counter()
+
+    def add(self, record: Record) -> list[Record]:
+        """The ranks that this iteration makes persistent stragglers."""
+        ranks = sorted((each for each in record["ranks"] if each["matmul_tflops"]), key=lambda r: r["matmul_tflops"])
+        if len(ranks) < 2:
+            return []
+        usual = statistics.median(each["matmul_tflops"] for each in ranks[1:])
+        slow = [each for each in ranks if each["matmul_tflops"] * SLOWER < usual and each["matmul_ms"] > _MEASURABLE_MS]
+        self._streaks = Counter({each["rank"]: self._streaks[each["rank"]] + 1 for each in slow})
+        return [
+            {"rank": each["rank"], "node": each["node"], "slowdown": round(usual / each["matmul_tflops"], 2)}
+            for each in slow
+            if self._streaks[each["rank"]] == PERSISTENT
+        ]

@@ -1,0 +1,1 @@
+"""A run as its folder shows it, and the checks that come before any worker."""

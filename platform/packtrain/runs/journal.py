@@ -1,0 +1,82 @@
+"""A JSON Lines file that grows while the run goes on, in a folder or in an object store."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from packtrain.storage import Place
+
+_UPLOAD_SECONDS = 10.0
+_TAIL = 1 << 20
+
+
+def read_lines(place: Place, offset: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each whole line from `offset` on, with the offset after it."""
+    rest = b""
+    with contextlib.suppress(FileNotFoundError):
+        while block := place.read(offset + len(rest), 8 * _TAIL):
+            *lines, rest = (rest + block).split(b"\n")
+            for line in lines:
+                offset += len(line) + 1
+                with contextlib.suppress(ValueError):
+                    yield offset, json.loads(line)
+
+
+class Journal:
+    """An object cannot be appended to, so there the file grows in a local copy that is uploaded now and then."""
+
+    def __init__(self, place: Place) -> None:
+        self._place, self._uploaded, self._upload_at = place, True, 0.0
+        self._file: IO[bytes]
+        if place.is_local:
+            self._file = open(place.path, "a+b", buffering=0)  # noqa: SIM115
+        else:
+            self._file = tempfile.NamedTemporaryFile("a+b", buffering=0)  # noqa: SIM115
+            with contextlib.suppress(FileNotFoundError):
+                self._file.write(place.read())
+        self.cut(lambda _: False)  # a line that a killed writer left half written
+
+    def append(self, entry: dict[str, Any]) -> None:
+        line = json.dumps(entry).encode() + b"\n"
+        while line:
+            line = line[self._file.write(line) :]
+        self._uploaded = False
+
+    def cut(self, unwanted: Callable[[dict[str, Any]], bool]) -> None:
+        """Take lines off the end while they are unwanted or broken."""
+        descriptor = self._file.fileno()
+        end = os.fstat(descriptor).st_size
+        while end:
+            span = 4096
+            while (start := (tail := os.pread(descriptor, min(span, end), max(end - span, 0))).rfind(b"\n", 0, -1)) < 0:
+                if span >= end:
+                    break
+                span *= 8
+            line = tail[start + 1 :]
+            with contextlib.suppress(ValueError):
+                if line.endswith(b"\n") and not unwanted(json.loads(line)):
+                    break
+            end -= len(line)
+            self._uploaded = False
+        self._file.truncate(end)
+        self._file.seek(end)
+
+    def publish(self, durable: bool = False) -> None:
+        """Let readers catch up if it is time; with `durable`, now, and safe from a power cut."""
+        if self._place.is_local:
+            if durable:
+                os.fsync(self._file.fileno())
+        elif not self._uploaded and (durable or time.monotonic() >= self._upload_at):
+            started = time.monotonic()
+            with open(self._file.name, "rb") as copy:
+                self._place.write(copy.read())
+            self._uploaded, self._upload_at = True, started + max(_UPLOAD_SECONDS, 20 * (time.monotonic() - started))
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,76 @@
+import itertools
+import json
+import os
+import random
+
+import pytest
+from hypothesis import settings
+from packtrain.recipe.recipe import Recipe
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# Nothing divides evenly: a prime vocabulary and MLP, and 3 KV heads for 9 query heads.
+ODD_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 263,
+    "hidden_size": 54,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.05,
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["PACKTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("RAY_ADDRESS", None)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Documents from a few bytes to several samples long."""
+    draw = random.Random(0)
+    words = ["pack", "train", "rank", "group", "replica", "layout", "sample", "recipe", "run", "größe", "a"]
+    path = tmp_path_factory.mktemp("corpus") / "corpus.jsonl"
+    texts = [f"{n} " + " ".join(draw.choices(words, k=draw.choice([1, 2, 5, 9, 20]))) for n in range(300)]
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+@pytest.fixture(scope="session")
+def make_recipe(tmp_path_factory, corpus):
+    """A small recipe with clipping at work and a run folder of its own. `a__b=1` overrides a.b."""
+    runs, numbers = tmp_path_factory.mktemp("runs"), itertools.count()
+
+    def make(**overrides):
+        base = Recipe(
+            model={"config": ODD_LLAMA, "tokenizer": "bytes"},
+            data={"sources": [corpus], "seq_len": 37},
+            batch={"global_size": 7, "micro_size": 2},
+            optim={"lr": 3e-3, "warmup": 2, "clip": 0.5, "eps": 1e-6},
+            train={"iterations": 8, "device": "cpu"},
+            run={"dir": runs / str(next(numbers))},
+        )
+        return base.override({key.replace("__", "."): value for key, value in overrides.items()})
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def bare():
+    from tests.support.bare import Bare
+
+    trainer = Bare()
+    yield trainer
+    trainer.server.close()
+
+
+@pytest.fixture(scope="session")
+def odd_llama(tmp_path_factory):
+    from tests.support.reference import make_model
+
+    return make_model(tmp_path_factory.mktemp("odd-llama"), ODD_LLAMA)

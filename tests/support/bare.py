@@ -1,0 +1,68 @@
+"""Training with real ranks, DeepSpeed and collectives, but without Ray."""
+
+from dataclasses import dataclass
+
+import torch
+from packtrain.checkpoint.shards import StateReader
+from packtrain.checkpoint.store import Checkpoint
+from packtrain.engine.fork_server import ForkServer
+from packtrain.engine.local import describe_node, run_locally
+from packtrain.engine.messages import TRAIN, WIDTHS, Launch, Saved
+from packtrain.metrics.log import Log
+from packtrain.metrics.records import Collator, RankRecord
+from packtrain.recipe.layout import Layout
+from packtrain.recipe.memory import micro_size
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.job import Job
+from packtrain.storage import Place
+from packtrain_models.config import ModelConfig
+from packtrain_models.sharding import Box
+
+
+def weights_of(checkpoint, kind=0):
+    reader, shapes = StateReader(checkpoint.state), ModelConfig.from_hf(checkpoint.about["config"]).tensor_shapes()
+    return {name: torch.from_numpy(reader.read(name, Box.whole(shape), kind)).view(shape) for name, shape in shapes.items()}
+
+
+@dataclass
+class Result:
+    job: Job
+    records: list
+    checkpoints: dict[int, Checkpoint]
+    others: list
+
+    def __getitem__(self, key):
+        return [record[key] for record in self.records]
+
+    @property
+    def weights(self):
+        return weights_of(self.checkpoints[max(self.checkpoints)])
+
+
+class Bare:
+    def __init__(self, device="cpu"):
+        self.device, self.server = device, ForkServer(device)
+        self.node = describe_node(self.server, device)
+
+    def train(self, recipe, restore=None, entry=TRAIN, snapshots=False):
+        job = Job.prepare(recipe, Log(quiet=True))
+        layout = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, recipe.parallel.replicas[1])
+        precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
+        launch = Launch(
+            job.sendable_recipe, job.config, job.data.plan, job.data.iterations, layout,
+            micro_size(recipe, job.config, layout, self.device, WIDTHS[precision], 1 << 40), self.device, precision,
+            restore and restore.state, restore.iteration if restore else 0, snapshots, entry=entry,
+        )  # fmt: skip
+        store, collator, saved = RunFolder(Place.of(recipe.run.dir)).checkpoints, Collator(), {}
+        result = Result(job, [], {}, [])
+        for message in run_locally(self.server, self.node, launch, job.data.root, job.weights):
+            if isinstance(message, RankRecord):
+                result.records += filter(None, [collator.add(message)])
+            elif isinstance(message, Saved):
+                saved.setdefault(message.progress, []).append(message.shard)
+            else:
+                result.others.append(message)
+        for progress, shards in saved.items():
+            store.commit(progress, shards, job.about(precision), keep=100)
+            result.checkpoints[progress.iteration] = store.open(progress.iteration)
+        return result

@@ -1,0 +1,53 @@
+"""The independent reference: Transformers' models with torch's AdamW, in one process, a document at a time."""
+
+import torch
+import torch.nn.functional as F
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def make_model(folder, settings, seed=0):
+    """Save a random model whose norms and biases are not their defaults, so that a misplaced one shows."""
+    torch.manual_seed(seed)
+    settings = dict(settings)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(settings.pop("model_type"), **settings))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return folder
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def summed_loss(model, input_ids, labels, position_ids):
+    total = 0
+    for ids, targets, positions in zip(*map(torch.as_tensor, (input_ids, labels, position_ids)), strict=True):
+        starts = (positions == 0).nonzero()[1:, 0]
+        for document, wanted in zip(ids.tensor_split(starts), targets.tensor_split(starts), strict=True):
+            if (wanted != -100).any():
+                total = total + F.cross_entropy(model(document[None]).logits[0], wanted, reduction="sum")
+    return total, int((torch.as_tensor(labels) != -100).sum())
+
+
+def train(folder, batches, optim, rates):
+    """Each iteration's loss and gradient norm, and the final weights."""
+    model = load(folder)
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": optim.weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    adam = torch.optim.AdamW(groups, betas=optim.betas, eps=optim.eps)
+    losses, norms = [], []
+    for rows, rate in zip(batches, rates, strict=True):
+        total, count = summed_loss(model, rows.input_ids, rows.labels, rows.position_ids)
+        (total / count).backward()
+        losses.append(total.item() / count)
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip).item())
+        for group in adam.param_groups:
+            group["lr"] = rate
+        adam.step()
+        adam.zero_grad()
+    return losses, norms, {name: parameter.detach() for name, parameter in model.named_parameters()}
