@@ -1,1 +1,25 @@
+"""Packtrain: the recipe decides the result; the cluster only decides how fast.
 
+Names load on first use, so that importing the package costs nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from packtrain.errors import InputError, RunError, StopRun
+
+if TYPE_CHECKING:
+    from packtrain.recipe.recipe import Recipe
+    from packtrain.sdk.run import Run
+    from packtrain.sdk.training import train
+
+__all__ = ["InputError", "Recipe", "Run", "RunError", "StopRun", "train"]
+_MODULES = {"Recipe": "recipe.recipe", "Run": "sdk.run", "train": "sdk.training"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'packtrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"packtrain.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""The two ways in which a command fails."""
+"""The two ways in which a command fails, and the way to stop a run."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """The run failed. Exit status 1."""
+
+
+class StopRun(Exception):
+    """Raise it in a callback to stop the run after the iteration in hand, with a checkpoint."""

@@ -46,8 +46,9 @@ class Claim:
         self._lock: IO[bytes] | None = None
         self._released, self._lost = threading.Event(), False
         self._renewer = threading.Thread(target=self._renew, daemon=True)
+        self.token = uuid.uuid4().hex
         self.holder = {
-            "token": uuid.uuid4().hex,
+            "token": self.token,
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "started": psutil.Process().create_time(),
@@ -60,7 +61,7 @@ class Claim:
         self._write()
         if self._lock is None:
             time.sleep(_SETTLE_SECONDS)  # of two drivers that start together, the later write wins
-            if (other := _read(self._record)) and other["token"] != self.holder["token"]:
+            if (other := _read(self._record)) and other["token"] != self.token:
                 raise self._taken(other)
         self._renewer.start()
         return self
@@ -77,7 +78,7 @@ class Claim:
     def check(self, now: bool = False) -> None:
         """Raise if another driver took over while this one was cut off."""
         if now and self._lock is None and (other := _read(self._record)):
-            self._lost |= other["token"] != self.holder["token"]
+            self._lost |= other["token"] != self.token
         if self._lost:
             raise RunError(f"another driver has taken over {self._folder}; this one stops without writing more")
 

@@ -13,19 +13,38 @@ from typing import IO, Any
 from packtrain.storage import Place
 
 _UPLOAD_SECONDS = 10.0
-_TAIL = 1 << 20
+_BLOCK = 1 << 23
 
 
 def read_lines(place: Place, offset: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each whole line from `offset` on, with the offset after it."""
     rest = b""
     with contextlib.suppress(FileNotFoundError):
-        while block := place.read(offset + len(rest), 8 * _TAIL):
+        while block := place.read(offset + len(rest), _BLOCK):
             *lines, rest = (rest + block).split(b"\n")
             for line in lines:
                 offset += len(line) + 1
                 with contextlib.suppress(ValueError):
                     yield offset, json.loads(line)
+
+
+def _backwards(read: Callable[[int, int], bytes], size: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each whole line from the last to the first, with the offset after it."""
+    start, held = size, b""
+    while held or start:
+        cut = held.rfind(b"\n", 0, -1) + 1
+        if not cut and start:
+            step = min(start, max(_BLOCK >> 7, len(held)))
+            start, held = start - step, read(start - step, step) + held
+            continue
+        end, line, held = start + len(held), held[cut:], held[:cut]
+        with contextlib.suppress(ValueError):
+            if line.endswith(b"\n"):
+                yield end, json.loads(line)
+
+
+def last_line(place: Place) -> dict[str, Any] | None:
+    return next((entry for _, entry in _backwards(place.read, place.size() or 0)), None)
 
 
 class Journal:
@@ -50,22 +69,15 @@ class Journal:
 
     def cut(self, unwanted: Callable[[dict[str, Any]], bool]) -> None:
         """Take lines off the end while they are unwanted or broken."""
-        descriptor = self._file.fileno()
-        end = os.fstat(descriptor).st_size
-        while end:
-            span = 4096
-            while (start := (tail := os.pread(descriptor, min(span, end), max(end - span, 0))).rfind(b"\n", 0, -1)) < 0:
-                if span >= end:
-                    break
-                span *= 8
-            line = tail[start + 1 :]
-            with contextlib.suppress(ValueError):
-                if line.endswith(b"\n") and not unwanted(json.loads(line)):
-                    break
-            end -= len(line)
-            self._uploaded = False
+        size = os.fstat(self._file.fileno()).st_size
+        lines = _backwards(lambda offset, length: os.pread(self._file.fileno(), length, offset), size)
+        end = next((end for end, entry in lines if not unwanted(entry)), 0)
+        self._uploaded &= end == size
         self._file.truncate(end)
         self._file.seek(end)
+
+    def last(self) -> dict[str, Any] | None:
+        return last_line(Place.of(self._file.name))
 
     def publish(self, durable: bool = False) -> None:
         """Let readers catch up if it is time; with `durable`, now, and safe from a power cut."""

@@ -1,0 +1,3 @@
+from packtrain.cli.main import main
+
+main()

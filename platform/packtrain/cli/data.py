@@ -1,0 +1,43 @@
+"""packtrain data ..."""
+
+from typing import Annotated
+
+import typer
+
+from packtrain.cli.options import AsJson, Overrides, RecipeName, application, emit
+
+app = application("Prepare a recipe's data and look at it.")
+
+
+@app.command()
+def prepare(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Build the token cache ahead, and print what it holds."""
+    from packtrain import Recipe
+    from packtrain.data.report import describe_data
+    from packtrain.sdk import data
+
+    report = data.prepare(Recipe.load(recipe, overrides), on_cluster=True).report
+    emit(as_json, report, "\n".join([*describe_data(report), f"cache: {report['cache']}"]))
+
+
+@app.command()
+def show(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    iteration: Annotated[int, typer.Option(min=1, help="Counting from 1.")] = 1,
+    as_json: AsJson = False,
+    documents: Annotated[bool, typer.Option("--documents", help="Add each document's file and row to the JSON.")] = False,
+) -> None:
+    """Print an iteration's global batch. Trained tokens stand between ⟦ and ⟧."""
+    from packtrain import Recipe
+    from packtrain.data.report import describe_batch, origins
+    from packtrain.sdk import data
+
+    loaded = Recipe.load(recipe, overrides)
+    prepared = data.prepare(loaded, on_cluster=False)
+    rows = data.global_batch(loaded, prepared, iteration)
+    if not as_json:
+        print("\n".join(describe_batch(prepared, rows)))
+        return
+    batch = {name: getattr(rows, name).tolist() for name in ("input_ids", "labels", "position_ids")}
+    emit(True, batch | ({"documents": origins(prepared, rows)} if documents else {}), "")

@@ -1,0 +1,27 @@
+"""The `packtrain` command, and its exit statuses."""
+
+import os
+import sys
+import warnings
+
+from packtrain.cli import data, runs
+from packtrain.cli.options import application
+from packtrain.errors import InputError, RunError
+
+app = application("Train LLaMA-family models on Ray. The recipe decides the result; the cluster only how fast.")
+app.add_typer(runs.app)
+app.add_typer(data.app, name="data")
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app()
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

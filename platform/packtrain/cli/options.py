@@ -1,0 +1,23 @@
+"""Arguments that several commands share."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Dotted recipe keys with YAML values.")
+]
+RunDir = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder: a path or a URI.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def application(help_text: str) -> typer.Typer:
+    return typer.Typer(
+        help=help_text, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+
+
+def emit(as_json: bool, value: Any, text: str) -> None:
+    print(json.dumps(value) if as_json else text, flush=True)

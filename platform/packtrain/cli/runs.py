@@ -1,0 +1,78 @@
+"""The commands that start and steer a run."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from packtrain.cli.options import AsJson, Overrides, RecipeName, RunDir, application, emit
+
+app = application("")
+
+
+@app.command()
+def train(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Continue although the recipe now gives another result.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train on the cluster that RAY_ADDRESS or the job gives, else on an embedded one. Run again, it continues."""
+    import packtrain
+
+    loaded = packtrain.Recipe.load(recipe, overrides)
+    run = packtrain.train(loaded, accept_changes=accept_changes, log=sys.stderr if as_json else None)
+    if as_json:
+        emit(True, {"dir": run.dir, **run.status()}, "")
+
+
+@app.command()
+def status(run: RunDir, as_json: AsJson = False) -> None:
+    """Say how far a run is, and how it ended."""
+    from packtrain import Run
+
+    _print_status(Run(run).status(), as_json)
+
+
+def _print_status(status: dict[str, object], as_json: bool) -> None:
+    text = f"{status['state']} at iteration {status.get('iteration')} of {status.get('iterations')}"
+    emit(as_json, status, f"{text}: {status['error']}" if status.get("error") else text)
+
+
+@app.command()
+def stop(
+    run: RunDir,
+    wait: Annotated[bool, typer.Option(help="Return only once the run has ended.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Finish the iteration in hand, write a checkpoint and end."""
+    from packtrain import Run
+
+    opened = Run(run)
+    opened.stop()
+    _print_status(opened.wait() if wait else opened.status(), as_json)
+
+
+@app.command()
+def resize(run: RunDir, replicas: int, as_json: AsJson = False) -> None:
+    """Go on with this many replicas after the iteration in hand."""
+    from packtrain import Run
+
+    Run(run).resize(replicas)
+    emit(as_json, {"replicas": replicas}, f"asked {run} to go on with {replicas} replicas")
+
+
+@app.command()
+def export(
+    run: RunDir,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A new or empty folder.")],
+    precision: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. Default: the run's.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a Hugging Face folder from the newest checkpoint."""
+    from packtrain import Run
+
+    path = Run(run).export(out, precision)
+    emit(as_json, {"dir": str(path)}, f"exported to {path}")

@@ -1,0 +1,71 @@
+"""The actor between the rank groups and the driver: it merges the ranks' records and hands out orders."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+import uuid
+from dataclasses import replace
+from typing import Any
+
+from packtrain.cluster.protocol import GroupStatus, News, Orders
+from packtrain.metrics.records import Collator, RankRecord
+
+
+class Aggregator:
+    """It holds nothing that the others cannot say again, so it may be killed at any time."""
+
+    def __init__(self, run: str) -> None:
+        self._run, self._incarnation = run, uuid.uuid4().hex
+        self._orders, self._new_orders = Orders(), asyncio.Event()
+        self._groups: dict[tuple[int, int], tuple[GroupStatus, float]] = {}
+        self._messages: list[tuple[int, Any]] = []
+        self._lost: dict[int, str] = {}
+        self._news = asyncio.Event()
+        self._generation, self._collator = 0, Collator()
+
+    def __repr__(self) -> str:
+        return f"Aggregator(run={self._run})"
+
+    async def post(self, orders: Orders) -> None:
+        if orders.version > self._orders.version:
+            self._orders, changed, self._new_orders = orders, self._new_orders, asyncio.Event()
+            changed.set()
+            epoch = orders.placement.epoch if orders.placement else 0
+            self._groups = {key: value for key, value in self._groups.items() if key[0] >= epoch}
+
+    async def orders_after(self, version: int, timeout: float) -> Orders | None:
+        if self._orders.version <= version:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._new_orders.wait(), timeout)
+        return self._orders if self._orders.version > version else None
+
+    async def report(self, status: GroupStatus, messages: list[tuple[int, Any]]) -> None:
+        key, count = (status.epoch, status.index), len(self._messages)
+        before = self._groups.get(key, (None,))[0]
+        self._groups[key] = status, time.monotonic()
+        for generation, message in messages:
+            if generation > self._generation:
+                self._generation, self._collator = generation, Collator()
+            if isinstance(message, RankRecord):
+                message = self._collator.add(message) if generation == self._generation else None
+            if message is not None:
+                self._messages.append((generation, message))
+        changed = before is None or (before.generation, before.state) != (status.generation, status.state)
+        if changed or len(self._messages) > count:
+            self._news.set()
+
+    async def lose(self, epoch: int, cause: str) -> None:
+        if epoch not in self._lost:
+            self._lost[epoch] = cause
+            self._news.set()
+
+    async def collect(self, incarnation: str, timeout: float) -> News:
+        if incarnation == self._incarnation:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), timeout)
+        self._news.clear()
+        messages, self._messages, now = self._messages, [], time.monotonic()
+        groups = [replace(status, silent_s=now - heard) for status, heard in self._groups.values()]
+        return News(self._incarnation, groups, messages, self._lost)

@@ -1,0 +1,69 @@
+"""The driver's end of the aggregator."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, RayError
+
+from packtrain.cluster.aggregator import Aggregator
+from packtrain.cluster.protocol import GroupStatus, News, Orders
+from packtrain.errors import RunError
+
+_WAIT_SECONDS = 0.5
+_LONGEST_SILENCE = 120.0
+
+
+class Channel:
+    def __init__(self, run: str) -> None:
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        # Each rank group keeps one call waiting for orders.
+        actor = ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=100_000, label_selector=here)(Aggregator)
+        self.aggregator = actor.remote(run)
+        self.orders = Orders()
+        self._news, self._call, self._heard = News("", [], [], {}), None, time.monotonic()
+
+    def order(self, **changes: Any) -> None:
+        if any(getattr(self.orders, key) != value for key, value in changes.items()):
+            self.orders = replace(self.orders, version=self.orders.version + 1, **changes)
+            self.aggregator.post.remote(self.orders)
+
+    def receive(self) -> list[tuple[int, Any]]:
+        """Wait a moment for news, and return its messages."""
+        self._call = self._call or self.aggregator.collect.remote(self._news.incarnation, _WAIT_SECONDS)
+        if not ray.wait([self._call], timeout=2 * _WAIT_SECONDS)[0]:
+            return self._nothing()
+        call, self._call = self._call, None
+        try:
+            self._news, self._heard = ray.get(call), time.monotonic()
+        except RayError as error:
+            time.sleep(0.1)
+            return self._nothing(error)
+        self.order(replay=self._news.incarnation)  # a new aggregator gets the orders, and the groups repeat themselves
+        return self._news.messages
+
+    def _nothing(self, error: Exception | None = None) -> list[tuple[int, Any]]:
+        if time.monotonic() - self._heard > (10 if isinstance(error, ActorDiedError) else _LONGEST_SILENCE):
+            raise RunError("the Ray cluster no longer answers; once it is back, run the same command to continue")
+        return []
+
+    @property
+    def is_fresh(self) -> bool:
+        return time.monotonic() - self._heard < _WAIT_SECONDS
+
+    @property
+    def groups(self) -> list[GroupStatus]:
+        """Of the present placement, in order; those not heard from yet are missing."""
+        epoch = self.orders.placement.epoch if self.orders.placement else None
+        return sorted((group for group in self._news.groups if group.epoch == epoch), key=lambda group: group.index)
+
+    @property
+    def lost(self) -> str | None:
+        """Why Ray Train gave up the present placement's workers, if it did."""
+        return self._news.lost.get(self.orders.placement.epoch) if self.orders.placement else None
+
+    def close(self) -> None:
+        ray.kill(self.aggregator)

@@ -1,0 +1,202 @@
+"""A rank group: the Ray Train worker that holds a node's devices and starts, watches and ends its ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import ray
+import ray.train
+from ray.exceptions import RayError
+
+from packtrain.cluster.protocol import EPOCH_VARIABLE, GroupStatus, Orders, RankStatus, Start
+from packtrain.engine.host import interface_of
+from packtrain.engine.link import BEAT_SECONDS
+from packtrain.engine.messages import Beat, Done, Failure, Read, Ready, Secured, Taken
+from packtrain.engine.processes import RankProcesses, meeting_point
+
+_REPLAY_MESSAGES = 4096
+
+
+def host_group(config: dict[str, Any]) -> None:
+    RankGroup(config["aggregator"]).run()
+
+
+class _Generation:
+    """One start of this group's ranks."""
+
+    def __init__(self, start: Start, ranks: RankProcesses) -> None:
+        self.start, self.ranks = start, ranks
+        self.beats: dict[int, tuple[Beat | None, float]] = dict.fromkeys(ranks.pids, (None, time.monotonic()))
+        self.taken, self.secured = dict.fromkeys(ranks.pids, 0), dict.fromkeys(ranks.pids, 0)
+        self.ready: set[int] = set()
+        self.done: set[int] = set()
+
+    @property
+    def state(self) -> str:
+        if len(self.done) == len(self.beats) and self.taken == self.secured:
+            return "finished"
+        return "running" if len(self.ready) == len(self.beats) else "starting"
+
+    def rank_status(self, rank: int) -> RankStatus:
+        (beat, heard), pid, stopped = self.beats[rank], self.ranks.pids[rank], False
+        if (silent := time.monotonic() - heard) > 2 * BEAT_SECONDS:
+            with contextlib.suppress(psutil.Error):
+                stopped = psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return RankStatus(pid, beat, silent, stopped)
+
+
+class RankGroup:
+    """One thread does everything; others only wait for Ray and hand it the results."""
+
+    def __init__(self, aggregator: Any) -> None:
+        self._aggregator, self._orders = aggregator, Orders()
+        self._address = ray.util.get_node_ip_address()
+        self._listener = meeting_point(self._address)
+        self._status = GroupStatus(
+            epoch=int(os.environ[EPOCH_VARIABLE]),
+            index=ray.train.get_context().get_world_rank(),
+            node=ray.get_runtime_context().get_node_id(),
+            pid=os.getpid(),
+            store=self._listener.getsockname()[:2],
+            interface=interface_of(self._address),
+            gpus=tuple(map(str, ray.get_gpu_ids())),
+        )
+        self._running: _Generation | None = None
+        self._outbox: list[tuple[int, Any]] = []
+        self._sent: deque[tuple[int, Any]] = deque(maxlen=_REPLAY_MESSAGES)
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._wake, self._waker = socket.socketpair()
+        self._wake.settimeout(BEAT_SECONDS)
+
+    def run(self) -> None:
+        threading.Thread(target=self._await_orders, daemon=True).start()
+        told, told_at = None, 0.0
+        try:
+            while not self._orders.closing:
+                state = self._status.generation, self._running.state if self._running else "idle"
+                if (self._outbox or state != told or time.monotonic() - told_at > BEAT_SECONDS) and self._report():
+                    told, told_at = state, time.monotonic()
+                self._wait()
+        finally:
+            self._stop()
+
+    def _wait(self) -> None:
+        if running := self._running:
+            for rank, message in running.ranks.receive(BEAT_SECONDS, self._wake):
+                self._handle(running, rank, message)
+        with contextlib.suppress(TimeoutError):
+            if not running or not self._inbox.empty():
+                self._wake.recv(1)
+                self._inbox.get()()
+
+    def _later(self, action: Callable[[], None]) -> None:
+        self._inbox.put(action)
+        self._waker.send(b".")
+
+    def _await_orders(self) -> None:
+        version = 0
+        while not self._orders.closing:
+            try:
+                orders = ray.get(self._aggregator.orders_after.remote(version, 60))
+            except RayError:  # the aggregator is restarting
+                time.sleep(0.2)
+                continue
+            if orders:
+                version = orders.version
+                self._later(lambda orders=orders: self._obey(orders))  # type: ignore[misc]
+
+    def _report(self) -> bool:
+        status = self._status
+        if running := self._running:
+            ranks = {rank: running.rank_status(rank) for rank in running.beats}
+            status = replace(status, state=running.state, ranks=ranks, secured=min(running.secured.values()))
+        try:
+            ray.get(self._aggregator.report.remote(status, self._outbox), timeout=5)
+        except RayError:
+            time.sleep(0.1)
+            return False
+        self._sent += self._outbox
+        self._outbox = []
+        return True
+
+    def _obey(self, orders: Orders) -> None:
+        before, self._orders = self._orders, orders
+        if orders.replay != before.replay:
+            self._outbox = [*self._sent, *self._outbox]
+            self._sent.clear()
+        ours = orders.placement is not None and orders.placement.epoch == self._status.epoch
+        is_new = orders.generation != self._status.generation
+        if is_new or orders.start is None or not ours:
+            self._stop()
+        self._status = replace(self._status, generation=orders.generation)
+        if is_new and ours and orders.start is not None:
+            self._begin(ray.get(orders.start))
+        if self._running and orders.finish:
+            for rank in self._running.beats:
+                self._running.ranks.send(rank, orders.finish)
+
+    def _begin(self, start: Start) -> None:
+        size, first = start.launch.layout.tp, self._status.index * start.launch.layout.tp
+        seats = start.seats[first : first + size]
+        with self._listener as listener:
+            self._listener = meeting_point(self._address)
+            self._status = replace(self._status, store=self._listener.getsockname()[:2])
+            try:
+                ranks = RankProcesses(start.servers[self._status.node], start.launch, seats, listener)
+                self._running = _Generation(start, ranks)
+            except OSError as error:
+                self._outbox.append((self._status.generation, Failure("crash", first, f"it did not start: {error}")))
+
+    def _stop(self) -> None:
+        if running := self._running:
+            self._running = None
+            for rank, message in running.ranks.receive(0):  # what they finished still counts
+                if not isinstance(message, Read):
+                    self._handle(running, rank, message)
+            running.ranks.close()
+
+    def _handle(self, running: _Generation, rank: int, message: Any) -> None:
+        if isinstance(message, Beat):
+            running.beats[rank] = message, time.monotonic()
+        elif isinstance(message, Ready | Done):
+            (running.ready if isinstance(message, Ready) else running.done).add(rank)
+        elif isinstance(message, Taken):
+            running.taken[rank] = message.snapshot.progress.iteration
+            adopted = self._orders.keepers[self._status.node].adopt.remote(message.snapshot, message.path)
+            with contextlib.suppress(RayError):  # a rank that dies first takes this one snapshot with it
+                ray.get(adopted, timeout=5)
+            threading.Thread(target=self._secure, args=(running, rank, message), daemon=True).start()
+        elif isinstance(message, Read):
+            threading.Thread(target=self._read, args=(running, rank, message), daemon=True).start()
+        else:
+            self._outbox.append((running.start.launch.generation, message))
+
+    def _secure(self, running: _Generation, rank: int, taken: Taken) -> None:
+        keepers, node, cost = self._orders.keepers, self._status.node, 0.0
+        if peer := self._orders.peers.get(node):
+            with contextlib.suppress(RayError):  # without its peer, a snapshot still covers a rank's crash
+                cost = ray.get(keepers[peer].copy.remote(taken.snapshot, keepers[node]))
+
+        def acknowledge() -> None:
+            running.secured[rank] = max(running.secured[rank], taken.snapshot.progress.iteration)
+            running.ranks.send(rank, Secured(cost))
+
+        self._later(acknowledge)
+
+    def _read(self, running: _Generation, rank: int, read: Read) -> None:
+        data, restore = b"", running.start.launch.restore
+        assert restore is not None
+        with contextlib.suppress(RayError, KeyError):
+            keeper = self._orders.keepers[running.start.holders[read.key]]
+            data = ray.get(keeper.read.remote(read.key, restore.progress.iteration, read.offset, read.length))
+        self._later(lambda: running.ranks.send(rank, data))

@@ -1,0 +1,120 @@
+"""An actor on each node that holds what must outlive Ray Train's workers: the fork server and the snapshots."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from packtrain.checkpoint.shards import write_shard
+from packtrain.checkpoint.snapshot import Slot, Snapshot
+from packtrain.checkpoint.state import Shard
+from packtrain.data.cache import cache_root
+from packtrain.engine.fork_server import ForkServer
+from packtrain.engine.host import free_memory
+from packtrain.engine.local import describe_node
+from packtrain.storage import Place
+
+_TRANSFER_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Files that ranks read from a local disk."""
+
+    name: str  # its folder, in the run's folder and in a node's cache; it changes with the content
+    root: Path  # on the driver
+    sizes: dict[str, int]
+
+    def missing(self, root: Path) -> list[str]:
+        return [name for name, size in self.sizes.items() if Place.of(root / name).size() != size]
+
+
+class Keeper:
+    def __init__(self, run: str, device: str, hosts_ranks: bool) -> None:
+        self._run, self._device = run, device
+        self._server = ForkServer(device) if hosts_ranks else None
+        self._slots: dict[str, tuple[Snapshot, Slot]] = {}
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"Keeper(run={self._run})"
+
+    def sees(self, file: Place, token: str) -> bool:
+        try:
+            return token.encode() in file.read()
+        except OSError:
+            return False
+
+    def ping(self) -> tuple[int, bool]:
+        """The memory that snapshots could have, and whether the fork server is alive."""
+        held = sum(slot.size for _, slot in list(self._slots.values()))
+        return free_memory() + held, self._server is not None and self._server.alive
+
+    def warm(self) -> tuple[str, dict[str, Any]]:
+        """Once ranks can be forked: the server's address, and what the node is like."""
+        if self._server is None or not self._server.alive:
+            self._server = ForkServer(self._device)
+        return self._server.address, describe_node(self._server, self._device) | {"keeper_pid": os.getpid()}
+
+    def find(self, bundle: Bundle) -> Path | None:
+        """Where this node has the files already."""
+        return next((root for root in (bundle.root, cache_root().parent / bundle.name) if not bundle.missing(root)), None)
+
+    def fetch(self, bundle: Bundle, run: Place) -> Path:
+        root = cache_root().parent / bundle.name
+        for name in bundle.missing(root):
+            (run / bundle.name / name).copy_to(Place.of(root / name))
+        return root
+
+    def adopt(self, snapshot: Snapshot, path: str) -> None:
+        """Hold a rank's slot open, so that it outlives the rank."""
+        self._slot_for(snapshot, path)
+
+    def _slot_for(self, snapshot: Snapshot, path: str | None) -> Slot:
+        with self._lock:
+            slot = self._slots[snapshot.key][1] if snapshot.key in self._slots else Slot(snapshot.shard.size, path)
+            self._slots[snapshot.key] = snapshot, slot
+        return slot
+
+    def read(self, key: str, iteration: int, offset: int, length: int) -> bytes:
+        """Empty unless the slot still held that iteration after the read."""
+        if (entry := self._slots.get(key)) is None:
+            return b""
+        data = entry[1].read(offset, length)
+        return data if entry[1].stamp == iteration else b""
+
+    def copy(self, snapshot: Snapshot, source: Any) -> float:
+        """Take a second copy from another node's keeper. Returns roughly the CPU seconds that both spent."""
+        started, size, iteration = time.thread_time(), snapshot.shard.size, snapshot.progress.iteration
+        reused, slot = snapshot.key in self._slots, self._slot_for(snapshot, None)
+        slot.stamp = 0
+        for offset in range(0, size, _TRANSFER_BYTES):
+            data = ray.get(source.read.remote(snapshot.key, iteration, offset, min(_TRANSFER_BYTES, size - offset)))
+            if not data:
+                return 0.0
+            slot.write(offset, data)
+        slot.stamp = iteration
+        # The sender and the two object stores each do about as much as this thread.
+        return 4 * (time.thread_time() - started) if reused else 0.0
+
+    def inventory(self) -> list[tuple[Snapshot, str]]:
+        """The snapshots that are whole, each with its path."""
+        entries = list(self._slots.values())
+        return [(snapshot, slot.path) for snapshot, slot in entries if slot.stamp == snapshot.progress.iteration]
+
+    def keep_only(self, oldest: int, newest: int) -> None:
+        """Free the snapshots of all generations but `oldest` and those from `newest` on."""
+        with self._lock:
+            for key, (snapshot, _) in list(self._slots.items()):
+                if snapshot.generation != oldest and snapshot.generation < newest:
+                    del self._slots[key]  # the file closes once no thread reads it
+
+    def persist(self, snapshot: Snapshot, file: Place) -> Shard:
+        """Write a snapshot as a checkpoint's shard, for when no rank is there to do it."""
+        return write_shard(snapshot.shard, self._slots[snapshot.key][1].values(snapshot.shard), file)

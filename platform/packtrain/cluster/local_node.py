@@ -1,0 +1,113 @@
+"""A Ray node on this machine that listens on loopback only, reports to no one, and cannot outlive its owner.
+
+It runs under a guardian process in a session of its own, so that Ctrl-C reaches the driver alone. The guardian
+adopts every orphan below it, and ends them all when its owner's pipe closes, however the owner died.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from packtrain.errors import RunError
+
+_PR_SET_CHILD_SUBREAPER = 36
+# For the node, and for any process that connects to it, before that imports Ray.
+PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for "this node's address is loopback"
+}
+
+
+class LocalNode:
+    """A head, or with `join` a further node. `prefix` is a command to run it under; `options` go to Ray."""
+
+    def __init__(
+        self, cpus: int, join: str | None = None, prefix: Sequence[str] = (), environment: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:  # fmt: skip
+        settings = json.dumps({"num_cpus": cpus, "gcs_address": join, **options})
+        self._process = subprocess.Popen(
+            [*prefix, sys.executable, "-P", "-m", __name__, settings],
+            env={**os.environ, **PRIVATE, **(environment or {})},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self.pid = self._process.pid
+        self._facts: dict[str, str] | None = None
+
+    def wait(self) -> dict[str, str]:
+        """Its `address`, `node_id` and `dashboard`, once it is up."""
+        assert self._process.stdout is not None
+        if self._facts is None:
+            self._facts = json.loads(self._process.stdout.readline() or '{"error": "its guardian died"}')
+        if "error" in self._facts:
+            raise RunError(f"the embedded Ray cluster did not start: {self._facts['error']}")
+        return self._facts
+
+    def close(self) -> None:
+        with contextlib.suppress(ValueError):  # closed before
+            self._process.communicate()
+
+
+def _private_home(scratch: Path) -> Path:
+    """The user's home, plus the file without which a head asks cloud metadata addresses for its provider."""
+    real, home = Path.home(), scratch / "home"
+    home.mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    with contextlib.suppress(OSError):
+        (real / ".cache").mkdir(exist_ok=True)  # so that what ranks cache outlasts this node
+    with contextlib.suppress(OSError):
+        for entry in real.iterdir():
+            if entry.name != "ray_bootstrap_config.yaml":
+                (home / entry.name).symlink_to(entry)
+    return home
+
+
+def _guard(settings: dict[str, Any]) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    answer = os.dup(1)
+    base = tempfile.gettempdir()
+    # Ray's sockets lie below this folder, and a socket's path holds 107 bytes.
+    scratch = Path(tempfile.mkdtemp(prefix="pt-", dir=base if len(base) < 20 else "/tmp"))
+    try:
+        with open(scratch / "guardian.log", "w") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        os.environ.update(RAY_TMPDIR=str(scratch), RAY_enable_worker_prestart="0")
+        os.environ.pop("RAY_ADDRESS", None)
+        try:
+            from packtrain.cluster.ray_internals import ensure_token, start_node
+
+            ensure_token()
+            os.environ["HOME"] = str(_private_home(scratch))
+            facts = start_node(settings)
+        except Exception:
+            facts = {"error": traceback.format_exc()}
+        os.write(answer, json.dumps(facts).encode() + b"\n")
+        sys.stdin.buffer.read()
+    finally:
+        while processes := psutil.Process().children(recursive=True):
+            for process in processes:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(processes, timeout=1)
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    _guard(json.loads(sys.argv[1]))

@@ -1,0 +1,56 @@
+"""Every use of Ray's private API, except those in `trainer`. The tests of the cluster cover each."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ray
+from ray._private import state
+
+_OBJECT_STORE_BYTES = 256 << 20  # snapshots and tokenised parts pass through it, a few megabytes at a time
+
+
+def ensure_token() -> None:
+    """Make the user's token in ~/.ray, as `ray.init` would, unless there is one or authentication is off."""
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+    ensure_token_if_auth_enabled(create_token_if_missing=True)
+
+
+def start_node(settings: dict[str, Any]) -> dict[str, str]:
+    """Start a node's processes. They die with this one."""
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    head = settings["gcs_address"] is None
+    defaults = {
+        "node_ip_address": "127.0.0.1",
+        "object_store_memory": _OBJECT_STORE_BYTES,
+        "include_dashboard": False,
+        "include_log_monitor": False,
+        "no_monitor": True,
+        "min_worker_port": 0,
+        "max_worker_port": 0,
+        "dashboard_agent_listen_port": 0,
+    }
+    node = Node(RayParams(**(defaults | settings)), head=head, shutdown_at_exit=False, spawn_reaper=True)
+    return {"address": node.gcs_address, "node_id": node.node_id, "dashboard": node.webui_url or ""}
+
+
+def use_loopback() -> None:
+    """For a process that imported Ray before it knew that its cluster would be embedded."""
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def available_resources() -> dict[str, dict[str, float]]:
+    return state.available_resources_per_node()
+
+
+def draining_nodes() -> set[str]:
+    """Nodes with a drain or preemption notice."""
+    return set(state.state.get_draining_nodes())
+
+
+def autoscaler_limits() -> dict[str, float]:
+    """The most that the cluster can grow to; empty without an autoscaler."""
+    return state.state.get_max_resources_from_cluster_config() or {}

@@ -1,0 +1,53 @@
+"""Where one driver's wall time went: goodput, stalls and repeated iterations."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Any
+
+from packtrain.metrics.records import Record
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._started = self._last_iteration_at = time.time()
+        self._kept: deque[tuple[int, float, int]] = deque()  # iteration, seconds, tokens
+        self._faults = self._repeated = 0
+        self._pause: dict[str, Any] | None = None
+
+    def add(self, record: Record) -> None:
+        self._kept.append((record["iteration"], record["iteration_ms"] / 1000, record["tokens"]))
+        self._last_iteration_at = time.time()
+
+    def interrupt(self, cause: str, fault: bool = True, since: float | None = None) -> None:
+        """Training pauses. Further faults before it resumes belong to the same pause."""
+        self._faults += fault
+        self._last_iteration_at = since or self._last_iteration_at
+        if self._pause is None:
+            self._pause = {"cause": cause, "repeated_iterations": 0}
+        else:
+            self._pause["cause"] += f"; then {cause}"
+
+    def roll_back(self, reached: int, restored: int) -> None:
+        while self._kept and self._kept[-1][0] > restored:
+            self._kept.pop()
+        repeated = max(reached - restored, 0)
+        self._repeated += repeated
+        if self._pause:
+            self._pause["repeated_iterations"] += repeated
+
+    def resume(self) -> dict[str, Any] | None:
+        """The pause that ends now. Its stall runs from the last finished iteration to the start of the next."""
+        pause, self._pause = self._pause, None
+        return pause and pause | {"stall_s": round(time.time() - self._last_iteration_at, 3)}
+
+    def summary(self) -> dict[str, Any]:
+        wall = max(time.time() - self._started, 1e-9)
+        return {
+            "wall_s": round(wall, 3),
+            "goodput": round(sum(seconds for _, seconds, _ in self._kept) / wall, 4),
+            "tokens": sum(tokens for *_, tokens in self._kept),
+            "faults": self._faults,
+            "repeated_iterations": self._repeated,
+        }
