@@ -5,6 +5,7 @@ import random
 
 import pytest
 from hypothesis import settings
+
 from packtrain.recipe.recipe import Recipe
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -5,8 +5,8 @@ import math
 
 import pytest
 import torch
-from packtrain.data.samples import Samples
 
+from packtrain.data.samples import Samples
 from tests.conftest import ODD_LLAMA
 from tests.support import reference
 

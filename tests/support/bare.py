@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.engine.fork_server import ForkServer
@@ -21,7 +22,9 @@ from packtrain_models.sharding import Box
 
 def weights_of(checkpoint, kind=0):
     reader, shapes = StateReader(checkpoint.state), ModelConfig.from_hf(checkpoint.about["config"]).tensor_shapes()
-    return {name: torch.from_numpy(reader.read(name, Box.whole(shape), kind)).view(shape) for name, shape in shapes.items()}
+    return {
+        name: torch.from_numpy(reader.read(name, Box.whole(shape), kind)).view(shape) for name, shape in shapes.items()
+    }
 
 
 @dataclass

@@ -26,7 +26,9 @@ def show(
     overrides: Overrides = None,
     iteration: Annotated[int, typer.Option(min=1, help="Counting from 1.")] = 1,
     as_json: AsJson = False,
-    documents: Annotated[bool, typer.Option("--documents", help="Add each document's file and row to the JSON.")] = False,
+    documents: Annotated[
+        bool, typer.Option("--documents", help="Add each document's file and row to the JSON.")
+    ] = False,
 ) -> None:
     """Print an iteration's global batch. Trained tokens stand between ⟦ and ⟧."""
     from packtrain import Recipe

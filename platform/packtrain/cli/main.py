@@ -4,12 +4,13 @@ import os
 import sys
 import warnings
 
-from packtrain.cli import data, runs
+from packtrain.cli import data, models, runs
 from packtrain.cli.options import application
 from packtrain.errors import InputError, RunError
 
 app = application("Train LLaMA-family models on Ray. The recipe decides the result; the cluster only how fast.")
 app.add_typer(runs.app)
+app.add_typer(models.app)
 app.add_typer(data.app, name="data")
 
 

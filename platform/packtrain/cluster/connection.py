@@ -48,7 +48,7 @@ class Connection(contextlib.ExitStack):
             )
         import ray
 
-        from packtrain.cluster.ray_internals import use_loopback
+        from packtrain.cluster.ray_internals import silence_raylets, use_loopback
 
         if node:
             use_loopback()
@@ -63,6 +63,7 @@ class Connection(contextlib.ExitStack):
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, terminate)  # Ray puts in one that exits at once
         self.callback(ray.shutdown)
+        silence_raylets()
         self._connected = True
 
 

@@ -71,7 +71,9 @@ def seat_ranks(
     for group in groups:
         node, neighbours = warm[group.node], [other for other in groups if other.node == group.node]
         granted = fleet.nodes[group.node]["Resources"].get("CPU", 1)
-        threads, flops = cpu_share(node.facts, granted, len(neighbours) * size, int(stated) if stated.isdigit() else None)
+        threads, flops = cpu_share(
+            node.facts, granted, len(neighbours) * size, int(stated) if stated.isdigit() else None
+        )
         # A rank sees all of the run's GPUs on its node, or NCCL could not use the links between them.
         visible = [gpu for other in neighbours for gpu in other.gpus]
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(visible)}

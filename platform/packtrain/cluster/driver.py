@@ -53,7 +53,9 @@ class Driver:
             self.fleet.refresh(self.controls.replicas[1], now=True)
             self.channel = Channel(needs.run)
             stack.callback(self.channel.close)
-            self.workers = Workers(self.channel.aggregator, needs.run, needs.resources, self.stages, most, not self.embedded)
+            self.workers = Workers(
+                self.channel.aggregator, needs.run, needs.resources, self.stages, most, not self.embedded
+            )
             stack.callback(self.workers.close, patience=10)
             stack.callback(self.channel.order, start=None, closing=True)
             while not self.recorder.complete and (warm := self._gather()):
@@ -153,7 +155,9 @@ class Driver:
         start = Start(launch, seats, {node: each.server for node, each in warm.items()}, holders)
         self._forget(self.snapshot.generation if self.snapshot else 0, generation)
         self.failures = []
-        self.channel.order(generation=generation, start=ray.put(start), finish=None, peers=peers, keepers=self._keepers())
+        self.channel.order(
+            generation=generation, start=ray.put(start), finish=None, peers=peers, keepers=self._keepers()
+        )
         return launch
 
     def _keepers(self) -> dict[str, object]:
@@ -175,7 +179,9 @@ class Driver:
             states = {group.state for group in groups} if len(groups) == len(nodes) else {"idle"}
             if stage == "starting" and "idle" not in states:
                 stage = "loading"
-                self.recorder.layout([(group.node, group.pid, {r: s.pid for r, s in group.ranks.items()}) for group in groups])
+                self.recorder.layout(
+                    [(group.node, group.pid, {r: s.pid for r, s in group.ranks.items()}) for group in groups]
+                )
             if stage == "loading" and states <= {"running", "finished"}:
                 stage = "running"
                 self.recorder.running()
@@ -186,7 +192,9 @@ class Driver:
             if states == {"finished"}:
                 return
             if channel.lost or any(member.gone.is_set() for member in hosts.values()):
-                self.failures.append(Failure("group" if channel.lost else "crash", None, channel.lost or "a keeper died"))
+                self.failures.append(
+                    Failure("group" if channel.lost else "crash", None, channel.lost or "a keeper died")
+                )
             elif channel.is_fresh and (hang := self.watchdog.check(groups, time.monotonic())):
                 self.failures.append(hang)
             if len(fleet.choose(self.controls.replicas[1], warm=True)) <= len(nodes):
@@ -250,7 +258,9 @@ class Driver:
             if failure.kind != "storage":
                 self._persist()
             self.recorder.folder.checkpoints.remove_unfinished()
-            raise RunError(f"{verdict} The traceback is in {self.recorder.folder.events}." if failure.traceback else verdict)
+            raise RunError(
+                f"{verdict} The traceback is in {self.recorder.folder.events}." if failure.traceback else verdict
+            )
 
     def _persist(self) -> None:
         """While no ranks run, a snapshot that is newer than the last checkpoint becomes one."""
@@ -261,6 +271,8 @@ class Driver:
             try:
                 shards = self.snapshot.persist(self.fleet, self.recorder.folder.checkpoints, self.controls.token[:8])
             except (RayError, KeyError) as error:
-                self.recorder.log.line(f"warning: the last snapshot could not be saved: {getattr(error, 'cause', error)}")
+                self.recorder.log.line(
+                    f"warning: the last snapshot could not be saved: {getattr(error, 'cause', error)}"
+                )
             else:
                 self.recorder.commit(self.snapshot.state.progress, shards)

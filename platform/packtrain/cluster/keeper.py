@@ -64,7 +64,9 @@ class Keeper:
 
     def find(self, bundle: Bundle) -> Path | None:
         """Where this node has the files already."""
-        return next((root for root in (bundle.root, cache_root().parent / bundle.name) if not bundle.missing(root)), None)
+        return next(
+            (root for root in (bundle.root, cache_root().parent / bundle.name) if not bundle.missing(root)), None
+        )
 
     def fetch(self, bundle: Bundle, run: Place) -> Path:
         root = cache_root().parent / bundle.name

@@ -94,7 +94,7 @@ def _guard(settings: dict[str, Any]) -> None:
 
             ensure_token()
             os.environ["HOME"] = str(_private_home(scratch))
-            facts = start_node(settings)
+            facts = start_node(settings, scratch)
         except Exception:
             facts = {"error": traceback.format_exc()}
         os.write(answer, json.dumps(facts).encode() + b"\n")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -17,7 +18,7 @@ def ensure_token() -> None:
     ensure_token_if_auth_enabled(create_token_if_missing=True)
 
 
-def start_node(settings: dict[str, Any]) -> dict[str, str]:
+def start_node(settings: dict[str, Any], scratch: Path) -> dict[str, str]:
     """Start a node's processes. They die with this one."""
     from ray._private.node import Node
     from ray._private.parameter import RayParams
@@ -29,6 +30,10 @@ def start_node(settings: dict[str, Any]) -> dict[str, str]:
         "include_dashboard": False,
         "include_log_monitor": False,
         "no_monitor": True,
+        # Ray's own choice of these names races when several nodes start on one machine.
+        "raylet_socket_name": f"{scratch}/raylet",
+        "plasma_store_socket_name": f"{scratch}/plasma",
+        "node_manager_port": 0,
         "min_worker_port": 0,
         "max_worker_port": 0,
         "dashboard_agent_listen_port": 0,
@@ -40,6 +45,11 @@ def start_node(settings: dict[str, Any]) -> dict[str, str]:
 def use_loopback() -> None:
     """For a process that imported Ray before it knew that its cluster would be embedded."""
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def silence_raylets() -> None:
+    """They print every worker's and node's death, which the run's log tells better, and once."""
+    ray._private.worker._worker_logs_enabled = False
 
 
 def available_resources() -> dict[str, dict[str, float]]:

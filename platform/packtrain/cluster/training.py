@@ -21,11 +21,11 @@ from packtrain.storage import Place
 
 
 def run_training(
-    recipe: Recipe, log: Log, callbacks: Sequence[Callable[[Record], object]] = (), accept_changes: bool = False,
-    entry: str = TRAIN,
+    recipe: Recipe, log: Log, connection: Connection, callbacks: Sequence[Callable[[Record], object]] = (),
+    accept_changes: bool = False, entry: str = TRAIN,
 ) -> None:  # fmt: skip
     folder, parallel = RunFolder(Place.of(recipe.run.dir or "")), recipe.parallel
-    with Connection() as connection, log:
+    with log:
         job = replace(Job.prepare(recipe, log, ClusterTokenizing(connection)), entry=entry)
         started = False
         try:

@@ -88,7 +88,11 @@ class Interpreter:
         except _Unreadable as error:
             return Broken(str(error))
         wanted = self._source.format
-        if wanted and isinstance(document, str | list | np.ndarray) and isinstance(document, list) != (wanted == "chat"):
+        if (
+            wanted
+            and isinstance(document, str | list | np.ndarray)
+            and isinstance(document, list) != (wanted == "chat")
+        ):
             return Broken(f"the source's format is {wanted} but this record is not; correct or remove `format`")
         return document
 

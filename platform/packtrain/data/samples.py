@@ -99,7 +99,9 @@ class Samples:
             low, high = np.searchsorted(starts, begin, "right") - 1, np.searchsorted(starts, begin + size)
             rows.documents.append([])
             end = 0
-            for start, entry in zip(starts[low:high], self._table(packing.key, "entries", ENTRY)[low:high], strict=True):
+            for start, entry in zip(
+                starts[low:high], self._table(packing.key, "entries", ENTRY)[low:high], strict=True
+            ):
                 skip, at = max(begin - int(start), 0), max(int(start) - begin, 0)
                 offset, length = int(entry["offset"]), int(entry["length"])
                 # One token past the row's end, if the document has it, is the last position's target.

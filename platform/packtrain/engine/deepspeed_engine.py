@@ -18,14 +18,11 @@ from torch import Tensor
 
 from packtrain.engine.mesh import Mesh
 from packtrain.engine.messages import Launch
+from packtrain.engine.shard_model import build_model
 from packtrain_models.batch import TokenBatch
-from packtrain_models.collectives import TensorGroup
-from packtrain_models.kernels import Kernels
-from packtrain_models.layers import Execution, sharding_of
+from packtrain_models.layers import sharding_of
 from packtrain_models.llama import Llama
-from packtrain_models.sharding import stage_layers
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Elements. DeepSpeed's default of 5e8 would be 2 GB of buffers whatever the model's size.
 _BUCKET = {"cpu": 1 << 22, "cuda": 1 << 26}
 
@@ -66,8 +63,11 @@ class Engine:
             partitioning = deepspeed.zero.Init(
                 data_parallel_group=mesh.data, config_dict_or_path=settings, mpu=mpu, mem_efficient_linear=False
             )
-        with partitioning, mesh.device:
-            self.model = _build_model(launch, mesh)
+        with partitioning:
+            self.model = build_model(launch, mesh)
+        for parameter in self.model.parameters():  # by these two marks DeepSpeed counts each value once in the norm
+            sharding = sharding_of(parameter)
+            vars(parameter).update(tensor_model_parallel=sharding.split, ds_pipe_replicated=sharding.mirror)
         self.adam = _adamw(self.model, launch)
         self.inner = _Engine(
             None, self.model, self.adam, mpu=mpu, config=settings, config_class=DeepSpeedConfig(settings, mpu),
@@ -164,23 +164,6 @@ def _settings(launch: Launch, overlap: bool) -> dict[str, Any]:
         "fp16": {"enabled": launch.precision == "fp16", "loss_scale": 1.0},
         "data_types": {"grad_accum_dtype": "fp32" if stage else None},
     }
-
-
-def _build_model(launch: Launch, mesh: Mesh) -> Llama:
-    recipe, layout = launch.recipe, launch.layout
-    compiled = launch.device == "cuda" if recipe.train.compile == "auto" else recipe.train.compile
-    how = Execution(
-        TensorGroup(mesh.tensor_rank, layout.tp, mesh.tensor, recipe.parallel.sequence and layout.tp > 1),
-        Kernels.compiled() if compiled else Kernels(),
-        DTYPES[launch.precision],
-        recipe.memory.recompute,
-    )
-    layers = stage_layers(launch.config, layout.pp, recipe.data.seq_len)[mesh.stage]
-    model = Llama(launch.config, how, layers, mesh.is_first, mesh.is_last)
-    for parameter in model.parameters():  # by these two marks DeepSpeed counts each value once in the norm
-        sharding = sharding_of(parameter)
-        vars(parameter).update(tensor_model_parallel=sharding.split, ds_pipe_replicated=sharding.mirror)
-    return model
 
 
 def _adamw(model: Llama, launch: Launch) -> torch.optim.AdamW:

@@ -41,6 +41,7 @@ class ForkServer:
             "OMP_NUM_THREADS": "1",  # no thread pool may exist at a fork; each rank sets its own count
             "THP_MEM_ALLOC_ENABLE": "1",
         }
+        environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         if device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         elif not environment.get("CUDA_VISIBLE_DEVICES"):

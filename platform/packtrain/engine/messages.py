@@ -14,7 +14,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 
 TRAIN = "packtrain.engine.rank:train"
-EVALUATE = "packtrain.engine.rank:evaluate"
+EVALUATE = "packtrain.engine.evaluation:evaluate"
 WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
 
 

@@ -7,24 +7,29 @@ Here their number and sizes vary, and the loss is weighted by tokens.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from packtrain.engine.deepspeed_engine import Engine
 from packtrain.engine.link import Link
+from packtrain.engine.mesh import Mesh
 from packtrain_models.batch import TokenBatch
+from packtrain_models.llama import Llama
+
+if TYPE_CHECKING:
+    from packtrain.engine.deepspeed_engine import Engine
 
 
 class Stage:
     """Without a pipeline it is the only stage, sends nothing, and so is plain gradient accumulation."""
 
-    def __init__(self, engine: Engine, link: Link) -> None:
-        self.engine, self.mesh, self.link = engine, engine.mesh, link
+    def __init__(self, model: Llama, mesh: Mesh, link: Link) -> None:
+        self.model, self.mesh, self.link = model, mesh, link
 
-    def train(self, batches: Sequence[TokenBatch], scale: float) -> Tensor:
+    def train(self, engine: Engine, batches: Sequence[TokenBatch], scale: float) -> Tensor:
         """Accumulate the gradients of `scale` times the summed loss. Returns that sum on the last stage."""
         mesh, count = self.mesh, len(batches)
         lead = min(mesh.layout.pp - 1 - mesh.stage, count)  # forward passes before the first backward pass
@@ -36,25 +41,25 @@ class Stage:
             x = self._exchange(-1, grad_x, batches[turn] if turn < count else None)
             out = None
             if turn < count:
-                out = self.engine.forward(batches[turn], x if x is None else x.requires_grad_())
+                out = engine.forward(batches[turn], x if x is None else x.requires_grad_())
                 in_flight.append((x, out))
             grad_out = self._exchange(+1, out, batches[back] if back >= 0 else None)
             if back >= 0:
                 x, out = in_flight.popleft()
                 if grad_out is None:
                     loss += out.detach()
-                self.engine.backward(out * scale if grad_out is None else (out * grad_out).sum(), back == count - 1)
+                engine.backward(out * scale if grad_out is None else (out * grad_out).sum(), back == count - 1)
                 grad_x = None if x is None else x.grad
             self.link.steps += 1
         self._exchange(-1, grad_x, None)
         return loss
 
     @torch.no_grad()
-    def score(self, batches: Sequence[TokenBatch]) -> float:
+    def score(self, forward: Callable[[TokenBatch, Tensor | None], Tensor], batches: Sequence[TokenBatch]) -> float:
         """The summed loss, on the last stage."""
         loss = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         for batch in batches:
-            out = self.engine.forward(batch, self._exchange(-1, None, batch))
+            out = forward(batch, self._exchange(-1, None, batch))
             self._exchange(+1, out, None)
             if self.mesh.is_last:
                 loss += out
@@ -63,7 +68,7 @@ class Stage:
 
     def _exchange(self, direction: int, send: Tensor | None, receive_for: TokenBatch | None) -> Tensor | None:
         """With the stage before (-1) or after (+1), if there is one. Both ways at once, or NCCL would deadlock."""
-        mesh, model = self.mesh, self.engine.model
+        mesh, model = self.mesh, self.model
         if not 0 <= mesh.stage + direction < mesh.layout.pp:
             return None
         peer = mesh.layout.rank(mesh.replica, mesh.stage + direction, mesh.tensor_rank)

@@ -21,10 +21,10 @@ from packtrain.engine.mesh import join
 from packtrain.engine.messages import Done, Launch, Ready, Seat
 from packtrain.engine.pipeline import Stage
 from packtrain.engine.saver import Saver
+from packtrain.engine.shard_model import initial_weights
 from packtrain.metrics.peaks import rated_flops
 from packtrain.metrics.records import RankRecord
 from packtrain.recipe.schedule import learning_rate
-from packtrain_models.weights import FolderWeights, RandomWeights, WeightSource
 
 _SCALE_WINDOW = 1000  # good iterations before fp16's loss scale doubles
 
@@ -35,7 +35,7 @@ class Rank:
         self.link, self.launch, self.seat = link, launch, seat
         self.mesh = join(launch, seat, link.store_descriptor)
         self.engine = Engine(launch, self.mesh)
-        self.stage, self.feed = Stage(self.engine, link), Feed(launch, seat, self.mesh)
+        self.stage, self.feed = Stage(self.engine.model, self.mesh, link), Feed(launch, seat, self.mesh)
         self.progress = launch.restore.progress if launch.restore else Progress()
         state = RankState(self.engine)
         self._load(state)
@@ -44,17 +44,15 @@ class Rank:
         self.clock = Clock(self.engine.model, self.mesh.device)
 
     def _load(self, state: RankState) -> None:
-        launch, folder = self.launch, self.seat.weights_folder
+        launch = self.launch
         saved = launch.restore and StateReader(launch.restore, None if launch.restore.folder else self._read_snapshot)
-        initial: WeightSource = RandomWeights(launch.config, launch.recipe.seed)
-        if folder and not saved:
-            initial = FolderWeights(launch.config, folder)
+        initial = None if saved else initial_weights(launch, self.seat)
 
         def fill(view: View) -> None:
             self.link.steps += 1
-            if saved is None:
+            if initial:
                 initial.read(*view.slice, view.tensors[0])
-            else:
+            if saved:
                 for kind, tensor in enumerate(view.tensors):
                     tensor.copy_(torch.from_numpy(saved.read(*view.slice, kind)))
 
@@ -101,7 +99,7 @@ class Rank:
         clock.mark("communication")
         loss_scale = before.loss_scale if launch.precision == "fp16" else 1.0
         # DeepSpeed averages over the replicas, but the loss is a sum over the global batch by its token count.
-        loss = self.stage.train(work.batches, loss_scale * launch.layout.dp / max(trained_tokens, 1))
+        loss = self.stage.train(engine, work.batches, loss_scale * launch.layout.dp / max(trained_tokens, 1))
         clock.mark("compute")
         engine.reduce_gradients()
         clock.mark("communication")
@@ -118,7 +116,10 @@ class Rank:
     def validate(self) -> tuple[float, int]:
         """This replica's summed loss and its tokens."""
         self.link.phase = "validating"
-        scores = [(self.stage.score(work.batches), work.trained_tokens) for work in self.feed.validation()]
+        scores = [
+            (self.stage.score(self.engine.forward, work.batches), work.trained_tokens)
+            for work in self.feed.validation()
+        ]
         self.mesh.host_sum(0)
         self.clock.restart()
         return sum(loss for loss, _ in scores), sum(tokens for _, tokens in scores)
@@ -150,13 +151,4 @@ def train(link: Link, launch: Launch, seat: Seat) -> None:
     rank = Rank(link, launch, seat)
     rank.run()
     link.phase = "done"
-    link.send(Done(rank.progress.iteration))
-
-
-def evaluate(link: Link, launch: Launch, seat: Seat) -> None:
-    """Sends each replica's score."""
-    rank = Rank(link, launch, seat)
-    score = rank.validate()
-    if rank.mesh.is_last and rank.mesh.tensor_rank == 0:
-        link.send(score)
     link.send(Done(rank.progress.iteration))

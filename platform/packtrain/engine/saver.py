@@ -133,6 +133,8 @@ class Saver:
             shard = write_shard(self._shard, values, file)
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            fix = "the disk is full; free space or lower checkpoint.keep" if full else "check the storage and its access"
+            fix = (
+                "the disk is full; free space or lower checkpoint.keep" if full else "check the storage and its access"
+            )
             raise SaveFailed(f"{file} could not be written ({error.strerror or error}): {fix}") from error
         self._link.send(Saved(self._rank, progress, shard))

@@ -60,6 +60,8 @@ def describe_batch(global_size: int, replicas: int, micro_size: int) -> str:
 def check_layout(parallel: Parallel, config: ModelConfig) -> None:
     for key in ("num_attention_heads", "intermediate_size", "vocab_size"):
         if parallel.tensor > (size := getattr(config, key)):
-            raise InputError(f"parallel.tensor is {parallel.tensor} but the model's {key} is {size}; use {size} or less")
+            raise InputError(
+                f"parallel.tensor is {parallel.tensor} but the model's {key} is {size}; use {size} or less"
+            )
     if parallel.pipeline > (layers := config.num_hidden_layers):
         raise InputError(f"parallel.pipeline is {parallel.pipeline} but the model has {layers} layers; use {layers}")

@@ -19,7 +19,11 @@ _ECHO_SECONDS = 1.0  # a terminal and a wrapper such as make may each pass on th
 
 class Controls:
     def __init__(
-        self, folder: RunFolder, claim: Claim, replicas: tuple[int, int], callbacks: Sequence[Callable[[Record], object]]
+        self,
+        folder: RunFolder,
+        claim: Claim,
+        replicas: tuple[int, int],
+        callbacks: Sequence[Callable[[Record], object]],
     ) -> None:
         self._folder, self._claim, self._callbacks = folder, claim, callbacks
         self._fewest, self._polled = replicas[0], 0.0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import xxhash
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.data.corpus import Tokenizing
 from packtrain.data.prepare import PreparedData, prepare_data
+from packtrain.data.tokenizer import tokenizer_files
 from packtrain.engine.messages import TRAIN
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
 from packtrain.recipe.layout import check_layout
-from packtrain.recipe.model_files import model_config, weights_folder
+from packtrain.recipe.model_files import model_config, tokenizer_folder, weights_folder
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.hf_folder import weight_files
@@ -46,6 +47,12 @@ class Job:
     def sendable_recipe(self) -> Recipe:
         """Without any in-memory dataset: ranks read the cache."""
         return Recipe.model_validate(self.recipe.model_dump())
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        codec = self.data.codec
+        if codec.is_bytes and all(corpus.description["format"] == "text" for corpus in self.data.corpora):
+            codec = replace(codec, template=None)  # it never saw a conversation, so it is to continue text
+        return tokenizer_files(codec, tokenizer_folder(self.recipe.model))
 
     def identity(self) -> dict[str, Any]:
         """What decides the result, by recipe key."""

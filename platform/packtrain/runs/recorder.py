@@ -8,14 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from packtrain.checkpoint.state import Progress, SavedState, Shard
-from packtrain.data.tokenizer import tokenizer_files
 from packtrain.engine.messages import Failure, Launch, Saved
 from packtrain.errors import InputError, RunError
 from packtrain.metrics.log import Log, iteration_line
 from packtrain.metrics.records import Record
 from packtrain.metrics.stragglers import StragglerWatch
 from packtrain.recipe.layout import describe_batch
-from packtrain.recipe.model_files import tokenizer_folder
 from packtrain.runs.claim import Claim
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.job import Job
@@ -64,7 +62,7 @@ class Recorder:
             return self
         self._metrics, self._events = Journal(folder.metrics), Journal(folder.events)
         folder.recipe.write(job.recipe.to_yaml().encode())
-        for name, content in tokenizer_files(job.data.codec, tokenizer_folder(job.recipe.model)).items():
+        for name, content in job.tokenizer_files().items():
             (folder.tokenizer / name).write(content)
         self.event("start", f"run: {folder.place}", iteration=self.iteration + 1, driver_pid=self._claim.holder["pid"])
         self.log.line(
@@ -144,7 +142,9 @@ class Recorder:
         self._early.clear()
         self._shards.clear()
         self._nodes |= nodes
-        self.folder.environment.write_json({"device": launch.device, "precision": launch.precision, "nodes": self._nodes})
+        self.folder.environment.write_json(
+            {"device": launch.device, "precision": launch.precision, "nodes": self._nodes}
+        )
         if not launch.snapshots:
             self.once("snapshots_off", "warning: host memory is too short for snapshots; recovery uses checkpoints")
 
@@ -184,7 +184,13 @@ class Recorder:
 
     def fault(self, failure: Failure, cause: str, node: str | None, fatal: bool) -> None:
         self._tally.interrupt(cause)
-        details = {"kind": failure.kind, "cause": cause, "rank": failure.rank, "node": node, "iteration": self.iteration + 1}
+        details = {
+            "kind": failure.kind,
+            "cause": cause,
+            "rank": failure.rank,
+            "node": node,
+            "iteration": self.iteration + 1,
+        }
         trace = {"traceback": failure.traceback} if failure.traceback else {}
         self.event("fault", None if fatal else f"fault in iteration {self.iteration + 1}: {cause}", **details, **trace)
 
@@ -200,7 +206,9 @@ class Recorder:
             self.log.bar("training", self.iteration, self.job.data.iterations)
             for each in self._stragglers.add(following):
                 where = f"node {each['node'][:8]} ({self._nodes[each['node']]['host']})"
-                text = f"warning: rank {each['rank']} on {where} is a straggler, {each['slowdown']}x slower than the rest"
+                text = (
+                    f"warning: rank {each['rank']} on {where} is a straggler, {each['slowdown']}x slower than the rest"
+                )
                 self.event("straggler", text, **each)
             if self.iteration > self.furthest:
                 self.furthest = self.iteration

@@ -51,7 +51,11 @@ class Run:
         if summary["state"] == "running":
             last = last_line(self._folder.metrics)
             state = "running" if alive else "interrupted"
-            return {"state": state, "iteration": last["iteration"] if last else 0, "iterations": summary.get("iterations")}
+            return {
+                "state": state,
+                "iteration": last["iteration"] if last else 0,
+                "iterations": summary.get("iterations"),
+            }
         return summary
 
     def metrics(self) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import IO, Any
 
+from packtrain.cluster.connection import Connection
 from packtrain.cluster.training import run_training
 from packtrain.metrics.log import Log
 from packtrain.recipe.recipe import Recipe
@@ -26,5 +27,6 @@ def train(
     standard output. Raises `InputError` for bad input and `RunError` when the run fails.
     """
     recipe = recipe.anchored() if isinstance(recipe, Recipe) else Recipe.load(recipe)
-    run_training(recipe, Log(log), list(callbacks or ()), accept_changes)
+    with Connection() as connection:
+        run_training(recipe, Log(log), connection, list(callbacks or ()), accept_changes)
     return Run(recipe.run.dir or "")

@@ -36,7 +36,9 @@ def table_records(text: IO[str], source: Source) -> Records:
     elif broken := [(number, line) for number, line in top if isinstance(line, Broken)]:
         yield broken[0][0], Broken(broken[0][1].problem, final=True)
     elif rows:
-        number, names = max(((n, _cells(line, s)) for n, line in rows[:5] for s in _SEPARATORS), key=lambda r: len(r[1]))
+        number, names = max(
+            ((n, _cells(line, s)) for n, line in rows[:5] for s in _SEPARATORS), key=lambda r: len(r[1])
+        )
         yield number, Broken(missing_field(names, source).problem, final=True)
 
 

@@ -1,0 +1,37 @@
+"""A rank's shard of the model."""
+
+from __future__ import annotations
+
+import torch
+
+from packtrain.engine.mesh import Mesh
+from packtrain.engine.messages import Launch, Seat
+from packtrain_models.collectives import TensorGroup
+from packtrain_models.kernels import Kernels
+from packtrain_models.layers import Execution
+from packtrain_models.llama import Llama
+from packtrain_models.sharding import stage_layers
+from packtrain_models.weights import FolderWeights, RandomWeights, WeightSource
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def build_model(launch: Launch, mesh: Mesh) -> Llama:
+    """On the rank's device, with empty parameters."""
+    recipe, layout = launch.recipe, launch.layout
+    compiled = launch.device == "cuda" if recipe.train.compile == "auto" else recipe.train.compile
+    how = Execution(
+        TensorGroup(mesh.tensor_rank, layout.tp, mesh.tensor, recipe.parallel.sequence and layout.tp > 1),
+        Kernels.compiled() if compiled else Kernels(),
+        DTYPES[launch.precision],
+        recipe.memory.recompute,
+    )
+    layers = stage_layers(launch.config, layout.pp, recipe.data.seq_len)[mesh.stage]
+    with mesh.device:
+        return Llama(launch.config, how, layers, mesh.is_first, mesh.is_last)
+
+
+def initial_weights(launch: Launch, seat: Seat) -> WeightSource:
+    if seat.weights_folder:
+        return FolderWeights(launch.config, seat.weights_folder)
+    return RandomWeights(launch.config, launch.recipe.seed)

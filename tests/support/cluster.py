@@ -1,0 +1,178 @@
+"""Real Ray nodes and real drivers on this machine, for the tests and the benchmarks."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from packtrain.cluster.local_node import PRIVATE, LocalNode
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.journal import read_lines
+from packtrain.storage import Place
+
+
+def eventually(condition, what, seconds=150):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"no {what} after {seconds} s")
+        time.sleep(0.02)
+    return result
+
+
+def descendants(pid):
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).children(recursive=True)
+    return []
+
+
+def living(processes):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def title(process):
+    with contextlib.suppress(psutil.Error):
+        return " ".join(process.cmdline())
+    return ""
+
+
+def kill(pid, number=signal.SIGKILL):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+class Cluster:
+    """A head without CPUs, and the nodes that are added to it."""
+
+    def __init__(self, **options):
+        self.head, self.nodes = LocalNode(0, num_gpus=0, **options), {}
+        self.address = self.head.wait()["address"]
+        self.environment = {**PRIVATE, "RAY_ADDRESS": self.address}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for node in (*self.nodes.values(), self.head):
+            node.close()
+
+    def add(self, cpus, count=1, **options):
+        nodes = [LocalNode(cpus, self.address, num_gpus=0, **options) for _ in range(count)]
+        self.nodes |= {node.wait()["node_id"]: node for node in nodes}
+        return [node.wait()["node_id"] for node in nodes]
+
+    def kill(self, node_id):
+        """As a preemption does: every process at once, and no goodbye."""
+        node = self.nodes.pop(node_id)
+        for process in descendants(node.pid):
+            kill(process.pid)
+        node.close()
+
+    def drain(self, node_id, seconds):
+        command = [sys.executable, "-m", "ray.scripts.scripts", "drain-node", "--address", self.address]
+        command += ["--node-id", node_id, "--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "test"]
+        command += ["--deadline-remaining-seconds", str(seconds)]
+        subprocess.run(command, env=os.environ | self.environment, check=True, capture_output=True)
+
+    def processes(self, *words):
+        everything = [process for node in (self.head, *self.nodes.values()) for process in descendants(node.pid)]
+        return [process for process in living(everything) if any(word in title(process) for word in words)]
+
+    def leftovers(self):
+        """Processes of runs, which hold all the memory that runs share."""
+        return self.processes("packtrain.engine", "ray::Keeper", "ray::Aggregator", "ray::RayTrain", "ray::Controller")
+
+
+class Driver:
+    """`packtrain train` as a process of its own."""
+
+    def __init__(self, recipe, scratch, environment=(), prefix=(), arguments=(), command=("-m", "packtrain", "train")):
+        self.folder = RunFolder(Place.of(recipe.run.dir))
+        self.log, path = Path(scratch) / f"driver-{time.time_ns()}.log", Path(scratch) / "recipe.yaml"
+        path.write_text(recipe.to_yaml())
+        self.started = time.time()
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*prefix, sys.executable, *command, path, *arguments],
+                env=os.environ | dict(environment), stdout=log, stderr=log, start_new_session=True,
+            )  # fmt: skip
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    def metrics(self):
+        return [record for _, record in read_lines(self.folder.metrics)]
+
+    def events(self, kind=None, since=0.0):
+        events = (event for _, event in read_lines(self.folder.events))
+        return [event for event in events if kind in (None, event["event"]) and event["time"] >= since]
+
+    def until(self, condition, what, seconds=150):
+        def check():
+            ended = self.process.poll() is not None
+            if not (result := condition()) and ended:
+                raise RuntimeError(f"the driver ended with status {self.process.returncode} before {what}")
+            return result
+
+        try:
+            return eventually(check, what, seconds)
+        except (TimeoutError, RuntimeError) as error:
+            lines = [line[:200] for line in self.log.read_text().splitlines()]
+            raise AssertionError("\n".join([str(error), *lines[-30:]])) from None
+
+    def event(self, kind, since=0.0, **fields):
+        def find():
+            return next((e for e in self.events(kind, since) if fields.items() <= e.items()), None)
+
+        return self.until(find, f"{kind} event {fields}")
+
+    def advance(self, count=2, dp=None):
+        """Wait for this many iterations to finish from now on, on `dp` replicas if that is given."""
+        now = time.time()
+
+        def enough():
+            recent = [record for record in self.metrics()[-50:] if record["time"] > now and dp in (None, record["dp"])]
+            return len(recent) >= count and recent[-1]
+
+        return self.until(enough, f"{count} iterations on {dp} replicas")
+
+    def ranks(self):
+        return self.events("layout")[-1]["ranks"]
+
+    def wait(self, seconds=200):
+        self.until(lambda: self.process.poll() is not None, "the end", seconds)
+        return self.process.returncode
+
+    def stop(self):
+        self.process.terminate()
+        assert self.wait() == 0, self.log.read_text()[-3000:]
+        return self.metrics()
+
+
+@contextlib.contextmanager
+def namespace(*flags, setup="true"):
+    """A process that holds new namespaces open. Gives its id and the prefix that runs a command in them."""
+    command = ["unshare", *flags, "sh", "-c", f"{setup} && echo up && exec cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"up\n"
+        yield holder.pid, ["nsenter", f"--target={holder.pid}", *flags, f"--wd={os.getcwd()}"]
+
+
+def has_namespaces():
+    with contextlib.suppress(OSError):
+        return subprocess.run(["unshare", "--net", "--mount", "ip", "link"], capture_output=True).returncode == 0
+    return False
