@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import socket
 from dataclasses import dataclass
 
 from packtrain.checkpoint.shards import Values
@@ -40,6 +42,17 @@ class Slot:
         while view:
             written = os.pwrite(self._file.fileno(), view, offset)
             view, offset = view[written:], offset + written
+
+    def send_to(self, connection: socket.socket) -> None:
+        connection.sendfile(self._file, 0, self.size)
+
+    def fill_from(self, stream: io.BufferedIOBase) -> bool:
+        """False if the stream ends early."""
+        buffer, offset = memoryview(bytearray(1 << 18)), 0
+        while offset < self.size and (count := stream.readinto(buffer[: self.size - offset])):
+            self.write(offset, buffer[:count])
+            offset += count
+        return offset == self.size
 
     def values(self, shard: Shard) -> Values:
         def read(number: int, kind: int) -> bytes:

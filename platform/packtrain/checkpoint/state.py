@@ -25,7 +25,7 @@ class Progress:
     consumed_samples: int = 0
     skipped_iterations: int = 0
     nan_iterations: int = 0
-    loss_scale: float = 65536.0  # used in fp16 only
+    loss_scale: float = 1.0  # used in fp16 only
     good_streak: int = 0  # iterations since the loss scale last changed
 
 

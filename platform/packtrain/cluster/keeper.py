@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import secrets
+import socket
 import threading
 import time
 from dataclasses import dataclass
@@ -18,9 +21,10 @@ from packtrain.data.cache import cache_root
 from packtrain.engine.fork_server import ForkServer
 from packtrain.engine.host import free_memory
 from packtrain.engine.local import describe_node
+from packtrain.engine.processes import meeting_point
 from packtrain.storage import Place
 
-_TRANSFER_BYTES = 1 << 24
+_SILENCE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -92,18 +96,36 @@ class Keeper:
         return data if entry[1].stamp == iteration else b""
 
     def copy(self, snapshot: Snapshot, source: Any) -> float:
-        """Take a second copy from another node's keeper. Returns roughly the CPU seconds that both spent."""
-        started, size, iteration = time.thread_time(), snapshot.shard.size, snapshot.progress.iteration
-        reused, slot = snapshot.key in self._slots, self._slot_for(snapshot, None)
-        slot.stamp = 0
-        for offset in range(0, size, _TRANSFER_BYTES):
-            data = ray.get(source.read.remote(snapshot.key, iteration, offset, min(_TRANSFER_BYTES, size - offset)))
-            if not data:
-                return 0.0
-            slot.write(offset, data)
-        slot.stamp = iteration
-        # The sender and the two object stores each do about as much as this thread.
-        return 4 * (time.thread_time() - started) if reused else 0.0
+        """Take a second copy from another node's keeper. Returns the CPU seconds that both spent.
+
+        The bytes go over a socket of their own; Ray's object store would copy them three more times.
+        """
+        started, reused, slot = time.thread_time(), snapshot.key in self._slots, self._slot_for(snapshot, None)
+        slot.stamp, password = 0, secrets.token_bytes(16)
+        with meeting_point(ray.util.get_node_ip_address()) as listener, contextlib.suppress(OSError):
+            listener.settimeout(_SILENCE_SECONDS)
+            sending = source.send.remote(
+                snapshot.key, snapshot.progress.iteration, listener.getsockname()[:2], password
+            )
+            with listener.accept()[0] as connection:
+                connection.settimeout(_SILENCE_SECONDS)
+                with connection.makefile("rb") as stream:
+                    whole = secrets.compare_digest(stream.read(len(password)), password) and slot.fill_from(stream)
+            if whole and (sender_cost := ray.get(sending)) is not None:
+                slot.stamp = snapshot.progress.iteration
+                return sender_cost + time.thread_time() - started if reused else 0.0  # new pages cost only once
+        return 0.0
+
+    def send(self, key: str, iteration: int, address: tuple[str, int], password: bytes) -> float | None:
+        """The CPU seconds spent, or None unless the slot held that iteration throughout."""
+        started = time.thread_time()
+        with socket.create_connection(address, _SILENCE_SECONDS) as connection:
+            slot = self._slots[key][1]
+            connection.sendall(password)
+            slot.send_to(connection)
+            # The kernel sends from the slot's own pages, so they must not change until they have all been read.
+            connection.recv(1)
+        return time.thread_time() - started if slot.stamp == iteration else None
 
     def inventory(self) -> list[tuple[Snapshot, str]]:
         """The snapshots that are whole, each with its path."""

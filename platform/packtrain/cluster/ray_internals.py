@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray._private import state
 
-_OBJECT_STORE_BYTES = 256 << 20  # snapshots and tokenised parts pass through it, a few megabytes at a time
+_OBJECT_STORE_BYTES = 256 << 20  # tokenised parts and slices of snapshots pass through it, a few megabytes each
 
 
 def ensure_token() -> None:

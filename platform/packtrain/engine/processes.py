@@ -13,7 +13,7 @@ from packtrain.engine.messages import Failure, Launch, Seat
 
 
 def meeting_point(address: str) -> socket.socket:
-    """A bound socket for rank 0 to serve the ranks' store on: no port is guessed, and no other address is bound."""
+    """A listening socket, as for rank 0 to serve the ranks' store on: on a free port of this address alone."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     return socket.create_server((address, 0), family=family, backlog=4096)
 

@@ -36,7 +36,7 @@ class Rank:
         self.mesh = join(launch, seat, link.store_descriptor)
         self.engine = Engine(launch, self.mesh)
         self.stage, self.feed = Stage(self.engine.model, self.mesh, link), Feed(launch, seat, self.mesh)
-        self.progress = launch.restore.progress if launch.restore else Progress()
+        self.progress = launch.restore.progress if launch.restore else Progress(loss_scale=first_loss_scale(launch))
         state = RankState(self.engine)
         self._load(state)
         self.saver = Saver(launch, self.mesh, state.to_save(), link)
@@ -137,6 +137,11 @@ class Rank:
             peak_memory=torch.cuda.max_memory_allocated(device) if cuda else peak_resident_memory(),
             **self.clock.lap(),
         )  # fmt: skip
+
+
+def first_loss_scale(launch: Launch) -> float:
+    """About the batch's tokens, which the loss is divided by: a small batch then starts without overflowing."""
+    return 2.0 ** min((launch.recipe.batch.global_size * launch.data.seq_len).bit_length(), 16)
 
 
 def advance(before: Progress, samples: int, skipped: bool, nan: bool, scaling: bool) -> Progress:

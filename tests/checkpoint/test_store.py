@@ -1,0 +1,103 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from packtrain import InputError
+from packtrain.checkpoint.shards import StateReader, write_shard
+from packtrain.checkpoint.snapshot import Slot, Snapshot, newest_complete
+from packtrain.checkpoint.state import DamagedState, Progress, plan_shard
+from packtrain.checkpoint.store import CheckpointStore
+from packtrain.storage import Place
+from packtrain_models.sharding import Box, Slice
+
+WHOLE = Box(0, 7, 0, 5)
+VALUES = np.arange(3 * 35, dtype=np.float32).reshape(3, 7, 5)
+
+
+def save(store, iteration, keep=3, commit=True):
+    shards = []
+    for rank, (start, stop) in enumerate([(0, 13), (13, 35)]):
+        shard = plan_shard([Slice("w", box) for box in WHOLE.run(start, stop, 10)])
+
+        def values(number, kind, shard=shard):
+            return VALUES[kind][shard.pieces[number].box.within(WHOLE)].tobytes()
+
+        shards.append(write_shard(shard, values, store.shard_file(iteration, rank, "a")))
+    return store.commit(Progress(iteration), shards, {}, keep) if commit else None
+
+
+@pytest.fixture
+def store(tmp_path):
+    return CheckpointStore(Place.of(tmp_path))
+
+
+def test_any_slice_is_read_back_and_shards_are_plain_safetensors(store):
+    save(store, 1)
+    assert np.array_equal(StateReader(store.open(1).state).read("w", Box(1, 6, 2, 4), 2), VALUES[2, 1:6, 2:4])
+    assert np.array_equal(load_file(store.shard_file(1, 0, "a").path)["exp_avg/w[2:3,0:3]"], VALUES[1, 2:3, :3])
+
+
+def test_only_the_newest_are_kept_and_an_unfinished_one_never_counts(store):
+    for iteration in (1, 2, 3):
+        save(store, iteration, keep=2)
+    save(store, 4, commit=False)
+    assert store.iterations() == [2, 3]
+    assert store.remove_unfinished() == [4]
+    assert len(store.root.names()) == 2
+
+
+@pytest.mark.parametrize("damage", ["missing", "short", "manifest cut", "manifest edited"])
+def test_a_damaged_checkpoint_is_passed_over(store, damage):
+    save(store, 1)
+    save(store, 2)
+    shard, manifest = store.shard_file(2, 1, "a"), store.folder(2) / "manifest.json"
+    {
+        "missing": shard.remove,
+        "short": lambda: os.truncate(shard.path, 100),
+        "manifest cut": lambda: os.truncate(manifest.path, 100),
+        "manifest edited": lambda: manifest.write(manifest.read().replace(b'"iteration": 2', b'"iteration": 3')),
+    }[damage]()
+    passed = []
+    assert next(store.newest_first(lambda iteration, _: passed.append(iteration))).iteration == 1
+    assert passed == [2]
+
+
+def test_a_flipped_bit_fails_its_checksum(store):
+    save(store, 1)
+    shard = store.shard_file(1, 1, "a")
+    shard.write(shard.read()[:-1] + b"\xff")
+    with pytest.raises(DamagedState, match="fails its checksum in w"):
+        StateReader(store.open(1).state).read("w", WHOLE, 2)
+
+
+def test_a_newer_format_is_refused_and_not_taken_for_damage(store):
+    save(store, 1)
+    manifest = store.folder(1) / "manifest.json"
+    manifest.write(json.dumps(manifest.read_json() | {"version": 2}).encode())
+    with pytest.raises(InputError, match="upgrade"):
+        store.open(1)
+
+
+def test_a_slot_outlives_its_writer():
+    slot = Slot(3)
+    slot.write(0, b"abc")
+    slot.stamp = 7
+    adopted = Slot(3, slot.path)
+    slot.close()
+    assert (adopted.read(0, 3), adopted.stamp) == (b"abc", 7)
+
+
+def test_only_a_snapshot_that_is_complete_for_one_iteration_is_chosen():
+    def part(iteration, rank, generation=1):
+        return Snapshot(generation, rank, 2, iteration % 2, Progress(iteration), plan_shard([]))
+
+    held = {
+        "a": [part(4, 0), part(5, 0), part(6, 0)],
+        "b": [part(4, 1), part(4, 0), part(5, 1), part(6, 1, generation=2)],
+    }
+    assert [snapshot.progress.iteration for snapshot, _ in newest_complete(held, latest=9)] == [5, 5]
+    assert [nodes for _, nodes in newest_complete(held, latest=4)] == [["a", "b"], ["b"]]
+    assert newest_complete({"a": held["a"]}, latest=9) == []

@@ -1,0 +1,108 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from packtrain import Recipe
+from packtrain.cli.main import main
+from packtrain.recipe.paths import shipped_recipes
+from packtrain.runs.folder import RunFolder
+from packtrain.storage import Place
+from tests.support import reference
+
+
+@pytest.fixture
+def packtrain(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["packtrain", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train quikstart", "did you mean quickstart?"),
+        ("train quickstart parallel.tensr=2", "parallel.tensr: unknown key; did you mean tensor?"),
+        ("train quickstart parallel.tensor=5", "parallel.tensor is 5 but the model's num_attention_heads is 4; use 4"),
+        ("train quickstart parallel.pipeline=3", "the model has 2 layers; use 2"),
+        ("train quickstart data.sources=nothing/*.jsonl", "data.sources.0.path: nothing/*.jsonl matches no file"),
+        ("train quickstart model.config.vocab_size=200", "token id 256 is beyond the model's vocabulary of 200"),
+        ("train quickstart model.source=./nowhere", "model.source: ./nowhere is not a folder"),
+        ("train quickstart run.dir=/proc/run", "run.dir /proc/run cannot be written"),
+        ("train quickstart run.dir=s3://key:secret@bucket/run", "a URI holds credentials"),
+        ("train quickstart seed", "must be KEY=VALUE"),
+        ("export nowhere out", "is not a run folder"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(packtrain, tmp_path, arguments, message):
+    status, out, err = packtrain(*arguments.split())
+    assert (status, out, err.count("\n"), list(tmp_path.iterdir())) == (2, "", 1, [])
+    assert message in err
+
+
+def test_data_show_prints_the_batch_as_json_or_with_its_origins(packtrain, tmp_path):
+    (tmp_path / "a.txt").write_text("\nhi\x1b[2J\n")
+    overrides = "data.sources=a.txt", "data.seq_len=9", "batch.global_size=2", "data.validation=0"
+    status, out, _ = packtrain("data", "show", "quickstart", *overrides, "--iteration", "1000000000", "--json")
+    assert (status, json.loads(out)) == (0, {
+        "input_ids": [[104, 105, 27, 91, 50, 74, 256, 0, 0]] * 2,
+        "labels": [[105, 27, 91, 50, 74, 256, -100, -100, -100]] * 2,
+        "position_ids": [[0, 1, 2, 3, 4, 5, 6, 0, 1]] * 2,
+    })  # fmt: skip
+    assert (
+        "a.txt, line 2 (7 tokens)\nh⟦i\\x1b[2J<|endoftext|>⟧\n"
+        in packtrain("data", "show", "quickstart", *overrides)[1]
+    )
+    assert "1 documents, 7 tokens, lengths 7 to 7" in packtrain("data", "prepare", "quickstart", *overrides)[1]
+
+
+def test_a_run_is_exported_scored_and_sampled(packtrain, bare, make_recipe, corpus, tmp_path):
+    from transformers import AutoTokenizer
+
+    from packtrain.data.samples import Samples
+
+    result = bare.train(recipe := make_recipe())
+    folder = RunFolder(Place.of(recipe.run.dir))
+    folder.recipe.write(recipe.to_yaml().encode())
+    folder.write_summary({"state": "finished"})
+    for name, content in result.job.tokenizer_files().items():
+        (folder.tokenizer / name).write(content)
+    assert packtrain("export", folder.place, "model")[0] == 0
+    assert "is not empty" in packtrain("export", folder.place, "model")[2]
+    assert AutoTokenizer.from_pretrained("model")("größe\n").input_ids == list("größe\n".encode())
+    plan = result.job.data.plan
+    rows = Samples(plan, result.job.data.root).train(range(plan.train[0].samples))
+    total, count = reference.summed_loss(reference.load("model"), rows.input_ids, rows.labels, rows.position_ids)
+    for target in ((folder.place, corpus, "parallel.tensor=2"), ("model", corpus, "data.seq_len=37")):
+        score = json.loads(packtrain("eval", *target, "--json")[1])
+        assert (score["tokens"], score["loss"]) == (count, pytest.approx(total.item() / count, rel=1e-5))
+    sampled = [
+        packtrain("generate", target, "1 ", "--max-tokens", 9, "--json")[1] for target in (folder.place, "model")
+    ]
+    assert sampled[0] == sampled[1]
+    assert json.loads(sampled[0])["text"]
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_shipped_recipe_runs_with_its_model_shrunk(bare, name, tmp_path):
+    small = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 8, "num_hidden_layers": 4}
+    overrides = {"model": {"preset": "tiny", "config": small}, "data.seq_len": 64, "train.iterations": 2}
+    recipe = Recipe.load(name, overrides | {"data.validation": 0, "run.dir": tmp_path})
+    # As many ranks as a small machine holds: the groups and stages stay, and replicas give way.
+    parallel = recipe.parallel
+    replicas = max(1, min(parallel.replicas[0], 8 // (parallel.tensor * parallel.pipeline)))
+    result = bare.train(recipe.override({"parallel.data": replicas, "batch.global_size": 8}))
+    assert result["loss"] == pytest.approx([5.55, 5.55], abs=0.3)
+
+
+def test_help_and_the_import_load_neither_torch_nor_ray():
+    code = "import sys, packtrain.cli.main; packtrain.Recipe, packtrain.Run, packtrain.train; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"torch", "ray", "transformers"} & set(loaded)

@@ -1,0 +1,55 @@
+import pytest
+
+from tests.support.cluster import Cluster, Driver, eventually
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """A head and two nodes of 2 CPUs, free of earlier runs."""
+    eventually(lambda: not shared_cluster.leftovers(), "end to the last test's processes", 30)
+    for node in list(shared_cluster.nodes)[2:]:
+        shared_cluster.kill(node)
+    shared_cluster.add(2, 2 - len(shared_cluster.nodes))
+    return shared_cluster
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts drivers, and ends those that a test leaves running."""
+    drivers = []
+
+    def start(recipe, cluster=None, entry=None, environment=(), **options):
+        if entry:
+            options |= {"command": ("-m", "tests.support.train_with", entry)}
+        drivers.append(
+            Driver(recipe, tmp_path, {**(cluster.environment if cluster else {}), **dict(environment)}, **options)
+        )
+        return drivers[-1]
+
+    yield start
+    for driver in drivers:
+        driver.__exit__()
+
+
+@pytest.fixture
+def endless(make_recipe):
+    return lambda **more: make_recipe(
+        **{"train__iterations": 100_000, "optim__schedule": "constant", "optim__lr": 1e-4} | more
+    )
+
+
+@pytest.fixture
+def assert_undisturbed(bare, tmp_path):
+    def check(recipe, records):
+        alone = {"train.iterations": len(records), "parallel": {}, "run.dir": tmp_path / "undisturbed"}
+        expected = bare.train(recipe.override(alone | {"checkpoint.every": 0, "batch.micro_size": "auto"}))
+        assert [record["iteration"] for record in records] == expected["iteration"]
+        assert [record["loss"] for record in records] == pytest.approx(expected["loss"], rel=1e-4)
+
+    return check

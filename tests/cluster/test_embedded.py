@@ -1,0 +1,59 @@
+"""The cluster that `packtrain train` starts when it is given none."""
+
+import ipaddress
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from packtrain import Recipe, Run
+from tests.support.cluster import descendants, eventually, living
+
+pytestmark = pytest.mark.cluster
+
+
+def test_it_is_private_stops_cleanly_on_ctrl_c_and_dies_with_a_killed_driver(start, tmp_path):
+    recipe = Recipe.load("quickstart", {"run.dir": tmp_path / "run"})
+    driver = start(recipe, environment={"CXX": "/no/such/compiler"})
+    driver.advance(20)
+    processes = descendants(driver.process.pid)
+    listening = [
+        each.laddr.ip
+        for process in living([psutil.Process(driver.process.pid), *processes])
+        for each in process.net_connections()
+    ]
+    assert len(listening) > 10
+    assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in listening)
+    (head,) = (process for process in processes if process.name() == "gcs_server")
+    home = Path(head.environ()["HOME"])
+    assert head.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert yaml.safe_load((home / "ray_bootstrap_config.yaml").read_text()) == {"provider": {"type": "local"}}
+
+    os.killpg(driver.process.pid, signal.SIGINT)  # as a terminal does
+    assert driver.wait() == 0
+    assert (living(processes), home.exists()) == ([], False)
+    run = Run(recipe.run.dir)
+    records, log = run.metrics(), driver.log.read_text()
+    assert (run.status()["state"], run.checkpoints()[-1]) == ("stopped", len(records))
+    assert records[-1]["loss"] < 0.7 * records[0]["loss"]
+    assert "layout: TP2 x PP1 x DP2 = 4 ranks in 2 rank groups, ZeRO-1" in log
+    assert "global batch 16 = micro 8 x accumulation 1 x replicas 2" in log
+    assert {"recipe.yaml", "environment.json", "metrics.jsonl", "events.jsonl"} < set(os.listdir(run.dir))
+
+    driver = start(recipe.override({"parallel": {"data": 3, "zero": 3}, "train.iterations": 1000}))
+    assert driver.event("layout", time.time())["iteration"] == len(records) + 1
+    driver.advance(1)
+    processes = descendants(driver.process.pid)
+    driver.process.kill()
+    eventually(lambda: not living(processes), "end to the cluster", 20)
+    assert run.status()["state"] == "interrupted"
+
+
+def test_a_layout_that_needs_more_gpus_than_there_are_is_refused(start, make_recipe):
+    driver = start(make_recipe(parallel={"tensor": 9, "data": 7}, train__device="cuda"))
+    assert driver.wait() == 2
+    assert "error: the layout needs at least 63 GPUs" in driver.log.read_text()

@@ -1,0 +1,135 @@
+"""Real kills, on a cluster of several Ray nodes."""
+
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from benchmarks.chaos import chaos_recipe, shake
+from packtrain import Run
+from tests.support.cluster import Cluster, descendants, has_namespaces, kill, namespace
+
+pytestmark = pytest.mark.cluster
+
+
+def test_a_run_keeps_its_losses_through_every_kind_of_fault(cluster, bare, tmp_path):
+    kinds = "rank_0 during_save during_recovery aggregator group_actor sigstop node join drain resize driver"
+    summary = shake(cluster, chaos_recipe(tmp_path), tmp_path, kinds.split(), 0, bare)
+    assert summary["iterations_by_replicas"].keys() == {1, 2, 3}
+    events = Run(tmp_path / "run").events()
+    faults = [event for event in events if event["event"] == "fault"]
+    assert {"crash", "group", "hang", "node", "driver"} <= {fault["kind"] for fault in faults}
+    assert (faults[0]["rank"], "SIGKILL" in faults[0]["cause"]) == (0, True)
+    resumed = [event for event in events if event["event"] == "resumed"]
+    planned = [event for event in resumed if any(word in event["cause"] for word in ("ready", "draining", "resize"))]
+    assert len(planned) >= 4
+    assert {(event["repeated_iterations"], event["source"]) for event in planned} == {(0, "snapshot")}
+    assert all(event["stall_s"] > 0 for event in resumed)
+    assert 0 < Run(tmp_path / "run").status()["goodput"] < 1
+
+
+def test_a_pipeline_recovers_a_rank_then_waits_for_a_whole_replica(cluster, start, endless, assert_undisturbed):
+    parallel = {"tensor": 2, "pipeline": 2, "data": [1, 2]}
+    recipe = endless(parallel=parallel, model__config__tie_word_embeddings=True, checkpoint__snapshot_budget=1)
+    driver = start(recipe, cluster)
+    driver.advance(3, dp=1)
+    before, since = driver.ranks(), time.time()
+    kill(before[3]["pid"])
+    assert driver.event("resumed", since)["source"] == "snapshot"
+    assert [rank["group_pid"] for rank in driver.ranks()] == [rank["group_pid"] for rank in before]  # in place
+    driver.advance(3)
+    cluster.kill(before[3]["node"])
+    assert driver.event("waiting", since)["minimum"] == 1
+    assert "waiting for nodes: the cluster has room for 0 replicas" in driver.log.read_text()
+    driver.event("checkpoint", since)  # from the second copy, in case the wait is long
+    assert autoscaler_demand(cluster) == 4
+    cluster.add(2)
+    driver.advance(2)
+    assert_undisturbed(recipe, driver.stop())
+
+
+def autoscaler_demand(cluster):
+    from ray._raylet import GcsClient
+    from ray.core.generated import autoscaler_pb2
+
+    reply = autoscaler_pb2.GetClusterResourceStateReply.FromString(
+        GcsClient(address=cluster.address).get_cluster_resource_state()
+    )
+    requests = [
+        each for group in reply.cluster_resource_state.cluster_resource_constraints for each in group.resource_requests
+    ]
+    return sum(each.count for each in requests if each.request.resources_bundle == {"CPU": 2})
+
+
+def test_a_stuck_rank_is_named_and_a_slow_save_is_left_alone(cluster, start, make_recipe, assert_undisturbed):
+    recipe = make_recipe(parallel__data=2, checkpoint__every=2, train__hang_timeout=3)
+    driver = start(recipe, cluster, "stuck_once")
+    assert driver.wait() == 0
+    (fault,) = driver.events("fault")
+    assert (fault["kind"], fault["rank"], fault["iteration"]) == ("hang", 1, 7)
+    assert_undisturbed(recipe, driver.metrics())
+
+
+def test_bad_code_ends_the_run_at_once_with_one_message(cluster, start, make_recipe):
+    driver = start(make_recipe(parallel={"tensor": 2, "data": 2}), cluster, "bad_code")
+    assert driver.wait() == 1
+    log = driver.log.read_text()
+    assert (log.count("no such key"), "Traceback" in log, len(driver.events("layout"))) == (1, False, 1)
+    assert "error: rank 1: KeyError: 'no such key'" in log
+    assert Run(str(driver.folder.place)).status()["state"] == "failed"
+
+
+def test_a_slow_node_is_named(cluster, start, endless):
+    sizes = {"hidden_size": 288, "intermediate_size": 1009}
+    recipe = endless(parallel={"data": 2}, batch={"global_size": 16, "micro_size": 8}, data__seq_len=128, **{
+        f"model__config__{key}": value for key, value in sizes.items()})  # fmt: skip
+    driver = start(recipe, cluster)
+    driver.advance(1)
+    slow, fast = driver.ranks()[1], driver.ranks()[0]
+    cores = psutil.Process().cpu_affinity()
+    psutil.Process(fast["pid"]).cpu_affinity(cores[:1])
+    psutil.Process(slow["pid"]).cpu_affinity(cores[-1:])
+    hogs = [
+        subprocess.Popen(["taskset", "-c", str(cores[-1]), "sh", "-c", "while :; do :; done"], start_new_session=True)
+        for _ in range(3)
+    ]
+    try:
+        event = driver.event("straggler")
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+    assert (event["rank"], event["node"]) == (1, slow["node"])
+
+
+@pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
+def test_a_run_survives_a_cut_link_and_then_the_loss_of_its_head(start, endless, assert_undisturbed, cluster):
+    recipe = endless(parallel__data=[1, 2], checkpoint={"every": 10, "snapshot_budget": 1})
+    routed = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    with namespace("--net") as (_, near), namespace("--net") as (far_pid, far):
+        subprocess.run(
+            [*near, "ip", "link", "add", "a", "type", "veth", "peer", "b", "netns", str(far_pid)], check=True
+        )
+        for side, device, address in ((near, "a", "10.77.0.1"), (far, "b", "10.77.0.2")):
+            setup = f"ip link set lo up && ip address add {address}/24 dev {device} && ip link set {device} up"
+            subprocess.run([*side, "sh", "-c", setup], check=True)
+        routed["GLOO_SOCKET_IFNAME"] = ""
+        with Cluster(prefix=near, environment=routed, node_ip_address="10.77.0.1") as apart:
+            apart.add(1, prefix=near, environment=routed, node_ip_address="10.77.0.1")
+            (cut_off,) = apart.add(1, prefix=far, environment=routed, node_ip_address="10.77.0.2")
+            driver = start(recipe, apart, environment=routed, prefix=near)
+            driver.advance(12, dp=2)
+            since = time.time()
+            subprocess.run([*far, "ip", "link", "set", "b", "down"], check=True)
+            resumed = driver.event("resumed", since)
+            print(resumed)
+            assert (resumed["source"], cut_off[:8] in resumed["cause"]) == ("snapshot", True)
+            driver.advance(12, dp=1)
+            for process in descendants(apart.head.pid):
+                kill(process.pid)
+            assert driver.wait() != 0
+    driver = start(recipe, cluster)
+    assert driver.event("layout", driver.started)["source"] == "checkpoint"
+    driver.advance(2)
+    assert_undisturbed(recipe, driver.stop())

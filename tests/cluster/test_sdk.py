@@ -1,0 +1,111 @@
+"""The SDK in the caller's own process, after the caller's own `ray.init`."""
+
+import io
+import json
+
+import pytest
+
+import packtrain
+from packtrain import Recipe
+from packtrain.cluster import connection, demands
+from packtrain.data import corpus as corpora
+from packtrain.metrics.log import Log
+from packtrain.sdk import data, scoring, verifying
+from tests.support import reference
+from tests.support.cluster import eventually
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def connected(cluster, monkeypatch):
+    import ray
+
+    from packtrain.cluster.ray_internals import use_loopback
+
+    for name, value in cluster.environment.items():
+        monkeypatch.setenv(name, value)
+    use_loopback()
+    ray.init(cluster.address, log_to_driver=False)
+    yield
+    assert ray.is_initialized()
+    eventually(lambda: ray.available_resources().get("CPU") == 4, "release of the run's CPUs", 20)
+    ray.shutdown()
+
+
+def test_a_callback_stops_a_run_and_the_same_call_continues_it(connected, make_recipe, monkeypatch, assert_undisturbed):
+    import datasets
+
+    seen = []
+
+    def stop_early(record):
+        seen.append(record["iteration"])
+        if record["iteration"] == 2:
+            raise packtrain.StopRun
+
+    dataset = datasets.Dataset.from_dict({"text": [f"document {n}" for n in range(99)]})
+    recipe = make_recipe(data__sources=[dataset], train__iterations=300, parallel__data=2, optim__lr=1e-4)
+    monkeypatch.setattr(demands, "_SNAPSHOT_SHARE", 0)  # as if host memory were short
+    run = packtrain.train(recipe, callbacks=[stop_early], log=(log := io.StringIO()))
+    assert (run.status()["state"], run.checkpoints()) == ("stopped", [len(seen)])
+    assert "host memory is too short for snapshots" in log.getvalue()
+    with pytest.raises(packtrain.InputError, match="seed: 0 before, 1 now"):
+        packtrain.train(recipe.override({"seed": 1}))
+    run = packtrain.train(recipe, callbacks=[stop_early], log=log)
+    assert (run.status()["state"], seen) == ("finished", list(range(1, 301)))
+    assert_undisturbed(recipe, packtrain.Run(run.dir).metrics())
+    packtrain.train(recipe, log=log)
+    assert "is at iteration 300 already" in log.getvalue()
+
+
+def test_a_tensor_size_beyond_the_largest_node_is_refused(connected, make_recipe):
+    with pytest.raises(packtrain.InputError, match="parallel.tensor is 4 but the largest node has 2 CPUs; use 2"):
+        packtrain.train(make_recipe(parallel__tensor=4), log=io.StringIO())
+
+
+def test_tokenising_on_the_cluster_gives_the_same_cache(connected, make_recipe, monkeypatch, tmp_path):
+    monkeypatch.setattr(corpora, "PART_BYTES", 1000)
+    here = data.prepare(make_recipe(data__cache=tmp_path / "here"), on_cluster=False)
+    monkeypatch.setattr(connection, "_WORTH_A_CLUSTER", 0)
+    monkeypatch.setattr(corpora, "tokenize", None)  # this process can no longer do it
+    there = data.prepare(make_recipe(data__cache=tmp_path / "there"), on_cluster=True)
+    assert len(here.plan.files()) > 10
+    assert all((here.root / name).read_bytes() == (there.root / name).read_bytes() for name in here.plan.files())
+
+
+def test_verify_passes_a_sound_layout_and_names_the_tensor_whose_reduction_is_gone(connected, make_recipe):
+    recipe = make_recipe(parallel={"tensor": 2, "pipeline": 2, "sequence": True})
+    sound = verifying.verify(recipe.override({"model": {"preset": "llama2-7b"}}), Log(quiet=True))
+    assert (sound["ok"], sound["shrunken"], sound["layout"]) == (True, True, "TP2 x PP2 x DP1")
+    broken = verifying.verify(recipe, Log(quiet=True), 1, entry="tests.support.entries:forgets_a_reduction")
+    assert not broken["ok"]
+    assert {each["name"] for each in broken["differences"]} <= {"model.norm.weight", "grad_norm"}
+    assert broken["differences"][0]["name"] == "model.norm.weight"
+
+
+@pytest.mark.hub
+def test_smollm2_starts_at_transformers_loss_learns_and_exports(connected, tmp_path):
+    from transformers import AutoTokenizer
+
+    shorter = {"train.iterations": 4, "data.seq_len": 64, "data.validation": 0, "run.dir": tmp_path / "run"}
+    recipe = Recipe.load("smollm2-finetune", shorter)
+    run = packtrain.train(recipe, log=io.StringIO())
+    rows = data.global_batch(recipe, data.prepare(recipe, on_cluster=False), 1)
+    losses = []
+    for folder in (recipe.model.source, run.export(tmp_path / "model")):
+        total, count = reference.summed_loss(reference.load(folder), rows.input_ids, rows.labels, rows.position_ids)
+        losses.append(total.item() / count)
+    assert (run.metrics()[0]["tp"], run.metrics()[0]["loss"]) == (2, pytest.approx(losses[0], rel=1e-5))
+    assert losses[1] < 0.9 * losses[0]
+    assert AutoTokenizer.from_pretrained(tmp_path / "model").eos_token == "<|endoftext|>"
+
+
+@pytest.mark.hub
+def test_the_chat_recipe_teaches_its_answers(connected, tmp_path):
+    recipe = Recipe.load("smollm2-chat", {"run.dir": tmp_path / "run"})
+    run = packtrain.train(recipe, log=io.StringIO())
+    model = str(run.export(tmp_path / "model"))
+    with open(recipe.data.sources[0].path) as file:
+        for line in list(file)[:3]:
+            question, answer = (turn["content"] for turn in json.loads(line)["messages"])
+            assert scoring.generate(model, question, 20, 0.0, 0, raw=False) == answer

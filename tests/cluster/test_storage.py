@@ -1,0 +1,117 @@
+"""Run folders in an object store, on a full disk, and out of the nodes' sight."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from packtrain import InputError, Run, RunError
+from packtrain.runs import claim as claims
+from packtrain.runs.claim import Claim
+from packtrain.storage import Place
+from tests.support import reference
+from tests.support.cluster import Cluster, eventually, has_namespaces, namespace
+
+pytestmark = pytest.mark.cluster
+needs_namespaces = pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    import boto3
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as server:
+        try:
+            eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0, "S3 server")
+            boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}").create_bucket(Bucket="runs")
+            yield Place("s3://runs", f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1")
+        finally:
+            server.kill()
+
+
+def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(
+    cluster, start, endless, bucket, corpus, assert_undisturbed, tmp_path
+):
+    Place.of(corpus).copy_to(bucket / "corpus/part-0.jsonl")
+    overrides = {"data__sources": str(bucket / "corpus/*.jsonl"), "checkpoint": {"every": 20, "keep": 2}}
+    recipe = endless(parallel={"data": 2}, run__dir=str(bucket / "run"), **overrides)
+    driver = start(recipe, cluster)
+    store = driver.folder.checkpoints
+    driver.until(lambda: time.sleep(0.5) or store.iterations()[-1:] >= [60], "a third checkpoint")
+    second = start(recipe, cluster)
+    assert (second.wait(), "another driver is writing" in second.log.read_text()) == (2, True)
+    driver.process.kill()
+    eventually(lambda: not cluster.leftovers(), "end to the ranks")
+    *_, older, newest = store.iterations()
+    assert older > 20
+    assert 20 not in store.iterations()
+    shard = store.folder(newest) / store.open(newest).state.shards[1].location
+    shard.write(shard.read()[:-4] + b"oops")
+    driver = start(recipe.override({"parallel": {"tensor": 2, "zero": 3}, "checkpoint.every": 0}), cluster)
+    driver.until(
+        lambda: f"continuing from the checkpoint of iteration {older}" in driver.log.read_text(), "the older one"
+    )
+    assert f"warning: the checkpoint of iteration {newest} is damaged" in driver.log.read_text()
+    driver.until(lambda: "lm loss" in driver.log.read_text(), "an iteration")
+    run = Run(recipe.run.dir)
+    run.stop()
+    assert (run.wait(60)["state"], driver.wait()) == ("stopped", 0)
+    assert run.checkpoints() == [older, run.status()["iteration"]]
+    assert_undisturbed(recipe, run.metrics())
+    assert reference.load(run.export(tmp_path / "model")).config.vocab_size == 263
+
+
+def test_a_lease_from_another_host_runs_out_and_its_holder_learns_of_it(bucket, monkeypatch):
+    monkeypatch.setattr(claims, "RENEW_SECONDS", 0.2)
+    monkeypatch.setattr(claims, "LEASE_SECONDS", 2.0)
+    first = Claim(bucket / "lease")
+    first.holder["space"] = "another host"
+    with first:
+        with pytest.raises(InputError, match="another driver"):
+            Claim(bucket / "lease").__enter__()
+        first._released.set()  # it stops renewing, as if cut off
+        with Claim(bucket / "lease"), pytest.raises(RunError, match="taken over"):
+            first.check(now=True)
+
+
+@needs_namespaces
+def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays(cluster, start, make_recipe, tmp_path):
+    recipe = make_recipe(checkpoint__every=2, train__iterations=50)  # a checkpoint takes 0.9 MB
+    with namespace("--mount", setup=f"mkdir {tmp_path}/disk && mount -t tmpfs -o size=1500k none {tmp_path}/disk") as (
+        pid,
+        _,
+    ):
+        os.makedirs(recipe.run.dir)
+        Path(recipe.run.dir, "checkpoints").symlink_to(f"/proc/{pid}/root{tmp_path}/disk")
+        driver = start(recipe, cluster)
+        assert driver.wait() == 1
+        assert "the disk is full; free space" in driver.log.read_text()
+        assert "Traceback" not in driver.log.read_text()
+        assert driver.folder.checkpoints.root.names() == ["iteration-00000002"]
+        assert driver.folder.checkpoints.open(2).iteration == 2
+
+
+@needs_namespaces
+def test_a_node_fetches_the_files_that_it_lacks_but_must_see_the_run_folder(
+    start, make_recipe, odd_llama, tmp_path, assert_undisturbed
+):
+    (private := tmp_path / "private").mkdir()
+    (private / "model").symlink_to(odd_llama)
+    with namespace("--mount", setup=f"mount -t tmpfs none {private}") as (_, prefix), Cluster() as cluster:
+        cluster.add(2, prefix=prefix, environment={"PACKTRAIN_CACHE": str(tmp_path / "node-cache")})
+        recipe = make_recipe(model={"source": private / "model", "tokenizer": "bytes"}, data__cache=private / "cache")
+        unseen = start(recipe.override({"run.dir": private / "run"}), cluster)
+        assert unseen.wait() == 2
+        assert f"cannot see run.dir {private}/run" in unseen.log.read_text()
+        assert not unseen.events("layout")
+        driver = start(recipe, cluster)
+        assert driver.wait() == 0
+    assert {path.name for path in (tmp_path / "node-cache").iterdir()} == {"tokens-v1", "weights"}
+    assert_undisturbed(recipe, driver.metrics())

@@ -1,0 +1,75 @@
+import io
+import json
+import math
+
+import pytest
+
+from packtrain.metrics.log import Log, iteration_line
+from packtrain.metrics.peaks import rated_flops
+from packtrain.metrics.records import PHASES, Collator, RankRecord, merge
+from packtrain.metrics.stragglers import StragglerWatch
+from packtrain.recipe.layout import Layout
+
+
+def ranks(loss=3.0, slow=None):
+    shared = {
+        "iteration": 20, "consumed_samples": 1280, "global_batch_size": 64, "lr": 6e-6, "grad_norm": 7.081,
+        "loss_scale": 1.0, "skipped_iterations": 0, "nan_iterations": 0, "skipped": False,
+    }  # fmt: skip
+    layout, phases = Layout(2, 2, 2), dict.fromkeys(PHASES, 1.0)
+    return [
+        RankRecord(
+            rank, f"node{rank // 4}", layout, shared, tokens=1000 * (1 + rank // 4), trained_tokens=500 * (1 + rank // 4),
+            flops=4 * 10**14, loss_sum=(loss * 500 * (1 + rank // 4)) * (rank % 4 >= 2), iteration_ms=1930.0 + 10 * rank,
+            phase_ms=phases, own_ms=30.0 if rank == slow else 10.0, own_flops=10**9, peak_flops=1e14, peak_memory=2**30,
+        )
+        for rank in range(8)
+    ]  # fmt: skip
+
+
+def test_the_line_has_megatrons_labels_and_counts_each_token_once():
+    assert iteration_line(merge(ranks()), 1000) == (
+        "iteration 20/ 1000 | consumed samples: 1280 | elapsed time per iteration (ms): 2000.0 | "
+        "average overall token/sec : 1500.0 | average token/sec/GPU : 187.5 | learning rate: 6.000E-06 | "
+        "global batch size: 64 | lm loss: 3.000000E+00 | loss scale: 1.0 | grad norm: 7.081 | "
+        "number of skipped iterations: 0 | number of nan iterations: 0 | TFLOP/s/GPU: 50 | MFU: 50.0% | "
+        "peak memory (GiB): 1.00 |"
+    )
+
+
+def test_a_loss_that_is_not_finite_is_null_in_json():
+    record = merge(ranks(loss=math.nan))
+    assert json.loads(json.dumps(record, allow_nan=False))["loss"] is None
+    assert "lm loss: NAN" in iteration_line(record, 1000)
+
+
+def test_a_record_comes_once_every_rank_has_reported():
+    collator, parts = Collator(), ranks()
+    assert [collator.add(part) for part in (*parts[:0:-1], parts[3])] == [None] * 8
+    assert collator.add(parts[0]) == merge(parts)
+
+
+def test_only_a_persistent_straggler_is_named_and_only_once():
+    watch = StragglerWatch()
+    found = [watch.add(merge(ranks(slow=slow))) for slow in [1] * 9 + [5] * 15]
+    assert [each for each in found if each] == [[{"rank": 5, "node": "node1", "slowdown": 3.0}]]
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [("NVIDIA A800-SXM4-80GB", 312), ("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("NVIDIA L40S", 362),
+     ("NVIDIA L4", 121), ("NVIDIA H200", 989), ("Quadro T400", None)],
+)  # fmt: skip
+def test_a_gpus_peak_is_found_by_its_name(name, tflops):
+    assert rated_flops(name, "bf16") == (tflops and tflops * 1e12)
+
+
+def test_a_terminal_gets_a_bar_with_the_time_left_and_names_stay_text(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with Log(lines := io.StringIO()) as log:
+        log.bar("[/bold]", 1, 4)
+        log.line("[red]a line")
+    shown = capsys.readouterr().err
+    assert lines.getvalue() == "[red]a line\n"
+    assert all(text in shown for text in ("[/bold]", "25%", "left"))

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from packtrain_models.attention import attend, flash_attend
+from packtrain_models.batch import TokenBatch
+from packtrain_models.kernels import Kernels
+
+
+def documents(*lengths):
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    return TokenBatch.from_rows(positions, positions, positions)
+
+
+def test_the_flash_call_fits_torchs_operator_forward_and_backward():
+    batch = documents(5, 11)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        q, k, v = (torch.empty(16, heads, 8, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2))
+        out = flash_attend(q, k, v, batch, window=4)
+        out.sum().backward()
+    assert (out.shape, k.grad.shape) == (q.shape, k.shape)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("window", [None, 7])
+def test_flash_attention_matches_the_cpu(window):
+    batch = documents(5, 131, 1, 64)
+    qkv = [torch.randn(201, heads, 64).half() for heads in (6, 2, 2)]
+    on_gpu = attend(*(x.cuda() for x in qkv), batch.to(torch.device("cuda")), window)
+    torch.testing.assert_close(
+        on_gpu.cpu().float(), attend(*(x.float() for x in qkv), batch, window), atol=5e-3, rtol=0
+    )
+
+
+def test_without_a_compiler_kernels_run_as_written():
+    x = torch.randn(5, 14)
+    with torch._inductor.config.patch({"cpp.cxx": (None, "/no/such/compiler"), "force_disable_caches": True}):
+        assert torch.equal(Kernels.compiled().swiglu(x), Kernels().swiglu(x))
