@@ -150,9 +150,14 @@ def shake(cluster, recipe, scratch, kinds, seed, bare):
 def chaos_recipe(scratch):
     # A constant rate lets the undisturbed run be exactly as long as the disturbed one turns out to be.
     overrides = {
-        "parallel.data": [1, 3], "train.iterations": 100_000, "optim": {"lr": 1e-4, "schedule": "constant", "warmup": 0},
-        "data.validation": 0, "batch.global_size": 23, "checkpoint.every": 7, "run.dir": Path(scratch) / "run",
-    }  # fmt: skip
+        "parallel.data": [1, 3],
+        "train.iterations": 100_000,
+        "optim": {"lr": 1e-4, "schedule": "constant", "warmup": 0},
+        "data.validation": 0,
+        "batch.global_size": 23,
+        "checkpoint.every": 7,
+        "run.dir": Path(scratch) / "run",
+    }
     return Recipe.load("quickstart", overrides)
 
 

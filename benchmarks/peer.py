@@ -14,9 +14,10 @@ import time
 import numpy as np
 import torch
 import torch.distributed as dist
-from packtrain.engine.host import peak_resident_memory
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM
+
+from packtrain.engine.host import peak_resident_memory
 
 
 def adamw(model, optim):
@@ -37,7 +38,10 @@ class DeepSpeedPeer:
         hidden = model.config.hidden_size
         zero = {"stage": stage, "reduce_bucket_size": 1 << 22}  # the default would add 2 GB to its memory
         if stage == 3:  # what Transformers' "auto" values give
-            zero |= {"stage3_prefetch_bucket_size": int(0.9 * hidden**2), "stage3_param_persistence_threshold": 10 * hidden}
+            zero |= {
+                "stage3_prefetch_bucket_size": int(0.9 * hidden**2),
+                "stage3_param_persistence_threshold": 10 * hidden,
+            }
         config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": optim["clip"], "zero_optimization": zero}
         self.model = deepspeed.initialize(model=model, optimizer=adamw(model, optim), config=config)[0]
 
@@ -64,7 +68,9 @@ class TorchPeer:
             from torch.distributed.tensor import Replicate, Shard
             from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-            plan = {f"model.layers.*.{name}_proj": ColwiseParallel() for name in ("self_attn.[qkv]", "mlp.gate", "mlp.up")}
+            plan = {
+                f"model.layers.*.{name}_proj": ColwiseParallel() for name in ("self_attn.[qkv]", "mlp.gate", "mlp.up")
+            }
             plan |= {f"model.layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
             plan["model.embed_tokens"] = RowwiseParallel(input_layouts=Replicate())
             plan["lm_head"] = ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)
@@ -111,7 +117,12 @@ def main(kind, folder, batches, optim):
         shares = torch.arange(len(ids)).chunk(peer.replicas)[dist.get_rank() % peer.replicas].split(int(micro))
         for number, rows in enumerate(shares, 1):
             # With position ids and no mask or cache, Transformers keeps packed documents apart.
-            inputs = {"input_ids": ids[rows], "position_ids": positions[rows], "use_cache": False, "labels": labels[rows]}
+            inputs = {
+                "input_ids": ids[rows],
+                "position_ids": positions[rows],
+                "use_cache": False,
+                "labels": labels[rows],
+            }
             inputs |= {"shift_labels": labels[rows], "num_items_in_batch": int((labels != -100).sum())}
             total += peer.backward(inputs, number == len(shares)).detach()
         peer.step()

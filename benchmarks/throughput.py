@@ -18,10 +18,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from packtrain.data.samples import Samples
-from packtrain.sdk.data import prepare
 
 from benchmarks.workload import SEQ_LEN, packtrain_train, spread, workload
+from packtrain.data.samples import Samples
+from packtrain.sdk.data import prepare
 
 PEERS = {
     "zero1": "Transformers + DeepSpeed ZeRO-1",
@@ -44,14 +44,34 @@ class Peer(contextlib.ExitStack):
     def __init__(self, kind, recipe, batches):
         super().__init__()
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
-        command = [sys.executable, "-m", "benchmarks.peer", kind, recipe.model.source, batches, recipe.optim.model_dump_json()]
+            meeting = {
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(probe.getsockname()[1]),
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.peer",
+            kind,
+            recipe.model.source,
+            batches,
+            recipe.optim.model_dump_json(),
+        ]
         self.kind, self.size, self.losses, self.timed, self.ranks = kind, recipe.batch.global_size, [], [], []
         for rank in "01":
             # The allocator setting is the one that Packtrain gives its own ranks.
-            settings = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1"}
+            settings = {
+                "RANK": rank,
+                "LOCAL_RANK": rank,
+                "WORLD_SIZE": "2",
+                "OMP_NUM_THREADS": "1",
+                "THP_MEM_ALLOC_ENABLE": "1",
+            }
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-            self.ranks.append(self.enter_context(subprocess.Popen(command, env=os.environ | meeting | settings, **pipes)))
+            self.ranks.append(
+                self.enter_context(subprocess.Popen(command, env=os.environ | meeting | settings, **pipes))
+            )
             self.callback(self.ranks[-1].kill)
 
     def iterate(self, micro, compiled):
@@ -68,13 +88,18 @@ class Peer(contextlib.ExitStack):
         self.iterate(micro, True)
         speeds[micro, True] = self.iterate(micro, True)[0]
         self.best = max(speeds, key=speeds.get)
-        print(f"{PEERS[self.kind]} by (micro, compiled): { {key: round(rate) for key, rate in speeds.items()} }", flush=True)
+        print(
+            f"{PEERS[self.kind]} by (micro, compiled): { {key: round(rate) for key, rate in speeds.items()} }",
+            flush=True,
+        )
 
 
 def save_batches(recipe, scratch, iterations):
     data, size = prepare(recipe, on_cluster=False), recipe.batch.global_size
     rows = Samples(data.plan, data.root).train(range(iterations * size))
-    arrays = {name: getattr(rows, name).reshape(iterations, size, -1) for name in ("input_ids", "labels", "position_ids")}
+    arrays = {
+        name: getattr(rows, name).reshape(iterations, size, -1) for name in ("input_ids", "labels", "position_ids")
+    }
     np.savez(path := Path(scratch) / "batches.npz", **arrays)
     return path
 

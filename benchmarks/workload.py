@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+
 from packtrain import Recipe, Run
 from packtrain_models.presets import PRESETS
 
@@ -21,7 +22,9 @@ def workload(scratch, preset="benchmark", packed=False, global_size=8):
     if not model.exists():
         make_model(model, PRESETS[preset])
     draw = np.random.default_rng(0)
-    lengths = [64 + length * sign for length in draw.integers(0, 64, 1024) for sign in (1, -1)] if packed else [960] * 256
+    lengths = (
+        [64 + length * sign for length in draw.integers(0, 64, 1024) for sign in (1, -1)] if packed else [960] * 256
+    )
     rows = (draw.integers(0, PRESETS[preset]["vocab_size"], 64 + length).tolist() for length in lengths)
     data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     return Recipe(
@@ -39,7 +42,9 @@ def packtrain_train(recipe, scratch, environment=None):
     """The records of the real command, in a run folder that is emptied afterwards."""
     path = Path(scratch) / "recipe.yaml"
     path.write_text(recipe.to_yaml())
-    subprocess.run([sys.executable, "-m", "packtrain", "train", path], check=True, stdout=subprocess.DEVNULL, env=environment)
+    subprocess.run(
+        [sys.executable, "-m", "packtrain", "train", path], check=True, stdout=subprocess.DEVNULL, env=environment
+    )
     run = Run(recipe.run.dir)
     records = run.metrics()
     run._folder.place.remove()

@@ -217,10 +217,10 @@ def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:
 
 
 def _positive(raw: Mapping[str, Any], key: str, kind: type, default: float | None = None) -> Any:
-    value = default if raw.get(key) is None else raw[key]
+    value: Any = default if raw.get(key) is None else raw[key]
     if value is None:
         raise ModelError(f"{key} is missing")
-    if isinstance(value, bool) or not isinstance(value, int | kind) or not 0 < value < math.inf:
+    if type(value) not in (int, kind) or not 0 < value < math.inf:
         raise ModelError(f"{key} is {value!r}; it must be a positive {'whole ' if kind is int else ''}number")
     return kind(value)
 

@@ -63,6 +63,7 @@ def test_data_show_prints_the_batch_as_json_or_with_its_origins(packtrain, tmp_p
     assert "1 documents, 7 tokens, lengths 7 to 7" in packtrain("data", "prepare", "quickstart", *overrides)[1]
 
 
+@pytest.mark.slow
 def test_a_run_is_exported_scored_and_sampled(packtrain, bare, make_recipe, corpus, tmp_path):
     from transformers import AutoTokenizer
 
@@ -90,6 +91,7 @@ def test_a_run_is_exported_scored_and_sampled(packtrain, bare, make_recipe, corp
     assert json.loads(sampled[0])["text"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_shipped_recipe_runs_with_its_model_shrunk(bare, name, tmp_path):
     small = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 8, "num_hidden_layers": 4}

@@ -82,7 +82,7 @@ def test_bad_code_ends_the_run_at_once_with_one_message(cluster, start, make_rec
 
 def test_a_slow_node_is_named(cluster, start, endless):
     sizes = {"hidden_size": 288, "intermediate_size": 1009}
-    recipe = endless(parallel={"data": 2}, batch={"global_size": 16, "micro_size": 8}, data__seq_len=128, **{
+    recipe = endless(parallel={"data": 2}, batch={"global_size": 8, "micro_size": 4}, data__seq_len=128, **{
         f"model__config__{key}": value for key, value in sizes.items()})  # fmt: skip
     driver = start(recipe, cluster)
     driver.advance(1)
@@ -108,20 +108,18 @@ def test_a_run_survives_a_cut_link_and_then_the_loss_of_its_head(start, endless,
     recipe = endless(parallel__data=[1, 2], checkpoint={"every": 10, "snapshot_budget": 1})
     routed = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     with namespace("--net") as (_, near), namespace("--net") as (far_pid, far):
-        subprocess.run(
-            [*near, "ip", "link", "add", "a", "type", "veth", "peer", "b", "netns", str(far_pid)], check=True
-        )
-        for side, device, address in ((near, "a", "10.77.0.1"), (far, "b", "10.77.0.2")):
+        subprocess.run([*near, *f"ip link add near type veth peer name far netns {far_pid}".split()], check=True)
+        for side, device, address in ((near, "near", "10.77.0.1"), (far, "far", "10.77.0.2")):
             setup = f"ip link set lo up && ip address add {address}/24 dev {device} && ip link set {device} up"
             subprocess.run([*side, "sh", "-c", setup], check=True)
-        routed["GLOO_SOCKET_IFNAME"] = ""
+        routed["GLOO_SOCKET_IFNAME"] = ""  # each rank must find its interface itself
         with Cluster(prefix=near, environment=routed, node_ip_address="10.77.0.1") as apart:
             apart.add(1, prefix=near, environment=routed, node_ip_address="10.77.0.1")
             (cut_off,) = apart.add(1, prefix=far, environment=routed, node_ip_address="10.77.0.2")
             driver = start(recipe, apart, environment=routed, prefix=near)
             driver.advance(12, dp=2)
             since = time.time()
-            subprocess.run([*far, "ip", "link", "set", "b", "down"], check=True)
+            subprocess.run([*far, "ip", "link", "set", "far", "down"], check=True)
             resumed = driver.event("resumed", since)
             print(resumed)
             assert (resumed["source"], cut_off[:8] in resumed["cause"]) == ("snapshot", True)

@@ -59,7 +59,7 @@ def test_a_callback_stops_a_run_and_the_same_call_continues_it(connected, make_r
 
 
 def test_a_tensor_size_beyond_the_largest_node_is_refused(connected, make_recipe):
-    with pytest.raises(packtrain.InputError, match="parallel.tensor is 4 but the largest node has 2 CPUs; use 2"):
+    with pytest.raises(packtrain.InputError, match=r"parallel\.tensor is 4 but the largest node has 2 CPUs; use 2"):
         packtrain.train(make_recipe(parallel__tensor=4), log=io.StringIO())
 
 

@@ -35,7 +35,8 @@ TEMPLATES = {
     ),
     "plain words": (EACH + "### {{ m.role }}: {{ m.content }} END\n{% endfor %}", [" hi  END", "hi END"]),
     "rewritten answers": (
-        EACH + "{{ m.role }}:{{ m.content | upper }}{{ eos_token }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}",
+        EACH + "{{ m.role }}:{{ m.content | upper }}{{ eos_token }}{% endfor %}"
+        "{{ 'assistant:' if add_generation_prompt }}",
         [" HI $", "HI$"],
     ),
     "generation markers": (
@@ -105,9 +106,13 @@ def test_short_conversations_are_packed_whole_with_little_padding(prepare, tmp_p
 
 def test_overlong_conversations_follow_the_policy(prepare, tmp_path):
     records = [exchange("q", "a"), exchange("q", "a" * 99), exchange("q" * 99, "a"), {"messages": TALK[:2]}]
-    path = write(tmp_path / "chat.jsonl", records)
+    path = write(tmp_path / "chat.jsonl", [*records, exchange("q", None), {"prompt": "q", "completion": ""}])
     cut, dropped = (prepare(path, data__overlong=policy).report["sources"][0] for policy in ("truncate", "drop"))
-    assert (cut["documents"], cut["truncated"], cut["skipped"]) == (2, 1, {"nothing to train": 1, "overlong": 1})
+    assert (cut["documents"], cut["truncated"], cut["skipped"]) == (
+        2,
+        1,
+        {"empty": 2, "nothing to train": 1, "overlong": 1},
+    )
     assert (dropped["documents"], dropped["truncated"], dropped["skipped"]["overlong"]) == (1, 0, 2)
     with pytest.raises(InputError, match=r"line [23]: the conversation has 119 tokens but data.seq_len is 37"):
         prepare(path, data__overlong="error")

@@ -1,5 +1,7 @@
+import itertools
 import json
 import os
+import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -59,7 +61,7 @@ def test_each_epoch_and_each_seed_has_its_own_order(samples, prepare, corpus):
 def test_an_epoch_trains_every_token_once_and_never_across_documents(samples, corpus):
     rows = samples.train(range(samples.plan.train[0].samples))
     documents = [[*json.loads(line)["text"].encode(), 256] for line in corpus.read_text().splitlines()]
-    pairs = Counter(pair for document in documents for pair in zip(document, document[1:], strict=False))
+    pairs = Counter(pair for document in documents for pair in itertools.pairwise(document))
     trained = rows.labels != -100
     assert Counter(zip(rows.input_ids[trained].tolist(), rows.labels[trained].tolist(), strict=True)) == pairs
     assert np.array_equal(rows.position_ids[:, 1:] == 0, rows.input_ids[:, :-1] == 256)
@@ -126,7 +128,8 @@ def test_an_edited_file_or_a_damaged_cache_is_never_served(prepare, tmp_path):
     stat = path.stat()
     path.write_text("after!")
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert texts(epoch(data := prepare(path))) == ["after!"]
+    data = prepare(path)
+    assert texts(epoch(data)) == ["after!"]
     for name in data.plan.files():
         (data.root / name).write_bytes(b"")
     assert texts(epoch(prepare(path))) == ["after!"]
@@ -143,3 +146,10 @@ def test_held_out_documents_stay_held_out_as_files_are_added(prepare, tmp_path):
     assert (train < more_train, held < more_held, more_train & more_held) == (True, True, set())
     apart = prepare(tmp_path / "a.txt", data__validation=[tmp_path / "b.txt"]).report
     assert (apart["sources"][0]["documents"], apart["validation"]["documents"]) == (500, 500)
+
+
+def test_the_packing_never_changes_between_releases(prepare, corpus, tmp_path):
+    chats = (json.dumps({"prompt": str(n), "completion": "a" * (n % 23)}) for n in range(1, 99))
+    (chat := tmp_path / "chat.jsonl").write_text("\n".join(chats))
+    rows = epoch(prepare(corpus, chat, data__seq_len=100, data__validation=0.1))
+    assert zlib.crc32(rows.input_ids.tobytes() + rows.labels.tobytes()) == 2065757906

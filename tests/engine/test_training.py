@@ -1,12 +1,15 @@
 """Continuing, precision, skipped iterations and what the records say, with real ranks."""
 
+import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 from packtrain.data.samples import Samples
+from packtrain.metrics.records import PHASES
 from tests.support.bare import weights_of
 
 TP2_DP2 = {"tensor": 2, "data": 2, "zero": 2}
@@ -127,6 +130,17 @@ def test_a_gradient_that_is_not_finite_skips_the_iteration_on_every_rank(bare, m
     assert all(weight.isfinite().all() for weight in result.weights.values())
 
 
+def test_the_chosen_iterations_and_ranks_are_traced_and_the_phases_add_up(again):
+    result = again(parallel={"data": 2}, profile={"iterations": [2], "ranks": [1]}, train__iterations=3)
+    (trace,) = Path(result.job.recipe.run.dir, "profiles").iterdir()
+    assert trace.name == "iteration-2-rank-1.json"
+    assert "ChunkedLoss" in {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
+    record = result.records[0]
+    own = sum(rank["iteration_ms"] for rank in record["ranks"]) / 2
+    assert 0.5 * own < sum(record[f"{phase}_ms"] for phase in PHASES) <= own
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
 def test_compiled_kernels_give_the_same_result(whole, again):
     compiled = again(parallel={"data": 1}, train__compile=True)

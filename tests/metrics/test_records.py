@@ -19,12 +19,23 @@ def ranks(loss=3.0, slow=None):
     layout, phases = Layout(2, 2, 2), dict.fromkeys(PHASES, 1.0)
     return [
         RankRecord(
-            rank, f"node{rank // 4}", layout, shared, tokens=1000 * (1 + rank // 4), trained_tokens=500 * (1 + rank // 4),
-            flops=4 * 10**14, loss_sum=(loss * 500 * (1 + rank // 4)) * (rank % 4 >= 2), iteration_ms=1930.0 + 10 * rank,
-            phase_ms=phases, own_ms=30.0 if rank == slow else 10.0, own_flops=10**9, peak_flops=1e14, peak_memory=2**30,
+            rank,
+            f"node{rank // 4}",
+            layout,
+            shared,
+            tokens=1000 * (1 + rank // 4),
+            trained_tokens=500 * (1 + rank // 4),
+            flops=4 * 10**14,
+            loss_sum=(loss * 500 * (1 + rank // 4)) * (rank % 4 >= 2),
+            iteration_ms=1930.0 + 10 * rank,
+            phase_ms=phases,
+            own_ms=30.0 if rank == slow else 10.0,
+            own_flops=10**9,
+            peak_flops=1e14,
+            peak_memory=2**30,
         )
         for rank in range(8)
-    ]  # fmt: skip
+    ]
 
 
 def test_the_line_has_megatrons_labels_and_counts_each_token_once():

@@ -69,6 +69,7 @@ def test_initial_weights_depend_on_the_seed_alone():
 
     whole = read(Box(0, 600, 0, 700))
     assert torch.equal(read(Box(251, 533, 17, 519)), whole[251:533, 17:519])
+    assert whole[[0, 599], [0, 699]].tolist() == pytest.approx([0.064544, 0.0219764], abs=1e-6)  # in every release
     assert whole.std().item() == pytest.approx(0.05, rel=0.01)
     assert not torch.equal(read(Box(0, 600, 0, 700), seed=1), whole)
     assert not torch.equal(read(Box(0, 600, 0, 700), name="model.embed_tokens.weight"), whole)

@@ -35,6 +35,7 @@ def load(tmp_path):
         CLEAN.encode("utf-8-sig"), CLEAN.encode("utf-16"), CLEAN.encode("utf-16-be"), CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", " \t\n\n"), f"---\n{CLEAN}...\n", CLEAN.replace("preset", "Preset"),
         CLEAN.replace("10", '"10"'), CLEAN.replace("10", "1e1"), CLEAN + "batch:\n",
+        CLEAN.replace(": ", ":\xa0").replace("  ", "\xa0\xa0"),
         CLEAN.replace("{lr: 3e-4}", "{<<: &base {lr: 1}, lr: 0.0003}"),
     ],
 )  # fmt: skip
@@ -47,13 +48,15 @@ def test_a_recipe_means_the_same_however_it_was_saved(load, saved):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace("iterations", "iteratoins"), r"r.yaml, line 8: train.iteratoins: unknown key; did you mean iterations"),
+        (CLEAN.replace("iterations", "iteratoins"),
+         r"r.yaml, line 8: train.iteratoins: unknown key; did you mean iterations"),
         (CLEAN.replace("field", "feild"), r"line 5: data.sources.0.feild: unknown key; did you mean field"),
         (CLEAN + "optim: {}", r"line 9: the key optim is repeated from line 6"),
         (CLEAN.replace("10", "ten"), r"line 8: train.iterations: must be a valid integer \(found 'ten'\)"),
         (CLEAN.replace("10", "true"), r"line 8: train.iterations: must be a number"),
         (CLEAN.replace("  preset", "\tpreset"), r"line 2: .*a tab"),
         (CLEAN.split("train")[0], r"train: is missing; add train.iterations"),
+        (CLEAN.replace("  preset: tiny\n", ""), r"line 1: model: is missing"),
         (CLEAN + "parallel: {data: [4, 2]}", r"line 9: parallel: .*use \[2, 4\]"),
         (CLEAN + "parallel: {pipeline: 2, zero: 3}", r"use parallel.zero=1"),
         (CLEAN + "parallel: {data: 64}", r"64 replicas but batch.global_size is 32"),
@@ -88,7 +91,7 @@ def test_overrides_take_yaml_values_and_list_positions(load):
     assert (recipe.parallel.replicas, recipe.data.sources[0].weight) == ((1, 3), 2)
     assert (recipe.train.iterations, recipe.train.epochs) == (None, 1.5)
     assert model_config(recipe.model).rope.rope_theta == 100_000
-    with pytest.raises(InputError, match="with its overrides: optim.rl: unknown key"):
+    with pytest.raises(InputError, match=r"with its overrides: optim\.rl: unknown key"):
         load(CLEAN, "optim.rl=1")
 
 

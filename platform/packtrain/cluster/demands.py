@@ -67,7 +67,8 @@ def seat_ranks(
     groups: Sequence[GroupStatus], size: int, fleet: Fleet, warm: dict[str, Warm], local: dict[str, dict[str, str]]
 ) -> tuple[Seat, ...]:
     """`size` ranks a group. `local` gives each node's own snapshots."""
-    stated, seats = os.environ.get("OMP_NUM_THREADS", ""), []
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    seats: list[Seat] = []
     for group in groups:
         node, neighbours = warm[group.node], [other for other in groups if other.node == group.node]
         granted = fleet.nodes[group.node]["Resources"].get("CPU", 1)

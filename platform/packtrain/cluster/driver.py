@@ -248,8 +248,8 @@ class Driver:
             if failure.kind == "damaged" and launch.restore and launch.restore.folder:
                 self.recorder.damaged(launch.restore.progress.iteration, failure.cause)
                 return
-            node = None if failure.rank is None else placement.nodes[failure.rank // launch.layout.tp]
-            self._fault(replace(failure, kind="passing") if failure.kind == "damaged" else failure, node)
+            where = None if failure.rank is None else placement.nodes[failure.rank // launch.layout.tp]
+            self._fault(replace(failure, kind="passing") if failure.kind == "damaged" else failure, where)
 
     def _fault(self, failure: Failure, node: str | None = None) -> None:
         verdict = self.retries.verdict(failure, self.recorder.furthest)

@@ -76,13 +76,14 @@ def _prepare(recipe: Recipe, vocab_size: int, root: Path, tokenizing: Tokenizing
     iterations = _iterations(recipe, sum(size for size, weight in zip(sizes, weights, strict=True) if weight))
     drawn = Mixture(weights).counts(iterations * recipe.batch.global_size)
     shares = [weight / sum(weights) for weight in weights]
+    each_source = zip(data.sources, training, train, shares, drawn, strict=True)
     report = {
         "cache": str(root),
         "seq_len": data.seq_len,
         "iterations": iterations,
         "sources": [
             _source_report(source, corpus, counts, data.seq_len) | _use(counts, share, count)
-            for source, corpus, (_, counts), share, count in zip(data.sources, training, train, shares, drawn, strict=True)
+            for source, corpus, (_, counts), share, count in each_source
         ],
         "validation": {
             key: sum(counts[key] for _, counts in validation) for key in ("documents", "tokens", "samples")

@@ -165,13 +165,11 @@ def _exchange(values: dict[str, Any]) -> Conversation | None:
         parts = (_text(question), _text(values.get("input")), _text(values.get("context")))
         question = [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
     if not isinstance(answer, list):
-        if not _text(answer).strip():
-            return None
         answer = [{"role": "assistant", "content": answer}]
     return _conversation(turns + question + answer)
 
 
-def _conversation(messages: list[Any]) -> Conversation:
+def _conversation(messages: list[Any]) -> Conversation | None:
     turns = []
     for number, message in enumerate(messages, 1):
         fields = {fold(key): value for key, value in message.items()} if isinstance(message, Mapping) else {}
@@ -190,4 +188,5 @@ def _conversation(messages: list[Any]) -> Conversation:
         turns.append({"role": role, "content": _text(content), **others})
     if sum(len(turn["content"]) for turn in turns) > MAX_RECORD:
         raise _Unreadable(TOO_LARGE)
-    return turns
+    answers = [turn for turn in turns if turn["role"] == "assistant"]
+    return None if answers and not any(turn["content"].strip() or "tool_calls" in turn for turn in answers) else turns

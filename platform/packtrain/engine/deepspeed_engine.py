@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import logging
 import math
+import warnings
 from typing import Any
 
 import deepspeed
@@ -51,10 +52,10 @@ class Engine:
     def __init__(self, launch: Launch, mesh: Mesh) -> None:
         recipe = launch.recipe
         self.mesh, self.zero, self.clip = mesh, recipe.parallel.zero, recipe.optim.clip
-        self._mixed = launch.precision != "fp32"
+        self.mixed, self.offload = launch.precision != "fp32", recipe.memory.offload
         # Reduce while the last backward pass runs, unless gradients must first be complete where they are:
         # a pipeline sums tied ones, and in fp32 the matmul adds to them without autograd's hooks.
-        overlap = mesh.device.type == "cuda" and mesh.layout.pp == 1 and (self._mixed or self.zero > 1)
+        overlap = mesh.device.type == "cuda" and mesh.layout.pp == 1 and (self.mixed or self.zero > 1)
         self._reduces_in_backward = self.zero > 1 or (self.zero == 1 and overlap)
         settings, mpu = _settings(launch, overlap), _Mpu(mesh)
         _start_deepspeed(mesh)
@@ -95,7 +96,7 @@ class Engine:
         """Clip and update. Returns the norm before clipping; if that is not finite, no rank has changed anything."""
         for group in self.adam.param_groups:
             group["lr"] = lr
-        if self.zero == 0 and not self._mixed:
+        if self.zero == 0 and not self.mixed:
             return self._plain_step()
         # The caller scales the loss and decides the scale, so that it moves alike at every stage: ZeRO-3's own
         # scaler unscales with the new value in the iteration that doubles it. DeepSpeed only unscales.
@@ -130,6 +131,7 @@ class Engine:
 
 def _start_deepspeed(mesh: Mesh) -> None:
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
     # Its shared-memory op takes half a minute and a C++ compiler to build, and serves only inference.
     vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
     if mesh.device.type == "cpu":  # the model widens 16-bit products where the CPU has no instructions for them
@@ -168,7 +170,8 @@ def _settings(launch: Launch, overlap: bool) -> dict[str, Any]:
 
 def _adamw(model: Llama, launch: Launch) -> torch.optim.AdamW:
     optim = launch.recipe.optim
-    matrices, vectors = [], []
+    matrices: list[Tensor] = []
+    vectors: list[Tensor] = []
     for parameter in model.parameters():
         (matrices if len(getattr(parameter, "ds_shape", parameter.shape)) > 1 else vectors).append(parameter)
     groups = [{"params": matrices, "weight_decay": optim.weight_decay}, {"params": vectors, "weight_decay": 0.0}]

@@ -34,6 +34,8 @@ class _Span(NamedTuple):
 class RankState:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._optimizer = engine, engine.inner.optimizer
+        if engine.zero in (1, 2) and not engine.mixed and not engine.offload:
+            _share_masters(engine)
         self._masters, self._spans = _locate(engine)
         for master in self._masters:
             master.data.zero_()  # a partition's padding is never loaded
@@ -50,7 +52,8 @@ class RankState:
 
     def to_save(self) -> list[View]:
         """This rank's share. Over all ranks, each value of each whole tensor comes exactly once."""
-        mesh, views = self._engine.mesh, []
+        mesh = self._engine.mesh
+        views: list[View] = []
         for span in self._spans:
             sharding = sharding_of(span.parameter)
             if (sharding.split or mesh.tensor_rank == 0) and not sharding.mirror:
@@ -81,6 +84,15 @@ class RankState:
                 parts[engine.mesh.replica].copy_(master.data)
                 for replica, part in enumerate(parts):
                     dist.broadcast(part, group=engine.mesh.data, group_src=replica)
+
+
+def _share_masters(engine: Engine) -> None:
+    """In fp32 the working weights can be the master weights; DeepSpeed would keep a copy."""
+    optimizer = engine.inner.optimizer
+    groups = optimizer.single_partition_of_fp32_groups, optimizer.parallel_partitioned_bit16_groups
+    for master, partitions in zip(*groups, strict=True):
+        master.data = partitions[engine.mesh.replica].data
+    optimizer._link_all_hp_params()  # its views of the copy would keep that alive
 
 
 def _locate(engine: Engine) -> tuple[list[Tensor], list[_Span]]:

@@ -110,7 +110,7 @@ def _serve(listener: socket.socket) -> NoReturn:
     children: dict[int, socket.socket] = {}
     doomed: set[int] = set()
     while True:
-        watched = [control for pid, control in children.items() if pid not in doomed]
+        watched: list[Any] = [control for pid, control in children.items() if pid not in doomed]
         ready = select.select([0, listener, wake, *watched], [], [])[0]
         if 0 in ready:
             os._exit(0)

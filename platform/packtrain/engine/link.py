@@ -93,7 +93,7 @@ def classify(error: BaseException, rank: int) -> Failure:
 
 def serve(connection: Connection, descriptors: list[int], entry: str, launch: Launch, seat: Seat) -> None:
     """A rank's whole life. It never ends by itself: its supervisor may still be taking over its snapshots."""
-    stated = {name: value for name, value in os.environ.items() if name.endswith("_SOCKET_IFNAME")}
+    stated = {name: value for name, value in os.environ.items() if value and name.endswith("_SOCKET_IFNAME")}
     os.environ.update(seat.environment | stated | {"RANK": str(seat.rank), "LOCAL_RANK": str(seat.device_index)})
     link = Link(connection, descriptors)
     try:

@@ -36,7 +36,8 @@ def run_locally(
         ]
         ranks = RankProcesses(server.address, launch, seats, listener)
     try:
-        done, failures = 0, []
+        done = 0
+        failures: list[Failure] = []
         while done + len(failures) < size:
             for _, message in ranks.receive(None):
                 done += isinstance(message, Done)

@@ -76,7 +76,7 @@ class Secured:
 
 @dataclass(frozen=True)
 class Beat:
-    phase: str  # starting, first iteration, training, compiling, validating, saving or done
+    phase: str  # starting, first iteration, training, compiling, validating, saving, profiling or done
     steps: int  # grows with every micro-batch
     waiting: bool  # inside a collective
     where: str

@@ -20,6 +20,7 @@ from packtrain.engine.link import Link
 from packtrain.engine.mesh import join
 from packtrain.engine.messages import Done, Launch, Ready, Seat
 from packtrain.engine.pipeline import Stage
+from packtrain.engine.profiling import traced
 from packtrain.engine.saver import Saver
 from packtrain.engine.shard_model import initial_weights
 from packtrain.metrics.peaks import rated_flops
@@ -70,7 +71,8 @@ class Rank:
         link.phase = "first iteration"
         link.send(Ready())
         while self.progress.iteration < launch.iterations:
-            record = self.iterate(next(feed))
+            with traced(launch.recipe, self.progress.iteration + 1, self.mesh.rank, link):
+                record = self.iterate(next(feed))
             iteration, finish = self.progress.iteration, link.finish
             # All ranks must agree on whether to go on and whether to save.
             votes = finish is not None, finish is not None and finish.checkpoint, not saver.wants_snapshot()
@@ -130,10 +132,11 @@ class Rank:
         shared = {key: getattr(progress, key) for key in counters} | shared
         shared |= {"global_batch_size": launch.recipe.batch.global_size, "micro_batch_size": launch.micro_size}
         cuda = device.type == "cuda"
+        peak = rated_flops(torch.cuda.get_device_name(device), launch.precision) if cuda else self.seat.core_flops
         return RankRecord(
             self.mesh.rank, self.seat.node, launch.layout, shared | {"time": time.time()},
             work.tokens, work.trained_tokens, work.flops, loss_sum,
-            peak_flops=rated_flops(torch.cuda.get_device_name(device), launch.precision) if cuda else self.seat.core_flops,
+            peak_flops=peak,
             peak_memory=torch.cuda.max_memory_allocated(device) if cuda else peak_resident_memory(),
             **self.clock.lap(),
         )  # fmt: skip

@@ -49,8 +49,11 @@ def rank_memory(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int,
         part = count / layout.dp if zero else count
         in_flight = min(layout.pp - stage, accumulation(recipe.batch.global_size, layout.dp, micro))
         logits = 4 * table + (4 + width % 4) * min(tokens, _LOGIT_ROWS[device]) * config.vocab_size / tp
-        # Master weights, both moments, and the partition's fp32 gradient during the step.
-        per_element = 8 if zero == 0 and width == 4 else 16
+        # Both moments; master weights, unless the working ones serve; and the step's own flat copy of the gradient,
+        # which ZeRO-2 in half precision does without and ZeRO-3 makes a piece at a time.
+        masters = width < 4 or zero == 3
+        flat_gradient = zero == 1 or (zero, width) in ((0, 2), (2, 4))
+        per_element = 8 + 4 * masters + 4 * flat_gradient
         stages.append(
             RankMemory(
                 weights=int(width * (part + table + 2 * config.layer_weights / tp if zero == 3 else count)),
@@ -67,7 +70,9 @@ def micro_size(recipe: Recipe, config: ModelConfig, layout: Layout, device: str,
     rows = len(even_split(recipe.batch.global_size, layout.dp, 0))
     if recipe.batch.micro_size != "auto":
         return min(recipe.batch.micro_size, rows)
-    size = max(1, min(_USEFUL_TOKENS[device] // recipe.data.seq_len, rows // (4 * layout.pp if layout.pp > 1 else 1)))
+    # From ZeRO-2 on every micro-batch also sends the whole gradient, which on a CPU nothing hides.
+    useful = _USEFUL_TOKENS[device] * (4 if device == "cpu" and recipe.parallel.zero > 1 and layout.dp > 1 else 1)
+    size = max(1, min(useful // recipe.data.seq_len, rows // (4 * layout.pp if layout.pp > 1 else 1)))
     while size > 1 and rank_memory(recipe, config, layout, size, device, width).total > _HEADROOM * available:
         size -= 1
     return -(-rows // -(-rows // size))  # as many micro-batches, but even ones

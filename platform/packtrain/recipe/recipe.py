@@ -21,6 +21,7 @@ from packtrain.recipe.sections import (
     Natural,
     Optim,
     Parallel,
+    Profile,
     RunSection,
     Section,
     Train,
@@ -44,6 +45,7 @@ class Recipe(Section):
     optim: Optim = Field(default_factory=Optim)
     train: Train
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    profile: Profile = Field(default_factory=Profile)
     run: RunSection = Field(default_factory=RunSection)
 
     @model_validator(mode="after")
@@ -119,7 +121,7 @@ def _assign(raw: dict[str, Any], dotted: str, value: Any) -> KeyPath:
     node: Any = raw
     path: list[str | int] = []
     for word in words:
-        step: str | int = word
+        step: Any = word
         if isinstance(node, list):
             if not word.isdecimal() or int(word) >= len(node):
                 raise InputError(f"the override {dotted}: {word} must be a position from 0 to {len(node) - 1}")
@@ -154,13 +156,13 @@ def _explain(error: ValidationError, raw: dict[str, Any]) -> tuple[KeyPath, str]
         message = each["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
         if each["type"] == "unknown_key":
             return (*path, each["ctx"]["key"]), message
-        if each["type"] == "missing" and isinstance(node, dict):
-            key = each["loc"][-1]
-            path, message = [*path, key], "is missing; add " + ("train.iterations" if key == "train" else "it")
-        elif not isinstance(node, dict):
+        if each["type"] == "missing" and isinstance(key := each["loc"][-1], str):
+            where = path if node is None else [*path, key]  # a key without a value is in the path already
+            return tuple(where), "is missing; add " + ("train.iterations" if key == "train" else "it")
+        if not isinstance(node, dict):
             message = message.split(", unable")[0].replace("a valid tuple", "a list")
             message = "must be a mapping of keys" if each["type"] == "model_type" else message
         found.append((tuple(path), message, node))
-    path, _, node = max(found, key=lambda each: len(each[0]))
-    problem = ", or ".join(dict.fromkeys(message for other, message, _ in found if other == path))
-    return path, problem if isinstance(node, dict) else f"{problem} (found {repr(node)[:80]})"
+    deepest, _, node = max(found, key=lambda each: len(each[0]))
+    problem = ", or ".join(dict.fromkeys(message for other, message, _ in found if other == deepest))
+    return deepest, problem if isinstance(node, dict) else f"{problem} (found {repr(node)[:80]})"

@@ -208,5 +208,15 @@ class Checkpoint(Section):
     snapshot_budget: Annotated[NonNegative, Field(le=1)] = 0.02
 
 
+class Profile(Section):
+    iterations: tuple[Count, ...] = ()
+    ranks: tuple[Natural, ...] = (0,)
+
+    @field_validator("iterations", "ranks", mode="before")
+    @classmethod
+    def _one_number(cls, raw: Any) -> Any:
+        return [raw] if isinstance(raw, int) else raw
+
+
 class RunSection(Section):
     dir: Text | None = None

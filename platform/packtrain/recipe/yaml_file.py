@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, ClassVar
+from typing import Any
 
 import yaml
 
@@ -23,7 +23,6 @@ class _Composer(yaml.BaseLoader):
     """Stops at the depth limit, well before Python's stack does."""
 
     depth = 0
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
@@ -47,6 +46,8 @@ def parse(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
     """The document, with keys in lower case, and the line of each key."""
     # YAML forbids a tab between tokens, but one at a line's end or before a comment is invisible and harmless.
     text = re.sub(r"(?m)(?<![ \t])[ \t]*\t[ \t]*(?=\r?$)", "", text)
+    # Text pasted from a web page has no-break spaces where YAML wants plain ones.
+    text = re.sub(r"(?m)(^|(?<=[:,-]))[ \xa0]+", lambda found: " " * len(found[0]), text)
     try:
         documents = [node for node in yaml.compose_all(text, Loader=_Composer) if node.value != ""]
     except yaml.MarkedYAMLError as error:

@@ -36,7 +36,8 @@ class Recorder:
         self._changes = job.changes_since(self._checkpoint, accept_changes) if self._checkpoint else []
         self.iteration = self.furthest = self.last_checkpoint  # the last in metrics.jsonl; the last ever trained
         self._idle = self.complete
-        self._tally, self._launch = Tally(), None
+        self._tally = Tally()
+        self._launch: Launch | None = None
         self._early: dict[int, Record] = {}
         self._shards: dict[Progress, dict[int, Shard]] = {}
         self._said: set[str] = set()
@@ -128,8 +129,8 @@ class Recorder:
     def waiting(self, replicas: int, fewest: int, stages: int, resources: dict[str, int]) -> None:
         group = ", ".join(f"{amount} {name}" for name, amount in resources.items())
         text = (
-            f"waiting for nodes: the cluster has room for {replicas} replicas and parallel.data needs at least {fewest} "
-            f"({fewest * stages} rank groups, each {group} on one node)"
+            f"waiting for nodes: the cluster has room for {replicas} replicas and parallel.data needs at least "
+            f"{fewest} ({fewest * stages} rank groups, each {group} on one node)"
         )
         self.event("waiting", text, replicas=replicas, minimum=fewest)
 
@@ -157,16 +158,17 @@ class Recorder:
         """Each group's node, its actor's process, and its ranks' processes."""
         launch = self._launch
         assert launch is not None
-        layout, recipe = launch.layout, launch.recipe
+        layout, recipe, nodes = launch.layout, launch.recipe, {node for node, *_ in groups}
         ranks = [
             {"rank": rank, "pid": pid, "node": node, "host": self._nodes[node]["host"], "group_pid": group_pid}
             for node, group_pid, pids in groups
             for rank, pid in pids.items()
         ]
         text = (
-            f"layout: {layout} = {layout.world_size} ranks in {layout.groups} rank groups, ZeRO-{recipe.parallel.zero}, "
-            f"{launch.device}, {launch.precision}, nodes: {len({node for node, *_ in groups})}\n"
-            f"{describe_batch(recipe.batch.global_size, layout.dp, launch.micro_size)}; {launch.data.seq_len} tokens each"
+            f"layout: {layout} = {layout.world_size} ranks in {layout.groups} rank groups, "
+            f"ZeRO-{recipe.parallel.zero}, {launch.device}, {launch.precision}, nodes: {len(nodes)}\n"
+            f"{describe_batch(recipe.batch.global_size, layout.dp, launch.micro_size)}; "
+            f"{launch.data.seq_len} tokens each"
         )
         if self.iteration:
             text += f"\ncontinuing from the {self._source} of iteration {self.iteration}"
