@@ -21,6 +21,7 @@ import numpy as np
 
 from benchmarks.workload import SEQ_LEN, packtrain_train, spread, workload
 from packtrain.data.samples import Samples
+from packtrain.metrics.records import PHASES
 from packtrain.sdk.data import prepare
 
 PEERS = {
@@ -104,23 +105,40 @@ def save_batches(recipe, scratch, iterations):
     return path
 
 
+def matmul_rate():
+    """A core's sustained fp32 FLOP/s while both are busy."""
+    code = (
+        "import time, torch; a, b, out = torch.randn(1024, 512), torch.randn(512, 1024), torch.empty(1024, 1024)\n"
+        "def seconds(): t = time.perf_counter(); torch.mm(a, b, out=out); return time.perf_counter() - t\n"
+        "print(2**30 * 150 / sum([seconds() for _ in range(200)][25:175]))"
+    )
+    options = {"stdout": subprocess.PIPE, "env": os.environ | {"OMP_NUM_THREADS": "1"}}
+    cores = [subprocess.Popen([sys.executable, "-c", code], **options) for _ in range(2)]
+    return statistics.mean(float(core.communicate()[0]) for core in cores)
+
+
 def run_case(name, scratch, rounds):
     parallel, kinds, shape = CASES[name]
     recipe = workload(scratch, **shape).override({"parallel": parallel, "train.iterations": 1 + TIMED})
     batches, timed, lines = save_batches(recipe, scratch, 6 + rounds * TIMED), [], []
     with contextlib.ExitStack() as stack:
-        peers = []
+        peers, shares = [], []
         for kind in kinds:
             peers.append(stack.enter_context(Peer(kind, recipe, batches)))
             peers[-1].tune()
         for _ in range(rounds):
+            rate = matmul_rate()
             records = packtrain_train(recipe, scratch)
+            rate = (rate + matmul_rate()) / 2
+            shares += [record["tflops_per_device"] * 1e12 / rate for record in records[1:]]
             timed += records[1:]
             for peer in peers:
                 np.testing.assert_allclose([record["loss"] for record in records], peer.losses[: 1 + TIMED], rtol=1e-4)
                 peer.timed += [peer.iterate(*peer.best) for _ in range(TIMED)]
     ours, memory = [record["tokens_per_s"] for record in timed], max(record["peak_memory_bytes"] for record in timed)
-    mfu = statistics.median(record["mfu"] for record in timed)
+    mfu = statistics.median(shares)
+    phases = {phase: round(statistics.median(record[f"{phase}_ms"] for record in timed)) for phase in PHASES}
+    print(f"{name}, our milliseconds: {phases}")
     for peer in peers:
         theirs, their_memory = [rate for rate, _ in peer.timed], max(peak for _, peak in peer.timed)
         setting = f"micro {peer.best[0]}, {'compiled' if peer.best[1] else 'eager'}"
@@ -141,7 +159,7 @@ def main():
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     with tempfile.TemporaryDirectory() as scratch:
         lines = [line for name in options.cases or CASES for line in run_case(name, scratch, options.rounds)]
-    print("\n| case | peer | our tokens/s | peer's | ratio | peak memory | our MFU |\n" + "|---" * 7 + "|")
+    print("\n| case | peer | our tokens/s | peer's | ratio | peak memory | of the matmul rate |\n" + "|---" * 7 + "|")
     print(*lines, sep="\n")
 
 

@@ -1,5 +1,6 @@
 """Real kills, on a cluster of several Ray nodes."""
 
+import json
 import subprocess
 import time
 
@@ -50,16 +51,11 @@ def test_a_pipeline_recovers_a_rank_then_waits_for_a_whole_replica(cluster, star
 
 
 def autoscaler_demand(cluster):
+    """What `request_resources` has left for the autoscaler to read."""
     from ray._raylet import GcsClient
-    from ray.core.generated import autoscaler_pb2
 
-    reply = autoscaler_pb2.GetClusterResourceStateReply.FromString(
-        GcsClient(address=cluster.address).get_cluster_resource_state()
-    )
-    requests = [
-        each for group in reply.cluster_resource_state.cluster_resource_constraints for each in group.resource_requests
-    ]
-    return sum(each.count for each in requests if each.request.resources_bundle == {"CPU": 2})
+    request = GcsClient(address=cluster.address).internal_kv_get(b"autoscaler_resource_request", None)
+    return json.loads(request).count({"CPU": 2})
 
 
 def test_a_stuck_rank_is_named_and_a_slow_save_is_left_alone(cluster, start, make_recipe, assert_undisturbed):

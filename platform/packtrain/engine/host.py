@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib.util
 import os
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -33,6 +35,14 @@ def free_memory() -> int:
 def peak_resident_memory() -> int:
     found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(found[1]) * 1024 if found else psutil.Process().memory_info().rss
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse blocks of up to 32 MB, its limit, instead of faulting each activation's pages in anew."""
+    with contextlib.suppress(AttributeError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 1 << 25)
+        mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
 
 
 def torch_has_cuda() -> bool:

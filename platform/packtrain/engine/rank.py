@@ -15,7 +15,7 @@ from packtrain.engine.clock import Clock
 from packtrain.engine.deepspeed_engine import Engine
 from packtrain.engine.deepspeed_state import RankState, View
 from packtrain.engine.feed import Feed, Work
-from packtrain.engine.host import peak_resident_memory
+from packtrain.engine.host import keep_freed_memory, peak_resident_memory
 from packtrain.engine.link import Link
 from packtrain.engine.mesh import join
 from packtrain.engine.messages import Done, Launch, Ready, Seat
@@ -32,6 +32,7 @@ _SCALE_WINDOW = 1000  # good iterations before fp16's loss scale doubles
 
 class Rank:
     def __init__(self, link: Link, launch: Launch, seat: Seat) -> None:
+        torch.set_flush_denormal(True)  # on a CPU they are slow, and a converged softmax is full of them
         torch.set_num_threads(seat.threads)
         self.link, self.launch, self.seat = link, launch, seat
         self.mesh = join(launch, seat, link.store_descriptor)
@@ -68,6 +69,8 @@ class Rank:
     def run(self) -> None:
         launch, link, saver = self.launch, self.link, self.saver
         every, feed = launch.recipe.checkpoint.every, self.feed.training(self.progress.consumed_samples)
+        if launch.device == "cpu":
+            keep_freed_memory()
         link.phase = "first iteration"
         link.send(Ready())
         while self.progress.iteration < launch.iterations:

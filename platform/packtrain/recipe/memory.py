@@ -39,6 +39,8 @@ def rank_memory(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int,
     residual = hidden / (tp if recipe.parallel.sequence else 1)
     heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
     selective = 2 * residual + (heads + 2 * config.intermediate_size) / tp
+    if device == "cpu" and width == 4 and recipe.data.seq_len <= 1024:  # there attention keeps its probabilities
+        selective += config.num_attention_heads * (recipe.data.seq_len + 128) / 2 / tp
     whole = selective + 2 * residual + config.intermediate_size / tp
     kept = {"none": whole, "selective": selective, "full": residual}[recipe.memory.recompute]
     stages = []
