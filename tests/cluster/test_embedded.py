@@ -2,7 +2,10 @@
 
 import ipaddress
 import os
+import re
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -18,7 +21,7 @@ pytestmark = pytest.mark.cluster
 
 def test_it_is_private_stops_cleanly_on_ctrl_c_and_dies_with_a_killed_driver(start, tmp_path):
     recipe = Recipe.load("quickstart", {"run.dir": tmp_path / "run"})
-    driver = start(recipe, environment={"CXX": "/no/such/compiler"})
+    driver = start(recipe)
     driver.advance(20)
     processes = descendants(driver.process.pid)
     listening = [
@@ -51,6 +54,19 @@ def test_it_is_private_stops_cleanly_on_ctrl_c_and_dies_with_a_killed_driver(sta
     driver.process.kill()
     eventually(lambda: not living(processes), "end to the cluster", 20)
     assert run.status()["state"] == "interrupted"
+
+
+def test_the_manuals_sdk_example_runs_without_a_compiler_on_the_path(tmp_path):
+    manual = Path(__file__).parents[2] / "docs" / "runs.md"
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", manual.read_text())
+    environment = os.environ | {"PATH": os.path.dirname(sys.executable)}
+    done = subprocess.run(
+        [sys.executable, "-c", example], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    state, loss = done.stdout.splitlines()[-1].split()
+    assert (state, float(loss) < 3.3) == ("stopped", True)
+    assert (tmp_path / "models/tiny/model.safetensors").exists()
 
 
 def test_a_layout_that_needs_more_gpus_than_there_are_is_refused(start, make_recipe):

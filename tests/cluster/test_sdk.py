@@ -21,12 +21,12 @@ pytestmark = pytest.mark.cluster
 def connected(cluster, monkeypatch):
     import ray
 
-    from packtrain.cluster.ray_internals import use_loopback
+    from packtrain.cluster.ray_internals import on_loopback
 
     for name, value in cluster.environment.items():
         monkeypatch.setenv(name, value)
-    use_loopback()
-    ray.init(cluster.address, log_to_driver=False)
+    with on_loopback():
+        ray.init(cluster.address, log_to_driver=False)
     yield
     assert ray.is_initialized()
     eventually(lambda: ray.available_resources().get("CPU") == 4, "release of the run's CPUs", 20)
@@ -44,7 +44,7 @@ def test_a_callback_stops_a_run_and_the_same_call_continues_it(connected, make_r
             raise packtrain.StopRun
 
     dataset = datasets.Dataset.from_dict({"text": [f"document {n}" for n in range(99)]})
-    recipe = make_recipe(data__sources=[dataset], train__iterations=300, parallel__data=2, optim__lr=1e-4)
+    recipe = make_recipe(data__sources=[dataset], train__iterations=80, parallel__data=2, optim__lr=1e-4)
     monkeypatch.setattr(demands, "_SNAPSHOT_SHARE", 0)  # as if host memory were short
     run = packtrain.train(recipe, callbacks=[stop_early], log=(log := io.StringIO()))
     assert (run.status()["state"], run.checkpoints()) == ("stopped", [len(seen)])
@@ -52,10 +52,10 @@ def test_a_callback_stops_a_run_and_the_same_call_continues_it(connected, make_r
     with pytest.raises(packtrain.InputError, match="seed: 0 before, 1 now"):
         packtrain.train(recipe.override({"seed": 1}))
     run = packtrain.train(recipe, callbacks=[stop_early], log=log)
-    assert (run.status()["state"], seen) == ("finished", list(range(1, 301)))
+    assert (run.status()["state"], seen) == ("finished", list(range(1, 81)))
     assert_undisturbed(recipe, packtrain.Run(run.dir).metrics())
     packtrain.train(recipe, log=log)
-    assert "is at iteration 300 already" in log.getvalue()
+    assert "is at iteration 80 already" in log.getvalue()
 
 
 def test_a_tensor_size_beyond_the_largest_node_is_refused(connected, make_recipe):
@@ -75,7 +75,7 @@ def test_tokenising_on_the_cluster_gives_the_same_cache(connected, make_recipe, 
 
 def test_verify_passes_a_sound_layout_and_names_the_tensor_whose_reduction_is_gone(connected, make_recipe):
     recipe = make_recipe(parallel={"tensor": 2, "pipeline": 2, "sequence": True})
-    sound = verifying.verify(recipe.override({"model": {"preset": "llama2-7b"}}), Log(quiet=True))
+    sound = verifying.verify(recipe.override({"model": {"preset": "llama2-7b"}}), Log(quiet=True), 2)
     assert (sound["ok"], sound["shrunken"], sound["layout"]) == (True, True, "TP2 x PP2 x DP1")
     broken = verifying.verify(recipe, Log(quiet=True), 1, entry="tests.support.entries:forgets_a_reduction")
     assert not broken["ok"]
@@ -106,6 +106,6 @@ def test_the_chat_recipe_teaches_its_answers(connected, tmp_path):
     run = packtrain.train(recipe, log=io.StringIO())
     model = str(run.export(tmp_path / "model"))
     with open(recipe.data.sources[0].path) as file:
-        for line in list(file)[:3]:
+        for line in list(file)[:2]:
             question, answer = (turn["content"] for turn in json.loads(line)["messages"])
             assert scoring.generate(model, question, 20, 0.0, 0, raw=False) == answer

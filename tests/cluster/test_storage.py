@@ -68,6 +68,12 @@ def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(
     assert reference.load(run.export(tmp_path / "model")).config.vocab_size == 263
 
 
+def test_the_usual_variable_names_another_s3_server(bucket, monkeypatch):
+    (bucket / "hello").write(b"there")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://" + bucket.query.split("&")[0].split("=")[1])
+    assert Place.of("s3://runs/hello").read() == b"there"
+
+
 def test_a_lease_from_another_host_runs_out_and_its_holder_learns_of_it(bucket, monkeypatch):
     monkeypatch.setattr(claims, "RENEW_SECONDS", 0.2)
     monkeypatch.setattr(claims, "LEASE_SECONDS", 2.0)

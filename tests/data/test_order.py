@@ -1,6 +1,8 @@
 import itertools
 import json
 import os
+import subprocess
+import sys
 import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ from packtrain.data.prepare import prepare_data
 from packtrain.data.samples import Samples
 from packtrain.recipe.layout import micro_batches
 from tests.data.conftest import epoch, texts
+from tests.support.cluster import eventually
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +123,18 @@ def test_preparing_goes_on_where_it_was_cut_off_and_two_at_once_do_it_once(make_
     results = list(ThreadPoolExecutor(2).map(lambda counting: prepare_data(recipe, 263, counting), counters))
     assert sorted(counting.parts for counting in counters) == [0, whole.parts - 6]  # two were still in flight
     assert all(np.array_equal(epoch(data).input_ids, expected.input_ids) for data in results)
+
+
+def test_a_killed_prepare_keeps_its_parts_and_blocks_no_other(make_recipe, tmp_path):
+    (tmp_path / "big.txt").write_text("".join(f"{n} {'x' * 9999}\n" for n in range(2000)))
+    recipe = make_recipe(data__sources=tmp_path / "big.txt", data__cache=tmp_path / "cache")
+    (tmp_path / "recipe.yaml").write_text(recipe.to_yaml())
+    with subprocess.Popen([sys.executable, "-m", "packtrain", "data", "prepare", tmp_path / "recipe.yaml"]) as process:
+        eventually(lambda: list(tmp_path.glob("cache/*/parts/*.npz")), "part")
+        process.kill()
+    done = len(list(tmp_path.glob("cache/*/parts/*.npz")))
+    report = prepare_data(recipe, 263, counting := Counting()).report
+    assert (process.returncode, done + counting.parts, report["sources"][0]["documents"]) == (-9, 5, 2000)
 
 
 def test_an_edited_file_or_a_damaged_cache_is_never_served(prepare, tmp_path):

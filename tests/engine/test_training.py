@@ -106,6 +106,13 @@ def test_half_precision_tracks_fp32(whole, again, precision, bound, zero):
         assert reports[0] == {"stage": zero, "dtype": "torch.bfloat16", "ray": False}
 
 
+@pytest.mark.parametrize(("zero", "precision", "bound"), [(1, "fp16", 1e-2), (2, "fp32", 1e-4), (3, "fp32", 1e-4)])
+def test_reducing_during_the_backward_pass_as_on_cuda_gives_the_same_gradients(whole, again, zero, precision, bound):
+    entry = "tests.support.entries:overlapping_as_on_cuda"
+    result = again(entry=entry, parallel={"data": 2, "zero": zero}, train__precision=precision)
+    assert result["grad_norm"] == pytest.approx(whole["grad_norm"], rel=bound)
+
+
 def test_a_tied_pipeline_tracks_fp32_in_bf16(again):
     tied = {"model__config__tie_word_embeddings": True}
     half, full = again(parallel={"pipeline": 2, "data": 2}, train__precision="bf16", **tied), again(**tied)

@@ -5,8 +5,10 @@ from packtrain.checkpoint.state import Progress, SavedState
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.metrics.log import Log
 from packtrain.runs.claim import Claim, live_driver
+from packtrain.runs.folder import RunFolder
 from packtrain.runs.job import Job
 from packtrain.runs.journal import Journal, read_lines
+from packtrain.runs.recorder import Recorder
 from packtrain.storage import Place
 
 
@@ -64,3 +66,16 @@ def test_the_layout_the_length_and_a_files_name_are_no_change(changes, corpus, t
     (tmp_path / "moved.json").write_text("".join(reversed(corpus.read_text().splitlines(keepends=True))))
     free = {"parallel": {"tensor": 3, "data": 2, "zero": 3}, "batch__micro_size": 1, "train__iterations": 99}
     assert changes(data__sources=tmp_path / "moved.json", **free) == []
+
+
+def test_files_that_were_in_the_run_folder_before_are_not_lost(make_recipe):
+    job = Job.prepare(make_recipe(), log := Log(quiet=True))
+    folder = RunFolder(Place.of(job.recipe.run.dir))
+    folder.recipe.write(b"# mine")
+    folder.metrics.write(b'{"step": 1}\n')
+    with Claim(folder.place) as claim:
+        with pytest.raises(InputError, match="was not written by Packtrain"):
+            Recorder(job, folder, claim, log, print, False)
+        folder.metrics.remove()
+        with Recorder(job, folder, claim, log, print, False):
+            assert (folder.place / "recipe.original.yaml").read() == b"# mine"

@@ -50,6 +50,13 @@ def quick_loss_scale(link, launch, seat):
     ranks.train(link, launch, seat)
 
 
+def overlapping_as_on_cuda(link, launch, seat):
+    from packtrain.engine import deepspeed_engine
+
+    deepspeed_engine.OVERLAPPING.add("cpu")
+    ranks.train(link, launch, seat)
+
+
 def reports_its_engine(link, launch, seat):
     def report(engine):
         dtype = next(engine.model.parameters()).dtype

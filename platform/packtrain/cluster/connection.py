@@ -40,7 +40,6 @@ class Connection(contextlib.ExitStack):
             gpus = None if device != "cpu" and torch_has_cuda() else 0
             node = LocalNode(max(ranks, _LOGICAL_CPUS), num_gpus=gpus)
             self.callback(node.close)
-            self.enter_context(_environment(PRIVATE))
         elif "://" in address:
             raise InputError(
                 f"RAY_ADDRESS is {address}, but a driver must run on a node of the cluster; "
@@ -48,10 +47,11 @@ class Connection(contextlib.ExitStack):
             )
         import ray
 
-        from packtrain.cluster.ray_internals import silence_raylets, use_loopback
+        from packtrain.cluster.ray_internals import on_loopback, silent_raylets
 
         if node:
-            use_loopback()
+            self.enter_context(_environment(PRIVATE))
+            self.enter_context(on_loopback())
             import ray.train  # while the node starts
 
             address = node.wait()["address"]
@@ -62,8 +62,8 @@ class Connection(contextlib.ExitStack):
             raise InputError(f"the Ray cluster at {address} cannot be used: {str(error)[:400]}") from None
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, terminate)  # Ray puts in one that exits at once
+        self.enter_context(silent_raylets())
         self.callback(ray.shutdown)
-        silence_raylets()
         self._connected = True
 
 

@@ -24,7 +24,7 @@ import psutil
 from packtrain.errors import RunError
 
 _PR_SET_CHILD_SUBREAPER = 36
-# For the node, and for any process that connects to it, before that imports Ray.
+# For the node, and for any process that connects to it.
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for "this node's address is loopback"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +44,24 @@ def start_node(settings: dict[str, Any], scratch: Path) -> dict[str, str]:
     return {"address": node.gcs_address, "node_id": node.node_id, "dashboard": node.webui_url or ""}
 
 
-def use_loopback() -> None:
-    """For a process that imported Ray before it knew that its cluster would be embedded."""
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+@contextlib.contextmanager
+def _switched_off(module: Any, name: str) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, False)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
 
 
-def silence_raylets() -> None:
+def on_loopback() -> contextlib.AbstractContextManager[None]:
+    """Have this process listen on loopback. Ray reads the variable for that only when it is imported."""
+    return _switched_off(ray._private.ray_constants, "ENABLE_RAY_CLUSTER")
+
+
+def silent_raylets() -> contextlib.AbstractContextManager[None]:
     """They print every worker's and node's death, which the run's log tells better, and once."""
-    ray._private.worker._worker_logs_enabled = False
+    return _switched_off(ray._private.worker, "_worker_logs_enabled")
 
 
 def available_resources() -> dict[str, dict[str, float]]:

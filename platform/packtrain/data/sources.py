@@ -43,7 +43,7 @@ def list_inputs(key: str, source: Source, cache: Path) -> list[Input]:
         if source.name.startswith(BUILTIN):
             return [_builtin(key, source.name)]
         if (dataset := _dataset(key, source)) is not None:
-            return [_of_records(source.name, functools.partial(dataset_records, dataset, source))]
+            return [_of_dataset(dataset, source, cache)]
         if source.split:
             raise InputError(f"{key}.split applies to hub datasets and save_to_disk folders only; remove it")
         return [_of_file(place, source, cache) for place in _files(key, source.name)]
@@ -68,6 +68,15 @@ def _of_records(name: str, records: Callable[[], Records]) -> Input:
         digest.update(data)
         size += len(data)
     return Input(name, digest.hexdigest(), records, size, unit="row")
+
+
+def _of_dataset(dataset: Any, source: Source, cache: Path) -> Input:
+    records = functools.partial(dataset_records, dataset, source)
+    files = [Place.of(file["filename"]) for file in dataset.cache_files]
+    if source.dataset is not None or not files:  # the caller's own may be a selection or a view of its files
+        return _of_records(source.name, records)
+    digest = "+".join([str(source.split), *(_content_hash(file, cache) for file in files)])
+    return Input(source.name, digest, records, sum(file.size() or 0 for file in files), unit="row")
 
 
 def _dataset(key: str, source: Source) -> Any:

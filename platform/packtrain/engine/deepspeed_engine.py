@@ -27,6 +27,10 @@ from packtrain_models.llama import Llama
 # Elements. DeepSpeed's default of 5e8 would be 2 GB of buffers whatever the model's size.
 _BUCKET = {"cpu": 1 << 22, "cuda": 1 << 26}
 
+# Where gradients are reduced while the last backward pass runs. Not in a pipeline, which must first sum the tied
+# ones, and not at ZeRO-1 in fp32, where the matmul adds to them without autograd's hooks.
+OVERLAPPING = {"cuda"}
+
 
 class _Engine(deepspeed.DeepSpeedEngine):
     def _broadcast_model(self) -> None:
@@ -53,9 +57,7 @@ class Engine:
         recipe = launch.recipe
         self.mesh, self.zero, self.clip = mesh, recipe.parallel.zero, recipe.optim.clip
         self.mixed, self.offload = launch.precision != "fp32", recipe.memory.offload
-        # Reduce while the last backward pass runs, unless gradients must first be complete where they are:
-        # a pipeline sums tied ones, and in fp32 the matmul adds to them without autograd's hooks.
-        overlap = mesh.device.type == "cuda" and mesh.layout.pp == 1 and (self.mixed or self.zero > 1)
+        overlap = launch.device in OVERLAPPING and mesh.layout.pp == 1 and (self.mixed or self.zero > 1)
         self._reduces_in_backward = self.zero > 1 or (self.zero == 1 and overlap)
         settings, mpu = _settings(launch, overlap), _Mpu(mesh)
         _start_deepspeed(mesh)

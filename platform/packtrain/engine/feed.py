@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -37,7 +36,7 @@ class Feed:
         return self._ahead(self._samples.validation, (samples[at : at + size] for at in samples[::size]))
 
     def _ahead(self, read: Callable[[range], Rows], global_batches: Iterable[range]) -> Iterator[Work]:
-        with ThreadPoolExecutor(1) as thread:
+        with self._mesh.helper_thread() as thread:
             current = None
             for samples in global_batches:
                 following = thread.submit(self._work, read, samples)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -36,6 +37,11 @@ class Mesh:
     @property
     def is_last(self) -> bool:
         return self.stage == self.layout.pp - 1
+
+    def helper_thread(self) -> ThreadPoolExecutor:
+        """A new thread starts on GPU 0, and would take memory there, unless it is told otherwise."""
+        cuda = self.device.type == "cuda"
+        return ThreadPoolExecutor(1, initializer=lambda: torch.cuda.set_device(self.device) if cuda else None)
 
     def host_sum(self, *numbers: int) -> list[int]:
         total = torch.tensor(numbers, dtype=torch.int64)

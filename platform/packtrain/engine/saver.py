@@ -11,7 +11,7 @@ import contextlib
 import errno
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
 
@@ -34,7 +34,7 @@ class Saver:
         self._shard = plan_shard([view.slice for view in views])
         self._store = CheckpointStore(Place.of(launch.recipe.run.dir or "") / "checkpoints")
         self._slots = [Slot(self._shard.size) for _ in range(2 if launch.snapshots else 0)]
-        self._copier, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._copier, self._writer = mesh.helper_thread(), mesh.helper_thread()
         self._copying: Future[float] | None = None
         self._writing: dict[int, Future[None]] = {}  # by slot
         self._taken = self._unsecured = 0

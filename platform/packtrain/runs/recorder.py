@@ -33,6 +33,8 @@ class Recorder:
         self._checkpoint = next(folder.checkpoints.newest_first(lambda *damage: self._passed_over.append(damage)), None)
         if self._passed_over and self._checkpoint is None:
             raise InputError(self._nothing_left(*self._passed_over[0]))
+        if self._previous is None and self._checkpoint is None and folder.metrics.size():
+            raise InputError(f"{folder.metrics} was not written by Packtrain; set run.dir to a new folder")
         self._changes = job.changes_since(self._checkpoint, accept_changes) if self._checkpoint else []
         self.iteration = self.furthest = self.last_checkpoint  # the last in metrics.jsonl; the last ever trained
         self._idle = self.complete
@@ -62,6 +64,8 @@ class Recorder:
                 folder.write_summary(self._previous | {"state": "finished", "iteration": self.iteration})
             return self
         self._metrics, self._events = Journal(folder.metrics), Journal(folder.events)
+        if self._previous is None and folder.recipe.size() is not None:  # the user's own, comments and all
+            folder.recipe.copy_to(folder.place / "recipe.original.yaml")
         folder.recipe.write(job.recipe.to_yaml().encode())
         for name, content in job.tokenizer_files().items():
             (folder.tokenizer / name).write(content)
