@@ -1,10 +1,9 @@
 """One rank of a peer in `benchmarks.throughput`: Transformers' Llama under DeepSpeed, FSDP2 or torch's own TP.
 
-It waits on standard input for lines of `ITERATION MICRO_SIZE COMPILED`, and answers each with a line of JSON.
+Rank 0 prints a line of JSON an iteration.
 """
 
 import contextlib
-import ctypes
 import importlib
 import json
 import os
@@ -94,26 +93,18 @@ class TorchPeer:
         self.adam.zero_grad()
 
 
-def main(kind, folder, batches, optim):
+def main(kind, folder, batches, optim, micro, mode):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     model, optim = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train(), json.loads(optim)
     peer = DeepSpeedPeer(model, optim, int(kind[-1])) if kind.startswith("zero") else TorchPeer(model, optim, kind)
-    eager = [layer.forward for layer in model.model.layers]
-    forms = {"0": eager, "1": [torch.compile(forward) for forward in eager]}
+    for layer in model.model.layers if mode == "compiled" else ():
+        layer.forward = torch.compile(layer.forward)
     data = {name: torch.from_numpy(array) for name, array in np.load(batches).items()}
-    for line in sys.stdin:
-        iteration, micro, compiled = line.split()
-        for layer, forward in zip(model.model.layers, forms[compiled], strict=True):
-            layer.forward = forward
-        ctypes.CDLL(None).malloc_trim(0)
-        with open("/proc/self/clear_refs", "w") as file:  # the peak is this setting's, not an earlier one's
-            file.write("5")
-        dist.barrier()
-        started, total = time.perf_counter(), torch.zeros(())
-        ids, labels, positions = (data[name][int(iteration) - 1] for name in ("input_ids", "labels", "position_ids"))
+    for ids, labels, positions in zip(data["input_ids"], data["labels"], data["position_ids"], strict=True):
+        started, total = time.time(), torch.zeros(())
         shares = torch.arange(len(ids)).chunk(peer.replicas)[dist.get_rank() % peer.replicas].split(int(micro))
         for number, rows in enumerate(shares, 1):
             # With position ids and no mask or cache, Transformers keeps packed documents apart.
@@ -127,8 +118,10 @@ def main(kind, folder, batches, optim):
             total += peer.backward(inputs, number == len(shares)).detach()
         peer.step()
         dist.all_reduce(total)
-        seconds, loss = time.perf_counter() - started, total.item() * peer.replicas / 2
-        print(json.dumps({"seconds": seconds, "loss": loss, "memory": peak_resident_memory()}), file=answers)
+        record = {"time": time.time(), "iteration_ms": 1000 * (time.time() - started), "tokens": ids.numel()}
+        record |= {"loss": total.item() * peer.replicas / 2, "peak_memory_bytes": peak_resident_memory()}
+        if dist.get_rank() == 0:
+            print(json.dumps(record), file=answers)
 
 
 if __name__ == "__main__":

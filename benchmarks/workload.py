@@ -1,14 +1,11 @@
 """The model and the data that the speed benchmarks share."""
 
 import json
-import statistics
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 
-from packtrain import Recipe, Run
+from packtrain import Recipe
 from packtrain_models.presets import PRESETS
 
 SEQ_LEN = 1024
@@ -33,23 +30,6 @@ def workload(scratch, preset="benchmark", packed=False, global_size=8):
         batch={"global_size": global_size},
         parallel={"data": 2},
         optim={"schedule": "constant", "warmup": 0},
-        train={"iterations": 3, "device": "cpu"},
+        train={"iterations": 100, "device": "cpu", "hang_timeout": 3600},
         run={"dir": Path(scratch) / "run"},
     )
-
-
-def packtrain_train(recipe, scratch, environment=None):
-    """The records of the real command, in a run folder that is emptied afterwards."""
-    path = Path(scratch) / "recipe.yaml"
-    path.write_text(recipe.to_yaml())
-    subprocess.run(
-        [sys.executable, "-m", "packtrain", "train", path], check=True, stdout=subprocess.DEVNULL, env=environment
-    )
-    run = Run(recipe.run.dir)
-    records = run.metrics()
-    run._folder.place.remove()
-    return records
-
-
-def spread(values, digits=0):
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"

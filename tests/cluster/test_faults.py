@@ -109,7 +109,8 @@ def test_a_run_survives_a_cut_link_and_then_the_loss_of_its_head(start, endless,
             setup = f"ip link set lo up && ip address add {address}/24 dev {device} && ip link set {device} up"
             subprocess.run([*side, "sh", "-c", setup], check=True)
         routed["GLOO_SOCKET_IFNAME"] = ""  # each rank must find its interface itself
-        with Cluster(prefix=near, environment=routed, node_ip_address="10.77.0.1") as apart:
+        impatient = {"gcs_rpc_server_reconnect_timeout_s": 5}  # else Ray waits a minute for its head
+        with Cluster(_system_config=impatient, prefix=near, environment=routed, node_ip_address="10.77.0.1") as apart:
             apart.add(1, prefix=near, environment=routed, node_ip_address="10.77.0.1")
             (cut_off,) = apart.add(1, prefix=far, environment=routed, node_ip_address="10.77.0.2")
             driver = start(recipe, apart, environment=routed, prefix=near)
@@ -117,7 +118,6 @@ def test_a_run_survives_a_cut_link_and_then_the_loss_of_its_head(start, endless,
             since = time.time()
             subprocess.run([*far, "ip", "link", "set", "far", "down"], check=True)
             resumed = driver.event("resumed", since)
-            print(resumed)
             assert (resumed["source"], cut_off[:8] in resumed["cause"]) == ("snapshot", True)
             driver.advance(12, dp=1)
             for process in descendants(apart.head.pid):

@@ -1,0 +1,127 @@
+"""Running contenders in turns of a second, so that a shared machine's drifting speed affects them all alike.
+
+Whoever's turn it is has the cores alone: every process of the others, Ray's included, is stopped meanwhile.
+"""
+
+import contextlib
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from packtrain.runs.journal import read_lines
+from packtrain.storage import Place
+from tests.support.cluster import descendants, kill
+
+TURN_SECONDS = 1.0
+_MATMULS = """
+import json, sys, time, torch
+a, b, out = torch.randn(1024, 512), torch.randn(512, 1024), torch.empty(1024, 1024)
+while True:
+    started = time.time()
+    for _ in range(100):
+        torch.mm(a, b, out=out)
+    now = time.time()
+    print(json.dumps({"time": now, "iteration_ms": 1000 * (now - started), "tokens": 100 * 2**30}), flush=True)
+"""
+
+
+class Contender(contextlib.ExitStack):
+    """Processes that append records with `time`, `iteration_ms` and `tokens` to a file."""
+
+    def __init__(self, name, metrics, roots=()):
+        super().__init__()
+        self.name, self.metrics, self.roots, self.turns, self.processes = name, Path(metrics), list(roots), [], []
+
+    def start(self, *command, environment=(), stdout=subprocess.DEVNULL):
+        command = [sys.executable, *map(str, command)]
+        process = self.enter_context(subprocess.Popen(command, env=os.environ | dict(environment), stdout=stdout))
+        self.callback(process.kill)
+        self.processes.append(process)
+        self.roots.append(process.pid)
+        return self
+
+    def records(self):
+        return [record for _, record in read_lines(Place.of(self.metrics))]
+
+    def _pids(self):
+        return [*self.roots, *(process.pid for root in self.roots for process in descendants(root))]
+
+    def _signal(self, number):
+        for pid in self._pids():
+            kill(pid, number)
+
+    def pause(self):
+        self._signal(signal.SIGSTOP)
+
+    def resume(self):
+        self._signal(signal.SIGCONT)
+
+    def take_turn(self, seconds):
+        assert all(process.poll() is None for process in self.processes), f"{self.name} has ended"
+        pids = self._pids()  # found beforehand, so that the turn's edges are sharp
+        started = time.time()
+        for pid in pids:
+            kill(pid, signal.SIGCONT)
+        time.sleep(seconds)
+        for pid in pids:
+            kill(pid, signal.SIGSTOP)
+        self.turns.append((started, time.time()))
+
+    def rates(self, skip):
+        """Tokens for each second of its own turns, in each iteration after the first `skip`."""
+        rates = []
+        for record in self.records()[skip:]:
+            start, end = record["time"] - record["iteration_ms"] / 1000, record["time"]
+            rates.append(record["tokens"] / sum(max(min(end, b) - max(start, a), 0) for a, b in self.turns))
+        return rates
+
+
+def packtrain_train(name, recipe, scratch, cluster=None):
+    folder = Path(scratch) / f"run-{time.time_ns()}"
+    (path := folder.with_suffix(".yaml")).write_text(recipe.override({"run.dir": folder}).to_yaml())
+    nodes = [node.pid for node in (cluster.head, *cluster.nodes.values())] if cluster else []
+    contender = Contender(name, folder / "metrics.jsonl", nodes)
+    return contender.start("-m", "packtrain", "train", path, environment=cluster.environment if cluster else {})
+
+
+def matmuls(scratch):
+    """Bare fp32 products on both cores; the "tokens" are one core's FLOPs."""
+    contender = Contender("matmul", Path(scratch) / f"matmul-{time.time_ns()}.jsonl")
+    for _ in range(2):
+        with contender.metrics.open("a") as out:
+            contender.start("-c", _MATMULS, environment={"OMP_NUM_THREADS": "1"}, stdout=out)
+    return contender
+
+
+def race(contenders, warm_up, timed, gauge=None):
+    """Each contender's rates in `timed` or more iterations. All begin those together, after `warm_up` others.
+
+    `gauge` gets short turns among them. Starting and warming up is not timed, so there all run at once.
+    """
+    everyone = [*contenders, *filter(None, [gauge])]
+    try:
+        if gauge:
+            gauge.pause()
+        waiting = list(contenders)
+        while waiting:
+            assert all(process.poll() is None for each in waiting for process in each.processes), "a contender ended"
+            for ready in [each for each in waiting if len(each.records()) >= warm_up]:
+                ready.pause()
+                ready.turns.append((ready.records()[warm_up - 1]["time"], time.time()))
+                waiting.remove(ready)
+            time.sleep(0.05)
+        while any(len(each.records()) < warm_up + timed for each in contenders):
+            for each in everyone:
+                each.take_turn(TURN_SECONDS / (4 if each is gauge else 1))
+        return {each.name: each.rates(2 if each is gauge else warm_up) for each in everyone}
+    finally:
+        for each in everyone:
+            each.resume()
+
+
+def spread(values, digits=0):
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
