@@ -24,14 +24,9 @@ from packtrain.storage import Place
 from packtrain_models.presets import PRESETS
 
 SHAPE = PRESETS["benchmark"] | {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 12}
-LAYOUTS = [
-    (1, 1, 1, 1),
-    (2, 1, 1, 1),
-    (4, 1, 1, 1),
-    (1, 2, 1, 1),
-    (2, 2, 1, 1),
-    *((1, 1, 2, zero) for zero in range(4)),
-]
+# Tensor, pipeline, data, ZeRO stage.
+LAYOUTS = [(1, 1, 1, 1), (2, 1, 1, 1), (4, 1, 1, 1), (1, 2, 1, 1), (2, 2, 1, 1)]
+LAYOUTS += [(1, 1, 2, zero) for zero in range(4)] + [(1, 1, 4, zero) for zero in (2, 3)]
 ACTIVATIONS = [(False, "none"), (True, "none"), (False, "selective"), (False, "full"), (True, "full")]
 GIB = 2**30
 
@@ -105,6 +100,7 @@ def main():
         for tp, pp, dp, zero in LAYOUTS:
             Place.of(base.run.dir).remove()
             recipe = base.override({"parallel": {"tensor": tp, "pipeline": pp, "data": dp, "zero": zero}})
+            recipe = recipe.override({"batch.global_size": max(dp, 2)})
             result, measured = largest(recipe, "whole_life")
             estimate = rank_memory(recipe, result.job.config, layout := Layout(tp, pp, dp), 1, "cpu", 2).total
             print(
