@@ -110,8 +110,8 @@ def _serve(listener: socket.socket) -> NoReturn:
     children: dict[int, socket.socket] = {}
     doomed: set[int] = set()
     while True:
-        watched: list[Any] = [control for pid, control in children.items() if pid not in doomed]
-        ready = select.select([0, listener, wake, *watched], [], [])[0]
+        watched: list[Any] = [0, listener, wake, *(each for pid, each in children.items() if pid not in doomed)]
+        ready = select.select(watched, [], [])[0]
         if 0 in ready:
             os._exit(0)
         for pid in [pid for pid, control in children.items() if control in ready]:
