@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from packtrain import InputError
+from packtrain import InputError, storage
 from packtrain.checkpoint.shards import StateReader, write_shard
 from packtrain.checkpoint.snapshot import Slot, Snapshot, newest_complete
 from packtrain.checkpoint.state import DamagedState, Progress, plan_shard
@@ -88,6 +89,34 @@ def test_a_slot_outlives_its_writer():
     adopted = Slot(3, slot.path)
     slot.close()
     assert (adopted.read(0, 3), adopted.stamp) == (b"abc", 7)
+
+
+def test_a_slot_that_is_being_overwritten_gives_nothing():
+    shard = plan_shard([Slice("w", WHOLE)])
+    slot = Slot(shard.size)
+    slot.stamp = 7
+    assert len(slot.values(shard, 7)(0, 2)) == 4 * WHOLE.size
+    slot.stamp = 0
+    assert slot.read_if(7, 0, 3) == b""
+    with pytest.raises(DamagedState, match="overwritten"):
+        slot.values(shard, 7)(0, 2)
+
+
+def test_a_passing_fault_of_the_storage_is_retried_and_a_full_disk_is_not(store, monkeypatch):
+    monkeypatch.setattr(storage, "RETRY_DELAYS", (0, 0))
+    faults = [OSError(errno.ENOSPC, "full"), OSError(errno.EIO, "passing"), OSError("AWS Error SLOW_DOWN")]
+
+    def values(number, kind):
+        if faults and kind == 1:
+            raise faults.pop(0)
+        return VALUES[kind].tobytes()
+
+    shard, file = plan_shard([Slice("w", WHOLE)]), store.shard_file(1, 0, "a")
+    with pytest.raises(OSError, match="full"):
+        write_shard(shard, values, file)
+    assert store.folder(1).names() == []
+    store.commit(Progress(1), [write_shard(shard, values, file)], {}, keep=1)
+    assert np.array_equal(StateReader(store.open(1).state).read("w", WHOLE, 1), VALUES[1])
 
 
 def test_only_a_snapshot_that_is_complete_for_one_iteration_is_chosen():

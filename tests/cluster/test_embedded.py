@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -59,7 +60,10 @@ def test_it_is_private_stops_cleanly_on_ctrl_c_and_dies_with_a_killed_driver(sta
 def test_the_manuals_sdk_example_runs_without_a_compiler_on_the_path(tmp_path):
     manual = Path(__file__).parents[2] / "docs" / "runs.md"
     (example,) = re.findall(r"(?s)```python\n(.*?)```", manual.read_text())
-    environment = os.environ | {"PATH": os.path.dirname(sys.executable)}
+    (tools := tmp_path / "bin").mkdir()
+    for name in ("bash", "sh", "uname"):
+        (tools / name).symlink_to(shutil.which(name))
+    environment = os.environ | {"PATH": str(tools)}
     done = subprocess.run(
         [sys.executable, "-c", example], cwd=tmp_path, env=environment, capture_output=True, text=True
     )

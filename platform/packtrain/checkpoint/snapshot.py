@@ -8,7 +8,9 @@ import socket
 from dataclasses import dataclass
 
 from packtrain.checkpoint.shards import Values
-from packtrain.checkpoint.state import Progress, Shard
+from packtrain.checkpoint.state import DamagedState, Progress, Shard
+
+STAMP_BYTES = 8
 
 
 class Slot:
@@ -28,14 +30,19 @@ class Slot:
 
     @property
     def stamp(self) -> int:
-        return int.from_bytes(self.read(self.size, 8), "little")
+        return int.from_bytes(self.read(self.size, STAMP_BYTES), "little")
 
     @stamp.setter
     def stamp(self, iteration: int) -> None:
-        self.write(self.size, iteration.to_bytes(8, "little"))
+        self.write(self.size, iteration.to_bytes(STAMP_BYTES, "little"))
 
     def read(self, offset: int, length: int) -> bytes:
         return os.pread(self._file.fileno(), length, offset)
+
+    def read_if(self, iteration: int, offset: int, length: int) -> bytes:
+        """Empty unless the slot still held that iteration after the read: a late copy may be overwriting it."""
+        data = self.read(offset, length)
+        return data if self.stamp == iteration else b""
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         view = memoryview(data).cast("B")
@@ -54,10 +61,12 @@ class Slot:
             offset += count
         return offset == self.size
 
-    def values(self, shard: Shard) -> Values:
+    def values(self, shard: Shard, iteration: int) -> Values:
         def read(number: int, kind: int) -> bytes:
             piece = shard.pieces[number]
-            return self.read(piece.offset + kind * piece.length, piece.length)
+            if not (data := self.read_if(iteration, piece.offset + kind * piece.length, piece.length)):
+                raise DamagedState(f"the snapshot of iteration {iteration} was overwritten")
+            return data
 
         return read
 

@@ -53,9 +53,7 @@ class Driver:
             self.fleet.refresh(self.controls.replicas[1], now=True)
             self.channel = Channel(needs.run)
             stack.callback(self.channel.close)
-            self.workers = Workers(
-                self.channel.aggregator, needs.run, needs.resources, self.stages, most, not self.embedded
-            )
+            self.workers = Workers(self.channel.aggregator, needs.run, needs.resources, most, not self.embedded)
             stack.callback(self.workers.close, patience=10)
             stack.callback(self.channel.order, start=None, closing=True)
             while not self.recorder.complete and (warm := self._gather()):

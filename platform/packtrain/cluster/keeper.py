@@ -45,6 +45,7 @@ class Keeper:
         self._server = ForkServer(device) if hosts_ranks else None
         self._slots: dict[str, tuple[Snapshot, Slot]] = {}
         self._lock = threading.Lock()
+        self._filling: dict[str, threading.Lock] = {}
 
     def __repr__(self) -> str:
         return f"Keeper(run={self._run})"
@@ -89,17 +90,18 @@ class Keeper:
         return slot
 
     def read(self, key: str, iteration: int, offset: int, length: int) -> bytes:
-        """Empty unless the slot still held that iteration after the read."""
-        if (entry := self._slots.get(key)) is None:
-            return b""
-        data = entry[1].read(offset, length)
-        return data if entry[1].stamp == iteration else b""
+        entry = self._slots.get(key)
+        return entry[1].read_if(iteration, offset, length) if entry else b""
 
     def copy(self, snapshot: Snapshot, source: Any) -> float:
         """Take a second copy from another node's keeper. Returns the CPU seconds that both spent.
 
         The bytes go over a socket of their own; Ray's object store would copy them three more times.
         """
+        with self._filling.setdefault(snapshot.key, threading.Lock()):  # a checkpoint's snapshot may overtake one
+            return self._receive(snapshot, source)
+
+    def _receive(self, snapshot: Snapshot, source: Any) -> float:
         started, reused, slot = time.thread_time(), snapshot.key in self._slots, self._slot_for(snapshot, None)
         slot.stamp, password = 0, secrets.token_bytes(16)
         with meeting_point(ray.util.get_node_ip_address()) as listener, contextlib.suppress(OSError):
@@ -141,4 +143,5 @@ class Keeper:
 
     def persist(self, snapshot: Snapshot, file: Place) -> Shard:
         """Write a snapshot as a checkpoint's shard, for when no rank is there to do it."""
-        return write_shard(snapshot.shard, self._slots[snapshot.key][1].values(snapshot.shard), file)
+        values = self._slots[snapshot.key][1].values(snapshot.shard, snapshot.progress.iteration)
+        return write_shard(snapshot.shard, values, file)

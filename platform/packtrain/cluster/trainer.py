@@ -38,9 +38,9 @@ class _Closing(Exception):
 class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
     """Runs in Ray Train's controller."""
 
-    def __init__(self, scaling: Any, aggregator: Any, run: str, stages: int, autoscale: bool) -> None:
+    def __init__(self, scaling: Any, aggregator: Any, autoscale: bool) -> None:
         super().__init__(scaling)
-        self._aggregator, self._run, self._stages, self._autoscale = aggregator, run, stages, autoscale
+        self._aggregator, self._autoscale = aggregator, autoscale
         self._orders, self._epoch, self._cause = Orders(), 0, ""
 
     def _get_num_workers_for_resource_request(self) -> int:
@@ -127,9 +127,7 @@ class _Trainer(DataParallelTrainer):
 class Workers:
     """Ray Train's `fit`, in a thread. It returns when the orders say `closing`."""
 
-    def __init__(
-        self, aggregator: Any, run: str, resources: dict[str, int], stages: int, most: int, autoscale: bool
-    ) -> None:
+    def __init__(self, aggregator: Any, run: str, resources: dict[str, int], most: int, autoscale: bool) -> None:
         self.error: Exception | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="packtrain-")
         scaling = ray.train.ScalingConfig(num_workers=most, resources_per_worker=resources, use_gpu="GPU" in resources)
@@ -139,7 +137,7 @@ class Workers:
             scaling_config=scaling,
             run_config=ray.train.RunConfig(name=run, storage_path=self._scratch.name),
         )
-        self._trainer.steering = _Steering(scaling, aggregator, run, stages, autoscale)
+        self._trainer.steering = _Steering(scaling, aggregator, autoscale)
         self._thread = threading.Thread(target=self._fit, daemon=True)
         self._thread.start()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import time
@@ -10,6 +11,7 @@ from dataclasses import replace
 import torch
 
 from packtrain.checkpoint.shards import StateReader
+from packtrain.checkpoint.snapshot import STAMP_BYTES, Slot
 from packtrain.checkpoint.state import Progress
 from packtrain.engine.clock import Clock
 from packtrain.engine.deepspeed_engine import Engine
@@ -63,8 +65,9 @@ class Rank:
     def _read_snapshot(self, key: str, offset: int, length: int) -> bytes:
         if key not in self.seat.local_snapshots:
             return self.link.read_snapshot(key, offset, length)
-        with open(self.seat.local_snapshots[key], "rb", 0) as slot:
-            return os.pread(slot.fileno(), length, offset)
+        path = self.seat.local_snapshots[key]
+        with contextlib.closing(Slot(os.path.getsize(path) - STAMP_BYTES, path)) as slot:
+            return slot.read_if(self.progress.iteration, offset, length)
 
     def run(self) -> None:
         launch, link, saver = self.launch, self.link, self.saver

@@ -81,7 +81,7 @@ class Saver:
 
         def write() -> None:
             copying.result()
-            self._write(progress, self._slots[number].values(self._shard))
+            self._write(progress, self._slots[number].values(self._shard, progress.iteration))
 
         if checkpoint:
             self._writing[number] = self._writer.submit(write)
