@@ -33,6 +33,7 @@ def test_a_run_keeps_its_losses_through_every_kind_of_fault(cluster, bare, tmp_p
 def test_a_pipeline_recovers_a_rank_then_waits_for_a_whole_replica(cluster, start, endless, assert_undisturbed):
     parallel = {"tensor": 2, "pipeline": 2, "data": [1, 2]}
     recipe = endless(parallel=parallel, model__config__tie_word_embeddings=True, checkpoint__snapshot_budget=1)
+    stale = autoscaler_demand(cluster)  # that of an earlier test's killed driver, until it expires
     driver = start(recipe, cluster)
     driver.advance(3, dp=1)
     before, since = driver.ranks(), time.time()
@@ -44,7 +45,7 @@ def test_a_pipeline_recovers_a_rank_then_waits_for_a_whole_replica(cluster, star
     assert driver.event("waiting", since)["minimum"] == 1
     assert "waiting for nodes: the cluster has room for 0 replicas" in driver.log.read_text()
     driver.event("checkpoint", since)  # from the second copy, in case the wait is long
-    assert autoscaler_demand(cluster) == 4
+    assert autoscaler_demand(cluster) - 4 in (0, stale)
     cluster.add(2)
     driver.advance(2)
     assert_undisturbed(recipe, driver.stop())
@@ -55,7 +56,7 @@ def autoscaler_demand(cluster):
     from ray._raylet import GcsClient
 
     request = GcsClient(address=cluster.address).internal_kv_get(b"autoscaler_resource_request", None)
-    return json.loads(request).count({"CPU": 2})
+    return json.loads(request or "[]").count({"CPU": 2})
 
 
 def test_a_stuck_rank_is_named_and_a_slow_save_is_left_alone(cluster, start, make_recipe, assert_undisturbed):

@@ -91,7 +91,7 @@ class Driver:
 
     def _gather(self) -> dict[str, Warm] | None:
         """Wait until every rank group is up on a node that is ready. None if the run is to stop instead."""
-        channel, fleet, reminded = self.channel, self.fleet, None
+        channel, fleet, reminded, began = self.channel, self.fleet, None, time.monotonic()
         while not self.controls.stop:
             fewest, most = self.controls.replicas
             nodes = fleet.choose(most, warm=True) if channel.orders.generation else ()
@@ -113,6 +113,12 @@ class Driver:
                 warm = {node: each for node in nodes if node in fleet.members and (each := fleet.members[node].warm)}
                 if warm.keys() == set(nodes) and self._call_roll(set(nodes)):
                     return warm
+            if reminded is None and time.monotonic() - began > _REMINDER_SECONDS:
+                self.recorder.log.line(
+                    f"still starting: {len(channel.groups)} of {len(nodes)} rank groups are up, and "
+                    f"{len(set(fleet.choose(most, warm=True)))} of {len(set(nodes))} nodes are ready"
+                )
+                began = time.monotonic()
             channel.order(most_groups=most * self.stages)
             self._pump()
         return None
