@@ -101,9 +101,7 @@ def main():
             map(statistics.median, zip(*runs, strict=True)) for runs in zip(*rounds, strict=True)
         )
         print(f"{MEGABYTES} MB: {ours:.2f} s; {bare / ours:.2f}x the tokenizer's rate, {mapped / ours:.2f}x map's")
-        # The small corpus again on both sides of the large one, since the machine's speed drifts.
-        before, (seconds, peak), after = (fresh(packtrain, corpus, scratch) for corpus in (small, large, small))
-        ours = (before[0] + after[0]) / 2
+        seconds, peak = fresh(packtrain, large, scratch)
         print(
             f"ten times the corpus: {seconds / ours:.1f}x the time, {peak / memory:.2f}x the memory ({peak >> 20} MiB)"
         )

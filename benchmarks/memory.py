@@ -99,8 +99,8 @@ def main():
         print("| layout, bf16 | measured, GiB | estimate, GiB | ratio |\n|---|---|---|---|")
         for tp, pp, dp, zero in LAYOUTS:
             Place.of(base.run.dir).remove()
-            recipe = base.override({"parallel": {"tensor": tp, "pipeline": pp, "data": dp, "zero": zero}})
-            recipe = recipe.override({"batch.global_size": max(dp, 2)})
+            parallel = {"tensor": tp, "pipeline": pp, "data": dp, "zero": zero}
+            recipe = base.override({"parallel": parallel, "batch.global_size": max(dp, 2)})
             result, measured = largest(recipe, "whole_life")
             estimate = rank_memory(recipe, result.job.config, layout := Layout(tp, pp, dp), 1, "cpu", 2).total
             print(
