@@ -10,19 +10,23 @@ import contextlib
 import os
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import ray
 import ray.train
 from ray.exceptions import RayError
 from ray.train.v2._internal import constants
+from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
+from ray.train.v2._internal.execution.worker_group import WorkerGroup
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from packtrain.cluster.group import host_group
 from packtrain.cluster.protocol import EPOCH_VARIABLE, Orders
+from packtrain.cluster.ray_internals import draining_nodes
 
 _SETTINGS = {
     constants.HEALTH_CHECK_INTERVAL_S_ENV_VAR: "0.05",  # the policy's wait for orders paces the controller instead
@@ -56,7 +60,8 @@ class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
             if self._cause:
                 self._aggregator.lose.remote(self._epoch, self._cause)
             if not self._orders.closing:
-                self._orders = ray.get(self._aggregator.orders_after.remote(self._orders.version, 1)) or self._orders
+                call = self._aggregator.orders_after.remote(self._orders.version, 1)
+                self._orders = ray.get(call, timeout=5) or self._orders
         placement = self._orders.placement
         if self._orders.closing or placement is None or placement.epoch == self._epoch:
             if self._autoscale:
@@ -98,6 +103,17 @@ def _introduce(epoch: int) -> None:
     os.environ[EPOCH_VARIABLE] = str(epoch)
 
 
+class _WorkerGroup(WorkerGroup):
+    def _create_workers(self, *arguments: Any, **options: Any) -> Any:
+        """Give up if a node begins to drain meanwhile: Ray starts no actor there, and Ray Train would wait for ever."""
+        nodes = {selector["ray.io/node-id"] for selector in self._worker_group_context.label_selector}
+        creating = ThreadPoolExecutor(1).submit(super()._create_workers, *arguments, **options)
+        while not wait([creating], timeout=1).done:
+            if nodes & draining_nodes():
+                raise WorkerGroupStartupFailedError("a node began to drain")
+        return creating.result()
+
+
 class _Trainer(DataParallelTrainer):
     steering: _Steering
 
@@ -113,6 +129,8 @@ class _Trainer(DataParallelTrainer):
         variables["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
 
         class Controller(TrainController):
+            worker_group_cls = _WorkerGroup
+
             def __init__(self, steering: _Steering, **rest: Any) -> None:
                 os.environ.update(variables)
                 super().__init__(**rest | {"scaling_policy": steering, "failure_policy": steering})
