@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from packtrain_models import banded_attention
+from packtrain_models import tiling
+from packtrain_models.banded_attention import BandedAttention
 from packtrain_models.batch import TokenBatch
 from packtrain_models.matmul import cpu_is_fast_at
 
@@ -49,10 +50,10 @@ def _attend_alike(*qkv: Tensor, window: int | None) -> Tensor:
     length, mask = q.shape[2], None
     if window is not None and window < length:
         mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)
-    elif q.is_cpu and q.dtype == torch.float32 and length <= banded_attention.LONGEST:
-        grouped = q.unflatten(1, (k.shape[1], -1)).flatten(0, 1)
-        out = banded_attention.BandedAttention.apply(grouped, k.flatten(0, 1), v.flatten(0, 1))
-        return out.reshape(q.shape).transpose(1, 2).flatten(0, 1)
+    elif q.is_cpu and q.dtype == torch.float32 and length <= tiling.LONGEST_BANDED:
+        grouped = q.unflatten(1, (k.shape[1], -1)).transpose(2, 3).flatten(0, 1)
+        out = BandedAttention.apply(grouped, k.flatten(0, 1), v.flatten(0, 1))
+        return out.unflatten(0, (len(q), -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
     if q.is_cuda and q.shape[1] != k.shape[1]:  # the memory-efficient CUDA kernel has no grouped queries
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1])

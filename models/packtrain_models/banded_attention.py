@@ -11,38 +11,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-BAND = 128  # queries
-LONGEST = 1024  # the probabilities grow with the square of the length; past this the fused kernel is used
+from packtrain_models.tiling import BAND
 
 
 class BandedAttention(torch.autograd.Function):
-    """q: [heads, group, length, head_dim], where each KV head serves a group; k and v: [heads, length, head_dim]."""
+    """q: [heads, length, group, head_dim], where each KV head serves a group; k and v: [heads, length, head_dim]."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        heads, group, length, size = q.shape
-        out, bands = torch.empty_like(q), []
-        future = torch.full((BAND, BAND), -torch.inf).triu_(1)
+        heads, length, group, size = q.shape
+        q, k, v = torch.mul(q, size**-0.5, out=q.new_empty(q.shape)).flatten(1, 2), k.contiguous(), v.contiguous()
+        # Laid out as the next layer reads it, so that both keep the same tensor.
+        out, bands = q.new_empty(length, heads, group, size).transpose(0, 1), []
+        future = torch.full((BAND, BAND), -torch.inf).triu_(1)[:, None]
         for start in range(0, length, BAND):
             stop = min(start + BAND, length)
-            scores = torch.bmm((q[:, :, start:stop] * size**-0.5).flatten(1, 2), k[:, :stop].mT)
-            scores.view(heads, group, -1, stop)[..., start:] += future[: stop - start, : stop - start]
+            scores = torch.bmm(q[:, start * group : stop * group], k[:, :stop].mT)
+            scores.view(heads, -1, group, stop)[..., start:].add_(future[: stop - start, :, : stop - start])
             bands.append(torch.softmax(scores, -1, out=scores))
-            out[:, :, start:stop] = torch.bmm(scores, v[:, :stop]).unflatten(1, (group, -1))
-        ctx.save_for_backward(q, k, v, *bands)
+            out[:, start:stop] = torch.bmm(scores, v[:, :stop]).unflatten(1, (-1, group))
+        ctx.save_for_backward(q, k, v, out, *bands)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v, *bands = ctx.saved_tensors
-        group, size = q.shape[1], q.shape[3]
-        grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        q, k, v, out, *bands = ctx.saved_tensors
+        heads, length, group, size = grad.shape
+        # The softmax's backward pass needs each row's sum of probability times gradient, which equals this one.
+        offset = torch.linalg.vecdot(grad, out).neg_().reshape(heads, -1, 1)
+        grad, grad_q = grad.contiguous().flatten(1, 2), torch.zeros_like(q)
+        grad_k, grad_v = (k.new_zeros(heads, size, length).mT for _ in "kv")  # this way round they add up faster
         for number, probabilities in enumerate(bands):
-            start, stop = number * BAND, probabilities.shape[-1]
-            grad_out = grad[:, :, start:stop].flatten(1, 2)
-            grad_v[:, :stop] += torch.bmm(probabilities.mT, grad_out)
-            grad_scores = torch.bmm(grad_out * size**-0.5, v[:, :stop].mT)
-            grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, q.dtype)
-            grad_q[:, :, start:stop] = torch.bmm(grad_scores, k[:, :stop]).unflatten(1, (group, -1))
-            grad_k[:, :stop] += torch.bmm(grad_scores.mT, q[:, :, start:stop].flatten(1, 2))
-        return grad_q, grad_k, grad_v
+            stop = probabilities.shape[-1]
+            rows = slice(number * BAND * group, stop * group)
+            grad_v[:, :stop].baddbmm_(probabilities.mT, grad[:, rows])
+            grad_scores = torch.baddbmm(offset[:, rows], grad[:, rows], v[:, :stop].mT).mul_(probabilities)
+            grad_q[:, rows].baddbmm_(grad_scores, k[:, :stop], alpha=size**-0.5)
+            grad_k[:, :stop].baddbmm_(grad_scores.mT, q[:, rows])
+        return grad_q.unflatten(1, (length, group)), grad_k.contiguous(), grad_v

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +20,12 @@ class TensorGroup:
     size: int = 1
     process_group: dist.ProcessGroup | None = None
     sequence: bool = False
+    waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # entered around each wait, to time it
 
     def sum_(self, x: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(x, group=self.process_group)
+            with self.waiting():
+                dist.all_reduce(x, group=self.process_group)
         return x
 
     def gather(self, x: Tensor) -> Tensor:
@@ -30,7 +33,8 @@ class TensorGroup:
         if self.size == 1:
             return x
         whole = x.new_empty(self.size * x.shape[0], *x.shape[1:])
-        dist.all_gather_single(whole, x.contiguous(), group=self.process_group)
+        with self.waiting():
+            dist.all_gather_single(whole, x.contiguous(), group=self.process_group)
         return whole
 
     def all_tokens(self, x: Tensor) -> Tensor:
@@ -41,15 +45,17 @@ class TensorGroup:
         """Start summing partial results into activations as they are kept between layers; call to finish."""
         if self.size == 1:
             return lambda: partial
-        if self.sequence:
-            result = partial.new_empty(partial.shape[0] // self.size, *partial.shape[1:])
-            work = dist.reduce_scatter_single(result, partial, group=self.process_group, async_op=True)
-        else:
-            result, work = partial, dist.all_reduce(partial, group=self.process_group, async_op=True)
+        with self.waiting():
+            if self.sequence:
+                result = partial.new_empty(partial.shape[0] // self.size, *partial.shape[1:])
+                work = dist.reduce_scatter_single(result, partial, group=self.process_group, async_op=True)
+            else:
+                result, work = partial, dist.all_reduce(partial, group=self.process_group, async_op=True)
 
         def finish() -> Tensor:
             assert work is not None
-            work.wait()
+            with self.waiting():
+                work.wait()
             return result
 
         return finish

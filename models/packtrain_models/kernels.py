@@ -1,6 +1,7 @@
 """The element-wise work as plain functions, which torch.compile can fuse, and their autograd wrappers.
 
-Backward passes are written out so that each keeps only its input.
+Backward passes are written out so that each keeps only its input. Where a function has two forms, the uncompiled one
+writes into its result to save a copy, which the compiler would not follow.
 """
 
 from __future__ import annotations
@@ -39,13 +40,23 @@ def _swiglu(gate_up: Tensor) -> Tensor:
 
 def _swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
-    return torch.cat((torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)), -1)
+    if torch.compiler.is_compiling():
+        return torch.cat((torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate) * grad), -1)
+    grad_gate, grad_up = (both := torch.empty_like(gate_up)).chunk(2, -1)
+    torch.ops.aten.silu_backward(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
+    torch.ops.aten.silu(gate, out=grad_up).mul_(grad)
+    return both
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     # x: [tokens, heads, head_dim]; cos, sin: [tokens, 1, head_dim / 2] in fp32
     low, high = x.chunk(2, -1)
-    return torch.cat(((low * cos).addcmul_(high, -sin), (high * cos).addcmul_(low, sin)), -1).to(x.dtype)
+    if torch.compiler.is_compiling():
+        return torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(x.dtype)
+    out_low, out_high = (out := x * torch.cat((cos, cos), -1)).chunk(2, -1)
+    out_low.addcmul_(high, sin, value=-1)
+    out_high.addcmul_(low, sin)
+    return out.to(x.dtype)
 
 
 def _softmax_parts(logits: Tensor, column: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -11,15 +12,16 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.collectives import TensorGroup
 from packtrain_models.kernels import Kernels
 from packtrain_models.matmul import add_product_, matmul
+from packtrain_models.tiling import LOGIT_COLUMNS, LOGIT_ROWS
 
-# Tokens whose logits exist at once: enough rows to keep the matrix products at full speed.
-CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
+_LOG2_E = math.log2(math.e)
 
 
 class ChunkedLoss(torch.autograd.Function):
     """The summed loss of the batch's trained tokens.
 
-    Forward also computes both gradients while each chunk's logits are at hand; backward only scales them.
+    Forward computes the gradients while each chunk's logits are at hand, and backward scales them. Only the weight's
+    gradient for the last chunk waits for backward, where it can go straight into the gradient buffer.
     """
 
     @staticmethod
@@ -27,60 +29,84 @@ class ChunkedLoss(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, batch: TokenBatch, first: int, group: TensorGroup, kernels: Kernels,
         training: bool,
     ) -> Tensor:  # fmt: skip
-        x = group.all_tokens(x)
-        total = x.new_zeros((), dtype=torch.float32)
-        if training:
-            grad_x, grad_weight = torch.zeros_like(x), torch.zeros_like(weight, dtype=torch.float32)
-        step = CHUNK_TOKENS.get(x.device.type, 4096)
+        x, device = group.all_tokens(x), "cpu" if x.is_cpu else "cuda"
+        total, grad_x = x.new_zeros((), dtype=torch.float32), torch.zeros_like(x) if training else x
+        parts, step = weight.split(LOGIT_COLUMNS[device]), LOGIT_ROWS[device]
+        grad_weight, hidden = None, x[:0]
+        grad_logits: list[Tensor] = []
         for start in range(0, len(batch.trained), step):
+            if grad_logits:
+                grad_weight = _add_weight_gradient(grad_weight, weight, grad_logits, hidden)
             rows, column = batch.trained[start : start + step], batch.targets[start : start + step] - first
-            hidden = x[rows]
-            score = _score_fused if kernels.fused else _score_in_place
-            loss, grad_logits = score(matmul(hidden, weight.T), column, group, kernels)
+            hidden, kind = x[rows], _FusedBlock if kernels.fused else _Block
+            blocks = [kind(matmul(hidden, part.T), column - n * len(parts[0]), kernels) for n, part in enumerate(parts)]
+            loss, log_total = _across_ranks(torch.stack([block.parts for block in blocks]), group)
             total += loss
             if training:
-                grad_x[rows] = matmul(grad_logits, weight)
-                add_product_(grad_weight, grad_logits.T, hidden)
-            del grad_logits
+                grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+                for part in parts:
+                    grad_logits.append(blocks.pop(0).gradient(log_total))
+                    add_product_(grad_hidden, grad_logits[-1], part)
+                grad_x[rows] = grad_hidden.to(x.dtype)
         if training:
-            ctx.grads, ctx.weight = (group.start_combine(grad_x), grad_weight), weight
+            ctx.kept = group.start_combine(grad_x), weight, grad_weight, grad_logits, hidden
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        (finish, grad_weight), weight = ctx.grads, ctx.weight
-        del ctx.grads
-        if weight.grad is None:
-            grad_weight = grad_weight.mul_(scale).to(weight.dtype)
+        finish, weight, grad_weight, grad_logits, hidden = ctx.kept
+        del ctx.kept
+        if grad_weight is None and weight.grad is not None and weight.grad.dtype == torch.float32:
+            _add_weight_gradient(weight.grad, weight, grad_logits, hidden * scale)
         else:
-            weight.grad.addcmul_(grad_weight, scale)
-            grad_weight = None
+            grad_weight = _add_weight_gradient(grad_weight, weight, grad_logits, hidden).mul_(scale).to(weight.dtype)
         return (finish().float() * scale).to(weight.dtype), grad_weight, None, None, None, None, None
 
 
-def _local(column: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    return column.clamp(0, width - 1), (column >= 0) & (column < width)
+def _add_weight_gradient(total: Tensor | None, weight: Tensor, grad_logits: list[Tensor], hidden: Tensor) -> Tensor:
+    """Empties `grad_logits`, so that each block is freed once it is used."""
+    total, row = torch.zeros_like(weight, dtype=torch.float32) if total is None else total, 0
+    while grad_logits:
+        block = grad_logits.pop(0).T
+        add_product_(total[row : row + len(block)], block, hidden)
+        row += len(block)
+    return total
 
 
-def _across_ranks(top: Tensor, total: Tensor, target: Tensor, group: TensorGroup) -> tuple[Tensor, Tensor]:
-    """From each rank's part of the vocabulary, the summed loss and each row's log-sum-exp. One collective."""
-    parts = group.gather(torch.stack((top + total.log(), target))[None])  # [ranks, 2, rows]
-    log_total = parts[:, 0].logsumexp(0)
-    return (log_total - parts[:, 1].sum(0)).sum(), log_total
+def _across_ranks(blocks: Tensor, group: TensorGroup) -> tuple[Tensor, Tensor]:
+    """From every block's `parts` on every rank, the summed loss and each row's log-sum-exp. One collective."""
+    ranks = group.gather(torch.stack((blocks[:, 0].logsumexp(0), blocks[:, 1].sum(0)))[None])  # [ranks, 2, rows]
+    log_total = ranks[:, 0].logsumexp(0)
+    return (log_total - ranks[:, 1].sum(0)).sum(), log_total
 
 
-def _score_in_place(logits: Tensor, column: Tensor, group: TensorGroup, kernels: Kernels) -> tuple[Tensor, Tensor]:
-    column, here = _local(column, logits.shape[1])
-    wide = logits.float()
-    target, top = wide.gather(1, column[:, None])[:, 0], wide.amax(-1)
-    total = wide.sub_(top[:, None]).exp_().sum(-1)
-    loss, log_total = _across_ranks(top, total, target.where(here, 0), group)
-    wide.mul_((top - log_total).exp()[:, None]).scatter_add_(1, column[:, None], -here.float()[:, None])
-    return loss, wide.to(logits.dtype)
+class _FusedBlock:
+    """The logits of some of the vocabulary. `parts`: [2, rows], their log-sum-exp and any target's logit."""
+
+    def __init__(self, logits: Tensor, column: Tensor, kernels: Kernels) -> None:
+        self.logits, self.kernels, self.dtype = logits, kernels, logits.dtype
+        self.column = column.clamp(0, logits.shape[1] - 1)
+        self.here = self.column == column
+        top, total, target = self._softmax_parts()
+        self.parts = torch.stack((top + total.log(), target.where(self.here, 0)))
+
+    def _softmax_parts(self) -> tuple[Tensor, ...]:
+        return self.kernels.softmax_parts(self.logits, self.column).unbind()
+
+    def gradient(self, log_total: Tensor) -> Tensor:
+        return self.kernels.logit_gradient(self.logits, log_total, self.column, self.here)
 
 
-def _score_fused(logits: Tensor, column: Tensor, group: TensorGroup, kernels: Kernels) -> tuple[Tensor, Tensor]:
-    column, here = _local(column, logits.shape[1])
-    top, total, target = kernels.softmax_parts(logits, column)
-    loss, log_total = _across_ranks(top, total, target.where(here, 0), group)
-    return loss, kernels.logit_gradient(logits, log_total, column, here)
+class _Block(_FusedBlock):
+    """Without fused kernels, working in place saves a second exponential and all temporaries."""
+
+    def _softmax_parts(self) -> tuple[Tensor, ...]:
+        self.logits = wide = self.logits.float()
+        target, self.top = wide.gather(1, self.column[:, None])[:, 0], wide.amax(-1)
+        # In base 2, whose exponential is twice as fast on a CPU.
+        torch.add(self.top[:, None] * -_LOG2_E, wide, alpha=_LOG2_E, out=wide)
+        return self.top, wide.exp2_().sum(-1), target
+
+    def gradient(self, log_total: Tensor) -> Tensor:
+        softmax = self.logits.mul_((self.top - log_total).exp()[:, None])
+        return softmax.scatter_add_(1, self.column[:, None], -self.here.float()[:, None]).to(self.dtype)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from packtrain_models import banded_attention
+from packtrain_models import tiling
 from packtrain_models.attention import attend, flash_attend
 from packtrain_models.batch import TokenBatch
 from packtrain_models.kernels import Kernels
@@ -19,7 +19,7 @@ def test_attention_in_bands_matches_the_fused_kernel(lengths, monkeypatch):
     qkv = [torch.randn(sum(lengths), heads, 10, requires_grad=True) for heads in (6, 2, 2)]
     grad, results = torch.randn(sum(lengths), 6, 10), []
     for longest in (1024, 0):
-        monkeypatch.setattr(banded_attention, "LONGEST", longest)
+        monkeypatch.setattr(tiling, "LONGEST_BANDED", longest)
         out = attend(*qkv, documents(*lengths), None)
         results.append((out, *torch.autograd.grad(out, qkv, grad)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)

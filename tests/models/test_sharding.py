@@ -75,19 +75,23 @@ def test_initial_weights_depend_on_the_seed_alone():
     assert not torch.equal(read(Box(0, 600, 0, 700), name="model.embed_tokens.weight"), whole)
 
 
-def test_the_loss_is_the_same_in_any_number_of_chunks(monkeypatch):
-    from packtrain_models import loss
+def test_the_loss_is_the_same_in_any_chunks_and_blocks_fused_or_not(monkeypatch):
+    from packtrain_models import tiling
+    from packtrain_models.kernels import Kernels
 
     config, results = ModelConfig.from_hf(ODD_LLAMA), []
     ids = torch.randint(263, (3, 37), generator=torch.Generator().manual_seed(0))
     batch = TokenBatch.from_rows(ids, ids.roll(1).where(ids > 50, -100), torch.arange(37).expand(3, -1))
-    for chunk in (512, 7):
-        monkeypatch.setitem(loss.CHUNK_TOKENS, "cpu", chunk)
-        model = Llama(config, Execution())
+    for rows, columns, fused in ((512, 512, False), (7, 512, False), (512, 29, False), (7, 29, False), (7, 29, True)):
+        monkeypatch.setitem(tiling.LOGIT_ROWS, "cpu", rows)
+        monkeypatch.setitem(tiling.LOGIT_COLUMNS, "cpu", columns)
+        model = Llama(config, Execution(kernels=Kernels(fused=fused)))
         load_weights(model, RandomWeights(config, 0))
-        (total := model(batch)).backward()
+        for scale in (0.75, 0.25):  # the second pass adds to the gradients of the first
+            ((total := model(batch)) * scale).backward()
         results.append([total, *(parameter.grad for parameter in model.parameters())])
-    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-4)
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0], rtol=1e-5, atol=1e-4)
 
 
 def test_the_model_needs_none_of_the_platforms_dependencies():

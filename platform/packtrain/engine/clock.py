@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,8 +15,11 @@ from packtrain_models.layers import ColumnLinear, sharding_of
 
 
 class Clock:
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._cuda = device.type == "cuda"
+    def __init__(self, device: torch.device) -> None:
+        self._cuda, self._running = device.type == "cuda", False
+
+    def start(self, model: nn.Module) -> None:
+        self._running = True
         # These layers' forward passes wait for no other rank, so they show this rank's own speed. The hooks
         # go inside ZeRO-3's, which gather the weights.
         for module in model.modules():
@@ -48,7 +53,15 @@ class Clock:
 
     def mark(self, phase: str) -> None:
         """The time since the last mark belongs to this phase."""
-        self._marks.append((phase, self._now()))
+        if self._running:
+            self._marks.append((phase, self._now()))
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For a collective within the forward and backward passes."""
+        self.mark("compute")
+        yield
+        self.mark("communication")
 
     def lap(self) -> dict[str, Any]:
         """The timing fields of a RankRecord, since the last lap or restart."""

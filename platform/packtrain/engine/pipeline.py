@@ -78,6 +78,7 @@ class Stage:
             tokens = len(receive_for.tokens) // (mesh.layout.tp if model.how.group.sequence else 1)
             received = torch.empty(tokens, model.config.hidden_size, dtype=model.how.dtype, device=mesh.device)
             operations.append(dist.P2POp(dist.irecv, received, peer, mesh.model))
-        for work in dist.batch_isend_irecv(operations) if operations else ():
-            work.wait()
+        with mesh.clock.waiting():
+            for work in dist.batch_isend_irecv(operations) if operations else ():
+                work.wait()
         return received

@@ -13,7 +13,6 @@ import torch
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.snapshot import STAMP_BYTES, Slot
 from packtrain.checkpoint.state import Progress
-from packtrain.engine.clock import Clock
 from packtrain.engine.deepspeed_engine import Engine
 from packtrain.engine.deepspeed_state import RankState, View
 from packtrain.engine.feed import Feed, Work
@@ -45,7 +44,8 @@ class Rank:
         self._load(state)
         self.saver = Saver(launch, self.mesh, state.to_save(), link)
         self.mesh.host_sum(0)  # so that no rank's loading counts towards another's first iteration
-        self.clock = Clock(self.engine.model, self.mesh.device)
+        self.clock = self.mesh.clock
+        self.clock.start(self.engine.model)
 
     def _load(self, state: RankState) -> None:
         launch = self.launch

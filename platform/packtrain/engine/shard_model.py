@@ -20,8 +20,9 @@ def build_model(launch: Launch, mesh: Mesh) -> Llama:
     """On the rank's device, with empty parameters."""
     recipe, layout = launch.recipe, launch.layout
     compiled = launch.device == "cuda" if recipe.train.compile == "auto" else recipe.train.compile
+    sequence = recipe.parallel.sequence and layout.tp > 1
     how = Execution(
-        TensorGroup(mesh.tensor_rank, layout.tp, mesh.tensor, recipe.parallel.sequence and layout.tp > 1),
+        TensorGroup(mesh.tensor_rank, layout.tp, mesh.tensor, sequence, mesh.clock.waiting),
         Kernels.compiled() if compiled else Kernels(),
         DTYPES[launch.precision],
         recipe.memory.recompute,

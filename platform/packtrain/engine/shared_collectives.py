@@ -1,0 +1,96 @@
+"""Collectives between the CPU ranks of one node, through shared memory. gloo would send them over TCP."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+BACKEND = "shared_memory"
+MOST_RANKS = 8  # each rank reads every other's data, which past this loses to gloo's ring
+_SLOT_BYTES = 1 << 21
+
+
+class _Done(dist.Work):
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        return True
+
+
+class SharedMemoryGroup(dist.ProcessGroup):
+    """Sums and gathers a slot at a time; all else goes to gloo. Calls finish before they return.
+
+    A rank writes to its two slots in turn, and tells each peer through a pipe. It can only come back to a slot after
+    every peer has announced the next one, and so has finished reading it. A dead peer shows as a closed pipe.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        self._gloo = gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+        self._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+        # Inherited, these would enter gloo holding Python's lock, which gloo's threads need to free a tensor.
+        for name in ("allgather", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send"):
+            setattr(self, name, getattr(gloo, name))
+        memory, pipes = os.memfd_create("packtrain-collectives"), [os.pipe() for _ in range(size)]
+        os.ftruncate(memory, 2 * _SLOT_BYTES)
+        mine = [memory, *(end for _, end in pipes)]
+        store.set(f"files-{rank}", " ".join(f"/proc/{os.getpid()}/fd/{each}" for each in mine))
+        self._slots, self._tell, self._hear, self._turn = [], [], [end for end, _ in pipes], 0
+        for peer in range(size):
+            paths = store.get(f"files-{peer}").decode().split()
+            with open(paths[0], "r+b") as file:
+                self._slots.append(torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8).chunk(2))
+            self._tell.append(os.open(paths[1 + rank], os.O_WRONLY))
+        self.barrier().wait()
+        for each in mine:
+            os.close(each)
+
+    def _exchange(self, rows: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
+        """Every rank's `rows`, some columns at a time."""
+        step = _SLOT_BYTES // (len(rows) * rows.element_size())
+        for start in range(0, rows.shape[1], step):
+            piece, self._turn = rows[:, start : start + step], 1 - self._turn
+            pieces = [slots[self._turn].view(rows.dtype)[: piece.numel()].view(piece.shape) for slots in self._slots]
+            pieces[self.rank()].copy_(piece)
+            try:
+                for pipe in self._tell:
+                    os.write(pipe, b".")
+                alive = all(os.read(pipe, 1) for pipe in self._hear)
+            except BrokenPipeError:
+                alive = False
+            if not alive:
+                raise RuntimeError("Connection closed by a rank of this node")
+            yield slice(start, start + step), pieces
+
+    def _sum(self, out: Tensor, rows: Tensor, row: int) -> dist.Work:
+        for columns, pieces in self._exchange(rows.detach()):  # in rank order, so that all get the same bits
+            total = torch.add(pieces[0][row], pieces[1][row], out=out.detach().view(-1)[columns])
+            for piece in pieces[2:]:
+                total += piece[row]
+        return _Done()
+
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
+        if opts.reduceOp != dist.ReduceOp.SUM or not tensors[0].is_contiguous():
+            return self._gloo.allreduce(tensors, opts)
+        return self._sum(tensors[0], tensors[0].view(1, -1), 0)
+
+    def reduce_scatter_single(self, out: Tensor, whole: Tensor, opts: Any) -> dist.Work:  # type: ignore[override]
+        if opts.reduceOp != dist.ReduceOp.SUM:
+            raise NotImplementedError(f"reduce-scatter with {opts.reduceOp}")
+        return self._sum(out, whole.reshape(self.size(), out.numel()), self.rank())
+
+    def all_gather_single(self, whole: Tensor, part: Tensor, opts: Any) -> dist.Work:
+        rows = whole.detach().view(self.size(), part.numel())
+        for columns, pieces in self._exchange(part.detach().reshape(1, part.numel())):
+            for rank, piece in enumerate(pieces):
+                rows[rank, columns] = piece[0]
+        return _Done()
+
+
+dist.Backend.register_backend(BACKEND, SharedMemoryGroup, devices="cpu")
