@@ -5,6 +5,7 @@ Every tensor is addressed as a matrix: a vector of n elements is n rows of one c
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -117,6 +118,7 @@ class HeadSplit:
         )
 
 
+@functools.lru_cache(maxsize=256)
 def stage_layers(config: ModelConfig, stages: int, seq_len: int) -> list[range]:
     """Each pipeline stage's layers, so that the dearest stage is as cheap as it can be.
 

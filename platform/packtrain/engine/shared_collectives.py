@@ -30,8 +30,9 @@ class SharedMemoryGroup(dist.ProcessGroup):
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
-        self._gloo = gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._gloo = gloo
         self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
         self._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
         # Inherited, these would enter gloo holding Python's lock, which gloo's threads need to free a tensor.
@@ -80,12 +81,12 @@ class SharedMemoryGroup(dist.ProcessGroup):
             return self._gloo.allreduce(tensors, opts)
         return self._sum(tensors[0], tensors[0].view(1, -1), 0)
 
-    def reduce_scatter_single(self, out: Tensor, whole: Tensor, opts: Any) -> dist.Work:  # type: ignore[override]
+    def reduce_scatter_single(self, out: Tensor, whole: Tensor, opts: Any = None) -> dist.Work:
         if opts.reduceOp != dist.ReduceOp.SUM:
             raise NotImplementedError(f"reduce-scatter with {opts.reduceOp}")
         return self._sum(out, whole.reshape(self.size(), out.numel()), self.rank())
 
-    def all_gather_single(self, whole: Tensor, part: Tensor, opts: Any) -> dist.Work:
+    def all_gather_single(self, whole: Tensor, part: Tensor, opts: Any = None) -> dist.Work:
         rows = whole.detach().view(self.size(), part.numel())
         for columns, pieces in self._exchange(part.detach().reshape(1, part.numel())):
             for rank, piece in enumerate(pieces):
