@@ -1,5 +1,6 @@
 # Llama 2 13B on 32 GPUs of 80 GB.
 #   packtrain train llama2-13b data.sources=/shared/corpus model.tokenizer=meta-llama/Llama-2-7b-hf run.dir=/shared/llama2-13b
+#   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train llama2-13b data.sources=/shared/corpus model.tokenizer=meta-llama/Llama-2-7b-hf run.dir=/shared/llama2-13b
 # Without the first two overrides it trains on stand-in data that needs no download, which is enough to measure speed.
 model:
   preset: llama2-13b

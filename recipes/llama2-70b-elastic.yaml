@@ -1,5 +1,6 @@
 # Llama 2 70B on 32 to 256 GPUs of 80 GB, in replicas of four nodes that come and go.
 #   packtrain train llama2-70b-elastic data.sources=/shared/corpus model.tokenizer=meta-llama/Llama-2-7b-hf run.dir=/shared/llama2-70b-elastic
+#   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train llama2-70b-elastic data.sources=/shared/corpus model.tokenizer=meta-llama/Llama-2-7b-hf run.dir=/shared/llama2-70b-elastic
 # Without the first two overrides it trains on stand-in data that needs no download, which is enough to measure speed.
 model:
   preset: llama2-70b

@@ -1,5 +1,6 @@
 # Llama 2 7B on 8 GPUs of 80 GB. It gives the same result as llama2-7b-tp4-dp2.
 #   packtrain train llama2-7b-tp1-dp8 data.sources=/shared/corpus model.tokenizer=meta-llama/Llama-2-7b-hf run.dir=/shared/llama2-7b-tp1-dp8
+#   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train llama2-7b-tp1-dp8 data.sources=/shared/corpus model.tokenizer=meta-llama/Llama-2-7b-hf run.dir=/shared/llama2-7b-tp1-dp8
 # Without the first two overrides it trains on stand-in data that needs no download, which is enough to measure speed.
 model:
   preset: llama2-7b

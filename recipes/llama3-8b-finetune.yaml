@@ -1,5 +1,6 @@
 # Chat fine-tuning of Llama 3 8B on 8 GPUs of 80 GB. The model is gated: set HF_TOKEN.
 #   packtrain train llama3-8b-finetune data.sources=/shared/chats.jsonl run.dir=/shared/llama3-8b-finetune
+#   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train llama3-8b-finetune data.sources=/shared/chats.jsonl run.dir=/shared/llama3-8b-finetune
 model:
   source: meta-llama/Meta-Llama-3-8B-Instruct
 data:

@@ -1,5 +1,6 @@
 # A small LLaMA on Python's own documentation, on any machine: two rank groups of two ranks, on the CPU.
 #   packtrain train quickstart
+#   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train quickstart
 model:
   preset: tiny
 data:

@@ -1,5 +1,6 @@
 # SmolLM2-135M-Instruct learns a few made-up facts from a chat file. For a GPU, add train.device=cuda.
 #   packtrain train smollm2-chat
+#   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train smollm2-chat
 #   packtrain generate runs/smollm2-chat "Who keeps the lighthouse on Pellin Rock?"
 model:
   source: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,5 +1,6 @@
 # SmolLM2-135M learns Python's documentation, split over two ranks. For GPUs, add train.device=cuda.
 #   packtrain train smollm2-finetune
+#   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train smollm2-finetune
 model:
   source: HuggingFaceTB/SmolLM2-135M
 data:

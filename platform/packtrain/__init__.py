@@ -13,10 +13,15 @@ from packtrain.errors import InputError, RunError, StopRun
 if TYPE_CHECKING:
     from packtrain.recipe.recipe import Recipe
     from packtrain.sdk.run import Run
+    from packtrain.sdk.submitting import submit
     from packtrain.sdk.training import train
 
-__all__ = ["InputError", "Recipe", "Run", "RunError", "StopRun", "train"]
-_MODULES = {"Recipe": "recipe.recipe", "Run": "sdk.run", "train": "sdk.training"}
+__all__ = ["InputError", "Recipe", "Run", "RunError", "StopRun", "submit", "train"]
+_MODULES = {"Recipe": "recipe.recipe", "Run": "sdk.run", "submit": "sdk.submitting", "train": "sdk.training"}
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

@@ -17,6 +17,7 @@ from urllib.parse import unquote, urlsplit
 import pyarrow as pa
 from pyarrow import fs
 
+from packtrain.credentials import refuse_credentials
 from packtrain.errors import InputError
 
 T = TypeVar("T")
@@ -66,8 +67,7 @@ class Place:
             text = unquote(urlsplit(text).path)
         if "://" not in text:
             return cls(os.path.abspath(os.path.expanduser(text)))
-        if urlsplit(text).password:
-            raise InputError("a URI holds credentials, which would reach logs; put them in the environment instead")
+        refuse_credentials(text)
         path, mark, query = text.rpartition("?")
         return cls(path.rstrip("/"), query) if mark and "=" in query else cls(text.rstrip("/"))
 

@@ -5,7 +5,7 @@ from tests.support.cluster import Cluster, Driver, eventually
 
 @pytest.fixture(scope="session")
 def shared_cluster():
-    with Cluster() as cluster:
+    with Cluster(include_dashboard=True) as cluster:
         yield cluster
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import requests
 import yaml
 
 from packtrain import Recipe, Run
@@ -24,6 +25,7 @@ def test_it_is_private_stops_cleanly_on_ctrl_c_and_dies_with_a_killed_driver(sta
     recipe = Recipe.load("quickstart", {"run.dir": tmp_path / "run"})
     driver = start(recipe)
     driver.advance(20)
+    assert "<title>Ray Dashboard" in requests.get(driver.event("dashboard")["url"]).text
     processes = descendants(driver.process.pid)
     listening = [
         each.laddr.ip

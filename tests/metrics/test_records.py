@@ -4,8 +4,8 @@ import math
 
 import pytest
 
+from packtrain.metrics.gpus import rated_flops
 from packtrain.metrics.log import Log, iteration_line
-from packtrain.metrics.peaks import rated_flops
 from packtrain.metrics.records import PHASES, Collator, RankRecord, merge
 from packtrain.metrics.stragglers import StragglerWatch
 from packtrain.recipe.layout import Layout

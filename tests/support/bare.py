@@ -8,11 +8,10 @@ from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.engine.fork_server import ForkServer
 from packtrain.engine.local import describe_node, run_locally
-from packtrain.engine.messages import TRAIN, WIDTHS, Launch, Saved
+from packtrain.engine.messages import TRAIN, Saved
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Collator, RankRecord
 from packtrain.recipe.layout import Layout
-from packtrain.recipe.memory import micro_size
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.job import Job
 from packtrain.storage import Place
@@ -47,20 +46,19 @@ class Bare:
         self.device, self.server = device, ForkServer(device)
         self.node = describe_node(self.server, device)
 
-    def train(self, recipe, restore=None, entry=TRAIN, snapshots=False):
+    def train(self, recipe, restore=None, entry=TRAIN, snapshots=False, each=lambda record: None):
         job = Job.prepare(recipe, Log(quiet=True))
         layout = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, recipe.parallel.replicas[1])
         precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
-        launch = Launch(
-            job.sendable_recipe, job.config, job.data.plan, job.data.iterations, layout,
-            micro_size(recipe, job.config, layout, self.device, WIDTHS[precision], 1 << 40), self.device, precision,
-            restore and restore.state, restore.iteration if restore else 0, snapshots, entry=entry,
-        )  # fmt: skip
+        resuming = {"restore": restore.state, "last_checkpoint": restore.iteration} if restore else {}
+        launch = job.launch(layout, self.device, precision, 1 << 40, snapshots=snapshots, entry=entry, **resuming)
         store, collator, saved = RunFolder(Place.of(recipe.run.dir)).checkpoints, Collator(), {}
         result = Result(job, [], {}, [])
         for message in run_locally(self.server, self.node, launch, job.data.root, job.weights):
             if isinstance(message, RankRecord):
-                result.records += filter(None, [collator.add(message)])
+                if record := collator.add(message):
+                    result.records.append(record)
+                    each(record)
             elif isinstance(message, Saved):
                 saved.setdefault(message.progress, []).append(message.shard)
             else:

@@ -66,6 +66,12 @@ class Cluster:
         for node in (*self.nodes.values(), self.head):
             node.close()
 
+    def dashboard(self):
+        from ray._raylet import GcsClient
+
+        client = GcsClient(address=self.address)
+        return "http://" + eventually(lambda: client.internal_kv_get(b"webui:url", b"dashboard"), "dashboard").decode()
+
     def add(self, cpus, count=1, **options):
         nodes = [LocalNode(cpus, self.address, num_gpus=0, **options) for _ in range(count)]
         self.nodes |= {node.wait()["node_id"]: node for node in nodes}
@@ -90,7 +96,7 @@ class Cluster:
 
     def leftovers(self):
         """Processes of runs, which hold all the memory that runs share."""
-        return self.processes("packtrain.engine", "ray::Keeper", "ray::Aggregator", "ray::RayTrain", "ray::Controller")
+        return self.processes("packtrain.engine", "ray::Keeper", "ray::Aggregator", "ray::RankGroup", "ray::Controller")
 
 
 class Driver:

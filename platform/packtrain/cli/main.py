@@ -4,13 +4,16 @@ import os
 import sys
 import warnings
 
-from packtrain.cli import data, models, runs
+from packtrain.cli import analysis, data, jobs, models, runs
 from packtrain.cli.options import application
+from packtrain.credentials import redact
 from packtrain.errors import InputError, RunError
 
 app = application("Train LLaMA-family models on Ray. The recipe decides the result; the cluster only how fast.")
 app.add_typer(runs.app)
+app.add_typer(jobs.app)
 app.add_typer(models.app)
+app.add_typer(analysis.app)
 app.add_typer(data.app, name="data")
 
 
@@ -24,5 +27,5 @@ def main() -> None:
     try:
         app()
     except (InputError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redact(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -10,6 +10,9 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Dotted recipe keys with YAML values.")
 ]
 RunDir = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder: a path or a URI.")]
+AcceptChanges = Annotated[
+    bool, typer.Option("--accept-changes", help="Continue although the recipe now gives another result.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -21,6 +24,11 @@ def application(help_text: str) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+
+
+def printable(value: object) -> str:
+    """Text from a file or a name, without what a terminal would obey."""
+    return "".join(each if each.isprintable() else " " for each in str(value))
 
 
 def emit(as_json: bool, value: Any, text: str) -> None:

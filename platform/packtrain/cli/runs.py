@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from packtrain.cli.options import AsJson, Overrides, RecipeName, RunDir, application, emit
+from packtrain.cli.options import AcceptChanges, AsJson, Overrides, RecipeName, RunDir, application, emit
 
 app = application("")
 
@@ -14,9 +14,7 @@ app = application("")
 def train(
     recipe: RecipeName,
     overrides: Overrides = None,
-    accept_changes: Annotated[
-        bool, typer.Option("--accept-changes", help="Continue although the recipe now gives another result.")
-    ] = False,
+    accept_changes: AcceptChanges = False,
     as_json: AsJson = False,
 ) -> None:
     """Train on the cluster that RAY_ADDRESS or the job gives, else on an embedded one. Run again, it continues."""
@@ -29,16 +27,19 @@ def train(
 
 
 @app.command()
-def status(run: RunDir, as_json: AsJson = False) -> None:
-    """Say how far a run is, and how it ended."""
+def status(
+    run: RunDir,
+    once: Annotated[bool, typer.Option("--once", help="Print one view, on a terminal too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's progress, loss, ranks and recent events; on a terminal, live until it ends or Ctrl-C."""
     from packtrain import Run
+    from packtrain.cli.status_view import watch
 
-    _print_status(Run(run).status(), as_json)
-
-
-def _print_status(status: dict[str, object], as_json: bool) -> None:
-    text = f"{status['state']} at iteration {status.get('iteration')} of {status.get('iterations')}"
-    emit(as_json, status, f"{text}: {status['error']}" if status.get("error") else text)
+    if as_json:
+        emit(True, Run(run).status(), "")
+    else:
+        watch(Run(run), once)
 
 
 @app.command()
@@ -49,10 +50,12 @@ def stop(
 ) -> None:
     """Finish the iteration in hand, write a checkpoint and end."""
     from packtrain import Run
+    from packtrain.cli.status_view import headline
 
     opened = Run(run)
     opened.stop()
-    _print_status(opened.wait() if wait else opened.status(), as_json)
+    status = opened.wait() if wait else opened.status()
+    emit(as_json, status, headline(status))
 
 
 @app.command()

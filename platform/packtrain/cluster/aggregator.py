@@ -61,7 +61,9 @@ class Aggregator:
             self._lost[epoch] = cause
             self._news.set()
 
-    async def collect(self, incarnation: str, timeout: float) -> News:
+    async def collect(self, incarnation: str, timeout: float, log_lines: list[str]) -> News:
+        if log_lines:
+            print(*log_lines, sep="\n", flush=True)
         if incarnation == self._incarnation:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), timeout)

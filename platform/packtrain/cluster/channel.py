@@ -23,7 +23,7 @@ class Channel:
         # Each rank group keeps one call waiting for orders.
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=100_000, label_selector=here)(Aggregator)
         self.aggregator = actor.remote(run)
-        self.orders = Orders()
+        self.orders, self._lines = Orders(), list[str]()
         self._news, self._call, self._heard = News("", [], [], {}), None, time.monotonic()
 
     def order(self, **changes: Any) -> None:
@@ -31,9 +31,15 @@ class Channel:
             self.orders = replace(self.orders, version=self.orders.version + 1, **changes)
             self.aggregator.post.remote(self.orders)
 
+    def print(self, line: str) -> None:
+        """Into the aggregator's log. The dashboard shows a driver's own only if it was submitted as a job."""
+        self._lines.append(line)
+
     def receive(self) -> list[tuple[int, Any]]:
         """Wait a moment for news, and return its messages."""
-        self._call = self._call or self.aggregator.collect.remote(self._news.incarnation, _WAIT_SECONDS)
+        if not self._call:
+            self._call = self.aggregator.collect.remote(self._news.incarnation, _WAIT_SECONDS, self._lines)
+            self._lines = []
         if not ray.wait([self._call], timeout=2 * _WAIT_SECONDS)[0]:
             return self._nothing()
         call, self._call = self._call, None

@@ -38,12 +38,12 @@ class Connection(contextlib.ExitStack):
         address, node = os.environ.get("RAY_ADDRESS", ""), None
         if self.embedded:
             gpus = None if device != "cpu" and torch_has_cuda() else 0
-            node = LocalNode(max(ranks, _LOGICAL_CPUS), num_gpus=gpus)
+            node = LocalNode(max(ranks, _LOGICAL_CPUS), num_gpus=gpus, include_dashboard=True)
             self.callback(node.close)
         elif "://" in address:
             raise InputError(
                 f"RAY_ADDRESS is {address}, but a driver must run on a node of the cluster; "
-                "use `ray job submit`, or HOST:PORT of the head on one of its nodes"
+                "use `packtrain submit` or `ray job submit`, or HOST:PORT of the head on one of its nodes"
             )
         import ray
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,9 +14,11 @@ from packtrain.cluster.keeper import Bundle
 from packtrain.cluster.protocol import GroupStatus
 from packtrain.data.cache import key_of
 from packtrain.engine.devices import cpu_share
-from packtrain.engine.messages import Seat
+from packtrain.engine.host import stated_threads
+from packtrain.engine.messages import WIDTHS, Launch, Seat
 from packtrain.errors import InputError
 from packtrain.recipe.layout import Layout
+from packtrain.recipe.memory import needed_memory, rank_memory
 from packtrain.runs.job import Job
 from packtrain.storage import Place
 from packtrain_models.hf_folder import INDEX, weight_files
@@ -56,6 +57,19 @@ def _bundle(name: str, root: Path, files: list[str]) -> Bundle:
     return Bundle(name, root, {file: (root / file).stat().st_size for file in files})
 
 
+def memory_warning(launch: Launch, available: int) -> str | None:
+    """Only a warning, since the estimate can be a sixth off."""
+    width = WIDTHS[launch.precision]
+    memory = rank_memory(launch.recipe, launch.config, launch.layout, launch.micro_size, launch.device, width)
+    if (needed := needed_memory(memory, launch.device)) <= available:
+        return None
+    parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in vars(memory).items())
+    return (
+        f"warning: {launch.layout} will probably run out of memory: a rank needs about {needed / 2**30:.1f} GiB "
+        f"({parts}) and has {available / 2**30:.1f}; `packtrain plan` lists the layouts that fit"
+    )
+
+
 def snapshots_fit(job: Job, layout: Layout, nodes: Sequence[str], peers: dict[str, str], fleet: Fleet) -> bool:
     """Two slots for each rank, on its node and on that node's peer."""
     per_group = 2 * _STATE_BYTES * job.config.parameter_count / layout.groups
@@ -67,14 +81,11 @@ def seat_ranks(
     groups: Sequence[GroupStatus], size: int, fleet: Fleet, warm: dict[str, Warm], local: dict[str, dict[str, str]]
 ) -> tuple[Seat, ...]:
     """`size` ranks a group. `local` gives each node's own snapshots."""
-    stated = os.environ.get("OMP_NUM_THREADS", "")
     seats: list[Seat] = []
     for group in groups:
         node, neighbours = warm[group.node], [other for other in groups if other.node == group.node]
         granted = fleet.nodes[group.node]["Resources"].get("CPU", 1)
-        threads, flops = cpu_share(
-            node.facts, granted, len(neighbours) * size, int(stated) if stated.isdigit() else None
-        )
+        threads, flops = cpu_share(node.facts, granted, len(neighbours) * size, stated_threads())
         # A rank sees all of the run's GPUs on its node, or NCCL could not use the links between them.
         visible = [gpu for other in neighbours for gpu in other.gpus]
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(visible)}

@@ -13,18 +13,20 @@ from ray.exceptions import RayError
 
 from packtrain.checkpoint.state import SavedState
 from packtrain.cluster.channel import Channel
-from packtrain.cluster.demands import needs_of, seat_ranks, snapshots_fit
+from packtrain.cluster.demands import memory_warning, needs_of, seat_ranks, snapshots_fit
 from packtrain.cluster.fleet import Fleet, Warm
+from packtrain.cluster.gauges import Gauges
 from packtrain.cluster.placement import choose_peers
 from packtrain.cluster.protocol import Placement, Start
+from packtrain.cluster.ray_internals import dashboard_address
 from packtrain.cluster.snapshots import FoundSnapshot, roll_call
 from packtrain.cluster.trainer import Workers
 from packtrain.cluster.watchdog import Retries, Watchdog, describe, root_cause
 from packtrain.engine.devices import choose_precision
-from packtrain.engine.messages import WIDTHS, Failure, Finish, Launch, Saved
+from packtrain.engine.host import stated_threads
+from packtrain.engine.messages import Failure, Finish, Launch, Saved
 from packtrain.errors import RunError
 from packtrain.recipe.layout import Layout
-from packtrain.recipe.memory import micro_size
 from packtrain.runs.controls import Controls
 from packtrain.runs.job import Job
 from packtrain.runs.recorder import Recorder
@@ -32,6 +34,7 @@ from packtrain.runs.recorder import Recorder
 _WIND_DOWN_SECONDS = 5.0
 _SETTLE_SECONDS = 1.0  # how long a larger layout must stay possible; Ray's count of free resources lags
 _REMINDER_SECONDS = 60.0
+_DASHBOARD_SECONDS = 90.0  # an embedded cluster's starts in the background
 
 
 class Driver:
@@ -44,6 +47,7 @@ class Driver:
         self.snapshot: FoundSnapshot | None = None
         self.precision: str | None = None
         self.broken_epoch = 0  # a placement that lost a group, whether or not Ray Train knows yet
+        self.gauges, self._dashboard_expected_until = Gauges(recorder), time.monotonic() + _DASHBOARD_SECONDS
 
     def run(self) -> None:
         """Returns when the run is complete or was asked to stop, with its state in a checkpoint."""
@@ -53,7 +57,10 @@ class Driver:
             self.fleet.refresh(self.controls.replicas[1], now=True)
             self.channel = Channel(needs.run)
             stack.callback(self.channel.close)
-            self.workers = Workers(self.channel.aggregator, needs.run, needs.resources, most, not self.embedded)
+            self.recorder.log.mirror = self.channel.print
+            stack.callback(setattr, self.recorder.log, "mirror", None)
+            aggregator = self.channel.aggregator
+            self.workers = Workers(aggregator, needs.run, needs.resources, self.stages, most, not self.embedded)
             stack.callback(self.workers.close, patience=10)
             stack.callback(self.channel.order, start=None, closing=True)
             while not self.recorder.complete and (warm := self._gather()):
@@ -78,11 +85,18 @@ class Driver:
             raise RunError(f"Ray Train failed: {self.workers.error}")
         self.controls.poll()
         self.recorder.tick()
+        self.gauges.publish()
+        self._find_dashboard()
         self.fleet.refresh(self.controls.replicas[1])
         for node, error in self.fleet.refused.items():
             if not self.channel.orders.generation:
                 raise error
             self.recorder.once("node_refused", f"warning: {error}", node=node, cause=str(error))
+
+    def _find_dashboard(self) -> None:
+        if time.monotonic() < self._dashboard_expected_until and (address := dashboard_address()):
+            self._dashboard_expected_until = 0.0
+            self.recorder.event("dashboard", f"dashboard: http://{address}", url=f"http://{address}")
 
     def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -147,14 +161,22 @@ class Driver:
         )
         restore: SavedState | None = self.snapshot.state if self.snapshot else self.recorder.newest_state()
         peers, generation = self._peers(nodes), self.channel.orders.generation + 1
-        launch = Launch(
-            job.sendable_recipe, job.config, job.data.plan, job.data.iterations, layout,
-            micro_size(recipe, job.config, layout, device, WIDTHS[self.precision], memory), device, self.precision,
-            restore, self.recorder.last_checkpoint, snapshots_fit(job, layout, nodes, peers, fleet), generation,
-            f"{self.controls.token[:8]}-{generation}", job.entry,
+        launch = job.launch(
+            layout, device, self.precision, memory, restore=restore, last_checkpoint=self.recorder.last_checkpoint,
+            snapshots=snapshots_fit(job, layout, nodes, peers, fleet), generation=generation,
+            attempt=f"{self.controls.token[:8]}-{generation}",
         )  # fmt: skip
-        self.recorder.begin(launch, facts)
         seats = seat_ranks(groups, layout.tp, fleet, warm, self.snapshot.paths if self.snapshot else {})
+        for seat in seats:
+            ranks = nodes.count(seat.node) * layout.tp
+            facts[seat.node] = facts[seat.node] | {
+                "ranks": ranks,
+                "threads": seat.threads,
+                "stated_threads": stated_threads(),
+            }
+        self.recorder.begin(launch, facts)
+        if warning := memory_warning(launch, memory):
+            self.recorder.once("memory_short", warning, available_bytes=memory)
         holders = self.snapshot.holders(fleet.draining) if self.snapshot else {}
         start = Start(launch, seats, {node: each.server for node, each in warm.items()}, holders)
         self._forget(self.snapshot.generation if self.snapshot else 0, generation)

@@ -15,14 +15,13 @@ from typing import Any
 
 import psutil
 import ray
-import ray.train
 from ray.exceptions import RayError
 
-from packtrain.cluster.protocol import EPOCH_VARIABLE, GroupStatus, Orders, RankStatus, Start
+from packtrain.cluster.protocol import PLACE_VARIABLE, GroupStatus, Orders, RankStatus, Start
 from packtrain.engine.host import interface_of
 from packtrain.engine.link import BEAT_SECONDS
 from packtrain.engine.messages import Beat, Done, Failure, Read, Ready, Secured, Taken
-from packtrain.engine.processes import RankProcesses, meeting_point
+from packtrain.engine.processes import RankProcesses, meeting_point, say
 
 _REPLAY_MESSAGES = 4096
 
@@ -62,9 +61,10 @@ class RankGroup:
         self._aggregator, self._orders = aggregator, Orders()
         self._address = ray.util.get_node_ip_address()
         self._listener = meeting_point(self._address)
+        epoch, index = map(int, os.environ[PLACE_VARIABLE].split())
         self._status = GroupStatus(
-            epoch=int(os.environ[EPOCH_VARIABLE]),
-            index=ray.train.get_context().get_world_rank(),
+            epoch=epoch,
+            index=index,
             node=ray.get_runtime_context().get_node_id(),
             pid=os.getpid(),
             store=self._listener.getsockname()[:2],
@@ -154,6 +154,8 @@ class RankGroup:
             try:
                 ranks = RankProcesses(start.servers[self._status.node], start.launch, seats, listener)
                 self._running = _Generation(start, ranks)
+                for rank, pid in ranks.pids.items():
+                    say(rank, f"started as process {pid}, in {start.launch.layout}")
             except OSError as error:
                 self._outbox.append((self._status.generation, Failure("crash", first, f"it did not start: {error}")))
 
@@ -179,6 +181,8 @@ class RankGroup:
         elif isinstance(message, Read):
             threading.Thread(target=self._read, args=(running, rank, message), daemon=True).start()
         else:
+            if isinstance(message, Failure):
+                say(rank, message.traceback or message.cause)
             self._outbox.append((running.start.launch.generation, message))
 
     def _secure(self, running: _Generation, rank: int, taken: Taken) -> None:

@@ -14,8 +14,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,18 @@ _PR_SET_CHILD_SUBREAPER = 36
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for "this node's address is loopback"
+}
+# Ray's housekeeping is paced for servers, and here it would take its cores from the ranks.
+_QUIET = {
+    "RAY_enable_worker_prestart": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "250",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_task_events_report_interval_ms": "0",  # the dashboard's task table would hold only heartbeats
+    "METRICS_RECORD_INTERVAL_S": "300",  # the dashboard's figures on itself
+    "REPORTER_UPDATE_INTERVAL_MS": "15000",
+    "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "5",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "30",
 }
 
 
@@ -50,7 +63,7 @@ class LocalNode:
         self._facts: dict[str, str] | None = None
 
     def wait(self) -> dict[str, str]:
-        """Its `address`, `node_id` and `dashboard`, once it is up."""
+        """Its `address` and `node_id`, once it is up. A dashboard follows a few seconds later."""
         assert self._process.stdout is not None
         if self._facts is None:
             self._facts = json.loads(self._process.stdout.readline() or '{"error": "its guardian died"}')
@@ -77,6 +90,11 @@ def _private_home(scratch: Path) -> Path:
     return home
 
 
+def _in_a_lasting_thread(start: Callable[[], None]) -> None:
+    start()
+    threading.Event().wait()  # Ray's processes die with the thread that started them
+
+
 def _guard(settings: dict[str, Any]) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     answer = os.dup(1)
@@ -87,14 +105,15 @@ def _guard(settings: dict[str, Any]) -> None:
         with open(scratch / "guardian.log", "w") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        os.environ.update(RAY_TMPDIR=str(scratch), RAY_enable_worker_prestart="0")
+        os.environ.update(_QUIET | dict(os.environ), RAY_TMPDIR=str(scratch))
         os.environ.pop("RAY_ADDRESS", None)
         try:
             from packtrain.cluster.ray_internals import ensure_token, start_node
 
             ensure_token()
             os.environ["HOME"] = str(_private_home(scratch))
-            facts = start_node(settings, scratch)
+            facts, serve_dashboard = start_node(settings, scratch)
+            threading.Thread(target=_in_a_lasting_thread, args=(serve_dashboard,), daemon=True).start()
         except Exception:
             facts = {"error": traceback.format_exc()}
         os.write(answer, json.dumps(facts).encode() + b"\n")

@@ -8,7 +8,7 @@ from typing import Any
 
 from packtrain.engine.messages import Beat, Finish, Launch, Seat
 
-EPOCH_VARIABLE = "PACKTRAIN_PLACEMENT"
+PLACE_VARIABLE = "PACKTRAIN_PLACEMENT"  # tells a rank group its placement's epoch and its own index
 
 
 @dataclass(frozen=True)

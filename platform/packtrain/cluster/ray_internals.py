@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,23 @@ def ensure_token() -> None:
     ensure_token_if_auth_enabled(create_token_if_missing=True)
 
 
-def start_node(settings: dict[str, Any], scratch: Path) -> dict[str, str]:
-    """Start a node's processes. They die with this one."""
+def start_node(settings: dict[str, Any], scratch: Path) -> tuple[dict[str, str], Callable[[], None]]:
+    """Start a node's processes, which die with this one. Returns its facts, and what starts a head's dashboard."""
     from ray._private.node import Node
     from ray._private.parameter import RayParams
+
+    class Prompt(Node):
+        def start_api_server(self, **_: Any) -> None:
+            """Ray would wait seconds for the dashboard before the node can be used."""
+            self._webui_url = ""
 
     head = settings["gcs_address"] is None
     defaults = {
         "node_ip_address": "127.0.0.1",
         "object_store_memory": _OBJECT_STORE_BYTES,
         "include_dashboard": False,
+        "dashboard_host": "127.0.0.1",
+        "dashboard_port": None,  # 8265, or the next that is free
         "include_log_monitor": False,
         "no_monitor": True,
         # Ray's own choice of these names races when several nodes start on one machine.
@@ -40,8 +48,25 @@ def start_node(settings: dict[str, Any], scratch: Path) -> dict[str, str]:
         "max_worker_port": 0,
         "dashboard_agent_listen_port": 0,
     }
-    node = Node(RayParams(**(defaults | settings)), head=head, shutdown_at_exit=False, spawn_reaper=True)
-    return {"address": node.gcs_address, "node_id": node.node_id, "dashboard": node.webui_url or ""}
+    node = Prompt(RayParams(**(defaults | settings)), head=head, shutdown_at_exit=False, spawn_reaper=True)
+    ray._private.utils.write_ray_address(node.gcs_address, node.temp_dir)  # where a job looks for its cluster
+
+    def serve_dashboard() -> None:
+        if settings.get("include_dashboard"):
+            Node.start_api_server(node, include_dashboard=True, raise_on_failure=False)
+
+    return {"address": node.gcs_address, "node_id": node.node_id}, serve_dashboard
+
+
+def dashboard_address() -> str | None:
+    """None until the cluster's dashboard is up."""
+    return ray._private.services.get_webui_url_from_internal_kv() or None
+
+
+def own_bundle() -> int:
+    """In an actor: the number of its bundle in its placement group."""
+    names = ray._private.worker.global_worker.core_worker.resource_ids()
+    return next(int(found[1]) for name in names if (found := re.search(r"_group_(\d+)_[0-9a-f]+$", name)))
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import contextlib
 import os
 import tempfile
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
@@ -22,11 +23,12 @@ from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
 from ray.train.v2._internal.execution.worker_group import WorkerGroup
+from ray.train.v2._internal.execution.worker_group.worker import RayTrainWorker
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from packtrain.cluster.group import host_group
-from packtrain.cluster.protocol import EPOCH_VARIABLE, Orders
-from packtrain.cluster.ray_internals import draining_nodes
+from packtrain.cluster.protocol import PLACE_VARIABLE, Orders
+from packtrain.cluster.ray_internals import draining_nodes, own_bundle
 
 _SETTINGS = {
     constants.HEALTH_CHECK_INTERVAL_S_ENV_VAR: "0.05",  # the policy's wait for orders paces the controller instead
@@ -100,18 +102,49 @@ class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
 
 
 def _introduce(epoch: int) -> None:
-    os.environ[EPOCH_VARIABLE] = str(epoch)
+    os.environ[PLACE_VARIABLE] = f"{epoch} {own_bundle()}"
+
+
+def _named_worker(run: str, tp: int, pp: int) -> type:
+    class RankGroup(RayTrainWorker):
+        __qualname__ = "RankGroup"  # the dashboard's name for the class
+
+        def __repr__(self) -> str:
+            """Ray asks once, when the actor is made, and shows the answer in the dashboard."""
+            index = own_bundle()
+            (replica, stage), first = divmod(index, pp), index * tp
+            ranks = f"ranks={first}-{first + tp - 1}" if tp > 1 else f"ranks={first}"
+            return f"RankGroup(run={run}, replica={replica}, stage={stage}, {ranks})"
+
+    return RankGroup
 
 
 class _WorkerGroup(WorkerGroup):
     def _create_workers(self, *arguments: Any, **options: Any) -> Any:
         """Give up if a node begins to drain meanwhile: Ray starts no actor there, and Ray Train would wait for ever."""
+        self._worker_cls = _named_worker(*self._train_run_context.train_loop_config["names"])
         nodes = {selector["ray.io/node-id"] for selector in self._worker_group_context.label_selector}
         creating = ThreadPoolExecutor(1).submit(super()._create_workers, *arguments, **options)
         while not wait([creating], timeout=1).done:
             if nodes & draining_nodes():
                 raise WorkerGroupStartupFailedError("a node began to drain")
         return creating.result()
+
+
+class _NoBarrier:
+    """In place of the actor behind `ray.train.report`, which no group calls: seconds of imports for each placement."""
+
+    @classmethod
+    def install(cls) -> None:
+        from ray.train.v2._internal.execution.worker_group import state, worker_group
+
+        worker_group.SynchronizationActor = cls()
+        state._shutdown_sync_actor = lambda _: None
+
+    def options(self, *_: Any, **__: Any) -> _NoBarrier:
+        return self
+
+    remote = options
 
 
 class _Trainer(DataParallelTrainer):
@@ -125,16 +158,22 @@ class _Trainer(DataParallelTrainer):
         from ray.train.v2._internal.execution.controller import TrainController
 
         on_this_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        run = (self.train_loop_config or {})["names"][0]
         variables = constants.get_env_vars_to_propagate() | _SETTINGS
         variables["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
 
         class Controller(TrainController):
+            __qualname__ = "Controller"
             worker_group_cls = _WorkerGroup
 
             def __init__(self, steering: _Steering, **rest: Any) -> None:
                 os.environ.update(variables)
+                _NoBarrier.install()
                 super().__init__(**rest | {"scaling_policy": steering, "failure_policy": steering})
                 self._worker_group_callbacks_to_propagate.append(steering)
+
+            def __repr__(self) -> str:
+                return f"Controller(run={run})"
 
         actor = ray.remote(num_cpus=0, label_selector=on_this_node)(Controller)
         self.controller = actor.remote(self.steering, **arguments)
@@ -145,15 +184,17 @@ class _Trainer(DataParallelTrainer):
 class Workers:
     """Ray Train's `fit`, in a thread. It returns when the orders say `closing`."""
 
-    def __init__(self, aggregator: Any, run: str, resources: dict[str, int], most: int, autoscale: bool) -> None:
+    def __init__(
+        self, aggregator: Any, run: str, resources: dict[str, int], stages: int, most: int, autoscale: bool
+    ) -> None:
         self.error: Exception | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="packtrain-")
         scaling = ray.train.ScalingConfig(num_workers=most, resources_per_worker=resources, use_gpu="GPU" in resources)
         self._trainer = _Trainer(
             host_group,
-            train_loop_config={"aggregator": aggregator},
+            train_loop_config={"aggregator": aggregator, "names": (run, max(resources.values()), stages)},
             scaling_config=scaling,
-            run_config=ray.train.RunConfig(name=run, storage_path=self._scratch.name),
+            run_config=ray.train.RunConfig(name=f"packtrain-{uuid.uuid4().hex[:8]}", storage_path=self._scratch.name),
         )
         self._trainer.steering = _Steering(scaling, aggregator, autoscale)
         self._thread = threading.Thread(target=self._fit, daemon=True)

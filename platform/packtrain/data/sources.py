@@ -46,7 +46,7 @@ def list_inputs(key: str, source: Source, cache: Path) -> list[Input]:
             return [_of_dataset(dataset, source, cache)]
         if source.split:
             raise InputError(f"{key}.split applies to hub datasets and save_to_disk folders only; remove it")
-        return [_of_file(place, source, cache) for place in _files(key, source.name)]
+        return [_of_file(place, source, cache) for place in list_files(key, source.name)]
     except OSError as error:
         raise InputError(f"{key}: {source.name} cannot be read ({error}); check the path and its access") from None
 
@@ -79,13 +79,16 @@ def _of_dataset(dataset: Any, source: Source, cache: Path) -> Input:
     return Input(source.name, digest, records, sum(file.size() or 0 for file in files), unit="row")
 
 
+def is_saved_dataset(path: str) -> bool:
+    return any((Place.of(path) / marker).size() is not None for marker in ("state.json", "dataset_dict.json"))
+
+
 def _dataset(key: str, source: Source) -> Any:
     dataset = source.dataset
     if dataset is None:
         if source.path == IN_MEMORY:
             raise InputError(f"{key} was a dataset given to the SDK; give it again, or name files")
-        markers = ("state.json", "dataset_dict.json")
-        if source.path and all((Place.of(source.path) / marker).size() is None for marker in markers):
+        if source.path and not is_saved_dataset(source.path):
             return None
         import datasets
 
@@ -106,7 +109,7 @@ def _dataset(key: str, source: Source) -> Any:
     return dataset
 
 
-def _files(key: str, pattern: str) -> list[Place]:
+def list_files(key: str, pattern: str) -> list[Place]:
     place = Place.of(pattern)
     if place.size() is not None:
         found = [place]

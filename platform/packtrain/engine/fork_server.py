@@ -66,13 +66,15 @@ class ForkServer:
 class Child:
     """A forked process that runs `entry(link, descriptors, *arguments)`. It dies when this object is closed."""
 
-    def __init__(self, address: str, entry: str, arguments: tuple[Any, ...], descriptors: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, address: str, entry: str, arguments: tuple[Any, ...], descriptors: tuple[int, ...] = (), output: int = 2
+    ) -> None:
         self._control = socket.socket(socket.AF_UNIX)
         ours, theirs = socket.socketpair()
         self.link = Connection(ours.detach())
         with theirs:
             self._control.connect(address)
-            socket.send_fds(self._control, [b"."], [theirs.fileno(), 2, *descriptors])
+            socket.send_fds(self._control, [b"."], [theirs.fileno(), output, *descriptors])
         pid = self._number()
         if pid is None:
             raise ConnectionError("the fork server ended; its error is in the log")

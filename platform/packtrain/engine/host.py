@@ -5,10 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib.util
+import json
 import os
+import platform
 import re
 import socket
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -16,12 +20,49 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUP = Path("/sys/fs/cgroup")
 
 
+def cpu_quota() -> float | None:
+    """The container's, in cores, under either version of cgroups."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in (_CGROUP / name).read_text().split())
+            return quota / period if quota > 0 else None
+    return None
+
+
+def allowed_threads() -> int:
+    return max(1, min(len(os.sched_getaffinity(0)), int(cpu_quota() or 1 << 30)))
+
+
 def usable_cores() -> int:
-    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1 << 30)
+    return min(allowed_threads(), psutil.cpu_count(logical=False) or 1 << 30)
+
+
+def total_memory() -> int:
     with contextlib.suppress(OSError, ValueError):
-        quota, period = (_CGROUP / "cpu.max").read_text().split()
-        cores = min(cores, max(1, int(quota) // int(period)))
-    return cores
+        return min(psutil.virtual_memory().total, int((_CGROUP / "memory.max").read_text()))
+    return psutil.virtual_memory().total
+
+
+def describe_cpu() -> dict[str, Any]:
+    """Its name, its clock, and the widest of torch's vector instructions that it has."""
+    lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    flags = set(fields.get("flags", fields.get("Features", "")).split())
+    kinds = {"AVX512": {"avx512vl", "avx512bw", "avx512dq"}, "AVX2": {"avx2", "fma"}, "SVE": {"sve"}, "NEON": {"asimd"}}
+    return {
+        "cpu": fields.get("model name", platform.machine()),
+        "cpu_mhz": float(fields["cpu MHz"]) if "cpu MHz" in fields else None,
+        "cpu_has": next((name for name, needed in kinds.items() if needed <= flags), "DEFAULT"),
+    }
+
+
+def stated_threads() -> int | None:
+    """The user's OMP_NUM_THREADS. Ray sets it to 1 for every job, so there only the job's own setting counts."""
+    variables: Mapping[str, str] = os.environ
+    if job := os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR"):
+        variables = (json.loads(job).get("runtime_env") or {}).get("env_vars") or {}
+    stated = variables.get("OMP_NUM_THREADS", "")
+    return int(stated) or None if stated.isdecimal() else None
 
 
 def free_memory() -> int:

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from packtrain.checkpoint.state import DamagedState
+from packtrain.credentials import redact
 from packtrain.engine.messages import Beat, Failure, Finish, Launch, Read, Seat, Secured
 
 BEAT_SECONDS = 1.0
@@ -78,10 +79,11 @@ class Link:
 
 
 def classify(error: BaseException, rank: int) -> Failure:
-    cause = f"{type(error).__name__}: {str(error).strip()[:1000]}"
-    trace = "".join(traceback.format_exception(error))
+    message = redact(str(error))  # here, where the node's own variables are known
+    cause = f"{type(error).__name__}: {message.strip()[:1000]}"
+    trace = redact("".join(traceback.format_exception(error)))
     if isinstance(error, DamagedState | SaveFailed):
-        return Failure("damaged" if isinstance(error, DamagedState) else "storage", rank, str(error))
+        return Failure("damaged" if isinstance(error, DamagedState) else "storage", rank, message)
     out_of_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
     if out_of_memory or re.search(r"out of memory|can't allocate memory", cause, re.I):
         return Failure("memory", rank, cause, trace)

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import os
 import platform
+import re
+import shutil
 import time
 from importlib import metadata
 from multiprocessing.connection import Connection
 
 import torch
 
-from packtrain.engine.host import usable_cores
+from packtrain.engine import host
 
 _PACKAGES = ("packtrain", "torch", "deepspeed", "ray", "transformers", "tokenizers", "datasets", "numpy")
+# Variables that hold torch, its BLAS or NCCL back, each with the values that do not.
+_LIMITS = {
+    "ATEN_CPU_CAPABILITY": ("AVX512",),
+    "MKL_ENABLE_INSTRUCTIONS": ("AVX512", "AVX512_E1", "AVX512_E2", "AVX512_E3", "AVX512_E4", "AVX512_E5"),
+    "MKL_CBWR": ("AUTO", "BRANCH_OFF"),
+    "ONEDNN_MAX_CPU_ISA": ("ALL", "DEFAULT"),
+    "DNNL_MAX_CPU_ISA": ("ALL", "DEFAULT"),
+    "OPENBLAS_CORETYPE": (),
+    **dict.fromkeys(("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE", "CUDA_LAUNCH_BLOCKING"), ("0",)),
+}
 
 
 def core_flops() -> float:
@@ -39,7 +52,18 @@ def describe(link: Connection, _: list[int], device: str) -> None:
             "packages": installed,
             "cuda": torch.version.cuda,
             "cpu_capability": torch.backends.cpu.get_cpu_capability(),
-            "cores": usable_cores(),
+            **host.describe_cpu(),
+            "blas": blas[1] if (blas := re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())) else "unknown",
+            "limits": {
+                name: os.environ[name]
+                for name, harmless in _LIMITS.items()
+                if os.environ.get(name, "").upper() not in ("", *harmless)
+            },
+            "cores": host.usable_cores(),
+            "allowed_threads": host.allowed_threads(),
+            "cpu_quota": host.cpu_quota(),
+            "memory_bytes": host.total_memory(),
+            "shared_memory": shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0,
             "core_flops": core_flops() if device == "cpu" else None,
             "gpus": [{"name": c.name, "memory": c.total_memory, "capability": [c.major, c.minor]} for c in cards],
         }

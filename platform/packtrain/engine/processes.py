@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
+import threading
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
+from packtrain.credentials import redact
 from packtrain.engine.fork_server import Child
 from packtrain.engine.messages import Failure, Launch, Seat
 
@@ -18,6 +21,28 @@ def meeting_point(address: str) -> socket.socket:
     return socket.create_server((address, 0), family=family, backlog=4096)
 
 
+def say(rank: int, text: str) -> None:
+    """On the supervisor's standard error, which for a rank group is its actor's log."""
+    with contextlib.suppress(OSError):
+        os.write(2, "".join(f"[rank {rank}] {line}\n" for line in redact(text).splitlines()).encode(errors="replace"))
+
+
+@contextlib.contextmanager
+def _labelled_output(rank: int) -> Iterator[int]:
+    reading, writing = os.pipe()
+
+    def relay() -> None:
+        with open(reading, errors="replace") as lines:
+            for line in lines:
+                say(rank, line)
+
+    threading.Thread(target=relay, daemon=True).start()
+    try:
+        yield writing
+    finally:
+        os.close(writing)
+
+
 class RankProcesses:
     def __init__(self, server: str, launch: Launch, seats: Sequence[Seat], listener: socket.socket) -> None:
         self._children: dict[int, Child] = {}
@@ -25,7 +50,9 @@ class RankProcesses:
             for seat in seats:
                 descriptors = (listener.fileno(),) if seat.rank == 0 else ()
                 arguments = launch.entry, launch, seat
-                self._children[seat.rank] = Child(server, "packtrain.engine.link:serve", arguments, descriptors)
+                with _labelled_output(seat.rank) as output:
+                    child = Child(server, "packtrain.engine.link:serve", arguments, descriptors, output)
+                self._children[seat.rank] = child
         except BaseException:
             self.close()
             raise

@@ -24,7 +24,7 @@ from packtrain.engine.pipeline import Stage
 from packtrain.engine.profiling import traced
 from packtrain.engine.saver import Saver
 from packtrain.engine.shard_model import initial_weights
-from packtrain.metrics.peaks import rated_flops
+from packtrain.metrics.gpus import rated_flops
 from packtrain.metrics.records import RankRecord
 from packtrain.recipe.schedule import learning_rate
 

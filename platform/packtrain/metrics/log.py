@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from typing import IO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from packtrain.credentials import redact
 from packtrain.metrics.records import Record
 
 
@@ -44,6 +46,7 @@ class Log:
 
     def __init__(self, stream: IO[str] | None = None, quiet: bool = False) -> None:
         self._stream, self._quiet = stream, quiet
+        self.mirror: Callable[[str], None] | None = None  # also gets each line
         console = Console(stderr=True)
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
         self._bar = Progress(
@@ -59,6 +62,9 @@ class Log:
         self.end_bar()
 
     def line(self, text: str) -> None:
+        text = redact(text)
+        if self.mirror:
+            self.mirror(text)
         if self._quiet:
             return
         showing = self._bar.live.is_started

@@ -18,6 +18,10 @@ class StragglerWatch:
     def __init__(self) -> None:
         self._streaks: Counter[int] = Counter()
 
+    @property
+    def current(self) -> set[int]:
+        return {rank for rank, streak in self._streaks.items() if streak >= PERSISTENT}
+
     def add(self, record: Record) -> list[Record]:
         """The ranks that this iteration makes persistent stragglers."""
         ranks = sorted((each for each in record["ranks"] if each["matmul_tflops"]), key=lambda r: r["matmul_tflops"])

@@ -8,11 +8,14 @@ from packtrain.recipe.layout import Layout, accumulation
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.sharding import even_split, stage_layers
+from packtrain_models.tiling import BAND, LOGIT_ROWS, LONGEST_BANDED
 
 # Past this many tokens a larger micro-batch is no faster.
 _USEFUL_TOKENS = {"cpu": 1024, "cuda": 16384}
-_LOGIT_ROWS = {"cpu": 512, "cuda": 4096}
 _HEADROOM = 0.85
+# Beside the tensors: on a CPU, Python and its libraries; on a GPU, CUDA's context and NCCL's buffers.
+RUNTIME = {"cpu": 440 << 20, "cuda": 2 << 30}
+_FRAGMENTATION = 1.05
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,8 @@ def rank_memory(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int,
     residual = hidden / (tp if recipe.parallel.sequence else 1)
     heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
     selective = 2 * residual + (heads + 2 * config.intermediate_size) / tp
-    if device == "cpu" and width == 4 and recipe.data.seq_len <= 1024:  # there attention keeps its probabilities
-        selective += config.num_attention_heads * (recipe.data.seq_len + 128) / 2 / tp
+    if device == "cpu" and width == 4 and recipe.data.seq_len <= LONGEST_BANDED:  # attention keeps its probabilities
+        selective += config.num_attention_heads * (recipe.data.seq_len + BAND) / 2 / tp
     whole = selective + 2 * residual + config.intermediate_size / tp
     kept = {"none": whole, "selective": selective, "full": residual}[recipe.memory.recompute]
     stages = []
@@ -50,7 +53,9 @@ def rank_memory(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int,
         count = len(layers) * config.layer_weights / tp + tables * table
         part = count / layout.dp if zero else count
         in_flight = min(layout.pp - stage, accumulation(recipe.batch.global_size, layout.dp, micro))
-        logits = 4 * table + (4 + width % 4) * min(tokens, _LOGIT_ROWS[device]) * config.vocab_size / tp
+        # The output layer's gradient needs a buffer of its own unless one chunk can add it straight to the total.
+        direct = width == 4 and zero < 2 and tokens <= LOGIT_ROWS[device]
+        logits = 4 * table * (not direct) + (4 + width % 4) * min(tokens, LOGIT_ROWS[device]) * config.vocab_size / tp
         # Both moments; master weights, unless the working ones serve; and the step's own flat copy of the gradient,
         # which ZeRO-2 in half precision does without and ZeRO-3 makes a piece at a time.
         masters = width < 4 or zero == 3
@@ -65,6 +70,11 @@ def rank_memory(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int,
             )
         )
     return max(stages, key=lambda memory: memory.total)
+
+
+def needed_memory(memory: RankMemory, device: str) -> int:
+    """What the device must have for it."""
+    return int(_FRAGMENTATION * memory.total) + RUNTIME[device]
 
 
 def micro_size(recipe: Recipe, config: ModelConfig, layout: Layout, device: str, width: int, available: int) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import glob
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from packtrain.recipe.sections import IN_MEMORY, Data, Model, RunSection
 from packtrain.storage import Place
 
 BUILTIN = "builtin:"
+_JOB_FOLDER = re.compile(r"/runtime_resources/working_dir_files/[^/]+(.*)")
 
 
 def shipped_folder() -> Path:
@@ -29,6 +31,8 @@ def find_recipe(path_or_name: str) -> Path:
     path = Path(path_or_name).expanduser()
     if path.exists() and not path.is_dir():
         return path
+    if _JOB_FOLDER.search(os.getcwd()) and (brought := Path(f"{path_or_name}.yaml")).is_file():
+        return brought  # a job that brings the code has the shipped recipes as its folder
     names = shipped_recipes()
     if path_or_name.removesuffix(".yaml") in names:
         return shipped_folder() / f"{path_or_name.removesuffix('.yaml')}.yaml"
@@ -67,7 +71,9 @@ def anchor_paths(model: Model, data: Data, run: RunSection, origin: Path | None)
 
 
 def _outside_job(folder: str) -> str:
-    """A Ray job's current folder is a temporary copy, so there a relative run folder starts from the home folder."""
-    if "://" not in folder and "/runtime_resources/working_dir_files/" in os.getcwd():
-        return os.path.join(os.path.expanduser("~/packtrain"), os.path.expanduser(folder))
-    return folder
+    """A Ray job's current folder is a temporary copy, so what would lie in it goes below the home folder instead."""
+    place, home = Place.of(folder), os.path.expanduser("~/packtrain")
+    if place.is_local and _JOB_FOLDER.search(os.getcwd()) and "://" not in folder and not folder.startswith(("/", "~")):
+        return os.path.join(home, folder)
+    inside = place.is_local and _JOB_FOLDER.search(os.path.realpath(place.path))
+    return os.path.join(home, inside[1].strip("/") or "runs/run") if inside else folder

@@ -24,6 +24,7 @@ from packtrain.recipe.sections import (
     Profile,
     RunSection,
     Section,
+    Track,
     Train,
 )
 from packtrain.recipe.yaml_file import KeyPath
@@ -46,6 +47,7 @@ class Recipe(Section):
     train: Train
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     profile: Profile = Field(default_factory=Profile)
+    track: Track = Field(default_factory=Track)
     run: RunSection = Field(default_factory=RunSection)
 
     @model_validator(mode="after")
@@ -85,8 +87,19 @@ class Recipe(Section):
         """A copy whose local paths are absolute and which names a run folder."""
         return self.override(anchor_paths(self.model, self.data, self.run, origin))
 
+    def by_key(self) -> dict[str, Any]:
+        """The values that are set, under their dotted keys."""
+        return dotted(self.model_dump(mode="json", exclude_none=True))
+
     def to_yaml(self) -> str:
         return yaml_file.dump(self.model_dump(mode="json", exclude_none=True))
+
+
+def dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
 
 
 def _validated(raw: dict[str, Any], overrides: Overrides | None, name: str, lines: dict[KeyPath, int]) -> Recipe:
@@ -114,8 +127,8 @@ def _pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
         yield key, yaml_file.parse(value, f"the override {key}")[0]
 
 
-def _assign(raw: dict[str, Any], dotted: str, value: Any) -> KeyPath:
-    *parents, last = words = dotted.strip().lower().split(".")
+def _assign(raw: dict[str, Any], key: str, value: Any) -> KeyPath:
+    *parents, last = words = key.strip().lower().split(".")
     if len(words) > yaml_file.MAX_DEPTH:
         raise InputError(f"an override's key is nested deeper than {yaml_file.MAX_DEPTH}")
     node: Any = raw
@@ -124,10 +137,10 @@ def _assign(raw: dict[str, Any], dotted: str, value: Any) -> KeyPath:
         step: Any = word
         if isinstance(node, list):
             if not word.isdecimal() or int(word) >= len(node):
-                raise InputError(f"the override {dotted}: {word} must be a position from 0 to {len(node) - 1}")
+                raise InputError(f"the override {key}: {word} must be a position from 0 to {len(node) - 1}")
             step = int(word)
         elif not isinstance(node, dict):
-            raise InputError(f"the override {dotted}: {'.'.join(map(str, path))} is a single value; set it whole")
+            raise InputError(f"the override {key}: {'.'.join(map(str, path))} is a single value; set it whole")
         path.append(step)
         if len(path) < len(words):
             child = node[step] if isinstance(node, list) else node.get(step)

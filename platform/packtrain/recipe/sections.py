@@ -218,5 +218,11 @@ class Profile(Section):
         return [raw] if isinstance(raw, int) else raw
 
 
+class Track(Section):
+    tensorboard: bool = True
+    wandb: Text | None = None
+    mlflow: Text | None = None
+
+
 class RunSection(Section):
     dir: Text | None = None

@@ -117,7 +117,8 @@ class Claim:
         self._record.write_json(self.holder | {"renewed": time.time()}, durable=False)
 
     def _renew(self) -> None:
-        while not self._released.wait(RENEW_SECONDS):
+        """With a lock, this only tells `live_driver` on other hosts that the run goes on."""
+        while not self._released.wait(LEASE_SECONDS if self._lock else RENEW_SECONDS):
             try:
                 self.check(now=True)
                 self._write()

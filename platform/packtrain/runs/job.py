@@ -13,10 +13,11 @@ from packtrain.checkpoint.store import Checkpoint
 from packtrain.data.corpus import Tokenizing
 from packtrain.data.prepare import PreparedData, prepare_data
 from packtrain.data.tokenizer import tokenizer_files
-from packtrain.engine.messages import TRAIN
+from packtrain.engine.messages import TRAIN, WIDTHS, Launch
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
-from packtrain.recipe.layout import check_layout
+from packtrain.recipe.layout import Layout, check_layout
+from packtrain.recipe.memory import micro_size
 from packtrain.recipe.model_files import model_config, tokenizer_folder, weights_folder
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
@@ -43,10 +44,12 @@ class Job:
         data = prepare_with_bar(recipe, config, log, tokenizing)
         return cls(recipe, config, weights_folder(recipe.model, config), data)
 
-    @property
-    def sendable_recipe(self) -> Recipe:
-        """Without any in-memory dataset: ranks read the cache."""
-        return Recipe.model_validate(self.recipe.model_dump())
+    def launch(self, layout: Layout, device: str, precision: str, memory: int, **more: Any) -> Launch:
+        """`memory`: the bytes that a rank can have. `more`: the further fields of a Launch."""
+        micro = micro_size(self.recipe, self.config, layout, device, WIDTHS[precision], memory)
+        recipe = Recipe.model_validate(self.recipe.model_dump())  # without any in-memory dataset: ranks read the cache
+        launch = Launch(recipe, self.config, self.data.plan, self.data.iterations, layout, micro, device, precision)
+        return replace(replace(launch, entry=self.entry), **more)
 
     def tokenizer_files(self) -> dict[str, bytes]:
         codec = self.data.codec

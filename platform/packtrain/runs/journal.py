@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import tempfile
@@ -35,7 +36,9 @@ def _backwards(read: Callable[[int, int], bytes], size: int) -> Iterator[tuple[i
         cut = held.rfind(b"\n", 0, -1) + 1
         if not cut and start:
             step = min(start, max(_BLOCK >> 7, len(held)))
-            start, held = start - step, read(start - step, step) + held
+            if len(block := read(start - step, step)) < step:  # a rollback has just cut the file
+                return
+            start, held = start - step, block + held
             continue
         end, line, held = start + len(held), held[cut:], held[:cut]
         with contextlib.suppress(ValueError):
@@ -43,8 +46,16 @@ def _backwards(read: Callable[[int, int], bytes], size: int) -> Iterator[tuple[i
                 yield end, json.loads(line)
 
 
+def newest_first(place: Place) -> Iterator[dict[str, Any]]:
+    return (entry for _, entry in _backwards(place.read, place.size() or 0))
+
+
+def last_lines(place: Place, count: int) -> list[dict[str, Any]]:
+    return list(itertools.islice(newest_first(place), count))[::-1]
+
+
 def last_line(place: Place) -> dict[str, Any] | None:
-    return next((entry for _, entry in _backwards(place.read, place.size() or 0)), None)
+    return next(newest_first(place), None)
 
 
 class Journal:

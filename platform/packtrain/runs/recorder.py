@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from packtrain.checkpoint.state import Progress, SavedState, Shard
+from packtrain.credentials import redact
+from packtrain.data.cache import cache_root
 from packtrain.engine.messages import Failure, Launch, Saved
 from packtrain.errors import InputError, RunError
 from packtrain.metrics.log import Log, iteration_line
@@ -19,6 +21,7 @@ from packtrain.runs.folder import RunFolder
 from packtrain.runs.job import Job
 from packtrain.runs.journal import Journal
 from packtrain.runs.tally import Tally
+from packtrain.tracking.relay import Relay
 
 
 class Recorder:
@@ -44,6 +47,8 @@ class Recorder:
         self._shards: dict[Progress, dict[int, Shard]] = {}
         self._said: set[str] = set()
         self._nodes: dict[str, Any] = {}
+        self.latest: Record | None = None
+        self.stragglers = StragglerWatch()
 
     @property
     def last_checkpoint(self) -> int:
@@ -87,6 +92,7 @@ class Recorder:
             self._tally.interrupt("the last driver was lost", since=last["time"] if last else None)
             self.event("fault", "fault: the last driver was lost", kind="driver", cause="the last driver was lost")
         self._summarise("running")
+        self._relay = Relay(job.recipe, folder.place, cache_root().parent)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -96,7 +102,9 @@ class Recorder:
         try:
             with contextlib.suppress(*(OSError, RunError) if error else ()):  # the first error is the one to show
                 self._claim.check(now=True)
-                summary = self._summarise(state, str(error) if state == "failed" else None)
+                summary = self._summarise(state, redact(str(error)) if state == "failed" else None)
+                self._relay.close(state)
+                self.tick()
                 text = (
                     f"{state} at iteration {self.iteration} (last checkpoint: {self.last_checkpoint or 'none'}): "
                     f"{summary['tokens']:,} tokens in {summary['wall_s']:.1f} s, goodput {summary['goodput']:.1%}, "
@@ -105,6 +113,7 @@ class Recorder:
                 self.event("end", None if state == "failed" else text, **summary)
                 self.tick(durable=True)
         finally:
+            self._relay.close(state)
             self._metrics.close()
             self._events.close()
 
@@ -115,6 +124,7 @@ class Recorder:
         return summary
 
     def event(self, event: str, text: str | None, **details: Any) -> None:
+        details = {key: redact(value) if isinstance(value, str) else value for key, value in details.items()}
         self._events.append({"time": time.time(), "event": event, **details})
         if text:
             self.log.line(text)
@@ -125,8 +135,20 @@ class Recorder:
             self.event(event, text, **details)
 
     def tick(self, durable: bool = False) -> None:
+        for tracker, cause in self._relay.problems():
+            text = f"warning: track.{tracker} is failing, and training goes on without it ({cause})"
+            self.event("tracker_failed", text, tracker=tracker, cause=cause)
         self._metrics.publish(durable)
         self._events.publish(durable)
+
+    def vitals(self) -> dict[str, float]:
+        """This driver's figures that are in no iteration's record."""
+        summary, starts = self._tally.summary(), self._launch.generation if self._launch else 0
+        return {key: summary[key] for key in ("goodput", "faults", "repeated_iterations")} | {
+            "iterations": self.job.data.iterations,
+            "restarts": max(starts - 1, 0),
+            "seconds_since_iteration": self._tally.quiet_for(),
+        }
 
     # A generation of ranks.
 
@@ -143,7 +165,7 @@ class Recorder:
         restored = launch.restore.progress.iteration if launch.restore else 0
         self._tally.roll_back(self.iteration, restored)
         self._metrics.cut(lambda record: record["iteration"] > restored)
-        self.iteration, self._launch, self._stragglers = restored, launch, StragglerWatch()
+        self.iteration, self._launch, self.stragglers = restored, launch, StragglerWatch()
         self._early.clear()
         self._shards.clear()
         self._nodes |= nodes
@@ -208,9 +230,10 @@ class Recorder:
             self.iteration += 1
             self._metrics.append(following)
             self._tally.add(following)
+            self.latest = following
             self.log.line(iteration_line(following, self.job.data.iterations))
             self.log.bar("training", self.iteration, self.job.data.iterations)
-            for each in self._stragglers.add(following):
+            for each in self.stragglers.add(following):
                 where = f"node {each['node'][:8]} ({self._nodes[each['node']]['host']})"
                 text = (
                     f"warning: rank {each['rank']} on {where} is a straggler, {each['slowdown']}x slower than the rest"
@@ -218,6 +241,7 @@ class Recorder:
                 self.event("straggler", text, **each)
             if self.iteration > self.furthest:
                 self.furthest = self.iteration
+                self._relay.add(following)
                 self._offer(following)
         self._commit_complete()
 

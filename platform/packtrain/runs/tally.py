@@ -13,12 +13,18 @@ class Tally:
     def __init__(self) -> None:
         self._started = self._last_iteration_at = time.time()
         self._kept: deque[tuple[int, float, int]] = deque()  # iteration, seconds, tokens
-        self._faults = self._repeated = 0
+        self._faults = self._repeated = self._tokens = 0
+        self._seconds = 0.0
         self._pause: dict[str, Any] | None = None
 
     def add(self, record: Record) -> None:
         self._kept.append((record["iteration"], record["iteration_ms"] / 1000, record["tokens"]))
+        self._seconds += record["iteration_ms"] / 1000
+        self._tokens += record["tokens"]
         self._last_iteration_at = time.time()
+
+    def quiet_for(self) -> float:
+        return time.time() - self._last_iteration_at
 
     def interrupt(self, cause: str, fault: bool = True, since: float | None = None) -> None:
         """Training pauses. Further faults before it resumes belong to the same pause."""
@@ -31,7 +37,9 @@ class Tally:
 
     def roll_back(self, reached: int, restored: int) -> None:
         while self._kept and self._kept[-1][0] > restored:
-            self._kept.pop()
+            _, seconds, tokens = self._kept.pop()
+            self._seconds -= seconds
+            self._tokens -= tokens
         repeated = max(reached - restored, 0)
         self._repeated += repeated
         if self._pause:
@@ -40,14 +48,14 @@ class Tally:
     def resume(self) -> dict[str, Any] | None:
         """The pause that ends now. Its stall runs from the last finished iteration to the start of the next."""
         pause, self._pause = self._pause, None
-        return pause and pause | {"stall_s": round(time.time() - self._last_iteration_at, 3)}
+        return pause and pause | {"stall_s": round(self.quiet_for(), 3)}
 
     def summary(self) -> dict[str, Any]:
         wall = max(time.time() - self._started, 1e-9)
         return {
             "wall_s": round(wall, 3),
-            "goodput": round(sum(seconds for _, seconds, _ in self._kept) / wall, 4),
-            "tokens": sum(tokens for *_, tokens in self._kept),
+            "goodput": round(self._seconds / wall, 4),
+            "tokens": self._tokens,
             "faults": self._faults,
             "repeated_iterations": self._repeated,
         }

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import html
 import os
 import time
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packtrain.errors import InputError
 from packtrain.recipe import yaml_file
@@ -13,14 +16,20 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.runs.claim import live_driver
 from packtrain.runs.exporting import export_run
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import last_line, read_lines
+from packtrain.runs.journal import last_line, newest_first, read_lines
 from packtrain.storage import Place
+
+if TYPE_CHECKING:
+    import pandas
 
 _POLL_SECONDS = 0.25
 
 
 class Run:
     """Reads and steers a run, live or ended. It needs the folder only, and no connection to a cluster."""
+
+    job_id: str | None = None  # of the Ray job, for a run that `submit` returned
+    dashboard: str | None = None  # that job's page
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
         self._folder = RunFolder(Place.of(dir))
@@ -34,17 +43,32 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({self.dir!r})"
 
+    def _repr_html_(self) -> str:
+        rows = (f"<tr><th>{key}</th><td>{html.escape(str(value))}</td></tr>" for key, value in self.status().items())
+        return f"<table><caption>{html.escape(self.dir)}</caption>{''.join(rows)}</table>"
+
+    def _is_live(self) -> bool:
+        return live_driver(self._folder.place) is not None
+
+    def _check_in_sight(self) -> None:
+        """Only a submitted run's folder can be somewhere that this machine cannot read."""
+
     @property
     def dir(self) -> str:
+        """The run's folder: an absolute path or a URI."""
         return str(self._folder.place)
 
     @property
     def recipe(self) -> Recipe:
         """The resolved recipe of the latest start."""
+        self._check_in_sight()
         return Recipe.model_validate(yaml_file.parse(self._folder.recipe.read().decode(), str(self._folder.recipe))[0])
 
     def status(self) -> dict[str, Any]:
-        """`state` (running, finished, stopped, failed or interrupted), `iteration`, `iterations` and the summary."""
+        """`state` (running, finished, stopped, failed or interrupted), `iteration`, `iterations` and the summary.
+
+        A submitted run is `pending` until its job begins to train, and adds `job_id`, `job_status` and `exit_status`.
+        """
         alive = live_driver(self._folder.place) is not None  # first: a driver writes its summary before it leaves
         summary = self._folder.read_summary() or {"state": "running"}
         summary.pop("version", None)
@@ -60,19 +84,56 @@ class Run:
 
     def metrics(self) -> list[dict[str, Any]]:
         """One record an iteration."""
+        self._check_in_sight()
         return [record for _, record in read_lines(self._folder.metrics)]
 
+    def history(self) -> pandas.DataFrame:
+        """The records as a data frame with a row an iteration, without `ranks`."""
+        from packtrain.runs.history import read_columns
+
+        self._check_in_sight()
+        return read_columns(self._folder.metrics).to_pandas()
+
+    def stream(self, start: int = 1) -> Iterator[dict[str, Any]]:
+        """Each iteration's record from `start` on, once and in order, as it comes, until the run ends."""
+        metrics, live = self._folder.metrics, self._is_live()
+        records: Iterable[dict[str, Any]] = (record for _, record in read_lines(metrics))
+        while True:
+            for record in records:
+                if record["iteration"] == max(start, 1):
+                    start = record["iteration"] + 1
+                    yield record
+            self._check_in_sight()
+            if not live:
+                return
+            time.sleep(_POLL_SECONDS)
+            # From the end, because a rollback rewrites the file's last lines and so moves every offset.
+            live = self._is_live()
+            records = _from_iteration(metrics, start)
+
+    def log(self, follow: bool = False) -> Iterator[str]:
+        """The log's lines; with `follow`, until the run ends. A submitted run gives its job's whole log, and any
+        other its iteration lines."""
+        from packtrain.metrics.log import iteration_line
+
+        total = self.status().get("iterations") or 0
+        for record in self.stream() if follow else self.metrics():
+            yield from iteration_line(record, total).splitlines()
+
     def events(self) -> list[dict[str, Any]]:
+        """What happened to the run, oldest first."""
+        self._check_in_sight()
         return [event for _, event in read_lines(self._folder.events)]
 
     def checkpoints(self) -> list[int]:
         """The iterations that have a checkpoint, oldest first."""
+        self._check_in_sight()
         return self._folder.checkpoints.iterations()
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
-        """Block until no driver is writing the run, and return its status."""
+        """Block until the run has ended, and return its status. Raises `TimeoutError` after `timeout` seconds."""
         started = time.monotonic()
-        while live_driver(self._folder.place):
+        while self._is_live():
             if timeout is not None and time.monotonic() - started > timeout:
                 raise TimeoutError(f"{self.dir} is still running after {timeout} s")
             time.sleep(_POLL_SECONDS)
@@ -96,6 +157,11 @@ class Run:
         """Write the newest checkpoint as a Hugging Face folder, by default in the precision that it trained in."""
         if "://" in os.fspath(out):
             raise InputError(f"{out} is a URI; export to a local folder and upload that")
+        self._check_in_sight()
         path = Path(os.path.abspath(os.path.expanduser(out)))
         export_run(self._folder, path, precision)
         return path
+
+
+def _from_iteration(metrics: Place, first: int) -> list[dict[str, Any]]:
+    return list(takewhile(lambda record: record["iteration"] >= first, newest_first(metrics)))[::-1]

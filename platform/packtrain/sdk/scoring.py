@@ -13,12 +13,11 @@ from packtrain.engine.devices import choose_precision
 from packtrain.engine.fork_server import ForkServer
 from packtrain.engine.host import torch_has_cuda
 from packtrain.engine.local import describe_node, run_locally
-from packtrain.engine.messages import EVALUATE, WIDTHS, Launch
+from packtrain.engine.messages import EVALUATE
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import validation_fields
 from packtrain.recipe.layout import Layout
-from packtrain.recipe.memory import micro_size
 from packtrain.recipe.model_files import model_config, tokenizer_folder, weights_folder
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Model
@@ -68,11 +67,8 @@ def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str,
         precision = choose_precision(recipe.train.precision, device, [node])
         if device == "cuda" and layout.world_size > len(node["gpus"]):
             raise InputError(f"{layout} needs {layout.world_size} GPUs but this machine has {len(node['gpus'])}")
-        launch = Launch(
-            job.sendable_recipe, job.config, job.data.plan, 0, layout,
-            micro_size(recipe, job.config, layout, device, WIDTHS[precision], 0), device, precision,
-            checkpoint.state if checkpoint else None, entry=EVALUATE,
-        )  # fmt: skip
+        restore = checkpoint.state if checkpoint else None
+        launch = job.launch(layout, device, precision, 0, iterations=0, restore=restore, entry=EVALUATE)
         scores: list[tuple[float, int]] = []
         for message in run_locally(server, node, launch, job.data.root, job.weights):
             if isinstance(message, tuple):

@@ -1,0 +1,181 @@
+"""How long an iteration takes on given hardware, by part. Pure arithmetic; docs/speed-tools.md has its errors.
+
+Every sample is taken as one document, so packed short documents run a little faster than this says.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from packtrain.engine.messages import WIDTHS
+from packtrain.metrics.gpus import Gpu
+from packtrain.recipe.layout import Layout, accumulation
+from packtrain.recipe.recipe import Recipe
+from packtrain_models.config import ModelConfig
+from packtrain_models.sharding import even_split, stage_layers
+from packtrain_models.tiling import BAND
+
+_OF_RATED = 0.8  # the share of a memory's or a link's rated bandwidth that real transfers get
+_NEVER_HIDDEN = 0.15  # of traffic that overlaps computing: its kernels take processors, and its end sticks out
+_HOST_LINK = 20e9  # bytes/s, for an offloaded optimiser
+_HOST_ADAM = 0.5e9  # parameters/s
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Rates are one device's, in FLOP/s and bytes/s. On a CPU a device is a core."""
+
+    name: str
+    device: str
+    nodes: int
+    per_node: int
+    precision: str
+    memory: int  # bytes
+    peak: float  # what MFU is a share of
+    matmul: float  # of an endlessly large product
+    edge: float  # a product with a side this short runs at half that
+    attention: float  # model FLOP/s
+    bandwidth: float
+    link: float  # within a node
+    network: float  # of a whole node
+    latency: float  # seconds for each step of a collective
+    layer_overhead: float  # seconds of Python for a layer's forward and backward pass
+
+    @classmethod
+    def of_gpus(cls, gpu: Gpu, nodes: int, per_node: int, precision: str, network_gbps: float | None) -> Hardware:
+        precision = precision if precision != "auto" else "bf16" if gpu.capability >= 8 else "fp16"
+        peak = gpu.flops(precision)
+        # Assumed, not measured: what a card sustains for hours under its power limit. From Hopper on that is less,
+        # and torch's flash attention does not use the newer instructions.
+        matmul, attention = (0.70, 0.30) if peak > 500e12 else (0.76, 0.50)
+        if gpu.capability < 8 or precision == "fp32":  # no flash attention
+            attention = 0.25
+        return cls(
+            gpu.name, "cuda", nodes, per_node, precision, int(gpu.memory * 2**30), peak, matmul * peak,
+            peak / (gpu.bandwidth * 1e9), attention * peak, _OF_RATED * gpu.bandwidth * 1e9, _OF_RATED * gpu.link * 1e9,
+            _OF_RATED * (network_gbps or 100 * per_node) * 1e9 / 8, 5e-6, 1e-3,
+        )  # fmt: skip
+
+    @classmethod
+    def of_cpus(
+        cls,
+        name: str,
+        core_flops: float,
+        nodes: int,
+        cores: int,
+        memory: int,
+        precision: str,
+        network_gbps: float | None,
+    ) -> Hardware:
+        """`memory` is a node's. The other rates are multiples of the measured one, fitted on the benchmark model."""
+        return cls(
+            name, "cpu", nodes, cores, "fp32" if precision == "auto" else precision, memory // cores, core_flops,
+            1.04 * core_flops, 20, 0.66 * core_flops, core_flops / 11, core_flops / 30,
+            _OF_RATED * (network_gbps or 10) * 1e9 / 8, 1e-4, 1.5e8 / core_flops,
+        )  # fmt: skip
+
+    def seen_by(self, layout: Layout) -> Hardware:
+        """CPU ranks divide the cores and the memory of their node among them, however many they are."""
+        if self.device != "cpu":
+            return self
+        ranks = -(-layout.world_size // self.nodes)
+        share = self.per_node / ranks if ranks > self.per_node else (self.per_node // ranks) ** 0.85
+        rates = {key: getattr(self, key) * share for key in ("matmul", "attention", "bandwidth", "link")}
+        return replace(
+            self, **rates, peak=self.peak * self.per_node / ranks, memory=self.memory * self.per_node // ranks,
+            per_node=ranks, layer_overhead=self.layer_overhead / min(share, 1),
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class IterationTime:
+    """Seconds. Communication is only what computing does not hide."""
+
+    compute: float
+    tensor_communication: float
+    data_communication: float
+    pipeline_communication: float
+    bubble: float
+    optimizer: float
+
+    @property
+    def total(self) -> float:
+        return sum(vars(self).values())
+
+
+def iteration_time(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, on: Hardware) -> IterationTime:
+    on, tp, hidden, width = on.seen_by(layout), layout.tp, config.hidden_size, WIDTHS[on.precision]
+    cuda, zero, seq_len = on.device == "cuda", recipe.parallel.zero, recipe.data.seq_len
+    steps = accumulation(recipe.batch.global_size, layout.dp, micro)
+    tokens = len(even_split(recipe.batch.global_size, layout.dp, 0)) * seq_len / steps
+    layer, head = _passes(recipe, config, tp, tokens, on)
+    table = config.vocab_size * hidden / tp
+    stages = []
+    for stage, layers in enumerate(stage_layers(config, layout.pp, seq_len)):
+        last = stage == layout.pp - 1
+        tables = 1 if layout.pp == 1 and config.tie_word_embeddings else (stage == 0) + last
+        weights = len(layers) * config.layer_weights / tp + tables * table
+        # Only in fp32 below ZeRO-2 does a product add straight into the gradient; else that is a pass of its own.
+        adding = (zero > 1) * 2 * width + (width < 4 or zero > 1) * (width + 8) / (layout.dp if zero > 1 else 1)
+        stages.append((len(layers) * layer + last * head + weights * adding / on.bandwidth, len(layers), weights))
+    (compute, depth, _), weights = max(stages), max(each[2] for each in stages)
+
+    def gather(size: float, ranks: int, rate: float) -> float:
+        """Or a reduce-scatter; an all-reduce is one of each."""
+        return (ranks - 1) * (size / ranks / rate + on.latency)
+
+    # The sums of the input gradients run beside the weight gradients, except on a CPU.
+    gathers = (8 if recipe.parallel.sequence else 4) + (2 if recipe.parallel.sequence else 4) * (
+        _NEVER_HIDDEN if cuda else 1
+    )
+    gathers += 4 * (recipe.memory.recompute == "full")
+    tensor = (depth * gathers + 4) * gather(tokens * hidden * width, tp, on.link)
+    one_node = layout.world_size <= on.per_node
+    # Each rank of a group has a ring of its own, and the rings share their node's network.
+    across = on.link if one_node else min(on.link, on.network / min(tp * layout.pp, on.per_node))
+    once = gather(weights * width, layout.dp, across)
+
+    def exposed(traffic: float, beside: float) -> float:
+        return max(_NEVER_HIDDEN * traffic, traffic - beside) if cuda and layout.pp == 1 else traffic
+
+    data = {
+        0: 2 * once,
+        1: exposed(2 * once, compute * 2 / 3) + once,
+        2: steps * exposed(2 * once, compute * 2 / 3) + once,
+        3: steps * exposed(3 * once, compute),
+    }[zero]
+    sent = tokens * hidden * width / (tp if recipe.parallel.sequence else 1)
+    pipeline = 2 * (sent / across + on.latency) if layout.pp > 1 else 0.0
+    part = weights / layout.dp if zero else weights
+    # Bytes moved: the fused step, the norm, the clip and the casts for its part, and the buckets for all of them.
+    optimizer = (52 * part + 4 * width * weights) / on.bandwidth
+    if recipe.memory.offload and cuda:
+        optimizer = part * ((4 * (steps if zero > 1 else 1) + width) / _HOST_LINK + 1 / _HOST_ADAM)
+    bubble = sum(each[0] for each in stages) - compute + (layout.pp - 1) * (tensor + pipeline)
+    return IterationTime(steps * compute, steps * tensor, data, steps * pipeline, bubble, optimizer)
+
+
+def _passes(recipe: Recipe, config: ModelConfig, tp: int, tokens: float, on: Hardware) -> tuple[float, float]:
+    """Seconds for a micro-batch's forward and backward pass through one layer, and through the output layer."""
+    hidden, width, seq_len = config.hidden_size, WIDTHS[on.precision], recipe.data.seq_len
+    heads, inner = -(-config.num_attention_heads // tp), config.intermediate_size / tp
+    queries = heads * config.head_dim
+    qkv = queries * (1 + 2 * config.num_key_value_heads / config.num_attention_heads)
+
+    def products(rows: float, columns: float) -> float:
+        return 6 * tokens * rows * columns / on.matmul * (1 + on.edge * (1 / tokens + 1 / rows + 1 / columns))
+
+    linear = products(hidden, qkv) + products(queries, hidden) + products(hidden, 2 * inner) + products(inner, hidden)
+    reach = sum(seq_len - (seq_len - min(w or seq_len, seq_len)) ** 2 / seq_len for w in config.windows)
+    attention = 6 * tokens * queries * (reach / len(config.windows) + BAND) / on.attention
+    # Values read and written for each token: norms and residuals, RoPE and its copies, SwiGLU.
+    fused = on.device == "cuda" if recipe.train.compile == "auto" else recipe.train.compile
+    between = 22 * hidden / (tp if recipe.parallel.sequence else 1)
+    passes = width if fused else 10 if width == 4 else 6  # bytes a value; unfused, halves go by way of fp32
+    elementwise = tokens * (between + 6 * qkv + 8 * inner) * passes / on.bandwidth
+    layer = (linear + attention + elementwise) * (4 / 3 if recipe.memory.recompute == "full" else 1)
+    layer += elementwise / 4 * (recipe.memory.recompute == "selective")
+    layer = max(layer, on.layer_overhead) if on.device == "cuda" else layer + on.layer_overhead
+    vocabulary = config.vocab_size / tp
+    scoring = 3 * width if fused else 12 if on.device == "cpu" else 44  # on a CPU the blocks stay in the cache
+    return layer, products(hidden, vocabulary) + tokens * vocabulary * scoring / on.bandwidth

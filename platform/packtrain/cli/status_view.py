@@ -1,0 +1,107 @@
+"""What `packtrain status` shows. Everything from the run is plain Text, so that no name is read as markup."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from packtrain.cli.options import printable
+from packtrain.metrics.records import Record
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.journal import last_lines
+from packtrain.sdk.run import Run
+from packtrain.storage import Place
+
+_RECENT, _EVENTS, _RANKS = 40, 6, 16
+_BLOCKS = "▁▂▃▄▅▆▇█"
+
+
+def headline(status: dict[str, Any]) -> str:
+    text = f"{status['state']} at iteration {status.get('iteration')} of {status.get('iterations')}"
+    return f"{text}: {status['error']}" if status.get("error") else text
+
+
+def watch(run: Run, once: bool) -> None:
+    """On a terminal, until the run ends or Ctrl-C; anywhere else, one view."""
+    console, status = Console(highlight=False), run.status()
+    if once or not console.is_terminal or status["state"] != "running":
+        print(printable(headline(status)), flush=True)
+        console.print(Group(*_details(run, status)))
+        return
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            live.update(Group(Text(printable(headline(status)), "bold"), *_details(run, status)), refresh=True)
+            if status["state"] != "running":
+                return
+            try:
+                time.sleep(1 if Place.of(run.dir).is_local else 5)
+            except KeyboardInterrupt:
+                return
+            status = run.status()
+
+
+def _details(run: Run, status: dict[str, Any]) -> list[RenderableType]:
+    folder = RunFolder(Place.of(run.dir))
+    records, parts = last_lines(folder.metrics, _RECENT), list[RenderableType]()
+    if records:
+        parts += [_overview(records, status), Text(), _ranks(records[-1]), Text()]
+    events = Table.grid(padding=(0, 2))
+    for event in last_lines(folder.events, _EVENTS):
+        when = time.strftime("%H:%M:%S", time.localtime(event["time"]))
+        about = event.get("cause") or (f"iteration {event['iteration']}" if "iteration" in event else "")
+        about = f"rank {event['rank']}, {event['slowdown']}x slower" if event["event"] == "straggler" else about
+        events.add_row(Text(when, "dim"), Text(event["event"]), Text(printable(about)))
+    return [*parts, events]
+
+
+def _overview(records: list[Record], status: dict[str, Any]) -> Table:
+    last, table = records[-1], Table.grid(padding=(0, 2))
+    total = max(status.get("iterations") or 0, last["iteration"])
+    alike = [record["iteration_ms"] / 1000 for record in records if record["world_size"] == last["world_size"]]
+    seconds = statistics.median(alike)
+    progress = Table.grid(padding=(0, 1))
+    progress.add_row(ProgressBar(total, last["iteration"], width=_RECENT), f"{last['iteration'] / total:.1%}")
+    table.add_row("progress", progress)
+    if status["state"] == "running":
+        left = timedelta(seconds=round(seconds * (total - last["iteration"])))
+        table.add_row("time left", f"{left} at {seconds:.3g} s an iteration; last one {_ago(last['time'])} ago")
+    loss = "not finite" if last["loss"] is None else f"{last['loss']:.4f}"
+    table.add_row("loss", f"{loss}  {_sparkline([record['loss'] for record in records])}")
+    speed = f"{last['tokens_per_s']:,.0f} tokens/s, {last['tokens_per_s_per_device']:,.0f} a device"
+    table.add_row("throughput", speed + (f", MFU {last['mfu']:.1%}" if last["mfu"] else ""))
+    table.add_row("layout", "TP{tp} x PP{pp} x DP{dp} = {world_size} ranks".format(**last))
+    return table
+
+
+def _ago(moment: float) -> timedelta:
+    return timedelta(seconds=max(round(time.time() - moment), 0))
+
+
+def _sparkline(values: list[float | None]) -> str:
+    known = [value for value in values if value is not None]
+    low, span = min(known, default=0), (max(known, default=0) - min(known, default=0)) or 1
+    return "".join("!" if value is None else _BLOCKS[round((value - low) / span * 7)] for value in values)
+
+
+def _ranks(record: Record) -> Table:
+    ranks, table = record["ranks"], Table(box=None, pad_edge=False)
+    if len(ranks) > _RANKS:
+        table.caption = f"the {_RANKS} slowest of {len(ranks)} ranks"
+        ranks = sorted(ranks, key=lambda rank: rank["matmul_tflops"] or 0)[:_RANKS]
+    for name in ("rank", "node", "tokens/s", "compute ms", "matmul TFLOP/s", "peak GiB"):
+        table.add_column(name, justify="right")
+    for rank in ranks:
+        table.add_row(
+            str(rank["rank"]), Text(printable(rank["node"][:8])), f"{rank['tokens_per_s']:,.0f}",
+            f"{rank['compute_ms']:,.1f}", f"{rank['matmul_tflops'] or 0:.3g}",
+            f"{rank['peak_memory_bytes'] / 2**30:.2f}",
+        )  # fmt: skip
+    return table

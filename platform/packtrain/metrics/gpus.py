@@ -1,0 +1,74 @@
+"""GPUs' rated figures, from their makers' data sheets."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+from packtrain.errors import InputError
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    half: float  # dense TFLOP/s of the 16-bit tensor cores
+    single: float  # of plain fp32, since Packtrain leaves TF32 off
+    memory: float  # GiB
+    bandwidth: float  # GB/s, of its memory
+    link: float  # GB/s in one direction, to the other GPUs of its node
+    capability: int
+
+    def flops(self, precision: str) -> float:
+        return (self.single if precision == "fp32" else self.half) * 1e12
+
+
+# A name's first match counts.
+_RATED = (
+    Gpu("GB200", 2500, 80, 186, 8000, 900, 10),
+    Gpu("B200", 2250, 75, 180, 7700, 900, 10),
+    Gpu("H200 NVL", 835, 60, 140, 4800, 64, 9),
+    Gpu("H100 NVL", 835, 60, 93, 3900, 64, 9),
+    Gpu("H100 PCIe", 756, 51, 80, 2000, 64, 9),
+    Gpu("H800 PCIe", 756, 51, 80, 2000, 64, 9),
+    Gpu("GH200", 989, 67, 96, 4000, 450, 9),
+    Gpu("H200", 989, 67, 140, 4800, 450, 9),
+    Gpu("H100", 989, 67, 80, 3350, 450, 9),
+    Gpu("H800", 989, 67, 80, 3350, 200, 9),
+    Gpu("H20", 148, 44, 96, 4000, 450, 9),
+    Gpu("A100 PCIe", 312, 19.5, 80, 1935, 32, 8),
+    Gpu("A100 40GB", 312, 19.5, 40, 1555, 300, 8),
+    Gpu("A100", 312, 19.5, 80, 2039, 300, 8),
+    Gpu("A800", 312, 19.5, 80, 2039, 200, 8),
+    Gpu("L40S", 362, 91.6, 45, 864, 32, 8),
+    Gpu("L40", 181, 90.5, 45, 864, 32, 8),
+    Gpu("L4", 121, 30.3, 22.5, 300, 32, 8),
+    Gpu("A10G", 70, 35, 22.5, 600, 32, 8),
+    Gpu("A10", 125, 31.2, 22.5, 600, 32, 8),
+    Gpu("A40", 149.7, 37.4, 45, 696, 32, 8),
+    Gpu("A6000", 154.8, 38.7, 48, 768, 32, 8),
+    Gpu("RTX 4090", 165.2, 82.6, 24, 1008, 32, 8),
+    Gpu("RTX 3090", 71, 35.6, 24, 936, 32, 8),
+    Gpu("V100", 125, 15.7, 32, 900, 150, 7),
+    Gpu("T4", 65, 8.1, 15, 320, 16, 7),
+)
+
+
+def find_gpu(name: str) -> Gpu | None:
+    """By the words of a driver's or a user's name for it. A smaller size in the name counts, as in V100-16GB."""
+    name = re.sub(r"(\d)\s*GI?B?\b", r"\1GB", name.upper().replace("A10G", "A10G_"))
+    words = set(re.findall(r"[A-Z0-9]+", name))
+    gpu = next((each for each in _RATED if set(each.name.upper().split()) <= words), None)
+    size = re.search(r"\b(\d+)GB\b", name)
+    return replace(gpu, memory=int(size[1])) if gpu and size and abs(int(size[1]) / gpu.memory - 1) > 0.1 else gpu
+
+
+def named_gpu(name: str) -> Gpu:
+    if gpu := find_gpu(name):
+        return gpu
+    raise InputError(f"--gpu {name} is unknown; the known ones are {', '.join(gpu.name for gpu in _RATED)}")
+
+
+def rated_flops(device_name: str, precision: str) -> float | None:
+    """None for a card that is not listed: no MFU is better than a wrong one."""
+    gpu = find_gpu(device_name)
+    return gpu.flops(precision) if gpu else None

@@ -1,0 +1,97 @@
+"""Handing records to the trackers, each in a thread, so that none can stop or slow training."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from packtrain.metrics.records import Record
+from packtrain.recipe.recipe import Recipe
+from packtrain.storage import Place
+from packtrain.tracking.trackers import MLflow, Point, TensorBoard, Tracked, Tracker, WeightsAndBiases
+
+FORMAT_VERSION = 1
+BATCH_SECONDS = 2.0
+RETRY_SECONDS = 30.0
+PATIENCE_SECONDS = 30.0  # at the end, for all trackers together
+_BACKLOG = 100_000  # iterations held for a tracker that is down; older ones are dropped
+
+
+class _Lane:
+    def __init__(self, name: str, opener: Callable[[int], Tracker]) -> None:
+        self.name, self._open = name, opener
+        self.points: deque[Point] = deque(maxlen=_BACKLOG)
+        self.problem: str | None = None
+        self.state, self.ending = "running", threading.Event()
+        self.thread = threading.Thread(target=self._work, daemon=True)
+        self.thread.start()
+
+    def _work(self) -> None:
+        tracker: Tracker | None = None
+        batch: list[Point] = []
+        pause, last = BATCH_SECONDS, False
+        while not last:
+            last, pause = self.ending.wait(pause), BATCH_SECONDS
+            try:
+                while batch := batch or [self.points.popleft() for _ in range(min(len(self.points), 1000))]:
+                    tracker = tracker or self._open(batch[0].iteration)
+                    tracker.log(batch)
+                    batch = []
+                if last and tracker:
+                    tracker.close(self.state)
+            except ImportError as error:
+                self.problem = f"{error.name} is not installed; install Packtrain with its [{self.name}] extra"
+                return
+            except Exception as error:
+                self.problem, pause = f"{type(error).__name__}: {str(error)[:300]}", RETRY_SECONDS
+
+
+class Relay:
+    def __init__(self, recipe: Recipe, folder: Place, scratch: Path) -> None:
+        track, openers = recipe.track, dict[str, Callable[[int], Tracker]]()
+        run = Tracked(folder, _identity(folder), recipe.by_key(), scratch)
+        if track.tensorboard:
+            openers["tensorboard"] = lambda first: TensorBoard(run, first)
+        if project := track.wandb:
+            openers["wandb"] = lambda _: WeightsAndBiases(run, project)
+        if experiment := track.mlflow:
+            openers["mlflow"] = lambda _: MLflow(run, experiment)
+        self._lanes = [_Lane(name, opener) for name, opener in openers.items()]
+        self._reported: set[str] = set()
+
+    def add(self, record: Record) -> None:
+        values = {key: float(value) for key, value in record.items() if isinstance(value, int | float)}
+        point = Point(record["iteration"], values.pop("time"), values)
+        for lane in self._lanes:
+            lane.points.append(point)
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        """Each tracker's first, once."""
+        for lane in self._lanes:
+            if lane.problem and lane.name not in self._reported:
+                self._reported.add(lane.name)
+                yield lane.name, lane.problem
+
+    def close(self, state: str) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        lanes = [lane for lane in self._lanes if not lane.ending.is_set()]
+        for lane in lanes:
+            lane.state = state
+            lane.ending.set()
+        for lane in lanes:
+            lane.thread.join(max(deadline - time.monotonic(), 0))
+            if lane.thread.is_alive():
+                lane.problem = f"it did not finish within {PATIENCE_SECONDS:.0f} s"
+
+
+def _identity(folder: Place) -> str:
+    file = folder / "tracking.json"
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return uuid.UUID(file.read_json()["id"]).hex
+    file.write_json({"version": FORMAT_VERSION, "id": (identity := uuid.uuid4().hex)})
+    return identity

@@ -1,0 +1,133 @@
+"""One small class a tracker. Each imports its library only when it is opened, and may fail in any way."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+from packtrain.storage import Place
+
+_UPLOAD_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Tracked:
+    """The run, as a tracker needs it."""
+
+    folder: Place
+    id: str  # the same in every restart
+    settings: dict[str, Any]  # the recipe, by dotted key
+    scratch: Path  # for a library's own files, which stay out of the run's folder
+
+
+@dataclass(frozen=True)
+class Point:
+    iteration: int
+    time: float
+    values: dict[str, float]
+
+
+class Tracker(Protocol):
+    def log(self, points: Sequence[Point]) -> None: ...
+
+    def close(self, state: str) -> None: ...
+
+
+class TensorBoard:
+    """A file for each start. In an object store it grows in a local copy that is uploaded now and then."""
+
+    def __init__(self, run: Tracked, first: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._target = run.folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.packtrain"
+        self._file: IO[bytes]
+        if self._target.is_local:
+            os.makedirs(os.path.dirname(self._target.path), exist_ok=True)
+            self._file = open(self._target.path, "wb")  # noqa: SIM115
+        else:
+            self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._records, self._uploaded = RecordWriter(self._file), time.monotonic()
+        self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        # Readers forget what an earlier start wrote from `first` on, as metrics.jsonl did.
+        start = Event(wall_time=time.time(), step=first, session_log=SessionLog(status=SessionLog.START))
+        self._records.write(start.SerializeToString())
+
+    def log(self, points: Sequence[Point]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        for point in points:
+            summary = {"value": [{"tag": name, "simple_value": value} for name, value in point.values.items()]}
+            self._records.write(Event(wall_time=point.time, step=point.iteration, summary=summary).SerializeToString())
+        self._file.flush()
+        if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+            self._upload()
+
+    def _upload(self) -> None:
+        if not self._target.is_local:
+            Place.of(self._file.name).copy_to(self._target)
+        self._uploaded = time.monotonic()
+
+    def close(self, state: str) -> None:
+        self._upload()
+        self._file.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, run: Tracked, project: str) -> None:
+        import wandb
+
+        entity, _, project = project.rpartition("/")
+        self._run = wandb.init(
+            entity=entity or None, project=project, id=run.id, name=run.folder.name, resume="allow",
+            dir=os.environ.get("WANDB_DIR") or run.scratch, reinit="create_new",
+            settings=wandb.Settings(silent=True, console="off", x_disable_stats=True),
+        )  # fmt: skip
+        self._run.config.update(run.settings, allow_val_change=True)
+        self._next = self._run.step
+
+    def log(self, points: Sequence[Point]) -> None:
+        for point in points:
+            if point.iteration >= self._next:
+                self._run.log(point.values, step=point.iteration, commit=True)
+                self._next = point.iteration + 1
+
+    def close(self, state: str) -> None:
+        self._run.finish(exit_code=int(state == "failed"))
+
+
+class MLflow:
+    def __init__(self, run: Tracked, experiment: str) -> None:
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        self._client = client = MlflowClient()
+        known = client.get_experiment_by_name(experiment)
+        number = known.experiment_id if known else client.create_experiment(experiment)
+        if found := client.search_runs([number], f"tags.packtrain_id = '{run.id}'", max_results=1):
+            self._id, self._last = found[0].info.run_id, found[0].data.metrics.get("iteration", 0)
+            client.update_run(self._id, status="RUNNING")
+        else:  # MLflow's parameters cannot change, so they are those of the first start
+            made = client.create_run(number, tags={"packtrain_id": run.id}, run_name=run.folder.name)
+            self._id, self._last = made.info.run_id, 0
+            client.log_batch(self._id, params=[Param(key, str(value)[:500]) for key, value in run.settings.items()])
+
+    def log(self, points: Sequence[Point]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [
+            Metric(name, value, int(point.time * 1000), point.iteration)
+            for point in points
+            if point.iteration > self._last
+            for name, value in point.values.items()
+        ]
+        self._client.log_batch(self._id, metrics)  # the client splits it to the server's limit
+        self._last = max(self._last, points[-1].iteration)
+
+    def close(self, state: str) -> None:
+        self._client.set_terminated(self._id, {"finished": "FINISHED", "failed": "FAILED"}.get(state, "KILLED"))

@@ -1,0 +1,44 @@
+# Ray's cluster launcher on AWS: a small head, and up to four spot nodes of 8 A100s. Set the image, a machine image
+# with Docker and NVIDIA's driver, and an instance profile that may write the run's bucket. Then:
+#   ray up recipes/jobs/cluster.yaml
+#   ray dashboard recipes/jobs/cluster.yaml    # forwards the dashboard to 127.0.0.1:8265
+#   packtrain submit llama2-7b-tp4-dp2 'parallel.data=[2,8]' run.dir=s3://my-bucket/llama2-7b
+cluster_name: packtrain
+max_workers: 4
+idle_timeout_minutes: 5
+provider: {type: aws, region: us-east-1, cache_stopped_nodes: false}
+auth: {ssh_user: ubuntu}
+docker:
+  image: packtrain:0.1.0
+  container_name: packtrain
+  run_options: ["--ulimit nofile=65536:65536", "--ulimit memlock=-1"]
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}  # it runs the driver and no ranks
+    node_config:
+      InstanceType: m6i.2xlarge
+      ImageId: &image ami-00000000000000000
+      BlockDeviceMappings: &disk
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500}}
+  spot_gpus:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 96, GPU: 8}
+    node_config:
+      InstanceType: p4de.24xlarge
+      ImageId: *image
+      BlockDeviceMappings: *disk
+      InstanceMarketOptions: {MarketType: spot}
+      IamInstanceProfile: {Name: packtrain-worker}
+# Every node needs the token of the machine that submits; `ray get-auth-token --generate` makes one.
+file_mounts:
+  ~/.ray/auth_token: ~/.ray/auth_token
+setup_commands: []  # the image has everything
+head_setup_commands: []
+head_start_ray_commands:
+  - ray stop
+  - ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379

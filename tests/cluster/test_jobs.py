@@ -1,0 +1,175 @@
+"""Ray jobs on a team's cluster. The tests share its runs, and so follow each other in order."""
+
+import functools
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import requests
+
+from packtrain import Run
+from packtrain.cluster.gauges import FROM_RECORD
+from tests.support import browser
+from tests.support.cluster import eventually
+from tests.support.installs import ROOT
+from tests.support.team_cluster import TeamCluster
+
+pytestmark = pytest.mark.cluster
+OURS = r"iteration \d+/|(run|model|data|validation|dashboard|layout|checkpoint)\b|  \d|global batch|finished"
+RAYS = r".*(Runtime env is setting up|Running entrypoint for job)"
+
+
+def command(team, *arguments, **variables):
+    environment = os.environ | team.client | variables
+    arguments = [sys.executable, "-m", "packtrain", *map(str, arguments)]
+    return subprocess.run(arguments, env=environment, capture_output=True, text=True, timeout=200)
+
+
+def patiently(condition, what, seconds=150):
+    return eventually(lambda: time.sleep(0.4) or condition(), what, seconds)
+
+
+def has_advanced(folder, iterations=3):
+    return (folder / "metrics.jsonl").exists() and (Run(folder).status()["iteration"] or 0) >= iterations
+
+
+@pytest.fixture(scope="module")
+def team():
+    with TeamCluster() as cluster:
+        cluster.start()
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def endless(team, make_recipe, corpus, tmp_path_factory):
+    """A job from `packtrain submit`, whose data is gone from this machine by the time it starts."""
+    scratch = tmp_path_factory.mktemp("endless")
+    steady = {"train.iterations": 100_000, "optim.schedule": "constant", "optim.lr": 1e-4, "parallel.data": [1, 2]}
+    recipe = make_recipe().override(steady | {"run.dir": scratch / "endless"})
+    (scratch / "recipe.yaml").write_text(recipe.to_yaml())
+    local = shutil.copy(corpus, scratch)
+    done = command(team, "submit", scratch / "recipe.yaml", f"data.sources={local}", "--address", team.url, "--json")
+    os.remove(local)
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)["job_id"], recipe, scratch / "endless"
+
+
+def test_the_command_in_a_recipes_header_succeeds_beside_another_run(team, endless):
+    (header,) = re.findall(r"(?m)^#   ray (job submit .*)", (ROOT / "recipes/quickstart.yaml").read_text())
+    job, submit, *rest = shlex.split(header)
+    done = team.ray(job, submit, "--submission-id=header", "--no-wait", *rest, "train.iterations=12")
+    assert done.returncode == 0, done.stdout + done.stderr
+    folder = team.folder / "packtrain/runs/quickstart"  # not in the job's own folder, which Ray deletes
+    patiently(lambda: team.job("header")["status"] in ("SUCCEEDED", "FAILED"), "end to the job")
+    log = team.log("header")
+    assert (team.job("header")["status"], Run(folder).checkpoints()) == ("SUCCEEDED", [12]), log
+    assert [line for line in log.splitlines() if not re.match(f"{OURS}|{RAYS}", line)] == []
+    assert f"dashboard: {team.url}" in log
+
+    patiently(lambda: has_advanced(endless[2]), "iterations of the other run")
+    groups = {each["repr_name"]: each for each in team.listed("actors") if each["class_name"] == "RankGroup"}
+    assert sorted(groups) == [
+        "RankGroup(run=endless, replica=0, stage=0, ranks=0)",
+        "RankGroup(run=endless, replica=1, stage=0, ranks=1)",
+        "RankGroup(run=quickstart, replica=0, stage=0, ranks=0-1)",
+        "RankGroup(run=quickstart, replica=1, stage=0, ranks=2-3)",
+    ]
+    (layout,) = (event for event in Run(folder).events() if event["event"] == "layout")
+    assert groups["RankGroup(run=quickstart, replica=1, stage=0, ranks=2-3)"]["pid"] == layout["ranks"][3]["group_pid"]
+    times = [[record["time"] for record in Run(each).metrics()] for each in (folder, endless[2])]
+    assert times[1][0] < times[0][-1] and times[0][0] < times[1][-1]  # they did train at once
+    assert ({record["world_size"] for record in Run(folder).metrics()}, len(times[0])) == ({4}, 12)
+
+
+@browser.needs_browser
+def test_a_browser_finds_the_job_its_log_and_its_ranks_in_the_dashboard(team, endless):
+    job, _, folder = endless
+    patiently(lambda: has_advanced(folder), "iterations")
+    with browser.page() as page:
+        page.goto(f"{team.url}/#/jobs")
+        page.get_by_role("dialog").locator("input").fill(team.token)
+        page.keyboard.press("Enter")
+        page.get_by_role("row").filter(has_text=job).get_by_role("link").first.click()
+        page.get_by_text(re.compile(r"iteration \d+/ 100000 \| consumed samples")).first.wait_for()
+        page.goto(f"{team.url}/#/actors")
+        row = page.get_by_role("row").filter(has_text="RankGroup(run=endless, replica=1, stage=0, ranks=1)")
+        row.get_by_role("link").first.click()
+        page.get_by_text("[rank 1] started as process").first.wait_for()
+
+
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus on the PATH")
+def test_prometheus_sees_the_runs_own_figures_and_no_rank_that_has_gone(team, endless):
+    run, label = Run(endless[2]), f'{{run="{endless[2]}"}}'
+    written = json.loads(command(team, "monitoring", "--json", RAY_TMPDIR=str(team.folder)).stdout)
+    query = team.prometheus(Path(written["prometheus"]))
+
+    def agrees():
+        """An export may fall between the setting of two gauges, so one that is whole must turn up."""
+        series = query(f'{{__name__=~"ray_packtrain_({"|".join(FROM_RECORD)})",{label[1:]}')
+        seen = {each["metric"]["__name__"].removeprefix("ray_packtrain_"): float(each["value"][1]) for each in series}
+        if len(seen) == len(series) == len(FROM_RECORD):
+            record = next(run.stream(int(seen["iteration"])))
+            return seen == {name: record[name] for name in FROM_RECORD}
+
+    def ranks():
+        return sorted(each["metric"]["rank"] for each in query(f"ray_packtrain_rank_tokens_per_s{label}"))
+
+    patiently(agrees, "scrape that equals metrics.jsonl", 60)
+    board = json.loads(Path(written["dashboard"]).read_text())
+    for target in (target for panel in board["panels"] for target in panel["targets"]):
+        eventually(functools.partial(query, target["expr"].replace("$run", ".+")), f"data for {target['expr']}", 20)
+    assert query(re.search(r"\((\w+),", board["templating"]["list"][1]["query"])[1])
+    (group,) = requests.get(f"http://{query.address}/api/v1/rules").json()["data"]["groups"]
+    assert [(rule["health"], rule["state"]) for rule in group["rules"]] == [("ok", "inactive")] * 3
+    patiently(lambda: ranks() == ["0", "1"], "series of both ranks")
+    run.resize(1)
+    patiently(lambda: ranks() == ["0"] and query(f"ray_packtrain_world_size{label} == 1"), "end to rank 1's series")
+    assert [each["value"][1] for each in query(f"ray_packtrain_restarts{label}")] == ["1"]
+
+
+def test_a_stopped_job_continues_where_packtrain_is_installed(team, endless, cluster, tmp_path, assert_undisturbed):
+    job, recipe, folder = endless
+    patiently(lambda: has_advanced(folder), "iterations")
+    assert team.ray("job", "stop", job).returncode == 0
+    run = Run(folder)
+    stopped = run.status()
+    assert (team.job(job)["status"], stopped["state"]) == ("STOPPED", "stopped")
+    assert run.checkpoints()[-1] == stopped["iteration"] == len(run.metrics())
+    files = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file()) + team.log(job).encode()
+    assert (team.token.encode() in files, team.storage_key.encode() in files) == (False, False)
+
+    (tmp_path / "more.yaml").write_text(recipe.override({"train.iterations": stopped["iteration"] + 3}).to_yaml())
+    submit = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit", f"--address={cluster.dashboard()}", "--"]
+    done = subprocess.run(
+        [*submit, Path(sys.executable).with_name("packtrain"), "train", tmp_path / "more.yaml"],
+        env=os.environ | cluster.environment | {"RAY_ADDRESS": cluster.dashboard()}, capture_output=True, text=True,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"continuing from the checkpoint of iteration {stopped['iteration']}" in done.stdout
+    assert run.status()["state"] == "finished"
+    assert_undisturbed(recipe, run.metrics())
+
+
+def test_a_job_that_fails_says_so_and_a_wrong_token_is_named(team, tmp_path):
+    done = command(team, "submit", "quickstart", "data.sources=/nowhere/a.jsonl", f"run.dir={tmp_path}", "--follow")
+    assert (done.returncode, "/nowhere/a.jsonl matches no file" in done.stdout) == (2, True)
+    assert team.job(re.search(r"submitted (\S+)", done.stderr)[1])["status"] == "FAILED"
+    done = command(team, "submit", "quickstart", RAY_AUTH_TOKEN="another-clusters-token")
+    assert (done.returncode, done.stderr.count("\n"), "refused the token" in done.stderr) == (2, 1, True)
+
+
+def test_the_manuals_example_of_a_job_runs(team, tmp_path):
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/platform.md").read_text())
+    done = subprocess.run(
+        [sys.executable, "-c", example], cwd=tmp_path, env=os.environ | team.client, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    *streamed, last = done.stdout.splitlines()
+    assert ([line.split()[0] for line in streamed], last) == (list(map(str, range(1, 11))), "finished 10")
