@@ -16,8 +16,6 @@ from benchmarks.workload import workload
 from packtrain import Run
 from tests.support.cluster import Cluster
 
-WARM_UP = 3  # iterations; the first two snapshots also pay for their pages
-
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -36,7 +34,7 @@ def main():
             cluster = stack.enter_context(Cluster(_system_config={"health_check_failure_threshold": 1000}))
             cluster.add(1, 2)
             contenders.append(stack.enter_context(packtrain_train(name, recipe.override(overrides), scratch, cluster)))
-        rates = race(contenders, WARM_UP, count)
+        rates = race(contenders, 1, count)
         for contender in contenders:
             events = {event["event"] for event in Run(contender.metrics.parent).events()}
             assert not events & {"snapshots_off", "fault"}, events

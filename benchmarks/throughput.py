@@ -1,9 +1,9 @@
 """Tokens/s and peak memory of `packtrain train` beside its peers: same cores, weights, batches and precision.
 
-    python -m benchmarks.throughput [CASE...] [--iterations 3] [--settings 1,eager 2,eager 1,compiled]
+    python -m benchmarks.throughput [CASE...] [--iterations 3] [--settings 2,eager 1,compiled]
 
-Each peer runs once in each setting (a micro-batch size, and eager or compiled layers), all in turns with Packtrain,
-and its fastest counts. The losses must agree in every iteration.
+A peer's settings (a micro-batch size, and eager or compiled layers) first race each other, and the fastest then takes
+turns with Packtrain. The losses must agree in every iteration.
 """
 
 import argparse
@@ -11,12 +11,13 @@ import contextlib
 import os
 import socket
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.turns import Contender, matmuls, packtrain_train, race, spread
+from benchmarks.turns import Contender, bare_ranks, matmuls, packtrain_train, race, spread
 from benchmarks.workload import workload
 from packtrain.data.samples import Samples
 from packtrain.sdk.data import prepare
@@ -27,14 +28,20 @@ PEERS = {
     "fsdp2": "Transformers + FSDP2",
     "tp": "Transformers + torch TP",
 }
-# Packtrain's layout, its peer, and the workload.
+# Packtrain's layout, its peers, the workload, and other ways of running Packtrain to set beside it.
 CASES = {
-    "dp2-zero1": ({"data": 2}, "zero1", {}),
-    "dp2-zero3": ({"data": 2, "zero": 3}, "zero3", {}),
-    "dp2-fsdp2": ({"data": 2, "zero": 3}, "fsdp2", {}),
-    "tp2": ({"tensor": 2}, "tp", {}),
-    "packed": ({"data": 2}, "zero1", {"packed": True}),
-    "smollm2": ({"data": 2}, "zero1", {"preset": "smollm2-135m", "global_size": 2}),
+    "dp2-zero1": ({"data": 2}, ["zero1"], {}, ["bare ranks"]),
+    "dp2-zero3": ({"data": 2, "zero": 3}, ["zero3", "fsdp2"], {}, []),
+    "tp2": ({"tensor": 2}, ["tp"], {}, ["DP2"]),
+    "packed": ({"data": 2}, ["zero1"], {"packed": True}, []),
+    "smollm2": ({"data": 2}, ["zero1"], {"preset": "smollm2-135m", "global_size": 2}, []),
+}
+# A micro-batch size, and eager or compiled layers. Where each micro-batch gathers weights, larger ones gain more.
+SETTINGS = {"zero1": "1,eager 2,eager 2,compiled", "tp": "1,eager 2,eager 2,compiled"}
+SETTINGS |= dict.fromkeys(("zero3", "fsdp2"), "2,eager 4,eager 4,compiled")
+SIBLINGS = {
+    "bare ranks": bare_ranks,
+    "DP2": lambda name, recipe, scratch: packtrain_train(name, recipe.override({"parallel": {"data": 2}}), scratch),
 }
 
 
@@ -42,7 +49,7 @@ def peer(kind, setting, recipe, batches):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-    contender = Contender(setting, batches.with_name(f"{kind}-{setting}.jsonl"))
+    contender = Contender((kind, setting), batches.with_name(f"{kind}-{setting}.jsonl"))
     arguments = kind, recipe.model.source, batches, recipe.optim.model_dump_json(), *setting.split(",")
     with contender.metrics.open("w") as out:
         for rank in "01":
@@ -60,35 +67,52 @@ def save_batches(recipe, scratch):
     return path
 
 
+def best_setting(kind, settings, recipe, batches):
+    """From one timed iteration of each, on a global batch cut to what the largest micro-batch needs."""
+    share = recipe.batch.global_size // (1 if kind == "tp" else 2)
+    settings = list(dict.fromkeys(f"{min(int(size), share)},{mode}" for size, mode in (s.split(",") for s in settings)))
+    if len(settings) == 1:
+        return settings[0]
+    rows = 2 * max(int(setting.split(",")[0]) for setting in settings) // (2 if kind == "tp" else 1)
+    np.savez(short := batches.with_name("short.npz"), **{k: v[:, :rows] for k, v in np.load(batches).items()})
+    with contextlib.ExitStack() as stack:
+        rates = race([stack.enter_context(peer(kind, setting, recipe, short)) for setting in settings], 1, 1)
+    print({setting: spread(rate) for (_, setting), rate in rates.items()}, file=sys.stderr, flush=True)
+    return max(rates, key=lambda name: statistics.median(rates[name]))[1]
+
+
 def run_case(name, scratch, iterations, settings):
-    parallel, kind, shape = CASES[name]
+    parallel, kinds, shape, siblings = CASES[name]
     recipe = workload(scratch, **shape).override({"parallel": parallel})
     batches = save_batches(recipe, scratch)
+    chosen = {kind: best_setting(kind, settings or SETTINGS[kind].split(), recipe, batches) for kind in kinds}
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(packtrain_train("ours", recipe, scratch))
-        peers = {setting: stack.enter_context(peer(kind, setting, recipe, batches)) for setting in settings}
-        rates = race([ours, *peers.values()], 1, iterations, stack.enter_context(matmuls(scratch)))
-    records, best = ours.records(), max(peers, key=lambda setting: statistics.median(rates[setting]))
-    for contender in peers.values():
-        losses = ([record["loss"] for record in run[: 1 + iterations]] for run in (records, contender.records()))
-        np.testing.assert_allclose(*losses, rtol=1e-4)
+        others = [stack.enter_context(peer(*choice, recipe, batches)) for choice in chosen.items()]
+        others += [stack.enter_context(SIBLINGS[sibling](sibling, recipe, scratch)) for sibling in siblings]
+        rates = race([ours, *others], 1, iterations, stack.enter_context(matmuls(scratch)))
+    records = ours.records()
     speed, memory = statistics.median(rates["ours"]), records[-1]["peak_memory_bytes"]
-    their_memory = peers[best].records()[-1]["peak_memory_bytes"]
     flops = speed * 1e12 * records[-1]["tflops_per_device"] / records[-1]["tokens_per_s"]
-    print({setting: spread(rates[setting]) for setting in peers}, f"matmul: {statistics.median(rates['matmul']):.3g}")
-    print(
-        f"| {name} | {PEERS[kind]} ({best}) | {spread(rates['ours'])} | {spread(rates[best])} | "
-        f"{speed / statistics.median(rates[best]):.2f}x | {memory / 2**30:.2f} / {their_memory / 2**30:.2f} GiB = "
-        f"{memory / their_memory:.2f}x | {flops / statistics.median(rates['matmul']):.0%} |",
-        flush=True,
-    )
+    for other in others:
+        losses = ([record["loss"] for record in run[: 1 + iterations]] for run in (records, other.records()))
+        np.testing.assert_allclose(*losses, rtol=1e-4)
+        label = other.name if other.name in siblings else f"{PEERS[other.name[0]]} ({other.name[1]})"
+        their_memory = other.records()[-1]["peak_memory_bytes"]
+        print(
+            f"| {name} | {label} | {spread(rates['ours'])} | {spread(rates[other.name])} | "
+            f"{speed / statistics.median(rates[other.name]):.2f}x | "
+            f"{memory / 2**30:.2f} / {their_memory / 2**30:.2f} GiB = {memory / their_memory:.2f}x | "
+            f"{flops / statistics.mean(rates['matmul']):.0%} of {statistics.mean(rates['matmul']) / 1e9:.0f} GFLOP/s |",
+            flush=True,
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--iterations", type=int, default=3, help="timed, after one that is not")
-    parser.add_argument("--settings", nargs="+", default=["1,eager", "2,eager", "1,compiled"])
+    parser.add_argument("--settings", nargs="+", help="for every peer, instead of its own")
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     print("| case | peer | our tokens/s | peer's | ratio | peak memory | of the matmul rate |")

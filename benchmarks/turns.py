@@ -35,6 +35,7 @@ class Contender(contextlib.ExitStack):
     def __init__(self, name, metrics, roots=()):
         super().__init__()
         self.name, self.metrics, self.roots, self.turns, self.processes = name, Path(metrics), list(roots), [], []
+        self.least_warm_up = 1
 
     def start(self, *command, environment=(), stdout=subprocess.DEVNULL):
         command = [sys.executable, *map(str, command)]
@@ -85,7 +86,15 @@ def packtrain_train(name, recipe, scratch, cluster=None):
     (path := folder.with_suffix(".yaml")).write_text(recipe.override({"run.dir": folder}).to_yaml())
     nodes = [node.pid for node in (cluster.head, *cluster.nodes.values())] if cluster else []
     contender = Contender(name, folder / "metrics.jsonl", nodes)
+    contender.least_warm_up = 3  # the first two snapshots also pay for their pages
     return contender.start("-m", "packtrain", "train", path, environment=cluster.environment if cluster else {})
+
+
+def bare_ranks(name, recipe, scratch, environment=()):
+    (path := Path(scratch) / f"bare-{time.time_ns()}.yaml").write_text(recipe.to_yaml())
+    contender = Contender(name, path.with_suffix(".jsonl"))
+    with contender.metrics.open("w") as out:
+        return contender.start("-m", "benchmarks.bare", path, environment=environment, stdout=out)
 
 
 def matmuls(scratch):
@@ -103,21 +112,22 @@ def race(contenders, warm_up, timed, gauge=None):
     `gauge` gets short turns among them. Starting and warming up is not timed, so there all run at once.
     """
     everyone = [*contenders, *filter(None, [gauge])]
+    skip = {each: max(warm_up, each.least_warm_up) for each in contenders}
     try:
         if gauge:
             gauge.pause()
         waiting = list(contenders)
         while waiting:
             assert all(process.poll() is None for each in waiting for process in each.processes), "a contender ended"
-            for ready in [each for each in waiting if len(each.records()) >= warm_up]:
+            for ready in [each for each in waiting if len(each.records()) >= skip[each]]:
                 ready.pause()
-                ready.turns.append((ready.records()[warm_up - 1]["time"], time.time()))
+                ready.turns.append((ready.records()[skip[ready] - 1]["time"], time.time()))
                 waiting.remove(ready)
             time.sleep(0.05)
-        while any(len(each.records()) < warm_up + timed for each in contenders):
+        while any(len(each.records()) < skip[each] + timed for each in contenders):
             for each in everyone:
                 each.take_turn(TURN_SECONDS / (4 if each is gauge else 1))
-        return {each.name: each.rates(2 if each is gauge else warm_up) for each in everyone}
+        return {each.name: each.rates(skip.get(each, 2)) for each in everyone}
     finally:
         for each in everyone:
             each.resume()
