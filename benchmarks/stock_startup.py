@@ -9,6 +9,7 @@ from packtrain.cluster.connection import Connection
 
 
 def loop(settings):
+    sys.modules["mlflow"] = None  # as in Packtrain's ranks: DeepSpeed would import it only because it is installed
     import ray.train
     import torch
     from transformers import AutoModelForCausalLM

@@ -28,13 +28,15 @@ PEERS = {
     "fsdp2": "Transformers + FSDP2",
     "tp": "Transformers + torch TP",
 }
-# Packtrain's layout, its peers, the workload, and other ways of running Packtrain to set beside it.
+# Packtrain's layout, its peer, the workload, and other ways of running Packtrain to set beside it. All of a case's
+# contenders are in memory at once.
 CASES = {
-    "dp2-zero1": ({"data": 2}, ["zero1"], {}, ["bare ranks"]),
-    "dp2-zero3": ({"data": 2, "zero": 3}, ["zero3", "fsdp2"], {}, []),
-    "tp2": ({"tensor": 2}, ["tp"], {}, ["DP2"]),
-    "packed": ({"data": 2}, ["zero1"], {"packed": True}, []),
-    "smollm2": ({"data": 2}, ["zero1"], {"preset": "smollm2-135m", "global_size": 2}, []),
+    "dp2-zero1": ({"data": 2}, "zero1", {}, ["bare ranks"]),
+    "dp2-zero3": ({"data": 2, "zero": 3}, "zero3", {}, []),
+    "fsdp2": ({"data": 2, "zero": 3}, "fsdp2", {}, []),
+    "tp2": ({"tensor": 2}, "tp", {}, ["DP2"]),
+    "packed": ({"data": 2}, "zero1", {"packed": True}, []),
+    "smollm2": ({"data": 2}, "zero1", {"preset": "smollm2-135m", "global_size": 2}, []),
 }
 # A micro-batch size, and eager or compiled layers. Where each micro-batch gathers weights, larger ones gain more.
 SETTINGS = {"zero1": "1,eager 2,eager 2,compiled", "tp": "1,eager 2,eager 2,compiled"}
@@ -82,13 +84,13 @@ def best_setting(kind, settings, recipe, batches):
 
 
 def run_case(name, scratch, iterations, settings):
-    parallel, kinds, shape, siblings = CASES[name]
+    parallel, kind, shape, siblings = CASES[name]
     recipe = workload(scratch, **shape).override({"parallel": parallel})
     batches = save_batches(recipe, scratch)
-    chosen = {kind: best_setting(kind, settings or SETTINGS[kind].split(), recipe, batches) for kind in kinds}
+    setting = best_setting(kind, settings or SETTINGS[kind].split(), recipe, batches)
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(packtrain_train("ours", recipe, scratch))
-        others = [stack.enter_context(peer(*choice, recipe, batches)) for choice in chosen.items()]
+        others = [stack.enter_context(peer(kind, setting, recipe, batches))]
         others += [stack.enter_context(SIBLINGS[sibling](sibling, recipe, scratch)) for sibling in siblings]
         rates = race([ours, *others], 1, iterations, stack.enter_context(matmuls(scratch)))
     records = ours.records()

@@ -29,6 +29,7 @@ ODD_LLAMA = {
 def private_cache(tmp_path_factory):
     os.environ["PACKTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("RAY_ADDRESS", None)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes compiles Packtrain again
     # For the local S3 server, and so that no client looks for credentials at a metadata address.
     os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
     os.environ["AWS_DEFAULT_REGION"] = "us-east-1"

@@ -7,8 +7,6 @@ import pytest
 from packtrain import Recipe
 from packtrain.cli.main import main
 from packtrain.recipe.paths import shipped_recipes
-from packtrain.runs.folder import RunFolder
-from packtrain.storage import Place
 from tests.support import reference
 
 
@@ -69,24 +67,17 @@ def test_a_run_is_exported_scored_and_sampled(packtrain, bare, make_recipe, corp
 
     from packtrain.data.samples import Samples
 
-    result = bare.train(recipe := make_recipe())
-    folder = RunFolder(Place.of(recipe.run.dir))
-    folder.recipe.write(recipe.to_yaml().encode())
-    folder.write_summary({"state": "finished"})
-    for name, content in result.job.tokenizer_files().items():
-        (folder.tokenizer / name).write(content)
-    assert packtrain("export", folder.place, "model")[0] == 0
-    assert "is not empty" in packtrain("export", folder.place, "model")[2]
+    result, run = bare.run(make_recipe())
+    assert packtrain("export", run.dir, "model")[0] == 0
+    assert "is not empty" in packtrain("export", run.dir, "model")[2]
     assert AutoTokenizer.from_pretrained("model")("größe\n").input_ids == list("größe\n".encode())
     plan = result.job.data.plan
     rows = Samples(plan, result.job.data.root).train(range(plan.train[0].samples))
     total, count = reference.summed_loss(reference.load("model"), rows.input_ids, rows.labels, rows.position_ids)
-    for target in ((folder.place, corpus, "parallel.tensor=2"), ("model", corpus, "data.seq_len=37")):
+    for target in ((run.dir, corpus, "parallel.tensor=2"), ("model", corpus, "data.seq_len=37")):
         score = json.loads(packtrain("eval", *target, "--json")[1])
         assert (score["tokens"], score["loss"]) == (count, pytest.approx(total.item() / count, rel=1e-5))
-    sampled = [
-        packtrain("generate", target, "1 ", "--max-tokens", 9, "--json")[1] for target in (folder.place, "model")
-    ]
+    sampled = [packtrain("generate", target, "1 ", "--max-tokens", 9, "--json")[1] for target in (run.dir, "model")]
     assert sampled[0] == sampled[1]
     assert json.loads(sampled[0])["text"]
 

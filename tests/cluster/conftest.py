@@ -1,6 +1,8 @@
+import contextlib
+
 import pytest
 
-from tests.support.cluster import Cluster, Driver, eventually
+from tests.support.cluster import Cluster, Driver, eventually, kill, title
 
 
 @pytest.fixture(scope="session")
@@ -12,7 +14,12 @@ def shared_cluster():
 @pytest.fixture
 def cluster(shared_cluster):
     """A head and two nodes of 2 CPUs, free of earlier runs."""
-    eventually(lambda: not shared_cluster.leftovers(), "end to the last test's processes", 30)
+    with contextlib.suppress(TimeoutError):
+        eventually(lambda: not shared_cluster.leftovers(), "end to the last test's processes", 30)
+    left = {process.pid: title(process) for process in shared_cluster.leftovers()}
+    for pid in left:  # so that one test's leak fails one test
+        kill(pid)
+    assert left == {}
     for node in list(shared_cluster.nodes)[2:]:
         shared_cluster.kill(node)
     shared_cluster.add(2, 2 - len(shared_cluster.nodes))

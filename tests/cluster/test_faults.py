@@ -15,12 +15,12 @@ pytestmark = pytest.mark.cluster
 
 
 def test_a_run_keeps_its_losses_through_every_kind_of_fault(cluster, bare, tmp_path):
-    kinds = "rank_0 during_save during_recovery aggregator group_actor sigstop node join drain resize driver"
+    kinds = "rank_0 during_save during_recovery aggregator group_actor sigstop node join drain resize"
     summary = shake(cluster, chaos_recipe(tmp_path), tmp_path, kinds.split(), 0, bare)
     assert summary["iterations_by_replicas"].keys() == {1, 2, 3}
     events = Run(tmp_path / "run").events()
     faults = [event for event in events if event["event"] == "fault"]
-    assert {"crash", "group", "hang", "node", "driver"} <= {fault["kind"] for fault in faults}
+    assert {"crash", "group", "hang", "node"} <= {fault["kind"] for fault in faults}
     assert (faults[0]["rank"], "SIGKILL" in faults[0]["cause"]) == (0, True)
     resumed = [event for event in events if event["event"] == "resumed"]
     planned = [event for event in resumed if any(word in event["cause"] for word in ("ready", "draining", "resize"))]
@@ -59,22 +59,19 @@ def autoscaler_demand(cluster):
     return json.loads(request or "[]").count({"CPU": 2})
 
 
-def test_a_stuck_rank_is_named_and_a_slow_save_is_left_alone(cluster, start, make_recipe, assert_undisturbed):
-    recipe = make_recipe(parallel__data=2, checkpoint__every=2, train__hang_timeout=3)
-    driver = start(recipe, cluster, "stuck_once")
-    assert driver.wait() == 0
-    (fault,) = driver.events("fault")
-    assert (fault["kind"], fault["rank"], fault["iteration"]) == ("hang", 1, 7)
-    assert_undisturbed(recipe, driver.metrics())
-
-
-def test_bad_code_ends_the_run_at_once_with_one_message(cluster, start, make_recipe):
-    driver = start(make_recipe(parallel={"tensor": 2, "data": 2}), cluster, "bad_code")
+def test_a_slow_save_is_left_alone_a_stuck_rank_is_restarted_and_bad_code_ends_the_run(
+    cluster, start, endless, assert_undisturbed
+):
+    recipe = endless(parallel__data=2, checkpoint__every=2, train__hang_timeout=3)
+    driver = start(recipe, cluster, "stuck_then_bad_code")
     assert driver.wait() == 1
+    hang, _ = driver.events("fault")
+    assert (hang["kind"], hang["rank"], hang["iteration"]) == ("hang", 1, 7)
     log = driver.log.read_text()
-    assert (log.count("no such key"), "Traceback" in log, len(driver.events("layout"))) == (1, False, 1)
+    assert (log.count("no such key"), "Traceback" in log, len(driver.events("layout"))) == (1, False, 2)
     assert "error: rank 1: KeyError: 'no such key'" in log
-    assert Run(str(driver.folder.place)).status()["state"] == "failed"
+    assert (Run(recipe.run.dir).status()["state"], len(driver.metrics()) >= 10) == ("failed", True)
+    assert_undisturbed(recipe, driver.metrics())
 
 
 def test_a_slow_node_is_named(cluster, start, endless):

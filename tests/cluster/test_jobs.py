@@ -6,8 +6,10 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -17,7 +19,7 @@ import requests
 from packtrain import Run
 from packtrain.cluster.gauges import FROM_RECORD
 from tests.support import browser
-from tests.support.cluster import eventually
+from tests.support.cluster import eventually, kill
 from tests.support.installs import ROOT
 from tests.support.team_cluster import TeamCluster
 
@@ -40,6 +42,17 @@ def has_advanced(folder, iterations=3):
     return (folder / "metrics.jsonl").exists() and (Run(folder).status()["iteration"] or 0) >= iterations
 
 
+def hold_back(folder):
+    """Stop a run's ranks for most of each second, which is too short to be a hang. The cores are needed elsewhere."""
+    patiently(lambda: has_advanced(folder, 1), "iteration")
+    while Run(folder).status()["state"] == "running":
+        ranks = [event for event in Run(folder).events() if event["event"] == "layout"][-1]["ranks"]
+        for number, seconds in ((signal.SIGSTOP, 0.8), (signal.SIGCONT, 0.2)):
+            for rank in ranks:
+                kill(rank["pid"], number)
+            time.sleep(seconds)
+
+
 @pytest.fixture(scope="module")
 def team():
     with TeamCluster() as cluster:
@@ -58,6 +71,7 @@ def endless(team, make_recipe, corpus, tmp_path_factory):
     done = command(team, "submit", scratch / "recipe.yaml", f"data.sources={local}", "--address", team.url, "--json")
     os.remove(local)
     assert (done.returncode, done.stderr) == (0, "")
+    threading.Thread(target=hold_back, args=(scratch / "endless",), daemon=True).start()
     return json.loads(done.stdout)["job_id"], recipe, scratch / "endless"
 
 
@@ -106,6 +120,7 @@ def test_a_browser_finds_the_job_its_log_and_its_ranks_in_the_dashboard(team, en
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus on the PATH")
 def test_prometheus_sees_the_runs_own_figures_and_no_rank_that_has_gone(team, endless):
+    patiently(lambda: has_advanced(endless[2]), "iterations")
     run, label = Run(endless[2]), f'{{run="{endless[2]}"}}'
     written = json.loads(command(team, "monitoring", "--json", RAY_TMPDIR=str(team.folder)).stdout)
     query = team.prometheus(Path(written["prometheus"]))

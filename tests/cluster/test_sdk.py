@@ -1,17 +1,14 @@
 """The SDK in the caller's own process, after the caller's own `ray.init`."""
 
 import io
-import json
 
 import pytest
 
 import packtrain
-from packtrain import Recipe
 from packtrain.cluster import connection, demands
 from packtrain.data import corpus as corpora
 from packtrain.metrics.log import Log
-from packtrain.sdk import data, scoring, verifying
-from tests.support import reference
+from packtrain.sdk import data, verifying
 from tests.support.cluster import eventually
 
 pytestmark = pytest.mark.cluster
@@ -44,7 +41,7 @@ def test_a_callback_stops_a_run_and_the_same_call_continues_it(connected, make_r
             raise packtrain.StopRun
 
     dataset = datasets.Dataset.from_dict({"text": [f"document {n}" for n in range(99)]})
-    recipe = make_recipe(data__sources=[dataset], train__iterations=80, parallel__data=2, optim__lr=1e-4)
+    recipe = make_recipe(data__sources=[dataset], train__iterations=80, optim__lr=1e-4)
     monkeypatch.setattr(demands, "_SNAPSHOT_SHARE", 0)  # as if host memory were short
     run = packtrain.train(recipe, callbacks=[stop_early], log=(log := io.StringIO()))
     assert (run.status()["state"], run.checkpoints()) == ("stopped", [len(seen)])
@@ -77,35 +74,8 @@ def test_verify_passes_a_sound_layout_and_names_the_tensor_whose_reduction_is_go
     recipe = make_recipe(parallel={"tensor": 2, "pipeline": 2, "sequence": True})
     sound = verifying.verify(recipe.override({"model": {"preset": "llama2-7b"}}), Log(quiet=True), 2)
     assert (sound["ok"], sound["shrunken"], sound["layout"]) == (True, True, "TP2 x PP2 x DP1")
+    recipe = recipe.override({"parallel.pipeline": 1})
     broken = verifying.verify(recipe, Log(quiet=True), 1, entry="tests.support.entries:forgets_a_reduction")
     assert not broken["ok"]
     assert {each["name"] for each in broken["differences"]} <= {"model.norm.weight", "grad_norm"}
     assert broken["differences"][0]["name"] == "model.norm.weight"
-
-
-@pytest.mark.hub
-def test_smollm2_starts_at_transformers_loss_learns_and_exports(connected, tmp_path):
-    from transformers import AutoTokenizer
-
-    shorter = {"train.iterations": 4, "data.seq_len": 64, "data.validation": 0, "run.dir": tmp_path / "run"}
-    recipe = Recipe.load("smollm2-finetune", shorter)
-    run = packtrain.train(recipe, log=io.StringIO())
-    rows = data.global_batch(recipe, data.prepare(recipe, on_cluster=False), 1)
-    losses = []
-    for folder in (recipe.model.source, run.export(tmp_path / "model")):
-        total, count = reference.summed_loss(reference.load(folder), rows.input_ids, rows.labels, rows.position_ids)
-        losses.append(total.item() / count)
-    assert (run.metrics()[0]["tp"], run.metrics()[0]["loss"]) == (2, pytest.approx(losses[0], rel=1e-5))
-    assert losses[1] < 0.9 * losses[0]
-    assert AutoTokenizer.from_pretrained(tmp_path / "model").eos_token == "<|endoftext|>"
-
-
-@pytest.mark.hub
-def test_the_chat_recipe_teaches_its_answers(connected, tmp_path):
-    recipe = Recipe.load("smollm2-chat", {"run.dir": tmp_path / "run"})
-    run = packtrain.train(recipe, log=io.StringIO())
-    model = str(run.export(tmp_path / "model"))
-    with open(recipe.data.sources[0].path) as file:
-        for line in list(file)[:2]:
-            question, answer = (turn["content"] for turn in json.loads(line)["messages"])
-            assert scoring.generate(model, question, 20, 0.0, 0, raw=False) == answer

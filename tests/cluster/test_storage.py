@@ -64,6 +64,7 @@ def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(
     run.stop()
     assert (run.wait(60)["state"], driver.wait()) == ("stopped", 0)
     assert run.checkpoints() == [older, run.status()["iteration"]]
+    assert "driver" in {event["kind"] for event in driver.events("fault")}
     assert_undisturbed(recipe, run.metrics())
     assert reference.load(run.export(tmp_path / "model")).config.vocab_size == 263
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,6 +10,7 @@ from packtrain.recipe.memory import micro_size, rank_memory
 from packtrain.recipe.model_files import model_config
 from packtrain.recipe.schedule import learning_rate
 from packtrain.recipe.sections import Optim
+from tests.support.installs import ROOT
 
 CLEAN = """model:
   preset: tiny
@@ -138,3 +141,11 @@ def test_the_large_recipes_fit_their_gpus_by_the_estimate(name):
     micro = micro_size(recipe, config, layout, "cuda", 2, 80e9)
     assert rank_memory(recipe, config, layout, micro, "cuda", 2).total < 72e9
     assert micro >= micro_size(recipe, config, layout, "cuda", 2, 20e9) >= 1
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))])
+def test_the_manual_names_only_real_keys_and_its_reference_has_them_all(page):
+    sections = {name: section for name, section in Recipe.load("quickstart") if name != "seed"}
+    keys = {f"{name}.{key}" for name, section in sections.items() for key in type(section).model_fields}
+    named = set(re.findall(rf"`((?:{'|'.join(sections)})\.\w+)", (ROOT / page).read_text())) - {"run.json"}
+    assert named == keys if page == "docs/recipes.md" else named <= keys

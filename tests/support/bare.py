@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from packtrain import Run
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.engine.fork_server import ForkServer
@@ -67,3 +68,12 @@ class Bare:
             store.commit(progress, shards, job.about(precision), keep=100)
             result.checkpoints[progress.iteration] = store.open(progress.iteration)
         return result
+
+    def run(self, recipe):
+        """Train, and leave as much of a run folder as exporting and scoring need."""
+        result, folder = self.train(recipe), RunFolder(Place.of(recipe.run.dir))
+        folder.recipe.write(recipe.to_yaml().encode())
+        folder.write_summary({"state": "finished"})
+        for name, content in result.job.tokenizer_files().items():
+            (folder.tokenizer / name).write(content)
+        return result, Run(recipe.run.dir)

@@ -79,15 +79,11 @@ def forgets_a_reduction(link, launch, seat):
     ranks.train(link, launch, seat)
 
 
-def bad_code(link, launch, seat):
-    if seat.rank == 1:
-        _in_iteration(3, lambda _: {}["no such key"])
-    ranks.train(link, launch, seat)
-
-
-def stuck_once(link, launch, seat):
-    """A save that takes longer than the time-out, which is no hang; then rank 1 never joins a collective."""
+def stuck_then_bad_code(link, launch, seat):
+    """On rank 1: a save that outlasts the time-out, which is no hang; a collective it never joins; later, a bug."""
     if seat.rank == 1 and launch.generation == 1:
         _before(Saver, "_write", lambda _: time.sleep(5))
         _in_iteration(7, lambda _: time.sleep(3600))
+    if seat.rank == 1:
+        _in_iteration(12, lambda _: {}["no such key"])
     ranks.train(link, launch, seat)

@@ -208,7 +208,7 @@ class Workers:
 
     def close(self, patience: float) -> None:
         self._thread.join(patience)
-        if self._thread.is_alive() and hasattr(self._trainer, "controller"):
-            ray.kill(self._trainer.controller)
+        if hasattr(self._trainer, "controller"):
+            ray.kill(self._trainer.controller)  # also when it is done: left to exit by itself, it can hang for ever
             self._thread.join(5)
         self._scratch.cleanup()

@@ -170,6 +170,7 @@ def _run_child(descriptors: list[int]) -> NoReturn:
 
 if __name__ == "__main__":
     gc.disable()
+    sys.modules["mlflow"] = None  # type: ignore[assignment]  # or DeepSpeed spends seconds importing it
     for name in _PRELOAD + (_PRELOAD_ON_CPU if sys.argv[1] == "cpu" else ()):
         importlib.import_module(name)
     gc.freeze()  # DeepSpeed collects garbage often while it starts; this spares it the libraries' objects

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+from unittest import mock
 
 for _name in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
@@ -11,5 +12,6 @@ for _name in (
     "deepspeed.module_inject.auto_ep_folding",
     "torch.utils.cpp_extension",
 ):
-    with contextlib.suppress(ImportError):
+    # Muon, which no rank uses, would load the whole compiler just to decorate its functions.
+    with contextlib.suppress(ImportError), mock.patch("torch.compile", lambda function, **_: function):
         importlib.import_module(_name)

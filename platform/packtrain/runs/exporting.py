@@ -35,8 +35,7 @@ def export_run(folder: RunFolder, out: Path, precision: str | None) -> int:
                 except DamagedState as error:
                     pass_over(checkpoint.iteration, str(error))
                     continue
-                for name in folder.tokenizer.names():
-                    (draft / name).write_bytes((folder.tokenizer / name).read())
+                folder.copy_tokenizer(draft)
                 if out.exists():  # it may be the current folder or a mount point
                     for name in sorted(os.listdir(draft), key=lambda name: name == "config.json"):
                         shutil.move(draft / name, out / name)

@@ -6,6 +6,7 @@ import contextlib
 import time
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from packtrain.checkpoint.store import CheckpointStore
@@ -42,6 +43,10 @@ class RunFolder:
     @property
     def tokenizer(self) -> Place:
         return self.place / "tokenizer"
+
+    def copy_tokenizer(self, into: Path) -> None:
+        for name in self.tokenizer.names():
+            (into / name).write_bytes((self.tokenizer / name).read())
 
     def read_summary(self) -> dict[str, Any] | None:
         """None if there is no run here."""

@@ -43,8 +43,7 @@ def _model_of(target: str) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]
     if checkpoint is None:
         raise InputError(f"{target} has no whole checkpoint; let the run save one first")
     with tempfile.TemporaryDirectory() as tokenizer:
-        for name in folder.tokenizer.names():
-            (Path(tokenizer) / name).write_bytes((folder.tokenizer / name).read())
+        folder.copy_tokenizer(Path(tokenizer))
         is_bytes = (recipe.model.tokenizer or recipe.model.source or "bytes") == "bytes"
         model = {"config": checkpoint.about["config"], "tokenizer": "bytes" if is_bytes else tokenizer}
         template = Path(tokenizer) / "chat_template.jinja"
