@@ -64,7 +64,7 @@ def measured(scratch):
         with contextlib.ExitStack() as stack:
             ranks = stack.enter_context(bare_ranks("ranks", recipe, scratch))
             rates = race([ranks], 1, 3, stack.enter_context(matmuls(scratch)))
-        hardware = Hardware.of_cpus("", statistics.mean(rates["matmul"]), 1, 2, total_memory(), "fp32", None)
+        hardware = Hardware.of_cpus("", statistics.harmonic_mean(rates["matmul"]), 1, 2, total_memory(), "fp32", None)
         predicted, last = as_written(recipe, model_config(recipe.model), hardware), ranks.records()[-1]
         seconds, memory = last["tokens"] / statistics.median(rates["ranks"]), last["peak_memory_bytes"]
         time_ratio, memory_ratio = predicted["seconds"]["total"] / seconds, predicted["memory_bytes"]["total"] / memory

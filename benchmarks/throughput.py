@@ -39,7 +39,8 @@ CASES = {
     "smollm2": ({"data": 2}, "zero1", {"preset": "smollm2-135m", "global_size": 2}, []),
 }
 # A micro-batch size, and eager or compiled layers. Where each micro-batch gathers weights, larger ones gain more.
-SETTINGS = {"zero1": "1,eager 2,eager 2,compiled", "tp": "1,eager 2,eager 2,compiled"}
+# Under torch's TP, compiled layers fail in the backward pass.
+SETTINGS = {"zero1": "1,eager 2,eager 2,compiled", "tp": "1,eager 2,eager"}
 SETTINGS |= dict.fromkeys(("zero3", "fsdp2"), "2,eager 4,eager 4,compiled")
 SIBLINGS = {
     "bare ranks": bare_ranks,
@@ -96,6 +97,7 @@ def run_case(name, scratch, iterations, settings):
     records = ours.records()
     speed, memory = statistics.median(rates["ours"]), records[-1]["peak_memory_bytes"]
     flops = speed * 1e12 * records[-1]["tflops_per_device"] / records[-1]["tokens_per_s"]
+    matmul = statistics.harmonic_mean(rates["matmul"])
     for other in others:
         losses = ([record["loss"] for record in run[: 1 + iterations]] for run in (records, other.records()))
         np.testing.assert_allclose(*losses, rtol=1e-4)
@@ -105,7 +107,7 @@ def run_case(name, scratch, iterations, settings):
             f"| {name} | {label} | {spread(rates['ours'])} | {spread(rates[other.name])} | "
             f"{speed / statistics.median(rates[other.name]):.2f}x | "
             f"{memory / 2**30:.2f} / {their_memory / 2**30:.2f} GiB = {memory / their_memory:.2f}x | "
-            f"{flops / statistics.mean(rates['matmul']):.0%} of {statistics.mean(rates['matmul']) / 1e9:.0f} GFLOP/s |",
+            f"{flops / matmul:.0%} of {matmul / 1e9:.0f} GFLOP/s |",
             flush=True,
         )
 

@@ -22,10 +22,10 @@ import json, sys, time, torch
 a, b, out = torch.randn(1024, 512), torch.randn(512, 1024), torch.empty(1024, 1024)
 while True:
     started = time.time()
-    for _ in range(100):
+    for _ in range(20):
         torch.mm(a, b, out=out)
     now = time.time()
-    print(json.dumps({"time": now, "iteration_ms": 1000 * (now - started), "tokens": 100 * 2**30}), flush=True)
+    print(json.dumps({"time": now, "iteration_ms": 1000 * (now - started), "tokens": 20 * 2**30}), flush=True)
 """
 
 
@@ -100,6 +100,7 @@ def bare_ranks(name, recipe, scratch, environment=()):
 def matmuls(scratch):
     """Bare fp32 products on both cores; the "tokens" are one core's FLOPs."""
     contender = Contender("matmul", Path(scratch) / f"matmul-{time.time_ns()}.jsonl")
+    contender.least_warm_up = 20  # by then both have started
     for _ in range(2):
         with contender.metrics.open("a") as out:
             contender.start("-c", _MATMULS, environment={"OMP_NUM_THREADS": "1"}, stdout=out)
@@ -112,11 +113,9 @@ def race(contenders, warm_up, timed, gauge=None):
     `gauge` gets short turns among them. Starting and warming up is not timed, so there all run at once.
     """
     everyone = [*contenders, *filter(None, [gauge])]
-    skip = {each: max(warm_up, each.least_warm_up) for each in contenders}
+    skip = {each: max(warm_up, each.least_warm_up) for each in everyone}
     try:
-        if gauge:
-            gauge.pause()
-        waiting = list(contenders)
+        waiting = list(everyone)
         while waiting:
             assert all(process.poll() is None for each in waiting for process in each.processes), "a contender ended"
             for ready in [each for each in waiting if len(each.records()) >= skip[each]]:
@@ -127,7 +126,8 @@ def race(contenders, warm_up, timed, gauge=None):
         while any(len(each.records()) < skip[each] + timed for each in contenders):
             for each in everyone:
                 each.take_turn(TURN_SECONDS / (4 if each is gauge else 1))
-        return {each.name: each.rates(skip.get(each, 2)) for each in everyone}
+        # The gauge's processes share a file, so the next record of each may have begun before the first turn.
+        return {each.name: each.rates(skip[each] + 4 * (each is gauge)) for each in everyone}
     finally:
         for each in everyone:
             each.resume()
