@@ -66,7 +66,9 @@ def _curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
             for name, run, colour in _coloured(runs)
             if (curve := run.curves[key]).values
         ]  # fmt: skip
-        layout: Chart = {"xaxis": {"title": {"text": "tokens"}}, "yaxis": {"type": "log"} if key == "grad_norm" else {}}
+        layout: Chart = {"xaxis": {"title": {"text": "tokens"}}, "yaxis": {}}
+        if key == "grad_norm":
+            layout["yaxis"] = {"type": "log", "minorloglabels": "complete"}
         if key.startswith(("tokens", "world")):
             layout["yaxis"] = {"rangemode": "tozero"}
         if key == "tokens_per_s":
