@@ -13,7 +13,6 @@ from typing import Any
 
 import requests
 
-import packtrain
 import packtrain_models
 from packtrain.credentials import redact
 from packtrain.errors import InputError, RunError
@@ -61,7 +60,7 @@ class JobService:
         name = re.sub(r"[^\w.-]+", "-", run_dir.rsplit("/", 1)[-1], flags=re.ASCII)[:40]
         environment = {
             "working_dir": str(folder),
-            "py_modules": [package.__path__[0] for package in (packtrain, packtrain_models)],
+            "py_modules": [str(Path(__file__).parents[1]), packtrain_models.__path__[0]],
             "env_vars": dict(JOB_VARIABLES),
         }
         with self._asking():
