@@ -9,7 +9,6 @@ turns with Packtrain. The losses must agree in every iteration.
 import argparse
 import contextlib
 import os
-import socket
 import statistics
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from benchmarks.turns import Contender, bare_ranks, matmuls, packtrain_train, ra
 from benchmarks.workload import workload
 from packtrain.data.samples import Samples
 from packtrain.sdk.data import prepare
+from tests.support.cluster import free_port
 
 PEERS = {
     "zero1": "Transformers + DeepSpeed ZeRO-1",
@@ -49,8 +49,7 @@ SIBLINGS = {
 
 
 def peer(kind, setting, recipe, batches):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     contender = Contender((kind, setting), batches.with_name(f"{kind}-{setting}.jsonl"))
     arguments = kind, recipe.model.source, batches, recipe.optim.model_dump_json(), *setting.split(",")

@@ -14,7 +14,7 @@ from packtrain.runs import claim as claims
 from packtrain.runs.claim import Claim
 from packtrain.storage import Place
 from tests.support import reference
-from tests.support.cluster import Cluster, eventually, has_namespaces, namespace
+from tests.support.cluster import Cluster, eventually, free_port, has_namespaces, namespace
 
 pytestmark = pytest.mark.cluster
 needs_namespaces = pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
@@ -24,8 +24,7 @@ needs_namespaces = pytest.mark.skipif(not has_namespaces(), reason="needs root a
 def bucket():
     import boto3
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as server:
         try:

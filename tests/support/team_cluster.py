@@ -4,7 +4,6 @@ import contextlib
 import json
 import secrets
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -15,7 +14,7 @@ import requests
 import yaml
 
 from packtrain.cluster.local_node import PRIVATE
-from tests.support.cluster import descendants, eventually, kill
+from tests.support.cluster import descendants, eventually, free_port, kill
 from tests.support.installs import ROOT, dependencies_only
 
 # `ray start` refuses a second node on loopback. This lifts that one check, and leaves every address as it is.
@@ -24,11 +23,6 @@ import types, ray.scripts.scripts as command
 command.ray_constants = types.SimpleNamespace(**vars(command.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
 command.main()
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class TeamCluster(contextlib.ExitStack):

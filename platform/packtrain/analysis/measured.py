@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from packtrain.analysis.megatron_log import read_log
 from packtrain.errors import InputError
@@ -128,9 +129,7 @@ def measure_log(name: str, place: Place, devices: int | None, seq_len: int | Non
 
 
 def measure_run(name: str, folder: RunFolder) -> Measured:
-    table = read_columns(folder.metrics)
-    if not len(table):
-        raise InputError(f"{folder.place} has no iterations yet; let it train a few first")
+    table = read_iterations(folder)
     column = {key: table[key].to_numpy() for key in table.column_names}
     starts = [event["iteration"] for _, event in read_lines(folder.events) if event["event"] == "layout"]
     shapes = np.stack([column[key] for key in ("tp", "pp", "dp", "global_batch_size")], 1)
@@ -161,6 +160,13 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
         mfu=None if np.isnan(median("mfu")) else median("mfu"),
         matmul_flops=statistics.median(rates) * 1e12 if rates and all(rates) else None, notes=tuple(notes),
     )  # fmt: skip
+
+
+def read_iterations(folder: RunFolder) -> pa.Table:
+    table = read_columns(folder.metrics)
+    if not len(table):
+        raise InputError(f"{folder.place} has no iterations yet; let it train a few first")
+    return table
 
 
 def read_settings(folder: RunFolder) -> dict[str, Any]:

@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.analysis.measured import read_environment, read_settings
-from packtrain.errors import InputError
+from packtrain.analysis.measured import read_environment, read_iterations, read_settings
 from packtrain.metrics.records import PHASES
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.history import read_columns
 from packtrain.runs.journal import last_lines, read_lines
 
 BUCKETS = 1000
@@ -60,9 +58,7 @@ def thinned(values: np.ndarray) -> np.ndarray:
 
 
 def load(folder: RunFolder) -> RunData:
-    table = read_columns(folder.metrics)
-    if not len(table):
-        raise InputError(f"{folder.place} has no iterations yet; let it train a few first")
+    table = read_iterations(folder)
     column = {key: table[key].to_numpy().astype(float) for key in table.column_names if key != "skipped"}
     tokens, iterations = np.nancumsum(column["tokens"]), column["iteration"].astype(int)
     curves = {}
