@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-quick lint
+.PHONY: install demo test test-quick lint gpu-check
 
 install: .venv/.installed
 
@@ -18,6 +18,10 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest -m 'not cluster and not slow'
+
+# It installs nothing, since a GPU machine brings its own torch and may have no network.
+gpu-check:
+	PYTHONPATH=platform:models:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
 
 lint: install
 	$(BIN)/ruff check .

@@ -36,12 +36,14 @@ def resident():
 
 
 def whole_life(link, launch, seat):
-    from packtrain.engine.rank import Rank
+    from packtrain.engine.rank import train
 
     idle = resident()
-    Rank(link, launch, seat).run()
-    link.send({"bytes": peak_resident_memory() - idle})
-    link.send(Done(1))
+    send = link.send
+    link.send = lambda message: None if isinstance(message, Done) else send(message)
+    train(link, launch, seat)
+    send({"bytes": peak_resident_memory() - idle})
+    send(Done(1))
 
 
 def one_forward(link, launch, seat):
@@ -51,7 +53,7 @@ def one_forward(link, launch, seat):
     from packtrain.engine.shard_model import build_model
 
     torch.set_num_threads(seat.threads)
-    model = build_model(launch, mesh := join(launch, seat, link.store_descriptor))
+    model = build_model(launch, mesh := join(launch, seat, link.store_descriptor), link)
     for parameter in model.parameters():
         parameter.data.fill_(0.001)
     model.loss, (batch,) = None, next(Feed(launch, seat, mesh).training(0)).batches

@@ -20,7 +20,7 @@ from benchmarks.turns import Contender, bare_ranks, matmuls, packtrain_train, ra
 from benchmarks.workload import workload
 from packtrain.data.samples import Samples
 from packtrain.sdk.data import prepare
-from tests.support.cluster import free_port
+from tests.support.cluster import LOOPBACK, free_port
 
 PEERS = {
     "zero1": "Transformers + DeepSpeed ZeRO-1",
@@ -48,15 +48,15 @@ SIBLINGS = {
 }
 
 
-def peer(kind, setting, recipe, batches):
-    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+def peer(kind, setting, recipe, batches, sides=(LOOPBACK, LOOPBACK)):
+    environment = {"MASTER_ADDR": sides[0].address, "MASTER_PORT": str(free_port())}
+    environment |= {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     contender = Contender((kind, setting), batches.with_name(f"{kind}-{setting}.jsonl"))
     arguments = kind, recipe.model.source, batches, recipe.optim.model_dump_json(), *setting.split(",")
     with contender.metrics.open("w") as out:
-        for rank in "01":
-            place = {"RANK": rank, "LOCAL_RANK": rank}
-            contender.start("-m", "benchmarks.peer", *arguments, environment=environment | place, stdout=out)
+        for rank, side in zip("01", sides, strict=True):
+            place = environment | {"RANK": rank, "LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": side.interface}
+            contender.start("-m", "benchmarks.peer", *arguments, environment=place, stdout=out, prefix=side.prefix)
     return contender
 
 

@@ -19,11 +19,14 @@ from tests.support.cluster import descendants, kill
 TURN_SECONDS = 1.0
 _MATMULS = """
 import json, sys, time, torch
-a, b, out = torch.randn(1024, 512), torch.randn(512, 1024), torch.empty(1024, 1024)
+from packtrain.engine.host import keep_freed_memory
+from packtrain_models.matmul import matmul
+keep_freed_memory()
+a, b = torch.randn(1024, 512), torch.randn(512, 1024)
 while True:
     started = time.time()
     for _ in range(20):
-        torch.mm(a, b, out=out)
+        matmul(a, b)
     now = time.time()
     print(json.dumps({"time": now, "iteration_ms": 1000 * (now - started), "tokens": 20 * 2**30}), flush=True)
 """
@@ -37,8 +40,8 @@ class Contender(contextlib.ExitStack):
         self.name, self.metrics, self.roots, self.turns, self.processes = name, Path(metrics), list(roots), [], []
         self.least_warm_up = 1
 
-    def start(self, *command, environment=(), stdout=subprocess.DEVNULL):
-        command = [sys.executable, *map(str, command)]
+    def start(self, *command, environment=(), stdout=subprocess.DEVNULL, prefix=()):
+        command = [*prefix, sys.executable, *map(str, command)]
         process = self.enter_context(subprocess.Popen(command, env=os.environ | dict(environment), stdout=stdout))
         self.callback(process.kill)
         self.processes.append(process)
@@ -81,13 +84,14 @@ class Contender(contextlib.ExitStack):
         return rates
 
 
-def packtrain_train(name, recipe, scratch, cluster=None):
+def packtrain_train(name, recipe, scratch, cluster=None, prefix=()):
     folder = Path(scratch) / f"run-{time.time_ns()}"
     (path := folder.with_suffix(".yaml")).write_text(recipe.override({"run.dir": folder}).to_yaml())
     nodes = [node.pid for node in (cluster.head, *cluster.nodes.values())] if cluster else []
     contender = Contender(name, folder / "metrics.jsonl", nodes)
     contender.least_warm_up = 3  # the first two snapshots also pay for their pages
-    return contender.start("-m", "packtrain", "train", path, environment=cluster.environment if cluster else {})
+    environment = cluster.environment if cluster else {}
+    return contender.start("-m", "packtrain", "train", path, environment=environment, prefix=prefix)
 
 
 def bare_ranks(name, recipe, scratch, environment=()):
@@ -98,7 +102,7 @@ def bare_ranks(name, recipe, scratch, environment=()):
 
 
 def matmuls(scratch):
-    """Bare fp32 products on both cores; the "tokens" are one core's FLOPs."""
+    """Bare fp32 products on both cores, by the library that the model uses; the "tokens" are one core's FLOPs."""
     contender = Contender("matmul", Path(scratch) / f"matmul-{time.time_ns()}.jsonl")
     contender.least_warm_up = 20  # by then both have started
     for _ in range(2):

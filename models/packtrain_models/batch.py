@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -31,9 +32,9 @@ class TokenBatch:
         tokens = F.pad(input_ids.flatten(), (0, padding))
         return cls(tokens, positions, trained, labels.flatten()[trained], bounds.int(), tuple(bounds.diff().tolist()))
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> TokenBatch:
+        changed = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, lengths=self.lengths, **changed)
+
     def to(self, device: torch.device) -> TokenBatch:
-        if device.type == "cpu":
-            return self
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        moved = {name: value.pin_memory().to(device, non_blocking=True) for name, value in tensors.items()}
-        return replace(self, lengths=self.lengths, **moved)
+        return self if device.type == "cpu" else self.map(lambda x: x.pin_memory().to(device, non_blocking=True))

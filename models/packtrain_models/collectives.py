@@ -1,4 +1,4 @@
-"""The tensor-parallel group, and its collectives as autograd functions."""
+"""The tensor-parallel group, and its collectives overlapped with the matrix products around them."""
 
 from __future__ import annotations
 
@@ -11,10 +11,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from packtrain_models import tiling
+from packtrain_models.matmul import matmul
+from packtrain_models.transfers import Wait, start_all_gather, start_all_reduce, start_reduce_scatter
+
 
 @dataclass(frozen=True)
 class TensorGroup:
-    """The ranks that share each layer. With `sequence`, they also split the tokens between layers."""
+    """The ranks that share each layer. With `sequence`, they also split the tokens between layers.
+
+    A micro-batch's tokens travel in a few chunks, so that one chunk is sent while the next is multiplied. Under
+    sequence parallelism a rank therefore holds its share of every chunk, and not one run of tokens.
+    """
 
     rank: int = 0
     size: int = 1
@@ -23,55 +31,78 @@ class TensorGroup:
     waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # entered around each wait, to time it
 
     def sum_(self, x: Tensor) -> Tensor:
-        if self.size > 1:
-            with self.waiting():
-                dist.all_reduce(x, group=self.process_group)
-        return x
+        return self._once_done(x, [self._start(start_all_reduce, x)]) if self.size > 1 else x
 
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's rows, in rank order."""
         if self.size == 1:
             return x
-        whole = x.new_empty(self.size * x.shape[0], *x.shape[1:])
-        with self.waiting():
-            dist.all_gather_single(whole, x.contiguous(), group=self.process_group)
-        return whole
+        whole = x.new_empty(self.size * len(x), *x.shape[1:])
+        return self._once_done(whole, [self._start(start_all_gather, whole, x.contiguous())])
 
-    def all_tokens(self, x: Tensor) -> Tensor:
-        """From the activations as they are kept between layers, those of every token."""
-        return self.gather(x) if self.sequence else x
+    def start_all_tokens(self, x: Tensor) -> Callable[[], Tensor]:
+        """From the activations as they are kept between layers, start getting those of every token."""
+        if not self.sequence:
+            return lambda: x
+        whole, waits = self._start_gathers(x)
+        return lambda: self._once_done(whole, waits)
 
     def start_combine(self, partial: Tensor) -> Callable[[], Tensor]:
-        """Start summing partial results into activations as they are kept between layers; call to finish."""
-        if self.size == 1:
-            return lambda: partial
-        with self.waiting():
+        """Start summing the ranks' partial results into activations as they are kept between layers."""
+        return self._start_sums(partial, lambda *_: None)
+
+    def gather_and_multiply(self, x: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        """Every token's `x`, and its product with `matrix`."""
+        if not self.sequence:
+            return x, matmul(x, matrix)
+        whole, waits = self._start_gathers(x)
+        if len(waits) == 1:
+            return whole, matmul(self._once_done(whole, waits), matrix)
+        product = x.new_empty(len(whole), matrix.shape[1])
+        for wait, rows, out in zip(waits, whole.chunk(len(waits)), product.chunk(len(waits)), strict=True):
+            matmul(self._once_done(rows, [wait]), matrix, out)
+        return whole, product
+
+    def multiply_and_combine(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """The sum over the ranks of `x @ matrix`, as activations are kept between layers."""
+        if self._chunks(len(x), x) == 1:
+            return self.start_combine(matmul(x, matrix))()
+        partial = x.new_empty(len(x), matrix.shape[1])
+        return self._start_sums(partial, lambda rows: matmul(x[rows], matrix, partial[rows]))()
+
+    def _chunks(self, tokens: int, x: Tensor) -> int:
+        return tiling.overlap_chunks(tokens, self.size, "cpu" if x.is_cpu else "cuda")
+
+    def _start_gathers(self, x: Tensor) -> tuple[Tensor, list[Wait]]:
+        whole = x.new_empty(self.size * len(x), *x.shape[1:])
+        count = self._chunks(len(whole), x)
+        pairs = zip(whole.chunk(count), x.contiguous().chunk(count), strict=True)
+        return whole, [self._start(start_all_gather, *pair) for pair in pairs]
+
+    def _start_sums(self, partial: Tensor, fill: Callable[[slice], object]) -> Callable[[], Tensor]:
+        """`fill` computes the given rows of `partial`, just before they are sent."""
+        count = self._chunks(len(partial), partial)
+        result = partial.new_empty(len(partial) // self.size, *partial.shape[1:]) if self.sequence else partial
+        step, waits = len(partial) // count, []
+        for start, part in zip(range(0, len(partial), step), result.chunk(count), strict=True):
+            fill(rows := slice(start, start + step))
             if self.sequence:
-                result = partial.new_empty(partial.shape[0] // self.size, *partial.shape[1:])
-                work = dist.reduce_scatter_single(result, partial, group=self.process_group, async_op=True)
-            else:
-                result, work = partial, dist.all_reduce(partial, group=self.process_group, async_op=True)
+                waits.append(self._start(start_reduce_scatter, part, partial[rows]))
+            elif self.size > 1:
+                waits.append(self._start(start_all_reduce, part))
+        return lambda: self._once_done(result, waits)
 
-        def finish() -> Tensor:
-            assert work is not None
+    def _start(self, collective: Callable[..., Wait], *tensors: Tensor) -> Wait:
+        # Between the CPU ranks of one node, a collective finishes before its call returns.
+        with self.waiting() if tensors[0].is_cpu else nullcontext():
+            return collective(*tensors, self.process_group)
+
+    def _once_done(self, result: Tensor, waits: list[Wait]) -> Tensor:
+        if waits:
             with self.waiting():
-                work.wait()
-            return result
-
-        return finish
-
-
-class _SumGradient(torch.autograd.Function):
-    """Forward: identity. Backward: sum over the group."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: TensorGroup) -> Tensor:
-        ctx.group = group
-        return x.clone()  # not a view: ZeRO-3 frees a parameter's storage after the forward pass
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.sum_(grad.clone(memory_format=torch.contiguous_format)), None
+                for wait in waits:
+                    wait()
+        return result
 
 
 class _Share(torch.autograd.Function):
@@ -82,12 +113,9 @@ class _Share(torch.autograd.Function):
         ctx.group = group
         return group.sum_(x.clone(memory_format=torch.contiguous_format))
 
-    backward = _SumGradient.backward
-
-
-def sum_gradient(weight: Tensor, group: TensorGroup) -> Tensor:
-    """For a weight that every rank holds but applies to different tokens or heads."""
-    return _SumGradient.apply(weight, group) if group.size > 1 else weight
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.sum_(grad.clone(memory_format=torch.contiguous_format)), None
 
 
 def share(x: Tensor, group: TensorGroup) -> Tensor:

@@ -6,6 +6,7 @@ writes into its result to save a copy, which the compiler would not follow.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
@@ -13,6 +14,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from packtrain_models.fusing import FusedKernel
+from packtrain_models.matmul import gradient_sum
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -30,7 +34,7 @@ def _norm_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple
     product = grad * unit
     mean = (product * weight).mean(-1, keepdim=True)
     grad_x = (grad.float() * weight).addcmul_(unit, -mean).mul_(inverse)
-    return grad_x.to(x.dtype), product.flatten(0, -2).sum(0).to(weight.dtype)
+    return grad_x.to(x.dtype), product.flatten(0, -2).sum(0)
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:
@@ -66,10 +70,10 @@ def _softmax_parts(logits: Tensor, column: Tensor) -> Tensor:
     return torch.stack((top[:, 0], (wide - top).exp_().sum(-1), wide.gather(1, column[:, None])[:, 0]))
 
 
-def _logit_gradient(logits: Tensor, log_total: Tensor, column: Tensor, here: Tensor) -> Tensor:
-    """Softmax, less one in `column` for the rows whose target is `here`."""
+def _logit_gradient_(logits: Tensor, log_total: Tensor, column: Tensor, here: Tensor) -> None:
+    """Overwrite the logits with their softmax, less one in `column` for the rows whose target is `here`."""
     target = (torch.arange(logits.shape[1], device=logits.device) == column[:, None]) & here[:, None]
-    return ((logits.float() - log_total[:, None]).exp() - target.float()).to(logits.dtype)
+    logits.copy_((logits.float() - log_total[:, None]).exp() - target.float())
 
 
 @dataclass(frozen=True)
@@ -80,27 +84,19 @@ class Kernels:
     swiglu_backward: Callable[..., Tensor] = _swiglu_backward
     rotate: Callable[..., Tensor] = _rotate
     softmax_parts: Callable[..., Tensor] = _softmax_parts
-    logit_gradient: Callable[..., Tensor] = _logit_gradient
+    logit_gradient_: Callable[..., None] = _logit_gradient_
     fused: bool = False
 
     @classmethod
-    def compiled(cls) -> Kernels:
-        """Fused kernels; one that cannot be built (no compiler, say) quietly runs as written."""
-        return cls(fused=True, **{f.name: _compile(f.default) for f in fields(cls) if callable(f.default)})
-
-
-def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    current = torch.compile(function, dynamic=True)
-
-    def call(*arguments: Any) -> Any:
-        nonlocal current
-        try:
-            return current(*arguments)
-        except torch._dynamo.exc.TorchDynamoException:
-            current = function
-            return function(*arguments)
-
-    return call
+    def compiled(cls, warn: Callable[[str], None] = warnings.warn, backend: Any = "inductor") -> Kernels:
+        """Fused kernels. One that cannot be built (without a compiler, say) tells `warn` why and runs as written."""
+        weight_position = {"norm": (1,), "norm_backward": (2,)}
+        kernels: dict[str, Any] = {
+            each.name: FusedKernel(each.default, weight_position.get(each.name, ()), warn, backend)
+            for each in fields(cls)
+            if callable(each.default)
+        }
+        return cls(fused=True, **kernels)
 
 
 class RmsNorm(torch.autograd.Function):
@@ -112,7 +108,9 @@ class RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.kernels.norm_backward(grad, *ctx.saved_tensors, ctx.weight, ctx.eps), None, None
+        grad_x, grad_weight = ctx.kernels.norm_backward(grad.contiguous(), *ctx.saved_tensors, ctx.weight, ctx.eps)
+        gradient_sum(ctx.weight).add_(grad_weight)
+        return grad_x, None, None, None
 
 
 class SwiGlu(torch.autograd.Function):

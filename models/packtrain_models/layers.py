@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from packtrain_models.batch import TokenBatch
-from packtrain_models.collectives import TensorGroup, sum_gradient
+from packtrain_models.collectives import TensorGroup
 from packtrain_models.config import ModelConfig
 from packtrain_models.kernels import Kernels, RmsNorm, SwiGlu
 from packtrain_models.loss import ChunkedLoss
-from packtrain_models.matmul import matmul, weight_gradient
+from packtrain_models.matmul import add_weight_gradient, gradient_sum, matmul
 from packtrain_models.sharding import Box, Sharding, Slice, even_split
 
 
@@ -34,15 +34,14 @@ class Execution:
         vars(parameter)["sharding"] = sharding
         return parameter
 
-    def whole_vector(self, name: str, size: int) -> nn.Parameter:
-        return self.parameter(Sharding((Slice(name, Box.whole((size,))),), split=False), matrix=False)
-
-    def between_layers(self, vector: Tensor) -> Tensor:
-        """A whole vector, for use where sequence parallelism gives each rank other tokens."""
-        return sum_gradient(vector, self.group) if self.group.sequence else vector
+    def whole_vector(self, name: str, size: int, per_head: bool = False) -> nn.Parameter:
+        """A vector that every rank holds: applied between the layers or, with `per_head`, to the rank's own heads."""
+        partial = self.group.sequence or (per_head and self.group.size > 1)
+        sharding = Sharding((Slice(name, Box.whole((size,))),), split=False, partial_gradient=partial)
+        return self.parameter(sharding, matrix=False)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return RmsNorm.apply(x, self.between_layers(weight), eps, self.kernels)
+        return RmsNorm.apply(x, weight, eps, self.kernels)
 
 
 def sharding_of(parameter: Tensor) -> Sharding:
@@ -61,20 +60,22 @@ def _recall(ctx: Any) -> Tensor:
 
 
 class _Column(torch.autograd.Function):
-    """Forward: all tokens times this rank's rows. Backward: the input's gradient is summed over the group,
-    while the weight's is computed."""
+    """Forward: all tokens times this rank's rows. Backward: the input's gradient is summed over the group.
+
+    Each of the backward pass's two collectives runs beside the product that does not need it.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, group: TensorGroup, remake: Callable[[], Tensor] | None) -> Tensor:
         _keep(ctx, x, weight, group, remake)
-        return matmul(group.all_tokens(x), weight.T)
+        return group.gather_and_multiply(x, weight.T)[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x = ctx.group.all_tokens(_recall(ctx))
-        finish = ctx.group.start_combine(matmul(grad, ctx.weight))
-        grad_weight = weight_gradient(ctx.weight, grad, x)
-        return finish(), grad_weight, None, None
+        all_tokens = ctx.group.start_all_tokens(_recall(ctx))
+        grad_x = ctx.group.start_combine(matmul(grad, ctx.weight))
+        add_weight_gradient(ctx.weight, grad, all_tokens())
+        return grad_x(), None, None, None
 
 
 class _Row(torch.autograd.Function):
@@ -83,12 +84,13 @@ class _Row(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, group: TensorGroup, remake: Callable[[], Tensor] | None) -> Tensor:
         _keep(ctx, x, weight, group, remake)
-        return group.start_combine(matmul(x, weight.T))()
+        return group.multiply_and_combine(x, weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad = ctx.group.all_tokens(grad)
-        return matmul(grad, ctx.weight), weight_gradient(ctx.weight, grad, _recall(ctx)), None, None
+        grad, grad_x = ctx.group.gather_and_multiply(grad, ctx.weight)
+        add_weight_gradient(ctx.weight, grad, _recall(ctx))
+        return grad_x, None, None, None
 
 
 class _Lookup(torch.autograd.Function):
@@ -96,7 +98,8 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, tokens: Tensor, first: int, pad: int | None, group: TensorGroup) -> Tensor:
-        rows = (tokens - first).clamp(0, len(weight) - 1)
+        # Other ranks' tokens add zeros. They are spread over the rows, since CUDA adds to one row in sequence.
+        rows = (tokens - first) % len(weight)
         here = rows + first == tokens
         ctx.weight, ctx.rows, ctx.group = weight, rows, group
         ctx.learns = here if pad is None else here & (tokens != pad)
@@ -104,13 +107,14 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, grad = ctx.weight, ctx.group.all_tokens(grad).where(ctx.learns[:, None], 0)
-        if grad.is_cpu and grad.dtype == torch.float32 and weight.grad is not None:
-            weight.grad.index_add_(0, ctx.rows, grad)
-            return None, None, None, None, None
-        # This kernel sums a repeated token's rows in fp32 and in a fixed order on CUDA; index_add_ does neither.
-        dense = torch.ops.aten.embedding_dense_backward(grad, ctx.rows, len(weight), -1, False)
-        return dense, None, None, None, None
+        total = gradient_sum(ctx.weight)
+        grad = ctx.group.start_all_tokens(grad)().where(ctx.learns[:, None], 0).to(total.dtype)
+        # On each device, the call that sums a repeated token's rows in a fixed order.
+        if grad.is_cpu:
+            total.index_add_(0, ctx.rows, grad)
+        else:
+            total.index_put_((ctx.rows,), grad, accumulate=True)
+        return None, None, None, None, None
 
 
 class ColumnLinear(nn.Module):
@@ -149,13 +153,13 @@ class RowLinear(nn.Module):
         how = self.how
         remake = (lambda: how.kernels.swiglu(x)) if self.gated and how.recompute == "selective" else None
         out = _Row.apply(SwiGlu.apply(x, how.kernels) if self.gated else x, self.weight, how.group, remake)
-        return out if self.bias is None else out + how.between_layers(self.bias)
+        return out if self.bias is None else out + self.bias
 
 
 def _vocabulary_rows(config: ModelConfig, how: Execution, name: str, mirror: bool = False) -> nn.Parameter:
     rows = even_split(config.vocab_size, how.group.size, how.group.rank)
     held = Slice(name, Box(rows.start, rows.stop, 0, config.hidden_size))
-    return how.parameter(Sharding((held,), split=True, mirror=mirror), matrix=True)
+    return how.parameter(Sharding((held,), split=True, mirror=mirror, vocabulary=True), matrix=True)
 
 
 class VocabEmbedding(nn.Module):
@@ -183,7 +187,8 @@ class VocabLoss(nn.Module):
         else:
             self.weight = embedding.weight
 
-    def forward(self, x: Tensor, batch: TokenBatch) -> Tensor:
+    def forward(self, x: Tensor, batch: TokenBatch, scale: float) -> Tensor:
         how, first = self.how, sharding_of(self.weight).slices[0].box.top
         x = how.norm(x, self.norm, self.eps)
-        return ChunkedLoss.apply(x, self.weight, batch, first, how.group, how.kernels, torch.is_grad_enabled())
+        told = scale if torch.is_grad_enabled() else None
+        return ChunkedLoss.apply(x, self.weight, batch, first, how.group, how.kernels, told)

@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from packtrain_models.attention import attend
 from packtrain_models.batch import TokenBatch
-from packtrain_models.collectives import share, sum_gradient
+from packtrain_models.collectives import share
 from packtrain_models.config import ModelConfig
-from packtrain_models.kernels import RmsNorm, Rotate
+from packtrain_models.kernels import Rotate
 from packtrain_models.layers import ColumnLinear, Execution, RowLinear, VocabEmbedding, VocabLoss
 from packtrain_models.rope import rope_angles
 from packtrain_models.sharding import HeadSplit, even_split
@@ -30,8 +30,8 @@ class Attention(nn.Module):
         self.qkv = ColumnLinear(config, how, f"{layer}.input_layernorm", rows, config.qkv_bias)
         self.out = RowLinear(config, how, f"{name}.o_proj", q, config.output_bias, gated=False)
         if config.qk_norm:
-            self.q_norm = how.whole_vector(f"{name}.q_norm.weight", size)
-            self.k_norm = how.whole_vector(f"{name}.k_norm.weight", size)
+            self.q_norm = how.whole_vector(f"{name}.q_norm.weight", size, per_head=True)
+            self.k_norm = how.whole_vector(f"{name}.k_norm.weight", size, per_head=True)
 
     def forward(self, x: Tensor, batch: TokenBatch, cos: Tensor, sin: Tensor) -> Tensor:
         config, how, heads = self.config, self.how, self.heads
@@ -40,8 +40,7 @@ class Attention(nn.Module):
         if heads.lent:
             k, v = self._borrow(torch.cat((k, v), -1)).chunk(2, -1)
         if config.qk_norm:
-            q = RmsNorm.apply(q, sum_gradient(self.q_norm, how.group), config.rms_norm_eps, how.kernels)
-            k = RmsNorm.apply(k, sum_gradient(self.k_norm, how.group), config.rms_norm_eps, how.kernels)
+            q, k = how.norm(q, self.q_norm, config.rms_norm_eps), how.norm(k, self.k_norm, config.rms_norm_eps)
         q, k = Rotate.apply(q, cos, sin, how.kernels), Rotate.apply(k, cos, sin, how.kernels)
         # A copy of v lets the unrotated q and k, which share its storage, be freed.
         return self.out(attend(q, k, v.contiguous(), batch, self.window).flatten(1))
@@ -90,8 +89,8 @@ class Llama(nn.Module):
         self.blocks = nn.ModuleList(Block(config, how, index) for index in layers)
         self.loss = VocabLoss(config, how, self.embedding) if last else None
 
-    def forward(self, batch: TokenBatch, x: Tensor | None = None) -> Tensor:
-        """The summed loss on the last stage, else the next stage's `x`."""
+    def forward(self, batch: TokenBatch, x: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        """The summed loss on the last stage, else the next stage's `x`. Backward must start from `scale * loss`."""
         if self.embedding is not None:
             x = self.embedding(batch.tokens)
         assert x is not None
@@ -101,4 +100,4 @@ class Llama(nn.Module):
                 x = checkpoint(block, x, batch, cos, sin, use_reentrant=False, preserve_rng_state=False)
             else:
                 x = block(x, batch, cos, sin)
-        return x if self.loss is None else self.loss(x, batch)
+        return x if self.loss is None else self.loss(x, batch, scale)

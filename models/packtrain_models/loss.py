@@ -11,7 +11,7 @@ from torch import Tensor
 from packtrain_models.batch import TokenBatch
 from packtrain_models.collectives import TensorGroup
 from packtrain_models.kernels import Kernels
-from packtrain_models.matmul import add_product_, matmul
+from packtrain_models.matmul import add_product_, main_grad, matmul
 from packtrain_models.tiling import LOGIT_COLUMNS, LOGIT_ROWS
 
 _LOG2_E = math.log2(math.e)
@@ -20,68 +20,72 @@ _LOG2_E = math.log2(math.e)
 class ChunkedLoss(torch.autograd.Function):
     """The summed loss of the batch's trained tokens.
 
-    Forward computes the gradients while each chunk's logits are at hand, and backward scales them. Only the weight's
-    gradient for the last chunk waits for backward, where it can go straight into the gradient buffer.
+    Forward computes the gradients while each chunk's logits are at hand, and adds the weight's straight into its
+    buffer. So it must be told `scale`, the gradient that the loss will be given; None computes no gradients.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, batch: TokenBatch, first: int, group: TensorGroup, kernels: Kernels,
-        training: bool,
-    ) -> Tensor:  # fmt: skip
-        x, device = group.all_tokens(x), "cpu" if x.is_cpu else "cuda"
-        total, grad_x = x.new_zeros((), dtype=torch.float32), torch.zeros_like(x) if training else x
-        parts, step = weight.split(LOGIT_COLUMNS[device]), LOGIT_ROWS[device]
-        grad_weight, hidden = None, x[:0]
-        grad_logits: list[Tensor] = []
-        for start in range(0, len(batch.trained), step):
-            if grad_logits:
-                grad_weight = _add_weight_gradient(grad_weight, weight, grad_logits, hidden)
-            rows, column = batch.trained[start : start + step], batch.targets[start : start + step] - first
-            hidden, kind = x[rows], _FusedBlock if kernels.fused else _Block
-            blocks = [kind(matmul(hidden, part.T), column - n * len(parts[0]), kernels) for n, part in enumerate(parts)]
-            loss, log_total = _across_ranks(torch.stack([block.parts for block in blocks]), group)
-            total += loss
-            if training:
-                grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-                for part in parts:
-                    grad_logits.append(blocks.pop(0).gradient(log_total))
-                    add_product_(grad_hidden, grad_logits[-1], part)
-                grad_x[rows] = grad_hidden.to(x.dtype)
-        if training:
-            ctx.kept = group.start_combine(grad_x), weight, grad_weight, grad_logits, hidden
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        batch: TokenBatch,
+        first_row: int,
+        group: TensorGroup,
+        kernels: Kernels,
+        scale: float | None,
+    ) -> Tensor:
+        x = group.start_all_tokens(x)()
+        total, step = x.new_zeros((), dtype=torch.float32), LOGIT_ROWS["cpu" if x.is_cpu else "cuda"]
+        grad_x = x if scale is None else torch.zeros_like(x)
+        for rows, targets in zip(batch.trained.split(step), batch.targets.split(step), strict=True):
+            if len(rows):
+                chunk = _Chunk(x[rows], weight, targets - first_row, group, kernels)
+                total += chunk.losses.sum()
+                if scale is not None:
+                    grad_x[rows] = chunk.backward(scale)
+        if scale is not None:
+            ctx.scale, ctx.finish = scale, group.start_combine(grad_x)
         return total
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        finish, weight, grad_weight, grad_logits, hidden = ctx.kept
-        del ctx.kept
-        if grad_weight is None and weight.grad is not None and weight.grad.dtype == torch.float32:
-            _add_weight_gradient(weight.grad, weight, grad_logits, hidden * scale)
-        else:
-            grad_weight = _add_weight_gradient(grad_weight, weight, grad_logits, hidden).mul_(scale).to(weight.dtype)
-        return (finish().float() * scale).to(weight.dtype), grad_weight, None, None, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        torch._assert_async(grad == ctx.scale, "the summed loss must be multiplied by the scale that it was told")
+        finish, ctx.finish = ctx.finish, None
+        return finish(), None, None, None, None, None, None
 
 
-def _add_weight_gradient(total: Tensor | None, weight: Tensor, grad_logits: list[Tensor], hidden: Tensor) -> Tensor:
-    """Empties `grad_logits`, so that each block is freed once it is used."""
-    total, row = torch.zeros_like(weight, dtype=torch.float32) if total is None else total, 0
-    while grad_logits:
-        block = grad_logits.pop(0).T
-        add_product_(total[row : row + len(block)], block, hidden)
-        row += len(block)
-    return total
+class _Chunk:
+    """Some tokens' logits over this rank's part of the vocabulary, and each token's loss over all of it."""
 
+    def __init__(self, hidden: Tensor, weight: Tensor, columns: Tensor, group: TensorGroup, kernels: Kernels) -> None:
+        self._hidden, self._weight = hidden, weight
+        self._width = LOGIT_COLUMNS["cpu" if hidden.is_cpu else "cuda"]
+        kind = _FusedBlock if kernels.fused else _Block
+        self._blocks = [
+            kind(matmul(hidden, part.T), columns - number * self._width, kernels)
+            for number, part in enumerate(weight.split(self._width))
+        ]
+        parts = torch.stack([block.parts for block in self._blocks])
+        ranks = group.gather(torch.stack((parts[:, 0].logsumexp(0), parts[:, 1].sum(0)))[None])  # [ranks, 2, tokens]
+        self._log_total = ranks[:, 0].logsumexp(0)
+        self.losses = self._log_total - ranks[:, 1].sum(0)
 
-def _across_ranks(blocks: Tensor, group: TensorGroup) -> tuple[Tensor, Tensor]:
-    """From every block's `parts` on every rank, the summed loss and each row's log-sum-exp. One collective."""
-    ranks = group.gather(torch.stack((blocks[:, 0].logsumexp(0), blocks[:, 1].sum(0)))[None])  # [ranks, 2, rows]
-    log_total = ranks[:, 0].logsumexp(0)
-    return (log_total - ranks[:, 1].sum(0)).sum(), log_total
+    def backward(self, scale: float) -> Tensor:
+        """Adds to the weight's gradient and frees the logits. Returns this rank's term of the hidden states'."""
+        buffer, overwrite = main_grad(self._weight)
+        grad_hidden = torch.zeros_like(self._hidden, dtype=torch.float32)
+        # On a CPU, each block's product would otherwise transpose them again.
+        hidden = self._hidden.T.contiguous().T if self._hidden.is_cpu else self._hidden
+        for part, part_buffer in zip(self._weight.split(self._width), buffer.split(self._width), strict=True):
+            grad_logits = self._blocks.pop(0).gradient(self._log_total)
+            add_product_(grad_hidden, grad_logits, part, scale)
+            add_product_(part_buffer, grad_logits.T, hidden, scale, overwrite)
+        return grad_hidden.to(self._hidden.dtype)
 
 
 class _FusedBlock:
-    """The logits of some of the vocabulary. `parts`: [2, rows], their log-sum-exp and any target's logit."""
+    """The logits of some of the vocabulary. `parts`: [2, tokens], their log-sum-exp and any target's logit."""
 
     def __init__(self, logits: Tensor, column: Tensor, kernels: Kernels) -> None:
         self.logits, self.kernels, self.dtype = logits, kernels, logits.dtype
@@ -94,7 +98,8 @@ class _FusedBlock:
         return self.kernels.softmax_parts(self.logits, self.column).unbind()
 
     def gradient(self, log_total: Tensor) -> Tensor:
-        return self.kernels.logit_gradient(self.logits, log_total, self.column, self.here)
+        self.kernels.logit_gradient_(self.logits, log_total, self.column, self.here)
+        return self.logits
 
 
 class _Block(_FusedBlock):

@@ -1,11 +1,15 @@
-"""Matrix products, and weight gradients that go straight into the gradient buffer."""
+"""Matrix products, and gradients that go straight into a weight's gradient buffer."""
 
 from __future__ import annotations
 
 import functools
+from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
+
+_SHORTEST_SIDE = 256  # of a product for oneDNN; its fixed costs outweigh its gain on smaller ones
 
 
 @functools.cache
@@ -16,22 +20,77 @@ def cpu_is_fast_at(dtype: torch.dtype) -> bool:
     return dtype != torch.float16
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+@functools.cache
+def _onednn_is_faster() -> bool:
+    """MKL, which torch uses for fp32, leaves AVX-512 unused on AMD's CPUs. oneDNN uses it, and is a fifth faster."""
+    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    """Decided by shape and not by timing, so that a run repeats bit for bit."""
+    return a.is_cpu and a.dtype == torch.float32 and min(*a.shape, b.shape[1]) >= _SHORTEST_SIDE and _onednn_is_faster()
+
+
+def _onednn_product(a: Tensor, b: Tensor) -> Tensor:
+    """oneDNN copies a left factor that is transposed, so if that is the large one, this returns (b.T @ a.T).T."""
+    linear = torch.ops.mkldnn._linear_pointwise
+    if not a.is_contiguous() and a.numel() > 2 * b.numel():
+        return linear(b.T, a, None, "none", [], "").T
+    return linear(a, b.T, None, "none", [], "")
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     if a.is_cpu and not cpu_is_fast_at(a.dtype):
-        return (a.float() @ b.float()).to(a.dtype)
-    return a @ b
+        product = a.float() @ b.float()
+        return product.to(a.dtype) if out is None else out.copy_(product)
+    if out is None and a.is_contiguous() and _suits_onednn(a, b):
+        return _onednn_product(a, b)
+    return torch.mm(a, b, out=out)
 
 
-def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """total += a @ b, where `total` may be wider than the factors."""
-    if total.dtype == a.dtype == torch.float32 or (total.dtype == a.dtype and not a.is_cpu):
-        return total.addmm_(a, b)
-    return total.add_(matmul(a, b))
+def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0, overwrite: bool = False) -> Tensor:
+    """total += alpha * a @ b, where `total` may be fp32 and the factors 16 bits wide. `overwrite` ignores `total`."""
+    beta = 0 if overwrite else 1
+    if not a.is_cpu and total.dtype != a.dtype:
+        return torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, alpha=alpha, out=total)
+    if _suits_onednn(a, b):
+        product = _onednn_product(a, b)
+        return torch.mul(product, alpha, out=total) if overwrite else total.add_(product, alpha=alpha)
+    if total.dtype == a.dtype and (not a.is_cpu or cpu_is_fast_at(a.dtype)):
+        return total.addmm_(a, b, beta=beta, alpha=alpha)
+    # torch has no CPU product with a wider result than its factors.
+    product = a @ b if cpu_is_fast_at(a.dtype) else a.float() @ b.float()
+    return (total.zero_() if overwrite else total).add_(product, alpha=alpha)
 
 
-def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
-    """The gradient of `x @ weight.T`, or None once it has been added to a gradient that the weight has."""
+class MainGrad(Protocol):
+    """Gives the fp32 buffer that a weight's gradient is summed in, and whether the caller must overwrite it."""
+
+    def __call__(self) -> tuple[Tensor, bool]: ...
+
+
+def set_main_grad(weight: Tensor, main_grad: MainGrad) -> None:
+    vars(weight)["main_grad"] = main_grad
+
+
+def main_grad(weight: Tensor) -> tuple[Tensor, bool]:
+    """As `MainGrad`. Where no engine has set one, the buffer is `weight.grad`."""
+    if "main_grad" in vars(weight):
+        return vars(weight)["main_grad"]()
     if weight.grad is None:
-        return matmul(grad.T, x)
-    add_product_(weight.grad, grad.T, x)
-    return None
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad, False
+
+
+def gradient_sum(weight: Tensor) -> Tensor:
+    """The weight's gradient so far, to add to in place."""
+    buffer, overwrite = main_grad(weight)
+    return buffer.zero_() if overwrite else buffer
+
+
+def add_weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> None:
+    """For the product `x @ weight.T`, whose own gradient is `grad`."""
+    buffer, overwrite = main_grad(weight)
+    add_product_(buffer, grad.T, x, overwrite=overwrite)

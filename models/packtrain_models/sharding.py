@@ -79,10 +79,16 @@ class Sharding:
     slices: tuple[Slice, ...]  # stacked by rows, they make the parameter
     split: bool  # False: every rank of the group holds the same values
     mirror: bool = False  # the last pipeline stage's copy of a tied embedding
+    vocabulary: bool = False  # its rows are tokens
+    partial_gradient: bool = False  # each rank applies it to other tokens or heads, so their gradients must be summed
 
     @property
     def size(self) -> int:
         return sum(box.size for _, box in self.slices)
+
+    def counts_on(self, tensor_rank: int) -> bool:
+        """Whether this rank's copy is the one to save, and to count in the gradient's norm."""
+        return (self.split or tensor_rank == 0) and not self.mirror
 
     def run(self, start: int, stop: int, limit: int) -> Iterator[Slice]:
         """Elements start..stop of the flattened parameter, in order, as slices of whole tensors."""

@@ -24,6 +24,7 @@ CPU = {"device": "cpu", "gpus": [], "nvidia_cards": 0}
         ({"gpu_flops": [2.6e14, 2.6e14, 1.9e14, 2.6e14]}, "GPU 2 multiplies at only 190 TFLOP/s"),
         ({"all_reduce_across": 1e9}, "with other nodes at 1 GB/s, and the others at 20"),
         ({"limits": {"NCCL_P2P_DISABLE": "1"}}, "unset NCCL_P2P_DISABLE"),
+        ({"transport_across": "NCCL NET/Socket on eth0"}, "reaches other nodes over TCP (NCCL NET/Socket on eth0)"),
         ({"shared_memory": 64 << 20}, "--shm-size"),
         ({"storage": {"/runs": {"error": "is not the folder that the command sees"}}}, "mount it on every node"),
         (CPU | {"nvidia_cards": 4, "cuda": None}, "install a CUDA build"),

@@ -60,6 +60,29 @@ def test_the_cause_is_blamed_and_not_the_collectives_that_it_broke():
     assert root_cause([Failure("peer", 0, ""), Failure("crash", 3, ""), Failure("peer", 1, "")]).rank == 3
 
 
+def test_the_first_cause_is_kept():
+    assert root_cause([Failure("memory", 1, ""), Failure("group", None, "")]).kind == "memory"
+    aborted = [Failure("device", 2, "ECC"), Failure("crash", 2, "SIGABRT"), Failure("crash", 0, "SIGABRT")]
+    assert root_cause(aborted) == aborted[0]
+
+
+def test_of_ranks_whose_hosts_all_block_the_one_whose_gpu_waits_for_no_other_is_named():
+    def blamed(*beats):
+        ranks = {rank: RankStatus(10, beat) for rank, beat in enumerate(beats)}
+        groups, dog = [GroupStatus(1, 0, "a", 9, ("", 0), None, (), 1, "running", ranks)], watchdog(1)
+        return dog.check(groups, 0) or dog.check(groups, 11)
+
+    waiting, in_kernel = Beat("training", 3, True, "read"), Beat("training", 5, False, "read", device_busy=True)
+    assert blamed(waiting, in_kernel).rank == 1
+    assert "its GPU is not finishing" in blamed(waiting, in_kernel).cause
+    assert blamed(waiting, in_kernel, Beat("training", 6, False, "f")).rank == 2
+
+
+def test_ranks_that_cannot_connect_get_one_more_try():
+    retries, failure = Retries(), Failure("network", 0, "the data group did not connect")
+    assert [bool(retries.verdict(failure, 0)) for _ in range(2)] == [False, True]
+
+
 def test_a_run_that_advances_never_runs_out_of_retries_and_one_that_does_not_ends_soon():
     retries, crash = Retries(), Failure("crash", 2, "it died")
     assert not any(retries.verdict(crash, furthest) for furthest in range(1000))

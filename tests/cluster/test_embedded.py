@@ -16,7 +16,7 @@ import requests
 import yaml
 
 from packtrain import Recipe, Run
-from tests.support.cluster import descendants, eventually, living
+from tests.support.cluster import descendants, eventually, living, title
 
 pytestmark = pytest.mark.cluster
 
@@ -25,6 +25,7 @@ def test_it_is_private_stops_cleanly_on_ctrl_c_and_dies_with_a_killed_driver(sta
     recipe = Recipe.load("quickstart", {"run.dir": tmp_path / "run"})
     driver = start(recipe)
     driver.advance(20)
+    assert not any("dashboard.py" in title(process) for process in descendants(driver.process.pid))
     assert "<title>Ray Dashboard" in requests.get(driver.event("dashboard")["url"]).text
     processes = descendants(driver.process.pid)
     listening = [

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.chaos import chaos_recipe, shake
 from packtrain import Run
-from tests.support.cluster import Cluster, descendants, has_namespaces, kill, namespace
+from tests.support.cluster import ROUTED, Cluster, descendants, has_namespaces, kill, linked_namespaces
 
 pytestmark = pytest.mark.cluster
 
@@ -74,6 +74,13 @@ def test_a_slow_save_is_left_alone_a_stuck_rank_is_restarted_and_bad_code_ends_t
     assert_undisturbed(recipe, driver.metrics())
 
 
+def test_running_out_of_memory_stays_the_cause_when_the_rank_is_slow_to_die(cluster, start, endless):
+    driver = start(endless(parallel__data=2), cluster, "slow_to_die_after_running_out_of_memory")
+    assert driver.wait() == 1
+    assert [(fault["kind"], fault["rank"]) for fault in driver.events("fault")] == [("memory", 1)]
+    assert driver.events("fault")[0]["time"] - driver.metrics()[-1]["time"] > 7  # it waited for the memory
+
+
 def test_a_slow_node_is_named(cluster, start, endless):
     sizes = {"hidden_size": 288, "intermediate_size": 1009}
     recipe = endless(parallel={"data": 2}, batch={"global_size": 8, "micro_size": 4}, data__seq_len=128, **{
@@ -100,21 +107,15 @@ def test_a_slow_node_is_named(cluster, start, endless):
 @pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
 def test_a_run_survives_a_cut_link_and_then_the_loss_of_its_head(start, endless, assert_undisturbed, cluster):
     recipe = endless(parallel__data=[1, 2], checkpoint={"every": 10, "snapshot_budget": 1})
-    routed = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-    with namespace("--net") as (_, near), namespace("--net") as (far_pid, far):
-        subprocess.run([*near, *f"ip link add near type veth peer name far netns {far_pid}".split()], check=True)
-        for side, device, address in ((near, "near", "10.77.0.1"), (far, "far", "10.77.0.2")):
-            setup = f"ip link set lo up && ip address add {address}/24 dev {device} && ip link set {device} up"
-            subprocess.run([*side, "sh", "-c", setup], check=True)
-        routed["GLOO_SOCKET_IFNAME"] = ""  # each rank must find its interface itself
+    with linked_namespaces() as (near, far):
         impatient = {"gcs_rpc_server_reconnect_timeout_s": 5}  # else Ray waits a minute for its head
-        with Cluster(_system_config=impatient, prefix=near, environment=routed, node_ip_address="10.77.0.1") as apart:
-            apart.add(1, prefix=near, environment=routed, node_ip_address="10.77.0.1")
-            (cut_off,) = apart.add(1, prefix=far, environment=routed, node_ip_address="10.77.0.2")
-            driver = start(recipe, apart, environment=routed, prefix=near)
+        with Cluster(_system_config=impatient, **near.node_options) as apart:
+            apart.add(1, **near.node_options)
+            (cut_off,) = apart.add(1, **far.node_options)
+            driver = start(recipe, apart, environment=ROUTED, prefix=near.prefix)
             driver.advance(12, dp=2)
             since = time.time()
-            subprocess.run([*far, "ip", "link", "set", "far", "down"], check=True)
+            subprocess.run([*far.prefix, "ip", "link", "set", "far", "down"], check=True)
             resumed = driver.event("resumed", since)
             assert (resumed["source"], cut_off[:8] in resumed["cause"]) == ("snapshot", True)
             driver.advance(12, dp=1)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from packtrain.data.samples import Samples
+from packtrain.engine.messages import TRAIN
 from tests.conftest import ODD_LLAMA
 from tests.support import reference
 
@@ -35,9 +36,9 @@ def check(bare, make_recipe, tmp_path_factory):
 
     expected = {}
 
-    def check(model, **overrides):
+    def check(model, entry=TRAIN, **overrides):
         recipe = make_recipe(model__source=folder(model), model__config={}, **overrides)
-        result = bare.train(recipe)
+        result = bare.train(recipe, entry=entry)
         if model not in expected:
             samples = Samples(result.job.data.plan, result.job.data.root)
             batches = [samples.train(range(n * 7, n * 7 + 7)) for n in range(8)]
@@ -106,3 +107,16 @@ def test_recomputation_matches_transformers(check, recompute, parallel):
 )
 def test_offload_matches_transformers(check, parallel):
     check("smollm2", parallel=parallel, memory={"offload": True})
+
+
+@pytest.mark.parametrize(
+    ("model", "parallel"),
+    [
+        ("llama", {"tensor": 2, "data": 2, "zero": 0}),
+        ("smollm2", {"tensor": 2, "pipeline": 2, "data": 2, "sequence": True}),
+        ("smollm2", {"data": 3, "zero": 2}),
+        ("qwen3", {"tensor": 2, "data": 2, "zero": 3, "sequence": True}),
+    ],
+)
+def test_collectives_that_overlap_the_passes_match_transformers(check, model, parallel):
+    check(model, "tests.support.entries:overlapping_as_on_cuda", parallel=parallel, batch__micro_size=4)

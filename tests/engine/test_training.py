@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from packtrain import RunError
 from packtrain.data.samples import Samples
+from packtrain.engine.messages import Notice
 from packtrain.metrics.records import PHASES
 from tests.support.bare import weights_of
 
@@ -103,14 +105,13 @@ def test_half_precision_tracks_fp32(whole, again, precision, bound, zero):
         assert half["loss_scale"] == [512, 512, 1024, 1024, 2048, 2048, 4096, 4096]
     else:
         reports = [each for each in half.others if isinstance(each, dict)]
-        assert reports[0] == {"stage": zero, "dtype": "torch.bfloat16", "ray": False}
-
-
-@pytest.mark.parametrize(("zero", "precision", "bound"), [(1, "fp16", 1e-2), (2, "fp32", 1e-4), (3, "fp32", 1e-4)])
-def test_reducing_during_the_backward_pass_as_on_cuda_gives_the_same_gradients(whole, again, zero, precision, bound):
-    entry = "tests.support.entries:overlapping_as_on_cuda"
-    result = again(entry=entry, parallel={"data": 2, "zero": zero}, train__precision=precision)
-    assert result["grad_norm"] == pytest.approx(whole["grad_norm"], rel=bound)
+        assert reports[0] == {
+            "optimised": 0.5 if zero else 1,
+            "held_whole": zero < 3,
+            "dtypes": ("torch.bfloat16", "torch.float32"),
+            "misaligned": 0,
+            "ray": False,
+        }
 
 
 def test_a_tied_pipeline_tracks_fp32_in_bf16(again):
@@ -153,6 +154,25 @@ def test_compiled_kernels_give_the_same_result(whole, again):
     compiled = again(parallel={"data": 1}, train__compile=True)
     assert compiled["loss"] == pytest.approx(whole["loss"], rel=1e-4)
     assert compiled["grad_norm"] == pytest.approx(whole["grad_norm"], rel=1e-4)
+
+
+def test_nothing_is_compiled_again_for_validation_a_one_row_chunk_or_an_empty_micro_batch(bare, make_recipe):
+    qwen3 = {"model__config__model_type": "qwen3", "model__config__head_dim": 10}  # one rank gets one KV head
+    recipe = make_recipe(
+        parallel={"tensor": 2, "data": 2, "zero": 2},
+        batch={"global_size": 5, "micro_size": 2},
+        train={"iterations": 6, "compile": True, "validate_every": 2, "validate_samples": 6},
+        data__validation=0.1,
+        **qwen3,
+    )
+    result = bare.train(recipe, entry="tests.support.entries:counts_its_compiles")
+    assert {each for each in result.others if isinstance(each, tuple | Notice)} == {("compiled in", 1)}
+
+
+def test_a_group_that_does_not_connect_names_its_nodes_and_the_interface(bare, make_recipe):
+    expected = r"data group did not connect \(no answer in 3 s\).* local \(.*, interface lo\); set GLOO_SOCKET_IFNAME"
+    with pytest.raises(RunError, match=expected):
+        bare.train(make_recipe(parallel={"data": 2}), entry="tests.support.entries:never_connects")
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")

@@ -1,8 +1,10 @@
+import importlib.util
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from packtrain_models import tiling
+from packtrain_models import attention, tiling
 from packtrain_models.attention import attend, flash_attend
 from packtrain_models.batch import TokenBatch
 from packtrain_models.kernels import Kernels
@@ -45,7 +47,38 @@ def test_flash_attention_matches_the_cpu(window):
     )
 
 
-def test_without_a_compiler_kernels_run_as_written():
-    x = torch.randn(5, 14)
+@pytest.mark.parametrize(
+    ("major", "head_dim", "lengths", "window", "kernel"),
+    [
+        (9, 128, (4096, 4096), None, "cudnn"),
+        (9, 128, (4096, 4096), 4096, "cudnn"),
+        (9, 128, (4096, 4096), 1024, "flash"),
+        (9, 128, (4000, 96), None, "flash"),
+        (9, 128, (77,), None, "flash"),
+        (8, 128, (4096,), None, "flash"),
+        (9, 6, (4096,), None, "general"),
+        (7, 128, (4096,), None, "general"),
+    ],
+)
+def test_the_kernel_follows_the_card_and_the_batch(major, head_dim, lengths, window, kernel, monkeypatch):
+    monkeypatch.setattr(attention, "flash_version", lambda _: 2)
+    assert attention.choose_kernel(major, head_dim, lengths, window) == kernel
+
+
+def test_flash_attention_3_is_taken_where_it_is_installed(monkeypatch):
+    assert attention.flash_version.__wrapped__(9) == (3 if importlib.util.find_spec("flash_attn_interface") else 2)
+    monkeypatch.setattr(attention, "flash_version", lambda _: 3)
+    assert attention.choose_kernel(9, 128, (4096, 4096), None) == "flash"
+
+
+def test_the_call_for_cudnn_keeps_documents_apart():
+    qkv = [torch.randn(3 * 17, heads, 8) for heads in (6, 2, 2)]
+    torch.testing.assert_close(attention.cudnn_attend(*qkv, 3), attend(*qkv, documents(17, 17, 17), None))
+
+
+def test_without_a_compiler_kernels_run_as_written_and_say_so_once():
+    x, warnings = torch.randn(5, 14), []
     with torch._inductor.config.patch({"cpp.cxx": (None, "/no/such/compiler"), "force_disable_caches": True}):
-        assert torch.equal(Kernels.compiled().swiglu(x), Kernels().swiglu(x))
+        kernels = Kernels.compiled(warnings.append)
+        assert all(torch.equal(kernels.swiglu(x), Kernels().swiglu(x)) for _ in range(2))
+    assert ["C++ compiler" in warning for warning in warnings] == [True]

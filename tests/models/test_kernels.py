@@ -1,12 +1,8 @@
-"""The forms that the compiler sees, and the model on a device that is not here."""
-
-import dataclasses
+"""The forms that the compiler sees."""
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
-from packtrain_models import attention
 from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.kernels import Kernels
@@ -24,34 +20,20 @@ def loss_and_gradients(config, kernels, device="cpu", dtype=torch.float32):
     with torch.device(device):
         model = Llama(config, Execution(kernels=kernels, dtype=dtype))
     load_weights(model, RandomWeights(config, 0))
-    (loss := model(BATCH.to(torch.device(device))) / IDS.numel()).backward()
+    (loss := model(BATCH.to(torch.device(device)), scale=1 / 64) / 64).backward()
     return [each.float().cpu() for each in (loss, *(parameter.grad for parameter in model.parameters()))]
 
 
 def test_each_kernel_traces_whole_and_gives_what_it_gives_uncompiled():
-    functions = {each.name: each.default for each in dataclasses.fields(Kernels) if callable(each.default)}
-    traced = {
-        name: torch.compile(each, backend="eager", fullgraph=True, dynamic=True) for name, each in functions.items()
-    }
-    config = ModelConfig.from_hf(ODD_LLAMA)
-    torch.testing.assert_close(
-        loss_and_gradients(config, Kernels(fused=True, **traced)), loss_and_gradients(config, Kernels())
-    )
+    config, kernels = ModelConfig.from_hf(ODD_LLAMA), Kernels.compiled(pytest.fail, backend="eager")
+    torch.testing.assert_close(loss_and_gradients(config, kernels), loss_and_gradients(config, Kernels()))
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_step_off_the_cpu_never_reads_a_value_on_the_host(fused, monkeypatch):
-    """Fake tensors refuse any such read, which on a GPU would be a wait. Llama 3.2 1B's shape, in bf16."""
-    monkeypatch.setattr(attention, "_has_flash", lambda _: True)
-    config = ModelConfig.from_hf(PRESETS["llama3.2-1b"] | {"num_hidden_layers": 1})
-    ids = torch.zeros(3, 4096, dtype=torch.int64)
-    batch = TokenBatch.from_rows(ids, ids, torch.arange(4096).expand(3, -1))
-    tensors = {name: value.to("meta") for name, value in vars(batch).items() if isinstance(value, torch.Tensor)}
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.device("meta"):
-        model = Llama(config, Execution(kernels=Kernels(fused=fused), dtype=torch.bfloat16))
-        for _ in range(2):
-            model(dataclasses.replace(batch, **tensors)).backward()
-    assert all((each.grad.shape, each.grad.dtype) == (each.shape, torch.bfloat16) for each in model.parameters())
+def test_a_loss_that_is_given_another_gradient_than_it_was_told_is_refused():
+    model = Llama(config := ModelConfig.from_hf(ODD_LLAMA), Execution())
+    load_weights(model, RandomWeights(config, 0))
+    with pytest.raises(RuntimeError, match="the scale that it was told"):
+        (model(BATCH) / 2).backward()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -56,7 +56,7 @@ def test_the_shards_of_a_preset_add_up_to_its_published_size(preset, count):
             with torch.device("meta"):
                 model = Llama(config, Execution(TensorGroup(rank, 8)), layers, stage == 0, stage == 3)
             shardings = [(sharding_of(each), each.numel()) for each in model.parameters()]
-            total += sum(size for sharding, size in shardings if (sharding.split or rank == 0) and not sharding.mirror)
+            total += sum(size for sharding, size in shardings if sharding.counts_on(rank))
     assert total == config.parameter_count == count
 
 
@@ -88,7 +88,7 @@ def test_the_loss_is_the_same_in_any_chunks_and_blocks_fused_or_not(monkeypatch)
         model = Llama(config, Execution(kernels=Kernels(fused=fused)))
         load_weights(model, RandomWeights(config, 0))
         for scale in (0.75, 0.25):  # the second pass adds to the gradients of the first
-            ((total := model(batch)) * scale).backward()
+            ((total := model(batch, scale=scale)) * scale).backward()
         results.append([total, *(parameter.grad for parameter in model.parameters())])
     for result in results[1:]:
         torch.testing.assert_close(result, results[0], rtol=1e-5, atol=1e-4)

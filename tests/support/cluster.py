@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -182,6 +183,34 @@ def namespace(*flags, setup="true"):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline() == b"up\n"
         yield holder.pid, ["nsenter", f"--target={holder.pid}", *flags, f"--wd={os.getcwd()}"]
+
+
+class Side(NamedTuple):
+    """One end of a link."""
+
+    prefix: list[str]
+    interface: str
+    address: str
+
+    @property
+    def node_options(self):
+        return {"prefix": self.prefix, "environment": ROUTED, "node_ip_address": self.address}
+
+
+LOOPBACK = Side([], "lo", "127.0.0.1")
+ROUTED = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "GLOO_SOCKET_IFNAME": ""}  # each rank finds its interface itself
+
+
+@contextlib.contextmanager
+def linked_namespaces():
+    """Two new networks, with nothing but a link between them."""
+    with namespace("--net") as (_, near), namespace("--net") as (far_pid, far):
+        subprocess.run([*near, *f"ip link add near type veth peer name far netns {far_pid}".split()], check=True)
+        sides = Side(near, "near", "10.77.0.1"), Side(far, "far", "10.77.0.2")
+        for prefix, device, address in sides:
+            setup = f"ip link set lo up && ip address add {address}/24 dev {device} && ip link set {device} up"
+            subprocess.run([*prefix, "sh", "-c", setup], check=True)
+        yield sides
 
 
 def has_namespaces():

@@ -1,20 +1,29 @@
 """Ranks with a fault built in. Each is what a rank runs in place of `packtrain.engine.rank:train`."""
 
+import ctypes
+import dataclasses
 import os
+import subprocess
+import sys
 import time
 
+import torch
+
+from packtrain.engine import connecting, shared_collectives
 from packtrain.engine import rank as ranks
-from packtrain.engine.deepspeed_engine import Engine
-from packtrain.engine.pipeline import Stage
+from packtrain.engine.engine import Engine
 from packtrain.engine.saver import Saver
+from packtrain_models import tiling
+from packtrain_models.kernels import Kernels
+from packtrain_models.matmul import gradient_sum
 
 
 def _before(owner, name, action):
     original = getattr(owner, name)
 
-    def patched(self, *arguments):
+    def patched(self, *arguments, **options):
         action(self)
-        return original(self, *arguments)
+        return original(self, *arguments, **options)
 
     setattr(owner, name, patched)
 
@@ -27,18 +36,14 @@ def nan_on_one_rank(link, launch, seat):
     """In iteration 3, one gradient of the last rank is NaN."""
 
     def poison(rank):
-        original = Stage.train
-
-        def train(self, *arguments):
-            Stage.train = original
-            handle = rank.engine.model.blocks[0].down.weight.register_hook(
-                lambda g: g if g is None else g * float("nan")
-            )
-            loss = original(self, *arguments)
+        def spoil(module, inputs, output):
             handle.remove()
-            return loss
+            output.register_hook(lambda _: fill(module.weight))
 
-        Stage.train = train
+        def fill(weight):
+            gradient_sum(weight).fill_(float("nan"))
+
+        handle = rank.engine.model.blocks[0].down.register_forward_hook(spoil)
 
     if seat.rank == launch.layout.world_size - 1:
         _in_iteration(3, poison)
@@ -51,17 +56,24 @@ def quick_loss_scale(link, launch, seat):
 
 
 def overlapping_as_on_cuda(link, launch, seat):
-    from packtrain.engine import deepspeed_engine
-
-    deepspeed_engine.OVERLAPPING.add("cpu")
+    """gloo's collectives run beside the passes, as NCCL's do. Small chunks and buckets make many of them."""
+    shared_collectives.MOST_RANKS = 0
+    tiling.OVERLAP_ROWS["cpu"], tiling.BUCKET_ELEMENTS["cpu"] = 1, 6000
     ranks.train(link, launch, seat)
 
 
 def reports_its_engine(link, launch, seat):
     def report(engine):
-        dtype = next(engine.model.parameters()).dtype
+        optimised = sum(len(bucket.master) for bucket in engine.buckets) / sum(each.size for each in engine.buckets)
+        parameters = [member.parameter for bucket in engine.buckets for member in bucket.members]
         link.send(
-            {"stage": engine.inner.zero_optimization_stage(), "dtype": str(dtype), "ray": "ray" in os.sys.modules}
+            {
+                "optimised": optimised,
+                "held_whole": all(each.numel() for each in parameters),
+                "dtypes": (str(parameters[0].dtype), *{str(each.dtype) for each in engine.gradients.own}),
+                "misaligned": sum(each.data_ptr() % 16 != 0 for each in parameters),
+                "ray": "ray" in sys.modules,
+            }
         )
 
     _before(Engine, "step", report)
@@ -70,12 +82,17 @@ def reports_its_engine(link, launch, seat):
 
 def forgets_a_reduction(link, launch, seat):
     """The final norm's gradient is not summed over the group, as sequence parallelism needs."""
-    from packtrain_models import layers
+    from packtrain_models.layers import Execution, sharding_of
 
-    summed = layers.sum_gradient
-    layers.sum_gradient = lambda weight, group: (
-        weight if layers.sharding_of(weight).slices[0].name == "model.norm.weight" else summed(weight, group)
-    )
+    whole_vector = Execution.whole_vector
+
+    def forgetful(self, name, *arguments, **options):
+        vector = whole_vector(self, name, *arguments, **options)
+        if name == "model.norm.weight":
+            vars(vector)["sharding"] = dataclasses.replace(sharding_of(vector), partial_gradient=False)
+        return vector
+
+    Execution.whole_vector = forgetful
     ranks.train(link, launch, seat)
 
 
@@ -86,4 +103,49 @@ def stuck_then_bad_code(link, launch, seat):
         _in_iteration(7, lambda _: time.sleep(3600))
     if seat.rank == 1:
         _in_iteration(12, lambda _: {}["no such key"])
+    ranks.train(link, launch, seat)
+
+
+def counts_its_compiles(link, launch, seat):
+    """Sends the iteration in hand each time that Dynamo builds a graph."""
+    compiled, iteration = Kernels.compiled, [0]
+    tiling.LOGIT_ROWS["cpu"] = 6  # so that some of the loss's chunks have one row
+
+    def backend(graph, _):
+        link.send(("compiled in", iteration[0]))
+        return graph
+
+    Kernels.compiled = lambda warn: compiled(warn, backend)
+    _before(ranks.Rank, "iterate", lambda rank: iteration.insert(0, rank.progress.iteration + 1))
+    ranks.train(link, launch, seat)
+
+
+def never_connects(link, launch, seat):
+    """The last rank reaches the others' store, and then never joins its data group."""
+    connecting.CONNECT_SECONDS, connect = 3, connecting.Rendezvous.connect
+    if seat.rank == launch.layout.world_size - 1:
+        connecting.Rendezvous.connect = lambda self, name, members, action: connect(
+            self, name, members, (lambda: time.sleep(60)) if name == "data" else action
+        )
+    ranks.train(link, launch, seat)
+
+
+def trace_with_a_wait(link, descriptors, *arguments):
+    from packtrain.analysis.trace.traced_rank import trace
+
+    _before(Engine, "backward", lambda engine: engine.gradients.own[0][0].item())
+    trace(link, descriptors, *arguments)
+
+
+def slow_to_die_after_running_out_of_memory(link, launch, seat):
+    """As under a GPU's driver, the process stays for a while after it was killed: a tracer holds on to it."""
+
+    def run_out(_):
+        hold = f"import ctypes, time; ctypes.CDLL(None).ptrace(0x4206, {os.getpid()}, 0, 0); print(); time.sleep(9)"
+        ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(-1))  # PR_SET_PTRACER: any process may
+        subprocess.Popen([sys.executable, "-uc", hold], stdout=subprocess.PIPE, process_group=0).stdout.readline()
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    if seat.rank == 1:
+        _in_iteration(3, run_out)
     ranks.train(link, launch, seat)

@@ -104,6 +104,10 @@ def _gpus(node: Facts) -> Iterator[tuple[str, str, str]]:
     if node["shared_memory"] < 2**30:
         problem = f"/dev/shm holds {node['shared_memory'] >> 20} MiB, and NCCL needs more"
         yield "shared memory", problem, "run the container with --shm-size=8g, or mount a Memory emptyDir there"
+    for key, others in (("transport_inside", "its own GPUs"), ("transport_across", "other nodes")):
+        if "NET/Socket" in node.get(key, ""):
+            fix = "give the container its RDMA devices and libraries (on AWS, the EFA plugin), if the node has them"
+            yield "gpus", f"it reaches {others} over TCP ({node[key]})", fix
     rated = find_gpu(node["gpus"][0]["name"])
     if rated and rated.link > 100 and len(node["gpus"]) > 1 and node.get("gpu_links") in ("PCIe", "none"):
         problem = f"its {rated.name}s are joined by {node['gpu_links']}, not NVLink"

@@ -42,7 +42,7 @@ def predict(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, on:
         "devices": layout.world_size,
         "settings": settings,
         "overrides": [f"{key}={str(value).lower()}" for key, value in settings.items()],
-        "fits": needed_memory(memory, on.device) <= seen.memory,
+        "fits": needed_memory(memory.total, on.device) <= seen.memory,
         "memory_bytes": vars(memory) | {"runtime": RUNTIME[on.device], "total": memory.total + RUNTIME[on.device]},
         "seconds": vars(time) | {"total": time.total},
         "tokens_per_s": rate * layout.world_size,
@@ -52,17 +52,27 @@ def predict(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, on:
     }
 
 
-def as_written(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, Any] | None:
-    """The recipe's own layout, with as many replicas as there is room for. None if there is none for its fewest."""
-    parallel, devices = recipe.parallel, on.nodes * on.per_node
+def own_layout(recipe: Recipe, config: ModelConfig, on: Hardware) -> tuple[Layout, int]:
+    """The recipe's layout and its micro-batch size, with as many replicas as there is room for, or else its fewest."""
+    parallel = recipe.parallel
     check_layout(parallel, config)
-    room = on.nodes * (on.per_node // parallel.tensor) // parallel.pipeline
-    replicas = min(parallel.replicas[1], max(room, parallel.replicas[0]), recipe.batch.global_size)
+    replicas = min(parallel.replicas[1], max(_room(parallel, on), parallel.replicas[0]), recipe.batch.global_size)
     layout = Layout(parallel.tensor, parallel.pipeline, replicas)
-    if (on.device == "cuda" and replicas > room) or layout.world_size > 64 * devices:
+    return layout, micro_size(
+        recipe, config, layout, on.device, WIDTHS[on.precision], on.seen_by(layout).memory, on.nodes
+    )
+
+
+def _room(parallel: Parallel, on: Hardware) -> int:
+    return on.nodes * (on.per_node // parallel.tensor) // parallel.pipeline
+
+
+def as_written(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, Any] | None:
+    """The prediction for the recipe's own layout. None if there is no room for it."""
+    layout, micro = own_layout(recipe, config, on)
+    if on.device == "cuda" and layout.dp > _room(recipe.parallel, on):
         return None
-    micro = micro_size(recipe, config, layout, on.device, WIDTHS[on.precision], on.seen_by(layout).memory)
-    return predict(recipe, config, layout, micro, on)
+    return predict(recipe, config, layout, micro, on) if layout.world_size <= 64 * on.nodes * on.per_node else None
 
 
 def plan(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, Any]:

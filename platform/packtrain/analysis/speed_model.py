@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 from packtrain.engine.messages import WIDTHS
 from packtrain.metrics.gpus import Gpu
 from packtrain.recipe.layout import Layout, accumulation
+from packtrain.recipe.memory import stage_weights
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.sharding import even_split, stage_layers
-from packtrain_models.tiling import BAND
+from packtrain_models.tiling import BAND, overlap_chunks
 
 _OF_RATED = 0.8  # the share of a memory's or a link's rated bandwidth that real transfers get
 _NEVER_HIDDEN = 0.15  # of traffic that overlaps computing: its kernels take processors, and its end sticks out
@@ -40,6 +41,7 @@ class Hardware:
     network: float  # of a whole node
     latency: float  # seconds for each step of a collective
     layer_overhead: float  # seconds of Python for a layer's forward and backward pass
+    gpu: Gpu | None = None
 
     @classmethod
     def of_gpus(cls, gpu: Gpu, nodes: int, per_node: int, precision: str, network_gbps: float | None) -> Hardware:
@@ -53,7 +55,7 @@ class Hardware:
         return cls(
             gpu.name, "cuda", nodes, per_node, precision, int(gpu.memory * 2**30), peak, matmul * peak,
             peak / (gpu.bandwidth * 1e9), attention * peak, _OF_RATED * gpu.bandwidth * 1e9, _OF_RATED * gpu.link * 1e9,
-            _OF_RATED * (network_gbps or 100 * per_node) * 1e9 / 8, 5e-6, 1e-3,
+            _OF_RATED * (network_gbps or 100 * per_node) * 1e9 / 8, 5e-6, 1e-3, gpu,
         )  # fmt: skip
 
     @classmethod
@@ -109,14 +111,12 @@ def iteration_time(recipe: Recipe, config: ModelConfig, layout: Layout, micro: i
     steps = accumulation(recipe.batch.global_size, layout.dp, micro)
     tokens = len(even_split(recipe.batch.global_size, layout.dp, 0)) * seq_len / steps
     layer, head = _passes(recipe, config, tp, tokens, on)
-    table = config.vocab_size * hidden / tp
     stages = []
-    for stage, layers in enumerate(stage_layers(config, layout.pp, seq_len)):
+    counts = zip(stage_layers(config, layout.pp, seq_len), stage_weights(config, layout, seq_len), strict=True)
+    for stage, (layers, weights) in enumerate(counts):
+        # From ZeRO-2 on, each micro-batch's part is added to the total. A CPU adds 16-bit products separately.
+        adding = (12 / layout.dp if zero > 1 and layout.dp > 1 else 0) + (0 if cuda or width == 4 else width + 8)
         last = stage == layout.pp - 1
-        tables = 1 if layout.pp == 1 and config.tie_word_embeddings else (stage == 0) + last
-        weights = len(layers) * config.layer_weights / tp + tables * table
-        # Only in fp32 below ZeRO-2 does a product add straight into the gradient; else that is a pass of its own.
-        adding = (zero > 1) * 2 * width + (width < 4 or zero > 1) * (width + 8) / (layout.dp if zero > 1 else 1)
         stages.append((len(layers) * layer + last * head + weights * adding / on.bandwidth, len(layers), weights))
     (compute, depth, _), weights = max(stages), max(each[2] for each in stages)
 
@@ -124,33 +124,34 @@ def iteration_time(recipe: Recipe, config: ModelConfig, layout: Layout, micro: i
         """Or a reduce-scatter; an all-reduce is one of each."""
         return (ranks - 1) * (size / ranks / rate + on.latency)
 
-    # The sums of the input gradients run beside the weight gradients, except on a CPU.
-    gathers = (8 if recipe.parallel.sequence else 4) + (2 if recipe.parallel.sequence else 4) * (
-        _NEVER_HIDDEN if cuda else 1
-    )
-    gathers += 4 * (recipe.memory.recompute == "full")
+    # Of a layer's gathers, the sums of the input gradients (and with them the gathers of the inputs) run beside the
+    # weight gradients. The others travel in chunks, all but one beside the product. A CPU hides none.
+    chunked, beside = (6, 4) if recipe.parallel.sequence else (4, 4)
+    chunked += 4 * (recipe.memory.recompute == "full")
+    chunks = overlap_chunks(int(tokens), tp, on.device)
+    gathers = chunked * (1 + (chunks - 1) * _NEVER_HIDDEN) / chunks + beside * (_NEVER_HIDDEN if cuda else 1)
     tensor = (depth * gathers + 4) * gather(tokens * hidden * width, tp, on.link)
     one_node = layout.world_size <= on.per_node
     # Each rank of a group has a ring of its own, and the rings share their node's network.
     across = on.link if one_node else min(on.link, on.network / min(tp * layout.pp, on.per_node))
-    once = gather(weights * width, layout.dp, across)
+    scatter, spread = gather(weights * 4, layout.dp, across), gather(weights * width, layout.dp, across)
 
     def exposed(traffic: float, beside: float) -> float:
-        return max(_NEVER_HIDDEN * traffic, traffic - beside) if cuda and layout.pp == 1 else traffic
+        return max(_NEVER_HIDDEN * traffic, traffic - beside) if cuda or not one_node else traffic
 
+    backward, forward = compute * 2 / 3, compute / 3
     data = {
-        0: 2 * once,
-        1: exposed(2 * once, compute * 2 / 3) + once,
-        2: steps * exposed(2 * once, compute * 2 / 3) + once,
-        3: steps * exposed(3 * once, compute),
+        0: exposed(2 * scatter, backward),
+        1: exposed(scatter, backward) + exposed(spread, forward),
+        2: steps * exposed(scatter, backward) + exposed(spread, forward),
+        3: steps * exposed(scatter + 2 * spread, compute),
     }[zero]
     sent = tokens * hidden * width / (tp if recipe.parallel.sequence else 1)
     pipeline = 2 * (sent / across + on.latency) if layout.pp > 1 else 0.0
     part = weights / layout.dp if zero else weights
-    # Bytes moved: the fused step, the norm, the clip and the casts for its part, and the buckets for all of them.
-    optimizer = (52 * part + 4 * width * weights) / on.bandwidth
+    optimizer = (36 + (0 if width == 4 else 4 + width)) * part / on.bandwidth  # the norm, the fused step and the cast
     if recipe.memory.offload and cuda:
-        optimizer = part * ((4 * (steps if zero > 1 else 1) + width) / _HOST_LINK + 1 / _HOST_ADAM)
+        optimizer = part * (8 / _HOST_LINK + 1 / _HOST_ADAM)
     bubble = sum(each[0] for each in stages) - compute + (layout.pp - 1) * (tensor + pipeline)
     return IterationTime(steps * compute, steps * tensor, data, steps * pipeline, bubble, optimizer)
 
@@ -169,7 +170,7 @@ def _passes(recipe: Recipe, config: ModelConfig, tp: int, tokens: float, on: Har
     reach = sum(seq_len - (seq_len - min(w or seq_len, seq_len)) ** 2 / seq_len for w in config.windows)
     attention = 6 * tokens * queries * (reach / len(config.windows) + BAND) / on.attention
     # Values read and written for each token: norms and residuals, RoPE and its copies, SwiGLU.
-    fused = on.device == "cuda" if recipe.train.compile == "auto" else recipe.train.compile
+    fused = recipe.train.compiles_on(on.device)
     between = 22 * hidden / (tp if recipe.parallel.sequence else 1)
     passes = width if fused else 10 if width == 4 else 6  # bytes a value; unfused, halves go by way of fp32
     elementwise = tokens * (between + 6 * qkv + 8 * inner) * passes / on.bandwidth

@@ -53,6 +53,9 @@ def plan(
         float | None, typer.Option(min=0.001, help="A node's network. Default: 100 for each GPU, or 10 without any.")
     ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many layouts to print.")] = 8,
+    trace: Annotated[
+        bool, typer.Option("--trace", help="Also run the recipe's own layout on fake tensors. It needs no GPU.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Rank the layouts that fit by predicted speed: on the GPUs named, or else on the live cluster."""
@@ -60,7 +63,7 @@ def plan(
     from packtrain.cli.analysis_text import layouts
     from packtrain.sdk import analysis
 
-    result = analysis.plan(Recipe.load(recipe, overrides), gpu, nodes, gpus_per_node, network_gbps)
+    result = analysis.plan(Recipe.load(recipe, overrides), gpu, nodes, gpus_per_node, network_gbps, trace)
     emit(as_json, result, layouts(result, top))
 
 

@@ -82,7 +82,26 @@ def layouts(result: dict[str, Any], top: int) -> str:
         lines.append(f"The recipe's own layout needs more {'memory' if own else 'devices'} than this.")
     if idle := hardware["nodes"] * hardware["per_node"] - best["devices"]:
         lines.append(f"The best leaves {idle} devices idle; a larger batch.global_size might use them.")
+    if "trace" in result:
+        lines += [*_trace(result["trace"], hardware["memory"]), ""]
     return "\n".join([*lines, "The best, as overrides for `packtrain train`:", " ".join(best["overrides"])])
+
+
+def _trace(trace: dict[str, Any], memory: int) -> list[str]:
+    verdict = "fits" if trace["fits"] else "does not fit"
+    rows = [
+        [each["axis"], each["collective"], f"{each['calls']:,} calls", f"{each['sent_bytes'] / _GIB:,.3f} GiB"]
+        for each in trace["collectives"]
+    ]
+    return [
+        f"Traced: {trace['layout']} with micro-batches of {trace['micro_size']}. Rank {trace['rank']} is fullest.",
+        f"Its tensors peak at {trace['peak_bytes'] / _GIB:.1f} GiB (estimated: {trace['estimated_bytes'] / _GIB:.1f}). "
+        f"With the runtime's own memory, that {verdict} in {memory / _GIB:.0f} GiB.",
+        "In an iteration it sends:" if rows else "It sends nothing.",
+        *(f"  {line}" for line in _table(rows, left=2)),
+        f"Times an iteration that the host waits for the device: {trace['host_waits']}",
+        *(f"  {each['count']} in {each['place']}" for each in trace["waits"]),
+    ]
 
 
 def _duration(seconds: float) -> str:
@@ -101,7 +120,11 @@ def checkup(result: dict[str, Any]) -> str:
 def _facts(node: dict[str, Any]) -> list[list[str]]:
     versions = ", ".join(f"{name} {version}" for name, version in node["packages"].items())
     quota = f"a quota of {node['cpu_quota']:g}" if node["cpu_quota"] else "no quota"
-    rates = [("within the node", node.get("all_reduce_inside")), ("with a neighbour", node.get("all_reduce_across"))]
+    links = [
+        f"{node[f'all_reduce_{key}'] / 1e9:.3g} GB/s {where} ({node[f'transport_{key}']})"
+        for key, where in (("inside", "within the node"), ("across", "with a neighbour"))
+        if f"all_reduce_{key}" in node
+    ]
     facts = {
         "versions": f"Python {node['python']}, {versions}",
         "torch": f"CUDA {node['cuda'] or 'no'}, BLAS {node['blas']}, uses {node['cpu_capability']}",
@@ -109,7 +132,7 @@ def _facts(node: dict[str, Any]) -> list[list[str]]:
         "GPUs": node["gpus"] and f"{len(node['gpus'])} x {node['gpus'][0]['name']}, links: {node.get('gpu_links')}",
         "memory": f"{node['memory_bytes'] / _GIB:.0f} GiB, shared memory {node['shared_memory'] / _GIB:.1f} GiB",
         "matmul": node.get("matmul_flops") and f"{node['matmul_flops'] / 1e9:,.0f} GFLOP/s a device",
-        "all-reduce": ", ".join(f"{rate / 1e9:.3g} GB/s {where}" for where, rate in rates if rate),
+        "all-reduce": ", ".join(links),
     }
     rows = [["", label, text] for label, text in facts.items() if text]
     for place, storage in node["storage"].items():

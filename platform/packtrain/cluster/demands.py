@@ -14,7 +14,7 @@ from packtrain.cluster.keeper import Bundle
 from packtrain.cluster.protocol import GroupStatus
 from packtrain.data.cache import key_of
 from packtrain.engine.devices import cpu_share
-from packtrain.engine.host import stated_threads
+from packtrain.engine.host import interface_variables, stated_threads
 from packtrain.engine.messages import WIDTHS, Launch, Seat
 from packtrain.errors import InputError
 from packtrain.recipe.layout import Layout
@@ -58,10 +58,10 @@ def _bundle(name: str, root: Path, files: list[str]) -> Bundle:
 
 
 def memory_warning(launch: Launch, available: int) -> str | None:
-    """Only a warning, since the estimate can be a sixth off."""
+    """Only a warning, since it rests on an estimate."""
     width = WIDTHS[launch.precision]
     memory = rank_memory(launch.recipe, launch.config, launch.layout, launch.micro_size, launch.device, width)
-    if (needed := needed_memory(memory, launch.device)) <= available:
+    if (needed := needed_memory(memory.total, launch.device)) <= available:
         return None
     parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in vars(memory).items())
     return (
@@ -88,11 +88,7 @@ def seat_ranks(
         threads, flops = cpu_share(node.facts, granted, len(neighbours) * size, stated_threads())
         # A rank sees all of the run's GPUs on its node, or NCCL could not use the links between them.
         visible = [gpu for other in neighbours for gpu in other.gpus]
-        environment = {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
-        if group.interface:
-            environment["GLOO_SOCKET_IFNAME"] = group.interface
-        if group.interface == "lo":
-            environment["NCCL_SOCKET_IFNAME"] = "lo"
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} | interface_variables(group.interface)
         for place in range(size):
             device_index = visible.index(group.gpus[place]) if group.gpus else 0
             seats.append(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -24,7 +25,7 @@ from packtrain.cluster.trainer import Workers
 from packtrain.cluster.watchdog import Retries, Watchdog, describe, root_cause
 from packtrain.engine.devices import choose_precision
 from packtrain.engine.host import stated_threads
-from packtrain.engine.messages import Failure, Finish, Launch, Saved
+from packtrain.engine.messages import Failure, Finish, Launch, Notice, Saved
 from packtrain.errors import RunError
 from packtrain.recipe.layout import Layout
 from packtrain.runs.controls import Controls
@@ -34,7 +35,7 @@ from packtrain.runs.recorder import Recorder
 _WIND_DOWN_SECONDS = 5.0
 _SETTLE_SECONDS = 1.0  # how long a larger layout must stay possible; Ray's count of free resources lags
 _REMINDER_SECONDS = 60.0
-_DASHBOARD_SECONDS = 90.0  # an embedded cluster's starts in the background
+_DASHBOARD_SECONDS = 90.0  # a cluster's may still be starting
 
 
 class Driver:
@@ -78,6 +79,8 @@ class Driver:
                 self.failures.append(message)
             elif isinstance(message, Saved):
                 self.recorder.saved(message)
+            elif isinstance(message, Notice):
+                self.recorder.once(message.event, f"warning: {message.text}", cause=message.text)
             else:
                 self.watchdog.saw_iteration(message["iteration_ms"] / 1000, time.monotonic())
                 self.recorder.record(message)
@@ -162,7 +165,8 @@ class Driver:
         restore: SavedState | None = self.snapshot.state if self.snapshot else self.recorder.newest_state()
         peers, generation = self._peers(nodes), self.channel.orders.generation + 1
         launch = job.launch(
-            layout, device, self.precision, memory, restore=restore, last_checkpoint=self.recorder.last_checkpoint,
+            layout, device, self.precision, memory, len(warm), restore=restore,
+            last_checkpoint=self.recorder.last_checkpoint,
             snapshots=snapshots_fit(job, layout, nodes, peers, fleet), generation=generation,
             attempt=f"{self.controls.token[:8]}-{generation}",
         )  # fmt: skip
@@ -257,12 +261,18 @@ class Driver:
             idle = {group.index for group in channel.groups if group.state == "idle"}
             return [index for index in range(len(placement.nodes)) if index not in idle]
 
+        def stopping() -> bool:
+            return any(group.state == "stopping" and group.silent_s < _WIND_DOWN_SECONDS for group in channel.groups)
+
         # Once Ray Train has given up, a group that has not wound down in a moment never will.
         self._until(lambda: not unheard() or bool(channel.lost), _WIND_DOWN_SECONDS)
+        self._until(lambda: not stopping() or bool(channel.lost), math.inf)  # each group has a limit of its own
         self._until(lambda: len(unheard()) <= 1, 1.0)
         if unheard():
             self.broken_epoch = placement.epoch
-            self.failures.append(Failure("group", None, channel.lost or f"rank group {unheard()[0]} does not answer"))
+            if not any(failure.kind in ("error", "device") for failure in self.failures):  # the first cause is kept
+                cause = channel.lost or f"rank group {unheard()[0]} does not answer"
+                self.failures.append(Failure("group", None, cause))
         if self.recorder.complete:
             return
         self._call_roll(set())
@@ -275,6 +285,10 @@ class Driver:
                 self.recorder.damaged(launch.restore.progress.iteration, failure.cause)
                 return
             where = None if failure.rank is None else placement.nodes[failure.rank // launch.layout.tp]
+            if where and failure.kind == "device":
+                failure = replace(
+                    failure, cause=f"the GPU or the driver of node {names[where]} failed: {failure.cause}"
+                )
             self._fault(replace(failure, kind="passing") if failure.kind == "damaged" else failure, where)
 
     def _fault(self, failure: Failure, node: str | None = None) -> None:

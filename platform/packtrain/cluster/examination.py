@@ -88,7 +88,8 @@ def _on_cluster(device: str, deep: bool, shared: Place | None, proof: str) -> di
                 if isinstance(answer, str):
                     nodes[name]["failures"]["all-reduce with a neighbour"] = answer
                 else:  # its better link: a slow node drags down one link of each neighbour, but both of its own
-                    nodes[name]["all_reduce_across"] = max(answer, nodes[name].get("all_reduce_across", 0))
+                    nodes[name]["all_reduce_across"] = max(answer[0], nodes[name].get("all_reduce_across", 0))
+                    nodes[name]["transport_across"] = answer[1]
     finally:
         for actor in actors.values():
             ray.kill(actor)

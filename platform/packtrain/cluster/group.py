@@ -24,6 +24,7 @@ from packtrain.engine.messages import Beat, Done, Failure, Read, Ready, Secured,
 from packtrain.engine.processes import RankProcesses, meeting_point, say
 
 _REPLAY_MESSAGES = 4096
+_ENDING_SECONDS = 120.0
 
 
 def host_group(config: dict[str, Any]) -> None:
@@ -115,8 +116,8 @@ class RankGroup:
                 version = orders.version
                 self._later(lambda orders=orders: self._obey(orders))  # type: ignore[misc]
 
-    def _report(self) -> bool:
-        status = self._status
+    def _report(self, stopping: bool = False) -> bool:
+        status = replace(self._status, state="stopping") if stopping else self._status
         if running := self._running:
             ranks = {rank: running.rank_status(rank) for rank in running.beats}
             status = replace(status, state=running.state, ranks=ranks, secured=min(running.secured.values()))
@@ -165,7 +166,12 @@ class RankGroup:
             for rank, message in running.ranks.receive(0):  # what they finished still counts
                 if not isinstance(message, Read):
                     self._handle(running, rank, message)
-            running.ranks.close()
+            # A GPU's driver can take many seconds to free a process. Meanwhile the driver must hear of the fault's
+            # cause, and that this group is alive.
+            deadline = time.monotonic() + _ENDING_SECONDS
+            while not running.ranks.end(BEAT_SECONDS) and time.monotonic() < deadline:
+                self._report(stopping=True)
+            running.ranks.close(patience=0)
 
     def _handle(self, running: _Generation, rank: int, message: Any) -> None:
         if isinstance(message, Beat):
@@ -187,13 +193,15 @@ class RankGroup:
 
     def _secure(self, running: _Generation, rank: int, taken: Taken) -> None:
         keepers, node, cost = self._orders.keepers, self._status.node, 0.0
+        started = time.monotonic()
         if peer := self._orders.peers.get(node):
             with contextlib.suppress(RayError):  # without its peer, a snapshot still covers a rank's crash
                 cost = ray.get(keepers[peer].copy.remote(taken.snapshot, keepers[node]))
+        seconds = time.monotonic() - started
 
         def acknowledge() -> None:
             running.secured[rank] = max(running.secured[rank], taken.snapshot.progress.iteration)
-            running.ranks.send(rank, Secured(cost))
+            running.ranks.send(rank, Secured(cost, seconds))
 
         self._later(acknowledge)
 

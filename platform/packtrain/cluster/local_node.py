@@ -16,7 +16,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,7 @@ class LocalNode:
         self._facts: dict[str, str] | None = None
 
     def wait(self) -> dict[str, str]:
-        """Its `address` and `node_id`, once it is up. A dashboard follows a few seconds later."""
+        """Its `address` and `node_id`, once it is up."""
         assert self._process.stdout is not None
         if self._facts is None:
             self._facts = json.loads(self._process.stdout.readline() or '{"error": "its guardian died"}')
@@ -90,11 +90,6 @@ def _private_home(scratch: Path) -> Path:
     return home
 
 
-def _in_a_lasting_thread(start: Callable[[], None]) -> None:
-    start()
-    threading.Event().wait()  # Ray's processes die with the thread that started them
-
-
 def _guard(settings: dict[str, Any]) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     answer = os.dup(1)
@@ -113,7 +108,8 @@ def _guard(settings: dict[str, Any]) -> None:
             ensure_token()
             os.environ["HOME"] = str(_private_home(scratch))
             facts, serve_dashboard = start_node(settings, scratch)
-            threading.Thread(target=_in_a_lasting_thread, args=(serve_dashboard,), daemon=True).start()
+            if serve_dashboard:
+                threading.Thread(target=serve_dashboard, daemon=True).start()
         except Exception:
             facts = {"error": traceback.format_exc()}
         os.write(answer, json.dumps(facts).encode() + b"\n")

@@ -59,7 +59,7 @@ class GroupStatus:
     interface: str | None
     gpus: tuple[str, ...]
     generation: int = 0  # the last one that it was told of
-    state: str = "idle"  # starting, running, finished
+    state: str = "idle"  # starting, running, finished, stopping
     ranks: dict[int, RankStatus] = field(default_factory=dict)
     secured: int = 0  # its newest iteration that is safe in snapshots
     silent_s: float = 0.0  # since the aggregator heard from it

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 
 import ray
 from ray._private import state
+
+from packtrain.cluster.lazy_dashboard import LazyDashboard
 
 _OBJECT_STORE_BYTES = 256 << 20  # tokenised parts and slices of snapshots pass through it, a few megabytes each
 
@@ -21,8 +24,8 @@ def ensure_token() -> None:
     ensure_token_if_auth_enabled(create_token_if_missing=True)
 
 
-def start_node(settings: dict[str, Any], scratch: Path) -> tuple[dict[str, str], Callable[[], None]]:
-    """Start a node's processes, which die with this one. Returns its facts, and what starts a head's dashboard."""
+def start_node(settings: dict[str, Any], scratch: Path) -> tuple[dict[str, str], Callable[[], None] | None]:
+    """Start a node's processes, which die with this one. Returns its facts, and what serves a head's dashboard."""
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -37,7 +40,7 @@ def start_node(settings: dict[str, Any], scratch: Path) -> tuple[dict[str, str],
         "object_store_memory": _OBJECT_STORE_BYTES,
         "include_dashboard": False,
         "dashboard_host": "127.0.0.1",
-        "dashboard_port": None,  # 8265, or the next that is free
+        "dashboard_port": None,  # the first that is free from 8265 on
         "include_log_monitor": False,
         "no_monitor": True,
         # Ray's own choice of these names races when several nodes start on one machine.
@@ -51,10 +54,15 @@ def start_node(settings: dict[str, Any], scratch: Path) -> tuple[dict[str, str],
     node = Prompt(RayParams(**(defaults | settings)), head=head, shutdown_at_exit=False, spawn_reaper=True)
     ray._private.utils.write_ray_address(node.gcs_address, node.temp_dir)  # where a job looks for its cluster
 
-    def serve_dashboard() -> None:
-        if settings.get("include_dashboard"):
-            Node.start_api_server(node, include_dashboard=True, raise_on_failure=False)
+    def start_dashboard() -> str:
+        Node.start_api_server(node, include_dashboard=True, raise_on_failure=False)
+        return node.webui_url or ""
 
+    serve_dashboard = None
+    if settings.get("include_dashboard"):
+        dashboard = LazyDashboard()
+        node.get_gcs_client().internal_kv_put(b"webui:url", dashboard.address.encode(), True, b"dashboard")
+        serve_dashboard = functools.partial(dashboard.serve, start_dashboard)
     return {"address": node.gcs_address, "node_id": node.node_id}, serve_dashboard
 
 

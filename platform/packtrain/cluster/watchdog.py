@@ -13,14 +13,19 @@ ITERATIONS_OF_PATIENCE = 5
 LONG_TIMEOUT = 1800.0  # without any progress while loading, compiling, saving or validating
 _SILENT_WHILE_BUSY = 120.0  # a library may hold Python's lock that long
 MAX_ATTEMPTS = 5  # faults in a row with no new iteration between them
+_MAX_CONNECTION_ATTEMPTS = 1  # a wrong interface stays wrong, and each try takes its whole deadline
 
 # The likeliest root cause first: one death makes every other rank's collective fail too.
-_BY_BLAME = ("node", "group", "memory", "storage", "damaged", "error", "hang", "crash", "passing", "peer")
+_BY_BLAME = (
+    "memory", "storage", "node", "group", "damaged", "error", "device", "hang", "crash", "network", "passing", "peer",
+)  # fmt: skip
 _ADVICE = {
     "memory": "Try a smaller batch.micro_size, memory.recompute=full, a higher parallel.zero or parallel.tensor",
     "error": "This error would only repeat, so the run was not restarted",
     "storage": "The last good checkpoint is untouched; run the same command to continue from it",
     "crash": "A rank killed by SIGKILL is usually out of host memory; try a smaller batch.micro_size",
+    "device": "Check that node with `packtrain doctor` and `nvidia-smi -q`, or drain it",
+    "network": "`packtrain doctor` tries the links between the nodes",
     "hang": "If the work is only slow, raise train.hang_timeout",
 }
 
@@ -60,13 +65,17 @@ class Watchdog:
         idle = now - self._advanced
         if not beats or idle <= (max(timeout, LONG_TIMEOUT) if busy else max(timeout, 3)):
             return None
-        # The others wait for it: it is the one outside a collective, or else the one furthest behind.
-        rank = min(beats, key=lambda rank: (beats[rank].waiting, beats[rank].steps))
-        return Failure("hang", rank, f"nothing has advanced for {idle:.0f} s, and it is in {beats[rank].where}")
+        # The others wait for it. It is stuck in host code with its GPU idle, else in a kernel, else furthest behind.
+        rank = min(beats, key=lambda rank: (beats[rank].waiting, beats[rank].device_busy, beats[rank].steps))
+        where = "its GPU is not finishing its work" if beats[rank].device_busy else f"it is in {beats[rank].where}"
+        return Failure("hang", rank, f"nothing has advanced for {idle:.0f} s, and {where}")
 
 
 def root_cause(failures: Sequence[Failure]) -> Failure:
-    return min(failures, key=lambda failure: _BY_BLAME.index(failure.kind))
+    """`failures` are in the order of their arrival. Of a rank's own, the first caused the rest."""
+    first = {failure.rank: failure for failure in reversed(failures)}
+    candidates = [failure for failure in failures if failure.rank is None or failure is first[failure.rank]]
+    return min(candidates, key=lambda failure: _BY_BLAME.index(failure.kind))
 
 
 def describe(failure: Failure) -> str:
@@ -85,8 +94,8 @@ class Retries:
             self._furthest, self._attempts = furthest, 0
         self._attempts += failure.kind not in ("node", "damaged")  # these cannot repeat on the same node or state
         lasting = failure.kind in ("error", "memory", "storage")
-        if not lasting and self._attempts <= MAX_ATTEMPTS:
+        if not lasting and self._attempts <= (_MAX_CONNECTION_ATTEMPTS if failure.kind == "network" else MAX_ATTEMPTS):
             return None
-        count = "" if lasting else f", the {self._attempts}th fault in a row without a new iteration"
+        count = "" if lasting else f". That makes {self._attempts} faults in a row without a new iteration"
         advice = _ADVICE.get(failure.kind, "Run the same command to continue from the last checkpoint")
         return f"{describe(failure)}{count}. {advice}."

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from packtrain.metrics.records import PHASES
 from packtrain_models.layers import ColumnLinear, sharding_of
 
 
 class Clock:
+    """On a GPU each mark is an event in the stream, which the device reaches some time after the host has set it."""
+
     def __init__(self, device: torch.device) -> None:
-        self._cuda, self._running = device.type == "cuda", False
+        self._on_gpu, self._running = device.type != "cpu", False
+        self._marks: list[tuple[str, Any]] = []
 
     def start(self, model: nn.Module) -> None:
         self._running = True
-        # These layers' forward passes wait for no other rank, so they show this rank's own speed. The hooks
-        # go inside ZeRO-3's, which gather the weights.
+        # These layers' forward passes wait for no other replica, so they show this rank's own speed. The hooks
+        # go inside those that gather the weights.
         for module in model.modules():
             if isinstance(module, ColumnLinear):
                 module.register_forward_pre_hook(self._enter)
@@ -30,25 +35,27 @@ class Clock:
         self.restart()
 
     def _now(self) -> Any:
-        if not self._cuda:
+        if not self._on_gpu:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
 
     def _between(self, start: Any, end: Any) -> float:
-        return start.elapsed_time(end) if self._cuda else (end - start) * 1000
+        return start.elapsed_time(end) if self._on_gpu else (end - start) * 1000
 
     def _enter(self, *_: Any) -> None:
         self._entered = self._now() if len(self._own) < self._layers else None
 
-    def _leave(self, module: Any, _: Any, out: torch.Tensor) -> None:
+    def _leave(self, module: Any, _: Any, out: Tensor) -> None:
         if self._entered is not None:
             self._own.append((self._entered, self._now(), 2 * len(out) * sharding_of(module.weight).size))
 
     def restart(self) -> None:
-        self._started = time.perf_counter()
-        self._marks: list[tuple[str, Any]] = [("", self._now())]
+        self._begin([("", self._now())])
+
+    def _begin(self, marks: list[tuple[str, Any]]) -> None:
+        self._started, self._marks, self._reached = time.perf_counter(), marks, 1
         self._own: list[tuple[Any, Any, int]] = []
 
     def mark(self, phase: str) -> None:
@@ -58,23 +65,33 @@ class Clock:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """For a collective within the forward and backward passes."""
+        """Around a wait for other ranks."""
         self.mark("compute")
         yield
         self.mark("communication")
 
+    def read(self, values: Tensor) -> list[float]:
+        """Wait for the device, which has then reached every mark."""
+        self._reached = len(self._marks)
+        return values.cpu().tolist()
+
+    def device_phase(self) -> str | None:
+        """The phase that a GPU is in, or None if it has reached every mark. Any thread may ask."""
+        marks = self._marks[:] if self._on_gpu else []
+        pending = bisect.bisect(marks, False, key=lambda mark: not mark[1].query())
+        return marks[pending][0] if pending < len(marks) else None
+
     def lap(self) -> dict[str, Any]:
-        """The timing fields of a RankRecord, since the last lap or restart."""
-        if self._cuda:
-            self._marks[-1][1].synchronize()
+        """The timing fields of a RankRecord. What a GPU was given since the last `read` counts towards the next lap."""
+        reached = self._reached if self._on_gpu else len(self._marks)
         phases = dict.fromkeys(PHASES, 0.0)
-        for (_, start), (phase, end) in zip(self._marks, self._marks[1:], strict=False):
+        for (_, start), (phase, end) in itertools.pairwise(self._marks[:reached]):
             phases[phase] += self._between(start, end)
-        fields = {
-            "iteration_ms": (time.perf_counter() - self._started) * 1000,
+        own, started = self._own, self._started
+        self._begin(self._marks[reached - 1 :])
+        return {
+            "iteration_ms": (self._started - started) * 1000,
             "phase_ms": phases,
-            "own_ms": sum(self._between(start, end) for start, end, _ in self._own),
-            "own_flops": sum(flops for *_, flops in self._own),
+            "own_ms": sum(self._between(start, end) for start, end, _ in own),
+            "own_flops": sum(flops for *_, flops in own),
         }
-        self.restart()
-        return fields

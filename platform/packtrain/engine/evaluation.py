@@ -28,11 +28,11 @@ def evaluate(link: Link, launch: Launch, seat: Seat) -> None:
     """Sends each replica's summed loss and tokens, for each global batch of the validation samples."""
     torch.set_num_threads(seat.threads)
     mesh = join(launch, seat, link.store_descriptor)
-    model = build_model(launch, mesh)
+    model = build_model(launch, mesh, link)
     load_weights(model, _SavedWeights(launch.restore) if launch.restore else initial_weights(launch, seat))
     stage = Stage(model, mesh, link)
     for work in Feed(launch, seat, mesh).validation():
-        loss = stage.score(model, work.batches)
-        if mesh.is_last and mesh.tensor_rank == 0:
+        loss = stage.score(work.batches)
+        if mesh.is_last_stage and mesh.tensor.index == 0:
             link.send((loss, work.trained_tokens))
     link.send(Done(0))

@@ -52,7 +52,7 @@ class Examiner:
             if isinstance(answer, str):
                 found["failures"]["all-reduce"] = answer
             else:
-                found["all_reduce_inside"] = answer
+                found["all_reduce_inside"], found["transport_inside"] = answer
         cache = Place.of(cache_root().parent)
         found["storage"] = {str(cache): _storage(cache, None)}
         return found | {"storage": found["storage"] | ({str(shared): _storage(shared, proof)} if shared else {})}
@@ -62,7 +62,7 @@ class Examiner:
         self._listener = meeting_point(self._address)
         return self._listener.getsockname()[:2]
 
-    def pair_up(self, device: str, store: tuple[str, int], rank: int) -> float | str:
+    def pair_up(self, device: str, store: tuple[str, int], rank: int) -> tuple[float, str] | str:
         """All-reduce with the one other node that is given this store."""
         return _answers([self._join(device, store, rank, 2, 0)])[0]
 

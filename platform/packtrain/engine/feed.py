@@ -22,6 +22,12 @@ class Work:
     flops: int
 
 
+def replica_micro_batches(launch: Launch, replica: int, global_size: int) -> list[range]:
+    """Empty ones are left out, except from ZeRO-2 on, where every micro-batch is a collective of all replicas."""
+    shares = micro_batches(global_size, launch.layout.dp, replica, launch.micro_size)
+    return shares if launch.recipe.parallel.zero > 1 else [share for share in shares if share] or shares[:1]
+
+
 class Feed:
     def __init__(self, launch: Launch, seat: Seat, mesh: Mesh) -> None:
         self._launch, self._mesh = launch, mesh
@@ -47,17 +53,14 @@ class Feed:
                 yield current.result()
 
     def _work(self, read: Callable[[range], Rows], samples: range) -> Work:
-        launch, layout = self._launch, self._launch.layout
-        shares = micro_batches(len(samples), layout.dp, self._mesh.replica, launch.micro_size)
-        if launch.recipe.parallel.zero < 2:  # from stage 2 on, every micro-batch is a collective of all replicas
-            shares = [share for share in shares if share] or shares[:1]
-        multiple = layout.tp if launch.recipe.parallel.sequence else 1
+        launch = self._launch
         batches, lengths = [], []
-        for share in shares:
+        for share in replica_micro_batches(launch, self._mesh.data.index, len(samples)):
             rows = read(samples[share.start : share.stop])
             arrays = rows.input_ids, rows.labels, rows.position_ids
             input_ids, labels, position_ids = map(torch.from_numpy, arrays)
-            batches.append(TokenBatch.from_rows(input_ids, labels, position_ids, multiple).to(self._mesh.device))
+            batch = TokenBatch.from_rows(input_ids, labels, position_ids, launch.token_multiple)
+            batches.append(batch.to(self._mesh.device))
             lengths += [placed.length for row in rows.documents for placed in row]
         trained = sum(len(batch.trained) for batch in batches)
         return Work(batches, sum(lengths), trained, launch.config.flops(lengths, trained))

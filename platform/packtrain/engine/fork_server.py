@@ -19,7 +19,7 @@ import subprocess
 import sys
 import traceback
 import uuid
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
 _NUMBER = struct.Struct("i")
@@ -88,18 +88,24 @@ class Child:
 
     def ending(self) -> str:
         """Once its link has closed, how it ended."""
-        self._control.settimeout(2)
+        if not self.has_ended(2):  # a GPU's driver can take long to let a process go
+            return "is ending"
         code = self._number()
         if code is None:
             return "ended with its fork server"
         return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
 
-    def close(self) -> None:
-        """Kill it, and wait a little for its memory to be free."""
+    def kill(self) -> None:
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
-            self._control.settimeout(10)
-            self._number()
+
+    def has_ended(self, patience: float) -> bool:
+        """Whether it is gone, and its memory free."""
+        return bool(wait([self._control], patience))
+
+    def close(self, patience: float = 10.0) -> None:
+        self.kill()
+        self.has_ended(patience)
         self._control.close()
         self.link.close()
 

@@ -99,3 +99,16 @@ def interface_of(address: str) -> str | None:
         if any(each.address == address and each.family != socket.AF_PACKET for each in addresses):
             return name
     return None
+
+
+def interface_variables(interface: str | None) -> dict[str, str]:
+    """For ranks that Ray reaches over this interface. NCCL finds a good one itself, but never takes loopback."""
+    if interface is None:
+        return {}
+    return {"GLOO_SOCKET_IFNAME": interface} | ({"NCCL_SOCKET_IFNAME": "lo"} if interface == "lo" else {})
+
+
+def use_environment(variables: Mapping[str, str]) -> None:
+    """Set these in this process, except for an interface that the user has chosen."""
+    chosen = {name for name, value in os.environ.items() if value and name.endswith("_SOCKET_IFNAME")}
+    os.environ.update({name: value for name, value in variables.items() if name not in chosen})

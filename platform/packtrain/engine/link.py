@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import importlib
 import os
@@ -11,20 +12,34 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
 from packtrain.checkpoint.state import DamagedState
 from packtrain.credentials import redact
+from packtrain.engine.host import use_environment
 from packtrain.engine.messages import Beat, Failure, Finish, Launch, Read, Seat, Secured
 
 BEAT_SECONDS = 1.0
 _COLLECTIVE = re.compile(r"gloo|NCCL|Connection (closed|reset|refused)|TCPStore|Dist\w*Error|Broken pipe", re.I)
-_WAITING = re.compile(r"distributed|collectives|pipeline|deepspeed/comm")
+_WAITING = re.compile(r"distributed|collectives|transfers|connecting|pipeline|deepspeed/comm")
+_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.I)
+# CUDA reports a kernel's failed assertion, such as an index out of range, as it reports a broken card.
+_BAD_CODE_ON_DEVICE = re.compile(r"device-side assert|no kernel image|invalid configuration argument", re.I)
+_DEVICE = re.compile(
+    r"CUDA (\w+ )?(error|failure)|Triton Error \[CUDA\]|(CUBLAS|CUDNN)_STATUS_(EXECUTION|INTERNAL|NOT_INIT)|\bECC\b|"
+    r"AcceleratorError|NVML|NVIDIA driver|CUDA driver|No CUDA GPUs|unhandled cuda",
+    re.I,
+)
 
 
 class SaveFailed(Exception):
     pass
+
+
+class Unreachable(Exception):
+    """Some ranks could not connect to each other."""
 
 
 class Link:
@@ -33,6 +48,7 @@ class Link:
         self._answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.store_descriptor = descriptors[0] if descriptors else None
         self.phase, self.steps = "starting", 0
+        self.device_phase: Callable[[], str | None] = lambda: None
         self.finish: Finish | None = None
         self.secured: queue.SimpleQueue[Secured] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -63,11 +79,13 @@ class Link:
                 self._answers.put(message)
 
     def _beat(self) -> None:
+        steps = -1
         while True:
-            self.send(self._look())
+            stalled, steps = steps == self.steps, self.steps
+            self.send(self._look(stalled))
             time.sleep(BEAT_SECONDS)
 
-    def _look(self) -> Beat:
+    def _look(self, stalled: bool) -> Beat:
         tops = sys._current_frames()
         files = (frame.f_code.co_filename for top in tops.values() for frame, _ in traceback.walk_stack(top))
         compiling = any(path.endswith("_dynamo/convert_frame.py") for path in files)
@@ -75,7 +93,12 @@ class Link:
         tops.clear()  # it holds this very frame, and that cycle would keep the others' tensors alive
         path = main.f_code.co_filename
         where = f"{main.f_code.co_name} ({os.path.basename(path)}:{main.f_lineno})"
-        return Beat("compiling" if compiling else self.phase, self.steps, bool(_WAITING.search(path)), where)
+        # The host runs ahead of a GPU and then blocks in any call, so only the device can tell what is waited for.
+        device = None
+        with contextlib.suppress(RuntimeError):  # a broken device is the training thread's to report
+            device = self.device_phase() if stalled else None
+        waiting = device == "communication" if device else bool(_WAITING.search(path))
+        return Beat("compiling" if compiling else self.phase, self.steps, waiting, where, bool(device) and not waiting)
 
 
 def classify(error: BaseException, rank: int) -> Failure:
@@ -84,19 +107,22 @@ def classify(error: BaseException, rank: int) -> Failure:
     trace = redact("".join(traceback.format_exception(error)))
     if isinstance(error, DamagedState | SaveFailed):
         return Failure("damaged" if isinstance(error, DamagedState) else "storage", rank, message)
-    out_of_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
-    if out_of_memory or re.search(r"out of memory|can't allocate memory", cause, re.I):
+    if isinstance(error, Unreachable):
+        return Failure("device" if _DEVICE.search(message) else "network", rank, message)
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM or _MEMORY.search(cause):
         return Failure("memory", rank, cause, trace)
+    if _BAD_CODE_ON_DEVICE.search(cause):
+        return Failure("error", rank, cause, trace)
+    if _DEVICE.search(cause) and "NCCL error" not in cause:  # NCCL also reports another rank's lost memory as CUDA's
+        return Failure("device", rank, cause, trace)
     if isinstance(error, RuntimeError) and _COLLECTIVE.search(cause):
         return Failure("peer", rank, cause, trace)
-    passing = isinstance(error, OSError) or "CUDA error" in cause
-    return Failure("passing" if passing else "error", rank, cause, trace)
+    return Failure("passing" if isinstance(error, OSError) else "error", rank, cause, trace)
 
 
 def serve(connection: Connection, descriptors: list[int], entry: str, launch: Launch, seat: Seat) -> None:
     """A rank's whole life. It never ends by itself: its supervisor may still be taking over its snapshots."""
-    stated = {name: value for name, value in os.environ.items() if value and name.endswith("_SOCKET_IFNAME")}
-    os.environ.update(seat.environment | stated | {"RANK": str(seat.rank), "LOCAL_RANK": str(seat.device_index)})
+    use_environment(seat.environment | {"RANK": str(seat.rank), "LOCAL_RANK": str(seat.device_index)})
     link = Link(connection, descriptors)
     try:
         module, function = entry.split(":")

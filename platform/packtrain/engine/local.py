@@ -8,6 +8,7 @@ from typing import Any
 
 from packtrain.engine.devices import cpu_share
 from packtrain.engine.fork_server import Child, ForkServer
+from packtrain.engine.host import interface_variables
 from packtrain.engine.messages import Done, Failure, Launch, Seat
 from packtrain.engine.processes import RankProcesses, meeting_point
 from packtrain.errors import RunError
@@ -29,7 +30,7 @@ def run_locally(
     size = launch.layout.world_size
     threads, flops = cpu_share(node, node["cores"], size, None)
     with meeting_point("127.0.0.1") as listener:
-        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        loopback = interface_variables("lo")
         seats = [
             Seat(rank, listener.getsockname(), tokens_root, weights_folder, "local", rank, threads, flops, loopback)
             for rank in range(size)
@@ -43,7 +44,7 @@ def run_locally(
                 done += isinstance(message, Done)
                 if not isinstance(message, Failure):
                     yield message
-                elif message.kind == "peer":
+                elif message.kind in ("peer", "network"):
                     failures.append(message)
                 else:
                     raise RunError(f"rank {message.rank} failed: {message.cause}\n{message.traceback}".strip())

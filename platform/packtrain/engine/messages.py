@@ -37,6 +37,11 @@ class Launch:
     attempt: str = "local"  # unique to this start, among all drivers of the run
     entry: str = TRAIN
 
+    @property
+    def token_multiple(self) -> int:
+        """Sequence parallelism pads a micro-batch, so that its tokens divide among the group."""
+        return self.layout.tp if self.recipe.parallel.sequence else 1
+
 
 @dataclass(frozen=True)
 class Seat:
@@ -66,9 +71,10 @@ class Finish:
 
 @dataclass(frozen=True)
 class Secured:
-    """The last snapshot no longer depends on this rank. `cost`: CPU seconds that its second copy took."""
+    """The last snapshot no longer depends on this rank. Its second copy took `cost` CPU seconds in `seconds`."""
 
     cost: float
+    seconds: float
 
 
 # From a rank. It also sends each iteration's RankRecord.
@@ -78,8 +84,17 @@ class Secured:
 class Beat:
     phase: str  # starting, first iteration, training, compiling, validating, saving, profiling or done
     steps: int  # grows with every micro-batch
-    waiting: bool  # inside a collective
+    waiting: bool  # for other ranks
     where: str
+    device_busy: bool = False  # its GPU has work left that is not a wait for other ranks
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning for the run's log. Ranks that send the same one are heard once."""
+
+    event: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -116,8 +131,22 @@ class Done:
 
 @dataclass(frozen=True)
 class Failure:
-    # peer: a collective broke, so the cause is elsewhere. damaged: the state to restore was.
-    kind: Literal["error", "memory", "storage", "damaged", "passing", "crash", "hang", "peer", "group", "node"]
+    # peer: a collective broke, so the cause is elsewhere. damaged: the state to restore was. device: a GPU or its
+    # driver failed. network: the ranks could not connect.
+    kind: Literal[
+        "error",
+        "memory",
+        "storage",
+        "damaged",
+        "passing",
+        "crash",
+        "hang",
+        "peer",
+        "group",
+        "node",
+        "device",
+        "network",
+    ]
     rank: int | None
     cause: str
     traceback: str = ""

@@ -7,7 +7,7 @@ Here their number and sizes vary, and the loss is weighted by tokens.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,7 +20,7 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.llama import Llama
 
 if TYPE_CHECKING:
-    from packtrain.engine.deepspeed_engine import Engine
+    from packtrain.engine.engine import Engine
 
 
 class Stage:
@@ -32,7 +32,7 @@ class Stage:
     def train(self, engine: Engine, batches: Sequence[TokenBatch], scale: float) -> Tensor:
         """Accumulate the gradients of `scale` times the summed loss. Returns that sum on the last stage."""
         mesh, count = self.mesh, len(batches)
-        lead = min(mesh.layout.pp - 1 - mesh.stage, count)  # forward passes before the first backward pass
+        lead = min(mesh.pipeline.size - 1 - mesh.pipeline.index, count)  # forward passes before the first backward pass
         loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
         in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
         grad_x = None
@@ -41,43 +41,44 @@ class Stage:
             x = self._exchange(-1, grad_x, batches[turn] if turn < count else None)
             out = None
             if turn < count:
-                out = engine.forward(batches[turn], x if x is None else x.requires_grad_())
+                out = self.model(batches[turn], x if x is None else x.requires_grad_(), scale)
                 in_flight.append((x, out))
             grad_out = self._exchange(+1, out, batches[back] if back >= 0 else None)
             if back >= 0:
                 x, out = in_flight.popleft()
                 if grad_out is None:
                     loss += out.detach()
-                engine.backward(out * scale if grad_out is None else (out * grad_out).sum(), back == count - 1)
+                    grad_out = torch.full_like(out, scale)
+                engine.backward(out, grad_out, last=back == count - 1)
                 grad_x = None if x is None else x.grad
             self.link.steps += 1
         self._exchange(-1, grad_x, None)
         return loss
 
     @torch.no_grad()
-    def score(self, forward: Callable[[TokenBatch, Tensor | None], Tensor], batches: Sequence[TokenBatch]) -> float:
+    def score(self, batches: Sequence[TokenBatch]) -> float:
         """The summed loss, on the last stage."""
         loss = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         for batch in batches:
-            out = forward(batch, self._exchange(-1, None, batch))
+            out = self.model(batch, self._exchange(-1, None, batch))
             self._exchange(+1, out, None)
-            if self.mesh.is_last:
+            if self.mesh.is_last_stage:
                 loss += out
             self.link.steps += 1
-        return loss.item()
+        return self.mesh.clock.read(loss[None])[0]
 
     def _exchange(self, direction: int, send: Tensor | None, receive_for: TokenBatch | None) -> Tensor | None:
         """With the stage before (-1) or after (+1), if there is one. Both ways at once, or NCCL would deadlock."""
         mesh, model = self.mesh, self.model
-        if not 0 <= mesh.stage + direction < mesh.layout.pp:
+        if not 0 <= mesh.pipeline.index + direction < mesh.pipeline.size:
             return None
-        peer = mesh.layout.rank(mesh.replica, mesh.stage + direction, mesh.tensor_rank)
-        operations = [] if send is None else [dist.P2POp(dist.isend, send.detach().contiguous(), peer, mesh.model)]
+        other, group = mesh.pipeline.ranks[mesh.pipeline.index + direction], mesh.pipeline.group
+        operations = [] if send is None else [dist.P2POp(dist.isend, send.detach().contiguous(), other, group)]
         received = None
         if receive_for is not None:
             tokens = len(receive_for.tokens) // (mesh.layout.tp if model.how.group.sequence else 1)
             received = torch.empty(tokens, model.config.hidden_size, dtype=model.how.dtype, device=mesh.device)
-            operations.append(dist.P2POp(dist.irecv, received, peer, mesh.model))
+            operations.append(dist.P2POp(dist.irecv, received, other, group))
         with mesh.clock.waiting():
             for work in dist.batch_isend_irecv(operations) if operations else ():
                 work.wait()

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from packtrain.engine import host
+from packtrain_models.matmul import matmul
 
 _PACKAGES = ("packtrain", "torch", "deepspeed", "ray", "transformers", "tokenizers", "datasets", "numpy")
 # Variables that hold torch, its BLAS or NCCL back, each with the values that do not.
@@ -30,12 +31,13 @@ _LIMITS = {
 def core_flops() -> float:
     """One core's fp32 matmul rate. It is timed in CPU time, so that other work on the core does not lower it."""
     torch.set_num_threads(1)
-    a, b, out = torch.ones(1024, 512), torch.ones(512, 1024), torch.empty(1024, 1024)
+    host.keep_freed_memory()
+    a, b = torch.ones(1024, 512), torch.ones(512, 1024)
     best = 0.0
     for _ in range(8):
         start, count = time.thread_time(), 0
         while (spent := time.thread_time() - start) < 0.02:
-            torch.mm(a, b, out=out)
+            matmul(a, b)
             count += 1
         best = max(best, count * 2 * 1024 * 512 * 1024 / spent)
     return best

@@ -6,6 +6,7 @@ import contextlib
 import os
 import socket
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import Any
@@ -46,6 +47,7 @@ def _labelled_output(rank: int) -> Iterator[int]:
 class RankProcesses:
     def __init__(self, server: str, launch: Launch, seats: Sequence[Seat], listener: socket.socket) -> None:
         self._children: dict[int, Child] = {}
+        self._ending: list[Child] = []
         try:
             for seat in seats:
                 descriptors = (listener.fileno(),) if seat.rank == 0 else ()
@@ -67,12 +69,22 @@ class RankProcesses:
                     yield rank, child.link.recv()
             except (EOFError, OSError):
                 yield rank, Failure("crash", rank, f"its process {child.pid} {child.ending()}")
-                self._children.pop(rank).close()
+                self._ending.append(self._children.pop(rank))
 
     def send(self, rank: int, message: Any) -> None:
         with contextlib.suppress(KeyError, OSError):  # a dead rank is noticed by `receive`
             self._children[rank].link.send(message)
 
-    def close(self) -> None:
-        while self._children:
-            self._children.popitem()[1].close()
+    def end(self, patience: float) -> bool:
+        """Kill them all at once, and wait this long. Returns whether they are gone, and their memory free."""
+        self._ending += self._children.values()
+        self._children.clear()
+        for child in self._ending:
+            child.kill()
+        deadline = time.monotonic() + patience
+        return all(child.has_ended(max(deadline - time.monotonic(), 0)) for child in self._ending)
+
+    def close(self, patience: float = 10.0) -> None:
+        self.end(patience)
+        while self._ending:
+            self._ending.pop().close(patience=0)

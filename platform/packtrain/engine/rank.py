@@ -7,23 +7,25 @@ import math
 import os
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.snapshot import STAMP_BYTES, Slot
 from packtrain.checkpoint.state import Progress
-from packtrain.engine.deepspeed_engine import Engine
-from packtrain.engine.deepspeed_state import RankState, View
+from packtrain.engine.engine import Engine
 from packtrain.engine.feed import Feed, Work
 from packtrain.engine.host import keep_freed_memory, peak_resident_memory
 from packtrain.engine.link import Link
-from packtrain.engine.mesh import join
+from packtrain.engine.mesh import Mesh, join
 from packtrain.engine.messages import Done, Launch, Ready, Seat
 from packtrain.engine.pipeline import Stage
 from packtrain.engine.profiling import traced
+from packtrain.engine.rank_state import View, load_state, views_to_save
 from packtrain.engine.saver import Saver
-from packtrain.engine.shard_model import initial_weights
+from packtrain.engine.shard_model import build_model, initial_weights
 from packtrain.metrics.gpus import rated_flops
 from packtrain.metrics.records import RankRecord
 from packtrain.recipe.schedule import learning_rate
@@ -31,23 +33,27 @@ from packtrain.recipe.schedule import learning_rate
 _SCALE_WINDOW = 1000  # good iterations before fp16's loss scale doubles
 
 
-class Rank:
-    def __init__(self, link: Link, launch: Launch, seat: Seat) -> None:
-        torch.set_flush_denormal(True)  # on a CPU they are slow, and a converged softmax is full of them
-        torch.set_num_threads(seat.threads)
-        self.link, self.launch, self.seat = link, launch, seat
-        self.mesh = join(launch, seat, link.store_descriptor)
-        self.engine = Engine(launch, self.mesh)
-        self.stage, self.feed = Stage(self.engine.model, self.mesh, link), Feed(launch, seat, self.mesh)
-        self.progress = launch.restore.progress if launch.restore else Progress(loss_scale=first_loss_scale(launch))
-        state = RankState(self.engine)
-        self._load(state)
-        self.saver = Saver(launch, self.mesh, state.to_save(), link)
-        self.mesh.host_sum(0)  # so that no rank's loading counts towards another's first iteration
-        self.clock = self.mesh.clock
-        self.clock.start(self.engine.model)
+class Totals(NamedTuple):
+    """What all ranks must agree on in an iteration, summed over them in one collective."""
 
-    def _load(self, state: RankState) -> None:
+    gradient_square: float
+    loss: float
+    trained_tokens: float
+    asked_to_finish: float
+    asked_for_checkpoint: float
+    against_snapshot: float
+
+
+class Rank:
+    def __init__(self, link: Link, launch: Launch, seat: Seat, mesh: Mesh) -> None:
+        self.link, self.launch, self.seat, self.mesh, self.clock = link, launch, seat, mesh, mesh.clock
+        self.engine = Engine(launch, mesh, lambda: build_model(launch, mesh, link))
+        self.stage = Stage(self.engine.model, mesh, link)
+        self.progress = launch.restore.progress if launch.restore else Progress(loss_scale=first_loss_scale(launch))
+        self.saver = Saver(launch, mesh, views_to_save(self.engine), link)
+        link.device_phase = self.clock.device_phase
+
+    def load(self) -> None:
         launch = self.launch
         saved = launch.restore and StateReader(launch.restore, None if launch.restore.folder else self._read_snapshot)
         initial = None if saved else initial_weights(launch, self.seat)
@@ -60,7 +66,7 @@ class Rank:
                 for kind, tensor in enumerate(view.tensors):
                     tensor.copy_(torch.from_numpy(saved.read(*view.slice, kind)))
 
-        state.load(fill, self.progress.iteration - self.progress.skipped_iterations)
+        load_state(self.engine, fill, self.progress.iteration - self.progress.skipped_iterations)
 
     def _read_snapshot(self, key: str, offset: int, length: int) -> bytes:
         if key not in self.seat.local_snapshots:
@@ -69,66 +75,84 @@ class Rank:
         with contextlib.closing(Slot(os.path.getsize(path) - STAMP_BYTES, path)) as slot:
             return slot.read_if(self.progress.iteration, offset, length)
 
-    def run(self) -> None:
+    def run(self, feed: Feed) -> None:
         launch, link, saver = self.launch, self.link, self.saver
-        every, feed = launch.recipe.checkpoint.every, self.feed.training(self.progress.consumed_samples)
+        every, batches = launch.recipe.checkpoint.every, feed.training(self.progress.consumed_samples)
+        self.mesh.barrier()  # so that no rank's loading counts towards another's first iteration
+        self.clock.start(self.engine.model)
         if launch.device == "cpu":
             keep_freed_memory()
         link.phase = "first iteration"
         link.send(Ready())
         while self.progress.iteration < launch.iterations:
             with traced(launch.recipe, self.progress.iteration + 1, self.mesh.rank, link):
-                record = self.iterate(next(feed))
-            iteration, finish = self.progress.iteration, link.finish
-            # All ranks must agree on whether to go on and whether to save.
-            votes = finish is not None, finish is not None and finish.checkpoint, not saver.wants_snapshot()
-            finishing, checkpoint, no_snapshot = self.mesh.host_sum(*votes)
+                record, totals = self.iterate(next(batches))
+            iteration = self.progress.iteration
             last = iteration == launch.iterations
             if launch.data.validation_samples and (last or iteration % launch.recipe.train.validate_every == 0):
-                record = replace(record, validation=self.validate())
+                record = replace(record, validation=self.validate(feed))
             link.phase = "training"
             link.send(record)
             # "Due" rather than "a multiple", so that a save which a fault cut short is made up for.
-            due = bool(every) and iteration // every > saver.last_checkpoint // every
-            if due or last or finishing or not no_snapshot:
-                saver.save(self.progress, due or last or bool(checkpoint) or not launch.snapshots)
+            due = last or (bool(every) and iteration // every > saver.last_checkpoint // every)
+            if due or totals.asked_to_finish or not totals.against_snapshot:
+                saver.save(self.progress, due or bool(totals.asked_for_checkpoint) or not launch.snapshots)
             self.clock.mark("saving")
-            if finishing:
+            if totals.asked_to_finish:
                 break
+        self.engine.optimizer.wait_for_weights()
         if saver.last_checkpoint < launch.iterations == self.progress.iteration:
             saver.save(self.progress, checkpoint=True)
         saver.finish()
 
-    def iterate(self, work: Work) -> RankRecord:
-        launch, mesh, engine, clock, before = self.launch, self.mesh, self.engine, self.clock, self.progress
+    def iterate(self, work: Work) -> tuple[RankRecord, Totals]:
+        recipe, engine, clock, before = self.launch.recipe, self.engine, self.clock, self.progress
         clock.mark("data")
-        counts_for_replica = mesh.is_first and mesh.tensor_rank == 0
-        (trained_tokens,) = mesh.host_sum(work.trained_tokens if counts_for_replica else 0)
-        clock.mark("communication")
-        loss_scale = before.loss_scale if launch.precision == "fp16" else 1.0
-        # DeepSpeed averages over the replicas, but the loss is a sum over the global batch by its token count.
-        loss = self.stage.train(engine, work.batches, loss_scale * launch.layout.dp / max(trained_tokens, 1))
+        fp16 = self.launch.precision == "fp16"
+        loss_scale = before.loss_scale if fp16 else 1.0
+        # The batch's trained tokens are only counted with the norm, so the passes divide by a power of two near that.
+        scale = loss_scale / 2 ** (recipe.batch.global_size * recipe.data.seq_len - 1).bit_length()
+        loss = self.stage.train(engine, work.batches, scale)
+        square = engine.finish_gradients()
         clock.mark("compute")
-        engine.reduce_gradients()
-        clock.mark("communication")
         self.saver.wait_for_copy()
         clock.mark("saving")
-        lr = learning_rate(launch.recipe.optim, before.iteration + 1, launch.iterations)
-        grad_norm = engine.step(lr, loss_scale)
+        totals, loss_sum = self._agree(square, loss, work)
+        divisor = scale * max(totals.trained_tokens, 1)
+        grad_norm = math.sqrt(totals.gradient_square) / divisor
+        lr = learning_rate(recipe.optim, before.iteration + 1, self.launch.iterations)
+        skipped = not math.isfinite(grad_norm)
+        if not skipped:
+            clipping = max((grad_norm + 1e-6) / recipe.optim.clip, 1.0) if recipe.optim.clip else 1.0
+            engine.step(lr, divisor * clipping)
         clock.mark("optimizer")
-        loss_sum, skipped = loss.item(), not math.isfinite(grad_norm)
-        nan = skipped and mesh.host_sum(not math.isfinite(loss_sum))[0] > 0
-        self.progress = advance(before, launch.recipe.batch.global_size, skipped, nan, launch.precision == "fp16")
-        return self._record(work, loss_sum, lr=lr, grad_norm=grad_norm, loss_scale=loss_scale, skipped=skipped)
+        nan = skipped and not math.isfinite(totals.loss)
+        self.progress = advance(before, recipe.batch.global_size, skipped, nan, fp16)
+        record = self._record(work, loss_sum, lr=lr, grad_norm=grad_norm, loss_scale=loss_scale, skipped=skipped)
+        self.saver.saw_iteration(record.phase_ms["communication"] / 1000)
+        return record, totals
 
-    def validate(self) -> tuple[float, int]:
+    def _agree(self, square: Tensor, loss: Tensor, work: Work) -> tuple[Totals, float]:
+        """The totals and this rank's own summed loss. It is the iteration's one wait for the device."""
+        mesh, finish = self.mesh, self.link.finish
+        speaks_for_replica = mesh.is_last_stage and mesh.tensor.index == 0
+        from_host = mesh.send_to_device(
+            [
+                work.trained_tokens if speaks_for_replica else 0,
+                finish is not None,
+                finish is not None and finish.checkpoint,
+                not self.saver.wants_snapshot(),
+            ]
+        )
+        sums = mesh.sum_(torch.cat((square[None], loss[None] * speaks_for_replica, from_host)))
+        *totals, own_loss = self.clock.read(torch.cat((sums, loss[None])))
+        return Totals(*totals), own_loss
+
+    def validate(self, feed: Feed) -> tuple[float, int]:
         """This replica's summed loss and its tokens."""
         self.link.phase = "validating"
-        scores = [
-            (self.stage.score(self.engine.forward, work.batches), work.trained_tokens)
-            for work in self.feed.validation()
-        ]
-        self.mesh.host_sum(0)
+        scores = [(self.stage.score(work.batches), work.trained_tokens) for work in feed.validation()]
+        self.mesh.barrier()
         self.clock.restart()
         return sum(loss for loss, _ in scores), sum(tokens for _, tokens in scores)
 
@@ -137,15 +161,21 @@ class Rank:
         counters = "iteration", "consumed_samples", "skipped_iterations", "nan_iterations"
         shared = {key: getattr(progress, key) for key in counters} | shared
         shared |= {"global_batch_size": launch.recipe.batch.global_size, "micro_batch_size": launch.micro_size}
-        cuda = device.type == "cuda"
-        peak = rated_flops(torch.cuda.get_device_name(device), launch.precision) if cuda else self.seat.core_flops
+        on_gpu = self.mesh.on_gpu
+        peak = rated_flops(torch.cuda.get_device_name(device), launch.precision) if on_gpu else self.seat.core_flops
         return RankRecord(
-            self.mesh.rank, self.seat.node, launch.layout, shared | {"time": time.time()},
-            work.tokens, work.trained_tokens, work.flops, loss_sum,
+            rank=self.mesh.rank,
+            node=self.seat.node,
+            layout=launch.layout,
+            shared=shared | {"time": time.time()},
+            tokens=work.tokens,
+            trained_tokens=work.trained_tokens,
+            flops=work.flops,
+            loss_sum=loss_sum,
             peak_flops=peak,
-            peak_memory=torch.cuda.max_memory_allocated(device) if cuda else peak_resident_memory(),
+            peak_memory=torch.cuda.max_memory_allocated(device) if on_gpu else peak_resident_memory(),
             **self.clock.lap(),
-        )  # fmt: skip
+        )
 
 
 def first_loss_scale(launch: Launch) -> float:
@@ -162,7 +192,10 @@ def advance(before: Progress, samples: int, skipped: bool, nan: bool, scaling: b
 
 
 def train(link: Link, launch: Launch, seat: Seat) -> None:
-    rank = Rank(link, launch, seat)
-    rank.run()
+    torch.set_flush_denormal(True)  # on a CPU they are slow, and a converged softmax is full of them
+    torch.set_num_threads(seat.threads)
+    rank = Rank(link, launch, seat, join(launch, seat, link.store_descriptor))
+    rank.load()
+    rank.run(Feed(launch, seat, rank.mesh))
     link.phase = "done"
     link.send(Done(rank.progress.iteration))

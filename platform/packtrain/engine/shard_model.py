@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from packtrain.engine.link import Link
 from packtrain.engine.mesh import Mesh
-from packtrain.engine.messages import Launch, Seat
+from packtrain.engine.messages import Launch, Notice, Seat
 from packtrain_models.collectives import TensorGroup
 from packtrain_models.kernels import Kernels
 from packtrain_models.layers import Execution
@@ -16,20 +17,23 @@ from packtrain_models.weights import FolderWeights, RandomWeights, WeightSource
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def build_model(launch: Launch, mesh: Mesh) -> Llama:
+def build_model(launch: Launch, mesh: Mesh, link: Link) -> Llama:
     """On the rank's device, with empty parameters."""
     recipe, layout = launch.recipe, launch.layout
-    compiled = launch.device == "cuda" if recipe.train.compile == "auto" else recipe.train.compile
+
+    def warn(cause: str) -> None:
+        link.send(Notice("compile_failed", f"a kernel could not be compiled, and runs slower as written ({cause})"))
+
     sequence = recipe.parallel.sequence and layout.tp > 1
     how = Execution(
-        TensorGroup(mesh.tensor_rank, layout.tp, mesh.tensor, sequence, mesh.clock.waiting),
-        Kernels.compiled() if compiled else Kernels(),
+        TensorGroup(mesh.tensor.index, layout.tp, mesh.tensor.group, sequence, mesh.clock.waiting),
+        Kernels.compiled(warn) if recipe.train.compiles_on(launch.device) else Kernels(),
         DTYPES[launch.precision],
         recipe.memory.recompute,
     )
-    layers = stage_layers(launch.config, layout.pp, recipe.data.seq_len)[mesh.stage]
+    layers = stage_layers(launch.config, layout.pp, recipe.data.seq_len)[mesh.pipeline.index]
     with mesh.device:
-        return Llama(launch.config, how, layers, mesh.is_first, mesh.is_last)
+        return Llama(launch.config, how, layers, mesh.is_first_stage, mesh.is_last_stage)
 
 
 def initial_weights(launch: Launch, seat: Seat) -> WeightSource:

@@ -52,13 +52,17 @@ class SharedMemoryGroup(dist.ProcessGroup):
         for each in mine:
             os.close(each)
 
-    def _exchange(self, rows: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
-        """Every rank's `rows`, some columns at a time."""
+    def _exchange(self, rows: Tensor, private: int | None = None) -> Iterator[tuple[slice, list[Tensor]]]:
+        """Every rank's `rows`, some columns at a time. No other rank reads this rank's row number `private`."""
         step = _SLOT_BYTES // (len(rows) * rows.element_size())
         for start in range(0, rows.shape[1], step):
             piece, self._turn = rows[:, start : start + step], 1 - self._turn
             pieces = [slots[self._turn].view(rows.dtype)[: piece.numel()].view(piece.shape) for slots in self._slots]
-            pieces[self.rank()].copy_(piece)
+            for row in range(len(rows)):
+                if row != private:
+                    pieces[self.rank()][row].copy_(piece[row])
+            if private is not None:
+                pieces[self.rank()] = piece
             try:
                 for pipe in self._tell:
                     os.write(pipe, b".")
@@ -69,29 +73,39 @@ class SharedMemoryGroup(dist.ProcessGroup):
                 raise RuntimeError("Connection closed by a rank of this node")
             yield slice(start, start + step), pieces
 
-    def _sum(self, out: Tensor, rows: Tensor, row: int) -> dist.Work:
-        for columns, pieces in self._exchange(rows.detach()):  # in rank order, so that all get the same bits
-            total = torch.add(pieces[0][row], pieces[1][row], out=out.detach().view(-1)[columns])
-            for piece in pieces[2:]:
-                total += piece[row]
-        return _Done()
-
     def allreduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
         if opts.reduceOp != dist.ReduceOp.SUM or not tensors[0].is_contiguous():
             return self._gloo.allreduce(tensors, opts)
-        return self._sum(tensors[0], tensors[0].view(1, -1), 0)
+        values = tensors[0].detach().view(1, -1)
+        for columns, pieces in self._exchange(values):
+            _add_up(pieces, values[:, columns])  # in rank order, so that all get the same bits
+        return _Done()
 
     def reduce_scatter_single(self, out: Tensor, whole: Tensor, opts: Any = None) -> dist.Work:
         if opts.reduceOp != dist.ReduceOp.SUM:
             raise NotImplementedError(f"reduce-scatter with {opts.reduceOp}")
-        return self._sum(out, whole.reshape(self.size(), out.numel()), self.rank())
+        rank = self.rank()
+        for columns, pieces in self._exchange(whole.detach().reshape(self.size(), out.numel()), private=rank):
+            # Its own first, since `out` may be that very row.
+            _add_up([each[rank] for each in (*pieces[rank:], *pieces[:rank])], out.detach().view(-1)[columns])
+        return _Done()
 
     def all_gather_single(self, whole: Tensor, part: Tensor, opts: Any = None) -> dist.Work:
         rows = whole.detach().view(self.size(), part.numel())
+        in_place = rows[self.rank()].data_ptr() == part.data_ptr()
         for columns, pieces in self._exchange(part.detach().reshape(1, part.numel())):
             for rank, piece in enumerate(pieces):
-                rows[rank, columns] = piece[0]
+                if rank != self.rank() or not in_place:
+                    rows[rank, columns] = piece[0]
         return _Done()
+
+    _reduce_scatter_base, _allgather_base = reduce_scatter_single, all_gather_single  # their names before torch 2.13
+
+
+def _add_up(terms: list[Tensor], out: Tensor) -> None:
+    torch.add(terms[0], terms[1], out=out)
+    for term in terms[2:]:
+        out += term
 
 
 dist.Backend.register_backend(BACKEND, SharedMemoryGroup, devices="cpu")

@@ -9,6 +9,8 @@ from packtrain.recipe.sections import Parallel
 from packtrain_models.config import ModelConfig
 from packtrain_models.sharding import even_split
 
+AXES = ("tensor", "pipeline", "data")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -32,10 +34,13 @@ class Layout:
     def rank(self, replica: int, stage: int, tensor_rank: int) -> int:
         return (replica * self.pp + stage) * self.tp + tensor_rank
 
-    def place(self, rank: int) -> tuple[int, int, int]:
-        """The rank's replica, its stage and its place in its group."""
-        group, tensor_rank = divmod(rank, self.tp)
-        return *divmod(group, self.pp), tensor_rank
+    def groups_along(self, axis: str) -> list[list[int]]:
+        """All sets of ranks that differ along this axis only."""
+        size, stride = {"tensor": (self.tp, 1), "pipeline": (self.pp, self.tp), "data": (self.dp, self.tp * self.pp)}[
+            axis
+        ]
+        firsts = (rank for rank in range(self.world_size) if rank // stride % size == 0)
+        return [list(range(first, first + size * stride, stride)) for first in firsts]
 
 
 def accumulation(global_size: int, replicas: int, micro_size: int) -> int:

@@ -33,57 +33,91 @@ class RankMemory:
 
 
 def rank_memory(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, device: str, width: int) -> RankMemory:
-    """`width` is the bytes in one number of the training precision."""
-    zero, tp, hidden = recipe.parallel.zero, layout.tp, config.hidden_size
-    tokens = micro * recipe.data.seq_len
-    table = config.vocab_size * hidden / tp
+    """The fullest rank's. `width` is the bytes in one number of the training precision."""
+    return max(stage_memories(recipe, config, layout, micro, device, width), key=lambda memory: memory.total)
+
+
+def stage_weights(config: ModelConfig, layout: Layout, seq_len: int) -> list[float]:
+    """How many weights a rank of each pipeline stage holds."""
+    table = config.vocab_size * config.hidden_size
+    counts = [len(layers) * config.layer_weights for layers in stage_layers(config, layout.pp, seq_len)]
+    counts[0] += table
+    if layout.pp > 1 or not config.tie_word_embeddings:
+        counts[-1] += table
+    return [count / layout.tp for count in counts]
+
+
+def stage_memories(
+    recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, device: str, width: int
+) -> list[RankMemory]:
+    zero, seq_len = recipe.parallel.zero, recipe.data.seq_len
+    table, layer = config.vocab_size * config.hidden_size / layout.tp, config.layer_weights / layout.tp
+    kept, in_layer, in_loss = _activation_bytes(recipe, config, layout.tp, micro * seq_len, device, width)
+    depths = map(len, stage_layers(config, layout.pp, seq_len))
+    stages = []
+    for stage, (depth, count) in enumerate(zip(depths, stage_weights(config, layout, seq_len), strict=True)):
+        part = count / layout.dp if zero else count
+        in_flight = min(layout.pp - stage, accumulation(recipe.batch.global_size, layout.dp, micro))
+        masters = 4 if width < 4 or recipe.memory.offload else 0  # in fp32 the working weights serve
+        optimizer = 0 if recipe.memory.offload and device == "cuda" else (8 + masters) * part
+        # From ZeRO-2 on, the output layer's whole gradient exists from the loss until it has been sent.
+        gradients = part + table if zero > 1 and layout.dp > 1 else count
+        # The peak comes in the last layer's backward pass or just before, in the loss. ZeRO-3 then holds these whole.
+        moments = [(in_layer, layer), (in_loss, table)] if stage == layout.pp - 1 else [(in_layer, layer)]
+        candidates = (
+            RankMemory(
+                weights=int(width * (part + gathered if zero == 3 and layout.dp > 1 else count)),
+                gradients=int(4 * gradients),
+                optimizer=int(optimizer),
+                activations=int(in_flight * depth * kept + temporaries),
+            )
+            for temporaries, gathered in moments
+        )
+        stages.append(max(candidates, key=lambda memory: memory.total))
+    return stages
+
+
+def _activation_bytes(
+    recipe: Recipe, config: ModelConfig, tp: int, tokens: int, device: str, width: int
+) -> tuple[float, float, float]:
+    """For one micro-batch: what a layer keeps, what its backward pass adds for a moment, and what the loss does."""
+    hidden, inner = config.hidden_size, config.intermediate_size / tp
     # For each token and layer: two residuals, q, k and v, attention's output, and gate and up; then what
     # selective recomputation drops: the two norms' outputs and SwiGLU's.
     residual = hidden / (tp if recipe.parallel.sequence else 1)
-    heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
-    selective = 2 * residual + (heads + 2 * config.intermediate_size) / tp
+    heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim / tp
+    selective = 2 * residual + heads + 2 * inner
+    if config.qk_norm:  # the norms keep q and k as they were, and with them the projection's copy of v
+        selective += (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim / tp
     if device == "cpu" and width == 4 and recipe.data.seq_len <= LONGEST_BANDED:  # attention keeps its probabilities
         selective += config.num_attention_heads * (recipe.data.seq_len + BAND) / 2 / tp
-    whole = selective + 2 * residual + config.intermediate_size / tp
+    whole = selective + 2 * residual + inner
     kept = {"none": whole, "selective": selective, "full": residual}[recipe.memory.recompute]
-    stages = []
-    for stage, layers in enumerate(stage_layers(config, layout.pp, recipe.data.seq_len)):
-        last = stage == layout.pp - 1
-        tables = 1 if layout.pp == 1 and config.tie_word_embeddings else (stage == 0) + last
-        count = len(layers) * config.layer_weights / tp + tables * table
-        part = count / layout.dp if zero else count
-        in_flight = min(layout.pp - stage, accumulation(recipe.batch.global_size, layout.dp, micro))
-        # The output layer's gradient needs a buffer of its own unless one chunk can add it straight to the total.
-        direct = width == 4 and zero < 2 and tokens <= LOGIT_ROWS[device]
-        logits = 4 * table * (not direct) + (4 + width % 4) * min(tokens, LOGIT_ROWS[device]) * config.vocab_size / tp
-        # Both moments; master weights, unless the working ones serve; and the step's own flat copy of the gradient,
-        # which ZeRO-2 in half precision does without and ZeRO-3 makes a piece at a time.
-        masters = width < 4 or zero == 3
-        flat_gradient = zero == 1 or (zero, width) in ((0, 2), (2, 4))
-        per_element = 8 + 4 * masters + 4 * flat_gradient
-        stages.append(
-            RankMemory(
-                weights=int(width * (part + table + 2 * config.layer_weights / tp if zero == 3 else count)),
-                gradients=int(width * count if zero == 0 else 4 * (count if zero == 1 else part)),
-                optimizer=0 if recipe.memory.offload and device == "cuda" else int(per_element * part),
-                activations=int(width * tokens * (in_flight * len(layers) * kept + whole) + last * logits),
-            )
-        )
-    return max(stages, key=lambda memory: memory.total)
+    # The gradients of the residual and of gate and up, and whatever is computed again.
+    in_layer = residual + 2 * inner + {"none": 0, "selective": inner, "full": whole - residual}[recipe.memory.recompute]
+    # A chunk's logits, which only fused kernels leave in 16 bits, and its hidden states with their fp32 gradient.
+    rows, logit_width = min(tokens, LOGIT_ROWS[device]), width if recipe.train.compiles_on(device) else 4
+    chunk = rows * (logit_width * config.vocab_size / tp + (4 + width) * hidden)
+    in_loss = chunk + width * tokens * (2 * residual + hidden * (2 if recipe.parallel.sequence else 1))
+    return width * tokens * kept, width * tokens * in_layer, in_loss
 
 
-def needed_memory(memory: RankMemory, device: str) -> int:
-    """What the device must have for it."""
-    return int(_FRAGMENTATION * memory.total) + RUNTIME[device]
+def needed_memory(tensor_bytes: int, device: str) -> int:
+    """What the device must have for tensors of this size."""
+    return int(_FRAGMENTATION * tensor_bytes) + RUNTIME[device]
 
 
-def micro_size(recipe: Recipe, config: ModelConfig, layout: Layout, device: str, width: int, available: int) -> int:
+def micro_size(
+    recipe: Recipe, config: ModelConfig, layout: Layout, device: str, width: int, available: int, nodes: int = 1
+) -> int:
     """The recipe's; for `auto`, the largest that is still faster, fits in `available` bytes and fills a pipeline."""
     rows = len(even_split(recipe.batch.global_size, layout.dp, 0))
     if recipe.batch.micro_size != "auto":
         return min(recipe.batch.micro_size, rows)
-    # From ZeRO-2 on every micro-batch also sends the whole gradient, which on a CPU nothing hides.
-    useful = _USEFUL_TOKENS[device] * (4 if device == "cpu" and recipe.parallel.zero > 1 and layout.dp > 1 else 1)
+    # From ZeRO-2 on every micro-batch also sends the whole gradient. Between nodes, the longer the last backward pass
+    # and the first forward pass, the more of the gradients and the weights travel while they run.
+    sends_much = layout.dp > 1 and (recipe.parallel.zero > 1 or nodes > 1)
+    useful = _USEFUL_TOKENS[device] * (4 if device == "cpu" and sends_much else 1)
     size = max(1, min(useful // recipe.data.seq_len, rows // (4 * layout.pp if layout.pp > 1 else 1)))
     while size > 1 and rank_memory(recipe, config, layout, size, device, width).total > _HEADROOM * available:
         size -= 1

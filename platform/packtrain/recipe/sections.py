@@ -201,6 +201,9 @@ class Train(Section):
             raise ValueError("needs exactly one of train.iterations, train.tokens and train.epochs")
         return self
 
+    def compiles_on(self, device: str) -> bool:
+        return device == "cuda" if self.compile == "auto" else self.compile
+
 
 class Checkpoint(Section):
     every: Natural = 500

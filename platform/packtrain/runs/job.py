@@ -44,9 +44,9 @@ class Job:
         data = prepare_with_bar(recipe, config, log, tokenizing)
         return cls(recipe, config, weights_folder(recipe.model, config), data)
 
-    def launch(self, layout: Layout, device: str, precision: str, memory: int, **more: Any) -> Launch:
+    def launch(self, layout: Layout, device: str, precision: str, memory: int, nodes: int = 1, **more: Any) -> Launch:
         """`memory`: the bytes that a rank can have. `more`: the further fields of a Launch."""
-        micro = micro_size(self.recipe, self.config, layout, device, WIDTHS[precision], memory)
+        micro = micro_size(self.recipe, self.config, layout, device, WIDTHS[precision], memory, nodes)
         recipe = Recipe.model_validate(self.recipe.model_dump())  # without any in-memory dataset: ranks read the cache
         launch = Launch(recipe, self.config, self.data.plan, self.data.iterations, layout, micro, device, precision)
         return replace(replace(launch, entry=self.entry), **more)

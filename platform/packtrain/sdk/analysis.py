@@ -13,9 +13,11 @@ from packtrain.analysis import plan as planning
 from packtrain.analysis.diagnosis import diagnose
 from packtrain.analysis.measured import measure_log, measure_run
 from packtrain.analysis.speed_model import Hardware
+from packtrain.analysis.trace import tracing
 from packtrain.cluster.examination import examine
 from packtrain.errors import InputError
 from packtrain.metrics.gpus import find_gpu, named_gpu
+from packtrain.recipe.memory import needed_memory
 from packtrain.recipe.model_files import model_config
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Model
@@ -23,6 +25,8 @@ from packtrain.runs.folder import RunFolder
 from packtrain.sdk.run import Run
 from packtrain.storage import Place
 from packtrain_models.presets import PRESETS
+
+_GPU_TO_TRACE = "H100"  # where none is named and the cluster has none
 
 
 def short_names(places: Sequence[Place]) -> list[str]:
@@ -87,19 +91,34 @@ def report(targets: Sequence[str], out: str) -> str:
 
 
 def plan(
-    recipe: Recipe, gpu: str | None, nodes: int | None, per_node: int | None, network_gbps: float | None
+    recipe: Recipe,
+    gpu: str | None,
+    nodes: int | None,
+    per_node: int | None,
+    network_gbps: float | None,
+    trace: bool = False,
 ) -> dict[str, Any]:
-    config, precision = model_config(recipe.model), recipe.train.precision
-    if gpu:
-        hardware = Hardware.of_gpus(named_gpu(gpu), nodes or 1, per_node or 8, precision, network_gbps)
-    else:
-        hardware = _live_hardware(recipe, network_gbps)
+    config, parallel = model_config(recipe.model), recipe.parallel
+    hardware = None if gpu else _live_hardware(recipe, network_gbps, cpus_will_do=not trace)
+    if hardware:
         hardware = replace(hardware, nodes=nodes or hardware.nodes, per_node=per_node or hardware.per_node)
-    return planning.plan(recipe, config, hardware)
+    else:
+        per_node = per_node or 8
+        if trace and not nodes:  # enough for the recipe's own layout
+            nodes = -(-parallel.pipeline * parallel.replicas[1] // max(per_node // parallel.tensor, 1))
+        card = named_gpu(gpu or _GPU_TO_TRACE)
+        hardware = Hardware.of_gpus(card, nodes or 1, per_node, recipe.train.precision, network_gbps)
+    result = planning.plan(recipe, config, hardware)
+    if trace:
+        layout, micro = planning.own_layout(recipe, config, hardware)
+        traced = tracing.trace(recipe, config, layout, micro, hardware.precision, hardware.gpu)
+        fits = needed_memory(traced["peak_bytes"], hardware.device) <= hardware.seen_by(layout).memory
+        result["trace"] = traced | {"fits": fits}
+    return result
 
 
-def _live_hardware(recipe: Recipe, network_gbps: float | None) -> Hardware:
-    """The commonest kind of node that can hold ranks."""
+def _live_hardware(recipe: Recipe, network_gbps: float | None, cpus_will_do: bool) -> Hardware | None:
+    """The commonest kind of node that can hold ranks. None if it has no GPU and the recipe could use one."""
     nodes, precision = (
         [node for node in examine(recipe.train.device).values() if "error" not in node],
         recipe.train.precision,
@@ -114,6 +133,8 @@ def _live_hardware(recipe: Recipe, network_gbps: float | None) -> Hardware:
         if not (gpu := find_gpu(name)):
             raise InputError(f"the cluster's {name} is not a GPU whose figures are known; name its nearest with --gpu")
         return Hardware.of_gpus(replace(gpu, memory=memory / 2**30), count, per_node, precision, network_gbps)
+    if not cpus_will_do and recipe.train.device != "cpu":
+        return None
     nodes = [node for node in nodes if node.get("ray_cpus", 1) >= 1]
     if recipe.train.device == "cuda" or not nodes:
         raise InputError("the cluster has no node that could run this recipe now; describe some with --gpu and --nodes")
