@@ -10,10 +10,10 @@ import time
 import psutil
 
 from packtrain.cluster.connection import Connection
-from packtrain.cluster.protocol import GroupStatus, Placement, RankStatus
-from packtrain.engine.messages import Beat
+from packtrain.elastic.groups import GroupStatus, Placement, RankStatus
+from packtrain.layout.ranks import Layout
 from packtrain.metrics.records import PHASES, RankRecord
-from packtrain.recipe.layout import Layout
+from packtrain.node.messages import Heartbeat
 from tests.support.cluster import descendants, title
 
 LAYOUT, SECONDS = Layout(8, 4, 32), 20
@@ -24,7 +24,9 @@ def report(aggregator, iteration):
     shared = {"iteration": iteration, "grad_norm": 1.0, "time": time.time()}
     for group in range(LAYOUT.groups):
         ranks = range(group * LAYOUT.tp, (group + 1) * LAYOUT.tp)
-        beats = {rank: RankStatus(rank, Beat("training", iteration, False, "forward (llama.py:1)")) for rank in ranks}
+        beats = {
+            rank: RankStatus(rank, Heartbeat("training", iteration, False, "forward (llama.py:1)")) for rank in ranks
+        }
         status = GroupStatus(1, group, f"{group:056x}", 1, ("127.0.0.1", 1), "lo", (), 1, "running", beats)
         phases = dict.fromkeys(PHASES, 1.0)
         records = [

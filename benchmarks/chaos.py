@@ -19,7 +19,7 @@ from tests.support.cluster import Cluster, Driver, eventually, kill
 
 KINDS = (
     "rank", "rank_0", "during_save", "during_recovery", "group_actor", "aggregator", "driver", "node", "join", "drain",
-    "resize", "keeper", "sigstop", "sigterm",
+    "resize", "agent", "sigstop", "sigterm",
 )  # fmt: skip
 
 
@@ -50,7 +50,7 @@ class Chaos:
     def group_actor(self):
         self._kill(self._victim()["group_pid"])
 
-    def keeper(self):
+    def agent(self):
         nodes = self.run.folder.environment.read_json()["nodes"]
         self._kill(nodes[self._victim()["node"]]["keeper_pid"])
 

@@ -23,9 +23,13 @@ class Trial:
     def __init__(self, stock, cluster, scratch):
         self.stock, self.cluster, self.scratch, self.results = stock, cluster, scratch, {}
         overrides = {
-            "parallel": {"data": [1, 3]}, "train.iterations": 100_000, "data.validation": 0, "batch.global_size": 256,
-            "checkpoint.every": 20, "run.dir": Path(scratch) / "run",
-        }  # fmt: skip
+            "parallel": {"data": [1, 3]},
+            "train.iterations": 100_000,
+            "data.validation": 0,
+            "batch.global_size": 256,
+            "checkpoint.every": 20,
+            "run.dir": Path(scratch) / "run",
+        }
         self.recipe = Recipe.load("quickstart", overrides)
         self.start()
 

@@ -16,11 +16,11 @@ import torch
 
 from packtrain import Recipe
 from packtrain.checkpoint.export import export_weights
-from packtrain.engine.host import peak_resident_memory
-from packtrain.engine.messages import Done
-from packtrain.recipe.layout import Layout
-from packtrain.recipe.memory import rank_memory
-from packtrain.storage import Place
+from packtrain.layout.memory import rank_memory
+from packtrain.layout.ranks import Layout
+from packtrain.node.host import peak_resident_memory
+from packtrain.node.messages import Done
+from packtrain.storage import Location
 from packtrain_models.presets import PRESETS
 
 SHAPE = PRESETS["benchmark"] | {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 12}
@@ -35,28 +35,28 @@ def resident():
     return psutil.Process().memory_info().rss
 
 
-def whole_life(link, launch, seat):
-    from packtrain.engine.rank import train
+def whole_life(link, launch, spec):
+    from packtrain.trainer.rank import train
 
     idle = resident()
     send = link.send
     link.send = lambda message: None if isinstance(message, Done) else send(message)
-    train(link, launch, seat)
+    train(link, launch, spec)
     send({"bytes": peak_resident_memory() - idle})
     send(Done(1))
 
 
-def one_forward(link, launch, seat):
+def one_forward(link, launch, spec):
     """What the layers keep for the backward pass."""
-    from packtrain.engine.feed import Feed
-    from packtrain.engine.mesh import join
-    from packtrain.engine.shard_model import build_model
+    from packtrain.trainer.feed import Feed
+    from packtrain.trainer.mesh import join
+    from packtrain.trainer.shard_model import build_model
 
-    torch.set_num_threads(seat.threads)
-    model = build_model(launch, mesh := join(launch, seat, link.store_descriptor), link)
+    torch.set_num_threads(spec.threads)
+    model = build_model(launch, mesh := join(launch, spec, link.store_descriptor), link)
     for parameter in model.parameters():
         parameter.data.fill_(0.001)
-    model.loss, (batch,) = None, next(Feed(launch, seat, mesh).training(0)).batches
+    model.loss, (batch,) = None, next(Feed(launch, spec, mesh).training(0)).batches
     ctypes.CDLL(None).malloc_trim(0)
     before, out = resident(), model(batch)
     ctypes.CDLL(None).malloc_trim(0)
@@ -100,17 +100,17 @@ def main():
         )
         print("| layout, bf16 | measured, GiB | estimate, GiB | ratio |\n|---|---|---|---|")
         for tp, pp, dp, zero in LAYOUTS:
-            Place.of(base.run.dir).remove()
+            Location.of(base.run.dir).remove()
             parallel = {"tensor": tp, "pipeline": pp, "data": dp, "zero": zero}
             recipe = base.override({"parallel": parallel, "batch.global_size": max(dp, 2)})
             result, measured = largest(recipe, "whole_life")
-            estimate = rank_memory(recipe, result.job.config, layout := Layout(tp, pp, dp), 1, "cpu", 2).total
+            estimate = rank_memory(recipe, result.prepared.config, layout := Layout(tp, pp, dp), 1, "cpu", 2).total
             print(
                 f"| {layout}, ZeRO-{zero} | {measured / GIB:.2f} | {estimate / GIB:.2f} | {measured / estimate:.2f} |",
                 flush=True,
             )
         exported = apart(export, result.checkpoints[1], scratch)
-        print(f"\nExporting {result.job.config.parameter_count:,} parameters took {exported / GIB:.2f} GiB.\n")
+        print(f"\nExporting {result.prepared.config.parameter_count:,} parameters took {exported / GIB:.2f} GiB.\n")
         print("| TP2, fp32, 1,024 tokens | activations |\n|---|---|")
         for sequence, recompute in ACTIVATIONS:
             settings = {"parallel": {"tensor": 2, "sequence": sequence}, "memory.recompute": recompute}

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM
 
-from packtrain.engine.host import peak_resident_memory
+from packtrain.node.host import peak_resident_memory
 
 
 def adamw(model, optim):

@@ -10,14 +10,14 @@ import tempfile
 
 from benchmarks.turns import spread
 from benchmarks.workload import workload
-from packtrain.storage import Place
+from packtrain.storage import Location
 from tests.support.cluster import Driver
 
 COMMANDS = {"packtrain train": ("-m", "packtrain", "train"), "bare script": ("-m", "benchmarks.stock_startup")}
 
 
 def seconds_to_first_iteration(recipe, scratch, command):
-    Place.of(recipe.run.dir).remove()
+    Location.of(recipe.run.dir).remove()
     with Driver(recipe, scratch, command=command) as driver:
         assert driver.process.wait(300) == 0, driver.log.read_text()
         return driver.metrics()[0]["time"] - driver.started

@@ -13,13 +13,13 @@ import time
 from pathlib import Path
 
 from packtrain.runs.journal import read_lines
-from packtrain.storage import Place
+from packtrain.storage import Location
 from tests.support.cluster import descendants, kill
 
 TURN_SECONDS = 1.0
 _MATMULS = """
 import json, sys, time, torch
-from packtrain.engine.host import keep_freed_memory
+from packtrain.node.host import keep_freed_memory
 from packtrain_models.matmul import matmul
 keep_freed_memory()
 a, b = torch.randn(1024, 512), torch.randn(512, 1024)
@@ -49,7 +49,7 @@ class Contender(contextlib.ExitStack):
         return self
 
     def records(self):
-        return [record for _, record in read_lines(Place.of(self.metrics))]
+        return [record for _, record in read_lines(Location.of(self.metrics))]
 
     def _pids(self):
         return [*self.roots, *(process.pid for root in self.roots for process in descendants(root))]

@@ -8,6 +8,8 @@ from hypothesis import settings
 
 from packtrain.recipe.recipe import Recipe
 
+pytest_plugins = ["tests.support.cluster_fixtures"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 
 from packtrain import Recipe
-from packtrain.analysis.trace.tracing import trace
 from packtrain.data.samples import Samples
-from packtrain.engine.messages import Notice
-from packtrain.metrics.gpus import find_gpu, named_gpu
-from packtrain.recipe.layout import Layout
+from packtrain.layout.gpus import find_gpu, named_gpu
+from packtrain.layout.ranks import Layout
+from packtrain.node.messages import Notice
 from packtrain.recipe.model_files import model_config
+from packtrain.tools.plan.trace.tracing import trace
 from packtrain_models import attention
 from packtrain_models.batch import TokenBatch
 from packtrain_models.matmul import add_product_
@@ -128,7 +128,7 @@ class Checks:
         recipe, expected = self.packed_recipe({"source": folder}), None
         for zero in (1, 3):
             result = self.ranks.train(recipe.override({"parallel.zero": zero, "run.dir": f"{recipe.run.dir}-{zero}"}))
-            samples = Samples(result.job.data.plan, result.job.data.root)
+            samples = Samples(result.prepared.data.plan, result.prepared.data.root)
             batches = [samples.train(range(5 * n, 5 * n + 5)) for n in range(8)]
             expected = expected or reference.train(folder, batches, recipe.optim, result["lr"])
             self.found[f"zero{zero}"] = {

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-IGNORE = -100
+from packtrain_models.config import IGNORE
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+IGNORE = -100  # the label of a token that has no target, as in Transformers
+
 
 class ModelError(ValueError):
     """A config or a weights folder that cannot be used as it is."""

@@ -120,75 +120,81 @@ class _Lookup(torch.autograd.Function):
 class ColumnLinear(nn.Module):
     """RMSNorm, then several projections fused into one, of which this rank computes the given `rows`."""
 
-    def __init__(self, config: ModelConfig, how: Execution, norm: str, rows: Mapping[str, range], bias: bool) -> None:
+    def __init__(
+        self, config: ModelConfig, execution: Execution, norm: str, rows: Mapping[str, range], bias: bool
+    ) -> None:
         super().__init__()
-        self.how, self.eps = how, config.rms_norm_eps
+        self.execution, self.eps = execution, config.rms_norm_eps
 
         def stacked(kind: str, width: int) -> Sharding:
             slices = (Slice(f"{name}.{kind}", Box(held.start, held.stop, 0, width)) for name, held in rows.items())
             return Sharding(tuple(slices), split=True)
 
-        self.norm = how.whole_vector(f"{norm}.weight", config.hidden_size)
-        self.weight = how.parameter(stacked("weight", config.hidden_size), matrix=True)
-        self.bias = how.parameter(stacked("bias", 1), matrix=False) if bias else None
+        self.norm = execution.whole_vector(f"{norm}.weight", config.hidden_size)
+        self.weight = execution.parameter(stacked("weight", config.hidden_size), matrix=True)
+        self.bias = execution.parameter(stacked("bias", 1), matrix=False) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        how = self.how
-        remake = (lambda: how.kernels.norm(x, self.norm, self.eps)) if how.recompute == "selective" else None
-        out = _Column.apply(how.norm(x, self.norm, self.eps), self.weight, how.group, remake)
+        execution = self.execution
+        remake = (
+            (lambda: execution.kernels.norm(x, self.norm, self.eps)) if execution.recompute == "selective" else None
+        )
+        out = _Column.apply(execution.norm(x, self.norm, self.eps), self.weight, execution.group, remake)
         return out if self.bias is None else out + self.bias
 
 
 class RowLinear(nn.Module):
     """A projection back to the hidden size, from the input `columns` that this rank has. `gated`: SwiGLU first."""
 
-    def __init__(self, config: ModelConfig, how: Execution, name: str, columns: range, bias: bool, gated: bool) -> None:
+    def __init__(
+        self, config: ModelConfig, execution: Execution, name: str, columns: range, bias: bool, gated: bool
+    ) -> None:
         super().__init__()
-        self.how, self.gated = how, gated
+        self.execution, self.gated = execution, gated
         held = Slice(f"{name}.weight", Box(0, config.hidden_size, columns.start, columns.stop))
-        self.weight = how.parameter(Sharding((held,), split=True), matrix=True)
-        self.bias = how.whole_vector(f"{name}.bias", config.hidden_size) if bias else None
+        self.weight = execution.parameter(Sharding((held,), split=True), matrix=True)
+        self.bias = execution.whole_vector(f"{name}.bias", config.hidden_size) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        how = self.how
-        remake = (lambda: how.kernels.swiglu(x)) if self.gated and how.recompute == "selective" else None
-        out = _Row.apply(SwiGlu.apply(x, how.kernels) if self.gated else x, self.weight, how.group, remake)
+        execution = self.execution
+        remake = (lambda: execution.kernels.swiglu(x)) if self.gated and execution.recompute == "selective" else None
+        out = _Row.apply(SwiGlu.apply(x, execution.kernels) if self.gated else x, self.weight, execution.group, remake)
         return out if self.bias is None else out + self.bias
 
 
-def _vocabulary_rows(config: ModelConfig, how: Execution, name: str, mirror: bool = False) -> nn.Parameter:
-    rows = even_split(config.vocab_size, how.group.size, how.group.rank)
+def _vocabulary_rows(config: ModelConfig, execution: Execution, name: str, mirror: bool = False) -> nn.Parameter:
+    rows = even_split(config.vocab_size, execution.group.size, execution.group.rank)
     held = Slice(name, Box(rows.start, rows.stop, 0, config.hidden_size))
-    return how.parameter(Sharding((held,), split=True, mirror=mirror, vocabulary=True), matrix=True)
+    return execution.parameter(Sharding((held,), split=True, mirror=mirror, vocabulary=True), matrix=True)
 
 
 class VocabEmbedding(nn.Module):
-    def __init__(self, config: ModelConfig, how: Execution) -> None:
+    def __init__(self, config: ModelConfig, execution: Execution) -> None:
         super().__init__()
-        self.how, self.pad = how, config.pad_token_id
-        self.weight = _vocabulary_rows(config, how, "model.embed_tokens.weight")
+        self.execution, self.pad = execution, config.pad_token_id
+        self.weight = _vocabulary_rows(config, execution, "model.embed_tokens.weight")
 
     def forward(self, tokens: Tensor) -> Tensor:
         first = sharding_of(self.weight).slices[0].box.top
-        return _Lookup.apply(self.weight, tokens, first, self.pad, self.how.group)
+        return _Lookup.apply(self.weight, tokens, first, self.pad, self.execution.group)
 
 
 class VocabLoss(nn.Module):
     """The final norm, the output layer and the summed loss."""
 
-    def __init__(self, config: ModelConfig, how: Execution, embedding: VocabEmbedding | None) -> None:
+    def __init__(self, config: ModelConfig, execution: Execution, embedding: VocabEmbedding | None) -> None:
         super().__init__()
-        self.how, self.eps = how, config.rms_norm_eps
-        self.norm = how.whole_vector("model.norm.weight", config.hidden_size)
+        self.execution, self.eps = execution, config.rms_norm_eps
+        self.norm = execution.whole_vector("model.norm.weight", config.hidden_size)
         if not config.tie_word_embeddings:
-            self.weight = _vocabulary_rows(config, how, "lm_head.weight")
+            self.weight = _vocabulary_rows(config, execution, "lm_head.weight")
         elif embedding is None:
-            self.weight = _vocabulary_rows(config, how, "model.embed_tokens.weight", mirror=True)
+            self.weight = _vocabulary_rows(config, execution, "model.embed_tokens.weight", mirror=True)
         else:
             self.weight = embedding.weight
 
     def forward(self, x: Tensor, batch: TokenBatch, scale: float) -> Tensor:
-        how, first = self.how, sharding_of(self.weight).slices[0].box.top
-        x = how.norm(x, self.norm, self.eps)
+        execution, first = self.execution, sharding_of(self.weight).slices[0].box.top
+        x = execution.norm(x, self.norm, self.eps)
         told = scale if torch.is_grad_enabled() else None
-        return ChunkedLoss.apply(x, self.weight, batch, first, how.group, how.kernels, told)
+        return ChunkedLoss.apply(x, self.weight, batch, first, execution.group, execution.kernels, told)

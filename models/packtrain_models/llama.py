@@ -19,29 +19,32 @@ from packtrain_models.sharding import HeadSplit, even_split
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, how: Execution, index: int) -> None:
+    def __init__(self, config: ModelConfig, execution: Execution, index: int) -> None:
         super().__init__()
-        self.config, self.how, self.window = config, how, config.windows[index]
-        group, size = how.group, config.head_dim
+        self.config, self.execution, self.window = config, execution, config.windows[index]
+        group, size = execution.group, config.head_dim
         self.heads = HeadSplit.of(config.num_attention_heads, config.num_key_value_heads, group.size, group.rank)
         q, kv = (range(held.start * size, held.stop * size) for held in (self.heads.queries, self.heads.owned))
         layer, name = f"model.layers.{index}", f"model.layers.{index}.self_attn"
         rows = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self.qkv = ColumnLinear(config, how, f"{layer}.input_layernorm", rows, config.qkv_bias)
-        self.out = RowLinear(config, how, f"{name}.o_proj", q, config.output_bias, gated=False)
+        self.qkv = ColumnLinear(config, execution, f"{layer}.input_layernorm", rows, config.qkv_bias)
+        self.out = RowLinear(config, execution, f"{name}.o_proj", q, config.output_bias, gated=False)
         if config.qk_norm:
-            self.q_norm = how.whole_vector(f"{name}.q_norm.weight", size, per_head=True)
-            self.k_norm = how.whole_vector(f"{name}.k_norm.weight", size, per_head=True)
+            self.q_norm = execution.whole_vector(f"{name}.q_norm.weight", size, per_head=True)
+            self.k_norm = execution.whole_vector(f"{name}.k_norm.weight", size, per_head=True)
 
     def forward(self, x: Tensor, batch: TokenBatch, cos: Tensor, sin: Tensor) -> Tensor:
-        config, how, heads = self.config, self.how, self.heads
+        config, execution, heads = self.config, self.execution, self.heads
         qkv = self.qkv(x).unflatten(-1, (-1, config.head_dim))
         q, k, v = qkv.split((len(heads.queries), len(heads.owned), len(heads.owned)), 1)
         if heads.lent:
             k, v = self._borrow(torch.cat((k, v), -1)).chunk(2, -1)
         if config.qk_norm:
-            q, k = how.norm(q, self.q_norm, config.rms_norm_eps), how.norm(k, self.k_norm, config.rms_norm_eps)
-        q, k = Rotate.apply(q, cos, sin, how.kernels), Rotate.apply(k, cos, sin, how.kernels)
+            q, k = (
+                execution.norm(q, self.q_norm, config.rms_norm_eps),
+                execution.norm(k, self.k_norm, config.rms_norm_eps),
+            )
+        q, k = Rotate.apply(q, cos, sin, execution.kernels), Rotate.apply(k, cos, sin, execution.kernels)
         # A copy of v lets the unrotated q and k, which share its storage, be freed.
         return self.out(attend(q, k, v.contiguous(), batch, self.window).flatten(1))
 
@@ -51,7 +54,7 @@ class Attention(nn.Module):
         have = dict(zip(heads.owned, owned.unbind(1), strict=True))
         # The zeros come from `owned` so that a rank that lends nothing still joins the backward sum.
         zeros = owned[:, :0].sum(1)
-        lent = share(torch.stack([have.get(head, zeros) for head in heads.lent], 1), self.how.group)
+        lent = share(torch.stack([have.get(head, zeros) for head in heads.lent], 1), self.execution.group)
         have |= dict(zip(heads.lent, lent.unbind(1), strict=True))
         uses = Counter(heads.used)
         wanted = list(uses) if len(set(uses.values())) == 1 else heads.used  # uneven groups: a KV head a query
@@ -59,14 +62,14 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, how: Execution, index: int) -> None:
+    def __init__(self, config: ModelConfig, execution: Execution, index: int) -> None:
         super().__init__()
         layer = f"model.layers.{index}"
-        inner = even_split(config.intermediate_size, how.group.size, how.group.rank)
+        inner = even_split(config.intermediate_size, execution.group.size, execution.group.rank)
         rows = {f"{layer}.mlp.gate_proj": inner, f"{layer}.mlp.up_proj": inner}
-        self.attention = Attention(config, how, index)
-        self.gate_up = ColumnLinear(config, how, f"{layer}.post_attention_layernorm", rows, config.mlp_bias)
-        self.down = RowLinear(config, how, f"{layer}.mlp.down_proj", inner, config.mlp_bias, gated=True)
+        self.attention = Attention(config, execution, index)
+        self.gate_up = ColumnLinear(config, execution, f"{layer}.post_attention_layernorm", rows, config.mlp_bias)
+        self.down = RowLinear(config, execution, f"{layer}.mlp.down_proj", inner, config.mlp_bias, gated=True)
 
     def forward(self, x: Tensor, batch: TokenBatch, cos: Tensor, sin: Tensor) -> Tensor:
         x = x + self.attention(x, batch, cos, sin)
@@ -80,14 +83,19 @@ class Llama(nn.Module):
     """
 
     def __init__(
-        self, config: ModelConfig, how: Execution, layers: range | None = None, first: bool = True, last: bool = True
+        self,
+        config: ModelConfig,
+        execution: Execution,
+        layers: range | None = None,
+        first: bool = True,
+        last: bool = True,
     ) -> None:
         super().__init__()
-        self.config, self.how = config, how
+        self.config, self.execution = config, execution
         layers = range(config.num_hidden_layers) if layers is None else layers
-        self.embedding = VocabEmbedding(config, how) if first else None
-        self.blocks = nn.ModuleList(Block(config, how, index) for index in layers)
-        self.loss = VocabLoss(config, how, self.embedding) if last else None
+        self.embedding = VocabEmbedding(config, execution) if first else None
+        self.blocks = nn.ModuleList(Block(config, execution, index) for index in layers)
+        self.loss = VocabLoss(config, execution, self.embedding) if last else None
 
     def forward(self, batch: TokenBatch, x: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """The summed loss on the last stage, else the next stage's `x`. Backward must start from `scale * loss`."""
@@ -96,7 +104,7 @@ class Llama(nn.Module):
         assert x is not None
         cos, sin = rope_angles(self.config.rope, self.config.head_dim, batch.positions)
         for block in self.blocks:
-            if self.how.recompute == "full" and torch.is_grad_enabled():
+            if self.execution.recompute == "full" and torch.is_grad_enabled():
                 x = checkpoint(block, x, batch, cos, sin, use_reentrant=False, preserve_rng_state=False)
             else:
                 x = block(x, batch, cos, sin)

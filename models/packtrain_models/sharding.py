@@ -126,7 +126,7 @@ class HeadSplit:
 
 @functools.lru_cache(maxsize=256)
 def stage_layers(config: ModelConfig, stages: int, seq_len: int) -> list[range]:
-    """Each pipeline stage's layers, so that the dearest stage is as cheap as it can be.
+    """Each pipeline stage's layers, so that the slowest stage is as fast as it can be.
 
     The last stage also pays for the output layer, and may be left with nothing else.
     """

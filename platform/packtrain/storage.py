@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import json
 import os
@@ -26,23 +27,23 @@ TEMPORARY = ".tmp"
 
 
 def retrying(action: Callable[[], T]) -> T:
-    """Repeat through passing faults. Those that waiting will not cure are raised at once."""
+    """Transient errors are retried. Those that waiting will not cure are raised at once."""
     for delay in RETRY_DELAYS:
         try:
             return action()
         except OSError as error:
-            if _is_lasting(error):
+            if _is_permanent(error):
                 raise
             time.sleep(delay)
     return action()
 
 
-def _is_lasting(error: OSError) -> bool:
+def _is_permanent(error: OSError) -> bool:
     if error.errno is None:  # an object store's answer
         return isinstance(error, FileNotFoundError) or any(
             code in str(error) for code in ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY", "SIGNATURE")
         )
-    return not isinstance(error, TimeoutError | ConnectionError) and error.errno not in (5, 116)  # EIO, ESTALE
+    return not isinstance(error, TimeoutError | ConnectionError) and error.errno not in (errno.EIO, errno.ESTALE)
 
 
 @functools.cache
@@ -54,14 +55,14 @@ def _file_system(uri: str) -> tuple[fs.FileSystem, str]:
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """A file or a folder."""
 
     path: str  # absolute, or a URI without its query
     query: str = ""  # the URI's options, such as endpoint_override
 
     @classmethod
-    def of(cls, location: str | os.PathLike[str]) -> Place:
+    def of(cls, location: str | os.PathLike[str]) -> Location:
         text = os.fspath(location)
         if text.startswith("file://"):
             text = unquote(urlsplit(text).path)
@@ -71,8 +72,8 @@ class Place:
         path, mark, query = text.rpartition("?")
         return cls(path.rstrip("/"), query) if mark and "=" in query else cls(text.rstrip("/"))
 
-    def __truediv__(self, name: str) -> Place:
-        return Place(f"{self.path.rstrip('/')}/{name}", self.query)
+    def __truediv__(self, name: str) -> Location:
+        return Location(f"{self.path.rstrip('/')}/{name}", self.query)
 
     def __str__(self) -> str:
         return f"{self.path}?{self.query}" if self.query else self.path
@@ -90,7 +91,7 @@ class Place:
             return fs.LocalFileSystem(), self.path
         scheme, _, rest = self.path.partition("://")
         bucket, _, key = rest.partition("/")
-        system, root = _file_system(str(Place(f"{scheme}://{bucket}", self.query)))
+        system, root = _file_system(str(Location(f"{scheme}://{bucket}", self.query)))
         return system, f"{root.rstrip('/')}/{key}".rstrip("/")
 
     def _info(self) -> fs.FileInfo:
@@ -175,7 +176,7 @@ class Place:
     def write_json(self, value: Any, durable: bool = True) -> None:
         self.write(json.dumps(value, indent=1).encode() + b"\n", durable)
 
-    def copy_to(self, target: Place) -> None:
+    def copy_to(self, target: Location) -> None:
         def attempt() -> None:
             with self.open() as source, target.create() as file:
                 shutil.copyfileobj(source, file, 1 << 24)

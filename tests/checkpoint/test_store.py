@@ -8,10 +8,10 @@ from safetensors.numpy import load_file
 
 from packtrain import InputError, storage
 from packtrain.checkpoint.shards import StateReader, write_shard
-from packtrain.checkpoint.snapshot import Slot, Snapshot, newest_complete
+from packtrain.checkpoint.snapshot import Slot
 from packtrain.checkpoint.state import DamagedState, Progress, plan_shard
 from packtrain.checkpoint.store import CheckpointStore
-from packtrain.storage import Place
+from packtrain.storage import Location
 from packtrain_models.sharding import Box, Slice
 
 WHOLE = Box(0, 7, 0, 5)
@@ -32,7 +32,7 @@ def save(store, iteration, keep=3, commit=True):
 
 @pytest.fixture
 def store(tmp_path):
-    return CheckpointStore(Place.of(tmp_path))
+    return CheckpointStore(Location.of(tmp_path))
 
 
 def test_any_slice_is_read_back_and_shards_are_plain_safetensors(store):
@@ -102,7 +102,7 @@ def test_a_slot_that_is_being_overwritten_gives_nothing():
         slot.values(shard, 7)(0, 2)
 
 
-def test_a_passing_fault_of_the_storage_is_retried_and_a_full_disk_is_not(store, monkeypatch):
+def test_a_transient_fault_of_the_storage_is_retried_and_a_full_disk_is_not(store, monkeypatch):
     monkeypatch.setattr(storage, "RETRY_DELAYS", (0, 0))
     faults = [OSError(errno.ENOSPC, "full"), OSError(errno.EIO, "passing"), OSError("AWS Error SLOW_DOWN")]
 
@@ -117,16 +117,3 @@ def test_a_passing_fault_of_the_storage_is_retried_and_a_full_disk_is_not(store,
     assert store.folder(1).names() == []
     store.commit(Progress(1), [write_shard(shard, values, file)], {}, keep=1)
     assert np.array_equal(StateReader(store.open(1).state).read("w", WHOLE, 1), VALUES[1])
-
-
-def test_only_a_snapshot_that_is_complete_for_one_iteration_is_chosen():
-    def part(iteration, rank, generation=1):
-        return Snapshot(generation, rank, 2, iteration % 2, Progress(iteration), plan_shard([]))
-
-    held = {
-        "a": [part(4, 0), part(5, 0), part(6, 0)],
-        "b": [part(4, 1), part(4, 0), part(5, 1), part(6, 1, generation=2)],
-    }
-    assert [snapshot.progress.iteration for snapshot, _ in newest_complete(held, latest=9)] == [5, 5]
-    assert [nodes for _, nodes in newest_complete(held, latest=4)] == [["a", "b"], ["b"]]
-    assert newest_complete({"a": held["a"]}, latest=9) == []

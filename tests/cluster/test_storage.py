@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from packtrain import InputError, Run, RunError
-from packtrain.runs import claim as claims
-from packtrain.runs.claim import Claim
-from packtrain.storage import Place
+from packtrain.runs import lock as locks
+from packtrain.runs.lock import RunLock
+from packtrain.storage import Location
 from tests.support import reference
 from tests.support.cluster import Cluster, eventually, free_port, has_namespaces, namespace
 
@@ -30,7 +30,7 @@ def bucket():
         try:
             eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0, "S3 server")
             boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}").create_bucket(Bucket="runs")
-            yield Place("s3://runs", f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1")
+            yield Location("s3://runs", f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1")
         finally:
             server.kill()
 
@@ -38,7 +38,7 @@ def bucket():
 def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(
     cluster, start, endless, bucket, corpus, assert_undisturbed, tmp_path
 ):
-    Place.of(corpus).copy_to(bucket / "corpus/part-0.jsonl")
+    Location.of(corpus).copy_to(bucket / "corpus/part-0.jsonl")
     overrides = {"data__sources": str(bucket / "corpus/*.jsonl"), "checkpoint": {"every": 20, "keep": 2}}
     recipe = endless(parallel={"data": 2}, run__dir=str(bucket / "run"), **overrides)
     driver = start(recipe, cluster)
@@ -71,19 +71,19 @@ def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(
 def test_the_usual_variable_names_another_s3_server(bucket, monkeypatch):
     (bucket / "hello").write(b"there")
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://" + bucket.query.split("&")[0].split("=")[1])
-    assert Place.of("s3://runs/hello").read() == b"there"
+    assert Location.of("s3://runs/hello").read() == b"there"
 
 
 def test_a_lease_from_another_host_runs_out_and_its_holder_learns_of_it(bucket, monkeypatch):
-    monkeypatch.setattr(claims, "RENEW_SECONDS", 0.2)
-    monkeypatch.setattr(claims, "LEASE_SECONDS", 2.0)
-    first = Claim(bucket / "lease")
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.2)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 2.0)
+    first = RunLock(bucket / "lease")
     first.holder["space"] = "another host"
     with first:
         with pytest.raises(InputError, match="another driver"):
-            Claim(bucket / "lease").__enter__()
+            RunLock(bucket / "lease").__enter__()
         first._released.set()  # it stops renewing, as if cut off
-        with Claim(bucket / "lease"), pytest.raises(RunError, match="taken over"):
+        with RunLock(bucket / "lease"), pytest.raises(RunError, match="taken over"):
             first.check(now=True)
 
 

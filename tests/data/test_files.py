@@ -72,6 +72,7 @@ SAVED = {
     "quoted.csv": table("|", quoting=csv.QUOTE_ALL),
     "unicode-text.tsv": table("\t").encode("utf-16"),
     "clean.txt": "\n".join(DOCUMENTS),
+    "unmarked.txt": "\n".join(DOCUMENTS).encode("utf-16-be"),
     "windows.txt": "\r\n\r\n".join(DOCUMENTS).encode("utf-16"),
     "old-mac.txt": "\r".join(DOCUMENTS),
     "table.parquet": columnar(pa.parquet.write_table),
@@ -185,6 +186,13 @@ def test_a_broken_record_is_named_and_skipped_only_on_request(prepare, tmp_path,
 def test_an_unreadable_file_is_refused_even_when_skipping(prepare, tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         prepare(save(tmp_path, name, content), data__broken="skip")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_may_begin_in_any_script(prepare, tmp_path, encoding):
+    lines = ["Россия и мир", "東京 is a city"]
+    data = prepare(save(tmp_path, "a.txt", "\n".join(lines).encode(encoding)), **LONG)
+    assert texts(epoch(data)) == lines
 
 
 def test_empty_texts_and_copies_are_counted_and_a_stated_encoding_is_used(prepare, tmp_path):

@@ -17,7 +17,7 @@ from packtrain.data.corpus import Tokenizing
 from packtrain.data.order import Mixture, shuffled
 from packtrain.data.prepare import prepare_data
 from packtrain.data.samples import Samples
-from packtrain.recipe.layout import micro_batches
+from packtrain.layout.ranks import micro_batches
 from tests.data.conftest import epoch, texts
 from tests.support.cluster import eventually
 

@@ -4,11 +4,11 @@ import math
 
 import pytest
 
-from packtrain.metrics.gpus import rated_flops
+from packtrain.layout.gpus import rated_flops
+from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log, iteration_line
 from packtrain.metrics.records import PHASES, Collator, RankRecord, merge
 from packtrain.metrics.stragglers import StragglerWatch
-from packtrain.recipe.layout import Layout
 
 
 def ranks(loss=3.0, slow=None):

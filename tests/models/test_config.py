@@ -5,7 +5,7 @@ from packtrain_models.config import ModelConfig, ModelError
 from packtrain_models.hf_folder import locate_tensors
 from packtrain_models.presets import PRESETS
 from tests.conftest import ODD_LLAMA
-from tests.engine.test_parity import MODELS
+from tests.trainer.test_parity import MODELS
 
 
 @pytest.mark.parametrize("family", MODELS)

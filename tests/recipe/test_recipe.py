@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain import InputError, Recipe
-from packtrain.recipe.layout import Layout, describe_batch, micro_batches
-from packtrain.recipe.memory import micro_size, rank_memory
+from packtrain.layout.memory import micro_size, rank_memory
+from packtrain.layout.ranks import Layout, describe_batch, micro_batches
 from packtrain.recipe.model_files import model_config
 from packtrain.recipe.schedule import learning_rate
 from packtrain.recipe.sections import Optim

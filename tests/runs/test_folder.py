@@ -4,44 +4,44 @@ from packtrain import InputError
 from packtrain.checkpoint.state import Progress, SavedState
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.metrics.log import Log
-from packtrain.runs.claim import Claim, live_driver
+from packtrain.preparation import PreparedRun
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.job import Job
 from packtrain.runs.journal import Journal, read_lines
+from packtrain.runs.lock import RunLock, live_driver
 from packtrain.runs.recorder import Recorder
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 
 def test_a_journal_drops_a_torn_line_and_rolls_back(tmp_path):
-    place = Place.of(tmp_path / "metrics.jsonl")
-    journal = Journal(place)
+    location = Location.of(tmp_path / "metrics.jsonl")
+    journal = Journal(location)
     for iteration in range(1, 6):
         journal.append({"iteration": iteration, "ranks": "x" * 50_000 * iteration})
-    with open(place.path, "ab") as file:
+    with open(location.path, "ab") as file:
         file.write(b'{"iteration": 6')
-    journal = Journal(place)
+    journal = Journal(location)
     assert journal.last()["iteration"] == 5
     journal.cut(lambda record: record["iteration"] > 2)
     journal.append({"iteration": 3})
-    assert [record["iteration"] for _, record in read_lines(place)] == [1, 2, 3]
+    assert [record["iteration"] for _, record in read_lines(location)] == [1, 2, 3]
 
 
 def test_one_driver_at_a_time_holds_a_folder(tmp_path):
-    place = Place.of(tmp_path)
-    with Claim(place), pytest.raises(InputError, match="another driver is writing"):
-        Claim(place).__enter__()
-    assert live_driver(place) is None
-    with Claim(place) as claim:
-        assert live_driver(place)["token"] == claim.token
+    location = Location.of(tmp_path)
+    with RunLock(location), pytest.raises(InputError, match="another driver is writing"):
+        RunLock(location).__enter__()
+    assert live_driver(location) is None
+    with RunLock(location) as lock:
+        assert live_driver(location)["token"] == lock.token
 
 
 @pytest.fixture(scope="module")
 def changes(make_recipe):
-    def job(**overrides):
-        return Job.prepare(make_recipe(**overrides), Log(quiet=True))
+    def prepared(**overrides):
+        return PreparedRun.prepare(make_recipe(**overrides), Log(quiet=True))
 
-    checkpoint = Checkpoint(SavedState(Progress(4), (), ""), job().about("fp32"))
-    return lambda accepted=False, **overrides: job(**overrides).changes_since(checkpoint, accepted)
+    checkpoint = Checkpoint(SavedState(Progress(4), (), ""), prepared().about("fp32"))
+    return lambda accepted=False, **overrides: prepared(**overrides).changes_since(checkpoint, accepted)
 
 
 @pytest.mark.parametrize(
@@ -69,13 +69,13 @@ def test_the_layout_the_length_and_a_files_name_are_no_change(changes, corpus, t
 
 
 def test_files_that_were_in_the_run_folder_before_are_not_lost(make_recipe):
-    job = Job.prepare(make_recipe(), log := Log(quiet=True))
-    folder = RunFolder(Place.of(job.recipe.run.dir))
+    prepared = PreparedRun.prepare(make_recipe(), log := Log(quiet=True))
+    folder = RunFolder(Location.of(prepared.recipe.run.dir))
     folder.recipe.write(b"# mine")
     folder.metrics.write(b'{"step": 1}\n')
-    with Claim(folder.place) as claim:
+    with RunLock(folder.location) as lock:
         with pytest.raises(InputError, match="was not written by Packtrain"):
-            Recorder(job, folder, claim, log, print, False)
+            Recorder(prepared, folder, lock, log, print, False)
         folder.metrics.remove()
-        with Recorder(job, folder, claim, log, print, False):
-            assert (folder.place / "recipe.original.yaml").read() == b"# mine"
+        with Recorder(prepared, folder, lock, log, print, False):
+            assert (folder.location / "recipe.original.yaml").read() == b"# mine"

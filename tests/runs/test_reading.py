@@ -7,15 +7,15 @@ import subprocess
 import sys
 
 from packtrain import Run
-from packtrain.runs.claim import Claim
 from packtrain.runs.journal import Journal
-from packtrain.storage import Place
+from packtrain.runs.lock import RunLock
+from packtrain.storage import Location
 from tests.support.made_up import START, record, run_folder
 
 
 def test_the_stream_gives_each_iteration_once_through_a_rollback(tmp_path):
-    folder = Place.of(run_folder(tmp_path / "run", [record(n) for n in range(1, 6)]))
-    with Claim(folder):
+    folder = Location.of(run_folder(tmp_path / "run", [record(n) for n in range(1, 6)]))
+    with RunLock(folder):
         stream, journal = Run(str(folder)).stream(start=2), Journal(folder / "metrics.jsonl")
         assert [next(stream)["iteration"] for _ in range(4)] == [2, 3, 4, 5]
         journal.cut(lambda each: each["iteration"] > 3)
@@ -45,10 +45,10 @@ def test_the_data_frame_holds_every_field_and_passes_over_broken_lines(tmp_path)
 
 def test_status_follows_a_run_on_a_terminal_until_it_ends(tmp_path):
     fault = {"event": "fault", "time": START, "cause": "[red]rank 1\x1b]0;title\x07"}
-    folder = Place.of(run_folder(tmp_path / "run", [record(n) for n in range(1, 10)], [fault]))
+    folder = Location.of(run_folder(tmp_path / "run", [record(n) for n in range(1, 10)], [fault]))
     (folder / "run.json").write_json({"version": 1, "state": "running", "iterations": 609})
     (reader, terminal), shown = pty.openpty(), b""
-    with Claim(folder):
+    with RunLock(folder):
         command = [sys.executable, "-m", "packtrain", "status", str(folder)]
         process = subprocess.Popen(command, stdout=terminal, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"})
         os.close(terminal)

@@ -7,15 +7,15 @@ import torch
 from packtrain import Run
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
-from packtrain.engine.fork_server import ForkServer
-from packtrain.engine.local import describe_node, run_locally
-from packtrain.engine.messages import TRAIN, Saved
+from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Collator, RankRecord
-from packtrain.recipe.layout import Layout
+from packtrain.node.fork_server import ForkServer
+from packtrain.node.local import describe_node, run_locally
+from packtrain.node.messages import TRAIN, Saved
+from packtrain.preparation import PreparedRun
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.job import Job
-from packtrain.storage import Place
+from packtrain.storage import Location
 from packtrain_models.config import ModelConfig
 from packtrain_models.sharding import Box
 
@@ -29,7 +29,7 @@ def weights_of(checkpoint, kind=0):
 
 @dataclass
 class Result:
-    job: Job
+    prepared: PreparedRun
     records: list
     checkpoints: dict[int, Checkpoint]
     others: list
@@ -48,14 +48,14 @@ class Bare:
         self.node = describe_node(self.server, device)
 
     def train(self, recipe, restore=None, entry=TRAIN, snapshots=False, each=lambda record: None):
-        job = Job.prepare(recipe, Log(quiet=True))
+        prepared = PreparedRun.prepare(recipe, Log(quiet=True))
         layout = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, recipe.parallel.replicas[1])
         precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
         resuming = {"restore": restore.state, "last_checkpoint": restore.iteration} if restore else {}
-        launch = job.launch(layout, self.device, precision, 1 << 40, snapshots=snapshots, entry=entry, **resuming)
-        store, collator, saved = RunFolder(Place.of(recipe.run.dir)).checkpoints, Collator(), {}
-        result = Result(job, [], {}, [])
-        for message in run_locally(self.server, self.node, launch, job.data.root, job.weights):
+        launch = prepared.launch(layout, self.device, precision, 1 << 40, snapshots=snapshots, entry=entry, **resuming)
+        store, collator, saved = RunFolder(Location.of(recipe.run.dir)).checkpoints, Collator(), {}
+        result = Result(prepared, [], {}, [])
+        for message in run_locally(self.server, self.node, launch, prepared.data.root, prepared.weights):
             if isinstance(message, RankRecord):
                 if record := collator.add(message):
                     result.records.append(record)
@@ -65,15 +65,15 @@ class Bare:
             else:
                 result.others.append(message)
         for progress, shards in saved.items():
-            store.commit(progress, shards, job.about(precision), keep=100)
+            store.commit(progress, shards, prepared.about(precision), keep=100)
             result.checkpoints[progress.iteration] = store.open(progress.iteration)
         return result
 
     def run(self, recipe):
         """Train, and leave as much of a run folder as exporting and scoring need."""
-        result, folder = self.train(recipe), RunFolder(Place.of(recipe.run.dir))
+        result, folder = self.train(recipe), RunFolder(Location.of(recipe.run.dir))
         folder.recipe.write(recipe.to_yaml().encode())
         folder.write_summary({"state": "finished"})
-        for name, content in result.job.tokenizer_files().items():
+        for name, content in result.prepared.tokenizer_files().items():
             (folder.tokenizer / name).write(content)
         return result, Run(recipe.run.dir)

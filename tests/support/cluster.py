@@ -15,7 +15,7 @@ import psutil
 from packtrain.cluster.local_node import PRIVATE, LocalNode
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.journal import read_lines
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 
 def eventually(condition, what, seconds=150):
@@ -103,22 +103,27 @@ class Cluster:
 
     def leftovers(self):
         """Processes of runs, which hold all the memory that runs share."""
-        return self.processes("packtrain.engine", "ray::Keeper", "ray::Aggregator", "ray::RankGroup", "ray::Controller")
+        return self.processes(
+            "packtrain.node", "ray::NodeAgent", "ray::Aggregator", "ray::RankGroup", "ray::Controller"
+        )
 
 
 class Driver:
     """`packtrain train` as a process of its own."""
 
     def __init__(self, recipe, scratch, environment=(), prefix=(), arguments=(), command=("-m", "packtrain", "train")):
-        self.folder = RunFolder(Place.of(recipe.run.dir))
+        self.folder = RunFolder(Location.of(recipe.run.dir))
         self.log, path = Path(scratch) / f"driver-{time.time_ns()}.log", Path(scratch) / "recipe.yaml"
         path.write_text(recipe.to_yaml())
         self.started = time.time()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*prefix, sys.executable, *command, path, *arguments],
-                env=os.environ | dict(environment), stdout=log, stderr=log, start_new_session=True,
-            )  # fmt: skip
+                env=os.environ | dict(environment),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
 
     def __enter__(self):
         return self

@@ -1,4 +1,4 @@
-"""Ranks with a fault built in. Each is what a rank runs in place of `packtrain.engine.rank:train`."""
+"""Ranks with a fault built in. Each is what a rank runs in place of `packtrain.trainer.rank:train`."""
 
 import ctypes
 import dataclasses
@@ -9,10 +9,10 @@ import time
 
 import torch
 
-from packtrain.engine import connecting, shared_collectives
-from packtrain.engine import rank as ranks
-from packtrain.engine.engine import Engine
-from packtrain.engine.saver import Saver
+from packtrain.trainer import connecting, shared_collectives
+from packtrain.trainer import rank as ranks
+from packtrain.trainer.engine import Engine
+from packtrain.trainer.saver import Saver
 from packtrain_models import tiling
 from packtrain_models.kernels import Kernels
 from packtrain_models.matmul import gradient_sum
@@ -32,7 +32,7 @@ def _in_iteration(number, action):
     _before(ranks.Rank, "iterate", lambda rank: rank.progress.iteration + 1 == number and action(rank))
 
 
-def nan_on_one_rank(link, launch, seat):
+def nan_on_one_rank(link, launch, spec):
     """In iteration 3, one gradient of the last rank is NaN."""
 
     def poison(rank):
@@ -45,24 +45,24 @@ def nan_on_one_rank(link, launch, seat):
 
         handle = rank.engine.model.blocks[0].down.register_forward_hook(spoil)
 
-    if seat.rank == launch.layout.world_size - 1:
+    if spec.rank == launch.layout.world_size - 1:
         _in_iteration(3, poison)
-    ranks.train(link, launch, seat)
+    ranks.train(link, launch, spec)
 
 
-def quick_loss_scale(link, launch, seat):
+def quick_loss_scale(link, launch, spec):
     ranks._SCALE_WINDOW = 2
-    ranks.train(link, launch, seat)
+    ranks.train(link, launch, spec)
 
 
-def overlapping_as_on_cuda(link, launch, seat):
+def overlapping_as_on_cuda(link, launch, spec):
     """gloo's collectives run beside the passes, as NCCL's do. Small chunks and buckets make many of them."""
     shared_collectives.MOST_RANKS = 0
     tiling.OVERLAP_ROWS["cpu"], tiling.BUCKET_ELEMENTS["cpu"] = 1, 6000
-    ranks.train(link, launch, seat)
+    ranks.train(link, launch, spec)
 
 
-def reports_its_engine(link, launch, seat):
+def reports_its_engine(link, launch, spec):
     def report(engine):
         optimised = sum(len(bucket.master) for bucket in engine.buckets) / sum(each.size for each in engine.buckets)
         parameters = [member.parameter for bucket in engine.buckets for member in bucket.members]
@@ -77,10 +77,10 @@ def reports_its_engine(link, launch, seat):
         )
 
     _before(Engine, "step", report)
-    ranks.train(link, launch, seat)
+    ranks.train(link, launch, spec)
 
 
-def forgets_a_reduction(link, launch, seat):
+def forgets_a_reduction(link, launch, spec):
     """The final norm's gradient is not summed over the group, as sequence parallelism needs."""
     from packtrain_models.layers import Execution, sharding_of
 
@@ -93,20 +93,20 @@ def forgets_a_reduction(link, launch, seat):
         return vector
 
     Execution.whole_vector = forgetful
-    ranks.train(link, launch, seat)
+    ranks.train(link, launch, spec)
 
 
-def stuck_then_bad_code(link, launch, seat):
+def stuck_then_bad_code(link, launch, spec):
     """On rank 1: a save that outlasts the time-out, which is no hang; a collective it never joins; later, a bug."""
-    if seat.rank == 1 and launch.generation == 1:
+    if spec.rank == 1 and launch.generation == 1:
         _before(Saver, "_write", lambda _: time.sleep(5))
         _in_iteration(7, lambda _: time.sleep(3600))
-    if seat.rank == 1:
+    if spec.rank == 1:
         _in_iteration(12, lambda _: {}["no such key"])
-    ranks.train(link, launch, seat)
+    ranks.train(link, launch, spec)
 
 
-def counts_its_compiles(link, launch, seat):
+def counts_its_compiles(link, launch, spec):
     """Sends the iteration in hand each time that Dynamo builds a graph."""
     compiled, iteration = Kernels.compiled, [0]
     tiling.LOGIT_ROWS["cpu"] = 6  # so that some of the loss's chunks have one row
@@ -117,27 +117,27 @@ def counts_its_compiles(link, launch, seat):
 
     Kernels.compiled = lambda warn: compiled(warn, backend)
     _before(ranks.Rank, "iterate", lambda rank: iteration.insert(0, rank.progress.iteration + 1))
-    ranks.train(link, launch, seat)
+    ranks.train(link, launch, spec)
 
 
-def never_connects(link, launch, seat):
+def never_connects(link, launch, spec):
     """The last rank reaches the others' store, and then never joins its data group."""
     connecting.CONNECT_SECONDS, connect = 3, connecting.Rendezvous.connect
-    if seat.rank == launch.layout.world_size - 1:
+    if spec.rank == launch.layout.world_size - 1:
         connecting.Rendezvous.connect = lambda self, name, members, action: connect(
             self, name, members, (lambda: time.sleep(60)) if name == "data" else action
         )
-    ranks.train(link, launch, seat)
+    ranks.train(link, launch, spec)
 
 
 def trace_with_a_wait(link, descriptors, *arguments):
-    from packtrain.analysis.trace.traced_rank import trace
+    from packtrain.tools.plan.trace.traced_rank import trace
 
     _before(Engine, "backward", lambda engine: engine.gradients.own[0][0].item())
     trace(link, descriptors, *arguments)
 
 
-def slow_to_die_after_running_out_of_memory(link, launch, seat):
+def slow_to_die_after_running_out_of_memory(link, launch, spec):
     """As under a GPU's driver, the process stays for a while after it was killed: a tracer holds on to it."""
 
     def run_out(_):
@@ -146,6 +146,6 @@ def slow_to_die_after_running_out_of_memory(link, launch, seat):
         subprocess.Popen([sys.executable, "-uc", hold], stdout=subprocess.PIPE, process_group=0).stdout.readline()
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    if seat.rank == 1:
+    if spec.rank == 1:
         _in_iteration(3, run_out)
-    ranks.train(link, launch, seat)
+    ranks.train(link, launch, spec)

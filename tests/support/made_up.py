@@ -3,8 +3,8 @@
 import json
 
 from packtrain import Recipe
+from packtrain.layout.ranks import Layout
 from packtrain.metrics.records import PHASES, RankRecord, merge
-from packtrain.recipe.layout import Layout
 
 START = 1_800_000_000.0
 NODE = {

@@ -7,11 +7,11 @@ from collections import Counter
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from packtrain.engine.feed import Feed
-from packtrain.engine.mesh import join
-from packtrain.engine.messages import Done
-from packtrain.engine.rank import Rank
-from packtrain.engine.shared_collectives import SharedMemoryGroup
+from packtrain.node.messages import Done
+from packtrain.trainer.feed import Feed
+from packtrain.trainer.mesh import join
+from packtrain.trainer.rank import Rank
+from packtrain.trainer.shared_collectives import SharedMemoryGroup
 
 
 def _count_traffic(mesh):
@@ -55,16 +55,16 @@ def _cpu_peak(profiler, since):
     return peak
 
 
-def two_iterations(link, launch, seat):
+def two_iterations(link, launch, spec):
     """Sends the second iteration's peak of allocated bytes, its collectives, and the host's waits for a GPU."""
-    torch.set_num_threads(seat.threads)
-    mesh = join(launch, seat, link.store_descriptor)
+    torch.set_num_threads(spec.threads)
+    mesh = join(launch, spec, link.store_descriptor)
     calls, sent = _count_traffic(mesh)
     watching = (
         contextlib.nullcontext() if mesh.on_gpu else profile(activities=[ProfilerActivity.CPU], profile_memory=True)
     )
     with watching as profiler:
-        rank, batches = Rank(link, launch, seat, mesh), Feed(launch, seat, mesh).training(0)
+        rank, batches = Rank(link, launch, spec, mesh), Feed(launch, spec, mesh).training(0)
         rank.load()
         mesh.clock.start(rank.engine.model)
         rank.iterate(next(batches))

@@ -41,8 +41,15 @@ class TeamCluster(contextlib.ExitStack):
     def start(self):
         port = free_port()
         often = json.dumps({"metrics_report_interval_ms": 2000})
-        self._node(1, "--head", f"--port={port}", f"--dashboard-port={self.url.split(':')[-1]}", "--num-cpus=0",
-                   f"--ray-client-server-port={free_port()}", f"--system-config={often}")  # fmt: skip
+        self._node(
+            1,
+            "--head",
+            f"--port={port}",
+            f"--dashboard-port={self.url.split(':')[-1]}",
+            "--num-cpus=0",
+            f"--ray-client-server-port={free_port()}",
+            f"--system-config={often}",
+        )
         self._node(2, f"--address=127.0.0.1:{port}", "--num-cpus=8")
 
     def _node(self, number, *options):

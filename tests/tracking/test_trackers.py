@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from packtrain.storage import Place
+from packtrain.storage import Location
 from packtrain.tracking import relay
 from packtrain.tracking.relay import Relay
 from tests.support.cluster import eventually
@@ -18,7 +18,7 @@ def twice(make_recipe, tmp_path):
 
     def twice(**track):
         for iterations, state in ((range(1, 6), "stopped"), (range(4, 9), "finished")):
-            tracking = Relay(make_recipe(track=track), Place.of(tmp_path / "run"), tmp_path)
+            tracking = Relay(make_recipe(track=track), Location.of(tmp_path / "run"), tmp_path)
             for n in iterations:
                 tracking.add(record(n, loss=math.nan if n == 2 else n / 4))
             tracking.close(state)
@@ -65,7 +65,9 @@ def test_weights_and_biases_gets_the_same_run_id(twice, tmp_path, monkeypatch):
     twice(wandb="team/llamas", tensorboard=False)
     wandb.teardown()
     files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
-    assert {file.name for file in files} == {f"run-{Place.of(tmp_path / 'run/tracking.json').read_json()['id']}.wandb"}
+    assert {file.name for file in files} == {
+        f"run-{Location.of(tmp_path / 'run/tracking.json').read_json()['id']}.wandb"
+    }
     assert all(b"tokens_per_s_per_device" in file.read_bytes() for file in files)
 
 
@@ -76,7 +78,7 @@ def test_a_tracker_that_fails_catches_up_and_one_that_hangs_is_left_behind(make_
         monkeypatch.setattr(relay, name, 1.0 if name.startswith("P") else 0.05)
     monkeypatch.setattr(relay, "MLflow", lambda *_: threading.Event().wait())
     (obstacle := tmp_path / "tensorboard").write_text("a file where its folder should be")
-    tracking = Relay(make_recipe(track={"mlflow": "llamas"}), Place.of(tmp_path), tmp_path)
+    tracking = Relay(make_recipe(track={"mlflow": "llamas"}), Location.of(tmp_path), tmp_path)
     tracking.add(record(1))
     assert eventually(lambda: dict(tracking.problems()), "problem")["tensorboard"].startswith("FileExistsError")
     obstacle.unlink()

@@ -10,14 +10,14 @@ import numpy as np
 import xxhash
 
 from packtrain.checkpoint.state import KINDS, DamagedState, Piece, SavedState, Shard, shard_header
-from packtrain.storage import Place, retrying
+from packtrain.storage import Location, retrying
 from packtrain_models.sharding import Box
 
 ReadAt = Callable[[str, int, int], bytes]  # a shard's location, an offset and a length
 Values = Callable[[int, int], bytes | memoryview]  # a piece's number and a kind's
 
 
-def write_shard(shard: Shard, values: Values, file: Place) -> Shard:
+def write_shard(shard: Shard, values: Values, file: Location) -> Shard:
     """Returns the shard as it is stored, with checksums."""
 
     def attempt() -> Shard:
@@ -59,7 +59,7 @@ class StateReader:
 
     def _read_file(self, location: str, offset: int, length: int) -> bytes:
         try:
-            return (Place.of(self._state.folder or "") / location).read(offset, length)
+            return (Location.of(self._state.folder or "") / location).read(offset, length)
         except FileNotFoundError:
             raise DamagedState(f"{location} is missing") from None
 

@@ -85,19 +85,3 @@ class Snapshot:
     @property
     def key(self) -> str:
         return f"{self.generation}-{self.rank}-{self.slot}"
-
-
-def newest_complete(held: dict[str, list[Snapshot]], latest: int) -> list[tuple[Snapshot, list[str]]]:
-    """From each node's snapshots, those of the newest iteration up to `latest` that every rank is there for.
-
-    Each comes with the nodes that hold it. Empty if there is no such iteration.
-    """
-    sets: dict[tuple[int, int], dict[int, tuple[Snapshot, list[str]]]] = {}
-    for node, snapshots in held.items():
-        for each in snapshots:
-            ranks = sets.setdefault((each.progress.iteration, each.generation), {})
-            ranks.setdefault(each.rank, (each, []))[1].append(node)
-    for (iteration, _), ranks in sorted(sets.items(), reverse=True):
-        if iteration <= latest and len(ranks) == next(iter(ranks.values()))[0].world_size:
-            return [ranks[rank] for rank in sorted(ranks)]
-    return []

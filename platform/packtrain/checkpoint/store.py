@@ -12,7 +12,7 @@ import xxhash
 
 from packtrain.checkpoint.state import DamagedState, Piece, Progress, SavedState, Shard
 from packtrain.errors import InputError
-from packtrain.storage import Place
+from packtrain.storage import Location
 from packtrain_models.sharding import Box
 
 FORMAT_VERSION = 1
@@ -36,12 +36,12 @@ def _checksum(content: dict[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class CheckpointStore:
-    root: Place
+    root: Location
 
-    def folder(self, iteration: int) -> Place:
+    def folder(self, iteration: int) -> Location:
         return self.root / f"iteration-{iteration:08d}"
 
-    def shard_file(self, iteration: int, rank: int, attempt: str) -> Place:
+    def shard_file(self, iteration: int, rank: int, attempt: str) -> Location:
         """`attempt` keeps a rank that was given up for lost from overwriting its successor's file."""
         return self.folder(iteration) / f"rank-{rank:05d}-{attempt}.safetensors"
 

@@ -14,7 +14,7 @@ def prepare(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = F
     """Build the token cache ahead, and print what it holds."""
     from packtrain import Recipe
     from packtrain.data.report import describe_data
-    from packtrain.sdk import data
+    from packtrain.tools import data
 
     report = data.prepare(Recipe.load(recipe, overrides), on_cluster=True).report
     emit(as_json, report, "\n".join([*describe_data(report), f"cache: {report['cache']}"]))
@@ -33,7 +33,7 @@ def show(
     """Print an iteration's global batch. Trained tokens stand between ⟦ and ⟧."""
     from packtrain import Recipe
     from packtrain.data.report import describe_batch, origins
-    from packtrain.sdk import data
+    from packtrain.tools import data
 
     loaded = Recipe.load(recipe, overrides)
     prepared = data.prepare(loaded, on_cluster=False)

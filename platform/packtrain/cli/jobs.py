@@ -53,7 +53,7 @@ def monitoring(
     as_json: AsJson = False,
 ) -> None:
     """On a Ray head: add Packtrain's Grafana dashboard and alert rules to Ray's own monitoring set-up."""
-    from packtrain.sdk.monitoring import install
+    from packtrain.tools.monitoring import install
 
     written = install(folder)
     text = "added {dashboard} and {rules}\nstart or reload Prometheus with --config.file={prometheus}"

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 
-from packtrain.cli import analysis, data, jobs, models, runs
+from packtrain.cli import data, jobs, models, runs, tools
 from packtrain.cli.options import application
 from packtrain.credentials import redact
 from packtrain.errors import InputError, RunError
@@ -13,7 +13,7 @@ app = application("Train LLaMA-family models on Ray. The recipe decides the resu
 app.add_typer(runs.app)
 app.add_typer(jobs.app)
 app.add_typer(models.app)
-app.add_typer(analysis.app)
+app.add_typer(tools.app)
 app.add_typer(data.app, name="data")
 
 

@@ -23,7 +23,7 @@ def verify(
     """Train briefly at the recipe's layout and in one process, and compare everything."""
     from packtrain import Recipe
     from packtrain.metrics.log import Log
-    from packtrain.sdk import verifying
+    from packtrain.tools import verify as verifying
 
     result = verifying.verify(Recipe.load(recipe, overrides), Log(sys.stderr), iterations, shrink)
     errors = ", ".join(f"{what} {error:.1e}" for what, error in result["largest"].items())
@@ -46,9 +46,9 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Print a model's loss and perplexity on some data, using this machine."""
-    from packtrain.sdk import scoring
+    from packtrain.tools.eval import evaluate
 
-    score = scoring.evaluate(model, data, overrides or ())
+    score = evaluate(model, data, overrides or ())
     loss, perplexity = (float("nan") if score[key] is None else score[key] for key in ("loss", "perplexity"))
     emit(as_json, score, f"loss {loss:.6f}, perplexity {perplexity:.4f}, over {score['tokens']:,} tokens")
 
@@ -65,7 +65,7 @@ def generate(
 ) -> None:
     """Sample from a model, through its chat template if it has one."""
     from packtrain.data.report import printable
-    from packtrain.sdk import scoring
+    from packtrain.tools.generate import generate
 
-    text = scoring.generate(model, prompt, max_tokens, temperature, seed, raw)
+    text = generate(model, prompt, max_tokens, temperature, seed, raw)
     emit(as_json, {"text": text}, printable(text))

@@ -18,7 +18,7 @@ from packtrain.metrics.records import Record
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.journal import last_lines
 from packtrain.sdk.run import Run
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 _RECENT, _EVENTS, _RANKS = 40, 6, 16
 _BLOCKS = "▁▂▃▄▅▆▇█"
@@ -42,14 +42,14 @@ def watch(run: Run, once: bool) -> None:
             if status["state"] != "running":
                 return
             try:
-                time.sleep(1 if Place.of(run.dir).is_local else 5)
+                time.sleep(1 if Location.of(run.dir).is_local else 5)
             except KeyboardInterrupt:
                 return
             status = run.status()
 
 
 def _details(run: Run, status: dict[str, Any]) -> list[RenderableType]:
-    folder = RunFolder(Place.of(run.dir))
+    folder = RunFolder(Location.of(run.dir))
     records, parts = last_lines(folder.metrics, _RECENT), list[RenderableType]()
     if records:
         parts += [_overview(records, status), Text(), _ranks(records[-1]), Text()]
@@ -100,8 +100,11 @@ def _ranks(record: Record) -> Table:
         table.add_column(name, justify="right")
     for rank in ranks:
         table.add_row(
-            str(rank["rank"]), Text(printable(rank["node"][:8])), f"{rank['tokens_per_s']:,.0f}",
-            f"{rank['compute_ms']:,.1f}", f"{rank['matmul_tflops'] or 0:.3g}",
+            str(rank["rank"]),
+            Text(printable(rank["node"][:8])),
+            f"{rank['tokens_per_s']:,.0f}",
+            f"{rank['compute_ms']:,.1f}",
+            f"{rank['matmul_tflops'] or 0:.3g}",
             f"{rank['peak_memory_bytes'] / 2**30:.2f}",
-        )  # fmt: skip
+        )
     return table

@@ -1,1 +1,1 @@
-"""All of Ray: the embedded cluster, the trainer, rank groups, keepers, the aggregator and the driver."""
+"""Adapters to Ray. They observe the cluster and carry out the controller's actions, and decide nothing."""

@@ -9,7 +9,8 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
-from packtrain.cluster.protocol import GroupStatus, News, Orders
+from packtrain.cluster.orders import News, Orders
+from packtrain.elastic.groups import GroupStatus
 from packtrain.metrics.records import Collator, RankRecord
 
 

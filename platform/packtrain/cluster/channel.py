@@ -10,7 +10,8 @@ import ray
 from ray.exceptions import ActorDiedError, RayError
 
 from packtrain.cluster.aggregator import Aggregator
-from packtrain.cluster.protocol import GroupStatus, News, Orders
+from packtrain.cluster.orders import News, Orders
+from packtrain.elastic.events import GroupsSeen
 from packtrain.errors import RunError
 
 _WAIT_SECONDS = 0.5
@@ -56,20 +57,8 @@ class Channel:
             raise RunError("the Ray cluster no longer answers; once it is back, run the same command to continue")
         return []
 
-    @property
-    def is_fresh(self) -> bool:
-        return time.monotonic() - self._heard < _WAIT_SECONDS
-
-    @property
-    def groups(self) -> list[GroupStatus]:
-        """Of the present placement, in order; those not heard from yet are missing."""
-        epoch = self.orders.placement.epoch if self.orders.placement else None
-        return sorted((group for group in self._news.groups if group.epoch == epoch), key=lambda group: group.index)
-
-    @property
-    def lost(self) -> str | None:
-        """Why Ray Train gave up the present placement's workers, if it did."""
-        return self._news.lost.get(self.orders.placement.epoch) if self.orders.placement else None
+    def groups_seen(self) -> GroupsSeen:
+        return GroupsSeen(self._news.groups, self._news.lost, fresh=time.monotonic() - self._heard < _WAIT_SECONDS)
 
     def close(self) -> None:
         ray.kill(self.aggregator)

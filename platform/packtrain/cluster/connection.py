@@ -16,8 +16,8 @@ from packtrain.data.corpus import Tokenizing
 from packtrain.data.records import Document
 from packtrain.data.tokenize import Part, tokenize
 from packtrain.data.tokenizer import Codec
-from packtrain.engine.host import torch_has_cuda
 from packtrain.errors import InputError
+from packtrain.node.host import torch_has_cuda
 
 # An embedded cluster's ranks share the real cores, so its logical CPUs must only never run out.
 _LOGICAL_CPUS = 64

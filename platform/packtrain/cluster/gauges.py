@@ -33,12 +33,12 @@ class Gauges:
         self._published, recorder = time.monotonic(), self._recorder
         for name, value in recorder.vitals().items():
             self._set(name, value)
-        if not (record := recorder.latest):
+        if not (record := recorder.iterations.latest):
             return
         for name in FROM_RECORD:
             if record[name] is not None or name != "mfu":
                 self._set(name, record[name])
-        stragglers = recorder.stragglers.current
+        stragglers = recorder.generations.stragglers.current
         for rank in record["ranks"]:
             labels = {"rank": str(rank["rank"]), "node": rank["node"][:8]}
             for name in FROM_RANK:
@@ -46,7 +46,7 @@ class Gauges:
             self._set("rank_straggling", rank["rank"] in stragglers, **labels)
 
     def _set(self, name: str, value: float | None, **labels: str) -> None:
-        labels["run"] = self._recorder.folder.place.path
+        labels["run"] = self._recorder.folder.location.path
         if name not in self._gauges:
             self._gauges[name] = Gauge(f"packtrain_{name}", f"Packtrain: {name}", tuple(labels))
         self._gauges[name].set(math.nan if value is None else float(value), labels)

@@ -17,11 +17,12 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
-from packtrain.cluster.protocol import PLACE_VARIABLE, GroupStatus, Orders, RankStatus, Start
-from packtrain.engine.host import interface_of
-from packtrain.engine.link import BEAT_SECONDS
-from packtrain.engine.messages import Beat, Done, Failure, Read, Ready, Secured, Taken
-from packtrain.engine.processes import RankProcesses, meeting_point, say
+from packtrain.cluster.orders import PLACEMENT_VARIABLE, Orders, Start
+from packtrain.elastic.groups import GroupState, GroupStatus, RankStatus
+from packtrain.node.host import interface_of
+from packtrain.node.link import HEARTBEAT_SECONDS
+from packtrain.node.messages import Done, Failure, FailureKind, Heartbeat, Read, Ready, Replicated, Taken
+from packtrain.node.processes import RankProcesses, listening_socket, say
 
 _REPLAY_MESSAGES = 4096
 _ENDING_SECONDS = 120.0
@@ -36,23 +37,23 @@ class _Generation:
 
     def __init__(self, start: Start, ranks: RankProcesses) -> None:
         self.start, self.ranks = start, ranks
-        self.beats: dict[int, tuple[Beat | None, float]] = dict.fromkeys(ranks.pids, (None, time.monotonic()))
-        self.taken, self.secured = dict.fromkeys(ranks.pids, 0), dict.fromkeys(ranks.pids, 0)
+        self.heartbeats: dict[int, tuple[Heartbeat | None, float]] = dict.fromkeys(ranks.pids, (None, time.monotonic()))
+        self.taken, self.replicated = dict.fromkeys(ranks.pids, 0), dict.fromkeys(ranks.pids, 0)
         self.ready: set[int] = set()
         self.done: set[int] = set()
 
     @property
-    def state(self) -> str:
-        if len(self.done) == len(self.beats) and self.taken == self.secured:
+    def state(self) -> GroupState:
+        if len(self.done) == len(self.heartbeats) and self.taken == self.replicated:
             return "finished"
-        return "running" if len(self.ready) == len(self.beats) else "starting"
+        return "running" if len(self.ready) == len(self.heartbeats) else "starting"
 
     def rank_status(self, rank: int) -> RankStatus:
-        (beat, heard), pid, stopped = self.beats[rank], self.ranks.pids[rank], False
-        if (silent := time.monotonic() - heard) > 2 * BEAT_SECONDS:
+        (heartbeat, heard), pid, stopped = self.heartbeats[rank], self.ranks.pids[rank], False
+        if (silent := time.monotonic() - heard) > 2 * HEARTBEAT_SECONDS:
             with contextlib.suppress(psutil.Error):
                 stopped = psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        return RankStatus(pid, beat, silent, stopped)
+        return RankStatus(pid, heartbeat, silent, stopped)
 
 
 class RankGroup:
@@ -61,8 +62,8 @@ class RankGroup:
     def __init__(self, aggregator: Any) -> None:
         self._aggregator, self._orders = aggregator, Orders()
         self._address = ray.util.get_node_ip_address()
-        self._listener = meeting_point(self._address)
-        epoch, index = map(int, os.environ[PLACE_VARIABLE].split())
+        self._listener = listening_socket(self._address)
+        epoch, index = map(int, os.environ[PLACEMENT_VARIABLE].split())
         self._status = GroupStatus(
             epoch=epoch,
             index=index,
@@ -77,7 +78,7 @@ class RankGroup:
         self._sent: deque[tuple[int, Any]] = deque(maxlen=_REPLAY_MESSAGES)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._wake, self._waker = socket.socketpair()
-        self._wake.settimeout(BEAT_SECONDS)
+        self._wake.settimeout(HEARTBEAT_SECONDS)
 
     def run(self) -> None:
         threading.Thread(target=self._await_orders, daemon=True).start()
@@ -85,7 +86,7 @@ class RankGroup:
         try:
             while not self._orders.closing:
                 state = self._status.generation, self._running.state if self._running else "idle"
-                if (self._outbox or state != told or time.monotonic() - told_at > BEAT_SECONDS) and self._report():
+                if (self._outbox or state != told or time.monotonic() - told_at > HEARTBEAT_SECONDS) and self._report():
                     told, told_at = state, time.monotonic()
                 self._wait()
         finally:
@@ -93,7 +94,7 @@ class RankGroup:
 
     def _wait(self) -> None:
         if running := self._running:
-            for rank, message in running.ranks.receive(BEAT_SECONDS, self._wake):
+            for rank, message in running.ranks.receive(HEARTBEAT_SECONDS, self._wake):
                 self._handle(running, rank, message)
         with contextlib.suppress(TimeoutError):
             if not running or not self._inbox.empty():
@@ -119,8 +120,8 @@ class RankGroup:
     def _report(self, stopping: bool = False) -> bool:
         status = replace(self._status, state="stopping") if stopping else self._status
         if running := self._running:
-            ranks = {rank: running.rank_status(rank) for rank in running.beats}
-            status = replace(status, state=running.state, ranks=ranks, secured=min(running.secured.values()))
+            ranks = {rank: running.rank_status(rank) for rank in running.heartbeats}
+            status = replace(status, state=running.state, ranks=ranks, replicated=min(running.replicated.values()))
         try:
             ray.get(self._aggregator.report.remote(status, self._outbox), timeout=5)
         except RayError:
@@ -143,22 +144,24 @@ class RankGroup:
         if is_new and ours and orders.start is not None:
             self._begin(ray.get(orders.start))
         if self._running and orders.finish:
-            for rank in self._running.beats:
+            for rank in self._running.heartbeats:
                 self._running.ranks.send(rank, orders.finish)
 
     def _begin(self, start: Start) -> None:
         size, first = start.launch.layout.tp, self._status.index * start.launch.layout.tp
-        seats = start.seats[first : first + size]
+        specs = start.specs[first : first + size]
         with self._listener as listener:
-            self._listener = meeting_point(self._address)
+            self._listener = listening_socket(self._address)
             self._status = replace(self._status, store=self._listener.getsockname()[:2])
             try:
-                ranks = RankProcesses(start.servers[self._status.node], start.launch, seats, listener)
+                ranks = RankProcesses(start.servers[self._status.node], start.launch, specs, listener)
                 self._running = _Generation(start, ranks)
                 for rank, pid in ranks.pids.items():
                     say(rank, f"started as process {pid}, in {start.launch.layout}")
             except OSError as error:
-                self._outbox.append((self._status.generation, Failure("crash", first, f"it did not start: {error}")))
+                self._outbox.append(
+                    (self._status.generation, Failure(FailureKind.CRASH, first, f"it did not start: {error}"))
+                )
 
     def _stop(self) -> None:
         if running := self._running:
@@ -169,21 +172,21 @@ class RankGroup:
             # A GPU's driver can take many seconds to free a process. Meanwhile the driver must hear of the fault's
             # cause, and that this group is alive.
             deadline = time.monotonic() + _ENDING_SECONDS
-            while not running.ranks.end(BEAT_SECONDS) and time.monotonic() < deadline:
+            while not running.ranks.end(HEARTBEAT_SECONDS) and time.monotonic() < deadline:
                 self._report(stopping=True)
             running.ranks.close(patience=0)
 
     def _handle(self, running: _Generation, rank: int, message: Any) -> None:
-        if isinstance(message, Beat):
-            running.beats[rank] = message, time.monotonic()
+        if isinstance(message, Heartbeat):
+            running.heartbeats[rank] = message, time.monotonic()
         elif isinstance(message, Ready | Done):
             (running.ready if isinstance(message, Ready) else running.done).add(rank)
         elif isinstance(message, Taken):
             running.taken[rank] = message.snapshot.progress.iteration
-            adopted = self._orders.keepers[self._status.node].adopt.remote(message.snapshot, message.path)
+            adopted = self._orders.agents[self._status.node].adopt.remote(message.snapshot, message.path)
             with contextlib.suppress(RayError):  # a rank that dies first takes this one snapshot with it
                 ray.get(adopted, timeout=5)
-            threading.Thread(target=self._secure, args=(running, rank, message), daemon=True).start()
+            threading.Thread(target=self._replicate, args=(running, rank, message), daemon=True).start()
         elif isinstance(message, Read):
             threading.Thread(target=self._read, args=(running, rank, message), daemon=True).start()
         else:
@@ -191,17 +194,17 @@ class RankGroup:
                 say(rank, message.traceback or message.cause)
             self._outbox.append((running.start.launch.generation, message))
 
-    def _secure(self, running: _Generation, rank: int, taken: Taken) -> None:
-        keepers, node, cost = self._orders.keepers, self._status.node, 0.0
+    def _replicate(self, running: _Generation, rank: int, taken: Taken) -> None:
+        agents, node, cost = self._orders.agents, self._status.node, 0.0
         started = time.monotonic()
-        if peer := self._orders.peers.get(node):
-            with contextlib.suppress(RayError):  # without its peer, a snapshot still covers a rank's crash
-                cost = ray.get(keepers[peer].copy.remote(taken.snapshot, keepers[node]))
+        if partner := self._orders.partners.get(node):
+            with contextlib.suppress(RayError):  # without its partner, a snapshot still covers a rank's crash
+                cost = ray.get(agents[partner].copy.remote(taken.snapshot, agents[node]))
         seconds = time.monotonic() - started
 
         def acknowledge() -> None:
-            running.secured[rank] = max(running.secured[rank], taken.snapshot.progress.iteration)
-            running.ranks.send(rank, Secured(cost, seconds))
+            running.replicated[rank] = max(running.replicated[rank], taken.snapshot.progress.iteration)
+            running.ranks.send(rank, Replicated(cost, seconds))
 
         self._later(acknowledge)
 
@@ -209,6 +212,6 @@ class RankGroup:
         data, restore = b"", running.start.launch.restore
         assert restore is not None
         with contextlib.suppress(RayError, KeyError):
-            keeper = self._orders.keepers[running.start.holders[read.key]]
-            data = ray.get(keeper.read.remote(read.key, restore.progress.iteration, read.offset, read.length))
+            agent = self._orders.agents[running.start.holders[read.key]]
+            data = ray.get(agent.read.remote(read.key, restore.progress.iteration, read.offset, read.length))
         self._later(lambda: running.ranks.send(rank, data))

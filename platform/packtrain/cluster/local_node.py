@@ -48,9 +48,13 @@ class LocalNode:
     """A head, or with `join` a further node. `prefix` is a command to run it under; `options` go to Ray."""
 
     def __init__(
-        self, cpus: int, join: str | None = None, prefix: Sequence[str] = (),
-        environment: Mapping[str, str] | None = None, **options: Any,
-    ) -> None:  # fmt: skip
+        self,
+        cpus: int,
+        join: str | None = None,
+        prefix: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
         settings = json.dumps({"num_cpus": cpus, "gcs_address": join, **options})
         self._process = subprocess.Popen(
             [*prefix, sys.executable, "-P", "-m", __name__, settings],

@@ -21,7 +21,7 @@ from packtrain.data.tokenize import Part, tokenize
 from packtrain.data.tokenizer import Codec
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Source
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 PART_BYTES = 1 << 22
 
@@ -210,8 +210,8 @@ def _is_stored(path: Path) -> bool:
 
 
 def _store(part: Part, path: Path) -> None:
-    with Place.of(path.with_suffix(".npy")).create() as file:
+    with Location.of(path.with_suffix(".npy")).create() as file:
         np.save(file, part.tokens)
         size = file.tell()
-    with Place.of(path.with_suffix(".npz")).create() as file:
+    with Location.of(path.with_suffix(".npz")).create() as file:
         np.savez(file, summaries=part.summaries, problems=json.dumps(part.problems), size=size)

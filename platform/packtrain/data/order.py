@@ -23,7 +23,7 @@ def scramble(value: Any) -> Any:
 
 
 def shuffled(index: int, count: int, *keys: int) -> int:
-    """Place `index` of the permutation of range(count) that the keys choose: a Feistel network, cycle-walked."""
+    """Location `index` of the permutation of range(count) that the keys choose: a Feistel network, cycle-walked."""
     key = 0
     for each in keys:
         key = scramble((key + each + 0x9E3779B97F4A7C15) & _MASK)

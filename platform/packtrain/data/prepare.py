@@ -85,10 +85,10 @@ def _prepare(recipe: Recipe, vocab_size: int, root: Path, tokenizing: Tokenizing
             _source_report(source, corpus, counts, data.seq_len) | _use(counts, share, count)
             for source, corpus, (_, counts), share, count in each_source
         ],
-        "validation": {
-            key: sum(counts[key] for _, counts in validation) for key in ("documents", "tokens", "samples")
-        } if data.validation else None,
-    }  # fmt: skip
+        "validation": {key: sum(counts[key] for _, counts in validation) for key in ("documents", "tokens", "samples")}
+        if data.validation
+        else None,
+    }
     identity = {
         "data.sources": [corpus.description["digest"] for corpus in training],
         "data.sources.weight": [round(share, 12) for share in shares],

@@ -12,8 +12,7 @@ import numpy as np
 
 from packtrain.data.cache import ENTRY, UNTRAINED
 from packtrain.data.order import Mixture, shuffled
-
-IGNORE = -100
+from packtrain_models.config import IGNORE
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class DataPlan:
         return sorted(tables | {f"parts/{part}.npy" for packing in packings for part in packing.parts})
 
 
-class Placed(NamedTuple):
+class PackedDocument(NamedTuple):
     """A document, or a piece of one, in a row."""
 
     source: int
@@ -59,11 +58,11 @@ class Rows:
     input_ids: np.ndarray  # [rows, seq_len]
     labels: np.ndarray
     position_ids: np.ndarray
-    documents: list[list[Placed]]
+    documents: list[list[PackedDocument]]
 
     @property
     def tokens(self) -> int:
-        return sum(placed.length for row in self.documents for placed in row)
+        return sum(document.length for row in self.documents for document in row)
 
 
 class Samples:
@@ -111,6 +110,6 @@ class Samples:
                 rows.input_ids[row, at:end] = tokens[: end - at] & ~UNTRAINED
                 rows.labels[row, at : at + len(tokens) - 1] = np.where(tokens[1:] < UNTRAINED, tokens[1:], IGNORE)
                 rows.position_ids[row, at:end] = np.arange(end - at)
-                rows.documents[-1].append(Placed(source, int(entry["file"]), int(entry["row"]), at, end - at))
+                rows.documents[-1].append(PackedDocument(source, int(entry["file"]), int(entry["row"]), at, end - at))
             rows.position_ids[row, end:] = np.arange(size - end)
         return rows

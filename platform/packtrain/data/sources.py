@@ -22,7 +22,7 @@ from packtrain.data.records import Records
 from packtrain.errors import InputError
 from packtrain.recipe.paths import BUILTIN
 from packtrain.recipe.sections import IN_MEMORY, Source
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 _REMEMBER_ABOVE = 1 << 26  # bytes; smaller files are hashed on every start
 _NOT_DATA = re.compile(r"(readme|license|licence)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
@@ -38,7 +38,7 @@ class Input:
 
 
 def list_inputs(key: str, source: Source, cache: Path) -> list[Input]:
-    """`key` is the source's place in the recipe, for messages."""
+    """`key` is the source's location in the recipe, for messages."""
     try:
         if source.name.startswith(BUILTIN):
             return [_builtin(key, source.name)]
@@ -46,7 +46,7 @@ def list_inputs(key: str, source: Source, cache: Path) -> list[Input]:
             return [_of_dataset(dataset, source, cache)]
         if source.split:
             raise InputError(f"{key}.split applies to hub datasets and save_to_disk folders only; remove it")
-        return [_of_file(place, source, cache) for place in list_files(key, source.name)]
+        return [_of_file(location, source, cache) for location in list_files(key, source.name)]
     except OSError as error:
         raise InputError(f"{key}: {source.name} cannot be read ({error}); check the path and its access") from None
 
@@ -72,7 +72,7 @@ def _of_records(name: str, records: Callable[[], Records]) -> Input:
 
 def _of_dataset(dataset: Any, source: Source, cache: Path) -> Input:
     records = functools.partial(dataset_records, dataset, source)
-    files = [Place.of(file["filename"]) for file in dataset.cache_files]
+    files = [Location.of(file["filename"]) for file in dataset.cache_files]
     if source.dataset is not None or not files:  # the caller's own may be a selection or a view of its files
         return _of_records(source.name, records)
     digest = "+".join([str(source.split), *(_content_hash(file, cache) for file in files)])
@@ -80,7 +80,7 @@ def _of_dataset(dataset: Any, source: Source, cache: Path) -> Input:
 
 
 def is_saved_dataset(path: str) -> bool:
-    return any((Place.of(path) / marker).size() is not None for marker in ("state.json", "dataset_dict.json"))
+    return any((Location.of(path) / marker).size() is not None for marker in ("state.json", "dataset_dict.json"))
 
 
 def _dataset(key: str, source: Source) -> Any:
@@ -109,27 +109,27 @@ def _dataset(key: str, source: Source) -> Any:
     return dataset
 
 
-def list_files(key: str, pattern: str) -> list[Place]:
-    place = Place.of(pattern)
-    if place.size() is not None:
-        found = [place]
-    elif (prefixed := Place(f"{place.path}.idx", place.query)).size() is not None:
+def list_files(key: str, pattern: str) -> list[Location]:
+    location = Location.of(pattern)
+    if location.size() is not None:
+        found = [location]
+    elif (prefixed := Location(f"{location.path}.idx", location.query)).size() is not None:
         found = [prefixed]
-    elif place.is_dir():
-        found = list(_folder(place))
+    elif location.is_dir():
+        found = list(_folder(location))
     else:
-        matches = _glob(place) if glob.has_magic(place.path) else []
+        matches = _glob(location) if glob.has_magic(location.path) else []
         found = [file for match in matches for file in (_folder(match) if match.is_dir() else [match])]
     if not found:
-        what = f"holds no data files ({', '.join(DATA_SUFFIXES)})" if place.is_dir() else "matches no file"
+        what = f"holds no data files ({', '.join(DATA_SUFFIXES)})" if location.is_dir() else "matches no file"
         raise InputError(f"{key}.path: {pattern} {what}; check the path (the current folder is {os.getcwd()})")
     # Either half of a Megatron pair stands for the pair, and a file reached by two names is read once.
-    halves = (Place(re.sub(r"\.bin$", ".idx", file.path), file.query) for file in found)
+    halves = (Location(re.sub(r"\.bin$", ".idx", file.path), file.query) for file in found)
     unique = {os.path.realpath(file.path) if file.is_local else file.path: file for file in halves}
     return sorted(unique.values(), key=lambda file: file.path)
 
 
-def _folder(folder: Place) -> Iterator[Place]:
+def _folder(folder: Location) -> Iterator[Location]:
     for name in folder.names(recursive=True):
         parts = name.split("/")
         hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in parts)
@@ -137,12 +137,12 @@ def _folder(folder: Place) -> Iterator[Place]:
             yield folder / name
 
 
-def _glob(pattern: Place) -> list[Place]:
+def _glob(pattern: Location) -> list[Location]:
     if pattern.is_local:
         matches = glob.glob(pattern.path, recursive=True)
-        return [Place(path) for path in matches if not (pattern.path.endswith("**") and os.path.isdir(path))]
+        return [Location(path) for path in matches if not (pattern.path.endswith("**") and os.path.isdir(path))]
     root = re.split(r"[*?\[]", pattern.path)[0].rpartition("/")[0]
-    rest, folder = pattern.path[len(root) + 1 :], Place(root, pattern.query)
+    rest, folder = pattern.path[len(root) + 1 :], Location(root, pattern.query)
 
     def matches_rest(name: str) -> bool:
         if "**" in rest:
@@ -152,25 +152,29 @@ def _glob(pattern: Place) -> list[Place]:
     return [folder / name for name in folder.names(recursive=True) if matches_rest(name)]
 
 
-def _of_file(place: Place, source: Source, cache: Path) -> Input:
-    suffix = suffix_of(place.name)
-    files = [place, tokens_file(place)] if suffix == ".idx" else [place]
+def _of_file(location: Location, source: Source, cache: Path) -> Input:
+    suffix = suffix_of(location.name)
+    files = [location, tokens_file(location)] if suffix == ".idx" else [location]
     digest = "+".join([suffix, *(_content_hash(file, cache) for file in files)])
     unit = "row" if suffix in (".parquet", ".arrow", ".feather", ".idx") else "line"
     size = sum(file.size() or 0 for file in files)
-    return Input(place.path, digest, functools.partial(file_records, place, source), size, unit)
+    return Input(location.path, digest, functools.partial(file_records, location, source), size, unit)
 
 
-def _content_hash(place: Place, cache: Path) -> str:
+def _content_hash(location: Location, cache: Path) -> str:
     """A large local file's hash is remembered under its change time, which no edit can keep or set back."""
     memo = None
-    if place.is_local and (stat := os.stat(place.path)).st_size > _REMEMBER_ABOVE and time.time() - stat.st_ctime > 5:
-        identity = repr((place.path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-        memo = Place.of(cache / "hashes" / xxhash.xxh3_128_hexdigest(identity.encode()))
+    if (
+        location.is_local
+        and (stat := os.stat(location.path)).st_size > _REMEMBER_ABOVE
+        and time.time() - stat.st_ctime > 5
+    ):
+        identity = repr((location.path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        memo = Location.of(cache / "hashes" / xxhash.xxh3_128_hexdigest(identity.encode()))
         if known := memo.read_json():
             return known
     digest = xxhash.xxh3_128()
-    with place.open() as file:
+    with location.open() as file:
         while block := file.read(1 << 22):
             digest.update(block)
     if memo:

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from packtrain.encoding import detect_encoding
 from packtrain.errors import InputError
 from packtrain.recipe.model_files import SMALL_FILES
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 _BYTES_EOS = "<|endoftext|>"
 _BYTES_TEMPLATE = (
@@ -91,7 +91,7 @@ def _folder_codec(folder: Path, cache: Path) -> Codec:
     digest = xxhash.xxh3_128()
     for name in SMALL_FILES:
         digest.update(name.encode() + ((folder / name).read_bytes() if (folder / name).exists() else b""))
-    memo = Place.of(cache / "tokenizers" / f"{digest.hexdigest()}.json")
+    memo = Location.of(cache / "tokenizers" / f"{digest.hexdigest()}.json")
     if known := memo.read_json():
         return Codec(**known)
     from transformers import AutoTokenizer

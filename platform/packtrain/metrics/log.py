@@ -50,9 +50,16 @@ class Log:
         console = Console(stderr=True)
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
         self._bar = Progress(
-            *columns, TimeRemainingColumn(), TextColumn("left"), console=console, transient=True, auto_refresh=False,
-            redirect_stdout=False, redirect_stderr=False, speed_estimate_period=600,
-        )  # fmt: skip
+            *columns,
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=console,
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            speed_estimate_period=600,
+        )
         self._has_bar, self._name = console.is_terminal and not quiet, ""
 
     def __enter__(self) -> Log:

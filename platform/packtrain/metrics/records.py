@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from packtrain.recipe.layout import Layout
+from packtrain.layout.ranks import Layout
 
 Record = dict[str, Any]
 PHASES = ("data", "compute", "communication", "optimizer", "saving")

@@ -1,1 +1,1 @@
-"""The validated recipe and the layout arithmetic."""
+"""Loading a recipe and validating it."""

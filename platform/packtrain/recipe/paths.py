@@ -11,7 +11,7 @@ from typing import Any
 
 from packtrain.errors import InputError
 from packtrain.recipe.sections import IN_MEMORY, Data, Model, RunSection
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 BUILTIN = "builtin:"
 _JOB_FOLDER = re.compile(r"/runtime_resources/working_dir_files/[^/]+(.*)")
@@ -65,15 +65,20 @@ def anchor_paths(model: Model, data: Data, run: RunSection, origin: Path | None)
         if isinstance(sources, tuple):
             overrides |= {f"data.{key}.{index}.path": anchor(source.path) for index, source in enumerate(sources)}
     if data.cache:
-        overrides["data.cache"] = str(Place.of(data.cache))
-    overrides["run.dir"] = str(Place.of(_outside_job(run.dir or f"runs/{origin.stem if origin else 'run'}")))
+        overrides["data.cache"] = str(Location.of(data.cache))
+    overrides["run.dir"] = str(Location.of(_outside_job(run.dir or f"runs/{origin.stem if origin else 'run'}")))
     return overrides
 
 
 def _outside_job(folder: str) -> str:
     """A Ray job's current folder is a temporary copy, so what would lie in it goes below the home folder instead."""
-    place, home = Place.of(folder), os.path.expanduser("~/packtrain")
-    if place.is_local and _JOB_FOLDER.search(os.getcwd()) and "://" not in folder and not folder.startswith(("/", "~")):
+    location, home = Location.of(folder), os.path.expanduser("~/packtrain")
+    if (
+        location.is_local
+        and _JOB_FOLDER.search(os.getcwd())
+        and "://" not in folder
+        and not folder.startswith(("/", "~"))
+    ):
         return os.path.join(home, folder)
-    inside = place.is_local and _JOB_FOLDER.search(os.path.realpath(place.path))
+    inside = location.is_local and _JOB_FOLDER.search(os.path.realpath(location.path))
     return os.path.join(home, inside[1].strip("/") or "runs/run") if inside else folder

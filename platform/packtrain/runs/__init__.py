@@ -1,1 +1,1 @@
-"""A run as its folder shows it, and the checks that come before any worker."""
+"""The run folder: its format, its lock, its records, and the committing of checkpoints."""

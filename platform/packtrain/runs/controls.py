@@ -8,42 +8,36 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from packtrain.elastic.events import ResizeRequested, StopRequested
 from packtrain.errors import StopRun
 from packtrain.metrics.records import Record
-from packtrain.runs.claim import Claim
 from packtrain.runs.folder import RunFolder
+from packtrain.runs.lock import RunLock
 
 _POLL_SECONDS = {True: 0.2, False: 2.0}  # in a local folder, and in an object store
 _ECHO_SECONDS = 1.0  # a terminal and a wrapper such as make may each pass on the same Ctrl-C
 
 
 class Controls:
-    def __init__(
-        self,
-        folder: RunFolder,
-        claim: Claim,
-        replicas: tuple[int, int],
-        callbacks: Sequence[Callable[[Record], object]],
-    ) -> None:
-        self._folder, self._claim, self._callbacks = folder, claim, callbacks
-        self._fewest, self._polled = replicas[0], 0.0
-        self.token = claim.token
-        self.replicas, self.resized = replicas, False
+    def __init__(self, folder: RunFolder, lock: RunLock, callbacks: Sequence[Callable[[Record], object]]) -> None:
+        self._folder, self._lock, self._callbacks, self._polled = folder, lock, callbacks, 0.0
+        self.token = lock.token
         self.stop: str | None = None  # the reason
         self.callback_error: Exception | None = None
 
-    def poll(self) -> None:
-        self._claim.check()
-        if time.monotonic() - self._polled < _POLL_SECONDS[self._folder.place.is_local]:
-            return
-        self._polled = time.monotonic()
-        for request in self._folder.take_requests(self.token):
-            if request.get("stop"):
-                self.stop = self.stop or "a stop was requested"
-            elif replicas := request.get("replicas"):
-                self.replicas, self.resized = (min(self._fewest, replicas), replicas), True
+    def poll(self) -> Iterator[StopRequested | ResizeRequested]:
+        self._lock.check()
+        if time.monotonic() - self._polled >= _POLL_SECONDS[self._folder.location.is_local]:
+            self._polled = time.monotonic()
+            for request in self._folder.take_requests(self.token):
+                if request.get("stop"):
+                    self.stop = self.stop or "a stop was requested"
+                elif replicas := request.get("replicas"):
+                    yield ResizeRequested(replicas)
+        if self.stop:
+            yield StopRequested(self.stop)
 
-    def offer(self, record: Record) -> None:
+    def run_callbacks(self, record: Record) -> None:
         """A callback that fails stops the run cleanly; its error is raised once the state is saved."""
         for callback in self._callbacks if self.callback_error is None else ():
             try:

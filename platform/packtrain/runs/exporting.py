@@ -44,4 +44,4 @@ def export_run(folder: RunFolder, out: Path, precision: str | None) -> int:
             return checkpoint.iteration
     except OSError as error:
         raise RunError(f"{out} could not be written: {error.strerror or error}") from error
-    raise InputError(f"{folder.place} has no whole checkpoint to export; let the run save one first")
+    raise InputError(f"{folder.location} has no whole checkpoint to export; let the run save one first")

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from packtrain.metrics.records import PHASES
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 _BLOCK = 1 << 25
 _WHOLE = (
@@ -28,15 +28,15 @@ SCHEMA = pa.schema(
 _OPTIONS = pyarrow.json.ParseOptions(explicit_schema=SCHEMA, unexpected_field_behavior="ignore")
 
 
-def read_columns(metrics: Place) -> pa.Table:
+def read_columns(metrics: Location) -> pa.Table:
     """Every field but `ranks`. As for all readers of a journal, a broken or unfinished line is passed over."""
     return pa.concat_tables([SCHEMA.empty_table(), *(table for block in _blocks(metrics) for table in _parse(block))])
 
 
-def _blocks(place: Place) -> Iterator[bytes]:
+def _blocks(location: Location) -> Iterator[bytes]:
     offset, size = 0, _BLOCK
     with contextlib.suppress(FileNotFoundError):
-        while block := place.read(offset, size):
+        while block := location.read(offset, size):
             if end := block.rfind(b"\n") + 1:
                 offset += end
                 yield block[:end]

@@ -11,17 +11,17 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 _UPLOAD_SECONDS = 10.0
 _BLOCK = 1 << 23
 
 
-def read_lines(place: Place, offset: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_lines(location: Location, offset: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each whole line from `offset` on, with the offset after it."""
     rest = b""
     with contextlib.suppress(FileNotFoundError):
-        while block := place.read(offset + len(rest), _BLOCK):
+        while block := location.read(offset + len(rest), _BLOCK):
             *lines, rest = (rest + block).split(b"\n")
             for line in lines:
                 offset += len(line) + 1
@@ -46,30 +46,30 @@ def _backwards(read: Callable[[int, int], bytes], size: int) -> Iterator[tuple[i
                 yield end, json.loads(line)
 
 
-def newest_first(place: Place) -> Iterator[dict[str, Any]]:
-    return (entry for _, entry in _backwards(place.read, place.size() or 0))
+def newest_first(location: Location) -> Iterator[dict[str, Any]]:
+    return (entry for _, entry in _backwards(location.read, location.size() or 0))
 
 
-def last_lines(place: Place, count: int) -> list[dict[str, Any]]:
-    return list(itertools.islice(newest_first(place), count))[::-1]
+def last_lines(location: Location, count: int) -> list[dict[str, Any]]:
+    return list(itertools.islice(newest_first(location), count))[::-1]
 
 
-def last_line(place: Place) -> dict[str, Any] | None:
-    return next(newest_first(place), None)
+def last_line(location: Location) -> dict[str, Any] | None:
+    return next(newest_first(location), None)
 
 
 class Journal:
     """An object cannot be appended to, so there the file grows in a local copy that is uploaded now and then."""
 
-    def __init__(self, place: Place) -> None:
-        self._place, self._uploaded, self._upload_at = place, True, 0.0
+    def __init__(self, location: Location) -> None:
+        self._location, self._uploaded, self._upload_at = location, True, 0.0
         self._file: IO[bytes]
-        if place.is_local:
-            self._file = open(place.path, "a+b", buffering=0)  # noqa: SIM115
+        if location.is_local:
+            self._file = open(location.path, "a+b", buffering=0)  # noqa: SIM115
         else:
             self._file = tempfile.NamedTemporaryFile("a+b", buffering=0)  # noqa: SIM115
             with contextlib.suppress(FileNotFoundError):
-                self._file.write(place.read())
+                self._file.write(location.read())
         self.cut(lambda _: False)  # a line that a killed writer left half written
 
     def append(self, entry: dict[str, Any]) -> None:
@@ -88,17 +88,17 @@ class Journal:
         self._file.seek(end)
 
     def last(self) -> dict[str, Any] | None:
-        return last_line(Place.of(self._file.name))
+        return last_line(Location.of(self._file.name))
 
     def publish(self, durable: bool = False) -> None:
         """Let readers catch up if it is time; with `durable`, now, and safe from a power cut."""
-        if self._place.is_local:
+        if self._location.is_local:
             if durable:
                 os.fsync(self._file.fileno())
         elif not self._uploaded and (durable or time.monotonic() >= self._upload_at):
             started = time.monotonic()
             with open(self._file.name, "rb") as copy:
-                self._place.write(copy.read())
+                self._location.write(copy.read())
             self._uploaded, self._upload_at = True, started + max(_UPLOAD_SECONDS, 20 * (time.monotonic() - started))
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""What the commands and Python programs both call. Only the names in `packtrain.__all__` are public."""
+"""What `packtrain.__all__` exports."""

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 from packtrain.errors import InputError
 from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import Recipe
-from packtrain.runs.claim import live_driver
 from packtrain.runs.exporting import export_run
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.journal import last_line, newest_first, read_lines
-from packtrain.storage import Place
+from packtrain.runs.lock import live_driver
+from packtrain.storage import Location
 
 if TYPE_CHECKING:
     import pandas
@@ -32,7 +32,7 @@ class Run:
     dashboard: str | None = None  # that job's page
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
-        self._folder = RunFolder(Place.of(dir))
+        self._folder = RunFolder(Location.of(dir))
         try:
             found = self._folder.read_summary() is not None or self._folder.recipe.size() is not None
         except OSError as error:
@@ -48,7 +48,7 @@ class Run:
         return f"<table><caption>{html.escape(self.dir)}</caption>{''.join(rows)}</table>"
 
     def _is_live(self) -> bool:
-        return live_driver(self._folder.place) is not None
+        return live_driver(self._folder.location) is not None
 
     def _check_in_sight(self) -> None:
         """Only a submitted run's folder can be somewhere that this machine cannot read."""
@@ -56,7 +56,7 @@ class Run:
     @property
     def dir(self) -> str:
         """The run's folder: an absolute path or a URI."""
-        return str(self._folder.place)
+        return str(self._folder.location)
 
     @property
     def recipe(self) -> Recipe:
@@ -69,7 +69,7 @@ class Run:
 
         A submitted run is `pending` until its job begins to train, and adds `job_id`, `job_status` and `exit_status`.
         """
-        alive = live_driver(self._folder.place) is not None  # first: a driver writes its summary before it leaves
+        alive = live_driver(self._folder.location) is not None  # first: a driver writes its summary before it leaves
         summary = self._folder.read_summary() or {"state": "running"}
         summary.pop("version", None)
         if summary["state"] == "running":
@@ -141,7 +141,7 @@ class Run:
 
     def stop(self) -> None:
         """Ask the run to finish the iteration in hand, write a checkpoint and end. Does nothing if it has ended."""
-        if driver := live_driver(self._folder.place):
+        if driver := live_driver(self._folder.location):
             self._folder.request(driver["token"], stop=True)
 
     def resize(self, replicas: int) -> None:
@@ -149,7 +149,7 @@ class Run:
         most = self.recipe.batch.global_size
         if isinstance(replicas, bool) or not isinstance(replicas, int) or not 1 <= replicas <= most:
             raise InputError(f"{replicas!r} replicas cannot share a global batch of {most}; use 1 to {most}")
-        if (driver := live_driver(self._folder.place)) is None:
+        if (driver := live_driver(self._folder.location)) is None:
             raise InputError(f"{self.dir} is not running; continue it with parallel.data={replicas} instead")
         self._folder.request(driver["token"], replicas=replicas)
 
@@ -163,5 +163,10 @@ class Run:
         return path
 
 
-def _from_iteration(metrics: Place, first: int) -> list[dict[str, Any]]:
+def is_run(target: str) -> bool:
+    """Rather than a Hugging Face folder or a hub id."""
+    return "://" in target or RunFolder(Location.of(target)).read_summary() is not None
+
+
+def _from_iteration(metrics: Location, first: int) -> list[dict[str, Any]]:
     return list(takewhile(lambda record: record["iteration"] >= first, newest_first(metrics)))[::-1]

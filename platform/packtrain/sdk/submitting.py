@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from packtrain.errors import InputError
-from packtrain.recipe.layout import check_layout
+from packtrain.jobs import shipping
+from packtrain.layout.ranks import check_layout
 from packtrain.recipe.model_files import model_config
 from packtrain.recipe.recipe import Recipe
-from packtrain.runs.claim import live_driver
 from packtrain.runs.folder import RunFolder
-from packtrain.sdk import shipping
+from packtrain.runs.lock import live_driver
 from packtrain.sdk.run import Run
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 if TYPE_CHECKING:
-    from packtrain.cluster.jobs import JobService
+    from packtrain.jobs.service import JobService
 
 _ENDED = {"SUCCEEDED": "finished", "STOPPED": "stopped", "FAILED": "failed"}
 
@@ -34,23 +34,22 @@ def submit(recipe: Recipe | str | os.PathLike[str], address: str | None = None, 
     recipe = recipe.anchored() if isinstance(recipe, Recipe) else Recipe.load(recipe)
     if not recipe.model.source or os.path.isdir(recipe.model.source):  # a hub's model may be the cluster's to fetch
         check_layout(recipe.parallel, model_config(recipe.model))
-    place = Place.of(recipe.run.dir or "")
+    location = Location.of(recipe.run.dir or "")
     with tempfile.TemporaryDirectory(prefix="packtrain-") as folder:
         shipping.pack(recipe, Path(folder))
-        from packtrain.cluster.jobs import JobService
+        from packtrain.jobs.service import JobService
 
         service = JobService(address)
-        job = service.submit(
-            Path(folder), f"train {shipping.RECIPE}" + " --accept-changes" * accept_changes, place.path
-        )
-    return _JobRun(place, service, job)
+        flags = " --accept-changes" if accept_changes else ""
+        job = service.submit(Path(folder), f"train {shipping.RECIPE}{flags}", location.path)
+    return _JobRun(location, service, job)
 
 
 class _JobRun(Run):
     """Ray's word on the job covers the time before it has written to the folder, and a folder out of sight."""
 
-    def __init__(self, place: Place, service: JobService, job: str) -> None:
-        self._folder, self._service, self._job = RunFolder(place), service, job
+    def __init__(self, location: Location, service: JobService, job: str) -> None:
+        self._folder, self._service, self._job = RunFolder(location), service, job
         self.job_id, self.dashboard = job, f"{service.address}/#/jobs/{job}"
 
     def _in_sight(self) -> bool:
@@ -96,7 +95,7 @@ class _JobRun(Run):
         self._service.stop(self._job)
 
     def resize(self, replicas: int) -> None:
-        while self._is_live() and not live_driver(self._folder.place):
+        while self._is_live() and not live_driver(self._folder.location):
             self._check_in_sight()
             time.sleep(0.5)
         super().resize(replicas)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from packtrain.metrics.records import Record
 from packtrain.recipe.recipe import Recipe
-from packtrain.storage import Place
+from packtrain.storage import Location
 from packtrain.tracking.trackers import MLflow, Point, TensorBoard, Tracked, Tracker, WeightsAndBiases
 
 FORMAT_VERSION = 1
@@ -22,7 +22,7 @@ PATIENCE_SECONDS = 30.0  # at the end, for all trackers together
 _BACKLOG = 100_000  # iterations held for a tracker that is down; older ones are dropped
 
 
-class _Lane:
+class _TrackerThread:
     def __init__(self, name: str, opener: Callable[[int], Tracker]) -> None:
         self.name, self._open = name, opener
         self.points: deque[Point] = deque(maxlen=_BACKLOG)
@@ -52,7 +52,7 @@ class _Lane:
 
 
 class Relay:
-    def __init__(self, recipe: Recipe, folder: Place, scratch: Path) -> None:
+    def __init__(self, recipe: Recipe, folder: Location, scratch: Path) -> None:
         track, openers = recipe.track, dict[str, Callable[[int], Tracker]]()
         run = Tracked(folder, _identity(folder), recipe.by_key(), scratch)
         if track.tensorboard:
@@ -61,35 +61,35 @@ class Relay:
             openers["wandb"] = lambda _: WeightsAndBiases(run, project)
         if experiment := track.mlflow:
             openers["mlflow"] = lambda _: MLflow(run, experiment)
-        self._lanes = [_Lane(name, opener) for name, opener in openers.items()]
+        self._senders = [_TrackerThread(name, opener) for name, opener in openers.items()]
         self._reported: set[str] = set()
 
     def add(self, record: Record) -> None:
         values = {key: float(value) for key, value in record.items() if isinstance(value, int | float)}
         point = Point(record["iteration"], values.pop("time"), values)
-        for lane in self._lanes:
-            lane.points.append(point)
+        for sender in self._senders:
+            sender.points.append(point)
 
     def problems(self) -> Iterator[tuple[str, str]]:
         """Each tracker's first, once."""
-        for lane in self._lanes:
-            if lane.problem and lane.name not in self._reported:
-                self._reported.add(lane.name)
-                yield lane.name, lane.problem
+        for sender in self._senders:
+            if sender.problem and sender.name not in self._reported:
+                self._reported.add(sender.name)
+                yield sender.name, sender.problem
 
     def close(self, state: str) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
-        lanes = [lane for lane in self._lanes if not lane.ending.is_set()]
-        for lane in lanes:
-            lane.state = state
-            lane.ending.set()
-        for lane in lanes:
-            lane.thread.join(max(deadline - time.monotonic(), 0))
-            if lane.thread.is_alive():
-                lane.problem = f"it did not finish within {PATIENCE_SECONDS:.0f} s"
+        senders = [sender for sender in self._senders if not sender.ending.is_set()]
+        for sender in senders:
+            sender.state = state
+            sender.ending.set()
+        for sender in senders:
+            sender.thread.join(max(deadline - time.monotonic(), 0))
+            if sender.thread.is_alive():
+                sender.problem = f"it did not finish within {PATIENCE_SECONDS:.0f} s"
 
 
-def _identity(folder: Place) -> str:
+def _identity(folder: Location) -> str:
     file = folder / "tracking.json"
     with contextlib.suppress(ValueError, KeyError, TypeError):
         return uuid.UUID(file.read_json()["id"]).hex

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 _UPLOAD_SECONDS = 30.0
 
@@ -19,7 +19,7 @@ _UPLOAD_SECONDS = 30.0
 class Tracked:
     """The run, as a tracker needs it."""
 
-    folder: Place
+    folder: Location
     id: str  # the same in every restart
     settings: dict[str, Any]  # the recipe, by dotted key
     scratch: Path  # for a library's own files, which stay out of the run's folder
@@ -70,7 +70,7 @@ class TensorBoard:
 
     def _upload(self) -> None:
         if not self._target.is_local:
-            Place.of(self._file.name).copy_to(self._target)
+            Location.of(self._file.name).copy_to(self._target)
         self._uploaded = time.monotonic()
 
     def close(self, state: str) -> None:
@@ -84,10 +84,15 @@ class WeightsAndBiases:
 
         entity, _, project = project.rpartition("/")
         self._run = wandb.init(
-            entity=entity or None, project=project, id=run.id, name=run.folder.name, resume="allow",
-            dir=os.environ.get("WANDB_DIR") or run.scratch, reinit="create_new",
+            entity=entity or None,
+            project=project,
+            id=run.id,
+            name=run.folder.name,
+            resume="allow",
+            dir=os.environ.get("WANDB_DIR") or run.scratch,
+            reinit="create_new",
             settings=wandb.Settings(silent=True, console="off", x_disable_stats=True),
-        )  # fmt: skip
+        )
         self._run.config.update(run.settings, allow_val_change=True)
         self._next = self._run.step
 

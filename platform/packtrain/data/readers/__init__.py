@@ -16,7 +16,7 @@ from packtrain.data.readers.tables import table_records
 from packtrain.data.records import Broken, Records
 from packtrain.encoding import MARK_ERRORS, detect_encoding
 from packtrain.recipe.sections import Source
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _FOREIGN = {
@@ -37,21 +37,21 @@ def suffix_of(name: str) -> str:
     return PurePosixPath(path.stem).suffix if path.suffix in (".gz", ".gzip", ".zst", ".zstd") else path.suffix
 
 
-def file_records(place: Place, source: Source) -> Records:
+def file_records(location: Location, source: Source) -> Records:
     row = 0
     try:
-        for row, record in _records(place, source):
+        for row, record in _records(location, source):
             yield row, record
     except (OSError, EOFError, pa.ArrowException, csv.Error) as error:
         yield row + 1, Broken(f"the file is damaged or cut short ({error}); copy or export it again", final=True)
 
 
-def _records(place: Place, source: Source) -> Records:
-    suffix = suffix_of(place.name)
+def _records(location: Location, source: Source) -> Records:
+    suffix = suffix_of(location.name)
     if suffix == ".idx":
-        yield from megatron_records(place)
+        yield from megatron_records(location)
         return
-    with place.open() as file:
+    with location.open() as file:
         magic = file.read(8)
         file.seek(0)
         if (magic.startswith(b"PAR1") and suffix not in (".txt", *_TABLES)) or (suffix == ".parquet" and magic):

@@ -7,7 +7,7 @@ import struct
 import numpy as np
 
 from packtrain.data.records import MAX_RECORD, TOO_LARGE, Broken, Records
-from packtrain.storage import Place
+from packtrain.storage import Location
 
 # Magic, version, the ids' type, the number of sequences, and the number of documents plus one. After it come
 # each sequence's length (int32), each one's byte offset (int64), and each document's first sequence (int64).
@@ -16,11 +16,11 @@ _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _DOCUMENTS = 4096
 
 
-def tokens_file(index: Place) -> Place:
-    return Place(index.path[: -len(".idx")] + ".bin", index.query)
+def tokens_file(index: Location) -> Location:
+    return Location(index.path[: -len(".idx")] + ".bin", index.query)
 
 
-def megatron_records(index: Place) -> Records:
+def megatron_records(index: Location) -> Records:
     header = index.read(0, _HEADER.size).ljust(_HEADER.size)
     magic, version, code, sequences, bounds = _HEADER.unpack(header)
     if magic != b"MMIDIDX\0\0" or version != 1 or code not in _TYPES:

@@ -1,0 +1,80 @@
+"""The commands that explain and predict speed."""
+
+from typing import Annotated
+
+import typer
+
+from packtrain.cli.options import AsJson, Overrides, RecipeName, application, emit
+
+app = application("")
+Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="Such as A100-80GB, A800 or H100.")]
+
+
+@app.command()
+def compare(
+    targets: Annotated[list[str], typer.Argument(metavar="A B [...]", help="Run folders or Megatron-style logs.")],
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The logs' model: a preset, folder or hub id.")
+    ] = None,
+    gpu: Gpu = None,
+    devices: Annotated[list[int] | None, typer.Option(min=1, help="Once for all logs, or once for each.")] = None,
+    seq_len: Annotated[list[int] | None, typer.Option(min=1, help="Real tokens in a sample; likewise.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Put runs or logs on equal terms, and say what explains the gap."""
+    from packtrain.cli.tools_text import comparison
+    from packtrain.tools.compare import command
+
+    result = command.compare(targets, model, gpu, devices or (), seq_len or ())
+    emit(as_json, result, comparison(result))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN [...]", help="Run folders.")],
+    out: Annotated[str, typer.Option("--out", "-o", metavar="FILE", help="The page to write.")] = "report.html",
+    as_json: AsJson = False,
+) -> None:
+    """Write one HTML page of charts that works offline. Several runs are overlaid by tokens."""
+    from packtrain.tools.report import command
+
+    path = command.report(runs, out)
+    emit(as_json, {"path": path}, f"wrote {path}")
+
+
+@app.command()
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    gpu: Gpu = None,
+    nodes: Annotated[int | None, typer.Option(min=1, help="Default: 1 with --gpu, else the cluster's.")] = None,
+    gpus_per_node: Annotated[int | None, typer.Option(min=1, max=1024, help="Default: 8, or the cluster's.")] = None,
+    network_gbps: Annotated[
+        float | None, typer.Option(min=0.001, help="A node's network. Default: 100 for each GPU, or 10 without any.")
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, help="How many layouts to print.")] = 8,
+    trace: Annotated[
+        bool, typer.Option("--trace", help="Also run the recipe's own layout on fake tensors. It needs no GPU.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Rank the layouts that fit by predicted speed: on the GPUs named, or else on the live cluster."""
+    from packtrain import Recipe
+    from packtrain.cli.tools_text import layouts
+    from packtrain.tools.plan import command
+
+    result = command.plan(Recipe.load(recipe, overrides), gpu, nodes, gpus_per_node, network_gbps, trace)
+    emit(as_json, result, layouts(result, top))
+
+
+@app.command()
+def doctor(
+    storage: Annotated[str | None, typer.Option(metavar="DIR", help="A folder or URI for runs, to check too.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check and measure every node of RAY_ADDRESS's cluster, or else this machine, and name what slows it."""
+    from packtrain.cli.tools_text import checkup
+    from packtrain.tools.doctor import command
+
+    result = command.doctor(storage)
+    emit(as_json, result, checkup(result))

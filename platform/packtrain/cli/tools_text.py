@@ -1,0 +1,151 @@
+"""The results of `compare`, `plan` and `doctor` as plain text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from packtrain.cli.options import printable
+
+_GIB = 2**30
+
+
+def _table(rows: Sequence[Sequence[object]], left: int = 1) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(f"{cell:{'<' if n < left else '>'}{widths[n]}}" for n, cell in enumerate(row)).rstrip()
+        for row in cells
+    ]
+
+
+def comparison(result: dict[str, Any]) -> str:
+    runs = result["runs"]
+    figures = {
+        "devices": ("devices", ","),
+        "global batch": ("global_batch_size", ","),
+        "tokens a sample": ("tokens_per_sample", ","),
+        "iteration, s": ("iteration_s", ".4g"),
+        "tokens/s": ("tokens_per_s", ",.0f"),
+        "tokens/s for each device": ("tokens_per_s_per_device", ",.0f"),
+        "  against the first": ("relative", ".2f"),
+        f"seconds for {result['same_tokens']:,} tokens": ("seconds_for_same_tokens", ".4g"),
+        "TFLOP/s for each device": ("tflops_per_device", ".3g"),
+        "MFU": ("mfu", ".1%"),
+        "iterations used": ("iterations_used", ","),
+        "  dropped as warm-up": ("iterations_dropped", ","),
+    }
+    rows = [["", *(run["name"] for run in runs)]]
+    for label, (key, form) in figures.items():
+        if any(run[key] is not None for run in runs):
+            rows.append([label, *("?" if run[key] is None else format(run[key], form) for run in runs)])
+    for kind, differences in result["differences"].items():
+        if differences:
+            rows += [[""] * len(rows[0]), [f"differences in the {kind}", *[""] * len(runs)]]
+        for key, values in differences.items():
+            texts = ["-" if value is None else str(value) for value in values]
+            rows.append([f"  {key}", *(text if len(text) <= 40 else f"...{text[-37:]}" for text in texts)])
+    notes = [*result["explanation"], *(f"warning: {line}" for line in result["warnings"])]
+    return "\n".join([*_table(rows), "", *map(printable, notes)])
+
+
+def layouts(result: dict[str, Any], top: int) -> str:
+    def row(label: object, each: dict[str, Any]) -> list[object]:
+        settings, seconds, memory = each["settings"], each["seconds"], each["memory_bytes"]
+        words = [f"ZeRO-{settings['parallel.zero']}", f"micro {settings['batch.micro_size']}"]
+        words += [key.partition(".")[2] for key in ("parallel.sequence", "memory.offload") if settings[key]]
+        if settings["memory.recompute"] != "none":
+            words.append(settings["memory.recompute"])
+        communication = sum(value for key, value in seconds.items() if key.endswith("communication"))
+        finish = each["seconds_to_finish"]
+        return [
+            label,
+            each["layout"],
+            ", ".join(words),
+            f"{each['tokens_per_s']:,.0f}",
+            f"{each['tokens_per_s_per_device']:,.0f}",
+            f"{each['mfu']:.0%}",
+            f"{seconds['total']:.3g}",
+            f"{communication / seconds['total']:.1%}",
+            f"{seconds['bubble'] / seconds['total']:.1%}",
+            *(f"{size / _GIB:.1f}" for size in memory.values()),
+            _duration(finish) if finish else "?",
+        ]
+
+    hardware, best, own = result["hardware"], result["layouts"][0], result["recipe"]
+    rows: list[list[object]] = [
+        ["", "layout", "settings", "tokens/s", "a device", "MFU", "s/iter", "comm", "bubble", "weights", "grads"]
+    ]
+    rows[0] += ["optim", "activ", "runtime", "GiB", "finish"]
+    rows += [row(number, each) for number, each in enumerate(result["layouts"][:top], 1)]
+    rows += [row("recipe", own)] if own else []
+    lines = [
+        f"{hardware['nodes']} x {hardware['per_node']} x {hardware['name']}, {hardware['memory'] / _GIB:.0f} GiB each, "
+        f"{hardware['precision']}: {len(result['layouts'])} layouts fit. These are predictions.",
+        *_table(rows, left=3),
+        "",
+    ]
+    if not own or not own["fits"]:
+        lines.append(f"The recipe's own layout needs more {'memory' if own else 'devices'} than this.")
+    if idle := hardware["nodes"] * hardware["per_node"] - best["devices"]:
+        lines.append(f"The best leaves {idle} devices idle; a larger batch.global_size might use them.")
+    if "trace" in result:
+        lines += [*_trace(result["trace"], hardware["memory"]), ""]
+    return "\n".join([*lines, "The best, as overrides for `packtrain train`:", " ".join(best["overrides"])])
+
+
+def _trace(trace: dict[str, Any], memory: int) -> list[str]:
+    verdict = "fits" if trace["fits"] else "does not fit"
+    rows = [
+        [each["axis"], each["collective"], f"{each['calls']:,} calls", f"{each['sent_bytes'] / _GIB:,.3f} GiB"]
+        for each in trace["collectives"]
+    ]
+    return [
+        f"Traced: {trace['layout']} with micro-batches of {trace['micro_size']}. Rank {trace['rank']} is fullest.",
+        f"Its tensors peak at {trace['peak_bytes'] / _GIB:.1f} GiB (estimated: {trace['estimated_bytes'] / _GIB:.1f}). "
+        f"With the runtime's own memory, that {verdict} in {memory / _GIB:.0f} GiB.",
+        "In an iteration it sends:" if rows else "It sends nothing.",
+        *(f"  {line}" for line in _table(rows, left=2)),
+        f"Times an iteration that the host waits for the device: {trace['host_waits']}",
+        *(f"  {each['count']} in {each['place']}" for each in trace["waits"]),
+    ]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 86400:,.1f} d" if seconds >= 86400 else str(timedelta(seconds=round(seconds)))
+
+
+def checkup(result: dict[str, Any]) -> str:
+    lines = []
+    for name, node in result["nodes"].items():
+        lines += [f"node {printable(name)}", *([] if "error" in node else _table(_facts(node), left=3)), ""]
+    for finding in result["findings"]:
+        lines.append(printable("warning: node {node}: {problem}; {fix}".format(**finding)))
+    return "\n".join(lines if result["findings"] else [*lines, "No problem found."])
+
+
+def _facts(node: dict[str, Any]) -> list[list[str]]:
+    versions = ", ".join(f"{name} {version}" for name, version in node["packages"].items())
+    quota = f"a quota of {node['cpu_quota']:g}" if node["cpu_quota"] else "no quota"
+    links = [
+        f"{node[f'all_reduce_{key}'] / 1e9:.3g} GB/s {where} ({node[f'transport_{key}']})"
+        for key, where in (("inside", "within the node"), ("across", "with a neighbour"))
+        if f"all_reduce_{key}" in node
+    ]
+    facts = {
+        "versions": f"Python {node['python']}, {versions}",
+        "torch": f"CUDA {node['cuda'] or 'no'}, BLAS {node['blas']}, uses {node['cpu_capability']}",
+        "CPU": f"{node['cpu']}, has {node['cpu_has']}; {node['cores']} usable cores, {quota}",
+        "GPUs": node["gpus"] and f"{len(node['gpus'])} x {node['gpus'][0]['name']}, links: {node.get('gpu_links')}",
+        "memory": f"{node['memory_bytes'] / _GIB:.0f} GiB, shared memory {node['shared_memory'] / _GIB:.1f} GiB",
+        "matmul": node.get("matmul_flops") and f"{node['matmul_flops'] / 1e9:,.0f} GFLOP/s a device",
+        "all-reduce": ", ".join(links),
+    }
+    rows = [["", label, text] for label, text in facts.items() if text]
+    for folder, storage in node["storage"].items():
+        free = f", {storage['free'] / _GIB:.0f} GiB free" if storage.get("free") else ""
+        rows.append(
+            ["", "storage", f"{folder} " + (storage.get("error") or f"takes {storage['write'] / 1e6:.0f} MB/s{free}")]
+        )
+    return rows

@@ -1,0 +1,147 @@
+"""An actor on each node that holds what must outlive Ray Train's workers: the fork server and the snapshots."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import socket
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from packtrain.checkpoint.shards import write_shard
+from packtrain.checkpoint.snapshot import Slot, Snapshot
+from packtrain.checkpoint.state import Shard
+from packtrain.data.cache import cache_root
+from packtrain.node.fork_server import ForkServer
+from packtrain.node.host import free_memory
+from packtrain.node.local import describe_node
+from packtrain.node.processes import listening_socket
+from packtrain.storage import Location
+
+_SILENCE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Files that ranks read from a local disk."""
+
+    name: str  # its folder, in the run's folder and in a node's cache; it changes with the content
+    root: Path  # on the driver
+    sizes: dict[str, int]
+
+    def missing(self, root: Path) -> list[str]:
+        return [name for name, size in self.sizes.items() if Location.of(root / name).size() != size]
+
+
+class NodeAgent:
+    def __init__(self, run: str, device: str, prepares: bool) -> None:
+        self._run, self._device = run, device
+        self._server = ForkServer(device) if prepares else None
+        self._slots: dict[str, tuple[Snapshot, Slot]] = {}
+        self._lock = threading.Lock()
+        self._filling: dict[str, threading.Lock] = {}
+
+    def __repr__(self) -> str:
+        return f"NodeAgent(run={self._run})"
+
+    def sees(self, file: Location, token: str) -> bool:
+        try:
+            return token.encode() in file.read()
+        except OSError:
+            return False
+
+    def ping(self) -> tuple[int, bool]:
+        """The memory that snapshots could have, and whether the fork server is alive."""
+        held = sum(slot.size for _, slot in list(self._slots.values()))
+        return free_memory() + held, self._server is not None and self._server.alive
+
+    def prepare(self) -> tuple[str, dict[str, Any]]:
+        """Once ranks can be forked: the server's address, and what the node is like."""
+        if self._server is None or not self._server.alive:
+            self._server = ForkServer(self._device)
+        return self._server.address, describe_node(self._server, self._device) | {"keeper_pid": os.getpid()}
+
+    def find(self, bundle: Bundle) -> Path | None:
+        """Where this node has the files already."""
+        return next(
+            (root for root in (bundle.root, cache_root().parent / bundle.name) if not bundle.missing(root)), None
+        )
+
+    def fetch(self, bundle: Bundle, run: Location) -> Path:
+        root = cache_root().parent / bundle.name
+        for name in bundle.missing(root):
+            (run / bundle.name / name).copy_to(Location.of(root / name))
+        return root
+
+    def adopt(self, snapshot: Snapshot, path: str) -> None:
+        """Hold a rank's slot open, so that it outlives the rank."""
+        self._slot_for(snapshot, path)
+
+    def _slot_for(self, snapshot: Snapshot, path: str | None) -> Slot:
+        with self._lock:
+            slot = self._slots[snapshot.key][1] if snapshot.key in self._slots else Slot(snapshot.shard.size, path)
+            self._slots[snapshot.key] = snapshot, slot
+        return slot
+
+    def read(self, key: str, iteration: int, offset: int, length: int) -> bytes:
+        entry = self._slots.get(key)
+        return entry[1].read_if(iteration, offset, length) if entry else b""
+
+    def copy(self, snapshot: Snapshot, source: Any) -> float:
+        """Take a second copy from another node's agent. Returns the CPU seconds that both spent.
+
+        The bytes go over a socket of their own; Ray's object store would copy them three more times.
+        """
+        with self._filling.setdefault(snapshot.key, threading.Lock()):  # a checkpoint's snapshot may overtake one
+            return self._receive(snapshot, source)
+
+    def _receive(self, snapshot: Snapshot, source: Any) -> float:
+        started, reused, slot = time.thread_time(), snapshot.key in self._slots, self._slot_for(snapshot, None)
+        slot.stamp, password = 0, secrets.token_bytes(16)
+        with listening_socket(ray.util.get_node_ip_address()) as listener, contextlib.suppress(OSError):
+            listener.settimeout(_SILENCE_SECONDS)
+            sending = source.send.remote(
+                snapshot.key, snapshot.progress.iteration, listener.getsockname()[:2], password
+            )
+            with listener.accept()[0] as connection:
+                connection.settimeout(_SILENCE_SECONDS)
+                with connection.makefile("rb") as stream:
+                    whole = secrets.compare_digest(stream.read(len(password)), password) and slot.fill_from(stream)
+            if whole and (sender_cost := ray.get(sending)) is not None:
+                slot.stamp = snapshot.progress.iteration
+                return sender_cost + time.thread_time() - started if reused else 0.0  # new pages cost only once
+        return 0.0
+
+    def send(self, key: str, iteration: int, address: tuple[str, int], password: bytes) -> float | None:
+        """The CPU seconds spent, or None unless the slot held that iteration throughout."""
+        started = time.thread_time()
+        with socket.create_connection(address, _SILENCE_SECONDS) as connection:
+            slot = self._slots[key][1]
+            connection.sendall(password)
+            slot.send_to(connection)
+            # The kernel sends from the slot's own pages, so they must not change until they have all been read.
+            connection.recv(1)
+        return time.thread_time() - started if slot.stamp == iteration else None
+
+    def inventory(self) -> list[tuple[Snapshot, str]]:
+        """The snapshots that are whole, each with its path."""
+        entries = list(self._slots.values())
+        return [(snapshot, slot.path) for snapshot, slot in entries if slot.stamp == snapshot.progress.iteration]
+
+    def free_snapshots(self, newest: int, spared: int | None) -> None:
+        """Those of the generations before `newest`, except `spared`."""
+        with self._lock:
+            for key, (snapshot, _) in list(self._slots.items()):
+                if snapshot.generation != spared and snapshot.generation < newest:
+                    del self._slots[key]  # the file closes once no thread reads it
+
+    def persist(self, snapshot: Snapshot, file: Location) -> Shard:
+        """Write a snapshot as a checkpoint's shard, for when no rank is there to do it."""
+        values = self._slots[snapshot.key][1].values(snapshot.shard, snapshot.progress.iteration)
+        return write_shard(snapshot.shard, values, file)

@@ -1,0 +1,141 @@
+"""The driver's connection to one node's agent."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from packtrain.cluster.agent import Bundle, NodeAgent
+from packtrain.elastic.placement import Agent
+from packtrain.errors import InputError, RunError
+from packtrain.storage import Location
+
+_SILENCE_SECONDS = 10.0
+_SEEING_SECONDS = 5.0  # a network file system may be slow to show a new file
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the run asks of every node."""
+
+    run: str
+    folder: Location
+    token: str  # in the folder's driver.json
+    device: str
+    resources: dict[str, int]  # of one rank group
+    tokens: Bundle
+    weights: Bundle | None
+
+
+@dataclass(frozen=True)
+class ReadyNode:
+    """What a rank needs of its node."""
+
+    server: str
+    facts: dict[str, Any]
+    tokens_root: Path
+    weights_folder: Path | None
+
+
+class _Gone(Exception):
+    pass
+
+
+class AgentConnection:
+    """A node's agent, and a thread that makes the node ready and then keeps in touch."""
+
+    def __init__(self, node: str, name: str, needs: Needs, prepares: bool, uploading: threading.Lock) -> None:
+        self.name, self._needs, self._uploading, self.prepares = name, needs, uploading, prepares
+        actor_class = ray.remote(num_cpus=0, max_concurrency=64, label_selector={"ray.io/node-id": node})(NodeAgent)
+        self.actor = actor_class.remote(needs.run, needs.device, prepares)
+        self.heard: float | None = None
+        self.free_memory = 0
+        self.ready: ReadyNode | None = None
+        self.last_ready: ReadyNode | None = None  # still there if the fork server has only just died
+        self.error: Exception | None = None
+        self.gone = threading.Event()
+        self._thread = threading.Thread(target=self._keep_in_touch, daemon=True)
+        self._thread.start()
+
+    @property
+    def answers(self) -> bool:
+        return not self.gone.is_set() and self.heard is not None and time.monotonic() - self.heard < _SILENCE_SECONDS
+
+    @property
+    def state(self) -> Agent:
+        if self.heard is None:
+            return Agent.STARTING
+        if not self.answers:
+            return Agent.SILENT
+        return Agent.READY if self.ready else Agent.ANSWERING
+
+    def _get(self, call: Any) -> Any:
+        while not ray.wait([call], timeout=0.5)[0]:
+            if self.gone.is_set():
+                raise _Gone
+            if self.heard and time.monotonic() - self.heard > 2 and ray.wait([self.actor.ping.remote()], timeout=2)[0]:
+                self.heard = time.monotonic()
+        result, self.heard = ray.get(call), time.monotonic()
+        return result
+
+    def _keep_in_touch(self) -> None:
+        attempts = 0
+        try:
+            self._check_folder()
+            while not self.gone.is_set():
+                self.free_memory, forking = self._get(self.actor.ping.remote())
+                if self.ready and not forking:
+                    self.ready = None
+                if self.ready or not self.prepares:
+                    self.gone.wait(1)
+                    continue
+                try:
+                    self.ready = self.last_ready = self._get_ready()
+                    attempts = 0
+                except (RayTaskError, OSError) as error:
+                    if (attempts := attempts + 1) == _ATTEMPTS:
+                        cause = getattr(error, "cause", error)
+                        raise RunError(f"node {self.name} cannot start ranks: {cause}") from None
+        except (InputError, RunError) as error:
+            self.error = error
+        except (RayError, _Gone):
+            pass
+        self.gone.set()
+
+    def _check_folder(self) -> None:
+        needs, deadline = self._needs, None
+        while not self._get(self.actor.sees.remote(needs.folder / "driver.json", needs.token)):
+            deadline = deadline or time.monotonic() + _SEEING_SECONDS
+            if time.monotonic() > deadline or self.gone.wait(0.5):
+                raise InputError(
+                    f"node {self.name} cannot see run.dir {needs.folder}; "
+                    "use a folder that every node mounts, or an s3:// URI that every node has credentials for"
+                )
+
+    def _get_ready(self) -> ReadyNode:
+        tokens, weights = self._provide(self._needs.tokens), self._needs.weights and self._provide(self._needs.weights)
+        return ReadyNode(*self._get(self.actor.prepare.remote()), tokens, weights)  # type: ignore[call-arg]
+
+    def _provide(self, bundle: Bundle) -> Path:
+        """Where the node has these files, after fetching them by way of the run's folder if it must."""
+        if (root := self._get(self.actor.find.remote(bundle))) is not None:
+            return root
+        with self._uploading:
+            for name, size in bundle.sizes.items():
+                if (target := self._needs.folder / bundle.name / name).size() != size:
+                    Location.of(bundle.root / name).copy_to(target)
+        return self._get(self.actor.fetch.remote(bundle, self._needs.folder))
+
+    def close(self) -> None:
+        self.gone.set()
+        ray.kill(self.actor)
+
+    def join(self) -> None:
+        self._thread.join(5)

@@ -1,0 +1,126 @@
+"""What a run asks of every node, and what each rank is told when it starts."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+
+import ray
+
+from packtrain.cluster import ray_internals
+from packtrain.cluster.agent import Bundle
+from packtrain.cluster.agent_connection import Needs, ReadyNode
+from packtrain.cluster.fleet import Fleet
+from packtrain.cluster.orders import Start
+from packtrain.data.cache import key_of
+from packtrain.elastic.actions import StartRanks
+from packtrain.errors import InputError
+from packtrain.layout.devices import choose_precision, cpu_share
+from packtrain.layout.ranks import Layout
+from packtrain.node.host import interface_variables, stated_threads
+from packtrain.node.messages import RankSpec
+from packtrain.preparation import PreparedRun
+from packtrain.runs.recorder import Recorder
+from packtrain.storage import Location
+from packtrain_models.hf_folder import INDEX, weight_files
+
+
+def needs_of(prepared: PreparedRun, folder: Location, token: str, embedded: bool) -> Needs:
+    parallel, device = prepared.recipe.parallel, prepared.recipe.train.device
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    limits = ray_internals.autoscaler_limits()
+    if device == "auto":
+        device = "cuda" if any(each.get("GPU") for each in (*nodes, limits)) else "cpu"
+    unit = "GPU" if device == "cuda" else "CPU"
+    largest = int(max(node.get(unit, 0) for node in nodes))
+    if embedded and (ranks := parallel.tensor * parallel.pipeline * parallel.replicas[0]) > largest:
+        raise InputError(
+            f"the layout needs at least {ranks} GPUs but this machine has {largest} that torch can use; "
+            "lower parallel.tensor, parallel.pipeline or parallel.data, set RAY_ADDRESS, or set train.device=cpu"
+        )
+    if 0 < largest < parallel.tensor and not limits:
+        raise InputError(
+            f"parallel.tensor is {parallel.tensor} but the largest node has {largest} {unit}s; "
+            f"use {largest}, or add a larger node"
+        )
+    weights = None
+    if prepared.weights:
+        names = weight_files(prepared.weights)
+        if (prepared.weights / INDEX).exists():
+            names.append(INDEX)
+        weights = _bundle(f"weights/{key_of(prepared.identity()['model.source'])}", prepared.weights, names)
+    tokens = _bundle(prepared.data.root.name, prepared.data.root, prepared.data.plan.files())
+    return Needs(folder.name, folder, token, device, {unit: parallel.tensor}, tokens, weights)
+
+
+def _bundle(name: str, root: Path, files: list[str]) -> Bundle:
+    return Bundle(name, root, {file: (root / file).stat().st_size for file in files})
+
+
+class Launcher:
+    def __init__(self, prepared: PreparedRun, recorder: Recorder, fleet: Fleet) -> None:
+        self._prepared, self._recorder, self._fleet = prepared, recorder, fleet
+        self._precision: str = prepared.recipe.train.precision  # `auto` is resolved once, for all generations
+
+    def prepare(self, order: StartRanks) -> Start:
+        """Everything that the rank groups need to start a generation. The run's records go back to its state."""
+        fleet, recorder, parallel = self._fleet, self._recorder, self._prepared.recipe.parallel
+        layout = Layout(parallel.tensor, parallel.pipeline, len(order.groups) // parallel.pipeline)
+        ranks = Counter(group.node for group in order.groups for _ in range(layout.tp))
+        nodes = {node: ready for node in ranks if (ready := fleet.agents[node].last_ready)}
+        self._precision = choose_precision(self._precision, fleet.needs.device, [each.facts for each in nodes.values()])
+        memory = min(
+            min((gpu["memory"] for gpu in ready.facts["gpus"]), default=fleet.agents[node].free_memory // ranks[node])
+            for node, ready in nodes.items()
+        )
+        launch = self._prepared.launch(
+            layout,
+            fleet.needs.device,
+            self._precision,
+            memory,
+            nodes=len(nodes),
+            restore=order.snapshot.state if order.snapshot else recorder.checkpoints.state,
+            last_checkpoint=recorder.checkpoints.iteration,
+            snapshots=order.take_snapshots,
+            generation=order.generation,
+            attempt=f"{fleet.needs.token[:8]}-{order.generation}",
+        )
+        specs = self._rank_specs(order, layout.tp, nodes)
+        facts = {
+            spec.node: nodes[spec.node].facts
+            | {"ranks": ranks[spec.node], "threads": spec.threads, "stated_threads": stated_threads()}
+            for spec in specs
+        }
+        recorder.begin_generation(launch, facts)
+        if warning := launch.memory_warning(memory):
+            recorder.events.add_once("memory_short", warning, available_bytes=memory)
+        return Start(launch, specs, {node: each.server for node, each in nodes.items()}, dict(order.holders))
+
+    def _rank_specs(self, order: StartRanks, group_size: int, nodes: dict[str, ReadyNode]) -> tuple[RankSpec, ...]:
+        specs: list[RankSpec] = []
+        held: dict[str, dict[str, str]] = {node: {} for node in nodes}
+        for part, holders in order.snapshot.parts if order.snapshot else ():
+            for holder in nodes.keys() & holders:
+                held[holder][part.key] = self._fleet.snapshot_paths[holder][part.key]
+        for group in order.groups:
+            node, neighbours = nodes[group.node], [other for other in order.groups if other.node == group.node]
+            granted = self._fleet.nodes[group.node]["Resources"].get("CPU", 1)
+            threads, flops = cpu_share(node.facts, granted, len(neighbours) * group_size, stated_threads())
+            # A rank sees all of the run's GPUs on its node, or NCCL could not use the links between them.
+            visible = [gpu for other in neighbours for gpu in other.gpus]
+            environment = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} | interface_variables(group.interface)
+            for index in range(group_size):
+                spec = RankSpec(
+                    rank=len(specs),
+                    store=order.groups[0].store,
+                    tokens_root=node.tokens_root,
+                    weights_folder=node.weights_folder,
+                    node=group.node,
+                    device_index=visible.index(group.gpus[index]) if group.gpus else 0,
+                    threads=threads,
+                    core_flops=flops,
+                    environment=environment,
+                    local_snapshots=held[group.node],
+                )
+                specs.append(spec)
+        return tuple(specs)

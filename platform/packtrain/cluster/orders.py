@@ -1,0 +1,45 @@
+"""What passes between the driver and the rank groups.
+
+Each message carries the full state, not a change, so either side can send it again after the aggregator has died.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from packtrain.elastic.groups import GroupStatus, Placement
+from packtrain.node.messages import Finish, Launch, RankSpec
+
+PLACEMENT_VARIABLE = "PACKTRAIN_PLACEMENT"  # tells a rank group its placement's epoch and its own index
+
+
+@dataclass(frozen=True)
+class Start:
+    launch: Launch
+    specs: tuple[RankSpec, ...]
+    servers: dict[str, str]  # each node's fork server
+    holders: dict[str, str]  # by key, a node that holds each snapshot to restore
+
+
+@dataclass(frozen=True)
+class Orders:
+    version: int = 0
+    placement: Placement | None = None
+    most_groups: int = 0  # what the autoscaler is asked for
+    generation: int = 0
+    start: Any = None  # a reference to the generation's Start; None: no rank is to run
+    finish: Finish | None = None
+    agents: dict[str, Any] = field(default_factory=dict)
+    partners: Mapping[str, str] = field(default_factory=dict)  # where each node's snapshots get their second copy
+    replay: str = ""  # when this changes, groups send their recent messages again
+    closing: bool = False
+
+
+@dataclass(frozen=True)
+class News:
+    incarnation: str
+    groups: list[GroupStatus]
+    messages: list[tuple[int, Any]]  # each with its generation: a merged record, a Saved or a Failure
+    lost: dict[int, str]  # placements whose workers Ray Train gave up, and why

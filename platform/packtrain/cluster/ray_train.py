@@ -1,0 +1,214 @@
+"""Ray Train, steered by the driver's orders. With `ray_internals`, the only user of Ray's private API.
+
+Ray Train places the workers, watches them and replaces them. Left to itself it would resize without warning and
+count a dead node for a minute, so its scaling policy is replaced by one that follows the driver's placement.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import ray
+import ray.train
+from ray.exceptions import RayError
+from ray.train.v2._internal import constants
+from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
+from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
+from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
+from ray.train.v2._internal.execution.worker_group import WorkerGroup
+from ray.train.v2._internal.execution.worker_group.worker import RayTrainWorker
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from packtrain.cluster.group import host_group
+from packtrain.cluster.orders import PLACEMENT_VARIABLE, Orders
+from packtrain.cluster.ray_internals import draining_nodes, own_bundle
+
+_SETTINGS = {
+    constants.HEALTH_CHECK_INTERVAL_S_ENV_VAR: "0.05",  # the policy's wait for orders paces the controller instead
+    constants.WORKER_GROUP_START_TIMEOUT_S_ENV_VAR: "10",  # the nodes are known to have room
+    constants.ENABLE_PREEMPTION_WATCHER_ENV_VAR: "0",  # the driver watches for drains
+}
+
+
+class _Closing(Exception):
+    pass
+
+
+class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
+    """Runs in Ray Train's controller."""
+
+    def __init__(self, scaling: Any, aggregator: Any, autoscale: bool) -> None:
+        super().__init__(scaling)
+        self._aggregator, self._autoscale = aggregator, autoscale
+        self._orders, self._epoch, self._cause = Orders(), 0, ""
+
+    def _get_num_workers_for_resource_request(self) -> int:
+        return self._orders.most_groups or self.scaling_config.max_workers
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        self._context = train_run_context
+        if self._autoscale:
+            super().after_controller_start(train_run_context)
+
+    def _next_placement(self) -> Any:
+        with contextlib.suppress(RayError):  # the aggregator may be restarting
+            if self._cause:
+                self._aggregator.lose.remote(self._epoch, self._cause)
+            if not self._orders.closing:
+                call = self._aggregator.orders_after.remote(self._orders.version, 1)
+                self._orders = ray.get(call, timeout=5) or self._orders
+        placement = self._orders.placement
+        if self._orders.closing or placement is None or placement.epoch == self._epoch:
+            if self._autoscale:
+                self._maybe_send_resource_request()
+            return NoopDecision()
+        self._epoch, self._cause = placement.epoch, ""
+        selectors = [{"ray.io/node-id": node} for node in placement.nodes]
+        self._context.scaling_config._label_selector_per_worker = lambda _: selectors
+        return ResizeDecision(len(selectors), self.scaling_config._resources_per_worker_not_none)
+
+    def make_decision_for_running_worker_group(self, worker_group_state: Any, worker_group_status: Any) -> Any:
+        return self._next_placement()
+
+    def make_decision_for_non_running_worker_group(self) -> Any:
+        if self._orders.closing:
+            raise _Closing
+        return self._next_placement()
+
+    def make_decision(self, training_failed_error: Any) -> Any:
+        """The driver counts retries; here every loss of workers is one to come back from."""
+        failures = getattr(training_failed_error, "worker_failures", None)
+        if self._orders.closing:
+            return FailureDecision.RAISE
+        if failures:
+            index, error = min(failures.items())
+            died = hasattr(error, "health_check_failure")
+            self._cause = f"rank group {index} " + ("lost its actor" if died else f"failed: {error}")
+            return FailureDecision.RETRY
+        cause = training_failed_error.controller_failure
+        self._cause = f"the workers did not start: {str(cause).splitlines()[0]}"
+        starting = type(cause).__name__.startswith("WorkerGroupStartup") or isinstance(cause, RayError)
+        return FailureDecision.RETRY if starting else FailureDecision.RAISE
+
+    def after_worker_group_start(self, worker_group: Any) -> None:
+        worker_group.execute(_introduce, self._epoch)
+
+
+def _introduce(epoch: int) -> None:
+    os.environ[PLACEMENT_VARIABLE] = f"{epoch} {own_bundle()}"
+
+
+def _named_worker(run: str, tp: int, pp: int) -> type:
+    class RankGroup(RayTrainWorker):
+        __qualname__ = "RankGroup"  # the dashboard's name for the class
+
+        def __repr__(self) -> str:
+            """Ray asks once, when the actor is made, and shows the answer in the dashboard."""
+            index = own_bundle()
+            (replica, stage), first = divmod(index, pp), index * tp
+            ranks = f"ranks={first}-{first + tp - 1}" if tp > 1 else f"ranks={first}"
+            return f"RankGroup(run={run}, replica={replica}, stage={stage}, {ranks})"
+
+    return RankGroup
+
+
+class _WorkerGroup(WorkerGroup):
+    def _create_workers(self, *arguments: Any, **options: Any) -> Any:
+        """Give up if a node begins to drain meanwhile: Ray starts no actor there, and Ray Train would wait for ever."""
+        self._worker_cls = _named_worker(*self._train_run_context.train_loop_config["names"])
+        nodes = {selector["ray.io/node-id"] for selector in self._worker_group_context.label_selector}
+        creating = ThreadPoolExecutor(1).submit(super()._create_workers, *arguments, **options)
+        while not wait([creating], timeout=1).done:
+            if nodes & draining_nodes():
+                raise WorkerGroupStartupFailedError("a node began to drain")
+        return creating.result()
+
+
+class _NoBarrier:
+    """In place of the actor behind `ray.train.report`, which no group calls: seconds of imports for each placement."""
+
+    @classmethod
+    def install(cls) -> None:
+        from ray.train.v2._internal.execution.worker_group import state, worker_group
+
+        worker_group.SynchronizationActor = cls()
+        state._shutdown_sync_actor = lambda _: None
+
+    def options(self, *_: Any, **__: Any) -> _NoBarrier:
+        return self
+
+    remote = options
+
+
+class _Trainer(DataParallelTrainer):
+    steering: _Steering
+
+    def _create_default_callbacks(self) -> list[Any]:
+        """None: each would start an actor, seconds of imports, for datasets and backends that ranks do not use."""
+        return []
+
+    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+        from ray.train.v2._internal.execution.controller import TrainController
+
+        on_this_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        run = (self.train_loop_config or {})["names"][0]
+        variables = constants.get_env_vars_to_propagate() | _SETTINGS
+        variables["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
+
+        class Controller(TrainController):
+            __qualname__ = "Controller"
+            worker_group_cls = _WorkerGroup
+
+            def __init__(self, steering: _Steering, **rest: Any) -> None:
+                os.environ.update(variables)
+                _NoBarrier.install()
+                super().__init__(**rest | {"scaling_policy": steering, "failure_policy": steering})
+                self._worker_group_callbacks_to_propagate.append(steering)
+
+            def __repr__(self) -> str:
+                return f"Controller(run={run})"
+
+        actor = ray.remote(num_cpus=0, label_selector=on_this_node)(Controller)
+        self.controller = actor.remote(self.steering, **arguments)
+        ray.get(self.controller.run.remote())
+        return ray.get(self.controller.get_result.remote())
+
+
+class Workers:
+    """Ray Train's `fit`, in a thread. It returns when the orders say `closing`."""
+
+    def __init__(
+        self, aggregator: Any, run: str, resources: dict[str, int], stages: int, most: int, autoscale: bool
+    ) -> None:
+        self.error: Exception | None = None
+        self._scratch = tempfile.TemporaryDirectory(prefix="packtrain-")
+        scaling = ray.train.ScalingConfig(num_workers=most, resources_per_worker=resources, use_gpu="GPU" in resources)
+        self._trainer = _Trainer(
+            host_group,
+            train_loop_config={"aggregator": aggregator, "names": (run, max(resources.values()), stages)},
+            scaling_config=scaling,
+            run_config=ray.train.RunConfig(name=f"packtrain-{uuid.uuid4().hex[:8]}", storage_path=self._scratch.name),
+        )
+        self._trainer.steering = _Steering(scaling, aggregator, autoscale)
+        self._thread = threading.Thread(target=self._fit, daemon=True)
+        self._thread.start()
+
+    def _fit(self) -> None:
+        try:
+            self._trainer.fit()
+        except Exception as error:
+            self.error = error
+
+    def close(self, patience: float) -> None:
+        self._thread.join(patience)
+        if hasattr(self._trainer, "controller"):
+            ray.kill(self._trainer.controller)  # also when it is done: left to exit by itself, it can hang for ever
+            self._thread.join(5)
+        self._scratch.cleanup()

@@ -1,0 +1,145 @@
+"""What the controller wants done. `cluster/driver.py` carries each one out, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from packtrain.elastic.groups import GroupStatus, Placement
+from packtrain.elastic.snapshots import CompleteSnapshot
+from packtrain.node.messages import Failure, Finish
+
+
+class Action:
+    pass
+
+
+# Nodes and workers.
+
+
+@dataclass(frozen=True)
+class StartAgent(Action):
+    """Unless the node has one. `prepare`: it is to get the node ready for ranks."""
+
+    node: str
+    prepare: bool
+
+
+@dataclass(frozen=True)
+class EndAgent(Action):
+    node: str
+
+
+@dataclass(frozen=True)
+class RequestGroups(Action):
+    """Of Ray's autoscaler."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class PlaceWorkers(Action):
+    placement: Placement
+
+
+# Ranks.
+
+
+@dataclass(frozen=True)
+class StartRanks(Action):
+    generation: int
+    groups: tuple[GroupStatus, ...]
+    snapshot: CompleteSnapshot | None  # None: from the newest checkpoint, or else from the initial weights
+    holders: Mapping[str, str]  # by key, the node to read each part of the snapshot from
+    partners: Mapping[str, str]
+    take_snapshots: bool
+
+
+@dataclass(frozen=True)
+class SetPartners(Action):
+    partners: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class FinishIteration(Action):
+    finish: Finish
+    reason: str
+
+
+@dataclass(frozen=True)
+class StopRanks(Action):
+    pass
+
+
+# Saved state.
+
+
+@dataclass(frozen=True)
+class ListSnapshots(Action):
+    """Answered by `SnapshotsListed`."""
+
+
+@dataclass(frozen=True)
+class SaveSnapshot(Action):
+    """Have its holders write it as a checkpoint. Answered by `SnapshotSaved`."""
+
+    snapshot: CompleteSnapshot
+    holders: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class FreeSnapshots(Action):
+    """Those of the generations before `newest`, except `spared`."""
+
+    newest: int
+    spared: int | None = None
+
+
+@dataclass(frozen=True)
+class SetCheckpointAside(Action):
+    iteration: int
+    cause: str
+
+
+# The run's records.
+
+
+@dataclass(frozen=True)
+class RecordWaiting(Action):
+    replicas: int  # that there is room for
+    fewest: int
+
+
+@dataclass(frozen=True)
+class RecordSlowStart(Action):
+    text: str
+
+
+@dataclass(frozen=True)
+class RecordLayout(Action):
+    groups: tuple[GroupStatus, ...]
+
+
+@dataclass(frozen=True)
+class RecordTraining(Action):
+    pass
+
+
+@dataclass(frozen=True)
+class RecordFault(Action):
+    failure: Failure
+    node: str | None
+    fatal: bool
+
+
+@dataclass(frozen=True)
+class RecordRefusal(Action):
+    node: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class End(Action):
+    """Without an error, the run is complete or was asked to stop."""
+
+    error: Exception | None

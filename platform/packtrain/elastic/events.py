@@ -1,0 +1,76 @@
+"""What the controller is told. Observations only update its state; it decides when time passes or an answer comes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from packtrain.checkpoint.snapshot import Snapshot
+from packtrain.elastic.groups import GroupStatus
+from packtrain.elastic.placement import Node
+from packtrain.node.messages import Failure
+
+
+@dataclass(frozen=True)
+class TimePassed:
+    now: float  # seconds, on any clock that never goes back
+
+
+# Observations. Those named `Seen` carry the full state, not a change, so a lost or repeated one does no harm.
+
+
+@dataclass(frozen=True)
+class NodesSeen:
+    nodes: Mapping[str, Node]
+
+
+@dataclass(frozen=True)
+class GroupsSeen:
+    groups: Sequence[GroupStatus]  # of any placement
+    lost: Mapping[int, str]  # by epoch, why Ray Train gave up a placement
+    fresh: bool = True  # False while the aggregator does not answer, so that no rank is blamed for its silence
+
+
+@dataclass(frozen=True)
+class ProgressSeen:
+    iteration: int
+    furthest: int
+    last_checkpoint: int
+
+
+@dataclass(frozen=True)
+class IterationTimed:
+    seconds: float
+
+
+@dataclass(frozen=True)
+class RankFailed:
+    generation: int
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class StopRequested:
+    reason: str
+
+
+@dataclass(frozen=True)
+class ResizeRequested:
+    replicas: int
+
+
+# Answers to actions.
+
+
+@dataclass(frozen=True)
+class SnapshotsListed:
+    held: Mapping[str, Sequence[Snapshot]]  # by each node that answered
+
+
+@dataclass(frozen=True)
+class SnapshotSaved:
+    """Or the attempt failed; `ProgressSeen` tells which."""
+
+
+Observation = NodesSeen | GroupsSeen | ProgressSeen | IterationTimed | RankFailed | StopRequested | ResizeRequested
+Event = TimePassed | Observation | SnapshotsListed | SnapshotSaved

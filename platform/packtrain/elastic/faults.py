@@ -1,0 +1,52 @@
+"""Which failure caused the others, and whether the run should try again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from packtrain.node.messages import Failure, FailureKind
+
+MAX_ATTEMPTS = 5  # faults in a row with no new iteration between them
+_MAX_CONNECTION_ATTEMPTS = 1  # a wrong interface stays wrong, and each try takes its whole deadline
+_WOULD_REPEAT = (FailureKind.ERROR, FailureKind.MEMORY, FailureKind.STORAGE)
+_CANNOT_REPEAT = (FailureKind.NODE, FailureKind.DAMAGED)  # on the same node, or from the same state
+_ADVICE = {
+    FailureKind.MEMORY: (
+        "Try a smaller batch.micro_size, memory.recompute=full, a higher parallel.zero or parallel.tensor"
+    ),
+    FailureKind.ERROR: "This error would only repeat, so the run was not restarted",
+    FailureKind.STORAGE: "The last good checkpoint is untouched; run the same command to continue from it",
+    FailureKind.CRASH: "A rank killed by SIGKILL is usually out of host memory; try a smaller batch.micro_size",
+    FailureKind.DEVICE: "Check that node with `packtrain doctor` and `nvidia-smi -q`, or drain it",
+    FailureKind.NETWORK: "`packtrain doctor` tries the links between the nodes",
+    FailureKind.HANG: "If the work is only slow, raise train.hang_timeout",
+}
+
+
+def root_cause(failures: Sequence[Failure]) -> Failure:
+    """`failures` are in the order of their arrival. Of a rank's own, the first caused the rest."""
+    first = {failure.rank: failure for failure in reversed(failures)}
+    candidates = [failure for failure in failures if failure.rank is None or failure is first[failure.rank]]
+    return min(candidates, key=lambda failure: list(FailureKind).index(failure.kind))
+
+
+@dataclass(frozen=True)
+class Retries:
+    """Only faults without a new iteration between them add up, so a run that advances never runs out."""
+
+    furthest: int = 0
+    attempts: int = 0
+
+    def after(self, failure: Failure, furthest: int) -> Retries:
+        earlier = 0 if furthest > self.furthest else self.attempts
+        return Retries(furthest, earlier + (failure.kind not in _CANNOT_REPEAT))
+
+    def reason_to_end(self, failure: Failure) -> str | None:
+        """For the failure that was counted last. None means to try again."""
+        advice = _ADVICE.get(failure.kind, "Run the same command to continue from the last checkpoint")
+        if failure.kind in _WOULD_REPEAT:
+            return f"{failure}. {advice}."
+        if self.attempts > (_MAX_CONNECTION_ATTEMPTS if failure.kind == FailureKind.NETWORK else MAX_ATTEMPTS):
+            return f"{failure}. That makes {self.attempts} faults in a row without a new iteration. {advice}."
+        return None

@@ -1,0 +1,42 @@
+"""Where the rank groups are, and what they report of themselves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from packtrain.node.messages import Heartbeat
+
+GroupState = Literal["idle", "starting", "running", "finished", "stopping"]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One set of Ray Train workers."""
+
+    epoch: int
+    nodes: tuple[str, ...]  # one for each rank group
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    pid: int
+    heartbeat: Heartbeat | None = None
+    silent_s: float = 0.0
+    stopped: bool = False  # by a signal or a debugger
+
+
+@dataclass(frozen=True)
+class GroupStatus:
+    epoch: int
+    index: int
+    node: str
+    pid: int = 0
+    store: tuple[str, int] = ("", 0)  # where the next generation meets, if this is the first group
+    interface: str | None = None
+    gpus: tuple[str, ...] = ()
+    generation: int = 0  # the last one that it was told of
+    state: GroupState = "idle"
+    ranks: dict[int, RankStatus] = field(default_factory=dict)
+    replicated: int = 0  # its newest iteration whose snapshots no longer depend on its ranks
+    silent_s: float = 0.0  # since the aggregator heard from it

@@ -1,1 +1,0 @@
-"""One rank: process groups, DeepSpeed, the step, evaluation. Nothing here imports Ray."""

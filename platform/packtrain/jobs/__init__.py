@@ -1,0 +1,1 @@
+"""Ray's job service, and what a job brings with it."""

@@ -1,0 +1,97 @@
+"""The folder that a job starts in: the recipe, and the local files that are small enough to go with it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+from packtrain.data.readers.megatron import tokens_file
+from packtrain.data.sources import is_saved_dataset, list_files
+from packtrain.errors import InputError
+from packtrain.recipe.model_files import SMALL_FILES
+from packtrain.recipe.paths import BUILTIN
+from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sections import Source
+from packtrain.storage import Location
+
+LIMIT = 100 << 20  # bytes in all; Ray holds a job's folder in the head's memory
+RECIPE = "recipe.yaml"
+
+
+def pack(recipe: Recipe, folder: Path) -> None:
+    """What does not fit, and any absolute path that is not on this machine, is left for the cluster to find."""
+    packer, model, data = _Packer(folder), recipe.model, recipe.data
+    overrides: dict[str, Any] = {}
+    for key, sources in (("data.sources", data.sources), ("data.validation", data.validation)):
+        for number, source in enumerate(sources if isinstance(sources, tuple) else ()):
+            if path := packer.source(f"{key}.{number}", source):
+                overrides |= {f"{key}.{number}.path": path, f"{key}.{number}.dataset": None}
+    if data.chat_template and os.path.isfile(data.chat_template):
+        template = {"template.jinja": data.chat_template}
+        if shipped := packer.copy("data.chat_template", template):
+            overrides["data.chat_template"] = f"{shipped}/template.jinja"
+    for key, name in (("model.tokenizer", model.tokenizer), ("model.source", model.source)):
+        if name and os.path.isabs(name) and os.path.isdir(name):
+            wanted = (*SMALL_FILES, *(("*.safetensors", "*.index.json") if key == "model.source" else ()))
+            files = {file.name: str(file) for pattern in wanted for file in Path(name).glob(pattern)}
+            overrides[key] = packer.copy(key, files) or name
+    (folder / RECIPE).write_text(recipe.override(overrides).to_yaml())
+
+
+class _Packer:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._room = folder, LIMIT
+
+    def source(self, key: str, source: Source) -> str | None:
+        """Its path in the job, if it goes along."""
+        if source.dataset is not None:
+            return self._dataset(key, source.dataset)
+        path = source.path
+        if path is None or path.startswith(BUILTIN) or not Location.of(path).is_local:
+            return None
+        if is_saved_dataset(path):
+            return self.copy(key, {name: f"{path}/{name}" for name in Location.of(path).names(recursive=True)})
+        try:
+            found = list_files(key, path)
+        except InputError:
+            if os.path.isabs(path):
+                return None
+            raise
+        files = {}
+        for number, file in enumerate(found):  # numbered, since files of different folders may share a name
+            for each in (file, tokens_file(file)) if file.name.endswith(".idx") else (file,):
+                files[f"{number:05}-{each.name}"] = each.path
+        shipped = self.copy(key, files)
+        return shipped and f"{shipped}/*"
+
+    def _dataset(self, key: str, dataset: Any) -> str:
+        parts = dataset.values() if isinstance(dataset, dict) else [dataset]
+        self._room -= sum(part.data.nbytes * len(part) // max(len(part.data), 1) for part in parts)
+        if self._room < 0:
+            raise InputError(
+                f"{key} is an in-memory dataset, and a job can bring {LIMIT >> 20} MiB in all; "
+                "save_to_disk it where the cluster can read it, and give that path"
+            )
+        dataset.save_to_disk(self._folder / key)
+        return key
+
+    def copy(self, key: str, files: dict[str, str]) -> str | None:
+        try:
+            size = sum(map(os.path.getsize, files.values()))
+            if size > self._room:
+                warnings.warn(
+                    f"{key} is {size >> 20} MiB and a job can bring {LIMIT >> 20} MiB in all, so the cluster's head "
+                    "must find it at the same path",
+                    stacklevel=2,
+                )
+                return None
+            self._room -= size
+            for name, path in files.items():
+                (self._folder / key / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, self._folder / key / name)
+        except OSError as error:
+            raise InputError(f"{key}: {error.filename} cannot be copied: {error.strerror}") from None
+        return key

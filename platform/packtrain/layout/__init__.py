@@ -1,0 +1,1 @@
+"""Arithmetic on layouts: who holds what, how much memory that takes, and the rules behind `auto`."""

@@ -1,0 +1,125 @@
+"""How much device memory the fullest rank needs, and the micro-batch size that follows from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from packtrain.layout.ranks import Layout, accumulation
+from packtrain.recipe.recipe import Recipe
+from packtrain_models.config import ModelConfig
+from packtrain_models.sharding import even_split, stage_layers
+from packtrain_models.tiling import BAND, LOGIT_ROWS, LONGEST_BANDED
+
+BYTES_PER_VALUE = {"fp32": 4, "bf16": 2, "fp16": 2}
+# Past this many tokens a larger micro-batch is no faster.
+_USEFUL_TOKENS = {"cpu": 1024, "cuda": 16384}
+_HEADROOM = 0.85
+# Beside the tensors: on a CPU, Python and its libraries; on a GPU, CUDA's context and NCCL's buffers.
+RUNTIME = {"cpu": 440 << 20, "cuda": 2 << 30}
+_FRAGMENTATION = 1.05
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """Bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+def rank_memory(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, device: str, width: int) -> RankMemory:
+    """The fullest rank's. `width` is the bytes in one number of the training precision."""
+    return max(stage_memories(recipe, config, layout, micro, device, width), key=lambda memory: memory.total)
+
+
+def stage_weights(config: ModelConfig, layout: Layout, seq_len: int) -> list[float]:
+    """How many weights a rank of each pipeline stage holds."""
+    table = config.vocab_size * config.hidden_size
+    counts = [len(layers) * config.layer_weights for layers in stage_layers(config, layout.pp, seq_len)]
+    counts[0] += table
+    if layout.pp > 1 or not config.tie_word_embeddings:
+        counts[-1] += table
+    return [count / layout.tp for count in counts]
+
+
+def stage_memories(
+    recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, device: str, width: int
+) -> list[RankMemory]:
+    zero, seq_len = recipe.parallel.zero, recipe.data.seq_len
+    table, layer = config.vocab_size * config.hidden_size / layout.tp, config.layer_weights / layout.tp
+    kept, in_layer, in_loss = _activation_bytes(recipe, config, layout.tp, micro * seq_len, device, width)
+    depths = map(len, stage_layers(config, layout.pp, seq_len))
+    stages = []
+    for stage, (depth, count) in enumerate(zip(depths, stage_weights(config, layout, seq_len), strict=True)):
+        part = count / layout.dp if zero else count
+        in_flight = min(layout.pp - stage, accumulation(recipe.batch.global_size, layout.dp, micro))
+        masters = 4 if width < 4 or recipe.memory.offload else 0  # in fp32 the working weights serve
+        optimizer = 0 if recipe.memory.offload and device == "cuda" else (8 + masters) * part
+        # From ZeRO-2 on, the output layer's whole gradient exists from the loss until it has been sent.
+        gradients = part + table if zero > 1 and layout.dp > 1 else count
+        # The peak comes in the last layer's backward pass or just before, in the loss. ZeRO-3 then holds these whole.
+        moments = [(in_layer, layer), (in_loss, table)] if stage == layout.pp - 1 else [(in_layer, layer)]
+        candidates = (
+            RankMemory(
+                weights=int(width * (part + gathered if zero == 3 and layout.dp > 1 else count)),
+                gradients=int(4 * gradients),
+                optimizer=int(optimizer),
+                activations=int(in_flight * depth * kept + temporaries),
+            )
+            for temporaries, gathered in moments
+        )
+        stages.append(max(candidates, key=lambda memory: memory.total))
+    return stages
+
+
+def _activation_bytes(
+    recipe: Recipe, config: ModelConfig, tp: int, tokens: int, device: str, width: int
+) -> tuple[float, float, float]:
+    """For one micro-batch: what a layer keeps, what its backward pass adds for a moment, and what the loss does."""
+    hidden, inner = config.hidden_size, config.intermediate_size / tp
+    # For each token and layer: two residuals, q, k and v, attention's output, and gate and up; then what
+    # selective recomputation drops: the two norms' outputs and SwiGLU's.
+    residual = hidden / (tp if recipe.parallel.sequence else 1)
+    heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim / tp
+    selective = 2 * residual + heads + 2 * inner
+    if config.qk_norm:  # the norms keep q and k as they were, and with them the projection's copy of v
+        selective += (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim / tp
+    if device == "cpu" and width == 4 and recipe.data.seq_len <= LONGEST_BANDED:  # attention keeps its probabilities
+        selective += config.num_attention_heads * (recipe.data.seq_len + BAND) / 2 / tp
+    whole = selective + 2 * residual + inner
+    kept = {"none": whole, "selective": selective, "full": residual}[recipe.memory.recompute]
+    # The gradients of the residual and of gate and up, and whatever is computed again.
+    in_layer = residual + 2 * inner + {"none": 0, "selective": inner, "full": whole - residual}[recipe.memory.recompute]
+    # A chunk's logits, which only fused kernels leave in 16 bits, and its hidden states with their fp32 gradient.
+    rows, logit_width = min(tokens, LOGIT_ROWS[device]), width if recipe.train.compiles_on(device) else 4
+    chunk = rows * (logit_width * config.vocab_size / tp + (4 + width) * hidden)
+    in_loss = chunk + width * tokens * (2 * residual + hidden * (2 if recipe.parallel.sequence else 1))
+    return width * tokens * kept, width * tokens * in_layer, in_loss
+
+
+def needed_memory(tensor_bytes: int, device: str) -> int:
+    """What the device must have for tensors of this size."""
+    return int(_FRAGMENTATION * tensor_bytes) + RUNTIME[device]
+
+
+def micro_size(
+    recipe: Recipe, config: ModelConfig, layout: Layout, device: str, width: int, available: int, nodes: int = 1
+) -> int:
+    """The recipe's; for `auto`, the largest that is still faster, fits in `available` bytes and fills a pipeline."""
+    rows = len(even_split(recipe.batch.global_size, layout.dp, 0))
+    if recipe.batch.micro_size != "auto":
+        return min(recipe.batch.micro_size, rows)
+    # From ZeRO-2 on every micro-batch also sends the whole gradient. Between nodes, the longer the last backward pass
+    # and the first forward pass, the more of the gradients and the weights travel while they run.
+    sends_much = layout.dp > 1 and (recipe.parallel.zero > 1 or nodes > 1)
+    useful = _USEFUL_TOKENS[device] * (4 if device == "cpu" and sends_much else 1)
+    size = max(1, min(useful // recipe.data.seq_len, rows // (4 * layout.pp if layout.pp > 1 else 1)))
+    while size > 1 and rank_memory(recipe, config, layout, size, device, width).total > _HEADROOM * available:
+        size -= 1
+    return -(-rows // -(-rows // size))  # as many micro-batches, but even ones

@@ -1,0 +1,1 @@
+"""Starting and supervising the rank processes of one node. Nothing here imports Ray."""

@@ -1,0 +1,184 @@
+"""A process that imports torch and DeepSpeed once and forks ranks, so that a new rank is up at once.
+
+`multiprocessing`'s own fork server would not do: it imports its owner's main module, and so Ray, into every
+child, and it serves only its owner, while this one outlives the rank groups that use it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import traceback
+import uuid
+from multiprocessing.connection import Connection, wait
+from typing import Any, NoReturn
+
+_NUMBER = struct.Struct("i")
+_PR_SET_PDEATHSIG = 1
+_PRELOAD = ("torch", "torch._dynamo", "packtrain_models.llama", "packtrain_models.weights", "packtrain.node.probe")
+# Importing DeepSpeed may start CUDA, which a forked child then cannot use; there each rank imports it itself.
+_PRELOAD_ON_CPU = ("packtrain.trainer.rank", "packtrain.trainer.deepspeed.late_imports")
+
+
+class ForkServer:
+    """Ends with the process that made it, and its children with it."""
+
+    def __init__(self, device: str) -> None:
+        self.address = f"\0packtrain-{uuid.uuid4().hex}"
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(path for path in sys.path if path and "ray/thirdparty" not in path),
+            "DS_ACCELERATOR": device,
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+            "OMP_NUM_THREADS": "1",  # no thread pool may exist at a fork; each rank sets its own count
+            "THP_MEM_ALLOC_ENABLE": "1",
+        }
+        environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        if device == "cpu":
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        elif not environment.get("CUDA_VISIBLE_DEVICES"):
+            environment.pop("CUDA_VISIBLE_DEVICES", None)
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(self.address)
+            listener.listen(128)
+            command = [sys.executable, "-P", "-m", __name__, device, str(listener.fileno())]
+            self._process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.PIPE, stdout=2, pass_fds=[listener.fileno()], process_group=0
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+class Child:
+    """A forked process that runs `entry(link, descriptors, *arguments)`. It dies when this object is closed."""
+
+    def __init__(
+        self, address: str, entry: str, arguments: tuple[Any, ...], descriptors: tuple[int, ...] = (), output: int = 2
+    ) -> None:
+        self._control = socket.socket(socket.AF_UNIX)
+        ours, theirs = socket.socketpair()
+        self.link = Connection(ours.detach())
+        with theirs:
+            self._control.connect(address)
+            socket.send_fds(self._control, [b"."], [theirs.fileno(), output, *descriptors])
+        pid = self._number()
+        if pid is None:
+            raise ConnectionError("the fork server ended; its error is in the log")
+        self.pid = pid
+        self.link.send((entry, arguments))
+
+    def _number(self) -> int | None:
+        with contextlib.suppress(OSError, struct.error):
+            return _NUMBER.unpack(self._control.recv(_NUMBER.size, socket.MSG_WAITALL))[0]
+        return None
+
+    def ending(self) -> str:
+        """Once its link has closed, how it ended."""
+        if not self.has_ended(2):  # a GPU's driver can take long to let a process go
+            return "is ending"
+        code = self._number()
+        if code is None:
+            return "ended with its fork server"
+        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+
+    def has_ended(self, patience: float) -> bool:
+        """Whether it is gone, and its memory free."""
+        return bool(wait([self._control], patience))
+
+    def close(self, patience: float = 10.0) -> None:
+        self.kill()
+        self.has_ended(patience)
+        self._control.close()
+        self.link.close()
+
+
+def _serve(listener: socket.socket) -> NoReturn:
+    wake, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker.fileno())
+    children: dict[int, socket.socket] = {}
+    doomed: set[int] = set()
+    while True:
+        watched: list[Any] = [0, listener, wake, *(each for pid, each in children.items() if pid not in doomed)]
+        ready = select.select(watched, [], [])[0]
+        if 0 in ready:
+            os._exit(0)
+        for pid in [pid for pid, control in children.items() if control in ready]:
+            doomed.add(pid)
+            os.kill(pid, signal.SIGKILL)
+        if wake in ready:
+            wake.recv(4096)
+            for pid in list(children):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    doomed.discard(pid)
+                    with contextlib.suppress(OSError):
+                        os.killpg(pid, signal.SIGKILL)  # whatever it started, such as compile workers
+                    with contextlib.suppress(OSError), children.pop(pid) as control:
+                        control.sendall(_NUMBER.pack(os.waitstatus_to_exitcode(status)))
+        if listener in ready:
+            control = listener.accept()[0]
+            user = struct.unpack("3i", control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
+            descriptors = socket.recv_fds(control, 1, 8)[1] if user == os.getuid() else []
+            if not descriptors:
+                control.close()
+                continue
+            if not (pid := os.fork()):
+                for inherited in (listener, wake, waker, control, *children.values()):
+                    inherited.close()
+                _run_child(descriptors)
+            children[pid] = control
+            for descriptor in descriptors:
+                os.close(descriptor)
+            with contextlib.suppress(OSError):
+                control.sendall(_NUMBER.pack(pid))
+
+
+def _run_child(descriptors: list[int]) -> NoReturn:
+    status = 1
+    try:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.setpgid(0, 0)
+        link = Connection(descriptors[0])
+        os.dup2(descriptors[1], 1)  # standard output is for results; what libraries print is not
+        os.dup2(descriptors[1], 2)
+        entry, arguments = link.recv()
+        module, function = entry.split(":")
+        getattr(importlib.import_module(module), function)(link, descriptors[2:], *arguments)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    gc.disable()
+    sys.modules["mlflow"] = None  # type: ignore[assignment]  # or DeepSpeed spends seconds importing it
+    for name in _PRELOAD + (_PRELOAD_ON_CPU if sys.argv[1] == "cpu" else ()):
+        importlib.import_module(name)
+    gc.freeze()  # DeepSpeed collects garbage often while it starts; this spares it the libraries' objects
+    gc.enable()
+    _serve(socket.socket(fileno=int(sys.argv[2])))

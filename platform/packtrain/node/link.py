@@ -1,0 +1,134 @@
+"""A rank's side of the connection to its supervisor: heartbeats, orders, and the report of its end."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import importlib
+import os
+import queue
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from packtrain.checkpoint.state import DamagedState
+from packtrain.credentials import redact
+from packtrain.node.host import use_environment
+from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat, Launch, RankSpec, Read, Replicated
+
+HEARTBEAT_SECONDS = 1.0
+_COLLECTIVE = re.compile(r"gloo|NCCL|Connection (closed|reset|refused)|TCPStore|Dist\w*Error|Broken pipe", re.I)
+_WAITING = re.compile(r"distributed|collectives|transfers|connecting|pipeline|deepspeed/comm")
+_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.I)
+# CUDA reports a kernel's failed assertion, such as an index out of range, as it reports a broken card.
+_BAD_CODE_ON_DEVICE = re.compile(r"device-side assert|no kernel image|invalid configuration argument", re.I)
+_DEVICE = re.compile(
+    r"CUDA (\w+ )?(error|failure)|Triton Error \[CUDA\]|(CUBLAS|CUDNN)_STATUS_(EXECUTION|INTERNAL|NOT_INIT)|\bECC\b|"
+    r"AcceleratorError|NVML|NVIDIA driver|CUDA driver|No CUDA GPUs|unhandled cuda",
+    re.I,
+)
+
+
+class SaveFailed(Exception):
+    pass
+
+
+class Unreachable(Exception):
+    """Some ranks could not connect to each other."""
+
+
+class Link:
+    def __init__(self, connection: Connection, descriptors: list[int]) -> None:
+        self._connection, self._lock = connection, threading.Lock()
+        self._answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.store_descriptor = descriptors[0] if descriptors else None
+        self.phase, self.steps = "starting", 0
+        self.device_phase: Callable[[], str | None] = lambda: None
+        self.finish: Finish | None = None
+        self.replicated: queue.SimpleQueue[Replicated] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+
+    def send(self, message: Any) -> None:
+        with self._lock:
+            try:
+                self._connection.send(message)
+            except OSError:  # the supervisor is gone
+                os._exit(1)
+
+    def read_snapshot(self, key: str, offset: int, length: int) -> bytes:
+        self.send(Read(key, offset, length))
+        return self._answers.get()
+
+    def _listen(self) -> None:
+        while True:
+            try:
+                message = self._connection.recv()
+            except (EOFError, OSError):
+                os._exit(1)
+            if isinstance(message, Finish):
+                self.finish = message
+            elif isinstance(message, Replicated):
+                self.replicated.put(message)
+            else:
+                self._answers.put(message)
+
+    def _send_heartbeats(self) -> None:
+        steps = -1
+        while True:
+            stalled, steps = steps == self.steps, self.steps
+            self.send(self._heartbeat(stalled))
+            time.sleep(HEARTBEAT_SECONDS)
+
+    def _heartbeat(self, stalled: bool) -> Heartbeat:
+        tops = sys._current_frames()
+        files = (frame.f_code.co_filename for top in tops.values() for frame, _ in traceback.walk_stack(top))
+        compiling = any(path.endswith("_dynamo/convert_frame.py") for path in files)
+        main = tops.pop(threading.main_thread().ident or 0)
+        tops.clear()  # it holds this very frame, and that cycle would keep the others' tensors alive
+        path = main.f_code.co_filename
+        where = f"{main.f_code.co_name} ({os.path.basename(path)}:{main.f_lineno})"
+        # The host runs ahead of a GPU and then blocks in any call, so only the device can tell what is waited for.
+        device = None
+        with contextlib.suppress(RuntimeError):  # a broken device is the training thread's to report
+            device = self.device_phase() if stalled else None
+        waiting = device == "communication" if device else bool(_WAITING.search(path))
+        return Heartbeat(
+            "compiling" if compiling else self.phase, self.steps, waiting, where, bool(device) and not waiting
+        )
+
+
+def classify(error: BaseException, rank: int) -> Failure:
+    message = redact(str(error))  # here, where the node's own variables are known
+    cause = f"{type(error).__name__}: {message.strip()[:1000]}"
+    trace = redact("".join(traceback.format_exception(error)))
+    if isinstance(error, DamagedState | SaveFailed):
+        return Failure(FailureKind.DAMAGED if isinstance(error, DamagedState) else FailureKind.STORAGE, rank, message)
+    if isinstance(error, Unreachable):
+        return Failure(FailureKind.DEVICE if _DEVICE.search(message) else FailureKind.NETWORK, rank, message)
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM or _MEMORY.search(cause):
+        return Failure(FailureKind.MEMORY, rank, cause, trace)
+    if _BAD_CODE_ON_DEVICE.search(cause):
+        return Failure(FailureKind.ERROR, rank, cause, trace)
+    if _DEVICE.search(cause) and "NCCL error" not in cause:  # NCCL also reports another rank's lost memory as CUDA's
+        return Failure(FailureKind.DEVICE, rank, cause, trace)
+    if isinstance(error, RuntimeError) and _COLLECTIVE.search(cause):
+        return Failure(FailureKind.COLLECTIVE, rank, cause, trace)
+    return Failure(FailureKind.TRANSIENT if isinstance(error, OSError) else FailureKind.ERROR, rank, cause, trace)
+
+
+def serve(connection: Connection, descriptors: list[int], entry: str, launch: Launch, spec: RankSpec) -> None:
+    """A rank's whole life. It never ends by itself: its supervisor may still be taking over its snapshots."""
+    use_environment(spec.environment | {"RANK": str(spec.rank), "LOCAL_RANK": str(spec.device_index)})
+    link = Link(connection, descriptors)
+    try:
+        module, function = entry.split(":")
+        getattr(importlib.import_module(module), function)(link, launch, spec)
+    except Exception as error:
+        link.send(classify(error, spec.rank))
+    threading.Event().wait()

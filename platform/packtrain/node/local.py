@@ -1,0 +1,63 @@
+"""All of a layout's ranks on this machine, without Ray: no snapshots, no restarts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from packtrain.errors import RunError
+from packtrain.layout.devices import cpu_share
+from packtrain.node.fork_server import Child, ForkServer
+from packtrain.node.host import interface_variables
+from packtrain.node.messages import Done, Failure, FailureKind, Launch, RankSpec
+from packtrain.node.processes import RankProcesses, listening_socket
+
+
+def describe_node(server: ForkServer, device: str) -> dict[str, Any]:
+    """Waits until the server is ready."""
+    child = Child(server.address, "packtrain.node.probe:describe", (device,))
+    try:
+        return child.link.recv()
+    finally:
+        child.close()
+
+
+def run_locally(
+    server: ForkServer, node: dict[str, Any], launch: Launch, tokens_root: Path, weights_folder: Path | None
+) -> Iterator[Any]:
+    """Every rank's messages, until all are done."""
+    size = launch.layout.world_size
+    threads, flops = cpu_share(node, node["cores"], size, None)
+    with listening_socket("127.0.0.1") as listener:
+        loopback = interface_variables("lo")
+        specs = [
+            RankSpec(
+                rank=rank,
+                store=listener.getsockname(),
+                tokens_root=tokens_root,
+                weights_folder=weights_folder,
+                device_index=rank,
+                threads=threads,
+                core_flops=flops,
+                environment=loopback,
+            )
+            for rank in range(size)
+        ]
+        ranks = RankProcesses(server.address, launch, specs, listener)
+    try:
+        done = 0
+        failures: list[Failure] = []
+        while done + len(failures) < size:
+            for _, message in ranks.receive(None):
+                done += isinstance(message, Done)
+                if not isinstance(message, Failure):
+                    yield message
+                elif message.kind in (FailureKind.COLLECTIVE, FailureKind.NETWORK):
+                    failures.append(message)
+                else:
+                    raise RunError(f"rank {message.rank} failed: {message.cause}\n{message.traceback}".strip())
+        if failures:
+            raise RunError(f"rank {failures[0].rank} failed: {failures[0].cause}")
+    finally:
+        ranks.close()

@@ -1,0 +1,172 @@
+"""What a rank is told and what it tells. Imports no torch, so that supervisors stay light."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from packtrain.checkpoint.snapshot import Snapshot
+from packtrain.checkpoint.state import Progress, SavedState, Shard
+from packtrain.data.samples import DataPlan
+from packtrain.layout.memory import BYTES_PER_VALUE, needed_memory, rank_memory
+from packtrain.layout.ranks import Layout
+from packtrain.recipe.recipe import Recipe
+from packtrain_models.config import ModelConfig
+
+TRAIN = "packtrain.trainer.rank:train"
+EVALUATE = "packtrain.trainer.evaluation:evaluate"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One start of the ranks: what is the same for all of them."""
+
+    recipe: Recipe
+    config: ModelConfig
+    data: DataPlan
+    iterations: int
+    layout: Layout
+    micro_size: int
+    device: str
+    precision: str
+    restore: SavedState | None = None
+    last_checkpoint: int = 0
+    snapshots: bool = True  # whether the hosts have memory for them
+    generation: int = 0
+    attempt: str = "local"  # unique to this start, among all drivers of the run
+    entry: str = TRAIN
+
+    @property
+    def token_multiple(self) -> int:
+        """Sequence parallelism pads a micro-batch, so that its tokens divide among the group."""
+        return self.layout.tp if self.recipe.parallel.sequence else 1
+
+    def memory_warning(self, available: int) -> str | None:
+        """Only a warning, since it rests on an estimate."""
+        width = BYTES_PER_VALUE[self.precision]
+        memory = rank_memory(self.recipe, self.config, self.layout, self.micro_size, self.device, width)
+        if (needed := needed_memory(memory.total, self.device)) <= available:
+            return None
+        parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in vars(memory).items())
+        return (
+            f"warning: {self.layout} will probably run out of memory: a rank needs about {needed / 2**30:.1f} GiB "
+            f"({parts}) and has {available / 2**30:.1f}; `packtrain plan` lists the layouts that fit"
+        )
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    """What differs from rank to rank."""
+
+    rank: int
+    store: tuple[str, int]  # where the ranks meet
+    tokens_root: Path
+    weights_folder: Path | None
+    node: str = "local"
+    device_index: int = 0
+    threads: int = 1
+    core_flops: float | None = None  # the matmul rate of its share of the CPU
+    environment: dict[str, str] = field(default_factory=dict)
+    local_snapshots: dict[str, str] = field(default_factory=dict)  # by key, the paths of those on its own node
+
+
+# To a rank.
+
+
+@dataclass(frozen=True)
+class Finish:
+    """End after the iteration in hand, with the state in a checkpoint or at least in a snapshot."""
+
+    checkpoint: bool
+
+
+@dataclass(frozen=True)
+class Replicated:
+    """The last snapshot no longer depends on this rank. Its second copy took `cost` CPU seconds in `seconds`."""
+
+    cost: float
+    seconds: float
+
+
+# From a rank. It also sends each iteration's RankRecord.
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    phase: str  # starting, first iteration, training, compiling, validating, saving, profiling or done
+    steps: int  # grows with every micro-batch
+    waiting: bool  # for other ranks
+    where: str
+    device_busy: bool = False  # its GPU has work left that is not a wait for other ranks
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning for the run's log. Ranks that send the same one are heard once."""
+
+    event: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The state is loaded, and the first iteration begins."""
+
+
+@dataclass(frozen=True)
+class Taken:
+    snapshot: Snapshot
+    path: str
+
+
+@dataclass(frozen=True)
+class Saved:
+    rank: int
+    progress: Progress
+    shard: Shard
+
+
+@dataclass(frozen=True)
+class Read:
+    """Asks for bytes of a snapshot; they are the answer, and are empty if it is lost."""
+
+    key: str
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Done:
+    iteration: int
+
+
+class FailureKind(enum.StrEnum):
+    """The likeliest root cause first: one death makes every other rank's collective fail too.
+
+    The values are public, as a fault event's `kind`.
+    """
+
+    MEMORY = "memory"
+    STORAGE = "storage"  # a checkpoint could not be written
+    NODE = "node"
+    GROUP = "group"  # a rank group's actor was lost
+    DAMAGED = "damaged"  # the state to restore was
+    ERROR = "error"  # in the code or the data
+    DEVICE = "device"  # a GPU or its driver failed
+    HANG = "hang"
+    CRASH = "crash"
+    NETWORK = "network"  # the ranks could not connect
+    TRANSIENT = "passing"
+    COLLECTIVE = "peer"  # one broke, so the cause is on another rank
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    rank: int | None
+    cause: str
+    traceback: str = ""
+
+    def __str__(self) -> str:
+        return self.cause if self.rank is None else f"rank {self.rank}: {self.cause}"

@@ -1,0 +1,72 @@
+"""What a node is like, as a rank will find it. Runs in a child of the fork server."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import time
+from importlib import metadata
+from multiprocessing.connection import Connection
+
+import torch
+
+from packtrain.node import host
+from packtrain_models.matmul import matmul
+
+_PACKAGES = ("packtrain", "torch", "deepspeed", "ray", "transformers", "tokenizers", "datasets", "numpy")
+# Variables that hold torch, its BLAS or NCCL back, each with the values that do not.
+_LIMITS = {
+    "ATEN_CPU_CAPABILITY": ("AVX512",),
+    "MKL_ENABLE_INSTRUCTIONS": ("AVX512", "AVX512_E1", "AVX512_E2", "AVX512_E3", "AVX512_E4", "AVX512_E5"),
+    "MKL_CBWR": ("AUTO", "BRANCH_OFF"),
+    "ONEDNN_MAX_CPU_ISA": ("ALL", "DEFAULT"),
+    "DNNL_MAX_CPU_ISA": ("ALL", "DEFAULT"),
+    "OPENBLAS_CORETYPE": (),
+    **dict.fromkeys(("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE", "CUDA_LAUNCH_BLOCKING"), ("0",)),
+}
+
+
+def core_flops() -> float:
+    """One core's fp32 matmul rate. It is timed in CPU time, so that other work on the core does not lower it."""
+    torch.set_num_threads(1)
+    host.keep_freed_memory()
+    a, b = torch.ones(1024, 512), torch.ones(512, 1024)
+    best = 0.0
+    for _ in range(8):
+        start, count = time.thread_time(), 0
+        while (spent := time.thread_time() - start) < 0.02:
+            matmul(a, b)
+            count += 1
+        best = max(best, count * 2 * 1024 * 512 * 1024 / spent)
+    return best
+
+
+def describe(link: Connection, _: list[int], device: str) -> None:
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if device == "cuda" else 0))
+    installed = {each.name.lower(): each.version for name in _PACKAGES for each in metadata.distributions(name=name)}
+    link.send(
+        {
+            "host": platform.node(),
+            "system": platform.platform(),
+            "python": platform.python_version(),
+            "packages": installed,
+            "cuda": torch.version.cuda,
+            "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+            **host.describe_cpu(),
+            "blas": blas[1] if (blas := re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())) else "unknown",
+            "limits": {
+                name: os.environ[name]
+                for name, harmless in _LIMITS.items()
+                if os.environ.get(name, "").upper() not in ("", *harmless)
+            },
+            "cores": host.usable_cores(),
+            "allowed_threads": host.allowed_threads(),
+            "cpu_quota": host.cpu_quota(),
+            "memory_bytes": host.total_memory(),
+            "shared_memory": shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0,
+            "core_flops": core_flops() if device == "cpu" else None,
+            "gpus": [{"name": c.name, "memory": c.total_memory, "capability": [c.major, c.minor]} for c in cards],
+        }
+    )

@@ -1,0 +1,55 @@
+"""Writing metrics.jsonl: each iteration once and in order, however its record arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from packtrain.metrics.log import Log, iteration_line
+from packtrain.metrics.records import Record
+from packtrain.runs.journal import Journal
+from packtrain.runs.tally import Tally
+
+
+class IterationLog:
+    """Each of `listeners` gets an iteration's record the first time that this driver trains it."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        log: Log,
+        tally: Tally,
+        checkpoint: int,
+        total: int,
+        listeners: Sequence[Callable[[Record], None]],
+    ) -> None:
+        self.journal, self._log, self._tally, self._total, self._listeners = journal, log, tally, total, listeners
+        self.inherited = journal.last()  # the last record of an earlier driver
+        self.last = max(checkpoint, self.inherited["iteration"] if self.inherited else 0)  # in the file
+        self.furthest = checkpoint
+        self.latest: Record | None = None  # of this driver's own records
+        self._early: dict[int, Record] = {}
+
+    def roll_back(self, restored: int) -> None:
+        """The ranks start again from the state after this iteration."""
+        self._tally.roll_back(self.last, restored)
+        self.journal.cut(lambda record: record["iteration"] > restored)
+        self.last = restored
+        self._early.clear()
+
+    def add(self, record: Record) -> list[Record]:
+        """Returns the records that were written. After the aggregator restarts, some come twice or out of order."""
+        written = []
+        if record["iteration"] > self.last:
+            self._early[record["iteration"]] = record
+        while (following := self._early.pop(self.last + 1, None)) is not None:
+            self.last, self.latest = self.last + 1, following
+            self.journal.append(following)
+            self._tally.add(following)
+            self._log.line(iteration_line(following, self._total))
+            self._log.bar("training", self.last, self._total)
+            if self.last > self.furthest:
+                self.furthest = self.last
+                for listener in self._listeners:
+                    listener(following)
+            written.append(following)
+        return written

@@ -1,0 +1,142 @@
+"""One driver at a time may write a run."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+import threading
+import time
+import uuid
+from typing import IO, Any
+
+import psutil
+
+from packtrain.errors import InputError, RunError
+from packtrain.storage import Location
+
+RENEW_SECONDS = 2.0
+LEASE_SECONDS = 20.0
+_SETTLE_SECONDS = 1.0
+
+
+def _this_process_space() -> str:
+    """Process ids mean the same only on one boot of one host, in one container."""
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+
+
+def _is_alive(holder: dict[str, Any]) -> bool | None:
+    """None where this process cannot tell."""
+    if holder["space"] != _this_process_space():
+        return None
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(holder["pid"])
+        return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - holder["started"]) < 2
+    return False
+
+
+class RunLock:
+    """A file lock, which the system frees when its holder dies; where there are no locks, a lease that runs out."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder, self._record = folder, folder / "driver.json"
+        self._lock_file: IO[bytes] | None = None
+        self._released, self._lost = threading.Event(), False
+        self._renewer = threading.Thread(target=self._renew, daemon=True)
+        self.token = uuid.uuid4().hex
+        self.holder = {
+            "token": self.token,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "started": psutil.Process().create_time(),
+            "space": _this_process_space(),
+        }
+
+    def __enter__(self) -> RunLock:
+        if not self._take_lock():
+            self._wait_out_lease()
+        self._write()
+        if self._lock_file is None:
+            time.sleep(_SETTLE_SECONDS)  # of two drivers that start together, the later write wins
+            if (other := _read(self._record)) and other["token"] != self.token:
+                raise self._taken(other)
+        self._renewer.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        self._renewer.join()
+        if not self._lost:
+            with contextlib.suppress(OSError):
+                self._record.remove()
+        if self._lock_file:
+            self._lock_file.close()
+
+    def check(self, now: bool = False) -> None:
+        """Raise if another driver took over while this one was cut off."""
+        if now and self._lock_file is None and (other := _read(self._record)):
+            self._lost |= other["token"] != self.token
+        if self._lost:
+            raise RunError(f"another driver has taken over {self._folder}; this one stops without writing more")
+
+    def _taken(self, holder: dict[str, Any] | None) -> InputError:
+        who = f" (process {holder['pid']} on {holder['host']})" if holder else ""
+        return InputError(f"another driver is writing {self._folder}{who}; `packtrain stop` it, or change run.dir")
+
+    def _take_lock(self) -> bool:
+        if not self._folder.is_local:
+            return False
+        os.makedirs(self._folder.path, exist_ok=True)
+        lock = open((self._folder / ".lock").path, "ab")  # noqa: SIM115
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            lock.close()
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                raise self._taken(_read(self._record)) from None
+            return False
+        self._lock_file = lock
+        return True
+
+    def _wait_out_lease(self) -> None:
+        first = _read(self._record)
+        if first is None or (alive := _is_alive(first)) is False:
+            return
+        deadline = time.monotonic() + LEASE_SECONDS  # no two clocks are compared
+        while time.monotonic() < deadline:
+            if (current := _read(self._record)) is None:
+                return
+            if alive or current != first:
+                raise self._taken(current)
+            time.sleep(RENEW_SECONDS / 2)
+
+    def _write(self) -> None:
+        self._record.write_json(self.holder | {"renewed": time.time()}, durable=False)
+
+    def _renew(self) -> None:
+        """With a lock, this only tells `live_driver` on other hosts that the run goes on."""
+        while not self._released.wait(LEASE_SECONDS if self._lock_file else RENEW_SECONDS):
+            try:
+                self.check(now=True)
+                self._write()
+            except RunError:
+                return
+            except OSError:
+                continue
+
+
+def _read(record: Location) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError):
+        return record.read_json()
+    return None
+
+
+def live_driver(folder: Location) -> dict[str, Any] | None:
+    holder = _read(folder / "driver.json")
+    if holder is None:
+        return None
+    alive = _is_alive(holder)
+    return holder if alive or (alive is None and time.time() - holder["renewed"] < 3 * LEASE_SECONDS) else None

@@ -1,0 +1,1 @@
+"""`packtrain compare`: runs and logs on equal terms."""

@@ -1,0 +1,65 @@
+"""From the arguments of `compare` to its result."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from packtrain.errors import InputError
+from packtrain.layout.gpus import named_gpu
+from packtrain.recipe.model_files import model_config
+from packtrain.recipe.sections import Model
+from packtrain.runs.folder import RunFolder
+from packtrain.sdk.run import Run
+from packtrain.storage import Location
+from packtrain.tools.compare import comparison
+from packtrain.tools.compare.measured import measure_log, measure_run
+from packtrain_models.presets import PRESETS
+
+
+def short_names(locations: Sequence[Location]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    parts = [location.path.split("/") for location in locations]
+    for depth in range(1, max(map(len, parts)) + 1):
+        if len(set(names := ["/".join(each[-depth:]) for each in parts])) == len(locations):
+            return names
+    return [f"{location.name} ({number})" for number, location in enumerate(locations, 1)]
+
+
+def compare(
+    targets: Sequence[str], model: str | None, gpu: str | None, devices: Sequence[int], seq_len: Sequence[int]
+) -> dict[str, Any]:
+    if len(targets) < 2:
+        raise InputError("compare needs two or more run folders or logs; for one run, use `packtrain report`")
+    locations = [Location.of(target) for target in targets]
+    locations = [
+        Location(location.path.rpartition("/")[0], location.query) if location.name == "metrics.jsonl" else location
+        for location in locations
+    ]
+    for location in locations:
+        if not location.is_dir() and location.size() is None:
+            raise InputError(f"{location} does not exist; give a run folder or a log file")
+    logs = [number for number, location in enumerate(locations) if not location.is_dir()]
+
+    def for_each_log(flag: str, values: Sequence[int]) -> dict[int, int]:
+        if len(values) not in (0, 1, len(logs)):
+            raise InputError(
+                f"{flag} is given {len(values)} times for {len(logs)} logs; give it once, or once for each"
+            )
+        return dict(zip(logs, list(values) * len(logs), strict=False))
+
+    counts, lengths, card = (
+        for_each_log("--devices", devices),
+        for_each_log("--seq-len", seq_len),
+        gpu and named_gpu(gpu),
+    )
+    is_preset = model and (model in PRESETS or ("/" not in model and not os.path.isdir(model)))
+    config = model_config(Model(preset=model) if is_preset else Model(source=model)) if model else None
+    runs = [
+        measure_log(name, location, counts.get(number), lengths.get(number))
+        if number in logs
+        else measure_run(name, RunFolder(Location.of(Run(str(location)).dir)))
+        for number, (name, location) in enumerate(zip(short_names(locations), locations, strict=True))
+    ]
+    return comparison.compare(runs, config, card or None)

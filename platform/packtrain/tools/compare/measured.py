@@ -1,0 +1,215 @@
+"""A run folder or a log, cut down to its steady iterations and to the same few figures."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packtrain.errors import InputError
+from packtrain.metrics.records import PHASES
+from packtrain.recipe import yaml_file
+from packtrain.recipe.recipe import dotted
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.history import read_columns
+from packtrain.runs.journal import last_lines, read_lines
+from packtrain.storage import Location
+from packtrain.tools.compare.megatron_log import read_log
+
+WARM_UP = 2  # iterations after each start
+_SLOW_START = 1.2  # an opening iteration that is this much longer than the median is still warming up
+
+
+@dataclass(frozen=True)
+class Measured:
+    name: str
+    seconds: float  # the median iteration
+    scatter: float  # of the iterations' rates, as a share of their median
+    tokens: float  # in an iteration
+    batch: int
+    devices: int
+    used: int  # iterations
+    dropped: int
+    settings: dict[str, Any]  # by recipe key
+    environment: dict[str, Any] = field(default_factory=dict)
+    from_log: bool = False
+    phases: dict[str, float] = field(default_factory=dict)  # seconds in an iteration
+    flops_per_token: float | None = None
+    mfu: float | None = None
+    matmul_flops: float | None = None  # the rate of a typical rank's own products
+    notes: tuple[str, ...] = ()
+
+    @property
+    def rate(self) -> float:
+        """Tokens/s for each device."""
+        return self.tokens / self.seconds / self.devices
+
+    @property
+    def seq_len(self) -> int:
+        return round(self.tokens / self.batch)
+
+
+def steady(iterations: np.ndarray, seconds: np.ndarray, starts: Sequence[int]) -> np.ndarray:
+    """A mask without the warm-up after each start. It always leaves at least one iteration."""
+    keep, usual = np.ones(len(seconds), bool), np.median(seconds)
+    for start in {int(iterations[0]), *starts}:
+        at = int(np.searchsorted(iterations, start))
+        while at < len(keep) and (
+            (start in starts and iterations[at] < start + WARM_UP) or seconds[at] > _SLOW_START * usual
+        ):
+            keep[at], at = False, at + 1
+    keep[-1] |= not keep.any()
+    return keep
+
+
+def _scatter(rates: np.ndarray) -> float:
+    """A standard deviation that a few stalls do not move."""
+    return float(1.4826 * np.median(np.abs(rates / np.median(rates) - 1)))
+
+
+def measure_log(name: str, location: Location, devices: int | None, seq_len: int | None) -> Measured:
+    log = read_log(location)
+    numbers = sorted(log.iterations)
+    for before, after in itertools.pairwise(numbers):
+        first, second = log.iterations[before], log.iterations[after]
+        for total, key in (("consumed_samples", "batch"), ("consumed_tokens", "tokens")):
+            if second.get(total, 0) > first.get(total, np.inf):
+                second.setdefault(key, (second[total] - first[total]) / (after - before))
+    interval = min((after - before for before, after in itertools.pairwise(numbers)), default=1)
+    starts = [*log.restarts, *(numbers[:1] if numbers[0] <= interval else ())]
+    keep = steady(np.array(numbers), np.array([log.iterations[number]["seconds"] for number in numbers]), starts)
+    lines = [log.iterations[number] for number in itertools.compress(numbers, keep)]
+    if batches := Counter(line["batch"] for line in lines if "batch" in line):  # it may have been ramping up
+        batch = max(batches, key=lambda size: (batches[size], size))
+        lines = [line for line in lines if line.get("batch", batch) == batch]
+    else:
+        raise InputError(f"{location} has neither `global batch size` nor two lines with `consumed samples`; give more")
+
+    def median(*keys: str, of: Any = lambda value: value) -> float | None:
+        values = [of(*(line[key] for key in keys)) for line in lines if set(keys) <= line.keys()]
+        return statistics.median(values) if values else None
+
+    stated = {key: value for key, value in log.settings.items() if isinstance(value, int)}
+    count = devices or median("rate", "device_rate", of=lambda rate, each: rate / each) or stated.get("devices")
+    logged = median("rate", "seconds", of=lambda rate, seconds: rate * seconds / batch)
+    if count and not logged:
+        logged = median("device_rate", "seconds", of=lambda rate, seconds: rate * count * seconds / batch)
+    length = seq_len or median("seq_len") or stated.get("data.seq_len") or median("tokens", of=lambda n: n / batch)
+    if missing := [flag for flag, value in (("--devices", count), ("--seq-len", length or logged)) if not value]:
+        what = {"--devices": "how many devices it ran on", "--seq-len": "how many tokens a sample has"}
+        raise InputError(
+            f"{location} does not say {' or '.join(map(what.__getitem__, missing))}; add {' and '.join(missing)}, "
+            "once for all logs or once for each"
+        )
+    notes = []
+    if length and logged and abs(logged / length - 1) > 0.02:
+        notes.append(
+            f"{name} counts {logged:,.0f} tokens a sample, but its samples have {length:,.0f}, "
+            f"so its logged tokens/s are {logged / length:.2f}x the ones here."
+        )
+    times, length, count = (
+        np.array([line["seconds"] for line in lines]),
+        length or logged or 0,
+        max(round(count or 1), 1),
+    )
+    seconds, tokens, tflops = float(np.median(times)), max(round(length), 1) * batch, median("tflops")
+    settings = {key: value for key, value in log.settings.items() if key != "devices"}
+    return Measured(
+        name=name,
+        seconds=seconds,
+        scatter=_scatter(1 / times),
+        tokens=tokens,
+        batch=round(batch),
+        devices=count,
+        used=len(lines),
+        dropped=len(numbers) - len(lines),
+        settings=settings | {"batch.global_size": round(batch), "data.seq_len": round(length)},
+        from_log=True,
+        flops_per_token=tflops and tflops * 1e12 * count * seconds / tokens,
+        notes=tuple(notes),
+    )
+
+
+def measure_run(name: str, folder: RunFolder) -> Measured:
+    table = read_iterations(folder)
+    column = {key: table[key].to_numpy() for key in table.column_names}
+    starts = [event["iteration"] for _, event in read_lines(folder.events) if event["event"] == "layout"]
+    shapes = np.stack([column[key] for key in ("tp", "pp", "dp", "global_batch_size")], 1)
+    kinds, which, counts = np.unique(shapes, axis=0, return_inverse=True, return_counts=True)
+    tp, pp, dp, batch = map(int, kinds[counts.argmax()])
+    chosen = np.flatnonzero(which.ravel() == counts.argmax())
+    chosen = chosen[steady(column["iteration"][chosen], column["iteration_ms"][chosen], starts or [1])]
+
+    def median(key: str) -> float:
+        return float(np.median(column[key][chosen].astype(float)))
+
+    settings = read_settings(folder) | {"parallel.tensor": tp, "parallel.pipeline": pp, "parallel.data": dp}
+    settings |= {"batch.global_size": batch, "batch.micro_size": round(median("micro_batch_size"))}
+    environment = read_environment(folder)
+    settings["train.precision"] = environment.pop("precision", settings.get("train.precision"))
+    rates = [rank["matmul_tflops"] for record in last_lines(folder.metrics, 20) for rank in record.get("ranks", ())]
+    notes = []
+    if len(kinds) > 1:
+        notes.append(f"{name} changed its layout or batch; its commonest, TP{tp} x PP{pp} x DP{dp}, counts.")
+    notes += [
+        f"In {name}, rank {event['rank']} on node {event['node'][:8]} ran {event['slowdown']}x slower than the rest."
+        for _, event in read_lines(folder.events)
+        if event["event"] == "straggler"
+    ][:3]
+    return Measured(
+        name=name,
+        seconds=median("iteration_ms") / 1000,
+        scatter=_scatter(column["tokens_per_s"][chosen]),
+        tokens=median("tokens"),
+        batch=batch,
+        devices=tp * pp * dp,
+        used=len(chosen),
+        dropped=len(table) - len(chosen),
+        settings=settings,
+        environment=environment,
+        phases={phase: median(f"{phase}_ms") / 1000 for phase in PHASES},
+        flops_per_token=median("tflops_per_device") * 1e12 / median("tokens_per_s_per_device"),
+        mfu=None if np.isnan(median("mfu")) else median("mfu"),
+        matmul_flops=statistics.median(rates) * 1e12 if rates and all(rates) else None,
+        notes=tuple(notes),
+    )
+
+
+def read_iterations(folder: RunFolder) -> pa.Table:
+    table = read_columns(folder.metrics)
+    if not len(table):
+        raise InputError(f"{folder.location} has no iterations yet; let it train a few first")
+    return table
+
+
+def read_settings(folder: RunFolder) -> dict[str, Any]:
+    with contextlib.suppress(FileNotFoundError):
+        return dotted(yaml_file.parse(folder.recipe.read().decode(), str(folder.recipe))[0])
+    return {}
+
+
+def read_environment(folder: RunFolder) -> dict[str, Any]:
+    """By dotted key, with one value for all nodes: the lowest number, or the different texts side by side."""
+    try:
+        described = folder.environment.read_json() or {}
+    except ValueError:
+        raise InputError(f"{folder.environment} is not JSON; restore it, or remove it to go on without") from None
+    nodes = [
+        dotted({key: value for key, value in node.items() if key not in ("keeper_pid", "gpus")})
+        | ({"gpu": node["gpus"][0]["name"]} if node.get("gpus") else {})
+        for node in described.pop("nodes", {}).values()
+    ]
+    for key in dict.fromkeys(key for node in nodes for key in node):
+        values = [node[key] for node in nodes if node.get(key) is not None]
+        if values and all(isinstance(value, int | float) for value in values):
+            described[key] = min(values)
+        elif texts := sorted(set(map(str, values))):
+            described[key] = ", ".join(texts[:4]) + (f" and {len(texts) - 4} more" if texts[4:] else "")
+    return described

@@ -1,0 +1,1 @@
+"""`packtrain doctor`: measuring the nodes, and naming what slows them."""

@@ -1,0 +1,73 @@
+"""Scoring a run or a Hugging Face model on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from packtrain.checkpoint.store import Checkpoint
+from packtrain.errors import InputError
+from packtrain.layout.devices import choose_precision
+from packtrain.layout.ranks import Layout
+from packtrain.metrics.log import Log
+from packtrain.metrics.records import validation_fields
+from packtrain.node.fork_server import ForkServer
+from packtrain.node.host import torch_has_cuda
+from packtrain.node.local import describe_node, run_locally
+from packtrain.node.messages import EVALUATE
+from packtrain.preparation import PreparedRun
+from packtrain.recipe.recipe import Recipe
+from packtrain.runs.exporting import pass_over
+from packtrain.runs.folder import RunFolder
+from packtrain.sdk.run import Run, is_run
+from packtrain.storage import Location
+
+
+@contextlib.contextmanager
+def _model_of(target: str) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]:
+    """Recipe overrides that describe the target, and its checkpoint if it is a run."""
+    if not is_run(target):
+        yield {"model": {"source": target}}, None
+        return
+    recipe, folder = Run(target).recipe, RunFolder(Location.of(target))
+    checkpoint = next(folder.checkpoints.newest_first(pass_over), None)
+    if checkpoint is None:
+        raise InputError(f"{target} has no whole checkpoint; let the run save one first")
+    with tempfile.TemporaryDirectory() as tokenizer:
+        folder.copy_tokenizer(Path(tokenizer))
+        is_bytes = (recipe.model.tokenizer or recipe.model.source or "bytes") == "bytes"
+        model = {"config": checkpoint.about["config"], "tokenizer": "bytes" if is_bytes else tokenizer}
+        template = Path(tokenizer) / "chat_template.jinja"
+        data = {"data.seq_len": recipe.data.seq_len, "data.chat_template": str(template) if template.exists() else None}
+        yield {"model": model, **data}, checkpoint
+
+
+def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    with _model_of(target) as (described, checkpoint), contextlib.ExitStack() as stack:
+        log = stack.enter_context(Log())
+        base = {"model": {"preset": "tiny"}, "data": {"sources": [data]}, "train": {"iterations": 1}}
+        recipe = Recipe.model_validate(base).override(described).override(overrides).anchored()
+        recipe = recipe.override({"data.validation": [dict(source) for source in recipe.data.sources]})
+        prepared, parallel = PreparedRun.prepare(recipe, log), recipe.parallel
+        layout = Layout(parallel.tensor, parallel.pipeline, parallel.replicas[0])
+        server = ForkServer("cuda" if recipe.train.device != "cpu" and torch_has_cuda() else "cpu")
+        stack.callback(server.close)
+        node = describe_node(server, "cuda" if recipe.train.device != "cpu" else "cpu")
+        device = recipe.train.device if recipe.train.device != "auto" else "cuda" if node["gpus"] else "cpu"
+        precision = choose_precision(recipe.train.precision, device, [node])
+        if device == "cuda" and layout.world_size > len(node["gpus"]):
+            raise InputError(f"{layout} needs {layout.world_size} GPUs but this machine has {len(node['gpus'])}")
+        restore = checkpoint.state if checkpoint else None
+        launch = prepared.launch(layout, device, precision, 0, iterations=0, restore=restore, entry=EVALUATE)
+        scores: list[tuple[float, int]] = []
+        for message in run_locally(server, node, launch, prepared.data.root, prepared.weights):
+            if isinstance(message, tuple):
+                scores.append(message)
+                log.bar(
+                    "scoring", len(scores) * recipe.batch.global_size / layout.dp, prepared.data.plan.validation_samples
+                )
+    fields = validation_fields(sum(loss for loss, _ in scores), sum(tokens for _, tokens in scores))
+    return {key.removeprefix("validation_"): value for key, value in fields.items()}

@@ -1,0 +1,36 @@
+"""Sampling from a run or a Hugging Face model."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from packtrain.errors import InputError
+from packtrain.recipe.model_files import model_config, tokenizer_folder, weights_folder
+from packtrain.recipe.sections import Model
+from packtrain.sdk.run import Run, is_run
+
+
+def generate(target: str, prompt: str, max_tokens: int, temperature: float, seed: int, raw: bool) -> str:
+    """With Transformers, as the exported model's users will: a run is exported to a temporary folder first."""
+    with tempfile.TemporaryDirectory() as scratch:
+        model = Model(source=str(Run(target).export(Path(scratch) / "model")) if is_run(target) else target)
+        folder, tokenizer_at = weights_folder(model, model_config(model)), tokenizer_folder(model)
+
+        import torch
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_at)
+        network = AutoModelForCausalLM.from_pretrained(folder, dtype="auto" if device == "cuda" else torch.float32)
+    if tokenizer.chat_template and not raw:
+        turn = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt")
+    if not (length := inputs["input_ids"].shape[1]):
+        raise InputError("the prompt is empty; give some text to continue")
+    torch.manual_seed(seed)
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    ids = network.to(device).generate(inputs["input_ids"].to(device), max_new_tokens=max_tokens, **sampling)
+    return tokenizer.decode(ids[0, length:], skip_special_tokens=True)

@@ -1,0 +1,1 @@
+"""`packtrain plan`: which layouts fit, and how fast each would be."""

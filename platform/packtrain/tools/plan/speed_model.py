@@ -1,0 +1,213 @@
+"""How long an iteration takes on given hardware, by part. Pure arithmetic; docs/performance.md has its errors.
+
+Every sample is taken as one document, so packed short documents run a little faster than this says.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from packtrain.layout.devices import auto_precision
+from packtrain.layout.gpus import Gpu
+from packtrain.layout.memory import BYTES_PER_VALUE, stage_weights
+from packtrain.layout.ranks import Layout, accumulation
+from packtrain.recipe.recipe import Recipe
+from packtrain_models.config import ModelConfig
+from packtrain_models.sharding import even_split, stage_layers
+from packtrain_models.tiling import BAND, overlap_chunks
+
+_OF_RATED = 0.8  # the share of a memory's or a link's rated bandwidth that real transfers get
+_NEVER_HIDDEN = 0.15  # of traffic that overlaps computing: its kernels take processors, and its end sticks out
+_HOST_LINK = 20e9  # bytes/s, for an offloaded optimiser
+_HOST_ADAM = 0.5e9  # parameters/s
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Rates are one device's, in FLOP/s and bytes/s. On a CPU a device is a core."""
+
+    name: str
+    device: str
+    nodes: int
+    per_node: int
+    precision: str
+    memory: int  # bytes
+    peak: float  # what MFU is a share of
+    matmul: float  # of an endlessly large product
+    edge: float  # a product with a side this short runs at half that
+    attention: float  # model FLOP/s
+    bandwidth: float
+    link: float  # within a node
+    network: float  # of a whole node
+    latency: float  # seconds for each step of a collective
+    layer_overhead: float  # seconds of Python for a layer's forward and backward pass
+    gpu: Gpu | None = None
+
+    @classmethod
+    def of_gpus(cls, gpu: Gpu, nodes: int, per_node: int, precision: str, network_gbps: float | None) -> Hardware:
+        precision = auto_precision(gpu.capability) if precision == "auto" else precision
+        peak = gpu.flops(precision)
+        # Assumed, not measured: what a card sustains for hours under its power limit. From Hopper on that is less,
+        # and torch's flash attention does not use the newer instructions.
+        matmul, attention = (0.70, 0.30) if peak > 500e12 else (0.76, 0.50)
+        if gpu.capability < 8 or precision == "fp32":  # no flash attention
+            attention = 0.25
+        return cls(
+            name=gpu.name,
+            device="cuda",
+            nodes=nodes,
+            per_node=per_node,
+            precision=precision,
+            memory=int(gpu.memory * 2**30),
+            peak=peak,
+            matmul=matmul * peak,
+            edge=peak / (gpu.bandwidth * 1e9),
+            attention=attention * peak,
+            bandwidth=_OF_RATED * gpu.bandwidth * 1e9,
+            link=_OF_RATED * gpu.link * 1e9,
+            network=_OF_RATED * (network_gbps or 100 * per_node) * 1e9 / 8,
+            latency=5e-6,
+            layer_overhead=1e-3,
+            gpu=gpu,
+        )
+
+    @classmethod
+    def of_cpus(
+        cls,
+        name: str,
+        core_flops: float,
+        nodes: int,
+        cores: int,
+        memory: int,
+        precision: str,
+        network_gbps: float | None,
+    ) -> Hardware:
+        """`memory` is a node's. The other rates are multiples of the measured one, fitted on the benchmark model."""
+        return cls(
+            name=name,
+            device="cpu",
+            nodes=nodes,
+            per_node=cores,
+            precision=auto_precision(None) if precision == "auto" else precision,
+            memory=memory // cores,
+            peak=core_flops,
+            matmul=1.04 * core_flops,
+            edge=20,
+            attention=0.66 * core_flops,
+            bandwidth=core_flops / 11,
+            link=core_flops / 30,
+            network=_OF_RATED * (network_gbps or 10) * 1e9 / 8,
+            latency=1e-4,
+            layer_overhead=1.5e8 / core_flops,
+        )
+
+    def seen_by(self, layout: Layout) -> Hardware:
+        """CPU ranks divide the cores and the memory of their node among them, however many they are."""
+        if self.device != "cpu":
+            return self
+        ranks = -(-layout.world_size // self.nodes)
+        share = self.per_node / ranks if ranks > self.per_node else (self.per_node // ranks) ** 0.85
+        rates = {key: getattr(self, key) * share for key in ("matmul", "attention", "bandwidth", "link")}
+        return replace(
+            self,
+            **rates,
+            peak=self.peak * self.per_node / ranks,
+            memory=self.memory * self.per_node // ranks,
+            per_node=ranks,
+            layer_overhead=self.layer_overhead / min(share, 1),
+        )
+
+
+@dataclass(frozen=True)
+class IterationTime:
+    """Seconds. Communication is only what computing does not hide."""
+
+    compute: float
+    tensor_communication: float
+    data_communication: float
+    pipeline_communication: float
+    bubble: float
+    optimizer: float
+
+    @property
+    def total(self) -> float:
+        return sum(vars(self).values())
+
+
+def iteration_time(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, on: Hardware) -> IterationTime:
+    on, tp, hidden, width = on.seen_by(layout), layout.tp, config.hidden_size, BYTES_PER_VALUE[on.precision]
+    cuda, zero, seq_len = on.device == "cuda", recipe.parallel.zero, recipe.data.seq_len
+    steps = accumulation(recipe.batch.global_size, layout.dp, micro)
+    tokens = len(even_split(recipe.batch.global_size, layout.dp, 0)) * seq_len / steps
+    layer, head = _passes(recipe, config, tp, tokens, on)
+    stages = []
+    counts = zip(stage_layers(config, layout.pp, seq_len), stage_weights(config, layout, seq_len), strict=True)
+    for stage, (layers, weights) in enumerate(counts):
+        # From ZeRO-2 on, each micro-batch's part is added to the total. A CPU adds 16-bit products separately.
+        adding = (12 / layout.dp if zero > 1 and layout.dp > 1 else 0) + (0 if cuda or width == 4 else width + 8)
+        output = head if stage == layout.pp - 1 else 0
+        stages.append((len(layers) * layer + output + weights * adding / on.bandwidth, len(layers), weights))
+    (compute, depth, _), weights = max(stages), max(each[2] for each in stages)
+
+    def gather(size: float, ranks: int, rate: float) -> float:
+        """Or a reduce-scatter; an all-reduce is one of each."""
+        return (ranks - 1) * (size / ranks / rate + on.latency)
+
+    # Of a layer's gathers, the sums of the input gradients (and with them the gathers of the inputs) run beside the
+    # weight gradients. The others travel in chunks, all but one beside the product. A CPU hides none.
+    chunked, beside = (6, 4) if recipe.parallel.sequence else (4, 4)
+    if recipe.memory.recompute == "full":
+        chunked += 4
+    chunks = overlap_chunks(int(tokens), tp, on.device)
+    gathers = chunked * (1 + (chunks - 1) * _NEVER_HIDDEN) / chunks + beside * (_NEVER_HIDDEN if cuda else 1)
+    tensor = (depth * gathers + 4) * gather(tokens * hidden * width, tp, on.link)
+    one_node = layout.world_size <= on.per_node
+    # Each rank of a group has a ring of its own, and the rings share their node's network.
+    across = on.link if one_node else min(on.link, on.network / min(tp * layout.pp, on.per_node))
+    scatter, spread = gather(weights * 4, layout.dp, across), gather(weights * width, layout.dp, across)
+
+    def exposed(traffic: float, beside: float) -> float:
+        return max(_NEVER_HIDDEN * traffic, traffic - beside) if cuda or not one_node else traffic
+
+    backward, forward = compute * 2 / 3, compute / 3
+    data = {
+        0: exposed(2 * scatter, backward),
+        1: exposed(scatter, backward) + exposed(spread, forward),
+        2: steps * exposed(scatter, backward) + exposed(spread, forward),
+        3: steps * exposed(scatter + 2 * spread, compute),
+    }[zero]
+    sent = tokens * hidden * width / (tp if recipe.parallel.sequence else 1)
+    pipeline = 2 * (sent / across + on.latency) if layout.pp > 1 else 0.0
+    part = weights / layout.dp if zero else weights
+    optimizer = (36 + (0 if width == 4 else 4 + width)) * part / on.bandwidth  # the norm, the fused step and the cast
+    if recipe.memory.offload and cuda:
+        optimizer = part * (8 / _HOST_LINK + 1 / _HOST_ADAM)
+    bubble = sum(each[0] for each in stages) - compute + (layout.pp - 1) * (tensor + pipeline)
+    return IterationTime(steps * compute, steps * tensor, data, steps * pipeline, bubble, optimizer)
+
+
+def _passes(recipe: Recipe, config: ModelConfig, tp: int, tokens: float, on: Hardware) -> tuple[float, float]:
+    """Seconds for a micro-batch's forward and backward pass through one layer, and through the output layer."""
+    hidden, width, seq_len = config.hidden_size, BYTES_PER_VALUE[on.precision], recipe.data.seq_len
+    heads, inner = -(-config.num_attention_heads // tp), config.intermediate_size / tp
+    queries = heads * config.head_dim
+    qkv = queries * (1 + 2 * config.num_key_value_heads / config.num_attention_heads)
+
+    def products(rows: float, columns: float) -> float:
+        return 6 * tokens * rows * columns / on.matmul * (1 + on.edge * (1 / tokens + 1 / rows + 1 / columns))
+
+    linear = products(hidden, qkv) + products(queries, hidden) + products(hidden, 2 * inner) + products(inner, hidden)
+    reach = sum(seq_len - (seq_len - min(w or seq_len, seq_len)) ** 2 / seq_len for w in config.windows)
+    attention = 6 * tokens * queries * (reach / len(config.windows) + BAND) / on.attention
+    # Values read and written for each token: norms and residuals, RoPE and its copies, SwiGLU.
+    fused = recipe.train.compiles_on(on.device)
+    between = 22 * hidden / (tp if recipe.parallel.sequence else 1)
+    passes = width if fused else 10 if width == 4 else 6  # bytes a value; unfused, halves go by way of fp32
+    elementwise = tokens * (between + 6 * qkv + 8 * inner) * passes / on.bandwidth
+    layer = (linear + attention + elementwise) * (4 / 3 if recipe.memory.recompute == "full" else 1)
+    if recipe.memory.recompute == "selective":
+        layer += elementwise / 4
+    layer = max(layer, on.layer_overhead) if on.device == "cuda" else layer + on.layer_overhead
+    vocabulary = config.vocab_size / tp
+    scoring = 3 * width if fused else 12 if on.device == "cpu" else 44  # on a CPU the blocks stay in the cache
+    return layer, products(hidden, vocabulary) + tokens * vocabulary * scoring / on.bandwidth

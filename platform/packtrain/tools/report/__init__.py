@@ -1,0 +1,1 @@
+"""`packtrain report`: one HTML page of charts."""

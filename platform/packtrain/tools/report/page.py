@@ -1,0 +1,141 @@
+"""One HTML page with Plotly inside it. Its content policy lets it load nothing and send nothing."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from html import escape
+from importlib import resources
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from packtrain.runs.folder import RunFolder
+from packtrain.tools.report.run_data import RunData, load
+
+_COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#0891b2", "#ca8a04", "#db2777", "#475569")
+_MARKS = {"fault": ("x", "#dc2626"), "resize": ("diamond", "#0f172a")}
+_TITLES = {
+    "loss": "Loss",
+    "validation_loss": "Validation loss",
+    "grad_norm": "Gradient norm, before clipping",
+    "tokens_per_s": "Tokens/s, with faults and resizes",
+    "tokens_per_s_per_device": "Tokens/s for each device",
+    "world_size": "Devices",
+}
+Chart = dict[str, Any]
+
+
+def page(folders: Mapping[str, RunFolder]) -> str:
+    runs = {name: load(folder) for name, folder in folders.items()}
+    charts = [*_curves(runs), *_shares(runs), *_ranks(runs)]
+    tables = {
+        title: {
+            key: [each.get(key, "") for each in described] for key in dict.fromkeys(k for d in described for k in d)
+        }
+        for title, described in (
+            ("Summary", [run.summary for run in runs.values()]),
+            ("Environment", [run.environment for run in runs.values()]),
+            ("Recipe", [run.settings for run in runs.values()]),
+        )
+    }
+    template = jinja2.Template(resources.files(__package__).joinpath("page.html").read_text(), autoescape=True)
+    data = json.dumps(charts).replace("<", "\\u003c")  # nothing in it can end the script element
+    return template.render(runs=runs, charts=charts, tables=tables, data=data, plotly=get_plotlyjs())
+
+
+def _label(text: str) -> str:
+    """Plotly reads tags in its labels, and `%{...}` in its hover templates."""
+    return escape(text, quote=False).replace("%{", "&#37;{")
+
+
+def _coloured(runs: Mapping[str, RunData]) -> Iterator[tuple[str, RunData, str]]:
+    return ((_label(name), run, _COLOURS[n % len(_COLOURS)]) for n, (name, run) in enumerate(runs.items()))
+
+
+def _curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
+    for key, title in _TITLES.items():
+        traces = [
+            {
+                "name": name,
+                "x": curve.tokens,
+                "y": curve.values,
+                "customdata": curve.iterations,
+                "mode": "lines+markers" if len(curve.values) < 30 else "lines",
+                "line": {"color": colour, "width": 1.5, "shape": "hv" if key == "world_size" else "linear"},
+                "hovertemplate": "%{y:.5~g} in iteration %{customdata:,}",
+            }
+            for name, run, colour in _coloured(runs)
+            if (curve := run.curves[key]).values
+        ]
+        layout: Chart = {"xaxis": {"title": {"text": "tokens"}}, "yaxis": {}}
+        if key == "grad_norm":
+            layout["yaxis"] = {"type": "log", "minorloglabels": "complete"}
+        if key.startswith(("tokens", "world")):
+            layout["yaxis"] = {"rangemode": "tozero"}
+        if key == "tokens_per_s":
+            traces += _marks(runs, layout)
+        yield {"id": key, "title": title, "traces": traces, "layout": layout}
+
+
+def _marks(runs: Mapping[str, RunData], layout: Chart) -> Iterator[Chart]:
+    for kind, (symbol, colour) in _MARKS.items():
+        if marks := [(name, mark) for name, run in runs.items() for mark in run.marks if mark.kind == kind]:
+            line = {
+                "type": "line",
+                "yref": "paper",
+                "y0": 0,
+                "y1": 1,
+                "line": {"color": colour, "width": 1, "dash": "dot"},
+            }
+            layout.setdefault("shapes", []).extend(line | {"x0": mark.tokens, "x1": mark.tokens} for _, mark in marks)
+            yield {
+                "name": kind,
+                "x": [mark.tokens for _, mark in marks],
+                "y": [0] * len(marks),
+                "mode": "markers",
+                "marker": {"symbol": symbol, "color": colour, "size": 9},
+                "hoverinfo": "text",
+                "text": [_label(f"{name}, iteration {mark.iteration}: {mark.text[:120]}") for name, mark in marks],
+            }
+
+
+def _shares(runs: Mapping[str, RunData]) -> Iterator[Chart]:
+    for key, title in (("phases", "Where an iteration's time went"), ("wall", "Goodput: where the wall time went")):
+        parts = [getattr(run, key) for run in runs.values()]
+        traces = [
+            {
+                "type": "bar",
+                "orientation": "h",
+                "name": part,
+                "y": list(map(_label, runs)),
+                "marker": {"color": colour},
+                "x": [each[part] / (sum(each.values()) or 1) for each in parts],
+                "customdata": [each[part] for each in parts],
+                "hovertemplate": "%{x:.1%}, %{customdata:,.1f} s",
+            }
+            for part, colour in zip(parts[0], _COLOURS, strict=False)
+        ]
+        axes = {"xaxis": {"tickformat": ".0%"}, "yaxis": {"type": "category", "autorange": "reversed"}}
+        yield {"id": key, "title": title, "traces": traces, "layout": {"barmode": "stack", **axes}}
+
+
+def _ranks(runs: Mapping[str, RunData]) -> Iterator[Chart]:
+    for key, title, unit in (
+        ("compute_ms", "Ranks: computing, ms", 1),
+        ("peak_memory_bytes", "Ranks: peak GiB", 2**30),
+    ):
+        traces = [
+            {
+                "type": "bar",
+                "name": name,
+                "x": list(run.ranks),
+                "marker": {"color": colour},
+                "y": [rank[key] / unit for rank in run.ranks.values()],
+                "hovertext": [_label(f"node {rank['node']}") for rank in run.ranks.values()],
+            }
+            for name, run, colour in _coloured(runs)
+        ]
+        layout = {"xaxis": {"title": {"text": "rank"}, "type": "category"}}
+        yield {"id": key, "title": title, "traces": traces, "layout": layout}

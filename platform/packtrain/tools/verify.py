@@ -1,0 +1,126 @@
+"""Proving that a layout does not change the result: the recipe's layout against one process."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from packtrain.checkpoint.shards import StateReader
+from packtrain.checkpoint.state import KINDS
+from packtrain.checkpoint.store import Checkpoint
+from packtrain.cluster.connection import Connection
+from packtrain.cluster.training import run_training
+from packtrain.layout.memory import rank_memory
+from packtrain.layout.ranks import Layout
+from packtrain.metrics.log import Log
+from packtrain.node.host import free_memory
+from packtrain.node.messages import TRAIN
+from packtrain.recipe.model_files import model_config
+from packtrain.recipe.recipe import Recipe
+from packtrain.runs.folder import RunFolder
+from packtrain.sdk.run import Run
+from packtrain.storage import Location
+from packtrain_models.config import ModelConfig
+from packtrain_models.sharding import Box
+
+TOLERANCE = 1e-4  # relative, for the loss, the gradient norm and each tensor's weights
+GRADIENT_TOLERANCE = 1e-3  # for each tensor's first moment; a missing reduction changes it by tens of percent
+_SMALLEST_GPU = 12 << 30
+_SLICE = 1 << 24
+
+
+def verify(
+    recipe: Recipe, log: Log, iterations: int = 3, shrink: bool | None = None, entry: str = TRAIN
+) -> dict[str, Any]:
+    config, parallel = model_config(recipe.model), recipe.parallel
+    alone = {"parallel": {"zero": 0}, "memory": {}, "batch.micro_size": 1}
+    if shrink is None:
+        needed = rank_memory(recipe.override(alone), config, Layout(1, 1, 1), 1, "cpu", 4).total
+        shrink = needed > min(_SMALLEST_GPU, free_memory() // 2)
+    scratch = Location.of(recipe.run.dir or "") / f"verify-{uuid.uuid4().hex[:8]}"
+    # Without clipping, one tensor's wrong gradient stays in that tensor. A larger eps keeps Adam from turning
+    # rounding noise in a gradient of nearly zero into a whole step.
+    common = (_shrunken(recipe, config) if shrink else {}) | {
+        "train.iterations": iterations,
+        "train.precision": "fp32",
+        "data.validation": 0,
+        "optim.clip": 0,
+        "optim.warmup": 0,
+        "optim.schedule": "constant",
+        "optim.eps": max(recipe.optim.eps, 1e-6),
+        "batch.global_size": min(recipe.batch.global_size, 2 * parallel.replicas[1] * parallel.pipeline + 1),
+        "checkpoint": {"every": 1, "keep": iterations, "snapshot_budget": 0},
+    }
+    folders = RunFolder(scratch / "layout"), RunFolder(scratch / "alone")
+    try:
+        with Connection() as connection:
+            run_training(recipe.override(common | {"run.dir": str(folders[0].location)}), log, connection, entry=entry)
+            if Run(str(folders[0].location)).status()["state"] == "finished":
+                run_training(recipe.override(common | alone | {"run.dir": str(folders[1].location)}), log, connection)
+        if not all(iterations in folder.checkpoints.iterations() for folder in folders):
+            raise KeyboardInterrupt  # only a stop ends a run early without an error
+        return _compare(*folders) | {"shrunken": shrink}
+    finally:
+        scratch.remove()
+
+
+def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
+    """The same heads, vocabulary and options, so that it splits in the same way."""
+    small = config.to_hf() | {
+        "hidden_size": 8 * config.num_attention_heads,
+        "head_dim": 8,
+        "intermediate_size": min(config.intermediate_size, 509),
+        "num_hidden_layers": min(config.num_hidden_layers, recipe.parallel.pipeline + 1),
+    }
+    model = {"config": small, "tokenizer": recipe.model.tokenizer or recipe.model.source}
+    return {"model": model, "data.seq_len": min(recipe.data.seq_len, 256)}
+
+
+def _compare(tested: RunFolder, reference: RunFolder) -> dict[str, Any]:
+    largest: dict[str, float] = {}
+    differences: list[dict[str, Any]] = []
+    for ours, theirs in zip(Run(str(tested.location)).metrics(), Run(str(reference.location)).metrics(), strict=True):
+        iteration = ours["iteration"]
+        errors = list(_tensor_errors(tested.checkpoints.open(iteration), reference.checkpoints.open(iteration)))
+        errors += [(key, key, _relative(ours[key], theirs[key])) for key in ("loss", "grad_norm")]
+        for name, what, error in errors:
+            largest[what] = max(largest.get(what, 0.0), error)
+            if error > (GRADIENT_TOLERANCE if what == "gradient" else TOLERANCE):
+                differences.append({"iteration": iteration, "name": name, "what": what, "error": error})
+        if differences:  # from here on everything would differ
+            break
+    layout = str(Layout(ours["tp"], ours["pp"], ours["dp"]))
+    return {
+        "ok": not differences,
+        "layout": layout,
+        "iterations": iteration,
+        "largest": largest,
+        "differences": differences,
+    }
+
+
+def _relative(value: float | None, reference: float | None) -> float:
+    return 1.0 if value is None or reference is None else abs(value - reference) / max(abs(reference), 1e-30)
+
+
+def _tensor_errors(tested: Checkpoint, reference: Checkpoint) -> Iterator[tuple[str, str, float]]:
+    """In the order of the backward pass, so that the first to differ is the one nearest the cause."""
+    readers = StateReader(tested.state), StateReader(reference.state)
+    shapes = ModelConfig.from_hf(reference.about["config"]).tensor_shapes()
+    for what, kind in (("gradient", KINDS.index("exp_avg")), ("weight", KINDS.index("weight"))):
+        squares = {}
+        for name, shape in reversed(shapes.items()):
+            whole, sums = Box.whole(shape), np.zeros(2)
+            for box in whole.run(0, whole.size, _SLICE):
+                ours, theirs = (reader.read(name, box, kind) for reader in readers)
+                sums += np.square(ours - theirs, dtype=np.float64).sum(), np.square(theirs, dtype=np.float64).sum()
+            squares[name] = *sums, whole.size
+        # A tensor that is nearly zero throughout, such as a key's bias, is judged against a hundredth of the usual.
+        usual = sum(square for _, square, _ in squares.values()) / sum(size for *_, size in squares.values())
+        for name, (difference, square, size) in squares.items():
+            error = math.sqrt(difference / max(square, 1e-4 * usual * size, 1e-300))
+            yield name, what, error if math.isfinite(error) else 1.0

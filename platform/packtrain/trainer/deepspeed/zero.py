@@ -1,0 +1,162 @@
+"""DeepSpeed's ZeRO over one rank's shard. This module holds every use of DeepSpeed.
+
+DeepSpeed partitions the weights and their fp32 masters and, at stage 3, gathers and frees each layer's weights around
+its use. Its own gradient path is switched off: that rounds each gradient to 16 bits before adding it, all-reduces
+whole buckets, and makes the host wait for the device. `gradients.py` and `optimizer.py` work on its partitions instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+from packtrain.node.messages import Launch
+from packtrain.trainer.buckets import Bucket, Member, group_parameters
+from packtrain.trainer.mesh import Mesh
+from packtrain_models.llama import Llama
+from packtrain_models.tiling import BUCKET_ELEMENTS
+
+
+class _Engine(deepspeed.DeepSpeedEngine):
+    def _broadcast_model(self) -> None:
+        """Nothing to send: the weights are still empty, and each rank will read its own."""
+
+
+class _Partitioner(DeepSpeedZeroOptimizer):
+    """ZeRO-1 and 2 without the bookkeeping of their gradient path, which grows with parameters times replicas."""
+
+    # Elements. NCCL and the fused optimiser are slower on a partition that does not start on a multiple of 16 bytes.
+    nccl_start_alignment_factor = property(lambda self: 32, lambda self, value: None)
+
+    def _skip(self) -> None:
+        pass
+
+    create_gradient_handling_hooks = initialize_optimizer_states = _skip
+    initialize_gradient_partitioning_data_structures = reset_partition_gradient_structures = _skip
+    _link_all_hp_params = _enable_universal_checkpoint = _create_param_mapping = _skip
+
+
+class _Mpu:
+    """The ranks that ZeRO partitions over, under the names that DeepSpeed asks Megatron for."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.get_data_parallel_group = lambda: group
+        self.get_data_parallel_rank, self.get_data_parallel_world_size = group.rank, group.size
+        self.get_model_parallel_group = lambda: None
+        self.get_model_parallel_rank, self.get_model_parallel_world_size = lambda: 0, lambda: 1
+
+
+class Zero:
+    """The model that `build` makes, with its parameters in `buckets`."""
+
+    def __init__(self, launch: Launch, mesh: Mesh, build: Callable[[], Llama]) -> None:
+        self.stage, self._group = launch.recipe.parallel.zero, mesh.zero_group
+        settings, mpu = _settings(launch), _Mpu(self._group)
+        _start_deepspeed(mesh)
+        partitioning: Any = contextlib.nullcontext()
+        if self.stage == 3:  # each layer is partitioned as it is made, so the whole shard never exists
+            partitioning = deepspeed.zero.Init(
+                data_parallel_group=self._group, config_dict_or_path=settings, mpu=mpu, mem_efficient_linear=False
+            )
+        with partitioning:
+            self.model = build()
+        grouping = None
+        if self.stage < 3:  # DeepSpeed gives each of an optimiser's parameter groups a flat buffer of its own
+            groups = group_parameters(self.model, BUCKET_ELEMENTS[launch.device])
+            grouping = torch.optim.AdamW([{"params": parameters} for parameters in groups])
+        with mock.patch("deepspeed.runtime.engine.DeepSpeedZeroOptimizer", _Partitioner):
+            self.engine = _Engine(
+                args=None,
+                model=self.model,
+                optimizer=grouping,
+                mpu=mpu,
+                config=settings,
+                config_class=DeepSpeedConfig(settings, mpu),
+                dist_init_required=False,
+                dont_change_device=True,
+            )
+        self.buckets = self._parameter_buckets() if self.stage == 3 else self._flat_buckets()
+
+    def _own(self, size: int) -> slice:
+        return slice(self._group.rank() * size, (self._group.rank() + 1) * size)
+
+    def _flat_buckets(self) -> list[Bucket]:
+        zero, buckets = self.engine.optimizer, []
+        for number, flat in enumerate(zero.bit16_groups_flat):
+            master = zero.single_partition_of_fp32_groups[number].requires_grad_(False)
+            pairs = zip(zero.round_robin_bit16_groups[number], zero.round_robin_bit16_offsets[number], strict=True)
+            members = [Member(parameter, tuple(parameter.shape), offset) for parameter, offset in pairs]
+            own = self._own(len(master))
+            buckets.append(Bucket(members, len(flat), own, master, flat[own], flat))
+        # Only its own step reads these. Without them, a master that the optimiser replaces is freed.
+        for unused in (zero.round_robin_bit16_meta, zero.single_partition_of_fp32_groups, zero.optimizer.param_groups):
+            unused.clear()
+        return buckets
+
+    def _parameter_buckets(self) -> list[Bucket]:
+        """At stage 3 each parameter is cut into equal parts by itself."""
+        buckets = []
+        for parameter in self.model.parameters():
+            part, members = vars(parameter)["ds_tensor"], [Member(parameter, tuple(vars(parameter)["ds_shape"]), 0)]
+            size = len(part) * self._group.size()
+            buckets.append(Bucket(members, size, self._own(len(part)), part.detach().float(), part, None))
+        return buckets
+
+    def after_backward(self) -> None:
+        """At stage 3, free the embedding. Its input has no gradient, so DeepSpeed's hook for that never runs."""
+        if self.stage == 3:
+            self.engine.optimizer.release_backward_leftovers()
+
+    def drop_gathered_weights(self) -> None:
+        """At stage 3, before the partitions change."""
+        if self.stage == 3:
+            self.engine.optimizer.partition_all_parameters()
+
+
+def _start_deepspeed(mesh: Mesh) -> None:
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
+    # Its shared-memory op takes half a minute and a C++ compiler to build, and serves only inference.
+    vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
+    if not mesh.on_gpu:  # the model widens 16-bit products where the CPU has no instructions for them
+        get_accelerator().is_fp16_supported = lambda: True
+    # With a stream of their own for ZeRO-3's gathers, the host must wait at each layer or it would allocate far ahead.
+    # Started from the compute stream they still overlap, on NCCL's stream, and their memory is reused in order.
+    get_accelerator().handles_memory_backpressure = lambda: True
+    deepspeed.init_distributed(dist.get_backend(), dist_init_required=False, verbose=False)
+
+
+def _settings(launch: Launch) -> dict[str, Any]:
+    """Stage 0 is stage 1 over a group of one rank."""
+    config, stage, on_gpu = launch.config, max(launch.recipe.parallel.zero, 1), launch.device == "cuda"
+    zero: dict[str, Any] = {"stage": stage, "parameter_alignment": True}
+    if stage == 3:
+        layer = config.layer_weights // launch.layout.tp
+        zero |= {
+            "overlap_comm": False,  # see `_start_deepspeed`
+            # Gathering several weights in one call costs two more copies of each, which only a GPU's latency repays.
+            "stage3_allgather_sequential": not on_gpu,
+            "stage3_prefetch_bucket_size": layer,
+            "stage3_max_live_parameters": 2 * layer,
+            "stage3_max_reuse_distance": layer,
+            "stage3_param_persistence_threshold": 2 * config.hidden_size,
+        }
+    return {
+        "train_micro_batch_size_per_gpu": 1,  # DeepSpeed requires it, and its own batch arithmetic is unused
+        "zero_optimization": zero,
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the device in every forward pass
+        "bf16": {"enabled": launch.precision == "bf16"},
+        "fp16": {"enabled": launch.precision == "fp16", "loss_scale": 1.0},
+    }

@@ -1,0 +1,39 @@
+"""One rank's model, gradients and optimiser: the same to their caller at every ZeRO stage and precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from packtrain.node.messages import Launch
+from packtrain.trainer.deepspeed.zero import Zero
+from packtrain.trainer.gradients import Gradients
+from packtrain.trainer.mesh import Mesh
+from packtrain.trainer.optimizer import Optimizer
+from packtrain_models.llama import Llama
+
+
+class Engine:
+    def __init__(self, launch: Launch, mesh: Mesh, build_model: Callable[[], Llama]) -> None:
+        self.mesh, self.zero = mesh, Zero(launch, mesh, build_model)
+        self.model, self.buckets = self.zero.model, self.zero.buckets
+        self.gradients = Gradients(self.buckets, mesh, self.zero.stage)
+        self.optimizer = Optimizer(launch.recipe, mesh, self.model, self.buckets, self.gradients.own)
+
+    def backward(self, output: Tensor, grad: Tensor, last: bool) -> None:
+        """`last`: of this replica's micro-batches in the iteration."""
+        self.gradients.backward(output, grad, last)
+        self.zero.after_backward()
+
+    def finish_gradients(self) -> Tensor:
+        """Returns this rank's term of the gradient's squared norm."""
+        square = self.gradients.finish()
+        self.optimizer.fetch_gradients()
+        return square
+
+    def step(self, lr: float, divisor: float) -> None:
+        """Update the weights with the gradients divided by `divisor`."""
+        self.zero.drop_gathered_weights()
+        self.optimizer.step(lr, divisor)
+        self.optimizer.publish_weights()

@@ -1,0 +1,38 @@
+"""A rank that only scores: weights, and no optimiser."""
+
+from __future__ import annotations
+
+import torch
+
+from packtrain.checkpoint.shards import StateReader
+from packtrain.checkpoint.state import SavedState
+from packtrain.node.link import Link
+from packtrain.node.messages import Done, Launch, RankSpec
+from packtrain.trainer.feed import Feed
+from packtrain.trainer.mesh import join
+from packtrain.trainer.pipeline import PipelineStage
+from packtrain.trainer.shard_model import build_model, initial_weights
+from packtrain_models.sharding import Box
+from packtrain_models.weights import load_weights
+
+
+class _SavedWeights:
+    def __init__(self, state: SavedState) -> None:
+        self._reader = StateReader(state)
+
+    def read(self, name: str, box: Box, out: torch.Tensor) -> None:
+        out.copy_(torch.from_numpy(self._reader.read(name, box)))
+
+
+def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
+    """Sends each replica's summed loss and tokens, for each global batch of the validation samples."""
+    torch.set_num_threads(spec.threads)
+    mesh = join(launch, spec, link.store_descriptor)
+    model = build_model(launch, mesh, link)
+    load_weights(model, _SavedWeights(launch.restore) if launch.restore else initial_weights(launch, spec))
+    stage = PipelineStage(model, mesh, link)
+    for work in Feed(launch, spec, mesh).validation():
+        loss = stage.score(work.batches)
+        if mesh.is_last_stage and mesh.tensor.index == 0:
+            link.send((loss, work.trained_tokens))
+    link.send(Done(0))

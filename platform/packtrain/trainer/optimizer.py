@@ -1,0 +1,83 @@
+"""AdamW on a rank's partitions, and the gathering of the new weights while the next forward pass begins."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packtrain.checkpoint.state import KINDS
+from packtrain.recipe.recipe import Recipe
+from packtrain.trainer.buckets import Bucket
+from packtrain.trainer.mesh import Mesh
+from packtrain_models.transfers import Wait, start_all_gather
+
+
+class Optimizer:
+    def __init__(
+        self, recipe: Recipe, mesh: Mesh, model: nn.Module, buckets: Sequence[Bucket], gradients: Sequence[Tensor]
+    ) -> None:
+        self._mesh, self._buckets, self._gradients = mesh, buckets, gradients
+        self._offload, self._gathers = recipe.memory.offload, dict[Bucket, Wait]()
+        for bucket, gradient in zip(buckets, gradients, strict=True):
+            if self._offload:
+                on_host = functools.partial(torch.empty, len(gradient), device="cpu", pin_memory=mesh.on_gpu)
+                bucket.master, gradient = on_host(), on_host()
+            elif bucket.working.dtype == torch.float32:  # the working weights can be the master weights
+                bucket.master = bucket.working.detach()
+            bucket.master.zero_()  # the padding is never loaded
+            bucket.master.grad = gradient
+        optim = recipe.optim
+        groups = [
+            {"params": [each.master for each in buckets if each.holds_vectors == vectors], "weight_decay": decay}
+            for vectors, decay in ((False, optim.weight_decay), (True, 0.0))
+        ]
+        self._adam = torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, eps=optim.eps, fused=True)
+        for bucket in buckets:
+            moments = {kind: torch.zeros_like(bucket.master) for kind in KINDS[1:]}
+            self._adam.state[bucket.master] = {"step": bucket.master.new_zeros(()), **moments}
+        bucket_of = {member.parameter: bucket for bucket in buckets for member in bucket.members}
+        for module in model.modules():
+            if needed := [bucket_of[each] for each in module.parameters(recurse=False)]:
+                module.register_forward_pre_hook(functools.partial(self._wait_for, needed))
+
+    def state_of(self, bucket: Bucket) -> tuple[Tensor, ...]:
+        """The master weights and the moments, in the order of KINDS."""
+        return bucket.master, *(self._adam.state[bucket.master][kind] for kind in KINDS[1:])
+
+    def set_step_count(self, steps: int) -> None:
+        for state in self._adam.state.values():
+            state["step"].fill_(steps)
+
+    def fetch_gradients(self) -> None:
+        """With offload, start copying them to the host. They are there once the host has waited for the device."""
+        for bucket, gradient in zip(self._buckets, self._gradients, strict=True):
+            if self._offload and bucket.master.grad is not None:
+                bucket.master.grad.copy_(gradient, non_blocking=True)
+
+    def step(self, lr: float, divisor: float) -> None:
+        """The fused kernel divides the gradients as it reads them."""
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        vars(self._adam)["grad_scale"] = self._buckets[0].master.new_full((), divisor)
+        self._adam.step()
+
+    def publish_weights(self) -> None:
+        """Round the master weights into the working ones, and start sending them to the other replicas."""
+        for bucket in self._buckets:
+            if self._offload or bucket.working.dtype != torch.float32:
+                bucket.working.copy_(bucket.master, non_blocking=True)
+            if bucket.whole is not None and self._mesh.zero_group.size() > 1:
+                self._gathers[bucket] = start_all_gather(bucket.whole, bucket.working, self._mesh.zero_group)
+
+    def wait_for_weights(self) -> None:
+        self._wait_for(self._buckets)
+
+    def _wait_for(self, buckets: Sequence[Bucket], *_: Any) -> None:
+        for bucket in buckets if self._gathers else ():
+            if wait := self._gathers.pop(bucket, None):
+                with self._mesh.clock.waiting():
+                    wait()

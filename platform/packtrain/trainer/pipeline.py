@@ -1,0 +1,85 @@
+"""The 1F1B schedule: the order in which a pipeline stage works through its micro-batches.
+
+DeepSpeed's pipeline engine wants a fixed number of micro-batches of one shape, and averages their losses.
+Here their number and sizes vary, and the loss is weighted by tokens.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from packtrain.node.link import Link
+from packtrain.trainer.mesh import Mesh
+from packtrain_models.batch import TokenBatch
+from packtrain_models.llama import Llama
+
+if TYPE_CHECKING:
+    from packtrain.trainer.engine import Engine
+
+
+class PipelineStage:
+    """Without a pipeline it is the only stage, sends nothing, and so is plain gradient accumulation."""
+
+    def __init__(self, model: Llama, mesh: Mesh, link: Link) -> None:
+        self.model, self.mesh, self.link = model, mesh, link
+
+    def train(self, engine: Engine, batches: Sequence[TokenBatch], scale: float) -> Tensor:
+        """Accumulate the gradients of `scale` times the summed loss. Returns that sum on the last stage."""
+        mesh, count = self.mesh, len(batches)
+        lead = min(mesh.pipeline.size - 1 - mesh.pipeline.index, count)  # forward passes before the first backward pass
+        loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
+        in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
+        grad_x = None
+        for turn in range(count + lead):
+            back = turn - lead
+            x = self._exchange(-1, grad_x, batches[turn] if turn < count else None)
+            out = None
+            if turn < count:
+                out = self.model(batches[turn], x if x is None else x.requires_grad_(), scale)
+                in_flight.append((x, out))
+            grad_out = self._exchange(+1, out, batches[back] if back >= 0 else None)
+            if back >= 0:
+                x, out = in_flight.popleft()
+                if grad_out is None:
+                    loss += out.detach()
+                    grad_out = torch.full_like(out, scale)
+                engine.backward(out, grad_out, last=back == count - 1)
+                grad_x = None if x is None else x.grad
+            self.link.steps += 1
+        self._exchange(-1, grad_x, None)
+        return loss
+
+    @torch.no_grad()
+    def score(self, batches: Sequence[TokenBatch]) -> float:
+        """The summed loss, on the last stage."""
+        loss = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+        for batch in batches:
+            out = self.model(batch, self._exchange(-1, None, batch))
+            self._exchange(+1, out, None)
+            if self.mesh.is_last_stage:
+                loss += out
+            self.link.steps += 1
+        return self.mesh.clock.read(loss[None])[0]
+
+    def _exchange(self, direction: int, send: Tensor | None, receive_for: TokenBatch | None) -> Tensor | None:
+        """With the stage before (-1) or after (+1), if there is one. Both ways at once, or NCCL would deadlock."""
+        mesh, model = self.mesh, self.model
+        if not 0 <= mesh.pipeline.index + direction < mesh.pipeline.size:
+            return None
+        other, group = mesh.pipeline.ranks[mesh.pipeline.index + direction], mesh.pipeline.group
+        operations = [] if send is None else [dist.P2POp(dist.isend, send.detach().contiguous(), other, group)]
+        received = None
+        if receive_for is not None:
+            tokens = len(receive_for.tokens) // (mesh.layout.tp if model.execution.group.sequence else 1)
+            received = torch.empty(tokens, model.config.hidden_size, dtype=model.execution.dtype, device=mesh.device)
+            operations.append(dist.P2POp(dist.irecv, received, other, group))
+        with mesh.clock.waiting():
+            for work in dist.batch_isend_irecv(operations) if operations else ():
+                work.wait()
+        return received

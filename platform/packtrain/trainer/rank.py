@@ -1,0 +1,201 @@
+"""A rank's work: load the state, then iterate."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from packtrain.checkpoint.shards import StateReader
+from packtrain.checkpoint.snapshot import STAMP_BYTES, Slot
+from packtrain.checkpoint.state import Progress
+from packtrain.layout.gpus import rated_flops
+from packtrain.metrics.records import RankRecord
+from packtrain.node.host import keep_freed_memory, peak_resident_memory
+from packtrain.node.link import Link
+from packtrain.node.messages import Done, Launch, RankSpec, Ready
+from packtrain.recipe.schedule import learning_rate
+from packtrain.trainer.engine import Engine
+from packtrain.trainer.feed import Feed, Work
+from packtrain.trainer.mesh import Mesh, join
+from packtrain.trainer.pipeline import PipelineStage
+from packtrain.trainer.profiling import traced
+from packtrain.trainer.rank_state import View, load_state, views_to_save
+from packtrain.trainer.saver import Saver
+from packtrain.trainer.shard_model import build_model, initial_weights
+
+_SCALE_WINDOW = 1000  # good iterations before fp16's loss scale doubles
+
+
+class Totals(NamedTuple):
+    """What all ranks must agree on in an iteration, summed over them in one collective."""
+
+    gradient_square: float
+    loss: float
+    trained_tokens: float
+    asked_to_finish: float
+    asked_for_checkpoint: float
+    against_snapshot: float
+
+
+class Rank:
+    def __init__(self, link: Link, launch: Launch, spec: RankSpec, mesh: Mesh) -> None:
+        self.link, self.launch, self.spec, self.mesh, self.clock = link, launch, spec, mesh, mesh.clock
+        self.engine = Engine(launch, mesh, lambda: build_model(launch, mesh, link))
+        self.stage = PipelineStage(self.engine.model, mesh, link)
+        self.progress = launch.restore.progress if launch.restore else Progress(loss_scale=first_loss_scale(launch))
+        self.saver = Saver(launch, mesh, views_to_save(self.engine), link)
+        link.device_phase = self.clock.device_phase
+
+    def load(self) -> None:
+        launch = self.launch
+        saved = launch.restore and StateReader(launch.restore, None if launch.restore.folder else self._read_snapshot)
+        initial = None if saved else initial_weights(launch, self.spec)
+
+        def fill(view: View) -> None:
+            self.link.steps += 1
+            if initial:
+                initial.read(*view.slice, view.tensors[0])
+            if saved:
+                for kind, tensor in enumerate(view.tensors):
+                    tensor.copy_(torch.from_numpy(saved.read(*view.slice, kind)))
+
+        load_state(self.engine, fill, self.progress.iteration - self.progress.skipped_iterations)
+
+    def _read_snapshot(self, key: str, offset: int, length: int) -> bytes:
+        if key not in self.spec.local_snapshots:
+            return self.link.read_snapshot(key, offset, length)
+        path = self.spec.local_snapshots[key]
+        with contextlib.closing(Slot(os.path.getsize(path) - STAMP_BYTES, path)) as slot:
+            return slot.read_if(self.progress.iteration, offset, length)
+
+    def run(self, feed: Feed) -> None:
+        launch, link, saver = self.launch, self.link, self.saver
+        every, batches = launch.recipe.checkpoint.every, feed.training(self.progress.consumed_samples)
+        self.mesh.barrier()  # so that no rank's loading counts towards another's first iteration
+        self.clock.start(self.engine.model)
+        if launch.device == "cpu":
+            keep_freed_memory()
+        link.phase = "first iteration"
+        link.send(Ready())
+        while self.progress.iteration < launch.iterations:
+            with traced(launch.recipe, self.progress.iteration + 1, self.mesh.rank, link):
+                record, totals = self.iterate(next(batches))
+            iteration = self.progress.iteration
+            last = iteration == launch.iterations
+            if launch.data.validation_samples and (last or iteration % launch.recipe.train.validate_every == 0):
+                record = replace(record, validation=self.validate(feed))
+            link.phase = "training"
+            link.send(record)
+            # "Due" rather than "a multiple", so that a save which a fault cut short is made up for.
+            due = last or (bool(every) and iteration // every > saver.last_checkpoint // every)
+            if due or totals.asked_to_finish or not totals.against_snapshot:
+                saver.save(self.progress, due or bool(totals.asked_for_checkpoint) or not launch.snapshots)
+            self.clock.mark("saving")
+            if totals.asked_to_finish:
+                break
+        self.engine.optimizer.wait_for_weights()
+        if saver.last_checkpoint < launch.iterations == self.progress.iteration:
+            saver.save(self.progress, checkpoint=True)
+        saver.finish()
+
+    def iterate(self, work: Work) -> tuple[RankRecord, Totals]:
+        recipe, engine, clock, before = self.launch.recipe, self.engine, self.clock, self.progress
+        clock.mark("data")
+        fp16 = self.launch.precision == "fp16"
+        loss_scale = before.loss_scale if fp16 else 1.0
+        # The batch's trained tokens are only counted with the norm, so the passes divide by a power of two near that.
+        scale = loss_scale / 2 ** (recipe.batch.global_size * recipe.data.seq_len - 1).bit_length()
+        loss = self.stage.train(engine, work.batches, scale)
+        square = engine.finish_gradients()
+        clock.mark("compute")
+        self.saver.wait_for_copy()
+        clock.mark("saving")
+        totals, loss_sum = self._agree(square, loss, work)
+        divisor = scale * max(totals.trained_tokens, 1)
+        grad_norm = math.sqrt(totals.gradient_square) / divisor
+        lr = learning_rate(recipe.optim, before.iteration + 1, self.launch.iterations)
+        skipped = not math.isfinite(grad_norm)
+        if not skipped:
+            clipping = max((grad_norm + 1e-6) / recipe.optim.clip, 1.0) if recipe.optim.clip else 1.0
+            engine.step(lr, divisor * clipping)
+        clock.mark("optimizer")
+        nan = skipped and not math.isfinite(totals.loss)
+        self.progress = advance(before, recipe.batch.global_size, skipped, nan, fp16)
+        record = self._record(work, loss_sum, lr=lr, grad_norm=grad_norm, loss_scale=loss_scale, skipped=skipped)
+        self.saver.saw_iteration(record.phase_ms["communication"] / 1000)
+        return record, totals
+
+    def _agree(self, square: Tensor, loss: Tensor, work: Work) -> tuple[Totals, float]:
+        """The totals and this rank's own summed loss. It is the iteration's one wait for the device."""
+        mesh, finish = self.mesh, self.link.finish
+        speaks_for_replica = mesh.is_last_stage and mesh.tensor.index == 0
+        from_host = mesh.send_to_device(
+            [
+                work.trained_tokens if speaks_for_replica else 0,
+                finish is not None,
+                finish is not None and finish.checkpoint,
+                not self.saver.wants_snapshot(),
+            ]
+        )
+        sums = mesh.sum_(torch.cat((square[None], loss[None] * speaks_for_replica, from_host)))
+        *totals, own_loss = self.clock.read(torch.cat((sums, loss[None])))
+        return Totals(*totals), own_loss
+
+    def validate(self, feed: Feed) -> tuple[float, int]:
+        """This replica's summed loss and its tokens."""
+        self.link.phase = "validating"
+        scores = [(self.stage.score(work.batches), work.trained_tokens) for work in feed.validation()]
+        self.mesh.barrier()
+        self.clock.restart()
+        return sum(loss for loss, _ in scores), sum(tokens for _, tokens in scores)
+
+    def _record(self, work: Work, loss_sum: float, **shared: float) -> RankRecord:
+        launch, device, progress = self.launch, self.mesh.device, self.progress
+        counters = "iteration", "consumed_samples", "skipped_iterations", "nan_iterations"
+        shared = {key: getattr(progress, key) for key in counters} | shared
+        shared |= {"global_batch_size": launch.recipe.batch.global_size, "micro_batch_size": launch.micro_size}
+        on_gpu = self.mesh.on_gpu
+        peak = rated_flops(torch.cuda.get_device_name(device), launch.precision) if on_gpu else self.spec.core_flops
+        return RankRecord(
+            rank=self.mesh.rank,
+            node=self.spec.node,
+            layout=launch.layout,
+            shared=shared | {"time": time.time()},
+            tokens=work.tokens,
+            trained_tokens=work.trained_tokens,
+            flops=work.flops,
+            loss_sum=loss_sum,
+            peak_flops=peak,
+            peak_memory=torch.cuda.max_memory_allocated(device) if on_gpu else peak_resident_memory(),
+            **self.clock.lap(),
+        )
+
+
+def first_loss_scale(launch: Launch) -> float:
+    """About the batch's tokens, which the loss is divided by: a small batch then starts without overflowing."""
+    return 2.0 ** min((launch.recipe.batch.global_size * launch.data.seq_len).bit_length(), 16)
+
+
+def advance(before: Progress, samples: int, skipped: bool, nan: bool, scaling: bool) -> Progress:
+    scale, streak = before.loss_scale, 0 if skipped else (before.good_streak + 1) % _SCALE_WINDOW
+    if scaling and streak == 0:
+        scale = max(scale / 2, 1.0) if skipped else scale * 2
+    counts = before.skipped_iterations + skipped, before.nan_iterations + nan
+    return Progress(before.iteration + 1, before.consumed_samples + samples, *counts, scale, streak)
+
+
+def train(link: Link, launch: Launch, spec: RankSpec) -> None:
+    torch.set_flush_denormal(True)  # on a CPU they are slow, and a converged softmax is full of them
+    torch.set_num_threads(spec.threads)
+    rank = Rank(link, launch, spec, join(launch, spec, link.store_descriptor))
+    rank.load()
+    rank.run(Feed(launch, spec, rank.mesh))
+    link.phase = "done"
+    link.send(Done(rank.progress.iteration))

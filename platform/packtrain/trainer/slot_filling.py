@@ -1,0 +1,66 @@
+"""Copying a rank's state into a snapshot slot, from the host's memory or from a GPU's."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from packtrain.checkpoint.snapshot import Slot
+from packtrain.checkpoint.state import Shard
+from packtrain.trainer.rank_state import View
+
+
+def _places(views: Sequence[View], shard: Shard) -> Iterator[tuple[int, Tensor]]:
+    """Each tensor as a row, with its offset in the shard."""
+    for view, piece in zip(views, shard.pieces, strict=True):
+        for kind, tensor in enumerate(view.tensors):
+            yield piece.offset + kind * piece.length, tensor.view(-1)
+
+
+class HostFiller:
+    """Writes to the slot's file. Mapping it would add the slot to the rank's resident memory."""
+
+    def __init__(self, views: Sequence[View], shard: Shard) -> None:
+        self._views, self._shard = views, shard
+
+    def state_is_ready(self) -> None:
+        """Call on the training thread, after the optimiser's step."""
+
+    def fill(self, slot: Slot) -> None:
+        for offset, tensor in _places(self._views, self._shard):
+            slot.write(offset, tensor.numpy().data)
+
+
+class GpuFiller(HostFiller):
+    """Pins the slot's own pages, so that the GPU's copy engine writes straight into them while its cores compute."""
+
+    def __init__(self, views: Sequence[View], shard: Shard, device: torch.device) -> None:
+        super().__init__(views, shard)
+        self._stream, self._mapped = torch.cuda.Stream(device), dict[Slot, Tensor]()
+
+    def state_is_ready(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+
+    def fill(self, slot: Slot) -> None:
+        if slot not in self._mapped:
+            self._mapped[slot] = _pinned(slot)
+        memory, done = self._mapped[slot], torch.cuda.Event(blocking=True)  # this thread sleeps rather than spins
+        with torch.cuda.stream(self._stream):
+            for offset, tensor in _places(self._views, self._shard):
+                memory[offset : offset + tensor.nbytes].view(tensor.dtype).copy_(tensor, non_blocking=True)
+            done.record()
+        done.synchronize()
+
+
+def _pinned(slot: Slot) -> Tensor:
+    with open(slot.path, "r+b") as file:
+        memory = torch.frombuffer(mmap.mmap(file.fileno(), slot.size), dtype=torch.uint8)
+    if status := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), slot.size, 0)):
+        raise MemoryError(
+            f"CUDA error {status} while pinning {slot.size / 2**30:.1f} GiB of host memory for a snapshot; "
+            "give the node more memory, or raise its limit on locked memory"
+        )
+    return memory

@@ -1,0 +1,204 @@
+"""The controller's answers to chosen orders of events, races included. No process runs, and no real time passes."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+
+from packtrain import InputError
+from packtrain.checkpoint.snapshot import Snapshot
+from packtrain.checkpoint.state import Progress, Shard
+from packtrain.elastic import actions, events
+from packtrain.elastic.controller import step
+from packtrain.elastic.groups import GroupStatus, Placement, RankStatus
+from packtrain.elastic.placement import Agent, Node
+from packtrain.elastic.state import Phase, Settings, State
+from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat
+
+
+def ready(name, room=1):
+    return Node(name, room, room, agent=Agent.READY, preparing=True, free_memory=1 << 30)
+
+
+class Script:
+    """Tells the controller of a head and of nodes that each hold one rank group of one rank."""
+
+    def __init__(self, nodes="ab", replicas=(1, 3), stages=1, state_bytes=1000):
+        settings = Settings(1, stages, replicas[0], 1000, state_bytes, "head")
+        self.state, self.done = State(settings, replicas), []
+        self.nodes = {name: ready(name) for name in nodes} | {"head": replace(ready("head", 0), agent=Agent.ANSWERING)}
+        self.tell(events.NodesSeen(dict(self.nodes)))
+        self.wait(0)
+
+    def tell(self, *observed):
+        for event in observed:
+            before = copy.deepcopy(self.state) if self.state.error is None else None
+            state, to_do = step(self.state, event)
+            assert before is None or repr(before) == repr(self.state), "the controller changed its argument"
+            self.state, self.done = state, self.done + to_do
+        return self
+
+    def wait(self, seconds):
+        return self.tell(events.TimePassed(self.state.now + seconds))
+
+    def change(self, name, **facts):
+        self.nodes[name] = replace(self.nodes.get(name, ready(name)), **facts)
+        return self.tell(events.NodesSeen(dict(self.nodes))).wait(0.1)
+
+    def report(self, state, without="", lost=None, **more):
+        placement, generation = self.state.placement, self.state.generation
+        groups = [
+            GroupStatus(placement.epoch, index, node, generation=generation, state=state, **more)
+            for index, node in enumerate(placement.nodes)
+            if node not in without
+        ]
+        return self.tell(events.GroupsSeen(groups, lost or {})).wait(0.1)
+
+    def list(self, iteration=0, without=""):
+        """Every node that answers holds every rank's snapshot of this iteration."""
+        parts = [
+            Snapshot(1, rank, 2, 0, Progress(iteration), Shard("", 0, ())) for rank in range(2 if iteration else 0)
+        ]
+        return self.tell(events.SnapshotsListed({name: parts for name in self.nodes if name not in without}))
+
+    def train(self, iteration=7, checkpoint=5):
+        self.report("idle").list().report("running", replicated=iteration)
+        assert self.state.phase == Phase.TRAINING
+        self.done = []
+        return self.tell(events.ProgressSeen(iteration, iteration, checkpoint), events.IterationTimed(1))
+
+    def fail(self, kind, rank=1):
+        return self.tell(events.RankFailed(self.state.generation, Failure(kind, rank, "it broke"))).wait(0.1)
+
+    def did(self, kind):
+        return [action for action in self.done if isinstance(action, kind)]
+
+
+def test_a_drain_while_the_workers_start_gets_a_new_placement_and_is_no_fault():
+    script = Script().report("idle", without="b").change("b", draining=True)
+    assert [action.placement for action in script.did(actions.PlaceWorkers)] == [
+        Placement(1, ("a", "b")),
+        Placement(2, ("a",)),
+    ]
+    script.report("idle", lost={1: "the workers did not start: a node began to drain"}).list()
+    assert [len(action.groups) for action in script.did(actions.StartRanks)] == [1]
+    assert not script.did(actions.RecordFault)
+
+
+def test_a_node_that_stops_answering_while_the_snapshots_are_listed_gets_no_ranks():
+    script = Script().report("idle").change("b", agent=Agent.NONE, lost_an_agent=True).list(without="b").wait(0.1)
+    assert (script.did(actions.StartRanks), script.state.placed_nodes) == ([], ("a",))
+
+
+def test_a_crash_restarts_the_ranks_in_the_same_workers_from_the_snapshot():
+    script = Script().train().fail(FailureKind.COLLECTIVE, 0).fail(FailureKind.CRASH).report("idle").list(7).list(7)
+    ((fault,), (start,)) = script.did(actions.RecordFault), script.did(actions.StartRanks)
+    assert (fault.failure.kind, fault.node, fault.fatal) == ("crash", "b", False)
+    assert (start.generation, start.snapshot.iteration, script.did(actions.PlaceWorkers)) == (2, 7, [])
+
+
+@pytest.mark.parametrize("held", [8, 4])
+def test_a_snapshot_beyond_the_records_or_before_the_last_checkpoint_is_not_restored(held):
+    script = Script().train().fail(FailureKind.CRASH).report("idle").list(held).list(held)
+    assert script.did(actions.StartRanks)[0].snapshot is None
+
+
+def test_a_late_failure_of_an_earlier_generation_is_ignored():
+    script = Script().train().fail(FailureKind.CRASH).report("idle").list(7).list(7).report("running")
+    script.tell(events.RankFailed(1, Failure(FailureKind.COLLECTIVE, 0, "late"))).wait(1)
+    assert script.state.phase == Phase.TRAINING
+
+
+def test_a_group_that_has_not_yet_heard_of_the_generation_does_not_count_as_stopped():
+    script = Script().report("idle").list().fail(FailureKind.CRASH).wait(1)
+    assert script.state.phase == Phase.STOPPING_RANKS
+
+
+def test_a_lost_node_is_named_and_the_run_goes_on_without_it():
+    script = Script().train().fail(FailureKind.COLLECTIVE, 0).report("idle", without="b").wait(5)
+    script.change("b", agent=Agent.NONE, lost_an_agent=True).list(7, without="b")
+    assert str(script.did(actions.RecordFault)[0].failure) == "node b was lost"
+    assert script.state.placement == Placement(2, ("a",))
+
+
+@pytest.mark.parametrize("cause", [FailureKind.MEMORY, FailureKind.ERROR])
+def test_ranks_that_are_slow_to_end_or_never_do_leave_the_first_cause_standing(cause):
+    script = Script().train().fail(cause)
+    for _ in range(20):
+        script.report("stopping").wait(1)
+    assert script.state.phase == Phase.STOPPING_RANKS
+    script.report("idle", without="b").list(7).list(7)
+    assert [(each.failure.kind, each.fatal) for each in script.did(actions.RecordFault)] == [(cause, True)]
+    assert (script.did(actions.SaveSnapshot)[0].snapshot.iteration, script.did(actions.End)) == (7, [])
+    assert "rank 1: it broke" in str(script.tell(events.SnapshotSaved()).did(actions.End)[0].error)
+
+
+def test_a_devices_error_names_its_node():
+    script = Script().train().fail(FailureKind.DEVICE).report("idle").list(7)
+    assert "the GPU or the driver of node b failed" in script.did(actions.RecordFault)[0].failure.cause
+
+
+def test_a_stuck_rank_is_restarted_but_not_while_the_aggregator_is_away():
+    script, ranks = Script().train(), {0: RankStatus(1, Heartbeat("training", 3, False, "f"))}
+    script.report("running", ranks=ranks)
+    script.tell(events.GroupsSeen(script.state.groups, {}, fresh=False)).wait(60)
+    assert script.state.phase == Phase.TRAINING
+    assert script.report("running", ranks=ranks).state.failures[0].kind == "hang"
+
+
+def test_a_new_node_joins_once_it_has_been_ready_for_a_moment():
+    script = Script().train().change("c", agent=Agent.NONE, preparing=False)
+    assert script.did(actions.StartAgent) == [actions.StartAgent("c", prepare=True)]
+    assert not script.change("c", agent=Agent.READY, preparing=True).did(actions.FinishIteration)
+    assert script.wait(1.1).did(actions.FinishIteration) == [
+        actions.FinishIteration(Finish(False), "more nodes are ready")
+    ]
+    assert script.report("finished").report("idle").state.placement == Placement(2, ("a", "b", "c"))
+
+
+def test_a_resize_shrinks_the_run_and_its_request_to_the_autoscaler():
+    script = Script().train().tell(events.ResizeRequested(1)).wait(0.1)
+    assert script.did(actions.RequestGroups) == [actions.RequestGroups(1)]
+    assert script.did(actions.FinishIteration)[0].reason == "a resize to 1 replicas was requested"
+    assert script.report("finished").report("idle").state.placed_nodes == ("a",)
+
+
+def test_a_drain_needs_a_checkpoint_only_if_no_other_node_can_take_the_snapshot():
+    script = Script("a").train().change("a", draining=True)
+    assert [each.finish for each in script.did(actions.FinishIteration)] == [Finish(checkpoint=False)]
+    script.change("head", agent=Agent.SILENT)
+    assert [each.finish.checkpoint for each in script.did(actions.FinishIteration)] == [False, True]
+
+
+def test_below_the_fewest_replicas_the_snapshot_is_saved_and_the_run_waits():
+    script = Script(stages=2).train().change("b", draining=True).report("finished").report("idle").list(7)
+    assert script.did(actions.RecordWaiting) == [actions.RecordWaiting(replicas=0, fewest=1)]
+    assert set(script.did(actions.SaveSnapshot)[0].holders.values()) == {"a"}
+    script.tell(events.ProgressSeen(7, 7, 7), events.SnapshotSaved()).wait(30)
+    assert (script.state.phase, len(script.did(actions.RecordWaiting))) == (Phase.WAITING_FOR_NODES, 1)
+    assert script.change("c").state.placed_nodes == ("a", "c")
+
+
+def test_a_stop_that_a_crash_interrupts_still_ends_with_a_checkpoint():
+    script = Script().train().tell(events.StopRequested("SIGTERM was received")).wait(0.1).fail(FailureKind.CRASH)
+    script.report("idle").list(7).list(7).tell(events.SnapshotSaved())
+    assert [type(action) for action in script.done[-2:]] == [actions.SaveSnapshot, actions.End]
+    assert script.done[-1].error is None
+
+
+def test_a_damaged_checkpoint_is_set_aside_and_is_no_fault():
+    script = Script().tell(events.ProgressSeen(5, 5, 5)).report("idle").list().fail(FailureKind.DAMAGED)
+    script.report("idle").list()
+    assert (script.done[-1], script.did(actions.RecordFault)) == (actions.SetCheckpointAside(5, "it broke"), [])
+
+
+def test_a_refused_node_ends_a_run_that_has_not_started_and_is_a_warning_later():
+    refusal = InputError("node c cannot see run.dir")
+    assert Script().change("c", refusal=refusal).did(actions.End) == [actions.End(refusal)]
+    script = Script().train().change("c", refusal=refusal).wait(5)
+    assert script.done == [actions.RecordRefusal("c", "node c cannot see run.dir")]
+
+
+def test_snapshots_are_taken_only_where_they_fit():
+    starts = [Script(state_bytes=size).report("idle").list().did(actions.StartRanks)[0] for size in (1 << 28, 1 << 29)]
+    assert [start.take_snapshots for start in starts] == [True, False]

@@ -1,0 +1,121 @@
+"""The controller's arithmetic: placements, snapshots, hangs, blame and retries."""
+
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packtrain.checkpoint.snapshot import Snapshot
+from packtrain.checkpoint.state import Progress, Shard
+from packtrain.elastic.faults import Retries, root_cause
+from packtrain.elastic.groups import GroupStatus, RankStatus
+from packtrain.elastic.placement import Agent, Node, choose_nodes, choose_partners
+from packtrain.elastic.snapshots import newest_complete
+from packtrain.elastic.watchdog import Watchdog
+from packtrain.node.messages import Failure, FailureKind, Heartbeat
+
+
+@given(st.dictionaries(st.sampled_from("abcde"), st.integers(0, 4)), st.integers(1, 6), st.integers(1, 3))
+def test_a_placement_is_as_many_whole_replicas_as_fit(capacity, replicas, stages):
+    nodes = choose_nodes(capacity, {}, replicas, stages)
+    assert len(nodes) == min(replicas, sum(capacity.values()) // stages) * stages
+    assert Counter(nodes) <= Counter(capacity)
+
+
+def test_nodes_in_use_are_kept():
+    assert choose_nodes({"a": 4, "b": 1}, {"b": 1}, 2, 1) == ("a", "b")
+
+
+def test_a_second_copy_goes_to_another_node_that_is_staying():
+    def partners(hosts, spares, draining=()):
+        nodes = {name: Node(name, 1, 0, name in draining, Agent.READY) for name in (*hosts, *spares)}
+        return choose_partners(hosts, nodes)
+
+    assert partners(["a", "a", "b", "c"], ["head"], {"b"}) == {"a": "c", "b": "c", "c": "a"}
+    assert partners(["a"], ["head"]) == {"a": "head"}
+    assert partners(["a"], []) == {}
+
+
+def test_only_a_snapshot_that_is_complete_for_one_iteration_is_chosen():
+    def part(iteration, rank, generation=1):
+        return Snapshot(generation, rank, 2, iteration % 2, Progress(iteration), Shard("", 0, ()))
+
+    held = {
+        "a": [part(4, 0), part(5, 0), part(6, 0)],
+        "b": [part(4, 1), part(4, 0), part(5, 1), part(6, 1, generation=2)],
+    }
+    assert [snapshot.progress.iteration for snapshot, _ in newest_complete(held, latest=9).parts] == [5, 5]
+    assert [nodes for _, nodes in newest_complete(held, latest=4).parts] == [["a", "b"], ["b"]]
+    assert newest_complete({"a": held["a"]}, latest=9) is None
+
+
+def two_ranks(phase="training", steps=5, **second):
+    return [
+        RankStatus(10, Heartbeat(phase, steps, True, "all_reduce")),
+        RankStatus(11, Heartbeat(phase, steps, False, "f"), **second),
+    ]
+
+
+def watching(iteration_seconds):
+    """A function from the ranks of one group, and the time, to the hang that is found."""
+    watchdog = Watchdog().after_iteration(iteration_seconds)
+
+    def check(ranks, now):
+        nonlocal watchdog
+        groups = [GroupStatus(1, 0, "a", generation=1, state="running", ranks=dict(enumerate(ranks)))]
+        watchdog = watchdog.after_seeing(groups, now)
+        return watchdog.hang(groups, now, stated=None)
+
+    return check
+
+
+def test_the_time_out_follows_the_runs_own_iterations_and_names_the_rank_that_others_wait_for():
+    check = watching(20)
+    assert [check(two_ranks(), now) for now in (0, 99)] == [None, None]
+    assert check(two_ranks(steps=6), 150) is None
+    assert check(two_ranks(steps=6), 251) == Failure("hang", 1, "nothing has advanced for 101 s, and it is in f")
+
+
+def test_a_long_compile_save_or_evaluation_is_no_hang_but_a_stopped_process_is():
+    for phase in ("starting", "first iteration", "compiling", "saving", "validating"):
+        check = watching(1)
+        assert [check(two_ranks(phase, silent_s=60), now) for now in (0, 1000)] == [None, None]
+        assert check(two_ranks(phase, silent_s=11, stopped=True), 1001).rank == 1
+
+
+def test_of_ranks_whose_hosts_all_block_the_one_whose_gpu_waits_for_no_other_is_named():
+    def blamed(*heartbeats):
+        ranks, check = [RankStatus(10, each) for each in heartbeats], watching(1)
+        return check(ranks, 0) or check(ranks, 11)
+
+    waiting = Heartbeat("training", 3, True, "read")
+    in_kernel = Heartbeat("training", 5, False, "read", device_busy=True)
+    assert blamed(waiting, in_kernel).rank == 1
+    assert "its GPU is not finishing" in blamed(waiting, in_kernel).cause
+    assert blamed(waiting, in_kernel, Heartbeat("training", 6, False, "f")).rank == 2
+
+
+def test_the_cause_is_blamed_and_not_the_collectives_that_it_broke():
+    broken = [Failure(FailureKind.COLLECTIVE, rank, "") for rank in (0, 1)]
+    assert root_cause([broken[0], Failure(FailureKind.CRASH, 3, ""), broken[1]]).rank == 3
+
+
+def test_the_first_cause_is_kept():
+    assert root_cause([Failure(FailureKind.MEMORY, 1, ""), Failure(FailureKind.GROUP, None, "")]).kind == "memory"
+    aborted = [Failure(FailureKind.DEVICE, 2, "ECC"), *(Failure(FailureKind.CRASH, n, "SIGABRT") for n in (2, 0))]
+    assert root_cause(aborted) == aborted[0]
+
+
+def reasons(failure, furthest_iterations):
+    retries = Retries()
+    return [(retries := retries.after(failure, furthest)).reason_to_end(failure) for furthest in furthest_iterations]
+
+
+def test_ranks_that_cannot_connect_get_one_more_try():
+    assert list(map(bool, reasons(Failure(FailureKind.NETWORK, 0, "no answer"), [0, 0]))) == [False, True]
+
+
+def test_a_run_that_advances_never_runs_out_of_retries_and_one_that_does_not_ends_soon():
+    ends = reasons(Failure(FailureKind.CRASH, 2, "it died"), [*range(1000), *[999] * 5])
+    assert list(map(bool, ends)) == [False] * 1004 + [True]
+    assert "smaller batch.micro_size" in reasons(Failure(FailureKind.MEMORY, 0, "out of memory"), [5])[0]

@@ -1,0 +1,83 @@
+"""The SDK in the caller's own process, after the caller's own `ray.init`."""
+
+import io
+
+import pytest
+
+import packtrain
+from packtrain.cluster import connection
+from packtrain.data import corpus as corpora
+from packtrain.elastic import placement
+from packtrain.metrics.log import Log
+from packtrain.tools import data
+from packtrain.tools import verify as verifying
+from tests.support.cluster import eventually
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def connected(cluster, monkeypatch):
+    import ray
+
+    from packtrain.cluster.ray_internals import on_loopback
+
+    for name, value in cluster.environment.items():
+        monkeypatch.setenv(name, value)
+    with on_loopback():
+        ray.init(cluster.address, log_to_driver=False)
+    yield
+    assert ray.is_initialized()
+    eventually(lambda: ray.available_resources().get("CPU") == 4, "release of the run's CPUs", 20)
+    ray.shutdown()
+
+
+def test_a_callback_stops_a_run_and_the_same_call_continues_it(connected, make_recipe, monkeypatch, assert_undisturbed):
+    import datasets
+
+    seen = []
+
+    def stop_early(record):
+        seen.append(record["iteration"])
+        if record["iteration"] == 2:
+            raise packtrain.StopRun
+
+    dataset = datasets.Dataset.from_dict({"text": [f"document {n}" for n in range(99)]})
+    recipe = make_recipe(data__sources=[dataset], train__iterations=80, optim__lr=1e-4)
+    monkeypatch.setattr(placement, "_SNAPSHOT_SHARE", 0)  # as if host memory were short
+    run = packtrain.train(recipe, callbacks=[stop_early], log=(log := io.StringIO()))
+    assert (run.status()["state"], run.checkpoints()) == ("stopped", [len(seen)])
+    assert "host memory is too short for snapshots" in log.getvalue()
+    with pytest.raises(packtrain.InputError, match="seed: 0 before, 1 now"):
+        packtrain.train(recipe.override({"seed": 1}))
+    run = packtrain.train(recipe, callbacks=[stop_early], log=log)
+    assert (run.status()["state"], seen) == ("finished", list(range(1, 81)))
+    assert_undisturbed(recipe, packtrain.Run(run.dir).metrics())
+    packtrain.train(recipe, log=log)
+    assert "is at iteration 80 already" in log.getvalue()
+
+
+def test_a_tensor_size_beyond_the_largest_node_is_refused(connected, make_recipe):
+    with pytest.raises(packtrain.InputError, match=r"parallel\.tensor is 4 but the largest node has 2 CPUs; use 2"):
+        packtrain.train(make_recipe(parallel__tensor=4), log=io.StringIO())
+
+
+def test_tokenising_on_the_cluster_gives_the_same_cache(connected, make_recipe, monkeypatch, tmp_path):
+    monkeypatch.setattr(corpora, "PART_BYTES", 1000)
+    here = data.prepare(make_recipe(data__cache=tmp_path / "here"), on_cluster=False)
+    monkeypatch.setattr(connection, "_WORTH_A_CLUSTER", 0)
+    monkeypatch.setattr(corpora, "tokenize", None)  # this process can no longer do it
+    there = data.prepare(make_recipe(data__cache=tmp_path / "there"), on_cluster=True)
+    assert len(here.plan.files()) > 10
+    assert all((here.root / name).read_bytes() == (there.root / name).read_bytes() for name in here.plan.files())
+
+
+def test_verify_passes_a_sound_layout_and_names_the_tensor_whose_reduction_is_gone(connected, make_recipe):
+    recipe = make_recipe(parallel={"tensor": 2, "pipeline": 2, "sequence": True})
+    sound = verifying.verify(recipe.override({"model": {"preset": "llama2-7b"}}), Log(quiet=True), 2)
+    assert (sound["ok"], sound["shrunken"], sound["layout"]) == (True, True, "TP2 x PP2 x DP1")
+    recipe = recipe.override({"parallel.pipeline": 1})
+    broken = verifying.verify(recipe, Log(quiet=True), 1, entry="tests.support.entries:forgets_a_reduction")
+    assert not broken["ok"]
+    assert {each["name"] for each in broken["differences"]} <= {"model.norm.weight", "grad_norm"}
+    assert broken["differences"][0]["name"] == "model.norm.weight"

@@ -1,0 +1,71 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packtrain import InputError, Recipe
+from packtrain.layout.gpus import find_gpu, named_gpu
+from packtrain.layout.ranks import Layout, check_layout
+from packtrain.node.messages import Launch
+from packtrain.recipe.model_files import model_config
+from packtrain.tools.plan import command as tool
+from packtrain.tools.plan.speed_model import Hardware, iteration_time
+
+SEVEN = Recipe.load("llama2-7b-tp1-dp8")
+A100 = Hardware.of_gpus(named_gpu("A100-80GB"), 8, 8, "auto", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "found"),
+    [
+        ("A100-80GB", ("A100", 80)), ("NVIDIA A100-SXM4-40GB", ("A100 40GB", 40)), ("a100-40g", ("A100 40GB", 40)),
+        ("NVIDIA A100 80GB PCIe", ("A100 PCIe", 80)), ("NVIDIA A100-PCIE-40GB", ("A100 PCIe", 40)),
+        ("Tesla V100-SXM2-16GB", ("V100", 16)), ("NVIDIA H100 80GB HBM3", ("H100", 80)), ("a10g", ("A10G", 22.5)),
+    ],
+)  # fmt: skip
+def test_a_gpu_is_found_under_its_usual_names(name, found):
+    assert (find_gpu(name).name, find_gpu(name).memory) == found
+
+
+@pytest.mark.parametrize(("name", "nodes"), [("llama2-7b-tp1-dp8", 1), ("llama2-13b", 3), ("llama2-70b-elastic", 512)])
+def test_every_planned_layout_is_a_valid_recipe_that_fits_and_the_fastest_comes_first(name, nodes):
+    recipe = Recipe.load(name)
+    layouts = tool.plan(recipe, "A100-80GB", nodes, 8, None)["layouts"]
+    for each in layouts:
+        parallel = recipe.override(each["overrides"]).parallel
+        check_layout(parallel, model_config(recipe.model))
+        assert each["devices"] == parallel.tensor * parallel.pipeline * parallel.data <= 8 * nodes
+        *parts, total = each["memory_bytes"].values()
+        assert sum(parts) == total < 80 * 2**30
+        assert each["seconds_to_finish"] == 1000 * each["seconds"]["total"]
+    assert sorted(layouts, key=lambda each: each["seconds"]["total"]) == layouts
+    assert 0.3 < layouts[0]["mfu"] < 0.7
+
+
+def test_a_model_that_cannot_fit_says_how_far_it_is():
+    with pytest.raises(InputError, match=r"no layout fits 2 x T4 of 15 GiB: the leanest, .* needs \d+ GiB"):
+        tool.plan(Recipe.load("llama2-70b-elastic"), "T4", 1, 2, None)
+
+
+@given(st.sampled_from([1, 2, 4, 8]), st.integers(1, 7), st.integers(1, 13), st.integers(1, 3), st.integers(0, 3))
+def test_a_slower_link_never_helps_and_no_layout_beats_the_peak(tp, pp, dp, micro, zero):
+    recipe, config = SEVEN.override({"parallel.zero": zero}), model_config(SEVEN.model)
+    time = iteration_time(recipe, config, Layout(tp, pp, dp), micro, A100)
+    slower = replace(A100, link=A100.link / 3, network=A100.network / 3)
+    assert iteration_time(recipe, config, Layout(tp, pp, dp), micro, slower).total >= time.total
+    assert time.total > config.flops([4096] * 256, 4096 * 256) / (tp * pp * dp * 312e12)
+    assert (time.bubble > 1e-9, time.tensor_communication > 0, time.data_communication > 0) == (pp > 1, tp > 1, dp > 1)
+
+
+def test_the_bubble_is_a_stage_for_each_further_stage():
+    time = iteration_time(SEVEN.override({"parallel.zero": 1}), model_config(SEVEN.model), Layout(1, 4, 8), 1, A100)
+    assert time.bubble / time.compute == pytest.approx(3 / 32, rel=0.1)
+
+
+def test_train_warns_of_the_same_shortage_that_plan_sees():
+    own = tool.plan(SEVEN, "A100-40GB", 1, 8, None)["recipe"]
+    launch = Launch(SEVEN, model_config(SEVEN.model), None, 1, Layout(1, 1, 8), 1, "cuda", "bf16")
+    assert not own["fits"]
+    assert f"weights {own['memory_bytes']['weights'] / 2**30:.1f}" in launch.memory_warning(40 * 2**30)
+    assert launch.memory_warning(80 * 2**30) is None

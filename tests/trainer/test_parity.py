@@ -1,0 +1,122 @@
+"""Every layout trains as Transformers does in one process."""
+
+import functools
+import math
+
+import pytest
+import torch
+
+from packtrain.data.samples import Samples
+from packtrain.node.messages import TRAIN
+from tests.conftest import ODD_LLAMA
+from tests.support import reference
+
+LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+MODELS = {
+    "llama": {},
+    "smollm2": {"tie_word_embeddings": True, "rope_theta": 100000.0, "pad_token_id": 256},
+    "seven-layers": {"num_hidden_layers": 7, "tie_word_embeddings": True},
+    "llama2": {"num_key_value_heads": 9},
+    "llama3": {"rope_scaling": {"rope_type": "llama3", **LLAMA3_ROPE}, "rope_theta": 500.0},
+    "biased": {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    "one-kv-head": {"num_key_value_heads": 1},
+    "mistral": {"model_type": "mistral", "sliding_window": 11},
+    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "qwen3": {"model_type": "qwen3", "head_dim": 10},
+}
+# The cosine schedule of the tests' recipe, written out: two iterations of warm-up, then down to a tenth.
+RATES = [1.5e-3, 3e-3] + [3e-3 * (0.55 + 0.45 * math.cos(math.pi * n / 6)) for n in range(1, 7)]
+
+
+@pytest.fixture(scope="module")
+def check(bare, make_recipe, tmp_path_factory):
+    @functools.cache
+    def folder(model):
+        return reference.make_model(tmp_path_factory.mktemp(model), ODD_LLAMA | MODELS[model])
+
+    expected = {}
+
+    def check(model, entry=TRAIN, **overrides):
+        recipe = make_recipe(model__source=folder(model), model__config={}, **overrides)
+        result = bare.train(recipe, entry=entry)
+        if model not in expected:
+            samples = Samples(result.prepared.data.plan, result.prepared.data.root)
+            batches = [samples.train(range(n * 7, n * 7 + 7)) for n in range(8)]
+            expected[model] = reference.train(folder(model), batches, recipe.optim, RATES)
+        losses, norms, weights = expected[model]
+        assert min(norms) > recipe.optim.clip
+        assert result["loss"] == pytest.approx(losses, rel=1e-4)
+        assert result["grad_norm"] == pytest.approx(norms, rel=1e-4)
+        torch.testing.assert_close(result.weights, weights, rtol=1e-4, atol=2e-5)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("tp", "dp", "zero"),
+    [(1, 1, 0), (1, 3, 0), (1, 2, 1), (1, 3, 2), (1, 2, 3), (2, 2, 0), (2, 3, 1), (2, 2, 2), (2, 3, 3), (3, 1, 1),
+     (3, 2, 2), (4, 1, 3), (4, 2, 1)],
+)  # fmt: skip
+def test_tensor_and_data_parallelism_match_transformers(check, tp, dp, zero):
+    check("llama", parallel={"tensor": tp, "data": dp, "zero": zero})
+
+
+@pytest.mark.parametrize("zero", [0, 1, 2, 3])
+def test_tied_embeddings_match_transformers(check, zero):
+    check("smollm2", parallel={"tensor": 2, "data": 2, "zero": zero})
+
+
+@pytest.mark.parametrize("family", ["llama2", "llama3", "biased", "mistral", "qwen2", "qwen3"])
+def test_each_family_matches_transformers(check, family):
+    check(family, parallel={"tensor": 2})
+
+
+def test_more_ranks_than_kv_heads_match_transformers(check):
+    check("one-kv-head", parallel={"tensor": 3, "data": 2, "zero": 3})
+
+
+@pytest.mark.parametrize(
+    ("model", "parallel"),
+    [
+        ("smollm2", {"tensor": 2, "pipeline": 2, "data": 2}),
+        ("seven-layers", {"pipeline": 3}),
+        ("seven-layers", {"pipeline": 4, "data": 2, "zero": 0}),
+        ("llama", {"tensor": 2, "pipeline": 2, "sequence": True}),
+    ],
+)
+def test_pipelines_match_transformers(check, model, parallel):
+    check(model, parallel=parallel)
+
+
+@pytest.mark.parametrize(
+    ("model", "parallel"),
+    [("biased", {"tensor": 2}), ("qwen3", {"tensor": 2, "data": 3, "zero": 3}), ("smollm2", {"tensor": 4, "zero": 2})],
+)
+def test_sequence_parallelism_matches_transformers(check, model, parallel):
+    check(model, parallel=parallel | {"sequence": True})
+
+
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+@pytest.mark.parametrize("parallel", [{"tensor": 2, "sequence": True}, {"data": 2, "zero": 3}])
+def test_recomputation_matches_transformers(check, recompute, parallel):
+    check("qwen3", parallel=parallel, memory={"recompute": recompute})
+
+
+@pytest.mark.parametrize(
+    "parallel", [{"pipeline": 2, "data": 2}, {"tensor": 2, "data": 2, "zero": 2}, {"tensor": 2, "data": 2, "zero": 3}]
+)
+def test_offload_matches_transformers(check, parallel):
+    check("smollm2", parallel=parallel, memory={"offload": True})
+
+
+@pytest.mark.parametrize(
+    ("model", "parallel"),
+    [
+        ("llama", {"tensor": 2, "data": 2, "zero": 0}),
+        ("smollm2", {"tensor": 2, "pipeline": 2, "data": 2, "sequence": True}),
+        ("smollm2", {"data": 3, "zero": 2}),
+        ("qwen3", {"tensor": 2, "data": 2, "zero": 3, "sequence": True}),
+    ],
+)
+def test_collectives_that_overlap_the_passes_match_transformers(check, model, parallel):
+    check(model, "tests.support.entries:overlapping_as_on_cuda", parallel=parallel, batch__micro_size=4)

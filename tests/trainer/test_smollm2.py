@@ -1,0 +1,38 @@
+"""The two shipped recipes that start from real weights."""
+
+import json
+
+import pytest
+
+from packtrain import Recipe
+from packtrain.tools import data
+from packtrain.tools.generate import generate
+from tests.support import reference
+
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
+
+
+def test_smollm2_starts_at_transformers_loss_learns_and_exports(bare, tmp_path):
+    from transformers import AutoTokenizer
+
+    shorter = {"train.iterations": 4, "data.seq_len": 64, "data.validation": 0, "run.dir": tmp_path / "run"}
+    recipe = Recipe.load("smollm2-finetune", shorter)
+    result, run = bare.run(recipe)
+    rows = data.global_batch(recipe, data.prepare(recipe, on_cluster=False), 1)
+    losses = []
+    for folder in (recipe.model.source, run.export(tmp_path / "model")):
+        total, count = reference.summed_loss(reference.load(folder), rows.input_ids, rows.labels, rows.position_ids)
+        losses.append(total.item() / count)
+    assert (result["tp"][0], result["loss"][0]) == (2, pytest.approx(losses[0], rel=1e-5))
+    assert losses[1] < 0.9 * losses[0]
+    assert AutoTokenizer.from_pretrained(tmp_path / "model").eos_token == "<|endoftext|>"
+
+
+def test_the_chat_recipe_teaches_its_answers(bare, tmp_path):
+    recipe = Recipe.load("smollm2-chat", {"run.dir": tmp_path / "run"})
+    _, run = bare.run(recipe)
+    model = str(run.export(tmp_path / "model"))
+    with open(recipe.data.sources[0].path) as file:
+        for line in list(file)[:2]:
+            question, answer = (turn["content"] for turn in json.loads(line)["messages"])
+            assert generate(model, question, 20, 0.0, 0, raw=False) == answer
