@@ -30,7 +30,7 @@ def report(aggregator, iteration):
         status = GroupStatus(1, group, f"{group:056x}", 1, ("127.0.0.1", 1), "lo", (), 1, "running", beats)
         phases = dict.fromkeys(PHASES, 1.0)
         records = [
-            (1, RankRecord(n, status.node, LAYOUT, shared, 9, 9, 9, 9.0, 1e3, phases, 1.0, 9, 1e15, 9)) for n in ranks
+            (1, RankRecord(n, status.node, LAYOUT, shared, 9, 9, 9, 1e3, phases, 1.0, 9, 1e15, 9)) for n in ranks
         ]
         for messages in ([], records[:4], records[4:]):
             aggregator.report.remote(status, messages)

@@ -56,7 +56,7 @@ def one_forward(link, launch, spec):
     model = build_model(launch, mesh := join(launch, spec, link.store_descriptor), link)
     for parameter in model.parameters():
         parameter.data.fill_(0.001)
-    model.loss, (batch,) = None, next(Feed(launch, spec, mesh).training(0)).batches
+    model.output, (batch,) = None, next(Feed(launch, spec, mesh).training(0)).batches
     ctypes.CDLL(None).malloc_trim(0)
     before, out = resident(), model(batch)
     ctypes.CDLL(None).malloc_trim(0)

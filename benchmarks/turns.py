@@ -65,7 +65,8 @@ class Contender(contextlib.ExitStack):
         self._signal(signal.SIGCONT)
 
     def take_turn(self, seconds):
-        assert all(process.poll() is None for process in self.processes), f"{self.name} has ended"
+        statuses = {process.poll() for process in self.processes}
+        assert statuses == {None}, f"{self.name} has ended: {statuses}"
         pids = self._pids()  # found beforehand, so that the turn's edges are sharp
         started = time.time()
         for pid in pids:

@@ -70,6 +70,12 @@ class TensorGroup:
         partial = x.new_empty(len(x), matrix.shape[1])
         return self._start_sums(partial, lambda rows: matmul(x[rows], matrix, partial[rows]))()
 
+    def own_tokens(self, whole: Tensor) -> Tensor:
+        """Of every token's values, those that this rank keeps between layers."""
+        if not self.sequence:
+            return whole
+        return whole.unflatten(0, (self._chunks(len(whole), whole), self.size, -1))[:, self.rank].flatten(0, 1)
+
     def _chunks(self, tokens: int, x: Tensor) -> int:
         return tiling.overlap_chunks(tokens, self.size, "cpu" if x.is_cpu else "cuda")
 
@@ -116,6 +122,24 @@ class _Share(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.group.sum_(grad.clone(memory_format=torch.contiguous_format)), None
+
+
+class _AllTokens(torch.autograd.Function):
+    """Forward: gather the tokens. Backward: keep this rank's, since every rank went on to compute the same."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: TensorGroup) -> Tensor:
+        ctx.group = group
+        return group.start_all_tokens(x)()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.own_tokens(grad), None
+
+
+def all_tokens(x: Tensor, group: TensorGroup) -> Tensor:
+    """For a computation that every rank repeats on all of a micro-batch's tokens."""
+    return _AllTokens.apply(x, group) if group.sequence else x
 
 
 def share(x: Tensor, group: TensorGroup) -> Tensor:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+from packtrain_models.parameters import EMBEDDING, FINAL_NORM, OUTPUT, ParameterTable, Split, TensorSpec
 
 IGNORE = -100  # the label of a token that has no target, as in Transformers
 
@@ -87,6 +90,7 @@ class ModelConfig:
     qk_norm: bool
     windows: tuple[int | None, ...]  # for each layer, how many positions a token sees; None is all
     pad_token_id: int | None  # as in Transformers, looking this token up gives its embedding no gradient
+    parameter_changes: tuple[tuple[str, TensorSpec], ...] = ()
 
     @classmethod
     def from_hf(cls, raw: Mapping[str, Any]) -> ModelConfig:
@@ -147,43 +151,65 @@ class ModelConfig:
             raw["layer_types"] = ["sliding_attention" if each else "full_attention" for each in self.windows]
         return raw
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every whole tensor under its Hugging Face name, in the order of the forward pass."""
+    def _own_parameters(self) -> dict[str, TensorSpec]:
         hidden, inner = self.hidden_size, self.intermediate_size
         q, kv = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        layer: dict[str, tuple[int, ...]] = {"input_layernorm.weight": (hidden,)}
-        for name, rows, columns, bias in (
-            ("self_attn.q_proj", q, hidden, self.qkv_bias),
-            ("self_attn.k_proj", kv, hidden, self.qkv_bias),
-            ("self_attn.v_proj", kv, hidden, self.qkv_bias),
-            ("self_attn.o_proj", hidden, q, self.output_bias),
-            ("mlp.gate_proj", inner, hidden, self.mlp_bias),
-            ("mlp.up_proj", inner, hidden, self.mlp_bias),
-            ("mlp.down_proj", hidden, inner, self.mlp_bias),
+        norm = TensorSpec((hidden,), Split.WHOLE_BETWEEN_LAYERS, initial="ones")
+        layer = {"input_layernorm.weight": norm}
+        for name, rows, columns, split, bias in (
+            ("self_attn.q_proj", q, hidden, Split.QUERY_ROWS, self.qkv_bias),
+            ("self_attn.k_proj", kv, hidden, Split.KV_ROWS, self.qkv_bias),
+            ("self_attn.v_proj", kv, hidden, Split.KV_ROWS, self.qkv_bias),
+            ("self_attn.o_proj", hidden, q, Split.QUERY_COLUMNS, self.output_bias),
+            ("mlp.gate_proj", inner, hidden, Split.MLP_ROWS, self.mlp_bias),
+            ("mlp.up_proj", inner, hidden, Split.MLP_ROWS, self.mlp_bias),
+            ("mlp.down_proj", hidden, inner, Split.MLP_COLUMNS, self.mlp_bias),
         ):
-            layer[f"{name}.weight"] = (rows, columns)
+            layer[f"{name}.weight"] = TensorSpec((rows, columns), split)
             if bias:
-                layer[f"{name}.bias"] = (rows,)
-        layer["post_attention_layernorm.weight"] = (hidden,)
+                added_after_the_sum = split in (Split.QUERY_COLUMNS, Split.MLP_COLUMNS)
+                bias_split = Split.WHOLE_BETWEEN_LAYERS if added_after_the_sum else split
+                layer[f"{name}.bias"] = TensorSpec((rows,), bias_split, initial="zeros")
+        layer["post_attention_layernorm.weight"] = norm
         if self.qk_norm:
-            layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (self.head_dim,)
-        shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (self.vocab_size, hidden)}
+            head_norm = TensorSpec((self.head_dim,), Split.WHOLE_FOR_HEADS, initial="ones")
+            layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = head_norm
+        vocabulary = TensorSpec((self.vocab_size, hidden), Split.VOCABULARY_ROWS)
+        table = {EMBEDDING: replace(vocabulary, layer="input")}
         for index in range(self.num_hidden_layers):
-            shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-        shapes["model.norm.weight"] = (hidden,)
+            table |= {f"model.layers.{index}.{name}": replace(spec, layer=index) for name, spec in layer.items()}
+        table[FINAL_NORM] = norm
         if not self.tie_word_embeddings:
-            shapes["lm_head.weight"] = (self.vocab_size, hidden)
-        return shapes
+            table[OUTPUT] = vocabulary
+        return table
 
-    @property
+    @functools.cached_property
+    def parameters(self) -> ParameterTable:
+        return self._own_parameters() | dict(self.parameter_changes)
+
+    @functools.cached_property
+    def added_parameters(self) -> list[str]:
+        """Those that Transformers' model of this config does not have."""
+        own = self._own_parameters()
+        return [name for name in self.parameters if name not in own]
+
+    def with_parameters(self, changes: ParameterTable) -> ModelConfig:
+        """With further tensors, which the output layer then holds, or with some of its own frozen."""
+        for name, spec in changes.items():
+            if name in self.parameters and spec not in (self.parameters[name], self.parameters[name].frozen()):
+                raise ModelError(f"{name} is one of the model's own tensors, which can only be frozen")
+            if name not in self.parameters and (spec.split, spec.layer) != (Split.WHOLE, "output"):
+                raise ModelError(f"{name} is added to the model, so it must be whole and belong to the output layer")
+        return replace(self, parameter_changes=(*self.parameter_changes, *changes.items()))
+
+    @functools.cached_property
     def parameter_count(self) -> int:
-        return sum(math.prod(shape) for shape in self.tensor_shapes().values())
+        return sum(spec.size for spec in self.parameters.values())
 
-    @property
+    @functools.cached_property
     def layer_weights(self) -> int:
         """Elements in one layer's matrices."""
-        heads = self.num_attention_heads + self.num_key_value_heads
-        return self.hidden_size * (2 * heads * self.head_dim + 3 * self.intermediate_size)
+        return sum(spec.size for spec in self.parameters.values() if spec.layer == 0 and len(spec.shape) > 1)
 
     def flops(self, lengths: list[int], trained: int) -> int:
         """Model FLOPs, forward and backward, for documents of these lengths with `trained` tokens scored."""

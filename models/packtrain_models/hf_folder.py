@@ -11,6 +11,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from packtrain_models.config import ModelConfig, ModelError
+from packtrain_models.parameters import EMBEDDING, OUTPUT, ParameterTable
 
 INDEX = "model.safetensors.index.json"
 _WIDTHS = {"F64": 8, "F32": 4, "BF16": 2, "F16": 2}
@@ -47,22 +48,24 @@ def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, tuple[Path, s
                     stored[name] = path, tuple(tensor.get_shape()), tensor.get_dtype()
         except (OSError, SafetensorError) as error:
             raise ModelError(f"{path} cannot be read ({error}); download or copy it again") from None
-    tied = ("model.embed_tokens.weight", "lm_head.weight")
-    places = {}
-    for name, shape in config.tensor_shapes().items():
+    tied = (EMBEDDING, OUTPUT)
+    located = {}
+    for name, spec in config.parameters.items():
         found = next((each for each in (name, *(tied if name in tied else ())) if each in stored), None)
+        if found is None and name in config.added_parameters:
+            continue
         if found is None:
             raise ModelError(f"{folder} has no tensor {name}; the config does not describe these weights")
         path, stored_shape, dtype = stored[found]
-        if stored_shape != shape:
-            raise ModelError(f"{name} is {stored_shape} in {path} but the config needs {shape}; undo the override")
+        if stored_shape != spec.shape:
+            raise ModelError(f"{name} is {stored_shape} in {path} but the config needs {spec.shape}; undo the override")
         if dtype not in _WIDTHS:
             raise ModelError(f"{name} is stored as {dtype} in {path}; use weights that are not quantised")
-        places[name] = path, found
+        located[name] = path, found
     for name in stored:
-        if name.endswith(".bias") and name not in places and name.removesuffix("bias") + "weight" in places:
+        if name.endswith(".bias") and name not in located and name.removesuffix("bias") + "weight" in located:
             raise ModelError(f"{folder} has {name} but the config has no such bias; set attention_bias or mlp_bias")
-    return places
+    return located
 
 
 def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str) -> bytes:
@@ -79,17 +82,17 @@ def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str) -> byt
 
 
 def write_weights(
-    config: ModelConfig, folder: Path, dtype: str, chunks: Callable[[str], Iterable[memoryview]], shard_bytes: int
+    table: ParameterTable, folder: Path, dtype: str, chunks: Callable[[str], Iterable[memoryview]], shard_bytes: int
 ) -> None:
     """Write sharded safetensors; `chunks` gives a tensor's bytes in order."""
     shards: list[dict[str, tuple[int, ...]]] = []
     room = 0
-    for name, shape in config.tensor_shapes().items():
-        size = math.prod(shape) * _WIDTHS[dtype]
+    for name, spec in table.items():
+        size = spec.size * _WIDTHS[dtype]
         if size > room:
             shards.append({})
             room = shard_bytes
-        shards[-1][name] = shape
+        shards[-1][name] = spec.shape
         room -= size
     weight_map: dict[str, str] = {}
     for number, shapes in enumerate(shards, 1):
@@ -100,5 +103,8 @@ def write_weights(
                 file.writelines(chunks(name))
         weight_map |= dict.fromkeys(shapes, file_name)
     if len(shards) > 1:
-        index = {"metadata": {"total_size": config.parameter_count * _WIDTHS[dtype]}, "weight_map": weight_map}
+        index = {
+            "metadata": {"total_size": sum(spec.size for spec in table.values()) * _WIDTHS[dtype]},
+            "weight_map": weight_map,
+        }
         (folder / INDEX).write_text(json.dumps(index, indent=2))

@@ -109,7 +109,8 @@ class RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x, grad_weight = ctx.kernels.norm_backward(grad.contiguous(), *ctx.saved_tensors, ctx.weight, ctx.eps)
-        gradient_sum(ctx.weight).add_(grad_weight)
+        if ctx.weight.requires_grad:
+            gradient_sum(ctx.weight).add_(grad_weight)
         return grad_x, None, None, None
 
 

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from packtrain_models.batch import TokenBatch
 from packtrain_models.collectives import TensorGroup
-from packtrain_models.config import ModelConfig
+from packtrain_models.config import ModelConfig, ModelError
 from packtrain_models.kernels import Kernels, RmsNorm, SwiGlu
-from packtrain_models.loss import ChunkedLoss
 from packtrain_models.matmul import add_weight_gradient, gradient_sum, matmul
-from packtrain_models.sharding import Box, Sharding, Slice, even_split
+from packtrain_models.parameters import EMBEDDING, Split
+from packtrain_models.sharding import Sharding, Slice, box_of
 
 
 @dataclass(frozen=True)
@@ -27,18 +26,24 @@ class Execution:
     dtype: torch.dtype = torch.float32
     recompute: str = "none"  # selective: norm and SwiGLU outputs; full: whole layers
 
-    def parameter(self, sharding: Sharding, matrix: bool) -> nn.Parameter:
-        rows = sum(box.shape[0] for _, box in sharding.slices)
-        shape = (rows, sharding.slices[0].box.shape[1]) if matrix else (rows,)
-        parameter = nn.Parameter(torch.empty(shape, dtype=self.dtype))
-        vars(parameter)["sharding"] = sharding
+    def parameter(self, config: ModelConfig, *names: str, mirror: bool = False) -> nn.Parameter:
+        """Empty, for this rank's part of these tensors of the parameter table, stacked by rows."""
+        specs, group = [config.parameters[name] for name in names], self.group
+        spec = specs[0]
+        if any(each.trains != spec.trains for each in specs):
+            raise ModelError(f"{', '.join(names)} are fused into one weight, so all or none of them must be frozen")
+        boxes = [box_of(each, config, group.size, group.rank) for each in specs]
+        rows = sum(box.shape[0] for box in boxes)
+        shape = (rows, boxes[0].shape[1]) if len(spec.shape) > 1 else (rows,)
+        partial = {Split.WHOLE_BETWEEN_LAYERS: group.sequence, Split.WHOLE_FOR_HEADS: group.size > 1}
+        parameter = nn.Parameter(torch.empty(shape, dtype=self.dtype), requires_grad=spec.trains)
+        slices = tuple(map(Slice, names, boxes))
+        vars(parameter)["sharding"] = Sharding(slices, spec, mirror, partial.get(spec.split, False))
         return parameter
 
-    def whole_vector(self, name: str, size: int, per_head: bool = False) -> nn.Parameter:
-        """A vector that every rank holds: applied between the layers or, with `per_head`, to the rank's own heads."""
-        partial = self.group.sequence or (per_head and self.group.size > 1)
-        sharding = Sharding((Slice(name, Box.whole((size,))),), split=False, partial_gradient=partial)
-        return self.parameter(sharding, matrix=False)
+    def bias(self, config: ModelConfig, *projections: str) -> nn.Parameter | None:
+        names = [f"{projection}.bias" for projection in projections]
+        return self.parameter(config, *names) if names[0] in config.parameters else None
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return RmsNorm.apply(x, weight, eps, self.kernels)
@@ -72,9 +77,10 @@ class _Column(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        all_tokens = ctx.group.start_all_tokens(_recall(ctx))
+        all_tokens = ctx.group.start_all_tokens(_recall(ctx)) if ctx.weight.requires_grad else None
         grad_x = ctx.group.start_combine(matmul(grad, ctx.weight))
-        add_weight_gradient(ctx.weight, grad, all_tokens())
+        if all_tokens:
+            add_weight_gradient(ctx.weight, grad, all_tokens())
         return grad_x(), None, None, None
 
 
@@ -89,7 +95,8 @@ class _Row(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad, grad_x = ctx.group.gather_and_multiply(grad, ctx.weight)
-        add_weight_gradient(ctx.weight, grad, _recall(ctx))
+        if ctx.weight.requires_grad:
+            add_weight_gradient(ctx.weight, grad, _recall(ctx))
         return grad_x, None, None, None
 
 
@@ -118,21 +125,14 @@ class _Lookup(torch.autograd.Function):
 
 
 class ColumnLinear(nn.Module):
-    """RMSNorm, then several projections fused into one, of which this rank computes the given `rows`."""
+    """RMSNorm, then several projections fused into one, of which this rank computes some rows."""
 
-    def __init__(
-        self, config: ModelConfig, execution: Execution, norm: str, rows: Mapping[str, range], bias: bool
-    ) -> None:
+    def __init__(self, config: ModelConfig, execution: Execution, norm: str, projections: Sequence[str]) -> None:
         super().__init__()
         self.execution, self.eps = execution, config.rms_norm_eps
-
-        def stacked(kind: str, width: int) -> Sharding:
-            slices = (Slice(f"{name}.{kind}", Box(held.start, held.stop, 0, width)) for name, held in rows.items())
-            return Sharding(tuple(slices), split=True)
-
-        self.norm = execution.whole_vector(f"{norm}.weight", config.hidden_size)
-        self.weight = execution.parameter(stacked("weight", config.hidden_size), matrix=True)
-        self.bias = execution.parameter(stacked("bias", 1), matrix=False) if bias else None
+        self.norm = execution.parameter(config, f"{norm}.weight")
+        self.weight = execution.parameter(config, *(f"{name}.weight" for name in projections))
+        self.bias = execution.bias(config, *projections)
 
     def forward(self, x: Tensor) -> Tensor:
         execution = self.execution
@@ -144,16 +144,13 @@ class ColumnLinear(nn.Module):
 
 
 class RowLinear(nn.Module):
-    """A projection back to the hidden size, from the input `columns` that this rank has. `gated`: SwiGLU first."""
+    """A projection back to the hidden size, from the input columns that this rank has. `gated`: SwiGLU first."""
 
-    def __init__(
-        self, config: ModelConfig, execution: Execution, name: str, columns: range, bias: bool, gated: bool
-    ) -> None:
+    def __init__(self, config: ModelConfig, execution: Execution, name: str, gated: bool) -> None:
         super().__init__()
         self.execution, self.gated = execution, gated
-        held = Slice(f"{name}.weight", Box(0, config.hidden_size, columns.start, columns.stop))
-        self.weight = execution.parameter(Sharding((held,), split=True), matrix=True)
-        self.bias = execution.whole_vector(f"{name}.bias", config.hidden_size) if bias else None
+        self.weight = execution.parameter(config, f"{name}.weight")
+        self.bias = execution.bias(config, name)
 
     def forward(self, x: Tensor) -> Tensor:
         execution = self.execution
@@ -162,39 +159,12 @@ class RowLinear(nn.Module):
         return out if self.bias is None else out + self.bias
 
 
-def _vocabulary_rows(config: ModelConfig, execution: Execution, name: str, mirror: bool = False) -> nn.Parameter:
-    rows = even_split(config.vocab_size, execution.group.size, execution.group.rank)
-    held = Slice(name, Box(rows.start, rows.stop, 0, config.hidden_size))
-    return execution.parameter(Sharding((held,), split=True, mirror=mirror, vocabulary=True), matrix=True)
-
-
 class VocabEmbedding(nn.Module):
     def __init__(self, config: ModelConfig, execution: Execution) -> None:
         super().__init__()
         self.execution, self.pad = execution, config.pad_token_id
-        self.weight = _vocabulary_rows(config, execution, "model.embed_tokens.weight")
+        self.weight = execution.parameter(config, EMBEDDING)
 
     def forward(self, tokens: Tensor) -> Tensor:
         first = sharding_of(self.weight).slices[0].box.top
         return _Lookup.apply(self.weight, tokens, first, self.pad, self.execution.group)
-
-
-class VocabLoss(nn.Module):
-    """The final norm, the output layer and the summed loss."""
-
-    def __init__(self, config: ModelConfig, execution: Execution, embedding: VocabEmbedding | None) -> None:
-        super().__init__()
-        self.execution, self.eps = execution, config.rms_norm_eps
-        self.norm = execution.whole_vector("model.norm.weight", config.hidden_size)
-        if not config.tie_word_embeddings:
-            self.weight = _vocabulary_rows(config, execution, "lm_head.weight")
-        elif embedding is None:
-            self.weight = _vocabulary_rows(config, execution, "model.embed_tokens.weight", mirror=True)
-        else:
-            self.weight = embedding.weight
-
-    def forward(self, x: Tensor, batch: TokenBatch, scale: float) -> Tensor:
-        execution, first = self.execution, sharding_of(self.weight).slices[0].box.top
-        x = execution.norm(x, self.norm, self.eps)
-        told = scale if torch.is_grad_enabled() else None
-        return ChunkedLoss.apply(x, self.weight, batch, first, execution.group, execution.kernels, told)

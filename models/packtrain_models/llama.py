@@ -13,25 +13,23 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.collectives import share
 from packtrain_models.config import ModelConfig
 from packtrain_models.kernels import Rotate
-from packtrain_models.layers import ColumnLinear, Execution, RowLinear, VocabEmbedding, VocabLoss
+from packtrain_models.layers import ColumnLinear, Execution, RowLinear, VocabEmbedding
+from packtrain_models.output import OutputLayer, Outputs, Score
 from packtrain_models.rope import rope_angles
-from packtrain_models.sharding import HeadSplit, even_split
+from packtrain_models.sharding import HeadSplit
 
 
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, execution: Execution, index: int) -> None:
         super().__init__()
         self.config, self.execution, self.window = config, execution, config.windows[index]
-        group, size = execution.group, config.head_dim
+        group, layer, name = execution.group, f"model.layers.{index}", f"model.layers.{index}.self_attn"
         self.heads = HeadSplit.of(config.num_attention_heads, config.num_key_value_heads, group.size, group.rank)
-        q, kv = (range(held.start * size, held.stop * size) for held in (self.heads.queries, self.heads.owned))
-        layer, name = f"model.layers.{index}", f"model.layers.{index}.self_attn"
-        rows = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self.qkv = ColumnLinear(config, execution, f"{layer}.input_layernorm", rows, config.qkv_bias)
-        self.out = RowLinear(config, execution, f"{name}.o_proj", q, config.output_bias, gated=False)
+        self.qkv = ColumnLinear(config, execution, f"{layer}.input_layernorm", [f"{name}.{x}_proj" for x in "qkv"])
+        self.out = RowLinear(config, execution, f"{name}.o_proj", gated=False)
         if config.qk_norm:
-            self.q_norm = execution.whole_vector(f"{name}.q_norm.weight", size, per_head=True)
-            self.k_norm = execution.whole_vector(f"{name}.k_norm.weight", size, per_head=True)
+            self.q_norm = execution.parameter(config, f"{name}.q_norm.weight")
+            self.k_norm = execution.parameter(config, f"{name}.k_norm.weight")
 
     def forward(self, x: Tensor, batch: TokenBatch, cos: Tensor, sin: Tensor) -> Tensor:
         config, execution, heads = self.config, self.execution, self.heads
@@ -65,11 +63,10 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig, execution: Execution, index: int) -> None:
         super().__init__()
         layer = f"model.layers.{index}"
-        inner = even_split(config.intermediate_size, execution.group.size, execution.group.rank)
-        rows = {f"{layer}.mlp.gate_proj": inner, f"{layer}.mlp.up_proj": inner}
+        projections = f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"
         self.attention = Attention(config, execution, index)
-        self.gate_up = ColumnLinear(config, execution, f"{layer}.post_attention_layernorm", rows, config.mlp_bias)
-        self.down = RowLinear(config, execution, f"{layer}.mlp.down_proj", inner, config.mlp_bias, gated=True)
+        self.gate_up = ColumnLinear(config, execution, f"{layer}.post_attention_layernorm", projections)
+        self.down = RowLinear(config, execution, f"{layer}.mlp.down_proj", gated=True)
 
     def forward(self, x: Tensor, batch: TokenBatch, cos: Tensor, sin: Tensor) -> Tensor:
         x = x + self.attention(x, batch, cos, sin)
@@ -95,10 +92,16 @@ class Llama(nn.Module):
         layers = range(config.num_hidden_layers) if layers is None else layers
         self.embedding = VocabEmbedding(config, execution) if first else None
         self.blocks = nn.ModuleList(Block(config, execution, index) for index in layers)
-        self.loss = VocabLoss(config, execution, self.embedding) if last else None
+        self.output = OutputLayer(config, execution, self.embedding) if last else None
 
-    def forward(self, batch: TokenBatch, x: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        """The summed loss on the last stage, else the next stage's `x`. Backward must start from `scale * loss`."""
+    def forward(
+        self,
+        batch: TokenBatch,
+        x: Tensor | None = None,
+        scale: float = 1.0,
+        score: Score = Outputs.summed_cross_entropy,
+    ) -> Tensor:
+        """On the last stage the `score`, else the next stage's `x`. Backward must start from `scale` times the loss."""
         if self.embedding is not None:
             x = self.embedding(batch.tokens)
         assert x is not None
@@ -108,4 +111,4 @@ class Llama(nn.Module):
                 x = checkpoint(block, x, batch, cos, sin, use_reentrant=False, preserve_rng_state=False)
             else:
                 x = block(x, batch, cos, sin)
-        return x if self.loss is None else self.loss(x, batch, scale)
+        return x if self.output is None else self.output(x, batch, score, scale)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,22 @@ from packtrain_models.tiling import LOGIT_COLUMNS, LOGIT_ROWS
 _LOG2_E = math.log2(math.e)
 
 
+class Vocabulary(NamedTuple):
+    """A rank's part of the output layer begins at `first_token`."""
+
+    first_token: int
+    group: TensorGroup
+    kernels: Kernels
+
+
+def _chunks(x: Tensor, weight: Tensor, batch: TokenBatch, vocabulary: Vocabulary) -> Iterator[tuple[slice, _Chunk]]:
+    """Each chunk of `batch.trained`."""
+    step = LOGIT_ROWS["cpu" if x.is_cpu else "cuda"]
+    for start in range(0, len(batch.trained), step):
+        part = slice(start, start + step)
+        yield part, _Chunk(x[batch.trained[part]], weight, batch.targets[part], vocabulary)
+
+
 class ChunkedLoss(torch.autograd.Function):
     """The summed loss of the batch's trained tokens.
 
@@ -26,44 +43,58 @@ class ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        batch: TokenBatch,
-        first_row: int,
-        group: TensorGroup,
-        kernels: Kernels,
-        scale: float | None,
+        ctx: Any, x: Tensor, weight: Tensor, batch: TokenBatch, vocabulary: Vocabulary, scale: float | None
     ) -> Tensor:
-        x = group.start_all_tokens(x)()
-        total, step = x.new_zeros((), dtype=torch.float32), LOGIT_ROWS["cpu" if x.is_cpu else "cuda"]
-        grad_x = x if scale is None else torch.zeros_like(x)
-        for rows, targets in zip(batch.trained.split(step), batch.targets.split(step), strict=True):
-            if len(rows):
-                chunk = _Chunk(x[rows], weight, targets - first_row, group, kernels)
-                total += chunk.losses.sum()
-                if scale is not None:
-                    grad_x[rows] = chunk.backward(scale)
+        x = vocabulary.group.start_all_tokens(x)()
+        total, grad_x = x.new_zeros((), dtype=torch.float32), x if scale is None else torch.zeros_like(x)
+        for part, chunk in _chunks(x, weight, batch, vocabulary):
+            total += chunk.losses.sum()
+            if scale is not None:
+                grad_x[batch.trained[part]] = chunk.backward(scale)
+            del chunk  # before the next one's logits are made
         if scale is not None:
-            ctx.scale, ctx.finish = scale, group.start_combine(grad_x)
+            ctx.scale, ctx.finish = scale, vocabulary.group.start_combine(grad_x)
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         torch._assert_async(grad == ctx.scale, "the summed loss must be multiplied by the scale that it was told")
         finish, ctx.finish = ctx.finish, None
-        return finish(), None, None, None, None, None, None
+        return finish(), None, None, None, None
+
+
+class TokenLosses(torch.autograd.Function):
+    """Each trained token's loss. Their gradients may differ, so backward computes each chunk's logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, batch: TokenBatch, vocabulary: Vocabulary) -> Tensor:
+        ctx.save_for_backward(x := vocabulary.group.start_all_tokens(x)())
+        ctx.weight, ctx.batch, ctx.vocabulary = weight, batch, vocabulary
+        losses = x.new_empty(len(batch.trained), dtype=torch.float32)
+        for part, chunk in _chunks(x, weight, batch, vocabulary):
+            losses[part] = chunk.losses
+            del chunk
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.saved_tensors
+        grad_x = torch.zeros_like(x)
+        for part, chunk in _chunks(x, ctx.weight, ctx.batch, ctx.vocabulary):
+            grad_x[ctx.batch.trained[part]] = chunk.backward(1.0, per_token=grad[part, None])
+        return ctx.vocabulary.group.start_combine(grad_x)(), None, None, None
 
 
 class _Chunk:
     """Some tokens' logits over this rank's part of the vocabulary, and each token's loss over all of it."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, columns: Tensor, group: TensorGroup, kernels: Kernels) -> None:
+    def __init__(self, hidden: Tensor, weight: Tensor, targets: Tensor, vocabulary: Vocabulary) -> None:
         self._hidden, self._weight = hidden, weight
         self._width = LOGIT_COLUMNS["cpu" if hidden.is_cpu else "cuda"]
+        first_token, group, kernels = vocabulary
         kind = _FusedBlock if kernels.fused else _Block
         self._blocks = [
-            kind(matmul(hidden, part.T), columns - number * self._width, kernels)
+            kind(matmul(hidden, part.T), targets - (first_token + number * self._width), kernels)
             for number, part in enumerate(weight.split(self._width))
         ]
         parts = torch.stack([block.parts for block in self._blocks])
@@ -71,17 +102,19 @@ class _Chunk:
         self._log_total = ranks[:, 0].logsumexp(0)
         self.losses = self._log_total - ranks[:, 1].sum(0)
 
-    def backward(self, scale: float) -> Tensor:
+    def backward(self, scale: float, per_token: Tensor | None = None) -> Tensor:
         """Adds to the weight's gradient and frees the logits. Returns this rank's term of the hidden states'."""
-        buffer, overwrite = main_grad(self._weight)
-        grad_hidden = torch.zeros_like(self._hidden, dtype=torch.float32)
-        # On a CPU, each block's product would otherwise transpose them again.
-        hidden = self._hidden.T.contiguous().T if self._hidden.is_cpu else self._hidden
-        for part, part_buffer in zip(self._weight.split(self._width), buffer.split(self._width), strict=True):
-            grad_logits = self._blocks.pop(0).gradient(self._log_total)
-            add_product_(grad_hidden, grad_logits, part, scale)
-            add_product_(part_buffer, grad_logits.T, hidden, scale, overwrite)
-        return grad_hidden.to(self._hidden.dtype)
+        buffer, overwrite = main_grad(self._weight) if self._weight.requires_grad else (None, False)
+        hidden = self._hidden if per_token is None else (self._hidden * per_token).to(self._hidden.dtype)
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        if hidden.is_cpu:  # each block's product would otherwise transpose them again
+            hidden = hidden.T.contiguous().T
+        for start in range(0, len(self._weight), self._width):
+            rows, grad_logits = slice(start, start + self._width), self._blocks.pop(0).gradient(self._log_total)
+            add_product_(grad_hidden, grad_logits, self._weight[rows], scale)
+            if buffer is not None:
+                add_product_(buffer[rows], grad_logits.T, hidden, scale, overwrite)
+        return (grad_hidden if per_token is None else grad_hidden.mul_(per_token)).to(hidden.dtype)
 
 
 class _FusedBlock:

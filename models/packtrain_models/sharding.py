@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from packtrain_models.config import ModelConfig
+from packtrain_models.parameters import Split, TensorSpec
 
 
 def even_split(total: int, parts: int, index: int) -> range:
@@ -74,13 +75,21 @@ class Slice(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharding:
-    """A parameter's one statement of how it is split: initialisation, files and clipping all read it."""
+    """What a rank's parameter holds of the parameter table's tensors."""
 
     slices: tuple[Slice, ...]  # stacked by rows, they make the parameter
-    split: bool  # False: every rank of the group holds the same values
+    spec: TensorSpec  # of the first slice's tensor; the others agree in whether they train, and in their slots
     mirror: bool = False  # the last pipeline stage's copy of a tied embedding
-    vocabulary: bool = False  # its rows are tokens
     partial_gradient: bool = False  # each rank applies it to other tokens or heads, so their gradients must be summed
+
+    @property
+    def split(self) -> bool:
+        """False: every rank of the group holds the same values."""
+        return not self.spec.split.is_whole
+
+    @property
+    def vocabulary(self) -> bool:
+        return self.spec.split == Split.VOCABULARY_ROWS
 
     @property
     def size(self) -> int:
@@ -122,6 +131,22 @@ class HeadSplit:
             used=tuple(query // group for query in queries),
             lent=tuple(sorted({start // group for start in starts if start % group})),
         )
+
+
+def box_of(spec: TensorSpec, config: ModelConfig, ranks: int, rank: int) -> Box:
+    """What a rank of a tensor-parallel group holds of this tensor."""
+    whole = Box.whole(spec.shape)
+    if spec.split.is_whole:
+        return whole
+    by_columns = spec.split in (Split.QUERY_COLUMNS, Split.MLP_COLUMNS)
+    held = even_split(whole.right if by_columns else whole.bottom, ranks, rank)
+    if spec.split in (Split.QUERY_ROWS, Split.KV_ROWS, Split.QUERY_COLUMNS):  # a head is never divided
+        split = HeadSplit.of(config.num_attention_heads, config.num_key_value_heads, ranks, rank)
+        heads = split.owned if spec.split == Split.KV_ROWS else split.queries
+        held = range(heads.start * config.head_dim, heads.stop * config.head_dim)
+    if by_columns:
+        return whole._replace(left=held.start, right=held.stop)
+    return whole._replace(top=held.start, bottom=held.stop)
 
 
 @functools.lru_cache(maxsize=256)

@@ -27,14 +27,14 @@ class WeightSource(Protocol):
 
 @dataclass(frozen=True)
 class RandomWeights:
-    """Normal matrices, unit norms, zero biases. Each tile has its own stream, keyed by seed, name and place."""
+    """As the parameter table says. Each tile has its own stream, keyed by the seed, the name and its position."""
 
     config: ModelConfig
     seed: int
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
-        if name.endswith(("norm.weight", ".bias")):
-            out.fill_(0.0 if name.endswith(".bias") else 1.0)
+        if (initial := self.config.parameters[name].initial) != "normal":
+            out.fill_(1.0 if initial == "ones" else 0.0)
             return
         for top in range(box.top - box.top % _TILE, box.bottom, _TILE):
             for left in range(box.left - box.left % _TILE, box.right, _TILE):
@@ -46,13 +46,15 @@ class RandomWeights:
 
 
 class FolderWeights:
-    """The safetensors files of a Hugging Face folder."""
+    """The safetensors files of a Hugging Face folder. A tensor that was added to the model may start at random."""
 
-    def __init__(self, config: ModelConfig, folder: Path) -> None:
-        self._places = locate_tensors(config, folder)
+    def __init__(self, config: ModelConfig, folder: Path, seed: int) -> None:
+        self._stored, self._random = locate_tensors(config, folder), RandomWeights(config, seed)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
-        path, stored_name = self._places[name]
+        if name not in self._stored:
+            return self._random.read(name, box, out)
+        path, stored_name = self._stored[name]
         with safe_open(path, "pt") as file:  # opened each time, so that its pages leave this process again
             stored = file.get_slice(stored_name)
             rows = stored[box.top : box.bottom]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import pkgutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,12 @@ from packtrain.errors import InputError
 from packtrain.layout.memory import BYTES_PER_VALUE, micro_size
 from packtrain.layout.ranks import Layout, check_layout
 from packtrain.metrics.log import Log
-from packtrain.node.messages import TRAIN, Launch
+from packtrain.node.messages import LANGUAGE_MODELLING, TRAIN, Launch
 from packtrain.recipe.model_files import model_config, tokenizer_folder, weights_folder
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.hf_folder import weight_files
+from packtrain_models.parameters import ParameterTable
 
 _DESCRIPTIONS = {
     "data.sources": "the documents, the tokenizer or the chat template differ",
@@ -36,20 +38,26 @@ class PreparedRun:
     weights: Path | None
     data: PreparedData
     entry: str = TRAIN  # the function that each rank runs
+    objective: str = LANGUAGE_MODELLING
 
     @classmethod
-    def prepare(cls, recipe: Recipe, log: Log, tokenizing: Tokenizing | None = None) -> PreparedRun:
+    def prepare(
+        cls, recipe: Recipe, log: Log, tokenizing: Tokenizing | None = None, objective: str = LANGUAGE_MODELLING
+    ) -> PreparedRun:
+        """`objective` names a class, as `package.module:Class`."""
         config = model_config(recipe.model)
+        if objective != LANGUAGE_MODELLING:  # which changes no parameter, and would cost the driver torch's import
+            config = config.with_parameters(pkgutil.resolve_name(objective)().parameters(config))
         check_layout(recipe.parallel, config)
         data = prepare_with_bar(recipe, config, log, tokenizing)
-        return cls(recipe, config, weights_folder(recipe.model, config), data)
+        return cls(recipe, config, weights_folder(recipe.model, config), data, objective=objective)
 
     def launch(self, layout: Layout, device: str, precision: str, memory: int, nodes: int = 1, **more: Any) -> Launch:
         """`memory`: the bytes that a rank can have. `more`: the further fields of a Launch."""
         micro = micro_size(self.recipe, self.config, layout, device, BYTES_PER_VALUE[precision], memory, nodes)
         recipe = Recipe.model_validate(self.recipe.model_dump())  # without any in-memory dataset: ranks read the cache
         launch = Launch(recipe, self.config, self.data.plan, self.data.iterations, layout, micro, device, precision)
-        return replace(replace(launch, entry=self.entry), **more)
+        return replace(replace(launch, entry=self.entry, objective=self.objective), **more)
 
     def tokenizer_files(self) -> dict[str, bytes]:
         codec = self.data.codec
@@ -88,11 +96,15 @@ class PreparedRun:
             if before.get(key) != now.get(key)
         ]
         listed = f"{self.recipe.run.dir} was trained with another recipe ({'; '.join(changes)})"
-        if ModelConfig.from_hf(checkpoint.about["config"]).tensor_shapes() != self.config.tensor_shapes():
+        if _saved_tensors(checkpoint.parameters) != _saved_tensors(self.config.parameters):
             raise InputError(f"{listed}, and its tensors do not fit this model. Undo the change, or change run.dir")
         if changes and not accepted:
             raise InputError(f"{listed}. Undo the change, change run.dir, or continue anyway with --accept-changes")
         return changes
+
+
+def _saved_tensors(table: ParameterTable) -> dict[str, object]:
+    return {name: (spec.shape, spec.kinds) for name, spec in table.items()}
 
 
 def prepare_with_bar(recipe: Recipe, config: ModelConfig, log: Log, tokenizing: Tokenizing | None) -> PreparedData:

@@ -12,22 +12,24 @@ from packtrain.checkpoint.snapshot import Slot
 from packtrain.checkpoint.state import DamagedState, Progress, plan_shard
 from packtrain.checkpoint.store import CheckpointStore
 from packtrain.storage import Location
+from packtrain_models.parameters import TensorSpec
 from packtrain_models.sharding import Box, Slice
 
 WHOLE = Box(0, 7, 0, 5)
-VALUES = np.arange(3 * 35, dtype=np.float32).reshape(3, 7, 5)
+TABLE = {"w": TensorSpec((7, 5))}
+VALUES = dict(zip(TABLE["w"].kinds, np.arange(3 * 35, dtype=np.float32).reshape(3, 7, 5), strict=True))
 
 
 def save(store, iteration, keep=3, commit=True):
     shards = []
     for rank, (start, stop) in enumerate([(0, 13), (13, 35)]):
-        shard = plan_shard([Slice("w", box) for box in WHOLE.run(start, stop, 10)])
+        shard = plan_shard([Slice("w", box) for box in WHOLE.run(start, stop, 10)], TABLE)
 
         def values(number, kind, shard=shard):
             return VALUES[kind][shard.pieces[number].box.within(WHOLE)].tobytes()
 
         shards.append(write_shard(shard, values, store.shard_file(iteration, rank, "a")))
-    return store.commit(Progress(iteration), shards, {}, keep) if commit else None
+    return store.commit(Progress(iteration), shards, {}, TABLE, keep) if commit else None
 
 
 @pytest.fixture
@@ -37,8 +39,10 @@ def store(tmp_path):
 
 def test_any_slice_is_read_back_and_shards_are_plain_safetensors(store):
     save(store, 1)
-    assert np.array_equal(StateReader(store.open(1).state).read("w", Box(1, 6, 2, 4), 2), VALUES[2, 1:6, 2:4])
-    assert np.array_equal(load_file(store.shard_file(1, 0, "a").path)["exp_avg/w[2:3,0:3]"], VALUES[1, 2:3, :3])
+    assert np.array_equal(
+        StateReader(store.open(1).state).read("w", Box(1, 6, 2, 4), "exp_avg_sq"), VALUES["exp_avg_sq"][1:6, 2:4]
+    )
+    assert np.array_equal(load_file(store.shard_file(1, 0, "a").path)["exp_avg/w[2:3,0:3]"], VALUES["exp_avg"][2:3, :3])
 
 
 def test_only_the_newest_are_kept_and_an_unfinished_one_never_counts(store):
@@ -71,13 +75,13 @@ def test_a_flipped_bit_fails_its_checksum(store):
     shard = store.shard_file(1, 1, "a")
     shard.write(shard.read()[:-1] + b"\xff")
     with pytest.raises(DamagedState, match="fails its checksum in w"):
-        StateReader(store.open(1).state).read("w", WHOLE, 2)
+        StateReader(store.open(1).state).read("w", WHOLE, "exp_avg_sq")
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(store):
     save(store, 1)
     manifest = store.folder(1) / "manifest.json"
-    manifest.write(json.dumps(manifest.read_json() | {"version": 2}).encode())
+    manifest.write(json.dumps(manifest.read_json() | {"version": 3}).encode())
     with pytest.raises(InputError, match="upgrade"):
         store.open(1)
 
@@ -92,14 +96,14 @@ def test_a_slot_outlives_its_writer():
 
 
 def test_a_slot_that_is_being_overwritten_gives_nothing():
-    shard = plan_shard([Slice("w", WHOLE)])
+    shard = plan_shard([Slice("w", WHOLE)], TABLE)
     slot = Slot(shard.size)
     slot.stamp = 7
-    assert len(slot.values(shard, 7)(0, 2)) == 4 * WHOLE.size
+    assert len(slot.values(shard, 7)(0, "exp_avg_sq")) == 4 * WHOLE.size
     slot.stamp = 0
     assert slot.read_if(7, 0, 3) == b""
     with pytest.raises(DamagedState, match="overwritten"):
-        slot.values(shard, 7)(0, 2)
+        slot.values(shard, 7)(0, "weight")
 
 
 def test_a_transient_fault_of_the_storage_is_retried_and_a_full_disk_is_not(store, monkeypatch):
@@ -107,13 +111,13 @@ def test_a_transient_fault_of_the_storage_is_retried_and_a_full_disk_is_not(stor
     faults = [OSError(errno.ENOSPC, "full"), OSError(errno.EIO, "passing"), OSError("AWS Error SLOW_DOWN")]
 
     def values(number, kind):
-        if faults and kind == 1:
+        if faults and kind == "exp_avg":
             raise faults.pop(0)
         return VALUES[kind].tobytes()
 
-    shard, file = plan_shard([Slice("w", WHOLE)]), store.shard_file(1, 0, "a")
+    shard, file = plan_shard([Slice("w", WHOLE)], TABLE), store.shard_file(1, 0, "a")
     with pytest.raises(OSError, match="full"):
         write_shard(shard, values, file)
     assert store.folder(1).names() == []
-    store.commit(Progress(1), [write_shard(shard, values, file)], {}, keep=1)
-    assert np.array_equal(StateReader(store.open(1).state).read("w", WHOLE, 1), VALUES[1])
+    store.commit(Progress(1), [write_shard(shard, values, file)], {}, TABLE, keep=1)
+    assert np.array_equal(StateReader(store.open(1).state).read("w", WHOLE, "exp_avg"), VALUES["exp_avg"])

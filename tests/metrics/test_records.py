@@ -14,7 +14,7 @@ from packtrain.metrics.stragglers import StragglerWatch
 def ranks(loss=3.0, slow=None):
     shared = {
         "iteration": 20, "consumed_samples": 1280, "global_batch_size": 64, "lr": 6e-6, "grad_norm": 7.081,
-        "loss_scale": 1.0, "skipped_iterations": 0, "nan_iterations": 0, "skipped": False,
+        "loss_scale": 1.0, "skipped_iterations": 0, "nan_iterations": 0, "skipped": False, "loss": loss,
     }  # fmt: skip
     layout, phases = Layout(2, 2, 2), dict.fromkeys(PHASES, 1.0)
     return [
@@ -26,7 +26,6 @@ def ranks(loss=3.0, slow=None):
             tokens=1000 * (1 + rank // 4),
             trained_tokens=500 * (1 + rank // 4),
             flops=4 * 10**14,
-            loss_sum=(loss * 500 * (1 + rank // 4)) * (rank % 4 >= 2),
             iteration_ms=1930.0 + 10 * rank,
             phase_ms=phases,
             own_ms=30.0 if rank == slow else 10.0,

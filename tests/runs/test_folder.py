@@ -40,7 +40,7 @@ def changes(make_recipe):
     def prepared(**overrides):
         return PreparedRun.prepare(make_recipe(**overrides), Log(quiet=True))
 
-    checkpoint = Checkpoint(SavedState(Progress(4), (), ""), prepared().about("fp32"))
+    checkpoint = Checkpoint(SavedState(Progress(4), (), ""), prepared().about("fp32"), prepared().config.parameters)
     return lambda accepted=False, **overrides: prepared(**overrides).changes_since(checkpoint, accepted)
 
 

@@ -12,18 +12,19 @@ from packtrain.metrics.log import Log
 from packtrain.metrics.records import Collator, RankRecord
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.local import describe_node, run_locally
-from packtrain.node.messages import TRAIN, Saved
+from packtrain.node.messages import LANGUAGE_MODELLING, TRAIN, Saved
 from packtrain.preparation import PreparedRun
 from packtrain.runs.folder import RunFolder
 from packtrain.storage import Location
-from packtrain_models.config import ModelConfig
 from packtrain_models.sharding import Box
 
 
-def weights_of(checkpoint, kind=0):
-    reader, shapes = StateReader(checkpoint.state), ModelConfig.from_hf(checkpoint.about["config"]).tensor_shapes()
+def weights_of(checkpoint, kind="weight"):
+    reader = StateReader(checkpoint.state)
     return {
-        name: torch.from_numpy(reader.read(name, Box.whole(shape), kind)).view(shape) for name, shape in shapes.items()
+        name: torch.from_numpy(reader.read(name, Box.whole(spec.shape), kind)).view(spec.shape)
+        for name, spec in checkpoint.parameters.items()
+        if kind in spec.kinds
     }
 
 
@@ -47,8 +48,10 @@ class Bare:
         self.device, self.server = device, ForkServer(device)
         self.node = describe_node(self.server, device)
 
-    def train(self, recipe, restore=None, entry=TRAIN, snapshots=False, each=lambda record: None):
-        prepared = PreparedRun.prepare(recipe, Log(quiet=True))
+    def train(
+        self, recipe, restore=None, entry=TRAIN, snapshots=False, each=lambda record: None, objective=LANGUAGE_MODELLING
+    ):
+        prepared = PreparedRun.prepare(recipe, Log(quiet=True), objective=objective)
         layout = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, recipe.parallel.replicas[1])
         precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
         resuming = {"restore": restore.state, "last_checkpoint": restore.iteration} if restore else {}
@@ -65,7 +68,7 @@ class Bare:
             else:
                 result.others.append(message)
         for progress, shards in saved.items():
-            store.commit(progress, shards, prepared.about(precision), keep=100)
+            store.commit(progress, shards, prepared.about(precision), prepared.config.parameters, keep=100)
             result.checkpoints[progress.iteration] = store.open(progress.iteration)
         return result
 

@@ -16,6 +16,7 @@ from packtrain.trainer.saver import Saver
 from packtrain_models import tiling
 from packtrain_models.kernels import Kernels
 from packtrain_models.matmul import gradient_sum
+from packtrain_models.parameters import FINAL_NORM, Split
 
 
 def _before(owner, name, action):
@@ -70,7 +71,7 @@ def reports_its_engine(link, launch, spec):
             {
                 "optimised": optimised,
                 "held_whole": all(each.numel() for each in parameters),
-                "dtypes": (str(parameters[0].dtype), *{str(each.dtype) for each in engine.gradients.own}),
+                "dtypes": (str(parameters[0].dtype), *{str(each.dtype) for each in engine.gradients.own.values()}),
                 "misaligned": sum(each.data_ptr() % 16 != 0 for each in parameters),
                 "ray": "ray" in sys.modules,
             }
@@ -82,17 +83,9 @@ def reports_its_engine(link, launch, spec):
 
 def forgets_a_reduction(link, launch, spec):
     """The final norm's gradient is not summed over the group, as sequence parallelism needs."""
-    from packtrain_models.layers import Execution, sharding_of
-
-    whole_vector = Execution.whole_vector
-
-    def forgetful(self, name, *arguments, **options):
-        vector = whole_vector(self, name, *arguments, **options)
-        if name == "model.norm.weight":
-            vars(vector)["sharding"] = dataclasses.replace(sharding_of(vector), partial_gradient=False)
-        return vector
-
-    Execution.whole_vector = forgetful
+    unsummed = dataclasses.replace(launch.config.parameters[FINAL_NORM], split=Split.WHOLE)
+    config = dataclasses.replace(launch.config, parameter_changes=((FINAL_NORM, unsummed),))
+    launch = dataclasses.replace(launch, config=config)
     ranks.train(link, launch, spec)
 
 
@@ -133,7 +126,7 @@ def never_connects(link, launch, spec):
 def trace_with_a_wait(link, descriptors, *arguments):
     from packtrain.tools.plan.trace.traced_rank import trace
 
-    _before(Engine, "backward", lambda engine: engine.gradients.own[0][0].item())
+    _before(Engine, "backward", lambda engine: engine.buckets[0].master[0].item())
     trace(link, descriptors, *arguments)
 
 

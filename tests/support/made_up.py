@@ -22,9 +22,9 @@ def record(iteration, dp=2, loss=3.0, matmul_ms=10.0, **phase_ms):
     phases = dict.fromkeys(PHASES, 1.0) | {"compute": 96.0} | phase_ms
     shared = {"iteration": iteration, "consumed_samples": 8 * iteration, "global_batch_size": 8, "micro_batch_size": 1}
     shared |= {"lr": 1e-3, "grad_norm": 1.0, "loss_scale": 1.0, "skipped": False, "time": START + 5 + iteration / 10}
-    shared |= {"skipped_iterations": 0, "nan_iterations": 0}
+    shared |= {"skipped_iterations": 0, "nan_iterations": 0, "loss": loss}
     tokens, total = 1024 // dp, sum(phases.values())
-    figures = tokens, tokens, 10**6 * tokens, loss * tokens, total, phases, matmul_ms, 10**9, 1e11, 2**30
+    figures = tokens, tokens, 10**6 * tokens, total, phases, matmul_ms, 10**9, 1e11, 2**30
     return merge([RankRecord(rank, "node", Layout(1, 1, dp), shared, *figures) for rank in range(dp)])
 
 

@@ -22,32 +22,46 @@ def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def summed_loss(model, input_ids, labels, position_ids):
-    total = 0
+def documents(input_ids, labels, position_ids):
+    """The ids and the labels of each one that has a target."""
     for ids, targets, positions in zip(*map(torch.as_tensor, (input_ids, labels, position_ids)), strict=True):
         starts = (positions == 0).nonzero()[1:, 0]
         for document, wanted in zip(ids.tensor_split(starts), targets.tensor_split(starts), strict=True):
             if (wanted != -100).any():
-                total = total + F.cross_entropy(model(document[None]).logits[0], wanted, reduction="sum")
+                yield document, wanted
+
+
+def summed_loss(model, input_ids, labels, position_ids):
+    each = documents(input_ids, labels, position_ids)
+    total = sum(F.cross_entropy(model(ids[None]).logits[0], wanted, reduction="sum") for ids, wanted in each)
     return total, int((torch.as_tensor(labels) != -100).sum())
+
+
+def adamw(parameters, optim):
+    groups = [
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": optim.weight_decay},
+        {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=optim.betas, eps=optim.eps)
+
+
+def step(adam, optim, rate):
+    """Returns the gradient's norm before clipping."""
+    norm = torch.nn.utils.clip_grad_norm_([p for group in adam.param_groups for p in group["params"]], optim.clip)
+    for group in adam.param_groups:
+        group["lr"] = rate
+    adam.step()
+    adam.zero_grad()
+    return norm.item()
 
 
 def train(folder, batches, optim, rates):
     """Each iteration's loss and gradient norm, and the final weights."""
-    model = load(folder)
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": optim.weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
-    ]
-    adam = torch.optim.AdamW(groups, betas=optim.betas, eps=optim.eps)
-    losses, norms = [], []
+    model, losses, norms = load(folder), [], []
+    adam = adamw(list(model.parameters()), optim)
     for rows, rate in zip(batches, rates, strict=True):
         total, count = summed_loss(model, rows.input_ids, rows.labels, rows.position_ids)
         (total / count).backward()
         losses.append(total.item() / count)
-        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip).item())
-        for group in adam.param_groups:
-            group["lr"] = rate
-        adam.step()
-        adam.zero_grad()
+        norms.append(step(adam, optim, rate))
     return losses, norms, {name: parameter.detach() for name, parameter in model.named_parameters()}

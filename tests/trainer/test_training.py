@@ -34,7 +34,7 @@ def test_the_same_layout_continues_bit_for_bit(whole, again):
     continued = again(whole.checkpoints[4], parallel=TP2_DP2)
     assert continued["iteration"] == [5, 6, 7, 8]
     assert (continued["loss"], continued["grad_norm"]) == (whole["loss"][4:], whole["grad_norm"][4:])
-    for kind in range(3):
+    for kind in ("weight", "exp_avg", "exp_avg_sq"):
         ours, theirs = (weights_of(run.checkpoints[8], kind) for run in (continued, whole))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
@@ -132,7 +132,7 @@ def test_a_gradient_that_is_not_finite_skips_the_iteration_on_every_rank(bare, m
     assert result["skipped_iterations"] == [0, 0, 1, 1]
     assert result["grad_norm"][2] is None
     assert result["loss_scale"][3] == (256 if precision == "fp16" else 1)
-    for kind in range(3):
+    for kind in ("weight", "exp_avg", "exp_avg_sq"):
         before, after = (weights_of(result.checkpoints[n], kind) for n in (2, 3))
         torch.testing.assert_close(after, before, rtol=0, atol=0)
     assert all(weight.isfinite().all() for weight in result.weights.values())

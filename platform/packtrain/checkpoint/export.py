@@ -21,15 +21,14 @@ _SLICE = 1 << 24
 
 def export_weights(checkpoint: Checkpoint, folder: Path, precision: str, shard_bytes: int = SHARD_BYTES) -> None:
     config, reader = ModelConfig.from_hf(checkpoint.about["config"]), StateReader(checkpoint.state)
-    shapes = config.tensor_shapes()
 
     def chunks(name: str) -> Iterator[memoryview]:
-        whole = Box.whole(shapes[name])
+        whole = Box.whole(checkpoint.parameters[name].shape)
         for box in whole.run(0, whole.size, _SLICE):
             yield _narrowed(reader.read(name, box), precision).data
 
     code, name = DTYPES[precision]
-    write_weights(config, folder, code, chunks, shard_bytes)
+    write_weights(checkpoint.parameters, folder, code, chunks, shard_bytes)
     described = config.to_hf() | checkpoint.about["token_ids"] | {"dtype": name, "torch_dtype": name}
     (folder / "config.json").write_text(json.dumps(described, indent=2))
 

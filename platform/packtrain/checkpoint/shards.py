@@ -9,12 +9,13 @@ from collections.abc import Callable
 import numpy as np
 import xxhash
 
-from packtrain.checkpoint.state import KINDS, DamagedState, Piece, SavedState, Shard, shard_header
+from packtrain.checkpoint.state import DamagedState, Piece, SavedState, Shard, shard_header
 from packtrain.storage import Location, retrying
 from packtrain_models.sharding import Box
 
+_CACHED_PIECES = 6
 ReadAt = Callable[[str, int, int], bytes]  # a shard's location, an offset and a length
-Values = Callable[[int, int], bytes | memoryview]  # a piece's number and a kind's
+Values = Callable[[int, str], bytes | memoryview]  # a piece's number, and a kind
 
 
 def write_shard(shard: Shard, values: Values, file: Location) -> Shard:
@@ -26,7 +27,7 @@ def write_shard(shard: Shard, values: Values, file: Location) -> Shard:
             stream.write(shard_header(shard.pieces))
             for number, piece in enumerate(shard.pieces):
                 checksums = []
-                for kind in range(len(KINDS)):
+                for kind in piece.kinds:
                     data = values(number, kind)
                     checksums.append(xxhash.xxh3_64_intdigest(data))
                     stream.write(data)
@@ -45,9 +46,9 @@ class StateReader:
         for shard in state.shards:
             for piece in shard.pieces:
                 self._pieces[piece.name].append((shard.location, piece))
-        self._values = functools.lru_cache(2 * len(KINDS))(self._load)  # neighbouring slices share pieces
+        self._values = functools.lru_cache(_CACHED_PIECES)(self._load)  # neighbouring slices share pieces
 
-    def read(self, name: str, box: Box, kind: int = 0) -> np.ndarray:
+    def read(self, name: str, box: Box, kind: str = "weight") -> np.ndarray:
         out, filled = np.empty(box.shape, np.float32), 0
         for location, piece in self._pieces[name]:
             if part := piece.box.overlap(box):
@@ -63,10 +64,10 @@ class StateReader:
         except FileNotFoundError:
             raise DamagedState(f"{location} is missing") from None
 
-    def _load(self, location: str, piece: Piece, kind: int) -> np.ndarray:
-        data = self._read_at(location, piece.offset + kind * piece.length, piece.length)
+    def _load(self, location: str, piece: Piece, kind: str) -> np.ndarray:
+        data = self._read_at(location, piece.offset_of(kind), piece.length)
         if len(data) != piece.length:
             raise DamagedState(f"{location} is cut short")
-        if piece.checksums and xxhash.xxh3_64_intdigest(data) != piece.checksums[kind]:
+        if piece.checksums and xxhash.xxh3_64_intdigest(data) != piece.checksums[piece.kinds.index(kind)]:
             raise DamagedState(f"{location} fails its checksum in {piece.name}")
         return np.frombuffer(data, np.float32).reshape(piece.box.shape)

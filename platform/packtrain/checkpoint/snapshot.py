@@ -62,9 +62,9 @@ class Slot:
         return offset == self.size
 
     def values(self, shard: Shard, iteration: int) -> Values:
-        def read(number: int, kind: int) -> bytes:
+        def read(number: int, kind: str) -> bytes:
             piece = shard.pieces[number]
-            if not (data := self.read_if(iteration, piece.offset + kind * piece.length, piece.length)):
+            if not (data := self.read_if(iteration, piece.offset_of(kind), piece.length)):
                 raise DamagedState(f"the snapshot of iteration {iteration} was overwritten")
             return data
 

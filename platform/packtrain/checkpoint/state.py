@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from packtrain_models.hf_folder import safetensors_header
+from packtrain_models.parameters import ParameterTable
 from packtrain_models.sharding import Box, Slice
 
-KINDS = ("weight", "exp_avg", "exp_avg_sq")  # each in fp32
-WIDTH = 4
+WIDTH = 4  # bytes; every kind is saved in fp32
 
 
 class DamagedState(Exception):
@@ -35,11 +35,16 @@ class Piece(NamedTuple):
     name: str
     box: Box
     offset: int
+    kinds: tuple[str, ...]  # the weights, then the optimiser's slots
     checksums: tuple[int, ...] = ()  # one a kind; none in a snapshot
 
     @property
     def length(self) -> int:
+        """Of one kind, in bytes."""
         return self.box.size * WIDTH
+
+    def offset_of(self, kind: str) -> int:
+        return self.offset + self.kinds.index(kind) * self.length
 
 
 @dataclass(frozen=True)
@@ -58,18 +63,24 @@ class SavedState:
     folder: str | None  # the checkpoint's; None for a snapshot
 
 
-def shard_header(slices: Sequence[Slice] | Sequence[Piece]) -> bytes:
+def shard_header(pieces: Sequence[Piece]) -> bytes:
     shapes: dict[str, tuple[int, ...]] = {
         f"{kind}/{each.name}[{each.box.top}:{each.box.bottom},{each.box.left}:{each.box.right}]": each.box.shape
-        for each in slices
-        for kind in KINDS
+        for each in pieces
+        for kind in each.kinds
     }
     return safetensors_header(shapes, "F32")
 
 
-def plan_shard(slices: Sequence[Slice]) -> Shard:
-    offset, pieces = len(shard_header(slices)), []
-    for name, box in slices:
-        pieces.append(Piece(name, box, offset))
-        offset += len(KINDS) * pieces[-1].length
+def plan_shard(slices: Sequence[Slice], table: ParameterTable) -> Shard:
+    pieces = [Piece(name, box, 0, table[name].kinds) for name, box in slices]
+    offset = len(shard_header(pieces))
+    for number, piece in enumerate(pieces):
+        pieces[number] = piece._replace(offset=offset)
+        offset += len(piece.kinds) * piece.length
     return Shard("", offset, tuple(pieces))
+
+
+def state_bytes(table: ParameterTable) -> int:
+    """Of one snapshot or checkpoint, over all ranks."""
+    return sum(WIDTH * spec.size * len(spec.kinds) for spec in table.values())

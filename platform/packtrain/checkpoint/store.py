@@ -13,9 +13,11 @@ import xxhash
 from packtrain.checkpoint.state import DamagedState, Piece, Progress, SavedState, Shard
 from packtrain.errors import InputError
 from packtrain.storage import Location
+from packtrain_models.config import ModelConfig
+from packtrain_models.parameters import ParameterTable, table_from_json, table_to_json
 from packtrain_models.sharding import Box
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no parameter table
 MANIFEST = "manifest.json"
 _SET_ASIDE = "manifest.damaged.json"
 
@@ -24,6 +26,7 @@ _SET_ASIDE = "manifest.damaged.json"
 class Checkpoint:
     state: SavedState
     about: dict[str, Any]  # the model's config, the precision, and what decides the run's result
+    parameters: ParameterTable
 
     @property
     def iteration(self) -> int:
@@ -55,9 +58,19 @@ class CheckpointStore:
         """Of the committed checkpoints, oldest first."""
         return sorted(iteration for iteration in self._folders() if self._has(iteration, MANIFEST))
 
-    def commit(self, progress: Progress, shards: Sequence[Shard], about: dict[str, Any], keep: int) -> Checkpoint:
+    def commit(
+        self, progress: Progress, shards: Sequence[Shard], about: dict[str, Any], parameters: ParameterTable, keep: int
+    ) -> Checkpoint:
         folder = self.folder(progress.iteration)
-        content = {"progress": asdict(progress), "about": about, "shards": [vars(shard) for shard in shards]}
+        content = {
+            "progress": asdict(progress),
+            "about": about,
+            "parameters": table_to_json(parameters),
+            "shards": [
+                vars(shard) | {"pieces": [(each.name, each.box, each.offset, each.checksums) for each in shard.pieces]}
+                for shard in shards
+            ],
+        }
         manifest = {"version": FORMAT_VERSION, "checksum": _checksum(content), **content}
         (folder / MANIFEST).write(json.dumps(manifest).encode())
         for stray in set(folder.names()) - {MANIFEST, *(shard.location for shard in shards)}:
@@ -67,7 +80,7 @@ class CheckpointStore:
             evidence = iteration > kept[0] and self._has(iteration, _SET_ASIDE)
             if iteration < progress.iteration and iteration not in kept and not evidence:
                 self._remove(iteration)
-        return Checkpoint(SavedState(progress, tuple(shards), str(folder)), about)
+        return Checkpoint(SavedState(progress, tuple(shards), str(folder)), about, parameters)
 
     def _remove(self, iteration: int) -> None:
         (self.folder(iteration) / MANIFEST).remove()  # first, so that no half-removed checkpoint looks whole
@@ -98,13 +111,22 @@ class CheckpointStore:
             raise InputError(f"{folder} has format {version}, and this Packtrain reads {FORMAT_VERSION}; upgrade it")
         if checksum != _checksum(content):
             raise DamagedState(f"{MANIFEST} fails its checksum")
+        if version == 1:
+            table = ModelConfig.from_hf(content["about"]["config"]).parameters
+        else:
+            table = table_from_json(content["parameters"])
         shards = []
         for shard in content["shards"]:
             if (folder / shard["location"]).size() != shard["size"]:
                 raise DamagedState(f"{shard['location']} is missing or cut short")
-            pieces = (Piece(name, Box(*box), offset, tuple(sums)) for name, box, offset, sums in shard["pieces"])
+            pieces = (
+                Piece(name, Box(*box), offset, table[name].kinds, tuple(sums))
+                for name, box, offset, sums in shard["pieces"]
+            )
             shards.append(Shard(shard["location"], shard["size"], tuple(pieces)))
-        return Checkpoint(SavedState(Progress(**content["progress"]), tuple(shards), str(folder)), content["about"])
+        return Checkpoint(
+            SavedState(Progress(**content["progress"]), tuple(shards), str(folder)), content["about"], table
+        )
 
     def newest_first(self, damaged: Callable[[int, str], None]) -> Iterator[Checkpoint]:
         for iteration in reversed(self.iterations()):

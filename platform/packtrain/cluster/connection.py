@@ -8,8 +8,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future
+from unittest import mock
 
 from packtrain.cluster.local_node import PRIVATE, LocalNode
 from packtrain.data.corpus import Tokenizing
@@ -50,7 +50,7 @@ class Connection(contextlib.ExitStack):
         from packtrain.cluster.ray_internals import on_loopback, silent_raylets
 
         if node:
-            self.enter_context(_environment(PRIVATE))
+            self.enter_context(mock.patch.dict(os.environ, PRIVATE))
             self.enter_context(on_loopback())
             import ray.train  # while the node starts
 
@@ -65,17 +65,6 @@ class Connection(contextlib.ExitStack):
         self.enter_context(silent_raylets())
         self.callback(ray.shutdown)
         self._connected = True
-
-
-@contextlib.contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
 def _tokenize_on_one_core(codec: Codec, documents: list[Document]) -> Part:

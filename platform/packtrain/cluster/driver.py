@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import ray
 from ray.exceptions import RayError
 
+from packtrain.checkpoint.state import state_bytes
 from packtrain.cluster.channel import Channel
 from packtrain.cluster.fleet import Fleet
 from packtrain.cluster.gauges import Gauges
@@ -40,7 +41,7 @@ class Driver:
             stages=parallel.pipeline,
             fewest_replicas=parallel.replicas[0],
             iterations=prepared.data.iterations,
-            state_bytes=12 * prepared.config.parameter_count,
+            state_bytes=state_bytes(prepared.config.parameters),
             driver_node=ray.get_runtime_context().get_node_id(),
             hang_timeout=None if isinstance(hang_timeout, str) else hang_timeout,
         )

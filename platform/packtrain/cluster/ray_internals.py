@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import ray
 from ray._private import state
@@ -77,24 +78,14 @@ def own_bundle() -> int:
     return next(int(found[1]) for name in names if (found := re.search(r"_group_(\d+)_[0-9a-f]+$", name)))
 
 
-@contextlib.contextmanager
-def _switched_off(module: Any, name: str) -> Iterator[None]:
-    before = getattr(module, name)
-    setattr(module, name, False)
-    try:
-        yield
-    finally:
-        setattr(module, name, before)
-
-
-def on_loopback() -> contextlib.AbstractContextManager[None]:
+def on_loopback() -> contextlib.AbstractContextManager[object]:
     """Have this process listen on loopback. Ray reads the variable for that only when it is imported."""
-    return _switched_off(ray._private.ray_constants, "ENABLE_RAY_CLUSTER")
+    return mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
-def silent_raylets() -> contextlib.AbstractContextManager[None]:
+def silent_raylets() -> contextlib.AbstractContextManager[object]:
     """They print every worker's and node's death, which the run's log tells better, and once."""
-    return _switched_off(ray._private.worker, "_worker_logs_enabled")
+    return mock.patch.object(ray._private.worker, "_worker_logs_enabled", False)
 
 
 def available_resources() -> dict[str, dict[str, float]]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from packtrain.layout.ranks import Layout, accumulation
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
-from packtrain_models.sharding import even_split, stage_layers
+from packtrain_models.parameters import EMBEDDING, TensorSpec
+from packtrain_models.sharding import box_of, even_split, stage_layers
 from packtrain_models.tiling import BAND, LOGIT_ROWS, LONGEST_BANDED
 
 BYTES_PER_VALUE = {"fp32": 4, "bf16": 2, "fp16": 2}
@@ -38,14 +41,31 @@ def rank_memory(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int,
     return max(stage_memories(recipe, config, layout, micro, device, width), key=lambda memory: memory.total)
 
 
-def stage_weights(config: ModelConfig, layout: Layout, seq_len: int) -> list[float]:
-    """How many weights a rank of each pipeline stage holds."""
-    table = config.vocab_size * config.hidden_size
-    counts = [len(layers) * config.layer_weights for layers in stage_layers(config, layout.pp, seq_len)]
-    counts[0] += table
-    if layout.pp > 1 or not config.tie_word_embeddings:
-        counts[-1] += table
-    return [count / layout.tp for count in counts]
+class StageWeights(NamedTuple):
+    """Elements on the fullest rank of a pipeline stage."""
+
+    total: int
+    trained: int
+    slots: int  # of the optimiser
+
+
+@functools.lru_cache(maxsize=256)
+def stage_weights(config: ModelConfig, tp: int, pp: int, seq_len: int) -> list[StageWeights]:
+    stage_of = {layer: stage for stage, layers in enumerate(stage_layers(config, pp, seq_len)) for layer in layers}
+    held: list[list[TensorSpec]] = [[] for _ in range(pp)]
+    for spec in config.parameters.values():
+        held[stage_of[spec.layer] if isinstance(spec.layer, int) else {"input": 0, "output": -1}[spec.layer]].append(
+            spec
+        )
+    if pp > 1 and config.tie_word_embeddings:
+        held[-1].append(config.parameters[EMBEDDING])
+    stages = []
+    for specs in held:
+        sizes = [(box_of(spec, config, tp, 0).size, spec) for spec in specs]
+        trained = sum(size for size, spec in sizes if spec.trains)
+        slots = sum(size * len(spec.slots) for size, spec in sizes)
+        stages.append(StageWeights(sum(size for size, _ in sizes), trained, slots))
+    return stages
 
 
 def stage_memories(
@@ -56,18 +76,22 @@ def stage_memories(
     kept, in_layer, in_loss = _activation_bytes(recipe, config, layout.tp, micro * seq_len, device, width)
     depths = map(len, stage_layers(config, layout.pp, seq_len))
     stages = []
-    for stage, (depth, count) in enumerate(zip(depths, stage_weights(config, layout, seq_len), strict=True)):
-        part = count / layout.dp if zero else count
+    owners = layout.dp if zero else 1  # the ranks that share the master weights and the optimiser's slots
+    for stage, (depth, count) in enumerate(
+        zip(depths, stage_weights(config, layout.tp, layout.pp, seq_len), strict=True)
+    ):
         in_flight = min(layout.pp - stage, accumulation(recipe.batch.global_size, layout.dp, micro))
         masters = 4 if width < 4 or recipe.memory.offload else 0  # in fp32 the working weights serve
-        optimizer = 0 if recipe.memory.offload and device == "cuda" else (8 + masters) * part
+        optimizer = (
+            0 if recipe.memory.offload and device == "cuda" else (4 * count.slots + masters * count.total) / owners
+        )
         # From ZeRO-2 on, the output layer's whole gradient exists from the loss until it has been sent.
-        gradients = part + table if zero > 1 and layout.dp > 1 else count
+        gradients = count.trained / owners + table if zero > 1 and layout.dp > 1 else count.trained
         # The peak comes in the last layer's backward pass or just before, in the loss. ZeRO-3 then holds these whole.
         moments = [(in_layer, layer), (in_loss, table)] if stage == layout.pp - 1 else [(in_layer, layer)]
         candidates = (
             RankMemory(
-                weights=int(width * (part + gathered if zero == 3 and layout.dp > 1 else count)),
+                weights=int(width * (count.total / owners + gathered if zero == 3 and layout.dp > 1 else count.total)),
                 gradients=int(4 * gradients),
                 optimizer=int(optimizer),
                 activations=int(in_flight * depth * kept + temporaries),

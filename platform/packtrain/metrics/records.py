@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,22 +18,23 @@ class RankRecord:
     rank: int
     node: str
     layout: Layout
-    shared: dict[str, Any]  # the same on every rank: iteration, lr, grad_norm and so on
-    tokens: int  # its replica's, as are the next three
+    shared: dict[str, Any]  # the same on every rank: iteration, loss, lr, grad_norm and so on
+    tokens: int  # its replica's, as are the next two
     trained_tokens: int
     flops: int
-    loss_sum: float  # known on the last stage only
     iteration_ms: float
     phase_ms: dict[str, float]
     own_ms: float  # in a fixed sample of its products, which wait for no other rank
     own_flops: int
     peak_flops: float | None
     peak_memory: int
-    validation: tuple[float, int] | None = None  # its replica's summed loss and tokens
 
 
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None  # JSON has no NaN
+def _finite(fields: Record) -> Record:
+    """JSON has no NaN."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in fields.items()
+    }
 
 
 def merge(ranks: Sequence[RankRecord]) -> Record:
@@ -45,11 +46,9 @@ def merge(ranks: Sequence[RankRecord]) -> Record:
     tokens, trained = sum(each.tokens for each in replicas), sum(each.trained_tokens for each in replicas)
     flops = sum(each.flops for each in replicas) / seconds
     peaks = [each.peak_flops or 0 for each in ranks]
-    record = ranks[0].shared | {
+    record = _finite(ranks[0].shared) | {
         "tokens": tokens,
         "trained_tokens": trained,
-        "loss": _finite(sum(each.loss_sum for each in replicas) / max(trained, 1)),
-        "grad_norm": _finite(ranks[0].shared["grad_norm"]),
         "iteration_ms": slowest.iteration_ms,
         "tokens_per_s": tokens / seconds,
         "tokens_per_s_per_device": tokens / seconds / layout.world_size,
@@ -62,15 +61,13 @@ def merge(ranks: Sequence[RankRecord]) -> Record:
         "dp": layout.dp,
         **{f"{phase}_ms": round(sum(each.phase_ms[phase] for each in ranks) / len(ranks), 3) for phase in PHASES},
     }
-    if scores := [each.validation for each in replicas if each.validation]:
-        record |= validation_fields(sum(loss for loss, _ in scores), sum(count for _, count in scores))
     return record | {"ranks": [_own(each) for each in ranks]}
 
 
-def validation_fields(loss_sum: float, tokens: int) -> Record:
-    loss = loss_sum / max(tokens, 1)
-    perplexity = math.exp(loss) if loss < 700 else None
-    return {"validation_loss": _finite(loss), "validation_perplexity": perplexity, "validation_tokens": tokens}
+def validation_fields(means: Mapping[str, float], weight: float) -> Record:
+    """`means` holds the loss and the objective's other metrics."""
+    fields = {**means, "perplexity": math.exp(means["loss"]) if means["loss"] < 700 else None, "tokens": round(weight)}
+    return _finite({f"validation_{name}": value for name, value in fields.items()})
 
 
 def _own(record: RankRecord) -> Record:

@@ -11,6 +11,7 @@ import ctypes
 import gc
 import importlib
 import os
+import pkgutil
 import select
 import signal
 import socket
@@ -164,8 +165,7 @@ def _run_child(descriptors: list[int]) -> NoReturn:
         os.dup2(descriptors[1], 1)  # standard output is for results; what libraries print is not
         os.dup2(descriptors[1], 2)
         entry, arguments = link.recv()
-        module, function = entry.split(":")
-        getattr(importlib.import_module(module), function)(link, descriptors[2:], *arguments)
+        pkgutil.resolve_name(entry)(link, descriptors[2:], *arguments)
         status = 0
     except BaseException:
         traceback.print_exc()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import importlib
 import os
+import pkgutil
 import queue
 import re
 import sys
@@ -127,8 +127,7 @@ def serve(connection: Connection, descriptors: list[int], entry: str, launch: La
     use_environment(spec.environment | {"RANK": str(spec.rank), "LOCAL_RANK": str(spec.device_index)})
     link = Link(connection, descriptors)
     try:
-        module, function = entry.split(":")
-        getattr(importlib.import_module(module), function)(link, launch, spec)
+        pkgutil.resolve_name(entry)(link, launch, spec)
     except Exception as error:
         link.send(classify(error, spec.rank))
     threading.Event().wait()

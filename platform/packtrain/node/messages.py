@@ -15,6 +15,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 
 TRAIN = "packtrain.trainer.rank:train"
+LANGUAGE_MODELLING = "packtrain.trainer.objective:LanguageModelling"
 EVALUATE = "packtrain.trainer.evaluation:evaluate"
 
 
@@ -36,6 +37,7 @@ class Launch:
     generation: int = 0
     attempt: str = "local"  # unique to this start, among all drivers of the run
     entry: str = TRAIN
+    objective: str = LANGUAGE_MODELLING
 
     @property
     def token_multiple(self) -> int:

@@ -10,13 +10,14 @@ from packtrain.checkpoint.store import Checkpoint, CheckpointStore
 from packtrain.errors import InputError, RunError
 from packtrain.node.messages import Saved
 from packtrain.runs.events import EventLog
+from packtrain_models.parameters import ParameterTable
 
 
 class Committer:
     """Making one only reads the store."""
 
-    def __init__(self, store: CheckpointStore, keep: int) -> None:
-        self._store, self._keep = store, keep
+    def __init__(self, store: CheckpointStore, parameters: ParameterTable, keep: int) -> None:
+        self._store, self._parameters, self._keep = store, parameters, keep
         self._damaged: dict[int, str] = {}  # found so, and not yet set aside
         self._shards: dict[Progress, dict[int, Shard]] = {}
         self.newest: Checkpoint | None = next(store.newest_first(self._damaged.__setitem__), None)
@@ -58,7 +59,7 @@ class Committer:
         return [(progress, shards) for progress, shards in complete if progress.iteration > self.iteration]
 
     def commit(self, progress: Progress, shards: Sequence[Shard], about: dict[str, Any], events: EventLog) -> None:
-        self.newest = self._store.commit(progress, shards, about, self._keep)
+        self.newest = self._store.commit(progress, shards, about, self._parameters, self._keep)
         path = self.newest.state.folder
         events.add("checkpoint", f"checkpoint: {path}", iteration=progress.iteration, path=path)
 

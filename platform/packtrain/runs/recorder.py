@@ -42,7 +42,7 @@ class Recorder:
     ) -> None:
         self.prepared, self.folder, self.log, self._lock, self._on_record = prepared, folder, log, lock, on_record
         self._previous = folder.read_summary()
-        self.checkpoints = Committer(folder.checkpoints, prepared.recipe.checkpoint.keep)
+        self.checkpoints = Committer(folder.checkpoints, prepared.config.parameters, prepared.recipe.checkpoint.keep)
         checkpoint = self.checkpoints.newest
         if self._previous is None and checkpoint is None and folder.metrics.size():
             raise InputError(f"{folder.metrics} was not written by Packtrain; set run.dir to a new folder")

@@ -69,5 +69,6 @@ def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str,
                 log.bar(
                     "scoring", len(scores) * recipe.batch.global_size / layout.dp, prepared.data.plan.validation_samples
                 )
-    fields = validation_fields(sum(loss for loss, _ in scores), sum(tokens for _, tokens in scores))
+    tokens = sum(count for _, count in scores)
+    fields = validation_fields({"loss": sum(loss for loss, _ in scores) / max(tokens, 1)}, tokens)
     return {key.removeprefix("validation_"): value for key, value in fields.items()}

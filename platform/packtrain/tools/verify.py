@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from packtrain.checkpoint.shards import StateReader
-from packtrain.checkpoint.state import KINDS
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.cluster.connection import Connection
 from packtrain.cluster.training import run_training
@@ -110,11 +109,12 @@ def _relative(value: float | None, reference: float | None) -> float:
 def _tensor_errors(tested: Checkpoint, reference: Checkpoint) -> Iterator[tuple[str, str, float]]:
     """In the order of the backward pass, so that the first to differ is the one nearest the cause."""
     readers = StateReader(tested.state), StateReader(reference.state)
-    shapes = ModelConfig.from_hf(reference.about["config"]).tensor_shapes()
-    for what, kind in (("gradient", KINDS.index("exp_avg")), ("weight", KINDS.index("weight"))):
+    for what, kind in (("gradient", "exp_avg"), ("weight", "weight")):
         squares = {}
-        for name, shape in reversed(shapes.items()):
-            whole, sums = Box.whole(shape), np.zeros(2)
+        for name, spec in reversed(list(reference.parameters.items())):
+            if kind not in spec.kinds:
+                continue
+            whole, sums = Box.whole(spec.shape), np.zeros(2)
             for box in whole.run(0, whole.size, _SLICE):
                 ours, theirs = (reader.read(name, box, kind) for reader in readers)
                 sums += np.square(ours - theirs, dtype=np.float64).sum(), np.square(theirs, dtype=np.float64).sum()

@@ -40,6 +40,10 @@ class Bucket:
         return sharding_of(self.members[0].parameter)
 
     @property
+    def trains(self) -> bool:
+        return self.sharding.spec.trains
+
+    @property
     def holds_vectors(self) -> bool:
         return len(self.members[0].shape) == 1
 
@@ -53,16 +57,16 @@ def group_parameters(model: nn.Module, limit: int) -> list[list[Tensor]]:
 
     A table over the vocabulary gets a bucket to itself, so that a pipeline's two copies of a tied one match.
     """
-    vectors: dict[tuple[bool, bool], list[Tensor]] = {}
+    vectors: dict[tuple[bool, ...], list[Tensor]] = {}
     matrices: list[list[Tensor]] = []
-    room = 0
+    room = -1
     for parameter in model.parameters():
         sharding = sharding_of(parameter)
         if parameter.ndim == 1:
-            vectors.setdefault((sharding.split, sharding.partial_gradient), []).append(parameter)
+            vectors.setdefault((sharding.split, sharding.partial_gradient, sharding.spec.trains), []).append(parameter)
             continue
         size = limit + 1 if sharding.vocabulary or not sharding.split else sharding.size
-        if size > room:
+        if size > room or sharding.spec.trains != sharding_of(matrices[-1][0]).spec.trains:
             matrices.append([])
             room = limit
         matrices[-1].append(parameter)

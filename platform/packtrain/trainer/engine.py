@@ -18,7 +18,7 @@ class Engine:
     def __init__(self, launch: Launch, mesh: Mesh, build_model: Callable[[], Llama]) -> None:
         self.mesh, self.zero = mesh, Zero(launch, mesh, build_model)
         self.model, self.buckets = self.zero.model, self.zero.buckets
-        self.gradients = Gradients(self.buckets, mesh, self.zero.stage)
+        self.gradients = Gradients([bucket for bucket in self.buckets if bucket.trains], mesh, self.zero.stage)
         self.optimizer = Optimizer(launch.recipe, mesh, self.model, self.buckets, self.gradients.own)
 
     def backward(self, output: Tensor, grad: Tensor, last: bool) -> None:
@@ -36,4 +36,4 @@ class Engine:
         """Update the weights with the gradients divided by `divisor`."""
         self.zero.drop_gathered_weights()
         self.optimizer.step(lr, divisor)
-        self.optimizer.publish_weights()
+        self.optimizer.publish_weights(frozen_too=False)

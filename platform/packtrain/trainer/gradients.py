@@ -68,9 +68,9 @@ class Gradients:
                 member.parameter.register_post_accumulate_grad_hook(functools.partial(self._take_grad, each, number))
 
     @property
-    def own(self) -> list[Tensor]:
+    def own(self) -> dict[Bucket, Tensor]:
         """For each bucket, the gradient of this rank's part. It is complete after `finish`."""
-        return [each.own for each in self._sums]
+        return {each.bucket: each.own for each in self._sums}
 
     def _main_grad(self, total: _Sum, number: int) -> tuple[Tensor, bool]:
         if total.transient and not total.written:
@@ -104,7 +104,8 @@ class Gradients:
             each.complete.clear()
         if self._every_micro_batch or (last and self._mesh.data.size > 1):
             self._unsent = [each for each in self._sums if not each.bucket.holds_vectors]
-        output.backward(grad)
+        if output.requires_grad:  # a first stage may have nothing that trains
+            output.backward(grad)
         while self._unsent:
             self._send_next()
 

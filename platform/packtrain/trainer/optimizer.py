@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from packtrain.checkpoint.state import KINDS
 from packtrain.recipe.recipe import Recipe
 from packtrain.trainer.buckets import Bucket
 from packtrain.trainer.mesh import Mesh
@@ -18,35 +17,41 @@ from packtrain_models.transfers import Wait, start_all_gather
 
 class Optimizer:
     def __init__(
-        self, recipe: Recipe, mesh: Mesh, model: nn.Module, buckets: Sequence[Bucket], gradients: Sequence[Tensor]
+        self,
+        recipe: Recipe,
+        mesh: Mesh,
+        model: nn.Module,
+        buckets: Sequence[Bucket],
+        gradients: Mapping[Bucket, Tensor],
     ) -> None:
         self._mesh, self._buckets, self._gradients = mesh, buckets, gradients
         self._offload, self._gathers = recipe.memory.offload, dict[Bucket, Wait]()
-        for bucket, gradient in zip(buckets, gradients, strict=True):
+        for bucket in buckets:
             if self._offload:
-                on_host = functools.partial(torch.empty, len(gradient), device="cpu", pin_memory=mesh.on_gpu)
-                bucket.master, gradient = on_host(), on_host()
+                bucket.master = torch.empty(len(bucket.master), device="cpu", pin_memory=mesh.on_gpu)
             elif bucket.working.dtype == torch.float32:  # the working weights can be the master weights
                 bucket.master = bucket.working.detach()
             bucket.master.zero_()  # the padding is never loaded
-            bucket.master.grad = gradient
         optim = recipe.optim
         groups = [
-            {"params": [each.master for each in buckets if each.holds_vectors == vectors], "weight_decay": decay}
+            {"params": [each.master for each in gradients if each.holds_vectors == vectors], "weight_decay": decay}
             for vectors, decay in ((False, optim.weight_decay), (True, 0.0))
         ]
         self._adam = torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, eps=optim.eps, fused=True)
-        for bucket in buckets:
-            moments = {kind: torch.zeros_like(bucket.master) for kind in KINDS[1:]}
-            self._adam.state[bucket.master] = {"step": bucket.master.new_zeros(()), **moments}
+        for bucket, gradient in gradients.items():
+            master = bucket.master
+            master.grad = torch.empty_like(master, pin_memory=mesh.on_gpu) if self._offload else gradient
+            slots = {slot: torch.zeros_like(master) for slot in bucket.sharding.spec.slots}
+            self._adam.state[master] = {"step": master.new_zeros(()), **slots}
         bucket_of = {member.parameter: bucket for bucket in buckets for member in bucket.members}
         for module in model.modules():
             if needed := [bucket_of[each] for each in module.parameters(recurse=False)]:
                 module.register_forward_pre_hook(functools.partial(self._wait_for, needed))
 
-    def state_of(self, bucket: Bucket) -> tuple[Tensor, ...]:
-        """The master weights and the moments, in the order of KINDS."""
-        return bucket.master, *(self._adam.state[bucket.master][kind] for kind in KINDS[1:])
+    def state_of(self, bucket: Bucket) -> dict[str, Tensor]:
+        """By kind: the master weights, and each of the optimiser's slots."""
+        slots = {slot: self._adam.state[bucket.master][slot] for slot in bucket.sharding.spec.slots}
+        return {"weight": bucket.master, **slots}
 
     def set_step_count(self, steps: int) -> None:
         for state in self._adam.state.values():
@@ -54,7 +59,7 @@ class Optimizer:
 
     def fetch_gradients(self) -> None:
         """With offload, start copying them to the host. They are there once the host has waited for the device."""
-        for bucket, gradient in zip(self._buckets, self._gradients, strict=True):
+        for bucket, gradient in self._gradients.items():
             if self._offload and bucket.master.grad is not None:
                 bucket.master.grad.copy_(gradient, non_blocking=True)
 
@@ -65,9 +70,9 @@ class Optimizer:
         vars(self._adam)["grad_scale"] = self._buckets[0].master.new_full((), divisor)
         self._adam.step()
 
-    def publish_weights(self) -> None:
+    def publish_weights(self, frozen_too: bool) -> None:
         """Round the master weights into the working ones, and start sending them to the other replicas."""
-        for bucket in self._buckets:
+        for bucket in self._buckets if frozen_too else self._gradients:
             if self._offload or bucket.working.dtype != torch.float32:
                 bucket.working.copy_(bucket.master, non_blocking=True)
             if bucket.whole is not None and self._mesh.zero_group.size() > 1:

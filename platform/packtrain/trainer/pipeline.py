@@ -6,16 +6,19 @@ Here their number and sizes vary, and the loss is weighted by tokens.
 
 from __future__ import annotations
 
+import pkgutil
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from packtrain.node.link import Link
 from packtrain.trainer.mesh import Mesh
+from packtrain.trainer.objective import LossSums
 from packtrain_models.batch import TokenBatch
 from packtrain_models.llama import Llama
 
@@ -26,14 +29,18 @@ if TYPE_CHECKING:
 class PipelineStage:
     """Without a pipeline it is the only stage, sends nothing, and so is plain gradient accumulation."""
 
-    def __init__(self, model: Llama, mesh: Mesh, link: Link) -> None:
+    def __init__(self, model: Llama, mesh: Mesh, link: Link, objective: str) -> None:
         self.model, self.mesh, self.link = model, mesh, link
+        self.losses = LossSums(pkgutil.resolve_name(objective)())
+
+    def _no_losses(self) -> Tensor:
+        return torch.zeros(self.losses.size, dtype=torch.float64, device=self.mesh.device)
 
     def train(self, engine: Engine, batches: Sequence[TokenBatch], scale: float) -> Tensor:
-        """Accumulate the gradients of `scale` times the summed loss. Returns that sum on the last stage."""
+        """Accumulate the gradients of `scale` times the summed loss. The last stage returns its `LossSums`."""
         mesh, count = self.mesh, len(batches)
         lead = min(mesh.pipeline.size - 1 - mesh.pipeline.index, count)  # forward passes before the first backward pass
-        loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
+        sums = self._no_losses()
         in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
         grad_x = None
         for turn in range(count + lead):
@@ -41,31 +48,31 @@ class PipelineStage:
             x = self._exchange(-1, grad_x, batches[turn] if turn < count else None)
             out = None
             if turn < count:
-                out = self.model(batches[turn], x if x is None else x.requires_grad_(), scale)
+                out = self.model(batches[turn], x if x is None else x.requires_grad_(), scale, self.losses)
                 in_flight.append((x, out))
             grad_out = self._exchange(+1, out, batches[back] if back >= 0 else None)
             if back >= 0:
                 x, out = in_flight.popleft()
                 if grad_out is None:
-                    loss += out.detach()
-                    grad_out = torch.full_like(out, scale)
+                    sums += out.detach()
+                    grad_out = F.pad(out.new_full((1,), scale), (0, len(out) - 1))
                 engine.backward(out, grad_out, last=back == count - 1)
                 grad_x = None if x is None else x.grad
             self.link.steps += 1
         self._exchange(-1, grad_x, None)
-        return loss
+        return sums
 
     @torch.no_grad()
-    def score(self, batches: Sequence[TokenBatch]) -> float:
-        """The summed loss, on the last stage."""
-        loss = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+    def score(self, batches: Iterable[TokenBatch]) -> Tensor:
+        """The last stage returns its `LossSums`."""
+        sums = self._no_losses()
         for batch in batches:
-            out = self.model(batch, self._exchange(-1, None, batch))
+            out = self.model(batch, self._exchange(-1, None, batch), score=self.losses)
             self._exchange(+1, out, None)
             if self.mesh.is_last_stage:
-                loss += out
+                sums += out
             self.link.steps += 1
-        return self.mesh.clock.read(loss[None])[0]
+        return sums
 
     def _exchange(self, direction: int, send: Tensor | None, receive_for: TokenBatch | None) -> Tensor | None:
         """With the stage before (-1) or after (+1), if there is one. Both ways at once, or NCCL would deadlock."""

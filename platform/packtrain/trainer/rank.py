@@ -16,7 +16,7 @@ from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.snapshot import STAMP_BYTES, Slot
 from packtrain.checkpoint.state import Progress
 from packtrain.layout.gpus import rated_flops
-from packtrain.metrics.records import RankRecord
+from packtrain.metrics.records import RankRecord, Record, validation_fields
 from packtrain.node.host import keep_freed_memory, peak_resident_memory
 from packtrain.node.link import Link
 from packtrain.node.messages import Done, Launch, RankSpec, Ready
@@ -37,18 +37,17 @@ class Totals(NamedTuple):
     """What all ranks must agree on in an iteration, summed over them in one collective."""
 
     gradient_square: float
-    loss: float
-    trained_tokens: float
     asked_to_finish: float
     asked_for_checkpoint: float
     against_snapshot: float
+    losses: list[float]  # the objective's `LossSums`
 
 
 class Rank:
     def __init__(self, link: Link, launch: Launch, spec: RankSpec, mesh: Mesh) -> None:
         self.link, self.launch, self.spec, self.mesh, self.clock = link, launch, spec, mesh, mesh.clock
         self.engine = Engine(launch, mesh, lambda: build_model(launch, mesh, link))
-        self.stage = PipelineStage(self.engine.model, mesh, link)
+        self.stage = PipelineStage(self.engine.model, mesh, link, launch.objective)
         self.progress = launch.restore.progress if launch.restore else Progress(loss_scale=first_loss_scale(launch))
         self.saver = Saver(launch, mesh, views_to_save(self.engine), link)
         link.device_phase = self.clock.device_phase
@@ -61,9 +60,9 @@ class Rank:
         def fill(view: View) -> None:
             self.link.steps += 1
             if initial:
-                initial.read(*view.slice, view.tensors[0])
+                initial.read(*view.slice, view.tensors["weight"])
             if saved:
-                for kind, tensor in enumerate(view.tensors):
+                for kind, tensor in view.tensors.items():
                     tensor.copy_(torch.from_numpy(saved.read(*view.slice, kind)))
 
         load_state(self.engine, fill, self.progress.iteration - self.progress.skipped_iterations)
@@ -90,7 +89,7 @@ class Rank:
             iteration = self.progress.iteration
             last = iteration == launch.iterations
             if launch.data.validation_samples and (last or iteration % launch.recipe.train.validate_every == 0):
-                record = replace(record, validation=self.validate(feed))
+                record = replace(record, shared=record.shared | self.validate(feed))
             link.phase = "training"
             link.send(record)
             # "Due" rather than "a multiple", so that a save which a fault cut short is made up for.
@@ -110,15 +109,16 @@ class Rank:
         clock.mark("data")
         fp16 = self.launch.precision == "fp16"
         loss_scale = before.loss_scale if fp16 else 1.0
-        # The batch's trained tokens are only counted with the norm, so the passes divide by a power of two near that.
+        # The batch's weight is only summed with the norm, so the passes divide by a power of two near its tokens.
         scale = loss_scale / 2 ** (recipe.batch.global_size * recipe.data.seq_len - 1).bit_length()
-        loss = self.stage.train(engine, work.batches, scale)
+        losses = self.stage.train(engine, work.batches, scale)
         square = engine.finish_gradients()
         clock.mark("compute")
         self.saver.wait_for_copy()
         clock.mark("saving")
-        totals, loss_sum = self._agree(square, loss, work)
-        divisor = scale * max(totals.trained_tokens, 1)
+        totals = self._agree(square, losses)
+        means, weight = self.stage.losses.means(totals.losses)
+        divisor = scale * (weight or 1)
         grad_norm = math.sqrt(totals.gradient_square) / divisor
         lr = learning_rate(recipe.optim, before.iteration + 1, self.launch.iterations)
         skipped = not math.isfinite(grad_norm)
@@ -126,37 +126,32 @@ class Rank:
             clipping = max((grad_norm + 1e-6) / recipe.optim.clip, 1.0) if recipe.optim.clip else 1.0
             engine.step(lr, divisor * clipping)
         clock.mark("optimizer")
-        nan = skipped and not math.isfinite(totals.loss)
+        nan = skipped and not math.isfinite(means["loss"])
         self.progress = advance(before, recipe.batch.global_size, skipped, nan, fp16)
-        record = self._record(work, loss_sum, lr=lr, grad_norm=grad_norm, loss_scale=loss_scale, skipped=skipped)
+        record = self._record(work, **means, lr=lr, grad_norm=grad_norm, loss_scale=loss_scale, skipped=skipped)
         self.saver.saw_iteration(record.phase_ms["communication"] / 1000)
         return record, totals
 
-    def _agree(self, square: Tensor, loss: Tensor, work: Work) -> tuple[Totals, float]:
-        """The totals and this rank's own summed loss. It is the iteration's one wait for the device."""
-        mesh, finish = self.mesh, self.link.finish
-        speaks_for_replica = mesh.is_last_stage and mesh.tensor.index == 0
-        from_host = mesh.send_to_device(
-            [
-                work.trained_tokens if speaks_for_replica else 0,
-                finish is not None,
-                finish is not None and finish.checkpoint,
-                not self.saver.wants_snapshot(),
-            ]
-        )
-        sums = mesh.sum_(torch.cat((square[None], loss[None] * speaks_for_replica, from_host)))
-        *totals, own_loss = self.clock.read(torch.cat((sums, loss[None])))
-        return Totals(*totals), own_loss
+    def _agree(self, square: Tensor, losses: Tensor) -> Totals:
+        """This is the iteration's one wait for the device."""
+        finish = self.link.finish
+        votes = finish is not None, finish is not None and finish.checkpoint, not self.saver.wants_snapshot()
+        own = torch.cat((square[None], self.mesh.send_to_device(votes), self._once_a_replica(losses)))
+        gradient_square, finishing, checkpoint, no_snapshot, *sums = self.clock.read(self.mesh.sum_(own))
+        return Totals(gradient_square, finishing, checkpoint, no_snapshot, sums)
 
-    def validate(self, feed: Feed) -> tuple[float, int]:
-        """This replica's summed loss and its tokens."""
+    def _once_a_replica(self, losses: Tensor) -> Tensor:
+        """Every rank of the last stage's group has the same."""
+        return losses if self.mesh.tensor.index == 0 else torch.zeros_like(losses)
+
+    def validate(self, feed: Feed) -> Record:
         self.link.phase = "validating"
-        scores = [(self.stage.score(work.batches), work.trained_tokens) for work in feed.validation()]
-        self.mesh.barrier()
+        losses = self.stage.score(batch for work in feed.validation() for batch in work.batches)
+        means, weight = self.stage.losses.means(self.clock.read(self.mesh.sum_(self._once_a_replica(losses))))
         self.clock.restart()
-        return sum(loss for loss, _ in scores), sum(tokens for _, tokens in scores)
+        return validation_fields(means, weight)
 
-    def _record(self, work: Work, loss_sum: float, **shared: float) -> RankRecord:
+    def _record(self, work: Work, **shared: float) -> RankRecord:
         launch, device, progress = self.launch, self.mesh.device, self.progress
         counters = "iteration", "consumed_samples", "skipped_iterations", "nan_iterations"
         shared = {key: getattr(progress, key) for key in counters} | shared
@@ -171,7 +166,6 @@ class Rank:
             tokens=work.tokens,
             trained_tokens=work.trained_tokens,
             flops=work.flops,
-            loss_sum=loss_sum,
             peak_flops=peak,
             peak_memory=torch.cuda.max_memory_allocated(device) if on_gpu else peak_resident_memory(),
             **self.clock.lap(),

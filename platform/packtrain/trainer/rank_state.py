@@ -1,4 +1,4 @@
-"""A rank's master weights and Adam moments, inside ZeRO's flat partitions, as slices of whole tensors."""
+"""A rank's master weights and optimiser slots, inside ZeRO's flat partitions, as slices of whole tensors."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from packtrain_models.weights import SLICE_LIMIT
 
 class View(NamedTuple):
     slice: Slice
-    tensors: tuple[Tensor, ...]  # one a kind, in the slice's shape
+    tensors: dict[str, Tensor]  # by kind, in the slice's shape
 
 
 def _views(engine: Engine, bucket: Bucket, elements: range) -> Iterator[View]:
@@ -26,7 +26,7 @@ def _views(engine: Engine, bucket: Bucket, elements: range) -> Iterator[View]:
         start, stop = max(elements.start, member.offset), min(elements.stop, member.end)
         at = start - bucket.own.start
         for part in sharding_of(member.parameter).run(start - member.offset, stop - member.offset, SLICE_LIMIT):
-            yield View(part, tuple(flat[at : at + part.box.size].view(part.box.shape) for flat in flats))
+            yield View(part, {kind: flat[at : at + part.box.size].view(part.box.shape) for kind, flat in flats.items()})
             at += part.box.size
 
 
@@ -50,5 +50,5 @@ def load_state(engine: Engine, fill: Callable[[View], None], steps: int) -> None
         for view in _views(engine, bucket, range(bucket.own.start, bucket.own.stop)):
             fill(view)
     engine.optimizer.set_step_count(steps)
-    engine.optimizer.publish_weights()
+    engine.optimizer.publish_weights(frozen_too=True)
     engine.optimizer.wait_for_weights()

@@ -29,7 +29,7 @@ from packtrain.trainer.snapshot_budget import SnapshotBudget
 class Saver:
     def __init__(self, launch: Launch, mesh: Mesh, views: list[View], link: Link) -> None:
         self._launch, self._mesh, self._views, self._link = launch, mesh, views, link
-        self._shard = plan_shard([view.slice for view in views])
+        self._shard = plan_shard([view.slice for view in views], launch.config.parameters)
         self._store = CheckpointStore(Location.of(launch.recipe.run.dir or "") / "checkpoints")
         self._slots = [Slot(self._shard.size) for _ in range(2 if launch.snapshots else 0)]
         from_gpu = mesh.on_gpu and not launch.recipe.memory.offload
@@ -107,7 +107,7 @@ class Saver:
         yield
         self._link.phase = before
 
-    def _live_values(self, number: int, kind: int) -> memoryview:
+    def _live_values(self, number: int, kind: str) -> memoryview:
         return self._views[number].tensors[kind].view(-1).cpu().numpy().data.cast("B")
 
     def _copy(self, progress: Progress, number: int) -> float:

@@ -38,5 +38,5 @@ def build_model(launch: Launch, mesh: Mesh, link: Link) -> Llama:
 
 def initial_weights(launch: Launch, spec: RankSpec) -> WeightSource:
     if spec.weights_folder:
-        return FolderWeights(launch.config, spec.weights_folder)
+        return FolderWeights(launch.config, spec.weights_folder, launch.recipe.seed)
     return RandomWeights(launch.config, launch.recipe.seed)

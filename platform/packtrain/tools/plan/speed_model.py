@@ -141,8 +141,8 @@ def iteration_time(recipe: Recipe, config: ModelConfig, layout: Layout, micro: i
     tokens = len(even_split(recipe.batch.global_size, layout.dp, 0)) * seq_len / steps
     layer, head = _passes(recipe, config, tp, tokens, on)
     stages = []
-    counts = zip(stage_layers(config, layout.pp, seq_len), stage_weights(config, layout, seq_len), strict=True)
-    for stage, (layers, weights) in enumerate(counts):
+    counts = zip(stage_layers(config, layout.pp, seq_len), stage_weights(config, tp, layout.pp, seq_len), strict=True)
+    for stage, (layers, (_, weights, _)) in enumerate(counts):
         # From ZeRO-2 on, each micro-batch's part is added to the total. A CPU adds 16-bit products separately.
         adding = (12 / layout.dp if zero > 1 and layout.dp > 1 else 0) + (0 if cuda or width == 4 else width + 8)
         output = head if stage == layout.pp - 1 else 0

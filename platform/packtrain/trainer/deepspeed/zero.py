@@ -25,6 +25,7 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from packtrain.node.messages import Launch
 from packtrain.trainer.buckets import Bucket, Member, group_parameters
 from packtrain.trainer.mesh import Mesh
+from packtrain_models.layers import sharding_of
 from packtrain_models.llama import Llama
 from packtrain_models.tiling import BUCKET_ELEMENTS
 
@@ -73,6 +74,7 @@ class Zero:
         with partitioning:
             self.model = build()
         grouping = None
+        self.model.requires_grad_(True)  # or DeepSpeed would leave a frozen weight out of its partitions
         if self.stage < 3:  # DeepSpeed gives each of an optimiser's parameter groups a flat buffer of its own
             groups = group_parameters(self.model, BUCKET_ELEMENTS[launch.device])
             grouping = torch.optim.AdamW([{"params": parameters} for parameters in groups])
@@ -87,6 +89,8 @@ class Zero:
                 dist_init_required=False,
                 dont_change_device=True,
             )
+        for parameter in self.model.parameters():
+            parameter.requires_grad_(sharding_of(parameter).spec.trains)
         self.buckets = self._parameter_buckets() if self.stage == 3 else self._flat_buckets()
 
     def _own(self, size: int) -> slice:

@@ -1,0 +1,72 @@
+"""The parameter table: each whole tensor of a model, once. Imports no torch, so that the driver need not either.
+
+The layers make their parameters from it, and initialising, loading, saving, exporting, clipping and the memory
+estimate all read it.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+EMBEDDING, FINAL_NORM, OUTPUT = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+ADAMW_SLOTS = ("exp_avg", "exp_avg_sq")
+
+
+class Split(enum.StrEnum):
+    """How tensor parallelism divides a tensor. Of the kinds that stay whole, some need their gradients summed."""
+
+    WHOLE = enum.auto()  # every rank applies it to the same values
+    WHOLE_BETWEEN_LAYERS = enum.auto()  # under sequence parallelism, each rank applies it to other tokens
+    WHOLE_FOR_HEADS = enum.auto()  # each rank applies it to its own attention heads
+    VOCABULARY_ROWS = enum.auto()
+    QUERY_ROWS = enum.auto()
+    KV_ROWS = enum.auto()
+    MLP_ROWS = enum.auto()
+    QUERY_COLUMNS = enum.auto()
+    MLP_COLUMNS = enum.auto()
+
+    @property
+    def is_whole(self) -> bool:
+        return self in (Split.WHOLE, Split.WHOLE_BETWEEN_LAYERS, Split.WHOLE_FOR_HEADS)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    split: Split = Split.WHOLE
+    layer: int | Literal["input", "output"] = "output"  # it lives on the pipeline stage that has this
+    initial: Literal["normal", "ones", "zeros"] = "normal"
+    trains: bool = True
+    slots: tuple[str, ...] = ADAMW_SLOTS  # the optimiser's tensors of the same shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """What a saved state holds of it."""
+        return "weight", *self.slots
+
+    def frozen(self) -> TensorSpec:
+        return replace(self, trains=False, slots=())
+
+
+ParameterTable = Mapping[str, TensorSpec]  # by Hugging Face name, in the order of the forward pass
+
+
+def table_to_json(table: ParameterTable) -> dict[str, Any]:
+    return {name: asdict(spec) for name, spec in table.items()}
+
+
+def table_from_json(stored: Mapping[str, Any]) -> ParameterTable:
+    return {
+        name: TensorSpec(
+            **each | {"shape": tuple(each["shape"]), "split": Split(each["split"]), "slots": tuple(each["slots"])}
+        )
+        for name, each in stored.items()
+    }
