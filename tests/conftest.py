@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from packtrain.recipe.recipe import Recipe
+from tests.support.object_store import CREDENTIALS
 
 pytest_plugins = ["tests.support.cluster_fixtures"]
 
@@ -32,9 +33,7 @@ def private_cache(tmp_path_factory):
     os.environ["PACKTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes compiles Packtrain again
-    # For the local S3 server, and so that no client looks for credentials at a metadata address.
-    os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
-    os.environ["AWS_DEFAULT_REGION"] = "us-east-1"
+    os.environ.update(CREDENTIALS)
 
 
 @pytest.fixture(scope="session")

@@ -9,5 +9,9 @@ class RunError(RuntimeError):
     """The run failed. Exit status 1."""
 
 
+class CacheError(RunError):
+    """The token cache was damaged or removed under a running job."""
+
+
 class StopRun(Exception):
     """Raise it in a callback to stop the run after the iteration in hand, with a checkpoint."""

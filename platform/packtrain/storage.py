@@ -7,6 +7,7 @@ import errno
 import functools
 import json
 import os
+import re
 import shutil
 import time
 import uuid
@@ -16,6 +17,7 @@ from typing import IO, Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
+import xxhash
 from pyarrow import fs
 
 from packtrain.credentials import refuse_credentials
@@ -23,7 +25,12 @@ from packtrain.errors import InputError
 
 T = TypeVar("T")
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
-TEMPORARY = ".tmp"
+_GUARDS: dict[str, Callable[[], None]] = {}  # by the path of a folder
+
+
+def is_temporary(name: str) -> bool:
+    """Whether it is the name that `create` gives a file until it is whole."""
+    return re.search(r"\.[0-9a-f]{8}\.tmp$", name) is not None
 
 
 def retrying(action: Callable[[], T]) -> T:
@@ -32,18 +39,19 @@ def retrying(action: Callable[[], T]) -> T:
         try:
             return action()
         except OSError as error:
-            if _is_permanent(error):
+            if not is_transient(error):
                 raise
             time.sleep(delay)
     return action()
 
 
-def _is_permanent(error: OSError) -> bool:
+def is_transient(error: OSError) -> bool:
+    """Whether waiting may cure it."""
     if error.errno is None:  # an object store's answer
-        return isinstance(error, FileNotFoundError) or any(
+        return not isinstance(error, FileNotFoundError) and not any(
             code in str(error) for code in ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY", "SIGNATURE")
         )
-    return not isinstance(error, TimeoutError | ConnectionError) and error.errno not in (errno.EIO, errno.ESTALE)
+    return isinstance(error, TimeoutError | ConnectionError) or error.errno in (errno.EIO, errno.ESTALE)
 
 
 @functools.cache
@@ -72,6 +80,11 @@ class Location:
         path, mark, query = text.rpartition("?")
         return cls(path.rstrip("/"), query) if mark and "=" in query else cls(text.rstrip("/"))
 
+    @classmethod
+    def of_open(cls, file: IO[bytes]) -> Location:
+        """It need have no name, as a temporary file that a kill is not to leave behind."""
+        return cls(f"/proc/self/fd/{file.fileno()}")
+
     def __truediv__(self, name: str) -> Location:
         return Location(f"{self.path.rstrip('/')}/{name}", self.query)
 
@@ -93,6 +106,18 @@ class Location:
         bucket, _, key = rest.partition("/")
         system, root = _file_system(str(Location(f"{scheme}://{bucket}", self.query)))
         return system, f"{root.rstrip('/')}/{key}".rstrip("/")
+
+    def guard_writes(self, check: Callable[[], None] | None) -> None:
+        """Have `check` called, on any thread of this process, before each attempt to change anything in this folder."""
+        if check:
+            _GUARDS[self.path] = check
+        else:
+            _GUARDS.pop(self.path, None)
+
+    def check_writable(self) -> None:
+        for folder, check in list(_GUARDS.items()):
+            if self.path.startswith(f"{folder}/"):
+                check()
 
     def _info(self) -> fs.FileInfo:
         system, path = self._resolve()
@@ -126,6 +151,13 @@ class Location:
 
         return retrying(attempt)
 
+    def content_hash(self) -> str:
+        digest = xxhash.xxh3_128()
+        with self.open() as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+        return digest.hexdigest()
+
     def read_json(self) -> Any:
         """None if the file is missing."""
         try:
@@ -136,6 +168,7 @@ class Location:
     @contextlib.contextmanager
     def create(self, durable: bool = True) -> Iterator[IO[bytes]]:
         """Write a file that appears whole or not at all. `durable`: it also survives a power cut."""
+        self.check_writable()
         if not self.is_local:
             system, path = self._resolve()
             # An object appears only when it is closed; one cut short is closed too, so take it away again.
@@ -148,7 +181,7 @@ class Location:
                         system.delete_file(path)
                     raise
             return
-        folder, temporary = os.path.dirname(self.path), f"{self.path}.{uuid.uuid4().hex[:8]}{TEMPORARY}"
+        folder, temporary = os.path.dirname(self.path), f"{self.path}.{uuid.uuid4().hex[:8]}.tmp"
         os.makedirs(folder, exist_ok=True)
         try:
             with open(temporary, "wb") as file:
@@ -186,5 +219,10 @@ class Location:
     def remove(self) -> None:
         """Remove this file or folder, if it is there."""
         system, path = self._resolve()
+
+        def attempt() -> None:
+            self.check_writable()
+            system.delete_dir(path) if self.is_dir() else system.delete_file(path)
+
         with contextlib.suppress(FileNotFoundError):
-            retrying(lambda: system.delete_dir(path) if self.is_dir() else system.delete_file(path))
+            retrying(attempt)

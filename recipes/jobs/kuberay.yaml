@@ -1,6 +1,7 @@
-# Llama 2 7B on one to four spot nodes of 8 GPUs, which come and go. Set the image, the bucket and the two node
-# selectors (these are Karpenter's), give the service account access to the bucket, then:
-#   kubectl create secret generic packtrain-ray --from-literal=token="$(openssl rand -hex 32)"
+# Llama 2 7B on one to four spot nodes of 8 GPUs, which come and go. It needs KubeRay 1.7. Set the image, the bucket,
+# the node selectors (these are Karpenter's) and the name of your RDMA devices. Then:
+#   kubectl create serviceaccount packtrain    # and give it access to the bucket, as with EKS Pod Identity
+#   kubectl create secret generic packtrain-ray --from-literal=auth_token="$(openssl rand -hex 32)"
 #   kubectl apply -f recipes/jobs/kuberay.yaml
 apiVersion: ray.io/v1
 kind: RayJob
@@ -9,7 +10,7 @@ metadata:
 spec:
   entrypoint: >-
     packtrain train llama2-7b-tp1-dp8 parallel.tensor=8 'parallel.data=[1,4]' parallel.sequence=true
-    run.dir=s3://my-bucket/llama2-7b
+    train.device=cuda run.dir=s3://my-bucket/llama2-7b
   runtimeEnvYAML: |
     env_vars:
       RAY_JOB_STOP_WAIT_TIME_S: "600"
@@ -19,29 +20,30 @@ spec:
   submitterPodTemplate:
     spec:
       restartPolicy: Never
+      nodeSelector: &on_demand {karpenter.sh/capacity-type: on-demand}
       containers:
         - name: submitter
           image: &image packtrain:0.1.0
-          env: &environment
-            - {name: RAY_AUTH_MODE, value: token}
-            - name: RAY_AUTH_TOKEN
-              valueFrom:
-                secretKeyRef: {name: packtrain-ray, key: token}
   rayClusterSpec:
     rayVersion: "2.61.0"
+    # KubeRay gives the token to every pod, and needs it itself to ask how the job is doing.
+    authOptions: {mode: token, secretName: packtrain-ray}
     enableInTreeAutoscaling: true
     autoscalerOptions:
       idleTimeoutSeconds: 120
-      env: *environment
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}  # it runs the driver and no ranks
       template:
         spec:
-          nodeSelector: {karpenter.sh/capacity-type: on-demand}
+          serviceAccountName: packtrain
+          nodeSelector: *on_demand
+          terminationGracePeriodSeconds: 630
           containers:
             - name: ray-head
               image: *image
-              env: *environment
+              env:
+                # Ray drains a node on SIGTERM, but by default for only 30 seconds.
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "600"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
@@ -56,6 +58,7 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            serviceAccountName: packtrain
             nodeSelector: {karpenter.sh/capacity-type: spot}
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -63,6 +66,13 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
-                env: *environment
+                env:
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "100"}
+                securityContext:
+                  capabilities: {add: [IPC_LOCK]}  # RDMA pins memory
                 resources:
-                  limits: {cpu: "88", memory: 1000Gi, nvidia.com/gpu: "8"}  # snapshots live in this memory
+                  limits:
+                    cpu: "88"
+                    memory: 1000Gi  # snapshots live here
+                    nvidia.com/gpu: "8"
+                    vpc.amazonaws.com/efa: "4"  # for InfiniBand, your RDMA device plugin's resource

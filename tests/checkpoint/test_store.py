@@ -22,6 +22,7 @@ VALUES = dict(zip(TABLE["w"].kinds, np.arange(3 * 35, dtype=np.float32).reshape(
 
 def save(store, iteration, keep=3, commit=True):
     shards = []
+    store.begin(iteration, "a")
     for rank, (start, stop) in enumerate([(0, 13), (13, 35)]):
         shard = plan_shard([Slice("w", box) for box in WHOLE.run(start, stop, 10)], TABLE)
 
@@ -29,7 +30,9 @@ def save(store, iteration, keep=3, commit=True):
             return VALUES[kind][shard.pieces[number].box.within(WHOLE)].tobytes()
 
         shards.append(write_shard(shard, values, store.shard_file(iteration, rank, "a")))
-    return store.commit(Progress(iteration), shards, {}, TABLE, keep) if commit else None
+    if commit:
+        store.commit(Progress(iteration), shards, {}, TABLE)
+        store.prune(iteration, keep)
 
 
 @pytest.fixture
@@ -49,9 +52,18 @@ def test_only_the_newest_are_kept_and_an_unfinished_one_never_counts(store):
     for iteration in (1, 2, 3):
         save(store, iteration, keep=2)
     save(store, 4, commit=False)
+    (store.folder(4) / "manifest.json.0123abcd.tmp").write(b"{")
     assert store.iterations() == [2, 3]
     assert store.remove_unfinished() == [4]
     assert len(store.root.names()) == 2
+
+
+def test_weights_that_are_not_known_to_be_unfinished_are_never_removed(store):
+    save(store, 1)
+    (store.folder(1) / "manifest.json").remove()
+    before = store.folder(1).names()
+    save(store, 2, keep=1)
+    assert (store.remove_unfinished(), store.unexplained(), store.folder(1).names()) == ([], [1], before)
 
 
 @pytest.mark.parametrize("damage", ["missing", "short", "manifest cut", "manifest edited"])
@@ -119,5 +131,5 @@ def test_a_transient_fault_of_the_storage_is_retried_and_a_full_disk_is_not(stor
     with pytest.raises(OSError, match="full"):
         write_shard(shard, values, file)
     assert store.folder(1).names() == []
-    store.commit(Progress(1), [write_shard(shard, values, file)], {}, TABLE, keep=1)
+    store.commit(Progress(1), [write_shard(shard, values, file)], {}, TABLE)
     assert np.array_equal(StateReader(store.open(1).state).read("w", WHOLE, "exp_avg"), VALUES["exp_avg"])

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import pty
 import re
 import shutil
 import signal
@@ -16,7 +17,7 @@ import requests
 import yaml
 
 from packtrain import Recipe, Run
-from tests.support.cluster import descendants, eventually, living, title
+from tests.support.cluster import descendants, eventually, kill, living, title
 
 pytestmark = pytest.mark.cluster
 
@@ -58,6 +59,28 @@ def test_it_is_private_stops_cleanly_on_ctrl_c_and_dies_with_a_killed_driver(sta
     driver.process.kill()
     eventually(lambda: not living(processes), "end to the cluster", 20)
     assert run.status()["state"] == "interrupted"
+
+
+def test_a_signal_to_every_process_or_a_closed_terminal_gives_a_checkpoint_and_a_clean_stop(start, endless):
+    def check_stop(driver, act):
+        driver.advance(3)
+        processes = descendants(driver.process.pid)
+        (home,) = (Path(process.environ()["HOME"]) for process in processes if process.name() == "gcs_server")
+        act(processes)
+        assert driver.wait() == 0
+        run = Run(recipe.run.dir)
+        assert (run.status()["state"], run.checkpoints()[-1]) == ("stopped", len(run.metrics()))
+        eventually(lambda: not living(processes) and not home.exists(), "end to the cluster", 20)
+
+    recipe = endless(parallel__data=2)
+    driver = start(recipe)
+    check_stop(driver, lambda others: [kill(each.pid, signal.SIGTERM) for each in (*others, driver.process)])
+    window, terminal = pty.openpty()
+    driver = start(
+        recipe, stdin=terminal, stdout=terminal, stderr=terminal, prefix=("setsid", "--ctty"), start_new_session=False
+    )
+    os.close(terminal)
+    check_stop(driver, lambda _: os.close(window))
 
 
 def test_the_manuals_sdk_example_runs_without_a_compiler_on_the_path(tmp_path):

@@ -30,6 +30,20 @@ def test_a_run_keeps_its_losses_through_every_kind_of_fault(cluster, bare, tmp_p
     assert 0 < Run(tmp_path / "run").status()["goodput"] < 1
 
 
+def test_a_run_keeps_its_losses_through_a_bad_node_and_every_kind_of_accident(cluster, bare, tmp_path):
+    kinds = "bad_node cache_zeroed stdout_blocked folder_moved cache_deleted stdout_closed manifests_missing"
+    shake(cluster, chaos_recipe(tmp_path), tmp_path, kinds.split(), 0, bare)
+
+
+def test_a_diverged_run_fails_and_keeps_its_last_good_checkpoint(cluster, start, endless):
+    recipe = endless(checkpoint={"every": 3, "keep": 1})
+    driver = start(recipe, cluster, "diverges_in_iteration_8")
+    assert (driver.wait(), Run(recipe.run.dir).status()["state"]) == (1, "failed")
+    assert [record["skipped"] for record in driver.metrics()] == [False] * 7 + [True] * 20
+    assert f"The last good checkpoint is {driver.folder.checkpoints.folder(6)}" in driver.log.read_text()
+    assert Run(recipe.run.dir).checkpoints() == [6]
+
+
 def test_a_pipeline_recovers_a_rank_then_waits_for_a_whole_replica(cluster, start, endless, assert_undisturbed):
     parallel = {"tensor": 2, "pipeline": 2, "data": [1, 2]}
     recipe = endless(parallel=parallel, model__config__tie_word_embeddings=True, checkpoint__snapshot_budget=1)
@@ -81,10 +95,9 @@ def test_running_out_of_memory_stays_the_cause_when_the_rank_is_slow_to_die(clus
     assert driver.events("fault")[0]["time"] - driver.metrics()[-1]["time"] > 7  # it waited for the memory
 
 
-def test_a_slow_node_is_named(cluster, start, endless):
-    sizes = {"hidden_size": 288, "intermediate_size": 1009}
-    recipe = endless(parallel={"data": 2}, batch={"global_size": 8, "micro_size": 4}, data__seq_len=128, **{
-        f"model__config__{key}": value for key, value in sizes.items()})  # fmt: skip
+def test_a_slow_node_is_named_and_set_aside(cluster, start, endless):
+    sizes = {"model__config__hidden_size": 288, "model__config__intermediate_size": 1009, "data__seq_len": 128}
+    recipe = endless(parallel={"data": [1, 2]}, batch={"global_size": 8, "micro_size": 4}, **sizes)
     driver = start(recipe, cluster)
     driver.advance(1)
     slow, fast = driver.ranks()[1], driver.ranks()[0]
@@ -93,15 +106,17 @@ def test_a_slow_node_is_named(cluster, start, endless):
     psutil.Process(slow["pid"]).cpu_affinity(cores[-1:])
     hogs = [
         subprocess.Popen(["taskset", "-c", str(cores[-1]), "sh", "-c", "while :; do :; done"], start_new_session=True)
-        for _ in range(3)
+        for _ in range(5)
     ]
     try:
-        event = driver.event("straggler")
+        event, aside = driver.event("straggler"), driver.event("node_set_aside")
+        driver.advance(1, dp=1)
     finally:
         for hog in hogs:
             hog.kill()
             hog.wait()
     assert (event["rank"], event["node"]) == (1, slow["node"])
+    assert (aside["node"], driver.ranks()[0]["node"], driver.events("fault")) == (slow["node"], fast["node"], [])
 
 
 @pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")

@@ -1,9 +1,6 @@
 """Run folders in an object store, on a full disk, and out of the nodes' sight."""
 
 import os
-import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -14,25 +11,22 @@ from packtrain.runs import lock as locks
 from packtrain.runs.lock import RunLock
 from packtrain.storage import Location
 from tests.support import reference
-from tests.support.cluster import Cluster, eventually, free_port, has_namespaces, namespace
+from tests.support.cluster import Cluster, eventually, has_namespaces, kill, namespace
+from tests.support.object_store import object_store
 
 pytestmark = pytest.mark.cluster
 needs_namespaces = pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
 
 
 @pytest.fixture(scope="module")
-def bucket():
-    import boto3
+def store():
+    with object_store() as started:
+        yield started
 
-    port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as server:
-        try:
-            eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0, "S3 server")
-            boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}").create_bucket(Bucket="runs")
-            yield Location("s3://runs", f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1")
-        finally:
-            server.kill()
+
+@pytest.fixture
+def bucket(store):
+    return store.bucket
 
 
 def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(
@@ -68,6 +62,34 @@ def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(
     assert reference.load(run.export(tmp_path / "model")).config.vocab_size == 263
 
 
+def test_training_goes_on_through_a_frozen_store_and_ends_clearly_past_the_limit(
+    cluster, start, endless, store, assert_undisturbed
+):
+    checkpoint = {"every": 10, "snapshot_budget": 1, "storage_timeout": 25}
+    recipe = endless(parallel={"data": 2}, run__dir=str(store.bucket / "frozen"), checkpoint=checkpoint)
+    driver = start(recipe, cluster)
+
+    def logged(text):
+        return driver.log.read_text().count(text)
+
+    driver.event("checkpoint")
+    victim = driver.ranks()[1]["pid"]
+    with store.frozen():
+        driver.until(lambda: logged("does not answer"), "a word on the outage")
+        kill(victim)
+        driver.until(lambda: logged("training again"), "a recovery")
+        before = logged("lm loss")
+        driver.until(lambda: logged("lm loss") > before + 3, "iterations")
+    back = driver.event("storage_back")
+    assert driver.event("resumed")["source"] == "snapshot"
+    saved = driver.event("checkpoint", back["time"])["iteration"]
+    with store.frozen():
+        assert driver.wait() == 1
+    assert (logged("has not answered for"), logged("checkpoint.storage_timeout"), logged("Traceback")) == (1, 1, 0)
+    assert driver.folder.checkpoints.iterations()[-1] >= saved
+    assert_undisturbed(recipe, driver.metrics()[:saved])
+
+
 def test_the_usual_variable_names_another_s3_server(bucket, monkeypatch):
     (bucket / "hello").write(b"there")
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://" + bucket.query.split("&")[0].split("=")[1])
@@ -84,7 +106,7 @@ def test_a_lease_from_another_host_runs_out_and_its_holder_learns_of_it(bucket, 
             RunLock(bucket / "lease").__enter__()
         first._released.set()  # it stops renewing, as if cut off
         with RunLock(bucket / "lease"), pytest.raises(RunError, match="taken over"):
-            first.check(now=True)
+            first.confirm()
 
 
 @needs_namespaces

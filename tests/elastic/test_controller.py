@@ -1,77 +1,14 @@
 """The controller's answers to chosen orders of events, races included. No process runs, and no real time passes."""
 
-import copy
-from dataclasses import replace
-
 import pytest
 
 from packtrain import InputError
-from packtrain.checkpoint.snapshot import Snapshot
-from packtrain.checkpoint.state import Progress, Shard
 from packtrain.elastic import actions, events
-from packtrain.elastic.controller import step
-from packtrain.elastic.groups import GroupStatus, Placement, RankStatus
-from packtrain.elastic.placement import Agent, Node
-from packtrain.elastic.state import Phase, Settings, State
+from packtrain.elastic.groups import Placement, RankStatus
+from packtrain.elastic.placement import Agent
+from packtrain.elastic.state import Phase
 from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat
-
-
-def ready(name, room=1):
-    return Node(name, room, room, agent=Agent.READY, preparing=True, free_memory=1 << 30)
-
-
-class Script:
-    """Tells the controller of a head and of nodes that each hold one rank group of one rank."""
-
-    def __init__(self, nodes="ab", replicas=(1, 3), stages=1, state_bytes=1000):
-        settings = Settings(1, stages, replicas[0], 1000, state_bytes, "head")
-        self.state, self.done = State(settings, replicas), []
-        self.nodes = {name: ready(name) for name in nodes} | {"head": replace(ready("head", 0), agent=Agent.ANSWERING)}
-        self.tell(events.NodesSeen(dict(self.nodes)))
-        self.wait(0)
-
-    def tell(self, *observed):
-        for event in observed:
-            before = copy.deepcopy(self.state) if self.state.error is None else None
-            state, to_do = step(self.state, event)
-            assert before is None or repr(before) == repr(self.state), "the controller changed its argument"
-            self.state, self.done = state, self.done + to_do
-        return self
-
-    def wait(self, seconds):
-        return self.tell(events.TimePassed(self.state.now + seconds))
-
-    def change(self, name, **facts):
-        self.nodes[name] = replace(self.nodes.get(name, ready(name)), **facts)
-        return self.tell(events.NodesSeen(dict(self.nodes))).wait(0.1)
-
-    def report(self, state, without="", lost=None, **more):
-        placement, generation = self.state.placement, self.state.generation
-        groups = [
-            GroupStatus(placement.epoch, index, node, generation=generation, state=state, **more)
-            for index, node in enumerate(placement.nodes)
-            if node not in without
-        ]
-        return self.tell(events.GroupsSeen(groups, lost or {})).wait(0.1)
-
-    def list(self, iteration=0, without=""):
-        """Every node that answers holds every rank's snapshot of this iteration."""
-        parts = [
-            Snapshot(1, rank, 2, 0, Progress(iteration), Shard("", 0, ())) for rank in range(2 if iteration else 0)
-        ]
-        return self.tell(events.SnapshotsListed({name: parts for name in self.nodes if name not in without}))
-
-    def train(self, iteration=7, checkpoint=5):
-        self.report("idle").list().report("running", replicated=iteration)
-        assert self.state.phase == Phase.TRAINING
-        self.done = []
-        return self.tell(events.ProgressSeen(iteration, iteration, checkpoint), events.IterationTimed(1))
-
-    def fail(self, kind, rank=1):
-        return self.tell(events.RankFailed(self.state.generation, Failure(kind, rank, "it broke"))).wait(0.1)
-
-    def did(self, kind):
-        return [action for action in self.done if isinstance(action, kind)]
+from tests.support.script import Script
 
 
 def test_a_drain_while_the_workers_start_gets_a_new_placement_and_is_no_fault():
@@ -80,7 +17,7 @@ def test_a_drain_while_the_workers_start_gets_a_new_placement_and_is_no_fault():
         Placement(1, ("a", "b")),
         Placement(2, ("a",)),
     ]
-    script.report("idle", lost={1: "the workers did not start: a node began to drain"}).list()
+    script.report("idle", lost={1: Failure(FailureKind.GROUP, None, "a node began to drain")}).list()
     assert [len(action.groups) for action in script.did(actions.StartRanks)] == [1]
     assert not script.did(actions.RecordFault)
 
@@ -130,6 +67,7 @@ def test_ranks_that_are_slow_to_end_or_never_do_leave_the_first_cause_standing(c
     script.report("idle", without="b").list(7).list(7)
     assert [(each.failure.kind, each.fatal) for each in script.did(actions.RecordFault)] == [(cause, True)]
     assert (script.did(actions.SaveSnapshot)[0].snapshot.iteration, script.did(actions.End)) == (7, [])
+    script.tell(events.ProgressSeen(7, 7, 7))
     assert "rank 1: it broke" in str(script.tell(events.SnapshotSaved()).did(actions.End)[0].error)
 
 
@@ -181,7 +119,7 @@ def test_below_the_fewest_replicas_the_snapshot_is_saved_and_the_run_waits():
 
 def test_a_stop_that_a_crash_interrupts_still_ends_with_a_checkpoint():
     script = Script().train().tell(events.StopRequested("SIGTERM was received")).wait(0.1).fail(FailureKind.CRASH)
-    script.report("idle").list(7).list(7).tell(events.SnapshotSaved())
+    script.report("idle").list(7).list(7).tell(events.ProgressSeen(7, 7, 7), events.SnapshotSaved())
     assert [type(action) for action in script.done[-2:]] == [actions.SaveSnapshot, actions.End]
     assert script.done[-1].error is None
 
@@ -192,13 +130,14 @@ def test_a_damaged_checkpoint_is_set_aside_and_is_no_fault():
     assert (script.done[-1], script.did(actions.RecordFault)) == (actions.SetCheckpointAside(5, "it broke"), [])
 
 
-def test_a_refused_node_ends_a_run_that_has_not_started_and_is_a_warning_later():
+def test_a_refused_node_is_a_warning_unless_the_run_cannot_start_without_it():
     refusal = InputError("node c cannot see run.dir")
-    assert Script().change("c", refusal=refusal).did(actions.End) == [actions.End(refusal)]
+    assert Script(replicas=(3, 3)).change("c", refusal=refusal).did(actions.End) == [actions.End(refusal)]
+    assert not Script().change("c", refusal=refusal).did(actions.End)
     script = Script().train().change("c", refusal=refusal).wait(5)
     assert script.done == [actions.RecordRefusal("c", "node c cannot see run.dir")]
 
 
 def test_snapshots_are_taken_only_where_they_fit():
-    starts = [Script(state_bytes=size).report("idle").list().did(actions.StartRanks)[0] for size in (1 << 28, 1 << 29)]
+    starts = [Script(state_bytes=size).report("idle").list().did(actions.StartRanks)[0] for size in (1 << 29, 1 << 30)]
     assert [start.take_snapshots for start in starts] == [True, False]

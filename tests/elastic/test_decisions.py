@@ -28,8 +28,8 @@ def test_nodes_in_use_are_kept():
 
 def test_a_second_copy_goes_to_another_node_that_is_staying():
     def partners(hosts, spares, draining=()):
-        nodes = {name: Node(name, 1, 0, name in draining, Agent.READY) for name in (*hosts, *spares)}
-        return choose_partners(hosts, nodes)
+        nodes = {name: Node(name, 1, 0, name in draining, Agent.READY, free_memory=99) for name in (*hosts, *spares)}
+        return choose_partners(4, hosts, nodes, (), {})
 
     assert partners(["a", "a", "b", "c"], ["head"], {"b"}) == {"a": "c", "b": "c", "c": "a"}
     assert partners(["a"], ["head"]) == {"a": "head"}

@@ -104,6 +104,33 @@ def test_the_rayjobs_pods_fit_kubernetes_schema_and_its_command_fits_them():
     assert cluster["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
 
 
+def test_the_rayjob_has_what_kuberay_and_a_drain_need():
+    text = (JOBS / "kuberay.yaml").read_text()
+    spec = yaml.safe_load(text)["spec"]
+    cluster = spec["rayClusterSpec"]
+    head, workers = (group["template"]["spec"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]))
+    assert cluster["authOptions"]["mode"] == "token"
+    assert f"secret generic {cluster['authOptions']['secretName']} --from-literal=auth_token=" in text
+    assert spec["submitterPodTemplate"]["spec"]["nodeSelector"] == head["nodeSelector"] != workers["nodeSelector"]
+    assert "train.device=cuda" in spec["entrypoint"]  # KubeRay's autoscaler does not tell what it can add
+    for pod in (head, workers):
+        variables = {each["name"]: each["value"] for each in pod["containers"][0]["env"]}
+        assert 30 < int(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]) < pod["terminationGracePeriodSeconds"]
+        assert f"create serviceaccount {pod['serviceAccountName']}" in text
+    assert "vpc.amazonaws.com/efa" in workers["containers"][0]["resources"]["limits"]
+
+
+def test_the_launchers_nodes_have_profiles_gpus_and_efa_and_no_watcher_unasked():
+    from ray.autoscaler._private.aws.config import _configure_from_network_interfaces
+
+    config = _configure_from_network_interfaces(yaml.safe_load((JOBS / "cluster.yaml").read_text()))
+    head, workers = (kind["node_config"] for kind in config["available_node_types"].values())
+    assert head["IamInstanceProfile"] != workers["IamInstanceProfile"]
+    assert set(head["SecurityGroupIds"]) == set(workers["SecurityGroupIds"])
+    assert {"--gpus all", "--device /dev/infiniband"} <= set(config["docker"]["worker_run_options"])
+    assert "watch-spot" not in str(config)
+
+
 def test_the_dockerfile_copies_all_that_a_build_needs():
     lines = re.findall(r"(?m)^COPY (.*) \S+$", (JOBS / "Dockerfile").read_text())
     copied = {name for line in lines for name in line.split()}

@@ -9,20 +9,23 @@ from packtrain.runs.folder import RunFolder
 from packtrain.runs.journal import Journal, read_lines
 from packtrain.runs.lock import RunLock, live_driver
 from packtrain.runs.recorder import Recorder
+from packtrain.runs.writer import Writer
 from packtrain.storage import Location
 
 
 def test_a_journal_drops_a_torn_line_and_rolls_back(tmp_path):
-    location = Location.of(tmp_path / "metrics.jsonl")
-    journal = Journal(location)
+    location, writer = Location.of(tmp_path / "metrics.jsonl"), Writer()
+    journal = Journal(location, writer)
     for iteration in range(1, 6):
         journal.append({"iteration": iteration, "ranks": "x" * 50_000 * iteration})
+    writer.drain(10)
     with open(location.path, "ab") as file:
         file.write(b'{"iteration": 6')
-    journal = Journal(location)
-    assert journal.last()["iteration"] == 5
+    journal = Journal(location, writer)
+    assert journal.last_at_opening["iteration"] == 5
     journal.cut(lambda record: record["iteration"] > 2)
     journal.append({"iteration": 3})
+    writer.drain(10)
     assert [record["iteration"] for _, record in read_lines(location)] == [1, 2, 3]
 
 

@@ -9,6 +9,7 @@ import sys
 from packtrain import Run
 from packtrain.runs.journal import Journal
 from packtrain.runs.lock import RunLock
+from packtrain.runs.writer import Writer
 from packtrain.storage import Location
 from tests.support.made_up import START, record, run_folder
 
@@ -16,13 +17,15 @@ from tests.support.made_up import START, record, run_folder
 def test_the_stream_gives_each_iteration_once_through_a_rollback(tmp_path):
     folder = Location.of(run_folder(tmp_path / "run", [record(n) for n in range(1, 6)]))
     with RunLock(folder):
-        stream, journal = Run(str(folder)).stream(start=2), Journal(folder / "metrics.jsonl")
+        stream, journal = Run(str(folder)).stream(start=2), Journal(folder / "metrics.jsonl", writer := Writer())
         assert [next(stream)["iteration"] for _ in range(4)] == [2, 3, 4, 5]
         journal.cut(lambda each: each["iteration"] > 3)
         for n in range(4, 8):
             journal.append(record(n, dp=1))  # shorter lines
+        writer.drain(10)
         assert next(stream)["iteration"] == 6
         journal.append(record(8))
+        writer.drain(10)
         journal.close()
     assert [each["iteration"] for each in stream] == [7, 8]
 

@@ -68,7 +68,7 @@ class Bare:
             else:
                 result.others.append(message)
         for progress, shards in saved.items():
-            store.commit(progress, shards, prepared.about(precision), prepared.config.parameters, keep=100)
+            store.commit(progress, shards, prepared.about(precision), prepared.config.parameters)
             result.checkpoints[progress.iteration] = store.open(progress.iteration)
         return result
 

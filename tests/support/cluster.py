@@ -111,7 +111,10 @@ class Cluster:
 class Driver:
     """`packtrain train` as a process of its own."""
 
-    def __init__(self, recipe, scratch, environment=(), prefix=(), arguments=(), command=("-m", "packtrain", "train")):
+    def __init__(
+        self, recipe, scratch, environment=(), prefix=(), arguments=(), command=("-m", "packtrain", "train"), **options
+    ):
+        """`options` are Popen's."""
         self.folder = RunFolder(Location.of(recipe.run.dir))
         self.log, path = Path(scratch) / f"driver-{time.time_ns()}.log", Path(scratch) / "recipe.yaml"
         path.write_text(recipe.to_yaml())
@@ -119,10 +122,12 @@ class Driver:
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*prefix, sys.executable, *command, path, *arguments],
-                env=os.environ | dict(environment),
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
+                env={
+                    name: value
+                    for name, value in (os.environ | dict(environment)).items()
+                    if name != "PYTHONUNBUFFERED"
+                },
+                **{"stdout": log, "stderr": log, "start_new_session": True} | options,
             )
 
     def __enter__(self):

@@ -9,10 +9,10 @@ import time
 
 import torch
 
-from packtrain.trainer import connecting, shared_collectives
+from packtrain.trainer import connecting, progress, shared_collectives
 from packtrain.trainer import rank as ranks
+from packtrain.trainer.checkpoint_writer import CheckpointWriter
 from packtrain.trainer.engine import Engine
-from packtrain.trainer.saver import Saver
 from packtrain_models import tiling
 from packtrain_models.kernels import Kernels
 from packtrain_models.matmul import gradient_sum
@@ -33,8 +33,12 @@ def _in_iteration(number, action):
     _before(ranks.Rank, "iterate", lambda rank: rank.progress.iteration + 1 == number and action(rank))
 
 
-def nan_on_one_rank(link, launch, spec):
-    """In iteration 3, one gradient of the last rank is NaN."""
+def diverges_in_iteration_8(link, launch, spec):
+    nan_on_one_rank(link, launch, spec, range(8, 40))
+
+
+def nan_on_one_rank(link, launch, spec, iterations=(3,)):
+    """In these iterations, one gradient of the last rank is NaN."""
 
     def poison(rank):
         def spoil(module, inputs, output):
@@ -47,12 +51,13 @@ def nan_on_one_rank(link, launch, spec):
         handle = rank.engine.model.blocks[0].down.register_forward_hook(spoil)
 
     if spec.rank == launch.layout.world_size - 1:
-        _in_iteration(3, poison)
+        for iteration in iterations:
+            _in_iteration(iteration, poison)
     ranks.train(link, launch, spec)
 
 
 def quick_loss_scale(link, launch, spec):
-    ranks._SCALE_WINDOW = 2
+    progress.SCALE_WINDOW = 2
     ranks.train(link, launch, spec)
 
 
@@ -92,7 +97,7 @@ def forgets_a_reduction(link, launch, spec):
 def stuck_then_bad_code(link, launch, spec):
     """On rank 1: a save that outlasts the time-out, which is no hang; a collective it never joins; later, a bug."""
     if spec.rank == 1 and launch.generation == 1:
-        _before(Saver, "_write", lambda _: time.sleep(5))
+        _before(CheckpointWriter, "_write", lambda _: time.sleep(5))
         _in_iteration(7, lambda _: time.sleep(3600))
     if spec.rank == 1:
         _in_iteration(12, lambda _: {}["no such key"])

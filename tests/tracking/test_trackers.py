@@ -14,13 +14,14 @@ from tests.support.made_up import record
 
 @pytest.fixture
 def twice(make_recipe, tmp_path):
-    """A driver that reaches iteration 5, and another that continues from a checkpoint of iteration 3."""
+    """A driver that sends up to iteration `sent`, and another that continues from the checkpoint of `restored`."""
+    records = [record(n, loss=math.nan if n == 2 else n / 4) for n in range(1, 9)]
 
-    def twice(**track):
-        for iterations, state in ((range(1, 6), "stopped"), (range(4, 9), "finished")):
-            tracking = Relay(make_recipe(track=track), Location.of(tmp_path / "run"), tmp_path)
-            for n in iterations:
-                tracking.add(record(n, loss=math.nan if n == 2 else n / 4))
+    def twice(sent=5, restored=3, **track):
+        for first, last, state in ((0, sent, "stopped"), (restored, 8, "finished")):
+            tracking = Relay(make_recipe(track=track), Location.of(tmp_path / "run"), tmp_path, first, lambda: records)
+            for each in records[first:last]:
+                tracking.add(each)
             tracking.close(state)
             assert list(tracking.problems()) == []
 
@@ -30,15 +31,20 @@ def twice(make_recipe, tmp_path):
 EXPECTED = [(n, n / 4) for n in (1, 3, 4, 5, 6, 7, 8)]
 
 
-def test_tensorboard_shows_each_iteration_once_after_a_restart(twice, tmp_path):
+restarts = pytest.mark.parametrize(("sent", "restored"), [(5, 3), (3, 6), (0, 8)])
+
+
+@restarts
+def test_tensorboard_shows_each_iteration_once_after_a_restart(twice, tmp_path, sent, restored):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    twice()
+    twice(sent, restored)
     points = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("loss")
     assert [(point.step, point.value) for point in points] == EXPECTED
 
 
-def test_mlflow_continues_the_same_run(twice, tmp_path, monkeypatch):
+@restarts
+def test_mlflow_continues_the_same_run(twice, tmp_path, monkeypatch, sent, restored):
     for name, value in (
         ("TRACKING_URI", f"file://{tmp_path}/ml"),
         ("ALLOW_FILE_STORE", "true"),
@@ -46,7 +52,7 @@ def test_mlflow_continues_the_same_run(twice, tmp_path, monkeypatch):
     ):
         monkeypatch.setenv(f"MLFLOW_{name}", value)
     client = pytest.importorskip("mlflow").MlflowClient()
-    twice(mlflow="llamas", tensorboard=False)
+    twice(sent, restored, mlflow="llamas", tensorboard=False)
     (run,) = client.search_runs([client.get_experiment_by_name("llamas").experiment_id])
     assert (run.info.status, run.data.params["optim.lr"]) == ("FINISHED", "0.003")
     assert [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, "loss")] == EXPECTED
@@ -78,9 +84,9 @@ def test_a_tracker_that_fails_catches_up_and_one_that_hangs_is_left_behind(make_
         monkeypatch.setattr(relay, name, 1.0 if name.startswith("P") else 0.05)
     monkeypatch.setattr(relay, "MLflow", lambda *_: threading.Event().wait())
     (obstacle := tmp_path / "tensorboard").write_text("a file where its folder should be")
-    tracking = Relay(make_recipe(track={"mlflow": "llamas"}), Location.of(tmp_path), tmp_path)
+    tracking = Relay(make_recipe(track={"mlflow": "llamas"}), Location.of(tmp_path), tmp_path, 0, list)
     tracking.add(record(1))
-    assert eventually(lambda: dict(tracking.problems()), "problem")["tensorboard"].startswith("FileExistsError")
+    assert eventually(lambda: dict(tracking.problems()), "problem")["tensorboard"].startswith("NotADirectoryError")
     obstacle.unlink()
     tracking.add(record(2))
     tracking.close("finished")

@@ -27,6 +27,7 @@ class Progress:
     nan_iterations: int = 0
     loss_scale: float = 1.0  # used in fp16 only
     good_streak: int = 0  # iterations since the loss scale last changed
+    skipped_in_a_row: int = 0
 
 
 class Piece(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import xxhash
 
 from packtrain.checkpoint.state import DamagedState, Piece, Progress, SavedState, Shard
 from packtrain.errors import InputError
-from packtrain.storage import Location
+from packtrain.storage import Location, is_temporary
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable, table_from_json, table_to_json
 from packtrain_models.sharding import Box
@@ -20,6 +20,8 @@ from packtrain_models.sharding import Box
 FORMAT_VERSION = 2  # 1 had no parameter table
 MANIFEST = "manifest.json"
 _SET_ASIDE = "manifest.damaged.json"
+_UNFINISHED = "unfinished-"  # with an attempt's name: it lies in a folder from before that attempt's first shard
+_REMOVING = "removing"
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,12 @@ class CheckpointStore:
         """Of the committed checkpoints, oldest first."""
         return sorted(iteration for iteration in self._folders() if self._has(iteration, MANIFEST))
 
+    def begin(self, iteration: int, attempt: str) -> None:
+        """Before writing a shard. Files are only ever removed as unfinished if this has vouched for them."""
+        (self.folder(iteration) / f"{_UNFINISHED}{attempt}").write(b"")
+
     def commit(
-        self, progress: Progress, shards: Sequence[Shard], about: dict[str, Any], parameters: ParameterTable, keep: int
+        self, progress: Progress, shards: Sequence[Shard], about: dict[str, Any], parameters: ParameterTable
     ) -> Checkpoint:
         folder = self.folder(progress.iteration)
         content = {
@@ -73,30 +79,59 @@ class CheckpointStore:
         }
         manifest = {"version": FORMAT_VERSION, "checksum": _checksum(content), **content}
         (folder / MANIFEST).write(json.dumps(manifest).encode())
-        for stray in set(folder.names()) - {MANIFEST, *(shard.location for shard in shards)}:
-            (folder / stray).remove()
-        kept = [iteration for iteration in self.iterations() if iteration <= progress.iteration][-keep:]
-        for iteration in self._folders():
-            evidence = iteration > kept[0] and self._has(iteration, _SET_ASIDE)
-            if iteration < progress.iteration and iteration not in kept and not evidence:
-                self._remove(iteration)
+        self._remove_attempts(progress.iteration, spared={shard.location for shard in shards})
         return Checkpoint(SavedState(progress, tuple(shards), str(folder)), about, parameters)
 
+    def prune(self, newest: int, keep: int) -> None:
+        """Keep that many checkpoints up to `newest`, and any damaged one that is not older than they."""
+        kept = [iteration for iteration in self.iterations() if iteration <= newest][-keep:]
+        for iteration in self._folders():
+            if iteration < newest and iteration not in kept:
+                names = self.folder(iteration).names()
+                if MANIFEST in names or _REMOVING in names or (_SET_ASIDE in names and kept and iteration < kept[0]):
+                    self._remove(iteration)
+                elif _SET_ASIDE not in names:
+                    self._remove_attempts(iteration)
+
     def _remove(self, iteration: int) -> None:
-        (self.folder(iteration) / MANIFEST).remove()  # first, so that no half-removed checkpoint looks whole
-        self.folder(iteration).remove()
+        """In an order that leaves a half-removed checkpoint neither looking whole nor looking lost."""
+        folder = self.folder(iteration)
+        (folder / _REMOVING).write(b"")
+        for name in sorted(set(folder.names()) - {_REMOVING}, key=lambda name: name != MANIFEST):
+            (folder / name).remove()
+        folder.remove()
+
+    def _remove_attempts(self, iteration: int, spared: Collection[str] = ()) -> bool:
+        """The files of the writes that began in this folder, and the folder if that is all. False if there are none."""
+        folder = self.folder(iteration)
+        names = folder.names()
+        markers = [name for name in names if name.startswith(_UNFINISHED)]
+        endings = tuple(f"-{marker.removeprefix(_UNFINISHED)}.safetensors" for marker in markers)
+        written = [name for name in names if is_temporary(name) or (name.endswith(endings) and name not in spared)]
+        for name in (*written, *markers):
+            (folder / name).remove()
+        if len(written) + len(markers) == len(names):
+            folder.remove()
+        return bool(markers)
+
+    def _without_manifest(self) -> list[int]:
+        return [n for n in self._folders() if not self._has(n, MANIFEST) and not self._has(n, _SET_ASIDE)]
 
     def remove_unfinished(self) -> list[int]:
-        """Free the space of saves that never got a manifest. Only while no rank is writing."""
-        unfinished = [n for n in self._folders() if not self._has(n, MANIFEST) and not self._has(n, _SET_ASIDE)]
-        for iteration in unfinished:
-            self._remove(iteration)
-        return unfinished
+        """Free the space of writes that are known never to have finished. Only while no rank is writing."""
+        return [iteration for iteration in self._without_manifest() if self._remove_attempts(iteration)]
+
+    def unexplained(self) -> list[int]:
+        """Folders with shards, and with neither a manifest nor a sign that they were being written or removed."""
+        names = {iteration: self.folder(iteration).names() for iteration in self._without_manifest()}
+        signs = (_UNFINISHED, _REMOVING)
+        return [n for n, held in names.items() if held and not any(name.startswith(signs) for name in held)]
 
     def set_aside(self, iteration: int) -> None:
         """Stop counting a damaged checkpoint, but keep its files for a person to look at."""
         folder = self.folder(iteration)
-        (folder / MANIFEST).copy_to(folder / _SET_ASIDE)
+        if self._has(iteration, MANIFEST):
+            (folder / MANIFEST).copy_to(folder / _SET_ASIDE)
         (folder / MANIFEST).remove()
 
     def open(self, iteration: int) -> Checkpoint:

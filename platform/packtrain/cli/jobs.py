@@ -58,3 +58,17 @@ def monitoring(
     written = install(folder)
     text = "added {dashboard} and {rules}\nstart or reload Prometheus with --config.file={prometheus}"
     emit(as_json, written, text.format(**written))
+
+
+@app.command("watch-spot")
+def watch_spot(
+    metadata_address: Annotated[str, typer.Option(metavar="URL", help="EC2's instance metadata service.")],
+    node_id: Annotated[str | None, typer.Option(help="The Ray node to drain. Default: this machine's.")] = None,
+    interval: Annotated[float, typer.Option(min=0.05, help="Seconds between two looks.")] = 5.0,
+    as_json: AsJson = False,
+) -> None:
+    """On a spot node of RAY_ADDRESS's cluster: wait for EC2's notice of an interruption, then drain the node."""
+    from packtrain.tools import spot
+
+    drained = spot.watch(metadata_address, node_id, interval)
+    emit(as_json, drained, f"node {drained['node']} is draining")

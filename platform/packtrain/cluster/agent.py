@@ -17,12 +17,14 @@ import ray
 from packtrain.checkpoint.shards import write_shard
 from packtrain.checkpoint.snapshot import Slot, Snapshot
 from packtrain.checkpoint.state import Shard
+from packtrain.checkpoint.store import CheckpointStore
 from packtrain.data.cache import cache_root
+from packtrain.data.checksums import SUFFIX, is_intact
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import free_memory
 from packtrain.node.local import describe_node
 from packtrain.node.processes import listening_socket
-from packtrain.storage import Location
+from packtrain.storage import Location, is_transient
 
 _SILENCE_SECONDS = 10.0
 
@@ -36,7 +38,12 @@ class Bundle:
     sizes: dict[str, int]
 
     def missing(self, root: Path) -> list[str]:
-        return [name for name, size in self.sizes.items() if Location.of(root / name).size() != size]
+        """Those that are not there, and those that fail a checksum which comes with them."""
+        names = {name for name, size in self.sizes.items() if Location.of(root / name).size() != size}
+        for name in self.sizes:
+            if name + SUFFIX in self.sizes and not is_intact(root / name):
+                names |= {name, name + SUFFIX}
+        return sorted(names)
 
 
 class NodeAgent:
@@ -50,11 +57,12 @@ class NodeAgent:
     def __repr__(self) -> str:
         return f"NodeAgent(run={self._run})"
 
-    def sees(self, file: Location, token: str) -> bool:
+    def sees(self, file: Location, token: str) -> bool | None:
+        """None while the storage is away."""
         try:
             return token.encode() in file.read()
-        except OSError:
-            return False
+        except OSError as error:
+            return None if is_transient(error) else False
 
     def ping(self) -> tuple[int, bool]:
         """The memory that snapshots could have, and whether the fork server is alive."""
@@ -73,11 +81,12 @@ class NodeAgent:
             (root for root in (bundle.root, cache_root().parent / bundle.name) if not bundle.missing(root)), None
         )
 
-    def fetch(self, bundle: Bundle, run: Location) -> Path:
+    def fetch(self, bundle: Bundle, run: Location) -> tuple[Path, list[str]]:
+        """Where the files now are, and those of them that arrived damaged."""
         root = cache_root().parent / bundle.name
         for name in bundle.missing(root):
             (run / bundle.name / name).copy_to(Location.of(root / name))
-        return root
+        return root, bundle.missing(root)
 
     def adopt(self, snapshot: Snapshot, path: str) -> None:
         """Hold a rank's slot open, so that it outlives the rank."""
@@ -141,7 +150,10 @@ class NodeAgent:
                 if snapshot.generation != spared and snapshot.generation < newest:
                     del self._slots[key]  # the file closes once no thread reads it
 
-    def persist(self, snapshot: Snapshot, file: Location) -> Shard:
+    def persist(self, snapshot: Snapshot, store: CheckpointStore, attempt: str) -> Shard:
         """Write a snapshot as a checkpoint's shard, for when no rank is there to do it."""
         values = self._slots[snapshot.key][1].values(snapshot.shard, snapshot.progress.iteration)
-        return write_shard(snapshot.shard, values, file)
+        store.begin(snapshot.progress.iteration, attempt)
+        return write_shard(
+            snapshot.shard, values, store.shard_file(snapshot.progress.iteration, snapshot.rank, attempt)
+        )

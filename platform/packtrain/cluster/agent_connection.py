@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from packtrain.elastic.placement import Agent
 from packtrain.errors import InputError, RunError
 from packtrain.storage import Location
 
+_PING_SECONDS = 1.0
 _SILENCE_SECONDS = 10.0
 _SEEING_SECONDS = 5.0  # a network file system may be slow to show a new file
 _ATTEMPTS = 3
@@ -32,6 +34,8 @@ class Needs:
     resources: dict[str, int]  # of one rank group
     tokens: Bundle
     weights: Bundle | None
+    autoscaled: bool
+    outage_is_possible: Callable[[], bool]  # whether the driver itself finds the storage away
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,13 @@ class _Gone(Exception):
 class AgentConnection:
     """A node's agent, and a thread that makes the node ready and then keeps in touch."""
 
-    def __init__(self, node: str, name: str, needs: Needs, prepares: bool, uploading: threading.Lock) -> None:
+    def __init__(
+        self, node: str, name: str, needs: Needs, prepares: bool, uploading: threading.Lock, sees_folder: bool
+    ) -> None:
         self.name, self._needs, self._uploading, self.prepares = name, needs, uploading, prepares
         actor_class = ray.remote(num_cpus=0, max_concurrency=64, label_selector={"ray.io/node-id": node})(NodeAgent)
         self.actor = actor_class.remote(needs.run, needs.device, prepares)
+        self.sees_folder = sees_folder  # asked once for each node, so that a new agent needs no storage
         self.heard: float | None = None
         self.free_memory = 0
         self.ready: ReadyNode | None = None
@@ -88,19 +95,23 @@ class AgentConnection:
     def _keep_in_touch(self) -> None:
         attempts = 0
         try:
-            self._check_folder()
+            if not self.sees_folder:
+                self._check_folder()
+                self.sees_folder = True
             while not self.gone.is_set():
                 self.free_memory, forking = self._get(self.actor.ping.remote())
                 if self.ready and not forking:
                     self.ready = None
                 if self.ready or not self.prepares:
-                    self.gone.wait(1)
+                    self.gone.wait(_PING_SECONDS)
                     continue
                 try:
                     self.ready = self.last_ready = self._get_ready()
                     attempts = 0
                 except (RayTaskError, OSError) as error:
-                    if (attempts := attempts + 1) == _ATTEMPTS:
+                    if self._needs.outage_is_possible():
+                        self.gone.wait(1)
+                    elif (attempts := attempts + 1) == _ATTEMPTS:
                         cause = getattr(error, "cause", error)
                         raise RunError(f"node {self.name} cannot start ranks: {cause}") from None
         except (InputError, RunError) as error:
@@ -111,7 +122,9 @@ class AgentConnection:
 
     def _check_folder(self) -> None:
         needs, deadline = self._needs, None
-        while not self._get(self.actor.sees.remote(needs.folder / "driver.json", needs.token)):
+        while not (seen := self._get(self.actor.sees.remote(needs.folder / "driver.json", needs.token))):
+            if seen is None and needs.outage_is_possible():
+                deadline = None
             deadline = deadline or time.monotonic() + _SEEING_SECONDS
             if time.monotonic() > deadline or self.gone.wait(0.5):
                 raise InputError(
@@ -131,7 +144,12 @@ class AgentConnection:
             for name, size in bundle.sizes.items():
                 if (target := self._needs.folder / bundle.name / name).size() != size:
                     Location.of(bundle.root / name).copy_to(target)
-        return self._get(self.actor.fetch.remote(bundle, self._needs.folder))
+        root, damaged = self._get(self.actor.fetch.remote(bundle, self._needs.folder))
+        for name in damaged:  # the next attempt uploads them again
+            (self._needs.folder / bundle.name / name).remove()
+        if damaged:
+            raise OSError(f"the token cache's file {bundle.root / damaged[0]} is damaged")
+        return root
 
     def close(self) -> None:
         self.gone.set()

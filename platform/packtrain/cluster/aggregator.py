@@ -12,6 +12,7 @@ from typing import Any
 from packtrain.cluster.orders import News, Orders
 from packtrain.elastic.groups import GroupStatus
 from packtrain.metrics.records import Collator, RankRecord
+from packtrain.node.messages import Failure
 
 
 class Aggregator:
@@ -22,7 +23,7 @@ class Aggregator:
         self._orders, self._new_orders = Orders(), asyncio.Event()
         self._groups: dict[tuple[int, int], tuple[GroupStatus, float]] = {}
         self._messages: list[tuple[int, Any]] = []
-        self._lost: dict[int, str] = {}
+        self._lost: dict[int, Failure] = {}
         self._news = asyncio.Event()
         self._generation, self._collator = 0, Collator()
 
@@ -57,7 +58,7 @@ class Aggregator:
         if changed or len(self._messages) > count:
             self._news.set()
 
-    async def lose(self, epoch: int, cause: str) -> None:
+    async def lose(self, epoch: int, cause: Failure) -> None:
         if epoch not in self._lost:
             self._lost[epoch] = cause
             self._news.set()

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 import ray
 from ray.exceptions import RayError
 
-from packtrain.checkpoint.state import state_bytes
+from packtrain.checkpoint.state import DamagedState, Shard, state_bytes
 from packtrain.cluster.channel import Channel
-from packtrain.cluster.fleet import Fleet
 from packtrain.cluster.gauges import Gauges
 from packtrain.cluster.launching import Launcher, needs_of
 from packtrain.cluster.ray_internals import dashboard_address
@@ -20,11 +19,12 @@ from packtrain.cluster.ray_train import Workers
 from packtrain.elastic import actions, events
 from packtrain.elastic.controller import step
 from packtrain.elastic.state import Phase, Settings, State
-from packtrain.errors import RunError
-from packtrain.node.messages import Failure, Notice, Saved
+from packtrain.errors import CacheError, RunError
+from packtrain.node.messages import Failure, FailureKind, Notice, Saved
 from packtrain.preparation import PreparedRun
 from packtrain.runs.controls import Controls
 from packtrain.runs.recorder import Recorder
+from packtrain.storage import is_transient
 
 _DASHBOARD_SECONDS = 90.0  # a cluster's may still be starting
 
@@ -32,8 +32,8 @@ _DASHBOARD_SECONDS = 90.0  # a cluster's may still be starting
 class Driver:
     def __init__(self, prepared: PreparedRun, recorder: Recorder, controls: Controls, embedded: bool) -> None:
         self.recorder, self.controls, self.embedded = recorder, controls, embedded
-        self.fleet = Fleet(needs_of(prepared, recorder.folder.location, controls.token, embedded), embedded)
-        self.launcher, self.gauges = Launcher(prepared, recorder, self.fleet), Gauges(recorder)
+        self.launcher = Launcher(prepared, recorder, needs_of(prepared, recorder, controls.token, embedded), embedded)
+        self.fleet, self.gauges, self._saving_snapshot = self.launcher.fleet, Gauges(recorder), False
         self._dashboard_expected_until = time.monotonic() + _DASHBOARD_SECONDS
         parallel, hang_timeout = prepared.recipe.parallel, prepared.recipe.train.hang_timeout
         settings = Settings(
@@ -43,7 +43,10 @@ class Driver:
             iterations=prepared.data.iterations,
             state_bytes=state_bytes(prepared.config.parameters),
             driver_node=ray.get_runtime_context().get_node_id(),
+            global_size=prepared.recipe.batch.global_size,
             hang_timeout=None if isinstance(hang_timeout, str) else hang_timeout,
+            storage_timeout=prepared.recipe.checkpoint.storage_timeout,
+            autoscaled=self.fleet.needs.autoscaled,
         )
         self.state = State(settings, parallel.replicas, now=time.monotonic(), since=time.monotonic())
 
@@ -95,14 +98,20 @@ class Driver:
 
     def _observe(self) -> Iterator[events.Event]:
         yield from self.controls.poll()
-        yield self._progress()
+        yield (progress := self._progress())
+        if self._saving_snapshot and progress.pending_checkpoint is None:
+            self._saving_snapshot = False
+            yield events.SnapshotSaved()
+        yield events.StorageSeen(self.recorder.writer.stalled_for, self.recorder.backlog_bytes)
+        yield events.StragglersSeen(self.recorder.generations.stragglers.slowdowns)
         yield self.channel.groups_seen()
         yield events.NodesSeen(self.fleet.observe())
         yield events.TimePassed(time.monotonic())
 
     def _progress(self) -> events.ProgressSeen:
-        iterations = self.recorder.iterations
-        return events.ProgressSeen(iterations.last, iterations.furthest, self.recorder.checkpoints.iteration)
+        iterations, checkpoints = self.recorder.iterations, self.recorder.checkpoints
+        pending = None if checkpoints.is_settled else checkpoints.promised  # first, since the writer's thread moves on
+        return events.ProgressSeen(iterations.last, iterations.furthest, checkpoints.iteration, pending)
 
     def _publish(self) -> None:
         self.recorder.publish()
@@ -137,11 +146,10 @@ class Driver:
                 return events.SnapshotsListed(fleet.list_snapshots())
             case actions.SaveSnapshot():
                 self._save_snapshot(action)
-                return events.SnapshotSaved()
             case actions.FreeSnapshots(newest, spared):
                 fleet.free_snapshots(newest, spared)
             case actions.SetCheckpointAside(iteration, cause):
-                recorder.checkpoints.go_back(iteration, cause, recorder.events)
+                recorder.checkpoints.go_back(iteration, cause)
             case actions.RecordWaiting(replicas, fewest):
                 generations.waiting(replicas, fewest, self.state.settings.stages, fleet.needs.resources)
             case actions.RecordSlowStart(text):
@@ -154,15 +162,39 @@ class Driver:
                 generations.fault(failure, node, fatal)
             case actions.RecordRefusal(node, cause):
                 recorder.events.add("node_refused", f"warning: {cause}", node=node, cause=cause)
-            case actions.End(error) if error:
-                recorder.folder.checkpoints.remove_unfinished()
-                raise error
+            case actions.RecordSetAside(node, name, cause, seconds):
+                generations.set_aside(node, name, cause, seconds)
+            case actions.RecordNoPartner(name):
+                generations.no_partner(name)
+            case actions.RecordStorage(away):
+                recorder.note_storage(away)
+            case actions.GiveUpOnStorage():
+                raise recorder.storage_error()
+            case actions.End(error, failure) if error:
+                raise self._last_error(error, failure)
         return None
 
     def _save_snapshot(self, action: actions.SaveSnapshot) -> None:
-        try:
-            shards = self.fleet.save_snapshot(action.snapshot, action.holders, self.recorder.folder.checkpoints)
-        except (RayError, KeyError) as error:
-            self.recorder.log.line(f"warning: the last snapshot could not be saved: {getattr(error, 'cause', error)}")
-        else:
-            self.recorder.commit(action.snapshot.state.progress, shards)
+        save = self.fleet.snapshot_saver(action.snapshot, action.holders, self.recorder.folder.checkpoints)
+
+        def shards() -> list[Shard] | None:
+            try:
+                return save()
+            except (RayError, KeyError, DamagedState, OSError) as error:
+                if isinstance(error, OSError) and is_transient(error):
+                    raise
+                self.recorder.log.line(f"warning: the last snapshot could not be saved: {error}")
+                return None
+
+        self._saving_snapshot = True
+        self.recorder.commit(action.snapshot.state.progress, shards)
+
+    def _last_error(self, error: Exception, failure: Failure | None) -> Exception:
+        recorder = self.recorder
+        recorder.writer.submit(recorder.folder.checkpoints.remove_unfinished)
+        if failure and failure.kind in (FailureKind.CACHE, FailureKind.DIVERGED):
+            recorder.wait_for_storage(self.state.settings.storage_timeout)
+            if failure.kind == FailureKind.CACHE:
+                return CacheError(str(error))
+            return RunError(f"{error} {recorder.checkpoints.return_to_last_good(failure.last_update)}")
+        return error

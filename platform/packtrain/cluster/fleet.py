@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
 from packtrain.checkpoint.snapshot import Snapshot
 from packtrain.checkpoint.state import Shard
@@ -18,6 +18,7 @@ from packtrain.cluster import ray_internals
 from packtrain.cluster.agent_connection import AgentConnection, Needs
 from packtrain.elastic.placement import Agent, Node
 from packtrain.elastic.snapshots import CompleteSnapshot
+from packtrain.errors import InputError
 
 _REFRESH_SECONDS = 0.5
 _EMBEDDED_REFRESH_SECONDS = 5.0  # its one node never changes, and each look takes a core from the ranks
@@ -25,7 +26,9 @@ _LISTING_SECONDS = 5.0
 
 
 class Fleet:
-    def __init__(self, needs: Needs, embedded: bool) -> None:
+    def __init__(self, needs: Needs, embedded: bool, unfit: Callable[[dict[str, Any]], str | None]) -> None:
+        """`unfit` says, from a node's facts, why it cannot run the recipe."""
+        self._unfit, self._see_folder = unfit, set[str]()
         self.needs, self._refresh_seconds = needs, _EMBEDDED_REFRESH_SECONDS if embedded else _REFRESH_SECONDS
         self.agents: dict[str, AgentConnection] = {}
         self.nodes: dict[str, dict[str, Any]] = {}  # the living, as Ray describes them
@@ -41,6 +44,11 @@ class Fleet:
             self.nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
             self._draining, self._free = ray_internals.draining_nodes(), ray_internals.available_resources()
         for node, agent in list(self.agents.items()):
+            if agent.sees_folder:
+                self._see_folder.add(node)
+            if agent.ready and (reason := self._unfit(agent.ready.facts)):
+                self._refusals[node] = InputError(f"node {agent.name} cannot run the recipe: {reason}")
+                agent.prepares, agent.ready = False, None
             if agent.gone.is_set() or node not in self.nodes:
                 self._lost_an_agent.add(node)
                 self.end_agent(node)
@@ -70,7 +78,9 @@ class Fleet:
 
     def start_agent(self, node: str, prepare: bool) -> None:
         if node not in self.agents:
-            self.agents[node] = AgentConnection(node, self._name(node), self.needs, prepare, self._uploading)
+            self.agents[node] = AgentConnection(
+                node, self._name(node), self.needs, prepare, self._uploading, sees_folder=node in self._see_folder
+            )
         self.agents[node].prepares |= prepare
 
     def end_agent(self, node: str) -> None:
@@ -97,15 +107,21 @@ class Fleet:
         for agent in self.agents.values():
             agent.actor.free_snapshots.remote(newest, spared)
 
-    def save_snapshot(
+    def snapshot_saver(
         self, snapshot: CompleteSnapshot, holders: Mapping[str, str], store: CheckpointStore
-    ) -> list[Shard]:
-        """Have the agents write it as a checkpoint's shards."""
-        calls = []
-        for part, _ in snapshot.parts:
-            file = store.shard_file(snapshot.iteration, part.rank, self.needs.token[:8])
-            calls.append(self.agents[holders[part.key]].actor.persist.remote(part, file))
-        return ray.get(calls)
+    ) -> Callable[[], list[Shard]]:
+        """A call, for any thread, that has the agents write it as a checkpoint's shards."""
+        actors, attempt = self.actors(), self.needs.token[:8]
+
+        def save() -> list[Shard]:
+            try:
+                return ray.get(
+                    [actors[holders[part.key]].persist.remote(part, store, attempt) for part, _ in snapshot.parts]
+                )
+            except RayTaskError as error:
+                raise error.cause from None
+
+        return save
 
     def close(self) -> None:
         for agent in self.agents.values():

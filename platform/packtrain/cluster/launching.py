@@ -4,33 +4,48 @@ from __future__ import annotations
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import ray
 
-from packtrain.cluster import ray_internals
 from packtrain.cluster.agent import Bundle
 from packtrain.cluster.agent_connection import Needs, ReadyNode
+from packtrain.cluster.autoscaling import Autoscaler, find_autoscaler
 from packtrain.cluster.fleet import Fleet
 from packtrain.cluster.orders import Start
 from packtrain.data.cache import key_of
 from packtrain.elastic.actions import StartRanks
+from packtrain.elastic.state import OUTAGE_SECONDS
 from packtrain.errors import InputError
-from packtrain.layout.devices import choose_precision, cpu_share
+from packtrain.layout.devices import choose_precision, cpu_share, unfit_reason
+from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.node.host import interface_variables, stated_threads
 from packtrain.node.messages import RankSpec
 from packtrain.preparation import PreparedRun
 from packtrain.runs.recorder import Recorder
-from packtrain.storage import Location
 from packtrain_models.hf_folder import INDEX, weight_files
 
 
-def needs_of(prepared: PreparedRun, folder: Location, token: str, embedded: bool) -> Needs:
-    parallel, device = prepared.recipe.parallel, prepared.recipe.train.device
+def choose_device(stated: str, nodes: list[dict[str, float]], autoscaler: Autoscaler | None) -> str:
+    """`nodes` holds each living node's resources."""
+    if stated != "auto":
+        return stated
+    if any(node.get("GPU") for node in nodes) or (autoscaler and autoscaler.adds_gpus):
+        return "cuda"
+    if autoscaler and autoscaler.adds_gpus is None:
+        raise InputError(
+            "train.device is auto and no GPU node is up, but the cluster has an autoscaler that may add some, and its "
+            "configuration does not tell. Set train.device=cuda to ask for GPUs and wait, or train.device=cpu"
+        )
+    return "cpu"
+
+
+def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bool) -> Needs:
+    parallel, folder = prepared.recipe.parallel, recorder.folder.location
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    limits = ray_internals.autoscaler_limits()
-    if device == "auto":
-        device = "cuda" if any(each.get("GPU") for each in (*nodes, limits)) else "cpu"
+    autoscaler = None if embedded else find_autoscaler(ray.get_runtime_context().gcs_address)
+    device = choose_device(prepared.recipe.train.device, nodes, autoscaler)
     unit = "GPU" if device == "cuda" else "CPU"
     largest = int(max(node.get(unit, 0) for node in nodes))
     if embedded and (ranks := parallel.tensor * parallel.pipeline * parallel.replicas[0]) > largest:
@@ -38,7 +53,7 @@ def needs_of(prepared: PreparedRun, folder: Location, token: str, embedded: bool
             f"the layout needs at least {ranks} GPUs but this machine has {largest} that torch can use; "
             "lower parallel.tensor, parallel.pipeline or parallel.data, set RAY_ADDRESS, or set train.device=cpu"
         )
-    if 0 < largest < parallel.tensor and not limits:
+    if 0 < largest < parallel.tensor and not autoscaler:
         raise InputError(
             f"parallel.tensor is {parallel.tensor} but the largest node has {largest} {unit}s; "
             f"use {largest}, or add a larger node"
@@ -50,7 +65,17 @@ def needs_of(prepared: PreparedRun, folder: Location, token: str, embedded: bool
             names.append(INDEX)
         weights = _bundle(f"weights/{key_of(prepared.identity()['model.source'])}", prepared.weights, names)
     tokens = _bundle(prepared.data.root.name, prepared.data.root, prepared.data.plan.files())
-    return Needs(folder.name, folder, token, device, {unit: parallel.tensor}, tokens, weights)
+    return Needs(
+        folder.name,
+        folder,
+        token,
+        device,
+        {unit: parallel.tensor},
+        tokens,
+        weights,
+        autoscaler is not None,
+        lambda: recorder.writer.stalled_for > OUTAGE_SECONDS,
+    )
 
 
 def _bundle(name: str, root: Path, files: list[str]) -> Bundle:
@@ -58,13 +83,21 @@ def _bundle(name: str, root: Path, files: list[str]) -> Bundle:
 
 
 class Launcher:
-    def __init__(self, prepared: PreparedRun, recorder: Recorder, fleet: Fleet) -> None:
-        self._prepared, self._recorder, self._fleet = prepared, recorder, fleet
+    def __init__(self, prepared: PreparedRun, recorder: Recorder, needs: Needs, embedded: bool) -> None:
+        self._prepared, self._recorder = prepared, recorder
+        self.fleet = Fleet(needs, embedded, self._unfit)
         self._precision: str = prepared.recipe.train.precision  # `auto` is resolved once, for all generations
+        recipe, most = prepared.recipe, min(prepared.recipe.parallel.replicas[1], prepared.recipe.batch.global_size)
+        leanest = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, most)
+        width = BYTES_PER_VALUE["bf16" if self._precision == "auto" else self._precision]
+        self._least_bytes = rank_memory(recipe, prepared.config, leanest, 1, needs.device, width).total
+
+    def _unfit(self, facts: dict[str, Any]) -> str | None:
+        return unfit_reason(facts, self.fleet.needs.device, self._precision, self._least_bytes)
 
     def prepare(self, order: StartRanks) -> Start:
         """Everything that the rank groups need to start a generation. The run's records go back to its state."""
-        fleet, recorder, parallel = self._fleet, self._recorder, self._prepared.recipe.parallel
+        fleet, recorder, parallel = self.fleet, self._recorder, self._prepared.recipe.parallel
         layout = Layout(parallel.tensor, parallel.pipeline, len(order.groups) // parallel.pipeline)
         ranks = Counter(group.node for group in order.groups for _ in range(layout.tp))
         nodes = {node: ready for node in ranks if (ready := fleet.agents[node].last_ready)}
@@ -83,7 +116,7 @@ class Launcher:
             last_checkpoint=recorder.checkpoints.iteration,
             snapshots=order.take_snapshots,
             generation=order.generation,
-            attempt=f"{fleet.needs.token[:8]}-{order.generation}",
+            attempt=f"{fleet.needs.token[:8]}-{recorder.generations.count + 1}",
         )
         specs = self._rank_specs(order, layout.tp, nodes)
         facts = {
@@ -101,10 +134,10 @@ class Launcher:
         held: dict[str, dict[str, str]] = {node: {} for node in nodes}
         for part, holders in order.snapshot.parts if order.snapshot else ():
             for holder in nodes.keys() & holders:
-                held[holder][part.key] = self._fleet.snapshot_paths[holder][part.key]
+                held[holder][part.key] = self.fleet.snapshot_paths[holder][part.key]
         for group in order.groups:
             node, neighbours = nodes[group.node], [other for other in order.groups if other.node == group.node]
-            granted = self._fleet.nodes[group.node]["Resources"].get("CPU", 1)
+            granted = self.fleet.nodes[group.node]["Resources"].get("CPU", 1)
             threads, flops = cpu_share(node.facts, granted, len(neighbours) * group_size, stated_threads())
             # A rank sees all of the run's GPUs on its node, or NCCL could not use the links between them.
             visible = [gpu for other in neighbours for gpu in other.gpus]

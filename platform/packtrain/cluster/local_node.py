@@ -11,6 +11,7 @@ import ctypes
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -96,6 +97,9 @@ def _private_home(scratch: Path) -> Path:
 
 def _guard(settings: dict[str, Any]) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    # Slurm, systemd and Docker signal every process at once. The driver answers by saving, and needs its cluster for
+    # that. A blocked signal stays blocked in every process below this one, whatever handlers Ray installs.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP, signal.SIGINT})
     answer = os.dup(1)
     base = tempfile.gettempdir()
     # Ray's sockets lie below this folder, and a socket's path holds 107 bytes.

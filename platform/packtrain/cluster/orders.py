@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from packtrain.elastic.groups import GroupStatus, Placement
-from packtrain.node.messages import Finish, Launch, RankSpec
+from packtrain.node.messages import Failure, Finish, Launch, RankSpec
 
 PLACEMENT_VARIABLE = "PACKTRAIN_PLACEMENT"  # tells a rank group its placement's epoch and its own index
 
@@ -42,4 +42,4 @@ class News:
     incarnation: str
     groups: list[GroupStatus]
     messages: list[tuple[int, Any]]  # each with its generation: a merged record, a Saved or a Failure
-    lost: dict[int, str]  # placements whose workers Ray Train gave up, and why
+    lost: dict[int, Failure]  # placements whose workers Ray Train gave up, and why

@@ -14,6 +14,7 @@ import ray
 from ray._private import state
 
 from packtrain.cluster.lazy_dashboard import LazyDashboard
+from packtrain.errors import InputError, RunError
 
 _OBJECT_STORE_BYTES = 256 << 20  # tokenised parts and slices of snapshots pass through it, a few megabytes each
 
@@ -97,6 +98,25 @@ def draining_nodes() -> set[str]:
     return set(state.state.get_draining_nodes())
 
 
-def autoscaler_limits() -> dict[str, float]:
-    """The most that the cluster can grow to; empty without an autoscaler."""
-    return state.state.get_max_resources_from_cluster_config() or {}
+def session_folder() -> str:
+    """Where Ray keeps this cluster's logs on this node."""
+    return ray._private.worker._global_node.get_session_dir_path()
+
+
+def drainer(node_id: str | None) -> Callable[[float, str], str]:
+    """A call that gives a node, by default this process's own, notice of its preemption at a time. It returns the
+    node's id, and works after this process has disconnected."""
+    from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+
+    address, node = ray.get_runtime_context().gcs_address, node_id or ray.get_runtime_context().get_node_id()
+    if node not in {each["NodeID"] for each in ray.nodes() if each["Alive"]}:
+        raise InputError(f"--node-id {node} is no living node of the cluster; `ray list nodes` shows them")
+
+    def drain(deadline: float, message: str) -> str:
+        client = ray._raylet.GcsClient(address=address)
+        accepted, refusal = client.drain_node(node, DRAIN_NODE_REASON_PREEMPTION, message, int(deadline * 1000))
+        if not accepted:
+            raise RunError(f"Ray refused to drain node {node}: {refusal}")
+        return node
+
+    return drain

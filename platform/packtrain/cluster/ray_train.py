@@ -28,7 +28,8 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from packtrain.cluster.group import host_group
 from packtrain.cluster.orders import PLACEMENT_VARIABLE, Orders
-from packtrain.cluster.ray_internals import draining_nodes, own_bundle
+from packtrain.cluster.ray_internals import draining_nodes, own_bundle, session_folder
+from packtrain.node.messages import Failure, FailureKind
 
 _SETTINGS = {
     constants.HEALTH_CHECK_INTERVAL_S_ENV_VAR: "0.05",  # the policy's wait for orders paces the controller instead
@@ -47,7 +48,8 @@ class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
     def __init__(self, scaling: Any, aggregator: Any, autoscale: bool) -> None:
         super().__init__(scaling)
         self._aggregator, self._autoscale = aggregator, autoscale
-        self._orders, self._epoch, self._cause = Orders(), 0, ""
+        self._orders, self._epoch, self._nodes = Orders(), 0, list[str]()
+        self._cause: Failure | None = None
 
     def _get_num_workers_for_resource_request(self) -> int:
         return self._orders.most_groups or self.scaling_config.max_workers
@@ -69,7 +71,7 @@ class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
             if self._autoscale:
                 self._maybe_send_resource_request()
             return NoopDecision()
-        self._epoch, self._cause = placement.epoch, ""
+        self._epoch, self._cause = placement.epoch, None
         selectors = [{"ray.io/node-id": node} for node in placement.nodes]
         self._context.scaling_config._label_selector_per_worker = lambda _: selectors
         return ResizeDecision(len(selectors), self.scaling_config._resources_per_worker_not_none)
@@ -90,14 +92,16 @@ class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
         if failures:
             index, error = min(failures.items())
             died = hasattr(error, "health_check_failure")
-            self._cause = f"rank group {index} " + ("lost its actor" if died else f"failed: {error}")
+            text = f"rank group {index} " + ("lost its actor" if died else f"failed: {error}")
+            self._cause = Failure(FailureKind.GROUP, None, text, node=self._nodes[index])
             return FailureDecision.RETRY
         cause = training_failed_error.controller_failure
-        self._cause = f"the workers did not start: {str(cause).splitlines()[0]}"
+        self._cause = Failure(FailureKind.GROUP, None, f"the workers did not start: {str(cause).splitlines()[0]}")
         starting = type(cause).__name__.startswith("WorkerGroupStartup") or isinstance(cause, RayError)
         return FailureDecision.RETRY if starting else FailureDecision.RAISE
 
     def after_worker_group_start(self, worker_group: Any) -> None:
+        self._nodes = [worker.metadata.node_id for worker in worker_group.get_workers()]
         worker_group.execute(_introduce, self._epoch)
 
 
@@ -188,7 +192,7 @@ class Workers:
         self, aggregator: Any, run: str, resources: dict[str, int], stages: int, most: int, autoscale: bool
     ) -> None:
         self.error: Exception | None = None
-        self._scratch = tempfile.TemporaryDirectory(prefix="packtrain-")
+        self._scratch = tempfile.TemporaryDirectory(prefix="packtrain-", dir=session_folder())  # it stays empty
         scaling = ray.train.ScalingConfig(num_workers=most, resources_per_worker=resources, use_gpu="GPU" in resources)
         self._trainer = _Trainer(
             host_group,

@@ -5,7 +5,8 @@
     corpora/KEY/         a source's documents, sorted by the hash of their tokens
     packings/KEY/        those documents laid out in samples of one length
 
-Nothing is changed once it is there, and everything appears by a rename.
+Nothing is changed once it is there, and everything appears by a rename. Each file that is read
+again has a checksum beside it (see `checksums.py`).
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from typing import Any
 
 import numpy as np
 import xxhash
+
+from packtrain.data.checksums import is_intact, write_checksum
 
 FORMAT_VERSION = 1
 # One document. `key` is the hash of its tokens; `row` is its line or row in input number `file`.
@@ -40,14 +43,17 @@ def key_of(*settings: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(settings).encode())
 
 
-def build_once(folder: Path, build: Callable[[Path], dict[str, Any]], intact: Callable[[dict[str, Any]], bool]) -> Any:
-    """The folder's description, from `build` if it is not there. A second process waits for the first."""
+def build_once(
+    folder: Path,
+    build: Callable[[Path], dict[str, Any]],
+    usable: Callable[[dict[str, Any]], bool] = lambda _: True,
+) -> Any:
+    """The folder's description, from `build` if it is not there or is damaged. A second process waits for the first."""
 
     def described() -> Any:
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError, KeyError):
             description = json.loads((folder / "description.json").read_bytes())
-            sizes = description["sizes"].items()
-            if all((folder / name).stat().st_size == size for name, size in sizes) and intact(description):
+            if usable(description) and all(is_intact(folder / name) for name in description["sizes"]):
                 return description
         return None
 
@@ -63,6 +69,8 @@ def build_once(folder: Path, build: Callable[[Path], dict[str, Any]], intact: Ca
             draft.mkdir()
             description = build(draft) | {"version": FORMAT_VERSION}
             description["sizes"] = {path.name: path.stat().st_size for path in draft.iterdir()}
+            for name in description["sizes"]:
+                write_checksum(draft / name)
             (draft / "description.json").write_text(json.dumps(description))
             draft.rename(folder)
     return description

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
-import os
+import zipfile
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +15,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from packtrain.data.cache import ENTRY, build_once, key_of, sort_by_key
+from packtrain.data.cache import ENTRY, build_once, key_of, read_entries, sort_by_key
+from packtrain.data.checksums import has_checksum, is_intact, write_checksum
 from packtrain.data.records import Broken, Document, Interpreter
 from packtrain.data.sources import Input
 from packtrain.data.tokenize import Part, tokenize
@@ -91,11 +93,17 @@ class CorpusBuilder:
         settings = source.model_dump(include={"field", "format", "document", "encoding"})
         key = key_of([each.digest for each in inputs], settings, self.codec.digest, self.skip_broken)
         folder = self.root / "corpora" / key
-        description = build_once(folder, _Build(self, source, inputs).into, self._has_its_parts)
+        description = build_once(folder, _Build(self, source, inputs).into, functools.partial(self._is_usable, folder))
         return Corpus(folder, inputs, description)
 
-    def _has_its_parts(self, description: dict[str, Any]) -> bool:
-        return all(os.path.getsize(self.root / "parts" / f"{key}.npy") == size for key, size in description["parts"])
+    def _is_usable(self, folder: Path, description: dict[str, Any]) -> bool:
+        if not has_checksum(folder / "entries"):  # an earlier release wrote none, but the description has a digest
+            digest = xxhash.xxh3_128()
+            for block in read_entries(folder / "entries"):
+                digest.update(block["key"].tobytes())
+            if digest.hexdigest() == description["digest"]:
+                write_checksum(folder / "entries")
+        return all(_is_stored(self.root / "parts" / key) for key, _ in description["parts"])
 
 
 class _Build:
@@ -120,6 +128,8 @@ class _Build:
                 duplicates += int((block["key"][1:] == block["key"][:-1]).sum())
                 longest = max(longest, int(block["length"].max()))
                 shortest = min(shortest or longest, int(block["length"].min()))
+        if changed := next((each for each in self.inputs if each.has_changed()), None):
+            raise InputError(f"{changed.name} changed while it was being read; run the command again once it is whole")
         return {
             "format": "chat" if self.chat else "text",
             "digest": digest.hexdigest(),
@@ -202,11 +212,21 @@ class _Build:
 
 
 def _is_stored(path: Path) -> bool:
+    files = path.with_suffix(".npy"), path.with_suffix(".npz")
+    if not any(map(has_checksum, files)) and _matches_its_summaries(*files):  # an earlier release wrote none
+        for file in files:
+            write_checksum(file)
+    return all(map(is_intact, files))
+
+
+def _matches_its_summaries(tokens_file: Path, summaries_file: Path) -> bool:
     try:
-        with np.load(path.with_suffix(".npz")) as stored:
-            return int(stored["size"]) == path.with_suffix(".npy").stat().st_size
-    except (OSError, ValueError, EOFError):
+        with np.load(summaries_file) as stored:
+            summaries, tokens = stored["summaries"], np.load(tokens_file).astype(np.uint32)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
         return False
+    documents = np.split(tokens, summaries["length"].cumsum()[:-1])
+    return [xxhash.xxh3_64_intdigest(ids.data) for ids in documents] == summaries["hash"].tolist()
 
 
 def _store(part: Part, path: Path) -> None:
@@ -215,3 +235,5 @@ def _store(part: Part, path: Path) -> None:
         size = file.tell()
     with Location.of(path.with_suffix(".npz")).create() as file:
         np.savez(file, summaries=part.summaries, problems=json.dumps(part.problems), size=size)
+    for suffix in (".npy", ".npz"):
+        write_checksum(path.with_suffix(suffix))

@@ -45,7 +45,7 @@ def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str
         counts["tokens"] -= max(end - samples * seq_len, 0)
         return counts | {"samples": samples}
 
-    return folder, build_once(folder, build, lambda _: True)
+    return folder, build_once(folder, build)
 
 
 def _rekeyed(blocks: Iterable[np.ndarray], share: tuple[float, float]) -> Iterator[np.ndarray]:

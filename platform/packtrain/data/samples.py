@@ -6,11 +6,12 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from packtrain.data.cache import ENTRY, UNTRAINED
+from packtrain.data.checksums import SUFFIX, require_intact
 from packtrain.data.order import Mixture, shuffled
 from packtrain_models.config import IGNORE
 
@@ -40,7 +41,8 @@ class DataPlan:
         """What a rank reads, relative to the cache's root."""
         packings = [packing for packing in (*self.train, *self.validation) if packing.samples]
         tables = {f"packings/{packing.key}/{name}" for packing in packings for name in ("entries", "starts")}
-        return sorted(tables | {f"parts/{part}.npy" for packing in packings for part in packing.parts})
+        names = tables | {f"parts/{part}.npy" for packing in packings for part in packing.parts}
+        return sorted(name + suffix for name in names for suffix in ("", SUFFIX))
 
 
 class PackedDocument(NamedTuple):
@@ -70,8 +72,15 @@ class Samples:
         self.plan = plan
         self._mixture = Mixture(plan.weights)
         # A bounded number of files stay mapped, however large the corpus.
-        self._part = functools.lru_cache(256)(lambda key: np.load(root / "parts" / f"{key}.npy", mmap_mode="r"))
-        self._table = functools.cache(lambda key, name, dtype: np.memmap(root / "packings" / key / name, dtype, "r"))
+        self._map_part = functools.lru_cache(256)(lambda path: np.load(path, mmap_mode="r"))
+        self._map_table = functools.cache(lambda path, dtype: np.memmap(path, dtype, "r"))
+        self._checked = functools.cache(lambda name: require_intact(root / name))  # once for each batch
+
+    def _part(self, key: str) -> np.ndarray:
+        return self._map_part(self._checked(f"parts/{key}.npy"))
+
+    def _table(self, key: str, name: str, dtype: Any) -> np.ndarray:
+        return self._map_table(self._checked(f"packings/{key}/{name}"), dtype)
 
     def locate(self, index: int) -> tuple[int, int]:
         """The source of the run's sample `index`, and its number there."""
@@ -89,6 +98,7 @@ class Samples:
         return self._rows(self.plan.validation, [(source, index - int(ends[source])) for source, index in sources])
 
     def _rows(self, packings: tuple[Packing, ...], wanted: list[tuple[int, int]]) -> Rows:
+        self._checked.cache_clear()
         size = self.plan.seq_len
         shape = len(wanted), size
         rows = Rows(np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.zeros(shape, np.int64), [])

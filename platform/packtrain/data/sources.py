@@ -35,10 +35,11 @@ class Input:
     records: Callable[[], Records]
     size: int = 0
     unit: str = "line"
+    has_changed: Callable[[], bool] = lambda: False  # since the digest was taken
 
 
 def list_inputs(key: str, source: Source, cache: Path) -> list[Input]:
-    """`key` is the source's location in the recipe, for messages."""
+    """`key` is the source's place in the recipe, for messages."""
     try:
         if source.name.startswith(BUILTIN):
             return [_builtin(key, source.name)]
@@ -155,10 +156,21 @@ def _glob(pattern: Location) -> list[Location]:
 def _of_file(location: Location, source: Source, cache: Path) -> Input:
     suffix = suffix_of(location.name)
     files = [location, tokens_file(location)] if suffix == ".idx" else [location]
-    digest = "+".join([suffix, *(_content_hash(file, cache) for file in files)])
+
+    def read_digest() -> str:
+        return "+".join([suffix, *(_content_hash(file, cache) for file in files)])
+
+    digest = read_digest()
     unit = "row" if suffix in (".parquet", ".arrow", ".feather", ".idx") else "line"
     size = sum(file.size() or 0 for file in files)
-    return Input(location.path, digest, functools.partial(file_records, location, source), size, unit)
+    return Input(
+        location.path,
+        digest,
+        functools.partial(file_records, location, source),
+        size,
+        unit,
+        has_changed=lambda: read_digest() != digest,
+    )
 
 
 def _content_hash(location: Location, cache: Path) -> str:
@@ -173,10 +185,7 @@ def _content_hash(location: Location, cache: Path) -> str:
         memo = Location.of(cache / "hashes" / xxhash.xxh3_128_hexdigest(identity.encode()))
         if known := memo.read_json():
             return known
-    digest = xxhash.xxh3_128()
-    with location.open() as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
+    digest = location.content_hash()
     if memo:
-        memo.write_json(digest.hexdigest())
-    return digest.hexdigest()
+        memo.write_json(digest)
+    return digest

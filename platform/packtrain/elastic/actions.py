@@ -139,7 +139,31 @@ class RecordRefusal(Action):
 
 
 @dataclass(frozen=True)
+class RecordSetAside(Action):
+    node: str
+    name: str
+    cause: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class RecordNoPartner(Action):
+    name: str  # of the node whose snapshots no other has the memory for
+
+
+@dataclass(frozen=True)
+class RecordStorage(Action):
+    away: bool
+
+
+@dataclass(frozen=True)
+class GiveUpOnStorage(Action):
+    """Ends the run with an error."""
+
+
+@dataclass(frozen=True)
 class End(Action):
     """Without an error, the run is complete or was asked to stop."""
 
     error: Exception | None
+    failure: Failure | None = None  # behind the error

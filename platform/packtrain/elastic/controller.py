@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Sequence
 
 from packtrain.elastic import actions, events
 from packtrain.elastic.actions import Action
 from packtrain.elastic.faults import root_cause
-from packtrain.elastic.groups import Placement
-from packtrain.elastic.placement import Agent, capacities, choose_nodes, choose_partners, snapshots_fit
+from packtrain.elastic.groups import GroupStatus, Placement
+from packtrain.elastic.judging import count_fault, find_cause
+from packtrain.elastic.nodes import release_idle_agents, set_stragglers_aside, take_back, tend_agents
+from packtrain.elastic.placement import Agent, choose_partners, snapshots_fit
 from packtrain.elastic.snapshots import newest_complete
 from packtrain.elastic.state import Phase, State
+from packtrain.elastic.transition import Transition
 from packtrain.errors import RunError
 from packtrain.node.messages import Failure, FailureKind, Finish
 
@@ -20,15 +23,19 @@ STOP_SECONDS = 5.0  # for a rank group to report that it has ended its ranks, or
 GRACE_SECONDS = 1.0
 SETTLE_SECONDS = 1.0  # how long a larger layout must stay possible; Ray's count of free resources lags
 REMINDER_SECONDS = 60.0
+REPORTED_OUTAGE_SECONDS = 10.0
+MAX_BACKLOG_BYTES = 256 << 20
+_SAVING_ATTEMPTS = 3
 
 
 def step(state: State, event: events.Event) -> tuple[State, list[Action]]:
-    transition = _Transition(copy.copy(state))
+    transition = _Phases(copy.copy(state))
     match event:
         case events.TimePassed(now):
             transition.state.now = now
-            transition.tend_agents()
-            transition.decide()
+            for part in (_Phases.watch_storage, tend_agents, _Phases.decide):
+                if transition.state.phase != Phase.ENDED:
+                    part(transition)
         case events.SnapshotsListed():
             transition.snapshots_listed(event)
         case events.SnapshotSaved():
@@ -40,16 +47,25 @@ def step(state: State, event: events.Event) -> tuple[State, list[Action]]:
 
 def _observe(state: State, event: events.Observation) -> None:
     match event:
-        case events.NodesSeen(nodes):
-            state.nodes = nodes
+        case events.NodesSeen():
+            state.nodes = event.nodes
+            if state.settings.driver_node in state.draining and not state.stop_reason:
+                # It ends as a failure, so that whatever started it starts it again.
+                state.stop_reason = "the driver's node is draining"
+                state.error = state.error or RunError(f"{state.stop_reason}; run the same command to continue")
         case events.GroupsSeen(groups, lost, fresh):
             epoch = state.placement.epoch if state.placement else 0
             state.groups = tuple(sorted((each for each in groups if each.epoch == epoch), key=lambda each: each.index))
             state.workers_lost, state.groups_are_fresh = lost.get(epoch), fresh
-        case events.ProgressSeen(iteration, furthest, last_checkpoint):
-            state.iteration, state.furthest, state.last_checkpoint = iteration, furthest, last_checkpoint
+        case events.ProgressSeen(iteration, furthest, last_checkpoint, pending):
+            state.iteration, state.furthest = iteration, furthest
+            state.last_checkpoint, state.pending_checkpoint = last_checkpoint, pending
+        case events.StorageSeen(stalled_for, backlog_bytes):
+            state.storage_stalled_for, state.backlog_bytes = stalled_for, backlog_bytes
+        case events.StragglersSeen(slowdowns):
+            state.stragglers = slowdowns
         case events.IterationTimed(seconds):
-            state.watchdog = state.watchdog.after_iteration(seconds)
+            state.watchdog, state.has_trained = state.watchdog.after_iteration(seconds), True
         case events.RankFailed(generation, failure) if generation == state.generation:
             state.failures += (failure,)
         case events.StopRequested(reason):
@@ -58,62 +74,29 @@ def _observe(state: State, event: events.Observation) -> None:
             state.replicas, state.resize_requested = (min(state.settings.fewest_replicas, replicas), replicas), True
 
 
-class _Transition:
-    def __init__(self, state: State) -> None:
-        self.state, self.actions = state, list[Action]()
-
-    def enter(self, phase: Phase, *to_do: Action) -> None:
-        self.state.phase, self.state.since = phase, self.state.now
-        self.actions += to_do
-
+class _Phases(Transition):
     def decide(self) -> None:
         """The other phases wait for an answer."""
         match self.state.phase:
             case Phase.WAITING_FOR_NODES | Phase.PLACING_WORKERS:
+                self.gather_workers()
+            case Phase.WAITING_FOR_STORAGE if self.can_read_checkpoint() or self.state.stop_reason:
+                self.enter(Phase.PLACING_WORKERS)
                 self.gather_workers()
             case Phase.STARTING_RANKS | Phase.TRAINING:
                 self.watch_ranks()
             case Phase.STOPPING_RANKS:
                 self.await_stop()
 
-    # Nodes, in every phase.
-
-    def choose(self, only_ready: bool) -> tuple[str, ...]:
-        """A node for each rank group that the run could have now."""
+    def watch_storage(self) -> None:
+        """In every phase."""
         state = self.state
-        usable = {
-            name: groups
-            for name, groups in capacities(state.nodes, state.held).items()
-            if (state.nodes[name].agent == Agent.READY if only_ready else state.nodes[name].is_trusted)
-        }
-        return choose_nodes(usable, state.held, state.replicas[1], state.settings.stages)
-
-    def draining(self) -> set[str]:
-        return {name for name, node in self.state.nodes.items() if node.draining}
-
-    def tend_agents(self) -> None:
-        """An agent goes wherever a rank group could, and to the driver's node, which can hold second copies."""
-        state, most_groups = self.state, self.state.replicas[1] * self.state.settings.stages
-        if state.phase == Phase.ENDED:
-            return
-        everywhere = capacities(state.nodes, state.held)
-        trusted = {name: groups for name, groups in everywhere.items() if state.nodes[name].is_trusted}
-        # Single groups, so that a replica's nodes get ready one by one; and doubtful nodes, to learn whether they live.
-        wanted = {name for each in (trusted, everywhere) for name in choose_nodes(each, state.held, most_groups, 1)}
-        for name, node in state.nodes.items():
-            if node.refusal and not state.generation:  # before any rank has run, it is a mistake in the set-up
-                state.error = node.refusal
-                return self.enter(Phase.ENDED, actions.End(node.refusal))
-            if node.refusal and name not in state.refusals_recorded:
-                state.refusals_recorded |= {name}
-                self.actions.append(actions.RecordRefusal(name, str(node.refusal)))
-            elif name in wanted and not node.preparing:
-                self.actions.append(actions.StartAgent(name, prepare=True))
-            elif name == state.settings.driver_node and node.agent == Agent.NONE and not node.refusal:
-                self.actions.append(actions.StartAgent(name, prepare=False))
-        if state.requested_groups != most_groups:
-            state.requested_groups = most_groups
-            self.actions.append(actions.RequestGroups(most_groups))
+        if state.storage_stalled_for > state.settings.storage_timeout or state.backlog_bytes > MAX_BACKLOG_BYTES:
+            return self.enter(Phase.ENDED, actions.GiveUpOnStorage())
+        away = state.storage_is_away if state.outage_recorded else state.storage_stalled_for > REPORTED_OUTAGE_SECONDS
+        if away != state.outage_recorded and (state.outage_recorded or state.phase != Phase.SAVING_SNAPSHOT):
+            state.outage_recorded = away
+            self.actions.append(actions.RecordStorage(away))
 
     # WAITING_FOR_NODES and PLACING_WORKERS.
 
@@ -125,6 +108,8 @@ class _Transition:
         # After the first start, the run goes on with the nodes that are ready, and the others join later.
         nodes = self.choose(only_ready=True) if state.generation else ()
         if len(nodes) < fewest:
+            if not self.can_go_on_without(()):
+                take_back(self)
             nodes = self.choose(only_ready=False)
         if len(nodes) < fewest:
             if state.phase != Phase.WAITING_FOR_NODES or state.now - state.since > REMINDER_SECONDS:
@@ -141,8 +126,10 @@ class _Transition:
             state.placement_is_broken = True
             if not state.groups:  # they never started, so the resources may be another run's
                 state.held = {}
-            has_agents = all(state.nodes[name].agent != Agent.NONE for name in nodes)
-            self.fault(Failure(FailureKind.GROUP if has_agents else FailureKind.NODE, None, state.workers_lost))
+            failure = state.workers_lost
+            if any(state.nodes[name].agent == Agent.NONE for name in nodes):
+                failure = Failure(FailureKind.NODE, None, failure.cause)
+            self.fault(failure, [failure])
         elif self.can_start():
             self.enter(Phase.FINDING_STATE, actions.ListSnapshots())
         elif state.now - state.since > REMINDER_SECONDS:
@@ -170,38 +157,61 @@ class _Transition:
             return
         # Only a state whose iteration is in the run's records can be restored, so that those have no gaps.
         found = newest_complete(listed.held, state.iteration)
-        state.snapshot = found if found and found.iteration >= state.last_checkpoint else None
+        state.snapshot = found if found and found.iteration >= state.newest_checkpoint else None
         if state.phase == Phase.JUDGING:
             self.judge(answered=set(listed.held))
         elif state.phase == Phase.SAVING_SNAPSHOT:
-            if state.snapshot and state.snapshot.iteration > state.last_checkpoint:
-                self.actions.append(actions.SaveSnapshot(state.snapshot, state.snapshot.holders(self.draining())))
+            if state.snapshot and state.snapshot.iteration > state.newest_checkpoint:
+                state.saving_attempts += 1
+                self.actions.append(actions.SaveSnapshot(state.snapshot, state.snapshot.holders(state.draining)))
             else:
-                self.snapshot_saved()
+                self.leave_saving()
+        elif not state.snapshot and not self.can_read_checkpoint():
+            self.enter(Phase.WAITING_FOR_STORAGE)
         elif self.can_start() and listed.held.keys() >= set(state.placed_nodes):
             self.start_ranks()
         else:
             self.enter(Phase.PLACING_WORKERS)
 
+    def can_read_checkpoint(self) -> bool:
+        return self.state.pending_checkpoint is None and not self.state.storage_is_away
+
     def start_ranks(self) -> None:
         state, snapshot, nodes = self.state, self.state.snapshot, self.state.placed_nodes
         state.generation += 1
         state.node_names = {name: state.nodes[name].name for name in nodes}
-        state.partners = choose_partners(nodes, state.nodes)
-        state.takes_snapshots = snapshots_fit(state.settings.state_bytes, nodes, state.partners, state.nodes)
+        state.takes_snapshots = snapshots_fit(state.settings.state_bytes, nodes, state.nodes)
+        state.partners = {}
+        state.partners = self.choose_partners()
         state.restored_checkpoint = None if snapshot else state.last_checkpoint or None
-        state.layout_recorded = state.older_state_released = False
+        state.layout_recorded = state.older_state_released = state.has_trained = False
+        state.stragglers, state.slow_since = {}, {}
         state.failures, state.finish, state.larger_layout_since = (), None, None
         start = actions.StartRanks(
             generation=state.generation,
             groups=state.groups,
             snapshot=snapshot,
-            holders=snapshot.holders(self.draining()) if snapshot else {},
+            holders=snapshot.holders(state.draining) if snapshot else {},
             partners=state.partners,
             take_snapshots=state.takes_snapshots,
         )
         free = actions.FreeSnapshots(state.generation, spared=snapshot.generation if snapshot else None)
         self.enter(Phase.STARTING_RANKS, free, start)
+        self.report_missing_partners()
+
+    def choose_partners(self) -> dict[str, str]:
+        state = self.state
+        if not state.takes_snapshots:
+            return {}
+        return choose_partners(state.settings.state_bytes, state.placed_nodes, state.nodes, state.aside, state.partners)
+
+    def report_missing_partners(self) -> None:
+        """Unless there is no other node that could be one."""
+        state = self.state
+        staying = {name for name, node in state.nodes.items() if node.answers and not node.draining} - state.aside
+        alone = sorted(name for name in set(state.placed_nodes) - state.partners.keys() if staying - {name})
+        if alone and state.takes_snapshots:
+            self.actions.append(actions.RecordNoPartner(state.node_names[alone[0]]))
 
     # STARTING_RANKS and TRAINING.
 
@@ -214,15 +224,18 @@ class _Transition:
             self.actions.append(actions.RecordLayout(groups))
         if state.phase == Phase.STARTING_RANKS and states <= {"running", "finished"}:
             self.enter(Phase.TRAINING, actions.RecordTraining())
-        replicated = "idle" not in states and (not state.takes_snapshots or all(each.replicated for each in groups))
-        if state.phase == Phase.TRAINING and replicated and not state.older_state_released:
-            self.release_older_state()
+        superseded = "idle" not in states and not state.older_state_released and self.has_newer_state(groups)
+        if state.phase == Phase.TRAINING and superseded:
+            state.older_state_released = True
+            self.actions.append(actions.FreeSnapshots(state.generation))
+            release_idle_agents(self)
         if states != {"finished"} and not state.failures:
             state.watchdog = state.watchdog.after_seeing(groups, state.now)
+            placed = ((name, state.nodes.get(name)) for name in state.placed_nodes)
             if state.workers_lost:
-                state.failures += (Failure(FailureKind.GROUP, None, state.workers_lost),)
-            elif any(name not in state.nodes or state.nodes[name].agent == Agent.NONE for name in state.placed_nodes):
-                state.failures += (Failure(FailureKind.CRASH, None, "a node's agent died"),)
+                state.failures += (state.workers_lost,)
+            elif lost := next((name for name, node in placed if not node or node.agent == Agent.NONE), None):
+                state.failures += (Failure(FailureKind.CRASH, None, "a node's agent died", node=lost),)
             elif state.groups_are_fresh and (
                 hang := state.watchdog.hang(groups, state.now, state.settings.hang_timeout)
             ):
@@ -233,33 +246,33 @@ class _Transition:
         else:
             self.plan_change()
 
-    def release_older_state(self) -> None:
-        """Once this generation has a snapshot, nodes that only held older ones can drain or be scaled down."""
+    def has_newer_state(self, groups: Sequence[GroupStatus]) -> bool:
+        """Whether this generation could be restored without the snapshots of earlier ones."""
         state = self.state
-        state.older_state_released = True
-        self.actions.append(actions.FreeSnapshots(state.generation))
-        needed = {*state.placed_nodes, *state.partners.values(), *self.choose(only_ready=False)}
-        for name, node in state.nodes.items():
-            idle = node.agent == Agent.READY or (node.draining and node.agent != Agent.NONE)
-            if idle and name not in needed and name != state.settings.driver_node:
-                self.actions.append(actions.EndAgent(name))
+        if state.takes_snapshots:
+            return all(0 < each.replicated <= state.iteration for each in groups)
+        return state.snapshot is None or state.last_checkpoint >= state.snapshot.iteration
 
     def plan_change(self) -> None:
         """Ask the ranks to finish the iteration in hand, if the run should stop or take another layout."""
         state, nodes, most = self.state, self.state.placed_nodes, self.state.replicas[1]
-        if (partners := choose_partners(nodes, state.nodes)) != state.partners:
+        set_stragglers_aside(self)
+        if (partners := self.choose_partners()) != state.partners:
             state.partners = partners
             self.actions.append(actions.SetPartners(partners))
+            self.report_missing_partners()
         if len(self.choose(only_ready=True)) <= len(nodes):
             state.larger_layout_since = None
         elif state.larger_layout_since is None:
             state.larger_layout_since = state.now
         can_grow = state.larger_layout_since is not None and state.now - state.larger_layout_since >= SETTLE_SECONDS
-        leaving = sorted(self.draining() & set(nodes))
+        leaving = sorted(state.draining & set(nodes))
         if state.stop_reason:
             reason = state.stop_reason
         elif leaving:
             reason = f"node {state.nodes[leaving[0]].name} is draining"
+        elif aside := sorted(state.aside & set(nodes)):
+            reason = f"node {state.node_names[aside[0]]} is set aside"
         elif len(nodes) > most * state.settings.stages or can_grow:
             reason = f"a resize to {most} replicas was requested" if state.resize_requested else "more nodes are ready"
         else:
@@ -276,65 +289,64 @@ class _Transition:
         # A group that says it is stopping has a limit of its own. Once Ray Train has given up, one that has not
         # stopped in a moment never will.
         stopping = any(each.state == "stopping" and each.silent_s < STOP_SECONDS for each in state.groups)
-        if silent and not state.workers_lost and (stopping or state.now - state.since < STOP_SECONDS):
+        expected = any(self.may_yet_stop(index) for index in silent) and state.now - state.since < STOP_SECONDS
+        if silent and not state.workers_lost and (stopping or expected):
             state.grace_until = state.now + GRACE_SECONDS
             return
-        if len(silent) > 1 and state.now < state.grace_until:
+        if state.workers_lost and len(silent) > 1 and state.now < state.grace_until:
             return
         state.placement_is_broken |= bool(silent)
         if silent and state.failures and root_cause(state.failures).kind not in (FailureKind.ERROR, FailureKind.DEVICE):
-            cause = state.workers_lost or f"rank group {silent[0]} does not answer"
-            state.failures += (Failure(FailureKind.GROUP, None, cause),)
+            cause, node = f"rank group {silent[0]} does not answer", state.placed_nodes[silent[0]]
+            state.failures += (state.workers_lost or Failure(FailureKind.GROUP, None, cause, node=node),)
         if state.failures and not state.is_complete:
             self.enter(Phase.JUDGING, actions.ListSnapshots())
         else:
             self.enter(Phase.PLACING_WORKERS)
             self.gather_workers()
 
+    def may_yet_stop(self, index: int) -> bool:
+        """Not if its node has lost its agent too. Ray takes many seconds longer to call such a node dead."""
+        node = self.state.nodes.get(self.state.placed_nodes[index])
+        return node is not None and (node.is_trusted or self.state.now - self.state.since < GRACE_SECONDS)
+
     def judge(self, answered: set[str]) -> None:
-        state = self.state
-        lost = [name for node, name in state.node_names.items() if node not in answered and state.placement_is_broken]
-        failure = root_cause(
-            [*state.failures, *(Failure(FailureKind.NODE, None, f"node {name} was lost") for name in lost)]
-        )
-        node = None if failure.rank is None else state.placed_nodes[failure.rank // state.settings.tensor]
+        state, failure = self.state, find_cause(self.state, answered)
         self.enter(Phase.PLACING_WORKERS)
         if failure.kind == FailureKind.DAMAGED and state.restored_checkpoint:
             self.actions.append(actions.SetCheckpointAside(state.restored_checkpoint, failure.cause))
             return
-        if failure.kind == FailureKind.DAMAGED:  # a snapshot went missing while it was read
-            failure = replace(failure, kind=FailureKind.TRANSIENT)
-        elif failure.kind == FailureKind.DEVICE and node:
-            cause = f"the GPU or the driver of node {state.node_names[node]} failed: {failure.cause}"
-            failure = replace(failure, cause=cause)
-        self.fault(failure, node)
+        self.fault(failure, state.failures)
         self.decide()
 
-    def fault(self, failure: Failure, node: str | None = None) -> None:
-        state = self.state
-        state.retries = state.retries.after(failure, state.furthest)
-        reason = state.retries.reason_to_end(failure)
-        self.actions.append(actions.RecordFault(failure, node, fatal=reason is not None))
-        if reason:
-            state.error = RunError(
-                f"{reason} The traceback is in the run's events.jsonl." if failure.traceback else reason
-            )
-            self.end(save=failure.kind != FailureKind.STORAGE)
+    def fault(self, cause: Failure, failures: Sequence[Failure]) -> None:
+        count_fault(self, cause, failures)
+        if self.state.error:
+            self.end(save=cause.kind not in (FailureKind.STORAGE, FailureKind.DIVERGED))
 
     # SAVING_SNAPSHOT and ENDED.
 
     def end(self, save: bool = True) -> None:
         if not (save and self.save_snapshot_if_newer()):
-            self.enter(Phase.ENDED, actions.End(self.state.error))
+            error = None if self.state.is_complete else self.state.error
+            self.enter(Phase.ENDED, actions.End(error, self.state.fatal_failure))
 
-    def save_snapshot_if_newer(self) -> bool:
-        if newer := self.state.iteration > self.state.last_checkpoint:
+    def save_snapshot_if_newer(self, attempts: int = 0) -> bool:
+        if newer := self.state.iteration > self.state.newest_checkpoint:
+            self.state.saving_attempts = attempts
             self.enter(Phase.SAVING_SNAPSHOT, actions.ListSnapshots())
         return newer
 
     def snapshot_saved(self) -> None:
+        """If a holder died while it wrote, the other copy may still be there."""
         state = self.state
-        if state.phase == Phase.SAVING_SNAPSHOT and (state.error or state.stop_reason):
+        if state.phase == Phase.SAVING_SNAPSHOT and not (
+            state.saving_attempts < _SAVING_ATTEMPTS and self.save_snapshot_if_newer(state.saving_attempts)
+        ):
+            self.leave_saving()
+
+    def leave_saving(self) -> None:
+        if self.state.error or self.state.stop_reason:
             self.end(save=False)
-        elif state.phase == Phase.SAVING_SNAPSHOT:
+        else:
             self.enter(Phase.WAITING_FOR_NODES)

@@ -27,7 +27,7 @@ class NodesSeen:
 @dataclass(frozen=True)
 class GroupsSeen:
     groups: Sequence[GroupStatus]  # of any placement
-    lost: Mapping[int, str]  # by epoch, why Ray Train gave up a placement
+    lost: Mapping[int, Failure]  # by epoch, why Ray Train gave up a placement
     fresh: bool = True  # False while the aggregator does not answer, so that no rank is blamed for its silence
 
 
@@ -36,6 +36,18 @@ class ProgressSeen:
     iteration: int
     furthest: int
     last_checkpoint: int
+    pending_checkpoint: int | None = None  # what the last will be, while the storage has changes to take
+
+
+@dataclass(frozen=True)
+class StorageSeen:
+    stalled_for: float  # seconds that the driver's oldest unfinished write has taken
+    backlog_bytes: int  # of records that wait for it
+
+
+@dataclass(frozen=True)
+class StragglersSeen:
+    slowdowns: Mapping[str, float]  # by node, how many times longer it makes an iteration
 
 
 @dataclass(frozen=True)
@@ -72,5 +84,6 @@ class SnapshotSaved:
     """Or the attempt failed; `ProgressSeen` tells which."""
 
 
-Observation = NodesSeen | GroupsSeen | ProgressSeen | IterationTimed | RankFailed | StopRequested | ResizeRequested
+Seen = NodesSeen | GroupsSeen | ProgressSeen | StorageSeen | StragglersSeen
+Observation = Seen | IterationTimed | RankFailed | StopRequested | ResizeRequested
 Event = TimePassed | Observation | SnapshotsListed | SnapshotSaved

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from packtrain.node.messages import Failure, FailureKind
 
 MAX_ATTEMPTS = 5  # faults in a row with no new iteration between them
 _MAX_CONNECTION_ATTEMPTS = 1  # a wrong interface stays wrong, and each try takes its whole deadline
-_WOULD_REPEAT = (FailureKind.ERROR, FailureKind.MEMORY, FailureKind.STORAGE)
+MAX_FRESH_STARTS = 3  # times that setting nodes aside clears the count, with no new iteration between them
+_WOULD_REPEAT = (FailureKind.ERROR, FailureKind.MEMORY, FailureKind.STORAGE, FailureKind.DIVERGED, FailureKind.CACHE)
+MAY_BE_THE_NODES = (FailureKind.CRASH, FailureKind.HANG, FailureKind.DEVICE, FailureKind.GROUP, FailureKind.TRANSIENT)
+# Before a rank has trained, these may be its node's too: a broken installation, or a stray process on its GPU.
+MAY_BE_THE_NODES_AT_FIRST = (FailureKind.ERROR, FailureKind.MEMORY)
 _CANNOT_REPEAT = (FailureKind.NODE, FailureKind.DAMAGED)  # on the same node, or from the same state
 _ADVICE = {
     FailureKind.MEMORY: (
@@ -17,6 +21,8 @@ _ADVICE = {
     ),
     FailureKind.ERROR: "This error would only repeat, so the run was not restarted",
     FailureKind.STORAGE: "The last good checkpoint is untouched; run the same command to continue from it",
+    FailureKind.DIVERGED: "Lower optimizer.lr or look for bad data, and continue with --accept-changes",
+    FailureKind.CACHE: "Run the same command to build the token cache again and continue",
     FailureKind.CRASH: "A rank killed by SIGKILL is usually out of host memory; try a smaller batch.micro_size",
     FailureKind.DEVICE: "Check that node with `packtrain doctor` and `nvidia-smi -q`, or drain it",
     FailureKind.NETWORK: "`packtrain doctor` tries the links between the nodes",
@@ -37,10 +43,14 @@ class Retries:
 
     furthest: int = 0
     attempts: int = 0
+    fresh_starts: int = 0
 
     def after(self, failure: Failure, furthest: int) -> Retries:
-        earlier = 0 if furthest > self.furthest else self.attempts
-        return Retries(furthest, earlier + (failure.kind not in _CANNOT_REPEAT))
+        earlier = Retries(furthest) if furthest > self.furthest else self
+        return replace(earlier, attempts=earlier.attempts + (failure.kind not in _CANNOT_REPEAT))
+
+    def fresh_start(self) -> Retries:
+        return Retries(self.furthest, 0, self.fresh_starts + 1)
 
     def reason_to_end(self, failure: Failure) -> str | None:
         """For the failure that was counted last. None means to try again."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 _SNAPSHOT_SHARE = 0.5  # of a node's free memory
 
@@ -58,21 +59,37 @@ def choose_nodes(capacity: Mapping[str, int], held: Mapping[str, int], replicas:
     return tuple(sorted(nodes[: min(len(nodes) // stages, replicas) * stages]))
 
 
-def choose_partners(hosts: Sequence[str], nodes: Mapping[str, Node]) -> dict[str, str]:
-    """For each host, the next in a ring of the hosts that are staying; failing that, a node without ranks."""
-    staying = {name for name, node in nodes.items() if node.answers and not node.draining}
-    ring, partners = sorted(set(hosts)), {}
+def _room_for_snapshots(state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node]) -> dict[str, float]:
+    """For how many more rank groups' snapshots each node has memory, at two slots a rank, beside its own."""
+    own, per_group = Counter(hosts), 2 * state_bytes / len(hosts)
+    return {name: _SNAPSHOT_SHARE * node.free_memory / per_group - own[name] for name, node in nodes.items()}
+
+
+def snapshots_fit(state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node]) -> bool:
+    """On the nodes that take them. `hosts` has a node for each rank group."""
+    room = _room_for_snapshots(state_bytes, hosts, nodes)
+    return all(room[host] >= 0 for host in hosts)
+
+
+def choose_partners(
+    state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], aside: Collection[str], before: Mapping[str, str]
+) -> dict[str, str]:
+    """For each host, a node that is staying and has the memory for a second copy of its snapshots.
+
+    That is its partner from `before`, else the next such in a ring of the hosts, else the roomiest without ranks.
+    """
+    staying = {name for name, node in nodes.items() if node.answers and not node.draining and name not in aside}
+    groups, ring = Counter(hosts), sorted(set(hosts))
+    partners = {host: partner for host, partner in before.items() if partner in staying}
+    if len(partners) == len(ring):
+        return partners
+    room = _room_for_snapshots(state_bytes, hosts, nodes)
+    for host, partner in partners.items():
+        room[partner] -= groups[host]
+    spares = sorted(staying - set(ring), key=lambda name: (-room[name], name))
     for index, host in enumerate(ring):
-        others = (node for part in (ring[index + 1 :], ring[:index], sorted(staying - set(ring))) for node in part)
-        if partner := next((node for node in others if node in staying), None):
-            partners[host] = partner
+        others = chain(ring[index + 1 :], ring[:index], spares) if host not in partners else ()
+        if found := next((name for name in others if name in staying and room[name] >= groups[host]), None):
+            partners[host] = found
+            room[found] -= groups[host]
     return partners
-
-
-def snapshots_fit(
-    state_bytes: int, hosts: Sequence[str], partners: Mapping[str, str], nodes: Mapping[str, Node]
-) -> bool:
-    """Two slots for each rank, on its node and on that node's partner. `hosts` has a node for each rank group."""
-    per_group = 2 * state_bytes / len(hosts)
-    groups = Counter(hosts) + Counter(partners[node] for node in hosts if node in partners)
-    return all(count * per_group <= _SNAPSHOT_SHARE * nodes[node].free_memory for node, count in groups.items())

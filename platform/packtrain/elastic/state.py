@@ -10,14 +10,18 @@ from packtrain.elastic.faults import Retries
 from packtrain.elastic.groups import GroupStatus, Placement
 from packtrain.elastic.placement import Node
 from packtrain.elastic.snapshots import CompleteSnapshot
+from packtrain.elastic.suspects import Conduct
 from packtrain.elastic.watchdog import Watchdog
 from packtrain.node.messages import Failure, Finish
+
+OUTAGE_SECONDS = 2.0  # of one write, after which the storage is suspected of other troubles too
 
 
 class Phase(enum.Enum):
     WAITING_FOR_NODES = enum.auto()  # the cluster has no room for the fewest replicas
     PLACING_WORKERS = enum.auto()  # until every rank group is up, on a node that is ready
     FINDING_STATE = enum.auto()  # the agents list their snapshots
+    WAITING_FOR_STORAGE = enum.auto()  # no snapshot is left, and the checkpoint cannot be read yet
     STARTING_RANKS = enum.auto()  # until every rank has loaded its state
     TRAINING = enum.auto()
     STOPPING_RANKS = enum.auto()  # until every rank group has ended its ranks and reported what they did
@@ -36,7 +40,10 @@ class Settings:
     iterations: int
     state_bytes: int  # of one snapshot, over all ranks
     driver_node: str
+    global_size: int  # of the batch
     hang_timeout: float | None = None  # None: it follows the run's iterations
+    storage_timeout: float = 1800.0
+    autoscaled: bool = False  # whether the cluster can add nodes
 
 
 @dataclass
@@ -53,10 +60,13 @@ class State:
     nodes: Mapping[str, Node] = field(default_factory=dict)  # the living
     groups: tuple[GroupStatus, ...] = ()  # of the present placement, in order; those not heard from yet are missing
     groups_are_fresh: bool = False
-    workers_lost: str | None = None  # why Ray Train gave up the present placement, if it did
+    workers_lost: Failure | None = None  # why Ray Train gave up the present placement, if it did
     iteration: int = 0  # the last in the run's records
     furthest: int = 0  # the last ever trained
     last_checkpoint: int = 0
+    pending_checkpoint: int | None = None
+    storage_stalled_for: float = 0.0
+    backlog_bytes: int = 0
     stop_reason: str | None = None
     resize_requested: bool = False
 
@@ -73,6 +83,9 @@ class State:
     node_names: Mapping[str, str] = field(default_factory=dict)  # kept for after a node has gone
     takes_snapshots: bool = True
     restored_checkpoint: int | None = None
+    has_trained: bool = False
+    stragglers: Mapping[str, float] = field(default_factory=dict)
+    slow_since: Mapping[str, float] = field(default_factory=dict)
     layout_recorded: bool = False
     older_state_released: bool = False
     larger_layout_since: float | None = None
@@ -82,12 +95,33 @@ class State:
     snapshot: CompleteSnapshot | None = None
     watchdog: Watchdog = field(default_factory=Watchdog)
     retries: Retries = field(default_factory=Retries)
+    conduct: Mapping[str, Conduct] = field(default_factory=dict)
+    saving_attempts: int = 0
+    outage_recorded: bool = False
     refusals_recorded: frozenset[str] = frozenset()
     error: Exception | None = None  # that the run is ending with
+    fatal_failure: Failure | None = None
+
+    @property
+    def newest_checkpoint(self) -> int:
+        """Counting one whose shards are written, and whose manifest is on its way."""
+        return max(self.last_checkpoint, self.pending_checkpoint or 0)
 
     @property
     def is_complete(self) -> bool:
-        return self.last_checkpoint >= self.settings.iterations
+        return self.newest_checkpoint >= self.settings.iterations
+
+    @property
+    def storage_is_away(self) -> bool:
+        return self.storage_stalled_for > OUTAGE_SECONDS
+
+    @property
+    def aside(self) -> set[str]:
+        return {name for name, conduct in self.conduct.items() if conduct.aside_until > self.now}
+
+    @property
+    def draining(self) -> set[str]:
+        return {name for name, node in self.nodes.items() if node.draining}
 
     @property
     def placed_nodes(self) -> tuple[str, ...]:

@@ -38,7 +38,7 @@ class Watchdog:
         for group in groups:
             if group.silent_s > max(timeout, SHORTEST_TIMEOUT):
                 cause = f"rank group {group.index} has not answered for {group.silent_s:.0f} s"
-                return Failure(FailureKind.GROUP, None, cause)
+                return Failure(FailureKind.GROUP, None, cause, node=group.node)
         ranks = {rank: status for group in groups for rank, status in group.ranks.items()}
         beats = {rank: status.heartbeat for rank, status in ranks.items() if status.heartbeat}
         busy = len(beats) < len(ranks) or any(beat.phase != "training" for beat in beats.values())

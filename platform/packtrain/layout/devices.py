@@ -15,21 +15,34 @@ def auto_precision(capability: int | None) -> str:
     return "bf16" if capability >= 8 else "fp16"
 
 
+def unfit_reason(node: dict[str, Any], device: str, precision: str, tensor_bytes: int = 0) -> str | None:
+    """Why a node with these facts cannot hold ranks, if it cannot. `tensor_bytes`: the least that one needs."""
+    if device == "cpu":
+        return None
+    if not node["gpus"]:
+        return (
+            f"torch {node['packages'].get('torch')} on {node['host']} finds no GPU; "
+            "install a CUDA build that fits the driver, or set train.device=cpu"
+        )
+    for gpu in node["gpus"]:
+        if precision == "bf16" != auto_precision(gpu["capability"][0]):
+            return f"train.precision is bf16, which {gpu['name']} lacks; use fp16"
+        if tensor_bytes and tensor_bytes > gpu["memory"]:
+            return (
+                f"a rank needs at least {tensor_bytes / 2**30:.1f} GiB and its {gpu['name']} has "
+                f"{gpu['memory'] / 2**30:.1f}; `packtrain plan` lists the layouts that fit"
+            )
+    return None
+
+
 def choose_precision(stated: str, device: str, nodes: Sequence[dict[str, Any]]) -> str:
     """`auto` is what the oldest GPU is fast at."""
-    if device == "cpu":
-        return auto_precision(None) if stated == "auto" else stated
     for node in nodes:
-        if not node["gpus"]:
-            raise InputError(
-                f"torch {node['packages'].get('torch')} on {node['host']} finds no GPU; "
-                "install a CUDA build that fits the driver, or set train.device=cpu"
-            )
-    oldest = min((gpu for node in nodes for gpu in node["gpus"]), key=lambda gpu: gpu["capability"])
-    best = auto_precision(oldest["capability"][0])
-    if stated == "bf16" != best:
-        raise InputError(f"train.precision is bf16, which {oldest['name']} lacks; use fp16")
-    return best if stated == "auto" else stated
+        if reason := unfit_reason(node, device, stated):
+            raise InputError(reason)
+    if stated != "auto":
+        return stated
+    return auto_precision(None if device == "cpu" else min(gpu["capability"][0] for n in nodes for gpu in n["gpus"]))
 
 
 def cpu_share(node: dict[str, Any], granted: float, ranks: int, threads: int | None) -> tuple[int, float | None]:

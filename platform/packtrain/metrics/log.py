@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from packtrain.credentials import redact
 from packtrain.metrics.records import Record
+from packtrain.metrics.terminal import OutputQueue, unbuffered
 
 
 def iteration_line(record: Record, iterations: int) -> str:
@@ -42,15 +44,19 @@ def iteration_line(record: Record, iterations: int) -> str:
 
 
 class Log:
-    """Lines go to `stream` (standard output by default) and the bar to standard error. Use it in a `with`."""
+    """Lines go to `stream` (standard output by default) and the bar to standard error. No call waits for either.
+
+    Use it in a `with`, whose end does wait, as long as the output advances.
+    """
 
     def __init__(self, stream: IO[str] | None = None, quiet: bool = False) -> None:
-        self._stream, self._quiet = stream, quiet
+        self._stream, self._quiet, self._output = unbuffered(stream or sys.stdout), quiet, OutputQueue()
         self.mirror: Callable[[str], None] | None = None  # also gets each line
-        console = Console(stderr=True)
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+        console = Console(file=unbuffered(sys.stderr))
         self._bar = Progress(
-            *columns,
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
             TimeRemainingColumn(),
             TextColumn("left"),
             console=console,
@@ -67,34 +73,44 @@ class Log:
 
     def __exit__(self, *_: object) -> None:
         self.end_bar()
+        self._output.flush()
 
     def line(self, text: str) -> None:
         text = redact(text)
         if self.mirror:
             self.mirror(text)
-        if self._quiet:
-            return
+        if not self._quiet:
+            self._output.put(lambda: self._print(text))
+
+    def bar(self, name: str, done: float, total: float) -> None:
+        if self._has_bar:
+            self._output.put(lambda: self._draw_bar(name, done, total))
+
+    def end_bar(self) -> None:
+        if self._has_bar:
+            self._output.put(self._remove_bar)
+
+    def _print(self, text: str) -> None:
+        if self._output.dropped:
+            text, self._output.dropped = f"(the output was blocked, and some lines were dropped)\n{text}", 0
         showing = self._bar.live.is_started
         if showing:
-            self._bar.stop()
-        try:
-            print(text, file=self._stream or sys.stdout, flush=True)
-        except OSError:  # a closed pipe or terminal must not end a run
-            self._quiet = True
+            with contextlib.suppress(OSError):  # the terminal may be gone while the lines' file is not
+                self._bar.stop()
+        self._stream.write(f"{text}\n")
+        self._stream.flush()
         if showing:
             self._bar.start()
 
-    def bar(self, name: str, done: float, total: float) -> None:
-        if not self._has_bar:
-            return
+    def _draw_bar(self, name: str, done: float, total: float) -> None:
         if name != self._name:
-            self.end_bar()
+            self._remove_bar()
             self._name = name
             self._bar.add_task(name, completed=int(done))
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=done, total=max(total, done), refresh=True)
 
-    def end_bar(self) -> None:
+    def _remove_bar(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
         for task in self._bar.task_ids:

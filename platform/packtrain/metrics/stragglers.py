@@ -17,6 +17,7 @@ class StragglerWatch:
 
     def __init__(self) -> None:
         self._streaks: Counter[int] = Counter()
+        self.slowdowns: dict[str, float] = {}  # by a straggler's node, how many times longer it makes an iteration
 
     @property
     def current(self) -> set[int]:
@@ -30,6 +31,11 @@ class StragglerWatch:
         usual = statistics.median(each["matmul_tflops"] for each in ranks[1:])
         slow = [each for each in ranks if each["matmul_tflops"] * SLOWER < usual and each["matmul_ms"] > _MEASURABLE_MS]
         self._streaks = Counter({each["rank"]: self._streaks[each["rank"]] + 1 for each in slow})
+        self.slowdowns = {}
+        for each in reversed(slow):  # so that a node's slowest rank has the last word
+            if self._streaks[each["rank"]] >= PERSISTENT:
+                lost_ms = min(each["compute_ms"], record["iteration_ms"]) * (1 - each["matmul_tflops"] / usual)
+                self.slowdowns[each["node"]] = record["iteration_ms"] / (record["iteration_ms"] - lost_ms)
         return [
             {"rank": each["rank"], "node": each["node"], "slowdown": round(usual / each["matmul_tflops"], 2)}
             for each in slow

@@ -18,6 +18,7 @@ from typing import Any
 
 from packtrain.checkpoint.state import DamagedState
 from packtrain.credentials import redact
+from packtrain.data.checksums import DamagedCache
 from packtrain.node.host import use_environment
 from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat, Launch, RankSpec, Read, Replicated
 
@@ -36,6 +37,12 @@ _DEVICE = re.compile(
 
 class SaveFailed(Exception):
     pass
+
+
+class Diverged(Exception):
+    def __init__(self, message: str, last_update: int) -> None:
+        super().__init__(message)
+        self.last_update = last_update
 
 
 class Unreachable(Exception):
@@ -109,6 +116,10 @@ def classify(error: BaseException, rank: int) -> Failure:
     trace = redact("".join(traceback.format_exception(error)))
     if isinstance(error, DamagedState | SaveFailed):
         return Failure(FailureKind.DAMAGED if isinstance(error, DamagedState) else FailureKind.STORAGE, rank, message)
+    if isinstance(error, Diverged):
+        return Failure(FailureKind.DIVERGED, None, message, last_update=error.last_update)
+    if isinstance(error, DamagedCache):
+        return Failure(FailureKind.CACHE, rank, message)
     if isinstance(error, Unreachable):
         return Failure(FailureKind.DEVICE if _DEVICE.search(message) else FailureKind.NETWORK, rank, message)
     if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM or _MEMORY.search(cause):

@@ -56,7 +56,7 @@ def run_locally(
                 elif message.kind in (FailureKind.COLLECTIVE, FailureKind.NETWORK):
                     failures.append(message)
                 else:
-                    raise RunError(f"rank {message.rank} failed: {message.cause}\n{message.traceback}".strip())
+                    raise RunError(f"{message}\n{message.traceback}".strip())
         if failures:
             raise RunError(f"rank {failures[0].rank} failed: {failures[0].cause}")
     finally:

@@ -151,6 +151,8 @@ class FailureKind(enum.StrEnum):
 
     MEMORY = "memory"
     STORAGE = "storage"  # a checkpoint could not be written
+    DIVERGED = "diverged"
+    CACHE = "cache"  # a file of the token cache is damaged or missing
     NODE = "node"
     GROUP = "group"  # a rank group's actor was lost
     DAMAGED = "damaged"  # the state to restore was
@@ -169,6 +171,8 @@ class Failure:
     rank: int | None
     cause: str
     traceback: str = ""
+    last_update: int = 0  # of a run that diverged: the last iteration that was not skipped
+    node: str | None = None  # where it happened, if that is known and there is no rank to tell it by
 
     def __str__(self) -> str:
         return self.cause if self.rank is None else f"rank {self.rank}: {self.cause}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from packtrain.errors import InputError
@@ -29,7 +30,7 @@ def model_config(model: Model) -> ModelConfig:
     try:
         base = PRESETS[model.preset] if model.preset else {}
         if model.source:
-            path = _folder("model.source", model.source, SMALL_FILES) / "config.json"
+            path = _folder("model.source", model.source, model.revision, SMALL_FILES) / "config.json"
             where = f"{path} with model.config" if model.config else str(path)
             base = read_json(path)
         if "rope_parameters" in model.config:  # one spelling replaces the other
@@ -43,7 +44,9 @@ def weights_folder(model: Model, config: ModelConfig) -> Path | None:
     """The checked folder of the initial weights; None for random ones."""
     if not model.source:
         return None
-    folder = _folder("model.source", model.source, ("model*.safetensors", "model.safetensors.index.json"))
+    folder = _folder(
+        "model.source", model.source, model.revision, ("model*.safetensors", "model.safetensors.index.json")
+    )
     try:
         locate_tensors(config, folder)
     except ModelError as error:
@@ -57,13 +60,26 @@ def tokenizer_folder(model: Model) -> Path | None:
     if name == "bytes":
         return None
     key = "model.tokenizer" if model.tokenizer else "model.source"
-    folder = _folder(key, name, SMALL_FILES)
+    folder = _folder(key, name, model.tokenizer_revision if model.tokenizer else model.revision, SMALL_FILES)
     if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise InputError(f"{key}: {name} holds no tokenizer; set model.tokenizer to a folder, a hub id or bytes")
     return folder
 
 
-def _folder(key: str, name: str, patterns: tuple[str, ...]) -> Path:
+def pinned_revisions(model: Model, read_earlier: Callable[[], Model | None]) -> dict[str, str]:
+    """Overrides that hold each hub model to one commit: that of the run's earlier start, else its branch's now."""
+    pins = {}
+    for key, revision_key in (("source", "revision"), ("tokenizer", "tokenizer_revision")):
+        name, revision = getattr(model, key), getattr(model, revision_key)
+        if name and name != "bytes" and not os.path.isdir(name):
+            earlier = read_earlier()
+            if earlier and getattr(earlier, key) == name and not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
+                revision = getattr(earlier, revision_key) or revision
+            pins[f"model.{revision_key}"] = _folder(f"model.{key}", name, revision, SMALL_FILES).name
+    return pins
+
+
+def _folder(key: str, name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     if os.path.isdir(name):
         return Path(name).absolute()
     if os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
@@ -71,7 +87,7 @@ def _folder(key: str, name: str, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's client has no common base class for network, access and name errors
         reason = str(error).strip().splitlines()[0][:200] if str(error).strip() else type(error).__name__
         raise InputError(

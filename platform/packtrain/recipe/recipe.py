@@ -32,6 +32,7 @@ from packtrain.recipe.yaml_file import KeyPath
 Overrides = Iterable[str] | Mapping[str, Any]
 # Overriding one key of a set drops the others, so that `model.preset=tiny` works on any recipe.
 _ALTERNATIVES = (("model", {"source", "preset"}), ("train", {"iterations", "tokens", "epochs"}))
+_REVISIONS = {"source": "revision", "tokenizer": "tokenizer_revision"}  # another model's commit would mean nothing
 
 
 class Recipe(Section):
@@ -73,6 +74,8 @@ class Recipe(Section):
         raw, lines = yaml_file.parse(text, str(path))
         if not isinstance(raw, dict):
             raise InputError(f"{path} must hold keys such as model, data and train; see the quickstart recipe")
+        if path.name == "recipe.yaml" and path.with_name("run.json").is_file():  # a run's own, wherever it now lies
+            _assign(raw, "run.dir", os.path.abspath(path.parent))
         return _validated(raw, overrides, str(path), lines).anchored(path)
 
     def override(self, overrides: Overrides) -> Recipe:
@@ -148,6 +151,8 @@ def _assign(raw: dict[str, Any], key: str, value: Any) -> KeyPath:
                 child = {"path": child}
             node[step] = {} if child is None else list(child) if isinstance(child, tuple) else child
             node = node[step]
+    if parents == ["model"] and last in _REVISIONS and node.get(last) != value:
+        node.pop(_REVISIONS[last], None)
     for section, keys in _ALTERNATIVES:
         if parents == [section] and last in keys and value is not None:
             node.update(dict.fromkeys(keys))

@@ -55,6 +55,8 @@ class Model(Section):
     preset: Text | None = None
     config: dict[str, Any] = Field(default_factory=dict)
     tokenizer: Text | None = None
+    revision: Text | None = None
+    tokenizer_revision: Text | None = None
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -209,6 +211,7 @@ class Checkpoint(Section):
     every: Natural = 500
     keep: Count = 3
     snapshot_budget: Annotated[NonNegative, Field(le=1)] = 0.02
+    storage_timeout: Positive = 1800.0
 
 
 class Profile(Section):

@@ -2,27 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from packtrain.checkpoint.state import Progress, SavedState, Shard
-from packtrain.checkpoint.store import Checkpoint, CheckpointStore
+from packtrain.checkpoint.store import MANIFEST, Checkpoint
 from packtrain.errors import InputError, RunError
 from packtrain.node.messages import Saved
 from packtrain.runs.events import EventLog
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.journal import read_lines
+from packtrain.runs.writer import Writer
 from packtrain_models.parameters import ParameterTable
 
 
 class Committer:
-    """Making one only reads the store."""
+    """Making one only reads the folder. What changes it is queued on `writer`, and `newest` follows when it is done."""
 
-    def __init__(self, store: CheckpointStore, parameters: ParameterTable, keep: int) -> None:
-        self._store, self._parameters, self._keep = store, parameters, keep
+    events: EventLog  # from `open` on
+
+    def __init__(self, folder: RunFolder, parameters: ParameterTable, keep: int, writer: Writer) -> None:
+        self._folder, self._store, self._writer = folder, folder.checkpoints, writer
+        self._parameters, self._keep = parameters, keep
         self._damaged: dict[int, str] = {}  # found so, and not yet set aside
         self._shards: dict[Progress, dict[int, Shard]] = {}
-        self.newest: Checkpoint | None = next(store.newest_first(self._damaged.__setitem__), None)
+        self._queued = self._finished = self._pruned_for = 0
+        self.newest: Checkpoint | None = next(self._store.newest_first(self._damaged.__setitem__), None)
+        self.promised = self.iteration  # the newest, counting those that are queued
         if self._damaged and self.newest is None:
             raise InputError(self._nothing_left(*next(iter(self._damaged.items()))))
+        self._unexplained = [iteration for iteration in self._store.unexplained() if iteration > self.iteration]
+        if self._unexplained or self.newest is None:
+            self._refuse_a_partial_copy()
+
+    def _refuse_a_partial_copy(self) -> None:
+        """An earlier release marked no unfinished write, so for its folders only the run's events can tell."""
+        events = [event for _, event in read_lines(self._folder.events)]
+        committed = {event["iteration"] for event in events if event["event"] == "checkpoint"}
+        ended_cleanly = (self._folder.read_summary() or {}).get("state") in ("finished", "stopped")
+        lost = [iteration for iteration in self._unexplained if iteration in committed or ended_cleanly or not events]
+        if lost:
+            raise InputError(
+                f"{self._store.folder(max(lost))} has weights but no {MANIFEST}, as after a partial copy. Nothing was "
+                "changed; copy the manifest too, or move that folder away to go on without it"
+            )
+        if committed and self.newest is None:
+            raise InputError(
+                f"{self._folder.location} had a checkpoint of iteration {max(committed)} and now has none, as after a "
+                "partial copy. Nothing was changed; restore its checkpoints folder, or change run.dir to start again"
+            )
 
     @property
     def iteration(self) -> int:
@@ -32,10 +60,24 @@ class Committer:
     def state(self) -> SavedState | None:
         return self.newest.state if self.newest else None
 
-    def tidy(self, events: EventLog) -> None:
+    @property
+    def is_settled(self) -> bool:
+        """Whether `newest` is not about to change."""
+        return self._queued == self._finished
+
+    def _change_newest(self, change: Callable[[], None]) -> None:
+        def task() -> None:
+            change()
+            self._finished += 1
+
+        self._queued += 1
+        self._writer.submit(task)
+
+    def open(self, events: EventLog) -> None:
         """At a driver's start: deal with what the last one left damaged or half written."""
-        self._set_damaged_aside(events)
-        for iteration in self._store.remove_unfinished():
+        self.events = events
+        self._set_damaged_aside()
+        for iteration in sorted({*self._store.remove_unfinished(), *self._unexplained}):
             text = f"warning: the checkpoint of iteration {iteration} is half written and is passed over"
             events.add("checkpoint_damaged", text, iteration=iteration, cause="half written")
 
@@ -44,41 +86,66 @@ class Committer:
         self._shards.clear()
 
     def add_shard(self, saved: Saved) -> None:
-        if saved.progress.iteration > self.iteration:
+        if saved.progress.iteration > self.promised:
             self._shards.setdefault(saved.progress, {})[saved.rank] = saved.shard
 
-    def take_complete(self, world_size: int, recorded: int) -> list[tuple[Progress, list[Shard]]]:
-        """The checkpoints that have every rank's shard, oldest first, up to the iteration that is `recorded`."""
-        complete = [
-            (progress, [shards[rank] for rank in sorted(shards)])
-            for progress, shards in sorted(self._shards.items(), key=lambda item: item[0].iteration)
-            if len(shards) == world_size and progress.iteration <= recorded
-        ]
-        for progress, _ in complete:
-            del self._shards[progress]
-        return [(progress, shards) for progress, shards in complete if progress.iteration > self.iteration]
+    def take_complete(self, world_size: int, recorded: int) -> tuple[Progress, list[Shard]] | None:
+        """The oldest checkpoint that has every rank's shard, if its iteration is `recorded`."""
+        for progress, shards in sorted(self._shards.items(), key=lambda item: item[0].iteration):
+            if len(shards) == world_size and self.promised < progress.iteration <= recorded:
+                self._shards = {key: value for key, value in self._shards.items() if key.iteration > progress.iteration}
+                self.promised = progress.iteration
+                return progress, [shards[rank] for rank in sorted(shards)]
+        return None
 
-    def commit(self, progress: Progress, shards: Sequence[Shard], about: dict[str, Any], events: EventLog) -> None:
-        self.newest = self._store.commit(progress, shards, about, self._parameters, self._keep)
-        path = self.newest.state.folder
-        events.add("checkpoint", f"checkpoint: {path}", iteration=progress.iteration, path=path)
+    def commit(self, progress: Progress, shards: Callable[[], Sequence[Shard] | None], about: dict[str, Any]) -> None:
+        """`shards` runs on the writer's thread, and gives None if they could not be written after all."""
 
-    def go_back(self, iteration: int, problem: str, events: EventLog) -> None:
+        def change() -> None:
+            if written := shards():
+                self.newest = self._store.commit(progress, written, about, self._parameters)
+                self.promised, path = max(self.promised, progress.iteration), self.newest.state.folder
+                self.events.add("checkpoint", f"checkpoint: {path}", iteration=progress.iteration, path=path)
+
+        self._change_newest(change)
+
+    def prune(self, last_update: int) -> None:
+        """Older checkpoints go only once an iteration has been trained from the newest, which shows it to be sound."""
+        if self._pruned_for < (newest := self.iteration) < last_update:
+            self._pruned_for = newest
+            self._writer.submit(lambda: self._store.prune(newest, self._keep))
+
+    def go_back(self, iteration: int, problem: str) -> None:
         """To the checkpoint before a damaged one. The last is never set aside: that would start the run afresh."""
-        self._damaged[iteration] = problem
-        older = self._store.newest_first(self._damaged.__setitem__)
-        checkpoint = next((each for each in older if each.iteration < iteration), None)
-        if checkpoint is None:
-            raise RunError(self._nothing_left(iteration, problem))
-        self.newest = checkpoint
-        self._set_damaged_aside(events)
 
-    def _set_damaged_aside(self, events: EventLog) -> None:
-        for iteration, problem in self._damaged.items():
+        def change() -> None:
+            self._damaged[iteration] = problem
+            if not self._go_back_before(iteration):
+                raise RunError(self._nothing_left(iteration, problem))
+
+        self._change_newest(change)
+
+    def return_to_last_good(self, last_update: int) -> str:
+        """After a divergence, so that the same command goes on from sound weights. Returns a sentence that says so."""
+        later = [iteration for iteration in self._store.iterations() if iteration >= last_update]
+        self._damaged |= dict.fromkeys(later, "the run diverged from it")
+        if self._go_back_before(last_update):
+            return f"The last good checkpoint is {self._store.folder(self.iteration)}."
+        return "No checkpoint is known to be good."
+
+    def _go_back_before(self, iteration: int) -> bool:
+        older = self._store.newest_first(self._damaged.__setitem__)
+        if checkpoint := next((each for each in older if each.iteration < iteration), None):
+            self.newest, self.promised, self._pruned_for = checkpoint, checkpoint.iteration, 0
+            self._set_damaged_aside()
+        return checkpoint is not None
+
+    def _set_damaged_aside(self) -> None:
+        for iteration, problem in list(self._damaged.items()):
             self._store.set_aside(iteration)
+            del self._damaged[iteration]
             text = f"warning: the checkpoint of iteration {iteration} is damaged ({problem}) and is passed over"
-            events.add("checkpoint_damaged", text, iteration=iteration, cause=problem)
-        self._damaged.clear()
+            self.events.add("checkpoint_damaged", text, iteration=iteration, cause=problem)
 
     def _nothing_left(self, iteration: int, problem: str) -> str:
         return (

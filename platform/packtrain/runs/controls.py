@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import queue
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 from packtrain.elastic.events import ResizeRequested, StopRequested
-from packtrain.errors import StopRun
+from packtrain.errors import RunError, StopRun
 from packtrain.metrics.records import Record
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
@@ -20,22 +21,27 @@ _ECHO_SECONDS = 1.0  # a terminal and a wrapper such as make may each pass on th
 
 class Controls:
     def __init__(self, folder: RunFolder, lock: RunLock, callbacks: Sequence[Callable[[Record], object]]) -> None:
-        self._folder, self._lock, self._callbacks, self._polled = folder, lock, callbacks, 0.0
+        self._folder, self._lock, self._callbacks = folder, lock, callbacks
+        self._resizes: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.token = lock.token
         self.stop: str | None = None  # the reason
         self.callback_error: Exception | None = None
 
     def poll(self) -> Iterator[StopRequested | ResizeRequested]:
-        self._lock.check()
-        if time.monotonic() - self._polled >= _POLL_SECONDS[self._folder.location.is_local]:
-            self._polled = time.monotonic()
-            for request in self._folder.take_requests(self.token):
-                if request.get("stop"):
-                    self.stop = self.stop or "a stop was requested"
-                elif replicas := request.get("replicas"):
-                    yield ResizeRequested(replicas)
+        while not self._resizes.empty():
+            yield ResizeRequested(self._resizes.get())
         if self.stop:
             yield StopRequested(self.stop)
+
+    def _read_requests(self, ended: threading.Event) -> None:
+        while not ended.wait(_POLL_SECONDS[self._folder.location.is_local]):
+            with contextlib.suppress(OSError, RunError):  # the recorder reports both an outage and a lost lock
+                self._lock.confirm()
+                for request in self._folder.take_requests(self.token):
+                    if request.get("stop"):
+                        self.stop = self.stop or "a stop was requested"
+                    elif replicas := request.get("replicas"):
+                        self._resizes.put(replicas)
 
     def run_callbacks(self, record: Record) -> None:
         """A callback that fails stops the run cleanly; its error is raised once the state is saved."""
@@ -48,8 +54,8 @@ class Controls:
                 self.stop, self.callback_error = "a callback failed", error
 
     @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """The first signal stops after the iteration in hand; a second Ctrl-C does not wait."""
+    def listening(self) -> Iterator[None]:
+        """For requests and signals. The first signal stops after the iteration in hand; a second Ctrl-C at once."""
         first: list[float] = []
 
         def handle(number: int, _: object) -> None:
@@ -59,9 +65,14 @@ class Controls:
             self.stop = self.stop or f"{signal.Signals(number).name} was received"
 
         main = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if main}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run is to outlast its terminal
+            numbers.append(signal.SIGHUP)
+        before = {number: signal.signal(number, handle) for number in numbers if main}
+        threading.Thread(target=self._read_requests, args=(ended := threading.Event(),), daemon=True).start()
         try:
             yield
         finally:
+            ended.set()
             for number, handler in before.items():
                 signal.signal(number, handler)

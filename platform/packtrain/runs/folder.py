@@ -11,7 +11,9 @@ from typing import Any
 
 from packtrain.checkpoint.store import CheckpointStore
 from packtrain.errors import InputError
-from packtrain.storage import TEMPORARY, Location
+from packtrain.recipe import yaml_file
+from packtrain.recipe.sections import Model
+from packtrain.storage import Location, is_temporary
 
 FORMAT_VERSION = 1
 
@@ -48,6 +50,19 @@ class RunFolder:
         for name in self.tokenizer.names():
             (into / name).write_bytes((self.tokenizer / name).read())
 
+    def remove_temporary_files(self) -> None:
+        """Those of a driver that was killed while it wrote. Only with the folder's lock, and before writing more."""
+        for folder in (self.location, self.tokenizer):
+            for name in folder.names():
+                if is_temporary(name):
+                    (folder / name).remove()
+
+    def stored_model(self) -> Model | None:
+        """The model section of the latest start's recipe."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            return Model.model_validate(yaml_file.parse(self.recipe.read().decode(), str(self.recipe))[0]["model"])
+        return None
+
     def read_summary(self) -> dict[str, Any] | None:
         """None if there is no run here."""
         try:
@@ -72,7 +87,7 @@ class RunFolder:
     def take_requests(self, driver: str) -> list[dict[str, Any]]:
         folder, requests = self.location / "requests", []
         for name in folder.names():
-            if not name.endswith(TEMPORARY):
+            if not is_temporary(name):
                 with contextlib.suppress(ValueError):
                     requests.append((folder / name).read_json())
                 (folder / name).remove()

@@ -21,7 +21,7 @@ class GenerationLog:
     def __init__(self, events: EventLog, iterations: IterationLog, tally: Tally) -> None:
         self._events, self._iterations, self._tally = events, iterations, tally
         self.nodes: dict[str, Any] = {}  # the facts of each that has held ranks
-        self.restarts, self.stragglers = 0, StragglerWatch()
+        self.count, self.stragglers = 0, StragglerWatch()
 
     def waiting(self, replicas: int, fewest: int, stages: int, resources: dict[str, int]) -> None:
         group = ", ".join(f"{amount} {name}" for name, amount in resources.items())
@@ -32,7 +32,7 @@ class GenerationLog:
         self._events.add("waiting", text, replicas=replicas, minimum=fewest)
 
     def begin(self, launch: Launch, nodes: dict[str, Any]) -> None:
-        self.launch, self.restarts, self.stragglers = launch, launch.generation - 1, StragglerWatch()
+        self.launch, self.count, self.stragglers = launch, self.count + 1, StragglerWatch()
         self.nodes |= nodes
         if not launch.snapshots:
             text = "warning: host memory is too short for snapshots; recovery uses checkpoints"
@@ -79,6 +79,17 @@ class GenerationLog:
             where = f"node {each['node'][:8]} ({self.nodes[each['node']]['host']})"
             text = f"warning: rank {each['rank']} on {where} is a straggler, {each['slowdown']}x slower than the rest"
             self._events.add("straggler", text, **each)
+
+    def set_aside(self, node: str, name: str, cause: str, seconds: float) -> None:
+        text = f"warning: node {name} is set aside for {seconds:.0f} s, since {cause}"
+        self._events.add("node_set_aside", text, node=node, cause=cause, seconds=round(seconds))
+
+    def no_partner(self, name: str) -> None:
+        text = (
+            f"warning: no other node has the memory for a second copy of the snapshots of node {name}; "
+            "if it is lost, recovery uses a checkpoint"
+        )
+        self._events.add_once("snapshots_unreplicated", text)
 
     def planned_change(self, reason: str) -> None:
         self._tally.interrupt(reason, fault=False)

@@ -23,9 +23,10 @@ class IterationLog:
         listeners: Sequence[Callable[[Record], None]],
     ) -> None:
         self.journal, self._log, self._tally, self._total, self._listeners = journal, log, tally, total, listeners
-        self.inherited = journal.last()  # the last record of an earlier driver
+        self.inherited = journal.last_at_opening  # the last record of an earlier driver
         self.last = max(checkpoint, self.inherited["iteration"] if self.inherited else 0)  # in the file
         self.furthest = checkpoint
+        self.last_update = 0  # the last iteration that was not skipped
         self.latest: Record | None = None  # of this driver's own records
         self._early: dict[int, Record] = {}
 
@@ -33,7 +34,7 @@ class IterationLog:
         """The ranks start again from the state after this iteration."""
         self._tally.roll_back(self.last, restored)
         self.journal.cut(lambda record: record["iteration"] > restored)
-        self.last = restored
+        self.last, self.last_update = restored, min(self.last_update, restored)
         self._early.clear()
 
     def add(self, record: Record) -> list[Record]:
@@ -44,6 +45,8 @@ class IterationLog:
         while (following := self._early.pop(self.last + 1, None)) is not None:
             self.last, self.latest = self.last + 1, following
             self.journal.append(following)
+            if not following["skipped"]:
+                self.last_update = self.last
             self._tally.add(following)
             self._log.line(iteration_line(following, self._total))
             self._log.bar("training", self.last, self._total)

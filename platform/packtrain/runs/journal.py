@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from packtrain.runs.writer import Writer
 from packtrain.storage import Location
 
 _UPLOAD_SECONDS = 10.0
@@ -59,47 +60,70 @@ def last_line(location: Location) -> dict[str, Any] | None:
 
 
 class Journal:
-    """An object cannot be appended to, so there the file grows in a local copy that is uploaded now and then."""
+    """Appending, cutting and publishing only queue their work on `writer`, and so never wait for the storage.
 
-    def __init__(self, location: Location) -> None:
-        self._location, self._uploaded, self._upload_at = location, True, 0.0
+    An object cannot be appended to, so there the file grows in a local copy that is uploaded now and then.
+    """
+
+    def __init__(self, location: Location, writer: Writer) -> None:
+        self._location, self._writer, self._uploaded, self._upload_at = location, writer, True, 0.0
+        self._queued_bytes = self._written_bytes = self._size = 0
         self._file: IO[bytes]
         if location.is_local:
             self._file = open(location.path, "a+b", buffering=0)  # noqa: SIM115
         else:
-            self._file = tempfile.NamedTemporaryFile("a+b", buffering=0)  # noqa: SIM115
+            self._file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
             with contextlib.suppress(FileNotFoundError):
                 self._file.write(location.read())
-        self.cut(lambda _: False)  # a line that a killed writer left half written
+        self._cut(lambda _: False)  # a line that a killed writer left half written
+        self.last_at_opening = last_line(Location.of_open(self._file))
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self._queued_bytes - self._written_bytes
 
     def append(self, entry: dict[str, Any]) -> None:
         line = json.dumps(entry).encode() + b"\n"
-        while line:
-            line = line[self._file.write(line) :]
-        self._uploaded = False
+        self._queued_bytes += len(line)
+        self._writer.submit(lambda: self._append(line))
 
     def cut(self, unwanted: Callable[[dict[str, Any]], bool]) -> None:
         """Take lines off the end while they are unwanted or broken."""
-        size = os.fstat(self._file.fileno()).st_size
-        lines = _backwards(lambda offset, length: os.pread(self._file.fileno(), length, offset), size)
-        end = next((end for end, entry in lines if not unwanted(entry)), 0)
-        self._uploaded &= end == size
-        self._file.truncate(end)
-        self._file.seek(end)
-
-    def last(self) -> dict[str, Any] | None:
-        return last_line(Location.of(self._file.name))
+        self._writer.submit(lambda: self._cut(unwanted))
 
     def publish(self, durable: bool = False) -> None:
-        """Let readers catch up if it is time; with `durable`, now, and safe from a power cut."""
+        """Let readers catch up if it is time; with `durable`, before any later task, and safe from a power cut."""
+        if durable or (not self._uploaded and self._writer.is_idle and time.monotonic() >= self._upload_at):
+            self._writer.submit(self._publish)
+
+    def _append(self, line: bytes) -> None:
         if self._location.is_local:
-            if durable:
-                os.fsync(self._file.fileno())
-        elif not self._uploaded and (durable or time.monotonic() >= self._upload_at):
+            self._location.check_writable()
+        if os.fstat(self._file.fileno()).st_size > self._size:  # an earlier attempt got part of the way
+            self._file.truncate(self._size)
+        rest = line
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        self._size, self._written_bytes = self._size + len(line), self._written_bytes + len(line)
+        self._uploaded = self._location.is_local
+
+    def _cut(self, unwanted: Callable[[dict[str, Any]], bool]) -> None:
+        if self._location.is_local:
+            self._location.check_writable()
+        size = os.fstat(self._file.fileno()).st_size
+        lines = _backwards(lambda offset, length: os.pread(self._file.fileno(), length, offset), size)
+        self._size = next((end for end, entry in lines if not unwanted(entry)), 0)
+        self._uploaded &= self._size == size or self._location.is_local
+        self._file.truncate(self._size)
+
+    def _publish(self) -> None:
+        if self._location.is_local:
+            os.fsync(self._file.fileno())
+        elif not self._uploaded:
             started = time.monotonic()
-            with open(self._file.name, "rb") as copy:
-                self._location.write(copy.read())
-            self._uploaded, self._upload_at = True, started + max(_UPLOAD_SECONDS, 20 * (time.monotonic() - started))
+            Location.of_open(self._file).copy_to(self._location)
+            spent = min(time.monotonic() - started, _UPLOAD_SECONDS)  # an outage says nothing of an upload's cost
+            self._uploaded, self._upload_at = True, started + max(_UPLOAD_SECONDS, 20 * spent)
 
     def close(self) -> None:
         self._file.close()

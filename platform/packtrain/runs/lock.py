@@ -20,6 +20,7 @@ from packtrain.storage import Location
 RENEW_SECONDS = 2.0
 LEASE_SECONDS = 20.0
 _SETTLE_SECONDS = 1.0
+_RELEASE_SECONDS = 5.0
 
 
 def _this_process_space() -> str:
@@ -44,7 +45,8 @@ class RunLock:
     def __init__(self, folder: Location) -> None:
         self._folder, self._record = folder, folder / "driver.json"
         self._lock_file: IO[bytes] | None = None
-        self._released, self._lost = threading.Event(), False
+        self._released, self._confirmed = threading.Event(), 0.0
+        self._loss: str | None = None
         self._renewer = threading.Thread(target=self._renew, daemon=True)
         self.token = uuid.uuid4().hex
         self.holder = {
@@ -63,24 +65,49 @@ class RunLock:
             time.sleep(_SETTLE_SECONDS)  # of two drivers that start together, the later write wins
             if (other := _read(self._record)) and other["token"] != self.token:
                 raise self._taken(other)
+        self._confirmed = time.monotonic()
+        self._folder.guard_writes(self.confirm)
         self._renewer.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
-        self._renewer.join()
-        if not self._lost:
-            with contextlib.suppress(OSError):
-                self._record.remove()
+        self._renewer.join(_RELEASE_SECONDS)  # it removes the record, unless the storage is away
+        self._folder.guard_writes(None)
         if self._lock_file:
             self._lock_file.close()
 
-    def check(self, now: bool = False) -> None:
-        """Raise if another driver took over while this one was cut off."""
-        if now and self._lock_file is None and (other := _read(self._record)):
-            self._lost |= other["token"] != self.token
-        if self._lost:
-            raise RunError(f"another driver has taken over {self._folder}; this one stops without writing more")
+    def check(self) -> None:
+        """Raise if the lock is known to be lost. It does no I/O."""
+        if self._loss:
+            raise RunError(self._loss)
+
+    def confirm(self) -> None:
+        """Raise unless this driver still holds the folder. It comes before every write there."""
+        if self._lock_file:
+            self._loss = self._loss or self._moved(self._lock_file)
+        elif time.monotonic() - self._confirmed > LEASE_SECONDS / 4:  # it may have been cut off
+            self._compare_tokens()
+        self.check()
+
+    def _moved(self, lock_file: IO[bytes]) -> str | None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if os.path.samestat(os.stat((self._folder / ".lock").path), os.fstat(lock_file.fileno())):
+                return None
+        now_at = os.readlink(f"/proc/self/fd/{lock_file.fileno()}")
+        if not os.path.exists(now_at):
+            return f"{self._folder} was deleted during the run; this driver stops without writing more"
+        return (
+            f"{self._folder} was moved to {os.path.dirname(now_at)} during the run; continue from its last "
+            f"checkpoint with `packtrain train {os.path.dirname(now_at)}/recipe.yaml`"
+        )
+
+    def _compare_tokens(self) -> None:
+        holder = _read(self._record)
+        if holder is None:
+            self._loss = f"{self._record} was removed during the run; this driver stops without writing more"
+        elif holder["token"] != self.token:
+            self._loss = f"another driver has taken over {self._folder}; this one stops without writing more"
 
     def _taken(self, holder: dict[str, Any] | None) -> InputError:
         who = f" (process {holder['pid']} on {holder['host']})" if holder else ""
@@ -119,13 +146,15 @@ class RunLock:
     def _renew(self) -> None:
         """With a lock, this only tells `live_driver` on other hosts that the run goes on."""
         while not self._released.wait(LEASE_SECONDS if self._lock_file else RENEW_SECONDS):
-            try:
-                self.check(now=True)
+            with contextlib.suppress(OSError, RunError):
+                asked = time.monotonic()
+                if not self._lock_file:
+                    self._compare_tokens()
                 self._write()
-            except RunError:
-                return
-            except OSError:
-                continue
+                self._confirmed = asked
+        with contextlib.suppress(OSError, RunError):
+            self.confirm()
+            self._record.remove()
 
 
 def _read(record: Location) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from packtrain.checkpoint.state import Progress, Shard
@@ -19,10 +19,13 @@ from packtrain.runs.events import EventLog
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.generations import GenerationLog
 from packtrain.runs.iterations import IterationLog
-from packtrain.runs.journal import Journal
+from packtrain.runs.journal import Journal, read_lines
 from packtrain.runs.lock import RunLock
 from packtrain.runs.tally import Tally
+from packtrain.runs.writer import Writer
 from packtrain.tracking.relay import Relay
+
+_PATIENCE_AFTER_AN_ERROR = 30.0  # seconds, for the storage
 
 
 class Recorder:
@@ -41,8 +44,8 @@ class Recorder:
         accept_changes: bool,
     ) -> None:
         self.prepared, self.folder, self.log, self._lock, self._on_record = prepared, folder, log, lock, on_record
-        self._previous = folder.read_summary()
-        self.checkpoints = Committer(folder.checkpoints, prepared.config.parameters, prepared.recipe.checkpoint.keep)
+        self._previous, self.writer = folder.read_summary(), Writer()
+        self.checkpoints = Committer(folder, prepared.config.parameters, prepared.recipe.checkpoint.keep, self.writer)
         checkpoint = self.checkpoints.newest
         if self._previous is None and checkpoint is None and folder.metrics.size():
             raise InputError(f"{folder.metrics} was not written by Packtrain; set run.dir to a new folder")
@@ -59,12 +62,15 @@ class Recorder:
         self.log.line(f"{self.folder.location} is at iteration {iteration} already; raise train.iterations to go on")
         if self._previous and self._previous["state"] != "finished":  # its driver died at the very end
             self.folder.write_summary(self._previous | {"state": "finished", "iteration": iteration})
+            self._open_relay().close("finished")
+        self.writer.close()
 
     def __enter__(self) -> Recorder:
         prepared, folder, config = self.prepared, self.folder, self.prepared.config
-        self.events = EventLog(Journal(folder.events), self.log)
+        folder.remove_temporary_files()
+        self.events = EventLog(Journal(folder.events, self.writer), self.log)
         self.iterations = IterationLog(
-            Journal(folder.metrics),
+            Journal(folder.metrics, self.writer),
             self.log,
             self._tally,
             checkpoint=self.checkpoints.iteration,
@@ -83,60 +89,114 @@ class Recorder:
             f"model: {config.model_type}, {config.parameter_count:,} parameters, {config.num_hidden_layers} layers, "
             f"hidden {config.hidden_size}, vocabulary {config.vocab_size}"
         )
-        self.checkpoints.tidy(self.events)
+        self.checkpoints.open(self.events)
+        recorded = self.iterations.inherited["iteration"] if self.iterations.inherited else 0
+        if recorded < self.checkpoints.iteration:
+            text = f"warning: {folder.metrics} lacks iterations {recorded + 1} to {first - 1}; they stay missing"
+            self.events.add("records_missing", text, first=recorded + 1, last=first - 1)
         if self._changes:
             self.events.add("recipe_changed", f"accepted: {'; '.join(self._changes)}", changes=self._changes)
         if self._previous and self._previous["state"] == "running":
             last, cause = self.iterations.inherited, "the last driver was lost"
             self._tally.interrupt(cause, since=last["time"] if last else None)
             self.events.add("fault", f"fault: {cause}", kind="driver", cause=cause)
-        self._summarise("running")
-        self._relay = Relay(prepared.recipe, folder.location, cache_root().parent)
+        folder.write_summary(self._summary("running"))
+        self._relay = self._open_relay()
+        self._identity = prepared.about("")  # worked out now, since it reads the initial weights
         return self
 
+    def _open_relay(self) -> Relay:
+        def records() -> Iterator[Record]:
+            return (record for _, record in read_lines(self.folder.metrics))
+
+        recipe, scratch = self.prepared.recipe, cache_root().parent
+        return Relay(recipe, self.folder.location, scratch, self.checkpoints.iteration, records)
+
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        patience = self.prepared.recipe.checkpoint.storage_timeout
+        if error:
+            patience = min(patience, _PATIENCE_AFTER_AN_ERROR)
+        try:
+            with contextlib.suppress(*(OSError, RunError) if error else ()):  # the first error is the one to show
+                self._close(error, patience)
+        finally:
+            self._relay.close("failed")
+            self.writer.close()
+            if self.writer.is_idle:  # else its thread is stuck in one of them
+                self.iterations.journal.close()
+                self.events.journal.close()
+
+    def _close(self, error: BaseException | None, patience: float) -> None:
+        if error:
+            self.writer.recover()
+        self.wait_for_storage(patience)  # the last commit decides the state
         state = "finished" if self.complete else "stopped"
         if isinstance(error, Exception):
             state = "failed"
-        try:
-            with contextlib.suppress(*(OSError, RunError) if error else ()):  # the first error is the one to show
-                self._lock.check(now=True)
-                summary = self._summarise(state, redact(str(error)) if state == "failed" else None)
-                self._relay.close(state)
-                self.publish()
-                text = (
-                    f"{state} at iteration {self.iterations.last} "
-                    f"(last checkpoint: {self.checkpoints.iteration or 'none'}): "
-                    f"{summary['tokens']:,} tokens in {summary['wall_s']:.1f} s, goodput {summary['goodput']:.1%}, "
-                    f"{summary['faults']} faults, {summary['repeated_iterations']} iterations repeated"
-                )
-                self.events.add("end", None if state == "failed" else text, **summary)
-                self.publish(durable=True)
-        finally:
-            self._relay.close(state)
-            self.iterations.journal.close()
-            self.events.journal.close()
+        elif self.checkpoints.state and not self.checkpoints.state.progress.skipped_in_a_row:
+            self.checkpoints.prune(last_update=self.checkpoints.iteration + 1)
+        summary = self._summary(state, redact(str(error)) if state == "failed" else None)
+        self.iterations.journal.publish(durable=True)
+        self.writer.submit(lambda: self.folder.write_summary(summary))
+        self._relay.close(state)
+        self.publish()
+        text = (
+            f"{state} at iteration {self.iterations.last} (last checkpoint: {self.checkpoints.iteration or 'none'}): "
+            f"{summary['tokens']:,} tokens in {summary['wall_s']:.1f} s, goodput {summary['goodput']:.1%}, "
+            f"{summary['faults']} faults, {summary['repeated_iterations']} iterations repeated"
+        )
+        self.events.add("end", None, **summary)
+        self.events.journal.publish(durable=True)
+        self.wait_for_storage(patience)
+        if state != "failed":
+            self.log.line(text)
 
-    def _summarise(self, state: str, error: str | None = None) -> dict[str, Any]:
+    def wait_for_storage(self, patience: float) -> None:
+        if not self.writer.drain(patience):
+            raise self.storage_error()
+
+    def storage_error(self) -> RunError:
+        cause = f" ({self.writer.last_transient})" if self.writer.last_transient else ""
+        return RunError(
+            f"run.dir {self.folder.location} has not answered for {self.writer.stalled_for:.0f} s{cause}; once it is "
+            f"back, the same command continues from iteration {self.checkpoints.iteration}. "
+            "checkpoint.storage_timeout sets how long a run waits"
+        )
+
+    def note_storage(self, away: bool) -> None:
+        if away:
+            limit = self.prepared.recipe.checkpoint.storage_timeout
+            text = f"warning: run.dir {self.folder.location} does not answer; the run waits for it up to {limit:.0f} s"
+            self.events.add("storage_away", text)
+        else:
+            self.events.add("storage_back", "run.dir answers again; the records and checkpoints catch up")
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self.iterations.journal.backlog_bytes + self.events.journal.backlog_bytes
+
+    def _summary(self, state: str, error: str | None = None) -> dict[str, Any]:
         summary = {"state": state, "iteration": self.iterations.last, "iterations": self.prepared.data.iterations}
-        summary |= {"error": error, **self._tally.summary()}
-        self.folder.write_summary(summary)
-        return summary
+        return summary | {"error": error, **self._tally.summary()}
 
-    def publish(self, durable: bool = False) -> None:
-        """Call often: it lets readers of an object store catch up, and reports a tracker that is failing."""
+    def publish(self) -> None:
+        """Call often: it lets readers of an object store catch up, and raises any error of the writer's."""
+        self._lock.check()
+        if self.writer.error:
+            raise self.writer.error
         for tracker, cause in self._relay.problems():
             text = f"warning: track.{tracker} is failing, and training goes on without it ({cause})"
             self.events.add("tracker_failed", text, tracker=tracker, cause=cause)
-        self.iterations.journal.publish(durable)
-        self.events.journal.publish(durable)
+        self.checkpoints.prune(self.iterations.last_update)
+        self.iterations.journal.publish()
+        self.events.journal.publish()
 
     def vitals(self) -> dict[str, float]:
         """This driver's figures that are in no iteration's record."""
         summary = self._tally.summary()
         return {key: summary[key] for key in ("goodput", "faults", "repeated_iterations")} | {
             "iterations": self.prepared.data.iterations,
-            "restarts": self.generations.restarts,
+            "restarts": max(0, self.generations.count - 1),
             "seconds_since_iteration": self._tally.quiet_for(),
         }
 
@@ -144,8 +204,8 @@ class Recorder:
         self.iterations.roll_back(launch.restore.progress.iteration if launch.restore else 0)
         self.checkpoints.forget_shards()
         self.generations.begin(launch, nodes)
-        described = {"device": launch.device, "precision": launch.precision, "nodes": self.generations.nodes}
-        self.folder.environment.write_json(described)
+        described = {"device": launch.device, "precision": launch.precision, "nodes": dict(self.generations.nodes)}
+        self.writer.submit(lambda: self.folder.environment.write_json(described))
 
     def add_record(self, record: Record) -> None:
         for written in self.iterations.add(record):
@@ -158,10 +218,9 @@ class Recorder:
 
     def _commit_complete(self) -> None:
         world_size = self.generations.launch.layout.world_size
-        for progress, shards in self.checkpoints.take_complete(world_size, self.iterations.last):
-            self.commit(progress, shards)
+        while complete := self.checkpoints.take_complete(world_size, self.iterations.last):
+            self.commit(complete[0], complete[1].copy)
 
-    def commit(self, progress: Progress, shards: Sequence[Shard]) -> None:
-        self._lock.check(now=True)
+    def commit(self, progress: Progress, shards: Callable[[], Sequence[Shard] | None]) -> None:
         self.iterations.journal.publish(durable=True)
-        self.checkpoints.commit(progress, shards, self.prepared.about(self.generations.launch.precision), self.events)
+        self.checkpoints.commit(progress, shards, self._identity | {"precision": self.generations.launch.precision})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -62,7 +62,8 @@ class Run:
     def recipe(self) -> Recipe:
         """The resolved recipe of the latest start."""
         self._check_in_sight()
-        return Recipe.model_validate(yaml_file.parse(self._folder.recipe.read().decode(), str(self._folder.recipe))[0])
+        stored = yaml_file.parse(self._folder.recipe.read().decode(), str(self._folder.recipe))[0]
+        return Recipe.model_validate(stored | {"run": {"dir": self.dir}})  # the folder may have been moved
 
     def status(self) -> dict[str, Any]:
         """`state` (running, finished, stopped, failed or interrupted), `iteration`, `iterations` and the summary.
@@ -97,19 +98,18 @@ class Run:
     def stream(self, start: int = 1) -> Iterator[dict[str, Any]]:
         """Each iteration's record from `start` on, once and in order, as it comes, until the run ends."""
         metrics, live = self._folder.metrics, self._is_live()
-        records: Iterable[dict[str, Any]] = (record for _, record in read_lines(metrics))
+        start, records = max(start, 1), _read_from(metrics, max(start, 1))
         while True:
             for record in records:
-                if record["iteration"] == max(start, 1):
-                    start = record["iteration"] + 1
-                    yield record
+                start = record["iteration"] + 1
+                yield record
             self._check_in_sight()
             if not live:
                 return
             time.sleep(_POLL_SECONDS)
             # From the end, because a rollback rewrites the file's last lines and so moves every offset.
             live = self._is_live()
-            records = _from_iteration(metrics, start)
+            records = iter(_from_iteration(metrics, start))
 
     def log(self, follow: bool = False) -> Iterator[str]:
         """The log's lines; with `follow`, until the run ends. A submitted run gives its job's whole log, and any
@@ -166,6 +166,21 @@ class Run:
 def is_run(target: str) -> bool:
     """Rather than a Hugging Face folder or a hub id."""
     return "://" in target or RunFolder(Location.of(target)).read_summary() is not None
+
+
+def _read_from(metrics: Location, start: int) -> Iterator[dict[str, Any]]:
+    """A gap is believed at the second look, since a rollback may have moved the lines during the first."""
+    doubted = None
+    while True:
+        for _, record in read_lines(metrics):
+            if record["iteration"] > start != doubted:
+                break
+            if record["iteration"] >= start:
+                start = record["iteration"] + 1
+                yield record
+        else:
+            return
+        doubted = start
 
 
 def _from_iteration(metrics: Location, first: int) -> list[dict[str, Any]]:

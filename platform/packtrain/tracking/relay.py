@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from packtrain.metrics.records import Record
@@ -19,15 +20,25 @@ FORMAT_VERSION = 1
 BATCH_SECONDS = 2.0
 RETRY_SECONDS = 30.0
 PATIENCE_SECONDS = 30.0  # at the end, for all trackers together
-_BACKLOG = 100_000  # iterations held for a tracker that is down; older ones are dropped
+_BACKLOG = 100_000  # iterations held for a tracker that is down; older ones are read again from the records
+_BATCH = 1000
+Records = Callable[[], Iterable[Record]]  # reads the run's stored records from the start
+
+
+def _point(record: Record) -> Point:
+    values = {key: float(value) for key, value in record.items() if isinstance(value, int | float)}
+    return Point(record["iteration"], values.pop("time"), values)
 
 
 class _TrackerThread:
-    def __init__(self, name: str, opener: Callable[[int], Tracker]) -> None:
-        self.name, self._open = name, opener
+    """Whatever the tracker lacks before the points in hand, such as a dead driver's last, comes from `stored`."""
+
+    def __init__(self, name: str, opener: Callable[[], Tracker], restored: int, stored: Records) -> None:
+        self.name, self._open, self._restored, self._stored = name, opener, restored, stored
         self.points: deque[Point] = deque(maxlen=_BACKLOG)
         self.problem: str | None = None
         self.state, self.ending = "running", threading.Event()
+        self._sent = 0
         self.thread = threading.Thread(target=self._work, daemon=True)
         self.thread.start()
 
@@ -38,35 +49,49 @@ class _TrackerThread:
         while not last:
             last, pause = self.ending.wait(pause), BATCH_SECONDS
             try:
-                while batch := batch or [self.points.popleft() for _ in range(min(len(self.points), 1000))]:
-                    tracker = tracker or self._open(batch[0].iteration)
-                    tracker.log(batch)
-                    batch = []
-                if last and tracker:
-                    tracker.close(self.state)
+                if tracker is None and (self._restored or self.points):
+                    tracker = self._open()
+                    self._sent = tracker.last
+                if tracker:
+                    self._catch_up(tracker, self._restored)
+                    while batch := batch or [self.points.popleft() for _ in range(min(len(self.points), _BATCH))]:
+                        self._catch_up(tracker, batch[0].iteration - 1)
+                        tracker.log(batch)
+                        self._sent, batch = batch[-1].iteration, []
+                    if last:
+                        tracker.close(self.state)
             except ImportError as error:
                 self.problem = f"{error.name} is not installed; install Packtrain with its [{self.name}] extra"
                 return
             except Exception as error:
                 self.problem, pause = f"{type(error).__name__}: {str(error)[:300]}", RETRY_SECONDS
 
+    def _catch_up(self, tracker: Tracker, through: int) -> None:
+        if self._sent < through:
+            missing = (_point(record) for record in self._stored() if self._sent < record["iteration"] <= through)
+            while batch := list(itertools.islice(missing, _BATCH)):
+                tracker.log(batch)
+                self._sent = batch[-1].iteration
+            self._sent = through
+
 
 class Relay:
-    def __init__(self, recipe: Recipe, folder: Location, scratch: Path) -> None:
-        track, openers = recipe.track, dict[str, Callable[[int], Tracker]]()
+    """`restored` is the iteration that this driver goes on from."""
+
+    def __init__(self, recipe: Recipe, folder: Location, scratch: Path, restored: int, stored: Records) -> None:
+        track, openers = recipe.track, dict[str, Callable[[], Tracker]]()
         run = Tracked(folder, _identity(folder), recipe.by_key(), scratch)
         if track.tensorboard:
-            openers["tensorboard"] = lambda first: TensorBoard(run, first)
+            openers["tensorboard"] = lambda: TensorBoard(run, restored)
         if project := track.wandb:
-            openers["wandb"] = lambda _: WeightsAndBiases(run, project)
+            openers["wandb"] = lambda: WeightsAndBiases(run, project)
         if experiment := track.mlflow:
-            openers["mlflow"] = lambda _: MLflow(run, experiment)
-        self._senders = [_TrackerThread(name, opener) for name, opener in openers.items()]
+            openers["mlflow"] = lambda: MLflow(run, experiment)
+        self._senders = [_TrackerThread(name, opener, restored, stored) for name, opener in openers.items()]
         self._reported: set[str] = set()
 
     def add(self, record: Record) -> None:
-        values = {key: float(value) for key, value in record.items() if isinstance(value, int | float)}
-        point = Point(record["iteration"], values.pop("time"), values)
+        point = _point(record)
         for sender in self._senders:
             sender.points.append(point)
 

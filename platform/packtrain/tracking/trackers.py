@@ -33,6 +33,8 @@ class Point:
 
 
 class Tracker(Protocol):
+    last: int  # when it is opened, the last iteration that it has
+
     def log(self, points: Sequence[Point]) -> None: ...
 
     def close(self, state: str) -> None: ...
@@ -41,21 +43,22 @@ class Tracker(Protocol):
 class TensorBoard:
     """A file for each start. In an object store it grows in a local copy that is uploaded now and then."""
 
-    def __init__(self, run: Tracked, first: int) -> None:
+    def __init__(self, run: Tracked, restored: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
 
+        self.last = min(_last_step(run.folder / "tensorboard"), restored)
         self._target = run.folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.packtrain"
         self._file: IO[bytes]
         if self._target.is_local:
             os.makedirs(os.path.dirname(self._target.path), exist_ok=True)
             self._file = open(self._target.path, "wb")  # noqa: SIM115
         else:
-            self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._records, self._uploaded = RecordWriter(self._file), time.monotonic()
         self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        # Readers forget what an earlier start wrote from `first` on, as metrics.jsonl did.
-        start = Event(wall_time=time.time(), step=first, session_log=SessionLog(status=SessionLog.START))
+        # Readers forget what an earlier start wrote from this step on, as metrics.jsonl did.
+        start = Event(wall_time=time.time(), step=self.last + 1, session_log=SessionLog(status=SessionLog.START))
         self._records.write(start.SerializeToString())
 
     def log(self, points: Sequence[Point]) -> None:
@@ -70,12 +73,25 @@ class TensorBoard:
 
     def _upload(self) -> None:
         if not self._target.is_local:
-            Location.of(self._file.name).copy_to(self._target)
+            Location.of_open(self._file).copy_to(self._target)
         self._uploaded = time.monotonic()
 
     def close(self, state: str) -> None:
         self._upload()
         self._file.close()
+
+
+def _last_step(folder: Location) -> int:
+    """That the newest event file has whole. A record is its length, a checksum, the event, and another checksum."""
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    for name in reversed([name for name in folder.names() if name.endswith(".packtrain")]):
+        data, at, last = (folder / name).read(), 0, b""
+        while (end := at + 16 + int.from_bytes(data[at : at + 8], "little")) <= len(data) and end > at + 16:
+            last, at = data[at + 12 : end - 4], end
+        if (event := Event.FromString(last)).step:
+            return event.step if event.HasField("summary") else event.step - 1
+    return 0
 
 
 class WeightsAndBiases:
@@ -94,13 +110,13 @@ class WeightsAndBiases:
             settings=wandb.Settings(silent=True, console="off", x_disable_stats=True),
         )
         self._run.config.update(run.settings, allow_val_change=True)
-        self._next = self._run.step
+        self.last = max(self._run.step - 1, 0)
 
     def log(self, points: Sequence[Point]) -> None:
         for point in points:
-            if point.iteration >= self._next:
+            if point.iteration > self.last:
                 self._run.log(point.values, step=point.iteration, commit=True)
-                self._next = point.iteration + 1
+                self.last = point.iteration
 
     def close(self, state: str) -> None:
         self._run.finish(exit_code=int(state == "failed"))
@@ -115,11 +131,11 @@ class MLflow:
         known = client.get_experiment_by_name(experiment)
         number = known.experiment_id if known else client.create_experiment(experiment)
         if found := client.search_runs([number], f"tags.packtrain_id = '{run.id}'", max_results=1):
-            self._id, self._last = found[0].info.run_id, found[0].data.metrics.get("iteration", 0)
+            self._id, self.last = found[0].info.run_id, int(found[0].data.metrics.get("iteration", 0))
             client.update_run(self._id, status="RUNNING")
         else:  # MLflow's parameters cannot change, so they are those of the first start
             made = client.create_run(number, tags={"packtrain_id": run.id}, run_name=run.folder.name)
-            self._id, self._last = made.info.run_id, 0
+            self._id, self.last = made.info.run_id, 0
             client.log_batch(self._id, params=[Param(key, str(value)[:500]) for key, value in run.settings.items()])
 
     def log(self, points: Sequence[Point]) -> None:
@@ -128,11 +144,11 @@ class MLflow:
         metrics = [
             Metric(name, value, int(point.time * 1000), point.iteration)
             for point in points
-            if point.iteration > self._last
+            if point.iteration > self.last
             for name, value in point.values.items()
         ]
         self._client.log_batch(self._id, metrics)  # the client splits it to the server's limit
-        self._last = max(self._last, points[-1].iteration)
+        self.last = max(self.last, points[-1].iteration)
 
     def close(self, state: str) -> None:
         self._client.set_terminated(self._id, {"finished": "FINISHED", "failed": "FAILED"}.get(state, "KILLED"))

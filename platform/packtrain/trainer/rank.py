@@ -18,7 +18,7 @@ from packtrain.checkpoint.state import Progress
 from packtrain.layout.gpus import rated_flops
 from packtrain.metrics.records import RankRecord, Record, validation_fields
 from packtrain.node.host import keep_freed_memory, peak_resident_memory
-from packtrain.node.link import Link
+from packtrain.node.link import Diverged, Link
 from packtrain.node.messages import Done, Launch, RankSpec, Ready
 from packtrain.recipe.schedule import learning_rate
 from packtrain.trainer.engine import Engine
@@ -26,11 +26,10 @@ from packtrain.trainer.feed import Feed, Work
 from packtrain.trainer.mesh import Mesh, join
 from packtrain.trainer.pipeline import PipelineStage
 from packtrain.trainer.profiling import traced
+from packtrain.trainer.progress import advance, first_loss_scale, has_diverged
 from packtrain.trainer.rank_state import View, load_state, views_to_save
 from packtrain.trainer.saver import Saver
 from packtrain.trainer.shard_model import build_model, initial_weights
-
-_SCALE_WINDOW = 1000  # good iterations before fp16's loss scale doubles
 
 
 class Totals(NamedTuple):
@@ -40,6 +39,7 @@ class Totals(NamedTuple):
     asked_to_finish: float
     asked_for_checkpoint: float
     against_snapshot: float
+    owe_a_checkpoint: float
     losses: list[float]  # the objective's `LossSums`
 
 
@@ -76,7 +76,7 @@ class Rank:
 
     def run(self, feed: Feed) -> None:
         launch, link, saver = self.launch, self.link, self.saver
-        every, batches = launch.recipe.checkpoint.every, feed.training(self.progress.consumed_samples)
+        batches, needs_checkpoint = feed.training(self.progress.consumed_samples), False
         self.mesh.barrier()  # so that no rank's loading counts towards another's first iteration
         self.clock.start(self.engine.model)
         if launch.device == "cpu":
@@ -92,17 +92,26 @@ class Rank:
                 record = replace(record, shared=record.shared | self.validate(feed))
             link.phase = "training"
             link.send(record)
-            # "Due" rather than "a multiple", so that a save which a fault cut short is made up for.
-            due = last or (bool(every) and iteration // every > saver.last_checkpoint // every)
-            if due or totals.asked_to_finish or not totals.against_snapshot:
-                saver.save(self.progress, due or bool(totals.asked_for_checkpoint) or not launch.snapshots)
+            if has_diverged(self.progress, launch.iterations, record.shared["loss_scale"]):
+                skipped = self.progress.skipped_in_a_row
+                raise Diverged(f"the run has diverged: {skipped} iterations in a row were skipped", iteration - skipped)
+            self._save(totals, last)
             self.clock.mark("saving")
             if totals.asked_to_finish:
+                needs_checkpoint = bool(totals.asked_for_checkpoint) or not launch.snapshots
                 break
         self.engine.optimizer.wait_for_weights()
         if saver.last_checkpoint < launch.iterations == self.progress.iteration:
             saver.save(self.progress, checkpoint=True)
-        saver.finish()
+        saver.finish(must_be_written=needs_checkpoint or self.progress.iteration == launch.iterations)
+
+    def _save(self, totals: Totals, last: bool) -> None:
+        launch, saver, every = self.launch, self.saver, self.launch.recipe.checkpoint.every
+        # "Due" rather than "a multiple", so that a save which a fault cut short is made up for.
+        due = bool(every) and self.progress.iteration // every > saver.last_checkpoint // every
+        checkpoint = last or due or bool(totals.owe_a_checkpoint or totals.asked_for_checkpoint)
+        if checkpoint or totals.asked_to_finish or not totals.against_snapshot:
+            saver.save(self.progress, checkpoint or not launch.snapshots)
 
     def iterate(self, work: Work) -> tuple[RankRecord, Totals]:
         recipe, engine, clock, before = self.launch.recipe, self.engine, self.clock, self.progress
@@ -135,10 +144,15 @@ class Rank:
     def _agree(self, square: Tensor, losses: Tensor) -> Totals:
         """This is the iteration's one wait for the device."""
         finish = self.link.finish
-        votes = finish is not None, finish is not None and finish.checkpoint, not self.saver.wants_snapshot()
+        votes = (
+            finish is not None,
+            finish is not None and finish.checkpoint,
+            not self.saver.wants_snapshot(),
+            self.saver.writer.owes_a_checkpoint,
+        )
         own = torch.cat((square[None], self.mesh.send_to_device(votes), self._once_a_replica(losses)))
-        gradient_square, finishing, checkpoint, no_snapshot, *sums = self.clock.read(self.mesh.sum_(own))
-        return Totals(gradient_square, finishing, checkpoint, no_snapshot, sums)
+        gradient_square, finishing, checkpoint, no_snapshot, owing, *sums = self.clock.read(self.mesh.sum_(own))
+        return Totals(gradient_square, finishing, checkpoint, no_snapshot, owing, sums)
 
     def _once_a_replica(self, losses: Tensor) -> Tensor:
         """Every rank of the last stage's group has the same."""
@@ -170,19 +184,6 @@ class Rank:
             peak_memory=torch.cuda.max_memory_allocated(device) if on_gpu else peak_resident_memory(),
             **self.clock.lap(),
         )
-
-
-def first_loss_scale(launch: Launch) -> float:
-    """About the batch's tokens, which the loss is divided by: a small batch then starts without overflowing."""
-    return 2.0 ** min((launch.recipe.batch.global_size * launch.data.seq_len).bit_length(), 16)
-
-
-def advance(before: Progress, samples: int, skipped: bool, nan: bool, scaling: bool) -> Progress:
-    scale, streak = before.loss_scale, 0 if skipped else (before.good_streak + 1) % _SCALE_WINDOW
-    if scaling and streak == 0:
-        scale = max(scale / 2, 1.0) if skipped else scale * 2
-    counts = before.skipped_iterations + skipped, before.nan_iterations + nan
-    return Progress(before.iteration + 1, before.consumed_samples + samples, *counts, scale, streak)
 
 
 def train(link: Link, launch: Launch, spec: RankSpec) -> None:

@@ -8,18 +8,16 @@ snapshot, every rank has finished the following one: a complete snapshot always 
 from __future__ import annotations
 
 import contextlib
-import errno
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 
-from packtrain.checkpoint.shards import Values, write_shard
+from packtrain.checkpoint.shards import Values
 from packtrain.checkpoint.snapshot import Slot, Snapshot
 from packtrain.checkpoint.state import Progress, plan_shard
-from packtrain.checkpoint.store import CheckpointStore
 from packtrain.node.link import Link, SaveFailed
-from packtrain.node.messages import Launch, Saved, Taken
-from packtrain.storage import Location
+from packtrain.node.messages import Launch, Taken
+from packtrain.trainer.checkpoint_writer import CheckpointWriter
 from packtrain.trainer.mesh import Mesh
 from packtrain.trainer.rank_state import View
 from packtrain.trainer.slot_filling import GpuFiller, HostFiller
@@ -30,13 +28,14 @@ class Saver:
     def __init__(self, launch: Launch, mesh: Mesh, views: list[View], link: Link) -> None:
         self._launch, self._mesh, self._views, self._link = launch, mesh, views, link
         self._shard = plan_shard([view.slice for view in views], launch.config.parameters)
-        self._store = CheckpointStore(Location.of(launch.recipe.run.dir or "") / "checkpoints")
+        self.writer = CheckpointWriter(launch, mesh.rank, self._shard, link)
         self._slots = [Slot(self._shard.size) for _ in range(2 if launch.snapshots else 0)]
         from_gpu = mesh.on_gpu and not launch.recipe.memory.offload
         self._filler = GpuFiller(views, self._shard, mesh.device) if from_gpu else HostFiller(views, self._shard)
-        self._copier, self._writer = mesh.helper_thread(), mesh.helper_thread()
+        self._copier = mesh.helper_thread()
         self._copying: Future[float] | None = None
-        self._writing: dict[int, Future[None]] = {}  # by slot
+        self._slot_being_written = 0
+        self._last_checkpoint_state: tuple[Progress, Values] | None = None
         self._taken = self._unreplicated = 0
         self._budget = SnapshotBudget(launch.recipe.checkpoint.snapshot_budget, time.perf_counter())
         self.last_checkpoint = launch.last_checkpoint
@@ -48,9 +47,7 @@ class Saver:
             self._unreplicated -= 1
             self._charge_cpu(replicated.cost)
             self._budget.transferred(replicated.seconds)
-        for slot in [slot for slot, writing in self._writing.items() if writing.done()]:
-            self._writing.pop(slot).result()
-        free = bool(self._slots) and self._taken % 2 not in self._writing
+        free = bool(self._slots) and not (self.writer.needs_its_values and self._slot_being_written == self._taken % 2)
         return self._budget.allows(time.perf_counter()) and free and not self._unreplicated
 
     def saw_iteration(self, communication_seconds: float) -> None:
@@ -64,25 +61,26 @@ class Saver:
         """Start a snapshot and, from it, a checkpoint. Without memory for snapshots, write one before returning."""
         if checkpoint:
             self.last_checkpoint = progress.iteration
+        number = self._taken % 2
+        self.wait_for_copy()
         with self._saving():
+            if checkpoint or self._slot_being_written == number:
+                self.writer.wait()
             if not self._slots:
-                self._write(progress, self._live_values)
+                self._write_checkpoint(progress, self._live_values)
+                self.writer.wait()
                 return
-            self.wait_for_copy()
-            number = self._taken % 2
-            if writing := self._writing.pop(number, None):
-                writing.result()
         self._taken += 1
         self._unreplicated += 1
         self._filler.state_is_ready()
-        self._copying = copying = self._copier.submit(self._copy, progress, number)
-
-        def write() -> None:
-            copying.result()
-            self._write(progress, self._slots[number].values(self._shard, progress.iteration))
-
+        self._copying = self._copier.submit(self._copy, progress, number)
         if checkpoint:
-            self._writing[number] = self._writer.submit(write)
+            self._slot_being_written = number
+            self._write_checkpoint(progress, self._slots[number].values(self._shard, progress.iteration))
+
+    def _write_checkpoint(self, progress: Progress, values: Values) -> None:
+        self._last_checkpoint_state = progress, values
+        self.writer.start(progress, values, after=self._copying)
 
     def wait_for_copy(self) -> None:
         """Call before the state changes."""
@@ -94,11 +92,23 @@ class Saver:
                 self._charge_cpu(cost)
                 self._budget.charge(time.perf_counter() - started)
 
-    def finish(self) -> None:
+    def finish(self, must_be_written: bool) -> None:
+        """`must_be_written`: the last state saved was a checkpoint, to be tried until the storage's time-out."""
         self.wait_for_copy()
+        timeout = self._launch.recipe.checkpoint.storage_timeout
+        deadline = time.monotonic() + timeout
         with self._saving():
-            for writing in self._writing.values():
-                writing.result()
+            self.writer.wait()
+            while must_be_written and self._last_checkpoint_state:
+                if self.writer.is_free and not self.writer.owes_a_checkpoint:
+                    return
+                if time.monotonic() > deadline:
+                    raise SaveFailed(f"no checkpoint could be written for {timeout:.0f} s: {self.writer.last_problem}")
+                time.sleep(0.2)
+                self._link.steps += 1
+                if self.writer.is_free and self.writer.owes_a_checkpoint:
+                    self.writer.start(*self._last_checkpoint_state)
+                    self.writer.wait()
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
@@ -108,7 +118,8 @@ class Saver:
         self._link.phase = before
 
     def _live_values(self, number: int, kind: str) -> memoryview:
-        return self._views[number].tensors[kind].view(-1).cpu().numpy().data.cast("B")
+        """A copy, since a write that is given up may still be running when the state changes."""
+        return self._views[number].tensors[kind].view(-1).to("cpu", copy=True).numpy().data.cast("B")
 
     def _copy(self, progress: Progress, number: int) -> float:
         started, slot, launch = time.thread_time(), self._slots[number], self._launch
@@ -118,15 +129,3 @@ class Saver:
         snapshot = Snapshot(launch.generation, self._mesh.rank, launch.layout.world_size, number, progress, self._shard)
         self._link.send(Taken(snapshot, slot.path))
         return time.thread_time() - started
-
-    def _write(self, progress: Progress, values: Values) -> None:
-        file = self._store.shard_file(progress.iteration, self._mesh.rank, self._launch.attempt)
-        try:
-            shard = write_shard(self._shard, values, file)
-        except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            fix = (
-                "the disk is full; free space or lower checkpoint.keep" if full else "check the storage and its access"
-            )
-            raise SaveFailed(f"{file} could not be written ({error.strerror or error}): {fix}") from error
-        self._link.send(Saved(self._mesh.rank, progress, shard))

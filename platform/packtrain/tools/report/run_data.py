@@ -60,7 +60,9 @@ def thinned(values: np.ndarray) -> np.ndarray:
 def load(folder: RunFolder) -> RunData:
     table = read_iterations(folder)
     column = {key: table[key].to_numpy().astype(float) for key in table.column_names if key != "skipped"}
-    tokens, iterations = np.nancumsum(column["tokens"]), column["iteration"].astype(int)
+    iterations = column["iteration"].astype(int)
+    # An iteration whose record is missing counts with the tokens of the next one that has a record.
+    tokens = np.nancumsum(column["tokens"] * np.diff(iterations, prepend=0))
     curves = {}
     for key in CURVES:
         chosen = thinned(column[key])
@@ -84,6 +86,8 @@ def load(folder: RunFolder) -> RunData:
         "faults": str(sum(mark.kind == "fault" for mark in marks)),
         "resizes": str(sum(mark.kind == "resize" for mark in marks)),
     }
+    if missing := iterations[-1] - len(iterations):
+        summary["iterations without a record"] = f"{missing:,}; their tokens are estimated"
     phases = {phase: float(np.nansum(column[f"{phase}_ms"])) / 1000 for phase in PHASES}
     shown = marks[:: -(-len(marks) // MOST_MARKS) or 1]
     return RunData(

@@ -1,0 +1,57 @@
+"""What the controller makes of a fault: its cause, the nodes to blame, and whether the run ends."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from packtrain.elastic import actions
+from packtrain.elastic.faults import MAX_FRESH_STARTS, MAY_BE_THE_NODES, MAY_BE_THE_NODES_AT_FIRST, root_cause
+from packtrain.elastic.nodes import blame, set_aside
+from packtrain.elastic.state import State
+from packtrain.elastic.transition import Transition
+from packtrain.errors import RunError
+from packtrain.node.messages import Failure, FailureKind
+
+
+def _node_of(state: State, failure: Failure) -> str | None:
+    return failure.node if failure.rank is None else state.placed_nodes[failure.rank // state.settings.tensor]
+
+
+def find_cause(state: State, answered: Collection[str]) -> Failure:
+    """`answered` holds the nodes whose agents did."""
+    lost = [name for node, name in state.node_names.items() if node not in answered and state.placement_is_broken]
+    cause = root_cause([*state.failures, *(Failure(FailureKind.NODE, None, f"node {name} was lost") for name in lost)])
+    if cause.kind == FailureKind.DAMAGED and not state.restored_checkpoint:  # a snapshot went missing while it was read
+        return replace(cause, kind=FailureKind.TRANSIENT)
+    if cause.kind == FailureKind.DEVICE and (node := _node_of(state, cause)):
+        return replace(cause, cause=f"the GPU or the driver of node {state.node_names[node]} failed: {cause.cause}")
+    return cause
+
+
+def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -> None:
+    """Sets the state's error, if the run is to end."""
+    state = step.state
+    if cause.kind == FailureKind.TRANSIENT and state.storage_is_away:  # the outage has a limit of its own
+        return step.actions.append(actions.RecordFault(cause, _node_of(state, cause), fatal=False))
+    state.retries = state.retries.after(cause, state.furthest)
+    nodes = {node for each in failures if each.kind == cause.kind and (node := _node_of(state, each))}
+    suspects, why = list[str](), None
+    if cause.kind in MAY_BE_THE_NODES and state.retries.fresh_starts < MAX_FRESH_STARTS:
+        suspects = blame(step, nodes, at_once=False)
+    elif cause.kind in MAY_BE_THE_NODES_AT_FIRST and _may_be_one_nodes(state, nodes):
+        suspects, why = blame(step, nodes, at_once=True), "a rank could not start on it"
+    reason = None if suspects else state.retries.reason_to_end(cause)
+    step.actions.append(actions.RecordFault(cause, _node_of(state, cause), fatal=reason is not None))
+    for name in suspects:
+        set_aside(step, name, why)
+    if suspects:
+        state.retries = state.retries.fresh_start()
+    if reason:
+        state.error = RunError(f"{reason} The traceback is in the run's events.jsonl." if cause.traceback else reason)
+        state.fatal_failure = cause
+
+
+def _may_be_one_nodes(state: State, nodes: Collection[str]) -> bool:
+    """If it comes again on another node, it follows the code or the data."""
+    return len(nodes) == 1 and not state.has_trained and not state.retries.fresh_starts

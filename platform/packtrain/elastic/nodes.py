@@ -1,0 +1,102 @@
+"""The controller's care of the nodes: which get an agent, which are refused, and which are set aside."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from packtrain.elastic import actions
+from packtrain.elastic.placement import Agent, choose_nodes
+from packtrain.elastic.state import Phase
+from packtrain.elastic.suspects import MAX_FAULTS, STRAGGLER_SECONDS, Conduct, is_faster_without
+from packtrain.elastic.transition import Transition
+
+
+def tend_agents(step: Transition) -> None:
+    """An agent goes wherever a rank group could, and to the driver's node, which can hold second copies."""
+    state, most_groups = step.state, step.state.replicas[1] * step.state.settings.stages
+    everywhere = step.capacities()
+    trusted = {name: groups for name, groups in everywhere.items() if state.nodes[name].is_trusted}
+    # Single groups, so that a replica's nodes get ready one by one; and doubtful nodes, to learn whether they live.
+    wanted = {name for each in (trusted, everywhere) for name in choose_nodes(each, state.held, most_groups, 1)}
+    for name, node in state.nodes.items():
+        if node.refusal and not state.generation and not _has_room_for_the_run(step):  # a mistake in the set-up
+            state.error = node.refusal
+            return step.enter(Phase.ENDED, actions.End(node.refusal))
+        if node.refusal and name not in state.refusals_recorded:
+            state.refusals_recorded |= {name}
+            step.actions.append(actions.RecordRefusal(name, str(node.refusal)))
+        elif name in wanted and not node.preparing:
+            step.actions.append(actions.StartAgent(name, prepare=True))
+        elif name == state.settings.driver_node and node.agent == Agent.NONE and not node.refusal:
+            step.actions.append(actions.StartAgent(name, prepare=False))
+    # The autoscaler counts a node that was set aside as room for the run, so its share is asked for again.
+    suspects = (name for name, conduct in state.conduct.items() if conduct.is_suspect(state.now))
+    extra = min(most_groups, sum(state.nodes[name].room for name in suspects if name in state.nodes))
+    if state.requested_groups != most_groups + extra:
+        state.requested_groups = most_groups + extra
+        step.actions.append(actions.RequestGroups(state.requested_groups))
+
+
+def _has_room_for_the_run(step: Transition) -> bool:
+    room = sum(node.room for node in step.state.nodes.values() if not node.refusal)
+    return room >= step.state.replicas[0] * step.state.settings.stages
+
+
+def release_idle_agents(step: Transition) -> None:
+    """Nodes that only held older snapshots can then drain or be scaled down."""
+    state = step.state
+    needed = {*state.placed_nodes, *state.partners.values(), *step.choose(only_ready=False)}
+    for name, node in state.nodes.items():
+        idle = node.agent == Agent.READY or (node.draining and node.agent != Agent.NONE)
+        if idle and name not in needed and name != state.settings.driver_node:
+            step.actions.append(actions.EndAgent(name))
+
+
+def blame(step: Transition, nodes: Collection[str], at_once: bool) -> list[str]:
+    """Count a fault against these nodes. Returns those to set aside: with `at_once`, even at their first fault."""
+    state, chosen = step.state, list[str]()
+    conduct = {name: each for name, each in state.conduct.items() if name in state.nodes}
+    for name in sorted(state.nodes.keys() & nodes):
+        conduct[name] = conduct.get(name, Conduct()).after_fault(state.now, state.furthest)
+        # To stand still pays if the run would not advance anyway, and a new node can come or this one is known bad.
+        worth_a_wait = conduct[name].blocks_progress and (
+            state.settings.autoscaled or conduct[name].is_suspect(state.now)
+        )
+        if (at_once or conduct[name].keeps_failing) and (worth_a_wait or step.can_go_on_without({*chosen, name})):
+            chosen.append(name)
+    state.conduct = conduct
+    return chosen
+
+
+def set_aside(step: Transition, name: str, cause: str | None = None) -> None:
+    state = step.state
+    conduct = state.conduct.get(name, Conduct()).set_aside(state.now)
+    state.conduct = {**state.conduct, name: conduct}
+    cause = cause or f"{MAX_FAULTS} faults began on it"
+    step.actions.append(actions.RecordSetAside(name, state.nodes[name].name, cause, conduct.aside_until - state.now))
+
+
+def take_back(step: Transition) -> None:
+    """For a run that has too few nodes: a slow one, or one that fails now and then, is better than none."""
+    state = step.state
+    useful = {name for name in state.aside if not state.conduct[name].blocks_progress}
+    state.conduct = {**state.conduct, **{name: replace(state.conduct[name], aside_until=state.now) for name in useful}}
+
+
+def set_stragglers_aside(step: Transition) -> None:
+    """The slowest first, and as many as make the run fastest: without one, it may only wait for the next."""
+    state, stages = step.state, step.state.settings.stages
+    slow = {name: by for name, by in state.stragglers.items() if name in state.nodes and name not in state.aside}
+    state.slow_since = {name: state.slow_since.get(name, state.now) for name in slow}
+    order = sorted(slow, key=slow.__getitem__, reverse=True)
+    for count in range(len(order), 0, -1):
+        leaving, slowest_left = order[:count], slow[order[count]] if count < len(order) else 1.0
+        if any(state.now - state.slow_since[name] < STRAGGLER_SECONDS for name in leaving):
+            continue
+        replicas, without = len(state.placed_nodes) // stages, len(step.choose(False, leaving)) // stages
+        gain = slow[order[0]] / slowest_left
+        if without >= state.replicas[0] and is_faster_without(state.settings.global_size, replicas, without, gain):
+            for name in leaving:
+                set_aside(step, name, f"it makes each iteration {slow[name]:.1f}x slower")
+            return

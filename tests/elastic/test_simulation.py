@@ -1,0 +1,36 @@
+"""The controller under seeded faults. `python -m benchmarks.simulation` is the long run."""
+
+import inspect
+
+import pytest
+
+from packtrain.elastic import controller
+from tests.support.simulator.trial import FAULTS, simulate
+
+
+def test_no_sample_or_state_is_lost_and_the_run_never_stands_still():
+    counts = simulate(1500)
+    assert [kind for kind in FAULTS if not counts[kind]] == []
+    assert (counts["most ranks"], counts["set aside"] > 0, counts["ended: complete"] > 10) == (512, True, True)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("newest_complete(listed.held, state.iteration)", "newest_complete(listed.held, 10**9)", "records"),
+        ("spared=snapshot.generation if snapshot else None", "spared=None", "gave up the state"),
+        (
+            "found.iteration >= state.newest_checkpoint",
+            "found.iteration > state.newest_checkpoint + 1",
+            "(given|gave) up",
+        ),
+        ("0 < each.replicated <= state.iteration", "0 <= each.replicated", "gave up the state"),
+        ("elif state.groups_are_fresh and (", "elif False and (", "stands still"),
+    ],
+)
+def test_it_catches_a_bug_planted_in_the_controller(right, wrong, complaint):
+    source, planted = inspect.getsource(controller), {}
+    assert source.count(right) == 1
+    exec(source.replace(right, wrong), planted)
+    with pytest.raises(AssertionError, match=complaint):
+        simulate(1500, step=planted["step"])
