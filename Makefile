@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-quick lint gpu-check
+.PHONY: install demo test test-slow test-full test-quick lint gpu-check
 
 install: .venv/.installed
 
@@ -14,6 +14,12 @@ demo: install
 	$(BIN)/packtrain train quickstart
 
 test: install
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+test-full: install
 	$(BIN)/pytest
 
 test-quick: install

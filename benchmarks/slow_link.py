@@ -2,8 +2,8 @@
 
     python -m benchmarks.slow_link [--iterations 3] [--setting 1,eager]
 
-It needs root and iproute2. Each contender gets two network namespaces and a link of its own. The peer first runs on an
-unlimited link, and the limit is then set so that its bytes take as long as its computing.
+It needs root and iproute2. Each contender gets two network namespaces and a link of its own. The baseline first runs on
+an unlimited link, and the limit is then set so that its bytes take as long as its computing.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import time
 
 import numpy as np
 
-from benchmarks.throughput import peer, save_batches
+from benchmarks.throughput import baseline, save_batches
 from benchmarks.turns import packtrain_train, race, spread
 from benchmarks.workload import workload
 from tests.support.cluster import ROUTED, Cluster, eventually, linked_namespaces
@@ -37,8 +37,8 @@ def sent_bytes(side):
 
 
 def calibrate(setting, recipe, batches):
-    """The peer's bytes in each direction and its seconds, for an iteration on an unlimited link."""
-    with linked_namespaces() as sides, peer("zero1", setting, recipe, batches, sides) as free:
+    """The baseline's bytes in each direction and its seconds, for an iteration on an unlimited link."""
+    with linked_namespaces() as sides, baseline("zero1", setting, recipe, batches, sides) as free:
         sent = []
         for count in (1, 2):
             eventually(lambda count=count: time.sleep(0.2) or len(free.records()) >= count, "iteration", 600)
@@ -49,7 +49,7 @@ def calibrate(setting, recipe, batches):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--iterations", type=int, default=3)
-    parser.add_argument("--setting", default="1,eager", help="the peer's micro-batch size, and eager or compiled")
+    parser.add_argument("--setting", default="1,eager", help="the baseline's micro-batch size, and eager or compiled")
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     with contextlib.ExitStack() as stack:
@@ -65,14 +65,14 @@ def main():
         cluster.environment |= ROUTED
         ours = stack.enter_context(packtrain_train("ours", recipe, scratch, cluster, our_sides[0].prefix))
         ours.least_warm_up = 4  # by then the snapshots' budget has seen what their second copies cost on this link
-        theirs = stack.enter_context(peer("zero1", options.setting, recipe, batches, their_sides))
+        theirs = stack.enter_context(baseline("zero1", options.setting, recipe, batches, their_sides))
         rates = race([ours, theirs], 1, options.iterations)
         losses = ([record["loss"] for record in each.records()[: 1 + options.iterations]] for each in (ours, theirs))
         np.testing.assert_allclose(*losses, rtol=1e-4)
         speed, their_speed = (statistics.median(rates[each.name]) for each in (ours, theirs))
         on_link = seconds * their_speed / theirs.records()[0]["tokens"]
     print(
-        f"at {size / seconds * 8 / 1e6:.0f} Mbit/s, where the peer spends {on_link:.0%} of its time on the link: "
+        f"at {size / seconds * 8 / 1e6:.0f} Mbit/s, where the baseline spends {on_link:.0%} of its time on the link: "
         f"{spread(rates['ours'])} against {spread(rates[theirs.name])} tokens/s, {speed / their_speed:.2f}x"
     )
 

@@ -1,4 +1,4 @@
-"""The peer in `benchmarks.faults`: Ray Train's own elastic trainer, Transformers' Llama and DDP, used as documented.
+"""The baseline in `benchmarks.faults`: Ray Train's elastic trainer, Transformers' Llama and DDP, used as documented.
 
 It takes a recipe for the model's shape and the batch, and appends to metrics.jsonl and events.jsonl.
 """

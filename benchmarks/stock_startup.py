@@ -1,4 +1,4 @@
-"""The peer in `benchmarks.startup`: one iteration of Transformers + DeepSpeed on Ray Train."""
+"""The baseline in `benchmarks.startup`: one iteration of Transformers + DeepSpeed on Ray Train."""
 
 import os
 import sys
@@ -14,13 +14,13 @@ def loop(settings):
     import torch
     from transformers import AutoModelForCausalLM
 
-    from benchmarks.peer import DeepSpeedPeer
+    from benchmarks.baseline import DeepSpeedBaseline
     from benchmarks.stock_ray_train import append
 
     model = AutoModelForCausalLM.from_pretrained(settings["model"], dtype=torch.float32)
-    peer, ids = DeepSpeedPeer(model, settings["optim"], 1), torch.randint(256, (1, settings["seq_len"]))
-    peer.backward({"input_ids": ids, "labels": ids, "use_cache": False}, last=True)
-    peer.step()
+    baseline, ids = DeepSpeedBaseline(model, settings["optim"], 1), torch.randint(256, (1, settings["seq_len"]))
+    baseline.backward({"input_ids": ids, "labels": ids, "use_cache": False}, last=True)
+    baseline.step()
     if ray.train.get_context().get_world_rank() == 0:
         append(Path(settings["dir"]) / "metrics.jsonl", iteration=1)
 

@@ -1,9 +1,9 @@
-"""Tokens/s and peak memory of `packtrain train` beside its peers: same cores, weights, batches and precision.
+"""Tokens/s and peak memory of `packtrain train` beside its baselines: same cores, weights, batches and precision.
 
     python -m benchmarks.throughput [CASE...] [--iterations 3] [--settings 2,eager 1,compiled]
 
-A peer's settings (a micro-batch size, and eager or compiled layers) first race each other, and the fastest then takes
-turns with Packtrain. The losses must agree in every iteration.
+A baseline's settings (a micro-batch size, and eager or compiled layers) first race each other, and the fastest then
+takes turns with Packtrain. The losses must agree in every iteration.
 """
 
 import argparse
@@ -22,13 +22,13 @@ from packtrain.data.samples import Samples
 from packtrain.tools.data import prepare
 from tests.support.cluster import LOOPBACK, free_port
 
-PEERS = {
+BASELINES = {
     "zero1": "Transformers + DeepSpeed ZeRO-1",
     "zero3": "Transformers + DeepSpeed ZeRO-3",
     "fsdp2": "Transformers + FSDP2",
     "tp": "Transformers + torch TP",
 }
-# Packtrain's layout, its peer, the workload, and other ways of running Packtrain to set beside it. All of a case's
+# Packtrain's layout, its baseline, the workload, and other ways of running Packtrain to set beside it. All of a case's
 # contenders are in memory at once.
 CASES = {
     "dp2-zero1": ({"data": 2}, "zero1", {}, ["bare ranks"]),
@@ -48,7 +48,7 @@ SIBLINGS = {
 }
 
 
-def peer(kind, setting, recipe, batches, sides=(LOOPBACK, LOOPBACK)):
+def baseline(kind, setting, recipe, batches, sides=(LOOPBACK, LOOPBACK)):
     environment = {"MASTER_ADDR": sides[0].address, "MASTER_PORT": str(free_port())}
     environment |= {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     contender = Contender((kind, setting), batches.with_name(f"{kind}-{setting}.jsonl"))
@@ -56,7 +56,7 @@ def peer(kind, setting, recipe, batches, sides=(LOOPBACK, LOOPBACK)):
     with contender.metrics.open("w") as out:
         for rank, side in zip("01", sides, strict=True):
             place = environment | {"RANK": rank, "LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": side.interface}
-            contender.start("-m", "benchmarks.peer", *arguments, environment=place, stdout=out, prefix=side.prefix)
+            contender.start("-m", "benchmarks.baseline", *arguments, environment=place, stdout=out, prefix=side.prefix)
     return contender
 
 
@@ -78,7 +78,7 @@ def best_setting(kind, settings, recipe, batches):
     rows = 2 * max(int(setting.split(",")[0]) for setting in settings) // (2 if kind == "tp" else 1)
     np.savez(short := batches.with_name("short.npz"), **{k: v[:, :rows] for k, v in np.load(batches).items()})
     with contextlib.ExitStack() as stack:
-        rates = race([stack.enter_context(peer(kind, setting, recipe, short)) for setting in settings], 1, 1)
+        rates = race([stack.enter_context(baseline(kind, setting, recipe, short)) for setting in settings], 1, 1)
     print({setting: spread(rate) for (_, setting), rate in rates.items()}, file=sys.stderr, flush=True)
     return max(rates, key=lambda name: statistics.median(rates[name]))[1]
 
@@ -90,7 +90,7 @@ def run_case(name, scratch, iterations, settings):
     setting = best_setting(kind, settings or SETTINGS[kind].split(), recipe, batches)
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(packtrain_train("ours", recipe, scratch))
-        others = [stack.enter_context(peer(kind, setting, recipe, batches))]
+        others = [stack.enter_context(baseline(kind, setting, recipe, batches))]
         others += [stack.enter_context(SIBLINGS[sibling](sibling, recipe, scratch)) for sibling in siblings]
         rates = race([ours, *others], 1, iterations, stack.enter_context(matmuls(scratch)))
     records = ours.records()
@@ -100,7 +100,7 @@ def run_case(name, scratch, iterations, settings):
     for other in others:
         losses = ([record["loss"] for record in run[: 1 + iterations]] for run in (records, other.records()))
         np.testing.assert_allclose(*losses, rtol=1e-4)
-        label = other.name if other.name in siblings else f"{PEERS[other.name[0]]} ({other.name[1]})"
+        label = other.name if other.name in siblings else f"{BASELINES[other.name[0]]} ({other.name[1]})"
         their_memory = other.records()[-1]["peak_memory_bytes"]
         print(
             f"| {name} | {label} | {spread(rates['ours'])} | {spread(rates[other.name])} | "
@@ -115,10 +115,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--iterations", type=int, default=3, help="timed, after one that is not")
-    parser.add_argument("--settings", nargs="+", help="for every peer, instead of its own")
+    parser.add_argument("--settings", nargs="+", help="for every baseline, instead of its own")
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    print("| case | peer | our tokens/s | peer's | ratio | peak memory | of the matmul rate |")
+    print("| case | baseline | our tokens/s | baseline's | ratio | peak memory | of the matmul rate |")
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.cases or CASES:
             run_case(name, scratch, options.iterations, options.settings)

@@ -49,11 +49,14 @@ def test_data_show_prints_the_batch_as_json_or_with_its_origins(packtrain, tmp_p
     (tmp_path / "a.txt").write_text("\nhi\x1b[2J\n")
     overrides = "data.sources=a.txt", "data.seq_len=9", "batch.global_size=2", "data.validation=0"
     status, out, _ = packtrain("data", "show", "quickstart", *overrides, "--iteration", "1000000000", "--json")
-    assert (status, json.loads(out)) == (0, {
-        "input_ids": [[104, 105, 27, 91, 50, 74, 256, 0, 0]] * 2,
-        "labels": [[105, 27, 91, 50, 74, 256, -100, -100, -100]] * 2,
-        "position_ids": [[0, 1, 2, 3, 4, 5, 6, 0, 1]] * 2,
-    })  # fmt: skip
+    assert (status, json.loads(out)) == (
+        0,
+        {
+            "input_ids": [[104, 105, 27, 91, 50, 74, 256, 0, 0]] * 2,
+            "labels": [[105, 27, 91, 50, 74, 256, -100, -100, -100]] * 2,
+            "position_ids": [[0, 1, 2, 3, 4, 5, 6, 0, 1]] * 2,
+        },
+    )
     assert (
         "a.txt, line 2 (7 tokens)\nh⟦i\\x1b[2J<|endoftext|>⟧\n"
         in packtrain("data", "show", "quickstart", *overrides)[1]
@@ -61,7 +64,6 @@ def test_data_show_prints_the_batch_as_json_or_with_its_origins(packtrain, tmp_p
     assert "1 documents, 7 tokens, lengths 7 to 7" in packtrain("data", "prepare", "quickstart", *overrides)[1]
 
 
-@pytest.mark.slow
 def test_a_run_is_exported_scored_and_sampled(packtrain, bare, make_recipe, corpus, tmp_path):
     from transformers import AutoTokenizer
 

@@ -61,6 +61,7 @@ def test_it_is_private_stops_cleanly_on_ctrl_c_and_dies_with_a_killed_driver(sta
     assert run.status()["state"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_a_signal_to_every_process_or_a_closed_terminal_gives_a_checkpoint_and_a_clean_stop(start, endless):
     def check_stop(driver, act):
         driver.advance(3)
@@ -83,6 +84,7 @@ def test_a_signal_to_every_process_or_a_closed_terminal_gives_a_checkpoint_and_a
     check_stop(driver, lambda _: os.close(window))
 
 
+@pytest.mark.slow
 def test_the_manuals_sdk_example_runs_without_a_compiler_on_the_path(tmp_path):
     manual = Path(__file__).parents[2] / "docs" / "runs.md"
     (example,) = re.findall(r"(?s)```python\n(.*?)```", manual.read_text())

@@ -14,6 +14,7 @@ from tests.support.cluster import ROUTED, Cluster, descendants, has_namespaces, 
 pytestmark = pytest.mark.cluster
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_losses_through_every_kind_of_fault(cluster, bare, tmp_path):
     kinds = "rank_0 during_save during_recovery aggregator group_actor sigstop node join drain resize"
     summary = shake(cluster, chaos_recipe(tmp_path), tmp_path, kinds.split(), 0, bare)
@@ -30,6 +31,7 @@ def test_a_run_keeps_its_losses_through_every_kind_of_fault(cluster, bare, tmp_p
     assert 0 < Run(tmp_path / "run").status()["goodput"] < 1
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_losses_through_a_bad_node_and_every_kind_of_accident(cluster, bare, tmp_path):
     kinds = "bad_node cache_zeroed stdout_blocked folder_moved cache_deleted stdout_closed manifests_missing"
     shake(cluster, chaos_recipe(tmp_path), tmp_path, kinds.split(), 0, bare)
@@ -88,6 +90,7 @@ def test_a_slow_save_is_left_alone_a_stuck_rank_is_restarted_and_bad_code_ends_t
     assert_undisturbed(recipe, driver.metrics())
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_stays_the_cause_when_the_rank_is_slow_to_die(cluster, start, endless):
     driver = start(endless(parallel__data=2), cluster, "slow_to_die_after_running_out_of_memory")
     assert driver.wait() == 1
@@ -95,19 +98,17 @@ def test_running_out_of_memory_stays_the_cause_when_the_rank_is_slow_to_die(clus
     assert driver.events("fault")[0]["time"] - driver.metrics()[-1]["time"] > 7  # it waited for the memory
 
 
+@pytest.mark.slow
 def test_a_slow_node_is_named_and_set_aside(cluster, start, endless):
     sizes = {"model__config__hidden_size": 288, "model__config__intermediate_size": 1009, "data__seq_len": 128}
-    recipe = endless(parallel={"data": [1, 2]}, batch={"global_size": 8, "micro_size": 4}, **sizes)
+    recipe = endless(parallel={"tensor": 2, "data": [1, 2]}, batch={"global_size": 8, "micro_size": 4}, **sizes)
     driver = start(recipe, cluster)
     driver.advance(1)
-    slow, fast = driver.ranks()[1], driver.ranks()[0]
-    cores = psutil.Process().cpu_affinity()
-    psutil.Process(fast["pid"]).cpu_affinity(cores[:1])
-    psutil.Process(slow["pid"]).cpu_affinity(cores[-1:])
-    hogs = [
-        subprocess.Popen(["taskset", "-c", str(cores[-1]), "sh", "-c", "while :; do :; done"], start_new_session=True)
-        for _ in range(5)
-    ]
+    (fast, _, slow, _), cores = driver.ranks(), psutil.Process().cpu_affinity()
+    for rank in driver.ranks():
+        psutil.Process(rank["pid"]).cpu_affinity(cores[-1:] if rank["node"] == slow["node"] else cores[:1])
+    command = ["taskset", "-c", str(cores[-1]), "sh", "-c", "while :; do :; done"]
+    hogs = [subprocess.Popen(command, start_new_session=True) for _ in range(5)]  # the kernel shares a core by session
     try:
         event, aside = driver.event("straggler"), driver.event("node_set_aside")
         driver.advance(1, dp=1)
@@ -115,11 +116,12 @@ def test_a_slow_node_is_named_and_set_aside(cluster, start, endless):
         for hog in hogs:
             hog.kill()
             hog.wait()
-    assert (event["rank"], event["node"]) == (1, slow["node"])
+    assert (event["rank"] in (2, 3), event["node"]) == (True, slow["node"])
     assert (aside["node"], driver.ranks()[0]["node"], driver.events("fault")) == (slow["node"], fast["node"], [])
 
 
 @pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
+@pytest.mark.slow
 def test_a_run_survives_a_cut_link_and_then_the_loss_of_its_head(start, endless, assert_undisturbed, cluster):
     recipe = endless(parallel__data=[1, 2], checkpoint={"every": 10, "snapshot_budget": 1})
     with linked_namespaces() as (near, far):

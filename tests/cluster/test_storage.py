@@ -62,6 +62,7 @@ def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(
     assert reference.load(run.export(tmp_path / "model")).config.vocab_size == 263
 
 
+@pytest.mark.slow
 def test_training_goes_on_through_a_frozen_store_and_ends_clearly_past_the_limit(
     cluster, start, endless, store, assert_undisturbed
 ):
@@ -127,6 +128,7 @@ def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays(cluster, sta
 
 
 @needs_namespaces
+@pytest.mark.slow
 def test_a_node_fetches_the_files_that_it_lacks_but_must_see_the_run_folder(
     start, make_recipe, odd_llama, tmp_path, assert_undisturbed
 ):

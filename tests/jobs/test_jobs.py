@@ -75,6 +75,7 @@ def endless(team, make_recipe, corpus, tmp_path_factory):
     return json.loads(done.stdout)["job_id"], recipe, scratch / "endless"
 
 
+@pytest.mark.slow
 def test_the_command_in_a_recipes_header_succeeds_beside_another_run(team, endless):
     (header,) = re.findall(r"(?m)^#   ray (job submit .*)", (ROOT / "recipes/quickstart.yaml").read_text())
     job, submit, *rest = shlex.split(header)
@@ -103,6 +104,7 @@ def test_the_command_in_a_recipes_header_succeeds_beside_another_run(team, endle
 
 
 @browser.needs_browser
+@pytest.mark.slow
 def test_a_browser_finds_the_job_its_log_and_its_ranks_in_the_dashboard(team, endless):
     job, _, folder = endless
     patiently(lambda: has_advanced(folder), "iterations")
@@ -149,6 +151,7 @@ def test_prometheus_sees_the_runs_own_figures_and_no_rank_that_has_gone(team, en
     assert [each["value"][1] for each in query(f"ray_packtrain_restarts{label}")] == ["1"]
 
 
+@pytest.mark.slow
 def test_a_stopped_job_continues_where_packtrain_is_installed(team, endless, cluster, tmp_path, assert_undisturbed):
     job, recipe, folder = endless
     patiently(lambda: has_advanced(folder), "iterations")
@@ -164,8 +167,10 @@ def test_a_stopped_job_continues_where_packtrain_is_installed(team, endless, clu
     submit = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit", f"--address={cluster.dashboard()}", "--"]
     done = subprocess.run(
         [*submit, Path(sys.executable).with_name("packtrain"), "train", tmp_path / "more.yaml"],
-        env=os.environ | cluster.environment | {"RAY_ADDRESS": cluster.dashboard()}, capture_output=True, text=True,
-    )  # fmt: skip
+        env=os.environ | cluster.environment | {"RAY_ADDRESS": cluster.dashboard()},
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"continuing from the checkpoint of iteration {stopped['iteration']}" in done.stdout
     assert run.status()["state"] == "finished"

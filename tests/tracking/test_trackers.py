@@ -58,7 +58,6 @@ def test_mlflow_continues_the_same_run(twice, tmp_path, monkeypatch, sent, resto
     assert [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, "loss")] == EXPECTED
 
 
-@pytest.mark.slow
 def test_weights_and_biases_gets_the_same_run_id(twice, tmp_path, monkeypatch):
     for name, value in (
         ("MODE", "offline"),

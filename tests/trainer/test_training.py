@@ -148,7 +148,6 @@ def test_the_chosen_iterations_and_ranks_are_traced_and_the_phases_add_up(again)
     assert 0.5 * own < sum(record[f"{phase}_ms"] for phase in PHASES) <= own
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
 def test_compiled_kernels_give_the_same_result(whole, again):
     compiled = again(parallel={"data": 1}, train__compile=True)

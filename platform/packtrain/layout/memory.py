@@ -74,6 +74,7 @@ def stage_memories(
     zero, seq_len = recipe.parallel.zero, recipe.data.seq_len
     table, layer = config.vocab_size * config.hidden_size / layout.tp, config.layer_weights / layout.tp
     kept, in_layer, in_loss = _activation_bytes(recipe, config, layout.tp, micro * seq_len, device, width)
+    boundary = width * micro * seq_len * config.hidden_size / (layout.tp if recipe.parallel.sequence else 1)
     depths = map(len, stage_layers(config, layout.pp, seq_len))
     stages = []
     owners = layout.dp if zero else 1  # the ranks that share the master weights and the optimiser's slots
@@ -81,6 +82,8 @@ def stage_memories(
         zip(depths, stage_weights(config, layout.tp, layout.pp, seq_len), strict=True)
     ):
         in_flight = min(layout.pp - stage, accumulation(recipe.batch.global_size, layout.dp, micro))
+        # Each micro-batch's output stays until its gradient has come back.
+        handed_on = (in_flight + 1) * boundary if stage < layout.pp - 1 else 0
         masters = 4 if width < 4 or recipe.memory.offload else 0  # in fp32 the working weights serve
         optimizer = (
             0 if recipe.memory.offload and device == "cuda" else (4 * count.slots + masters * count.total) / owners
@@ -94,7 +97,7 @@ def stage_memories(
                 weights=int(width * (count.total / owners + gathered if zero == 3 and layout.dp > 1 else count.total)),
                 gradients=int(4 * gradients),
                 optimizer=int(optimizer),
-                activations=int(in_flight * depth * kept + temporaries),
+                activations=int(in_flight * depth * kept + temporaries + handed_on),
             )
             for temporaries, gathered in moments
         )

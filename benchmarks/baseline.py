@@ -1,4 +1,4 @@
-"""One rank of a peer in `benchmarks.throughput`: Transformers' Llama under DeepSpeed, FSDP2 or torch's own TP.
+"""One rank of a baseline in `benchmarks.throughput`: Transformers' Llama under DeepSpeed, FSDP2 or torch's own TP.
 
 Rank 0 prints a line of JSON an iteration.
 """
@@ -27,7 +27,7 @@ def adamw(model, optim):
     return torch.optim.AdamW(groups, lr=optim["lr"], betas=optim["betas"], eps=optim["eps"], fused=True)
 
 
-class DeepSpeedPeer:
+class DeepSpeedBaseline:
     replicas = 2
 
     def __init__(self, model, optim, stage):
@@ -54,7 +54,7 @@ class DeepSpeedPeer:
         self.model.step()
 
 
-class TorchPeer:
+class TorchBaseline:
     def __init__(self, model, optim, kind):
         mesh = init_device_mesh("cpu", (2,))
         self.model, self.clip, self.replicas = model, optim["clip"], 2 if kind == "fsdp2" else 1
@@ -99,13 +99,15 @@ def main(kind, folder, batches, optim, micro, mode):
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     model, optim = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train(), json.loads(optim)
-    peer = DeepSpeedPeer(model, optim, int(kind[-1])) if kind.startswith("zero") else TorchPeer(model, optim, kind)
+    baseline = (
+        DeepSpeedBaseline(model, optim, int(kind[-1])) if kind.startswith("zero") else TorchBaseline(model, optim, kind)
+    )
     for layer in model.model.layers if mode == "compiled" else ():
         layer.forward = torch.compile(layer.forward)
     data = {name: torch.from_numpy(array) for name, array in np.load(batches).items()}
     for ids, labels, positions in zip(data["input_ids"], data["labels"], data["position_ids"], strict=True):
         started, total = time.time(), torch.zeros(())
-        shares = torch.arange(len(ids)).chunk(peer.replicas)[dist.get_rank() % peer.replicas].split(int(micro))
+        shares = torch.arange(len(ids)).chunk(baseline.replicas)[dist.get_rank() % baseline.replicas].split(int(micro))
         for number, rows in enumerate(shares, 1):
             # With position ids and no mask or cache, Transformers keeps packed documents apart.
             inputs = {
@@ -115,11 +117,11 @@ def main(kind, folder, batches, optim, micro, mode):
                 "labels": labels[rows],
             }
             inputs |= {"shift_labels": labels[rows], "num_items_in_batch": int((labels != -100).sum())}
-            total += peer.backward(inputs, number == len(shares)).detach()
-        peer.step()
+            total += baseline.backward(inputs, number == len(shares)).detach()
+        baseline.step()
         dist.all_reduce(total)
         record = {"time": time.time(), "iteration_ms": 1000 * (time.time() - started), "tokens": ids.numel()}
-        record |= {"loss": total.item() * peer.replicas / 2, "peak_memory_bytes": peak_resident_memory()}
+        record |= {"loss": total.item() * baseline.replicas / 2, "peak_memory_bytes": peak_resident_memory()}
         if dist.get_rank() == 0:
             print(json.dumps(record), file=answers)
 
