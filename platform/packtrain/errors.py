@@ -9,6 +9,10 @@ class RunError(RuntimeError):
     """The run failed. Exit status 1."""
 
 
+class StorageAway(RunError):
+    """The run's folder has not answered for longer than the recipe allows."""
+
+
 class CacheError(RunError):
     """The token cache was damaged or removed under a running job."""
 

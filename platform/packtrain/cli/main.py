@@ -1,5 +1,6 @@
 """The `packtrain` command, and its exit statuses."""
 
+import faulthandler
 import os
 import sys
 import warnings
@@ -7,7 +8,9 @@ import warnings
 from packtrain.cli import data, jobs, models, runs, tools
 from packtrain.cli.options import application
 from packtrain.credentials import redact
-from packtrain.errors import InputError, RunError
+from packtrain.errors import InputError, RunError, StorageAway
+
+_EXIT_SECONDS = 10
 
 app = application("Train LLaMA-family models on Ray. The recipe decides the result; the cluster only how fast.")
 app.add_typer(runs.app)
@@ -27,5 +30,9 @@ def main() -> None:
     try:
         app()
     except (InputError, RunError) as error:
-        print(f"error: {redact(str(error))}", file=sys.stderr)
+        print(f"error: {redact(str(error))}", file=sys.stderr, flush=True)
+        if isinstance(error, StorageAway):
+            # At exit Arrow waits, holding Python's lock, for requests to a store that may be frozen. This ends the
+            # process with status 1 all the same.
+            faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True, file=os.open(os.devnull, os.O_WRONLY))
         sys.exit(2 if isinstance(error, InputError) else 1)

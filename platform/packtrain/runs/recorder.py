@@ -9,7 +9,7 @@ from typing import Any
 from packtrain.checkpoint.state import Progress, Shard
 from packtrain.credentials import redact
 from packtrain.data.cache import cache_root
-from packtrain.errors import InputError, RunError
+from packtrain.errors import InputError, RunError, StorageAway
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.node.messages import Launch, Saved
@@ -157,7 +157,7 @@ class Recorder:
 
     def storage_error(self) -> RunError:
         cause = f" ({self.writer.last_transient})" if self.writer.last_transient else ""
-        return RunError(
+        return StorageAway(
             f"run.dir {self.folder.location} has not answered for {self.writer.stalled_for:.0f} s{cause}; once it is "
             f"back, the same command continues from iteration {self.checkpoints.iteration}. "
             "checkpoint.storage_timeout sets how long a run waits"
