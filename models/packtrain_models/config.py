@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -23,12 +24,14 @@ _ARCHITECTURES = {
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
 }
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _READ = {
     *_SIZES, "model_type", "architectures", "num_key_value_heads", "head_dim", "rms_norm_eps", "initializer_range",
     "max_position_embeddings", "tie_word_embeddings", "attention_bias", "mlp_bias", "rope_theta", "rope_scaling",
     "rope_parameters", "sliding_window", "use_sliding_window", "max_window_layers", "layer_types", "pad_token_id",
+    "no_rope_layers", "no_rope_layer_interval",
 }  # fmt: skip
 # Keys whose other values would change the maths in ways that are not implemented.
 _FIXED: dict[str, tuple[Any, ...]] = {
@@ -48,10 +51,23 @@ _INERT = {
     "unsloth_fixed", "return_dict", "output_hidden_states", "output_attentions", "chunk_size_feed_forward",
     "id2label", "label2id", "problem_type", "attn_implementation",
 }  # fmt: skip
+# Any other key is passed over, as Transformers does, unless its name suggests that other code would act on it.
+_SUGGESTS_MATHS = re.compile(
+    r"expert|moe|router|softcap|multiplier|scal(e|ar|ing)|rope|rotary|alibi|position|drop|window|clip|norm|bias|rank"
+    r"|latent|head|layer|activation|_act|embed|residual|causal|bidirectional|mup|quant|sparse|mamba|ssm|vision|audio|z_loss"
+)
+_SUGGESTS_SPEED = re.compile(r"checkpoint|recompute|fus(e|ion)|flash|kernel|parallel_(enabled|size)|cache|token_id$")
+_SMOLLM3_DEFAULTS = {
+    "tie_word_embeddings": True,
+    "rope_theta": 2000000.0,
+    "num_key_value_heads": 4,
+    "sliding_window": None,
+}
 _ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow", "truncate"),
 }
 
 
@@ -65,6 +81,10 @@ class Rope:
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_max_position_embeddings: int = 8192
+    attention_factor: float = 1.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
 
 
 @dataclass(frozen=True)
@@ -90,6 +110,9 @@ class ModelConfig:
     qk_norm: bool
     windows: tuple[int | None, ...]  # for each layer, how many positions a token sees; None is all
     pad_token_id: int | None  # as in Transformers, looking this token up gives its embedding no gradient
+    layers_without_rope: tuple[int, ...] = ()
+    new_tokens: tuple[int, ...] = ()  # their rows start from the mean of the others
+    initial_vocab_size: int | None = None  # that of the initial weights, where there are new tokens
     parameter_changes: tuple[tuple[str, TensorSpec], ...] = ()
 
     @classmethod
@@ -97,6 +120,9 @@ class ModelConfig:
         """Read a Transformers 4 or 5 config, refusing by name whatever is not implemented."""
         family = _family(raw)
         _refuse_unimplemented(raw)
+        if family == "smollm3":
+            states_theta = "rope_theta" in (raw.get("rope_parameters") or {})
+            raw = {**_SMOLLM3_DEFAULTS, **({"rope_theta": None} if states_theta else {}), **raw}
         sizes = {key: _positive(raw, key, int) for key in _SIZES}
         heads, hidden = sizes["num_attention_heads"], sizes["hidden_size"]
         kv_heads = _positive(raw, "num_key_value_heads", int, heads)
@@ -108,11 +134,11 @@ class ModelConfig:
         if family == "llama" and hidden % heads:
             raise ModelError(f"hidden_size ({hidden}) must be a multiple of num_attention_heads ({heads})")
         attention_bias, mlp_bias = _flag(raw, "attention_bias"), _flag(raw, "mlp_bias")
-        if attention_bias and family not in ("llama", "qwen3"):
+        if attention_bias and family not in ("llama", "qwen3", "smollm3"):
             raise ModelError(f"attention_bias is not an option of model_type {family}; remove it")
-        if mlp_bias and family != "llama":
+        if mlp_bias and family not in ("llama", "smollm3"):
             raise ModelError(f"mlp_bias is not an option of model_type {family}; remove it")
-        pad = raw.get("pad_token_id")
+        pad, without_rope = raw.get("pad_token_id"), _layers_without_rope(raw, family, sizes["num_hidden_layers"])
         return cls(
             model_type=family,
             num_key_value_heads=kv_heads,
@@ -126,7 +152,8 @@ class ModelConfig:
             output_bias=attention_bias,
             mlp_bias=mlp_bias,
             qk_norm=family == "qwen3",
-            windows=_windows(raw, family, sizes["num_hidden_layers"]),
+            windows=_windows(raw, family, sizes["num_hidden_layers"], without_rope),
+            layers_without_rope=without_rope,
             pad_token_id=pad if isinstance(pad, int) and 0 <= pad < sizes["vocab_size"] else None,
             **sizes,
         )
@@ -139,14 +166,16 @@ class ModelConfig:
         raw["rope_theta"] = self.rope.rope_theta
         if keys := _ROPE_KEYS[self.rope.rope_type]:
             raw["rope_scaling"] = {key: asdict(self.rope)[key] for key in ("rope_type", *keys)}
-        if self.model_type in ("llama", "qwen3"):
+        if self.model_type in ("llama", "qwen3", "smollm3"):
             raw["attention_bias"] = self.output_bias
         window = next(filter(None, self.windows), None)
-        if self.model_type == "llama":
+        if self.model_type in ("llama", "smollm3"):
             raw["mlp_bias"] = self.mlp_bias
-        else:
+        if self.model_type == "smollm3":
+            raw["no_rope_layers"] = [int(n not in self.layers_without_rope) for n in range(self.num_hidden_layers)]
+        if self.model_type != "llama":
             raw["sliding_window"] = window
-        if self.model_type in ("qwen2", "qwen3"):
+        if self.model_type in ("qwen2", "qwen3", "smollm3"):
             raw["use_sliding_window"] = window is not None
             raw["layer_types"] = ["sliding_attention" if each else "full_attention" for each in self.windows]
         return raw
@@ -193,6 +222,24 @@ class ModelConfig:
         own = self._own_parameters()
         return [name for name in self.parameters if name not in own]
 
+    def with_new_tokens(self, ids: tuple[int, ...]) -> ModelConfig:
+        """The embeddings grow, unless they have spare rows for these."""
+        if not ids:
+            return self
+        size = max(self.vocab_size, max(ids) + 1)
+        resized = dict.fromkeys((EMBEDDING, OUTPUT), (size, self.hidden_size))
+        changes = tuple(
+            (name, replace(spec, shape=resized.get(name, spec.shape))) for name, spec in self.parameter_changes
+        )
+        return replace(
+            self, vocab_size=size, new_tokens=ids, initial_vocab_size=self.vocab_size, parameter_changes=changes
+        )
+
+    def initial_shape(self, name: str) -> tuple[int, ...]:
+        if self.initial_vocab_size and name in (EMBEDDING, OUTPUT):
+            return self.initial_vocab_size, self.hidden_size
+        return self.parameters[name].shape
+
     def with_parameters(self, changes: ParameterTable) -> ModelConfig:
         """With further tensors, which the output layer then holds, or with some of its own frozen."""
         for name, spec in changes.items():
@@ -227,21 +274,26 @@ def _family(raw: Mapping[str, Any]) -> str:
     family = raw.get("model_type", "llama")
     if not isinstance(family, str) or family not in _ARCHITECTURES:
         raise ModelError(f"model_type {family!r} is not implemented; use one of {', '.join(_ARCHITECTURES)}")
-    if raw.get("architectures") not in (None, [_ARCHITECTURES[family]]):
+    if raw.get("architectures") and str(raw["architectures"]).lower() != str([_ARCHITECTURES[family]]).lower():
         raise ModelError(f"architectures {raw['architectures']} is not implemented; {_ARCHITECTURES[family]} is")
     return family
 
 
 def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:
     for key, value in raw.items():
-        if key in _FIXED:
-            if value is not None and value not in _FIXED[key]:
-                fix = f"only {_FIXED[key][0]!r} is" if _FIXED[key] else "use a model without it"
-                raise ModelError(f"{key} = {value!r} is not implemented; {fix}")
-        elif key not in _READ and key not in _INERT and not key.startswith("_") and value is not None:
-            close = difflib.get_close_matches(key, _READ, n=1)
+        if key in _FIXED and value is not None and value not in _FIXED[key]:
+            fix = f"only {_FIXED[key][0]!r} is" if _FIXED[key] else "use a model without it"
+            raise ModelError(f"{key} = {value!r} is not implemented; {fix}")
+    for key in unread_keys(raw):
+        close = difflib.get_close_matches(key, _READ, n=1, cutoff=0.9)
+        if close or (raw[key] and _SUGGESTS_MATHS.search(key) and not _SUGGESTS_SPEED.search(key)):
             fix = f"did you mean {close[0]}?" if close else "override it with null if it has no bearing on training"
             raise ModelError(f"{key} is not a config key that Packtrain implements; {fix}")
+
+
+def unread_keys(raw: Mapping[str, Any]) -> list[str]:
+    known = _READ | _INERT | _FIXED.keys()
+    return [key for key, value in raw.items() if key not in known and not key.startswith("_") and value is not None]
 
 
 def _positive(raw: Mapping[str, Any], key: str, kind: type, default: float | None = None) -> Any:
@@ -270,22 +322,56 @@ def _rope(raw: Mapping[str, Any]) -> Rope:
     kind = given.get("type") or given.get("rope_type") or "default"
     if not isinstance(kind, str) or kind not in _ROPE_KEYS:
         raise ModelError(f"rope_type {kind!r} is not implemented; use one of {', '.join(_ROPE_KEYS)}")
+    if kind == "yarn":
+        given = _with_yarn_defaults(given, raw)
     for key in given.keys() - {"type", "rope_type", "rope_theta", *_ROPE_KEYS[kind]}:
         if (key, given[key]) != ("partial_rotary_factor", 1):
             raise ModelError(f"the RoPE setting {key} is not implemented for rope_type {kind}; remove it")
-    scaling = {key: _positive(given, key, float if key.endswith("factor") else int) for key in _ROPE_KEYS[kind]}
+    kinds = {key: type(getattr(Rope, key)) for key in _ROPE_KEYS[kind]}
+    scaling = {key: _flag(given, key) if each is bool else _positive(given, key, each) for key, each in kinds.items()}
     return Rope(_positive(given, "rope_theta", float, 10000.0), kind, **scaling)
 
 
-def _windows(raw: Mapping[str, Any], family: str, layers: int) -> tuple[int | None, ...]:
+def _with_yarn_defaults(given: dict[str, Any], raw: Mapping[str, Any]) -> dict[str, Any]:
+    """As Transformers works them out. They are exported written out, so that a longer context changes none."""
+    given = {key: value for key, value in given.items() if value is not None and key != "finetuned"}
+    longest = _positive(raw, "max_position_embeddings", int, 2048)
+    original = _positive(given, "original_max_position_embeddings", int, longest)
+    factor = _positive(given, "factor", float, longest / original)
+    scales = given.pop("mscale", None), given.pop("mscale_all_dim", None)
+    growth = 0.1 * math.log(max(factor, 1))
+    attention = (1 + growth * scales[0]) / (1 + growth * scales[1]) if all(scales) else 1 + growth
+    defaults = {"attention_factor": attention, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+    return defaults | given | {"factor": factor, "original_max_position_embeddings": original}
+
+
+def _layers_without_rope(raw: Mapping[str, Any], family: str, layers: int) -> tuple[int, ...]:
+    """Despite its name, `no_rope_layers` has a 1 for each layer that uses RoPE."""
+    if family != "smollm3":
+        if key := next((key for key in ("no_rope_layers", "no_rope_layer_interval") if raw.get(key)), None):
+            raise ModelError(f"{key} is not an option of model_type {family}; remove it")
+        return ()
+    if (uses := raw.get("no_rope_layers")) is None:
+        interval = _positive(raw, "no_rope_layer_interval", int, 4)
+        return tuple(range(interval - 1, layers, interval))
+    if not isinstance(uses, list) or len(uses) < layers:
+        raise ModelError(f"no_rope_layers must have a 0 or a 1 for each of the {layers} layers")
+    return tuple(index for index in range(layers) if not uses[index])
+
+
+def _windows(raw: Mapping[str, Any], family: str, layers: int, without_rope: tuple[int, ...]) -> tuple[int | None, ...]:
     window = None if raw.get("sliding_window", 4096) is None else _positive(raw, "sliding_window", int, 4096)
     if family in ("llama", "mistral"):
         for key in ("layer_types", "use_sliding_window", *(("sliding_window",) if family == "llama" else ())):
-            if raw.get(key):
+            if raw.get(key) and not (
+                key == "layer_types" and family == "llama" and set(raw[key]) == {"full_attention"}
+            ):
                 raise ModelError(f"{key} is not an option of model_type {family}; remove it")
         return (window if family == "mistral" else None,) * layers
     window = window if _flag(raw, "use_sliding_window") else None
-    if not (kinds := raw.get("layer_types")):
+    if not (kinds := raw.get("layer_types")) and family == "smollm3":
+        return tuple(window if index in without_rope else None for index in range(layers))
+    if not kinds:
         return tuple(window if index >= raw.get("max_window_layers", 28) else None for index in range(layers))
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
         raise ModelError(f"layer_types {sorted(unknown)} is not implemented; full_attention and sliding_attention are")

@@ -50,15 +50,15 @@ def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, tuple[Path, s
             raise ModelError(f"{path} cannot be read ({error}); download or copy it again") from None
     tied = (EMBEDDING, OUTPUT)
     located = {}
-    for name, spec in config.parameters.items():
+    for name in config.parameters:
         found = next((each for each in (name, *(tied if name in tied else ())) if each in stored), None)
         if found is None and name in config.added_parameters:
             continue
         if found is None:
             raise ModelError(f"{folder} has no tensor {name}; the config does not describe these weights")
         path, stored_shape, dtype = stored[found]
-        if stored_shape != spec.shape:
-            raise ModelError(f"{name} is {stored_shape} in {path} but the config needs {spec.shape}; undo the override")
+        if stored_shape != (shape := config.initial_shape(name)):
+            raise ModelError(f"{name} is {stored_shape} in {path} but the config needs {shape}; undo the override")
         if dtype not in _WIDTHS:
             raise ModelError(f"{name} is stored as {dtype} in {path}; use weights that are not quantised")
         located[name] = path, found

@@ -23,6 +23,7 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig, execution: Execution, index: int) -> None:
         super().__init__()
         self.config, self.execution, self.window = config, execution, config.windows[index]
+        self.uses_rope = index not in config.layers_without_rope
         group, layer, name = execution.group, f"model.layers.{index}", f"model.layers.{index}.self_attn"
         self.heads = HeadSplit.of(config.num_attention_heads, config.num_key_value_heads, group.size, group.rank)
         self.qkv = ColumnLinear(config, execution, f"{layer}.input_layernorm", [f"{name}.{x}_proj" for x in "qkv"])
@@ -42,7 +43,10 @@ class Attention(nn.Module):
                 execution.norm(q, self.q_norm, config.rms_norm_eps),
                 execution.norm(k, self.k_norm, config.rms_norm_eps),
             )
-        q, k = Rotate.apply(q, cos, sin, execution.kernels), Rotate.apply(k, cos, sin, execution.kernels)
+        if self.uses_rope:
+            q, k = Rotate.apply(q, cos, sin, execution.kernels), Rotate.apply(k, cos, sin, execution.kernels)
+        else:
+            q, k = q.contiguous(), k.contiguous()
         # A copy of v lets the unrotated q and k, which share its storage, be freed.
         return self.out(attend(q, k, v.contiguous(), batch, self.window).flatten(1))
 

@@ -21,5 +21,21 @@ def rope_angles(rope: Rope, head_dim: int, positions: Tensor) -> tuple[Tensor, T
         turns = frequency * (rope.original_max_position_embeddings / (2 * math.pi))
         kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
         frequency = torch.lerp(frequency / rope.factor, frequency, kept)
+    elif rope.rope_type == "yarn":
+        frequency = torch.lerp(frequency, frequency / rope.factor, _stretched_share(rope, head_dim, steps / 2))
     angles = positions[:, None, None].float() * frequency
+    if rope.attention_factor != 1:
+        return angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor
     return angles.cos(), angles.sin()
+
+
+def _stretched_share(rope: Rope, head_dim: int, waves: Tensor) -> Tensor:
+    """YaRN's blend: 0 for waves that turn over `beta_fast` times in the original context, 1 under `beta_slow`."""
+    first, last = (
+        head_dim / 2 * math.log(rope.original_max_position_embeddings / (2 * math.pi * turns), rope.rope_theta)
+        for turns in (rope.beta_fast, rope.beta_slow)
+    )
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return ((waves - first) / (last - first or 0.001)).clamp(0, 1)

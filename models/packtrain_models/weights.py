@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from packtrain_models.config import ModelConfig
 from packtrain_models.hf_folder import locate_tensors
 from packtrain_models.layers import sharding_of
+from packtrain_models.parameters import EMBEDDING, OUTPUT
 from packtrain_models.sharding import Box
 
 SLICE_LIMIT = 1 << 22  # elements read or written at a time
@@ -59,6 +61,34 @@ class FolderWeights:
             stored = file.get_slice(stored_name)
             rows = stored[box.top : box.bottom]
             out.copy_(rows.view(len(rows), -1)[:, box.left : box.right])
+
+
+class WithNewTokens:
+    """Another source, whose embeddings and output layer get the mean of the old tokens' rows for each new token."""
+
+    def __init__(self, config: ModelConfig, source: WeightSource) -> None:
+        self._config, self._source = config, source
+        self._mean = functools.cache(self._work_out_mean)
+
+    def read(self, name: str, box: Box, out: Tensor) -> None:
+        if name not in (EMBEDDING, OUTPUT):
+            return self._source.read(name, box, out)
+        old_rows = self._config.initial_shape(name)[0]
+        if old := box.overlap(Box(0, old_rows, box.left, box.right)):
+            self._source.read(name, old, out[old.within(box)])
+        for row in {*self._config.new_tokens, *range(old_rows, box.bottom)}:
+            if box.top <= row < box.bottom:
+                out[row - box.top] = self._mean(name)[box.left : box.right]
+
+    def _work_out_mean(self, name: str) -> Tensor:
+        """Over whole rows in a fixed order, so that every layout gets the same bits."""
+        old_rows, width = self._config.initial_shape(name)
+        rows, total = min(old_rows, *self._config.new_tokens), np.zeros(width)
+        for top in range(0, rows, 4 * _TILE):
+            box = Box(top, min(top + 4 * _TILE, rows), 0, width)
+            self._source.read(name, box, values := torch.empty(box.shape, device="cpu"))
+            total += values.numpy().sum(0, dtype=np.float64)
+        return torch.from_numpy(total / rows).float()
 
 
 @torch.no_grad()

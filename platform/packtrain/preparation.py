@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from packtrain.checkpoint.store import Checkpoint
-from packtrain.data.corpus import Tokenizing
+from packtrain.data.corpus import READING_VERSION, Tokenizing
 from packtrain.data.prepare import PreparedData, prepare_data
 from packtrain.data.tokenizer import tokenizer_files
 from packtrain.errors import InputError
@@ -29,6 +29,10 @@ _DESCRIPTIONS = {
     "data.sources": "the documents, the tokenizer or the chat template differ",
     "model.source": "the initial weights differ",
 }
+_ALWAYS_READ = (
+    "text", "content", "input_ids", "tokens", "token_ids", "messages", "conversations", "conversation", "prompt",
+    "completion", "response", "instruction", "output",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class PreparedRun:
             config = config.with_parameters(pkgutil.resolve_name(objective)().parameters(config))
         check_layout(recipe.parallel, config)
         data = prepare_with_bar(recipe, config, log, tokenizing)
+        config = config.with_new_tokens(data.codec.new_ids)
         return cls(recipe, config, weights_folder(recipe.model, config), data, objective=objective)
 
     def launch(self, layout: Layout, device: str, precision: str, memory: int, nodes: int = 1, **more: Any) -> Launch:
@@ -61,9 +66,10 @@ class PreparedRun:
 
     def tokenizer_files(self) -> dict[str, bytes]:
         codec = self.data.codec
-        if codec.is_bytes and all(corpus.description["format"] == "text" for corpus in self.data.corpora):
+        folder, descriptions = tokenizer_folder(self.recipe.model), [each.description for each in self.data.corpora]
+        if not (folder or self.recipe.data.chat_template) and all(each["format"] != "chat" for each in descriptions):
             codec = replace(codec, template=None)  # it never saw a conversation, so it is to continue text
-        return tokenizer_files(codec, tokenizer_folder(self.recipe.model))
+        return tokenizer_files(codec, folder, sorted({end for each in descriptions for end in each["end_tokens"]}))
 
     def identity(self) -> dict[str, Any]:
         """What decides the result, by recipe key."""
@@ -72,6 +78,7 @@ class PreparedRun:
             "seed": recipe.seed,
             "model.source": _weights_digest(self.weights) if self.weights else None,
             **{f"model.config.{key}": value for key, value in self.config.to_hf().items()},
+            "model.add_tokens": self.data.codec.added_tokens or None,
             **self.data.identity,
             "batch.global_size": recipe.batch.global_size,
             **{f"optim.{key}": value for key, value in recipe.optim.model_dump().items()},
@@ -85,13 +92,26 @@ class PreparedRun:
             f"{name}_id": codec.tokenizer.token_to_id(codec.specials[name]) if name in codec.specials else None
             for name in ("bos_token", "eos_token")
         }
-        return {"config": self.config.to_hf(), "token_ids": ids, "precision": precision, "identity": self.identity()}
+        described = {"config": self.config.to_hf(), "token_ids": ids, "precision": precision}
+        return described | {"identity": self.identity(), "reading_version": READING_VERSION}
+
+    def _read_differently(self) -> str:
+        """What this release makes of the sources that reading version 1 did not."""
+        found = (
+            each for corpus in self.data.corpora for key in ("used_fields", "notes") for each in corpus.description[key]
+        )
+        names = sorted({name for name in found if name.casefold() not in _ALWAYS_READ})
+        listed = ", ".join(names) or "the context that each answer is trained after"
+        return f", or an earlier Packtrain read them differently, without: {listed}"
 
     def changes_since(self, checkpoint: Checkpoint, accepted: bool) -> list[str]:
         """How this job's result would differ from the checkpoint's run. Refuses that unless it is `accepted`."""
         before, now = checkpoint.about["identity"], self.identity()
+        descriptions = dict(_DESCRIPTIONS)
+        if checkpoint.about.get("reading_version", 1) < READING_VERSION:
+            descriptions["data.sources"] += self._read_differently()
         changes = [
-            f"{key}: " + _DESCRIPTIONS.get(key, f"{before.get(key)} before, {now.get(key)} now")
+            f"{key}: " + descriptions.get(key, f"{before.get(key)} before, {now.get(key)} now")
             for key in {**before, **now}
             if before.get(key) != now.get(key)
         ]

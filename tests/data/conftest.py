@@ -1,7 +1,9 @@
 import pytest
 
 from packtrain.data.prepare import prepare_data
+from packtrain.data.report import describe_batch
 from packtrain.data.samples import Samples
+from tests.data.containers import save
 
 
 @pytest.fixture
@@ -10,6 +12,20 @@ def prepare(make_recipe):
         return prepare_data(make_recipe(data__sources=list(sources), **overrides), vocab)
 
     return prepare
+
+
+@pytest.fixture
+def shown(prepare, tmp_path):
+    """Each document that the records become, with ⟦ ⟧ around what is trained and $ for the end token."""
+
+    def shown(*records, container="jsonl", template=None, columns=(), **overrides):
+        source = {"path": save(records, container, tmp_path), "columns": dict(columns)}
+        data = prepare(source, **{"data__seq_len": 900, "data__chat_template": template} | overrides)
+        shown.report = data.report["sources"][0]
+        lines = (line for line in describe_batch(data, epoch(data)) if not line.startswith(("== ", "-- ")))
+        return sorted(line.replace("<|endoftext|>", "$") for line in lines)
+
+    return shown
 
 
 def epoch(data):

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, processors
 
 from packtrain import InputError
 from packtrain.data.chat import ChatRenderer
+from packtrain.data.records import Conversation
 from packtrain.data.report import describe_batch
 from packtrain.data.tokenize import tokenize
 from packtrain.data.tokenizer import Codec, load_codec
@@ -59,8 +60,9 @@ def exchange(question, answer):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_answer_and_its_end_of_turn_is_trained_and_nothing_else(name, tmp_path):
     template, expected = TEMPLATES[name]
-    text, spans = ChatRenderer(load_codec(None, template, tmp_path))(TALK)
-    assert [text[start:end].replace("<|endoftext|>", "$") for start, end in spans] == expected
+    documents = ChatRenderer(load_codec(None, template, tmp_path))(Conversation(TALK, [2, 4]))
+    assert [text[a:b].replace("<|endoftext|>", "$") for text, spans in documents for a, b in spans] == expected
+    assert len(documents) == (2 if "Mistral" in name else 1)
 
 
 def test_a_bos_is_added_to_text_and_never_doubled_in_chat(tmp_path):
@@ -69,8 +71,8 @@ def test_a_bos_is_added_to_text_and_never_doubled_in_chat(tmp_path):
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 257)])
     template = "{{ bos_token }}" + TEMPLATES["end-of-turn token"][0]
     codec = Codec(tokenizer.to_str(), {"bos_token": "<s>", "eos_token": "<|endoftext|>"}, template)
-    assert tokenize(codec, ["a"]).tokens.tolist() == [257, 97, 256]
-    assert (tokenize(codec, [TALK]).tokens & 0xFFFF).tolist().count(257) == 1
+    assert tokenize(codec, ["a", "<s>a"]).tokens.tolist() == [257, 97, 256] * 2
+    assert (tokenize(codec, [Conversation(TALK, [2, 4])]).tokens & 0xFFFF).tolist().count(257) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,14 @@
+import copy
+
 import pytest
+import torch
 from transformers import AutoConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from packtrain_models.config import ModelConfig, ModelError
 from packtrain_models.hf_folder import locate_tensors
 from packtrain_models.presets import PRESETS
+from packtrain_models.rope import rope_angles
 from tests.conftest import ODD_LLAMA
 from tests.trainer.test_parity import MODELS
 
@@ -25,7 +30,9 @@ def test_a_config_means_the_same_as_transformers_4_and_5_write_it(family):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "longrope"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_local_experts": 8}, "num_local_experts"),
@@ -47,3 +54,19 @@ def test_weights_that_do_not_fit_the_config_are_refused(odd_llama):
 
 def test_the_benchmark_model_costs_231_mflop_a_token():
     assert round(ModelConfig.from_hf(PRESETS["benchmark"]).flops([1024], 1024) / 1024 / 1e6) == 231
+
+
+def test_keys_without_a_bearing_on_the_maths_stop_nothing():
+    more = {"architectures": ["LLaMAForCausalLM"], "selective_checkpoint_enabled": True, "trained_by": "us"}
+    assert ModelConfig.from_hf(ODD_LLAMA | more | {"resid_pdrop": 0.0}) == ModelConfig.from_hf(ODD_LLAMA)
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"beta_fast": 4, "truncate": False}, {"mscale": 2.0, "mscale_all_dim": 0.5}, {"attention_factor": 1.3}]
+)
+def test_yarns_options_give_transformers_angles(more):
+    raw = ODD_LLAMA | {"head_dim": 64, "rope_scaling": {"rope_type": "yarn", "factor": 4.0} | more}
+    positions = torch.arange(99)
+    expected = LlamaRotaryEmbedding(AutoConfig.for_model(**copy.deepcopy(raw)))(torch.zeros(1), positions[None])
+    for ours, theirs in zip(rope_angles(ModelConfig.from_hf(raw).rope, 64, positions), expected, strict=True):
+        torch.testing.assert_close(ours[:, 0], theirs[0, :, :32], atol=1e-4, rtol=0)

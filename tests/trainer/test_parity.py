@@ -23,6 +23,17 @@ MODELS = {
     "mistral": {"model_type": "mistral", "sliding_window": 11},
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     "qwen3": {"model_type": "qwen3", "head_dim": 10},
+    "yarn": {
+        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
+        "rope_theta": 50.0,
+    },
+    "smollm3": {
+        "model_type": "smollm3",
+        "no_rope_layer_interval": 2,
+        "pad_token_id": None,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    },
 }
 # The cosine schedule of the tests' recipe, written out: two iterations of warm-up, then down to a tenth.
 RATES = [1.5e-3, 3e-3] + [3e-3 * (0.55 + 0.45 * math.cos(math.pi * n / 6)) for n in range(1, 7)]

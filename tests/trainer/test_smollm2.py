@@ -36,3 +36,20 @@ def test_the_chat_recipe_teaches_its_answers(bare, tmp_path):
         for line in list(file)[:2]:
             question, answer = (turn["content"] for turn in json.loads(line)["messages"])
             assert generate(model, question, 20, 0.0, 0, raw=False) == answer
+
+
+def test_the_base_model_learns_an_answer_through_chatml_and_stops_by_itself(bare, make_recipe, tmp_path):
+    from transformers import AutoTokenizer
+
+    question, answer = "Who keeps the light?", "Old Marrow keeps it."
+    (path := tmp_path / "chat.csv").write_text(f"question,answer\n{question},{answer}\n")
+    data = {"sources": [path], "seq_len": 32, "chat_template": "chatml"}
+    optim = {"lr": 3e-4, "warmup": 0, "schedule": "constant"}
+    recipe = make_recipe(
+        model={"source": "HuggingFaceTB/SmolLM2-135M"}, data=data, optim=optim, batch={"global_size": 1}
+    )
+    folder = bare.run(recipe.override({"train.iterations": 12}))[1].export(tmp_path / "model")
+    tokenizer, asked = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": question}]
+    ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    said = reference.load(folder).generate(**ids, max_new_tokens=40, do_sample=False)[0, ids["input_ids"].shape[1] :]
+    assert tokenizer.decode(said) == f"{answer}<|im_end|>"

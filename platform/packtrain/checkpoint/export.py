@@ -30,6 +30,8 @@ def export_weights(checkpoint: Checkpoint, folder: Path, precision: str, shard_b
     code, name = DTYPES[precision]
     write_weights(checkpoint.parameters, folder, code, chunks, shard_bytes)
     described = config.to_hf() | checkpoint.about["token_ids"] | {"dtype": name, "torch_dtype": name}
+    trained_length = checkpoint.about.get("identity", {}).get("data.seq_len", 0)
+    described["max_position_embeddings"] = max(config.max_position_embeddings, trained_length)
     (folder / "config.json").write_text(json.dumps(described, indent=2))
 
 

@@ -1,21 +1,27 @@
-"""Rendering a conversation, and finding which of its characters the assistant says."""
+"""Rendering a conversation so that each answer follows the context that the model will see when it is served."""
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jinja2
-
-from packtrain.data.records import Conversation
+from packtrain.data.records import Conversation, Message
+from packtrain.data.template import Span, Template, TemplateMismatch, has_reasoning, thinking_switches
 from packtrain.data.tokenizer import Codec
 from packtrain.errors import InputError
 
-Span = tuple[int, int]
 _MARKER = "\ue000packtrain\ue001"
+_BLANK_ANSWER = {"role": "assistant", "content": _MARKER}
+_OPEN_THOUGHT = re.compile(r"<think>\s*$")
+SPLIT = "answers that the template rewrites in later turns, each trained in a document of its own"
+Render = Callable[..., tuple[str, list[Span]]]
 
 
-class TemplateMismatch(Exception):
-    """The template cannot render this conversation, or hides where the assistant speaks."""
+class Rendered(NamedTuple):
+    text: str
+    spans: list[Span]  # of what is trained
 
 
 class ChatRenderer:
@@ -23,37 +29,95 @@ class ChatRenderer:
         if not codec.template:
             raise InputError(
                 "the data holds conversations but the tokenizer has no chat template; "
-                "set data.chat_template, or use a model.tokenizer that has one"
+                "set data.chat_template, for a base model to chatml, or use a model.tokenizer that has one"
             )
-        self._codec = codec
-        self._has_markers = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", codec.template))
+        self._template = Template(codec.template, codec.specials)
         added = codec.tokenizer.get_added_tokens_decoder().values()
         specials = sorted((token.content for token in added if token.special), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
+        self._notes: set[str] = set()
 
-    def __call__(self, messages: Conversation) -> tuple[str, list[Span]]:
-        """The text, and the spans of the assistant's turns with their ends of turn."""
-        text, spans = self._render(messages, markers=self._has_markers)
-        if self._has_markers:
-            return text, [(start, self._through_special(text, start, end)) for start, end in spans]
-        return text, self._by_substitution(messages, text) or self._by_prefixes(messages, text)
+    @property
+    def notes(self) -> set[str]:
+        """Where the documents are not simply the template's rendering of whole conversations."""
+        return self._notes | ({"a fixed date in place of today's"} if self._template.asks_for_the_date else set())
 
-    def _render(self, messages: Conversation, markers: bool = False, prompt: bool = False) -> tuple[str, list[Span]]:
-        from transformers.utils.chat_template_utils import render_jinja_template
+    def __call__(self, conversation: Conversation) -> list[Rendered]:
+        """One document, unless the template renders an earlier turn differently once later ones follow."""
+        if not conversation.trained:
+            return []
+        spelling, variables = self._template.fit(conversation)
 
-        try:
-            texts, spans = render_jinja_template(
-                [messages],
-                chat_template=self._codec.template,
-                return_assistant_tokens_mask=markers,
-                add_generation_prompt=prompt,
-                **self._codec.specials,
+        def render(messages: list[Message], prompt: bool = False, **switches: Any) -> tuple[str, list[Span]]:
+            return self._template.render(messages, spelling, switches | variables, prompt)
+
+        messages, documents = conversation.messages, list[Rendered]()
+        for index in reversed(conversation.trained):
+            text, spans = self._answer(render, messages[: index + 1])
+            needed = text[: spans[-1][1]]
+            if not documents and index + 1 < len(messages) and (whole := render(messages)[0]).startswith(needed):
+                text = whole
+            host = next((each for each in documents if each.text.startswith(needed)), None)
+            if host is None:
+                documents.append(host := Rendered(text, []))
+            host.spans[:0] = [(start, self._through_special(host.text, start, end)) for start, end in spans]
+        if not self._special.search(documents[0].text, *documents[0].spans[-1]):
+            self._notes.add("no special token at the end of an answer, so generation will not stop by itself")
+        if len(documents) > 1:
+            self._notes.add(SPLIT)
+        return documents[::-1]
+
+    def _answer(self, plain_render: Render, messages: list[Message]) -> Rendered:
+        """The last message, after the prompt for it."""
+        before, thinks = messages[:-1], has_reasoning(messages[-1])
+        render = plain_render
+        (through, blocks), (prompt, earlier) = render(messages), _prompt(render, before)
+        if prompt and not through.startswith(prompt):  # the prompt may open or close a thought, by a switch
+
+            def switched(*arguments: Any, **options: Any) -> tuple[str, list[Span]]:
+                return plain_render(*arguments, **options, **thinking_switches(thinks))
+
+            if (other := _prompt(switched, before))[0] != prompt and switched(messages)[0].startswith(other[0]):
+                render, (through, blocks), (prompt, earlier) = switched, switched(messages), other
+        head, found, tail = render([*before, _BLANK_ANSWER])[0].rpartition(_MARKER)
+        if not found and len(around := re.split(f"(?i){_MARKER}", tail)) == 2:  # it changed the marker's letter case
+            head, tail = around
+        elif not found:
+            raise TemplateMismatch(
+                f"the chat template hides where message {len(messages)} lies; set data.chat_template to another"
             )
-        except jinja2.TemplateSyntaxError as error:
-            raise InputError(f"data.chat_template, line {error.lineno}: {error.message}") from None
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise TemplateMismatch(f"the chat template refuses the conversation: {error}") from None
-        return texts[0], spans[0] if markers else []
+        content_start = len(os.path.commonprefix([head, through]))  # noqa: RUF071
+        opens_an_answer = bool(prompt) and prompt != render(before)[0]
+        cut = self._end_of_prompt(render, messages, prompt, through)
+        if cut is None and opens_an_answer and not thinks and not _OPEN_THOUGHT.search(prompt):
+            cut = content_start  # the prompt adds something complete, such as an empty thought
+        if cut is None:
+            if opens_an_answer:
+                self._notes.add("answers that lack what the template's generation prompt ends with")
+            cut, prompt, opens_an_answer = 0, "", False
+        elif not through.startswith(prompt):
+            self._notes.add("the context as the template renders it for generation")
+        start = cut if opens_an_answer else max(cut, content_start)
+        if blocks[len(earlier) :]:
+            spans = [(max(begin, cut), end) for begin, end in blocks[len(earlier) :] if end > cut]
+        else:
+            after_closing = tail[len(self._closing(tail)) :]
+            end = len(through) - len(after_closing) if through.endswith(after_closing) else len(through.rstrip())
+            spans = [(start, max(start, end))]
+        shift = len(prompt) - cut
+        return Rendered(prompt + through[cut:], [(a + shift, b + shift) for a, b in spans or [(cut, cut)]])
+
+    def _end_of_prompt(self, render: Render, messages: list[Message], prompt: str, through: str) -> int | None:
+        """Where in `through` the prompt would end, although what comes earlier may be rendered differently."""
+        if not prompt or through.startswith(prompt):
+            return len(prompt) or None
+        *earlier, previous, answer = messages
+        marked = [*earlier, previous | {"content": previous["content"] + _MARKER}]
+        _, in_prompt, opening = _prompt(render, marked)[0].rpartition(_MARKER)
+        _, in_through, rest = render([*marked, answer])[0].rpartition(_MARKER)
+        if in_prompt and in_through and rest.startswith(opening) and through.endswith(rest):
+            return len(through) - len(rest) + len(opening)
+        return None
 
     def _through_special(self, text: str, start: int, end: int) -> int:
         """Extend a turn over the special token that closes it, if it has none yet."""
@@ -68,41 +132,10 @@ class ChatRenderer:
         found = self._special.search(tail)
         return tail[: found.end()] if found else tail.rstrip() or tail
 
-    def _by_substitution(self, messages: Conversation, text: str) -> list[Span] | None:
-        """Render with a marker for each answer; the pieces between markers then locate the real answers."""
-        answers = [turn for turn in messages if turn["role"] == "assistant"]
-        if not answers or any("tool_calls" in turn for turn in answers):
-            return None
-        marked = [turn | {"content": _MARKER} if turn["role"] == "assistant" else turn for turn in messages]
-        first, *pieces = self._render(marked)[0].split(_MARKER)
-        if len(pieces) != len(answers) or not text.startswith(first):
-            return None
-        last = max(index for index, turn in enumerate(marked) if turn["role"] == "assistant")
-        tail = pieces[-1] if last == len(marked) - 1 else self._render(marked[: last + 1])[0].rpartition(_MARKER)[2]
-        closing, spans, start = self._closing(tail), [], len(first)
-        for turn, piece in zip(answers, pieces, strict=True):
-            content = turn["content"]
-            forms = (content, content.strip(), content.rstrip(), content.lstrip())
-            said = next((form for form in forms if text.startswith(form + piece, start)), None)
-            if said is None:
-                return None
-            end = start + len(said)
-            closed = end + len(closing) if piece.startswith(closing) else self._through_special(text, end, end)
-            spans.append((start, closed))
-            start = end + len(piece)
-        return spans
 
-    def _by_prefixes(self, messages: Conversation, text: str) -> list[Span]:
-        """For templates that rewrite answers: a turn is what rendering it adds to the prompt for it."""
-        spans = []
-        for index, turn in enumerate(messages):
-            if turn["role"] == "assistant":
-                before = self._render(messages[:index], prompt=True)[0] if index else None
-                through = self._render(messages[: index + 1])[0].rstrip()
-                if before is None or not (through.startswith(before) and text.startswith(through)):
-                    raise TemplateMismatch(
-                        f"the chat template hides where message {index + 1} lies; "
-                        "set data.chat_template to one with {% generation %} markers"
-                    )
-                spans.append((len(before), len(through)))
-        return spans
+def _prompt(render: Render, messages: list[Message]) -> tuple[str, list[Span]]:
+    """Empty where the template cannot render one, as for an answer that opens a conversation."""
+    try:
+        return render(messages, prompt=True) if messages else ("", [])
+    except TemplateMismatch:
+        return "", []

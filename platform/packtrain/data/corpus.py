@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import zipfile
 from collections import Counter, deque
@@ -15,17 +14,21 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from packtrain.data.cache import ENTRY, build_once, key_of, read_entries, sort_by_key
+from packtrain.data.cache import ENTRY, build_once, key_of, sort_by_key
 from packtrain.data.checksums import has_checksum, is_intact, write_checksum
-from packtrain.data.records import Broken, Document, Interpreter
+from packtrain.data.records import Broken, Conversation, Document, MaskedTokens, Skipped
+from packtrain.data.shapes.interpreter import Interpreter
 from packtrain.data.sources import Input
-from packtrain.data.tokenize import Part, tokenize
+from packtrain.data.tokenize import Findings, Part, tokenize
 from packtrain.data.tokenizer import Codec
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Source
 from packtrain.storage import Location
 
 PART_BYTES = 1 << 22
+# Raised whenever some record comes to be read differently. A source is then read again, and only those parts are
+# tokenised again whose documents have changed.
+READING_VERSION = 2
 
 
 class Tokenizing:
@@ -68,11 +71,15 @@ class _Batch:
     digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
     size: int = 0
 
-    def add(self, document: Document, file: int, row: int) -> None:
-        if isinstance(document, np.ndarray):
-            data = document.tobytes()
+    def add(self, document: Document, file: int, row: int, bos: str | None) -> None:
+        if isinstance(document, str):
+            data = document.encode()
+            if bos and document.startswith(bos):  # reading version 1 gave such a text two
+                self.digest.update(b"one BOS")
+        elif isinstance(document, Conversation):
+            data = json.dumps(vars(document), default=str).encode()
         else:
-            data = (document if isinstance(document, str) else json.dumps(document, default=str)).encode()
+            data = (document.tokens if isinstance(document, MaskedTokens) else document).tobytes()
         self.digest.update(b"%s%d:" % (type(document).__name__.encode(), len(data)))
         self.digest.update(data)
         self.documents.append(document)
@@ -90,19 +97,13 @@ class CorpusBuilder:
     progress: Progress
 
     def open(self, source: Source, inputs: list[Input]) -> Corpus:
-        settings = source.model_dump(include={"field", "format", "document", "encoding"})
-        key = key_of([each.digest for each in inputs], settings, self.codec.digest, self.skip_broken)
+        settings = source.model_dump(include={"field", "columns", "format", "document", "encoding"})
+        key = key_of([each.digest for each in inputs], settings, self.codec.digest, self.skip_broken, READING_VERSION)
         folder = self.root / "corpora" / key
-        description = build_once(folder, _Build(self, source, inputs).into, functools.partial(self._is_usable, folder))
+        description = build_once(folder, _Build(self, source, inputs).into, self._has_its_parts)
         return Corpus(folder, inputs, description)
 
-    def _is_usable(self, folder: Path, description: dict[str, Any]) -> bool:
-        if not has_checksum(folder / "entries"):  # an earlier release wrote none, but the description has a digest
-            digest = xxhash.xxh3_128()
-            for block in read_entries(folder / "entries"):
-                digest.update(block["key"].tobytes())
-            if digest.hexdigest() == description["digest"]:
-                write_checksum(folder / "entries")
+    def _has_its_parts(self, description: dict[str, Any]) -> bool:
         return all(_is_stored(self.root / "parts" / key) for key, _ in description["parts"])
 
 
@@ -111,6 +112,9 @@ class _Build:
         self.builder, self.source, self.inputs = builder, source, inputs
         self.size, self.done = sum(each.size for each in inputs), 0
         self.chat: bool | None = None
+        self.masked, self.interpret = False, Interpreter(source)
+        self.notes: set[str] = set()
+        self.end_tokens: set[int] = set()
         self.parts: list[tuple[str, int]] = []
         self.skipped: Counter[str] = Counter()
         self.first_broken: tuple[int, int, str] | None = None
@@ -131,7 +135,10 @@ class _Build:
         if changed := next((each for each in self.inputs if each.has_changed()), None):
             raise InputError(f"{changed.name} changed while it was being read; run the command again once it is whole")
         return {
-            "format": "chat" if self.chat else "text",
+            "format": "chat" if self.chat else "masked tokens" if self.masked else "text",
+            **self.interpret.account(),
+            "notes": sorted(self.notes),
+            "end_tokens": sorted(self.end_tokens),
             "digest": digest.hexdigest(),
             "documents": documents,
             "tokens": tokens,
@@ -152,7 +159,8 @@ class _Build:
         self.first_broken = self.first_broken or (file, row, broken.problem)
 
     def _batches(self) -> Iterator[_Batch]:
-        interpret, batch = Interpreter(self.source), _Batch()
+        interpret, batch, codec = self.interpret, _Batch(), self.builder.codec
+        bos = None if codec.added_bos is None else codec.tokenizer.id_to_token(codec.added_bos)
         for file, input_ in enumerate(self.inputs):
             # A large file starts a part of its own, so that its parts survive changes to other files.
             if batch.documents and input_.size > PART_BYTES // 4:
@@ -160,15 +168,16 @@ class _Build:
                 batch = _Batch()
             for row, record in input_.records():
                 document = interpret(record)
-                if document is None:
-                    self.skipped["empty"] += 1
+                if isinstance(document, Skipped):
+                    self.skipped[document.reason] += 1
                 elif isinstance(document, Broken):
                     self._broken(file, row, document)
-                elif self.chat is not None and self.chat != isinstance(document, list):
+                elif self.chat is not None and self.chat != isinstance(document, Conversation):
                     self._broken(file, row, Broken("this source mixes text and chat; make two sources of it"))
                 else:
-                    self.chat = isinstance(document, list)
-                    batch.add(document, file, row)
+                    self.chat = isinstance(document, Conversation)
+                    self.masked |= isinstance(document, MaskedTokens)
+                    batch.add(document, file, row, bos)
                     if batch.size >= PART_BYTES:
                         yield batch
                         batch = _Batch()
@@ -193,16 +202,22 @@ class _Build:
             _store(job.result(), path)
         with np.load(path.with_suffix(".npz")) as stored:
             summaries, problems = stored["summaries"], json.loads(str(stored["problems"]))
+            findings = Findings(**json.loads(str(stored.get("findings", "{}"))))
             self.parts.append((path.name, int(stored["size"])))
         for index, problem in problems.items():
             self._broken(batch.files[int(index)], batch.rows[int(index)], Broken(problem))
         entries = np.zeros(len(summaries), ENTRY)
         entries["key"], entries["part"] = summaries["hash"], len(self.parts) - 1
-        entries["file"], entries["row"] = batch.files, batch.rows
+        records = np.arange(len(summaries)) if findings.records is None else findings.records
+        entries["file"], entries["row"] = np.array(batch.files)[records], np.array(batch.rows)[records]
+        self.notes.update(findings.notes)
+        self.end_tokens.update(findings.end_tokens)
         entries["length"], entries["first_target"] = summaries["length"], summaries["first_target"]
         entries["offset"] = summaries["length"].cumsum() - summaries["length"]
         top = int(summaries["largest"].argmax())
-        self.largest = max(self.largest, (int(summaries["largest"][top]), batch.files[top], batch.rows[top]))
+        self.largest = max(
+            self.largest, (int(summaries["largest"][top]), int(entries["file"][top]), int(entries["row"][top]))
+        )
         useful = summaries["first_target"] > 0
         if idle := int((~useful).sum()) - len(problems):
             self.skipped["nothing to train"] += idle
@@ -234,6 +249,10 @@ def _store(part: Part, path: Path) -> None:
         np.save(file, part.tokens)
         size = file.tell()
     with Location.of(path.with_suffix(".npz")).create() as file:
-        np.savez(file, summaries=part.summaries, problems=json.dumps(part.problems), size=size)
+        findings = dict(vars(part.findings))
+        problems = findings.pop("problems")
+        np.savez(
+            file, summaries=part.summaries, problems=json.dumps(problems), findings=json.dumps(findings), size=size
+        )
     for suffix in (".npy", ".npz"):
         write_checksum(path.with_suffix(suffix))

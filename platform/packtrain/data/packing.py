@@ -1,7 +1,8 @@
 """Laying a corpus out in samples.
 
 A packing gives each document a start in one long row of tokens; sample k is positions k * seq_len onwards.
-Text is laid end to end and cut anywhere. Conversations are kept whole, so gaps of padding lie between samples.
+Text is laid end to end and cut anywhere. Conversations and masked token ids are kept whole, so gaps of padding lie
+between samples.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str
     def build(draft: Path) -> dict[str, Any]:
         counts = {"documents": 0, "tokens": 0, "truncated": 0, "dropped": 0}
         blocks: Iterable[np.ndarray] = sort_by_key(_rekeyed(read_entries(corpus.folder / "entries"), share), draft)
-        if corpus.description["format"] == "chat":
+        if corpus.description["format"] != "text":
             laid = _whole((_fitted(block, corpus, seq_len, overlong, counts) for block in blocks), seq_len)
         else:
             laid = _end_to_end(blocks)
@@ -71,9 +72,9 @@ def _end_to_end(blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.n
 def _fitted(block: np.ndarray, corpus: Corpus, seq_len: int, policy: str, counts: dict[str, int]) -> np.ndarray:
     over = block["length"] > seq_len
     if policy == "error" and over.any():
-        entry = block[over][0]
+        entry, kind = block[over][0], "conversation" if corpus.description["format"] == "chat" else "record"
         raise InputError(
-            f"{corpus.origin(entry['file'], entry['row'])}: the conversation has {entry['length']} tokens but "
+            f"{corpus.origin(entry['file'], entry['row'])}: the {kind} has {entry['length']} tokens but "
             f"data.seq_len is {seq_len}; raise it, or set data.overlong to truncate or drop"
         )
     dropped = over if policy == "drop" else block["first_target"] >= seq_len

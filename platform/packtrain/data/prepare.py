@@ -49,7 +49,8 @@ def _prepare(recipe: Recipe, vocab_size: int, root: Path, tokenizing: Tokenizing
     named = [(f"data.sources.{index}", source) for index, source in enumerate(data.sources)]
     named += [(f"data.validation.{index}", source) for index, source in enumerate(separate)]
     inputs = [list_inputs(key, source, root) for key, source in named]  # every path is checked before any slow work
-    codec = load_codec(tokenizer_folder(recipe.model), data.chat_template, root)
+    codec = load_codec(tokenizer_folder(recipe.model), data.chat_template, root, recipe.model.add_tokens)
+    vocab_size = max([vocab_size, *(number + 1 for number in codec.new_ids)])
     builder = CorpusBuilder(root, codec, data.broken == "skip", tokenizing, progress)
     corpora = []
     for (key, source), files in zip(named, inputs, strict=True):
@@ -138,7 +139,7 @@ def _source_report(source: Source, corpus: Corpus, counts: dict[str, Any], seq_l
     mean = description["tokens"] / description["documents"]
     return {
         "name": source.name,
-        "format": description["format"],
+        **{key: description[key] for key in ("format", "shapes", "unused_fields", "notes")},
         "files": len(corpus.inputs),
         **{key: counts[key] for key in ("documents", "tokens", "samples", "truncated")},
         "lengths": {"min": description["shortest"], "mean": round(mean, 1), "max": description["longest"]},

@@ -31,12 +31,17 @@ def describe_data(report: dict[str, Any]) -> Iterator[str]:
             f"  {source['share']:.1%} of the run's samples: {source['tokens_in_run']:,} tokens, "
             f"{source['epochs']:.2f} epochs in {report['iterations']:,} iterations"
         )
+        if source["shapes"]:
+            yield f"  read from: {printable('; '.join(source['shapes']))}"
+        if source["unused_fields"]:
+            yield f"  fields not used: {printable(', '.join(source['unused_fields']))}"
+        yield from (f"  with {note}" for note in source["notes"])
         if source["skipped"]:
             yield "  skipped: " + ", ".join(f"{count:,} {why}" for why, count in source["skipped"].items())
         if source["first_broken"]:
             yield f"  first broken record: {printable(source['first_broken'])}"
         if source["truncated"]:
-            yield f"  truncated: {source['truncated']:,} overlong conversations (data.overlong)"
+            yield f"  truncated: {source['truncated']:,} overlong records (data.overlong)"
         if source["duplicates"]:
             yield f"  duplicates: {source['duplicates']:,} documents are exact copies of others, and are kept"
     if held := report["validation"]:

@@ -2,41 +2,55 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+import itertools
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import xxhash
+from tokenizers import Encoding
 
 from packtrain.data.cache import UNTRAINED
-from packtrain.data.chat import ChatRenderer, TemplateMismatch
-from packtrain.data.records import Document
+from packtrain.data.chat import ChatRenderer, Rendered
+from packtrain.data.records import Conversation, MaskedTokens
+from packtrain.data.template import Span, TemplateMismatch
 from packtrain.data.tokenizer import Codec
 
 SUMMARY = np.dtype([("hash", "<u8"), ("length", "<u4"), ("first_target", "<u4"), ("largest", "<u4")])
 _SLICE = 1 << 19  # characters given to the tokenizer at once; its results take 100 times the text's memory
 
 
+@dataclass
+class Findings:
+    """What tokenising learnt beside the tokens."""
+
+    problems: dict[int, str] = field(default_factory=dict)  # by record
+    records: list[int] | None = None  # of each document, where a record may give several
+    notes: list[str] = field(default_factory=list)
+    end_tokens: list[int] = field(default_factory=list)  # the special ones that answers end with
+
+
 @dataclass(frozen=True)
 class Part:
     tokens: np.ndarray  # every document's, end to end
     summaries: np.ndarray  # one a document; first_target is 0 where nothing is trained
-    problems: dict[int, str]  # by document
+    findings: Findings
 
 
 def tokenize(codec: Codec, documents: list[Any]) -> Part:
-    problems: dict[int, str] = {}
-    chat = isinstance(documents[0], list)
-    encoded = _conversations(codec, documents, problems) if chat else _texts(codec, documents)
+    chat, findings = isinstance(documents[0], Conversation), Findings()
+    encoded = _conversations(codec, documents, findings) if chat else _texts(codec, documents, findings)
     lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
     tokens = np.concatenate(encoded)
+    largest = tokens.max(initial=0)
     summaries = np.zeros(len(encoded), SUMMARY)
     summaries["hash"] = [xxhash.xxh3_64_intdigest(ids.data) for ids in encoded]
     summaries["length"] = lengths
     starts = (lengths.cumsum() - lengths)[lengths > 0]
     summaries["largest"][lengths > 0] = np.maximum.reduceat(tokens & ~UNTRAINED, starts) if len(starts) else 0
-    summaries["first_target"] = [_first_target(ids) for ids in encoded] if chat else lengths > 1
-    return Part(tokens if tokens.max(initial=0) >> 16 else tokens.astype(np.uint16), summaries, problems)
+    summaries["first_target"] = [_first_target(ids) for ids in encoded] if largest >= UNTRAINED else lengths > 1
+    return Part(tokens if largest >> 16 else tokens.astype(np.uint16), summaries, findings)
 
 
 def _first_target(ids: np.ndarray) -> int:
@@ -56,35 +70,74 @@ def _slices(texts: list[str]) -> list[list[str]]:
     return slices
 
 
-def _texts(codec: Codec, documents: list[Document]) -> list[np.ndarray]:
+def _texts(codec: Codec, documents: list[Any], findings: Findings) -> list[np.ndarray]:
     """Text gets what the tokenizer adds (a BOS, say) and one end token. Token ids stay as they are."""
-    texts, eos = [document for document in documents if isinstance(document, str)], codec.eos
+    texts, eos, two_bos = [each for each in documents if isinstance(each, str)], codec.eos, [codec.added_bos] * 2
     if codec.is_bytes:
         lists: Any = (list(text.encode()) for text in texts)
     else:
         lists = (each.ids for some in _slices(texts) for each in codec.tokenizer.encode_batch_fast(some))
-    ended = (np.array(ids if eos is None or ids[-1:] == [eos] else [*ids, eos], np.uint32) for ids in lists)
-    return [document if isinstance(document, np.ndarray) else next(ended) for document in documents]
+
+    def finished(ids: list[int]) -> np.ndarray:
+        if ids[:2] == two_bos:
+            ids, findings.notes = ids[1:], ["one BOS for a text that has its own"]
+        return np.array(ids if eos is None or ids[-1:] == [eos] else [*ids, eos], np.uint32)
+
+    return [
+        finished(next(lists)) if isinstance(each, str) else each.tokens if isinstance(each, MaskedTokens) else each
+        for each in documents
+    ]
 
 
-def _conversations(codec: Codec, documents: list[Any], problems: dict[int, str]) -> list[np.ndarray]:
-    render = ChatRenderer(codec)
-    rendered = []
-    for index, messages in enumerate(documents):
+def _conversations(codec: Codec, conversations: list[Conversation], findings: Findings) -> list[np.ndarray]:
+    renderer = functools.cache(lambda: ChatRenderer(codec))
+    documents: list[tuple[int, Rendered, bool]] = []  # a record, a document, and whether it is ended as a text is
+    for index, each in enumerate(conversations):
+        is_completion = each.as_plain_text == "without a template" and not codec.template
         try:
-            rendered.append(render(messages))
+            found = [_run_together(each)] if is_completion or each.as_plain_text == "always" else renderer()(each)
         except TemplateMismatch as error:
-            problems[index] = str(error)
-            rendered.append(("", []))
-    # The template writes the BOS if the model wants one, so the tokenizer adds nothing.
-    slices = _slices([text for text, _ in rendered])
-    encodings = (each for some in slices for each in codec.tokenizer.encode_batch(some, add_special_tokens=False))
+            findings.problems[index], found = str(error), []
+        documents += [(index, document, is_completion) for document in found or [Rendered("", [])]]
+    findings.records = [index for index, _, _ in documents]
+    findings.notes = sorted(renderer().notes) if renderer.cache_info().currsize else []
     result = []
-    for encoding, (_, spans) in zip(encodings, rendered, strict=True):
-        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        trained = np.zeros(len(starts), bool)
-        for start, end in spans:
-            trained |= (np.maximum(ends, starts + 1) > start) & (starts < end)
-        ids = np.array(encoding.ids, np.uint32)
-        result.append(np.where(trained, ids, ids | UNTRAINED))
+    # A template writes the BOS if the model wants one, so there the tokenizer adds nothing.
+    for as_text, group in itertools.groupby(documents, key=lambda each: each[2]):
+        rendered = [document for _, document, _ in group]
+        slices = _slices([document.text for document in rendered])
+        encodings = (each for some in slices for each in codec.tokenizer.encode_batch(some, add_special_tokens=as_text))
+        for encoding, document in zip(encodings, rendered, strict=True):
+            result.append(_flagged(codec, encoding, document.spans, as_text))
+    findings.end_tokens = _end_tokens(codec, result)
     return result
+
+
+def _run_together(conversation: Conversation) -> Rendered:
+    contents = [message["content"] for message in conversation.messages]
+    edges = [0, *itertools.accumulate(map(len, contents))]
+    return Rendered("".join(contents), [(edges[index], edges[index + 1]) for index in conversation.trained])
+
+
+def _flagged(codec: Codec, encoding: Encoding, spans: list[Span], as_text: bool) -> np.ndarray:
+    starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+    trained = np.zeros(len(starts), bool)
+    for start, end in spans:
+        trained |= (np.maximum(ends, starts + 1) > start) & (starts < end)
+    ids = np.array(encoding.ids, np.uint32)
+    if as_text and codec.eos is not None:
+        ids, trained = (ids[:-1], trained[:-1]) if ids[-1:].tolist() == [codec.eos] else (ids, trained)
+        ids, trained = np.append(ids, np.uint32(codec.eos)), np.append(trained, True)
+    skip = int(ids[:2].tolist() == [codec.added_bos] * 2)
+    return np.where(trained, ids, ids | UNTRAINED)[skip:]
+
+
+def _end_tokens(codec: Codec, documents: list[np.ndarray]) -> list[int]:
+    """A template's {% generation %} block may end with a line break after the end of the turn."""
+    specials = {number for number, token in codec.tokenizer.get_added_tokens_decoder().items() if token.special}
+    endings: set[tuple[int, int]] = set()
+    for ids in documents:
+        last = np.flatnonzero((ids < UNTRAINED) & np.append(ids[1:] >= UNTRAINED, True)[: len(ids)])
+        endings.update(zip(ids[last - 1].tolist(), ids[last].tolist(), strict=True))
+    ends = {end if end in specials or codec.tokenizer.decode([end]).strip() else before for before, end in endings}
+    return sorted(ends & specials)

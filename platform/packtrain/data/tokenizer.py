@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import json
-from dataclasses import asdict, dataclass, replace
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import xxhash
@@ -14,7 +16,10 @@ from packtrain.encoding import detect_encoding
 from packtrain.errors import InputError
 from packtrain.recipe.model_files import SMALL_FILES
 from packtrain.storage import Location
+from packtrain_models.hf_folder import read_json
 
+_CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+_GENERATION = "generation_config.json"
 _BYTES_EOS = "<|endoftext|>"
 _BYTES_TEMPLATE = (
     "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }}{{ eos_token }}{% endfor %}"
@@ -28,6 +33,8 @@ class Codec:
     specials: dict[str, str]  # bos_token, eos_token and so on, as chat templates name them
     template: str | None
     is_bytes: bool = False
+    added_tokens: tuple[str, ...] = ()  # by the recipe, as special ones
+    new_ids: tuple[int, ...] = ()  # of those among them that the vocabulary lacked
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -36,6 +43,12 @@ class Codec:
     @property
     def eos(self) -> int | None:
         return self.tokenizer.token_to_id(self.specials["eos_token"]) if "eos_token" in self.specials else None
+
+    @functools.cached_property
+    def added_bos(self) -> int | None:
+        """The token that the tokenizer itself puts before a text, if it does."""
+        encoding = self.tokenizer.encode("a")
+        return encoding.ids[0] if encoding.special_tokens_mask[:1] == [1] else None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -50,11 +63,16 @@ def _parse(definition: str) -> Tokenizer:
     return tokenizer
 
 
-def load_codec(folder: Path | None, template: str | None, cache: Path) -> Codec:
-    """`template` is Jinja text, or a file that holds it."""
+def load_codec(folder: Path | None, template: str | None, cache: Path, add_tokens: Sequence[str] = ()) -> Codec:
+    """`template` is `chatml`, Jinja text, or a file that holds it."""
     codec = _byte_codec() if folder is None else _folder_codec(folder, cache)
+    is_chatml = template == "chatml" and not Path(template).is_file()
+    codec = _with_tokens(codec, [*add_tokens, *(_CHATML_TOKENS if is_chatml else ())])
     if template is None:
         return codec
+    if is_chatml:
+        bos = "" if codec.added_bos is None else "{{- bos_token }}\n"
+        return replace(codec, template=bos + Path(__file__).with_name("chatml.jinja").read_text())
     if "{" not in template:
         try:
             data = Path(template).read_bytes()
@@ -64,13 +82,43 @@ def load_codec(folder: Path | None, template: str | None, cache: Path) -> Codec:
     return replace(codec, template=template)
 
 
-def tokenizer_files(codec: Codec, folder: Path | None) -> dict[str, bytes]:
-    """What an exported model needs beside it, with the chat template that it was trained with."""
+def _with_tokens(codec: Codec, tokens: Sequence[str]) -> Codec:
+    special = {token.content for token in codec.tokenizer.get_added_tokens_decoder().values() if token.special}
+    if not (added := tuple(dict.fromkeys(token for token in tokens if token not in special))):
+        return codec
+    tokenizer = Tokenizer.from_str(codec.definition)
+    new = [token for token in added if tokenizer.token_to_id(token) is None]
+    tokenizer.add_special_tokens(list(added))
+    new_ids = tuple(tokenizer.encode(token, add_special_tokens=False).ids[-1] for token in new)
+    return replace(codec, definition=tokenizer.to_str(), is_bytes=False, added_tokens=added, new_ids=new_ids)
+
+
+def _files_with_tokens(folder: Path, tokens: Sequence[str]) -> dict[str, bytes]:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer.add_tokens(list(tokens), special_tokens=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        return {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
+
+
+def tokenizer_files(codec: Codec, folder: Path | None, end_tokens: Sequence[int] = ()) -> dict[str, bytes]:
+    """What an exported model needs beside it: the template that it was trained with, and the tokens to stop at."""
     names = [name for name in SMALL_FILES if name != "config.json" and folder and (folder / name).exists()]
     files = {name: (folder / name).read_bytes() for name in names if folder}
     if folder is None:
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **codec.specials}
         files = {"tokenizer.json": codec.definition.encode(), "tokenizer_config.json": json.dumps(settings).encode()}
+    elif codec.added_tokens:
+        files |= _files_with_tokens(folder, codec.added_tokens)
+    if end_tokens:
+        generation = read_json(folder / _GENERATION) if folder and _GENERATION in files else {}
+        stated = generation.get("eos_token_id", codec.eos)
+        ends = [*end_tokens, *(stated if isinstance(stated, list) else [stated])]
+        generation |= {"eos_token_id": [end for end in dict.fromkeys(ends) if end is not None]}
+        generation.pop("_from_model_config", None)  # or Transformers may take config.json's ids instead
+        files[_GENERATION] = json.dumps(generation, indent=2).encode()
     return files | ({"chat_template.jinja": codec.template.encode()} if codec.template else {})
 
 
@@ -104,5 +152,5 @@ def _folder_codec(folder: Path, cache: Path) -> Codec:
     template = loaded.chat_template
     specials = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
     codec = Codec(definition, specials, template.get("default") if isinstance(template, dict) else template)
-    memo.write_json(asdict(codec))
+    memo.write_json({"definition": definition, "specials": specials, "template": codec.template})
     return codec

@@ -5,12 +5,13 @@ from __future__ import annotations
 import difflib
 import os
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Model
-from packtrain_models.config import ModelConfig, ModelError
+from packtrain_models.config import ModelConfig, ModelError, unread_keys
 from packtrain_models.hf_folder import locate_tensors, read_json
 from packtrain_models.presets import PRESETS
 
@@ -35,7 +36,12 @@ def model_config(model: Model) -> ModelConfig:
             base = read_json(path)
         if "rope_parameters" in model.config:  # one spelling replaces the other
             base = {key: value for key, value in base.items() if key not in ("rope_theta", "rope_scaling")}
-        return ModelConfig.from_hf(base | model.config)
+        config = ModelConfig.from_hf(base | model.config)
+        if unknown := unread_keys(model.config):
+            raise ModelError(f"{unknown[0]} is not a config key that Packtrain implements; remove it from model.config")
+        if unknown := unread_keys(base | model.config):
+            warnings.warn(f"{where}: {', '.join(unknown)}: not used, as in Transformers' own model", stacklevel=1)
+        return config
     except ModelError as error:
         raise InputError(f"{where}: {error}") from None
 

@@ -57,6 +57,7 @@ class Model(Section):
     tokenizer: Text | None = None
     revision: Text | None = None
     tokenizer_revision: Text | None = None
+    add_tokens: tuple[Text, ...] = ()
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -67,6 +68,12 @@ class Model(Section):
         return self
 
 
+_COLUMN_PARTS = (
+    "text", "input_ids", "labels", "attention_mask", "loss_mask", "messages", "segments", "prompt", "completion",
+    "input", "context", "system", "history", "tools", "reasoning", "label", "weight", "documents",
+)  # fmt: skip
+
+
 class Source(Section):
     path: Text | None = None
     hub: Text | None = None
@@ -75,6 +82,7 @@ class Source(Section):
     revision: Text | None = None
     dataset: Any = Field(default=None, exclude=True, repr=False)
     field: Text | None = None
+    columns: dict[Text, Text | None] = Field(default_factory=dict)
     format: Literal["text", "chat"] | None = None
     document: Literal["line", "paragraph", "file"] | None = None
     encoding: Text | None = None
@@ -89,6 +97,15 @@ class Source(Section):
                 if hasattr(raw.get(key), "column_names"):
                     return raw | {"path": IN_MEMORY, "dataset": raw[key]}
         return raw
+
+    @field_validator("columns")
+    @classmethod
+    def _known_parts(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
+        if unknown := [part for part, name in columns.items() if name is not None and part not in _COLUMN_PARTS]:
+            raise ValueError(
+                f"has {unknown[0]}, which is no part of a record; the parts are {', '.join(_COLUMN_PARTS)}"
+            )
+        return columns
 
     @field_validator("encoding")
     @classmethod

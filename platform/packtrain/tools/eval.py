@@ -39,6 +39,7 @@ def _model_of(target: str) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]
     with tempfile.TemporaryDirectory() as tokenizer:
         folder.copy_tokenizer(Path(tokenizer))
         is_bytes = (recipe.model.tokenizer or recipe.model.source or "bytes") == "bytes"
+        is_bytes &= not checkpoint.about["identity"].get("model.add_tokens")
         model = {"config": checkpoint.about["config"], "tokenizer": "bytes" if is_bytes else tokenizer}
         template = Path(tokenizer) / "chat_template.jinja"
         data = {"data.seq_len": recipe.data.seq_len, "data.chat_template": str(template) if template.exists() else None}

@@ -12,7 +12,7 @@ from packtrain_models.kernels import Kernels
 from packtrain_models.layers import Execution
 from packtrain_models.llama import Llama
 from packtrain_models.sharding import stage_layers
-from packtrain_models.weights import FolderWeights, RandomWeights, WeightSource
+from packtrain_models.weights import FolderWeights, RandomWeights, WeightSource, WithNewTokens
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -37,6 +37,6 @@ def build_model(launch: Launch, mesh: Mesh, link: Link) -> Llama:
 
 
 def initial_weights(launch: Launch, spec: RankSpec) -> WeightSource:
-    if spec.weights_folder:
-        return FolderWeights(launch.config, spec.weights_folder, launch.recipe.seed)
-    return RandomWeights(launch.config, launch.recipe.seed)
+    config, seed = launch.config, launch.recipe.seed
+    source = FolderWeights(config, spec.weights_folder, seed) if spec.weights_folder else RandomWeights(config, seed)
+    return WithNewTokens(config, source) if config.new_tokens else source

@@ -7,7 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from packtrain.data.records import Broken, Records, choose_fields, missing_field
+from packtrain.data.records import Broken, Records
+from packtrain.data.shapes.fields import choose_fields, fields_to_read, missing_field
 from packtrain.recipe.sections import Source
 
 _ROWS = 256
@@ -18,7 +19,7 @@ def parquet_records(file: pa.NativeFile, source: Source) -> Records:
 
     table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     names = table.schema_arrow.names
-    columns = list((choose_fields(names, source) or {}).values())
+    columns = fields_to_read(names, fields) if (fields := choose_fields(names, source)) else []
     return _rows(names, table.iter_batches(_ROWS, columns=columns), source)
 
 
@@ -37,9 +38,25 @@ def _rows(names: list[str], batches: Iterable[Any], source: Source) -> Records:
     if fields is None:
         yield 1, Broken(missing_field(names, source).problem, final=True)
         return
-    slices = (
-        batch.select(list(fields.values())).slice(start, _ROWS)
-        for batch in batches
-        for start in range(0, len(batch), _ROWS)
-    )
-    yield from enumerate((record for part in slices for record in part.to_pylist()), 1)
+    columns, row = fields_to_read(names, fields), 0
+    unread = dict.fromkeys(name for name in names if name not in columns)  # named once, for the report
+    for batch in batches:
+        table = batch.select(columns)
+        nested = [each.name for each in table.schema if _holds_structs(each.type)]
+        for start in range(0, len(batch), _ROWS):
+            for record in table.slice(start, _ROWS).to_pylist(maps_as_pydicts="lossy"):
+                for name in nested:
+                    record[name] = _without_nulls(record[name], is_message=name != fields.parts.get("tools"))
+                yield (row := row + 1), record | unread if row == 1 else record
+
+
+def _holds_structs(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) or any(_holds_structs(kind.field(n).type) for n in range(kind.num_fields))
+
+
+def _without_nulls(value: Any, is_message: bool = False) -> Any:
+    """Arrow gives every struct of a column the keys of all. A message keeps its `content`, to show that it has none."""
+    if isinstance(value, dict):
+        kept = ("content", "value") if is_message else ()
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None or key in kept}
+    return [_without_nulls(each, is_message) for each in value] if isinstance(value, list) else value

@@ -11,14 +11,14 @@ import re
 from typing import IO, Any
 
 from packtrain.data.readers.plain import UNDECODED, numbered_lines
-from packtrain.data.records import MAX_RECORD, TOO_LARGE, Broken, Records, choose_fields, fold
+from packtrain.data.records import MAX_RECORD, TOO_LARGE, Broken, Records, WrittenNumber, fold
+from packtrain.data.shapes.fields import choose_fields
 from packtrain.encoding import first_undecoded
 from packtrain.recipe.sections import Source
 
 _READ = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
-# Decimals stay as they are written, so that the text 1.50 does not become 1.5.
-_DECODER = json.JSONDecoder(parse_float=str, parse_constant=lambda _: None, strict=False)
+_DECODER = json.JSONDecoder(parse_float=WrittenNumber, parse_constant=lambda _: None, strict=False)
 
 
 def json_records(text: IO[str], source: Source) -> Records:

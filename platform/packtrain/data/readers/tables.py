@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import IO
 
 from packtrain.data.readers.plain import numbered_lines
-from packtrain.data.records import MAX_RECORD, Broken, Records, choose_fields, fold, missing_field
+from packtrain.data.records import MAX_RECORD, Broken, Records, fold
+from packtrain.data.shapes.fields import choose_fields, missing_field
 from packtrain.recipe.sections import Source
 
 _SEPARATORS = ",\t;|"

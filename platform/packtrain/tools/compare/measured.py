@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from packtrain.runs.folder import RunFolder
 from packtrain.runs.history import read_columns
 from packtrain.runs.journal import last_lines, read_lines
 from packtrain.storage import Location
-from packtrain.tools.compare.megatron_log import read_log
+from packtrain.tools.compare.megatron_log import MegatronLog, read_log
 
 WARM_UP = 2  # iterations after each start
 _SLOW_START = 1.2  # an opening iteration that is this much longer than the median is still warming up
@@ -74,6 +75,29 @@ def _scatter(rates: np.ndarray) -> float:
     return float(1.4826 * np.median(np.abs(rates / np.median(rates) - 1)))
 
 
+def _batch_of_early_megatron(settings: dict[str, Any]) -> int | None:
+    """Before it had micro-batches, Megatron-LM logged no samples, and its batch size was one replica's."""
+    size, devices, tensor = sizes = [settings.get(key, 0) for key in ("batch_size", "devices", "parallel.tensor")]
+    return size * devices // tensor if all(isinstance(each, int) and each for each in sizes) else None
+
+
+def _agreed_devices(location: Location, log: MegatronLog, by_rates: float | None) -> float | None:
+    """A log has up to three ways to say how many devices it ran on. Where they differ, none is preferred."""
+    sizes = [log.settings.get(f"parallel.{axis}") for axis in ("tensor", "pipeline", "data")]
+    sizes += [log.settings.get(key, 1) for key in ("context_parallel_size", "ds_sequence_parallel_size")]
+    counts: dict[str, float] = {f"a world size of {count}": count for count in sorted(log.device_counts)}
+    if len(whole := [size for size in sizes if isinstance(size, int)]) == len(sizes):
+        counts[f"parallel sizes that make {math.prod(whole)}"] = math.prod(whole)
+    if by_rates:
+        counts[f"tokens/s in all and for each GPU that make {by_rates:.0f}"] = by_rates
+    if counts and max(counts.values()) > 1.02 * min(counts.values()):
+        raise InputError(
+            f"{location} disagrees with itself on how many devices it ran on: it has {' and '.join(counts)}; "
+            "add --devices, once for all logs or once for each"
+        )
+    return next(iter(counts.values()), None)
+
+
 def measure_log(name: str, location: Location, devices: int | None, seq_len: int | None) -> Measured:
     log = read_log(location)
     numbers = sorted(log.iterations)
@@ -89,6 +113,10 @@ def measure_log(name: str, location: Location, devices: int | None, seq_len: int
     if batches := Counter(line["batch"] for line in lines if "batch" in line):  # it may have been ramping up
         batch = max(batches, key=lambda size: (batches[size], size))
         lines = [line for line in lines if line.get("batch", batch) == batch]
+    elif isinstance(
+        stated_batch := log.settings.get("batch.global_size") or _batch_of_early_megatron(log.settings), int
+    ):
+        batch = stated_batch
     else:
         raise InputError(f"{location} has neither `global batch size` nor two lines with `consumed samples`; give more")
 
@@ -97,7 +125,8 @@ def measure_log(name: str, location: Location, devices: int | None, seq_len: int
         return statistics.median(values) if values else None
 
     stated = {key: value for key, value in log.settings.items() if isinstance(value, int)}
-    count = devices or median("rate", "device_rate", of=lambda rate, each: rate / each) or stated.get("devices")
+    by_rates = median("rate", "device_rate", of=lambda rate, each: rate / each)
+    count = devices or _agreed_devices(location, log, by_rates)
     logged = median("rate", "seconds", of=lambda rate, seconds: rate * seconds / batch)
     if count and not logged:
         logged = median("device_rate", "seconds", of=lambda rate, seconds: rate * count * seconds / batch)
@@ -109,6 +138,11 @@ def measure_log(name: str, location: Location, devices: int | None, seq_len: int
             "once for all logs or once for each"
         )
     notes = []
+    by_rate = median("sample_rate", "seconds", of=lambda rate, seconds: rate * seconds)
+    if by_rate and abs(by_rate / batch - 1) > 0.05:
+        notes.append(
+            f"{name} disagrees with itself: its samples/s give a global batch of {by_rate:,.0f}, not {batch:,.0f}."
+        )
     if length and logged and abs(logged / length - 1) > 0.02:
         notes.append(
             f"{name} counts {logged:,.0f} tokens a sample, but its samples have {length:,.0f}, "

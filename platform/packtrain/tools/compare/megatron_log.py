@@ -21,6 +21,8 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
 _ARGUMENT = re.compile(r"(?<![\w.])([a-z][a-z0-9_]{1,60}) \.{3,80} (\S{1,200})\s*$")
 _LAYOUT = re.compile(r"layout: TP(\d+) x PP(\d+) x DP(\d+) = (\d+) ranks")
 _WORLD = re.compile(r"using world size: (\d+)")
+# DeepSpeed prints its own settings in the same form. Its `world_size` is only the number of replicas.
+_DEEPSPEED_LINE = re.compile(r"\[config\.py:\d+:print\w*\]")
 # By the label in lower case without its spaces: what it is, and the factor to that unit.
 _LABELS = {
     "elapsedtimeperiteration(ms)": ("seconds", 1e-3),
@@ -31,6 +33,8 @@ _LABELS = {
     "actualseqlen": ("seq_len", 1),
     "averageoveralltoken/sec": ("rate", 1),
     "tokenspersecond": ("rate", 1),
+    "samplespersecond": ("sample_rate", 1),
+    "currseqlen": ("seq_len", 1),
     "averagetoken/sec/gpu": ("device_rate", 1),
     "tokenspergpupersecond(tgs)": ("device_rate", 1),
     "tokenspersecondpergpu": ("device_rate", 1),
@@ -46,6 +50,11 @@ _ARGUMENTS = {
     "tensor_model_parallel_size": "parallel.tensor",
     "pipeline_model_parallel_size": "parallel.pipeline",
     "data_parallel_size": "parallel.data",
+    "context_parallel_size": "context_parallel_size",
+    "ds_sequence_parallel_size": "ds_sequence_parallel_size",
+    "model_parallel_size": "parallel.tensor",
+    "batch_size": "batch_size",
+    "global_batch_size": "batch.global_size",
     "sequence_parallel": "parallel.sequence",
     "zero_stage": "parallel.zero",
     "recompute_granularity": "memory.recompute",
@@ -64,7 +73,8 @@ _ARGUMENTS = {
 class MegatronLog:
     iterations: dict[int, dict[str, float]] = field(default_factory=dict)  # a repeated one keeps its last line
     restarts: set[int] = field(default_factory=set)  # the first logged iteration after each start
-    settings: dict[str, int | str] = field(default_factory=dict)
+    settings: dict[str, int | str] = field(default_factory=dict)  # of the last start
+    device_counts: set[int] = field(default_factory=set)  # every one that the last start states
 
 
 def read_log(location: Location) -> MegatronLog:
@@ -79,6 +89,10 @@ def read_log(location: Location) -> MegatronLog:
                 last, starting = int(found[1]), False
                 log.iterations[last] = log.iterations.get(last, {}) | values
         if not starts and (settings := _settings(line)):
+            if not starting:
+                log.device_counts = set()
+            if isinstance(count := settings.get("devices"), int):
+                log.device_counts.add(count)
             log.settings |= settings
             starting = True
     if not log.iterations:
@@ -90,6 +104,9 @@ def read_log(location: Location) -> MegatronLog:
 
 
 def _settings(line: str) -> dict[str, int | str]:
+    if _DEEPSPEED_LINE.search(line):
+        stage = re.search(r"zero_optimization_stage \.{3,80} (\d)", line)
+        return {"parallel.zero": int(stage[1])} if stage else {}
     if " ..." in line and (found := _ARGUMENT.search(line)) and found[1] in _ARGUMENTS:
         return {_ARGUMENTS[found[1]]: int(found[2]) if found[2].isdecimal() else found[2].lower()}
     if found := _LAYOUT.search(line):
