@@ -27,7 +27,8 @@ KINDS = (
     "resize", "agent", "sigstop", "sigterm", "bad_node", "sighup", "cache_zeroed", "cache_deleted", "stdout_blocked",
     "stdout_closed", "folder_moved", "manifests_missing",
 )  # fmt: skip
-IN_A_BUCKET = ("move_to_bucket", "store_frozen", "rank", "store_frozen", "driver")  # the last of a benchmark's faults
+QUICK_KINDS = KINDS[:4] + ("aggregator",)  # each kind comes once, and these make up the number
+IN_A_BUCKET = ("move_to_bucket", "store_frozen", "rank", "driver")  # the last of a benchmark's faults
 
 
 class Chaos:
@@ -49,9 +50,11 @@ class Chaos:
 
     def replace_suspects(self):
         """Faults come so thickly here that sound nodes are set aside too. An autoscaler would replace them."""
-        for node in {event["node"] for event in self.run.events("node_set_aside")} & self.cluster.nodes.keys():
-            self.cluster.kill(node)
-            self.cluster.add(2)
+        aside = {event["node"] for event in self.run.events("node_set_aside", self.run.started)}
+        if suspects := aside & self.cluster.nodes.keys():
+            for node in suspects:
+                self.cluster.kill(node)
+            self.cluster.add(2, len(suspects))
             self.run.advance(2, dp=len(self.cluster.nodes))
 
     def _kill(self, pid, number=signal.SIGKILL):
@@ -76,12 +79,12 @@ class Chaos:
         self._kill(nodes[self._victim()["node"]]["keeper_pid"])
 
     def during_save(self):
-        root, victim = Path(self.run.folder.checkpoints.root.path), self._victim()
+        root = Path(self.run.folder.checkpoints.root.path)
         seen = set(root.glob("*"))
         while not set(root.glob("*")) - seen:  # a folder appears when the first rank starts to write
             assert self.run.process.poll() is None
             time.sleep(0.002)
-        self._kill(victim["pid"])
+        self._kill(self._victim()["pid"])
 
     def during_recovery(self):
         restarted = self._kill(self._victim()["pid"])  # the layout event comes before the state is loaded
@@ -230,9 +233,10 @@ def shake(cluster, recipe, scratch, kinds, seed, bare):
         for kind in kinds:
             time.sleep(chaos.draw.uniform(0, 0.5))
             started = time.time()
+            if kind in ("node", "join", "drain", "resize", "bad_node"):  # these count the nodes
+                chaos.replace_suspects()
             getattr(chaos, kind)()
             record = chaos.run.advance()
-            chaos.replace_suspects()
             print(
                 f"{kind}: iteration {record['iteration']} on {record['dp']} after {time.time() - started:.1f} s",
                 flush=True,
@@ -289,8 +293,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     draw = random.Random(options.seed)
-    kinds = [kind for _ in range(0, options.faults, len(KINDS)) for kind in draw.sample(KINDS, len(KINDS))]
-    kinds = [*kinds[: options.faults - len(IN_A_BUCKET)], *IN_A_BUCKET]
+    kinds = [*KINDS, *draw.choices(QUICK_KINDS, k=max(0, options.faults - len(KINDS) - len(IN_A_BUCKET)))]
+    kinds = [*draw.sample(kinds, len(kinds)), *IN_A_BUCKET]
     os.environ.update(CREDENTIALS)
     bare = Bare()
     with tempfile.TemporaryDirectory() as scratch, Cluster() as cluster:

@@ -10,9 +10,12 @@ from pathlib import Path
 import pytest
 
 from packtrain import InputError, Recipe, Run, RunError
+from packtrain.checkpoint.state import Progress
 from packtrain.metrics.log import Log
+from packtrain.node.messages import Saved
 from packtrain.preparation import PreparedRun
 from packtrain.runs import writer as writers
+from packtrain.runs.commits import Committer
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
 from packtrain.runs.recorder import Recorder
@@ -90,6 +93,19 @@ def test_nothing_is_written_to_a_folder_that_has_vanished(tmp_path, accident):
         with pytest.raises(RunError, match=f"was {accident}"):
             (folder / "run.json").write(b"{}")
     assert not Path(folder.path).exists()
+
+
+def test_storage_that_cannot_keep_up_gets_the_newest_checkpoints_and_no_growing_queue(copy):
+    folder, writer, back = RunFolder(Location.of(copy)), Writer(), threading.Event()
+    newest = folder.checkpoints.open(6)
+    committer, committed = Committer(folder, newest.parameters, 3, writer), []
+    writer.submit(back.wait)
+    for iteration in range(7, 30):
+        committer.add_shard(Saved(0, Progress(iteration), newest.state.shards[0]))
+        progress, _ = committer.take_complete(1, iteration)
+        committer.commit(progress, lambda iteration=iteration: committed.append(iteration), {})
+    back.set()
+    assert (writer.drain(10), committed) == (True, [26, 27, 28, 29])
 
 
 def test_writes_wait_in_order_behind_an_outage_and_stop_behind_an_error(monkeypatch):

@@ -24,7 +24,7 @@ DIALECTS = {
     "Megatron-DeepSpeed": (
         DEEPSPEED,
         " iteration {n:8d}/ 500 | consumed samples: {samples} | elapsed time per iteration (s): 4.00 | "
-        "actual seqlen: 1024 | samples per second: 16.000 | tokens per gpu per second (tgs): 1024.000 | TFLOPs: 41.00 |",
+        "actual seqlen: 1024 | samples per second: 16.000 | tokens per gpu per second (tgs): 1024.000 |",
     ),
 }
 

@@ -15,6 +15,8 @@ from packtrain.runs.journal import read_lines
 from packtrain.runs.writer import Writer
 from packtrain_models.parameters import ParameterTable
 
+_MOST_WAITING = 4  # checkpoints, for their manifests
+
 
 class Committer:
     """Making one only reads the folder. What changes it is queued on `writer`, and `newest` follows when it is done."""
@@ -102,6 +104,8 @@ class Committer:
         """`shards` runs on the writer's thread, and gives None if they could not be written after all."""
 
         def change() -> None:
+            if self._queued - self._finished > _MOST_WAITING and progress.iteration < self.promised:
+                return  # the storage cannot keep up, and a newer one is ready; pruning removes this one's shards
             if written := shards():
                 self.newest = self._store.commit(progress, written, about, self._parameters)
                 self.promised, path = max(self.promised, progress.iteration), self.newest.state.folder

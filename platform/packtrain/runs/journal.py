@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import os
 import tempfile
 import time
@@ -93,8 +94,9 @@ class Journal:
 
     def publish(self, durable: bool = False) -> None:
         """Let readers catch up if it is time; with `durable`, before any later task, and safe from a power cut."""
-        if durable or (not self._uploaded and self._writer.is_idle and time.monotonic() >= self._upload_at):
-            self._writer.submit(self._publish)
+        if durable or (not self._uploaded and time.monotonic() >= self._upload_at):
+            self._upload_at = math.inf  # until this one is done
+            self._writer.submit(self.store)
 
     def _append(self, line: bytes) -> None:
         if self._location.is_local:
@@ -116,7 +118,9 @@ class Journal:
         self._uploaded &= self._size == size or self._location.is_local
         self._file.truncate(self._size)
 
-    def _publish(self) -> None:
+    def store(self) -> None:
+        """At once, so only on the writer's thread."""
+        self._upload_at = time.monotonic() + _UPLOAD_SECONDS if self._uploaded else math.inf
         if self._location.is_local:
             os.fsync(self._file.fileno())
         elif not self._uploaded:

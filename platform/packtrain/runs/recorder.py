@@ -222,5 +222,10 @@ class Recorder:
             self.commit(complete[0], complete[1].copy)
 
     def commit(self, progress: Progress, shards: Callable[[], Sequence[Shard] | None]) -> None:
-        self.iterations.journal.publish(durable=True)
-        self.checkpoints.commit(progress, shards, self._identity | {"precision": self.generations.launch.precision})
+        def after_the_records() -> Sequence[Shard] | None:
+            self.iterations.journal.store()
+            return shards()
+
+        self.checkpoints.commit(
+            progress, after_the_records, self._identity | {"precision": self.generations.launch.precision}
+        )
