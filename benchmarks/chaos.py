@@ -27,7 +27,7 @@ KINDS = (
     "resize", "agent", "sigstop", "sigterm", "bad_node", "sighup", "cache_zeroed", "cache_deleted", "stdout_blocked",
     "stdout_closed", "folder_moved", "manifests_missing",
 )  # fmt: skip
-QUICK_KINDS = KINDS[:4] + ("aggregator",)  # each kind comes once, and these make up the number
+QUICK_KINDS = (*KINDS[:4], "aggregator")  # each kind comes once, and these make up the number
 IN_A_BUCKET = ("move_to_bucket", "store_frozen", "rank", "driver")  # the last of a benchmark's faults
 
 

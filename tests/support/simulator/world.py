@@ -125,6 +125,10 @@ class World:
                     self.fail(index, FailureKind.CRASH)
             elif ranks.state == "starting":
                 ranks.state = "running"
+            elif ranks.progress.iteration == self.settings.iterations:  # a fault cut the last checkpoint short
+                if not self.storage_is_away:
+                    ranks.state = "finished"
+                    self.send(("shards", ranks.progress))
             elif ranks.progress.iteration + 1 == self.bad_data_at:
                 self.fail(self.draw.randrange(len(machines)), FailureKind.ERROR)
             else:
