@@ -9,7 +9,7 @@ from packtrain.elastic.groups import GroupStatus, RankStatus
 from packtrain.elastic.placement import Node
 from packtrain.elastic.state import State
 from packtrain.node.messages import Failure, FailureKind, Heartbeat
-from tests.support.simulator.world import Ranks
+from tests.support.simulator.world import NEVER, Ranks
 
 
 class Stored:
@@ -84,7 +84,8 @@ class SimulatedDriver:
 
     def nodes(self):
         world, nodes = self.world, {}
-        used = Counter(world.placement.nodes if world.placement else ())
+        given_up = not world.placement or world.lost.get(world.placement.epoch, (NEVER,))[0] <= world.now
+        used = Counter(() if given_up else world.placement.nodes)  # Ray Train frees the workers that it gives up
         for name, each in world.machines.items():
             if each.agent_since is not None and each.agent_since < each.dies_at < world.now - 1.5:
                 each.lose_agent()
@@ -132,7 +133,10 @@ class SimulatedDriver:
     # What it orders.
 
     def best(self):
-        return max(self.promised, self.world.best_snapshot(len(self.stored.samples)))
+        """While ranks run, a snapshot counts although its record is still on the way."""
+        ranks = self.world.ranks
+        recorded = max(len(self.stored.samples), ranks.progress.iteration if ranks else 0)
+        return max(self.promised, self.world.best_snapshot(recorded))
 
     def perform(self, action):
         world = self.world
@@ -180,9 +184,12 @@ class SimulatedDriver:
             for machine in self.world.machines.values():
                 held = machine.snapshots.items()
                 machine.snapshots = {k: v for k, v in held if k[0] >= action.newest or k[0] == action.spared}
-        # A fault that the controller cannot have heard of yet may have taken the newer state.
-        unheard = self.world.ranks and self.world.ranks.held_up_by
-        assert self.best() == before or unheard, f"{action} gave up the state of iteration {before}"
+        ranks = self.world.ranks
+        if ranks and (ranks.held_up_by or not all(map(self.world.is_alive, ranks.nodes))):
+            return  # a fault that the controller cannot have heard of yet may have taken the newer state
+        # An earlier generation may have got further than the iteration that was restored; that part was rolled back.
+        needed = min(before, ranks.replicated) if ranks and ranks.replicated else before
+        assert self.best() >= needed, f"{action} gave up the state of iteration {needed}"
 
     def start_ranks(self, order):
         world, stored, settings = self.world, self.stored, self.world.settings
