@@ -8,7 +8,9 @@ import pytest
 
 from packtrain import InputError, Run, RunError
 from packtrain.runs import lock as locks
+from packtrain.runs.journal import Journal, read_lines
 from packtrain.runs.lock import RunLock
+from packtrain.runs.writer import Writer
 from packtrain.storage import Location
 from tests.support import reference
 from tests.support.cluster import Cluster, eventually, has_namespaces, kill, namespace
@@ -89,6 +91,18 @@ def test_training_goes_on_through_a_frozen_store_and_ends_clearly_past_the_limit
     assert (logged("has not answered for"), logged("checkpoint.storage_timeout"), logged("Traceback")) == (1, 1, 0)
     assert driver.folder.checkpoints.iterations()[-1] >= saved
     assert_undisturbed(recipe, driver.metrics()[:saved])
+
+
+def test_a_journal_in_a_store_goes_on_after_a_rollback(bucket):
+    journal = Journal(location := bucket / "journal.jsonl", writer := Writer())
+    for iteration in (1, 2, 3):
+        journal.append({"iteration": iteration})
+    journal.cut(lambda record: record["iteration"] > 1)
+    for iteration in (2, 3, 4):
+        journal.append({"iteration": iteration})
+    journal.publish(durable=True)
+    assert writer.drain(30)
+    assert [record["iteration"] for _, record in read_lines(location)] == [1, 2, 3, 4]
 
 
 def test_the_usual_variable_names_another_s3_server(bucket, monkeypatch):

@@ -104,6 +104,7 @@ class Journal:
         if os.fstat(self._file.fileno()).st_size > self._size:  # an earlier attempt got part of the way
             self._file.truncate(self._size)
         rest = line
+        self._file.seek(self._size)  # a temporary file does not append by itself
         while rest:
             rest = rest[self._file.write(rest) :]
         self._size, self._written_bytes = self._size + len(line), self._written_bytes + len(line)
