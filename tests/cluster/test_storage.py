@@ -119,7 +119,8 @@ def test_a_lease_from_another_host_runs_out_and_its_holder_learns_of_it(bucket, 
     with first:
         with pytest.raises(InputError, match="another driver"):
             RunLock(bucket / "lease").__enter__()
-        first._released.set()  # it stops renewing, as if cut off
+        monkeypatch.setattr(first, "_write", lambda: first._released.wait())  # it stops renewing, as if cut off
+        (bucket / "lease").guard_writes(None)  # the second driver would be another process
         with RunLock(bucket / "lease"), pytest.raises(RunError, match="taken over"):
             first.confirm()
 
