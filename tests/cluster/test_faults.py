@@ -101,23 +101,23 @@ def test_running_out_of_memory_stays_the_cause_when_the_rank_is_slow_to_die(clus
 @pytest.mark.slow
 def test_a_slow_node_is_named_and_set_aside(cluster, start, endless):
     sizes = {"model__config__hidden_size": 288, "model__config__intermediate_size": 1009, "data__seq_len": 128}
-    recipe = endless(parallel={"tensor": 2, "data": [1, 2]}, batch={"global_size": 8, "micro_size": 4}, **sizes)
-    driver = start(recipe, cluster)
+    recipe = endless(parallel={"data": 2}, batch={"global_size": 8, "micro_size": 4}, **sizes)
+    driver = start(recipe, cluster)  # on one of the two nodes, so that the other is a spare
     driver.advance(1)
-    (fast, _, slow, _), cores = driver.ranks(), psutil.Process().cpu_affinity()
+    slow, cores = driver.ranks()[-1], psutil.Process().cpu_affinity()
     for rank in driver.ranks():
-        psutil.Process(rank["pid"]).cpu_affinity(cores[-1:] if rank["node"] == slow["node"] else cores[:1])
+        psutil.Process(rank["pid"]).cpu_affinity(cores[-1:] if rank == slow else cores[:1])
     command = ["taskset", "-c", str(cores[-1]), "sh", "-c", "while :; do :; done"]
     hogs = [subprocess.Popen(command, start_new_session=True) for _ in range(5)]  # the kernel shares a core by session
     try:
         event, aside = driver.event("straggler"), driver.event("node_set_aside")
-        driver.advance(1, dp=1)
     finally:
         for hog in hogs:
             hog.kill()
             hog.wait()
-    assert (event["rank"] in (2, 3), event["node"]) == (True, slow["node"])
-    assert (aside["node"], driver.ranks()[0]["node"], driver.events("fault")) == (slow["node"], fast["node"], [])
+    assert (event["rank"], event["node"]) == (1, slow["node"])
+    nodes = {rank["node"] for rank in driver.event("layout", aside["time"])["ranks"]}
+    assert (aside["node"], nodes, driver.events("fault")) == (slow["node"], cluster.nodes.keys() - {slow["node"]}, [])
 
 
 @pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
