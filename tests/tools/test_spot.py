@@ -61,7 +61,8 @@ def test_a_notice_gives_its_deadline_and_a_garbled_one_still_counts(metadata):
 
 @pytest.mark.cluster
 def test_a_notice_drains_the_node_and_the_run_leaves_it_without_a_fault(cluster, start, endless, metadata):
-    driver, node = start(endless(parallel__data=[1, 2]), cluster), next(iter(cluster.nodes))
+    driver = start(endless(parallel__data=[1, 2]), cluster)
+    node = driver.event("layout")["ranks"][0]["node"]
     command = [sys.executable, "-m", "packtrain", "watch-spot", "--metadata-address", metadata.url]
     command += ["--node-id", node, "--interval", "0.1"]
     with subprocess.Popen(command, env=os.environ | cluster.environment) as watcher:
