@@ -108,6 +108,12 @@ class Cluster:
         )
 
 
+def _heed_signals():
+    """Under nohup or in the background, a child would inherit that these are ignored."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Driver:
     """`packtrain train` as a process of its own."""
 
@@ -127,7 +133,7 @@ class Driver:
                     for name, value in (os.environ | dict(environment)).items()
                     if name != "PYTHONUNBUFFERED"
                 },
-                **{"stdout": log, "stderr": log, "start_new_session": True} | options,
+                **{"stdout": log, "stderr": log, "start_new_session": True, "preexec_fn": _heed_signals} | options,
             )
 
     def __enter__(self):

@@ -7,6 +7,7 @@ count a dead node for a minute, so its scaling policy is replaced by one that fo
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import tempfile
 import threading
@@ -151,6 +152,13 @@ class _NoBarrier:
     remote = options
 
 
+def _kill_workers_at_once() -> None:
+    """Ray Train would give them 5 seconds to shut down, and wait that long for a lost node. They hold no state."""
+    from ray.train.v2._internal.execution.worker_group import state
+
+    state._shutdown_workers = functools.partial(state._shutdown_workers, patience_s=0)
+
+
 class _Trainer(DataParallelTrainer):
     steering: _Steering
 
@@ -173,6 +181,7 @@ class _Trainer(DataParallelTrainer):
             def __init__(self, steering: _Steering, **rest: Any) -> None:
                 os.environ.update(variables)
                 _NoBarrier.install()
+                _kill_workers_at_once()
                 super().__init__(**rest | {"scaling_policy": steering, "failure_policy": steering})
                 self._worker_group_callbacks_to_propagate.append(steering)
 

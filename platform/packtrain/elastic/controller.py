@@ -104,7 +104,7 @@ class _Phases(Transition):
         state, stages = self.state, self.state.settings.stages
         if state.is_complete or state.stop_reason:
             return self.end()
-        fewest = state.replicas[0] * stages
+        fewest = state.fewest_groups
         # After the first start, the run goes on with the nodes that are ready, and the others join later.
         nodes = self.choose(only_ready=True) if state.generation else ()
         if len(nodes) < fewest:

@@ -40,7 +40,7 @@ def tend_agents(step: Transition) -> None:
 
 def _has_room_for_the_run(step: Transition) -> bool:
     room = sum(node.room for node in step.state.nodes.values() if not node.refusal)
-    return room >= step.state.replicas[0] * step.state.settings.stages
+    return room >= step.state.fewest_groups
 
 
 def release_idle_agents(step: Transition) -> None:

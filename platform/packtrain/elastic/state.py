@@ -112,6 +112,10 @@ class State:
         return self.newest_checkpoint >= self.settings.iterations
 
     @property
+    def fewest_groups(self) -> int:
+        return self.replicas[0] * self.settings.stages
+
+    @property
     def storage_is_away(self) -> bool:
         return self.storage_stalled_for > OUTAGE_SECONDS
 

@@ -38,4 +38,4 @@ class Transition:
         return choose_nodes(usable, state.held, state.replicas[1], state.settings.stages)
 
     def can_go_on_without(self, nodes: Collection[str]) -> bool:
-        return len(self.choose(only_ready=False, without=nodes)) >= self.state.replicas[0] * self.state.settings.stages
+        return len(self.choose(only_ready=False, without=nodes)) >= self.state.fewest_groups
