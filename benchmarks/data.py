@@ -22,8 +22,8 @@ from packtrain.data.cache import cache_root
 from packtrain.data.order import Mixture, shuffled
 from packtrain.data.prepare import prepare_data
 from packtrain.data.tokenizer import load_codec
+from packtrain.model_files import tokenizer_folder
 from packtrain.node.host import peak_resident_memory
-from packtrain.recipe.model_files import tokenizer_folder
 
 MEGABYTES, SEQ_LEN, ROUNDS = 20, 1024, 3
 

@@ -17,8 +17,8 @@ from packtrain import Recipe
 from packtrain.data.samples import Samples
 from packtrain.layout.gpus import find_gpu, named_gpu
 from packtrain.layout.ranks import Layout
+from packtrain.model_files import model_config
 from packtrain.node.messages import Notice
-from packtrain.recipe.model_files import model_config
 from packtrain.tools.plan.trace.tracing import trace
 from packtrain_models import attention
 from packtrain_models.batch import TokenBatch

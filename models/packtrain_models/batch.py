@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,11 +18,14 @@ class TokenBatch:
     positions: Tensor  # [tokens], 0 at each document's start
     trained: Tensor  # [trained], the indices of the tokens that have a target
     targets: Tensor  # [trained]
+    sources: Tensor  # [trained], the number of each one's source among those that have a name, else -1
     bounds: Tensor  # [documents + 1], int32
     lengths: tuple[int, ...]  # the same, on the host, so that no step waits for the device
 
     @classmethod
-    def from_rows(cls, input_ids: Tensor, labels: Tensor, position_ids: Tensor, multiple: int = 1) -> TokenBatch:
+    def from_rows(
+        cls, input_ids: Tensor, labels: Tensor, position_ids: Tensor, multiple: int = 1, sources: Sequence[int] = ()
+    ) -> TokenBatch:
         """Flatten host rows, padded with untrained tokens to a multiple of `multiple`. No rows is allowed."""
         count = input_ids.numel()
         padding = -count % multiple if count else multiple
@@ -30,7 +33,16 @@ class TokenBatch:
         bounds = F.pad((positions == 0).nonzero()[:, 0], (0, 1), value=count + padding)
         trained = (labels.flatten() != IGNORE).nonzero()[:, 0]
         tokens = F.pad(input_ids.flatten(), (0, padding))
-        return cls(tokens, positions, trained, labels.flatten()[trained], bounds.int(), tuple(bounds.diff().tolist()))
+        of_rows = torch.tensor(sources or [-1] * len(labels), dtype=torch.int64)
+        return cls(
+            tokens=tokens,
+            positions=positions,
+            trained=trained,
+            targets=labels.flatten()[trained],
+            sources=of_rows[trained // max(labels.shape[1], 1)],
+            bounds=bounds.int(),
+            lengths=tuple(bounds.diff().tolist()),
+        )
 
     def map(self, change: Callable[[Tensor], Tensor]) -> TokenBatch:
         changed = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}

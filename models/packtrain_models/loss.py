@@ -35,7 +35,7 @@ def _chunks(x: Tensor, weight: Tensor, batch: TokenBatch, vocabulary: Vocabulary
 
 
 class ChunkedLoss(torch.autograd.Function):
-    """The summed loss of the batch's trained tokens.
+    """The summed loss of the batch's trained tokens, and each one's loss without a gradient.
 
     Forward computes the gradients while each chunk's logits are at hand, and adds the weight's straight into its
     buffer. So it must be told `scale`, the gradient that the loss will be given; None computes no gradients.
@@ -44,20 +44,22 @@ class ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, batch: TokenBatch, vocabulary: Vocabulary, scale: float | None
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         x = vocabulary.group.start_all_tokens(x)()
+        ctx.mark_non_differentiable(losses := x.new_empty(len(batch.trained), dtype=torch.float32))
         total, grad_x = x.new_zeros((), dtype=torch.float32), x if scale is None else torch.zeros_like(x)
         for part, chunk in _chunks(x, weight, batch, vocabulary):
             total += chunk.losses.sum()
+            losses[part] = chunk.losses
             if scale is not None:
                 grad_x[batch.trained[part]] = chunk.backward(scale)
             del chunk  # before the next one's logits are made
         if scale is not None:
             ctx.scale, ctx.finish = scale, vocabulary.group.start_combine(grad_x)
-        return total
+        return total, losses
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         torch._assert_async(grad == ctx.scale, "the summed loss must be multiplied by the scale that it was told")
         finish, ctx.finish = ctx.finish, None
         return finish(), None, None, None, None

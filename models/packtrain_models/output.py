@@ -16,7 +16,7 @@ from packtrain_models.loss import ChunkedLoss, TokenLosses, Vocabulary
 from packtrain_models.parameters import EMBEDDING, FINAL_NORM, OUTPUT
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outputs:
     """A micro-batch after the final norm. Each method gives the same values on all ranks that share the layer."""
 
@@ -26,6 +26,7 @@ class Outputs:
     _weight: Tensor
     _vocabulary: Vocabulary
     _scale: float
+    scored: Tensor | None = None  # each trained token's cross-entropy, once a method has computed it
 
     def hidden_states(self) -> Tensor:
         """[tokens, hidden]."""
@@ -33,12 +34,15 @@ class Outputs:
 
     def token_losses(self) -> Tensor:
         """The cross-entropy of each of `batch.trained`, in fp32. Backward computes the logits again."""
-        return TokenLosses.apply(self._x, self._weight, self.batch, self._vocabulary)
+        losses = TokenLosses.apply(self._x, self._weight, self.batch, self._vocabulary)
+        self.scored = losses.detach()
+        return losses
 
     def summed_cross_entropy(self) -> Tensor:
         """A quarter cheaper than `token_losses().sum()`, but it may only be added to the loss, not scaled."""
         scale = self._scale if torch.is_grad_enabled() else None
-        return ChunkedLoss.apply(self._x, self._weight, self.batch, self._vocabulary, scale)
+        total, self.scored = ChunkedLoss.apply(self._x, self._weight, self.batch, self._vocabulary, scale)
+        return total
 
 
 Score = Callable[[Outputs], Tensor]

@@ -13,6 +13,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
@@ -26,6 +27,11 @@ from packtrain.errors import InputError
 T = TypeVar("T")
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
 _GUARDS: dict[str, Callable[[], None]] = {}  # by the path of a folder
+
+
+def cache_home(stated: str | None = None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "packtrain"
+    return Path(stated or os.environ.get("PACKTRAIN_CACHE") or default).absolute()
 
 
 def is_temporary(name: str) -> bool:
@@ -94,6 +100,10 @@ class Location:
     @property
     def name(self) -> str:
         return self.path.rsplit("/", 1)[-1]
+
+    @property
+    def parent(self) -> Location:
+        return Location(self.path.rsplit("/", 1)[0] or "/", self.query)
 
     @property
     def is_local(self) -> bool:

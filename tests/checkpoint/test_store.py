@@ -10,7 +10,7 @@ from packtrain import InputError, storage
 from packtrain.checkpoint.shards import StateReader, write_shard
 from packtrain.checkpoint.snapshot import Slot
 from packtrain.checkpoint.state import DamagedState, Progress, plan_shard
-from packtrain.checkpoint.store import CheckpointStore
+from packtrain.checkpoint.store import FORMAT_VERSION, CheckpointStore
 from packtrain.storage import Location
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.sharding import Box, Slice
@@ -32,7 +32,7 @@ def save(store, iteration, keep=3, commit=True):
         shards.append(write_shard(shard, values, store.shard_file(iteration, rank, "a")))
     if commit:
         store.commit(Progress(iteration), shards, {}, TABLE)
-        store.prune(iteration, keep)
+        store.prune(iteration, store.iterations()[-keep:])
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_a_flipped_bit_fails_its_checksum(store):
 def test_a_newer_format_is_refused_and_not_taken_for_damage(store):
     save(store, 1)
     manifest = store.folder(1) / "manifest.json"
-    manifest.write(json.dumps(manifest.read_json() | {"version": 3}).encode())
+    manifest.write(json.dumps(manifest.read_json() | {"version": FORMAT_VERSION + 1}).encode())
     with pytest.raises(InputError, match="upgrade"):
         store.open(1)
 

@@ -74,7 +74,7 @@ def test_a_run_is_exported_scored_and_sampled(packtrain, bare, make_recipe, corp
     assert "is not empty" in packtrain("export", run.dir, "model")[2]
     assert AutoTokenizer.from_pretrained("model")("größe\n").input_ids == list("größe\n".encode())
     plan = result.prepared.data.plan
-    rows = Samples(plan, result.prepared.data.root).train(range(plan.train[0].samples))
+    rows = Samples(plan, result.prepared.data.root).train(range(plan.phases[0].train[0].samples))
     total, count = reference.summed_loss(reference.load("model"), rows.input_ids, rows.labels, rows.position_ids)
     for target in ((run.dir, corpus, "parallel.tensor=2"), ("model", corpus, "data.seq_len=37")):
         score = json.loads(packtrain("eval", *target, "--json")[1])

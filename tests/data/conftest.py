@@ -29,7 +29,7 @@ def shown(prepare, tmp_path):
 
 
 def epoch(data):
-    return Samples(data.plan, data.root).train(range(sum(packing.samples for packing in data.plan.train)))
+    return Samples(data.plan, data.root).train(range(sum(packing.samples for packing in data.plan.phases[0].train)))
 
 
 def texts(rows):

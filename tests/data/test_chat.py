@@ -144,7 +144,7 @@ def test_a_packed_batch_has_the_loss_of_its_conversations_run_one_by_one(bare, m
         model={"source": name}, data__sources=path, data__seq_len=160, batch__global_size=1, train__iterations=1
     )
     result = bare.train(recipe.override({"parallel.zero": 0}))
-    assert result.prepared.data.plan.train[0].samples == 1
+    assert result.prepared.data.plan.phases[0].train[0].samples == 1
     tokenizer, model, total, count = AutoTokenizer.from_pretrained(name), reference.load(name), 0.0, 0
     for talk in talks:
         text = tokenizer.apply_chat_template(talk, tokenize=False)

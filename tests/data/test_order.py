@@ -40,7 +40,7 @@ def test_the_order_never_changes_between_releases_and_needs_no_table():
 
 @given(st.integers(1, 13), st.integers(1, 5), st.integers(1, 4), st.integers(0, 10**9), st.data())
 def test_any_layout_and_resume_point_give_the_same_batches(samples, size, replicas, micro, epoch_number, data):
-    count = samples.plan.train[0].samples
+    count = samples.plan.phases[0].train[0].samples
     first = epoch_number * count // size * size  # the batch in which the epoch begins
     resume = first + size * data.draw(st.integers(0, count // size))
     seen = []
@@ -55,14 +55,14 @@ def test_any_layout_and_resume_point_give_the_same_batches(samples, size, replic
 
 
 def test_each_epoch_and_each_seed_has_its_own_order(samples, prepare, corpus):
-    count, other = samples.plan.train[0].samples, prepare(corpus, seed=1)
+    count, other = samples.plan.phases[0].train[0].samples, prepare(corpus, seed=1)
     orders = [[samples.locate(n * count + index) for index in range(count)] for n in (0, 1)]
     assert orders[0] != orders[1]
     assert orders[0] != [Samples(other.plan, other.root).locate(index) for index in range(count)]
 
 
 def test_an_epoch_trains_every_token_once_and_never_across_documents(samples, corpus):
-    rows = samples.train(range(samples.plan.train[0].samples))
+    rows = samples.train(range(samples.plan.phases[0].train[0].samples))
     documents = [[*json.loads(line)["text"].encode(), 256] for line in corpus.read_text().splitlines()]
     pairs = Counter(pair for document in documents for pair in itertools.pairwise(document))
     trained = rows.labels != -100
@@ -108,7 +108,7 @@ def test_weights_and_lengths_change_without_tokenising_again(make_recipe, corpus
 def test_without_weights_an_epoch_holds_each_sample_of_each_source_once(prepare, corpus, tmp_path):
     (other := tmp_path / "other.txt").write_text("x" * 500)
     data = prepare(corpus, other, train__epochs=2, batch__global_size=1)
-    total = sum(packing.samples for packing in data.plan.train)
+    total = sum(packing.samples for packing in data.plan.phases[0].train)
     assert data.iterations == 2 * total
     assert len({Samples(data.plan, data.root).locate(index) for index in range(total)}) == total
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,14 +9,13 @@ from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
 from packtrain import InputError
-from packtrain.checkpoint.state import Progress, SavedState
-from packtrain.checkpoint.store import Checkpoint
 from packtrain.data.tokenizer import load_codec
 from packtrain.metrics.log import Log
 from packtrain.preparation import PreparedRun
 from tests.data.containers import save
 from tests.data.test_shapes import AGAIN, FULL, A, B, Q, call, turn
 from tests.support import reference
+from tests.support.bare import checkpoint_of, steered
 
 EACH, END = "{% for m in messages %}", "{{ eos_token }}{% endfor %}"
 PROMPT = "{{ 'assistant: ' if add_generation_prompt }}"
@@ -109,10 +107,8 @@ def test_a_released_run_whose_data_now_reads_differently_is_told_which_fields_ch
         return PreparedRun.prepare(make_recipe(data__sources=source, data__seq_len=99), Log(quiet=True))
 
     released, now = prepared(A), prepared(A | {"weight": 0})  # the release trained both answers
-    checkpoint = Checkpoint(SavedState(Progress(4), (), ""), released.about("fp32"), now.config.parameters)
-    checkpoint = replace(
-        checkpoint, about={key: value for key, value in checkpoint.about.items() if key != "reading_version"}
-    )
+    checkpoint = checkpoint_of(released, 4)
+    del checkpoint.about["reading_version"]
     with pytest.raises(InputError, match=r"read them differently, without: weight.*--accept-changes"):
-        now.changes_since(checkpoint, accepted=False)
-    assert (len(now.changes_since(checkpoint, accepted=True)), released.changes_since(checkpoint, False)) == (1, [])
+        steered(now, checkpoint)
+    assert (len(steered(now, checkpoint, accepted=True).changes), steered(released, checkpoint).changes) == (1, ())

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from packtrain import InputError, Recipe
 from packtrain.layout.memory import micro_size, rank_memory
 from packtrain.layout.ranks import Layout, describe_batch, micro_batches
-from packtrain.recipe.model_files import model_config
+from packtrain.model_files import model_config
 from packtrain.recipe.schedule import learning_rate
 from packtrain.recipe.sections import Optim
 from tests.support.installs import ROOT
@@ -145,7 +145,7 @@ def test_the_large_recipes_fit_their_gpus_by_the_estimate(name):
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))])
 def test_the_manual_names_only_real_keys_and_its_reference_has_them_all(page):
-    sections = {name: section for name, section in Recipe.load("quickstart") if name != "seed"}
-    keys = {f"{name}.{key}" for name, section in sections.items() for key in type(section).model_fields}
+    sections = {name: section for name, section in Recipe.load("quickstart") if name not in ("seed", "phases")}
+    keys = {f"{name}.{key}" for name, section in sections.items() for key in section.model_dump()}
     named = set(re.findall(rf"`((?:{'|'.join(sections)})\.\w+)", (ROOT / page).read_text())) - {"run.json"}
     assert named == keys if page == "docs/recipes.md" else named <= keys

@@ -14,6 +14,7 @@ from packtrain.checkpoint.state import Progress
 from packtrain.metrics.log import Log
 from packtrain.node.messages import Saved
 from packtrain.preparation import PreparedRun
+from packtrain.recipe.sections import Checkpoint as Policy
 from packtrain.runs import writer as writers
 from packtrain.runs.commits import Committer
 from packtrain.runs.folder import RunFolder
@@ -98,7 +99,7 @@ def test_nothing_is_written_to_a_folder_that_has_vanished(tmp_path, accident):
 def test_storage_that_cannot_keep_up_gets_the_newest_checkpoints_and_no_growing_queue(copy):
     folder, writer, back = RunFolder(Location.of(copy)), Writer(), threading.Event()
     newest = folder.checkpoints.open(6)
-    committer, committed = Committer(folder, newest.parameters, 3, writer), []
+    committer, committed = Committer(folder, newest.parameters, Policy(), writer), []
     writer.submit(back.wait)
     for iteration in range(7, 30):
         committer.add_shard(Saved(0, Progress(iteration), newest.state.shards[0]))

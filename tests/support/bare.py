@@ -6,6 +6,7 @@ import torch
 
 from packtrain import Run
 from packtrain.checkpoint.shards import StateReader
+from packtrain.checkpoint.state import Progress, SavedState
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
@@ -15,6 +16,7 @@ from packtrain.node.local import describe_node, run_locally
 from packtrain.node.messages import LANGUAGE_MODELLING, TRAIN, Saved
 from packtrain.preparation import PreparedRun
 from packtrain.runs.folder import RunFolder
+from packtrain.runs.steering.steer import steer
 from packtrain.storage import Location
 from packtrain_models.sharding import Box
 
@@ -68,7 +70,7 @@ class Bare:
             else:
                 result.others.append(message)
         for progress, shards in saved.items():
-            store.commit(progress, shards, prepared.about(precision), prepared.config.parameters)
+            store.commit(progress, shards, prepared.about(precision, progress.iteration), prepared.config.parameters)
             result.checkpoints[progress.iteration] = store.open(progress.iteration)
         return result
 
@@ -80,3 +82,13 @@ class Bare:
         for name, content in result.prepared.tokenizer_files().items():
             (folder.tokenizer / name).write(content)
         return result, Run(recipe.run.dir)
+
+
+def checkpoint_of(prepared, iteration):
+    """What a checkpoint of this run would say, with no tensors."""
+    progress = Progress(iteration, prepared.data.plan.phase(iteration).samples(iteration).stop)
+    return Checkpoint(SavedState(progress, (), ""), prepared.about("fp32", iteration), prepared.config.parameters)
+
+
+def steered(prepared, checkpoint, accepted=False):
+    return steer(prepared, checkpoint, RunFolder(Location.of(prepared.recipe.run.dir)), accepted)

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -17,6 +18,7 @@ from packtrain_models import tiling
 from packtrain_models.kernels import Kernels
 from packtrain_models.matmul import gradient_sum
 from packtrain_models.parameters import FINAL_NORM, Split
+from tests.support.cluster import eventually
 
 
 def _before(owner, name, action):
@@ -53,6 +55,17 @@ def nan_on_one_rank(link, launch, spec, iterations=(3,)):
     if spec.rank == launch.layout.world_size - 1:
         for iteration in iterations:
             _in_iteration(iteration, poison)
+    ranks.train(link, launch, spec)
+
+
+def dies_in_6(link, launch, spec):
+    if spec.rank == 1 and launch.generation == 1:
+        _in_iteration(6, lambda _: time.sleep(0.5) or os.kill(os.getpid(), signal.SIGKILL))
+    ranks.train(link, launch, spec)
+
+
+def waits_for_a_stop_in_5(link, launch, spec):
+    _in_iteration(5, lambda _: eventually(lambda: link.finish, "stop"))
     ranks.train(link, launch, spec)
 
 

@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain import InputError, Recipe
+from packtrain.data.plan import DataPhase, DataPlan, Standing
 from packtrain.layout.gpus import find_gpu, named_gpu
 from packtrain.layout.ranks import Layout, check_layout
+from packtrain.model_files import model_config
 from packtrain.node.messages import Launch
-from packtrain.recipe.model_files import model_config
 from packtrain.tools.plan import command as tool
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
 
@@ -63,9 +64,24 @@ def test_the_bubble_is_a_stage_for_each_further_stage():
     assert time.bubble / time.compute == pytest.approx(3 / 32, rel=0.1)
 
 
+def warnings_of(recipe, memory):
+    phases = tuple(DataPhase(Standing(start - 1, 0, 0, ()), 1, 1, 1000) for start in recipe.by_phase())
+    config, micro = model_config(recipe.model), dict.fromkeys(recipe.by_phase(), 1)
+    launch = Launch(recipe, config, DataPlan(0, phases), 1000, Layout(1, 1, 8), micro, "cuda", "bf16")
+    return list(launch.memory_warnings(memory * 2**30))
+
+
 def test_train_warns_of_the_same_shortage_that_plan_sees():
     own = tool.plan(SEVEN, "A100-40GB", 1, 8, None)["recipe"]
-    launch = Launch(SEVEN, model_config(SEVEN.model), None, 1, Layout(1, 1, 8), 1, "cuda", "bf16")
     assert not own["fits"]
-    assert f"weights {own['memory_bytes']['weights'] / 2**30:.1f}" in launch.memory_warning(40 * 2**30)
-    assert launch.memory_warning(80 * 2**30) is None
+    assert f"weights {own['memory_bytes']['weights'] / 2**30:.1f}" in warnings_of(SEVEN, 40)[0]
+    assert warnings_of(SEVEN, 80) == []
+
+
+def test_a_later_phase_counts_for_the_fit_and_the_time():
+    recipe = SEVEN.override({"phases": [{"start": 901, "set": {"data.seq_len": 16384}}]})
+    plain, result = (tool.plan(each, "A100-80GB", 1, 8, None) for each in (SEVEN, recipe))
+    assert ([each["fits"] for each in result["recipe"]["phases"]], result["recipe"]["fits"]) == ([True, False], False)
+    assert result["recipe"]["seconds_to_finish"] > 1.3 * plain["recipe"]["seconds_to_finish"]
+    assert all(phase["fits"] for each in result["layouts"] for phase in each["phases"])
+    assert ["in the phase from iteration 901" in each for each in warnings_of(recipe, 80)] == [True]

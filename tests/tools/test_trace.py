@@ -9,8 +9,8 @@ import pytest
 
 from packtrain import Recipe
 from packtrain.layout.ranks import Layout
+from packtrain.model_files import model_config
 from packtrain.node.fork_server import Child
-from packtrain.recipe.model_files import model_config
 from packtrain.recipe.paths import shipped_recipes
 from packtrain.tools.plan import command as tool
 from packtrain.tools.plan.trace import tracing

@@ -15,7 +15,7 @@ from packtrain.preparation import PreparedRun
 from packtrain_models.sharding import Box
 from packtrain_models.weights import RandomWeights
 from tests.support import reference
-from tests.support.bare import weights_of
+from tests.support.bare import steered, weights_of
 from tests.support.toy_objective import is_frozen, toy_loss
 
 TOY = "tests.support.toy_objective:Toy"
@@ -73,4 +73,4 @@ def test_checkpoints_the_export_and_the_estimate_follow_the_table(whole, recipe,
     frozen = sum(weight.numel() for name, weight in whole.weights.items() if is_frozen(name))
     assert (toy.weights - usual.weights, toy.optimizer - usual.optimizer) == (4 * 54, 8 * (54 - frozen))
     with pytest.raises(InputError, match="do not fit this model"):
-        plain.changes_since(checkpoint, accepted=True)
+        steered(plain, checkpoint, accepted=True)

@@ -62,7 +62,7 @@ def test_validation_counts_every_held_out_token_once(whole, tmp_path):
     from tests.support import reference
 
     data = whole.prepared.data
-    rows = Samples(data.plan, data.root).validation(range(data.plan.validation_samples))
+    rows = Samples(data.plan, data.root).validation(range(data.plan.phases[0].validation_samples))
     export_weights(whole.checkpoints[8], tmp_path, "fp32", shard_bytes=60_000)
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     total, count = reference.summed_loss(reference.load(tmp_path), rows.input_ids, rows.labels, rows.position_ids)

@@ -20,15 +20,19 @@ _SLICE = 1 << 24
 
 
 def export_weights(checkpoint: Checkpoint, folder: Path, precision: str, shard_bytes: int = SHARD_BYTES) -> None:
-    config, reader = ModelConfig.from_hf(checkpoint.about["config"]), StateReader(checkpoint.state)
+    reader = StateReader(checkpoint.state)
 
     def chunks(name: str) -> Iterator[memoryview]:
         whole = Box.whole(checkpoint.parameters[name].shape)
         for box in whole.run(0, whole.size, _SLICE):
             yield _narrowed(reader.read(name, box), precision).data
 
-    code, name = DTYPES[precision]
-    write_weights(checkpoint.parameters, folder, code, chunks, shard_bytes)
+    write_weights(checkpoint.parameters, folder, DTYPES[precision][0], chunks, shard_bytes)
+    export_config(checkpoint, folder, precision)
+
+
+def export_config(checkpoint: Checkpoint, folder: Path, precision: str) -> None:
+    config, name = ModelConfig.from_hf(checkpoint.about["config"]), DTYPES[precision][1]
     described = config.to_hf() | checkpoint.about["token_ids"] | {"dtype": name, "torch_dtype": name}
     trained_length = checkpoint.about.get("identity", {}).get("data.seq_len", 0)
     described["max_position_embeddings"] = max(config.max_position_embeddings, trained_length)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from packtrain_models.hf_folder import safetensors_header
 from packtrain_models.parameters import ParameterTable
@@ -27,7 +27,15 @@ class Progress:
     nan_iterations: int = 0
     loss_scale: float = 1.0  # used in fp16 only
     good_streak: int = 0  # iterations since the loss scale last changed
-    skipped_in_a_row: int = 0
+    skipped_in_a_row: int = 0  # for a gradient that was not finite
+    recent: tuple[tuple[float, float], ...] = ()  # losses and gradient norms, which spikes are told by
+    validation_loss: float | None = None  # if this iteration ended with a validation
+    best_losses: tuple[float, ...] = ()  # the lowest validation losses so far
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Progress:
+        recent, best = tuple(map(tuple, stored.get("recent", ()))), tuple(stored.get("best_losses", ()))
+        return replace(cls(**stored), recent=recent, best_losses=best)
 
 
 class Piece(NamedTuple):

@@ -17,11 +17,12 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable, table_from_json, table_to_json
 from packtrain_models.sharding import Box
 
-FORMAT_VERSION = 2  # 1 had no parameter table
+FORMAT_VERSION = 3  # 1 had no parameter table, and 2 no history of its run
 MANIFEST = "manifest.json"
 _SET_ASIDE = "manifest.damaged.json"
 _UNFINISHED = "unfinished-"  # with an attempt's name: it lies in a folder from before that attempt's first shard
 _REMOVING = "removing"
+_ROLLED_BACK = "manifest.rolled-back-"  # with the rollback's number; the shards that it names stay beside it
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class Checkpoint:
     @property
     def iteration(self) -> int:
         return self.state.progress.iteration
+
+    @property
+    def digest(self) -> str:
+        """Changes with any value that it holds."""
+        checksums = [piece.checksums for shard in self.state.shards for piece in shard.pieces]
+        return _checksum({"pieces": checksums, "about": self.about})
 
 
 def _checksum(content: dict[str, Any]) -> str:
@@ -82,24 +89,46 @@ class CheckpointStore:
         self._remove_attempts(progress.iteration, spared={shard.location for shard in shards})
         return Checkpoint(SavedState(progress, tuple(shards), str(folder)), about, parameters)
 
-    def prune(self, newest: int, keep: int) -> None:
-        """Keep that many checkpoints up to `newest`, and any damaged one that is not older than they."""
-        kept = [iteration for iteration in self.iterations() if iteration <= newest][-keep:]
+    def prune(self, newest: int, kept: Collection[int]) -> None:
+        """Of those before `newest`, only `kept` stay, and any damaged one that is not older than all of them."""
         for iteration in self._folders():
             if iteration < newest and iteration not in kept:
                 names = self.folder(iteration).names()
-                if MANIFEST in names or _REMOVING in names or (_SET_ASIDE in names and kept and iteration < kept[0]):
+                if MANIFEST in names or _REMOVING in names or (_SET_ASIDE in names and iteration < min(kept)):
                     self._remove(iteration)
                 elif _SET_ASIDE not in names:
                     self._remove_attempts(iteration)
 
     def _remove(self, iteration: int) -> None:
         """In an order that leaves a half-removed checkpoint neither looking whole nor looking lost."""
-        folder = self.folder(iteration)
+        folder, spared = self.folder(iteration), self._rolled_back(iteration)
         (folder / _REMOVING).write(b"")
-        for name in sorted(set(folder.names()) - {_REMOVING}, key=lambda name: name != MANIFEST):
+        for name in sorted(set(folder.names()) - {_REMOVING} - spared, key=lambda name: name != MANIFEST):
             (folder / name).remove()
-        folder.remove()
+        (folder / _REMOVING if spared else folder).remove()
+
+    def roll_back(self, iteration: int, number: int) -> None:
+        """Stop counting the checkpoints after this one. Their files stay where they are, since an object store could
+        move them only by copying."""
+        for later in reversed(self.iterations()):
+            if later > iteration:
+                self._remove_attempts(later, spared=self._named_by(self.folder(later) / MANIFEST))
+                (self.folder(later) / MANIFEST).copy_to(self.folder(later) / f"{_ROLLED_BACK}{number}.json")
+                (self.folder(later) / MANIFEST).remove()
+
+    def _rolled_back(self, iteration: int) -> set[str]:
+        """The files in this folder that belong to checkpoints which a rollback set aside."""
+        folder = self.folder(iteration)
+        manifests = {name for name in folder.names() if name.startswith(_ROLLED_BACK) and not is_temporary(name)}
+        return manifests.union(*(self._named_by(folder / name) for name in manifests))
+
+    @staticmethod
+    def _named_by(manifest: Location) -> set[str]:
+        """If it cannot be read, any shard beside it may be its own."""
+        try:
+            return {shard["location"] for shard in manifest.read_json()["shards"]}
+        except (ValueError, TypeError, KeyError):
+            return {name for name in manifest.parent.names() if name.endswith(".safetensors")}
 
     def _remove_attempts(self, iteration: int, spared: Collection[str] = ()) -> bool:
         """The files of the writes that began in this folder, and the folder if that is all. False if there are none."""
@@ -123,7 +152,7 @@ class CheckpointStore:
 
     def unexplained(self) -> list[int]:
         """Folders with shards, and with neither a manifest nor a sign that they were being written or removed."""
-        names = {iteration: self.folder(iteration).names() for iteration in self._without_manifest()}
+        names = {n: set(self.folder(n).names()) - self._rolled_back(n) for n in self._without_manifest()}
         signs = (_UNFINISHED, _REMOVING)
         return [n for n, held in names.items() if held and not any(name.startswith(signs) for name in held)]
 
@@ -160,7 +189,7 @@ class CheckpointStore:
             )
             shards.append(Shard(shard["location"], shard["size"], tuple(pieces)))
         return Checkpoint(
-            SavedState(Progress(**content["progress"]), tuple(shards), str(folder)), content["about"], table
+            SavedState(Progress.from_json(content["progress"]), tuple(shards), str(folder)), content["about"], table
         )
 
     def newest_first(self, damaged: Callable[[int, str], None]) -> Iterator[Checkpoint]:

@@ -1,5 +1,6 @@
 """packtrain data ..."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -36,8 +37,9 @@ def show(
     from packtrain.tools import data
 
     loaded = Recipe.load(recipe, overrides)
-    prepared = data.prepare(loaded, on_cluster=False)
-    rows = data.global_batch(loaded, prepared, iteration)
+    prepared, rows = data.global_batch(loaded, iteration)
+    if prepared.planner.recipes[1].data.skips(iteration):
+        print(f"data.skip passes over iteration {iteration}; these samples are not trained", file=sys.stderr)
     if not as_json:
         print("\n".join(describe_batch(prepared, rows)))
         return

@@ -9,7 +9,9 @@ from packtrain.cli.options import AsJson, Overrides, RecipeName, application, em
 from packtrain.errors import RunError
 
 app = application("")
-Target = Annotated[str, typer.Argument(metavar="MODEL", help="A run's folder, a Hugging Face folder or a hub id.")]
+Target = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run (also RUN@N or RUN@best), a Hugging Face folder or a hub id.")
+]
 
 
 @app.command()

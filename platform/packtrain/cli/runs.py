@@ -1,11 +1,12 @@
 """The commands that start and steer a run."""
 
+import re
 import sys
 from typing import Annotated
 
 import typer
 
-from packtrain.cli.options import AcceptChanges, AsJson, Overrides, RecipeName, RunDir, application, emit
+from packtrain.cli.options import AcceptChanges, AsJson, Overrides, RecipeName, RunDir, application, emit, printable
 
 app = application("")
 
@@ -68,13 +69,33 @@ def resize(run: RunDir, replicas: int, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def export(
+def rollback(
     run: RunDir,
+    checkpoint: Annotated[str, typer.Argument(metavar="N", help="A checkpoint's iteration, or best.")],
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="FIRST[-LAST]", help="Pass over these iterations' samples from now on.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Go back to a checkpoint and set aside what came after. A live run goes on from there."""
+    from packtrain import InputError, Run
+
+    if bad := [each for each in skip or () if not re.fullmatch(r"[0-9]{1,18}(-[0-9]{1,18})?", each)]:
+        raise InputError(f"--skip {printable(bad[0])} must be an iteration or a range, such as 812-815")
+    opened = Run(run)
+    opened.rollback(checkpoint, [list(map(int, each.split("-"))) for each in skip or ()])
+    event = [each for each in opened.events() if each["event"] == "rollback"][-1]
+    emit(as_json, event, f"rolled back to iteration {event['iteration']}; the later records are in {event['path']}")
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The run's folder; RUN@N or RUN@best picks a checkpoint.")],
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     precision: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. Default: the run's.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a Hugging Face folder from the newest checkpoint."""
+    """Write a Hugging Face folder from a checkpoint, by default the newest."""
     from packtrain import Run
 
     path = Run(run).export(out, precision)

@@ -52,7 +52,8 @@ def _details(run: Run, status: dict[str, Any]) -> list[RenderableType]:
     folder = RunFolder(Location.of(run.dir))
     records, parts = last_lines(folder.metrics, _RECENT), list[RenderableType]()
     if records:
-        parts += [_overview(records, status), Text(), _ranks(records[-1]), Text()]
+        phases = (folder.read_summary() or {}).get("phases", [])
+        parts += [_overview(records, status, phases), Text(), _ranks(records[-1]), Text()]
     events = Table.grid(padding=(0, 2))
     for event in last_lines(folder.events, _EVENTS):
         when = time.strftime("%H:%M:%S", time.localtime(event["time"]))
@@ -62,16 +63,17 @@ def _details(run: Run, status: dict[str, Any]) -> list[RenderableType]:
     return [*parts, events]
 
 
-def _overview(records: list[Record], status: dict[str, Any]) -> Table:
+def _overview(records: list[Record], status: dict[str, Any], phases: list[dict[str, int]]) -> Table:
     last, table = records[-1], Table.grid(padding=(0, 2))
     total = max(status.get("iterations") or 0, last["iteration"])
-    alike = [record["iteration_ms"] / 1000 for record in records if record["world_size"] == last["world_size"]]
-    seconds = statistics.median(alike)
+    keys = "world_size", "global_batch_size", "seq_len"
+    alike = [each for each in records if each["tokens"] and all(each.get(key) == last.get(key) for key in keys)]
+    seconds = statistics.median(each["iteration_ms"] / 1000 for each in alike or [last])
     progress = Table.grid(padding=(0, 1))
     progress.add_row(ProgressBar(total, last["iteration"], width=_RECENT), f"{last['iteration'] / total:.1%}")
     table.add_row("progress", progress)
     if status["state"] == "running":
-        left = timedelta(seconds=round(seconds * (total - last["iteration"])))
+        left = timedelta(seconds=round(seconds * _iterations_left(last["iteration"], total, phases)))
         table.add_row("time left", f"{left} at {seconds:.3g} s an iteration; last one {_ago(last['time'])} ago")
     loss = "not finite" if last["loss"] is None else f"{last['loss']:.4f}"
     table.add_row("loss", f"{loss}  {_sparkline([record['loss'] for record in records])}")
@@ -79,6 +81,16 @@ def _overview(records: list[Record], status: dict[str, Any]) -> Table:
     table.add_row("throughput", speed + (f", MFU {last['mfu']:.1%}" if last["mfu"] else ""))
     table.add_row("layout", "TP{tp} x PP{pp} x DP{dp} = {world_size} ranks".format(**last))
     return table
+
+
+def _iterations_left(done: int, total: int, phases: list[dict[str, int]]) -> float:
+    """Counted in iterations of the present phase's size."""
+    phases = phases or [{"start": 1, "positions": 1}]
+    ends = [*(phase["start"] - 1 for phase in phases[1:]), total]
+    present = [phases[0], *(phase for phase in phases if phase["start"] <= done)][-1]
+    spans = zip(phases, ends, strict=True)
+    left = sum(each["positions"] * max(end - max(done, each["start"] - 1), 0) for each, end in spans)
+    return left / present["positions"]
 
 
 def _ago(moment: float) -> timedelta:

@@ -88,6 +88,11 @@ def layouts(result: dict[str, Any], top: int) -> str:
     ]
     if not own or not own["fits"]:
         lines.append(f"The recipe's own layout needs more {'memory' if own else 'devices'} than this.")
+    for phase in own["phases"] if own and len(own["phases"]) > 1 else ():
+        lines.append(
+            f"From iteration {phase['start']:,} it makes {phase['tokens_per_s']:,.0f} tokens/s in "
+            f"{phase['memory_bytes']['total'] / _GIB:.1f} GiB, which {'fits' if phase['fits'] else 'does not fit'}."
+        )
     if idle := hardware["nodes"] * hardware["per_node"] - best["devices"]:
         lines.append(f"The best leaves {idle} devices idle; a larger batch.global_size might use them.")
     if "trace" in result:

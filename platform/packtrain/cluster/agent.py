@@ -18,13 +18,12 @@ from packtrain.checkpoint.shards import write_shard
 from packtrain.checkpoint.snapshot import Slot, Snapshot
 from packtrain.checkpoint.state import Shard
 from packtrain.checkpoint.store import CheckpointStore
-from packtrain.data.cache import cache_root
 from packtrain.data.checksums import SUFFIX, is_intact
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import free_memory
 from packtrain.node.local import describe_node
 from packtrain.node.processes import listening_socket
-from packtrain.storage import Location, is_transient
+from packtrain.storage import Location, cache_home, is_transient
 
 _SILENCE_SECONDS = 10.0
 
@@ -53,6 +52,7 @@ class NodeAgent:
         self._slots: dict[str, tuple[Snapshot, Slot]] = {}
         self._lock = threading.Lock()
         self._filling: dict[str, threading.Lock] = {}
+        self._lifeline = listening_socket(ray.util.get_node_ip_address())
 
     def __repr__(self) -> str:
         return f"NodeAgent(run={self._run})"
@@ -63,6 +63,10 @@ class NodeAgent:
             return token.encode() in file.read()
         except OSError as error:
             return None if is_transient(error) else False
+
+    def lifeline(self) -> tuple[str, int]:
+        """An address that takes connections, and reads nothing from them, for as long as this process lives."""
+        return self._lifeline.getsockname()[:2]
 
     def ping(self) -> tuple[int, bool]:
         """The memory that snapshots could have, and whether the fork server is alive."""
@@ -77,13 +81,11 @@ class NodeAgent:
 
     def find(self, bundle: Bundle) -> Path | None:
         """Where this node has the files already."""
-        return next(
-            (root for root in (bundle.root, cache_root().parent / bundle.name) if not bundle.missing(root)), None
-        )
+        return next((root for root in (bundle.root, cache_home() / bundle.name) if not bundle.missing(root)), None)
 
     def fetch(self, bundle: Bundle, run: Location) -> tuple[Path, list[str]]:
         """Where the files now are, and those of them that arrived damaged."""
-        root = cache_root().parent / bundle.name
+        root = cache_home() / bundle.name
         for name in bundle.missing(root):
             (run / bundle.name / name).copy_to(Location.of(root / name))
         return root, bundle.missing(root)

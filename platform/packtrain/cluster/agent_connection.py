@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import socket
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.connection import wait as select_readable
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +100,8 @@ class AgentConnection:
             if not self.sees_folder:
                 self._check_folder()
                 self.sees_folder = True
+            address = self._get(self.actor.lifeline.remote())
+            threading.Thread(target=self._watch_lifeline, args=(address,), daemon=True).start()
             while not self.gone.is_set():
                 self.free_memory, forking = self._get(self.actor.ping.remote())
                 if self.ready and not forking:
@@ -119,6 +123,23 @@ class AgentConnection:
         except (RayError, _Gone):
             pass
         self.gone.set()
+
+    def _watch_lifeline(self, address: tuple[str, int]) -> None:
+        """The kernel tells of a killed process at once, where Ray takes seconds. Only a refusal after a connection
+        counts, since a firewall may refuse them all or cut an idle one."""
+        has_connected = False
+        while not self.gone.is_set():
+            try:
+                line = socket.create_connection(address, _SILENCE_SECONDS)
+            except OSError as error:
+                if has_connected and isinstance(error, ConnectionRefusedError):
+                    self.gone.set()
+                return
+            with line:
+                has_connected = True
+                while not (self.gone.is_set() or select_readable([line], _SILENCE_SECONDS)):
+                    pass
+            time.sleep(0.01)
 
     def _check_folder(self) -> None:
         needs, deadline = self._needs, None

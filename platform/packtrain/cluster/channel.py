@@ -36,10 +36,11 @@ class Channel:
         """Into the aggregator's log. The dashboard shows a driver's own only if it was submitted as a job."""
         self._lines.append(line)
 
-    def receive(self) -> list[tuple[int, Any]]:
+    def receive(self, hurried: bool = False) -> list[tuple[int, Any]]:
         """Wait a moment for news, and return its messages."""
         if not self._call:
-            self._call = self.aggregator.collect.remote(self._news.incarnation, _WAIT_SECONDS, self._lines)
+            seconds = _WAIT_SECONDS / 10 if hurried else _WAIT_SECONDS
+            self._call = self.aggregator.collect.remote(self._news.incarnation, seconds, self._lines)
             self._lines = []
         if not ray.wait([self._call], timeout=2 * _WAIT_SECONDS)[0]:
             return self._nothing()

@@ -43,7 +43,7 @@ class Driver:
             iterations=prepared.data.iterations,
             state_bytes=state_bytes(prepared.config.parameters),
             driver_node=ray.get_runtime_context().get_node_id(),
-            global_size=prepared.recipe.batch.global_size,
+            global_size=prepared.recipe.largest_batch,
             hang_timeout=None if isinstance(hang_timeout, str) else hang_timeout,
             storage_timeout=prepared.recipe.checkpoint.storage_timeout,
             autoscaled=self.fleet.needs.autoscaled,
@@ -83,7 +83,7 @@ class Driver:
 
     def _receive(self) -> Iterator[events.Event]:
         """Wait a moment for what the ranks send. This is the loop's only wait."""
-        for generation, message in self.channel.receive():
+        for generation, message in self.channel.receive(hurried=self.state.phase == Phase.STOPPING_RANKS):
             if isinstance(message, Failure):
                 yield events.RankFailed(generation, message)
             elif generation != self.state.generation:
@@ -94,7 +94,8 @@ class Driver:
                 self.recorder.events.add_once(message.event, f"warning: {message.text}", cause=message.text)
             else:
                 self.recorder.add_record(message)
-                yield events.IterationTimed(message["iteration_ms"] / 1000)
+                if message["tokens"]:  # one that `data.skip` passes over takes no time
+                    yield events.IterationTimed(message["iteration_ms"] / 1000)
 
     def _observe(self) -> Iterator[events.Event]:
         yield from self.controls.poll()

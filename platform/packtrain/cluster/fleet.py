@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -34,6 +35,7 @@ class Fleet:
         self.nodes: dict[str, dict[str, Any]] = {}  # the living, as Ray describes them
         self.snapshot_paths: dict[str, dict[str, str]] = {}  # by node and key, from the last listing
         self._refusals: dict[str, Exception] = {}
+        self.attempt = uuid.uuid4().hex[:8]  # in its shards' names, which no later start of the run may use again
         self._lost_an_agent: set[str] = set()
         self._uploading, self._refresh_at = threading.Lock(), 0.0
 
@@ -111,7 +113,7 @@ class Fleet:
         self, snapshot: CompleteSnapshot, holders: Mapping[str, str], store: CheckpointStore
     ) -> Callable[[], list[Shard]]:
         """A call, for any thread, that has the agents write it as a checkpoint's shards."""
-        actors, attempt = self.actors(), self.needs.token[:8]
+        actors, attempt = self.actors(), self.attempt
 
         def save() -> list[Shard]:
             try:

@@ -63,7 +63,7 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
         names = weight_files(prepared.weights)
         if (prepared.weights / INDEX).exists():
             names.append(INDEX)
-        weights = _bundle(f"weights/{key_of(prepared.identity()['model.source'])}", prepared.weights, names)
+        weights = _bundle(f"weights/{key_of(prepared.identity['model.source'])}", prepared.weights, names)
     tokens = _bundle(prepared.data.root.name, prepared.data.root, prepared.data.plan.files())
     return Needs(
         folder.name,
@@ -87,7 +87,8 @@ class Launcher:
         self._prepared, self._recorder = prepared, recorder
         self.fleet = Fleet(needs, embedded, self._unfit)
         self._precision: str = prepared.recipe.train.precision  # `auto` is resolved once, for all generations
-        recipe, most = prepared.recipe, min(prepared.recipe.parallel.replicas[1], prepared.recipe.batch.global_size)
+        recipe = prepared.recipe.at(recorder.checkpoints.iteration + 1)
+        most = min(recipe.parallel.replicas[1], recipe.batch.global_size)
         leanest = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, most)
         width = BYTES_PER_VALUE["bf16" if self._precision == "auto" else self._precision]
         self._least_bytes = rank_memory(recipe, prepared.config, leanest, 1, needs.device, width).total
@@ -114,9 +115,10 @@ class Launcher:
             nodes=len(nodes),
             restore=order.snapshot.state if order.snapshot else recorder.checkpoints.state,
             last_checkpoint=recorder.checkpoints.iteration,
+            inherits=recorder.checkpoints.is_inherited,
             snapshots=order.take_snapshots,
             generation=order.generation,
-            attempt=f"{fleet.needs.token[:8]}-{recorder.generations.count + 1}",
+            attempt=f"{fleet.attempt}-{recorder.generations.count + 1}",
         )
         specs = self._rank_specs(order, layout.tp, nodes)
         facts = {
@@ -125,7 +127,7 @@ class Launcher:
             for spec in specs
         }
         recorder.begin_generation(launch, facts)
-        if warning := launch.memory_warning(memory):
+        for warning in launch.memory_warnings(memory):
             recorder.events.add_once("memory_short", warning, available_bytes=memory)
         return Start(launch, specs, {node: each.server for node, each in nodes.items()}, dict(order.holders))
 

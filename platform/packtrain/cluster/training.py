@@ -6,18 +6,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from packtrain.cluster.connection import ClusterTokenizing, Connection
+from packtrain.data.prepare import plan_data
 from packtrain.data.report import describe_data
 from packtrain.errors import CacheError, InputError, RunError
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
+from packtrain.model_files import pinned_revisions
 from packtrain.node.messages import TRAIN
 from packtrain.preparation import PreparedRun, prepare_with_bar
-from packtrain.recipe.model_files import pinned_revisions
 from packtrain.recipe.recipe import Recipe
+from packtrain.runs.branching import with_parent_pinned
 from packtrain.runs.controls import Controls
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
 from packtrain.runs.recorder import Recorder
+from packtrain.runs.rollback import finish_rollback, roll_back
 from packtrain.storage import Location
 
 
@@ -31,22 +34,29 @@ def run_training(
 ) -> None:
     folder, parallel = RunFolder(Location.of(recipe.run.dir or "")), recipe.parallel
     with log:
-        recipe = recipe.override(pinned_revisions(recipe.model, folder.stored_model))
-        prepared = replace(PreparedRun.prepare(recipe, log, ClusterTokenizing(connection)), entry=entry)
         started = False
         try:
+            recipe = with_parent_pinned(recipe.override(pinned_revisions(recipe.model, folder.stored_model)), folder)
+            asked = replace(PreparedRun.prepare(recipe, log, ClusterTokenizing(connection)), entry=entry)
             with RunLock(folder.location) as lock:
                 controls = Controls(folder, lock, callbacks)
-                recorder = Recorder(prepared, folder, lock, log, controls.run_callbacks, accept_changes)
-                if recorder.complete:
-                    return recorder.note_complete()
-                with recorder:
-                    started = True
-                    for line in describe_data(prepared.data.report):
-                        log.line(line)
-                    with controls.listening():
-                        connection.open(parallel.tensor * parallel.pipeline * parallel.replicas[1], recipe.train.device)
-                        _drive(prepared, recorder, controls, connection)
+                finish_rollback(folder, log)
+                while True:
+                    listener, spared = controls.run_callbacks, controls.needed_checkpoints
+                    recorder = Recorder(asked, folder, lock, log, listener, accept_changes, spared)
+                    if recorder.complete:
+                        return recorder.note_complete()
+                    with recorder:
+                        started = True
+                        for line in describe_data(recorder.prepared.data.report):
+                            log.line(line)
+                        with controls.listening():
+                            most_ranks = parallel.tensor * parallel.pipeline * parallel.replicas[1]
+                            connection.open(most_ranks, recipe.train.device)
+                            _drive(recorder.prepared, recorder, controls, connection)
+                    if not _rolled_back(folder, controls, log) or controls.stop:
+                        break
+                    asked = recorder.prepared
         except OSError as error:
             problem = f"run.dir {folder.location} cannot be written ({error.strerror or error})"
             if not started:
@@ -54,6 +64,17 @@ def run_training(
             raise RunError(f"{problem}; once that is fixed, the same command continues the run") from error
     if controls.callback_error:
         raise controls.callback_error
+
+
+def _rolled_back(folder: RunFolder, controls: Controls, log: Log) -> bool:
+    """False if no rollback was asked for. If it has become impossible, the run goes on from where it is."""
+    request, controls.rollback = controls.rollback, None
+    if request:
+        try:
+            roll_back(folder, log, **request)
+        except InputError as error:
+            log.line(f"warning: there is no rollback: {error}")
+    return request is not None
 
 
 def _drive(prepared: PreparedRun, recorder: Recorder, controls: Controls, connection: Connection) -> None:
@@ -70,5 +91,6 @@ def _drive(prepared: PreparedRun, recorder: Recorder, controls: Controls, connec
             rebuilt_at = recorder.iterations.furthest
             recorder.events.add("cache_rebuilt", "building the token cache again", cause=str(error))
             data = prepare_with_bar(prepared.recipe, prepared.config, recorder.log, ClusterTokenizing(connection))
+            data = plan_data(prepared.recipe, data.root, data.codec, data.planner, prepared.data.anchor)
             if data.plan != prepared.data.plan:
                 raise RunError(f"{error} It cannot be built again, since the sources have changed.") from None

@@ -14,7 +14,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -24,6 +23,7 @@ import numpy as np
 import xxhash
 
 from packtrain.data.checksums import is_intact, write_checksum
+from packtrain.storage import cache_home
 
 FORMAT_VERSION = 1
 # One document. `key` is the hash of its tokens; `row` is its line or row in input number `file`.
@@ -35,8 +35,7 @@ _BUCKETS = 256
 
 
 def cache_root(stated: str | None = None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "packtrain"
-    return Path(stated or os.environ.get("PACKTRAIN_CACHE") or default).absolute() / f"tokens-v{FORMAT_VERSION}"
+    return cache_home(stated) / f"tokens-v{FORMAT_VERSION}"
 
 
 def key_of(*settings: Any) -> str:

@@ -222,7 +222,7 @@ class _Build:
         if idle := int((~useful).sum()) - len(problems):
             self.skipped["nothing to train"] += idle
         self.done += batch.size
-        self.builder.progress(self.source.name, self.done, self.size)
+        self.builder.progress(self.source.origin, self.done, self.size)
         return entries[useful]
 
 

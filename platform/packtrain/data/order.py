@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 _MASK = (1 << 64) - 1
 _ROUNDS = 8
 
@@ -22,14 +24,18 @@ def scramble(value: Any) -> Any:
     return value ^ (value >> 31)
 
 
-def shuffled(index: int, count: int, *keys: int) -> int:
-    """Location `index` of the permutation of range(count) that the keys choose: a Feistel network, cycle-walked."""
+def _network(count: int, keys: Sequence[int]) -> tuple[int, int, list[int]]:
+    """The bits in each half of an index, their mask, and each round's key."""
     key = 0
     for each in keys:
         key = scramble((key + each + 0x9E3779B97F4A7C15) & _MASK)
     half = max(2, ((count - 1).bit_length() + 1) // 2)
-    mask = (1 << half) - 1
-    round_keys = [scramble((key + number) & _MASK) for number in range(_ROUNDS)]
+    return half, (1 << half) - 1, [scramble((key + number) & _MASK) for number in range(_ROUNDS)]
+
+
+def shuffled(index: int, count: int, *keys: int) -> int:
+    """Place `index` of the permutation of range(count) that the keys choose: a Feistel network, cycle-walked."""
+    half, mask, round_keys = _network(count, keys)
     while True:
         left, right = index >> half, index & mask
         for round_key in round_keys:
@@ -37,6 +43,19 @@ def shuffled(index: int, count: int, *keys: int) -> int:
         index = left << half | right
         if index < count:
             return index
+
+
+def places_in_shuffle(values: np.ndarray, count: int, *keys: int) -> np.ndarray:
+    """The inverse of `shuffled`, for many values at once."""
+    half, mask, round_keys = _network(count, keys)
+    places, walking = values.astype(np.uint64), np.arange(len(values))
+    while len(walking):
+        left, right = places[walking] >> half, places[walking] & mask
+        for round_key in reversed(round_keys):
+            left, right = right ^ (scramble(left ^ round_key) & mask), left
+        places[walking] = left << half | right
+        walking = walking[places[walking] >= count]
+    return places
 
 
 class Mixture:

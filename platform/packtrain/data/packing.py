@@ -20,6 +20,7 @@ from packtrain.data.order import scramble
 from packtrain.errors import InputError
 
 _POOL = 512  # conversations that a sample is filled from
+Laid = tuple[np.ndarray, np.ndarray]  # entries, and where each starts
 
 
 def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str) -> tuple[Path, dict[str, Any]]:
@@ -27,26 +28,36 @@ def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str
     folder = corpus.folder.parent.parent / "packings" / key_of(corpus.folder.name, seq_len, share, overlong)
 
     def build(draft: Path) -> dict[str, Any]:
-        counts = {"documents": 0, "tokens": 0, "truncated": 0, "dropped": 0}
-        blocks: Iterable[np.ndarray] = sort_by_key(_rekeyed(read_entries(corpus.folder / "entries"), share), draft)
-        if corpus.description["format"] != "text":
-            laid = _whole((_fitted(block, corpus, seq_len, overlong, counts) for block in blocks), seq_len)
-        else:
-            laid = _end_to_end(blocks)
-        end = 0
-        with (draft / "entries").open("wb") as entries_file, (draft / "starts").open("wb") as starts_file:
-            for entries, starts in laid:
-                entries_file.write(entries.tobytes())
-                starts_file.write(starts.astype("<i8").tobytes())
-                counts["documents"] += len(entries)
-                counts["tokens"] += int(entries["length"].sum())
-                end = int(starts[-1]) + int(entries["length"][-1])
-        # The very last token is never an input with a target, so it alone makes no sample.
-        samples = -(-max(end - 1, 0) // seq_len)
-        counts["tokens"] -= max(end - samples * seq_len, 0)
-        return counts | {"samples": samples}
+        counts, blocks = {"truncated": 0, "dropped": 0}, in_order(corpus, share, draft)
+        is_text = corpus.description["format"] == "text"
+        laid = _end_to_end(blocks) if is_text else lay_out_whole(blocks, corpus, seq_len, overlong, counts)
+        return write_packing(draft, laid, seq_len) | counts
 
     return folder, build_once(folder, build)
+
+
+def in_order(corpus: Corpus, share: tuple[float, float], scratch: Path) -> Iterator[np.ndarray]:
+    return sort_by_key(_rekeyed(read_entries(corpus.folder / "entries"), share), scratch)
+
+
+def lay_out_whole(
+    blocks: Iterable[np.ndarray], corpus: Corpus, seq_len: int, overlong: str, counts: dict[str, int]
+) -> Iterator[Laid]:
+    """Adds the truncated and the dropped to `counts`."""
+    return _whole((_fitted(block, corpus, seq_len, overlong, counts) for block in blocks), seq_len)
+
+
+def write_packing(draft: Path, laid: Iterable[Laid], seq_len: int) -> dict[str, int]:
+    documents = tokens = end = 0
+    with (draft / "entries").open("wb") as entries_file, (draft / "starts").open("wb") as starts_file:
+        for entries, starts in laid:
+            entries_file.write(entries.tobytes())
+            starts_file.write(starts.astype("<i8").tobytes())
+            documents, tokens = documents + len(entries), tokens + int(entries["length"].sum())
+            end = int(starts[-1]) + int(entries["length"][-1])
+    # The very last token is never an input with a target, so it alone makes no sample.
+    samples = -(-max(end - 1, 0) // seq_len)
+    return {"documents": documents, "tokens": tokens - max(end - samples * seq_len, 0), "samples": samples}
 
 
 def _rekeyed(blocks: Iterable[np.ndarray], share: tuple[float, float]) -> Iterator[np.ndarray]:
@@ -61,7 +72,7 @@ def _rekeyed(blocks: Iterable[np.ndarray], share: tuple[float, float]) -> Iterat
         yield block[(fraction >= share[0]) & (fraction < share[1])]
 
 
-def _end_to_end(blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _end_to_end(blocks: Iterable[np.ndarray]) -> Iterator[Laid]:
     position = 0
     for block in blocks:
         ends = position + block["length"].cumsum(dtype=np.int64)
@@ -101,7 +112,7 @@ def fill(lengths: list[int], room: int) -> list[int]:
     return [0, *reversed(chosen)]
 
 
-def _whole(blocks: Iterable[np.ndarray], seq_len: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _whole(blocks: Iterable[np.ndarray], seq_len: int) -> Iterator[Laid]:
     waiting = (entry for block in blocks for entry in block)
     pool: list[Any] = []
     lengths: list[int] = []

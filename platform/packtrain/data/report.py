@@ -24,7 +24,7 @@ def describe_data(report: dict[str, Any]) -> Iterator[str]:
         yield f"data: {printable(source['name'])} ({source['format']}, files: {source['files']})"
         yield (
             f"  {source['documents']:,} documents, {source['tokens']:,} tokens, lengths {lengths['min']:,} to "
-            f"{lengths['max']:,} (mean {lengths['mean']:,}); {source['samples']:,} samples of {report['seq_len']}, "
+            f"{lengths['max']:,} (mean {lengths['mean']:,}); {source['samples']:,} samples of {source['seq_len']}, "
             f"padding {source['padding']:.2%}"
         )
         yield (
@@ -44,6 +44,14 @@ def describe_data(report: dict[str, Any]) -> Iterator[str]:
             yield f"  truncated: {source['truncated']:,} overlong records (data.overlong)"
         if source["duplicates"]:
             yield f"  duplicates: {source['duplicates']:,} documents are exact copies of others, and are kept"
+    for phase in report["phases"] if len(report["phases"]) > 1 else ():
+        shares = ", ".join(f"{share:.1%}" for share in phase["shares"])
+        yield (
+            f"phase: iterations {phase['first']:,} to {phase['last']:,}, {phase['global_size']} samples of "
+            f"{phase['seq_len']} each; the sources' shares are {shares}"
+        )
+    for start in report["unreached_phases"]:
+        yield f"warning: the run ends before the phase that starts at iteration {start:,}"
     if held := report["validation"]:
         yield f"validation: {held['documents']:,} documents, {held['tokens']:,} tokens, {held['samples']:,} samples"
         if not held["samples"]:

@@ -11,38 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packtrain.data.cache import ENTRY, UNTRAINED
-from packtrain.data.checksums import SUFFIX, require_intact
-from packtrain.data.order import Mixture, shuffled
+from packtrain.data.checksums import require_intact
+from packtrain.data.plan import DataPhase, DataPlan, Packing
 from packtrain_models.config import IGNORE
-
-
-@dataclass(frozen=True)
-class Packing:
-    key: str
-    parts: tuple[str, ...]
-    samples: int
-
-
-@dataclass(frozen=True)
-class DataPlan:
-    """What decides every sample. Small enough to send to each rank."""
-
-    seed: int
-    seq_len: int
-    train: tuple[Packing, ...]
-    weights: tuple[float, ...]
-    validation: tuple[Packing, ...]
-
-    @property
-    def validation_samples(self) -> int:
-        return sum(packing.samples for packing in self.validation)
-
-    def files(self) -> list[str]:
-        """What a rank reads, relative to the cache's root."""
-        packings = [packing for packing in (*self.train, *self.validation) if packing.samples]
-        tables = {f"packings/{packing.key}/{name}" for packing in packings for name in ("entries", "starts")}
-        names = tables | {f"parts/{part}.npy" for packing in packings for part in packing.parts}
-        return sorted(name + suffix for name in names for suffix in ("", SUFFIX))
 
 
 class PackedDocument(NamedTuple):
@@ -61,6 +32,7 @@ class Rows:
     labels: np.ndarray
     position_ids: np.ndarray
     documents: list[list[PackedDocument]]
+    names: list[str | None]  # of each row's source
 
     @property
     def tokens(self) -> int:
@@ -70,7 +42,6 @@ class Rows:
 class Samples:
     def __init__(self, plan: DataPlan, root: Path) -> None:
         self.plan = plan
-        self._mixture = Mixture(plan.weights)
         # A bounded number of files stay mapped, however large the corpus.
         self._map_part = functools.lru_cache(256)(lambda path: np.load(path, mmap_mode="r"))
         self._map_table = functools.cache(lambda path, dtype: np.memmap(path, dtype, "r"))
@@ -84,39 +55,41 @@ class Samples:
 
     def locate(self, index: int) -> tuple[int, int]:
         """The source of the run's sample `index`, and its number there."""
-        source, drawn = self._mixture.locate(index)
-        count = self.plan.train[source].samples
-        epoch, place = divmod(drawn, count)
-        return source, shuffled(place, count, self.plan.seed, source, epoch)
+        source, _, sample = self.plan.phase_of_sample(index).locate(index, self.plan.seed)
+        return source, sample
 
     def train(self, indices: Iterable[int]) -> Rows:
-        return self._rows(self.plan.train, [self.locate(index) for index in indices])
+        """They must be of one length."""
+        phases = [(self.plan.phase_of_sample(index), index) for index in indices]
+        seq_len = (phases[0][0] if phases else self.plan.phases[0]).seq_len
+        return self._rows(seq_len, [phase.locate(index, self.plan.seed) for phase, index in phases])
 
-    def validation(self, indices: Iterable[int]) -> Rows:
-        ends = np.cumsum([0, *(packing.samples for packing in self.plan.validation)])
+    def validation(self, indices: Iterable[int], phase: DataPhase | None = None) -> Rows:
+        """By default, of the first phase."""
+        phase = phase or self.plan.phases[0]
+        ends = np.cumsum([0, *(packing.samples for packing in phase.validation)])
         sources = [(int(np.searchsorted(ends, index, "right")) - 1, index) for index in indices]
-        return self._rows(self.plan.validation, [(source, index - int(ends[source])) for source, index in sources])
+        return self._rows(phase.seq_len, [(n, phase.validation[n], index - int(ends[n])) for n, index in sources])
 
-    def _rows(self, packings: tuple[Packing, ...], wanted: list[tuple[int, int]]) -> Rows:
+    def _rows(self, size: int, wanted: list[tuple[int, Packing, int]]) -> Rows:
         self._checked.cache_clear()
-        size = self.plan.seq_len
-        shape = len(wanted), size
-        rows = Rows(np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.zeros(shape, np.int64), [])
-        for row, (source, sample) in enumerate(wanted):
-            packing, begin = packings[source], sample * size
-            starts = self._table(packing.key, "starts", "<i8")
+        shape, names = (len(wanted), size), [packing.name for _, packing, _ in wanted]
+        ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        rows = Rows(ids, np.full(shape, IGNORE, np.int64), positions, [], names)
+        for row, (source, packing, sample) in enumerate(wanted):
+            begin, starts = sample * size, self._table(packing.key, "starts", "<i8")
             low, high = np.searchsorted(starts, begin, "right") - 1, np.searchsorted(starts, begin + size)
+            limits = [*(starts[low + 1 : high] - begin).tolist(), size]  # where the next document begins
             rows.documents.append([])
             end = 0
-            for start, entry in zip(
-                starts[low:high], self._table(packing.key, "entries", ENTRY)[low:high], strict=True
-            ):
+            entries = self._table(packing.key, "entries", ENTRY)[low:high]
+            for start, entry, limit in zip(starts[low:high], entries, limits, strict=True):
                 skip, at = max(begin - int(start), 0), max(int(start) - begin, 0)
                 offset, length = int(entry["offset"]), int(entry["length"])
-                # One token past the row's end, if the document has it, is the last position's target.
-                stored = self._part(packing.parts[entry["part"]])[offset + skip : offset + length][: size - at + 1]
+                # One token past its room, if the document has it, is the last position's target.
+                stored = self._part(packing.parts[entry["part"]])[offset + skip : offset + length][: limit - at + 1]
                 tokens = np.asarray(stored, np.int64)
-                end = min(at + len(tokens), size)
+                end = min(at + len(tokens), limit)
                 rows.input_ids[row, at:end] = tokens[: end - at] & ~UNTRAINED
                 rows.labels[row, at : at + len(tokens) - 1] = np.where(tokens[1:] < UNTRAINED, tokens[1:], IGNORE)
                 rows.position_ids[row, at:end] = np.arange(end - at)

@@ -41,15 +41,15 @@ class Input:
 def list_inputs(key: str, source: Source, cache: Path) -> list[Input]:
     """`key` is the source's place in the recipe, for messages."""
     try:
-        if source.name.startswith(BUILTIN):
-            return [_builtin(key, source.name)]
+        if source.origin.startswith(BUILTIN):
+            return [_builtin(key, source.origin)]
         if (dataset := _dataset(key, source)) is not None:
             return [_of_dataset(dataset, source, cache)]
         if source.split:
             raise InputError(f"{key}.split applies to hub datasets and save_to_disk folders only; remove it")
-        return [_of_file(location, source, cache) for location in list_files(key, source.name)]
+        return [_of_file(location, source, cache) for location in list_files(key, source.origin)]
     except OSError as error:
-        raise InputError(f"{key}: {source.name} cannot be read ({error}); check the path and its access") from None
+        raise InputError(f"{key}: {source.origin} cannot be read ({error}); check the path and its access") from None
 
 
 def _builtin(key: str, name: str) -> Input:
@@ -75,9 +75,9 @@ def _of_dataset(dataset: Any, source: Source, cache: Path) -> Input:
     records = functools.partial(dataset_records, dataset, source)
     files = [Location.of(file["filename"]) for file in dataset.cache_files]
     if source.dataset is not None or not files:  # the caller's own may be a selection or a view of its files
-        return _of_records(source.name, records)
+        return _of_records(source.origin, records)
     digest = "+".join([str(source.split), *(_content_hash(file, cache) for file in files)])
-    return Input(source.name, digest, records, sum(file.size() or 0 for file in files), unit="row")
+    return Input(source.origin, digest, records, sum(file.size() or 0 for file in files), unit="row")
 
 
 def is_saved_dataset(path: str) -> bool:
@@ -99,7 +99,7 @@ def _dataset(key: str, source: Source) -> Any:
                 return datasets.load_dataset(source.hub, source.config, split=split, revision=source.revision)
             dataset = datasets.load_from_disk(source.path)
         except Exception as error:  # datasets raises a dozen unrelated kinds
-            raise InputError(f"{key}: datasets could not load {source.name}: {str(error)[:300]}") from None
+            raise InputError(f"{key}: datasets could not load {source.origin}: {str(error)[:300]}") from None
     if isinstance(dataset, dict):
         split = source.split or "train"
         if split not in dataset:

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from packtrain.encoding import detect_encoding
 from packtrain.errors import InputError
-from packtrain.recipe.model_files import SMALL_FILES
+from packtrain.model_files import SMALL_FILES
 from packtrain.storage import Location
 from packtrain_models.hf_folder import read_json
 

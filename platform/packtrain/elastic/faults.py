@@ -21,7 +21,7 @@ _ADVICE = {
     ),
     FailureKind.ERROR: "This error would only repeat, so the run was not restarted",
     FailureKind.STORAGE: "The last good checkpoint is untouched; run the same command to continue from it",
-    FailureKind.DIVERGED: "Lower optimizer.lr or look for bad data, and continue with --accept-changes",
+    FailureKind.DIVERGED: "Lower optim.lr or look for bad data, and continue with --accept-changes",
     FailureKind.CACHE: "Run the same command to build the token cache again and continue",
     FailureKind.CRASH: "A rank killed by SIGKILL is usually out of host memory; try a smaller batch.micro_size",
     FailureKind.DEVICE: "Check that node with `packtrain doctor` and `nvidia-smi -q`, or drain it",

@@ -11,7 +11,7 @@ from typing import Any
 from packtrain.data.readers.megatron import tokens_file
 from packtrain.data.sources import is_saved_dataset, list_files
 from packtrain.errors import InputError
-from packtrain.recipe.model_files import SMALL_FILES
+from packtrain.model_files import SMALL_FILES
 from packtrain.recipe.paths import BUILTIN
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
@@ -25,10 +25,9 @@ def pack(recipe: Recipe, folder: Path) -> None:
     """What does not fit, and any absolute path that is not on this machine, is left for the cluster to find."""
     packer, model, data = _Packer(folder), recipe.model, recipe.data
     overrides: dict[str, Any] = {}
-    for key, sources in (("data.sources", data.sources), ("data.validation", data.validation)):
-        for number, source in enumerate(sources if isinstance(sources, tuple) else ()):
-            if path := packer.source(f"{key}.{number}", source):
-                overrides |= {f"{key}.{number}.path": path, f"{key}.{number}.dataset": None}
+    for key, source in recipe.sources_by_key().items():
+        if path := packer.source(key, source):
+            overrides |= {f"{key}.path": path, f"{key}.dataset": None}
     if data.chat_template and os.path.isfile(data.chat_template):
         template = {"template.jinja": data.chat_template}
         if shipped := packer.copy("data.chat_template", template):

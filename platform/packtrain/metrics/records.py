@@ -70,6 +70,17 @@ def validation_fields(means: Mapping[str, float], weight: float) -> Record:
     return _finite({f"validation_{name}": value for name, value in fields.items()})
 
 
+def source_fields(losses: Mapping[str, float | None], tokens: Sequence[float]) -> Record:
+    each = zip(losses.items(), tokens, strict=True)
+    sources = {name: _finite({"loss": loss, "tokens": round(count)}) for (name, loss), count in each}
+    return {"sources": sources} if sources else {}
+
+
+def source_validation_fields(record: Record, losses: Mapping[str, float | None]) -> Record:
+    sources = {name: record["sources"][name] | _finite({"validation_loss": loss}) for name, loss in losses.items()}
+    return {"sources": sources} if sources else {}
+
+
 def _own(record: RankRecord) -> Record:
     share = record.tokens / (record.layout.tp * record.layout.pp)
     return {

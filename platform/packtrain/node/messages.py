@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from packtrain.checkpoint.snapshot import Snapshot
 from packtrain.checkpoint.state import Progress, SavedState, Shard
-from packtrain.data.samples import DataPlan
+from packtrain.data.plan import DataPlan
 from packtrain.layout.memory import BYTES_PER_VALUE, needed_memory, rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.recipe.recipe import Recipe
@@ -28,11 +29,12 @@ class Launch:
     data: DataPlan
     iterations: int
     layout: Layout
-    micro_size: int
+    micro_sizes: Mapping[int, int]  # by the first iteration of each phase
     device: str
     precision: str
     restore: SavedState | None = None
     last_checkpoint: int = 0
+    inherits: bool = False  # a branch that has no checkpoint of its own yet
     snapshots: bool = True  # whether the hosts have memory for them
     generation: int = 0
     attempt: str = "local"  # unique to this start, among all drivers of the run
@@ -44,17 +46,31 @@ class Launch:
         """Sequence parallelism pads a micro-batch, so that its tokens divide among the group."""
         return self.layout.tp if self.recipe.parallel.sequence else 1
 
-    def memory_warning(self, available: int) -> str | None:
-        """Only a warning, since it rests on an estimate."""
-        width = BYTES_PER_VALUE[self.precision]
-        memory = rank_memory(self.recipe, self.config, self.layout, self.micro_size, self.device, width)
-        if (needed := needed_memory(memory.total, self.device)) <= available:
-            return None
-        parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in vars(memory).items())
-        return (
-            f"warning: {self.layout} will probably run out of memory: a rank needs about {needed / 2**30:.1f} GiB "
-            f"({parts}) and has {available / 2**30:.1f}; `packtrain plan` lists the layouts that fit"
-        )
+    @property
+    def first_iteration(self) -> int:
+        return self.restore.progress.iteration + 1 if self.restore else 1
+
+    @property
+    def longest_sample(self) -> int:
+        """The pipeline's stages are balanced for this length."""
+        return max(phase.seq_len for phase in self.data.phases)
+
+    def micro_size(self, iteration: int) -> int:
+        return self.micro_sizes[self.data.phase(iteration).start]
+
+    def memory_warnings(self, available: int) -> Iterator[str]:
+        """For each phase that is still to come. Only warnings, since they rest on an estimate."""
+        width, now = BYTES_PER_VALUE[self.precision], self.data.phase(self.first_iteration).start
+        for start, micro_size in self.micro_sizes.items():
+            memory = rank_memory(self.recipe.at(start), self.config, self.layout, micro_size, self.device, width)
+            if start >= now and (needed := needed_memory(memory.total, self.device)) > available:
+                parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in vars(memory).items())
+                when = f" in the phase from iteration {start}" if start > now else ""
+                yield (
+                    f"warning: {self.layout} will probably run out of memory{when}: a rank needs about "
+                    f"{needed / 2**30:.1f} GiB ({parts}) and has {available / 2**30:.1f}; `packtrain plan` lists the "
+                    "layouts that fit"
+                )
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ import difflib
 import glob
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from packtrain.errors import InputError
-from packtrain.recipe.sections import IN_MEMORY, Data, Model, RunSection
+from packtrain.recipe.sections import IN_MEMORY, Data, Model, RunSection, Source
 from packtrain.storage import Location
 
 BUILTIN = "builtin:"
@@ -27,21 +28,33 @@ def shipped_recipes() -> list[str]:
     return sorted(path.stem for path in shipped_folder().glob("*.yaml"))
 
 
-def find_recipe(path_or_name: str) -> Path:
-    path = Path(path_or_name).expanduser()
-    if path.exists() and not path.is_dir():
-        return path
-    if _JOB_FOLDER.search(os.getcwd()) and (brought := Path(f"{path_or_name}.yaml")).is_file():
-        return brought  # a job that brings the code has the shipped recipes as its folder
+def find_recipe(path_or_name: str) -> Location:
+    location = Location.of(path_or_name)
+    if not location.is_local:
+        return location if location.name.endswith((".yaml", ".yml")) else location / "recipe.yaml"
+    if os.path.exists(location.path) and not os.path.isdir(location.path):
+        return location
+    if _JOB_FOLDER.search(os.getcwd()) and os.path.isfile(brought := f"{path_or_name}.yaml"):
+        return Location.of(brought)  # a job that brings the code has the shipped recipes as its folder
     names = shipped_recipes()
     if path_or_name.removesuffix(".yaml") in names:
-        return shipped_folder() / f"{path_or_name.removesuffix('.yaml')}.yaml"
+        return Location.of(shipped_folder() / f"{path_or_name.removesuffix('.yaml')}.yaml")
+    if os.path.isfile((location / "run.json").path):
+        return location / "recipe.yaml"
     close = difflib.get_close_matches(path_or_name, names, n=1)
     hint = f"did you mean {close[0]}?" if close else f"the shipped recipes are {', '.join(names)}"
     raise InputError(f"{path_or_name} is neither a file nor a shipped recipe; {hint}")
 
 
-def anchor_paths(model: Model, data: Data, run: RunSection, origin: Path | None) -> dict[str, Any]:
+def split_checkpoint(text: str) -> tuple[str, str]:
+    """`RUN@N` and `RUN@best` as the run and the ending, which is empty if there is none."""
+    found = re.fullmatch(r"(?is)(.+)(@(?:[0-9]{1,18}|best))/?", text)
+    return (found[1], found[2].lower()) if found and not os.path.exists(text) else (text, "")
+
+
+def anchor_paths(
+    model: Model, data: Data, sources: Mapping[str, Source], run: RunSection, origin: Path | None
+) -> dict[str, Any]:
     """Overrides that make local paths absolute: from the current folder, else from the recipe's own."""
     bases = [os.getcwd(), *([os.path.abspath(origin.parent)] if origin else [])]
 
@@ -58,12 +71,17 @@ def anchor_paths(model: Model, data: Data, run: RunSection, origin: Path | None)
                 return pattern
         return text
 
-    overrides: dict[str, Any] = {"model.source": anchor(model.source), "model.tokenizer": anchor(model.tokenizer)}
+    def anchor_model(text: str | None) -> str | None:
+        name, which = split_checkpoint(text or "")
+        return text and f"{anchor(name)}{which}"
+
+    overrides: dict[str, Any] = {f"model.{key}": anchor_model(getattr(model, key)) for key in ("source", "tokenizer")}
     if data.chat_template and "{" not in data.chat_template:
         overrides["data.chat_template"] = anchor(data.chat_template)
-    for key, sources in (("sources", data.sources), ("validation", data.validation)):
-        if isinstance(sources, tuple):
-            overrides |= {f"data.{key}.{index}.path": anchor(source.path) for index, source in enumerate(sources)}
+    overrides |= {f"{key}.path": anchor(source.path) for key, source in sources.items() if source.path}
+    if run.parent:
+        parent, which = split_checkpoint(run.parent)
+        overrides["run.from"] = f"{Location.of(_outside_job(parent))}{which}"
     if data.cache:
         overrides["data.cache"] = str(Location.of(data.cache))
     overrides["run.dir"] = str(Location.of(_outside_job(run.dir or f"runs/{origin.stem if origin else 'run'}")))

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
 
 from packtrain.errors import InputError
 from packtrain.recipe import yaml_file
 from packtrain.recipe.paths import anchor_paths, find_recipe
+from packtrain.recipe.phases import MOST_PHASES, SOURCE_KEY, Phase, refusal
 from packtrain.recipe.sections import (
     Batch,
     Checkpoint,
@@ -24,6 +26,7 @@ from packtrain.recipe.sections import (
     Profile,
     RunSection,
     Section,
+    Source,
     Track,
     Train,
 )
@@ -50,45 +53,75 @@ class Recipe(Section):
     profile: Profile = Field(default_factory=Profile)
     track: Track = Field(default_factory=Track)
     run: RunSection = Field(default_factory=RunSection)
+    phases: tuple[Phase, ...] = Field(default=(), max_length=MOST_PHASES)
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if self.parallel.replicas[0] > self.batch.global_size:
+        if self.parallel.replicas[0] > self.largest_batch:
             raise ValueError(
                 f"parallel.data asks for {self.parallel.replicas[0]} replicas but batch.global_size is "
-                f"{self.batch.global_size}; use at most that many, or a larger batch"
+                f"{self.largest_batch}; use at most that many, or a larger batch"
             )
         if self.memory.offload and self.parallel.zero == 0:
             raise ValueError("memory.offload moves ZeRO's partition, and parallel.zero is 0; use parallel.zero=1")
+        if self.checkpoint.keep_best and not self.data.validation:
+            raise ValueError("checkpoint.keep_best goes by the validation loss; set data.validation")
         return self
+
+    def by_phase(self) -> dict[int, Recipe]:
+        """By its first iteration, the recipe that holds in each phase. These have no phases of their own."""
+        current = self.model_copy(update={"phases": ()})
+        recipes = {1: current}
+        for number, phase in enumerate(self.phases):
+            if number and phase.start <= (earlier := self.phases[number - 1].start):
+                problem = f"is {phase.start}, but the phase before starts at {earlier}; list them in order, each once"
+                raise _bad_key(("phases", number, "start"), problem)
+            recipes[phase.start] = current = _with_changes(current, phase, ("phases", number, "set"))
+        return recipes
+
+    def at(self, iteration: int) -> Recipe:
+        """The recipe that holds in this iteration."""
+        return [recipe for start, recipe in self.by_phase().items() if start <= max(iteration, 1)][-1]
+
+    @property
+    def largest_batch(self) -> int:
+        return max(each.batch.global_size for each in self.by_phase().values())
+
+    def sources_by_key(self) -> dict[str, Source]:
+        """Every source of training or validation data, under the key that overrides it."""
+        sources = {f"data.sources.{index}": source for index, source in enumerate(self.data.sources)}
+        known, recipes = len(sources), self.by_phase()
+        for number, phase in enumerate(self.phases):
+            added = list(enumerate(recipes[phase.start].data.sources))[known:]
+            sources |= {f"phases.{number}.set.data.sources.{index}": source for index, source in added}
+            known += len(added)
+        separate = self.data.validation if isinstance(self.data.validation, tuple) else ()
+        return sources | {f"data.validation.{index}": source for index, source in enumerate(separate)}
 
     @classmethod
     def load(cls, path_or_name: str | os.PathLike[str], overrides: Overrides | None = None) -> Recipe:
-        """Read a file or a shipped recipe. Overrides are `KEY=VALUE` strings, or a mapping of dotted keys."""
+        """Read a file, a run's recipe or a shipped one. Overrides are `KEY=VALUE` strings, or a mapping of dotted
+        keys."""
         path = find_recipe(os.fspath(path_or_name))
         try:
-            with path.open("rb") as file:
+            with open(path.path, "rb") if path.is_local else path.open() as file:
                 text = yaml_file.decode(file.read(yaml_file.MAX_BYTES + 1), str(path))
         except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror}") from None
+            raise InputError(f"{path} cannot be read: {error.strerror or error}") from None
         raw, lines = yaml_file.parse(text, str(path))
         if not isinstance(raw, dict):
             raise InputError(f"{path} must hold keys such as model, data and train; see the quickstart recipe")
-        if path.name == "recipe.yaml" and path.with_name("run.json").is_file():  # a run's own, wherever it now lies
-            _assign(raw, "run.dir", os.path.abspath(path.parent))
-        return _validated(raw, overrides, str(path), lines).anchored(path)
+        if path.name == "recipe.yaml" and (path.parent / "run.json").size():  # a run's own, wherever it now lies
+            _assign(raw, "run.dir", str(path.parent))
+        return _validated(raw, overrides, str(path), lines).anchored(Path(path.path) if path.is_local else None)
 
     def override(self, overrides: Overrides) -> Recipe:
         """A copy with these keys changed."""
-        raw = self.model_dump(mode="json")
-        raw["data"]["sources"] = [dict(source) for source in self.data.sources]  # keeps an in-memory dataset
-        if isinstance(self.data.validation, tuple):
-            raw["data"]["validation"] = [dict(source) for source in self.data.validation]
-        return _validated(raw, overrides, "the recipe", {})
+        return _validated(_raw(self), overrides, "the recipe", {})
 
     def anchored(self, origin: Path | None = None) -> Recipe:
         """A copy whose local paths are absolute and which names a run folder."""
-        return self.override(anchor_paths(self.model, self.data, self.run, origin))
+        return self.override(anchor_paths(self.model, self.data, self.sources_by_key(), self.run, origin))
 
     def by_key(self) -> dict[str, Any]:
         """The values that are set, under their dotted keys."""
@@ -103,6 +136,41 @@ def dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in nested.items():
         flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
+
+
+def _raw(recipe: Recipe) -> dict[str, Any]:
+    """As plain values that may be changed, with any in-memory dataset still in its place."""
+    raw = recipe.model_dump(mode="json")
+    raw["data"]["sources"] = [dict(source) for source in recipe.data.sources]
+    if isinstance(recipe.data.validation, tuple):
+        raw["data"]["validation"] = [dict(source) for source in recipe.data.validation]
+    raw["phases"] = [{"start": phase.start, "set": dict(phase.set)} for phase in recipe.phases]
+    return raw
+
+
+def _bad_key(path: KeyPath, problem: str) -> PydanticCustomError:
+    where = ".".join(map(str, path))
+    return PydanticCustomError("bad_key", "{where}: {problem}", {"path": path, "where": where, "problem": problem})
+
+
+def _with_changes(recipe: Recipe, phase: Phase, place: KeyPath) -> Recipe:
+    raw, known = _raw(recipe), len(recipe.data.sources)
+    added = sorted({int(found[1]) for key in phase.set if (found := SOURCE_KEY.fullmatch(key))} - set(range(known)))
+    raw["data"]["sources"] += [{} for _ in added]
+    for key, value in phase.set.items():
+        if problem := refusal(key, known):
+            raise _bad_key((*place, key), problem)
+        if (found := SOURCE_KEY.fullmatch(key)) and int(found[1]) >= known + len(added):
+            raise _bad_key((*place, key), f"there are {known} sources, so a new one is data.sources.{known}")
+        _assign(raw, key, value)
+    sections: dict[str, Section] = {}
+    for name in {key.partition(".")[0] for key in phase.set}:
+        try:
+            sections[name] = getattr(recipe, name).model_validate(raw[name])
+        except ValidationError as error:
+            path, problem = _explain(error, raw[name])
+            raise _bad_key((*place, ".".join(map(str, (name, *path)))), problem) from None
+    return recipe.model_copy(update=sections)
 
 
 def _validated(raw: dict[str, Any], overrides: Overrides | None, name: str, lines: dict[KeyPath, int]) -> Recipe:
@@ -172,6 +240,8 @@ def _explain(error: ValidationError, raw: dict[str, Any]) -> tuple[KeyPath, str]
                 node = node[step]
                 path.append(step)
         message = each["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
+        if each["type"] == "bad_key":
+            return each["ctx"]["path"], each["ctx"]["problem"]
         if each["type"] == "unknown_key":
             return (*path, each["ctx"]["key"]), message
         if each["type"] == "missing" and isinstance(key := each["loc"][-1], str):

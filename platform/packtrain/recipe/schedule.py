@@ -13,6 +13,8 @@ def learning_rate(optim: Optim, iteration: int, iterations: int) -> float:
     if optim.schedule == "constant":
         return optim.lr
     start = max(warmup, iterations * (1 - optim.decay_share)) if optim.schedule == "wsd" else warmup
-    progress = max(iteration - start, 0) / (iterations - start)
+    if optim.decay_start:
+        start = max(warmup, optim.decay_start - 1)
+    progress = min((iteration - start) / (iterations - start), 1) if iteration > start and iterations > start else 0
     remaining = (1 + math.cos(math.pi * progress)) / 2 if optim.schedule == "cosine" else 1 - progress
     return optim.lr * (optim.min_lr_ratio + (1 - optim.min_lr_ratio) * remaining)

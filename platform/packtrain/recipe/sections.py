@@ -28,7 +28,9 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, serialize_by_alias=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -37,10 +39,11 @@ class Section(BaseModel):
         raw = cls._expand(raw)
         if not isinstance(raw, dict):
             return raw
+        known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in raw:
-            if key not in cls.model_fields:
-                close = difflib.get_close_matches(str(key), cls.model_fields, n=1)
-                hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(cls.model_fields)}"
+            if key not in known:
+                close = difflib.get_close_matches(str(key), known, n=1)
+                hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
                 raise PydanticCustomError("unknown_key", "unknown key; {hint}", {"key": key, "hint": hint})
         return {key: value for key, value in raw.items() if value is not None}
 
@@ -77,6 +80,7 @@ _COLUMN_PARTS = (
 class Source(Section):
     path: Text | None = None
     hub: Text | None = None
+    name: Annotated[Text, Field(max_length=100)] | None = None
     config: Text | None = None
     split: Text | None = None
     revision: Text | None = None
@@ -127,7 +131,7 @@ class Source(Section):
         return self
 
     @property
-    def name(self) -> str:
+    def origin(self) -> str:
         return self.path or self.hub or ""
 
 
@@ -139,6 +143,35 @@ class Data(Section):
     overlong: Literal["truncate", "drop", "error"] = "truncate"
     broken: Literal["error", "skip"] = "error"
     cache: Text | None = None
+    skip: tuple[tuple[Count, Count], ...] = ()
+
+    @field_validator("skip", mode="before")
+    @classmethod
+    def _single_iterations(cls, raw: Any) -> Any:
+        entries = raw if isinstance(raw, list | tuple) else [raw]
+        if len(entries) == 2 and all(type(each) is int for each in entries) and abs(entries[1] - entries[0]) > 1:
+            first, last = entries
+            raise ValueError(
+                f"could mean a range or two iterations; write [[{first}, {last}]] or [[{first}], [{last}]]"
+            )
+        listed = (each if isinstance(each, list | tuple) else [each] for each in entries)
+        return [[*each, *each] if len(each) == 1 else each for each in listed]
+
+    @field_validator("skip")
+    @classmethod
+    def _merged_ranges(cls, ranges: tuple[tuple[int, int], ...]) -> tuple[tuple[int, int], ...]:
+        merged: list[tuple[int, int]] = []
+        for first, last in sorted(ranges):
+            if first > last:
+                raise ValueError(f"has [{first}, {last}], but a range is [first, last]; use [{last}, {first}]")
+            if merged and first <= merged[-1][1] + 1:
+                first, earlier_last = merged.pop()
+                last = max(last, earlier_last)
+            merged.append((first, last))
+        return tuple(merged)
+
+    def skips(self, iteration: int) -> bool:
+        return any(first <= iteration <= last for first, last in self.skip)
 
     @field_validator("sources", mode="before")
     @classmethod
@@ -197,6 +230,7 @@ class Optim(Section):
     warmup: Natural | Literal["auto"] = "auto"
     min_lr_ratio: Annotated[NonNegative, Field(le=1)] = 0.1
     decay_share: Annotated[Positive, Field(le=1)] = 0.2
+    decay_start: Count | None = None
     betas: tuple[Share, Share] = (0.9, 0.95)
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.1
@@ -213,6 +247,7 @@ class Train(Section):
     validate_every: Count = 100
     validate_samples: Count | None = None
     hang_timeout: Positive | Literal["auto"] = "auto"
+    skip_spikes: bool = False
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -227,6 +262,8 @@ class Train(Section):
 class Checkpoint(Section):
     every: Natural = 500
     keep: Count = 3
+    keep_every: Natural = 0
+    keep_best: Annotated[Natural, Field(le=100)] = 0
     snapshot_budget: Annotated[NonNegative, Field(le=1)] = 0.02
     storage_timeout: Positive = 1800.0
 
@@ -249,3 +286,4 @@ class Track(Section):
 
 class RunSection(Section):
     dir: Text | None = None
+    parent: Text | None = Field(default=None, alias="from")

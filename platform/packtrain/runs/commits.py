@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from packtrain.checkpoint.retention import to_keep
 from packtrain.checkpoint.state import Progress, SavedState, Shard
 from packtrain.checkpoint.store import MANIFEST, Checkpoint
 from packtrain.errors import InputError, RunError
 from packtrain.node.messages import Saved
+from packtrain.recipe.sections import Checkpoint as Policy
 from packtrain.runs.events import EventLog
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.journal import read_lines
@@ -23,9 +25,9 @@ class Committer:
 
     events: EventLog  # from `open` on
 
-    def __init__(self, folder: RunFolder, parameters: ParameterTable, keep: int, writer: Writer) -> None:
+    def __init__(self, folder: RunFolder, parameters: ParameterTable, policy: Policy, writer: Writer) -> None:
         self._folder, self._store, self._writer = folder, folder.checkpoints, writer
-        self._parameters, self._keep = parameters, keep
+        self._parameters, self._policy = parameters, policy
         self._damaged: dict[int, str] = {}  # found so, and not yet set aside
         self._shards: dict[Progress, dict[int, Shard]] = {}
         self._queued = self._finished = self._pruned_for = 0
@@ -36,6 +38,18 @@ class Committer:
         self._unexplained = [iteration for iteration in self._store.unexplained() if iteration > self.iteration]
         if self._unexplained or self.newest is None:
             self._refuse_a_partial_copy()
+        self._inherited: Checkpoint | None = None
+        kept = self._store.newest_first(lambda *_: None) if policy.keep_best else ()
+        self._validation_losses = {each.iteration: each.state.progress.validation_loss for each in kept}
+
+    def inherit(self, checkpoint: Checkpoint) -> None:
+        """A branch goes on from its parent's checkpoint, until its ranks have written the same state as its own."""
+        self.newest = self._inherited = checkpoint
+        self.promised = checkpoint.iteration - 1
+
+    @property
+    def is_inherited(self) -> bool:
+        return self.newest is not None and self.newest is self._inherited
 
     def _refuse_a_partial_copy(self) -> None:
         """An earlier release marked no unfinished write, so for its folders only the run's events can tell."""
@@ -108,21 +122,31 @@ class Committer:
                 return  # the storage cannot keep up, and a newer one is ready; pruning removes this one's shards
             if written := shards():
                 self.newest = self._store.commit(progress, written, about, self._parameters)
+                self._validation_losses[progress.iteration] = progress.validation_loss
                 self.promised, path = max(self.promised, progress.iteration), self.newest.state.folder
                 self.events.add("checkpoint", f"checkpoint: {path}", iteration=progress.iteration, path=path)
 
         self._change_newest(change)
 
-    def prune(self, last_update: int) -> None:
+    def prune(self, last_update: int, spared: Callable[[], Collection[int]] = tuple) -> None:
         """Older checkpoints go only once an iteration has been trained from the newest, which shows it to be sound."""
         if self._pruned_for < (newest := self.iteration) < last_update:
             self._pruned_for = newest
-            self._writer.submit(lambda: self._store.prune(newest, self._keep))
+            self._writer.submit(lambda: self._store.prune(newest, {newest, *self._to_keep(newest), *spared()}))
+
+    def _to_keep(self, newest: int) -> set[int]:
+        losses = {iteration: loss for iteration, loss in self._validation_losses.items() if loss is not None}
+        return to_keep([each for each in self._store.iterations() if each <= newest], losses, self._policy)
 
     def go_back(self, iteration: int, problem: str) -> None:
         """To the checkpoint before a damaged one. The last is never set aside: that would start the run afresh."""
 
         def change() -> None:
+            if self._inherited and self.is_inherited:
+                raise RunError(
+                    f"run.from: {self._inherited.state.folder} is damaged or was removed ({problem}); branch from "
+                    "another checkpoint, and have a running parent keep it with checkpoint.keep_every"
+                )
             self._damaged[iteration] = problem
             if not self._go_back_before(iteration):
                 raise RunError(self._nothing_left(iteration, problem))

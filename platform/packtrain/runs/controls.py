@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from packtrain.elastic.events import ResizeRequested, StopRequested
 from packtrain.errors import RunError, StopRun
@@ -25,6 +26,7 @@ class Controls:
         self._resizes: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.token = lock.token
         self.stop: str | None = None  # the reason
+        self.rollback: dict[str, Any] | None = None  # the arguments of one that is to follow a stop of the ranks
         self.callback_error: Exception | None = None
 
     def poll(self) -> Iterator[StopRequested | ResizeRequested]:
@@ -32,6 +34,11 @@ class Controls:
             yield ResizeRequested(self._resizes.get())
         if self.stop:
             yield StopRequested(self.stop)
+        elif self.rollback:
+            yield StopRequested(f"a rollback to iteration {self.rollback['iteration']} was requested")
+
+    def needed_checkpoints(self) -> list[int]:
+        return [rollback["iteration"]] if (rollback := self.rollback) else []
 
     def _read_requests(self, ended: threading.Event) -> None:
         while not ended.wait(_POLL_SECONDS[self._folder.location.is_local]):
@@ -40,6 +47,8 @@ class Controls:
                 for request in self._folder.take_requests(self.token):
                     if request.get("stop"):
                         self.stop = self.stop or "a stop was requested"
+                    elif request.get("rollback"):
+                        self.rollback = request["rollback"]
                     elif replicas := request.get("replicas"):
                         self._resizes.put(replicas)
 

@@ -5,20 +5,16 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-import warnings
 from pathlib import Path
 
-from packtrain.checkpoint.export import DTYPES, export_weights
+from packtrain.checkpoint.export import DTYPES
+from packtrain.checkpoint.references import Reference, pass_over
 from packtrain.checkpoint.state import DamagedState
 from packtrain.errors import InputError, RunError
-from packtrain.runs.folder import RunFolder
+from packtrain.model_files import export_model
 
 
-def pass_over(iteration: int, problem: str) -> None:
-    warnings.warn(f"the checkpoint of iteration {iteration} is damaged ({problem}) and is passed over", stacklevel=2)
-
-
-def export_run(folder: RunFolder, out: Path, precision: str | None) -> int:
+def export_run(reference: Reference, out: Path, precision: str | None) -> int:
     """Returns the iteration that was exported. `out` appears whole or not at all."""
     if precision not in (None, *DTYPES):
         raise InputError(f"the precision {precision} is unknown; use one of {', '.join(DTYPES)}")
@@ -26,16 +22,15 @@ def export_run(folder: RunFolder, out: Path, precision: str | None) -> int:
         raise InputError(f"{out} exists and is not empty; name a new folder")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        for checkpoint in folder.checkpoints.newest_first(pass_over):
+        for checkpoint in reference.store.newest_first(pass_over) if reference.which is None else [reference.open()]:
             with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
                 draft = Path(scratch) / "draft"
                 draft.mkdir()
                 try:
-                    export_weights(checkpoint, draft, precision or checkpoint.about["precision"])
+                    export_model(checkpoint, reference.run, draft, precision or checkpoint.about["precision"])
                 except DamagedState as error:
                     pass_over(checkpoint.iteration, str(error))
                     continue
-                folder.copy_tokenizer(draft)
                 if out.exists():  # it may be the current folder or a mount point
                     for name in sorted(os.listdir(draft), key=lambda name: name == "config.json"):
                         shutil.move(draft / name, out / name)
@@ -44,4 +39,4 @@ def export_run(folder: RunFolder, out: Path, precision: str | None) -> int:
             return checkpoint.iteration
     except OSError as error:
         raise RunError(f"{out} could not be written: {error.strerror or error}") from error
-    raise InputError(f"{folder.location} has no whole checkpoint to export; let the run save one first")
+    raise InputError(f"{reference} has no whole checkpoint to export; let the run save one first")

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import time
 import uuid
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from packtrain.checkpoint.store import CheckpointStore
 from packtrain.errors import InputError
 from packtrain.recipe import yaml_file
+from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Model
+from packtrain.runs.journal import read_lines
 from packtrain.storage import Location, is_temporary
 
 FORMAT_VERSION = 1
@@ -46,9 +48,12 @@ class RunFolder:
     def tokenizer(self) -> Location:
         return self.location / "tokenizer"
 
-    def copy_tokenizer(self, into: Path) -> None:
-        for name in self.tokenizer.names():
-            (into / name).write_bytes((self.tokenizer / name).read())
+    @property
+    def rolled_back(self) -> Location:
+        return self.location / "rolled-back"
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        return (record for _, record in read_lines(self.metrics))
 
     def remove_temporary_files(self) -> None:
         """Those of a driver that was killed while it wrote. Only with the folder's lock, and before writing more."""
@@ -57,11 +62,20 @@ class RunFolder:
                 if is_temporary(name):
                     (folder / name).remove()
 
-    def stored_model(self) -> Model | None:
-        """The model section of the latest start's recipe."""
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            return Model.model_validate(yaml_file.parse(self.recipe.read().decode(), str(self.recipe))[0]["model"])
+    def stored_recipe(self) -> Recipe | None:
+        """That of the latest start, as it was written."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+            text = yaml_file.decode(self.recipe.read(), str(self.recipe))
+            return Recipe.model_validate(yaml_file.parse(text, str(self.recipe))[0])
         return None
+
+    def stored_model(self) -> Model | None:
+        return stored.model if (stored := self.stored_recipe()) else None
+
+    def write_recipe(self, recipe: Recipe, anchor: Sequence[Any] | None) -> None:
+        """`anchor` begins with the iteration of the last change that is no phase."""
+        note = f"# This does not replay the run: up to iteration {anchor[0]} it had another recipe.\n" if anchor else ""
+        self.recipe.write((note + recipe.to_yaml()).encode())
 
     def read_summary(self) -> dict[str, Any] | None:
         """None if there is no run here."""

@@ -45,8 +45,9 @@ class GenerationLog:
         return "checkpoint" if self.launch.restore.folder else "snapshot"
 
     def layout(self, groups: Sequence[GroupStatus]) -> None:
-        launch, iteration = self.launch, self.launch.restore.progress.iteration if self.launch.restore else 0
+        launch, iteration = self.launch, self.launch.first_iteration - 1
         layout, recipe, nodes = launch.layout, launch.recipe, {group.node for group in groups}
+        phase = launch.data.phase(iteration + 1)
         ranks = [
             {
                 "rank": rank,
@@ -61,8 +62,8 @@ class GenerationLog:
         text = (
             f"layout: {layout} = {layout.world_size} ranks in {layout.groups} rank groups, "
             f"ZeRO-{recipe.parallel.zero}, {launch.device}, {launch.precision}, nodes: {len(nodes)}\n"
-            f"{describe_batch(recipe.batch.global_size, layout.dp, launch.micro_size)}; "
-            f"{launch.data.seq_len} tokens each"
+            f"{describe_batch(phase.global_size, layout.dp, launch.micro_size(iteration + 1))}; "
+            f"{phase.seq_len} tokens each"
         )
         if iteration:
             text += f"\ncontinuing from the {self._source} of iteration {iteration}"

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute
 import pyarrow.json
 
 from packtrain.metrics.records import PHASES
@@ -25,12 +27,24 @@ _REAL = (
 SCHEMA = pa.schema(
     [*((name, pa.int64()) for name in _WHOLE), *((name, pa.float64()) for name in _REAL), ("skipped", pa.bool_())]
 )
-_OPTIONS = pyarrow.json.ParseOptions(explicit_schema=SCHEMA, unexpected_field_behavior="ignore")
+_OF_A_SOURCE = ("loss", "validation_loss", "tokens")
 
 
-def read_columns(metrics: Location) -> pa.Table:
-    """Every field but `ranks`. As for all readers of a journal, a broken or unfinished line is passed over."""
-    return pa.concat_tables([SCHEMA.empty_table(), *(table for block in _blocks(metrics) for table in _parse(block))])
+def read_columns(metrics: Location, schema: pa.Schema = SCHEMA) -> pa.Table:
+    """Every field but `ranks` and `sources`. As in any journal, a broken or unfinished line is passed over."""
+    return pa.concat_tables([schema.empty_table(), *(_parse(block, schema) for block in _blocks(metrics))])
+
+
+def read_source_columns(metrics: Location, names: Sequence[str]) -> dict[str, dict[str, np.ndarray]]:
+    """By source and field, with NaN where a record has none."""
+    fields = pa.struct([(key, pa.float64()) for key in _OF_A_SOURCE])
+    sources = read_columns(metrics, pa.schema([("sources", pa.struct([(name, fields) for name in names]))]))["sources"]
+    return {
+        name: {
+            key: pyarrow.compute.struct_field(sources, [number, at]).to_numpy() for at, key in enumerate(_OF_A_SOURCE)
+        }
+        for number, name in enumerate(names)
+    }
 
 
 def _blocks(location: Location) -> Iterator[bytes]:
@@ -46,12 +60,13 @@ def _blocks(location: Location) -> Iterator[bytes]:
                 size *= 2
 
 
-def _parse(block: bytes) -> Iterator[pa.Table]:
+def _parse(block: bytes, schema: pa.Schema) -> pa.Table:
+    options = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     try:
-        yield pyarrow.json.read_json(io.BytesIO(block), pyarrow.json.ReadOptions(block_size=1 << 23), _OPTIONS)
+        return pyarrow.json.read_json(io.BytesIO(block), pyarrow.json.ReadOptions(block_size=1 << 23), options)
     except pa.ArrowInvalid:
         rows = []
         for line in block.splitlines():
             with contextlib.suppress(ValueError):
                 rows.append(json.loads(line))
-        yield pa.Table.from_pylist([row for row in rows if isinstance(row, dict)], SCHEMA)
+        return pa.Table.from_pylist([row for row in rows if isinstance(row, dict)], schema)

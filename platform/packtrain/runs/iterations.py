@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from packtrain.data.prepare import PreparedData
 from packtrain.metrics.log import Log, iteration_line
 from packtrain.metrics.records import Record
 from packtrain.runs.journal import Journal
@@ -19,10 +20,11 @@ class IterationLog:
         log: Log,
         tally: Tally,
         checkpoint: int,
-        total: int,
+        data: PreparedData,
         listeners: Sequence[Callable[[Record], None]],
     ) -> None:
-        self.journal, self._log, self._tally, self._total, self._listeners = journal, log, tally, total, listeners
+        self.journal, self._log, self._tally, self._listeners = journal, log, tally, listeners
+        self._total, self._work_through = data.iterations, data.plan.positions_through
         self.inherited = journal.last_at_opening  # the last record of an earlier driver
         self.last = max(checkpoint, self.inherited["iteration"] if self.inherited else 0)  # in the file
         self.furthest = checkpoint
@@ -49,7 +51,7 @@ class IterationLog:
                 self.last_update = self.last
             self._tally.add(following)
             self._log.line(iteration_line(following, self._total))
-            self._log.bar("training", self.last, self._total)
+            self._log.bar("training", self._work_through(self.last), self._work_through(self._total))
             if self.last > self.furthest:
                 self.furthest = self.last
                 for listener in self._listeners:

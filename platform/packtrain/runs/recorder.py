@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from packtrain.checkpoint.state import Progress, Shard
 from packtrain.credentials import redact
-from packtrain.data.cache import cache_root
 from packtrain.errors import InputError, RunError, StorageAway
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.node.messages import Launch, Saved
 from packtrain.preparation import PreparedRun
+from packtrain.runs.branching import branch_point, parent_checkpoint, parent_folder
 from packtrain.runs.commits import Committer
 from packtrain.runs.events import EventLog
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.generations import GenerationLog
 from packtrain.runs.iterations import IterationLog
-from packtrain.runs.journal import Journal, read_lines
+from packtrain.runs.journal import Journal
 from packtrain.runs.lock import RunLock
+from packtrain.runs.steering.notes import note_iteration, note_start
+from packtrain.runs.steering.steer import Steered, steer
 from packtrain.runs.tally import Tally
 from packtrain.runs.writer import Writer
+from packtrain.storage import cache_home
 from packtrain.tracking.relay import Relay
 
 _PATIENCE_AFTER_AN_ERROR = 30.0  # seconds, for the storage
@@ -36,21 +39,32 @@ class Recorder:
 
     def __init__(
         self,
-        prepared: PreparedRun,
+        asked: PreparedRun,
         folder: RunFolder,
         lock: RunLock,
         log: Log,
         on_record: Callable[[Record], None],
         accept_changes: bool,
+        spared: Callable[[], Collection[int]] = tuple,
     ) -> None:
-        self.prepared, self.folder, self.log, self._lock, self._on_record = prepared, folder, log, lock, on_record
-        self._previous, self.writer = folder.read_summary(), Writer()
-        self.checkpoints = Committer(folder, prepared.config.parameters, prepared.recipe.checkpoint.keep, self.writer)
-        checkpoint = self.checkpoints.newest
-        if self._previous is None and checkpoint is None and folder.metrics.size():
+        """`spared` gives checkpoints that are not to be pruned."""
+        self.folder, self.log, self._lock, self._on_record, self._spared = folder, log, lock, on_record, spared
+        self._previous, self.writer, self._tally = folder.read_summary(), Writer(), Tally()
+        self.checkpoints = Committer(folder, asked.config.parameters, asked.recipe.checkpoint, self.writer)
+        if self._previous is None and self.checkpoints.newest is None and folder.metrics.size():
             raise InputError(f"{folder.metrics} was not written by Packtrain; set run.dir to a new folder")
-        self._changes = prepared.changes_since(checkpoint, accept_changes) if checkpoint else []
-        self._tally = Tally()
+        self._parent = None
+        if self.checkpoints.newest is None and (inherited := parent_checkpoint(asked.recipe)):
+            self.checkpoints.inherit(inherited)
+            self._parent = parent_folder(asked.recipe)
+        checkpoint = self.checkpoints.newest
+        self._steered = steer(asked, checkpoint, folder, accept_changes, self._parent) if checkpoint else Steered(asked)
+        self.prepared = self._steered.prepared
+        if self._parent and self.complete:
+            raise InputError(
+                f"run.from is at iteration {self.checkpoints.iteration}, where this recipe has ended; a branch's "
+                "length counts from its parent's start, so raise train.iterations"
+            )
 
     @property
     def complete(self) -> bool:
@@ -74,13 +88,13 @@ class Recorder:
             self.log,
             self._tally,
             checkpoint=self.checkpoints.iteration,
-            total=prepared.data.iterations,
-            listeners=[lambda record: self._relay.add(record), self._on_record],
+            data=prepared.data,
+            listeners=[lambda record: self._relay.add(record), self._note_steering, self._on_record],
         )
         self.generations = GenerationLog(self.events, self.iterations, self._tally)
         if self._previous is None and folder.recipe.size() is not None:  # the user's own, comments and all
             folder.recipe.copy_to(folder.location / "recipe.original.yaml")
-        folder.recipe.write(prepared.recipe.to_yaml().encode())
+        folder.write_recipe(prepared.recipe, prepared.data.anchor)
         for name, content in prepared.tokenizer_files().items():
             (folder.tokenizer / name).write(content)
         first = self.checkpoints.iteration + 1
@@ -91,26 +105,25 @@ class Recorder:
         )
         self.checkpoints.open(self.events)
         recorded = self.iterations.inherited["iteration"] if self.iterations.inherited else 0
-        if recorded < self.checkpoints.iteration:
+        if (recorded := max(recorded, branch_point(prepared.recipe))) < self.checkpoints.iteration:
             text = f"warning: {folder.metrics} lacks iterations {recorded + 1} to {first - 1}; they stay missing"
             self.events.add("records_missing", text, first=recorded + 1, last=first - 1)
-        if self._changes:
-            self.events.add("recipe_changed", f"accepted: {'; '.join(self._changes)}", changes=self._changes)
+        note_start(self.events, self._steered, first, self._parent)
         if self._previous and self._previous["state"] == "running":
             last, cause = self.iterations.inherited, "the last driver was lost"
             self._tally.interrupt(cause, since=last["time"] if last else None)
             self.events.add("fault", f"fault: {cause}", kind="driver", cause=cause)
         folder.write_summary(self._summary("running"))
         self._relay = self._open_relay()
-        self._identity = prepared.about("")  # worked out now, since it reads the initial weights
+        _ = prepared.identity  # worked out now, since it reads the initial weights
         return self
 
     def _open_relay(self) -> Relay:
-        def records() -> Iterator[Record]:
-            return (record for _, record in read_lines(self.folder.metrics))
+        folder = self.folder
+        return Relay(self.prepared.recipe, folder.location, cache_home(), self.checkpoints.iteration, folder.records)
 
-        recipe, scratch = self.prepared.recipe, cache_root().parent
-        return Relay(recipe, self.folder.location, scratch, self.checkpoints.iteration, records)
+    def _note_steering(self, record: Record) -> None:
+        note_iteration(self.events, record, self.prepared.recipe, self.folder)
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         patience = self.prepared.recipe.checkpoint.storage_timeout
@@ -134,7 +147,7 @@ class Recorder:
         if isinstance(error, Exception):
             state = "failed"
         elif self.checkpoints.state and not self.checkpoints.state.progress.skipped_in_a_row:
-            self.checkpoints.prune(last_update=self.checkpoints.iteration + 1)
+            self.checkpoints.prune(last_update=self.checkpoints.iteration + 1, spared=self._spared)
         summary = self._summary(state, redact(str(error)) if state == "failed" else None)
         self.iterations.journal.publish(durable=True)
         self.writer.submit(lambda: self.folder.write_summary(summary))
@@ -177,6 +190,9 @@ class Recorder:
 
     def _summary(self, state: str, error: str | None = None) -> dict[str, Any]:
         summary = {"state": state, "iteration": self.iterations.last, "iterations": self.prepared.data.iterations}
+        phases = self.prepared.data.plan.phases
+        if len(phases) > 1:  # for the time left
+            summary["phases"] = [{"start": each.start, "positions": each.global_size * each.seq_len} for each in phases]
         return summary | {"error": error, **self._tally.summary()}
 
     def publish(self) -> None:
@@ -187,7 +203,7 @@ class Recorder:
         for tracker, cause in self._relay.problems():
             text = f"warning: track.{tracker} is failing, and training goes on without it ({cause})"
             self.events.add("tracker_failed", text, tracker=tracker, cause=cause)
-        self.checkpoints.prune(self.iterations.last_update)
+        self.checkpoints.prune(self.iterations.last_update, self._spared)
         self.iterations.journal.publish()
         self.events.journal.publish()
 
@@ -201,7 +217,7 @@ class Recorder:
         }
 
     def begin_generation(self, launch: Launch, nodes: dict[str, Any]) -> None:
-        self.iterations.roll_back(launch.restore.progress.iteration if launch.restore else 0)
+        self.iterations.roll_back(launch.first_iteration - 1)
         self.checkpoints.forget_shards()
         self.generations.begin(launch, nodes)
         described = {"device": launch.device, "precision": launch.precision, "nodes": dict(self.generations.nodes)}
@@ -226,6 +242,5 @@ class Recorder:
             self.iterations.journal.store()
             return shards()
 
-        self.checkpoints.commit(
-            progress, after_the_records, self._identity | {"precision": self.generations.launch.precision}
-        )
+        about = self.prepared.about(self.generations.launch.precision, progress.iteration)
+        self.checkpoints.commit(progress, after_the_records, about)

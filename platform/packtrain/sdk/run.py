@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import html
 import os
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from packtrain.errors import InputError
+from packtrain.checkpoint.references import Reference
+from packtrain.errors import InputError, RunError
+from packtrain.metrics.log import Log, iteration_line
 from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.exporting import export_run
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.journal import last_line, newest_first, read_lines
-from packtrain.runs.lock import live_driver
+from packtrain.runs.lock import RunLock, live_driver
+from packtrain.runs.rollback import checked_request, roll_back
 from packtrain.storage import Location
 
 if TYPE_CHECKING:
@@ -26,13 +30,18 @@ _POLL_SECONDS = 0.25
 
 
 class Run:
-    """Reads and steers a run, live or ended. It needs the folder only, and no connection to a cluster."""
+    """Reads and steers a run, live or ended. It needs the folder only, and no connection to a cluster.
 
+    With `@N` or `@best` after the folder, `export` takes that checkpoint.
+    """
+
+    _checkpoint: int | str | None = None
     job_id: str | None = None  # of the Ray job, for a run that `submit` returned
     dashboard: str | None = None  # that job's page
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
-        self._folder = RunFolder(Location.of(dir))
+        reference = Reference.of(dir)
+        self._folder, self._checkpoint = RunFolder(reference.run), reference.which
         try:
             found = self._folder.read_summary() is not None or self._folder.recipe.size() is not None
         except OSError as error:
@@ -63,7 +72,7 @@ class Run:
         """The resolved recipe of the latest start."""
         self._check_in_sight()
         stored = yaml_file.parse(self._folder.recipe.read().decode(), str(self._folder.recipe))[0]
-        return Recipe.model_validate(stored | {"run": {"dir": self.dir}})  # the folder may have been moved
+        return Recipe.model_validate(stored).override({"run.dir": self.dir})  # the folder may have been moved
 
     def status(self) -> dict[str, Any]:
         """`state` (running, finished, stopped, failed or interrupted), `iteration`, `iterations` and the summary.
@@ -86,7 +95,7 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         """One record an iteration."""
         self._check_in_sight()
-        return [record for _, record in read_lines(self._folder.metrics)]
+        return list(self._folder.records())
 
     def history(self) -> pandas.DataFrame:
         """The records as a data frame with a row an iteration, without `ranks`."""
@@ -114,8 +123,6 @@ class Run:
     def log(self, follow: bool = False) -> Iterator[str]:
         """The log's lines; with `follow`, until the run ends. A submitted run gives its job's whole log, and any
         other its iteration lines."""
-        from packtrain.metrics.log import iteration_line
-
         total = self.status().get("iterations") or 0
         for record in self.stream() if follow else self.metrics():
             yield from iteration_line(record, total).splitlines()
@@ -146,26 +153,56 @@ class Run:
 
     def resize(self, replicas: int) -> None:
         """Ask the run to go on with this many replicas, or as near to that as the cluster has room for."""
-        most = self.recipe.batch.global_size
+        most = self.recipe.largest_batch
         if isinstance(replicas, bool) or not isinstance(replicas, int) or not 1 <= replicas <= most:
             raise InputError(f"{replicas!r} replicas cannot share a global batch of {most}; use 1 to {most}")
         if (driver := live_driver(self._folder.location)) is None:
             raise InputError(f"{self.dir} is not running; continue it with parallel.data={replicas} instead")
         self._folder.request(driver["token"], replicas=replicas)
 
-    def export(self, out: str | os.PathLike[str], precision: str | None = None) -> Path:
-        """Write the newest checkpoint as a Hugging Face folder, by default in the precision that it trained in."""
+    def rollback(self, checkpoint: int | str, skip: Sequence[Any] = ()) -> None:
+        """Go back to a checkpoint, an iteration or "best", and set aside what came after. A live run goes on from it.
+
+        `skip` holds `[first, last]` ranges of iterations to add to the run's `data.skip`. Returns once it is done.
+        """
+        self._check_in_sight()
+        folder, earlier = self._folder, self._rollbacks()
+        request = checked_request(folder, _checked(checkpoint), skip)
+        if driver := live_driver(folder.location):
+            folder.request(driver["token"], rollback=request)
+            while self._rollbacks() == earlier and (live_driver(folder.location) or {}).get("token") == driver["token"]:
+                time.sleep(_POLL_SECONDS if folder.location.is_local else 2)
+                checked_request(folder, request["iteration"], skip)  # it may have been pruned meanwhile
+        if self._rollbacks() == earlier:
+            try:
+                with RunLock(folder.location):
+                    roll_back(folder, Log(quiet=True), **request)
+            except OSError as error:
+                raise RunError(f"{self.dir} cannot be written ({error}); the same command finishes it") from error
+
+    def _rollbacks(self) -> int:
+        return sum(event["event"] == "rollback" for event in self.events())
+
+    def export(
+        self, out: str | os.PathLike[str], precision: str | None = None, checkpoint: int | str | None = None
+    ) -> Path:
+        """Write a Hugging Face folder, by default from the newest checkpoint and in the precision that it trained in.
+
+        `checkpoint` is an iteration, or "best".
+        """
         if "://" in os.fspath(out):
             raise InputError(f"{out} is a URI; export to a local folder and upload that")
         self._check_in_sight()
         path = Path(os.path.abspath(os.path.expanduser(out)))
-        export_run(self._folder, path, precision)
+        which = self._checkpoint if checkpoint is None else _checked(checkpoint)
+        export_run(Reference(self._folder.location, which), path, precision)
         return path
 
 
-def is_run(target: str) -> bool:
-    """Rather than a Hugging Face folder or a hub id."""
-    return "://" in target or RunFolder(Location.of(target)).read_summary() is not None
+def _checked(checkpoint: int | str) -> int | str:
+    if not re.fullmatch(r"[0-9]{1,18}|best", text := str(checkpoint).lower()):
+        raise InputError(f"{checkpoint!r} names no checkpoint; give its iteration, or best")
+    return int(text) if text.isdecimal() else text
 
 
 def _read_from(metrics: Location, start: int) -> Iterator[dict[str, Any]]:

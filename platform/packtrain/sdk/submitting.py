@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from packtrain.errors import InputError
 from packtrain.jobs import shipping
 from packtrain.layout.ranks import check_layout
-from packtrain.recipe.model_files import model_config
+from packtrain.model_files import model_config
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import live_driver

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
+
+from packtrain.checkpoint.references import pass_over
 from packtrain.cluster.connection import ClusterTokenizing, Connection
 from packtrain.data.prepare import PreparedData
 from packtrain.data.samples import Rows, Samples
+from packtrain.errors import InputError
 from packtrain.metrics.log import Log
-from packtrain.preparation import prepare_with_bar
-from packtrain.recipe.model_files import model_config
+from packtrain.model_files import model_config
+from packtrain.preparation import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
+from packtrain.runs.branching import parent_checkpoint, parent_folder
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import read_lines
+from packtrain.runs.steering.steer import steer
 from packtrain.storage import Location
 
 
@@ -20,16 +26,33 @@ def prepare(recipe: Recipe, on_cluster: bool) -> PreparedData:
         return prepare_with_bar(recipe, model_config(recipe.model), log, tokenizing)
 
 
-def global_batch(recipe: Recipe, data: PreparedData, iteration: int) -> Rows:
-    size = recipe.batch.global_size
-    first = (iteration - 1) * size
+def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, Rows]:
+    """As the run in `run.dir` has it or would have it, however it was steered."""
     folder = RunFolder(Location.of(recipe.run.dir or ""))
-    # A run that was continued with another batch size is at another place in the data; its metrics know where.
-    events = read_lines(folder.events) if folder.location.is_local else ()
-    if any("batch.global_size" in str(event.get("changes")) for _, event in events):
-        for _, record in read_lines(folder.metrics):
-            if record["iteration"] == iteration:
-                first, size = record["consumed_samples"] - record["global_batch_size"], record["global_batch_size"]
-                break
-            first = record["consumed_samples"] + (iteration - 1 - record["iteration"]) * size
-    return Samples(data.plan, data.root).train(range(first, first + size))
+    with Log() as log:
+        asked = PreparedRun.prepare(recipe, log, with_weights=False)
+    data = asked.data
+    checkpoint = next(folder.checkpoints.newest_first(pass_over), None) if _can_list(folder) else None
+    parent = parent_folder(recipe) if checkpoint is None and recipe.run.parent else None
+    if checkpoint := checkpoint or parent_checkpoint(recipe):
+        with contextlib.suppress(InputError):  # then this recipe is not that run's
+            data = steer(asked, checkpoint, folder, accepted=False, parent=parent).prepared.data
+    if data.anchor is None or iteration > data.anchor.iteration:
+        if iteration > data.iterations and (late := data.report["unreached_phases"]) and iteration >= late[0]:
+            raise InputError(
+                f"the run ends at iteration {data.iterations}, before the phase from {late[0]}; lengthen it"
+            )
+        return data, Samples(data.plan, data.root).train(data.plan.phase(iteration).samples(iteration))
+    # The recipe does not describe that iteration. The records know at least where in the data it was.
+    warnings.warn(f"up to iteration {data.anchor.iteration} the run had another recipe; this may differ", stacklevel=1)
+    samples = asked.data.plan.phase(iteration).samples(iteration)
+    if not recipe.phases and (record := next((r for r in folder.records() if r["iteration"] == iteration), None)):
+        samples = range(record["consumed_samples"] - record["global_batch_size"], record["consumed_samples"])
+    return asked.data, Samples(asked.data.plan, data.root).train(samples)
+
+
+def _can_list(folder: RunFolder) -> bool:
+    """The recipe's data can be looked at from a machine that has no access to its run."""
+    with contextlib.suppress(OSError):
+        return folder.read_summary() is not None
+    return False

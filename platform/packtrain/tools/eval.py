@@ -8,22 +8,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from packtrain.checkpoint.references import Reference, is_run
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
 from packtrain.layout.devices import choose_precision
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import validation_fields
+from packtrain.model_files import export_model
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import torch_has_cuda
 from packtrain.node.local import describe_node, run_locally
 from packtrain.node.messages import EVALUATE
 from packtrain.preparation import PreparedRun
 from packtrain.recipe.recipe import Recipe
-from packtrain.runs.exporting import pass_over
-from packtrain.runs.folder import RunFolder
-from packtrain.sdk.run import Run, is_run
-from packtrain.storage import Location
+from packtrain.sdk.run import Run
 
 
 @contextlib.contextmanager
@@ -32,12 +31,11 @@ def _model_of(target: str) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]
     if not is_run(target):
         yield {"model": {"source": target}}, None
         return
-    recipe, folder = Run(target).recipe, RunFolder(Location.of(target))
-    checkpoint = next(folder.checkpoints.newest_first(pass_over), None)
-    if checkpoint is None:
-        raise InputError(f"{target} has no whole checkpoint; let the run save one first")
+    reference = Reference.of(target)
+    checkpoint = reference.open()
+    recipe = Run(target).recipe.at(checkpoint.iteration)
     with tempfile.TemporaryDirectory() as tokenizer:
-        folder.copy_tokenizer(Path(tokenizer))
+        export_model(checkpoint, reference.run, Path(tokenizer), "fp32", with_weights=False)
         is_bytes = (recipe.model.tokenizer or recipe.model.source or "bytes") == "bytes"
         is_bytes &= not checkpoint.about["identity"].get("model.add_tokens")
         model = {"config": checkpoint.about["config"], "tokenizer": "bytes" if is_bytes else tokenizer}
@@ -67,9 +65,8 @@ def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str,
         for message in run_locally(server, node, launch, prepared.data.root, prepared.weights):
             if isinstance(message, tuple):
                 scores.append(message)
-                log.bar(
-                    "scoring", len(scores) * recipe.batch.global_size / layout.dp, prepared.data.plan.validation_samples
-                )
+                samples = prepared.data.plan.phases[0].validation_samples
+                log.bar("scoring", len(scores) * recipe.batch.global_size / layout.dp, samples)
     tokens = sum(count for _, count in scores)
     fields = validation_fields({"loss": sum(loss for loss, _ in scores) / max(tokens, 1)}, tokens)
     return {key.removeprefix("validation_"): value for key, value in fields.items()}

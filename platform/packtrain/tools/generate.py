@@ -5,10 +5,11 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
+from packtrain.checkpoint.references import is_run
 from packtrain.errors import InputError
-from packtrain.recipe.model_files import model_config, tokenizer_folder, weights_folder
+from packtrain.model_files import model_config, tokenizer_folder, weights_folder
 from packtrain.recipe.sections import Model
-from packtrain.sdk.run import Run, is_run
+from packtrain.sdk.run import Run
 
 
 def generate(target: str, prompt: str, max_tokens: int, temperature: float, seed: int, raw: bool) -> str:

@@ -16,9 +16,9 @@ from packtrain.cluster.training import run_training
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
+from packtrain.model_files import model_config
 from packtrain.node.host import free_memory
 from packtrain.node.messages import TRAIN
-from packtrain.recipe.model_files import model_config
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 from packtrain.sdk.run import Run
@@ -43,15 +43,18 @@ def verify(
     scratch = Location.of(recipe.run.dir or "") / f"verify-{uuid.uuid4().hex[:8]}"
     # Without clipping, one tensor's wrong gradient stays in that tensor. A larger eps keeps Adam from turning
     # rounding noise in a gradient of nearly zero into a whole step.
-    common = (_shrunken(recipe, config) if shrink else {}) | {
+    common: dict[str, Any] = (_shrunken(recipe, config) if shrink else {}) | {
         "train.iterations": iterations,
         "train.precision": "fp32",
         "data.validation": 0,
+        "data.skip": [],
+        "phases": [],
+        "run.from": None,
         "optim.clip": 0,
         "optim.warmup": 0,
         "optim.schedule": "constant",
         "optim.eps": max(recipe.optim.eps, 1e-6),
-        "batch.global_size": min(recipe.batch.global_size, 2 * parallel.replicas[1] * parallel.pipeline + 1),
+        "batch.global_size": min(recipe.largest_batch, 2 * parallel.replicas[1] * parallel.pipeline + 1),
         "checkpoint": {"every": 1, "keep": iterations, "snapshot_budget": 0},
     }
     folders = RunFolder(scratch / "layout"), RunFolder(scratch / "alone")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import threading
 import time
 import uuid
@@ -27,6 +28,9 @@ Records = Callable[[], Iterable[Record]]  # reads the run's stored records from 
 
 def _point(record: Record) -> Point:
     values = {key: float(value) for key, value in record.items() if isinstance(value, int | float)}
+    for source, fields in record.get("sources", {}).items():
+        name = re.sub(r"[^\w -]", "_", source)  # what MLflow takes
+        values |= {f"sources/{name}/{key}": float(value) for key, value in fields.items() if value is not None}
     return Point(record["iteration"], values.pop("time"), values)
 
 
@@ -118,5 +122,10 @@ def _identity(folder: Location) -> str:
     file = folder / "tracking.json"
     with contextlib.suppress(ValueError, KeyError, TypeError):
         return uuid.UUID(file.read_json()["id"]).hex
-    file.write_json({"version": FORMAT_VERSION, "id": (identity := uuid.uuid4().hex)})
+    start_afresh(folder, identity := uuid.uuid4().hex)
     return identity
+
+
+def start_afresh(folder: Location, identity: str) -> None:
+    """W&B and MLflow cannot forget points, so after a rollback they get a new run, filled from the records."""
+    (folder / "tracking.json").write_json({"version": FORMAT_VERSION, "id": identity})

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from packtrain.node.messages import Launch
+from packtrain.recipe.sections import Optim
 from packtrain.trainer.deepspeed.zero import Zero
 from packtrain.trainer.gradients import Gradients
 from packtrain.trainer.mesh import Mesh
@@ -32,8 +33,8 @@ class Engine:
         self.optimizer.fetch_gradients()
         return square
 
-    def step(self, lr: float, divisor: float) -> None:
+    def step(self, optim: Optim, lr: float, divisor: float) -> None:
         """Update the weights with the gradients divided by `divisor`."""
         self.zero.drop_gathered_weights()
-        self.optimizer.step(lr, divisor)
+        self.optimizer.step(optim, lr, divisor)
         self.optimizer.publish_weights(frozen_too=False)

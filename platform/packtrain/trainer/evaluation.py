@@ -30,8 +30,8 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
     mesh = join(launch, spec, link.store_descriptor)
     model = build_model(launch, mesh, link)
     load_weights(model, _SavedWeights(launch.restore) if launch.restore else initial_weights(launch, spec))
-    stage = PipelineStage(model, mesh, link, launch.objective)
-    for work in Feed(launch, spec, mesh).validation():
+    stage = PipelineStage(model, mesh, link, launch)
+    for work in Feed(launch, spec, mesh).validation(1):
         loss, weight, *_ = mesh.clock.read(stage.score(work.batches))
         if mesh.is_last_stage and mesh.tensor.index == 0:
             link.send((loss, weight))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch
 
@@ -16,15 +19,16 @@ from packtrain_models.batch import TokenBatch
 
 @dataclass(frozen=True)
 class Work:
-    batches: list[TokenBatch]
-    tokens: int
-    trained_tokens: int
-    flops: int
+    batches: list[TokenBatch]  # none for an iteration that `data.skip` passes over
+    tokens: int = 0
+    trained_tokens: int = 0
+    flops: int = 0
+    source_tokens: Mapping[str | None, int] = field(default_factory=dict)  # by the source's name
 
 
-def replica_micro_batches(launch: Launch, replica: int, global_size: int) -> list[range]:
+def replica_micro_batches(launch: Launch, replica: int, global_size: int, micro_size: int) -> list[range]:
     """Empty ones are left out, except from ZeRO-2 on, where every micro-batch is a collective of all replicas."""
-    shares = micro_batches(global_size, launch.layout.dp, replica, launch.micro_size)
+    shares = micro_batches(global_size, launch.layout.dp, replica, micro_size)
     return shares if launch.recipe.parallel.zero > 1 else [share for share in shares if share] or shares[:1]
 
 
@@ -32,35 +36,47 @@ class Feed:
     def __init__(self, launch: Launch, spec: RankSpec, mesh: Mesh) -> None:
         self._launch, self._mesh = launch, mesh
         self._samples = Samples(launch.data, spec.tokens_root)
+        self._numbers = {name: number for number, name in enumerate(launch.data.names)}
 
-    def training(self, consumed: int) -> Iterator[Work]:
-        size = self._launch.recipe.batch.global_size
-        return self._ahead(self._samples.train, (range(at, at + size) for at in range(consumed, 1 << 63, size)))
+    def training(self, last_iteration: int) -> Iterator[Work]:
+        """Of each iteration after this one."""
+        return self._ahead(functools.partial(self._training, each) for each in itertools.count(last_iteration + 1))
 
-    def validation(self) -> Iterator[Work]:
-        size, samples = self._launch.recipe.batch.global_size, range(self._launch.data.validation_samples)
-        return self._ahead(self._samples.validation, (samples[at : at + size] for at in samples[::size]))
+    def _training(self, iteration: int) -> Work:
+        if self._launch.recipe.data.skips(iteration):
+            return Work([])
+        return self._work(self._samples.train, self._launch.data.phase(iteration).samples(iteration), iteration)
 
-    def _ahead(self, read: Callable[[range], Rows], global_batches: Iterable[range]) -> Iterator[Work]:
+    def validation(self, iteration: int) -> Iterator[Work]:
+        phase = self._launch.data.phase(iteration)
+        size, samples = phase.global_size, range(phase.validation_samples)
+        read = functools.partial(self._samples.validation, phase=phase)
+        parts = (samples[at : at + size] for at in samples[::size])
+        return self._ahead(functools.partial(self._work, read, part, iteration) for part in parts)
+
+    def _ahead(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
         with self._mesh.helper_thread() as thread:
             current = None
-            for samples in global_batches:
-                following = thread.submit(self._work, read, samples)
+            for task in tasks:
+                following = thread.submit(task)
                 if current:
                     yield current.result()
                 current = following
             if current:
                 yield current.result()
 
-    def _work(self, read: Callable[[range], Rows], samples: range) -> Work:
+    def _work(self, read: Callable[[range], Rows], samples: range, iteration: int) -> Work:
         launch = self._launch
-        batches, lengths = [], []
-        for share in replica_micro_batches(launch, self._mesh.data.index, len(samples)):
+        batches, lengths, by_source = [], [], Counter[str | None]()
+        for share in replica_micro_batches(launch, self._mesh.data.index, len(samples), launch.micro_size(iteration)):
             rows = read(samples[share.start : share.stop])
             arrays = rows.input_ids, rows.labels, rows.position_ids
             input_ids, labels, position_ids = map(torch.from_numpy, arrays)
-            batch = TokenBatch.from_rows(input_ids, labels, position_ids, launch.token_multiple)
+            sources = [self._numbers[name] if name else -1 for name in rows.names]
+            batch = TokenBatch.from_rows(input_ids, labels, position_ids, launch.token_multiple, sources)
             batches.append(batch.to(self._mesh.device))
-            lengths += [document.length for row in rows.documents for document in row]
+            for name, row in zip(rows.names, rows.documents, strict=True):
+                lengths += [document.length for document in row]
+                by_source[name] += sum(document.length for document in row)
         trained = sum(len(batch.trained) for batch in batches)
-        return Work(batches, sum(lengths), trained, launch.config.flops(lengths, trained))
+        return Work(batches, sum(lengths), trained, launch.config.flops(lengths, trained), by_source)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from packtrain_models.config import ModelConfig
@@ -42,19 +43,36 @@ class LanguageModelling:
         return Loss(outputs.summed_cross_entropy(), len(outputs.batch.trained))
 
 
+class Means(NamedTuple):
+    """Of a whole batch."""
+
+    values: dict[str, float]  # `loss` and each of the objective's metrics
+    weight: float  # that they were divided by
+    by_source: dict[str, float | None]  # the loss of each named source; None if it had no part in the batch
+
+
 class LossSums:
     """An objective's results as one vector, the loss first, which can be summed over micro-batches and ranks."""
 
-    def __init__(self, objective: Objective) -> None:
-        self._objective, self.size = objective, 2 + len(objective.metrics)
+    def __init__(self, objective: Objective, sources: Sequence[str]) -> None:
+        self._objective, self._sources = objective, sources
+        self.size = 2 + len(objective.metrics) + 2 * len(sources)
 
     def __call__(self, outputs: Outputs) -> Tensor:
         total, weight, metrics = self._objective(outputs)
         extras = (metrics[name].detach().float() for name in self._objective.metrics)
-        return torch.stack((total.float(), torch.full((), float(weight), device=total.device), *extras))
+        sums = torch.stack((total.float(), torch.full((), float(weight), device=total.device), *extras))
+        if not self._sources:
+            return sums
+        if outputs.scored is None:
+            return F.pad(sums, (0, 2 * len(self._sources)))
+        belongs = outputs.batch.sources == torch.arange(len(self._sources), device=sums.device)[:, None]
+        return torch.cat((sums, outputs.scored.where(belongs, 0).sum(1), belongs.sum(1)))
 
-    def means(self, sums: Sequence[float]) -> tuple[dict[str, float], float]:
-        """From the vector of a whole batch: `loss` and each metric, and the weight that they were divided by."""
-        total, weight, *metrics = sums
+    def means(self, sums: Sequence[float]) -> Means:
+        total, weight, *rest = sums
+        metrics, by_source = rest[: len(self._objective.metrics)], rest[len(self._objective.metrics) :]
         named = zip(("loss", *self._objective.metrics), (total, *metrics), strict=True)
-        return {name: value / (weight or 1) for name, value in named}, weight
+        parts = zip(self._sources, by_source, by_source[len(self._sources) :], strict=False)
+        losses = {name: loss / count if count else None for name, loss, count in parts}
+        return Means({name: value / (weight or 1) for name, value in named}, weight, losses)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sections import Optim
 from packtrain.trainer.buckets import Bucket
 from packtrain.trainer.mesh import Mesh
 from packtrain_models.transfers import Wait, start_all_gather
@@ -32,12 +33,8 @@ class Optimizer:
             elif bucket.working.dtype == torch.float32:  # the working weights can be the master weights
                 bucket.master = bucket.working.detach()
             bucket.master.zero_()  # the padding is never loaded
-        optim = recipe.optim
-        groups = [
-            {"params": [each.master for each in gradients if each.holds_vectors == vectors], "weight_decay": decay}
-            for vectors, decay in ((False, optim.weight_decay), (True, 0.0))
-        ]
-        self._adam = torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, eps=optim.eps, fused=True)
+        groups = ([each.master for each in gradients if each.holds_vectors == vectors] for vectors in (False, True))
+        self._adam = torch.optim.AdamW([{"params": masters} for masters in groups], fused=True)
         for bucket, gradient in gradients.items():
             master = bucket.master
             master.grad = torch.empty_like(master, pin_memory=mesh.on_gpu) if self._offload else gradient
@@ -63,10 +60,10 @@ class Optimizer:
             if self._offload and bucket.master.grad is not None:
                 bucket.master.grad.copy_(gradient, non_blocking=True)
 
-    def step(self, lr: float, divisor: float) -> None:
+    def step(self, optim: Optim, lr: float, divisor: float) -> None:
         """The fused kernel divides the gradients as it reads them."""
-        for group in self._adam.param_groups:
-            group["lr"] = lr
+        for group, decay in zip(self._adam.param_groups, (optim.weight_decay, 0.0), strict=True):
+            group.update(lr=lr, betas=optim.betas, eps=optim.eps, weight_decay=decay)
         vars(self._adam)["grad_scale"] = self._buckets[0].master.new_full((), divisor)
         self._adam.step()
 

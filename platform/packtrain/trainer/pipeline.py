@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from packtrain.node.link import Link
+from packtrain.node.messages import Launch
 from packtrain.trainer.mesh import Mesh
 from packtrain.trainer.objective import LossSums
 from packtrain_models.batch import TokenBatch
@@ -29,9 +30,9 @@ if TYPE_CHECKING:
 class PipelineStage:
     """Without a pipeline it is the only stage, sends nothing, and so is plain gradient accumulation."""
 
-    def __init__(self, model: Llama, mesh: Mesh, link: Link, objective: str) -> None:
+    def __init__(self, model: Llama, mesh: Mesh, link: Link, launch: Launch) -> None:
         self.model, self.mesh, self.link = model, mesh, link
-        self.losses = LossSums(pkgutil.resolve_name(objective)())
+        self.losses = LossSums(pkgutil.resolve_name(launch.objective)(), launch.data.names)
 
     def _no_losses(self) -> Tensor:
         return torch.zeros(self.losses.size, dtype=torch.float64, device=self.mesh.device)

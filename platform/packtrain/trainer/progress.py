@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from packtrain.checkpoint.state import Progress
 from packtrain.node.messages import Launch
+from packtrain.recipe.sections import Checkpoint
 
 SCALE_WINDOW = 1000  # good iterations before fp16's loss scale doubles
 MOST_SKIPPED_IN_A_ROW = 20
@@ -11,22 +14,45 @@ MOST_SKIPPED_IN_A_ROW = 20
 
 def first_loss_scale(launch: Launch) -> float:
     """About the batch's tokens, which the loss is divided by: a small batch then starts without overflowing."""
-    return 2.0 ** min((launch.recipe.batch.global_size * launch.data.seq_len).bit_length(), 16)
+    phase = launch.data.phase(1)
+    return 2.0 ** min((phase.global_size * phase.seq_len).bit_length(), 16)
 
 
-def advance(before: Progress, samples: int, skipped: bool, nan: bool, scaling: bool) -> Progress:
-    scale, streak = before.loss_scale, 0 if skipped else (before.good_streak + 1) % SCALE_WINDOW
-    if scaling and streak == 0:
-        scale = max(scale / 2, 1.0) if skipped else scale * 2
-    return Progress(
+def without_update(before: Progress, samples: int) -> Progress:
+    """After an iteration that was skipped by choice, which says nothing of the loss scale or of a divergence."""
+    return replace(
+        before,
         iteration=before.iteration + 1,
         consumed_samples=before.consumed_samples + samples,
-        skipped_iterations=before.skipped_iterations + skipped,
+        skipped_iterations=before.skipped_iterations + 1,
+        validation_loss=None,
+    )
+
+
+def advance(before: Progress, samples: int, overflowed: bool, nan: bool, scaling: bool) -> Progress:
+    scale, streak = before.loss_scale, 0 if overflowed else (before.good_streak + 1) % SCALE_WINDOW
+    if scaling and streak == 0:
+        scale = max(scale / 2, 1.0) if overflowed else scale * 2
+    return replace(
+        without_update(before, samples),
+        skipped_iterations=before.skipped_iterations + overflowed,
         nan_iterations=before.nan_iterations + nan,
         loss_scale=scale,
         good_streak=streak,
-        skipped_in_a_row=before.skipped_in_a_row + 1 if skipped else 0,
+        skipped_in_a_row=before.skipped_in_a_row + 1 if overflowed else 0,
     )
+
+
+def validated(progress: Progress, loss: float | None, keep_best: int) -> Progress:
+    best = sorted((*progress.best_losses, *(() if loss is None else (loss,))))[:keep_best]
+    return replace(progress, validation_loss=loss, best_losses=tuple(best))
+
+
+def is_due(progress: Progress, last_checkpoint: int, policy: Checkpoint) -> bool:
+    """For a checkpoint. A multiple that was passed counts too, to make up for a save that a fault cut short."""
+    periods = filter(None, (policy.every, policy.keep_every))
+    passed = any(progress.iteration // period > last_checkpoint // period for period in periods)
+    return passed or (progress.validation_loss in progress.best_losses and progress.iteration > last_checkpoint)
 
 
 def has_diverged(progress: Progress, iterations: int, loss_scale: float) -> bool:

@@ -7,7 +7,7 @@ import math
 import os
 import time
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,17 +16,18 @@ from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.snapshot import STAMP_BYTES, Slot
 from packtrain.checkpoint.state import Progress
 from packtrain.layout.gpus import rated_flops
-from packtrain.metrics.records import RankRecord, Record, validation_fields
+from packtrain.metrics.records import RankRecord, source_fields, source_validation_fields, validation_fields
 from packtrain.node.host import keep_freed_memory, peak_resident_memory
 from packtrain.node.link import Diverged, Link
 from packtrain.node.messages import Done, Launch, RankSpec, Ready
 from packtrain.recipe.schedule import learning_rate
+from packtrain.trainer import spikes
 from packtrain.trainer.engine import Engine
 from packtrain.trainer.feed import Feed, Work
 from packtrain.trainer.mesh import Mesh, join
 from packtrain.trainer.pipeline import PipelineStage
 from packtrain.trainer.profiling import traced
-from packtrain.trainer.progress import advance, first_loss_scale, has_diverged
+from packtrain.trainer.progress import advance, first_loss_scale, has_diverged, is_due, validated, without_update
 from packtrain.trainer.rank_state import View, load_state, views_to_save
 from packtrain.trainer.saver import Saver
 from packtrain.trainer.shard_model import build_model, initial_weights
@@ -40,6 +41,7 @@ class Totals(NamedTuple):
     asked_for_checkpoint: float
     against_snapshot: float
     owe_a_checkpoint: float
+    source_tokens: list[float]  # for each named source
     losses: list[float]  # the objective's `LossSums`
 
 
@@ -47,10 +49,11 @@ class Rank:
     def __init__(self, link: Link, launch: Launch, spec: RankSpec, mesh: Mesh) -> None:
         self.link, self.launch, self.spec, self.mesh, self.clock = link, launch, spec, mesh, mesh.clock
         self.engine = Engine(launch, mesh, lambda: build_model(launch, mesh, link))
-        self.stage = PipelineStage(self.engine.model, mesh, link, launch.objective)
+        self.stage = PipelineStage(self.engine.model, mesh, link, launch)
         self.progress = launch.restore.progress if launch.restore else Progress(loss_scale=first_loss_scale(launch))
         self.saver = Saver(launch, mesh, views_to_save(self.engine), link)
         link.device_phase = self.clock.device_phase
+        self._recipes = {phase.start: launch.recipe.at(phase.start) for phase in launch.data.phases}
 
     def load(self) -> None:
         launch = self.launch
@@ -76,21 +79,25 @@ class Rank:
 
     def run(self, feed: Feed) -> None:
         launch, link, saver = self.launch, self.link, self.saver
-        batches, needs_checkpoint = feed.training(self.progress.consumed_samples), False
+        batches, needs_checkpoint = feed.training(self.progress.iteration), False
         self.mesh.barrier()  # so that no rank's loading counts towards another's first iteration
         self.clock.start(self.engine.model)
         if launch.device == "cpu":
             keep_freed_memory()
         link.phase = "first iteration"
         link.send(Ready())
+        if self._lacks_its_checkpoint():
+            saver.save(self.progress, checkpoint=True)
         while self.progress.iteration < launch.iterations:
             with traced(launch.recipe, self.progress.iteration + 1, self.mesh.rank, link):
-                record, totals = self.iterate(next(batches))
+                record, totals = self.iterate(work := next(batches))
             iteration = self.progress.iteration
             last = iteration == launch.iterations
-            if launch.data.validation_samples and (last or iteration % launch.recipe.train.validate_every == 0):
-                record = replace(record, shared=record.shared | self.validate(feed))
-            link.phase = "training"
+            has_validation = launch.data.phase(iteration).validation_samples
+            if has_validation and (last or iteration % launch.recipe.train.validate_every == 0):
+                record = self.validate(feed, record)
+            # The watchdog cannot know how long a new phase's iterations take.
+            link.phase = "first iteration" if iteration + 1 in self._recipes or not work.batches else "training"
             link.send(record)
             if has_diverged(self.progress, launch.iterations, record.shared["loss_scale"]):
                 skipped = self.progress.skipped_in_a_row
@@ -105,71 +112,102 @@ class Rank:
             saver.save(self.progress, checkpoint=True)
         saver.finish(must_be_written=needs_checkpoint or self.progress.iteration == launch.iterations)
 
+    def _lacks_its_checkpoint(self) -> bool:
+        """Whether the state just restored is a branch's first, or one to be kept whose save a fault cut short."""
+        progress, policy = self.progress, self.launch.recipe.checkpoint
+        to_be_kept = is_due(progress, self.saver.last_checkpoint, policy.model_copy(update={"every": 0}))
+        return self.launch.inherits or to_be_kept
+
     def _save(self, totals: Totals, last: bool) -> None:
-        launch, saver, every = self.launch, self.saver, self.launch.recipe.checkpoint.every
-        # "Due" rather than "a multiple", so that a save which a fault cut short is made up for.
-        due = bool(every) and self.progress.iteration // every > saver.last_checkpoint // every
+        launch, saver = self.launch, self.saver
+        due = is_due(self.progress, saver.last_checkpoint, launch.recipe.checkpoint)
         checkpoint = last or due or bool(totals.owe_a_checkpoint or totals.asked_for_checkpoint)
         if checkpoint or totals.asked_to_finish or not totals.against_snapshot:
             saver.save(self.progress, checkpoint or not launch.snapshots)
 
     def iterate(self, work: Work) -> tuple[RankRecord, Totals]:
-        recipe, engine, clock, before = self.launch.recipe, self.engine, self.clock, self.progress
+        engine, clock, before = self.engine, self.clock, self.progress
+        phase = self.launch.data.phase(iteration := before.iteration + 1)
+        recipe = self._recipes[phase.start]
         clock.mark("data")
-        fp16 = self.launch.precision == "fp16"
-        loss_scale = before.loss_scale if fp16 else 1.0
+        loss_scale = before.loss_scale if self.launch.precision == "fp16" else 1.0
         # The batch's weight is only summed with the norm, so the passes divide by a power of two near its tokens.
-        scale = loss_scale / 2 ** (recipe.batch.global_size * recipe.data.seq_len - 1).bit_length()
+        scale = loss_scale / 2 ** (phase.global_size * phase.seq_len - 1).bit_length()
         losses = self.stage.train(engine, work.batches, scale)
-        square = engine.finish_gradients()
+        square = engine.finish_gradients() if work.batches else losses.new_full((), math.nan)
         clock.mark("compute")
         self.saver.wait_for_copy()
         clock.mark("saving")
-        totals = self._agree(square, losses)
-        means, weight = self.stage.losses.means(totals.losses)
-        divisor = scale * (weight or 1)
+        totals = self._agree(square, work, losses)
+        means = self.stage.losses.means(totals.losses)
+        divisor = scale * (means.weight or 1)
         grad_norm = math.sqrt(totals.gradient_square) / divisor
-        lr = learning_rate(recipe.optim, before.iteration + 1, self.launch.iterations)
-        skipped = not math.isfinite(grad_norm)
-        if not skipped:
+        lr = learning_rate(recipe.optim, iteration, phase.iterations)
+        outcome = self._advance(means.values["loss"], grad_norm, passed_over=not work.batches)
+        if not outcome["skipped"]:
             clipping = max((grad_norm + 1e-6) / recipe.optim.clip, 1.0) if recipe.optim.clip else 1.0
-            engine.step(lr, divisor * clipping)
+            engine.step(recipe.optim, lr, divisor * clipping)
         clock.mark("optimizer")
-        nan = skipped and not math.isfinite(means["loss"])
-        self.progress = advance(before, recipe.batch.global_size, skipped, nan, fp16)
-        record = self._record(work, **means, lr=lr, grad_norm=grad_norm, loss_scale=loss_scale, skipped=skipped)
+        values = means.values if work.batches else dict.fromkeys(means.values)
+        outcome |= source_fields(means.by_source, totals.source_tokens)
+        record = self._record(work, **values, lr=lr, grad_norm=grad_norm, loss_scale=loss_scale, **outcome)
         self.saver.saw_iteration(record.phase_ms["communication"] / 1000)
         return record, totals
 
-    def _agree(self, square: Tensor, losses: Tensor) -> Totals:
+    def _advance(self, loss: float, grad_norm: float, passed_over: bool) -> dict[str, Any]:
+        """Count the iteration, and decide whether it updates the weights. Returns that as fields of its record."""
+        before, iteration = self.progress, self.progress.iteration + 1
+        phase, finite = self.launch.data.phase(iteration), math.isfinite(grad_norm)
+        recent = before.recent if phase.feeds_as(self.launch.data.phase(before.iteration)) else ()
+        spike = finite and self._recipes[phase.start].train.skip_spikes and spikes.is_spike(recent, loss, grad_norm)
+        if passed_over or spike:
+            after = without_update(before, phase.global_size)
+        else:
+            nan = not finite and not math.isfinite(loss)
+            after = advance(before, phase.global_size, not finite, nan, self.launch.precision == "fp16")
+        self.progress = replace(after, recent=spikes.remember(recent, loss, grad_norm))
+        if finite and not spike:
+            return {"skipped": False}
+        return {"skipped": True, "skip_cause": "data.skip" if passed_over else "spike" if spike else "not finite"}
+
+    def _agree(self, square: Tensor, work: Work, losses: Tensor) -> Totals:
         """This is the iteration's one wait for the device."""
-        finish = self.link.finish
+        finish, names, mesh = self.link.finish, self.launch.data.names, self.mesh
         votes = (
             finish is not None,
             finish is not None and finish.checkpoint,
             not self.saver.wants_snapshot(),
             self.saver.writer.owes_a_checkpoint,
         )
-        own = torch.cat((square[None], self.mesh.send_to_device(votes), self._once_a_replica(losses)))
-        gradient_square, finishing, checkpoint, no_snapshot, owing, *sums = self.clock.read(self.mesh.sum_(own))
-        return Totals(gradient_square, finishing, checkpoint, no_snapshot, owing, sums)
+        counts_tokens = mesh.tensor.index == 0 and mesh.is_last_stage
+        tokens = (work.source_tokens.get(name, 0) if counts_tokens else 0 for name in names)
+        own = torch.cat((square[None], mesh.send_to_device([*votes, *tokens]), self._once_a_replica(losses)))
+        gradient_square, finishing, checkpoint, no_snapshot, owing, *sums = self.clock.read(mesh.sum_(own))
+        return Totals(
+            gradient_square, finishing, checkpoint, no_snapshot, owing, sums[: len(names)], sums[len(names) :]
+        )
 
     def _once_a_replica(self, losses: Tensor) -> Tensor:
         """Every rank of the last stage's group has the same."""
         return losses if self.mesh.tensor.index == 0 else torch.zeros_like(losses)
 
-    def validate(self, feed: Feed) -> Record:
+    def validate(self, feed: Feed, record: RankRecord) -> RankRecord:
+        """Returns the iteration's record with the results."""
         self.link.phase = "validating"
-        losses = self.stage.score(batch for work in feed.validation() for batch in work.batches)
-        means, weight = self.stage.losses.means(self.clock.read(self.mesh.sum_(self._once_a_replica(losses))))
+        losses = self.stage.score(batch for work in feed.validation(self.progress.iteration) for batch in work.batches)
+        means = self.stage.losses.means(self.clock.read(self.mesh.sum_(self._once_a_replica(losses))))
         self.clock.restart()
-        return validation_fields(means, weight)
+        shared = record.shared | validation_fields(means.values, means.weight)
+        shared |= source_validation_fields(shared, means.by_source)
+        self.progress = validated(self.progress, shared["validation_loss"], self.launch.recipe.checkpoint.keep_best)
+        return replace(record, shared=shared)
 
-    def _record(self, work: Work, **shared: float) -> RankRecord:
+    def _record(self, work: Work, **shared: Any) -> RankRecord:
         launch, device, progress = self.launch, self.mesh.device, self.progress
         counters = "iteration", "consumed_samples", "skipped_iterations", "nan_iterations"
         shared = {key: getattr(progress, key) for key in counters} | shared
-        shared |= {"global_batch_size": launch.recipe.batch.global_size, "micro_batch_size": launch.micro_size}
+        phase, micro_size = launch.data.phase(progress.iteration), launch.micro_size(progress.iteration)
+        shared |= {"global_batch_size": phase.global_size, "micro_batch_size": micro_size, "seq_len": phase.seq_len}
         on_gpu = self.mesh.on_gpu
         peak = rated_flops(torch.cuda.get_device_name(device), launch.precision) if on_gpu else self.spec.core_flops
         return RankRecord(

@@ -31,7 +31,7 @@ def build_model(launch: Launch, mesh: Mesh, link: Link) -> Llama:
         DTYPES[launch.precision],
         recipe.memory.recompute,
     )
-    layers = stage_layers(launch.config, layout.pp, recipe.data.seq_len)[mesh.pipeline.index]
+    layers = stage_layers(launch.config, layout.pp, launch.longest_sample)[mesh.pipeline.index]
     with mesh.device:
         return Llama(launch.config, execution, layers, mesh.is_first_stage, mesh.is_last_stage)
 

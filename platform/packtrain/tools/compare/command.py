@@ -8,7 +8,7 @@ from typing import Any
 
 from packtrain.errors import InputError
 from packtrain.layout.gpus import named_gpu
-from packtrain.recipe.model_files import model_config
+from packtrain.model_files import model_config
 from packtrain.recipe.sections import Model
 from packtrain.runs.folder import RunFolder
 from packtrain.sdk.run import Run

@@ -9,7 +9,7 @@ from typing import Any
 from packtrain.errors import InputError
 from packtrain.layout.gpus import find_gpu, named_gpu
 from packtrain.layout.memory import needed_memory
-from packtrain.recipe.model_files import model_config
+from packtrain.model_files import model_config
 from packtrain.recipe.recipe import Recipe
 from packtrain.tools.doctor.examination import examine
 from packtrain.tools.plan import layouts
@@ -39,8 +39,9 @@ def plan(
         hardware = Hardware.of_gpus(card, nodes or 1, per_node, recipe.train.precision, network_gbps)
     result = layouts.plan(recipe, config, hardware)
     if trace:
-        layout, micro = layouts.own_layout(recipe, config, hardware)
-        traced = tracing.trace(recipe, config, layout, micro, hardware.precision, hardware.gpu)
+        layout = layouts.own_layout(recipe, config, hardware)
+        fullest, micro = layouts.fullest_phase(recipe, config, layout, hardware)
+        traced = tracing.trace(fullest, config, layout, micro, hardware.precision, hardware.gpu)
         fits = needed_memory(traced["peak_bytes"], hardware.device) <= hardware.seen_by(layout).memory
         result["trace"] = traced | {"fits": fits}
     return result

@@ -9,6 +9,7 @@ from typing import Any
 from packtrain.errors import InputError
 from packtrain.layout.memory import BYTES_PER_VALUE, RUNTIME, micro_size, needed_memory, rank_memory
 from packtrain.layout.ranks import Layout, check_layout
+from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Memory, Parallel
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
@@ -20,11 +21,47 @@ _MICRO_SIZES = (1, 2, 4, 8, 16, 32)
 _MOST_STAGES = 32
 
 
-def predict(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, on: Hardware) -> dict[str, Any]:
+class _NeedsTheData(Exception):
+    pass
+
+
+def _no_data(_: Recipe) -> int:
+    raise _NeedsTheData
+
+
+def reached_phases(recipe: Recipe) -> tuple[dict[int, Recipe], int | None]:
+    """With the run's length. Where that is given in epochs it is not known, and every phase counts."""
+    phases = recipe.by_phase()
+    try:
+        lengths = run_lengths(phases, _no_data)
+    except _NeedsTheData:
+        return phases, None
+    return {start: phases[start] for start in lengths}, lengths[max(lengths)]
+
+
+def predict(
+    phases: dict[int, Recipe], iterations: int | None, config: ModelConfig, layout: Layout, on: Hardware
+) -> dict[str, Any]:
+    """The first phase's figures, with `fits` and the time to finish counting them all."""
+    each = {start: _predict_phase(recipe, config, layout, on) for start, recipe in phases.items()}
+    counts = (b - a for a, b in itertools.pairwise([*each, (iterations or 0) + 1]))
+    seconds = sum(count * phase["seconds"]["total"] for count, phase in zip(counts, each.values(), strict=True))
+    shown = ("fits", "memory_bytes", "tokens_per_s")
+    listed = [{"start": start, **{key: phase[key] for key in shown}} for start, phase in each.items()]
+    fits = all(phase["fits"] for phase in listed)
+    return each[1] | {"fits": fits, "seconds_to_finish": iterations and seconds, "phases": listed}
+
+
+def _micro_size(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> int:
+    width, memory = BYTES_PER_VALUE[on.precision], on.seen_by(layout).memory
+    return micro_size(recipe, config, layout, on.device, width, memory, on.nodes)
+
+
+def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> dict[str, Any]:
+    micro = _micro_size(recipe, config, layout, on)
     memory = rank_memory(recipe, config, layout, micro, on.device, BYTES_PER_VALUE[on.precision])
     time, seq_len, seen = iteration_time(recipe, config, layout, micro, on), recipe.data.seq_len, on.seen_by(layout)
     tokens = recipe.batch.global_size * seq_len
-    iterations = recipe.train.iterations or (recipe.train.tokens and -(-recipe.train.tokens // tokens))
     rate = tokens / time.total / layout.world_size
     settings = {
         "parallel.tensor": layout.tp,
@@ -47,19 +84,22 @@ def predict(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, on:
         "tokens_per_s": rate * layout.world_size,
         "tokens_per_s_per_device": rate,
         "mfu": rate * config.flops([seq_len], seq_len) / seq_len / seen.peak,
-        "seconds_to_finish": iterations and iterations * time.total,  # epochs would need the data to be read
     }
 
 
-def own_layout(recipe: Recipe, config: ModelConfig, on: Hardware) -> tuple[Layout, int]:
-    """The recipe's layout and its micro-batch size, with as many replicas as there is room for, or else its fewest."""
+def own_layout(recipe: Recipe, config: ModelConfig, on: Hardware) -> Layout:
+    """The recipe's, with as many replicas as there is room for, or else its fewest."""
     parallel = recipe.parallel
     check_layout(parallel, config)
-    replicas = min(parallel.replicas[1], max(_room(parallel, on), parallel.replicas[0]), recipe.batch.global_size)
-    layout = Layout(parallel.tensor, parallel.pipeline, replicas)
-    return layout, micro_size(
-        recipe, config, layout, on.device, BYTES_PER_VALUE[on.precision], on.seen_by(layout).memory, on.nodes
-    )
+    replicas = min(parallel.replicas[1], max(_room(parallel, on), parallel.replicas[0]), recipe.largest_batch)
+    return Layout(parallel.tensor, parallel.pipeline, replicas)
+
+
+def fullest_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> tuple[Recipe, int]:
+    """The recipe of the phase that needs the most memory, and its micro-batch size."""
+    phases = reached_phases(recipe)[0].values()
+    fullest = max(phases, key=lambda each: _predict_phase(each, config, layout, on)["memory_bytes"]["total"])
+    return fullest, _micro_size(fullest, config, layout, on)
 
 
 def _room(parallel: Parallel, on: Hardware) -> int:
@@ -68,47 +108,72 @@ def _room(parallel: Parallel, on: Hardware) -> int:
 
 def as_written(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, Any] | None:
     """The prediction for the recipe's own layout. None if there is no room for it."""
-    layout, micro = own_layout(recipe, config, on)
+    layout = own_layout(recipe, config, on)
     if on.device == "cuda" and layout.dp > _room(recipe.parallel, on):
         return None
-    return predict(recipe, config, layout, micro, on) if layout.world_size <= 64 * on.nodes * on.per_node else None
+    return (
+        predict(*reached_phases(recipe), config, layout, on)
+        if layout.world_size <= 64 * on.nodes * on.per_node
+        else None
+    )
 
 
 def plan(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, Any]:
     """For each layout and ZeRO stage, the fastest of its settings that fit; the fastest first."""
     if (devices := on.nodes * on.per_node) > MOST_DEVICES:
         raise InputError(f"{devices:,} devices are more than the {MOST_DEVICES:,} that can be planned for")
+    phases, iterations = reached_phases(recipe)
     for offload in (False, True) if on.device == "cuda" else (False,):
-        tried = [predict(variant, config, *shape, on) for variant, *shape in _candidates(recipe, config, on, offload)]  # type: ignore[call-arg, arg-type]
+        variants = _candidates(phases, config, on, offload)
+        tried = [predict(variant, iterations, config, layout, on) for variant, layout in variants]
         if fitting := [each for each in tried if each["fits"]]:
             break
     else:
-        least = min(tried, key=lambda each: each["memory_bytes"]["total"])
+        least = min(tried, key=lambda each: _fullest(each)["memory_bytes"]["total"])
+        start, needed = _fullest(least)["start"], _fullest(least)["memory_bytes"]["total"]
+        when = f" in the phase from iteration {start}" if start > 1 else ""
         raise InputError(
             f"no layout fits {devices} x {on.name} of {on.memory / 2**30:.0f} GiB: the leanest, {least['layout']}, "
-            f"needs {least['memory_bytes']['total'] / 2**30:.0f} GiB a rank; add devices, or lower data.seq_len"
+            f"needs {needed / 2**30:.0f} GiB a rank{when}; add devices, or lower data.seq_len"
         )
     best: dict[tuple[str, int], dict[str, Any]] = {}
-    for each in sorted(fitting, key=lambda each: (each["seconds"]["total"], each["memory_bytes"]["total"])):
+    for each in sorted(fitting, key=lambda each: (_seconds(each), each["memory_bytes"]["total"])):
         best.setdefault((each["layout"], each["settings"]["parallel.zero"]), each)
     hardware = {key: getattr(on, key) for key in ("name", "device", "nodes", "per_node", "precision", "memory")}
     return {"hardware": hardware, "layouts": list(best.values()), "recipe": as_written(recipe, config, on)}
 
 
+def _fullest(prediction: dict[str, Any]) -> dict[str, Any]:
+    return max(prediction["phases"], key=lambda phase: phase["memory_bytes"]["total"])
+
+
+def _seconds(prediction: dict[str, Any]) -> float:
+    return prediction["seconds_to_finish"] or prediction["seconds"]["total"]
+
+
 def _candidates(
-    recipe: Recipe, config: ModelConfig, on: Hardware, offload: bool
-) -> Iterator[tuple[Recipe, Layout, int]]:
+    phases: dict[int, Recipe], config: ModelConfig, on: Hardware, offload: bool
+) -> Iterator[tuple[dict[int, Recipe], Layout]]:
+    """A phase that has a micro-batch size of its own keeps it."""
+    first, largest_batch = phases[1], max(each.batch.global_size for each in phases.values())
     widest = min(on.per_node, config.num_attention_heads, config.intermediate_size, config.vocab_size)
     for tp in (size for size in range(1, widest + 1) if on.per_node % size == 0):
         groups = on.nodes * on.per_node // tp
         for pp in range(1, min(groups, config.num_hidden_layers, _MOST_STAGES) + 1):
-            layout = Layout(tp, pp, min(groups // pp, recipe.batch.global_size))
+            layout = Layout(tp, pp, min(groups // pp, largest_batch))
             if groups % pp > groups // 16:  # it would leave too many devices idle
                 continue
-            rows = len(even_split(recipe.batch.global_size, layout.dp, 0))
+            rows = len(even_split(first.batch.global_size, layout.dp, 0))
             stages = (1, 2, 3) if pp == 1 and layout.dp > 1 else (1,)
             for zero, sequence, recompute in itertools.product(stages, {False, tp > 1}, ("none", "selective", "full")):
                 parallel = Parallel(tensor=tp, pipeline=pp, data=layout.dp, zero=zero, sequence=sequence)  # type: ignore[arg-type]
                 memory = Memory(recompute=recompute, offload=offload)  # type: ignore[arg-type]
-                variant = recipe.model_copy(update={"parallel": parallel, "memory": memory})
-                yield from ((variant, layout, micro) for micro in _MICRO_SIZES if micro <= rows)
+                for micro in (size for size in _MICRO_SIZES if size <= rows):
+                    sizes = {first.batch.micro_size: micro}
+                    settings = {"parallel": parallel, "memory": memory}
+                    yield {start: _variant(each, settings, sizes) for start, each in phases.items()}, layout
+
+
+def _variant(recipe: Recipe, sections: dict[str, Any], micro_sizes: dict[Any, int]) -> Recipe:
+    size = micro_sizes.get(recipe.batch.micro_size, recipe.batch.micro_size)
+    return recipe.model_copy(update=sections | {"batch": recipe.batch.model_copy(update={"micro_size": size})})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from html import escape
@@ -12,10 +13,21 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from packtrain.runs.folder import RunFolder
-from packtrain.tools.report.run_data import RunData, load
+from packtrain.tools.report.run_data import Curve, RunData, load
 
 _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#0891b2", "#ca8a04", "#db2777", "#475569")
 _MARKS = {"fault": ("x", "#dc2626"), "resize": ("diamond", "#0f172a")}
+_STEERING_MARKS = {
+    "branch": ("triangle-right", "#059669"),
+    "phase": ("square", "#9333ea"),
+    "spike": ("triangle-up", "#dc2626"),
+    "rollback": ("triangle-left", "#ca8a04"),
+}
+_SOURCE_TITLES = {
+    "loss": "Loss by source",
+    "validation_loss": "Validation loss by source",
+    "tokens": "Tokens by source",
+}
 _TITLES = {
     "loss": "Loss",
     "validation_loss": "Validation loss",
@@ -29,7 +41,7 @@ Chart = dict[str, Any]
 
 def page(folders: Mapping[str, RunFolder]) -> str:
     runs = {name: load(folder) for name, folder in folders.items()}
-    charts = [*_curves(runs), *_shares(runs), *_ranks(runs)]
+    charts = [*_curves(runs), *_source_curves(runs), *_shares(runs), *_ranks(runs)]
     tables = {
         title: {
             key: [each.get(key, "") for each in described] for key in dict.fromkeys(k for d in described for k in d)
@@ -57,15 +69,7 @@ def _coloured(runs: Mapping[str, RunData]) -> Iterator[tuple[str, RunData, str]]
 def _curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
     for key, title in _TITLES.items():
         traces = [
-            {
-                "name": name,
-                "x": curve.tokens,
-                "y": curve.values,
-                "customdata": curve.iterations,
-                "mode": "lines+markers" if len(curve.values) < 30 else "lines",
-                "line": {"color": colour, "width": 1.5, "shape": "hv" if key == "world_size" else "linear"},
-                "hovertemplate": "%{y:.5~g} in iteration %{customdata:,}",
-            }
+            _line(name, curve, colour, "hv" if key == "world_size" else "linear")
             for name, run, colour in _coloured(runs)
             if (curve := run.curves[key]).values
         ]
@@ -75,12 +79,45 @@ def _curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
         if key.startswith(("tokens", "world")):
             layout["yaxis"] = {"rangemode": "tozero"}
         if key == "tokens_per_s":
-            traces += _marks(runs, layout)
+            traces += _marks(runs, layout, _MARKS)
+        if key == "loss":
+            traces += _marks(runs, layout, _STEERING_MARKS, min((min(each["y"]) for each in traces), default=0))
         yield {"id": key, "title": title, "traces": traces, "layout": layout}
 
 
-def _marks(runs: Mapping[str, RunData], layout: Chart) -> Iterator[Chart]:
-    for kind, (symbol, colour) in _MARKS.items():
+def _source_curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
+    named = {
+        _label(source if len(runs) == 1 else f"{name}: {source}"): curves
+        for name, run in runs.items()
+        for source, curves in run.sources.items()
+    }
+    for key, title in _SOURCE_TITLES.items() if named else ():
+        coloured = zip(named.items(), itertools.cycle(_COLOURS))
+        traces = [_line(name, curves[key], colour) for (name, curves), colour in coloured if curves[key].values]
+        yield {
+            "id": f"source_{key}",
+            "title": title,
+            "traces": traces,
+            "layout": {"xaxis": {"title": {"text": "tokens"}}},
+        }
+
+
+def _line(name: str, curve: Curve, colour: str, shape: str = "linear") -> Chart:
+    return {
+        "name": name,
+        "x": curve.tokens,
+        "y": curve.values,
+        "customdata": curve.iterations,
+        "mode": "lines+markers" if len(curve.values) < 30 else "lines",
+        "line": {"color": colour, "width": 1.5, "shape": shape},
+        "hovertemplate": "%{y:.5~g} in iteration %{customdata:,}",
+    }
+
+
+def _marks(
+    runs: Mapping[str, RunData], layout: Chart, kinds: Mapping[str, tuple[str, str]], height: float = 0
+) -> Iterator[Chart]:
+    for kind, (symbol, colour) in kinds.items():
         if marks := [(name, mark) for name, run in runs.items() for mark in run.marks if mark.kind == kind]:
             line = {
                 "type": "line",
@@ -93,7 +130,7 @@ def _marks(runs: Mapping[str, RunData], layout: Chart) -> Iterator[Chart]:
             yield {
                 "name": kind,
                 "x": [mark.tokens for _, mark in marks],
-                "y": [0] * len(marks),
+                "y": [height] * len(marks),
                 "mode": "markers",
                 "marker": {"symbol": symbol, "color": colour, "size": 9},
                 "hoverinfo": "text",

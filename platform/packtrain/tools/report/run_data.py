@@ -11,6 +11,7 @@ import numpy as np
 
 from packtrain.metrics.records import PHASES
 from packtrain.runs.folder import RunFolder
+from packtrain.runs.history import read_source_columns
 from packtrain.runs.journal import last_lines, read_lines
 from packtrain.tools.compare.measured import read_environment, read_iterations, read_settings
 
@@ -30,7 +31,7 @@ class Curve:
 @dataclass(frozen=True)
 class Mark:
     tokens: float
-    kind: str  # fault or resize
+    kind: str  # fault, resize, phase, spike, rollback or branch
     iteration: int
     text: str
 
@@ -38,6 +39,7 @@ class Mark:
 @dataclass(frozen=True)
 class RunData:
     curves: dict[str, Curve]
+    sources: dict[str, dict[str, Curve]]  # by name
     marks: list[Mark]
     phases: dict[str, float]  # seconds
     wall: dict[str, float]  # seconds, over all of its drivers
@@ -62,16 +64,22 @@ def load(folder: RunFolder) -> RunData:
     column = {key: table[key].to_numpy().astype(float) for key in table.column_names if key != "skipped"}
     iterations = column["iteration"].astype(int)
     # An iteration whose record is missing counts with the tokens of the next one that has a record.
-    tokens = np.nancumsum(column["tokens"] * np.diff(iterations, prepend=0))
-    curves = {}
-    for key in CURVES:
-        chosen = thinned(column[key])
-        curves[key] = Curve(tokens[chosen].tolist(), iterations[chosen].tolist(), column[key][chosen].tolist())
     events = [event for _, event in read_lines(folder.events)]
+    branch = next((event for event in reversed(events) if event["event"] == "branch"), {"iteration": 0, "tokens": 0})
+    tokens = branch["tokens"] + np.nancumsum(column["tokens"] * np.diff(iterations, prepend=branch["iteration"]))
+
+    def curve(values: np.ndarray) -> Curve:
+        chosen = thinned(values)
+        return Curve(tokens[chosen].tolist(), iterations[chosen].tolist(), values[chosen].tolist())
+
+    curves = {key: curve(column[key]) for key in CURVES}
+    sources = {name: {key: curve(each) for key, each in columns.items()} for name, columns in _sources(folder).items()}
     marks = [
         Mark(float(tokens.take(np.searchsorted(iterations, at), mode="clip")), kind, at, text)
         for kind, at, text in _incidents(events)
     ]
+    if "parent" in branch:
+        marks.insert(0, Mark(branch["tokens"], "branch", branch["iteration"], f"from {branch['parent']}"))
     wall = _wall(events, column["time"], float(np.nansum(column["iteration_ms"])) / 1000)
     losses, validations = curves["loss"].values, curves["validation_loss"].values
     summary = {
@@ -86,13 +94,22 @@ def load(folder: RunFolder) -> RunData:
         "faults": str(sum(mark.kind == "fault" for mark in marks)),
         "resizes": str(sum(mark.kind == "resize" for mark in marks)),
     }
-    if missing := iterations[-1] - len(iterations):
+    if "parent" in branch:
+        summary["branched from"] = f"{branch['parent']}@{branch['iteration']}"
+    if missing := iterations[-1] - branch["iteration"] - len(iterations):
         summary["iterations without a record"] = f"{missing:,}; their tokens are estimated"
     phases = {phase: float(np.nansum(column[f"{phase}_ms"])) / 1000 for phase in PHASES}
     shown = marks[:: -(-len(marks) // MOST_MARKS) or 1]
     return RunData(
-        curves, shown, phases, wall, _ranks(folder), summary, read_environment(folder), read_settings(folder)
+        curves, sources, shown, phases, wall, _ranks(folder), summary, read_environment(folder), read_settings(folder)
     )
+
+
+def _sources(folder: RunFolder) -> dict[str, dict[str, np.ndarray]]:
+    """Each named source's losses in every iteration, and its tokens so far."""
+    names = [name for record in last_lines(folder.metrics, 1) for name in record.get("sources", ())]
+    columns = read_source_columns(folder.metrics, names) if names else {}
+    return {name: each | {"tokens": np.nancumsum(each["tokens"])} for name, each in columns.items()}
 
 
 def _incidents(events: list[dict[str, Any]]) -> list[tuple[str, int, str]]:
@@ -101,11 +118,19 @@ def _incidents(events: list[dict[str, Any]]) -> list[tuple[str, int, str]]:
         iteration = event.get("iteration") or iteration
         if event["event"] == "fault":
             found.append(("fault", iteration, str(event.get("cause"))))
+        elif event["event"] == "phase":
+            found.append(("phase", iteration, ", ".join(f"{key}={value}" for key, value in event["changes"].items())))
+        elif event["event"] == "spike":
+            found.append(("spike", iteration, event["command"]))
+        elif event["event"] == "rollback":
+            found = [each for each in found if each[1] <= iteration or each[0] not in ("phase", "spike")]
+            found.append(("rollback", iteration, f"what came after is in {event['path']}"))
         elif event["event"] == "layout":
             before, shape = shape, f"TP{event.get('tp')} x PP{event.get('pp')} x DP{event.get('dp')}"
             if before not in ("", shape):
                 found.append(("resize", iteration, f"from {before} to {shape}"))
-    return found
+    # A new driver may train an iteration again, and then tells of its phase or its spike again.
+    return [each for n, each in enumerate(found) if each[0] not in ("phase", "spike") or each not in found[:n]]
 
 
 def _wall(events: list[dict[str, Any]], finished: np.ndarray, training: float) -> dict[str, float]:

@@ -51,7 +51,8 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
     coordinator = importlib.import_module("deepspeed.runtime.zero.partitioned_param_coordinator")
     vars(coordinator)["assert_ints_same_as_other_ranks"] = lambda _: None
     mesh = _fake_mesh(launch, number, device, axes)
-    sizes = [len(rows) for rows in replica_micro_batches(launch, mesh.data.index, launch.recipe.batch.global_size)]
+    shares = replica_micro_batches(launch, mesh.data.index, launch.recipe.batch.global_size, launch.micro_size(1))
+    sizes = list(map(len, shares))
     on_host = {size: _full_samples(launch, size) for size in set(sizes)}
     link: Any = SimpleNamespace(steps=0, finish=None, replicated=queue.SimpleQueue(), send=lambda _: None)
     with (mode := FakeTensorMode(allow_non_fake_inputs=True)), observer:
@@ -61,7 +62,7 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
         def iterate(micro_batches: list[int]) -> tuple[Counter[Any], ...]:
             batches = [on_host[size].map(mode.from_tensor).map(torch.clone).to(device) for size in micro_batches]
             observer.reset()
-            rank.iterate(Work(batches, 0, 0, 0))
+            rank.iterate(Work(batches))
             return observer.calls, observer.sent, observer.waits
 
         if launch.recipe.parallel.zero == 3:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from packtrain.data.samples import DataPlan
+from packtrain.data.plan import DataPhase, DataPlan, Standing
 from packtrain.errors import RunError
 from packtrain.layout.gpus import Gpu
 from packtrain.layout.memory import BYTES_PER_VALUE, stage_memories
@@ -29,9 +29,21 @@ def trace(
 ) -> dict[str, Any]:
     """The fullest rank's iteration, on this GPU or else on a CPU. `server` saves starting a CPU fork server."""
     device = "cuda" if gpu else "cpu"
-    recipe = Recipe.model_validate(recipe.model_dump())  # without any in-memory dataset
-    no_data = DataPlan(recipe.seed, recipe.data.seq_len, (), (), ())
-    launch = Launch(recipe, config, no_data, 1000, layout, micro_size, device, precision, snapshots=False)
+    recipe = recipe.model_copy(
+        update={"data": type(recipe.data).model_validate(recipe.data.model_dump())}
+    )  # no dataset
+    phase = DataPhase(Standing(0, 0, 0, ()), recipe.batch.global_size, recipe.data.seq_len, iterations=1000)
+    launch = Launch(
+        recipe,
+        config,
+        DataPlan(recipe.seed, (phase,)),
+        1000,
+        layout,
+        {1: micro_size},
+        device,
+        precision,
+        snapshots=False,
+    )
     estimates = [
         each.total for each in stage_memories(recipe, config, layout, micro_size, device, BYTES_PER_VALUE[precision])
     ]

@@ -1,16 +1,25 @@
-"""From the recipe's model section to a config and local folders, downloading what is on the hub."""
+"""From the recipe's model section to a config and local folders, downloading from the hub or exporting a run."""
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import re
+import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import xxhash
+
+from packtrain.checkpoint.export import export_config, export_weights
+from packtrain.checkpoint.references import Reference, is_run
+from packtrain.checkpoint.state import DamagedState
+from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Model
+from packtrain.storage import Location, cache_home
 from packtrain_models.config import ModelConfig, ModelError, unread_keys
 from packtrain_models.hf_folder import locate_tensors, read_json
 from packtrain_models.presets import PRESETS
@@ -73,11 +82,14 @@ def tokenizer_folder(model: Model) -> Path | None:
 
 
 def pinned_revisions(model: Model, read_earlier: Callable[[], Model | None]) -> dict[str, str]:
-    """Overrides that hold each hub model to one commit: that of the run's earlier start, else its branch's now."""
+    """Overrides that hold each model to one commit or checkpoint: that of the run's earlier start, else today's."""
     pins = {}
     for key, revision_key in (("source", "revision"), ("tokenizer", "tokenizer_revision")):
         name, revision = getattr(model, key), getattr(model, revision_key)
-        if name and name != "bytes" and not os.path.isdir(name):
+        if name and is_run(name):
+            earlier = read_earlier()
+            pins[f"model.{key}"] = pinned_checkpoint(name, getattr(earlier, key, None))
+        elif name and name != "bytes" and not os.path.isdir(name):
             earlier = read_earlier()
             if earlier and getattr(earlier, key) == name and not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
                 revision = getattr(earlier, revision_key) or revision
@@ -85,11 +97,65 @@ def pinned_revisions(model: Model, read_earlier: Callable[[], Model | None]) -> 
     return pins
 
 
+def pinned_checkpoint(name: str, earlier: str | None) -> str:
+    """A run's newest or best checkpoint changes, so it is named by its iteration: that of an earlier start if any."""
+    reference = Reference.of(name)
+    if isinstance(reference.which, int):
+        return name
+    if earlier and Reference.of(earlier).run == reference.run:
+        return earlier
+    return str(Reference(reference.run, reference.open().iteration))
+
+
+def _exported(key: str, reference: Reference, with_weights: bool) -> Path:
+    """A run's checkpoint as a Hugging Face folder in the cache, in fp32. It serves on once the checkpoint is gone."""
+
+    def cached(iteration: object) -> Path:
+        name = xxhash.xxh3_128_hexdigest(f"{reference.run}@{iteration}".encode(errors="replace"))
+        return cache_home() / "models" / name / ("weights" if with_weights else "files")
+
+    try:
+        checkpoint = reference.open()
+    except InputError as error:
+        if not (copies := sorted(cached(reference.which).glob("[!.]*"), key=os.path.getmtime)):
+            raise InputError(f"{key}: {error}") from None
+        warnings.warn(f"{key}: {reference} is gone; its copy in {copies[-1]} is used", stacklevel=1)
+        return copies[-1]
+    folder = cached(checkpoint.iteration) / checkpoint.digest
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+            (draft := Path(scratch) / "draft").mkdir()
+            try:
+                export_model(checkpoint, reference.run, draft, "fp32", with_weights)
+            except DamagedState as error:
+                raise InputError(f"{key}: {reference} is damaged ({error}); name another checkpoint") from None
+            with contextlib.suppress(OSError):  # another process was faster
+                draft.rename(folder)
+    return folder
+
+
+def export_model(
+    checkpoint: Checkpoint, run: Location, folder: Path, precision: str, with_weights: bool = True
+) -> None:
+    """Fill an empty folder with the checkpoint's model and its run's tokenizer."""
+    if with_weights:
+        export_weights(checkpoint, folder, precision)
+    else:
+        export_config(checkpoint, folder, precision)
+    for name in (run / "tokenizer").names():
+        (folder / name).write_bytes((run / "tokenizer" / name).read())
+
+
 def _folder(key: str, name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    if is_run(name):
+        return _exported(key, Reference.of(name), with_weights=patterns != SMALL_FILES)
     if os.path.isdir(name):
         return Path(name).absolute()
     if os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise InputError(f"{key}: {name} is not a folder; give a Hugging Face folder or a hub id such as org/model")
+        raise InputError(
+            f"{key}: {name} is not a folder; give a Hugging Face folder, a run, or a hub id such as org/model"
+        )
     from huggingface_hub import snapshot_download
 
     try:

@@ -1,0 +1,93 @@
+"""`RUN`, `RUN@N` and `RUN@best`: a run's newest checkpoint, that of an iteration, and its best in validation."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+import warnings
+from dataclasses import dataclass
+
+from packtrain.checkpoint.state import DamagedState
+from packtrain.checkpoint.store import Checkpoint, CheckpointStore
+from packtrain.errors import InputError
+from packtrain.recipe.paths import split_checkpoint
+from packtrain.storage import Location
+
+_MOST_LISTED = 40
+
+
+def pass_over(iteration: int, problem: str) -> None:
+    warnings.warn(f"the checkpoint of iteration {iteration} is damaged ({problem}) and is passed over", stacklevel=2)
+
+
+def is_run(text: str) -> bool:
+    """Rather than a Hugging Face folder or a hub id."""
+    name, which = split_checkpoint(text)
+    return bool(which) or "://" in name or os.path.isfile(os.path.join(os.path.expanduser(name), "run.json"))
+
+
+@dataclass(frozen=True)
+class Reference:
+    run: Location
+    which: int | str | None = None  # an iteration, "best", or None for the newest
+
+    @classmethod
+    def of(cls, text: str | os.PathLike[str]) -> Reference:
+        name, ending = split_checkpoint(os.fspath(text))
+        return cls(Location.of(name), int(ending[1:]) if ending[1:].isdecimal() else ending[1:] or None)
+
+    def __str__(self) -> str:
+        return str(self.run) if self.which is None else f"{self.run}@{self.which}"
+
+    @property
+    def store(self) -> CheckpointStore:
+        return CheckpointStore(self.run / "checkpoints")
+
+    def open(self) -> Checkpoint:
+        try:
+            return self._open()
+        except DamagedState as error:
+            raise InputError(f"{self} is damaged ({error}). {self._existing()}") from None
+        except OSError as error:
+            raise InputError(f"{self.run} cannot be read ({error}); check the path and its access") from None
+
+    def _open(self) -> Checkpoint:
+        if self.which is None:
+            if checkpoint := next(self.store.newest_first(pass_over), None):
+                return checkpoint
+        elif self.which == "best":
+            if losses := self._validation_losses():
+                return self.store.open(min(losses, key=lambda iteration: (losses[iteration], iteration)))
+            if self.store.iterations():
+                raise InputError(
+                    f"{self}: no checkpoint has a validation loss; train with data.validation and "
+                    f"checkpoint.keep_best. {self._existing()}"
+                )
+        elif self.which in self.store.iterations():
+            return self.store.open(int(self.which))
+        elif self.store.iterations():
+            raise InputError(f"{self.run} has no checkpoint of iteration {self.which}. {self._existing()}")
+        if (self.run / "run.json").size() is None:
+            raise InputError(f"{self.run} is not a run folder: it has no run.json; give the recipe's run.dir")
+        raise InputError(f"{self.run} has no whole checkpoint; let the run save one first")
+
+    def _existing(self) -> str:
+        found = self.store.iterations()
+        earlier = f"{len(found) - _MOST_LISTED} earlier ones and " if len(found) > _MOST_LISTED else ""
+        listed = ", ".join(map(str, found[-_MOST_LISTED:]))
+        return f"The run has {earlier}the checkpoints of iterations {listed}; checkpoint.keep_every keeps more"
+
+    def _validation_losses(self) -> dict[int, float]:
+        losses, earlier = dict[int, float | None](), set[int]()
+        for each in self.store.newest_first(pass_over):
+            losses[each.iteration] = each.state.progress.validation_loss
+            if "history" not in each.about:
+                earlier.add(each.iteration)
+        if earlier:  # before format 3, only the records had the validation loss
+            with contextlib.suppress(FileNotFoundError), (self.run / "metrics.jsonl").open() as file:
+                lines = (line for line in io.BufferedReader(file) if b'"validation_loss"' in line and line[-1] == 10)
+                records = (record for record in map(json.loads, lines) if record["iteration"] in earlier)
+                losses |= {record["iteration"]: record["validation_loss"] for record in records}
+        return {iteration: loss for iteration, loss in losses.items() if loss is not None}

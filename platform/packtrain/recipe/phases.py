@@ -1,0 +1,70 @@
+"""A phase: changes to a recipe that hold from an iteration on."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import Field, field_serializer, field_validator
+
+from packtrain.recipe.sections import IN_MEMORY, Count, Optim, Section
+
+MOST_PHASES = 1000
+LENGTH_KEYS = ("train.iterations", "train.tokens", "train.epochs")
+CHANGEABLE = (
+    "batch.global_size",
+    "batch.micro_size",
+    "data.seq_len",
+    *(f"optim.{key}" for key in Optim.model_fields),
+    *LENGTH_KEYS,
+    "train.skip_spikes",
+)
+SOURCE_KEY = re.compile(r"data\.sources\.([0-9]{1,6})(?:\.(.+))?")
+
+
+class Phase(Section):
+    start: Count
+    set: dict[str, Any] = Field(min_length=1)
+
+    @field_validator("set")
+    @classmethod
+    def _by_dotted_key(cls, changes: dict[str, Any]) -> dict[str, Any]:
+        return dict(_flattened(changes, ""))
+
+    @field_serializer("set")
+    def _without_datasets(self, changes: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in changes.items() if not key.endswith(".dataset")}
+
+
+def _flattened(changes: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in changes.items():
+        key = prefix + str(name).strip().lower()
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{key}.")
+            continue
+        if (found := SOURCE_KEY.fullmatch(key)) and not found[2]:  # a source's short form
+            key += ".path"
+        if hasattr(value, "column_names"):
+            source = key.rpartition(".")[0]
+            yield from ((f"{source}.path", IN_MEMORY), (f"{source}.dataset", value))
+        else:
+            yield key, os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def refusal(key: str, sources: int) -> str | None:
+    """Why a phase cannot set this key, if it cannot. The phases before it have this many sources."""
+    if found := SOURCE_KEY.fullmatch(key):
+        if int(found[1]) < sources and found[2] != "weight":
+            return f"a phase can change only a source's weight; to add one, set data.sources.{sources}"
+        return None
+    if key in CHANGEABLE:
+        return None
+    if close := difflib.get_close_matches(key, CHANGEABLE, n=1, cutoff=0.85):
+        return f"unknown key; did you mean {close[0]}?"
+    return (
+        "a phase cannot set this key. It can set batch.global_size, batch.micro_size, data.seq_len, "
+        "data.sources.N.weight, a new data.sources.N, the keys of optim, train.skip_spikes and the run's length"
+    )

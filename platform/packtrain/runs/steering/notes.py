@@ -1,0 +1,52 @@
+"""The events that tell how a run was steered."""
+
+from __future__ import annotations
+
+import shlex
+
+from packtrain.metrics.records import Record
+from packtrain.recipe.recipe import Recipe
+from packtrain.runs.events import EventLog
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.journal import read_lines
+from packtrain.runs.steering.steer import Steered
+
+
+def note_start(events: EventLog, steered: Steered, first: int, parent: RunFolder | None) -> None:
+    """`first` is the iteration that the driver begins with, and `parent` is given at a branch's start."""
+    if parent:
+        text = f"branching from {parent.location} after iteration {first - 1}"
+        events.add("branch", text, parent=str(parent.location), iteration=first - 1, tokens=_tokens(parent, first - 1))
+    listed = "; ".join(steered.changes)
+    if steered.changes and steered.is_a_phase:
+        text = f"accepted as a phase from iteration {first}: {listed}"
+        events.add("recipe_changed", text, changes=steered.changes, iteration=first, phase=True)
+    elif steered.changes:
+        text = (
+            f"accepted: {listed}\nwarning: no phase can make that change, so recipe.yaml will no longer replay the run"
+        )
+        events.add("recipe_changed", text, changes=steered.changes, iteration=first, phase=False)
+
+
+def _tokens(folder: RunFolder, last: int) -> int:
+    """That a run trained up to this iteration, its own parent's included."""
+    from packtrain.runs.history import read_columns
+
+    table = read_columns(folder.metrics)
+    own = table["tokens"].to_numpy()[table["iteration"].to_numpy() <= last].sum()
+    inherited = [event["tokens"] for _, event in read_lines(folder.events) if event["event"] == "branch"]
+    return int(own) + sum(inherited[-1:])
+
+
+def note_iteration(events: EventLog, record: Record, recipe: Recipe, folder: RunFolder) -> None:
+    iteration = record["iteration"]
+    for phase in recipe.phases:
+        if phase.start == iteration:
+            changes = phase.model_dump(mode="json")["set"]
+            listed = ", ".join(f"{key}={value}" for key, value in changes.items())
+            events.add("phase", f"phase from iteration {iteration}: {listed}", iteration=iteration, changes=changes)
+    if record.get("skip_cause") == "spike":
+        command = f"packtrain data show {shlex.quote(str(folder.recipe))} --iteration {iteration}"
+        figures = {key: record[key] for key in ("loss", "grad_norm")}
+        text = f"warning: iteration {iteration} is a spike and does not update the weights; see its batch: {command}"
+        events.add("spike", text, iteration=iteration, command=command, **figures)

@@ -1,0 +1,59 @@
+"""A recipe's phases as the full settings of each, and back. Pure."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from packtrain.recipe.phases import CHANGEABLE, LENGTH_KEYS
+from packtrain.recipe.recipe import Recipe, dotted
+from packtrain.recipe.sections import Source
+
+LENGTH, MICRO_SIZE = "length", "batch.micro_size"
+# By recipe key. The run's length is one entry, its key and value; a source's weight is under the source's number.
+Settings = dict[str | int, Any]
+Timeline = dict[int, Settings]  # by the first iteration of each phase
+
+
+def timeline(recipe: Recipe) -> Timeline:
+    return {start: _settings(each) for start, each in recipe.by_phase().items()}
+
+
+def _settings(recipe: Recipe) -> Settings:
+    values = dotted(recipe.model_dump(mode="json", include={"batch", "optim", "train"}))
+    values["data.seq_len"] = recipe.data.seq_len
+    settings: Settings = {key: values[key] for key in CHANGEABLE if key not in LENGTH_KEYS}
+    settings[LENGTH] = next((key, values[key]) for key in LENGTH_KEYS if values[key])
+    return settings | {number: source.weight for number, source in enumerate(recipe.data.sources)}
+
+
+def at(phases: Mapping[int, Any], iteration: int) -> Any:
+    return phases[max(start for start in phases if start <= max(iteration, 1))]
+
+
+def differing(one: Settings, other: Settings) -> set[str | int]:
+    """Of the keys that decide what an iteration does. The run's length shows only in the schedule."""
+    return {key for key in {*one, *other} - {LENGTH, MICRO_SIZE} if one.get(key, 0) != other.get(key, 0)}
+
+
+def written(recipe: Recipe, sources: Sequence[Source], phases: Timeline) -> Recipe:
+    """`recipe` with these sources and these settings, of which each phase states what it changes."""
+    starts = sorted(phases)
+    first = phases[starts[0]]
+    base = _changes({}, {key: value for key, value in first.items() if isinstance(key, str)}, sources)
+    base["data.sources"] = [dict(each) | {"weight": first[n]} for n, each in enumerate(sources) if n in first]
+    steps = ((b, _changes(phases[a], phases[b], sources)) for a, b in itertools.pairwise(starts))
+    return recipe.override(base | {"phases": [{"start": start, "set": changes} for start, changes in steps if changes]})
+
+
+def _changes(before: Settings, after: Settings, sources: Sequence[Source]) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for key, value in after.items():
+        if isinstance(key, int) and key not in before:
+            source = dict(sources[key]) | {"weight": value}
+            changes[f"data.sources.{key}"] = {name: each for name, each in source.items() if each not in (None, {})}
+        elif key not in before or before[key] != value:
+            name = f"data.sources.{key}.weight" if isinstance(key, int) else key
+            changes.update([value if key == LENGTH else (name, value)])
+    return changes
