@@ -12,7 +12,8 @@ import psutil
 from packtrain.cluster.connection import Connection
 from packtrain.elastic.groups import GroupStatus, Placement, RankStatus
 from packtrain.layout.ranks import Layout
-from packtrain.metrics.records import PHASES, RankRecord
+from packtrain.metrics.fields import PHASES
+from packtrain.metrics.records import RankRecord
 from packtrain.node.messages import Heartbeat
 from tests.support.cluster import descendants, title
 

@@ -78,11 +78,11 @@ class Contender(contextlib.ExitStack):
 
     def rates(self, skip):
         """Tokens for each second of its own turns, in each iteration after the first `skip`."""
-        rates = []
-        for record in self.records()[skip:]:
-            start, end = record["time"] - record["iteration_ms"] / 1000, record["time"]
-            rates.append(record["tokens"] / sum(max(min(end, b) - max(start, a), 0) for a, b in self.turns))
-        return rates
+        spans = ((each, each["time"] - each["iteration_ms"] / 1000) for each in self.records()[skip:])
+        return [record["tokens"] / self.own_seconds(start, record["time"]) for record, start in spans]
+
+    def own_seconds(self, start, end):
+        return sum(max(min(end, b) - max(start, a), 0) for a, b in self.turns)
 
 
 def packtrain_train(name, recipe, scratch, cluster=None, prefix=()):

@@ -80,3 +80,13 @@ def odd_llama(tmp_path_factory):
     from tests.support.reference import make_model
 
     return make_model(tmp_path_factory.mktemp("odd-llama"), ODD_LLAMA)
+
+
+@pytest.fixture(scope="session")
+def preferences(tmp_path_factory):
+    """Pairs of uneven lengths, whose chosen answers are the right ones."""
+    draw, path = random.Random(0), tmp_path_factory.mktemp("preferences") / "pairs.jsonl"
+    sums = [(draw.randrange(10 ** draw.randint(1, 4)), draw.randrange(99)) for _ in range(61)]
+    pairs = ({"prompt": f"{a}+{b}?", "chosen": str(a + b), "rejected": "no" * draw.randint(1, 6)} for a, b in sums)
+    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return path

@@ -1,4 +1,4 @@
-"""Everything that one GPU can show of the real engine in bf16, in under 8 minutes, without Ray or a network.
+"""Everything that one GPU can show of the real engine in bf16, in under 12 minutes, without Ray or a network.
 
     make gpu-check
     python -m benchmarks.gpu_check --device cpu --shrink
@@ -18,7 +18,16 @@ import time
 from pathlib import Path
 
 # The seconds that each check may take. Time that one does not need goes to those after it.
-CHECKS = {"environment": 30, "kernels": 40, "parity": 80, "resume": 50, "memory": 90, "speed": 170}
+CHECKS = {
+    "environment": 30,
+    "kernels": 40,
+    "parity": 80,
+    "resume": 50,
+    "memory": 90,
+    "speed": 170,
+    "lora": 160,
+    "dpo": 100,
+}
 
 
 def run_check(name, seconds, options, scratch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import json
 import statistics
 import sys
@@ -13,12 +14,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from benchmarks import post_training
+from benchmarks import post_training_baselines as baselines
 from packtrain import Recipe
 from packtrain.data.samples import Samples
 from packtrain.layout.gpus import find_gpu, named_gpu
 from packtrain.layout.ranks import Layout
 from packtrain.model_files import model_config
-from packtrain.node.messages import Notice
+from packtrain.node.messages import Notice, Scored
 from packtrain.tools.plan.trace.tracing import trace
 from packtrain_models import attention
 from packtrain_models.batch import TokenBatch
@@ -37,6 +40,7 @@ SMALL = {
     "tie_word_embeddings": True,
 }
 H100_TARGETS = {"against_transformers": 1.3, "mfu": 0.5}
+NEMO_TOKENS_PER_S = 12_473  # what NeMo Automodel reports for Llama 3 8B with LoRA on one H100
 _WARM_UP, _TIMED = 2, 4
 
 
@@ -162,8 +166,8 @@ class Checks:
         assert relative([traced["peak_bytes"]], [measured["peak_bytes"]]) < 0.05, "the trace is over 5% off"
         assert len(measured["host_waits"]) <= 2, "the host waits for the device more than twice"
 
-    def speed(self):
-        recipe, records = self.large_recipe(), []
+    def _middle_record(self, recipe):
+        records = []
 
         def keep(record):
             records.append(record)
@@ -173,15 +177,76 @@ class Checks:
         with contextlib.suppress(_Enough):
             self.ranks.train(recipe, each=keep)
         middle = sorted(records[_WARM_UP:], key=lambda record: record["tokens_per_s"])[_TIMED // 2]
-        self.found |= {key: value for key, value in middle.items() if key.endswith(("_ms", "tokens_per_s", "mfu"))}
+        shown = "_ms", "tokens_per_s", "mfu", "peak_memory_bytes"
+        self.found |= {key: value for key, value in middle.items() if key.endswith(shown)}
+        return middle
+
+    def _require_on_an_h100(self, least, most=None):
+        if not self.shrunk and "H100" in "".join(gpu["name"] for gpu in self.ranks.node["gpus"]):
+            missed = {key: self.found[key] for key, target in least.items() if self.found.get(key, target) < target}
+            missed |= {key: self.found[key] for key, target in (most or {}).items() if self.found.get(key, 0) > target}
+            assert not missed, f"{missed} misses the targets: at least {least}, at most {most}"
+
+    def speed(self):
+        middle = self._middle_record(recipe := self.large_recipe())
         theirs = self.found["transformers_tokens_per_s"] = {}
         for mode in ("eager",) if self.shrunk else ("eager", "compiled"):
             theirs[mode] = self._transformers_rate(recipe, mode)
             self.found["against_transformers"] = middle["tokens_per_s"] / max(theirs.values())
             self.save("it was stopped before Transformers had run compiled")
-        if not self.shrunk and "H100" in "".join(gpu["name"] for gpu in self.ranks.node["gpus"]):
-            missed = {key: self.found[key] for key, target in H100_TARGETS.items() if self.found[key] < target}
-            assert not missed, f"{missed} is below the targets {H100_TARGETS}"
+        self._require_on_an_h100(H100_TARGETS)
+
+    def _post_training(self, make, preset):
+        model, seq_len = ({"config": SMALL}, 256) if self.shrunk else ({"preset": preset}, 4096)
+        recipe = make(self.scratch, model, seq_len, 2 if self.shrunk else 8, _WARM_UP + _TIMED)
+        return recipe.override(
+            {"train.precision": "bf16", "train.compile": not self.shrunk, "train.device": self.device}
+        )
+
+    def lora(self):
+        """Llama 3 8B's shape on conversations, beside PEFT on the same rows."""
+        recipe = self._post_training(post_training.lora_recipe, "llama3-8b")
+        middle = self._middle_record(recipe.override({"train.iterations": 8}))
+        self.save("it was stopped before PEFT had run")
+        setting = "documents,2" if self.shrunk else "documents,4"
+        theirs = list(baselines.peft_iterations(recipe, setting, self.device))[_WARM_UP:]
+        self.found["peft_tokens_per_s"] = statistics.median(1000 * r["tokens"] / r["iteration_ms"] for r in theirs)
+        self.found["against_peft"] = middle["tokens_per_s"] / self.found["peft_tokens_per_s"]
+        self.found["memory_against_peft"] = middle["peak_memory_bytes"] / theirs[-1]["peak_memory_bytes"]
+        self._require_on_an_h100({"against_peft": 1.3, "tokens_per_s": NEMO_TOKENS_PER_S}, {"memory_against_peft": 0.8})
+
+    def dpo(self):
+        """Llama 3.2 1B's shape, with the reference's cost. That includes compiling the forward pass."""
+        recipe, marks = self._post_training(post_training.dpo_recipe, "llama3.2-1b"), []
+
+        def mark(message):
+            marks.append((time.perf_counter(), message))
+            if isinstance(message, dict) and message["iteration"] == recipe.train.iterations:
+                raise _Enough
+
+        with contextlib.suppress(_Enough):
+            self.ranks.train(recipe.override({"train.iterations": recipe.train.iterations + 1}), each=mark, other=mark)
+        scoring, records = (
+            [m for m in marks if isinstance(m[1], Scored)],
+            [m[1] for m in marks if isinstance(m[1], dict)],
+        )
+        timed = records[_WARM_UP:]
+        pairs, per_sample = (
+            sum(each["pairs"] for each in timed),
+            (scoring[-1][0] - scoring[0][0]) / scoring[-1][1].total,
+        )
+        seconds = sum(each["iteration_ms"] / 1000 + per_sample * each["global_batch_size"] for each in timed)
+        self.found |= {"pairs_per_s": pairs / seconds, "peak_memory_bytes": timed[-1]["peak_memory_bytes"]}
+        self.found["share_of_the_reference"] = per_sample * recipe.batch.global_size * len(timed) / seconds
+        if not all(map(importlib.util.find_spec, ("trl", "datasets"))):
+            self.found["note"] = "TRL is not installed, so there is no comparison"
+            return
+        self.save("it was stopped before TRL had run")
+        theirs = baselines.trl_iterations(recipe, "2" if self.shrunk else "8", self.device)[_WARM_UP:]
+        self.found["trl_pairs_per_s"] = sum(r["pairs"] for r in theirs) / sum(r["iteration_ms"] / 1000 for r in theirs)
+        self.found["against_trl"] = self.found["pairs_per_s"] / self.found["trl_pairs_per_s"]
+        self.found["memory_against_trl"] = timed[-1]["peak_memory_bytes"] / theirs[-1]["peak_memory_bytes"]
+        self._require_on_an_h100({"against_trl": 1.5}, {"memory_against_trl": 0.6})
 
     def _transformers_rate(self, recipe, mode):
         """With bf16 weights and fused AdamW: less work than Packtrain's fp32 gradients and master weights."""

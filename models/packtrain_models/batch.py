@@ -4,12 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from packtrain_models.config import IGNORE
+
+
+class Side(NamedTuple):
+    """One of a preference pair's two documents."""
+
+    tokens: Tensor
+    labels: Tensor
+    source: int
+
+
+class Pairs(NamedTuple):
+    """Preference pairs. Only attention sees each document whole; all else has a shared beginning once."""
+
+    bounds: Tensor  # [2 x pairs + 1], of each answer's tokens among `trained`
+    sources: Tensor  # [pairs], numbered as for the tokens
+    reference: Tensor  # [pairs, 2], the answers' scores under the initial model, or NaN
+    spread: Tensor  # for each token of the whole documents, its place in the batch's `tokens`
+    own: Tensor  # for each of the batch's `tokens`, its place in the whole documents
 
 
 @dataclass(frozen=True)
@@ -21,6 +40,7 @@ class TokenBatch:
     sources: Tensor  # [trained], the number of each one's source among those that have a name, else -1
     bounds: Tensor  # [documents + 1], int32
     lengths: tuple[int, ...]  # the same, on the host, so that no step waits for the device
+    pairs: Pairs | None = None
 
     @classmethod
     def from_rows(
@@ -44,9 +64,49 @@ class TokenBatch:
             lengths=tuple(bounds.diff().tolist()),
         )
 
+    @classmethod
+    def from_pairs(cls, sides: Sequence[Side], multiple: int = 1, reference: Tensor | None = None) -> TokenBatch:
+        """From each pair's chosen and then its rejected document. The beginning that they share is computed once."""
+        shared = [0] * len(sides)
+        for number in range(1, len(sides), 2):
+            chosen, rejected = sides[number - 1 : number + 1]
+            common = min(len(chosen.tokens), len(rejected.tokens))
+            own = (chosen.tokens[:common] != rejected.tokens[:common]) | (rejected.labels[:common] != IGNORE)
+            shared[number] = int(F.pad(own, (0, 1), value=True).nonzero()[0])
+        count = sum(len(side.tokens) for side in sides) - sum(shared)
+        if padding := (-count % multiple if count else multiple):
+            zeros = torch.zeros(padding, dtype=torch.int64)
+            documents, shared = [*sides, Side(zeros, zeros + IGNORE, -1)], [*shared, 0]
+        else:
+            documents = list(sides)
+        lengths = torch.tensor([len(each.tokens) for each in documents])
+        bounds, document = F.pad(lengths.cumsum(0), (1, 0)), torch.arange(len(documents)).repeat_interleave(lengths)
+        positions = torch.arange(len(document)) - bounds[document]
+        is_own = positions >= torch.tensor(shared)[document]
+        own, place = is_own.nonzero()[:, 0], is_own.cumsum(0) - 1
+        labels = torch.cat([each.labels for each in documents])[own]
+        trained, sources = (labels != IGNORE).nonzero()[:, 0], torch.tensor([each.source for each in documents])
+        pairs = Pairs(
+            bounds=torch.searchsorted(own[trained], bounds[: len(sides) + 1]),
+            sources=sources[: len(sides) : 2].clone(),
+            reference=torch.full((len(sides) // 2, 2), torch.nan) if reference is None else reference,
+            spread=place[torch.arange(len(document)).where(is_own, bounds[(document - 1).clamp(0)] + positions)],
+            own=own,
+        )
+        return cls(
+            tokens=torch.cat([each.tokens for each in documents])[own],
+            positions=positions[own],
+            trained=trained,
+            targets=labels[trained],
+            sources=sources[document[own[trained]]],
+            bounds=bounds.int(),
+            lengths=tuple(lengths.tolist()),
+            pairs=pairs,
+        )
+
     def map(self, change: Callable[[Tensor], Tensor]) -> TokenBatch:
         changed = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, lengths=self.lengths, **changed)
+        return replace(self, lengths=self.lengths, pairs=self.pairs and Pairs(*map(change, self.pairs)), **changed)
 
     def to(self, device: torch.device) -> TokenBatch:
         return self if device.type == "cpu" else self.map(lambda x: x.pin_memory().to(device, non_blocking=True))

@@ -63,12 +63,16 @@ class TensorGroup:
             matmul(self._once_done(rows, [wait]), matrix, out)
         return whole, product
 
-    def multiply_and_combine(self, x: Tensor, matrix: Tensor) -> Tensor:
-        """The sum over the ranks of `x @ matrix`, as activations are kept between layers."""
+    def multiply_and_combine(self, x: Tensor, matrix: Tensor, add: Callable[[slice, Tensor], None]) -> Tensor:
+        """The sum over the ranks of `x @ matrix`, as activations are kept between layers.
+
+        `add` is given each range of rows and this rank's term of them, to add to before it is sent.
+        """
         if self._chunks(len(x), x) == 1:
-            return self.start_combine(matmul(x, matrix))()
+            add(slice(None), partial := matmul(x, matrix))
+            return self.start_combine(partial)()
         partial = x.new_empty(len(x), matrix.shape[1])
-        return self._start_sums(partial, lambda rows: matmul(x[rows], matrix, partial[rows]))()
+        return self._start_sums(partial, lambda rows: add(rows, matmul(x[rows], matrix, partial[rows])))()
 
     def own_tokens(self, whole: Tensor) -> Tensor:
         """Of every token's values, those that this rank keeps between layers."""

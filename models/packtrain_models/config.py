@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from packtrain_models.parameters import EMBEDDING, FINAL_NORM, OUTPUT, ParameterTable, Split, TensorSpec
+from packtrain_models.parameters import EMBEDDING, FINAL_NORM, OUTPUT, ParameterTable, Split, TensorSpec, is_adapter
 
 IGNORE = -100  # the label of a token that has no target, as in Transformers
 
@@ -114,6 +114,7 @@ class ModelConfig:
     new_tokens: tuple[int, ...] = ()  # their rows start from the mean of the others
     initial_vocab_size: int | None = None  # that of the initial weights, where there are new tokens
     parameter_changes: tuple[tuple[str, TensorSpec], ...] = ()
+    lora_scale: float = 1.0
 
     @classmethod
     def from_hf(cls, raw: Mapping[str, Any]) -> ModelConfig:
@@ -180,7 +181,9 @@ class ModelConfig:
             raw["layer_types"] = ["sliding_attention" if each else "full_attention" for each in self.windows]
         return raw
 
-    def _own_parameters(self) -> dict[str, TensorSpec]:
+    @functools.cached_property
+    def base_parameters(self) -> dict[str, TensorSpec]:
+        """Those of Transformers' model of this config."""
         hidden, inner = self.hidden_size, self.intermediate_size
         q, kv = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
         norm = TensorSpec((hidden,), Split.WHOLE_BETWEEN_LAYERS, initial="ones")
@@ -214,13 +217,12 @@ class ModelConfig:
 
     @functools.cached_property
     def parameters(self) -> ParameterTable:
-        return self._own_parameters() | dict(self.parameter_changes)
+        return self.base_parameters | dict(self.parameter_changes)
 
     @functools.cached_property
     def added_parameters(self) -> list[str]:
-        """Those that Transformers' model of this config does not have."""
-        own = self._own_parameters()
-        return [name for name in self.parameters if name not in own]
+        """Those that an objective has added."""
+        return [name for name in self.parameters if name not in self.base_parameters and not is_adapter(name)]
 
     def with_new_tokens(self, ids: tuple[int, ...]) -> ModelConfig:
         """The embeddings grow, unless they have spare rows for these."""
@@ -255,19 +257,41 @@ class ModelConfig:
 
     @functools.cached_property
     def layer_weights(self) -> int:
-        """Elements in one layer's matrices."""
-        return sum(spec.size for spec in self.parameters.values() if spec.layer == 0 and len(spec.shape) > 1)
+        """Elements in one layer's own matrices."""
+        return sum(spec.size for spec in self.base_parameters.values() if spec.layer == 0 and len(spec.shape) > 1)
 
-    def flops(self, lengths: list[int], trained: int) -> int:
-        """Model FLOPs, forward and backward, for documents of these lengths with `trained` tokens scored."""
-        matrices = self.num_hidden_layers * self.layer_weights * sum(lengths)
-        head = self.vocab_size * self.hidden_size * trained
+    @functools.cached_property
+    def first_trained_layer(self) -> int:
+        """The backward pass ends there: -1 for the embeddings, and the number of layers for the output."""
+        ends = {"input": -1, "output": self.num_hidden_layers}
+        places = (ends.get(str(spec.layer), spec.layer) for spec in self.parameters.values() if spec.trains)
+        return int(min(places, default=self.num_hidden_layers))
+
+    @functools.cached_property
+    def layer_passes(self) -> list[tuple[int, int]]:
+        """For each layer: its multiplications for a token, forward and backward, and the passes through attention."""
+        passes = [1 + (layer >= self.first_trained_layer) for layer in range(self.num_hidden_layers)]
+        products = [0] * self.num_hidden_layers
+        for spec in self.parameters.values():
+            if isinstance(spec.layer, int) and len(spec.shape) > 1:
+                products[spec.layer] += spec.size * (passes[spec.layer] + spec.trains)
+        return [(count, 2 * each - 1) for count, each in zip(products, passes, strict=True)]
+
+    @property
+    def output_trains(self) -> bool:
+        return self.parameters[EMBEDDING if self.tie_word_embeddings else OUTPUT].trains
+
+    def flops(self, lengths: list[int], trained: int, shared: int = 0) -> int:
+        """Model FLOPs, forward and backward, for documents of these lengths with `trained` tokens scored.
+
+        `shared` tokens repeat another document's beginning, and go through attention alone.
+        """
         # Twice the query-key pairs: causal attention is half the square, less what a window hides.
-        pairs = sum(
-            self.windows.count(window) * sum(n * n - max(n - (window or n), 0) ** 2 for n in lengths)
-            for window in set(self.windows)
-        )
-        return 6 * (matrices + head + pairs * self.num_attention_heads * self.head_dim)
+        pairs = {window: sum(n * n - max(n - (window or n), 0) ** 2 for n in lengths) for window in set(self.windows)}
+        tokens, width = sum(lengths) - shared, self.num_attention_heads * self.head_dim
+        each_layer = zip(self.layer_passes, self.windows, strict=True)
+        layers = sum(products * tokens + passes * pairs[window] * width for (products, passes), window in each_layer)
+        return 2 * (layers + (2 + self.output_trains) * self.vocab_size * self.hidden_size * trained)
 
 
 def _family(raw: Mapping[str, Any]) -> str:

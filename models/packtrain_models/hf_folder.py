@@ -14,6 +14,7 @@ from packtrain_models.config import ModelConfig, ModelError
 from packtrain_models.parameters import EMBEDDING, OUTPUT, ParameterTable
 
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 _WIDTHS = {"F64": 8, "F32": 4, "BF16": 2, "F16": 2}
 
 
@@ -52,7 +53,7 @@ def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, tuple[Path, s
     located = {}
     for name in config.parameters:
         found = next((each for each in (name, *(tied if name in tied else ())) if each in stored), None)
-        if found is None and name in config.added_parameters:
+        if found is None and name not in config.base_parameters:
             continue
         if found is None:
             raise ModelError(f"{folder} has no tensor {name}; the config does not describe these weights")

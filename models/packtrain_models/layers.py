@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from packtrain_models.collectives import TensorGroup
-from packtrain_models.config import ModelConfig, ModelError
+from packtrain_models.config import ModelConfig
 from packtrain_models.kernels import Kernels, RmsNorm, SwiGlu
-from packtrain_models.matmul import add_weight_gradient, gradient_sum, matmul
-from packtrain_models.parameters import EMBEDDING, Split
+from packtrain_models.parameters import EMBEDDING, NEW_ROWS, Split, lora_names
+from packtrain_models.projections import Column, LowRank, Projection, Row
 from packtrain_models.sharding import Sharding, Slice, box_of
+from packtrain_models.vocabulary import Lookup, Table
 
 
 @dataclass(frozen=True)
@@ -30,20 +32,19 @@ class Execution:
         """Empty, for this rank's part of these tensors of the parameter table, stacked by rows."""
         specs, group = [config.parameters[name] for name in names], self.group
         spec = specs[0]
-        if any(each.trains != spec.trains for each in specs):
-            raise ModelError(f"{', '.join(names)} are fused into one weight, so all or none of them must be frozen")
         boxes = [box_of(each, config, group.size, group.rank) for each in specs]
         rows = sum(box.shape[0] for box in boxes)
         shape = (rows, boxes[0].shape[1]) if len(spec.shape) > 1 else (rows,)
-        partial = {Split.WHOLE_BETWEEN_LAYERS: group.sequence, Split.WHOLE_FOR_HEADS: group.size > 1}
+        partial = dict.fromkeys((Split.WHOLE_FOR_HEADS, Split.WHOLE_FOR_VOCABULARY), group.size > 1)
+        partial[Split.WHOLE_BETWEEN_LAYERS] = group.sequence
         parameter = nn.Parameter(torch.empty(shape, dtype=self.dtype), requires_grad=spec.trains)
         slices = tuple(map(Slice, names, boxes))
         vars(parameter)["sharding"] = Sharding(slices, spec, mirror, partial.get(spec.split, False))
         return parameter
 
-    def bias(self, config: ModelConfig, *projections: str) -> nn.Parameter | None:
-        names = [f"{projection}.bias" for projection in projections]
-        return self.parameter(config, *names) if names[0] in config.parameters else None
+    def rows(self, config: ModelConfig, name: str) -> int:
+        """That this rank holds of a tensor."""
+        return box_of(config.parameters[name], config, self.group.size, self.group.rank).shape[0]
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return RmsNorm.apply(x, weight, eps, self.kernels)
@@ -53,118 +54,117 @@ def sharding_of(parameter: Tensor) -> Sharding:
     return vars(parameter)["sharding"]
 
 
-def _keep(ctx: Any, x: Tensor, weight: Tensor, group: TensorGroup, remake: Callable[[], Tensor] | None) -> None:
-    if remake is None:
-        ctx.save_for_backward(x)
-    ctx.weight, ctx.group, ctx.remake = weight, group, remake
+def _tensors_of(projections: Sequence[str]) -> list[str]:
+    return [tensor for name in projections for tensor in (f"{name}.weight", *lora_names(name))]
 
 
-def _recall(ctx: Any) -> Tensor:
-    remake, ctx.remake = ctx.remake, None
-    return remake() if remake else ctx.saved_tensors[0]
+def _trains(config: ModelConfig, name: str) -> bool:
+    return name in config.parameters and config.parameters[name].trains
 
 
-class _Column(torch.autograd.Function):
-    """Forward: all tokens times this rank's rows. Backward: the input's gradient is summed over the group.
+class _Linear(nn.Module):
+    """Projections fused by rows, of which this rank holds a part, and the LoRA matrices of those that have them.
 
-    Each of the backward pass's two collectives runs beside the product that does not need it.
+    Every parameter belongs to this module itself, so that ZeRO-3 gathers them together.
     """
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, group: TensorGroup, remake: Callable[[], Tensor] | None) -> Tensor:
-        _keep(ctx, x, weight, group, remake)
-        return group.gather_and_multiply(x, weight.T)[1]
+    def __init__(self, config: ModelConfig, execution: Execution, projections: Sequence[str]) -> None:
+        super().__init__()
+        self.execution, self._scale = execution, config.lora_scale
+        self._weights = self._register(config, "weight", [f"{name}.weight" for name in projections])
+        biases = [f"{name}.bias" for name in projections if f"{name}.bias" in config.parameters]
+        self._biases = self._register(config, "bias", biases)
+        # From the table, so that every rank of the group decides alike.
+        trained = {name for name in (*biases, *_tensors_of(projections)) if _trains(config, name)}
+        self._trains, self._needs_its_input = bool(trained), any(not n.endswith(("bias", "B.weight")) for n in trained)
+        self._pairs: list[tuple[str, str, slice]] = []
+        start = 0
+        for number, name in enumerate(projections):
+            rows, (name_a, name_b) = execution.rows(config, f"{name}.weight"), lora_names(name)
+            if name_a in config.parameters:
+                self.register_parameter(f"a{number}", execution.parameter(config, name_a))
+                has_b = self._register(config, f"b{number}", [name_b])
+                self._pairs.append((f"a{number}", has_b[0] if has_b else "", slice(start, start + rows)))
+            start += rows
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        all_tokens = ctx.group.start_all_tokens(_recall(ctx)) if ctx.weight.requires_grad else None
-        grad_x = ctx.group.start_combine(matmul(grad, ctx.weight))
-        if all_tokens:
-            add_weight_gradient(ctx.weight, grad, all_tokens())
-        return grad_x(), None, None, None
+    def _register(self, config: ModelConfig, attribute: str, names: Sequence[str]) -> list[str]:
+        """One parameter for each run of tensors that all train or are all frozen. A rank may have no rows of a run."""
+        runs = [list(run) for _, run in itertools.groupby(names, lambda name: config.parameters[name].trains)]
+        held = [run for run in runs if any(self.execution.rows(config, name) for name in run)]
+        attributes = [f"{attribute}_{number}" if number else attribute for number in range(len(held))]
+        for each, run in zip(attributes, held, strict=True):
+            self.register_parameter(each, self.execution.parameter(config, *run))
+        return attributes
 
+    @property
+    def weight_size(self) -> int:
+        return sum(sharding_of(getattr(self, each)).size for each in self._weights)
 
-class _Row(torch.autograd.Function):
-    """Forward: this rank's columns, summed over the group. Backward: local, given all tokens' gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, group: TensorGroup, remake: Callable[[], Tensor] | None) -> Tensor:
-        _keep(ctx, x, weight, group, remake)
-        return group.multiply_and_combine(x, weight.T)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad, grad_x = ctx.group.gather_and_multiply(grad, ctx.weight)
-        if ctx.weight.requires_grad:
-            add_weight_gradient(ctx.weight, grad, _recall(ctx))
-        return grad_x, None, None, None
-
-
-class _Lookup(torch.autograd.Function):
-    """Forward: the rows that this rank holds, summed over the group. Backward: adds to those rows only."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, tokens: Tensor, first: int, pad: int | None, group: TensorGroup) -> Tensor:
-        # Other ranks' tokens add zeros. They are spread over the rows, since CUDA adds to one row in sequence.
-        rows = (tokens - first) % len(weight)
-        here = rows + first == tokens
-        ctx.weight, ctx.rows, ctx.group = weight, rows, group
-        ctx.learns = here if pad is None else here & (tokens != pad)
-        return group.start_combine(weight[rows].where(here[:, None], 0))()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        total = gradient_sum(ctx.weight)
-        grad = ctx.group.start_all_tokens(grad)().where(ctx.learns[:, None], 0).to(total.dtype)
-        # On each device, the call that sums a repeated token's rows in a fixed order.
-        if grad.is_cpu:
-            total.index_add_(0, ctx.rows, grad)
-        else:
-            total.index_put_((ctx.rows,), grad, accumulate=True)
-        return None, None, None, None, None
+    def _project(self, function: Any, x: Tensor, remake: Callable[[], Tensor] | None) -> Tensor:
+        pairs = []
+        for name_a, name_b, columns in self._pairs:
+            a = getattr(self, name_a)
+            pairs.append(LowRank(a, getattr(self, name_b) if name_b else a.new_empty(0, len(a)), columns))
+        weights = [getattr(self, each) for each in self._weights]
+        layer = Projection(weights, pairs, self._scale, self.execution.group, remake, self._needs_its_input)
+        # A rank with no rows of the one tensor that trains must still join the backward pass's collectives.
+        joins = [x.new_empty(0).requires_grad_()] if self._trains and not x.requires_grad else []
+        out = function.apply(x, layer, *layer.parameters, *joins)
+        biases = [getattr(self, each) for each in self._biases]
+        return out + (biases[0] if len(biases) == 1 else torch.cat(biases)) if biases else out
 
 
-class ColumnLinear(nn.Module):
+class ColumnLinear(_Linear):
     """RMSNorm, then several projections fused into one, of which this rank computes some rows."""
 
     def __init__(self, config: ModelConfig, execution: Execution, norm: str, projections: Sequence[str]) -> None:
-        super().__init__()
-        self.execution, self.eps = execution, config.rms_norm_eps
-        self.norm = execution.parameter(config, f"{norm}.weight")
-        self.weight = execution.parameter(config, *(f"{name}.weight" for name in projections))
-        self.bias = execution.bias(config, *projections)
+        super().__init__(config, execution, projections)
+        self.norm, self.eps = execution.parameter(config, f"{norm}.weight"), config.rms_norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
-        execution = self.execution
-        remake = (
-            (lambda: execution.kernels.norm(x, self.norm, self.eps)) if execution.recompute == "selective" else None
-        )
-        out = _Column.apply(execution.norm(x, self.norm, self.eps), self.weight, execution.group, remake)
-        return out if self.bias is None else out + self.bias
+        execution, selective = self.execution, self.execution.recompute == "selective"
+        remake = (lambda: execution.kernels.norm(x, self.norm, self.eps)) if selective else None
+        return self._project(Column, execution.norm(x, self.norm, self.eps), remake)
 
 
-class RowLinear(nn.Module):
+class RowLinear(_Linear):
     """A projection back to the hidden size, from the input columns that this rank has. `gated`: SwiGLU first."""
 
     def __init__(self, config: ModelConfig, execution: Execution, name: str, gated: bool) -> None:
-        super().__init__()
-        self.execution, self.gated = execution, gated
-        self.weight = execution.parameter(config, f"{name}.weight")
-        self.bias = execution.bias(config, name)
+        super().__init__(config, execution, [name])
+        self.gated = gated
 
     def forward(self, x: Tensor) -> Tensor:
         execution = self.execution
         remake = (lambda: execution.kernels.swiglu(x)) if self.gated and execution.recompute == "selective" else None
-        out = _Row.apply(SwiGlu.apply(x, execution.kernels) if self.gated else x, self.weight, execution.group, remake)
-        return out if self.bias is None else out + self.bias
+        return self._project(Row, SwiGlu.apply(x, execution.kernels) if self.gated else x, remake)
 
 
-class VocabEmbedding(nn.Module):
+class VocabLayer(nn.Module):
+    """Holds this rank's rows of a table over the vocabulary."""
+
+    def hold(
+        self, config: ModelConfig, execution: Execution, name: str, tied: VocabLayer | None = None, mirror: bool = False
+    ) -> None:
+        """`tied` has the same table on this rank; a `mirror` is a second copy of one on another pipeline stage."""
+        self.weight: nn.Parameter = tied.weight if tied else execution.parameter(config, name, mirror=mirror)
+        self.new_rows: nn.Parameter | None = None
+        box, self._own_new_rows = sharding_of(self.weight).slices[0].box, tuple[tuple[int, int], ...]()
+        if NEW_ROWS[name] in config.parameters:
+            self.new_rows = tied.new_rows if tied else execution.parameter(config, NEW_ROWS[name], mirror=mirror)
+            rows = enumerate(config.new_tokens)
+            self._own_new_rows = tuple((new, token - box.top) for new, token in rows if box.top <= token < box.bottom)
+
+    @property
+    def table(self) -> Table:
+        return Table(self.weight, sharding_of(self.weight).slices[0].box.top, self.new_rows, self._own_new_rows)
+
+
+class VocabEmbedding(VocabLayer):
     def __init__(self, config: ModelConfig, execution: Execution) -> None:
         super().__init__()
         self.execution, self.pad = execution, config.pad_token_id
-        self.weight = execution.parameter(config, EMBEDDING)
+        self.hold(config, execution, EMBEDDING)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        first = sharding_of(self.weight).slices[0].box.top
-        return _Lookup.apply(self.weight, tokens, first, self.pad, self.execution.group)
+        return Lookup.apply(tokens, self.table, self.pad, self.execution.group, *self.table.parameters)

@@ -47,6 +47,9 @@ class Attention(nn.Module):
             q, k = Rotate.apply(q, cos, sin, execution.kernels), Rotate.apply(k, cos, sin, execution.kernels)
         else:
             q, k = q.contiguous(), k.contiguous()
+        if pairs := batch.pairs:
+            q, k, v = (x.index_select(0, pairs.spread) for x in (q, k, v))
+            return self.out(attend(q, k, v, batch, self.window).index_select(0, pairs.own).flatten(1))
         # A copy of v lets the unrotated q and k, which share its storage, be freed.
         return self.out(attend(q, k, v.contiguous(), batch, self.window).flatten(1))
 
@@ -93,7 +96,7 @@ class Llama(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.execution = config, execution
-        layers = range(config.num_hidden_layers) if layers is None else layers
+        self.layers = layers = range(config.num_hidden_layers) if layers is None else layers
         self.embedding = VocabEmbedding(config, execution) if first else None
         self.blocks = nn.ModuleList(Block(config, execution, index) for index in layers)
         self.output = OutputLayer(config, execution, self.embedding) if last else None

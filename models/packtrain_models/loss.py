@@ -14,24 +14,25 @@ from packtrain_models.collectives import TensorGroup
 from packtrain_models.kernels import Kernels
 from packtrain_models.matmul import add_product_, main_grad, matmul
 from packtrain_models.tiling import LOGIT_COLUMNS, LOGIT_ROWS
+from packtrain_models.vocabulary import Table
 
 _LOG2_E = math.log2(math.e)
 
 
 class Vocabulary(NamedTuple):
-    """A rank's part of the output layer begins at `first_token`."""
+    """A rank's part of the output layer, and how it computes."""
 
-    first_token: int
+    table: Table
     group: TensorGroup
     kernels: Kernels
 
 
-def _chunks(x: Tensor, weight: Tensor, batch: TokenBatch, vocabulary: Vocabulary) -> Iterator[tuple[slice, _Chunk]]:
+def _chunks(x: Tensor, batch: TokenBatch, vocabulary: Vocabulary) -> Iterator[tuple[slice, _Chunk]]:
     """Each chunk of `batch.trained`."""
     step = LOGIT_ROWS["cpu" if x.is_cpu else "cuda"]
     for start in range(0, len(batch.trained), step):
         part = slice(start, start + step)
-        yield part, _Chunk(x[batch.trained[part]], weight, batch.targets[part], vocabulary)
+        yield part, _Chunk(x[batch.trained[part]], batch.targets[part], vocabulary)
 
 
 class ChunkedLoss(torch.autograd.Function):
@@ -43,12 +44,12 @@ class ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, batch: TokenBatch, vocabulary: Vocabulary, scale: float | None
+        ctx: Any, x: Tensor, batch: TokenBatch, vocabulary: Vocabulary, scale: float | None, *parameters: Tensor
     ) -> tuple[Tensor, Tensor]:
         x = vocabulary.group.start_all_tokens(x)()
         ctx.mark_non_differentiable(losses := x.new_empty(len(batch.trained), dtype=torch.float32))
         total, grad_x = x.new_zeros((), dtype=torch.float32), x if scale is None else torch.zeros_like(x)
-        for part, chunk in _chunks(x, weight, batch, vocabulary):
+        for part, chunk in _chunks(x, batch, vocabulary):
             total += chunk.losses.sum()
             losses[part] = chunk.losses
             if scale is not None:
@@ -62,18 +63,18 @@ class ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         torch._assert_async(grad == ctx.scale, "the summed loss must be multiplied by the scale that it was told")
         finish, ctx.finish = ctx.finish, None
-        return finish(), None, None, None, None
+        return finish(), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 class TokenLosses(torch.autograd.Function):
     """Each trained token's loss. Their gradients may differ, so backward computes each chunk's logits again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, batch: TokenBatch, vocabulary: Vocabulary) -> Tensor:
+    def forward(ctx: Any, x: Tensor, batch: TokenBatch, vocabulary: Vocabulary, *parameters: Tensor) -> Tensor:
         ctx.save_for_backward(x := vocabulary.group.start_all_tokens(x)())
-        ctx.weight, ctx.batch, ctx.vocabulary = weight, batch, vocabulary
+        ctx.batch, ctx.vocabulary = batch, vocabulary
         losses = x.new_empty(len(batch.trained), dtype=torch.float32)
-        for part, chunk in _chunks(x, weight, batch, vocabulary):
+        for part, chunk in _chunks(x, batch, vocabulary):
             losses[part] = chunk.losses
             del chunk
         return losses
@@ -82,22 +83,22 @@ class TokenLosses(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         grad_x = torch.zeros_like(x)
-        for part, chunk in _chunks(x, ctx.weight, ctx.batch, ctx.vocabulary):
+        for part, chunk in _chunks(x, ctx.batch, ctx.vocabulary):
             grad_x[ctx.batch.trained[part]] = chunk.backward(1.0, per_token=grad[part, None])
-        return ctx.vocabulary.group.start_combine(grad_x)(), None, None, None
+        return ctx.vocabulary.group.start_combine(grad_x)(), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 class _Chunk:
     """Some tokens' logits over this rank's part of the vocabulary, and each token's loss over all of it."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, targets: Tensor, vocabulary: Vocabulary) -> None:
-        self._hidden, self._weight = hidden, weight
+    def __init__(self, hidden: Tensor, targets: Tensor, vocabulary: Vocabulary) -> None:
+        table, group, kernels = vocabulary
+        self._hidden, self._table, self._weight = hidden, table, table.current()
         self._width = LOGIT_COLUMNS["cpu" if hidden.is_cpu else "cuda"]
-        first_token, group, kernels = vocabulary
         kind = _FusedBlock if kernels.fused else _Block
         self._blocks = [
-            kind(matmul(hidden, part.T), targets - (first_token + number * self._width), kernels)
-            for number, part in enumerate(weight.split(self._width))
+            kind(matmul(hidden, part.T), targets - (table.first_token + number * self._width), kernels)
+            for number, part in enumerate(self._weight.split(self._width))
         ]
         parts = torch.stack([block.parts for block in self._blocks])
         ranks = group.gather(torch.stack((parts[:, 0].logsumexp(0), parts[:, 1].sum(0)))[None])  # [ranks, 2, tokens]
@@ -114,6 +115,7 @@ class _Chunk:
         for start in range(0, len(self._weight), self._width):
             rows, grad_logits = slice(start, start + self._width), self._blocks.pop(0).gradient(self._log_total)
             add_product_(grad_hidden, grad_logits, self._weight[rows], scale)
+            self._table.add_to_new_rows(grad_logits, start, hidden, scale)
             if buffer is not None:
                 add_product_(buffer[rows], grad_logits.T, hidden, scale, overwrite)
         return (grad_hidden if per_token is None else grad_hidden.mul_(per_token)).to(hidden.dtype)

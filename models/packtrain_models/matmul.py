@@ -90,7 +90,7 @@ def gradient_sum(weight: Tensor) -> Tensor:
     return buffer.zero_() if overwrite else buffer
 
 
-def add_weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> None:
-    """For the product `x @ weight.T`, whose own gradient is `grad`."""
+def add_weight_gradient(weight: Tensor, grad: Tensor, x: Tensor, scale: float = 1.0) -> None:
+    """For the product `scale * x @ weight.T`, whose own gradient is `grad`."""
     buffer, overwrite = main_grad(weight)
-    add_product_(buffer, grad.T, x, overwrite=overwrite)
+    add_product_(buffer, grad.T, x, scale, overwrite)

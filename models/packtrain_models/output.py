@@ -4,16 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.collectives import all_tokens
 from packtrain_models.config import ModelConfig
-from packtrain_models.layers import Execution, VocabEmbedding, sharding_of
+from packtrain_models.layers import Execution, VocabEmbedding, VocabLayer
 from packtrain_models.loss import ChunkedLoss, TokenLosses, Vocabulary
 from packtrain_models.parameters import EMBEDDING, FINAL_NORM, OUTPUT
+
+
+class Answers(NamedTuple):
+    """Each tensor has an entry for each preference pair of a micro-batch, in fp32."""
+
+    score: Tensor  # the summed log-probability of the answer's tokens, with its end of turn
+    tokens: Tensor
+    reference_score: Tensor  # under the run's initial model, for an objective that `needs_reference`
 
 
 @dataclass
@@ -23,7 +33,6 @@ class Outputs:
     batch: TokenBatch
     parameters: Mapping[str, Tensor]  # those that were added to the model's table, by name
     _x: Tensor  # as activations are kept between layers
-    _weight: Tensor
     _vocabulary: Vocabulary
     _scale: float
     scored: Tensor | None = None  # each trained token's cross-entropy, once a method has computed it
@@ -34,31 +43,39 @@ class Outputs:
 
     def token_losses(self) -> Tensor:
         """The cross-entropy of each of `batch.trained`, in fp32. Backward computes the logits again."""
-        losses = TokenLosses.apply(self._x, self._weight, self.batch, self._vocabulary)
+        losses = TokenLosses.apply(self._x, self.batch, self._vocabulary, *self._vocabulary.table.parameters)
         self.scored = losses.detach()
         return losses
 
     def summed_cross_entropy(self) -> Tensor:
         """A quarter cheaper than `token_losses().sum()`, but it may only be added to the loss, not scaled."""
-        scale = self._scale if torch.is_grad_enabled() else None
-        total, self.scored = ChunkedLoss.apply(self._x, self._weight, self.batch, self._vocabulary, scale)
+        scale, parameters = self._scale if torch.is_grad_enabled() else None, self._vocabulary.table.parameters
+        total, self.scored = ChunkedLoss.apply(self._x, self.batch, self._vocabulary, scale, *parameters)
         return total
+
+    def answers(self) -> tuple[Answers, Answers]:
+        """The chosen and the rejected, for an objective whose `data` is pairs."""
+        if (pairs := self.batch.pairs) is None:
+            raise TypeError('answers() needs preference pairs; give the objective\'s class `data = "pairs"`')
+        # In fp64, since a margin is a small difference between long sums.
+        running = F.pad(self.token_losses().double().cumsum(0), (1, 0))
+        scores, counts = -running[pairs.bounds].diff().float().view(-1, 2), pairs.bounds.diff().float().view(-1, 2)
+        chosen, rejected = (Answers(scores[:, n], counts[:, n], pairs.reference[:, n]) for n in range(2))
+        return chosen, rejected
 
 
 Score = Callable[[Outputs], Tensor]
 
 
-class OutputLayer(nn.Module):
+class OutputLayer(VocabLayer):
     def __init__(self, config: ModelConfig, execution: Execution, embedding: VocabEmbedding | None) -> None:
         super().__init__()
         self.execution, self.eps = execution, config.rms_norm_eps
         self.norm = execution.parameter(config, FINAL_NORM)
-        if not config.tie_word_embeddings:
-            self.weight = execution.parameter(config, OUTPUT)
-        elif embedding is None:
-            self.weight = execution.parameter(config, EMBEDDING, mirror=True)
+        if config.tie_word_embeddings:
+            self.hold(config, execution, EMBEDDING, tied=embedding, mirror=True)
         else:
-            self.weight = embedding.weight
+            self.hold(config, execution, OUTPUT)
         # They belong to this module itself, so that ZeRO-3 has gathered them when the objective runs.
         self._added = {name: f"added_{number}" for number, name in enumerate(config.added_parameters)}
         for name, attribute in self._added.items():
@@ -66,6 +83,6 @@ class OutputLayer(nn.Module):
 
     def forward(self, x: Tensor, batch: TokenBatch, score: Score, scale: float) -> Tensor:
         execution = self.execution
-        vocabulary = Vocabulary(sharding_of(self.weight).slices[0].box.top, execution.group, execution.kernels)
+        vocabulary = Vocabulary(self.table, execution.group, execution.kernels)
         added = {name: getattr(self, attribute) for name, attribute in self._added.items()}
-        return score(Outputs(batch, added, execution.norm(x, self.norm, self.eps), self.weight, vocabulary, scale))
+        return score(Outputs(batch, added, execution.norm(x, self.norm, self.eps), vocabulary, scale))

@@ -13,7 +13,18 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 EMBEDDING, FINAL_NORM, OUTPUT = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+# By a frozen table, the rows of its new tokens. The names are PEFT's.
+NEW_ROWS = {table: table.replace("weight", "token_adapter.trainable_tokens_delta") for table in (EMBEDDING, OUTPUT)}
 ADAMW_SLOTS = ("exp_avg", "exp_avg_sq")
+
+
+def lora_names(module: str) -> tuple[str, str]:
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
+
+def is_adapter(name: str) -> bool:
+    """Whether it is a tensor that an export merges into the model's own."""
+    return name.endswith(lora_names("")) or name in NEW_ROWS.values()
 
 
 class Split(enum.StrEnum):
@@ -21,7 +32,8 @@ class Split(enum.StrEnum):
 
     WHOLE = enum.auto()  # every rank applies it to the same values
     WHOLE_BETWEEN_LAYERS = enum.auto()  # under sequence parallelism, each rank applies it to other tokens
-    WHOLE_FOR_HEADS = enum.auto()  # each rank applies it to its own attention heads
+    WHOLE_FOR_HEADS = enum.auto()  # each rank applies it to its own attention heads, or its own part of the MLP
+    WHOLE_FOR_VOCABULARY = enum.auto()  # each rank uses the rows of its own tokens
     VOCABULARY_ROWS = enum.auto()
     QUERY_ROWS = enum.auto()
     KV_ROWS = enum.auto()
@@ -31,7 +43,7 @@ class Split(enum.StrEnum):
 
     @property
     def is_whole(self) -> bool:
-        return self in (Split.WHOLE, Split.WHOLE_BETWEEN_LAYERS, Split.WHOLE_FOR_HEADS)
+        return self.startswith(Split.WHOLE)
 
 
 @dataclass(frozen=True)
@@ -39,7 +51,7 @@ class TensorSpec:
     shape: tuple[int, ...]
     split: Split = Split.WHOLE
     layer: int | Literal["input", "output"] = "output"  # it lives on the pipeline stage that has this
-    initial: Literal["normal", "ones", "zeros"] = "normal"
+    initial: Literal["normal", "ones", "zeros", "uniform"] = "normal"  # uniform: as torch's Linear
     trains: bool = True
     slots: tuple[str, ...] = ADAMW_SLOTS  # the optimiser's tensors of the same shape
 
@@ -49,8 +61,8 @@ class TensorSpec:
 
     @property
     def kinds(self) -> tuple[str, ...]:
-        """What a saved state holds of it."""
-        return "weight", *self.slots
+        """What a saved state holds of it. A frozen tensor is read from the initial weights again."""
+        return ("weight", *self.slots) if self.trains else ()
 
     def frozen(self) -> TensorSpec:
         return replace(self, trains=False, slots=())

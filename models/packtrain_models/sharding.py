@@ -89,7 +89,7 @@ class Sharding:
 
     @property
     def vocabulary(self) -> bool:
-        return self.spec.split == Split.VOCABULARY_ROWS
+        return self.spec.split in (Split.VOCABULARY_ROWS, Split.WHOLE_FOR_VOCABULARY)
 
     @property
     def size(self) -> int:

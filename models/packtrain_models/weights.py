@@ -14,9 +14,9 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from packtrain_models.config import ModelConfig
-from packtrain_models.hf_folder import locate_tensors
+from packtrain_models.hf_folder import ADAPTER_WEIGHTS, PEFT_PREFIX, locate_tensors
 from packtrain_models.layers import sharding_of
-from packtrain_models.parameters import EMBEDDING, OUTPUT
+from packtrain_models.parameters import EMBEDDING, NEW_ROWS, OUTPUT, is_adapter
 from packtrain_models.sharding import Box
 
 SLICE_LIMIT = 1 << 22  # elements read or written at a time
@@ -35,16 +35,20 @@ class RandomWeights:
     seed: int
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
-        if (initial := self.config.parameters[name].initial) != "normal":
-            out.fill_(1.0 if initial == "ones" else 0.0)
+        spec = self.config.parameters[name]
+        if spec.initial in ("ones", "zeros"):
+            out.fill_(1.0 if spec.initial == "ones" else 0.0)
             return
         for top in range(box.top - box.top % _TILE, box.bottom, _TILE):
             for left in range(box.left - box.left % _TILE, box.right, _TILE):
                 tile = Box(top, top + _TILE, left, left + _TILE)
                 stream = np.random.Generator(np.random.PCG64([zlib.crc32(name.encode()), top, left, self.seed]))
-                values = torch.from_numpy(stream.standard_normal(tile.shape, dtype=np.float32))
+                if spec.initial == "uniform":
+                    values, spread = 2 * stream.random(tile.shape, dtype=np.float32) - 1, spec.shape[-1] ** -0.5
+                else:
+                    values, spread = stream.standard_normal(tile.shape, dtype=np.float32), self.config.initializer_range
                 if part := tile.overlap(box):
-                    out[part.within(box)] = values[part.within(tile)] * self.config.initializer_range
+                    out[part.within(box)] = torch.from_numpy(values)[part.within(tile)] * spread
 
 
 class FolderWeights:
@@ -56,11 +60,27 @@ class FolderWeights:
     def read(self, name: str, box: Box, out: Tensor) -> None:
         if name not in self._stored:
             return self._random.read(name, box, out)
-        path, stored_name = self._stored[name]
-        with safe_open(path, "pt") as file:  # opened each time, so that its pages leave this process again
-            stored = file.get_slice(stored_name)
-            rows = stored[box.top : box.bottom]
-            out.copy_(rows.view(len(rows), -1)[:, box.left : box.right])
+        _read_stored(*self._stored[name], box, out)
+
+
+def _read_stored(path: Path, name: str, box: Box, out: Tensor) -> None:
+    with safe_open(path, "pt") as file:  # opened each time, so that its pages leave this process again
+        rows = file.get_slice(name)[box.top : box.bottom]
+        out.copy_(rows.view(len(rows), -1)[:, box.left : box.right])
+
+
+class WithAdapter:
+    """Another source, and the tensors that a PEFT adapter has."""
+
+    def __init__(self, source: WeightSource, folder: Path) -> None:
+        self._source, self._path = source, folder / ADAPTER_WEIGHTS
+        with safe_open(self._path, "pt") as file:
+            self._stored = set(file.keys())
+
+    def read(self, name: str, box: Box, out: Tensor) -> None:
+        if is_adapter(name) and PEFT_PREFIX + name in self._stored:
+            return _read_stored(self._path, PEFT_PREFIX + name, box, out)
+        self._source.read(name, box, out)
 
 
 class WithNewTokens:
@@ -71,6 +91,9 @@ class WithNewTokens:
         self._mean = functools.cache(self._work_out_mean)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
+        if table := next((table for table, rows in NEW_ROWS.items() if rows == name), None):
+            out[:] = self._mean(table)[box.left : box.right]
+            return
         if name not in (EMBEDDING, OUTPUT):
             return self._source.read(name, box, out)
         old_rows = self._config.initial_shape(name)[0]
@@ -89,6 +112,13 @@ class WithNewTokens:
             self._source.read(name, box, values := torch.empty(box.shape, device="cpu"))
             total += values.numpy().sum(0, dtype=np.float64)
         return torch.from_numpy(total / rows).float()
+
+
+def initial_weights(config: ModelConfig, seed: int, folder: Path | None, adapter: Path | None = None) -> WeightSource:
+    source: WeightSource = FolderWeights(config, folder, seed) if folder else RandomWeights(config, seed)
+    if config.new_tokens:
+        source = WithNewTokens(config, source)
+    return WithAdapter(source, adapter) if adapter else source
 
 
 @torch.no_grad()

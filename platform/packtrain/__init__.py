@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from packtrain.sdk.run import Run
     from packtrain.sdk.submitting import submit
     from packtrain.sdk.training import train
+    from packtrain.trainer.objective import Loss, Objective, Outputs
 
-__all__ = ["InputError", "Recipe", "Run", "RunError", "StopRun", "submit", "train"]
+__all__ = ["InputError", "Loss", "Objective", "Outputs", "Recipe", "Run", "RunError", "StopRun", "submit", "train"]
 _MODULES = {"Recipe": "recipe.recipe", "Run": "sdk.run", "submit": "sdk.submitting", "train": "sdk.training"}
+_MODULES |= dict.fromkeys(("Loss", "Objective", "Outputs"), "trainer.objective")
 
 
 def __dir__() -> list[str]:

@@ -10,25 +10,36 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
 import xxhash
 
-from packtrain.checkpoint.export import export_config, export_weights
+from packtrain.checkpoint.export import Frozen, config_of, export_adapter, export_config, export_weights
 from packtrain.checkpoint.references import Reference, is_run
 from packtrain.checkpoint.state import DamagedState
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
-from packtrain.recipe.sections import Model
-from packtrain.storage import Location, cache_home
+from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sections import Lora, Model
+from packtrain.storage import Location, cache_home, remembered_hash
 from packtrain_models.config import ModelConfig, ModelError, unread_keys
-from packtrain_models.hf_folder import locate_tensors, read_json
+from packtrain_models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, locate_tensors, read_json, weight_files
+from packtrain_models.parameters import is_adapter, lora_names
 from packtrain_models.presets import PRESETS
+from packtrain_models.sharding import Box
 
 TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
     "vocab.json", "merges.txt", "chat_template.jinja",
 )  # fmt: skip
 SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+Part = Literal["files", "weights", "adapter"]
+_PATTERNS = {
+    "files": SMALL_FILES,
+    "weights": ("model*.safetensors", INDEX),
+    "adapter": (ADAPTER_CONFIG, ADAPTER_WEIGHTS),
+}
 
 
 def model_config(model: Model) -> ModelConfig:
@@ -40,7 +51,7 @@ def model_config(model: Model) -> ModelConfig:
     try:
         base = PRESETS[model.preset] if model.preset else {}
         if model.source:
-            path = _folder("model.source", model.source, model.revision, SMALL_FILES) / "config.json"
+            path = _folder("model.source", model.source, model.revision, "files") / "config.json"
             where = f"{path} with model.config" if model.config else str(path)
             base = read_json(path)
         if "rope_parameters" in model.config:  # one spelling replaces the other
@@ -59,14 +70,35 @@ def weights_folder(model: Model, config: ModelConfig) -> Path | None:
     """The checked folder of the initial weights; None for random ones."""
     if not model.source:
         return None
-    folder = _folder(
-        "model.source", model.source, model.revision, ("model*.safetensors", "model.safetensors.index.json")
-    )
+    folder = _folder("model.source", model.source, model.revision, "weights")
     try:
         locate_tensors(config, folder)
     except ModelError as error:
         raise InputError(f"model.source: {error}") from None
     return folder
+
+
+def weights_digest(folder: Path, whole: bool) -> str:
+    """Of 64 blocks spread over each file, since two trained models differ nearly everywhere. Where the run's result
+    keeps depending on the files, as with frozen weights, of all their bytes."""
+    digest = xxhash.xxh3_64()
+    for path in (folder / name for name in weight_files(folder)):
+        if whole:
+            digest.update(remembered_hash(Location.of(path), cache_home()).encode())
+            continue
+        with path.open("rb") as file:
+            for block in range(64):
+                file.seek(path.stat().st_size * block // 64)
+                digest.update(file.read(1 << 14))
+    return digest.hexdigest()
+
+
+def adapter_folder(lora: Lora | None) -> Path | None:
+    return _folder("lora.source", lora.source, None, "adapter") if lora and lora.source else None
+
+
+def adapter_digest(folder: Path) -> str:
+    return remembered_hash(Location.of(folder / ADAPTER_WEIGHTS), cache_home())
 
 
 def tokenizer_folder(model: Model) -> Path | None:
@@ -75,7 +107,7 @@ def tokenizer_folder(model: Model) -> Path | None:
     if name == "bytes":
         return None
     key = "model.tokenizer" if model.tokenizer else "model.source"
-    folder = _folder(key, name, model.tokenizer_revision if model.tokenizer else model.revision, SMALL_FILES)
+    folder = _folder(key, name, model.tokenizer_revision if model.tokenizer else model.revision, "files")
     if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise InputError(f"{key}: {name} holds no tokenizer; set model.tokenizer to a folder, a hub id or bytes")
     return folder
@@ -93,7 +125,7 @@ def pinned_revisions(model: Model, read_earlier: Callable[[], Model | None]) -> 
             earlier = read_earlier()
             if earlier and getattr(earlier, key) == name and not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
                 revision = getattr(earlier, revision_key) or revision
-            pins[f"model.{revision_key}"] = _folder(f"model.{key}", name, revision, SMALL_FILES).name
+            pins[f"model.{revision_key}"] = _folder(f"model.{key}", name, revision, "files").name
     return pins
 
 
@@ -107,12 +139,12 @@ def pinned_checkpoint(name: str, earlier: str | None) -> str:
     return str(Reference(reference.run, reference.open().iteration))
 
 
-def _exported(key: str, reference: Reference, with_weights: bool) -> Path:
+def _exported(key: str, reference: Reference, part: Part) -> Path:
     """A run's checkpoint as a Hugging Face folder in the cache, in fp32. It serves on once the checkpoint is gone."""
 
     def cached(iteration: object) -> Path:
         name = xxhash.xxh3_128_hexdigest(f"{reference.run}@{iteration}".encode(errors="replace"))
-        return cache_home() / "models" / name / ("weights" if with_weights else "files")
+        return cache_home() / "models" / name / part
 
     try:
         checkpoint = reference.open()
@@ -127,7 +159,7 @@ def _exported(key: str, reference: Reference, with_weights: bool) -> Path:
         with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
             (draft := Path(scratch) / "draft").mkdir()
             try:
-                export_model(checkpoint, reference.run, draft, "fp32", with_weights)
+                export_model(checkpoint, reference.run, draft, "fp32", part)
             except DamagedState as error:
                 raise InputError(f"{key}: {reference} is damaged ({error}); name another checkpoint") from None
             with contextlib.suppress(OSError):  # another process was faster
@@ -135,21 +167,55 @@ def _exported(key: str, reference: Reference, with_weights: bool) -> Path:
     return folder
 
 
-def export_model(
-    checkpoint: Checkpoint, run: Location, folder: Path, precision: str, with_weights: bool = True
-) -> None:
-    """Fill an empty folder with the checkpoint's model and its run's tokenizer."""
-    if with_weights:
-        export_weights(checkpoint, folder, precision)
-    else:
+def export_model(checkpoint: Checkpoint, run: Location, folder: Path, precision: str, part: Part = "weights") -> None:
+    """Fill an empty folder with that part of the checkpoint's model, and with its run's tokenizer."""
+    frozen = [name for name, spec in checkpoint.parameters.items() if not spec.trains]
+    if part == "weights":
+        export_weights(checkpoint, folder, precision, frozen=_initial_weights(checkpoint, run) if frozen else None)
+    elif part == "files":
         export_config(checkpoint, folder, precision)
+    elif not any(name.endswith(lora_names("")) for name in checkpoint.parameters):
+        raise InputError(f"{run} was not trained with lora, so it has no adapter; export the whole model")
+    elif others := [name for name, spec in checkpoint.parameters.items() if spec.trains and not is_adapter(name)]:
+        raise InputError(f"{run} also trained {others[0]}, which an adapter cannot hold; export the whole model")
+    else:
+        initial = _initial_weights(checkpoint, run) if any(map(is_adapter, frozen)) else None
+        export_adapter(checkpoint, folder, precision, initial)
     for name in (run / "tokenizer").names():
         (folder / name).write_bytes((run / "tokenizer" / name).read())
 
 
-def _folder(key: str, name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+def _initial_weights(checkpoint: Checkpoint, run: Location) -> Frozen:
+    """From where the run's recipe.yaml now says that they are, if they are still the same."""
+    import torch
+
+    from packtrain_models.weights import initial_weights
+
+    config, identity = config_of(checkpoint), checkpoint.about["identity"]
+    recipe = Recipe.stored(run) or Recipe.model_validate(checkpoint.about["history"]["recipe"])
+    fix = f"Its frozen weights are in no checkpoint; put them back, or correct {run / 'recipe.yaml'}"
+    try:
+        folder = weights_folder(recipe.model, config)
+        needs_adapter = any(is_adapter(name) and not spec.trains for name, spec in config.parameters.items())
+        adapter = adapter_folder(recipe.lora) if needs_adapter else None
+    except InputError as error:
+        raise InputError(f"{error}. {fix}") from None
+    if (folder and weights_digest(folder, whole=True)) != identity["model.source"]:
+        raise InputError(f"model.source {recipe.model.source} is not the model that the run started from. {fix}")
+    if adapter and adapter_digest(adapter) != identity["lora.source"]:
+        raise InputError(f"lora.source {adapter} is not the adapter that the run started from. {fix}")
+    source = initial_weights(config, identity["seed"], folder, adapter)
+
+    def read(name: str, box: Box) -> np.ndarray:
+        source.read(name, box, values := torch.empty(box.shape))
+        return values.numpy()
+
+    return read
+
+
+def _folder(key: str, name: str, revision: str | None, part: Part) -> Path:
     if is_run(name):
-        return _exported(key, Reference.of(name), with_weights=patterns != SMALL_FILES)
+        return _exported(key, Reference.of(name), part)
     if os.path.isdir(name):
         return Path(name).absolute()
     if os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
@@ -159,7 +225,7 @@ def _folder(key: str, name: str, revision: str | None, patterns: tuple[str, ...]
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(_PATTERNS[part])))
     except Exception as error:  # the hub's client has no common base class for network, access and name errors
         reason = str(error).strip().splitlines()[0][:200] if str(error).strip() else type(error).__name__
         raise InputError(

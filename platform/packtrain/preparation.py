@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import json
-import pkgutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
+from packtrain.data.cache import key_of
 from packtrain.data.corpus import READING_VERSION, Corpus, Tokenizing
 from packtrain.data.plan import Standing
 from packtrain.data.prepare import PreparedData, plan_data, prepare_data
@@ -19,11 +17,12 @@ from packtrain.data.tokenizer import tokenizer_files
 from packtrain.layout.memory import BYTES_PER_VALUE, micro_size
 from packtrain.layout.ranks import Layout, check_layout
 from packtrain.metrics.log import Log
-from packtrain.model_files import model_config, tokenizer_folder, weights_folder
-from packtrain.node.messages import LANGUAGE_MODELLING, TRAIN, Launch
+from packtrain.model_files import adapter_digest, adapter_folder, tokenizer_folder, weights_digest, weights_folder
+from packtrain.node.messages import TRAIN, Launch
+from packtrain.objectives import ObjectiveCode, load_objective
 from packtrain.recipe.recipe import Recipe
+from packtrain.trained_model import trained_config
 from packtrain_models.config import ModelConfig
-from packtrain_models.hf_folder import weight_files
 
 
 @dataclass(frozen=True)
@@ -33,26 +32,24 @@ class PreparedRun:
     weights: Path | None
     data: PreparedData
     entry: str = TRAIN  # the function that each rank runs
-    objective: str = LANGUAGE_MODELLING
+    objective: ObjectiveCode = field(default_factory=ObjectiveCode)
+    adapter: Path | None = None
 
     @classmethod
     def prepare(
-        cls,
-        recipe: Recipe,
-        log: Log,
-        tokenizing: Tokenizing | None = None,
-        objective: str = LANGUAGE_MODELLING,
-        with_weights: bool = True,
+        cls, recipe: Recipe, log: Log, tokenizing: Tokenizing | None = None, with_weights: bool = True
     ) -> PreparedRun:
-        """`objective` names a class, as `package.module:Class`."""
-        config = model_config(recipe.model)
-        if objective != LANGUAGE_MODELLING:  # which changes no parameter, and would cost the driver torch's import
-            config = config.with_parameters(pkgutil.resolve_name(objective)().parameters(config))
-        check_layout(recipe.parallel, config)
-        data = prepare_with_bar(recipe, config, log, tokenizing)
-        config = config.with_new_tokens(data.codec.new_ids)
+        objective = load_objective(recipe.objective)
+        check_layout(recipe.parallel, config := trained_config(recipe, objective=objective))
+        data = prepare_with_bar(recipe, config, log, tokenizing, objective.pairs)
+        config = trained_config(recipe, data.codec.new_ids, objective)
         weights = weights_folder(recipe.model, config) if with_weights else None
-        return cls(recipe, config, weights, data, objective=objective)
+        return cls(recipe, config, weights, data, objective=objective, adapter=adapter_folder(recipe.lora))
+
+    @property
+    def needs_its_initial_weights(self) -> bool:
+        """For all of the run, and not only at its start."""
+        return self.objective.needs_reference or not all(spec.trains for spec in self.config.parameters.values())
 
     def replanned(self, recipe: Recipe, corpora: Sequence[Corpus] | None, anchor: Standing | None) -> PreparedRun:
         """With other phases, reading no source again. `corpora` are those of its sources, if they differ."""
@@ -71,12 +68,16 @@ class PreparedRun:
             for phase in plan.phases
         }
         launch = Launch(recipe, self.config, plan, self.data.iterations, layout, micro, device, precision)
-        return replace(replace(launch, entry=self.entry, objective=self.objective), **more)
+        initial = {key: value for key, value in self.identity.items() if key.startswith(("seed", "model.", "lora."))}
+        launch = replace(launch, entry=self.entry, objective=self.objective, reference_key=key_of(initial))
+        return replace(launch, **more)
 
     def tokenizer_files(self) -> dict[str, bytes]:
         codec = self.data.codec
         folder, descriptions = tokenizer_folder(self.recipe.model), [each.description for each in self.data.corpora]
-        if not (folder or self.recipe.data.chat_template) and all(each["format"] != "chat" for each in descriptions):
+        if not (folder or self.recipe.data.chat_template) and all(
+            each["format"] not in ("chat", "pairs") for each in descriptions
+        ):
             codec = replace(codec, template=None)  # it never saw a conversation, so it is to continue text
         return tokenizer_files(codec, folder, sorted({end for each in descriptions for end in each["end_tokens"]}))
 
@@ -85,9 +86,13 @@ class PreparedRun:
         """What decides the result and no phase can change, by recipe key."""
         values = {
             "seed": self.recipe.seed,
-            "model.source": _weights_digest(self.weights) if self.weights else None,
+            "model.source": weights_digest(self.weights, self.needs_its_initial_weights) if self.weights else None,
             **{f"model.config.{key}": value for key, value in self.config.to_hf().items()},
             "model.add_tokens": self.data.codec.added_tokens or None,
+            "lora.source": adapter_digest(self.adapter) if self.adapter else None,
+            "lora.alpha": f"{self.config.lora_scale} times the rank" if self.recipe.lora else None,
+            "objective.kind": None if self.objective.kind == "lm" else self.objective.kind,
+            **{f"objective.{key}": value for key, value in self.objective.arguments.items()},
             **self.data.identity,
             "data.sources": self.data.digests,
         }
@@ -109,6 +114,7 @@ class PreparedRun:
         longest = max(each.data.seq_len for start, each in data.planner.recipes.items() if start <= iteration)
         return {
             "config": self.config.to_hf(),
+            "changes": {key: getattr(self.config, key) for key in ("new_tokens", "initial_vocab_size", "lora_scale")},
             "token_ids": ids,
             "precision": precision,
             "identity": self.identity | {"data.seq_len": longest},
@@ -117,18 +123,12 @@ class PreparedRun:
         }
 
 
-def prepare_with_bar(recipe: Recipe, config: ModelConfig, log: Log, tokenizing: Tokenizing | None) -> PreparedData:
-    data = prepare_data(recipe, config.vocab_size, tokenizing, lambda name, *at: log.bar(f"tokenising {name}", *at))
+def prepare_with_bar(
+    recipe: Recipe, config: ModelConfig, log: Log, tokenizing: Tokenizing | None, pairs: bool = False
+) -> PreparedData:
+    def progress(name: str, done: int, total: int) -> None:
+        log.bar(f"tokenising {name}", done, total)
+
+    data = prepare_data(recipe, config.initial_vocab_size or config.vocab_size, tokenizing, progress, pairs)
     log.end_bar()
     return data
-
-
-def _weights_digest(folder: Path) -> str:
-    """Of 64 blocks spread over each file: two trained models differ nearly everywhere."""
-    digest = xxhash.xxh3_64()
-    for path in (folder / name for name in weight_files(folder)):
-        with path.open("rb") as file:
-            for block in range(64):
-                file.seek(path.stat().st_size * block // 64)
-                digest.update(file.read(1 << 14))
-    return digest.hexdigest()

@@ -26,6 +26,7 @@ from packtrain.errors import InputError
 
 T = TypeVar("T")
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
+_REMEMBER_ABOVE = 1 << 26  # bytes; smaller files are hashed on every start
 _GUARDS: dict[str, Callable[[], None]] = {}  # by the path of a folder
 
 
@@ -236,3 +237,21 @@ class Location:
 
         with contextlib.suppress(FileNotFoundError):
             retrying(attempt)
+
+
+def remembered_hash(location: Location, cache: Path) -> str:
+    """A large local file's hash is remembered under its change time, which no edit can keep or set back."""
+    memo = None
+    if (
+        location.is_local
+        and (stat := os.stat(location.path)).st_size > _REMEMBER_ABOVE
+        and time.time() - stat.st_ctime > 5
+    ):
+        identity = repr((location.path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        memo = Location.of(cache / "hashes" / xxhash.xxh3_128_hexdigest(identity.encode()))
+        if known := memo.read_json():
+            return known
+    digest = location.content_hash()
+    if memo:
+        memo.write_json(digest)
+    return digest

@@ -23,8 +23,13 @@ def gpu_check(tmp_path, *arguments):
 def test_every_check_passes(tmp_path):
     status, checks = gpu_check(tmp_path, "--device", "cpu")
     assert {name: each for name, each in checks.items() if not each["passed"]} == {}
-    assert (status, list(checks)) == (0, ["environment", "kernels", "parity", "resume", "memory", "speed"])
-    assert checks["speed"]["against_transformers"] > 0
+    assert (status, list(checks)) == (
+        0,
+        ["environment", "kernels", "parity", "resume", "memory", "speed", "lora", "dpo"],
+    )
+    assert (
+        min(checks["speed"]["against_transformers"], checks["lora"]["against_peft"], checks["dpo"]["pairs_per_s"]) > 0
+    )
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

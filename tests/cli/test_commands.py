@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 
@@ -90,11 +91,13 @@ def test_every_shipped_recipe_runs_with_its_model_shrunk(bare, name, tmp_path):
     small = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 8, "num_hidden_layers": 4}
     overrides = {"model": {"preset": "tiny", "config": small}, "data.seq_len": 64, "train.iterations": 2}
     recipe = Recipe.load(name, overrides | {"data.validation": 0, "run.dir": tmp_path})
+    recipe = recipe.override({"data.seq_len": 192} if recipe.objective.kind == "dpo" else {})
     # As many ranks as a small machine holds: the groups and stages stay, and replicas give way.
     parallel = recipe.parallel
     replicas = max(1, min(parallel.replicas[0], 8 // (parallel.tensor * parallel.pipeline)))
     result = bare.train(recipe.override({"parallel.data": replicas, "batch.global_size": 8}))
-    assert result["loss"] == pytest.approx([5.55, 5.55], abs=0.3)
+    untrained = math.log(2 if recipe.objective.kind == "dpo" else 257)
+    assert result["loss"] == pytest.approx([untrained, untrained], rel=0.05)
 
 
 def test_help_and_the_import_load_neither_torch_nor_ray():

@@ -6,8 +6,9 @@ import pytest
 
 from packtrain.layout.gpus import rated_flops
 from packtrain.layout.ranks import Layout
+from packtrain.metrics.fields import PHASES
 from packtrain.metrics.log import Log, iteration_line
-from packtrain.metrics.records import PHASES, Collator, RankRecord, merge
+from packtrain.metrics.records import Collator, RankRecord, merge
 from packtrain.metrics.stragglers import StragglerWatch
 
 

@@ -13,7 +13,7 @@ from packtrain.metrics.log import Log
 from packtrain.metrics.records import Collator, RankRecord
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.local import describe_node, run_locally
-from packtrain.node.messages import LANGUAGE_MODELLING, TRAIN, Saved
+from packtrain.node.messages import TRAIN, Saved
 from packtrain.preparation import PreparedRun
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.steering.steer import steer
@@ -51,16 +51,18 @@ class Bare:
         self.node = describe_node(self.server, device)
 
     def train(
-        self, recipe, restore=None, entry=TRAIN, snapshots=False, each=lambda record: None, objective=LANGUAGE_MODELLING
+        self, recipe, restore=None, entry=TRAIN, snapshots=False, each=lambda record: None, other=lambda message: None
     ):
-        prepared = PreparedRun.prepare(recipe, Log(quiet=True), objective=objective)
+        prepared = PreparedRun.prepare(recipe, Log(quiet=True))
         layout = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, recipe.parallel.replicas[1])
         precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
         resuming = {"restore": restore.state, "last_checkpoint": restore.iteration} if restore else {}
         launch = prepared.launch(layout, self.device, precision, 1 << 40, snapshots=snapshots, entry=entry, **resuming)
         store, collator, saved = RunFolder(Location.of(recipe.run.dir)).checkpoints, Collator(), {}
         result = Result(prepared, [], {}, [])
-        for message in run_locally(self.server, self.node, launch, prepared.data.root, prepared.weights):
+        for message in run_locally(
+            self.server, self.node, launch, prepared.data.root, prepared.weights, prepared.adapter
+        ):
             if isinstance(message, RankRecord):
                 if record := collator.add(message):
                     result.records.append(record)
@@ -69,6 +71,7 @@ class Bare:
                 saved.setdefault(message.progress, []).append(message.shard)
             else:
                 result.others.append(message)
+                other(message)
         for progress, shards in saved.items():
             store.commit(progress, shards, prepared.about(precision, progress.iteration), prepared.config.parameters)
             result.checkpoints[progress.iteration] = store.open(progress.iteration)

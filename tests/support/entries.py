@@ -10,7 +10,7 @@ import time
 
 import torch
 
-from packtrain.trainer import connecting, progress, shared_collectives
+from packtrain.trainer import connecting, progress, reference, shared_collectives
 from packtrain.trainer import rank as ranks
 from packtrain.trainer.checkpoint_writer import CheckpointWriter
 from packtrain.trainer.engine import Engine
@@ -66,6 +66,13 @@ def dies_in_6(link, launch, spec):
 
 def waits_for_a_stop_in_5(link, launch, spec):
     _in_iteration(5, lambda _: eventually(lambda: link.finish, "stop"))
+    ranks.train(link, launch, spec)
+
+
+def scores_slowly(link, launch, spec):
+    reference.STORE_SECONDS = 0
+    if launch.generation == 1:
+        _before(reference.ReferenceScorer, "_report", lambda _: time.sleep(1))
     ranks.train(link, launch, spec)
 
 

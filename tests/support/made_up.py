@@ -4,7 +4,8 @@ import json
 
 from packtrain import Recipe
 from packtrain.layout.ranks import Layout
-from packtrain.metrics.records import PHASES, RankRecord, merge
+from packtrain.metrics.fields import PHASES
+from packtrain.metrics.records import RankRecord, merge
 
 START = 1_800_000_000.0
 NODE = {

@@ -2,7 +2,7 @@
 
 import torch
 
-from packtrain.trainer.objective import Loss
+from packtrain import Loss
 from packtrain_models.parameters import EMBEDDING, TensorSpec
 
 

@@ -6,12 +6,13 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from packtrain import InputError
-from packtrain.checkpoint.export import export_weights
 from packtrain.data.samples import Samples
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
+from packtrain.model_files import export_model
 from packtrain.preparation import PreparedRun
+from packtrain.storage import Location
 from packtrain_models.sharding import Box
 from packtrain_models.weights import RandomWeights
 from tests.support import reference
@@ -23,12 +24,14 @@ TOY = "tests.support.toy_objective:Toy"
 
 @pytest.fixture(scope="module")
 def recipe(make_recipe, odd_llama):
-    return lambda **more: make_recipe(model__source=odd_llama, model__config={}, checkpoint__every=4, **more)
+    return lambda **more: make_recipe(
+        model__source=odd_llama, model__config={}, checkpoint__every=4, **{"objective": TOY} | more
+    )
 
 
 @pytest.fixture(scope="module")
 def whole(bare, recipe):
-    return bare.train(recipe(parallel={"tensor": 2, "data": 2, "sequence": True}), snapshots=True, objective=TOY)
+    return bare.train(recipe(parallel={"tensor": 2, "data": 2, "sequence": True}), snapshots=True)
 
 
 def test_it_trains_as_plain_torch_does(whole, odd_llama):
@@ -50,27 +53,31 @@ def test_it_trains_as_plain_torch_does(whole, odd_llama):
         norm = reference.step(adam, optim, record["lr"])
         expected = total.item() / weight, norm, error.item() / weight
         assert (record["loss"], record["grad_norm"], record["value_error"]) == pytest.approx(expected, rel=1e-4)
-    torch.testing.assert_close(whole.weights, {name: w.detach() for name, w in weights.items()}, rtol=1e-4, atol=2e-5)
+    expected = {name: each.detach() for name, each in weights.items() if not is_frozen(name)}
+    torch.testing.assert_close(whole.weights, expected, rtol=1e-4, atol=2e-5)
 
 
 @pytest.mark.parametrize(
     "parallel", [{"tensor": 2}, {"tensor": 2, "data": 3, "zero": 3}, {"pipeline": 2, "data": 2}, {"data": 2, "zero": 2}]
 )
 def test_it_resumes_at_any_layout(bare, recipe, whole, parallel):
-    continued = bare.train(recipe(parallel=parallel), whole.checkpoints[4], objective=TOY)
+    continued = bare.train(recipe(parallel=parallel), whole.checkpoints[4])
     for key in ("loss", "grad_norm", "value_error"):
         assert continued[key] == pytest.approx(whole[key][4:], rel=1e-4)
     torch.testing.assert_close(continued.weights, whole.weights, rtol=1e-4, atol=2e-5)
 
 
 def test_checkpoints_the_export_and_the_estimate_follow_the_table(whole, recipe, tmp_path):
-    checkpoint, plain = whole.checkpoints[8], PreparedRun.prepare(recipe(), Log(quiet=True))
+    checkpoint, plain = whole.checkpoints[8], PreparedRun.prepare(recipe(objective="lm"), Log(quiet=True))
     assert checkpoint.parameters == whole.prepared.config.parameters
-    assert weights_of(checkpoint, "exp_avg").keys() == {name for name in whole.weights if not is_frozen(name)}
-    export_weights(checkpoint, tmp_path, "fp32")
-    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), whole.weights, rtol=0, atol=0)
-    toy, usual = (rank_memory(recipe(), each.config, Layout(1, 1, 1), 1, "cpu", 4) for each in (whole.prepared, plain))
-    frozen = sum(weight.numel() for name, weight in whole.weights.items() if is_frozen(name))
+    assert weights_of(checkpoint, "exp_avg").keys() == whole.weights.keys()
+    export_model(checkpoint, Location.of(whole.prepared.recipe.run.dir), tmp_path, "fp32")
+    base = load_file(whole.prepared.weights / "model.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), base | whole.weights, rtol=0, atol=0)
+    toy, usual = (
+        rank_memory(plain.recipe, each.config, Layout(1, 1, 1), 1, "cpu", 4) for each in (whole.prepared, plain)
+    )
+    frozen = sum(weight.numel() for name, weight in base.items() if is_frozen(name))
     assert (toy.weights - usual.weights, toy.optimizer - usual.optimizer) == (4 * 54, 8 * (54 - frozen))
     with pytest.raises(InputError, match="do not fit this model"):
         steered(plain, checkpoint, accepted=True)

@@ -10,7 +10,7 @@ import torch
 
 from packtrain import RunError
 from packtrain.data.samples import Samples
-from packtrain.metrics.records import PHASES
+from packtrain.metrics.fields import PHASES
 from packtrain.node.messages import Notice
 from tests.support.bare import weights_of
 

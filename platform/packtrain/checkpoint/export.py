@@ -1,9 +1,10 @@
-"""A checkpoint's weights as a Hugging Face folder, written a slice at a time."""
+"""A checkpoint's weights as a Hugging Face folder or a PEFT adapter, written a slice at a time."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,24 +12,70 @@ import numpy as np
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
 from packtrain_models.config import ModelConfig
-from packtrain_models.hf_folder import write_weights
+from packtrain_models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, safetensors_header, write_weights
+from packtrain_models.parameters import NEW_ROWS, is_adapter, lora_names
+from packtrain_models.peft_folder import describe_adapter
 from packtrain_models.sharding import Box
 
 DTYPES = {"fp32": ("F32", "float32"), "bf16": ("BF16", "bfloat16"), "fp16": ("F16", "float16")}
 SHARD_BYTES = 5_000_000_000
 _SLICE = 1 << 24
+Frozen = Callable[[str, Box], np.ndarray]  # reads a tensor that no checkpoint holds from the run's initial weights
 
 
-def export_weights(checkpoint: Checkpoint, folder: Path, precision: str, shard_bytes: int = SHARD_BYTES) -> None:
-    reader = StateReader(checkpoint.state)
+def config_of(checkpoint: Checkpoint) -> ModelConfig:
+    """The model as it was trained."""
+    changes = checkpoint.about.get("changes", {})
+    config = replace(ModelConfig.from_hf(checkpoint.about["config"]), **changes)
+    return replace(config, new_tokens=tuple(config.new_tokens), parameter_changes=tuple(checkpoint.parameters.items()))
+
+
+class _Weights:
+    def __init__(self, checkpoint: Checkpoint, frozen: Frozen | None) -> None:
+        self.config, self._reader, self._frozen = config_of(checkpoint), StateReader(checkpoint.state), frozen
+
+    def read(self, name: str, box: Box | None = None) -> np.ndarray:
+        spec = self.config.parameters[name]
+        read = self._frozen if self._frozen and not spec.trains else self._reader.read
+        return read(name, box or Box.whole(spec.shape))
+
+    def merged(self, name: str) -> Iterator[np.ndarray]:
+        """Whole rows at a time, with any LoRA and any new tokens' rows merged in."""
+        table, whole = self.config.parameters, Box.whole(self.config.parameters[name].shape)
+        pair = [self.read(each) for each in lora_names(name.removesuffix(".weight")) if each in table]
+        new_rows = self.read(NEW_ROWS[name]) if NEW_ROWS.get(name) in table else ()
+        for box in whole.run(0, whole.size, _SLICE):
+            values = self.read(name, box)
+            if pair:
+                values += self.config.lora_scale * pair[1][box.top : box.bottom] @ pair[0]
+            for token, row in zip(self.config.new_tokens, new_rows, strict=False):
+                if box.top <= token < box.bottom:
+                    values[token - box.top] = row
+            yield values
+
+
+def export_weights(
+    checkpoint: Checkpoint, folder: Path, precision: str, shard_bytes: int = SHARD_BYTES, frozen: Frozen | None = None
+) -> None:
+    weights = _Weights(checkpoint, frozen)
 
     def chunks(name: str) -> Iterator[memoryview]:
-        whole = Box.whole(checkpoint.parameters[name].shape)
-        for box in whole.run(0, whole.size, _SLICE):
-            yield _narrowed(reader.read(name, box), precision).data
+        return (_narrowed(values, precision).data for values in weights.merged(name))
 
-    write_weights(checkpoint.parameters, folder, DTYPES[precision][0], chunks, shard_bytes)
+    table = {name: spec for name, spec in checkpoint.parameters.items() if not is_adapter(name)}
+    write_weights(table, folder, DTYPES[precision][0], chunks, shard_bytes)
     export_config(checkpoint, folder, precision)
+
+
+def export_adapter(checkpoint: Checkpoint, folder: Path, precision: str, frozen: Frozen | None) -> None:
+    weights, model = _Weights(checkpoint, frozen), checkpoint.about["history"]["recipe"]["model"]
+    names = [name for name in checkpoint.parameters if is_adapter(name)]
+    with open(folder / ADAPTER_WEIGHTS, "wb") as file:
+        shapes = {PEFT_PREFIX + name: checkpoint.parameters[name].shape for name in names}
+        file.write(safetensors_header(shapes, DTYPES[precision][0]))
+        file.writelines(_narrowed(weights.read(name), precision).data for name in names)
+    described = describe_adapter(weights.config, model.get("source"), model.get("revision"))
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(described, indent=2))
 
 
 def export_config(checkpoint: Checkpoint, folder: Path, precision: str) -> None:

@@ -93,10 +93,11 @@ def export(
     run: Annotated[str, typer.Argument(metavar="RUN", help="The run's folder; RUN@N or RUN@best picks a checkpoint.")],
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     precision: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. Default: the run's.")] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA as a PEFT adapter, and not merged.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a Hugging Face folder from a checkpoint, by default the newest."""
     from packtrain import Run
 
-    path = Run(run).export(out, precision)
+    path = Run(run).export(out, precision, adapter=adapter)
     emit(as_json, {"dir": str(path)}, f"exported to {path}")

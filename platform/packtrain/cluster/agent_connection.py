@@ -36,6 +36,7 @@ class Needs:
     resources: dict[str, int]  # of one rank group
     tokens: Bundle
     weights: Bundle | None
+    adapter: Bundle | None
     autoscaled: bool
     outage_is_possible: Callable[[], bool]  # whether the driver itself finds the storage away
 
@@ -48,6 +49,7 @@ class ReadyNode:
     facts: dict[str, Any]
     tokens_root: Path
     weights_folder: Path | None
+    adapter_folder: Path | None
 
 
 class _Gone(Exception):
@@ -154,8 +156,12 @@ class AgentConnection:
                 )
 
     def _get_ready(self) -> ReadyNode:
-        tokens, weights = self._provide(self._needs.tokens), self._needs.weights and self._provide(self._needs.weights)
-        return ReadyNode(*self._get(self.actor.prepare.remote()), tokens, weights)  # type: ignore[call-arg]
+        tokens = self._provide(self._needs.tokens)
+        weights, adapter = (
+            self._provide(each) if each else None for each in (self._needs.weights, self._needs.adapter)
+        )
+        server, facts = self._get(self.actor.prepare.remote())
+        return ReadyNode(server, facts, tokens, weights, adapter)
 
     def _provide(self, bundle: Bundle) -> Path:
         """Where the node has these files, after fetching them by way of the run's folder if it must."""

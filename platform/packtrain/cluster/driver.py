@@ -20,7 +20,7 @@ from packtrain.elastic import actions, events
 from packtrain.elastic.controller import step
 from packtrain.elastic.state import Phase, Settings, State
 from packtrain.errors import CacheError, RunError
-from packtrain.node.messages import Failure, FailureKind, Notice, Saved
+from packtrain.node.messages import Failure, FailureKind, Notice, Saved, Scored
 from packtrain.preparation import PreparedRun
 from packtrain.runs.controls import Controls
 from packtrain.runs.recorder import Recorder
@@ -90,6 +90,8 @@ class Driver:
                 continue
             elif isinstance(message, Saved):
                 self.recorder.add_shard(message)
+            elif isinstance(message, Scored):
+                self.recorder.generations.scored(message.done, message.total)
             elif isinstance(message, Notice):
                 self.recorder.events.add_once(message.event, f"warning: {message.text}", cause=message.text)
             else:

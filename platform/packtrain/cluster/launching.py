@@ -24,7 +24,7 @@ from packtrain.node.host import interface_variables, stated_threads
 from packtrain.node.messages import RankSpec
 from packtrain.preparation import PreparedRun
 from packtrain.runs.recorder import Recorder
-from packtrain_models.hf_folder import INDEX, weight_files
+from packtrain_models.hf_folder import ADAPTER_WEIGHTS, INDEX, weight_files
 
 
 def choose_device(stated: str, nodes: list[dict[str, float]], autoscaler: Autoscaler | None) -> str:
@@ -64,6 +64,9 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
         if (prepared.weights / INDEX).exists():
             names.append(INDEX)
         weights = _bundle(f"weights/{key_of(prepared.identity['model.source'])}", prepared.weights, names)
+    adapter = None
+    if prepared.adapter:
+        adapter = _bundle(f"weights/{prepared.identity['lora.source']}", prepared.adapter, [ADAPTER_WEIGHTS])
     tokens = _bundle(prepared.data.root.name, prepared.data.root, prepared.data.plan.files())
     return Needs(
         folder.name,
@@ -73,6 +76,7 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
         {unit: parallel.tensor},
         tokens,
         weights,
+        adapter,
         autoscaler is not None,
         lambda: recorder.writer.stalled_for > OUTAGE_SECONDS,
     )
@@ -150,6 +154,7 @@ class Launcher:
                     store=order.groups[0].store,
                     tokens_root=node.tokens_root,
                     weights_folder=node.weights_folder,
+                    adapter_folder=node.adapter_folder,
                     node=group.node,
                     device_index=visible.index(group.gpus[index]) if group.gpus else 0,
                     threads=threads,

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from packtrain.checkpoint.references import is_run
 from packtrain.cluster.connection import ClusterTokenizing, Connection
 from packtrain.data.prepare import plan_data
 from packtrain.data.report import describe_data
 from packtrain.errors import CacheError, InputError, RunError
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
-from packtrain.model_files import pinned_revisions
+from packtrain.model_files import pinned_checkpoint, pinned_revisions
 from packtrain.node.messages import TRAIN
 from packtrain.preparation import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
@@ -36,7 +37,7 @@ def run_training(
     with log:
         started = False
         try:
-            recipe = with_parent_pinned(recipe.override(pinned_revisions(recipe.model, folder.stored_model)), folder)
+            recipe = with_parent_pinned(_with_models_pinned(recipe, folder), folder)
             asked = replace(PreparedRun.prepare(recipe, log, ClusterTokenizing(connection)), entry=entry)
             with RunLock(folder.location) as lock:
                 controls = Controls(folder, lock, callbacks)
@@ -66,6 +67,16 @@ def run_training(
         raise controls.callback_error
 
 
+def _with_models_pinned(recipe: Recipe, folder: RunFolder) -> Recipe:
+    pins = pinned_revisions(recipe.model, folder.stored_model)
+    if recipe.lora and recipe.lora.source and is_run(recipe.lora.source):
+        stored = folder.stored_recipe()
+        pins["lora.source"] = pinned_checkpoint(
+            recipe.lora.source, stored.lora.source if stored and stored.lora else None
+        )
+    return recipe.override(pins)
+
+
 def _rolled_back(folder: RunFolder, controls: Controls, log: Log) -> bool:
     """False if no rollback was asked for. If it has become impossible, the run goes on from where it is."""
     request, controls.rollback = controls.rollback, None
@@ -89,8 +100,11 @@ def _drive(prepared: PreparedRun, recorder: Recorder, controls: Controls, connec
             if rebuilt_at == recorder.iterations.furthest:
                 raise
             rebuilt_at = recorder.iterations.furthest
+            tokenizing = ClusterTokenizing(connection)
             recorder.events.add("cache_rebuilt", "building the token cache again", cause=str(error))
-            data = prepare_with_bar(prepared.recipe, prepared.config, recorder.log, ClusterTokenizing(connection))
+            data = prepare_with_bar(
+                prepared.recipe, prepared.config, recorder.log, tokenizing, prepared.objective.pairs
+            )
             data = plan_data(prepared.recipe, data.root, data.codec, data.planner, prepared.data.anchor)
             if data.plan != prepared.data.plan:
                 raise RunError(f"{error} It cannot be built again, since the sources have changed.") from None

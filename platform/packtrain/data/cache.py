@@ -31,6 +31,7 @@ ENTRY = np.dtype(
     [("key", "<u8"), ("row", "<u8")] + [(name, "<u4") for name in ("file", "part", "offset", "length", "first_target")]
 )
 UNTRAINED = np.uint32(1 << 31)  # set on a stored token that is no target
+REJECTED = np.uint32(1 << 30)  # in a preference pair, set on the first token of the second conversation
 _BUCKETS = 256
 
 
@@ -73,6 +74,10 @@ def build_once(
             (draft / "description.json").write_text(json.dumps(description))
             draft.rename(folder)
     return description
+
+
+def sides_of_pair(stored: np.ndarray) -> list[np.ndarray]:
+    return np.split(stored & ~REJECTED, np.flatnonzero(stored & REJECTED))
 
 
 def read_entries(path: Path) -> Iterator[np.ndarray]:

@@ -16,7 +16,7 @@ import xxhash
 
 from packtrain.data.cache import ENTRY, build_once, key_of, sort_by_key
 from packtrain.data.checksums import has_checksum, is_intact, write_checksum
-from packtrain.data.records import Broken, Conversation, Document, MaskedTokens, Skipped
+from packtrain.data.records import Broken, Conversation, Document, MaskedTokens, Pair, Skipped
 from packtrain.data.shapes.interpreter import Interpreter
 from packtrain.data.sources import Input
 from packtrain.data.tokenize import Findings, Part, tokenize
@@ -78,6 +78,8 @@ class _Batch:
                 self.digest.update(b"one BOS")
         elif isinstance(document, Conversation):
             data = json.dumps(vars(document), default=str).encode()
+        elif isinstance(document, Pair):
+            data = json.dumps([vars(document.chosen), vars(document.rejected)], default=str).encode()
         else:
             data = (document.tokens if isinstance(document, MaskedTokens) else document).tobytes()
         self.digest.update(b"%s%d:" % (type(document).__name__.encode(), len(data)))
@@ -134,8 +136,9 @@ class _Build:
                 shortest = min(shortest or longest, int(block["length"].min()))
         if changed := next((each for each in self.inputs if each.has_changed()), None):
             raise InputError(f"{changed.name} changed while it was being read; run the command again once it is whole")
+        kind = "chat" if self.chat else "masked tokens" if self.masked else "text"
         return {
-            "format": "chat" if self.chat else "masked tokens" if self.masked else "text",
+            "format": "pairs" if self.source.format == "pairs" else kind,
             **self.interpret.account(),
             "notes": sorted(self.notes),
             "end_tokens": sorted(self.end_tokens),

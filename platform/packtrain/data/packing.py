@@ -31,7 +31,7 @@ def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str
         counts, blocks = {"truncated": 0, "dropped": 0}, in_order(corpus, share, draft)
         is_text = corpus.description["format"] == "text"
         laid = _end_to_end(blocks) if is_text else lay_out_whole(blocks, corpus, seq_len, overlong, counts)
-        return write_packing(draft, laid, seq_len) | counts
+        return write_packing(draft, laid, seq_len, is_text) | counts
 
     return folder, build_once(folder, build)
 
@@ -47,14 +47,15 @@ def lay_out_whole(
     return _whole((_fitted(block, corpus, seq_len, overlong, counts) for block in blocks), seq_len)
 
 
-def write_packing(draft: Path, laid: Iterable[Laid], seq_len: int) -> dict[str, int]:
+def write_packing(draft: Path, laid: Iterable[Laid], seq_len: int, is_text: bool) -> dict[str, int]:
     documents = tokens = end = 0
     with (draft / "entries").open("wb") as entries_file, (draft / "starts").open("wb") as starts_file:
         for entries, starts in laid:
             entries_file.write(entries.tobytes())
             starts_file.write(starts.astype("<i8").tobytes())
-            documents, tokens = documents + len(entries), tokens + int(entries["length"].sum())
-            end = int(starts[-1]) + int(entries["length"][-1])
+            lengths = entries["length"] if is_text else np.minimum(entries["length"], seq_len)
+            documents, tokens = documents + len(entries), tokens + int(lengths.sum())
+            end = int(starts[-1]) + int(lengths[-1])
     # The very last token is never an input with a target, so it alone makes no sample.
     samples = -(-max(end - 1, 0) // seq_len)
     return {"documents": documents, "tokens": tokens - max(end - samples * seq_len, 0), "samples": samples}
@@ -81,17 +82,19 @@ def _end_to_end(blocks: Iterable[np.ndarray]) -> Iterator[Laid]:
 
 
 def _fitted(block: np.ndarray, corpus: Corpus, seq_len: int, policy: str, counts: dict[str, int]) -> np.ndarray:
-    over = block["length"] > seq_len
+    """An overlong pair keeps its length, since it is shortened only as it is read: each side to its share."""
+    over, form = block["length"] > seq_len, corpus.description["format"]
     if policy == "error" and over.any():
-        entry, kind = block[over][0], "conversation" if corpus.description["format"] == "chat" else "record"
+        entry, kind = block[over][0], {"chat": "conversation", "pairs": "pair"}.get(form, "record")
         raise InputError(
             f"{corpus.origin(entry['file'], entry['row'])}: the {kind} has {entry['length']} tokens but "
             f"data.seq_len is {seq_len}; raise it, or set data.overlong to truncate or drop"
         )
-    dropped = over if policy == "drop" else block["first_target"] >= seq_len
+    dropped = over & (policy == "drop" or block["first_target"] >= (seq_len // 2 if form == "pairs" else seq_len))
     counts["dropped"] += int(dropped.sum())
     counts["truncated"] += int((over & ~dropped).sum())
-    block["length"] = np.minimum(block["length"], seq_len)
+    if form != "pairs":
+        block["length"] = np.minimum(block["length"], seq_len)
     return block[~dropped]
 
 
@@ -119,7 +122,7 @@ def _whole(blocks: Iterable[np.ndarray], seq_len: int) -> Iterator[Laid]:
     for sample in itertools.count():
         for entry in itertools.islice(waiting, max(_POOL, seq_len // 8) - len(pool)):
             pool.append(entry)
-            lengths.append(int(entry["length"]))
+            lengths.append(min(int(entry["length"]), seq_len))
         if not pool:
             return
         chosen = fill(lengths, seq_len)

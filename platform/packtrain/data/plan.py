@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from packtrain.data.checksums import SUFFIX
-from packtrain.data.order import Mixture, shuffled
+from packtrain.data.order import Mixture, places_in_shuffle, shuffled
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Packing:
     parts: tuple[str, ...] = ()
     samples: int = 0
     name: str | None = None  # that the recipe gives its source
+    pairs: bool = False
 
 
 class Position(NamedTuple):
@@ -101,6 +104,20 @@ class DataPhase:
         positions = tuple(map(Position.after, before.positions, self.counts(iteration)))
         return Standing(iteration, before.consumed_samples + samples, before.dealt + samples, positions)
 
+    def drawn(self, first: int, last: int, seed: int) -> Iterator[tuple[Packing, np.ndarray]]:
+        """The samples of these iterations, an epoch of a source at a time, as long as epochs bring new ones."""
+        before, through = self.counts(first - 1), self.counts(last)
+        for source in self.shares:
+            (epoch, drawn), packing, whole = self.before.positions[source], self.rest[source], self.train[source]
+            low, high = drawn[-1][1] + before[source], drawn[-1][1] + through[source]
+            while high > 0:
+                if low < packing.samples:
+                    places = places_in_shuffle(np.arange(packing.samples), packing.samples, seed, source, epoch)
+                    yield packing, np.flatnonzero((places >= max(low, 0)) & (places < high))
+                    if low <= 0 and packing == whole:
+                        break
+                low, high, epoch, packing = low - packing.samples, high - packing.samples, epoch + 1, whole
+
     def locate(self, index: int, seed: int) -> tuple[int, Packing, int]:
         """The source of the run's sample `index`, the packing that holds it, and its number there."""
         mixture, earlier = self._mixture
@@ -111,6 +128,14 @@ class DataPhase:
             further, place = divmod(place - packing.samples, self.train[source].samples)
             epoch, packing = epoch + 1 + further, self.train[source]
         return source, packing, shuffled(place, packing.samples, seed, source, epoch)
+
+
+class Needed(NamedTuple):
+    """Samples of one packing, and a phase that reads it."""
+
+    phase: DataPhase
+    packing: Packing
+    samples: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -133,6 +158,23 @@ class DataPlan:
     def positions_through(self, iteration: int) -> int:
         """The tokens and padding in all samples up to this iteration: a measure of the work."""
         return sum((last + 1 - each.start) * each.global_size * each.seq_len for each, last in self.spans(iteration))
+
+    def needed(self, first: int, last: int) -> list[Needed]:
+        """Every sample that these iterations train or validate on, once."""
+        found: dict[str, Needed] = {}
+
+        def add(phase: DataPhase, packing: Packing, samples: np.ndarray) -> None:
+            if len(samples):
+                earlier = found[packing.key].samples if packing.key in found else samples
+                found[packing.key] = Needed(phase, packing, np.union1d(earlier, samples))
+
+        for phase, end in self.spans(last):
+            if end >= first:
+                for packing, samples in phase.drawn(max(first, phase.start), end, self.seed):
+                    add(phase, packing, samples)
+                for packing in phase.validation:
+                    add(phase, packing, np.arange(packing.samples))
+        return list(found.values())
 
     def files(self) -> list[str]:
         """What a rank reads, relative to the cache's root."""

@@ -34,7 +34,8 @@ class Planner:
 
     def _packing(self, corpus: Corpus, name: str | None, key: str, counts: dict[str, Any]) -> Packing:
         self.counts[key] = counts
-        return Packing(key, tuple(part for part, _ in corpus.description["parts"]), counts["samples"], name)
+        parts = tuple(part for part, _ in corpus.description["parts"])
+        return Packing(key, parts, counts["samples"], name, corpus.description["format"] == "pairs")
 
     def _pack(self, corpus: Corpus, name: str | None, seq_len: int, share: tuple[float, float]) -> Packing:
         folder, counts = pack(corpus, seq_len, share, self._recipe.data.overlong)

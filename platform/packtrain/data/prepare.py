@@ -40,19 +40,26 @@ class PreparedData:
 
 
 def prepare_data(
-    recipe: Recipe, vocab_size: int, tokenizing: Tokenizing | None = None, progress: Progress = lambda *_: None
+    recipe: Recipe,
+    vocab_size: int,
+    tokenizing: Tokenizing | None = None,
+    progress: Progress = lambda *_: None,
+    pairs: bool = False,
 ) -> PreparedData:
+    """`pairs`: whether the objective trains on preference pairs."""
     if recipe.data.cache and "://" in recipe.data.cache:
         raise InputError("data.cache must be a local folder; nodes fetch what they lack from the run's folder")
     root = cache_root(recipe.data.cache)
     try:
-        return _prepare(recipe, vocab_size, root, tokenizing or Tokenizing(), progress)
+        return _prepare(recipe, vocab_size, root, tokenizing or Tokenizing(), progress, pairs)
     except OSError as error:
         raise InputError(f"the token cache {root} cannot be written ({error}); free space or set data.cache") from None
 
 
-def _prepare(recipe: Recipe, vocab_size: int, root: Path, tokenizing: Tokenizing, progress: Progress) -> PreparedData:
-    data, named = recipe.data, recipe.sources_by_key()
+def _prepare(
+    recipe: Recipe, vocab_size: int, root: Path, tokenizing: Tokenizing, progress: Progress, pairs: bool
+) -> PreparedData:
+    data, named = recipe.data, {key: _as_read(key, each, pairs) for key, each in recipe.sources_by_key().items()}
     inputs = [list_inputs(key, source, root) for key, source in named.items()]  # every path before any slow work
     codec = load_codec(tokenizer_folder(recipe.model), data.chat_template, root, recipe.model.add_tokens)
     vocab_size = max([vocab_size, *(number + 1 for number in codec.new_ids)])
@@ -62,6 +69,16 @@ def _prepare(recipe: Recipe, vocab_size: int, root: Path, tokenizing: Tokenizing
         _check(key, source, corpus := builder.open(source, files), vocab_size)
         (apart if key.startswith("data.validation") else training).append(corpus)
     return plan_data(recipe, root, codec, Planner(recipe, training, apart), None)
+
+
+def _as_read(key: str, source: Source, pairs: bool) -> Source:
+    if not pairs and (source.format == "pairs" or source.columns.get("chosen") or source.columns.get("rejected")):
+        raise InputError(
+            f"{key} is read as preference pairs, which this objective cannot train; add objective.kind: dpo"
+        )
+    if pairs and (source.field or source.format == "text"):
+        raise InputError(f"{key}: this objective trains on preference pairs; name their fields with `columns` alone")
+    return source.model_copy(update={"format": "pairs"}) if pairs else source
 
 
 def plan_data(recipe: Recipe, root: Path, codec: Codec, planner: Planner, anchor: Standing | None) -> PreparedData:

@@ -30,7 +30,15 @@ class MaskedTokens:
     tokens: np.ndarray  # with the cache's flag on each that is not trained
 
 
-Document = str | np.ndarray | MaskedTokens | Conversation
+@dataclass(frozen=True)
+class Pair:
+    """Two conversations with one prompt. Their `trained` answers are those that are scored."""
+
+    chosen: Conversation
+    rejected: Conversation
+
+
+Document = str | np.ndarray | MaskedTokens | Conversation | Pair
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def pack_remainder(
             drawn = np.concatenate([keys for each in taken for keys in _drawn_keys(packings / each.packing, each)])
             blocks = (block[~np.isin(block["key"], drawn)] for block in in_order(corpus, share, draft))
             laid = lay_out_whole(blocks, corpus, seq_len, overlong, counts)
-        return write_packing(draft, laid, seq_len) | counts
+        return write_packing(draft, laid, seq_len, corpus.description["format"] == "text") | counts
 
     return folder, build_once(folder, build)
 

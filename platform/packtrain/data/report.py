@@ -20,10 +20,10 @@ def printable(text: str) -> str:
 
 def describe_data(report: dict[str, Any]) -> Iterator[str]:
     for source in report["sources"]:
-        lengths = source["lengths"]
+        lengths, unit = source["lengths"], "pairs" if source["format"] == "pairs" else "documents"
         yield f"data: {printable(source['name'])} ({source['format']}, files: {source['files']})"
         yield (
-            f"  {source['documents']:,} documents, {source['tokens']:,} tokens, lengths {lengths['min']:,} to "
+            f"  {source['documents']:,} {unit}, {source['tokens']:,} tokens, lengths {lengths['min']:,} to "
             f"{lengths['max']:,} (mean {lengths['mean']:,}); {source['samples']:,} samples of {source['seq_len']}, "
             f"padding {source['padding']:.2%}"
         )
@@ -60,7 +60,11 @@ def describe_data(report: dict[str, Any]) -> Iterator[str]:
 
 def origins(data: PreparedData, rows: Rows) -> list[list[dict[str, Any]]]:
     return [
-        [each._asdict() | {"file": data.corpora[each.source].inputs[each.file].name} for each in row]
+        [
+            {key: value for key, value in each._asdict().items() if value is not None}
+            | {"file": data.corpora[each.source].inputs[each.file].name}
+            for each in row
+        ]
         for row in rows.documents
     ]
 
@@ -73,8 +77,9 @@ def describe_batch(data: PreparedData, rows: Rows) -> Iterator[str]:
         padding = len(ids) - sum(each.length for each in documents)
         yield f"== sample {number}" + (f" ({padding} tokens of padding)" if padding else "")
         for each in documents:
-            end = each.start + each.length
-            yield f"-- {printable(data.corpora[each.source].origin(each.file, each.row))} ({each.length} tokens)"
+            end, answer = each.start + each.length, f"{each.answer}, " if each.answer else ""
+            origin = data.corpora[each.source].origin(each.file, each.row)
+            yield f"-- {printable(origin)} ({answer}{each.length} tokens)"
             # A token is trained where it is the label of the position before it.
             tokens = ids[each.start : end] + ([labels[end - 1]] if labels[end - 1] != IGNORE else [])
             trained = [False, *(label != IGNORE for label in labels[each.start : end])]

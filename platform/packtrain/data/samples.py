@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packtrain.data.cache import ENTRY, UNTRAINED
+from packtrain.data.cache import ENTRY, UNTRAINED, sides_of_pair
 from packtrain.data.checksums import require_intact
-from packtrain.data.plan import DataPhase, DataPlan, Packing
+from packtrain.data.plan import DataPhase, DataPlan, Needed, Packing
 from packtrain_models.config import IGNORE
 
 
@@ -24,6 +24,7 @@ class PackedDocument(NamedTuple):
     row: int
     start: int
     length: int
+    answer: str | None = None  # in a preference pair: chosen or rejected
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Rows:
     position_ids: np.ndarray
     documents: list[list[PackedDocument]]
     names: list[str | None]  # of each row's source
+    samples: list[tuple[str, int]]  # each row's packing, and its number there
 
     @property
     def tokens(self) -> int:
@@ -71,11 +73,16 @@ class Samples:
         sources = [(int(np.searchsorted(ends, index, "right")) - 1, index) for index in indices]
         return self._rows(phase.seq_len, [(n, phase.validation[n], index - int(ends[n])) for n, index in sources])
 
+    def of_packing(self, needed: Needed, indices: Iterable[int]) -> Rows:
+        return self._rows(needed.phase.seq_len, [(0, needed.packing, int(needed.samples[index])) for index in indices])
+
     def _rows(self, size: int, wanted: list[tuple[int, Packing, int]]) -> Rows:
         self._checked.cache_clear()
         shape, names = (len(wanted), size), [packing.name for _, packing, _ in wanted]
         ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-        rows = Rows(ids, np.full(shape, IGNORE, np.int64), positions, [], names)
+        rows = Rows(
+            ids, np.full(shape, IGNORE, np.int64), positions, [], names, [(each.key, n) for _, each, n in wanted]
+        )
         for row, (source, packing, sample) in enumerate(wanted):
             begin, starts = sample * size, self._table(packing.key, "starts", "<i8")
             low, high = np.searchsorted(starts, begin, "right") - 1, np.searchsorted(starts, begin + size)
@@ -86,13 +93,23 @@ class Samples:
             for start, entry, limit in zip(starts[low:high], entries, limits, strict=True):
                 skip, at = max(begin - int(start), 0), max(int(start) - begin, 0)
                 offset, length = int(entry["offset"]), int(entry["length"])
+                stored = self._part(packing.parts[entry["part"]])[offset + skip : offset + length]
                 # One token past its room, if the document has it, is the last position's target.
-                stored = self._part(packing.parts[entry["part"]])[offset + skip : offset + length][: limit - at + 1]
-                tokens = np.asarray(stored, np.int64)
-                end = min(at + len(tokens), limit)
-                rows.input_ids[row, at:end] = tokens[: end - at] & ~UNTRAINED
-                rows.labels[row, at : at + len(tokens) - 1] = np.where(tokens[1:] < UNTRAINED, tokens[1:], IGNORE)
-                rows.position_ids[row, at:end] = np.arange(end - at)
-                rows.documents[-1].append(PackedDocument(source, int(entry["file"]), int(entry["row"]), at, end - at))
+                for answer, piece in _sides(stored, size) if packing.pairs else [(None, stored[: limit - at + 1])]:
+                    tokens = np.asarray(piece, np.int64)
+                    end = min(at + len(tokens), limit)
+                    rows.input_ids[row, at:end] = tokens[: end - at] & ~UNTRAINED
+                    rows.labels[row, at : at + len(tokens) - 1] = np.where(tokens[1:] < UNTRAINED, tokens[1:], IGNORE)
+                    rows.position_ids[row, at:end] = np.arange(end - at)
+                    document = PackedDocument(source, int(entry["file"]), int(entry["row"]), at, end - at, answer)
+                    rows.documents[-1].append(document)
+                    at = end
             rows.position_ids[row, end:] = np.arange(size - end)
         return rows
+
+
+def _sides(stored: np.ndarray, room: int) -> list[tuple[str | None, np.ndarray]]:
+    """Where a pair is too long, each side has half of the room, and whatever the other does not need."""
+    chosen, rejected = sides_of_pair(np.asarray(stored))
+    chosen = chosen[: max(room // 2, room - len(rejected))]
+    return [("chosen", chosen), ("rejected", rejected[: room - len(chosen)])]

@@ -7,7 +7,6 @@ import glob
 import os
 import pickle
 import re
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -22,9 +21,8 @@ from packtrain.data.records import Records
 from packtrain.errors import InputError
 from packtrain.recipe.paths import BUILTIN
 from packtrain.recipe.sections import IN_MEMORY, Source
-from packtrain.storage import Location
+from packtrain.storage import Location, remembered_hash
 
-_REMEMBER_ABOVE = 1 << 26  # bytes; smaller files are hashed on every start
 _NOT_DATA = re.compile(r"(readme|license|licence)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 
 
@@ -76,7 +74,7 @@ def _of_dataset(dataset: Any, source: Source, cache: Path) -> Input:
     files = [Location.of(file["filename"]) for file in dataset.cache_files]
     if source.dataset is not None or not files:  # the caller's own may be a selection or a view of its files
         return _of_records(source.origin, records)
-    digest = "+".join([str(source.split), *(_content_hash(file, cache) for file in files)])
+    digest = "+".join([str(source.split), *(remembered_hash(file, cache) for file in files)])
     return Input(source.origin, digest, records, sum(file.size() or 0 for file in files), unit="row")
 
 
@@ -158,7 +156,7 @@ def _of_file(location: Location, source: Source, cache: Path) -> Input:
     files = [location, tokens_file(location)] if suffix == ".idx" else [location]
 
     def read_digest() -> str:
-        return "+".join([suffix, *(_content_hash(file, cache) for file in files)])
+        return "+".join([suffix, *(remembered_hash(file, cache) for file in files)])
 
     digest = read_digest()
     unit = "row" if suffix in (".parquet", ".arrow", ".feather", ".idx") else "line"
@@ -171,21 +169,3 @@ def _of_file(location: Location, source: Source, cache: Path) -> Input:
         unit,
         has_changed=lambda: read_digest() != digest,
     )
-
-
-def _content_hash(location: Location, cache: Path) -> str:
-    """A large local file's hash is remembered under its change time, which no edit can keep or set back."""
-    memo = None
-    if (
-        location.is_local
-        and (stat := os.stat(location.path)).st_size > _REMEMBER_ABOVE
-        and time.time() - stat.st_ctime > 5
-    ):
-        identity = repr((location.path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-        memo = Location.of(cache / "hashes" / xxhash.xxh3_128_hexdigest(identity.encode()))
-        if known := memo.read_json():
-            return known
-    digest = location.content_hash()
-    if memo:
-        memo.write_json(digest)
-    return digest

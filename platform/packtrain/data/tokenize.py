@@ -11,14 +11,17 @@ import numpy as np
 import xxhash
 from tokenizers import Encoding
 
-from packtrain.data.cache import UNTRAINED
+from packtrain.data.cache import REJECTED, UNTRAINED, sides_of_pair
 from packtrain.data.chat import ChatRenderer, Rendered
-from packtrain.data.records import Conversation, MaskedTokens
+from packtrain.data.records import Conversation, MaskedTokens, Pair
 from packtrain.data.template import Span, TemplateMismatch
 from packtrain.data.tokenizer import Codec
 
 SUMMARY = np.dtype([("hash", "<u8"), ("length", "<u4"), ("first_target", "<u4"), ("largest", "<u4")])
 _SLICE = 1 << 19  # characters given to the tokenizer at once; its results take 100 times the text's memory
+_SEVERAL_ANSWERS = (
+    "a side of the pair has several answers, and the chat template rewrites the earlier ones; give each side one answer"
+)
 
 
 @dataclass
@@ -39,8 +42,9 @@ class Part:
 
 
 def tokenize(codec: Codec, documents: list[Any]) -> Part:
-    chat, findings = isinstance(documents[0], Conversation), Findings()
-    encoded = _conversations(codec, documents, findings) if chat else _texts(codec, documents, findings)
+    kind, findings = type(documents[0]), Findings()
+    encode = _pairs if kind is Pair else _conversations if kind is Conversation else _texts
+    encoded, flags = encode(codec, documents, findings), UNTRAINED | REJECTED if encode is _pairs else UNTRAINED
     lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
     tokens = np.concatenate(encoded)
     largest = tokens.max(initial=0)
@@ -48,8 +52,11 @@ def tokenize(codec: Codec, documents: list[Any]) -> Part:
     summaries["hash"] = [xxhash.xxh3_64_intdigest(ids.data) for ids in encoded]
     summaries["length"] = lengths
     starts = (lengths.cumsum() - lengths)[lengths > 0]
-    summaries["largest"][lengths > 0] = np.maximum.reduceat(tokens & ~UNTRAINED, starts) if len(starts) else 0
+    summaries["largest"][lengths > 0] = np.maximum.reduceat(tokens & ~flags, starts) if len(starts) else 0
     summaries["first_target"] = [_first_target(ids) for ids in encoded] if largest >= UNTRAINED else lengths > 1
+    if encode is _pairs:  # the later of the two, since a truncated pair must keep something of each answer
+        firsts = ([_first_target(side) for side in sides_of_pair(ids)] for ids in encoded)
+        summaries["first_target"] = [max(each) if all(each) else 0 for each in firsts]
     return Part(tokens if largest >> 16 else tokens.astype(np.uint16), summaries, findings)
 
 
@@ -111,6 +118,27 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: Fi
             result.append(_flagged(codec, encoding, document.spans, as_text))
     findings.end_tokens = _end_tokens(codec, result)
     return result
+
+
+def _pairs(codec: Codec, pairs: list[Pair], findings: Findings) -> list[np.ndarray]:
+    """Each pair is one document: its two conversations, one after the other."""
+    each_side = Findings()
+    encoded = _conversations(codec, [side for pair in pairs for side in (pair.chosen, pair.rejected)], each_side)
+    findings.notes, findings.end_tokens = each_side.notes, each_side.end_tokens
+    findings.problems = {index // 2: problem for index, problem in each_side.problems.items()}
+    sides: list[list[np.ndarray]] = [[] for _ in pairs]
+    for index, ids in zip(each_side.records or (), encoded, strict=True):
+        sides[index // 2].append(ids)
+    documents = []
+    for index, found in enumerate(sides):
+        if len(found) > 2:
+            findings.problems.setdefault(index, _SEVERAL_ANSWERS)
+        if index in findings.problems or not all(map(len, found)):
+            documents.append(np.zeros(0, np.uint32))
+        else:
+            documents.append(np.concatenate(found))
+            documents[-1][len(found[0])] |= UNTRAINED | REJECTED
+    return documents
 
 
 def _run_together(conversation: Conversation) -> Rendered:

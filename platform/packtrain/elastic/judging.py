@@ -39,7 +39,7 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
     suspects, why = list[str](), None
     if cause.kind in MAY_BE_THE_NODES and state.retries.fresh_starts < MAX_FRESH_STARTS:
         suspects = blame(step, nodes, at_once=False)
-    elif cause.kind in MAY_BE_THE_NODES_AT_FIRST and _may_be_one_nodes(state, nodes):
+    elif cause.kind in MAY_BE_THE_NODES_AT_FIRST and _may_be_one_nodes(state, nodes) and not cause.is_the_users:
         suspects, why = blame(step, nodes, at_once=True), "a rank could not start on it"
     reason = None if suspects else state.retries.reason_to_end(cause)
     step.actions.append(actions.RecordFault(cause, _node_of(state, cause), fatal=reason is not None))

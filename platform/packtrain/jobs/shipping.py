@@ -8,14 +8,17 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from packtrain.checkpoint.references import is_run
 from packtrain.data.readers.megatron import tokens_file
 from packtrain.data.sources import is_saved_dataset, list_files
 from packtrain.errors import InputError
 from packtrain.model_files import SMALL_FILES
+from packtrain.objectives import source_files
 from packtrain.recipe.paths import BUILTIN
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
 from packtrain.storage import Location
+from packtrain_models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 LIMIT = 100 << 20  # bytes in all; Ray holds a job's folder in the head's memory
 RECIPE = "recipe.yaml"
@@ -33,10 +36,15 @@ def pack(recipe: Recipe, folder: Path) -> None:
         if shipped := packer.copy("data.chat_template", template):
             overrides["data.chat_template"] = f"{shipped}/template.jinja"
     for key, name in (("model.tokenizer", model.tokenizer), ("model.source", model.source)):
-        if name and os.path.isabs(name) and os.path.isdir(name):
+        if name and os.path.isabs(name) and os.path.isdir(name) and not is_run(name):
             wanted = (*SMALL_FILES, *(("*.safetensors", "*.index.json") if key == "model.source" else ()))
             files = {file.name: str(file) for pattern in wanted for file in Path(name).glob(pattern)}
             overrides[key] = packer.copy(key, files) or name
+    if (adapter := recipe.lora and recipe.lora.source) and os.path.isfile(f"{adapter}/{ADAPTER_CONFIG}"):
+        files = {name: f"{adapter}/{name}" for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
+        overrides["lora.source"] = packer.copy("lora.source", files) or adapter
+    if modules := source_files(recipe.objective):
+        overrides["objective.path"] = packer.copy("objective.path", modules) or recipe.objective.path
     (folder / RECIPE).write_text(recipe.override(overrides).to_yaml())
 
 

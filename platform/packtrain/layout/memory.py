@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import EMBEDDING, TensorSpec
 from packtrain_models.sharding import box_of, even_split, stage_layers
-from packtrain_models.tiling import BAND, LOGIT_ROWS, LONGEST_BANDED
+from packtrain_models.tiling import BAND, BUCKET_ELEMENTS, LOGIT_ROWS, LONGEST_BANDED
 
 BYTES_PER_VALUE = {"fp32": 4, "bf16": 2, "fp16": 2}
 # Past this many tokens a larger micro-batch is no faster.
@@ -75,7 +76,8 @@ def stage_memories(
     table, layer = config.vocab_size * config.hidden_size / layout.tp, config.layer_weights / layout.tp
     kept, in_layer, in_loss = _activation_bytes(recipe, config, layout.tp, micro * seq_len, device, width)
     boundary = width * micro * seq_len * config.hidden_size / (layout.tp if recipe.parallel.sequence else 1)
-    depths = map(len, stage_layers(config, layout.pp, seq_len))
+    # A layer that the backward pass does not reach keeps nothing.
+    depths = (sum(n >= config.first_trained_layer for n in each) for each in stage_layers(config, layout.pp, seq_len))
     stages = []
     owners = layout.dp if zero else 1  # the ranks that share the master weights and the optimiser's slots
     for stage, (depth, count) in enumerate(
@@ -86,10 +88,11 @@ def stage_memories(
         handed_on = (in_flight + 1) * boundary if stage < layout.pp - 1 else 0
         masters = 4 if width < 4 or recipe.memory.offload else 0  # in fp32 the working weights serve
         optimizer = (
-            0 if recipe.memory.offload and device == "cuda" else (4 * count.slots + masters * count.total) / owners
+            0 if recipe.memory.offload and device == "cuda" else (4 * count.slots + masters * count.trained) / owners
         )
         # From ZeRO-2 on, the output layer's whole gradient exists from the loss until it has been sent.
-        gradients = count.trained / owners + table if zero > 1 and layout.dp > 1 else count.trained
+        in_transit = table if config.output_trains else min(count.trained, BUCKET_ELEMENTS[device])
+        gradients = count.trained / owners + in_transit if zero > 1 and layout.dp > 1 else count.trained
         # The peak comes in the last layer's backward pass or just before, in the loss. ZeRO-3 then holds these whole.
         moments = [(in_layer, layer), (in_loss, table)] if stage == layout.pp - 1 else [(in_layer, layer)]
         candidates = (
@@ -119,7 +122,15 @@ def _activation_bytes(
         selective += (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim / tp
     if device == "cpu" and width == 4 and recipe.data.seq_len <= LONGEST_BANDED:  # attention keeps its probabilities
         selective += config.num_attention_heads * (recipe.data.seq_len + BAND) / 2 / tp
-    whole = selective + 2 * residual + inner
+    if recipe.objective.kind != "lm":  # of pairs, attention's output is kept whole and without the shared beginnings
+        selective += config.num_attention_heads * config.head_dim / tp
+    # A projection keeps its input only for a matrix that trains, and each LoRA target its product with A.
+    names = [name for name, spec in config.parameters.items() if spec.layer == config.num_hidden_layers - 1]
+    ranks = sum(config.parameters[name].shape[0] for name in names if name.endswith(".lora_A.weight"))
+    trained = " ".join(name for name in names if config.parameters[name].trains)
+    inputs = {"[qkv]_proj": residual, "(gate|up)_proj": residual, "down_proj": inner}
+    selective += ranks
+    whole = selective + sum(size for pattern, size in inputs.items() if re.search(pattern, trained))
     kept = {"none": whole, "selective": selective, "full": residual}[recipe.memory.recompute]
     # The gradients of the residual and of gate and up, and whatever is computed again.
     in_layer = residual + 2 * inner + {"none": 0, "selective": inner, "full": whole - residual}[recipe.memory.recompute]

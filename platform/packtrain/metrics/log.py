@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from packtrain.credentials import redact
+from packtrain.metrics.fields import objective_metrics
 from packtrain.metrics.records import Record
 from packtrain.metrics.terminal import OutputQueue, unbuffered
 
@@ -36,10 +37,13 @@ def iteration_line(record: Record, iterations: int) -> str:
         "MFU:": "unknown" if record["mfu"] is None else f"{record['mfu']:.1%}",
         "peak memory (GiB):": f"{record['peak_memory_bytes'] / 2**30:.2f}",
     }
+    metrics = objective_metrics(record)
+    fields |= {f"{name.replace('_', ' ')}:": f"{number(name):.4g}" for name in metrics}
     line = f"iteration {record['iteration']}/ {iterations} |" + "".join(f" {k} {v} |" for k, v in fields.items())
     if "validation_loss" in record:
-        loss, perplexity = number("validation_loss"), number("validation_perplexity")
-        line += f"\nvalidation after {record['iteration']} | loss: {loss:.6E} | perplexity: {perplexity:.4g} |"
+        line += f"\nvalidation after {record['iteration']} | loss: {number('validation_loss'):.6E} |"
+        shown = metrics if metrics and record["validation_perplexity"] is None else ["perplexity", *metrics]
+        line += "".join(f" {name.replace('_', ' ')}: {number(f'validation_{name}'):.4g} |" for name in shown)
     return line
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from packtrain.layout.ranks import Layout
+from packtrain.metrics.fields import PHASES
 
 Record = dict[str, Any]
-PHASES = ("data", "compute", "communication", "optimizer", "saving")
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,10 @@ def merge(ranks: Sequence[RankRecord]) -> Record:
     return record | {"ranks": [_own(each) for each in ranks]}
 
 
-def validation_fields(means: Mapping[str, float], weight: float) -> Record:
+def validation_fields(means: Mapping[str, float], tokens: float, is_cross_entropy: bool = True) -> Record:
     """`means` holds the loss and the objective's other metrics."""
-    fields = {**means, "perplexity": math.exp(means["loss"]) if means["loss"] < 700 else None, "tokens": round(weight)}
+    perplexity = math.exp(means["loss"]) if is_cross_entropy and means["loss"] < 700 else None
+    fields = {**means, "perplexity": perplexity, "tokens": round(tokens)}
     return _finite({f"validation_{name}": value for name, value in fields.items()})
 
 

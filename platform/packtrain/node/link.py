@@ -110,12 +110,24 @@ class Link:
         )
 
 
+class ObjectiveFailed(Exception):
+    """The user's objective raised an error. The message is its traceback, from the objective's call on."""
+
+
+def is_the_machines(error: Exception) -> bool:
+    """Whether an error that came out of an objective may be a lack of memory, a device's or another rank's."""
+    kinds = FailureKind.MEMORY, FailureKind.DEVICE, FailureKind.COLLECTIVE
+    return isinstance(error, RuntimeError | MemoryError) and classify(error, 0).kind in kinds
+
+
 def classify(error: BaseException, rank: int) -> Failure:
     message = redact(str(error))  # here, where the node's own variables are known
     cause = f"{type(error).__name__}: {message.strip()[:1000]}"
     trace = redact("".join(traceback.format_exception(error)))
     if isinstance(error, DamagedState | SaveFailed):
         return Failure(FailureKind.DAMAGED if isinstance(error, DamagedState) else FailureKind.STORAGE, rank, message)
+    if isinstance(error, ObjectiveFailed):
+        return Failure(FailureKind.ERROR, rank, f"the objective failed:\n{message[-4000:]}", trace, is_the_users=True)
     if isinstance(error, Diverged):
         return Failure(FailureKind.DIVERGED, None, message, last_update=error.last_update)
     if isinstance(error, DamagedCache):

@@ -24,7 +24,12 @@ def describe_node(server: ForkServer, device: str) -> dict[str, Any]:
 
 
 def run_locally(
-    server: ForkServer, node: dict[str, Any], launch: Launch, tokens_root: Path, weights_folder: Path | None
+    server: ForkServer,
+    node: dict[str, Any],
+    launch: Launch,
+    tokens_root: Path,
+    weights_folder: Path | None,
+    adapter_folder: Path | None = None,
 ) -> Iterator[Any]:
     """Every rank's messages, until all are done."""
     size = launch.layout.world_size
@@ -37,6 +42,7 @@ def run_locally(
                 store=listener.getsockname(),
                 tokens_root=tokens_root,
                 weights_folder=weights_folder,
+                adapter_folder=adapter_folder,
                 device_index=rank,
                 threads=threads,
                 core_flops=flops,

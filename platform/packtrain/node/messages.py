@@ -12,11 +12,11 @@ from packtrain.checkpoint.state import Progress, SavedState, Shard
 from packtrain.data.plan import DataPlan
 from packtrain.layout.memory import BYTES_PER_VALUE, needed_memory, rank_memory
 from packtrain.layout.ranks import Layout
+from packtrain.objectives import ObjectiveCode
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 
 TRAIN = "packtrain.trainer.rank:train"
-LANGUAGE_MODELLING = "packtrain.trainer.objective:LanguageModelling"
 EVALUATE = "packtrain.trainer.evaluation:evaluate"
 
 
@@ -39,7 +39,8 @@ class Launch:
     generation: int = 0
     attempt: str = "local"  # unique to this start, among all drivers of the run
     entry: str = TRAIN
-    objective: str = LANGUAGE_MODELLING
+    objective: ObjectiveCode = field(default_factory=ObjectiveCode)
+    reference_key: str = ""  # names the initial model, for the scores that are stored of it
 
     @property
     def token_multiple(self) -> int:
@@ -81,6 +82,7 @@ class RankSpec:
     store: tuple[str, int]  # where the ranks meet
     tokens_root: Path
     weights_folder: Path | None
+    adapter_folder: Path | None = None
     node: str = "local"
     device_index: int = 0
     threads: int = 1
@@ -112,7 +114,7 @@ class Replicated:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    phase: str  # starting, first iteration, training, compiling, validating, saving, profiling or done
+    phase: str  # starting, scoring, first iteration, training, compiling, validating, saving, profiling or done
     steps: int  # grows with every micro-batch
     waiting: bool  # for other ranks
     where: str
@@ -125,6 +127,14 @@ class Notice:
 
     event: str
     text: str
+
+
+@dataclass(frozen=True)
+class Scored:
+    """How many of the samples that the run needs have their reference scores."""
+
+    done: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -189,6 +199,7 @@ class Failure:
     traceback: str = ""
     last_update: int = 0  # of a run that diverged: the last iteration that was not skipped
     node: str | None = None  # where it happened, if that is known and there is no rank to tell it by
+    is_the_users: bool = False  # raised in the recipe's objective, so that no other node is worth trying
 
     def __str__(self) -> str:
         return self.cause if self.rank is None else f"rank {self.rank}: {self.cause}"

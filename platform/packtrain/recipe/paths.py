@@ -6,13 +6,15 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packtrain.errors import InputError
-from packtrain.recipe.sections import IN_MEMORY, Data, Model, RunSection, Source
+from packtrain.recipe.sections import IN_MEMORY
 from packtrain.storage import Location
+
+if TYPE_CHECKING:
+    from packtrain.recipe.recipe import Recipe
 
 BUILTIN = "builtin:"
 _JOB_FOLDER = re.compile(r"/runtime_resources/working_dir_files/[^/]+(.*)")
@@ -52,10 +54,9 @@ def split_checkpoint(text: str) -> tuple[str, str]:
     return (found[1], found[2].lower()) if found and not os.path.exists(text) else (text, "")
 
 
-def anchor_paths(
-    model: Model, data: Data, sources: Mapping[str, Source], run: RunSection, origin: Path | None
-) -> dict[str, Any]:
+def anchor_paths(recipe: Recipe, origin: Path | None) -> dict[str, Any]:
     """Overrides that make local paths absolute: from the current folder, else from the recipe's own."""
+    model, data, run, sources = recipe.model, recipe.data, recipe.run, recipe.sources_by_key()
     bases = [os.getcwd(), *([os.path.abspath(origin.parent)] if origin else [])]
 
     def anchor(text: str | None) -> str | None:
@@ -76,6 +77,12 @@ def anchor_paths(
         return text and f"{anchor(name)}{which}"
 
     overrides: dict[str, Any] = {f"model.{key}": anchor_model(getattr(model, key)) for key in ("source", "tokenizer")}
+    if recipe.lora and recipe.lora.source:
+        overrides["lora.source"] = anchor_model(recipe.lora.source)
+    if ":" in recipe.objective.kind:
+        top = re.split(r"[.:]", recipe.objective.kind)[0]
+        holding = (base for base in bases if os.path.isfile(f"{base}/{top}.py") or os.path.isdir(f"{base}/{top}"))
+        overrides["objective.path"] = anchor(recipe.objective.path) or next(holding, None)
     if data.chat_template and "{" not in data.chat_template:
         overrides["data.chat_template"] = anchor(data.chat_template)
     overrides |= {f"{key}.path": anchor(source.path) for key, source in sources.items() if source.path}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -18,9 +19,11 @@ from packtrain.recipe.sections import (
     Batch,
     Checkpoint,
     Data,
+    Lora,
     Memory,
     Model,
     Natural,
+    ObjectiveSection,
     Optim,
     Parallel,
     Profile,
@@ -31,6 +34,7 @@ from packtrain.recipe.sections import (
     Train,
 )
 from packtrain.recipe.yaml_file import KeyPath
+from packtrain.storage import Location
 
 Overrides = Iterable[str] | Mapping[str, Any]
 # Overriding one key of a set drops the others, so that `model.preset=tiny` works on any recipe.
@@ -43,6 +47,8 @@ class Recipe(Section):
 
     seed: Natural = 0
     model: Model
+    lora: Lora | None = None
+    objective: ObjectiveSection = Field(default_factory=ObjectiveSection)
     data: Data
     batch: Batch = Field(default_factory=Batch)
     parallel: Parallel = Field(default_factory=Parallel)
@@ -115,13 +121,21 @@ class Recipe(Section):
             _assign(raw, "run.dir", str(path.parent))
         return _validated(raw, overrides, str(path), lines).anchored(Path(path.path) if path.is_local else None)
 
+    @classmethod
+    def stored(cls, run: Location) -> Recipe | None:
+        """That of a run's latest start, as it was written. None if it is missing or cannot be read."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+            file = run / "recipe.yaml"
+            return cls.model_validate(yaml_file.parse(yaml_file.decode(file.read(), str(file)), str(file))[0])
+        return None
+
     def override(self, overrides: Overrides) -> Recipe:
         """A copy with these keys changed."""
         return _validated(_raw(self), overrides, "the recipe", {})
 
     def anchored(self, origin: Path | None = None) -> Recipe:
         """A copy whose local paths are absolute and which names a run folder."""
-        return self.override(anchor_paths(self.model, self.data, self.sources_by_key(), self.run, origin))
+        return self.override(anchor_paths(self, origin))
 
     def by_key(self) -> dict[str, Any]:
         """The values that are set, under their dotted keys."""
@@ -215,8 +229,9 @@ def _assign(raw: dict[str, Any], key: str, value: Any) -> KeyPath:
         path.append(step)
         if len(path) < len(words):
             child = node[step] if isinstance(node, list) else node.get(step)
-            if isinstance(child, str) and isinstance(step, int):  # a source's short form
-                child = {"path": child}
+            if isinstance(child, str) and (isinstance(step, int) or step == "objective"):  # their short forms
+                child = {"kind" if step == "objective" else "path": child}
+            child = None if child is True and step == "lora" else child
             node[step] = {} if child is None else list(child) if isinstance(child, tuple) else child
             node = node[step]
     if parents == ["model"] and last in _REVISIONS and node.get(last) != value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import difflib
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -61,6 +62,12 @@ class Model(Section):
     revision: Text | None = None
     tokenizer_revision: Text | None = None
     add_tokens: tuple[Text, ...] = ()
+    freeze: tuple[Text, ...] = ()
+
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _one_glob(cls, raw: Any) -> Any:
+        return [raw] if isinstance(raw, str) else raw
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -71,9 +78,57 @@ class Model(Section):
         return self
 
 
+class Lora(Section):
+    """What is not stated comes from the adapter in `source`, if there is one."""
+
+    rank: Annotated[Count, Field(le=4096)] | None = None
+    alpha: Positive | None = None
+    targets: tuple[Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"], ...] = ()
+    source: Text | None = None
+    dropout: Literal[0] | None = None
+
+    @classmethod
+    def _expand(cls, raw: Any) -> Any:
+        return {} if raw is True else raw
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _one_target(cls, raw: Any) -> Any:
+        return [] if raw in ("all", "all-linear") else [raw] if isinstance(raw, str) else raw
+
+
+class ObjectiveSection(Section):
+    kind: Text = "lm"
+    beta: Positive | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+    path: Text | None = None
+
+    @classmethod
+    def _expand(cls, raw: Any) -> Any:
+        return {"kind": raw} if isinstance(raw, str | type) else raw
+
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _known_kind(cls, kind: Any) -> Any:
+        kind = f"{kind.__module__}:{kind.__qualname__}" if isinstance(kind, type) else str(kind)
+        if kind.lower() in ("lm", "dpo"):
+            return kind.lower()
+        if not re.fullmatch(r"[\w.]+:[\w.]+", kind):
+            raise ValueError("must be lm, dpo, or package.module:Class")
+        return kind
+
+    @model_validator(mode="after")
+    def _no_idle_setting(self) -> Self:
+        if self.kind == "lm" and self.beta:
+            raise ValueError("has beta, which the lm objective does not use; add kind: dpo")
+        if self.kind in ("lm", "dpo") and self.options:
+            raise ValueError(f"has options, which only a class of your own takes; {self.kind} has none")
+        return self
+
+
 _COLUMN_PARTS = (
     "text", "input_ids", "labels", "attention_mask", "loss_mask", "messages", "segments", "prompt", "completion",
-    "input", "context", "system", "history", "tools", "reasoning", "label", "weight", "documents",
+    "input", "context", "system", "history", "tools", "reasoning", "label", "weight", "documents", "chosen", "rejected",
 )  # fmt: skip
 
 
@@ -87,7 +142,7 @@ class Source(Section):
     dataset: Any = Field(default=None, exclude=True, repr=False)
     field: Text | None = None
     columns: dict[Text, Text | None] = Field(default_factory=dict)
-    format: Literal["text", "chat"] | None = None
+    format: Literal["text", "chat", "pairs"] | None = None
     document: Literal["line", "paragraph", "file"] | None = None
     encoding: Text | None = None
     weight: NonNegative | None = None

@@ -14,7 +14,7 @@ from packtrain.errors import InputError, RunError
 from packtrain.model_files import export_model
 
 
-def export_run(reference: Reference, out: Path, precision: str | None) -> int:
+def export_run(reference: Reference, out: Path, precision: str | None, adapter: bool = False) -> int:
     """Returns the iteration that was exported. `out` appears whole or not at all."""
     if precision not in (None, *DTYPES):
         raise InputError(f"the precision {precision} is unknown; use one of {', '.join(DTYPES)}")
@@ -27,12 +27,15 @@ def export_run(reference: Reference, out: Path, precision: str | None) -> int:
                 draft = Path(scratch) / "draft"
                 draft.mkdir()
                 try:
-                    export_model(checkpoint, reference.run, draft, precision or checkpoint.about["precision"])
+                    usual = "fp32" if adapter else checkpoint.about["precision"]
+                    export_model(
+                        checkpoint, reference.run, draft, precision or usual, "adapter" if adapter else "weights"
+                    )
                 except DamagedState as error:
                     pass_over(checkpoint.iteration, str(error))
                     continue
                 if out.exists():  # it may be the current folder or a mount point
-                    for name in sorted(os.listdir(draft), key=lambda name: name == "config.json"):
+                    for name in sorted(os.listdir(draft), key=lambda name: name.endswith("config.json")):
                         shutil.move(draft / name, out / name)
                 else:
                     draft.rename(out)

@@ -11,7 +11,6 @@ from typing import Any
 
 from packtrain.checkpoint.store import CheckpointStore
 from packtrain.errors import InputError
-from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Model
 from packtrain.runs.journal import read_lines
@@ -63,11 +62,7 @@ class RunFolder:
                     (folder / name).remove()
 
     def stored_recipe(self) -> Recipe | None:
-        """That of the latest start, as it was written."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
-            text = yaml_file.decode(self.recipe.read(), str(self.recipe))
-            return Recipe.model_validate(yaml_file.parse(text, str(self.recipe))[0])
-        return None
+        return Recipe.stored(self.location)
 
     def stored_model(self) -> Model | None:
         return stored.model if (stored := self.stored_recipe()) else None

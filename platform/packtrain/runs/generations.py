@@ -70,6 +70,9 @@ class GenerationLog:
         details = {"tp": layout.tp, "pp": layout.pp, "dp": layout.dp, "zero": recipe.parallel.zero}
         self._events.add("layout", text, iteration=iteration + 1, ranks=ranks, source=self._source, **details)
 
+    def scored(self, done: int, total: int) -> None:
+        self._events.add("reference", f"scoring the reference: {done:,} of {total:,} samples", done=done, total=total)
+
     def training(self) -> None:
         if pause := self._tally.resume():
             text = "training again after {stall_s:.1f} s, repeating {repeated_iterations} iterations ({cause})"

@@ -12,26 +12,23 @@ import pyarrow as pa
 import pyarrow.compute
 import pyarrow.json
 
-from packtrain.metrics.records import PHASES
+from packtrain.metrics.fields import REAL, WHOLE, objective_metrics
+from packtrain.runs.journal import last_line
 from packtrain.storage import Location
 
 _BLOCK = 1 << 25
-_WHOLE = (
-    "iteration", "consumed_samples", "global_batch_size", "micro_batch_size", "tokens", "trained_tokens",
-    "skipped_iterations", "nan_iterations", "peak_memory_bytes", "world_size", "tp", "pp", "dp", "validation_tokens",
-)  # fmt: skip
-_REAL = (
-    "time", "loss", "grad_norm", "lr", "loss_scale", "iteration_ms", *(f"{phase}_ms" for phase in PHASES),
-    "tokens_per_s", "tokens_per_s_per_device", "tflops_per_device", "mfu", "validation_loss", "validation_perplexity",
-)  # fmt: skip
 SCHEMA = pa.schema(
-    [*((name, pa.int64()) for name in _WHOLE), *((name, pa.float64()) for name in _REAL), ("skipped", pa.bool_())]
+    [*((name, pa.int64()) for name in WHOLE), *((name, pa.float64()) for name in REAL), ("skipped", pa.bool_())]
 )
 _OF_A_SOURCE = ("loss", "validation_loss", "tokens")
 
 
-def read_columns(metrics: Location, schema: pa.Schema = SCHEMA) -> pa.Table:
+def read_columns(metrics: Location, schema: pa.Schema | None = None) -> pa.Table:
     """Every field but `ranks` and `sources`. As in any journal, a broken or unfinished line is passed over."""
+    if schema is None:
+        last = last_line(metrics) or {}
+        own = [*objective_metrics(last), *(["pairs"] if "pairs" in last else [])]
+        schema = pa.schema([*SCHEMA, *((each + name, pa.float64()) for name in own for each in ("", "validation_"))])
     return pa.concat_tables([schema.empty_table(), *(_parse(block, schema) for block in _blocks(metrics))])
 
 

@@ -99,9 +99,11 @@ class Recorder:
             (folder.tokenizer / name).write(content)
         first = self.checkpoints.iteration + 1
         self.events.add("start", f"run: {folder.location}", iteration=first, driver_pid=self._lock.holder["pid"])
+        trained = sum(spec.size for spec in config.parameters.values() if spec.trains)
         self.log.line(
             f"model: {config.model_type}, {config.parameter_count:,} parameters, {config.num_hidden_layers} layers, "
             f"hidden {config.hidden_size}, vocabulary {config.vocab_size}"
+            + (f"; {trained:,} of the parameters train" if trained < config.parameter_count else "")
         )
         self.checkpoints.open(self.events)
         recorded = self.iterations.inherited["iteration"] if self.iterations.inherited else 0

@@ -184,18 +184,23 @@ class Run:
         return sum(event["event"] == "rollback" for event in self.events())
 
     def export(
-        self, out: str | os.PathLike[str], precision: str | None = None, checkpoint: int | str | None = None
+        self,
+        out: str | os.PathLike[str],
+        precision: str | None = None,
+        checkpoint: int | str | None = None,
+        *,
+        adapter: bool = False,
     ) -> Path:
         """Write a Hugging Face folder, by default from the newest checkpoint and in the precision that it trained in.
 
-        `checkpoint` is an iteration, or "best".
+        `checkpoint` is an iteration, or "best". LoRA is merged in, unless `adapter` asks for a PEFT adapter.
         """
         if "://" in os.fspath(out):
             raise InputError(f"{out} is a URI; export to a local folder and upload that")
         self._check_in_sight()
         path = Path(os.path.abspath(os.path.expanduser(out)))
         which = self._checkpoint if checkpoint is None else _checked(checkpoint)
-        export_run(Reference(self._folder.location, which), path, precision)
+        export_run(Reference(self._folder.location, which), path, precision, adapter)
         return path
 
 

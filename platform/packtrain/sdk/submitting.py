@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 from packtrain.errors import InputError
 from packtrain.jobs import shipping
 from packtrain.layout.ranks import check_layout
-from packtrain.model_files import model_config
+from packtrain.objectives import ObjectiveCode
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import live_driver
 from packtrain.sdk.run import Run
 from packtrain.storage import Location
+from packtrain.trained_model import trained_config
 
 if TYPE_CHECKING:
     from packtrain.jobs.service import JobService
@@ -32,8 +33,10 @@ def submit(recipe: Recipe | str | os.PathLike[str], address: str | None = None, 
     The job brings this Packtrain's code and up to 100 MiB of the recipe's local files. No credential goes with it.
     """
     recipe = recipe.anchored() if isinstance(recipe, Recipe) else Recipe.load(recipe)
-    if not recipe.model.source or os.path.isdir(recipe.model.source):  # a hub's model may be the cluster's to fetch
-        check_layout(recipe.parallel, model_config(recipe.model))
+    names = recipe.model.source, recipe.lora and recipe.lora.source
+    if all(not name or os.path.isdir(str(name)) for name in names):  # a hub's model may be the cluster's to fetch
+        installed_there = ":" in recipe.objective.kind and not recipe.objective.path
+        check_layout(recipe.parallel, trained_config(recipe, objective=ObjectiveCode() if installed_there else None))
     location = Location.of(recipe.run.dir or "")
     with tempfile.TemporaryDirectory(prefix="packtrain-") as folder:
         shipping.pack(recipe, Path(folder))

@@ -12,6 +12,7 @@ from packtrain.data.samples import Rows, Samples
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
 from packtrain.model_files import model_config
+from packtrain.objectives import load_objective
 from packtrain.preparation import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.branching import parent_checkpoint, parent_folder
@@ -23,7 +24,9 @@ from packtrain.storage import Location
 def prepare(recipe: Recipe, on_cluster: bool) -> PreparedData:
     with Connection() as connection, Log() as log:
         tokenizing = ClusterTokenizing(connection) if on_cluster else None
-        return prepare_with_bar(recipe, model_config(recipe.model), log, tokenizing)
+        return prepare_with_bar(
+            recipe, model_config(recipe.model), log, tokenizing, load_objective(recipe.objective).pairs
+        )
 
 
 def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, Rows]:

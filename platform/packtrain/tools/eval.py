@@ -23,11 +23,12 @@ from packtrain.node.messages import EVALUATE
 from packtrain.preparation import PreparedRun
 from packtrain.recipe.recipe import Recipe
 from packtrain.sdk.run import Run
+from packtrain_models.parameters import is_adapter
 
 
 @contextlib.contextmanager
 def _model_of(target: str) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]:
-    """Recipe overrides that describe the target, and its checkpoint if it is a run."""
+    """Recipe overrides that describe the target, and its checkpoint if that holds all the weights."""
     if not is_run(target):
         yield {"model": {"source": target}}, None
         return
@@ -35,13 +36,14 @@ def _model_of(target: str) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]
     checkpoint = reference.open()
     recipe = Run(target).recipe.at(checkpoint.iteration)
     with tempfile.TemporaryDirectory() as tokenizer:
-        export_model(checkpoint, reference.run, Path(tokenizer), "fp32", with_weights=False)
+        is_whole = all(spec.trains and not is_adapter(name) for name, spec in checkpoint.parameters.items())
+        export_model(checkpoint, reference.run, Path(tokenizer), "fp32", "files" if is_whole else "weights")
         is_bytes = (recipe.model.tokenizer or recipe.model.source or "bytes") == "bytes"
         is_bytes &= not checkpoint.about["identity"].get("model.add_tokens")
         model = {"config": checkpoint.about["config"], "tokenizer": "bytes" if is_bytes else tokenizer}
         template = Path(tokenizer) / "chat_template.jinja"
         data = {"data.seq_len": recipe.data.seq_len, "data.chat_template": str(template) if template.exists() else None}
-        yield {"model": model, **data}, checkpoint
+        yield {"model": model if is_whole else model | {"source": tokenizer}, **data}, checkpoint if is_whole else None
 
 
 def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str, Any]:

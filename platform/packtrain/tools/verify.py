@@ -16,13 +16,13 @@ from packtrain.cluster.training import run_training
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
-from packtrain.model_files import model_config
 from packtrain.node.host import free_memory
 from packtrain.node.messages import TRAIN
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 from packtrain.sdk.run import Run
 from packtrain.storage import Location
+from packtrain.trained_model import trained_config
 from packtrain_models.config import ModelConfig
 from packtrain_models.sharding import Box
 
@@ -35,7 +35,7 @@ _SLICE = 1 << 24
 def verify(
     recipe: Recipe, log: Log, iterations: int = 3, shrink: bool | None = None, entry: str = TRAIN
 ) -> dict[str, Any]:
-    config, parallel = model_config(recipe.model), recipe.parallel
+    config, parallel = trained_config(recipe), recipe.parallel
     alone = {"parallel": {"zero": 0}, "memory": {}, "batch.micro_size": 1}
     if shrink is None:
         needed = rank_memory(recipe.override(alone), config, Layout(1, 1, 1), 1, "cpu", 4).total
@@ -79,7 +79,8 @@ def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
         "num_hidden_layers": min(config.num_hidden_layers, recipe.parallel.pipeline + 1),
     }
     model = {"config": small, "tokenizer": recipe.model.tokenizer or recipe.model.source}
-    return {"model": model, "data.seq_len": min(recipe.data.seq_len, 256)}
+    lora = recipe.lora and recipe.lora.model_dump(exclude={"source"})
+    return {"model": model, "lora": lora, "data.seq_len": min(recipe.data.seq_len, 256)}
 
 
 def _compare(tested: RunFolder, reference: RunFolder) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Bucket:
     members: list[Member]
     size: int
     own: slice
-    master: Tensor  # `own`, in fp32
+    master: Tensor  # `own`, in fp32; where it is frozen, `working` itself
     working: Tensor  # `own`, in the training precision
     whole: Tensor | None  # the row that the model computes with; None at ZeRO-3, where DeepSpeed gathers each weight
 
@@ -53,22 +53,24 @@ class Bucket:
 
 
 def group_parameters(model: nn.Module, limit: int) -> list[list[Tensor]]:
-    """The vectors by kind, then the matrices in the order of the forward pass, about `limit` elements at a time.
+    """Those that train: the vectors, then the matrices in their order of use, about `limit` elements at a time.
 
-    A table over the vocabulary gets a bucket to itself, so that a pipeline's two copies of a tied one match.
+    A bucket's members are alike in how their gradients are summed. A table over the vocabulary gets a bucket to itself,
+    so that a pipeline's two copies of a tied one match.
     """
     vectors: dict[tuple[bool, ...], list[Tensor]] = {}
     matrices: list[list[Tensor]] = []
-    room = -1
+    filling: dict[tuple[bool, ...], tuple[list[Tensor], int]] = {}  # each kind's last bucket, and its room
     for parameter in model.parameters():
         sharding = sharding_of(parameter)
-        if parameter.ndim == 1:
-            vectors.setdefault((sharding.split, sharding.partial_gradient, sharding.spec.trains), []).append(parameter)
-            continue
-        size = limit + 1 if sharding.vocabulary or not sharding.split else sharding.size
-        if size > room or sharding.spec.trains != sharding_of(matrices[-1][0]).spec.trains:
-            matrices.append([])
-            room = limit
-        matrices[-1].append(parameter)
-        room -= size
+        kind = sharding.split, sharding.partial_gradient
+        if sharding.spec.trains and parameter.ndim == 1:
+            vectors.setdefault(kind, []).append(parameter)
+        elif sharding.spec.trains:
+            (bucket, room), size = filling.get(kind, ([], -1)), limit + 1 if sharding.vocabulary else sharding.size
+            if size > room:
+                matrices.append(bucket := [])
+                room = limit
+            bucket.append(parameter)
+            filling[kind] = bucket, room - size
     return [*vectors.values(), *matrices]

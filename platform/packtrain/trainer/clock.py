@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packtrain.metrics.records import PHASES
-from packtrain_models.layers import ColumnLinear, sharding_of
+from packtrain.metrics.fields import PHASES
+from packtrain_models.layers import ColumnLinear
 
 
 class Clock:
@@ -49,7 +49,7 @@ class Clock:
 
     def _leave(self, module: Any, _: Any, out: Tensor) -> None:
         if self._entered is not None:
-            self._own.append((self._entered, self._now(), 2 * len(out) * sharding_of(module.weight).size))
+            self._own.append((self._entered, self._now(), 2 * len(out) * module.weight_size))
 
     def restart(self) -> None:
         self._begin([("", self._now())])

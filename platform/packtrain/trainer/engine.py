@@ -37,4 +37,4 @@ class Engine:
         """Update the weights with the gradients divided by `divisor`."""
         self.zero.drop_gathered_weights()
         self.optimizer.step(optim, lr, divisor)
-        self.optimizer.publish_weights(frozen_too=False)
+        self.optimizer.publish_weights()

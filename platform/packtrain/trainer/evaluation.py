@@ -11,7 +11,7 @@ from packtrain.node.messages import Done, Launch, RankSpec
 from packtrain.trainer.feed import Feed
 from packtrain.trainer.mesh import join
 from packtrain.trainer.pipeline import PipelineStage
-from packtrain.trainer.shard_model import build_model, initial_weights
+from packtrain.trainer.shard_model import build_model, initial_source
 from packtrain_models.sharding import Box
 from packtrain_models.weights import load_weights
 
@@ -29,7 +29,7 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
     torch.set_num_threads(spec.threads)
     mesh = join(launch, spec, link.store_descriptor)
     model = build_model(launch, mesh, link)
-    load_weights(model, _SavedWeights(launch.restore) if launch.restore else initial_weights(launch, spec))
+    load_weights(model, _SavedWeights(launch.restore) if launch.restore else initial_source(launch, spec))
     stage = PipelineStage(model, mesh, link, launch)
     for work in Feed(launch, spec, mesh).validation(1):
         loss, weight, *_ = mesh.clock.read(stage.score(work.batches))

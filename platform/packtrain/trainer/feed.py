@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
+from packtrain.data.plan import Needed
 from packtrain.data.samples import Rows, Samples
 from packtrain.layout.ranks import micro_batches
 from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.mesh import Mesh
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch import Side, TokenBatch
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Work:
     trained_tokens: int = 0
     flops: int = 0
     source_tokens: Mapping[str | None, int] = field(default_factory=dict)  # by the source's name
+    samples: Sequence[tuple[str, int, int]] = ()  # of pairs: each row's packing, its number there, and its pairs
 
 
 def replica_micro_batches(launch: Launch, replica: int, global_size: int, micro_size: int) -> list[range]:
@@ -37,6 +40,7 @@ class Feed:
         self._launch, self._mesh = launch, mesh
         self._samples = Samples(launch.data, spec.tokens_root)
         self._numbers = {name: number for number, name in enumerate(launch.data.names)}
+        self.reference: Callable[[str, int], np.ndarray | None] = lambda *_: None  # by packing and sample
 
     def training(self, last_iteration: int) -> Iterator[Work]:
         """Of each iteration after this one."""
@@ -54,6 +58,12 @@ class Feed:
         parts = (samples[at : at + size] for at in samples[::size])
         return self._ahead(functools.partial(self._work, read, part, iteration) for part in parts)
 
+    def for_scoring(self, needed: Needed) -> Iterator[Work]:
+        size, samples = needed.phase.global_size, range(len(needed.samples))
+        read = functools.partial(self._samples.of_packing, needed)
+        parts = (samples[at : at + size] for at in samples[::size])
+        return self._ahead(functools.partial(self._work, read, part, needed.phase.start) for part in parts)
+
     def _ahead(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
         with self._mesh.helper_thread() as thread:
             current = None
@@ -67,16 +77,29 @@ class Feed:
 
     def _work(self, read: Callable[[range], Rows], samples: range, iteration: int) -> Work:
         launch = self._launch
-        batches, lengths, by_source = [], [], Counter[str | None]()
+        batches, lengths, by_source, places = [], [], Counter[str | None](), list[tuple[str, int, int]]()
         for share in replica_micro_batches(launch, self._mesh.data.index, len(samples), launch.micro_size(iteration)):
             rows = read(samples[share.start : share.stop])
-            arrays = rows.input_ids, rows.labels, rows.position_ids
-            input_ids, labels, position_ids = map(torch.from_numpy, arrays)
-            sources = [self._numbers[name] if name else -1 for name in rows.names]
-            batch = TokenBatch.from_rows(input_ids, labels, position_ids, launch.token_multiple, sources)
-            batches.append(batch.to(self._mesh.device))
-            for name, row in zip(rows.names, rows.documents, strict=True):
+            batches.append(self._batch(rows).to(self._mesh.device))
+            for name, place, row in zip(rows.names, rows.samples, rows.documents, strict=True):
                 lengths += [document.length for document in row]
                 by_source[name] += sum(document.length for document in row)
+                places.append((*place, len(row) // 2))
         trained = sum(len(batch.trained) for batch in batches)
-        return Work(batches, sum(lengths), trained, launch.config.flops(lengths, trained), by_source)
+        shared = sum(sum(batch.lengths) - len(batch.tokens) for batch in batches)
+        return Work(batches, sum(lengths), trained, launch.config.flops(lengths, trained, shared), by_source, places)
+
+    def _batch(self, rows: Rows) -> TokenBatch:
+        input_ids, labels, position_ids = map(torch.from_numpy, (rows.input_ids, rows.labels, rows.position_ids))
+        sources, multiple = [self._numbers[name] if name else -1 for name in rows.names], self._launch.token_multiple
+        if not self._launch.objective.pairs:
+            return TokenBatch.from_rows(input_ids, labels, position_ids, multiple, sources)
+        places = (
+            (row, slice(each.start, each.start + each.length))
+            for row, held in enumerate(rows.documents)
+            for each in held
+        )
+        sides = [Side(input_ids[place], labels[place], sources[place[0]]) for place in places]
+        scores = [found for sample in rows.samples if (found := self.reference(*sample)) is not None]
+        reference = torch.from_numpy(np.concatenate(scores)) if scores and len(scores) == len(rows.samples) else None
+        return TokenBatch.from_pairs(sides, multiple, reference)

@@ -27,7 +27,7 @@ class Optimizer:
     ) -> None:
         self._mesh, self._buckets, self._gradients = mesh, buckets, gradients
         self._offload, self._gathers = recipe.memory.offload, dict[Bucket, Wait]()
-        for bucket in buckets:
+        for bucket in gradients:
             if self._offload:
                 bucket.master = torch.empty(len(bucket.master), device="cpu", pin_memory=mesh.on_gpu)
             elif bucket.working.dtype == torch.float32:  # the working weights can be the master weights
@@ -64,12 +64,13 @@ class Optimizer:
         """The fused kernel divides the gradients as it reads them."""
         for group, decay in zip(self._adam.param_groups, (optim.weight_decay, 0.0), strict=True):
             group.update(lr=lr, betas=optim.betas, eps=optim.eps, weight_decay=decay)
-        vars(self._adam)["grad_scale"] = self._buckets[0].master.new_full((), divisor)
-        self._adam.step()
+        if self._gradients:
+            vars(self._adam)["grad_scale"] = next(iter(self._gradients)).master.new_full((), divisor)
+            self._adam.step()
 
-    def publish_weights(self, frozen_too: bool) -> None:
+    def publish_weights(self) -> None:
         """Round the master weights into the working ones, and start sending them to the other replicas."""
-        for bucket in self._buckets if frozen_too else self._gradients:
+        for bucket in self._gradients:
             if self._offload or bucket.working.dtype != torch.float32:
                 bucket.working.copy_(bucket.master, non_blocking=True)
             if bucket.whole is not None and self._mesh.zero_group.size() > 1:

@@ -6,9 +6,8 @@ Here their number and sizes vary, and the loss is weighted by tokens.
 
 from __future__ import annotations
 
-import pkgutil
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,6 +21,7 @@ from packtrain.trainer.mesh import Mesh
 from packtrain.trainer.objective import LossSums
 from packtrain_models.batch import TokenBatch
 from packtrain_models.llama import Llama
+from packtrain_models.output import Score
 
 if TYPE_CHECKING:
     from packtrain.trainer.engine import Engine
@@ -32,7 +32,9 @@ class PipelineStage:
 
     def __init__(self, model: Llama, mesh: Mesh, link: Link, launch: Launch) -> None:
         self.model, self.mesh, self.link = model, mesh, link
-        self.losses = LossSums(pkgutil.resolve_name(launch.objective)(), launch.data.names)
+        self.losses = LossSums(launch.objective, launch.data.names)
+        # The stages before this one may have nothing to train.
+        self._sends_gradients = launch.config.first_trained_layer < model.layers.start
 
     def _no_losses(self) -> Tensor:
         return torch.zeros(self.losses.size, dtype=torch.float64, device=self.mesh.device)
@@ -49,7 +51,9 @@ class PipelineStage:
             x = self._exchange(-1, grad_x, batches[turn] if turn < count else None)
             out = None
             if turn < count:
-                out = self.model(batches[turn], x if x is None else x.requires_grad_(), scale, self.losses)
+                out = self.model(
+                    batches[turn], x if x is None else x.requires_grad_(self._sends_gradients), scale, self.losses
+                )
                 in_flight.append((x, out))
             grad_out = self._exchange(+1, out, batches[back] if back >= 0 else None)
             if back >= 0:
@@ -58,22 +62,24 @@ class PipelineStage:
                     sums += out.detach()
                     grad_out = F.pad(out.new_full((1,), scale), (0, len(out) - 1))
                 engine.backward(out, grad_out, last=back == count - 1)
-                grad_x = None if x is None else x.grad
+                grad_x = None if x is None else x.grad if self._sends_gradients else x  # then only as a signal
             self.link.steps += 1
         self._exchange(-1, grad_x, None)
         return sums
 
-    @torch.no_grad()
     def score(self, batches: Iterable[TokenBatch]) -> Tensor:
         """The last stage returns its `LossSums`."""
-        sums = self._no_losses()
+        return sum(self.forward(batches, self.losses), self._no_losses())
+
+    @torch.no_grad()
+    def forward(self, batches: Iterable[TokenBatch], score: Score) -> Iterator[Tensor]:
+        """On the last stage, each micro-batch's score."""
         for batch in batches:
-            out = self.model(batch, self._exchange(-1, None, batch), score=self.losses)
+            out = self.model(batch, self._exchange(-1, None, batch), score=score)
             self._exchange(+1, out, None)
-            if self.mesh.is_last_stage:
-                sums += out
             self.link.steps += 1
-        return sums
+            if self.mesh.is_last_stage:
+                yield out
 
     def _exchange(self, direction: int, send: Tensor | None, receive_for: TokenBatch | None) -> Tensor | None:
         """With the stage before (-1) or after (+1), if there is one. Both ways at once, or NCCL would deadlock."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import time
@@ -29,8 +30,9 @@ from packtrain.trainer.pipeline import PipelineStage
 from packtrain.trainer.profiling import traced
 from packtrain.trainer.progress import advance, first_loss_scale, has_diverged, is_due, validated, without_update
 from packtrain.trainer.rank_state import View, load_state, views_to_save
+from packtrain.trainer.reference import ReferenceScorer
 from packtrain.trainer.saver import Saver
-from packtrain.trainer.shard_model import build_model, initial_weights
+from packtrain.trainer.shard_model import build_model, initial_source
 
 
 class Totals(NamedTuple):
@@ -53,22 +55,25 @@ class Rank:
         self.progress = launch.restore.progress if launch.restore else Progress(loss_scale=first_loss_scale(launch))
         self.saver = Saver(launch, mesh, views_to_save(self.engine), link)
         link.device_phase = self.clock.device_phase
+        self._is_loaded = False
         self._recipes = {phase.start: launch.recipe.at(phase.start) for phase in launch.data.phases}
 
-    def load(self) -> None:
-        launch = self.launch
-        saved = launch.restore and StateReader(launch.restore, None if launch.restore.folder else self._read_snapshot)
-        initial = None if saved else initial_weights(launch, self.spec)
+    def load(self, initial_state: bool = False) -> None:
+        """The state to go on from, or else the run's initial one. Frozen weights are read only the first time."""
+        restore = None if initial_state else self.launch.restore
+        saved = restore and StateReader(restore, None if restore.folder else self._read_snapshot)
+        initial = functools.cache(lambda: initial_source(self.launch, self.spec))
 
         def fill(view: View) -> None:
             self.link.steps += 1
-            if initial:
-                initial.read(*view.slice, view.tensors["weight"])
-            if saved:
+            if saved and self.launch.config.parameters[view.slice.name].trains:
                 for kind, tensor in view.tensors.items():
                     tensor.copy_(torch.from_numpy(saved.read(*view.slice, kind)))
+            else:
+                initial().read(*view.slice, view.tensors["weight"])
 
-        load_state(self.engine, fill, self.progress.iteration - self.progress.skipped_iterations)
+        load_state(self.engine, fill, self.progress.iteration - self.progress.skipped_iterations, not self._is_loaded)
+        self._is_loaded = True
 
     def _read_snapshot(self, key: str, offset: int, length: int) -> bytes:
         if key not in self.spec.local_snapshots:
@@ -149,6 +154,7 @@ class Rank:
             engine.step(recipe.optim, lr, divisor * clipping)
         clock.mark("optimizer")
         values = means.values if work.batches else dict.fromkeys(means.values)
+        outcome |= {"pairs": means.pairs} if self.launch.objective.pairs else {}
         outcome |= source_fields(means.by_source, totals.source_tokens)
         record = self._record(work, **values, lr=lr, grad_norm=grad_norm, loss_scale=loss_scale, **outcome)
         self.saver.saw_iteration(record.phase_ms["communication"] / 1000)
@@ -197,7 +203,8 @@ class Rank:
         losses = self.stage.score(batch for work in feed.validation(self.progress.iteration) for batch in work.batches)
         means = self.stage.losses.means(self.clock.read(self.mesh.sum_(self._once_a_replica(losses))))
         self.clock.restart()
-        shared = record.shared | validation_fields(means.values, means.weight)
+        shared = record.shared | validation_fields(means.values, means.tokens, self.launch.objective.kind == "lm")
+        shared |= {"validation_pairs": means.pairs} if self.launch.objective.pairs else {}
         shared |= source_validation_fields(shared, means.by_source)
         self.progress = validated(self.progress, shared["validation_loss"], self.launch.recipe.checkpoint.keep_best)
         return replace(record, shared=shared)
@@ -228,7 +235,12 @@ def train(link: Link, launch: Launch, spec: RankSpec) -> None:
     torch.set_flush_denormal(True)  # on a CPU they are slow, and a converged softmax is full of them
     torch.set_num_threads(spec.threads)
     rank = Rank(link, launch, spec, join(launch, spec, link.store_descriptor))
-    rank.load()
-    rank.run(Feed(launch, spec, rank.mesh))
+    feed, may_train = Feed(launch, spec, rank.mesh), True
+    if launch.objective.needs_reference:
+        scorer = ReferenceScorer(launch, rank.mesh, link, rank.stage, feed)
+        may_train = scorer.score_what_is_missing(functools.partial(rank.load, initial_state=True))
+    if may_train:
+        rank.load()
+        rank.run(feed)
     link.phase = "done"
     link.send(Done(rank.progress.iteration))

@@ -35,7 +35,7 @@ def views_to_save(engine: Engine) -> list[View]:
     mesh = engine.mesh
     views: list[View] = []
     for bucket in engine.buckets:
-        if bucket.sharding.counts_on(mesh.tensor.index):
+        if bucket.trains and bucket.sharding.counts_on(mesh.tensor.index):
             share = range(bucket.own.start, bucket.own.stop)
             if engine.zero.stage == 0:  # every replica has it all, so they share the work
                 share = even_split(bucket.size, mesh.data.size, mesh.data.index)
@@ -43,12 +43,13 @@ def views_to_save(engine: Engine) -> list[View]:
     return views
 
 
-def load_state(engine: Engine, fill: Callable[[View], None], steps: int) -> None:
+def load_state(engine: Engine, fill: Callable[[View], None], steps: int, frozen_too: bool) -> None:
     """Fill what this rank holds, then make the working weights from it."""
     engine.zero.drop_gathered_weights()
     for bucket in engine.buckets:
-        for view in _views(engine, bucket, range(bucket.own.start, bucket.own.stop)):
-            fill(view)
+        if bucket.trains or frozen_too:
+            for view in _views(engine, bucket, range(bucket.own.start, bucket.own.stop)):
+                fill(view)
     engine.optimizer.set_step_count(steps)
-    engine.optimizer.publish_weights(frozen_too=True)
+    engine.optimizer.publish_weights()
     engine.optimizer.wait_for_weights()

@@ -12,7 +12,7 @@ from packtrain_models.kernels import Kernels
 from packtrain_models.layers import Execution
 from packtrain_models.llama import Llama
 from packtrain_models.sharding import stage_layers
-from packtrain_models.weights import FolderWeights, RandomWeights, WeightSource, WithNewTokens
+from packtrain_models.weights import WeightSource, initial_weights
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -36,7 +36,5 @@ def build_model(launch: Launch, mesh: Mesh, link: Link) -> Llama:
         return Llama(launch.config, execution, layers, mesh.is_first_stage, mesh.is_last_stage)
 
 
-def initial_weights(launch: Launch, spec: RankSpec) -> WeightSource:
-    config, seed = launch.config, launch.recipe.seed
-    source = FolderWeights(config, spec.weights_folder, seed) if spec.weights_folder else RandomWeights(config, seed)
-    return WithNewTokens(config, source) if config.new_tokens else source
+def initial_source(launch: Launch, spec: RankSpec) -> WeightSource:
+    return initial_weights(launch.config, launch.recipe.seed, spec.weights_folder, spec.adapter_folder)

@@ -63,7 +63,7 @@ def read_conversation(values: dict[str, Any], names: Mapping[str, Any], turns: T
 
 def _gather_turns(values: dict[str, Any], names: Mapping[str, Any], turns: Turns) -> bool:
     """Whether they are a prompt and a completion that were given as text."""
-    question, answer = (_messages_in(values.pop(part, None)) for part in ("prompt", "completion"))
+    question, answer = (messages_in(values.pop(part, None)) for part in ("prompt", "completion"))
     messages = values.pop("messages", None)
     if "prompt" in names and not isinstance(question, list):
         more = [_passage(values.pop(part), names[part]) for part in ("input", "context") if part in values]
@@ -109,7 +109,7 @@ def _passage(value: Any, name: Any) -> str:
     return "" if is_absent(value) else text_of(value)
 
 
-def _messages_in(value: Any) -> Any:
+def messages_in(value: Any) -> Any:
     """A list of messages, if the value is one, is one message, or is the JSON text of either."""
     if isinstance(value, str) and value.lstrip("[ \n").startswith("{") and ('"role"' in value or '"from"' in value):
         try:

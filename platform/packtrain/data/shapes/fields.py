@@ -55,16 +55,15 @@ _SHAPES: tuple[dict[str, tuple[str, ...]], ...] = (
 )
 
 _CHOSEN = _words("chosen chosen_messages chosen_response chosen_input_ids preferred_output")
+_REJECTED = _words("rejected rejected_messages rejected_response rejected_input_ids non_preferred_output")
 _PAIR = (
-    "belongs to a preference pair, which this objective cannot train. To train the preferred answer alone, give the "
+    "belongs to a preference pair, which needs objective.kind: dpo. To train the preferred answer alone, give the "
     "source `columns: {completion: FIELD}`, or `columns: {messages: FIELD}` if it holds the whole conversation"
 )
 _ROLLOUT = "belongs to a rollout for reinforcement learning, which Packtrain cannot train"
 _MEDIA = "holds an image, a video or a sound, and Packtrain trains on text alone"
 UNTRAINABLE = {
-    **dict.fromkeys(_CHOSEN, _PAIR),
-    **dict.fromkeys(_words("rejected rejected_messages rejected_response rejected_input_ids"), _PAIR),
-    "non_preferred_output": _PAIR,
+    **dict.fromkeys((*_CHOSEN, *_REJECTED), _PAIR),
     **dict.fromkeys(_words("reward rewards reward_model advantage advantages logprobs old_log_probs"), _ROLLOUT),
     "completions": "holds several answers or steps to be scored, which Packtrain cannot train",
     **dict.fromkeys(_words("image images image_url pixel_values video videos audio audios"), _MEDIA),
@@ -110,8 +109,23 @@ class _Names:
             if part not in self.parts and (name := self.find(NAMES.get(part, (part,)))) is not None:
                 self.parts[part] = name
 
+    def take_pair(self) -> bool:
+        """Beside a rejected answer alone, the conversation or the completion is the chosen one."""
+        whole = NAMES["messages"][:3]
+        usual = {"rejected": _REJECTED, "chosen": (*_CHOSEN, *whole, *NAMES["completion"])}
+        for part, names in usual.items():
+            if part not in self.parts and (name := self.find(each for each in names if "_ids" not in each)) is not None:
+                self.parts[part] = name
+        if not self.parts.keys() & {"prompt", "messages"}:
+            self.take("prompt")
+        if "prompt" not in self.parts:
+            self.take("messages")
+        return self.parts.keys() >= {"chosen", "rejected"}
+
     def take_shape(self) -> bool:
         parts, wanted = self.parts, self.source.format
+        if wanted == "pairs":
+            return self.take_pair()
         if "completion" in parts and "prompt" not in parts:
             self.take("messages")
         if parts.keys() & {"text", "input_ids", "messages", "segments", "field"}:
@@ -137,15 +151,20 @@ def choose_fields(names: Iterable[Any], source: Source) -> Fields | None:
         stated["messages" if source.format == "chat" else part] = source.field
     if not (all(found.take_stated(part, name) for part, name in stated.items()) and found.take_shape()):
         return None
-    parts, main = found.parts, ("text", "input_ids", "messages", "segments", "field", "prompt", "completion")
+    parts, main = (
+        found.parts,
+        ("text", "input_ids", "messages", "segments", "field", "prompt", "completion", "chosen", "rejected"),
+    )
     shape = " and ".join(str(parts[part]) for part in main if part in parts)
     if "text" in parts and not stated and found.spellings.keys() & {"labels", *LOSS_MASKS}:
         found.take("input_ids")
     if "prompt" in parts:
         found.take("input", "context")
-    if "messages" in parts:
+    if "messages" in parts and "chosen" not in parts:
         found.take("completion")
-    if parts.keys() & {"messages", "prompt", "field"} and source.format != "text":
+    if "chosen" in parts:
+        found.take(*(part for part in _BESIDE_CHAT if part not in ("label", "reasoning")))
+    elif parts.keys() & {"messages", "prompt", "field"} and source.format != "text":
         found.take(*_BESIDE_CHAT)
     if parts.keys() & {"input_ids", "field"}:
         found.take("labels", "attention_mask", *LOSS_MASKS, *POSITIONS)
@@ -172,6 +191,11 @@ def refusal(name: Any) -> str:
 def missing_field(names: Iterable[Any], source: Source) -> Broken:
     names, stated = list(names), [name for name in (source.field, *source.columns.values()) if name]
     listed, folded = ", ".join([str(name)[:40] for name in names][:30]) or "none", set(map(fold, names))
+    if source.format == "pairs":
+        return Broken(
+            f"there is no chosen and rejected answer, which this objective trains on; the fields found are: {listed}. "
+            "Name them with the source's `columns: {prompt: FIELD, chosen: FIELD, rejected: FIELD}`"
+        )
     if not stated and (name := next((each for each in names if fold(each) in UNTRAINABLE), None)):
         return Broken(f"the field {name} {UNTRAINABLE[fold(name)]}. The fields found are: {listed}")
     if not stated and folded & set(NAMES["prompt"]) and not folded & {*NAMES["completion"], *NAMES["text"]}:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.data.records import Broken, Conversation, Document, MaskedTokens, Skipped
+from packtrain.data.records import Broken, Conversation, Document, MaskedTokens, Pair, Skipped
 from packtrain.data.shapes.conversations import read_conversation
 from packtrain.data.shapes.fields import Fields, choose_fields, missing_field, refusal
 from packtrain.data.shapes.masks import apply_masks, lists_beside, token_ids
 from packtrain.data.shapes.messages import Turns
+from packtrain.data.shapes.pairs import read_pair
 from packtrain.data.shapes.values import Unreadable, is_absent, parsed, text_of
 from packtrain.recipe.sections import Source
 
@@ -42,8 +43,10 @@ class Interpreter:
         if (
             wanted
             and not isinstance(document, Broken | Skipped)
-            and isinstance(document, Conversation) != (wanted == "chat")
+            and {Conversation: "chat", Pair: "pairs"}.get(type(document), "text") != wanted
         ):
+            if wanted == "pairs":
+                return missing_field((), self._source)
             return Broken(f"the source's format is {wanted} but this record is not; correct or remove `format`")
         return document
 
@@ -59,7 +62,9 @@ class Interpreter:
             return _text(text)
         if (fields := self._fields_of(names)) is None:
             return missing_field(names, self._source)
-        if fields.is_chat:  # a table that merges several shapes gives each row the others' fields, empty
+        if "chosen" in fields.parts:  # a table that merges several shapes gives each row the others' fields, empty
+            fields = self._fields_of(tuple(name for name in names if not is_absent(record[name]))) or fields
+        elif fields.is_chat:
             filled = self._fields_of(tuple(name for name in names if not is_absent(record[name])))
             main = (name for part, name in fields.parts.items() if part in ("messages", "prompt"))
             fields = filled if filled and filled.is_chat and all(is_absent(record[name]) for name in main) else fields
@@ -75,7 +80,10 @@ class Interpreter:
             if not is_absent(record[name]):
                 raise Unreadable(refusal(name))
         names = fields.parts | {"stated": "completion" in self._source.columns}
-        document = self._conversation(values, names) if fields.is_chat else self._of_value(values, names)
+        if "chosen" in values and self._source.format == "pairs":
+            document: Document | Skipped = read_pair(values, names, lambda: Turns(self.used, self.unused))
+        else:
+            document = self._conversation(values, names) if fields.is_chat else self._of_value(values, names)
         taken = {name for part, name in fields.parts.items() if part not in values and not is_absent(record[name])}
         self.used.update(map(str, taken))
         if len(self.unused) < 10 * _MOST_NAMES and not isinstance(document, Skipped):

@@ -42,7 +42,16 @@ def steer(
     trained = f"{(parent or folder).location} was trained with another recipe"
     if _saved_tensors(checkpoint.parameters) != _saved_tensors(asked.config.parameters):
         fix = "Undo the change, or start a new run, whose model.source may be this one"
-        raise InputError(f"{trained} ({'; '.join(lasting)}), and its tensors do not fit this model. {fix}")
+        listed = "; ".join(lasting) or "lora or model.freeze differ"
+        raise InputError(f"{trained} ({listed}), and its tensors do not fit this model. {fix}")
+    has_frozen = any(not spec.trains for spec in checkpoint.parameters.values())
+    if has_frozen and any(
+        change.startswith(("model.source:", *(() if asked.weights else ("seed:",)))) for change in lasting
+    ):
+        raise InputError(
+            f"{trained} ({'; '.join(lasting)}). Its frozen weights are in no checkpoint, so it needs the very weights "
+            "that it started from; put them back, or start a new run"
+        )
     skip, sources = _skipped(asked.recipe, history, stored), _Sources(asked, history)
     if not sources.find_the_dropped():
         lasting.append(f"data.sources: {_documents_differ(asked, checkpoint)}")
@@ -76,7 +85,7 @@ def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> li
         keys = [key for key in keys if key != "data.overlong"]
     if asked.recipe.model.source and not asked.weights:  # only the data is being looked at
         keys = [key for key in keys if key != "model.source"]
-    described = {"model.source": "the initial weights differ"}
+    described = {"model.source": "the initial weights differ", "lora.source": "the initial adapter differs"}
     return [f"{key}: " + described.get(key, f"{before.get(key)} before, {now.get(key)} now") for key in keys]
 
 
@@ -141,7 +150,8 @@ class _Sources:
             source = self._had[slot]
             alone = {"data.sources": [dict(source) | {"weight": 1}], "phases": [], "parallel.data": 1}
             with contextlib.suppress(InputError):
-                data = prepare_data(self._asked.recipe.override(alone), self._asked.config.vocab_size)
+                recipe = self._asked.recipe.override(alone)
+                data = prepare_data(recipe, self._asked.config.vocab_size, pairs=self._asked.objective.pairs)
                 if data.digests == [self._history.digests[slot]]:
                     self._by_slot[slot] = source, data.corpora[0]
             if slot not in self._by_slot:

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from packtrain.errors import InputError
-from packtrain.metrics.records import PHASES
+from packtrain.metrics.fields import PHASES
 from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import dotted
 from packtrain.runs.folder import RunFolder

@@ -9,12 +9,12 @@ from typing import Any
 from packtrain.errors import InputError
 from packtrain.layout.gpus import find_gpu, named_gpu
 from packtrain.layout.memory import needed_memory
-from packtrain.model_files import model_config
 from packtrain.recipe.recipe import Recipe
 from packtrain.tools.doctor.examination import examine
 from packtrain.tools.plan import layouts
 from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
+from packtrain.trained_model import trained_config
 
 _GPU_TO_TRACE = "H100"  # where none is named and the cluster has none
 
@@ -27,7 +27,7 @@ def plan(
     network_gbps: float | None,
     trace: bool = False,
 ) -> dict[str, Any]:
-    config, parallel = model_config(recipe.model), recipe.parallel
+    config, parallel = trained_config(recipe), recipe.parallel
     hardware = None if gpu else _live_hardware(recipe, network_gbps, cpus_will_do=not trace)
     if hardware:
         hardware = replace(hardware, nodes=nodes or hardware.nodes, per_node=per_node or hardware.per_node)

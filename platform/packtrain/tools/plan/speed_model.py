@@ -164,7 +164,8 @@ def iteration_time(recipe: Recipe, config: ModelConfig, layout: Layout, micro: i
     one_node = layout.world_size <= on.per_node
     # Each rank of a group has a ring of its own, and the rings share their node's network.
     across = on.link if one_node else min(on.link, on.network / min(tp * layout.pp, on.per_node))
-    scatter, spread = gather(weights * 4, layout.dp, across), gather(weights * width, layout.dp, across)
+    gathered = max(each.total for each in stage_weights(config, tp, layout.pp, seq_len)) if zero == 3 else weights
+    scatter, spread = gather(weights * 4, layout.dp, across), gather(gathered * width, layout.dp, across)
 
     def exposed(traffic: float, beside: float) -> float:
         return max(_NEVER_HIDDEN * traffic, traffic - beside) if cuda or not one_node else traffic
@@ -197,6 +198,9 @@ def _passes(recipe: Recipe, config: ModelConfig, tp: int, tokens: float, on: Har
         return 6 * tokens * rows * columns / on.matmul * (1 + on.edge * (1 / tokens + 1 / rows + 1 / columns))
 
     linear = products(hidden, qkv) + products(queries, hidden) + products(hidden, 2 * inner) + products(inner, hidden)
+    # Frozen weights get no gradient, and the backward pass ends at the first layer that trains.
+    work = [sum(each) / len(each) for each in zip(*config.layer_passes, strict=True)]
+    linear, passes_made = linear * work[0] / (3 * config.layer_weights), work[1] / 3
     reach = sum(seq_len - (seq_len - min(w or seq_len, seq_len)) ** 2 / seq_len for w in config.windows)
     attention = 6 * tokens * queries * (reach / len(config.windows) + BAND) / on.attention
     # Values read and written for each token: norms and residuals, RoPE and its copies, SwiGLU.
@@ -204,10 +208,13 @@ def _passes(recipe: Recipe, config: ModelConfig, tp: int, tokens: float, on: Har
     between = 22 * hidden / (tp if recipe.parallel.sequence else 1)
     passes = width if fused else 10 if width == 4 else 6  # bytes a value; unfused, halves go by way of fp32
     elementwise = tokens * (between + 6 * qkv + 8 * inner) * passes / on.bandwidth
-    layer = (linear + attention + elementwise) * (4 / 3 if recipe.memory.recompute == "full" else 1)
+    if recipe.lora:  # its thin products read and write the projections' inputs and outputs four more times
+        elementwise += 4 * tokens * (4 * hidden + qkv + queries + 3 * inner) * width / on.bandwidth
+    layer = (linear + (attention + elementwise) * passes_made) * (4 / 3 if recipe.memory.recompute == "full" else 1)
     if recipe.memory.recompute == "selective":
         layer += elementwise / 4
     layer = max(layer, on.layer_overhead) if on.device == "cuda" else layer + on.layer_overhead
     vocabulary = config.vocab_size / tp
     scoring = 3 * width if fused else 12 if on.device == "cpu" else 44  # on a CPU the blocks stay in the cache
-    return layer, products(hidden, vocabulary) + tokens * vocabulary * scoring / on.bandwidth
+    output_passes = 2 + config.output_trains + (recipe.objective.kind != "lm")  # others compute the logits again
+    return layer, products(hidden, vocabulary) * output_passes / 3 + tokens * vocabulary * scoring / on.bandwidth

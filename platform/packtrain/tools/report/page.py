@@ -67,16 +67,17 @@ def _coloured(runs: Mapping[str, RunData]) -> Iterator[tuple[str, RunData, str]]
 
 
 def _curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
-    for key, title in _TITLES.items():
+    own = {key: key.replace("_", " ").capitalize() for run in runs.values() for key in run.curves if key not in _TITLES}
+    for key, title in (_TITLES | own).items():
         traces = [
             _line(name, curve, colour, "hv" if key == "world_size" else "linear")
             for name, run, colour in _coloured(runs)
-            if (curve := run.curves[key]).values
+            if (curve := run.curves.get(key)) and curve.values
         ]
         layout: Chart = {"xaxis": {"title": {"text": "tokens"}}, "yaxis": {}}
         if key == "grad_norm":
             layout["yaxis"] = {"type": "log", "minorloglabels": "complete"}
-        if key.startswith(("tokens", "world")):
+        if key in ("tokens_per_s", "tokens_per_s_per_device", "world_size"):
             layout["yaxis"] = {"rangemode": "tozero"}
         if key == "tokens_per_s":
             traces += _marks(runs, layout, _MARKS)

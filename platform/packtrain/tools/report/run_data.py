@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.metrics.records import PHASES
+from packtrain.metrics.fields import FIELDS, PHASES
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.history import read_source_columns
 from packtrain.runs.journal import last_lines, read_lines
@@ -72,7 +72,7 @@ def load(folder: RunFolder) -> RunData:
         chosen = thinned(values)
         return Curve(tokens[chosen].tolist(), iterations[chosen].tolist(), values[chosen].tolist())
 
-    curves = {key: curve(column[key]) for key in CURVES}
+    curves = {key: curve(column[key]) for key in column if key in CURVES or key not in FIELDS}
     sources = {name: {key: curve(each) for key, each in columns.items()} for name, columns in _sources(folder).items()}
     marks = [
         Mark(float(tokens.take(np.searchsorted(iterations, at), mode="clip")), kind, at, text)

@@ -21,11 +21,11 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from torch import Tensor
 
 from packtrain.node.messages import Launch
 from packtrain.trainer.buckets import Bucket, Member, group_parameters
 from packtrain.trainer.mesh import Mesh
-from packtrain_models.layers import sharding_of
 from packtrain_models.llama import Llama
 from packtrain_models.tiling import BUCKET_ELEMENTS
 
@@ -73,25 +73,16 @@ class Zero:
             )
         with partitioning:
             self.model = build()
-        grouping = None
-        self.model.requires_grad_(True)  # or DeepSpeed would leave a frozen weight out of its partitions
-        if self.stage < 3:  # DeepSpeed gives each of an optimiser's parameter groups a flat buffer of its own
-            groups = group_parameters(self.model, BUCKET_ELEMENTS[launch.device])
+        if self.stage == 3:
+            self.engine = _initialize(self.model, None, mpu, settings)
+            self.buckets = self._parameter_buckets()
+            return
+        self.buckets = [_frozen_bucket(each) for each in self.model.parameters() if not each.requires_grad]
+        # DeepSpeed gives each of an optimiser's parameter groups a flat buffer of its own.
+        if groups := group_parameters(self.model, BUCKET_ELEMENTS[launch.device]):
             grouping = torch.optim.AdamW([{"params": parameters} for parameters in groups])
-        with mock.patch("deepspeed.runtime.engine.DeepSpeedZeroOptimizer", _Partitioner):
-            self.engine = _Engine(
-                args=None,
-                model=self.model,
-                optimizer=grouping,
-                mpu=mpu,
-                config=settings,
-                config_class=DeepSpeedConfig(settings, mpu),
-                dist_init_required=False,
-                dont_change_device=True,
-            )
-        for parameter in self.model.parameters():
-            parameter.requires_grad_(sharding_of(parameter).spec.trains)
-        self.buckets = self._parameter_buckets() if self.stage == 3 else self._flat_buckets()
+            self.engine = _initialize(self.model, grouping, mpu, settings)
+            self.buckets += self._flat_buckets()
 
     def _own(self, size: int) -> slice:
         return slice(self._group.rank() * size, (self._group.rank() + 1) * size)
@@ -115,7 +106,8 @@ class Zero:
         for parameter in self.model.parameters():
             part, members = vars(parameter)["ds_tensor"], [Member(parameter, tuple(vars(parameter)["ds_shape"]), 0)]
             size = len(part) * self._group.size()
-            buckets.append(Bucket(members, size, self._own(len(part)), part.detach().float(), part, None))
+            master = part.detach().float() if parameter.requires_grad else part.detach()
+            buckets.append(Bucket(members, size, self._own(len(part)), master, part, None))
         return buckets
 
     def after_backward(self) -> None:
@@ -127,6 +119,28 @@ class Zero:
         """At stage 3, before the partitions change."""
         if self.stage == 3:
             self.engine.optimizer.partition_all_parameters()
+
+
+def _frozen_bucket(parameter: Tensor) -> Bucket:
+    """Below stage 3 every replica holds a frozen weight whole, and DeepSpeed leaves it alone."""
+    values = parameter.detach().view(-1)
+    return Bucket(
+        [Member(parameter, tuple(parameter.shape), 0)], len(values), slice(0, len(values)), values, values, None
+    )
+
+
+def _initialize(model: Llama, grouping: torch.optim.Optimizer | None, mpu: _Mpu, settings: dict[str, Any]) -> _Engine:
+    with mock.patch("deepspeed.runtime.engine.DeepSpeedZeroOptimizer", _Partitioner):
+        return _Engine(
+            args=None,
+            model=model,
+            optimizer=grouping,
+            mpu=mpu,
+            config=settings,
+            config_class=DeepSpeedConfig(settings, mpu),
+            dist_init_required=False,
+            dont_change_device=True,
+        )
 
 
 def _start_deepspeed(mesh: Mesh) -> None:

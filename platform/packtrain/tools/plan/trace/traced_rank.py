@@ -26,7 +26,7 @@ from packtrain.trainer.feed import Work, replica_micro_batches
 from packtrain.trainer.mesh import Mesh, build_mesh
 from packtrain.trainer.rank import Rank
 from packtrain_models import kernels
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch import Side, TokenBatch
 from packtrain_models.config import IGNORE
 
 _ZERO3_WARM_UP = 3  # micro-batches until DeepSpeed has learnt the order of the layers, and prefetches
@@ -104,4 +104,8 @@ def _full_samples(launch: Launch, rows: int) -> TokenBatch:
     positions = torch.arange(launch.recipe.data.seq_len).expand(rows, -1)
     tokens = torch.zeros_like(positions)
     labels = tokens.masked_fill(positions == launch.recipe.data.seq_len - 1, IGNORE)
+    if launch.objective.pairs:  # one a sample, whose two answers share nothing
+        half = launch.recipe.data.seq_len // 2
+        sides = [Side(tokens[0, -half:] + number, labels[0, -half:], -1) for number in (0, 1)]
+        return TokenBatch.from_pairs(sides * rows, launch.token_multiple)
     return TokenBatch.from_rows(tokens, labels, positions, launch.token_multiple)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 from packtrain.data.plan import DataPhase, DataPlan, Standing
@@ -12,6 +13,7 @@ from packtrain.layout.memory import BYTES_PER_VALUE, stage_memories
 from packtrain.layout.ranks import AXES, Layout
 from packtrain.node.fork_server import Child, ForkServer
 from packtrain.node.messages import Launch
+from packtrain.objectives import load_objective
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 
@@ -33,17 +35,8 @@ def trace(
         update={"data": type(recipe.data).model_validate(recipe.data.model_dump())}
     )  # no dataset
     phase = DataPhase(Standing(0, 0, 0, ()), recipe.batch.global_size, recipe.data.seq_len, iterations=1000)
-    launch = Launch(
-        recipe,
-        config,
-        DataPlan(recipe.seed, (phase,)),
-        1000,
-        layout,
-        {1: micro_size},
-        device,
-        precision,
-        snapshots=False,
-    )
+    launch = Launch(recipe, config, DataPlan(recipe.seed, (phase,)), 1000, layout, {1: micro_size}, device, precision)
+    launch = replace(launch, snapshots=False, objective=load_objective(recipe.objective))
     estimates = [
         each.total for each in stage_memories(recipe, config, layout, micro_size, device, BYTES_PER_VALUE[precision])
     ]
