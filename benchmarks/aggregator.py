@@ -10,10 +10,11 @@ import time
 import psutil
 
 from packtrain.cluster.connection import Connection
+from packtrain.cluster.orders import pack_report
 from packtrain.elastic.groups import GroupStatus, Placement, RankStatus
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.fields import PHASES
-from packtrain.metrics.records import RankRecord
+from packtrain.metrics.records import Part, RankRecord
 from packtrain.node.messages import Heartbeat
 from tests.support.cluster import descendants, title
 
@@ -21,7 +22,7 @@ LAYOUT, SECONDS = Layout(8, 4, 32), 20
 
 
 def report(aggregator, iteration):
-    """What the groups send in one second: a heartbeat each, and their ranks' records, here in two calls."""
+    """What the groups send in one second: each its ranks' records, and with them their heartbeats."""
     shared = {"iteration": iteration, "grad_norm": 1.0, "time": time.time()}
     for group in range(LAYOUT.groups):
         ranks = range(group * LAYOUT.tp, (group + 1) * LAYOUT.tp)
@@ -30,11 +31,8 @@ def report(aggregator, iteration):
         }
         status = GroupStatus(1, group, f"{group:056x}", 1, ("127.0.0.1", 1), "lo", (), 1, "running", beats)
         phases = dict.fromkeys(PHASES, 1.0)
-        records = [
-            (1, RankRecord(n, status.node, LAYOUT, shared, 9, 9, 9, 1e3, phases, 1.0, 9, 1e15, 9)) for n in ranks
-        ]
-        for messages in ([], records[:4], records[4:]):
-            aggregator.report.remote(status, messages)
+        records = [RankRecord(n, status.node, LAYOUT, shared, 9, 9, 9, 1e3, phases, 1.0, 9, 1e15, 9) for n in ranks]
+        aggregator.report.remote(pack_report(status, [(1, Part.of(records))]))
 
 
 def main():
@@ -57,7 +55,7 @@ def main():
         load = (sum(actor.cpu_times()[:2]) - cpu) / (time.time() - started)
     print(
         f"{LAYOUT.world_size} ranks: an iteration's record takes {statistics.median(delays):.2f} s to the driver "
-        f"(worst {max(delays):.2f} s, last {delays[-1]:.2f} s); the aggregator uses {load:.0%} of a core"
+        f"(worst {max(delays):.2f} s, last {delays[-1]:.2f} s); the aggregator uses {load:.1%} of a core"
     )
 
 

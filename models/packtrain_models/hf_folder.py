@@ -69,13 +69,16 @@ def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, tuple[Path, s
     return located
 
 
-def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str) -> bytes:
-    """What precedes these tensors' bytes in a file. The library's own writer needs them all in memory at once."""
+def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str, others: Mapping[str, str] = {}) -> bytes:
+    """What precedes these tensors' bytes in a file. The library's own writer needs them all in memory at once.
+
+    `others` has the types of those that are not of `dtype`.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, shape in shapes.items():
-        end = offset + math.prod(shape) * _WIDTHS[dtype]
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (offset, end)}
+        end = offset + math.prod(shape) * (_WIDTHS | {"U64": 8})[others.get(name, dtype)]
+        header[name] = {"dtype": others.get(name, dtype), "shape": shape, "data_offsets": (offset, end)}
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

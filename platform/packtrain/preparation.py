@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.data.cache import key_of
-from packtrain.data.corpus import READING_VERSION, Corpus, Tokenizing
+from packtrain.data.corpus import READING_VERSION, Corpus
 from packtrain.data.plan import Standing
 from packtrain.data.prepare import PreparedData, plan_data, prepare_data
+from packtrain.data.reading import Tokenizing
 from packtrain.data.tokenizer import tokenizer_files
 from packtrain.layout.memory import BYTES_PER_VALUE, micro_size
 from packtrain.layout.ranks import Layout, check_layout
@@ -29,7 +30,7 @@ from packtrain_models.config import ModelConfig
 class PreparedRun:
     recipe: Recipe
     config: ModelConfig
-    weights: Path | None
+    weights_digest: str | None  # None for random initial weights, and where only the data is looked at
     data: PreparedData
     entry: str = TRAIN  # the function that each rank runs
     objective: ObjectiveCode = field(default_factory=ObjectiveCode)
@@ -37,16 +38,29 @@ class PreparedRun:
 
     @classmethod
     def prepare(
-        cls, recipe: Recipe, log: Log, tokenizing: Tokenizing | None = None, with_weights: bool = True
+        cls,
+        recipe: Recipe,
+        log: Log,
+        tokenizing: Tokenizing | None = None,
+        with_weights: bool = True,
+        known: str | None = None,
     ) -> PreparedRun:
+        """`known` is the digest of the initial weights, which spares a run that continues the fetching of them."""
         objective = load_objective(recipe.objective)
         check_layout(recipe.parallel, config := trained_config(recipe, objective=objective))
         data = prepare_with_bar(recipe, config, log, tokenizing, objective.pairs)
         config = trained_config(recipe, data.codec.new_ids, objective)
-        weights = weights_folder(recipe.model, config) if with_weights else None
-        return cls(recipe, config, weights, data, objective=objective, adapter=adapter_folder(recipe.lora))
+        prepared = cls(recipe, config, known, data, objective=objective, adapter=adapter_folder(recipe.lora))
+        if with_weights and (prepared.needs_its_initial_weights or not known):
+            folder = weights_folder(recipe.model, config)
+            known = weights_digest(folder, prepared.needs_its_initial_weights) if folder else None
+        return replace(prepared, weights_digest=known)
 
-    @property
+    @functools.cached_property
+    def weights(self) -> Path | None:
+        return weights_folder(self.recipe.model, self.config) if self.weights_digest else None
+
+    @functools.cached_property
     def needs_its_initial_weights(self) -> bool:
         """For all of the run, and not only at its start."""
         return self.objective.needs_reference or not all(spec.trains for spec in self.config.parameters.values())
@@ -86,7 +100,7 @@ class PreparedRun:
         """What decides the result and no phase can change, by recipe key."""
         values = {
             "seed": self.recipe.seed,
-            "model.source": weights_digest(self.weights, self.needs_its_initial_weights) if self.weights else None,
+            "model.source": self.weights_digest,
             **{f"model.config.{key}": value for key, value in self.config.to_hf().items()},
             "model.add_tokens": self.data.codec.added_tokens or None,
             "lora.source": adapter_digest(self.adapter) if self.adapter else None,

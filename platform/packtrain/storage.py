@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import io
 import json
 import os
 import re
@@ -14,7 +15,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
@@ -27,6 +28,7 @@ from packtrain.errors import InputError
 T = TypeVar("T")
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
 _REMEMBER_ABOVE = 1 << 26  # bytes; smaller files are hashed on every start
+_QUEUED_BYTES = 40 << 20
 _GUARDS: dict[str, Callable[[], None]] = {}  # by the path of a folder
 
 
@@ -67,6 +69,28 @@ def _file_system(uri: str) -> tuple[fs.FileSystem, str]:
         return fs.FileSystem.from_uri(uri)
     except pa.ArrowInvalid as error:
         raise InputError(f"{uri} is not a location that can be opened: {error}") from None
+
+
+class _Flushing(io.RawIOBase):
+    """Arrow queues an upload's parts without limit, until it is told to flush."""
+
+    def __init__(self, stream: pa.NativeFile) -> None:
+        self._stream, self._queued = stream, 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        for at in range(0, len(view), _QUEUED_BYTES):
+            self._queued += self._stream.write(view[at : at + _QUEUED_BYTES])
+            if self._queued >= _QUEUED_BYTES:
+                self._stream.flush()
+                self._queued = 0
+        return len(view)
 
 
 @dataclass(frozen=True)
@@ -142,12 +166,18 @@ class Location:
     def is_dir(self) -> bool:
         return self._info().type == fs.FileType.Directory
 
-    def names(self, recursive: bool = False) -> list[str]:
+    def names(self, recursive: bool = False, patient: bool = True) -> list[str]:
         """What this folder holds, sorted; with `recursive`, the relative paths of all files below it."""
         system, path = self._resolve()
         selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive)
-        found = retrying(lambda: system.get_file_info(selector))
+        found = retrying(lambda: system.get_file_info(selector)) if patient else system.get_file_info(selector)
         return sorted(info.path[len(path) :].strip("/") for info in found if info.is_file or not recursive)
+
+    def sizes(self, recursive: bool = False) -> dict[str, int]:
+        """Of the files in this folder, by their relative paths, from one listing."""
+        system, path = self._resolve()
+        found = retrying(lambda: system.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive)))
+        return {info.path[len(path) :].strip("/"): info.size for info in found if info.is_file}
 
     def open(self) -> pa.NativeFile:
         system, path = self._resolve()
@@ -161,6 +191,24 @@ class Location:
                 return file.read_at(file.size() if length is None else length, min(offset, file.size()))
 
         return retrying(attempt)
+
+    def reader(self) -> Callable[[int, int], bytes]:
+        """For many reads, each with an offset and a length. In an object store each is then one request, not two."""
+        if self.is_local:
+            return self.read
+        system, path = self._resolve()
+        file = retrying(lambda: system.open_input_file(path))
+        return lambda offset, length: retrying(lambda: file.read_at(length, min(offset, file.size())))
+
+    def version(self) -> tuple[int, str | None]:
+        """Its size, and what changes whenever its content does, if the storage has such a thing."""
+        if self.is_local:  # no edit can keep the change time, or set it back
+            stat = os.stat(self.path)
+            return stat.st_size, f"{stat.st_mtime_ns} {stat.st_ctime_ns}"
+        with self.open() as file:
+            tags = file.metadata()
+            tag = tags.get("ETag") or tags.get("generation")
+            return file.size(), tag and tag.decode()
 
     def content_hash(self) -> str:
         digest = xxhash.xxh3_128()
@@ -185,7 +233,7 @@ class Location:
             # An object appears only when it is closed; one cut short is closed too, so take it away again.
             with system.open_output_stream(path, compression=None) as stream:
                 try:
-                    yield stream
+                    yield cast(IO[bytes], _Flushing(stream))
                 except BaseException:
                     with contextlib.suppress(OSError):
                         stream.close()
@@ -237,6 +285,30 @@ class Location:
 
         with contextlib.suppress(FileNotFoundError):
             retrying(attempt)
+
+
+@dataclass(frozen=True)
+class Landmark:
+    """A file as one machine sees it. Another that sees the same there has the same folder at that path."""
+
+    file: Location
+    version: tuple[int, str | None] | None
+
+    @classmethod
+    def of(cls, file: Location) -> Landmark:
+        with contextlib.suppress(OSError):
+            return cls(file, file.version())
+        return cls(file, None)
+
+    @classmethod
+    def placed(cls, folder: Location) -> Landmark:
+        with contextlib.suppress(OSError):
+            if (folder / "landmark").size() is None:
+                (folder / "landmark").write(uuid.uuid4().hex.encode())
+        return cls.of(folder / "landmark")
+
+    def is_in_sight(self) -> bool:
+        return self.version is not None and Landmark.of(self.file) == self
 
 
 def remembered_hash(location: Location, cache: Path) -> str:

@@ -82,11 +82,14 @@ def test_a_damaged_checkpoint_is_passed_over(store, damage):
     assert passed == [2]
 
 
-def test_a_flipped_bit_fails_its_checksum(store):
+@pytest.mark.parametrize(("back", "where"), [(0, "at its end"), (1, "in w")])
+def test_a_flipped_bit_fails_its_checksum(store, back, where):
     save(store, 1)
     shard = store.shard_file(1, 1, "a")
-    shard.write(shard.read()[:-1] + b"\xff")
-    with pytest.raises(DamagedState, match="fails its checksum in w"):
+    data = bytearray(shard.read())
+    data[-1 - back * store.open(1).state.shards[1].checksum_bytes] ^= 1
+    shard.write(data)
+    with pytest.raises(DamagedState, match=f"fails its checksum {where}"):
         StateReader(store.open(1).state).read("w", WHOLE, "exp_avg_sq")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from packtrain import InputError
-from packtrain.data import corpus as corpora
+from packtrain.data import parts
 from packtrain.data.checksums import DamagedCache
 from tests.data.conftest import epoch
 
@@ -45,13 +45,13 @@ def test_damage_during_a_run_names_the_file(prepare, corpus, tmp_path, damage, w
 
 
 def test_a_source_that_is_edited_while_it_is_read_is_not_cached(prepare, corpus, tmp_path, monkeypatch):
-    source, store = shutil.copy(corpus, tmp_path / "source.jsonl"), corpora._store
+    source, store = shutil.copy(corpus, tmp_path / "source.jsonl"), parts.store_part
 
     def store_and_edit(*arguments):
-        store(*arguments)
         source.write_text(corpus.read_text() + json.dumps({"text": "late"}) + "\n")
+        return store(*arguments)
 
-    monkeypatch.setattr(corpora, "_store", store_and_edit)
+    monkeypatch.setattr(parts, "store_part", store_and_edit)
     with pytest.raises(InputError, match=r"source\.jsonl changed while it was being read"):
         prepare(source, data__cache=tmp_path / "cache")
     assert list(tmp_path.glob("cache/*/corpora/*/description.json")) == []

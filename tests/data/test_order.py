@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtrain.data import corpus as corpus_module
-from packtrain.data.corpus import Tokenizing
+from packtrain.data import parts
 from packtrain.data.order import Mixture, shuffled
 from packtrain.data.prepare import prepare_data
+from packtrain.data.reading import Tokenizing
 from packtrain.data.samples import Samples
 from packtrain.layout.ranks import micro_batches
 from tests.data.conftest import epoch, texts
@@ -50,8 +50,8 @@ def test_any_layout_and_resume_point_give_the_same_batches(samples, size, replic
         seen += [samples.locate(start + row)[1] for row in rows if (start + row) // count == epoch_number]
     assert sorted(seen) == list(range(count))
     shares = [rows for replica in range(replicas) for rows in micro_batches(size, replicas, replica, micro)]
-    parts = [samples.train(resume + row for row in rows).input_ids for rows in shares]
-    assert np.array_equal(np.concatenate(parts), samples.train(range(resume, resume + size)).input_ids)
+    pieces = [samples.train(resume + row for row in rows).input_ids for rows in shares]
+    assert np.array_equal(np.concatenate(pieces), samples.train(range(resume, resume + size)).input_ids)
 
 
 def test_each_epoch_and_each_seed_has_its_own_order(samples, prepare, corpus):
@@ -114,7 +114,7 @@ def test_without_weights_an_epoch_holds_each_sample_of_each_source_once(prepare,
 
 
 def test_preparing_goes_on_where_it_was_cut_off_and_two_at_once_do_it_once(make_recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus_module, "PART_BYTES", 1000)
+    monkeypatch.setattr(parts, "PART_BYTES", 1000)
     expected = epoch(prepare_data(make_recipe(data__cache=tmp_path / "whole"), 263, whole := Counting()))
     recipe = make_recipe(data__cache=tmp_path / "cut")
     with pytest.raises(KeyboardInterrupt):
@@ -145,7 +145,7 @@ def test_an_edited_file_or_a_damaged_cache_is_never_served(prepare, tmp_path):
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     data = prepare(path)
     assert texts(epoch(data)) == ["after!"]
-    for name in data.plan.files():
+    for name in data.files():
         (data.root / name).write_bytes(b"")
     assert texts(epoch(prepare(path))) == ["after!"]
 

@@ -13,7 +13,7 @@ import typer
 import packtrain
 from packtrain.cli.main import app
 from packtrain.cluster.gauges import FROM_RANK, FROM_RECORD
-from packtrain.data import corpus
+from packtrain.data import reading
 from packtrain.node.messages import FailureKind
 from packtrain.tools.report.command import report
 from tests.support import reference
@@ -60,7 +60,7 @@ def test_a_released_run_opens_continues_at_another_layout_and_exports(cluster, t
 
     for name, value in cluster.environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(corpus, "tokenize", None)  # the released cache must serve
+    monkeypatch.setattr(reading, "tokenize", None)  # the released cache must serve
     from packtrain.cluster.ray_internals import on_loopback
 
     with on_loopback():

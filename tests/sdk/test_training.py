@@ -2,15 +2,17 @@
 
 import io
 
+import datasets
 import pytest
 
 import packtrain
-from packtrain.cluster import connection
-from packtrain.data import corpus as corpora
+from packtrain.cluster import tokenizing
+from packtrain.data import reading, spans
 from packtrain.elastic import placement
 from packtrain.metrics.log import Log
 from packtrain.tools import data
 from packtrain.tools import verify as verifying
+from tests.data.conftest import epoch
 from tests.support.cluster import eventually
 
 pytestmark = pytest.mark.cluster
@@ -62,14 +64,34 @@ def test_a_tensor_size_beyond_the_largest_node_is_refused(connected, make_recipe
         packtrain.train(make_recipe(parallel__tensor=4), log=io.StringIO())
 
 
-def test_tokenising_on_the_cluster_gives_the_same_cache(connected, make_recipe, monkeypatch, tmp_path):
-    monkeypatch.setattr(corpora, "PART_BYTES", 1000)
-    here = data.prepare(make_recipe(data__cache=tmp_path / "here"), on_cluster=False)
-    monkeypatch.setattr(connection, "_WORTH_A_CLUSTER", 0)
-    monkeypatch.setattr(corpora, "tokenize", None)  # this process can no longer do it
-    there = data.prepare(make_recipe(data__cache=tmp_path / "there"), on_cluster=True)
-    assert len(here.plan.files()) > 10
-    assert all((here.root / name).read_bytes() == (there.root / name).read_bytes() for name in here.plan.files())
+@pytest.mark.parametrize("kind", ["files", "dataset"])
+def test_tokenising_on_the_cluster_gives_the_same_samples(connected, make_recipe, corpus, monkeypatch, tmp_path, kind):
+    monkeypatch.setattr(spans, "SPAN_BYTES", 3001)
+    monkeypatch.setattr(tokenizing, "_TASK_BYTES", 4000)
+    source = corpus if kind == "files" else {"dataset": datasets.Dataset.from_json(str(corpus), cache_dir=tmp_path)}
+    here = data.prepare(make_recipe(data__sources=[source], data__cache=tmp_path / "here"), on_cluster=False)
+    monkeypatch.setattr(tokenizing, "_WORTH_A_CLUSTER", 0)
+    monkeypatch.setattr(reading, "tokenize", None)  # this process can no longer do it
+    if kind == "files":
+        monkeypatch.setattr(reading.SpanReader, "read", None)
+    there = data.prepare(make_recipe(data__sources=[source], data__cache=tmp_path / "there"), on_cluster=True)
+    assert len(here.files()) > 6 or kind == "dataset"
+    assert (epoch(here).input_ids == epoch(there).input_ids).all()
+    assert epoch(here).documents == epoch(there).documents
+
+
+def test_tasks_fill_a_store_and_name_the_line_of_an_error(connected, make_recipe, corpus, monkeypatch, tmp_path):
+    monkeypatch.setattr(spans, "SPAN_BYTES", 3001)
+    monkeypatch.setattr(tokenizing, "_TASK_BYTES", 4000)
+    monkeypatch.setattr(tokenizing, "_WORTH_A_CLUSTER", 0)
+    lines = corpus.read_text().splitlines()
+    (path := tmp_path / "a.jsonl").write_text("\n".join([*lines[:-2], "{oops", *lines[-2:]]))
+    recipe = make_recipe(data__sources=path, data__cache=tmp_path / "cache", data__store=tmp_path / "store")
+    with pytest.raises(packtrain.InputError, match=rf"a\.jsonl, line {len(lines) - 1}: not valid JSON"):
+        data.prepare(recipe, on_cluster=True)
+    there = data.prepare(recipe.override({"data.broken": "skip"}), on_cluster=True)
+    assert not list(there.root.glob("parts/*"))
+    assert (epoch(there).input_ids == epoch(data.prepare(make_recipe(), on_cluster=False)).input_ids).all()
 
 
 def test_verify_passes_a_sound_layout_and_names_the_tensor_whose_reduction_is_gone(connected, make_recipe):

@@ -19,7 +19,9 @@ def twice(make_recipe, tmp_path):
 
     def twice(sent=5, restored=3, **track):
         for first, last, state in ((0, sent, "stopped"), (restored, 8, "finished")):
-            tracking = Relay(make_recipe(track=track), Location.of(tmp_path / "run"), tmp_path, first, lambda: records)
+            tracking = Relay(
+                make_recipe(track=track), Location.of(tmp_path / "run"), tmp_path, first, lambda at: records[at - 1 :]
+            )
             for each in records[first:last]:
                 tracking.add(each)
             tracking.close(state)
@@ -83,7 +85,7 @@ def test_a_tracker_that_fails_catches_up_and_one_that_hangs_is_left_behind(make_
         monkeypatch.setattr(relay, name, 1.0 if name.startswith("P") else 0.05)
     monkeypatch.setattr(relay, "MLflow", lambda *_: threading.Event().wait())
     (obstacle := tmp_path / "tensorboard").write_text("a file where its folder should be")
-    tracking = Relay(make_recipe(track={"mlflow": "llamas"}), Location.of(tmp_path), tmp_path, 0, list)
+    tracking = Relay(make_recipe(track={"mlflow": "llamas"}), Location.of(tmp_path), tmp_path, 0, lambda _: [])
     tracking.add(record(1))
     assert eventually(lambda: dict(tracking.problems()), "problem")["tensorboard"].startswith("NotADirectoryError")
     obstacle.unlink()

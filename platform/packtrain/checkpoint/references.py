@@ -85,7 +85,7 @@ class Reference:
             losses[each.iteration] = each.state.progress.validation_loss
             if "history" not in each.about:
                 earlier.add(each.iteration)
-        if earlier:  # before format 3, only the records had the validation loss
+        if earlier:  # before format 3, only the records had the validation loss, and they were one file
             with contextlib.suppress(FileNotFoundError), (self.run / "metrics.jsonl").open() as file:
                 lines = (line for line in io.BufferedReader(file) if b'"validation_loss"' in line and line[-1] == 10)
                 records = (record for record in map(json.loads, lines) if record["iteration"] in earlier)

@@ -5,36 +5,45 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from packtrain.checkpoint.state import DamagedState, Piece, SavedState, Shard, shard_header
+from packtrain.checkpoint.state import DamagedState, Piece, SavedState, Shard, family_of, shard_header
 from packtrain.storage import Location, retrying
 from packtrain_models.sharding import Box
 
-_CACHED_PIECES = 6
+_CACHED_READS = 6
+_SMALL_BYTES = 1 << 22  # a piece up to this size is read whole, with all of its kinds and layers
 ReadAt = Callable[[str, int, int], bytes]  # a shard's location, an offset and a length
-Values = Callable[[int, str], bytes | memoryview]  # a piece's number, and a kind
+Values = Callable[[int, str], bytes | memoryview]  # a slice's number, and a kind
 
 
 def write_shard(shard: Shard, values: Values, file: Location) -> Shard:
-    """Returns the shard as it is stored, with checksums."""
+    """Returns the shard as it is stored."""
+    slices = shard.slices()
 
     def attempt() -> Shard:
-        pieces = []
+        checksums = []
         with file.create() as stream:
-            stream.write(shard_header(shard.pieces))
-            for number, piece in enumerate(shard.pieces):
-                checksums = []
+            stream.write(shard_header(slices))
+            for number, piece in enumerate(slices):
                 for kind in piece.kinds:
                     data = values(number, kind)
                     checksums.append(xxhash.xxh3_64_intdigest(data))
                     stream.write(data)
-                pieces.append(piece._replace(checksums=tuple(checksums)))
-        return Shard(file.name, shard.size, tuple(pieces))
+            stream.write(ending := np.array(checksums, "<u8").tobytes())
+        return Shard(file.name, shard.size, shard.pieces, xxhash.xxh3_64_intdigest(ending))
 
     return retrying(attempt)
+
+
+class _Held(NamedTuple):
+    shard: int
+    piece: Piece
+    first_layer: int
+    first_checksum: int  # its place among the shard's
 
 
 class StateReader:
@@ -42,32 +51,64 @@ class StateReader:
 
     def __init__(self, state: SavedState, read_at: ReadAt | None = None) -> None:
         self._state, self._read_at = state, read_at or self._read_file
-        self._pieces: dict[str, list[tuple[str, Piece]]] = defaultdict(list)
-        for shard in state.shards:
+        self._held: dict[str, list[_Held]] = defaultdict(list)
+        for number, shard in enumerate(state.shards):
+            count = 0
             for piece in shard.pieces:
-                self._pieces[piece.name].append((shard.location, piece))
-        self._values = functools.lru_cache(_CACHED_PIECES)(self._load)  # neighbouring slices share pieces
+                family, layer = family_of(piece.name)
+                self._held[family].append(_Held(number, piece, layer, count))
+                count += piece.layers * len(piece.kinds)
+        self._overlapping = functools.lru_cache(256)(self._find)
+        self._bytes = functools.lru_cache(_CACHED_READS)(self._read)  # neighbouring slices share pieces
+        self._small = functools.lru_cache(_CACHED_READS * 4)(self._read)
+        self._checksums = functools.lru_cache(1024)(self._read_checksums)
+        self._files = functools.lru_cache(1024)(lambda name: (Location.of(state.folder or "") / name).reader())
 
     def read(self, name: str, box: Box, kind: str = "weight") -> np.ndarray:
-        out, filled = np.empty(box.shape, np.float32), 0
-        for location, piece in self._pieces[name]:
-            if part := piece.box.overlap(box):
-                out[part.within(box)] = self._values(location, piece, kind)[part.within(piece.box)]
+        out, filled, (family, layer) = np.empty(box.shape, np.float32), 0, family_of(name)
+        for held, part in self._overlapping(family, box):
+            if 0 <= layer - held.first_layer < held.piece.layers:
+                out[part.within(box)] = self._values(held, layer - held.first_layer, kind)[part.within(held.piece.box)]
                 filled += part.size
         if filled != box.size:
             raise DamagedState(f"its shards hold {filled} of {box.size} values of a slice of {name}")
         return out
 
+    def _find(self, family: str, box: Box) -> list[tuple[_Held, Box]]:
+        return [(held, part) for held in self._held[family] if (part := held.piece.box.overlap(box))]
+
     def _read_file(self, location: str, offset: int, length: int) -> bytes:
         try:
-            return (Location.of(self._state.folder or "") / location).read(offset, length)
+            return self._files(location)(offset, length)
         except FileNotFoundError:
             raise DamagedState(f"{location} is missing") from None
 
-    def _load(self, location: str, piece: Piece, kind: str) -> np.ndarray:
-        data = self._read_at(location, piece.offset_of(kind), piece.length)
-        if len(data) != piece.length:
+    def _read(self, location: str, offset: int, length: int) -> bytes:
+        if len(data := self._read_at(location, offset, length)) != length:
             raise DamagedState(f"{location} is cut short")
-        if piece.checksums and xxhash.xxh3_64_intdigest(data) != piece.checksums[piece.kinds.index(kind)]:
-            raise DamagedState(f"{location} fails its checksum in {piece.name}")
-        return np.frombuffer(data, np.float32).reshape(piece.box.shape)
+        return data
+
+    def _read_checksums(self, number: int) -> np.ndarray:
+        shard = self._state.shards[number]
+        data = self._read(shard.location, shard.size - shard.checksum_bytes, shard.checksum_bytes)
+        if xxhash.xxh3_64_intdigest(data) != shard.checksum:
+            raise DamagedState(f"{shard.location} fails its checksum at its end")
+        return np.frombuffer(data, "<u8")
+
+    def _values(self, held: _Held, step: int, kind: str) -> np.ndarray:
+        shard, whole, piece = self._state.shards[held.shard], held.piece, held.piece.in_layer(step)
+        start, length, kinds = piece.offset_of(kind), piece.length, len(piece.kinds)
+        if whole.layers * kinds * length <= _SMALL_BYTES:
+            data = memoryview(self._small(shard.location, whole.offset, whole.layers * kinds * length))[
+                start - whole.offset :
+            ]
+        elif kinds * length <= _SMALL_BYTES:
+            data = memoryview(self._bytes(shard.location, piece.offset, kinds * length))[start - piece.offset :]
+        else:
+            data = memoryview(self._bytes(shard.location, start, length))
+        expected: Any = piece.checksums
+        if shard.checksum is not None:
+            expected = self._checksums(held.shard)[held.first_checksum + step * kinds :]
+        if len(expected) and xxhash.xxh3_64_intdigest(data[:length]) != int(expected[piece.kinds.index(kind)]):
+            raise DamagedState(f"{shard.location} fails its checksum in {piece.name}")
+        return np.frombuffer(data[:length], np.float32).reshape(piece.box.shape)

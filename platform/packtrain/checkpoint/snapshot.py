@@ -62,8 +62,10 @@ class Slot:
         return offset == self.size
 
     def values(self, shard: Shard, iteration: int) -> Values:
+        slices = shard.slices()
+
         def read(number: int, kind: str) -> bytes:
-            piece = shard.pieces[number]
+            piece = slices[number]
             if not (data := self.read_if(iteration, piece.offset_of(kind), piece.length)):
                 raise DamagedState(f"the snapshot of iteration {iteration} was overwritten")
             return data

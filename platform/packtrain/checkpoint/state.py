@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,6 +13,8 @@ from packtrain_models.parameters import ParameterTable
 from packtrain_models.sharding import Box, Slice
 
 WIDTH = 4  # bytes; every kind is saved in fp32
+CHECKSUM_WIDTH = 8
+_ANY_LAYER = ".layers.*."
 
 
 class DamagedState(Exception):
@@ -39,13 +43,17 @@ class Progress:
 
 
 class Piece(NamedTuple):
-    """A slice in a shard: from `offset` on lie its values of each kind in turn."""
+    """A slice in a shard: from `offset` on lie its values of each kind in turn.
+
+    The same slice of that tensor in the next layers may follow. So a shard's description does not grow with the depth.
+    """
 
     name: str
     box: Box
     offset: int
     kinds: tuple[str, ...]  # the weights, then the optimiser's slots
-    checksums: tuple[int, ...] = ()  # one a kind; none in a snapshot
+    layers: int = 1
+    checksums: tuple[int, ...] = ()  # one a kind, in a manifest before format 3
 
     @property
     def length(self) -> int:
@@ -55,14 +63,35 @@ class Piece(NamedTuple):
     def offset_of(self, kind: str) -> int:
         return self.offset + self.kinds.index(kind) * self.length
 
+    def in_layer(self, step: int) -> Piece:
+        """The single slice that many layers on."""
+        family, layer = family_of(self.name)
+        name = family.replace(_ANY_LAYER, f".layers.{layer + step}.", 1)
+        return self._replace(name=name, offset=self.offset + step * len(self.kinds) * self.length, layers=1)
+
+
+@functools.lru_cache(1 << 14)
+def family_of(name: str) -> tuple[str, int]:
+    """A tensor's name without its layer's number, and that number."""
+    found = re.search(r"\.layers\.(0|[1-9][0-9]*)\.", name)
+    return (name.replace(found[0], _ANY_LAYER, 1), int(found[1])) if found else (name, 0)
+
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's part of a state, as a safetensors file."""
+    """One rank's part of a state, as a safetensors file. In a checkpoint it ends with each slice's checksums."""
 
     location: str  # a file's name, or a snapshot's key
     size: int
     pieces: tuple[Piece, ...]
+    checksum: int | None = None  # of those checksums
+
+    def slices(self) -> list[Piece]:
+        return [piece.in_layer(step) for piece in self.pieces for step in range(piece.layers)]
+
+    @property
+    def checksum_bytes(self) -> int:
+        return CHECKSUM_WIDTH * sum(piece.layers * len(piece.kinds) for piece in self.pieces)
 
 
 @dataclass(frozen=True)
@@ -72,22 +101,31 @@ class SavedState:
     folder: str | None  # the checkpoint's; None for a snapshot
 
 
-def shard_header(pieces: Sequence[Piece]) -> bytes:
+def shard_header(slices: Sequence[Piece]) -> bytes:
     shapes: dict[str, tuple[int, ...]] = {
         f"{kind}/{each.name}[{each.box.top}:{each.box.bottom},{each.box.left}:{each.box.right}]": each.box.shape
-        for each in pieces
+        for each in slices
         for kind in each.kinds
     }
-    return safetensors_header(shapes, "F32")
+    return safetensors_header(shapes | {"checksums": (len(shapes),)}, "F32", {"checksums": "U64"})
 
 
 def plan_shard(slices: Sequence[Slice], table: ParameterTable) -> Shard:
-    pieces = [Piece(name, box, 0, table[name].kinds) for name, box in slices]
-    offset = len(shard_header(pieces))
-    for number, piece in enumerate(pieces):
-        pieces[number] = piece._replace(offset=offset)
-        offset += len(piece.kinds) * piece.length
-    return Shard("", offset, tuple(pieces))
+    """Its own `slices` gives their order in it."""
+    alike: dict[tuple[str, Box], list[Piece]] = {}
+    for name, box in slices:
+        family, layer = family_of(name)
+        pieces = alike.setdefault((family, box), [])
+        if pieces and family_of(pieces[-1].name)[1] + pieces[-1].layers == layer:
+            pieces[-1] = pieces[-1]._replace(layers=pieces[-1].layers + 1)
+        else:
+            pieces.append(Piece(name, box, 0, table[name].kinds))
+    unplaced = Shard("", 0, tuple(piece for pieces in alike.values() for piece in pieces))
+    placed, offset = [], len(shard_header(unplaced.slices()))
+    for piece in unplaced.pieces:
+        placed.append(piece._replace(offset=offset))
+        offset += piece.layers * len(piece.kinds) * piece.length
+    return Shard("", offset + unplaced.checksum_bytes, tuple(placed))
 
 
 def state_bytes(table: ParameterTable) -> int:

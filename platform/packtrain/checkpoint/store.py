@@ -17,7 +17,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable, table_from_json, table_to_json
 from packtrain_models.sharding import Box
 
-FORMAT_VERSION = 3  # 1 had no parameter table, and 2 no history of its run
+FORMAT_VERSION = 3  # 1 had no parameter table, and 2 no history of its run and every checksum itself
 MANIFEST = "manifest.json"
 _SET_ASIDE = "manifest.damaged.json"
 _UNFINISHED = "unfinished-"  # with an attempt's name: it lies in a folder from before that attempt's first shard
@@ -38,7 +38,7 @@ class Checkpoint:
     @property
     def digest(self) -> str:
         """Changes with any value that it holds."""
-        checksums = [piece.checksums for shard in self.state.shards for piece in shard.pieces]
+        checksums = [shard.checksum or [piece.checksums for piece in shard.pieces] for shard in self.state.shards]
         return _checksum({"pieces": checksums, "about": self.about})
 
 
@@ -80,7 +80,7 @@ class CheckpointStore:
             "about": about,
             "parameters": table_to_json(parameters),
             "shards": [
-                vars(shard) | {"pieces": [(each.name, each.box, each.offset, each.checksums) for each in shard.pieces]}
+                vars(shard) | {"pieces": [(each.name, each.box, each.offset, each.layers) for each in shard.pieces]}
                 for shard in shards
             ],
         }
@@ -179,15 +179,15 @@ class CheckpointStore:
             table = ModelConfig.from_hf(content["about"]["config"]).parameters
         else:
             table = table_from_json(content["parameters"])
-        shards = []
+        shards, sizes = [], folder.sizes()
         for shard in content["shards"]:
-            if (folder / shard["location"]).size() != shard["size"]:
+            if sizes.get(shard["location"]) != shard["size"]:
                 raise DamagedState(f"{shard['location']} is missing or cut short")
             pieces = (
-                Piece(name, Box(*box), offset, table[name].kinds, tuple(sums))
-                for name, box, offset, sums in shard["pieces"]
+                Piece(name, Box(*box), offset, table[name].kinds, *((last,) if version > 2 else (1, tuple(last))))
+                for name, box, offset, last in shard["pieces"]
             )
-            shards.append(Shard(shard["location"], shard["size"], tuple(pieces)))
+            shards.append(Shard(shard["location"], shard["size"], tuple(pieces), shard.get("checksum")))
         return Checkpoint(
             SavedState(Progress.from_json(content["progress"]), tuple(shards), str(folder)), content["about"], table
         )

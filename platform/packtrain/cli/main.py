@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 
-from packtrain.cli import data, jobs, models, runs, tools
+from packtrain.cli import cache, data, jobs, models, runs, tools
 from packtrain.cli.options import application
 from packtrain.credentials import redact
 from packtrain.errors import InputError, RunError, StorageAway
@@ -18,6 +18,7 @@ app.add_typer(jobs.app)
 app.add_typer(models.app)
 app.add_typer(tools.app)
 app.add_typer(data.app, name="data")
+app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:

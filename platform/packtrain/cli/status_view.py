@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from packtrain.cli.options import printable
+from packtrain.metrics.rank_figures import ranks_of
 from packtrain.metrics.records import Record
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.journal import last_lines
@@ -104,7 +105,7 @@ def _sparkline(values: list[float | None]) -> str:
 
 
 def _ranks(record: Record) -> Table:
-    ranks, table = record["ranks"], Table(box=None, pad_edge=False)
+    ranks, table = ranks_of(record), Table(box=None, pad_edge=False)
     if len(ranks) > _RANKS:
         table.caption = f"the {_RANKS} slowest of {len(ranks)} ranks"
         ranks = sorted(ranks, key=lambda rank: rank["matmul_tflops"] or 0)[:_RANKS]

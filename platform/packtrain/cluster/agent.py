@@ -18,12 +18,17 @@ from packtrain.checkpoint.shards import write_shard
 from packtrain.checkpoint.snapshot import Slot, Snapshot
 from packtrain.checkpoint.state import Shard
 from packtrain.checkpoint.store import CheckpointStore
-from packtrain.data.checksums import SUFFIX, is_intact
+from packtrain.data.cache import cache_root
+from packtrain.data.cache_access import Cache, each_of
+from packtrain.data.checksums import DamagedCache
+from packtrain.data.claims import Claim
+from packtrain.data.store import Store
+from packtrain.data.token_files import FETCHED
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import free_memory
 from packtrain.node.local import describe_node
 from packtrain.node.processes import listening_socket
-from packtrain.storage import Location, cache_home, is_transient
+from packtrain.storage import Landmark, Location, cache_home, is_transient
 
 _SILENCE_SECONDS = 10.0
 
@@ -37,12 +42,7 @@ class Bundle:
     sizes: dict[str, int]
 
     def missing(self, root: Path) -> list[str]:
-        """Those that are not there, and those that fail a checksum which comes with them."""
-        names = {name for name, size in self.sizes.items() if Location.of(root / name).size() != size}
-        for name in self.sizes:
-            if name + SUFFIX in self.sizes and not is_intact(root / name):
-                names |= {name, name + SUFFIX}
-        return sorted(names)
+        return sorted(name for name, size in self.sizes.items() if Location.of(root / name).size() != size)
 
 
 class NodeAgent:
@@ -50,7 +50,7 @@ class NodeAgent:
         self._run, self._device = run, device
         self._server = ForkServer(device) if prepares else None
         self._slots: dict[str, tuple[Snapshot, Slot]] = {}
-        self._lock = threading.Lock()
+        self._lock, self._claims = threading.Lock(), list[Claim]()
         self._filling: dict[str, threading.Lock] = {}
         self._lifeline = listening_socket(ray.util.get_node_ip_address())
 
@@ -79,16 +79,30 @@ class NodeAgent:
             self._server = ForkServer(self._device)
         return self._server.address, describe_node(self._server, self._device) | {"keeper_pid": os.getpid()}
 
+    def shares(self, landmark: Landmark) -> bool:
+        return landmark.is_in_sight()
+
+    def copy_tokens(self, store: Store, names: list[str]) -> Path:
+        """Into this node's own cache, whose root is returned. Ranks fetch whatever else they read as they go."""
+        cache = Cache(cache_root(), store)
+        self._claims.append(Claim(cache.root / FETCHED))
+        with contextlib.suppress(DamagedCache):  # a rank will find that too, and have the cache built again
+            each_of(cache.path, names)
+        return cache.root
+
     def find(self, bundle: Bundle) -> Path | None:
         """Where this node has the files already."""
-        return next((root for root in (bundle.root, cache_home() / bundle.name) if not bundle.missing(root)), None)
+        if not bundle.missing(bundle.root):
+            return bundle.root
+        self._claims.append(Claim(root := cache_home() / bundle.name))
+        return None if bundle.missing(root) else root
 
-    def fetch(self, bundle: Bundle, run: Location) -> tuple[Path, list[str]]:
-        """Where the files now are, and those of them that arrived damaged."""
+    def fetch(self, bundle: Bundle, run: Location) -> Path:
+        """Where the files now are."""
         root = cache_home() / bundle.name
         for name in bundle.missing(root):
             (run / bundle.name / name).copy_to(Location.of(root / name))
-        return root, bundle.missing(root)
+        return root
 
     def adopt(self, snapshot: Snapshot, path: str) -> None:
         """Hold a rank's slot open, so that it outlives the rank."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import threading
 import time
@@ -15,14 +16,19 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from packtrain.cluster.agent import Bundle, NodeAgent
+from packtrain.data.cache import DESCRIPTION
+from packtrain.data.cache_access import each_of
+from packtrain.data.checksums import DamagedCache
+from packtrain.data.prepare import PreparedData
 from packtrain.elastic.placement import Agent
 from packtrain.errors import InputError, RunError
-from packtrain.storage import Location
+from packtrain.storage import Landmark, Location
 
 _PING_SECONDS = 1.0
 _SILENCE_SECONDS = 10.0
 _SEEING_SECONDS = 5.0  # a network file system may be slow to show a new file
 _ATTEMPTS = 3
+_COPIED_TOKENS = 1 << 24  # a corpus up to this size is copied whole, and then outlasts an outage of the store
 
 
 @dataclass(frozen=True)
@@ -34,8 +40,9 @@ class Needs:
     token: str  # in the folder's driver.json
     device: str
     resources: dict[str, int]  # of one rank group
-    tokens: Bundle
-    weights: Bundle | None
+    data: PreparedData
+    wants_weights: Callable[[], bool]  # the initial ones, which most runs need only until their first checkpoint
+    weights: Callable[[], Bundle]
     adapter: Bundle | None
     autoscaled: bool
     outage_is_possible: Callable[[], bool]  # whether the driver itself finds the storage away
@@ -80,12 +87,17 @@ class AgentConnection:
         return not self.gone.is_set() and self.heard is not None and time.monotonic() - self.heard < _SILENCE_SECONDS
 
     @property
+    def lacks_weights(self) -> bool:
+        """As when the only checkpoint turns out damaged, and the run begins again."""
+        return (ready := self.ready) is not None and ready.weights_folder is None and self._needs.wants_weights()
+
+    @property
     def state(self) -> Agent:
         if self.heard is None:
             return Agent.STARTING
         if not self.answers:
             return Agent.SILENT
-        return Agent.READY if self.ready else Agent.ANSWERING
+        return Agent.READY if self.ready and not self.lacks_weights else Agent.ANSWERING
 
     def _get(self, call: Any) -> Any:
         while not ray.wait([call], timeout=0.5)[0]:
@@ -106,7 +118,7 @@ class AgentConnection:
             threading.Thread(target=self._watch_lifeline, args=(address,), daemon=True).start()
             while not self.gone.is_set():
                 self.free_memory, forking = self._get(self.actor.ping.remote())
-                if self.ready and not forking:
+                if (self.ready and not forking) or self.lacks_weights:
                     self.ready = None
                 if self.ready or not self.prepares:
                     self.gone.wait(_PING_SECONDS)
@@ -156,12 +168,28 @@ class AgentConnection:
                 )
 
     def _get_ready(self) -> ReadyNode:
-        tokens = self._provide(self._needs.tokens)
-        weights, adapter = (
-            self._provide(each) if each else None for each in (self._needs.weights, self._needs.adapter)
-        )
+        needs, tokens = self._needs, self._provide_tokens()
+        weights = self._provide(needs.weights()) if needs.wants_weights() else None
+        adapter = self._provide(needs.adapter) if needs.adapter else None
         server, facts = self._get(self.actor.prepare.remote())
         return ReadyNode(server, facts, tokens, weights, adapter)
+
+    def _provide_tokens(self) -> Path:
+        """The root of the cache that the node's ranks are to use."""
+        data = self._needs.data
+        landmark = Landmark.of(Location.of(data.root / data.corpora[0].name / DESCRIPTION))
+        tokens, budget = sum(each.description["tokens"] for each in data.all_corpora), data.plan.disk_budget_gb
+        is_small = tokens <= min(_COPIED_TOKENS, _COPIED_TOKENS if budget is None else budget * 1e9 / 4)
+        with contextlib.suppress(DamagedCache):  # a rank will find that too, and have the cache built again
+            if self._get(self.actor.shares.remote(landmark)):
+                with self._uploading:
+                    each_of(data.corpora[0].cache.path, data.files() if is_small else ())
+                return data.root
+            with self._uploading:
+                if not data.corpora[0].cache.publishes:
+                    data.publish()
+            return self._get(self.actor.copy_tokens.remote(data.plan.store, data.files() if is_small else []))
+        return data.root
 
     def _provide(self, bundle: Bundle) -> Path:
         """Where the node has these files, after fetching them by way of the run's folder if it must."""
@@ -171,12 +199,7 @@ class AgentConnection:
             for name, size in bundle.sizes.items():
                 if (target := self._needs.folder / bundle.name / name).size() != size:
                     Location.of(bundle.root / name).copy_to(target)
-        root, damaged = self._get(self.actor.fetch.remote(bundle, self._needs.folder))
-        for name in damaged:  # the next attempt uploads them again
-            (self._needs.folder / bundle.name / name).remove()
-        if damaged:
-            raise OSError(f"the token cache's file {bundle.root / damaged[0]} is damaged")
-        return root
+        return self._get(self.actor.fetch.remote(bundle, self._needs.folder))
 
     def close(self) -> None:
         self.gone.set()

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import pickle
 import time
 import uuid
-from dataclasses import replace
 from typing import Any
 
 from packtrain.cluster.orders import News, Orders
-from packtrain.elastic.groups import GroupStatus
-from packtrain.metrics.records import Collator, RankRecord
+from packtrain.metrics.records import Collator, Part
 from packtrain.node.messages import Failure
 
 
@@ -21,7 +20,7 @@ class Aggregator:
     def __init__(self, run: str) -> None:
         self._run, self._incarnation = run, uuid.uuid4().hex
         self._orders, self._new_orders = Orders(), asyncio.Event()
-        self._groups: dict[tuple[int, int], tuple[GroupStatus, float]] = {}
+        self._groups: dict[tuple[int, int], tuple[object, bytes, float]] = {}
         self._messages: list[tuple[int, Any]] = []
         self._lost: dict[int, Failure] = {}
         self._news = asyncio.Event()
@@ -43,18 +42,17 @@ class Aggregator:
                 await asyncio.wait_for(self._new_orders.wait(), timeout)
         return self._orders if self._orders.version > version else None
 
-    async def report(self, status: GroupStatus, messages: list[tuple[int, Any]]) -> None:
-        key, count = (status.epoch, status.index), len(self._messages)
-        before = self._groups.get(key, (None,))[0]
-        self._groups[key] = status, time.monotonic()
+    async def report(self, packed: bytes) -> None:
+        key, condition, status, messages = pickle.loads(packed)
+        changed, count = self._groups.get(key, (None,))[0] != condition, len(self._messages)
+        self._groups[key] = condition, status, time.monotonic()
         for generation, message in messages:
             if generation > self._generation:
                 self._generation, self._collator = generation, Collator()
-            if isinstance(message, RankRecord):
+            if isinstance(message, Part):
                 message = self._collator.add(message) if generation == self._generation else None
             if message is not None:
                 self._messages.append((generation, message))
-        changed = before is None or (before.generation, before.state) != (status.generation, status.state)
         if changed or len(self._messages) > count:
             self._news.set()
 
@@ -71,5 +69,5 @@ class Aggregator:
                 await asyncio.wait_for(self._news.wait(), timeout)
         self._news.clear()
         messages, self._messages, now = self._messages, [], time.monotonic()
-        groups = [replace(status, silent_s=now - heard) for status, heard in self._groups.values()]
+        groups = [(status, now - heard) for _, status, heard in self._groups.values()]
         return News(self._incarnation, groups, messages, self._lost)

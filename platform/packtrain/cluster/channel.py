@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import pickle
 import time
 from dataclasses import replace
 from typing import Any
@@ -16,6 +18,7 @@ from packtrain.errors import RunError
 
 _WAIT_SECONDS = 0.5
 _LONGEST_SILENCE = 120.0
+_status = functools.lru_cache(4096)(pickle.loads)
 
 
 class Channel:
@@ -59,7 +62,8 @@ class Channel:
         return []
 
     def groups_seen(self) -> GroupsSeen:
-        return GroupsSeen(self._news.groups, self._news.lost, fresh=time.monotonic() - self._heard < _WAIT_SECONDS)
+        groups = [replace(_status(packed), silent_s=seconds) for packed, seconds in self._news.groups]
+        return GroupsSeen(groups, self._news.lost, fresh=time.monotonic() - self._heard < _WAIT_SECONDS)
 
     def close(self) -> None:
         ray.kill(self.aggregator)

@@ -8,20 +8,14 @@ import os
 import signal
 import sys
 import threading
-from concurrent.futures import Future
 from unittest import mock
 
 from packtrain.cluster.local_node import PRIVATE, LocalNode
-from packtrain.data.corpus import Tokenizing
-from packtrain.data.records import Document
-from packtrain.data.tokenize import Part, tokenize
-from packtrain.data.tokenizer import Codec
 from packtrain.errors import InputError
 from packtrain.node.host import torch_has_cuda
 
 # An embedded cluster's ranks share the real cores, so its logical CPUs must only never run out.
 _LOGICAL_CPUS = 64
-_WORTH_A_CLUSTER = 1 << 24  # bytes in a source
 
 
 class Connection(contextlib.ExitStack):
@@ -65,32 +59,3 @@ class Connection(contextlib.ExitStack):
         self.enter_context(silent_raylets())
         self.callback(ray.shutdown)
         self._connected = True
-
-
-def _tokenize_on_one_core(codec: Codec, documents: list[Document]) -> Part:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    return tokenize(codec, documents)
-
-
-class ClusterTokenizing(Tokenizing):
-    """Large sources' parts become Ray tasks. The driver reads and stores, so nodes need no access to either."""
-
-    def __init__(self, connection: Connection) -> None:
-        super().__init__()
-        self._connection, self._cpus = connection, 0
-
-    def capacity(self) -> int:
-        return self._cpus + super().capacity()
-
-    def submit(self, codec: Codec, documents: list[Document], source_bytes: int) -> Future[Part]:
-        if not self._connection.embedded and source_bytes >= _WORTH_A_CLUSTER:
-            self._connection.open()
-            import ray
-
-            if not self._cpus:
-                self._cpus = int(ray.available_resources().get("CPU", 0))
-                self._task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_tokenize_on_one_core)
-                self._codec = ray.put(codec)
-            if self._cpus:
-                return self._task.remote(self._codec, documents).future()
-        return super().submit(codec, documents, source_bytes)

@@ -7,6 +7,7 @@ import time
 
 from ray.util.metrics import Gauge
 
+from packtrain.metrics.rank_figures import ranks_of
 from packtrain.runs.recorder import Recorder
 
 _PUBLISH_SECONDS = 1.0  # Ray exports every 10 seconds by default, and at most every second
@@ -39,7 +40,7 @@ class Gauges:
             if record[name] is not None or name != "mfu":
                 self._set(name, record[name])
         stragglers = recorder.generations.stragglers.current
-        for rank in record["ranks"]:
+        for rank in ranks_of(record):
             labels = {"rank": str(rank["rank"]), "node": rank["node"][:8]}
             for name in FROM_RANK:
                 self._set(f"rank_{name}", rank[name], **labels)

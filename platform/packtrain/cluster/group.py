@@ -17,8 +17,9 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
-from packtrain.cluster.orders import PLACEMENT_VARIABLE, Orders, Start
+from packtrain.cluster.orders import PLACEMENT_VARIABLE, Orders, Start, pack_report, report_seconds
 from packtrain.elastic.groups import GroupState, GroupStatus, RankStatus
+from packtrain.metrics.records import Part, RankRecord
 from packtrain.node.host import interface_of
 from packtrain.node.link import HEARTBEAT_SECONDS
 from packtrain.node.messages import Done, Failure, FailureKind, Heartbeat, Read, Ready, Replicated, Taken
@@ -39,6 +40,7 @@ class _Generation:
         self.start, self.ranks = start, ranks
         self.heartbeats: dict[int, tuple[Heartbeat | None, float]] = dict.fromkeys(ranks.pids, (None, time.monotonic()))
         self.taken, self.replicated = dict.fromkeys(ranks.pids, 0), dict.fromkeys(ranks.pids, 0)
+        self.records: dict[int, list[RankRecord]] = {}  # by iteration, until all of the group's are there
         self.ready: set[int] = set()
         self.done: set[int] = set()
 
@@ -86,7 +88,8 @@ class RankGroup:
         try:
             while not self._orders.closing:
                 state = self._status.generation, self._running.state if self._running else "idle"
-                if (self._outbox or state != told or time.monotonic() - told_at > HEARTBEAT_SECONDS) and self._report():
+                is_due = time.monotonic() - told_at > report_seconds(self._orders)
+                if (self._outbox or state != told or is_due) and self._report():
                     told, told_at = state, time.monotonic()
                 self._wait()
         finally:
@@ -123,7 +126,7 @@ class RankGroup:
             ranks = {rank: running.rank_status(rank) for rank in running.heartbeats}
             status = replace(status, state=running.state, ranks=ranks, replicated=min(running.replicated.values()))
         try:
-            ray.get(self._aggregator.report.remote(status, self._outbox), timeout=5)
+            ray.get(self._aggregator.report.remote(pack_report(status, self._outbox)), timeout=5)
         except RayError:
             time.sleep(0.1)
             return False
@@ -187,6 +190,13 @@ class RankGroup:
             with contextlib.suppress(RayError):  # a rank that dies first takes this one snapshot with it
                 ray.get(adopted, timeout=5)
             threading.Thread(target=self._replicate, args=(running, rank, message), daemon=True).start()
+        elif isinstance(message, RankRecord):
+            (records := running.records.setdefault(message.shared["iteration"], [])).append(message)
+            if len(records) == len(running.heartbeats):
+                del running.records[message.shared["iteration"]]
+                self._outbox.append(
+                    (running.start.launch.generation, Part.of(sorted(records, key=lambda each: each.rank)))
+                )
         elif isinstance(message, Read):
             threading.Thread(target=self._read, args=(running, rank, message), daemon=True).start()
         else:

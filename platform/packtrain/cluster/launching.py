@@ -58,23 +58,26 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
             f"parallel.tensor is {parallel.tensor} but the largest node has {largest} {unit}s; "
             f"use {largest}, or add a larger node"
         )
-    weights = None
-    if prepared.weights:
-        names = weight_files(prepared.weights)
-        if (prepared.weights / INDEX).exists():
-            names.append(INDEX)
-        weights = _bundle(f"weights/{key_of(prepared.identity['model.source'])}", prepared.weights, names)
+
+    def wants_weights() -> bool:
+        return bool(prepared.weights_digest) and (prepared.needs_its_initial_weights or not recorder.checkpoints.state)
+
+    def weights() -> Bundle:
+        assert prepared.weights is not None
+        names = [*weight_files(prepared.weights), *([INDEX] if (prepared.weights / INDEX).exists() else [])]
+        return _bundle(f"weights/{key_of(prepared.weights_digest)}", prepared.weights, names)
+
     adapter = None
     if prepared.adapter:
         adapter = _bundle(f"weights/{prepared.identity['lora.source']}", prepared.adapter, [ADAPTER_WEIGHTS])
-    tokens = _bundle(prepared.data.root.name, prepared.data.root, prepared.data.plan.files())
     return Needs(
         folder.name,
         folder,
         token,
         device,
         {unit: parallel.tensor},
-        tokens,
+        prepared.data,
+        wants_weights,
         weights,
         adapter,
         autoscaler is not None,

@@ -5,14 +5,17 @@ Each message carries the full state, not a change, so either side can send it ag
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from packtrain.elastic.groups import GroupStatus, Placement
+from packtrain.node.link import HEARTBEAT_SECONDS
 from packtrain.node.messages import Failure, Finish, Launch, RankSpec
 
 PLACEMENT_VARIABLE = "PACKTRAIN_PLACEMENT"  # tells a rank group its placement's epoch and its own index
+_MANY_GROUPS = 32
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,20 @@ class Orders:
     closing: bool = False
 
 
+def report_seconds(orders: Orders) -> float:
+    """How often a group reports when it has nothing to say. Each report costs the aggregator a call of Ray's."""
+    return HEARTBEAT_SECONDS * (2 if orders.placement and len(orders.placement.nodes) > _MANY_GROUPS else 1)
+
+
+def pack_report(status: GroupStatus, messages: list[tuple[int, Any]]) -> bytes:
+    """The aggregator only hands on the status, so it is spared unpickling that."""
+    key, condition = (status.epoch, status.index), (status.generation, status.state)
+    return pickle.dumps((key, condition, pickle.dumps(status), messages))
+
+
 @dataclass(frozen=True)
 class News:
     incarnation: str
-    groups: list[GroupStatus]
+    groups: list[tuple[bytes, float]]  # each one's pickled GroupStatus, and the seconds since it came
     messages: list[tuple[int, Any]]  # each with its generation: a merged record, a Saved or a Failure
     lost: dict[int, Failure]  # placements whose workers Ray Train gave up, and why

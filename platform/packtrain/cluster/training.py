@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from packtrain.checkpoint.references import is_run
-from packtrain.cluster.connection import ClusterTokenizing, Connection
+from packtrain.checkpoint.references import is_run, pass_over
+from packtrain.cluster.connection import Connection
+from packtrain.cluster.tokenizing import ClusterTokenizing
 from packtrain.data.prepare import plan_data
 from packtrain.data.report import describe_data
 from packtrain.errors import CacheError, InputError, RunError
@@ -38,7 +40,8 @@ def run_training(
         started = False
         try:
             recipe = with_parent_pinned(_with_models_pinned(recipe, folder), folder)
-            asked = replace(PreparedRun.prepare(recipe, log, ClusterTokenizing(connection)), entry=entry)
+            known = _known_weights(recipe, folder)
+            asked = replace(PreparedRun.prepare(recipe, log, ClusterTokenizing(connection), known=known), entry=entry)
             with RunLock(folder.location) as lock:
                 controls = Controls(folder, lock, callbacks)
                 finish_rollback(folder, log)
@@ -77,6 +80,17 @@ def _with_models_pinned(recipe: Recipe, folder: RunFolder) -> Recipe:
     return recipe.override(pins)
 
 
+def _known_weights(recipe: Recipe, folder: RunFolder) -> str | None:
+    """The digest of the initial weights, if the run is past them and they are pinned where they would be fetched."""
+    model = recipe.model
+    if not model.source or (os.path.isdir(model.source) and not is_run(model.source)):
+        return None
+    if (stored := folder.stored_model()) and (stored.source, stored.revision) == (model.source, model.revision):
+        checkpoint = next(folder.checkpoints.newest_first(pass_over), None)
+        return checkpoint.about["identity"].get("model.source") if checkpoint else None
+    return None
+
+
 def _rolled_back(folder: RunFolder, controls: Controls, log: Log) -> bool:
     """False if no rollback was asked for. If it has become impossible, the run goes on from where it is."""
     request, controls.rollback = controls.rollback, None
@@ -102,9 +116,12 @@ def _drive(prepared: PreparedRun, recorder: Recorder, controls: Controls, connec
             rebuilt_at = recorder.iterations.furthest
             tokenizing = ClusterTokenizing(connection)
             recorder.events.add("cache_rebuilt", "building the token cache again", cause=str(error))
+            prepared.data.withdraw()
             data = prepare_with_bar(
                 prepared.recipe, prepared.config, recorder.log, tokenizing, prepared.objective.pairs
             )
             data = plan_data(prepared.recipe, data.root, data.codec, data.planner, prepared.data.anchor)
-            if data.plan != prepared.data.plan:
+            before, after = ([each.description["digest"] for each in it.all_corpora] for it in (prepared.data, data))
+            if before != after:
                 raise RunError(f"{error} It cannot be built again, since the sources have changed.") from None
+            prepared = replace(prepared, data=data)

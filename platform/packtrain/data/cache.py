@@ -2,7 +2,8 @@
 
     parts/KEY.npy        tokens of a few megabytes of documents; KEY hashes them and the tokenizer
     parts/KEY.npz        a summary of each of those documents
-    corpora/KEY/         a source's documents, sorted by the hash of their tokens
+    spans/KEY            which documents of which parts a file holds, or a range of a large file
+    corpora/KEY/         a source's documents, sorted by the hash of their tokens, and lists of its parts and spans
     packings/KEY/        those documents laid out in samples of one length
 
 Nothing is changed once it is there, and everything appears by a rename. Each file that is read
@@ -26,6 +27,10 @@ from packtrain.data.checksums import is_intact, write_checksum
 from packtrain.storage import cache_home
 
 FORMAT_VERSION = 1
+FOLDER_VERSION = 2  # of corpora and packings; 1 listed the parts in a corpus's description
+DESCRIPTION = "description.json"
+TOKENS_START = 128  # bytes into a part's .npy file
+PART = np.dtype([("key", "V16"), ("width", "u1")])  # a part, and the bytes of a token in it
 # One document. `key` is the hash of its tokens; `row` is its line or row in input number `file`.
 ENTRY = np.dtype(
     [("key", "<u8"), ("row", "<u8")] + [(name, "<u4") for name in ("file", "part", "offset", "length", "first_target")]
@@ -43,37 +48,39 @@ def key_of(*settings: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(settings).encode())
 
 
-def build_once(
-    folder: Path,
-    build: Callable[[Path], dict[str, Any]],
-    usable: Callable[[dict[str, Any]], bool] = lambda _: True,
-) -> Any:
-    """The folder's description, from `build` if it is not there or is damaged. A second process waits for the first."""
+def described(folder: Path, usable: Callable[[], bool]) -> Any:
+    """The folder's description, or None if it is not all there or is damaged."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        description = json.loads((folder / DESCRIPTION).read_bytes())
+        if all(is_intact(folder / name) for name in description["sizes"]) and usable():
+            return description
+    return None
 
-    def described() -> Any:
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            description = json.loads((folder / "description.json").read_bytes())
-            if usable(description) and all(is_intact(folder / name) for name in description["sizes"]):
-                return description
-        return None
 
-    if (description := described()) is not None:
+def build_once(folder: Path, build: Callable[[Path], dict[str, Any]], usable: Callable[[], bool]) -> Any:
+    """The folder's description, from `build` if it has none. A second process waits for the first."""
+    if (description := described(folder, usable)) is not None:
         return description
     folder.parent.mkdir(parents=True, exist_ok=True)
     with open(folder.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if (description := described()) is None:
+        if (description := described(folder, usable)) is None:
             draft = folder.with_suffix(".draft")
             for stale in (draft, folder):
                 shutil.rmtree(stale, ignore_errors=True)
             draft.mkdir()
-            description = build(draft) | {"version": FORMAT_VERSION}
+            description = build(draft) | {"version": FOLDER_VERSION}
             description["sizes"] = {path.name: path.stat().st_size for path in draft.iterdir()}
             for name in description["sizes"]:
                 write_checksum(draft / name)
-            (draft / "description.json").write_text(json.dumps(description))
+            (draft / DESCRIPTION).write_text(text := json.dumps(description))
             draft.rename(folder)
+            description = json.loads(text)
     return description
+
+
+def listed_keys(path: Path) -> list[str]:
+    return [key.hex() for key in np.fromfile(path, PART)["key"].tolist()]
 
 
 def sides_of_pair(stored: np.ndarray) -> list[np.ndarray]:

@@ -18,38 +18,41 @@ class DamagedCache(Exception):
     """A file of the token cache is missing, or no longer holds what was written."""
 
 
-def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(path.name + suffix)
-
-
-def _signature(path: Path) -> str:
+def _signature(path: str | Path) -> str:
     """No write to a file can keep its change time."""
     stat = os.stat(path)
     return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
 
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(64)
+
+
 def has_checksum(path: Path) -> bool:
-    return _beside(path, SUFFIX).exists()
+    return os.path.exists(f"{path}{SUFFIX}")
 
 
-def write_checksum(path: Path) -> None:
-    Location.of(_beside(path, SUFFIX)).write(Location.of(path).content_hash().encode())
+def write_checksum(path: Path, content: bytes | None = None) -> None:
+    """`content` is what has just been written there."""
+    checksum = Location.of(path).content_hash() if content is None else xxhash.xxh3_128_hexdigest(content)
+    Location.of(f"{path}{SUFFIX}").write(checksum.encode(), durable=False)
 
 
-def is_intact(path: Path) -> bool:
+def is_intact(path: str | Path) -> bool:
     """The file is read only if it has been touched since it was last found intact."""
     try:
-        expected = _beside(path, SUFFIX).read_bytes()
+        expected = _read(f"{path}{SUFFIX}")
         seen = xxhash.xxh3_64_digest(expected + _signature(path).encode())
         with contextlib.suppress(OSError):
-            if _beside(path, _CHECKED).read_bytes() == seen:
+            if _read(f"{path}{_CHECKED}") == seen:
                 return True
         if Location.of(path).content_hash().encode() != expected:
             return False
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return False
     with contextlib.suppress(OSError):  # the cache may be read-only
-        _beside(path, _CHECKED).write_bytes(seen)
+        Path(f"{path}{_CHECKED}").write_bytes(seen)
     return True
 
 

@@ -1,62 +1,63 @@
-"""Reading and tokenising a source into the cache, once."""
+"""A source's corpus: all of its spans' documents, sorted by the hash of their tokens."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
-import zipfile
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from packtrain.data.cache import ENTRY, build_once, key_of, sort_by_key
-from packtrain.data.checksums import has_checksum, is_intact, write_checksum
-from packtrain.data.records import Broken, Conversation, Document, MaskedTokens, Pair, Skipped
-from packtrain.data.shapes.interpreter import Interpreter
+from packtrain.data.cache import DESCRIPTION, PART, key_of, listed_keys, sort_by_key
+from packtrain.data.cache_access import Cache, each_of
+from packtrain.data.claims import Claim
+from packtrain.data.parts import files_of, has_part
+from packtrain.data.reading import Reading, SpanReader, Tokenizing, Unreadable
 from packtrain.data.sources import Input
-from packtrain.data.tokenize import Findings, Part, tokenize
+from packtrain.data.spans import Catalogue, Span
 from packtrain.data.tokenizer import Codec
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Source
-from packtrain.storage import Location
 
-PART_BYTES = 1 << 22
 # Raised whenever some record comes to be read differently. A source is then read again, and only those parts are
 # tokenised again whose documents have changed.
 READING_VERSION = 2
+_MOST_NAMES = 40
+_SPANS_AT_ONCE = 32
 
-
-class Tokenizing:
-    """Where parts are tokenised: here, on the tokenizer's own threads, while the next part is read."""
-
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(2)
-
-    def capacity(self) -> int:
-        """How many parts to keep in flight."""
-        return 2
-
-    def submit(self, codec: Codec, documents: list[Document], source_bytes: int) -> Future[Part]:
-        return self._threads.submit(tokenize, codec, documents)
-
-
-# Called with a source's name, the bytes of its text that are done, and its files' size.
+# Called with a source's name, the bytes of its text that are done, and the size of what is to be read.
 Progress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)
 class Corpus:
-    folder: Path
+    cache: Cache
+    name: str  # of its folder, in the cache and in the store
     inputs: list[Input]
     description: dict[str, Any]
+    claim: Claim | None = field(default=None, compare=False)
 
     def origin(self, file: int, row: int) -> str:
         return origin(self.inputs[file], row)
+
+    def file(self, name: str) -> Path:
+        return self.cache.path(f"{self.name}/{name}")
+
+    def part_files(self) -> list[str]:
+        return [name for key in listed_keys(self.file("parts")) for name in files_of(key)]
+
+    def publish(self) -> None:
+        def needed() -> list[str]:
+            spans = (f"spans/{key}" for key in dict.fromkeys(listed_keys(self.file("spans"))))
+            return [*self.part_files(), *filter(self.cache.has, spans)]
+
+        self.cache.publish(self.name, self.description, needed)
 
 
 def origin(input_: Input, row: int) -> str:
@@ -64,35 +65,8 @@ def origin(input_: Input, row: int) -> str:
 
 
 @dataclass
-class _Batch:
-    documents: list[Document] = field(default_factory=list)
-    files: list[int] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)
-    digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
-    size: int = 0
-
-    def add(self, document: Document, file: int, row: int, bos: str | None) -> None:
-        if isinstance(document, str):
-            data = document.encode()
-            if bos and document.startswith(bos):  # reading version 1 gave such a text two
-                self.digest.update(b"one BOS")
-        elif isinstance(document, Conversation):
-            data = json.dumps(vars(document), default=str).encode()
-        elif isinstance(document, Pair):
-            data = json.dumps([vars(document.chosen), vars(document.rejected)], default=str).encode()
-        else:
-            data = (document.tokens if isinstance(document, MaskedTokens) else document).tobytes()
-        self.digest.update(b"%s%d:" % (type(document).__name__.encode(), len(data)))
-        self.digest.update(data)
-        self.documents.append(document)
-        self.files.append(file)
-        self.rows.append(row)
-        self.size += len(data)
-
-
-@dataclass
 class CorpusBuilder:
-    root: Path
+    cache: Cache
     codec: Codec
     skip_broken: bool
     tokenizing: Tokenizing
@@ -100,24 +74,28 @@ class CorpusBuilder:
 
     def open(self, source: Source, inputs: list[Input]) -> Corpus:
         settings = source.model_dump(include={"field", "columns", "format", "document", "encoding"})
-        key = key_of([each.digest for each in inputs], settings, self.codec.digest, self.skip_broken, READING_VERSION)
-        folder = self.root / "corpora" / key
-        description = build_once(folder, _Build(self, source, inputs).into, self._has_its_parts)
-        return Corpus(folder, inputs, description)
+        how = key_of(settings, self.codec.digest, self.skip_broken, READING_VERSION)
+        cache, name = self.cache, f"corpora/{key_of([each.digest for each in inputs], how)}"
+        claim, reading = Claim(cache.root / name), Reading(source, self.codec, self.skip_broken, _bytes_of(inputs))
+        files = [Span(input_, number, how) for number, input_ in enumerate(inputs)]
 
-    def _has_its_parts(self, description: dict[str, Any]) -> bool:
-        return all(_is_stored(self.root / "parts" / key) for key, _ in description["parts"])
+        def has_its_parts() -> bool:
+            return all(has_part(cache, key) for key in listed_keys(cache.root / name / "parts"))
+
+        description = cache.folder(name, _Build(self, reading, files).into, has_its_parts)
+        return Corpus(cache, name, inputs, description, claim)
+
+
+def _bytes_of(pieces: list[Input] | list[Span]) -> int:
+    return sum(each.size for each in pieces)
 
 
 class _Build:
-    def __init__(self, builder: CorpusBuilder, source: Source, inputs: list[Input]) -> None:
-        self.builder, self.source, self.inputs = builder, source, inputs
-        self.size, self.done = sum(each.size for each in inputs), 0
-        self.chat: bool | None = None
-        self.masked, self.interpret = False, Interpreter(source)
-        self.notes: set[str] = set()
-        self.end_tokens: set[int] = set()
-        self.parts: list[tuple[str, int]] = []
+    def __init__(self, builder: CorpusBuilder, reading: Reading, files: list[Span]) -> None:
+        self.builder, self.cache, self.reading, self.files = builder, builder.cache, reading, files
+        self.whole = Catalogue()
+        self.parts: dict[tuple[str, int], int] = {}  # each with its number
+        self.span_keys: list[str] = []
         self.skipped: Counter[str] = Counter()
         self.first_broken: tuple[int, int, str] | None = None
         self.largest = (0, 0, 0)  # the largest id, its file and its row
@@ -125,24 +103,26 @@ class _Build:
     def into(self, draft: Path) -> dict[str, Any]:
         documents = tokens = duplicates = longest = 0
         shortest = None
-        digest = xxhash.xxh3_128()
+        digest, layout = xxhash.xxh3_128(), xxhash.xxh3_128()
         with (draft / "entries").open("wb") as file:
             for block in sort_by_key(self._entries(), draft):
                 file.write(block.tobytes())
+                layout.update(block.tobytes())
                 digest.update(block["key"].tobytes())
                 documents, tokens = documents + len(block), tokens + int(block["length"].sum())
                 duplicates += int((block["key"][1:] == block["key"][:-1]).sum())
                 longest = max(longest, int(block["length"].max()))
                 shortest = min(shortest or longest, int(block["length"].min()))
-        if changed := next((each for each in self.inputs if each.has_changed()), None):
-            raise InputError(f"{changed.name} changed while it was being read; run the command again once it is whole")
-        kind = "chat" if self.chat else "masked tokens" if self.masked else "text"
+        for name, keys in (("parts", self.parts), ("spans", [(key, 0) for key in self.span_keys])):
+            np.array([(bytes.fromhex(key), width) for key, width in keys], PART).tofile(draft / name)
+        layout.update((draft / "parts").read_bytes())
+        kind = "chat" if self.whole.chat else "masked tokens" if self.whole.masked else "text"
         return {
-            "format": "pairs" if self.source.format == "pairs" else kind,
-            **self.interpret.account(),
-            "notes": sorted(self.notes),
-            "end_tokens": sorted(self.end_tokens),
+            "source": self.reading.source.origin,
+            "format": "pairs" if self.reading.source.format == "pairs" else kind,
+            **self._names(),
             "digest": digest.hexdigest(),
+            "layout": layout.hexdigest(),  # changes with where the tokens lie, which the digest does not
             "documents": documents,
             "tokens": tokens,
             "duplicates": duplicates,
@@ -151,111 +131,86 @@ class _Build:
             "largest": self.largest,
             "skipped": dict(self.skipped),
             "first_broken": self.first_broken,
-            "parts": self.parts,
         }
 
-    def _broken(self, file: int, row: int, broken: Broken) -> None:
-        if broken.final or not self.builder.skip_broken:
-            way_out = "" if broken.final else " (data.broken=skip passes over such records)"
-            raise InputError(f"{origin(self.inputs[file], row)}: {broken.problem}{way_out}")
-        self.skipped["broken"] += 1
-        self.first_broken = self.first_broken or (file, row, broken.problem)
+    def _names(self) -> dict[str, list[Any]]:
+        self.whole.name(shapes=(), used_fields=(), unused_fields=(), notes=(), end_tokens=())
+        names = self.whole.names
+        names["unused_fields"] = sorted({*names["unused_fields"]} - {*names["used_fields"]})
+        shortened = ("shapes", "used_fields", "unused_fields")
+        return names | {kind: [name[:60] for name in names[kind][:_MOST_NAMES]] for kind in shortened}
 
-    def _batches(self) -> Iterator[_Batch]:
-        interpret, batch, codec = self.interpret, _Batch(), self.builder.codec
-        bos = None if codec.added_bos is None else codec.tokenizer.id_to_token(codec.added_bos)
-        for file, input_ in enumerate(self.inputs):
-            # A large file starts a part of its own, so that its parts survive changes to other files.
-            if batch.documents and input_.size > PART_BYTES // 4:
-                yield batch
-                batch = _Batch()
-            for row, record in input_.records():
-                document = interpret(record)
-                if isinstance(document, Skipped):
-                    self.skipped[document.reason] += 1
-                elif isinstance(document, Broken):
-                    self._broken(file, row, document)
-                elif self.chat is not None and self.chat != isinstance(document, Conversation):
-                    self._broken(file, row, Broken("this source mixes text and chat; make two sources of it"))
-                else:
-                    self.chat = isinstance(document, Conversation)
-                    self.masked |= isinstance(document, MaskedTokens)
-                    batch.add(document, file, row, bos)
-                    if batch.size >= PART_BYTES:
-                        yield batch
-                        batch = _Batch()
-        if batch.documents:
-            yield batch
+    def _catalogue(self, span: Span) -> Catalogue | None:
+        return None if (data := self.cache.get(f"spans/{span.key}")) is None else Catalogue.from_bytes(data)
+
+    def _is_read(self, span: Span) -> bool:
+        catalogue = self._catalogue(span)
+        return catalogue is not None and all(has_part(self.cache, key) for key, _ in catalogue.parts)
+
+    def _read(self, spans: list[Span], in_one_pass: bool = False) -> Unreadable | None:
+        total, done, builder = _bytes_of(spans), 0, self.builder
+
+        def advance(size: int) -> None:
+            nonlocal done
+            builder.progress(self.reading.source.origin, done := done + size, total)
+
+        read = functools.partial(Tokenizing.read, builder.tokenizing) if in_one_pass else builder.tokenizing.read
+        try:
+            return read(self.reading, spans, self.cache, advance) if spans else None
+        finally:
+            self.cache.forget_listings()
+
+    def _read_what_is_new(self) -> tuple[list[Span], Unreadable | None]:
+        cache = self.cache
+        spans = [each for file in self.files for each in ([file] if cache.has(f"spans/{file.key}") else file.ranges())]
+        new = [span for span, is_read in zip(spans, each_of(self._is_read, spans), strict=True) if not is_read]
+        if len(new) == len(spans) and self._was_read_by_the_first_release():
+            return self.files, self._read(self.files, in_one_pass=True)
+        return spans, self._read(new)
+
+    def _was_read_by_the_first_release(self) -> bool:
+        """That cut parts from all files in one pass. Reading them so again finds those parts."""
+        first_parts = set()
+        for path in self.cache.root.glob(f"corpora/*/{DESCRIPTION}"):
+            with contextlib.suppress(OSError, ValueError, LookupError):
+                first_parts.add(json.loads(path.read_bytes())["parts"][0][0])
+        reader = SpanReader(self.reading, self.cache, self.builder.tokenizing)
+        return bool(first_parts) and reader.first_part(self.files) in first_parts
 
     def _entries(self) -> Iterator[np.ndarray]:
-        builder = self.builder
-        pending: deque[tuple[_Batch, Path, Future[Part] | None]] = deque()
-        for batch in self._batches():
-            path = builder.root / "parts" / key_of(batch.digest.hexdigest(), builder.codec.digest)
-            job = None if _is_stored(path) else builder.tokenizing.submit(builder.codec, batch.documents, self.size)
-            batch.documents = []
-            pending.append((batch, path, job))
-            while len(pending) > builder.tokenizing.capacity():
-                yield self._finish(*pending.popleft())
-        for waiting in pending:
-            yield self._finish(*waiting)
+        spans, unreadable = self._read_what_is_new()
+        lines_before: Counter[int] = Counter()
+        for at in range(0, len(spans), _SPANS_AT_ONCE):
+            some = spans[at : at + _SPANS_AT_ONCE]
+            for span, catalogue in zip(some, each_of(self._catalogue, some), strict=True):
+                stopped = unreadable if unreadable and unreadable.span == span.key else None
+                # A span's first document has decided whether it holds chat, but it is the source's that must.
+                is_in_doubt = catalogue.chat == (not self.whole.chat) if catalogue else True
+                if is_in_doubt and self.whole.chat is not None and not (stopped and stopped.broken.final):
+                    span = replace(span, chat=self.whole.chat)
+                    stopped, catalogue = None if self._is_read(span) else self._read([span]), self._catalogue(span)
+                if stopped:
+                    way_out = "" if stopped.broken.final else " (data.broken=skip passes over such records)"
+                    where = origin(span.input, lines_before[span.file] + stopped.row)
+                    raise InputError(f"{where}: {stopped.broken.problem}{way_out}")
+                if catalogue is None:
+                    raise OSError(f"what was read of {span.input.name} is gone again")
+                yield self._add(span, catalogue, lines_before[span.file])
+                lines_before[span.file] += catalogue.lines
 
-    def _finish(self, batch: _Batch, path: Path, job: Future[Part] | None) -> np.ndarray:
-        if job is not None:
-            _store(job.result(), path)
-        with np.load(path.with_suffix(".npz")) as stored:
-            summaries, problems = stored["summaries"], json.loads(str(stored["problems"]))
-            findings = Findings(**json.loads(str(stored.get("findings", "{}"))))
-            self.parts.append((path.name, int(stored["size"])))
-        for index, problem in problems.items():
-            self._broken(batch.files[int(index)], batch.rows[int(index)], Broken(problem))
-        entries = np.zeros(len(summaries), ENTRY)
-        entries["key"], entries["part"] = summaries["hash"], len(self.parts) - 1
-        records = np.arange(len(summaries)) if findings.records is None else findings.records
-        entries["file"], entries["row"] = np.array(batch.files)[records], np.array(batch.rows)[records]
-        self.notes.update(findings.notes)
-        self.end_tokens.update(findings.end_tokens)
-        entries["length"], entries["first_target"] = summaries["length"], summaries["first_target"]
-        entries["offset"] = summaries["length"].cumsum() - summaries["length"]
-        top = int(summaries["largest"].argmax())
-        self.largest = max(
-            self.largest, (int(summaries["largest"][top]), int(entries["file"][top]), int(entries["row"][top]))
-        )
-        useful = summaries["first_target"] > 0
-        if idle := int((~useful).sum()) - len(problems):
-            self.skipped["nothing to train"] += idle
-        self.done += batch.size
-        self.builder.progress(self.source.origin, self.done, self.size)
-        return entries[useful]
-
-
-def _is_stored(path: Path) -> bool:
-    files = path.with_suffix(".npy"), path.with_suffix(".npz")
-    if not any(map(has_checksum, files)) and _matches_its_summaries(*files):  # an earlier release wrote none
-        for file in files:
-            write_checksum(file)
-    return all(map(is_intact, files))
-
-
-def _matches_its_summaries(tokens_file: Path, summaries_file: Path) -> bool:
-    try:
-        with np.load(summaries_file) as stored:
-            summaries, tokens = stored["summaries"], np.load(tokens_file).astype(np.uint32)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-        return False
-    documents = np.split(tokens, summaries["length"].cumsum()[:-1])
-    return [xxhash.xxh3_64_intdigest(ids.data) for ids in documents] == summaries["hash"].tolist()
-
-
-def _store(part: Part, path: Path) -> None:
-    with Location.of(path.with_suffix(".npy")).create() as file:
-        np.save(file, part.tokens)
-        size = file.tell()
-    with Location.of(path.with_suffix(".npz")).create() as file:
-        findings = dict(vars(part.findings))
-        problems = findings.pop("problems")
-        np.savez(
-            file, summaries=part.summaries, problems=json.dumps(problems), findings=json.dumps(findings), size=size
-        )
-    for suffix in (".npy", ".npz"):
-        write_checksum(path.with_suffix(suffix))
+    def _add(self, span: Span, catalogue: Catalogue, lines_before: int) -> np.ndarray:
+        whole, (entries,) = self.whole, catalogue.entries
+        whole.chat = catalogue.chat if whole.chat is None else whole.chat
+        whole.masked |= catalogue.masked
+        whole.name(**catalogue.names)
+        self.span_keys.append(span.key)
+        self.skipped.update(catalogue.skipped)
+        if broken := catalogue.first_broken:
+            self.first_broken = self.first_broken or (span.file, lines_before + broken[0], broken[1])
+        if catalogue.parts:
+            self.largest = max(self.largest, (catalogue.largest[0], span.file, lines_before + catalogue.largest[1]))
+        numbers = [self.parts.setdefault((key, width), len(self.parts)) for key, width in catalogue.parts]
+        entries = entries.copy()
+        entries["file"], entries["part"] = span.file, np.array(numbers, np.uint32)[entries["part"]]
+        entries["row"] += np.uint64(lines_before)
+        return entries

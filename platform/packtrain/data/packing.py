@@ -8,13 +8,14 @@ between samples.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from packtrain.data.cache import build_once, key_of, read_entries, sort_by_key
+from packtrain.data.cache import key_of, read_entries, sort_by_key
 from packtrain.data.corpus import Corpus
 from packtrain.data.order import scramble
 from packtrain.errors import InputError
@@ -23,21 +24,28 @@ _POOL = 512  # conversations that a sample is filled from
 Laid = tuple[np.ndarray, np.ndarray]  # entries, and where each starts
 
 
-def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str) -> tuple[Path, dict[str, Any]]:
+def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str) -> tuple[str, dict[str, Any]]:
     """Pack the documents whose hash, as a fraction, lies in `share`: a split that new files leave as it is."""
-    folder = corpus.folder.parent.parent / "packings" / key_of(corpus.folder.name, seq_len, share, overlong)
 
     def build(draft: Path) -> dict[str, Any]:
         counts, blocks = {"truncated": 0, "dropped": 0}, in_order(corpus, share, draft)
         is_text = corpus.description["format"] == "text"
         laid = _end_to_end(blocks) if is_text else lay_out_whole(blocks, corpus, seq_len, overlong, counts)
-        return write_packing(draft, laid, seq_len, is_text) | counts
+        return write_packing(draft, laid, seq_len, corpus) | counts
 
-    return folder, build_once(folder, build)
+    about = corpus.description
+    return open_packing(corpus, key_of(about["layout"], about["format"], seq_len, share, overlong), build)
+
+
+def open_packing(corpus: Corpus, key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[str, dict[str, Any]]:
+    description = corpus.cache.folder(f"packings/{key}", build)
+    if corpus.cache.publishes:
+        corpus.cache.publish(f"packings/{key}", description)
+    return key, description
 
 
 def in_order(corpus: Corpus, share: tuple[float, float], scratch: Path) -> Iterator[np.ndarray]:
-    return sort_by_key(_rekeyed(read_entries(corpus.folder / "entries"), share), scratch)
+    return sort_by_key(_rekeyed(read_entries(corpus.file("entries")), share), scratch)
 
 
 def lay_out_whole(
@@ -47,8 +55,10 @@ def lay_out_whole(
     return _whole((_fitted(block, corpus, seq_len, overlong, counts) for block in blocks), seq_len)
 
 
-def write_packing(draft: Path, laid: Iterable[Laid], seq_len: int, is_text: bool) -> dict[str, int]:
+def write_packing(draft: Path, laid: Iterable[Laid], seq_len: int, corpus: Corpus) -> dict[str, Any]:
     documents = tokens = end = 0
+    is_text = corpus.description["format"] == "text"
+    shutil.copyfile(corpus.file("parts"), draft / "parts")
     with (draft / "entries").open("wb") as entries_file, (draft / "starts").open("wb") as starts_file:
         for entries, starts in laid:
             entries_file.write(entries.tobytes())
@@ -58,7 +68,8 @@ def write_packing(draft: Path, laid: Iterable[Laid], seq_len: int, is_text: bool
             end = int(starts[-1]) + int(lengths[-1])
     # The very last token is never an input with a target, so it alone makes no sample.
     samples = -(-max(end - 1, 0) // seq_len)
-    return {"documents": documents, "tokens": tokens - max(end - samples * seq_len, 0), "samples": samples}
+    counts = {"documents": documents, "tokens": tokens - max(end - samples * seq_len, 0), "samples": samples}
+    return counts | {"layout": corpus.description["layout"]}
 
 
 def _rekeyed(blocks: Iterable[np.ndarray], share: tuple[float, float]) -> Iterator[np.ndarray]:

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packtrain.data.checksums import SUFFIX
 from packtrain.data.order import Mixture, places_in_shuffle, shuffled
+from packtrain.data.store import Store
 
 
 @dataclass(frozen=True)
 class Packing:
     key: str = ""
-    parts: tuple[str, ...] = ()
+    documents: int = 0
     samples: int = 0
     name: str | None = None  # that the recipe gives its source
     pairs: bool = False
@@ -143,6 +143,8 @@ class DataPlan:
     seed: int
     phases: tuple[DataPhase, ...]
     names: tuple[str, ...] = ()  # that the recipe gives to sources
+    store: Store | None = None  # for the files that a node lacks
+    disk_budget_gb: float | None = None
 
     def phase(self, iteration: int) -> DataPhase:
         return self.phases[max(bisect.bisect(self.phases, iteration, key=lambda each: each.start) - 1, 0)]
@@ -176,10 +178,7 @@ class DataPlan:
                     add(phase, packing, np.arange(packing.samples))
         return list(found.values())
 
-    def files(self) -> list[str]:
-        """What a rank reads, relative to the cache's root."""
+    def packings(self) -> list[str]:
+        """The keys of those that a rank reads."""
         used = (packing for phase in self.phases for packing in (*phase.train, *phase.rest, *phase.validation))
-        packings = {packing.key: packing for packing in used if packing.samples}.values()
-        tables = {f"packings/{packing.key}/{name}" for packing in packings for name in ("entries", "starts")}
-        names = tables | {f"parts/{part}.npy" for packing in packings for part in packing.parts}
-        return sorted(name + suffix for name in names for suffix in ("", SUFFIX))
+        return sorted({packing.key for packing in used if packing.samples})

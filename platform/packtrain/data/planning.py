@@ -22,7 +22,7 @@ class Planner:
     """`training` has a corpus for each source that any phase has, and `apart` one for each of `data.validation`."""
 
     def __init__(self, recipe: Recipe, training: Sequence[Corpus], apart: Sequence[Corpus]) -> None:
-        self._recipe, self.training, self._apart, self.recipes = recipe, training, apart, recipe.by_phase()
+        self._recipe, self.training, self.apart, self.recipes = recipe, training, apart, recipe.by_phase()
         self.sources = self.recipes[max(self.recipes)].data.sources
         validation = recipe.data.validation
         self.held_out, self._separate = (0.0, validation) if isinstance(validation, tuple) else (validation, ())
@@ -30,16 +30,14 @@ class Planner:
         self.whole = functools.cache(self._whole)
 
     def with_recipe(self, recipe: Recipe, training: Sequence[Corpus]) -> Planner:
-        return Planner(recipe, training, self._apart)
+        return Planner(recipe, training, self.apart)
 
     def _packing(self, corpus: Corpus, name: str | None, key: str, counts: dict[str, Any]) -> Packing:
         self.counts[key] = counts
-        parts = tuple(part for part, _ in corpus.description["parts"])
-        return Packing(key, parts, counts["samples"], name, corpus.description["format"] == "pairs")
+        return Packing(key, counts["documents"], counts["samples"], name, corpus.description["format"] == "pairs")
 
     def _pack(self, corpus: Corpus, name: str | None, seq_len: int, share: tuple[float, float]) -> Packing:
-        folder, counts = pack(corpus, seq_len, share, self._recipe.data.overlong)
-        return self._packing(corpus, name, folder.name, counts)
+        return self._packing(corpus, name, *pack(corpus, seq_len, share, self._recipe.data.overlong))
 
     def _whole(self, source: int, seq_len: int) -> Packing:
         """An epoch of a training source."""
@@ -56,7 +54,7 @@ class Planner:
         """All that is held out in a phase."""
         pairs = zip(self.training, recipe.data.sources, strict=False)
         if not self.held_out:
-            pairs = zip(self._apart, self._separate, strict=True)
+            pairs = zip(self.apart, self._separate, strict=True)
         share = 0.0, self.held_out or 1.0
         return [self._pack(corpus, source.name, recipe.data.seq_len, share) for corpus, source in pairs]
 
@@ -85,7 +83,8 @@ class Planner:
                 standing = standing._replace(dealt=0)
             phases.append(self._phase(self.recipes[began], standing, lengths[began]))
         names = (source.name for source in (*self.sources, *self._separate) if source.name)
-        return DataPlan(self._recipe.seed, tuple(phases), tuple(dict.fromkeys(names))), lengths
+        where = self.training[0].cache.store, self._recipe.data.disk_budget_gb
+        return DataPlan(self._recipe.seed, tuple(phases), tuple(dict.fromkeys(names)), *where), lengths
 
     def _phase(self, recipe: Recipe, before: Standing, iterations: int) -> DataPhase:
         seq_len, weights = recipe.data.seq_len, self.weights(recipe)
@@ -125,8 +124,8 @@ class Planner:
             if not packing.samples:
                 break
             taken.append(Drawn(packing.key, length, packing.samples, drawn, keys))
-            folder, counts = pack_remainder(corpus, taken, following, (self.held_out, 1.0), self._recipe.data.overlong)
-            packing = self._packing(corpus, packing.name, folder.name, counts)
+            key, counts = pack_remainder(corpus, taken, following, (self.held_out, 1.0), self._recipe.data.overlong)
+            packing = self._packing(corpus, packing.name, key, counts)
         return packing
 
 

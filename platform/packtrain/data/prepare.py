@@ -6,16 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from packtrain.data.cache import cache_root
-from packtrain.data.corpus import Corpus, CorpusBuilder, Progress, Tokenizing
+from packtrain.data.cache import cache_root, listed_keys
+from packtrain.data.cache_access import Cache
+from packtrain.data.checksums import DamagedCache
+from packtrain.data.corpus import Corpus, CorpusBuilder, Progress
 from packtrain.data.plan import DataPhase, DataPlan, Standing
 from packtrain.data.planning import Planner
+from packtrain.data.reading import Tokenizing
 from packtrain.data.sources import list_inputs
+from packtrain.data.store import FOLDER, Store
+from packtrain.data.token_files import disk_budget
 from packtrain.data.tokenizer import Codec, load_codec
 from packtrain.errors import InputError
 from packtrain.model_files import tokenizer_folder
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
+from packtrain.storage import Location
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,27 @@ class PreparedData:
     def digests(self) -> list[str]:
         return [corpus.description["digest"] for corpus in self.corpora]
 
+    @property
+    def all_corpora(self) -> list[Corpus]:
+        return [*self.corpora, *self.planner.apart]
+
+    def files(self) -> list[str]:
+        """What a rank reads, relative to the cache's root or the store's."""
+        tables = [f"packings/{key}/{name}" for key in self.plan.packings() for name in ("entries", "starts", "parts")]
+        parts = {f"parts/{key}.npy" for corpus in self.all_corpora for key in listed_keys(corpus.file("parts"))}
+        return [*tables, *sorted(parts)]
+
+    def publish(self) -> None:
+        for corpus in self.all_corpora:
+            corpus.publish()
+        for key in self.plan.packings():
+            self.corpora[0].cache.publish(f"packings/{key}", self.planner.counts[key])
+        self.corpora[0].cache.publishes = True
+
+    def withdraw(self) -> None:
+        for name in (*(each.name for each in self.all_corpora), *(f"packings/{key}" for key in self.planner.counts)):
+            self.corpora[0].cache.withdraw(name)
+
 
 def prepare_data(
     recipe: Recipe,
@@ -48,12 +75,25 @@ def prepare_data(
 ) -> PreparedData:
     """`pairs`: whether the objective trains on preference pairs."""
     if recipe.data.cache and "://" in recipe.data.cache:
-        raise InputError("data.cache must be a local folder; nodes fetch what they lack from the run's folder")
+        raise InputError("data.cache must be a local folder; a shared folder or a bucket goes in data.store")
     root = cache_root(recipe.data.cache)
     try:
         return _prepare(recipe, vocab_size, root, tokenizing or Tokenizing(), progress, pairs)
+    except DamagedCache as error:
+        raise InputError(f"{error}; run the command again, which makes it anew") from None
     except OSError as error:
-        raise InputError(f"the token cache {root} cannot be written ({error}); free space or set data.cache") from None
+        raise InputError(
+            f"the token cache {root}, or the token store, cannot be written ({error}); "
+            "free space, or set data.cache or data.store"
+        ) from None
+
+
+def _cache(recipe: Recipe, root: Path, fills_the_store: bool, source_bytes: int) -> Cache:
+    if not (folder := recipe.data.store or recipe.run.dir):
+        return Cache(root)
+    store = Store(Location.of(folder) / FOLDER)
+    publishes = fills_the_store and bool(recipe.data.store or not store.folder.is_local)
+    return Cache(root, store, publishes, not publishes or source_bytes <= disk_budget(recipe.data.disk_budget_gb, root))
 
 
 def _prepare(
@@ -63,11 +103,14 @@ def _prepare(
     inputs = [list_inputs(key, source, root) for key, source in named.items()]  # every path before any slow work
     codec = load_codec(tokenizer_folder(recipe.model), data.chat_template, root, recipe.model.add_tokens)
     vocab_size = max([vocab_size, *(number + 1 for number in codec.new_ids)])
-    builder = CorpusBuilder(root, codec, data.broken == "skip", tokenizing, progress)
+    cache = _cache(recipe, root, tokenizing.fills_the_store, sum(file.size for files in inputs for file in files))
+    builder = CorpusBuilder(cache, codec, data.broken == "skip", tokenizing, progress)
     training, apart = list[Corpus](), list[Corpus]()
     for (key, source), files in zip(named.items(), inputs, strict=True):
         _check(key, source, corpus := builder.open(source, files), vocab_size)
         (apart if key.startswith("data.validation") else training).append(corpus)
+    for corpus in (*training, *apart) if cache.publishes else ():
+        corpus.publish()
     return plan_data(recipe, root, codec, Planner(recipe, training, apart), None)
 
 

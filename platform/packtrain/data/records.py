@@ -56,6 +56,10 @@ class Skipped:
     reason: str
 
 
+class LineCount:
+    """Ends the records of a range whose lines are numbered from its own start. Its row is their count."""
+
+
 class WrittenNumber(str):
     """A JSON number with a fraction, as it was written, so that the text 1.50 does not become 1.5."""
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packtrain.data.cache import build_once, key_of, read_entries
+from packtrain.data.cache import key_of, read_entries
 from packtrain.data.corpus import Corpus
 from packtrain.data.order import places_in_shuffle
-from packtrain.data.packing import Laid, in_order, lay_out_whole, write_packing
+from packtrain.data.packing import Laid, in_order, lay_out_whole, open_packing, write_packing
 
 
 class Drawn(NamedTuple):
@@ -33,23 +33,25 @@ class Drawn(NamedTuple):
 
 def pack_remainder(
     corpus: Corpus, taken: Sequence[Drawn], seq_len: int, share: tuple[float, float], overlong: str
-) -> tuple[Path, dict[str, Any]]:
+) -> tuple[str, dict[str, Any]]:
     """`taken` holds what the epoch has given at each earlier length. Each packing is what the one before left."""
-    packings = corpus.folder.parent.parent / "packings"
-    folder = packings / key_of(taken, seq_len, overlong)
+
+    def folder(drawn: Drawn) -> Path:
+        corpus.cache.path(f"packings/{drawn.packing}/starts")
+        return corpus.cache.path(f"packings/{drawn.packing}/entries").parent
 
     def build(draft: Path) -> dict[str, Any]:
         counts = {"truncated": 0, "dropped": 0}
         if corpus.description["format"] == "text":
-            laid = _undrawn_text(packings / taken[-1].packing, taken[-1])
+            laid = _undrawn_text(folder(taken[-1]), taken[-1])
         else:
             # From the corpus, since the earlier length may have truncated or dropped what fits the new one.
-            drawn = np.concatenate([keys for each in taken for keys in _drawn_keys(packings / each.packing, each)])
+            drawn = np.concatenate([keys for each in taken for keys in _drawn_keys(folder(each), each)])
             blocks = (block[~np.isin(block["key"], drawn)] for block in in_order(corpus, share, draft))
             laid = lay_out_whole(blocks, corpus, seq_len, overlong, counts)
-        return write_packing(draft, laid, seq_len, corpus.description["format"] == "text") | counts
+        return write_packing(draft, laid, seq_len, corpus) | counts
 
-    return folder, build_once(folder, build)
+    return open_packing(corpus, key_of(taken, seq_len, overlong), build)
 
 
 def _blocks(folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:

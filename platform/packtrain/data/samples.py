@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from packtrain.data.cache import ENTRY, UNTRAINED, sides_of_pair
-from packtrain.data.checksums import require_intact
+from packtrain.data.cache import ENTRY, PART, TOKENS_START, UNTRAINED, sides_of_pair
 from packtrain.data.plan import DataPhase, DataPlan, Needed, Packing
+from packtrain.data.token_files import TokenFiles
 from packtrain_models.config import IGNORE
+
+_START = np.dtype("<i8")
+_WINDOW = 512  # entries of `starts` in one read
+_REQUESTS_AT_ONCE = 32
 
 
 class PackedDocument(NamedTuple):
@@ -36,24 +42,34 @@ class Rows:
     names: list[str | None]  # of each row's source
     samples: list[tuple[str, int]]  # each row's packing, and its number there
 
+    def part(self, start: int, stop: int) -> Rows:
+        return Rows(*(each[start:stop] for each in vars(self).values()))
+
     @property
     def tokens(self) -> int:
         return sum(document.length for row in self.documents for document in row)
 
 
+class _Piece(NamedTuple):
+    """Of a document, in a row."""
+
+    packing: Packing
+    entry: np.void
+    skip: int  # its tokens that earlier samples hold
+    at: int
+    limit: int  # where the next document begins
+
+
 class Samples:
     def __init__(self, plan: DataPlan, root: Path) -> None:
-        self.plan = plan
-        # A bounded number of files stay mapped, however large the corpus.
-        self._map_part = functools.lru_cache(256)(lambda path: np.load(path, mmap_mode="r"))
-        self._map_table = functools.cache(lambda path, dtype: np.memmap(path, dtype, "r"))
-        self._checked = functools.cache(lambda name: require_intact(root / name))  # once for each batch
+        self.plan, self._files = plan, TokenFiles(root, plan.store, plan.disk_budget_gb)
+        self._threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
 
-    def _part(self, key: str) -> np.ndarray:
-        return self._map_part(self._checked(f"parts/{key}.npy"))
-
-    def _table(self, key: str, name: str, dtype: Any) -> np.ndarray:
-        return self._map_table(self._checked(f"packings/{key}/{name}"), dtype)
+    def _table(self, packing: Packing, name: str, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
+        data = self._files.read(
+            f"packings/{packing.key}/{name}", start * dtype.itemsize, (stop - start) * dtype.itemsize
+        )
+        return np.frombuffer(data, dtype)
 
     def locate(self, index: int) -> tuple[int, int]:
         """The source of the run's sample `index`, and its number there."""
@@ -76,26 +92,63 @@ class Samples:
     def of_packing(self, needed: Needed, indices: Iterable[int]) -> Rows:
         return self._rows(needed.phase.seq_len, [(0, needed.packing, int(needed.samples[index])) for index in indices])
 
+    def _starts(self, packing: Packing, begin: int, size: int) -> tuple[int, np.ndarray]:
+        """The first document of the sample at `begin`, and where each of its documents starts.
+
+        Documents lie in a random order, so a position is a good guide to a place in the table, and few reads find it.
+        """
+        low, high = (0, 0), (packing.documents, packing.samples * size)  # places, with their positions
+        mean = high[1] / high[0]
+        guess = int(begin / mean)
+        for attempt in itertools.count():
+            first = max(min(guess - _WINDOW // 2, high[0] - _WINDOW), low[0])
+            starts = self._table(packing, "starts", _START, first, min(first + _WINDOW, packing.documents))
+            if starts[0] > begin:
+                high = nearest = first, int(starts[0])
+            elif starts[-1] <= begin and first + len(starts) < high[0]:
+                low = nearest = first + len(starts) - 1, int(starts[-1])
+            else:
+                break
+            guess = nearest[0] + int((begin - nearest[1]) / mean) if attempt < 8 else (low[0] + high[0]) // 2
+        while starts[-1] < begin + size and (end := first + len(starts)) < packing.documents:
+            starts = np.append(
+                starts, self._table(packing, "starts", _START, end, min(end + _WINDOW, packing.documents))
+            )
+        skipped = int(np.searchsorted(starts, begin, "right")) - 1
+        return first + skipped, starts[skipped : np.searchsorted(starts, begin + size)]
+
+    def _pieces(self, size: int, wanted: tuple[int, Packing, int]) -> list[_Piece]:
+        _, packing, sample = wanted
+        first, starts = self._starts(packing, sample * size, size)
+        places = (starts - sample * size).tolist()
+        entries = self._table(packing, "entries", ENTRY, first, first + len(places))
+        found = zip(entries, places, [*places[1:], size], strict=True)
+        return [_Piece(packing, entry, max(-at, 0), max(at, 0), limit) for entry, at, limit in found]
+
+    def _tokens(self, piece: _Piece) -> np.ndarray:
+        """One token past its room, if the document has it, is the last position's target."""
+        packing, entry, number = piece.packing, piece.entry, int(piece.entry["part"])
+        key, width = self._table(packing, "parts", PART, number, number + 1)[0].item()
+        count = int(entry["length"]) - piece.skip
+        count = count if packing.pairs else max(min(count, piece.limit - piece.at + 1), 0)
+        offset = TOKENS_START + (int(entry["offset"]) + piece.skip) * width
+        return np.frombuffer(self._files.read(f"parts/{key.hex()}.npy", offset, count * width), f"<u{width}")
+
     def _rows(self, size: int, wanted: list[tuple[int, Packing, int]]) -> Rows:
-        self._checked.cache_clear()
+        self._files.is_here.cache_clear()
         shape, names = (len(wanted), size), [packing.name for _, packing, _ in wanted]
         ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         rows = Rows(
             ids, np.full(shape, IGNORE, np.int64), positions, [], names, [(each.key, n) for _, each, n in wanted]
         )
-        for row, (source, packing, sample) in enumerate(wanted):
-            begin, starts = sample * size, self._table(packing.key, "starts", "<i8")
-            low, high = np.searchsorted(starts, begin, "right") - 1, np.searchsorted(starts, begin + size)
-            limits = [*(starts[low + 1 : high] - begin).tolist(), size]  # where the next document begins
+        each_of: Any = self._threads.map if self._files.is_remote and self._files.has_fetched else map
+        pieces = list(each_of(functools.partial(self._pieces, size), wanted))
+        contents = each_of(self._tokens, itertools.chain(*pieces))
+        for row, (source, packing, _) in enumerate(wanted):
             rows.documents.append([])
             end = 0
-            entries = self._table(packing.key, "entries", ENTRY)[low:high]
-            for start, entry, limit in zip(starts[low:high], entries, limits, strict=True):
-                skip, at = max(begin - int(start), 0), max(int(start) - begin, 0)
-                offset, length = int(entry["offset"]), int(entry["length"])
-                stored = self._part(packing.parts[entry["part"]])[offset + skip : offset + length]
-                # One token past its room, if the document has it, is the last position's target.
-                for answer, piece in _sides(stored, size) if packing.pairs else [(None, stored[: limit - at + 1])]:
+            for (_, entry, _, at, limit), stored in zip(pieces[row], contents, strict=False):
+                for answer, piece in _sides(stored, size) if packing.pairs else [(None, stored)]:
                     tokens = np.asarray(piece, np.int64)
                     end = min(at + len(tokens), limit)
                     rows.input_ids[row, at:end] = tokens[: end - at] & ~UNTRAINED

@@ -7,6 +7,7 @@ import glob
 import os
 import pickle
 import re
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -14,7 +15,8 @@ from typing import Any
 
 import xxhash
 
-from packtrain.data.readers import DATA_SUFFIXES, file_records, suffix_of
+from packtrain.data.cache_access import each_of
+from packtrain.data.readers import DATA_SUFFIXES, file_records, may_have_ranges, suffix_of
 from packtrain.data.readers.columnar import dataset_records
 from packtrain.data.readers.megatron import tokens_file
 from packtrain.data.records import Records
@@ -26,14 +28,33 @@ from packtrain.storage import Location, remembered_hash
 _NOT_DATA = re.compile(r"(readme|license|licence)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 
 
+_STAMPED_ABOVE = 1 << 20  # bytes; a smaller local file is hashed on every start
+_TAG_OF_CONTENT = re.compile(r'"?(?!0{32})[0-9a-f]{32}(-\d+)?"?')
+
+
 @dataclass(frozen=True)
 class Input:
     name: str
-    digest: str  # of the content, and of whatever in the name decides how it is read
-    records: Callable[[], Records]
+    digest: str  # changes with the content, and with whatever in the name decides how it is read
+    records: Callable[..., Records]  # a file's takes a range of its bytes
     size: int = 0
     unit: str = "line"
-    has_changed: Callable[[], bool] = lambda: False  # since the digest was taken
+    location: Location | None = None
+
+    @property
+    def may_have_ranges(self) -> bool:
+        return self.location is not None and may_have_ranges(self.name)
+
+    def has_changed(self) -> bool:
+        """Since the digest was taken."""
+        return self.location is not None and _file_digest(self.location)[0] != self.digest
+
+    def is_in_sight(self) -> bool:
+        """Whether this machine has the same file there."""
+        try:
+            return not self.has_changed()
+        except OSError:
+            return False
 
 
 def list_inputs(key: str, source: Source, cache: Path) -> list[Input]:
@@ -45,7 +66,7 @@ def list_inputs(key: str, source: Source, cache: Path) -> list[Input]:
             return [_of_dataset(dataset, source, cache)]
         if source.split:
             raise InputError(f"{key}.split applies to hub datasets and save_to_disk folders only; remove it")
-        return [_of_file(location, source, cache) for location in list_files(key, source.origin)]
+        return each_of(lambda location: _of_file(location, source), list_files(key, source.origin))
     except OSError as error:
         raise InputError(f"{key}: {source.origin} cannot be read ({error}); check the path and its access") from None
 
@@ -151,21 +172,25 @@ def _glob(pattern: Location) -> list[Location]:
     return [folder / name for name in folder.names(recursive=True) if matches_rest(name)]
 
 
-def _of_file(location: Location, source: Source, cache: Path) -> Input:
+def _of_file(location: Location, source: Source) -> Input:
+    digest, size = _file_digest(location)
+    unit = "row" if suffix_of(location.name) in (".parquet", ".arrow", ".feather", ".idx") else "line"
+    return Input(location.path, digest, functools.partial(file_records, location, source, size), size, unit, location)
+
+
+def _file_digest(location: Location) -> tuple[str, int]:
+    """With its size. Neither needs a large file to be read."""
     suffix = suffix_of(location.name)
-    files = [location, tokens_file(location)] if suffix == ".idx" else [location]
+    marks, sizes = zip(*map(_mark, [location, tokens_file(location)] if suffix == ".idx" else [location]), strict=True)
+    return "+".join([suffix, *marks]), sum(sizes)
 
-    def read_digest() -> str:
-        return "+".join([suffix, *(remembered_hash(file, cache) for file in files)])
 
-    digest = read_digest()
-    unit = "row" if suffix in (".parquet", ".arrow", ".feather", ".idx") else "line"
-    size = sum(file.size() or 0 for file in files)
-    return Input(
-        location.path,
-        digest,
-        functools.partial(file_records, location, source),
-        size,
-        unit,
-        has_changed=lambda: read_digest() != digest,
-    )
+def _mark(file: Location) -> tuple[str, int]:
+    size, tag = file.version()
+    if tag is None or (file.is_local and size <= _STAMPED_ABOVE):
+        return file.content_hash(), size
+    if file.is_local:  # an edit within the same tick of the file system's clock would leave the times as they are
+        changed = os.stat(file.path).st_ctime_ns
+        tick = 0.02 if changed % 10**9 else 2.0
+        time.sleep(min(max(changed / 1e9 + tick - time.time(), 0), tick))
+    return f"{size} {tag}" + ("" if _TAG_OF_CONTENT.fullmatch(tag) else f" {file}"), size

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import astuple, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.fields import PHASES
+from packtrain.metrics.rank_figures import rank_fields
 
 Record = dict[str, Any]
+_FIGURES = ("tokens", "trained_tokens", "flops", "iteration_ms", "own_ms", "own_flops", "peak_flops", "peak_memory")
 
 
 @dataclass(frozen=True)
@@ -37,31 +41,61 @@ def _finite(fields: Record) -> Record:
     }
 
 
+class Part(NamedTuple):
+    """The records of a rank group, which lies on one node, in the form that costs the aggregator least."""
+
+    first_rank: int
+    node: str
+    layout: tuple[int, int, int]
+    shared: dict[str, Any]
+    figures: bytes  # float64, [ranks, _FIGURES]
+
+    @classmethod
+    def of(cls, ranks: Sequence[RankRecord]) -> Part:
+        """`ranks` are consecutive."""
+        first = ranks[0]
+        rows = [
+            [*(getattr(each, key) or 0 for key in _FIGURES), *(each.phase_ms[key] for key in PHASES)] for each in ranks
+        ]
+        return cls(first.rank, first.node, astuple(first.layout), first.shared, np.array(rows, np.float64).tobytes())
+
+    @property
+    def size(self) -> int:
+        return len(self.figures) // (8 * (len(_FIGURES) + len(PHASES)))
+
+
 def merge(ranks: Sequence[RankRecord]) -> Record:
     """`ranks` holds every rank's record of one iteration, in rank order."""
-    layout = ranks[0].layout
-    replicas = [ranks[layout.rank(replica, layout.pp - 1, 0)] for replica in range(layout.dp)]
-    slowest = max(ranks, key=lambda each: each.iteration_ms)
-    seconds = slowest.iteration_ms / 1000
-    tokens, trained = sum(each.tokens for each in replicas), sum(each.trained_tokens for each in replicas)
-    flops = sum(each.flops for each in replicas) / seconds
-    peaks = [each.peak_flops or 0 for each in ranks]
-    record = _finite(ranks[0].shared) | {
+    return _merge([Part.of([each]) for each in ranks])
+
+
+def _merge(parts: Sequence[Part]) -> Record:
+    layout, nodes = Layout(*parts[0].layout), {node: n for n, node in enumerate(dict.fromkeys(p.node for p in parts))}
+    table = np.frombuffer(b"".join(part.figures for part in parts)).reshape(layout.world_size, -1)
+    column = dict(zip((*_FIGURES, *PHASES), table.T, strict=True))
+    replicas = slice(layout.rank(0, layout.pp - 1, 0), None, layout.tp * layout.pp)
+    slowest = float(column["iteration_ms"].max())
+    tokens, seconds = int(column["tokens"][replicas].sum()), slowest / 1000
+    flops = float(column["flops"][replicas].sum()) / seconds
+    record = _finite(parts[0].shared) | {
         "tokens": tokens,
-        "trained_tokens": trained,
-        "iteration_ms": slowest.iteration_ms,
+        "trained_tokens": int(column["trained_tokens"][replicas].sum()),
+        "iteration_ms": slowest,
         "tokens_per_s": tokens / seconds,
         "tokens_per_s_per_device": tokens / seconds / layout.world_size,
         "tflops_per_device": flops / layout.world_size / 1e12,
-        "mfu": flops / sum(peaks) if all(peaks) else None,
-        "peak_memory_bytes": max(each.peak_memory for each in ranks),
+        "mfu": flops / float(column["peak_flops"].sum()) if column["peak_flops"].all() else None,
+        "peak_memory_bytes": int(column["peak_memory"].max()),
         "world_size": layout.world_size,
         "tp": layout.tp,
         "pp": layout.pp,
         "dp": layout.dp,
-        **{f"{phase}_ms": round(sum(each.phase_ms[phase] for each in ranks) / len(ranks), 3) for phase in PHASES},
+        **{f"{phase}_ms": round(float(column[phase].mean()), 3) for phase in PHASES},
     }
-    return record | {"ranks": [_own(each) for each in ranks]}
+    times = (1000 * column[key] for key in ("iteration_ms", "compute", "own_ms"))
+    places = np.repeat([nodes[part.node] for part in parts], [part.size for part in parts])
+    own = np.stack([*times, column["own_flops"], column["tokens"], column["peak_memory"], places]).round()
+    return record | rank_fields(own.astype(np.int64), list(nodes), layout.tp * layout.pp)
 
 
 def validation_fields(means: Mapping[str, float], tokens: float, is_cross_entropy: bool = True) -> Record:
@@ -82,31 +116,17 @@ def source_validation_fields(record: Record, losses: Mapping[str, float | None])
     return {"sources": sources} if sources else {}
 
 
-def _own(record: RankRecord) -> Record:
-    share = record.tokens / (record.layout.tp * record.layout.pp)
-    return {
-        "rank": record.rank,
-        "node": record.node,
-        "iteration_ms": round(record.iteration_ms, 3),
-        "compute_ms": round(record.phase_ms["compute"], 3),
-        "tokens_per_s": round(share / record.iteration_ms * 1000, 3),
-        "matmul_ms": round(record.own_ms, 3),
-        "matmul_tflops": round(record.own_flops / record.own_ms / 1e9, 6) if record.own_ms else None,
-        "peak_memory_bytes": record.peak_memory,
-    }
-
-
 class Collator:
-    """Takes ranks' records in any order, and repeats too; gives an iteration's record once it has them all."""
+    """Takes the parts of iterations in any order, and repeats too; gives an iteration's record once it has them all."""
 
     def __init__(self) -> None:
-        self._open: dict[int, dict[int, RankRecord]] = {}
+        self._open: dict[int, dict[int, Part]] = {}
 
-    def add(self, record: RankRecord) -> Record | None:
-        iteration = record.shared["iteration"]
-        ranks = self._open.setdefault(iteration, {})
-        ranks[record.rank] = record
-        if len(ranks) < record.layout.world_size:
+    def add(self, record: Part | RankRecord) -> Record | None:
+        part = record if isinstance(record, Part) else Part.of([record])
+        parts = self._open.setdefault(iteration := part.shared["iteration"], {})
+        parts[part.first_rank] = part
+        if len(parts) * part.size < math.prod(part.layout):
             return None
         del self._open[iteration]
-        return merge([ranks[rank] for rank in range(len(ranks))])
+        return _merge([parts[rank] for rank in sorted(parts)])

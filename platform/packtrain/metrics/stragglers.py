@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import Counter
 
+from packtrain.metrics.rank_figures import ranks_of
 from packtrain.metrics.records import Record
 
 SLOWER = 1.5  # than the median of the other ranks
@@ -25,7 +26,7 @@ class StragglerWatch:
 
     def add(self, record: Record) -> list[Record]:
         """The ranks that this iteration makes persistent stragglers."""
-        ranks = sorted((each for each in record["ranks"] if each["matmul_tflops"]), key=lambda r: r["matmul_tflops"])
+        ranks = sorted((each for each in ranks_of(record) if each["matmul_tflops"]), key=lambda r: r["matmul_tflops"])
         if len(ranks) < 2:
             return []
         usual = statistics.median(each["matmul_tflops"] for each in ranks[1:])

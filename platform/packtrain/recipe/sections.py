@@ -198,6 +198,8 @@ class Data(Section):
     overlong: Literal["truncate", "drop", "error"] = "truncate"
     broken: Literal["error", "skip"] = "error"
     cache: Text | None = None
+    store: Text | None = None
+    disk_budget_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     skip: tuple[tuple[Count, Count], ...] = ()
 
     @field_validator("skip", mode="before")

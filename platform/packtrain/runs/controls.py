@@ -12,6 +12,7 @@ from typing import Any
 
 from packtrain.elastic.events import ResizeRequested, StopRequested
 from packtrain.errors import RunError, StopRun
+from packtrain.metrics.rank_figures import with_ranks
 from packtrain.metrics.records import Record
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
@@ -56,7 +57,7 @@ class Controls:
         """A callback that fails stops the run cleanly; its error is raised once the state is saved."""
         for callback in self._callbacks if self.callback_error is None else ():
             try:
-                callback(record)
+                callback(with_ranks(record))
             except StopRun:
                 self.stop = self.stop or "a callback asked to stop"
             except Exception as error:

@@ -13,10 +13,10 @@ from packtrain.checkpoint.store import CheckpointStore
 from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Model
-from packtrain.runs.journal import read_lines
+from packtrain.runs.journal import records_from
 from packtrain.storage import Location, is_temporary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had its records in one file each, with every rank spelt out
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,9 @@ class RunFolder:
     def rolled_back(self) -> Location:
         return self.location / "rolled-back"
 
-    def records(self) -> Iterator[dict[str, Any]]:
-        return (record for _, record in read_lines(self.metrics))
+    def records(self, first: int = 1) -> Iterator[dict[str, Any]]:
+        """As they are stored, from this iteration on."""
+        return records_from(self.metrics, first)
 
     def remove_temporary_files(self) -> None:
         """Those of a driver that was killed while it wrote. Only with the folder's lock, and before writing more."""

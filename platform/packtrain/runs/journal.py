@@ -6,12 +6,11 @@ import contextlib
 import itertools
 import json
 import math
-import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import Any
 
+from packtrain.runs.growing_file import Contents, open_growing
 from packtrain.runs.writer import Writer
 from packtrain.storage import Location
 
@@ -21,14 +20,29 @@ _BLOCK = 1 << 23
 
 def read_lines(location: Location, offset: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each whole line from `offset` on, with the offset after it."""
-    rest = b""
-    with contextlib.suppress(FileNotFoundError):
-        while block := location.read(offset + len(rest), _BLOCK):
-            *lines, rest = (rest + block).split(b"\n")
-            for line in lines:
-                offset += len(line) + 1
-                with contextlib.suppress(ValueError):
-                    yield offset, json.loads(line)
+    contents, rest = Contents(location), b""
+    while block := contents.read(offset + len(rest), _BLOCK):
+        *lines, rest = (rest + block).split(b"\n")
+        for line in lines:
+            offset += len(line) + 1
+            with contextlib.suppress(ValueError):
+                yield offset, json.loads(line)
+
+
+def records_from(location: Location, first: int) -> Iterator[dict[str, Any]]:
+    """Those of this iteration and later ones. It is sought from the end, in steps that grow and then shrink."""
+    contents, step = Contents(location), _BLOCK >> 7
+    low, high = 0, contents.size if first > 1 else 0  # the line sought begins in between
+    while high - low > _BLOCK >> 7:
+        middle = max(high - step, (low + high) // 2)
+        end, record = next(_backwards(contents.read, middle), (0, {"iteration": 0}))
+        if record["iteration"] >= first:
+            high, step = end, 4 * step
+        elif end > low:
+            low = end
+        else:  # within one long line
+            break
+    return (record for _, record in read_lines(location, low) if record["iteration"] >= first)
 
 
 def _backwards(read: Callable[[int, int], bytes], size: int) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -49,7 +63,8 @@ def _backwards(read: Callable[[int, int], bytes], size: int) -> Iterator[tuple[i
 
 
 def newest_first(location: Location) -> Iterator[dict[str, Any]]:
-    return (entry for _, entry in _backwards(location.read, location.size() or 0))
+    contents = Contents(location)
+    return (entry for _, entry in _backwards(contents.read, contents.size))
 
 
 def last_lines(location: Location, count: int) -> list[dict[str, Any]]:
@@ -61,23 +76,14 @@ def last_line(location: Location) -> dict[str, Any] | None:
 
 
 class Journal:
-    """Appending, cutting and publishing only queue their work on `writer`, and so never wait for the storage.
-
-    An object cannot be appended to, so there the file grows in a local copy that is uploaded now and then.
-    """
+    """Appending, cutting and publishing only queue their work on `writer`, and so never wait for the storage."""
 
     def __init__(self, location: Location, writer: Writer) -> None:
-        self._location, self._writer, self._uploaded, self._upload_at = location, writer, True, 0.0
-        self._queued_bytes = self._written_bytes = self._size = 0
-        self._file: IO[bytes]
-        if location.is_local:
-            self._file = open(location.path, "a+b", buffering=0)  # noqa: SIM115
-        else:
-            self._file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-            with contextlib.suppress(FileNotFoundError):
-                self._file.write(location.read())
+        self._file, self._writer = open_growing(location), writer
+        self._queued_bytes = self._written_bytes = 0
+        self._stored_at, self._store_is_queued = -math.inf, False
         self._cut(lambda _: False)  # a line that a killed writer left half written
-        self.last_at_opening = last_line(Location.of_open(self._file))
+        self.last_at_opening = next((entry for _, entry in _backwards(self._file.read, self._file.size)), None)
 
     @property
     def backlog_bytes(self) -> int:
@@ -94,41 +100,23 @@ class Journal:
 
     def publish(self, durable: bool = False) -> None:
         """Let readers catch up if it is time; with `durable`, before any later task, and safe from a power cut."""
-        if durable or (not self._uploaded and time.monotonic() >= self._upload_at):
-            self._upload_at = math.inf  # until this one is done
+        is_time = not self._store_is_queued and time.monotonic() - self._stored_at > _UPLOAD_SECONDS
+        if durable or (is_time and not self._file.is_stored):
+            self._store_is_queued = True
             self._writer.submit(self.store)
 
     def _append(self, line: bytes) -> None:
-        if self._location.is_local:
-            self._location.check_writable()
-        if os.fstat(self._file.fileno()).st_size > self._size:  # an earlier attempt got part of the way
-            self._file.truncate(self._size)
-        rest = line
-        self._file.seek(self._size)  # a temporary file does not append by itself
-        while rest:
-            rest = rest[self._file.write(rest) :]
-        self._size, self._written_bytes = self._size + len(line), self._written_bytes + len(line)
-        self._uploaded = self._location.is_local
+        self._file.append(line)
+        self._written_bytes += len(line)
 
     def _cut(self, unwanted: Callable[[dict[str, Any]], bool]) -> None:
-        if self._location.is_local:
-            self._location.check_writable()
-        size = os.fstat(self._file.fileno()).st_size
-        lines = _backwards(lambda offset, length: os.pread(self._file.fileno(), length, offset), size)
-        self._size = next((end for end, entry in lines if not unwanted(entry)), 0)
-        self._uploaded &= self._size == size or self._location.is_local
-        self._file.truncate(self._size)
+        lines = _backwards(self._file.read, self._file.size)
+        self._file.truncate(next((end for end, entry in lines if not unwanted(entry)), 0))
 
     def store(self) -> None:
         """At once, so only on the writer's thread."""
-        self._upload_at = time.monotonic() + _UPLOAD_SECONDS if self._uploaded else math.inf
-        if self._location.is_local:
-            os.fsync(self._file.fileno())
-        elif not self._uploaded:
-            started = time.monotonic()
-            Location.of_open(self._file).copy_to(self._location)
-            spent = min(time.monotonic() - started, _UPLOAD_SECONDS)  # an outage says nothing of an upload's cost
-            self._uploaded, self._upload_at = True, started + max(_UPLOAD_SECONDS, 20 * spent)
+        self._file.store()
+        self._stored_at, self._store_is_queued = time.monotonic(), False
 
     def close(self) -> None:
         self._file.close()

@@ -18,7 +18,7 @@ from packtrain.metrics.log import Log
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.events import EventLog
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import Journal, read_lines
+from packtrain.runs.journal import Journal
 from packtrain.runs.writer import Writer
 from packtrain.storage import cache_home
 from packtrain.tracking.relay import Relay, start_afresh
@@ -62,9 +62,8 @@ def finish_rollback(folder: RunFolder, log: Log) -> None:
     if (aside / "metrics.jsonl").size() is None:
         folder.recipe.copy_to(aside / "recipe.yaml")
         with (aside / "metrics.jsonl").create() as file:
-            for _, record in read_lines(folder.metrics):
-                if record["iteration"] > iteration:
-                    file.write(json.dumps(record).encode() + b"\n")
+            for record in folder.records(iteration + 1):
+                file.write(json.dumps(record).encode() + b"\n")
     folder.checkpoints.roll_back(iteration, number)
     recipe = _recipe_of(folder)
     recipe = recipe.override({"data.skip": [*recipe.data.skip, *intent["skip"]]})

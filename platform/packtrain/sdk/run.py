@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 from packtrain.checkpoint.references import Reference
 from packtrain.errors import InputError, RunError
 from packtrain.metrics.log import Log, iteration_line
+from packtrain.metrics.rank_figures import with_ranks
 from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.exporting import export_run
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import last_line, newest_first, read_lines
+from packtrain.runs.journal import last_line, newest_first, read_lines, records_from
 from packtrain.runs.lock import RunLock, live_driver
 from packtrain.runs.rollback import checked_request, roll_back
 from packtrain.storage import Location
@@ -95,7 +96,7 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         """One record an iteration."""
         self._check_in_sight()
-        return list(self._folder.records())
+        return list(map(with_ranks, self._folder.records()))
 
     def history(self) -> pandas.DataFrame:
         """The records as a data frame with a row an iteration, without `ranks`."""
@@ -111,7 +112,7 @@ class Run:
         while True:
             for record in records:
                 start = record["iteration"] + 1
-                yield record
+                yield with_ranks(record)
             self._check_in_sight()
             if not live:
                 return
@@ -123,8 +124,9 @@ class Run:
     def log(self, follow: bool = False) -> Iterator[str]:
         """The log's lines; with `follow`, until the run ends. A submitted run gives its job's whole log, and any
         other its iteration lines."""
+        self._check_in_sight()
         total = self.status().get("iterations") or 0
-        for record in self.stream() if follow else self.metrics():
+        for record in self.stream() if follow else self._folder.records():
             yield from iteration_line(record, total).splitlines()
 
     def events(self) -> list[dict[str, Any]]:
@@ -214,7 +216,7 @@ def _read_from(metrics: Location, start: int) -> Iterator[dict[str, Any]]:
     """A gap is believed at the second look, since a rollback may have moved the lines during the first."""
     doubted = None
     while True:
-        for _, record in read_lines(metrics):
+        for record in records_from(metrics, start):
             if record["iteration"] > start != doubted:
                 break
             if record["iteration"] >= start:

@@ -6,7 +6,8 @@ import contextlib
 import warnings
 
 from packtrain.checkpoint.references import pass_over
-from packtrain.cluster.connection import ClusterTokenizing, Connection
+from packtrain.cluster.connection import Connection
+from packtrain.cluster.tokenizing import ClusterTokenizing
 from packtrain.data.prepare import PreparedData
 from packtrain.data.samples import Rows, Samples
 from packtrain.errors import InputError
@@ -49,7 +50,9 @@ def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, Rows]:
     # The recipe does not describe that iteration. The records know at least where in the data it was.
     warnings.warn(f"up to iteration {data.anchor.iteration} the run had another recipe; this may differ", stacklevel=1)
     samples = asked.data.plan.phase(iteration).samples(iteration)
-    if not recipe.phases and (record := next((r for r in folder.records() if r["iteration"] == iteration), None)):
+    if not recipe.phases and (
+        record := next((r for r in folder.records(iteration) if r["iteration"] == iteration), None)
+    ):
         samples = range(record["consumed_samples"] - record["global_batch_size"], record["consumed_samples"])
     return asked.data, Samples(asked.data.plan, data.root).train(samples)
 

@@ -23,7 +23,7 @@ RETRY_SECONDS = 30.0
 PATIENCE_SECONDS = 30.0  # at the end, for all trackers together
 _BACKLOG = 100_000  # iterations held for a tracker that is down; older ones are read again from the records
 _BATCH = 1000
-Records = Callable[[], Iterable[Record]]  # reads the run's stored records from the start
+Records = Callable[[int], Iterable[Record]]  # reads the run's stored records from an iteration on
 
 
 def _point(record: Record) -> Point:
@@ -72,7 +72,8 @@ class _TrackerThread:
 
     def _catch_up(self, tracker: Tracker, through: int) -> None:
         if self._sent < through:
-            missing = (_point(record) for record in self._stored() if self._sent < record["iteration"] <= through)
+            records = itertools.takewhile(lambda each: each["iteration"] <= through, self._stored(self._sent + 1))
+            missing = map(_point, records)
             while batch := list(itertools.islice(missing, _BATCH)):
                 tracker.log(batch)
                 self._sent = batch[-1].iteration

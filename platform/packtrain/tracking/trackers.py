@@ -13,6 +13,7 @@ from typing import IO, Any, Protocol
 from packtrain.storage import Location
 
 _UPLOAD_SECONDS = 30.0
+_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,23 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    """A file for each start. In an object store it grows in a local copy that is uploaded now and then."""
+    """A file for each start, and another at each mebibyte. In an object store the last grows in a local copy."""
 
     def __init__(self, run: Tracked, restored: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        self._folder = run.folder / "tensorboard"
+        self.last = min(_last_step(self._folder), restored)
+        self._begin_a_file()
+        # Readers forget what an earlier start wrote from this step on, as metrics.jsonl did.
+        start = Event(wall_time=time.time(), step=self.last + 1, session_log=SessionLog(status=SessionLog.START))
+        self._records.write(start.SerializeToString())
+
+    def _begin_a_file(self) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        self.last = min(_last_step(run.folder / "tensorboard"), restored)
-        self._target = run.folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.packtrain"
+        self._target = self._folder / f"events.out.tfevents.{time.time_ns()}.packtrain"
         self._file: IO[bytes]
         if self._target.is_local:
             os.makedirs(os.path.dirname(self._target.path), exist_ok=True)
@@ -57,9 +67,6 @@ class TensorBoard:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._records, self._uploaded = RecordWriter(self._file), time.monotonic()
         self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        # Readers forget what an earlier start wrote from this step on, as metrics.jsonl did.
-        start = Event(wall_time=time.time(), step=self.last + 1, session_log=SessionLog(status=SessionLog.START))
-        self._records.write(start.SerializeToString())
 
     def log(self, points: Sequence[Point]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -68,7 +75,10 @@ class TensorBoard:
             summary = {"value": [{"tag": name, "simple_value": value} for name, value in point.values.items()]}
             self._records.write(Event(wall_time=point.time, step=point.iteration, summary=summary).SerializeToString())
         self._file.flush()
-        if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+        if self._file.tell() > _FILE_BYTES:
+            self.close("running")
+            self._begin_a_file()
+        elif time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
             self._upload()
 
     def _upload(self) -> None:
@@ -77,6 +87,7 @@ class TensorBoard:
         self._uploaded = time.monotonic()
 
     def close(self, state: str) -> None:
+        self._file.flush()
         self._upload()
         self._file.close()
 

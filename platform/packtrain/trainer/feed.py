@@ -75,11 +75,13 @@ class Feed:
             if current:
                 yield current.result()
 
-    def _work(self, read: Callable[[range], Rows], samples: range, iteration: int) -> Work:
+    def _work(self, read: Callable[[list[int]], Rows], samples: range, iteration: int) -> Work:
         launch = self._launch
         batches, lengths, by_source, places = [], [], Counter[str | None](), list[tuple[str, int, int]]()
-        for share in replica_micro_batches(launch, self._mesh.data.index, len(samples), launch.micro_size(iteration)):
-            rows = read(samples[share.start : share.stop])
+        shares = replica_micro_batches(launch, self._mesh.data.index, len(samples), launch.micro_size(iteration))
+        own = read([samples[row] for share in shares for row in share])  # at once, since a store is slow to answer
+        for start, stop in itertools.pairwise(itertools.accumulate(map(len, shares), initial=0)):
+            rows = own.part(start, stop)
             batches.append(self._batch(rows).to(self._mesh.device))
             for name, place, row in zip(rows.names, rows.samples, rows.documents, strict=True):
                 lengths += [document.length for document in row]

@@ -22,12 +22,15 @@ from packtrain.trainer.mesh import Mesh
 from packtrain.trainer.rank_state import View
 from packtrain.trainer.slot_filling import GpuFiller, HostFiller
 from packtrain.trainer.snapshot_budget import SnapshotBudget
+from packtrain_models.sharding import Box
 
 
 class Saver:
     def __init__(self, launch: Launch, mesh: Mesh, views: list[View], link: Link) -> None:
-        self._launch, self._mesh, self._views, self._link = launch, mesh, views, link
+        self._launch, self._mesh, self._link = launch, mesh, link
         self._shard = plan_shard([view.slice for view in views], launch.config.parameters)
+        by_slice: dict[tuple[str, Box], View] = {view.slice: view for view in views}
+        self._views = views = [by_slice[piece.name, piece.box] for piece in self._shard.slices()]
         self.writer = CheckpointWriter(launch, mesh.rank, self._shard, link)
         self._slots = [Slot(self._shard.size) for _ in range(2 if launch.snapshots else 0)]
         from_gpu = mesh.on_gpu and not launch.recipe.memory.offload

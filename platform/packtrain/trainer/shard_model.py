@@ -37,4 +37,6 @@ def build_model(launch: Launch, mesh: Mesh, link: Link) -> Llama:
 
 
 def initial_source(launch: Launch, spec: RankSpec) -> WeightSource:
+    if launch.recipe.model.source and not spec.weights_folder:
+        raise OSError("the initial weights have not reached this node")
     return initial_weights(launch.config, launch.recipe.seed, spec.weights_folder, spec.adapter_folder)

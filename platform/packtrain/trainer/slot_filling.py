@@ -15,7 +15,7 @@ from packtrain.trainer.rank_state import View
 
 def _places(views: Sequence[View], shard: Shard) -> Iterator[tuple[int, Tensor]]:
     """Each tensor as a row, with its offset in the shard."""
-    for view, piece in zip(views, shard.pieces, strict=True):
+    for view, piece in zip(views, shard.slices(), strict=True):
         for kind, tensor in view.tensors.items():
             yield piece.offset_of(kind), tensor.view(-1)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import Any
 
 import pyarrow as pa
@@ -14,13 +16,18 @@ from packtrain.recipe.sections import Source
 _ROWS = 256
 
 
-def parquet_records(file: pa.NativeFile, source: Source) -> Records:
+def parquet_records(file: pa.NativeFile, source: Source, share: tuple[Fraction, Fraction]) -> Records:
+    """Of the row groups that begin within this share of the rows."""
     from pyarrow import parquet
 
     table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     names = table.schema_arrow.names
     columns = fields_to_read(names, fields) if (fields := choose_fields(names, source)) else []
-    return _rows(names, table.iter_batches(_ROWS, columns=columns), source)
+    sizes = (table.metadata.row_group(group).num_rows for group in range(table.num_row_groups))
+    *starts, total = itertools.accumulate(sizes, initial=0)
+    groups = [group for group, start in enumerate(starts) if share[0] * total <= start < share[1] * total]
+    batches = table.iter_batches(_ROWS, groups, columns) if groups else ()
+    return _rows(names, batches, source, starts[groups[0]] if groups else 0)
 
 
 def arrow_records(file: pa.NativeFile, source: Source, stream: bool) -> Records:
@@ -33,12 +40,12 @@ def dataset_records(dataset: Any, source: Source) -> Records:
     return _rows(dataset.column_names, dataset.with_format("arrow").iter(_ROWS), source)
 
 
-def _rows(names: list[str], batches: Iterable[Any], source: Source) -> Records:
+def _rows(names: list[str], batches: Iterable[Any], source: Source, row: int = 0) -> Records:
     fields = choose_fields(names, source)
     if fields is None:
         yield 1, Broken(missing_field(names, source).problem, final=True)
         return
-    columns, row = fields_to_read(names, fields), 0
+    columns = fields_to_read(names, fields)
     unread = dict.fromkeys(name for name in names if name not in columns)  # named once, for the report
     for batch in batches:
         table = batch.select(columns)

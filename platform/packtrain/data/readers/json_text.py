@@ -10,7 +10,7 @@ import json
 import re
 from typing import IO, Any
 
-from packtrain.data.readers.plain import UNDECODED, numbered_lines
+from packtrain.data.readers.plain import UNDECODED, Lines, numbered_lines
 from packtrain.data.records import MAX_RECORD, TOO_LARGE, Broken, Records, WrittenNumber, fold
 from packtrain.data.shapes.fields import choose_fields
 from packtrain.encoding import first_undecoded
@@ -23,7 +23,21 @@ _DECODER = json.JSONDecoder(parse_float=WrittenNumber, parse_constant=lambda _: 
 
 def json_records(text: IO[str], source: Source) -> Records:
     start = text.read(_READ)
-    for line, value in _lines(text, start) if _is_one_a_line(start) else _Stream(text, start).values():
+    if _is_one_a_line(start):
+        return json_line_records(numbered_lines(text, start), source)
+    return _unwrapped(_Stream(text, start).values(), source)
+
+
+def is_json_lines(text: IO[str]) -> bool:
+    return _is_one_a_line(text.read(_READ))
+
+
+def json_line_records(lines: Lines, source: Source) -> Records:
+    return _unwrapped(_lines(lines), source)
+
+
+def _unwrapped(values: Records, source: Source) -> Records:
+    for line, value in values:
         # {"data": [...]}: an object with nothing to read but one list of records.
         if isinstance(value, dict) and len(lists := [each for each in value.values() if _holds_records(each)]) == 1:
             inner = lists[0]
@@ -60,8 +74,8 @@ def _problem(error: Exception) -> str:
     return "the JSON is nested too deeply or has too long a number; repair it"
 
 
-def _lines(text: IO[str], start: str) -> Records:
-    for number, line in numbered_lines(text, start):
+def _lines(lines: Lines) -> Records:
+    for number, line in lines:
         if isinstance(line, Broken):
             yield number, line
         elif line and not line.isspace():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from fractions import Fraction
 
 import numpy as np
 
@@ -20,7 +21,8 @@ def tokens_file(index: Location) -> Location:
     return Location(index.path[: -len(".idx")] + ".bin", index.query)
 
 
-def megatron_records(index: Location) -> Records:
+def megatron_records(index: Location, share: tuple[Fraction, Fraction]) -> Records:
+    """Of this share of the documents."""
     header = index.read(0, _HEADER.size).ljust(_HEADER.size)
     magic, version, code, sequences, bounds = _HEADER.unpack(header)
     if magic != b"MMIDIDX\0\0" or version != 1 or code not in _TYPES:
@@ -35,8 +37,9 @@ def megatron_records(index: Location) -> Records:
         return np.frombuffer(index.read(_HEADER.size + offset + start * width, (stop - start) * width), kind)
 
     with tokens_file(index).open() as tokens:
-        for first in range(0, bounds - 1, _DOCUMENTS):
-            starts = table(12 * sequences, "<i8", first, min(first + _DOCUMENTS + 1, bounds))
+        begin, end = (int(each * (bounds - 1)) for each in share)
+        for first in range(begin, end, _DOCUMENTS):
+            starts = table(12 * sequences, "<i8", first, min(first + _DOCUMENTS, end) + 1)
             low, high = int(starts[0]), int(starts[-1])
             if low < 0 or high > sequences or (np.diff(starts) < 0).any():
                 raise EOFError("the index's documents are out of order")

@@ -11,7 +11,10 @@ from packtrain.encoding import first_undecoded
 UNDECODED = "the encoding is not UTF-8 or UTF-16; save the file as UTF-8, or set the source's `encoding` (cp1252, say)"
 
 
-def numbered_lines(text: IO[str], start: str = "") -> Iterator[tuple[int, str | Broken]]:
+Lines = Iterator[tuple[int, str | Broken]]
+
+
+def numbered_lines(text: IO[str], start: str = "") -> Lines:
     """Each line with its end. `start` is what has been read from `text` already."""
     *read, rest = start.split("\n")
     ready = (line + "\n" for line in read)
@@ -30,11 +33,11 @@ def numbered_lines(text: IO[str], start: str = "") -> Iterator[tuple[int, str | 
             yield number, line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def text_records(text: IO[str], unit: str) -> Records:
+def text_records(lines: Lines, unit: str) -> Records:
     """Each line, paragraph or whole file is a document, less the white space at its end."""
     held: list[str] = []
     first = size = 0
-    for number, line in numbered_lines(text):
+    for number, line in lines:
         if isinstance(line, Broken):
             yield number, line
         elif unit == "line":

@@ -30,10 +30,6 @@ class Interpreter:
         self.used: set[str] = set()
         self.unused: set[str] = set()
 
-    def account(self) -> dict[str, list[str]]:
-        names = {"shapes": self.shapes, "used_fields": self.used, "unused_fields": self.unused - self.used}
-        return {key: sorted(name[:60] for name in each)[:_MOST_NAMES] for key, each in names.items()}
-
     def __call__(self, record: Any) -> Document | Broken | Skipped:
         try:
             document = self._document(record)

@@ -30,10 +30,9 @@ def note_start(events: EventLog, steered: Steered, first: int, parent: RunFolder
 
 def _tokens(folder: RunFolder, last: int) -> int:
     """That a run trained up to this iteration, its own parent's included."""
-    from packtrain.runs.history import read_columns
+    from packtrain.runs.history import column_blocks
 
-    table = read_columns(folder.metrics)
-    own = table["tokens"].to_numpy()[table["iteration"].to_numpy() <= last].sum()
+    own = sum(block["tokens"][block["iteration"] <= last].sum() for block in column_blocks(folder.metrics))
     inherited = [event["tokens"] for _, event in read_lines(folder.events) if event["event"] == "branch"]
     return int(own) + sum(inherited[-1:])
 

@@ -46,7 +46,7 @@ def steer(
         raise InputError(f"{trained} ({listed}), and its tensors do not fit this model. {fix}")
     has_frozen = any(not spec.trains for spec in checkpoint.parameters.values())
     if has_frozen and any(
-        change.startswith(("model.source:", *(() if asked.weights else ("seed:",)))) for change in lasting
+        change.startswith(("model.source:", *(() if asked.weights_digest else ("seed:",)))) for change in lasting
     ):
         raise InputError(
             f"{trained} ({'; '.join(lasting)}). Its frozen weights are in no checkpoint, so it needs the very weights "
@@ -83,7 +83,7 @@ def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> li
     keys = [key for key in {**before, **now} if not key.startswith(_IN_THE_HISTORY) and before.get(key) != now.get(key)]
     if None in (before.get("data.overlong"), now["data.overlong"]):  # on one side, no record was too long
         keys = [key for key in keys if key != "data.overlong"]
-    if asked.recipe.model.source and not asked.weights:  # only the data is being looked at
+    if asked.recipe.model.source and not asked.weights_digest:  # only the data is being looked at
         keys = [key for key in keys if key != "model.source"]
     described = {"model.source": "the initial weights differ", "lora.source": "the initial adapter differs"}
     return [f"{key}: " + described.get(key, f"{before.get(key)} before, {now.get(key)} now") for key in keys]

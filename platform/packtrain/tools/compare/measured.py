@@ -7,19 +7,19 @@ import itertools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from packtrain.errors import InputError
 from packtrain.metrics.fields import PHASES
+from packtrain.metrics.rank_figures import ranks_of
 from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import dotted
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.history import read_columns
+from packtrain.runs.history import Sampled, column_blocks
 from packtrain.runs.journal import last_lines, read_lines
 from packtrain.storage import Location
 from packtrain.tools.compare.megatron_log import MegatronLog, read_log
@@ -172,8 +172,10 @@ def measure_log(name: str, location: Location, devices: int | None, seq_len: int
 
 
 def measure_run(name: str, folder: RunFolder) -> Measured:
-    table = read_iterations(folder)
-    column = {key: table[key].to_numpy() for key in table.column_names}
+    sampled = Sampled()
+    for block in iteration_blocks(folder):
+        sampled.add(block)
+    column = sampled.columns
     starts = [event["iteration"] for _, event in read_lines(folder.events) if event["event"] == "layout"]
     shapes = np.stack([column[key] for key in ("tp", "pp", "dp", "global_batch_size")], 1)
     kinds, which, counts = np.unique(shapes, axis=0, return_inverse=True, return_counts=True)
@@ -188,8 +190,10 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
     settings |= {"batch.global_size": batch, "batch.micro_size": round(median("micro_batch_size"))}
     environment = read_environment(folder)
     settings["train.precision"] = environment.pop("precision", settings.get("train.precision"))
-    rates = [rank["matmul_tflops"] for record in last_lines(folder.metrics, 20) for rank in record.get("ranks", ())]
+    rates = [rank["matmul_tflops"] for record in last_lines(folder.metrics, 20) for rank in ranks_of(record)]
     notes = []
+    if sampled.seen > len(shapes):
+        notes.append(f"Of the {sampled.seen:,} iterations of {name}, an even draw of {len(shapes):,} counts.")
     if len(kinds) > 1:
         notes.append(f"{name} changed its layout or batch; its commonest, TP{tp} x PP{pp} x DP{dp}, counts.")
     notes += [
@@ -205,7 +209,7 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
         batch=batch,
         devices=tp * pp * dp,
         used=len(chosen),
-        dropped=len(table) - len(chosen),
+        dropped=len(column["iteration"]) - len(chosen),
         settings=settings,
         environment=environment,
         phases={phase: median(f"{phase}_ms") / 1000 for phase in PHASES},
@@ -216,11 +220,12 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
     )
 
 
-def read_iterations(folder: RunFolder) -> pa.Table:
-    table = read_columns(folder.metrics)
-    if not len(table):
+def iteration_blocks(folder: RunFolder, sources: Sequence[str] = ()) -> Iterator[dict[str, np.ndarray]]:
+    block = None
+    for block in column_blocks(folder.metrics, sources):
+        yield block
+    if block is None:
         raise InputError(f"{folder.location} has no iterations yet; let it train a few first")
-    return table
 
 
 def read_settings(folder: RunFolder) -> dict[str, Any]:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from packtrain.metrics.fields import FIELDS, PHASES
+from packtrain.metrics.rank_figures import ranks_of
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.history import read_source_columns
+from packtrain.runs.history import OF_A_SOURCE, Sampled, source_column
 from packtrain.runs.journal import last_lines, read_lines
-from packtrain.tools.compare.measured import read_environment, read_iterations, read_settings
+from packtrain.tools.compare.measured import iteration_blocks, read_environment, read_settings
 
 BUCKETS = 1000
 MOST_MARKS = 300
@@ -49,42 +51,72 @@ class RunData:
     settings: dict[str, Any]
 
 
-def thinned(values: np.ndarray) -> np.ndarray:
-    """The indices of the ends and of each bucket's lowest and highest finite value, so that no spike is lost."""
+def thinned(values: np.ndarray, places: np.ndarray | None = None, buckets: int = BUCKETS) -> np.ndarray:
+    """The indices of the ends and of each bucket's lowest and highest finite value, so that no spike is lost.
+
+    The buckets are of one width in `places`, which ascend.
+    """
     finite = np.flatnonzero(np.isfinite(values))
-    if len(finite) <= 2 * BUCKETS:
+    if len(finite) <= 2 * buckets:
         return finite
-    parts = np.array_split(finite, BUCKETS)
-    extremes = [part[at] for part in parts for at in (values[part].argmin(), values[part].argmax())]
+    at = finite if places is None else places[finite]
+    parts = np.split(finite, np.searchsorted(at, np.linspace(at[0], at[-1], buckets + 1)[1:-1]))
+    extremes = [part[n] for part in parts if len(part) for n in (values[part].argmin(), values[part].argmax())]
     return np.unique([finite[0], finite[-1], *extremes])
 
 
+class _History:
+    """What the page needs of the records, gathered in one pass and in bounded memory."""
+
+    def __init__(self, branch: dict[str, Any], incidents: list[int], starts: list[float]) -> None:
+        self.iteration, self.tokens, self.sampled = branch["iteration"], branch["tokens"], Sampled()
+        self.sums: dict[str, float] = defaultdict(float)
+        self.incident_tokens, self._incidents = np.zeros(len(incidents)), np.array(incidents)
+        self._starts, self.last_times = starts, np.array(starts)  # when each driver finished its last iteration
+        self.points: dict[str, np.ndarray] = {}  # by curve: its tokens, iterations and values
+
+    def add(self, column: dict[str, np.ndarray]) -> None:
+        iterations, times = column["iteration"], column["time"][np.isfinite(column["time"])]
+        # An iteration whose record is missing counts with the tokens of the next one that has a record.
+        tokens = self.tokens + np.nancumsum(column["tokens"] * np.diff(iterations, prepend=self.iteration))
+        later = (self._incidents > self.iteration) | (self.sampled.seen == 0)
+        self.incident_tokens[later] = tokens.take(np.searchsorted(iterations, self._incidents[later]), mode="clip")
+        drivers = np.searchsorted(self._starts, times, "right") - 1
+        np.maximum.at(self.last_times, drivers[drivers >= 0], times[drivers >= 0])
+        for key, values in column.items():
+            if key in CURVES or key not in FIELDS:
+                shown = self.sums[key] + np.nancumsum(values) if key.endswith("/tokens") else values
+                points = np.hstack([self.points.get(key, np.zeros((3, 0))), [tokens, iterations, shown]])
+                is_many = points.shape[1] > 32 * BUCKETS
+                self.points[key] = points[:, thinned(points[2], points[1], 4 * BUCKETS)] if is_many else points
+            self.sums[key] += float(np.nansum(values))
+        self.sampled.add({key: column[key] for key in ("iteration", "tokens_per_s", "tokens_per_s_per_device", "mfu")})
+        self.iteration, self.tokens = int(iterations[-1]), float(tokens[-1])
+
+    def curve(self, key: str) -> Curve:
+        tokens, iterations, values = self.points[key][:, thinned(self.points[key][2], self.points[key][1])]
+        return Curve(tokens.tolist(), iterations.astype(int).tolist(), values.tolist())
+
+
 def load(folder: RunFolder) -> RunData:
-    table = read_iterations(folder)
-    column = {key: table[key].to_numpy().astype(float) for key in table.column_names if key != "skipped"}
-    iterations = column["iteration"].astype(int)
-    # An iteration whose record is missing counts with the tokens of the next one that has a record.
     events = [event for _, event in read_lines(folder.events)]
     branch = next((event for event in reversed(events) if event["event"] == "branch"), {"iteration": 0, "tokens": 0})
-    tokens = branch["tokens"] + np.nancumsum(column["tokens"] * np.diff(iterations, prepend=branch["iteration"]))
-
-    def curve(values: np.ndarray) -> Curve:
-        chosen = thinned(values)
-        return Curve(tokens[chosen].tolist(), iterations[chosen].tolist(), values[chosen].tolist())
-
-    curves = {key: curve(column[key]) for key in column if key in CURVES or key not in FIELDS}
-    sources = {name: {key: curve(each) for key, each in columns.items()} for name, columns in _sources(folder).items()}
-    marks = [
-        Mark(float(tokens.take(np.searchsorted(iterations, at), mode="clip")), kind, at, text)
-        for kind, at, text in _incidents(events)
-    ]
+    incidents, starts = _incidents(events), [event["time"] for event in events if event["event"] == "start"]
+    names = [name for record in last_lines(folder.metrics, 1) for name in record.get("sources", ())]
+    history = _History(branch, [at for _, at, _ in incidents], starts)
+    for block in iteration_blocks(folder, names):
+        history.add(block)
+    column = history.sampled.columns
+    sources = {name: {key: history.curve(source_column(name, key)) for key in OF_A_SOURCE} for name in names}
+    curves = {key: history.curve(key) for key in history.points if not key.startswith("sources/")}
+    marks = [Mark(tokens, *each) for tokens, each in zip(history.incident_tokens.tolist(), incidents, strict=True)]
     if "parent" in branch:
         marks.insert(0, Mark(branch["tokens"], "branch", branch["iteration"], f"from {branch['parent']}"))
-    wall = _wall(events, column["time"], float(np.nansum(column["iteration_ms"])) / 1000)
+    wall = _wall(events, history.last_times, history.sums["iteration_ms"] / 1000)
     losses, validations = curves["loss"].values, curves["validation_loss"].values
     summary = {
-        "iterations": f"{iterations[-1]:,}",
-        "tokens": f"{tokens[-1]:,.0f}",
+        "iterations": f"{history.iteration:,}",
+        "tokens": f"{history.tokens:,.0f}",
         "last loss": f"{losses[-1]:.4f}" if losses else "not finite",
         "last validation loss": f"{validations[-1]:.4f}" if validations else "none",
         "median tokens/s": f"{np.median(column['tokens_per_s']):,.0f}",
@@ -96,20 +128,13 @@ def load(folder: RunFolder) -> RunData:
     }
     if "parent" in branch:
         summary["branched from"] = f"{branch['parent']}@{branch['iteration']}"
-    if missing := iterations[-1] - branch["iteration"] - len(iterations):
+    if missing := history.iteration - branch["iteration"] - history.sampled.seen:
         summary["iterations without a record"] = f"{missing:,}; their tokens are estimated"
-    phases = {phase: float(np.nansum(column[f"{phase}_ms"])) / 1000 for phase in PHASES}
+    phases = {phase: history.sums[f"{phase}_ms"] / 1000 for phase in PHASES}
     shown = marks[:: -(-len(marks) // MOST_MARKS) or 1]
     return RunData(
         curves, sources, shown, phases, wall, _ranks(folder), summary, read_environment(folder), read_settings(folder)
     )
-
-
-def _sources(folder: RunFolder) -> dict[str, dict[str, np.ndarray]]:
-    """Each named source's losses in every iteration, and its tokens so far."""
-    names = [name for record in last_lines(folder.metrics, 1) for name in record.get("sources", ())]
-    columns = read_source_columns(folder.metrics, names) if names else {}
-    return {name: each | {"tokens": np.nancumsum(each["tokens"])} for name, each in columns.items()}
 
 
 def _incidents(events: list[dict[str, Any]]) -> list[tuple[str, int, str]]:
@@ -150,7 +175,7 @@ def _wall(events: list[dict[str, Any]], finished: np.ndarray, training: float) -
 def _ranks(folder: RunFolder) -> dict[int, dict[str, Any]]:
     """Medians over the last iterations at the last size."""
     records = last_lines(folder.metrics, _RANK_ITERATIONS)
-    alike = [record.get("ranks", []) for record in records if record["world_size"] == records[-1]["world_size"]]
+    alike = [ranks_of(record) for record in records if record["world_size"] == records[-1]["world_size"]]
     return {
         seen[0]["rank"]: {"node": seen[-1]["node"][:8]}
         | {key: statistics.median(each[key] or 0 for each in seen) for key in ("compute_ms", "peak_memory_bytes")}

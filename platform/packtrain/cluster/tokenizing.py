@@ -1,0 +1,142 @@
+"""Reading and tokenising large sources as Ray tasks."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from packtrain.cluster.connection import Connection
+from packtrain.data.cache_access import Cache
+from packtrain.data.parts import Batch
+from packtrain.data.reading import Done, Reading, SpanReader, Tokenizing, Unreadable
+from packtrain.data.records import Document
+from packtrain.data.spans import Span
+from packtrain.data.tokenize import Part, tokenize
+from packtrain.data.tokenizer import Codec
+from packtrain.errors import InputError
+from packtrain.storage import Landmark, Location
+
+_WORTH_A_CLUSTER = 1 << 24  # bytes in a source
+_TASK_BYTES, _TASK_SPANS = 1 << 24, 256
+_OUT_OF_SIGHT, _CACHE, _STORE = "out of sight", "cache", "store"
+
+
+class _Targets(NamedTuple):
+    """How a node tells that the driver's folders are the ones that it has at those paths."""
+
+    cache: Landmark
+    store: Landmark | None
+
+
+def _tokenize_on_one_core(codec: Codec, documents: list[Document]) -> Part:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    return tokenize(codec, documents)
+
+
+def _read_on_one_core(reading: Reading, spans: list[Span], cache: Cache, targets: _Targets) -> tuple[str, Any]:
+    """Where the results went, and what stopped the reading, if anything did."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    to_store = cache.publishes or not cache.writes_here or not targets.cache.is_in_sight()
+    if to_store and not (targets.store and targets.store.is_in_sight()):
+        return _OUT_OF_SIGHT, None
+    if not all(span.input.is_in_sight() for span in spans):
+        return _OUT_OF_SIGHT, None
+    # What a node's own cache holds under the same path would be found there, and then be missing from the store.
+    cache = replace(cache, root=cache.root if targets.cache.is_in_sight() else cache.root / "unused")
+    try:
+        stopped = SpanReader(reading, cache.for_a_task(not to_store), _OnOneThread()).read(spans)
+    except (InputError, OSError) as error:
+        return _CACHE, error
+    return _STORE if to_store else _CACHE, stopped
+
+
+class _OnOneThread(Tokenizing):
+    def capacity(self) -> int:
+        return 1
+
+
+def _units(spans: Sequence[Span]) -> Iterator[list[Span]]:
+    """Small files go together."""
+    unit, size = list[Span](), 0
+    for span in spans:
+        if unit and (size + span.size > _TASK_BYTES or len(unit) == _TASK_SPANS):
+            yield unit
+            unit, size = [], 0
+        unit.append(span)
+        size += span.size
+    yield unit
+
+
+class ClusterTokenizing(Tokenizing):
+    """Each task reads its spans and stores what it makes of them. Ray runs it again if its node is lost.
+
+    What a node cannot see, such as a dataset in the driver's memory, the driver reads, and the tasks only tokenise.
+    """
+
+    fills_the_store = True
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection, self._cpus = connection, 0
+        self._shared: tuple[Codec, Any] | None = None
+
+    def capacity(self) -> int:
+        return self._cpus + super().capacity()
+
+    def _uses_the_cluster(self, reading: Reading) -> bool:
+        if self._connection.embedded or reading.source_bytes < _WORTH_A_CLUSTER:
+            return False
+        self._connection.open()
+        import ray
+
+        self._cpus = self._cpus or int(ray.available_resources().get("CPU", 0))
+        return self._cpus > 0
+
+    def _task(self, function: Any) -> Any:
+        import ray
+
+        return ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_retries=10)(function)
+
+    def submit(self, reading: Reading, batch: Batch) -> Future[Part]:
+        if not self._uses_the_cluster(reading):
+            return super().submit(reading, batch)
+        import ray
+
+        if self._shared is None or self._shared[0] is not reading.codec:
+            self._shared = reading.codec, ray.put(reading.codec)
+        return self._task(_tokenize_on_one_core).remote(self._shared[1], batch.documents).future()
+
+    def read(self, reading: Reading, spans: Sequence[Span], cache: Cache, done: Done) -> Unreadable | None:
+        if not (spans[0].input.location and self._uses_the_cluster(reading)):
+            return super().read(reading, spans, cache, done)
+        import ray
+
+        store = Landmark.placed(cache.store.folder) if cache.store else None
+        targets = _Targets(Landmark.placed(Location.of(cache.root)), store)
+        task, shared, own = self._task(_read_on_one_core), ray.put(reading), cache.for_a_task(cache.writes_here)
+        units, running = _units(spans), deque[tuple[list[Span], Any]]()
+        try:
+            while True:
+                most = 4 * max(int(ray.cluster_resources().get("CPU", 0)), 1)  # the cluster may grow meanwhile
+                while len(running) < most and (unit := next(units, None)):
+                    running.append((unit, task.remote(shared, unit, own, targets)))
+                if not running:
+                    return None
+                unit, call = running.popleft()
+                written_to, stopped = ray.get(call)
+                if written_to == _OUT_OF_SIGHT:
+                    stopped = super().read(reading, unit, cache, lambda _: None)
+                elif written_to == _STORE:
+                    cache.publishes = True
+                if isinstance(stopped, Exception):
+                    raise stopped
+                if stopped:
+                    return stopped
+                done(sum(span.size for span in unit))
+        finally:
+            for _, call in running:
+                ray.cancel(call)
