@@ -100,7 +100,7 @@ def requests_to_resume(config, state, layout, rank):
 
 
 def bookkeeping(bucket, meter, scratch):
-    config = ModelConfig.from_hf(PRESETS["llama3.1-70b"])
+    config = ModelConfig.from_hf(PRESETS["llama2-70b"] | {"vocab_size": 128256})  # Llama 3.1 70B differs only in that
     for layout in (Layout(8, 4, 2), Layout(8, 4, 16)):
         planned = (
             plan_shard(list(slices_of(config, layout, n, True)), config.parameters) for n in range(layout.world_size)

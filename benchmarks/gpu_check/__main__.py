@@ -1,4 +1,4 @@
-"""Everything that one GPU can show of the real engine in bf16, in under 12 minutes, without Ray or a network.
+"""Everything that one GPU can show of the real engine in bf16, in under 13 minutes, without Ray or a network.
 
     make gpu-check
     python -m benchmarks.gpu_check --device cpu --shrink
@@ -23,6 +23,7 @@ CHECKS = {
     "kernels": 40,
     "parity": 80,
     "resume": 50,
+    "exact": 60,
     "memory": 90,
     "speed": 170,
     "lora": 160,

@@ -154,6 +154,16 @@ class Checks:
         # On a GPU, attention's backward pass sums in no fixed order.
         assert relative(continued["loss"], whole["loss"][4:]) < 1e-3, "the continued run takes another path"
 
+    def exact(self):
+        """With `train.exact`, a run that is continued from a checkpoint has the bits of one that was not."""
+        settings = {"checkpoint.every": 4, "train.exact": True, "train.digest_every": 1, "train.compile": "auto"}
+        whole = self.ranks.train(recipe := self.packed_recipe({"config": SMALL}).override(settings))
+        continued = self.ranks.train(recipe.override({"run.dir": f"{recipe.run.dir}-again"}), whole.checkpoints[4])
+        self.found |= {"digests": whole["digest"][4:], "continued": continued["digest"]}
+        assert whole.checkpoints[4].state_digest == whole["digest"][3], "the device and the host have two digests"
+        for key in ("loss", "grad_norm", "digest"):
+            assert continued[key] == whole[key][4:], f"the continued run has another {key}"
+
     def memory(self):
         """The trace's peak against the allocator's, and the host's real waits for the device."""
         recipe = self.large_recipe()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -73,16 +73,33 @@ class PreparedRun:
         planner = data.planner.with_recipe(recipe, corpora or data.corpora)
         return replace(self, recipe=recipe, data=plan_data(recipe, data.root, data.codec, planner, anchor))
 
-    def launch(self, layout: Layout, device: str, precision: str, memory: int, nodes: int = 1, **more: Any) -> Launch:
-        """`memory`: the bytes that a rank can have. `more`: the further fields of a Launch."""
+    def launch(
+        self,
+        layout: Layout,
+        device: str,
+        precision: str,
+        memory: int,
+        nodes: int = 1,
+        kept: Mapping[int, int] = {},
+        **more: Any,
+    ) -> Launch:
+        """`memory`: the bytes that a rank can have. `kept`: what an exact run has made of `batch.micro_size: auto`.
+
+        `more`: the further fields of a Launch.
+        """
         recipe = Recipe.model_validate(self.recipe.model_dump())  # without any in-memory dataset: ranks read the cache
         width, plan = BYTES_PER_VALUE[precision], self.data.plan
         micro = {
             phase.start: micro_size(recipe.at(phase.start), self.config, layout, device, width, memory, nodes)
             for phase in plan.phases
         }
+        for phase in plan.phases if recipe.train.exact else ():
+            if phase.start in kept and recipe.at(phase.start).batch.micro_size == "auto":
+                micro[phase.start] = kept[phase.start]
         launch = Launch(recipe, self.config, plan, self.data.iterations, layout, micro, device, precision)
         initial = {key: value for key, value in self.identity.items() if key.startswith(("seed", "model.", "lora."))}
+        if recipe.train.exact:
+            initial["exact"] = layout.tp, layout.pp, launch.token_multiple, device, precision
         launch = replace(launch, entry=self.entry, objective=self.objective, reference_key=key_of(initial))
         return replace(launch, **more)
 

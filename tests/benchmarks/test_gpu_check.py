@@ -25,7 +25,7 @@ def test_every_check_passes(tmp_path):
     assert {name: each for name, each in checks.items() if not each["passed"]} == {}
     assert (status, list(checks)) == (
         0,
-        ["environment", "kernels", "parity", "resume", "memory", "speed", "lora", "dpo"],
+        ["environment", "kernels", "parity", "resume", "exact", "memory", "speed", "lora", "dpo"],
     )
     assert (
         min(checks["speed"]["against_transformers"], checks["lora"]["against_peft"], checks["dpo"]["pairs_per_s"]) > 0

@@ -156,3 +156,25 @@ def test_a_draining_head_takes_a_checkpoint_and_does_not_call_the_run_a_success(
 def test_a_diverged_state_is_not_saved():
     script = Script().train().tell(events.RankFailed(1, Failure(FailureKind.DIVERGED, 0, "it diverged"))).wait(0.1)
     assert "it diverged" in str(script.report("idle").list(7).done[-1].error)
+
+
+def miscomputes(script, rank, agreed):
+    failure = Failure(FailureKind.MISCOMPUTED, rank, "they differ", last_update=agreed)
+    return script.tell(events.RankFailed(script.state.generation, failure)).wait(0.1).report("idle").list(7)
+
+
+@pytest.mark.parametrize(("agreed", "restored"), [(7, 7), (6, None)])
+def test_a_node_that_computes_wrongly_goes_at_once_with_every_state_that_it_may_have_spoilt(agreed, restored):
+    script = miscomputes(Script("abc").train(), 1, agreed).report("idle").list(7)
+    (start,) = script.did(actions.StartRanks)
+    assert ([group.node for group in start.groups], start.snapshot and start.snapshot.iteration) == (
+        ["a", "c"],
+        restored,
+    )
+    assert not script.did(actions.SetCheckpointAside)
+    assert miscomputes(Script("abc").train(), 1, 4).did(actions.SetCheckpointAside)[0].iteration == 5
+
+
+def test_replicas_that_differ_with_none_to_decide_end_the_run_and_save_nothing_in_doubt():
+    script = miscomputes(Script().train(), None, 6).list(7)
+    assert ("they differ" in str(script.did(actions.End)[0].error), script.did(actions.SaveSnapshot)) == (True, [])

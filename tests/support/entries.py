@@ -167,3 +167,23 @@ def slow_to_die_after_running_out_of_memory(link, launch, spec):
     if spec.rank == 1:
         _in_iteration(3, run_out)
     ranks.train(link, launch, spec)
+
+
+def on_two_threads(link, launch, spec):
+    ranks.train(link, launch, dataclasses.replace(spec, threads=2))
+
+
+def on_one_thread(link, launch, spec):
+    ranks.train(link, launch, dataclasses.replace(spec, threads=1))
+
+
+def multiplies_wrongly_on_a_marked_node(link, launch, spec):
+    """From iteration 7 on, one value of each of a layer's products is a little off."""
+
+    def spoil(module, inputs, output):
+        output.data.view(-1)[:1] += 0.25
+
+    if os.environ.get("MARKED_NODE"):
+        for iteration in {7, max(launch.first_iteration, 7)}:
+            _in_iteration(iteration, lambda rank: rank.engine.model.blocks[0].down.register_forward_hook(spoil))
+    ranks.train(link, launch, spec)

@@ -49,6 +49,7 @@ def test_zero_1_sends_an_fp32_reduce_scatter_and_a_bf16_all_gather_and_sums_the_
     [
         ("H100", {"parallel": {"data": 5, "zero": 3}, "memory.recompute": "full"}),
         ("A100", {"parallel": {"tensor": 2, "data": 4, "zero": 2}, "memory": {"offload": True}}),
+        ("H100", {"parallel": {"tensor": 2, "data": 4}, "train.exact": True}),
         ("V100", {"parallel": {"tensor": 4, "pipeline": 2, "data": 2, "zero": 0}, "data.seq_len": 2048}),
     ],
 )

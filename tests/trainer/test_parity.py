@@ -72,6 +72,10 @@ def test_tensor_and_data_parallelism_match_transformers(check, tp, dp, zero):
     check("llama", parallel={"tensor": tp, "data": dp, "zero": zero})
 
 
+def test_exact_mode_matches_transformers(check):
+    check("smollm2", parallel={"tensor": 2, "pipeline": 2, "data": 2, "sequence": True}, train__exact=True)
+
+
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 def test_tied_embeddings_match_transformers(check, zero):
     check("smollm2", parallel={"tensor": 2, "data": 2, "zero": zero})

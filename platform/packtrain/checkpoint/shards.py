@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from packtrain.checkpoint.digest import digest_of_slice
 from packtrain.checkpoint.state import DamagedState, Piece, SavedState, Shard, family_of, shard_header
 from packtrain.storage import Location, retrying
 from packtrain_models.sharding import Box
@@ -25,16 +26,19 @@ def write_shard(shard: Shard, values: Values, file: Location) -> Shard:
     slices = shard.slices()
 
     def attempt() -> Shard:
-        checksums = []
+        checksums, digest = [], 0
         with file.create() as stream:
             stream.write(shard_header(slices))
             for number, piece in enumerate(slices):
                 for kind in piece.kinds:
                     data = values(number, kind)
                     checksums.append(xxhash.xxh3_64_intdigest(data))
+                    if shard.digest is not None:
+                        digest += digest_of_slice(piece.name, kind, piece.box, data)
                     stream.write(data)
             stream.write(ending := np.array(checksums, "<u8").tobytes())
-        return Shard(file.name, shard.size, shard.pieces, xxhash.xxh3_64_intdigest(ending))
+        checksum = xxhash.xxh3_64_intdigest(ending)
+        return Shard(file.name, shard.size, shard.pieces, checksum, None if shard.digest is None else digest)
 
     return retrying(attempt)
 

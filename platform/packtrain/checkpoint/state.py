@@ -35,6 +35,8 @@ class Progress:
     recent: tuple[tuple[float, float], ...] = ()  # losses and gradient norms, which spikes are told by
     validation_loss: float | None = None  # if this iteration ended with a validation
     best_losses: tuple[float, ...] = ()  # the lowest validation losses so far
+    grid_exponent: int = 56  # an exact run sums its next gradients in units of 2 to the minus this
+    agreed: int = 0  # in an exact run, the last iteration after which all replicas were found to compute alike
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Progress:
@@ -85,6 +87,7 @@ class Shard:
     size: int
     pieces: tuple[Piece, ...]
     checksum: int | None = None  # of those checksums
+    digest: int | None = None  # its term of the state's, in an exact run; 0 until it is written
 
     def slices(self) -> list[Piece]:
         return [piece.in_layer(step) for piece in self.pieces for step in range(piece.layers)]

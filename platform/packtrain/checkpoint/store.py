@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from packtrain.checkpoint.digest import whole_digest
 from packtrain.checkpoint.state import DamagedState, Piece, Progress, SavedState, Shard
 from packtrain.errors import InputError
 from packtrain.storage import Location, is_temporary
@@ -36,10 +37,20 @@ class Checkpoint:
         return self.state.progress.iteration
 
     @property
+    def state_digest(self) -> str | None:
+        """Of an exact run: the same at any layout."""
+        return _state_digest(self.state.shards)
+
+    @property
     def digest(self) -> str:
         """Changes with any value that it holds."""
         checksums = [shard.checksum or [piece.checksums for piece in shard.pieces] for shard in self.state.shards]
         return _checksum({"pieces": checksums, "about": self.about})
+
+
+def _state_digest(shards: Sequence[Shard]) -> str | None:
+    terms = [shard.digest for shard in shards if shard.digest is not None]
+    return whole_digest(terms) if terms else None
 
 
 def _checksum(content: dict[str, Any]) -> str:
@@ -77,6 +88,7 @@ class CheckpointStore:
         folder = self.folder(progress.iteration)
         content = {
             "progress": asdict(progress),
+            "digest": _state_digest(shards),
             "about": about,
             "parameters": table_to_json(parameters),
             "shards": [
@@ -187,7 +199,9 @@ class CheckpointStore:
                 Piece(name, Box(*box), offset, table[name].kinds, *((last,) if version > 2 else (1, tuple(last))))
                 for name, box, offset, last in shard["pieces"]
             )
-            shards.append(Shard(shard["location"], shard["size"], tuple(pieces), shard.get("checksum")))
+            shards.append(
+                Shard(shard["location"], shard["size"], tuple(pieces), shard.get("checksum"), shard.get("digest"))
+            )
         return Checkpoint(
             SavedState(Progress.from_json(content["progress"]), tuple(shards), str(folder)), content["about"], table
         )

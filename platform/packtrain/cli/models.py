@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from packtrain.cli.options import AsJson, Overrides, RecipeName, application, emit
+from packtrain.cli.options import AsJson, Overrides, application, emit
 from packtrain.errors import RunError
 
 app = application("")
@@ -16,17 +16,26 @@ Target = Annotated[
 
 @app.command()
 def verify(
-    recipe: RecipeName,
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE|RUN@N", help="A recipe, or a run with an iteration.")],
     overrides: Overrides = None,
     iterations: Annotated[int, typer.Option(min=1)] = 3,
     shrink: Annotated[bool | None, typer.Option(help="Default: only if the model would not fit one device.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Train briefly at the recipe's layout and in one process, and compare everything."""
+    """Compare a recipe's layout with one process, or replay a run to an iteration and compare it with its records."""
     from packtrain import Recipe
+    from packtrain.checkpoint.references import Reference, is_run
+    from packtrain.cli.tools_text import replayed
     from packtrain.metrics.log import Log
     from packtrain.tools import verify as verifying
+    from packtrain.tools.replay import replay
 
+    if is_run(recipe) and not recipe.endswith((".yaml", ".yml")):
+        result = replay(Reference.of(recipe), overrides or (), Log(sys.stderr))
+        emit(as_json, result, replayed(result))
+        if not result["ok"]:
+            raise RunError(f"{recipe} does not come out again")
+        return
     result = verifying.verify(Recipe.load(recipe, overrides), Log(sys.stderr), iterations, shrink)
     errors = ", ".join(f"{what} {error:.1e}" for what, error in result["largest"].items())
     verdict = "matches" if result["ok"] else "differs from"

@@ -47,7 +47,31 @@ def comparison(result: dict[str, Any]) -> str:
             texts = ["-" if value is None else str(value) for value in values]
             rows.append([f"  {key}", *(text if len(text) <= 40 else f"...{text[-37:]}" for text in texts)])
     notes = [*result["explanation"], *(f"warning: {line}" for line in result["warnings"])]
+    for each in result["partings"]:
+        both, at = " and ".join(each["runs"]), f"iteration {each['iteration']:,}"
+        notes.append(
+            f"{both} part at {at}, in `{each['field']}`."
+            if each["field"]
+            else f"{both} have the same bits through {at}."
+        )
     return "\n".join([*_table(rows), "", *map(printable, notes)])
+
+
+def replayed(result: dict[str, Any]) -> str:
+    lines = [f"warning: the bits depend on what has changed: {printable(each)}" for each in result["changes"]]
+    how = f"within {result['tolerance']:g}" if result["tolerance"] else "to the bit"
+    if result["parts_at"]:
+        lines.append(f"FAILED: the loss of iteration {result['parts_at']} does not come out again {how}")
+    else:
+        lines.append(f"the losses of iterations {result['first']} to {result['last']} come out again {how}")
+    if again := result["replayed_digest"]:
+        same = again == result["digest"]
+        lines.append(
+            f"so does the digest, {again}" if same else f"FAILED: the digest is {again}, not {result['digest']}"
+        )
+    elif not result["tolerance"]:
+        lines.append(f"the run has no digest of iteration {result['last']}; a checkpoint's iteration has one")
+    return "\n".join(lines)
 
 
 def layouts(result: dict[str, Any], top: int) -> str:

@@ -23,6 +23,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.node.host import interface_variables, stated_threads
 from packtrain.node.messages import RankSpec
 from packtrain.preparation import PreparedRun
+from packtrain.runs.exactness import kept_micro_sizes
 from packtrain.runs.recorder import Recorder
 from packtrain_models.hf_folder import ADAPTER_WEIGHTS, INDEX, weight_files
 
@@ -120,6 +121,7 @@ class Launcher:
             self._precision,
             memory,
             nodes=len(nodes),
+            kept=kept_micro_sizes(recorder.exactness),
             restore=order.snapshot.state if order.snapshot else recorder.checkpoints.state,
             last_checkpoint=recorder.checkpoints.iteration,
             inherits=recorder.checkpoints.is_inherited,

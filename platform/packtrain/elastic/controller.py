@@ -156,7 +156,12 @@ class _Phases(Transition):
         if state.phase not in (Phase.FINDING_STATE, Phase.JUDGING, Phase.SAVING_SNAPSHOT):
             return
         # Only a state whose iteration is in the run's records can be restored, so that those have no gaps.
-        found = newest_complete(listed.held, state.iteration)
+        generation, agreed = state.distrusted
+        trusted = {
+            node: [each for each in held if each.generation > generation or each.progress.iteration <= agreed]
+            for node, held in listed.held.items()
+        }
+        found = newest_complete(trusted, state.iteration)
         state.snapshot = found if found and found.iteration >= state.newest_checkpoint else None
         if state.phase == Phase.JUDGING:
             self.judge(answered=set(listed.held))
@@ -316,6 +321,10 @@ class _Phases(Transition):
         if failure.kind == FailureKind.DAMAGED and state.restored_checkpoint:
             self.actions.append(actions.SetCheckpointAside(state.restored_checkpoint, failure.cause))
             return
+        if failure.kind == FailureKind.MISCOMPUTED:
+            state.distrusted = state.generation, failure.last_update
+            if state.newest_checkpoint > failure.last_update:  # only one that was made from a snapshot is unchecked
+                self.actions.append(actions.SetCheckpointAside(state.newest_checkpoint, failure.cause))
         self.fault(failure, state.failures)
         self.decide()
 

@@ -25,6 +25,7 @@ _ADVICE = {
     FailureKind.CACHE: "Run the same command to build the token cache again and continue",
     FailureKind.CRASH: "A rank killed by SIGKILL is usually out of host memory; try a smaller batch.micro_size",
     FailureKind.DEVICE: "Check that node with `packtrain doctor` and `nvidia-smi -q`, or drain it",
+    FailureKind.MISCOMPUTED: "Test those devices, or continue with replicas on three nodes, which can tell",
     FailureKind.NETWORK: "`packtrain doctor` tries the links between the nodes",
     FailureKind.HANG: "If the work is only slow, raise train.hang_timeout",
 }
@@ -55,7 +56,7 @@ class Retries:
     def reason_to_end(self, failure: Failure) -> str | None:
         """For the failure that was counted last. None means to try again."""
         advice = _ADVICE.get(failure.kind, "Run the same command to continue from the last checkpoint")
-        if failure.kind in _WOULD_REPEAT:
+        if failure.kind in _WOULD_REPEAT or (failure.kind == FailureKind.MISCOMPUTED and failure.rank is None):
             return f"{failure}. {advice}."
         if self.attempts > (_MAX_CONNECTION_ATTEMPTS if failure.kind == FailureKind.NETWORK else MAX_ATTEMPTS):
             return f"{failure}. That makes {self.attempts} faults in a row without a new iteration. {advice}."

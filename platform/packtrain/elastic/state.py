@@ -82,6 +82,7 @@ class State:
     # The present generation.
     node_names: Mapping[str, str] = field(default_factory=dict)  # kept for after a node has gone
     takes_snapshots: bool = True
+    distrusted: tuple[int, int] = (0, 0)  # up to this generation, the snapshots after this iteration may be wrong
     restored_checkpoint: int | None = None
     has_trained: bool = False
     stragglers: Mapping[str, float] = field(default_factory=dict)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from packtrain.layout.ranks import Layout, accumulation
@@ -93,6 +93,10 @@ def stage_memories(
         # From ZeRO-2 on, the output layer's whole gradient exists from the loss until it has been sent.
         in_transit = table if config.output_trains else min(count.trained, BUCKET_ELEMENTS[device])
         gradients = count.trained / owners + in_transit if zero > 1 and layout.dp > 1 else count.trained
+        if recipe.train.exact:  # the sums are twice as wide, and each bucket and the rank's own part are in fp32 too
+            gradients = (
+                2 * (gradients - in_transit * (zero > 1 and layout.dp > 1)) + count.trained / owners + in_transit
+            )
         # The peak comes in the last layer's backward pass or just before, in the loss. ZeRO-3 then holds these whole.
         moments = [(in_layer, layer), (in_loss, table)] if stage == layout.pp - 1 else [(in_layer, layer)]
         candidates = (
@@ -152,7 +156,10 @@ def micro_size(
     """The recipe's; for `auto`, the largest that is still faster, fits in `available` bytes and fills a pipeline."""
     rows = len(even_split(recipe.batch.global_size, layout.dp, 0))
     if recipe.batch.micro_size != "auto":
-        return min(recipe.batch.micro_size, rows)
+        return min(recipe.batch.micro_size, recipe.batch.global_size if recipe.train.exact else rows)
+    if recipe.train.exact:  # it holds at every replica count: each must get work at the most, and it fit at the fewest
+        rows = len(even_split(recipe.batch.global_size, max(recipe.parallel.replicas[1], layout.dp), 0))
+        layout, nodes = replace(layout, dp=min(recipe.parallel.replicas[0], layout.dp)), 1
     # From ZeRO-2 on every micro-batch also sends the whole gradient. Between nodes, the longer the last backward pass
     # and the first forward pass, the more of the gradients and the weights travel while they run.
     sends_much = layout.dp > 1 and (recipe.parallel.zero > 1 or nodes > 1)

@@ -55,6 +55,13 @@ def micro_batches(global_size: int, replicas: int, replica: int, micro_size: int
     return [rows[index * micro_size : (index + 1) * micro_size] for index in range(count)]
 
 
+def dealt_micro_batches(global_size: int, replicas: int, replica: int, micro_size: int) -> list[range]:
+    """As `micro_batches`, but the batch is cut first, so that its micro-batches are the same at any replica count."""
+    count = -(-global_size // micro_size)
+    own = [range(global_size)[n * micro_size : (n + 1) * micro_size] for n in even_split(count, replicas, replica)]
+    return own + [range(0)] * (accumulation(global_size, replicas, micro_size) - len(own))
+
+
 def describe_batch(global_size: int, replicas: int, micro_size: int) -> str:
     steps = accumulation(global_size, replicas, micro_size)
     text = f"global batch {global_size} = micro {micro_size} x accumulation {steps} x replicas {replicas}"

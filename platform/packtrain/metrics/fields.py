@@ -13,7 +13,18 @@ REAL = (
     "time", "loss", "grad_norm", "lr", "loss_scale", "iteration_ms", *(f"{phase}_ms" for phase in PHASES),
     "tokens_per_s", "tokens_per_s_per_device", "tflops_per_device", "mfu", "validation_loss", "validation_perplexity",
 )  # fmt: skip
-FIELDS = {*WHOLE, *REAL, "skipped", "skip_cause", "sources", "ranks", "packed_ranks", "pairs", "validation_pairs"}
+FIELDS = {
+    *WHOLE,
+    *REAL,
+    "skipped",
+    "skip_cause",
+    "digest",
+    "sources",
+    "ranks",
+    "packed_ranks",
+    "pairs",
+    "validation_pairs",
+}
 
 
 def objective_metrics(record: Mapping[str, Any]) -> list[str]:

@@ -45,6 +45,14 @@ class Diverged(Exception):
         self.last_update = last_update
 
 
+class Miscomputed(Exception):
+    """The replicas got different results. `rank` is one that is wrong, and `agreed` the last iteration to trust."""
+
+    def __init__(self, message: str, rank: int | None, agreed: int) -> None:
+        super().__init__(message)
+        self.rank, self.agreed = rank, agreed
+
+
 class Unreachable(Exception):
     """Some ranks could not connect to each other."""
 
@@ -130,6 +138,8 @@ def classify(error: BaseException, rank: int) -> Failure:
         return Failure(FailureKind.ERROR, rank, f"the objective failed:\n{message[-4000:]}", trace, is_the_users=True)
     if isinstance(error, Diverged):
         return Failure(FailureKind.DIVERGED, None, message, last_update=error.last_update)
+    if isinstance(error, Miscomputed):
+        return Failure(FailureKind.MISCOMPUTED, error.rank, message, last_update=error.agreed)
     if isinstance(error, DamagedCache):
         return Failure(FailureKind.CACHE, rank, message)
     if isinstance(error, Unreachable):

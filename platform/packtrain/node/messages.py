@@ -177,6 +177,7 @@ class FailureKind(enum.StrEnum):
 
     MEMORY = "memory"
     STORAGE = "storage"  # a checkpoint could not be written
+    MISCOMPUTED = "miscomputed"  # in an exact run, the replicas got different results from one micro-batch
     DIVERGED = "diverged"
     CACHE = "cache"  # a file of the token cache is damaged or missing
     NODE = "node"
@@ -197,7 +198,7 @@ class Failure:
     rank: int | None
     cause: str
     traceback: str = ""
-    last_update: int = 0  # of a run that diverged: the last iteration that was not skipped
+    last_update: int = 0  # the last iteration that was not skipped before a divergence, or that can be trusted
     node: str | None = None  # where it happened, if that is known and there is no rank to tell it by
     is_the_users: bool = False  # raised in the recipe's objective, so that no other node is worth trying
 

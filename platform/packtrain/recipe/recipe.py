@@ -70,6 +70,16 @@ class Recipe(Section):
             )
         if self.memory.offload and self.parallel.zero == 0:
             raise ValueError("memory.offload moves ZeRO's partition, and parallel.zero is 0; use parallel.zero=1")
+        if self.train.exact and self.parallel.zero == 3:
+            raise ValueError(
+                "train.exact cannot be had with parallel.zero=3, which cuts each tensor at places that depend on the "
+                "replica count; use parallel.zero=2, with parallel.tensor or parallel.pipeline if that does not fit"
+            )
+        if self.train.exact and self.train.compile is True:
+            raise ValueError(
+                "train.exact cannot be had with train.compile, whose kernels depend on the shapes that a rank saw "
+                "first; remove one of them"
+            )
         if self.checkpoint.keep_best and not self.data.validation:
             raise ValueError("checkpoint.keep_best goes by the validation loss; set data.validation")
         return self

@@ -305,6 +305,9 @@ class Train(Section):
     validate_samples: Count | None = None
     hang_timeout: Positive | Literal["auto"] = "auto"
     skip_spikes: bool = False
+    exact: bool = False
+    digest_every: Count = 100
+    cross_check_budget: Annotated[NonNegative, Field(le=1)] = 0.01
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -313,7 +316,7 @@ class Train(Section):
         return self
 
     def compiles_on(self, device: str) -> bool:
-        return device == "cuda" if self.compile == "auto" else self.compile
+        return device == "cuda" and not self.exact if self.compile == "auto" else self.compile
 
 
 class Checkpoint(Section):

@@ -13,6 +13,7 @@ from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.node.messages import Launch, Saved
 from packtrain.preparation import PreparedRun
+from packtrain.runs import exactness
 from packtrain.runs.branching import branch_point, parent_checkpoint, parent_folder
 from packtrain.runs.commits import Committer
 from packtrain.runs.events import EventLog
@@ -60,6 +61,7 @@ class Recorder:
         checkpoint = self.checkpoints.newest
         self._steered = steer(asked, checkpoint, folder, accept_changes, self._parent) if checkpoint else Steered(asked)
         self.prepared = self._steered.prepared
+        self.exactness: exactness.Conditions | None = checkpoint.about.get("exact") if checkpoint else None
         if self._parent and self.complete:
             raise InputError(
                 f"run.from is at iteration {self.checkpoints.iteration}, where this recipe has ended; a branch's "
@@ -222,6 +224,10 @@ class Recorder:
         self.iterations.roll_back(launch.first_iteration - 1)
         self.checkpoints.forget_shards()
         self.generations.begin(launch, nodes)
+        before, self.exactness = self.exactness, exactness.conditions(launch, nodes.values())
+        if launch.restore and (changes := exactness.changes(before, self.exactness, launch.first_iteration)):
+            text = f"warning: from here on the bits differ from those of an undisturbed run ({'; '.join(changes)})"
+            self.events.add("bits_changed", text, iteration=launch.first_iteration, changes=changes)
         described = {"device": launch.device, "precision": launch.precision, "nodes": dict(self.generations.nodes)}
         self.writer.submit(lambda: self.folder.environment.write_json(described))
 
@@ -244,5 +250,5 @@ class Recorder:
             self.iterations.journal.store()
             return shards()
 
-        about = self.prepared.about(self.generations.launch.precision, progress.iteration)
+        about = self.prepared.about(self.generations.launch.precision, progress.iteration) | {"exact": self.exactness}
         self.checkpoints.commit(progress, after_the_records, about)

@@ -9,6 +9,7 @@ from torch import Tensor
 from packtrain.node.messages import Launch
 from packtrain.recipe.sections import Optim
 from packtrain.trainer.deepspeed.zero import Zero
+from packtrain.trainer.exact_gradients import ExactGradients
 from packtrain.trainer.gradients import Gradients
 from packtrain.trainer.mesh import Mesh
 from packtrain.trainer.optimizer import Optimizer
@@ -19,7 +20,8 @@ class Engine:
     def __init__(self, launch: Launch, mesh: Mesh, build_model: Callable[[], Llama]) -> None:
         self.mesh, self.zero = mesh, Zero(launch, mesh, build_model)
         self.model, self.buckets = self.zero.model, self.zero.buckets
-        self.gradients = Gradients([bucket for bucket in self.buckets if bucket.trains], mesh, self.zero.stage)
+        summing = ExactGradients if launch.recipe.train.exact else Gradients
+        self.gradients: Gradients = summing([bucket for bucket in self.buckets if bucket.trains], mesh, self.zero.stage)
         self.optimizer = Optimizer(launch.recipe, mesh, self.model, self.buckets, self.gradients.own)
 
     def backward(self, output: Tensor, grad: Tensor, last: bool) -> None:

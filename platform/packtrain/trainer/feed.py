@@ -13,7 +13,7 @@ import torch
 
 from packtrain.data.plan import Needed
 from packtrain.data.samples import Rows, Samples
-from packtrain.layout.ranks import micro_batches
+from packtrain.layout.ranks import dealt_micro_batches, micro_batches
 from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.mesh import Mesh
 from packtrain_models.batch import Side, TokenBatch
@@ -31,7 +31,8 @@ class Work:
 
 def replica_micro_batches(launch: Launch, replica: int, global_size: int, micro_size: int) -> list[range]:
     """Empty ones are left out, except from ZeRO-2 on, where every micro-batch is a collective of all replicas."""
-    shares = micro_batches(global_size, launch.layout.dp, replica, micro_size)
+    cut = dealt_micro_batches if launch.recipe.train.exact else micro_batches
+    shares = cut(global_size, launch.layout.dp, replica, micro_size)
     return shares if launch.recipe.parallel.zero > 1 else [share for share in shares if share] or shares[:1]
 
 
@@ -62,7 +63,14 @@ class Feed:
         size, samples = needed.phase.global_size, range(len(needed.samples))
         read = functools.partial(self._samples.of_packing, needed)
         parts = (samples[at : at + size] for at in samples[::size])
-        return self._ahead(functools.partial(self._work, read, part, needed.phase.start) for part in parts)
+        # Which samples are missing depends on the faults, so an exact run scores each by itself.
+        micro_size = 1 if self._launch.recipe.train.exact else None
+        return self._ahead(functools.partial(self._work, read, part, needed.phase.start, micro_size) for part in parts)
+
+    def for_checking(self, iteration: int) -> TokenBatch:
+        """One of the iteration's micro-batches, the same on every replica."""
+        samples, size = self._launch.data.phase(iteration).samples(iteration), self._launch.micro_size(iteration)
+        return self._batch(self._samples.train(samples[:size])).to(self._mesh.device)
 
     def _ahead(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
         with self._mesh.helper_thread() as thread:
@@ -75,10 +83,14 @@ class Feed:
             if current:
                 yield current.result()
 
-    def _work(self, read: Callable[[list[int]], Rows], samples: range, iteration: int) -> Work:
+    def _work(
+        self, read: Callable[[list[int]], Rows], samples: range, iteration: int, micro_size: int | None = None
+    ) -> Work:
         launch = self._launch
         batches, lengths, by_source, places = [], [], Counter[str | None](), list[tuple[str, int, int]]()
-        shares = replica_micro_batches(launch, self._mesh.data.index, len(samples), launch.micro_size(iteration))
+        shares = replica_micro_batches(
+            launch, self._mesh.data.index, len(samples), micro_size or launch.micro_size(iteration)
+        )
         own = read([samples[row] for share in shares for row in share])  # at once, since a store is slow to answer
         for start, stop in itertools.pairwise(itertools.accumulate(map(len, shares), initial=0)):
             rows = own.part(start, stop)

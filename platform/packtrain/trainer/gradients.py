@@ -24,7 +24,7 @@ from packtrain_models.transfers import Wait, start_all_reduce, start_reduce_scat
 _NORM_ROW = 4096
 
 
-class _Sum:
+class BucketSum:
     """One bucket's gradient. Nothing is cleared between uses: the first to write to a member overwrites it."""
 
     def __init__(self, bucket: Bucket, transient: bool) -> None:
@@ -52,14 +52,17 @@ class _Sum:
 
 
 class Gradients:
-    def __init__(self, buckets: Sequence[Bucket], mesh: Mesh, zero: int) -> None:
+    norm_terms = 1  # the numbers that `finish` returns
+    grid_exponent = 0  # of exact sums
+
+    def __init__(self, buckets: Sequence[Bucket], mesh: Mesh, zero: int, always_transient: bool = False) -> None:
         self._mesh, self._zero = mesh, zero
-        self._every_micro_batch = zero > 1 and mesh.data.size > 1
-        self._sums = [_Sum(bucket, self._every_micro_batch and not bucket.holds_vectors) for bucket in buckets]
+        self._every_micro_batch = always_transient or (zero > 1 and mesh.data.size > 1)
+        self._sums = [BucketSum(bucket, self._every_micro_batch and not bucket.holds_vectors) for bucket in buckets]
         # Through shared memory nothing is sent while the rank computes, so reducing early would only add waits.
         self._overlap = mesh.data.size > 1 and dist.get_backend(mesh.data.group) != shared_collectives.BACKEND
-        self._unsent: list[_Sum] = []  # every replica sends them in this order, from the end
-        self._in_flight: deque[tuple[_Sum, Wait]] = deque()
+        self._unsent: list[BucketSum] = []  # every replica sends them in this order, from the end
+        self._in_flight: deque[tuple[BucketSum, Wait]] = deque()
         for each in self._sums:
             for number, member in enumerate(each.bucket.members):
                 set_main_grad(member.parameter, functools.partial(self._main_grad, each, number))
@@ -72,7 +75,7 @@ class Gradients:
         """For each bucket, the gradient of this rank's part. It is complete after `finish`."""
         return {each.bucket: each.own for each in self._sums}
 
-    def _main_grad(self, total: _Sum, number: int) -> tuple[Tensor, bool]:
+    def _main_grad(self, total: BucketSum, number: int) -> tuple[Tensor, bool]:
         if total.transient and not total.written:
             if not self._unsent or any(each is total for each, _ in self._in_flight):
                 self._receive()  # what the last micro-batch left in flight
@@ -82,17 +85,17 @@ class Gradients:
         total.written.add(number)
         return total.whole[member.offset : member.end].view(member.shape), first
 
-    def _after_last_use(self, total: _Sum, number: int, grad: Tensor | None) -> None:
+    def _after_last_use(self, total: BucketSum, number: int, grad: Tensor | None) -> None:
         if grad is None:
             self._complete(total, number)
 
-    def _take_grad(self, total: _Sum, number: int, parameter: Tensor) -> None:
+    def _take_grad(self, total: BucketSum, number: int, parameter: Tensor) -> None:
         if parameter.grad is not None:
             gradient_sum(parameter).add_(parameter.grad)
             parameter.grad = None
             self._complete(total, number)
 
-    def _complete(self, total: _Sum, number: int) -> None:
+    def _complete(self, total: BucketSum, number: int) -> None:
         total.complete.add(number)
         if self._overlap or self._every_micro_batch:
             while self._unsent and len(self._unsent[-1].complete) == len(self._unsent[-1].bucket.members):
@@ -143,8 +146,8 @@ class Gradients:
         self._receive()
         unsent = [each.close() for each in self._sums if each.bucket.holds_vectors or mesh.data.size == 1]
         with mesh.clock.waiting():
-            _sum_together(unsent, mesh.data)
-            _sum_together([each.own for each in self._sums if each.bucket.sharding.partial_gradient], mesh.tensor)
+            sum_together(unsent, mesh.data)
+            sum_together([each.own for each in self._sums if each.bucket.sharding.partial_gradient], mesh.tensor)
             for each in self._sums:
                 each.own_is_set = False
                 if each.bucket.sharding.vocabulary:
@@ -154,8 +157,12 @@ class Gradients:
         counted = [each.own for each in self._sums if each.bucket.sharding.counts_on(mesh.tensor.index)]
         return _square_sum(counted, mesh.device)
 
+    def squared_norm(self, terms: Sequence[float]) -> float | None:
+        """From the sum of all ranks' terms. None if the iteration must be computed again."""
+        return terms[0]
 
-def _sum_together(tensors: list[Tensor], axis: Axis) -> None:
+
+def sum_together(tensors: list[Tensor], axis: Axis) -> None:
     """Small tensors in one collective."""
     if tensors and axis.size > 1:
         sums = axis.sum_(torch.cat(tensors)).split([len(each) for each in tensors])

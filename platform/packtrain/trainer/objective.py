@@ -12,6 +12,7 @@ from torch import Tensor
 
 from packtrain.node.link import ObjectiveFailed, is_the_machines
 from packtrain.objectives import ObjectiveCode
+from packtrain.trainer.exact_sums import DIGITS, digits_of, values_of
 from packtrain_models.output import Outputs
 
 __all__ = ["Loss", "Objective", "Outputs"]
@@ -59,10 +60,14 @@ class Means(NamedTuple):
 class LossSums:
     """An objective's results as one vector, the loss first, which can be summed over micro-batches and ranks."""
 
-    def __init__(self, code: ObjectiveCode, sources: Sequence[str]) -> None:
+    def __init__(self, code: ObjectiveCode, sources: Sequence[str], exact: bool = False) -> None:
         self._objective, self._code, self._sources = code.create(), code, sources
         self._metrics = tuple(getattr(self._objective, "metrics", ()))
-        self.size = 4 + len(self._metrics) + 2 * len(sources)
+        self._exact, self.size = exact, (4 + len(self._metrics) + 2 * len(sources)) * (DIGITS if exact else 1)
+
+    def term(self, result: Tensor) -> Tensor:
+        """A micro-batch's result, in the form that is summed."""
+        return digits_of(result.detach()).flatten() if self._exact else result.detach()
 
     def __call__(self, outputs: Outputs) -> Tensor:
         try:
@@ -90,7 +95,7 @@ class LossSums:
         return torch.cat((sums, parts.where(belongs, 0).sum(1), belongs.sum(1)))
 
     def means(self, sums: Sequence[float]) -> Means:
-        total, weight, tokens, pairs, *rest = sums
+        total, weight, tokens, pairs, *rest = values_of(sums) if self._exact else sums
         metrics, by_source = rest[: len(self._metrics)], rest[len(self._metrics) :]
         named = zip(("loss", *self._metrics), (total, *metrics), strict=True)
         parts = zip(self._sources, by_source, by_source[len(self._sources) :], strict=False)

@@ -32,7 +32,7 @@ class PipelineStage:
 
     def __init__(self, model: Llama, mesh: Mesh, link: Link, launch: Launch) -> None:
         self.model, self.mesh, self.link = model, mesh, link
-        self.losses = LossSums(launch.objective, launch.data.names)
+        self.losses = LossSums(launch.objective, launch.data.names, launch.recipe.train.exact)
         # The stages before this one may have nothing to train.
         self._sends_gradients = launch.config.first_trained_layer < model.layers.start
 
@@ -59,7 +59,7 @@ class PipelineStage:
             if back >= 0:
                 x, out = in_flight.popleft()
                 if grad_out is None:
-                    sums += out.detach()
+                    sums += self.losses.term(out)
                     grad_out = F.pad(out.new_full((1,), scale), (0, len(out) - 1))
                 engine.backward(out, grad_out, last=back == count - 1)
                 grad_x = None if x is None else x.grad if self._sends_gradients else x  # then only as a signal
@@ -69,7 +69,7 @@ class PipelineStage:
 
     def score(self, batches: Iterable[TokenBatch]) -> Tensor:
         """The last stage returns its `LossSums`."""
-        return sum(self.forward(batches, self.losses), self._no_losses())
+        return sum(map(self.losses.term, self.forward(batches, self.losses)), self._no_losses())
 
     @torch.no_grad()
     def forward(self, batches: Iterable[TokenBatch], score: Score) -> Iterator[Tensor]:

@@ -17,12 +17,14 @@ from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.snapshot import STAMP_BYTES, Slot
 from packtrain.checkpoint.state import Progress
 from packtrain.layout.gpus import rated_flops
+from packtrain.layout.ranks import accumulation
 from packtrain.metrics.records import RankRecord, source_fields, source_validation_fields, validation_fields
 from packtrain.node.host import keep_freed_memory, peak_resident_memory
 from packtrain.node.link import Diverged, Link
 from packtrain.node.messages import Done, Launch, RankSpec, Ready
 from packtrain.recipe.schedule import learning_rate
 from packtrain.trainer import spikes
+from packtrain.trainer.cross_check import check_interval, cross_check, state_digest
 from packtrain.trainer.engine import Engine
 from packtrain.trainer.feed import Feed, Work
 from packtrain.trainer.mesh import Mesh, join
@@ -38,7 +40,7 @@ from packtrain.trainer.shard_model import build_model, initial_source
 class Totals(NamedTuple):
     """What all ranks must agree on in an iteration, summed over them in one collective."""
 
-    gradient_square: float
+    gradient_square: float | None  # None if the iteration must be computed again
     asked_to_finish: float
     asked_for_checkpoint: float
     against_snapshot: float
@@ -53,7 +55,9 @@ class Rank:
         self.engine = Engine(launch, mesh, lambda: build_model(launch, mesh, link))
         self.stage = PipelineStage(self.engine.model, mesh, link, launch)
         self.progress = launch.restore.progress if launch.restore else Progress(loss_scale=first_loss_scale(launch))
-        self.saver = Saver(launch, mesh, views_to_save(self.engine), link)
+        self.engine.gradients.grid_exponent = self.progress.grid_exponent
+        self._views = views_to_save(self.engine)
+        self.saver = Saver(launch, mesh, self._views, link)
         link.device_phase = self.clock.device_phase
         self._is_loaded = False
         self._recipes = {phase.start: launch.recipe.at(phase.start) for phase in launch.data.phases}
@@ -101,13 +105,17 @@ class Rank:
             has_validation = launch.data.phase(iteration).validation_samples
             if has_validation and (last or iteration % launch.recipe.train.validate_every == 0):
                 record = self.validate(feed, record)
+            checkpoint = last or self._wants_checkpoint(totals)
+            if launch.recipe.train.exact:
+                record = self._examine(feed, record, must=checkpoint or bool(totals.asked_to_finish))
             # The watchdog cannot know how long a new phase's iterations take.
             link.phase = "first iteration" if iteration + 1 in self._recipes or not work.batches else "training"
             link.send(record)
             if has_diverged(self.progress, launch.iterations, record.shared["loss_scale"]):
                 skipped = self.progress.skipped_in_a_row
                 raise Diverged(f"the run has diverged: {skipped} iterations in a row were skipped", iteration - skipped)
-            self._save(totals, last)
+            if checkpoint or totals.asked_to_finish or not totals.against_snapshot:
+                saver.save(self.progress, checkpoint or not launch.snapshots)
             self.clock.mark("saving")
             if totals.asked_to_finish:
                 needs_checkpoint = bool(totals.asked_for_checkpoint) or not launch.snapshots
@@ -123,30 +131,59 @@ class Rank:
         to_be_kept = is_due(progress, self.saver.last_checkpoint, policy.model_copy(update={"every": 0}))
         return self.launch.inherits or to_be_kept
 
-    def _save(self, totals: Totals, last: bool) -> None:
-        launch, saver = self.launch, self.saver
-        due = is_due(self.progress, saver.last_checkpoint, launch.recipe.checkpoint)
-        checkpoint = last or due or bool(totals.owe_a_checkpoint or totals.asked_for_checkpoint)
-        if checkpoint or totals.asked_to_finish or not totals.against_snapshot:
-            saver.save(self.progress, checkpoint or not launch.snapshots)
+    def _wants_checkpoint(self, totals: Totals) -> bool:
+        due = is_due(self.progress, self.saver.last_checkpoint, self.launch.recipe.checkpoint)
+        return due or bool(totals.owe_a_checkpoint or totals.asked_for_checkpoint)
+
+    def _examine(self, feed: Feed, record: RankRecord, must: bool) -> RankRecord:
+        """`must`: the state is about to be kept or handed on, so the ranks that made it are checked first."""
+        launch, progress, iteration = self.launch, self.progress, self.progress.iteration
+        train, layout, phase = launch.recipe.train, launch.layout, launch.data.phase(iteration)
+        if layout.dp == 1 or not train.cross_check_budget:
+            self.progress = replace(progress, agreed=iteration)
+        else:
+            steps = accumulation(phase.global_size, layout.dp, launch.micro_size(iteration))
+            is_time = iteration - progress.agreed >= check_interval(train.cross_check_budget, steps, layout.pp)
+            if must or is_time or iteration == launch.first_iteration:
+                batch, scale = feed.for_checking(iteration), self._scales(iteration)[1]
+                cross_check(self.engine, self.stage, batch, scale, self.spec.node, progress.agreed)
+                self.progress = replace(progress, agreed=iteration)
+        if iteration % train.digest_every == 0 or iteration == launch.iterations:
+            record = replace(record, shared=record.shared | {"digest": state_digest(self._views, self.mesh)})
+        self.clock.mark("compute")
+        return record
+
+    def _scales(self, iteration: int) -> tuple[float, float]:
+        """fp16's loss scale, and all that the loss is multiplied by.
+
+        The batch's weight is only summed with the norm, so the passes divide by a power of two near its tokens.
+        """
+        phase, loss_scale = self.launch.data.phase(iteration), self.progress.loss_scale
+        loss_scale = loss_scale if self.launch.precision == "fp16" else 1.0
+        return loss_scale, loss_scale / 2 ** (phase.global_size * phase.seq_len - 1).bit_length()
+
+    def _gradients(self, work: Work, scale: float) -> Totals:
+        gradients, clock = self.engine.gradients, self.clock
+        losses = self.stage.train(self.engine, work.batches, scale)
+        square = self.engine.finish_gradients() if work.batches else losses.new_full((gradients.norm_terms,), math.nan)
+        clock.mark("compute")
+        self.saver.wait_for_copy()
+        clock.mark("saving")
+        return self._agree(square, work, losses)
 
     def iterate(self, work: Work) -> tuple[RankRecord, Totals]:
         engine, clock, before = self.engine, self.clock, self.progress
         phase = self.launch.data.phase(iteration := before.iteration + 1)
         recipe = self._recipes[phase.start]
         clock.mark("data")
-        loss_scale = before.loss_scale if self.launch.precision == "fp16" else 1.0
-        # The batch's weight is only summed with the norm, so the passes divide by a power of two near its tokens.
-        scale = loss_scale / 2 ** (phase.global_size * phase.seq_len - 1).bit_length()
-        losses = self.stage.train(engine, work.batches, scale)
-        square = engine.finish_gradients() if work.batches else losses.new_full((), math.nan)
-        clock.mark("compute")
-        self.saver.wait_for_copy()
-        clock.mark("saving")
-        totals = self._agree(square, work, losses)
+        loss_scale, scale = self._scales(iteration)
+        for _ in range(2):  # the second time on the grid that the first has found
+            if (square := (totals := self._gradients(work, scale)).gradient_square) is not None:
+                break
+        self.progress = replace(before, grid_exponent=engine.gradients.grid_exponent)
         means = self.stage.losses.means(totals.losses)
         divisor = scale * (means.weight or 1)
-        grad_norm = math.sqrt(totals.gradient_square) / divisor
+        grad_norm = math.nan if square is None else math.sqrt(square) / divisor
         lr = learning_rate(recipe.optim, iteration, phase.iterations)
         outcome = self._advance(means.values["loss"], grad_norm, passed_over=not work.batches)
         if not outcome["skipped"]:
@@ -187,8 +224,10 @@ class Rank:
         )
         counts_tokens = mesh.tensor.index == 0 and mesh.is_last_stage
         tokens = (work.source_tokens.get(name, 0) if counts_tokens else 0 for name in names)
-        own = torch.cat((square[None], mesh.send_to_device([*votes, *tokens]), self._once_a_replica(losses)))
-        gradient_square, finishing, checkpoint, no_snapshot, owing, *sums = self.clock.read(mesh.sum_(own))
+        own = torch.cat((square.reshape(-1), mesh.send_to_device([*votes, *tokens]), self._once_a_replica(losses)))
+        read, gradients = self.clock.read(mesh.sum_(own)), self.engine.gradients
+        gradient_square = gradients.squared_norm(read[: gradients.norm_terms])
+        finishing, checkpoint, no_snapshot, owing, *sums = read[gradients.norm_terms :]
         return Totals(
             gradient_square, finishing, checkpoint, no_snapshot, owing, sums[: len(names)], sums[len(names) :]
         )
@@ -231,9 +270,20 @@ class Rank:
         )
 
 
+def _choose_deterministic_kernels(launch: Launch) -> None:
+    if launch.device == "cpu" or launch.recipe.memory.offload:
+        torch.set_num_threads(1)  # where a CPU kernel is cut between threads changes its rounding
+    if launch.device == "cuda":
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
 def train(link: Link, launch: Launch, spec: RankSpec) -> None:
     torch.set_flush_denormal(True)  # on a CPU they are slow, and a converged softmax is full of them
     torch.set_num_threads(spec.threads)
+    if launch.recipe.train.exact:
+        _choose_deterministic_kernels(launch)
     rank = Rank(link, launch, spec, join(launch, spec, link.store_descriptor))
     feed, may_train = Feed(launch, spec, rank.mesh), True
     if launch.objective.needs_reference:

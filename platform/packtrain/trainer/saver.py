@@ -11,6 +11,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 
 from packtrain.checkpoint.shards import Values
 from packtrain.checkpoint.snapshot import Slot, Snapshot
@@ -29,6 +30,7 @@ class Saver:
     def __init__(self, launch: Launch, mesh: Mesh, views: list[View], link: Link) -> None:
         self._launch, self._mesh, self._link = launch, mesh, link
         self._shard = plan_shard([view.slice for view in views], launch.config.parameters)
+        self._shard = replace(self._shard, digest=0 if launch.recipe.train.exact else None)
         by_slice: dict[tuple[str, Box], View] = {view.slice: view for view in views}
         self._views = views = [by_slice[piece.name, piece.box] for piece in self._shard.slices()]
         self.writer = CheckpointWriter(launch, mesh.rank, self._shard, link)

@@ -15,6 +15,7 @@ from packtrain.sdk.run import Run
 from packtrain.storage import Location
 from packtrain.tools.compare import comparison
 from packtrain.tools.compare.measured import measure_log, measure_run
+from packtrain.tools.compare.parting import parting
 from packtrain_models.presets import PRESETS
 
 
@@ -62,4 +63,11 @@ def compare(
         else measure_run(name, RunFolder(Location.of(Run(str(location)).dir)))
         for number, (name, location) in enumerate(zip(short_names(locations), locations, strict=True))
     ]
-    return comparison.compare(runs, config, card or None)
+    result = comparison.compare(runs, config, card or None)
+    folders = [(run, RunFolder(location)) for run, location in zip(runs, locations, strict=True) if not run.from_log]
+    (first, folder), *others = folders or [(runs[0], RunFolder(locations[0]))]
+    result["partings"] = []
+    for run, other in others:
+        if all(each.settings.get("train.exact") for each in (first, run)) and (found := parting(folder, other)):
+            result["partings"].append({"runs": [first.name, run.name], **found})
+    return result

@@ -166,6 +166,8 @@ def _candidates(
             rows = len(even_split(first.batch.global_size, layout.dp, 0))
             stages = (1, 2, 3) if pp == 1 and layout.dp > 1 else (1,)
             for zero, sequence, recompute in itertools.product(stages, {False, tp > 1}, ("none", "selective", "full")):
+                if zero == 3 and first.train.exact:
+                    continue
                 parallel = Parallel(tensor=tp, pipeline=pp, data=layout.dp, zero=zero, sequence=sequence)  # type: ignore[arg-type]
                 memory = Memory(recompute=recompute, offload=offload)  # type: ignore[arg-type]
                 for micro in (size for size in _MICRO_SIZES if size <= rows):

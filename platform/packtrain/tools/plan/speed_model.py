@@ -145,6 +145,7 @@ def iteration_time(recipe: Recipe, config: ModelConfig, layout: Layout, micro: i
     for stage, (layers, (_, weights, _)) in enumerate(counts):
         # From ZeRO-2 on, each micro-batch's part is added to the total. A CPU adds 16-bit products separately.
         adding = (12 / layout.dp if zero > 1 and layout.dp > 1 else 0) + (0 if cuda or width == 4 else width + 8)
+        adding += (56 if cuda else 24) * recipe.train.exact  # cutting to the grid, and adding in 64 bits
         output = head if stage == layout.pp - 1 else 0
         stages.append((len(layers) * layer + output + weights * adding / on.bandwidth, len(layers), weights))
     (compute, depth, _), weights = max(stages), max(each[2] for each in stages)
@@ -165,7 +166,10 @@ def iteration_time(recipe: Recipe, config: ModelConfig, layout: Layout, micro: i
     # Each rank of a group has a ring of its own, and the rings share their node's network.
     across = on.link if one_node else min(on.link, on.network / min(tp * layout.pp, on.per_node))
     gathered = max(each.total for each in stage_weights(config, tp, layout.pp, seq_len)) if zero == 3 else weights
-    scatter, spread = gather(weights * 4, layout.dp, across), gather(gathered * width, layout.dp, across)
+    scatter, spread = (
+        gather(weights * (8 if recipe.train.exact else 4), layout.dp, across),
+        gather(gathered * width, layout.dp, across),
+    )
 
     def exposed(traffic: float, beside: float) -> float:
         return max(_NEVER_HIDDEN * traffic, traffic - beside) if cuda or not one_node else traffic

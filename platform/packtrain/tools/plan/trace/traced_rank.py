@@ -57,6 +57,7 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
     link: Any = SimpleNamespace(steps=0, finish=None, replicated=queue.SimpleQueue(), send=lambda _: None)
     with (mode := FakeTensorMode(allow_non_fake_inputs=True)), observer:
         rank = Rank(link, launch, RankSpec(number, ("", 0), Path(), None), mesh)
+        vars(rank.engine.gradients)["squared_norm"] = lambda _: 1.0  # made-up sums must not repeat an iteration
         mesh.clock.start(rank.engine.model)
 
         def iterate(micro_batches: list[int]) -> tuple[Counter[Any], ...]:

@@ -1,0 +1,53 @@
+"""What the bits of an exact run depend on. Each checkpoint keeps it, so that a continuation can tell what changed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from packtrain.node.messages import Launch
+
+Conditions = dict[str, Any]
+_LIBRARIES = ("packtrain", "torch", "deepspeed")
+
+
+def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditions | None:
+    """`nodes` holds each one's facts. None unless the run is exact."""
+    recipe = launch.recipe
+    if not recipe.train.exact:
+        return None
+
+    def of_nodes(values: Iterator[Any]) -> str:
+        return ", ".join(sorted({str(each) for each in values}))
+
+    on_host = launch.device == "cpu" or recipe.memory.offload
+    return {
+        "micro_sizes": {str(start): size for start, size in launch.micro_sizes.items()},
+        "parallel.tensor": launch.layout.tp,
+        "parallel.pipeline": launch.layout.pp,
+        "parallel.sequence": launch.token_multiple > 1,
+        "memory.offload": recipe.memory.offload,
+        "train.precision": launch.precision,
+        "the GPU": of_nodes(gpu["name"] for node in nodes for gpu in node["gpus"]),
+        "the CPU": of_nodes(f"{node['cpu']} with {node['cpu_capability']}" for node in nodes if on_host),
+        "CUDA's version": of_nodes(node["cuda"] for node in nodes if launch.device == "cuda"),
+        **{f"{name}'s version": of_nodes(node["packages"].get(name) for node in nodes) for name in _LIBRARIES},
+    }
+
+
+def kept_micro_sizes(kept: Conditions | None) -> dict[int, int]:
+    return {int(start): size for start, size in kept["micro_sizes"].items()} if kept else {}
+
+
+def changes(before: Conditions | None, now: Conditions | None, iteration: int) -> list[str]:
+    """For a run that goes on with this iteration."""
+    if before is None or now is None:
+        return [] if before is now else [f"train.exact: {before is not None} before, {now is not None} now".lower()]
+
+    def with_micro_size(each: Conditions) -> Conditions:
+        sizes = kept_micro_sizes(each)
+        begun = max((start for start in sizes if start <= iteration), default=min(sizes))
+        return each | {"micro_sizes": None, "batch.micro_size": sizes[begun]}
+
+    before, now = with_micro_size(before), with_micro_size(now)
+    return [f"{key}: {before.get(key)} before, {value} now" for key, value in now.items() if before.get(key) != value]

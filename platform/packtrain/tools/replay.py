@@ -1,0 +1,111 @@
+"""`verify RUN@N`: training a stretch of a run again, elsewhere, to see whether the same comes out."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import tempfile
+import uuid
+from collections.abc import Iterable
+from typing import Any
+
+from packtrain.checkpoint.references import Reference
+from packtrain.cluster.connection import Connection
+from packtrain.cluster.training import run_training
+from packtrain.errors import InputError, StopRun
+from packtrain.metrics.log import Log
+from packtrain.metrics.records import Record
+from packtrain.recipe.recipe import Recipe
+from packtrain.runs.branching import branch_point
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.journal import read_lines
+from packtrain.storage import Location
+
+# Relative, on each loss of a run that was not exact. In 16 bits another layout's rounding grows to about this.
+TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 3e-2}
+
+
+def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str, Any]:
+    folder = RunFolder(reference.run)
+    last = reference.which if isinstance(reference.which, int) else reference.open().iteration
+    if (stored := folder.stored_recipe()) is None:
+        raise InputError(f"{folder.recipe} is missing or cannot be read; restore it")
+    saved, recorded = folder.checkpoints.iterations(), next(folder.records(last), None)
+    if not recorded or recorded["iteration"] != last:
+        raise InputError(f"{folder.location} has no record of iteration {last}; name one that it has trained")
+    start = max((each for each in saved if each < last), default=branch_point(stored))
+    later = Reference(folder.location, min((each for each in saved if each >= last), default=None)).open()
+    if (anchor := later.about.get("history", {}).get("anchor")) and start < anchor[0] + 1:
+        raise InputError(
+            f"up to iteration {anchor[0]} the run had another recipe, so it replays only from a checkpoint after that"
+        )
+    is_exact, precision = bool(later.about.get("exact")), later.about["precision"]
+    with Connection() as connection, contextlib.ExitStack() as stack:
+        if connection.embedded:
+            scratch = Location.of(stack.enter_context(tempfile.TemporaryDirectory()))
+        else:  # every node must see it
+            scratch = folder.location.parent / f"{folder.location.name}.verify-{uuid.uuid4().hex[:8]}"
+            stack.callback(scratch.remove)
+        settings = {
+            "run.dir": str(scratch),
+            "parallel.data": 1,
+            "train.precision": precision,
+            "train.digest_every": last,
+        }
+        settings |= {"track": {"tensorboard": False}, "profile": {}, "checkpoint": {"every": 0}}
+        settings |= {"run.from": str(Reference(folder.location, start))} if start in saved else {}
+        recipe = stored.override(settings)
+        if is_exact and start not in saved and recipe.batch.micro_size == "auto":  # no checkpoint hands it on
+            recipe = recipe.override({"batch.micro_size": next(folder.records())["micro_batch_size"]})
+        log.line(f"verify: replaying iterations {start + 1} to {last}")
+        again = _train(recipe.override(list(overrides)), last, connection)
+        notes = [
+            each
+            for _, e in read_lines(RunFolder(scratch).events)
+            if e["event"] == "bits_changed"
+            for each in e["changes"]
+        ]
+    tolerance = 0.0 if is_exact and not notes else TOLERANCES[precision]
+    errors = {each["iteration"]: _error(each, again[each["iteration"]]) for each in _until(folder, start + 1, last)}
+    digest = later.state_digest if later.iteration == last else recorded.get("digest")
+    digest_again = again[last].get("digest") if digest and not tolerance else None
+    parted = next((iteration for iteration, error in errors.items() if not error <= tolerance), None)
+    return {
+        "ok": parted is None and digest_again in (None, digest),
+        "first": start + 1,
+        "last": last,
+        "tolerance": tolerance,
+        "largest_error": max(errors.values()),
+        "parts_at": parted,
+        "digest": digest,
+        "replayed_digest": digest_again,
+        "changes": notes,
+    }
+
+
+def _train(recipe: Recipe, last: int, connection: Connection) -> dict[int, Record]:
+    records: dict[int, Record] = {}
+
+    def keep(record: Record) -> None:
+        records[record["iteration"]] = {key: record.get(key) for key in ("loss", "digest")}
+        if record["iteration"] >= last:  # a shorter run would have another schedule
+            raise StopRun
+
+    run_training(recipe, Log(quiet=True), connection, [keep])
+    if last not in records:
+        raise InputError(f"the replay ended before iteration {last}; leave the run's length as it is")
+    return records
+
+
+def _until(folder: RunFolder, first: int, last: int) -> Iterable[Record]:
+    for record in folder.records(first):
+        if record["iteration"] > last:
+            return
+        yield record
+
+
+def _error(recorded: Record, again: Record) -> float:
+    one, other = recorded["loss"], again["loss"]
+    if one == other:
+        return 0.0
+    return math.inf if None in (one, other) else abs(one - other) / max(abs(one), abs(other))

@@ -1,0 +1,39 @@
+import pytest
+
+from packtrain.layout.ranks import Layout
+from packtrain.metrics.log import Log
+from packtrain.preparation import PreparedRun
+from packtrain.runs import exactness
+
+NODE = {"gpus": [], "cpu": "Some CPU", "cpu_capability": "AVX2", "cuda": None, "packages": {"torch": "2.13.0"}}
+
+
+@pytest.fixture(scope="module")
+def prepared(make_recipe):
+    recipe = make_recipe(train__exact=True, batch={"global_size": 24}, parallel__data=[1, 4])
+    return PreparedRun.prepare(recipe, Log(quiet=True))
+
+
+def conditions(prepared, layout, node=NODE, memory=1 << 40, **more):
+    return exactness.conditions(prepared.launch(layout, "cpu", "bf16", memory, **more), [node])
+
+
+def test_the_micro_batch_size_is_resolved_once_for_all_replica_counts(prepared):
+    first = conditions(prepared, Layout(1, 1, 1))
+    assert first == conditions(prepared, Layout(1, 1, 3))
+    assert (kept := exactness.kept_micro_sizes(first)) == {1: 6}
+    assert conditions(prepared, Layout(1, 1, 2), memory=1, kept=kept) == first
+
+
+def test_what_the_bits_depend_on_is_named_when_it_changes(prepared):
+    before = conditions(prepared, Layout(1, 1, 1))
+    now = conditions(prepared, Layout(3, 1, 1), NODE | {"packages": {"torch": "2.14.1"}}, memory=1)
+    assert exactness.changes(before, now, 5) == [
+        "parallel.tensor: 1 before, 3 now",
+        "torch's version: 2.13.0 before, 2.14.1 now",
+        "batch.micro_size: 6 before, 1 now",
+    ]
+    assert (exactness.changes(None, now, 5), exactness.changes(None, None, 5)) == (
+        ["train.exact: false before, true now"],
+        [],
+    )
