@@ -2,6 +2,7 @@ import json
 import math
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -98,6 +99,15 @@ def test_every_shipped_recipe_runs_with_its_model_shrunk(bare, name, tmp_path):
     result = bare.train(recipe.override({"parallel.data": replicas, "batch.global_size": 8}))
     untrained = math.log(2 if recipe.objective.kind == "dpo" else 257)
     assert result["loss"] == pytest.approx([untrained, untrained], rel=0.05)
+
+
+def test_the_versions_are_printed_without_loading_their_packages():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "packtrain", "--version"], capture_output=True, text=True
+    )
+    assert [line.split()[0] for line in done.stdout.splitlines()] == ["packtrain", "torch", "ray", "deepspeed"]
+    assert f"torch {metadata.version('torch')}" in done.stdout
+    assert not {"torch", "ray"} & {line.split()[-1] for line in done.stderr.splitlines()}
 
 
 def test_help_and_the_import_load_neither_torch_nor_ray():

@@ -4,6 +4,10 @@ import faulthandler
 import os
 import sys
 import warnings
+from importlib import metadata
+from typing import Annotated
+
+import typer
 
 from packtrain.cli import cache, data, jobs, models, runs, tools
 from packtrain.cli.options import application
@@ -19,6 +23,22 @@ app.add_typer(models.app)
 app.add_typer(tools.app)
 app.add_typer(data.app, name="data")
 app.add_typer(cache.app, name="cache")
+
+
+def _print_versions(asked: bool) -> None:
+    if asked:
+        for name in ("packtrain", "torch", "ray", "deepspeed"):
+            print(name, next((each.version for each in metadata.distributions(name=name)), "is not installed"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_versions, is_eager=True, help="Print the versions in use.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

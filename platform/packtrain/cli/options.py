@@ -28,7 +28,8 @@ def application(help_text: str) -> typer.Typer:
 
 def printable(value: object) -> str:
     """Text from a file or a name, without what a terminal would obey."""
-    return "".join(each if each.isprintable() else " " for each in str(value))
+    text = str(value)
+    return text if text.isprintable() else "".join(each if each.isprintable() else " " for each in text)
 
 
 def emit(as_json: bool, value: Any, text: str) -> None:

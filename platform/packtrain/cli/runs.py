@@ -43,6 +43,19 @@ def status(
         watch(Run(run), once)
 
 
+@app.command("list")
+def list_(
+    folder: Annotated[str, typer.Argument(metavar="[FOLDER]", help="A folder or URI that holds runs.")] = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """Show each run's state, progress, losses, speed, time left, parent and age."""
+    from packtrain.cli.tools_text import run_list
+    from packtrain.tools.listing import list_runs
+
+    runs = list_runs(folder)
+    emit(as_json, runs, "" if as_json else run_list(runs))
+
+
 @app.command()
 def stop(
     run: RunDir,

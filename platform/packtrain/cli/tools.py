@@ -1,10 +1,11 @@
 """The commands that explain and predict speed."""
 
+import sys
 from typing import Annotated
 
 import typer
 
-from packtrain.cli.options import AsJson, Overrides, RecipeName, application, emit
+from packtrain.cli.options import AsJson, Overrides, RecipeName, application, emit, printable
 
 app = application("")
 Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="Such as A100-80GB, A800 or H100.")]
@@ -27,6 +28,26 @@ def compare(
 
     result = command.compare(targets, model, gpu, devices or (), seq_len or ())
     emit(as_json, result, comparison(result))
+
+
+@app.command()
+def convert(
+    file: Annotated[
+        str, typer.Argument(help="A Megatron script, a DeepSpeed config, or Axolotl's or LLaMA-Factory's YAML.")
+    ],
+    devices: Annotated[int | None, typer.Option(min=1, help="The GPUs that it ran on, if it does not say.")] = None,
+) -> None:
+    """Print a recipe for another tool's launch file, and on stderr what became of each setting. Nothing is run."""
+    from packtrain.tools.convert import command
+
+    recipe, notes = command.convert(file, devices)
+    print(recipe, end="")
+    for verdict in ("translated", "no effect", "unsupported", "to do"):
+        for note in (each for each in notes if each.verdict == verdict):
+            print(
+                printable(f"{verdict}: {note.setting} ({note.place}){': ' * bool(note.text)}{note.text}"),
+                file=sys.stderr,
+            )
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -18,6 +19,18 @@ def _table(rows: Sequence[Sequence[object]], left: int = 1) -> list[str]:
         "  ".join(f"{cell:{'<' if n < left else '>'}{widths[n]}}" for n, cell in enumerate(row)).rstrip()
         for row in cells
     ]
+
+
+def run_list(runs: Sequence[dict[str, Any]]) -> str:
+    rows = [["run", "state", "iteration", "loss", "best validation", "tokens/s", "time left", "age", "parent"]]
+    for run in runs:
+        forms = (("loss", ".4f"), ("best_loss", ".4f"), ("tokens_per_s", ",.0f"))
+        figures = ["-" if run[key] is None else format(run[key], form) for key, form in forms]
+        spans = run["seconds_left"], run["started"] and max(time.time() - run["started"], 0)
+        times = ["-" if each is None else _duration(each) for each in spans]
+        progress = f"{run['iteration'] or 0}/{run['iterations'] or '?'}"
+        rows.append([run["name"], run["state"], progress, *figures, *times, run["parent"] or "-"])
+    return "\n".join(_table(rows, left=2)) if runs else "there are no runs here"
 
 
 def comparison(result: dict[str, Any]) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -19,6 +21,7 @@ from packtrain.runs.commits import Committer
 from packtrain.runs.events import EventLog
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.generations import GenerationLog
+from packtrain.runs.headline import Headline
 from packtrain.runs.iterations import IterationLog
 from packtrain.runs.journal import Journal
 from packtrain.runs.lock import RunLock
@@ -29,6 +32,7 @@ from packtrain.runs.writer import Writer
 from packtrain.storage import cache_home
 from packtrain.tracking.relay import Relay
 
+_SUMMARY_SECONDS = 15.0
 _PATIENCE_AFTER_AN_ERROR = 30.0  # seconds, for the storage
 
 
@@ -61,6 +65,8 @@ class Recorder:
         checkpoint = self.checkpoints.newest
         self._steered = steer(asked, checkpoint, folder, accept_changes, self._parent) if checkpoint else Steered(asked)
         self.prepared = self._steered.prepared
+        self._headline = Headline(self._previous, self.prepared.data, self.prepared.recipe.run.parent)
+        self._summarised_at = -math.inf
         self.exactness: exactness.Conditions | None = checkpoint.about.get("exact") if checkpoint else None
         if self._parent and self.complete:
             raise InputError(
@@ -197,7 +203,7 @@ class Recorder:
         phases = self.prepared.data.plan.phases
         if len(phases) > 1:  # for the time left
             summary["phases"] = [{"start": each.start, "positions": each.global_size * each.seq_len} for each in phases]
-        return summary | {"error": error, **self._tally.summary()}
+        return summary | {"error": error, **self._tally.summary(), **self._headline.fields, "updated": time.time()}
 
     def publish(self) -> None:
         """Call often: it lets readers of an object store catch up, and raises any error of the writer's."""
@@ -234,6 +240,10 @@ class Recorder:
     def add_record(self, record: Record) -> None:
         for written in self.iterations.add(record):
             self.generations.look_for_stragglers(written)
+            self._headline.add(written)
+        if time.monotonic() - self._summarised_at > _SUMMARY_SECONDS and not self.writer.stalled_for > _SUMMARY_SECONDS:
+            self._summarised_at, summary = time.monotonic(), self._summary("running")
+            self.writer.submit(lambda: self.folder.write_summary(summary))
         self._commit_complete()
 
     def add_shard(self, saved: Saved) -> None:

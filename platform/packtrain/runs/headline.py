@@ -1,0 +1,32 @@
+"""What a run's summary says of its training, so that a list of runs need read nothing else."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from packtrain.data.prepare import PreparedData
+from packtrain.metrics.records import Record
+
+_SMOOTHING = 0.1
+
+
+class Headline:
+    """`best_loss` is the lowest validation loss."""
+
+    def __init__(self, previous: Mapping[str, Any] | None, data: PreparedData, parent: str | None) -> None:
+        kept = {key: (previous or {}).get(key) for key in ("loss", "best_loss", "tokens_per_s", "started")}
+        self.fields = kept | {"started": kept["started"] or time.time(), "parent": parent, "seconds_left": None}
+        self._work_through, self._last, self._pace = data.plan.positions_through, data.iterations, 0.0
+
+    def add(self, record: Record) -> None:
+        fields, iteration = self.fields, record["iteration"]
+        if (validated := record.get("validation_loss")) is not None:
+            fields["best_loss"] = min(validated, fields["best_loss"] or validated)
+        if record["tokens"]:
+            done = self._work_through(iteration)
+            pace = record["iteration_ms"] / 1000 / max(done - self._work_through(iteration - 1), 1)
+            self._pace += (pace - self._pace) * (_SMOOTHING if self._pace else 1)
+            fields |= {key: record[key] for key in ("loss", "tokens_per_s")}
+            fields["seconds_left"] = round((self._work_through(self._last) - done) * self._pace)

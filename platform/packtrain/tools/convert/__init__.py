@@ -1,0 +1,1 @@
+"""`convert`: from another tool's launch file to a recipe."""

@@ -1,0 +1,88 @@
+"""A file's settings on their way into a recipe. Each must be accounted for; what nobody takes is unsupported."""
+
+from __future__ import annotations
+
+import fnmatch
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from packtrain.errors import InputError
+
+Verdict = Literal["translated", "no effect", "unsupported", "to do"]
+
+
+class Setting(NamedTuple):
+    value: Any
+    file: str
+    line: int
+
+
+class Note(NamedTuple):
+    verdict: Verdict
+    setting: str
+    place: str
+    text: str
+
+
+class Table(NamedTuple):
+    """What is known of one tool's settings."""
+
+    same: Mapping[str, str]  # those whose value is a recipe key's as it stands
+    worked_out: Mapping[str, str]  # those that go into a key in some other way
+    no_effect: Iterable[str]  # globs
+
+
+@dataclass
+class Conversion:
+    file: str
+    settings: dict[str, Setting]
+    table: Table
+    keys: dict[str, Any] = field(default_factory=dict)  # of the recipe, dotted
+    notes: list[Note] = field(default_factory=list)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.settings
+
+    def place(self, name: str) -> str:
+        return f"{self.settings[name].file}, line {self.settings[name].line}" if name in self else self.file
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.settings[name].value if name in self else default
+
+    def number(self, name: str, default: Any = None) -> Any:
+        if name not in self:
+            return default
+        try:
+            if isinstance(self.get(name), bool) or not math.isfinite(value := float(self.get(name))) or value < 0:
+                raise ValueError
+        except (TypeError, ValueError):
+            raise InputError(f"{self.place(name)}: {name} is {self.get(name)!r}; make it a number") from None
+        return int(value) if value.is_integer() else value
+
+    def note(self, verdict: Verdict, name: str, text: str) -> None:
+        self.notes.append(Note(verdict, name, self.place(name), text))
+
+    def unsupported(self, name: str, text: str) -> None:
+        self.note("unsupported", name, text)
+
+    def take_the_same(self) -> None:
+        for name, key in self.table.same.items():
+            if name in self:
+                is_text = key in ("model.source", "model.tokenizer", "model.revision", "run.dir", "track.wandb")
+                self.keys[key] = str(self.get(name)) if is_text else self.number(name)
+
+    def account_for_the_rest(self) -> None:
+        noted, known = {note.setting for note in self.notes}, {**self.table.same, **self.table.worked_out}
+        for name, setting in self.settings.items():
+            if name in noted:
+                continue
+            if name in known:
+                self.note("translated", name, known[name])
+            elif any(fnmatch.fnmatchcase(name, pattern) for pattern in self.table.no_effect):
+                self.note("no effect", name, "")
+            elif setting.value is False:
+                self.note("no effect", name, "it is off")
+            else:
+                self.unsupported(name, "Packtrain has no such setting, and the result may differ without it")

@@ -1,0 +1,127 @@
+"""Other tools' launch files as recipes."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from packtrain import InputError, Recipe
+from packtrain.recipe.length import run_lengths
+from packtrain.recipe.schedule import learning_rate
+from packtrain.tools.convert import deepspeed, fine_tuning, megatron
+from packtrain.tools.convert.command import convert
+
+SCRIPT = """#!/bin/bash
+# --lr 9 isn't used
+TP=2; GPUS=${GPUS:-8}
+export BATCH=$(( ($GPUS / TP) * 3 ))
+STAMP=$(touch {witness})
+if [ -n "$BIG" ]; then WARM=50; else WARM=10; fi
+MODEL=(
+  --num-layers 2 --hidden-size 64 --num-attention-heads 4  # tiny
+  --swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope
+  --untie-embeddings-and-output-weights --vocab-size 263
+)
+DATA="--data-path 0.7 /a 0.3 '/b' \\
+  --split 90,10,0"
+torchrun --nproc_per_node $GPUS --nnodes=2 --master_port 1 pretrain_gpt.py "${MODEL[@]}" $DATA $EXTRA_ARGS \\
+  --tensor-model-parallel-size $TP --global-batch-size $BATCH --seq-length=128 --bf16 \\
+  --train-iters 100 --lr 1e-3 --min-lr 1e-4 --lr-decay-iters 60 --lr-warmup-iters $WARM --lr-decay-style linear \\
+  --attention-dropout 0 --hidden-dropout 0 --reset-attention-mask --log-interval 5 --num-experts 8 \\
+  --save $OUT/x 2>&1 | tee log
+"""
+
+
+@pytest.fixture
+def converted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def converted(name, text, devices=None):
+        Path(name).write_text(text)
+        recipe, notes = convert(name, devices)
+        Path("recipe.yaml").write_text(recipe)
+        converted.notes = notes
+        return Recipe.load("recipe.yaml"), {n.setting for n in notes if n.verdict in ("unsupported", "to do")}
+
+    return converted
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_megatron_script_keeps_its_batch_layout_and_schedule_and_is_never_run(converted, tmp_path, ending):
+    recipe, doubts = converted("go.sh", SCRIPT.replace("{witness}", str(tmp_path / "ran")).replace("\n", ending))
+    assert doubts == {"$WARM", "$EXTRA_ARGS", "--save", "--num-experts"}
+    assert next(note.place for note in converted.notes if note.setting == "--num-experts") == "go.sh, line 17"
+    assert (recipe.batch.global_size, recipe.parallel.tensor, recipe.parallel.data) == (12, 2, 8)
+    assert ([each.weight for each in recipe.data.sources], recipe.data.validation) == ([0.7, 0.3], 0.1)
+    lengths = run_lengths(recipe.by_phase(), None)
+    assert lengths == {1: 60, 61: 100}
+    rates = [learning_rate(recipe.at(n).optim, n, lengths[1 if n < 61 else 61]) for n in (5, 10, 35, 60, 61, 100)]
+    assert rates == pytest.approx([5e-4, 1e-3, 5.5e-4, 1e-4, 1e-4, 1e-4])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_axolotls_file_brings_its_deepspeed_config_and_its_text_stays_text(converted):
+    Path("ds.json").write_text(
+        json.dumps({"zero_optimization": {"stage": 2, "zero_hpz_partition_size": 8}}, indent="\t")
+    )
+    settings = {"base_model": "org/model", "sequence_len": 512, "sample_packing": True, "deepspeed": "ds.json"}
+    settings |= {"datasets": [{"path": "chat.jsonl", "type": "chat_template", "field_messages": "turns"}]}
+    settings |= {"adapter": "lora", "lora_r": 4, "lora_target_linear": True, "lora_dropout": 0.1, "load_in_8bit": False}
+    settings |= {"micro_batch_size": 2, "gradient_accumulation_steps": 3, "max_steps": 200, "warmup_ratio": 0.1}
+    recipe, doubts = converted("a.yml", yaml.dump(settings | {"wandb_project": "x\nseed: 1 \x1b"}), devices=4)
+    assert doubts == {"lora_dropout", "zero_optimization.zero_hpz_partition_size"}
+    assert (recipe.batch.global_size, recipe.parallel.zero, recipe.lora.rank, recipe.optim.warmup) == (24, 2, 4, 20)
+    assert (recipe.seed, recipe.track.wandb) == (42, "x\nseed: 1 \x1b")
+    assert recipe.data.sources[0].columns == {"messages": "turns"}
+    assert {note.setting for note in converted.notes} >= set(settings)
+
+
+def test_llama_factorys_file_finds_its_datasets(converted):
+    Path("data").mkdir()
+    entry = {"file_name": "p.json", "columns": {"prompt": "q", "chosen": "good", "rejected": "bad"}}
+    Path("data/dataset_info.json").write_text(json.dumps({"mine": entry}))
+    text = "model_name_or_path: org/model\nstage: dpo\npref_beta: 0.2\ndataset: mine, other\nlora_target: q_proj,v_proj"
+    recipe, doubts = converted("f.yaml", text, devices=1)
+    assert (doubts, recipe.objective.beta, recipe.lora.targets) == ({"dataset", "packing"}, 0.2, ("q_proj", "v_proj"))
+    assert (recipe.data.sources[0].columns, recipe.train.epochs, recipe.optim.schedule) == (
+        entry["columns"],
+        3,
+        "linear",
+    )
+
+
+def test_a_deepspeed_config_alone_says_what_it_lacks(converted):
+    config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4, "gradient_clipping": "auto"}
+    config |= {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}, "bf16": {"enabled": True}}
+    recipe, doubts = converted("ds.json", json.dumps(config), devices=3)
+    assert doubts == {"model.source", "data.sources", "train.epochs"}
+    assert (recipe.batch.global_size, recipe.memory.offload, recipe.train.precision) == (24, True, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "problem"),
+    [
+        ("a.sh", "x\npython a.py --seq-length 1 'oops", r"a\.sh, line 2: a quote"),
+        ("a.sh", "\npython a.py --seq-length long", r"a\.sh, line 2: --seq-length is 'long'"),
+        ("a.sh", "A=--seq-length\n" + "A=$A$A\n" * 40, r"a\.sh, line 18: A grows"),
+        ("a.yml", "base_model: x\ndatasets: 3", r"a\.yml, line 2: datasets must"),
+        ("a.json", '{"train_batch_size": 3', r"a\.json, line 1"),
+        ("a.yml", "hello: 1", "is no Megatron"),
+    ],
+)
+def test_bad_input_is_named_with_its_line(converted, name, text, problem):
+    with pytest.raises(InputError, match=problem):
+        converted(name, text)
+
+
+def test_the_manual_has_the_tables_that_convert_goes_by():
+    sections = (Path(__file__).parents[2] / "docs/migrating.md").read_text().split("\n## ")[1:]
+    tools = [megatron.TABLE], [deepspeed.TABLE], [fine_tuning.AXOLOTL, fine_tuning.LLAMA_FACTORY]
+    for section, tables in zip(sections, tools, strict=True):
+        rows = [
+            [re.findall("`(.+?)`", cell) for cell in row.split("|")[1:]] for row in section.split("\n") if "| `" in row
+        ]
+        for column, table in enumerate(tables, 1):
+            assert {name: row[0][0] for row in rows for name in row[column]} == {**table.same, **table.worked_out}
