@@ -17,7 +17,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         recipes = {name: workload(scratch).override({"train.exact": name == "exact"}) for name in ("default", "exact")}
         both = [stack.enter_context(packtrain_train(name, recipe, scratch)) for name, recipe in recipes.items()]
-        rates = race(both, 1, 5)
+        rates = race(both, 1, 3)
         for each in both:
             memory = each.records()[-1]["peak_memory_bytes"]
             print(f"{each.name}: {spread(rates[each.name])} tokens/s, {memory / 2**30:.2f} GiB")

@@ -1,6 +1,7 @@
 """Run folders in an object store, on a full disk, and out of the nodes' sight."""
 
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -152,11 +153,18 @@ def test_a_node_fetches_the_files_that_it_lacks_but_must_see_the_run_folder(
     with namespace("--mount", setup=f"mount -t tmpfs none {private}") as (_, prefix), Cluster() as cluster:
         cluster.add(2, prefix=prefix, environment={"PACKTRAIN_CACHE": str(tmp_path / "node-cache")})
         recipe = make_recipe(model={"source": private / "model", "tokenizer": "bytes"}, data__cache=private / "cache")
+        recipe = recipe.override({"optim.schedule": "constant"})
         unseen = start(recipe.override({"run.dir": private / "run"}), cluster)
         assert unseen.wait() == 2
         assert f"cannot see run.dir {private}/run" in unseen.log.read_text()
         assert not unseen.events("layout")
         driver = start(recipe, cluster)
         assert driver.wait() == 0
-    assert {path.name for path in (tmp_path / "node-cache").iterdir()} == {"tokens-v1", "weights"}
+        assert {path.name for path in (tmp_path / "node-cache").iterdir()} == {"tokens-v1", "weights"}
+        for folder in (tmp_path / "node-cache", Path(recipe.run.dir, "weights"), private / "cache"):
+            shutil.rmtree(folder)
+        recipe = recipe.override({"train.iterations": 9})
+        assert (driver := start(recipe, cluster)).wait() == 0
+    assert {path.name for path in (tmp_path / "node-cache").iterdir()} == {"tokens-v1"}
+    assert not list(private.glob("cache/*/spans/*"))  # the new head read no source
     assert_undisturbed(recipe, driver.metrics())

@@ -1,6 +1,7 @@
 """The SDK in the caller's own process, after the caller's own `ray.init`."""
 
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import pytest
@@ -78,6 +79,24 @@ def test_tokenising_on_the_cluster_gives_the_same_samples(connected, make_recipe
     assert len(here.files()) > 6 or kind == "dataset"
     assert (epoch(here).input_ids == epoch(there).input_ids).all()
     assert epoch(here).documents == epoch(there).documents
+
+
+@pytest.mark.slow
+def test_a_node_that_is_lost_while_it_reads_costs_only_its_spans(
+    connected, cluster, make_recipe, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(spans, "SPAN_BYTES", 1 << 20)
+    monkeypatch.setattr(tokenizing, "_TASK_BYTES", 1 << 20)
+    (path := tmp_path / "big.txt").write_text("".join(f"{n} {'x' * 999}\n" for n in range(40_000)))
+    recipe = make_recipe(data__sources=path, data__cache=tmp_path / "cache")
+    with ThreadPoolExecutor(1) as thread:
+        preparing = thread.submit(data.prepare, recipe, on_cluster=True)
+        done = eventually(lambda: list(tmp_path.glob("cache/*/spans/*.sum")), "a span")
+        times = [each.stat().st_mtime_ns for each in done]
+        assert not preparing.done()
+        cluster.kill(next(iter(cluster.nodes)))
+        assert preparing.result().report["sources"][0]["documents"] == 40_000
+    assert [each.stat().st_mtime_ns for each in done] == times
 
 
 def test_tasks_fill_a_store_and_name_the_line_of_an_error(connected, make_recipe, corpus, monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 """Real ranks that measure themselves, by other means than `plan --trace` uses."""
 
 import contextlib
+import gc
 import warnings
 from collections import Counter
 
@@ -68,6 +69,7 @@ def two_iterations(link, launch, spec):
         rank.load()
         mesh.clock.start(rank.engine.model)
         rank.iterate(next(batches))
+        gc.collect()  # when Python would free what the start left behind is a matter of chance
         calls.clear()
         sent.clear()
         work = next(batches)

@@ -186,7 +186,7 @@ class AgentConnection:
                     each_of(data.corpora[0].cache.path, data.files() if is_small else ())
                 return data.root
             with self._uploading:
-                if not data.corpora[0].cache.publishes:
+                if not all(corpus.cache.publishes for corpus in data.all_corpora):
                     data.publish()
             return self._get(self.actor.copy_tokens.remote(data.plan.store, data.files() if is_small else []))
         return data.root

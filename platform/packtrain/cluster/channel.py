@@ -25,7 +25,9 @@ class Channel:
     def __init__(self, run: str) -> None:
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         # Each rank group keeps one call waiting for orders.
-        actor = ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=100_000, label_selector=here)(Aggregator)
+        actor = ray.remote(
+            num_cpus=0, max_restarts=-1, max_concurrency=100_000, label_selector=here, enable_task_events=False
+        )(Aggregator)
         self.aggregator = actor.remote(run)
         self.orders, self._lines = Orders(), list[str]()
         self._news, self._call, self._heard = News("", [], [], {}), None, time.monotonic()

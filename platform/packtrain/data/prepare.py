@@ -59,7 +59,8 @@ class PreparedData:
             corpus.publish()
         for key in self.plan.packings():
             self.corpora[0].cache.publish(f"packings/{key}", self.planner.counts[key])
-        self.corpora[0].cache.publishes = True
+        for corpus in self.all_corpora:
+            corpus.cache.publishes = True
 
     def withdraw(self) -> None:
         for name in (*(each.name for each in self.all_corpora), *(f"packings/{key}" for key in self.planner.counts)):
@@ -83,8 +84,8 @@ def prepare_data(
         raise InputError(f"{error}; run the command again, which makes it anew") from None
     except OSError as error:
         raise InputError(
-            f"the token cache {root}, or the token store, cannot be written ({error}); "
-            "free space, or set data.cache or data.store"
+            f"the token cache {root}, or the token store in {'data.store' if recipe.data.store else 'run.dir'}, "
+            f"cannot be written ({error}); check the paths, their access and their free space"
         ) from None
 
 

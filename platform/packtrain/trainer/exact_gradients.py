@@ -21,7 +21,7 @@ from packtrain.trainer.mesh import Mesh
 from packtrain_models.transfers import Wait, start_all_reduce, start_reduce_scatter
 
 _FEWEST_BITS, _USUAL_BITS, _MOST_BITS = 52, 58, 62  # that the bound may take on the grid
-_CACHED = 1 << 16  # elements that a CPU converts at a time
+_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 24}  # elements to convert: what a CPU has in its cache, and a GPU room for
 _ROW = 32  # every partition begins on a multiple of this, so the rows are the same at any replica count
 
 
@@ -89,7 +89,7 @@ class ExactGradients(Gradients):
         else:
             integers, adds = self._integers[total], total in self._begun
             self._begun.add(total)
-        step = _CACHED if whole.is_cpu else len(whole)
+        step = _AT_ONCE["cpu" if whole.is_cpu else "cuda"]
         for values, sums in zip(whole.split(step), integers.split(step), strict=True):
             values.mul_(2.0**self.grid_exponent)
             sums.add_(values.long()) if adds else sums.copy_(values)
