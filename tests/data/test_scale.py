@@ -23,7 +23,7 @@ from packtrain.data.store import PAYLOAD, Store
 from packtrain.data.token_files import FETCHED, TokenFiles
 from packtrain.storage import Location
 from tests.data.conftest import epoch
-from tests.support.object_store import object_store
+from tests.support.object_store import metered, object_store
 
 TEXTS = [f"{number} é{'x' * (number * 37 % 211)}" for number in range(101)]
 LINES = [json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS]
@@ -34,9 +34,14 @@ class Filling(Tokenizing):
 
 
 @pytest.fixture(scope="module")
-def bucket():
+def store():
     with object_store() as started:
-        yield started.bucket
+        yield started
+
+
+@pytest.fixture
+def bucket(store):
+    return store.bucket
 
 
 @pytest.fixture
@@ -169,6 +174,17 @@ def test_a_new_head_reads_no_source_and_a_node_keeps_to_its_budget(
 
     source.write(content.replace(b"xyz", b"abc", 1))
     assert on_head("second").digests != first.digests
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+def test_a_source_in_a_bucket_is_read_in_few_requests_and_then_not_at_all(prepare, store, tmp_path, name):
+    content = "\n".join(np.random.default_rng(n).bytes(5000).hex() for n in range(300)).encode()
+    (store.bucket / name).write(gzip.compress(content, 1) if name.endswith("gz") else content)
+    with metered(store) as (bucket, meter):
+        prepare(str(bucket / name), data__cache=tmp_path)
+        requests, received = meter.requests, meter.received
+        prepare(str(bucket / name), data__cache=tmp_path)
+    assert (requests < 20, meter.received - received < 10_000) == (True, True)
 
 
 def test_a_second_run_takes_its_tokens_from_the_store_of_the_first(make_recipe, tmp_path, read_files):

@@ -43,7 +43,10 @@ def _read_on_one_core(reading: Reading, spans: list[Span], cache: Cache, targets
     to_store = cache.publishes or not cache.writes_here or not targets.cache.is_in_sight()
     if to_store and not (targets.store and targets.store.is_in_sight()):
         return _OUT_OF_SIGHT, None
-    if not all(span.input.is_in_sight() for span in spans):
+    try:
+        if any(span.input.has_changed() for span in spans):
+            return _OUT_OF_SIGHT, None
+    except OSError:  # the node has no credentials for the bucket, say
         return _OUT_OF_SIGHT, None
     # What a node's own cache holds under the same path would be found there, and then be missing from the store.
     cache = replace(cache, root=cache.root if targets.cache.is_in_sight() else cache.root / "unused")

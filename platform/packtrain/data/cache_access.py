@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import shutil
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from packtrain.storage import Location
 T = TypeVar("T")
 _EARLIER_STORES = "stores"
 _REQUESTS_AT_ONCE = 16
+_LISTING = threading.Lock()
 
 
 def each_of(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
@@ -48,9 +50,10 @@ class Cache:
         if self._listings is None:
             return store.has(name)
         folder, _, file = name.partition("/")
-        if (store, folder) not in self._listings:
-            self._listings[store, folder] = set((store.folder / folder).sizes()) if self._reaches(store) else set()
-        return file in self._listings[store, folder]
+        with _LISTING:
+            if (store, folder) not in self._listings:
+                self._listings[store, folder] = set((store.folder / folder).sizes()) if self._reaches(store) else set()
+            return file in self._listings[store, folder]
 
     def _reaches(self, store: Store) -> bool:
         """A store that is only looked into may be out of reach, as a run's bucket is from a laptop."""

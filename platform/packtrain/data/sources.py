@@ -46,15 +46,11 @@ class Input:
         return self.location is not None and may_have_ranges(self.name)
 
     def has_changed(self) -> bool:
-        """Since the digest was taken."""
-        return self.location is not None and _file_digest(self.location)[0] != self.digest
-
-    def is_in_sight(self) -> bool:
-        """Whether this machine has the same file there."""
+        """Since the digest was taken, or on another machine than the one that took it."""
         try:
-            return not self.has_changed()
-        except OSError:
-            return False
+            return self.location is not None and _file_digest(self.location)[0] != self.digest
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return True
 
 
 def list_inputs(key: str, source: Source, cache: Path) -> list[Input]:

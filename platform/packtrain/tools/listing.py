@@ -6,6 +6,7 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from packtrain.data.cache_access import each_of
@@ -43,7 +44,8 @@ def _runs_below(folder: Location, depth: int) -> Iterator[dict[str, Any]]:
 
 def _describe(folder: Location) -> dict[str, Any] | None:
     try:
-        summary = json.loads((folder / "run.json").read())
+        file = folder / "run.json"
+        summary = json.loads(Path(file.path).read_bytes() if file.is_local else file.read())  # Arrow is slower
         run = {key: summary.get(key) for key in FIELDS} | {"dir": str(folder)}
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return None

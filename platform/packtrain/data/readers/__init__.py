@@ -32,7 +32,7 @@ _FOREIGN = {
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab", ".psv")
 WHOLE_FILES = (".md", ".rst", ".py", ".tex", ".html")
 DATA_SUFFIXES = (*_JSON, *_TABLES, *WHOLE_FILES, ".txt", ".text", ".parquet", ".arrow", ".feather", ".idx")
-_HEAD, _BUFFER = 1 << 16, 1 << 20
+_HEAD, _BUFFER = 1 << 16, 1 << 21
 
 
 def suffix_of(name: str) -> str:
@@ -70,10 +70,9 @@ def _records(location: Location, source: Source, size: int, byte_range: tuple[in
             yield from arrow_records(file, source, stream=not magic.startswith(b"ARROW1")) if is_first else ()
             return
         codec = next((name for mark, name in _COMPRESSED.items() if magic.startswith(mark)), None)
-        stream = io.BufferedReader(
-            pa.CompressedInputStream(file, codec) if codec else file, _HEAD if codec else _BUFFER
-        )
-        head = stream.peek(_HEAD)[:_HEAD]
+        raw = pa.BufferedInputStream(file, _BUFFER)  # Python's own would ask a store for 8 KiB at a time
+        stream = io.BufferedReader(pa.CompressedInputStream(raw, codec) if codec else raw, _HEAD)
+        head = stream.peek(_HEAD)
         encoding = detect_encoding(head, source.encoding)
         start = head.decode(encoding, MARK_ERRORS).lstrip("\ufeff \t\r\n")
         foreign = next((kind for mark, kind in _FOREIGN.items() if head.startswith(mark)), None)
@@ -88,8 +87,9 @@ def _records(location: Location, source: Source, size: int, byte_range: tuple[in
             if not is_json or is_json_lines(text):
                 as_json = functools.partial(json_line_records, source=source)
                 yield from records_in_range(file, byte_range, as_json if is_json else lambda it: text_records(it, unit))
-                return
-            text.seek(0)
+            elif is_first:
+                yield from _records(location, source, size, None)
+            return
         if not is_first:
             return
         if is_json:

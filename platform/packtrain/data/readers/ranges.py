@@ -34,6 +34,6 @@ def records_in_range(file: pa.NativeFile, byte_range: tuple[int, int], parse: Ca
 
     if (start := _line_start(file, *byte_range)) < byte_range[1]:
         stream = file.get_stream(start, _line_start(file, byte_range[1], file.size()) - start)
-        text = io.TextIOWrapper(io.BufferedReader(stream, _BUFFER), "utf-8", MARK_ERRORS)
+        text = io.TextIOWrapper(io.BufferedReader(pa.BufferedInputStream(stream, _BUFFER)), "utf-8", MARK_ERRORS)
         yield from parse(counted(numbered_lines(text)))
     yield count, LineCount()
