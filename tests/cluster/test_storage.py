@@ -164,7 +164,8 @@ def test_a_node_fetches_the_files_that_it_lacks_but_must_see_the_run_folder(
         for folder in (tmp_path / "node-cache", Path(recipe.run.dir, "weights"), private / "cache"):
             shutil.rmtree(folder)
         recipe = recipe.override({"train.iterations": 9})
-        assert (driver := start(recipe, cluster)).wait() == 0
+        driver = start(recipe, cluster)
+        assert driver.wait() == 0
     assert {path.name for path in (tmp_path / "node-cache").iterdir()} == {"tokens-v1"}
     assert not list(private.glob("cache/*/spans/*"))  # the new head read no source
     assert_undisturbed(recipe, driver.metrics())
