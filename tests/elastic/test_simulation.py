@@ -17,7 +17,7 @@ def test_no_sample_or_state_is_lost_and_the_run_never_stands_still():
 @pytest.mark.parametrize(
     ("right", "wrong", "complaint"),
     [
-        ("newest_complete(listed.held, state.iteration)", "newest_complete(listed.held, 10**9)", "records"),
+        ("newest_complete(trusted, state.iteration)", "newest_complete(trusted, 10**9)", "records"),
         ("spared=snapshot.generation if snapshot else None", "spared=None", "gave up the state"),
         (
             "found.iteration >= state.newest_checkpoint",
