@@ -85,6 +85,8 @@ def test_tokenising_on_the_cluster_gives_the_same_samples(connected, make_recipe
 def test_a_node_that_is_lost_while_it_reads_costs_only_its_spans(
     connected, cluster, make_recipe, monkeypatch, tmp_path
 ):
+    import ray
+
     monkeypatch.setattr(spans, "SPAN_BYTES", 1 << 20)
     monkeypatch.setattr(tokenizing, "_TASK_BYTES", 1 << 20)
     (path := tmp_path / "big.txt").write_text("".join(f"{n} {'x' * 999}\n" for n in range(40_000)))
@@ -94,7 +96,8 @@ def test_a_node_that_is_lost_while_it_reads_costs_only_its_spans(
         done = eventually(lambda: list(tmp_path.glob("cache/*/spans/*.sum")), "a span")
         times = [each.stat().st_mtime_ns for each in done]
         assert not preparing.done()
-        cluster.kill(next(iter(cluster.nodes)))
+        cluster.kill(min(cluster.nodes.keys() - {ray.get_runtime_context().get_node_id()}))
+        cluster.add(2)
         assert preparing.result().report["sources"][0]["documents"] == 40_000
     assert [each.stat().st_mtime_ns for each in done] == times
 
