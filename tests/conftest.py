@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from packtrain.recipe.recipe import Recipe
-from tests.support.object_store import CREDENTIALS
+from tests.support.object_store import CREDENTIALS, object_store
 
 pytest_plugins = ["tests.support.cluster_fixtures"]
 
@@ -34,6 +34,17 @@ def private_cache(tmp_path_factory):
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes compiles Packtrain again
     os.environ.update(CREDENTIALS)
+
+
+@pytest.fixture(scope="module")
+def store():
+    with object_store() as started:
+        yield started
+
+
+@pytest.fixture
+def bucket(store):
+    return store.bucket
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,8 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
@@ -29,6 +30,7 @@ T = TypeVar("T")
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
 _REMEMBER_ABOVE = 1 << 26  # bytes; smaller files are hashed on every start
 _QUEUED_BYTES = 40 << 20
+_REQUESTS_AT_ONCE = 16
 _GUARDS: dict[str, Callable[[], None]] = {}  # by the path of a folder
 
 
@@ -40,6 +42,12 @@ def cache_home(stated: str | None = None) -> Path:
 def is_temporary(name: str) -> bool:
     """Whether it is the name that `create` gives a file until it is whole."""
     return re.search(r"\.[0-9a-f]{8}\.tmp$", name) is not None
+
+
+def each_of(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """For calls that mostly wait for an object store."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+        return list(threads.map(function, items))
 
 
 def retrying(action: Callable[[], T]) -> T:

@@ -15,21 +15,9 @@ from packtrain.runs.writer import Writer
 from packtrain.storage import Location
 from tests.support import reference
 from tests.support.cluster import Cluster, eventually, has_namespaces, kill, namespace
-from tests.support.object_store import object_store
 
 pytestmark = pytest.mark.cluster
 needs_namespaces = pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
-
-
-@pytest.fixture(scope="module")
-def store():
-    with object_store() as started:
-        yield started
-
-
-@pytest.fixture
-def bucket(store):
-    return store.bucket
 
 
 def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(

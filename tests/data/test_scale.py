@@ -23,7 +23,7 @@ from packtrain.data.store import PAYLOAD, Store
 from packtrain.data.token_files import FETCHED, TokenFiles
 from packtrain.storage import Location
 from tests.data.conftest import epoch
-from tests.support.object_store import metered, object_store
+from tests.support.object_store import metered
 
 TEXTS = [f"{number} é{'x' * (number * 37 % 211)}" for number in range(101)]
 LINES = [json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS]
@@ -31,17 +31,6 @@ LINES = [json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS]
 
 class Filling(Tokenizing):
     fills_the_store = True
-
-
-@pytest.fixture(scope="module")
-def store():
-    with object_store() as started:
-        yield started
-
-
-@pytest.fixture
-def bucket(store):
-    return store.bucket
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from packtrain.checkpoint.snapshot import Slot, Snapshot
 from packtrain.checkpoint.state import Shard
 from packtrain.checkpoint.store import CheckpointStore
 from packtrain.data.cache import cache_root
-from packtrain.data.cache_access import Cache, each_of
+from packtrain.data.cache_access import Cache
 from packtrain.data.checksums import DamagedCache
 from packtrain.data.claims import Claim
 from packtrain.data.store import Store
@@ -28,7 +28,7 @@ from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import free_memory
 from packtrain.node.local import describe_node
 from packtrain.node.processes import listening_socket
-from packtrain.storage import Landmark, Location, cache_home, is_transient
+from packtrain.storage import Landmark, Location, cache_home, each_of, is_transient
 
 _SILENCE_SECONDS = 10.0
 

@@ -17,12 +17,11 @@ from ray.exceptions import RayError, RayTaskError
 
 from packtrain.cluster.agent import Bundle, NodeAgent
 from packtrain.data.cache import DESCRIPTION
-from packtrain.data.cache_access import each_of
 from packtrain.data.checksums import DamagedCache
 from packtrain.data.prepare import PreparedData
 from packtrain.elastic.placement import Agent
 from packtrain.errors import InputError, RunError
-from packtrain.storage import Landmark, Location
+from packtrain.storage import Landmark, Location, each_of
 
 _PING_SECONDS = 1.0
 _SILENCE_SECONDS = 10.0

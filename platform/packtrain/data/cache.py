@@ -48,10 +48,17 @@ def key_of(*settings: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(settings).encode())
 
 
+def read_description(folder: Path) -> dict[str, Any]:
+    """Empty if it cannot be read. The files that it lists are not checked."""
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads((folder / DESCRIPTION).read_bytes())
+    return {}
+
+
 def described(folder: Path, usable: Callable[[], bool]) -> Any:
     """The folder's description, or None if it is not all there or is damaged."""
     with contextlib.suppress(OSError, ValueError, KeyError):
-        description = json.loads((folder / DESCRIPTION).read_bytes())
+        description = read_description(folder)
         if all(is_intact(folder / name) for name in description["sizes"]) and usable():
             return description
     return None

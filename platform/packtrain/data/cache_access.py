@@ -8,26 +8,17 @@ import json
 import shutil
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from packtrain.data.cache import DESCRIPTION, build_once, described, key_of
+from packtrain.data.cache import DESCRIPTION, build_once, described, key_of, read_description
 from packtrain.data.checksums import DamagedCache, is_intact, require_intact, write_checksum
 from packtrain.data.store import Store
-from packtrain.storage import Location
+from packtrain.storage import Location, each_of
 
-T = TypeVar("T")
 _EARLIER_STORES = "stores"
-_REQUESTS_AT_ONCE = 16
 _LISTING = threading.Lock()
-
-
-def each_of(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    """For calls that mostly wait for an object store."""
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
-        return list(threads.map(function, items))
 
 
 @dataclass
@@ -118,7 +109,7 @@ class Cache:
         if not self.publishes and (description := described(path, usable)) is not None:
             return description
         if self.store and self._reaches(self.store) and (stored := self.store.get_json(f"{name}/{DESCRIPTION}")):
-            if _read_json(path / DESCRIPTION) != stored:
+            if read_description(path) != stored:
                 shutil.rmtree(path, ignore_errors=True)
                 Location.of(path / DESCRIPTION).write_json(stored, durable=False)
             return stored
@@ -144,9 +135,3 @@ class Cache:
         if self.store:
             with contextlib.suppress(OSError):
                 (self.store.folder / name / DESCRIPTION).remove()
-
-
-def _read_json(path: Path) -> Any:
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
-    return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -14,8 +13,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from packtrain.data.cache import DESCRIPTION, PART, key_of, listed_keys, sort_by_key
-from packtrain.data.cache_access import Cache, each_of
+from packtrain.data.cache import DESCRIPTION, PART, key_of, listed_keys, read_description, sort_by_key
+from packtrain.data.cache_access import Cache
 from packtrain.data.claims import Claim
 from packtrain.data.parts import files_of, has_part
 from packtrain.data.reading import Reading, SpanReader, Tokenizing, Unreadable
@@ -24,6 +23,7 @@ from packtrain.data.spans import Catalogue, Span
 from packtrain.data.tokenizer import Codec
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Source
+from packtrain.storage import each_of
 
 # Raised whenever some record comes to be read differently. A source is then read again, and only those parts are
 # tokenised again whose documents have changed.
@@ -172,8 +172,8 @@ class _Build:
         """That cut parts from all files in one pass. Reading them so again finds those parts."""
         first_parts = set()
         for path in self.cache.root.glob(f"corpora/*/{DESCRIPTION}"):
-            with contextlib.suppress(OSError, ValueError, LookupError):
-                first_parts.add(json.loads(path.read_bytes())["parts"][0][0])
+            with contextlib.suppress(LookupError):
+                first_parts.add(read_description(path.parent)["parts"][0][0])
         reader = SpanReader(self.reading, self.cache, self.builder.tokenizing)
         return bool(first_parts) and reader.first_part(self.files) in first_parts
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import shutil
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from packtrain.data import claims
-from packtrain.data.cache import DESCRIPTION, cache_root, listed_keys
+from packtrain.data.cache import cache_root, listed_keys, read_description
 from packtrain.data.token_files import FETCHED
 
 
@@ -36,17 +34,11 @@ def _size(paths: Iterable[Path]) -> int:
     return total
 
 
-def _description(folder: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads((folder / DESCRIPTION).read_bytes())
-    return {}
-
-
 def _keys(corpus: Path, kind: str) -> set[str]:
     """Of its parts or its spans. The first release listed the parts in the description."""
     with contextlib.suppress(OSError):
         return set(listed_keys(corpus / kind))
-    return {key for key, _ in _description(corpus).get(kind, ())}
+    return {key for key, _ in read_description(corpus).get(kind, ())}
 
 
 def _folders(parent: Path) -> list[Path]:
@@ -62,9 +54,9 @@ def _item(kind: str, name: str, folder: Path, files: Iterable[Path]) -> Item:
 
 def list_cache(stated: str | None = None) -> list[Item]:
     root, items = cache_root(stated), []
-    packings = [(path, _description(path).get("layout")) for path in _folders(root / "packings")]
+    packings = [(path, read_description(path).get("layout")) for path in _folders(root / "packings")]
     for folder in _folders(root / "corpora"):
-        about = _description(folder)
+        about = read_description(folder)
         files = [root / "parts" / f"{key}{suffix}" for key in _keys(folder, "parts") for suffix in (".npy", ".npz")]
         files += [root / "spans" / key for key in _keys(folder, "spans")]
         files += [path for path, layout in packings if layout and layout == about.get("layout")]
@@ -87,10 +79,10 @@ def prune_cache(stated: str | None, unused_days: float) -> tuple[list[Item], int
         freed = _remove(path for item in doomed for path in (item.path, item.path.with_suffix(".draft")))
         kept = [item.path for item in items if item.kind == "corpus" and item not in doomed]
         # A preparation that is under way, or was cut short, has not yet said which parts are its own.
-        if all(_description(folder) for folder in kept):
-            layouts = {_description(folder).get("layout") for folder in kept}
+        if all(read_description(folder) for folder in kept):
+            layouts = {read_description(folder).get("layout") for folder in kept}
             packings = (path for path in (root / "packings").glob("*") if path.is_dir() and not path.suffix)
-            freed += _remove([path for path in packings if _description(path).get("layout") not in layouts])
+            freed += _remove([path for path in packings if read_description(path).get("layout") not in layouts])
             for kind in ("parts", "spans"):
                 needed = {key for folder in kept for key in _keys(folder, kind)}
                 freed += _remove([path for path in (root / kind).glob("*") if path.name[:32] not in needed])

@@ -15,7 +15,6 @@ from typing import Any
 
 import xxhash
 
-from packtrain.data.cache_access import each_of
 from packtrain.data.readers import DATA_SUFFIXES, file_records, may_have_ranges, suffix_of
 from packtrain.data.readers.columnar import dataset_records
 from packtrain.data.readers.megatron import tokens_file
@@ -23,7 +22,7 @@ from packtrain.data.records import Records
 from packtrain.errors import InputError
 from packtrain.recipe.paths import BUILTIN
 from packtrain.recipe.sections import IN_MEMORY, Source
-from packtrain.storage import Location, remembered_hash
+from packtrain.storage import Location, each_of, remembered_hash
 
 _NOT_DATA = re.compile(r"(readme|license|licence)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 

@@ -125,7 +125,7 @@ class Recorder:
             self.events.add("fault", f"fault: {cause}", kind="driver", cause=cause)
         folder.write_summary(self._summary("running"))
         self._relay = self._open_relay()
-        _ = prepared.identity  # worked out now, since it reads the initial weights
+        _ = prepared.identity  # worked out now, since it reads the initial adapter
         return self
 
     def _open_relay(self) -> Relay:

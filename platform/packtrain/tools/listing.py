@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from packtrain.data.cache_access import each_of
 from packtrain.errors import InputError
 from packtrain.runs.lock import live_driver
-from packtrain.storage import Location
+from packtrain.storage import Location, each_of
 
 FIELDS = "state", "iteration", "iterations", "loss", "best_loss", "tokens_per_s", "seconds_left", "parent", "started"
 _DEPTH = 3

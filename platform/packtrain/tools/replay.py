@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import tempfile
 import uuid
@@ -66,7 +67,8 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
             for each in e["changes"]
         ]
     tolerance = 0.0 if is_exact and not notes else TOLERANCES[precision]
-    errors = {each["iteration"]: _error(each, again[each["iteration"]]) for each in _until(folder, start + 1, last)}
+    stretch = itertools.takewhile(lambda each: each["iteration"] <= last, folder.records(start + 1))
+    errors = {each["iteration"]: _error(each, again[each["iteration"]]) for each in stretch}
     digest = later.state_digest if later.iteration == last else recorded.get("digest")
     digest_again = again[last].get("digest") if digest and not tolerance else None
     parted = next((iteration for iteration, error in errors.items() if not error <= tolerance), None)
@@ -95,13 +97,6 @@ def _train(recipe: Recipe, last: int, connection: Connection) -> dict[int, Recor
     if last not in records:
         raise InputError(f"the replay ended before iteration {last}; leave the run's length as it is")
     return records
-
-
-def _until(folder: RunFolder, first: int, last: int) -> Iterable[Record]:
-    for record in folder.records(first):
-        if record["iteration"] > last:
-            return
-        yield record
 
 
 def _error(recorded: Record, again: Record) -> float:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from packtrain.checkpoint.snapshot import Slot
-from packtrain.checkpoint.state import Shard
+from packtrain.checkpoint.state import Piece, Shard
 from packtrain.trainer.rank_state import View
 
 
-def _places(views: Sequence[View], shard: Shard) -> Iterator[tuple[int, Tensor]]:
+def _places(views: Sequence[View], pieces: Sequence[Piece]) -> Iterator[tuple[int, Tensor]]:
     """Each tensor as a row, with its offset in the shard."""
-    for view, piece in zip(views, shard.slices(), strict=True):
+    for view, piece in zip(views, pieces, strict=True):
         for kind, tensor in view.tensors.items():
             yield piece.offset_of(kind), tensor.view(-1)
 
@@ -24,13 +24,13 @@ class HostFiller:
     """Writes to the slot's file. Mapping it would add the slot to the rank's resident memory."""
 
     def __init__(self, views: Sequence[View], shard: Shard) -> None:
-        self._views, self._shard = views, shard
+        self._views, self._pieces = views, shard.slices()
 
     def state_is_ready(self) -> None:
         """Call on the training thread, after the optimiser's step."""
 
     def fill(self, slot: Slot) -> None:
-        for offset, tensor in _places(self._views, self._shard):
+        for offset, tensor in _places(self._views, self._pieces):
             slot.write(offset, tensor.numpy().data)
 
 
@@ -49,7 +49,7 @@ class GpuFiller(HostFiller):
             self._mapped[slot] = _pinned(slot)
         memory, done = self._mapped[slot], torch.cuda.Event(blocking=True)  # this thread sleeps rather than spins
         with torch.cuda.stream(self._stream):
-            for offset, tensor in _places(self._views, self._shard):
+            for offset, tensor in _places(self._views, self._pieces):
                 memory[offset : offset + tensor.nbytes].view(tensor.dtype).copy_(tensor, non_blocking=True)
             done.record()
         done.synchronize()

@@ -28,6 +28,10 @@ def _settings(recipe: Recipe) -> Settings:
     return settings | {number: source.weight for number, source in enumerate(recipe.data.sources)}
 
 
+def key_name(key: str | int) -> str:
+    return f"data.sources.{key}.weight" if isinstance(key, int) else key
+
+
 def at(phases: Mapping[int, Any], iteration: int) -> Any:
     return phases[max(start for start in phases if start <= max(iteration, 1))]
 
@@ -54,6 +58,5 @@ def _changes(before: Settings, after: Settings, sources: Sequence[Source]) -> di
             source = dict(sources[key]) | {"weight": value}
             changes[f"data.sources.{key}"] = {name: each for name, each in source.items() if each not in (None, {})}
         elif key not in before or before[key] != value:
-            name = f"data.sources.{key}.weight" if isinstance(key, int) else key
-            changes.update([value if key == LENGTH else (name, value)])
+            changes.update([value if key == LENGTH else (key_name(key), value)])
     return changes

@@ -12,7 +12,17 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.schedule import learning_rate
 from packtrain.recipe.sections import Source
 from packtrain.runs.steering.history import History
-from packtrain.runs.steering.settings import LENGTH, MICRO_SIZE, Settings, Timeline, at, differing, timeline, written
+from packtrain.runs.steering.settings import (
+    LENGTH,
+    MICRO_SIZE,
+    Settings,
+    Timeline,
+    at,
+    differing,
+    key_name,
+    timeline,
+    written,
+)
 
 _AUTO_WARMUP = 100
 
@@ -57,7 +67,7 @@ class Splice:
                 keys = {self._slots[key] if isinstance(key, int) else key for key in changed}
                 if new := keys & differing(self._wanted[phase.start], at(self._past, phase.start)):
                     raise InputError(
-                        f"phases.{number} sets {', '.join(sorted(map(_key_name, new)))} from iteration {phase.start}, "
+                        f"phases.{number} sets {', '.join(sorted(map(key_name, new)))} from iteration {phase.start}, "
                         f"but the run is at iteration {self._done} and was trained otherwise. Start the phase at "
                         f"{self._done + 1} or later, or go back with `packtrain rollback` or run.from"
                     )
@@ -149,7 +159,3 @@ class Splice:
             if rates[0] != rates[1] or pair[1] < following - 1:
                 return False
         return True
-
-
-def _key_name(key: str | int) -> str:
-    return f"data.sources.{key}.weight" if isinstance(key, int) else key
