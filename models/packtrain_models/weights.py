@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -39,16 +41,24 @@ class RandomWeights:
         if spec.initial in ("ones", "zeros"):
             out.fill_(1.0 if spec.initial == "ones" else 0.0)
             return
-        for top in range(box.top - box.top % _TILE, box.bottom, _TILE):
-            for left in range(box.left - box.left % _TILE, box.right, _TILE):
-                tile = Box(top, top + _TILE, left, left + _TILE)
-                stream = np.random.Generator(np.random.PCG64([zlib.crc32(name.encode()), top, left, self.seed]))
-                if spec.initial == "uniform":
-                    values, spread = 2 * stream.random(tile.shape, dtype=np.float32) - 1, spec.shape[-1] ** -0.5
-                else:
-                    values, spread = stream.standard_normal(tile.shape, dtype=np.float32), self.config.initializer_range
-                if part := tile.overlap(box):
-                    out[part.within(box)] = torch.from_numpy(values)[part.within(tile)] * spread
+        values = np.empty(box.shape, np.float32)  # on the host, so that a GPU gets one copy and not one for each tile
+
+        def fill(corner: tuple[int, int]) -> None:
+            top, left = corner
+            tile = Box(top, top + _TILE, left, left + _TILE)
+            stream = np.random.Generator(np.random.PCG64([zlib.crc32(name.encode()), top, left, self.seed]))
+            if spec.initial == "uniform":
+                drawn, spread = 2 * stream.random(tile.shape, dtype=np.float32) - 1, spec.shape[-1] ** -0.5
+            else:
+                drawn, spread = stream.standard_normal(tile.shape, dtype=np.float32), self.config.initializer_range
+            if part := tile.overlap(box):
+                np.multiply(drawn[part.within(tile)], np.float32(spread), out=values[part.within(box)])
+
+        tops = range(box.top - box.top % _TILE, box.bottom, _TILE)
+        lefts = range(box.left - box.left % _TILE, box.right, _TILE)
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            list(threads.map(fill, itertools.product(tops, lefts)))
+        out.copy_(torch.from_numpy(values))
 
 
 class FolderWeights:
