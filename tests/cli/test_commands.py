@@ -78,7 +78,7 @@ def test_a_run_is_exported_scored_and_sampled(packtrain, bare, make_recipe, corp
     plan = result.prepared.data.plan
     rows = Samples(plan, result.prepared.data.root).train(range(plan.phases[0].train[0].samples))
     total, count = reference.summed_loss(reference.load("model"), rows.input_ids, rows.labels, rows.position_ids)
-    for target in ((run.dir, corpus, "parallel.tensor=2"), ("model", corpus, "data.seq_len=37")):
+    for target in ((run.dir, corpus, "parallel.tensor=2"), ("model", corpus, "data.seq_len=37", "train.exact=true")):
         score = json.loads(packtrain("eval", *target, "--json")[1])
         assert (score["tokens"], score["loss"]) == (count, pytest.approx(total.item() / count, rel=1e-5))
     sampled = [packtrain("generate", target, "1 ", "--max-tokens", 9, "--json")[1] for target in (run.dir, "model")]
