@@ -78,6 +78,21 @@ def test_axolotls_file_brings_its_deepspeed_config_and_its_text_stays_text(conve
     assert {note.setting for note in converted.notes} >= set(settings)
 
 
+def test_no_setting_is_called_translated_unless_the_recipe_has_it(converted):
+    config = {"optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": [0.8, 0.9], "weight_decay": 0.2}}}
+    config |= {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 70, "warmup_type": "linear"}}}
+    Path("ds.json").write_text(json.dumps(config | {"gradient_accumulation_steps": 3, "fp16": {"enabled": True}}))
+    settings = {"base_model": "org/model", "datasets": [{"path": "a.jsonl", "type": "completion"}], "max_steps": 50}
+    settings |= {"deepspeed": "ds.json", "learning_rate": 0.01, "lr_scheduler": "cosine", "sample_packing": True}
+    settings |= {"gradient_accumulation_steps": 3, "lora_r": 8, "rl_beta": 0.3}
+    recipe, doubts = converted("a.yml", yaml.dump(settings), devices=2)
+    optim, verdicts = recipe.optim, {note.setting: note.verdict for note in converted.notes}
+    assert (optim.lr, optim.betas, optim.weight_decay, optim.schedule) == (0.01, (0.8, 0.9), 0.2, "linear")
+    assert (recipe.train.precision, recipe.train.iterations, recipe.batch.global_size) == ("fp16", 50, 6)
+    assert doubts == {"scheduler.params.total_num_steps"}
+    assert {verdicts[name] for name in ("lr_scheduler", "lora_r", "rl_beta")} == {"no effect"}
+
+
 def test_llama_factorys_file_finds_its_datasets(converted):
     Path("data").mkdir()
     entry = {"file_name": "p.json", "columns": {"prompt": "q", "chosen": "good", "rejected": "bad"}}
@@ -124,4 +139,4 @@ def test_the_manual_has_the_tables_that_convert_goes_by():
             [re.findall("`(.+?)`", cell) for cell in row.split("|")[1:]] for row in section.split("\n") if "| `" in row
         ]
         for column, table in enumerate(tables, 1):
-            assert {name: row[0][0] for row in rows for name in row[column]} == {**table.same, **table.worked_out}
+            assert {name: row[0][0] for row in rows for name in row[column]} == table.keys

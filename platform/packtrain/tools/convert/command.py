@@ -10,12 +10,13 @@ from packtrain.errors import InputError
 from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.yaml_file import KeyPath
+from packtrain.storage import Location
 from packtrain.tools.convert import deepspeed, fine_tuning, megatron
 from packtrain.tools.convert.conversion import Conversion, Note, Setting
 
 
 def convert(file: str, devices: int | None) -> tuple[str, list[Note]]:
-    text = _read(file)
+    text = yaml_file.read(Location.of(file), file)
     if not file.lower().endswith((".json", ".yaml", ".yml")) and "--seq" in text:
         it = megatron.convert_script(text, file, devices)
     elif "base_model" in (settings := _settings(text, file)):
@@ -31,14 +32,6 @@ def convert(file: str, devices: int | None) -> tuple[str, list[Note]]:
     return yaml_file.dump(_recipe(it)), it.notes
 
 
-def _read(file: str) -> str:
-    try:
-        with open(file, "rb") as opened:
-            return yaml_file.decode(opened.read(yaml_file.MAX_BYTES + 1), file)
-    except OSError as error:
-        raise InputError(f"{file} cannot be read: {error.strerror or error}") from None
-
-
 def _settings(text: str, file: str) -> dict[str, Setting]:
     """JSON is YAML too, once its tabs are spaces."""
     raw, lines = yaml_file.parse(text.expandtabs(1) if text.lstrip().startswith("{") else text, file)
@@ -48,7 +41,7 @@ def _settings(text: str, file: str) -> dict[str, Setting]:
             for key, each in value.items():
                 yield from flat(each, (*path, key))
         elif value is not None:
-            yield ".".join(map(str, path)), Setting(value, file, lines.get(path, 1))
+            yield ".".join(map(str, path)), Setting(value, lines.get(path, 1))
 
     return dict(flat(raw, ()))
 
@@ -57,14 +50,28 @@ def _with_deepspeed(it: Conversion) -> Conversion:
     if not (path := str(it.get("deepspeed", ""))):
         return it
     if found := next(filter(os.path.isfile, (path, os.path.join(os.path.dirname(it.file), path))), None):
-        config = deepspeed.convert_config(Conversion(found, _settings(_read(found), found), deepspeed.TABLE), None)
-        config.account_for_the_rest()
-        it.keys |= {key: value for key, value in config.keys.items() if key.startswith(("parallel.", "memory."))}
-        it.keys |= {key: value for key, value in config.keys.items() if key in ("optim.lr", "optim.clip")}
-        it.notes += [note for note in config.notes if note.verdict != "translated" or note.text in it.keys]
+        settings = _settings(yaml_file.read(Location.of(found), found), found)
+        _take_over(it, deepspeed.convert_config(Conversion(found, settings, deepspeed.TABLE), None))
     else:
         it.note("to do", "deepspeed", f"{path} was not found; set parallel.zero to its stage")
     return it
+
+
+def _take_over(it: Conversion, config: Conversion) -> None:
+    """What a DeepSpeed config states wins over the trainer's own settings, except for the batch and the length."""
+    for name in ("gradient_accumulation_steps", "train_micro_batch_size_per_gpu", "train_batch_size"):
+        if name in config:
+            config.note("no effect", name, "Transformers' trainer requires it to agree with its own setting")
+    if (steps := "scheduler.params.total_num_steps") in config:
+        agrees = config.number(steps) == it.keys.get("train.iterations")
+        config.note("no effect" if agrees else "unsupported", steps, "the schedule ends with the run")
+    config.account_for_the_rest()
+    stated = {"parallel.zero", *(note.text for note in config.notes if note.verdict == "translated")}
+    for name, key in it.table.keys.items():
+        if name in it and key in stated and it.keys.get(key, config.keys[key]) != config.keys[key]:
+            it.note("no effect", name, f"{config.file} sets {key} instead")
+    it.keys |= {key: config.keys[key] for key in stated}
+    it.notes += [note for note in config.notes if note.verdict != "to do"]
 
 
 def _recipe(it: Conversion) -> dict[str, Any]:

@@ -15,7 +15,6 @@ Verdict = Literal["translated", "no effect", "unsupported", "to do"]
 
 class Setting(NamedTuple):
     value: Any
-    file: str
     line: int
 
 
@@ -33,6 +32,10 @@ class Table(NamedTuple):
     worked_out: Mapping[str, str]  # those that go into a key in some other way
     no_effect: Iterable[str]  # globs
 
+    @property
+    def keys(self) -> dict[str, str]:
+        return {**self.same, **self.worked_out}
+
 
 @dataclass
 class Conversion:
@@ -46,7 +49,7 @@ class Conversion:
         return name in self.settings
 
     def place(self, name: str) -> str:
-        return f"{self.settings[name].file}, line {self.settings[name].line}" if name in self else self.file
+        return f"{self.file}, line {self.settings[name].line}" if name in self else self.file
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.settings[name].value if name in self else default
@@ -74,12 +77,14 @@ class Conversion:
                 self.keys[key] = str(self.get(name)) if is_text else self.number(name)
 
     def account_for_the_rest(self) -> None:
-        noted, known = {note.setting for note in self.notes}, {**self.table.same, **self.table.worked_out}
+        noted, known = {note.setting for note in self.notes}, self.table.keys
         for name, setting in self.settings.items():
             if name in noted:
                 continue
-            if name in known:
+            if known.get(name) in self.keys:
                 self.note("translated", name, known[name])
+            elif name in known:
+                self.note("no effect", name, f"with the other settings, {known[name]} is not needed")
             elif any(fnmatch.fnmatchcase(name, pattern) for pattern in self.table.no_effect):
                 self.note("no effect", name, "")
             elif setting.value is False:

@@ -61,6 +61,8 @@ def convert_config(it: Conversion, devices: int | None) -> Conversion:
         it.keys["batch.global_size"] = each * (devices or 1)
         if not devices:
             it.note("to do", "train_batch_size", "the global batch is that of one GPU; give --devices for more")
+    elif "train_batch_size" not in it:
+        it.note("to do", "batch.global_size", "the config leaves the batch to the trainer")
     if precision := next((each for each in ("bf16", "fp16") if it.get(f"{each}.enabled")), None):
         it.keys["train.precision"] = precision
     if (target := it.get("zero_optimization.offload_optimizer.device", "none")) != "none":

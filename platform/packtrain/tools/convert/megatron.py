@@ -72,7 +72,7 @@ TABLE = Table(
         --num-layers-per-virtual-pipeline-stage --attention-softmax-in-fp32 --accumulate-allreduce-grads-in-fp32
     """.split(),  # noqa: SIM905
 )
-_DEFAULTS = {"seed": 1234, "optim.weight_decay": 0.01, "optim.warmup": 0, "model.config.rms_norm_eps": 1e-5}
+_DEFAULTS = {"seed": 1234, "optim.weight_decay": 0.01, "model.config.rms_norm_eps": 1e-5}
 
 
 def convert_script(text: str, file: str, devices: int | None) -> Conversion:
@@ -83,7 +83,7 @@ def convert_script(text: str, file: str, devices: int | None) -> Conversion:
     unset = re.compile(rf"{UNKNOWN}\$\w*(ARGS|OPT)\w*{UNKNOWN}", re.I)
     more_flags = dict.fromkeys(filter(unset.fullmatch, launches[-1]))
     it = Conversion(
-        file, _flags([word for word in launches[-1] if word not in more_flags], text, file), TABLE, dict(_DEFAULTS)
+        file, _flags([word for word in launches[-1] if word not in more_flags], text), TABLE, dict(_DEFAULTS)
     )
     for name, line in script.conditional.items():
         found = f"it is set in a branch or a loop; its last value, {script.variables[name][:60].strip()!r}, was taken"
@@ -105,7 +105,7 @@ def _flag(word: str) -> str:
     return word.partition("=")[0].replace("_", "-")
 
 
-def _flags(words: list[str], text: str, file: str) -> dict[str, Setting]:
+def _flags(words: list[str], text: str) -> dict[str, Setting]:
     program = next((at for at, word in enumerate(words) if word.endswith(".py")), -1)
     values: dict[str, list[str]] = {}
     current = list[str]()
@@ -123,7 +123,7 @@ def _flags(words: list[str], text: str, file: str) -> dict[str, Setting]:
             (number for number, line in enumerate(lines, 1) if re.search(rf"{re.escape(flag)}(?![\w-])", line)), 1
         )
 
-    return {flag: Setting(" ".join(each) or True, file, line_of(flag)) for flag, each in values.items()}
+    return {flag: Setting(" ".join(each) or True, line_of(flag)) for flag, each in values.items()}
 
 
 def _model(it: Conversion) -> None:
