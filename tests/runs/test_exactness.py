@@ -4,6 +4,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.preparation import PreparedRun
 from packtrain.runs import exactness
+from packtrain.tools.replay import with_micro_sizes
 
 NODE = {"gpus": [], "cpu": "Some CPU", "cpu_capability": "AVX2", "cuda": None, "packages": {"torch": "2.13.0"}}
 
@@ -37,3 +38,10 @@ def test_what_the_bits_depend_on_is_named_when_it_changes(prepared):
         ["train.exact: false before, true now"],
         [],
     )
+
+
+def test_a_replay_from_the_start_has_each_phases_micro_batch_size(prepared):
+    recipe = prepared.recipe.override({"phases": [{"start": 3, "set": {"batch.global_size": 8}}]})
+    sizes = PreparedRun.prepare(recipe, Log(quiet=True)).launch(Layout(1, 1, 4), "cpu", "bf16", 1 << 40).micro_sizes
+    alone = PreparedRun.prepare(with_micro_sizes(recipe.override({"parallel.data": 1}), sizes), Log(quiet=True))
+    assert alone.launch(Layout(1, 1, 1), "cpu", "bf16", 1 << 40).micro_sizes == sizes == {1: 6, 3: 2}

@@ -7,7 +7,7 @@ import itertools
 import math
 import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from packtrain.checkpoint.references import Reference
@@ -18,8 +18,10 @@ from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.branching import branch_point
+from packtrain.runs.exactness import kept_micro_sizes
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.journal import read_lines
+from packtrain.runs.steering.settings import at
 from packtrain.storage import Location
 
 # Relative, on each loss of a run that was not exact. In 16 bits another layout's rounding grows to about this.
@@ -56,8 +58,8 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
         settings |= {"track": {"tensorboard": False}, "profile": {}, "checkpoint": {"every": 0}}
         settings |= {"run.from": str(Reference(folder.location, start))} if start in saved else {}
         recipe = stored.override(settings)
-        if is_exact and start not in saved and recipe.batch.micro_size == "auto":  # no checkpoint hands it on
-            recipe = recipe.override({"batch.micro_size": next(folder.records())["micro_batch_size"]})
+        if is_exact and start not in saved:  # no checkpoint hands them on
+            recipe = with_micro_sizes(recipe, kept_micro_sizes(later.about["exact"]))
         log.line(f"verify: replaying iterations {start + 1} to {last}")
         again = _train(recipe.override(list(overrides)), last, connection)
         notes = [
@@ -83,6 +85,14 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
         "replayed_digest": digest_again,
         "changes": notes,
     }
+
+
+def with_micro_sizes(recipe: Recipe, sizes: Mapping[int, int]) -> Recipe:
+    """`sizes` holds what `auto` came to, by the first iteration of each phase."""
+    phases = [
+        {"start": each.start, "set": each.set | {"batch.micro_size": at(sizes, each.start)}} for each in recipe.phases
+    ]
+    return recipe.override({"phases": phases, "batch.micro_size": at(sizes, 1)})
 
 
 def _train(recipe: Recipe, last: int, connection: Connection) -> dict[int, Record]:
