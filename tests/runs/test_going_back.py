@@ -146,3 +146,9 @@ def test_a_kill_at_any_point_of_a_rollback_loses_nothing(trained, tmp_path):
         if child.exitcode != -signal.SIGKILL:
             break
     assert (child.exitcode, number > 12) == (0, True)
+
+
+def test_a_rollback_takes_the_listed_losses_back_too(trained, run):
+    run.rollback(3)
+    records, status = trained[0].records, run.status()
+    assert (status["loss"], status["best_loss"]) == (records[2]["loss"], records[1]["validation_loss"])

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from packtrain.data.prepare import PreparedData
 from packtrain.metrics.records import Record
+from packtrain.runs.folder import RunFolder
 
 _SMOOTHING = 0.1
 
@@ -30,3 +32,13 @@ class Headline:
             self._pace += (pace - self._pace) * (_SMOOTHING if self._pace else 1)
             fields |= {key: record[key] for key in ("loss", "tokens_per_s")}
             fields["seconds_left"] = round((self._work_through(self._last) - done) * self._pace)
+
+
+def headline_at(folder: RunFolder, iteration: int) -> dict[str, Any]:
+    """The losses as they stood after this iteration, for a run that goes back to it."""
+    loss = best = None
+    for record in itertools.takewhile(lambda each: each["iteration"] <= iteration, folder.records()):
+        loss = record["loss"] if record["tokens"] else loss
+        if (validated := record.get("validation_loss")) is not None:
+            best = min(validated, best or validated)
+    return {"loss": loss, "best_loss": best}

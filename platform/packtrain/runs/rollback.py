@@ -18,6 +18,7 @@ from packtrain.metrics.log import Log
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.events import EventLog
 from packtrain.runs.folder import RunFolder
+from packtrain.runs.headline import headline_at
 from packtrain.runs.journal import Journal
 from packtrain.runs.writer import Writer
 from packtrain.storage import cache_home
@@ -69,7 +70,7 @@ def finish_rollback(folder: RunFolder, log: Log) -> None:
     recipe = recipe.override({"data.skip": [*recipe.data.skip, *intent["skip"]]})
     folder.write_recipe(recipe, Reference(folder.location, iteration).open().about.get("history", {}).get("anchor"))
     summary = (folder.read_summary() or {}) | {"state": "stopped", "iteration": iteration, "error": None}
-    folder.write_summary(summary)
+    folder.write_summary(summary | headline_at(folder, iteration))
     _cut_records(folder, log, intent)
     start_afresh(folder.location, intent["tracking_id"])
     relay = Relay(recipe, folder.location, cache_home(), iteration, folder.records)
