@@ -9,6 +9,8 @@ import pytest
 from packtrain import InputError
 from packtrain.data import parts
 from packtrain.data.checksums import DamagedCache
+from packtrain.data.store import BLOCK, Store
+from packtrain.storage import Location
 from tests.data.conftest import epoch
 
 
@@ -55,3 +57,10 @@ def test_a_source_that_is_edited_while_it_is_read_is_not_cached(prepare, corpus,
     with pytest.raises(InputError, match=r"source\.jsonl changed while it was being read"):
         prepare(source, data__cache=tmp_path / "cache")
     assert list(tmp_path.glob("cache/*/corpora/*/description.json")) == []
+
+
+def test_a_bad_read_costs_the_store_its_file_only_if_the_file_is_bad(tmp_path):
+    (store := Store(Location.of(tmp_path))).put("parts/a", b"tokens" * 999)
+    assert store.checked(bytes(BLOCK), "parts/a", 0, 2) == b"tokens" * 999
+    (tmp_path / "parts/a").write_bytes(bytes(BLOCK))
+    assert (store.get("parts/a"), store.has("parts/a")) == (None, False)

@@ -71,7 +71,8 @@ class Store:
         with self.reading(name):
             read = (self.folder / name).reader()
             while True:
-                yield (data := self.checked(read(first * BLOCK, _BLOCKS_AT_ONCE * BLOCK), name, first))
+                blocks = read(first * BLOCK, _BLOCKS_AT_ONCE * BLOCK)
+                yield (data := self.checked(blocks, name, first, _BLOCKS_AT_ONCE))
                 if len(data) < _BLOCKS_AT_ONCE * PAYLOAD:
                     return
                 first += _BLOCKS_AT_ONCE
@@ -85,13 +86,20 @@ class Store:
     def get_json(self, name: str) -> Any:
         return None if (data := self.get(name)) is None else json.loads(data)
 
-    def checked(self, blocks: bytes, name: str, first: int) -> bytes:
-        """A damaged file is removed, so that the next preparation makes it again."""
+    def checked(self, blocks: bytes, name: str, first: int, count: int) -> bytes:
+        """Blocks that fail are read once more, since the fault may be this node's and not the file's."""
         if (data := unsealed(blocks, name, first)) is None:
-            with contextlib.suppress(OSError):
-                (self.folder / name).remove()
-            raise DamagedCache(f"the token store's file {(self.folder / name).path} is damaged")
+            with self.reading(name):
+                data = unsealed((self.folder / name).read(first * BLOCK, count * BLOCK), name, first)
+        if data is None:
+            raise self.damaged(name)
         return data
+
+    def damaged(self, name: str) -> DamagedCache:
+        """The file is removed, so that the next preparation makes it again."""
+        with contextlib.suppress(OSError):
+            (self.folder / name).remove()
+        return DamagedCache(f"the token store's file {(self.folder / name).path} is damaged")
 
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[None]:
