@@ -13,12 +13,25 @@ from packtrain.errors import InputError, RunError, StopRun
 if TYPE_CHECKING:
     from packtrain.recipe.recipe import Recipe
     from packtrain.sdk.run import Run
-    from packtrain.sdk.submitting import submit
+    from packtrain.sdk.submitting import attach, submit
     from packtrain.sdk.training import train
     from packtrain.trainer.objective import Loss, Objective, Outputs
 
-__all__ = ["InputError", "Loss", "Objective", "Outputs", "Recipe", "Run", "RunError", "StopRun", "submit", "train"]
-_MODULES = {"Recipe": "recipe.recipe", "Run": "sdk.run", "submit": "sdk.submitting", "train": "sdk.training"}
+__all__ = [
+    "InputError",
+    "Loss",
+    "Objective",
+    "Outputs",
+    "Recipe",
+    "Run",
+    "RunError",
+    "StopRun",
+    "attach",
+    "submit",
+    "train",
+]
+_MODULES = {"Recipe": "recipe.recipe", "Run": "sdk.run", "train": "sdk.training"}
+_MODULES |= dict.fromkeys(("attach", "submit"), "sdk.submitting")
 _MODULES |= dict.fromkeys(("Loss", "Objective", "Outputs"), "trainer.objective")
 
 

@@ -42,6 +42,10 @@ _PATTERNS = {
 }
 
 
+class OutOfReach(InputError):
+    """This machine cannot get a model that another might."""
+
+
 def model_config(model: Model) -> ModelConfig:
     if model.preset and model.preset not in PRESETS:
         close = difflib.get_close_matches(model.preset, PRESETS, n=1)
@@ -228,7 +232,7 @@ def _folder(key: str, name: str, revision: str | None, part: Part) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(_PATTERNS[part])))
     except Exception as error:  # the hub's client has no common base class for network, access and name errors
         reason = str(error).strip().splitlines()[0][:200] if str(error).strip() else type(error).__name__
-        raise InputError(
+        raise OutOfReach(
             f"{key}: {name} is not a folder here, and the hub did not give it ({reason}); check the name, "
             "the network and, for a gated model, HF_TOKEN"
         ) from None

@@ -100,7 +100,9 @@ class PreparedRun:
         initial = {key: value for key, value in self.identity.items() if key.startswith(("seed", "model.", "lora."))}
         if recipe.train.exact:
             initial["exact"] = layout.tp, layout.pp, launch.token_multiple, device, precision
-        launch = replace(launch, entry=self.entry, objective=self.objective, reference_key=key_of(initial))
+        launch = replace(
+            launch, entry=self.entry, objective=self.objective, reference_key=key_of(sorted(initial.items()))
+        )
         return replace(launch, **more)
 
     def tokenizer_files(self) -> dict[str, bytes]:
@@ -116,14 +118,10 @@ class PreparedRun:
     def identity(self) -> dict[str, Any]:
         """What decides the result and no phase can change, by recipe key."""
         values = {
-            "seed": self.recipe.seed,
+            **stated_identity(self.recipe, self.config, self.objective),
             "model.source": self.weights_digest,
-            **{f"model.config.{key}": value for key, value in self.config.to_hf().items()},
             "model.add_tokens": self.data.codec.added_tokens or None,
             "lora.source": adapter_digest(self.adapter) if self.adapter else None,
-            "lora.alpha": f"{self.config.lora_scale} times the rank" if self.recipe.lora else None,
-            "objective.kind": None if self.objective.kind == "lm" else self.objective.kind,
-            **{f"objective.{key}": value for key, value in self.objective.arguments.items()},
             **self.data.identity,
             "data.sources": self.data.digests,
         }
@@ -152,6 +150,18 @@ class PreparedRun:
             "history": json.loads(json.dumps(history)),
             "reading_version": READING_VERSION,
         }
+
+
+def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCode) -> dict[str, Any]:
+    """The part of a run's identity that needs neither its data nor its weights."""
+    values = {
+        "seed": recipe.seed,
+        **{f"model.config.{key}": value for key, value in config.to_hf().items()},
+        "lora.alpha": f"{config.lora_scale} times the rank" if recipe.lora else None,
+        "objective.kind": None if objective.kind == "lm" else objective.kind,
+        **{f"objective.{key}": value for key, value in objective.arguments.items()},
+    }
+    return json.loads(json.dumps(values))
 
 
 def prepare_with_bar(

@@ -4,7 +4,7 @@ import pytest
 
 from packtrain import InputError
 from packtrain.elastic import actions, events
-from packtrain.elastic.groups import Placement, RankStatus
+from packtrain.elastic.groups import NO_ROOM, Placement, RankStatus
 from packtrain.elastic.placement import Agent
 from packtrain.elastic.state import Phase
 from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat
@@ -20,6 +20,21 @@ def test_a_drain_while_the_workers_start_gets_a_new_placement_and_is_no_fault():
     script.report("idle", lost={1: Failure(FailureKind.GROUP, None, "a node began to drain")}).list()
     assert [len(action.groups) for action in script.did(actions.StartRanks)] == [1]
     assert not script.did(actions.RecordFault)
+
+
+def test_a_run_that_other_runs_keep_beating_to_a_node_moves_on_and_then_waits_without_a_fault():
+    script = Script(names := "abcdefgh", replicas=(1, 1), first_node="c")
+    for name in "cdefghab":
+        assert script.state.placed_nodes == (name,)
+        lost = {script.state.placement.epoch: Failure(FailureKind.GROUP, None, NO_ROOM)}
+        script.change(name, free_room=0).report("idle", without=names, lost=lost)
+    assert (script.state.phase, script.did(actions.RecordFault)) == (Phase.WAITING_FOR_NODES, [])
+    assert len(script.change("e", free_room=1).report("idle").list().did(actions.StartRanks)) == 1
+
+
+def test_workers_that_do_not_start_although_there_is_room_are_a_fault():
+    script = Script().report("idle", without="ab", lost={1: Failure(FailureKind.GROUP, None, NO_ROOM)})
+    assert [each.failure.cause for each in script.did(actions.RecordFault)] == [NO_ROOM]
 
 
 def test_a_node_that_stops_answering_while_the_snapshots_are_listed_gets_no_ranks():

@@ -19,7 +19,7 @@ import requests
 from packtrain import Run
 from packtrain.cluster.gauges import FROM_RECORD
 from tests.support import browser
-from tests.support.cluster import eventually, kill
+from tests.support.cluster import eventually, has_namespaces, kill, namespace
 from tests.support.installs import ROOT
 from tests.support.team_cluster import TeamCluster
 
@@ -212,3 +212,37 @@ def test_a_job_brings_the_users_objective_and_ends_at_once_on_its_error(team, pr
         r'mine/loss.py", line \d+, in __call__\n +assert self.calls < 4.*\n(.*\n)?.*my own bug', done.stdout
     )
     assert [each["kind"] for each in run.events() if each["event"] == "fault"] == ["error"]
+
+
+@pytest.mark.skipif(not has_namespaces(), reason="needs namespaces")
+def test_a_laptop_that_cannot_read_the_folder_steers_the_job_by_its_id(team, make_recipe, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    steady = {"train.iterations": 100_000, "optim.schedule": "constant", "parallel.data": 1}
+    (tmp_path / "a.yaml").write_text(make_recipe().override(steady | {"run.dir": shared / "runs/it's $(a)"}).to_yaml())
+    with namespace("--mount", setup=f"mount -t tmpfs none {shared}") as (_, laptop):
+
+        def python(*arguments, status=0):
+            command = [*laptop, sys.executable, *map(str, arguments)]
+            done = subprocess.run(command, env=os.environ | team.client, capture_output=True, text=True, timeout=200)
+            assert done.returncode == status, done.stdout + done.stderr
+            return done
+
+        packtrain = functools.partial(python, "-m", "packtrain")
+        submitted = packtrain("submit", tmp_path / "a.yaml", "--json")
+        assert "not checked before the job was sent: whether the recipe differs" in submitted.stderr
+        job, folder = (json.loads(submitted.stdout)[key] for key in ("job_id", "dir"))
+        threading.Thread(target=hold_back, args=(Path(folder),), daemon=True).start()
+        assert f"already running, as the job {job}" in packtrain("submit", tmp_path / "a.yaml", status=2).stderr
+        assert "is not a run folder" in packtrain("status", folder, status=2).stderr
+        packtrain("resize", job, 2)
+        patiently(lambda: Run(folder).metrics() and Run(folder).metrics()[-1]["dp"] == 2, "second replica")
+        shown = packtrain("status", job).stdout
+        assert re.match(r"running at iteration \d+ of 100000", shown) and "DP2 = 2 ranks" in shown
+        stopped, run = json.loads(packtrain("stop", job, "--json").stdout), Run(folder)
+        assert (stopped["state"], [stopped["iteration"]]) == ("stopped", run.checkpoints()[-1:])
+        assert f"iteration {stopped['iteration']}/ 100000 |" in packtrain("log", folder, "--address", team.url).stdout
+        code = "import json, sys, packtrain; run = packtrain.attach(sys.argv[1])\n"
+        code += "print(json.dumps([list(run.stream(2)), run.history()['loss'].tolist()]))"
+        assert json.loads(python("-c", code, job).stdout) == [run.metrics()[1:], list(run.history()["loss"])]
+        assert "has no job other" in packtrain("status", "other", "--address", team.url, status=2).stderr
+    assert not [each for each in team.get("/api/jobs/") if "request" in (each["submission_id"] or "")]

@@ -19,22 +19,6 @@ from tests.support.cluster import eventually
 pytestmark = pytest.mark.cluster
 
 
-@pytest.fixture
-def connected(cluster, monkeypatch):
-    import ray
-
-    from packtrain.cluster.ray_internals import on_loopback
-
-    for name, value in cluster.environment.items():
-        monkeypatch.setenv(name, value)
-    with on_loopback():
-        ray.init(cluster.address, log_to_driver=False)
-    yield
-    assert ray.is_initialized()
-    eventually(lambda: ray.available_resources().get("CPU") == 4, "release of the run's CPUs", 20)
-    ray.shutdown()
-
-
 def test_a_callback_stops_a_run_and_the_same_call_continues_it(connected, make_recipe, monkeypatch, assert_undisturbed):
     import datasets
 

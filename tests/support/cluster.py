@@ -65,6 +65,7 @@ class Cluster:
         self.head, self.nodes = LocalNode(0, num_gpus=0, **options), {}
         self.address = self.head.wait()["address"]
         self.environment = {**PRIVATE, "RAY_ADDRESS": self.address}
+        self.made_with = {}  # by node, the arguments of `add`
 
     def __enter__(self):
         return self
@@ -82,6 +83,7 @@ class Cluster:
     def add(self, cpus, count=1, **options):
         nodes = [LocalNode(cpus, self.address, num_gpus=0, **options) for _ in range(count)]
         self.nodes |= {node.wait()["node_id"]: node for node in nodes}
+        self.made_with |= {node.wait()["node_id"]: (cpus, options) for node in nodes}
         return [node.wait()["node_id"] for node in nodes]
 
     def kill(self, node_id):

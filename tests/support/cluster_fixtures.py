@@ -20,7 +20,8 @@ def cluster(shared_cluster):
     for pid in left:  # so that one test's leak fails one test
         kill(pid)
     assert left == {}
-    for node in list(shared_cluster.nodes)[2:]:
+    ordinary = [node for node in shared_cluster.nodes if shared_cluster.made_with[node] == (2, {})]
+    for node in shared_cluster.nodes.keys() - ordinary[:2]:
         shared_cluster.kill(node)
     shared_cluster.add(2, 2 - len(shared_cluster.nodes))
     return shared_cluster
@@ -60,3 +61,20 @@ def assert_undisturbed(bare, tmp_path):
         assert [record["loss"] for record in records] == pytest.approx(expected["loss"], rel=1e-4)
 
     return check
+
+
+@pytest.fixture
+def connected(cluster, monkeypatch):
+    """This process, after its own `ray.init`."""
+    import ray
+
+    from packtrain.cluster.ray_internals import on_loopback
+
+    for name, value in cluster.environment.items():
+        monkeypatch.setenv(name, value)
+    with on_loopback():
+        ray.init(cluster.address, log_to_driver=False)
+    yield
+    assert ray.is_initialized()
+    eventually(lambda: ray.available_resources().get("CPU") == 4, "release of the run's CPUs", 20)
+    ray.shutdown()

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from packtrain.cli.options import AsJson, application, emit, printable
+from packtrain.cli.options import AsJson, application, emit
+from packtrain.printable import printable
 
 if TYPE_CHECKING:
     from packtrain.data.pruning import Item

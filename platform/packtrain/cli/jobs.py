@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from packtrain.cli.options import AcceptChanges, AsJson, Overrides, RecipeName, application, emit
+from packtrain.cli.options import AcceptChanges, Address, AsJson, Overrides, RecipeName, application, emit
 from packtrain.errors import InputError, RunError
+from packtrain.printable import printable, printable_lines
 
 app = application("")
 
@@ -15,9 +16,7 @@ app = application("")
 def submit(
     recipe: RecipeName,
     overrides: Overrides = None,
-    address: Annotated[
-        str | None, typer.Option(metavar="URL", help="Ray's dashboard. Default: RAY_ADDRESS's, else this machine's.")
-    ] = None,
+    address: Address = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Print the log until the job ends.")] = False,
     accept_changes: AcceptChanges = False,
     as_json: AsJson = False,
@@ -31,13 +30,13 @@ def submit(
     if not follow:
         emit(as_json, facts, text)
         return
-    print(text, file=sys.stderr)
+    print(printable_lines(text), file=sys.stderr)
     try:
         for line in run.log(follow=True):
-            print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
+            print(printable(line), file=sys.stderr if as_json else sys.stdout, flush=True)
         status = run.wait()
     except KeyboardInterrupt:
-        print(f"the job goes on; `ray job stop {run.job_id}` stops it", file=sys.stderr)
+        print(f"the job goes on; `packtrain stop {run.job_id}` stops it", file=sys.stderr)
         return
     if as_json:
         emit(True, facts | status, "")

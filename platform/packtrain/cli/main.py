@@ -13,6 +13,7 @@ from packtrain.cli import cache, data, jobs, models, runs, tools
 from packtrain.cli.options import application
 from packtrain.credentials import redact
 from packtrain.errors import InputError, RunError, StorageAway
+from packtrain.printable import printable_lines
 
 _EXIT_SECONDS = 10
 
@@ -47,11 +48,11 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable_lines(redact(str(message)))}\n"
     try:
         app()
     except (InputError, RunError) as error:
-        print(f"error: {redact(str(error))}", file=sys.stderr, flush=True)
+        print(f"error: {printable_lines(redact(str(error)))}", file=sys.stderr, flush=True)
         if isinstance(error, StorageAway):
             # At exit Arrow waits, holding Python's lock, for requests to a store that may be frozen. This ends the
             # process with status 1 all the same.

@@ -5,11 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
+from packtrain.printable import printable_lines
+
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Dotted recipe keys with YAML values.")
 ]
-RunDir = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder: a path or a URI.")]
+RunOrJob = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder or URI, or the id of its Ray job.")]
+Address = Annotated[
+    str | None, typer.Option(metavar="URL", help="Ray's dashboard. Default: RAY_ADDRESS's, else this machine's.")
+]
 AcceptChanges = Annotated[
     bool, typer.Option("--accept-changes", help="Continue although the recipe now gives another result.")
 ]
@@ -26,11 +31,5 @@ def application(help_text: str) -> typer.Typer:
     )
 
 
-def printable(value: object) -> str:
-    """Text from a file or a name, without what a terminal would obey."""
-    text = str(value)
-    return text if text.isprintable() else "".join(each if each.isprintable() else " " for each in text)
-
-
 def emit(as_json: bool, value: Any, text: str) -> None:
-    print(json.dumps(value) if as_json else text, flush=True)
+    print(json.dumps(value) if as_json else printable_lines(text), flush=True)

@@ -1,14 +1,27 @@
 """The commands that start and steer a run."""
 
+import os
 import re
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from packtrain.cli.options import AcceptChanges, AsJson, Overrides, RecipeName, RunDir, application, emit, printable
+from packtrain.cli.options import AcceptChanges, Address, AsJson, Overrides, RecipeName, RunOrJob, application, emit
+from packtrain.printable import printable
+
+if TYPE_CHECKING:
+    from packtrain import Run
 
 app = application("")
+
+
+def _opened(run: str, address: str | None) -> "Run":
+    """Through Ray if an address is given, or if the name is no folder but has the form of a job's id."""
+    import packtrain
+
+    is_a_job = re.fullmatch(r"packtrain-[^/]*-[0-9a-f]{8}|raysubmit_\w+", run) and not os.path.exists(run)
+    return packtrain.attach(run, address) if address or is_a_job else packtrain.Run(run)
 
 
 @app.command()
@@ -29,18 +42,29 @@ def train(
 
 @app.command()
 def status(
-    run: RunDir,
+    run: RunOrJob,
+    address: Address = None,
     once: Annotated[bool, typer.Option("--once", help="Print one view, on a terminal too.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a run's progress, loss, ranks and recent events; on a terminal, live until it ends or Ctrl-C."""
-    from packtrain import Run
     from packtrain.cli.status_view import watch
 
     if as_json:
-        emit(True, Run(run).status(), "")
+        emit(True, _opened(run, address).status(), "")
     else:
-        watch(Run(run), once)
+        watch(_opened(run, address), once)
+
+
+@app.command()
+def log(
+    run: RunOrJob,
+    address: Address = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
+) -> None:
+    """Print a job's whole log, or the iteration lines of a run's folder."""
+    for line in _opened(run, address).log(follow):
+        print(printable(line), flush=follow)
 
 
 @app.command("list")
@@ -58,44 +82,43 @@ def list_(
 
 @app.command()
 def stop(
-    run: RunDir,
+    run: RunOrJob,
+    address: Address = None,
     wait: Annotated[bool, typer.Option(help="Return only once the run has ended.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Finish the iteration in hand, write a checkpoint and end."""
-    from packtrain import Run
     from packtrain.cli.status_view import headline
 
-    opened = Run(run)
+    opened = _opened(run, address)
     opened.stop()
     status = opened.wait() if wait else opened.status()
     emit(as_json, status, headline(status))
 
 
 @app.command()
-def resize(run: RunDir, replicas: int, as_json: AsJson = False) -> None:
+def resize(run: RunOrJob, replicas: int, address: Address = None, as_json: AsJson = False) -> None:
     """Go on with this many replicas after the iteration in hand."""
-    from packtrain import Run
-
-    Run(run).resize(replicas)
+    _opened(run, address).resize(replicas)
     emit(as_json, {"replicas": replicas}, f"asked {run} to go on with {replicas} replicas")
 
 
 @app.command()
 def rollback(
-    run: RunDir,
+    run: RunOrJob,
     checkpoint: Annotated[str, typer.Argument(metavar="N", help="A checkpoint's iteration, or best.")],
     skip: Annotated[
         list[str] | None, typer.Option(metavar="FIRST[-LAST]", help="Pass over these iterations' samples from now on.")
     ] = None,
+    address: Address = None,
     as_json: AsJson = False,
 ) -> None:
     """Go back to a checkpoint and set aside what came after. A live run goes on from there."""
-    from packtrain import InputError, Run
+    from packtrain import InputError
 
     if bad := [each for each in skip or () if not re.fullmatch(r"[0-9]{1,18}(-[0-9]{1,18})?", each)]:
         raise InputError(f"--skip {printable(bad[0])} must be an iteration or a range, such as 812-815")
-    opened = Run(run)
+    opened = _opened(run, address)
     opened.rollback(checkpoint, [list(map(int, each.split("-"))) for each in skip or ()])
     event = [each for each in opened.events() if each["event"] == "rollback"][-1]
     emit(as_json, event, f"rolled back to iteration {event['iteration']}; the later records are in {event['path']}")

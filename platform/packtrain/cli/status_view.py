@@ -13,15 +13,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from packtrain.cli.options import printable
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.metrics.records import Record
-from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import last_lines
+from packtrain.printable import printable
 from packtrain.sdk.run import Run
-from packtrain.storage import Location
 
 _RECENT, _EVENTS, _RANKS = 40, 6, 16
+_LIVE = "running", "pending"
 _BLOCKS = "▁▂▃▄▅▆▇█"
 
 
@@ -33,30 +31,28 @@ def headline(status: dict[str, Any]) -> str:
 def watch(run: Run, once: bool) -> None:
     """On a terminal, until the run ends or Ctrl-C; anywhere else, one view."""
     console, status = Console(highlight=False), run.status()
-    if once or not console.is_terminal or status["state"] != "running":
+    if once or not console.is_terminal or status["state"] not in _LIVE:
         print(printable(headline(status)), flush=True)
         console.print(Group(*_details(run, status)))
         return
     with Live(console=console, auto_refresh=False) as live:
         while True:
             live.update(Group(Text(printable(headline(status)), "bold"), *_details(run, status)), refresh=True)
-            if status["state"] != "running":
+            if status["state"] not in _LIVE:
                 return
             try:
-                time.sleep(1 if Location.of(run.dir).is_local else 5)
+                time.sleep(run._refresh_seconds)
             except KeyboardInterrupt:
                 return
             status = run.status()
 
 
 def _details(run: Run, status: dict[str, Any]) -> list[RenderableType]:
-    folder = RunFolder(Location.of(run.dir))
-    records, parts = last_lines(folder.metrics, _RECENT), list[RenderableType]()
-    if records:
-        phases = (folder.read_summary() or {}).get("phases", [])
-        parts += [_overview(records, status, phases), Text(), _ranks(records[-1]), Text()]
+    latest, parts = run._latest(_RECENT, _EVENTS), list[RenderableType]()
+    if records := latest["records"]:
+        parts += [_overview(records, status, latest["phases"]), Text(), _ranks(records[-1]), Text()]
     events = Table.grid(padding=(0, 2))
-    for event in last_lines(folder.events, _EVENTS):
+    for event in latest["events"]:
         when = time.strftime("%H:%M:%S", time.localtime(event["time"]))
         about = event.get("cause") or (f"iteration {event['iteration']}" if "iteration" in event else "")
         about = f"rank {event['rank']}, {event['slowdown']}x slower" if event["event"] == "straggler" else about

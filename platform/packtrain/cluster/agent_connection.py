@@ -16,6 +16,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from packtrain.cluster.agent import Bundle, NodeAgent
+from packtrain.cluster.helper_actors import helper_actor
 from packtrain.data.cache import DESCRIPTION
 from packtrain.data.checksums import DamagedCache
 from packtrain.data.prepare import PreparedData
@@ -69,7 +70,7 @@ class AgentConnection:
         self, node: str, name: str, needs: Needs, prepares: bool, uploading: threading.Lock, sees_folder: bool
     ) -> None:
         self.name, self._needs, self._uploading, self.prepares = name, needs, uploading, prepares
-        actor_class = ray.remote(num_cpus=0, max_concurrency=64, label_selector={"ray.io/node-id": node})(NodeAgent)
+        actor_class = helper_actor(NodeAgent, node, max_concurrency=64)
         self.actor = actor_class.remote(needs.run, needs.device, prepares)
         self.sees_folder = sees_folder  # asked once for each node, so that a new agent needs no storage
         self.heard: float | None = None

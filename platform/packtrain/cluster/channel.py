@@ -12,6 +12,7 @@ import ray
 from ray.exceptions import ActorDiedError, RayError
 
 from packtrain.cluster.aggregator import Aggregator
+from packtrain.cluster.helper_actors import helper_actor
 from packtrain.cluster.orders import News, Orders
 from packtrain.elastic.events import GroupsSeen
 from packtrain.errors import RunError
@@ -23,11 +24,8 @@ _status = functools.lru_cache(4096)(pickle.loads)
 
 class Channel:
     def __init__(self, run: str) -> None:
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         # Each rank group keeps one call waiting for orders.
-        actor = ray.remote(
-            num_cpus=0, max_restarts=-1, max_concurrency=100_000, label_selector=here, enable_task_events=False
-        )(Aggregator)
+        actor = helper_actor(Aggregator, max_restarts=-1, max_concurrency=100_000, enable_task_events=False)
         self.aggregator = actor.remote(run)
         self.orders, self._lines = Orders(), list[str]()
         self._news, self._call, self._heard = News("", [], [], {}), None, time.monotonic()

@@ -47,6 +47,7 @@ class Driver:
             hang_timeout=None if isinstance(hang_timeout, str) else hang_timeout,
             storage_timeout=prepared.recipe.checkpoint.storage_timeout,
             autoscaled=self.fleet.needs.autoscaled,
+            first_node=controls.token,
         )
         self.state = State(settings, parallel.replicas, now=time.monotonic(), since=time.monotonic())
 

@@ -19,7 +19,7 @@ import ray
 import ray.train
 from ray.exceptions import RayError
 from ray.train.v2._internal import constants
-from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
+from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
@@ -28,8 +28,10 @@ from ray.train.v2._internal.execution.worker_group.worker import RayTrainWorker
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from packtrain.cluster.group import host_group
+from packtrain.cluster.helper_actors import helper_actor
 from packtrain.cluster.orders import PLACEMENT_VARIABLE, Orders
 from packtrain.cluster.ray_internals import draining_nodes, own_bundle, session_folder
+from packtrain.elastic.groups import NO_ROOM
 from packtrain.node.messages import Failure, FailureKind
 
 _SETTINGS = {
@@ -97,7 +99,9 @@ class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
             self._cause = Failure(FailureKind.GROUP, None, text, node=self._nodes[index])
             return FailureDecision.RETRY
         cause = training_failed_error.controller_failure
-        self._cause = Failure(FailureKind.GROUP, None, f"the workers did not start: {str(cause).splitlines()[0]}")
+        timed_out = isinstance(cause, WorkerGroupStartupTimeoutError)
+        text = NO_ROOM if timed_out else f"the workers did not start: {str(cause).splitlines()[0]}"
+        self._cause = Failure(FailureKind.GROUP, None, text)
         starting = type(cause).__name__.startswith("WorkerGroupStartup") or isinstance(cause, RayError)
         return FailureDecision.RETRY if starting else FailureDecision.RAISE
 
@@ -169,7 +173,6 @@ class _Trainer(DataParallelTrainer):
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         from ray.train.v2._internal.execution.controller import TrainController
 
-        on_this_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         run = (self.train_loop_config or {})["names"][0]
         variables = constants.get_env_vars_to_propagate() | _SETTINGS
         variables["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
@@ -188,8 +191,7 @@ class _Trainer(DataParallelTrainer):
             def __repr__(self) -> str:
                 return f"Controller(run={run})"
 
-        actor = ray.remote(num_cpus=0, label_selector=on_this_node)(Controller)
-        self.controller = actor.remote(self.steering, **arguments)
+        self.controller = helper_actor(Controller).remote(self.steering, **arguments)
         ray.get(self.controller.run.remote())
         return ray.get(self.controller.get_result.remote())
 

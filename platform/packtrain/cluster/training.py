@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from packtrain.checkpoint.references import is_run, pass_over
 from packtrain.cluster.connection import Connection
+from packtrain.cluster.ray_data import with_datasets_stored
 from packtrain.cluster.tokenizing import ClusterTokenizing
 from packtrain.data.prepare import plan_data
 from packtrain.data.report import describe_data
 from packtrain.errors import CacheError, InputError, RunError
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
-from packtrain.model_files import pinned_checkpoint, pinned_revisions
 from packtrain.node.messages import TRAIN
 from packtrain.preparation import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
@@ -22,6 +22,7 @@ from packtrain.runs.branching import with_parent_pinned
 from packtrain.runs.controls import Controls
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
+from packtrain.runs.pinning import with_models_pinned
 from packtrain.runs.recorder import Recorder
 from packtrain.runs.rollback import finish_rollback, roll_back
 from packtrain.storage import Location
@@ -39,7 +40,8 @@ def run_training(
     with log:
         started = False
         try:
-            recipe = with_parent_pinned(_with_models_pinned(recipe, folder), folder)
+            recipe = with_parent_pinned(with_models_pinned(recipe, folder), folder)
+            recipe = with_datasets_stored(recipe, connection, log)
             known = _known_weights(recipe, folder)
             asked = replace(PreparedRun.prepare(recipe, log, ClusterTokenizing(connection), known=known), entry=entry)
             with RunLock(folder.location) as lock:
@@ -68,16 +70,6 @@ def run_training(
             raise RunError(f"{problem}; once that is fixed, the same command continues the run") from error
     if controls.callback_error:
         raise controls.callback_error
-
-
-def _with_models_pinned(recipe: Recipe, folder: RunFolder) -> Recipe:
-    pins = pinned_revisions(recipe.model, folder.stored_model)
-    if recipe.lora and recipe.lora.source and is_run(recipe.lora.source):
-        stored = folder.stored_recipe()
-        pins["lora.source"] = pinned_checkpoint(
-            recipe.lora.source, stored.lora.source if stored and stored.lora else None
-        )
-    return recipe.override(pins)
 
 
 def _known_weights(recipe: Recipe, folder: RunFolder) -> str | None:

@@ -100,7 +100,7 @@ def _cache(recipe: Recipe, root: Path, fills_the_store: bool, source_bytes: int)
 def _prepare(
     recipe: Recipe, vocab_size: int, root: Path, tokenizing: Tokenizing, progress: Progress, pairs: bool
 ) -> PreparedData:
-    data, named = recipe.data, {key: _as_read(key, each, pairs) for key, each in recipe.sources_by_key().items()}
+    data, named = recipe.data, {key: as_read(key, each, pairs) for key, each in recipe.sources_by_key().items()}
     inputs = [list_inputs(key, source, root) for key, source in named.items()]  # every path before any slow work
     codec = load_codec(tokenizer_folder(recipe.model), data.chat_template, root, recipe.model.add_tokens)
     vocab_size = max([vocab_size, *(number + 1 for number in codec.new_ids)])
@@ -108,14 +108,14 @@ def _prepare(
     builder = CorpusBuilder(cache, codec, data.broken == "skip", tokenizing, progress)
     training, apart = list[Corpus](), list[Corpus]()
     for (key, source), files in zip(named.items(), inputs, strict=True):
-        _check(key, source, corpus := builder.open(source, files), vocab_size)
+        check_corpus(key, source, corpus := builder.open(source, files), vocab_size)
         (apart if key.startswith("data.validation") else training).append(corpus)
     for corpus in (*training, *apart) if cache.publishes else ():
         corpus.publish()
     return plan_data(recipe, root, codec, Planner(recipe, training, apart), None)
 
 
-def _as_read(key: str, source: Source, pairs: bool) -> Source:
+def as_read(key: str, source: Source, pairs: bool) -> Source:
     if not pairs and (source.format == "pairs" or source.columns.get("chosen") or source.columns.get("rejected")):
         raise InputError(
             f"{key} is read as preference pairs, which this objective cannot train; add objective.kind: dpo"
@@ -151,7 +151,7 @@ def plan_data(recipe: Recipe, root: Path, codec: Codec, planner: Planner, anchor
     return PreparedData(root, plan, codec, training, lengths, report, identity, planner, anchor)
 
 
-def _check(key: str, source: Source, corpus: Corpus, vocab_size: int) -> None:
+def check_corpus(key: str, source: Source, corpus: Corpus, vocab_size: int) -> None:
     description = corpus.description
     if not description["documents"]:
         skipped = ", ".join(f"{count} {why}" for why, count in description["skipped"].items())

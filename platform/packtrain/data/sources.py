@@ -52,7 +52,7 @@ class Input:
             return True
 
 
-def list_inputs(key: str, source: Source, cache: Path) -> list[Input]:
+def list_inputs(key: str, source: Source, cache: Path, most_files: int | None = None) -> list[Input]:
     """`key` is the source's place in the recipe, for messages."""
     try:
         if source.origin.startswith(BUILTIN):
@@ -61,7 +61,7 @@ def list_inputs(key: str, source: Source, cache: Path) -> list[Input]:
             return [_of_dataset(dataset, source, cache)]
         if source.split:
             raise InputError(f"{key}.split applies to hub datasets and save_to_disk folders only; remove it")
-        return each_of(lambda location: _of_file(location, source), list_files(key, source.origin))
+        return each_of(lambda location: _of_file(location, source), list_files(key, source.origin)[:most_files])
     except OSError as error:
         raise InputError(f"{key}: {source.origin} cannot be read ({error}); check the path and its access") from None
 

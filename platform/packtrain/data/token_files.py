@@ -102,6 +102,6 @@ class TokenFiles:
                 return self._readers(store.folder, name)(first * BLOCK, count * BLOCK)
 
         blocks = self._fetched.read(name, first, count, fetch) if self._fetched else fetch()
-        if len(data := store.checked(blocks, name, first)) < skip + length:
-            store.checked(b"", name, first)  # it is cut short
+        if len(data := store.checked(blocks, name, first, count)) < skip + length:
+            raise store.damaged(name)  # it is cut short
         return data[skip : skip + length]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from packtrain.elastic import actions, events
 from packtrain.elastic.actions import Action
 from packtrain.elastic.faults import root_cause
-from packtrain.elastic.groups import GroupStatus, Placement
+from packtrain.elastic.groups import NO_ROOM, GroupStatus, Placement
 from packtrain.elastic.judging import count_fault, find_cause
 from packtrain.elastic.nodes import release_idle_agents, set_stragglers_aside, take_back, tend_agents
 from packtrain.elastic.placement import Agent, choose_partners, snapshots_fit
@@ -123,10 +123,12 @@ class _Phases(Transition):
             state.held, state.placement_is_broken, state.groups, state.workers_lost = Counter(nodes), False, (), None
             self.actions.append(actions.PlaceWorkers(state.placement))
         elif state.workers_lost:
-            state.placement_is_broken = True
+            state.placement_is_broken, failure = True, state.workers_lost
             if not state.groups:  # they never started, so the resources may be another run's
                 state.held = {}
-            failure = state.workers_lost
+            is_taken = any(state.nodes[name].free_room < count for name, count in Counter(nodes).items())
+            if failure.cause == NO_ROOM and is_taken:  # another run was quicker, which is no fault
+                return self.gather_workers()
             if any(state.nodes[name].agent == Agent.NONE for name in nodes):
                 failure = Failure(FailureKind.NODE, None, failure.cause)
             self.fault(failure, [failure])

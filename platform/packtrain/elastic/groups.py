@@ -7,6 +7,8 @@ from typing import Literal
 
 from packtrain.node.messages import Heartbeat
 
+NO_ROOM = "the workers did not start: their nodes had no room for them"
+
 GroupState = Literal["idle", "starting", "running", "finished", "stopping"]
 
 

@@ -18,7 +18,8 @@ def tend_agents(step: Transition) -> None:
     everywhere = step.capacities()
     trusted = {name: groups for name, groups in everywhere.items() if state.nodes[name].is_trusted}
     # Single groups, so that a replica's nodes get ready one by one; and doubtful nodes, to learn whether they live.
-    wanted = {name for each in (trusted, everywhere) for name in choose_nodes(each, state.held, most_groups, 1)}
+    first = state.settings.first_node
+    wanted = {name for each in (trusted, everywhere) for name in choose_nodes(each, state.held, most_groups, 1, first)}
     for name, node in state.nodes.items():
         if node.refusal and not state.generation and not _has_room_for_the_run(step):  # a mistake in the set-up
             state.error = node.refusal

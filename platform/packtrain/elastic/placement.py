@@ -52,9 +52,14 @@ def capacities(nodes: Mapping[str, Node], held: Mapping[str, int]) -> dict[str, 
     }
 
 
-def choose_nodes(capacity: Mapping[str, int], held: Mapping[str, int], replicas: int, stages: int) -> tuple[str, ...]:
-    """A node for each group of as many whole replicas as fit, up to `replicas`. Nodes in use come first."""
-    order = sorted(capacity, key=lambda node: (-held.get(node, 0), -capacity[node], node))
+def choose_nodes(
+    capacity: Mapping[str, int], held: Mapping[str, int], replicas: int, stages: int, first: str = ""
+) -> tuple[str, ...]:
+    """A node for each group of as many whole replicas as fit, up to `replicas`. Nodes in use come first.
+
+    Equal nodes are taken in the order of their ids from `first` on, so that runs which start together seldom collide.
+    """
+    order = sorted(capacity, key=lambda node: (-held.get(node, 0), -capacity[node], node < first, node))
     nodes = [node for node in order for _ in range(capacity[node])]
     return tuple(sorted(nodes[: min(len(nodes) // stages, replicas) * stages]))
 

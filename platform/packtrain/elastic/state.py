@@ -44,6 +44,7 @@ class Settings:
     hang_timeout: float | None = None  # None: it follows the run's iterations
     storage_timeout: float = 1800.0
     autoscaled: bool = False  # whether the cluster can add nodes
+    first_node: str = ""  # any text of the form of a node's id, drawn for this driver
 
 
 @dataclass

@@ -6,8 +6,11 @@ import contextlib
 import logging
 import os
 import re
+import shlex
+import time
 import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +19,50 @@ import requests
 import packtrain_models
 from packtrain.credentials import redact
 from packtrain.errors import InputError, RunError
+from packtrain.storage import Location
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 # Ray would kill a job 3 seconds after `ray job stop`, before it has written its checkpoint.
 JOB_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": "600"}
+_ENDED = ("SUCCEEDED", "STOPPED", "FAILED")
+_START_SECONDS = 300.0  # for a short job, whose runtime environment the head may have to build first
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    status: str
+    message: str
+    exit_status: int | None
+    started: float
+    has_connected: bool  # whether its driver has joined the cluster
+    run_dir: str | None  # known for a job that `submit` sent
+    environment: dict[str, Any]
+
+    @classmethod
+    def of(cls, details: Any) -> Job:
+        return cls(
+            id=details.submission_id,
+            status=details.status.value,
+            message=details.message or "",
+            exit_status=details.driver_exit_code,
+            started=(details.start_time or 0) / 1000,
+            has_connected=details.driver_info is not None,
+            run_dir=(details.metadata or {}).get("run_dir"),
+            environment=details.runtime_env or {},
+        )
+
+    def is_for(self, folder: Location) -> bool:
+        return self.run_dir is not None and Location.of(self.run_dir).path == folder.path
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in _ENDED
+
+    @property
+    def stops_cleanly(self) -> bool:
+        """Whether `ray job stop` leaves it the time for a checkpoint."""
+        return JOB_VARIABLES.keys() <= self.environment.get("env_vars", {}).keys()
 
 
 class JobService:
@@ -55,26 +98,49 @@ class JobService:
             problem = f"Ray's job service at {self.address} cannot be used ({str(error).strip()[:300]})"
             raise failure(redact(f"{problem}; check the address of the dashboard, and any port forward")) from None
 
-    def submit(self, folder: Path, arguments: str, run_dir: str) -> str:
-        """Run `packtrain ARGUMENTS` in a copy of `folder`, with this very code. Returns the job's id."""
-        name = re.sub(r"[^\w.-]+", "-", run_dir.rsplit("/", 1)[-1], flags=re.ASCII)[:40]
-        environment = {
-            "working_dir": str(folder),
-            "py_modules": [str(Path(__file__).parents[1]), packtrain_models.__path__[0]],
-            "env_vars": dict(JOB_VARIABLES),
-        }
+    def submit(self, folder: Path, arguments: list[str], run_dir: str) -> str:
+        """Run `packtrain` with these arguments in a copy of `folder`, with this very code. Returns the job's id."""
+        name = re.sub(r"[^\w.-]+", "-", Location.of(run_dir).name, flags=re.ASCII)[:40]
+        environment = {"working_dir": str(folder), "env_vars": dict(JOB_VARIABLES)}
+        return self._start(f"packtrain-{name}", ["packtrain", *arguments], environment, {"run_dir": run_dir})
+
+    def _start(self, name: str, module: list[str], environment: dict[str, Any], metadata: dict[str, str]) -> str:
+        code = [str(Path(__file__).parents[1]), packtrain_models.__path__[0]]
         with self._asking():
             return self._client.submit_job(
-                entrypoint=f"python -m packtrain {arguments}",
-                submission_id=f"packtrain-{name}-{uuid.uuid4().hex[:8]}",
-                runtime_env=environment,
-                metadata={"run_dir": run_dir},
+                entrypoint=shlex.join(["python", "-m", *module]),
+                submission_id=f"{name}-{uuid.uuid4().hex[:8]}",
+                runtime_env=environment | {"py_modules": code},
+                metadata=metadata,
             )
 
-    def describe(self, job: str) -> dict[str, Any]:
+    def output_of(self, module: list[str], beside: Job) -> str:
+        """Run a module of this very code on the head, with that job's packages and variables, and then forget it."""
+        # Ray deletes a job's uploaded files once the job has ended.
+        kept = {key: value for key, value in beside.environment.items() if key not in ("working_dir", "py_modules")}
+        job, deadline = self._start("packtrain-request", module, kept, {}), time.monotonic() + _START_SECONDS
+        try:
+            while not (seen := self.describe(job)).has_ended:
+                if seen.status == "PENDING" and time.monotonic() > deadline:
+                    raise RunError(f"the head at {self.address} has not started a job for {_START_SECONDS:.0f} s")
+                time.sleep(0.2)
+            if seen.status != "SUCCEEDED":
+                raise RunError(f"a request failed on the head at {self.address}: {seen.message.strip()[-1000:]}")
+            return self.log(job)
+        finally:
+            with contextlib.suppress(RunError), self._asking():
+                self._client.stop_job(job)
+                self._client.delete_job(job)
+
+    def jobs(self) -> list[Job]:
+        """The newest first."""
         with self._asking():
-            details = self._client.get_job_info(job)
-        return {"status": details.status.value, "message": details.message or "", "code": details.driver_exit_code}
+            found = [Job.of(details) for details in self._client.list_jobs() if details.submission_id]
+        return sorted(found, key=lambda job: -job.started)
+
+    def describe(self, job: str) -> Job:
+        with self._asking():
+            return Job.of(self._client.get_job_info(job))
 
     def log(self, job: str) -> str:
         with self._asking():

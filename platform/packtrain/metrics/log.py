@@ -15,6 +15,7 @@ from packtrain.credentials import redact
 from packtrain.metrics.fields import objective_metrics
 from packtrain.metrics.records import Record
 from packtrain.metrics.terminal import OutputQueue, unbuffered
+from packtrain.printable import printable_lines
 
 
 def iteration_line(record: Record, iterations: int) -> str:
@@ -80,7 +81,7 @@ class Log:
         self._output.flush()
 
     def line(self, text: str) -> None:
-        text = redact(text)
+        text = printable_lines(redact(text))
         if self.mirror:
             self.mirror(text)
         if not self._quiet:

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import Field, field_serializer, field_validator
 
-from packtrain.recipe.sections import IN_MEMORY, Count, Optim, Section
+from packtrain.recipe.sections import IN_MEMORY, Count, Optim, Section, is_dataset
 
 MOST_PHASES = 1000
 LENGTH_KEYS = ("train.iterations", "train.tokens", "train.epochs")
@@ -47,7 +47,7 @@ def _flattened(changes: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, A
             continue
         if (found := SOURCE_KEY.fullmatch(key)) and not found[2]:  # a source's short form
             key += ".path"
-        if hasattr(value, "column_names"):
+        if is_dataset(value):
             source = key.rpartition(".")[0]
             yield from ((f"{source}.path", IN_MEMORY), (f"{source}.dataset", value))
         else:

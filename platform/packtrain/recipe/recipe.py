@@ -119,12 +119,7 @@ class Recipe(Section):
         """Read a file, a run's recipe or a shipped one. Overrides are `KEY=VALUE` strings, or a mapping of dotted
         keys."""
         path = find_recipe(os.fspath(path_or_name))
-        try:
-            with open(path.path, "rb") if path.is_local else path.open() as file:
-                text = yaml_file.decode(file.read(yaml_file.MAX_BYTES + 1), str(path))
-        except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror or error}") from None
-        raw, lines = yaml_file.parse(text, str(path))
+        raw, lines = yaml_file.parse(yaml_file.read(path, str(path)), str(path))
         if not isinstance(raw, dict):
             raise InputError(f"{path} must hold keys such as model, data and train; see the quickstart recipe")
         if path.name == "recipe.yaml" and (path.parent / "run.json").size():  # a run's own, wherever it now lies

@@ -132,6 +132,11 @@ _COLUMN_PARTS = (
 )  # fmt: skip
 
 
+def is_dataset(value: object) -> bool:
+    """Of Hugging Face or of Ray Data, told without importing either."""
+    return hasattr(value, "column_names") or hasattr(value, "map_batches")
+
+
 class Source(Section):
     path: Text | None = None
     hub: Text | None = None
@@ -149,11 +154,11 @@ class Source(Section):
 
     @classmethod
     def _expand(cls, raw: Any) -> Any:
-        if isinstance(raw, str | os.PathLike) or hasattr(raw, "column_names"):
+        if isinstance(raw, str | os.PathLike) or is_dataset(raw):
             raw = {"path": raw}
         if isinstance(raw, dict):
             for key in ("path", "dataset"):
-                if hasattr(raw.get(key), "column_names"):
+                if is_dataset(raw.get(key)):
                     return raw | {"path": IN_MEMORY, "dataset": raw[key]}
         return raw
 
@@ -178,12 +183,16 @@ class Source(Section):
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if self.dataset is not None and self.path != IN_MEMORY:
-            raise ValueError("dataset takes a datasets.Dataset in the SDK; name a hub dataset with hub")
+            raise ValueError("dataset takes a Hugging Face or Ray dataset in the SDK; name a hub dataset with hub")
         if (self.path is None) == (self.hub is None):
             raise ValueError("needs either a path or a hub dataset's name")
         if self.path and (self.config or self.revision):
             raise ValueError("config and revision belong to a hub dataset; write hub instead of path")
         return self
+
+    @property
+    def is_ray_dataset(self) -> bool:
+        return hasattr(self.dataset, "map_batches")
 
     @property
     def origin(self) -> str:

@@ -9,6 +9,7 @@ import yaml
 
 from packtrain.encoding import MARK_ERRORS, detect_encoding, first_undecoded
 from packtrain.errors import InputError
+from packtrain.storage import Location
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -31,6 +32,14 @@ class _Composer(yaml.BaseLoader):
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
+
+
+def read(path: Location, name: str) -> str:
+    try:
+        with open(path.path, "rb") if path.is_local else path.open() as file:
+            return decode(file.read(MAX_BYTES + 1), name)
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror or error}") from None
 
 
 def decode(data: bytes, name: str) -> str:

@@ -169,3 +169,15 @@ def live_driver(folder: Location) -> dict[str, Any] | None:
         return None
     alive = _is_alive(holder)
     return holder if alive or (alive is None and time.time() - holder["renewed"] < 3 * LEASE_SECONDS) else None
+
+
+def confirmed_driver(folder: Location) -> dict[str, Any] | None:
+    """As `live_driver`, but one on another host counts only once it has renewed its record. That may take 25 s."""
+    first, deadline = live_driver(folder), time.monotonic() + LEASE_SECONDS + 2 * RENEW_SECONDS
+    if first is None or _is_alive(first):
+        return first
+    while (current := live_driver(folder)) == first:
+        if time.monotonic() > deadline:
+            return None
+        time.sleep(RENEW_SECONDS / 2)
+    return current

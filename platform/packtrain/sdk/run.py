@@ -19,7 +19,7 @@ from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.exporting import export_run
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import last_line, newest_first, read_lines, records_from
+from packtrain.runs.journal import last_line, last_lines, newest_first, read_lines, records_from
 from packtrain.runs.lock import RunLock, live_driver
 from packtrain.runs.rollback import checked_request, roll_back
 from packtrain.storage import Location
@@ -37,7 +37,7 @@ class Run:
     """
 
     _checkpoint: int | str | None = None
-    job_id: str | None = None  # of the Ray job, for a run that `submit` returned
+    job_id: str | None = None  # of the Ray job, for a run that `submit` or `attach` returned
     dashboard: str | None = None  # that job's page
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
@@ -60,8 +60,16 @@ class Run:
     def _is_live(self) -> bool:
         return live_driver(self._folder.location) is not None
 
-    def _check_in_sight(self) -> None:
-        """Only a submitted run's folder can be somewhere that this machine cannot read."""
+    @property
+    def _refresh_seconds(self) -> float:
+        return 1.0 if self._folder.location.is_local else 5.0
+
+    def _latest(self, records: int, events: int) -> dict[str, Any]:
+        """What `packtrain status` shows beside the status."""
+        folder = self._folder
+        phases = (folder.read_summary() or {}).get("phases", [])
+        latest = {"records": last_lines(folder.metrics, records), "events": last_lines(folder.events, events)}
+        return latest | {"phases": phases}
 
     @property
     def dir(self) -> str:
@@ -71,7 +79,6 @@ class Run:
     @property
     def recipe(self) -> Recipe:
         """The resolved recipe of the latest start."""
-        self._check_in_sight()
         stored = yaml_file.parse(self._folder.recipe.read().decode(), str(self._folder.recipe))[0]
         return Recipe.model_validate(stored).override({"run.dir": self.dir})  # the folder may have been moved
 
@@ -95,14 +102,12 @@ class Run:
 
     def metrics(self) -> list[dict[str, Any]]:
         """One record an iteration."""
-        self._check_in_sight()
         return list(map(with_ranks, self._folder.records()))
 
     def history(self) -> pandas.DataFrame:
         """The records as a data frame with a row an iteration, without `ranks`."""
         from packtrain.runs.history import read_columns
 
-        self._check_in_sight()
         return read_columns(self._folder.metrics).to_pandas()
 
     def stream(self, start: int = 1) -> Iterator[dict[str, Any]]:
@@ -113,7 +118,6 @@ class Run:
             for record in records:
                 start = record["iteration"] + 1
                 yield with_ranks(record)
-            self._check_in_sight()
             if not live:
                 return
             time.sleep(_POLL_SECONDS)
@@ -124,19 +128,16 @@ class Run:
     def log(self, follow: bool = False) -> Iterator[str]:
         """The log's lines; with `follow`, until the run ends. A submitted run gives its job's whole log, and any
         other its iteration lines."""
-        self._check_in_sight()
         total = self.status().get("iterations") or 0
         for record in self.stream() if follow else self._folder.records():
             yield from iteration_line(record, total).splitlines()
 
     def events(self) -> list[dict[str, Any]]:
         """What happened to the run, oldest first."""
-        self._check_in_sight()
         return [event for _, event in read_lines(self._folder.events)]
 
     def checkpoints(self) -> list[int]:
         """The iterations that have a checkpoint, oldest first."""
-        self._check_in_sight()
         return self._folder.checkpoints.iterations()
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
@@ -167,7 +168,6 @@ class Run:
 
         `skip` holds `[first, last]` ranges of iterations to add to the run's `data.skip`. Returns once it is done.
         """
-        self._check_in_sight()
         folder, earlier = self._folder, self._rollbacks()
         request = checked_request(folder, _checked(checkpoint), skip)
         if driver := live_driver(folder.location):
@@ -199,7 +199,6 @@ class Run:
         """
         if "://" in os.fspath(out):
             raise InputError(f"{out} is a URI; export to a local folder and upload that")
-        self._check_in_sight()
         path = Path(os.path.abspath(os.path.expanduser(out)))
         which = self._checkpoint if checkpoint is None else _checked(checkpoint)
         export_run(Reference(self._folder.location, which), path, precision, adapter)

@@ -6,23 +6,13 @@ from collections.abc import Iterator, Sequence
 
 from packtrain.data.corpus import Corpus
 from packtrain.data.plan import shares_of
-from packtrain.errors import InputError
 from packtrain.preparation import PreparedRun
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.schedule import learning_rate
 from packtrain.recipe.sections import Source
+from packtrain.runs.steering.course import Course
 from packtrain.runs.steering.history import History
-from packtrain.runs.steering.settings import (
-    LENGTH,
-    MICRO_SIZE,
-    Settings,
-    Timeline,
-    at,
-    differing,
-    key_name,
-    timeline,
-    written,
-)
+from packtrain.runs.steering.settings import LENGTH, MICRO_SIZE, Settings, Timeline, at, differing, timeline, written
 
 _AUTO_WARMUP = 100
 
@@ -40,10 +30,11 @@ class Splice:
     ) -> None:
         self._asked, self._history, self._slots, self._sources, self._corpora = asked, history, slots, sources, corpora
         self._done = history.standing.iteration
-        self._wanted = {start: self._renumbered(start, each) for start, each in timeline(asked.recipe).items()}
-        self._past = {start: each for start, each in timeline(history.recipe).items() if start <= self._done}
-        self._refuse_new_phases_in_the_past()
-        self._overrides = self._find_overrides()
+        own = timeline(asked.recipe)
+        self._wanted = {start: self._renumbered(start, each) for start, each in own.items()}
+        self.course = Course(timeline(history.recipe), self._wanted, self._done)
+        self.course.refuse_new_phases_in_the_past(asked.recipe, own, slots)
+        self._past = self.course.past
 
     def _renumbered(self, start: int, settings: Settings) -> Settings:
         """A source that the recipe has dropped gets weight 0, so the others' must then be stated."""
@@ -59,48 +50,12 @@ class Splice:
     def _is_current(self, start: int) -> bool:
         return not any(start < phase.start <= self._done for phase in self._asked.recipe.phases)
 
-    def _refuse_new_phases_in_the_past(self) -> None:
-        own = timeline(self._asked.recipe)
-        for number, phase in enumerate(self._asked.recipe.phases):
-            if 1 < phase.start <= self._done:
-                changed = differing(at(own, phase.start - 1), own[phase.start])
-                keys = {self._slots[key] if isinstance(key, int) else key for key in changed}
-                if new := keys & differing(self._wanted[phase.start], at(self._past, phase.start)):
-                    raise InputError(
-                        f"phases.{number} sets {', '.join(sorted(map(key_name, new)))} from iteration {phase.start}, "
-                        f"but the run is at iteration {self._done} and was trained otherwise. Start the phase at "
-                        f"{self._done + 1} or later, or go back with `packtrain rollback` or run.from"
-                    )
-
-    def _find_overrides(self) -> Settings:
-        """A top-level value that the run never had is a change by hand, although a past phase sets its key."""
-        overrides: Settings = {}
-        for key, value in self._wanted[1].items():
-            changes = (start for start, each in self._wanted.items() if start <= self._done and each[key] != value)
-            if key != MICRO_SIZE and (first := next(changes, None)):
-                earlier = [each.get(key, 0) for start, each in self._past.items() if start < first]
-                overrides |= {} if value in earlier else {key: value}
-        return overrides
-
-    def _future(self, first: int) -> Timeline:
-        now = at(self._wanted, self._done)
-        phases = {first: at(self._wanted, first)} | {
-            start: each for start, each in self._wanted.items() if start > first
-        }
-        return {
-            start: each | {key: value for key, value in self._overrides.items() if each[key] == now[key]}
-            for start, each in phases.items()
-        }
-
     def changes_by_hand(self) -> list[str]:
         """What differs in the next iteration, and not by a phase of the recipe's own."""
-        before, after = at(self._past, self._done), self._future(self._done + 1)[self._done + 1]
-        planned = differing(at(self._wanted, self._done), at(self._wanted, self._done + 1))
-        keys = differing(before, after) - planned
-        changes = [
-            f"{key}: {before[key]} before, {after[key]} now" for key in after if key in keys and isinstance(key, str)
-        ]
-        if any(isinstance(key, int) for key in keys) or (len(before) != len(after) and not planned):
+        course = self.course
+        before, after, changes = course.before, course.after, course.described_changes()
+        adds_sources = len(before) != len(after) and not course.planned
+        if adds_sources or any(isinstance(key, int) for key in course.changed_by_hand):
             shares = [self._shares(each) for each in (before, after)]
             if shares[0] != shares[1]:
                 listed = [[round(each.get(n, 0.0), 4) for n in range(len(self._sources))] for each in shares]
@@ -112,21 +67,10 @@ class Splice:
         recipe = written(self._asked.recipe.override({"parallel.data": 1}), self._sources, {1: settings})
         return shares_of(self._asked.data.planner.with_recipe(recipe, self._corpora).weights(recipe))
 
-    def accepted_earlier(self, stored: Recipe | None) -> Timeline | None:
-        """The phases that lead up to the change, if the run's own recipe has it already, but no checkpoint does yet."""
-        phases = timeline(stored) if stored else {}
-        if not phases or differing(at(phases, self._done), at(self._past, self._done)):
-            return None
-        for start in sorted(phases.keys() - self._wanted.keys() | {self._done + 1}):
-            if start > self._done and not differing(at(phases, start), self._future(start)[start]):
-                leading = {other: each for other, each in phases.items() if self._done < other < start}
-                return leading | {start: self._future(start)[start]}
-        return None
-
     def result(self, skip: Sequence[tuple[int, int]], leading: Timeline | None = None) -> PreparedRun:
         """The plainest recipe that gives the past its own settings and learning rates."""
         asked, history = self._asked, self._history
-        future = (leading or {}) | self._future(max(leading or [self._done + 1]))
+        future = (leading or {}) | self.course.future(max(leading or [self._done + 1]))
         for recipe in self._candidates(future):
             spliced = asked.replanned(recipe.override({"data.skip": skip}), self._corpora, history.anchor)
             if self._keeps_the_schedule(spliced.data.lengths):
@@ -138,7 +82,7 @@ class Splice:
         is_renumbered = list(self._slots) != list(range(len(self._sources)))
         pairs = [(at(self._past, start), at(self._wanted, start)) for start in starts]
         has_the_past = all(len(had) == len(wanted) and not differing(had, wanted) for had, wanted in pairs)
-        if has_the_past and not is_renumbered and not self._overrides:
+        if has_the_past and not is_renumbered and not self.course.overrides:
             yield self._asked.recipe
         past = {start: each | {MICRO_SIZE: at(self._wanted, start)[MICRO_SIZE]} for start, each in self._past.items()}
         lengths = [{start: each[LENGTH] for start, each in past.items()}]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from packtrain.checkpoint.store import Checkpoint
@@ -10,13 +11,16 @@ from packtrain.data.corpus import READING_VERSION, Corpus
 from packtrain.data.plan import Position
 from packtrain.data.prepare import prepare_data
 from packtrain.errors import InputError
-from packtrain.preparation import PreparedRun
+from packtrain.objectives import ObjectiveCode
+from packtrain.preparation import PreparedRun, stated_identity
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
 from packtrain.runs.folder import RunFolder
+from packtrain.runs.steering.course import Course
 from packtrain.runs.steering.history import History
-from packtrain.runs.steering.settings import at, differing, timeline
+from packtrain.runs.steering.settings import Timeline, at, differing, timeline
 from packtrain.runs.steering.splicing import Splice
+from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable
 
 _IN_THE_HISTORY = ("data.sources", "data.seq_len", "batch.", "optim.")  # earlier formats had them in the identity
@@ -39,11 +43,8 @@ def steer(
     """`parent` holds the checkpoint, if this is a branch's start. Refuses a change that is not `accepted`."""
     history, stored = History.of(checkpoint, parent or folder, asked), folder.stored_recipe()
     lasting = _changes_that_are_no_phase(asked, checkpoint)
-    trained = f"{(parent or folder).location} was trained with another recipe"
-    if _saved_tensors(checkpoint.parameters) != _saved_tensors(asked.config.parameters):
-        fix = "Undo the change, or start a new run, whose model.source may be this one"
-        listed = "; ".join(lasting) or "lora or model.freeze differ"
-        raise InputError(f"{trained} ({listed}), and its tensors do not fit this model. {fix}")
+    trained = _other_recipe(parent or folder)
+    _refuse_other_tensors(asked.config, checkpoint, trained, lasting)
     has_frozen = any(not spec.trains for spec in checkpoint.parameters.values())
     if has_frozen and any(
         change.startswith(("model.source:", *(() if asked.weights_digest else ("seed:",)))) for change in lasting
@@ -60,22 +61,70 @@ def steer(
         keys = sorted(key for key in differing(before, now) if isinstance(key, str))
         changes = *lasting, *(f"{key}: {before[key]} before, {now[key]} now" for key in keys)
         if not accepted:
-            raise InputError(
-                f"{trained} ({'; '.join(changes)}). Undo the change, change run.dir, or continue anyway with "
-                "--accept-changes. No phase can make that change, so the run's recipe would no longer replay it"
-            )
+            raise _no_phase(trained, changes)
         anchor = history.standing._replace(positions=sources.positions())
         return Steered(asked.replanned(asked.recipe.override({"data.skip": skip}), None, anchor), changes, False)
     splice, leading = Splice(asked, history, sources.slots, sources.sources, sources.corpora), None
     changes = tuple(splice.changes_by_hand())
     if changes and not (accepted or parent):
-        if (leading := splice.accepted_earlier(stored)) is None:
-            raise InputError(
-                f"{trained} ({'; '.join(changes)}). Undo the change, change run.dir, or add --accept-changes to make "
-                f"it a phase from iteration {checkpoint.iteration + 1}"
-            )
+        if (leading := splice.course.accepted_earlier(timeline(stored) if stored else {})) is None:
+            raise _not_accepted(trained, changes, checkpoint)
         changes = ()
     return Steered(splice.result(skip, leading), changes)
+
+
+def refuse_evident_changes(
+    recipe: Recipe,
+    model: tuple[ModelConfig, ObjectiveCode] | None,
+    checkpoint: Checkpoint,
+    folder: RunFolder,
+    accepted: bool,
+) -> None:
+    """Those of `steer`'s refusals that need neither the data nor the weights. The checkpoint must have a history."""
+    trained, before = _other_recipe(folder), checkpoint.about["identity"]
+    now = stated_identity(recipe, *model) if model else {"seed": recipe.seed}
+    lasting = [f"{key}: {before.get(key)} before, {now[key]} now" for key in now if before.get(key) != now[key]]
+    if model:
+        _refuse_other_tensors(model[0], checkpoint, trained, lasting)
+    if lasting and not accepted:
+        raise _no_phase(trained, lasting)
+    if accepted:  # a change of the documents, which cannot be seen here, would let anything else pass
+        return
+    had, stored = Recipe.model_validate(checkpoint.about["history"]["recipe"]), folder.stored_recipe()
+    course = Course(_without_weights(had), _without_weights(recipe), checkpoint.iteration)
+    course.refuse_new_phases_in_the_past(recipe, course.wanted, ())
+    if (changes := course.described_changes()) and not course.accepted_earlier(_without_weights(stored)):
+        raise _not_accepted(trained, changes, checkpoint)
+
+
+def _without_weights(recipe: Recipe | None) -> Timeline:
+    phases = timeline(recipe) if recipe else {}
+    return {start: {key: each[key] for key in each if isinstance(key, str)} for start, each in phases.items()}
+
+
+def _other_recipe(folder: RunFolder) -> str:
+    return f"{folder.location} was trained with another recipe"
+
+
+def _refuse_other_tensors(config: ModelConfig, checkpoint: Checkpoint, trained: str, changes: Sequence[str]) -> None:
+    if _saved_tensors(checkpoint.parameters) != _saved_tensors(config.parameters):
+        fix = "Undo the change, or start a new run, whose model.source may be this one"
+        listed = "; ".join(changes) or "lora or model.freeze differ"
+        raise InputError(f"{trained} ({listed}), and its tensors do not fit this model. {fix}")
+
+
+def _no_phase(trained: str, changes: Sequence[str]) -> InputError:
+    return InputError(
+        f"{trained} ({'; '.join(changes)}). Undo the change, change run.dir, or continue anyway with "
+        "--accept-changes. No phase can make that change, so the run's recipe would no longer replay it"
+    )
+
+
+def _not_accepted(trained: str, changes: Sequence[str], checkpoint: Checkpoint) -> InputError:
+    return InputError(
+        f"{trained} ({'; '.join(changes)}). Undo the change, change run.dir, or add --accept-changes to make "
+        f"it a phase from iteration {checkpoint.iteration + 1}"
+    )
 
 
 def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> list[str]:

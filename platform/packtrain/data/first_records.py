@@ -1,0 +1,37 @@
+"""A quick look at a source: the first records of its first files, read as a run would read them."""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from packtrain.data.cache_access import Cache
+from packtrain.data.corpus import CorpusBuilder
+from packtrain.data.prepare import as_read, check_corpus
+from packtrain.data.reading import Tokenizing
+from packtrain.data.sources import list_inputs
+from packtrain.data.tokenizer import Codec, load_codec
+from packtrain.recipe.sections import Source
+
+FILES, RECORDS = 8, 200
+_ANY_ID = 1 << 32
+
+
+def check_first_records(
+    key: str, source: Source, tokenizer: tuple[Codec, int] | None, skip_broken: bool, pairs: bool
+) -> None:
+    """`tokenizer` comes with the model's vocabulary size. Without it, only the records' shapes are checked."""
+    source = as_read(key, source, pairs)
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = list_inputs(key, source, Path(scratch), most_files=FILES + 1)
+        heads = [list(itertools.islice(each.records(), RECORDS)) for each in inputs[:FILES]]
+        is_whole = len(inputs) <= FILES and all(len(records) < RECORDS for records in heads)
+        shortened = [
+            replace(each, records=records.__iter__, location=None) for each, records in zip(inputs, heads, strict=False)
+        ]
+        codec, vocab_size = tokenizer or (load_codec(None, "chatml", Path(scratch)), _ANY_ID)
+        builder = CorpusBuilder(Cache(Path(scratch)), codec, skip_broken, Tokenizing(), lambda *_: None)
+        if (corpus := builder.open(source, shortened)).description["documents"] or is_whole:
+            check_corpus(key, source, corpus, vocab_size)

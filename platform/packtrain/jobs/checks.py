@@ -1,0 +1,153 @@
+"""The mistakes that can be found on the submitting machine, before a job waits for the cluster to find them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from packtrain.checkpoint.references import Reference, is_run, pass_over
+from packtrain.checkpoint.store import Checkpoint
+from packtrain.data.cache import cache_root
+from packtrain.data.first_records import check_first_records
+from packtrain.data.sources import is_saved_dataset, list_files
+from packtrain.data.tokenizer import Codec, load_codec
+from packtrain.errors import InputError
+from packtrain.jobs.service import Job
+from packtrain.layout.ranks import check_layout
+from packtrain.model_files import OutOfReach, tokenizer_folder, weights_folder
+from packtrain.objectives import ObjectiveCode, load_objective
+from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sections import Source
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.lock import confirmed_driver
+from packtrain.runs.pinning import with_models_pinned
+from packtrain.runs.steering.steer import refuse_evident_changes
+from packtrain.storage import Location
+from packtrain.trained_model import trained_config
+from packtrain_models.config import ModelConfig
+
+
+@dataclass
+class Findings:
+    folder: Location
+    sees_its_checkpoint: bool = False
+    _unchecked: list[str] = field(default_factory=list)
+
+    def add(self, text: str) -> None:
+        self._unchecked.append(text)
+
+    def unchecked(self, has_run_before: bool) -> Iterator[str]:
+        """A folder that is not here is taken for a new run's, unless something suggests that it is the cluster's."""
+        yield from self._unchecked
+        if not self.sees_its_checkpoint and (has_run_before or not _is_in_reach(self.folder)):
+            yield f"whether the recipe differs from that of a run in {self.folder}, since no checkpoint is in sight"
+
+
+def _is_in_reach(folder: Location) -> bool:
+    if folder.is_local:
+        return os.path.isdir(folder.parent.path) or Path(folder.path).is_relative_to(os.getcwd())
+    with contextlib.suppress(OSError):
+        folder.names(patient=False)
+        return True
+    return False
+
+
+def check_locally(recipe: Recipe, accept_changes: bool) -> Findings:
+    """Raises for a mistake. What is not on this machine may well be on the cluster, so that is only noted."""
+    for key, source in recipe.sources_by_key().items():
+        if source.is_ray_dataset:
+            raise InputError(
+                f"{key} is a Ray dataset, which cannot go with a job; call `train` in a job of your own, or write it "
+                "to Parquet files that the cluster can read"
+            )
+    folder = RunFolder(Location.of(recipe.run.dir or ""))
+    findings, in_reach = Findings(folder.location), _is_in_reach(folder.location)
+    objective, config, codec = _objective(recipe, findings), None, None
+    try:
+        for key in ("source", "tokenizer"):
+            _require_here(f"model.{key}", getattr(recipe.model, key))
+        _require_here("lora.source", recipe.lora.source if recipe.lora else None)
+        recipe = with_models_pinned(recipe, folder if in_reach else None)
+        config, codec = _model(recipe, objective or ObjectiveCode())
+    except OutOfReach as error:
+        findings.add(f"the model, the layout and the data's tokens ({error})")
+    for key, source in recipe.sources_by_key().items():
+        if objective is None or not _is_here(source):
+            findings.add(f"the records of {key} ({source.origin})")
+        else:
+            tokenizer = (codec, config.vocab_size) if codec and config else None
+            check_first_records(key, source, tokenizer, recipe.data.broken == "skip", objective.pairs)
+    if in_reach and (checkpoint := _newest_checkpoint(folder)):
+        findings.sees_its_checkpoint = True
+        model = (config, objective) if config and objective else None
+        refuse_evident_changes(recipe, model, checkpoint, folder, accept_changes)
+        findings.add("whether the run's documents, their weights or its initial weights have changed")
+    return findings
+
+
+def _objective(recipe: Recipe, findings: Findings) -> ObjectiveCode | None:
+    try:
+        return load_objective(recipe.objective)
+    except InputError:
+        if recipe.objective.path:
+            raise
+    findings.add(f"objective.kind {recipe.objective.kind}, which cannot be loaded here")
+    return None
+
+
+def _require_here(key: str, name: str | None) -> None:
+    """A hub id is left to the hub."""
+    if name and (os.path.isabs(name) or is_run(name)) and not _is_a_folder_here(name):
+        raise OutOfReach(f"{key}: {name} is not on this machine")
+
+
+def _is_a_folder_here(name: str) -> bool:
+    location = Reference.of(name).run
+    return _is_in_reach(location) and location.is_dir()
+
+
+def _model(recipe: Recipe, objective: ObjectiveCode) -> tuple[ModelConfig, Codec]:
+    check_layout(recipe.parallel, config := trained_config(recipe, objective=objective))
+    if (source := recipe.model.source) and os.path.isdir(source) and not is_run(source):
+        weights_folder(recipe.model, config)
+    template, added = recipe.data.chat_template, recipe.model.add_tokens
+    if template and os.path.isabs(template) and not os.path.exists(template):
+        raise OutOfReach(f"data.chat_template: {template} is not on this machine")
+    codec = load_codec(tokenizer_folder(recipe.model), template, cache_root(None), added)
+    return trained_config(recipe, codec.new_ids, objective), codec
+
+
+def _is_here(source: Source) -> bool:
+    """A relative path that matches nothing here cannot match anything in the job either."""
+    if source.path is None or not Location.of(source.path).is_local:
+        return False
+    if not os.path.isabs(source.path) or is_saved_dataset(source.path):
+        return True
+    try:
+        return bool(list_files("", source.path))
+    except (InputError, OSError):
+        return False
+
+
+def _newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
+    """One that an earlier release wrote has no history to compare with."""
+    with contextlib.suppress(OSError):
+        if (checkpoint := next(folder.checkpoints.newest_first(pass_over), None)) and "history" in checkpoint.about:
+            return checkpoint
+    return None
+
+
+def refuse_a_live_run(folder: Location, its_jobs: Sequence[Job]) -> None:
+    if live := next((job.id for job in its_jobs if not job.has_ended), None):
+        raise InputError(
+            f"{folder} is already running, as the job {live}; `packtrain status {live}` shows it, and "
+            f"`packtrain stop {live}` stops it"
+        )
+    if _is_in_reach(folder) and (driver := confirmed_driver(folder)):
+        raise InputError(
+            f"{folder} is already running (process {driver['pid']} on {driver['host']}); `packtrain stop` it, or "
+            "change run.dir"
+        )
