@@ -57,7 +57,8 @@ class Bare:
         layout = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, recipe.parallel.replicas[1])
         precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
         resuming = {"restore": restore.state, "last_checkpoint": restore.iteration} if restore else {}
-        launch = prepared.launch(layout, self.device, precision, 1 << 40, snapshots=snapshots, entry=entry, **resuming)
+        memory = min((gpu["memory"] for gpu in self.node["gpus"]), default=1 << 40)
+        launch = prepared.launch(layout, self.device, precision, memory, snapshots=snapshots, entry=entry, **resuming)
         store, collator, saved = RunFolder(Location.of(recipe.run.dir)).checkpoints, Collator(), {}
         result = Result(prepared, [], {}, [])
         for message in run_locally(
