@@ -1,0 +1,38 @@
+"""What the manual names must exist: its links, its commands and flags, and the messages that it quotes."""
+
+import re
+
+import pytest
+import typer
+
+from packtrain.cli.main import app
+from tests.support.installs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+@each_page
+def test_each_link_leads_to_a_file_and_its_heading(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).strip().replace(" ", "-") for each in headings]
+
+
+@each_page
+def test_each_command_and_flag_exists(page):
+    for line in re.findall(r"(?m)(?:^|`)packtrain ([^`#\n]+)", page.read_text()):
+        command, words = typer.main.get_command(app), line.split()
+        while hasattr(command, "commands") and not words[0].startswith("-"):
+            command = command.commands[words.pop(0)]
+        flags = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+        assert set(re.findall(r"--[a-z-]+", line)) <= flags
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(path.read_text() for path in (ROOT / "platform").rglob("*.py"))
+    quoted = re.findall(r'"([^"]+)"', (ROOT / "docs/troubleshooting.md").read_text())
+    assert (len(quoted) > 10, [each for each in quoted if each not in source]) == (True, [])
