@@ -222,3 +222,21 @@ def test_pruning_spares_what_is_in_use_or_recent(prepare, tmp_path, read_files):
     assert ([Path(item.name).name for item in removed], freed > 20_000) == (["b.txt"], True)
     assert [len(list(live.root.glob(kind))) for kind in ("parts/*.npy", "packings/*/starts", "spans/*.sum")] == [1] * 3
     assert np.array_equal(epoch(live).input_ids, expected)
+
+
+def test_an_earlier_runs_bucket_that_is_away_is_asked_only_once(prepare, bucket, tmp_path, monkeypatch):
+    def prepare_new(number, **more):
+        (path := tmp_path / f"{number}.txt").write_text(f"document {number} " * 9)
+        return prepare(path, data__cache=tmp_path / "cache", **more)
+
+    def names(location, *arguments, real=Location.names, **options):
+        if location.is_local:
+            return real(location, *arguments, **options)
+        asked.append(location)
+        raise OSError("the bucket is away")
+
+    asked = []
+    prepare_new(0, run__dir=str(bucket / "away"))
+    monkeypatch.setattr(Location, "names", names)
+    assert [prepare_new(number).iterations for number in (1, 2)] == [8, 8]
+    assert len(asked) == 1

@@ -98,7 +98,9 @@ def test_pre_training_outlasts_a_lost_node(cluster, on_the_cluster, bucket, corp
         eventually(lambda: len(layouts()[-1]) == 1, "layout of one replica")
         guide.run("packtrain stop")
         done = run.status()["iteration"]
-        log = guide.run("packtrain submit", f"train.iterations={done + 2} optim.decay_start={done + 1} --accept-changes")
+        log = guide.run(
+            "packtrain submit", f"train.iterations={done + 2} optim.decay_start={done + 1} --accept-changes"
+        )
         assert f"continuing from the checkpoint of iteration {done}" in log
         guide.run("packtrain export")
         guide.run("packtrain report")

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import os
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,9 +17,10 @@ from typing import Any
 from packtrain.data.cache import DESCRIPTION, build_once, described, key_of, read_description
 from packtrain.data.checksums import DamagedCache, is_intact, require_intact, write_checksum
 from packtrain.data.store import Store
-from packtrain.storage import Location, each_of
+from packtrain.storage import Location, each_of, is_temporary
 
 _EARLIER_STORES = "stores"
+_RETRY_SECONDS, _CLOCK_SLACK = 3600, 60
 _LISTING = threading.Lock()
 
 
@@ -58,9 +61,22 @@ class Cache:
 
     @functools.cached_property
     def _earlier_stores(self) -> list[Store]:
-        """Those of other runs that were prepared on this machine."""
-        noted = (self.root / _EARLIER_STORES).glob("*") if self._listings is not None else ()
-        return [store for path in noted if (store := Store(Location.of(path.read_text()))) != self.store]
+        """Those of other runs that were prepared on this machine, as far as they still answer."""
+        notes = (self.root / _EARLIER_STORES).glob("*") if self._listings is not None else ()
+        return [store for store in each_of(self._noted_store, notes) if store]
+
+    def _noted_store(self, note: Path) -> Store | None:
+        """A bucket that is away takes seconds to say so. Its note is dated ahead, and left alone until then."""
+        with contextlib.suppress(OSError):
+            if is_temporary(note.name) or note.stat().st_mtime > time.time() + _CLOCK_SLACK:
+                return None
+            if (store := Store(Location.of(note.read_text()))) == self.store:
+                return None
+            try:
+                return store if store.folder.names(patient=False) else None
+            except OSError:
+                os.utime(note, (time.time() + _RETRY_SECONDS,) * 2)
+        return None
 
     def has(self, name: str) -> bool:
         if is_intact(self.root / name) or (self.store and self._holds(self.store, name)):
