@@ -224,10 +224,10 @@ def test_pruning_spares_what_is_in_use_or_recent(prepare, tmp_path, read_files):
     assert np.array_equal(epoch(live).input_ids, expected)
 
 
-def test_an_earlier_runs_bucket_that_is_away_is_asked_only_once(prepare, bucket, tmp_path, monkeypatch):
-    def prepare_new(number, **more):
+def test_an_earlier_runs_bucket_that_is_away_is_asked_only_once(make_recipe, bucket, tmp_path, monkeypatch):
+    def recipe(number, **more):
         (path := tmp_path / f"{number}.txt").write_text(f"document {number} " * 9)
-        return prepare(path, data__cache=tmp_path / "cache", **more)
+        return make_recipe(data__sources=[path], data__cache=tmp_path / "cache", **more)
 
     def names(location, *arguments, real=Location.names, **options):
         if location.is_local:
@@ -236,7 +236,7 @@ def test_an_earlier_runs_bucket_that_is_away_is_asked_only_once(prepare, bucket,
         raise OSError("the bucket is away")
 
     asked = []
-    prepare_new(0, run__dir=str(bucket / "away"))
+    prepare_data(recipe(0, run__dir=str(bucket / "away")), 263, Filling())
     monkeypatch.setattr(Location, "names", names)
-    assert [prepare_new(number).iterations for number in (1, 2)] == [8, 8]
+    assert [prepare_data(recipe(number), 263).iterations for number in (1, 2)] == [8, 8]
     assert len(asked) == 1

@@ -245,4 +245,6 @@ def test_a_laptop_that_cannot_read_the_folder_steers_the_job_by_its_id(team, mak
         code += "print(json.dumps([list(run.stream(2)), run.history()['loss'].tolist()]))"
         assert json.loads(python("-c", code, job).stdout) == [run.metrics()[1:], list(run.history()["loss"])]
         assert "has no job other" in packtrain("status", "other", "--address", team.url, status=2).stderr
-    assert not [each for each in team.get("/api/jobs/") if "request" in (each["submission_id"] or "")]
+    left = [each for each in team.get("/api/jobs/") if "request" in (each["submission_id"] or "")]
+    assert {each["status"] for each in left} == {"SUCCEEDED"}
+    assert max(each["start_time"] for each in left) - min(each["end_time"] for each in left) <= 10_000

@@ -26,6 +26,9 @@ DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 JOB_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": "600"}
 _ENDED = ("SUCCEEDED", "STOPPED", "FAILED")
 _START_SECONDS = 300.0  # for a short job, whose runtime environment the head may have to build first
+_REQUEST = "packtrain-request"
+# Ray's monitor looks at a job once a second, and lists one that was deleted before then again, as failed.
+_KEEP_REQUEST_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ class Job:
     status: str
     message: str
     exit_status: int | None
-    started: float
+    started: float  # by the head's clock
+    ended: float | None
     has_connected: bool  # whether its driver has joined the cluster
     run_dir: str | None  # known for a job that `submit` sent
     environment: dict[str, Any]
@@ -47,6 +51,7 @@ class Job:
             message=details.message or "",
             exit_status=details.driver_exit_code,
             started=(details.start_time or 0) / 1000,
+            ended=details.end_time and details.end_time / 1000,
             has_connected=details.driver_info is not None,
             run_dir=(details.metadata or {}).get("run_dir"),
             environment=details.runtime_env or {},
@@ -115,10 +120,10 @@ class JobService:
             )
 
     def output_of(self, module: list[str], beside: Job) -> str:
-        """Run a module of this very code on the head, with that job's packages and variables, and then forget it."""
+        """Run a module of this very code on the head, with that job's packages and variables."""
         # Ray deletes a job's uploaded files once the job has ended.
         kept = {key: value for key, value in beside.environment.items() if key not in ("working_dir", "py_modules")}
-        job, deadline = self._start("packtrain-request", module, kept, {}), time.monotonic() + _START_SECONDS
+        job, deadline = self._start(_REQUEST, module, kept, {}), time.monotonic() + _START_SECONDS
         try:
             while not (seen := self.describe(job)).has_ended:
                 if seen.status == "PENDING" and time.monotonic() > deadline:
@@ -126,11 +131,18 @@ class JobService:
                 time.sleep(0.2)
             if seen.status != "SUCCEEDED":
                 raise RunError(f"a request failed on the head at {self.address}: {seen.message.strip()[-1000:]}")
-            return self.log(job)
-        finally:
+        except BaseException:
             with contextlib.suppress(RunError), self._asking():
                 self._client.stop_job(job)
-                self._client.delete_job(job)
+            raise
+        self._delete_requests(ended_before=seen.started - _KEEP_REQUEST_SECONDS)
+        return self.log(job)
+
+    def _delete_requests(self, ended_before: float) -> None:
+        for job in self.jobs():
+            if job.id.startswith(_REQUEST) and job.run_dir is None and job.ended and job.ended < ended_before:
+                with contextlib.suppress(RunError), self._asking():  # another client may have been quicker
+                    self._client.delete_job(job.id)
 
     def jobs(self) -> list[Job]:
         """The newest first."""
