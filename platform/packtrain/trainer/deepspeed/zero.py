@@ -35,6 +35,13 @@ class _Engine(deepspeed.DeepSpeedEngine):
         """Nothing to send: the weights are still empty, and each rank will read its own."""
 
 
+class _Init(deepspeed.zero.Init):
+    def _zero_init_param(self, param: Tensor) -> None:
+        """Without the broadcast, which would send the whole of the empty model to every replica at each start."""
+        with mock.patch("deepspeed.comm.broadcast", lambda *_: None):
+            super()._zero_init_param(param)
+
+
 class _Partitioner(DeepSpeedZeroOptimizer):
     """ZeRO-1 and 2 without the bookkeeping of their gradient path, which grows with parameters times replicas."""
 
@@ -68,7 +75,7 @@ class Zero:
         _start_deepspeed(mesh)
         partitioning: Any = contextlib.nullcontext()
         if self.stage == 3:  # each layer is partitioned as it is made, so the whole shard never exists
-            partitioning = deepspeed.zero.Init(
+            partitioning = _Init(
                 data_parallel_group=self._group, config_dict_or_path=settings, mpu=mpu, mem_efficient_linear=False
             )
         with partitioning:
