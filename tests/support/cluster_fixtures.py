@@ -1,4 +1,6 @@
 import contextlib
+import os
+import sys
 
 import pytest
 
@@ -7,7 +9,8 @@ from tests.support.cluster import Cluster, Driver, eventually, kill, title
 
 @pytest.fixture(scope="session")
 def shared_cluster():
-    with Cluster(include_dashboard=True) as cluster:
+    path = f"{sys.prefix}/bin:{os.environ['PATH']}"  # a job runs the head's `python`
+    with Cluster(include_dashboard=True, environment={"PATH": path}) as cluster:
         yield cluster
 
 
