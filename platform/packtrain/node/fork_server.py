@@ -28,6 +28,14 @@ _PR_SET_PDEATHSIG = 1
 _PRELOAD = ("torch", "torch._dynamo", "packtrain_models.llama", "packtrain_models.weights", "packtrain.node.probe")
 # Importing DeepSpeed may start CUDA, which a forked child then cannot use; there each rank imports it itself.
 _PRELOAD_ON_CPU = ("packtrain.trainer.rank", "packtrain.trainer.deepspeed.late_imports")
+# Small blocks that stay on the heap keep the freed activations around them from merging, so a CPU rank would grow with
+# each iteration. They are the plans that oneDNN and torch keep for 1,024 shapes of product, of which packed
+# micro-batches always bring new ones, and the freed blocks that glibc holds back for quick reuse.
+_AGAINST_FRAGMENTATION = {
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
+    "LRU_CACHE_CAPACITY": "32",
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
 
 
 class ForkServer:
@@ -44,7 +52,7 @@ class ForkServer:
         }
         environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         if device == "cpu":
-            environment["CUDA_VISIBLE_DEVICES"] = ""
+            environment = _AGAINST_FRAGMENTATION | environment | {"CUDA_VISIBLE_DEVICES": ""}
         elif not environment.get("CUDA_VISIBLE_DEVICES"):
             environment.pop("CUDA_VISIBLE_DEVICES", None)
         with socket.socket(socket.AF_UNIX) as listener:
