@@ -58,7 +58,8 @@ def dpo_recipe(scratch, model, seq_len, global_size, iterations):
     """A prompt is as long as an answer, on average."""
     texts, count = _texts(seq_len), 2 * global_size * iterations
     records = ({key: next(texts) for key in ("prompt", "chosen", "rejected")} for _ in range(count))
-    return _recipe(scratch, "dpo", records, model, seq_len, global_size, iterations, objective="dpo")
+    more = {"objective": "dpo", "memory": {"recompute": "selective"}}
+    return _recipe(scratch, "dpo", records, model, seq_len, global_size, iterations, **more)
 
 
 def baseline(kind, setting, recipe, scratch):

@@ -77,6 +77,8 @@ class _Linear(nn.Module):
         # From the table, so that every rank of the group decides alike.
         trained = {name for name in (*biases, *_tensors_of(projections)) if _trains(config, name)}
         self._trains, self._needs_its_input = bool(trained), any(not n.endswith(("bias", "B.weight")) for n in trained)
+        # An input is not worth keeping for the small gradient of a LoRA matrix alone.
+        self._recomputes = execution.recompute == "selective" or not any(f"{n}.weight" in trained for n in projections)
         self._pairs: list[tuple[str, str, slice]] = []
         start = 0
         for number, name in enumerate(projections):
@@ -122,8 +124,8 @@ class ColumnLinear(_Linear):
         self.norm, self.eps = execution.parameter(config, f"{norm}.weight"), config.rms_norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
-        execution, selective = self.execution, self.execution.recompute == "selective"
-        remake = (lambda: execution.kernels.norm(x, self.norm, self.eps)) if selective else None
+        execution = self.execution
+        remake = (lambda: execution.kernels.norm(x, self.norm, self.eps)) if self._recomputes else None
         return self._project(Column, execution.norm(x, self.norm, self.eps), remake)
 
 
@@ -136,7 +138,7 @@ class RowLinear(_Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         execution = self.execution
-        remake = (lambda: execution.kernels.swiglu(x)) if self.gated and execution.recompute == "selective" else None
+        remake = (lambda: execution.kernels.swiglu(x)) if self.gated and self._recomputes else None
         return self._project(Row, SwiGlu.apply(x, execution.kernels) if self.gated else x, remake)
 
 

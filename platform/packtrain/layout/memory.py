@@ -128,16 +128,18 @@ def _activation_bytes(
         selective += config.num_attention_heads * (recipe.data.seq_len + BAND) / 2 / tp
     if recipe.objective.kind != "lm":  # of pairs, attention's output is kept whole and without the shared beginnings
         selective += config.num_attention_heads * config.head_dim / tp
-    # A projection keeps its input only for a matrix that trains, and each LoRA target its product with A.
+    # A projection keeps its input only if its own weight trains, and each LoRA target its product with A.
     names = [name for name, spec in config.parameters.items() if spec.layer == config.num_hidden_layers - 1]
     ranks = sum(config.parameters[name].shape[0] for name in names if name.endswith(".lora_A.weight"))
     trained = " ".join(name for name in names if config.parameters[name].trains)
-    inputs = {"[qkv]_proj": residual, "(gate|up)_proj": residual, "down_proj": inner}
+    inputs = {"[qkv]_proj.weight": residual, "(gate|up)_proj.weight": residual, "down_proj.weight": inner}
     selective += ranks
     whole = selective + sum(size for pattern, size in inputs.items() if re.search(pattern, trained))
     kept = {"none": whole, "selective": selective, "full": residual}[recipe.memory.recompute]
     # The gradients of the residual and of gate and up, and whatever is computed again.
-    in_layer = residual + 2 * inner + {"none": 0, "selective": inner, "full": whole - residual}[recipe.memory.recompute]
+    for_lora = inner if "down_proj.lora_A" in trained and "down_proj.weight" not in trained else 0
+    again = {"none": for_lora, "selective": inner, "full": whole - residual + for_lora}[recipe.memory.recompute]
+    in_layer = residual + 2 * inner + again
     # A chunk's logits, which only fused kernels leave in 16 bits, and its hidden states with their fp32 gradient.
     rows, logit_width = min(tokens, LOGIT_ROWS[device]), width if recipe.train.compiles_on(device) else 4
     chunk = rows * (logit_width * config.vocab_size / tp + (4 + width) * hidden)

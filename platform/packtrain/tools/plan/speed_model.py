@@ -215,7 +215,7 @@ def _passes(recipe: Recipe, config: ModelConfig, tp: int, tokens: float, on: Har
     if recipe.lora:  # its thin products read and write the projections' inputs and outputs four more times
         elementwise += 4 * tokens * (4 * hidden + qkv + queries + 3 * inner) * width / on.bandwidth
     layer = (linear + (attention + elementwise) * passes_made) * (4 / 3 if recipe.memory.recompute == "full" else 1)
-    if recipe.memory.recompute == "selective":
+    if recipe.memory.recompute == "selective" or recipe.lora:
         layer += elementwise / 4
     layer = max(layer, on.layer_overhead) if on.device == "cuda" else layer + on.layer_overhead
     vocabulary = config.vocab_size / tp
