@@ -20,6 +20,7 @@ pytestmark = pytest.mark.cluster
 needs_namespaces = pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
 
 
+@pytest.mark.slow
 def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(
     cluster, start, endless, bucket, corpus, assert_undisturbed, tmp_path
 ):

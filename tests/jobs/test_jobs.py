@@ -120,6 +120,7 @@ def test_a_browser_finds_the_job_its_log_and_its_ranks_in_the_dashboard(team, en
         page.get_by_text("[rank 1] started as process").first.wait_for()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus on the PATH")
 def test_prometheus_sees_the_runs_own_figures_and_no_rank_that_has_gone(team, endless):
     patiently(lambda: has_advanced(endless[2]), "iterations")
@@ -214,6 +215,7 @@ def test_a_job_brings_the_users_objective_and_ends_at_once_on_its_error(team, pr
     assert [each["kind"] for each in run.events() if each["event"] == "fault"] == ["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not has_namespaces(), reason="needs namespaces")
 def test_a_laptop_that_cannot_read_the_folder_steers_the_job_by_its_id(team, make_recipe, tmp_path):
     (shared := tmp_path / "shared").mkdir()

@@ -100,6 +100,7 @@ def test_tasks_fill_a_store_and_name_the_line_of_an_error(connected, make_recipe
     assert (epoch(there).input_ids == epoch(data.prepare(make_recipe(), on_cluster=False)).input_ids).all()
 
 
+@pytest.mark.slow
 def test_verify_passes_a_sound_layout_and_names_the_tensor_whose_reduction_is_gone(connected, make_recipe):
     recipe = make_recipe(parallel={"tensor": 2, "pipeline": 2, "sequence": True})
     sound = verifying.verify(recipe.override({"model": {"preset": "llama2-7b"}}), Log(quiet=True), 2)

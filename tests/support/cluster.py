@@ -20,11 +20,13 @@ from packtrain.storage import Location
 
 def eventually(condition, what, seconds=150):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        used = time.thread_time()
+        if result := condition():
+            return result
         if time.monotonic() > deadline:
             raise TimeoutError(f"no {what} after {seconds} s")
-        time.sleep(0.02)
-    return result
+        time.sleep(0.02 + min(0.5, 20 * (time.thread_time() - used)))  # the cores are needed for what is awaited
 
 
 def free_port():

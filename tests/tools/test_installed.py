@@ -39,12 +39,14 @@ def runs(tmp_path_factory):
     return folders, variables
 
 
+@pytest.mark.slow
 def test_a_wheel_and_a_git_url_train_the_quickstart_alike(runs):
     wheel, git = (Run(folder).history() for folder in runs[0].values())
     assert list(wheel["iteration"]) == list(range(1, 10))
     assert list(git["loss"]) == pytest.approx(list(wheel["loss"]), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_compare_names_lower_vector_instructions_and_doctor_warns_of_them(runs):
     folders, variables = runs
     result = tool.compare(list(folders.values()), None, None, (), ())
@@ -64,7 +66,6 @@ def test_compare_names_lower_vector_instructions_and_doctor_warns_of_them(runs):
 
 
 def test_doctor_names_the_odd_node_of_a_cluster(cluster, tmp_path):
-
     (odd,) = cluster.add(2, environment=HELD_BACK)
     command = [sys.executable, "-m", "packtrain", "doctor", "--storage", tmp_path, "--json"]
     done = subprocess.run(command, env=os.environ | cluster.environment, capture_output=True, text=True)

@@ -4,6 +4,7 @@ import functools
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -26,12 +27,16 @@ def traced(bare, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", GPU_RECIPES)
-def test_a_shipped_gpu_recipe_fits_its_cards_as_estimated_and_its_host_waits_once(traced, name):
-    recipe = Recipe.load(name)
-    trace = traced(recipe.override({"model.preset": "llama3-8b"}) if recipe.model.source else recipe)
-    assert (trace["fits"], trace["host_waits"]) == (True, 1)
-    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
+def test_each_shipped_gpu_recipe_fits_its_cards_as_estimated_and_its_host_waits_once(traced):
+    recipes = [
+        recipe.override({"model.preset": "llama3-8b"}) if recipe.model.source else recipe
+        for recipe in map(Recipe.load, GPU_RECIPES)
+    ]
+    with ThreadPoolExecutor(2) as threads:  # a trace is a process of its own, on one core
+        traces = dict(zip(GPU_RECIPES, threads.map(traced, recipes), strict=True))
+    for name, trace in traces.items():
+        assert (trace["fits"], trace["host_waits"]) == (True, 1), name
+        assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), name
 
 
 def test_zero_1_sends_an_fp32_reduce_scatter_and_a_bf16_all_gather_and_sums_the_norms_once(traced):
@@ -50,6 +55,7 @@ def test_zero_1_sends_an_fp32_reduce_scatter_and_a_bf16_all_gather_and_sums_the_
         ("H100", {"parallel": {"data": 5, "zero": 3}, "memory.recompute": "full"}),
         ("A100", {"parallel": {"tensor": 2, "data": 4, "zero": 2}, "memory": {"offload": True}}),
         ("H100", {"parallel": {"tensor": 2, "data": 4}, "train.exact": True}),
+        ("H100", {"parallel": {"tensor": 2, "data": 2}, "lora": {"rank": 16}, "memory.recompute": "none"}),
         ("V100", {"parallel": {"tensor": 4, "pipeline": 2, "data": 2, "zero": 0}, "data.seq_len": 2048}),
     ],
 )

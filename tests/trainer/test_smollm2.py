@@ -1,12 +1,10 @@
-"""The two shipped recipes that start from real weights."""
+"""Training from real weights. The fine-tuning guide's test has the chat model."""
 
-import json
 
 import pytest
 
 from packtrain import Recipe
 from packtrain.tools import data
-from packtrain.tools.generate import generate
 from tests.support import reference
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
@@ -26,16 +24,6 @@ def test_smollm2_starts_at_transformers_loss_learns_and_exports(bare, tmp_path):
     assert (result["tp"][0], result["loss"][0]) == (2, pytest.approx(losses[0], rel=1e-5))
     assert losses[1] < 0.9 * losses[0]
     assert AutoTokenizer.from_pretrained(tmp_path / "model").eos_token == "<|endoftext|>"
-
-
-def test_the_chat_recipe_teaches_its_answers(bare, tmp_path):
-    recipe = Recipe.load("smollm2-chat", {"run.dir": tmp_path / "run"})
-    _, run = bare.run(recipe)
-    model = str(run.export(tmp_path / "model"))
-    with open(recipe.data.sources[0].path) as file:
-        for line in list(file)[:2]:
-            question, answer = (turn["content"] for turn in json.loads(line)["messages"])
-            assert generate(model, question, 20, 0.0, 0, raw=False) == answer
 
 
 def test_the_base_model_learns_an_answer_through_chatml_and_stops_by_itself(bare, make_recipe, tmp_path):

@@ -149,12 +149,14 @@ def test_the_chosen_iterations_and_ranks_are_traced_and_the_phases_add_up(again)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
+@pytest.mark.slow
 def test_compiled_kernels_give_the_same_result(whole, again):
     compiled = again(parallel={"data": 1}, train__compile=True)
     assert compiled["loss"] == pytest.approx(whole["loss"], rel=1e-4)
     assert compiled["grad_norm"] == pytest.approx(whole["grad_norm"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_nothing_is_compiled_again_for_validation_a_one_row_chunk_or_an_empty_micro_batch(bare, make_recipe):
     qwen3 = {"model__config__model_type": "qwen3", "model__config__head_dim": 10}  # one rank gets one KV head
     recipe = make_recipe(
