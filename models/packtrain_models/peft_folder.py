@@ -52,8 +52,11 @@ def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = Tru
                 "with PEFT, and start a new one from that"
             )
     rank, alpha, dropout = raw.get("r", 8), raw.get("lora_alpha", 8), raw.get("lora_dropout") or 0
-    if type(rank) is not int or not all(type(n) in (int, float) for n in (alpha, dropout)) or min(rank, alpha) <= 0:
-        raise ModelError(f"{path}: r, lora_alpha and lora_dropout must be numbers, and the first two positive")
+    are_numbers = type(rank) is int and all(type(n) in (int, float) and math.isfinite(n) for n in (alpha, dropout))
+    if not are_numbers or min(rank, alpha) <= 0:
+        raise ModelError(
+            f"{path}: r must be a positive integer, lora_alpha a positive number, and lora_dropout a number"
+        )
     shapes = _stored_shapes(folder / ADAPTER_WEIGHTS)
     modules = [module for module in projections(config) if any(name in shapes for name in lora_names(module))]
     for module in modules:

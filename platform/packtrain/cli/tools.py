@@ -42,7 +42,7 @@ def convert(
     from packtrain.tools.convert import command
 
     recipe, notes = command.convert(file, devices)
-    print(recipe, end="")
+    typer.echo(recipe.encode(), nl=False)  # a recipe is UTF-8, whatever the locale
     for verdict in ("translated", "no effect", "unsupported", "to do"):
         for note in (each for each in notes if each.verdict == verdict):
             print(
