@@ -38,7 +38,7 @@ class Contender(contextlib.ExitStack):
     def __init__(self, name, metrics, roots=()):
         super().__init__()
         self.name, self.metrics, self.roots, self.turns, self.processes = name, Path(metrics), list(roots), [], []
-        self.least_warm_up = 1
+        self.least_warm_up, self.may_wait = 1, True
 
     def start(self, *command, environment=(), stdout=subprocess.DEVNULL, prefix=()):
         command = [*prefix, sys.executable, *map(str, command)]
@@ -91,6 +91,7 @@ def packtrain_train(name, recipe, scratch, cluster=None, prefix=()):
     nodes = [node.pid for node in (cluster.head, *cluster.nodes.values())] if cluster else []
     contender = Contender(name, folder / "metrics.jsonl", nodes)
     contender.least_warm_up = 3  # the first two snapshots also pay for their pages
+    contender.may_wait = False  # a driver that is stopped for 10 seconds takes its nodes for lost
     environment = cluster.environment if cluster else {}
     return contender.start("-m", "packtrain", "train", path, environment=environment, prefix=prefix)
 
@@ -124,10 +125,15 @@ def race(contenders, warm_up, timed, gauge=None):
         while waiting:
             assert all(process.poll() is None for each in waiting for process in each.processes), "a contender ended"
             for ready in [each for each in waiting if len(each.records()) >= skip[each]]:
-                ready.pause()
-                ready.turns.append((ready.records()[skip[ready] - 1]["time"], time.time()))
                 waiting.remove(ready)
+                if ready.may_wait or not waiting:
+                    ready.pause()
+                    ready.turns.append((ready.records()[skip[ready] - 1]["time"], time.time()))
             time.sleep(0.05)
+        for each in everyone:
+            if not each.turns:  # it ran on, so the iteration in hand is not timed either
+                each.pause()
+                skip[each] = len(each.records()) + 1
         while any(len(each.records()) < skip[each] + timed for each in contenders):
             for each in everyone:
                 each.take_turn(TURN_SECONDS / (4 if each is gauge else 1))
