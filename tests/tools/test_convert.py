@@ -146,7 +146,9 @@ def test_the_manual_has_the_tables_that_convert_goes_by():
 
 
 def test_the_recipe_is_printed_in_utf_8_whatever_the_locale(tmp_path):
-    (tmp_path / "a.yml").write_bytes("base_model: org/model\ndatasets: [{path: größe.jsonl, type: completion}]".encode())
+    (tmp_path / "a.yml").write_bytes(
+        "base_model: org/model\ndatasets: [{path: größe.jsonl, type: completion}]".encode()
+    )
     command = [sys.executable, "-m", "packtrain", "convert", tmp_path / "a.yml"]
     printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert yaml.safe_load(printed)["data"]["sources"][0]["path"] == "größe.jsonl"

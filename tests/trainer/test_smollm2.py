@@ -1,6 +1,5 @@
 """Training from real weights. The fine-tuning guide's test has the chat model."""
 
-
 import pytest
 
 from packtrain import Recipe
