@@ -1,16 +1,16 @@
 import contextlib
 import os
-import sys
 
 import pytest
 
 from tests.support.cluster import Cluster, Driver, eventually, kill, title
+from tests.support.guides import with_this_python
 
 
 @pytest.fixture(scope="session")
 def shared_cluster():
-    path = f"{sys.prefix}/bin:{os.environ['PATH']}"  # a job runs the head's `python`
-    with Cluster(include_dashboard=True, environment={"PATH": path}) as cluster:
+    path = with_this_python({"PATH": os.environ["PATH"]})  # a job runs the head's `python`
+    with Cluster(include_dashboard=True, environment=path) as cluster:
         yield cluster
 
 
