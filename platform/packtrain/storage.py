@@ -228,6 +228,9 @@ class Location:
     def read_json(self) -> Any:
         """None if the file is missing."""
         try:
+            # Arrow asks for the size and then for that many bytes, so an object replaced meanwhile is cut short.
+            with contextlib.suppress(ValueError):
+                return json.loads(self.read())
             return json.loads(self.read())
         except FileNotFoundError:
             return None

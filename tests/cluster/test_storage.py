@@ -7,12 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from packtrain import InputError, Run, RunError
+from packtrain import InputError, Run, RunError, storage
+from packtrain.metrics.log import Log
+from packtrain.preparation import PreparedRun
 from packtrain.runs import lock as locks
-from packtrain.runs.journal import Journal, read_lines
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.journal import Journal, last_line, read_lines
 from packtrain.runs.lock import RunLock
+from packtrain.runs.recorder import Recorder
 from packtrain.runs.writer import Writer
 from packtrain.storage import Location
+from packtrain.tools.listing import list_runs
 from tests.support import reference
 from tests.support.cluster import Cluster, eventually, has_namespaces, kill, namespace
 
@@ -93,6 +98,42 @@ def test_a_journal_in_a_store_goes_on_after_a_rollback(bucket):
     journal.publish(durable=True)
     assert writer.drain(30)
     assert [record["iteration"] for _, record in read_lines(location)] == [1, 2, 3, 4]
+
+
+def test_a_reader_of_a_store_finds_the_events_that_came_before_a_record(bucket, make_recipe):
+    prepared = PreparedRun.prepare(make_recipe(run__dir=str(bucket / "in-step")), log := Log(quiet=True))
+    folder = RunFolder(bucket / "in-step")
+    with RunLock(folder.location) as lock, Recorder(prepared, folder, lock, log, print, False) as recorder:
+        recorder.events.journal.publish(durable=True)  # their next upload is then ten seconds away
+        recorder.events.add("layout", None)
+        recorder.iterations.journal.append({"iteration": 1})
+        recorder.wait_for_storage(30)
+        recorder.publish()
+        recorder.wait_for_storage(30)
+        assert (last_line(folder.metrics), last_line(folder.events)["event"]) == ({"iteration": 1}, "layout")
+
+
+@pytest.mark.parametrize("name", ["driver.json", "run.json"])
+def test_a_run_is_still_running_when_its_file_grows_between_the_two_requests_of_a_read(bucket, monkeypatch, name):
+    folder = bucket / f"grows-{name}"
+    contents = {"run.json": {"state": "running"}, "driver.json": {"space": "another host", "renewed": time.time()}}
+    for each, content in contents.items():
+        (folder / each).write_json(content)
+    system, path = (folder / name)._resolve()
+    replacements = [contents[name] | {"longer": True}]
+
+    class Overtaken:
+        def __getattr__(self, method):
+            return getattr(system, method)
+
+        def open_input_file(self, opened):
+            file = system.open_input_file(opened)
+            if opened == path and replacements:
+                (folder / name).write_json(replacements.pop())
+            return file
+
+    monkeypatch.setattr(storage, "_file_system", lambda _: (Overtaken(), "runs"))
+    assert ([run["state"] for run in list_runs(str(folder))], replacements) == (["running"], [])
 
 
 def test_the_usual_variable_names_another_s3_server(bucket, monkeypatch):

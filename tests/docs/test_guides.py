@@ -5,7 +5,7 @@ import os
 import pytest
 
 from packtrain import Run
-from tests.support.cluster import eventually
+from tests.support.cluster import eventually, kill
 from tests.support.guides import Guide, with_this_python
 from tests.support.installs import dependencies_only, git_copy, pip
 
@@ -14,7 +14,9 @@ pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 @pytest.fixture
 def on_the_cluster(cluster):
-    return with_this_python(os.environ | cluster.environment | {"RAY_API_SERVER_ADDRESS": cluster.dashboard()})
+    yield with_this_python(os.environ | cluster.environment | {"RAY_API_SERVER_ADDRESS": cluster.dashboard()})
+    for driver in cluster.processes("-m packtrain train"):  # the job of a test that failed
+        kill(driver.pid)
 
 
 @pytest.mark.hub

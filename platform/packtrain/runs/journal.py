@@ -76,10 +76,13 @@ def last_line(location: Location) -> dict[str, Any] | None:
 
 
 class Journal:
-    """Appending, cutting and publishing only queue their work on `writer`, and so never wait for the storage."""
+    """Appending, cutting and publishing only queue their work on `writer`, and so never wait for the storage.
 
-    def __init__(self, location: Location, writer: Writer) -> None:
-        self._file, self._writer = open_growing(location), writer
+    The journal `ahead` is stored first whenever this one is, so that readers never find it behind.
+    """
+
+    def __init__(self, location: Location, writer: Writer, ahead: Journal | None = None) -> None:
+        self._file, self._writer, self._ahead = open_growing(location), writer, ahead
         self._queued_bytes = self._written_bytes = 0
         self._stored_at, self._store_is_queued = -math.inf, False
         self._cut(lambda _: False)  # a line that a killed writer left half written
@@ -115,6 +118,8 @@ class Journal:
 
     def store(self) -> None:
         """At once, so only on the writer's thread."""
+        if self._ahead:
+            self._ahead.store()
         self._file.store()
         self._stored_at, self._store_is_queued = time.monotonic(), False
 

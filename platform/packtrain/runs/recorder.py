@@ -92,7 +92,7 @@ class Recorder:
         folder.remove_temporary_files()
         self.events = EventLog(Journal(folder.events, self.writer), self.log)
         self.iterations = IterationLog(
-            Journal(folder.metrics, self.writer),
+            Journal(folder.metrics, self.writer, ahead=self.events.journal),
             self.log,
             self._tally,
             checkpoint=self.checkpoints.iteration,

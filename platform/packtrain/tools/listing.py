@@ -44,7 +44,9 @@ def _runs_below(folder: Location, depth: int) -> Iterator[dict[str, Any]]:
 def _describe(folder: Location) -> dict[str, Any] | None:
     try:
         file = folder / "run.json"
-        summary = json.loads(Path(file.path).read_bytes() if file.is_local else file.read())  # Arrow is slower
+        summary = json.loads(Path(file.path).read_bytes()) if file.is_local else file.read_json()  # Arrow is slower
+        if summary is None:
+            return None
         run = {key: summary.get(key) for key in FIELDS} | {"dir": str(folder)}
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return None
