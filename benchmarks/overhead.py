@@ -42,15 +42,15 @@ def main():
     count = parser.parse_args().iterations
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     with tempfile.TemporaryDirectory() as scratch:
-        recipe = workload(scratch)
+        recipe, costs = workload(scratch), {}
         # One setting at a time, because three clusters with their snapshots do not fit in 24 GiB.
         for name, overrides in SETTINGS.items():
             recipes = {"saves nothing": recipe.override(SAVES_NOTHING), name: recipe.override(overrides)}
             base, rates = rates_in_turns(recipes, count)
-            cost = 1 - statistics.harmonic_mean(rates) / statistics.harmonic_mean(base)
-            print(f"| {name} | {spread(rates)} tokens/s against {spread(base)} | {cost:.1%} |", flush=True)
-    every = recipe.checkpoint.every
-    print(f"A checkpoint every {every} iterations adds at most {cost / every:.3%} to the defaults.")
+            costs[name] = 1 - statistics.harmonic_mean(rates) / statistics.harmonic_mean(base)
+            print(f"| {name} | {spread(rates)} tokens/s against {spread(base)} | {costs[name]:.1%} |", flush=True)
+    extra = costs["a checkpoint every iteration"] / recipe.checkpoint.every
+    print(f"A checkpoint every {recipe.checkpoint.every} iterations adds at most {extra:.3%} to the defaults.")
 
 
 if __name__ == "__main__":
