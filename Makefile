@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+REPORT ?= gpu-check.json
+DEADLINE ?= 570
+GPU_PYTHON ?= 3.12
 
-.PHONY: install demo test test-slow test-full test-quick lint gpu-check
+.PHONY: install demo test test-slow test-full test-quick lint gpu-check gpu-bundle gpu-rehearsal
 
 install: .venv/.installed
 
@@ -27,7 +30,13 @@ test-quick: install
 
 # It installs nothing, since a GPU machine brings its own torch and may have no network.
 gpu-check:
-	PYTHONPATH=platform:models:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check --out "$(REPORT)" --deadline $(DEADLINE) $(CHECKS)
+
+gpu-bundle:
+	$(PYTHON) -m benchmarks.gpu_check.bundle $(GPU_PYTHON)
+
+gpu-rehearsal:
+	$(PYTHON) -m benchmarks.gpu_rehearsal $(STEPS)
 
 lint: install
 	$(BIN)/ruff check .

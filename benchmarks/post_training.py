@@ -2,64 +2,40 @@
 
     python -m benchmarks.post_training [lora] [dpo] [--settings SETTING...]
 
-Each of a baseline's settings takes its turns beside Packtrain, and the fastest counts. For PEFT a setting is
-`packed,ROWS` or `documents,COUNT`, padded after sorting by length; for TRL it is the pairs in a micro-batch.
+Each of a baseline's settings takes its turns beside Packtrain, and the losses must agree. For PEFT a setting is
+`packed,ROWS` or `documents,COUNT`, padded after sorting by length. For TRL it is the pairs in a micro-batch, then
+`resident` or `precomputed` for the reference model, and `checkpointing` if it is to recompute its layers. Packtrain
+then recomputes them too, in a race of its own. Both sides use torch's products, unless PACKTRAIN_MATMUL=auto is set.
 """
 
 import argparse
 import contextlib
-import json
+import itertools
 import os
 import statistics
-import string
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.post_training_recipes import dpo_recipe, lora_recipe
 from benchmarks.turns import TURN_SECONDS, Contender, packtrain_train, race, spread
-from packtrain import Recipe
 from packtrain.runs.journal import read_lines
 from packtrain.storage import Location
 from packtrain_models.presets import PRESETS
 
-SETTINGS = {"lora": ["packed,1", "documents,1", "documents,4"], "dpo": ["1", "4"]}
-
-
-def _recipe(scratch, name, records, model, seq_len, global_size, iterations, **more):
-    (path := Path(scratch) / f"{name}-{seq_len}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
-    return Recipe(
-        model=model | {"tokenizer": "bytes"},
-        data={"sources": [path], "seq_len": seq_len, "cache": Path(scratch) / "cache"},
-        batch={"global_size": global_size},
-        optim={"lr": 1e-5, "schedule": "constant", "warmup": 0, "weight_decay": 0},
-        train={"iterations": iterations, "device": "cpu", "hang_timeout": 3600},
-        run={"dir": Path(scratch) / f"run-{name}"},
-        **more,
-    )
-
-
-def _texts(seq_len):
-    """Of a twentieth to a fifth of a sample. With the byte tokenizer, a letter is a token."""
-    draw, letters = np.random.default_rng(0), list(string.ascii_letters)
-    while True:
-        yield "".join(draw.choice(letters, draw.integers(seq_len // 20, seq_len // 5)))
-
-
-def lora_recipe(scratch, model, seq_len, global_size, iterations):
-    """Conversations of one question and one answer."""
-    texts, count = _texts(seq_len), 5 * global_size * min(iterations, 20)
-    records = ({"prompt": next(texts), "completion": next(texts)} for _ in range(count))
-    return _recipe(scratch, "lora", records, model, seq_len, global_size, iterations, lora={"rank": 16})
-
-
-def dpo_recipe(scratch, model, seq_len, global_size, iterations):
-    """A prompt is as long as an answer, on average."""
-    texts, count = _texts(seq_len), 2 * global_size * iterations
-    records = ({key: next(texts) for key in ("prompt", "chosen", "rejected")} for _ in range(count))
-    more = {"objective": "dpo", "memory": {"recompute": "selective"}}
-    return _recipe(scratch, "dpo", records, model, seq_len, global_size, iterations, **more)
+SETTINGS = {
+    "lora": ["packed,1", "documents,1", "documents,4"],
+    "dpo": [
+        "1,resident",
+        "1,precomputed",
+        "2,precomputed",
+        "1,precomputed,checkpointing",
+        "2,precomputed,checkpointing",
+    ],
+}
 
 
 def baseline(kind, setting, recipe, scratch):
@@ -82,7 +58,8 @@ def lora(scratch, model, settings):
 
 def dpo(scratch, model, settings):
     """Each contender's rate is over one epoch, from the start of the reference's scoring to the last step."""
-    recipe = dpo_recipe(scratch, model, 1024, 2, 4).override({"train.epochs": 1})
+    recompute = "full" if settings[0].endswith("checkpointing") else "none"
+    recipe = dpo_recipe(scratch, model, 1024, 2, 3).override({"memory.recompute": recompute})
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(packtrain_train("ours", recipe, scratch))
         everyone = [ours, *(stack.enter_context(baseline("trl", setting, recipe, scratch)) for setting in settings)]
@@ -120,6 +97,10 @@ def dpo(scratch, model, settings):
             done = sum(record["pairs"] for record in each.records())
             rates[each.name] = [done / each.own_seconds(started[each], each.records()[-1]["time"])]
             each.resume()
+    ours_losses, *others = ([record["loss"] for record in each.records() if record["pairs"]] for each in everyone)
+    print(f"DPO's losses: ours {ours_losses}, TRL's {others}", file=sys.stderr)
+    for losses in others:
+        np.testing.assert_allclose(ours_losses, losses, rtol=1e-4)
     return everyone, rates
 
 
@@ -130,14 +111,18 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(SETTINGS))
     parser.add_argument("--settings", nargs="+", help="the baseline's, instead of its own")
     options = parser.parse_args()
+    os.environ.setdefault("PACKTRAIN_MATMUL", "torch")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     print("| case | baseline's setting | ours | the baseline's | ratio | peak memory |")
     with tempfile.TemporaryDirectory() as scratch:
         model = {"source": make_model(Path(scratch) / "model", PRESETS["smollm2-135m"])}
-        for name in options.cases or SETTINGS:
-            (ours, *others), rates = {"lora": lora, "dpo": dpo}[name](
-                scratch, model, options.settings or SETTINGS[name]
-            )
+        races = [
+            (name, list(alike))
+            for name in options.cases or SETTINGS
+            for _, alike in itertools.groupby(options.settings or SETTINGS[name], lambda each: "checkpointing" in each)
+        ]
+        for name, settings in races:
+            (ours, *others), rates = {"lora": lora, "dpo": dpo}[name](scratch, model, settings)
             digits, memory = 3 * (name == "dpo"), ours.records()[-1]["peak_memory_bytes"]
             for other in others:
                 ratio = statistics.median(rates["ours"]) / statistics.median(rates[other.name])

@@ -3,7 +3,8 @@
     python -m benchmarks.throughput [CASE...] [--iterations 3] [--settings 2,eager 1,compiled]
 
 A baseline's settings (a micro-batch size, and eager or compiled layers) first race each other, and the fastest then
-takes turns with Packtrain. The losses must agree in every iteration.
+takes turns with Packtrain. The losses must agree in every iteration. Both sides use torch's own matrix products, unless
+PACKTRAIN_MATMUL=auto is set.
 """
 
 import argparse
@@ -27,6 +28,7 @@ BASELINES = {
     "zero3": "Transformers + DeepSpeed ZeRO-3",
     "fsdp2": "Transformers + FSDP2",
     "tp": "Transformers + torch TP",
+    "pp": "Transformers + torch pipelining",
 }
 # Packtrain's layout, its baseline, the workload, and other ways of running Packtrain to set beside it. All of a case's
 # contenders are in memory at once.
@@ -35,6 +37,7 @@ CASES = {
     "dp2-zero3": ({"data": 2, "zero": 3}, "zero3", {}, []),
     "fsdp2": ({"data": 2, "zero": 3}, "fsdp2", {}, []),
     "tp2": ({"tensor": 2}, "tp", {}, ["DP2"]),
+    "pp2": ({"pipeline": 2}, "pp", {"global_size": 4}, ["1F1B"]),
     "packed": ({"data": 2}, "zero1", {"packed": True}, []),
     "smollm2": ({"data": 2}, "zero1", {"preset": "smollm2-135m", "global_size": 2}, []),
 }
@@ -42,7 +45,14 @@ CASES = {
 # Under torch's TP, compiled layers fail in the backward pass.
 SETTINGS = {"zero1": "1,eager 2,eager 2,compiled", "tp": "1,eager 2,eager"}
 SETTINGS |= dict.fromkeys(("zero3", "fsdp2"), "2,eager 4,eager 4,compiled")
+# For a pipeline, the schedule and each stage's layers. The output layer costs as much as four or five layers.
+SETTINGS["pp"] = (
+    "1,1F1B:5-1 1,1F1B:6-0 1,Interleaved1F1B:3-1-2-0 1,InterleavedZeroBubble:3-1-2-0 1,ZBVZeroBubble:0-3-3-0"
+)
 SIBLINGS = {
+    "1F1B": lambda name, recipe, scratch: packtrain_train(
+        name, recipe.override({"parallel.schedule": "1f1b"}), scratch
+    ),
     "bare ranks": bare_ranks,
     "DP2": lambda name, recipe, scratch: packtrain_train(name, recipe.override({"parallel": {"data": 2}}), scratch),
 }
@@ -53,10 +63,11 @@ def baseline(kind, setting, recipe, batches, sides=(LOOPBACK, LOOPBACK)):
     environment |= {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     contender = Contender((kind, setting), batches.with_name(f"{kind}-{setting}.jsonl"))
     arguments = kind, recipe.model.source, batches, recipe.optim.model_dump_json(), *setting.split(",")
+    module = "benchmarks.pipeline_baseline" if kind == "pp" else "benchmarks.baseline"
     with contender.metrics.open("w") as out:
         for rank, side in zip("01", sides, strict=True):
             place = environment | {"RANK": rank, "LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": side.interface}
-            contender.start("-m", "benchmarks.baseline", *arguments, environment=place, stdout=out, prefix=side.prefix)
+            contender.start("-m", module, *arguments, environment=place, stdout=out, prefix=side.prefix)
     return contender
 
 
@@ -76,6 +87,7 @@ def best_setting(kind, settings, recipe, batches):
     if len(settings) == 1:
         return settings[0]
     rows = 2 * max(int(setting.split(",")[0]) for setting in settings) // (2 if kind == "tp" else 1)
+    rows = recipe.batch.global_size if kind == "pp" else rows  # the bubble depends on it
     np.savez(short := batches.with_name("short.npz"), **{k: v[:, :rows] for k, v in np.load(batches).items()})
     with contextlib.ExitStack() as stack:
         rates = race([stack.enter_context(baseline(kind, setting, recipe, short)) for setting in settings], 1, 1)
@@ -117,6 +129,7 @@ def main():
     parser.add_argument("--iterations", type=int, default=3, help="timed, after one that is not")
     parser.add_argument("--settings", nargs="+", help="for every baseline, instead of its own")
     options = parser.parse_args()
+    os.environ.setdefault("PACKTRAIN_MATMUL", "torch")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     print("| case | baseline | our tokens/s | baseline's | ratio | peak memory | of the matmul rate |")
     with tempfile.TemporaryDirectory() as scratch:

@@ -6,6 +6,7 @@ import difflib
 import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -281,17 +282,34 @@ class ModelConfig:
     def output_trains(self) -> bool:
         return self.parameters[EMBEDDING if self.tie_word_embeddings else OUTPUT].trains
 
+    @functools.cached_property
+    def token_flops(self) -> int:
+        """Of the layers' products for one token, forward and backward."""
+        return 2 * sum(products for products, _ in self.layer_passes)
+
+    @functools.cached_property
+    def _attention_passes(self) -> Counter[int | None]:
+        """By window, over all layers."""
+        passes = Counter[int | None]()
+        for (_, count), window in zip(self.layer_passes, self.windows, strict=True):
+            passes[window] += count
+        return passes
+
+    def attention_flops(self, lengths: list[int]) -> int:
+        # Twice the query-key pairs: causal attention is half the square, less what a window hides.
+        pairs = sum(
+            passes * sum(n * n - max(n - (window or n), 0) ** 2 for n in lengths)
+            for window, passes in self._attention_passes.items()
+        )
+        return 2 * pairs * self.num_attention_heads * self.head_dim
+
     def flops(self, lengths: list[int], trained: int, shared: int = 0) -> int:
         """Model FLOPs, forward and backward, for documents of these lengths with `trained` tokens scored.
 
         `shared` tokens repeat another document's beginning, and go through attention alone.
         """
-        # Twice the query-key pairs: causal attention is half the square, less what a window hides.
-        pairs = {window: sum(n * n - max(n - (window or n), 0) ** 2 for n in lengths) for window in set(self.windows)}
-        tokens, width = sum(lengths) - shared, self.num_attention_heads * self.head_dim
-        each_layer = zip(self.layer_passes, self.windows, strict=True)
-        layers = sum(products * tokens + passes * pairs[window] * width for (products, passes), window in each_layer)
-        return 2 * (layers + (2 + self.output_trains) * self.vocab_size * self.hidden_size * trained)
+        output = 2 * (2 + self.output_trains) * self.vocab_size * self.hidden_size * trained
+        return self.token_flops * (sum(lengths) - shared) + self.attention_flops(lengths) + output
 
 
 def _family(raw: Mapping[str, Any]) -> str:

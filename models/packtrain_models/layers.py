@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from packtrain_models.collectives import TensorGroup
 from packtrain_models.config import ModelConfig
+from packtrain_models.deferral import Deferral
 from packtrain_models.kernels import Kernels, RmsNorm, SwiGlu
 from packtrain_models.parameters import EMBEDDING, NEW_ROWS, Split, lora_names
 from packtrain_models.projections import Column, LowRank, Projection, Row
@@ -27,6 +28,7 @@ class Execution:
     kernels: Kernels = field(default_factory=Kernels)
     dtype: torch.dtype = torch.float32
     recompute: str = "none"  # selective: norm and SwiGLU outputs; full: whole layers
+    deferral: Deferral = field(default_factory=Deferral)
 
     def parameter(self, config: ModelConfig, *names: str, mirror: bool = False) -> nn.Parameter:
         """Empty, for this rank's part of these tensors of the parameter table, stacked by rows."""
@@ -102,16 +104,20 @@ class _Linear(nn.Module):
     def weight_size(self) -> int:
         return sum(sharding_of(getattr(self, each)).size for each in self._weights)
 
-    def _project(self, function: Any, x: Tensor, remake: Callable[[], Tensor] | None) -> Tensor:
+    def _project(self, function: Any, x: Tensor, source: Tensor, remake: Callable[[Tensor], Tensor] | None) -> Tensor:
+        """`remake` computes `x` from `source`. Without it, `source` is `x`."""
+        if not self._recomputes:
+            source, remake = x, None
         pairs = []
         for name_a, name_b, columns in self._pairs:
             a = getattr(self, name_a)
             pairs.append(LowRank(a, getattr(self, name_b) if name_b else a.new_empty(0, len(a)), columns))
         weights = [getattr(self, each) for each in self._weights]
-        layer = Projection(weights, pairs, self._scale, self.execution.group, remake, self._needs_its_input)
+        group, deferral = self.execution.group, self.execution.deferral
+        layer = Projection(weights, pairs, self._scale, group, deferral, remake, self._needs_its_input)
         # A rank with no rows of the one tensor that trains must still join the backward pass's collectives.
         joins = [x.new_empty(0).requires_grad_()] if self._trains and not x.requires_grad else []
-        out = function.apply(x, layer, *layer.parameters, *joins)
+        out = function.apply(x, source.detach(), layer, *layer.parameters, *joins)
         biases = [getattr(self, each) for each in self._biases]
         return out + (biases[0] if len(biases) == 1 else torch.cat(biases)) if biases else out
 
@@ -124,9 +130,10 @@ class ColumnLinear(_Linear):
         self.norm, self.eps = execution.parameter(config, f"{norm}.weight"), config.rms_norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
-        execution = self.execution
-        remake = (lambda: execution.kernels.norm(x, self.norm, self.eps)) if self._recomputes else None
-        return self._project(Column, execution.norm(x, self.norm, self.eps), remake)
+        return self._project(Column, self.execution.norm(x, self.norm, self.eps), x, self._norm_again)
+
+    def _norm_again(self, x: Tensor) -> Tensor:
+        return self.execution.kernels.norm(x, self.norm, self.eps)
 
 
 class RowLinear(_Linear):
@@ -137,9 +144,10 @@ class RowLinear(_Linear):
         self.gated = gated
 
     def forward(self, x: Tensor) -> Tensor:
-        execution = self.execution
-        remake = (lambda: execution.kernels.swiglu(x)) if self.gated and self._recomputes else None
-        return self._project(Row, SwiGlu.apply(x, execution.kernels) if self.gated else x, remake)
+        kernels = self.execution.kernels
+        if self.gated:
+            return self._project(Row, SwiGlu.apply(x, kernels), x, kernels.swiglu)
+        return self._project(Row, x, x, None)
 
 
 class VocabLayer(nn.Module):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -61,9 +59,7 @@ class Attention(nn.Module):
         zeros = owned[:, :0].sum(1)
         lent = share(torch.stack([have.get(head, zeros) for head in heads.lent], 1), self.execution.group)
         have |= dict(zip(heads.lent, lent.unbind(1), strict=True))
-        uses = Counter(heads.used)
-        wanted = list(uses) if len(set(uses.values())) == 1 else heads.used  # uneven groups: a KV head a query
-        return torch.cat([*(have[head][:, None] for head in wanted), lent[:, :0]], 1)
+        return torch.cat([*(have[head][:, None] for head in heads.attended), lent[:, :0]], 1)
 
 
 class Block(nn.Module):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.collectives import TensorGroup
+from packtrain_models.deferral import Deferral
 from packtrain_models.kernels import Kernels
 from packtrain_models.matmul import add_product_, main_grad, matmul
-from packtrain_models.tiling import LOGIT_COLUMNS, LOGIT_ROWS
+from packtrain_models.tiling import LOGIT_ROWS, logit_blocks
 from packtrain_models.vocabulary import Table
 
 _LOG2_E = math.log2(math.e)
@@ -25,6 +27,7 @@ class Vocabulary(NamedTuple):
     table: Table
     group: TensorGroup
     kernels: Kernels
+    deferral: Deferral
 
 
 def _chunks(x: Tensor, batch: TokenBatch, vocabulary: Vocabulary) -> Iterator[tuple[slice, _Chunk]]:
@@ -92,13 +95,13 @@ class _Chunk:
     """Some tokens' logits over this rank's part of the vocabulary, and each token's loss over all of it."""
 
     def __init__(self, hidden: Tensor, targets: Tensor, vocabulary: Vocabulary) -> None:
-        table, group, kernels = vocabulary
+        table, group, kernels, self._deferral = vocabulary
         self._hidden, self._table, self._weight = hidden, table, table.current()
-        self._width = LOGIT_COLUMNS["cpu" if hidden.is_cpu else "cuda"]
+        self._rows = logit_blocks(len(self._weight), "cpu" if hidden.is_cpu else "cuda")
         kind = _FusedBlock if kernels.fused else _Block
         self._blocks = [
-            kind(matmul(hidden, part.T), targets - (table.first_token + number * self._width), kernels)
-            for number, part in enumerate(self._weight.split(self._width))
+            kind(matmul(hidden, self._weight[rows].T), targets - (table.first_token + rows.start), kernels)
+            for rows in self._rows
         ]
         parts = torch.stack([block.parts for block in self._blocks])
         ranks = group.gather(torch.stack((parts[:, 0].logsumexp(0), parts[:, 1].sum(0)))[None])  # [ranks, 2, tokens]
@@ -107,18 +110,26 @@ class _Chunk:
 
     def backward(self, scale: float, per_token: Tensor | None = None) -> Tensor:
         """Adds to the weight's gradient and frees the logits. Returns this rank's term of the hidden states'."""
-        buffer, overwrite = main_grad(self._weight) if self._weight.requires_grad else (None, False)
+        total = functools.cache(functools.partial(main_grad, self._weight))  # asked for once, when the first block adds
         hidden = self._hidden if per_token is None else (self._hidden * per_token).to(self._hidden.dtype)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         if hidden.is_cpu:  # each block's product would otherwise transpose them again
             hidden = hidden.T.contiguous().T
-        for start in range(0, len(self._weight), self._width):
-            rows, grad_logits = slice(start, start + self._width), self._blocks.pop(0).gradient(self._log_total)
+        for rows in self._rows:
+            grad_logits = self._blocks.pop(0).gradient(self._log_total)
             add_product_(grad_hidden, grad_logits, self._weight[rows], scale)
-            self._table.add_to_new_rows(grad_logits, start, hidden, scale)
-            if buffer is not None:
-                add_product_(buffer[rows], grad_logits.T, hidden, scale, overwrite)
+            self._table.add_to_new_rows(grad_logits, rows.start, hidden, scale)
+            if self._weight.requires_grad:
+                product = functools.partial(_add_to_rows, total, rows, grad_logits, hidden, scale)
+                self._deferral.add(self._weight, product)
         return (grad_hidden if per_token is None else grad_hidden.mul_(per_token)).to(hidden.dtype)
+
+
+def _add_to_rows(
+    total: Callable[[], tuple[Tensor, bool]], rows: slice, grad_logits: Tensor, hidden: Tensor, scale: float
+) -> None:
+    buffer, overwrite = total()
+    add_product_(buffer[rows], grad_logits.T, hidden, scale, overwrite)
 
 
 class _FusedBlock:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from pathlib import Path
 from typing import Protocol
 
@@ -21,16 +22,24 @@ def cpu_is_fast_at(dtype: torch.dtype) -> bool:
 
 
 @functools.cache
-def _onednn_is_faster() -> bool:
+def onednn_is_faster() -> bool:
     """MKL, which torch uses for fp32, leaves AVX-512 unused on AMD's CPUs. oneDNN uses it, and is a fifth faster."""
     if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
     return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 
+@functools.cache
+def uses_onednn() -> bool:
+    """PACKTRAIN_MATMUL=torch leaves every product to torch, as other trainers do."""
+    if (stated := os.environ.get("PACKTRAIN_MATMUL") or "auto") not in ("auto", "torch"):
+        raise ValueError(f"PACKTRAIN_MATMUL is {stated!r}; set it to torch or auto")
+    return stated == "auto" and onednn_is_faster()
+
+
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     """Decided by shape and not by timing, so that a run repeats bit for bit."""
-    return a.is_cpu and a.dtype == torch.float32 and min(*a.shape, b.shape[1]) >= _SHORTEST_SIDE and _onednn_is_faster()
+    return a.is_cpu and a.dtype == torch.float32 and min(*a.shape, b.shape[1]) >= _SHORTEST_SIDE and uses_onednn()
 
 
 def _onednn_product(a: Tensor, b: Tensor) -> Tensor:

@@ -83,6 +83,6 @@ class OutputLayer(VocabLayer):
 
     def forward(self, x: Tensor, batch: TokenBatch, score: Score, scale: float) -> Tensor:
         execution = self.execution
-        vocabulary = Vocabulary(self.table, execution.group, execution.kernels)
+        vocabulary = Vocabulary(self.table, execution.group, execution.kernels, execution.deferral)
         added = {name: getattr(self, attribute) for name, attribute in self._added.items()}
         return score(Outputs(batch, added, execution.norm(x, self.norm, self.eps), vocabulary, scale))

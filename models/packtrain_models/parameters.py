@@ -68,6 +68,11 @@ class TensorSpec:
         return replace(self, trains=False, slots=())
 
 
+def is_deferrable(name: str, spec: TensorSpec) -> bool:
+    """Whether a pipeline stage may put its gradient off: that of a projection's or the output layer's own matrix."""
+    return len(spec.shape) > 1 and not spec.split.is_whole and not is_adapter(name)
+
+
 ParameterTable = Mapping[str, TensorSpec]  # by Hugging Face name, in the order of the forward pass
 
 

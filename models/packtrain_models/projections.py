@@ -5,6 +5,7 @@ A LoRA term is linear, so each rank's part of it joins the sum that the layer ne
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from packtrain_models.collectives import TensorGroup
+from packtrain_models.deferral import Deferral
 from packtrain_models.matmul import add_product_, add_weight_gradient, gradient_sum, matmul
 
 
@@ -32,7 +34,8 @@ class Projection:
     pairs: Sequence[LowRank]
     scale: float
     group: TensorGroup
-    remake: Callable[[], Tensor] | None  # computes the input again, so that it need not be kept
+    deferral: Deferral
+    remake: Callable[[Tensor], Tensor] | None  # computes the input again from its source, so that it need not be kept
     needs_its_input: bool  # in the backward pass, for a matrix that trains
 
     @property
@@ -72,7 +75,7 @@ class Projection:
         """The gradients of the matrices that multiply the input."""
         for weight, part in zip(self.weights, grad.split([len(each) for each in self.weights], 1), strict=True):
             if weight.requires_grad:
-                add_weight_gradient(weight, part, x)
+                self.deferral.add(weight, functools.partial(add_weight_gradient, weight, part, x))
         if grad_reduced is not None and len(self.pairs) == 1 and self.pairs[0].a.requires_grad:
             add_weight_gradient(self.pairs[0].a, grad_reduced, x, self.scale)
         elif grad_reduced is not None:  # in one product, which reads the input once
@@ -87,14 +90,16 @@ def _stacked(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tuple(tensors), dim)
 
 
-def _keep(ctx: Any, x: Tensor, reduced: Tensor | None, layer: Projection) -> None:
-    ctx.save_for_backward(x if layer.needs_its_input and not layer.remake else None, reduced)
+def _keep(ctx: Any, source: Tensor, reduced: Tensor | None, layer: Projection) -> None:
+    """Every activation must go through `save_for_backward`, since full recomputation can drop only those."""
+    ctx.save_for_backward(source if layer.needs_its_input else None, reduced)
     ctx.layer = layer
 
 
 def _recall(ctx: Any) -> tuple[Projection, Callable[[], Tensor], Tensor | None]:
-    (x, reduced), layer, ctx.layer = ctx.saved_tensors, ctx.layer, None
-    return layer, layer.remake or (lambda: x), reduced
+    source, reduced = ctx.saved_tensors
+    layer, ctx.layer = ctx.layer, None
+    return layer, lambda: layer.remake(source) if layer.remake else source, reduced
 
 
 class Column(torch.autograd.Function):
@@ -104,10 +109,10 @@ class Column(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Projection, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, source: Tensor, layer: Projection, *parameters: Tensor) -> Tensor:
         whole, out = layer.group.gather_and_multiply(x, layer.weight.T)
         layer.add_low_rank_(out, reduced := layer.reduced(whole))
-        _keep(ctx, x, reduced, layer)
+        _keep(ctx, source, reduced, layer)
         return out
 
     @staticmethod
@@ -127,8 +132,8 @@ class Row(torch.autograd.Function):
     """Forward: this rank's columns, summed over the group. Backward: local, given all tokens' gradients."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Projection, *parameters: Tensor) -> Tensor:
-        _keep(ctx, x, reduced := layer.reduced(x), layer)
+    def forward(ctx: Any, x: Tensor, source: Tensor, layer: Projection, *parameters: Tensor) -> Tensor:
+        _keep(ctx, source, reduced := layer.reduced(x), layer)
 
         def add(rows: slice, partial: Tensor) -> None:
             layer.add_low_rank_(partial, None if reduced is None else reduced[rows])

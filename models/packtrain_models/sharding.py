@@ -6,12 +6,14 @@ Every tensor is addressed as a matrix: a vector of n elements is n rows of one c
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from packtrain_models.config import ModelConfig
-from packtrain_models.parameters import Split, TensorSpec
+from packtrain_models.parameters import Split, TensorSpec, is_deferrable
+from packtrain_models.tiling import ALIGNED_COLUMNS
 
 
 def even_split(total: int, parts: int, index: int) -> range:
@@ -92,6 +94,10 @@ class Sharding:
         return self.spec.split in (Split.VOCABULARY_ROWS, Split.WHOLE_FOR_VOCABULARY)
 
     @property
+    def deferrable(self) -> bool:
+        return is_deferrable(self.slices[0].name, self.spec)
+
+    @property
     def size(self) -> int:
         return sum(box.size for _, box in self.slices)
 
@@ -120,6 +126,12 @@ class HeadSplit:
     used: tuple[int, ...]  # the KV head of each of its query heads
     lent: tuple[int, ...]  # KV heads that some rank of the group borrows
 
+    @property
+    def attended(self) -> tuple[int, ...]:
+        """The KV heads that attention is given: each used one once, or one for each query if the groups are uneven."""
+        uses = Counter(self.used)
+        return tuple(uses) if len(set(uses.values())) == 1 else self.used
+
     @classmethod
     def of(cls, heads: int, kv_heads: int, ranks: int, rank: int) -> HeadSplit:
         group = heads // kv_heads
@@ -133,6 +145,14 @@ class HeadSplit:
         )
 
 
+def mlp_split(size: int, ranks: int, rank: int) -> range:
+    """A rank's part of the MLP. An aligned size is cut into aligned parts, so that no product loses its fast kernel."""
+    if size % ALIGNED_COLUMNS or size < ranks * ALIGNED_COLUMNS:
+        return even_split(size, ranks, rank)
+    units = even_split(size // ALIGNED_COLUMNS, ranks, rank)
+    return range(units.start * ALIGNED_COLUMNS, units.stop * ALIGNED_COLUMNS)
+
+
 def box_of(spec: TensorSpec, config: ModelConfig, ranks: int, rank: int) -> Box:
     """What a rank of a tensor-parallel group holds of this tensor."""
     whole = Box.whole(spec.shape)
@@ -140,6 +160,8 @@ def box_of(spec: TensorSpec, config: ModelConfig, ranks: int, rank: int) -> Box:
         return whole
     by_columns = spec.split in (Split.QUERY_COLUMNS, Split.MLP_COLUMNS)
     held = even_split(whole.right if by_columns else whole.bottom, ranks, rank)
+    if spec.split in (Split.MLP_ROWS, Split.MLP_COLUMNS):
+        held = mlp_split(config.intermediate_size, ranks, rank)
     if spec.split in (Split.QUERY_ROWS, Split.KV_ROWS, Split.QUERY_COLUMNS):  # a head is never divided
         split = HeadSplit.of(config.num_attention_heads, config.num_key_value_heads, ranks, rank)
         heads = split.owned if spec.split == Split.KV_ROWS else split.queries

@@ -3,7 +3,21 @@
 # Tokens whose logits exist at once: enough rows to keep the matrix products at full speed.
 LOGIT_ROWS = {"cpu": 1024, "cuda": 4096}
 # On a CPU the logits come in blocks that stay in the cache while they are worked on, and that the allocator reuses.
-LOGIT_COLUMNS = {"cpu": 2000, "cuda": 1 << 30}
+CPU_LOGIT_COLUMNS = 2000
+# A GPU's fast kernels need each row of a matrix to begin on a multiple of 16 bytes, and are fastest on one of 128.
+ALIGNED_COLUMNS = 8
+_BEST_ALIGNED_COLUMNS = 64
+
+
+def logit_blocks(size: int, device: str) -> list[slice]:
+    """The parts of a rank's `size` tokens of the vocabulary whose logits are one matrix each.
+
+    On a GPU the few tokens past the last aligned column are a block of their own, so that all others take the fast
+    kernels, whatever the vocabulary and its split.
+    """
+    step = CPU_LOGIT_COLUMNS if device == "cpu" else size - size % _BEST_ALIGNED_COLUMNS or size
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
 
 BAND = 96  # queries that CPU attention takes at once
 LONGEST_BANDED = 1024  # the probabilities that it keeps grow with the square; past this torch's kernel is used
@@ -21,3 +35,5 @@ def overlap_chunks(tokens: int, ranks: int, device: str) -> int:
 
 # Weights whose gradients are reduced in one collective. Larger buckets use a link better, smaller ones start sooner.
 BUCKET_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
+# Gradients that exact mode turns into whole numbers at a time: what a CPU has in its cache, and a GPU has room for.
+EXACT_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 24}

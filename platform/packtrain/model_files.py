@@ -22,7 +22,7 @@ from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
-from packtrain.storage import Location, cache_home, remembered_hash
+from packtrain.storage import Location, cache_home, each_of, remembered_hash
 from packtrain_models.config import ModelConfig, ModelError, unread_keys
 from packtrain_models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, locate_tensors, read_json, weight_files
 from packtrain_models.parameters import is_adapter, lora_names
@@ -86,10 +86,11 @@ def weights_digest(folder: Path, whole: bool) -> str:
     """Of 64 blocks spread over each file, since two trained models differ nearly everywhere. Where the run's result
     keeps depending on the files, as with frozen weights, of all their bytes."""
     digest = xxhash.xxh3_64()
-    for path in (folder / name for name in weight_files(folder)):
-        if whole:
-            digest.update(remembered_hash(Location.of(path), cache_home()).encode())
-            continue
+    paths = [folder / name for name in weight_files(folder)]
+    if whole:
+        digest.update("".join(each_of(lambda path: remembered_hash(Location.of(path), cache_home()), paths)).encode())
+        return digest.hexdigest()
+    for path in paths:
         with path.open("rb") as file:
             for block in range(64):
                 file.seek(path.stat().st_size * block // 64)

@@ -15,7 +15,7 @@ from packtrain.data.plan import Standing
 from packtrain.data.prepare import PreparedData, plan_data, prepare_data
 from packtrain.data.reading import Tokenizing
 from packtrain.data.tokenizer import tokenizer_files
-from packtrain.layout.memory import BYTES_PER_VALUE, micro_size
+from packtrain.layout.memory import BYTES_PER_VALUE, micro_size, most_deferred
 from packtrain.layout.ranks import Layout, check_layout
 from packtrain.metrics.log import Log
 from packtrain.model_files import adapter_digest, adapter_folder, tokenizer_folder, weights_digest, weights_folder
@@ -96,7 +96,13 @@ class PreparedRun:
         for phase in plan.phases if recipe.train.exact else ():
             if phase.start in kept and recipe.at(phase.start).batch.micro_size == "auto":
                 micro[phase.start] = kept[phase.start]
-        launch = Launch(recipe, self.config, plan, self.data.iterations, layout, micro, device, precision)
+        deferred = {
+            start: most_deferred(recipe.at(start), self.config, layout, size, device, width, memory)
+            for start, size in micro.items()
+        }
+        launch = Launch(
+            recipe, self.config, plan, self.data.iterations, layout, micro, device, precision, most_deferred=deferred
+        )
         initial = {key: value for key, value in self.identity.items() if key.startswith(("seed", "model.", "lora."))}
         if recipe.train.exact:
             initial["exact"] = layout.tp, layout.pp, launch.token_multiple, device, precision

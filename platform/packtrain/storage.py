@@ -9,11 +9,11 @@ import io
 import json
 import os
 import re
-import shutil
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
@@ -31,6 +31,20 @@ RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
 _REMEMBER_ABOVE = 1 << 26  # bytes; smaller files are hashed on every start
 _QUEUED_BYTES = 40 << 20
 _REQUESTS_AT_ONCE = 16
+_COPIED_BLOCK = 1 << 24
+_BLOCKS_AT_ONCE = 8  # of one file that is copied from an object store
+_FILES_AT_ONCE = 4
+# S3 takes an object in at most 10,000 parts, and Arrow makes each of them 10 MiB.
+LARGEST_OBJECT = 10_000 * (10 << 20)
+_S3_ERROR = re.compile(r"AWS Error (?P<name>[A-Z_]+)(?: \(HTTP status (?P<status>\d+)\))?")
+_PASSING_ERRORS = (
+    "NETWORK_CONNECTION", "INTERNAL_FAILURE", "SERVICE_UNAVAILABLE", "SLOW_DOWN", "THROTTLING", "REQUEST_TIMEOUT",
+    "REQUEST_EXPIRED", "NO_SUCH_UPLOAD",
+)  # fmt: skip
+_PASSING_STATUSES = (307, 408, 409, 416, 429)  # 416: an object was replaced by a shorter one while it was read
+_PASSING_CODES = re.compile(r"ExpiredToken|TokenRefreshRequired|IncompleteBody|BadDigest")
+_WRONG_REGION = re.compile(r"HTTP status 301|PermanentRedirect|AuthorizationHeaderMalformed")
+_REGION_FIX = "The bucket is in another region; name its own in the URI, as in s3://bucket/run?region=eu-west-1"
 _GUARDS: dict[str, Callable[[], None]] = {}  # by the path of a folder
 
 
@@ -50,12 +64,20 @@ def each_of(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         return list(threads.map(function, items))
 
 
+def copy_files(names: Iterable[str], source: Location, target: Location) -> None:
+    """From one folder to another, several at a time."""
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+        list(threads.map(lambda name: (source / name).copy_to(target / name), names))
+
+
 def retrying(action: Callable[[], T]) -> T:
     """Transient errors are retried. Those that waiting will not cure are raised at once."""
     for delay in RETRY_DELAYS:
         try:
             return action()
         except OSError as error:
+            if _WRONG_REGION.search(str(error)) and _REGION_FIX not in str(error):
+                raise OSError(f"{error} {_REGION_FIX}") from None
             if not is_transient(error):
                 raise
             time.sleep(delay)
@@ -64,10 +86,13 @@ def retrying(action: Callable[[], T]) -> T:
 
 def is_transient(error: OSError) -> bool:
     """Whether waiting may cure it."""
-    if error.errno is None:  # an object store's answer
-        return not isinstance(error, FileNotFoundError) and not any(
-            code in str(error) for code in ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY", "SIGNATURE")
-        )
+    if error.errno is None:  # an object store's answer, of which Arrow gives only the text
+        if not (answer := _S3_ERROR.search(str(error))):
+            return not isinstance(error, FileNotFoundError)
+        status = int(answer["status"] or 0)
+        if answer["name"] == "UNKNOWN":
+            return not 300 <= status < 500 or status in _PASSING_STATUSES or bool(_PASSING_CODES.search(str(error)))
+        return answer["name"] in _PASSING_ERRORS
     return isinstance(error, TimeoutError | ConnectionError) or error.errno in (errno.EIO, errno.ESTALE)
 
 
@@ -93,6 +118,8 @@ class _Flushing(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
+        if self.tell() + len(view) > LARGEST_OBJECT:
+            raise OSError(errno.EFBIG, f"an object can take at most {LARGEST_OBJECT / 1e9:.0f} GB")
         for at in range(0, len(view), _QUEUED_BYTES):
             self._queued += self._stream.write(view[at : at + _QUEUED_BYTES])
             if self._queued >= _QUEUED_BYTES:
@@ -281,8 +308,15 @@ class Location:
 
     def copy_to(self, target: Location) -> None:
         def attempt() -> None:
-            with self.open() as source, target.create() as file:
-                shutil.copyfileobj(source, file, 1 << 24)
+            with self.open() as source, target.create() as file, ThreadPoolExecutor(_BLOCKS_AT_ONCE) as threads:
+                # One request to an object store carries a small part of what a node's network can.
+                ahead: deque[Future[bytes]] = deque()
+                for offset in range(0, source.size(), _COPIED_BLOCK):
+                    ahead.append(threads.submit(source.read_at, _COPIED_BLOCK, offset))
+                    if len(ahead) == (1 if self.is_local else _BLOCKS_AT_ONCE):
+                        file.write(ahead.popleft().result())
+                while ahead:
+                    file.write(ahead.popleft().result())
 
         retrying(attempt)
 

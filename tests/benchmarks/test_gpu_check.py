@@ -5,9 +5,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+
+from benchmarks.gpu_check.__main__ import run_check
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,11 +24,11 @@ def gpu_check(tmp_path, *arguments):
 
 @pytest.mark.slow
 def test_every_check_passes(tmp_path):
-    status, checks = gpu_check(tmp_path, "--device", "cpu")
+    status, checks = gpu_check(tmp_path, "--device", "cpu", "--deadline", "3000")
     assert {name: each for name, each in checks.items() if not each["passed"]} == {}
     assert (status, list(checks)) == (
         0,
-        ["environment", "kernels", "parity", "resume", "exact", "memory", "speed", "lora", "dpo"],
+        ["environment", "kernels", "parity", "speed", "memory", "packed", "resume", "lora", "parallel", "exact", "dpo"],
     )
     assert (
         min(checks["speed"]["against_transformers"], checks["lora"]["against_peft"], checks["dpo"]["pairs_per_s"]) > 0
@@ -37,3 +40,19 @@ def test_it_goes_on_past_a_failure(tmp_path):
     status, checks = gpu_check(tmp_path, "environment", "kernels")
     assert (status, [each["passed"] for each in checks.values()]) == (1, [False, False])
     assert "Traceback" in checks["kernels"]["log"]
+
+
+def test_the_deadline_ends_it_and_names_the_checks_that_are_left(tmp_path, capfd):
+    assert gpu_check(tmp_path, "dpo", "speed", "--deadline", "1") == (1, {})
+    assert 'make gpu-check CHECKS="speed dpo"' in capfd.readouterr().out
+
+
+def test_a_check_that_is_killed_leaves_the_figures_that_it_had_stored(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, pathlib, sys\n"
+        f"pathlib.Path({str(tmp_path / 'speed.json')!r}).write_text('{{\"mfu\": 0.5}}')\n"
+        "os.kill(os.getpid(), 9)\n"
+    )
+    options = SimpleNamespace(shrink=True, device="cpu")
+    found = run_check("speed", 60, options, tmp_path, os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert (found["passed"], found["mfu"], found["error"]) == (False, 0.5, "it ended with status -9")

@@ -2,14 +2,18 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
 
 from packtrain import InputError
 from packtrain.cluster.autoscaling import Autoscaler, find_autoscaler
 from packtrain.cluster.launching import choose_device
 from packtrain.layout.devices import unfit_reason
+from packtrain.node import probe
+from packtrain.node.fork_server import with_cuda_defaults
 
 CPUS, GPUS = {"CPU": 8}, {"CPU": 8, "GPU": 1}
 
@@ -48,3 +52,33 @@ def test_a_node_that_cannot_run_the_recipe_is_told_apart(gpus, precision, reason
     cards = [{"name": name, "capability": [major, 0], "memory": gib << 30} for name, major, gib in gpus]
     found = unfit_reason({"gpus": cards, "host": "h", "packages": {}}, "cuda", precision, 30 << 30)
     assert found is None if reason is None else reason in found
+
+
+def test_a_driver_that_is_too_old_is_told_in_cudas_words_with_the_fix(monkeypatch):
+    def too_old():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020).")
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "init", too_old)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)  # which NVML answers without starting CUDA
+    facts = []
+    probe.describe(SimpleNamespace(send=facts.append), [], "cuda")
+    reason = unfit_reason(facts[0], "cuda", "bf16")
+    assert "is too old (found version 12020)" in reason
+    assert "install an NVIDIA driver for CUDA 13.0" in reason
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({}, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
+        (
+            {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"},
+            {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64,expandable_segments:True"},
+        ),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False", "TORCH_NCCL_HIGH_PRIORITY": "0"}, {}),
+        ({"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"}, {}),
+    ],
+)
+def test_gpu_ranks_get_urgent_collectives_and_expandable_segments_unless_the_user_says_otherwise(stated, expected):
+    assert with_cuda_defaults(stated) == {"TORCH_NCCL_HIGH_PRIORITY": "1"} | stated | expected

@@ -7,7 +7,7 @@ from packtrain_models import matmul as products
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize(("rows", "columns"), [(257, 263), (601, 257)])
 def test_either_library_gives_the_product_whichever_way_its_factors_lie(onednn, rows, columns, monkeypatch):
-    monkeypatch.setattr(products, "_onednn_is_faster", lambda: onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(products, "uses_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
     torch.manual_seed(0)
     a, b = torch.randn(rows, 269), torch.randn(269, columns)
     expected = (a.double() @ b.double()).float()

@@ -84,7 +84,7 @@ def test_the_loss_is_the_same_in_any_chunks_and_blocks_fused_or_not(monkeypatch)
     batch = TokenBatch.from_rows(ids, ids.roll(1).where(ids > 50, -100), torch.arange(37).expand(3, -1))
     for rows, columns, fused in ((512, 512, False), (7, 512, False), (512, 29, False), (7, 29, False), (7, 29, True)):
         monkeypatch.setitem(tiling.LOGIT_ROWS, "cpu", rows)
-        monkeypatch.setitem(tiling.LOGIT_COLUMNS, "cpu", columns)
+        monkeypatch.setattr(tiling, "CPU_LOGIT_COLUMNS", columns)
         model = Llama(config, Execution(kernels=Kernels(fused=fused)))
         load_weights(model, RandomWeights(config, 0))
         for scale in (0.75, 0.25):  # the second pass adds to the gradients of the first

@@ -10,12 +10,18 @@ import time
 
 import torch
 
-from packtrain.trainer import connecting, progress, reference, shared_collectives
+from packtrain.trainer import connecting, feed, progress, reference, shared_collectives
 from packtrain.trainer import rank as ranks
 from packtrain.trainer.checkpoint_writer import CheckpointWriter
 from packtrain.trainer.engine import Engine
+from packtrain.trainer.gradients import Gradients
+from packtrain.trainer.mesh import Mesh
+from packtrain.trainer.optimizer import Optimizer
+from packtrain.trainer.pipeline import PipelineStage
+from packtrain.trainer.slot_filling import GpuFiller
 from packtrain_models import tiling
 from packtrain_models.kernels import Kernels
+from packtrain_models.llama import Llama
 from packtrain_models.matmul import gradient_sum
 from packtrain_models.parameters import FINAL_NORM, Split
 from tests.support.cluster import eventually
@@ -186,4 +192,57 @@ def multiplies_wrongly_on_a_marked_node(link, launch, spec):
     if os.environ.get("MARKED_NODE"):
         for iteration in {7, max(launch.first_iteration, 7)}:
             _in_iteration(iteration, lambda rank: rank.engine.model.blocks[0].down.register_forward_hook(spoil))
+    ranks.train(link, launch, spec)
+
+
+def trace_with_swapped_sums(link, descriptors, launch, rank, gpu):
+    """One rank adds up the iteration's totals along its axes in another order than the others."""
+    from packtrain.tools.plan.trace.traced_rank import trace
+
+    if rank == launch.layout.world_size - 1:
+        Mesh.sum_ = lambda mesh, x: mesh.data.sum_(mesh.pipeline.sum_(mesh.tensor.sum_(x)))
+    trace(link, descriptors, launch, rank, gpu)
+
+
+def trace_with_a_send_before_each_receive(link, descriptors, *arguments):
+    """Two stages then both send at once, which works only while their messages fit in a buffer."""
+    from packtrain.tools.plan.trace.traced_rank import trace
+
+    exchange = PipelineStage._exchange
+
+    def one_after_the_other(stage, direction, send, receive_for):
+        if send is not None:
+            exchange(stage, direction, send, None)
+        return exchange(stage, direction, None, receive_for)
+
+    PipelineStage._exchange = one_after_the_other
+    trace(link, descriptors, *arguments)
+
+
+def trace_without_waiting_for_the_weights(link, descriptors, *arguments):
+    from packtrain.tools.plan.trace.traced_rank import trace
+
+    Optimizer._wait_for = lambda *_: None
+    trace(link, descriptors, *arguments)
+
+
+def trace_with_a_snapshot_that_does_not_wait_for_the_step(link, descriptors, *arguments):
+    from packtrain.tools.plan.trace.traced_rank import trace
+
+    GpuFiller.state_is_ready = lambda _: None
+    trace(link, descriptors, *arguments)
+
+
+def reports_its_schedule(link, launch, spec):
+    """Sends the order of its passes: F and B, and W for a micro-batch's deferred weight gradients."""
+    passes = []
+    _before(Llama, "forward", lambda _: passes.append("F"))
+    _before(Engine, "backward", lambda _: passes.append("B"))
+    _before(Gradients, "add_deferred", lambda _: passes.append("W"))
+    _before(Engine, "step", lambda _: link.send((spec.rank, "".join(passes))) or passes.clear())
+    ranks.train(link, launch, spec)
+
+
+def deals_in_order(link, launch, spec):
+    feed.rows_differ_in_cost = lambda *_: False
     ranks.train(link, launch, spec)

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -5,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain import InputError, Recipe
+from packtrain.cli.tools_text import layouts as layouts_text
 from packtrain.data.plan import DataPhase, DataPlan, Standing
 from packtrain.layout.gpus import find_gpu, named_gpu
+from packtrain.layout.memory import most_deferred, needed_memory
 from packtrain.layout.ranks import Layout, check_layout
 from packtrain.model_files import model_config
 from packtrain.node.messages import Launch
@@ -85,3 +88,54 @@ def test_a_later_phase_counts_for_the_fit_and_the_time():
     assert result["recipe"]["seconds_to_finish"] > 1.3 * plain["recipe"]["seconds_to_finish"]
     assert all(phase["fits"] for each in result["layouts"] for phase in each["phases"])
     assert ["in the phase from iteration 901" in each for each in warnings_of(recipe, 80)] == [True]
+
+
+def lora_70b(**overrides):
+    return Recipe.load("llama3-8b-lora", {"model.preset": "llama2-70b", "model.tokenizer": "bytes"} | overrides)
+
+
+def test_no_layout_is_recommended_that_would_not_fit_if_its_estimate_were_five_percent_low():
+    layouts = tool.plan(lora_70b(), "H100", 1, 2, None)["layouts"]
+    tensors = [each["memory_bytes"]["total"] - each["memory_bytes"]["runtime"] for each in layouts]
+    assert 60 < max(needed_memory(size / 0.95, "cuda") for size in tensors) / 2**30 <= 80
+
+
+def test_a_best_layout_that_its_trace_does_not_fit_gives_way_to_the_next(monkeypatch):
+    monkeypatch.setattr(tool, "_WORTH_TRACING", 0)
+    first, second, *_ = tool.plan(lora_70b(), "H100", 1, 4, None)["layouts"]
+    refused = lora_70b().override(first["overrides"])
+    monkeypatch.setattr(tool, "trace_recipe", lambda recipe, *_: {"fits": recipe != refused})
+    assert tool.plan(lora_70b(), "H100", 1, 4, None, trace=True)["layouts"][0] == second
+
+
+def test_the_host_memory_of_offload_and_snapshots_is_stated_and_checked():
+    recipe = Recipe.load("llama2-70b-elastic")
+    result, count = tool.plan(recipe, "H100", 1, 8, None), model_config(recipe.model).parameter_count
+    best = result["layouts"][0]
+    assert best["settings"]["memory.offload"]
+    assert best["host_bytes"]["offload"] == pytest.approx(16 * count, rel=0.01)
+    assert best["host_bytes"]["snapshots"] == pytest.approx(2 * 12 * count, rel=0.01)
+    assert re.search(r"needs 1,0\d\d GiB of host memory on a node.*\n.*not checked", layouts_text(result, 3))
+    assert "a fault may go back" in layouts_text(tool.plan(recipe, "H100", 1, 8, None, host_memory_gib=2000), 3)
+    with pytest.raises(InputError, match=r"only memory\.offload fits them, and it needs 1,0\d\d GiB .* there are 512"):
+        tool.plan(recipe, "H100", 1, 8, None, host_memory_gib=512)
+
+
+def test_each_remedy_that_is_named_works_and_none_is_named_that_does_not():
+    with pytest.raises(InputError, match=r"It fits with 2 such devices, 2 a node$"):  # the weights alone are too large
+        tool.plan(lora_70b(), "H100", 1, 1, None)
+    long = SEVEN.override({"data.seq_len": 1 << 20})
+    with pytest.raises(InputError) as refusal:
+        tool.plan(long, "H100", 1, 1, None)
+    devices, length = re.search(r"with (\d+) such devices.* data\.seq_len=(\d+)", str(refusal.value)).groups()
+    assert tool.plan(long, "H100", 1, int(devices), None)["layouts"]
+    assert tool.plan(long.override({"data.seq_len": length}), "H100", 1, 1, None)["layouts"]
+
+
+def test_a_pipeline_defers_as_much_as_its_memory_allows_and_its_bubble_shrinks():
+    recipe, config, layout = SEVEN.override({"parallel.zero": 1}), model_config(SEVEN.model), Layout(1, 4, 8)
+    counts = [most_deferred(recipe, config, layout, 1, "cuda", 2, gib << 30) for gib in range(10, 80)]
+    assert (counts == sorted(counts), counts[0], counts[-1], len(set(counts)) > 2) == (True, 0, 4, True)
+    assert most_deferred(recipe.override({"parallel.schedule": "1f1b"}), config, layout, 1, "cuda", 2, 1 << 50) == 0
+    plain, deferring = (iteration_time(recipe, config, layout, 1, A100, count).bubble for count in (0, 4))
+    assert 1 / 3 < deferring / plain < 0.6

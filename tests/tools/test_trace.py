@@ -2,41 +2,130 @@
 
 import functools
 import json
+import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.gpu_rehearsal.recipes import gpu_recipes
 from packtrain import Recipe
+from packtrain.layout.gpus import named_gpu
 from packtrain.layout.ranks import Layout
 from packtrain.model_files import model_config
 from packtrain.node.fork_server import Child
-from packtrain.recipe.paths import shipped_recipes
 from packtrain.tools.plan import command as tool
+from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
+from packtrain.tools.plan.trace.matching import Call, first_mismatch
+from packtrain.trained_model import trained_config
+from tests.support.combinations import combination
 
-GPU_RECIPES = [name for name in shipped_recipes() if Recipe.load(name).train.device != "cpu"]
 LLAMA3 = {"model.preset": "llama3.1-8b", "model.config.num_hidden_layers": 2, "data.seq_len": 8192}
 
 
 @pytest.fixture
 def traced(bare, monkeypatch):
     monkeypatch.setattr(tracing, "trace", functools.partial(tracing.trace, server=bare.server))
-    return lambda recipe, gpu="H100": tool.plan(recipe, gpu, None, None, None, trace=True)["trace"]
+
+    def trace(recipe, gpu="H100"):
+        cluster = Hardware.of_gpus(named_gpu(gpu), 64, 8, recipe.train.precision, None)
+        return tool.trace_recipe(recipe, trained_config(recipe), cluster)
+
+    return trace
+
+
+@pytest.fixture
+def planted(monkeypatch):
+    def plant(name):
+        entry = f"tests.support.entries:{name}"
+        monkeypatch.setattr(tracing, "Child", lambda address, _, arguments: Child(address, entry, arguments))
+
+    return plant
+
+
+def small_trace(bare, layout, **overrides):
+    """Of every rank."""
+    settings = {"model.preset": "smollm2-135m", "model.config.num_hidden_layers": 2, "data.seq_len": 512}
+    parallel = {"tensor": layout.tp, "pipeline": layout.pp, "data": layout.dp}
+    recipe = Recipe.load("llama2-13b", settings | {"parallel": parallel, "batch.global_size": 4} | overrides)
+    config = trained_config(recipe)
+    return tracing.trace(recipe, config, layout, 1, "bf16", named_gpu("H100"), bare.server, every_rank=True)
 
 
 @pytest.mark.slow
 def test_each_shipped_gpu_recipe_fits_its_cards_as_estimated_and_its_host_waits_once(traced):
-    recipes = [
-        recipe.override({"model.preset": "llama3-8b"}) if recipe.model.source else recipe
-        for recipe in map(Recipe.load, GPU_RECIPES)
-    ]
-    with ThreadPoolExecutor(2) as threads:  # a trace is a process of its own, on one core
-        traces = dict(zip(GPU_RECIPES, threads.map(traced, recipes), strict=True))
-    for name, trace in traces.items():
-        assert (trace["fits"], trace["host_waits"]) == (True, 1), name
+    for name, recipe in gpu_recipes().items():
+        # A pipeline's stages are traced one by one, so here it has fewer layers. `make gpu-rehearsal` has them all.
+        trace = traced(recipe.override({"model.config.num_hidden_layers": 12} if recipe.parallel.pipeline > 1 else {}))
+        assert (trace["fits"], trace["host_waits"], trace["problems"]) == (True, 1, []), name
         assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), name
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_combination_is_estimated_within_five_percent_and_all_of_its_ranks_agree(bare, seed):
+    drawn = combination(seed, layers=(2, 3), tensor=(1, 2), pipeline=(1, 2), data=(1, 2))
+    trace = drawn.trace(bare.server, every_rank=True)
+    assert (trace["host_waits"], trace["problems"]) == (1, []), drawn
+    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
+
+
+@pytest.mark.parametrize("frozen", [{"lora": {"rank": 16}}, {"model.freeze": "*_proj"}], ids=["lora", "frozen"])
+def test_full_recomputation_keeps_only_each_layers_input_where_weights_are_frozen(traced, frozen):
+    settings = LLAMA3 | frozen | {"parallel": {}, "memory.recompute": "full", "batch": {"global_size": 1}}
+    two, four = (Recipe.load("llama2-13b", settings | {"model.config.num_hidden_layers": count}) for count in (2, 4))
+    weights = 2 * 2 * model_config(two.model).layer_weights
+    inputs = 2 * 2 * 8192 * 4096
+    assert traced(four)["peak_bytes"] - traced(two)["peak_bytes"] - weights < 1.5 * inputs
+
+
+@pytest.mark.parametrize(
+    ("bug", "layout", "found"),
+    [
+        ("trace_with_swapped_sums", Layout(2, 1, 2), r"deadlock: .*rank 3 waits at all-reduce .* on the tensor axis"),
+        ("trace_with_a_send_before_each_receive", Layout(1, 2, 1), r"deadlock: rank 0 .* 0 to 1 .*rank 1 .* 1 to 0"),
+        ("trace_without_waiting_for_the_weights", Layout(1, 1, 2), "reads a tensor that the data axis's NCCL stream"),
+        (
+            "trace_with_a_snapshot_that_does_not_wait_for_the_step",
+            Layout(1, 1, 1),
+            "GpuFiller.fill.*the compute stream",
+        ),
+    ],
+)
+def test_a_planted_deadlock_or_race_is_found(bare, planted, bug, layout, found):
+    planted(bug)
+    assert re.search(found, small_trace(bare, layout)["problems"][0])
+
+
+def test_ranks_that_send_different_sizes_are_named():
+    programs = {rank: [Call("data", (0, 1), f"all-reduce of {size} float32", "f")] for rank, size in enumerate((5, 7))}
+    assert re.match("rank 0 calls all-reduce of 5 .* where rank 1 calls all-reduce of 7", first_mismatch(programs))
+    assert "rank 1 has made its last call" in first_mismatch(programs | {1: []})
+
+
+def test_zero_3_on_one_replica_waits_once_and_so_do_a_snapshot_and_a_digest(bare):
+    assert small_trace(bare, Layout(1, 1, 1), **{"parallel.zero": 3})["host_waits"] == 1
+    occasional = small_trace(bare, Layout(1, 1, 2), **{"train.exact": True})["occasional_waits"]
+    assert [(each["occasion"], each["count"]) for each in occasional] == [
+        ("snapshot", 1),
+        ("cross-check", 1),
+        ("digest", 1),
+    ]
+
+
+@pytest.mark.parametrize(("vocabulary", "tp"), [(128258, 1), (128256, 7)])
+def test_products_are_aligned_at_any_vocabulary_and_split(traced, vocabulary, tp):
+    shape = {"num_hidden_layers": 1, "vocab_size": vocabulary, "intermediate_size": 11008, "num_key_value_heads": 32}
+    settings = {"model.config": shape, "parallel": {"tensor": tp}, "batch": {"global_size": 1}}
+    assert traced(Recipe.load("llama2-13b", LLAMA3 | settings))["misaligned_share"] < 1e-3
+
+
+def test_the_host_memory_of_offload_is_what_the_ranks_pin(traced):
+    recipe = Recipe.load(
+        "llama2-13b", LLAMA3 | {"parallel": {"data": 8}, "memory.offload": True, "batch.global_size": 8}
+    )
+    stated = tool.plan(recipe, "H100", 1, 8, None)["recipe"]["host_bytes"]["offload"]
+    assert stated == pytest.approx(8 * traced(recipe)["pinned_host_bytes"], rel=1e-3)
 
 
 def test_zero_1_sends_an_fp32_reduce_scatter_and_a_bf16_all_gather_and_sums_the_norms_once(traced):
@@ -65,9 +154,8 @@ def test_other_settings_and_cards_wait_once_too_and_are_estimated_as_well(traced
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
 
 
-def test_a_wait_that_is_added_to_the_step_shows_with_its_place(traced, monkeypatch):
-    entry = "tests.support.entries:trace_with_a_wait"
-    monkeypatch.setattr(tracing, "Child", lambda address, _, arguments: Child(address, entry, arguments))
+def test_a_wait_that_is_added_to_the_step_shows_with_its_place(traced, planted):
+    planted("trace_with_a_wait")
     trace = traced(Recipe.load("llama2-7b-tp1-dp8", {"model.config.num_hidden_layers": 1, "batch.micro_size": 1}))
     assert trace["host_waits"] == 1 + 256 // 8
     assert "entries.py" in trace["waits"][0]["place"]
@@ -95,7 +183,7 @@ def test_the_trace_has_the_collectives_and_the_peak_of_real_ranks(bare, make_rec
     )
     result = bare.train(recipe, entry="tests.support.measuring:two_iterations")
     layout = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, recipe.parallel.data)
-    trace = tracing.trace(recipe, result.prepared.config, layout, 2, precision, None, bare.server)
+    trace = tracing.trace(recipe, result.prepared.config, layout, 2, precision, None, bare.server, deferred=layout.pp)
     real = {each["rank"]: each for each in result.others if isinstance(each, dict)}
     assert trace["collectives"] == real[trace["rank"]]["collectives"] != []
     assert trace["peak_bytes"] == pytest.approx(max(each["peak_bytes"] for each in real.values()), rel=0.05)

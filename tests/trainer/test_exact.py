@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain import InputError
+from packtrain.layout.dealing import rows_differ_in_cost
 from packtrain.layout.ranks import Layout, dealt_micro_batches
 from packtrain.trainer.cross_check import Answer, check_interval, judge
 from packtrain.trainer.exact_sums import digits_of, values_of
@@ -132,3 +133,15 @@ def test_the_rank_that_computes_wrongly_is_told(text, layout, wrong):
 
 def test_checks_keep_to_their_budget():
     assert [check_interval(0.01, *each) for each in ((1, 1), (8, 1), (29, 4), (500, 1))] == [100, 13, 13, 1]
+
+
+def test_neither_the_schedule_nor_the_deal_changes_a_bit(bare, make_recipe):
+    settings = EXACT | TIED | {"model__config__num_hidden_layers": 3, "batch": {"global_size": 11, "micro_size": 1}}
+    recipe = make_recipe(**settings | {"train__iterations": 3}, parallel={"pipeline": 3, "data": 2})
+    tuned = bare.train(recipe, entry="tests.support.entries:reports_its_schedule")
+    plain = recipe.override({"parallel.schedule": "1f1b", "run.dir": f"{recipe.run.dir}-plain"})
+    plain = bare.train(plain, entry="tests.support.entries:deals_in_order")
+    assert bits(tuned) == bits(plain)
+    assert rows_differ_in_cost(tuned.prepared.config, recipe.data.seq_len)
+    passes = dict(each for each in tuned.others if type(each) is tuple)
+    assert [passes[rank] for rank in range(3)] == ["FFFBFBFBFBBB", "FFBWFBWFBWFBFBWBWW", "FBWFBWFBWFBFBFBWWW"]

@@ -95,6 +95,7 @@ def test_more_ranks_than_kv_heads_match_transformers(check):
     [
         ("smollm2", {"tensor": 2, "pipeline": 2, "data": 2}),
         ("seven-layers", {"pipeline": 3}),
+        ("seven-layers", {"pipeline": 2, "schedule": "1f1b"}),
         ("seven-layers", {"pipeline": 4, "data": 2, "zero": 0}),
         ("llama", {"tensor": 2, "pipeline": 2, "sequence": True}),
     ],

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from packtrain.checkpoint.digest import digest_of_slice
 from packtrain.checkpoint.state import DamagedState, Piece, SavedState, Shard, family_of, shard_header
-from packtrain.storage import Location, retrying
+from packtrain.storage import LARGEST_OBJECT, Location, retrying
 from packtrain_models.sharding import Box
 
 _CACHED_READS = 6
@@ -24,23 +26,48 @@ Values = Callable[[int, str], bytes | memoryview]  # a slice's number, and a kin
 def write_shard(shard: Shard, values: Values, file: Location) -> Shard:
     """Returns the shard as it is stored."""
     slices = shard.slices()
+    is_too_large = not file.is_local and shard.size > LARGEST_OBJECT
+    stored = replace(shard, location=file.name, part_bytes=LARGEST_OBJECT if is_too_large else None)
 
     def attempt() -> Shard:
         checksums, digest = [], 0
-        with file.create() as stream:
-            stream.write(shard_header(slices))
+        with _writing(file.parent, stored.files) as write:
+            write(shard_header(slices))
             for number, piece in enumerate(slices):
                 for kind in piece.kinds:
                     data = values(number, kind)
                     checksums.append(xxhash.xxh3_64_intdigest(data))
                     if shard.digest is not None:
                         digest += digest_of_slice(piece.name, kind, piece.box, data)
-                    stream.write(data)
-            stream.write(ending := np.array(checksums, "<u8").tobytes())
-        checksum = xxhash.xxh3_64_intdigest(ending)
-        return Shard(file.name, shard.size, shard.pieces, checksum, None if shard.digest is None else digest)
+                    write(data)
+            write(ending := np.array(checksums, "<u8").tobytes())
+        return replace(
+            stored, checksum=xxhash.xxh3_64_intdigest(ending), digest=None if shard.digest is None else digest
+        )
 
     return retrying(attempt)
+
+
+@contextlib.contextmanager
+def _writing(folder: Location, sizes: dict[str, int]) -> Iterator[Callable[[bytes | memoryview], None]]:
+    """A function that fills these files one after the other."""
+    files, room = iter(sizes.items()), 0
+    stream: IO[bytes]
+
+    def write(data: bytes | memoryview) -> None:
+        nonlocal room, stream
+        rest = memoryview(data).cast("B")
+        while rest:
+            if not room:
+                open_file.close()
+                name, room = next(files)
+                stream = open_file.enter_context((folder / name).create())
+            count = min(room, len(rest))
+            stream.write(rest[:count])
+            rest, room = rest[count:], room - count
+
+    with contextlib.ExitStack() as open_file:
+        yield write
 
 
 class _Held(NamedTuple):
@@ -62,6 +89,7 @@ class StateReader:
                 family, layer = family_of(piece.name)
                 self._held[family].append(_Held(number, piece, layer, count))
                 count += piece.layers * len(piece.kinds)
+        self._parts = {shard.location: shard.files for shard in state.shards if shard.part_bytes}
         self._overlapping = functools.lru_cache(256)(self._find)
         self._bytes = functools.lru_cache(_CACHED_READS)(self._read)  # neighbouring slices share pieces
         self._small = functools.lru_cache(_CACHED_READS * 4)(self._read)
@@ -83,7 +111,14 @@ class StateReader:
 
     def _read_file(self, location: str, offset: int, length: int) -> bytes:
         try:
-            return self._files(location)(offset, length)
+            if location not in self._parts:
+                return self._files(location)(offset, length)
+            found = []
+            for name, size in self._parts[location].items():
+                if offset < size and offset + length > 0:
+                    found.append(self._files(name)(max(offset, 0), min(offset + length, size) - max(offset, 0)))
+                offset -= size
+            return b"".join(found)
         except FileNotFoundError:
             raise DamagedState(f"{location} is missing") from None
 

@@ -88,6 +88,12 @@ class Shard:
     pieces: tuple[Piece, ...]
     checksum: int | None = None  # of those checksums
     digest: int | None = None  # its term of the state's, in an exact run; 0 until it is written
+    part_bytes: int | None = None  # where it is too large for one object, it is cut into files of this size
+
+    @property
+    def files(self) -> dict[str, int]:
+        """Their sizes by their names, in order."""
+        return files_of_shard(self.location, self.size, self.part_bytes)
 
     def slices(self) -> list[Piece]:
         return [piece.in_layer(step) for piece in self.pieces for step in range(piece.layers)]
@@ -95,6 +101,13 @@ class Shard:
     @property
     def checksum_bytes(self) -> int:
         return CHECKSUM_WIDTH * sum(piece.layers * len(piece.kinds) for piece in self.pieces)
+
+
+def files_of_shard(location: str, size: int, part_bytes: int | None) -> dict[str, int]:
+    if not part_bytes:
+        return {location: size}
+    starts = enumerate(range(0, size, part_bytes))
+    return {f"part-{number:03d}-{location}": min(part_bytes, size - start) for number, start in starts}
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,15 @@ from typing import Any
 import xxhash
 
 from packtrain.checkpoint.digest import whole_digest
-from packtrain.checkpoint.state import DamagedState, Piece, Progress, SavedState, Shard
+from packtrain.checkpoint.state import DamagedState, Piece, Progress, SavedState, Shard, files_of_shard
 from packtrain.errors import InputError
 from packtrain.storage import Location, is_temporary
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable, table_from_json, table_to_json
 from packtrain_models.sharding import Box
 
-FORMAT_VERSION = 3  # 1 had no parameter table, and 2 no history of its run and every checksum itself
+# Version 1 had no parameter table, 2 no history of its run and every checksum itself, and 3 no shards in parts.
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 _SET_ASIDE = "manifest.damaged.json"
 _UNFINISHED = "unfinished-"  # with an attempt's name: it lies in a folder from before that attempt's first shard
@@ -51,6 +52,10 @@ class Checkpoint:
 def _state_digest(shards: Sequence[Shard]) -> str | None:
     terms = [shard.digest for shard in shards if shard.digest is not None]
     return whole_digest(terms) if terms else None
+
+
+def _files(stored_shard: dict[str, Any]) -> dict[str, int]:
+    return files_of_shard(stored_shard["location"], stored_shard["size"], stored_shard.get("part_bytes"))
 
 
 def _checksum(content: dict[str, Any]) -> str:
@@ -98,7 +103,7 @@ class CheckpointStore:
         }
         manifest = {"version": FORMAT_VERSION, "checksum": _checksum(content), **content}
         (folder / MANIFEST).write(json.dumps(manifest).encode())
-        self._remove_attempts(progress.iteration, spared={shard.location for shard in shards})
+        self._remove_attempts(progress.iteration, spared={name for shard in shards for name in shard.files})
         return Checkpoint(SavedState(progress, tuple(shards), str(folder)), about, parameters)
 
     def prune(self, newest: int, kept: Collection[int]) -> None:
@@ -138,7 +143,7 @@ class CheckpointStore:
     def _named_by(manifest: Location) -> set[str]:
         """If it cannot be read, any shard beside it may be its own."""
         try:
-            return {shard["location"] for shard in manifest.read_json()["shards"]}
+            return {name for shard in manifest.read_json()["shards"] for name in _files(shard)}
         except (ValueError, TypeError, KeyError):
             return {name for name in manifest.parent.names() if name.endswith(".safetensors")}
 
@@ -193,15 +198,14 @@ class CheckpointStore:
             table = table_from_json(content["parameters"])
         shards, sizes = [], folder.sizes()
         for shard in content["shards"]:
-            if sizes.get(shard["location"]) != shard["size"]:
-                raise DamagedState(f"{shard['location']} is missing or cut short")
+            for name, size in _files(shard).items():
+                if sizes.get(name) != size:
+                    raise DamagedState(f"{name} is missing or cut short")
             pieces = (
                 Piece(name, Box(*box), offset, table[name].kinds, *((last,) if version > 2 else (1, tuple(last))))
                 for name, box, offset, last in shard["pieces"]
             )
-            shards.append(
-                Shard(shard["location"], shard["size"], tuple(pieces), shard.get("checksum"), shard.get("digest"))
-            )
+            shards.append(Shard(**shard | {"pieces": tuple(pieces)}))
         return Checkpoint(
             SavedState(Progress.from_json(content["progress"]), tuple(shards), str(folder)), content["about"], table
         )

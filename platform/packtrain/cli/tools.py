@@ -74,6 +74,9 @@ def plan(
     network_gbps: Annotated[
         float | None, typer.Option(min=0.001, help="A node's network. Default: 100 for each GPU, or 10 without any.")
     ] = None,
+    host_memory_gib: Annotated[
+        float | None, typer.Option(min=1, help="A node's. Default: the cluster's, or unchecked.")
+    ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many layouts to print.")] = 8,
     trace: Annotated[
         bool, typer.Option("--trace", help="Also run the recipe's own layout on fake tensors. It needs no GPU.")
@@ -85,7 +88,9 @@ def plan(
     from packtrain.cli.tools_text import layouts
     from packtrain.tools.plan import command
 
-    result = command.plan(Recipe.load(recipe, overrides), gpu, nodes, gpus_per_node, network_gbps, trace)
+    result = command.plan(
+        Recipe.load(recipe, overrides), gpu, nodes, gpus_per_node, network_gbps, trace, host_memory_gib
+    )
     emit(as_json, result, layouts(result, top))
 
 

@@ -117,27 +117,55 @@ def layouts(result: dict[str, Any], top: int) -> str:
     rows[0] += ["optim", "activ", "runtime", "GiB", "finish"]
     rows += [row(number, each) for number, each in enumerate(result["layouts"][:top], 1)]
     rows += [row("recipe", own)] if own else []
+    fitting = "1 layout fits" if len(result["layouts"]) == 1 else f"{len(result['layouts'])} layouts fit"
     lines = [
         f"{hardware['nodes']} x {hardware['per_node']} x {hardware['name']}, {hardware['memory'] / _GIB:.0f} GiB each, "
-        f"{hardware['precision']}: {len(result['layouts'])} layouts fit. These are predictions.",
+        f"{hardware['precision']}: {fitting}. These are predictions.",
         *_table(rows, left=3),
         "",
     ]
     if not own or not own["fits"]:
-        lines.append(f"The recipe's own layout needs more {'memory' if own else 'devices'} than this.")
+        lacking = "devices" if not own else "host memory" if all(each["fits"] for each in own["phases"]) else "memory"
+        lines.append(f"The recipe's own layout needs more {lacking} than this.")
+    elif not own["recommendable"]:
+        lines.append("The recipe's own layout fits by less than the estimate's error; --trace can tell.")
     for phase in own["phases"] if own and len(own["phases"]) > 1 else ():
         lines.append(
             f"From iteration {phase['start']:,} it makes {phase['tokens_per_s']:,.0f} tokens/s in "
             f"{phase['memory_bytes']['total'] / _GIB:.1f} GiB, which {'fits' if phase['fits'] else 'does not fit'}."
         )
     if idle := hardware["nodes"] * hardware["per_node"] - best["devices"]:
-        lines.append(f"The best leaves {idle} devices idle; a larger batch.global_size might use them.")
+        lacks_rows = best["settings"]["parallel.data"] == result["largest_batch"]
+        cause = "; a larger batch.global_size would give them rows" if lacks_rows else ""
+        lines.append(f"The best leaves {idle} of the devices idle{cause}.")
+    if best["host_bytes"]:
+        lines += _host_memory("The best", best["host_bytes"], hardware["host_memory"])
+    if own and own["host_bytes"] != best["host_bytes"]:
+        lines += _host_memory("The recipe's own layout", own["host_bytes"], hardware["host_memory"])
     if "trace" in result:
         lines += [*_trace(result["trace"], hardware["memory"]), ""]
     return "\n".join([*lines, "The best, as overrides for `packtrain train`:", " ".join(best["overrides"])])
 
 
+def _host_memory(subject: str, needs: dict[str, int], available: int | None) -> list[str]:
+    offload = f", of which {needs['offload'] / _GIB:,.0f} are for memory.offload" if needs["offload"] else ""
+    lines = [
+        f"{subject} needs {needs['required'] / _GIB:,.0f} GiB of host memory on a node{offload}. "
+        f"Its snapshots take {needs['snapshots'] / _GIB:,.0f} more, and want a node of "
+        f"{needs['with_snapshots'] / _GIB:,.0f} GiB."
+    ]
+    if available is None and needs["offload"]:
+        lines.append("  That was not checked; give --host-memory-gib.")
+    elif available is not None and needs["required"] <= available < needs["with_snapshots"]:
+        lines.append(
+            f"  With {available / _GIB:,.0f} GiB, a fault may go back to the last checkpoint; "
+            "lower checkpoint.every to lose less."
+        )
+    return lines
+
+
 def _trace(trace: dict[str, Any], memory: int) -> list[str]:
+    share = trace["misaligned_share"]
     verdict = "fits" if trace["fits"] else "does not fit"
     rows = [
         [each["axis"], each["collective"], f"{each['calls']:,} calls", f"{each['sent_bytes'] / _GIB:,.3f} GiB"]
@@ -151,6 +179,14 @@ def _trace(trace: dict[str, Any], memory: int) -> list[str]:
         *(f"  {line}" for line in _table(rows, left=2)),
         f"Times an iteration that the host waits for the device: {trace['host_waits']}",
         *(f"  {each['count']} in {each['place']}" for each in trace["waits"]),
+        *(f"  and {each['count']} for a {each['occasion']}, in {each['place']}" for each in trace["occasional_waits"]),
+        *([f"warning: {share:.0%} of its products are misaligned, and slow."] if share >= 0.005 else []),
+        *(f"FAILED: {problem}" for problem in trace["problems"]),
+        *(
+            []
+            if trace["problems"]
+            else ["The traced ranks' collectives match, and no tensor is used on two streams at once."]
+        ),
     ]
 
 

@@ -28,7 +28,7 @@ from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import free_memory
 from packtrain.node.local import describe_node
 from packtrain.node.processes import listening_socket
-from packtrain.storage import Landmark, Location, cache_home, each_of, is_transient
+from packtrain.storage import Landmark, Location, cache_home, copy_files, each_of, is_transient
 
 _SILENCE_SECONDS = 10.0
 
@@ -100,8 +100,7 @@ class NodeAgent:
     def fetch(self, bundle: Bundle, run: Location) -> Path:
         """Where the files now are."""
         root = cache_home() / bundle.name
-        for name in bundle.missing(root):
-            (run / bundle.name / name).copy_to(Location.of(root / name))
+        copy_files(bundle.missing(root), run / bundle.name, Location.of(root))
         return root
 
     def adopt(self, snapshot: Snapshot, path: str) -> None:

@@ -22,7 +22,7 @@ from packtrain.data.checksums import DamagedCache
 from packtrain.data.prepare import PreparedData
 from packtrain.elastic.placement import Agent
 from packtrain.errors import InputError, RunError
-from packtrain.storage import Landmark, Location, each_of
+from packtrain.storage import Landmark, Location, copy_files, each_of
 
 _PING_SECONDS = 1.0
 _SILENCE_SECONDS = 10.0
@@ -196,9 +196,10 @@ class AgentConnection:
         if (root := self._get(self.actor.find.remote(bundle))) is not None:
             return root
         with self._uploading:
-            for name, size in bundle.sizes.items():
-                if (target := self._needs.folder / bundle.name / name).size() != size:
-                    Location.of(bundle.root / name).copy_to(target)
+            staged = self._needs.folder / bundle.name
+            copy_files(
+                [name for name, _ in bundle.sizes.items() - staged.sizes().items()], Location.of(bundle.root), staged
+            )
         return self._get(self.actor.fetch.remote(bundle, self._needs.folder))
 
     def close(self) -> None:

@@ -20,6 +20,7 @@ from packtrain.elastic import actions, events
 from packtrain.elastic.controller import step
 from packtrain.elastic.state import Phase, Settings, State
 from packtrain.errors import CacheError, RunError
+from packtrain.layout.host_memory import offloaded_bytes
 from packtrain.node.messages import Failure, FailureKind, Notice, Saved, Scored
 from packtrain.preparation import PreparedRun
 from packtrain.runs.controls import Controls
@@ -42,6 +43,7 @@ class Driver:
             fewest_replicas=parallel.replicas[0],
             iterations=prepared.data.iterations,
             state_bytes=state_bytes(prepared.config.parameters),
+            offload_bytes=offloaded_bytes(prepared.config.parameters) if prepared.recipe.memory.offload else 0,
             driver_node=ray.get_runtime_context().get_node_id(),
             global_size=prepared.recipe.largest_batch,
             hang_timeout=None if isinstance(hang_timeout, str) else hang_timeout,

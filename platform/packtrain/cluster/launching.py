@@ -18,6 +18,7 @@ from packtrain.elastic.actions import StartRanks
 from packtrain.elastic.state import OUTAGE_SECONDS
 from packtrain.errors import InputError
 from packtrain.layout.devices import choose_precision, cpu_share, unfit_reason
+from packtrain.layout.host_memory import host_memory
 from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.node.host import interface_variables, stated_threads
@@ -138,6 +139,16 @@ class Launcher:
         recorder.begin_generation(launch, facts)
         for warning in launch.memory_warnings(memory):
             recorder.events.add_once("memory_short", warning, available_bytes=memory)
+        for node, count in ranks.items() if launch.device == "cuda" and launch.recipe.memory.offload else ():
+            needed = host_memory(launch.recipe, launch.config, layout, count).required
+            if needed > (free := fleet.agents[node].free_memory):
+                warning = (
+                    f"warning: memory.offload needs about {needed / 2**30:,.0f} GiB of host memory on node "
+                    f"{fleet.agents[node].name}, which has {free / 2**30:,.0f} free; `packtrain plan` lists the "
+                    "layouts that fit"
+                )
+                recorder.events.add_once("memory_short", warning, available_bytes=free)
+                break
         return Start(launch, specs, {node: each.server for node, each in nodes.items()}, dict(order.holders))
 
     def _rank_specs(self, order: StartRanks, group_size: int, nodes: dict[str, ReadyNode]) -> tuple[RankSpec, ...]:

@@ -50,6 +50,13 @@ class Rows:
         return sum(document.length for row in self.documents for document in row)
 
 
+class Outline(NamedTuple):
+    """What a row's cost depends on, as far as the tables tell it without the tokens."""
+
+    lengths: list[int]  # of its documents, and of any padding
+    trained: int  # the tokens from each document's first target on
+
+
 class _Piece(NamedTuple):
     """Of a document, in a row."""
 
@@ -81,6 +88,25 @@ class Samples:
         phases = [(self.plan.phase_of_sample(index), index) for index in indices]
         seq_len = (phases[0][0] if phases else self.plan.phases[0]).seq_len
         return self._rows(seq_len, [phase.locate(index, self.plan.seed) for phase, index in phases])
+
+    def outlines(self, indices: Iterable[int]) -> list[Outline]:
+        """Of the run's samples with these numbers."""
+        self._files.is_here.cache_clear()
+        return list(self._each_of(self._outline, indices))
+
+    def _outline(self, index: int) -> Outline:
+        phase = self.plan.phase_of_sample(index)
+        lengths, trained = [], 0
+        for packing, entry, skip, at, limit in self._pieces(phase.seq_len, phase.locate(index, self.plan.seed)):
+            length, sides = min(int(entry["length"]) - skip, limit - at), 2 if packing.pairs else 1
+            lengths += [length // sides] * sides
+            trained += max(length - sides * max(int(entry["first_target"]) - skip, 0), 0)
+        return Outline([*lengths, phase.seq_len - sum(lengths)], trained)
+
+    @property
+    def _each_of(self) -> Any:
+        """`map`, in threads if the reads may wait for an object store."""
+        return self._threads.map if self._files.is_remote and self._files.has_fetched else map
 
     def validation(self, indices: Iterable[int], phase: DataPhase | None = None) -> Rows:
         """By default, of the first phase."""
@@ -141,7 +167,7 @@ class Samples:
         rows = Rows(
             ids, np.full(shape, IGNORE, np.int64), positions, [], names, [(each.key, n) for _, each, n in wanted]
         )
-        each_of: Any = self._threads.map if self._files.is_remote and self._files.has_fetched else map
+        each_of = self._each_of
         pieces = list(each_of(functools.partial(self._pieces, size), wanted))
         contents = each_of(self._tokens, itertools.chain(*pieces))
         for row, (source, packing, _) in enumerate(wanted):

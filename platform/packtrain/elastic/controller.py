@@ -187,7 +187,9 @@ class _Phases(Transition):
         state, snapshot, nodes = self.state, self.state.snapshot, self.state.placed_nodes
         state.generation += 1
         state.node_names = {name: state.nodes[name].name for name in nodes}
-        state.takes_snapshots = snapshots_fit(state.settings.state_bytes, nodes, state.nodes)
+        state.takes_snapshots = snapshots_fit(
+            state.settings.state_bytes, nodes, state.nodes, state.settings.offload_bytes
+        )
         state.partners = {}
         state.partners = self.choose_partners()
         state.restored_checkpoint = None if snapshot else state.last_checkpoint or None
@@ -210,7 +212,10 @@ class _Phases(Transition):
         state = self.state
         if not state.takes_snapshots:
             return {}
-        return choose_partners(state.settings.state_bytes, state.placed_nodes, state.nodes, state.aside, state.partners)
+        settings = state.settings
+        return choose_partners(
+            settings.state_bytes, state.placed_nodes, state.nodes, state.aside, state.partners, settings.offload_bytes
+        )
 
     def report_missing_partners(self) -> None:
         """Unless there is no other node that could be one."""

@@ -16,9 +16,7 @@ MAY_BE_THE_NODES = (FailureKind.CRASH, FailureKind.HANG, FailureKind.DEVICE, Fai
 MAY_BE_THE_NODES_AT_FIRST = (FailureKind.ERROR, FailureKind.MEMORY)
 _CANNOT_REPEAT = (FailureKind.NODE, FailureKind.DAMAGED)  # on the same node, or from the same state
 _ADVICE = {
-    FailureKind.MEMORY: (
-        "Try a smaller batch.micro_size, memory.recompute=full, a higher parallel.zero or parallel.tensor"
-    ),
+    FailureKind.MEMORY: ("`packtrain plan` lists the layouts, batch.micro_size and memory.recompute settings that fit"),
     FailureKind.ERROR: "This error would only repeat, so the run was not restarted",
     FailureKind.STORAGE: "The last good checkpoint is untouched; run the same command to continue from it",
     FailureKind.DIVERGED: "Lower optim.lr or look for bad data, and continue with --accept-changes",

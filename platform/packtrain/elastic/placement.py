@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-_SNAPSHOT_SHARE = 0.5  # of a node's free memory
+from packtrain.layout.host_memory import SNAPSHOT_SHARE
 
 
 class Agent(enum.Enum):
@@ -64,20 +64,28 @@ def choose_nodes(
     return tuple(sorted(nodes[: min(len(nodes) // stages, replicas) * stages]))
 
 
-def _room_for_snapshots(state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node]) -> dict[str, float]:
+def _room_for_snapshots(
+    state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int
+) -> dict[str, float]:
     """For how many more rank groups' snapshots each node has memory, at two slots a rank, beside its own."""
     own, per_group = Counter(hosts), 2 * state_bytes / len(hosts)
-    return {name: _SNAPSHOT_SHARE * node.free_memory / per_group - own[name] for name, node in nodes.items()}
+    left = {name: node.free_memory - own[name] * offload_bytes / len(hosts) for name, node in nodes.items()}
+    return {name: SNAPSHOT_SHARE * free / per_group - own[name] for name, free in left.items()}
 
 
-def snapshots_fit(state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node]) -> bool:
-    """On the nodes that take them. `hosts` has a node for each rank group."""
-    room = _room_for_snapshots(state_bytes, hosts, nodes)
+def snapshots_fit(state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int = 0) -> bool:
+    """On the nodes that take them. `hosts` has a node for each rank group, and the ranks will take `offload_bytes`."""
+    room = _room_for_snapshots(state_bytes, hosts, nodes, offload_bytes)
     return all(room[host] >= 0 for host in hosts)
 
 
 def choose_partners(
-    state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], aside: Collection[str], before: Mapping[str, str]
+    state_bytes: int,
+    hosts: Sequence[str],
+    nodes: Mapping[str, Node],
+    aside: Collection[str],
+    before: Mapping[str, str],
+    offload_bytes: int = 0,
 ) -> dict[str, str]:
     """For each host, a node that is staying and has the memory for a second copy of its snapshots.
 
@@ -88,7 +96,7 @@ def choose_partners(
     partners = {host: partner for host, partner in before.items() if partner in staying}
     if len(partners) == len(ring):
         return partners
-    room = _room_for_snapshots(state_bytes, hosts, nodes)
+    room = _room_for_snapshots(state_bytes, hosts, nodes, offload_bytes)
     for host, partner in partners.items():
         room[partner] -= groups[host]
     spares = sorted(staying - set(ring), key=lambda name: (-room[name], name))

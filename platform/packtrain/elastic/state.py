@@ -45,6 +45,7 @@ class Settings:
     storage_timeout: float = 1800.0
     autoscaled: bool = False  # whether the cluster can add nodes
     first_node: str = ""  # any text of the form of a node's id, drawn for this driver
+    offload_bytes: int = 0  # of host memory that the ranks take once they start, over all of them
 
 
 @dataclass

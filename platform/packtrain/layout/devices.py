@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from packtrain.errors import InputError
@@ -15,15 +15,22 @@ def auto_precision(capability: int | None) -> str:
     return "bf16" if capability >= 8 else "fp16"
 
 
+def why_no_gpu(node: Mapping[str, Any]) -> tuple[str, str]:
+    """The problem, in CUDA's own words if it gave any, and the fix."""
+    problem = f"torch {node['packages'].get('torch')} finds no GPU"
+    if not node.get("gpu_error"):
+        return problem, "install a CUDA build of torch that fits the driver"
+    fix = f"install an NVIDIA driver for CUDA {node['cuda']}, or a build of torch for the CUDA that `nvidia-smi` shows"
+    return f"{problem} ({node['gpu_error']})", fix
+
+
 def unfit_reason(node: dict[str, Any], device: str, precision: str, tensor_bytes: int = 0) -> str | None:
     """Why a node with these facts cannot hold ranks, if it cannot. `tensor_bytes`: the least that one needs."""
     if device == "cpu":
         return None
     if not node["gpus"]:
-        return (
-            f"torch {node['packages'].get('torch')} on {node['host']} finds no GPU; "
-            "install a CUDA build that fits the driver, or set train.device=cpu"
-        )
+        problem, fix = why_no_gpu(node)
+        return f"on {node['host']}, {problem}; {fix}, or set train.device=cpu"
     for gpu in node["gpus"]:
         if precision == "bf16" != auto_precision(gpu["capability"][0]):
             return f"train.precision is bf16, which {gpu['name']} lacks; use fp16"

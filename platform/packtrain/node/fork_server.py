@@ -25,6 +25,7 @@ from typing import Any, NoReturn
 
 _NUMBER = struct.Struct("i")
 _PR_SET_PDEATHSIG = 1
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads the first that is set
 _PRELOAD = ("torch", "torch._dynamo", "packtrain_models.llama", "packtrain_models.weights", "packtrain.node.probe")
 # Importing DeepSpeed may start CUDA, which a forked child then cannot use; there each rank imports it itself.
 _PRELOAD_ON_CPU = ("packtrain.trainer.rank", "packtrain.trainer.deepspeed.late_imports")
@@ -36,6 +37,20 @@ _AGAINST_FRAGMENTATION = {
     "LRU_CACHE_CAPACITY": "32",
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
+
+
+def with_cuda_defaults(environment: dict[str, str]) -> dict[str, str]:
+    """A GPU rank's environment. Whatever the user has set stays as it is."""
+    # A product can fill the whole card, and a collective of ordinary priority would then start only after it.
+    result = {"TORCH_NCCL_HIGH_PRIORITY": "1"} | environment
+    if not result.get("CUDA_VISIBLE_DEVICES"):
+        result.pop("CUDA_VISIBLE_DEVICES", None)
+    # Packed micro-batches bring ever new sizes, which would fragment segments of a fixed size.
+    name = next((each for each in _ALLOCATOR_VARIABLES if result.get(each)), _ALLOCATOR_VARIABLES[0])
+    stated = [option for option in result.get(name, "").split(",") if option]
+    if not any(option.strip().startswith(("expandable_segments", "backend")) for option in stated):
+        result[name] = ",".join([*stated, "expandable_segments:True"])
+    return result
 
 
 class ForkServer:
@@ -53,8 +68,8 @@ class ForkServer:
         environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         if device == "cpu":
             environment = _AGAINST_FRAGMENTATION | environment | {"CUDA_VISIBLE_DEVICES": ""}
-        elif not environment.get("CUDA_VISIBLE_DEVICES"):
-            environment.pop("CUDA_VISIBLE_DEVICES", None)
+        else:
+            environment = with_cuda_defaults(environment)
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self.address)
             listener.listen(128)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,14 @@ from packtrain.node.processes import RankProcesses, listening_socket
 
 def describe_node(server: ForkServer, device: str) -> dict[str, Any]:
     """Waits until the server is ready."""
-    child = Child(server.address, "packtrain.node.probe:describe", (device,))
-    try:
-        return child.link.recv()
-    finally:
-        child.close()
+    with contextlib.closing(Child(server.address, "packtrain.node.probe:describe", (device,))) as child:
+        try:
+            answer = child.link.recv()
+        except (EOFError, ConnectionError):
+            answer = f"its process {child.ending()}"
+    if isinstance(answer, str):
+        raise RunError(f"looking at its devices failed: {answer}")
+    return answer
 
 
 def run_locally(

@@ -40,6 +40,7 @@ class Launch:
     attempt: str = "local"  # unique to this start, among all drivers of the run
     entry: str = TRAIN
     objective: ObjectiveCode = field(default_factory=ObjectiveCode)
+    most_deferred: Mapping[int, int] = field(default_factory=dict)  # by phase too: see `layout/schedule.py`
     reference_key: str = ""  # names the initial model, for the scores that are stored of it
 
     @property
@@ -59,11 +60,15 @@ class Launch:
     def micro_size(self, iteration: int) -> int:
         return self.micro_sizes[self.data.phase(iteration).start]
 
+    def deferred(self, iteration: int) -> int:
+        return self.most_deferred.get(self.data.phase(iteration).start, 0)
+
     def memory_warnings(self, available: int) -> Iterator[str]:
         """For each phase that is still to come. Only warnings, since they rest on an estimate."""
         width, now = BYTES_PER_VALUE[self.precision], self.data.phase(self.first_iteration).start
         for start, micro_size in self.micro_sizes.items():
-            memory = rank_memory(self.recipe.at(start), self.config, self.layout, micro_size, self.device, width)
+            recipe, deferred = self.recipe.at(start), self.deferred(start)
+            memory = rank_memory(recipe, self.config, self.layout, micro_size, self.device, width, deferred)
             if start >= now and (needed := needed_memory(memory.total, self.device)) > available:
                 parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in vars(memory).items())
                 when = f" in the phase from iteration {start}" if start > now else ""

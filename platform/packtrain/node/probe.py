@@ -9,11 +9,12 @@ import shutil
 import time
 from importlib import metadata
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 
 from packtrain.node import host
-from packtrain_models.matmul import matmul
+from packtrain_models.matmul import matmul, onednn_is_faster, uses_onednn
 
 _PACKAGES = ("packtrain", "torch", "deepspeed", "ray", "transformers", "tokenizers", "datasets", "numpy")
 # Variables that hold torch, its BLAS or NCCL back, each with the values that do not.
@@ -43,30 +44,50 @@ def core_flops() -> float:
     return best
 
 
+def _gpus() -> tuple[list[dict[str, Any]], str | None]:
+    """The cards that torch can use, or else CUDA's reason that there are none."""
+    if not (torch.version.cuda or torch.version.hip):
+        return [], None
+    try:
+        torch.cuda.init()
+        cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    except RuntimeError as error:
+        return [], " ".join(str(error).split())[:600]
+    return [{"name": c.name, "memory": c.total_memory, "capability": [c.major, c.minor]} for c in cards], None
+
+
 def describe(link: Connection, _: list[int], device: str) -> None:
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if device == "cuda" else 0))
+    """Sends the node's facts, or the text of an error."""
+    try:
+        link.send(_facts(device))
+    except Exception as error:
+        link.send(f"{type(error).__name__}: {error}")
+
+
+def _facts(device: str) -> dict[str, Any]:
+    gpus, gpu_error = _gpus() if device == "cuda" else ([], None)
     installed = {each.name.lower(): each.version for name in _PACKAGES for each in metadata.distributions(name=name)}
-    link.send(
-        {
-            "host": platform.node(),
-            "system": platform.platform(),
-            "python": platform.python_version(),
-            "packages": installed,
-            "cuda": torch.version.cuda,
-            "cpu_capability": torch.backends.cpu.get_cpu_capability(),
-            **host.describe_cpu(),
-            "blas": blas[1] if (blas := re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())) else "unknown",
-            "limits": {
-                name: os.environ[name]
-                for name, harmless in _LIMITS.items()
-                if os.environ.get(name, "").upper() not in ("", *harmless)
-            },
-            "cores": host.usable_cores(),
-            "allowed_threads": host.allowed_threads(),
-            "cpu_quota": host.cpu_quota(),
-            "memory_bytes": host.total_memory(),
-            "shared_memory": shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0,
-            "core_flops": core_flops() if device == "cpu" else None,
-            "gpus": [{"name": c.name, "memory": c.total_memory, "capability": [c.major, c.minor]} for c in cards],
-        }
-    )
+    return {
+        "host": platform.node(),
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "packages": installed,
+        "cuda": torch.version.cuda,
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        **host.describe_cpu(),
+        "blas": blas[1] if (blas := re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())) else "unknown",
+        "limits": {
+            name: os.environ[name]
+            for name, harmless in _LIMITS.items()
+            if os.environ.get(name, "").upper() not in ("", *harmless)
+        },
+        "cores": host.usable_cores(),
+        "allowed_threads": host.allowed_threads(),
+        "cpu_quota": host.cpu_quota(),
+        "memory_bytes": host.total_memory(),
+        "shared_memory": shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0,
+        "core_flops": core_flops() if device == "cpu" else None,
+        "gpus": gpus,
+        "gpu_error": gpu_error,
+        "onednn_is_switched_off": not uses_onednn() and onednn_is_faster(),
+    }

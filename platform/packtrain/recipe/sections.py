@@ -262,6 +262,7 @@ class Parallel(Section):
     data: Count | tuple[Count, Count] = 1
     zero: Literal[0, 1, 2, 3] = 1
     sequence: bool = False
+    schedule: Literal["auto", "1f1b"] = "auto"
 
     @field_validator("zero", mode="before")
     @classmethod

@@ -29,10 +29,15 @@ def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditio
         "memory.offload": recipe.memory.offload,
         "train.precision": launch.precision,
         "the GPU": of_nodes(gpu["name"] for node in nodes for gpu in node["gpus"]),
-        "the CPU": of_nodes(f"{node['cpu']} with {node['cpu_capability']}" for node in nodes if on_host),
+        "the CPU": of_nodes(_cpu(node) for node in nodes if on_host),
         "CUDA's version": of_nodes(node["cuda"] for node in nodes if launch.device == "cuda"),
         **{f"{name}'s version": of_nodes(node["packages"].get(name) for node in nodes) for name in _LIBRARIES},
     }
+
+
+def _cpu(node: Mapping[str, Any]) -> str:
+    switched = " and PACKTRAIN_MATMUL=torch" if node.get("onednn_is_switched_off") else ""
+    return f"{node['cpu']} with {node['cpu_capability']}{switched}"
 
 
 def kept_micro_sizes(kept: Conditions | None) -> dict[int, int]:

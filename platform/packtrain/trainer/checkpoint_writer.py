@@ -28,6 +28,7 @@ class CheckpointWriter:
         self._writing: Future[bool] | None = None
         self._given_up, self._advanced, self._patience = False, 0.0, STALL_SECONDS
         self._owed = False
+        self._failing_since: float | None = None
         self.last_problem = "it does not answer"
 
     def _collect(self) -> None:
@@ -93,12 +94,20 @@ class CheckpointWriter:
             return False
         except OSError as error:
             if is_transient(error):
-                self.last_problem = str(error.strerror or error)
-                return False
+                return self._try_later(file, error)
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             fix = (
                 "the disk is full; free space or lower checkpoint.keep" if full else "check the storage and its access"
             )
             raise SaveFailed(f"{file} could not be written ({error.strerror or error}): {fix}") from error
         self._link.send(Saved(self._rank, progress, shard))
+        self._failing_since = None
         return True
+
+    def _try_later(self, file: Location, error: OSError) -> bool:
+        """An outage ends the run at the storage's time-out. An error that outlasts it will not pass."""
+        self.last_problem = str(error.strerror or error)
+        self._failing_since = self._failing_since or time.monotonic()
+        if (seconds := time.monotonic() - self._failing_since) > 2 * self._launch.recipe.checkpoint.storage_timeout:
+            raise SaveFailed(f"{file} could not be written, nor any checkpoint for {seconds:.0f} s: {error}") from error
+        return False

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from packtrain.checkpoint.digest import keys_of, whole_digest
@@ -22,12 +23,15 @@ from packtrain_models.batch import TokenBatch
 
 def state_digest(views: Sequence[View], mesh: Mesh) -> str:
     """The same as a checkpoint of this state has."""
-    total = torch.zeros((), dtype=torch.int64, device=mesh.device)
+    terms = []
     for (name, box), tensors in views:
         for kind, values in tensors.items():
-            rows, columns = (torch.from_numpy(keys).to(values.device) for keys in keys_of(name, kind, box))
-            total += ((values.view(torch.int32) * columns).sum(1) * rows).sum().to(mesh.device)
-    return whole_digest(mesh.sum_(total[None]).tolist())
+            keys = torch.from_numpy(np.concatenate(keys_of(name, kind, box)))
+            rows, columns = (keys if values.is_cpu else mesh.to_device(keys)).split(box.shape)
+            terms.append(((values.view(torch.int32) * columns).sum(1) * rows).sum())
+    total = torch.stack(terms).sum() if terms else torch.zeros((), dtype=torch.int64)
+    total = mesh.to_device(total) if total.is_cpu else total  # with offload the state is on the host
+    return whole_digest(mesh.sum_(total[None]).cpu().tolist())
 
 
 def check_interval(budget: float, micro_batches: int, stages: int) -> int:
@@ -50,8 +54,10 @@ def cross_check(engine: Engine, stage: PipelineStage, batch: TokenBatch, scale: 
     with gradients.fingerprinting() as fingerprints:
         stage.train(engine, [batch], scale)
     table = fingerprints.new_zeros(mesh.layout.world_size, 3)
-    table[mesh.rank, :2], table[mesh.rank, 2] = fingerprints, int.from_bytes(node[:8].encode())
-    answers = [Answer(a, b, name.to_bytes(8).lstrip(b"\0").decode()) for a, b, name in mesh.sum_(table).tolist()]
+    table[mesh.rank, :2] = fingerprints
+    table[mesh.rank, 2].fill_(int.from_bytes(node[:8].encode()))
+    rows = mesh.sum_(table).cpu().tolist()
+    answers = [Answer(a, b, name.to_bytes(8).lstrip(b"\0").decode()) for a, b, name in rows]
     if found := judge(answers, mesh.layout):
         raise Miscomputed(*found, agreed)
 

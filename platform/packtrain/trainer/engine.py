@@ -12,7 +12,7 @@ from packtrain.trainer.deepspeed.zero import Zero
 from packtrain.trainer.exact_gradients import ExactGradients
 from packtrain.trainer.gradients import Gradients
 from packtrain.trainer.mesh import Mesh
-from packtrain.trainer.optimizer import Optimizer
+from packtrain.trainer.optimizer import Optimizer, place_masters
 from packtrain_models.llama import Llama
 
 
@@ -20,13 +20,14 @@ class Engine:
     def __init__(self, launch: Launch, mesh: Mesh, build_model: Callable[[], Llama]) -> None:
         self.mesh, self.zero = mesh, Zero(launch, mesh, build_model)
         self.model, self.buckets = self.zero.model, self.zero.buckets
+        place_masters([bucket for bucket in self.buckets if bucket.trains], launch.recipe.memory.offload, mesh.on_gpu)
         summing = ExactGradients if launch.recipe.train.exact else Gradients
         self.gradients: Gradients = summing([bucket for bucket in self.buckets if bucket.trains], mesh, self.zero.stage)
         self.optimizer = Optimizer(launch.recipe, mesh, self.model, self.buckets, self.gradients.own)
 
-    def backward(self, output: Tensor, grad: Tensor, last: bool) -> None:
-        """`last`: of this replica's micro-batches in the iteration."""
-        self.gradients.backward(output, grad, last)
+    def backward(self, output: Tensor, grad: Tensor, last: bool, defers: bool = False) -> None:
+        """`last`: of this replica's micro-batches in the iteration. `defers`: its weight products are run later."""
+        self.gradients.backward(output, grad, last, defers)
         self.zero.after_backward()
 
     def finish_gradients(self) -> Tensor:

@@ -18,10 +18,11 @@ from packtrain.trainer.buckets import Bucket
 from packtrain.trainer.exact_sums import DIGITS, digits_of, values_of
 from packtrain.trainer.gradients import BucketSum, Gradients, sum_together
 from packtrain.trainer.mesh import Mesh
+from packtrain_models.deferral import WeightProduct
+from packtrain_models.tiling import EXACT_AT_ONCE
 from packtrain_models.transfers import Wait, start_all_reduce, start_reduce_scatter
 
 _FEWEST_BITS, _USUAL_BITS, _MOST_BITS = 52, 58, 62  # that the bound may take on the grid
-_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 24}  # elements to convert: what a CPU has in its cache, and a GPU room for
 _ROW = 32  # every partition begins on a multiple of this, so the rows are the same at any replica count
 
 
@@ -42,6 +43,7 @@ class ExactGradients(Gradients):
         self._begun: set[BucketSum] = set()  # in this iteration
         self._sending: deque[tuple[BucketSum, Tensor, Wait]] = deque()
         self._largest: list[Tensor] = []  # of each bucket, in this backward pass
+        self._largest_of_deferred: deque[list[Tensor]] = deque()  # the same, for each micro-batch that is not complete
         self._bound = torch.zeros(DIGITS, dtype=torch.float64, device=mesh.device)
         self._fingerprints: Tensor | None = None
         self._is_last = False
@@ -60,14 +62,25 @@ class ExactGradients(Gradients):
         yield self._fingerprints
         self._fingerprints = None
 
-    def backward(self, output: Tensor, grad: Tensor, last: bool) -> None:
+    def backward(self, output: Tensor, grad: Tensor, last: bool, defers: bool = False) -> None:
         self._is_last, self._largest = last, [torch.zeros((), device=self._mesh.device)]
         if self._fingerprints is not None:
             self._fingerprints[0] += _fingerprint(output)
-        super().backward(output, grad, last)
+        super().backward(output, grad, last, defers)
         for each in self._sums:
             if not each.transient:
                 self._take(each, each.close())
+        if defers:
+            self._largest_of_deferred.append(self._largest)
+        else:
+            self._add_to_bound()
+
+    def add_deferred(self, products: list[WeightProduct], last: bool) -> None:
+        self._is_last, self._largest = last, self._largest_of_deferred.popleft()
+        super().add_deferred(products, last)
+        self._add_to_bound()
+
+    def _add_to_bound(self) -> None:
         if self._fingerprints is None:
             self._bound += digits_of(torch.stack(self._largest).abs().max())
 
@@ -84,12 +97,12 @@ class ExactGradients(Gradients):
             return
         self._largest += torch.aminmax(whole)
         if self._sends(total):
-            self._await_sends()
+            self._receive()
             integers, adds = torch.empty_like(whole, dtype=torch.int64), False
         else:
             integers, adds = self._integers[total], total in self._begun
             self._begun.add(total)
-        step = _AT_ONCE["cpu" if whole.is_cpu else "cuda"]
+        step = EXACT_AT_ONCE["cpu" if whole.is_cpu else "cuda"]
         for values, sums in zip(whole.split(step), integers.split(step), strict=True):
             values.mul_(2.0**self.grid_exponent)
             sums.add_(values.long()) if adds else sums.copy_(values)
@@ -99,7 +112,7 @@ class ExactGradients(Gradients):
                 wait = start_reduce_scatter(own, integers, group) if self._zero else start_all_reduce(integers, group)
             self._sending.append((total, own, wait))
 
-    def _await_sends(self) -> None:
+    def _receive(self) -> None:
         while self._sending:
             total, own, wait = self._sending.popleft()
             with self._mesh.clock.waiting():
@@ -112,7 +125,7 @@ class ExactGradients(Gradients):
     def finish(self) -> Tensor:
         """Returns the digits of this rank's term of the squared norm, and those of its term of the bound."""
         mesh, own = self._mesh, {each: self._own_integers(each) for each in self._sums}
-        self._await_sends()
+        self._receive()
         self._begun.clear()
         with mesh.clock.waiting():
             sum_together([self._integers[each] for each in own if not each.transient], mesh.data)

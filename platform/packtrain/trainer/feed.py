@@ -13,6 +13,7 @@ import torch
 
 from packtrain.data.plan import Needed
 from packtrain.data.samples import Rows, Samples
+from packtrain.layout.dealing import micro_batches_by_cost, row_cost, rows_differ_in_cost
 from packtrain.layout.ranks import dealt_micro_batches, micro_batches
 from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.mesh import Mesh
@@ -29,10 +30,23 @@ class Work:
     samples: Sequence[tuple[str, int, int]] = ()  # of pairs: each row's packing, its number there, and its pairs
 
 
-def replica_micro_batches(launch: Launch, replica: int, global_size: int, micro_size: int) -> list[range]:
-    """Empty ones are left out, except from ZeRO-2 on, where every micro-batch is a collective of all replicas."""
-    cut = dealt_micro_batches if launch.recipe.train.exact else micro_batches
-    shares = cut(global_size, launch.layout.dp, replica, micro_size)
+def replica_micro_batches(
+    launch: Launch,
+    replica: int,
+    global_size: int,
+    micro_size: int,
+    costs_of: Callable[[range], list[int]] | None = None,
+) -> Sequence[Sequence[int]]:
+    """Dealt in order, or by the rows' costs if there is `costs_of`.
+
+    Empty ones are left out, except from ZeRO-2 on, where every micro-batch is a collective of all replicas.
+    """
+    replicas, exact = launch.layout.dp, launch.recipe.train.exact
+    shares: Sequence[Sequence[int]]
+    if costs_of:
+        shares = micro_batches_by_cost(global_size, replicas, replica, micro_size, exact, costs_of)
+    else:
+        shares = (dealt_micro_batches if exact else micro_batches)(global_size, replicas, replica, micro_size)
     return shares if launch.recipe.parallel.zero > 1 else [share for share in shares if share] or shares[:1]
 
 
@@ -50,7 +64,14 @@ class Feed:
     def _training(self, iteration: int) -> Work:
         if self._launch.recipe.data.skips(iteration):
             return Work([])
-        return self._work(self._samples.train, self._launch.data.phase(iteration).samples(iteration), iteration)
+        phase, config = self._launch.data.phase(iteration), self._launch.config
+        samples = phase.samples(iteration)
+
+        def costs_of(rows: range) -> list[int]:
+            return [row_cost(config, *outline) for outline in self._samples.outlines(samples[rows.start : rows.stop])]
+
+        by_cost = rows_differ_in_cost(config, phase.seq_len)
+        return self._work(self._samples.train, samples, iteration, costs_of=costs_of if by_cost else None)
 
     def validation(self, iteration: int) -> Iterator[Work]:
         phase = self._launch.data.phase(iteration)
@@ -84,12 +105,17 @@ class Feed:
                 yield current.result()
 
     def _work(
-        self, read: Callable[[list[int]], Rows], samples: range, iteration: int, micro_size: int | None = None
+        self,
+        read: Callable[[list[int]], Rows],
+        samples: range,
+        iteration: int,
+        micro_size: int | None = None,
+        costs_of: Callable[[range], list[int]] | None = None,
     ) -> Work:
         launch = self._launch
         batches, lengths, by_source, places = [], [], Counter[str | None](), list[tuple[str, int, int]]()
         shares = replica_micro_batches(
-            launch, self._mesh.data.index, len(samples), micro_size or launch.micro_size(iteration)
+            launch, self._mesh.data.index, len(samples), micro_size or launch.micro_size(iteration), costs_of
         )
         own = read([samples[row] for share in shares for row in share])  # at once, since a store is slow to answer
         for start, stop in itertools.pairwise(itertools.accumulate(map(len, shares), initial=0)):

@@ -2,14 +2,15 @@
 
 The layers add their products straight into a bucket's buffer. Up to ZeRO-1 that buffer lasts, and is reduced once an
 iteration, during the last backward pass. From ZeRO-2 on it exists only while a backward pass fills it, and is then
-reduced into the rank's own part.
+reduced into the rank's own part. A pipeline stage may run the weights' products later, as a pass of their own.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from torch import Tensor
 from packtrain.trainer import shared_collectives
 from packtrain.trainer.buckets import Bucket
 from packtrain.trainer.mesh import Axis, Mesh
+from packtrain_models.deferral import WeightProduct
 from packtrain_models.matmul import gradient_sum, set_main_grad
 from packtrain_models.transfers import Wait, start_all_reduce, start_reduce_scatter
 
@@ -30,7 +32,9 @@ class BucketSum:
     def __init__(self, bucket: Bucket, transient: bool) -> None:
         self.bucket, self.transient = bucket, transient
         self.whole = None if transient else self.allocate()
-        self.own = torch.empty_like(bucket.master) if self.whole is None else self.whole[bucket.own]
+        self.own = (
+            torch.empty_like(bucket.working, dtype=torch.float32) if self.whole is None else self.whole[bucket.own]
+        )
         self.own_is_set = False
         self.written: set[int] = set()  # members, by their number
         self.complete: set[int] = set()  # those that this backward pass is done with
@@ -63,8 +67,10 @@ class Gradients:
         self._overlap = mesh.data.size > 1 and dist.get_backend(mesh.data.group) != shared_collectives.BACKEND
         self._unsent: list[BucketSum] = []  # every replica sends them in this order, from the end
         self._in_flight: deque[tuple[BucketSum, Wait]] = deque()
+        self._places: dict[Tensor, tuple[BucketSum, int]] = {}  # each parameter's bucket, and its number there
         for each in self._sums:
             for number, member in enumerate(each.bucket.members):
+                self._places[member.parameter] = each, number
                 set_main_grad(member.parameter, functools.partial(self._main_grad, each, number))
                 # Autograd calls these after a parameter's last use: the first with None if the layers added it all.
                 member.parameter.register_hook(functools.partial(self._after_last_use, each, number))
@@ -101,14 +107,35 @@ class Gradients:
             while self._unsent and len(self._unsent[-1].complete) == len(self._unsent[-1].bucket.members):
                 self._send_next()
 
-    def backward(self, output: Tensor, grad: Tensor, last: bool) -> None:
-        """`last`: of this replica's micro-batches in the iteration."""
-        for each in self._sums:
+    def backward(self, output: Tensor, grad: Tensor, last: bool, defers: bool = False) -> None:
+        """`last`: of this replica's micro-batches in the iteration. `defers`: `add_deferred` completes this one."""
+        with self._filling([each for each in self._sums if not (defers and each.bucket.sharding.deferrable)], last):
+            if output.requires_grad:  # a first stage may have nothing that trains
+                output.backward(grad)
+
+    @torch.no_grad()
+    def add_deferred(self, products: list[WeightProduct], last: bool) -> None:
+        """Run the products of the earliest micro-batch that still lacks them. The list is emptied as they run."""
+        left = Counter(product.weight for product in products)
+        products.reverse()
+        with self._filling([each for each in self._sums if each.bucket.sharding.deferrable], last):
+            while products:
+                weight, run = products.pop()
+                run()
+                left[weight] -= 1
+                if not left[weight]:
+                    self._complete(*self._places[weight])
+
+    @contextlib.contextmanager
+    def _filling(self, sums: list[BucketSum], last: bool) -> Iterator[None]:
+        """Around a pass that fills these buckets. If they are due, each is sent as soon as it is complete."""
+        if self._every_micro_batch:
+            self._receive()  # the last micro-batch's final bucket has had this one's forward pass to travel in
+        for each in sums:
             each.complete.clear()
         if self._every_micro_batch or (last and self._mesh.data.size > 1):
-            self._unsent = [each for each in self._sums if not each.bucket.holds_vectors]
-        if output.requires_grad:  # a first stage may have nothing that trains
-            output.backward(grad)
+            self._unsent = [each for each in sums if not each.bucket.holds_vectors]
+        yield
         while self._unsent:
             self._send_next()
 

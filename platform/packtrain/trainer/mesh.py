@@ -64,10 +64,13 @@ class Mesh:
         """A new thread starts on GPU 0, and would take memory there, unless it is told otherwise."""
         return ThreadPoolExecutor(1, initializer=lambda: torch.cuda.set_device(self.device) if self.on_gpu else None)
 
-    def send_to_device(self, numbers: Sequence[float]) -> Tensor:
-        """As fp64. A copy from memory that is not pinned would make the host wait for the device."""
-        values = torch.tensor(numbers, dtype=torch.float64)
+    def to_device(self, values: Tensor) -> Tensor:
+        """A copy from memory that is not pinned would make the host wait for the device."""
         return values.pin_memory().to(self.device, non_blocking=True) if self.on_gpu else values
+
+    def send_to_device(self, numbers: Sequence[float]) -> Tensor:
+        """As fp64."""
+        return self.to_device(torch.tensor(numbers, dtype=torch.float64))
 
     def sum_(self, x: Tensor) -> Tensor:
         """Over all ranks. The tensor axis comes last, so that the ranks that share a layer get the same bits."""

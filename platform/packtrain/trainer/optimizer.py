@@ -13,7 +13,18 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Optim
 from packtrain.trainer.buckets import Bucket
 from packtrain.trainer.mesh import Mesh
+from packtrain.trainer.pinning import offloaded
 from packtrain_models.transfers import Wait, start_all_gather
+
+
+def place_masters(buckets: Sequence[Bucket], offload: bool, on_gpu: bool) -> None:
+    """Call it before the gradients are allocated: the device may have no room for those and DeepSpeed's masters."""
+    for bucket in buckets:
+        if offload:
+            bucket.master = offloaded(len(bucket.master), on_gpu)
+        elif bucket.working.dtype == torch.float32:  # the working weights can be the master weights
+            bucket.master = bucket.working.detach()
+        bucket.master.zero_()  # the padding is never loaded
 
 
 class Optimizer:
@@ -27,17 +38,11 @@ class Optimizer:
     ) -> None:
         self._mesh, self._buckets, self._gradients = mesh, buckets, gradients
         self._offload, self._gathers = recipe.memory.offload, dict[Bucket, Wait]()
-        for bucket in gradients:
-            if self._offload:
-                bucket.master = torch.empty(len(bucket.master), device="cpu", pin_memory=mesh.on_gpu)
-            elif bucket.working.dtype == torch.float32:  # the working weights can be the master weights
-                bucket.master = bucket.working.detach()
-            bucket.master.zero_()  # the padding is never loaded
         groups = ([each.master for each in gradients if each.holds_vectors == vectors] for vectors in (False, True))
         self._adam = torch.optim.AdamW([{"params": masters} for masters in groups], fused=True)
         for bucket, gradient in gradients.items():
             master = bucket.master
-            master.grad = torch.empty_like(master, pin_memory=mesh.on_gpu) if self._offload else gradient
+            master.grad = offloaded(len(master), mesh.on_gpu) if self._offload else gradient
             slots = {slot: torch.zeros_like(master) for slot in bucket.sharding.spec.slots}
             self._adam.state[master] = {"step": master.new_zeros(()), **slots}
         bucket_of = {member.parameter: bucket for bucket in buckets for member in bucket.members}

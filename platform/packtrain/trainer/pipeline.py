@@ -1,4 +1,4 @@
-"""The 1F1B schedule: the order in which a pipeline stage works through its micro-batches.
+"""A pipeline stage's way through its micro-batches, on the schedule of `layout/schedule.py`.
 
 DeepSpeed's pipeline engine wants a fixed number of micro-batches of one shape, and averages their losses.
 Here their number and sizes vary, and the loss is weighted by tokens.
@@ -6,6 +6,7 @@ Here their number and sizes vary, and the loss is weighted by tokens.
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -15,11 +16,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from packtrain.layout.schedule import StageSchedule
 from packtrain.node.link import Link
 from packtrain.node.messages import Launch
 from packtrain.trainer.mesh import Mesh
 from packtrain.trainer.objective import LossSums
 from packtrain_models.batch import TokenBatch
+from packtrain_models.deferral import WeightProduct
 from packtrain_models.llama import Llama
 from packtrain_models.output import Score
 
@@ -39,32 +42,42 @@ class PipelineStage:
     def _no_losses(self) -> Tensor:
         return torch.zeros(self.losses.size, dtype=torch.float64, device=self.mesh.device)
 
-    def train(self, engine: Engine, batches: Sequence[TokenBatch], scale: float) -> Tensor:
+    def train(self, engine: Engine, batches: Sequence[TokenBatch], scale: float, most_deferred: int = 0) -> Tensor:
         """Accumulate the gradients of `scale` times the summed loss. The last stage returns its `LossSums`."""
-        mesh, count = self.mesh, len(batches)
-        lead = min(mesh.pipeline.size - 1 - mesh.pipeline.index, count)  # forward passes before the first backward pass
+        count, deferral = len(batches), self.model.execution.deferral
+        schedule = StageSchedule(self.mesh.pipeline.index, self.mesh.pipeline.size, count, most_deferred)
+        defers = schedule.deferred > 0
         sums = self._no_losses()
         in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
+        deferred: deque[list[WeightProduct]] = deque()
         grad_x = None
-        for turn in range(count + lead):
-            back = turn - lead
-            x = self._exchange(-1, grad_x, batches[turn] if turn < count else None)
-            out = None
-            if turn < count:
-                out = self.model(
-                    batches[turn], x if x is None else x.requires_grad_(self._sends_gradients), scale, self.losses
-                )
-                in_flight.append((x, out))
-            grad_out = self._exchange(+1, out, batches[back] if back >= 0 else None)
-            if back >= 0:
-                x, out = in_flight.popleft()
-                if grad_out is None:
-                    sums += self.losses.term(out)
-                    grad_out = F.pad(out.new_full((1,), scale), (0, len(out) - 1))
-                engine.backward(out, grad_out, last=back == count - 1)
-                grad_x = None if x is None else x.grad if self._sends_gradients else x  # then only as a signal
-            self.link.steps += 1
+        with deferral.collecting() if defers else contextlib.nullcontext():
+            for turn in range(count + schedule.lead):
+                back = turn - schedule.lead
+                x = self._exchange(-1, grad_x, batches[turn] if turn < count else None)
+                out = grad_x = None
+                while len(deferred) > schedule.may_wait(turn):
+                    engine.gradients.add_deferred(deferred.popleft(), last=False)
+                if turn < count:
+                    x = x if x is None else x.requires_grad_(self._sends_gradients)
+                    out = self.model(batches[turn], x, scale, self.losses)
+                    in_flight.append((x, out))
+                grad_out = self._exchange(+1, out, batches[back] if back >= 0 else None)
+                if back >= 0:
+                    x, out = in_flight.popleft()
+                    if grad_out is None:
+                        sums += self.losses.term(out)
+                        grad_out = F.pad(out.new_full((1,), scale), (0, len(out) - 1))
+                    engine.backward(out, grad_out, back == count - 1, defers)
+                    grad_x = None if x is None else x.grad if self._sends_gradients else x  # then only as a signal
+                    if defers:
+                        deferred.append(deferral.take())
+                grad_out = None
+                self.link.steps += 1
         self._exchange(-1, grad_x, None)
+        while deferred:
+            engine.gradients.add_deferred(deferred.popleft(), last=not deferred)
+            self.link.steps += 1
         return sums
 
     def score(self, batches: Iterable[TokenBatch]) -> Tensor:

@@ -164,7 +164,7 @@ class Rank:
 
     def _gradients(self, work: Work, scale: float) -> Totals:
         gradients, clock = self.engine.gradients, self.clock
-        losses = self.stage.train(self.engine, work.batches, scale)
+        losses = self.stage.train(self.engine, work.batches, scale, self.launch.deferred(self.progress.iteration + 1))
         square = self.engine.finish_gradients() if work.batches else losses.new_full((gradients.norm_terms,), math.nan)
         clock.mark("compute")
         self.saver.wait_for_copy()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from packtrain.checkpoint.snapshot import Slot
 from packtrain.checkpoint.state import Piece, Shard
+from packtrain.trainer.pinning import pin
 from packtrain.trainer.rank_state import View
 
 
@@ -57,10 +58,4 @@ class GpuFiller(HostFiller):
 
 def _pinned(slot: Slot) -> Tensor:
     with open(slot.path, "r+b") as file:
-        memory = torch.frombuffer(mmap.mmap(file.fileno(), slot.size), dtype=torch.uint8)
-    if status := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), slot.size, 0)):
-        raise MemoryError(
-            f"CUDA error {status} while pinning {slot.size / 2**30:.1f} GiB of host memory for a snapshot; "
-            "give the node more memory, or raise its limit on locked memory"
-        )
-    return memory
+        return pin(torch.frombuffer(mmap.mmap(file.fileno(), slot.size), dtype=torch.uint8), "a snapshot")

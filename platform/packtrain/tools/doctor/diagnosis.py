@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from packtrain.layout.devices import why_no_gpu
 from packtrain.layout.gpus import find_gpu
 
 Facts = Mapping[str, Any]
@@ -100,8 +101,8 @@ def _alone(node: Facts) -> Iterator[tuple[str, str, str]]:
 
 def _gpus(node: Facts) -> Iterator[tuple[str, str, str]]:
     if not node["gpus"]:
-        problem = f"it has NVIDIA cards, and torch {node['packages'].get('torch')} (CUDA {node['cuda']}) finds none"
-        yield "gpus", problem, "install a CUDA build of torch that fits the driver"
+        problem, fix = why_no_gpu(node)
+        yield "gpus", f"it has NVIDIA cards, and {problem}", fix
         return
     for name in sorted(node["limits"].keys() & _LIMIT_FIXES.keys()):
         yield "gpus", f"{name}={node['limits'][name]} {_LIMIT_FIXES[name]}", f"unset {name}"

@@ -35,7 +35,7 @@ class Examiner:
         facts = describe_node(self._server, self._device)
         if self._device == "cuda" and not facts["gpus"]:
             self._device = "cpu"
-            facts = describe_node(self._server, "cpu")
+            facts = describe_node(self._server, "cpu") | {"gpu_error": facts["gpu_error"]}
         return facts | {"device": self._device, "nvidia_cards": self._cards}
 
     def measure(self, gpus: int, shared: Location | None, proof: str) -> dict[str, Any]:

@@ -10,13 +10,14 @@ from packtrain.errors import InputError
 from packtrain.layout.gpus import find_gpu, named_gpu
 from packtrain.layout.memory import needed_memory
 from packtrain.recipe.recipe import Recipe
-from packtrain.tools.doctor.examination import examine
-from packtrain.tools.plan import layouts
+from packtrain.tools.plan import advice, layouts
 from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
 from packtrain.trained_model import trained_config
+from packtrain_models.config import ModelConfig
 
 _GPU_TO_TRACE = "H100"  # where none is named and the cluster has none
+_WORTH_TRACING = 0.9  # the share of a card above which the best layout is traced too
 
 
 def plan(
@@ -26,6 +27,7 @@ def plan(
     per_node: int | None,
     network_gbps: float | None,
     trace: bool = False,
+    host_memory_gib: float | None = None,
 ) -> dict[str, Any]:
     config, parallel = trained_config(recipe), recipe.parallel
     hardware = None if gpu else _live_hardware(recipe, network_gbps, cpus_will_do=not trace)
@@ -37,22 +39,49 @@ def plan(
             nodes = -(-parallel.pipeline * parallel.replicas[1] // max(per_node // parallel.tensor, 1))
         card = named_gpu(gpu or _GPU_TO_TRACE)
         hardware = Hardware.of_gpus(card, nodes or 1, per_node, recipe.train.precision, network_gbps)
-    result = layouts.plan(recipe, config, hardware)
-    if trace:
-        layout = layouts.own_layout(recipe, config, hardware)
-        fullest, micro = layouts.fullest_phase(recipe, config, layout, hardware)
-        traced = tracing.trace(fullest, config, layout, micro, hardware.precision, hardware.gpu)
-        fits = needed_memory(traced["peak_bytes"], hardware.device) <= hardware.seen_by(layout).memory
-        result["trace"] = traced | {"fits": fits}
+    if host_memory_gib:
+        hardware = replace(hardware, host_memory=int(host_memory_gib * 2**30))
+    fitting = layouts.fitting_layouts(recipe, config, hardware)
+    described = ("name", "device", "nodes", "per_node", "precision", "memory", "host_memory")
+    result: dict[str, Any] = {
+        "hardware": {key: getattr(hardware, key) for key in described},
+        "layouts": fitting,
+        "recipe": layouts.as_written(recipe, config, hardware),
+        "largest_batch": recipe.largest_batch,
+    }
+    if trace and fitting:
+        result["trace"] = own = trace_recipe(recipe, config, hardware)
+        # The estimate's margin should make this needless, but where there is a trace, it has the last word.
+        while fitting and _is_close(fitting[0], hardware):
+            is_own = result["recipe"] and fitting[0]["settings"] == result["recipe"]["settings"]
+            if (own if is_own else trace_recipe(recipe.override(fitting[0]["overrides"]), config, hardware))["fits"]:
+                break
+            del fitting[0]
+    if not fitting:
+        raise advice.nothing_fits(recipe, config, hardware)
     return result
+
+
+def trace_recipe(recipe: Recipe, config: ModelConfig, on: Hardware, every_rank: bool = False) -> dict[str, Any]:
+    """At its own layout, in the phase that needs the most memory."""
+    layout = layouts.own_layout(recipe, config, on)
+    fullest, micro, deferred = layouts.fullest_phase(recipe, config, layout, on)
+    traced = tracing.trace(
+        fullest, config, layout, micro, on.precision, on.gpu, deferred=deferred, every_rank=every_rank
+    )
+    return traced | {"fits": needed_memory(traced["peak_bytes"], on.device) <= on.seen_by(layout).memory}
+
+
+def _is_close(prediction: dict[str, Any], on: Hardware) -> bool:
+    return max(phase["needed_bytes"] for phase in prediction["phases"]) > _WORTH_TRACING * on.memory
 
 
 def _live_hardware(recipe: Recipe, network_gbps: float | None, cpus_will_do: bool) -> Hardware | None:
     """The commonest kind of node that can hold ranks. None if it has no GPU and the recipe could use one."""
-    nodes, precision = (
-        [node for node in examine(recipe.train.device).values() if "error" not in node],
-        recipe.train.precision,
-    )
+    from packtrain.tools.doctor.examination import examine  # it imports Ray, which a named GPU has no need of
+
+    nodes = [node for node in examine(recipe.train.device).values() if "error" not in node]
+    precision = recipe.train.precision
     kinds = Counter(
         (node["gpus"][0]["name"], node["gpus"][0]["memory"], count)
         for node in nodes
@@ -62,7 +91,9 @@ def _live_hardware(recipe: Recipe, network_gbps: float | None, cpus_will_do: boo
         (((name, memory, per_node), count),) = kinds.most_common(1)
         if not (gpu := find_gpu(name)):
             raise InputError(f"the cluster's {name} is not a GPU whose figures are known; name its nearest with --gpu")
-        return Hardware.of_gpus(replace(gpu, memory=memory / 2**30), count, per_node, precision, network_gbps)
+        hardware = Hardware.of_gpus(replace(gpu, memory=memory / 2**30), count, per_node, precision, network_gbps)
+        alike = (node for node in nodes if node["gpus"] and node["gpus"][0]["name"] == name)
+        return replace(hardware, host_memory=min(node["memory_bytes"] for node in alike))
     if not cpus_will_do and recipe.train.device != "cpu":
         return None
     nodes = [node for node in nodes if node.get("ray_cpus", 1) >= 1]

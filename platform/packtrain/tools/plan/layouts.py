@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from packtrain.errors import InputError
-from packtrain.layout.memory import BYTES_PER_VALUE, RUNTIME, micro_size, needed_memory, rank_memory
+from packtrain.layout.host_memory import host_memory
+from packtrain.layout.memory import (
+    BYTES_PER_VALUE,
+    RUNTIME,
+    micro_size,
+    most_deferred,
+    needed_memory,
+    rank_memory,
+    surely_needed,
+)
 from packtrain.layout.ranks import Layout, check_layout
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
@@ -46,10 +56,22 @@ def predict(
     each = {start: _predict_phase(recipe, config, layout, on) for start, recipe in phases.items()}
     counts = (b - a for a, b in itertools.pairwise([*each, (iterations or 0) + 1]))
     seconds = sum(count * phase["seconds"]["total"] for count, phase in zip(counts, each.values(), strict=True))
-    shown = ("fits", "memory_bytes", "tokens_per_s")
+    shown = ("fits", "memory_bytes", "needed_bytes", "tokens_per_s", "deferred_micro_batches")
     listed = [{"start": start, **{key: phase[key] for key in shown}} for start, phase in each.items()]
-    fits = all(phase["fits"] for phase in listed)
-    return each[1] | {"fits": fits, "seconds_to_finish": iterations and seconds, "phases": listed}
+    on_devices = all(phase["needed_bytes"] <= on.seen_by(layout).memory for phase in listed)
+    host, on_hosts = None, True
+    if on.device == "cuda":  # a CPU rank's memory is its node's
+        memory = host_memory(phases[1], config, layout, min(on.per_node // layout.tp * layout.tp, layout.world_size))
+        host = vars(memory) | {"required": memory.required, "with_snapshots": memory.with_snapshots}
+        on_hosts = on.host_memory is None or memory.required <= on.host_memory
+    return each[1] | {
+        "fits": on_hosts and all(phase["fits"] for phase in listed),
+        "surely_fits_the_devices": on_devices,
+        "recommendable": on_hosts and on_devices,
+        "host_bytes": host,
+        "seconds_to_finish": iterations and seconds,
+        "phases": listed,
+    }
 
 
 def _micro_size(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> int:
@@ -59,8 +81,11 @@ def _micro_size(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardwar
 
 def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> dict[str, Any]:
     micro = _micro_size(recipe, config, layout, on)
-    memory = rank_memory(recipe, config, layout, micro, on.device, BYTES_PER_VALUE[on.precision])
-    time, seq_len, seen = iteration_time(recipe, config, layout, micro, on), recipe.data.seq_len, on.seen_by(layout)
+    seen, width, seq_len = on.seen_by(layout), BYTES_PER_VALUE[on.precision], recipe.data.seq_len
+    capability = on.gpu.capability if on.gpu else None
+    deferred = most_deferred(recipe, config, layout, micro, on.device, width, seen.memory, capability)
+    memory = rank_memory(recipe, config, layout, micro, on.device, width, deferred, capability)
+    time = iteration_time(recipe, config, layout, micro, on, deferred)
     tokens = recipe.batch.global_size * seq_len
     rate = tokens / time.total / layout.world_size
     settings = {
@@ -80,6 +105,8 @@ def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hard
         "overrides": [f"{key}={str(value).lower()}" for key, value in settings.items()],
         "fits": needed_memory(memory.total, on.device) <= seen.memory,
         "memory_bytes": vars(memory) | {"runtime": RUNTIME[on.device], "total": memory.total + RUNTIME[on.device]},
+        "needed_bytes": surely_needed(memory.total, on.device),
+        "deferred_micro_batches": deferred,
         "seconds": vars(time) | {"total": time.total},
         "tokens_per_s": rate * layout.world_size,
         "tokens_per_s_per_device": rate,
@@ -95,11 +122,11 @@ def own_layout(recipe: Recipe, config: ModelConfig, on: Hardware) -> Layout:
     return Layout(parallel.tensor, parallel.pipeline, replicas)
 
 
-def fullest_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> tuple[Recipe, int]:
-    """The recipe of the phase that needs the most memory, and its micro-batch size."""
-    phases = reached_phases(recipe)[0].values()
-    fullest = max(phases, key=lambda each: _predict_phase(each, config, layout, on)["memory_bytes"]["total"])
-    return fullest, _micro_size(fullest, config, layout, on)
+def fullest_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> tuple[Recipe, int, int]:
+    """The recipe of the phase that needs the most memory, its micro-batch size, and its schedule's `most_deferred`."""
+    phases = ((each, _predict_phase(each, config, layout, on)) for each in reached_phases(recipe)[0].values())
+    fullest, prediction = max(phases, key=lambda pair: pair[1]["needed_bytes"])
+    return fullest, prediction["settings"]["batch.micro_size"], prediction["deferred_micro_batches"]
 
 
 def _room(parallel: Parallel, on: Hardware) -> int:
@@ -118,33 +145,36 @@ def as_written(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, A
     )
 
 
-def plan(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, Any]:
-    """For each layout and ZeRO stage, the fastest of its settings that fit; the fastest first."""
+def fitting_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> list[dict[str, Any]]:
+    """For each layout and ZeRO stage, the fastest of its settings that surely fit; the fastest first."""
     if (devices := on.nodes * on.per_node) > MOST_DEVICES:
         raise InputError(f"{devices:,} devices are more than the {MOST_DEVICES:,} that can be planned for")
     phases, iterations = reached_phases(recipe)
-    for offload in (False, True) if on.device == "cuda" else (False,):
-        variants = _candidates(phases, config, on, offload)
-        tried = [predict(variant, iterations, config, layout, on) for variant, layout in variants]
-        if fitting := [each for each in tried if each["fits"]]:
-            break
-    else:
-        least = min(tried, key=lambda each: _fullest(each)["memory_bytes"]["total"])
-        start, needed = _fullest(least)["start"], _fullest(least)["memory_bytes"]["total"]
-        when = f" in the phase from iteration {start}" if start > 1 else ""
-        raise InputError(
-            f"no layout fits {devices} x {on.name} of {on.memory / 2**30:.0f} GiB: the leanest, {least['layout']}, "
-            f"needs {needed / 2**30:.0f} GiB a rank{when}; add devices, or lower data.seq_len"
-        )
     best: dict[tuple[str, int], dict[str, Any]] = {}
-    for each in sorted(fitting, key=lambda each: (_seconds(each), each["memory_bytes"]["total"])):
-        best.setdefault((each["layout"], each["settings"]["parallel.zero"]), each)
-    hardware = {key: getattr(on, key) for key in ("name", "device", "nodes", "per_node", "precision", "memory")}
-    return {"hardware": hardware, "layouts": list(best.values()), "recipe": as_written(recipe, config, on)}
+    for offload in _offload_settings(on):
+        fitting: list[dict[str, Any]] = []
+        for layout, by_micro_size in _candidates(phases, config, on, offload):
+            tried = (predict(variant, iterations, config, layout, on) for variant in by_micro_size)
+            fitting += itertools.takewhile(lambda each: each["recommendable"], tried)  # a larger one fits no better
+        for each in sorted(fitting, key=lambda each: (_seconds(each), each["memory_bytes"]["total"])):
+            best.setdefault((each["layout"], each["settings"]["parallel.zero"]), each)
+        if best:
+            break
+    return list(best.values())
 
 
-def _fullest(prediction: dict[str, Any]) -> dict[str, Any]:
-    return max(prediction["phases"], key=lambda phase: phase["memory_bytes"]["total"])
+def leanest_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> list[dict[str, Any]]:
+    """Each layout with the settings that take the least memory, whether it fits or not."""
+    phases, iterations = reached_phases(recipe)
+    return [
+        predict(variant, iterations, config, layout, on)
+        for offload in _offload_settings(on)
+        for layout, (variant,) in _candidates(phases, config, on, offload, ("full",), (1,))
+    ]
+
+
+def _offload_settings(on: Hardware) -> tuple[bool, ...]:
+    return (False, True) if on.device == "cuda" else (False,)
 
 
 def _seconds(prediction: dict[str, Any]) -> float:
@@ -152,9 +182,14 @@ def _seconds(prediction: dict[str, Any]) -> float:
 
 
 def _candidates(
-    phases: dict[int, Recipe], config: ModelConfig, on: Hardware, offload: bool
-) -> Iterator[tuple[dict[int, Recipe], Layout]]:
-    """A phase that has a micro-batch size of its own keeps it."""
+    phases: dict[int, Recipe],
+    config: ModelConfig,
+    on: Hardware,
+    offload: bool,
+    recomputations: tuple[str, ...] = ("none", "selective", "full"),
+    micro_sizes: tuple[int, ...] = _MICRO_SIZES,
+) -> Iterator[tuple[Layout, Iterator[dict[int, Recipe]]]]:
+    """Each layout with each of its settings, at rising micro-batch sizes. A phase with a size of its own keeps it."""
     first, largest_batch = phases[1], max(each.batch.global_size for each in phases.values())
     widest = min(on.per_node, config.num_attention_heads, config.intermediate_size, config.vocab_size)
     for tp in (size for size in range(1, widest + 1) if on.per_node % size == 0):
@@ -165,17 +200,19 @@ def _candidates(
                 continue
             rows = len(even_split(first.batch.global_size, layout.dp, 0))
             stages = (1, 2, 3) if pp == 1 and layout.dp > 1 else (1,)
-            for zero, sequence, recompute in itertools.product(stages, {False, tp > 1}, ("none", "selective", "full")):
+            for zero, sequence, recompute in itertools.product(stages, {False, tp > 1}, recomputations):
                 if zero == 3 and first.train.exact:
                     continue
-                parallel = Parallel(tensor=tp, pipeline=pp, data=layout.dp, zero=zero, sequence=sequence)  # type: ignore[arg-type]
+                axes = {"tensor": tp, "pipeline": pp, "data": layout.dp}
+                parallel = first.parallel.model_copy(update=axes | {"zero": zero, "sequence": sequence})
                 memory = Memory(recompute=recompute, offload=offload)  # type: ignore[arg-type]
-                for micro in (size for size in _MICRO_SIZES if size <= rows):
-                    sizes = {first.batch.micro_size: micro}
-                    settings = {"parallel": parallel, "memory": memory}
-                    yield {start: _variant(each, settings, sizes) for start, each in phases.items()}, layout
+                sizes = [size for size in micro_sizes if size <= rows]
+                yield layout, map(functools.partial(_variant, phases, {"parallel": parallel, "memory": memory}), sizes)
 
 
-def _variant(recipe: Recipe, sections: dict[str, Any], micro_sizes: dict[Any, int]) -> Recipe:
-    size = micro_sizes.get(recipe.batch.micro_size, recipe.batch.micro_size)
-    return recipe.model_copy(update=sections | {"batch": recipe.batch.model_copy(update={"micro_size": size})})
+def _variant(phases: dict[int, Recipe], sections: dict[str, Any], micro_size: int) -> dict[int, Recipe]:
+    def changed(recipe: Recipe) -> Recipe:
+        size = micro_size if recipe.batch.micro_size == phases[1].batch.micro_size else recipe.batch.micro_size
+        return recipe.model_copy(update=sections | {"batch": recipe.batch.model_copy(update={"micro_size": size})})
+
+    return {start: changed(recipe) for start, recipe in phases.items()}

@@ -42,6 +42,7 @@ class Hardware:
     latency: float  # seconds for each step of a collective
     layer_overhead: float  # seconds of Python for a layer's forward and backward pass
     gpu: Gpu | None = None
+    host_memory: int | None = None  # bytes on a node with GPUs, if that is known
 
     @classmethod
     def of_gpus(cls, gpu: Gpu, nodes: int, per_node: int, precision: str, network_gbps: float | None) -> Hardware:
@@ -134,15 +135,20 @@ class IterationTime:
         return sum(vars(self).values())
 
 
-def iteration_time(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, on: Hardware) -> IterationTime:
+def iteration_time(
+    recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, on: Hardware, deferred: int = 0
+) -> IterationTime:
+    """`deferred` is the schedule's `most_deferred`."""
     on, tp, hidden, width = on.seen_by(layout), layout.tp, config.hidden_size, BYTES_PER_VALUE[on.precision]
     cuda, zero, seq_len = on.device == "cuda", recipe.parallel.zero, recipe.data.seq_len
     steps = accumulation(recipe.batch.global_size, layout.dp, micro)
     tokens = len(even_split(recipe.batch.global_size, layout.dp, 0)) * seq_len / steps
     layer, head = _passes(recipe, config, tp, tokens, on)
-    stages = []
+    stages, weight_passes = [], []
     counts = zip(stage_layers(config, layout.pp, seq_len), stage_weights(config, tp, layout.pp, seq_len), strict=True)
-    for stage, (layers, (_, weights, _)) in enumerate(counts):
+    for stage, (layers, held) in enumerate(counts):
+        weights = held.trained
+        weight_passes.append(2 * tokens * held.deferrable / on.matmul)
         # From ZeRO-2 on, each micro-batch's part is added to the total. A CPU adds 16-bit products separately.
         adding = (12 / layout.dp if zero > 1 and layout.dp > 1 else 0) + (0 if cuda or width == 4 else width + 8)
         adding += (56 if cuda else 24) * recipe.train.exact  # cutting to the grid, and adding in 64 bits
@@ -188,6 +194,8 @@ def iteration_time(recipe: Recipe, config: ModelConfig, layout: Layout, micro: i
     if recipe.memory.offload and cuda:
         optimizer = part * (8 / _HOST_LINK + 1 / _HOST_ADAM)
     bubble = sum(each[0] for each in stages) - compute + (layout.pp - 1) * (tensor + pipeline)
+    if deferred:  # the last stage's waiting products leave the critical path, and one of each stage in between
+        bubble -= min(sum(weight_passes[1:-1]) + deferred * weight_passes[-1], 2 / 3 * bubble)
     return IterationTime(steps * compute, steps * tensor, data, steps * pipeline, bubble, optimizer)
 
 

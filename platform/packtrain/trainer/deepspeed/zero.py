@@ -160,6 +160,8 @@ def _start_deepspeed(mesh: Mesh) -> None:
     # With a stream of their own for ZeRO-3's gathers, the host must wait at each layer or it would allocate far ahead.
     # Started from the compute stream they still overlap, on NCCL's stream, and their memory is reused in order.
     get_accelerator().handles_memory_backpressure = lambda: True
+    # With everything on that one stream, DeepSpeed has no cause to wait for the device, as it would on one replica.
+    get_accelerator().resolves_data_dependency = lambda: True
     deepspeed.init_distributed(dist.get_backend(), dist_init_required=False, verbose=False)
 
 

@@ -7,55 +7,36 @@ whether a tensor is on the CPU, and so takes its CUDA branches.
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from packtrain.layout.gpus import Gpu
 from packtrain.tools.plan.trace.observer import Observer
+from packtrain.tools.plan.trace.streams import Timeline
+from packtrain.trainer.mesh import Mesh
 
 DEVICE = torch.device("meta")
 
 
 def install(gpu: Gpu, observer: Observer) -> None:
-    class Queue:
-        """A stream or an event. The device is taken to be behind the host, as it is when all goes well."""
+    def register_host_memory(address: int, size: int, flags: int) -> int:
+        observer.pinned_bytes += size
+        return 0
 
-        def __init__(self, *_: Any, **__: Any) -> None:
-            pass
-
-        record = wait = wait_stream = wait_event = __init__
-
-        def synchronize(self) -> None:
-            observer.host_waits()
-
-        def query(self) -> bool:
-            return False
-
-        def elapsed_time(self, _: Queue) -> float:
-            return 1.0
-
-    streams: dict[str, Any] = {
-        "Stream": Queue,
-        "Event": Queue,
-        "current_stream": Queue,
-        "default_stream": Queue,
-        "stream": lambda _: contextlib.nullcontext(),
-        "synchronize": lambda *_: observer.host_waits(),
-        "set_device": lambda _: None,
-    }
+    streams = _stream_functions(observer)
     vars(torch.cuda).update(
         streams,
         get_device_capability=lambda _=None: (gpu.capability, 0),
         get_device_name=lambda _=None: gpu.name,
         max_memory_allocated=lambda _=None: observer.peak_bytes,
+        cudart=lambda: SimpleNamespace(cudaHostRegister=register_host_memory),
     )
     answers = {
         "is_synchronized_device": False,
@@ -72,21 +53,78 @@ def install(gpu: Gpu, observer: Observer) -> None:
     for name in ("pin_memory", "record_stream"):
         setattr(Tensor, name, lambda self, *_: self)
     vars(F)["scaled_dot_product_attention"] = _fused_attention
-    vars(dist)["batch_isend_irecv"] = lambda batch: [each.op(each.tensor, each.peer, each.group) for each in batch]
+    mock.patch.object(Mesh, "helper_thread", lambda _: _HelperThread(observer)).start()
+
+
+def _stream_functions(observer: Observer) -> dict[str, Any]:
+    """Those of `torch.cuda`. The device is taken to be behind the host, as it is when all goes well."""
+    streams = observer.streams
+
+    class Event:
+        def __init__(self, *_: Any, **__: Any) -> None:
+            self.clock: dict[Timeline, int] = {}
+
+        def record(self, stream: Stream | None = None) -> None:
+            self.clock = dict((stream.timeline if stream else streams.current).clock)
+
+        def wait(self, stream: Stream | None = None) -> None:
+            (stream.timeline if stream else streams.current).wait_for(self.clock)
+
+        def synchronize(self) -> None:
+            observer.host_waits(self.clock)
+
+        def query(self) -> bool:
+            return False
+
+        def elapsed_time(self, _: Event) -> float:
+            return 1.0
+
+    class Stream:
+        def __init__(self, *_: Any, timeline: Timeline | None = None) -> None:
+            self.timeline = timeline or Timeline(f"the stream from {observer.place()}")
+
+        def wait_stream(self, other: Stream) -> None:
+            self.timeline.wait_for(other.timeline.clock)
+
+        def wait_event(self, event: Event) -> None:
+            event.wait(self)
+
+        def synchronize(self) -> None:
+            observer.host_waits(self.timeline.clock)
+
+    default = Stream(timeline=streams.current)
+    return {
+        "Stream": Stream,
+        "Event": Event,
+        "current_stream": lambda *_: Stream(timeline=streams.current),
+        "default_stream": lambda *_: default,
+        "stream": lambda stream: streams.on_stream(stream.timeline) if stream else contextlib.nullcontext(),
+        "synchronize": lambda *_: default.synchronize(),
+        "set_device": lambda _: None,
+    }
+
+
+class _HelperThread:
+    """Runs each task at once, since torch's modes belong to one thread, but orders it as a thread of its own would."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._timeline = observer, Timeline("a helper thread")
+
+    def submit(self, task: Callable[..., Any], *arguments: Any) -> Any:
+        with self._observer.streams.on_thread(self._timeline):
+            value = task(*arguments)
+        end = dict(self._timeline.clock)
+
+        def result() -> Any:
+            self._observer.host_waits(end)
+            return value
+
+        return SimpleNamespace(result=result)
 
 
 def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **_: Any) -> Tensor:
-    """Off CUDA, torch would spell attention out and keep its scores. Every CUDA kernel keeps what this one does."""
-    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
-
-
-def fuse(function: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
-    """In place of a compiled kernel."""
-
-    @functools.wraps(function)
-    def kernel(*arguments: Any) -> Any:
-        with observer.one_kernel() as results:
-            results.append(function(*arguments))
-        return results[0]
-
-    return kernel
+    """Off CUDA, torch would spell attention out and keep its scores. The CUDA kernels keep what these do."""
+    if mask is None:
+        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
+    bias = torch.empty_like(mask, dtype=q.dtype).expand(*q.shape[:2], -1, -1)
+    return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, True)[0]

@@ -1,112 +1,183 @@
-"""Watching every operator that a rank calls: what it allocates, what it sends, and where the host would wait."""
+"""Watching every operator that a rank calls: what it allocates, on which stream it runs, and where the host waits."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from packtrain.tools.plan.trace.matching import Call
+from packtrain.tools.plan.trace.streams import Streams, Timeline
 from packtrain.trainer.clock import Clock
 
 aten = torch.ops.aten
-# For each collective: its name, the argument that holds its whole message, and how many times a ring passes that on.
-_COLLECTIVES = {
-    "allreduce_": ("all-reduce", 0, 2),
-    "_allgather_base_": ("all-gather", 0, 1),
-    "_reduce_scatter_base_": ("reduce-scatter", 1, 1),
-    "broadcast_": ("broadcast", 0, 1),
-}
-_SENDING_NOTHING = ("recv_", "barrier")
 _READS_VALUES = (aten.nonzero.default, aten.masked_select.default, aten.equal.default, aten.is_nonzero.default)
-_NOT_A_CALLER = (os.path.dirname(torch.__file__), os.path.dirname(__file__), "<frozen")
+_COPIES = (aten._to_copy.default, aten.copy_.default)
+_PRODUCTS = ("mm", "addmm", "addmm_")
+_ALIGNMENT = 16  # bytes, on which each row of a matrix must begin for the fast kernels
+_NOT_A_CALLER = (os.path.dirname(torch.__file__), os.path.dirname(__file__), "<frozen", contextlib.__file__)
 
 
 class Observer(TorchDispatchMode):
-    """Counts the tensors on `device`. `axes` gives the axis of each process group, by the group's name."""
+    """Counts the tensors on `device`."""
 
-    def __init__(self, device: torch.device, axes: Mapping[str, str]) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device, self._axes = device, axes
+        self._device = device
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._inside_kernel, self.live_bytes = False, 0
-        self.reset()
+        self._inside_kernel = False
+        self._fused_results: dict[Any, list[Any]] = {}
+        self._checked_in_place: set[Any] = set()
+        self.live_bytes = self.peak_bytes = self.pinned_bytes = 0
+        self.streams = Streams(self.place)
+        self._training_thread = self.streams.thread
+        self.program: list[Call] = []
+        self.flops = self.misaligned_flops = 0  # of matrix products
+        self.reset_counts()
 
-    def reset(self) -> None:
-        self.peak_bytes = self.live_bytes
+    def reset_counts(self) -> None:
         self.calls: Counter[tuple[str, str]] = Counter()  # by axis and collective
         self.sent: Counter[tuple[str, str]] = Counter()
         self.waits: Counter[str] = Counter()  # by place in the code
 
-    def host_waits(self) -> None:
+    def place(self) -> str:
         frame: Any = sys._getframe(1)
         while frame.f_code.co_filename.startswith(_NOT_A_CALLER) or frame.f_code is Clock.read.__code__:
             frame = frame.f_back
-        self.waits[f"{frame.f_code.co_qualname} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"] += 1
+        return f"{frame.f_code.co_qualname} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"
 
-    @contextlib.contextmanager
-    def one_kernel(self) -> Iterator[list[Any]]:
-        """A fused kernel keeps its temporaries in registers. Only the results that are put in the list count."""
-        self._inside_kernel, results = True, list[Any]()
-        try:
-            yield results
-        finally:
-            self._inside_kernel = False
-        self._count(results)
+    def host_waits(self, clock: Mapping[Timeline, int]) -> None:
+        """The current thread waits for all that this clock has seen. Only the training thread's waits are counted."""
+        self.streams.thread.wait_for(clock)
+        if self.streams.thread is self._training_thread:
+            self.waits[self.place()] += 1
+
+    def count_call(self, axis: str, collective: str, sent_bytes: int) -> None:
+        key = "pipeline" if axis == "embedding" else axis, collective
+        self.calls[key] += 1
+        self.sent[key] += sent_bytes
+
+    def run_fused(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """As one kernel, which keeps its temporaries in registers. It is worked through once for each kind of input."""
+        key = function, _signature(arguments)
+        if key not in self._fused_results:
+            self._inside_kernel = True
+            try:
+                result = function(*arguments)
+            finally:
+                self._inside_kernel = False
+            self._fused_results[key] = [(each.shape, each.stride(), each.dtype) for each in _tensors([result])]
+        layouts = self._fused_results[key]
+        results = [
+            torch.empty_strided(shape, stride, dtype=dtype, device=self._device) for shape, stride, dtype in layouts
+        ]
+        self.streams.run(self.streams.current, _tensors(arguments), results or arguments[:1])  # else it works in place
+        return results[0] if len(results) == 1 else tuple(results)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "prim":
-            return func(*args, **(kwargs or {}))
-        if func.namespace == "c10d":
-            self._collective(func._opname, args)
-        elif self._device.type != "cpu" and self._blocks_the_host(func, args, kwargs or {}):
-            self.host_waits()
+        kwargs = kwargs or {}
+        if func.namespace == "prim" or self._inside_kernel:
+            return func(*args, **kwargs)
+        if func is aten.zeros_like.default and kwargs.get("device") == torch.device("meta"):
+            return func(*args, **kwargs)  # DeepSpeed's note of a shape, which is on no device
         if func is aten._local_scalar_dense.default:
-            return 1.0 if args[0].is_floating_point() else 1  # any finite value takes the path of a healthy iteration
-        result = func(*args, **(kwargs or {}))
-        if not self._inside_kernel:
+            result: Any = 1.0 if args[0].is_floating_point() else 1  # any finite value takes a healthy iteration's path
+        elif func is aten.addmm.dtype_out:  # torch 2.11's fake tensors fail on it
+            result = kwargs["out"]
+        elif _is_in_place(func):  # fake tensors are slow at these, and need only check each kind once
+            key = func, _signature(args), _signature(list(kwargs.values()))
+            result = args[0] if key in self._checked_in_place else func(*args, **kwargs)
+            self._checked_in_place.add(key)
+        else:
+            result = func(*args, **kwargs)
+        if self._device.type != "cpu" and not func.is_view:
+            self._order(func, args, kwargs, result)
+        if func._opname in _PRODUCTS:
+            *_, a, b = _tensors(args)
+            self._count_product(a, b, result)
+        if not func.is_view:
             self._count(result)
         return result
 
-    def _blocks_the_host(self, func: Any, args: Any, kwargs: Any) -> bool:
-        if func is aten._local_scalar_dense.default or func in _READS_VALUES:
-            return args[0].device == self._device
-        if func is aten._to_copy.default:
-            crosses = (kwargs.get("device") or args[0].device).type != args[0].device.type
-            return crosses and not kwargs.get("non_blocking")
-        if func is aten.copy_.default:
-            return args[0].device.type != args[1].device.type and not (args[2:] and args[2])
-        return False
-
-    def _collective(self, operator: str, args: Any) -> None:
-        if operator in _SENDING_NOTHING:
+    def _order(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Put the operator on its stream, or on its thread if it touches only the host's memory."""
+        streams, given = self.streams, dict(zip(_argument_names(func), args, strict=False)) | kwargs
+        reads = _tensors(list(given.values()))
+        writes = _tensors([result, *(given.get(name) for name in _written_arguments(func))])
+        if func._opname.startswith(("empty", "new_empty")) or not (reads or writes):
             return
-        group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
-        name, position, passes = ("send", 0, None) if operator == "send" else _COLLECTIVES[operator]
-        size = sum(each.nbytes for each in tree_leaves(args[position]))
-        if group.size() > 1:
-            key = self._axes[group.group_name], name
-            self.calls[key] += 1
-            self.sent[key] += size if passes is None else passes * size * (group.size() - 1) // group.size()
+        on_host = [tensor.is_cpu for tensor in (*reads, *writes)]
+        streams.run(streams.thread if all(on_host) else streams.current, reads, writes)
+        reads_values = func is aten._local_scalar_dense.default or func in _READS_VALUES
+        blocking_copy = func in _COPIES and any(on_host) and not given.get("non_blocking")
+        if (reads_values or blocking_copy) and not all(on_host):
+            self.host_waits(streams.current.clock)
+
+    def _count_product(self, a: Tensor, b: Tensor, result: Tensor) -> None:
+        flops = 2 * a.numel() * b.shape[1]
+        self.flops += flops
+        steps = (
+            step * each.element_size()
+            for each in (a, b, result)
+            for step in (max(each.stride()), each.storage_offset())
+        )
+        if any(step % _ALIGNMENT for step in steps):
+            self.misaligned_flops += flops
 
     def _count(self, result: Any) -> None:
-        for each in (result,) if isinstance(result, Tensor) else tree_leaves(result):
-            if isinstance(each, Tensor) and each.device == self._device:
-                storage = each.untyped_storage()
-                if storage not in self._storages:
-                    self._storages.add(storage)
-                    self.live_bytes += storage.nbytes()
-                    weakref.finalize(storage, self._free, storage.nbytes())
+        for each in _tensors([result]):
+            if each.device == self._device and (storage := each.untyped_storage()) not in self._storages:
+                self._storages.add(storage)
+                self.live_bytes += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
     def _free(self, size: int) -> None:
         self.live_bytes -= size
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    found = []
+    for each in values:
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif isinstance(each, list | tuple):
+            found += _tensors(each)
+    return found
+
+
+@functools.cache
+def _argument_names(func: Any) -> list[str]:
+    return [argument.name for argument in func._schema.arguments]
+
+
+@functools.cache
+def _written_arguments(func: Any) -> list[str]:
+    return [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+@functools.cache
+def _is_in_place(func: Any) -> bool:
+    """Whether it only changes its first argument's values, and returns that."""
+    is_elementary = _written_arguments(func) == ["self"] and len(func._schema.returns) == 1
+    return is_elementary and torch.Tag.inplace_view not in func.tags
+
+
+def _signature(values: Any) -> tuple[Any, ...]:
+    return tuple(
+        (each.shape, each.stride(), each.dtype, each.is_cpu)
+        if isinstance(each, Tensor)
+        else _signature(each)
+        if isinstance(each, list | tuple)
+        else each
+        for each in values
+    )

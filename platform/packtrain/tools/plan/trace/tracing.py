@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from packtrain.data.plan import DataPhase, DataPlan, Standing
 from packtrain.errors import RunError
 from packtrain.layout.gpus import Gpu
-from packtrain.layout.memory import BYTES_PER_VALUE, stage_memories
+from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory, unlike_tensor_ranks
 from packtrain.layout.ranks import AXES, Layout
 from packtrain.node.fork_server import Child, ForkServer
+from packtrain.node.host import allowed_threads
 from packtrain.node.messages import Launch
 from packtrain.objectives import load_objective
 from packtrain.recipe.recipe import Recipe
+from packtrain.tools.plan.trace.matching import first_mismatch
 from packtrain_models.config import ModelConfig
 
 _ENTRY = "packtrain.tools.plan.trace.traced_rank:trace"
@@ -28,47 +32,63 @@ def trace(
     precision: str,
     gpu: Gpu | None,
     server: ForkServer | None = None,
+    deferred: int = 0,
+    every_rank: bool = False,
 ) -> dict[str, Any]:
-    """The fullest rank's iteration, on this GPU or else on a CPU. `server` saves starting a CPU fork server."""
+    """The fullest rank's iteration, on this GPU or else on a CPU, and the problems that any traced rank shows.
+
+    `server` saves starting a CPU fork server. Without `every_rank`, one rank stands for all that do the same work.
+    """
     device = "cuda" if gpu else "cpu"
-    recipe = recipe.model_copy(
-        update={"data": type(recipe.data).model_validate(recipe.data.model_dump())}
-    )  # no dataset
+    without_datasets = type(recipe.data).model_validate(recipe.data.model_dump())
+    recipe = recipe.model_copy(update={"data": without_datasets})
     phase = DataPhase(Standing(0, 0, 0, ()), recipe.batch.global_size, recipe.data.seq_len, iterations=1000)
     launch = Launch(recipe, config, DataPlan(recipe.seed, (phase,)), 1000, layout, {1: micro_size}, device, precision)
-    launch = replace(launch, snapshots=False, objective=load_objective(recipe.objective))
-    estimates = [
-        each.total for each in stage_memories(recipe, config, layout, micro_size, device, BYTES_PER_VALUE[precision])
-    ]
-    # The first stage holds the most micro-batches, and the last the logits. The first rank of a group and the first
-    # replica get the larger share of anything that does not divide evenly.
-    stages = sorted({0, layout.pp - 1, estimates.index(max(estimates))})
+    # A snapshot of host memory copies values, of which there are none here.
+    snapshots = gpu is not None and not recipe.memory.offload
+    launch = replace(
+        launch, snapshots=snapshots, objective=load_objective(recipe.objective), most_deferred={1: deferred}
+    )
+    ranks = range(layout.world_size) if every_rank else _one_of_each_kind(config, layout, recipe.batch.global_size)
     with contextlib.ExitStack() as stack:
-        server = server or stack.enter_context(contextlib.closing(ForkServer("cpu")))
-        children = {}
-        for rank in (layout.rank(0, stage, 0) for stage in stages):
-            children[rank] = stack.enter_context(contextlib.closing(Child(server.address, _ENTRY, (launch, rank, gpu))))
-        traces = {rank: _answer(rank, child) for rank, child in children.items()}
+        address = (server or stack.enter_context(contextlib.closing(ForkServer("cpu")))).address
+        threads = stack.enter_context(ThreadPoolExecutor(allowed_threads()))
+        traces = dict(zip(ranks, threads.map(lambda rank: _trace_rank(address, launch, rank, gpu), ranks), strict=True))
+    mismatch = first_mismatch({rank: each.pop("program") for rank, each in traces.items()})
+    races = {race: f"on rank {rank}, {race}" for rank in reversed(ranks) for race in traces[rank].pop("races")}
     rank = max(traces, key=lambda rank: traces[rank]["peak_bytes"])
-    fullest = traces[rank]
+    fullest, capability = traces[rank], gpu.capability if gpu else None
+    estimate = rank_memory(recipe, config, layout, micro_size, device, BYTES_PER_VALUE[precision], deferred, capability)
     return {
         "layout": str(layout),
         "micro_size": micro_size,
         "rank": rank,
-        "estimated_bytes": max(estimates),
+        "traced_ranks": list(ranks),
+        "estimated_bytes": estimate.total,
         "sent_bytes": {
             axis: sum(each["sent_bytes"] for each in fullest["collectives"] if each["axis"] == axis) for axis in AXES
         },
         "host_waits": sum(each["count"] for each in fullest["waits"]),
+        "problems": [*filter(None, [mismatch]), *races.values()],
         **fullest,
     }
 
 
-def _answer(rank: int, child: Child) -> dict[str, Any]:
-    try:
-        answer = child.link.recv()
-    except EOFError:
-        answer = f"its process {child.ending()}"
+def _one_of_each_kind(config: ModelConfig, layout: Layout, global_size: int) -> list[int]:
+    """Every stage, each share of the attention heads, and both shares of a batch that does not divide evenly."""
+    replicas = (0, layout.dp - 1) if global_size % layout.dp else (0,)
+    return [
+        layout.rank(*place)
+        for place in itertools.product(replicas, range(layout.pp), unlike_tensor_ranks(config, layout.tp))
+    ]
+
+
+def _trace_rank(address: str, launch: Launch, rank: int, gpu: Gpu | None) -> dict[str, Any]:
+    with contextlib.closing(Child(address, _ENTRY, (launch, rank, gpu))) as child:
+        try:
+            answer = child.link.recv()
+        except EOFError:
+            answer = f"its process {child.ending()}"
     if isinstance(answer, str):
         raise RunError(f"the trace of rank {rank} failed: {answer}")
     return answer

@@ -1,0 +1,62 @@
+"""What to change when no layout fits. Each remedy is planned before it is named, so it is one that works."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from packtrain.errors import InputError
+from packtrain.recipe.recipe import Recipe
+from packtrain.tools.plan.layouts import MOST_DEVICES, leanest_layouts
+from packtrain.tools.plan.speed_model import Hardware
+from packtrain.trained_model import trained_config
+from packtrain_models.config import ModelConfig
+
+_GIB = 2**30
+_SHORTEST_SAMPLE = 512
+_MOST_DOUBLINGS = 8  # of the devices
+
+
+def nothing_fits(recipe: Recipe, config: ModelConfig, on: Hardware) -> InputError:
+    tried = leanest_layouts(recipe, config, on)
+    hardware = f"{on.nodes * on.per_node} x {on.name} of {on.memory / _GIB:.0f} GiB"
+    remedies = list(_remedies(recipe, config, on))
+    if on_devices := [each for each in tried if each["surely_fits_the_devices"]]:
+        needed = min(each["host_bytes"]["required"] for each in on_devices) / _GIB
+        problem = f"only memory.offload fits them, and it needs {needed:,.0f} GiB of host memory on a node"
+        problem += f", where there are {(on.host_memory or 0) / _GIB:,.0f}"
+        remedies.insert(0, f"nodes with {needed:,.0f} GiB of host memory")
+    else:
+        fullest = {id(each): max(each["phases"], key=lambda phase: phase["needed_bytes"]) for each in tried}
+        least = min(tried, key=lambda each: fullest[id(each)]["needed_bytes"])
+        start, needed = fullest[id(least)]["start"], fullest[id(least)]["needed_bytes"] / _GIB
+        problem = f"the leanest, {least['layout']}, needs {needed:.0f} GiB a rank"
+        problem += f" in the phase from iteration {start}" if start > 1 else ""
+        problem += ", with room for the runtime and the estimate's error"
+    advice = f"It fits with {', or with '.join(remedies)}" if remedies else "Use devices with more memory"
+    return InputError(f"no layout fits {hardware}: {problem}. {advice}")
+
+
+def _remedies(recipe: Recipe, config: ModelConfig, on: Hardware) -> Iterator[str]:
+    def fits(recipe: Recipe, config: ModelConfig, on: Hardware) -> bool:
+        return any(each["recommendable"] for each in leanest_layouts(recipe, config, on))
+
+    larger = on
+    for _ in range(_MOST_DOUBLINGS):
+        if larger.device == "cuda" and larger.nodes == 1 and larger.per_node < 8:
+            larger = replace(larger, per_node=min(2 * larger.per_node, 8))
+        else:
+            larger = replace(larger, nodes=2 * larger.nodes)
+        if larger.nodes * larger.per_node <= MOST_DEVICES and fits(recipe, config, larger):
+            yield f"{larger.nodes * larger.per_node} such devices, {larger.per_node} a node"
+            break
+    if not any("data.seq_len" in phase.set for phase in recipe.phases):
+        length = recipe.data.seq_len
+        while (length := length // 2) >= _SHORTEST_SAMPLE:
+            if fits(recipe.override({"data.seq_len": length}), config, on):
+                yield f"data.seq_len={length}"
+                break
+    if recipe.model.source and not recipe.lora:  # LoRA on random weights would fit, and learn nothing
+        with_lora = recipe.override({"lora": True, "model.freeze": []})
+        if fits(with_lora, trained_config(with_lora), on):
+            yield "lora=true"

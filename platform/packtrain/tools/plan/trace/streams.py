@@ -1,0 +1,92 @@
+"""The order of work among a GPU's streams and the host's threads, and the uses of a tensor that have none.
+
+Each stream and thread has a vector clock: how far it is known to be behind each of the others.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Timeline:
+    """A stream or a thread. Its work runs in order."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.clock: dict[Timeline, int] = {self: 0}
+
+    def wait_for(self, clock: Mapping[Timeline, int]) -> None:
+        """What it is given from now on runs after all that this clock has seen."""
+        for other, tick in clock.items():
+            if tick > self.clock.get(other, 0):
+                self.clock[other] = tick
+
+
+class _Use(NamedTuple):
+    start: int  # in the storage's bytes
+    stop: int
+    writes: bool
+
+
+class Streams:
+    """`place` gives the place in the code that is running."""
+
+    def __init__(self, place: Callable[[], str]) -> None:
+        self._place = place
+        self.thread, self.current = Timeline("the training thread"), Timeline("the compute stream")
+        self.races: dict[str, None] = {}  # each once, in the order found
+        self._uses = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Timeline, dict[_Use, int]]]()
+
+    @contextlib.contextmanager
+    def on_stream(self, stream: Timeline) -> Iterator[None]:
+        before, self.current = self.current, stream
+        try:
+            yield
+        finally:
+            self.current = before
+
+    @contextlib.contextmanager
+    def on_thread(self, thread: Timeline) -> Iterator[None]:
+        thread.wait_for(self.thread.clock)
+        before, self.thread = self.thread, thread
+        try:
+            yield
+        finally:
+            self.thread = before
+
+    def run(self, timeline: Timeline, reads: Iterable[Tensor], writes: Iterable[Tensor]) -> None:
+        """One kernel, copy or collective, which the current thread starts."""
+        timeline.wait_for(self.thread.clock)
+        timeline.clock[timeline] += 1
+        for tensors, is_write in ((reads, False), (writes, True)):
+            for tensor in tensors:
+                if tensor.numel():
+                    self._use(timeline, tensor, is_write)
+
+    def _use(self, timeline: Timeline, tensor: Tensor, writes: bool) -> None:
+        first = int(tensor.storage_offset())
+        last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        use = _Use(first * tensor.element_size(), (last + 1) * tensor.element_size(), writes)
+        by_timeline = self._uses.setdefault(tensor.untyped_storage(), {})
+        for other, uses in by_timeline.items():
+            if other is timeline:
+                continue
+            seen = timeline.clock.get(other, 0)
+            for earlier, tick in reversed(uses.items()):
+                if tick <= seen:
+                    break
+                if (writes or earlier.writes) and earlier.start < use.stop and use.start < earlier.stop:
+                    ours, theirs = "writes" if writes else "reads", "writing" if earlier.writes else "reading"
+                    text = (
+                        f"in {self._place()}, {timeline.name} {ours} a tensor that {other.name} may still be {theirs}"
+                    )
+                    self.races[text] = None
+        own = by_timeline.setdefault(timeline, {})
+        own.pop(use, None)  # so that they stay in the order of their ticks
+        own[use] = timeline.clock[timeline]

@@ -1,0 +1,30 @@
+"""Host memory that a GPU copies to and from while it computes.
+
+torch's own pinned allocator rounds each block up to a power of two, which could double what offload takes of a node.
+"""
+
+from __future__ import annotations
+
+import mmap
+
+import torch
+from torch import Tensor
+
+
+def pin(memory: Tensor, purpose: str) -> Tensor:
+    """For as long as the process lives. `memory` must share no page with other pinned memory."""
+    if status := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
+        raise MemoryError(
+            f"CUDA error {status} while pinning {memory.nbytes / 2**30:.1f} GiB of host memory for {purpose}; "
+            "give the node more memory, or raise its limit on locked memory"
+        )
+    return memory
+
+
+def offloaded(size: int, pinned: bool) -> Tensor:
+    """An empty fp32 vector on the host."""
+    if not pinned:
+        return torch.empty(size, device="cpu")
+    block = torch.empty(size + 2 * mmap.PAGESIZE // 4, device="cpu")
+    start = -block.data_ptr() % mmap.PAGESIZE // 4
+    return pin(block[start : start + size], "memory.offload")

@@ -1,0 +1,98 @@
+"""Seeded random combinations of every feature that bears on a rank's memory, at real models' widths."""
+
+import random
+from typing import NamedTuple
+
+from packtrain import InputError, Recipe
+from packtrain.layout.gpus import Gpu, named_gpu
+from packtrain.layout.ranks import Layout, check_layout
+from packtrain.tools.plan.trace import tracing
+from packtrain.trained_model import trained_config
+from packtrain_models.adapters import PROJECTIONS
+from packtrain_models.config import ModelConfig
+
+FAMILIES = (
+    {},
+    {},
+    {"model_type": "qwen2"},
+    {"model_type": "qwen3", "head_dim": 128},
+    {"model_type": "mistral", "sliding_window": 1024},
+)
+FROZEN = (
+    ["model.embed_tokens"],
+    ["model.embed_tokens", "model.layers.[01]"],
+    ["*.mlp"],
+    ["*.self_attn", "model.embed_tokens"],
+    ["model.layers"],
+    ["*.k_proj", "*.up_proj", "*norm"],
+)
+
+
+class Combination(NamedTuple):
+    recipe: Recipe
+    config: ModelConfig
+    layout: Layout
+    gpu: Gpu
+    deferred: int
+
+    def trace(self, server, **options):
+        micro, precision = self.recipe.batch.micro_size, self.recipe.train.precision
+        return tracing.trace(*self[:3], micro, precision, self.gpu, server, self.deferred, **options)
+
+    def __str__(self):
+        recipe = self.recipe
+        parts = [recipe.model.preset, recipe.model.config, self.layout, recipe.parallel, recipe.memory, recipe.batch]
+        parts += [
+            f"seq_len={recipe.data.seq_len}",
+            recipe.lora and recipe.lora.model_dump(exclude_none=True),
+            recipe.model.freeze,
+        ]
+        parts += [recipe.objective.kind, recipe.train.precision, self.gpu.name, f"deferred={self.deferred}"]
+        parts += [f"exact={recipe.train.exact} compile={recipe.train.compile} new_tokens={len(self.config.new_tokens)}"]
+        return ", ".join(str(part) for part in parts if part)
+
+
+def combination(seed, layers=(4, 8), tensor=(1, 1, 2, 3, 4, 8), pipeline=(1, 1, 1, 2, 4), data=(1, 2, 3, 8, 64)):
+    """What Packtrain refuses is drawn again."""
+    draw = random.Random(seed)
+    while True:
+        try:
+            return _draw(draw, draw.randint(*layers), Layout(*map(draw.choice, (tensor, pipeline, data))))
+        except InputError:
+            continue
+
+
+def _draw(draw, layers, layout):
+    def sometimes(share):
+        return draw.random() < share
+
+    gpu, micro = named_gpu(draw.choice(["H100", "H100", "A100", "B200", "V100"])), draw.choice([1, 1, 2, 4])
+    precision = draw.choice(["bf16"] * 5 + ["fp16", "fp32"]) if gpu.capability >= 8 else "fp16"
+    settings = {
+        "model.preset": draw.choice(["llama2-7b", "llama2-70b", "llama3.1-8b", "llama3.2-1b", "smollm2-135m"]),
+        "model.config": draw.choice(FAMILIES) | {"num_hidden_layers": layers},
+        "model.freeze": draw.choice(FROZEN) if sometimes(0.25) else [],
+        "objective": "dpo" if sometimes(0.25) else "lm",
+        "data.seq_len": draw.choice([512, 2048, 4096, 8192, 32768]),
+        "batch": {"global_size": layout.dp * micro * draw.randint(1, 6) + draw.choice([0, 0, 1]), "micro_size": micro},
+        "parallel": {
+            "tensor": layout.tp,
+            "pipeline": layout.pp,
+            "data": layout.dp,
+            "zero": draw.randint(0, 3 if layout.pp == 1 else 1),
+            "sequence": sometimes(0.5),
+        },
+        "memory": {"recompute": draw.choice(["none", "selective", "full"]), "offload": sometimes(0.2)},
+        "train.precision": precision,
+        "train.exact": sometimes(0.2),
+        "train.compile": False if sometimes(0.15) else "auto",
+    }
+    if sometimes(0.35):
+        targets = draw.sample(PROJECTIONS, draw.randint(1, 3)) if sometimes(0.5) else []
+        settings["lora"] = {"rank": draw.choice([8, 16, 64]), "targets": targets}
+    recipe = Recipe.load("llama2-13b", settings)
+    size = trained_config(recipe).vocab_size
+    config = trained_config(recipe, (size, size + 1) if sometimes(0.3) else ())
+    check_layout(recipe.parallel, config)
+    deferred = draw.randint(0, layout.pp) if layout.pp > 1 and not recipe.lora else 0
+    return Combination(recipe, config, layout, gpu, deferred)
