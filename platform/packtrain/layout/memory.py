@@ -271,9 +271,7 @@ class _StageMemory:
             yield _Moment(others + tokens * deferred, closing(max(bucket, output)), 0)
         else:
             in_layers = others + tokens * (stage.in_layers + angles + ends)
-            in_transit = filling * (bucket + tied) + sending * max(
-                min(bucket, stage.trained_in_layers - bucket), output - tied
-            )
+            in_transit = filling * (bucket + tied) + sending * max(bucket_before, output - tied)
             yield _Moment(in_layers, in_transit, self._prefetched(0) + max(stage.matrices) / 2)
             left = kept * (1 - bucket / (stage.trained_in_layers or 1))  # when the first bucket is complete
             yield _Moment(
