@@ -22,6 +22,8 @@ from packtrain_models.matmul import cpu_is_fast_at
 
 _VARLEN_ASKS_FOR_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 groups unasked
 _CUDNN_LENGTH_STEP = 512
+_MASK_ALIGNMENT = 16  # CUDA's memory-efficient kernel copies a mask whose rows are not aligned
+_window_masks: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None) -> Tensor:
@@ -84,11 +86,21 @@ def choose_kernel(major: int, head_dim: int, lengths: Sequence[int], window: int
     return "cudnn" if whole_samples and head_dim <= 128 and lengths[0] <= (window or lengths[0]) else "flash"
 
 
+def _window_mask(length: int, window: int, like: Tensor) -> Tensor:
+    """A corner of one that all documents and layers share, since each call keeps its mask for the backward pass."""
+    if len(_window_masks.get(key := (window, like.dtype, like.device), ())) < length:
+        size = -(-length // _MASK_ALIGNMENT) * _MASK_ALIGNMENT
+        _window_masks.pop(key, None)
+        with torch.inference_mode(False):
+            _window_masks[key] = like.new_ones(size, size).tril_().triu_(1 - window).log_()
+    return _window_masks[key][:length, :length]
+
+
 def _attend_alike(*qkv: Tensor, window: int | None) -> Tensor:
     q, k, v = qkv  # [documents, heads, length, head_dim]
     length, mask = q.shape[2], None
     if window is not None and window < length:
-        mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)
+        mask = _window_mask(length, window, q)
     elif q.is_cpu and q.dtype == torch.float32 and length <= tiling.LONGEST_BANDED:
         grouped = q.unflatten(1, (k.shape[1], -1)).transpose(2, 3).flatten(0, 1)
         out = BandedAttention.apply(grouped, k.flatten(0, 1), v.flatten(0, 1))

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import os
 import re
-import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import xxhash
@@ -20,9 +17,10 @@ from packtrain.checkpoint.references import Reference, is_run
 from packtrain.checkpoint.state import DamagedState
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
+from packtrain.model_cache import MODEL_NAME, Part, appearing_whole, cache_of, cached_copies, cached_revision, in_use
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
-from packtrain.storage import Location, cache_home, each_of, remembered_hash
+from packtrain.storage import Location, cache_home, each_of, is_temporary, remembered_hash
 from packtrain_models.config import ModelConfig, ModelError, unread_keys
 from packtrain_models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, locate_tensors, read_json, weight_files
 from packtrain_models.parameters import is_adapter, lora_names
@@ -33,9 +31,9 @@ TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
     "vocab.json", "merges.txt", "chat_template.jinja",
 )  # fmt: skip
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
-Part = Literal["files", "weights", "adapter"]
-_PATTERNS = {
+FILES_OF = {
     "files": SMALL_FILES,
     "weights": ("model*.safetensors", INDEX),
     "adapter": (ADAPTER_CONFIG, ADAPTER_WEIGHTS),
@@ -55,7 +53,7 @@ def model_config(model: Model) -> ModelConfig:
     try:
         base = PRESETS[model.preset] if model.preset else {}
         if model.source:
-            path = _folder("model.source", model.source, model.revision, "files") / "config.json"
+            path = local_folder("model.source", model.source, model.revision, "files") / "config.json"
             where = f"{path} with model.config" if model.config else str(path)
             base = read_json(path)
         if "rope_parameters" in model.config:  # one spelling replaces the other
@@ -74,7 +72,7 @@ def weights_folder(model: Model, config: ModelConfig) -> Path | None:
     """The checked folder of the initial weights; None for random ones."""
     if not model.source:
         return None
-    folder = _folder("model.source", model.source, model.revision, "weights")
+    folder = local_folder("model.source", model.source, model.revision, "weights")
     try:
         locate_tensors(config, folder)
     except ModelError as error:
@@ -99,7 +97,7 @@ def weights_digest(folder: Path, whole: bool) -> str:
 
 
 def adapter_folder(lora: Lora | None) -> Path | None:
-    return _folder("lora.source", lora.source, None, "adapter") if lora and lora.source else None
+    return local_folder("lora.source", lora.source, lora.revision, "adapter") if lora and lora.source else None
 
 
 def adapter_digest(folder: Path) -> str:
@@ -112,8 +110,8 @@ def tokenizer_folder(model: Model) -> Path | None:
     if name == "bytes":
         return None
     key = "model.tokenizer" if model.tokenizer else "model.source"
-    folder = _folder(key, name, model.tokenizer_revision if model.tokenizer else model.revision, "files")
-    if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    folder = local_folder(key, name, model.tokenizer_revision if model.tokenizer else model.revision, "files")
+    if not any((folder / file).exists() for file in _VOCABULARIES):
         raise InputError(f"{key}: {name} holds no tokenizer; set model.tokenizer to a folder, a hub id or bytes")
     return folder
 
@@ -125,56 +123,82 @@ def pinned_revisions(model: Model, read_earlier: Callable[[], Model | None]) -> 
         name, revision = getattr(model, key), getattr(model, revision_key)
         if name and is_run(name):
             earlier = read_earlier()
-            pins[f"model.{key}"] = pinned_checkpoint(name, getattr(earlier, key, None))
+            before = getattr(earlier, key, None), getattr(earlier, revision_key, None)
+            pins[f"model.{key}"], pins[f"model.{revision_key}"] = pinned_checkpoint(
+                f"model.{key}", name, revision, *before
+            )
         elif name and name != "bytes" and not os.path.isdir(name):
             earlier = read_earlier()
             if earlier and getattr(earlier, key) == name and not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
                 revision = getattr(earlier, revision_key) or revision
-            pins[f"model.{revision_key}"] = _folder(f"model.{key}", name, revision, "files").name
+            pins[f"model.{revision_key}"] = local_folder(f"model.{key}", name, revision, "files").name
     return pins
 
 
-def pinned_checkpoint(name: str, earlier: str | None) -> str:
-    """A run's newest or best checkpoint changes, so it is named by its iteration: that of an earlier start if any."""
+def pinned_checkpoint(
+    key: str, name: str, revision: str | None, earlier: str | None, earlier_revision: str | None
+) -> tuple[str, str]:
+    """`RUN@N` and the digest of its content: those of an earlier start, if that named the same, and else today's.
+
+    A run's newest or best checkpoint changes, and after a rollback so does that of an iteration.
+    """
     reference = Reference.of(name)
-    if isinstance(reference.which, int):
-        return name
-    if earlier and Reference.of(earlier).run == reference.run:
-        return earlier
-    return str(Reference(reference.run, reference.open().iteration))
-
-
-def _exported(key: str, reference: Reference, part: Part) -> Path:
-    """A run's checkpoint as a Hugging Face folder in the cache, in fp32. It serves on once the checkpoint is gone."""
-
-    def cached(iteration: object) -> Path:
-        name = xxhash.xxh3_128_hexdigest(f"{reference.run}@{iteration}".encode(errors="replace"))
-        return cache_home() / "models" / name / part
-
+    if (
+        earlier
+        and (before := Reference.of(earlier)).run == reference.run
+        and reference.which in (None, "best", before.which)
+    ):
+        reference, revision = before, revision or earlier_revision
+    if revision and isinstance(reference.which, int):
+        return str(reference), revision
     try:
         checkpoint = reference.open()
     except InputError as error:
-        if not (copies := sorted(cached(reference.which).glob("[!.]*"), key=os.path.getmtime)):
+        if not (copies := cached_copies(reference, "*")):
+            raise InputError(f"{key}: {error}") from None
+        return str(reference), copies[-1].name
+    return str(Reference(reference.run, checkpoint.iteration)), checkpoint.digest
+
+
+def revision_with_weights(name: str, digest: str | None) -> str | None:
+    """Of the cached checkpoints that `RUN@N` has named, the one whose weights have this digest."""
+    copies = cached_copies(Reference.of(name), "weights") if digest else []
+    found = (each for each in reversed(copies) if any(weights_digest(each, whole) == digest for whole in (False, True)))
+    return next((each.name for each in found), None)
+
+
+def _exported(key: str, reference: Reference, revision: str | None, part: Part) -> Path:
+    """A run's checkpoint as a Hugging Face folder in the cache, in fp32. It serves on once the checkpoint is gone."""
+    if cached := cached_revision(revision, part):
+        return in_use(cached)
+    try:
+        checkpoint = reference.open(revision)
+    except InputError as error:
+        if revision or not (copies := cached_copies(reference, part)):
             raise InputError(f"{key}: {error}") from None
         warnings.warn(f"{key}: {reference} is gone; its copy in {copies[-1]} is used", stacklevel=1)
-        return copies[-1]
-    folder = cached(checkpoint.iteration) / checkpoint.digest
+        return in_use(copies[-1])
+    reference = Reference(reference.run, checkpoint.iteration)
+    folder = in_use(cache_of(reference) / part / checkpoint.digest)
     if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-            (draft := Path(scratch) / "draft").mkdir()
+        with appearing_whole(folder) as draft:
             try:
                 export_model(checkpoint, reference.run, draft, "fp32", part)
             except DamagedState as error:
                 raise InputError(f"{key}: {reference} is damaged ({error}); name another checkpoint") from None
-            with contextlib.suppress(OSError):  # another process was faster
-                draft.rename(folder)
+        (folder.parents[1] / MODEL_NAME).write_text(str(reference), errors="replace")
     return folder
 
 
 def export_model(checkpoint: Checkpoint, run: Location, folder: Path, precision: str, part: Part = "weights") -> None:
     """Fill an empty folder with that part of the checkpoint's model, and with its run's tokenizer."""
     frozen = [name for name, spec in checkpoint.parameters.items() if not spec.trains]
+    tokenizer = [name for name in (run / "tokenizer").names() if not is_temporary(name)]
+    if not set(tokenizer) & set(_VOCABULARIES):
+        raise InputError(
+            f"{run / 'tokenizer'} is missing or holds no tokenizer, and the model would be of no use without it. "
+            f"Restore that folder, or have `packtrain train {run}` write it again"
+        )
     if part == "weights":
         export_weights(checkpoint, folder, precision, frozen=_initial_weights(checkpoint, run) if frozen else None)
     elif part == "files":
@@ -186,7 +210,7 @@ def export_model(checkpoint: Checkpoint, run: Location, folder: Path, precision:
     else:
         initial = _initial_weights(checkpoint, run) if any(map(is_adapter, frozen)) else None
         export_adapter(checkpoint, folder, precision, initial)
-    for name in (run / "tokenizer").names():
+    for name in tokenizer:
         (folder / name).write_bytes((run / "tokenizer" / name).read())
 
 
@@ -199,8 +223,11 @@ def _initial_weights(checkpoint: Checkpoint, run: Location) -> Frozen:
     config, identity = config_of(checkpoint), checkpoint.about["identity"]
     recipe = Recipe.stored(run) or Recipe.model_validate(checkpoint.about["history"]["recipe"])
     fix = f"Its frozen weights are in no checkpoint; put them back, or correct {run / 'recipe.yaml'}"
+    model = recipe.model
+    if model.source and is_run(model.source) and not model.revision:  # an earlier release pinned no content
+        model = model.model_copy(update={"revision": revision_with_weights(model.source, identity["model.source"])})
     try:
-        folder = weights_folder(recipe.model, config)
+        folder = weights_folder(model, config)
         needs_adapter = any(is_adapter(name) and not spec.trains for name, spec in config.parameters.items())
         adapter = adapter_folder(recipe.lora) if needs_adapter else None
     except InputError as error:
@@ -218,11 +245,13 @@ def _initial_weights(checkpoint: Checkpoint, run: Location) -> Frozen:
     return read
 
 
-def _folder(key: str, name: str, revision: str | None, part: Part) -> Path:
+def local_folder(key: str, name: str, revision: str | None, part: Part) -> Path:
     if is_run(name):
-        return _exported(key, Reference.of(name), part)
+        return _exported(key, Reference.of(name), revision, part)
     if os.path.isdir(name):
         return Path(name).absolute()
+    if cached := cached_revision(revision, part):
+        return in_use(cached)
     if os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(
             f"{key}: {name} is not a folder; give a Hugging Face folder, a run, or a hub id such as org/model"
@@ -230,7 +259,7 @@ def _folder(key: str, name: str, revision: str | None, part: Part) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(_PATTERNS[part])))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(FILES_OF[part])))
     except Exception as error:  # the hub's client has no common base class for network, access and name errors
         reason = str(error).strip().splitlines()[0][:200] if str(error).strip() else type(error).__name__
         raise OutOfReach(

@@ -69,7 +69,7 @@ class PreparedRun:
         """With other phases, reading no source again. `corpora` are those of its sources, if they differ."""
         data = self.data
         if recipe == self.recipe and anchor == data.anchor:
-            return self
+            return replace(self, recipe=recipe)
         planner = data.planner.with_recipe(recipe, corpora or data.corpora)
         return replace(self, recipe=recipe, data=plan_data(recipe, data.root, data.codec, planner, anchor))
 

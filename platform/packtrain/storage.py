@@ -9,6 +9,7 @@ import io
 import json
 import os
 import re
+import resource
 import time
 import uuid
 from collections import deque
@@ -34,6 +35,7 @@ _REQUESTS_AT_ONCE = 16
 _COPIED_BLOCK = 1 << 24
 _BLOCKS_AT_ONCE = 8  # of one file that is copied from an object store
 _FILES_AT_ONCE = 4
+_SPARE_FILES = 512
 # S3 takes an object in at most 10,000 parts, and Arrow makes each of them 10 MiB.
 LARGEST_OBJECT = 10_000 * (10 << 20)
 _S3_ERROR = re.compile(r"AWS Error (?P<name>[A-Z_]+)(?: \(HTTP status (?P<status>\d+)\))?")
@@ -56,6 +58,13 @@ def cache_home(stated: str | None = None) -> Path:
 def is_temporary(name: str) -> bool:
     """Whether it is the name that `create` gives a file until it is whole."""
     return re.search(r"\.[0-9a-f]{8}\.tmp$", name) is not None
+
+
+def make_room_for_open_files(count: int) -> bool:
+    """Raise this process's limit as far as it may. Returns whether it can then keep this many open, and still work."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return count + _SPARE_FILES < hard
 
 
 def each_of(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:

@@ -1,5 +1,6 @@
 import json
 import math
+import socket
 import subprocess
 import sys
 from importlib import metadata
@@ -114,3 +115,11 @@ def test_help_and_the_import_load_neither_torch_nor_ray():
     code = "import sys, packtrain.cli.main; packtrain.Recipe, packtrain.Run, packtrain.train; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "ray", "transformers"} & set(loaded)
+
+
+def test_an_address_with_no_cluster_behind_it_is_refused(packtrain, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", address := f"127.0.0.1:{deaf.getsockname()[1]}")
+        status, _, errors = packtrain("train", "quickstart")
+    assert (status, f"RAY_ADDRESS leads to {address}, where no Ray cluster answers" in errors) == (2, True)

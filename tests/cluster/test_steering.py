@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -92,3 +93,14 @@ def test_a_live_run_goes_back_past_a_spike_and_equals_one_that_skipped_it(cluste
     assert [each["loss"] for each in records] == [each and pytest.approx(each, rel=1e-4) for each in expected]
     assert (Run(recipe.run.dir).recipe.data.skip, run.events("fault")) == (((40, 41),), [])
     assert '"spike"' in (Path(recipe.run.dir) / "rolled-back/1/metrics.jsonl").read_text()
+
+
+def test_two_rollbacks_at_once_both_have_their_skips(cluster, start, endless):
+    recipe = endless(checkpoint={"every": 0, "keep_every": 5})
+    driver = start(recipe, cluster)
+    driver.event("checkpoint")
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda skip: Run(recipe.run.dir).rollback(5, skip=[skip]), [[6, 6], [8, 9]]))
+    assert sorted(event["skip"] for event in driver.events("rollback")) == [[[6, 6]], [[8, 9]]]
+    driver.until(lambda: len(driver.metrics()) >= 10, "the iterations after the rollbacks")
+    assert [record["iteration"] for record in driver.stop() if record["skipped"]] == [6, 8, 9]

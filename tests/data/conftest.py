@@ -22,7 +22,7 @@ def shown(prepare, tmp_path):
         source = {"path": save(records, container, tmp_path), "columns": dict(columns)}
         data = prepare(source, **{"data__seq_len": 900, "data__chat_template": template} | overrides)
         shown.report = data.report["sources"][0]
-        lines = (line for line in describe_batch(data, epoch(data)) if not line.startswith(("== ", "-- ")))
+        lines = (line for line in describe_batch(data, [epoch(data)]) if not line.startswith(("== ", "-- ")))
         return sorted(line.replace("<|endoftext|>", "$") for line in lines)
 
     return shown

@@ -87,7 +87,7 @@ def test_a_bos_is_added_to_text_and_never_doubled_in_chat(tmp_path):
 )
 def test_every_kind_of_record_is_the_same_conversation(prepare, tmp_path, record):
     data = prepare(write(tmp_path / "chat.jsonl", [record]))
-    assert list(describe_batch(data, epoch(data))) == [
+    assert list(describe_batch(data, [epoch(data)])) == [
         "== sample 0 (8 tokens of padding)",
         f"-- {tmp_path}/chat.jsonl, line 1 (29 tokens)",
         "user: Add.\n\n1 2<|endoftext|>assistant: ⟦3<|endoftext|>⟧",

@@ -44,7 +44,7 @@ def read(make_recipe, tmp_path):
     def read(*records, container="jsonl", columns=(), **overrides):
         source = {"path": save(records, container, tmp_path), "columns": dict(columns)}
         data = prepare_data(make_recipe(data__sources=[source], **{"data__seq_len": 300} | overrides), 263, pairs=True)
-        read.lines, read.report = list(describe_batch(data, epoch(data))), data.report["sources"][0]
+        read.lines, read.report = list(describe_batch(data, [epoch(data)])), data.report["sources"][0]
         return [line.replace("<|endoftext|>", "$") for line in read.lines if not line.startswith(("== ", "-- "))]
 
     return read

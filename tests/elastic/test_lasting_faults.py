@@ -178,3 +178,18 @@ def test_a_node_that_computes_wrongly_goes_at_once_with_every_state_that_it_may_
 def test_replicas_that_differ_with_none_to_decide_end_the_run_and_save_nothing_in_doubt():
     script = miscomputes(Script().train(), None, 6).list(7)
     assert ("they differ" in str(script.did(actions.End)[0].error), script.did(actions.SaveSnapshot)) == (True, [])
+
+
+def test_a_host_that_is_short_of_memory_gets_growing_pauses_and_in_the_end_advice():
+    script, pauses = Script().train(), []
+    killed = Failure(FailureKind.HOST_MEMORY, None, "its node ran short of memory")
+    while not script.state.error:
+        epoch = script.state.placement.epoch
+        script.report("running", without="ab", lost={epoch: killed}).wait(15).list(7)
+        pauses.append(0)
+        while not script.state.error and script.state.placement.epoch == epoch:
+            script.wait(1)
+            pauses[-1] += 1
+    assert {fault.failure.kind for fault in script.did(actions.RecordFault)} == {FailureKind.HOST_MEMORY}
+    assert (len(pauses), pauses[-2] > 8, waits(script)) == (6, True, [])
+    assert "End what else fills that node's memory" in str(script.state.error)

@@ -54,12 +54,12 @@ def test_shipped_files_and_datasets_give_the_same_samples(make_recipe, odd_llama
         (tmp_path / name / "same name.jsonl").write_text("".join(f'{{"text": "{name} {n}"}}\n' for n in range(40)))
     sources = [f"{tmp_path}/[ab]/*.jsonl", datasets.Dataset.from_dict({"text": [f"row {n}" for n in range(40)]})]
     recipe = make_recipe(data__sources=sources, model={"source": odd_llama, "tokenizer": "bytes"}).anchored()
-    expected = data.global_batch(recipe, 2)[1].input_ids
+    expected = data.whole_batch(*data.global_batch(recipe, 2)).input_ids
     shipping.pack(recipe, job_folder)
     for name in ("a", "b"):
         shutil.rmtree(tmp_path / name)
     there = Recipe.load(shipping.RECIPE)
-    assert (data.global_batch(there, 2)[1].input_ids == expected).all()
+    assert (data.whole_batch(*data.global_batch(there, 2)).input_ids == expected).all()
     assert (Path(there.model.source).parent, there.run.dir) == (job_folder, recipe.run.dir)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from packtrain.errors import InputError
 from packtrain.layout.devices import choose_precision, cpu_share
-from packtrain.node.link import Unreachable, classify
+from packtrain.node.link import Link, Unreachable, classify
 from packtrain.tools.doctor.measurements import nccl_transport
 from packtrain.trainer.clock import Clock
 
@@ -81,3 +81,15 @@ def test_auto_precision_is_what_the_oldest_gpu_is_fast_at():
 def test_ranks_share_the_real_cores():
     node = {"cores": 2, "core_flops": 100.0}
     assert [cpu_share(node, 64, ranks, None) for ranks in (1, 2, 4)] == [(2, 200.0), (1, 100.0), (1, 50.0)]
+
+
+def test_a_rank_is_waiting_only_if_it_says_so_wherever_it_is_installed():
+    link = Link.__new__(Link)
+    link.phase, link.steps, link.device_phase = "training", 3, lambda: None
+    (clock := Clock(torch.device("cpu"))).start(torch.nn.Identity())
+    link.is_waiting = lambda: clock.is_waiting
+    stuck = compile("beats.append(link._heartbeat(True).waiting)", "/srv/ml-pipeline/distributed/model.py", "exec")
+    exec(stuck, names := {"link": link, "beats": []})
+    with clock.waiting():
+        exec(stuck, names)
+    assert names["beats"] == [False, True]

@@ -1,8 +1,11 @@
 """What a release promised: its runs continue, and its names stay. These tests are never to be removed or loosened."""
 
+import contextlib
+import dataclasses
 import inspect
 import io
 import json
+import platform
 import re
 import shutil
 from pathlib import Path
@@ -14,12 +17,22 @@ import packtrain
 from packtrain.cli.main import app
 from packtrain.cluster.gauges import FROM_RANK, FROM_RECORD
 from packtrain.data import reading
+from packtrain.metrics.log import Log
 from packtrain.node.messages import FailureKind
+from packtrain.runs import exactness
+from packtrain.runs.folder import RunFolder
+from packtrain.storage import Location
 from packtrain.tools.report.command import report
+from packtrain_models.batch import TokenBatch
+from packtrain_models.output import Answers
+from tests.released.pins import PORTABLE_BITS, event_fields
 from tests.support import reference
+from tests.support.bare import Bare
+from tests.support.sequences import started
 
-FOLDER = Path(__file__).parent / "1e8d51e"
-RELEASED = json.loads((FOLDER / "released.json").read_text())
+FOLDER, SECOND_FOLDER = (Path(__file__).parent / commit for commit in ("1e8d51e", "2e25653"))
+RELEASED, SECOND = (json.loads((each / "released.json").read_text()) for each in (FOLDER, SECOND_FOLDER))
+each_release = pytest.mark.parametrize("released", [RELEASED, SECOND], ids=["1e8d51e", "2e25653"])
 # Each public function and method, with its arguments in order.
 SDK = {
     "train": "recipe callbacks accept_changes log",
@@ -44,6 +57,13 @@ GAUGES = (
     "iteration loss grad_norm lr iteration_ms tokens_per_s tokens_per_s_per_device mfu peak_memory_bytes world_size "
     "skipped_iterations nan_iterations data_ms compute_ms communication_ms optimizer_ms saving_ms"
 )
+
+
+def assert_the_same_fields(old_events, new_events):
+    """A kind that was not emitted again must at least be written somewhere, with its fields."""
+    fields = {kind: {"time", "event", *names} for kind, names in event_fields().items()}
+    fields |= {event["event"]: event.keys() for event in new_events}
+    assert {event["event"]: lost for event in old_events if (lost := event.keys() - fields[event["event"]])} == {}
 
 
 @pytest.mark.cluster
@@ -71,21 +91,76 @@ def test_a_released_run_opens_continues_at_another_layout_and_exports(cluster, t
     assert (records[-1]["dp"], run.status().keys() >= status.keys()) == (3, True)
     assert records[-1].keys() >= set(RELEASED["metric_fields"])
     assert records[-1]["ranks"][0].keys() >= set(RELEASED["rank_fields"])
-    newest = {event["event"]: event for event in run.events()[len(events) :]}
-    assert all(newest[event["event"]].keys() >= event.keys() for event in events if event["event"] in newest)
+    assert_the_same_fields(events, run.events()[len(events) :])
     assert "from TP2 x PP1 x DP2 to TP1 x PP1 x DP3" in Path(report([run.dir], str(tmp_path / "a.html"))).read_text()
     assert reference.load(run.export(tmp_path / "model")).config.hidden_size == 16
 
 
-def test_the_released_recipe_keys_stay():
+@pytest.fixture
+def second(tmp_path):
+    """A copy of what the second release stored."""
+    shutil.copytree(SECOND_FOLDER, tmp_path, dirs_exist_ok=True)
+    for stored in tmp_path.glob("*/recipe.yaml"):
+        stored.write_text(re.sub(r"\S*/packtrain-release", str(tmp_path), stored.read_text()))
+    return tmp_path
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("name", ["lora", "dpo", "steered"])
+def test_the_second_releases_runs_open_continue_and_export(connected, second, monkeypatch, name):
+    run, expected = packtrain.Run(second / name), SECOND["runs"][name]
+    done, events, kept = run.status()["iteration"], run.events(), run.checkpoints()[:-1]
+    assert [record["loss"] for record in run.metrics()] == expected["losses"][:done] != expected["losses"]
+    assert reference.load(run.export(second / "midway")).config.hidden_size == 16
+    monkeypatch.setattr(reading, "tokenize", None)  # the released cache must serve
+    run = packtrain.train(run.recipe.override({"parallel": {"data": 2}}), log=io.StringIO())
+    records = run.metrics()
+    assert [each["loss"] for each in records] == [each and pytest.approx(each, rel=1e-4) for each in expected["losses"]]
+    assert records[-1]["validation_loss"] == pytest.approx(expected["validation_loss"], rel=1e-4)
+    assert records[-1].keys() >= set(expected["metric_fields"])
+    assert records[-1]["ranks"][0].keys() >= set(expected["rank_fields"])
+    assert set(run.checkpoints()) >= {*kept, 12}
+    if name == "steered":
+        run.rollback(8)
+        train_on = packtrain.train(run.recipe.override({"optim.lr": 2e-3}), accept_changes=True, log=io.StringIO())
+        assert train_on.recipe.at(9).optim.lr == 2e-3
+    assert_the_same_fields(events, run.events()[len(events) :])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="its bits are those of x86 CPUs")
+def test_the_second_releases_exact_run_keeps_its_bits_unless_the_numerics_have_a_new_version(second, monkeypatch):
+    """If this fails, an exact run gets other bits than before. Undo that, or raise NUMERICS_VERSION and pin them."""
+    for name, value in PORTABLE_BITS.items():
+        monkeypatch.setenv(name, value)
+    run = packtrain.Run(second / "exact")
+    checkpoint = RunFolder(Location.of(run.dir)).checkpoints.open(done := run.checkpoints()[-1])
+    with contextlib.closing((bare := Bare()).server):
+        digests = bare.train(run.recipe, checkpoint)["digest"]
+    assert {1: SECOND["runs"]["exact"]["digests"][done:]}[exactness.NUMERICS_VERSION] == digests
+    before, key = checkpoint.about["exact"], "the version of Packtrain's numerics"
+    changes = [exactness.changes(before, before | {key: version}, done + 1) for version in (1, 2)]
+    assert changes == [[], [f"{key}: 1 before, 2 now"]]
+
+
+def test_the_second_releases_fine_tune_exports_and_starts_without_its_base(second):
+    shutil.rmtree(second / "base")
+    run = packtrain.Run(second / "steered")
+    assert reference.load(run.export(second / "model")).config.hidden_size == 16
+    with started(run.recipe, False, Log(quiet=True)) as recorder:
+        assert recorder.prepared.data.iterations == 12
+
+
+@each_release
+def test_the_released_recipe_keys_stay(released):
     schema = packtrain.Recipe.model_json_schema()
     sections = {"Recipe": schema, **schema["$defs"]}
-    for name, keys in RELEASED["recipe_keys"].items():
+    for name, keys in released["recipe_keys"].items():
         assert sections[name]["properties"].keys() >= set(keys)
 
 
-def test_the_released_commands_and_flags_stay():
-    for name, flags in RELEASED["flags"].items():
+@each_release
+def test_the_released_commands_and_flags_stay(released):
+    for name, flags in released["flags"].items():
         command = typer.main.get_command(app)
         for word in name.split()[1:]:
             command = command.commands[word]
@@ -95,18 +170,26 @@ def test_the_released_commands_and_flags_stay():
 def test_the_released_sdk_stays():
     assert set(packtrain.__all__) >= {"InputError", "Recipe", "Run", "RunError", "StopRun", "submit", "train"}
     assert all(hasattr(packtrain.Run, name) for name in ("dir", "recipe", "job_id", "dashboard"))
-    for name, arguments in SDK.items():
+    assert set(packtrain.__all__) >= set(SECOND["sdk"]["names"])
+    for name, attributes in SECOND["sdk"]["attributes"].items():
+        kind = getattr(packtrain, name)
+        assert {*dir(kind), *getattr(kind, "__annotations__", ())} >= set(attributes)
+    assert {field.name for field in dataclasses.fields(TokenBatch)} >= set(SECOND["batch_fields"])
+    assert list(Answers._fields[: len(SECOND["answer_fields"])]) == SECOND["answer_fields"]
+    first = ((name, arguments.split()) for name, arguments in SDK.items())
+    for name, released in (*first, *SECOND["sdk"]["arguments"].items()):
         owner, _, method = name.partition(".")
         function = getattr(getattr(packtrain, owner), method) if method else getattr(packtrain, owner)
-        parameters, released = list(inspect.signature(function).parameters.values()), arguments.split()
+        parameters = list(inspect.signature(function).parameters.values())
         assert [each.name for each in parameters[: len(released)]] == released
         assert all(each.default is not each.empty for each in parameters[len(released) :])
 
 
 def test_the_released_event_kinds_and_gauges_stay():
-    source = "".join(path.read_text() for path in Path(packtrain.__file__).parent.rglob("*.py"))
-    written = set(re.findall(r"(?i)events\.add(?:_once)?\(\s*\"(\w+)\"", source))
-    assert written >= set(EVENT_KINDS.split())
-    assert set(FailureKind) >= set(FAULT_KINDS.split())
+    written = event_fields()
+    assert written.keys() >= {*EVENT_KINDS.split(), *SECOND["events"]}
+    assert [kind for kind, fields in SECOND["events"].items() if not set(written[kind]) >= set(fields)] == []
+    assert set(FailureKind) >= {*FAULT_KINDS.split(), *SECOND["fault_kinds"]}
     assert set(FROM_RECORD) >= set(GAUGES.split())
     assert set(FROM_RANK) >= {"tokens_per_s", "matmul_tflops", "peak_memory_bytes"}
+    assert {*FROM_RECORD, *FROM_RANK} >= set(SECOND["gauges"])

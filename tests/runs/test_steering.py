@@ -12,6 +12,7 @@ from packtrain.metrics.log import Log
 from packtrain.preparation import PreparedRun
 from packtrain.recipe.schedule import learning_rate
 from packtrain.runs.folder import RunFolder
+from packtrain.runs.steering.steer import steer_a_new_run
 from packtrain.storage import Location
 from tests.support.bare import checkpoint_of, steered
 
@@ -35,18 +36,17 @@ class Restarted:
 
     def __init__(self, recipe, until):
         self.folder, self.trained, self.checkpoints = RunFolder(Location.of(recipe.run.dir)), [], {}
-        self.prepared = prepare(recipe)
-        self._train(until)
+        self._train(steer_a_new_run(prepare(recipe), self.folder), until)
 
-    def _train(self, until):
-        self.folder.write_recipe(self.prepared.recipe, self.prepared.data.anchor)
+    def _train(self, start, until):
+        self.prepared = start.prepared
+        start.store(self.folder)
         self.trained += course(self.prepared, len(self.trained) + 1, until)
         self.checkpoints[until] = checkpoint_of(self.prepared, until)
 
     def go_on(self, recipe, until, accepted=False):
         result = steered(prepare(recipe), self.checkpoints[len(self.trained)], accepted)
-        self.prepared = result.prepared
-        self._train(until)
+        self._train(result, until)
         return result
 
     def phases(self):

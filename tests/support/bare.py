@@ -1,6 +1,6 @@
 """Training with real ranks, DeepSpeed and collectives, but without Ray."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -51,7 +51,14 @@ class Bare:
         self.node = describe_node(self.server, device)
 
     def train(
-        self, recipe, restore=None, entry=TRAIN, snapshots=False, each=lambda record: None, other=lambda message: None
+        self,
+        recipe,
+        restore=None,
+        entry=TRAIN,
+        snapshots=False,
+        each=lambda record: None,
+        other=lambda message: None,
+        attempt=None,
     ):
         prepared = PreparedRun.prepare(recipe, Log(quiet=True))
         layout = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, recipe.parallel.replicas[1])
@@ -59,6 +66,7 @@ class Bare:
         resuming = {"restore": restore.state, "last_checkpoint": restore.iteration} if restore else {}
         memory = min((gpu["memory"] for gpu in self.node["gpus"]), default=1 << 40)
         launch = prepared.launch(layout, self.device, precision, memory, snapshots=snapshots, entry=entry, **resuming)
+        launch = replace(launch, attempt=attempt) if attempt else launch
         store, collator, saved = RunFolder(Location.of(recipe.run.dir)).checkpoints, Collator(), {}
         result = Result(prepared, [], {}, [])
         for message in run_locally(

@@ -167,7 +167,7 @@ class Driver:
             lines = [line[:200] for line in self.log.read_text().splitlines()]
             raise AssertionError("\n".join([str(error), *lines[-30:]])) from None
 
-    def event(self, kind, since=0.0, **fields):
+    def event(self, kind, /, since=0.0, **fields):
         def find():
             return next((e for e in self.events(kind, since) if fields.items() <= e.items()), None)
 

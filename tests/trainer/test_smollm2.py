@@ -15,7 +15,7 @@ def test_smollm2_starts_at_transformers_loss_learns_and_exports(bare, tmp_path):
     shorter = {"train.iterations": 4, "data.seq_len": 64, "data.validation": 0, "run.dir": tmp_path / "run"}
     recipe = Recipe.load("smollm2-finetune", shorter)
     result, run = bare.run(recipe)
-    _, rows = data.global_batch(recipe, 1)
+    rows = data.whole_batch(*data.global_batch(recipe, 1))
     losses = []
     for folder in (recipe.model.source, run.export(tmp_path / "model")):
         total, count = reference.summed_loss(reference.load(folder), rows.input_ids, rows.labels, rows.position_ids)

@@ -33,6 +33,7 @@ def config_of(checkpoint: Checkpoint) -> ModelConfig:
 class _Weights:
     def __init__(self, checkpoint: Checkpoint, frozen: Frozen | None) -> None:
         self.config, self._reader, self._frozen = config_of(checkpoint), StateReader(checkpoint.state), frozen
+        self._reader.hold_files()
 
     def read(self, name: str, box: Box | None = None) -> np.ndarray:
         spec = self.config.parameters[name]

@@ -45,9 +45,18 @@ class Reference:
     def store(self) -> CheckpointStore:
         return CheckpointStore(self.run / "checkpoints")
 
-    def open(self) -> Checkpoint:
+    def open(self, revision: str | None = None) -> Checkpoint:
+        """`revision` is the digest of the checkpoint that is meant, since a run may train an iteration again."""
         try:
-            return self._open()
+            if not revision or not isinstance(self.which, int):
+                return self._open()
+            if checkpoint := self.store.with_digest(self.which, revision):
+                return checkpoint
+            self._open()
+            raise InputError(
+                f"{self} is no longer the checkpoint that this recipe was pinned to ({revision}), since that run was "
+                "trained again. Restore the earlier one, or set the revision to null to take today's"
+            )
         except DamagedState as error:
             raise InputError(f"{self} is damaged ({error}). {self._existing()}") from None
         except OSError as error:

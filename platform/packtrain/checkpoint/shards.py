@@ -14,7 +14,7 @@ import xxhash
 
 from packtrain.checkpoint.digest import digest_of_slice
 from packtrain.checkpoint.state import DamagedState, Piece, SavedState, Shard, family_of, shard_header
-from packtrain.storage import LARGEST_OBJECT, Location, retrying
+from packtrain.storage import LARGEST_OBJECT, Location, make_room_for_open_files, retrying
 from packtrain_models.sharding import Box
 
 _CACHED_READS = 6
@@ -94,7 +94,21 @@ class StateReader:
         self._bytes = functools.lru_cache(_CACHED_READS)(self._read)  # neighbouring slices share pieces
         self._small = functools.lru_cache(_CACHED_READS * 4)(self._read)
         self._checksums = functools.lru_cache(1024)(self._read_checksums)
-        self._files = functools.lru_cache(1024)(lambda name: (Location.of(state.folder or "") / name).reader())
+        self._files = functools.lru_cache(1024)(self._reader)
+        self._held_open: dict[str, Any] = {}
+
+    def hold_files(self) -> None:
+        """Keep a local checkpoint readable if its run prunes it meanwhile."""
+        folder = Location.of(self._state.folder or "")
+        names = [name for shard in self._state.shards for name in shard.files]
+        for name in names if folder.is_local and make_room_for_open_files(len(names)) else ():
+            with contextlib.suppress(OSError):  # reading it will tell
+                self._held_open[name] = (folder / name).open()
+
+    def _reader(self, name: str) -> Callable[[int, int], bytes]:
+        if file := self._held_open.get(name):
+            return lambda offset, length: file.read_at(length, min(offset, file.size()))
+        return (Location.of(self._state.folder or "") / name).reader()
 
     def read(self, name: str, box: Box, kind: str = "weight") -> np.ndarray:
         out, filled, (family, layer) = np.empty(box.shape, np.float32), 0, family_of(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -180,11 +181,20 @@ class CheckpointStore:
             (folder / MANIFEST).copy_to(folder / _SET_ASIDE)
         (folder / MANIFEST).remove()
 
-    def open(self, iteration: int) -> Checkpoint:
+    def with_digest(self, iteration: int, digest: str) -> Checkpoint | None:
+        """The checkpoint of this iteration that has this content, even if a rollback has set it aside."""
+        for name in self.folder(iteration).names():
+            if name == MANIFEST or (name.startswith(_ROLLED_BACK) and not is_temporary(name)):
+                with contextlib.suppress(DamagedState):
+                    if (checkpoint := self.open(iteration, name)).digest == digest:
+                        return checkpoint
+        return None
+
+    def open(self, iteration: int, manifest: str = MANIFEST) -> Checkpoint:
         """Checks the manifest and the files' sizes; each piece's checksum is checked when it is read."""
         folder = self.folder(iteration)
         try:
-            content = dict((folder / MANIFEST).read_json())
+            content = dict((folder / manifest).read_json())
             version, checksum = int(content.pop("version")), content.pop("checksum")
         except (ValueError, TypeError, KeyError):
             raise DamagedState(f"{MANIFEST} cannot be read") from None
@@ -211,8 +221,14 @@ class CheckpointStore:
         )
 
     def newest_first(self, damaged: Callable[[int, str], None]) -> Iterator[Checkpoint]:
-        for iteration in reversed(self.iterations()):
+        """A live run may prune one after it was listed. That one is not damaged, and there is a newer one."""
+        left, seen = self.iterations(), set[int]()
+        while left:
+            seen.add(iteration := left.pop())
             try:
                 yield self.open(iteration)
             except DamagedState as error:
-                damaged(iteration, str(error))
+                if self._has(iteration, MANIFEST):
+                    damaged(iteration, str(error))
+                else:
+                    left = [each for each in self.iterations() if each not in seen]

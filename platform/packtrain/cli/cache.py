@@ -28,7 +28,7 @@ def _as_json(items: list[Item]) -> list[dict[str, Any]]:
 
 @app.command("list")
 def list_(folder: Folder = None, as_json: AsJson = False) -> None:
-    """Print each corpus and each copy of weights, with its size and its last use."""
+    """Print each corpus, each copy of weights and each exported checkpoint, with its size and its last use."""
     from packtrain.data.pruning import list_cache
 
     items = list_cache(folder)

@@ -37,11 +37,13 @@ def show(
     from packtrain.tools import data
 
     loaded = Recipe.load(recipe, overrides)
-    prepared, rows = data.global_batch(loaded, iteration)
+    prepared, samples = data.global_batch(loaded, iteration)
     if prepared.planner.recipes[1].data.skips(iteration):
         print(f"data.skip passes over iteration {iteration}; these samples are not trained", file=sys.stderr)
     if not as_json:
-        print("\n".join(describe_batch(prepared, rows)))
+        for line in describe_batch(prepared, data.rows_of(prepared, samples)):
+            print(line)
         return
+    rows = data.whole_batch(prepared, samples)
     batch = {name: getattr(rows, name).tolist() for name in ("input_ids", "labels", "position_ids")}
     emit(True, batch | ({"documents": origins(prepared, rows)} if documents else {}), "")

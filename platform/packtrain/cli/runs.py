@@ -1,5 +1,6 @@
 """The commands that start and steer a run."""
 
+import json
 import os
 import re
 import sys
@@ -119,8 +120,7 @@ def rollback(
     if bad := [each for each in skip or () if not re.fullmatch(r"[0-9]{1,18}(-[0-9]{1,18})?", each)]:
         raise InputError(f"--skip {printable(bad[0])} must be an iteration or a range, such as 812-815")
     opened = _opened(run, address)
-    opened.rollback(checkpoint, [list(map(int, each.split("-"))) for each in skip or ()])
-    event = [each for each in opened.events() if each["event"] == "rollback"][-1]
+    event = opened._roll_back(checkpoint, [list(map(int, each.split("-"))) for each in skip or ()])
     emit(as_json, event, f"rolled back to iteration {event['iteration']}; the later records are in {event['path']}")
 
 
@@ -134,6 +134,8 @@ def export(
 ) -> None:
     """Write a Hugging Face folder from a checkpoint, by default the newest."""
     from packtrain import Run
+    from packtrain.runs.exporting import ORIGIN
 
     path = Run(run).export(out, precision, adapter=adapter)
-    emit(as_json, {"dir": str(path)}, f"exported to {path}")
+    iteration = json.loads((path / ORIGIN).read_text())["iteration"]
+    emit(as_json, {"dir": str(path), "iteration": iteration}, f"exported iteration {iteration} to {path}")

@@ -18,10 +18,10 @@ from packtrain.checkpoint.shards import write_shard
 from packtrain.checkpoint.snapshot import Slot, Snapshot
 from packtrain.checkpoint.state import Shard
 from packtrain.checkpoint.store import CheckpointStore
+from packtrain.claims import Claim
 from packtrain.data.cache import cache_root
 from packtrain.data.cache_access import Cache
 from packtrain.data.checksums import DamagedCache
-from packtrain.data.claims import Claim
 from packtrain.data.store import Store
 from packtrain.data.token_files import FETCHED
 from packtrain.node.fork_server import ForkServer

@@ -16,6 +16,7 @@ from packtrain.cluster.helper_actors import helper_actor
 from packtrain.cluster.orders import News, Orders
 from packtrain.elastic.events import GroupsSeen
 from packtrain.errors import RunError
+from packtrain.node.messages import Failure
 
 _WAIT_SECONDS = 0.5
 _LONGEST_SILENCE = 120.0
@@ -27,6 +28,7 @@ class Channel:
         # Each rank group keeps one call waiting for orders.
         actor = helper_actor(Aggregator, max_restarts=-1, max_concurrency=100_000, enable_task_events=False)
         self.aggregator = actor.remote(run)
+        self._lost: dict[int, Failure] = {}
         self.orders, self._lines = Orders(), list[str]()
         self._news, self._call, self._heard = News("", [], [], {}), None, time.monotonic()
 
@@ -34,6 +36,10 @@ class Channel:
         if any(getattr(self.orders, key) != value for key, value in changes.items()):
             self.orders = replace(self.orders, version=self.orders.version + 1, **changes)
             self.aggregator.post.remote(self.orders)
+
+    def lose(self, epoch: int, cause: Failure) -> None:
+        """For a placement whose controller cannot say so any more."""
+        self._lost[epoch] = cause
 
     def print(self, line: str) -> None:
         """Into the aggregator's log. The dashboard shows a driver's own only if it was submitted as a job."""
@@ -63,7 +69,9 @@ class Channel:
 
     def groups_seen(self) -> GroupsSeen:
         groups = [replace(_status(packed), silent_s=seconds) for packed, seconds in self._news.groups]
-        return GroupsSeen(groups, self._news.lost, fresh=time.monotonic() - self._heard < _WAIT_SECONDS)
+        return GroupsSeen(
+            groups, {**self._news.lost, **self._lost}, fresh=time.monotonic() - self._heard < _WAIT_SECONDS
+        )
 
     def close(self) -> None:
         ray.kill(self.aggregator)

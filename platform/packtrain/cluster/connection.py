@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 from unittest import mock
@@ -16,6 +17,19 @@ from packtrain.node.host import torch_has_cuda
 
 # An embedded cluster's ranks share the real cores, so its logical CPUs must only never run out.
 _LOGICAL_CPUS = 64
+_CONNECT_SECONDS = 5.0
+
+
+def _require_a_listener(address: str) -> None:
+    """Ray itself would go on trying for many minutes."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"RAY_ADDRESS leads to {address}, where no Ray cluster answers ({error}); set it to the head's HOST:PORT, "
+            "or unset it to train on this machine"
+        ) from None
 
 
 class Connection(contextlib.ExitStack):
@@ -39,9 +53,11 @@ class Connection(contextlib.ExitStack):
                 f"RAY_ADDRESS is {address}, but a driver must run on a node of the cluster; "
                 "use `packtrain submit` or `ray job submit`, or HOST:PORT of the head on one of its nodes"
             )
+        elif address != "auto":
+            _require_a_listener(address)
         import ray
 
-        from packtrain.cluster.ray_internals import on_loopback, silent_raylets
+        from packtrain.cluster.ray_internals import address_of_auto, on_loopback, silent_raylets
 
         if node:
             self.enter_context(mock.patch.dict(os.environ, PRIVATE))
@@ -49,6 +65,8 @@ class Connection(contextlib.ExitStack):
             import ray.train  # while the node starts
 
             address = node.wait()["address"]
+        elif address == "auto" and (found := address_of_auto()):  # it may be that of a cluster that has ended
+            _require_a_listener(found)
         terminate = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)

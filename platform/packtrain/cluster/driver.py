@@ -35,6 +35,7 @@ class Driver:
         self.recorder, self.controls, self.embedded = recorder, controls, embedded
         self.launcher = Launcher(prepared, recorder, needs_of(prepared, recorder, controls.token, embedded), embedded)
         self.fleet, self.gauges, self._saving_snapshot = self.launcher.fleet, Gauges(recorder), False
+        self._workers: Workers | None = None
         self._dashboard_expected_until = time.monotonic() + _DASHBOARD_SECONDS
         parallel, hang_timeout = prepared.recipe.parallel, prepared.recipe.train.hang_timeout
         settings = Settings(
@@ -55,26 +56,40 @@ class Driver:
 
     def run(self) -> None:
         """Returns when the run is complete or was asked to stop, with its state in a checkpoint."""
-        needs, stages = self.fleet.needs, self.state.settings.stages
         with contextlib.ExitStack() as stack:
             stack.callback(self.fleet.close)
-            self.channel = Channel(needs.run)
+            self.channel = Channel(self.fleet.needs.run)
             stack.callback(self.channel.close)
             self.recorder.log.mirror = self.channel.print
             stack.callback(setattr, self.recorder.log, "mirror", None)
             self._handle(self._observe())  # the agents start while Ray Train does
-            most_groups = self.state.requested_groups
-            workers = Workers(
-                self.channel.aggregator, needs.run, needs.resources, stages, most_groups, not self.embedded
-            )
-            stack.callback(workers.close, patience=10)
+            self._start_ray_train()
+            stack.callback(lambda: self._workers and self._workers.close(patience=10))
             stack.callback(self.channel.order, start=None, closing=True)
             while self.state.phase != Phase.ENDED:
                 self._handle(self._receive())
-                if workers.error:
-                    raise RunError(f"Ray Train failed: {workers.error}")
+                self._watch_ray_train()
                 self._handle(self._observe())
                 self._publish()
+
+    def _start_ray_train(self) -> None:
+        if self._workers is None and self.state.requested_groups:
+            needs, stages, most_groups = self.fleet.needs, self.state.settings.stages, self.state.requested_groups
+            self._workers = Workers(
+                self.channel.aggregator, needs.run, needs.resources, stages, most_groups, not self.embedded
+            )
+
+    def _watch_ray_train(self) -> None:
+        """Its workers die with its controller. The next placement gets a new one."""
+        if (workers := self._workers) and workers.error:
+            if (loss := workers.loss) is None:
+                raise RunError(f"Ray Train failed: {workers.error}")
+            workers.close(patience=0)
+            self._workers = None
+            if self.state.placement and not self.state.placement_is_broken:
+                self.channel.lose(self.state.placement.epoch, loss)
+            elif not self.state.placement:  # a waiting run needs one, to ask the autoscaler for nodes
+                self._start_ray_train()
 
     def _handle(self, observed: Iterator[events.Event]) -> None:
         pending = deque(observed)
@@ -138,6 +153,7 @@ class Driver:
                 channel.order(most_groups=count)
             case actions.PlaceWorkers(placement):
                 channel.order(placement=placement)
+                self._start_ray_train()
             case actions.StartRanks(generation=generation, partners=partners):
                 start = ray.put(self.launcher.prepare(action))
                 channel.order(generation=generation, start=start, finish=None, partners=partners, agents=fleet.actors())

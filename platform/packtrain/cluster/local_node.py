@@ -36,7 +36,8 @@ _QUIET = {
     "RAY_enable_worker_prestart": "0",
     "RAY_raylet_report_resources_period_milliseconds": "250",
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
-    "RAY_memory_monitor_refresh_ms": "1000",
+    # Whatever fills this machine's memory, Ray's monitor could only kill the run. The kernel picks the largest process.
+    "RAY_memory_monitor_refresh_ms": "0",
     "RAY_task_events_report_interval_ms": "0",  # the dashboard's task table would hold only heartbeats
     "METRICS_RECORD_INTERVAL_S": "300",  # the dashboard's figures on itself
     "REPORTER_UPDATE_INTERVAL_MS": "15000",

@@ -68,6 +68,13 @@ def start_node(settings: dict[str, Any], scratch: Path) -> tuple[dict[str, str],
     return {"address": node.gcs_address, "node_id": node.node_id}, serve_dashboard
 
 
+def address_of_auto() -> str | None:
+    """Where `ray.init("auto")` would look for its cluster."""
+    with contextlib.suppress(ConnectionError):
+        return ray._private.services.canonicalize_bootstrap_address("auto")
+    return None
+
+
 def dashboard_address() -> str | None:
     """None until the cluster's dashboard is up."""
     return ray._private.services.get_webui_url_from_internal_kv() or None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import tempfile
 import threading
 import uuid
@@ -17,7 +18,7 @@ from typing import Any
 
 import ray
 import ray.train
-from ray.exceptions import RayError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError
 from ray.train.v2._internal import constants
 from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
@@ -26,6 +27,7 @@ from ray.train.v2._internal.execution.scaling_policy import NoopDecision, Resize
 from ray.train.v2._internal.execution.worker_group import WorkerGroup
 from ray.train.v2._internal.execution.worker_group.worker import RayTrainWorker
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
 from packtrain.cluster.group import host_group
 from packtrain.cluster.helper_actors import helper_actor
@@ -34,11 +36,21 @@ from packtrain.cluster.ray_internals import draining_nodes, own_bundle, session_
 from packtrain.elastic.groups import NO_ROOM
 from packtrain.node.messages import Failure, FailureKind
 
+_MEMORY_KILL = re.compile(r"running low on memory|OutOfMemoryError")
 _SETTINGS = {
     constants.HEALTH_CHECK_INTERVAL_S_ENV_VAR: "0.05",  # the policy's wait for orders paces the controller instead
     constants.WORKER_GROUP_START_TIMEOUT_S_ENV_VAR: "10",  # the nodes are known to have room
     constants.ENABLE_PREEMPTION_WATCHER_ENV_VAR: "0",  # the driver watches for drains
 }
+
+
+def memory_kill(error: BaseException | None, node: str | None = None) -> Failure | None:
+    """The fault, if Ray's memory monitor caused this error. Ray wraps its verdict in various errors, as text."""
+    if not isinstance(error, OutOfMemoryError) and not _MEMORY_KILL.search(str(error)):
+        return None
+    return Failure(
+        FailureKind.HOST_MEMORY, None, "Ray killed the run's actors, since their node ran short of memory", node=node
+    )
 
 
 class _Closing(Exception):
@@ -96,12 +108,13 @@ class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
             index, error = min(failures.items())
             died = hasattr(error, "health_check_failure")
             text = f"rank group {index} " + ("lost its actor" if died else f"failed: {error}")
-            self._cause = Failure(FailureKind.GROUP, None, text, node=self._nodes[index])
+            killed = memory_kill(getattr(error, "health_check_failure", None), self._nodes[index])
+            self._cause = killed or Failure(FailureKind.GROUP, None, text, node=self._nodes[index])
             return FailureDecision.RETRY
         cause = training_failed_error.controller_failure
         timed_out = isinstance(cause, WorkerGroupStartupTimeoutError)
         text = NO_ROOM if timed_out else f"the workers did not start: {str(cause).splitlines()[0]}"
-        self._cause = Failure(FailureKind.GROUP, None, text)
+        self._cause = memory_kill(cause) or Failure(FailureKind.GROUP, None, text)
         starting = type(cause).__name__.startswith("WorkerGroupStartup") or isinstance(cause, RayError)
         return FailureDecision.RETRY if starting else FailureDecision.RAISE
 
@@ -163,6 +176,22 @@ def _kill_workers_at_once() -> None:
     state._shutdown_workers = functools.partial(state._shutdown_workers, patience_s=0)
 
 
+def _name_placement_groups(prefix: str) -> None:
+    """One outlives a controller that is killed, and only its name then tells whose it was."""
+    from ray.train.v2._internal.execution.worker_group import worker_group
+
+    def named(**options: Any) -> PlacementGroup:
+        return placement_group(name=f"{prefix}-{uuid.uuid4().hex}", **options)
+
+    worker_group.placement_group = named
+
+
+def _remove_placement_groups(prefix: str) -> None:
+    for id_, group in placement_group_table().items():
+        if group["name"].startswith(prefix) and group["state"] != "REMOVED":
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(id_)))
+
+
 class _Trainer(DataParallelTrainer):
     steering: _Steering
 
@@ -173,7 +202,7 @@ class _Trainer(DataParallelTrainer):
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         from ray.train.v2._internal.execution.controller import TrainController
 
-        run = (self.train_loop_config or {})["names"][0]
+        run, name = (self.train_loop_config or {})["names"][0], self.run_config.name
         variables = constants.get_env_vars_to_propagate() | _SETTINGS
         variables["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
 
@@ -185,6 +214,7 @@ class _Trainer(DataParallelTrainer):
                 os.environ.update(variables)
                 _NoBarrier.install()
                 _kill_workers_at_once()
+                _name_placement_groups(name)
                 super().__init__(**rest | {"scaling_policy": steering, "failure_policy": steering})
                 self._worker_group_callbacks_to_propagate.append(steering)
 
@@ -221,9 +251,18 @@ class Workers:
         except Exception as error:
             self.error = error
 
+    @property
+    def loss(self) -> Failure | None:
+        """The fault, if `error` is only the death of Ray Train's controller, which a new one can follow."""
+        if self.error is None or not isinstance(self.error, RayActorError | OutOfMemoryError):
+            return None
+        return memory_kill(self.error) or Failure(FailureKind.GROUP, None, "Ray Train's controller died")
+
     def close(self, patience: float) -> None:
         self._thread.join(patience)
         if hasattr(self._trainer, "controller"):
             ray.kill(self._trainer.controller)  # also when it is done: left to exit by itself, it can hang for ever
             self._thread.join(5)
+        if self.loss:
+            _remove_placement_groups(self._trainer.run_config.name)
         self._scratch.cleanup()

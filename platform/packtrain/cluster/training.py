@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from packtrain.checkpoint.references import is_run, pass_over
 from packtrain.cluster.connection import Connection
 from packtrain.cluster.ray_data import with_datasets_stored
 from packtrain.cluster.tokenizing import ClusterTokenizing
@@ -22,9 +20,9 @@ from packtrain.runs.branching import with_parent_pinned
 from packtrain.runs.controls import Controls
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
-from packtrain.runs.pinning import with_models_pinned
+from packtrain.runs.pinning import known_weights, with_models_pinned
 from packtrain.runs.recorder import Recorder
-from packtrain.runs.rollback import finish_rollback, roll_back
+from packtrain.runs.rollback import finish_rollback, refuse_rollback, roll_back
 from packtrain.storage import Location
 
 
@@ -40,10 +38,7 @@ def run_training(
     with log:
         started = False
         try:
-            recipe = with_parent_pinned(with_models_pinned(recipe, folder), folder)
-            recipe = with_datasets_stored(recipe, connection, log)
-            known = _known_weights(recipe, folder)
-            asked = replace(PreparedRun.prepare(recipe, log, ClusterTokenizing(connection), known=known), entry=entry)
+            asked = _prepared(recipe, folder, log, connection, entry)
             with RunLock(folder.location) as lock:
                 controls = Controls(folder, lock, callbacks)
                 finish_rollback(folder, log)
@@ -60,9 +55,12 @@ def run_training(
                             most_ranks = parallel.tensor * parallel.pipeline * parallel.replicas[1]
                             connection.open(most_ranks, recipe.train.device)
                             _drive(recorder.prepared, recorder, controls, connection)
+                    unreplayable = folder.last_unreplayable_iteration()
                     if not _rolled_back(folder, controls, log) or controls.stop:
                         break
-                    asked = recorder.prepared
+                    asked = replace(recorder.prepared, recipe=recorder.prepared.recipe.untyped(folder.location))
+                    if folder.last_unreplayable_iteration() != unreplayable:  # a change that was no phase is undone
+                        asked = _prepared(Recipe.load(str(folder.recipe)), folder, log, connection, entry)
         except OSError as error:
             problem = f"run.dir {folder.location} cannot be written ({error.strerror or error})"
             if not started:
@@ -72,26 +70,22 @@ def run_training(
         raise controls.callback_error
 
 
-def _known_weights(recipe: Recipe, folder: RunFolder) -> str | None:
-    """The digest of the initial weights, if the run is past them and they are pinned where they would be fetched."""
-    model = recipe.model
-    if not model.source or (os.path.isdir(model.source) and not is_run(model.source)):
-        return None
-    if (stored := folder.stored_model()) and (stored.source, stored.revision) == (model.source, model.revision):
-        checkpoint = next(folder.checkpoints.newest_first(pass_over), None)
-        return checkpoint.about["identity"].get("model.source") if checkpoint else None
-    return None
+def _prepared(recipe: Recipe, folder: RunFolder, log: Log, connection: Connection, entry: str) -> PreparedRun:
+    recipe = with_parent_pinned(with_models_pinned(recipe, folder), folder)
+    recipe = with_datasets_stored(recipe, connection, log)
+    known = known_weights(recipe, folder)
+    return replace(PreparedRun.prepare(recipe, log, ClusterTokenizing(connection), known=known), entry=entry)
 
 
 def _rolled_back(folder: RunFolder, controls: Controls, log: Log) -> bool:
-    """False if no rollback was asked for. If it has become impossible, the run goes on from where it is."""
-    request, controls.rollback = controls.rollback, None
-    if request:
+    """False if no rollback was asked for. If one has become impossible, the run goes on without it."""
+    requests = controls.take_rollbacks()
+    for request in requests:
         try:
             roll_back(folder, log, **request)
         except InputError as error:
-            log.line(f"warning: there is no rollback: {error}")
-    return request is not None
+            refuse_rollback(folder, log, str(error), request["request"])
+    return bool(requests)
 
 
 def _drive(prepared: PreparedRun, recorder: Recorder, controls: Controls, connection: Connection) -> None:

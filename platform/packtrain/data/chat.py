@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
+import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from packtrain.data.records import Conversation, Message
@@ -15,6 +20,8 @@ from packtrain.errors import InputError
 _MARKER = "\ue000packtrain\ue001"
 _BLANK_ANSWER = {"role": "assistant", "content": _MARKER}
 _OPEN_THOUGHT = re.compile(r"<think>\s*$")
+LONG_CONVERSATION = 16  # answers
+_STRETCH = 4
 SPLIT = "answers that the template rewrites in later turns, each trained in a document of its own"
 Render = Callable[..., tuple[str, list[Span]]]
 
@@ -46,6 +53,43 @@ class ChatRenderer:
         """One document, unless the template renders an earlier turn differently once later ones follow."""
         if not conversation.trained:
             return []
+        with contextlib.suppress(TemplateMismatch):  # the whole conversation will show it too, at its own message
+            if len(conversation.trained) > LONG_CONVERSATION and (document := self._in_stretches(conversation)):
+                return [document]
+        return self._answer_by_answer(conversation)
+
+    def _in_stretches(self, conversation: Conversation) -> Rendered | None:
+        """Finds each answer within a short stretch of turns, so that the cost does not grow with their square.
+
+        Each stretch follows the conversation's opening, as if the turns between were not there. None unless the
+        stretches' texts join up to that of the whole, as they do where the template neither rewrites nor counts turns.
+        """
+        messages, trained = conversation.messages, conversation.trained
+
+        def alone(kept: list[Message], answers: list[int]) -> Rendered | None:
+            documents = self._answer_by_answer(replace(conversation, messages=kept, trained=answers))
+            return documents[0] if len(documents) == 1 else None
+
+        # A stretch ends with an answer, and all go on with the same role: the user's, or in an agent's trace a tool's.
+        role = Counter(messages[index + 1]["role"] for index in trained[:-1]).most_common(1)[0][0]
+        ends = [index + 1 for index in trained[:-1] if messages[index + 1]["role"] == role][::_STRETCH]
+        opening = messages[: ends[0]]
+        first, whole = alone(opening, trained[: bisect.bisect_left(trained, ends[0])]), alone(messages, trained[-1:])
+        if not (first and whole and whole.text.startswith(opening_text := first.text[: first.spans[-1][1]])):
+            return None
+        spans = list(first.spans)
+        for start, stop in itertools.pairwise([*ends, trained[-1] + 1]):
+            answers = trained[bisect.bisect_left(trained, start) : bisect.bisect_left(trained, stop)]
+            stretch = alone(opening + messages[start:stop], [index - start + len(opening) for index in answers])
+            if not stretch or not stretch.text.startswith(opening_text):
+                return None
+            if not whole.text.startswith(stretch.text[len(opening_text) : stretch.spans[-1][1]], spans[-1][1]):
+                return None
+            shift = spans[-1][1] - len(opening_text)
+            spans += [(begin + shift, end + shift) for begin, end in stretch.spans]
+        return Rendered(whole.text, spans) if spans[-len(whole.spans) :] == whole.spans else None
+
+    def _answer_by_answer(self, conversation: Conversation) -> list[Rendered]:
         spelling, variables = self._template.fit(conversation)
 
         def render(messages: list[Message], prompt: bool = False, **switches: Any) -> tuple[str, list[Span]]:

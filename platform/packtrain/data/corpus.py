@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from packtrain.claims import Claim
 from packtrain.data.cache import DESCRIPTION, PART, key_of, listed_keys, read_description, sort_by_key
 from packtrain.data.cache_access import Cache
-from packtrain.data.claims import Claim
 from packtrain.data.parts import files_of, has_part
 from packtrain.data.reading import Reading, SpanReader, Tokenizing, Unreadable
 from packtrain.data.sources import Input
@@ -71,6 +71,14 @@ class CorpusBuilder:
     skip_broken: bool
     tokenizing: Tokenizing
     progress: Progress
+
+    @functools.cached_property
+    def first_parts_of_the_first_release(self) -> set[str]:
+        first_parts = set()
+        for path in self.cache.root.glob(f"corpora/*/{DESCRIPTION}"):
+            with contextlib.suppress(LookupError):
+                first_parts.add(read_description(path.parent)["parts"][0][0])
+        return first_parts
 
     def open(self, source: Source, inputs: list[Input]) -> Corpus:
         settings = source.model_dump(include={"field", "columns", "format", "document", "encoding"})
@@ -170,10 +178,7 @@ class _Build:
 
     def _was_read_by_the_first_release(self) -> bool:
         """That cut parts from all files in one pass. Reading them so again finds those parts."""
-        first_parts = set()
-        for path in self.cache.root.glob(f"corpora/*/{DESCRIPTION}"):
-            with contextlib.suppress(LookupError):
-                first_parts.add(read_description(path.parent)["parts"][0][0])
+        first_parts = self.builder.first_parts_of_the_first_release
         reader = SpanReader(self.reading, self.cache, self.builder.tokenizing)
         return bool(first_parts) and reader.first_part(self.files) in first_parts
 

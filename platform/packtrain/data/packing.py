@@ -8,6 +8,7 @@ between samples.
 from __future__ import annotations
 
 import itertools
+import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ from packtrain.data.order import scramble
 from packtrain.errors import InputError
 
 _POOL = 512  # conversations that a sample is filled from
+_LONG_SAMPLE = 1 << 18
 Laid = tuple[np.ndarray, np.ndarray]  # entries, and where each starts
 
 
@@ -111,15 +113,26 @@ def _fitted(block: np.ndarray, corpus: Corpus, seq_len: int, policy: str, counts
 
 def fill(lengths: list[int], room: int) -> list[int]:
     """The indices, the first among them, of lengths whose sum comes closest to `room`. Early ones are preferred."""
+    if sum(lengths) <= room:
+        return list(range(len(lengths)))
     room -= lengths[0]
     mask = (2 << room) - 1
-    reachable = [1]  # bit n of element i: some of lengths[1 : i + 1] sum to n
-    for length in itertools.islice(lengths, 1, None):
-        if reachable[-1] >> room:
-            break
-        reachable.append((reachable[-1] | reachable[-1] << length) & mask)
-    total, chosen = reachable[-1].bit_length() - 1, []
-    for index in range(len(reachable) - 1, 0, -1):
+    # Bit n of element i: some of lengths[1 : i + 1] sum to n. In a very long sample only every so many are kept, and
+    # the others are worked out again on the way back.
+    step = 1 if room < _LONG_SAMPLE else math.isqrt(len(lengths))
+    sums, last, kept = 1, 0, [1]
+    while last + 1 < len(lengths) and not sums >> room:
+        last += 1
+        sums = (sums | sums << lengths[last]) & mask
+        if last % step == 0:
+            kept.append(sums)
+    total, chosen, reachable = sums.bit_length() - 1, [], dict(enumerate(kept)) if step == 1 else {}
+    for index in range(last, 0, -1):
+        if index - 1 not in reachable:
+            first = (index - 1) // step * step
+            reachable = {first: kept[first // step]}
+            for each in range(first + 1, index):
+                reachable[each] = (reachable[each - 1] | reachable[each - 1] << lengths[each]) & mask
         if not reachable[index - 1] >> total & 1:
             chosen.append(index)
             total -= lengths[index]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 from collections.abc import Sequence
@@ -28,16 +29,23 @@ class Planner:
         self.held_out, self._separate = (0.0, validation) if isinstance(validation, tuple) else (validation, ())
         self.counts: dict[str, dict[str, Any]] = {}  # by its key, what each packing holds
         self.whole = functools.cache(self._whole)
+        self._packed: dict[tuple[str, int, tuple[float, float]], tuple[str, dict[str, Any]]] = {}
+        self._remainders: dict[tuple[str, int, int, tuple[int, ...]], Packing] = {}
 
     def with_recipe(self, recipe: Recipe, training: Sequence[Corpus]) -> Planner:
-        return Planner(recipe, training, self.apart)
+        planner = Planner(recipe, training, self.apart)
+        if recipe.data.overlong == self._recipe.data.overlong:
+            planner._packed = self._packed
+        return planner
 
     def _packing(self, corpus: Corpus, name: str | None, key: str, counts: dict[str, Any]) -> Packing:
         self.counts[key] = counts
         return Packing(key, counts["documents"], counts["samples"], name, corpus.description["format"] == "pairs")
 
     def _pack(self, corpus: Corpus, name: str | None, seq_len: int, share: tuple[float, float]) -> Packing:
-        return self._packing(corpus, name, *pack(corpus, seq_len, share, self._recipe.data.overlong))
+        if (key := (corpus.name, seq_len, share)) not in self._packed:
+            self._packed[key] = pack(corpus, seq_len, share, self._recipe.data.overlong)
+        return self._packing(corpus, name, *self._packed[key])
 
     def _whole(self, source: int, seq_len: int) -> Packing:
         """An epoch of a training source."""
@@ -69,16 +77,20 @@ class Planner:
         used = (source for source, weight in enumerate(self.weights(recipe)) if weight)
         return sum(self.whole(source, recipe.data.seq_len).samples for source in used)
 
+    def lengths(self) -> dict[int, int]:
+        return run_lengths(self.recipes, self._epoch_samples)
+
     def plan(self, anchor: Standing | None) -> tuple[DataPlan, dict[int, int]]:
         """The plan, and the run's length as each phase has it. With `anchor`, the plan begins from there."""
-        lengths = run_lengths(self.recipes, self._epoch_samples)
+        lengths = self.lengths()
+        starts = list(lengths)
         standing = anchor or Standing(0, 0, 0, ())
         first = standing.iteration + 1
         phases: list[DataPhase] = []
         for start in [first, *(start for start in lengths if start > first)]:
-            began = max(each for each in lengths if each <= start)
+            began = starts[bisect.bisect(starts, start) - 1]
             standing = phases[-1].standing(start - 1) if phases else standing
-            earlier = self.recipes[max((each for each in lengths if each < start), default=1)]
+            earlier = self.recipes[starts[max(bisect.bisect_left(starts, start) - 1, 0)]]
             if shares_of(self.weights(earlier)) != shares_of(self.weights(self.recipes[began])):
                 standing = standing._replace(dealt=0)
             phases.append(self._phase(self.recipes[began], standing, lengths[began]))
@@ -124,8 +136,10 @@ class Planner:
             if not packing.samples:
                 break
             taken.append(Drawn(packing.key, length, packing.samples, drawn, keys))
-            key, counts = pack_remainder(corpus, taken, following, (self.held_out, 1.0), self._recipe.data.overlong)
-            packing = self._packing(corpus, packing.name, key, counts)
+            if (step := (packing.key, drawn, following, keys)) not in self._remainders:
+                made = pack_remainder(corpus, taken, following, (self.held_out, 1.0), self._recipe.data.overlong)
+                self._remainders[step] = self._packing(corpus, packing.name, *made)
+            packing = self._remainders[step]
         return packing
 
 

@@ -21,7 +21,9 @@ from packtrain.errors import InputError
 from packtrain.model_files import tokenizer_folder
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
-from packtrain.storage import Location
+from packtrain.storage import Location, make_room_for_open_files
+
+_FEW_SOURCES = 100
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,11 @@ def _prepare(
 ) -> PreparedData:
     data, named = recipe.data, {key: as_read(key, each, pairs) for key, each in recipe.sources_by_key().items()}
     inputs = [list_inputs(key, source, root) for key, source in named.items()]  # every path before any slow work
+    if len(named) > _FEW_SOURCES and not make_room_for_open_files(len(named)):  # each is claimed with an open file
+        raise InputError(
+            f"the recipe's {len(named):,} sources are more than this process may keep open; raise `ulimit -Hn`, or "
+            "join those of one weight with a glob"
+        )
     codec = load_codec(tokenizer_folder(recipe.model), data.chat_template, root, recipe.model.add_tokens)
     vocab_size = max([vocab_size, *(number + 1 for number in codec.new_ids)])
     cache = _cache(recipe, root, tokenizing.fills_the_store, sum(file.size for files in inputs for file in files))

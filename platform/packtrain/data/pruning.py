@@ -9,14 +9,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from packtrain.data import claims
+from packtrain import claims
 from packtrain.data.cache import cache_root, listed_keys, read_description
 from packtrain.data.token_files import FETCHED
+from packtrain.model_cache import MODEL_NAME
 
 
 @dataclass(frozen=True)
 class Item:
-    kind: str  # corpus, weights, or fetched
+    kind: str  # corpus, weights, model, or fetched
     name: str
     path: Path
     size: int  # parts that two corpora share count in both
@@ -52,6 +53,12 @@ def _item(kind: str, name: str, folder: Path, files: Iterable[Path]) -> Item:
     return Item(kind, name, folder, size, max(times, default=0), claims.is_claimed(folder))
 
 
+def _model_name(folder: Path) -> str:
+    with contextlib.suppress(OSError):
+        return (folder / MODEL_NAME).read_text(errors="replace")
+    return folder.name
+
+
 def list_cache(stated: str | None = None) -> list[Item]:
     root, items = cache_root(stated), []
     packings = [(path, read_description(path).get("layout")) for path in _folders(root / "packings")]
@@ -62,6 +69,7 @@ def list_cache(stated: str | None = None) -> list[Item]:
         files += [path for path, layout in packings if layout and layout == about.get("layout")]
         items.append(_item("corpus", about.get("source", folder.name if about else "unfinished"), folder, files))
     items += [_item("weights", folder.name, folder, ()) for folder in _folders(root.parent / "weights")]
+    items += [_item("model", _model_name(folder), folder, ()) for folder in _folders(root.parent / "models")]
     items += [_item("fetched", "tokens from the stores of runs", folder, ()) for folder in root.glob(FETCHED)]
     return [item for item in items if item.size or item.in_use]
 
@@ -72,7 +80,7 @@ def prune_cache(stated: str | None, unused_days: float) -> tuple[list[Item], int
     if not root.parent.is_dir():
         return [], 0
     with contextlib.ExitStack() as stack:
-        for parent in (root / "corpora", root.parent / "weights", root):
+        for parent in (root / "corpora", root.parent / "weights", root.parent / "models", root):
             claims.hold_back_claims(parent, stack)
         items, before = list_cache(stated), time.time() - unused_days * 86400
         doomed = [item for item in items if not item.in_use and item.used_at <= before]

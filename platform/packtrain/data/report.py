@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from packtrain.data.prepare import PreparedData
@@ -69,11 +69,11 @@ def origins(data: PreparedData, rows: Rows) -> list[list[dict[str, Any]]]:
     ]
 
 
-def describe_batch(data: PreparedData, rows: Rows) -> Iterator[str]:
+def describe_batch(data: PreparedData, parts: Iterable[Rows]) -> Iterator[str]:
     """Each row's documents with their origins. Trained tokens stand between ⟦ and ⟧."""
     decode = data.codec.tokenizer.decode
-    for number, documents in enumerate(rows.documents):
-        ids, labels = rows.input_ids[number].tolist(), rows.labels[number].tolist()
+    each_row = (row for rows in parts for row in zip(rows.input_ids, rows.labels, rows.documents, strict=True))
+    for number, (ids, labels, documents) in enumerate(each_row):
         padding = len(ids) - sum(each.length for each in documents)
         yield f"== sample {number}" + (f" ({padding} tokens of padding)" if padding else "")
         for each in documents:
@@ -81,8 +81,8 @@ def describe_batch(data: PreparedData, rows: Rows) -> Iterator[str]:
             origin = data.corpora[each.source].origin(each.file, each.row)
             yield f"-- {printable(origin)} ({answer}{each.length} tokens)"
             # A token is trained where it is the label of the position before it.
-            tokens = ids[each.start : end] + ([labels[end - 1]] if labels[end - 1] != IGNORE else [])
-            trained = [False, *(label != IGNORE for label in labels[each.start : end])]
+            tokens = ids[each.start : end].tolist() + ([int(labels[end - 1])] if labels[end - 1] != IGNORE else [])
+            trained = [False, *(labels[each.start : end] != IGNORE).tolist()]
             runs = itertools.groupby(zip(tokens, trained, strict=False), key=lambda pair: pair[1])
             pieces = ((marked, decode([token for token, _ in run], skip_special_tokens=False)) for marked, run in runs)
             yield printable("".join(f"⟦{text}⟧" if marked else text for marked, text in pieces))

@@ -13,11 +13,14 @@ from typing import Any, Literal
 import jinja2
 
 from packtrain.data.records import Conversation, Message
+from packtrain.data.time_limit import OutOfTime, cpu_time_limit
 from packtrain.errors import InputError
 
 Span = tuple[int, int]
 TEMPLATE_DATE = datetime(2024, 7, 26)  # in place of today. Llama 3's templates use this one where they have no clock
 _INLINE_THOUGHT = re.compile(r"(?s)\s*<think>(.*?)</think>(.*)")
+RENDER_SECONDS = 10.0
+_PROBE_WORD = re.compile(r"probe\d+x\d+x")
 _ARGUMENT = "probeargument"
 _RESERVED = ("messages", "conversations", "chat_template", "add_generation_prompt", "return_assistant_tokens_mask")
 
@@ -82,17 +85,25 @@ class Template:
 
         given = {name: value for name, value in variables.items() if name not in _RESERVED}
         try:
-            texts, spans = render_jinja_template(
-                [[spelling.of(message) for message in messages]],
-                chat_template=self.source,
-                return_assistant_tokens_mask=self.has_markers,
-                add_generation_prompt=prompt,
-                **{**given, **self._specials},
-            )
+            with cpu_time_limit(RENDER_SECONDS):
+                texts, spans = render_jinja_template(
+                    [[spelling.of(message) for message in messages]],
+                    chat_template=self.source,
+                    return_assistant_tokens_mask=self.has_markers,
+                    add_generation_prompt=prompt,
+                    **{**given, **self._specials},
+                )
+        except OutOfTime:
+            raise InputError(
+                f"the chat template has not rendered one conversation after {RENDER_SECONDS:g} s, so it seems to loop; "
+                "correct it, or set data.chat_template to another"
+            ) from None
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"data.chat_template, line {error.lineno}: {error.message}") from None
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-            raise TemplateMismatch(f"the chat template refuses the conversation: {error}") from None
+        except Exception as error:  # a template is a program, which can fail in any way
+            raise TemplateMismatch(
+                f"the chat template refuses the conversation: {str(error) or type(error).__name__}"
+            ) from None
         return texts[0], spans[0] if self.has_markers else []
 
     def fit(self, conversation: Conversation) -> tuple[Spelling, dict[str, Any]]:
@@ -144,8 +155,8 @@ class Template:
             seen += text
             with contextlib.suppress(TemplateMismatch):
                 seen += self.render(messages[:index], spelling, variables, prompt=True)[0] if index else ""
-        for index in range(probe.trained[-1]):
-            _require({word: what for word, what in expected[index].items() if "reasoning" not in what}, seen)
+        earlier = (each for index in range(probe.trained[-1]) for each in expected[index].items())
+        _require({word: what for word, what in earlier if "reasoning" not in what}, seen)
         if f"'{_ARGUMENT}': " in text or f'\\"{_ARGUMENT}\\"' in text or "{'type': 'text'" in text:
             raise TemplateMismatch("the chat template garbles a tool call's arguments; set another data.chat_template")
         before = messages[: probe.trained[-1]]
@@ -172,8 +183,9 @@ def _drops(what: str) -> str:
 
 
 def _require(words: Mapping[str, str], text: str) -> None:
+    found = set(_PROBE_WORD.findall(text.lower()))
     for word, what in words.items():
-        if word not in text and word not in text.lower():
+        if word not in found:
             raise TemplateMismatch(_drops(what))
 
 

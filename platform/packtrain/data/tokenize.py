@@ -149,9 +149,9 @@ def _run_together(conversation: Conversation) -> Rendered:
 
 def _flagged(codec: Codec, encoding: Encoding, spans: list[Span], as_text: bool) -> np.ndarray:
     starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-    trained = np.zeros(len(starts), bool)
-    for start, end in spans:
-        trained |= (np.maximum(ends, starts + 1) > start) & (starts < end)
+    # A token is trained if some span begins before its end and reaches past its start.
+    begins, reaches = np.array(sorted([(-1, -1), *spans]), np.int64).T
+    trained = np.maximum.accumulate(reaches)[np.searchsorted(begins, np.maximum(ends, starts + 1)) - 1] > starts
     ids = np.array(encoding.ids, np.uint32)
     if as_text and codec.eos is not None:
         ids, trained = (ids[:-1], trained[:-1]) if ids[-1:].tolist() == [codec.eos] else (ids, trained)

@@ -104,6 +104,8 @@ class _Phases(Transition):
         state, stages = self.state, self.state.settings.stages
         if state.is_complete or state.stop_reason:
             return self.end()
+        if state.now < state.paused_until:
+            return
         fewest = state.fewest_groups
         # After the first start, the run goes on with the nodes that are ready, and the others join later.
         nodes = self.choose(only_ready=True) if state.generation else ()
@@ -129,7 +131,7 @@ class _Phases(Transition):
             is_taken = any(state.nodes[name].free_room < count for name, count in Counter(nodes).items())
             if failure.cause == NO_ROOM and is_taken:  # another run was quicker, which is no fault
                 return self.gather_workers()
-            if any(state.nodes[name].agent == Agent.NONE for name in nodes):
+            if failure.kind != FailureKind.HOST_MEMORY and any(state.nodes[name].agent == Agent.NONE for name in nodes):
                 failure = Failure(FailureKind.NODE, None, failure.cause)
             self.fault(failure, [failure])
         elif self.can_start():
@@ -311,6 +313,9 @@ class _Phases(Transition):
         if silent and state.failures and root_cause(state.failures).kind not in (FailureKind.ERROR, FailureKind.DEVICE):
             cause, node = f"rank group {silent[0]} does not answer", state.placed_nodes[silent[0]]
             state.failures += (state.workers_lost or Failure(FailureKind.GROUP, None, cause, node=node),)
+        if state.failures and state.workers_lost and state.workers_lost.kind == FailureKind.HOST_MEMORY:
+            state.failures += (state.workers_lost,)
+            state.placement_is_broken = True
         if state.failures and not state.is_complete:
             self.enter(Phase.JUDGING, actions.ListSnapshots())
         else:

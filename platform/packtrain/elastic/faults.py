@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from packtrain.node.messages import Failure, FailureKind
 
 MAX_ATTEMPTS = 5  # faults in a row with no new iteration between them
+HOST_MEMORY_PAUSE = 2.0  # seconds before the next start, doubled for each attempt, since Ray would kill that one too
 _MAX_CONNECTION_ATTEMPTS = 1  # a wrong interface stays wrong, and each try takes its whole deadline
 MAX_FRESH_STARTS = 3  # times that setting nodes aside clears the count, with no new iteration between them
 _WOULD_REPEAT = (FailureKind.ERROR, FailureKind.MEMORY, FailureKind.STORAGE, FailureKind.DIVERGED, FailureKind.CACHE)
@@ -17,6 +18,10 @@ MAY_BE_THE_NODES_AT_FIRST = (FailureKind.ERROR, FailureKind.MEMORY)
 _CANNOT_REPEAT = (FailureKind.NODE, FailureKind.DAMAGED)  # on the same node, or from the same state
 _ADVICE = {
     FailureKind.MEMORY: ("`packtrain plan` lists the layouts, batch.micro_size and memory.recompute settings that fit"),
+    FailureKind.HOST_MEMORY: (
+        "End what else fills that node's memory, or use fewer ranks on it; `packtrain plan` gives the host memory that "
+        "a layout needs"
+    ),
     FailureKind.ERROR: "This error would only repeat, so the run was not restarted",
     FailureKind.STORAGE: "The last good checkpoint is untouched; run the same command to continue from it",
     FailureKind.DIVERGED: "Lower optim.lr or look for bad data, and continue with --accept-changes",

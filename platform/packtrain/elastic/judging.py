@@ -6,7 +6,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from packtrain.elastic import actions
-from packtrain.elastic.faults import MAX_FRESH_STARTS, MAY_BE_THE_NODES, MAY_BE_THE_NODES_AT_FIRST, root_cause
+from packtrain.elastic.faults import (
+    HOST_MEMORY_PAUSE,
+    MAX_FRESH_STARTS,
+    MAY_BE_THE_NODES,
+    MAY_BE_THE_NODES_AT_FIRST,
+    root_cause,
+)
 from packtrain.elastic.nodes import blame, set_aside
 from packtrain.elastic.state import State
 from packtrain.elastic.transition import Transition
@@ -35,6 +41,8 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
     if cause.kind == FailureKind.TRANSIENT and state.storage_is_away:  # the outage has a limit of its own
         return step.actions.append(actions.RecordFault(cause, _node_of(state, cause), fatal=False))
     state.retries = state.retries.after(cause, state.furthest)
+    if cause.kind == FailureKind.HOST_MEMORY:
+        state.paused_until = state.now + HOST_MEMORY_PAUSE * 2 ** (state.retries.attempts - 1)
     nodes = {node for each in failures if each.kind == cause.kind and (node := _node_of(state, each))}
     suspects, why = list[str](), None
     if cause.kind in MAY_BE_THE_NODES and state.retries.fresh_starts < MAX_FRESH_STARTS:

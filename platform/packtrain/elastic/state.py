@@ -99,6 +99,7 @@ class State:
     watchdog: Watchdog = field(default_factory=Watchdog)
     retries: Retries = field(default_factory=Retries)
     conduct: Mapping[str, Conduct] = field(default_factory=dict)
+    paused_until: float = 0.0  # no workers are placed before this
     saving_attempts: int = 0
     outage_recorded: bool = False
     refusals_recorded: frozenset[str] = frozenset()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import warnings
@@ -15,6 +16,7 @@ from packtrain.errors import InputError
 from packtrain.model_files import SMALL_FILES
 from packtrain.objectives import source_files
 from packtrain.recipe.paths import BUILTIN
+from packtrain.recipe.phases import CHANGEABLE, SOURCE_KEY
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
 from packtrain.storage import Location
@@ -46,6 +48,13 @@ def pack(recipe: Recipe, folder: Path) -> None:
     if modules := source_files(recipe.objective):
         overrides["objective.path"] = packer.copy("objective.path", modules) or recipe.objective.path
     (folder / RECIPE).write_text(recipe.override(overrides).to_yaml())
+
+
+def typed_overrides(recipe: Recipe) -> list[str]:
+    """Those that steer a run. The job's recipe has their values already, but cannot tell that they were typed."""
+    values = recipe.by_key() | {f"data.sources.{n}.weight": each.weight for n, each in enumerate(recipe.data.sources)}
+    steering = (key for key in sorted(recipe.typed) if key in CHANGEABLE or SOURCE_KEY.fullmatch(key))
+    return [f"{key}={json.dumps(values[key])}" for key in steering if key in values]
 
 
 class _Packer:

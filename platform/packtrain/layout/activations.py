@@ -35,7 +35,7 @@ class LayerActivations(NamedTuple):
     backward: float  # the same in the backward pass, with what was kept and the output's gradient
     deferred: float  # the factors of its weights' gradients, while those wait
     backward_deferring: float  # as `backward`, while those factors pile up
-    mask: float  # of a sliding window, in bytes for each micro-batch
+    mask: float  # of a sliding window, in bytes; all layers and micro-batches share one
 
 
 class _Projection(NamedTuple):
@@ -56,6 +56,11 @@ def _projection(config: ModelConfig, layer: int, *modules: str) -> _Projection:
     anything = reads_input or any(map(trains, ups)) or any(trains(f"{name}.bias") for name in names)
     columns = sum(config.parameters[name].shape[0] for name in downs if name in config.parameters)
     return _Projection(anything, weight_trains, reads_input, columns)
+
+
+def norm_backward(residual: float, on: Setting) -> float:
+    """An uncompiled norm works in fp32, with four temporaries."""
+    return residual if on.fused else residual * 16 / on.width
 
 
 def layer_activations(config: ModelConfig, layer: int, on: Setting) -> LayerActivations:
@@ -105,8 +110,6 @@ def layer_activations(config: ModelConfig, layer: int, on: Setting) -> LayerActi
     saved = before_mlp + gate_and_up + inner * keeps_input(down) + width * down.lora_columns
 
     recomputes = on.recompute == "full"
-    # An uncompiled norm works in fp32, with four temporaries in its backward pass.
-    norm_backward = residual if on.fused else residual * 16 / width
     in_mlp = 3 * inner + whole + (residual if on.sequence else 0)
     forward = max(0 if recomputes else before_mlp, 2 * residual) + in_mlp
     forward = max(forward, 2 * residual + projected + 3 * q + kv + whole)
@@ -126,7 +129,7 @@ def layer_activations(config: ModelConfig, layer: int, on: Setting) -> LayerActi
             moments.append(before_mlp + gate_and_up + 3 * inner + after_down)
             moments.append(before_mlp + 2 * inner + remade_norm + 2 * gathered + residual + after_down)
         if to_second_norm:
-            moments.append(attention + 2 * residual + norm_backward + after_mlp)
+            moments.append(attention + 2 * residual + norm_backward(residual, on) + after_mlp)
         if to_attention:
             moments.append(attention + gathered + 2 * q + kv + after_mlp)
         return residual + max(*moments, deferred + gathered + 2 * residual if defers else 0) if has_backward else 0
@@ -138,12 +141,12 @@ def layer_activations(config: ModelConfig, layer: int, on: Setting) -> LayerActi
     return LayerActivations(kept, forward, backward(False), deferred, backward(True), mask)
 
 
-def loss_activations(config: ModelConfig, on: Setting, tokens: int, rows: int) -> float:
+def loss_activations(config: ModelConfig, on: Setting, tokens: int, rows: int, in_softmax: bool) -> float:
     """Bytes for a whole micro-batch, whose logits come `rows` tokens at a time."""
     hidden, whole = config.hidden_size, on.width * config.hidden_size
     residual = whole / (on.tp if on.sequence else 1)
     columns = -(-config.vocab_size // on.tp)
     # A chunk's logits, which only fused kernels leave in 16 bits, and its hidden states with their fp32 gradient.
-    logit = on.width if on.fused else 4 if on.attention == "cpu" or on.width == 4 else 4 + on.width
+    logit = on.width if on.fused or not in_softmax else 4 if on.attention == "cpu" or on.width == 4 else 4 + on.width
     chunk = min(tokens, rows) * (logit * columns + 4 * hidden + whole * (1 + (on.width < 4) + on.pairs))
     return chunk + tokens * (2 * residual + whole * (2 if on.sequence else 1))

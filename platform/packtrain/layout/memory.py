@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from packtrain.layout.activations import Setting, layer_activations, loss_activations
+from packtrain.layout.activations import Setting, layer_activations, loss_activations, norm_backward
 from packtrain.layout.ranks import Layout, accumulation
 from packtrain.layout.schedule import StageSchedule
 from packtrain.recipe.recipe import Recipe
@@ -149,7 +149,6 @@ def _stages(config: ModelConfig, pp: int, setting: Setting) -> list[_Stage]:
                 before[n] + layer.backward_deferring + deferred[-1] - deferred[n + 1] for n, layer in enumerate(layers)
             ]
             trained = _matrix_sizes(config, on, numbers, trained_only=True)
-            masks = [layer.mask for layer in layers if layer.kept]
             stage = _Stage(
                 number=index,
                 on=on,
@@ -158,7 +157,7 @@ def _stages(config: ModelConfig, pp: int, setting: Setting) -> list[_Stage]:
                 deferred=deferred[-1],
                 in_layers=max(plain, default=0),
                 in_layers_deferring=max(plain + deferring, default=0),
-                masks=max(masks, default=0) if on.recompute == "full" else sum(masks),
+                masks=max((layer.mask for layer in layers), default=0),
                 matrices=tuple(reversed(_matrix_sizes(config, on, range(1), trained_only=False))),
                 largest_trained=max(trained, default=0),
                 next_trained=max((size for size in trained if size < max(trained)), default=max(trained, default=0)),
@@ -263,8 +262,7 @@ class _StageMemory:
         # The stage's output stays until its gradient has come back, and its input even if no layer keeps it.
         ends = boundary * ((not self._is_last) + (not self._is_first and not stage.kept))
         tokens = rows * on.seq_len
-        others = on.seq_len * (rows_ahead * (kept + boundary) + rows_waiting * deferred)
-        others += stage.masks * (1 if on.recompute == "full" else 1 + -(-rows_ahead // self._micro))
+        others = stage.masks + on.seq_len * (rows_ahead * (kept + boundary) + rows_waiting * deferred)
 
         if defers:
             yield _Moment(others + tokens * (stage.in_layers_deferring + angles + ends + logits), 0, 0)
@@ -279,18 +277,25 @@ class _StageMemory:
             )
         if self._is_last:
             rows_at_once = LOGIT_ROWS[self._device]
-            in_loss = others + tokens * kept + loss_activations(config, on, tokens, rows_at_once)
+            in_loss = others + tokens * kept + logits * max(tokens - rows_at_once, 0)
             # Until then, the micro-batch before may still be sending its last bucket.
             earlier = sending * (embedding or bucket) * (self._schedule.micro_batches > 1)
-            in_transit = 0 if defers else max(filling * output, earlier)
-            yield _Moment(in_loss + logits * max(tokens - rows_at_once, 0), in_transit, self._prefetched(table))
+            for in_softmax in (True, False):  # the output layer's bucket opens after the first chunk's softmax
+                is_open = not in_softmax or tokens > rows_at_once
+                in_transit = 0 if defers else max(filling * output * is_open, earlier)
+                chunk = loss_activations(config, on, tokens, rows_at_once, in_softmax)
+                yield _Moment(in_loss + chunk, in_transit, self._prefetched(table))
+            in_final_norm = kept + 2 * boundary + norm_backward(boundary, on) + logits
+            in_transit = 0 if defers else filling * output
+            yield _Moment(others + tokens * in_final_norm, in_transit, self._prefetched(0))
             # The output layer arrives in one buffer with the final norm, and is copied out of it.
             yield _Moment(others + tokens * (kept + boundary), earlier, table + self._prefetched(table))
         if output and not tied and not defers:
             yield _Moment(others + tokens * (kept + 3 * boundary), closing(output), self._prefetched(table))
         if embedding:  # its rows' gradients, in fp32 too, and then the end of its bucket
+            last = bucket or output - tied  # the bucket that is still being sent
             rows_gradient = boundary + whole + 4 * config.hidden_size * (on.width < 4)
-            yield _Moment(others + tokens * (ends + rows_gradient), filling * embedding + sending * bucket, table)
+            yield _Moment(others + tokens * (ends + rows_gradient), filling * embedding + sending * last, table)
             yield _Moment(others + tokens * ends, closing(embedding), 0)
         if self._recipe.memory.offload and not self._scatters:  # at the start, DeepSpeed's masters stand in their place
             yield _Moment(0, on.width * max(bucket, output, embedding), 0)

@@ -14,6 +14,7 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from types import FrameType
 from typing import Any
 
 from packtrain.checkpoint.state import DamagedState
@@ -24,7 +25,8 @@ from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat, Lau
 
 HEARTBEAT_SECONDS = 1.0
 _COLLECTIVE = re.compile(r"gloo|NCCL|Connection (closed|reset|refused)|TCPStore|Dist\w*Error|Broken pipe", re.I)
-_WAITING = re.compile(r"distributed|collectives|transfers|connecting|pipeline|deepspeed/comm")
+# The modules in which libraries wait for other ranks. Packtrain's own waits set a flag.
+_WAITING_MODULES = ("torch.distributed.", "deepspeed.comm.", "deepspeed.runtime.zero.partitioned_param_coordinator")
 _MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.I)
 # CUDA reports a kernel's failed assertion, such as an index out of range, as it reports a broken card.
 _BAD_CODE_ON_DEVICE = re.compile(r"device-side assert|no kernel image|invalid configuration argument", re.I)
@@ -64,6 +66,7 @@ class Link:
         self.store_descriptor = descriptors[0] if descriptors else None
         self.phase, self.steps = "starting", 0
         self.device_phase: Callable[[], str | None] = lambda: None
+        self.is_waiting: Callable[[], bool] = lambda: False  # for other ranks
         self.finish: Finish | None = None
         self.replicated: queue.SimpleQueue[Replicated] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -102,8 +105,7 @@ class Link:
 
     def _heartbeat(self, stalled: bool) -> Heartbeat:
         tops = sys._current_frames()
-        files = (frame.f_code.co_filename for top in tops.values() for frame, _ in traceback.walk_stack(top))
-        compiling = any(path.endswith("_dynamo/convert_frame.py") for path in files)
+        compiling = any("torch._dynamo.convert_frame" in _modules_of(top) for top in tops.values())
         main = tops.pop(threading.main_thread().ident or 0)
         tops.clear()  # it holds this very frame, and that cycle would keep the others' tensors alive
         path = main.f_code.co_filename
@@ -112,10 +114,15 @@ class Link:
         device = None
         with contextlib.suppress(RuntimeError):  # a broken device is the training thread's to report
             device = self.device_phase() if stalled else None
-        waiting = device == "communication" if device else bool(_WAITING.search(path))
+        on_the_host = self.is_waiting() or any(name.startswith(_WAITING_MODULES) for name in _modules_of(main))
+        waiting = device == "communication" if device else on_the_host
         return Heartbeat(
             "compiling" if compiling else self.phase, self.steps, waiting, where, bool(device) and not waiting
         )
+
+
+def _modules_of(top: FrameType) -> list[str]:
+    return [frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(top)]
 
 
 class ObjectiveFailed(Exception):

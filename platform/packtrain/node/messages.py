@@ -181,6 +181,7 @@ class FailureKind(enum.StrEnum):
     """
 
     MEMORY = "memory"
+    HOST_MEMORY = "host memory"  # Ray killed the run's actors, since their node ran short of memory
     STORAGE = "storage"  # a checkpoint could not be written
     MISCOMPUTED = "miscomputed"  # in an exact run, the replicas got different results from one micro-batch
     DIVERGED = "diverged"

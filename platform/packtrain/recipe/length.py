@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
@@ -18,25 +20,35 @@ def run_lengths(phases: Mapping[int, Recipe], epoch_samples: EpochSamples) -> di
     The last of them is the run's. A phase that begins just after the end is reached if it lengthens the run.
     """
     lengths: dict[int, int] = {}
-    last = 0
+    last, last_iteration = 0, _Ends(phases, epoch_samples)
     for start, recipe in phases.items():
         if start > last + 1:
             break
-        length = _last_iteration(recipe.train, phases, epoch_samples)
+        length = last_iteration(recipe.train)
         if start <= max(last, length):
             lengths[start] = last = max(length, start - 1)
     return lengths
 
 
-def _last_iteration(train: Train, phases: Mapping[int, Recipe], epoch_samples: EpochSamples) -> int:
-    if train.iterations:
-        return train.iterations
-    left, last = Fraction(train.tokens or train.epochs or 0), 0
-    for (start, recipe), following in zip(phases.items(), [*list(phases)[1:], None], strict=True):
-        size = recipe.batch.global_size
-        step = size * recipe.data.seq_len if train.tokens else Fraction(size, epoch_samples(recipe))
-        last = start - 1 + max(1, math.ceil(left / step if train.tokens else round(left / step, 9)))
-        if following is None or last < following:
-            break
-        left -= (following - start) * step
-    return last
+class _Ends:
+    """The iteration at which the phases have used up a number of tokens or epochs."""
+
+    def __init__(self, phases: Mapping[int, Recipe], epoch_samples: EpochSamples) -> None:
+        self._starts, self._recipes, self._epoch_samples = list(phases), list(phases.values()), epoch_samples
+        # By whether it counts tokens, what is used before each phase, as far as any length has reached.
+        self._used = {counts_tokens: [Fraction(0)] for counts_tokens in (False, True)}
+
+    def __call__(self, train: Train) -> int:
+        if train.iterations:
+            return train.iterations
+        total, used = Fraction(train.tokens or train.epochs or 0), self._used[bool(train.tokens)]
+        for number in itertools.count(max(bisect.bisect_left(used, total) - 2, 0)):
+            start, recipe = self._starts[number], self._recipes[number]
+            size, left = recipe.batch.global_size, total - used[number]
+            step = size * recipe.data.seq_len if train.tokens else Fraction(size, self._epoch_samples(recipe))
+            last = start - 1 + max(1, math.ceil(left / step if train.tokens else round(left / step, 9)))
+            if number + 1 == len(self._starts) or last < self._starts[number + 1]:
+                break
+            if number + 1 == len(used):
+                used.append(used[number] + (self._starts[number + 1] - start) * step)
+        return last

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+import functools
+import operator
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, PrivateAttr, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from packtrain.errors import InputError
@@ -39,7 +43,26 @@ from packtrain.storage import Location
 Overrides = Iterable[str] | Mapping[str, Any]
 # Overriding one key of a set drops the others, so that `model.preset=tiny` works on any recipe.
 _ALTERNATIVES = (("model", {"source", "preset"}), ("train", {"iterations", "tokens", "epochs"}))
-_REVISIONS = {"source": "revision", "tokenizer": "tokenizer_revision"}  # another model's commit would mean nothing
+# What holds each of these keys to one version. Another model's or run's would mean nothing.
+_REVISIONS: dict[tuple[str, ...], str] = {
+    ("model", "source"): "revision",
+    ("model", "tokenizer"): "tokenizer_revision",
+    ("lora", "source"): "revision",
+    ("run", "from"): "revision",
+}
+
+
+@dataclass(frozen=True)
+class _Notes:
+    """What a recipe knows beside its values. It has no bearing on whether two are equal."""
+
+    typed: frozenset[str] = field(default=frozenset(), compare=False)
+    origin: Location | None = field(default=None, compare=False)
+    # Its sections, and the phases that were worked out from them. A copy may have other sections.
+    phases: tuple[tuple[object, ...], list[int], dict[int, Recipe]] | None = field(default=None, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Notes, (self.typed, self.origin)
 
 
 class Recipe(Section):
@@ -60,6 +83,7 @@ class Recipe(Section):
     track: Track = Field(default_factory=Track)
     run: RunSection = Field(default_factory=RunSection)
     phases: tuple[Phase, ...] = Field(default=(), max_length=MOST_PHASES)
+    _notes: _Notes = PrivateAttr(_Notes())
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -84,9 +108,37 @@ class Recipe(Section):
             raise ValueError("checkpoint.keep_best goes by the validation loss; set data.validation")
         return self
 
-    def by_phase(self) -> dict[int, Recipe]:
+    @property
+    def typed(self) -> frozenset[str]:
+        """The dotted keys that overrides have set. Steering takes their values as meant for the next iteration."""
+        return self._notes.typed
+
+    @property
+    def origin(self) -> Location | None:
+        """The run whose own recipe.yaml this was loaded from, if it was."""
+        return self._notes.origin
+
+    def untyped(self, origin: Location | None = None) -> Recipe:
+        """A copy that is as if it had been read from a file, or from the run `origin`."""
+        copy = self.model_copy()
+        copy._notes = _Notes(origin=origin, phases=self._notes.phases)
+        return copy
+
+    def by_phase(self) -> Mapping[int, Recipe]:
         """By its first iteration, the recipe that holds in each phase. These have no phases of their own."""
+        return self._phases()[1]
+
+    def _phases(self) -> tuple[list[int], dict[int, Recipe]]:
+        sections, known = tuple(vars(self).values()), self._notes.phases
+        if known is None or not all(map(operator.is_, sections, known[0])):
+            recipes = self._work_out_the_phases()
+            known = sections, list(recipes), recipes
+            self._notes = replace(self._notes, phases=known)
+        return known[1:]
+
+    def _work_out_the_phases(self) -> dict[int, Recipe]:
         current = self.model_copy(update={"phases": ()})
+        current._notes = _Notes()
         recipes = {1: current}
         for number, phase in enumerate(self.phases):
             if number and phase.start <= (earlier := self.phases[number - 1].start):
@@ -97,7 +149,8 @@ class Recipe(Section):
 
     def at(self, iteration: int) -> Recipe:
         """The recipe that holds in this iteration."""
-        return [recipe for start, recipe in self.by_phase().items() if start <= max(iteration, 1)][-1]
+        starts, recipes = self._phases()
+        return recipes[starts[max(bisect.bisect(starts, iteration) - 1, 0)]]
 
     @property
     def largest_batch(self) -> int:
@@ -108,7 +161,7 @@ class Recipe(Section):
         sources = {f"data.sources.{index}": source for index, source in enumerate(self.data.sources)}
         known, recipes = len(sources), self.by_phase()
         for number, phase in enumerate(self.phases):
-            added = list(enumerate(recipes[phase.start].data.sources))[known:]
+            added = list(enumerate(recipes[phase.start].data.sources[known:], known))
             sources |= {f"phases.{number}.set.data.sources.{index}": source for index, source in added}
             known += len(added)
         separate = self.data.validation if isinstance(self.data.validation, tuple) else ()
@@ -118,25 +171,31 @@ class Recipe(Section):
     def load(cls, path_or_name: str | os.PathLike[str], overrides: Overrides | None = None) -> Recipe:
         """Read a file, a run's recipe or a shipped one. Overrides are `KEY=VALUE` strings, or a mapping of dotted
         keys."""
+        if not isinstance(path_or_name, str | os.PathLike):
+            raise InputError(
+                f"Recipe.load takes a file or a shipped recipe's name, and not a {type(path_or_name).__name__}; "
+                "for a mapping of keys, use Recipe(**mapping)"
+            )
         path = find_recipe(os.fspath(path_or_name))
         raw, lines = yaml_file.parse(yaml_file.read(path, str(path)), str(path))
         if not isinstance(raw, dict):
             raise InputError(f"{path} must hold keys such as model, data and train; see the quickstart recipe")
-        if path.name == "recipe.yaml" and (path.parent / "run.json").size():  # a run's own, wherever it now lies
+        is_a_runs_own = path.name == "recipe.yaml" and (path.parent / "run.json").size()
+        if is_a_runs_own:  # wherever it now lies
             _assign(raw, "run.dir", str(path.parent))
-        return _validated(raw, overrides, str(path), lines).anchored(Path(path.path) if path.is_local else None)
+        notes = _Notes(origin=path.parent if is_a_runs_own else None)
+        return _validated(raw, overrides, str(path), lines, notes).anchored(Path(path.path) if path.is_local else None)
 
     @classmethod
     def stored(cls, run: Location) -> Recipe | None:
         """That of a run's latest start, as it was written. None if it is missing or cannot be read."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
-            file = run / "recipe.yaml"
-            return cls.model_validate(yaml_file.parse(yaml_file.decode(file.read(), str(file)), str(file))[0])
+            return _parsed((run / "recipe.yaml").read())
         return None
 
     def override(self, overrides: Overrides) -> Recipe:
         """A copy with these keys changed."""
-        return _validated(_raw(self), overrides, "the recipe", {})
+        return _validated(_raw(self), overrides, "the recipe", {}, self._notes)
 
     def anchored(self, origin: Path | None = None) -> Recipe:
         """A copy whose local paths are absolute and which names a run folder."""
@@ -148,6 +207,12 @@ class Recipe(Section):
 
     def to_yaml(self) -> str:
         return yaml_file.dump(self.model_dump(mode="json", exclude_none=True))
+
+
+@functools.lru_cache(4)
+def _parsed(content: bytes) -> Recipe:
+    """A start looks at its run's recipe several times."""
+    return Recipe.model_validate(yaml_file.parse(yaml_file.decode(content, "recipe.yaml"), "recipe.yaml")[0])
 
 
 def dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -173,9 +238,15 @@ def _bad_key(path: KeyPath, problem: str) -> PydanticCustomError:
 
 
 def _with_changes(recipe: Recipe, phase: Phase, place: KeyPath) -> Recipe:
-    raw, known = _raw(recipe), len(recipe.data.sources)
-    added = sorted({int(found[1]) for key in phase.set if (found := SOURCE_KEY.fullmatch(key))} - set(range(known)))
-    raw["data"]["sources"] += [{} for _ in added]
+    names, known = {key.partition(".")[0] for key in phase.set}, len(recipe.data.sources)
+    raw = recipe.model_dump(mode="json", include=names - {"data"})
+    added = sorted(
+        {int(found[1]) for key in phase.set if (found := SOURCE_KEY.fullmatch(key)) and int(found[1]) >= known}
+    )
+    if "data" in names:  # the sources that it leaves alone need not be checked again
+        changed = {int(found[1]) for key in phase.set if (found := SOURCE_KEY.fullmatch(key))}
+        sources = [dict(each) if number in changed else each for number, each in enumerate(recipe.data.sources)]
+        raw["data"] = dict(recipe.data) | {"sources": [*sources, *({} for _ in added)]}
     for key, value in phase.set.items():
         if problem := refusal(key, known):
             raise _bad_key((*place, key), problem)
@@ -183,7 +254,7 @@ def _with_changes(recipe: Recipe, phase: Phase, place: KeyPath) -> Recipe:
             raise _bad_key((*place, key), f"there are {known} sources, so a new one is data.sources.{known}")
         _assign(raw, key, value)
     sections: dict[str, Section] = {}
-    for name in {key.partition(".")[0] for key in phase.set}:
+    for name in names:
         try:
             sections[name] = getattr(recipe, name).model_validate(raw[name])
         except ValidationError as error:
@@ -192,10 +263,16 @@ def _with_changes(recipe: Recipe, phase: Phase, place: KeyPath) -> Recipe:
     return recipe.model_copy(update=sections)
 
 
-def _validated(raw: dict[str, Any], overrides: Overrides | None, name: str, lines: dict[KeyPath, int]) -> Recipe:
-    overridden = [_assign(raw, key, value) for key, value in _pairs(overrides or ())]
+def _validated(
+    raw: dict[str, Any], overrides: Overrides | None, name: str, lines: dict[KeyPath, int], notes: _Notes
+) -> Recipe:
+    pairs = list(_pairs(overrides or ()))
+    overridden = [_assign(raw, key, value) for key, value in pairs]
     try:
-        return Recipe.model_validate(raw)
+        recipe = Recipe.model_validate(raw)
+        typed = notes.typed.union(key.strip().lower() for key in dotted(dict(pairs)))
+        recipe._notes = replace(recipe._notes, typed=typed, origin=notes.origin)
+        return recipe
     except ValidationError as error:
         path, problem = _explain(error, raw)
     if any(path[: len(each)] == each or (path and each[: len(path)] == path) for each in overridden):
@@ -239,8 +316,8 @@ def _assign(raw: dict[str, Any], key: str, value: Any) -> KeyPath:
             child = None if child is True and step == "lora" else child
             node[step] = {} if child is None else list(child) if isinstance(child, tuple) else child
             node = node[step]
-    if parents == ["model"] and last in _REVISIONS and node.get(last) != value:
-        node.pop(_REVISIONS[last], None)
+    if tuple(words) in _REVISIONS and node.get(last) != value:
+        node.pop(_REVISIONS[words[0], last], None)
     for section, keys in _ALTERNATIVES:
         if parents == [section] and last in keys and value is not None:
             node.update(dict.fromkeys(keys))

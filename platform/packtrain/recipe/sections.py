@@ -85,6 +85,7 @@ class Lora(Section):
     alpha: Positive | None = None
     targets: tuple[Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"], ...] = ()
     source: Text | None = None
+    revision: Text | None = None
     dropout: Literal[0] | None = None
 
     @classmethod
@@ -357,3 +358,4 @@ class Track(Section):
 class RunSection(Section):
     dir: Text | None = None
     parent: Text | None = Field(default=None, alias="from")
+    revision: Text | None = None  # of the checkpoint in `parent`

@@ -14,6 +14,7 @@ from packtrain.recipe.sections import Checkpoint as Policy
 from packtrain.runs.events import EventLog
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.journal import read_lines
+from packtrain.runs.keeping import kept_for_good, validation_losses
 from packtrain.runs.writer import Writer
 from packtrain_models.parameters import ParameterTable
 
@@ -39,8 +40,8 @@ class Committer:
         if self._unexplained or self.newest is None:
             self._refuse_a_partial_copy()
         self._inherited: Checkpoint | None = None
-        kept = self._store.newest_first(lambda *_: None) if policy.keep_best else ()
-        self._validation_losses = {each.iteration: each.state.progress.validation_loss for each in kept}
+        self._validation_losses = validation_losses(self._store) if policy.keep_best else {}
+        self.kept = kept_for_good(folder, self.newest, policy)
 
     def inherit(self, checkpoint: Checkpoint) -> None:
         """A branch goes on from its parent's checkpoint, until its ranks have written the same state as its own."""
@@ -122,7 +123,8 @@ class Committer:
                 return  # the storage cannot keep up, and a newer one is ready; pruning removes this one's shards
             if written := shards():
                 self.newest = self._store.commit(progress, written, about, self._parameters)
-                self._validation_losses[progress.iteration] = progress.validation_loss
+                if progress.validation_loss is not None:
+                    self._validation_losses[progress.iteration] = progress.validation_loss
                 self.promised, path = max(self.promised, progress.iteration), self.newest.state.folder
                 self.events.add("checkpoint", f"checkpoint: {path}", iteration=progress.iteration, path=path)
 
@@ -135,8 +137,8 @@ class Committer:
             self._writer.submit(lambda: self._store.prune(newest, {newest, *self._to_keep(newest), *spared()}))
 
     def _to_keep(self, newest: int) -> set[int]:
-        losses = {iteration: loss for iteration, loss in self._validation_losses.items() if loss is not None}
-        return to_keep([each for each in self._store.iterations() if each <= newest], losses, self._policy)
+        existing = [each for each in self._store.iterations() if each <= newest]
+        return self.kept | to_keep(existing, self._validation_losses, self._policy)
 
     def go_back(self, iteration: int, problem: str) -> None:
         """To the checkpoint before a damaged one. The last is never set aside: that would start the run afresh."""

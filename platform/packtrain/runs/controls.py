@@ -27,7 +27,7 @@ class Controls:
         self._resizes: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.token = lock.token
         self.stop: str | None = None  # the reason
-        self.rollback: dict[str, Any] | None = None  # the arguments of one that is to follow a stop of the ranks
+        self.rollbacks: list[dict[str, Any]] = []  # the arguments of those that are to follow a stop of the ranks
         self.callback_error: Exception | None = None
 
     def poll(self) -> Iterator[StopRequested | ResizeRequested]:
@@ -35,11 +35,16 @@ class Controls:
             yield ResizeRequested(self._resizes.get())
         if self.stop:
             yield StopRequested(self.stop)
-        elif self.rollback:
-            yield StopRequested(f"a rollback to iteration {self.rollback['iteration']} was requested")
+        elif self.rollbacks:
+            yield StopRequested(f"a rollback to iteration {self.rollbacks[0]['iteration']} was requested")
 
     def needed_checkpoints(self) -> list[int]:
-        return [rollback["iteration"]] if (rollback := self.rollback) else []
+        return [rollback["iteration"] for rollback in self.rollbacks]
+
+    def take_rollbacks(self) -> list[dict[str, Any]]:
+        """The latest checkpoint first, so that none sets aside the checkpoint of another."""
+        taken = [self.rollbacks.pop(0) for _ in range(len(self.rollbacks))]
+        return sorted(taken, key=lambda rollback: -rollback["iteration"])
 
     def _read_requests(self, ended: threading.Event) -> None:
         while not ended.wait(_POLL_SECONDS[self._folder.location.is_local]):
@@ -49,7 +54,7 @@ class Controls:
                     if request.get("stop"):
                         self.stop = self.stop or "a stop was requested"
                     elif request.get("rollback"):
-                        self.rollback = request["rollback"]
+                        self.rollbacks.append(request["rollback"] | {"request": request.get("id")})
                     elif replicas := request.get("replicas"):
                         self._resizes.put(replicas)
 

@@ -6,9 +6,13 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from packtrain.node.messages import Launch
+from packtrain_models.sharding import even_split, mlp_split
 
 Conditions = dict[str, Any]
-_LIBRARIES = ("packtrain", "torch", "deepspeed")
+_LIBRARIES = ("torch", "deepspeed")
+# Raise it with any change to Packtrain that gives an exact run other bits. A test in `tests/released/` pins those.
+NUMERICS_VERSION = 1
+_BEFORE_IT_WAS_STORED = {"the version of Packtrain's numerics": 1}
 
 
 def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditions | None:
@@ -24,8 +28,10 @@ def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditio
     return {
         "micro_sizes": {str(start): size for start, size in launch.micro_sizes.items()},
         "parallel.tensor": launch.layout.tp,
+        "the MLP's split": _uneven_mlp_split(launch),
         "parallel.pipeline": launch.layout.pp,
         "parallel.sequence": launch.token_multiple > 1,
+        "the version of Packtrain's numerics": NUMERICS_VERSION,
         "memory.offload": recipe.memory.offload,
         "train.precision": launch.precision,
         "the GPU": of_nodes(gpu["name"] for node in nodes for gpu in node["gpus"]),
@@ -33,6 +39,13 @@ def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditio
         "CUDA's version": of_nodes(node["cuda"] for node in nodes if launch.device == "cuda"),
         **{f"{name}'s version": of_nodes(node["packages"].get(name) for node in nodes) for name in _LIBRARIES},
     }
+
+
+def _uneven_mlp_split(launch: Launch) -> list[int] | None:
+    """None where it is the even one, which earlier releases always took."""
+    size, ranks = launch.config.intermediate_size, launch.layout.tp
+    aligned, even = ([len(split(size, ranks, rank)) for rank in range(ranks)] for split in (mlp_split, even_split))
+    return None if aligned == even else aligned
 
 
 def _cpu(node: Mapping[str, Any]) -> str:
@@ -54,5 +67,5 @@ def changes(before: Conditions | None, now: Conditions | None, iteration: int) -
         begun = max((start for start in sizes if start <= iteration), default=min(sizes))
         return each | {"micro_sizes": None, "batch.micro_size": sizes[begun]}
 
-    before, now = with_micro_size(before), with_micro_size(now)
+    before, now = with_micro_size(_BEFORE_IT_WAS_STORED | before), with_micro_size(now)
     return [f"{key}: {before.get(key)} before, {value} now" for key, value in now.items() if before.get(key) != value]

@@ -2,44 +2,82 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import shutil
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from packtrain.checkpoint.export import DTYPES
 from packtrain.checkpoint.references import Reference, pass_over
 from packtrain.checkpoint.state import DamagedState
+from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError, RunError
 from packtrain.model_files import export_model
 
+ORIGIN = "packtrain.json"  # in an export: its run and its iteration
+_DRAFT = ".packtrain-draft"
+_MOST_PRUNED = 5  # checkpoints that a live run may remove from under one export
+
 
 def export_run(reference: Reference, out: Path, precision: str | None, adapter: bool = False) -> int:
-    """Returns the iteration that was exported. `out` appears whole or not at all."""
+    """Returns the iteration that was exported. `out` is filled whole or left as it was."""
     if precision not in (None, *DTYPES):
         raise InputError(f"the precision {precision} is unknown; use one of {', '.join(DTYPES)}")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or set(os.listdir(out)) - {_DRAFT, "lost+found"}):
         raise InputError(f"{out} exists and is not empty; name a new folder")
+    damaged: set[int] = set()
+    pruned = 0
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        for checkpoint in reference.store.newest_first(pass_over) if reference.which is None else [reference.open()]:
-            with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
-                draft = Path(scratch) / "draft"
-                draft.mkdir()
-                try:
-                    usual = "fp32" if adapter else checkpoint.about["precision"]
-                    export_model(
-                        checkpoint, reference.run, draft, precision or usual, "adapter" if adapter else "weights"
-                    )
-                except DamagedState as error:
+        while checkpoint := _next_to_try(reference, damaged):
+            try:
+                _export(checkpoint, reference, out, precision, adapter)
+                return checkpoint.iteration
+            except DamagedState as error:
+                if checkpoint.iteration in reference.store.iterations():
                     pass_over(checkpoint.iteration, str(error))
-                    continue
-                if out.exists():  # it may be the current folder or a mount point
-                    for name in sorted(os.listdir(draft), key=lambda name: name.endswith("config.json")):
-                        shutil.move(draft / name, out / name)
-                else:
-                    draft.rename(out)
-            return checkpoint.iteration
+                    damaged.add(checkpoint.iteration)
+                elif (pruned := pruned + 1) == _MOST_PRUNED:
+                    raise RunError(
+                        f"{reference.run} removes its checkpoints faster than one can be exported; export one that "
+                        "checkpoint.keep_every keeps, or stop the run first"
+                    ) from None
     except OSError as error:
         raise RunError(f"{out} could not be written: {error.strerror or error}") from error
     raise InputError(f"{reference} has no whole checkpoint to export; let the run save one first")
+
+
+def _next_to_try(reference: Reference, damaged: set[int]) -> Checkpoint | None:
+    candidates = reference.store.newest_first(pass_over) if reference.which is None else [reference.open()]
+    return next((each for each in candidates if each.iteration not in damaged), None)
+
+
+def _export(checkpoint: Checkpoint, reference: Reference, out: Path, precision: str | None, adapter: bool) -> None:
+    usual = "fp32" if adapter else checkpoint.about["precision"]
+    with _filled_whole(out) as draft:
+        export_model(checkpoint, reference.run, draft, precision or usual, "adapter" if adapter else "weights")
+        origin = {"version": 1, "run": str(reference.run), "iteration": checkpoint.iteration}
+        (draft / ORIGIN).write_text(json.dumps(origin, indent=2))
+
+
+@contextlib.contextmanager
+def _filled_whole(out: Path) -> Iterator[Path]:
+    """The draft lies inside `out`, which may be a mount point, so that its files need only be renamed."""
+    made = [folder for folder in (out, *out.parents) if not folder.exists()]
+    draft, moved = out / _DRAFT, list[Path]()
+    shutil.rmtree(draft, ignore_errors=True)  # of an export that was killed
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        for name in sorted(os.listdir(draft), key=lambda name: name in ("config.json", "adapter_config.json")):
+            moved.append((draft / name).rename(out / name))
+        draft.rmdir()
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            for path in moved:
+                path.unlink()
+            for folder in made:
+                folder.rmdir()
+        raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from packtrain.runs.journal import records_from
 from packtrain.storage import Location, is_temporary
 
 FORMAT_VERSION = 2  # 1 had its records in one file each, with every rank spelt out
+_NO_REPLAY = "# This does not replay the run: up to iteration {} it had another recipe.\n"
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,13 @@ class RunFolder:
 
     def write_recipe(self, recipe: Recipe, anchor: Sequence[Any] | None) -> None:
         """`anchor` begins with the iteration of the last change that is no phase."""
-        note = f"# This does not replay the run: up to iteration {anchor[0]} it had another recipe.\n" if anchor else ""
+        note = _NO_REPLAY.format(anchor[0]) if anchor else ""
         self.recipe.write((note + recipe.to_yaml()).encode())
+
+    def last_unreplayable_iteration(self) -> int:
+        """As the first line of recipe.yaml gives it; -1 if that replays the whole run."""
+        found = re.match(_NO_REPLAY.format(r"(\d+)").encode(), self.recipe.read(0, 200))
+        return int(found[1]) if found else -1
 
     def read_summary(self) -> dict[str, Any] | None:
         """None if there is no run here."""

@@ -24,9 +24,11 @@ from packtrain.runs.generations import GenerationLog
 from packtrain.runs.headline import Headline
 from packtrain.runs.iterations import IterationLog
 from packtrain.runs.journal import Journal
+from packtrain.runs.keeping import list_as_kept
 from packtrain.runs.lock import RunLock
+from packtrain.runs.pinning import keep_small_files
 from packtrain.runs.steering.notes import note_iteration, note_start
-from packtrain.runs.steering.steer import Steered, steer
+from packtrain.runs.steering.steer import steer, steer_a_new_run
 from packtrain.runs.tally import Tally
 from packtrain.runs.writer import Writer
 from packtrain.storage import cache_home
@@ -63,7 +65,10 @@ class Recorder:
             self.checkpoints.inherit(inherited)
             self._parent = parent_folder(asked.recipe)
         checkpoint = self.checkpoints.newest
-        self._steered = steer(asked, checkpoint, folder, accept_changes, self._parent) if checkpoint else Steered(asked)
+        if checkpoint:
+            self._steered = steer(asked, checkpoint, folder, accept_changes, self._parent)
+        else:
+            self._steered = steer_a_new_run(asked, folder)
         self.prepared = self._steered.prepared
         self._headline = Headline(self._previous, self.prepared.data, self.prepared.recipe.run.parent)
         self._summarised_at = -math.inf
@@ -85,6 +90,8 @@ class Recorder:
         if self._previous and self._previous["state"] != "finished":  # its driver died at the very end
             self.folder.write_summary(self._previous | {"state": "finished", "iteration": iteration})
             self._open_relay().close("finished")
+        if not self.folder.tokenizer.names():  # an export needs it
+            self._write_tokenizer()
         self.writer.close()
 
     def __enter__(self) -> Recorder:
@@ -102,9 +109,10 @@ class Recorder:
         self.generations = GenerationLog(self.events, self.iterations, self._tally)
         if self._previous is None and folder.recipe.size() is not None:  # the user's own, comments and all
             folder.recipe.copy_to(folder.location / "recipe.original.yaml")
-        folder.write_recipe(prepared.recipe, prepared.data.anchor)
-        for name, content in prepared.tokenizer_files().items():
-            (folder.tokenizer / name).write(content)
+        list_as_kept(folder.checkpoints, self.checkpoints.kept)
+        keep_small_files(prepared.recipe, folder)
+        self._steered.store(folder)
+        self._write_tokenizer()
         first = self.checkpoints.iteration + 1
         self.events.add("start", f"run: {folder.location}", iteration=first, driver_pid=self._lock.holder["pid"])
         trained = sum(spec.size for spec in config.parameters.values() if spec.trains)
@@ -119,6 +127,8 @@ class Recorder:
             text = f"warning: {folder.metrics} lacks iterations {recorded + 1} to {first - 1}; they stay missing"
             self.events.add("records_missing", text, first=recorded + 1, last=first - 1)
         note_start(self.events, self._steered, first, self._parent)
+        for line in self._steered.announcement():
+            self.log.line(line)
         if self._previous and self._previous["state"] == "running":
             last, cause = self.iterations.inherited, "the last driver was lost"
             self._tally.interrupt(cause, since=last["time"] if last else None)
@@ -127,6 +137,10 @@ class Recorder:
         self._relay = self._open_relay()
         _ = prepared.identity  # worked out now, since it reads the initial adapter
         return self
+
+    def _write_tokenizer(self) -> None:
+        for name, content in self.prepared.tokenizer_files().items():
+            (self.folder.tokenizer / name).write(content)
 
     def _open_relay(self) -> Relay:
         folder = self.folder

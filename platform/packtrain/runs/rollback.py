@@ -6,13 +6,16 @@ folder's lock finishes a rollback that a kill cut short.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import uuid
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from packtrain.checkpoint.references import Reference
+from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
 from packtrain.recipe.recipe import Recipe
@@ -20,8 +23,10 @@ from packtrain.runs.events import EventLog
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.headline import headline_at
 from packtrain.runs.journal import Journal
+from packtrain.runs.steering.commands import Commands
+from packtrain.runs.steering.settings import top_settings
 from packtrain.runs.writer import Writer
-from packtrain.storage import cache_home
+from packtrain.storage import Location, cache_home
 from packtrain.tracking.relay import Relay, start_afresh
 
 FORMAT_VERSION = 1
@@ -46,12 +51,14 @@ def _recipe_of(folder: RunFolder) -> Recipe:
     return recipe
 
 
-def roll_back(folder: RunFolder, log: Log, iteration: int, skip: Sequence[Sequence[int]]) -> None:
-    """Only with the folder's lock, and while no rank runs."""
+def roll_back(
+    folder: RunFolder, log: Log, iteration: int, skip: Sequence[Sequence[int]], request: str | None = None
+) -> None:
+    """Only with the folder's lock, and while no rank runs. `request` is an id that its event is to carry."""
     finish_rollback(folder, log)
-    request = checked_request(folder, iteration, skip)
+    checked = checked_request(folder, iteration, skip) | {"request": request}
     number = 1 + max(map(int, filter(str.isdecimal, folder.rolled_back.names())), default=0)
-    intent = {"version": FORMAT_VERSION, "number": number, "tracking_id": uuid.uuid4().hex, **request}
+    intent = {"version": FORMAT_VERSION, "number": number, "tracking_id": uuid.uuid4().hex, **checked}
     (folder.location / _INTENT).write_json(intent)
     finish_rollback(folder, log)
 
@@ -66,9 +73,7 @@ def finish_rollback(folder: RunFolder, log: Log) -> None:
             for record in folder.records(iteration + 1):
                 file.write(json.dumps(record).encode() + b"\n")
     folder.checkpoints.roll_back(iteration, number)
-    recipe = _recipe_of(folder)
-    recipe = recipe.override({"data.skip": [*recipe.data.skip, *intent["skip"]]})
-    folder.write_recipe(recipe, Reference(folder.location, iteration).open().about.get("history", {}).get("anchor"))
+    recipe = write_recipe_for_going_back(folder, Reference(folder.location, iteration).open(), intent["skip"])
     summary = (folder.read_summary() or {}) | {"state": "stopped", "iteration": iteration, "error": None}
     folder.write_summary(summary | headline_at(folder, iteration))
     _cut_records(folder, log, intent)
@@ -80,20 +85,55 @@ def finish_rollback(folder: RunFolder, log: Log) -> None:
     (folder.location / _INTENT).remove()
 
 
-def _cut_records(folder: RunFolder, log: Log, intent: dict[str, Any]) -> None:
-    writer, iteration, aside = Writer(), intent["iteration"], folder.rolled_back / str(intent["number"])
-    metrics, events = Journal(folder.metrics, writer), Journal(folder.events, writer)
-    metrics.cut(lambda record: record["iteration"] > iteration)
-    metrics.publish(durable=True)
-    if (events.last_at_opening or {}).get("number") != intent["number"]:
-        text = f"rolled back to iteration {iteration}; the later records are in {aside}"
-        details = {key: intent[key] for key in ("iteration", "skip", "number")}
-        EventLog(events, log).add("rollback", text, **details, path=str(aside))
+def write_recipe_for_going_back(folder: RunFolder, checkpoint: Checkpoint, skip: Sequence[Sequence[int]]) -> Recipe:
+    """The run's phases stay. A later change that was no phase has no place to stay in, so it is undone."""
+    recipe, history = _recipe_of(folder), checkpoint.about.get("history", {})
+    skips = [*recipe.data.skip, *skip]
+    if history and folder.last_unreplayable_iteration() >= checkpoint.iteration:
+        keeps = {
+            name: getattr(recipe, name).model_dump() for name in ("parallel", "memory", "checkpoint", "track", "run")
+        }
+        trained = Recipe.model_validate(history["recipe"])
+        with contextlib.suppress(InputError):  # unless they go only with the later settings
+            trained = trained.override(keeps)
+        commands = Commands.of(folder, trained).as_of(checkpoint.iteration)
+        replace(commands, first=top_settings(trained)).write(folder)
+        recipe = trained
+    recipe = recipe.override({"data.skip": skips})
+    folder.write_recipe(recipe, history.get("anchor"))
+    return recipe
+
+
+def refuse_rollback(folder: RunFolder, log: Log, cause: str, request: str | None) -> None:
+    """Tell whoever asked a live run for one that has become impossible."""
+    with _journals(folder.events) as (events,):
+        EventLog(events, log).add(
+            "rollback_refused", f"warning: there is no rollback: {cause}", cause=cause, request=request
+        )
         events.publish(durable=True)
+
+
+@contextlib.contextmanager
+def _journals(*files: Location) -> Iterator[list[Journal]]:
+    writer = Writer()
+    journals = [Journal(file, writer) for file in files]
     try:
+        yield journals
         if not writer.drain(_PATIENCE_SECONDS):
             raise writer.last_transient or TimeoutError("it does not answer")
     finally:
         writer.close()
-    metrics.close()
-    events.close()
+    for journal in journals:
+        journal.close()
+
+
+def _cut_records(folder: RunFolder, log: Log, intent: dict[str, Any]) -> None:
+    iteration, aside = intent["iteration"], folder.rolled_back / str(intent["number"])
+    with _journals(folder.metrics, folder.events) as (metrics, events):
+        metrics.cut(lambda record: record["iteration"] > iteration)
+        metrics.publish(durable=True)
+        if (events.last_at_opening or {}).get("number") != intent["number"]:
+            text = f"rolled back to iteration {iteration}; the later records are in {aside}"
+            details = {key: intent.get(key) for key in ("iteration", "skip", "number", "request")}
+            EventLog(events, log).add("rollback", text, **details, path=str(aside))
+            events.publish(durable=True)

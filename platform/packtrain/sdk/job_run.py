@@ -148,8 +148,8 @@ class JobRun(Run):
             time.sleep(_POLL_SECONDS)
         self._call("resize", replicas)
 
-    def rollback(self, checkpoint: int | str, skip: Sequence[Any] = ()) -> None:
-        self._call("rollback", checkpoint, list(skip))
+    def _roll_back(self, checkpoint: int | str, skip: Sequence[Any]) -> dict[str, Any]:
+        return self._call("_roll_back", checkpoint, list(skip))
 
     def export(
         self,

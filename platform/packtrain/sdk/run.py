@@ -6,6 +6,7 @@ import html
 import os
 import re
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -21,7 +22,7 @@ from packtrain.runs.exporting import export_run
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.journal import last_line, last_lines, newest_first, read_lines, records_from
 from packtrain.runs.lock import RunLock, live_driver
-from packtrain.runs.rollback import checked_request, roll_back
+from packtrain.runs.rollback import checked_request, finish_rollback, roll_back
 from packtrain.storage import Location
 
 if TYPE_CHECKING:
@@ -168,22 +169,36 @@ class Run:
 
         `skip` holds `[first, last]` ranges of iterations to add to the run's `data.skip`. Returns once it is done.
         """
-        folder, earlier = self._folder, self._rollbacks()
-        request = checked_request(folder, _checked(checkpoint), skip)
+        self._roll_back(checkpoint, skip)
+
+    def _roll_back(self, checkpoint: int | str, skip: Sequence[Any]) -> dict[str, Any]:
+        """Returns its event. The request's id tells that from the event of another that was made at the same time."""
+        folder, own = self._folder, uuid.uuid4().hex
+        request, earlier = checked_request(folder, _checked(checkpoint), skip), len(self._rollbacks())
+
+        def outcome() -> dict[str, Any] | None:
+            # The driver of an earlier release notes no id.
+            event = next((each for each in self._rollbacks()[earlier:] if each.get("request", own) == own), None)
+            if event and event["event"] == "rollback_refused":
+                raise InputError(event["cause"])
+            return event
+
         if driver := live_driver(folder.location):
-            folder.request(driver["token"], rollback=request)
-            while self._rollbacks() == earlier and (live_driver(folder.location) or {}).get("token") == driver["token"]:
+            folder.request(driver["token"], rollback=request, id=own)
+            while not outcome() and (live_driver(folder.location) or {}).get("token") == driver["token"]:
                 time.sleep(_POLL_SECONDS if folder.location.is_local else 2)
-                checked_request(folder, request["iteration"], skip)  # it may have been pruned meanwhile
-        if self._rollbacks() == earlier:
+        if not outcome():
             try:
                 with RunLock(folder.location):
-                    roll_back(folder, Log(quiet=True), **request)
+                    finish_rollback(folder, Log(quiet=True))  # it may be this one, whose driver was killed
+                    if not outcome():
+                        roll_back(folder, Log(quiet=True), **request, request=own)
             except OSError as error:
                 raise RunError(f"{self.dir} cannot be written ({error}); the same command finishes it") from error
+        return outcome() or {}
 
-    def _rollbacks(self) -> int:
-        return sum(event["event"] == "rollback" for event in self.events())
+    def _rollbacks(self) -> list[dict[str, Any]]:
+        return [event for event in self.events() if event["event"] in ("rollback", "rollback_refused")]
 
     def export(
         self,

@@ -33,7 +33,12 @@ def submit(recipe: Recipe | str | os.PathLike[str], address: str | None = None, 
         checks.refuse_a_live_run(location, earlier)
         for text in findings.unchecked(has_run_before=bool(earlier)):
             warnings.warn(f"not checked before the job was sent: {text}", stacklevel=2)
-        arguments = ["train", shipping.RECIPE, *(["--accept-changes"] if accept_changes else [])]
+        arguments = [
+            "train",
+            shipping.RECIPE,
+            *shipping.typed_overrides(recipe),
+            *(["--accept-changes"] if accept_changes else []),
+        ]
         job = service.submit(Path(folder), arguments, str(location))
     return JobRun(location, service, service.describe(job))
 

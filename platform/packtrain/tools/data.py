@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from collections.abc import Iterator
 
 from packtrain.checkpoint.references import pass_over
 from packtrain.cluster.connection import Connection
@@ -18,8 +19,12 @@ from packtrain.preparation import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.branching import parent_checkpoint, parent_folder
 from packtrain.runs.folder import RunFolder
+from packtrain.runs.pinning import with_models_pinned
 from packtrain.runs.steering.steer import steer
 from packtrain.storage import Location
+
+_TOKENS_AT_ONCE = 1 << 20
+MOST_TOKENS_AS_JSON = 1 << 25
 
 
 def prepare(recipe: Recipe, on_cluster: bool) -> PreparedData:
@@ -30,9 +35,10 @@ def prepare(recipe: Recipe, on_cluster: bool) -> PreparedData:
         )
 
 
-def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, Rows]:
-    """As the run in `run.dir` has it or would have it, however it was steered."""
+def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, range]:
+    """Its samples' numbers, as the run in `run.dir` has it or would have it, however it was steered."""
     folder = RunFolder(Location.of(recipe.run.dir or ""))
+    recipe = with_models_pinned(recipe, folder if _can_list(folder) else None)
     with Log() as log:
         asked = PreparedRun.prepare(recipe, log, with_weights=False)
     data = asked.data
@@ -46,7 +52,7 @@ def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, Rows]:
             raise InputError(
                 f"the run ends at iteration {data.iterations}, before the phase from {late[0]}; lengthen it"
             )
-        return data, Samples(data.plan, data.root).train(data.plan.phase(iteration).samples(iteration))
+        return data, data.plan.phase(iteration).samples(iteration)
     # The recipe does not describe that iteration. The records know at least where in the data it was.
     warnings.warn(f"up to iteration {data.anchor.iteration} the run had another recipe; this may differ", stacklevel=1)
     samples = asked.data.plan.phase(iteration).samples(iteration)
@@ -54,7 +60,24 @@ def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, Rows]:
         record := next((r for r in folder.records(iteration) if r["iteration"] == iteration), None)
     ):
         samples = range(record["consumed_samples"] - record["global_batch_size"], record["consumed_samples"])
-    return asked.data, Samples(asked.data.plan, data.root).train(samples)
+    return asked.data, samples
+
+
+def rows_of(data: PreparedData, samples: range) -> Iterator[Rows]:
+    """A few at a time, since a batch of the longest samples would not fit in memory."""
+    reader, step = (
+        Samples(data.plan, data.root),
+        max(_TOKENS_AT_ONCE // data.plan.phase_of_sample(samples[0]).seq_len, 1),
+    )
+    return (reader.train(samples[start : start + step]) for start in range(0, len(samples), step))
+
+
+def whole_batch(data: PreparedData, samples: range) -> Rows:
+    if (tokens := len(samples) * data.plan.phase_of_sample(samples[0]).seq_len) > MOST_TOKENS_AS_JSON:
+        raise InputError(
+            f"the batch has {tokens:,} positions, and --json takes at most {MOST_TOKENS_AS_JSON:,}; leave --json out"
+        )
+    return Samples(data.plan, data.root).train(samples)
 
 
 def _can_list(folder: RunFolder) -> bool:

@@ -61,7 +61,7 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
         if is_exact and start not in saved:  # no checkpoint hands them on
             recipe = with_micro_sizes(recipe, kept_micro_sizes(later.about["exact"]))
         log.line(f"verify: replaying iterations {start + 1} to {last}")
-        again = _train(recipe.override(list(overrides)), last, connection)
+        again = _train(recipe.untyped().override(list(overrides)), last, connection)
         notes = [
             each
             for _, e in read_lines(RunFolder(scratch).events)

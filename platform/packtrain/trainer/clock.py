@@ -22,6 +22,7 @@ class Clock:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu, self._running = device.type != "cpu", False
         self._marks: list[tuple[str, Any]] = []
+        self.is_waiting = False  # for other ranks
 
     def start(self, model: nn.Module) -> None:
         self._running = True
@@ -67,7 +68,9 @@ class Clock:
     def waiting(self) -> Iterator[None]:
         """Around a wait for other ranks."""
         self.mark("compute")
+        before, self.is_waiting = self.is_waiting, True
         yield
+        self.is_waiting = before
         self.mark("communication")
 
     def read(self, values: Tensor) -> list[float]:

@@ -59,6 +59,7 @@ class Rank:
         self._views = views_to_save(self.engine)
         self.saver = Saver(launch, mesh, self._views, link)
         link.device_phase = self.clock.device_phase
+        link.is_waiting = lambda: self.clock.is_waiting
         self._is_loaded = False
         self._recipes = {phase.start: launch.recipe.at(phase.start) for phase in launch.data.phases}
 
@@ -284,7 +285,10 @@ def train(link: Link, launch: Launch, spec: RankSpec) -> None:
     torch.set_num_threads(spec.threads)
     if launch.recipe.train.exact:
         _choose_deterministic_kernels(launch)
-    rank = Rank(link, launch, spec, join(launch, spec, link.store_descriptor))
+    link.is_waiting = lambda: True
+    mesh = join(launch, spec, link.store_descriptor)
+    link.is_waiting = lambda: False
+    rank = Rank(link, launch, spec, mesh)
     feed, may_train = Feed(launch, spec, rank.mesh), True
     if launch.objective.needs_reference:
         scorer = ReferenceScorer(launch, rank.mesh, link, rank.stage, feed)

@@ -1,82 +1,157 @@
-"""The settings that a run has had, beside those that a recipe asks for. Pure."""
+"""The one rule of steering. Pure.
+
+What has been trained stays as it was; from the next iteration on the run follows the command's recipe, and a value
+that the command gives anew holds from that iteration until a planned phase sets its key.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
-from packtrain.runs.steering.settings import MICRO_SIZE, Settings, Timeline, at, differing, key_name
+from packtrain.runs.steering.changes import Change
+from packtrain.runs.steering.commands import ByHand, Commands, Statement
+from packtrain.runs.steering.settings import (
+    LENGTH,
+    MICRO_SIZE,
+    Key,
+    Settings,
+    Timeline,
+    at,
+    differing,
+    key_name,
+    stated_keys,
+    timeline,
+    top_settings,
+    typed_keys,
+)
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What a command asks for."""
+
+    top: Settings  # the recipe's values outside its phases
+    phases: Timeline
+    stated: Mapping[int, Collection[Key]]  # by its start, the keys that each phase sets
+    typed: Collection[Key]
+    is_a_runs_own: bool  # it then spells out earlier commands' values, which another recipe takes back by its silence
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Wish:
+        return cls(top_settings(recipe), timeline(recipe), stated_keys(recipe), typed_keys(recipe), bool(recipe.origin))
+
+    def without_the_sources(self) -> Wish:
+        """For where the sources cannot be matched with the run's. Their weights then follow the phases alone."""
+        return replace(self, top={key: value for key, value in self.top.items() if isinstance(key, str)})
 
 
 class Course:
-    """`done` is the run's last iteration. Both timelines number the sources as the run has had them."""
+    """`done` is the run's last iteration, `had` its settings so far, and `stored` those of its recipe.yaml.
 
-    def __init__(self, had: Timeline, wanted: Timeline, done: int) -> None:
+    All of them, and the wish, number the sources as the run has had them.
+    """
+
+    def __init__(self, had: Timeline, stored: Timeline, earlier: Commands, wish: Wish, done: int) -> None:
         self.past = {start: each for start, each in had.items() if start <= done}
-        self.wanted, self.done = wanted, done
-        self.overrides = self._find_overrides()
+        self.wish, self.done, self._stored, self._earlier = wish, done, stored or had, earlier
+        self._by_hand = {(start, key, repr(value)) for start, key, value in earlier.by_hand}
+        self._statements = {key: found for key in wish.top if (found := self._statement(key))}
+        self.future = self._work_out_the_future()
+        self.after = self.future[done + 1]
+        self.before = at(self.past, done) if done else self.after
 
-    def refuse_new_phases_in_the_past(self, recipe: Recipe, own: Timeline, slots: Sequence[int]) -> None:
-        """`own` numbers the sources as `recipe` does, and `slots` gives the run's number for each."""
-        for number, phase in enumerate(recipe.phases):
-            if 1 < phase.start <= self.done:
-                changed = differing(at(own, phase.start - 1), own[phase.start])
-                keys = {slots[key] if isinstance(key, int) else key for key in changed}
-                if new := keys & differing(self.wanted[phase.start], at(self.past, phase.start)):
-                    raise InputError(
-                        f"phases.{number} sets {', '.join(sorted(map(key_name, new)))} from iteration {phase.start}, "
-                        f"but the run is at iteration {self.done} and was trained otherwise. Start the phase at "
-                        f"{self.done + 1} or later, or go back with `packtrain rollback` or run.from"
-                    )
-
-    def _find_overrides(self) -> Settings:
-        """A top-level value that the run never had is a change by hand, although a past phase sets its key."""
-        overrides: Settings = {}
-        for key, value in self.wanted[1].items():
-            changes = (start for start, each in self.wanted.items() if start <= self.done and each[key] != value)
-            if key != MICRO_SIZE and (first := next(changes, None)):
-                earlier = [each.get(key, 0) for start, each in self.past.items() if start < first]
-                overrides |= {} if value in earlier else {key: value}
-        return overrides
-
-    def future(self, first: int) -> Timeline:
-        now = at(self.wanted, self.done)
-        phases = {first: at(self.wanted, first)} | {start: each for start, each in self.wanted.items() if start > first}
-        return {
-            start: each | {key: value for key, value in self.overrides.items() if each[key] == now[key]}
-            for start, each in phases.items()
-        }
-
-    @property
-    def before(self) -> Settings:
-        return at(self.past, self.done)
-
-    @property
-    def after(self) -> Settings:
-        return self.future(self.done + 1)[self.done + 1]
-
-    @property
-    def planned(self) -> set[str | int]:
-        """The keys that a phase of the recipe's own changes in the next iteration."""
-        return differing(at(self.wanted, self.done), at(self.wanted, self.done + 1))
-
-    @property
-    def changed_by_hand(self) -> set[str | int]:
-        return differing(self.before, self.after) - self.planned
-
-    def described_changes(self) -> list[str]:
-        """Those made by hand, without the sources' weights, whose meaning depends on the data."""
-        before, after, keys = self.before, self.after, self.changed_by_hand
-        named = (key for key in after if key in keys and isinstance(key, str))
-        return [f"{key}: {before[key]} before, {after[key]} now" for key in named]
-
-    def accepted_earlier(self, stored: Timeline) -> Timeline | None:
-        """The phases that lead up to the change, if the run's own recipe has it already, but no checkpoint does yet."""
-        if not stored or differing(at(stored, self.done), self.before):
+    def _statement(self, key: Key) -> Statement | None:
+        """None for the value that the run began with, which leaves the key to the recipe's phases."""
+        value, typed, earlier = self.wish.top[key], key in self.wish.typed, self._earlier.statements.get(key)
+        if not typed and key in self._earlier.first and value == self._earlier.first[key]:
             return None
-        for start in sorted(stored.keys() - self.wanted.keys() | {self.done + 1}):
-            if start > self.done and not differing(at(stored, start), self.future(start)[start]):
-                leading = {other: each for other, each in stored.items() if self.done < other < start}
-                return leading | {start: self.future(start)[start]}
-        return None
+        if earlier and earlier.value == value and (earlier.typed or not typed):  # the same command again
+            return earlier
+        return Statement(value, typed, self.done + 1 if self.done else 0)
+
+    def _is_planned(self, start: int, key: Key) -> bool:
+        """Whether the wish's phase decides this key. A statement outweighs earlier phases, and those made by hand."""
+        if key not in self.wish.stated.get(start, ()):
+            return False
+        statement = self._statements.get(key)
+        was_by_hand = (start, key, repr(self.wish.phases[start].get(key))) in self._by_hand
+        return statement is None or (start > statement.since and not was_by_hand)
+
+    def _work_out_the_future(self) -> Timeline:
+        first, phases, future = self.done + 1, self.wish.phases, {}
+        values = {key: statement.value for key, statement in self._statements.items()}
+        awaited = {statement.since for statement in self._statements.values() if statement.since > first}
+        leading = (start for start in self._stored if start < max(awaited, default=0))
+        for start in sorted({first, *phases, *awaited, *leading}):
+            values |= {
+                key: phases[start][key]
+                for key in self.wish.stated.get(start, ())
+                if key in values and self._is_planned(start, key)
+            }
+            if start < first:
+                continue
+            settings = at(phases, start) | values
+            # After a rollback, a value that was given later holds from the same iteration as before.
+            for key in (key for key, statement in self._statements.items() if start < statement.since):
+                if key in (stored := at(self._stored, start)):
+                    settings[key] = stored[key]
+                else:
+                    del settings[key]
+            future[start] = settings
+        return future
+
+    def refuse_new_phases_in_the_past(self, keys_by_phase: Mapping[int, Collection[Key]]) -> None:
+        for number, (start, keys) in enumerate(keys_by_phase.items()):
+            if not 1 < start <= self.done:
+                continue
+            had, wanted = at(self.past, start), self.wish.phases[start]
+            outweighed = {
+                key
+                for key in keys
+                if (start, key, repr(had.get(key))) in self._by_hand
+                or (key in self._statements and (start, key, repr(wanted.get(key))) in self._by_hand)
+            }
+            if new := (set(keys) - outweighed) & differing(wanted, had):
+                raise InputError(
+                    f"phases.{number} sets {', '.join(sorted(map(key_name, new)))} from iteration {start}, but the run "
+                    f"is at iteration {self.done} and was trained otherwise. Start the phase at {self.done + 1} or "
+                    "later, or go back with `packtrain rollback` or run.from"
+                )
+
+    @property
+    def changed_by_hand(self) -> list[Key]:
+        """The keys that change in the next iteration, and not by a phase that was planned."""
+        before, after = self.before, self.after
+        return [key for key in after if after[key] != before.get(key, 0) and not self._is_planned(self.done + 1, key)]
+
+    def needing_the_flag(self) -> list[Key]:
+        """Of those, the ones that bear on what an iteration does, and that no earlier start has accepted."""
+        now, then = at(self._stored, self.done), at(self._stored, self.done + 1)
+        accepted = {
+            key for key in then if now.get(key, 0) == self.before.get(key, 0) and then[key] == self.after.get(key, 0)
+        }
+        return [key for key in self.changed_by_hand if key not in (LENGTH, MICRO_SIZE, *accepted)]
+
+    def described(self, keys: Collection[Key]) -> list[Change]:
+        """Without the sources' weights, whose meaning depends on the data."""
+        return [Change.of(key, self.before, self.after) for key in keys if isinstance(key, str)]
+
+    def outweighed(self) -> list[Change]:
+        """For each typed value that will never hold, a change from it to what does."""
+        keys = (key for key in self.wish.typed if key in self.wish.top)
+        idle = (key for key in keys if all(each.get(key, 0) != self.wish.top[key] for each in self.future.values()))
+        return [Change.of(key, self.wish.top, self.after) for key in idle]
+
+    def remembered(self, written: Recipe) -> Commands:
+        """What the run is to know of this command, once `written` is its recipe."""
+        planned = at(self._stored, self.done + 1) if self._stored else self.after
+        earlier = self._earlier.statements if self.wish.is_a_runs_own else {}
+        still_hold = {key: each for key, each in earlier.items() if planned.get(key) == self.after.get(key)}
+        first = self.done + 1
+        outweighing = (key for key in self.wish.stated.get(first, ()) if not self._is_planned(first, key))
+        made = [ByHand(first, key, self.after[key]) for key in dict.fromkeys([*self.changed_by_hand, *outweighing])]
+        by_hand = (*self._earlier.by_hand, *(each for each in made if each not in self._earlier.by_hand))
+        return Commands(still_hold | self._statements, top_settings(written), by_hand)

@@ -17,15 +17,16 @@ def note_start(events: EventLog, steered: Steered, first: int, parent: RunFolder
     if parent:
         text = f"branching from {parent.location} after iteration {first - 1}"
         events.add("branch", text, parent=str(parent.location), iteration=first - 1, tokens=_tokens(parent, first - 1))
-    listed = "; ".join(steered.changes)
+    changes = [str(change) for change in steered.changes]
+    listed = "; ".join(changes)
     if steered.changes and steered.is_a_phase:
         text = f"accepted as a phase from iteration {first}: {listed}"
-        events.add("recipe_changed", text, changes=steered.changes, iteration=first, phase=True)
+        events.add("recipe_changed", text, changes=changes, iteration=first, phase=True)
     elif steered.changes:
         text = (
             f"accepted: {listed}\nwarning: no phase can make that change, so recipe.yaml will no longer replay the run"
         )
-        events.add("recipe_changed", text, changes=steered.changes, iteration=first, phase=False)
+        events.add("recipe_changed", text, changes=changes, iteration=first, phase=False)
 
 
 def _tokens(folder: RunFolder, last: int) -> int:

@@ -6,21 +6,23 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from packtrain.recipe.phases import CHANGEABLE, LENGTH_KEYS
+from packtrain.recipe.phases import CHANGEABLE, LENGTH_KEYS, SOURCE_KEY
 from packtrain.recipe.recipe import Recipe, dotted
 from packtrain.recipe.sections import Source
 
 LENGTH, MICRO_SIZE = "length", "batch.micro_size"
 # By recipe key. The run's length is one entry, its key and value; a source's weight is under the source's number.
-Settings = dict[str | int, Any]
+Key = str | int
+Settings = dict[Key, Any]
 Timeline = dict[int, Settings]  # by the first iteration of each phase
 
 
 def timeline(recipe: Recipe) -> Timeline:
-    return {start: _settings(each) for start, each in recipe.by_phase().items()}
+    return {start: top_settings(each) for start, each in recipe.by_phase().items()}
 
 
-def _settings(recipe: Recipe) -> Settings:
+def top_settings(recipe: Recipe) -> Settings:
+    """Whatever its phases say."""
     values = dotted(recipe.model_dump(mode="json", include={"batch", "optim", "train"}))
     values["data.seq_len"] = recipe.data.seq_len
     settings: Settings = {key: values[key] for key in CHANGEABLE if key not in LENGTH_KEYS}
@@ -28,15 +30,38 @@ def _settings(recipe: Recipe) -> Settings:
     return settings | {number: source.weight for number, source in enumerate(recipe.data.sources)}
 
 
-def key_name(key: str | int) -> str:
+def _key_of(name: str) -> Key | None:
+    if found := SOURCE_KEY.fullmatch(name):
+        return int(found[1])
+    return LENGTH if name in LENGTH_KEYS else name if name in CHANGEABLE else None
+
+
+def stated_keys(recipe: Recipe) -> dict[int, set[Key]]:
+    """By its start, the keys that each phase sets."""
+    return {phase.start: {key for key in map(_key_of, phase.set) if key is not None} for phase in recipe.phases}
+
+
+def typed_keys(recipe: Recipe) -> set[Key]:
+    names = (name for name in recipe.typed if name.endswith(".weight") or not SOURCE_KEY.fullmatch(name))
+    return {key for key in map(_key_of, names) if key is not None}
+
+
+def key_name(key: Key) -> str:
     return f"data.sources.{key}.weight" if isinstance(key, int) else key
 
 
 def at(phases: Mapping[int, Any], iteration: int) -> Any:
+    if iteration in phases:
+        return phases[iteration]
     return phases[max(start for start in phases if start <= max(iteration, 1))]
 
 
-def differing(one: Settings, other: Settings) -> set[str | int]:
+def are_alike(one: Timeline, other: Timeline) -> bool:
+    """Whether they give every iteration the same settings."""
+    return all(at(one, start) == at(other, start) for start in {*one, *other})
+
+
+def differing(one: Settings, other: Settings) -> set[Key]:
     """Of the keys that decide what an iteration does. The run's length shows only in the schedule."""
     return {key for key in {*one, *other} - {LENGTH, MICRO_SIZE} if one.get(key, 0) != other.get(key, 0)}
 

@@ -1,18 +1,31 @@
-"""A run's past, and from its next iteration on the recipe that is asked for."""
+"""A run's past, and its course from the next iteration on, written as one recipe."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Collection, Sequence
 
 from packtrain.data.corpus import Corpus
 from packtrain.data.plan import shares_of
+from packtrain.errors import InputError
 from packtrain.preparation import PreparedRun
-from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.schedule import learning_rate
 from packtrain.recipe.sections import Source
-from packtrain.runs.steering.course import Course
+from packtrain.runs.steering.changes import Change
+from packtrain.runs.steering.commands import Commands
+from packtrain.runs.steering.course import Course, Wish
 from packtrain.runs.steering.history import History
-from packtrain.runs.steering.settings import LENGTH, MICRO_SIZE, Settings, Timeline, at, differing, timeline, written
+from packtrain.runs.steering.settings import (
+    LENGTH,
+    MICRO_SIZE,
+    Key,
+    Settings,
+    Timeline,
+    are_alike,
+    at,
+    timeline,
+    written,
+)
 
 _AUTO_WARMUP = 100
 
@@ -24,82 +37,107 @@ class Splice:
         self,
         asked: PreparedRun,
         history: History,
+        stored: Timeline,
+        earlier: Commands,
         slots: Sequence[int],
         sources: Sequence[Source],
         corpora: Sequence[Corpus],
     ) -> None:
         self._asked, self._history, self._slots, self._sources, self._corpora = asked, history, slots, sources, corpora
         self._done = history.standing.iteration
-        own = timeline(asked.recipe)
-        self._wanted = {start: self._renumbered(start, each) for start, each in own.items()}
-        self.course = Course(timeline(history.recipe), self._wanted, self._done)
-        self.course.refuse_new_phases_in_the_past(asked.recipe, own, slots)
-        self._past = self.course.past
+        own = Wish.of(asked.recipe)
+        stated = {start: self._renumbered_keys(keys) for start, keys in own.stated.items()}
+        self.course = Course(timeline(history.recipe), stored, earlier, self._renumbered_wish(own, stated), self._done)
+        self.course.refuse_new_phases_in_the_past(stated)
 
-    def _renumbered(self, start: int, settings: Settings) -> Settings:
+    def _renumbered_keys(self, keys: Collection[Key]) -> set[Key]:
+        return {self._slots[key] if isinstance(key, int) else key for key in keys}
+
+    def _renumbered_wish(self, own: Wish, stated: dict[int, set[Key]]) -> Wish:
+        current = max(start for start in own.phases if start <= self._done)
+        phases = {start: self._renumbered(start, each, start >= current) for start, each in own.phases.items()}
+        # Where weights had to be written out, a phase may change some that it does not name.
+        implied = {
+            start: {key for key, weight in after.items() if isinstance(key, int) and weight != before.get(key, 0)}
+            for before, (start, after) in zip(phases.values(), list(phases.items())[1:], strict=False)
+        }
+        listed = self._renumbered_keys(own.top)
+        top = {key: value for key, value in self._renumbered(1, own.top, True).items() if key in listed}
+        all_stated = {start: keys | implied.get(start, set()) for start, keys in stated.items()}
+        typed = self._renumbered_keys([key for key in own.typed if key in own.top])
+        return Wish(top, phases, all_stated, typed, own.is_a_runs_own)
+
+    def _renumbered(self, start: int, settings: Settings, has_all_sources: bool) -> Settings:
         """A source that the recipe has dropped gets weight 0, so the others' must then be stated."""
         weights = {self._slots[key]: weight for key, weight in settings.items() if isinstance(key, int)}
-        count = max(
-            max(weights) + 1, len(self._history.digests) if start > self._done or self._is_current(start) else 0
-        )
+        count = max(max(weights) + 1, len(self._history.digests) if has_all_sources else 0)
         if len(weights) < count and set(weights.values()) == {None}:
-            weights = dict(zip(weights, self._asked.data.planner.weights(self._asked.recipe.at(start)), strict=True))
+            weights = dict(zip(weights, self._asked.data.planner.weights(self._asked.recipe.at(start)), strict=False))
         others = {key: value for key, value in settings.items() if isinstance(key, str)}
         return others | {slot: weights.get(slot, 0.0) for slot in range(count)}
 
-    def _is_current(self, start: int) -> bool:
-        return not any(start < phase.start <= self._done for phase in self._asked.recipe.phases)
-
-    def changes_by_hand(self) -> list[str]:
-        """What differs in the next iteration, and not by a phase of the recipe's own."""
+    def changes_needing_the_flag(self) -> list[Change]:
         course = self.course
-        before, after, changes = course.before, course.after, course.described_changes()
-        adds_sources = len(before) != len(after) and not course.planned
-        if adds_sources or any(isinstance(key, int) for key in course.changed_by_hand):
-            shares = [self._shares(each) for each in (before, after)]
+        keys = course.needing_the_flag()
+        changes = course.described(keys)
+        if any(isinstance(key, int) for key in keys):
+            shares = [self._shares(each) for each in (course.before, course.after)]
             if shares[0] != shares[1]:
                 listed = [[round(each.get(n, 0.0), 4) for n in range(len(self._sources))] for each in shares]
-                key = "data.sources" if len(before) != len(after) else "data.sources.weight"
-                changes.append(f"{key}: the shares were {listed[0]} before, and are {listed[1]} now")
+                key = "data.sources" if len(course.before) != len(course.after) else "data.sources.weight"
+                changes.append(Change(key, wording=f"the shares were {listed[0]} before, and are {listed[1]} now"))
         return changes
 
     def _shares(self, settings: Settings) -> dict[int, float]:
         recipe = written(self._asked.recipe.override({"parallel.data": 1}), self._sources, {1: settings})
         return shares_of(self._asked.data.planner.with_recipe(recipe, self._corpora).weights(recipe))
 
-    def result(self, skip: Sequence[tuple[int, int]], leading: Timeline | None = None) -> PreparedRun:
-        """The plainest recipe that gives the past its own settings and learning rates."""
-        asked, history = self._asked, self._history
-        future = (leading or {}) | self.course.future(max(leading or [self._done + 1]))
-        for recipe in self._candidates(future):
-            spliced = asked.replanned(recipe.override({"data.skip": skip}), self._corpora, history.anchor)
-            if self._keeps_the_schedule(spliced.data.lengths):
-                break
+    def result(self, skip: Sequence[tuple[int, int]]) -> PreparedRun:
+        """With the asked recipe itself if that says the same, since it is in the form that its writer chose."""
+        asked, phases = self._asked, self._past() | self.course.future
+        in_the_runs_order = list(self._slots) == list(range(len(self._sources)))
+        recipe = asked.recipe
+        if not in_the_runs_order or not are_alike(timeline(recipe), phases):
+            recipe = written(recipe, self._sources, phases)
+        spliced = asked.replanned(recipe.override({"data.skip": skip}).untyped(), self._corpora, self._history.anchor)
+        if not self._keeps_the_past_rates(spliced.data.lengths):
+            raise InputError(
+                f"no recipe gives this command's length and also the learning rates of the first {self._done} "
+                "iterations; state the length as train.iterations"
+            )
         return spliced
 
-    def _candidates(self, future: Timeline) -> Iterator[Recipe]:
-        starts = [start for start in {*self._past, *self._wanted} if start <= self._done]
-        is_renumbered = list(self._slots) != list(range(len(self._sources)))
-        pairs = [(at(self._past, start), at(self._wanted, start)) for start in starts]
-        has_the_past = all(len(had) == len(wanted) and not differing(had, wanted) for had, wanted in pairs)
-        if has_the_past and not is_renumbered and not self.course.overrides:
-            yield self._asked.recipe
-        past = {start: each | {MICRO_SIZE: at(self._wanted, start)[MICRO_SIZE]} for start, each in self._past.items()}
-        lengths = [{start: each[LENGTH] for start, each in past.items()}]
-        if len(set(lengths[0].values())) == 1 and len({at(self._wanted, start)[LENGTH] for start in starts}) == 1:
-            lengths.insert(0, dict.fromkeys(past, future[min(future)][LENGTH]))
-        lengths.append({start: ("train.iterations", at(self._history.lengths, start)) for start in past})
-        for length in lengths:
-            phases = {start: each | {LENGTH: length[start]} for start, each in past.items()}
-            yield written(self._asked.recipe, self._sources, phases | future)
+    def _past(self) -> Timeline:
+        """The settings that were trained with, and for each phase a length that gives it the rates that it had.
 
-    def _keeps_the_schedule(self, lengths: dict[int, int]) -> bool:
+        That is the new length if it does, else the phase's own, and else the count that its own came to then: a length
+        in tokens or epochs moves when a later phase changes the batch.
+        """
+        course = self.course
+        past = {
+            start: each | {MICRO_SIZE: at(course.wish.phases, start)[MICRO_SIZE]} for start, each in course.past.items()
+        }
+        if all(each[LENGTH][0] == "train.iterations" for each in (*past.values(), course.after)):
+            lengths = {start: each[LENGTH][1] for start, each in (past | {self._done + 1: course.after}).items()}
+        else:
+            draft = written(self._asked.recipe, self._sources, past | course.future)
+            lengths = self._asked.data.planner.with_recipe(draft, self._corpora).lengths()
+        has_had_one_length = len({each[LENGTH] for each in past.values()}) == 1
+        new_length = at(lengths, self._done + 1)
+        if has_had_one_length and new_length > self._done and self._keeps_the_past_rates({1: new_length}):
+            return {start: each | {LENGTH: course.after[LENGTH]} for start, each in past.items()}
+        if self._keeps_the_past_rates(lengths):
+            return past
+        counts = self._history.lengths
+        return {start: each | {LENGTH: ("train.iterations", at(counts, start))} for start, each in past.items()}
+
+    def _keeps_the_past_rates(self, lengths: dict[int, int]) -> bool:
         """Two lengths give other rates in the warm-up or at a phase's end, if anywhere."""
         recipes = {start: each for start, each in self._history.recipe.by_phase().items() if start <= self._done}
-        for (start, recipe), following in zip(recipes.items(), [*list(recipes)[1:], self._done + 1], strict=True):
+        for start, following in itertools.pairwise([*recipes, self._done + 1]):
             pair = at(self._history.lengths, start), at(lengths, start)
             iterations = {*range(start, min(following, _AUTO_WARMUP + 1)), following - 1}
-            rates = [[learning_rate(recipe.optim, each, length) for each in iterations] for length in pair]
+            rates = [[learning_rate(recipes[start].optim, each, length) for each in iterations] for length in pair]
             if rates[0] != rates[1] or pair[1] < following - 1:
                 return False
         return True

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from packtrain.checkpoint.store import Checkpoint
-from packtrain.data.corpus import READING_VERSION, Corpus
-from packtrain.data.plan import Position
-from packtrain.data.prepare import prepare_data
+from packtrain.data.corpus import READING_VERSION
 from packtrain.errors import InputError
 from packtrain.objectives import ObjectiveCode
 from packtrain.preparation import PreparedRun, stated_identity
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Source
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.steering.course import Course
+from packtrain.runs.steering.changes import Change, changes_between, coming_changes
+from packtrain.runs.steering.commands import Commands, has_commands
+from packtrain.runs.steering.course import Course, Wish
 from packtrain.runs.steering.history import History
-from packtrain.runs.steering.settings import Timeline, at, differing, timeline
+from packtrain.runs.steering.settings import are_alike, timeline, top_settings, written
+from packtrain.runs.steering.sources import MatchedSources
 from packtrain.runs.steering.splicing import Splice
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable
@@ -28,13 +27,50 @@ _ALWAYS_READ = (
     "text", "content", "input_ids", "tokens", "token_ids", "messages", "conversations", "conversation", "prompt",
     "completion", "response", "instruction", "output",
 )  # fmt: skip
+_MOST_ANNOUNCED = 20  # phases
 
 
 @dataclass(frozen=True)
 class Steered:
     prepared: PreparedRun
-    changes: tuple[str, ...] = ()  # that hold from the next iteration on, and were not in the run's recipe
+    commands: Commands  # with this one
+    course: Course
+    changes: tuple[Change, ...] = ()  # that this command makes by hand, and that need the flag
     is_a_phase: bool = True
+
+    def store(self, folder: RunFolder) -> None:
+        folder.write_recipe(self.prepared.recipe, self.prepared.data.anchor)
+        self.commands.write(folder)
+
+    def announcement(self) -> Iterator[str]:
+        """What changes, and from which iteration."""
+        course, last = self.course, self.prepared.data.iterations
+        coming = [each for each in coming_changes(course.before, course.future) if each[0] <= last]
+        for start, changes in coming[:_MOST_ANNOUNCED]:
+            yield f"from iteration {start}: {'; '.join(map(str, changes))}"
+        if len(coming) > _MOST_ANNOUNCED:
+            yield f"and {len(coming) - _MOST_ANNOUNCED:,} later phases, which recipe.yaml lists"
+        elif course.done and not coming and self.is_a_phase:
+            yield f"no setting changes from iteration {course.done + 1} to {last}"
+        if skips := [
+            [max(low, course.done + 1), high] for low, high in self.prepared.recipe.data.skip if high > course.done
+        ]:
+            yield f"data.skip passes over {', '.join(map(str, skips[:_MOST_ANNOUNCED]))}"
+        for change in course.outweighed():
+            yield (
+                f"note: {change.key} is {change.after}, since a phase has replaced the {change.before} that the "
+                f"command gives; to go back to that, add a phase from iteration {course.done + 1}"
+            )
+
+
+def steer_a_new_run(asked: PreparedRun, folder: RunFolder) -> Steered:
+    """For a run without a checkpoint. If it replays another's recipe, a typed value outweighs that one's changes."""
+    recipe = asked.recipe
+    earlier = Commands.of(folder) if has_commands(folder) else Commands()
+    course = Course({}, {}, replace(_with_its_origins(earlier, recipe), first=top_settings(recipe)), Wish.of(recipe), 0)
+    if not are_alike(timeline(recipe), course.future):
+        recipe = written(recipe, asked.data.planner.sources, course.future)
+    return Steered(asked.replanned(recipe.untyped(), None, None), course.remembered(recipe), course)
 
 
 def steer(
@@ -42,35 +78,54 @@ def steer(
 ) -> Steered:
     """`parent` holds the checkpoint, if this is a branch's start. Refuses a change that is not `accepted`."""
     history, stored = History.of(checkpoint, parent or folder, asked), folder.stored_recipe()
-    lasting = _changes_that_are_no_phase(asked, checkpoint)
-    trained = _other_recipe(parent or folder)
+    if parent and not has_commands(folder):
+        earlier = Commands.of(parent, history.recipe).as_of(checkpoint.iteration + 1)
+    else:
+        earlier = Commands.of(folder, history.recipe)
+    if asked.recipe.origin != folder.location:
+        earlier = _with_its_origins(earlier, asked.recipe)
+    lasting, trained = _changes_that_are_no_phase(asked, checkpoint), _other_recipe(parent or folder)
     _refuse_other_tensors(asked.config, checkpoint, trained, lasting)
+    deciding_the_weights = {"model.source"} if asked.weights_digest else {"model.source", "seed"}
     has_frozen = any(not spec.trains for spec in checkpoint.parameters.values())
-    if has_frozen and any(
-        change.startswith(("model.source:", *(() if asked.weights_digest else ("seed:",)))) for change in lasting
-    ):
+    if has_frozen and any(change.key in deciding_the_weights for change in lasting):
         raise InputError(
-            f"{trained} ({'; '.join(lasting)}). Its frozen weights are in no checkpoint, so it needs the very weights "
+            f"{trained} ({_listed(lasting)}). Its frozen weights are in no checkpoint, so it needs the very weights "
             "that it started from; put them back, or start a new run"
         )
-    skip, sources = _skipped(asked.recipe, history, stored), _Sources(asked, history)
+    skip, sources = _skipped(asked.recipe, history, stored), MatchedSources(asked, history)
     if not sources.find_the_dropped():
-        lasting.append(f"data.sources: {_documents_differ(asked, checkpoint)}")
+        documents = tuple(asked.data.digests)
+        lasting.append(Change("data.sources", history.digests, documents, _documents_differ(asked, checkpoint)))
+    planned = timeline(stored) if stored else {}
     if lasting:
-        before, now = (at(timeline(each), checkpoint.iteration) for each in (history.recipe, asked.recipe))
-        keys = sorted(key for key in differing(before, now) if isinstance(key, str))
-        changes = *lasting, *(f"{key}: {before[key]} before, {now[key]} now" for key in keys)
-        if not accepted:
+        wish = Wish.of(asked.recipe).without_the_sources()
+        course = Course(timeline(history.recipe), planned, earlier, wish, checkpoint.iteration)
+        changes = (*lasting, *course.described(course.needing_the_flag()))
+        fingerprint = _fingerprint(lasting, checkpoint)
+        if not accepted and (fingerprint != earlier.accepted or len(changes) > len(lasting)):
             raise _no_phase(trained, changes)
+        recipe, phases = asked.recipe, {start: each for start, each in wish.phases.items() if start <= course.done}
+        if not are_alike(wish.phases, phases | course.future):
+            recipe = written(recipe, asked.data.planner.sources, phases | course.future)
         anchor = history.standing._replace(positions=sources.positions())
-        return Steered(asked.replanned(asked.recipe.override({"data.skip": skip}), None, anchor), changes, False)
-    splice, leading = Splice(asked, history, sources.slots, sources.sources, sources.corpora), None
-    changes = tuple(splice.changes_by_hand())
-    if changes and not (accepted or parent):
-        if (leading := splice.course.accepted_earlier(timeline(stored) if stored else {})) is None:
-            raise _not_accepted(trained, changes, checkpoint)
-        changes = ()
-    return Steered(splice.result(skip, leading), changes)
+        prepared = asked.replanned(recipe.override({"data.skip": skip}).untyped(), None, anchor)
+        return Steered(prepared, replace(course.remembered(recipe), accepted=fingerprint), course, changes, False)
+    splice = Splice(asked, history, planned, earlier, sources.slots, sources.sources, sources.corpora)
+    if (by_hand := splice.changes_needing_the_flag()) and not (accepted or parent):
+        raise _not_accepted(trained, by_hand, checkpoint)
+    prepared = splice.result(skip)
+    return Steered(prepared, splice.course.remembered(prepared.recipe), splice.course, tuple(by_hand))
+
+
+def _with_its_origins(earlier: Commands, recipe: Recipe) -> Commands:
+    """A recipe that is another run's own has that run's changes by hand among its phases."""
+    theirs = Commands.of(RunFolder(recipe.origin)).by_hand if recipe.origin else ()
+    return replace(earlier, by_hand=(*earlier.by_hand, *(each for each in theirs if each not in earlier.by_hand)))
+
+
+def _fingerprint(lasting: Sequence[Change], checkpoint: Checkpoint) -> tuple[str, ...]:
+    return tuple(f"after iteration {checkpoint.iteration}, {change.key}={change.after}" for change in lasting)
 
 
 def refuse_evident_changes(
@@ -81,53 +136,53 @@ def refuse_evident_changes(
     accepted: bool,
 ) -> None:
     """Those of `steer`'s refusals that need neither the data nor the weights. The checkpoint must have a history."""
-    trained, before = _other_recipe(folder), checkpoint.about["identity"]
+    trained, had = _other_recipe(folder), Recipe.model_validate(checkpoint.about["history"]["recipe"])
+    earlier, stored = _with_its_origins(Commands.of(folder, had), recipe), folder.stored_recipe()
     now = stated_identity(recipe, *model) if model else {"seed": recipe.seed}
-    lasting = [f"{key}: {before.get(key)} before, {now[key]} now" for key in now if before.get(key) != now[key]]
+    lasting = changes_between(checkpoint.about["identity"], now)
     if model:
         _refuse_other_tensors(model[0], checkpoint, trained, lasting)
-    if lasting and not accepted:
+    if not accepted and not set(_fingerprint(lasting, checkpoint)) <= set(earlier.accepted):
         raise _no_phase(trained, lasting)
-    if accepted:  # a change of the documents, which cannot be seen here, would let anything else pass
+    if accepted or lasting:  # a change of the documents, which cannot be seen here, would let anything else pass
         return
-    had, stored = Recipe.model_validate(checkpoint.about["history"]["recipe"]), folder.stored_recipe()
-    course = Course(_without_weights(had), _without_weights(recipe), checkpoint.iteration)
-    course.refuse_new_phases_in_the_past(recipe, course.wanted, ())
-    if (changes := course.described_changes()) and not course.accepted_earlier(_without_weights(stored)):
+    wish = Wish.of(recipe).without_the_sources()
+    course = Course(timeline(had), timeline(stored) if stored else {}, earlier, wish, checkpoint.iteration)
+    course.refuse_new_phases_in_the_past({start: set(keys) & wish.top.keys() for start, keys in wish.stated.items()})
+    if changes := course.described(course.needing_the_flag()):
         raise _not_accepted(trained, changes, checkpoint)
 
 
-def _without_weights(recipe: Recipe | None) -> Timeline:
-    phases = timeline(recipe) if recipe else {}
-    return {start: {key: each[key] for key in each if isinstance(key, str)} for start, each in phases.items()}
+def _listed(changes: Sequence[Change]) -> str:
+    return "; ".join(map(str, changes))
 
 
 def _other_recipe(folder: RunFolder) -> str:
     return f"{folder.location} was trained with another recipe"
 
 
-def _refuse_other_tensors(config: ModelConfig, checkpoint: Checkpoint, trained: str, changes: Sequence[str]) -> None:
+def _refuse_other_tensors(config: ModelConfig, checkpoint: Checkpoint, trained: str, changes: Sequence[Change]) -> None:
     if _saved_tensors(checkpoint.parameters) != _saved_tensors(config.parameters):
         fix = "Undo the change, or start a new run, whose model.source may be this one"
-        listed = "; ".join(changes) or "lora or model.freeze differ"
+        listed = _listed(changes) or "lora or model.freeze differ"
         raise InputError(f"{trained} ({listed}), and its tensors do not fit this model. {fix}")
 
 
-def _no_phase(trained: str, changes: Sequence[str]) -> InputError:
+def _no_phase(trained: str, changes: Sequence[Change]) -> InputError:
     return InputError(
-        f"{trained} ({'; '.join(changes)}). Undo the change, change run.dir, or continue anyway with "
+        f"{trained} ({_listed(changes)}). Undo the change, change run.dir, or continue anyway with "
         "--accept-changes. No phase can make that change, so the run's recipe would no longer replay it"
     )
 
 
-def _not_accepted(trained: str, changes: Sequence[str], checkpoint: Checkpoint) -> InputError:
+def _not_accepted(trained: str, changes: Sequence[Change], checkpoint: Checkpoint) -> InputError:
     return InputError(
-        f"{trained} ({'; '.join(changes)}). Undo the change, change run.dir, or add --accept-changes to make "
+        f"{trained} ({_listed(changes)}). Undo the change, change run.dir, or add --accept-changes to make "
         f"it a phase from iteration {checkpoint.iteration + 1}"
     )
 
 
-def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> list[str]:
+def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> list[Change]:
     before, now = checkpoint.about["identity"], asked.identity
     keys = [key for key in {**before, **now} if not key.startswith(_IN_THE_HISTORY) and before.get(key) != now.get(key)]
     if None in (before.get("data.overlong"), now["data.overlong"]):  # on one side, no record was too long
@@ -135,7 +190,7 @@ def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> li
     if asked.recipe.model.source and not asked.weights_digest:  # only the data is being looked at
         keys = [key for key in keys if key != "model.source"]
     described = {"model.source": "the initial weights differ", "lora.source": "the initial adapter differs"}
-    return [f"{key}: " + described.get(key, f"{before.get(key)} before, {now.get(key)} now") for key in keys]
+    return [Change(key, before.get(key), now.get(key), described.get(key)) for key in keys]
 
 
 def _saved_tensors(table: ParameterTable) -> dict[str, object]:
@@ -166,53 +221,3 @@ def _skipped(asked: Recipe, history: History, stored: Recipe | None) -> list[tup
             )
     ranges = *asked.data.skip, *(stored.data.skip if stored else ())
     return [*past, *((max(first, done + 1), last) for first, last in ranges if last > done)]
-
-
-class _Sources:
-    """The asked recipe's sources, matched by their documents with those that the run has had."""
-
-    def __init__(self, asked: PreparedRun, history: History) -> None:
-        self._asked, self._history, digests = asked, history, asked.data.digests
-        self._had = history.recipe.at(history.standing.iteration).data.sources
-        unmatched, self._matches = dict(enumerate(history.digests)), dict[int, int]()
-        for number, digest in enumerate(digests):
-            if (slot := next((slot for slot, had in unmatched.items() if had == digest), None)) is not None:
-                self._matches[number] = slot
-                del unmatched[slot]
-        self._dropped = list(unmatched)
-        further = iter(range(len(history.digests), len(history.digests) + len(digests)))
-        self.slots = [self._matches[n] if n in self._matches else next(further) for n in range(len(digests))]
-        pairs = zip(asked.data.planner.sources, asked.data.corpora, strict=True)
-        self._by_slot: dict[int, tuple[Source, Corpus]] = dict(zip(self.slots, pairs, strict=True))
-
-    @property
-    def sources(self) -> list[Source]:
-        return [self._by_slot[slot][0] for slot in sorted(self._by_slot)]
-
-    @property
-    def corpora(self) -> list[Corpus]:
-        return [self._by_slot[slot][1] for slot in sorted(self._by_slot)]
-
-    def find_the_dropped(self) -> bool:
-        """False unless each source that the recipe no longer lists is still as it was, for a replay to read."""
-        for slot in self._dropped:
-            source = self._had[slot]
-            alone = {"data.sources": [dict(source) | {"weight": 1}], "phases": [], "parallel.data": 1}
-            with contextlib.suppress(InputError):
-                recipe = self._asked.recipe.override(alone)
-                data = prepare_data(recipe, self._asked.config.vocab_size, pairs=self._asked.objective.pairs)
-                if data.digests == [self._history.digests[slot]]:
-                    self._by_slot[slot] = source, data.corpora[0]
-            if slot not in self._by_slot:
-                return False
-        return True
-
-    def positions(self) -> tuple[Position, ...]:
-        """For the asked recipe's sources. One whose documents changed takes the place of its namesake."""
-        known, left, positions = self._history.standing.positions, list(self._dropped), list[Position]()
-        for number, source in enumerate(self._asked.data.planner.sources):
-            alike = sorted(left, key=lambda slot: self._had[slot].origin != source.origin)
-            slot = self._matches.get(number, alike[0] if alike else None)
-            left = [each for each in left if each != slot]
-            positions.append(Position() if slot is None else known[slot])
-        return tuple(positions)

@@ -41,7 +41,7 @@ def _no_data(_: Recipe) -> int:
 
 def reached_phases(recipe: Recipe) -> tuple[dict[int, Recipe], int | None]:
     """With the run's length. Where that is given in epochs it is not known, and every phase counts."""
-    phases = recipe.by_phase()
+    phases = dict(recipe.by_phase())
     try:
         lengths = run_lengths(phases, _no_data)
     except _NeedsTheData:

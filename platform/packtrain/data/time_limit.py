@@ -1,0 +1,51 @@
+"""Ending a user's Python code that does not end by itself, such as a chat template that loops, on any thread."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+_CHECK_SECONDS = 0.25
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, so that the code that it interrupts does not catch it."""
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.deadlines: dict[int, float] = {}  # by thread, on its own CPU clock
+        self.lock = threading.Lock()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_CHECK_SECONDS)
+            with self.lock:
+                for thread, deadline in list(self.deadlines.items()):
+                    if time.clock_gettime(time.pthread_getcpuclockid(thread)) > deadline:
+                        del self.deadlines[thread]
+                        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(OutOfTime))
+
+
+@functools.cache
+def _watcher_of(process: int) -> _Watcher:
+    """By process, since a fork takes no thread along."""
+    return _Watcher()
+
+
+@contextlib.contextmanager
+def cpu_time_limit(seconds: float) -> Iterator[None]:
+    """Raises `OutOfTime` in the block. It counts CPU time, so a busy or suspended machine does not trip it."""
+    watcher, thread = _watcher_of(os.getpid()), threading.get_ident()
+    watcher.deadlines[thread] = time.thread_time() + seconds
+    try:
+        yield
+    finally:
+        with watcher.lock:
+            watcher.deadlines.pop(thread, None)

@@ -1,0 +1,52 @@
+"""The checkpoints that a run keeps for good, whatever a later start's recipe says. They are listed in `kept.json`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from packtrain.checkpoint.retention import for_good
+from packtrain.checkpoint.store import Checkpoint, CheckpointStore
+from packtrain.errors import InputError
+from packtrain.recipe.sections import Checkpoint as Policy
+from packtrain.runs.folder import RunFolder
+
+FORMAT_VERSION = 1
+_FILE = "kept.json"
+
+
+def kept_for_good(folder: RunFolder, newest: Checkpoint | None, policy: Policy) -> set[int]:
+    """Those that earlier starts kept, as far as `policy` would not. Call it before recipe.yaml is written again."""
+    store, existing = folder.checkpoints, folder.checkpoints.iterations()
+    kept = _listed(store, existing)
+    # Both, since a person may have edited recipe.yaml, and a start may have ended before its first checkpoint.
+    earlier = [stored.checkpoint] if (stored := folder.stored_recipe()) else []
+    if newest and "history" in newest.about:
+        earlier.append(Policy.model_validate(newest.about["history"]["recipe"]["checkpoint"]))
+    for each in earlier:
+        every = each.keep_every if each.keep_every != policy.keep_every else 0
+        best = each.keep_best if each.keep_best > policy.keep_best else 0
+        kept |= for_good(existing, validation_losses(store) if best else {}, every, best)
+    return kept
+
+
+def _listed(store: CheckpointStore, existing: Iterable[int]) -> set[int]:
+    try:
+        stored = (store.root / _FILE).read_json() or {"version": FORMAT_VERSION, "iterations": []}
+    except ValueError:  # any of them may have been listed
+        return set(existing)
+    if stored["version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{store.root / _FILE} has format {stored['version']}, and this Packtrain reads {FORMAT_VERSION}; "
+            "upgrade it"
+        )
+    return set(stored["iterations"]).intersection(existing)
+
+
+def list_as_kept(store: CheckpointStore, iterations: set[int]) -> None:
+    if iterations or (store.root / _FILE).size() is not None:
+        (store.root / _FILE).write_json({"version": FORMAT_VERSION, "iterations": sorted(iterations)})
+
+
+def validation_losses(store: CheckpointStore) -> dict[int, float]:
+    losses = ((each.iteration, each.state.progress.validation_loss) for each in store.newest_first(lambda *_: None))
+    return {iteration: loss for iteration, loss in losses if loss is not None}

@@ -1,0 +1,40 @@
+"""A change of one setting, as it is compared, refused and announced. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from packtrain.runs.steering.settings import LENGTH, Key, Settings, Timeline, key_name
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    before: Any = None
+    after: Any = None
+    wording: str | None = None  # in place of the values, where those would tell a person nothing
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.wording or f'{self.before} before, {self.after} now'}"
+
+    @classmethod
+    def of(cls, key: Key, before: Settings, after: Settings) -> Change:
+        if key != LENGTH:
+            return cls(key_name(key), before.get(key, 0), after.get(key, 0))
+        (old_key, old), (new_key, new) = before[LENGTH], after[LENGTH]
+        return cls(new_key, old if old_key == new_key else f"{old_key}={old}", new)
+
+
+def changes_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]:
+    """For the keys that `after` has."""
+    return [Change(key, before.get(key), value) for key, value in after.items() if before.get(key) != value]
+
+
+def coming_changes(before: Settings, future: Timeline) -> Iterator[tuple[int, list[Change]]]:
+    """By the iteration that they hold from."""
+    for start, after in future.items():
+        if keys := [key for key in after if after[key] != before.get(key, 0)]:
+            yield start, [Change.of(key, before, after) for key in keys]
+        before = after

@@ -1,0 +1,100 @@
+"""What a run remembers of the commands that started it, in `commands.json`.
+
+recipe.yaml says what the run trains. It cannot say whether a typed value is a new wish or the same command again, or
+which of its phases a person planned and which were only the trace of a value typed earlier.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from packtrain.errors import InputError
+from packtrain.recipe.recipe import Recipe
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.journal import read_lines
+from packtrain.runs.steering.settings import LENGTH, Key, Settings, stated_keys, timeline, top_settings
+
+FORMAT_VERSION = 1
+_FILE = "commands.json"
+
+
+class Statement(NamedTuple):
+    """A top-level value that a command gave. It holds from `since` on, until a planned phase sets its key."""
+
+    value: Any
+    typed: bool  # as KEY=VALUE, and not in the recipe's file
+    since: int  # 0 if the run began with it
+
+
+class ByHand(NamedTuple):
+    """A phase's value that came from a command, and not from a plan."""
+
+    start: int
+    key: Key
+    value: Any
+
+
+@dataclass(frozen=True)
+class Commands:
+    statements: dict[Key, Statement] = field(default_factory=dict)  # the latest for each key
+    first: Settings = field(default_factory=dict)  # the top-level values of recipe.yaml, as it was written
+    by_hand: tuple[ByHand, ...] = ()
+    accepted: tuple[str, ...] = ()  # changes that no phase can make, until a checkpoint has them
+
+    @classmethod
+    def of(cls, folder: RunFolder, trained: Recipe | None = None) -> Commands:
+        """`trained` is the recipe of its checkpoint, from which a run without the file is understood."""
+        try:
+            stored = (folder.location / _FILE).read_json()
+        except (ValueError, NotADirectoryError):
+            stored = None
+        if stored is None:
+            recipe = trained or folder.stored_recipe()
+            return _worked_out(folder, recipe) if recipe else cls()
+        if stored["version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{folder.location / _FILE} has format {stored['version']}, and this Packtrain reads "
+                f"{FORMAT_VERSION}; upgrade it"
+            )
+        return cls(
+            {key: Statement(_value(key, value), typed, since) for key, value, typed, since in stored["statements"]},
+            {key: _value(key, value) for key, value in stored["first"]},
+            tuple(ByHand(start, key, _value(key, value)) for start, key, value in stored["by_hand"]),
+            tuple(stored["accepted"]),
+        )
+
+    def write(self, folder: RunFolder) -> None:
+        statements = [(key, *each) for key, each in self.statements.items()]
+        content = vars(self) | {"statements": statements, "first": list(self.first.items())}
+        (folder.location / _FILE).write_json({"version": FORMAT_VERSION, **content})
+
+    def as_of(self, iteration: int) -> Commands:
+        """Without the values that were given for later iterations."""
+        statements = {key: each for key, each in self.statements.items() if each.since <= iteration}
+        return replace(self, statements=statements, accepted=())
+
+
+def has_commands(folder: RunFolder) -> bool:
+    return (folder.location / _FILE).size() is not None
+
+
+def _value(key: Key, stored: Any) -> Any:
+    return tuple(stored) if key == LENGTH else stored
+
+
+def _worked_out(folder: RunFolder, trained: Recipe) -> Commands:
+    """For a run of an earlier release. Its events tell the changes by hand, except those of the length."""
+    recipe, first = folder.stored_recipe() or trained, top_settings(trained)
+    events = (event for _, event in read_lines(folder.events))
+    changed = {event.get("iteration") for event in events if event["event"] == "recipe_changed" and event.get("phase")}
+    phases = timeline(recipe)
+    by_hand = tuple(
+        ByHand(start, key, phases[start][key])
+        for start, keys in stated_keys(recipe).items()
+        for key in keys
+        if start in changed or key == LENGTH
+    )
+    statements = {key: Statement(value, True, 0) for key, value in first.items()}
+    statements |= {key: Statement(value, True, start) for start, key, value in by_hand}
+    return Commands(statements, first, by_hand)
