@@ -73,7 +73,8 @@ class Meant:
                     new.values[n][key] = self.in_the_file(key, n)
         new.seed = typed.get(SEED, 0 if from_the_file else self.seed)
         new.keeps = KEEP in typed or (self.keeps and not from_the_file)
-        if new.seed != self.seed and self.trained:
+        new.reseeded_after = [each for each in self.reseeded_after if each < first - 1]
+        if self.trained and new.seed != self.trained[-1][0]:
             new.reseeded_after.append(first - 1)
         past, length = new.values[1:first], {LENGTH: new.values[first][LENGTH]}
         bends_the_past = any(rate(each, n) != rate(each | length, n) for n, each in enumerate(past, 1))
@@ -105,7 +106,7 @@ class Meant:
             not in (earlier.values[n][key], self.values[n - 1][key], self.planned.get(n, {}).get(key))
             for key in (RATE, BATCH, SCHEDULE)
         )
-        return n > 1 and (any(changed) or self.seed != earlier.seed)
+        return n > 1 and (any(changed) or self.seed not in (earlier.seed, self.trained[-1][0]))
 
 
 @dataclass

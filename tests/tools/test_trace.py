@@ -11,6 +11,7 @@ import pytest
 from benchmarks.gpu_rehearsal.recipes import gpu_recipes
 from packtrain import Recipe
 from packtrain.layout.gpus import named_gpu
+from packtrain.layout.memory import needed_memory
 from packtrain.layout.ranks import Layout
 from packtrain.model_files import model_config
 from packtrain.node.fork_server import Child
@@ -196,3 +197,9 @@ def test_the_command_traces_for_an_h100_where_there_is_no_gpu_and_says_what_does
     assert "Traced: TP1 x PP1 x DP8 with micro-batches of 32" in text
     assert "that does not fit in" in text
     assert "data  reduce-scatter" in text
+
+
+@pytest.mark.slow
+def test_llama_3_8b_with_lora_at_length_4096_fits_a_card_of_24_gib(traced):
+    settings = {"model.preset": "llama3.1-8b", "data.seq_len": 4096, "memory.recompute": "full", "batch.micro_size": 1}
+    assert needed_memory(traced(Recipe.load("llama3-8b-lora", settings))["peak_bytes"], "cuda") < 24 << 30

@@ -37,7 +37,6 @@ ENTRY = np.dtype(
 )
 UNTRAINED = np.uint32(1 << 31)  # set on a stored token that is no target
 REJECTED = np.uint32(1 << 30)  # in a preference pair, set on the first token of the second conversation
-_BUCKETS = 256
 
 
 def cache_root(stated: str | None = None) -> Path:
@@ -102,15 +101,14 @@ def read_entries(path: Path) -> Iterator[np.ndarray]:
 
 def sort_by_key(blocks: Iterable[np.ndarray], scratch: Path) -> Iterator[np.ndarray]:
     """Sort on disk, holding 1/256 of the entries at a time. Equal keys come in one block."""
-    paths = [scratch / f"bucket-{number}" for number in range(_BUCKETS)]
+    paths: dict[int, Path] = {}
     for block in blocks:
         block = block[np.argsort(block["key"], kind="stable")]
-        cuts = np.searchsorted(block["key"] >> np.uint64(56), np.arange(1, _BUCKETS, dtype=np.uint64))
-        for path, entries in zip(paths, np.split(block, cuts), strict=True):
-            if len(entries):
-                with path.open("ab") as file:
-                    file.write(entries.tobytes())
-    for path in filter(Path.exists, paths):
+        numbers, starts = np.unique(block["key"] >> np.uint64(56), return_index=True)
+        for number, entries in zip(numbers.tolist(), np.split(block, starts)[1:], strict=True):
+            with paths.setdefault(number, scratch / f"bucket-{number}").open("ab") as file:
+                file.write(entries.tobytes())
+    for _, path in sorted(paths.items()):
         block = np.fromfile(path, ENTRY)
         path.unlink()
         yield block[np.argsort(block["key"], kind="stable")]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from packtrain.data.cache import cache_root, listed_keys
 from packtrain.data.cache_access import Cache
@@ -132,6 +132,14 @@ def as_read(key: str, source: Source, pairs: bool) -> Source:
     return source.model_copy(update={"format": "pairs"}) if pairs else source
 
 
+class _Span(NamedTuple):
+    """A phase, as far as the run goes in it."""
+
+    phase: DataPhase
+    dealt: list[int]  # samples, by source
+    samples: int
+
+
 def plan_data(recipe: Recipe, root: Path, codec: Codec, planner: Planner, anchor: Standing | None) -> PreparedData:
     """`anchor` is where a run stood after a change that its recipe does not describe. The plan begins there."""
     data, training = recipe.data, list(planner.training)
@@ -139,11 +147,12 @@ def plan_data(recipe: Recipe, root: Path, codec: Codec, planner: Planner, anchor
     iterations = lengths[max(lengths)]
     held = [planner.counts[packing.key] for packing in planner.validation(recipe.at(plan.phases[0].start))]
     spans = plan.spans(max(iterations, plan.phases[0].start))
+    dealt = [_Span(phase, phase.counts(last), (last + 1 - phase.start) * phase.global_size) for phase, last in spans]
     report = {
         "cache": str(root),
         "seq_len": plan.phases[0].seq_len,
         "iterations": iterations,
-        "sources": [_source_report(planner, source, corpus, spans) for source, corpus in enumerate(training)],
+        "sources": [_source_report(planner, source, corpus, dealt) for source, corpus in enumerate(training)],
         "validation": {key: sum(counts[key] for counts in held) for key in ("documents", "tokens", "samples")}
         if data.validation
         else None,
@@ -183,14 +192,15 @@ def _phase_report(phase: DataPhase, last: int) -> dict[str, Any]:
     return {"first": phase.start, "last": last, **sizes, "shares": shares}
 
 
-def _source_report(planner: Planner, source: int, corpus: Corpus, spans: list[tuple[DataPhase, int]]) -> dict[str, Any]:
+def _source_report(planner: Planner, source: int, corpus: Corpus, spans: list[_Span]) -> dict[str, Any]:
     """Its samples are described at the first length that it is trained at."""
-    used = [(phase, last) for phase, last in spans if source in phase.shares]
+    used = [(phase, dealt) for phase, dealt, _ in spans if source in phase.shares]
     seq_len = (used or spans[::-1])[0][0].seq_len
     counts, description = planner.counts[planner.whole(source, seq_len).key], corpus.description
     mean = description["tokens"] / description["documents"]
-    samples = {phase.start: (last + 1 - phase.start) * phase.global_size for phase, last in spans}
-    epochs = [(phase.counts(last)[source] / phase.train[source].samples, phase.train[source]) for phase, last in used]
+    samples = {span.phase.start: span.samples for span in spans}
+    total = sum(samples.values())
+    epochs = [(dealt[source] / phase.train[source].samples, phase.train[source]) for phase, dealt in used]
     return {
         "name": planner.sources[source].name or planner.sources[source].origin,
         **{key: description[key] for key in ("format", "shapes", "unused_fields", "notes")},
@@ -202,7 +212,7 @@ def _source_report(planner: Planner, source: int, corpus: Corpus, spans: list[tu
         "duplicates": description["duplicates"],
         "skipped": description["skipped"] | ({"overlong": counts["dropped"]} if counts["dropped"] else {}),
         "first_broken": _first_broken(corpus),
-        "share": sum(phase.shares[source] * (samples[phase.start] / sum(samples.values())) for phase, _ in used),
+        "share": sum(phase.shares[source] * (samples[phase.start] / total) for phase, _ in used),
         "epochs": sum(share for share, _ in epochs),
         "tokens_in_run": round(sum(share * planner.counts[packing.key]["tokens"] for share, packing in epochs)),
     }

@@ -70,7 +70,8 @@ class Course:
             return None
         if earlier and earlier.value == value and (earlier.typed or not typed):  # the same command again
             return earlier
-        return Statement(value, typed, self.done + 1 if self.done else 0)
+        was_taken_back = earlier and earlier.typed and not typed  # the file then holds as it is written
+        return Statement(value, typed, self.done + 1 if self.done and not was_taken_back else 0)
 
     def _is_planned(self, start: int, key: Key) -> bool:
         """Whether the wish's phase decides this key. A statement outweighs earlier phases, and those made by hand."""
@@ -140,8 +141,9 @@ class Course:
         return [Change.of(key, self.before, self.after) for key in keys if isinstance(key, str)]
 
     def outweighed(self) -> list[Change]:
-        """For each typed value that will never hold, a change from it to what does."""
-        keys = (key for key in self.wish.typed if key in self.wish.top)
+        """For each typed or edited value that will never hold, a change from it to what does."""
+        earlier = self._earlier.statements
+        keys = (key for key, each in self._statements.items() if each.typed or (self.done and each != earlier.get(key)))
         idle = (key for key in keys if all(each.get(key, 0) != self.wish.top[key] for each in self.future.values()))
         return [Change.of(key, self.wish.top, self.after) for key in idle]
 

@@ -16,7 +16,7 @@ from packtrain.runs.steering.changes import Change, changes_between, coming_chan
 from packtrain.runs.steering.commands import Commands, has_commands
 from packtrain.runs.steering.course import Course, Wish
 from packtrain.runs.steering.history import History
-from packtrain.runs.steering.settings import are_alike, timeline, top_settings, written
+from packtrain.runs.steering.settings import are_alike, at, timeline, top_settings, written
 from packtrain.runs.steering.sources import MatchedSources
 from packtrain.runs.steering.splicing import Splice
 from packtrain_models.config import ModelConfig
@@ -105,7 +105,11 @@ def steer(
         fingerprint = _fingerprint(lasting, checkpoint)
         if not accepted and (fingerprint != earlier.accepted or len(changes) > len(lasting)):
             raise _no_phase(trained, changes)
-        recipe, phases = asked.recipe, {start: each for start, each in wish.phases.items() if start <= course.done}
+        recipe = asked.recipe
+        phases = {
+            start: at(wish.phases, start) | {key: value for key, value in each.items() if isinstance(key, str)}
+            for start, each in course.past.items()
+        }
         if not are_alike(wish.phases, phases | course.future):
             recipe = written(recipe, asked.data.planner.sources, phases | course.future)
         anchor = history.standing._replace(positions=sources.positions())
