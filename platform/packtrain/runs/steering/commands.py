@@ -23,7 +23,7 @@ class Statement(NamedTuple):
     """A top-level value that a command gave. It holds from `since` on, until a planned phase sets its key."""
 
     value: Any
-    typed: bool  # as KEY=VALUE, and not in the recipe's file
+    typed: bool | None  # as KEY=VALUE, and not in the recipe's file; None where an earlier release did not note it
     since: int  # 0 if the run began with it
 
 
@@ -95,6 +95,6 @@ def _worked_out(folder: RunFolder, trained: Recipe) -> Commands:
         for key in keys
         if start in changed or key == LENGTH
     )
-    statements = {key: Statement(value, True, 0) for key, value in first.items()}
-    statements |= {key: Statement(value, True, start) for start, key, value in by_hand}
+    statements = {key: Statement(value, None, 0) for key, value in first.items()}
+    statements |= {key: Statement(value, None, start) for start, key, value in by_hand}
     return Commands(statements, first, by_hand)

@@ -68,7 +68,7 @@ class Course:
         value, typed, earlier = self.wish.top[key], key in self.wish.typed, self._earlier.statements.get(key)
         if not typed and key in self._earlier.first and value == self._earlier.first[key]:
             return None
-        if earlier and earlier.value == value and (earlier.typed or not typed):  # the same command again
+        if earlier and earlier.value == value and earlier.typed in (typed, None):  # the same command again
             return earlier
         was_taken_back = earlier and earlier.typed and not typed  # the file then holds as it is written
         return Statement(value, typed, self.done + 1 if self.done and not was_taken_back else 0)
