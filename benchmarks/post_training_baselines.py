@@ -14,7 +14,7 @@ from benchmarks.hf_models import load_model, micro_batches
 from packtrain import Recipe
 from packtrain.data.prepare import prepare_data
 from packtrain.data.samples import Samples
-from packtrain.data.tokenizer import tokenizer_files
+from packtrain.data.tokenizer_files import tokenizer_files
 from packtrain.node.host import peak_resident_memory
 from packtrain_models.adapters import PROJECTIONS
 

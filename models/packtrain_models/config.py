@@ -44,6 +44,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "is_encoder_decoder": (False,),
     "quantization_config": (),
     "auto_map": (),
+    "transformers_weights": (),
 }
 # Keys that have no bearing on training.
 _INERT = {
@@ -123,8 +124,7 @@ class ModelConfig:
         family = _family(raw)
         _refuse_unimplemented(raw)
         if family == "smollm3":
-            states_theta = "rope_theta" in (raw.get("rope_parameters") or {})
-            raw = {**_SMOLLM3_DEFAULTS, **({"rope_theta": None} if states_theta else {}), **raw}
+            raw = {**_SMOLLM3_DEFAULTS, **raw}
         sizes = {key: _positive(raw, key, int) for key in _SIZES}
         heads, hidden = sizes["num_attention_heads"], sizes["hidden_size"]
         kv_heads = _positive(raw, "num_key_value_heads", int, heads)
@@ -353,15 +353,20 @@ def _flag(raw: Mapping[str, Any], key: str) -> bool:
     return bool(raw.get(key))
 
 
-def _rope(raw: Mapping[str, Any]) -> Rope:
-    given: dict[str, Any] = {}
+def with_rope_stated_once(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """As `rope_theta` and `rope_scaling`, from whichever of the old and the new keys Transformers would go by."""
     for key in ("rope_parameters", "rope_scaling"):
         if not isinstance(raw.get(key), Mapping | None):
             raise ModelError(f"{key} is {raw[key]!r}; it must be a mapping")
-        given |= raw.get(key) or {}
-    if raw.get("rope_theta") is not None:
-        given["rope_theta"] = raw["rope_theta"]
-    kind = given.get("type") or given.get("rope_type") or "default"
+    scaling = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+    theta = {} if (inner := scaling.pop("rope_theta", None)) is None else {"rope_theta": inner}
+    return {key: value for key, value in raw.items() if key != "rope_parameters"} | theta | {"rope_scaling": scaling}
+
+
+def _rope(raw: Mapping[str, Any]) -> Rope:
+    raw = with_rope_stated_once(raw)
+    given = raw["rope_scaling"] | {"rope_theta": raw.get("rope_theta")}
+    kind = given.get("rope_type") or given.get("type") or "default"
     if not isinstance(kind, str) or kind not in _ROPE_KEYS:
         raise ModelError(f"rope_type {kind!r} is not implemented; use one of {', '.join(_ROPE_KEYS)}")
     if kind == "yarn":

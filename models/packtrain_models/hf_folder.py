@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -38,21 +38,35 @@ def weight_files(folder: Path) -> list[str]:
     raise ModelError(f"{folder} has no model.safetensors; save the model with save_pretrained (pickles are not read)")
 
 
-def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, tuple[Path, str]]:
-    """For each of the model's tensors, its file and its name there. Refuses weights that do not fit the config."""
-    stored: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+class Stored(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def stored_tensors(folder: Path) -> dict[str, Stored]:
+    stored = {}
     for path in (folder / name for name in weight_files(folder)):
         try:
             with safe_open(path, "numpy") as file:
                 for name in file.keys():  # noqa: SIM118
                     tensor = file.get_slice(name)
-                    stored[name] = path, tuple(tensor.get_shape()), tensor.get_dtype()
+                    stored[name] = Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
         except (OSError, SafetensorError) as error:
             raise ModelError(f"{path} cannot be read ({error}); download or copy it again") from None
-    tied = (EMBEDDING, OUTPUT)
-    located = {}
+    return stored
+
+
+def spelling_of(name: str, stored: Container[str]) -> str | None:
+    """Transformers also takes a tensor with one `model.` more or less before its name."""
+    return next((each for each in (name, name.removeprefix("model."), f"model.{name}") if each in stored), None)
+
+
+def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, tuple[Path, str]]:
+    """For each of the model's tensors, its file and its name there. Refuses weights that do not fit the config."""
+    stored, tied, located = stored_tensors(folder), (EMBEDDING, OUTPUT), {}
     for name in config.parameters:
-        found = next((each for each in (name, *(tied if name in tied else ())) if each in stored), None)
+        found = next(filter(None, (spelling_of(each, stored) for each in (name, *(tied * (name in tied))))), None)
         if found is None and name not in config.base_parameters:
             continue
         if found is None:
@@ -63,8 +77,9 @@ def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, tuple[Path, s
         if dtype not in _WIDTHS:
             raise ModelError(f"{name} is stored as {dtype} in {path}; use weights that are not quantised")
         located[name] = path, found
+    used = {name for _, name in located.values()}
     for name in stored:
-        if name.endswith(".bias") and name not in located and name.removesuffix("bias") + "weight" in located:
+        if name.endswith(".bias") and name not in used and name.removesuffix("bias") + "weight" in used:
             raise ModelError(f"{folder} has {name} but the config has no such bias; set attention_bias or mlp_bias")
     return located
 

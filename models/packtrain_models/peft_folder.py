@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from packtrain_models.config import ModelConfig, ModelError
 from packtrain_models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, read_json
 from packtrain_models.parameters import EMBEDDING, NEW_ROWS, OUTPUT, lora_names
 
-# The tensors in the file tell the targets, so the keys that choose them need not be read.
 _READ_OR_INERT = {
     "r", "lora_alpha", "use_rslora", "lora_dropout", "trainable_token_indices", "target_modules", "exclude_modules",
     "layers_to_transform", "layers_pattern", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping",
@@ -66,6 +66,10 @@ def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = Tru
                 raise ModelError(
                     f"{name} is {found} in {folder}, but this model needs {shape}; use the adapter's own base"
                 )
+    if other := sorted({*modules} ^ {module for module in projections(config) if _is_a_target(module, raw)}):
+        problem = "has matrices for it, which PEFT would pass over" if other[0] in modules else "has no matrices for it"
+        if modules:
+            raise ModelError(f"{path} and its weights disagree on {other[0]}: the file {problem}; correct its targets")
     indices = raw.get("trainable_token_indices") or []
     for ids in (indices.values() if isinstance(indices, dict) else [indices]) if knows_new_tokens else ():
         if ids and ids != list(config.new_tokens):
@@ -78,6 +82,27 @@ def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = Tru
     if not modules:
         raise ModelError(f"{folder / ADAPTER_WEIGHTS} holds no LoRA matrix; save the adapter again")
     return Adapter(modules, rank, float(alpha), bool(raw.get("use_rslora")), dropout)
+
+
+def _is_a_target(module: str, raw: dict[str, Any]) -> bool:
+    """By PEFT's rules: a text is a regular expression, and a list holds the endings of names."""
+
+    def matches(patterns: Any) -> bool:
+        if not isinstance(patterns, str):
+            return any(f".{module}".endswith(f".{each}") for each in patterns or ())
+        try:
+            return patterns.lower() == "all-linear" or bool(re.fullmatch(patterns, module))
+        except re.error as error:
+            raise ModelError(
+                f"{ADAPTER_CONFIG} has {patterns[:80]}, which is no regular expression ({error})"
+            ) from None
+
+    targets, layers = raw.get("target_modules") or ["q_proj", "v_proj"], raw.get("layers_to_transform")
+    in_its_layers = layers in (None, []) or int(module.split(".")[2]) in (
+        layers if isinstance(layers, list) else [layers]
+    )
+    is_named_in_full = not isinstance(targets, str) and module in targets
+    return not matches(raw.get("exclude_modules")) and (is_named_in_full or (matches(targets) and in_its_layers))
 
 
 def _stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:

@@ -22,6 +22,7 @@ from packtrain_models.parameters import EMBEDDING, NEW_ROWS, OUTPUT, is_adapter
 from packtrain_models.sharding import Box
 
 SLICE_LIMIT = 1 << 22  # elements read or written at a time
+_FIRST_ORDINARY_TOKENS = 16
 _TILE = 256  # part of the result: another size gives other weights for a seed
 
 
@@ -85,11 +86,11 @@ class WithAdapter:
     def __init__(self, source: WeightSource, folder: Path) -> None:
         self._source, self._path = source, folder / ADAPTER_WEIGHTS
         with safe_open(self._path, "pt") as file:
-            self._stored = set(file.keys())
+            self._stored = {name.removeprefix(PEFT_PREFIX): name for name in file.keys()}  # noqa: SIM118
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
-        if is_adapter(name) and PEFT_PREFIX + name in self._stored:
-            return _read_stored(self._path, PEFT_PREFIX + name, box, out)
+        if is_adapter(name) and name in self._stored:
+            return _read_stored(self._path, self._stored[name], box, out)
         self._source.read(name, box, out)
 
 
@@ -116,7 +117,9 @@ class WithNewTokens:
     def _work_out_mean(self, name: str) -> Tensor:
         """Over whole rows in a fixed order, so that every layout gets the same bits."""
         old_rows, width = self._config.initial_shape(name)
-        rows, total = min(old_rows, *self._config.new_tokens), np.zeros(width)
+        # Spare rows follow the first new token. One that was reset may lie before all ordinary tokens.
+        rows = min([old_rows, *(token for token in self._config.new_tokens if token >= _FIRST_ORDINARY_TOKENS)])
+        total = np.zeros(width)
         for top in range(0, rows, 4 * _TILE):
             box = Box(top, min(top + 4 * _TILE, rows), 0, width)
             self._source.read(name, box, values := torch.empty(box.shape, device="cpu"))

@@ -21,7 +21,7 @@ from packtrain.model_cache import MODEL_NAME, Part, appearing_whole, cache_of, c
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
 from packtrain.storage import Location, cache_home, each_of, is_temporary, remembered_hash
-from packtrain_models.config import ModelConfig, ModelError, unread_keys
+from packtrain_models.config import ModelConfig, ModelError, unread_keys, with_rope_stated_once
 from packtrain_models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, locate_tensors, read_json, weight_files
 from packtrain_models.parameters import is_adapter, lora_names
 from packtrain_models.presets import PRESETS
@@ -56,6 +56,7 @@ def model_config(model: Model) -> ModelConfig:
             path = local_folder("model.source", model.source, model.revision, "files") / "config.json"
             where = f"{path} with model.config" if model.config else str(path)
             base = read_json(path)
+        base = with_rope_stated_once(base)
         if "rope_parameters" in model.config:  # one spelling replaces the other
             base = {key: value for key, value in base.items() if key not in ("rope_theta", "rope_scaling")}
         config = ModelConfig.from_hf(base | model.config)
@@ -214,20 +215,25 @@ def export_model(checkpoint: Checkpoint, run: Location, folder: Path, precision:
         (folder / name).write_bytes((run / "tokenizer" / name).read())
 
 
+def recipe_of_the_base(checkpoint: Checkpoint, run: Location) -> Recipe:
+    """The run's, which says where its initial weights are now."""
+    recipe = Recipe.stored(run) or Recipe.model_validate(checkpoint.about["history"]["recipe"])
+    if (source := recipe.model.source) and is_run(source) and not recipe.model.revision:  # an earlier release's
+        revision = revision_with_weights(source, checkpoint.about["identity"]["model.source"])
+        return recipe.override({"model.revision": revision})
+    return recipe
+
+
 def _initial_weights(checkpoint: Checkpoint, run: Location) -> Frozen:
-    """From where the run's recipe.yaml now says that they are, if they are still the same."""
+    """If they are still the same."""
     import torch
 
     from packtrain_models.weights import initial_weights
 
-    config, identity = config_of(checkpoint), checkpoint.about["identity"]
-    recipe = Recipe.stored(run) or Recipe.model_validate(checkpoint.about["history"]["recipe"])
+    config, identity, recipe = config_of(checkpoint), checkpoint.about["identity"], recipe_of_the_base(checkpoint, run)
     fix = f"Its frozen weights are in no checkpoint; put them back, or correct {run / 'recipe.yaml'}"
-    model = recipe.model
-    if model.source and is_run(model.source) and not model.revision:  # an earlier release pinned no content
-        model = model.model_copy(update={"revision": revision_with_weights(model.source, identity["model.source"])})
     try:
-        folder = weights_folder(model, config)
+        folder = weights_folder(recipe.model, config)
         needs_adapter = any(is_adapter(name) and not spec.trains for name, spec in config.parameters.items())
         adapter = adapter_folder(recipe.lora) if needs_adapter else None
     except InputError as error:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from packtrain.base_model import check_base
 from packtrain.data.cache import key_of
 from packtrain.data.corpus import READING_VERSION, Corpus
 from packtrain.data.plan import Standing
 from packtrain.data.prepare import PreparedData, plan_data, prepare_data
 from packtrain.data.reading import Tokenizing
-from packtrain.data.tokenizer import tokenizer_files
+from packtrain.data.tokenizer_files import tokenizer_files
 from packtrain.layout.memory import BYTES_PER_VALUE, micro_size, most_deferred
 from packtrain.layout.ranks import Layout, check_layout
 from packtrain.metrics.log import Log
@@ -53,6 +54,8 @@ class PreparedRun:
         prepared = cls(recipe, config, known, data, objective=objective, adapter=adapter_folder(recipe.lora))
         if with_weights and (prepared.needs_its_initial_weights or not known):
             folder = weights_folder(recipe.model, config)
+            if folder:
+                check_base(recipe, config, folder, data.codec, prepared.end_tokens)
             known = weights_digest(folder, prepared.needs_its_initial_weights) if folder else None
         return replace(prepared, weights_digest=known)
 
@@ -104,6 +107,8 @@ class PreparedRun:
             recipe, self.config, plan, self.data.iterations, layout, micro, device, precision, most_deferred=deferred
         )
         initial = {key: value for key, value in self.identity.items() if key.startswith(("seed", "model.", "lora."))}
+        if not recipe.model.reset_tokens:  # so that the scores that an earlier release stored are found
+            del initial["model.reset_tokens"]
         if recipe.train.exact:
             initial["exact"] = layout.tp, layout.pp, launch.token_multiple, device, precision
         launch = replace(
@@ -118,7 +123,12 @@ class PreparedRun:
             each["format"] not in ("chat", "pairs") for each in descriptions
         ):
             codec = replace(codec, template=None)  # it never saw a conversation, so it is to continue text
-        return tokenizer_files(codec, folder, sorted({end for each in descriptions for end in each["end_tokens"]}))
+        return tokenizer_files(codec, folder, self.end_tokens)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The special ones that the data's answers end with."""
+        return sorted({end for corpus in self.data.corpora for end in corpus.description["end_tokens"]})
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
@@ -127,6 +137,7 @@ class PreparedRun:
             **stated_identity(self.recipe, self.config, self.objective),
             "model.source": self.weights_digest,
             "model.add_tokens": self.data.codec.added_tokens or None,
+            "model.reset_tokens": self.recipe.model.reset_tokens or None,
             "lora.source": adapter_digest(self.adapter) if self.adapter else None,
             **self.data.identity,
             "data.sources": self.data.digests,

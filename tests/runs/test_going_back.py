@@ -1,5 +1,6 @@
 """Any checkpoint by name, and a rollback of an ended run, with a kill before each of its writes."""
 
+import io
 import json
 import multiprocessing
 import os
@@ -24,7 +25,9 @@ from packtrain.runs.rollback import finish_rollback
 from packtrain.storage import Location
 from packtrain.tools.eval import evaluate
 from packtrain.tools.generate import generate
+from packtrain.tools.listing import list_runs
 from packtrain.tracking.relay import Relay
+from tests.support.sequences import started
 
 
 @pytest.fixture(scope="module")
@@ -152,3 +155,15 @@ def test_a_rollback_takes_the_listed_losses_back_too(trained, run):
     run.rollback(3)
     records, status = trained[0].records, run.status()
     assert (status["loss"], status["best_loss"]) == (records[2]["loss"], records[1]["validation_loss"])
+    assert status["best_checkpoint"] == 2
+
+
+def test_the_closing_line_and_the_list_name_the_best_checkpoint(run):
+    with (
+        Log(output := io.StringIO()) as log,
+        started(run.recipe.override({"train.iterations": 9}), False, log) as it,
+        it,
+    ):
+        pass
+    assert output.getvalue().endswith(f"the best checkpoint in validation is {run.dir}@4\n")
+    assert [each["best_checkpoint"] for each in list_runs(run.dir)] == [4]

@@ -1,7 +1,11 @@
-"""Fetch the models that the tests marked `hub` use, so that the tests themselves can run offline.
+"""Fetch the models that the tests marked `hub` use, and Transformers 4, so that the tests themselves can run offline.
 
 Each file is asked for by name, as Transformers does, since a mirror of the hub may not list a model's files.
 """
+
+import subprocess
+import sys
+from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
@@ -16,7 +20,13 @@ FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+TRANSFORMERS_4 = Path(sys.prefix, "transformers-4")  # for PYTHONPATH, to read exports as older servers do
 
-for model in MODELS:
-    for name in FILES:
-        print(hf_hub_download(model, name))
+if __name__ == "__main__":
+    for model in MODELS:
+        for name in FILES:
+            print(hf_hub_download(model, name))
+    if not TRANSFORMERS_4.exists():
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target"]
+        packages = "transformers==4.57.6", "huggingface-hub<1", "tokenizers==0.22.*"
+        subprocess.run([*install, TRANSFORMERS_4, *packages], check=True)

@@ -12,7 +12,6 @@ import uuid
 import zlib
 from collections import Counter
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 
 from packtrain import InputError, Recipe, Run
 from packtrain.checkpoint.state import Progress, Shard
@@ -20,6 +19,7 @@ from packtrain.data.samples import Samples
 from packtrain.metrics.log import Log
 from packtrain.preparation import PreparedRun
 from packtrain.recipe.schedule import learning_rate
+from packtrain.recipe.sections import Optim
 from packtrain.runs.branching import with_parent_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
@@ -38,7 +38,7 @@ _MODEL = {"vocab_size": 263, "hidden_size": 4, "intermediate_size": 4, "num_hidd
 
 
 def rate(values, iteration):
-    optim = SimpleNamespace(lr=values[RATE], schedule=values[SCHEDULE], warmup=WARMUP, decay_start=0, min_lr_ratio=0.1)
+    optim = Optim.model_construct(lr=values[RATE], schedule=values[SCHEDULE], warmup=WARMUP)
     return learning_rate(optim, iteration, values[LENGTH])
 
 
@@ -54,6 +54,7 @@ class Meant:
     kept: set = field(default_factory=set)
     keeps: bool = False
     reseeded_after: list = field(default_factory=list)  # the iterations after which the seed changed
+    in_the_checkpoint: tuple = (0, ())  # the seed and those iterations
 
     def in_the_file(self, key, iteration):
         given = [each[key] for start, each in self.planned.items() if start <= iteration and key in each]
@@ -73,9 +74,8 @@ class Meant:
                     new.values[n][key] = self.in_the_file(key, n)
         new.seed = typed.get(SEED, 0 if from_the_file else self.seed)
         new.keeps = KEEP in typed or (self.keeps and not from_the_file)
-        new.reseeded_after = [each for each in self.reseeded_after if each < first - 1]
-        if self.trained and new.seed != self.trained[-1][0]:
-            new.reseeded_after.append(first - 1)
+        seed, earlier = self.in_the_checkpoint
+        new.reseeded_after = [*earlier, first - 1] if self.trained and new.seed != seed else list(earlier)
         past, length = new.values[1:first], {LENGTH: new.values[first][LENGTH]}
         bends_the_past = any(rate(each, n) != rate(each | length, n) for n, each in enumerate(past, 1))
         if len({each[LENGTH] for each in past}) == 1 and not bends_the_past:  # then it needs no phase
@@ -106,7 +106,7 @@ class Meant:
             not in (earlier.values[n][key], self.values[n - 1][key], self.planned.get(n, {}).get(key))
             for key in (RATE, BATCH, SCHEDULE)
         )
-        return n > 1 and (any(changed) or self.seed not in (earlier.seed, self.trained[-1][0]))
+        return n > 1 and (any(changed) or self.seed not in (earlier.seed, self.in_the_checkpoint[0]))
 
 
 @dataclass
@@ -264,6 +264,7 @@ class User:
         whole = meant.trained + course
         for n in [inherited, *saved] if inherited else saved:
             meant.trained = whole[:n]
+            meant.in_the_checkpoint = meant.seed, tuple(meant.reseeded_after)
             commit(recorder, n, meant.trained)
             meant.kept |= {n} if meant.keeps and n % KEPT_EVERY == 0 else set()
             run.saved[n] = copy.deepcopy(meant)

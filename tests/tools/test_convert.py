@@ -2,18 +2,20 @@
 
 import json
 import os
+import random
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from packtrain import InputError, Recipe
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.schedule import learning_rate
-from packtrain.tools.convert import deepspeed, fine_tuning, megatron
+from packtrain.tools.convert import axolotl, deepspeed, llama_factory, megatron, trl
 from packtrain.tools.convert.command import convert
 
 SCRIPT = """#!/bin/bash
@@ -119,6 +121,81 @@ def test_a_deepspeed_config_alone_says_what_it_lacks(converted):
 
 
 @pytest.mark.parametrize(
+    ("text", "doubt", "expected"),
+    [
+        ("base_model: x\nmax_steps: 1000\nwarmup_steps: 0.05", None, {"optim.warmup": 50}),
+        ("base_model: x\nmax_steps: 9000", None, {"optim.warmup": 100}),
+        ("base_model: x\nmax_steps: 99\nwarmup_steps: 0\nwarmup_ratio: 0.5", None, {"optim.warmup": 0}),
+        ("base_model: x\nmax_steps: 99\nwarmup_ratio: 0.1\nsaves_per_epoch: 4", None, {"checkpoint.every": 25}),
+        ("base_model: x\nwarmup_ratio: 0.1\nevals_per_epoch: 4", "evals_per_epoch", {"optim.warmup": 0.1}),
+        ("base_model: x\nadapter: lora\nlora_target_modules: [self_attn.q_proj]", None, {"lora.targets": ["q_proj"]}),
+        ("base_model: x\nadapter: lora\nlora_target_modules: [v_proj, lm_head]", "lora_target_modules",
+         {"lora.targets": ["v_proj"]}),
+        ("base_model: x\nadapter: lora\nlora_r: 4\nlora_alpha: 3\npeft_use_rslora: true", None, {"lora.alpha": 6}),
+        ("base_model: x\nadapter: lora\nlora_r: 0", "lora_r", {"lora.targets": ["q_proj", "v_proj"]}),
+        ("base_model: x\ntensor_parallel_size: 2\nmicro_batch_size: 3", None, {"batch.global_size": 6}),
+        ("base_model: x\nrl: dpo\nrl_beta: 0.3\ntrl: {beta: 0.2}", None, {"objective.beta": 0.2, "data.seq_len": 1024}),
+        ("base_model: x\nresume_from_checkpoint: out/7", "resume_from_checkpoint", {"data.overlong": "drop"}),
+        ("train_batch_size: 3", "parallel.data", {"parallel.data": 3}),
+        ("model_name_or_path: x\ngradient_accumulation_steps: 4", None, {"batch.global_size": 128, "lora.alpha": 16}),
+        ("model_name_or_path: x\nstage: dpo\ncutoff_len: 256", None, {"data.seq_len": 512}),
+        ("model_name_or_path: x\nadapter_name_or_path: a\nlora_rank: 2", None, {"lora.rank": None, "lora.targets": []}),
+        ("model_name_or_path: x\nadapter_name_or_path: a,b", "adapter_name_or_path", {"lora.source": None}),
+        ("model_name_or_path: x\nenable_thinking: false", "enable_thinking", {}),
+        ("model_name_or_path: x\nbeta: 0.05\nmax_length: 768", "objective.kind",
+         {"objective.kind": "dpo", "lora.rank": None}),
+    ],
+)  # fmt: skip
+def test_a_setting_means_the_same_or_is_named(converted, text, doubt, expected):
+    recipe, doubts = converted("a.yml", text, devices=4)
+    assert {key: recipe.by_key().get(key) for key in expected} == expected
+    assert doubts - {"data.sources", "model.source", "train.epochs", "packing", "sample_packing", "warmup_steps"} == {
+        doubt
+    } - {None}
+
+
+def test_interleaved_datasets_keep_their_shares(converted):
+    text = "model_name_or_path: x\ndataset: a,b\nmix_strategy: interleave_over\ninterleave_probs: 0.8,0.2"
+    recipe, doubts = converted("a.yml", text)
+    assert ([source.weight for source in recipe.data.sources], "mix_strategy" in doubts) == ([0.8, 0.2], True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_batch_every_rate_and_lora_are_those_that_trl_and_transformers_work_out(converted, seed):
+    from transformers import get_scheduler
+    from trl import DPOConfig, ModelConfig, SFTConfig, get_peft_config
+
+    draw = random.Random(seed)
+
+    def some(**choices):
+        return {key: draw.choice(values) for key, values in choices.items() if draw.random() < 0.6}
+
+    schedules = ["linear", "cosine", "constant", "constant_with_warmup", "cosine_with_min_lr"]
+    trainer = some(learning_rate=[3e-4], warmup_steps=[3, 0.1], lr_scheduler_type=schedules, beta=[0.2])
+    trainer |= some(per_device_train_batch_size=[3], gradient_accumulation_steps=[5]) | {"max_steps": 23}
+    if trainer.get("lr_scheduler_type") == "cosine_with_min_lr":
+        trainer["lr_scheduler_kwargs"] = {"min_lr_rate": 0.2}
+    lora = some(lora_r=[4], lora_alpha=[7], use_rslora=[True], lora_target_modules=[["k_proj"]]) | {"use_peft": True}
+    recipe, _ = converted("a.yaml", yaml.dump({"model_name_or_path": "x", **trainer, **lora}), devices=2)
+
+    theirs = (DPOConfig if "beta" in trainer else SFTConfig)("out", use_cpu=True, **trainer)
+    optimizer, rates = torch.optim.SGD([torch.zeros(1)], theirs.learning_rate), []
+    schedule = get_scheduler(
+        theirs.lr_scheduler_type, optimizer, theirs.get_warmup_steps(23), 23, theirs.lr_scheduler_kwargs or {}
+    )
+    for _ in range(23):
+        rates += schedule.get_last_lr()
+        optimizer.step()
+        schedule.step()
+    assert [learning_rate(recipe.optim, n, 23) for n in range(1, 24)] == pytest.approx(rates, rel=1e-12)
+    assert recipe.batch.global_size == 2 * theirs.per_device_train_batch_size * theirs.gradient_accumulation_steps
+    peft = get_peft_config(ModelConfig(**lora))
+    scale = peft.lora_alpha / (peft.r**0.5 if peft.use_rslora else peft.r)
+    assert (recipe.lora.rank, recipe.lora.alpha / recipe.lora.rank) == (peft.r, pytest.approx(scale))
+    assert recipe.lora.targets == tuple(lora.get("lora_target_modules", ("q_proj", "v_proj")))
+
+
+@pytest.mark.parametrize(
     ("name", "text", "problem"),
     [
         ("a.sh", "x\npython a.py --seq-length 1 'oops", r"a\.sh, line 2: a quote"),
@@ -126,6 +203,7 @@ def test_a_deepspeed_config_alone_says_what_it_lacks(converted):
         ("a.sh", "A=--seq-length\n" + "A=$A$A\n" * 40, r"a\.sh, line 18: A grows"),
         ("a.yml", "base_model: x\ndatasets: 3", r"a\.yml, line 2: datasets must"),
         ("a.json", '{"train_batch_size": 3', r"a\.json, line 1"),
+        ("a.yml", "model_name_or_path: x\nbeta: 0\nnum_generations: 8", r"a\.yml, line 3: .*reinforcement"),
         ("a.yml", "hello: 1", "is no Megatron"),
     ],
 )
@@ -136,7 +214,7 @@ def test_bad_input_is_named_with_its_line(converted, name, text, problem):
 
 def test_the_manual_has_the_tables_that_convert_goes_by():
     sections = (Path(__file__).parents[2] / "docs/migrating.md").read_text().split("\n## ")[1:]
-    tools = [megatron.TABLE], [deepspeed.TABLE], [fine_tuning.AXOLOTL, fine_tuning.LLAMA_FACTORY]
+    tools = [megatron.TABLE], [deepspeed.TABLE], [axolotl.TABLE, llama_factory.TABLE, trl.TABLE]
     for section, tables in zip(sections, tools, strict=True):
         rows = [
             [re.findall("`(.+?)`", cell) for cell in row.split("|")[1:]] for row in section.split("\n") if "| `" in row

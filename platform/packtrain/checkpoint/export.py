@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from packtrain_models.sharding import Box
 DTYPES = {"fp32": ("F32", "float32"), "bf16": ("BF16", "bfloat16"), "fp16": ("F16", "float16")}
 SHARD_BYTES = 5_000_000_000
 _SLICE = 1 << 24
+_NOTABLE_LOSS = 0.05  # of an update
 Frozen = Callable[[str, Box], np.ndarray]  # reads a tensor that no checkpoint holds from the run's initial weights
 
 
@@ -34,13 +36,14 @@ class _Weights:
     def __init__(self, checkpoint: Checkpoint, frozen: Frozen | None) -> None:
         self.config, self._reader, self._frozen = config_of(checkpoint), StateReader(checkpoint.state), frozen
         self._reader.hold_files()
+        self.update = self.kept = 0.0  # LoRA's update times itself, and times what rounding leaves of it
 
     def read(self, name: str, box: Box | None = None) -> np.ndarray:
         spec = self.config.parameters[name]
         read = self._frozen if self._frozen and not spec.trains else self._reader.read
         return read(name, box or Box.whole(spec.shape))
 
-    def merged(self, name: str) -> Iterator[np.ndarray]:
+    def merged(self, name: str, precision: str) -> Iterator[np.ndarray]:
         """Whole rows at a time, with any LoRA and any new tokens' rows merged in."""
         table, whole = self.config.parameters, Box.whole(self.config.parameters[name].shape)
         pair = [self.read(each) for each in lora_names(name.removesuffix(".weight")) if each in table]
@@ -48,7 +51,12 @@ class _Weights:
         for box in whole.run(0, whole.size, _SLICE):
             values = self.read(name, box)
             if pair:
-                values += self.config.lora_scale * pair[1][box.top : box.bottom] @ pair[0]
+                update = self.config.lora_scale * pair[1][box.top : box.bottom] @ pair[0]
+                if precision != "fp32":
+                    left = _rounded(values + update, precision) - _rounded(values, precision)
+                    self.update += float(np.vdot(update, update))
+                    self.kept += float(np.vdot(left, update))
+                values += update
             for token, row in zip(self.config.new_tokens, new_rows, strict=False):
                 if box.top <= token < box.bottom:
                     values[token - box.top] = row
@@ -61,11 +69,17 @@ def export_weights(
     weights = _Weights(checkpoint, frozen)
 
     def chunks(name: str) -> Iterator[memoryview]:
-        return (_narrowed(values, precision).data for values in weights.merged(name))
+        return (_narrowed(values, precision).data for values in weights.merged(name, precision))
 
     table = {name: spec for name, spec in checkpoint.parameters.items() if not is_adapter(name)}
     write_weights(table, folder, DTYPES[precision][0], chunks, shard_bytes)
     export_config(checkpoint, folder, precision)
+    if weights.kept < (1 - _NOTABLE_LOSS) * weights.update:
+        warnings.warn(
+            f"rounding the merged weights to {precision} loses {1 - weights.kept / weights.update:.0%} of what LoRA "
+            "has learnt; export with --adapter, or with --precision fp32 and serve it in fp16 or fp32",
+            stacklevel=1,
+        )
 
 
 def export_adapter(checkpoint: Checkpoint, folder: Path, precision: str, frozen: Frozen | None) -> None:
@@ -85,6 +99,11 @@ def export_config(checkpoint: Checkpoint, folder: Path, precision: str) -> None:
     trained_length = checkpoint.about.get("identity", {}).get("data.seq_len", 0)
     described["max_position_embeddings"] = max(config.max_position_embeddings, trained_length)
     (folder / "config.json").write_text(json.dumps(described, indent=2))
+
+
+def _rounded(values: np.ndarray, precision: str) -> np.ndarray:
+    narrow = _narrowed(values, precision)
+    return (narrow.astype(np.int32) << 16).view(np.float32) if precision == "bf16" else narrow.astype(np.float32)
 
 
 def _narrowed(values: np.ndarray, precision: str) -> np.ndarray:

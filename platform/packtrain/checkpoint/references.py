@@ -9,6 +9,7 @@ import os
 import warnings
 from dataclasses import dataclass
 
+from packtrain.checkpoint.retention import best_of
 from packtrain.checkpoint.state import DamagedState
 from packtrain.checkpoint.store import Checkpoint, CheckpointStore
 from packtrain.errors import InputError
@@ -67,8 +68,8 @@ class Reference:
             if checkpoint := next(self.store.newest_first(pass_over), None):
                 return checkpoint
         elif self.which == "best":
-            if losses := self._validation_losses():
-                return self.store.open(min(losses, key=lambda iteration: (losses[iteration], iteration)))
+            if best := best_of(self._validation_losses()):
+                return self.store.open(best)
             if self.store.iterations():
                 raise InputError(
                     f"{self}: no checkpoint has a validation loss; train with data.validation and "

@@ -17,3 +17,7 @@ def for_good(iterations: Sequence[int], validation_losses: Mapping[int, float], 
     milestones = {each // every: each for each in reversed(iterations) if every and each >= every}
     scored = sorted((validation_losses[each], each) for each in iterations if each in validation_losses)
     return {*milestones.values(), *(each for _, each in scored[:best])}
+
+
+def best_of(validation_losses: Mapping[int, float]) -> int | None:
+    return min(validation_losses, key=lambda iteration: (validation_losses[iteration], iteration), default=None)

@@ -31,12 +31,15 @@ def train(
     overrides: Overrides = None,
     accept_changes: AcceptChanges = False,
     as_json: AsJson = False,
+    log_style: Annotated[str, typer.Option(help="compact, full, or auto: compact on a terminal.")] = "auto",
+    log_every: Annotated[int, typer.Option(help="Iterations between the log's lines.")] = 1,
 ) -> None:
     """Train on the cluster that RAY_ADDRESS or the job gives, else on an embedded one. Run again, it continues."""
     import packtrain
 
     loaded = packtrain.Recipe.load(recipe, overrides)
-    run = packtrain.train(loaded, accept_changes=accept_changes, log=sys.stderr if as_json else None)
+    log = sys.stderr if as_json else None
+    run = packtrain.train(loaded, accept_changes=accept_changes, log=log, log_style=log_style, log_every=log_every)
     if as_json:
         emit(True, {"dir": run.dir, **run.status()}, "")
 

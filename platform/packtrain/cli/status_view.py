@@ -15,7 +15,7 @@ from rich.text import Text
 
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.metrics.records import Record
-from packtrain.printable import printable
+from packtrain.printable import printable, printable_lines
 from packtrain.sdk.run import Run
 
 _RECENT, _EVENTS, _RANKS = 40, 6, 16
@@ -25,6 +25,7 @@ _BLOCKS = "▁▂▃▄▅▆▇█"
 
 def headline(status: dict[str, Any]) -> str:
     text = f"{status['state']} at iteration {status.get('iteration')} of {status.get('iterations')}"
+    text += f", best checkpoint {status['best_checkpoint']}" if status.get("best_checkpoint") else ""
     return f"{text}: {status['error']}" if status.get("error") else text
 
 
@@ -32,12 +33,12 @@ def watch(run: Run, once: bool) -> None:
     """On a terminal, until the run ends or Ctrl-C; anywhere else, one view."""
     console, status = Console(highlight=False), run.status()
     if once or not console.is_terminal or status["state"] not in _LIVE:
-        print(printable(headline(status)), flush=True)
+        print(printable_lines(headline(status)), flush=True)
         console.print(Group(*_details(run, status)))
         return
     with Live(console=console, auto_refresh=False) as live:
         while True:
-            live.update(Group(Text(printable(headline(status)), "bold"), *_details(run, status)), refresh=True)
+            live.update(Group(Text(printable_lines(headline(status)), "bold"), *_details(run, status)), refresh=True)
             if status["state"] not in _LIVE:
                 return
             try:
@@ -56,8 +57,13 @@ def _details(run: Run, status: dict[str, Any]) -> list[RenderableType]:
         when = time.strftime("%H:%M:%S", time.localtime(event["time"]))
         about = event.get("cause") or (f"iteration {event['iteration']}" if "iteration" in event else "")
         about = f"rank {event['rank']}, {event['slowdown']}x slower" if event["event"] == "straggler" else about
-        events.add_row(Text(when, "dim"), Text(event["event"]), Text(printable(about)))
+        events.add_row(Text(when, "dim"), Text(event["event"]), Text(printable(_first_and_last_line(about))))
     return [*parts, events]
+
+
+def _first_and_last_line(text: object) -> str:
+    first, *rest = str(text).split("\n")
+    return " ".join([first, *rest[-1:]])
 
 
 def _overview(records: list[Record], status: dict[str, Any], phases: list[dict[str, int]]) -> Table:

@@ -22,9 +22,22 @@ def _table(rows: Sequence[Sequence[object]], left: int = 1) -> list[str]:
 
 
 def run_list(runs: Sequence[dict[str, Any]]) -> str:
-    rows = [["run", "state", "iteration", "loss", "best validation", "tokens/s", "time left", "age", "parent"]]
+    rows = [
+        [
+            "run",
+            "state",
+            "iteration",
+            "loss",
+            "best validation",
+            "best checkpoint",
+            "tokens/s",
+            "time left",
+            "age",
+            "parent",
+        ]
+    ]
     for run in runs:
-        forms = (("loss", ".4f"), ("best_loss", ".4f"), ("tokens_per_s", ",.0f"))
+        forms = (("loss", ".4f"), ("best_loss", ".4f"), ("best_checkpoint", "d"), ("tokens_per_s", ",.0f"))
         figures = ["-" if run[key] is None else format(run[key], form) for key, form in forms]
         spans = run["seconds_left"], run["started"] and max(time.time() - run["started"], 0)
         times = ["-" if each is None else _duration(each) for each in spans]

@@ -14,7 +14,7 @@ from packtrain.checkpoint.state import DamagedState, Shard, state_bytes
 from packtrain.cluster.channel import Channel
 from packtrain.cluster.gauges import Gauges
 from packtrain.cluster.launching import Launcher, needs_of
-from packtrain.cluster.ray_internals import dashboard_address
+from packtrain.cluster.ray_internals import dashboard_address, forwards_actors_output
 from packtrain.cluster.ray_train import Workers
 from packtrain.elastic import actions, events
 from packtrain.elastic.controller import step
@@ -60,11 +60,11 @@ class Driver:
             stack.callback(self.fleet.close)
             self.channel = Channel(self.fleet.needs.run)
             stack.callback(self.channel.close)
-            self.recorder.log.mirror = self.channel.print
+            self.recorder.log.mirror = None if forwards_actors_output() else self.channel.print
             stack.callback(setattr, self.recorder.log, "mirror", None)
             self._handle(self._observe())  # the agents start while Ray Train does
             self._start_ray_train()
-            stack.callback(lambda: self._workers and self._workers.close(patience=10))
+            stack.callback(lambda: self._workers.close(patience=10) if self._workers else None)
             stack.callback(self.channel.order, start=None, closing=True)
             while self.state.phase != Phase.ENDED:
                 self._handle(self._receive())

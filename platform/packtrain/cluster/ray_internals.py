@@ -75,6 +75,12 @@ def address_of_auto() -> str | None:
     return None
 
 
+def forwards_actors_output() -> bool:
+    """Whether this process prints what its actors print, as after a `ray.init` with its default settings."""
+    thread = getattr(ray._private.worker.global_worker, "logger_thread", None)
+    return bool(thread and thread.is_alive())
+
+
 def dashboard_address() -> str | None:
     """None until the cluster's dashboard is up."""
     return ray._private.services.get_webui_url_from_internal_kv() or None

@@ -16,6 +16,7 @@ import contextlib
 import fcntl
 import json
 import shutil
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -93,6 +94,13 @@ def sides_of_pair(stored: np.ndarray) -> list[np.ndarray]:
     return np.split(stored & ~REJECTED, np.flatnonzero(stored & REJECTED))
 
 
+def cut_pair(stored: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where a pair is too long, each side has half of the room, and whatever the other does not need."""
+    chosen, rejected = sides_of_pair(stored)
+    chosen = chosen[: max(room // 2, room - len(rejected))]
+    return chosen, rejected[: room - len(chosen)]
+
+
 def read_entries(path: Path) -> Iterator[np.ndarray]:
     with path.open("rb") as file:
         while len(block := np.fromfile(file, ENTRY, 1 << 16)):
@@ -101,14 +109,14 @@ def read_entries(path: Path) -> Iterator[np.ndarray]:
 
 def sort_by_key(blocks: Iterable[np.ndarray], scratch: Path) -> Iterator[np.ndarray]:
     """Sort on disk, holding 1/256 of the entries at a time. Equal keys come in one block."""
-    paths: dict[int, Path] = {}
+    paths, dtype, name = dict[int, Path](), ENTRY, uuid.uuid4().hex
     for block in blocks:
-        block = block[np.argsort(block["key"], kind="stable")]
+        block, dtype = block[np.argsort(block["key"], kind="stable")], block.dtype
         numbers, starts = np.unique(block["key"] >> np.uint64(56), return_index=True)
         for number, entries in zip(numbers.tolist(), np.split(block, starts)[1:], strict=True):
-            with paths.setdefault(number, scratch / f"bucket-{number}").open("ab") as file:
+            with paths.setdefault(number, scratch / f"bucket-{name}-{number}").open("ab") as file:
                 file.write(entries.tobytes())
     for _, path in sorted(paths.items()):
-        block = np.fromfile(path, ENTRY)
+        block = np.fromfile(path, dtype)
         path.unlink()
         yield block[np.argsort(block["key"], kind="stable")]

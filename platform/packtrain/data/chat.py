@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from packtrain.data import formatted
 from packtrain.data.records import Conversation, Message
 from packtrain.data.template import Span, Template, TemplateMismatch, has_reasoning, thinking_switches
 from packtrain.data.tokenizer import Codec
@@ -39,9 +41,7 @@ class ChatRenderer:
                 "set data.chat_template, for a base model to chatml, or use a model.tokenizer that has one"
             )
         self._template = Template(codec.template, codec.specials)
-        added = codec.tokenizer.get_added_tokens_decoder().values()
-        specials = sorted((token.content for token in added if token.special), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
+        self._special = codec.any_special_token
         self._notes: set[str] = set()
 
     @property
@@ -49,10 +49,29 @@ class ChatRenderer:
         """Where the documents are not simply the template's rendering of whole conversations."""
         return self._notes | ({"a fixed date in place of today's"} if self._template.asks_for_the_date else set())
 
+    @functools.cached_property
+    def _frame(self) -> formatted.Frame:
+        notes, plain = set(self._notes), [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
+        try:
+            text, spans = self._answer_by_answer(Conversation(plain, [1]))[-1]
+        except TemplateMismatch:
+            return formatted.Frame([], None)
+        self._notes, closing = notes, self._special.findall(text, text.rfind("So."), spans[-1][1])
+        return formatted.Frame(self._special.findall(text), closing[-1] if closing else None)
+
     def __call__(self, conversation: Conversation) -> list[Rendered]:
         """One document, unless the template renders an earlier turn differently once later ones follow."""
         if not conversation.trained:
             return []
+        has_special_tokens = any(self._special.search(message["content"]) for message in conversation.messages)
+        if has_special_tokens and self._frame.is_around(conversation):
+            self._notes.add(formatted.WHOLE)
+            prompt, answer = self._frame.as_it_stands(conversation)
+            return [Rendered(prompt + answer, [(len(prompt), len(prompt + answer))])]
+        if has_special_tokens:
+            given, conversation = conversation, self._frame.without_the_endings(conversation)
+            self._notes.update([formatted.ENDED] * (given != conversation))
+            self._notes.update([formatted.INSIDE] * self._frame.is_in(conversation))
         with contextlib.suppress(TemplateMismatch):  # the whole conversation will show it too, at its own message
             if len(conversation.trained) > LONG_CONVERSATION and (document := self._in_stretches(conversation)):
                 return [document]

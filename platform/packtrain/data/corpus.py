@@ -27,7 +27,7 @@ from packtrain.storage import each_of
 
 # Raised whenever some record comes to be read differently. A source is then read again, and only those parts are
 # tokenised again whose documents have changed.
-READING_VERSION = 2
+READING_VERSION = 3
 _MOST_NAMES = 40
 _SPANS_AT_ONCE = 32
 
@@ -42,6 +42,7 @@ class Corpus:
     inputs: list[Input]
     description: dict[str, Any]
     claim: Claim | None = field(default=None, compare=False)
+    selection_version: int = 2  # see `selection.py`
 
     def origin(self, file: int, row: int) -> str:
         return origin(self.inputs[file], row)

@@ -16,9 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.data.cache import key_of, read_entries, sort_by_key
+from packtrain.data.cache import key_of, sort_by_key
 from packtrain.data.corpus import Corpus
 from packtrain.data.order import scramble
+from packtrain.data.selection import are_equal_once_cut, holds_out_records, in_share, looks_at_cut_pairs
 from packtrain.errors import InputError
 
 _POOL = 512  # conversations that a sample is filled from
@@ -27,7 +28,7 @@ Laid = tuple[np.ndarray, np.ndarray]  # entries, and where each starts
 
 
 def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str) -> tuple[str, dict[str, Any]]:
-    """Pack the documents whose hash, as a fraction, lies in `share`: a split that new files leave as it is."""
+    """Pack this share of the records."""
 
     def build(draft: Path) -> dict[str, Any]:
         counts, blocks = {"truncated": 0, "dropped": 0}, in_order(corpus, share, draft)
@@ -36,7 +37,8 @@ def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str
         return write_packing(draft, laid, seq_len, corpus) | counts
 
     about = corpus.description
-    return open_packing(corpus, key_of(about["layout"], about["format"], seq_len, share, overlong), build)
+    version = [corpus.selection_version] * (holds_out_records(corpus, share) or looks_at_cut_pairs(corpus, seq_len))
+    return open_packing(corpus, key_of(about["layout"], about["format"], seq_len, share, overlong, *version), build)
 
 
 def open_packing(corpus: Corpus, key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[str, dict[str, Any]]:
@@ -47,7 +49,7 @@ def open_packing(corpus: Corpus, key: str, build: Callable[[Path], dict[str, Any
 
 
 def in_order(corpus: Corpus, share: tuple[float, float], scratch: Path) -> Iterator[np.ndarray]:
-    return sort_by_key(_rekeyed(read_entries(corpus.file("entries")), share), scratch)
+    return sort_by_key(_rekeyed(in_share(corpus, share, scratch)), scratch)
 
 
 def lay_out_whole(
@@ -74,16 +76,15 @@ def write_packing(draft: Path, laid: Iterable[Laid], seq_len: int, corpus: Corpu
     return counts | {"layout": corpus.description["layout"]}
 
 
-def _rekeyed(blocks: Iterable[np.ndarray], share: tuple[float, float]) -> Iterator[np.ndarray]:
+def _rekeyed(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Give each copy of a document its own place in the order, so that copies do not share a sample."""
     previous, seen = None, 0
     for block in blocks:
         keys, index = block["key"].copy(), np.arange(len(block))
         copy = index - np.searchsorted(keys, keys) + np.where(keys == previous, seen, 0)
         previous, seen = keys[-1], int(copy[-1]) + 1
-        fraction = (keys >> np.uint64(11)) / (1 << 53)
         block["key"] = scramble(keys + scramble(copy.astype(np.uint64)))
-        yield block[(fraction >= share[0]) & (fraction < share[1])]
+        yield block
 
 
 def _end_to_end(blocks: Iterable[np.ndarray]) -> Iterator[Laid]:
@@ -104,6 +105,9 @@ def _fitted(block: np.ndarray, corpus: Corpus, seq_len: int, policy: str, counts
             f"data.seq_len is {seq_len}; raise it, or set data.overlong to truncate or drop"
         )
     dropped = over & (policy == "drop" or block["first_target"] >= (seq_len // 2 if form == "pairs" else seq_len))
+    if looks_at_cut_pairs(corpus, seq_len) and (cut := over & ~dropped).any():
+        dropped[cut] = equal = are_equal_once_cut(corpus, block[cut], seq_len)
+        counts["equal"] = counts.get("equal", 0) + int(equal.sum())
     counts["dropped"] += int(dropped.sum())
     counts["truncated"] += int((over & ~dropped).sum())
     if form != "pairs":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import re
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,7 +32,7 @@ class Batch:
     digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
     size: int = 0
 
-    def add(self, document: Document, bos: str | None) -> None:
+    def add(self, document: Document, bos: str | None, special: re.Pattern[str]) -> None:
         if isinstance(document, str):
             data = document.encode()
             if bos and document.startswith(bos):  # reading version 1 gave such a text two
@@ -42,6 +43,10 @@ class Batch:
             data = json.dumps([vars(document.chosen), vars(document.rejected)], default=str).encode()
         else:
             data = (document.tokens if isinstance(document, MaskedTokens) else document).tobytes()
+        sides = (document.chosen, document.rejected) if isinstance(document, Pair) else (document,)
+        messages = (message for side in sides if isinstance(side, Conversation) for message in side.messages)
+        if any(special.search(message["content"]) for message in messages):  # reading version 2 gave it them twice
+            self.digest.update(b"special tokens")
         self.digest.update(b"%s%d:" % (type(document).__name__.encode(), len(data)))
         self.digest.update(data)
         self.documents.append(document)

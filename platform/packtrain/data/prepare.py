@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from packtrain.data.corpus import Corpus, CorpusBuilder, Progress
 from packtrain.data.plan import DataPhase, DataPlan, Standing
 from packtrain.data.planning import Planner
 from packtrain.data.reading import Tokenizing
+from packtrain.data.selection import holds_out_records
 from packtrain.data.sources import list_inputs
 from packtrain.data.store import FOLDER, Store
 from packtrain.data.token_files import disk_budget
@@ -109,14 +110,15 @@ def _prepare(
             f"the recipe's {len(named):,} sources are more than this process may keep open; raise `ulimit -Hn`, or "
             "join those of one weight with a glob"
         )
-    codec = load_codec(tokenizer_folder(recipe.model), data.chat_template, root, recipe.model.add_tokens)
+    model = recipe.model
+    codec = load_codec(tokenizer_folder(model), data.chat_template, root, model.add_tokens, model.reset_tokens)
     vocab_size = max([vocab_size, *(number + 1 for number in codec.new_ids)])
     cache = _cache(recipe, root, tokenizing.fills_the_store, sum(file.size for files in inputs for file in files))
     builder = CorpusBuilder(cache, codec, data.broken == "skip", tokenizing, progress)
-    training, apart = list[Corpus](), list[Corpus]()
+    training, apart, version = list[Corpus](), list[Corpus](), data.selection_version or 2
     for (key, source), files in zip(named.items(), inputs, strict=True):
         check_corpus(key, source, corpus := builder.open(source, files), vocab_size)
-        (apart if key.startswith("data.validation") else training).append(corpus)
+        (apart if key.startswith("data.validation") else training).append(replace(corpus, selection_version=version))
     for corpus in (*training, *apart) if cache.publishes else ():
         corpus.publish()
     return plan_data(recipe, root, codec, Planner(recipe, training, apart), None)
@@ -159,10 +161,12 @@ def plan_data(recipe: Recipe, root: Path, codec: Codec, planner: Planner, anchor
         "phases": [_phase_report(phase, last) for phase, last in spans],
         "unreached_phases": [start for start in planner.recipes if start not in lengths],
     }
-    packed = (planner.counts[packing.key] for phase in plan.phases for packing in phase.train if packing.samples)
+    packed = [planner.counts[packing.key] for phase in plan.phases for packing in phase.train if packing.samples]
+    splits_records = any(holds_out_records(corpus, (planner.held_out, 1.0)) for corpus in training)
     identity = {
         "data.validation": planner.held_out,
         "data.overlong": data.overlong if any(each["truncated"] + each["dropped"] for each in packed) else None,
+        "data.selection_version": 2 if splits_records or any(each.get("equal") for each in packed) else None,
     }
     return PreparedData(root, plan, codec, training, lengths, report, identity, planner, anchor)
 

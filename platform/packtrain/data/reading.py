@@ -146,7 +146,7 @@ class SpanReader:
                     pending = _Pending(completes=number)
                 catalogue.chat = chat = is_chat
                 catalogue.masked |= isinstance(document, MaskedTokens)
-                pending.batch.add(document, bos)
+                pending.batch.add(document, bos, codec.any_special_token)
                 pending.spans.append(number)
                 pending.rows.append(row)
             catalogue.name(shapes=interpret.shapes, used_fields=interpret.used, unused_fields=interpret.unused)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packtrain.data.cache import ENTRY, PART, TOKENS_START, UNTRAINED, sides_of_pair
+from packtrain.data.cache import ENTRY, PART, TOKENS_START, UNTRAINED, cut_pair
 from packtrain.data.plan import DataPhase, DataPlan, Needed, Packing
 from packtrain.data.token_files import TokenFiles
 from packtrain_models.config import IGNORE
@@ -188,7 +188,4 @@ class Samples:
 
 
 def _sides(stored: np.ndarray, room: int) -> list[tuple[str | None, np.ndarray]]:
-    """Where a pair is too long, each side has half of the room, and whatever the other does not need."""
-    chosen, rejected = sides_of_pair(np.asarray(stored))
-    chosen = chosen[: max(room // 2, room - len(rejected))]
-    return [("chosen", chosen), ("rejected", rejected[: room - len(chosen)])]
+    return list(zip(("chosen", "rejected"), cut_pair(np.asarray(stored), room), strict=True))

@@ -162,7 +162,7 @@ def _flagged(codec: Codec, encoding: Encoding, spans: list[Span], as_text: bool)
 
 def _end_tokens(codec: Codec, documents: list[np.ndarray]) -> list[int]:
     """A template's {% generation %} block may end with a line break after the end of the turn."""
-    specials = {number for number, token in codec.tokenizer.get_added_tokens_decoder().items() if token.special}
+    specials = codec.special_tokens.keys()
     endings: set[tuple[int, int]] = set()
     for ids in documents:
         last = np.flatnonzero((ids < UNTRAINED) & np.append(ids[1:] >= UNTRAINED, True)[: len(ids)])

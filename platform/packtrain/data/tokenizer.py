@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-import tempfile
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,10 +16,8 @@ from packtrain.encoding import detect_encoding
 from packtrain.errors import InputError
 from packtrain.model_files import SMALL_FILES
 from packtrain.storage import Location
-from packtrain_models.hf_folder import read_json
 
 _CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
-_GENERATION = "generation_config.json"
 _BYTES_EOS = "<|endoftext|>"
 _BYTES_TEMPLATE = (
     "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }}{{ eos_token }}{% endfor %}"
@@ -34,7 +32,7 @@ class Codec:
     template: str | None
     is_bytes: bool = False
     added_tokens: tuple[str, ...] = ()  # by the recipe, as special ones
-    new_ids: tuple[int, ...] = ()  # of those among them that the vocabulary lacked
+    new_ids: tuple[int, ...] = ()  # of those among them that the vocabulary lacked, and of those that are reset
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -51,6 +49,16 @@ class Codec:
         return encoding.ids[0] if encoding.special_tokens_mask[:1] == [1] else None
 
     @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        added = self.tokenizer.get_added_tokens_decoder()
+        return {number: token.content for number, token in added.items() if token.special}
+
+    @functools.cached_property
+    def any_special_token(self) -> re.Pattern[str]:
+        longest_first = sorted(self.special_tokens.values(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    @functools.cached_property
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(json.dumps([self.definition, self.specials, self.template]).encode())
 
@@ -63,11 +71,17 @@ def _parse(definition: str) -> Tokenizer:
     return tokenizer
 
 
-def load_codec(folder: Path | None, template: str | None, cache: Path, add_tokens: Sequence[str] = ()) -> Codec:
+def load_codec(
+    folder: Path | None, template: str | None, cache: Path, add_tokens: Sequence[str] = (), reset: Sequence[str] = ()
+) -> Codec:
     """`template` is `chatml`, Jinja text, or a file that holds it."""
     codec = _byte_codec() if folder is None else _folder_codec(folder, cache)
     is_chatml = template == "chatml" and not Path(template).is_file()
     codec = _with_tokens(codec, [*add_tokens, *(_CHATML_TOKENS if is_chatml else ())])
+    for token in reset:
+        if (number := codec.tokenizer.token_to_id(token)) is None:
+            raise InputError(f"model.reset_tokens has {token}, which the tokenizer lacks; put it in model.add_tokens")
+        codec = replace(codec, new_ids=tuple(dict.fromkeys([*codec.new_ids, number])))
     if template is None:
         return codec
     if is_chatml:
@@ -83,7 +97,7 @@ def load_codec(folder: Path | None, template: str | None, cache: Path, add_token
 
 
 def _with_tokens(codec: Codec, tokens: Sequence[str]) -> Codec:
-    special = {token.content for token in codec.tokenizer.get_added_tokens_decoder().values() if token.special}
+    special = set(codec.special_tokens.values())
     if not (added := tuple(dict.fromkeys(token for token in tokens if token not in special))):
         return codec
     tokenizer = Tokenizer.from_str(codec.definition)
@@ -91,35 +105,6 @@ def _with_tokens(codec: Codec, tokens: Sequence[str]) -> Codec:
     tokenizer.add_special_tokens(list(added))
     new_ids = tuple(tokenizer.encode(token, add_special_tokens=False).ids[-1] for token in new)
     return replace(codec, definition=tokenizer.to_str(), is_bytes=False, added_tokens=added, new_ids=new_ids)
-
-
-def _files_with_tokens(folder: Path, tokens: Sequence[str]) -> dict[str, bytes]:
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    tokenizer.add_tokens(list(tokens), special_tokens=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        tokenizer.save_pretrained(scratch)
-        return {path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
-
-
-def tokenizer_files(codec: Codec, folder: Path | None, end_tokens: Sequence[int] = ()) -> dict[str, bytes]:
-    """What an exported model needs beside it: the template that it was trained with, and the tokens to stop at."""
-    names = [name for name in SMALL_FILES if name != "config.json" and folder and (folder / name).exists()]
-    files = {name: (folder / name).read_bytes() for name in names if folder}
-    if folder is None:
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **codec.specials}
-        files = {"tokenizer.json": codec.definition.encode(), "tokenizer_config.json": json.dumps(settings).encode()}
-    elif codec.added_tokens:
-        files |= _files_with_tokens(folder, codec.added_tokens)
-    if end_tokens:
-        generation = read_json(folder / _GENERATION) if folder and _GENERATION in files else {}
-        stated = generation.get("eos_token_id", codec.eos)
-        ends = [*end_tokens, *(stated if isinstance(stated, list) else [stated])]
-        generation |= {"eos_token_id": [end for end in dict.fromkeys(ends) if end is not None]}
-        generation.pop("_from_model_config", None)  # or Transformers may take config.json's ids instead
-        files[_GENERATION] = json.dumps(generation, indent=2).encode()
-    return files | ({"chat_template.jinja": codec.template.encode()} if codec.template else {})
 
 
 def _byte_codec() -> Codec:

@@ -116,7 +116,7 @@ def _model(recipe: Recipe, objective: ObjectiveCode) -> tuple[ModelConfig, Codec
     template, added = recipe.data.chat_template, recipe.model.add_tokens
     if template and os.path.isabs(template) and not os.path.exists(template):
         raise OutOfReach(f"data.chat_template: {template} is not on this machine")
-    codec = load_codec(tokenizer_folder(recipe.model), template, cache_root(None), added)
+    codec = load_codec(tokenizer_folder(recipe.model), template, cache_root(None), added, recipe.model.reset_tokens)
     return trained_config(recipe, codec.new_ids, objective), codec
 
 

@@ -55,7 +55,7 @@ _RATED = (
 
 def find_gpu(name: str) -> Gpu | None:
     """By the words of a driver's or a user's name for it. A smaller size in the name counts, as in V100-16GB."""
-    name = re.sub(r"(\d)\s*GI?B?\b", r"\1GB", name.upper().replace("A10G", "A10G_"))
+    name = re.sub(r"(\d)\s*GI?B?\b", r"\1GB", name.upper().replace("A10G", "A10G_").replace("RTX", "RTX "))
     words = set(re.findall(r"[A-Z0-9]+", name))
     gpu = next((each for each in _RATED if set(each.name.upper().split()) <= words), None)
     size = re.search(r"\b(\d+)GB\b", name)

@@ -1,9 +1,10 @@
-"""The run's log: a line an iteration under Megatron's labels, and a progress bar on a terminal."""
+"""The run's log: a line an iteration, compact for a person or under Megatron's labels, and a progress bar."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import shutil
 import sys
 from collections.abc import Callable
 from typing import IO
@@ -12,10 +13,23 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from packtrain.credentials import redact
+from packtrain.errors import InputError
+from packtrain.metrics.compact import CompactTable
 from packtrain.metrics.fields import objective_metrics
 from packtrain.metrics.records import Record
 from packtrain.metrics.terminal import OutputQueue, unbuffered
 from packtrain.printable import printable_lines
+
+STYLES = ("auto", "compact", "full")
+
+
+def _has_no_perplexity(record: Record) -> bool:
+    """As an objective other than cross-entropy has not. A loss that is not finite has one that is not."""
+    return record["validation_perplexity"] is None and (record["validation_loss"] is not None or "pairs" in record)
+
+
+def _is_read_by_a_person(stream: IO[str]) -> bool:
+    return type(stream).__module__.startswith("ipykernel") or getattr(stream, "isatty", bool)()
 
 
 def iteration_line(record: Record, iterations: int) -> str:
@@ -43,7 +57,7 @@ def iteration_line(record: Record, iterations: int) -> str:
     line = f"iteration {record['iteration']}/ {iterations} |" + "".join(f" {k} {v} |" for k, v in fields.items())
     if "validation_loss" in record:
         line += f"\nvalidation after {record['iteration']} | loss: {number('validation_loss'):.6E} |"
-        shown = metrics if metrics and record["validation_perplexity"] is None else ["perplexity", *metrics]
+        shown = metrics if _has_no_perplexity(record) else ["perplexity", *metrics]
         line += "".join(f" {name.replace('_', ' ')}: {number(f'validation_{name}'):.4g} |" for name in shown)
     return line
 
@@ -54,7 +68,14 @@ class Log:
     Use it in a `with`, whose end does wait, as long as the output advances.
     """
 
-    def __init__(self, stream: IO[str] | None = None, quiet: bool = False) -> None:
+    def __init__(self, stream: IO[str] | None = None, quiet: bool = False, style: str = "auto", every: int = 1) -> None:
+        if style not in STYLES:
+            raise InputError(f"the log's style {style} is unknown; use one of {', '.join(STYLES)}")
+        if type(every) is not int or every < 1:
+            raise InputError(f"the log's interval is {every}; make it 1 or more iterations")
+        is_compact = style == "compact" or (style == "auto" and _is_read_by_a_person(stream or sys.stdout))
+        self._table = CompactTable(shutil.get_terminal_size().columns) if is_compact else None
+        self._every, self._has_shown_an_iteration = every, False
         self._stream, self._quiet, self._output = unbuffered(stream or sys.stdout), quiet, OutputQueue()
         self.mirror: Callable[[str], None] | None = None  # also gets each line
         console = Console(file=unbuffered(sys.stderr))
@@ -84,6 +105,19 @@ class Log:
         text = printable_lines(redact(text))
         if self.mirror:
             self.mirror(text)
+        self._show(text)
+
+    def iteration(self, record: Record, iterations: int, done: float, seconds_left: int | None) -> None:
+        """Beside those at the interval, the first, the last and each with a validation are shown."""
+        is_due = record["iteration"] % self._every == 0 or record["iteration"] == iterations
+        if is_due or "validation_loss" in record or not self._has_shown_an_iteration:
+            self._has_shown_an_iteration, full = True, printable_lines(iteration_line(record, iterations))
+            if self.mirror:
+                self.mirror(full)
+            compact = self._table and "\n".join(self._table.lines(record, iterations, done, seconds_left))
+            self._show(printable_lines(compact or full))
+
+    def _show(self, text: str) -> None:
         if not self._quiet:
             self._output.put(lambda: self._print(text))
 

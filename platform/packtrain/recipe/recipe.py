@@ -283,6 +283,16 @@ def _validated(
     raise InputError(f"{where}: {'.'.join(map(str, path))}{': ' if path else ''}{problem}")
 
 
+def first_problem(raw: dict[str, Any]) -> tuple[str, str] | None:
+    """The dotted key at which this is no valid recipe, and why. The key is empty where sections disagree."""
+    try:
+        Recipe.model_validate(raw)
+    except ValidationError as error:
+        path, problem = _explain(error, raw)
+        return ".".join(map(str, path)), problem
+    return None
+
+
 def _pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         yield from overrides.items()

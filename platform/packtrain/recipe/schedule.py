@@ -8,7 +8,9 @@ from packtrain.recipe.sections import Optim
 def learning_rate(optim: Optim, iteration: int, iterations: int) -> float:
     """Rises linearly to `lr` at the last warm-up iteration; a decay ends at the floor on the run's last."""
     warmup = min(100, iterations // 10) if optim.warmup == "auto" else optim.warmup
-    if iteration <= warmup:
+    warmup = math.ceil(warmup * iterations) if warmup < 1 else warmup
+    iteration += optim.first_step - 1
+    if warmup and iteration <= warmup:
         return optim.lr * iteration / warmup
     if optim.schedule == "constant":
         return optim.lr

@@ -62,6 +62,7 @@ class Model(Section):
     revision: Text | None = None
     tokenizer_revision: Text | None = None
     add_tokens: tuple[Text, ...] = ()
+    reset_tokens: tuple[Text, ...] = ()
     freeze: tuple[Text, ...] = ()
 
     @field_validator("freeze", mode="before")
@@ -211,6 +212,7 @@ class Data(Section):
     store: Text | None = None
     disk_budget_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     skip: tuple[tuple[Count, Count], ...] = ()
+    selection_version: Literal[1, 2] | None = None
 
     @field_validator("skip", mode="before")
     @classmethod
@@ -295,7 +297,8 @@ class Memory(Section):
 class Optim(Section):
     lr: NonNegative = 3e-4
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
-    warmup: Natural | Literal["auto"] = "auto"
+    warmup: Natural | Share | Literal["auto"] = "auto"
+    first_step: Literal[0, 1] = 1
     min_lr_ratio: Annotated[NonNegative, Field(le=1)] = 0.1
     decay_share: Annotated[Positive, Field(le=1)] = 0.2
     decay_start: Count | None = None

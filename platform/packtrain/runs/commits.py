@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from packtrain.checkpoint.retention import to_keep
+from packtrain.checkpoint.retention import best_of, to_keep
 from packtrain.checkpoint.state import Progress, SavedState, Shard
 from packtrain.checkpoint.store import MANIFEST, Checkpoint
 from packtrain.errors import InputError, RunError
@@ -26,7 +26,9 @@ class Committer:
 
     events: EventLog  # from `open` on
 
-    def __init__(self, folder: RunFolder, parameters: ParameterTable, policy: Policy, writer: Writer) -> None:
+    def __init__(
+        self, folder: RunFolder, parameters: ParameterTable, policy: Policy, writer: Writer, validates: bool = False
+    ) -> None:
         self._folder, self._store, self._writer = folder, folder.checkpoints, writer
         self._parameters, self._policy = parameters, policy
         self._damaged: dict[int, str] = {}  # found so, and not yet set aside
@@ -40,7 +42,8 @@ class Committer:
         if self._unexplained or self.newest is None:
             self._refuse_a_partial_copy()
         self._inherited: Checkpoint | None = None
-        self._validation_losses = validation_losses(self._store) if policy.keep_best else {}
+        self._validation_losses = validation_losses(self._store) if validates else {}
+        self._committed = set(self._store.iterations())
         self.kept = kept_for_good(folder, self.newest, policy)
 
     def inherit(self, checkpoint: Checkpoint) -> None:
@@ -76,6 +79,13 @@ class Committer:
     @property
     def state(self) -> SavedState | None:
         return self.newest.state if self.newest else None
+
+    @property
+    def best(self) -> int | None:
+        """Of the checkpoints that stay, the one with the lowest validation loss. It does no I/O."""
+        losses, existing = dict(self._validation_losses), sorted(set(self._committed))
+        staying = self.kept | to_keep([each for each in existing if each <= self.iteration], losses, self._policy)
+        return best_of({iteration: loss for iteration, loss in losses.items() if iteration in staying})
 
     @property
     def is_settled(self) -> bool:
@@ -123,6 +133,8 @@ class Committer:
                 return  # the storage cannot keep up, and a newer one is ready; pruning removes this one's shards
             if written := shards():
                 self.newest = self._store.commit(progress, written, about, self._parameters)
+                self._committed |= {progress.iteration}
+                self._validation_losses.pop(progress.iteration, None)
                 if progress.validation_loss is not None:
                     self._validation_losses[progress.iteration] = progress.validation_loss
                 self.promised, path = max(self.promised, progress.iteration), self.newest.state.folder
@@ -173,6 +185,7 @@ class Committer:
     def _set_damaged_aside(self) -> None:
         for iteration, problem in list(self._damaged.items()):
             self._store.set_aside(iteration)
+            self._committed -= {iteration}
             del self._damaged[iteration]
             text = f"warning: the checkpoint of iteration {iteration} is damaged ({problem}) and is passed over"
             self.events.add("checkpoint_damaged", text, iteration=iteration, cause=problem)

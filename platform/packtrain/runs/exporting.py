@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from packtrain.checkpoint.export import DTYPES
-from packtrain.checkpoint.references import Reference, pass_over
+from packtrain.checkpoint.references import Reference, is_run, pass_over
 from packtrain.checkpoint.state import DamagedState
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError, RunError
-from packtrain.model_files import export_model
+from packtrain.model_files import export_model, local_folder, recipe_of_the_base
+from packtrain.recipe.sections import Model
+from packtrain_models.hf_folder import ADAPTER_CONFIG, read_json
 
 ORIGIN = "packtrain.json"  # in an export: its run and its iteration
+_BASE = "base"
 _DRAFT = ".packtrain-draft"
 _MOST_PRUNED = 5  # checkpoints that a live run may remove from under one export
 
@@ -57,8 +60,18 @@ def _export(checkpoint: Checkpoint, reference: Reference, out: Path, precision: 
     usual = "fp32" if adapter else checkpoint.about["precision"]
     with _filled_whole(out) as draft:
         export_model(checkpoint, reference.run, draft, precision or usual, "adapter" if adapter else "weights")
+        if adapter:
+            _bring_a_base_that_is_a_run(recipe_of_the_base(checkpoint, reference.run).model, draft, out)
         origin = {"version": 1, "run": str(reference.run), "iteration": checkpoint.iteration}
         (draft / ORIGIN).write_text(json.dumps(origin, indent=2))
+
+
+def _bring_a_base_that_is_a_run(model: Model, draft: Path, out: Path) -> None:
+    """PEFT cannot load a checkpoint, so the adapter names a Hugging Face folder of it."""
+    if model.source and is_run(model.source):
+        shutil.copytree(local_folder("model.source", model.source, model.revision, "weights"), draft / _BASE)
+        named = {"base_model_name_or_path": str(out.absolute() / _BASE), "revision": None}
+        (draft / ADAPTER_CONFIG).write_text(json.dumps(read_json(draft / ADAPTER_CONFIG) | named, indent=2))
 
 
 @contextlib.contextmanager
@@ -77,7 +90,7 @@ def _filled_whole(out: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
         with contextlib.suppress(OSError):
             for path in moved:
-                path.unlink()
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
             for folder in made:
                 folder.rmdir()
         raise

@@ -19,7 +19,11 @@ class Headline:
 
     def __init__(self, previous: Mapping[str, Any] | None, data: PreparedData, parent: str | None) -> None:
         kept = {key: (previous or {}).get(key) for key in ("loss", "best_loss", "tokens_per_s", "started")}
-        self.fields = kept | {"started": kept["started"] or time.time(), "parent": parent, "seconds_left": None}
+        self.fields: dict[str, Any] = kept | {
+            "started": kept["started"] or time.time(),
+            "parent": parent,
+            "seconds_left": None,
+        }
         self._work_through, self._last, self._pace = data.plan.positions_through, data.iterations, 0.0
 
     def add(self, record: Record) -> None:

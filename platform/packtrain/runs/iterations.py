@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from packtrain.data.prepare import PreparedData
-from packtrain.metrics.log import Log, iteration_line
+from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
+from packtrain.runs.headline import Headline
 from packtrain.runs.journal import Journal
 from packtrain.runs.tally import Tally
 
@@ -19,11 +20,13 @@ class IterationLog:
         journal: Journal,
         log: Log,
         tally: Tally,
+        headline: Headline,
         checkpoint: int,
         data: PreparedData,
         listeners: Sequence[Callable[[Record], None]],
     ) -> None:
         self.journal, self._log, self._tally, self._listeners = journal, log, tally, listeners
+        self._headline = headline
         self._total, self._work_through = data.iterations, data.plan.positions_through
         self.inherited = journal.last_at_opening  # the last record of an earlier driver
         self.last = max(checkpoint, self.inherited["iteration"] if self.inherited else 0)  # in the file
@@ -50,8 +53,10 @@ class IterationLog:
             if not following["skipped"]:
                 self.last_update = self.last
             self._tally.add(following)
-            self._log.line(iteration_line(following, self._total))
-            self._log.bar("training", self._work_through(self.last), self._work_through(self._total))
+            self._headline.add(following)
+            done, whole = self._work_through(self.last), self._work_through(self._total)
+            self._log.iteration(following, self._total, done / whole, self._headline.fields["seconds_left"])
+            self._log.bar("training", done, whole)
             if self.last > self.furthest:
                 self.furthest = self.last
                 for listener in self._listeners:

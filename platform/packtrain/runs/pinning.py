@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from packtrain.checkpoint.references import is_run, pass_over
+from packtrain.checkpoint.references import Reference, is_run
 from packtrain.errors import InputError
 from packtrain.model_cache import Part, cache_a_copy
 from packtrain.model_files import (
@@ -56,7 +56,19 @@ def with_models_pinned(recipe: Recipe, folder: RunFolder | None) -> Recipe:
         earlier = (stored.lora.source, stored.lora.revision) if stored and stored.lora else (None, None)
         pinned = pinned_checkpoint("lora.source", lora.source, lora.revision, *earlier)
         pins |= dict(zip(("lora.source", "lora.revision"), pinned, strict=True))
+    if folder and not recipe.data.selection_version and _keeps_the_first_selection(recipe, folder):
+        return recipe.override({**pins, "data.selection_version": 1})
     return recipe.override(pins)
+
+
+def _keeps_the_first_selection(recipe: Recipe, folder: RunFolder) -> bool:
+    """Whether the run that it continues, branches from or replays began under a release that had no other."""
+    others = (Reference.of(recipe.run.parent).run if recipe.run.parent else None, recipe.origin)
+    for run in (folder, *(RunFolder(each) for each in others if each)):
+        if identity := _of_the_checkpoint(run).get("identity"):
+            stored = run.stored_recipe()
+            return "data.selection_version" not in identity or bool(stored and stored.data.selection_version == 1)
+    return False
 
 
 def _pins_for_what_has_changed(recipe: Recipe, stored: Recipe, folder: RunFolder) -> dict[str, str]:
@@ -121,7 +133,7 @@ def _from_the_checkpoint(folder: RunFolder, stored: Recipe, input_: _Input) -> d
 
 
 def _of_the_checkpoint(folder: RunFolder) -> dict[str, Any]:
-    checkpoint = next(folder.checkpoints.newest_first(pass_over), None)
+    checkpoint = next(folder.checkpoints.newest_first(lambda *_: None), None)
     return checkpoint.about if checkpoint else {}
 
 

@@ -57,7 +57,9 @@ class Recorder:
         """`spared` gives checkpoints that are not to be pruned."""
         self.folder, self.log, self._lock, self._on_record, self._spared = folder, log, lock, on_record, spared
         self._previous, self.writer, self._tally = folder.read_summary(), Writer(), Tally()
-        self.checkpoints = Committer(folder, asked.config.parameters, asked.recipe.checkpoint, self.writer)
+        self.checkpoints = Committer(
+            folder, asked.config.parameters, asked.recipe.checkpoint, self.writer, bool(asked.recipe.data.validation)
+        )
         if self._previous is None and self.checkpoints.newest is None and folder.metrics.size():
             raise InputError(f"{folder.metrics} was not written by Packtrain; set run.dir to a new folder")
         self._parent = None
@@ -102,6 +104,7 @@ class Recorder:
             Journal(folder.metrics, self.writer, ahead=self.events.journal),
             self.log,
             self._tally,
+            self._headline,
             checkpoint=self.checkpoints.iteration,
             data=prepared.data,
             listeners=[lambda record: self._relay.add(record), self._note_steering, self._on_record],
@@ -182,6 +185,8 @@ class Recorder:
             f"{summary['tokens']:,} tokens in {summary['wall_s']:.1f} s, goodput {summary['goodput']:.1%}, "
             f"{summary['faults']} faults, {summary['repeated_iterations']} iterations repeated"
         )
+        if best := summary["best_checkpoint"]:
+            text += f"; the best checkpoint in validation is {self.folder.location}@{best}"
         self.events.add("end", None, **summary)
         self.events.journal.publish(durable=True)
         self.wait_for_storage(patience)
@@ -213,10 +218,12 @@ class Recorder:
         return self.iterations.journal.backlog_bytes + self.events.journal.backlog_bytes
 
     def _summary(self, state: str, error: str | None = None) -> dict[str, Any]:
-        summary = {"state": state, "iteration": self.iterations.last, "iterations": self.prepared.data.iterations}
+        summary: dict[str, Any] = {"state": state, "iteration": self.iterations.last}
+        summary["iterations"] = self.prepared.data.iterations
         phases = self.prepared.data.plan.phases
         if len(phases) > 1:  # for the time left
             summary["phases"] = [{"start": each.start, "positions": each.global_size * each.seq_len} for each in phases]
+        summary["best_checkpoint"] = self.checkpoints.best
         return summary | {"error": error, **self._tally.summary(), **self._headline.fields, "updated": time.time()}
 
     def publish(self) -> None:
@@ -254,7 +261,6 @@ class Recorder:
     def add_record(self, record: Record) -> None:
         for written in self.iterations.add(record):
             self.generations.look_for_stragglers(written)
-            self._headline.add(written)
         if time.monotonic() - self._summarised_at > _SUMMARY_SECONDS and not self.writer.stalled_for > _SUMMARY_SECONDS:
             self._summarised_at, summary = time.monotonic(), self._summary("running")
             self.writer.submit(lambda: self.folder.write_summary(summary))

@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from packtrain.checkpoint.references import Reference
+from packtrain.checkpoint.retention import best_of
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
@@ -23,6 +24,7 @@ from packtrain.runs.events import EventLog
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.headline import headline_at
 from packtrain.runs.journal import Journal
+from packtrain.runs.keeping import validation_losses
 from packtrain.runs.steering.commands import Commands
 from packtrain.runs.steering.settings import top_settings
 from packtrain.runs.writer import Writer
@@ -75,6 +77,7 @@ def finish_rollback(folder: RunFolder, log: Log) -> None:
     folder.checkpoints.roll_back(iteration, number)
     recipe = write_recipe_for_going_back(folder, Reference(folder.location, iteration).open(), intent["skip"])
     summary = (folder.read_summary() or {}) | {"state": "stopped", "iteration": iteration, "error": None}
+    summary["best_checkpoint"] = best_of(validation_losses(folder.checkpoints))
     folder.write_summary(summary | headline_at(folder, iteration))
     _cut_records(folder, log, intent)
     start_afresh(folder.location, intent["tracking_id"])

@@ -13,7 +13,10 @@ from packtrain.errors import InputError
 from packtrain.runs.lock import live_driver
 from packtrain.storage import Location, each_of
 
-FIELDS = "state", "iteration", "iterations", "loss", "best_loss", "tokens_per_s", "seconds_left", "parent", "started"
+FIELDS = (
+    "state", "iteration", "iterations", "loss", "best_loss", "best_checkpoint", "tokens_per_s", "seconds_left",
+    "parent", "started",
+)  # fmt: skip
 _DEPTH = 3
 
 

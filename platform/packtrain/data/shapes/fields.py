@@ -62,7 +62,12 @@ _PAIR = (
 )
 _ROLLOUT = "belongs to a rollout for reinforcement learning, which Packtrain cannot train"
 _MEDIA = "holds an image, a video or a sound, and Packtrain trains on text alone"
+_CHOICES = (
+    "holds the choices of a multiple-choice question, which the prompt would lack. Write them into the prompt, with "
+    "the text to be trained as the answer"
+)
 UNTRAINABLE = {
+    **dict.fromkeys(_words("choices options answer_choices endings option_a choice_a opa"), _CHOICES),
     **dict.fromkeys((*_CHOSEN, *_REJECTED), _PAIR),
     **dict.fromkeys(_words("reward rewards reward_model advantage advantages logprobs old_log_probs"), _ROLLOUT),
     "completions": "holds several answers or steps to be scored, which Packtrain cannot train",
@@ -169,10 +174,11 @@ def choose_fields(names: Iterable[Any], source: Source) -> Fields | None:
     if parts.keys() & {"input_ids", "field"}:
         found.take("labels", "attention_mask", *LOSS_MASKS, *POSITIONS)
     picks_one = any(UNTRAINABLE.get(fold(name)) == _PAIR for name in parts.values())
+    harmless = {_PAIR: picks_one, _CHOICES: "prompt" not in parts}
     untrainable = [
         spelt[0]
         for name, spelt in found.spellings.items()
-        if name in UNTRAINABLE and spelt[0] not in parts.values() and not (picks_one and UNTRAINABLE[name] == _PAIR)
+        if name in UNTRAINABLE and spelt[0] not in parts.values() and not harmless.get(UNTRAINABLE[name])
     ]
     return None if found.is_ambiguous else Fields(shape, parts, [] if "text" in parts else untrainable)
 

@@ -191,6 +191,9 @@ def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> li
     keys = [key for key in {**before, **now} if not key.startswith(_IN_THE_HISTORY) and before.get(key) != now.get(key)]
     if None in (before.get("data.overlong"), now["data.overlong"]):  # on one side, no record was too long
         keys = [key for key in keys if key != "data.overlong"]
+    if (version := "data.selection_version") in before:  # another length or source may make it matter, or cease to
+        had = checkpoint.about["history"]["recipe"]["data"].get("selection_version", 2)
+        keys = [key for key in keys if key != version or had != (asked.recipe.data.selection_version or 2)]
     if asked.recipe.model.source and not asked.weights_digest:  # only the data is being looked at
         keys = [key for key in keys if key != "model.source"]
     described = {"model.source": "the initial weights differ", "lora.source": "the initial adapter differs"}

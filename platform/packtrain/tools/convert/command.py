@@ -8,10 +8,10 @@ from typing import Any
 
 from packtrain.errors import InputError
 from packtrain.recipe import yaml_file
-from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.recipe import Recipe, first_problem
 from packtrain.recipe.yaml_file import KeyPath
 from packtrain.storage import Location
-from packtrain.tools.convert import deepspeed, fine_tuning, megatron
+from packtrain.tools.convert import axolotl, deepspeed, llama_factory, megatron, trl
 from packtrain.tools.convert.conversion import Conversion, Note, Setting
 
 
@@ -20,16 +20,20 @@ def convert(file: str, devices: int | None) -> tuple[str, list[Note]]:
     if not file.lower().endswith((".json", ".yaml", ".yml")) and "--seq" in text:
         it = megatron.convert_script(text, file, devices)
     elif "base_model" in (settings := _settings(text, file)):
-        it = _with_deepspeed(fine_tuning.convert_axolotl(Conversion(file, settings, fine_tuning.AXOLOTL), devices))
+        it = _with_deepspeed(axolotl.convert_file(Conversion(file, settings, axolotl.TABLE), devices))
+    elif "model_name_or_path" in settings and trl.is_its_file(settings):
+        it = _with_deepspeed(trl.convert_file(Conversion(file, settings, trl.TABLE), devices))
     elif "model_name_or_path" in settings:
-        it = Conversion(file, settings, fine_tuning.LLAMA_FACTORY)
-        it = _with_deepspeed(fine_tuning.convert_llama_factory(it, devices))
-    elif any(name.startswith(("zero_optimization.", "train_")) for name in settings):
+        it = _with_deepspeed(llama_factory.convert_file(Conversion(file, settings, llama_factory.TABLE), devices))
+    elif any(name.startswith(("zero_optimization.", "train_batch_size", "train_micro_batch")) for name in settings):
         it = deepspeed.convert_config(Conversion(file, settings, deepspeed.TABLE), devices)
     else:
-        raise InputError(f"{file} is no Megatron launch script, DeepSpeed config, or Axolotl or LLaMA-Factory YAML")
+        raise InputError(
+            f"{file} is no Megatron launch script, DeepSpeed config, or YAML of Axolotl, LLaMA-Factory or TRL"
+        )
+    recipe = _valid_recipe(it)
     it.account_for_the_rest()
-    return yaml_file.dump(_recipe(it)), it.notes
+    return yaml_file.dump(recipe), it.notes
 
 
 def _settings(text: str, file: str) -> dict[str, Setting]:
@@ -74,6 +78,26 @@ def _take_over(it: Conversion, config: Conversion) -> None:
     it.notes += [note for note in config.notes if note.verdict != "to do"]
 
 
+def _valid_recipe(it: Conversion) -> dict[str, Any]:
+    """Without each value that a recipe cannot have, which gets a note instead."""
+    batch, replicas = it.keys.get("batch.global_size"), it.keys.get("parallel.data")
+    if isinstance(batch, int) and isinstance(replicas, int) and 0 < batch < replicas:
+        it.keys["parallel.data"] = batch
+        it.note("to do", "parallel.data", f"a batch of {batch} has work for only that many of the {replicas} replicas")
+    while found := first_problem(raw := _recipe(it)):
+        path, problem = found
+        key = next((key for key in it.keys if f"{path}.".startswith(f"{key}.")), None)
+        names = [name for name, own in it.table.keys.items() if own == key and name in it]
+        left_out = f", so {key} is left out" if key else ""
+        for name in names or [key or "the recipe"]:
+            it.note("to do", name, f"the recipe would not be valid{left_out} ({path or 'it'}: {problem})")
+        if key is None:
+            break
+        del it.keys[key]
+    it.notes[:] = dict.fromkeys(it.notes)
+    return raw
+
+
 def _recipe(it: Conversion) -> dict[str, Any]:
     raw: dict[str, Any] = {}
     for key, value in sorted(it.keys.items(), key=lambda item: list(Recipe.model_fields).index(item[0].split(".")[0])):
@@ -91,8 +115,4 @@ def _recipe(it: Conversion) -> dict[str, Any]:
     if not raw.setdefault("train", {}).keys() & {"iterations", "epochs"}:
         raw["train"]["epochs"] = 1
         it.note("to do", "train.epochs", "the file does not give the run's length")
-    try:
-        Recipe(**raw)
-    except InputError as error:
-        it.note("to do", "the recipe", f"it is not valid as it stands: {error}")
     return raw

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -31,6 +31,7 @@ class Table(NamedTuple):
     same: Mapping[str, str]  # those whose value is a recipe key's as it stands
     worked_out: Mapping[str, str]  # those that go into a key in some other way
     no_effect: Iterable[str]  # globs
+    on_by_default: Collection[str] = ()  # to turn one of these off has an effect
 
     @property
     def keys(self) -> dict[str, str]:
@@ -81,7 +82,9 @@ class Conversion:
         for name, setting in self.settings.items():
             if name in noted:
                 continue
-            if known.get(name) in self.keys:
+            if name in self.table.on_by_default and setting.value is False:
+                self.unsupported(name, "Packtrain cannot turn that off, and the result may differ")
+            elif known.get(name) in self.keys:
                 self.note("translated", name, known[name])
             elif name in known:
                 self.note("no effect", name, f"with the other settings, {known[name]} is not needed")

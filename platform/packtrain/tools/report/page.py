@@ -31,6 +31,7 @@ _SOURCE_TITLES = {
 _TITLES = {
     "loss": "Loss",
     "validation_loss": "Validation loss",
+    "lr": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
     "tokens_per_s": "Tokens/s, with faults and resizes",
     "tokens_per_s_per_device": "Tokens/s for each device",
@@ -77,8 +78,8 @@ def _curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
         layout: Chart = {"xaxis": {"title": {"text": "tokens"}}, "yaxis": {}}
         if key == "grad_norm":
             layout["yaxis"] = {"type": "log", "minorloglabels": "complete"}
-        if key in ("tokens_per_s", "tokens_per_s_per_device", "world_size"):
-            layout["yaxis"] = {"rangemode": "tozero"}
+        if key in ("lr", "tokens_per_s", "tokens_per_s_per_device", "world_size"):
+            layout["yaxis"] = {"rangemode": "tozero", **({"exponentformat": "e"} if key == "lr" else {})}
         if key == "tokens_per_s":
             traces += _marks(runs, layout, _MARKS)
         if key == "loss":
@@ -127,10 +128,13 @@ def _marks(
                 "y1": 1,
                 "line": {"color": colour, "width": 1, "dash": "dot"},
             }
-            layout.setdefault("shapes", []).extend(line | {"x0": mark.tokens, "x1": mark.tokens} for _, mark in marks)
+            layout.setdefault("shapes", []).extend(
+                line | {"x0": mark.tokens, "x1": mark.tokens, "name": str(mark.iteration)} for _, mark in marks
+            )
             yield {
                 "name": kind,
                 "x": [mark.tokens for _, mark in marks],
+                "customdata": [mark.iteration for _, mark in marks],
                 "y": [height] * len(marks),
                 "mode": "markers",
                 "marker": {"symbol": symbol, "color": colour, "size": 9},

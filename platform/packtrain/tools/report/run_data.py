@@ -19,7 +19,7 @@ from packtrain.tools.compare.measured import iteration_blocks, read_environment,
 
 BUCKETS = 1000
 MOST_MARKS = 300
-CURVES = ("loss", "validation_loss", "grad_norm", "tokens_per_s", "tokens_per_s_per_device", "world_size")
+CURVES = ("loss", "validation_loss", "lr", "grad_norm", "tokens_per_s", "tokens_per_s_per_device", "world_size")
 _RANK_ITERATIONS = 50
 
 

@@ -1,0 +1,57 @@
+"""The log for a person: a table that fits 80 columns, and takes the objective's metrics where there is more room."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from packtrain.metrics.fields import objective_metrics
+from packtrain.metrics.records import Record
+
+_ROWS_UNDER_A_HEADER = 20
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _rate(value: float) -> str:
+    return f"{value / 1e6:.2f}M" if value >= 1e6 else f"{value / 1e3:.1f}k" if value >= 1e4 else f"{value:,.0f}"
+
+
+def _clock(seconds: int | None) -> str:
+    if seconds is None:
+        return "-"
+    days, hours, minutes = seconds // 86400, seconds // 3600 % 24, seconds // 60 % 60
+    return f"{days}d {hours:02d}h" if days else f"{hours}:{minutes:02d}:{seconds % 60:02d}"
+
+
+class CompactTable:
+    def __init__(self, width: int) -> None:
+        self._width, self._rows, self._validation = width, 0, "-"
+
+    def lines(self, record: Record, iterations: int, done: float, seconds_left: int | None) -> Iterator[str]:
+        """`done` is the share of the run's tokens. The validation loss is the latest."""
+        metrics = objective_metrics(record)
+        if "validation_loss" in record:
+            self._validation = _figure(record["validation_loss"], ".4f")
+        cells = {
+            "iteration": (f"{record['iteration']}/{iterations}", max(2 * len(str(iterations)) + 1, 9)),
+            "loss": ("skipped" if record["skipped"] else _figure(record["loss"], ".4f"), 8),
+            "validation": (self._validation, 10),
+            "lr": (f"{record['lr']:.2e}", 9),
+            "tokens/s": (_rate(record["tokens_per_s"]), 9),
+            "MFU": (_figure(record["mfu"], ".0%"), 4),
+            "done": (f"{done:.1%}", 6),
+            "left": (_clock(seconds_left), 9),
+        }
+        for name in metrics:
+            wider = cells | {name: (_figure(record[name], ".4g"), max(len(name), 9))}
+            cells = wider if sum(width + 1 for _, width in wider.values()) <= self._width else cells
+        if self._rows % _ROWS_UNDER_A_HEADER == 0:
+            yield " ".join(name.rjust(width) for name, (_, width) in cells.items())
+        self._rows += 1
+        yield " ".join(text.rjust(width) for text, width in cells.values())
+        if metrics and "validation_loss" in record:
+            yield "validation: " + ", ".join(
+                f"{name} {_figure(record[f'validation_{name}'], '.4g')}" for name in metrics
+            )

@@ -1,0 +1,187 @@
+"""The settings that Axolotl, LLaMA-Factory and TRL hand on to Transformers' trainer and to PEFT."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, NamedTuple
+
+from packtrain.tools.convert.conversion import Conversion, Verdict
+from packtrain_models.adapters import PROJECTIONS
+
+SAME = {
+    "learning_rate": "optim.lr",
+    "weight_decay": "optim.weight_decay",
+    "max_grad_norm": "optim.clip",
+    "adam_epsilon": "optim.eps",
+    "lora_alpha": "lora.alpha",
+    "output_dir": "run.dir",
+    "save_total_limit": "checkpoint.keep",
+    "seed": "seed",
+}
+WORKED_OUT = {
+    "gradient_accumulation_steps": "batch.global_size",
+    "max_steps": "train.iterations",
+    **dict.fromkeys(("warmup_steps", "warmup_ratio"), "optim.warmup"),
+    **dict.fromkeys(("lr_scheduler_kwargs.min_lr_rate", "lr_scheduler_kwargs.min_lr"), "optim.min_lr_ratio"),
+    **dict.fromkeys(("adam_beta1", "adam_beta2"), "optim.betas"),
+    **dict.fromkeys(("bf16", "fp16"), "train.precision"),
+    "gradient_checkpointing": "memory.recompute",
+    **dict.fromkeys(("save_steps", "save_strategy"), "checkpoint.every"),
+    **dict.fromkeys(("eval_steps", "eval_strategy", "evaluation_strategy"), "train.validate_every"),
+    "deepspeed": "parallel.zero",
+}
+NO_EFFECT = """
+    logging_* log_level *_num_workers trust_remote_code gradient_checkpointing_kwargs.* ddp_* tf32 flash_att*
+    attn_implementation per_device_eval_batch_size run_name report_to overwrite_* do_train remove_unused_columns
+    use_liger_kernel
+""".split()  # noqa: SIM905
+_SCHEDULES = {
+    **dict.fromkeys(("cosine", "cosine_with_min_lr"), "cosine"),
+    **dict.fromkeys(("constant", "constant_with_warmup"), "constant"),
+    "linear": "linear",
+}
+_ADAMW_IN_FP32 = re.compile(r"adamw_(torch(_fused)?|hf|apex_fused)|paged_adamw_32bit")
+_MODULES = [f"model.layers.0.{'self_attn' if len(kind) == 6 else 'mlp'}.{kind}" for kind in PROJECTIONS]
+
+
+class Dialect(NamedTuple):
+    """A tool's words for some settings, and its defaults. Those given here are Transformers' own."""
+
+    micro: tuple[str, int] = "per_device_train_batch_size", 8
+    epochs: tuple[str, int] = "num_train_epochs", 3
+    schedule: tuple[str, str] = "lr_scheduler_type", "linear"
+    optimiser: str = "optim"
+    lr: float = 5e-5
+
+
+def convert_trainer(it: Conversion, dialect: Dialect, devices: int | None, replicas: int, packs: bool) -> None:
+    it.keys |= {"seed": 42, "optim.lr": dialect.lr, "optim.weight_decay": 0, "optim.first_step": 0}
+    it.take_the_same()
+    keys, steps = it.keys, 0 if str(it.get("max_steps", 0)).startswith("-") else it.number("max_steps", 0)
+    keys |= {"train.iterations": steps} if steps else {"train.epochs": it.number(*dialect.epochs)}
+    keys["optim.betas"] = [it.number("adam_beta1", 0.9), it.number("adam_beta2", 0.999)]
+    _schedule(it, dialect)
+    if dialect.optimiser in it:
+        is_adam = _ADAMW_IN_FP32.fullmatch(str(it.get(dialect.optimiser)))
+        it.note("no effect" if is_adam else "unsupported", dialect.optimiser, "the optimiser is always AdamW in fp32")
+    keys["parallel.data"] = replicas
+    keys["batch.global_size"] = it.number(*dialect.micro) * it.number("gradient_accumulation_steps", 1) * replicas
+    if not devices:
+        it.note("to do", dialect.micro[0], "the global batch is that of one GPU; give --devices for more")
+    if not packs:
+        name = "sample_packing" if "sample_packing" in it.table.keys else "packing"
+        it.unsupported(name, "records are always packed, so a batch holds more of them; lower batch.global_size")
+    if it.get("bf16") is True or it.get("fp16") is True:
+        keys["train.precision"] = "bf16" if it.get("bf16") is True else "fp16"
+    if "gradient_checkpointing" in it:
+        keys["memory.recompute"] = "full" if it.get("gradient_checkpointing") else "none"
+    _interval(it, "checkpoint.every", "save_steps", "save_strategy")
+    _interval(
+        it, "train.validate_every", "eval_steps", "eval_strategy" if "eval_strategy" in it else "evaluation_strategy"
+    )
+    if it.get("resume_from_checkpoint"):
+        text = "its optimiser state and its place in the data do not carry over; name its weights as model.source"
+        it.unsupported("resume_from_checkpoint", text)
+
+
+def _schedule(it: Conversion, dialect: Dialect) -> None:
+    keys, style = it.keys, str(it.get(*dialect.schedule))
+    keys |= {"optim.schedule": _SCHEDULES.get(style, "cosine"), "optim.min_lr_ratio": 0}
+    if style not in _SCHEDULES:
+        it.unsupported(dialect.schedule[0], "cosine stands in for it")
+    for name, unit in (("lr_scheduler_kwargs.min_lr_rate", 1), ("lr_scheduler_kwargs.min_lr", keys["optim.lr"])):
+        if name in it and style == "cosine_with_min_lr" and unit:
+            keys["optim.min_lr_ratio"] = it.number(name) / unit
+        elif name in it:
+            it.unsupported(name, f"it does not go with the schedule {style}")
+    warmup = it.number("warmup_steps", 0) or it.number("warmup_ratio", 0)  # below 1, either is a share of the run
+    keys["optim.warmup"] = 0 if style == "constant" else _iterations(it, warmup) or warmup
+    for name in ("warmup_steps", "warmup_ratio"):
+        if name in it and style == "constant":
+            it.note("no effect", name, "Transformers' constant schedule has no warm-up")
+        elif name in it and it.number(name) != warmup:
+            it.note("no effect", name, "the other setting of the warm-up counts")
+
+
+def _iterations(it: Conversion, value: float) -> int | None:
+    """Transformers takes a value below 1 as a share of the run. None if the run's length is not known yet."""
+    steps = it.keys.get("train.iterations")
+    return int(value) if value >= 1 else math.ceil(value * steps) if steps else None
+
+
+def every_share(it: Conversion, key: str, name: str, share: float) -> None:
+    if iterations := _iterations(it, share):
+        it.keys[key] = iterations
+    else:
+        it.note("to do", name, f"set {key} to {share:.3g} of the iterations that `data prepare` prints")
+
+
+def _interval(it: Conversion, key: str, steps: str, strategy: str) -> None:
+    if (how := str(it.get(strategy, "steps")).lower()) in ("no", "false") and key == "checkpoint.every":
+        it.keys[key] = 0
+    elif how == "steps" and it.number(steps):
+        every_share(it, key, steps, it.number(steps))
+    elif how not in ("steps", "no", "false"):
+        it.note("to do", strategy, f"set {key}, which takes iterations")
+
+
+def held_out(it: Conversion, name: str) -> None:
+    if 0 < (value := it.number(name, 0)) < 1:
+        it.keys["data.validation"] = value
+    elif value:
+        it.note("to do", name, "set data.validation, which takes a share and not a count")
+
+
+def lora(it: Conversion, targets: tuple[str, Any], rank_stabilized: str, dropout: float = 0) -> None:
+    """`targets` is the setting's name and its value, in any form that PEFT takes."""
+    it.keys["lora.targets"] = _targets(it, *targets)
+    if it.get(rank_stabilized) and {"lora.alpha", "lora.rank"} <= it.keys.keys():
+        it.keys["lora.alpha"] *= math.sqrt(it.keys["lora.rank"])
+    if "lora_dropout" in it or dropout:
+        verdict: Verdict = "unsupported" if it.number("lora_dropout", dropout) else "no effect"
+        it.note(verdict, "lora_dropout", "Packtrain has no dropout")
+
+
+def _targets(it: Conversion, name: str, targets: Any) -> list[str] | str:
+    if targets in ("all", "all-linear", ["all"], ["all-linear"]):
+        return "all"
+    found: dict[str, list[str]] = {}
+    for each in map(str, targets if isinstance(targets, list) else [targets]):
+        found[each] = [module for module in _MODULES if module.endswith(f".{each}")]
+    if unknown := [each for each, modules in found.items() if not modules]:
+        text = f"LoRA goes on {', '.join(PROJECTIONS)} of every layer, and not on {', '.join(unknown)[:200]}"
+        it.unsupported(name, text if any(found.values()) else f"{text}; all of those stand in for it")
+    return list(dict.fromkeys(module.rpartition(".")[2] for each in found.values() for module in each)) or "all"
+
+
+def from_an_adapter(it: Conversion, name: str) -> None:
+    """It brings its own settings."""
+    for key in ("lora.rank", "lora.alpha", "lora.targets"):
+        it.keys.pop(key, None)
+    it.keys["lora.source"] = str(it.get(name))
+
+
+def objective(it: Conversion, name: str, kind: Any, known: dict[Any, str]) -> None:
+    """Call it after the length and LoRA."""
+    keys = it.keys
+    keys["objective.kind"] = known.get(kind if kind is None else str(kind), "lm")
+    if kind is not None and str(kind) not in known:
+        it.unsupported(name, f"{kind} is not built in; write it as an objective of your own")
+    if keys["objective.kind"] == "dpo":
+        keys["data.seq_len"] *= 2  # that tool limits the prompt with one answer, and a sample holds both sides
+    else:
+        keys.pop("objective.beta", None)
+    if keys["objective.kind"] == "dpo" and "lora.source" in keys:
+        it.unsupported(name, "the reference is the model with that adapter, and not the bare base as in that tool")
+    if "lora.targets" not in keys:
+        for key in ("lora.rank", "lora.alpha"):
+            keys.pop(key, None)
+
+
+def template(it: Conversion, name: str) -> None:
+    if it.get(name) == "chatml" or "{" in str(it.get(name)):
+        it.keys["data.chat_template"] = it.get(name)
+    elif it.get(name, "tokenizer_default") not in ("tokenizer_default", "jinja"):
+        text = f"the model's own template is used; if that is not {it.get(name)}, set data.chat_template"
+        it.note("to do", name, text)

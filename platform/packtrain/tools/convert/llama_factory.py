@@ -1,0 +1,113 @@
+"""LLaMA-Factory's YAML files, and the `dataset_info.json` that they refer to."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from packtrain.tools.convert import hf_trainer
+from packtrain.tools.convert.conversion import Conversion, Table
+
+TABLE = Table(
+    same=hf_trainer.SAME
+    | {
+        "model_name_or_path": "model.source",
+        "model_revision": "model.revision",
+        "cutoff_len": "data.seq_len",
+        "lora_rank": "lora.rank",
+        "pref_beta": "objective.beta",
+    },
+    worked_out=hf_trainer.WORKED_OUT
+    | {
+        **dict.fromkeys(("dataset", "dataset_dir", "mix_strategy", "interleave_probs"), "data.sources"),
+        "val_size": "data.validation",
+        "template": "data.chat_template",
+        **dict.fromkeys(("per_device_train_batch_size", "packing", "neat_packing"), "batch.global_size"),
+        "num_train_epochs": "train.epochs",
+        "lr_scheduler_type": "optim.schedule",
+        "disable_gradient_checkpointing": "memory.recompute",
+        **dict.fromkeys(("finetuning_type", "lora_target"), "lora.targets"),
+        "use_rslora": "lora.alpha",
+        "adapter_name_or_path": "lora.source",
+        **dict.fromkeys(("stage", "pref_loss"), "objective.kind"),
+    },
+    no_effect=[*hf_trainer.NO_EFFECT, "plot_loss", "save_only_model"],
+    on_by_default=("enable_thinking",),
+)
+_COLUMNS = {"query": "input", "response": "completion", "kto_tag": "label"}
+
+
+def _listed(value: Any) -> list[str]:
+    words = map(str, value) if isinstance(value, list) else str(value).split(",")
+    return [each.strip() for each in words if each.strip()]
+
+
+def convert_file(it: Conversion, devices: int | None) -> Conversion:
+    it.keys |= {"data.seq_len": 2048, "lora.rank": 8}
+    packs = bool(it.get("neat_packing") or it.get("packing", it.get("stage") == "pt"))
+    hf_trainer.convert_trainer(it, hf_trainer.Dialect(), devices, devices or 1, packs)
+    recomputes = not it.get("disable_gradient_checkpointing") or it.get("gradient_checkpointing")
+    it.keys["memory.recompute"] = "full" if recomputes else "none"
+    hf_trainer.held_out(it, "val_size")
+    if (kind := it.get("finetuning_type", "lora")) == "lora":
+        _adapter(it)
+    elif kind != "full":
+        it.unsupported("finetuning_type", "all weights train; name those to keep in model.freeze")
+    hf_trainer.objective(it, "stage", it.get("stage", "sft"), {"pt": "lm", "sft": "lm", "dpo": "dpo"})
+    if it.get("pref_loss", "sigmoid") != "sigmoid":
+        it.unsupported("pref_loss", "DPO's own loss stands in for it; write another as an objective of your own")
+    hf_trainer.template(it, "template")
+    folder = Path(str(it.get("dataset_dir", "data")))
+    try:
+        known = dict(json.loads((folder / "dataset_info.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        known = {}
+    if sources := [_source(it, folder, name, known.get(name)) for name in _listed(it.get("dataset", ""))]:
+        it.keys["data.sources"] = _mixed(it, sources)
+    return it
+
+
+def _adapter(it: Conversion) -> None:
+    it.keys["lora.alpha"] = it.keys.get("lora.alpha") or 2 * it.keys["lora.rank"]
+    hf_trainer.lora(it, ("lora_target", _listed(it.get("lora_target", "all"))), "use_rslora")
+    adapters = _listed(it.get("adapter_name_or_path", ""))
+    if len(adapters) > 1 or (adapters and it.get("create_new_adapter")):
+        text = "it merges adapters into the model; do that with PEFT, and name the result as model.source"
+        it.note("to do", "adapter_name_or_path", text)
+    elif adapters:
+        hf_trainer.from_an_adapter(it, "adapter_name_or_path")
+
+
+def _mixed(it: Conversion, sources: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if it.get("mix_strategy", "concat") == "concat":
+        return sources
+    weights = _listed(it.get("interleave_probs", [1] * len(sources)))
+    it.note("to do", "mix_strategy", "the sources' shares are kept, but an epoch is as long as all of them together")
+    if len(weights) != len(sources):
+        it.unsupported("interleave_probs", "it needs one share for each dataset")
+        return sources
+    return [source | {"weight": weight} for source, weight in zip(sources, map(_as_number, weights), strict=True)]
+
+
+def _as_number(text: str) -> float | str:
+    """What is none is left for the recipe to refuse."""
+    return float(text) if text.replace(".", "", 1).isdecimal() else text
+
+
+def _source(it: Conversion, folder: Path, name: str, entry: Any) -> dict[str, Any]:
+    if not isinstance(entry, dict) or not (entry.get("file_name") or entry.get("hf_hub_url")):
+        text = f"{folder}/dataset_info.json does not describe {name}; put its path in data.sources"
+        it.note("to do", "dataset", text)
+        return {"path": name}
+    source: dict[str, Any] = {"path": str(folder / str(entry.get("file_name")))}
+    if "hf_hub_url" in entry:
+        names = {"hf_hub_url": "hub", "subset": "config", "split": "split"}
+        source = {ours: entry[theirs] for theirs, ours in names.items() if theirs in entry}
+    parts = _COLUMNS | ({"prompt": "text"} if it.get("stage") == "pt" else {})
+    stated = entry["columns"] if isinstance(entry.get("columns"), dict) else {}
+    columns = {parts.get(part, part): column for part, column in stated.items()}
+    media = [part for part in ("images", "videos", "audios") if columns.pop(part, None)]
+    if rest := [*media, *(key for key in ("tags", "num_samples") if key in entry)]:
+        it.unsupported("dataset", f"{name}: not translated: {', '.join(rest)}; check it with `packtrain data show`")
+    return source | ({"columns": columns} if columns else {})

@@ -1,0 +1,90 @@
+"""The YAML files of TRL's scripts and of the alignment handbook. They do not say which script they are for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from packtrain.errors import InputError
+from packtrain.tools.convert import hf_trainer
+from packtrain.tools.convert.conversion import Conversion, Table, Verdict
+
+TABLE = Table(
+    same=hf_trainer.SAME
+    | {
+        "model_name_or_path": "model.source",
+        "model_revision": "model.revision",
+        **dict.fromkeys(("max_seq_length", "max_length"), "data.seq_len"),  # the later one counts
+        "lora_r": "lora.rank",
+        "beta": "objective.beta",
+    },
+    worked_out=hf_trainer.WORKED_OUT
+    | {
+        **dict.fromkeys(("dataset_name", "dataset_config", "dataset_train_split", "datasets"), "data.sources"),
+        "dataset_mixture.datasets": "data.sources",
+        "dataset_mixture.test_split_size": "data.validation",
+        "chat_template": "data.chat_template",
+        **dict.fromkeys(("per_device_train_batch_size", "packing"), "batch.global_size"),
+        "num_train_epochs": "train.epochs",
+        "lr_scheduler_type": "optim.schedule",
+        **dict.fromkeys(("use_peft", "lora_target_modules"), "lora.targets"),
+        "use_rslora": "lora.alpha",
+        "loss_type": "objective.kind",
+    },
+    no_effect=[
+        *hf_trainer.NO_EFFECT,
+        *"""dtype torch_dtype dataset_num_proc do_eval padding_free precompute_ref_log_probs
+        average_tokens_across_devices""".split(),  # noqa: SIM905
+    ],
+    on_by_default=("completion_only_loss", "average_tokens_across_devices"),
+)
+_ITS_OWN = ("dataset_name", "datasets", "dataset_mixture", "dataset_mixer", "max_length", "max_seq_length", "beta")
+_OF_DPO = ("beta", "max_prompt_length", "precompute_ref_log_probs")
+_OF_REINFORCEMENT = ("num_generations", "reward_funcs", "reward_model_name_or_path")
+
+
+def is_its_file(settings: dict[str, Any]) -> bool:
+    """Of one with `model_name_or_path`, as LLaMA-Factory's have too."""
+    names = {name.partition(".")[0] for name in settings}
+    return bool(names & {*_ITS_OWN, "use_peft"}) and not names & {"stage", "finetuning_type", "cutoff_len"}
+
+
+def convert_file(it: Conversion, devices: int | None) -> Conversion:
+    if name := next((name for name in _OF_REINFORCEMENT if name in it), None):
+        raise InputError(f"{it.place(name)}: {name} belongs to reinforcement learning, which Packtrain cannot train")
+    loss = it.get("loss_type")
+    loss = loss[0] if isinstance(loss, list) and len(loss) == 1 else loss
+    kind = "dpo" if any(name in it for name in _OF_DPO) or loss not in (None, "nll", "chunked_nll", "dft") else "sft"
+    it.note("to do", "objective.kind", f"the file does not name its script, and is taken to be for {kind}.py")
+    it.keys |= {"data.seq_len": 1024, "memory.recompute": "full", "lora.rank": 16, "lora.alpha": 32}
+    it.keys |= {} if it.get("bf16") is False else {"train.precision": "bf16"}
+    dialect = hf_trainer.Dialect(lr=1e-6 if kind == "dpo" else 2e-5)
+    hf_trainer.convert_trainer(it, dialect, devices, devices or 1, bool(it.get("packing")))
+    if it.get("use_peft"):
+        targets = it.get("lora_target_modules", ["q_proj", "v_proj"])
+        hf_trainer.lora(it, ("lora_target_modules", targets), "use_rslora", dropout=0.05)
+    hf_trainer.objective(it, "loss_type", kind, {"sft": "lm", "dpo": "dpo"})
+    if loss not in (None, "nll", "chunked_nll", "sigmoid"):
+        it.unsupported("loss_type", "the usual loss stands in for it; write another as an objective of your own")
+    if kind == "sft":
+        verdict: Verdict = "no effect" if it.get("assistant_only_loss") else "unsupported"
+        it.note(verdict, "assistant_only_loss", "of a conversation, Packtrain trains only the answers")
+    hf_trainer.template(it, "chat_template")
+    hf_trainer.held_out(it, "dataset_mixture.test_split_size")
+    if sources := _sources(it):
+        it.keys["data.sources"] = sources
+    return it
+
+
+def _sources(it: Conversion) -> list[dict[str, Any]]:
+    name = "dataset_mixture.datasets" if "dataset_mixture.datasets" in it else "datasets"
+    single = {"id": it.get("dataset_name"), "config": it.get("dataset_config"), "split": it.get("dataset_train_split")}
+    entries = it.get(name, [single] if "dataset_name" in it else [])
+    if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
+        raise InputError(f"{it.place(name)}: {name} must be a list of mappings")
+    ours = {"id": "hub", "path": "hub", "config": "config", "name": "config", "split": "split"}
+    for entry in entries:
+        rest = [key for key, value in entry.items() if key not in (*ours, "columns") and (key, value) != ("weight", 1)]
+        if rest:
+            text = f"{entry.get('id') or entry.get('path')}: not translated: {', '.join(rest)}; all of it is trained"
+            it.unsupported(name, text)
+    return [{ours[key]: value for key, value in entry.items() if key in ours and value} for entry in entries]
