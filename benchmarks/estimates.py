@@ -1,6 +1,6 @@
 """The memory estimate beside the trace, on seeded random combinations of every feature that bears on memory.
 
-    python -m benchmarks.estimates [--first-seed 1000] [--count 200]
+    python -m benchmarks.estimates [--first-seed 3000] [--count 200]
 
 It fails if an estimate is over 5% off, if the host waits for the device more than once in an iteration, or if the
 collectives or the streams show a problem. The models have real widths and 4 to 8 layers, so that what comes and goes
@@ -21,7 +21,7 @@ from tests.support.combinations import combination
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=3000)
     parser.add_argument("--count", type=int, default=200)
     options = parser.parse_args()
     seeds, errors, failures = range(options.first_seed, options.first_seed + options.count), [], 0

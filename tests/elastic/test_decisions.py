@@ -118,4 +118,4 @@ def test_ranks_that_cannot_connect_get_one_more_try():
 def test_a_run_that_advances_never_runs_out_of_retries_and_one_that_does_not_ends_soon():
     ends = reasons(Failure(FailureKind.CRASH, 2, "it died"), [*range(1000), *[999] * 5])
     assert list(map(bool, ends)) == [False] * 1004 + [True]
-    assert "smaller batch.micro_size" in reasons(Failure(FailureKind.MEMORY, 0, "out of memory"), [5])[0]
+    assert "`packtrain plan` lists" in reasons(Failure(FailureKind.MEMORY, 0, "out of memory"), [5])[0]

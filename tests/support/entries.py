@@ -196,10 +196,10 @@ def multiplies_wrongly_on_a_marked_node(link, launch, spec):
 
 
 def trace_with_swapped_sums(link, descriptors, launch, rank, gpu):
-    """One rank adds up the iteration's totals along its axes in another order than the others."""
+    """Two of four ranks add up the iteration's totals along their axes in another order, so each waits for the next."""
     from packtrain.tools.plan.trace.traced_rank import trace
 
-    if rank == launch.layout.world_size - 1:
+    if rank in (0, 3):
         Mesh.sum_ = lambda mesh, x: mesh.data.sum_(mesh.pipeline.sum_(mesh.tensor.sum_(x)))
     trace(link, descriptors, launch, rank, gpu)
 

@@ -134,6 +134,7 @@ def test_a_deepspeed_config_alone_says_what_it_lacks(converted):
         ("base_model: x\nadapter: lora\nlora_r: 4\nlora_alpha: 3\npeft_use_rslora: true", None, {"lora.alpha": 6}),
         ("base_model: x\nadapter: lora\nlora_r: 0", "lora_r", {"lora.targets": ["q_proj", "v_proj"]}),
         ("base_model: x\ntensor_parallel_size: 2\nmicro_batch_size: 3", None, {"batch.global_size": 6}),
+        ("base_model: x\nbatch_size: 7\nmicro_batch_size: 3", None, {"batch.global_size": 24}),
         ("base_model: x\nrl: dpo\nrl_beta: 0.3\ntrl: {beta: 0.2}", None, {"objective.beta": 0.2, "data.seq_len": 1024}),
         ("base_model: x\nresume_from_checkpoint: out/7", "resume_from_checkpoint", {"data.overlong": "drop"}),
         ("train_batch_size: 3", "parallel.data", {"parallel.data": 3}),

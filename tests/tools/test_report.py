@@ -59,10 +59,15 @@ def test_the_page_draws_offline_and_markup_stays_text(tmp_path, shaken):
             page.on(event, lambda trouble: troubles.append(trouble))
         page.goto(f"file://{path}")
         page.locator("#peak_memory_bytes .bars path").first.wait_for()
-        assert page.locator(".chart").count() == page.locator(".js-plotly-plot").count() == 10
+        assert page.locator(".chart").count() == page.locator(".js-plotly-plot").count() == 11
         assert page.locator("h1").inner_text() == f"{MARKUP}, plain"
         assert page.locator("#tokens_per_s .legendtext").all_text_contents() == [MARKUP, "plain", "fault", "resize"]
         assert MARKUP in page.locator("#phases .ytick").all_text_contents()
         assert CAUSE in page.locator("#Incidents").inner_text()
         assert page.evaluate("document.getElementById('loss').data.map(trace => trace.x.at(-1))") == [51200, 20480]
+        toolbar, legend = (page.locator(f"#tokens_per_s .{part}").bounding_box() for part in ("modebar", "legend"))
+        assert toolbar["x"] >= legend["x"] + legend["width"]
+        page.get_by_label("iterations").check()
+        page.wait_for_function("document.getElementById('lr').data[0].x.at(-1) == 50")
+        assert page.evaluate("document.getElementById('tokens_per_s').layout.shapes.map(line => line.x0)") == [30, 30]
         assert (troubles, page.refused, page.locator("main img, main b").count()) == ([], [], 0)

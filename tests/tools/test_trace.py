@@ -83,7 +83,7 @@ def test_full_recomputation_keeps_only_each_layers_input_where_weights_are_froze
 @pytest.mark.parametrize(
     ("bug", "layout", "found"),
     [
-        ("trace_with_swapped_sums", Layout(2, 1, 2), r"deadlock: .*rank 3 waits at all-reduce .* on the tensor axis"),
+        ("trace_with_swapped_sums", Layout(2, 1, 2), r"deadlock: rank 0 .* tensor axis.* rank 1 .* data axis"),
         ("trace_with_a_send_before_each_receive", Layout(1, 2, 1), r"deadlock: rank 0 .* 0 to 1 .*rank 1 .* 1 to 0"),
         ("trace_without_waiting_for_the_weights", Layout(1, 1, 2), "reads a tensor that the data axis's NCCL stream"),
         (
@@ -121,12 +121,12 @@ def test_products_are_aligned_at_any_vocabulary_and_split(traced, vocabulary, tp
     assert traced(Recipe.load("llama2-13b", LLAMA3 | settings))["misaligned_share"] < 1e-3
 
 
-def test_the_host_memory_of_offload_is_what_the_ranks_pin(traced):
+def test_the_host_memory_of_offload_is_what_the_ranks_pin_and_as_much_again_for_adams_moments(traced):
     recipe = Recipe.load(
         "llama2-13b", LLAMA3 | {"parallel": {"data": 8}, "memory.offload": True, "batch.global_size": 8}
     )
     stated = tool.plan(recipe, "H100", 1, 8, None)["recipe"]["host_bytes"]["offload"]
-    assert stated == pytest.approx(8 * traced(recipe)["pinned_host_bytes"], rel=1e-3)
+    assert stated == pytest.approx(2 * 8 * traced(recipe)["pinned_host_bytes"], rel=1e-3)
 
 
 def test_zero_1_sends_an_fp32_reduce_scatter_and_a_bf16_all_gather_and_sums_the_norms_once(traced):

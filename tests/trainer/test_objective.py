@@ -71,7 +71,10 @@ def test_checkpoints_the_export_and_the_estimate_follow_the_table(whole, recipe,
     checkpoint, plain = whole.checkpoints[8], PreparedRun.prepare(recipe(objective="lm"), Log(quiet=True))
     assert checkpoint.parameters == whole.prepared.config.parameters
     assert weights_of(checkpoint, "exp_avg").keys() == whole.weights.keys()
-    export_model(checkpoint, Location.of(whole.prepared.recipe.run.dir), tmp_path, "fp32")
+    run = Location.of(whole.prepared.recipe.run.dir)
+    for name, content in whole.prepared.tokenizer_files().items():
+        (run / "tokenizer" / name).write(content)
+    export_model(checkpoint, run, tmp_path, "fp32")
     base = load_file(whole.prepared.weights / "model.safetensors")
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), base | whole.weights, rtol=0, atol=0)
     toy, usual = (

@@ -33,6 +33,7 @@ class LayerActivations(NamedTuple):
     kept: float  # from its forward pass to its backward pass
     forward: float  # the most that exists during the forward pass, with the layer's input
     backward: float  # the same in the backward pass, with what was kept and the output's gradient
+    until_first_gradient: float  # as `backward`, until the gradient of its last matrix that trains is complete
     deferred: float  # the factors of its weights' gradients, while those wait
     backward_deferring: float  # as `backward`, while those factors pile up
     mask: float  # of a sliding window, in bytes; all layers and micro-batches share one
@@ -118,13 +119,13 @@ def layer_activations(config: ModelConfig, layer: int, on: Setting) -> LayerActi
     deferred_mlp = deferred_down + (whole + 2 * inner) * gate_up.weight_trains
     deferred = deferred_mlp + (whole + q) * out.weight_trains + (whole + projected) * qkv.weight_trains
 
+    remade = inner * (down.reads_input and not keeps_input(down))
+    in_down = max(saved + gathered + inner + remade, (before_mlp + in_mlp) * recomputes)
+
     def backward(defers: bool) -> float:
-        remade = inner * (down.reads_input and not keeps_input(down))
         after_down, after_mlp = (deferred_down, deferred_mlp) if defers else (0, 0)
         remade_norm = residual * (gate_up.reads_input and not keeps_input(gate_up))
-        moments = [saved + gathered + inner + remade]
-        if recomputes:
-            moments.append(before_mlp + in_mlp)
+        moments = [in_down]
         if to_swiglu:
             moments.append(before_mlp + gate_and_up + 3 * inner + after_down)
             moments.append(before_mlp + 2 * inner + remade_norm + 2 * gathered + residual + after_down)
@@ -138,7 +139,8 @@ def layer_activations(config: ModelConfig, layer: int, on: Setting) -> LayerActi
     is_masked = on.attention != "flash" and window is not None and window < on.seq_len // (2 if on.pairs else 1)
     mask = width * (on.seq_len // (2 if on.pairs else 1)) ** 2 * is_masked
     kept = (residual if recomputes else saved) * has_backward
-    return LayerActivations(kept, forward, backward(False), deferred, backward(True), mask)
+    until_first_gradient = residual + in_down if down.weight_trains else backward(False)
+    return LayerActivations(kept, forward, backward(False), until_first_gradient, deferred, backward(True), mask)
 
 
 def loss_activations(config: ModelConfig, on: Setting, tokens: int, rows: int, in_softmax: bool) -> float:

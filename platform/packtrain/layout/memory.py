@@ -127,6 +127,7 @@ class _Stage(NamedTuple):
     deferred: float
     in_layers: float  # the most that a pass through the layers has at once, with what the earlier ones keep
     in_layers_deferring: float
+    until_first_gradient: float  # the same, until the backward pass has completed one matrix's gradient
     masks: float  # bytes, whatever the tokens
     matrices: tuple[int, ...]  # the elements in each of a layer's four, from the last to the first
     largest_trained: int  # of its layers' matrices
@@ -157,6 +158,7 @@ def _stages(config: ModelConfig, pp: int, setting: Setting) -> list[_Stage]:
                 deferred=deferred[-1],
                 in_layers=max(plain, default=0),
                 in_layers_deferring=max(plain + deferring, default=0),
+                until_first_gradient=before[-2] + layers[-1].until_first_gradient if layers else 0,
                 masks=max((layer.mask for layer in layers), default=0),
                 matrices=tuple(reversed(_matrix_sizes(config, on, range(1), trained_only=False))),
                 largest_trained=max(trained, default=0),
@@ -269,8 +271,14 @@ class _StageMemory:
             yield _Moment(others + tokens * deferred, closing(max(bucket, output)), 0)
         else:
             in_layers = others + tokens * (stage.in_layers + angles + ends)
-            in_transit = filling * (bucket + tied) + sending * max(bucket_before, output - tied)
-            yield _Moment(in_layers, in_transit, self._prefetched(0) + max(stage.matrices) / 2)
+            gathered = self._prefetched(0) + max(stage.matrices) / 2
+            yield _Moment(in_layers, filling * (bucket + tied) + sending * bucket_before, gathered)
+            # The output layer's bucket is on its way until the next one is complete, which at ZeRO-3 is one matrix.
+            first = bucket
+            if self._recipe.parallel.zero == 3:
+                in_layers = others + tokens * (stage.until_first_gradient + angles + ends)
+                first = min(bucket, stage.matrices[0])
+            yield _Moment(in_layers, filling * (first + tied) + sending * (output - tied), gathered)
             left = kept * (1 - bucket / (stage.trained_in_layers or 1))  # when the first bucket is complete
             yield _Moment(
                 others + tokens * (left + ends + boundary), filling * tied + closing(bucket), self._prefetched(0)

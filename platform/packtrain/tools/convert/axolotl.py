@@ -28,7 +28,7 @@ TABLE = Table(
         "val_set_size": "data.validation",
         **dict.fromkeys(("chat_template", "chat_template_jinja"), "data.chat_template"),
         "excess_length_strategy": "data.overlong",
-        **dict.fromkeys(("micro_batch_size", "sample_packing"), "batch.global_size"),
+        **dict.fromkeys(("micro_batch_size", "batch_size", "sample_packing"), "batch.global_size"),
         "num_epochs": "train.epochs",
         "lr_scheduler": "optim.schedule",
         "cosine_min_lr_ratio": "optim.min_lr_ratio",
@@ -59,6 +59,11 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     in_a_replica = (it.number("tensor_parallel_size") or 1) * (it.number("context_parallel_size") or 1)
     replicas = max((devices or 1) // in_a_replica, 1)
     hf_trainer.convert_trainer(it, _DIALECT, devices, replicas, bool(it.get("sample_packing")))
+    if "batch_size" in it and "gradient_accumulation_steps" in it:
+        it.note("no effect", "batch_size", "gradient_accumulation_steps counts")
+    elif "batch_size" in it:  # a replica's, which Axolotl rounds down to whole micro-batches
+        micro = it.number("micro_batch_size", 1) or 1
+        it.keys["batch.global_size"] = it.number("batch_size") // micro * micro * replicas
     _schedule(it)
     for name, key in (("saves_per_epoch", "checkpoint.every"), ("evals_per_epoch", "train.validate_every")):
         if count := it.number(name, 0) * it.number("num_epochs", 1):
