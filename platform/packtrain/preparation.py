@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.base_model import check_base
+from packtrain.checkpoint.about import About
 from packtrain.data.cache import key_of
 from packtrain.data.corpus import READING_VERSION, Corpus
 from packtrain.data.plan import Standing
@@ -144,7 +145,7 @@ class PreparedRun:
         }
         return json.loads(json.dumps(values))  # as it will be read back
 
-    def about(self, precision: str, iteration: int) -> dict[str, Any]:
+    def about(self, precision: str, iteration: int) -> About:
         """What the checkpoint of this iteration says of its run."""
         data, codec = self.data, self.data.codec
         ids = {

@@ -246,3 +246,10 @@ def reports_its_schedule(link, launch, spec):
 def deals_in_order(link, launch, spec):
     feed.rows_differ_in_cost = lambda *_: False
     ranks.train(link, launch, spec)
+
+
+def meets_a_deepspeed_with_another_name(link, launch, spec):
+    import deepspeed
+
+    del deepspeed.DeepSpeedEngine._broadcast_model
+    ranks.train(link, launch, spec)

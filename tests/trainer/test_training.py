@@ -187,3 +187,8 @@ def test_cuda_gives_the_cpus_result(whole, make_recipe, zero):
     gpu.server.close()
     assert result["loss"] == pytest.approx(whole["loss"], rel=1e-4)
     torch.testing.assert_close(result.weights, whole.weights, rtol=1e-4, atol=2e-5)
+
+
+def test_an_override_that_deepspeed_no_longer_has_ends_the_start_by_name(again):
+    with pytest.raises(RunError, match=r"has no DeepSpeedEngine\._broadcast_model, which Packtrain overrides"):
+        again(entry="tests.support.entries:meets_a_deepspeed_with_another_name")

@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from packtrain.checkpoint.about import About
 from packtrain.checkpoint.digest import whole_digest
 from packtrain.checkpoint.state import DamagedState, Piece, Progress, SavedState, Shard, files_of_shard
 from packtrain.errors import InputError
@@ -31,7 +32,7 @@ _ROLLED_BACK = "manifest.rolled-back-"  # with the rollback's number; the shards
 @dataclass(frozen=True)
 class Checkpoint:
     state: SavedState
-    about: dict[str, Any]  # the model's config, the precision, and what decides the run's result
+    about: About
     parameters: ParameterTable
 
     @property
@@ -89,7 +90,7 @@ class CheckpointStore:
         (self.folder(iteration) / f"{_UNFINISHED}{attempt}").write(b"")
 
     def commit(
-        self, progress: Progress, shards: Sequence[Shard], about: dict[str, Any], parameters: ParameterTable
+        self, progress: Progress, shards: Sequence[Shard], about: About, parameters: ParameterTable
     ) -> Checkpoint:
         folder = self.folder(progress.iteration)
         content = {

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
+from packtrain.checkpoint.about import About
 from packtrain.checkpoint.retention import best_of, to_keep
 from packtrain.checkpoint.state import Progress, SavedState, Shard
 from packtrain.checkpoint.store import MANIFEST, Checkpoint
@@ -125,7 +125,7 @@ class Committer:
                 return progress, [shards[rank] for rank in sorted(shards)]
         return None
 
-    def commit(self, progress: Progress, shards: Callable[[], Sequence[Shard] | None], about: dict[str, Any]) -> None:
+    def commit(self, progress: Progress, shards: Callable[[], Sequence[Shard] | None], about: About) -> None:
         """`shards` runs on the writer's thread, and gives None if they could not be written after all."""
 
         def change() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from packtrain.checkpoint.about import About
 from packtrain.checkpoint.references import Reference, is_run
 from packtrain.errors import InputError
 from packtrain.model_cache import Part, cache_a_copy
@@ -65,7 +66,7 @@ def _keeps_the_first_selection(recipe: Recipe, folder: RunFolder) -> bool:
     """Whether the run that it continues, branches from or replays began under a release that had no other."""
     others = (Reference.of(recipe.run.parent).run if recipe.run.parent else None, recipe.origin)
     for run in (folder, *(RunFolder(each) for each in others if each)):
-        if identity := _of_the_checkpoint(run).get("identity"):
+        if identity := _identity(run):
             stored = run.stored_recipe()
             return "data.selection_version" not in identity or bool(stored and stored.data.selection_version == 1)
     return False
@@ -79,7 +80,7 @@ def _pins_for_what_has_changed(recipe: Recipe, stored: Recipe, folder: RunFolder
             continue
         revision = earlier.revision
         if each.key == "model.source" and is_run(each.name) and not revision:  # an earlier release pinned no content
-            revision = revision_with_weights(each.name, _of_the_checkpoint(folder).get("identity", {}).get(each.key))
+            revision = revision_with_weights(each.name, _identity(folder).get(each.key))
         try:
             local_folder(each.key, each.name, revision, each.part)
         except InputError:
@@ -125,16 +126,22 @@ def _own_copy(folder: RunFolder, input_: _Input) -> dict[str, bytes]:
 
 def _from_the_checkpoint(folder: RunFolder, stored: Recipe, input_: _Input) -> dict[str, bytes]:
     """A run of an earlier release has no copy. Unless it added tokens, what it keeps for exports is as good."""
-    about = _of_the_checkpoint(folder)
+    about = _about_the_run(folder)
     if input_.part != "files" or not about or about["identity"].get("model.add_tokens"):
         return {}
     files = {name: (folder.tokenizer / name).read() for name in folder.tokenizer.names() if not is_temporary(name)}
     return files | {"config.json": json.dumps(about["config"]).encode()}
 
 
-def _of_the_checkpoint(folder: RunFolder) -> dict[str, Any]:
+def _about_the_run(folder: RunFolder) -> About | None:
     checkpoint = next(folder.checkpoints.newest_first(lambda *_: None), None)
-    return checkpoint.about if checkpoint else {}
+    return checkpoint.about if checkpoint else None
+
+
+def _identity(folder: RunFolder) -> dict[str, Any]:
+    """Empty until the run has a checkpoint."""
+    about = _about_the_run(folder)
+    return about["identity"] if about else {}
 
 
 def known_weights(recipe: Recipe, folder: RunFolder) -> str | None:
@@ -144,5 +151,5 @@ def known_weights(recipe: Recipe, folder: RunFolder) -> str | None:
         return None
     stored = folder.stored_model()
     if stored and stored.source == model.source and stored.revision in (None, model.revision):
-        return _of_the_checkpoint(folder).get("identity", {}).get("model.source")
+        return _identity(folder).get("model.source")
     return None

@@ -28,7 +28,7 @@ class History:
             return _before_phases(checkpoint, folder, asked)
         recipe, standing = Recipe.model_validate(stored["recipe"]), Standing.from_json(stored["standing"])
         digests = checkpoint.about["identity"]["data.sources"][: len(standing.positions)]
-        anchor = stored["anchor"] and Standing.from_json(stored["anchor"])
+        anchor = Standing.from_json(stored["anchor"]) if stored["anchor"] else None
         return cls(recipe, digests, dict(stored["lengths"]), standing, anchor)
 
 

@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO over one rank's shard. This module holds every use of DeepSpeed.
+"""DeepSpeed's ZeRO over one rank's shard. This folder holds every use of DeepSpeed in training.
 
 DeepSpeed partitions the weights and their fp32 masters and, at stage 3, gathers and frees each layer's weights around
 its use. Its own gradient path is switched off: that rounds each gradient to 16 bits before adding it, all-reduces
@@ -25,9 +25,14 @@ from torch import Tensor
 
 from packtrain.node.messages import Launch
 from packtrain.trainer.buckets import Bucket, Member, group_parameters
+from packtrain.trainer.deepspeed.overrides import check_overrides, replace_attribute
 from packtrain.trainer.mesh import Mesh
 from packtrain_models.llama import Llama
 from packtrain_models.tiling import BUCKET_ELEMENTS
+
+
+def _skip(self: object) -> None:
+    pass
 
 
 class _Engine(deepspeed.DeepSpeedEngine):
@@ -47,9 +52,6 @@ class _Partitioner(DeepSpeedZeroOptimizer):
 
     # Elements. NCCL and the fused optimiser are slower on a partition that does not start on a multiple of 16 bytes.
     nccl_start_alignment_factor = property(lambda self: 32, lambda self, value: None)
-
-    def _skip(self) -> None:
-        pass
 
     create_gradient_handling_hooks = initialize_optimizer_states = _skip
     initialize_gradient_partitioning_data_structures = reset_partition_gradient_structures = _skip
@@ -151,17 +153,18 @@ def _initialize(model: Llama, grouping: torch.optim.Optimizer | None, mpu: _Mpu,
 
 
 def _start_deepspeed(mesh: Mesh) -> None:
+    check_overrides(_Engine, _Init, _Partitioner)
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
     # Its shared-memory op takes half a minute and a C++ compiler to build, and serves only inference.
-    vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
+    replace_attribute(importlib.import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None)
     if not mesh.on_gpu:  # the model widens 16-bit products where the CPU has no instructions for them
-        get_accelerator().is_fp16_supported = lambda: True
+        replace_attribute(get_accelerator(), "is_fp16_supported", lambda: True)
     # With a stream of their own for ZeRO-3's gathers, the host must wait at each layer or it would allocate far ahead.
     # Started from the compute stream they still overlap, on NCCL's stream, and their memory is reused in order.
-    get_accelerator().handles_memory_backpressure = lambda: True
+    replace_attribute(get_accelerator(), "handles_memory_backpressure", lambda: True)
     # With everything on that one stream, DeepSpeed has no cause to wait for the device, as it would on one replica.
-    get_accelerator().resolves_data_dependency = lambda: True
+    replace_attribute(get_accelerator(), "resolves_data_dependency", lambda: True)
     deepspeed.init_distributed(dist.get_backend(), dist_init_required=False, verbose=False)
 
 

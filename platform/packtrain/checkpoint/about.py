@@ -1,0 +1,29 @@
+"""What a checkpoint says of its run. It is stored as it stands, under `about` in the manifest, whose version it shares.
+
+These are typed dictionaries and not dataclasses because a checkpoint's digest covers the stored keys: reading an
+earlier version must not add the ones that it lacks.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NotRequired, TypedDict
+
+
+class StoredHistory(TypedDict):
+    """How the run came to this checkpoint."""
+
+    recipe: dict[str, Any]  # with every change so far as a phase
+    lengths: list[Any]  # pairs of a phase's first iteration and the length that its schedule was stretched over
+    standing: list[Any]  # the place in the data, as the fields of `data.plan.Standing`
+    anchor: list[Any] | None  # the same, at the latest change that could not become a phase
+
+
+class About(TypedDict):
+    config: dict[str, Any]  # the model's, as in its config.json
+    token_ids: dict[str, int | None]  # of the tokens that begin and end a text
+    precision: str
+    identity: dict[str, Any]  # by recipe key, what decides the result and no phase can change
+    changes: NotRequired[dict[str, Any]]  # fields of the ModelConfig for new tokens and LoRA
+    history: NotRequired[StoredHistory]  # from version 3 on
+    reading_version: NotRequired[int]  # of the rules by which records were read; 1 if it is absent
+    exact: NotRequired[dict[str, Any] | None]  # what an exact run's bits depend on
