@@ -71,6 +71,12 @@ def test_a_random_combination_is_estimated_within_five_percent_and_all_of_its_ra
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
 
 
+@pytest.mark.parametrize("seed", [3009, 3024], ids=["offload in fp32", "a window's mask without flash attention"])
+def test_a_rare_combination_is_estimated_within_five_percent(bare, seed):
+    trace = combination(seed).trace(bare.server)
+    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
+
+
 @pytest.mark.parametrize("frozen", [{"lora": {"rank": 16}}, {"model.freeze": "*_proj"}], ids=["lora", "frozen"])
 def test_full_recomputation_keeps_only_each_layers_input_where_weights_are_frozen(traced, frozen):
     settings = LLAMA3 | frozen | {"parallel": {}, "memory.recompute": "full", "batch": {"global_size": 1}}

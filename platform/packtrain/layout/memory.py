@@ -268,7 +268,11 @@ class _StageMemory:
 
         if defers:
             yield _Moment(others + tokens * (stage.in_layers_deferring + angles + ends + logits), 0, 0)
-            yield _Moment(others + tokens * deferred, closing(max(bucket, output)), 0)
+            # Each deferred product frees its factors, so a bucket's own are gone by the time that it closes.
+            yield _Moment(others + tokens * deferred, filling * max(bucket, output), 0)
+            yield _Moment(others + tokens * stage.deferred, closing(output), 0)
+            left = stage.deferred * (1 - bucket / (stage.trained_in_layers or 1))
+            yield _Moment(others + tokens * left, closing(bucket), 0)
         else:
             in_layers = others + tokens * (stage.in_layers + angles + ends)
             gathered = self._prefetched(0) + max(stage.matrices) / 2
@@ -305,8 +309,9 @@ class _StageMemory:
             rows_gradient = boundary + whole + 4 * config.hidden_size * (on.width < 4)
             yield _Moment(others + tokens * (ends + rows_gradient), filling * embedding + sending * last, table)
             yield _Moment(others + tokens * ends, closing(embedding), 0)
-        if self._recipe.memory.offload and not self._scatters:  # at the start, DeepSpeed's masters stand in their place
-            yield _Moment(0, on.width * max(bucket, output, embedding), 0)
+        # At the start, DeepSpeed's masters stand in the gradients' place. It widens each from a 16-bit copy.
+        if self._recipe.memory.offload and not self._scatters:
+            yield _Moment(0, on.width * max(bucket, output, embedding) * (on.width < 4), 0)
         if exact and self._device == "cuda":  # the squares of the largest bucket, for the gradient's norm
             yield _Moment(0, 6 * max(bucket, output, embedding) / self._owners, 0)
 

@@ -22,6 +22,7 @@ from packtrain.tools.plan.trace.observer import Observer
 from packtrain.tools.plan.trace.streams import Timeline
 from packtrain.trainer.mesh import Mesh
 
+_MASK_ALIGNMENT = 8  # elements
 DEVICE = torch.device("meta")
 
 
@@ -126,5 +127,7 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
     """Off CUDA, torch would spell attention out and keep its scores. The CUDA kernels keep what these do."""
     if mask is None:
         return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
-    bias = torch.empty_like(mask, dtype=q.dtype).expand(*q.shape[:2], -1, -1)
+    if mask.dtype != q.dtype or mask.stride(0) % _MASK_ALIGNMENT:  # torch then converts or pads it, in every call
+        mask = torch.empty_like(mask, dtype=q.dtype)
+    bias = mask.expand(*q.shape[:2], -1, -1)
     return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, True)[0]
