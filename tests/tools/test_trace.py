@@ -71,9 +71,19 @@ def test_a_random_combination_is_estimated_within_five_percent_and_all_of_its_ra
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
 
 
-@pytest.mark.parametrize("seed", [3009, 3024], ids=["offload in fp32", "a window's mask without flash attention"])
+@pytest.mark.parametrize("seed", [3009, 3024, 3072], ids=["offload in fp32", "a window", "buckets"])
 def test_a_rare_combination_is_estimated_within_five_percent(bare, seed):
     trace = combination(seed).trace(bare.server)
+    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
+
+
+def test_a_replica_with_a_row_less_can_be_the_fullest_in_a_pipeline(bare):
+    """Its last micro-batch, beside which the most are waiting, is a full one."""
+    settings = {"batch": {"global_size": 17, "micro_size": 4}, "model.config.num_hidden_layers": 2}
+    settings |= {"model.preset": "smollm2-135m", "data.seq_len": 4096, "parallel": {"pipeline": 2, "data": 2}}
+    recipe = Recipe.load("llama2-13b", settings)
+    trace = tracing.trace(recipe, trained_config(recipe), Layout(1, 2, 2), 4, "bf16", named_gpu("H100"), bare.server, 2)
+    assert trace["rank"] == 3
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
 
 

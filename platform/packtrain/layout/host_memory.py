@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from packtrain.layout.memory import stage_weights
 from packtrain.layout.ranks import Layout
+from packtrain.layout.stages import stage_weights
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from packtrain.layout.activations import Setting, layer_activations, loss_activations, norm_backward
+from packtrain.layout.activations import Setting, loss_activations, norm_backward
 from packtrain.layout.ranks import Layout, accumulation
 from packtrain.layout.schedule import StageSchedule
+from packtrain.layout.stages import StageRank, stage_ranks, stage_weights
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
-from packtrain_models.parameters import EMBEDDING, NEW_ROWS, Split, is_adapter, is_deferrable
-from packtrain_models.sharding import HeadSplit, box_of, even_split, stage_layers
+from packtrain_models.parameters import EMBEDDING
+from packtrain_models.sharding import even_split
 from packtrain_models.tiling import BUCKET_ELEMENTS, EXACT_AT_ONCE, LOGIT_ROWS
 
 BYTES_PER_VALUE = {"fp32": 4, "bf16": 2, "fp16": 2}
@@ -70,114 +69,24 @@ def rank_memory(
         seq_len=recipe.data.seq_len,
         attention="cpu" if device == "cpu" else "flash" if has_flash else "general",
     )
-    stages = _stages(config, layout.pp, setting)
-    memories = (_StageMemory(recipe, config, layout, micro, device, stage, deferred).fullest() for stage in stages)
+    # Small matrices share a bucket, except at ZeRO-3.
+    stages = stage_ranks(config, layout.pp, setting, BUCKET_ELEMENTS[device] if recipe.parallel.zero < 3 else 0)
+    memories = (
+        _StageMemory(recipe, config, layout, micro, device, stage, deferred, rows).fullest()
+        for rows in _shares_of_the_batch(recipe, layout, micro)
+        for stage in stages
+    )
     return max(memories, key=lambda memory: memory.total)
 
 
-def unlike_tensor_ranks(config: ModelConfig, tp: int) -> list[int]:
-    """The first rank of a group to have each share of the attention heads. It also has the most of all else."""
-    shares: dict[tuple[int, ...], int] = {}
-    for index in range(tp):
-        heads = HeadSplit.of(config.num_attention_heads, config.num_key_value_heads, tp, index)
-        shares.setdefault((len(heads.queries), len(heads.owned), len(heads.attended)), index)
-    return list(shares.values())
-
-
-class StageWeights(NamedTuple):
-    """Elements on one rank of a pipeline stage."""
-
-    total: int
-    trained: int
-    slots: int  # of the optimiser
-    deferrable: int  # of those that train, the matrices whose gradients the schedule may put off
-
-
-@functools.lru_cache(maxsize=256)
-def stage_weights(config: ModelConfig, tp: int, pp: int, seq_len: int, tensor_rank: int = 0) -> list[StageWeights]:
-    stage_of = {layer: stage for stage, layers in enumerate(stage_layers(config, pp, seq_len)) for layer in layers}
-    held: list[list[str]] = [[] for _ in range(pp)]
-    for name, spec in config.parameters.items():
-        held[stage_of[spec.layer] if isinstance(spec.layer, int) else {"input": 0, "output": -1}[spec.layer]].append(
-            name
-        )
-    if pp > 1 and config.tie_word_embeddings:
-        held[-1] += [name for name in (EMBEDDING, NEW_ROWS[EMBEDDING]) if name in config.parameters]
-    stages = []
-    for names in held:
-        total = trained = slots = deferrable = 0
-        for name in names:
-            spec = config.parameters[name]
-            size = box_of(spec, config, tp, tensor_rank).size
-            total += size
-            trained += size * spec.trains
-            slots += size * len(spec.slots)
-            deferrable += size * (spec.trains and is_deferrable(name, spec))
-        stages.append(StageWeights(total, trained, slots, deferrable))
-    return stages
-
-
-class _Stage(NamedTuple):
-    """What does not depend on the batch or on ZeRO, for one rank of a stage. Activations are bytes for each token."""
-
-    number: int
-    on: Setting
-    weights: StageWeights
-    kept: float
-    deferred: float
-    in_layers: float  # the most that a pass through the layers has at once, with what the earlier ones keep
-    in_layers_deferring: float
-    until_first_gradient: float  # the same, until the backward pass has completed one matrix's gradient
-    masks: float  # bytes, whatever the tokens
-    matrices: tuple[int, ...]  # the elements in each of a layer's four, from the last to the first
-    largest_trained: int  # of its layers' matrices
-    next_trained: int  # the largest of the others, which is sent while that one is filled
-    trained_in_layers: int
-
-
-@functools.lru_cache(maxsize=1024)
-def _stages(config: ModelConfig, pp: int, setting: Setting) -> list[_Stage]:
-    stages = []
-    for tensor_rank in unlike_tensor_ranks(config, setting.tp):
-        on = replace(setting, tensor_rank=tensor_rank)
-        weights = stage_weights(config, on.tp, pp, on.seq_len, tensor_rank)
-        for index, numbers in enumerate(stage_layers(config, pp, on.seq_len)):
-            layers = [layer_activations(config, number, on) for number in numbers]
-            before = [0, *itertools.accumulate(layer.kept for layer in layers)]
-            deferred = [0, *itertools.accumulate(layer.deferred for layer in layers)]
-            plain = [before[n] + max(layer.forward, layer.backward) for n, layer in enumerate(layers)]
-            deferring = [
-                before[n] + layer.backward_deferring + deferred[-1] - deferred[n + 1] for n, layer in enumerate(layers)
-            ]
-            trained = _matrix_sizes(config, on, numbers, trained_only=True)
-            stage = _Stage(
-                number=index,
-                on=on,
-                weights=weights[index],
-                kept=before[-1],
-                deferred=deferred[-1],
-                in_layers=max(plain, default=0),
-                in_layers_deferring=max(plain + deferring, default=0),
-                until_first_gradient=before[-2] + layers[-1].until_first_gradient if layers else 0,
-                masks=max((layer.mask for layer in layers), default=0),
-                matrices=tuple(reversed(_matrix_sizes(config, on, range(1), trained_only=False))),
-                largest_trained=max(trained, default=0),
-                next_trained=max((size for size in trained if size < max(trained)), default=max(trained, default=0)),
-                trained_in_layers=sum(trained),
-            )
-            stages.append(stage)
-    return stages
-
-
-def _matrix_sizes(config: ModelConfig, on: Setting, layers: range, trained_only: bool) -> list[int]:
-    """A rank's parameters in these layers, in their order of use. Projections with one input are one parameter."""
-    sizes = Counter[object]()
-    fused = {Split.QUERY_ROWS: "qkv", Split.KV_ROWS: "qkv", Split.MLP_ROWS: "gate_up"}
-    for name, spec in (config.parameters if trained_only else config.base_parameters).items():
-        if spec.layer in layers and len(spec.shape) > 1 and (spec.trains or not trained_only):
-            parameter = name if is_adapter(name) else (spec.layer, fused.get(spec.split, name))
-            sizes[parameter] += box_of(spec, config, on.tp, on.tensor_rank).size
-    return list(sizes.values())
+def _shares_of_the_batch(recipe: Recipe, layout: Layout, micro: int) -> set[int]:
+    """The rows of each replica that may be the fullest. In a pipeline, that may be one with a row less, since the
+    most is held at the last micro-batch, which is then a full one."""
+    size = recipe.batch.global_size
+    if recipe.train.exact:
+        return {min(accumulation(size, layout.dp, micro) * micro, size)}
+    most = len(even_split(size, layout.dp, 0))
+    return {most, size // layout.dp or most} if layout.pp > 1 else {most}
 
 
 class _Moment(NamedTuple):
@@ -192,12 +101,19 @@ class _StageMemory:
     """One rank of a pipeline stage: what it always holds, and the moments at which it may be fullest."""
 
     def __init__(
-        self, recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, device: str, stage: _Stage, deferred: int
+        self,
+        recipe: Recipe,
+        config: ModelConfig,
+        layout: Layout,
+        micro: int,
+        device: str,
+        stage: StageRank,
+        deferred: int,
+        rows: int,
     ) -> None:
         self._recipe, self._config, self._layout, self._micro = recipe, config, layout, micro
-        self._device, self._stage = device, stage
-        count = accumulation(recipe.batch.global_size, layout.dp, micro)
-        self._schedule = StageSchedule(stage.number, layout.pp, count, deferred)
+        self._device, self._stage, self._rows = device, stage, rows
+        self._schedule = StageSchedule(stage.number, layout.pp, -(-rows // micro), deferred)
         self._is_first, self._is_last = stage.number == 0, stage.number == layout.pp - 1
         self._owners = layout.dp if recipe.parallel.zero else 1  # that share the master weights and the slots
         self._scatters = recipe.parallel.zero > 1 and layout.dp > 1
@@ -219,10 +135,7 @@ class _StageMemory:
 
     def _turns(self) -> set[tuple[int, int, int]]:
         """In rows: the micro-batch of a backward pass, those that wait for their weight gradients, and those ahead."""
-        size, micro = self._recipe.batch.global_size, self._micro
-        rows = len(even_split(size, self._layout.dp, 0))
-        if self._recipe.train.exact:
-            rows = min(self._schedule.micro_batches * micro, size)
+        rows, micro = self._rows, self._micro
         return {
             (min(micro, rows - back * micro), waiting * micro, max(min(ahead * micro, rows - (back + 1) * micro), 0))
             for back, waiting, ahead in self._schedule.fullest_turns()
@@ -239,9 +152,7 @@ class _StageMemory:
         output = table if self._is_last and config.output_trains else 0
         embedding = table if self._is_first and config.parameters[EMBEDDING].trains else 0
         tied = output if self._is_first and config.tie_word_embeddings else 0  # its bucket stays open throughout
-        shared = min(stage.trained_in_layers, BUCKET_ELEMENTS[self._device]) if self._recipe.parallel.zero < 3 else 0
-        bucket = max(stage.largest_trained, shared)  # small matrices share one, except at ZeRO-3
-        bucket_before = min(max(stage.next_trained, shared), stage.trained_in_layers - bucket)
+        bucket = max((each.size for each in stage.buckets), default=0)
         # From ZeRO-2 on, and in exact mode, a bucket's whole gradient exists only from its first product until it is
         # sent. These are the bytes for each of its elements.
         filling = 4 if self._scatters or exact else 0
@@ -274,15 +185,14 @@ class _StageMemory:
             left = stage.deferred * (1 - bucket / (stage.trained_in_layers or 1))
             yield _Moment(others + tokens * left, closing(bucket), 0)
         else:
-            in_layers = others + tokens * (stage.in_layers + angles + ends)
+            beside_the_layers = others + tokens * (angles + ends)
             gathered = self._prefetched(0) + max(stage.matrices) / 2
-            yield _Moment(in_layers, filling * (bucket + tied) + sending * bucket_before, gathered)
-            # The output layer's bucket is on its way until the next one is complete, which at ZeRO-3 is one matrix.
-            first = bucket
-            if self._recipe.parallel.zero == 3:
-                in_layers = others + tokens * (stage.until_first_gradient + angles + ends)
-                first = min(bucket, stage.matrices[0])
-            yield _Moment(in_layers, filling * (first + tied) + sending * (output - tied), gathered)
+            in_transit = filling * tied + sending * (output - tied) * (not stage.buckets)
+            yield _Moment(beside_the_layers + tokens * stage.in_layers, in_transit, gathered)
+            for each in stage.buckets:
+                sent = output - tied if each.previous is None else each.previous
+                in_transit = filling * (each.size + tied) + sending * sent
+                yield _Moment(beside_the_layers + tokens * each.activations, in_transit, gathered)
             left = kept * (1 - bucket / (stage.trained_in_layers or 1))  # when the first bucket is complete
             yield _Moment(
                 others + tokens * (left + ends + boundary), filling * tied + closing(bucket), self._prefetched(0)

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 
 from packtrain.layout.devices import auto_precision
 from packtrain.layout.gpus import Gpu
-from packtrain.layout.memory import BYTES_PER_VALUE, stage_weights
+from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.ranks import Layout, accumulation
+from packtrain.layout.stages import stage_weights
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.sharding import even_split, stage_layers

@@ -11,8 +11,9 @@ from typing import Any
 from packtrain.data.plan import DataPhase, DataPlan, Standing
 from packtrain.errors import RunError
 from packtrain.layout.gpus import Gpu
-from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory, unlike_tensor_ranks
+from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory
 from packtrain.layout.ranks import AXES, Layout
+from packtrain.layout.stages import unlike_tensor_ranks
 from packtrain.node.fork_server import Child, ForkServer
 from packtrain.node.host import allowed_threads
 from packtrain.node.messages import Launch
