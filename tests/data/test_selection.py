@@ -34,6 +34,10 @@ def test_a_record_gets_the_templates_tokens_once(shown, record, note):
     assert (document.rstrip(), shown.report["notes"]) == (ONCE, [note])
 
 
+def test_a_text_that_ends_with_the_end_token_and_a_line_break_gets_no_second_one(shown):
+    assert shown({"text": "Here.<|endoftext|>\n"}, template="chatml") == ["H⟦ere.$⟧"]
+
+
 def test_tokens_inside_a_message_stay_and_are_noted(shown):
     (document,) = shown(
         {"messages": [turn("user", "Is <|im_end|> a word?"), turn("assistant", "No.")]}, template="chatml"

@@ -146,6 +146,8 @@ class SpanReader:
                     pending = _Pending(completes=number)
                 catalogue.chat = chat = is_chat
                 catalogue.masked |= isinstance(document, MaskedTokens)
+                if isinstance(document, str):
+                    document = codec.without_space_after_the_end(document)
                 pending.batch.add(document, bos, codec.any_special_token)
                 pending.spans.append(number)
                 pending.rows.append(row)

@@ -105,6 +105,8 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: Fi
             found = [_run_together(each)] if is_completion or each.as_plain_text == "always" else renderer()(each)
         except TemplateMismatch as error:
             findings.problems[index], found = str(error), []
+        if is_completion:
+            found = [Rendered(codec.without_space_after_the_end(text), spans) for text, spans in found]
         documents += [(index, document, is_completion) for document in found or [Rendered("", [])]]
     findings.records = [index for index, _, _ in documents]
     findings.notes = sorted(renderer().notes) if renderer.cache_info().currsize else []

@@ -42,6 +42,11 @@ class Codec:
     def eos(self) -> int | None:
         return self.tokenizer.token_to_id(self.specials["eos_token"]) if "eos_token" in self.specials else None
 
+    def without_space_after_the_end(self, text: str) -> str:
+        """A line break after a text's own end token would hide that token, and the text would get another."""
+        end = self.specials.get("eos_token")
+        return text.rstrip() if end and text[-1:].isspace() and text.rstrip().endswith(end) else text
+
     @functools.cached_property
     def added_bos(self) -> int | None:
         """The token that the tokenizer itself puts before a text, if it does."""

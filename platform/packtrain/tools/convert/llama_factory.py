@@ -52,7 +52,9 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     hf_trainer.held_out(it, "val_size")
     if (kind := it.get("finetuning_type", "lora")) == "lora":
         _adapter(it)
-    elif kind != "full":
+    if kind in ("lora", "full"):
+        it.note("translated", "finetuning_type", "lora" if kind == "lora" else "no lora, so all weights train")
+    else:
         it.unsupported("finetuning_type", "all weights train; name those to keep in model.freeze")
     hf_trainer.objective(it, "stage", it.get("stage", "sft"), {"pt": "lm", "sft": "lm", "dpo": "dpo"})
     if it.get("pref_loss", "sigmoid") != "sigmoid":
