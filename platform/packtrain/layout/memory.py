@@ -186,7 +186,7 @@ class _StageMemory:
             yield _Moment(others + tokens * left, closing(bucket), 0)
         else:
             beside_the_layers = others + tokens * (angles + ends)
-            gathered = self._prefetched(0) + max(stage.matrices) / 2
+            gathered = self._prefetched(0)
             in_transit = filling * tied + sending * (output - tied) * (not stage.buckets)
             yield _Moment(beside_the_layers + tokens * stage.in_layers, in_transit, gathered)
             for each in stage.buckets:
@@ -210,8 +210,6 @@ class _StageMemory:
             in_final_norm = kept + 2 * boundary + norm_backward(boundary, on) + logits
             in_transit = 0 if defers else filling * output
             yield _Moment(others + tokens * in_final_norm, in_transit, self._prefetched(0))
-            # The output layer arrives in one buffer with the final norm, and is copied out of it.
-            yield _Moment(others + tokens * (kept + boundary), earlier, table + self._prefetched(table))
         if output and not tied and not defers:
             yield _Moment(others + tokens * (kept + 3 * boundary), closing(output), self._prefetched(table))
         if embedding:  # its rows' gradients, in fp32 too, and then the end of its bucket
@@ -219,9 +217,10 @@ class _StageMemory:
             rows_gradient = boundary + whole + 4 * config.hidden_size * (on.width < 4)
             yield _Moment(others + tokens * (ends + rows_gradient), filling * embedding + sending * last, table)
             yield _Moment(others + tokens * ends, closing(embedding), 0)
-        # At the start, DeepSpeed's masters stand in the gradients' place. It widens each from a 16-bit copy.
-        if self._recipe.memory.offload and not self._scatters:
-            yield _Moment(0, on.width * max(bucket, output, embedding) * (on.width < 4), 0)
+        # At the start, DeepSpeed's masters stand in the gradients' place. It widens each from a 16-bit copy, in turn.
+        if self._recipe.memory.offload and self._owners == 1 and on.width < 4 and not exact:
+            after_the_first = (4 + on.width) * embedding - 4 * stage.weights.trained
+            yield _Moment(0, max(after_the_first, on.width * (output - tied or bucket)), 0)
         if exact and self._device == "cuda":  # the squares of the largest bucket, for the gradient's norm
             yield _Moment(0, 6 * max(bucket, output, embedding) / self._owners, 0)
 

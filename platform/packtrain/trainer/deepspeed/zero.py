@@ -170,14 +170,14 @@ def _start_deepspeed(mesh: Mesh) -> None:
 
 def _settings(launch: Launch) -> dict[str, Any]:
     """Stage 0 is stage 1 over a group of one rank."""
-    config, stage, on_gpu = launch.config, max(launch.recipe.parallel.zero, 1), launch.device == "cuda"
+    config, stage = launch.config, max(launch.recipe.parallel.zero, 1)
     zero: dict[str, Any] = {"stage": stage, "parameter_alignment": True}
     if stage == 3:
         layer = config.layer_weights // launch.layout.tp
         zero |= {
             "overlap_comm": False,  # see `_start_deepspeed`
-            # Gathering several weights in one call costs two more copies of each, which only a GPU's latency repays.
-            "stage3_allgather_sequential": not on_gpu,
+            # Gathering several weights in one call costs two more copies of each, and holds a layer or more twice.
+            "stage3_allgather_sequential": True,
             "stage3_prefetch_bucket_size": layer,
             "stage3_max_live_parameters": 2 * layer,
             "stage3_max_reuse_distance": layer,
