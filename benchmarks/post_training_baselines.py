@@ -56,8 +56,8 @@ def trl_iterations(recipe, setting, device, each=lambda record: None):
     lines, data = Path(recipe.data.sources[0].path).read_text().splitlines(), prepare_data(recipe, 1024, pairs=True)
     rows = Samples(data.plan, data.root).train(range(data.iterations * recipe.batch.global_size))
     pairs = [json.loads(lines[side.row - 1]) for row in rows.documents for side in row[::2]]
-    prompt = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-    texts = [pair | {"prompt": prompt.format(pair["prompt"])} for pair in pairs]
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    turns = [{key: [{"role": roles[key], "content": text}] for key, text in pair.items()} for pair in pairs]
     step, records = 2 * recipe.batch.global_size, []
 
     def add_record(**fields):
@@ -105,8 +105,8 @@ def trl_iterations(recipe, setting, device, each=lambda record: None):
             load_model(recipe, device, torch.float32),
             load_model(recipe, device, half) if reference == "resident" else None,
             settings,
-            train_dataset=datasets.Dataset.from_list(texts),
-            processing_class=AutoTokenizer.from_pretrained(scratch, pad_token="<|endoftext|>", eos_token="<|im_end|>"),
+            train_dataset=datasets.Dataset.from_list(turns),
+            processing_class=AutoTokenizer.from_pretrained(scratch, pad_token="<|endoftext|>"),
             callbacks=[Timer()],
         ).train()
     return records
