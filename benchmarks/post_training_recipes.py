@@ -8,9 +8,7 @@ import numpy as np
 
 from packtrain import Recipe
 
-_TEMPLATE_TOKENS = 2 * len(
-    "<user.>.<assistant.>"
-)  # at least what the byte tokenizer's template adds to the two sides of a pair
+_TEMPLATE_TOKENS = 40  # room for what the byte tokenizer's template adds to the two sides of a pair
 
 
 def _recipe(scratch, name, records, model, seq_len, global_size, iterations, **more):
