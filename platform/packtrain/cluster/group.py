@@ -201,7 +201,7 @@ class RankGroup:
             threading.Thread(target=self._read, args=(running, rank, message), daemon=True).start()
         else:
             if isinstance(message, Failure):
-                say(rank, message.traceback or message.cause)
+                say(rank, message.detail or message.cause)
             self._outbox.append((running.start.launch.generation, message))
 
     def _replicate(self, running: _Generation, rank: int, taken: Taken) -> None:

@@ -60,7 +60,7 @@ class Retries:
         """For the failure that was counted last. None means to try again."""
         advice = _ADVICE.get(failure.kind, "Run the same command to continue from the last checkpoint")
         if failure.kind in _WOULD_REPEAT or (failure.kind == FailureKind.MISCOMPUTED and failure.rank is None):
-            return f"{failure}. {advice}."
+            return f"{failure}\n{advice}." if failure.is_the_users else f"{failure}. {advice}."
         if self.attempts > (_MAX_CONNECTION_ATTEMPTS if failure.kind == FailureKind.NETWORK else MAX_ATTEMPTS):
             return f"{failure}. That makes {self.attempts} faults in a row without a new iteration. {advice}."
         return None

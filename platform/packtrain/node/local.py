@@ -66,7 +66,7 @@ def run_locally(
                 elif message.kind in (FailureKind.COLLECTIVE, FailureKind.NETWORK):
                     failures.append(message)
                 else:
-                    raise RunError(f"{message}\n{message.traceback}".strip())
+                    raise RunError(f"{message}\n{message.detail}".strip())
         if failures:
             raise RunError(f"rank {failures[0].rank} failed: {failures[0].cause}")
     finally:

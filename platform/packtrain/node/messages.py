@@ -208,5 +208,10 @@ class Failure:
     node: str | None = None  # where it happened, if that is known and there is no rank to tell it by
     is_the_users: bool = False  # raised in the recipe's objective, so that no other node is worth trying
 
+    @property
+    def detail(self) -> str:
+        """What to print beside the cause. That of an objective's error already has the user's part of the traceback."""
+        return "" if self.is_the_users else self.traceback
+
     def __str__(self) -> str:
         return self.cause if self.rank is None else f"rank {self.rank}: {self.cause}"
