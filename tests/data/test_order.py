@@ -130,9 +130,9 @@ def test_a_killed_prepare_keeps_its_parts_and_blocks_no_other(make_recipe, tmp_p
     recipe = make_recipe(data__sources=tmp_path / "big.txt", data__cache=tmp_path / "cache")
     (tmp_path / "recipe.yaml").write_text(recipe.to_yaml())
     with subprocess.Popen([sys.executable, "-m", "packtrain", "data", "prepare", tmp_path / "recipe.yaml"]) as process:
-        eventually(lambda: list(tmp_path.glob("cache/*/parts/*.npz")), "part")
+        eventually(lambda: list(tmp_path.glob("cache/*/parts/*.npz.sum")), "part")
         process.kill()
-    done = len(list(tmp_path.glob("cache/*/parts/*.npz")))
+    done = len(list(tmp_path.glob("cache/*/parts/*.npz.sum")))  # a part counts once it has its checksums
     report = prepare_data(recipe, 263, counting := Counting()).report
     assert (process.returncode, done + counting.parts, report["sources"][0]["documents"]) == (-9, 5, 2000)
 
