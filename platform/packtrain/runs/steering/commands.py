@@ -6,6 +6,7 @@ which of its phases a person planned and which were only the trace of a value ty
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -47,7 +48,11 @@ class Commands:
         """`trained` is the recipe of its checkpoint, from which a run without the file is understood."""
         try:
             stored = (folder.location / _FILE).read_json()
-        except (ValueError, NotADirectoryError):
+        except NotADirectoryError:
+            stored = None
+        except ValueError:
+            text = f"{folder.location / _FILE} is damaged, so earlier commands are worked out from the run's events"
+            warnings.warn(text, stacklevel=1)
             stored = None
         if stored is None:
             recipe = trained or folder.stored_recipe()
