@@ -139,8 +139,9 @@ def layer_activations(config: ModelConfig, layer: int, on: Setting) -> LayerActi
     is_masked = on.attention != "flash" and window is not None and window < on.seq_len // (2 if on.pairs else 1)
     mask = width * (on.seq_len // (2 if on.pairs else 1)) ** 2 * is_masked
     kept = (residual if recomputes else saved) * has_backward
-    until_first_gradient = residual + in_down if down.weight_trains else backward(False)
-    return LayerActivations(kept, forward, backward(False), until_first_gradient, deferred, backward(True), mask)
+    in_backward = backward(False)
+    until_first_gradient = residual + in_down if down.weight_trains else in_backward
+    return LayerActivations(kept, forward, in_backward, until_first_gradient, deferred, backward(True), mask)
 
 
 def loss_activations(config: ModelConfig, on: Setting, tokens: int, rows: int, in_softmax: bool) -> float:

@@ -153,6 +153,7 @@ class _StageMemory:
         embedding = table if self._is_first and config.parameters[EMBEDDING].trains else 0
         tied = output if self._is_first and config.tie_word_embeddings else 0  # its bucket stays open throughout
         bucket = max((each.size for each in stage.buckets), default=0)
+        outside_the_bucket = 1 - bucket / (stage.trained_in_layers or 1)  # a share of the layers' matrices
         # From ZeRO-2 on, and in exact mode, a bucket's whole gradient exists only from its first product until it is
         # sent. These are the bytes for each of its elements.
         filling = 4 if self._scatters or exact else 0
@@ -182,7 +183,7 @@ class _StageMemory:
             # Each deferred product frees its factors, so a bucket's own are gone by the time that it closes.
             yield _Moment(others + tokens * deferred, filling * max(bucket, output), 0)
             yield _Moment(others + tokens * stage.deferred, closing(output), 0)
-            left = stage.deferred * (1 - bucket / (stage.trained_in_layers or 1))
+            left = stage.deferred * outside_the_bucket
             yield _Moment(others + tokens * left, closing(bucket), 0)
         else:
             beside_the_layers = others + tokens * (angles + ends)
@@ -193,10 +194,8 @@ class _StageMemory:
                 sent = output - tied if each.previous is None else each.previous
                 in_transit = filling * (each.size + tied) + sending * sent
                 yield _Moment(beside_the_layers + tokens * each.activations, in_transit, gathered)
-            left = kept * (1 - bucket / (stage.trained_in_layers or 1))  # when the first bucket is complete
-            yield _Moment(
-                others + tokens * (left + ends + boundary), filling * tied + closing(bucket), self._prefetched(0)
-            )
+            left = kept * outside_the_bucket  # when the first bucket is complete
+            yield _Moment(others + tokens * (left + ends + boundary), filling * tied + closing(bucket), gathered)
         if self._is_last:
             rows_at_once = LOGIT_ROWS[self._device]
             in_loss = others + tokens * kept + logits * max(tokens - rows_at_once, 0)

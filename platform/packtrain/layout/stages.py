@@ -65,7 +65,7 @@ class FillingBucket(NamedTuple):
 
 
 class StageRank(NamedTuple):
-    """What does not depend on the batch or on ZeRO, for one rank of a stage. Activations are bytes for each token."""
+    """What does not depend on the batch, for one rank of a stage. Activations are bytes for each token."""
 
     number: int
     on: Setting
@@ -131,14 +131,16 @@ def _matrix_sizes(config: ModelConfig, on: Setting, layers: range, trained_only:
 
 
 def _fullest_buckets(matrices: list[tuple[int, float]], in_last_matrix: float, limit: int) -> list[FillingBucket]:
-    """The buckets as the trainer forms them, without those that can only need less than an earlier one.
+    """The buckets as the trainer forms them. Of those that are alike in size and in `previous`, only the fullest.
 
     `matrices` has the size of each that trains, and the most activations while the backward pass is in its layer.
     """
     formed: list[tuple[int, float]] = []
     for size, activations in matrices:
-        has_room = formed and formed[-1][0] + size <= limit
-        formed.append((size + (formed.pop()[0] if has_room else 0), activations))
+        if formed and formed[-1][0] + size <= limit:
+            formed[-1] = formed[-1][0] + size, activations
+        else:
+            formed.append((size, activations))
     if formed and formed[-1] == matrices[-1]:  # a bucket of one matrix is complete before its layer's fullest moment
         formed[-1] = formed[-1][0], in_last_matrix
     fullest: dict[tuple[int, int | None], float] = {}
