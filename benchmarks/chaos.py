@@ -17,7 +17,7 @@ from collections import Counter
 from pathlib import Path
 
 from packtrain import Recipe, Run
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from tests.support.bare import Bare
 from tests.support.cluster import Cluster, Driver, eventually, kill
 from tests.support.object_store import CREDENTIALS, object_store

@@ -17,11 +17,11 @@ import numpy as np
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from packtrain.data.cache import UNTRAINED
-from packtrain.data.shapes.interpreter import Interpreter
-from packtrain.data.template import with_fixed_date
-from packtrain.data.tokenize import tokenize
-from packtrain.data.tokenizer import Codec, load_codec
+from packtrain.data.documents.marks import UNTRAINED
+from packtrain.data.documents.shapes.interpreter import Interpreter
+from packtrain.data.documents.template import with_fixed_date
+from packtrain.data.documents.tokenize import tokenize
+from packtrain.data.documents.tokenizer import Codec, load_codec
 from packtrain.recipe.sections import Source
 
 SPECIAL = r"<[|\uff5c][^<>\s'\"]+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]"

@@ -18,11 +18,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from packtrain import Recipe
-from packtrain.data.cache import cache_root
-from packtrain.data.order import Mixture, shuffled
+from packtrain.data.cache.files import cache_root
+from packtrain.data.documents.tokenizer import load_codec
+from packtrain.data.order.shuffling import Mixture, shuffled
 from packtrain.data.prepare import prepare_data
-from packtrain.data.tokenizer import load_codec
-from packtrain.model_files import tokenizer_folder
+from packtrain.model.files import tokenizer_folder
 from packtrain.node.host import peak_resident_memory
 
 MEGABYTES, SEQ_LEN, ROUNDS = 20, 1024, 3

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from packtrain import Recipe
-from packtrain.data.samples import Samples
+from packtrain.data.order.samples import Samples
 from packtrain.layout.dealing import micro_batches_by_cost, row_cost
 from packtrain.layout.ranks import micro_batches
 from packtrain.tools.data import prepare

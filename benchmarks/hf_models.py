@@ -4,7 +4,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from packtrain.model_files import model_config
+from packtrain.model.files import model_config
 from tests.support.reference import documents
 
 

@@ -20,7 +20,7 @@ from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.node.host import peak_resident_memory
 from packtrain.node.messages import Done
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain_models.presets import PRESETS
 
 SHAPE = PRESETS["benchmark"] | {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 12}
@@ -36,7 +36,7 @@ def resident():
 
 
 def whole_life(link, launch, spec):
-    from packtrain.trainer.rank import train
+    from packtrain.trainer.step.rank import train
 
     idle = resident()
     send = link.send
@@ -48,9 +48,9 @@ def whole_life(link, launch, spec):
 
 def one_forward(link, launch, spec):
     """What the layers keep for the backward pass."""
-    from packtrain.trainer.feed import Feed
-    from packtrain.trainer.mesh import join
-    from packtrain.trainer.shard_model import build_model
+    from packtrain.trainer.communication.mesh import join
+    from packtrain.trainer.engine.shard_model import build_model
+    from packtrain.trainer.step.feed import Feed
 
     torch.set_num_threads(spec.threads)
     model = build_model(launch, mesh := join(launch, spec, link.store_descriptor), link)

@@ -17,7 +17,7 @@ from benchmarks.turns import bare_ranks, matmuls, race
 from benchmarks.workload import workload
 from packtrain import Recipe
 from packtrain.layout.gpus import named_gpu
-from packtrain.model_files import model_config
+from packtrain.model.files import model_config
 from packtrain.node.host import total_memory
 from packtrain.tools.plan.layouts import as_written
 from packtrain.tools.plan.speed_model import Hardware

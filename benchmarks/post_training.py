@@ -22,8 +22,8 @@ import numpy as np
 
 from benchmarks.post_training_recipes import dpo_recipe, lora_recipe
 from benchmarks.turns import TURN_SECONDS, Contender, packtrain_train, race, spread
-from packtrain.runs.journal import read_lines
-from packtrain.storage import Location
+from packtrain.runs.records.journal import read_lines
+from packtrain.storage.location import Location
 from packtrain_models.presets import PRESETS
 
 SETTINGS = {

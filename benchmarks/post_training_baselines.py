@@ -12,9 +12,9 @@ from transformers import AutoTokenizer, TrainerCallback
 
 from benchmarks.hf_models import load_model, micro_batches
 from packtrain import Recipe
+from packtrain.data.documents.tokenizer_files import tokenizer_files
+from packtrain.data.order.samples import Samples
 from packtrain.data.prepare import prepare_data
-from packtrain.data.samples import Samples
-from packtrain.data.tokenizer_files import tokenizer_files
 from packtrain.node.host import peak_resident_memory
 from packtrain_models.adapters import PROJECTIONS
 

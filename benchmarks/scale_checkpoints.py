@@ -20,8 +20,8 @@ from packtrain.checkpoint.state import Progress, SavedState, plan_shard
 from packtrain.checkpoint.store import MANIFEST, CheckpointStore
 from packtrain.layout.ranks import Layout
 from packtrain.node.host import peak_resident_memory
-from packtrain.storage import Location
-from packtrain.trainer.buckets import group_parameters
+from packtrain.storage.location import Location
+from packtrain.trainer.engine.buckets import group_parameters
 from packtrain_models.collectives import TensorGroup
 from packtrain_models.config import ModelConfig
 from packtrain_models.layers import Execution, sharding_of

@@ -17,13 +17,13 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.data import bare_tokenizer, codec_for, recipe_for, write_corpus
-from packtrain.data import parts
+from packtrain.data.cache import parts
+from packtrain.data.cache.reading import Tokenizing
+from packtrain.data.cache.token_files import FETCHED
+from packtrain.data.order.samples import Samples
 from packtrain.data.prepare import prepare_data
-from packtrain.data.reading import Tokenizing
-from packtrain.data.samples import Samples
-from packtrain.data.token_files import FETCHED
 from packtrain.node.host import peak_resident_memory
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from tests.support.object_store import CREDENTIALS, metered, object_store
 
 FILE_MEGABYTES, VOCABULARY = 10, 49152

@@ -21,9 +21,9 @@ from packtrain.metrics.rank_figures import with_ranks
 from packtrain.metrics.records import RankRecord, merge
 from packtrain.node.host import peak_resident_memory
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.growing_file import open_growing
-from packtrain.runs.journal import Journal
-from packtrain.runs.writer import Writer
+from packtrain.runs.records.growing_file import open_growing
+from packtrain.runs.records.journal import Journal
+from packtrain.runs.records.writer import Writer
 from packtrain.tools.report.command import report
 from tests.support.made_up import record
 from tests.support.object_store import CREDENTIALS, metered, object_store

@@ -10,7 +10,7 @@ import tempfile
 
 from benchmarks.turns import spread
 from benchmarks.workload import workload
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from tests.support.cluster import Driver
 
 COMMANDS = {"packtrain train": ("-m", "packtrain", "train"), "bare script": ("-m", "benchmarks.stock_startup")}

@@ -16,7 +16,7 @@ import ray.train.torch
 import torch
 
 from packtrain import Recipe
-from packtrain.model_files import model_config
+from packtrain.model.files import model_config
 
 CHECKPOINT_EVERY = 20
 

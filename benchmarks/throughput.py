@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.turns import Contender, bare_ranks, matmuls, packtrain_train, race, spread
 from benchmarks.workload import workload
-from packtrain.data.samples import Samples
+from packtrain.data.order.samples import Samples
 from packtrain.tools.data import prepare
 from tests.support.cluster import LOOPBACK, free_port
 

@@ -12,8 +12,8 @@ import sys
 import time
 from pathlib import Path
 
-from packtrain.runs.journal import read_lines
-from packtrain.storage import Location
+from packtrain.runs.records.journal import read_lines
+from packtrain.storage.location import Location
 from tests.support.cluster import descendants, kill
 
 TURN_SECONDS = 1.0

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 from benchmarks.gpu_check import timings
 from benchmarks.gpu_check.bench import SMALL, Bench, relative
-from packtrain.data.samples import Samples
+from packtrain.data.order.samples import Samples
 from packtrain.layout.devices import why_no_gpu
 from packtrain.layout.gpus import find_gpu, named_gpu
 from packtrain.layout.ranks import Layout
-from packtrain.model_files import model_config
+from packtrain.model.files import model_config
 from packtrain.node.messages import Notice
 from packtrain.tools.plan.trace.tracing import trace
 from packtrain_models import attention

@@ -10,8 +10,8 @@ import torch
 
 from benchmarks import post_training_recipes
 from benchmarks.gpu_check.bench import SMALL, relative
+from packtrain.data.order.samples import Samples
 from packtrain.data.prepare import prepare_data
-from packtrain.data.samples import Samples
 from packtrain.node.messages import Scored
 
 H100_TARGETS = {"against_transformers": 1.3, "mfu": 0.5}

@@ -5,10 +5,10 @@ import sys
 from packtrain import Recipe
 from packtrain.layout.gpus import named_gpu
 from packtrain.layout.memory import ESTIMATE_ERROR
+from packtrain.model.trained import trained_config
 from packtrain.recipe.paths import shipped_recipes
 from packtrain.tools.plan.command import trace_recipe
 from packtrain.tools.plan.speed_model import Hardware
-from packtrain.trained_model import trained_config
 
 
 def gpu_recipes():

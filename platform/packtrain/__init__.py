@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from packtrain.sdk.run import Run
     from packtrain.sdk.submitting import attach, submit
     from packtrain.sdk.training import train
-    from packtrain.trainer.objective import Loss, Objective, Outputs
+    from packtrain.trainer.objectives.objective import Loss, Objective, Outputs
 
 __all__ = [
     "InputError",
@@ -32,7 +32,7 @@ __all__ = [
 ]
 _MODULES = {"Recipe": "recipe.recipe", "Run": "sdk.run", "train": "sdk.training"}
 _MODULES |= dict.fromkeys(("attach", "submit"), "sdk.submitting")
-_MODULES |= dict.fromkeys(("Loss", "Objective", "Outputs"), "trainer.objective")
+_MODULES |= dict.fromkeys(("Loss", "Objective", "Outputs"), "trainer.objectives.objective")
 
 
 def __dir__() -> list[str]:

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from packtrain import InputError, storage
+from packtrain import InputError
 from packtrain.checkpoint.shards import StateReader, write_shard
 from packtrain.checkpoint.snapshot import Slot
 from packtrain.checkpoint.state import DamagedState, Progress, plan_shard
 from packtrain.checkpoint.store import FORMAT_VERSION, CheckpointStore
-from packtrain.storage import Location
+from packtrain.storage import retries
+from packtrain.storage.location import Location
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.sharding import Box, Slice
 
@@ -122,7 +123,7 @@ def test_a_slot_that_is_being_overwritten_gives_nothing():
 
 
 def test_a_transient_fault_of_the_storage_is_retried_and_a_full_disk_is_not(store, monkeypatch):
-    monkeypatch.setattr(storage, "RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(retries, "RETRY_DELAYS", (0, 0))
     faults = [OSError(errno.ENOSPC, "full"), OSError(errno.EIO, "passing"), OSError("AWS Error SLOW_DOWN")]
 
     def values(number, kind):

@@ -70,7 +70,7 @@ def test_data_show_prints_the_batch_as_json_or_with_its_origins(packtrain, tmp_p
 def test_a_run_is_exported_scored_and_sampled(packtrain, bare, make_recipe, corpus, tmp_path):
     from transformers import AutoTokenizer
 
-    from packtrain.data.samples import Samples
+    from packtrain.data.order.samples import Samples
 
     result, run = bare.run(make_recipe())
     assert packtrain("export", run.dir, "model")[0] == 0

@@ -10,7 +10,7 @@ import yaml
 
 from packtrain import InputError
 from packtrain.cluster.autoscaling import Autoscaler, find_autoscaler
-from packtrain.cluster.launching import choose_device
+from packtrain.driver.launching import choose_device
 from packtrain.layout.devices import unfit_reason
 from packtrain.node import probe
 from packtrain.node.fork_server import with_cuda_defaults

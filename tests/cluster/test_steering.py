@@ -12,7 +12,7 @@ import pytest
 
 from packtrain import Recipe, Run
 from packtrain.runs.folder import RunFolder
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain.tools.report.run_data import load
 from tests.support.cluster import kill
 from tests.support.poison import poisoned

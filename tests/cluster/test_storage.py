@@ -7,16 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from packtrain import InputError, Run, RunError, storage
+from packtrain import InputError, Run, RunError
 from packtrain.metrics.log import Log
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.runs import lock as locks
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import Journal, last_line, read_lines
 from packtrain.runs.lock import RunLock
 from packtrain.runs.recorder import Recorder
-from packtrain.runs.writer import Writer
-from packtrain.storage import Location
+from packtrain.runs.records.journal import Journal, last_line, read_lines
+from packtrain.runs.records.writer import Writer
+from packtrain.storage import location as storage
+from packtrain.storage.location import Location
 from packtrain.tools.listing import list_runs
 from tests.support import reference
 from tests.support.cluster import Cluster, eventually, has_namespaces, kill, namespace

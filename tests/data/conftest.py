@@ -1,8 +1,8 @@
 import pytest
 
+from packtrain.data.order.samples import Samples
 from packtrain.data.prepare import prepare_data
 from packtrain.data.report import describe_batch
-from packtrain.data.samples import Samples
 from tests.data.containers import save
 
 

@@ -7,11 +7,11 @@ import torch
 from tokenizers import Tokenizer, processors
 
 from packtrain import InputError
-from packtrain.data.chat import ChatRenderer
-from packtrain.data.records import Conversation
+from packtrain.data.documents.chat import ChatRenderer
+from packtrain.data.documents.records import Conversation
+from packtrain.data.documents.tokenize import tokenize
+from packtrain.data.documents.tokenizer import Codec, load_codec
 from packtrain.data.report import describe_batch
-from packtrain.data.tokenize import tokenize
-from packtrain.data.tokenizer import Codec, load_codec
 from tests.data.conftest import epoch
 
 TALK = [

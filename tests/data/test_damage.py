@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from packtrain import InputError
-from packtrain.data import parts
-from packtrain.data.checksums import DamagedCache
-from packtrain.data.store import BLOCK, Store
-from packtrain.storage import Location
+from packtrain.data.cache import parts
+from packtrain.data.cache.checksums import DamagedCache
+from packtrain.data.cache.store import BLOCK, Store
+from packtrain.storage.location import Location
 from tests.data.conftest import epoch
 
 

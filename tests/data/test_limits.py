@@ -7,7 +7,8 @@ import tracemalloc
 import pytest
 
 from packtrain import InputError
-from packtrain.data import chat, packing, template
+from packtrain.data.documents import chat, template
+from packtrain.data.order import packing
 from packtrain.data.report import describe_batch
 from packtrain.tools import data
 from tests.data.test_shapes import FULL, A, Q, call, turn

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtrain.data import parts
-from packtrain.data.order import Mixture, shuffled
+from packtrain.data.cache import parts
+from packtrain.data.cache.reading import Tokenizing
+from packtrain.data.order.samples import Samples
+from packtrain.data.order.shuffling import Mixture, shuffled
 from packtrain.data.prepare import prepare_data
-from packtrain.data.reading import Tokenizing
-from packtrain.data.samples import Samples
 from packtrain.layout.ranks import micro_batches
 from tests.data.conftest import epoch, texts
 from tests.support.cluster import eventually

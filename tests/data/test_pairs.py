@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain import InputError
+from packtrain.data.order.samples import Samples
 from packtrain.data.prepare import prepare_data
 from packtrain.data.report import describe_batch
-from packtrain.data.samples import Samples
 from tests.data.conftest import epoch
 from tests.data.containers import CONTAINERS, save
 

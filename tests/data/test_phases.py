@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtrain.data.order import places_in_shuffle, shuffled
+from packtrain.data.order.samples import Samples
+from packtrain.data.order.shuffling import places_in_shuffle, shuffled
 from packtrain.data.prepare import prepare_data
-from packtrain.data.samples import Samples
 
 SPAN = 1000  # ids for each source
 

@@ -14,14 +14,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain import InputError
-from packtrain.data import parts, reading, samples, sources, spans
-from packtrain.data.checksums import DamagedCache
+from packtrain.data.cache import parts, reading, spans
+from packtrain.data.cache.checksums import DamagedCache
+from packtrain.data.cache.pruning import list_cache, prune_cache
+from packtrain.data.cache.reading import Tokenizing
+from packtrain.data.cache.store import PAYLOAD, Store
+from packtrain.data.cache.token_files import FETCHED, TokenFiles
+from packtrain.data.documents import sources
+from packtrain.data.order import samples
 from packtrain.data.prepare import prepare_data
-from packtrain.data.pruning import list_cache, prune_cache
-from packtrain.data.reading import Tokenizing
-from packtrain.data.store import PAYLOAD, Store
-from packtrain.data.token_files import FETCHED, TokenFiles
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from tests.data.conftest import epoch
 from tests.support.object_store import metered
 

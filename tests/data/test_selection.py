@@ -6,12 +6,12 @@ import shutil
 import pytest
 
 from packtrain import InputError, Recipe
-from packtrain.data import formatted
+from packtrain.data.documents import formatted
+from packtrain.data.order.samples import Samples
 from packtrain.data.report import describe_batch
-from packtrain.data.samples import Samples
+from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.pinning import with_models_pinned
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from tests.data.containers import save
 from tests.data.test_shapes import Q, turn
 from tests.data.test_templates import EACH, END, PROMPT

@@ -9,9 +9,9 @@ from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
 from packtrain import InputError
-from packtrain.data.tokenizer import load_codec
+from packtrain.data.documents.tokenizer import load_codec
 from packtrain.metrics.log import Log
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from tests.data.containers import save
 from tests.data.test_shapes import AGAIN, FULL, A, B, Q, call, turn
 from tests.support import reference

@@ -7,7 +7,7 @@ import pytest
 import packtrain
 from packtrain.jobs import checks
 from packtrain.runs import lock
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 NOWHERE = "http://127.0.0.1:9"  # never reached, since each of these mistakes is found first
 TURNS = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]

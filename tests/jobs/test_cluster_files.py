@@ -11,10 +11,10 @@ import pytest
 import yaml
 
 from packtrain import InputError, Recipe
-from packtrain.credentials import redact
 from packtrain.jobs import shipping
 from packtrain.recipe.paths import shipped_recipes
-from packtrain.storage import Location
+from packtrain.storage.location import Location
+from packtrain.text.credentials import redact
 from packtrain.tools import data
 from tests.support.installs import ROOT
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtrain.data.samples import Samples
+from packtrain.data.order.samples import Samples
 from packtrain.layout.dealing import POOL_ROWS, deal, micro_batches_by_cost
 from packtrain.layout.ranks import dealt_micro_batches, micro_batches
 from packtrain.tools.data import prepare

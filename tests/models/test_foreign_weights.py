@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from packtrain import InputError
 from packtrain.metrics.log import Log
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain_models.batch import TokenBatch
 from packtrain_models.config import IGNORE
 from packtrain_models.layers import Execution

@@ -8,7 +8,7 @@ from packtrain.errors import InputError
 from packtrain.layout.devices import choose_precision, cpu_share
 from packtrain.node.link import Link, Unreachable, classify
 from packtrain.tools.doctor.measurements import nccl_transport
-from packtrain.trainer.clock import Clock
+from packtrain.trainer.communication.clock import Clock
 
 
 def test_errors_are_told_apart_by_whether_they_would_repeat():

@@ -5,7 +5,7 @@ import json
 import pytest
 from huggingface_hub import constants
 
-from packtrain.model_files import model_config, pinned_revisions
+from packtrain.model.files import model_config, pinned_revisions
 from tests.conftest import ODD_LLAMA
 
 OLD, NEW = "a" * 40, "b" * 40

@@ -16,12 +16,12 @@ import typer
 import packtrain
 from packtrain.cli.main import app
 from packtrain.cluster.gauges import FROM_RANK, FROM_RECORD
-from packtrain.data import reading
+from packtrain.data.cache import reading
 from packtrain.metrics.log import Log
 from packtrain.node.messages import FailureKind
-from packtrain.runs import exactness
+from packtrain.runs.commits import exactness
 from packtrain.runs.folder import RunFolder
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain.tools.report.command import report
 from packtrain_models.batch import TokenBatch
 from packtrain_models.output import Answers

@@ -13,15 +13,15 @@ from packtrain import InputError, Recipe, Run, RunError
 from packtrain.checkpoint.state import Progress
 from packtrain.metrics.log import Log
 from packtrain.node.messages import Saved
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.sections import Checkpoint as Policy
-from packtrain.runs import writer as writers
-from packtrain.runs.commits import Committer
+from packtrain.runs.commits.committing import Committer
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
 from packtrain.runs.recorder import Recorder
-from packtrain.runs.writer import Writer
-from packtrain.storage import Location
+from packtrain.runs.records import writer as writers
+from packtrain.runs.records.writer import Writer
+from packtrain.storage.location import Location
 from packtrain.tools.report.run_data import load
 from tests.support.cluster import eventually
 from tests.support.made_up import record, run_folder

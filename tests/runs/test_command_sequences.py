@@ -7,10 +7,10 @@ import pytest
 
 from packtrain import InputError, Recipe, Run
 from packtrain.metrics.log import Log
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.schedule import learning_rate
 from packtrain.runs.folder import RunFolder
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from tests.support.sequences import Sequences, commit, course_of, recipe_of, started
 
 

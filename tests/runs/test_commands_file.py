@@ -2,7 +2,7 @@ import pytest
 
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.steering.commands import Commands
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 
 def test_a_damaged_file_is_named_and_the_run_is_understood_from_its_recipe(make_recipe, tmp_path):

@@ -2,8 +2,8 @@ import pytest
 
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
-from packtrain.preparation import PreparedRun
-from packtrain.runs import exactness
+from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.runs.commits import exactness
 from packtrain.tools.replay import with_micro_sizes
 
 NODE = {"gpus": [], "cpu": "Some CPU", "cpu_capability": "AVX2", "cuda": None, "packages": {"torch": "2.13.0"}}

@@ -2,13 +2,13 @@ import pytest
 
 from packtrain import InputError
 from packtrain.metrics.log import Log
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import Journal, read_lines
 from packtrain.runs.lock import RunLock, live_driver
 from packtrain.runs.recorder import Recorder
-from packtrain.runs.writer import Writer
-from packtrain.storage import Location
+from packtrain.runs.records.journal import Journal, read_lines
+from packtrain.runs.records.writer import Writer
+from packtrain.storage.location import Location
 
 
 def test_a_journal_drops_a_torn_line_and_rolls_back(tmp_path):

@@ -17,12 +17,12 @@ from packtrain import InputError, Run
 from packtrain.checkpoint.references import Reference
 from packtrain.checkpoint.retention import to_keep
 from packtrain.metrics.log import Log
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.sections import Checkpoint as Policy
-from packtrain.runs.branching import with_parent_pinned
+from packtrain.runs.commits.branching import with_parent_pinned
+from packtrain.runs.commits.rollback import finish_rollback
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.rollback import finish_rollback
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain.tools.eval import evaluate
 from packtrain.tools.generate import generate
 from packtrain.tools.listing import list_runs

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from packtrain import Run
 from packtrain.metrics import rank_figures
-from packtrain.runs import growing_file, history, journal
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.growing_file import Contents, open_growing
-from packtrain.storage import Location
+from packtrain.runs.records import growing_file, history, journal
+from packtrain.runs.records.growing_file import Contents, open_growing
+from packtrain.storage.location import Location
 from packtrain.tools.compare.measured import measure_run
 from packtrain.tools.report import run_data
 from tests.support.made_up import START, record, run_folder

@@ -7,10 +7,10 @@ import subprocess
 import sys
 
 from packtrain import Run
-from packtrain.runs.journal import Journal
 from packtrain.runs.lock import RunLock
-from packtrain.runs.writer import Writer
-from packtrain.storage import Location
+from packtrain.runs.records.journal import Journal
+from packtrain.runs.records.writer import Writer
+from packtrain.storage.location import Location
 from tests.support.made_up import START, record, run_folder
 
 

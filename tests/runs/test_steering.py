@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 
 from packtrain import InputError, Recipe
-from packtrain.data.samples import Samples
+from packtrain.data.order.samples import Samples
 from packtrain.metrics.log import Log
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.schedule import learning_rate
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.steering.steer import steer_a_new_run
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from tests.support.bare import checkpoint_of, steered
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from packtrain import InputError, Recipe, Run, RunError
-from packtrain.data.pruning import list_cache, prune_cache
+from packtrain.data.cache.pruning import list_cache, prune_cache
 from packtrain.metrics.log import Log
 from packtrain.runs import exporting
 from packtrain.runs.folder import RunFolder
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from tests.support.cluster import has_namespaces, namespace
 from tests.support.sequences import started
 

@@ -15,7 +15,7 @@ import pytest
 import packtrain
 from packtrain.cluster import ray_data, tokenizing
 from packtrain.cluster.connection import Connection
-from packtrain.data import reading
+from packtrain.data.cache import reading
 from packtrain.metrics.log import Log
 from packtrain.tools import data
 from tests.data.conftest import epoch
@@ -83,7 +83,8 @@ def chat(n):
 def test_rays_own_column_types_read_as_the_same_records_in_a_file(make_recipe, tmp_path, rows):
     from ray.data._internal.arrow_block import ArrowBlockBuilder
 
-    from packtrain.storage import Landmark, Location
+    from packtrain.storage.landmark import Landmark
+    from packtrain.storage.location import Location
 
     builder, folder = ArrowBlockBuilder(), Location.of(tmp_path / "blocks")
     for row in rows:

@@ -8,7 +8,7 @@ import pytest
 
 import packtrain
 from packtrain.cluster import tokenizing
-from packtrain.data import reading, spans
+from packtrain.data.cache import reading, spans
 from packtrain.elastic import placement
 from packtrain.metrics.log import Log
 from packtrain.tools import data

@@ -8,11 +8,13 @@ import threading
 import numpy as np
 import pytest
 
-from packtrain import storage
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.state import DamagedState
 from packtrain.checkpoint.store import CheckpointStore
-from packtrain.storage import Location, copy_files, is_transient
+from packtrain.storage import location as storage
+from packtrain.storage import retries
+from packtrain.storage.location import Location, copy_files
+from packtrain.storage.retries import is_transient
 from tests.checkpoint.test_store import VALUES, WHOLE, save
 
 
@@ -62,7 +64,7 @@ def test_only_an_error_that_waiting_may_cure_is_retried(status, code, passes):
 
 
 def test_a_bucket_in_another_region_is_refused_at_once_with_the_fix(monkeypatch):
-    monkeypatch.setattr(storage, "RETRY_DELAYS", (1000,))
+    monkeypatch.setattr(retries, "RETRY_DELAYS", (1000,))
     moved = 301, {"x-amz-bucket-region": "eu-west-1"}, b""
     with served(lambda _: moved) as bucket, pytest.raises(OSError, match="in another region; name its own in the URI"):
         (bucket / "run.json").read()

@@ -14,10 +14,10 @@ from packtrain.metrics.records import Collator, RankRecord
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.local import describe_node, run_locally
 from packtrain.node.messages import TRAIN, Saved
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.steering.steer import steer
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain_models.sharding import Box
 
 

@@ -14,8 +14,8 @@ import psutil
 
 from packtrain.cluster.local_node import PRIVATE, LocalNode
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import read_lines
-from packtrain.storage import Location
+from packtrain.runs.records.journal import read_lines
+from packtrain.storage.location import Location
 
 
 def eventually(condition, what, seconds=150):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from packtrain import InputError, Recipe
 from packtrain.layout.gpus import Gpu, named_gpu
 from packtrain.layout.ranks import Layout, check_layout
+from packtrain.model.trained import trained_config
 from packtrain.tools.plan.trace import tracing
-from packtrain.trained_model import trained_config
 from packtrain_models.adapters import PROJECTIONS
 from packtrain_models.config import ModelConfig
 

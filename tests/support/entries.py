@@ -1,4 +1,4 @@
-"""Ranks with a fault built in. Each is what a rank runs in place of `packtrain.trainer.rank:train`."""
+"""Ranks with a fault built in. Each is what a rank runs in place of `packtrain.trainer.step.rank:train`."""
 
 import ctypes
 import dataclasses
@@ -10,15 +10,18 @@ import time
 
 import torch
 
-from packtrain.trainer import connecting, feed, progress, reference, shared_collectives
-from packtrain.trainer import rank as ranks
-from packtrain.trainer.checkpoint_writer import CheckpointWriter
-from packtrain.trainer.engine import Engine
-from packtrain.trainer.gradients import Gradients
-from packtrain.trainer.mesh import Mesh
-from packtrain.trainer.optimizer import Optimizer
-from packtrain.trainer.pipeline import PipelineStage
-from packtrain.trainer.slot_filling import GpuFiller
+from packtrain.trainer import shared_collectives
+from packtrain.trainer.communication import connecting
+from packtrain.trainer.communication.mesh import Mesh
+from packtrain.trainer.engine.engine import Engine
+from packtrain.trainer.engine.gradients import Gradients
+from packtrain.trainer.engine.updating import Optimizer
+from packtrain.trainer.objectives import reference
+from packtrain.trainer.saving.checkpoint_writer import CheckpointWriter
+from packtrain.trainer.saving.slot_filling import GpuFiller
+from packtrain.trainer.step import feed, progress
+from packtrain.trainer.step import rank as ranks
+from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models import tiling
 from packtrain_models.kernels import Kernels
 from packtrain_models.llama import Llama

@@ -9,10 +9,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from packtrain.node.messages import Done
-from packtrain.trainer.feed import Feed
-from packtrain.trainer.mesh import join
-from packtrain.trainer.rank import Rank
+from packtrain.trainer.communication.mesh import join
 from packtrain.trainer.shared_collectives import SharedMemoryGroup
+from packtrain.trainer.step.feed import Feed
+from packtrain.trainer.step.rank import Rank
 
 
 def _count_traffic(mesh):

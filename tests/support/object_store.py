@@ -11,7 +11,7 @@ import sys
 import threading
 from dataclasses import dataclass
 
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from tests.support.cluster import eventually, free_port
 
 # For the environment. With these, no client looks for credentials at a metadata address.

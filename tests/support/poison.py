@@ -6,9 +6,9 @@ import random
 import numpy as np
 import xxhash
 
-from packtrain.data.order import scramble, shuffled
+from packtrain.data.order.samples import Samples
+from packtrain.data.order.shuffling import scramble, shuffled
 from packtrain.data.prepare import prepare_data
-from packtrain.data.samples import Samples
 
 
 def poisoned(recipe, iteration, folder):

@@ -15,17 +15,17 @@ from dataclasses import dataclass, field
 
 from packtrain import InputError, Recipe, Run
 from packtrain.checkpoint.state import Progress, Shard
-from packtrain.data.samples import Samples
+from packtrain.data.order.samples import Samples
 from packtrain.metrics.log import Log
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.schedule import learning_rate
 from packtrain.recipe.sections import Optim
-from packtrain.runs.branching import with_parent_pinned
+from packtrain.runs.commits.branching import with_parent_pinned
+from packtrain.runs.commits.pinning import known_weights, with_models_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
-from packtrain.runs.pinning import known_weights, with_models_pinned
 from packtrain.runs.recorder import Recorder
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 LENGTH, RATE, BATCH, SCHEDULE = "train.iterations", "optim.lr", "batch.global_size", "optim.schedule"
 KEEP, SEED = "checkpoint.keep_every", "seed"

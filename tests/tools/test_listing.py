@@ -6,9 +6,9 @@ import pytest
 
 from packtrain import InputError
 from packtrain.cli.tools_text import run_list
-from packtrain.runs.headline import Headline
 from packtrain.runs.lock import RunLock
-from packtrain.storage import Location
+from packtrain.runs.records.headline import Headline
+from packtrain.storage.location import Location
 from packtrain.tools.listing import list_runs
 from tests.support.made_up import record
 

@@ -3,7 +3,7 @@
 import pytest
 
 from packtrain import InputError
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain.tools.compare.measured import measure_log
 
 ARGUMENTS = "  seq_length ........ 1024\n  world_size ........ 16\n"

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from packtrain import InputError, Recipe
 from packtrain.cli.tools_text import layouts as layouts_text
-from packtrain.data.plan import DataPhase, DataPlan, Standing
+from packtrain.data.order.plan import DataPhase, DataPlan, Standing
 from packtrain.layout.gpus import find_gpu, named_gpu
 from packtrain.layout.memory import most_deferred, needed_memory
 from packtrain.layout.ranks import Layout, check_layout
-from packtrain.model_files import model_config
+from packtrain.model.files import model_config
 from packtrain.node.messages import Launch
 from packtrain.tools.plan import command as tool
 from packtrain.tools.plan.speed_model import Hardware, iteration_time

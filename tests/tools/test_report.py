@@ -5,7 +5,7 @@ import pytest
 
 from packtrain import InputError
 from packtrain.runs.folder import RunFolder
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain.tools.report import command as tool
 from packtrain.tools.report.run_data import BUCKETS, load, thinned
 from tests.support import browser

@@ -13,13 +13,13 @@ from packtrain import Recipe
 from packtrain.layout.gpus import named_gpu
 from packtrain.layout.memory import needed_memory
 from packtrain.layout.ranks import Layout
-from packtrain.model_files import model_config
+from packtrain.model.files import model_config
+from packtrain.model.trained import trained_config
 from packtrain.node.fork_server import Child
 from packtrain.tools.plan import command as tool
 from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
 from packtrain.tools.plan.trace.matching import Call, first_mismatch
-from packtrain.trained_model import trained_config
 from tests.support.combinations import combination
 
 LLAMA3 = {"model.preset": "llama3.1-8b", "model.config.num_hidden_layers": 2, "data.seq_len": 8192}

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain.tracking import relay
 from packtrain.tracking.relay import Relay
 from tests.support.cluster import eventually

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from packtrain import InputError, RunError
-from packtrain.data.samples import Samples
+from packtrain.data.order.samples import Samples
 from packtrain.metrics.log import Log, iteration_line
 from packtrain.node.messages import Scored
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.paths import shipped_folder
 from tests.support import reference
 
@@ -158,7 +158,7 @@ def own(make_recipe, tmp_path, monkeypatch, request):
 def test_an_error_in_the_objective_ends_the_run_with_the_users_traceback(bare, own, body, message):
     with pytest.raises(RunError, match=message) as raised:
         bare.train(own(body))
-    assert "trainer/rank.py" not in str(raised.value)
+    assert "trainer/step/rank.py" not in str(raised.value)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from packtrain import InputError
 from packtrain.layout.dealing import rows_differ_in_cost
 from packtrain.layout.ranks import Layout, dealt_micro_batches
-from packtrain.trainer.cross_check import Answer, check_interval, judge
-from packtrain.trainer.exact_sums import digits_of, values_of
+from packtrain.trainer.exact.cross_check import Answer, check_interval, judge
+from packtrain.trainer.exact.sums import digits_of, values_of
 from tests.support.bare import weights_of
 
 EXACT = {"train__exact": True, "train__digest_every": 1, "train__precision": "bf16", "train__iterations": 6}

@@ -15,7 +15,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 from packtrain.metrics.log import Log
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from tests.conftest import ODD_LLAMA
 from tests.models.test_foreign_weights import IDS, rewrite
 from tests.support import reference

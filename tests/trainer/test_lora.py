@@ -10,13 +10,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from packtrain import InputError
-from packtrain.data.samples import Samples
+from packtrain.data.order.samples import Samples
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
-from packtrain.preparation import PreparedRun
+from packtrain.model.trained import trained_config
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.tools.eval import evaluate
-from packtrain.trained_model import trained_config
 from packtrain_models.adapters import PROJECTIONS
 from packtrain_models.batch import TokenBatch
 from packtrain_models.layers import Execution

@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from packtrain import InputError
-from packtrain.data.samples import Samples
+from packtrain.data.order.samples import Samples
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
-from packtrain.model_files import export_model
-from packtrain.preparation import PreparedRun
-from packtrain.storage import Location
+from packtrain.model.files import export_model
+from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.storage.location import Location
 from packtrain_models.sharding import Box
 from packtrain_models.weights import RandomWeights
 from tests.support import reference

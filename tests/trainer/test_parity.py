@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from packtrain.data.samples import Samples
+from packtrain.data.order.samples import Samples
 from packtrain.node.messages import TRAIN
 from tests.conftest import ODD_LLAMA
 from tests.support import reference

@@ -1,4 +1,4 @@
-from packtrain.trainer.snapshot_budget import SnapshotBudget
+from packtrain.trainer.saving.snapshot_budget import SnapshotBudget
 
 
 def after_a_transfer(seconds, wait):

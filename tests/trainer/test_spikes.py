@@ -1,7 +1,7 @@
 import math
 import random
 
-from packtrain.trainer.spikes import WINDOW, is_spike, remember
+from packtrain.trainer.step.spikes import WINDOW, is_spike, remember
 
 
 def flagged(pairs):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from packtrain.data.samples import Samples
+from packtrain.data.order.samples import Samples
 from tests.support import reference
 from tests.support.poison import poisoned
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from packtrain import RunError
-from packtrain.data.samples import Samples
+from packtrain.data.order.samples import Samples
 from packtrain.metrics.fields import PHASES
 from packtrain.node.messages import Notice
 from tests.support.bare import weights_of
@@ -24,7 +24,7 @@ def whole(bare, make_recipe):
 
 @pytest.fixture(scope="module")
 def again(bare, make_recipe):
-    def train(restore=None, entry="packtrain.trainer.rank:train", **overrides):
+    def train(restore=None, entry="packtrain.trainer.step.rank:train", **overrides):
         return bare.train(make_recipe(data__validation=0.1, train__validate_every=4, **overrides), restore, entry)
 
     return train

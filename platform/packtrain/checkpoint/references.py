@@ -14,7 +14,7 @@ from packtrain.checkpoint.state import DamagedState
 from packtrain.checkpoint.store import Checkpoint, CheckpointStore
 from packtrain.errors import InputError
 from packtrain.recipe.paths import split_checkpoint
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 _MOST_LISTED = 40
 

@@ -14,7 +14,8 @@ import xxhash
 
 from packtrain.checkpoint.digest import digest_of_slice
 from packtrain.checkpoint.state import DamagedState, Piece, SavedState, Shard, family_of, shard_header
-from packtrain.storage import LARGEST_OBJECT, Location, make_room_for_open_files, retrying
+from packtrain.storage.location import LARGEST_OBJECT, Location, make_room_for_open_files
+from packtrain.storage.retries import retrying
 from packtrain_models.sharding import Box
 
 _CACHED_READS = 6

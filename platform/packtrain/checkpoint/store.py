@@ -15,7 +15,7 @@ from packtrain.checkpoint.about import About
 from packtrain.checkpoint.digest import whole_digest
 from packtrain.checkpoint.state import DamagedState, Piece, Progress, SavedState, Shard, files_of_shard
 from packtrain.errors import InputError
-from packtrain.storage import Location, is_temporary
+from packtrain.storage.location import Location, is_temporary
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable, table_from_json, table_to_json
 from packtrain_models.sharding import Box

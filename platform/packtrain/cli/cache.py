@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from packtrain.cli.options import AsJson, application, emit
-from packtrain.printable import printable
+from packtrain.text.printable import printable
 
 if TYPE_CHECKING:
-    from packtrain.data.pruning import Item
+    from packtrain.data.cache.pruning import Item
 
 app = application("List and prune this machine's cache of tokens and weights.")
 Folder = Annotated[str | None, typer.Argument(help="The recipes' data.cache; by default, the usual cache.")]
@@ -29,7 +29,7 @@ def _as_json(items: list[Item]) -> list[dict[str, Any]]:
 @app.command("list")
 def list_(folder: Folder = None, as_json: AsJson = False) -> None:
     """Print each corpus, each copy of weights and each exported checkpoint, with its size and its last use."""
-    from packtrain.data.pruning import list_cache
+    from packtrain.data.cache.pruning import list_cache
 
     items = list_cache(folder)
     emit(as_json, _as_json(items), "\n".join(map(_line, items)) or "the cache is empty")
@@ -42,7 +42,7 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Remove what has not been used of late. What a live run uses is always spared."""
-    from packtrain.data.pruning import prune_cache
+    from packtrain.data.cache.pruning import prune_cache
 
     removed, freed = prune_cache(folder, days)
     lines = [*(f"removed {_line(item)}" for item in removed), f"freed {freed / 1e6:,.1f} MB"]

@@ -7,7 +7,7 @@ import typer
 
 from packtrain.cli.options import AcceptChanges, Address, AsJson, Overrides, RecipeName, application, emit
 from packtrain.errors import InputError, RunError
-from packtrain.printable import printable, printable_lines
+from packtrain.text.printable import printable, printable_lines
 
 app = application("")
 

@@ -11,9 +11,9 @@ import typer
 
 from packtrain.cli import cache, data, jobs, models, runs, tools
 from packtrain.cli.options import application
-from packtrain.credentials import redact
 from packtrain.errors import InputError, RunError, StorageAway
-from packtrain.printable import printable_lines
+from packtrain.text.credentials import redact
+from packtrain.text.printable import printable_lines
 
 _EXIT_SECONDS = 10
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from packtrain.printable import printable_lines
+from packtrain.text.printable import printable_lines
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
 Overrides = Annotated[

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from packtrain.cli.options import AcceptChanges, Address, AsJson, Overrides, RecipeName, RunOrJob, application, emit
-from packtrain.printable import printable
+from packtrain.text.printable import printable
 
 if TYPE_CHECKING:
     from packtrain import Run

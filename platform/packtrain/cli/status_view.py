@@ -15,8 +15,8 @@ from rich.text import Text
 
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.metrics.records import Record
-from packtrain.printable import printable, printable_lines
 from packtrain.sdk.run import Run
+from packtrain.text.printable import printable, printable_lines
 
 _RECENT, _EVENTS, _RANKS = 40, 6, 16
 _LIVE = "running", "pending"

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from packtrain.cli.options import AsJson, Overrides, RecipeName, application, emit
-from packtrain.printable import printable
+from packtrain.text.printable import printable
 
 app = application("")
 Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="Such as A100-80GB, A800 or H100.")]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-from packtrain.printable import printable
+from packtrain.text.printable import printable
 
 _GIB = 2**30
 

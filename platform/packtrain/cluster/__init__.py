@@ -1,1 +1,1 @@
-"""Adapters to Ray, which observe the cluster and carry out the controller's actions, and the start of a run on it."""
+"""Adapters to Ray. They observe the cluster and carry out orders, and decide nothing."""

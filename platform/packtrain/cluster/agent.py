@@ -18,17 +18,20 @@ from packtrain.checkpoint.shards import write_shard
 from packtrain.checkpoint.snapshot import Slot, Snapshot
 from packtrain.checkpoint.state import Shard
 from packtrain.checkpoint.store import CheckpointStore
-from packtrain.claims import Claim
-from packtrain.data.cache import cache_root
-from packtrain.data.cache_access import Cache
-from packtrain.data.checksums import DamagedCache
-from packtrain.data.store import Store
-from packtrain.data.token_files import FETCHED
+from packtrain.data.cache.access import Cache
+from packtrain.data.cache.checksums import DamagedCache
+from packtrain.data.cache.files import cache_root
+from packtrain.data.cache.store import Store
+from packtrain.data.cache.token_files import FETCHED
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import free_memory
 from packtrain.node.local import describe_node
 from packtrain.node.processes import listening_socket
-from packtrain.storage import Landmark, Location, cache_home, copy_files, each_of, is_transient
+from packtrain.storage.claims import Claim
+from packtrain.storage.landmark import Landmark
+from packtrain.storage.local_cache import cache_home
+from packtrain.storage.location import Location, copy_files, each_of
+from packtrain.storage.retries import is_transient
 
 _SILENCE_SECONDS = 10.0
 

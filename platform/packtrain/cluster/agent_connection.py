@@ -17,12 +17,13 @@ from ray.exceptions import RayError, RayTaskError
 
 from packtrain.cluster.agent import Bundle, NodeAgent
 from packtrain.cluster.helper_actors import helper_actor
-from packtrain.data.cache import DESCRIPTION
-from packtrain.data.checksums import DamagedCache
+from packtrain.data.cache.checksums import DamagedCache
+from packtrain.data.cache.files import DESCRIPTION
 from packtrain.data.prepare import PreparedData
 from packtrain.elastic.placement import Agent
 from packtrain.errors import InputError, RunError
-from packtrain.storage import Landmark, Location, copy_files, each_of
+from packtrain.storage.landmark import Landmark
+from packtrain.storage.location import Location, copy_files, each_of
 
 _PING_SECONDS = 1.0
 _SILENCE_SECONDS = 10.0

@@ -18,7 +18,8 @@ from packtrain.cluster.connection import Connection
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
 from packtrain.recipe.recipe import Recipe
-from packtrain.storage import Landmark, Location
+from packtrain.storage.landmark import Landmark
+from packtrain.storage.location import Location
 
 FORMAT_VERSION = 1
 FOLDER = f"datasets-v{FORMAT_VERSION}"

@@ -10,15 +10,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from packtrain.cluster.connection import Connection
-from packtrain.data.cache_access import Cache
-from packtrain.data.parts import Batch
-from packtrain.data.reading import Done, Reading, SpanReader, Tokenizing, Unreadable
-from packtrain.data.records import Document
-from packtrain.data.spans import Span
-from packtrain.data.tokenize import Part, tokenize
-from packtrain.data.tokenizer import Codec
+from packtrain.data.cache.access import Cache
+from packtrain.data.cache.parts import Batch
+from packtrain.data.cache.reading import Done, Reading, SpanReader, Tokenizing, Unreadable
+from packtrain.data.cache.spans import Span
+from packtrain.data.documents.records import Document
+from packtrain.data.documents.tokenize import Part, tokenize
+from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
-from packtrain.storage import Landmark, Location
+from packtrain.storage.landmark import Landmark
+from packtrain.storage.location import Location
 
 _WORTH_A_CLUSTER = 1 << 24  # bytes in a source
 _TASK_BYTES, _TASK_SPANS = 1 << 24, 256

@@ -7,12 +7,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from packtrain.data.cache_access import Cache
-from packtrain.data.corpus import CorpusBuilder
+from packtrain.data.cache.access import Cache
+from packtrain.data.cache.corpus import CorpusBuilder
+from packtrain.data.cache.reading import Tokenizing
+from packtrain.data.documents.sources import list_inputs
+from packtrain.data.documents.tokenizer import Codec, load_codec
 from packtrain.data.prepare import as_read, check_corpus
-from packtrain.data.reading import Tokenizing
-from packtrain.data.sources import list_inputs
-from packtrain.data.tokenizer import Codec, load_codec
 from packtrain.recipe.sections import Source
 
 FILES, RECORDS = 8, 200

@@ -6,23 +6,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from packtrain.data.cache import cache_root, listed_keys
-from packtrain.data.cache_access import Cache
-from packtrain.data.checksums import DamagedCache
-from packtrain.data.corpus import Corpus, CorpusBuilder, Progress
-from packtrain.data.plan import DataPhase, DataPlan, Standing
-from packtrain.data.planning import Planner
-from packtrain.data.reading import Tokenizing
-from packtrain.data.selection import holds_out_records
-from packtrain.data.sources import list_inputs
-from packtrain.data.store import FOLDER, Store
-from packtrain.data.token_files import disk_budget
-from packtrain.data.tokenizer import Codec, load_codec
+from packtrain.data.cache.access import Cache
+from packtrain.data.cache.checksums import DamagedCache
+from packtrain.data.cache.corpus import Corpus, CorpusBuilder, Progress
+from packtrain.data.cache.files import cache_root, listed_keys
+from packtrain.data.cache.reading import Tokenizing
+from packtrain.data.cache.store import FOLDER, Store
+from packtrain.data.cache.token_files import disk_budget
+from packtrain.data.documents.sources import list_inputs
+from packtrain.data.documents.tokenizer import Codec, load_codec
+from packtrain.data.order.plan import DataPhase, DataPlan, Standing
+from packtrain.data.order.planning import Planner
+from packtrain.data.order.selection import holds_out_records
 from packtrain.errors import InputError
-from packtrain.model_files import tokenizer_folder
+from packtrain.model.files import tokenizer_folder
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
-from packtrain.storage import Location, make_room_for_open_files
+from packtrain.storage.location import Location, make_room_for_open_files
 
 _FEW_SOURCES = 100
 

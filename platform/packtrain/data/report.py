@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from packtrain.data.order.samples import IGNORE, Rows
 from packtrain.data.prepare import PreparedData
-from packtrain.data.samples import IGNORE, Rows
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -1,4 +1,4 @@
-"""What the controller wants done. `cluster/driver.py` carries each one out, in order."""
+"""What the controller wants done. `driver/loop.py` carries each one out, in order."""
 
 from __future__ import annotations
 

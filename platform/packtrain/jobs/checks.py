@@ -10,23 +10,23 @@ from pathlib import Path
 
 from packtrain.checkpoint.references import Reference, is_run, pass_over
 from packtrain.checkpoint.store import Checkpoint
-from packtrain.data.cache import cache_root
+from packtrain.data.cache.files import cache_root
+from packtrain.data.documents.sources import is_saved_dataset, list_files
+from packtrain.data.documents.tokenizer import Codec, load_codec
 from packtrain.data.first_records import check_first_records
-from packtrain.data.sources import is_saved_dataset, list_files
-from packtrain.data.tokenizer import Codec, load_codec
 from packtrain.errors import InputError
 from packtrain.jobs.service import Job
 from packtrain.layout.ranks import check_layout
-from packtrain.model_files import OutOfReach, tokenizer_folder, weights_folder
-from packtrain.objectives import ObjectiveCode, load_objective
+from packtrain.model.files import OutOfReach, tokenizer_folder, weights_folder
+from packtrain.model.trained import trained_config
+from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
+from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import confirmed_driver
-from packtrain.runs.pinning import with_models_pinned
 from packtrain.runs.steering.steer import refuse_evident_changes
-from packtrain.storage import Location
-from packtrain.trained_model import trained_config
+from packtrain.storage.location import Location
 from packtrain_models.config import ModelConfig
 
 

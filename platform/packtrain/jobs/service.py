@@ -17,9 +17,9 @@ from typing import Any
 import requests
 
 import packtrain_models
-from packtrain.credentials import redact
 from packtrain.errors import InputError, RunError
-from packtrain.storage import Location
+from packtrain.storage.location import Location
+from packtrain.text.credentials import redact
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 # Ray would kill a job 3 seconds after `ray job stop`, before it has written its checkpoint.

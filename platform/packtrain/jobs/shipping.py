@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.checkpoint.references import is_run
-from packtrain.data.readers.megatron import tokens_file
-from packtrain.data.sources import is_saved_dataset, list_files
+from packtrain.data.documents.readers.megatron import tokens_file
+from packtrain.data.documents.sources import is_saved_dataset, list_files
 from packtrain.errors import InputError
-from packtrain.model_files import SMALL_FILES
-from packtrain.objectives import source_files
+from packtrain.model.files import SMALL_FILES
+from packtrain.plugins.objectives import source_files
 from packtrain.recipe.paths import BUILTIN
 from packtrain.recipe.phases import CHANGEABLE, SOURCE_KEY
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain_models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 LIMIT = 100 << 20  # bytes in all; Ray holds a job's folder in the head's memory

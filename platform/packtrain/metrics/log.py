@@ -12,13 +12,13 @@ from typing import IO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from packtrain.credentials import redact
 from packtrain.errors import InputError
 from packtrain.metrics.compact import CompactTable
 from packtrain.metrics.fields import objective_metrics
 from packtrain.metrics.records import Record
 from packtrain.metrics.terminal import OutputQueue, unbuffered
-from packtrain.printable import printable_lines
+from packtrain.text.credentials import redact
+from packtrain.text.printable import printable_lines
 
 STYLES = ("auto", "compact", "full")
 

@@ -18,10 +18,10 @@ from types import FrameType
 from typing import Any
 
 from packtrain.checkpoint.state import DamagedState
-from packtrain.credentials import redact
-from packtrain.data.checksums import DamagedCache
+from packtrain.data.cache.checksums import DamagedCache
 from packtrain.node.host import use_environment
 from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat, Launch, RankSpec, Read, Replicated
+from packtrain.text.credentials import redact
 
 HEARTBEAT_SECONDS = 1.0
 _COLLECTIVE = re.compile(r"gloo|NCCL|Connection (closed|reset|refused)|TCPStore|Dist\w*Error|Broken pipe", re.I)

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from packtrain.checkpoint.snapshot import Snapshot
 from packtrain.checkpoint.state import Progress, SavedState, Shard
-from packtrain.data.plan import DataPlan
+from packtrain.data.order.plan import DataPlan
 from packtrain.layout.memory import BYTES_PER_VALUE, needed_memory, rank_memory
 from packtrain.layout.ranks import Layout
-from packtrain.objectives import ObjectiveCode
+from packtrain.plugins.objectives import ObjectiveCode
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 
-TRAIN = "packtrain.trainer.rank:train"
+TRAIN = "packtrain.trainer.step.rank:train"
 EVALUATE = "packtrain.trainer.evaluation:evaluate"
 
 

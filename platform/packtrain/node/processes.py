@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
-from packtrain.credentials import redact
 from packtrain.node.fork_server import Child
 from packtrain.node.messages import Failure, FailureKind, Launch, RankSpec
+from packtrain.text.credentials import redact
 
 
 def listening_socket(address: str) -> socket.socket:

@@ -6,15 +6,13 @@ import difflib
 import glob
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from packtrain.errors import InputError
-from packtrain.recipe.sections import IN_MEMORY
-from packtrain.storage import Location
-
-if TYPE_CHECKING:
-    from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sections import IN_MEMORY, Data, Lora, Model, ObjectiveSection, RunSection, Source
+from packtrain.storage.location import Location
 
 BUILTIN = "builtin:"
 _JOB_FOLDER = re.compile(r"/runtime_resources/working_dir_files/[^/]+(.*)")
@@ -54,9 +52,22 @@ def split_checkpoint(text: str) -> tuple[str, str]:
     return (found[1], found[2].lower()) if found and not os.path.exists(text) else (text, "")
 
 
-def anchor_paths(recipe: Recipe, origin: Path | None) -> dict[str, Any]:
+class _HasPaths(Protocol):
+    """The sections of a recipe that name files and folders."""
+
+    model: Model
+    lora: Lora | None
+    objective: ObjectiveSection
+    data: Data
+    run: RunSection
+
+    def sources_by_key(self) -> Mapping[str, Source]: ...
+
+
+def anchor_paths(recipe: _HasPaths, origin: Path | None) -> dict[str, Any]:
     """Overrides that make local paths absolute: from the current folder, else from the recipe's own."""
-    model, data, run, sources = recipe.model, recipe.data, recipe.run, recipe.sources_by_key()
+    model, data, run = recipe.model, recipe.data, recipe.run
+    sources = recipe.sources_by_key()
     bases = [os.getcwd(), *([os.path.abspath(origin.parent)] if origin else [])]
 
     def anchor(text: str | None) -> str | None:

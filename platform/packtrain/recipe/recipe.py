@@ -38,7 +38,7 @@ from packtrain.recipe.sections import (
     Train,
 )
 from packtrain.recipe.yaml_file import KeyPath
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 Overrides = Iterable[str] | Mapping[str, Any]
 # Overriding one key of a set drops the others, so that `model.preset=tiny` works on any recipe.

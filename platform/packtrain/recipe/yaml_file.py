@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from packtrain.encoding import MARK_ERRORS, detect_encoding, first_undecoded
 from packtrain.errors import InputError
-from packtrain.storage import Location
+from packtrain.storage.location import Location
+from packtrain.text.encoding import MARK_ERRORS, detect_encoding, first_undecoded
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

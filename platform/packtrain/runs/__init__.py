@@ -1,1 +1,1 @@
-"""The run folder: its format, its lock, its records, and the committing of checkpoints."""
+"""The run folder: its format, its lock, its one writer, and exports from it."""

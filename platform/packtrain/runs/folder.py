@@ -14,8 +14,8 @@ from packtrain.checkpoint.store import CheckpointStore
 from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Model
-from packtrain.runs.journal import records_from
-from packtrain.storage import Location, is_temporary
+from packtrain.runs.records.journal import records_from
+from packtrain.storage.location import Location, is_temporary
 
 FORMAT_VERSION = 2  # 1 had its records in one file each, with every rank spelt out
 _NO_REPLAY = "# This does not replay the run: up to iteration {} it had another recipe.\n"

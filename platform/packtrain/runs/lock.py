@@ -15,7 +15,7 @@ from typing import IO, Any
 import psutil
 
 from packtrain.errors import InputError, RunError
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 RENEW_SECONDS = 2.0
 LEASE_SECONDS = 20.0

@@ -9,29 +9,29 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from packtrain.checkpoint.state import Progress, Shard
-from packtrain.credentials import redact
 from packtrain.errors import InputError, RunError, StorageAway
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.node.messages import Launch, Saved
-from packtrain.preparation import PreparedRun
-from packtrain.runs import exactness
-from packtrain.runs.branching import branch_point, parent_checkpoint, parent_folder
-from packtrain.runs.commits import Committer
-from packtrain.runs.events import EventLog
+from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.runs.commits import exactness
+from packtrain.runs.commits.branching import branch_point, parent_checkpoint, parent_folder
+from packtrain.runs.commits.committing import Committer
+from packtrain.runs.commits.keeping import list_as_kept
+from packtrain.runs.commits.pinning import keep_small_files
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.generations import GenerationLog
-from packtrain.runs.headline import Headline
-from packtrain.runs.iterations import IterationLog
-from packtrain.runs.journal import Journal
-from packtrain.runs.keeping import list_as_kept
 from packtrain.runs.lock import RunLock
-from packtrain.runs.pinning import keep_small_files
+from packtrain.runs.records.events import EventLog
+from packtrain.runs.records.generations import GenerationLog
+from packtrain.runs.records.headline import Headline
+from packtrain.runs.records.iterations import IterationLog
+from packtrain.runs.records.journal import Journal
+from packtrain.runs.records.tally import Tally
+from packtrain.runs.records.writer import Writer
 from packtrain.runs.steering.notes import note_iteration, note_start
 from packtrain.runs.steering.steer import steer, steer_a_new_run
-from packtrain.runs.tally import Tally
-from packtrain.runs.writer import Writer
-from packtrain.storage import cache_home
+from packtrain.storage.local_cache import cache_home
+from packtrain.text.credentials import redact
 from packtrain.tracking.relay import Relay
 
 _SUMMARY_SECONDS = 15.0

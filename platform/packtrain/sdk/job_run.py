@@ -18,7 +18,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 from packtrain.sdk import remote
 from packtrain.sdk.run import Run
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 if TYPE_CHECKING:
     import pandas

@@ -13,7 +13,7 @@ from typing import Any
 from packtrain.errors import InputError, RunError
 from packtrain.runs.folder import RunFolder
 from packtrain.sdk.run import Run
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 _MARK = "packtrain answers: "
 _PAGE_BYTES = 1 << 23

@@ -18,12 +18,12 @@ from packtrain.metrics.log import Log, iteration_line
 from packtrain.metrics.rank_figures import with_ranks
 from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import Recipe
+from packtrain.runs.commits.rollback import checked_request, finish_rollback, roll_back
 from packtrain.runs.exporting import export_run
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import last_line, last_lines, newest_first, read_lines, records_from
 from packtrain.runs.lock import RunLock, live_driver
-from packtrain.runs.rollback import checked_request, finish_rollback, roll_back
-from packtrain.storage import Location
+from packtrain.runs.records.journal import last_line, last_lines, newest_first, read_lines, records_from
+from packtrain.storage.location import Location
 
 if TYPE_CHECKING:
     import pandas
@@ -107,7 +107,7 @@ class Run:
 
     def history(self) -> pandas.DataFrame:
         """The records as a data frame with a row an iteration, without `ranks`."""
-        from packtrain.runs.history import read_columns
+        from packtrain.runs.records.history import read_columns
 
         return read_columns(self._folder.metrics).to_pandas()
 

@@ -14,7 +14,7 @@ from packtrain.jobs.service import JobService
 from packtrain.recipe.recipe import Recipe
 from packtrain.sdk.job_run import JobRun
 from packtrain.sdk.run import Run
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 
 def submit(recipe: Recipe | str | os.PathLike[str], address: str | None = None, *, accept_changes: bool = False) -> Run:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 from packtrain.cluster.connection import Connection
-from packtrain.cluster.training import run_training
+from packtrain.driver.training import run_training
 from packtrain.errors import RunError
 from packtrain.metrics.log import Log
 from packtrain.recipe.recipe import Recipe

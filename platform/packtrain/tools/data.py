@@ -9,19 +9,19 @@ from collections.abc import Iterator
 from packtrain.checkpoint.references import pass_over
 from packtrain.cluster.connection import Connection
 from packtrain.cluster.tokenizing import ClusterTokenizing
+from packtrain.data.order.samples import Rows, Samples
 from packtrain.data.prepare import PreparedData
-from packtrain.data.samples import Rows, Samples
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
-from packtrain.model_files import model_config
-from packtrain.objectives import load_objective
-from packtrain.preparation import PreparedRun, prepare_with_bar
+from packtrain.model.files import model_config
+from packtrain.plugins.objectives import load_objective
+from packtrain.preparation.prepared_run import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
-from packtrain.runs.branching import parent_checkpoint, parent_folder
+from packtrain.runs.commits.branching import parent_checkpoint, parent_folder
+from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.pinning import with_models_pinned
 from packtrain.runs.steering.steer import steer
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 _TOKENS_AT_ONCE = 1 << 20
 MOST_TOKENS_AS_JSON = 1 << 25

@@ -15,12 +15,12 @@ from packtrain.layout.devices import choose_precision
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import validation_fields
-from packtrain.model_files import export_model
+from packtrain.model.files import export_model
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import torch_has_cuda
 from packtrain.node.local import describe_node, run_locally
 from packtrain.node.messages import EVALUATE
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.recipe import Recipe
 from packtrain.sdk.run import Run
 from packtrain_models.parameters import is_adapter

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packtrain.checkpoint.references import is_run
 from packtrain.errors import InputError
-from packtrain.model_files import model_config, tokenizer_folder, weights_folder
+from packtrain.model.files import model_config, tokenizer_folder, weights_folder
 from packtrain.recipe.sections import Model
 from packtrain.sdk.run import Run
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from packtrain.errors import InputError
 from packtrain.runs.lock import live_driver
-from packtrain.storage import Location, each_of
+from packtrain.storage.location import Location, each_of
 
 FIELDS = (
     "state", "iteration", "iterations", "loss", "best_loss", "best_checkpoint", "tokens_per_s", "seconds_left",

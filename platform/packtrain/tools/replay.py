@@ -12,17 +12,17 @@ from typing import Any
 
 from packtrain.checkpoint.references import Reference
 from packtrain.cluster.connection import Connection
-from packtrain.cluster.training import run_training
+from packtrain.driver.training import run_training
 from packtrain.errors import InputError, StopRun
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.recipe.recipe import Recipe
-from packtrain.runs.branching import branch_point
-from packtrain.runs.exactness import kept_micro_sizes
+from packtrain.runs.commits.branching import branch_point
+from packtrain.runs.commits.exactness import kept_micro_sizes
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import read_lines
+from packtrain.runs.records.journal import read_lines
 from packtrain.runs.steering.settings import at
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 # Relative, on each loss of a run that was not exact. In 16 bits another layout's rounding grows to about this.
 TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 3e-2}

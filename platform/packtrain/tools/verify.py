@@ -12,17 +12,17 @@ import numpy as np
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.cluster.connection import Connection
-from packtrain.cluster.training import run_training
+from packtrain.driver.training import run_training
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
+from packtrain.model.trained import trained_config
 from packtrain.node.host import free_memory
 from packtrain.node.messages import TRAIN
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 from packtrain.sdk.run import Run
-from packtrain.storage import Location
-from packtrain.trained_model import trained_config
+from packtrain.storage.location import Location
 from packtrain_models.config import ModelConfig
 from packtrain_models.sharding import Box
 

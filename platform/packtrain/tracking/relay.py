@@ -14,7 +14,7 @@ from pathlib import Path
 
 from packtrain.metrics.records import Record
 from packtrain.recipe.recipe import Recipe
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain.tracking.trackers import MLflow, Point, TensorBoard, Tracked, Tracker, WeightsAndBiases
 
 FORMAT_VERSION = 1

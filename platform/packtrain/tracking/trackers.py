@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 _UPLOAD_SECONDS = 30.0
 _FILE_BYTES = 1 << 20

@@ -8,10 +8,10 @@ from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.state import SavedState
 from packtrain.node.link import Link
 from packtrain.node.messages import Done, Launch, RankSpec
-from packtrain.trainer.feed import Feed
-from packtrain.trainer.mesh import join
-from packtrain.trainer.pipeline import PipelineStage
-from packtrain.trainer.shard_model import build_model, initial_source
+from packtrain.trainer.communication.mesh import join
+from packtrain.trainer.engine.shard_model import build_model, initial_source
+from packtrain.trainer.step.feed import Feed
+from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models.sharding import Box
 from packtrain_models.weights import load_weights
 

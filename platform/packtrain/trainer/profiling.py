@@ -10,7 +10,7 @@ from torch.profiler import profile
 
 from packtrain.node.link import Link
 from packtrain.recipe.recipe import Recipe
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Stands where `cluster/driver.py` does, between the controller and the world, and checks each of its orders."""
+"""Stands where `driver/loop.py` does, between the controller and the world, and checks each of its orders."""
 
 from collections import Counter
 

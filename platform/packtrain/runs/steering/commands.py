@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import read_lines
+from packtrain.runs.records.journal import read_lines
 from packtrain.runs.steering.settings import LENGTH, Key, Settings, stated_keys, timeline, top_settings
 
 FORMAT_VERSION = 1

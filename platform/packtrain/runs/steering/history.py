@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from packtrain.checkpoint.store import Checkpoint
-from packtrain.data.order import Mixture
-from packtrain.data.plan import Position, Standing
-from packtrain.preparation import PreparedRun
+from packtrain.data.order.plan import Position, Standing
+from packtrain.data.order.shuffling import Mixture
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import read_lines
+from packtrain.runs.records.journal import read_lines
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import shlex
 
 from packtrain.metrics.records import Record
 from packtrain.recipe.recipe import Recipe
-from packtrain.runs.events import EventLog
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.journal import read_lines
+from packtrain.runs.records.events import EventLog
+from packtrain.runs.records.journal import read_lines
 from packtrain.runs.steering.steer import Steered
 
 
@@ -31,7 +31,7 @@ def note_start(events: EventLog, steered: Steered, first: int, parent: RunFolder
 
 def _tokens(folder: RunFolder, last: int) -> int:
     """That a run trained up to this iteration, its own parent's included."""
-    from packtrain.runs.history import column_blocks
+    from packtrain.runs.records.history import column_blocks
 
     own = sum(block["tokens"][block["iteration"] <= last].sum() for block in column_blocks(folder.metrics))
     inherited = [event["tokens"] for _, event in read_lines(folder.events) if event["event"] == "branch"]

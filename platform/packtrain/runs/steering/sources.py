@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 
-from packtrain.data.corpus import Corpus
-from packtrain.data.plan import Position
+from packtrain.data.cache.corpus import Corpus
+from packtrain.data.order.plan import Position
 from packtrain.data.prepare import prepare_data
 from packtrain.errors import InputError
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.sections import Source
 from packtrain.runs.steering.history import History
 

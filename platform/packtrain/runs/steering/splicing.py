@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Sequence
 
-from packtrain.data.corpus import Corpus
-from packtrain.data.plan import shares_of
+from packtrain.data.cache.corpus import Corpus
+from packtrain.data.order.plan import shares_of
 from packtrain.errors import InputError
-from packtrain.preparation import PreparedRun
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.schedule import learning_rate
 from packtrain.recipe.sections import Source
 from packtrain.runs.steering.changes import Change

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from packtrain.checkpoint.store import Checkpoint
-from packtrain.data.corpus import READING_VERSION
+from packtrain.data.cache.corpus import READING_VERSION
 from packtrain.errors import InputError
-from packtrain.objectives import ObjectiveCode
-from packtrain.preparation import PreparedRun, stated_identity
+from packtrain.plugins.objectives import ObjectiveCode
+from packtrain.preparation.prepared_run import PreparedRun, stated_identity
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.steering.changes import Change, changes_between, coming_changes

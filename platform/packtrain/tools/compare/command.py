@@ -8,11 +8,11 @@ from typing import Any
 
 from packtrain.errors import InputError
 from packtrain.layout.gpus import named_gpu
-from packtrain.model_files import model_config
+from packtrain.model.files import model_config
 from packtrain.recipe.sections import Model
 from packtrain.runs.folder import RunFolder
 from packtrain.sdk.run import Run
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain.tools.compare import comparison
 from packtrain.tools.compare.measured import measure_log, measure_run
 from packtrain.tools.compare.parting import parting

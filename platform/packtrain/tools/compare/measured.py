@@ -19,9 +19,9 @@ from packtrain.metrics.rank_figures import ranks_of
 from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import dotted
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.history import Sampled, column_blocks
-from packtrain.runs.journal import last_lines, read_lines
-from packtrain.storage import Location
+from packtrain.runs.records.history import Sampled, column_blocks
+from packtrain.runs.records.journal import last_lines, read_lines
+from packtrain.storage.location import Location
 from packtrain.tools.compare.megatron_log import MegatronLog, read_log
 
 WARM_UP = 2  # iterations after each start

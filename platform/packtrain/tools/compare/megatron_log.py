@@ -11,9 +11,9 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from packtrain.encoding import detect_encoding
 from packtrain.errors import InputError
-from packtrain.storage import Location
+from packtrain.storage.location import Location
+from packtrain.text.encoding import detect_encoding
 
 LONGEST_LINE = 1 << 16  # characters; the rest of a longer one is read as further lines
 _ITERATION = re.compile(r"iteration\s+(\d{1,15})\s*/\s*\d+\s*\|", re.I)

@@ -10,7 +10,7 @@ from packtrain.errors import InputError
 from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import Recipe, first_problem
 from packtrain.recipe.yaml_file import KeyPath
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain.tools.convert import axolotl, deepspeed, llama_factory, megatron, trl
 from packtrain.tools.convert.conversion import Conversion, Note, Setting
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain.tools.doctor.diagnosis import diagnose
 from packtrain.tools.doctor.examination import examine
 

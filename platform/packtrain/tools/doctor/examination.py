@@ -11,7 +11,7 @@ from typing import Any
 from packtrain.cluster.connection import Connection
 from packtrain.errors import InputError
 from packtrain.node.host import stated_threads
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain.tools.doctor.examiner import Examiner
 
 _PATIENCE_SECONDS = 300

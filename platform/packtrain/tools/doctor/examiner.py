@@ -11,12 +11,12 @@ import time
 import uuid
 from typing import Any
 
-from packtrain.data.cache import cache_root
+from packtrain.data.cache.files import cache_root
 from packtrain.node.fork_server import Child, ForkServer
 from packtrain.node.host import interface_of, torch_has_cuda
 from packtrain.node.local import describe_node
 from packtrain.node.processes import listening_socket
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 
 _PATIENCE_SECONDS = 120
 _WRITTEN_BYTES = 1 << 25

@@ -9,11 +9,11 @@ from typing import Any
 from packtrain.errors import InputError
 from packtrain.layout.gpus import find_gpu, named_gpu
 from packtrain.layout.memory import needed_memory
+from packtrain.model.trained import trained_config
 from packtrain.recipe.recipe import Recipe
 from packtrain.tools.plan import advice, layouts
 from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
-from packtrain.trained_model import trained_config
 from packtrain_models.config import ModelConfig
 
 _GPU_TO_TRACE = "H100"  # where none is named and the cluster has none

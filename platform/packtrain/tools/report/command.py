@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from packtrain.errors import InputError
 from packtrain.runs.folder import RunFolder
 from packtrain.sdk.run import Run
-from packtrain.storage import Location
+from packtrain.storage.location import Location
 from packtrain.tools.compare.command import short_names
 from packtrain.tools.report.page import page
 

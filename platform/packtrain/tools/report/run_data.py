@@ -13,8 +13,8 @@ import numpy as np
 from packtrain.metrics.fields import FIELDS, PHASES
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.history import OF_A_SOURCE, Sampled, source_column
-from packtrain.runs.journal import last_lines, read_lines
+from packtrain.runs.records.history import OF_A_SOURCE, Sampled, source_column
+from packtrain.runs.records.journal import last_lines, read_lines
 from packtrain.tools.compare.measured import iteration_blocks, read_environment, read_settings
 
 BUCKETS = 1000

@@ -24,9 +24,9 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import Tensor
 
 from packtrain.node.messages import Launch
-from packtrain.trainer.buckets import Bucket, Member, group_parameters
+from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.deepspeed.overrides import check_overrides, replace_attribute
-from packtrain.trainer.mesh import Mesh
+from packtrain.trainer.engine.buckets import Bucket, Member, group_parameters
 from packtrain_models.llama import Llama
 from packtrain_models.tiling import BUCKET_ELEMENTS
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from packtrain.layout.gpus import Gpu
 from packtrain.tools.plan.trace.observer import Observer
 from packtrain.tools.plan.trace.streams import Timeline
-from packtrain.trainer.mesh import Mesh
+from packtrain.trainer.communication.mesh import Mesh
 
 _MASK_ALIGNMENT = 8  # elements
 DEVICE = torch.device("meta")

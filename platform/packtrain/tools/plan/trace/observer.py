@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from packtrain.tools.plan.trace.matching import Call
 from packtrain.tools.plan.trace.streams import Streams, Timeline
-from packtrain.trainer.clock import Clock
+from packtrain.trainer.communication.clock import Clock
 
 aten = torch.ops.aten
 _READS_VALUES = (aten.nonzero.default, aten.masked_select.default, aten.equal.default, aten.is_nonzero.default)

@@ -21,11 +21,11 @@ from packtrain.layout.ranks import accumulation
 from packtrain.node.messages import Launch, RankSpec
 from packtrain.tools.plan.trace import fake_gpu, fake_groups
 from packtrain.tools.plan.trace.observer import Observer
-from packtrain.trainer.cross_check import cross_check, state_digest
-from packtrain.trainer.feed import Work, replica_micro_batches
-from packtrain.trainer.mesh import build_mesh
-from packtrain.trainer.rank import Rank
-from packtrain.trainer.rank_state import views_to_save
+from packtrain.trainer.communication.mesh import build_mesh
+from packtrain.trainer.exact.cross_check import cross_check, state_digest
+from packtrain.trainer.saving.rank_state import views_to_save
+from packtrain.trainer.step.feed import Work, replica_micro_batches
+from packtrain.trainer.step.rank import Rank
 from packtrain_models import kernels
 from packtrain_models.batch import Side, TokenBatch
 from packtrain_models.config import IGNORE

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from packtrain.data.plan import DataPhase, DataPlan, Standing
+from packtrain.data.order.plan import DataPhase, DataPlan, Standing
 from packtrain.errors import RunError
 from packtrain.layout.gpus import Gpu
 from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory
@@ -17,7 +17,7 @@ from packtrain.layout.stages import unlike_tensor_ranks
 from packtrain.node.fork_server import Child, ForkServer
 from packtrain.node.host import allowed_threads
 from packtrain.node.messages import Launch
-from packtrain.objectives import load_objective
+from packtrain.plugins.objectives import load_objective
 from packtrain.recipe.recipe import Recipe
 from packtrain.tools.plan.trace.matching import first_mismatch
 from packtrain_models.config import ModelConfig

@@ -1,0 +1,222 @@
+"""A source's corpus: all of its spans' documents, sorted by the hash of their tokens."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from packtrain.data.cache.access import Cache
+from packtrain.data.cache.files import DESCRIPTION, PART, key_of, listed_keys, read_description, sort_by_key
+from packtrain.data.cache.parts import files_of, has_part
+from packtrain.data.cache.reading import Reading, SpanReader, Tokenizing, Unreadable
+from packtrain.data.cache.spans import Catalogue, Span
+from packtrain.data.documents.sources import Input
+from packtrain.data.documents.tokenizer import Codec
+from packtrain.errors import InputError
+from packtrain.recipe.sections import Source
+from packtrain.storage.claims import Claim
+from packtrain.storage.location import each_of
+
+# Raised whenever some record comes to be read differently. A source is then read again, and only those parts are
+# tokenised again whose documents have changed.
+READING_VERSION = 3
+_MOST_NAMES = 40
+_SPANS_AT_ONCE = 32
+
+# Called with a source's name, the bytes of its text that are done, and the size of what is to be read.
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    cache: Cache
+    name: str  # of its folder, in the cache and in the store
+    inputs: list[Input]
+    description: dict[str, Any]
+    claim: Claim | None = field(default=None, compare=False)
+    selection_version: int = 2  # see `selection.py`
+
+    def origin(self, file: int, row: int) -> str:
+        return origin(self.inputs[file], row)
+
+    def file(self, name: str) -> Path:
+        return self.cache.path(f"{self.name}/{name}")
+
+    def part_files(self) -> list[str]:
+        return [name for key in listed_keys(self.file("parts")) for name in files_of(key)]
+
+    def publish(self) -> None:
+        def needed() -> list[str]:
+            spans = (f"spans/{key}" for key in dict.fromkeys(listed_keys(self.file("spans"))))
+            return [*self.part_files(), *filter(self.cache.has, spans)]
+
+        self.cache.publish(self.name, self.description, needed)
+
+
+def origin(input_: Input, row: int) -> str:
+    return f"{input_.name}, {input_.unit} {row}"
+
+
+@dataclass
+class CorpusBuilder:
+    cache: Cache
+    codec: Codec
+    skip_broken: bool
+    tokenizing: Tokenizing
+    progress: Progress
+
+    @functools.cached_property
+    def first_parts_of_the_first_release(self) -> set[str]:
+        first_parts = set()
+        for path in self.cache.root.glob(f"corpora/*/{DESCRIPTION}"):
+            with contextlib.suppress(LookupError):
+                first_parts.add(read_description(path.parent)["parts"][0][0])
+        return first_parts
+
+    def open(self, source: Source, inputs: list[Input]) -> Corpus:
+        settings = source.model_dump(include={"field", "columns", "format", "document", "encoding"})
+        how = key_of(settings, self.codec.digest, self.skip_broken, READING_VERSION)
+        cache, name = self.cache, f"corpora/{key_of([each.digest for each in inputs], how)}"
+        claim, reading = Claim(cache.root / name), Reading(source, self.codec, self.skip_broken, _bytes_of(inputs))
+        files = [Span(input_, number, how) for number, input_ in enumerate(inputs)]
+
+        def has_its_parts() -> bool:
+            return all(has_part(cache, key) for key in listed_keys(cache.root / name / "parts"))
+
+        description = cache.folder(name, _Build(self, reading, files).into, has_its_parts)
+        return Corpus(cache, name, inputs, description, claim)
+
+
+def _bytes_of(pieces: list[Input] | list[Span]) -> int:
+    return sum(each.size for each in pieces)
+
+
+class _Build:
+    def __init__(self, builder: CorpusBuilder, reading: Reading, files: list[Span]) -> None:
+        self.builder, self.cache, self.reading, self.files = builder, builder.cache, reading, files
+        self.whole = Catalogue()
+        self.parts: dict[tuple[str, int], int] = {}  # each with its number
+        self.span_keys: list[str] = []
+        self.skipped: Counter[str] = Counter()
+        self.first_broken: tuple[int, int, str] | None = None
+        self.largest = (0, 0, 0)  # the largest id, its file and its row
+
+    def into(self, draft: Path) -> dict[str, Any]:
+        documents = tokens = duplicates = longest = 0
+        shortest = None
+        digest, layout = xxhash.xxh3_128(), xxhash.xxh3_128()
+        with (draft / "entries").open("wb") as file:
+            for block in sort_by_key(self._entries(), draft):
+                file.write(block.tobytes())
+                layout.update(block.tobytes())
+                digest.update(block["key"].tobytes())
+                documents, tokens = documents + len(block), tokens + int(block["length"].sum())
+                duplicates += int((block["key"][1:] == block["key"][:-1]).sum())
+                longest = max(longest, int(block["length"].max()))
+                shortest = min(shortest or longest, int(block["length"].min()))
+        for name, keys in (("parts", self.parts), ("spans", [(key, 0) for key in self.span_keys])):
+            np.array([(bytes.fromhex(key), width) for key, width in keys], PART).tofile(draft / name)
+        layout.update((draft / "parts").read_bytes())
+        kind = "chat" if self.whole.chat else "masked tokens" if self.whole.masked else "text"
+        return {
+            "source": self.reading.source.origin,
+            "format": "pairs" if self.reading.source.format == "pairs" else kind,
+            **self._names(),
+            "digest": digest.hexdigest(),
+            "layout": layout.hexdigest(),  # changes with where the tokens lie, which the digest does not
+            "documents": documents,
+            "tokens": tokens,
+            "duplicates": duplicates,
+            "shortest": shortest,
+            "longest": longest,
+            "largest": self.largest,
+            "skipped": dict(self.skipped),
+            "first_broken": self.first_broken,
+        }
+
+    def _names(self) -> dict[str, list[Any]]:
+        self.whole.name(shapes=(), used_fields=(), unused_fields=(), notes=(), end_tokens=())
+        names = self.whole.names
+        names["unused_fields"] = sorted({*names["unused_fields"]} - {*names["used_fields"]})
+        shortened = ("shapes", "used_fields", "unused_fields")
+        return names | {kind: [name[:60] for name in names[kind][:_MOST_NAMES]] for kind in shortened}
+
+    def _catalogue(self, span: Span) -> Catalogue | None:
+        return None if (data := self.cache.get(f"spans/{span.key}")) is None else Catalogue.from_bytes(data)
+
+    def _is_read(self, span: Span) -> bool:
+        catalogue = self._catalogue(span)
+        return catalogue is not None and all(has_part(self.cache, key) for key, _ in catalogue.parts)
+
+    def _read(self, spans: list[Span], in_one_pass: bool = False) -> Unreadable | None:
+        total, done, builder = _bytes_of(spans), 0, self.builder
+
+        def advance(size: int) -> None:
+            nonlocal done
+            builder.progress(self.reading.source.origin, done := done + size, total)
+
+        read = functools.partial(Tokenizing.read, builder.tokenizing) if in_one_pass else builder.tokenizing.read
+        try:
+            return read(self.reading, spans, self.cache, advance) if spans else None
+        finally:
+            self.cache.forget_listings()
+
+    def _read_what_is_new(self) -> tuple[list[Span], Unreadable | None]:
+        cache = self.cache
+        spans = [each for file in self.files for each in ([file] if cache.has(f"spans/{file.key}") else file.ranges())]
+        new = [span for span, is_read in zip(spans, each_of(self._is_read, spans), strict=True) if not is_read]
+        if len(new) == len(spans) and self._was_read_by_the_first_release():
+            return self.files, self._read(self.files, in_one_pass=True)
+        return spans, self._read(new)
+
+    def _was_read_by_the_first_release(self) -> bool:
+        """That cut parts from all files in one pass. Reading them so again finds those parts."""
+        first_parts = self.builder.first_parts_of_the_first_release
+        reader = SpanReader(self.reading, self.cache, self.builder.tokenizing)
+        return bool(first_parts) and reader.first_part(self.files) in first_parts
+
+    def _entries(self) -> Iterator[np.ndarray]:
+        spans, unreadable = self._read_what_is_new()
+        lines_before: Counter[int] = Counter()
+        for at in range(0, len(spans), _SPANS_AT_ONCE):
+            some = spans[at : at + _SPANS_AT_ONCE]
+            for span, catalogue in zip(some, each_of(self._catalogue, some), strict=True):
+                stopped = unreadable if unreadable and unreadable.span == span.key else None
+                # A span's first document has decided whether it holds chat, but it is the source's that must.
+                is_in_doubt = catalogue.chat == (not self.whole.chat) if catalogue else True
+                if is_in_doubt and self.whole.chat is not None and not (stopped and stopped.broken.final):
+                    span = replace(span, chat=self.whole.chat)
+                    stopped, catalogue = None if self._is_read(span) else self._read([span]), self._catalogue(span)
+                if stopped:
+                    way_out = "" if stopped.broken.final else " (data.broken=skip passes over such records)"
+                    where = origin(span.input, lines_before[span.file] + stopped.row)
+                    raise InputError(f"{where}: {stopped.broken.problem}{way_out}")
+                if catalogue is None:
+                    raise OSError(f"what was read of {span.input.name} is gone again")
+                yield self._add(span, catalogue, lines_before[span.file])
+                lines_before[span.file] += catalogue.lines
+
+    def _add(self, span: Span, catalogue: Catalogue, lines_before: int) -> np.ndarray:
+        whole, (entries,) = self.whole, catalogue.entries
+        whole.chat = catalogue.chat if whole.chat is None else whole.chat
+        whole.masked |= catalogue.masked
+        whole.name(**catalogue.names)
+        self.span_keys.append(span.key)
+        self.skipped.update(catalogue.skipped)
+        if broken := catalogue.first_broken:
+            self.first_broken = self.first_broken or (span.file, lines_before + broken[0], broken[1])
+        if catalogue.parts:
+            self.largest = max(self.largest, (catalogue.largest[0], span.file, lines_before + catalogue.largest[1]))
+        numbers = [self.parts.setdefault((key, width), len(self.parts)) for key, width in catalogue.parts]
+        entries = entries.copy()
+        entries["file"], entries["part"] = span.file, np.array(numbers, np.uint32)[entries["part"]]
+        entries["row"] += np.uint64(lines_before)
+        return entries

@@ -1,0 +1,103 @@
+"""Parts in the cache: the documents that go into one, its name, and its two files."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import re
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from packtrain.data.cache.access import Cache
+from packtrain.data.cache.checksums import has_checksum, write_checksum
+from packtrain.data.cache.files import key_of
+from packtrain.data.documents.records import Conversation, Document, MaskedTokens, Pair
+from packtrain.data.documents.tokenize import Findings, Part
+from packtrain.data.documents.tokenizer import Codec
+
+PART_BYTES = 1 << 22
+
+
+@dataclass
+class Batch:
+    """The documents of one part."""
+
+    documents: list[Document] = field(default_factory=list)
+    digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+    size: int = 0
+
+    def add(self, document: Document, bos: str | None, special: re.Pattern[str]) -> None:
+        if isinstance(document, str):
+            data = document.encode()
+            if bos and document.startswith(bos):  # reading version 1 gave such a text two
+                self.digest.update(b"one BOS")
+        elif isinstance(document, Conversation):
+            data = json.dumps(vars(document), default=str).encode()
+        elif isinstance(document, Pair):
+            data = json.dumps([vars(document.chosen), vars(document.rejected)], default=str).encode()
+        else:
+            data = (document.tokens if isinstance(document, MaskedTokens) else document).tobytes()
+        sides = (document.chosen, document.rejected) if isinstance(document, Pair) else (document,)
+        messages = (message for side in sides if isinstance(side, Conversation) for message in side.messages)
+        if any(special.search(message["content"]) for message in messages):  # reading version 2 gave it them twice
+            self.digest.update(b"special tokens")
+        self.digest.update(b"%s%d:" % (type(document).__name__.encode(), len(data)))
+        self.digest.update(data)
+        self.documents.append(document)
+        self.size += len(data)
+
+    def key(self, codec: Codec) -> str:
+        return key_of(self.digest.hexdigest(), codec.digest)
+
+
+class Stored(NamedTuple):
+    """What is known of a part without its tokens."""
+
+    summaries: np.ndarray
+    findings: Findings
+    size: int  # of its tokens' file
+
+
+def files_of(key: str) -> tuple[str, str]:
+    return f"parts/{key}.npy", f"parts/{key}.npz"
+
+
+def has_part(cache: Cache, key: str) -> bool:
+    paths = [cache.root / name for name in files_of(key)]
+    if not any(map(has_checksum, paths)) and _matches_its_summaries(*paths):  # an earlier release wrote none
+        for path in paths:
+            write_checksum(path)
+    return all(map(cache.has, files_of(key)))
+
+
+def _matches_its_summaries(tokens_file: Path, summaries_file: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(summaries_file) as stored:
+        summaries, tokens = stored["summaries"], np.load(tokens_file).astype(np.uint32)
+        documents = np.split(tokens, summaries["length"].cumsum()[:-1])
+        return [xxhash.xxh3_64_intdigest(ids.data) for ids in documents] == summaries["hash"].tolist()
+    return False
+
+
+def find_part(cache: Cache, key: str) -> Stored | None:
+    if not has_part(cache, key) or (data := cache.get(files_of(key)[1])) is None:
+        return None
+    with np.load(io.BytesIO(data)) as stored:
+        problems = {int(index): problem for index, problem in json.loads(str(stored["problems"])).items()}
+        findings = Findings(problems, **json.loads(str(stored.get("findings", "{}"))))
+        return Stored(stored["summaries"], findings, int(stored["size"]))
+
+
+def store_part(cache: Cache, key: str, part: Part) -> Stored:
+    np.save(tokens := io.BytesIO(), part.tokens)
+    findings, size = dict(vars(part.findings)), tokens.tell()
+    texts = {"problems": json.dumps(findings.pop("problems")), "findings": json.dumps(findings)}
+    np.savez(about := io.BytesIO(), summaries=part.summaries, size=size, allow_pickle=False, **texts)
+    for name, content in zip(files_of(key), (tokens, about), strict=True):
+        cache.put(name, content.getvalue())
+    return Stored(part.summaries, part.findings, size)

@@ -1,0 +1,197 @@
+"""Reading spans into parts and catalogues. It runs on the driver, or as a task on any node."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from packtrain.data.cache import parts
+from packtrain.data.cache.access import Cache
+from packtrain.data.cache.files import ENTRY, TOKENS_START
+from packtrain.data.cache.spans import Catalogue, Span
+from packtrain.data.documents.records import Broken, Conversation, LineCount, MaskedTokens, Skipped
+from packtrain.data.documents.shapes.interpreter import Interpreter
+from packtrain.data.documents.tokenize import Part, tokenize
+from packtrain.data.documents.tokenizer import Codec
+from packtrain.errors import InputError
+from packtrain.recipe.sections import Source
+
+Done = Callable[[int], None]  # called with the bytes of each piece of work
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """The record that ended a reading. Every span before its own has been stored."""
+
+    span: str
+    row: int
+    broken: Broken
+
+
+class _Stop(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a source is read."""
+
+    source: Source
+    codec: Codec
+    skip_broken: bool
+    source_bytes: int
+
+
+class Tokenizing:
+    """Where the work is done: here, with the tokenizer on its own threads while the next part is read."""
+
+    fills_the_store = False
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(2)
+
+    def capacity(self) -> int:
+        """How many parts to keep in flight."""
+        return 2
+
+    def submit(self, reading: Reading, batch: parts.Batch) -> Future[Part]:
+        return self._threads.submit(tokenize, reading.codec, batch.documents)
+
+    def read(self, reading: Reading, spans: Sequence[Span], cache: Cache, done: Done) -> Unreadable | None:
+        return SpanReader(reading, cache, self, done).read(spans)
+
+
+@dataclass
+class _Pending:
+    batch: parts.Batch = field(default_factory=parts.Batch)
+    spans: list[int] = field(default_factory=list)  # of each document
+    rows: list[int] = field(default_factory=list)
+    completes: int = 0  # how many spans have no later document
+
+
+class SpanReader:
+    def __init__(self, reading: Reading, cache: Cache, tokenizing: Tokenizing, done: Done = lambda _: None) -> None:
+        self._reading, self._cache, self._tokenizing, self._done = reading, cache, tokenizing, done
+        self._spans: Sequence[Span] = ()
+        self._catalogues: dict[int, Catalogue] = {}
+        self._stored = 0
+        self._unreadable: tuple[int, int, Broken] | None = None
+
+    def first_part(self, spans: Sequence[Span]) -> str | None:
+        """Its key, without tokenising it."""
+        self._spans = spans
+        return next((each.batch.key(self._reading.codec) for each in self._batches() if each.rows), None)
+
+    def read(self, spans: Sequence[Span]) -> Unreadable | None:
+        self._spans = spans
+        waiting: deque[tuple[_Pending, str, Future[Part] | parts.Stored | None]] = deque()
+        try:
+            for pending in self._batches():
+                key = pending.batch.key(self._reading.codec)
+                job = pending.rows and parts.find_part(self._cache, key)
+                if job is None:
+                    waiting.append((pending, key, self._tokenizing.submit(self._reading, pending.batch)))
+                else:
+                    waiting.append((pending, key, job or None))
+                pending.batch = parts.Batch(size=pending.batch.size)
+                while len(waiting) > self._tokenizing.capacity():
+                    self._finish(*waiting.popleft())
+            for each in waiting:
+                self._finish(*each)
+        except _Stop:
+            pass
+        return self._unreadable and Unreadable(spans[self._unreadable[0]].key, *self._unreadable[1:])
+
+    def _passes_over(self, number: int, row: int, broken: Broken) -> bool:
+        if broken.final or not self._reading.skip_broken:
+            self._unreadable = number, row, broken
+            return False
+        catalogue = self._catalogues[number]
+        catalogue.count("broken")
+        catalogue.first_broken = min(catalogue.first_broken or (row, broken.problem), (row, broken.problem))
+        return True
+
+    def _batches(self) -> Iterator[_Pending]:
+        pending, codec, chat = _Pending(), self._reading.codec, None
+        bos = None if codec.added_bos is None else codec.tokenizer.id_to_token(codec.added_bos)
+        for number, span in enumerate(self._spans):
+            # A large span starts a part of its own, so that its parts survive changes to other files.
+            if pending.rows and (span.size > parts.PART_BYTES // 4 or span.byte_range):
+                yield pending
+                pending = _Pending(completes=number)
+            catalogue = self._catalogues[number] = Catalogue(span.chat)
+            interpret = Interpreter(self._reading.source)
+            for row, record in span.input.records(span.byte_range) if span.byte_range else span.input.records():
+                if isinstance(record, LineCount):
+                    catalogue.lines = row
+                    continue
+                document = interpret(record)
+                if isinstance(document, Skipped):
+                    catalogue.count(document.reason)
+                    continue
+                is_chat = isinstance(document, Conversation)
+                if not isinstance(document, Broken) and catalogue.chat not in (None, is_chat):
+                    document = Broken("this source mixes text and chat; make two sources of it")
+                if isinstance(document, Broken):
+                    if self._passes_over(number, row, document):
+                        continue
+                    yield pending
+                    return
+                if pending.rows and (pending.batch.size >= parts.PART_BYTES or chat != is_chat):
+                    yield pending
+                    pending = _Pending(completes=number)
+                catalogue.chat = chat = is_chat
+                catalogue.masked |= isinstance(document, MaskedTokens)
+                if isinstance(document, str):
+                    document = codec.without_space_after_the_end(document)
+                pending.batch.add(document, bos, codec.any_special_token)
+                pending.spans.append(number)
+                pending.rows.append(row)
+            catalogue.name(shapes=interpret.shapes, used_fields=interpret.used, unused_fields=interpret.unused)
+            pending.completes = number + 1
+        yield pending
+
+    def _finish(self, pending: _Pending, key: str, job: Future[Part] | parts.Stored | None) -> None:
+        completes, stops = pending.completes, False
+        if job is not None:
+            stored = parts.store_part(self._cache, key, job.result()) if isinstance(job, Future) else job
+            for index, problem in sorted(stored.findings.problems.items()):
+                if stops := not self._passes_over(pending.spans[index], pending.rows[index], Broken(problem)):
+                    completes = pending.spans[index]
+                    break
+            self._enter(pending, key, stored)
+        for number in range(self._stored, completes):
+            span, catalogue = self._spans[number], self._catalogues.pop(number)
+            if span.input.has_changed():
+                name = span.input.name
+                raise InputError(f"{name} changed while it was being read; run the command again once it is whole")
+            self._cache.put(f"spans/{span.key}", catalogue.to_bytes())
+        self._stored = max(self._stored, completes)
+        self._done(pending.batch.size)
+        if stops:
+            raise _Stop
+
+    def _enter(self, pending: _Pending, key: str, stored: parts.Stored) -> None:
+        """Add the part's documents to their spans' catalogues."""
+        summaries, findings = stored.summaries, stored.findings
+        records = np.arange(len(summaries)) if findings.records is None else np.array(findings.records)
+        entries, owners = np.zeros(len(summaries), ENTRY), np.array(pending.spans)[records]
+        entries["key"], entries["row"] = summaries["hash"], np.array(pending.rows)[records]
+        entries["length"], entries["first_target"] = summaries["length"], summaries["first_target"]
+        entries["offset"] = summaries["length"].cumsum() - summaries["length"]
+        width = (stored.size - TOKENS_START) // max(int(summaries["length"].sum()), 1)
+        numbers, starts = np.unique(owners, return_index=True)
+        for number, own in zip(numbers.tolist(), map(slice, starts, [*starts[1:], None]), strict=True):
+            catalogue, useful = self._catalogues[number], summaries["first_target"][own] > 0
+            entries["part"][own] = len(catalogue.parts)
+            catalogue.parts.append((key, width))
+            catalogue.entries.append(entries[own][useful])
+            catalogue.name(notes=findings.notes, end_tokens=findings.end_tokens)
+            top = own.start + int(summaries["largest"][own].argmax())
+            catalogue.largest = max(catalogue.largest, (int(summaries["largest"][top]), int(entries["row"][top])))
+            broken = sum(pending.spans[index] == number for index in findings.problems)
+            catalogue.count("nothing to train", int((~useful).sum()) - broken)

@@ -1,0 +1,1 @@
+"""From the records in users' files to tokenised documents."""

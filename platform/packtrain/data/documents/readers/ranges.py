@@ -1,0 +1,39 @@
+"""The lines that begin within a range of a file's bytes."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator
+
+import pyarrow as pa
+
+from packtrain.data.documents.readers.plain import Lines, numbered_lines
+from packtrain.data.documents.records import Broken, LineCount, Records
+from packtrain.text.encoding import MARK_ERRORS
+
+_LOOK, _BUFFER = 1 << 16, 1 << 22
+
+
+def _line_start(file: pa.NativeFile, at: int, limit: int) -> int:
+    """The first one from `at` on, or `limit`."""
+    for start in range(at - 1, limit, _LOOK) if at else ():
+        if (found := file.read_at(_LOOK, start).find(b"\n")) >= 0:
+            return min(start + found + 1, limit)
+    return limit if at else 0
+
+
+def records_in_range(file: pa.NativeFile, byte_range: tuple[int, int], parse: Callable[[Lines], Records]) -> Records:
+    """Of UTF-8 text. Lines are numbered from the range's start, and their count comes last."""
+    count = 0
+
+    def counted(lines: Lines) -> Iterator[tuple[int, str | Broken]]:
+        nonlocal count
+        for numbered in lines:
+            count = numbered[0]
+            yield numbered
+
+    if (start := _line_start(file, *byte_range)) < byte_range[1]:
+        stream = file.get_stream(start, _line_start(file, byte_range[1], file.size()) - start)
+        text = io.TextIOWrapper(io.BufferedReader(pa.BufferedInputStream(stream, _BUFFER)), "utf-8", MARK_ERRORS)
+        yield from parse(counted(numbered_lines(text)))
+    yield count, LineCount()

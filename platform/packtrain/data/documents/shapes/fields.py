@@ -1,0 +1,217 @@
+"""From the names of a record's fields to the part that each one plays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from packtrain.data.documents.records import Broken, fold
+from packtrain.recipe.sections import Source
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+# The usual names for each part, which are those of a source's `columns`. Of several, the first counts.
+NAMES = {
+    "text": _words("text content"),
+    "input_ids": _words("input_ids tokens token_ids"),
+    "labels": _words("labels label_ids label"),
+    "attention_mask": _words("attention_mask"),
+    "messages": _words("messages conversations conversation dialogue dialog chat"),
+    "segments": _words("segments"),
+    "prompt": _words("prompt instruction question query problem input inputs"),
+    "completion": _words("completion output response solution answer outputs target targets"),
+    "input": _words("input"),
+    "context": _words("context"),
+    "system": _words("system system_prompt system_message"),
+    "history": _words("history chat_history"),
+    "tools": _words("tools functions"),
+    "reasoning": _words("reasoning_content reasoning thinking"),
+    "label": _words("label kto_tag"),
+    "weight": _words("weight loss_weight sample_weight"),
+    "documents": _words("documents"),
+    "controls": _words("controls"),
+    "chat_template_kwargs": _words("chat_template_kwargs"),
+}
+LOSS_MASKS = _words(
+    "loss_mask loss_masks completion_mask assistant_masks assistant_mask assistant_tokens_mask response_mask "
+    "action_mask label_mask target_mask train_mask loss_scale loss_weights"
+)
+POSITIONS = _words("position_ids seq_lengths cu_seqlens mask")  # `mask` means opposite things to different trainers
+_BESIDE_CHAT = _words("system history tools reasoning label weight documents controls chat_template_kwargs")
+# Where a record fits several shapes, the first counts. Text often has the loosest names beside it.
+_SHAPES: tuple[dict[str, tuple[str, ...]], ...] = (
+    {"messages": NAMES["messages"][:3]},
+    {"prompt": ("prompt",), "completion": ("completion", "response")},
+    {"prompt": ("instruction",), "completion": ("output", "response")},
+    {"text": NAMES["text"]},
+    {"input_ids": NAMES["input_ids"]},
+    {"prompt": NAMES["prompt"], "completion": NAMES["completion"]},
+    {"messages": NAMES["messages"]},
+    {"segments": NAMES["segments"]},
+)
+
+_CHOSEN = _words("chosen chosen_messages chosen_response chosen_input_ids preferred_output")
+_REJECTED = _words("rejected rejected_messages rejected_response rejected_input_ids non_preferred_output")
+_PAIR = (
+    "belongs to a preference pair, which needs objective.kind: dpo. To train the preferred answer alone, give the "
+    "source `columns: {completion: FIELD}`, or `columns: {messages: FIELD}` if it holds the whole conversation"
+)
+_ROLLOUT = "belongs to a rollout for reinforcement learning, which Packtrain cannot train"
+_MEDIA = "holds an image, a video or a sound, and Packtrain trains on text alone"
+_CHOICES = (
+    "holds the choices of a multiple-choice question, which the prompt would lack. Write them into the prompt, with "
+    "the text to be trained as the answer"
+)
+UNTRAINABLE = {
+    **dict.fromkeys(_words("choices options answer_choices endings option_a choice_a opa"), _CHOICES),
+    **dict.fromkeys((*_CHOSEN, *_REJECTED), _PAIR),
+    **dict.fromkeys(_words("reward rewards reward_model advantage advantages logprobs old_log_probs"), _ROLLOUT),
+    "completions": "holds several answers or steps to be scored, which Packtrain cannot train",
+    **dict.fromkeys(_words("image images image_url pixel_values video videos audio audios"), _MEDIA),
+}
+
+
+@dataclass(frozen=True)
+class Fields:
+    shape: str  # in words, for the report
+    parts: dict[str, Any]  # by part, the field's name as the record spells it
+    untrainable: list[Any]  # a record is refused if one of these holds anything
+
+    @property
+    def is_chat(self) -> bool:
+        return not self.parts.keys().isdisjoint(("messages", "prompt", "segments"))
+
+
+class _Names:
+    def __init__(self, names: Iterable[Any], source: Source) -> None:
+        self.source, self.spellings = source, dict[str, list[Any]]()
+        passed_over = {fold(key) for key, name in source.columns.items() if name is None}
+        for name in names:
+            if fold(name) not in passed_over:
+                self.spellings.setdefault(fold(name), []).append(name)
+        self.parts: dict[str, Any] = {}
+        self.is_ambiguous = False
+
+    def find(self, usual: Iterable[str], taken: Iterable[Any] = ()) -> Any:
+        found = (self.spellings[name] for name in usual if name in self.spellings)
+        names = next((each for each in found if each[0] not in (*self.parts.values(), *taken)), [None])
+        self.is_ambiguous |= len(names) > 1
+        return names[0]
+
+    def take_stated(self, part: str, name: str) -> bool:
+        names = self.spellings.get(fold(name), [])
+        names = [name] if names.count(name) == 1 else names
+        if len(names) == 1:
+            self.parts[part] = names[0]
+        return len(names) == 1
+
+    def take(self, *parts: str) -> None:
+        for part in parts:
+            if part not in self.parts and (name := self.find(NAMES.get(part, (part,)))) is not None:
+                self.parts[part] = name
+
+    def take_pair(self) -> bool:
+        """Beside a rejected answer alone, the conversation or the completion is the chosen one."""
+        whole = NAMES["messages"][:3]
+        usual = {"rejected": _REJECTED, "chosen": (*_CHOSEN, *whole, *NAMES["completion"])}
+        for part, names in usual.items():
+            if part not in self.parts and (name := self.find(each for each in names if "_ids" not in each)) is not None:
+                self.parts[part] = name
+        if not self.parts.keys() & {"prompt", "messages"}:
+            self.take("prompt")
+        if "prompt" not in self.parts:
+            self.take("messages")
+        return self.parts.keys() >= {"chosen", "rejected"}
+
+    def take_shape(self) -> bool:
+        parts, wanted = self.parts, self.source.format
+        if wanted == "pairs":
+            return self.take_pair()
+        if "completion" in parts and "prompt" not in parts:
+            self.take("messages")
+        if parts.keys() & {"text", "input_ids", "messages", "segments", "field"}:
+            return True
+        if parts.keys() & {"prompt", "completion"}:
+            self.take("prompt", "completion")
+            return parts.keys() >= {"prompt", "completion"}
+        for shape in _SHAPES:
+            if wanted and (wanted == "text") != bool(shape.keys() & {"text", "input_ids"}):
+                continue
+            if all(self.spellings.keys() & usual for usual in shape.values()):
+                parts |= {part: self.find(usual) for part, usual in shape.items()}
+                return None not in parts.values()
+        return False
+
+
+def choose_fields(names: Iterable[Any], source: Source) -> Fields | None:
+    """None if the record has no shape that is known, or has one of its fields twice."""
+    found = _Names(names, source)
+    stated = {part: name for part, name in source.columns.items() if name is not None}
+    if source.field:  # its value tells what it is, unless its name does
+        part = next((each for each in ("messages", "input_ids") if fold(source.field) in NAMES[each]), "field")
+        stated["messages" if source.format == "chat" else part] = source.field
+    if not (all(found.take_stated(part, name) for part, name in stated.items()) and found.take_shape()):
+        return None
+    parts, main = (
+        found.parts,
+        ("text", "input_ids", "messages", "segments", "field", "prompt", "completion", "chosen", "rejected"),
+    )
+    shape = " and ".join(str(parts[part]) for part in main if part in parts)
+    if "text" in parts and not stated and found.spellings.keys() & {"labels", *LOSS_MASKS}:
+        found.take("input_ids")
+    if "prompt" in parts:
+        found.take("input", "context")
+    if "messages" in parts and "chosen" not in parts:
+        found.take("completion")
+    if "chosen" in parts:
+        found.take(*(part for part in _BESIDE_CHAT if part not in ("label", "reasoning")))
+    elif parts.keys() & {"messages", "prompt", "field"} and source.format != "text":
+        found.take(*_BESIDE_CHAT)
+    if parts.keys() & {"input_ids", "field"}:
+        found.take("labels", "attention_mask", *LOSS_MASKS, *POSITIONS)
+    picks_one = any(UNTRAINABLE.get(fold(name)) == _PAIR for name in parts.values())
+    harmless = {_PAIR: picks_one, _CHOICES: "prompt" not in parts}
+    untrainable = [
+        spelt[0]
+        for name, spelt in found.spellings.items()
+        if name in UNTRAINABLE and spelt[0] not in parts.values() and not harmless.get(UNTRAINABLE[name])
+    ]
+    return None if found.is_ambiguous else Fields(shape, parts, [] if "text" in parts else untrainable)
+
+
+def fields_to_read(names: Iterable[Any], fields: Fields) -> list[Any]:
+    """For a table. Where it merges several chat shapes, each row fills only the columns of its own."""
+    wanted = {*fields.parts.values(), *fields.untrainable}
+    others = {name for part in ("messages", "prompt", "completion", "context") for name in NAMES[part]}
+    return [name for name in names if name in wanted or (fields.is_chat and fold(name) in others)]
+
+
+def refusal(name: Any) -> str:
+    return f"the field {name} {UNTRAINABLE[fold(name)]}; `columns: {{{name}: null}}` passes over the field"
+
+
+def missing_field(names: Iterable[Any], source: Source) -> Broken:
+    names, stated = list(names), [name for name in (source.field, *source.columns.values()) if name]
+    listed, folded = ", ".join([str(name)[:40] for name in names][:30]) or "none", set(map(fold, names))
+    if source.format == "pairs":
+        return Broken(
+            f"there is no chosen and rejected answer, which this objective trains on; the fields found are: {listed}. "
+            "Name them with the source's `columns: {prompt: FIELD, chosen: FIELD, rejected: FIELD}`"
+        )
+    if not stated and (name := next((each for each in names if fold(each) in UNTRAINABLE), None)):
+        return Broken(f"the field {name} {UNTRAINABLE[fold(name)]}. The fields found are: {listed}")
+    if not stated and folded & set(NAMES["prompt"]) and not folded & {*NAMES["completion"], *NAMES["text"]}:
+        return Broken(
+            f"there is a prompt but no answer to train; the fields found are: {listed}. Name the answer with the "
+            "source's `columns: {completion: FIELD}`, or a text with its `field`"
+        )
+    absent = next((name for name in stated if fold(name) not in folded), source.field)
+    wanted = f"field {absent}" if absent else f"field that holds {source.format or 'text or chat'}"
+    return Broken(
+        f"there is no single {wanted}; the fields found are: {listed}. Name one in the source's `field`, or several "
+        "in its `columns`"
+    )

@@ -1,0 +1,146 @@
+"""The tokenizer in a form that is quick to load and to send: no Transformers import after the first time."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import xxhash
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from packtrain.errors import InputError
+from packtrain.model.files import SMALL_FILES
+from packtrain.storage.location import Location
+from packtrain.text.encoding import detect_encoding
+
+_CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+_BYTES_EOS = "<|endoftext|>"
+_BYTES_TEMPLATE = (
+    "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Codec:
+    definition: str  # tokenizer.json
+    specials: dict[str, str]  # bos_token, eos_token and so on, as chat templates name them
+    template: str | None
+    is_bytes: bool = False
+    added_tokens: tuple[str, ...] = ()  # by the recipe, as special ones
+    new_ids: tuple[int, ...] = ()  # of those among them that the vocabulary lacked, and of those that are reset
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return _parse(self.definition)
+
+    @property
+    def eos(self) -> int | None:
+        return self.tokenizer.token_to_id(self.specials["eos_token"]) if "eos_token" in self.specials else None
+
+    def without_space_after_the_end(self, text: str) -> str:
+        """A line break after a text's own end token would hide that token, and the text would get another."""
+        end = self.specials.get("eos_token")
+        return text.rstrip() if end and text[-1:].isspace() and text.rstrip().endswith(end) else text
+
+    @functools.cached_property
+    def added_bos(self) -> int | None:
+        """The token that the tokenizer itself puts before a text, if it does."""
+        encoding = self.tokenizer.encode("a")
+        return encoding.ids[0] if encoding.special_tokens_mask[:1] == [1] else None
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        added = self.tokenizer.get_added_tokens_decoder()
+        return {number: token.content for number, token in added.items() if token.special}
+
+    @functools.cached_property
+    def any_special_token(self) -> re.Pattern[str]:
+        longest_first = sorted(self.special_tokens.values(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(json.dumps([self.definition, self.specials, self.template]).encode())
+
+
+@functools.lru_cache(maxsize=2)
+def _parse(definition: str) -> Tokenizer:
+    tokenizer = Tokenizer.from_str(definition)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def load_codec(
+    folder: Path | None, template: str | None, cache: Path, add_tokens: Sequence[str] = (), reset: Sequence[str] = ()
+) -> Codec:
+    """`template` is `chatml`, Jinja text, or a file that holds it."""
+    codec = _byte_codec() if folder is None else _folder_codec(folder, cache)
+    is_chatml = template == "chatml" and not Path(template).is_file()
+    codec = _with_tokens(codec, [*add_tokens, *(_CHATML_TOKENS if is_chatml else ())])
+    for token in reset:
+        if (number := codec.tokenizer.token_to_id(token)) is None:
+            raise InputError(f"model.reset_tokens has {token}, which the tokenizer lacks; put it in model.add_tokens")
+        codec = replace(codec, new_ids=tuple(dict.fromkeys([*codec.new_ids, number])))
+    if template is None:
+        return codec
+    if is_chatml:
+        bos = "" if codec.added_bos is None else "{{- bos_token }}\n"
+        return replace(codec, template=bos + Path(__file__).with_name("chatml.jinja").read_text())
+    if "{" not in template:
+        try:
+            data = Path(template).read_bytes()
+            template = data.decode(detect_encoding(data)).replace("\r\n", "\n")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"data.chat_template is neither Jinja text nor a readable file: {error}") from None
+    return replace(codec, template=template)
+
+
+def _with_tokens(codec: Codec, tokens: Sequence[str]) -> Codec:
+    special = set(codec.special_tokens.values())
+    if not (added := tuple(dict.fromkeys(token for token in tokens if token not in special))):
+        return codec
+    tokenizer = Tokenizer.from_str(codec.definition)
+    new = [token for token in added if tokenizer.token_to_id(token) is None]
+    tokenizer.add_special_tokens(list(added))
+    new_ids = tuple(tokenizer.encode(token, add_special_tokens=False).ids[-1] for token in new)
+    return replace(codec, definition=tokenizer.to_str(), is_bytes=False, added_tokens=added, new_ids=new_ids)
+
+
+def _byte_codec() -> Codec:
+    """Ids 0 to 255 are the bytes, and 256 ends a text."""
+    # The byte-level alphabet shows a printable byte as itself, and the others in order from U+0100 on.
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    stand_ins = iter(sorted(character for character in alphabet if ord(character) > 255))
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([_BYTES_EOS])
+    return Codec(tokenizer.to_str(), {"eos_token": _BYTES_EOS}, _BYTES_TEMPLATE, is_bytes=True)
+
+
+def _folder_codec(folder: Path, cache: Path) -> Codec:
+    digest = xxhash.xxh3_128()
+    for name in SMALL_FILES:
+        digest.update(name.encode() + ((folder / name).read_bytes() if (folder / name).exists() else b""))
+    memo = Location.of(cache / "tokenizers" / f"{digest.hexdigest()}.json")
+    if known := memo.read_json():
+        return Codec(**known)
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        definition = loaded.backend_tokenizer.to_str()
+    except Exception as error:  # Transformers raises whatever its converters do
+        raise InputError(f"the tokenizer in {folder} cannot be loaded: {str(error)[:300]}") from None
+    template = loaded.chat_template
+    specials = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
+    codec = Codec(definition, specials, template.get("default") if isinstance(template, dict) else template)
+    memo.write_json({"definition": definition, "specials": specials, "template": codec.template})
+    return codec

@@ -1,0 +1,160 @@
+"""Laying a corpus out in samples.
+
+A packing gives each document a start in one long row of tokens; sample k is positions k * seq_len onwards.
+Text is laid end to end and cut anywhere. Conversations and masked token ids are kept whole, so gaps of padding lie
+between samples.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from packtrain.data.cache.corpus import Corpus
+from packtrain.data.cache.files import key_of, sort_by_key
+from packtrain.data.order.selection import are_equal_once_cut, holds_out_records, in_share, looks_at_cut_pairs
+from packtrain.data.order.shuffling import scramble
+from packtrain.errors import InputError
+
+_POOL = 512  # conversations that a sample is filled from
+_LONG_SAMPLE = 1 << 18
+Laid = tuple[np.ndarray, np.ndarray]  # entries, and where each starts
+
+
+def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str) -> tuple[str, dict[str, Any]]:
+    """Pack this share of the records."""
+
+    def build(draft: Path) -> dict[str, Any]:
+        counts, blocks = {"truncated": 0, "dropped": 0}, in_order(corpus, share, draft)
+        is_text = corpus.description["format"] == "text"
+        laid = _end_to_end(blocks) if is_text else lay_out_whole(blocks, corpus, seq_len, overlong, counts)
+        return write_packing(draft, laid, seq_len, corpus) | counts
+
+    about = corpus.description
+    version = [corpus.selection_version] * (holds_out_records(corpus, share) or looks_at_cut_pairs(corpus, seq_len))
+    return open_packing(corpus, key_of(about["layout"], about["format"], seq_len, share, overlong, *version), build)
+
+
+def open_packing(corpus: Corpus, key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[str, dict[str, Any]]:
+    description = corpus.cache.folder(f"packings/{key}", build)
+    if corpus.cache.publishes:
+        corpus.cache.publish(f"packings/{key}", description)
+    return key, description
+
+
+def in_order(corpus: Corpus, share: tuple[float, float], scratch: Path) -> Iterator[np.ndarray]:
+    return sort_by_key(_rekeyed(in_share(corpus, share, scratch)), scratch)
+
+
+def lay_out_whole(
+    blocks: Iterable[np.ndarray], corpus: Corpus, seq_len: int, overlong: str, counts: dict[str, int]
+) -> Iterator[Laid]:
+    """Adds the truncated and the dropped to `counts`."""
+    return _whole((_fitted(block, corpus, seq_len, overlong, counts) for block in blocks), seq_len)
+
+
+def write_packing(draft: Path, laid: Iterable[Laid], seq_len: int, corpus: Corpus) -> dict[str, Any]:
+    documents = tokens = end = 0
+    is_text = corpus.description["format"] == "text"
+    shutil.copyfile(corpus.file("parts"), draft / "parts")
+    with (draft / "entries").open("wb") as entries_file, (draft / "starts").open("wb") as starts_file:
+        for entries, starts in laid:
+            entries_file.write(entries.tobytes())
+            starts_file.write(starts.astype("<i8").tobytes())
+            lengths = entries["length"] if is_text else np.minimum(entries["length"], seq_len)
+            documents, tokens = documents + len(entries), tokens + int(lengths.sum())
+            end = int(starts[-1]) + int(lengths[-1])
+    # The very last token is never an input with a target, so it alone makes no sample.
+    samples = -(-max(end - 1, 0) // seq_len)
+    counts = {"documents": documents, "tokens": tokens - max(end - samples * seq_len, 0), "samples": samples}
+    return counts | {"layout": corpus.description["layout"]}
+
+
+def _rekeyed(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Give each copy of a document its own place in the order, so that copies do not share a sample."""
+    previous, seen = None, 0
+    for block in blocks:
+        keys, index = block["key"].copy(), np.arange(len(block))
+        copy = index - np.searchsorted(keys, keys) + np.where(keys == previous, seen, 0)
+        previous, seen = keys[-1], int(copy[-1]) + 1
+        block["key"] = scramble(keys + scramble(copy.astype(np.uint64)))
+        yield block
+
+
+def _end_to_end(blocks: Iterable[np.ndarray]) -> Iterator[Laid]:
+    position = 0
+    for block in blocks:
+        ends = position + block["length"].cumsum(dtype=np.int64)
+        yield block, ends - block["length"]
+        position = int(ends[-1])
+
+
+def _fitted(block: np.ndarray, corpus: Corpus, seq_len: int, policy: str, counts: dict[str, int]) -> np.ndarray:
+    """An overlong pair keeps its length, since it is shortened only as it is read: each side to its share."""
+    over, form = block["length"] > seq_len, corpus.description["format"]
+    if policy == "error" and over.any():
+        entry, kind = block[over][0], {"chat": "conversation", "pairs": "pair"}.get(form, "record")
+        raise InputError(
+            f"{corpus.origin(entry['file'], entry['row'])}: the {kind} has {entry['length']} tokens but "
+            f"data.seq_len is {seq_len}; raise it, or set data.overlong to truncate or drop"
+        )
+    dropped = over & (policy == "drop" or block["first_target"] >= (seq_len // 2 if form == "pairs" else seq_len))
+    if looks_at_cut_pairs(corpus, seq_len) and (cut := over & ~dropped).any():
+        dropped[cut] = equal = are_equal_once_cut(corpus, block[cut], seq_len)
+        counts["equal"] = counts.get("equal", 0) + int(equal.sum())
+    counts["dropped"] += int(dropped.sum())
+    counts["truncated"] += int((over & ~dropped).sum())
+    if form != "pairs":
+        block["length"] = np.minimum(block["length"], seq_len)
+    return block[~dropped]
+
+
+def fill(lengths: list[int], room: int) -> list[int]:
+    """The indices, the first among them, of lengths whose sum comes closest to `room`. Early ones are preferred."""
+    if sum(lengths) <= room:
+        return list(range(len(lengths)))
+    room -= lengths[0]
+    mask = (2 << room) - 1
+    # Bit n of element i: some of lengths[1 : i + 1] sum to n. In a very long sample only every so many are kept, and
+    # the others are worked out again on the way back.
+    step = 1 if room < _LONG_SAMPLE else math.isqrt(len(lengths))
+    sums, last, kept = 1, 0, [1]
+    while last + 1 < len(lengths) and not sums >> room:
+        last += 1
+        sums = (sums | sums << lengths[last]) & mask
+        if last % step == 0:
+            kept.append(sums)
+    total, chosen, reachable = sums.bit_length() - 1, [], dict(enumerate(kept)) if step == 1 else {}
+    for index in range(last, 0, -1):
+        if index - 1 not in reachable:
+            first = (index - 1) // step * step
+            reachable = {first: kept[first // step]}
+            for each in range(first + 1, index):
+                reachable[each] = (reachable[each - 1] | reachable[each - 1] << lengths[each]) & mask
+        if not reachable[index - 1] >> total & 1:
+            chosen.append(index)
+            total -= lengths[index]
+    return [0, *reversed(chosen)]
+
+
+def _whole(blocks: Iterable[np.ndarray], seq_len: int) -> Iterator[Laid]:
+    waiting = (entry for block in blocks for entry in block)
+    pool: list[Any] = []
+    lengths: list[int] = []
+    for sample in itertools.count():
+        for entry in itertools.islice(waiting, max(_POOL, seq_len // 8) - len(pool)):
+            pool.append(entry)
+            lengths.append(min(int(entry["length"]), seq_len))
+        if not pool:
+            return
+        chosen = fill(lengths, seq_len)
+        entries = np.array([pool[index] for index in chosen], pool[0].dtype)
+        yield entries, sample * seq_len + entries["length"].cumsum(dtype=np.int64) - entries["length"]
+        for index in reversed(chosen):
+            del pool[index], lengths[index]

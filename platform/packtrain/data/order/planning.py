@@ -1,0 +1,151 @@
+"""From a recipe's phases and its corpora to the plan of its samples."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from packtrain.data.cache.corpus import Corpus
+from packtrain.data.order.packing import pack
+from packtrain.data.order.plan import DataPhase, DataPlan, Packing, Position, Standing, shares_of
+from packtrain.data.order.remainder import Drawn, pack_remainder
+from packtrain.data.order.shuffling import Mixture
+from packtrain.errors import InputError
+from packtrain.recipe.length import run_lengths
+from packtrain.recipe.recipe import Recipe
+
+
+class Planner:
+    """`training` has a corpus for each source that any phase has, and `apart` one for each of `data.validation`."""
+
+    def __init__(self, recipe: Recipe, training: Sequence[Corpus], apart: Sequence[Corpus]) -> None:
+        self._recipe, self.training, self.apart, self.recipes = recipe, training, apart, recipe.by_phase()
+        self.sources = self.recipes[max(self.recipes)].data.sources
+        validation = recipe.data.validation
+        self.held_out, self._separate = (0.0, validation) if isinstance(validation, tuple) else (validation, ())
+        self.counts: dict[str, dict[str, Any]] = {}  # by its key, what each packing holds
+        self.whole = functools.cache(self._whole)
+        self._packed: dict[tuple[str, int, tuple[float, float]], tuple[str, dict[str, Any]]] = {}
+        self._remainders: dict[tuple[str, int, int, tuple[int, ...]], Packing] = {}
+
+    def with_recipe(self, recipe: Recipe, training: Sequence[Corpus]) -> Planner:
+        planner = Planner(recipe, training, self.apart)
+        if recipe.data.overlong == self._recipe.data.overlong:
+            planner._packed = self._packed
+        return planner
+
+    def _packing(self, corpus: Corpus, name: str | None, key: str, counts: dict[str, Any]) -> Packing:
+        self.counts[key] = counts
+        return Packing(key, counts["documents"], counts["samples"], name, corpus.description["format"] == "pairs")
+
+    def _pack(self, corpus: Corpus, name: str | None, seq_len: int, share: tuple[float, float]) -> Packing:
+        if (key := (corpus.name, seq_len, share)) not in self._packed:
+            self._packed[key] = pack(corpus, seq_len, share, self._recipe.data.overlong)
+        return self._packing(corpus, name, *self._packed[key])
+
+    def _whole(self, source: int, seq_len: int) -> Packing:
+        """An epoch of a training source."""
+        packing = self._pack(self.training[source], self.sources[source].name, seq_len, (self.held_out, 1.0))
+        if not packing.samples:
+            dropped = self.counts[packing.key]["dropped"]
+            raise InputError(
+                f"data.sources.{source}: no document of {self.sources[source].origin} is left to train on; "
+                + ("raise data.seq_len" if dropped else "lower data.validation, or add documents")
+            )
+        return packing
+
+    def validation(self, recipe: Recipe) -> list[Packing]:
+        """All that is held out in a phase."""
+        pairs = zip(self.training, recipe.data.sources, strict=False)
+        if not self.held_out:
+            pairs = zip(self.apart, self._separate, strict=True)
+        share = 0.0, self.held_out or 1.0
+        return [self._pack(corpus, source.name, recipe.data.seq_len, share) for corpus, source in pairs]
+
+    def weights(self, recipe: Recipe) -> tuple[float, ...]:
+        """In a phase. Where none is stated, the sources mix by size."""
+        stated = [source.weight for source in recipe.data.sources]
+        if stated.count(None) == len(stated):
+            return tuple(self.whole(source, recipe.data.seq_len).samples for source in range(len(stated)))
+        return tuple(1.0 if weight is None else weight for weight in stated)
+
+    def _epoch_samples(self, recipe: Recipe) -> int:
+        used = (source for source, weight in enumerate(self.weights(recipe)) if weight)
+        return sum(self.whole(source, recipe.data.seq_len).samples for source in used)
+
+    def lengths(self) -> dict[int, int]:
+        return run_lengths(self.recipes, self._epoch_samples)
+
+    def plan(self, anchor: Standing | None) -> tuple[DataPlan, dict[int, int]]:
+        """The plan, and the run's length as each phase has it. With `anchor`, the plan begins from there."""
+        lengths = self.lengths()
+        starts = list(lengths)
+        standing = anchor or Standing(0, 0, 0, ())
+        first = standing.iteration + 1
+        phases: list[DataPhase] = []
+        for start in [first, *(start for start in lengths if start > first)]:
+            began = starts[bisect.bisect(starts, start) - 1]
+            standing = phases[-1].standing(start - 1) if phases else standing
+            earlier = self.recipes[starts[max(bisect.bisect_left(starts, start) - 1, 0)]]
+            if shares_of(self.weights(earlier)) != shares_of(self.weights(self.recipes[began])):
+                standing = standing._replace(dealt=0)
+            phases.append(self._phase(self.recipes[began], standing, lengths[began]))
+        names = (source.name for source in (*self.sources, *self._separate) if source.name)
+        where = self.training[0].cache.store, self._recipe.data.disk_budget_gb
+        return DataPlan(self._recipe.seed, tuple(phases), tuple(dict.fromkeys(names)), *where), lengths
+
+    def _phase(self, recipe: Recipe, before: Standing, iterations: int) -> DataPhase:
+        seq_len, weights = recipe.data.seq_len, self.weights(recipe)
+        positions = [*before.positions, *[Position()] * len(weights)][: len(weights)]
+        train, rest = [Packing()] * len(weights), [Packing()] * len(weights)
+        for source in itertools.compress(itertools.count(), weights):
+            positions[source] = self._at_length(source, positions[source], seq_len)
+            train[source], rest[source] = self.whole(source, seq_len), self._rest(source, positions[source])
+        return DataPhase(
+            before=before._replace(positions=tuple(positions)),
+            global_size=recipe.batch.global_size,
+            seq_len=seq_len,
+            iterations=iterations,
+            weights=weights,
+            train=tuple(train),
+            rest=tuple(rest),
+            validation=_capped(self.validation(recipe), recipe.train.validate_samples),
+        )
+
+    def _at_length(self, source: int, position: Position, seq_len: int) -> Position:
+        """The same position, within its epoch and ready for samples of this length."""
+        if not position.drawn:
+            return Position(position.epoch, ((seq_len, 0),))
+        epoch, (*earlier, (length, drawn)) = position
+        if drawn >= (available := self._rest(source, position).samples):
+            further, drawn = divmod(drawn - available, self.whole(source, length).samples)
+            epoch, earlier = epoch + 1 + further, []
+        if length != seq_len and drawn:
+            earlier, drawn = [*earlier, (length, drawn)], 0
+        return Position(epoch, (*earlier, (seq_len, drawn)))
+
+    def _rest(self, source: int, position: Position) -> Packing:
+        """The packing that the position's last count refers to."""
+        corpus, keys = self.training[source], (self._recipe.seed, source, position.epoch)
+        packing, taken = self.whole(source, position.drawn[0][0]), list[Drawn]()
+        for (length, drawn), (following, _) in itertools.pairwise(position.drawn):
+            if not packing.samples:
+                break
+            taken.append(Drawn(packing.key, length, packing.samples, drawn, keys))
+            if (step := (packing.key, drawn, following, keys)) not in self._remainders:
+                made = pack_remainder(corpus, taken, following, (self.held_out, 1.0), self._recipe.data.overlong)
+                self._remainders[step] = self._packing(corpus, packing.name, *made)
+            packing = self._remainders[step]
+        return packing
+
+
+def _capped(packings: list[Packing], limit: int | None) -> tuple[Packing, ...]:
+    """Each source's first samples, in proportion. They are in the order of a hash, so these are a fair draw."""
+    sizes = [packing.samples for packing in packings]
+    if limit is None or sum(sizes) <= limit:
+        return tuple(packings)
+    return tuple(replace(each, samples=n) for each, n in zip(packings, Mixture(sizes).counts(limit), strict=True))

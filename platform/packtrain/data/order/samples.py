@@ -1,0 +1,192 @@
+"""Reading samples from the cache. This is all of the data pipeline that a rank runs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from packtrain.data.cache.files import ENTRY, PART, TOKENS_START
+from packtrain.data.cache.token_files import TokenFiles
+from packtrain.data.documents.marks import UNTRAINED, cut_pair
+from packtrain.data.order.plan import DataPhase, DataPlan, Needed, Packing
+from packtrain_models.config import IGNORE
+
+_START = np.dtype("<i8")
+_WINDOW = 512  # entries of `starts` in one read
+_REQUESTS_AT_ONCE = 32
+
+
+class PackedDocument(NamedTuple):
+    """A document, or a piece of one, in a row."""
+
+    source: int
+    file: int
+    row: int
+    start: int
+    length: int
+    answer: str | None = None  # in a preference pair: chosen or rejected
+
+
+@dataclass(frozen=True)
+class Rows:
+    input_ids: np.ndarray  # [rows, seq_len]
+    labels: np.ndarray
+    position_ids: np.ndarray
+    documents: list[list[PackedDocument]]
+    names: list[str | None]  # of each row's source
+    samples: list[tuple[str, int]]  # each row's packing, and its number there
+
+    def part(self, start: int, stop: int) -> Rows:
+        return Rows(*(each[start:stop] for each in vars(self).values()))
+
+    @property
+    def tokens(self) -> int:
+        return sum(document.length for row in self.documents for document in row)
+
+
+class Outline(NamedTuple):
+    """What a row's cost depends on, as far as the tables tell it without the tokens."""
+
+    lengths: list[int]  # of its documents, and of any padding
+    trained: int  # the tokens from each document's first target on
+
+
+class _Piece(NamedTuple):
+    """Of a document, in a row."""
+
+    packing: Packing
+    entry: np.void
+    skip: int  # its tokens that earlier samples hold
+    at: int
+    limit: int  # where the next document begins
+
+
+class Samples:
+    def __init__(self, plan: DataPlan, root: Path) -> None:
+        self.plan, self._files = plan, TokenFiles(root, plan.store, plan.disk_budget_gb)
+        self._threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+
+    def _table(self, packing: Packing, name: str, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
+        data = self._files.read(
+            f"packings/{packing.key}/{name}", start * dtype.itemsize, (stop - start) * dtype.itemsize
+        )
+        return np.frombuffer(data, dtype)
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """The source of the run's sample `index`, and its number there."""
+        source, _, sample = self.plan.phase_of_sample(index).locate(index, self.plan.seed)
+        return source, sample
+
+    def train(self, indices: Iterable[int]) -> Rows:
+        """They must be of one length."""
+        phases = [(self.plan.phase_of_sample(index), index) for index in indices]
+        seq_len = (phases[0][0] if phases else self.plan.phases[0]).seq_len
+        return self._rows(seq_len, [phase.locate(index, self.plan.seed) for phase, index in phases])
+
+    def outlines(self, indices: Iterable[int]) -> list[Outline]:
+        """Of the run's samples with these numbers."""
+        self._files.is_here.cache_clear()
+        return list(self._each_of(self._outline, indices))
+
+    def _outline(self, index: int) -> Outline:
+        phase = self.plan.phase_of_sample(index)
+        lengths, trained = [], 0
+        for packing, entry, skip, at, limit in self._pieces(phase.seq_len, phase.locate(index, self.plan.seed)):
+            length, sides = min(int(entry["length"]) - skip, limit - at), 2 if packing.pairs else 1
+            lengths += [length // sides] * sides
+            trained += max(length - sides * max(int(entry["first_target"]) - skip, 0), 0)
+        return Outline([*lengths, phase.seq_len - sum(lengths)], trained)
+
+    @property
+    def _each_of(self) -> Any:
+        """`map`, in threads if the reads may wait for an object store."""
+        return self._threads.map if self._files.is_remote and self._files.has_fetched else map
+
+    def validation(self, indices: Iterable[int], phase: DataPhase | None = None) -> Rows:
+        """By default, of the first phase."""
+        phase = phase or self.plan.phases[0]
+        ends = np.cumsum([0, *(packing.samples for packing in phase.validation)])
+        sources = [(int(np.searchsorted(ends, index, "right")) - 1, index) for index in indices]
+        return self._rows(phase.seq_len, [(n, phase.validation[n], index - int(ends[n])) for n, index in sources])
+
+    def of_packing(self, needed: Needed, indices: Iterable[int]) -> Rows:
+        return self._rows(needed.phase.seq_len, [(0, needed.packing, int(needed.samples[index])) for index in indices])
+
+    def _starts(self, packing: Packing, begin: int, size: int) -> tuple[int, np.ndarray]:
+        """The first document of the sample at `begin`, and where each of its documents starts.
+
+        Documents lie in a random order, so a position is a good guide to a place in the table, and few reads find it.
+        """
+        low, high = (0, 0), (packing.documents, packing.samples * size)  # places, with their positions
+        mean = high[1] / high[0]
+        guess = int(begin / mean)
+        for attempt in itertools.count():
+            first = max(min(guess - _WINDOW // 2, high[0] - _WINDOW), low[0])
+            starts = self._table(packing, "starts", _START, first, min(first + _WINDOW, packing.documents))
+            if starts[0] > begin:
+                high = nearest = first, int(starts[0])
+            elif starts[-1] <= begin and first + len(starts) < high[0]:
+                low = nearest = first + len(starts) - 1, int(starts[-1])
+            else:
+                break
+            guess = nearest[0] + int((begin - nearest[1]) / mean) if attempt < 8 else (low[0] + high[0]) // 2
+        while starts[-1] < begin + size and (end := first + len(starts)) < packing.documents:
+            starts = np.append(
+                starts, self._table(packing, "starts", _START, end, min(end + _WINDOW, packing.documents))
+            )
+        skipped = int(np.searchsorted(starts, begin, "right")) - 1
+        return first + skipped, starts[skipped : np.searchsorted(starts, begin + size)]
+
+    def _pieces(self, size: int, wanted: tuple[int, Packing, int]) -> list[_Piece]:
+        _, packing, sample = wanted
+        first, starts = self._starts(packing, sample * size, size)
+        places = (starts - sample * size).tolist()
+        entries = self._table(packing, "entries", ENTRY, first, first + len(places))
+        found = zip(entries, places, [*places[1:], size], strict=True)
+        return [_Piece(packing, entry, max(-at, 0), max(at, 0), limit) for entry, at, limit in found]
+
+    def _tokens(self, piece: _Piece) -> np.ndarray:
+        """One token past its room, if the document has it, is the last position's target."""
+        packing, entry, number = piece.packing, piece.entry, int(piece.entry["part"])
+        key, width = self._table(packing, "parts", PART, number, number + 1)[0].item()
+        count = int(entry["length"]) - piece.skip
+        count = count if packing.pairs else max(min(count, piece.limit - piece.at + 1), 0)
+        offset = TOKENS_START + (int(entry["offset"]) + piece.skip) * width
+        return np.frombuffer(self._files.read(f"parts/{key.hex()}.npy", offset, count * width), f"<u{width}")
+
+    def _rows(self, size: int, wanted: list[tuple[int, Packing, int]]) -> Rows:
+        self._files.is_here.cache_clear()
+        shape, names = (len(wanted), size), [packing.name for _, packing, _ in wanted]
+        ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        rows = Rows(
+            ids, np.full(shape, IGNORE, np.int64), positions, [], names, [(each.key, n) for _, each, n in wanted]
+        )
+        each_of = self._each_of
+        pieces = list(each_of(functools.partial(self._pieces, size), wanted))
+        contents = each_of(self._tokens, itertools.chain(*pieces))
+        for row, (source, packing, _) in enumerate(wanted):
+            rows.documents.append([])
+            end = 0
+            for (_, entry, _, at, limit), stored in zip(pieces[row], contents, strict=False):
+                for answer, piece in _sides(stored, size) if packing.pairs else [(None, stored)]:
+                    tokens = np.asarray(piece, np.int64)
+                    end = min(at + len(tokens), limit)
+                    rows.input_ids[row, at:end] = tokens[: end - at] & ~UNTRAINED
+                    rows.labels[row, at : at + len(tokens) - 1] = np.where(tokens[1:] < UNTRAINED, tokens[1:], IGNORE)
+                    rows.position_ids[row, at:end] = np.arange(end - at)
+                    document = PackedDocument(source, int(entry["file"]), int(entry["row"]), at, end - at, answer)
+                    rows.documents[-1].append(document)
+                    at = end
+            rows.position_ids[row, end:] = np.arange(size - end)
+        return rows
+
+
+def _sides(stored: np.ndarray, room: int) -> list[tuple[str | None, np.ndarray]]:
+    return list(zip(("chosen", "rejected"), cut_pair(np.asarray(stored), room), strict=True))

@@ -1,0 +1,70 @@
+"""Which of a corpus's documents a packing takes: its side of the validation split, and no pair that a cut spoils.
+
+A run that began under `data.selection_version` 1 holds out single documents, and keeps such pairs.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from packtrain.data.cache.corpus import Corpus
+from packtrain.data.cache.files import ENTRY, listed_keys, read_entries, sort_by_key
+from packtrain.data.documents.chat import SPLIT
+from packtrain.data.documents.marks import REJECTED, UNTRAINED, cut_pair
+from packtrain.data.order.shuffling import scramble
+
+Share = tuple[float, float]
+EVERYTHING = (0.0, 1.0)
+_BY_RECORD = np.dtype([("key", "<u8"), ("entry", ENTRY)])
+
+
+def holds_out_records(corpus: Corpus, share: Share) -> bool:
+    """False where that is the same as holding out documents."""
+    return corpus.selection_version > 1 and share != EVERYTHING and SPLIT in corpus.description["notes"]
+
+
+def looks_at_cut_pairs(corpus: Corpus, seq_len: int) -> bool:
+    about = corpus.description
+    return corpus.selection_version > 1 and about["format"] == "pairs" and about["longest"] > seq_len
+
+
+def in_share(corpus: Corpus, share: Share, scratch: Path) -> Iterator[np.ndarray]:
+    """By key, the documents whose record's hash, as a fraction, lies in `share`. New files leave that as it is."""
+    blocks = read_entries(corpus.file("entries"))
+    if holds_out_records(corpus, share):
+        by_record = sort_by_key(map(_keyed_by_record, blocks), scratch)
+        return sort_by_key((block["entry"][_lies_in(_of_the_record(block), share)] for block in by_record), scratch)
+    return (chosen for block in blocks if len(chosen := block[_lies_in(block["key"], share)]))
+
+
+def _lies_in(keys: np.ndarray, share: Share) -> np.ndarray:
+    fraction = (keys >> np.uint64(11)) / (1 << 53)
+    return (fraction >= share[0]) & (fraction < share[1])
+
+
+def _keyed_by_record(entries: np.ndarray) -> np.ndarray:
+    keyed = np.empty(len(entries), _BY_RECORD)
+    keyed["key"], keyed["entry"] = scramble(scramble(entries["row"]) + entries["file"].astype(np.uint64)), entries
+    return keyed
+
+
+def _of_the_record(block: np.ndarray) -> np.ndarray:
+    """For each document, the sum of the hashes of its record's documents."""
+    _, starts, counts = np.unique(block["key"], return_index=True, return_counts=True)
+    return np.repeat(np.add.reduceat(block["entry"]["key"], starts), counts)
+
+
+def are_equal_once_cut(corpus: Corpus, pairs: np.ndarray, seq_len: int) -> np.ndarray:
+    """For each, whether its two answers begin to differ only after the cut."""
+    keys = list(listed_keys(corpus.file("parts")))
+    tokens_of = functools.lru_cache(1)(lambda part: np.load(corpus.cache.path(f"parts/{keys[part]}.npy"), "r"))
+    equal = np.zeros(len(pairs), bool)
+    for index in np.argsort(pairs["part"]):
+        part, offset, length = pairs[["part", "offset", "length"]][index].item()
+        sides = cut_pair(np.asarray(tokens_of(part)[offset : offset + length]), seq_len)
+        equal[index] = np.array_equal(*(side[: min(map(len, sides))] & ~(UNTRAINED | REJECTED) for side in sides))
+    return equal

@@ -1,0 +1,182 @@
+"""What a run asks of every node, and what each rank is told when it starts."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from packtrain.cluster.agent import Bundle
+from packtrain.cluster.agent_connection import Needs, ReadyNode
+from packtrain.cluster.autoscaling import Autoscaler, find_autoscaler
+from packtrain.cluster.fleet import Fleet
+from packtrain.cluster.orders import Start
+from packtrain.data.cache.files import key_of
+from packtrain.elastic.actions import StartRanks
+from packtrain.elastic.state import OUTAGE_SECONDS
+from packtrain.errors import InputError
+from packtrain.layout.devices import choose_precision, cpu_share, unfit_reason
+from packtrain.layout.host_memory import host_memory
+from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory
+from packtrain.layout.ranks import Layout
+from packtrain.node.host import interface_variables, stated_threads
+from packtrain.node.messages import RankSpec
+from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.runs.commits.exactness import kept_micro_sizes
+from packtrain.runs.recorder import Recorder
+from packtrain_models.hf_folder import ADAPTER_WEIGHTS, INDEX, weight_files
+
+
+def choose_device(stated: str, nodes: list[dict[str, float]], autoscaler: Autoscaler | None) -> str:
+    """`nodes` holds each living node's resources."""
+    if stated != "auto":
+        return stated
+    if any(node.get("GPU") for node in nodes) or (autoscaler and autoscaler.adds_gpus):
+        return "cuda"
+    if autoscaler and autoscaler.adds_gpus is None:
+        raise InputError(
+            "train.device is auto and no GPU node is up, but the cluster has an autoscaler that may add some, and its "
+            "configuration does not tell. Set train.device=cuda to ask for GPUs and wait, or train.device=cpu"
+        )
+    return "cpu"
+
+
+def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bool) -> Needs:
+    parallel, folder = prepared.recipe.parallel, recorder.folder.location
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    autoscaler = None if embedded else find_autoscaler(ray.get_runtime_context().gcs_address)
+    device = choose_device(prepared.recipe.train.device, nodes, autoscaler)
+    unit = "GPU" if device == "cuda" else "CPU"
+    largest = int(max(node.get(unit, 0) for node in nodes))
+    if embedded and (ranks := parallel.tensor * parallel.pipeline * parallel.replicas[0]) > largest:
+        raise InputError(
+            f"the layout needs at least {ranks} GPUs but this machine has {largest} that torch can use; "
+            "lower parallel.tensor, parallel.pipeline or parallel.data, set RAY_ADDRESS, or set train.device=cpu"
+        )
+    if 0 < largest < parallel.tensor and not autoscaler:
+        raise InputError(
+            f"parallel.tensor is {parallel.tensor} but the largest node has {largest} {unit}s; "
+            f"use {largest}, or add a larger node"
+        )
+
+    def wants_weights() -> bool:
+        return bool(prepared.weights_digest) and (prepared.needs_its_initial_weights or not recorder.checkpoints.state)
+
+    def weights() -> Bundle:
+        assert prepared.weights is not None
+        names = [*weight_files(prepared.weights), *([INDEX] if (prepared.weights / INDEX).exists() else [])]
+        return _bundle(f"weights/{key_of(prepared.weights_digest)}", prepared.weights, names)
+
+    adapter = None
+    if prepared.adapter:
+        adapter = _bundle(f"weights/{prepared.identity['lora.source']}", prepared.adapter, [ADAPTER_WEIGHTS])
+    return Needs(
+        folder.name,
+        folder,
+        token,
+        device,
+        {unit: parallel.tensor},
+        prepared.data,
+        wants_weights,
+        weights,
+        adapter,
+        autoscaler is not None,
+        lambda: recorder.writer.stalled_for > OUTAGE_SECONDS,
+    )
+
+
+def _bundle(name: str, root: Path, files: list[str]) -> Bundle:
+    return Bundle(name, root, {file: (root / file).stat().st_size for file in files})
+
+
+class Launcher:
+    def __init__(self, prepared: PreparedRun, recorder: Recorder, needs: Needs, embedded: bool) -> None:
+        self._prepared, self._recorder = prepared, recorder
+        self.fleet = Fleet(needs, embedded, self._unfit)
+        self._precision: str = prepared.recipe.train.precision  # `auto` is resolved once, for all generations
+        recipe = prepared.recipe.at(recorder.checkpoints.iteration + 1)
+        most = min(recipe.parallel.replicas[1], recipe.batch.global_size)
+        leanest = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, most)
+        width = BYTES_PER_VALUE["bf16" if self._precision == "auto" else self._precision]
+        self._least_bytes = rank_memory(recipe, prepared.config, leanest, 1, needs.device, width).total
+
+    def _unfit(self, facts: dict[str, Any]) -> str | None:
+        return unfit_reason(facts, self.fleet.needs.device, self._precision, self._least_bytes)
+
+    def prepare(self, order: StartRanks) -> Start:
+        """Everything that the rank groups need to start a generation. The run's records go back to its state."""
+        fleet, recorder, parallel = self.fleet, self._recorder, self._prepared.recipe.parallel
+        layout = Layout(parallel.tensor, parallel.pipeline, len(order.groups) // parallel.pipeline)
+        ranks = Counter(group.node for group in order.groups for _ in range(layout.tp))
+        nodes = {node: ready for node in ranks if (ready := fleet.agents[node].last_ready)}
+        self._precision = choose_precision(self._precision, fleet.needs.device, [each.facts for each in nodes.values()])
+        memory = min(
+            min((gpu["memory"] for gpu in ready.facts["gpus"]), default=fleet.agents[node].free_memory // ranks[node])
+            for node, ready in nodes.items()
+        )
+        launch = self._prepared.launch(
+            layout,
+            fleet.needs.device,
+            self._precision,
+            memory,
+            nodes=len(nodes),
+            kept=kept_micro_sizes(recorder.exactness),
+            restore=order.snapshot.state if order.snapshot else recorder.checkpoints.state,
+            last_checkpoint=recorder.checkpoints.iteration,
+            inherits=recorder.checkpoints.is_inherited,
+            snapshots=order.take_snapshots,
+            generation=order.generation,
+            attempt=f"{fleet.attempt}-{recorder.generations.count + 1}",
+        )
+        specs = self._rank_specs(order, layout.tp, nodes)
+        facts = {
+            spec.node: nodes[spec.node].facts
+            | {"ranks": ranks[spec.node], "threads": spec.threads, "stated_threads": stated_threads()}
+            for spec in specs
+        }
+        recorder.begin_generation(launch, facts)
+        for warning in launch.memory_warnings(memory):
+            recorder.events.add_once("memory_short", warning, available_bytes=memory)
+        for node, count in ranks.items() if launch.device == "cuda" and launch.recipe.memory.offload else ():
+            needed = host_memory(launch.recipe, launch.config, layout, count).required
+            if needed > (free := fleet.agents[node].free_memory):
+                warning = (
+                    f"warning: memory.offload needs about {needed / 2**30:,.0f} GiB of host memory on node "
+                    f"{fleet.agents[node].name}, which has {free / 2**30:,.0f} free; `packtrain plan` lists the "
+                    "layouts that fit"
+                )
+                recorder.events.add_once("memory_short", warning, available_bytes=free)
+                break
+        return Start(launch, specs, {node: each.server for node, each in nodes.items()}, dict(order.holders))
+
+    def _rank_specs(self, order: StartRanks, group_size: int, nodes: dict[str, ReadyNode]) -> tuple[RankSpec, ...]:
+        specs: list[RankSpec] = []
+        held: dict[str, dict[str, str]] = {node: {} for node in nodes}
+        for part, holders in order.snapshot.parts if order.snapshot else ():
+            for holder in nodes.keys() & holders:
+                held[holder][part.key] = self.fleet.snapshot_paths[holder][part.key]
+        for group in order.groups:
+            node, neighbours = nodes[group.node], [other for other in order.groups if other.node == group.node]
+            granted = self.fleet.nodes[group.node]["Resources"].get("CPU", 1)
+            threads, flops = cpu_share(node.facts, granted, len(neighbours) * group_size, stated_threads())
+            # A rank sees all of the run's GPUs on its node, or NCCL could not use the links between them.
+            visible = [gpu for other in neighbours for gpu in other.gpus]
+            environment = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} | interface_variables(group.interface)
+            for index in range(group_size):
+                spec = RankSpec(
+                    rank=len(specs),
+                    store=order.groups[0].store,
+                    tokens_root=node.tokens_root,
+                    weights_folder=node.weights_folder,
+                    adapter_folder=node.adapter_folder,
+                    node=group.node,
+                    device_index=visible.index(group.gpus[index]) if group.gpus else 0,
+                    threads=threads,
+                    core_flops=flops,
+                    environment=environment,
+                    local_snapshots=held[group.node],
+                )
+                specs.append(spec)
+        return tuple(specs)

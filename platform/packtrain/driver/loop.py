@@ -1,0 +1,222 @@
+"""The driver's loop: observe the cluster, tell the controller, and carry out what it decides."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Iterator
+
+import ray
+from ray.exceptions import RayError
+
+from packtrain.checkpoint.state import DamagedState, Shard, state_bytes
+from packtrain.cluster.channel import Channel
+from packtrain.cluster.gauges import Gauges
+from packtrain.cluster.ray_internals import dashboard_address, forwards_actors_output
+from packtrain.cluster.ray_train import Workers
+from packtrain.driver.launching import Launcher, needs_of
+from packtrain.elastic import actions, events
+from packtrain.elastic.controller import step
+from packtrain.elastic.state import Phase, Settings, State
+from packtrain.errors import CacheError, RunError
+from packtrain.layout.host_memory import offloaded_bytes
+from packtrain.node.messages import Failure, FailureKind, Notice, Saved, Scored
+from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.runs.recorder import Recorder
+from packtrain.runs.steering.controls import Controls
+from packtrain.storage.retries import is_transient
+
+_DASHBOARD_SECONDS = 90.0  # a cluster's may still be starting
+
+
+class Driver:
+    def __init__(self, prepared: PreparedRun, recorder: Recorder, controls: Controls, embedded: bool) -> None:
+        self.recorder, self.controls, self.embedded = recorder, controls, embedded
+        self.launcher = Launcher(prepared, recorder, needs_of(prepared, recorder, controls.token, embedded), embedded)
+        self.fleet, self.gauges, self._saving_snapshot = self.launcher.fleet, Gauges(recorder), False
+        self._workers: Workers | None = None
+        self._dashboard_expected_until = time.monotonic() + _DASHBOARD_SECONDS
+        parallel, hang_timeout = prepared.recipe.parallel, prepared.recipe.train.hang_timeout
+        settings = Settings(
+            tensor=parallel.tensor,
+            stages=parallel.pipeline,
+            fewest_replicas=parallel.replicas[0],
+            iterations=prepared.data.iterations,
+            state_bytes=state_bytes(prepared.config.parameters),
+            offload_bytes=offloaded_bytes(prepared.config.parameters) if prepared.recipe.memory.offload else 0,
+            driver_node=ray.get_runtime_context().get_node_id(),
+            global_size=prepared.recipe.largest_batch,
+            hang_timeout=None if isinstance(hang_timeout, str) else hang_timeout,
+            storage_timeout=prepared.recipe.checkpoint.storage_timeout,
+            autoscaled=self.fleet.needs.autoscaled,
+            first_node=controls.token,
+        )
+        self.state = State(settings, parallel.replicas, now=time.monotonic(), since=time.monotonic())
+
+    def run(self) -> None:
+        """Returns when the run is complete or was asked to stop, with its state in a checkpoint."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.fleet.close)
+            self.channel = Channel(self.fleet.needs.run)
+            stack.callback(self.channel.close)
+            self.recorder.log.mirror = None if forwards_actors_output() else self.channel.print
+            stack.callback(setattr, self.recorder.log, "mirror", None)
+            self._handle(self._observe())  # the agents start while Ray Train does
+            self._start_ray_train()
+            stack.callback(lambda: self._workers.close(patience=10) if self._workers else None)
+            stack.callback(self.channel.order, start=None, closing=True)
+            while self.state.phase != Phase.ENDED:
+                self._handle(self._receive())
+                self._watch_ray_train()
+                self._handle(self._observe())
+                self._publish()
+
+    def _start_ray_train(self) -> None:
+        if self._workers is None and self.state.requested_groups:
+            needs, stages, most_groups = self.fleet.needs, self.state.settings.stages, self.state.requested_groups
+            self._workers = Workers(
+                self.channel.aggregator, needs.run, needs.resources, stages, most_groups, not self.embedded
+            )
+
+    def _watch_ray_train(self) -> None:
+        """Its workers die with its controller. The next placement gets a new one."""
+        if (workers := self._workers) and workers.error:
+            if (loss := workers.loss) is None:
+                raise RunError(f"Ray Train failed: {workers.error}")
+            workers.close(patience=0)
+            self._workers = None
+            if self.state.placement and not self.state.placement_is_broken:
+                self.channel.lose(self.state.placement.epoch, loss)
+            elif not self.state.placement:  # a waiting run needs one, to ask the autoscaler for nodes
+                self._start_ray_train()
+
+    def _handle(self, observed: Iterator[events.Event]) -> None:
+        pending = deque(observed)
+        while pending:
+            self.state, to_do = step(self.state, pending.popleft())
+            for action in to_do:
+                if answer := self._perform(action):
+                    pending += [self._progress(), events.NodesSeen(self.fleet.observe(fresh=True)), answer]
+
+    def _receive(self) -> Iterator[events.Event]:
+        """Wait a moment for what the ranks send. This is the loop's only wait."""
+        for generation, message in self.channel.receive(hurried=self.state.phase == Phase.STOPPING_RANKS):
+            if isinstance(message, Failure):
+                yield events.RankFailed(generation, message)
+            elif generation != self.state.generation:
+                continue
+            elif isinstance(message, Saved):
+                self.recorder.add_shard(message)
+            elif isinstance(message, Scored):
+                self.recorder.generations.scored(message.done, message.total)
+            elif isinstance(message, Notice):
+                self.recorder.events.add_once(message.event, f"warning: {message.text}", cause=message.text)
+            else:
+                self.recorder.add_record(message)
+                if message["tokens"]:  # one that `data.skip` passes over takes no time
+                    yield events.IterationTimed(message["iteration_ms"] / 1000)
+
+    def _observe(self) -> Iterator[events.Event]:
+        yield from self.controls.poll()
+        yield (progress := self._progress())
+        if self._saving_snapshot and progress.pending_checkpoint is None:
+            self._saving_snapshot = False
+            yield events.SnapshotSaved()
+        yield events.StorageSeen(self.recorder.writer.stalled_for, self.recorder.backlog_bytes)
+        yield events.StragglersSeen(self.recorder.generations.stragglers.slowdowns)
+        yield self.channel.groups_seen()
+        yield events.NodesSeen(self.fleet.observe())
+        yield events.TimePassed(time.monotonic())
+
+    def _progress(self) -> events.ProgressSeen:
+        iterations, checkpoints = self.recorder.iterations, self.recorder.checkpoints
+        pending = None if checkpoints.is_settled else checkpoints.promised  # first, since the writer's thread moves on
+        return events.ProgressSeen(iterations.last, iterations.furthest, checkpoints.iteration, pending)
+
+    def _publish(self) -> None:
+        self.recorder.publish()
+        self.gauges.publish()
+        if time.monotonic() < self._dashboard_expected_until and (address := dashboard_address()):
+            self._dashboard_expected_until = 0.0
+            self.recorder.events.add("dashboard", f"dashboard: http://{address}", url=f"http://{address}")
+
+    def _perform(self, action: actions.Action) -> events.Event | None:
+        """Returns the answer, for an action that has one."""
+        fleet, channel, recorder, generations = self.fleet, self.channel, self.recorder, self.recorder.generations
+        match action:
+            case actions.StartAgent(node, prepare):
+                fleet.start_agent(node, prepare)
+            case actions.EndAgent(node):
+                fleet.end_agent(node)
+            case actions.RequestGroups(count):
+                channel.order(most_groups=count)
+            case actions.PlaceWorkers(placement):
+                channel.order(placement=placement)
+                self._start_ray_train()
+            case actions.StartRanks(generation=generation, partners=partners):
+                start = ray.put(self.launcher.prepare(action))
+                channel.order(generation=generation, start=start, finish=None, partners=partners, agents=fleet.actors())
+            case actions.SetPartners(partners):
+                channel.order(partners=partners, agents=channel.orders.agents | fleet.actors())
+            case actions.FinishIteration(finish, reason):
+                generations.planned_change(reason)
+                channel.order(finish=finish)
+            case actions.StopRanks():
+                channel.order(start=None)
+            case actions.ListSnapshots():
+                return events.SnapshotsListed(fleet.list_snapshots())
+            case actions.SaveSnapshot():
+                self._save_snapshot(action)
+            case actions.FreeSnapshots(newest, spared):
+                fleet.free_snapshots(newest, spared)
+            case actions.SetCheckpointAside(iteration, cause):
+                recorder.checkpoints.go_back(iteration, cause)
+            case actions.RecordWaiting(replicas, fewest):
+                generations.waiting(replicas, fewest, self.state.settings.stages, fleet.needs.resources)
+            case actions.RecordSlowStart(text):
+                recorder.log.line(text)
+            case actions.RecordLayout(groups):
+                generations.layout(groups)
+            case actions.RecordTraining():
+                generations.training()
+            case actions.RecordFault(failure, node, fatal):
+                generations.fault(failure, node, fatal)
+            case actions.RecordRefusal(node, cause):
+                recorder.events.add("node_refused", f"warning: {cause}", node=node, cause=cause)
+            case actions.RecordSetAside(node, name, cause, seconds):
+                generations.set_aside(node, name, cause, seconds)
+            case actions.RecordNoPartner(name):
+                generations.no_partner(name)
+            case actions.RecordStorage(away):
+                recorder.note_storage(away)
+            case actions.GiveUpOnStorage():
+                raise recorder.storage_error()
+            case actions.End(error, failure) if error:
+                raise self._last_error(error, failure)
+        return None
+
+    def _save_snapshot(self, action: actions.SaveSnapshot) -> None:
+        save = self.fleet.snapshot_saver(action.snapshot, action.holders, self.recorder.folder.checkpoints)
+
+        def shards() -> list[Shard] | None:
+            try:
+                return save()
+            except (RayError, KeyError, DamagedState, OSError) as error:
+                if isinstance(error, OSError) and is_transient(error):
+                    raise
+                self.recorder.log.line(f"warning: the last snapshot could not be saved: {error}")
+                return None
+
+        self._saving_snapshot = True
+        self.recorder.commit(action.snapshot.state.progress, shards)
+
+    def _last_error(self, error: Exception, failure: Failure | None) -> Exception:
+        recorder = self.recorder
+        recorder.writer.submit(recorder.folder.checkpoints.remove_unfinished)
+        if failure and failure.kind in (FailureKind.CACHE, FailureKind.DIVERGED):
+            recorder.wait_for_storage(self.state.settings.storage_timeout)
+            if failure.kind == FailureKind.CACHE:
+                return CacheError(str(error))
+            return RunError(f"{error} {recorder.checkpoints.return_to_last_good(failure.last_update)}")
+        return error

@@ -1,0 +1,113 @@
+"""`train`, from a recipe to a finished run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from packtrain.cluster.connection import Connection
+from packtrain.cluster.ray_data import with_datasets_stored
+from packtrain.cluster.tokenizing import ClusterTokenizing
+from packtrain.data.prepare import plan_data
+from packtrain.data.report import describe_data
+from packtrain.errors import CacheError, InputError, RunError
+from packtrain.metrics.log import Log
+from packtrain.metrics.records import Record
+from packtrain.node.messages import TRAIN
+from packtrain.preparation.prepared_run import PreparedRun, prepare_with_bar
+from packtrain.recipe.recipe import Recipe
+from packtrain.runs.commits.branching import with_parent_pinned
+from packtrain.runs.commits.pinning import known_weights, with_models_pinned
+from packtrain.runs.commits.rollback import finish_rollback, refuse_rollback, roll_back
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.lock import RunLock
+from packtrain.runs.recorder import Recorder
+from packtrain.runs.steering.controls import Controls
+from packtrain.storage.location import Location
+
+
+def run_training(
+    recipe: Recipe,
+    log: Log,
+    connection: Connection,
+    callbacks: Sequence[Callable[[Record], object]] = (),
+    accept_changes: bool = False,
+    entry: str = TRAIN,
+) -> None:
+    folder, parallel = RunFolder(Location.of(recipe.run.dir or "")), recipe.parallel
+    with log:
+        started = False
+        try:
+            asked = _prepared(recipe, folder, log, connection, entry)
+            with RunLock(folder.location) as lock:
+                controls = Controls(folder, lock, callbacks)
+                finish_rollback(folder, log)
+                while True:
+                    listener, spared = controls.run_callbacks, controls.needed_checkpoints
+                    recorder = Recorder(asked, folder, lock, log, listener, accept_changes, spared)
+                    if recorder.complete:
+                        return recorder.note_complete()
+                    with recorder:
+                        started = True
+                        for line in describe_data(recorder.prepared.data.report):
+                            log.line(line)
+                        with controls.listening():
+                            most_ranks = parallel.tensor * parallel.pipeline * parallel.replicas[1]
+                            connection.open(most_ranks, recipe.train.device)
+                            _drive(recorder.prepared, recorder, controls, connection)
+                    unreplayable = folder.last_unreplayable_iteration()
+                    if not _rolled_back(folder, controls, log) or controls.stop:
+                        break
+                    asked = replace(recorder.prepared, recipe=recorder.prepared.recipe.untyped(folder.location))
+                    if folder.last_unreplayable_iteration() != unreplayable:  # a change that was no phase is undone
+                        asked = _prepared(Recipe.load(str(folder.recipe)), folder, log, connection, entry)
+        except OSError as error:
+            problem = f"run.dir {folder.location} cannot be written ({error.strerror or error})"
+            if not started:
+                raise InputError(f"{problem}; check the path, its access and its free space") from None
+            raise RunError(f"{problem}; once that is fixed, the same command continues the run") from error
+    if controls.callback_error:
+        raise controls.callback_error
+
+
+def _prepared(recipe: Recipe, folder: RunFolder, log: Log, connection: Connection, entry: str) -> PreparedRun:
+    recipe = with_parent_pinned(with_models_pinned(recipe, folder), folder)
+    recipe = with_datasets_stored(recipe, connection, log)
+    known = known_weights(recipe, folder)
+    return replace(PreparedRun.prepare(recipe, log, ClusterTokenizing(connection), known=known), entry=entry)
+
+
+def _rolled_back(folder: RunFolder, controls: Controls, log: Log) -> bool:
+    """False if no rollback was asked for. If one has become impossible, the run goes on without it."""
+    requests = controls.take_rollbacks()
+    for request in requests:
+        try:
+            roll_back(folder, log, **request)
+        except InputError as error:
+            refuse_rollback(folder, log, str(error), request["request"])
+    return bool(requests)
+
+
+def _drive(prepared: PreparedRun, recorder: Recorder, controls: Controls, connection: Connection) -> None:
+    """A token cache that is found damaged is built again, as long as the run advances in between."""
+    from packtrain.driver.loop import Driver  # imports Ray, which bad input need not wait for
+
+    rebuilt_at = None
+    while True:
+        try:
+            return Driver(prepared, recorder, controls, connection.embedded).run()
+        except CacheError as error:
+            if rebuilt_at == recorder.iterations.furthest:
+                raise
+            rebuilt_at = recorder.iterations.furthest
+            tokenizing = ClusterTokenizing(connection)
+            recorder.events.add("cache_rebuilt", "building the token cache again", cause=str(error))
+            prepared.data.withdraw()
+            data = prepare_with_bar(
+                prepared.recipe, prepared.config, recorder.log, tokenizing, prepared.objective.pairs
+            )
+            data = plan_data(prepared.recipe, data.root, data.codec, data.planner, prepared.data.anchor)
+            before, after = ([each.description["digest"] for each in it.all_corpora] for it in (prepared.data, data))
+            if before != after:
+                raise RunError(f"{error} It cannot be built again, since the sources have changed.") from None
+            prepared = replace(prepared, data=data)

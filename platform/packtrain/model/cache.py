@@ -1,0 +1,62 @@
+"""The cache's `models/`: checkpoints as Hugging Face folders, found by the run that they came from or by content."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Literal
+
+import xxhash
+
+from packtrain.checkpoint.references import Reference
+from packtrain.storage.claims import Claim
+from packtrain.storage.local_cache import cache_home
+
+Part = Literal["files", "weights", "adapter"]
+MODEL_NAME = "name"  # in a cached model's folder, a file that says which checkpoint it is
+_claim = functools.cache(Claim)
+
+
+def cache_of(reference: Reference) -> Path:
+    return cache_home() / "models" / xxhash.xxh3_128_hexdigest(str(reference).encode(errors="replace"))
+
+
+def cached_copies(reference: Reference, part: str) -> list[Path]:
+    """Each is named by its checkpoint's digest. The newest comes last."""
+    return sorted(cache_of(reference).glob(f"{part}/[!.]*"), key=os.path.getmtime)
+
+
+def cached_revision(revision: str | None, part: Part) -> Path | None:
+    """By content, whichever run or folder it came from."""
+    is_a_digest = revision and re.fullmatch(r"[0-9a-f]{16,40}", revision)
+    return next((cache_home() / "models").glob(f"*/{part}/{revision}"), None) if is_a_digest else None
+
+
+def cache_a_copy(files: Mapping[str, bytes], part: Part, revision: str | None) -> str:
+    """Put a run's own copy of a model's small files where they are looked for. Returns their revision."""
+    revision = revision or xxhash.xxh3_64_hexdigest(b"".join(name.encode() + files[name] for name in sorted(files)))
+    with appearing_whole(cache_home() / "models" / revision / part / revision) as draft:
+        for name, content in files.items():
+            (draft / name).write_bytes(content)
+    return revision
+
+
+@contextlib.contextmanager
+def appearing_whole(folder: Path) -> Iterator[Path]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+        (draft := Path(scratch) / "draft").mkdir()
+        yield draft
+        with contextlib.suppress(OSError):  # another process was faster
+            draft.rename(folder)
+
+
+def in_use(folder: Path) -> Path:
+    """Pruning spares a part of a cached model for as long as this process lives."""
+    _claim(folder.parents[1])
+    return folder

@@ -1,0 +1,275 @@
+"""From the recipe's model section to a config and local folders, downloading from the hub or exporting a run."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from packtrain.checkpoint.export import Frozen, config_of, export_adapter, export_config, export_weights
+from packtrain.checkpoint.references import Reference, is_run
+from packtrain.checkpoint.state import DamagedState
+from packtrain.checkpoint.store import Checkpoint
+from packtrain.errors import InputError
+from packtrain.model.cache import MODEL_NAME, Part, appearing_whole, cache_of, cached_copies, cached_revision, in_use
+from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sections import Lora, Model
+from packtrain.storage.local_cache import cache_home, remembered_hash
+from packtrain.storage.location import Location, each_of, is_temporary
+from packtrain_models.config import ModelConfig, ModelError, unread_keys, with_rope_stated_once
+from packtrain_models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, locate_tensors, read_json, weight_files
+from packtrain_models.parameters import is_adapter, lora_names
+from packtrain_models.presets import PRESETS
+from packtrain_models.sharding import Box
+
+TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
+    "vocab.json", "merges.txt", "chat_template.jinja",
+)  # fmt: skip
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+FILES_OF = {
+    "files": SMALL_FILES,
+    "weights": ("model*.safetensors", INDEX),
+    "adapter": (ADAPTER_CONFIG, ADAPTER_WEIGHTS),
+}
+
+
+class OutOfReach(InputError):
+    """This machine cannot get a model that another might."""
+
+
+def model_config(model: Model) -> ModelConfig:
+    if model.preset and model.preset not in PRESETS:
+        close = difflib.get_close_matches(model.preset, PRESETS, n=1)
+        hint = f"did you mean {close[0]}? The" if close else "the"
+        raise InputError(f"model.preset {model.preset} is unknown; {hint} presets are {', '.join(PRESETS)}")
+    where = "model.config"
+    try:
+        base = PRESETS[model.preset] if model.preset else {}
+        if model.source:
+            path = local_folder("model.source", model.source, model.revision, "files") / "config.json"
+            where = f"{path} with model.config" if model.config else str(path)
+            base = read_json(path)
+        base = with_rope_stated_once(base)
+        if "rope_parameters" in model.config:  # one spelling replaces the other
+            base = {key: value for key, value in base.items() if key not in ("rope_theta", "rope_scaling")}
+        config = ModelConfig.from_hf(base | model.config)
+        if unknown := unread_keys(model.config):
+            raise ModelError(f"{unknown[0]} is not a config key that Packtrain implements; remove it from model.config")
+        if unknown := unread_keys(base | model.config):
+            warnings.warn(f"{where}: {', '.join(unknown)}: not used, as in Transformers' own model", stacklevel=1)
+        return config
+    except ModelError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def weights_folder(model: Model, config: ModelConfig) -> Path | None:
+    """The checked folder of the initial weights; None for random ones."""
+    if not model.source:
+        return None
+    folder = local_folder("model.source", model.source, model.revision, "weights")
+    try:
+        locate_tensors(config, folder)
+    except ModelError as error:
+        raise InputError(f"model.source: {error}") from None
+    return folder
+
+
+def weights_digest(folder: Path, whole: bool) -> str:
+    """Of 64 blocks spread over each file, since two trained models differ nearly everywhere. Where the run's result
+    keeps depending on the files, as with frozen weights, of all their bytes."""
+    digest = xxhash.xxh3_64()
+    paths = [folder / name for name in weight_files(folder)]
+    if whole:
+        digest.update("".join(each_of(lambda path: remembered_hash(Location.of(path), cache_home()), paths)).encode())
+        return digest.hexdigest()
+    for path in paths:
+        with path.open("rb") as file:
+            for block in range(64):
+                file.seek(path.stat().st_size * block // 64)
+                digest.update(file.read(1 << 14))
+    return digest.hexdigest()
+
+
+def adapter_folder(lora: Lora | None) -> Path | None:
+    return local_folder("lora.source", lora.source, lora.revision, "adapter") if lora and lora.source else None
+
+
+def adapter_digest(folder: Path) -> str:
+    return remembered_hash(Location.of(folder / ADAPTER_WEIGHTS), cache_home())
+
+
+def tokenizer_folder(model: Model) -> Path | None:
+    """None for the byte tokenizer."""
+    name = model.tokenizer or model.source or "bytes"
+    if name == "bytes":
+        return None
+    key = "model.tokenizer" if model.tokenizer else "model.source"
+    folder = local_folder(key, name, model.tokenizer_revision if model.tokenizer else model.revision, "files")
+    if not any((folder / file).exists() for file in _VOCABULARIES):
+        raise InputError(f"{key}: {name} holds no tokenizer; set model.tokenizer to a folder, a hub id or bytes")
+    return folder
+
+
+def pinned_revisions(model: Model, read_earlier: Callable[[], Model | None]) -> dict[str, str]:
+    """Overrides that hold each model to one commit or checkpoint: that of the run's earlier start, else today's."""
+    pins = {}
+    for key, revision_key in (("source", "revision"), ("tokenizer", "tokenizer_revision")):
+        name, revision = getattr(model, key), getattr(model, revision_key)
+        if name and is_run(name):
+            earlier = read_earlier()
+            before = getattr(earlier, key, None), getattr(earlier, revision_key, None)
+            pins[f"model.{key}"], pins[f"model.{revision_key}"] = pinned_checkpoint(
+                f"model.{key}", name, revision, *before
+            )
+        elif name and name != "bytes" and not os.path.isdir(name):
+            earlier = read_earlier()
+            if earlier and getattr(earlier, key) == name and not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
+                revision = getattr(earlier, revision_key) or revision
+            pins[f"model.{revision_key}"] = local_folder(f"model.{key}", name, revision, "files").name
+    return pins
+
+
+def pinned_checkpoint(
+    key: str, name: str, revision: str | None, earlier: str | None, earlier_revision: str | None
+) -> tuple[str, str]:
+    """`RUN@N` and the digest of its content: those of an earlier start, if that named the same, and else today's.
+
+    A run's newest or best checkpoint changes, and after a rollback so does that of an iteration.
+    """
+    reference = Reference.of(name)
+    if (
+        earlier
+        and (before := Reference.of(earlier)).run == reference.run
+        and reference.which in (None, "best", before.which)
+    ):
+        reference, revision = before, revision or earlier_revision
+    if revision and isinstance(reference.which, int):
+        return str(reference), revision
+    try:
+        checkpoint = reference.open()
+    except InputError as error:
+        if not (copies := cached_copies(reference, "*")):
+            raise InputError(f"{key}: {error}") from None
+        return str(reference), copies[-1].name
+    return str(Reference(reference.run, checkpoint.iteration)), checkpoint.digest
+
+
+def revision_with_weights(name: str, digest: str | None) -> str | None:
+    """Of the cached checkpoints that `RUN@N` has named, the one whose weights have this digest."""
+    copies = cached_copies(Reference.of(name), "weights") if digest else []
+    found = (each for each in reversed(copies) if any(weights_digest(each, whole) == digest for whole in (False, True)))
+    return next((each.name for each in found), None)
+
+
+def _exported(key: str, reference: Reference, revision: str | None, part: Part) -> Path:
+    """A run's checkpoint as a Hugging Face folder in the cache, in fp32. It serves on once the checkpoint is gone."""
+    if cached := cached_revision(revision, part):
+        return in_use(cached)
+    try:
+        checkpoint = reference.open(revision)
+    except InputError as error:
+        if revision or not (copies := cached_copies(reference, part)):
+            raise InputError(f"{key}: {error}") from None
+        warnings.warn(f"{key}: {reference} is gone; its copy in {copies[-1]} is used", stacklevel=1)
+        return in_use(copies[-1])
+    reference = Reference(reference.run, checkpoint.iteration)
+    folder = in_use(cache_of(reference) / part / checkpoint.digest)
+    if not folder.exists():
+        with appearing_whole(folder) as draft:
+            try:
+                export_model(checkpoint, reference.run, draft, "fp32", part)
+            except DamagedState as error:
+                raise InputError(f"{key}: {reference} is damaged ({error}); name another checkpoint") from None
+        (folder.parents[1] / MODEL_NAME).write_text(str(reference), errors="replace")
+    return folder
+
+
+def export_model(checkpoint: Checkpoint, run: Location, folder: Path, precision: str, part: Part = "weights") -> None:
+    """Fill an empty folder with that part of the checkpoint's model, and with its run's tokenizer."""
+    frozen = [name for name, spec in checkpoint.parameters.items() if not spec.trains]
+    tokenizer = [name for name in (run / "tokenizer").names() if not is_temporary(name)]
+    if not set(tokenizer) & set(_VOCABULARIES):
+        raise InputError(
+            f"{run / 'tokenizer'} is missing or holds no tokenizer, and the model would be of no use without it. "
+            f"Restore that folder, or have `packtrain train {run}` write it again"
+        )
+    if part == "weights":
+        export_weights(checkpoint, folder, precision, frozen=_initial_weights(checkpoint, run) if frozen else None)
+    elif part == "files":
+        export_config(checkpoint, folder, precision)
+    elif not any(name.endswith(lora_names("")) for name in checkpoint.parameters):
+        raise InputError(f"{run} was not trained with lora, so it has no adapter; export the whole model")
+    elif others := [name for name, spec in checkpoint.parameters.items() if spec.trains and not is_adapter(name)]:
+        raise InputError(f"{run} also trained {others[0]}, which an adapter cannot hold; export the whole model")
+    else:
+        initial = _initial_weights(checkpoint, run) if any(map(is_adapter, frozen)) else None
+        export_adapter(checkpoint, folder, precision, initial)
+    for name in tokenizer:
+        (folder / name).write_bytes((run / "tokenizer" / name).read())
+
+
+def recipe_of_the_base(checkpoint: Checkpoint, run: Location) -> Recipe:
+    """The run's, which says where its initial weights are now."""
+    recipe = Recipe.stored(run) or Recipe.model_validate(checkpoint.about["history"]["recipe"])
+    if (source := recipe.model.source) and is_run(source) and not recipe.model.revision:  # an earlier release's
+        revision = revision_with_weights(source, checkpoint.about["identity"]["model.source"])
+        return recipe.override({"model.revision": revision})
+    return recipe
+
+
+def _initial_weights(checkpoint: Checkpoint, run: Location) -> Frozen:
+    """If they are still the same."""
+    import torch
+
+    from packtrain_models.weights import initial_weights
+
+    config, identity, recipe = config_of(checkpoint), checkpoint.about["identity"], recipe_of_the_base(checkpoint, run)
+    fix = f"Its frozen weights are in no checkpoint; put them back, or correct {run / 'recipe.yaml'}"
+    try:
+        folder = weights_folder(recipe.model, config)
+        needs_adapter = any(is_adapter(name) and not spec.trains for name, spec in config.parameters.items())
+        adapter = adapter_folder(recipe.lora) if needs_adapter else None
+    except InputError as error:
+        raise InputError(f"{error}. {fix}") from None
+    if (folder and weights_digest(folder, whole=True)) != identity["model.source"]:
+        raise InputError(f"model.source {recipe.model.source} is not the model that the run started from. {fix}")
+    if adapter and adapter_digest(adapter) != identity["lora.source"]:
+        raise InputError(f"lora.source {adapter} is not the adapter that the run started from. {fix}")
+    source = initial_weights(config, identity["seed"], folder, adapter)
+
+    def read(name: str, box: Box) -> np.ndarray:
+        source.read(name, box, values := torch.empty(box.shape))
+        return values.numpy()
+
+    return read
+
+
+def local_folder(key: str, name: str, revision: str | None, part: Part) -> Path:
+    if is_run(name):
+        return _exported(key, Reference.of(name), revision, part)
+    if os.path.isdir(name):
+        return Path(name).absolute()
+    if cached := cached_revision(revision, part):
+        return in_use(cached)
+    if os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise InputError(
+            f"{key}: {name} is not a folder; give a Hugging Face folder, a run, or a hub id such as org/model"
+        )
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(FILES_OF[part])))
+    except Exception as error:  # the hub's client has no common base class for network, access and name errors
+        reason = str(error).strip().splitlines()[0][:200] if str(error).strip() else type(error).__name__
+        raise OutOfReach(
+            f"{key}: {name} is not a folder here, and the hub did not give it ({reason}); check the name, "
+            "the network and, for a gated model, HF_TOKEN"
+        ) from None

@@ -1,0 +1,60 @@
+"""The model as a recipe trains it: with its new tokens, LoRA, its objective's tensors, and what is frozen."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from packtrain.errors import InputError
+from packtrain.model.files import adapter_folder, model_config
+from packtrain.plugins.objectives import ObjectiveCode, load_objective
+from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sections import Lora
+from packtrain_models.adapters import PROJECTIONS, projections, with_frozen, with_lora, with_new_rows
+from packtrain_models.config import ModelConfig, ModelError
+from packtrain_models.peft_folder import Adapter, read_adapter
+
+DEFAULT_RANK = 16
+
+
+def trained_config(
+    recipe: Recipe, new_tokens: tuple[int, ...] | None = None, objective: ObjectiveCode | None = None
+) -> ModelConfig:
+    """Without `new_tokens`, which only the tokenizer can tell, it serves for estimates and early checks."""
+    config = model_config(recipe.model).with_new_tokens(new_tokens or ())
+    objective, key = objective or load_objective(recipe.objective), "lora"
+    try:
+        if recipe.lora:
+            adapter = _adapter(recipe.lora, config, knows_new_tokens=new_tokens is not None)
+            config = with_lora(config, adapter.modules, adapter.rank, adapter.scale)
+        key = "objective.kind"
+        if objective.pickled and (added := getattr(objective.create(), "parameters", None)):
+            config = config.with_parameters(added(config))
+        key = "model.freeze"
+        config = with_new_rows(with_frozen(config, recipe.model.freeze))
+    except ModelError as error:
+        raise InputError(f"{key}: {error}") from None
+    if not any(spec.trains for spec in config.parameters.values()):
+        raise InputError("model.freeze leaves nothing to train; remove a glob, or add lora")
+    return config
+
+
+def _adapter(lora: Lora, config: ModelConfig, knows_new_tokens: bool) -> Adapter:
+    if (folder := adapter_folder(lora)) is None:
+        rank = lora.rank or DEFAULT_RANK
+        return Adapter(projections(config, lora.targets or PROJECTIONS), rank, lora.alpha or 2 * rank)
+    adapter = read_adapter(folder, config, knows_new_tokens)
+    _refuse_other_settings(lora, adapter, folder)
+    return adapter
+
+
+def _refuse_other_settings(lora: Lora, adapter: Adapter, folder: Path) -> None:
+    if adapter.dropout and lora.dropout is None:
+        raise ModelError(
+            f"{folder} has lora_dropout = {adapter.dropout}, which is not implemented; set lora.dropout=0 to go on "
+            "without dropout"
+        )
+    targets = sorted({module.rpartition(".")[2] for module in adapter.modules})
+    stated = {"rank": lora.rank, "alpha": lora.alpha, "targets": sorted(lora.targets or ())}
+    for key, own in {"rank": adapter.rank, "alpha": adapter.alpha, "targets": targets}.items():
+        if stated[key] and stated[key] != own:
+            raise ModelError(f"{key} is {stated[key]}, but the adapter in {folder} has {own}; remove lora.{key}")

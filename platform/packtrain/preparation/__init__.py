@@ -1,0 +1,1 @@
+"""Everything that can be checked and worked out before a worker starts."""

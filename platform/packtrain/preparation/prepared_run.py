@@ -1,0 +1,193 @@
+"""A recipe with its model's table and its tokenised data, from which each start of the ranks is described."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from packtrain.checkpoint.about import About
+from packtrain.data.cache.corpus import READING_VERSION, Corpus
+from packtrain.data.cache.files import key_of
+from packtrain.data.cache.reading import Tokenizing
+from packtrain.data.documents.tokenizer_files import tokenizer_files
+from packtrain.data.order.plan import Standing
+from packtrain.data.prepare import PreparedData, plan_data, prepare_data
+from packtrain.layout.memory import BYTES_PER_VALUE, micro_size, most_deferred
+from packtrain.layout.ranks import Layout, check_layout
+from packtrain.metrics.log import Log
+from packtrain.model.files import adapter_digest, adapter_folder, tokenizer_folder, weights_digest, weights_folder
+from packtrain.model.trained import trained_config
+from packtrain.node.messages import TRAIN, Launch
+from packtrain.plugins.objectives import ObjectiveCode, load_objective
+from packtrain.preparation.initial_weights import check_base
+from packtrain.recipe.recipe import Recipe
+from packtrain_models.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    recipe: Recipe
+    config: ModelConfig
+    weights_digest: str | None  # None for random initial weights, and where only the data is looked at
+    data: PreparedData
+    entry: str = TRAIN  # the function that each rank runs
+    objective: ObjectiveCode = field(default_factory=ObjectiveCode)
+    adapter: Path | None = None
+
+    @classmethod
+    def prepare(
+        cls,
+        recipe: Recipe,
+        log: Log,
+        tokenizing: Tokenizing | None = None,
+        with_weights: bool = True,
+        known: str | None = None,
+    ) -> PreparedRun:
+        """`known` is the digest of the initial weights, which spares a run that continues the fetching of them."""
+        objective = load_objective(recipe.objective)
+        check_layout(recipe.parallel, config := trained_config(recipe, objective=objective))
+        data = prepare_with_bar(recipe, config, log, tokenizing, objective.pairs)
+        config = trained_config(recipe, data.codec.new_ids, objective)
+        prepared = cls(recipe, config, known, data, objective=objective, adapter=adapter_folder(recipe.lora))
+        if with_weights and (prepared.needs_its_initial_weights or not known):
+            folder = weights_folder(recipe.model, config)
+            if folder:
+                check_base(recipe, config, folder, data.codec, prepared.end_tokens)
+            known = weights_digest(folder, prepared.needs_its_initial_weights) if folder else None
+        return replace(prepared, weights_digest=known)
+
+    @functools.cached_property
+    def weights(self) -> Path | None:
+        return weights_folder(self.recipe.model, self.config) if self.weights_digest else None
+
+    @functools.cached_property
+    def needs_its_initial_weights(self) -> bool:
+        """For all of the run, and not only at its start."""
+        return self.objective.needs_reference or not all(spec.trains for spec in self.config.parameters.values())
+
+    def replanned(self, recipe: Recipe, corpora: Sequence[Corpus] | None, anchor: Standing | None) -> PreparedRun:
+        """With other phases, reading no source again. `corpora` are those of its sources, if they differ."""
+        data = self.data
+        if recipe == self.recipe and anchor == data.anchor:
+            return replace(self, recipe=recipe)
+        planner = data.planner.with_recipe(recipe, corpora or data.corpora)
+        return replace(self, recipe=recipe, data=plan_data(recipe, data.root, data.codec, planner, anchor))
+
+    def launch(
+        self,
+        layout: Layout,
+        device: str,
+        precision: str,
+        memory: int,
+        nodes: int = 1,
+        kept: Mapping[int, int] = {},
+        **more: Any,
+    ) -> Launch:
+        """`memory`: the bytes that a rank can have. `kept`: what an exact run has made of `batch.micro_size: auto`.
+
+        `more`: the further fields of a Launch.
+        """
+        recipe = Recipe.model_validate(self.recipe.model_dump())  # without any in-memory dataset: ranks read the cache
+        width, plan = BYTES_PER_VALUE[precision], self.data.plan
+        micro = {
+            phase.start: micro_size(recipe.at(phase.start), self.config, layout, device, width, memory, nodes)
+            for phase in plan.phases
+        }
+        for phase in plan.phases if recipe.train.exact else ():
+            if phase.start in kept and recipe.at(phase.start).batch.micro_size == "auto":
+                micro[phase.start] = kept[phase.start]
+        deferred = {
+            start: most_deferred(recipe.at(start), self.config, layout, size, device, width, memory)
+            for start, size in micro.items()
+        }
+        launch = Launch(
+            recipe, self.config, plan, self.data.iterations, layout, micro, device, precision, most_deferred=deferred
+        )
+        initial = {key: value for key, value in self.identity.items() if key.startswith(("seed", "model.", "lora."))}
+        if not recipe.model.reset_tokens:  # so that the scores that an earlier release stored are found
+            del initial["model.reset_tokens"]
+        if recipe.train.exact:
+            initial["exact"] = layout.tp, layout.pp, launch.token_multiple, device, precision
+        launch = replace(
+            launch, entry=self.entry, objective=self.objective, reference_key=key_of(sorted(initial.items()))
+        )
+        return replace(launch, **more)
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        codec = self.data.codec
+        folder, descriptions = tokenizer_folder(self.recipe.model), [each.description for each in self.data.corpora]
+        if not (folder or self.recipe.data.chat_template) and all(
+            each["format"] not in ("chat", "pairs") for each in descriptions
+        ):
+            codec = replace(codec, template=None)  # it never saw a conversation, so it is to continue text
+        return tokenizer_files(codec, folder, self.end_tokens)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The special ones that the data's answers end with."""
+        return sorted({end for corpus in self.data.corpora for end in corpus.description["end_tokens"]})
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """What decides the result and no phase can change, by recipe key."""
+        values = {
+            **stated_identity(self.recipe, self.config, self.objective),
+            "model.source": self.weights_digest,
+            "model.add_tokens": self.data.codec.added_tokens or None,
+            "model.reset_tokens": self.recipe.model.reset_tokens or None,
+            "lora.source": adapter_digest(self.adapter) if self.adapter else None,
+            **self.data.identity,
+            "data.sources": self.data.digests,
+        }
+        return json.loads(json.dumps(values))  # as it will be read back
+
+    def about(self, precision: str, iteration: int) -> About:
+        """What the checkpoint of this iteration says of its run."""
+        data, codec = self.data, self.data.codec
+        ids = {
+            f"{name}_id": codec.tokenizer.token_to_id(codec.specials[name]) if name in codec.specials else None
+            for name in ("bos_token", "eos_token")
+        }
+        history = {
+            "recipe": self.recipe.model_dump(mode="json", exclude_none=True),
+            "lengths": list(data.lengths.items()),
+            "standing": data.plan.phase(iteration).standing(iteration),
+            "anchor": data.anchor,
+        }
+        longest = max(each.data.seq_len for start, each in data.planner.recipes.items() if start <= iteration)
+        return {
+            "config": self.config.to_hf(),
+            "changes": {key: getattr(self.config, key) for key in ("new_tokens", "initial_vocab_size", "lora_scale")},
+            "token_ids": ids,
+            "precision": precision,
+            "identity": self.identity | {"data.seq_len": longest},
+            "history": json.loads(json.dumps(history)),
+            "reading_version": READING_VERSION,
+        }
+
+
+def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCode) -> dict[str, Any]:
+    """The part of a run's identity that needs neither its data nor its weights."""
+    values = {
+        "seed": recipe.seed,
+        **{f"model.config.{key}": value for key, value in config.to_hf().items()},
+        "lora.alpha": f"{config.lora_scale} times the rank" if recipe.lora else None,
+        "objective.kind": None if objective.kind == "lm" else objective.kind,
+        **{f"objective.{key}": value for key, value in objective.arguments.items()},
+    }
+    return json.loads(json.dumps(values))
+
+
+def prepare_with_bar(
+    recipe: Recipe, config: ModelConfig, log: Log, tokenizing: Tokenizing | None, pairs: bool = False
+) -> PreparedData:
+    def progress(name: str, done: int, total: int) -> None:
+        log.bar(f"tokenising {name}", done, total)
+
+    data = prepare_data(recipe, config.initial_vocab_size or config.vocab_size, tokenizing, progress, pairs)
+    log.end_bar()
+    return data

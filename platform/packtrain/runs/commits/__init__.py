@@ -1,0 +1,1 @@
+"""A run's checkpoints as its history: committing and keeping them, branching from one, and rolling back."""

@@ -1,0 +1,197 @@
+"""Which checkpoint a run goes on from, and committing a new one once all of its shards are written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from packtrain.checkpoint.about import About
+from packtrain.checkpoint.retention import best_of, to_keep
+from packtrain.checkpoint.state import Progress, SavedState, Shard
+from packtrain.checkpoint.store import MANIFEST, Checkpoint
+from packtrain.errors import InputError, RunError
+from packtrain.node.messages import Saved
+from packtrain.recipe.sections import Checkpoint as Policy
+from packtrain.runs.commits.keeping import kept_for_good, validation_losses
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.records.events import EventLog
+from packtrain.runs.records.journal import read_lines
+from packtrain.runs.records.writer import Writer
+from packtrain_models.parameters import ParameterTable
+
+_MOST_WAITING = 4  # checkpoints, for their manifests
+
+
+class Committer:
+    """Making one only reads the folder. What changes it is queued on `writer`, and `newest` follows when it is done."""
+
+    events: EventLog  # from `open` on
+
+    def __init__(
+        self, folder: RunFolder, parameters: ParameterTable, policy: Policy, writer: Writer, validates: bool = False
+    ) -> None:
+        self._folder, self._store, self._writer = folder, folder.checkpoints, writer
+        self._parameters, self._policy = parameters, policy
+        self._damaged: dict[int, str] = {}  # found so, and not yet set aside
+        self._shards: dict[Progress, dict[int, Shard]] = {}
+        self._queued = self._finished = self._pruned_for = 0
+        self.newest: Checkpoint | None = next(self._store.newest_first(self._damaged.__setitem__), None)
+        self.promised = self.iteration  # the newest, counting those that are queued
+        if self._damaged and self.newest is None:
+            raise InputError(self._nothing_left(*next(iter(self._damaged.items()))))
+        self._unexplained = [iteration for iteration in self._store.unexplained() if iteration > self.iteration]
+        if self._unexplained or self.newest is None:
+            self._refuse_a_partial_copy()
+        self._inherited: Checkpoint | None = None
+        self._validation_losses = validation_losses(self._store) if validates else {}
+        self._committed = set(self._store.iterations())
+        self.kept = kept_for_good(folder, self.newest, policy)
+
+    def inherit(self, checkpoint: Checkpoint) -> None:
+        """A branch goes on from its parent's checkpoint, until its ranks have written the same state as its own."""
+        self.newest = self._inherited = checkpoint
+        self.promised = checkpoint.iteration - 1
+
+    @property
+    def is_inherited(self) -> bool:
+        return self.newest is not None and self.newest is self._inherited
+
+    def _refuse_a_partial_copy(self) -> None:
+        """An earlier release marked no unfinished write, so for its folders only the run's events can tell."""
+        events = [event for _, event in read_lines(self._folder.events)]
+        committed = {event["iteration"] for event in events if event["event"] == "checkpoint"}
+        ended_cleanly = (self._folder.read_summary() or {}).get("state") in ("finished", "stopped")
+        lost = [iteration for iteration in self._unexplained if iteration in committed or ended_cleanly or not events]
+        if lost:
+            raise InputError(
+                f"{self._store.folder(max(lost))} has weights but no {MANIFEST}, as after a partial copy. Nothing was "
+                "changed; copy the manifest too, or move that folder away to go on without it"
+            )
+        if committed and self.newest is None:
+            raise InputError(
+                f"{self._folder.location} had a checkpoint of iteration {max(committed)} and now has none, as after a "
+                "partial copy. Nothing was changed; restore its checkpoints folder, or change run.dir to start again"
+            )
+
+    @property
+    def iteration(self) -> int:
+        return self.newest.iteration if self.newest else 0
+
+    @property
+    def state(self) -> SavedState | None:
+        return self.newest.state if self.newest else None
+
+    @property
+    def best(self) -> int | None:
+        """Of the checkpoints that stay, the one with the lowest validation loss. It does no I/O."""
+        losses, existing = dict(self._validation_losses), sorted(set(self._committed))
+        staying = self.kept | to_keep([each for each in existing if each <= self.iteration], losses, self._policy)
+        return best_of({iteration: loss for iteration, loss in losses.items() if iteration in staying})
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether `newest` is not about to change."""
+        return self._queued == self._finished
+
+    def _change_newest(self, change: Callable[[], None]) -> None:
+        def task() -> None:
+            change()
+            self._finished += 1
+
+        self._queued += 1
+        self._writer.submit(task)
+
+    def open(self, events: EventLog) -> None:
+        """At a driver's start: deal with what the last one left damaged or half written."""
+        self.events = events
+        self._set_damaged_aside()
+        for iteration in sorted({*self._store.remove_unfinished(), *self._unexplained}):
+            text = f"warning: the checkpoint of iteration {iteration} is half written and is passed over"
+            events.add("checkpoint_damaged", text, iteration=iteration, cause="half written")
+
+    def forget_shards(self) -> None:
+        """Those of earlier ranks, whose checkpoints will never be complete."""
+        self._shards.clear()
+
+    def add_shard(self, saved: Saved) -> None:
+        if saved.progress.iteration > self.promised:
+            self._shards.setdefault(saved.progress, {})[saved.rank] = saved.shard
+
+    def take_complete(self, world_size: int, recorded: int) -> tuple[Progress, list[Shard]] | None:
+        """The oldest checkpoint that has every rank's shard, if its iteration is `recorded`."""
+        for progress, shards in sorted(self._shards.items(), key=lambda item: item[0].iteration):
+            if len(shards) == world_size and self.promised < progress.iteration <= recorded:
+                self._shards = {key: value for key, value in self._shards.items() if key.iteration > progress.iteration}
+                self.promised = progress.iteration
+                return progress, [shards[rank] for rank in sorted(shards)]
+        return None
+
+    def commit(self, progress: Progress, shards: Callable[[], Sequence[Shard] | None], about: About) -> None:
+        """`shards` runs on the writer's thread, and gives None if they could not be written after all."""
+
+        def change() -> None:
+            if self._queued - self._finished > _MOST_WAITING and progress.iteration < self.promised:
+                return  # the storage cannot keep up, and a newer one is ready; pruning removes this one's shards
+            if written := shards():
+                self.newest = self._store.commit(progress, written, about, self._parameters)
+                self._committed |= {progress.iteration}
+                self._validation_losses.pop(progress.iteration, None)
+                if progress.validation_loss is not None:
+                    self._validation_losses[progress.iteration] = progress.validation_loss
+                self.promised, path = max(self.promised, progress.iteration), self.newest.state.folder
+                self.events.add("checkpoint", f"checkpoint: {path}", iteration=progress.iteration, path=path)
+
+        self._change_newest(change)
+
+    def prune(self, last_update: int, spared: Callable[[], Collection[int]] = tuple) -> None:
+        """Older checkpoints go only once an iteration has been trained from the newest, which shows it to be sound."""
+        if self._pruned_for < (newest := self.iteration) < last_update:
+            self._pruned_for = newest
+            self._writer.submit(lambda: self._store.prune(newest, {newest, *self._to_keep(newest), *spared()}))
+
+    def _to_keep(self, newest: int) -> set[int]:
+        existing = [each for each in self._store.iterations() if each <= newest]
+        return self.kept | to_keep(existing, self._validation_losses, self._policy)
+
+    def go_back(self, iteration: int, problem: str) -> None:
+        """To the checkpoint before a damaged one. The last is never set aside: that would start the run afresh."""
+
+        def change() -> None:
+            if self._inherited and self.is_inherited:
+                raise RunError(
+                    f"run.from: {self._inherited.state.folder} is damaged or was removed ({problem}); branch from "
+                    "another checkpoint, and have a running parent keep it with checkpoint.keep_every"
+                )
+            self._damaged[iteration] = problem
+            if not self._go_back_before(iteration):
+                raise RunError(self._nothing_left(iteration, problem))
+
+        self._change_newest(change)
+
+    def return_to_last_good(self, last_update: int) -> str:
+        """After a divergence, so that the same command goes on from sound weights. Returns a sentence that says so."""
+        later = [iteration for iteration in self._store.iterations() if iteration >= last_update]
+        self._damaged |= dict.fromkeys(later, "the run diverged from it")
+        if self._go_back_before(last_update):
+            return f"The last good checkpoint is {self._store.folder(self.iteration)}."
+        return "No checkpoint is known to be good."
+
+    def _go_back_before(self, iteration: int) -> bool:
+        older = self._store.newest_first(self._damaged.__setitem__)
+        if checkpoint := next((each for each in older if each.iteration < iteration), None):
+            self.newest, self.promised, self._pruned_for = checkpoint, checkpoint.iteration, 0
+            self._set_damaged_aside()
+        return checkpoint is not None
+
+    def _set_damaged_aside(self) -> None:
+        for iteration, problem in list(self._damaged.items()):
+            self._store.set_aside(iteration)
+            self._committed -= {iteration}
+            del self._damaged[iteration]
+            text = f"warning: the checkpoint of iteration {iteration} is damaged ({problem}) and is passed over"
+            self.events.add("checkpoint_damaged", text, iteration=iteration, cause=problem)
+
+    def _nothing_left(self, iteration: int, problem: str) -> str:
+        return (
+            f"{self._store.folder(iteration)} is damaged ({problem}) and no older checkpoint is whole; "
+            "restore it from a copy, or change run.dir to start again"
+        )

@@ -1,0 +1,143 @@
+"""Going back to a checkpoint, with everything after it set aside.
+
+The intent is written first and removed last, and each step between can be repeated. So whoever next holds the
+folder's lock finishes a rollback that a kill cut short.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import uuid
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from packtrain.checkpoint.references import Reference
+from packtrain.checkpoint.retention import best_of
+from packtrain.checkpoint.store import Checkpoint
+from packtrain.errors import InputError
+from packtrain.metrics.log import Log
+from packtrain.recipe.recipe import Recipe
+from packtrain.runs.commits.keeping import validation_losses
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.records.events import EventLog
+from packtrain.runs.records.headline import headline_at
+from packtrain.runs.records.journal import Journal
+from packtrain.runs.records.writer import Writer
+from packtrain.runs.steering.commands import Commands
+from packtrain.runs.steering.settings import top_settings
+from packtrain.storage.local_cache import cache_home
+from packtrain.storage.location import Location
+from packtrain.tracking.relay import Relay, start_afresh
+
+FORMAT_VERSION = 1
+_INTENT = "rollback.json"
+_PATIENCE_SECONDS = 300.0
+
+
+def checked_request(folder: RunFolder, which: int | str, skip: Sequence[Any]) -> dict[str, Any]:
+    """The arguments of `roll_back`, once they are known to be possible."""
+    iteration, recipe = Reference(folder.location, which).open().iteration, _recipe_of(folder)
+    ranges = recipe.override({"data.skip": list(skip)}).data.skip
+    if ranges and ranges[0][0] <= iteration:
+        raise InputError(
+            f"iteration {ranges[0][0]} cannot be skipped by going back to {iteration}; name an earlier checkpoint"
+        )
+    return {"iteration": iteration, "skip": [list(each) for each in ranges]}
+
+
+def _recipe_of(folder: RunFolder) -> Recipe:
+    if (recipe := folder.stored_recipe()) is None:
+        raise InputError(f"{folder.recipe} is missing or cannot be read; restore it, or train once more to write it")
+    return recipe
+
+
+def roll_back(
+    folder: RunFolder, log: Log, iteration: int, skip: Sequence[Sequence[int]], request: str | None = None
+) -> None:
+    """Only with the folder's lock, and while no rank runs. `request` is an id that its event is to carry."""
+    finish_rollback(folder, log)
+    checked = checked_request(folder, iteration, skip) | {"request": request}
+    number = 1 + max(map(int, filter(str.isdecimal, folder.rolled_back.names())), default=0)
+    intent = {"version": FORMAT_VERSION, "number": number, "tracking_id": uuid.uuid4().hex, **checked}
+    (folder.location / _INTENT).write_json(intent)
+    finish_rollback(folder, log)
+
+
+def finish_rollback(folder: RunFolder, log: Log) -> None:
+    if (intent := (folder.location / _INTENT).read_json()) is None:
+        return
+    iteration, number, aside = intent["iteration"], intent["number"], folder.rolled_back / str(intent["number"])
+    if (aside / "metrics.jsonl").size() is None:
+        folder.recipe.copy_to(aside / "recipe.yaml")
+        with (aside / "metrics.jsonl").create() as file:
+            for record in folder.records(iteration + 1):
+                file.write(json.dumps(record).encode() + b"\n")
+    folder.checkpoints.roll_back(iteration, number)
+    recipe = write_recipe_for_going_back(folder, Reference(folder.location, iteration).open(), intent["skip"])
+    summary = (folder.read_summary() or {}) | {"state": "stopped", "iteration": iteration, "error": None}
+    summary["best_checkpoint"] = best_of(validation_losses(folder.checkpoints))
+    folder.write_summary(summary | headline_at(folder, iteration))
+    _cut_records(folder, log, intent)
+    start_afresh(folder.location, intent["tracking_id"])
+    relay = Relay(recipe, folder.location, cache_home(), iteration, folder.records)
+    relay.close("stopped")
+    for tracker, cause in relay.problems():
+        warnings.warn(f"track.{tracker} is failing, and catches up at the next start ({cause})", stacklevel=1)
+    (folder.location / _INTENT).remove()
+
+
+def write_recipe_for_going_back(folder: RunFolder, checkpoint: Checkpoint, skip: Sequence[Sequence[int]]) -> Recipe:
+    """The run's phases stay. A later change that was no phase has no place to stay in, so it is undone."""
+    recipe, history = _recipe_of(folder), checkpoint.about.get("history", {})
+    skips = [*recipe.data.skip, *skip]
+    if history and folder.last_unreplayable_iteration() >= checkpoint.iteration:
+        keeps = {
+            name: getattr(recipe, name).model_dump() for name in ("parallel", "memory", "checkpoint", "track", "run")
+        }
+        trained = Recipe.model_validate(history["recipe"])
+        with contextlib.suppress(InputError):  # unless they go only with the later settings
+            trained = trained.override(keeps)
+        commands = Commands.of(folder, trained).as_of(checkpoint.iteration)
+        replace(commands, first=top_settings(trained)).write(folder)
+        recipe = trained
+    recipe = recipe.override({"data.skip": skips})
+    folder.write_recipe(recipe, history.get("anchor"))
+    return recipe
+
+
+def refuse_rollback(folder: RunFolder, log: Log, cause: str, request: str | None) -> None:
+    """Tell whoever asked a live run for one that has become impossible."""
+    with _journals(folder.events) as (events,):
+        EventLog(events, log).add(
+            "rollback_refused", f"warning: there is no rollback: {cause}", cause=cause, request=request
+        )
+        events.publish(durable=True)
+
+
+@contextlib.contextmanager
+def _journals(*files: Location) -> Iterator[list[Journal]]:
+    writer = Writer()
+    journals = [Journal(file, writer) for file in files]
+    try:
+        yield journals
+        if not writer.drain(_PATIENCE_SECONDS):
+            raise writer.last_transient or TimeoutError("it does not answer")
+    finally:
+        writer.close()
+    for journal in journals:
+        journal.close()
+
+
+def _cut_records(folder: RunFolder, log: Log, intent: dict[str, Any]) -> None:
+    iteration, aside = intent["iteration"], folder.rolled_back / str(intent["number"])
+    with _journals(folder.metrics, folder.events) as (metrics, events):
+        metrics.cut(lambda record: record["iteration"] > iteration)
+        metrics.publish(durable=True)
+        if (events.last_at_opening or {}).get("number") != intent["number"]:
+            text = f"rolled back to iteration {iteration}; the later records are in {aside}"
+            details = {key: intent.get(key) for key in ("iteration", "skip", "number", "request")}
+            EventLog(events, log).add("rollback", text, **details, path=str(aside))
+            events.publish(durable=True)

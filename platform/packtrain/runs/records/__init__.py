@@ -1,0 +1,1 @@
+"""What a run writes down as it goes: its metrics, its events and its summary."""

@@ -1,0 +1,109 @@
+"""The events in the life of a generation of ranks, in the words of the run's log."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from packtrain.elastic.groups import GroupStatus
+from packtrain.layout.ranks import describe_batch
+from packtrain.metrics.records import Record
+from packtrain.metrics.stragglers import StragglerWatch
+from packtrain.node.messages import Failure, Launch
+from packtrain.runs.records.events import EventLog
+from packtrain.runs.records.iterations import IterationLog
+from packtrain.runs.records.tally import Tally
+
+
+class GenerationLog:
+    launch: Launch  # the latest, once there is one
+
+    def __init__(self, events: EventLog, iterations: IterationLog, tally: Tally) -> None:
+        self._events, self._iterations, self._tally = events, iterations, tally
+        self.nodes: dict[str, Any] = {}  # the facts of each that has held ranks
+        self.count, self.stragglers = 0, StragglerWatch()
+
+    def waiting(self, replicas: int, fewest: int, stages: int, resources: dict[str, int]) -> None:
+        group = ", ".join(f"{amount} {name}" for name, amount in resources.items())
+        text = (
+            f"waiting for nodes: the cluster has room for {replicas} replicas and parallel.data needs at least "
+            f"{fewest} ({fewest * stages} rank groups, each {group} on one node)"
+        )
+        self._events.add("waiting", text, replicas=replicas, minimum=fewest)
+
+    def begin(self, launch: Launch, nodes: dict[str, Any]) -> None:
+        self.launch, self.count, self.stragglers = launch, self.count + 1, StragglerWatch()
+        self.nodes |= nodes
+        if not launch.snapshots:
+            text = "warning: host memory is too short for snapshots; recovery uses checkpoints"
+            self._events.add_once("snapshots_off", text)
+
+    @property
+    def _source(self) -> str:
+        if self.launch.restore is None:
+            return "start"
+        return "checkpoint" if self.launch.restore.folder else "snapshot"
+
+    def layout(self, groups: Sequence[GroupStatus]) -> None:
+        launch, iteration = self.launch, self.launch.first_iteration - 1
+        layout, recipe, nodes = launch.layout, launch.recipe, {group.node for group in groups}
+        phase = launch.data.phase(iteration + 1)
+        ranks = [
+            {
+                "rank": rank,
+                "pid": status.pid,
+                "node": group.node,
+                "host": self.nodes[group.node]["host"],
+                "group_pid": group.pid,
+            }
+            for group in groups
+            for rank, status in group.ranks.items()
+        ]
+        text = (
+            f"layout: {layout} = {layout.world_size} ranks in {layout.groups} rank groups, "
+            f"ZeRO-{recipe.parallel.zero}, {launch.device}, {launch.precision}, nodes: {len(nodes)}\n"
+            f"{describe_batch(phase.global_size, layout.dp, launch.micro_size(iteration + 1))}; "
+            f"{phase.seq_len} tokens each"
+        )
+        if iteration:
+            text += f"\ncontinuing from the {self._source} of iteration {iteration}"
+        details = {"tp": layout.tp, "pp": layout.pp, "dp": layout.dp, "zero": recipe.parallel.zero}
+        self._events.add("layout", text, iteration=iteration + 1, ranks=ranks, source=self._source, **details)
+
+    def scored(self, done: int, total: int) -> None:
+        self._events.add("reference", f"scoring the reference: {done:,} of {total:,} samples", done=done, total=total)
+
+    def training(self) -> None:
+        if pause := self._tally.resume():
+            text = "training again after {stall_s:.1f} s, repeating {repeated_iterations} iterations ({cause})"
+            self._events.add("resumed", text.format(**pause), source=self._source, **pause)
+
+    def look_for_stragglers(self, record: Record) -> None:
+        for each in self.stragglers.add(record):
+            where = f"node {each['node'][:8]} ({self.nodes[each['node']]['host']})"
+            text = f"warning: rank {each['rank']} on {where} is a straggler, {each['slowdown']}x slower than the rest"
+            self._events.add("straggler", text, **each)
+
+    def set_aside(self, node: str, name: str, cause: str, seconds: float) -> None:
+        text = f"warning: node {name} is set aside for {seconds:.0f} s, since {cause}"
+        self._events.add("node_set_aside", text, node=node, cause=cause, seconds=round(seconds))
+
+    def no_partner(self, name: str) -> None:
+        text = (
+            f"warning: no other node has the memory for a second copy of the snapshots of node {name}; "
+            "if it is lost, recovery uses a checkpoint"
+        )
+        self._events.add_once("snapshots_unreplicated", text)
+
+    def planned_change(self, reason: str) -> None:
+        self._tally.interrupt(reason, fault=False)
+        self._events.add("planned_change", f"{reason}: finishing the iteration in hand", cause=reason)
+
+    def fault(self, failure: Failure, node: str | None, fatal: bool) -> None:
+        """A fatal one has no line here, since it becomes the command's error."""
+        self._tally.interrupt(str(failure))
+        iteration = self._iterations.last + 1
+        details = {"kind": failure.kind, "cause": str(failure), "rank": failure.rank, "node": node}
+        trace = {"traceback": failure.traceback} if failure.traceback else {}
+        text = None if fatal else f"fault in iteration {iteration}: {failure}"
+        self._events.add("fault", text, **details, iteration=iteration, **trace)

@@ -1,0 +1,65 @@
+"""Writing metrics.jsonl: each iteration once and in order, however its record arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from packtrain.data.prepare import PreparedData
+from packtrain.metrics.log import Log
+from packtrain.metrics.records import Record
+from packtrain.runs.records.headline import Headline
+from packtrain.runs.records.journal import Journal
+from packtrain.runs.records.tally import Tally
+
+
+class IterationLog:
+    """Each of `listeners` gets an iteration's record the first time that this driver trains it."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        log: Log,
+        tally: Tally,
+        headline: Headline,
+        checkpoint: int,
+        data: PreparedData,
+        listeners: Sequence[Callable[[Record], None]],
+    ) -> None:
+        self.journal, self._log, self._tally, self._listeners = journal, log, tally, listeners
+        self._headline = headline
+        self._total, self._work_through = data.iterations, data.plan.positions_through
+        self.inherited = journal.last_at_opening  # the last record of an earlier driver
+        self.last = max(checkpoint, self.inherited["iteration"] if self.inherited else 0)  # in the file
+        self.furthest = checkpoint
+        self.last_update = 0  # the last iteration that was not skipped
+        self.latest: Record | None = None  # of this driver's own records
+        self._early: dict[int, Record] = {}
+
+    def roll_back(self, restored: int) -> None:
+        """The ranks start again from the state after this iteration."""
+        self._tally.roll_back(self.last, restored)
+        self.journal.cut(lambda record: record["iteration"] > restored)
+        self.last, self.last_update = restored, min(self.last_update, restored)
+        self._early.clear()
+
+    def add(self, record: Record) -> list[Record]:
+        """Returns the records that were written. After the aggregator restarts, some come twice or out of order."""
+        written = []
+        if record["iteration"] > self.last:
+            self._early[record["iteration"]] = record
+        while (following := self._early.pop(self.last + 1, None)) is not None:
+            self.last, self.latest = self.last + 1, following
+            self.journal.append(following)
+            if not following["skipped"]:
+                self.last_update = self.last
+            self._tally.add(following)
+            self._headline.add(following)
+            done, whole = self._work_through(self.last), self._work_through(self._total)
+            self._log.iteration(following, self._total, done / whole, self._headline.fields["seconds_left"])
+            self._log.bar("training", done, whole)
+            if self.last > self.furthest:
+                self.furthest = self.last
+                for listener in self._listeners:
+                    listener(following)
+            written.append(following)
+        return written

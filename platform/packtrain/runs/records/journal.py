@@ -1,0 +1,127 @@
+"""A JSON Lines file that grows while the run goes on, in a folder or in an object store."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from packtrain.runs.records.growing_file import Contents, open_growing
+from packtrain.runs.records.writer import Writer
+from packtrain.storage.location import Location
+
+_UPLOAD_SECONDS = 10.0
+_BLOCK = 1 << 23
+
+
+def read_lines(location: Location, offset: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each whole line from `offset` on, with the offset after it."""
+    contents, rest = Contents(location), b""
+    while block := contents.read(offset + len(rest), _BLOCK):
+        *lines, rest = (rest + block).split(b"\n")
+        for line in lines:
+            offset += len(line) + 1
+            with contextlib.suppress(ValueError):
+                yield offset, json.loads(line)
+
+
+def records_from(location: Location, first: int) -> Iterator[dict[str, Any]]:
+    """Those of this iteration and later ones. It is sought from the end, in steps that grow and then shrink."""
+    contents, step = Contents(location), _BLOCK >> 7
+    low, high = 0, contents.size if first > 1 else 0  # the line sought begins in between
+    while high - low > _BLOCK >> 7:
+        middle = max(high - step, (low + high) // 2)
+        end, record = next(_backwards(contents.read, middle), (0, {"iteration": 0}))
+        if record["iteration"] >= first:
+            high, step = end, 4 * step
+        elif end > low:
+            low = end
+        else:  # within one long line
+            break
+    return (record for _, record in read_lines(location, low) if record["iteration"] >= first)
+
+
+def _backwards(read: Callable[[int, int], bytes], size: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each whole line from the last to the first, with the offset after it."""
+    start, held = size, b""
+    while held or start:
+        cut = held.rfind(b"\n", 0, -1) + 1
+        if not cut and start:
+            step = min(start, max(_BLOCK >> 7, len(held)))
+            if len(block := read(start - step, step)) < step:  # a rollback has just cut the file
+                return
+            start, held = start - step, block + held
+            continue
+        end, line, held = start + len(held), held[cut:], held[:cut]
+        with contextlib.suppress(ValueError):
+            if line.endswith(b"\n"):
+                yield end, json.loads(line)
+
+
+def newest_first(location: Location) -> Iterator[dict[str, Any]]:
+    contents = Contents(location)
+    return (entry for _, entry in _backwards(contents.read, contents.size))
+
+
+def last_lines(location: Location, count: int) -> list[dict[str, Any]]:
+    return list(itertools.islice(newest_first(location), count))[::-1]
+
+
+def last_line(location: Location) -> dict[str, Any] | None:
+    return next(newest_first(location), None)
+
+
+class Journal:
+    """Appending, cutting and publishing only queue their work on `writer`, and so never wait for the storage.
+
+    The journal `ahead` is stored first whenever this one is, so that readers never find it behind.
+    """
+
+    def __init__(self, location: Location, writer: Writer, ahead: Journal | None = None) -> None:
+        self._file, self._writer, self._ahead = open_growing(location), writer, ahead
+        self._queued_bytes = self._written_bytes = 0
+        self._stored_at, self._store_is_queued = -math.inf, False
+        self._cut(lambda _: False)  # a line that a killed writer left half written
+        self.last_at_opening = next((entry for _, entry in _backwards(self._file.read, self._file.size)), None)
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self._queued_bytes - self._written_bytes
+
+    def append(self, entry: dict[str, Any]) -> None:
+        line = json.dumps(entry).encode() + b"\n"
+        self._queued_bytes += len(line)
+        self._writer.submit(lambda: self._append(line))
+
+    def cut(self, unwanted: Callable[[dict[str, Any]], bool]) -> None:
+        """Take lines off the end while they are unwanted or broken."""
+        self._writer.submit(lambda: self._cut(unwanted))
+
+    def publish(self, durable: bool = False) -> None:
+        """Let readers catch up if it is time; with `durable`, before any later task, and safe from a power cut."""
+        is_time = not self._store_is_queued and time.monotonic() - self._stored_at > _UPLOAD_SECONDS
+        if durable or (is_time and not self._file.is_stored):
+            self._store_is_queued = True
+            self._writer.submit(self.store)
+
+    def _append(self, line: bytes) -> None:
+        self._file.append(line)
+        self._written_bytes += len(line)
+
+    def _cut(self, unwanted: Callable[[dict[str, Any]], bool]) -> None:
+        lines = _backwards(self._file.read, self._file.size)
+        self._file.truncate(next((end for end, entry in lines if not unwanted(entry)), 0))
+
+    def store(self) -> None:
+        """At once, so only on the writer's thread."""
+        if self._ahead:
+            self._ahead.store()
+        self._file.store()
+        self._stored_at, self._store_is_queued = time.monotonic(), False
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,1 @@
+"""Files at a path or a URI. Only this folder knows which file system they are on."""

@@ -1,0 +1,1 @@
+"""Text at the program's edges: files' encodings, terminals, and credentials in messages."""

@@ -1,0 +1,1 @@
+"""A rank's process groups, connecting them, and timing the waits for them."""

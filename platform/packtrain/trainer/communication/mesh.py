@@ -1,0 +1,141 @@
+"""A rank's place along each axis of the layout, and its process groups."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from packtrain.layout.ranks import AXES, Layout
+from packtrain.node.messages import Launch, RankSpec
+from packtrain.trainer import shared_collectives
+from packtrain.trainer.communication.clock import Clock
+from packtrain.trainer.communication.connecting import NO_TIMEOUT, Rendezvous
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The ranks that differ from this one along one axis only."""
+
+    ranks: tuple[int, ...]
+    index: int  # this rank's, among them
+    group: dist.ProcessGroup | None = None  # None if it is alone
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def sum_(self, x: Tensor) -> Tensor:
+        if self.group is not None:
+            dist.all_reduce(x, group=self.group)
+        return x
+
+
+@dataclass(frozen=True)
+class Mesh:
+    layout: Layout
+    rank: int
+    device: torch.device
+    tensor: Axis  # its rank group
+    pipeline: Axis  # the same place in each stage of its replica
+    data: Axis  # the same shard in every replica
+    embedding: Axis  # the first and the last stage, where they share a tied embedding
+    zero_group: dist.ProcessGroup  # the ranks that ZeRO partitions over: the data axis, or at stage 0 this rank alone
+    clock: Clock
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.pipeline.index == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pipeline.index == self.pipeline.size - 1
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type != "cpu"
+
+    def helper_thread(self) -> ThreadPoolExecutor:
+        """A new thread starts on GPU 0, and would take memory there, unless it is told otherwise."""
+        return ThreadPoolExecutor(1, initializer=lambda: torch.cuda.set_device(self.device) if self.on_gpu else None)
+
+    def to_device(self, values: Tensor) -> Tensor:
+        """A copy from memory that is not pinned would make the host wait for the device."""
+        return values.pin_memory().to(self.device, non_blocking=True) if self.on_gpu else values
+
+    def send_to_device(self, numbers: Sequence[float]) -> Tensor:
+        """As fp64."""
+        return self.to_device(torch.tensor(numbers, dtype=torch.float64))
+
+    def sum_(self, x: Tensor) -> Tensor:
+        """Over all ranks. The tensor axis comes last, so that the ranks that share a layer get the same bits."""
+        with self.clock.waiting():
+            return self.tensor.sum_(self.pipeline.sum_(self.data.sum_(x)))
+
+    def barrier(self) -> None:
+        self.clock.read(self.sum_(self.send_to_device([0])))
+
+
+NewGroup = Callable[[str, list[list[int]]], dist.ProcessGroup | None]
+
+
+def build_mesh(launch: Launch, rank: int, device: torch.device, new_group: NewGroup) -> Mesh:
+    """`new_group` is given an axis's name and all of its groups, and returns the one that this rank is in."""
+    layout = launch.layout
+
+    def axis(name: str, groups: list[list[int]]) -> Axis:
+        ranks = next((each for each in groups if rank in each), [rank])
+        group = new_group(name, groups) if groups and len(groups[0]) > 1 else None
+        return Axis(tuple(ranks), ranks.index(rank), group if len(ranks) > 1 else None)
+
+    axes = {name: axis(name, layout.groups_along(name)) for name in AXES}
+    tied = layout.pp > 1 and launch.config.tie_word_embeddings
+    ends = [[stages[0], stages[-1]] for stages in layout.groups_along("pipeline")] if tied else []
+    zero_group = axes["data"].group if launch.recipe.parallel.zero else None
+    zero_group = zero_group or new_group("single", [[each] for each in range(layout.world_size)])
+    assert zero_group is not None
+    return Mesh(
+        layout, rank, device, embedding=axis("embedding", ends), zero_group=zero_group, clock=Clock(device), **axes
+    )
+
+
+def join(launch: Launch, spec: RankSpec, store_descriptor: int | None) -> Mesh:
+    """Connect to the other ranks. Every group carries one sum before this returns, since NCCL connects lazily."""
+    size, rank = launch.layout.world_size, spec.rank
+    device = torch.device("cuda", spec.device_index) if launch.device == "cuda" else torch.device("cpu")
+    if launch.device == "cuda":
+        torch.cuda.set_device(device)
+    rendezvous = Rendezvous(launch, spec, device, store_descriptor)
+    backend = "nccl" if launch.device == "cuda" else "gloo"
+
+    def try_out(group: dist.ProcessGroup | None) -> None:
+        dist.all_reduce(probe := torch.ones(1, device=device), group=group)
+        probe.item()
+
+    def join_world() -> None:
+        dist.init_process_group(backend, store=rendezvous.store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
+        if launch.recipe.parallel.zero == 3:  # only there does DeepSpeed use it; each NCCL group takes GPU memory
+            try_out(None)
+
+    def make_group(groups: list[list[int]]) -> dist.ProcessGroup | None:
+        on_one_node = backend == "gloo" and all(
+            1 < len(ranks) <= shared_collectives.MOST_RANKS and len({rendezvous.nodes[each] for each in ranks}) == 1
+            for ranks in groups
+        )
+        kind = shared_collectives.BACKEND if on_one_node else None
+        group = dist.new_subgroups_by_enumeration(groups, timeout=NO_TIMEOUT, backend=kind)[0]
+        if group is not None and len(groups[0]) > 1:
+            try_out(group)
+        return group
+
+    def new_group(name: str, groups: list[list[int]]) -> dist.ProcessGroup | None:
+        ranks = next((each for each in groups if rank in each), [rank])
+        return rendezvous.connect(name, ranks, functools.partial(make_group, groups))
+
+    rendezvous.connect("world", range(size), join_world)
+    return build_mesh(launch, rank, device, new_group)

@@ -1,0 +1,1 @@
+"""Exact mode: sums that do not depend on their order, and the checks that replicas compute alike."""

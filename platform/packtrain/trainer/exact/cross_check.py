@@ -1,0 +1,85 @@
+"""What exact mode can tell of a run as it goes: its state's digest, and whether all replicas compute alike."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from packtrain.checkpoint.digest import keys_of, whole_digest
+from packtrain.layout.ranks import Layout
+from packtrain.node.link import Miscomputed
+from packtrain.trainer.communication.mesh import Mesh
+from packtrain.trainer.engine.engine import Engine
+from packtrain.trainer.exact.gradients import ExactGradients
+from packtrain.trainer.saving.rank_state import View
+from packtrain.trainer.step.pipeline import PipelineStage
+from packtrain_models.batch import TokenBatch
+
+
+def state_digest(views: Sequence[View], mesh: Mesh) -> str:
+    """The same as a checkpoint of this state has."""
+    terms = []
+    for (name, box), tensors in views:
+        for kind, values in tensors.items():
+            keys = torch.from_numpy(np.concatenate(keys_of(name, kind, box)))
+            rows, columns = (keys if values.is_cpu else mesh.to_device(keys)).split(box.shape)
+            terms.append(((values.view(torch.int32) * columns).sum(1) * rows).sum())
+    total = torch.stack(terms).sum() if terms else torch.zeros((), dtype=torch.int64)
+    total = mesh.to_device(total) if total.is_cpu else total  # with offload the state is on the host
+    return whole_digest(mesh.sum_(total[None]).cpu().tolist())
+
+
+def check_interval(budget: float, micro_batches: int, stages: int) -> int:
+    """In iterations. `micro_batches` are one replica's, and a check sends one more through an empty pipeline."""
+    return math.ceil(stages / (budget * (micro_batches + stages - 1)))
+
+
+class Answer(NamedTuple):
+    """A rank's."""
+
+    outputs: int
+    gradients: int
+    node: str
+
+
+def cross_check(engine: Engine, stage: PipelineStage, batch: TokenBatch, scale: float, node: str, agreed: int) -> None:
+    """Every replica computes this one micro-batch, since those that did not would only wait for the others."""
+    mesh, gradients = engine.mesh, engine.gradients
+    assert isinstance(gradients, ExactGradients)
+    with gradients.fingerprinting() as fingerprints:
+        stage.train(engine, [batch], scale)
+    table = fingerprints.new_zeros(mesh.layout.world_size, 3)
+    table[mesh.rank, :2] = fingerprints
+    table[mesh.rank, 2].fill_(int.from_bytes(node[:8].encode()))
+    rows = mesh.sum_(table).cpu().tolist()
+    answers = [Answer(a, b, name.to_bytes(8).lstrip(b"\0").decode()) for a, b, name in rows]
+    if found := judge(answers, mesh.layout):
+        raise Miscomputed(*found, agreed)
+
+
+def judge(answers: Sequence[Answer], layout: Layout) -> tuple[str, int | None] | None:
+    """What is wrong, and a rank that is, if that can be told.
+
+    A wrong output spoils the later stages, and a wrong gradient the earlier ones, so the search goes in that order.
+    """
+    places = layout.groups_along("data")
+    for field, ranks in (*((0, each) for each in places), *((1, each) for each in reversed(places))):
+        sides = defaultdict[object, list[int]](list)
+        for rank in ranks:
+            sides[answers[rank][field]].append(rank)
+        if len(sides) == 1:
+            continue
+        # The replicas of one node may share its fault, so they have one vote, unless they are all that there is.
+        is_one_node = len({answers[rank].node for rank in ranks}) == 1
+        votes = [(len(side if is_one_node else {answers[rank].node for rank in side}), side) for side in sides.values()]
+        (most, right), (fewer, other), *_ = sorted(votes, reverse=True)
+        if most > fewer:
+            return f"node {answers[other[0]].node} computed a micro-batch otherwise than the other replicas", other[0]
+        first, second = (f"rank {side[0]} on node {answers[side[0]].node}" for side in sorted((right, other)))
+        return f"{first} and {second} computed one micro-batch differently, and no third decides between them", None
+    return None

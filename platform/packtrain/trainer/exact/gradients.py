@@ -1,0 +1,161 @@
+"""The gradients of `train.exact`: each micro-batch's are cut to a grid and summed as whole numbers.
+
+Whole numbers add up alike in any order and on any rank. The grid follows a bound on every sum: each micro-batch's
+largest value, added up. An iteration whose bound does not suit its grid is computed again on one that does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from packtrain.trainer.communication.mesh import Mesh
+from packtrain.trainer.engine.buckets import Bucket
+from packtrain.trainer.engine.gradients import BucketSum, Gradients, sum_together
+from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
+from packtrain_models.deferral import WeightProduct
+from packtrain_models.tiling import EXACT_AT_ONCE
+from packtrain_models.transfers import Wait, start_all_reduce, start_reduce_scatter
+
+_FEWEST_BITS, _USUAL_BITS, _MOST_BITS = 52, 58, 62  # that the bound may take on the grid
+_ROW = 32  # every partition begins on a multiple of this, so the rows are the same at any replica count
+
+
+def _fingerprint(values: Tensor) -> Tensor:
+    return values.detach().float().contiguous().view(torch.int32).sum(dtype=torch.int64)
+
+
+class ExactGradients(Gradients):
+    norm_terms = 2 * DIGITS
+
+    def __init__(self, buckets: Sequence[Bucket], mesh: Mesh, zero: int) -> None:
+        super().__init__(buckets, mesh, zero, always_transient=True)
+        self._sends_each = zero > 1 and mesh.data.size > 1
+        self._integers = {
+            each: each.own.new_empty(len(each.own) if self._sends(each) else each.bucket.size, dtype=torch.int64)
+            for each in self._sums
+        }
+        self._begun: set[BucketSum] = set()  # in this iteration
+        self._sending: deque[tuple[BucketSum, Tensor, Wait]] = deque()
+        self._largest: list[Tensor] = []  # of each bucket, in this backward pass
+        self._largest_of_deferred: deque[list[Tensor]] = deque()  # the same, for each micro-batch that is not complete
+        self._bound = torch.zeros(DIGITS, dtype=torch.float64, device=mesh.device)
+        self._fingerprints: Tensor | None = None
+        self._is_last = False
+
+    def _sends(self, total: BucketSum) -> bool:
+        """Whether it is reduced after every micro-batch."""
+        return self._sends_each and total.transient
+
+    def _own_integers(self, total: BucketSum) -> Tensor:
+        return self._integers[total] if self._sends(total) else self._integers[total][total.bucket.own]
+
+    @contextlib.contextmanager
+    def fingerprinting(self) -> Iterator[Tensor]:
+        """Meanwhile nothing is summed or sent. The tensor gets the fingerprints of the outputs and the gradients."""
+        self._fingerprints = torch.zeros(2, dtype=torch.int64, device=self._mesh.device)
+        yield self._fingerprints
+        self._fingerprints = None
+
+    def backward(self, output: Tensor, grad: Tensor, last: bool, defers: bool = False) -> None:
+        self._is_last, self._largest = last, [torch.zeros((), device=self._mesh.device)]
+        if self._fingerprints is not None:
+            self._fingerprints[0] += _fingerprint(output)
+        super().backward(output, grad, last, defers)
+        for each in self._sums:
+            if not each.transient:
+                self._take(each, each.close())
+        if defers:
+            self._largest_of_deferred.append(self._largest)
+        else:
+            self._add_to_bound()
+
+    def add_deferred(self, products: list[WeightProduct], last: bool) -> None:
+        self._is_last, self._largest = last, self._largest_of_deferred.popleft()
+        super().add_deferred(products, last)
+        self._add_to_bound()
+
+    def _add_to_bound(self) -> None:
+        if self._fingerprints is None:
+            self._bound += digits_of(torch.stack(self._largest).abs().max())
+
+    def _send_next(self) -> None:
+        whole = self._unsent[-1].close()
+        total, total.whole = self._unsent.pop(), None
+        self._take(total, whole)
+
+    @torch.no_grad()
+    def _take(self, total: BucketSum, whole: Tensor) -> None:
+        """One micro-batch's gradient."""
+        if self._fingerprints is not None:
+            self._fingerprints[1] += _fingerprint(whole)
+            return
+        self._largest += torch.aminmax(whole)
+        if self._sends(total):
+            self._receive()
+            integers, adds = torch.empty_like(whole, dtype=torch.int64), False
+        else:
+            integers, adds = self._integers[total], total in self._begun
+            self._begun.add(total)
+        step = EXACT_AT_ONCE["cpu" if whole.is_cpu else "cuda"]
+        for values, sums in zip(whole.split(step), integers.split(step), strict=True):
+            values.mul_(2.0**self.grid_exponent)
+            sums.add_(values.long()) if adds else sums.copy_(values)
+        if total.transient and self._mesh.data.size > 1 and (self._sends_each or self._is_last):
+            group, own = self._mesh.data.group, integers[total.bucket.own]
+            with self._mesh.clock.waiting():
+                wait = start_reduce_scatter(own, integers, group) if self._zero else start_all_reduce(integers, group)
+            self._sending.append((total, own, wait))
+
+    def _receive(self) -> None:
+        while self._sending:
+            total, own, wait = self._sending.popleft()
+            with self._mesh.clock.waiting():
+                wait()
+            if self._sends(total):
+                self._integers[total].add_(own) if total in self._begun else self._integers[total].copy_(own)
+                self._begun.add(total)
+
+    @torch.no_grad()
+    def finish(self) -> Tensor:
+        """Returns the digits of this rank's term of the squared norm, and those of its term of the bound."""
+        mesh, own = self._mesh, {each: self._own_integers(each) for each in self._sums}
+        self._receive()
+        self._begun.clear()
+        with mesh.clock.waiting():
+            sum_together([self._integers[each] for each in own if not each.transient], mesh.data)
+            sum_together([own[each] for each in own if each.bucket.sharding.partial_gradient], mesh.tensor)
+            for each in own:
+                if each.bucket.sharding.vocabulary:
+                    mesh.embedding.sum_(own[each])
+        square = torch.zeros_like(self._bound)
+        for each, integers in own.items():
+            each.own.copy_(integers).mul_(2.0**-self.grid_exponent)
+            if each.bucket.sharding.counts_on(mesh.tensor.index) and (self._zero or mesh.data.index == 0):
+                square += digits_of(_squares_by_row(each.own), summed=True)
+        terms, self._bound = torch.cat((square, self._bound)), torch.zeros_like(square)
+        return terms
+
+    def squared_norm(self, terms: Sequence[float]) -> float | None:
+        square, bound = values_of(terms)
+        if not bound > 0:  # a value that is not finite has no place on the grid, so only the bound shows it
+            return square + bound
+        used, magnitude = self.grid_exponent, math.frexp(bound)[1]
+        self.grid_exponent = min(_USUAL_BITS - magnitude, 126)
+        suits = _FEWEST_BITS <= used + magnitude <= _MOST_BITS or used == self.grid_exponent
+        return square if suits else None
+
+
+def _squares_by_row(values: Tensor) -> Tensor:
+    rows = values.view(-1, _ROW)
+    if values.is_cpu:
+        return torch.linalg.vector_norm(rows, dim=1).double().square_()
+    rows = rows.square()
+    while rows.shape[1] > 1:  # CUDA orders a reduction by the tensor's shape
+        rows = torch.add(*rows.chunk(2, 1))
+    return rows[:, 0]

@@ -1,0 +1,23 @@
+"""Direct preference optimisation (Rafailov et al., 2023)."""
+
+from __future__ import annotations
+
+import torch.nn.functional as F
+
+from packtrain.trainer.objectives.objective import Loss, Objective
+from packtrain_models.output import Outputs
+
+
+class DPO(Objective):
+    data = "pairs"
+    needs_reference = True
+    metrics = ("reward_accuracy", "reward_margin", "chosen_reward", "rejected_reward")
+
+    def __init__(self, beta: float) -> None:
+        self._beta = beta
+
+    def __call__(self, outputs: Outputs) -> Loss:
+        chosen, rejected = (self._beta * (each.score - each.reference_score) for each in outputs.answers())
+        margin = chosen - rejected
+        metrics = dict(zip(self.metrics, (margin > 0, margin, chosen, rejected), strict=True))
+        return Loss(-F.logsigmoid(margin), len(margin), metrics)

@@ -1,0 +1,119 @@
+"""What a run minimises: from a micro-batch's hidden states to a summed loss, its weight and further metrics."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from packtrain.node.link import ObjectiveFailed, is_the_machines
+from packtrain.plugins.objectives import ObjectiveCode
+from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
+from packtrain_models.output import Outputs
+
+__all__ = ["Loss", "Objective", "Outputs"]
+
+
+class Loss(NamedTuple):
+    """Of a micro-batch, which may have nothing to train. Each tensor may have any shape, and is summed.
+
+    The sums of the whole global batch are divided by its summed weight, however it falls on ranks and micro-batches.
+    """
+
+    total: Tensor
+    weight: float  # such as the number of trained tokens, or of pairs
+    metrics: Mapping[str, Tensor] = {}
+
+
+class Objective(Protocol):
+    """What a run minimises. It needs no knowledge of the layout, and keeps no state from one call to the next.
+
+    Its class is called with the recipe's `objective.options`, on the driver and on each rank.
+    """
+
+    data: Literal["documents", "pairs"] = "documents"
+    needs_reference: bool = False  # whether the pairs are first scored by the run's initial model
+    metrics: Sequence[str] = ()  # the names of those that it returns, which become fields of each iteration's record
+
+    def __call__(self, outputs: Outputs) -> Loss: ...
+
+
+class LanguageModelling(Objective):
+    def __call__(self, outputs: Outputs) -> Loss:
+        return Loss(outputs.summed_cross_entropy(), len(outputs.batch.trained))
+
+
+class Means(NamedTuple):
+    """Of a whole batch."""
+
+    values: dict[str, float]  # `loss` and each of the objective's metrics
+    weight: float  # that they were divided by
+    by_source: dict[str, float | None]  # the loss of each named source; None if it had no part in the batch
+    tokens: int  # that were trained
+    pairs: int
+
+
+class LossSums:
+    """An objective's results as one vector, the loss first, which can be summed over micro-batches and ranks."""
+
+    def __init__(self, code: ObjectiveCode, sources: Sequence[str], exact: bool = False) -> None:
+        self._objective, self._code, self._sources = code.create(), code, sources
+        self._metrics = tuple(getattr(self._objective, "metrics", ()))
+        self._exact, self.size = exact, (4 + len(self._metrics) + 2 * len(sources)) * (DIGITS if exact else 1)
+
+    def term(self, result: Tensor) -> Tensor:
+        """A micro-batch's result, in the form that is summed."""
+        return digits_of(result.detach()).flatten() if self._exact else result.detach()
+
+    def __call__(self, outputs: Outputs) -> Tensor:
+        try:
+            total, weight, metrics = _checked(self._objective(outputs), self._metrics)
+        except Exception as error:
+            if self._code.pickled and not is_the_machines(error):
+                own = error.__traceback__ and error.__traceback__.tb_next
+                trace = "".join(traceback.format_exception(type(error), error, own))
+                raise ObjectiveFailed(self._code.with_own_paths(trace.rstrip())) from error
+            raise
+        batch = outputs.batch
+        counts = weight, len(batch.trained), len(batch.pairs.sources) if batch.pairs else 0
+        extras = (metrics[name].detach().float().sum() for name in self._metrics)
+        sums = torch.stack(
+            (total.float().sum(), *(total.new_full((), each, dtype=torch.float32) for each in counts), *extras)
+        )
+        if not self._sources:
+            return sums
+        parts, sources = outputs.scored, batch.sources
+        if batch.pairs and total.shape == batch.pairs.sources.shape:
+            parts, sources = total.detach().float(), batch.pairs.sources
+        if parts is None:
+            return F.pad(sums, (0, 2 * len(self._sources)))
+        belongs = sources == torch.arange(len(self._sources), device=sums.device)[:, None]
+        return torch.cat((sums, parts.where(belongs, 0).sum(1), belongs.sum(1)))
+
+    def means(self, sums: Sequence[float]) -> Means:
+        total, weight, tokens, pairs, *rest = values_of(sums) if self._exact else sums
+        metrics, by_source = rest[: len(self._metrics)], rest[len(self._metrics) :]
+        named = zip(("loss", *self._metrics), (total, *metrics), strict=True)
+        parts = zip(self._sources, by_source, by_source[len(self._sources) :], strict=False)
+        losses = {name: loss / count if count else None for name, loss, count in parts}
+        return Means(
+            {name: value / (weight or 1) for name, value in named}, weight, losses, round(tokens), round(pairs)
+        )
+
+
+def _checked(loss: Loss, names: Sequence[str]) -> Loss:
+    if not isinstance(loss, Loss) or not isinstance(loss.total, Tensor):
+        raise TypeError(
+            f"an objective returns packtrain.Loss(a tensor, its weight), and this one a {type(loss).__name__}"
+        )
+    if loss.metrics.keys() != set(names) or not all(isinstance(each, Tensor) for each in loss.metrics.values()):
+        raise TypeError(f"the objective's metrics are {list(names)}, so it must return a tensor for just those")
+    if torch.is_grad_enabled() and not loss.total.requires_grad:
+        raise TypeError(
+            "the objective's loss has no gradient; compute it from `outputs`, even for an empty micro-batch"
+        )
+    return loss._replace(weight=float(loss.weight))

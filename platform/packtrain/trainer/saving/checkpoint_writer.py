@@ -1,0 +1,114 @@
+"""Writing a rank's shard of a checkpoint in the background, through storage that may be away for minutes."""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from packtrain.checkpoint.shards import Values, write_shard
+from packtrain.checkpoint.state import DamagedState, Progress, Shard
+from packtrain.checkpoint.store import CheckpointStore
+from packtrain.node.link import Link, SaveFailed
+from packtrain.node.messages import Launch, Saved
+from packtrain.storage.location import Location
+from packtrain.storage.retries import is_transient
+
+STALL_SECONDS = 30.0  # without a piece being taken by the storage
+
+
+class CheckpointWriter:
+    """One write at a time. A write that stalls or fails for a transient reason is given up, so that training goes on,
+    and a checkpoint is then owed: the ranks write a later state as soon as they can."""
+
+    def __init__(self, launch: Launch, rank: int, shard: Shard, link: Link) -> None:
+        self._launch, self._rank, self._shard, self._link = launch, rank, shard, link
+        self._folder = Location.of(launch.recipe.run.dir or "")
+        self._store, self._thread = CheckpointStore(self._folder / "checkpoints"), ThreadPoolExecutor(1)
+        self._writing: Future[bool] | None = None
+        self._given_up, self._advanced, self._patience = False, 0.0, STALL_SECONDS
+        self._owed = False
+        self._failing_since: float | None = None
+        self.last_problem = "it does not answer"
+
+    def _collect(self) -> None:
+        if self._writing and self._writing.done():
+            written, self._writing = self._writing.result(), None
+            self._owed |= not written
+            if written:
+                self._patience = STALL_SECONDS
+
+    @property
+    def needs_its_values(self) -> bool:
+        """Whether the state that it is writing must stay as it is."""
+        self._collect()
+        if self._writing and not self._given_up and time.monotonic() - self._advanced > self._patience:
+            # More patience each time, or storage that is only slow would never get a whole checkpoint.
+            self._given_up, self._patience = True, 2 * self._patience
+        return self._writing is not None and not self._given_up
+
+    @property
+    def is_free(self) -> bool:
+        self._collect()
+        return self._writing is None
+
+    @property
+    def owes_a_checkpoint(self) -> bool:
+        """And could write one now."""
+        return self.is_free and self._owed
+
+    def wait(self) -> None:
+        """Until the write in hand is done or given up."""
+        while self.needs_its_values and self._writing:
+            wait([self._writing], timeout=0.1)
+
+    def start(self, progress: Progress, values: Values, after: Future[float] | None = None) -> None:
+        """`after`: the copy that the values come from. If the last write is still stuck, this one is owed instead."""
+        self._owed = not self.is_free
+        if not self._owed:
+            self._given_up, self._advanced = False, time.monotonic()
+            self._writing = self._thread.submit(self._write, progress, values, after)
+
+    def _write(self, progress: Progress, values: Values, after: Future[float] | None) -> bool:
+        furthest, attempt = -1, self._launch.attempt
+
+        def watched(number: int, kind: str) -> bytes | memoryview:
+            nonlocal furthest
+            if number > furthest:  # a retry from the start is no progress
+                furthest, self._advanced = number, time.monotonic()
+                self._link.steps += 1
+            data = values(number, kind)
+            if self._given_up:
+                raise DamagedState("the state has moved on")
+            return data
+
+        file = self._store.shard_file(progress.iteration, self._rank, attempt)
+        if after:
+            after.result()
+        try:
+            if self._launch.generation and self._folder.is_local and not os.path.exists(self._folder.path):
+                raise FileNotFoundError(errno.ENOENT, "the run's folder was moved or deleted")
+            self._store.begin(progress.iteration, attempt)
+            shard = write_shard(self._shard, watched, file)
+        except DamagedState:
+            return False
+        except OSError as error:
+            if is_transient(error):
+                return self._try_later(file, error)
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            fix = (
+                "the disk is full; free space or lower checkpoint.keep" if full else "check the storage and its access"
+            )
+            raise SaveFailed(f"{file} could not be written ({error.strerror or error}): {fix}") from error
+        self._link.send(Saved(self._rank, progress, shard))
+        self._failing_since = None
+        return True
+
+    def _try_later(self, file: Location, error: OSError) -> bool:
+        """An outage ends the run at the storage's time-out. An error that outlasts it will not pass."""
+        self.last_problem = str(error.strerror or error)
+        self._failing_since = self._failing_since or time.monotonic()
+        if (seconds := time.monotonic() - self._failing_since) > 2 * self._launch.recipe.checkpoint.storage_timeout:
+            raise SaveFailed(f"{file} could not be written, nor any checkpoint for {seconds:.0f} s: {error}") from error
+        return False

@@ -1,0 +1,136 @@
+"""Snapshots and checkpoints of a rank's state, taken while the next iteration computes.
+
+Only the optimiser's step changes the state, so a copy may run from the end of one step to the start of the next.
+Two slots take turns. A collective comes before each step, so when any rank starts to overwrite one iteration's
+snapshot, every rank has finished the following one: a complete snapshot always exists.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+
+from packtrain.checkpoint.shards import Values
+from packtrain.checkpoint.snapshot import Slot, Snapshot
+from packtrain.checkpoint.state import Progress, plan_shard
+from packtrain.node.link import Link, SaveFailed
+from packtrain.node.messages import Launch, Taken
+from packtrain.trainer.communication.mesh import Mesh
+from packtrain.trainer.saving.checkpoint_writer import CheckpointWriter
+from packtrain.trainer.saving.rank_state import View
+from packtrain.trainer.saving.slot_filling import GpuFiller, HostFiller
+from packtrain.trainer.saving.snapshot_budget import SnapshotBudget
+from packtrain_models.sharding import Box
+
+
+class Saver:
+    def __init__(self, launch: Launch, mesh: Mesh, views: list[View], link: Link) -> None:
+        self._launch, self._mesh, self._link = launch, mesh, link
+        self._shard = plan_shard([view.slice for view in views], launch.config.parameters)
+        self._shard = replace(self._shard, digest=0 if launch.recipe.train.exact else None)
+        by_slice: dict[tuple[str, Box], View] = {view.slice: view for view in views}
+        self._views = views = [by_slice[piece.name, piece.box] for piece in self._shard.slices()]
+        self.writer = CheckpointWriter(launch, mesh.rank, self._shard, link)
+        self._slots = [Slot(self._shard.size) for _ in range(2 if launch.snapshots else 0)]
+        from_gpu = mesh.on_gpu and not launch.recipe.memory.offload
+        self._filler = GpuFiller(views, self._shard, mesh.device) if from_gpu else HostFiller(views, self._shard)
+        self._copier = mesh.helper_thread()
+        self._copying: Future[float] | None = None
+        self._slot_being_written = 0
+        self._last_checkpoint_state: tuple[Progress, Values] | None = None
+        self._taken = self._unreplicated = 0
+        self._budget = SnapshotBudget(launch.recipe.checkpoint.snapshot_budget, time.perf_counter())
+        self.last_checkpoint = launch.last_checkpoint
+
+    def wants_snapshot(self) -> bool:
+        """Whether the last one is safe, a slot is free, and the budget has paid for all before."""
+        while not self._link.replicated.empty():
+            replicated = self._link.replicated.get()
+            self._unreplicated -= 1
+            self._charge_cpu(replicated.cost)
+            self._budget.transferred(replicated.seconds)
+        free = bool(self._slots) and not (self.writer.needs_its_values and self._slot_being_written == self._taken % 2)
+        return self._budget.allows(time.perf_counter()) and free and not self._unreplicated
+
+    def saw_iteration(self, communication_seconds: float) -> None:
+        self._budget.saw_iteration(communication_seconds, transferring=self._unreplicated > 0)
+
+    def _charge_cpu(self, seconds: float) -> None:
+        if not self._mesh.on_gpu:  # on a GPU, host threads take nothing from training
+            self._budget.charge(seconds)
+
+    def save(self, progress: Progress, checkpoint: bool) -> None:
+        """Start a snapshot and, from it, a checkpoint. Without memory for snapshots, write one before returning."""
+        if checkpoint:
+            self.last_checkpoint = progress.iteration
+        number = self._taken % 2
+        self.wait_for_copy()
+        with self._saving():
+            if checkpoint or self._slot_being_written == number:
+                self.writer.wait()
+            if not self._slots:
+                self._write_checkpoint(progress, self._live_values)
+                self.writer.wait()
+                return
+        self._taken += 1
+        self._unreplicated += 1
+        self._filler.state_is_ready()
+        self._copying = self._copier.submit(self._copy, progress, number)
+        if checkpoint:
+            self._slot_being_written = number
+            self._write_checkpoint(progress, self._slots[number].values(self._shard, progress.iteration))
+
+    def _write_checkpoint(self, progress: Progress, values: Values) -> None:
+        self._last_checkpoint_state = progress, values
+        self.writer.start(progress, values, after=self._copying)
+
+    def wait_for_copy(self) -> None:
+        """Call before the state changes."""
+        if self._copying:
+            started, copying, self._copying = time.perf_counter(), self._copying, None
+            with self._saving():
+                cost = copying.result()
+            if self._taken > 2:  # a slot's first copy also pays for its pages, once
+                self._charge_cpu(cost)
+                self._budget.charge(time.perf_counter() - started)
+
+    def finish(self, must_be_written: bool) -> None:
+        """`must_be_written`: the last state saved was a checkpoint, to be tried until the storage's time-out."""
+        self.wait_for_copy()
+        timeout = self._launch.recipe.checkpoint.storage_timeout
+        deadline = time.monotonic() + timeout
+        with self._saving():
+            self.writer.wait()
+            while must_be_written and self._last_checkpoint_state:
+                if self.writer.is_free and not self.writer.owes_a_checkpoint:
+                    return
+                if time.monotonic() > deadline:
+                    raise SaveFailed(f"no checkpoint could be written for {timeout:.0f} s: {self.writer.last_problem}")
+                time.sleep(0.2)
+                self._link.steps += 1
+                if self.writer.is_free and self.writer.owes_a_checkpoint:
+                    self.writer.start(*self._last_checkpoint_state)
+                    self.writer.wait()
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        """Tell the watchdog that this may take long."""
+        before, self._link.phase = self._link.phase, "saving"
+        yield
+        self._link.phase = before
+
+    def _live_values(self, number: int, kind: str) -> memoryview:
+        """A copy, since a write that is given up may still be running when the state changes."""
+        return self._views[number].tensors[kind].view(-1).to("cpu", copy=True).numpy().data.cast("B")
+
+    def _copy(self, progress: Progress, number: int) -> float:
+        started, slot, launch = time.thread_time(), self._slots[number], self._launch
+        slot.stamp = 0
+        self._filler.fill(slot)
+        slot.stamp = progress.iteration
+        snapshot = Snapshot(launch.generation, self._mesh.rank, launch.layout.world_size, number, progress, self._shard)
+        self._link.send(Taken(snapshot, slot.path))
+        return time.thread_time() - started

@@ -1,0 +1,61 @@
+"""Copying a rank's state into a snapshot slot, from the host's memory or from a GPU's."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from packtrain.checkpoint.snapshot import Slot
+from packtrain.checkpoint.state import Piece, Shard
+from packtrain.trainer.engine.pinning import pin
+from packtrain.trainer.saving.rank_state import View
+
+
+def _places(views: Sequence[View], pieces: Sequence[Piece]) -> Iterator[tuple[int, Tensor]]:
+    """Each tensor as a row, with its offset in the shard."""
+    for view, piece in zip(views, pieces, strict=True):
+        for kind, tensor in view.tensors.items():
+            yield piece.offset_of(kind), tensor.view(-1)
+
+
+class HostFiller:
+    """Writes to the slot's file. Mapping it would add the slot to the rank's resident memory."""
+
+    def __init__(self, views: Sequence[View], shard: Shard) -> None:
+        self._views, self._pieces = views, shard.slices()
+
+    def state_is_ready(self) -> None:
+        """Call on the training thread, after the optimiser's step."""
+
+    def fill(self, slot: Slot) -> None:
+        for offset, tensor in _places(self._views, self._pieces):
+            slot.write(offset, tensor.numpy().data)
+
+
+class GpuFiller(HostFiller):
+    """Pins the slot's own pages, so that the GPU's copy engine writes straight into them while its cores compute."""
+
+    def __init__(self, views: Sequence[View], shard: Shard, device: torch.device) -> None:
+        super().__init__(views, shard)
+        self._stream, self._mapped = torch.cuda.Stream(device), dict[Slot, Tensor]()
+
+    def state_is_ready(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+
+    def fill(self, slot: Slot) -> None:
+        if slot not in self._mapped:
+            self._mapped[slot] = _pinned(slot)
+        memory, done = self._mapped[slot], torch.cuda.Event(blocking=True)  # this thread sleeps rather than spins
+        with torch.cuda.stream(self._stream):
+            for offset, tensor in _places(self._views, self._pieces):
+                memory[offset : offset + tensor.nbytes].view(tensor.dtype).copy_(tensor, non_blocking=True)
+            done.record()
+        done.synchronize()
+
+
+def _pinned(slot: Slot) -> Tensor:
+    with open(slot.path, "r+b") as file:
+        return pin(torch.frombuffer(mmap.mmap(file.fileno(), slot.size), dtype=torch.uint8), "a snapshot")

@@ -1,0 +1,145 @@
+"""A replica's rows of each global batch, read ahead of the iteration that needs them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from packtrain.data.order.plan import Needed
+from packtrain.data.order.samples import Rows, Samples
+from packtrain.layout.dealing import micro_batches_by_cost, row_cost, rows_differ_in_cost
+from packtrain.layout.ranks import dealt_micro_batches, micro_batches
+from packtrain.node.messages import Launch, RankSpec
+from packtrain.trainer.communication.mesh import Mesh
+from packtrain_models.batch import Side, TokenBatch
+
+
+@dataclass(frozen=True)
+class Work:
+    batches: list[TokenBatch]  # none for an iteration that `data.skip` passes over
+    tokens: int = 0
+    trained_tokens: int = 0
+    flops: int = 0
+    source_tokens: Mapping[str | None, int] = field(default_factory=dict)  # by the source's name
+    samples: Sequence[tuple[str, int, int]] = ()  # of pairs: each row's packing, its number there, and its pairs
+
+
+def replica_micro_batches(
+    launch: Launch,
+    replica: int,
+    global_size: int,
+    micro_size: int,
+    costs_of: Callable[[range], list[int]] | None = None,
+) -> Sequence[Sequence[int]]:
+    """Dealt in order, or by the rows' costs if there is `costs_of`.
+
+    Empty ones are left out, except from ZeRO-2 on, where every micro-batch is a collective of all replicas.
+    """
+    replicas, exact = launch.layout.dp, launch.recipe.train.exact
+    shares: Sequence[Sequence[int]]
+    if costs_of:
+        shares = micro_batches_by_cost(global_size, replicas, replica, micro_size, exact, costs_of)
+    else:
+        shares = (dealt_micro_batches if exact else micro_batches)(global_size, replicas, replica, micro_size)
+    return shares if launch.recipe.parallel.zero > 1 else [share for share in shares if share] or shares[:1]
+
+
+class Feed:
+    def __init__(self, launch: Launch, spec: RankSpec, mesh: Mesh) -> None:
+        self._launch, self._mesh = launch, mesh
+        self._samples = Samples(launch.data, spec.tokens_root)
+        self._numbers = {name: number for number, name in enumerate(launch.data.names)}
+        self.reference: Callable[[str, int], np.ndarray | None] = lambda *_: None  # by packing and sample
+
+    def training(self, last_iteration: int) -> Iterator[Work]:
+        """Of each iteration after this one."""
+        return self._ahead(functools.partial(self._training, each) for each in itertools.count(last_iteration + 1))
+
+    def _training(self, iteration: int) -> Work:
+        if self._launch.recipe.data.skips(iteration):
+            return Work([])
+        phase, config = self._launch.data.phase(iteration), self._launch.config
+        samples = phase.samples(iteration)
+
+        def costs_of(rows: range) -> list[int]:
+            return [row_cost(config, *outline) for outline in self._samples.outlines(samples[rows.start : rows.stop])]
+
+        by_cost = rows_differ_in_cost(config, phase.seq_len)
+        return self._work(self._samples.train, samples, iteration, costs_of=costs_of if by_cost else None)
+
+    def validation(self, iteration: int) -> Iterator[Work]:
+        phase = self._launch.data.phase(iteration)
+        size, samples = phase.global_size, range(phase.validation_samples)
+        read = functools.partial(self._samples.validation, phase=phase)
+        parts = (samples[at : at + size] for at in samples[::size])
+        return self._ahead(functools.partial(self._work, read, part, iteration) for part in parts)
+
+    def for_scoring(self, needed: Needed) -> Iterator[Work]:
+        size, samples = needed.phase.global_size, range(len(needed.samples))
+        read = functools.partial(self._samples.of_packing, needed)
+        parts = (samples[at : at + size] for at in samples[::size])
+        # Which samples are missing depends on the faults, so an exact run scores each by itself.
+        micro_size = 1 if self._launch.recipe.train.exact else None
+        return self._ahead(functools.partial(self._work, read, part, needed.phase.start, micro_size) for part in parts)
+
+    def for_checking(self, iteration: int) -> TokenBatch:
+        """One of the iteration's micro-batches, the same on every replica."""
+        samples, size = self._launch.data.phase(iteration).samples(iteration), self._launch.micro_size(iteration)
+        return self._batch(self._samples.train(samples[:size])).to(self._mesh.device)
+
+    def _ahead(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
+        with self._mesh.helper_thread() as thread:
+            current = None
+            for task in tasks:
+                following = thread.submit(task)
+                if current:
+                    yield current.result()
+                current = following
+            if current:
+                yield current.result()
+
+    def _work(
+        self,
+        read: Callable[[list[int]], Rows],
+        samples: range,
+        iteration: int,
+        micro_size: int | None = None,
+        costs_of: Callable[[range], list[int]] | None = None,
+    ) -> Work:
+        launch = self._launch
+        batches, lengths, by_source, places = [], [], Counter[str | None](), list[tuple[str, int, int]]()
+        shares = replica_micro_batches(
+            launch, self._mesh.data.index, len(samples), micro_size or launch.micro_size(iteration), costs_of
+        )
+        own = read([samples[row] for share in shares for row in share])  # at once, since a store is slow to answer
+        for start, stop in itertools.pairwise(itertools.accumulate(map(len, shares), initial=0)):
+            rows = own.part(start, stop)
+            batches.append(self._batch(rows).to(self._mesh.device))
+            for name, place, row in zip(rows.names, rows.samples, rows.documents, strict=True):
+                lengths += [document.length for document in row]
+                by_source[name] += sum(document.length for document in row)
+                places.append((*place, len(row) // 2))
+        trained = sum(len(batch.trained) for batch in batches)
+        shared = sum(sum(batch.lengths) - len(batch.tokens) for batch in batches)
+        return Work(batches, sum(lengths), trained, launch.config.flops(lengths, trained, shared), by_source, places)
+
+    def _batch(self, rows: Rows) -> TokenBatch:
+        input_ids, labels, position_ids = map(torch.from_numpy, (rows.input_ids, rows.labels, rows.position_ids))
+        sources, multiple = [self._numbers[name] if name else -1 for name in rows.names], self._launch.token_multiple
+        if not self._launch.objective.pairs:
+            return TokenBatch.from_rows(input_ids, labels, position_ids, multiple, sources)
+        places = (
+            (row, slice(each.start, each.start + each.length))
+            for row, held in enumerate(rows.documents)
+            for each in held
+        )
+        sides = [Side(input_ids[place], labels[place], sources[place[0]]) for place in places]
+        scores = [found for sample in rows.samples if (found := self.reference(*sample)) is not None]
+        reference = torch.from_numpy(np.concatenate(scores)) if scores and len(scores) == len(rows.samples) else None
+        return TokenBatch.from_pairs(sides, multiple, reference)

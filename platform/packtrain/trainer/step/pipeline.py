@@ -1,0 +1,112 @@
+"""A pipeline stage's way through its micro-batches, on the schedule of `layout/schedule.py`.
+
+DeepSpeed's pipeline engine wants a fixed number of micro-batches of one shape, and averages their losses.
+Here their number and sizes vary, and the loss is weighted by tokens.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from packtrain.layout.schedule import StageSchedule
+from packtrain.node.link import Link
+from packtrain.node.messages import Launch
+from packtrain.trainer.communication.mesh import Mesh
+from packtrain.trainer.objectives.objective import LossSums
+from packtrain_models.batch import TokenBatch
+from packtrain_models.deferral import WeightProduct
+from packtrain_models.llama import Llama
+from packtrain_models.output import Score
+
+if TYPE_CHECKING:
+    from packtrain.trainer.engine.engine import Engine
+
+
+class PipelineStage:
+    """Without a pipeline it is the only stage, sends nothing, and so is plain gradient accumulation."""
+
+    def __init__(self, model: Llama, mesh: Mesh, link: Link, launch: Launch) -> None:
+        self.model, self.mesh, self.link = model, mesh, link
+        self.losses = LossSums(launch.objective, launch.data.names, launch.recipe.train.exact)
+        # The stages before this one may have nothing to train.
+        self._sends_gradients = launch.config.first_trained_layer < model.layers.start
+
+    def _no_losses(self) -> Tensor:
+        return torch.zeros(self.losses.size, dtype=torch.float64, device=self.mesh.device)
+
+    def train(self, engine: Engine, batches: Sequence[TokenBatch], scale: float, most_deferred: int = 0) -> Tensor:
+        """Accumulate the gradients of `scale` times the summed loss. The last stage returns its `LossSums`."""
+        count, deferral = len(batches), self.model.execution.deferral
+        schedule = StageSchedule(self.mesh.pipeline.index, self.mesh.pipeline.size, count, most_deferred)
+        defers = schedule.deferred > 0
+        sums = self._no_losses()
+        in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
+        deferred: deque[list[WeightProduct]] = deque()
+        grad_x = None
+        with deferral.collecting() if defers else contextlib.nullcontext():
+            for turn in range(count + schedule.lead):
+                back = turn - schedule.lead
+                x = self._exchange(-1, grad_x, batches[turn] if turn < count else None)
+                out = grad_x = None
+                while len(deferred) > schedule.may_wait(turn):
+                    engine.gradients.add_deferred(deferred.popleft(), last=False)
+                if turn < count:
+                    x = x if x is None else x.requires_grad_(self._sends_gradients)
+                    out = self.model(batches[turn], x, scale, self.losses)
+                    in_flight.append((x, out))
+                grad_out = self._exchange(+1, out, batches[back] if back >= 0 else None)
+                if back >= 0:
+                    x, out = in_flight.popleft()
+                    if grad_out is None:
+                        sums += self.losses.term(out)
+                        grad_out = F.pad(out.new_full((1,), scale), (0, len(out) - 1))
+                    engine.backward(out, grad_out, back == count - 1, defers)
+                    grad_x = None if x is None else x.grad if self._sends_gradients else x  # then only as a signal
+                    if defers:
+                        deferred.append(deferral.take())
+                grad_out = None
+                self.link.steps += 1
+        self._exchange(-1, grad_x, None)
+        while deferred:
+            engine.gradients.add_deferred(deferred.popleft(), last=not deferred)
+            self.link.steps += 1
+        return sums
+
+    def score(self, batches: Iterable[TokenBatch]) -> Tensor:
+        """The last stage returns its `LossSums`."""
+        return sum(map(self.losses.term, self.forward(batches, self.losses)), self._no_losses())
+
+    @torch.no_grad()
+    def forward(self, batches: Iterable[TokenBatch], score: Score) -> Iterator[Tensor]:
+        """On the last stage, each micro-batch's score."""
+        for batch in batches:
+            out = self.model(batch, self._exchange(-1, None, batch), score=score)
+            self._exchange(+1, out, None)
+            self.link.steps += 1
+            if self.mesh.is_last_stage:
+                yield out
+
+    def _exchange(self, direction: int, send: Tensor | None, receive_for: TokenBatch | None) -> Tensor | None:
+        """With the stage before (-1) or after (+1), if there is one. Both ways at once, or NCCL would deadlock."""
+        mesh, model = self.mesh, self.model
+        if not 0 <= mesh.pipeline.index + direction < mesh.pipeline.size:
+            return None
+        other, group = mesh.pipeline.ranks[mesh.pipeline.index + direction], mesh.pipeline.group
+        operations = [] if send is None else [dist.P2POp(dist.isend, send.detach().contiguous(), other, group)]
+        received = None
+        if receive_for is not None:
+            tokens = len(receive_for.tokens) // (mesh.layout.tp if model.execution.group.sequence else 1)
+            received = torch.empty(tokens, model.config.hidden_size, dtype=model.execution.dtype, device=mesh.device)
+            operations.append(dist.P2POp(dist.irecv, received, other, group))
+        with mesh.clock.waiting():
+            for work in dist.batch_isend_irecv(operations) if operations else ():
+                work.wait()
+        return received
