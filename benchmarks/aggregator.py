@@ -25,7 +25,7 @@ def report(aggregator, iteration):
     """What the groups send in one second: each its ranks' records, and with them their heartbeats."""
     shared = {"iteration": iteration, "grad_norm": 1.0, "time": time.time()}
     for group in range(LAYOUT.groups):
-        ranks = range(group * LAYOUT.tp, (group + 1) * LAYOUT.tp)
+        ranks = range(group * LAYOUT.tensor, (group + 1) * LAYOUT.tensor)
         beats = {
             rank: RankStatus(rank, Heartbeat("training", iteration, False, "forward (llama.py:1)")) for rank in ranks
         }

@@ -20,8 +20,9 @@ from packtrain.data.order.samples import Samples
 from packtrain.layout.dealing import micro_batches_by_cost, row_cost
 from packtrain.layout.ranks import micro_batches
 from packtrain.tools.data import prepare
-from packtrain_models.config import IGNORE, ModelConfig
-from packtrain_models.presets import PRESETS
+from packtrain_models.config import IGNORE
+from packtrain_models.families import read_config
+from packtrain_models.families.presets import PRESETS
 
 REPLICAS, ROWS, SEQ_LEN = 64, 4, 32768
 CORPUS_BYTES = 80e6
@@ -47,7 +48,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--iterations", type=int, default=20)
     iterations, size = parser.parse_args().iterations, REPLICAS * ROWS
-    config, above_the_bound, seconds = ModelConfig.from_hf(PRESETS["llama3.1-8b"]), {"in order": [], "by cost": []}, []
+    config, above_the_bound, seconds = read_config(PRESETS["llama3.1-8b"]), {"in order": [], "by cost": []}, []
     with tempfile.TemporaryDirectory() as scratch:
         write_corpus(corpus := Path(scratch) / "corpus.jsonl")
         recipe = Recipe(

@@ -21,7 +21,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.node.host import peak_resident_memory
 from packtrain.node.messages import Done
 from packtrain.storage.location import Location
-from packtrain_models.presets import PRESETS
+from packtrain_models.families.presets import PRESETS
 
 SHAPE = PRESETS["benchmark"] | {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 12}
 # Tensor, pipeline, data, ZeRO stage.

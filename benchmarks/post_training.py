@@ -24,7 +24,7 @@ from benchmarks.post_training_recipes import dpo_recipe, lora_recipe
 from benchmarks.turns import TURN_SECONDS, Contender, packtrain_train, race, spread
 from packtrain.runs.records.journal import read_lines
 from packtrain.storage.location import Location
-from packtrain_models.presets import PRESETS
+from packtrain_models.families.presets import PRESETS
 
 SETTINGS = {
     "lora": ["packed,1", "documents,1", "documents,4"],

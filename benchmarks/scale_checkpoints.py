@@ -19,17 +19,17 @@ from packtrain.checkpoint.shards import StateReader, write_shard
 from packtrain.checkpoint.state import Progress, SavedState, plan_shard
 from packtrain.checkpoint.store import MANIFEST, CheckpointStore
 from packtrain.layout.ranks import Layout
+from packtrain.layout.stages import stage_layers
 from packtrain.node.host import peak_resident_memory
 from packtrain.storage.location import Location
 from packtrain.trainer.engine.buckets import group_parameters
-from packtrain_models.collectives import TensorGroup
-from packtrain_models.config import ModelConfig
-from packtrain_models.layers import Execution, sharding_of
-from packtrain_models.llama import Llama
-from packtrain_models.presets import PRESETS
-from packtrain_models.sharding import Box, Slice, stage_layers
-from packtrain_models.tiling import BUCKET_ELEMENTS
-from packtrain_models.weights import SLICE_LIMIT
+from packtrain_models.devices.sizes import CUDA
+from packtrain_models.families import read_config
+from packtrain_models.families.presets import PRESETS
+from packtrain_models.files.weights import SLICE_LIMIT
+from packtrain_models.layers.collectives import TensorGroup
+from packtrain_models.layers.execution import Execution, sharding_of
+from packtrain_models.sharding import Box, Slice
 from tests.support.object_store import CREDENTIALS, metered, object_store
 
 
@@ -51,7 +51,7 @@ def export(store, scratch):
 
 def memory(bucket, scratch):
     for layers in (1, 14):  # about 0.2 and 2 GiB
-        config = ModelConfig.from_hf(PRESETS["llama2-7b"] | {"num_hidden_layers": layers, "vocab_size": 4000} | _NARROW)
+        config = read_config(PRESETS["llama2-7b"] | {"num_hidden_layers": layers, "vocab_size": 4000} | _NARROW)
         store = CheckpointStore(bucket / f"layers-{layers}")
         shard, writing = fresh(write_zeros, config, store.shard_file(1, 0, "a"))
         store.commit(Progress(1), [shard], {"config": config.to_hf(), "token_ids": {}}, config.parameters)
@@ -70,17 +70,17 @@ _NARROW = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads"
 def buckets_of(config, tp, pp, tensor_rank, stage):
     with torch.device("meta"):
         execution, layers = Execution(TensorGroup(tensor_rank, tp)), stage_layers(config, pp, 8192)[stage]
-        return group_parameters(Llama(config, execution, layers, stage == 0, stage == pp - 1), BUCKET_ELEMENTS["cuda"])
+        return group_parameters(config.build(execution, layers, stage == 0, stage == pp - 1), CUDA.bucket_elements)
 
 
 def slices_of(config, layout, rank, to_save):
     """A rank's part of each bucket under ZeRO-1, less the padding."""
-    replica, place = divmod(rank, layout.tp * layout.pp)
-    for bucket in buckets_of(config, layout.tp, layout.pp, place % layout.tp, place // layout.tp):
-        share = -(-sum(each.numel() for each in bucket) // layout.dp)
-        start = replica * share
+    place = layout.place_of(rank)
+    for bucket in buckets_of(config, layout.tensor, layout.pipeline, place["tensor"].rank, place["pipeline"].rank):
+        share = -(-sum(each.numel() for each in bucket) // layout.data)
+        start = place["data"].rank * share
         for sharding in map(sharding_of, bucket):
-            if not to_save or sharding.counts_on(place % layout.tp):
+            if not to_save or sharding.counts_on(place["tensor"].rank):
                 yield from sharding.run(max(start, 0), min(start + share, sharding.size), SLICE_LIMIT)
             start -= sharding.size
 
@@ -100,13 +100,13 @@ def requests_to_resume(config, state, layout, rank):
 
 
 def bookkeeping(bucket, meter, scratch):
-    config = ModelConfig.from_hf(PRESETS["llama2-70b"] | {"vocab_size": 128256})  # Llama 3.1 70B differs only in that
+    config = read_config(PRESETS["llama2-70b"] | {"vocab_size": 128256})  # Llama 3.1 70B differs only in that
     for layout in (Layout(8, 4, 2), Layout(8, 4, 16)):
         planned = (
             plan_shard(list(slices_of(config, layout, n, True)), config.parameters) for n in range(layout.world_size)
         )
         shards = [replace(each, location=f"rank-{n}", checksum=1 << 63) for n, each in enumerate(planned)]
-        store = CheckpointStore(Location.of(scratch) / str(layout.dp))
+        store = CheckpointStore(Location.of(scratch) / str(layout.data))
         started = time.process_time()
         store.commit(Progress(1), shards, {}, config.parameters)
         committing = time.process_time() - started
@@ -116,7 +116,7 @@ def bookkeeping(bucket, meter, scratch):
         started = time.process_time()
         state = store.open(1).state
         opening, before = time.process_time() - started, meter.requests
-        CheckpointStore(bucket / str(layout.dp)).commit(Progress(1), shards, {}, config.parameters)
+        CheckpointStore(bucket / str(layout.data)).commit(Progress(1), shards, {}, config.parameters)
         unchecked = SavedState(state.progress, tuple(replace(each, checksum=None) for each in shards), None)
         resumed = [requests_to_resume(config, unchecked, Layout(4, 8, 16), rank) for rank in (0, 205, 511)]
         print(

@@ -34,7 +34,7 @@ LAYOUT, SIZES, ROUNDS, CHECKPOINT_EVERY = Layout(8, 4, 16), (10_000, 100_000), 7
 def noisy_record(seed):
     """Each rank has its own times, and each replica its own tokens, as in a real run."""
     draw, shared = np.random.default_rng(seed), {key: value for key, value in record(1).items() if key != "ranks"}
-    nodes, tokens = [draw.bytes(28).hex() for _ in range(64)], draw.integers(260_000, 262_144, LAYOUT.dp).tolist()
+    nodes, tokens = [draw.bytes(28).hex() for _ in range(64)], draw.integers(260_000, 262_144, LAYOUT.data).tolist()
     ranks = []
     for rank in range(LAYOUT.world_size):
         phases, own = {phase: draw.normal(2000, 20) for phase in PHASES}, tokens[rank // 32]

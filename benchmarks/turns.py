@@ -20,7 +20,7 @@ TURN_SECONDS = 1.0
 _MATMULS = """
 import json, sys, time, torch
 from packtrain.node.host import keep_freed_memory
-from packtrain_models.matmul import matmul
+from packtrain_models.devices.backend import matmul
 keep_freed_memory()
 a, b = torch.randn(1024, 512), torch.randn(512, 1024)
 while True:

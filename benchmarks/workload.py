@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from packtrain import Recipe
-from packtrain_models.presets import PRESETS
+from packtrain_models.families.presets import PRESETS
 
 SEQ_LEN = 1024
 

@@ -15,9 +15,9 @@ from packtrain.layout.ranks import Layout
 from packtrain.model.files import model_config
 from packtrain.node.messages import Notice
 from packtrain.tools.plan.trace.tracing import trace
-from packtrain_models import attention
 from packtrain_models.batch import TokenBatch
-from packtrain_models.matmul import add_product_
+from packtrain_models.devices.backend import add_product_, backend_of
+from packtrain_models.devices.cuda import attention
 
 
 def distance(values, reference):
@@ -45,7 +45,7 @@ def kernels(bench):
         seen = (behind >= 0) & (behind <= batch.positions[:, None]) & (behind < (window or 1 << 30))
         wide = [each.float().requires_grad_() for each in qkv]
         expected = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in wide), seen, enable_gqa=True)
-        ours = attention.attend(*(each.requires_grad_() for each in qkv), batch, window)
+        ours = backend_of(grad).attend(*(each.requires_grad_() for each in qkv), batch, window, None)
         results = ours, *torch.autograd.grad(ours, qkv, grad)
         references = expected.transpose(0, 1), *torch.autograd.grad(expected, wide, grad.float().transpose(0, 1))
         errors[f"attention, {name}"] = max(map(distance, results, references))

@@ -77,7 +77,7 @@ def compile_all(architecture):
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
     from torch._subclasses import FakeTensorMode
 
-    from packtrain_models.kernels import Kernels
+    from packtrain_models.layers.kernels import Kernels
 
     pretend_a_card(architecture)
     binaries, build = [], triton.compile
@@ -102,14 +102,15 @@ def compile_all(architecture):
             mock.patch.object(CachingAutotuner, "precompile", lambda self, *_, **__: self._precompile_worker())
         )
         kernels, mode = Kernels.compiled(fail, backend), FakeTensorMode()
-        for name, arguments in _calls():
+        for kernel, arguments in _calls():
             with mode:
                 tensors = [
                     torch.empty_strided(*each[:2], dtype=each[2], device="cuda") if isinstance(each, tuple) else each
                     for each in arguments
                 ]
             before = len(binaries)
-            getattr(kernels, name)(*tensors)
+            kernels.run(kernel, *tensors)
+            name = kernel.function.__name__.strip("_")
             built[name] = built.get(name, 0) + len(binaries) - before
     return built
 
@@ -121,38 +122,34 @@ def _calls():
 
     from packtrain.tools.plan.trace.observer import Observer
     from packtrain_models.batch import TokenBatch
-    from packtrain_models.config import ModelConfig
-    from packtrain_models.kernels import Kernels
-    from packtrain_models.layers import Execution
-    from packtrain_models.llama import Llama
-    from packtrain_models.presets import PRESETS
+    from packtrain_models.families import read_config
+    from packtrain_models.families.presets import PRESETS
+    from packtrain_models.layers.execution import Execution
+    from packtrain_models.layers.kernels import Kernels
 
     calls = {}
 
-    def recorded(name, function):
-        def kernel(*arguments):
+    def recorded(kernel):
+        def run(*arguments):
             kinds = ((each.shape, each.stride(), each.dtype) if torch.is_tensor(each) else each for each in arguments)
-            calls[name, tuple(kinds)] = None
-            return function(*arguments)
+            calls[kernel, tuple(kinds)] = None
+            return kernel.function(*arguments)
 
-        return kernel
+        return run
 
-    functions = {name: recorded(name, function) for name, function in vars(Kernels()).items() if callable(function)}
-    config = ModelConfig.from_hf(
-        PRESETS["llama3-8b"] | {"model_type": "qwen3", "head_dim": 128, "num_hidden_layers": 1, "vocab_size": 128258}
-    )
+    shape = PRESETS["llama3-8b"] | {"head_dim": 128, "num_hidden_layers": 1, "vocab_size": 128258}
+    config = read_config(shape | {"model_type": "qwen3"})
     positions = torch.arange(4096)[None]
     batch = TokenBatch.from_rows(positions, positions, positions)
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         Observer(torch.device("meta")),
         torch.device("meta"),
-        mock.patch("packtrain_models.llama.attend", lambda q, k, v, *_: q + (k + v).sum()),
+        mock.patch("packtrain_models.devices.cuda.operations.attend", lambda q, k, v, *_: q + (k + v).sum()),
     ):
         for dtype in (torch.bfloat16, torch.float16):
-            model = Llama(config, Execution(kernels=Kernels(fused=True, **functions), dtype=dtype))
+            model = config.build(Execution(kernels=Kernels(recorded), dtype=dtype))
             model(batch.map(lambda x: torch.empty(x.shape, dtype=x.dtype))).backward()
-    assert {name for name, _ in calls} == functions.keys()
     return list(calls)
 
 

@@ -7,14 +7,16 @@ import fnmatch
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from packtrain_models.config import ModelConfig, ModelError
-from packtrain_models.parameters import EMBEDDING, NEW_ROWS, OUTPUT, Split, TensorSpec, lora_names
+from packtrain_models.config import ModelConfig
+from packtrain_models.errors import ModelError
+from packtrain_models.parameters import TensorSpec, lora_names, new_rows_name
+from packtrain_models.placement import WHOLE_FOR_VOCABULARY, WHOLE_WITHIN_LAYERS
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 def projections(config: ModelConfig, kinds: Collection[str] = PROJECTIONS) -> list[str]:
-    """The Hugging Face names of the modules."""
+    """The Hugging Face names of the model's linear layers of these kinds."""
     modules = (name.removesuffix(".weight") for name in config.base_parameters if name.endswith(".weight"))
     return [module for module in modules if module.rpartition(".")[2] in kinds]
 
@@ -26,12 +28,15 @@ def with_lora(config: ModelConfig, modules: Sequence[str], rank: int, scale: flo
     """
     table = {name: config.parameters[name].frozen() for name in config.base_parameters}
     for module in modules:
-        weight, (name_a, name_b) = table[f"{module}.weight"], lora_names(module)
-        by_columns = weight.split in (Split.QUERY_COLUMNS, Split.MLP_COLUMNS)
-        splits = (weight.split, Split.WHOLE_FOR_HEADS) if by_columns else (Split.WHOLE_FOR_HEADS, weight.split)
-        table[name_a] = TensorSpec((rank, weight.shape[1]), splits[0], weight.layer, initial="uniform")
-        table[name_b] = TensorSpec((weight.shape[0], rank), splits[1], weight.layer, initial="zeros")
-    return replace(config, lora_scale=scale, parameter_changes=(*config.parameter_changes, *table.items()))
+        weight = table[f"{module}.weight"]
+        outputs, inputs = weight.shape
+        is_row_parallel = any(cut.dim == 1 for cut in weight.placement.cuts)
+        placement_a = weight.placement if is_row_parallel else WHOLE_WITHIN_LAYERS
+        placement_b = WHOLE_WITHIN_LAYERS if is_row_parallel else weight.placement
+        name_a, name_b = lora_names(module)
+        table[name_a] = TensorSpec((rank, inputs), placement_a, weight.layer, initial="uniform")
+        table[name_b] = TensorSpec((outputs, rank), placement_b, weight.layer, initial="zeros")
+    return replace(config.with_changes(table), lora_scale=scale)
 
 
 def with_frozen(config: ModelConfig, globs: Sequence[str]) -> ModelConfig:
@@ -39,13 +44,16 @@ def with_frozen(config: ModelConfig, globs: Sequence[str]) -> ModelConfig:
     frozen: dict[str, TensorSpec] = {}
     for glob in globs:
         names = [name for name in config.parameters if _matches(name, glob)]
-        if not names and config.tie_word_embeddings and _matches(OUTPUT, glob):
-            raise ModelError(f"{glob} matches no tensor, since this model's {OUTPUT} is its {EMBEDDING}; name that")
+        output = config.architecture.output
+        if not names and config.tie_word_embeddings and _matches(output, glob):
+            raise ModelError(
+                f"{glob} matches no tensor, since this model's {output} is its {config.embedding}; name that"
+            )
         if not names:
             near = difflib.get_close_matches(glob.strip("*"), config.parameters, n=3, cutoff=0)
             raise ModelError(f"{glob} matches no tensor; the nearest names are {', '.join(near)}")
         frozen |= {name: config.parameters[name].frozen() for name in names}
-    return replace(config, parameter_changes=(*config.parameter_changes, *frozen.items()))
+    return config.with_changes(frozen)
 
 
 def _matches(name: str, glob: str) -> bool:
@@ -54,10 +62,10 @@ def _matches(name: str, glob: str) -> bool:
 
 def with_new_rows(config: ModelConfig) -> ModelConfig:
     """Where a table over the vocabulary is frozen, its new tokens' rows become a tensor of their own, which trains."""
-    shape = len(config.new_tokens), config.hidden_size
-    rows = (
-        (name, TensorSpec(shape, Split.WHOLE_FOR_VOCABULARY, config.parameters[table].layer))
-        for table, name in NEW_ROWS.items()
-        if config.new_tokens and table in config.parameters and not config.parameters[table].trains
-    )
-    return replace(config, parameter_changes=(*config.parameter_changes, *rows))
+    rows = {}
+    for name in config.vocabulary_tables if config.new_tokens else ():
+        table = config.parameters[name]
+        if not table.trains:
+            shape = len(config.new_tokens), table.shape[1]
+            rows[new_rows_name(name)] = TensorSpec(shape, WHOLE_FOR_VOCABULARY, table.layer)
+    return config.with_changes(rows)

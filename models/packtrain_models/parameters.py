@@ -6,54 +6,42 @@ estimate all read it.
 
 from __future__ import annotations
 
-import enum
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-EMBEDDING, FINAL_NORM, OUTPUT = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
-# By a frozen table, the rows of its new tokens. The names are PEFT's.
-NEW_ROWS = {table: table.replace("weight", "token_adapter.trainable_tokens_delta") for table in (EMBEDDING, OUTPUT)}
+from packtrain_models.placement import WHOLE, Place, Placement
+
+Shape = tuple[int, ...]
 ADAMW_SLOTS = ("exp_avg", "exp_avg_sq")
+_NEW_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
 def lora_names(module: str) -> tuple[str, str]:
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
+def new_rows_name(table: str) -> str:
+    """PEFT's name for the rows of new tokens, which train apart from a frozen table over the vocabulary."""
+    return table.removesuffix(".weight") + _NEW_ROWS
+
+
 def is_adapter(name: str) -> bool:
     """Whether it is a tensor that an export merges into the model's own."""
-    return name.endswith(lora_names("")) or name in NEW_ROWS.values()
-
-
-class Split(enum.StrEnum):
-    """How tensor parallelism divides a tensor. Of the kinds that stay whole, some need their gradients summed."""
-
-    WHOLE = enum.auto()  # every rank applies it to the same values
-    WHOLE_BETWEEN_LAYERS = enum.auto()  # under sequence parallelism, each rank applies it to other tokens
-    WHOLE_FOR_HEADS = enum.auto()  # each rank applies it to its own attention heads, or its own part of the MLP
-    WHOLE_FOR_VOCABULARY = enum.auto()  # each rank uses the rows of its own tokens
-    VOCABULARY_ROWS = enum.auto()
-    QUERY_ROWS = enum.auto()
-    KV_ROWS = enum.auto()
-    MLP_ROWS = enum.auto()
-    QUERY_COLUMNS = enum.auto()
-    MLP_COLUMNS = enum.auto()
-
-    @property
-    def is_whole(self) -> bool:
-        return self.startswith(Split.WHOLE)
+    return name.endswith((*lora_names(""), _NEW_ROWS))
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    shape: tuple[int, ...]
-    split: Split = Split.WHOLE
+    shape: Shape
+    placement: Placement = WHOLE
     layer: int | Literal["input", "output"] = "output"  # it lives on the pipeline stage that has this
     initial: Literal["normal", "ones", "zeros", "uniform"] = "normal"  # uniform: as torch's Linear
     trains: bool = True
-    slots: tuple[str, ...] = ADAMW_SLOTS  # the optimiser's tensors of the same shape
+    slots: tuple[str, ...] = ADAMW_SLOTS  # the optimiser's tensors that are partitioned as the weights are
+    # None unless the optimiser updates this tensor whole. One rank then holds these slots, which may have any shape.
+    whole_slots: tuple[tuple[str, Shape], ...] | None = None
 
     @property
     def size(self) -> int:
@@ -61,29 +49,56 @@ class TensorSpec:
 
     @property
     def kinds(self) -> tuple[str, ...]:
-        """What a saved state holds of it. A frozen tensor is read from the initial weights again."""
+        """What a saved state holds under its name. A frozen tensor is read from the initial weights again."""
         return ("weight", *self.slots) if self.trains else ()
 
+    @property
+    def training(self) -> tuple[bool, tuple[str, ...], bool]:
+        """Tensors must agree in this to share a parameter or a bucket."""
+        return self.trains, self.slots, self.whole_slots is None
+
+    @property
+    def is_over_the_vocabulary(self) -> bool:
+        return "embedding" in self.placement.summed_over
+
+    def shape_at(self, place: Place) -> Shape:
+        """The shape of the part that this rank holds."""
+        return tuple(sum(map(len, ranges)) for ranges in self.placement.held_at(self.shape, place))
+
+    def size_at(self, place: Place) -> int:
+        return math.prod(self.shape_at(place))
+
     def frozen(self) -> TensorSpec:
-        return replace(self, trains=False, slots=())
-
-
-def is_deferrable(name: str, spec: TensorSpec) -> bool:
-    """Whether a pipeline stage may put its gradient off: that of a projection's or the output layer's own matrix."""
-    return len(spec.shape) > 1 and not spec.split.is_whole and not is_adapter(name)
+        return replace(self, trains=False, slots=(), whole_slots=None)
 
 
 ParameterTable = Mapping[str, TensorSpec]  # by Hugging Face name, in the order of the forward pass
 
 
-def table_to_json(table: ParameterTable) -> dict[str, Any]:
-    return {name: asdict(spec) for name, spec in table.items()}
+def trains(table: ParameterTable, name: str) -> bool:
+    """False also for a tensor that the model does not have."""
+    return name in table and table[name].trains
 
 
-def table_from_json(stored: Mapping[str, Any]) -> ParameterTable:
-    return {
-        name: TensorSpec(
-            **each | {"shape": tuple(each["shape"]), "split": Split(each["split"]), "slots": tuple(each["slots"])}
-        )
-        for name, each in stored.items()
-    }
+def is_deferrable(name: str, spec: TensorSpec) -> bool:
+    """Whether a pipeline stage may put its gradient off: that of a projection's or the output layer's own matrix."""
+    return len(spec.shape) == 2 and bool(spec.placement.cuts) and not is_adapter(name)
+
+
+class SavedTensor(NamedTuple):
+    shape: Shape
+    kinds: tuple[str, ...]
+
+
+def whole_slot_name(tensor: str, slot: str) -> str:
+    return f"{tensor}:{slot}"
+
+
+def saved_tensors(table: ParameterTable) -> dict[str, SavedTensor]:
+    """What a snapshot or a checkpoint holds. A slot that one rank keeps whole is saved as a tensor of its own."""
+    saved = {}
+    for name, spec in table.items():
+        saved[name] = SavedTensor(spec.shape, spec.kinds)
+        for slot, shape in spec.whole_slots or ():
+            saved[whole_slot_name(name, slot)] = SavedTensor(shape, (slot,))
+    return saved

@@ -4,10 +4,17 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from packtrain_models import attention, tiling
-from packtrain_models.attention import attend, flash_attend
 from packtrain_models.batch import TokenBatch
-from packtrain_models.kernels import Kernels
+from packtrain_models.devices.backend import backend_of
+from packtrain_models.devices.cuda import attention
+from packtrain_models.devices.cuda.attention import flash_attend
+from packtrain_models.devices.sizes import CPU
+from packtrain_models.layers.gates import GatedActivation
+from packtrain_models.layers.kernels import Kernels
+
+
+def attend(q, k, v, batch, window):
+    return backend_of(q).attend(q, k, v, batch, window, None)
 
 
 def documents(*lengths):
@@ -21,7 +28,7 @@ def test_attention_in_bands_matches_the_fused_kernel(lengths, monkeypatch):
     qkv = [torch.randn(sum(lengths), heads, 10, requires_grad=True) for heads in (6, 2, 2)]
     grad, results = torch.randn(sum(lengths), 6, 10), []
     for longest in (1024, 0):
-        monkeypatch.setattr(tiling, "LONGEST_BANDED", longest)
+        monkeypatch.setattr(CPU, "longest_banded", longest)
         out = attend(*qkv, documents(*lengths), None)
         results.append((out, *torch.autograd.grad(out, qkv, grad)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
@@ -31,7 +38,7 @@ def test_the_flash_call_fits_torchs_operator_forward_and_backward():
     batch = documents(5, 11)
     with FakeTensorMode(allow_non_fake_inputs=True):
         q, k, v = (torch.empty(16, heads, 8, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2))
-        out = flash_attend(q, k, v, batch, window=4)
+        out = flash_attend(q, k, v, batch, window=4, scale=0.1)
         out.sum().backward()
     assert (out.shape, k.grad.shape) == (q.shape, k.shape)
 
@@ -73,12 +80,13 @@ def test_flash_attention_3_is_taken_where_it_is_installed(monkeypatch):
 
 def test_the_call_for_cudnn_keeps_documents_apart():
     qkv = [torch.randn(3 * 17, heads, 8) for heads in (6, 2, 2)]
-    torch.testing.assert_close(attention.cudnn_attend(*qkv, 3), attend(*qkv, documents(17, 17, 17), None))
+    torch.testing.assert_close(attention.cudnn_attend(*qkv, 3, None), attend(*qkv, documents(17, 17, 17), None))
 
 
 def test_without_a_compiler_kernels_run_as_written_and_say_so_once():
     x, warnings = torch.randn(5, 14), []
     with torch._inductor.config.patch({"cpp.cxx": (None, "/no/such/compiler"), "force_disable_caches": True}):
         kernels = Kernels.compiled(warnings.append)
-        assert all(torch.equal(kernels.swiglu(x), Kernels().swiglu(x)) for _ in range(2))
+        compiled, plain = (GatedActivation("silu", each) for each in (kernels, Kernels()))
+        assert all(torch.equal(compiled(x), plain(x)) for _ in range(2))
     assert ["C++ compiler" in warning for warning in warnings] == [True]

@@ -5,10 +5,11 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from packtrain_models.config import ModelConfig, ModelError
-from packtrain_models.hf_folder import locate_tensors
-from packtrain_models.presets import PRESETS
-from packtrain_models.rope import rope_angles
+from packtrain_models.errors import ModelError
+from packtrain_models.families import read_config
+from packtrain_models.families.presets import PRESETS
+from packtrain_models.files.hf_folder import locate_tensors
+from packtrain_models.layers.rope import rope_angles
 from tests.conftest import ODD_LLAMA
 from tests.trainer.test_parity import MODELS
 
@@ -16,11 +17,11 @@ from tests.trainer.test_parity import MODELS
 @pytest.mark.parametrize("family", MODELS)
 def test_a_config_means_the_same_as_transformers_4_and_5_write_it(family):
     four = ODD_LLAMA | MODELS[family]
-    config = ModelConfig.from_hf(four)
+    config = read_config(four)
     for written in (four, config.to_hf()):
         five = AutoConfig.for_model(**written).to_diff_dict()
         assert "rope_parameters" in five
-        assert ModelConfig.from_hf(five) == config
+        assert read_config(five) == config
 
 
 @pytest.mark.parametrize(
@@ -44,21 +45,21 @@ def test_a_config_means_the_same_as_transformers_4_and_5_write_it(family):
 )
 def test_what_is_not_implemented_is_refused_by_name(change, named):
     with pytest.raises(ModelError, match=named):
-        ModelConfig.from_hf(ODD_LLAMA | change)
+        read_config(ODD_LLAMA | change)
 
 
 def test_weights_that_do_not_fit_the_config_are_refused(odd_llama):
     with pytest.raises(ModelError, match=r"embed_tokens.weight is \(263, 54\)"):
-        locate_tensors(ModelConfig.from_hf(ODD_LLAMA | {"vocab_size": 300}), odd_llama)
+        locate_tensors(read_config(ODD_LLAMA | {"vocab_size": 300}), odd_llama)
 
 
 def test_the_benchmark_model_costs_231_mflop_a_token():
-    assert round(ModelConfig.from_hf(PRESETS["benchmark"]).flops([1024], 1024) / 1024 / 1e6) == 231
+    assert round(read_config(PRESETS["benchmark"]).flops([1024], 1024) / 1024 / 1e6) == 231
 
 
 def test_keys_without_a_bearing_on_the_maths_stop_nothing():
     more = {"architectures": ["LLaMAForCausalLM"], "selective_checkpoint_enabled": True, "trained_by": "us"}
-    assert ModelConfig.from_hf(ODD_LLAMA | more | {"resid_pdrop": 0.0}) == ModelConfig.from_hf(ODD_LLAMA)
+    assert read_config(ODD_LLAMA | more | {"resid_pdrop": 0.0}) == read_config(ODD_LLAMA)
 
 
 @pytest.mark.parametrize(
@@ -68,5 +69,6 @@ def test_yarns_options_give_transformers_angles(more):
     raw = ODD_LLAMA | {"head_dim": 64, "rope_scaling": {"rope_type": "yarn", "factor": 4.0} | more}
     positions = torch.arange(99)
     expected = LlamaRotaryEmbedding(AutoConfig.for_model(**copy.deepcopy(raw)))(torch.zeros(1), positions[None])
-    for ours, theirs in zip(rope_angles(ModelConfig.from_hf(raw).rope, 64, positions), expected, strict=True):
+    (rope,) = read_config(raw).architecture.ropes
+    for ours, theirs in zip(rope_angles(rope, positions), expected, strict=True):
         torch.testing.assert_close(ours[:, 0], theirs[0, :, :32], atol=1e-4, rtol=0)

@@ -15,10 +15,9 @@ from packtrain.metrics.log import Log
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain_models.batch import TokenBatch
 from packtrain_models.config import IGNORE
-from packtrain_models.layers import Execution
-from packtrain_models.llama import Llama
+from packtrain_models.files.weights import initial_weights, load_weights
+from packtrain_models.layers.execution import Execution
 from packtrain_models.parameters import EMBEDDING, OUTPUT
-from packtrain_models.weights import initial_weights, load_weights
 from tests.conftest import ODD_LLAMA
 from tests.support import reference
 
@@ -46,7 +45,7 @@ def rewrite(path, change):
 
 def first_loss(recipe):
     prepared = PreparedRun.prepare(recipe, Log(quiet=True))
-    model = Llama(prepared.config, Execution())
+    model = prepared.config.build(Execution())
     load_weights(model, initial_weights(prepared.config, 0, prepared.weights, prepared.adapter))
     labels = torch.cat([IDS[:, 1:], torch.tensor([[IGNORE]])], 1)
     return model(TokenBatch.from_rows(IDS, labels, torch.arange(IDS.shape[1])[None])).item() / (IDS.shape[1] - 1)

@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from packtrain_models.batch import TokenBatch
-from packtrain_models.config import ModelConfig
-from packtrain_models.kernels import Kernels
-from packtrain_models.layers import Execution
-from packtrain_models.llama import Llama
-from packtrain_models.presets import PRESETS
-from packtrain_models.weights import RandomWeights, load_weights
+from packtrain_models.families import read_config
+from packtrain_models.families.presets import PRESETS
+from packtrain_models.files.weights import RandomWeights, load_weights
+from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.kernels import Kernels
 from tests.conftest import ODD_LLAMA
 
 IDS = torch.randint(257, (2, 37), generator=torch.Generator().manual_seed(0))
@@ -18,19 +17,20 @@ BATCH = TokenBatch.from_rows(IDS, IDS.roll(1), (torch.arange(37) % 23).expand(2,
 
 def loss_and_gradients(config, kernels, device="cpu", dtype=torch.float32):
     with torch.device(device):
-        model = Llama(config, Execution(kernels=kernels, dtype=dtype))
+        model = config.build(Execution(kernels=kernels, dtype=dtype))
     load_weights(model, RandomWeights(config, 0))
     (loss := model(BATCH.to(torch.device(device)), scale=1 / 64) / 64).backward()
     return [each.float().cpu() for each in (loss, *(parameter.grad for parameter in model.parameters()))]
 
 
 def test_each_kernel_traces_whole_and_gives_what_it_gives_uncompiled():
-    config, kernels = ModelConfig.from_hf(ODD_LLAMA), Kernels.compiled(pytest.fail, backend="eager")
+    config, kernels = read_config(ODD_LLAMA), Kernels.compiled(pytest.fail, backend="eager")
     torch.testing.assert_close(loss_and_gradients(config, kernels), loss_and_gradients(config, Kernels()))
 
 
 def test_a_loss_that_is_given_another_gradient_than_it_was_told_is_refused():
-    model = Llama(config := ModelConfig.from_hf(ODD_LLAMA), Execution())
+    config = read_config(ODD_LLAMA)
+    model = config.build(Execution())
     load_weights(model, RandomWeights(config, 0))
     with pytest.raises(RuntimeError, match="the scale that it was told"):
         (model(BATCH) / 2).backward()
@@ -38,7 +38,7 @@ def test_a_loss_that_is_given_another_gradient_than_it_was_told_is_refused():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_compiled_bf16_on_a_gpu_follows_fp32_on_the_cpu():
-    config = ModelConfig.from_hf(PRESETS["tiny"])
+    config = read_config(PRESETS["tiny"])
     on_gpu = loss_and_gradients(config, Kernels.compiled(), "cuda", torch.bfloat16)
     for ours, expected in zip(on_gpu, loss_and_gradients(config, Kernels()), strict=True):
         assert (ours - expected).norm() < 5e-2 * expected.norm()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from packtrain_models import matmul as products
+from packtrain_models.devices.cpu import products
 
 
 @pytest.mark.parametrize("onednn", [False, True])

@@ -7,14 +7,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from packtrain.layout.stages import stage_layers
 from packtrain_models.batch import TokenBatch
-from packtrain_models.collectives import TensorGroup
-from packtrain_models.config import ModelConfig
-from packtrain_models.layers import Execution, sharding_of
-from packtrain_models.llama import Llama
-from packtrain_models.presets import PRESETS
-from packtrain_models.sharding import Box, HeadSplit, stage_layers
-from packtrain_models.weights import RandomWeights, load_weights
+from packtrain_models.families import read_config
+from packtrain_models.families.presets import PRESETS
+from packtrain_models.files.weights import RandomWeights, load_weights
+from packtrain_models.layers.collectives import TensorGroup
+from packtrain_models.layers.execution import Execution, sharding_of
+from packtrain_models.parts.attention import HeadSplit
+from packtrain_models.sharding import Box
 from tests.conftest import ODD_LLAMA
 
 
@@ -38,9 +39,9 @@ def test_each_kv_head_has_one_owner_and_reaches_all_who_use_it(kv_heads, group, 
 
 
 def test_stages_are_balanced_with_the_output_layer_counted():
-    llama3 = ModelConfig.from_hf(PRESETS["llama3-8b"])  # its output layer costs about two layers
+    llama3 = read_config(PRESETS["llama3-8b"])  # its output layer costs about two layers
     assert [len(layers) for layers in stage_layers(llama3, 2, 8192)] == [17, 15]
-    seven = ModelConfig.from_hf(ODD_LLAMA | {"num_hidden_layers": 7})
+    seven = read_config(ODD_LLAMA | {"num_hidden_layers": 7})
     assert [list(layers) for layers in stage_layers(seven, 3, 37)] == [[0, 1], [2, 3, 4], [5, 6]]
 
 
@@ -50,18 +51,18 @@ def test_stages_are_balanced_with_the_output_layer_counted():
      ("llama3-8b", 8_030_261_248), ("llama3.2-1b", 1_235_814_400), ("smollm2-135m", 134_515_008)],
 )  # fmt: skip
 def test_the_shards_of_a_preset_add_up_to_its_published_size(preset, count):
-    config, total = ModelConfig.from_hf(PRESETS[preset]), 0
+    config, total = read_config(PRESETS[preset]), 0
     for stage, layers in enumerate(stage_layers(config, 4, 4096)):
         for rank in range(8):
             with torch.device("meta"):
-                model = Llama(config, Execution(TensorGroup(rank, 8)), layers, stage == 0, stage == 3)
+                model = config.build(Execution(TensorGroup(rank, 8)), layers, stage == 0, stage == 3)
             shardings = [(sharding_of(each), each.numel()) for each in model.parameters()]
             total += sum(size for sharding, size in shardings if sharding.counts_on(rank))
     assert total == config.parameter_count == count
 
 
 def test_initial_weights_depend_on_the_seed_alone():
-    config = ModelConfig.from_hf(ODD_LLAMA)
+    config = read_config(ODD_LLAMA)
 
     def read(box, seed=0, name="lm_head.weight"):
         RandomWeights(config, seed).read(name, box, out := torch.empty(box.shape))
@@ -76,16 +77,16 @@ def test_initial_weights_depend_on_the_seed_alone():
 
 
 def test_the_loss_is_the_same_in_any_chunks_and_blocks_fused_or_not(monkeypatch):
-    from packtrain_models import tiling
-    from packtrain_models.kernels import Kernels
+    from packtrain_models.devices.sizes import CPU
+    from packtrain_models.layers.kernels import Kernels
 
-    config, results = ModelConfig.from_hf(ODD_LLAMA), []
+    config, results = read_config(ODD_LLAMA), []
     ids = torch.randint(263, (3, 37), generator=torch.Generator().manual_seed(0))
     batch = TokenBatch.from_rows(ids, ids.roll(1).where(ids > 50, -100), torch.arange(37).expand(3, -1))
     for rows, columns, fused in ((512, 512, False), (7, 512, False), (512, 29, False), (7, 29, False), (7, 29, True)):
-        monkeypatch.setitem(tiling.LOGIT_ROWS, "cpu", rows)
-        monkeypatch.setattr(tiling, "CPU_LOGIT_COLUMNS", columns)
-        model = Llama(config, Execution(kernels=Kernels(fused=fused)))
+        monkeypatch.setattr(CPU, "logit_rows", rows)
+        monkeypatch.setattr(CPU, "logit_columns", columns)
+        model = config.build(Execution(kernels=Kernels(lambda kernel: kernel.function) if fused else Kernels()))
         load_weights(model, RandomWeights(config, 0))
         for scale in (0.75, 0.25):  # the second pass adds to the gradients of the first
             ((total := model(batch, scale=scale)) * scale).backward()
@@ -95,7 +96,7 @@ def test_the_loss_is_the_same_in_any_chunks_and_blocks_fused_or_not(monkeypatch)
 
 
 def test_the_model_needs_none_of_the_platforms_dependencies():
-    code = "import sys, packtrain_models.llama, packtrain_models.weights; print(*sys.modules)"
+    code = "import sys, packtrain_models.layers.decoder, packtrain_models.files.weights; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "torch" in loaded
     assert not {"ray", "deepspeed", "datasets", "pydantic", "packtrain"} & set(loaded)

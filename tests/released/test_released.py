@@ -24,7 +24,7 @@ from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location
 from packtrain.tools.report.command import report
 from packtrain_models.batch import TokenBatch
-from packtrain_models.output import Answers
+from packtrain_models.layers.output import Answers
 from tests.released.pins import PORTABLE_BITS, event_fields
 from tests.support import reference
 from tests.support.bare import Bare

@@ -74,12 +74,15 @@ def _draw(draw, layers, layout):
         "model.freeze": draw.choice(FROZEN) if sometimes(0.25) else [],
         "objective": "dpo" if sometimes(0.25) else "lm",
         "data.seq_len": draw.choice([512, 2048, 4096, 8192, 32768]),
-        "batch": {"global_size": layout.dp * micro * draw.randint(1, 6) + draw.choice([0, 0, 1]), "micro_size": micro},
+        "batch": {
+            "global_size": layout.data * micro * draw.randint(1, 6) + draw.choice([0, 0, 1]),
+            "micro_size": micro,
+        },
         "parallel": {
-            "tensor": layout.tp,
-            "pipeline": layout.pp,
-            "data": layout.dp,
-            "zero": draw.randint(0, 3 if layout.pp == 1 else 1),
+            "tensor": layout.tensor,
+            "pipeline": layout.pipeline,
+            "data": layout.data,
+            "zero": draw.randint(0, 3 if layout.pipeline == 1 else 1),
             "sequence": sometimes(0.5),
         },
         "memory": {"recompute": draw.choice(["none", "selective", "full"]), "offload": sometimes(0.2)},
@@ -94,5 +97,5 @@ def _draw(draw, layers, layout):
     size = trained_config(recipe).vocab_size
     config = trained_config(recipe, (size, size + 1) if sometimes(0.3) else ())
     check_layout(recipe.parallel, config)
-    deferred = draw.randint(0, layout.pp) if layout.pp > 1 and not recipe.lora else 0
+    deferred = draw.randint(0, layout.pipeline) if layout.pipeline > 1 and not recipe.lora else 0
     return Combination(recipe, config, layout, gpu, deferred)

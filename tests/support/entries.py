@@ -1,4 +1,4 @@
-"""Ranks with a fault built in. Each is what a rank runs in place of `packtrain.trainer.step.rank:train`."""
+"""Ranks with a fault built in. Each is what a rank runs in place of `packtrain.trainer.main:train`."""
 
 import ctypes
 import dataclasses
@@ -10,23 +10,24 @@ import time
 
 import torch
 
-from packtrain.trainer import shared_collectives
 from packtrain.trainer.communication import connecting
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.gradients import Gradients
-from packtrain.trainer.engine.updating import Optimizer
+from packtrain.trainer.engine.updating import Updater
+from packtrain.trainer.main import train
 from packtrain.trainer.objectives import reference
 from packtrain.trainer.saving.checkpoint_writer import CheckpointWriter
 from packtrain.trainer.saving.slot_filling import GpuFiller
 from packtrain.trainer.step import feed, progress
-from packtrain.trainer.step import rank as ranks
 from packtrain.trainer.step.pipeline import PipelineStage
-from packtrain_models import tiling
-from packtrain_models.kernels import Kernels
-from packtrain_models.llama import Llama
-from packtrain_models.matmul import gradient_sum
-from packtrain_models.parameters import FINAL_NORM, Split
+from packtrain.trainer.step.rank import Rank
+from packtrain_models.devices.cpu import shared_collectives
+from packtrain_models.devices.sizes import CPU
+from packtrain_models.layers.decoder import DecoderShard
+from packtrain_models.layers.gradient_buffers import gradient_sum
+from packtrain_models.layers.kernels import Kernels
+from packtrain_models.placement import WHOLE
 from tests.support.cluster import eventually
 
 
@@ -41,7 +42,7 @@ def _before(owner, name, action):
 
 
 def _in_iteration(number, action):
-    _before(ranks.Rank, "iterate", lambda rank: rank.progress.iteration + 1 == number and action(rank))
+    _before(Rank, "iterate", lambda rank: rank.progress.iteration + 1 == number and action(rank))
 
 
 def diverges_in_iteration_8(link, launch, spec):
@@ -59,42 +60,43 @@ def nan_on_one_rank(link, launch, spec, iterations=(3,)):
         def fill(weight):
             gradient_sum(weight).fill_(float("nan"))
 
-        handle = rank.engine.model.blocks[0].down.register_forward_hook(spoil)
+        handle = rank.engine.model.blocks[0].mlp.down.register_forward_hook(spoil)
 
     if spec.rank == launch.layout.world_size - 1:
         for iteration in iterations:
             _in_iteration(iteration, poison)
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)
 
 
 def dies_in_6(link, launch, spec):
     if spec.rank == 1 and launch.generation == 1:
         _in_iteration(6, lambda _: time.sleep(0.5) or os.kill(os.getpid(), signal.SIGKILL))
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)
 
 
 def waits_for_a_stop_in_5(link, launch, spec):
     _in_iteration(5, lambda _: eventually(lambda: link.finish, "stop"))
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)
 
 
 def scores_slowly(link, launch, spec):
     reference.STORE_SECONDS = 0
     if launch.generation == 1:
         _before(reference.ReferenceScorer, "_report", lambda _: time.sleep(1))
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)
 
 
 def quick_loss_scale(link, launch, spec):
     progress.SCALE_WINDOW = 2
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)
 
 
 def overlapping_as_on_cuda(link, launch, spec):
     """gloo's collectives run beside the passes, as NCCL's do. Small chunks and buckets make many of them."""
     shared_collectives.MOST_RANKS = 0
-    tiling.OVERLAP_ROWS["cpu"], tiling.BUCKET_ELEMENTS["cpu"] = 1, 6000
-    ranks.train(link, launch, spec)
+    CPU.overlap_rows = 1
+    CPU.bucket_elements = 6000
+    train(link, launch, spec)
 
 
 def reports_its_engine(link, launch, spec):
@@ -112,15 +114,15 @@ def reports_its_engine(link, launch, spec):
         )
 
     _before(Engine, "step", report)
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)
 
 
 def forgets_a_reduction(link, launch, spec):
     """The final norm's gradient is not summed over the group, as sequence parallelism needs."""
-    unsummed = dataclasses.replace(launch.config.parameters[FINAL_NORM], split=Split.WHOLE)
-    config = dataclasses.replace(launch.config, parameter_changes=((FINAL_NORM, unsummed),))
+    unsummed = dataclasses.replace(launch.config.parameters["model.norm.weight"], placement=WHOLE)
+    config = dataclasses.replace(launch.config, parameter_changes=(("model.norm.weight", unsummed),))
     launch = dataclasses.replace(launch, config=config)
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)
 
 
 def stuck_then_bad_code(link, launch, spec):
@@ -130,21 +132,21 @@ def stuck_then_bad_code(link, launch, spec):
         _in_iteration(7, lambda _: time.sleep(3600))
     if spec.rank == 1:
         _in_iteration(12, lambda _: {}["no such key"])
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)
 
 
 def counts_its_compiles(link, launch, spec):
     """Sends the iteration in hand each time that Dynamo builds a graph."""
     compiled, iteration = Kernels.compiled, [0]
-    tiling.LOGIT_ROWS["cpu"] = 6  # so that some of the loss's chunks have one row
+    CPU.logit_rows = 6  # so that some of the loss's chunks have one row
 
     def backend(graph, _):
         link.send(("compiled in", iteration[0]))
         return graph
 
     Kernels.compiled = lambda warn: compiled(warn, backend)
-    _before(ranks.Rank, "iterate", lambda rank: iteration.insert(0, rank.progress.iteration + 1))
-    ranks.train(link, launch, spec)
+    _before(Rank, "iterate", lambda rank: iteration.insert(0, rank.progress.iteration + 1))
+    train(link, launch, spec)
 
 
 def never_connects(link, launch, spec):
@@ -154,7 +156,7 @@ def never_connects(link, launch, spec):
         connecting.Rendezvous.connect = lambda self, name, members, action: connect(
             self, name, members, (lambda: time.sleep(60)) if name == "data" else action
         )
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)
 
 
 def trace_with_a_wait(link, descriptors, *arguments):
@@ -175,15 +177,15 @@ def slow_to_die_after_running_out_of_memory(link, launch, spec):
 
     if spec.rank == 1:
         _in_iteration(3, run_out)
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)
 
 
 def on_two_threads(link, launch, spec):
-    ranks.train(link, launch, dataclasses.replace(spec, threads=2))
+    train(link, launch, dataclasses.replace(spec, threads=2))
 
 
 def on_one_thread(link, launch, spec):
-    ranks.train(link, launch, dataclasses.replace(spec, threads=1))
+    train(link, launch, dataclasses.replace(spec, threads=1))
 
 
 def multiplies_wrongly_on_a_marked_node(link, launch, spec):
@@ -194,8 +196,8 @@ def multiplies_wrongly_on_a_marked_node(link, launch, spec):
 
     if os.environ.get("MARKED_NODE"):
         for iteration in {7, max(launch.first_iteration, 7)}:
-            _in_iteration(iteration, lambda rank: rank.engine.model.blocks[0].down.register_forward_hook(spoil))
-    ranks.train(link, launch, spec)
+            _in_iteration(iteration, lambda rank: rank.engine.model.blocks[0].mlp.down.register_forward_hook(spoil))
+    train(link, launch, spec)
 
 
 def trace_with_swapped_sums(link, descriptors, launch, rank, gpu):
@@ -225,7 +227,7 @@ def trace_with_a_send_before_each_receive(link, descriptors, *arguments):
 def trace_without_waiting_for_the_weights(link, descriptors, *arguments):
     from packtrain.tools.plan.trace.traced_rank import trace
 
-    Optimizer._wait_for = lambda *_: None
+    Updater._wait_for = lambda *_: None
     trace(link, descriptors, *arguments)
 
 
@@ -239,20 +241,20 @@ def trace_with_a_snapshot_that_does_not_wait_for_the_step(link, descriptors, *ar
 def reports_its_schedule(link, launch, spec):
     """Sends the order of its passes: F and B, and W for a micro-batch's deferred weight gradients."""
     passes = []
-    _before(Llama, "forward", lambda _: passes.append("F"))
+    _before(DecoderShard, "forward", lambda _: passes.append("F"))
     _before(Engine, "backward", lambda _: passes.append("B"))
     _before(Gradients, "add_deferred", lambda _: passes.append("W"))
     _before(Engine, "step", lambda _: link.send((spec.rank, "".join(passes))) or passes.clear())
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)
 
 
 def deals_in_order(link, launch, spec):
     feed.rows_differ_in_cost = lambda *_: False
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)
 
 
 def meets_a_deepspeed_with_another_name(link, launch, spec):
     import deepspeed
 
     del deepspeed.DeepSpeedEngine._broadcast_model
-    ranks.train(link, launch, spec)
+    train(link, launch, spec)

@@ -10,16 +10,18 @@ from torch.profiler import ProfilerActivity, profile
 
 from packtrain.node.messages import Done
 from packtrain.trainer.communication.mesh import join
-from packtrain.trainer.shared_collectives import SharedMemoryGroup
+from packtrain.trainer.saving.loading import StateLoader
+from packtrain.trainer.saving.policy import Votes
 from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.rank import Rank
+from packtrain_models.devices.cpu.shared_collectives import SharedMemoryGroup
 
 
 def _count_traffic(mesh):
     """At the process groups themselves: calls and bytes, by axis and collective."""
     calls, sent = Counter(), Counter()
     axes = {id(getattr(mesh, name).group): name for name in ("tensor", "pipeline", "data")}
-    axes[id(mesh.embedding.group)] = "pipeline"
+    axes[id(mesh.axes["embedding"].group)] = "pipeline"
 
     def count(group, name, size):
         calls[axes[id(group)], name] += 1
@@ -66,9 +68,9 @@ def two_iterations(link, launch, spec):
     )
     with watching as profiler:
         rank, batches = Rank(link, launch, spec, mesh), Feed(launch, spec, mesh).training(0)
-        rank.load()
+        StateLoader(link, launch, spec, rank.engine).load(None)
         mesh.clock.start(rank.engine.model)
-        rank.iterate(next(batches))
+        rank.iterate(next(batches), Votes)
         gc.collect()  # when Python would free what the start left behind is a matter of chance
         calls.clear()
         sent.clear()
@@ -78,7 +80,7 @@ def two_iterations(link, launch, spec):
             torch.cuda.set_sync_debug_mode("warn")
         with warnings.catch_warnings(record=True) as caught, torch.profiler.record_function("measured"):
             warnings.simplefilter("always")
-            rank.iterate(work)
+            rank.iterate(work, Votes)
     link.send(
         {
             "rank": mesh.rank,

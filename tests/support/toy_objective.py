@@ -3,7 +3,7 @@
 import torch
 
 from packtrain import Loss
-from packtrain_models.parameters import EMBEDDING, TensorSpec
+from packtrain_models.parameters import TensorSpec
 
 
 def toy_loss(token_losses, hidden_states, targets, value_head):
@@ -14,7 +14,7 @@ def toy_loss(token_losses, hidden_states, targets, value_head):
 
 
 def is_frozen(name):
-    return name == EMBEDDING or name.startswith("model.layers.0.")
+    return name == "model.embed_tokens.weight" or name.startswith("model.layers.0.")
 
 
 class Toy:

@@ -48,7 +48,7 @@ def planted(monkeypatch):
 def small_trace(bare, layout, **overrides):
     """Of every rank."""
     settings = {"model.preset": "smollm2-135m", "model.config.num_hidden_layers": 2, "data.seq_len": 512}
-    parallel = {"tensor": layout.tp, "pipeline": layout.pp, "data": layout.dp}
+    parallel = {"tensor": layout.tensor, "pipeline": layout.pipeline, "data": layout.data}
     recipe = Recipe.load("llama2-13b", settings | {"parallel": parallel, "batch.global_size": 4} | overrides)
     config = trained_config(recipe)
     return tracing.trace(recipe, config, layout, 1, "bf16", named_gpu("H100"), bare.server, every_rank=True)
@@ -200,7 +200,9 @@ def test_the_trace_has_the_collectives_and_the_peak_of_real_ranks(bare, make_rec
     )
     result = bare.train(recipe, entry="tests.support.measuring:two_iterations")
     layout = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, recipe.parallel.data)
-    trace = tracing.trace(recipe, result.prepared.config, layout, 2, precision, None, bare.server, deferred=layout.pp)
+    trace = tracing.trace(
+        recipe, result.prepared.config, layout, 2, precision, None, bare.server, deferred=layout.pipeline
+    )
     real = {each["rank"]: each for each in result.others if isinstance(each, dict)}
     assert trace["collectives"] == real[trace["rank"]]["collectives"] != []
     assert trace["peak_bytes"] == pytest.approx(max(each["peak_bytes"] for each in real.values()), rel=0.05)

@@ -19,9 +19,8 @@ from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.tools.eval import evaluate
 from packtrain_models.adapters import PROJECTIONS
 from packtrain_models.batch import TokenBatch
-from packtrain_models.layers import Execution
-from packtrain_models.llama import Llama
-from packtrain_models.weights import RandomWeights, load_weights
+from packtrain_models.files.weights import RandomWeights, load_weights
+from packtrain_models.layers.execution import Execution
 from tests.conftest import ODD_LLAMA
 from tests.support import reference
 from tests.support.bare import checkpoint_of, steered
@@ -156,7 +155,8 @@ def test_frozen_weights_match_transformers_with_a_stage_that_has_nothing_to_trai
 )
 def test_the_flop_count_is_that_of_the_products_which_run(make_recipe, change):
     config = trained_config(make_recipe(**change))
-    load_weights(model := Llama(config, Execution()), RandomWeights(config, 0))
+    model = config.build(Execution())
+    load_weights(model, RandomWeights(config, 0))
     batch = TokenBatch.from_rows(
         IDS, IDS, torch.zeros_like(IDS)
     )  # documents of one token, so attention is next to nothing

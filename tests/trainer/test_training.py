@@ -24,7 +24,7 @@ def whole(bare, make_recipe):
 
 @pytest.fixture(scope="module")
 def again(bare, make_recipe):
-    def train(restore=None, entry="packtrain.trainer.step.rank:train", **overrides):
+    def train(restore=None, entry="packtrain.trainer.main:train", **overrides):
         return bare.train(make_recipe(data__validation=0.1, train__validate_every=4, **overrides), restore, entry)
 
     return train

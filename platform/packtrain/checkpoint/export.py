@@ -13,9 +13,16 @@ import numpy as np
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
 from packtrain_models.config import ModelConfig
-from packtrain_models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, safetensors_header, write_weights
-from packtrain_models.parameters import NEW_ROWS, is_adapter, lora_names
-from packtrain_models.peft_folder import describe_adapter
+from packtrain_models.families import read_config
+from packtrain_models.files.hf_folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PEFT_PREFIX,
+    safetensors_header,
+    write_weights,
+)
+from packtrain_models.files.peft_folder import describe_adapter
+from packtrain_models.parameters import is_adapter, lora_names, new_rows_name
 from packtrain_models.sharding import Box
 
 DTYPES = {"fp32": ("F32", "float32"), "bf16": ("BF16", "bfloat16"), "fp16": ("F16", "float16")}
@@ -28,7 +35,7 @@ Frozen = Callable[[str, Box], np.ndarray]  # reads a tensor that no checkpoint h
 def config_of(checkpoint: Checkpoint) -> ModelConfig:
     """The model as it was trained."""
     changes = checkpoint.about.get("changes", {})
-    config = replace(ModelConfig.from_hf(checkpoint.about["config"]), **changes)
+    config = replace(read_config(checkpoint.about["config"]), **changes)
     return replace(config, new_tokens=tuple(config.new_tokens), parameter_changes=tuple(checkpoint.parameters.items()))
 
 
@@ -47,7 +54,7 @@ class _Weights:
         """Whole rows at a time, with any LoRA and any new tokens' rows merged in."""
         table, whole = self.config.parameters, Box.whole(self.config.parameters[name].shape)
         pair = [self.read(each) for each in lora_names(name.removesuffix(".weight")) if each in table]
-        new_rows = self.read(NEW_ROWS[name]) if NEW_ROWS.get(name) in table else ()
+        new_rows = self.read(new_rows_name(name)) if new_rows_name(name) in table else ()
         for box in whole.run(0, whole.size, _SLICE):
             values = self.read(name, box)
             if pair:
@@ -94,7 +101,7 @@ def export_adapter(checkpoint: Checkpoint, folder: Path, precision: str, frozen:
 
 
 def export_config(checkpoint: Checkpoint, folder: Path, precision: str) -> None:
-    config, name = ModelConfig.from_hf(checkpoint.about["config"]), DTYPES[precision][1]
+    config, name = read_config(checkpoint.about["config"]), DTYPES[precision][1]
     described = config.to_hf() | checkpoint.about["token_ids"] | {"dtype": name, "torch_dtype": name}
     trained_length = checkpoint.about.get("identity", {}).get("data.seq_len", 0)
     described["max_position_embeddings"] = max(config.max_position_embeddings, trained_length)

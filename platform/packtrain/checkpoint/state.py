@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from packtrain_models.hf_folder import safetensors_header
-from packtrain_models.parameters import ParameterTable
+from packtrain_models.files.hf_folder import safetensors_header
+from packtrain_models.parameters import ParameterTable, saved_tensors
 from packtrain_models.sharding import Box, Slice
 
 WIDTH = 4  # bytes; every kind is saved in fp32
@@ -87,7 +88,7 @@ class Shard:
     size: int
     pieces: tuple[Piece, ...]
     checksum: int | None = None  # of those checksums
-    digest: int | None = None  # its term of the state's, in an exact run; 0 until it is written
+    digest: int | None = None  # in an exact run, its term of the whole state's digest; 0 until it is written
     part_bytes: int | None = None  # where it is too large for one object, it is cut into files of this size
 
     @property
@@ -127,7 +128,8 @@ def shard_header(slices: Sequence[Piece]) -> bytes:
 
 
 def plan_shard(slices: Sequence[Slice], table: ParameterTable) -> Shard:
-    """Its own `slices` gives their order in it."""
+    """Where each of a rank's slices lies in its shard. `Shard.slices` gives their order."""
+    saved = saved_tensors(table)
     alike: dict[tuple[str, Box], list[Piece]] = {}
     for name, box in slices:
         family, layer = family_of(name)
@@ -135,7 +137,7 @@ def plan_shard(slices: Sequence[Slice], table: ParameterTable) -> Shard:
         if pieces and family_of(pieces[-1].name)[1] + pieces[-1].layers == layer:
             pieces[-1] = pieces[-1]._replace(layers=pieces[-1].layers + 1)
         else:
-            pieces.append(Piece(name, box, 0, table[name].kinds))
+            pieces.append(Piece(name, box, 0, saved[name].kinds))
     unplaced = Shard("", 0, tuple(piece for pieces in alike.values() for piece in pieces))
     placed, offset = [], len(shard_header(unplaced.slices()))
     for piece in unplaced.pieces:
@@ -146,4 +148,4 @@ def plan_shard(slices: Sequence[Slice], table: ParameterTable) -> Shard:
 
 def state_bytes(table: ParameterTable) -> int:
     """Of one snapshot or checkpoint, over all ranks."""
-    return sum(WIDTH * spec.size * len(spec.kinds) for spec in table.values())
+    return sum(WIDTH * math.prod(shape) * len(kinds) for shape, kinds in saved_tensors(table).values())

@@ -16,12 +16,14 @@ from packtrain.checkpoint.digest import whole_digest
 from packtrain.checkpoint.state import DamagedState, Piece, Progress, SavedState, Shard, files_of_shard
 from packtrain.errors import InputError
 from packtrain.storage.location import Location, is_temporary
-from packtrain_models.config import ModelConfig
-from packtrain_models.parameters import ParameterTable, table_from_json, table_to_json
+from packtrain_models.families import read_config
+from packtrain_models.parameters import ParameterTable, saved_tensors
 from packtrain_models.sharding import Box
+from packtrain_models.stored_table import table_from_json, table_from_splits, table_to_json
 
 # Version 1 had no parameter table, 2 no history of its run and every checksum itself, and 3 no shards in parts.
-FORMAT_VERSION = 4
+# Up to version 4, the table named one of ten splits for each tensor in place of its placement.
+FORMAT_VERSION = 5
 MANIFEST = "manifest.json"
 _SET_ASIDE = "manifest.damaged.json"
 _UNFINISHED = "unfinished-"  # with an attempt's name: it lies in a folder from before that attempt's first shard
@@ -204,16 +206,19 @@ class CheckpointStore:
         if checksum != _checksum(content):
             raise DamagedState(f"{MANIFEST} fails its checksum")
         if version == 1:
-            table = ModelConfig.from_hf(content["about"]["config"]).parameters
+            table = read_config(content["about"]["config"]).parameters
+        elif version <= 4:
+            table = table_from_splits(content["parameters"], content["about"]["config"])
         else:
             table = table_from_json(content["parameters"])
+        saved = saved_tensors(table)
         shards, sizes = [], folder.sizes()
         for shard in content["shards"]:
             for name, size in _files(shard).items():
                 if sizes.get(name) != size:
                     raise DamagedState(f"{name} is missing or cut short")
             pieces = (
-                Piece(name, Box(*box), offset, table[name].kinds, *((last,) if version > 2 else (1, tuple(last))))
+                Piece(name, Box(*box), offset, saved[name].kinds, *((last,) if version > 2 else (1, tuple(last))))
                 for name, box, offset, last in shard["pieces"]
             )
             shards.append(Shard(**shard | {"pieces": tuple(pieces)}))

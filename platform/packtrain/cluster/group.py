@@ -151,8 +151,7 @@ class RankGroup:
                 self._running.ranks.send(rank, orders.finish)
 
     def _begin(self, start: Start) -> None:
-        size, first = start.launch.layout.tp, self._status.index * start.launch.layout.tp
-        specs = start.specs[first : first + size]
+        specs = [start.specs[rank] for rank in start.launch.layout.ranks_of_group(self._status.index)]
         with self._listener as listener:
             self._listener = listening_socket(self._address)
             self._status = replace(self._status, store=self._listener.getsockname()[:2])
@@ -163,7 +162,7 @@ class RankGroup:
                     say(rank, f"started as process {pid}, in {start.launch.layout}")
             except OSError as error:
                 self._outbox.append(
-                    (self._status.generation, Failure(FailureKind.CRASH, first, f"it did not start: {error}"))
+                    (self._status.generation, Failure(FailureKind.CRASH, specs[0].rank, f"it did not start: {error}"))
                 )
 
     def _stop(self) -> None:

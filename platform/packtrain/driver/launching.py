@@ -26,7 +26,7 @@ from packtrain.node.messages import RankSpec
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.runs.commits.exactness import kept_micro_sizes
 from packtrain.runs.recorder import Recorder
-from packtrain_models.hf_folder import ADAPTER_WEIGHTS, INDEX, weight_files
+from packtrain_models.files.hf_folder import ADAPTER_WEIGHTS, INDEX, weight_files
 
 
 def choose_device(stated: str, nodes: list[dict[str, float]], autoscaler: Autoscaler | None) -> str:
@@ -50,7 +50,8 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
     device = choose_device(prepared.recipe.train.device, nodes, autoscaler)
     unit = "GPU" if device == "cuda" else "CPU"
     largest = int(max(node.get(unit, 0) for node in nodes))
-    if embedded and (ranks := parallel.tensor * parallel.pipeline * parallel.replicas[0]) > largest:
+    ranks = Layout.of(parallel, parallel.replicas[0]).world_size
+    if embedded and ranks > largest:
         raise InputError(
             f"the layout needs at least {ranks} GPUs but this machine has {largest} that torch can use; "
             "lower parallel.tensor, parallel.pipeline or parallel.data, set RAY_ADDRESS, or set train.device=cpu"
@@ -98,7 +99,7 @@ class Launcher:
         self._precision: str = prepared.recipe.train.precision  # `auto` is resolved once, for all generations
         recipe = prepared.recipe.at(recorder.checkpoints.iteration + 1)
         most = min(recipe.parallel.replicas[1], recipe.batch.global_size)
-        leanest = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, most)
+        leanest = Layout.of(recipe.parallel, most)
         width = BYTES_PER_VALUE["bf16" if self._precision == "auto" else self._precision]
         self._least_bytes = rank_memory(recipe, prepared.config, leanest, 1, needs.device, width).total
 
@@ -108,8 +109,8 @@ class Launcher:
     def prepare(self, order: StartRanks) -> Start:
         """Everything that the rank groups need to start a generation. The run's records go back to its state."""
         fleet, recorder, parallel = self.fleet, self._recorder, self._prepared.recipe.parallel
-        layout = Layout(parallel.tensor, parallel.pipeline, len(order.groups) // parallel.pipeline)
-        ranks = Counter(group.node for group in order.groups for _ in range(layout.tp))
+        layout = Layout.of_groups(parallel, len(order.groups))
+        ranks = Counter(group.node for group in order.groups for _ in range(layout.group_size))
         nodes = {node: ready for node in ranks if (ready := fleet.agents[node].last_ready)}
         self._precision = choose_precision(self._precision, fleet.needs.device, [each.facts for each in nodes.values()])
         memory = min(
@@ -130,7 +131,7 @@ class Launcher:
             generation=order.generation,
             attempt=f"{fleet.attempt}-{recorder.generations.count + 1}",
         )
-        specs = self._rank_specs(order, layout.tp, nodes)
+        specs = self._rank_specs(order, layout.group_size, nodes)
         facts = {
             spec.node: nodes[spec.node].facts
             | {"ranks": ranks[spec.node], "threads": spec.threads, "stated_threads": stated_threads()}

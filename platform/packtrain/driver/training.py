@@ -11,6 +11,7 @@ from packtrain.cluster.tokenizing import ClusterTokenizing
 from packtrain.data.prepare import plan_data
 from packtrain.data.report import describe_data
 from packtrain.errors import CacheError, InputError, RunError
+from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.node.messages import TRAIN
@@ -52,7 +53,7 @@ def run_training(
                         for line in describe_data(recorder.prepared.data.report):
                             log.line(line)
                         with controls.listening():
-                            most_ranks = parallel.tensor * parallel.pipeline * parallel.replicas[1]
+                            most_ranks = Layout.of(parallel, parallel.replicas[1]).world_size
                             connection.open(most_ranks, recipe.train.device)
                             _drive(recorder.prepared, recorder, controls, connection)
                     unreplayable = folder.last_unreplayable_iteration()

@@ -17,11 +17,14 @@ from packtrain.elastic.nodes import blame, set_aside
 from packtrain.elastic.state import State
 from packtrain.elastic.transition import Transition
 from packtrain.errors import RunError
+from packtrain.layout.ranks import Layout
 from packtrain.node.messages import Failure, FailureKind
 
 
 def _node_of(state: State, failure: Failure) -> str | None:
-    return failure.node if failure.rank is None else state.placed_nodes[failure.rank // state.settings.tensor]
+    if failure.rank is None:
+        return failure.node
+    return state.placed_nodes[Layout(tensor=state.settings.tensor).group_of(failure.rank)]
 
 
 def find_cause(state: State, answered: Collection[str]) -> Failure:

@@ -20,7 +20,7 @@ from packtrain.recipe.phases import CHANGEABLE, SOURCE_KEY
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
 from packtrain.storage.location import Location
-from packtrain_models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 LIMIT = 100 << 20  # bytes in all; Ray holds a job's folder in the head's memory
 RECIPE = "recipe.yaml"

@@ -10,7 +10,7 @@ import numpy as np
 
 from packtrain.layout.ranks import accumulation
 from packtrain_models.config import ModelConfig
-from packtrain_models.sharding import even_split
+from packtrain_models.placement import even_split
 
 # A rank looks up the documents of at most this many rows, so the replicas trade rows only within pools of that size.
 POOL_ROWS = 256

@@ -8,22 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from packtrain.layout.activations import Setting, loss_activations, norm_backward
+from packtrain.layout.activations import loss_activations, setting_of
 from packtrain.layout.ranks import Layout, accumulation
 from packtrain.layout.schedule import StageSchedule
 from packtrain.layout.stages import StageRank, stage_ranks, stage_weights
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
-from packtrain_models.parameters import EMBEDDING
-from packtrain_models.sharding import even_split
-from packtrain_models.tiling import BUCKET_ELEMENTS, EXACT_AT_ONCE, LOGIT_ROWS
+from packtrain_models.devices.sizes import DEVICES
+from packtrain_models.placement import even_split
 
 BYTES_PER_VALUE = {"fp32": 4, "bf16": 2, "fp16": 2}
-# Past this many tokens a larger micro-batch is no faster.
-_USEFUL_TOKENS = {"cpu": 1024, "cuda": 16384}
 _HEADROOM = 0.85
-# Beside the tensors: on a CPU, Python and its libraries; on a GPU, CUDA's context and NCCL's buffers.
-RUNTIME = {"cpu": 440 << 20, "cuda": 2 << 30}
 _FRAGMENTATION = 1.05
 ESTIMATE_ERROR = 0.05  # the most by which the estimate may differ from a trace
 
@@ -57,22 +52,12 @@ def rank_memory(
     `width` is the bytes in one number of the training precision, and `deferred` the schedule's `most_deferred`. A GPU
     whose `capability` is not known is taken to have flash attention.
     """
-    has_flash = width < 4 and (capability or 8) >= 8 and config.head_dim % 8 == 0 and config.head_dim <= 256
-    setting = Setting(
-        tp=layout.tp,
-        tensor_rank=0,
-        sequence=recipe.parallel.sequence and layout.tp > 1,
-        recompute=recipe.memory.recompute,
-        width=width,
-        fused=recipe.train.compiles_on(device),
-        pairs=recipe.objective.kind != "lm",
-        seq_len=recipe.data.seq_len,
-        attention="cpu" if device == "cpu" else "flash" if has_flash else "general",
-    )
+    setting = setting_of(recipe, layout.tensor, device, width, capability)
     # Small matrices share a bucket, except at ZeRO-3.
-    stages = stage_ranks(config, layout.pp, setting, BUCKET_ELEMENTS[device] if recipe.parallel.zero < 3 else 0)
+    bucket_limit = setting.device.bucket_elements if recipe.parallel.zero < 3 else 0
+    stages = stage_ranks(config, layout.pipeline, setting, bucket_limit)
     memories = (
-        _StageMemory(recipe, config, layout, micro, device, stage, deferred, rows).fullest()
+        _StageMemory(recipe, config, layout, micro, stage, deferred, rows).fullest()
         for rows in _shares_of_the_batch(recipe, layout, micro)
         for stage in stages
     )
@@ -84,9 +69,9 @@ def _shares_of_the_batch(recipe: Recipe, layout: Layout, micro: int) -> set[int]
     most is held at the last micro-batch, which is then a full one."""
     size = recipe.batch.global_size
     if recipe.train.exact:
-        return {min(accumulation(size, layout.dp, micro) * micro, size)}
-    most = len(even_split(size, layout.dp, 0))
-    return {most, size // layout.dp or most} if layout.pp > 1 else {most}
+        return {min(accumulation(size, layout.data, micro) * micro, size)}
+    most = len(even_split(size, layout.data, 0))
+    return {most, size // layout.data or most} if layout.pipeline > 1 else {most}
 
 
 class _Moment(NamedTuple):
@@ -106,25 +91,24 @@ class _StageMemory:
         config: ModelConfig,
         layout: Layout,
         micro: int,
-        device: str,
         stage: StageRank,
         deferred: int,
         rows: int,
     ) -> None:
         self._recipe, self._config, self._layout, self._micro = recipe, config, layout, micro
-        self._device, self._stage, self._rows = device, stage, rows
-        self._schedule = StageSchedule(stage.number, layout.pp, -(-rows // micro), deferred)
-        self._is_first, self._is_last = stage.number == 0, stage.number == layout.pp - 1
-        self._owners = layout.dp if recipe.parallel.zero else 1  # that share the master weights and the slots
-        self._scatters = recipe.parallel.zero > 1 and layout.dp > 1
-        self._table = -(-config.vocab_size // layout.tp) * config.hidden_size
+        self._device, self._stage, self._rows = stage.on.device, stage, rows
+        self._schedule = StageSchedule(stage.number, layout.pipeline, -(-rows // micro), deferred)
+        self._is_first, self._is_last = stage.number == 0, stage.number == layout.pipeline - 1
+        self._owners = layout.data if recipe.parallel.zero else 1  # that share the master weights and the slots
+        self._scatters = recipe.parallel.zero > 1 and layout.data > 1
+        self._table = -(-config.vocab_size // layout.tensor) * config.hidden_size
 
     def fullest(self) -> RankMemory:
         recipe, count, width, owners = self._recipe, self._stage.weights, self._stage.on.width, self._owners
         masters = 4 if width < 4 or recipe.memory.offload else 0  # in fp32 the working weights serve
         optimizer = (4 * count.slots + masters * count.trained) / owners
         if recipe.memory.offload:  # the host has the optimiser, and a second copy of its gradients
-            optimizer = 0 if self._device == "cuda" else optimizer + 4 * count.trained / owners
+            optimizer = 0 if self._device.has_own_memory else optimizer + 4 * count.trained / owners
         summed = count.trained / owners if self._scatters else count.trained
         gradients = 8 * summed + 4 * count.trained / owners if recipe.train.exact else 4 * summed
         gathers = recipe.parallel.zero == 3 and owners > 1
@@ -150,7 +134,7 @@ class _StageMemory:
         config, stage, table, on = self._config, self._stage, self._table, self._stage.on
         exact, defers = self._recipe.train.exact, self._schedule.deferred > 0
         output = table if self._is_last and config.output_trains else 0
-        embedding = table if self._is_first and config.parameters[EMBEDDING].trains else 0
+        embedding = table if self._is_first and config.parameters[config.embedding].trains else 0
         tied = output if self._is_first and config.tie_word_embeddings else 0  # its bucket stays open throughout
         bucket = max((each.size for each in stage.buckets), default=0)
         outside_the_bucket = 1 - bucket / (stage.trained_in_layers or 1)  # a share of the layers' matrices
@@ -162,14 +146,13 @@ class _StageMemory:
         def closing(size: int) -> float:
             """A bucket at its end. Exact mode turns it into whole numbers, all at once or a part at a time."""
             adds = exact and self._schedule.micro_batches > 1
-            return filling * size + 8 * (
-                size * exact if self._scatters else min(size, EXACT_AT_ONCE[self._device]) * adds
-            )
+            as_integers = size * exact if self._scatters else min(size, self._device.exact_at_once) * adds
+            return filling * size + 8 * as_integers
 
         # From here on, bytes for each token.
         whole = on.width * config.hidden_size
-        boundary = whole / (on.tp if on.sequence else 1)
-        angles = 4 * config.head_dim
+        boundary = on.between_layers(config.hidden_size)
+        angles = config.architecture.position_bytes
         logits = on.width * table / config.hidden_size + whole if output and defers else 0
         deferred = stage.deferred + logits
         kept = stage.kept + angles
@@ -197,16 +180,16 @@ class _StageMemory:
             left = kept * outside_the_bucket  # when the first bucket is complete
             yield _Moment(others + tokens * (left + ends + boundary), filling * tied + closing(bucket), gathered)
         if self._is_last:
-            rows_at_once = LOGIT_ROWS[self._device]
+            rows_at_once = self._device.logit_rows
             in_loss = others + tokens * kept + logits * max(tokens - rows_at_once, 0)
             # Until then, the micro-batch before may still be sending its last bucket.
             earlier = sending * (embedding or bucket) * (self._schedule.micro_batches > 1)
             for in_softmax in (True, False):  # the output layer's bucket opens after the first chunk's softmax
                 is_open = not in_softmax or tokens > rows_at_once
                 in_transit = 0 if defers else max(filling * output * is_open, earlier)
-                chunk = loss_activations(config, on, tokens, rows_at_once, in_softmax)
+                chunk = loss_activations(config, on, tokens, in_softmax)
                 yield _Moment(in_loss + chunk, in_transit, self._prefetched(table))
-            in_final_norm = kept + 2 * boundary + norm_backward(boundary, on) + logits
+            in_final_norm = kept + 2 * boundary + on.in_norm_backward(boundary) + logits
             in_transit = 0 if defers else filling * output
             yield _Moment(others + tokens * in_final_norm, in_transit, self._prefetched(0))
         if output and not tied and not defers:
@@ -220,13 +203,13 @@ class _StageMemory:
         if self._recipe.memory.offload and self._owners == 1 and on.width < 4 and not exact:
             after_the_first = (4 + on.width) * embedding - 4 * stage.weights.trained
             yield _Moment(0, max(after_the_first, on.width * (output - tied or bucket)), 0)
-        if exact and self._device == "cuda":  # the squares of the largest bucket, for the gradient's norm
-            yield _Moment(0, 6 * max(bucket, output, embedding) / self._owners, 0)
+        if exact:  # the squares of the largest bucket, for the gradient's norm
+            yield _Moment(0, self._device.exact_norm_bytes * max(bucket, output, embedding) / self._owners, 0)
 
 
 def needed_memory(tensor_bytes: int, device: str) -> int:
     """What the device must have for tensors of this size."""
-    return int(_FRAGMENTATION * tensor_bytes) + RUNTIME[device]
+    return int(_FRAGMENTATION * tensor_bytes) + DEVICES[device].runtime_bytes
 
 
 def surely_needed(estimated_bytes: int, device: str) -> int:
@@ -238,17 +221,18 @@ def micro_size(
     recipe: Recipe, config: ModelConfig, layout: Layout, device: str, width: int, available: int, nodes: int = 1
 ) -> int:
     """The recipe's; for `auto`, the largest that is still faster, fits in `available` bytes and fills a pipeline."""
-    rows = len(even_split(recipe.batch.global_size, layout.dp, 0))
+    rows = len(even_split(recipe.batch.global_size, layout.data, 0))
     if recipe.batch.micro_size != "auto":
         return min(recipe.batch.micro_size, recipe.batch.global_size if recipe.train.exact else rows)
     if recipe.train.exact:  # it holds at every replica count: each must get work at the most, and it fit at the fewest
-        rows = len(even_split(recipe.batch.global_size, max(recipe.parallel.replicas[1], layout.dp), 0))
-        layout, nodes = replace(layout, dp=min(recipe.parallel.replicas[0], layout.dp)), 1
+        rows = len(even_split(recipe.batch.global_size, max(recipe.parallel.replicas[1], layout.data), 0))
+        layout = replace(layout, data=min(recipe.parallel.replicas[0], layout.data))
+        nodes = 1
     # From ZeRO-2 on every micro-batch also sends the whole gradient. Between nodes, the longer the last backward pass
     # and the first forward pass, the more of the gradients and the weights travel while they run.
-    sends_much = layout.dp > 1 and (recipe.parallel.zero > 1 or nodes > 1)
-    useful = _USEFUL_TOKENS[device] * (4 if device == "cpu" and sends_much else 1)
-    size = max(1, min(useful // recipe.data.seq_len, rows // (4 * layout.pp if layout.pp > 1 else 1)))
+    sends_much = layout.data > 1 and (recipe.parallel.zero > 1 or nodes > 1)
+    useful = DEVICES[device].useful_tokens_when_sending if sends_much else DEVICES[device].useful_tokens
+    size = max(1, min(useful // recipe.data.seq_len, rows // (4 * layout.pipeline if layout.pipeline > 1 else 1)))
     while size > 1 and rank_memory(recipe, config, layout, size, device, width).total > _HEADROOM * available:
         size -= 1
     return -(-rows // -(-rows // size))  # as many micro-batches, but even ones
@@ -265,7 +249,7 @@ def most_deferred(
     capability: int | None = None,
 ) -> int:
     """For the pipeline's schedule: as many micro-batches as shorten the bubble and fit in `available` bytes."""
-    later_stages = stage_weights(config, layout.tp, layout.pp, recipe.data.seq_len)[1:]
+    later_stages = stage_weights(config, layout.tensor, layout.pipeline, recipe.data.seq_len)[1:]
     if recipe.parallel.schedule == "1f1b" or not any(stage.deferrable for stage in later_stages):
         return 0
 
@@ -273,7 +257,7 @@ def most_deferred(
         needed = rank_memory(recipe, config, layout, micro, device, width, count, capability).total
         return needed > _HEADROOM * available or surely_needed(needed, device) > available
 
-    useful = min(layout.pp, accumulation(recipe.batch.global_size, layout.dp, micro))
+    useful = min(layout.pipeline, accumulation(recipe.batch.global_size, layout.data, micro))
     if not is_too_many(useful):
         return useful
     return 0 if is_too_many(1) else 1 + bisect.bisect(range(2, useful), False, key=is_too_many)

@@ -2,45 +2,93 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Parallel
 from packtrain_models.config import ModelConfig
-from packtrain_models.sharding import even_split
+from packtrain_models.placement import Position, even_split
 
+# Ranks count through the first axis first. A rank group, which lies on one node, is the ranks along the tensor axis.
 AXES = ("tensor", "pipeline", "data")
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Ranks count through a group first, then through a replica's stages, then through the replicas."""
+class Layout(Mapping[str, int]):
+    """The size of each axis, in the order of `AXES`. Which rank stands where is worked out here and nowhere else."""
 
-    tp: int
-    pp: int
-    dp: int
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+
+    @classmethod
+    def of(cls, parallel: Parallel, replicas: int) -> Layout:
+        return cls(tensor=parallel.tensor, pipeline=parallel.pipeline, data=replicas)
+
+    @classmethod
+    def of_groups(cls, parallel: Parallel, groups: int) -> Layout:
+        """With as many replicas as this many rank groups make."""
+        return cls.of(parallel, groups // cls.of(parallel, 1).groups)
+
+    def __getitem__(self, axis: str) -> int:
+        if axis not in AXES:
+            raise KeyError(axis)
+        return getattr(self, axis)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(AXES)
+
+    def __len__(self) -> int:
+        return len(AXES)
 
     def __str__(self) -> str:
-        return f"TP{self.tp} x PP{self.pp} x DP{self.dp}"
+        return f"TP{self.tensor} x PP{self.pipeline} x DP{self.data}"
+
+    @functools.cached_property
+    def world_size(self) -> int:
+        return math.prod(self.values())
 
     @property
-    def world_size(self) -> int:
-        return self.tp * self.pp * self.dp
+    def replica_size(self) -> int:
+        return self.world_size // self.data
+
+    @property
+    def group_size(self) -> int:
+        return self.tensor
 
     @property
     def groups(self) -> int:
-        return self.pp * self.dp
+        return self.world_size // self.group_size
 
-    def rank(self, replica: int, stage: int, tensor_rank: int) -> int:
-        return (replica * self.pp + stage) * self.tp + tensor_rank
+    def group_of(self, rank: int) -> int:
+        return rank // self.group_size
+
+    def ranks_of_group(self, group: int) -> range:
+        return range(group * self.group_size, (group + 1) * self.group_size)
+
+    def rank(self, **place: int) -> int:
+        """From its index along each axis, which is 0 along those that are not named."""
+        return sum(index * self._stride(axis) for axis, index in place.items())
+
+    def place_of(self, rank: int) -> dict[str, Position]:
+        return {axis: Position(size, rank // self._stride(axis) % size) for axis, size in self.items()}
+
+    def ranks_along(self, axis: str, first: int) -> range:
+        """The ranks that differ from `first`, whose index along this axis is 0, along this axis only."""
+        stride = self._stride(axis)
+        return range(first, first + self[axis] * stride, stride)
 
     def groups_along(self, axis: str) -> list[list[int]]:
         """All sets of ranks that differ along this axis only."""
-        size, stride = {"tensor": (self.tp, 1), "pipeline": (self.pp, self.tp), "data": (self.dp, self.tp * self.pp)}[
-            axis
-        ]
-        firsts = (rank for rank in range(self.world_size) if rank // stride % size == 0)
-        return [list(range(first, first + size * stride, stride)) for first in firsts]
+        stride = self._stride(axis)
+        firsts = (rank for rank in range(self.world_size) if rank // stride % self[axis] == 0)
+        return [list(self.ranks_along(axis, first)) for first in firsts]
+
+    def _stride(self, axis: str) -> int:
+        return math.prod(self[earlier] for earlier in AXES[: AXES.index(axis)])
 
 
 def accumulation(global_size: int, replicas: int, micro_size: int) -> int:
@@ -70,10 +118,11 @@ def describe_batch(global_size: int, replicas: int, micro_size: int) -> str:
 
 
 def check_layout(parallel: Parallel, config: ModelConfig) -> None:
-    for key in ("num_attention_heads", "intermediate_size", "vocab_size"):
-        if parallel.tensor > (size := getattr(config, key)):
+    for key, size in config.tensor_limits.items():
+        if parallel.tensor > size:
             raise InputError(
                 f"parallel.tensor is {parallel.tensor} but the model's {key} is {size}; use {size} or less"
             )
-    if parallel.pipeline > (layers := config.num_hidden_layers):
+    layers = config.num_hidden_layers
+    if parallel.pipeline > layers:
         raise InputError(f"parallel.pipeline is {parallel.pipeline} but the model has {layers} layers; use {layers}")

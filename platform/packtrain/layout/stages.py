@@ -1,26 +1,78 @@
-"""What the ranks of each pipeline stage hold: their weights, their layers' activations and their gradient buckets."""
+"""What the ranks of each pipeline stage hold: their layers, weights, activations and gradient buckets."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-from packtrain.layout.activations import Setting, layer_activations
 from packtrain_models.config import ModelConfig
-from packtrain_models.parameters import EMBEDDING, NEW_ROWS, Split, is_adapter, is_deferrable
-from packtrain_models.sharding import HeadSplit, box_of, stage_layers
+from packtrain_models.family import LayerActivations, Setting
+from packtrain_models.parameters import is_deferrable, new_rows_name
+from packtrain_models.placement import Position
 
 
+@functools.lru_cache(maxsize=256)
+def stage_layers(config: ModelConfig, stages: int, seq_len: int) -> list[range]:
+    """Each pipeline stage's layers, so that the slowest stage is as fast as it can be.
+
+    The last stage also pays for the output layer, and may be left with nothing else.
+    """
+    layers = zip(config.layer_weights, config.architecture.layers, strict=True)
+    costs = [weights + seq_len * sum(work.columns for work in layer.attention) for weights, layer in layers]
+    extra = [0] * (stages - 1) + [config.vocab_size * config.hidden_size]
+    mean = sum(costs) / len(costs)
+    counts = [1] * (stages - 1) + [0]
+    for _ in range(len(costs) - sum(counts)):
+        # On a tie the later stage wins: it holds fewer micro-batches at once.
+        counts[min(reversed(range(stages)), key=lambda stage: counts[stage] * mean + extra[stage])] += 1
+    bounds = [0, *itertools.accumulate(counts)]
+
+    def slower_neighbour(stage: int, bound: int) -> int:
+        """The cost of the slower of this stage and the one before, if this one began at `bound`."""
+        return max(sum(costs[bounds[stage - 1] : bound]), sum(costs[bound : bounds[stage + 1]]) + extra[stage])
+
+    # Where the layers differ in cost, neighbours pass them on for as long as that helps.
+    has_moved = True
+    while has_moved:
+        has_moved = False
+        for stage in range(1, stages):
+            possible = range(bounds[stage - 1] + 1, bounds[stage + 1] + (stage == stages - 1))
+            best = min((bounds[stage], *possible), key=functools.partial(slower_neighbour, stage))
+            has_moved |= best != bounds[stage]
+            bounds[stage] = best
+    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+def stage_tensors(config: ModelConfig, stages: int, seq_len: int) -> list[list[str]]:
+    """The names of each stage's tensors. The last stage has a copy of a tied embedding."""
+    stage_of: dict[int | str, int] = {"input": 0, "output": stages - 1}
+    for stage, layers in enumerate(stage_layers(config, stages, seq_len)):
+        stage_of |= dict.fromkeys(layers, stage)
+    held: list[list[str]] = [[] for _ in range(stages)]
+    for name, spec in config.parameters.items():
+        held[stage_of[spec.layer]].append(name)
+    if stages > 1 and config.tie_word_embeddings:
+        held[-1] += [name for name in (config.embedding, new_rows_name(config.embedding)) if name in config.parameters]
+    return held
+
+
+@functools.lru_cache(maxsize=256)
 def unlike_tensor_ranks(config: ModelConfig, tp: int) -> list[int]:
     """The first rank of a group to have each share of the attention heads. It also has the most of all else."""
-    shares: dict[tuple[int, ...], int] = {}
+    shares: dict[Hashable, int] = {}
     for index in range(tp):
-        heads = HeadSplit.of(config.num_attention_heads, config.num_key_value_heads, tp, index)
-        shares.setdefault((len(heads.queries), len(heads.owned), len(heads.attended)), index)
+        shares.setdefault(tuple(layer.share_at(Position(tp, index)) for layer in config.architecture.layers), index)
     return list(shares.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _sizes(config: ModelConfig, tensor: Position) -> dict[str, int]:
+    """The elements that this rank holds of each tensor."""
+    return {name: spec.size_at({"tensor": tensor}) for name, spec in config.parameters.items()}
 
 
 class StageWeights(NamedTuple):
@@ -34,20 +86,13 @@ class StageWeights(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def stage_weights(config: ModelConfig, tp: int, pp: int, seq_len: int, tensor_rank: int = 0) -> list[StageWeights]:
-    stage_of = {layer: stage for stage, layers in enumerate(stage_layers(config, pp, seq_len)) for layer in layers}
-    held: list[list[str]] = [[] for _ in range(pp)]
-    for name, spec in config.parameters.items():
-        held[stage_of[spec.layer] if isinstance(spec.layer, int) else {"input": 0, "output": -1}[spec.layer]].append(
-            name
-        )
-    if pp > 1 and config.tie_word_embeddings:
-        held[-1] += [name for name in (EMBEDDING, NEW_ROWS[EMBEDDING]) if name in config.parameters]
+    sizes = _sizes(config, Position(tp, tensor_rank))
     stages = []
-    for names in held:
+    for names in stage_tensors(config, pp, seq_len):
         total = trained = slots = deferrable = 0
         for name in names:
             spec = config.parameters[name]
-            size = box_of(spec, config, tp, tensor_rank).size
+            size = sizes[name]
             total += size
             trained += size * spec.trains
             slots += size * len(spec.slots)
@@ -75,7 +120,7 @@ class StageRank(NamedTuple):
     in_layers: float  # the most that a pass through the layers has at once, with what the earlier ones keep
     in_layers_deferring: float
     masks: float  # bytes, whatever the tokens
-    matrices: tuple[int, ...]  # the elements in each of a layer's four, from the last to the first
+    matrices: tuple[int, ...]  # the elements in each of a layer's own, from the last to the first
     trained_in_layers: int
     buckets: list[FillingBucket]  # of its layers' matrices, those at which the rank may be fullest
 
@@ -84,18 +129,21 @@ class StageRank(NamedTuple):
 def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: int) -> list[StageRank]:
     """One for each stage and each share of the attention heads. `bucket_limit` is in elements."""
     stages = []
-    for tensor_rank in unlike_tensor_ranks(config, setting.tp):
-        on = replace(setting, tensor_rank=tensor_rank)
-        weights = stage_weights(config, on.tp, pp, on.seq_len, tensor_rank)
+    tp = setting.tensor.ranks
+    for tensor_rank in unlike_tensor_ranks(config, tp):
+        on = replace(setting, tensor=Position(tp, tensor_rank))
+        weights = stage_weights(config, tp, pp, on.seq_len, tensor_rank)
+        sizes = _sizes(config, on.tensor)
         for index, numbers in enumerate(stage_layers(config, pp, on.seq_len)):
-            layers = [layer_activations(config, number, on) for number in numbers]
+            layers = _activations(config, on)[numbers.start : numbers.stop]
             before = [0, *itertools.accumulate(layer.kept for layer in layers)]
             deferred = [0, *itertools.accumulate(layer.deferred for layer in layers)]
             plain = [before[n] + max(layer.forward, layer.backward) for n, layer in enumerate(layers)]
             deferring = [
                 before[n] + layer.backward_deferring + deferred[-1] - deferred[n + 1] for n, layer in enumerate(layers)
             ]
-            trained = _matrix_sizes(config, on, numbers, trained_only=True)
+            trained = [(layer, size) for layer in numbers for size in _trained_matrices(config, on.tensor)[layer]]
+            matrices = config.architecture.layers[numbers.start if numbers else -1].matrices()
             in_last_matrix = before[-2] + layers[-1].until_first_gradient if layers else 0
             at_each_matrix = [(size, plain[layer - numbers[0]]) for layer, size in trained]
             stage = StageRank(
@@ -107,7 +155,7 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
                 in_layers=max(plain, default=0),
                 in_layers_deferring=max(plain + deferring, default=0),
                 masks=max((layer.mask for layer in layers), default=0),
-                matrices=tuple(size for _, size in reversed(_matrix_sizes(config, on, range(1), trained_only=False))),
+                matrices=tuple(sum(sizes[name] for name in fused) for fused in reversed(matrices)),
                 trained_in_layers=sum(size for _, size in trained),
                 buckets=_fullest_buckets(at_each_matrix, in_last_matrix, bucket_limit),
             )
@@ -115,19 +163,25 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
     return stages
 
 
-def _matrix_sizes(config: ModelConfig, on: Setting, layers: range, trained_only: bool) -> list[tuple[int, int]]:
-    """The layer and the size of each of a rank's parameters in these layers, in their order of use.
+@functools.lru_cache(maxsize=256)
+def _activations(config: ModelConfig, on: Setting) -> list[LayerActivations]:
+    return [
+        layer.activations(config.parameters, input_has_gradient=number > config.first_trained_layer, on=on)
+        for number, layer in enumerate(config.architecture.layers)
+    ]
 
-    Projections with one input are one parameter.
-    """
-    sizes = Counter[tuple[int, str]]()
-    fused = {Split.QUERY_ROWS: "qkv", Split.KV_ROWS: "qkv", Split.MLP_ROWS: "gate_up"}
-    for name, spec in (config.parameters if trained_only else config.base_parameters).items():
-        is_a_matrix = len(spec.shape) > 1 and (spec.trains or not trained_only)
-        if isinstance(spec.layer, int) and spec.layer in layers and is_a_matrix:
-            parameter = name if is_adapter(name) else fused.get(spec.split, name)
-            sizes[spec.layer, parameter] += box_of(spec, config, on.tp, on.tensor_rank).size
-    return sorted(((layer, size) for (layer, _), size in sizes.items()), key=lambda each: each[0])
+
+@functools.lru_cache(maxsize=256)
+def _trained_matrices(config: ModelConfig, tensor: Position) -> list[list[int]]:
+    """For each layer, the size of each of a rank's matrices that train. Projections with one input are one matrix."""
+    layers = config.architecture.layers
+    first_of_fused = {name: fused[0] for layer in layers for fused in layer.matrices() for name in fused}
+    sizes = _sizes(config, tensor)
+    matrices = [Counter[str]() for _ in layers]
+    for name, spec in config.parameters.items():
+        if isinstance(spec.layer, int) and len(spec.shape) > 1 and spec.trains:
+            matrices[spec.layer][first_of_fused.get(name, name)] += sizes[name]
+    return [list(each.values()) for each in matrices]
 
 
 def _fullest_buckets(matrices: list[tuple[int, float]], in_last_matrix: float, limit: int) -> list[FillingBucket]:

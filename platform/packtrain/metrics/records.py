@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from packtrain.layout.ranks import Layout
+from packtrain.layout.ranks import AXES, Layout
 from packtrain.metrics.fields import PHASES
 from packtrain.metrics.rank_figures import rank_fields
 
@@ -46,7 +46,7 @@ class Part(NamedTuple):
 
     first_rank: int
     node: str
-    layout: tuple[int, int, int]
+    layout: tuple[int, ...]  # the size of each of its axes
     shared: dict[str, Any]
     figures: bytes  # float64, [ranks, _FIGURES]
 
@@ -57,7 +57,8 @@ class Part(NamedTuple):
         rows = [
             [*(getattr(each, key) or 0 for key in _FIGURES), *(each.phase_ms[key] for key in PHASES)] for each in ranks
         ]
-        return cls(first.rank, first.node, astuple(first.layout), first.shared, np.array(rows, np.float64).tobytes())
+        figures = np.array(rows, np.float64).tobytes()
+        return cls(first.rank, first.node, tuple(first.layout.values()), first.shared, figures)
 
     @property
     def size(self) -> int:
@@ -70,12 +71,14 @@ def merge(ranks: Sequence[RankRecord]) -> Record:
 
 
 def _merge(parts: Sequence[Part]) -> Record:
-    layout, nodes = Layout(*parts[0].layout), {node: n for n, node in enumerate(dict.fromkeys(p.node for p in parts))}
+    layout = Layout(**dict(zip(AXES, parts[0].layout, strict=True)))
+    nodes = {node: number for number, node in enumerate(dict.fromkeys(part.node for part in parts))}
     table = np.frombuffer(b"".join(part.figures for part in parts)).reshape(layout.world_size, -1)
     column = dict(zip((*_FIGURES, *PHASES), table.T, strict=True))
-    replicas = slice(layout.rank(0, layout.pp - 1, 0), None, layout.tp * layout.pp)
+    replicas = layout.ranks_along("data", layout.rank(pipeline=layout.pipeline - 1))  # one rank of each
     slowest = float(column["iteration_ms"].max())
-    tokens, seconds = int(column["tokens"][replicas].sum()), slowest / 1000
+    tokens = int(column["tokens"][replicas].sum())
+    seconds = slowest / 1000
     flops = float(column["flops"][replicas].sum()) / seconds
     record = _finite(parts[0].shared) | {
         "tokens": tokens,
@@ -87,15 +90,15 @@ def _merge(parts: Sequence[Part]) -> Record:
         "mfu": flops / float(column["peak_flops"].sum()) if column["peak_flops"].all() else None,
         "peak_memory_bytes": int(column["peak_memory"].max()),
         "world_size": layout.world_size,
-        "tp": layout.tp,
-        "pp": layout.pp,
-        "dp": layout.dp,
+        "tp": layout.tensor,
+        "pp": layout.pipeline,
+        "dp": layout.data,
         **{f"{phase}_ms": round(float(column[phase].mean()), 3) for phase in PHASES},
     }
     times = (1000 * column[key] for key in ("iteration_ms", "compute", "own_ms"))
     places = np.repeat([nodes[part.node] for part in parts], [part.size for part in parts])
     own = np.stack([*times, column["own_flops"], column["tokens"], column["peak_memory"], places]).round()
-    return record | rank_fields(own.astype(np.int64), list(nodes), layout.tp * layout.pp)
+    return record | rank_fields(own.astype(np.int64), list(nodes), layout.replica_size)
 
 
 def validation_fields(means: Mapping[str, float], tokens: float, is_cross_entropy: bool = True) -> Record:
@@ -124,7 +127,8 @@ class Collator:
 
     def add(self, record: Part | RankRecord) -> Record | None:
         part = record if isinstance(record, Part) else Part.of([record])
-        parts = self._open.setdefault(iteration := part.shared["iteration"], {})
+        iteration = part.shared["iteration"]
+        parts = self._open.setdefault(iteration, {})
         parts[part.first_rank] = part
         if len(parts) * part.size < math.prod(part.layout):
             return None

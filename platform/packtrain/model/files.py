@@ -22,10 +22,19 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
 from packtrain.storage.local_cache import cache_home, remembered_hash
 from packtrain.storage.location import Location, each_of, is_temporary
-from packtrain_models.config import ModelConfig, ModelError, unread_keys, with_rope_stated_once
-from packtrain_models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, locate_tensors, read_json, weight_files
+from packtrain_models.config import ModelConfig
+from packtrain_models.errors import ModelError
+from packtrain_models.families import family_of
+from packtrain_models.families.presets import PRESETS
+from packtrain_models.files.hf_folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    INDEX,
+    locate_tensors,
+    read_json,
+    weight_files,
+)
 from packtrain_models.parameters import is_adapter, lora_names
-from packtrain_models.presets import PRESETS
 from packtrain_models.sharding import Box
 
 TOKENIZER_FILES = (
@@ -57,13 +66,12 @@ def model_config(model: Model) -> ModelConfig:
             path = local_folder("model.source", model.source, model.revision, "files") / "config.json"
             where = f"{path} with model.config" if model.config else str(path)
             base = read_json(path)
-        base = with_rope_stated_once(base)
-        if "rope_parameters" in model.config:  # one spelling replaces the other
-            base = {key: value for key, value in base.items() if key not in ("rope_theta", "rope_scaling")}
-        config = ModelConfig.from_hf(base | model.config)
-        if unknown := unread_keys(model.config):
+        family = family_of(base | model.config)
+        stated = family.overridden(base, model.config)
+        config = family.read(stated)
+        if unknown := family.unread_keys(model.config):
             raise ModelError(f"{unknown[0]} is not a config key that Packtrain implements; remove it from model.config")
-        if unknown := unread_keys(base | model.config):
+        if unknown := family.unread_keys(stated):
             warnings.warn(f"{where}: {', '.join(unknown)}: not used, as in Transformers' own model", stacklevel=1)
         return config
     except ModelError as error:
@@ -229,7 +237,7 @@ def _initial_weights(checkpoint: Checkpoint, run: Location) -> Frozen:
     """If they are still the same."""
     import torch
 
-    from packtrain_models.weights import initial_weights
+    from packtrain_models.files.weights import initial_weights
 
     config, identity, recipe = config_of(checkpoint), checkpoint.about["identity"], recipe_of_the_base(checkpoint, run)
     fix = f"Its frozen weights are in no checkpoint; put them back, or correct {run / 'recipe.yaml'}"
@@ -246,7 +254,8 @@ def _initial_weights(checkpoint: Checkpoint, run: Location) -> Frozen:
     source = initial_weights(config, identity["seed"], folder, adapter)
 
     def read(name: str, box: Box) -> np.ndarray:
-        source.read(name, box, values := torch.empty(box.shape))
+        values = torch.empty(box.shape)
+        source.read(name, box, values)
         return values.numpy()
 
     return read

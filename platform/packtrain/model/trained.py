@@ -10,8 +10,9 @@ from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora
 from packtrain_models.adapters import PROJECTIONS, projections, with_frozen, with_lora, with_new_rows
-from packtrain_models.config import ModelConfig, ModelError
-from packtrain_models.peft_folder import Adapter, read_adapter
+from packtrain_models.config import ModelConfig
+from packtrain_models.errors import ModelError
+from packtrain_models.files.peft_folder import Adapter, read_adapter
 
 DEFAULT_RANK = 16
 

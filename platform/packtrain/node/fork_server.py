@@ -26,9 +26,15 @@ from typing import Any, NoReturn
 _NUMBER = struct.Struct("i")
 _PR_SET_PDEATHSIG = 1
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads the first that is set
-_PRELOAD = ("torch", "torch._dynamo", "packtrain_models.llama", "packtrain_models.weights", "packtrain.node.probe")
+_PRELOAD = (
+    "torch",
+    "torch._dynamo",
+    *(f"packtrain_models.layers.{name}" for name in ("decoder", "attention", "mlp", "norm", "gates")),
+    "packtrain_models.files.weights",
+    "packtrain.node.probe",
+)
 # Importing DeepSpeed may start CUDA, which a forked child then cannot use; there each rank imports it itself.
-_PRELOAD_ON_CPU = ("packtrain.trainer.step.rank", "packtrain.trainer.deepspeed.late_imports")
+_PRELOAD_ON_CPU = ("packtrain.trainer.main", "packtrain.trainer.deepspeed.late_imports")
 # Small blocks that stay on the heap keep the freed activations around them from merging, so a CPU rank would grow with
 # each iteration. They are the plans that oneDNN and torch keep for 1,024 shapes of product, of which packed
 # micro-batches always bring new ones, and the freed blocks that glibc holds back for quick reuse.

@@ -129,7 +129,7 @@ class ObjectiveFailed(Exception):
     """The user's objective raised an error. The message is its traceback, from the objective's call on."""
 
 
-def is_the_machines(error: Exception) -> bool:
+def is_hardware_error(error: Exception) -> bool:
     """Whether an error that came out of an objective may be a lack of memory, a device's or another rank's."""
     kinds = FailureKind.MEMORY, FailureKind.DEVICE, FailureKind.COLLECTIVE
     return isinstance(error, RuntimeError | MemoryError) and classify(error, 0).kind in kinds

@@ -13,10 +13,11 @@ from packtrain.data.order.plan import DataPlan
 from packtrain.layout.memory import BYTES_PER_VALUE, needed_memory, rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.plugins.objectives import ObjectiveCode
+from packtrain.plugins.optimizers import AdamW, Optimizer
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 
-TRAIN = "packtrain.trainer.step.rank:train"
+TRAIN = "packtrain.trainer.main:train"
 EVALUATE = "packtrain.trainer.evaluation:evaluate"
 
 
@@ -40,13 +41,14 @@ class Launch:
     attempt: str = "local"  # unique to this start, among all drivers of the run
     entry: str = TRAIN
     objective: ObjectiveCode = field(default_factory=ObjectiveCode)
+    optimizer: Optimizer = field(default_factory=AdamW)  # `config` has its slots
     most_deferred: Mapping[int, int] = field(default_factory=dict)  # by phase too: see `layout/schedule.py`
     reference_key: str = ""  # names the initial model, for the scores that are stored of it
 
     @property
     def token_multiple(self) -> int:
         """Sequence parallelism pads a micro-batch, so that its tokens divide among the group."""
-        return self.layout.tp if self.recipe.parallel.sequence else 1
+        return self.layout.tensor if self.recipe.parallel.sequence else 1
 
     @property
     def first_iteration(self) -> int:

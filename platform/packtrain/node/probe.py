@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from packtrain.node import host
-from packtrain_models.matmul import matmul, onednn_is_faster, uses_onednn
+from packtrain_models.devices.backend import matmul
+from packtrain_models.devices.cpu.products import onednn_is_faster, uses_onednn
 
 _PACKAGES = ("packtrain", "torch", "deepspeed", "ray", "transformers", "tokenizers", "datasets", "numpy")
 # Variables that hold torch, its BLAS or NCCL back, each with the values that do not.

@@ -10,9 +10,10 @@ from pathlib import Path
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
-from packtrain_models.config import ModelConfig, ModelError
-from packtrain_models.hf_folder import ADAPTER_CONFIG
-from packtrain_models.stored_weights import refuse_a_wrong_tie, untrained_tokens, unused_tensors
+from packtrain_models.config import ModelConfig
+from packtrain_models.errors import ModelError
+from packtrain_models.files.hf_folder import ADAPTER_CONFIG
+from packtrain_models.files.stored_weights import refuse_a_wrong_tie, untrained_tokens, unused_tensors
 
 
 def check_base(recipe: Recipe, config: ModelConfig, folder: Path, codec: Codec, end_tokens: Sequence[int]) -> None:

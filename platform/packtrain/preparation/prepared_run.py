@@ -23,6 +23,7 @@ from packtrain.model.files import adapter_digest, adapter_folder, tokenizer_fold
 from packtrain.model.trained import trained_config
 from packtrain.node.messages import TRAIN, Launch
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
+from packtrain.plugins.optimizers import AdamW, Optimizer, with_slots_of
 from packtrain.preparation.initial_weights import check_base
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
@@ -37,6 +38,7 @@ class PreparedRun:
     entry: str = TRAIN  # the function that each rank runs
     objective: ObjectiveCode = field(default_factory=ObjectiveCode)
     adapter: Path | None = None
+    optimizer: Optimizer = field(default_factory=AdamW)
 
     @classmethod
     def prepare(
@@ -49,7 +51,8 @@ class PreparedRun:
     ) -> PreparedRun:
         """`known` is the digest of the initial weights, which spares a run that continues the fetching of them."""
         objective = load_objective(recipe.objective)
-        check_layout(recipe.parallel, config := trained_config(recipe, objective=objective))
+        config = trained_config(recipe, objective=objective)
+        check_layout(recipe.parallel, config)
         data = prepare_with_bar(recipe, config, log, tokenizing, objective.pairs)
         config = trained_config(recipe, data.codec.new_ids, objective)
         prepared = cls(recipe, config, known, data, objective=objective, adapter=adapter_folder(recipe.lora))
@@ -59,6 +62,9 @@ class PreparedRun:
                 check_base(recipe, config, folder, data.codec, prepared.end_tokens)
             known = weights_digest(folder, prepared.needs_its_initial_weights) if folder else None
         return replace(prepared, weights_digest=known)
+
+    def with_optimizer(self, optimizer: Optimizer) -> PreparedRun:
+        return replace(self, optimizer=optimizer, config=with_slots_of(optimizer, self.config))
 
     @functools.cached_property
     def weights(self) -> Path | None:
@@ -111,9 +117,13 @@ class PreparedRun:
         if not recipe.model.reset_tokens:  # so that the scores that an earlier release stored are found
             del initial["model.reset_tokens"]
         if recipe.train.exact:
-            initial["exact"] = layout.tp, layout.pp, launch.token_multiple, device, precision
+            initial["exact"] = layout.tensor, layout.pipeline, launch.token_multiple, device, precision
         launch = replace(
-            launch, entry=self.entry, objective=self.objective, reference_key=key_of(sorted(initial.items()))
+            launch,
+            entry=self.entry,
+            objective=self.objective,
+            optimizer=self.optimizer,
+            reference_key=key_of(sorted(initial.items())),
         )
         return replace(launch, **more)
 

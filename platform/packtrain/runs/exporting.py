@@ -16,7 +16,7 @@ from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError, RunError
 from packtrain.model.files import export_model, local_folder, recipe_of_the_base
 from packtrain.recipe.sections import Model
-from packtrain_models.hf_folder import ADAPTER_CONFIG, read_json
+from packtrain_models.files.hf_folder import ADAPTER_CONFIG, read_json
 
 ORIGIN = "packtrain.json"  # in an export: its run and its iteration
 _BASE = "base"

@@ -53,7 +53,7 @@ def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str,
         recipe = Recipe.model_validate(base).override(described).override(overrides).anchored()
         recipe = recipe.override({"data.validation": [dict(source) for source in recipe.data.sources]})
         prepared, parallel = PreparedRun.prepare(recipe, log), recipe.parallel
-        layout = Layout(parallel.tensor, parallel.pipeline, parallel.replicas[0])
+        layout = Layout.of(parallel, parallel.replicas[0])
         server = ForkServer("cuda" if recipe.train.device != "cpu" and torch_has_cuda() else "cpu")
         stack.callback(server.close)
         node = describe_node(server, "cuda" if recipe.train.device != "cpu" else "cpu")
@@ -68,7 +68,7 @@ def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str,
             if isinstance(message, tuple):
                 scores.append(message)
                 samples = prepared.data.plan.phases[0].validation_samples
-                log.bar("scoring", len(scores) * recipe.batch.global_size / layout.dp, samples)
+                log.bar("scoring", len(scores) * recipe.batch.global_size / layout.data, samples)
     tokens = sum(count for _, count in scores)
     fields = validation_fields({"loss": sum(loss for loss, _ in scores) / max(tokens, 1)}, tokens)
     return {key.removeprefix("validation_"): value for key, value in fields.items()}

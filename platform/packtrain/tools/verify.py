@@ -24,6 +24,7 @@ from packtrain.runs.folder import RunFolder
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
 from packtrain_models.config import ModelConfig
+from packtrain_models.families import family_of
 from packtrain_models.sharding import Box
 
 TOLERANCE = 1e-4  # relative, for the loss, the gradient norm and each tensor's weights
@@ -38,7 +39,7 @@ def verify(
     config, parallel = trained_config(recipe), recipe.parallel
     alone = {"parallel": {"zero": 0}, "memory": {}, "batch.micro_size": 1}
     if shrink is None:
-        needed = rank_memory(recipe.override(alone), config, Layout(1, 1, 1), 1, "cpu", 4).total
+        needed = rank_memory(recipe.override(alone), config, Layout(), 1, "cpu", 4).total
         shrink = needed > min(_SMALLEST_GPU, free_memory() // 2)
     scratch = Location.of(recipe.run.dir or "") / f"verify-{uuid.uuid4().hex[:8]}"
     # Without clipping, one tensor's wrong gradient stays in that tensor. A larger eps keeps Adam from turning
@@ -72,12 +73,8 @@ def verify(
 
 def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
     """The same heads, vocabulary and options, so that it splits in the same way."""
-    small = config.to_hf() | {
-        "hidden_size": 8 * config.num_attention_heads,
-        "head_dim": 8,
-        "intermediate_size": min(config.intermediate_size, 509),
-        "num_hidden_layers": min(config.num_hidden_layers, recipe.parallel.pipeline + 1),
-    }
+    written = config.to_hf()
+    small = family_of(written).shrunk(written, layers=recipe.parallel.pipeline + 1)
     model = {"config": small, "tokenizer": recipe.model.tokenizer or recipe.model.source}
     lora = recipe.lora and recipe.lora.model_dump(exclude={"source"})
     return {"model": model, "lora": lora, "data.seq_len": min(recipe.data.seq_len, 256)}
@@ -96,7 +93,7 @@ def _compare(tested: RunFolder, reference: RunFolder) -> dict[str, Any]:
                 differences.append({"iteration": iteration, "name": name, "what": what, "error": error})
         if differences:  # from here on everything would differ
             break
-    layout = str(Layout(ours["tp"], ours["pp"], ours["dp"]))
+    layout = str(Layout(tensor=ours["tp"], pipeline=ours["pp"], data=ours["dp"]))
     return {
         "ok": not differences,
         "layout": layout,

@@ -12,8 +12,8 @@ from packtrain.trainer.communication.mesh import join
 from packtrain.trainer.engine.shard_model import build_model, initial_source
 from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.pipeline import PipelineStage
+from packtrain_models.files.weights import load_weights
 from packtrain_models.sharding import Box
-from packtrain_models.weights import load_weights
 
 
 class _SavedWeights:

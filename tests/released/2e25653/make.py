@@ -106,8 +106,9 @@ def sdk():
 
 
 def main():
-    from packtrain_models.batch import TokenBatch
     from packtrain_models.output import Answers
+
+    from packtrain_models.batch import TokenBatch
 
     SCRATCH.mkdir()
     write_inputs()

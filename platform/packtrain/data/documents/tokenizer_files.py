@@ -9,7 +9,7 @@ from typing import Any
 
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.model.files import SMALL_FILES
-from packtrain_models.hf_folder import read_json
+from packtrain_models.files.hf_folder import read_json
 
 _SETTINGS, _GENERATION, _ADDED = "tokenizer_config.json", "generation_config.json", "added_tokens.json"
 _OF_A_TOKEN = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")

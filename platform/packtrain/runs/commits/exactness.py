@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from packtrain.node.messages import Launch
-from packtrain_models.sharding import even_split, mlp_split
+from packtrain_models.placement import Position, even_split
 
 Conditions = dict[str, Any]
 _LIBRARIES = ("torch", "deepspeed")
@@ -27,9 +27,9 @@ def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditio
     on_host = launch.device == "cpu" or recipe.memory.offload
     return {
         "micro_sizes": {str(start): size for start, size in launch.micro_sizes.items()},
-        "parallel.tensor": launch.layout.tp,
+        "parallel.tensor": launch.layout.tensor,
         "the MLP's split": _uneven_mlp_split(launch),
-        "parallel.pipeline": launch.layout.pp,
+        "parallel.pipeline": launch.layout.pipeline,
         "parallel.sequence": launch.token_multiple > 1,
         "the version of Packtrain's numerics": NUMERICS_VERSION,
         "memory.offload": recipe.memory.offload,
@@ -43,9 +43,13 @@ def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditio
 
 def _uneven_mlp_split(launch: Launch) -> list[int] | None:
     """None where it is the even one, which earlier releases always took."""
-    size, ranks = launch.config.intermediate_size, launch.layout.tp
-    aligned, even = ([len(split(size, ranks, rank)) for rank in range(ranks)] for split in (mlp_split, even_split))
-    return None if aligned == even else aligned
+    ranks = launch.layout.tensor
+    cuts = (cut for spec in launch.config.base_parameters.values() for cut in spec.placement.cuts)
+    for units in dict.fromkeys(section for cut in cuts for section in cut.sections if section.aligned):
+        aligned = [len(units.held_at(Position(ranks, rank))) for rank in range(ranks)]
+        if aligned != [len(even_split(units.count, ranks, rank)) for rank in range(ranks)]:
+            return aligned
+    return None
 
 
 def _cpu(node: Mapping[str, Any]) -> str:

@@ -62,12 +62,12 @@ class GenerationLog:
         text = (
             f"layout: {layout} = {layout.world_size} ranks in {layout.groups} rank groups, "
             f"ZeRO-{recipe.parallel.zero}, {launch.device}, {launch.precision}, nodes: {len(nodes)}\n"
-            f"{describe_batch(phase.global_size, layout.dp, launch.micro_size(iteration + 1))}; "
+            f"{describe_batch(phase.global_size, layout.data, launch.micro_size(iteration + 1))}; "
             f"{phase.seq_len} tokens each"
         )
         if iteration:
             text += f"\ncontinuing from the {self._source} of iteration {iteration}"
-        details = {"tp": layout.tp, "pp": layout.pp, "dp": layout.dp, "zero": recipe.parallel.zero}
+        details = {"tp": layout.tensor, "pp": layout.pipeline, "dp": layout.data, "zero": recipe.parallel.zero}
         self._events.add("layout", text, iteration=iteration + 1, ranks=ranks, source=self._source, **details)
 
     def scored(self, done: int, total: int) -> None:

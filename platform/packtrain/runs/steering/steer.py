@@ -20,7 +20,7 @@ from packtrain.runs.steering.settings import are_alike, at, timeline, top_settin
 from packtrain.runs.steering.sources import MatchedSources
 from packtrain.runs.steering.splicing import Splice
 from packtrain_models.config import ModelConfig
-from packtrain_models.parameters import ParameterTable
+from packtrain_models.parameters import saved_tensors
 
 _IN_THE_HISTORY = ("data.sources", "data.seq_len", "batch.", "optim.")  # earlier formats had them in the identity
 _ALWAYS_READ = (
@@ -166,7 +166,7 @@ def _other_recipe(folder: RunFolder) -> str:
 
 
 def _refuse_other_tensors(config: ModelConfig, checkpoint: Checkpoint, trained: str, changes: Sequence[Change]) -> None:
-    if _saved_tensors(checkpoint.parameters) != _saved_tensors(config.parameters):
+    if saved_tensors(checkpoint.parameters) != saved_tensors(config.parameters):
         fix = "Undo the change, or start a new run, whose model.source may be this one"
         listed = _listed(changes) or "lora or model.freeze differ"
         raise InputError(f"{trained} ({listed}), and its tensors do not fit this model. {fix}")
@@ -198,10 +198,6 @@ def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> li
         keys = [key for key in keys if key != "model.source"]
     described = {"model.source": "the initial weights differ", "lora.source": "the initial adapter differs"}
     return [Change(key, before.get(key), now.get(key), described.get(key)) for key in keys]
-
-
-def _saved_tensors(table: ParameterTable) -> dict[str, object]:
-    return {name: (spec.shape, spec.kinds) for name, spec in table.items()}
 
 
 def _documents_differ(asked: PreparedRun, checkpoint: Checkpoint) -> str:

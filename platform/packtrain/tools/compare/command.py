@@ -16,7 +16,7 @@ from packtrain.storage.location import Location
 from packtrain.tools.compare import comparison
 from packtrain.tools.compare.measured import measure_log, measure_run
 from packtrain.tools.compare.parting import parting
-from packtrain_models.presets import PRESETS
+from packtrain_models.families.presets import PRESETS
 
 
 def short_names(locations: Sequence[Location]) -> list[str]:

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from packtrain.node.host import interface_variables, use_environment
-from packtrain_models.matmul import matmul
+from packtrain_models.devices.backend import matmul
 
 _MESSAGE_BYTES = {"cpu": 1 << 23, "cuda": 1 << 28}
 _PATIENCE = timedelta(seconds=60)

@@ -11,7 +11,6 @@ from packtrain.errors import InputError
 from packtrain.layout.host_memory import host_memory
 from packtrain.layout.memory import (
     BYTES_PER_VALUE,
-    RUNTIME,
     micro_size,
     most_deferred,
     needed_memory,
@@ -24,7 +23,8 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Memory, Parallel
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
 from packtrain_models.config import ModelConfig
-from packtrain_models.sharding import even_split
+from packtrain_models.devices.sizes import DEVICES
+from packtrain_models.placement import even_split
 
 MOST_DEVICES = 1 << 20
 _MICRO_SIZES = (1, 2, 4, 8, 16, 32)
@@ -61,7 +61,9 @@ def predict(
     on_devices = all(phase["needed_bytes"] <= on.seen_by(layout).memory for phase in listed)
     host, on_hosts = None, True
     if on.device == "cuda":  # a CPU rank's memory is its node's
-        memory = host_memory(phases[1], config, layout, min(on.per_node // layout.tp * layout.tp, layout.world_size))
+        memory = host_memory(
+            phases[1], config, layout, min(on.per_node // layout.tensor * layout.tensor, layout.world_size)
+        )
         host = vars(memory) | {"required": memory.required, "with_snapshots": memory.with_snapshots}
         on_hosts = on.host_memory is None or memory.required <= on.host_memory
     return each[1] | {
@@ -86,12 +88,11 @@ def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hard
     deferred = most_deferred(recipe, config, layout, micro, on.device, width, seen.memory, capability)
     memory = rank_memory(recipe, config, layout, micro, on.device, width, deferred, capability)
     time = iteration_time(recipe, config, layout, micro, on, deferred)
+    runtime = DEVICES[on.device].runtime_bytes
     tokens = recipe.batch.global_size * seq_len
     rate = tokens / time.total / layout.world_size
     settings = {
-        "parallel.tensor": layout.tp,
-        "parallel.pipeline": layout.pp,
-        "parallel.data": layout.dp,
+        **{f"parallel.{axis}": size for axis, size in layout.items()},
         "parallel.zero": recipe.parallel.zero,
         "parallel.sequence": recipe.parallel.sequence,
         "memory.recompute": recipe.memory.recompute,
@@ -104,7 +105,7 @@ def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hard
         "settings": settings,
         "overrides": [f"{key}={str(value).lower()}" for key, value in settings.items()],
         "fits": needed_memory(memory.total, on.device) <= seen.memory,
-        "memory_bytes": vars(memory) | {"runtime": RUNTIME[on.device], "total": memory.total + RUNTIME[on.device]},
+        "memory_bytes": vars(memory) | {"runtime": runtime, "total": memory.total + runtime},
         "needed_bytes": surely_needed(memory.total, on.device),
         "deferred_micro_batches": deferred,
         "seconds": vars(time) | {"total": time.total},
@@ -119,7 +120,7 @@ def own_layout(recipe: Recipe, config: ModelConfig, on: Hardware) -> Layout:
     parallel = recipe.parallel
     check_layout(parallel, config)
     replicas = min(parallel.replicas[1], max(_room(parallel, on), parallel.replicas[0]), recipe.largest_batch)
-    return Layout(parallel.tensor, parallel.pipeline, replicas)
+    return Layout.of(parallel, replicas)
 
 
 def fullest_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> tuple[Recipe, int, int]:
@@ -136,7 +137,7 @@ def _room(parallel: Parallel, on: Hardware) -> int:
 def as_written(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, Any] | None:
     """The prediction for the recipe's own layout. None if there is no room for it."""
     layout = own_layout(recipe, config, on)
-    if on.device == "cuda" and layout.dp > _room(recipe.parallel, on):
+    if on.device == "cuda" and layout.data > _room(recipe.parallel, on):
         return None
     return (
         predict(*reached_phases(recipe), config, layout, on)
@@ -191,20 +192,19 @@ def _candidates(
 ) -> Iterator[tuple[Layout, Iterator[dict[int, Recipe]]]]:
     """Each layout with each of its settings, at rising micro-batch sizes. A phase with a size of its own keeps it."""
     first, largest_batch = phases[1], max(each.batch.global_size for each in phases.values())
-    widest = min(on.per_node, config.num_attention_heads, config.intermediate_size, config.vocab_size)
+    widest = min(on.per_node, *config.tensor_limits.values())
     for tp in (size for size in range(1, widest + 1) if on.per_node % size == 0):
         groups = on.nodes * on.per_node // tp
         for pp in range(1, min(groups, config.num_hidden_layers, _MOST_STAGES) + 1):
-            layout = Layout(tp, pp, min(groups // pp, largest_batch))
+            layout = Layout(tensor=tp, pipeline=pp, data=min(groups // pp, largest_batch))
             if groups % pp > groups // 16:  # it would leave too many devices idle
                 continue
-            rows = len(even_split(first.batch.global_size, layout.dp, 0))
-            stages = (1, 2, 3) if pp == 1 and layout.dp > 1 else (1,)
+            rows = len(even_split(first.batch.global_size, layout.data, 0))
+            stages = (1, 2, 3) if pp == 1 and layout.data > 1 else (1,)
             for zero, sequence, recompute in itertools.product(stages, {False, tp > 1}, recomputations):
                 if zero == 3 and first.train.exact:
                     continue
-                axes = {"tensor": tp, "pipeline": pp, "data": layout.dp}
-                parallel = first.parallel.model_copy(update=axes | {"zero": zero, "sequence": sequence})
+                parallel = first.parallel.model_copy(update={**layout, "zero": zero, "sequence": sequence})
                 memory = Memory(recompute=recompute, offload=offload)  # type: ignore[arg-type]
                 sizes = [size for size in micro_sizes if size <= rows]
                 yield layout, map(functools.partial(_variant, phases, {"parallel": parallel, "memory": memory}), sizes)

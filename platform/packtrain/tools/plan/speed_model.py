@@ -5,22 +5,29 @@ Every sample is taken as one document, so packed short documents run a little fa
 
 from __future__ import annotations
 
+import functools
+import math
+from collections import Counter
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from packtrain.layout.activations import setting_of
 from packtrain.layout.devices import auto_precision
 from packtrain.layout.gpus import Gpu
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.ranks import Layout, accumulation
-from packtrain.layout.stages import stage_weights
+from packtrain.layout.stages import stage_layers, stage_weights
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
-from packtrain_models.sharding import even_split, stage_layers
-from packtrain_models.tiling import BAND, overlap_chunks
+from packtrain_models.devices.sizes import DEVICES
+from packtrain_models.family import Setting
+from packtrain_models.placement import even_split
 
 _OF_RATED = 0.8  # the share of a memory's or a link's rated bandwidth that real transfers get
 _NEVER_HIDDEN = 0.15  # of traffic that overlaps computing: its kernels take processors, and its end sticks out
 _HOST_LINK = 20e9  # bytes/s, for an offloaded optimiser
 _HOST_ADAM = 0.5e9  # parameters/s
+_MASKED_KEYS = 96  # attention works in blocks, so each query is also multiplied by some keys that come after it
 
 
 @dataclass(frozen=True)
@@ -140,20 +147,22 @@ def iteration_time(
     recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, on: Hardware, deferred: int = 0
 ) -> IterationTime:
     """`deferred` is the schedule's `most_deferred`."""
-    on, tp, hidden, width = on.seen_by(layout), layout.tp, config.hidden_size, BYTES_PER_VALUE[on.precision]
+    on, tp, hidden, width = on.seen_by(layout), layout.tensor, config.hidden_size, BYTES_PER_VALUE[on.precision]
     cuda, zero, seq_len = on.device == "cuda", recipe.parallel.zero, recipe.data.seq_len
-    steps = accumulation(recipe.batch.global_size, layout.dp, micro)
-    tokens = len(even_split(recipe.batch.global_size, layout.dp, 0)) * seq_len / steps
+    steps = accumulation(recipe.batch.global_size, layout.data, micro)
+    tokens = len(even_split(recipe.batch.global_size, layout.data, 0)) * seq_len / steps
     layer, head = _passes(recipe, config, tp, tokens, on)
     stages, weight_passes = [], []
-    counts = zip(stage_layers(config, layout.pp, seq_len), stage_weights(config, tp, layout.pp, seq_len), strict=True)
+    counts = zip(
+        stage_layers(config, layout.pipeline, seq_len), stage_weights(config, tp, layout.pipeline, seq_len), strict=True
+    )
     for stage, (layers, held) in enumerate(counts):
         weights = held.trained
         weight_passes.append(2 * tokens * held.deferrable / on.matmul)
         # From ZeRO-2 on, each micro-batch's part is added to the total. A CPU adds 16-bit products separately.
-        adding = (12 / layout.dp if zero > 1 and layout.dp > 1 else 0) + (0 if cuda or width == 4 else width + 8)
+        adding = (12 / layout.data if zero > 1 and layout.data > 1 else 0) + (0 if cuda or width == 4 else width + 8)
         adding += (56 if cuda else 24) * recipe.train.exact  # cutting to the grid, and adding in 64 bits
-        output = head if stage == layout.pp - 1 else 0
+        output = head if stage == layout.pipeline - 1 else 0
         stages.append((len(layers) * layer + output + weights * adding / on.bandwidth, len(layers), weights))
     (compute, depth, _), weights = max(stages), max(each[2] for each in stages)
 
@@ -166,16 +175,16 @@ def iteration_time(
     chunked, beside = (6, 4) if recipe.parallel.sequence else (4, 4)
     if recipe.memory.recompute == "full":
         chunked += 4
-    chunks = overlap_chunks(int(tokens), tp, on.device)
+    chunks = DEVICES[on.device].overlap_chunks(int(tokens), tp)
     gathers = chunked * (1 + (chunks - 1) * _NEVER_HIDDEN) / chunks + beside * (_NEVER_HIDDEN if cuda else 1)
     tensor = (depth * gathers + 4) * gather(tokens * hidden * width, tp, on.link)
     one_node = layout.world_size <= on.per_node
     # Each rank of a group has a ring of its own, and the rings share their node's network.
-    across = on.link if one_node else min(on.link, on.network / min(tp * layout.pp, on.per_node))
-    gathered = max(each.total for each in stage_weights(config, tp, layout.pp, seq_len)) if zero == 3 else weights
+    across = on.link if one_node else min(on.link, on.network / min(layout.replica_size, on.per_node))
+    gathered = max(each.total for each in stage_weights(config, tp, layout.pipeline, seq_len)) if zero == 3 else weights
     scatter, spread = (
-        gather(weights * (8 if recipe.train.exact else 4), layout.dp, across),
-        gather(gathered * width, layout.dp, across),
+        gather(weights * (8 if recipe.train.exact else 4), layout.data, across),
+        gather(gathered * width, layout.data, across),
     )
 
     def exposed(traffic: float, beside: float) -> float:
@@ -189,41 +198,68 @@ def iteration_time(
         3: steps * exposed(scatter + 2 * spread, compute),
     }[zero]
     sent = tokens * hidden * width / (tp if recipe.parallel.sequence else 1)
-    pipeline = 2 * (sent / across + on.latency) if layout.pp > 1 else 0.0
-    part = weights / layout.dp if zero else weights
+    pipeline = 2 * (sent / across + on.latency) if layout.pipeline > 1 else 0.0
+    part = weights / layout.data if zero else weights
     optimizer = (36 + (0 if width == 4 else 4 + width)) * part / on.bandwidth  # the norm, the fused step and the cast
     if recipe.memory.offload and cuda:
         optimizer = part * (8 / _HOST_LINK + 1 / _HOST_ADAM)
-    bubble = sum(each[0] for each in stages) - compute + (layout.pp - 1) * (tensor + pipeline)
+    bubble = sum(each[0] for each in stages) - compute + (layout.pipeline - 1) * (tensor + pipeline)
     if deferred:  # the last stage's waiting products leave the critical path, and one of each stage in between
         bubble -= min(sum(weight_passes[1:-1]) + deferred * weight_passes[-1], 2 / 3 * bubble)
     return IterationTime(steps * compute, steps * tensor, data, steps * pipeline, bubble, optimizer)
 
 
+class _MeanLayer(NamedTuple):
+    """The work of a group's first rank for each token, as the mean over the layers."""
+
+    matrices: dict[tuple[int, int], float]  # how many there are of each shape
+    attention: float  # the keys that a query meets, twice, times the queries' columns
+    elementwise: float  # values read and written
+    product_passes: float  # 1 if everything trains: frozen weights get no gradient
+    other_passes: float  # 1 if the backward pass goes through every layer
+
+
+@functools.lru_cache(maxsize=256)
+def _mean_layer(config: ModelConfig, on: Setting) -> _MeanLayer:
+    layers = config.architecture.layers
+    matrices = Counter[tuple[int, int]]()
+    for fused in (fused for layer in layers for fused in layer.matrices()):
+        shapes = [config.parameters[name].shape_at(on.place) for name in fused]
+        matrices[sum(math.prod(shape[:-1]) for shape in shapes), shapes[0][-1]] += 1
+    attention = 0.0
+    for work in (work for layer in layers for work in layer.attention):
+        columns = len(even_split(work.heads, *on.tensor)) * work.head_dim
+        attention += columns * (work.twice_the_pairs(on.seq_len) / on.seq_len + _MASKED_KEYS)
+    products, others = map(sum, zip(*config.layer_passes, strict=True))
+    return _MeanLayer(
+        matrices={shape: count / len(layers) for shape, count in matrices.items()},
+        attention=attention / len(layers),
+        elementwise=sum(layer.elementwise_values(on) for layer in layers) / len(layers),
+        product_passes=products / (3 * sum(config.layer_weights)),
+        other_passes=others / (3 * len(layers)),
+    )
+
+
 def _passes(recipe: Recipe, config: ModelConfig, tp: int, tokens: float, on: Hardware) -> tuple[float, float]:
     """Seconds for a micro-batch's forward and backward pass through one layer, and through the output layer."""
-    hidden, width, seq_len = config.hidden_size, BYTES_PER_VALUE[on.precision], recipe.data.seq_len
-    heads, inner = -(-config.num_attention_heads // tp), config.intermediate_size / tp
-    queries = heads * config.head_dim
-    qkv = queries * (1 + 2 * config.num_key_value_heads / config.num_attention_heads)
+    hidden = config.hidden_size
+    width = BYTES_PER_VALUE[on.precision]
+    fused = recipe.train.compiles_on(on.device)
+    mean = _mean_layer(config, setting_of(recipe, tp, on.device, width))
 
     def products(rows: float, columns: float) -> float:
         return 6 * tokens * rows * columns / on.matmul * (1 + on.edge * (1 / tokens + 1 / rows + 1 / columns))
 
-    linear = products(hidden, qkv) + products(queries, hidden) + products(hidden, 2 * inner) + products(inner, hidden)
-    # Frozen weights get no gradient, and the backward pass ends at the first layer that trains.
-    work = [sum(each) / len(each) for each in zip(*config.layer_passes, strict=True)]
-    linear, passes_made = linear * work[0] / (3 * config.layer_weights), work[1] / 3
-    reach = sum(seq_len - (seq_len - min(w or seq_len, seq_len)) ** 2 / seq_len for w in config.windows)
-    attention = 6 * tokens * queries * (reach / len(config.windows) + BAND) / on.attention
-    # Values read and written for each token: norms and residuals, RoPE and its copies, SwiGLU.
-    fused = recipe.train.compiles_on(on.device)
-    between = 22 * hidden / (tp if recipe.parallel.sequence else 1)
-    passes = width if fused else 10 if width == 4 else 6  # bytes a value; unfused, halves go by way of fp32
-    elementwise = tokens * (between + 6 * qkv + 8 * inner) * passes / on.bandwidth
+    linear = mean.product_passes * sum(count * products(*shape) for shape, count in mean.matrices.items())
+    attention = 6 * tokens * mean.attention / on.attention
+    value_bytes = width if fused else 10 if width == 4 else 6  # unfused, 16-bit values go by way of fp32
+    elementwise = tokens * mean.elementwise * value_bytes / on.bandwidth
     if recipe.lora:  # its thin products read and write the projections' inputs and outputs four more times
-        elementwise += 4 * tokens * (4 * hidden + qkv + queries + 3 * inner) * width / on.bandwidth
-    layer = (linear + (attention + elementwise) * passes_made) * (4 / 3 if recipe.memory.recompute == "full" else 1)
+        sides = sum(count * sum(shape) for shape, count in mean.matrices.items())
+        elementwise += 4 * tokens * sides * width / on.bandwidth
+    layer = linear + (attention + elementwise) * mean.other_passes
+    if recipe.memory.recompute == "full":
+        layer *= 4 / 3
     if recipe.memory.recompute == "selective" or recipe.lora:
         layer += elementwise / 4
     layer = max(layer, on.layer_overhead) if on.device == "cuda" else layer + on.layer_overhead

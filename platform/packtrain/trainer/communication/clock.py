@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from packtrain.metrics.fields import PHASES
-from packtrain_models.layers import ColumnLinear
+from packtrain_models.layers.model import ModelShard
 
 
 class Clock:
@@ -24,15 +24,12 @@ class Clock:
         self._marks: list[tuple[str, Any]] = []
         self.is_waiting = False  # for other ranks
 
-    def start(self, model: nn.Module) -> None:
+    def start(self, model: ModelShard) -> None:
         self._running = True
-        # These layers' forward passes wait for no other replica, so they show this rank's own speed. The hooks
-        # go inside those that gather the weights.
-        for module in model.modules():
-            if isinstance(module, ColumnLinear):
-                module.register_forward_pre_hook(self._enter)
-                module.register_forward_hook(self._leave, prepend=True)
-        self._layers = sum(isinstance(module, ColumnLinear) for module in model.modules())
+        self._weight_sizes = model.timed_layers()
+        for module in self._weight_sizes:  # the hooks go inside those that gather the weights
+            module.register_forward_pre_hook(self._enter)
+            module.register_forward_hook(self._leave, prepend=True)
         self.restart()
 
     def _now(self) -> Any:
@@ -46,11 +43,11 @@ class Clock:
         return start.elapsed_time(end) if self._on_gpu else (end - start) * 1000
 
     def _enter(self, *_: Any) -> None:
-        self._entered = self._now() if len(self._own) < self._layers else None
+        self._entered = self._now() if len(self._own) < len(self._weight_sizes) else None
 
-    def _leave(self, module: Any, _: Any, out: Tensor) -> None:
+    def _leave(self, module: nn.Module, _: Any, out: Tensor) -> None:
         if self._entered is not None:
-            self._own.append((self._entered, self._now(), 2 * len(out) * module.weight_size))
+            self._own.append((self._entered, self._now(), 2 * len(out) * self._weight_sizes[module]))
 
     def restart(self) -> None:
         self._begin([("", self._now())])

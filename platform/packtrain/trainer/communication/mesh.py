@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from packtrain.layout.ranks import AXES, Layout
 from packtrain.node.messages import Launch, RankSpec
-from packtrain.trainer import shared_collectives
 from packtrain.trainer.communication.clock import Clock
 from packtrain.trainer.communication.connecting import NO_TIMEOUT, Rendezvous
+from packtrain_models.devices.cpu import shared_collectives
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class Axis:
     def size(self) -> int:
         return len(self.ranks)
 
+    @property
+    def sends_in_the_background(self) -> bool:
+        """Whether its collectives run while the rank computes. Those through shared memory do not."""
+        return self.group is not None and dist.get_backend(self.group) != shared_collectives.BACKEND
+
     def sum_(self, x: Tensor) -> Tensor:
         if self.group is not None:
             dist.all_reduce(x, group=self.group)
@@ -41,12 +46,24 @@ class Mesh:
     layout: Layout
     rank: int
     device: torch.device
-    tensor: Axis  # its rank group
-    pipeline: Axis  # the same place in each stage of its replica
-    data: Axis  # the same shard in every replica
-    embedding: Axis  # the first and the last stage, where they share a tied embedding
+    axes: Mapping[str, Axis]  # the layout's, and `embedding`: the first and the last stage, if they share a tied one
     zero_group: dist.ProcessGroup  # the ranks that ZeRO partitions over: the data axis, or at stage 0 this rank alone
     clock: Clock
+
+    @property
+    def tensor(self) -> Axis:
+        """Its rank group."""
+        return self.axes["tensor"]
+
+    @property
+    def pipeline(self) -> Axis:
+        """The same place in each stage of its replica."""
+        return self.axes["pipeline"]
+
+    @property
+    def data(self) -> Axis:
+        """The same shard in every replica."""
+        return self.axes["data"]
 
     @property
     def is_first_stage(self) -> bool:
@@ -75,7 +92,9 @@ class Mesh:
     def sum_(self, x: Tensor) -> Tensor:
         """Over all ranks. The tensor axis comes last, so that the ranks that share a layer get the same bits."""
         with self.clock.waiting():
-            return self.tensor.sum_(self.pipeline.sum_(self.data.sum_(x)))
+            for name in reversed(AXES):
+                self.axes[name].sum_(x)
+        return x
 
     def barrier(self) -> None:
         self.clock.read(self.sum_(self.send_to_device([0])))
@@ -94,14 +113,13 @@ def build_mesh(launch: Launch, rank: int, device: torch.device, new_group: NewGr
         return Axis(tuple(ranks), ranks.index(rank), group if len(ranks) > 1 else None)
 
     axes = {name: axis(name, layout.groups_along(name)) for name in AXES}
-    tied = layout.pp > 1 and launch.config.tie_word_embeddings
+    tied = layout.pipeline > 1 and launch.config.tie_word_embeddings
     ends = [[stages[0], stages[-1]] for stages in layout.groups_along("pipeline")] if tied else []
     zero_group = axes["data"].group if launch.recipe.parallel.zero else None
     zero_group = zero_group or new_group("single", [[each] for each in range(layout.world_size)])
     assert zero_group is not None
-    return Mesh(
-        layout, rank, device, embedding=axis("embedding", ends), zero_group=zero_group, clock=Clock(device), **axes
-    )
+    axes["embedding"] = axis("embedding", ends)
+    return Mesh(layout, rank, device, axes, zero_group, Clock(device))
 
 
 def join(launch: Launch, spec: RankSpec, store_descriptor: int | None) -> Mesh:
@@ -114,7 +132,8 @@ def join(launch: Launch, spec: RankSpec, store_descriptor: int | None) -> Mesh:
     backend = "nccl" if launch.device == "cuda" else "gloo"
 
     def try_out(group: dist.ProcessGroup | None) -> None:
-        dist.all_reduce(probe := torch.ones(1, device=device), group=group)
+        probe = torch.ones(1, device=device)
+        dist.all_reduce(probe, group=group)
         probe.item()
 
     def join_world() -> None:

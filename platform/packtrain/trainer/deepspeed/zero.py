@@ -2,7 +2,7 @@
 
 DeepSpeed partitions the weights and their fp32 masters and, at stage 3, gathers and frees each layer's weights around
 its use. Its own gradient path is switched off: that rounds each gradient to 16 bits before adding it, all-reduces
-whole buckets, and makes the host wait for the device. `gradients.py` and `optimizer.py` work on its partitions instead.
+whole buckets, and makes the host wait for the device. `engine/` works on its partitions instead.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import importlib
 import logging
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, cast
 from unittest import mock
 
 import deepspeed
@@ -27,8 +27,8 @@ from packtrain.node.messages import Launch
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.deepspeed.overrides import check_overrides, replace_attribute
 from packtrain.trainer.engine.buckets import Bucket, Member, group_parameters
-from packtrain_models.llama import Llama
-from packtrain_models.tiling import BUCKET_ELEMENTS
+from packtrain_models.devices.sizes import DEVICES
+from packtrain_models.layers.model import ModelShard
 
 
 def _skip(self: object) -> None:
@@ -58,6 +58,13 @@ class _Partitioner(DeepSpeedZeroOptimizer):
     _link_all_hp_params = _enable_universal_checkpoint = _create_param_mapping = _skip
 
 
+class _Partitioned(Protocol):
+    """What ZeRO-3 adds to a parameter."""
+
+    ds_tensor: Tensor  # this rank's part
+    ds_shape: torch.Size
+
+
 class _Mpu:
     """The ranks that ZeRO partitions over, under the names that DeepSpeed asks Megatron for."""
 
@@ -71,7 +78,7 @@ class _Mpu:
 class Zero:
     """The model that `build` makes, with its parameters in `buckets`."""
 
-    def __init__(self, launch: Launch, mesh: Mesh, build: Callable[[], Llama]) -> None:
+    def __init__(self, launch: Launch, mesh: Mesh, build: Callable[[], ModelShard]) -> None:
         self.stage, self._group = launch.recipe.parallel.zero, mesh.zero_group
         settings, mpu = _settings(launch), _Mpu(self._group)
         _start_deepspeed(mesh)
@@ -88,7 +95,7 @@ class Zero:
             return
         self.buckets = [_frozen_bucket(each) for each in self.model.parameters() if not each.requires_grad]
         # DeepSpeed gives each of an optimiser's parameter groups a flat buffer of its own.
-        if groups := group_parameters(self.model, BUCKET_ELEMENTS[launch.device]):
+        if groups := group_parameters(self.model, DEVICES[launch.device].bucket_elements):
             grouping = torch.optim.AdamW([{"params": parameters} for parameters in groups])
             self.engine = _initialize(self.model, grouping, mpu, settings)
             self.buckets += self._flat_buckets()
@@ -113,7 +120,9 @@ class Zero:
         """At stage 3 each parameter is cut into equal parts by itself."""
         buckets = []
         for parameter in self.model.parameters():
-            part, members = vars(parameter)["ds_tensor"], [Member(parameter, tuple(vars(parameter)["ds_shape"]), 0)]
+            partitioned = cast(_Partitioned, parameter)
+            part = partitioned.ds_tensor
+            members = [Member(parameter, tuple(partitioned.ds_shape), 0)]
             size = len(part) * self._group.size()
             master = part.detach().float() if parameter.requires_grad else part.detach()
             buckets.append(Bucket(members, size, self._own(len(part)), master, part, None))
@@ -138,7 +147,9 @@ def _frozen_bucket(parameter: Tensor) -> Bucket:
     )
 
 
-def _initialize(model: Llama, grouping: torch.optim.Optimizer | None, mpu: _Mpu, settings: dict[str, Any]) -> _Engine:
+def _initialize(
+    model: ModelShard, grouping: torch.optim.Optimizer | None, mpu: _Mpu, settings: dict[str, Any]
+) -> _Engine:
     with mock.patch("deepspeed.runtime.engine.DeepSpeedZeroOptimizer", _Partitioner):
         return _Engine(
             args=None,
@@ -173,7 +184,7 @@ def _settings(launch: Launch) -> dict[str, Any]:
     config, stage = launch.config, max(launch.recipe.parallel.zero, 1)
     zero: dict[str, Any] = {"stage": stage, "parameter_alignment": True}
     if stage == 3:
-        layer = config.layer_weights // launch.layout.tp
+        layer = max(config.layer_weights) // launch.layout.tensor
         zero |= {
             "overlap_comm": False,  # see `_start_deepspeed`
             # Gathering several weights in one call costs two more copies of each, and holds a layer or more twice.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from packtrain_models.layers import sharding_of
+from packtrain_models.layers.execution import sharding_of
 from packtrain_models.sharding import Sharding
 
 
@@ -36,7 +36,7 @@ class Bucket:
 
     @property
     def sharding(self) -> Sharding:
-        """Its first member's. All agree in everything but their slices."""
+        """The sharding of its first member, which agrees with the others' in everything but the slices."""
         return sharding_of(self.members[0].parameter)
 
     @property
@@ -55,22 +55,26 @@ class Bucket:
 def group_parameters(model: nn.Module, limit: int) -> list[list[Tensor]]:
     """Those that train: the vectors, then the matrices in their order of use, about `limit` elements at a time.
 
-    A bucket's members are alike in how their gradients are summed. A table over the vocabulary gets a bucket to itself,
-    so that a pipeline's two copies of a tied one match.
+    A bucket's members are alike in how their gradients are summed and how they are updated. A table over the vocabulary
+    gets a bucket to itself, so that a pipeline's two copies of a tied one match.
     """
-    vectors: dict[tuple[bool, ...], list[Tensor]] = {}
+    vectors: dict[Hashable, list[Tensor]] = {}
     matrices: list[list[Tensor]] = []
-    filling: dict[tuple[bool, ...], tuple[list[Tensor], int]] = {}  # each kind's last bucket, and its room
+    filling: dict[Hashable, tuple[list[Tensor], int]] = {}  # each kind's last bucket, and its room
     for parameter in model.parameters():
         sharding = sharding_of(parameter)
-        kind = sharding.split, sharding.partial_gradient
-        if sharding.spec.trains and parameter.ndim == 1:
+        if not sharding.spec.trains:
+            continue
+        kind = sharding.is_cut, "tensor" in sharding.summed_over, sharding.spec.training
+        if parameter.ndim == 1:
             vectors.setdefault(kind, []).append(parameter)
-        elif sharding.spec.trains:
-            (bucket, room), size = filling.get(kind, ([], -1)), limit + 1 if sharding.vocabulary else sharding.size
-            if size > room:
-                matrices.append(bucket := [])
-                room = limit
-            bucket.append(parameter)
-            filling[kind] = bucket, room - size
+            continue
+        bucket, room = filling.get(kind, ([], -1))
+        size = limit + 1 if sharding.spec.is_over_the_vocabulary else sharding.size
+        if size > room:
+            bucket = []
+            matrices.append(bucket)
+            room = limit
+        bucket.append(parameter)
+        filling[kind] = bucket, room - size
     return [*vectors.values(), *matrices]

@@ -11,19 +11,22 @@ from packtrain.recipe.sections import Optim
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.deepspeed.zero import Zero
 from packtrain.trainer.engine.gradients import Gradients
-from packtrain.trainer.engine.updating import Optimizer, place_masters
+from packtrain.trainer.engine.updating import Updater, place_masters
 from packtrain.trainer.exact.gradients import ExactGradients
-from packtrain_models.llama import Llama
+from packtrain_models.layers.model import ModelShard
 
 
 class Engine:
-    def __init__(self, launch: Launch, mesh: Mesh, build_model: Callable[[], Llama]) -> None:
-        self.mesh, self.zero = mesh, Zero(launch, mesh, build_model)
-        self.model, self.buckets = self.zero.model, self.zero.buckets
-        place_masters([bucket for bucket in self.buckets if bucket.trains], launch.recipe.memory.offload, mesh.on_gpu)
+    def __init__(self, launch: Launch, mesh: Mesh, build_model: Callable[[], ModelShard]) -> None:
+        self.mesh = mesh
+        self.zero = Zero(launch, mesh, build_model)
+        self.model = self.zero.model
+        self.buckets = self.zero.buckets
+        trained = [bucket for bucket in self.buckets if bucket.trains]
+        place_masters(trained, launch.recipe.memory.offload, mesh.on_gpu)
         summing = ExactGradients if launch.recipe.train.exact else Gradients
-        self.gradients: Gradients = summing([bucket for bucket in self.buckets if bucket.trains], mesh, self.zero.stage)
-        self.optimizer = Optimizer(launch.recipe, mesh, self.model, self.buckets, self.gradients.own)
+        self.gradients: Gradients = summing(trained, mesh, self.zero.stage)
+        self.updater = Updater(launch, mesh, self.model, self.buckets, self.gradients.own)
 
     def backward(self, output: Tensor, grad: Tensor, last: bool, defers: bool = False) -> None:
         """`last`: of this replica's micro-batches in the iteration. `defers`: its weight products are run later."""
@@ -33,11 +36,11 @@ class Engine:
     def finish_gradients(self) -> Tensor:
         """Returns this rank's term of the gradient's squared norm."""
         square = self.gradients.finish()
-        self.optimizer.fetch_gradients()
+        self.updater.fetch_gradients()
         return square
 
     def step(self, optim: Optim, lr: float, divisor: float) -> None:
         """Update the weights with the gradients divided by `divisor`."""
         self.zero.drop_gathered_weights()
-        self.optimizer.step(optim, lr, divisor)
-        self.optimizer.publish_weights()
+        self.updater.step(optim, lr, divisor)
+        self.updater.publish_weights()

@@ -10,20 +10,17 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from packtrain.trainer import shared_collectives
 from packtrain.trainer.communication.mesh import Axis, Mesh
 from packtrain.trainer.engine.buckets import Bucket
-from packtrain_models.deferral import WeightProduct
-from packtrain_models.matmul import gradient_sum, set_main_grad
-from packtrain_models.transfers import Wait, start_all_reduce, start_reduce_scatter
-
-_NORM_ROW = 4096
+from packtrain_models.devices.backend import backend_of
+from packtrain_models.layers.deferral import WeightProduct
+from packtrain_models.layers.gradient_buffers import gradient_sum, set_main_grad
+from packtrain_models.layers.transfers import Wait, start_all_reduce, start_reduce_scatter
 
 
 class BucketSum:
@@ -63,8 +60,7 @@ class Gradients:
         self._mesh, self._zero = mesh, zero
         self._every_micro_batch = always_transient or (zero > 1 and mesh.data.size > 1)
         self._sums = [BucketSum(bucket, self._every_micro_batch and not bucket.holds_vectors) for bucket in buckets]
-        # Through shared memory nothing is sent while the rank computes, so reducing early would only add waits.
-        self._overlap = mesh.data.size > 1 and dist.get_backend(mesh.data.group) != shared_collectives.BACKEND
+        self._overlap = mesh.data.sends_in_the_background  # otherwise reducing early would only add waits
         self._unsent: list[BucketSum] = []  # every replica sends them in this order, from the end
         self._in_flight: deque[tuple[BucketSum, Wait]] = deque()
         self._places: dict[Tensor, tuple[BucketSum, int]] = {}  # each parameter's bucket, and its number there
@@ -163,7 +159,10 @@ class Gradients:
                 wait()
             if total.transient and total.whole is not None:
                 part = total.whole[total.bucket.own]
-                total.own.add_(part) if total.own_is_set else total.own.copy_(part)
+                if total.own_is_set:
+                    total.own.add_(part)
+                else:
+                    total.own.copy_(part)
                 total.whole, total.own_is_set = None, True
 
     @torch.no_grad()
@@ -174,15 +173,22 @@ class Gradients:
         unsent = [each.close() for each in self._sums if each.bucket.holds_vectors or mesh.data.size == 1]
         with mesh.clock.waiting():
             sum_together(unsent, mesh.data)
-            sum_together([each.own for each in self._sums if each.bucket.sharding.partial_gradient], mesh.tensor)
-            for each in self._sums:
-                each.own_is_set = False
-                if each.bucket.sharding.vocabulary:
-                    mesh.embedding.sum_(each.own)
+            self._sum_within_the_replica({each: each.own for each in self._sums})
+        for each in self._sums:
+            each.own_is_set = False
         if self._zero == 0 and mesh.data.index > 0:
             return _square_sum([], mesh.device)
         counted = [each.own for each in self._sums if each.bucket.sharding.counts_on(mesh.tensor.index)]
         return _square_sum(counted, mesh.device)
+
+    def _sum_within_the_replica(self, parts: Mapping[BucketSum, Tensor]) -> None:
+        """Over the further axes that each bucket's placement names."""
+        for name, axis in self._mesh.axes.items():
+            summed = {each: part for each, part in parts.items() if name in each.bucket.sharding.summed_over}
+            sum_together([part for each, part in summed.items() if not each.bucket.sharding.is_cut], axis)
+            for each, part in summed.items():
+                if each.bucket.sharding.is_cut:  # too large to copy
+                    axis.sum_(part)
 
     def squared_norm(self, terms: Sequence[float]) -> float | None:
         """From the sum of all ranks' terms. None if the iteration must be computed again."""
@@ -197,11 +203,5 @@ def sum_together(tensors: list[Tensor], axis: Axis) -> None:
 
 
 def _square_sum(tensors: list[Tensor], device: torch.device) -> Tensor:
-    norms = [torch.zeros(1, device=device)]
-    if device.type == "cpu":  # row by row, since one fp32 sum over millions of squares loses digits there
-        for each in tensors:
-            rows = each[: len(each) // _NORM_ROW * _NORM_ROW].view(-1, _NORM_ROW)
-            norms += [torch.linalg.vector_norm(part, dim=1) for part in (rows, each[None, rows.numel() :])]
-    elif tensors:
-        norms.append(torch.stack(torch._foreach_norm(tensors)))
+    norms = [torch.zeros(1, device=device), *backend_of(device).norms(tensors)]
     return torch.cat(norms).double().square().sum()

@@ -1,4 +1,4 @@
-"""AdamW on a rank's partitions, and the gathering of the new weights while the next forward pass begins."""
+"""The optimiser's state on a rank, its step, and gathering the new weights while the next forward pass begins."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packtrain.recipe.recipe import Recipe
+from packtrain.node.messages import Launch
+from packtrain.plugins.optimizers import State, Step
 from packtrain.recipe.sections import Optim
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain.trainer.engine.pinning import offloaded
-from packtrain_models.transfers import Wait, start_all_gather
+from packtrain.trainer.engine.whole_updates import WholeUpdates
+from packtrain_models.layers.transfers import Wait, start_all_gather
 
 
 def place_masters(buckets: Sequence[Bucket], offload: bool, on_gpu: bool) -> None:
@@ -27,24 +29,28 @@ def place_masters(buckets: Sequence[Bucket], offload: bool, on_gpu: bool) -> Non
         bucket.master.zero_()  # the padding is never loaded
 
 
-class Optimizer:
+class Updater:
     def __init__(
         self,
-        recipe: Recipe,
+        launch: Launch,
         mesh: Mesh,
         model: nn.Module,
         buckets: Sequence[Bucket],
         gradients: Mapping[Bucket, Tensor],
     ) -> None:
-        self._mesh, self._buckets, self._gradients = mesh, buckets, gradients
-        self._offload, self._gathers = recipe.memory.offload, dict[Bucket, Wait]()
-        groups = ([each.master for each in gradients if each.holds_vectors == vectors] for vectors in (False, True))
-        self._adam = torch.optim.AdamW([{"params": masters} for masters in groups], fused=True)
+        self._optimizer = launch.optimizer
+        self._mesh = mesh
+        self._buckets = buckets
+        self._gradients = gradients
+        self._offload = launch.recipe.memory.offload
+        self._gathers: dict[Bucket, Wait] = {}
+        self.steps = 0  # the updates so far
+        self._states: dict[Bucket, State] = {}
         for bucket, gradient in gradients.items():
-            master = bucket.master
-            master.grad = offloaded(len(master), mesh.on_gpu) if self._offload else gradient
-            slots = {slot: torch.zeros_like(master) for slot in bucket.sharding.spec.slots}
-            self._adam.state[master] = {"step": master.new_zeros(()), **slots}
+            slots = {slot: torch.zeros_like(bucket.master) for slot in bucket.sharding.spec.slots}
+            beside_the_master = offloaded(len(bucket.master), mesh.on_gpu) if self._offload else gradient
+            self._states[bucket] = State(bucket.master, beside_the_master, slots)
+        self.whole_updates = WholeUpdates(launch, mesh, gradients)
         bucket_of = {member.parameter: bucket for bucket in buckets for member in bucket.members}
         for module in model.modules():
             if needed := [bucket_of[each] for each in module.parameters(recurse=False)]:
@@ -52,26 +58,27 @@ class Optimizer:
 
     def state_of(self, bucket: Bucket) -> dict[str, Tensor]:
         """By kind: the master weights, and each of the optimiser's slots."""
-        slots = {slot: self._adam.state[bucket.master][slot] for slot in bucket.sharding.spec.slots}
-        return {"weight": bucket.master, **slots}
-
-    def set_step_count(self, steps: int) -> None:
-        for state in self._adam.state.values():
-            state["step"].fill_(steps)
+        return {"weight": bucket.master, **(self._states[bucket].slots if bucket.trains else {})}
 
     def fetch_gradients(self) -> None:
         """With offload, start copying them to the host. They are there once the host has waited for the device."""
-        for bucket, gradient in self._gradients.items():
-            if self._offload and bucket.master.grad is not None:
-                bucket.master.grad.copy_(gradient, non_blocking=True)
+        for bucket, gradient in self._gradients.items() if self._offload else ():
+            self._states[bucket].gradient.copy_(gradient, non_blocking=True)
 
+    @torch.no_grad()
     def step(self, optim: Optim, lr: float, divisor: float) -> None:
-        """The fused kernel divides the gradients as it reads them."""
-        for group, decay in zip(self._adam.param_groups, (optim.weight_decay, 0.0), strict=True):
-            group.update(lr=lr, betas=optim.betas, eps=optim.eps, weight_decay=decay)
-        if self._gradients:
-            vars(self._adam)["grad_scale"] = next(iter(self._gradients)).master.new_full((), divisor)
-            self._adam.step()
+        self.steps += 1
+        for_matrices = Step(self.steps, lr, optim.weight_decay, optim.betas, optim.eps, divisor)
+        for_vectors = for_matrices._replace(weight_decay=0.0)
+        partitioned = [bucket for bucket in self._states if bucket.sharding.spec.whole_slots is None]
+        for step, are_vectors in ((for_matrices, False), (for_vectors, True)):
+            if states := [self._states[bucket] for bucket in partitioned if bucket.holds_vectors == are_vectors]:
+                self._optimizer.update_partitions(states, step)
+
+        def update_whole(name: str, state: State) -> None:
+            self._optimizer.update_whole(name, state, for_vectors if state.weight.ndim == 1 else for_matrices)
+
+        self.whole_updates.run(update_whole)
 
     def publish_weights(self) -> None:
         """Round the master weights into the working ones, and start sending them to the other replicas."""

@@ -18,9 +18,9 @@ from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain.trainer.engine.gradients import BucketSum, Gradients, sum_together
 from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
-from packtrain_models.deferral import WeightProduct
-from packtrain_models.tiling import EXACT_AT_ONCE
-from packtrain_models.transfers import Wait, start_all_reduce, start_reduce_scatter
+from packtrain_models.devices.backend import backend_of
+from packtrain_models.layers.deferral import WeightProduct
+from packtrain_models.layers.transfers import Wait, start_all_reduce, start_reduce_scatter
 
 _FEWEST_BITS, _USUAL_BITS, _MOST_BITS = 52, 58, 62  # that the bound may take on the grid
 _ROW = 32  # every partition begins on a multiple of this, so the rows are the same at any replica count
@@ -102,10 +102,13 @@ class ExactGradients(Gradients):
         else:
             integers, adds = self._integers[total], total in self._begun
             self._begun.add(total)
-        step = EXACT_AT_ONCE["cpu" if whole.is_cpu else "cuda"]
+        step = backend_of(whole).SIZES.exact_at_once
         for values, sums in zip(whole.split(step), integers.split(step), strict=True):
             values.mul_(2.0**self.grid_exponent)
-            sums.add_(values.long()) if adds else sums.copy_(values)
+            if adds:
+                sums.add_(values.long())
+            else:
+                sums.copy_(values)
         if total.transient and self._mesh.data.size > 1 and (self._sends_each or self._is_last):
             group, own = self._mesh.data.group, integers[total.bucket.own]
             with self._mesh.clock.waiting():
@@ -118,7 +121,10 @@ class ExactGradients(Gradients):
             with self._mesh.clock.waiting():
                 wait()
             if self._sends(total):
-                self._integers[total].add_(own) if total in self._begun else self._integers[total].copy_(own)
+                if total in self._begun:
+                    self._integers[total].add_(own)
+                else:
+                    self._integers[total].copy_(own)
                 self._begun.add(total)
 
     @torch.no_grad()
@@ -129,15 +135,12 @@ class ExactGradients(Gradients):
         self._begun.clear()
         with mesh.clock.waiting():
             sum_together([self._integers[each] for each in own if not each.transient], mesh.data)
-            sum_together([own[each] for each in own if each.bucket.sharding.partial_gradient], mesh.tensor)
-            for each in own:
-                if each.bucket.sharding.vocabulary:
-                    mesh.embedding.sum_(own[each])
+            self._sum_within_the_replica(own)
         square = torch.zeros_like(self._bound)
         for each, integers in own.items():
             each.own.copy_(integers).mul_(2.0**-self.grid_exponent)
             if each.bucket.sharding.counts_on(mesh.tensor.index) and (self._zero or mesh.data.index == 0):
-                square += digits_of(_squares_by_row(each.own), summed=True)
+                square += digits_of(backend_of(each.own).squares_by_row(each.own.view(-1, _ROW)), summed=True)
         terms, self._bound = torch.cat((square, self._bound)), torch.zeros_like(square)
         return terms
 
@@ -149,13 +152,3 @@ class ExactGradients(Gradients):
         self.grid_exponent = min(_USUAL_BITS - magnitude, 126)
         suits = _FEWEST_BITS <= used + magnitude <= _MOST_BITS or used == self.grid_exponent
         return square if suits else None
-
-
-def _squares_by_row(values: Tensor) -> Tensor:
-    rows = values.view(-1, _ROW)
-    if values.is_cpu:
-        return torch.linalg.vector_norm(rows, dim=1).double().square_()
-    rows = rows.square()
-    while rows.shape[1] > 1:  # CUDA orders a reduction by the tensor's shape
-        rows = torch.add(*rows.chunk(2, 1))
-    return rows[:, 0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch.nn.functional as F
 
 from packtrain.trainer.objectives.objective import Loss, Objective
-from packtrain_models.output import Outputs
+from packtrain_models.layers.output import Outputs
 
 
 class DPO(Objective):

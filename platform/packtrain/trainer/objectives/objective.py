@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packtrain.node.link import ObjectiveFailed, is_the_machines
+from packtrain.node.link import ObjectiveFailed, is_hardware_error
 from packtrain.plugins.objectives import ObjectiveCode
 from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
-from packtrain_models.output import Outputs
+from packtrain_models.layers.output import Outputs
 
 __all__ = ["Loss", "Objective", "Outputs"]
 
@@ -73,7 +73,7 @@ class LossSums:
         try:
             total, weight, metrics = _checked(self._objective(outputs), self._metrics)
         except Exception as error:
-            if self._code.pickled and not is_the_machines(error):
+            if self._code.pickled and not is_hardware_error(error):
                 own = error.__traceback__ and error.__traceback__.tb_next
                 trace = "".join(traceback.format_exception(type(error), error, own))
                 raise ObjectiveFailed(self._code.with_own_paths(trace.rstrip())) from error

@@ -23,7 +23,7 @@ from packtrain.storage.location import Location, is_temporary
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.pipeline import PipelineStage
-from packtrain_models.output import Outputs
+from packtrain_models.layers.output import Outputs
 
 FORMAT_VERSION = 1
 STORE_SECONDS = 10.0

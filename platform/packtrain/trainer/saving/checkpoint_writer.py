@@ -55,7 +55,7 @@ class CheckpointWriter:
 
     @property
     def owes_a_checkpoint(self) -> bool:
-        """And could write one now."""
+        """Whether a write was given up, and the writer is free to make up for it."""
         return self.is_free and self._owed
 
     def wait(self) -> None:

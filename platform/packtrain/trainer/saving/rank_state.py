@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
 
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain.trainer.engine.engine import Engine
-from packtrain_models.layers import sharding_of
-from packtrain_models.sharding import Slice, even_split
-from packtrain_models.weights import SLICE_LIMIT
+from packtrain_models.files.weights import SLICE_LIMIT
+from packtrain_models.layers.execution import sharding_of
+from packtrain_models.parameters import whole_slot_name
+from packtrain_models.placement import even_split
+from packtrain_models.sharding import Box, Slice
 
 
 class View(NamedTuple):
@@ -21,13 +23,20 @@ class View(NamedTuple):
 
 def _views(engine: Engine, bucket: Bucket, elements: range) -> Iterator[View]:
     """`elements` counts along the bucket's row, within the rank's own part."""
-    flats = engine.optimizer.state_of(bucket)
+    flats = engine.updater.state_of(bucket)
     for member in bucket.members:
         start, stop = max(elements.start, member.offset), min(elements.stop, member.end)
         at = start - bucket.own.start
         for part in sharding_of(member.parameter).run(start - member.offset, stop - member.offset, SLICE_LIMIT):
             yield View(part, {kind: flat[at : at + part.box.size].view(part.box.shape) for kind, flat in flats.items()})
             at += part.box.size
+
+
+def _whole_slot_views(name: str, slots: Mapping[str, Tensor]) -> Iterator[View]:
+    for slot, tensor in slots.items():
+        whole = Box.whole(tuple(tensor.shape))
+        for box in whole.run(0, whole.size, SLICE_LIMIT):
+            yield View(Slice(whole_slot_name(name, slot), box), {slot: tensor.view(whole.shape)[box.within(whole)]})
 
 
 def views_to_save(engine: Engine) -> list[View]:
@@ -40,6 +49,10 @@ def views_to_save(engine: Engine) -> list[View]:
             if engine.zero.stage == 0:  # every replica has it all, so they share the work
                 share = even_split(bucket.size, mesh.data.size, mesh.data.index)
             views += _views(engine, bucket, share)
+    if engine.zero.stage > 0 or mesh.data.index == 0:
+        for name, slots in engine.updater.whole_updates.slots.items():
+            is_a_mirror = engine.model.config.parameters[name].layer == "input" and not mesh.is_first_stage
+            views += () if is_a_mirror else _whole_slot_views(name, slots)
     return views
 
 
@@ -50,6 +63,9 @@ def load_state(engine: Engine, fill: Callable[[View], None], steps: int, frozen_
         if bucket.trains or frozen_too:
             for view in _views(engine, bucket, range(bucket.own.start, bucket.own.stop)):
                 fill(view)
-    engine.optimizer.set_step_count(steps)
-    engine.optimizer.publish_weights()
-    engine.optimizer.wait_for_weights()
+    for name, slots in engine.updater.whole_updates.slots.items():
+        for view in _whole_slot_views(name, slots):
+            fill(view)
+    engine.updater.steps = steps
+    engine.updater.publish_weights()
+    engine.updater.wait_for_weights()

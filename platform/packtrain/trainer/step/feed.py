@@ -41,7 +41,7 @@ def replica_micro_batches(
 
     Empty ones are left out, except from ZeRO-2 on, where every micro-batch is a collective of all replicas.
     """
-    replicas, exact = launch.layout.dp, launch.recipe.train.exact
+    replicas, exact = launch.layout.data, launch.recipe.train.exact
     shares: Sequence[Sequence[int]]
     if costs_of:
         shares = micro_batches_by_cost(global_size, replicas, replica, micro_size, exact, costs_of)

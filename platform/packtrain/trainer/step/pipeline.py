@@ -22,9 +22,9 @@ from packtrain.node.messages import Launch
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.objectives.objective import LossSums
 from packtrain_models.batch import TokenBatch
-from packtrain_models.deferral import WeightProduct
-from packtrain_models.llama import Llama
-from packtrain_models.output import Score
+from packtrain_models.layers.deferral import WeightProduct
+from packtrain_models.layers.model import ModelShard
+from packtrain_models.layers.output import Score
 
 if TYPE_CHECKING:
     from packtrain.trainer.engine.engine import Engine
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 class PipelineStage:
     """Without a pipeline it is the only stage, sends nothing, and so is plain gradient accumulation."""
 
-    def __init__(self, model: Llama, mesh: Mesh, link: Link, launch: Launch) -> None:
+    def __init__(self, model: ModelShard, mesh: Mesh, link: Link, launch: Launch) -> None:
         self.model, self.mesh, self.link = model, mesh, link
         self.losses = LossSums(launch.objective, launch.data.names, launch.recipe.train.exact)
         # The stages before this one may have nothing to train.
@@ -103,7 +103,7 @@ class PipelineStage:
         operations = [] if send is None else [dist.P2POp(dist.isend, send.detach().contiguous(), other, group)]
         received = None
         if receive_for is not None:
-            tokens = len(receive_for.tokens) // (mesh.layout.tp if model.execution.group.sequence else 1)
+            tokens = len(receive_for.tokens) // (mesh.layout.tensor if model.execution.group.sequence else 1)
             received = torch.empty(tokens, model.config.hidden_size, dtype=model.execution.dtype, device=mesh.device)
             operations.append(dist.P2POp(dist.irecv, received, other, group))
         with mesh.clock.waiting():

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from packtrain.checkpoint.state import Progress
 from packtrain.node.messages import Launch
-from packtrain.recipe.sections import Checkpoint
 
 SCALE_WINDOW = 1000  # good iterations before fp16's loss scale doubles
 MOST_SKIPPED_IN_A_ROW = 20
@@ -46,13 +45,6 @@ def advance(before: Progress, samples: int, overflowed: bool, nan: bool, scaling
 def validated(progress: Progress, loss: float | None, keep_best: int) -> Progress:
     best = sorted((*progress.best_losses, *(() if loss is None else (loss,))))[:keep_best]
     return replace(progress, validation_loss=loss, best_losses=tuple(best))
-
-
-def is_due(progress: Progress, last_checkpoint: int, policy: Checkpoint) -> bool:
-    """For a checkpoint. A multiple that was passed counts too, to make up for a save that a fault cut short."""
-    periods = filter(None, (policy.every, policy.keep_every))
-    passed = any(progress.iteration // period > last_checkpoint // period for period in periods)
-    return passed or (progress.validation_loss in progress.best_losses and progress.iteration > last_checkpoint)
 
 
 def has_diverged(progress: Progress, iterations: int, loss_scale: float) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import queue
 import traceback
 import warnings
@@ -12,6 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses import FakeTensorMode
@@ -23,12 +23,14 @@ from packtrain.tools.plan.trace import fake_gpu, fake_groups
 from packtrain.tools.plan.trace.observer import Observer
 from packtrain.trainer.communication.mesh import build_mesh
 from packtrain.trainer.exact.cross_check import cross_check, state_digest
+from packtrain.trainer.saving.policy import SavingPolicy
 from packtrain.trainer.saving.rank_state import views_to_save
+from packtrain.trainer.saving.saver import Saver
 from packtrain.trainer.step.feed import Work, replica_micro_batches
 from packtrain.trainer.step.rank import Rank
-from packtrain_models import kernels
 from packtrain_models.batch import Side, TokenBatch
 from packtrain_models.config import IGNORE
+from packtrain_models.layers.kernels import Kernels
 
 _ZERO3_WARM_UP = 3  # micro-batches until DeepSpeed has learnt the order of the layers, and prefetches
 
@@ -47,22 +49,26 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
     warnings.filterwarnings("ignore", "Accessing the data pointer")  # DeepSpeed checks its alignment
     if gpu:
         fake_gpu.install(gpu, observer)
-    vars(kernels)["FusedKernel"] = lambda function, *_: functools.partial(observer.run_fused, function)
+    fused = Kernels(lambda kernel: functools.partial(observer.run_fused, kernel.function))
+    mock.patch.object(Kernels, "compiled", return_value=fused).start()
     # It compares values between the ranks, and here there are neither.
-    coordinator = importlib.import_module("deepspeed.runtime.zero.partitioned_param_coordinator")
-    vars(coordinator)["assert_ints_same_as_other_ranks"] = lambda _: None
+    mock.patch("deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks").start()
     fake_groups.join(number, launch.layout.world_size, observer)
     mesh = build_mesh(launch, number, device, fake_groups.new_group)
     global_size, micro_size = launch.recipe.batch.global_size, launch.micro_size(1)
     sizes = [len(share) for share in replica_micro_batches(launch, mesh.data.index, global_size, micro_size)]
     # Past a pipeline's depth, every further micro-batch adds the same traffic and no memory.
-    left_out = max(accumulation(global_size, launch.layout.dp, micro_size) - launch.layout.pp - 1, 0)
+    left_out = max(accumulation(global_size, launch.layout.data, micro_size) - launch.layout.pipeline - 1, 0)
     packed = gpu is not None and (gpu.capability < 8 or launch.precision == "fp32")
     on_host = {size: _full_samples(launch, size, packed) for size in {micro_size, *sizes}}
     link: Any = SimpleNamespace(steps=0, phase="", finish=None, replicated=queue.SimpleQueue(), send=lambda _: None)
-    with (mode := FakeTensorMode(allow_non_fake_inputs=True)), observer:
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with mode, observer:
         rank = Rank(link, launch, RankSpec(number, ("", 0), Path(), None), mesh)
-        vars(rank.engine.gradients)["squared_norm"] = lambda _: 1.0  # made-up sums must not repeat an iteration
+        saver = Saver(launch, mesh, views_to_save(rank.engine), link)
+        saving = SavingPolicy(link, launch, saver)
+        # Made-up sums must not repeat an iteration.
+        mock.patch.object(rank.engine.gradients, "squared_norm", return_value=1.0).start()
         mesh.clock.start(rank.engine.model)
 
         def on_device(size: int) -> TokenBatch:
@@ -71,7 +77,7 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
         def iterate(micro_batches: list[int]) -> tuple[Counter[Any], ...]:
             batches = [on_device(size) for size in micro_batches]
             observer.reset_counts()
-            rank.iterate(Work(batches))
+            rank.iterate(Work(batches), saving.vote)
             return observer.calls, observer.sent, observer.waits
 
         if launch.recipe.parallel.zero == 3:
@@ -80,7 +86,7 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
         # The second iteration meets the first one's gathers and its snapshot.
         observer.reset_counts()
         if launch.snapshots:
-            rank.saver.save(rank.progress, checkpoint=False)
+            saver.save(rank.progress, checkpoint=False)
         occasional_waits = {"snapshot": observer.waits}
         longer = iterate(sizes[left_out - 1 :] if left_out else sizes[:1])
         for place in longer[2].keys() - counts[2].keys():

@@ -77,11 +77,9 @@ def trace(
 
 def _one_of_each_kind(config: ModelConfig, layout: Layout, global_size: int) -> list[int]:
     """Every stage, each share of the attention heads, and both shares of a batch that does not divide evenly."""
-    replicas = (0, layout.dp - 1) if global_size % layout.dp else (0,)
-    return [
-        layout.rank(*place)
-        for place in itertools.product(replicas, range(layout.pp), unlike_tensor_ranks(config, layout.tp))
-    ]
+    replicas = (0, layout.data - 1) if global_size % layout.data else (0,)
+    places = itertools.product(replicas, range(layout.pipeline), unlike_tensor_ranks(config, layout.tensor))
+    return [layout.rank(data=replica, pipeline=stage, tensor=index) for replica, stage, index in places]
 
 
 def _trace_rank(address: str, launch: Launch, rank: int, gpu: Gpu | None) -> dict[str, Any]:

@@ -1,0 +1,57 @@
+"""The operations that a CPU and a GPU each do in their own way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from packtrain_models.batch import TokenBatch
+from packtrain_models.devices.cpu import operations as cpu
+from packtrain_models.devices.cuda import operations as cuda
+from packtrain_models.devices.sizes import Device
+
+
+class Backend(Protocol):
+    SIZES: Device
+
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor | None) -> Tensor: ...
+
+    def add_product_(self, total: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> Tensor: ...
+
+    def as_repeated_factor(self, x: Tensor) -> Tensor:
+        """`x`, laid out to be the right factor of many weight gradients."""
+
+    def add_rows_(self, total: Tensor, rows: Tensor, values: Tensor) -> None:
+        """total[rows] += values, where the terms of a repeated row are added in a fixed order."""
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None
+    ) -> Tensor:
+        """Causal attention within each document.
+
+        q: [tokens, heads, head_dim]; k and v: [tokens, a divisor of heads, head_dim]. Returns q's shape.
+        """
+
+    def norms(self, vectors: Sequence[Tensor]) -> list[Tensor]:
+        """Vectors of fp32 norms, whose squares add up to the sum of all the squares."""
+
+    def squares_by_row(self, rows: Tensor) -> Tensor:
+        """Each row's sum of squares, with the same bits however many rows there are."""
+
+
+def backend_of(x: Tensor | torch.device) -> Backend:
+    """Whatever is not a CPU counts as a GPU, since `plan --trace` has the meta device stand in for one."""
+    is_cpu = x.is_cpu if isinstance(x, Tensor) else x.type == "cpu"
+    return cpu if is_cpu else cuda
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    return backend_of(a).matmul(a, b, out)
+
+
+def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0, overwrite: bool = False) -> Tensor:
+    """total += alpha * a @ b, where `total` may be fp32 and the factors 16 bits wide. `overwrite` ignores `total`."""
+    return backend_of(a).add_product_(total, a, b, alpha, overwrite)

@@ -1,0 +1,60 @@
+"""A CPU's side of `devices.backend.Backend`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from packtrain_models.batch import TokenBatch
+from packtrain_models.devices.by_length import attend_by_length, window_mask
+from packtrain_models.devices.cpu.banded_attention import BandedAttention
+from packtrain_models.devices.cpu.products import add_product_ as add_product_
+from packtrain_models.devices.cpu.products import cpu_is_fast_at
+from packtrain_models.devices.cpu.products import matmul as matmul
+from packtrain_models.devices.sizes import CPU, Device
+
+SIZES: Device = CPU
+_NORM_ROW = 4096
+
+
+def as_repeated_factor(x: Tensor) -> Tensor:
+    return x.T.contiguous().T  # each product would otherwise transpose it again
+
+
+def add_rows_(total: Tensor, rows: Tensor, values: Tensor) -> None:
+    total.index_add_(0, rows, values)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None) -> Tensor:
+    if not cpu_is_fast_at(q.dtype):
+        return attend(q.float(), k.float(), v.float(), batch, window, scale).to(q.dtype)
+    return attend_by_length((q, k, v), batch.lengths, functools.partial(_attend_alike, window=window, scale=scale))
+
+
+def _attend_alike(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None) -> Tensor:
+    documents, heads, length, head_dim = q.shape
+    mask = window_mask(length, window, q)
+    if mask is None and q.dtype == torch.float32 and length <= CPU.longest_banded:
+        grouped = q.unflatten(1, (k.shape[1], -1)).transpose(2, 3).flatten(0, 1)
+        out = BandedAttention.apply(grouped, k.flatten(0, 1), v.flatten(0, 1), scale or head_dim**-0.5)
+        return out.unflatten(0, (documents, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+    is_grouped = heads != k.shape[1]
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=is_grouped)
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+def norms(vectors: Sequence[Tensor]) -> list[Tensor]:
+    """Row by row, since one fp32 sum over millions of squares loses digits here."""
+    found = []
+    for vector in vectors:
+        rows = vector[: len(vector) // _NORM_ROW * _NORM_ROW].view(-1, _NORM_ROW)
+        found += [torch.linalg.vector_norm(part, dim=1) for part in (rows, vector[None, rows.numel() :])]
+    return found
+
+
+def squares_by_row(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=1).double().square_()

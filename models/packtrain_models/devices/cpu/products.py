@@ -1,0 +1,70 @@
+"""Matrix products on a CPU: by oneDNN where that is faster, and widened where the CPU has no 16-bit instructions."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_SHORTEST_SIDE = 256  # of a product for oneDNN; its fixed costs outweigh its gain on smaller ones
+
+
+@functools.cache
+def cpu_is_fast_at(dtype: torch.dtype) -> bool:
+    """Whether the CPU has instructions for this type. Without them torch's product is some 70 times slower."""
+    if dtype == torch.bfloat16:
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return dtype != torch.float16
+
+
+@functools.cache
+def onednn_is_faster() -> bool:
+    """MKL, which torch uses for fp32, leaves AVX-512 unused on AMD's CPUs. oneDNN uses it, and is a fifth faster."""
+    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+@functools.cache
+def uses_onednn() -> bool:
+    """PACKTRAIN_MATMUL=torch leaves every product to torch, as other trainers do."""
+    stated = os.environ.get("PACKTRAIN_MATMUL") or "auto"
+    if stated not in ("auto", "torch"):
+        raise ValueError(f"PACKTRAIN_MATMUL is {stated!r}; set it to torch or auto")
+    return stated == "auto" and onednn_is_faster()
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    """Decided by shape and not by timing, so that a run repeats bit for bit."""
+    return a.dtype == torch.float32 and min(*a.shape, b.shape[1]) >= _SHORTEST_SIDE and uses_onednn()
+
+
+def _onednn_product(a: Tensor, b: Tensor) -> Tensor:
+    """oneDNN copies a left factor that is transposed, so if that is the large one, this returns (b.T @ a.T).T."""
+    linear = torch.ops.mkldnn._linear_pointwise
+    if not a.is_contiguous() and a.numel() > 2 * b.numel():
+        return linear(b.T, a, None, "none", [], "").T
+    return linear(a, b.T, None, "none", [], "")
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
+    if not cpu_is_fast_at(a.dtype):
+        product = a.float() @ b.float()
+        return product.to(a.dtype) if out is None else out.copy_(product)
+    if out is None and a.is_contiguous() and _suits_onednn(a, b):
+        return _onednn_product(a, b)
+    return torch.mm(a, b, out=out)
+
+
+def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> Tensor:
+    if _suits_onednn(a, b):
+        product = _onednn_product(a, b)
+        return torch.mul(product, alpha, out=total) if overwrite else total.add_(product, alpha=alpha)
+    if total.dtype == a.dtype and cpu_is_fast_at(a.dtype):
+        return total.addmm_(a, b, beta=0 if overwrite else 1, alpha=alpha)
+    # torch has no CPU product with a wider result than its factors.
+    product = a @ b if cpu_is_fast_at(a.dtype) else a.float() @ b.float()
+    return (total.zero_() if overwrite else total).add_(product, alpha=alpha)

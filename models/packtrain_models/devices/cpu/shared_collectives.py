@@ -1,0 +1,114 @@
+"""Collectives between the CPU ranks of one node, through shared memory. gloo would send them over TCP."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+BACKEND = "shared_memory"
+MOST_RANKS = 8  # each rank reads every other's data, which past this loses to gloo's ring
+_SLOT_BYTES = 1 << 21
+
+
+class _Done(dist.Work):
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        return True
+
+
+class SharedMemoryGroup(dist.ProcessGroup):
+    """Sums and gathers a slot at a time; all else goes to gloo. Calls finish before they return.
+
+    A rank writes to its two slots in turn, and tells the others through pipes. It can only come back to a slot after
+    all of them have announced the next one, and so have finished reading it. A dead rank shows as a closed pipe.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._gloo = gloo
+        self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+        self._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+        # Inherited, these would enter gloo holding Python's lock, which gloo's threads need to free a tensor.
+        for name in ("allgather", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send"):
+            setattr(self, name, getattr(gloo, name))
+        self.all_to_all_single = self.alltoall_base = gloo.alltoall_base  # the second is its name before torch 2.13
+        memory, pipes = os.memfd_create("packtrain-collectives"), [os.pipe() for _ in range(size)]
+        os.ftruncate(memory, 2 * _SLOT_BYTES)
+        mine = [memory, *(end for _, end in pipes)]
+        store.set(f"files-{rank}", " ".join(f"/proc/{os.getpid()}/fd/{each}" for each in mine))
+        self._slots, self._tell, self._hear, self._turn = [], [], [end for end, _ in pipes], 0
+        for other in range(size):
+            paths = store.get(f"files-{other}").decode().split()
+            with open(paths[0], "r+b") as file:
+                self._slots.append(torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8).chunk(2))
+            self._tell.append(os.open(paths[1 + rank], os.O_WRONLY))
+        self.barrier().wait()
+        for each in mine:
+            os.close(each)
+
+    def _exchange(self, rows: Tensor, private: int | None = None) -> Iterator[tuple[slice, list[Tensor]]]:
+        """Every rank's `rows`, some columns at a time. No other rank reads this rank's row number `private`."""
+        step = _SLOT_BYTES // (len(rows) * rows.element_size())
+        for start in range(0, rows.shape[1], step):
+            piece, self._turn = rows[:, start : start + step], 1 - self._turn
+            pieces = [slots[self._turn].view(rows.dtype)[: piece.numel()].view(piece.shape) for slots in self._slots]
+            for row in range(len(rows)):
+                if row != private:
+                    pieces[self.rank()][row].copy_(piece[row])
+            if private is not None:
+                pieces[self.rank()] = piece
+            try:
+                for pipe in self._tell:
+                    os.write(pipe, b".")
+                alive = all(os.read(pipe, 1) for pipe in self._hear)
+            except BrokenPipeError:
+                alive = False
+            if not alive:
+                raise RuntimeError("Connection closed by a rank of this node")
+            yield slice(start, start + step), pieces
+
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
+        if opts.reduceOp != dist.ReduceOp.SUM or not tensors[0].is_contiguous():
+            return self._gloo.allreduce(tensors, opts)
+        values = tensors[0].detach().view(1, -1)
+        for columns, pieces in self._exchange(values):
+            _add_up(pieces, values[:, columns])  # in rank order, so that all get the same bits
+        return _Done()
+
+    def reduce_scatter_single(self, out: Tensor, whole: Tensor, opts: Any = None) -> dist.Work:
+        if opts.reduceOp != dist.ReduceOp.SUM:
+            raise NotImplementedError(f"reduce-scatter with {opts.reduceOp}")
+        rank = self.rank()
+        for columns, pieces in self._exchange(whole.detach().reshape(self.size(), out.numel()), private=rank):
+            # Its own first, since `out` may be that very row.
+            _add_up([each[rank] for each in (*pieces[rank:], *pieces[:rank])], out.detach().view(-1)[columns])
+        return _Done()
+
+    def all_gather_single(self, whole: Tensor, part: Tensor, opts: Any = None) -> dist.Work:
+        rows = whole.detach().view(self.size(), part.numel())
+        in_place = rows[self.rank()].data_ptr() == part.data_ptr()
+        for columns, pieces in self._exchange(part.detach().reshape(1, part.numel())):
+            for rank, piece in enumerate(pieces):
+                if rank != self.rank() or not in_place:
+                    rows[rank, columns] = piece[0]
+        return _Done()
+
+    # Their names before torch 2.13.
+    _reduce_scatter_base: Any = reduce_scatter_single
+    _allgather_base: Any = all_gather_single
+
+
+def _add_up(terms: list[Tensor], out: Tensor) -> None:
+    torch.add(terms[0], terms[1], out=out)
+    for term in terms[2:]:
+        out += term
+
+
+dist.Backend.register_backend(BACKEND, SharedMemoryGroup, devices="cpu")

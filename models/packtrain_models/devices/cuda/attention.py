@@ -1,0 +1,80 @@
+"""Causal attention on a GPU, by the fastest kernel that the card and the batch allow."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, activate_flash_attention_impl, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+
+from packtrain_models.batch import TokenBatch
+from packtrain_models.devices.by_length import attend_by_length, window_mask
+from packtrain_models.devices.sizes import CUDA
+
+_VARLEN_ASKS_FOR_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 groups unasked
+_CUDNN_LENGTH_STEP = 512
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None) -> Tensor:
+    if q.dtype != torch.float32:
+        kernel = choose_kernel(torch.cuda.get_device_capability(q.device)[0], q.shape[-1], batch.lengths, window)
+        if kernel == "flash":
+            return flash_attend(q, k, v, batch, window, scale)
+        if kernel == "cudnn":
+            return cudnn_attend(q, k, v, len(batch.lengths), scale)
+    return attend_by_length((q, k, v), batch.lengths, functools.partial(_general_attend, window=window, scale=scale))
+
+
+def flash_attend(q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None) -> Tensor:
+    longest = max(batch.lengths)
+    options: dict[str, Any] = {"window_size": (window - 1 if window else -1, 0), "scale": scale}
+    if _VARLEN_ASKS_FOR_GQA:
+        options["enable_gqa"] = q.shape[1] != k.shape[1]
+    out = varlen_attn(q, k, v, batch.bounds, batch.bounds, longest, longest, **options)
+    assert isinstance(out, Tensor)
+    return out
+
+
+def cudnn_attend(q: Tensor, k: Tensor, v: Tensor, documents: int, scale: float | None) -> Tensor:
+    """For documents of one length. Where cuDNN lacks a kernel for them, torch goes on to flash attention."""
+    q, k, v = (x.unflatten(0, (documents, -1)).transpose(1, 2) for x in (q, k, v))
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+@functools.cache
+def flash_version(major: int) -> int:
+    """Has torch use FlashAttention-3 on Hopper or 4 on Blackwell if its package is installed; else torch's own is 2."""
+    if version := {9: 3, 10: 4}.get(major):
+        with contextlib.suppress(ImportError, RuntimeError):
+            activate_flash_attention_impl(f"FA{version}")
+            return version
+    return 2
+
+
+def choose_kernel(major: int, head_dim: int, lengths: Sequence[int], window: int | None) -> str:
+    """For 16-bit attention on a GPU of this compute capability: "flash", "cudnn" or "general"."""
+    if not CUDA.has_flash_attention(major, head_dim):
+        return "general"
+    if flash_version(major) > 2 or major < 9:
+        return "flash"
+    # cuDNN has the Hopper and Blackwell instructions that FlashAttention-2 lacks. It takes only documents of one
+    # length, and builds a plan for each new shape, so it is kept for those that fill whole samples.
+    whole_samples = len(set(lengths)) == 1 and lengths[0] % _CUDNN_LENGTH_STEP == 0
+    return "cudnn" if whole_samples and head_dim <= 128 and lengths[0] <= (window or lengths[0]) else "flash"
+
+
+def _general_attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None) -> Tensor:
+    mask = window_mask(q.shape[2], window, q)
+    if q.shape[1] != k.shape[1]:  # the memory-efficient kernel has no grouped queries
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+    return out.transpose(1, 2).flatten(0, 1)

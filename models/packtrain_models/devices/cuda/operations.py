@@ -1,0 +1,43 @@
+"""A GPU's side of `devices.backend.Backend`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from packtrain_models.devices.cuda.attention import attend as attend
+from packtrain_models.devices.sizes import CUDA, Device
+
+SIZES: Device = CUDA
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
+    return torch.mm(a, b, out=out)
+
+
+def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> Tensor:
+    beta = 0 if overwrite else 1
+    if total.dtype == a.dtype:
+        return total.addmm_(a, b, beta=beta, alpha=alpha)
+    return torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, alpha=alpha, out=total)
+
+
+def as_repeated_factor(x: Tensor) -> Tensor:
+    return x
+
+
+def add_rows_(total: Tensor, rows: Tensor, values: Tensor) -> None:
+    total.index_put_((rows,), values, accumulate=True)
+
+
+def norms(vectors: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.stack(torch._foreach_norm(list(vectors)))] if vectors else []
+
+
+def squares_by_row(rows: Tensor) -> Tensor:
+    rows = rows.square()
+    while rows.shape[1] > 1:  # by halves, since CUDA orders a reduction by the tensor's shape
+        rows = torch.add(*rows.chunk(2, 1))
+    return rows[:, 0]

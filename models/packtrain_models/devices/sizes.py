@@ -1,0 +1,110 @@
+"""The sizes that each kind of device cuts its work into. The layers and the estimates both read them. No torch."""
+
+from __future__ import annotations
+
+import abc
+from typing import NamedTuple
+
+
+class AttentionKernel(NamedTuple):
+    """What bears on the memory of the kernel that a device takes for attention."""
+
+    takes_packed_documents: bool  # otherwise each length is a call of its own, and a window needs a mask
+    repeats_kv_heads: bool
+    kept_for_each_head: float  # bytes for each token, beside the kernel's inputs and its output
+
+
+class Device(abc.ABC):
+    name: str
+    logit_rows: int  # tokens whose logits exist at once: enough rows to keep the matrix products at full speed
+    overlap_rows: int  # the fewest tokens in a chunk that tensor parallelism sends while it multiplies the next
+    # Weights whose gradients are reduced in one collective. Larger buckets use a link better; smaller start sooner.
+    bucket_elements: int
+    exact_at_once: int  # gradients that exact mode turns into whole numbers at a time
+    exact_norm_bytes: int  # the temporaries for each element whose square exact mode adds to the gradient's norm
+    useful_tokens: int  # past this many, a larger micro-batch is no faster
+    useful_tokens_when_sending: int  # the same where each micro-batch's gradients cost much to send
+    runtime_bytes: int  # what a rank takes beside its tensors
+    has_own_memory: bool  # so that offloading frees some
+
+    @abc.abstractmethod
+    def logit_blocks(self, size: int) -> list[slice]:
+        """The parts of a rank's `size` tokens of the vocabulary whose logits are one matrix each."""
+
+    @abc.abstractmethod
+    def unfused_logit_bytes(self, width: int) -> int:
+        """For each logit in a softmax that is not compiled, and so works in fp32."""
+
+    @abc.abstractmethod
+    def attention_kernel(self, head_dim: int, width: int, seq_len: int, capability: int | None) -> AttentionKernel: ...
+
+    def overlap_chunks(self, tokens: int, ranks: int) -> int:
+        """Into how many equal chunks a tensor-parallel group cuts a micro-batch."""
+        possible = (count for count in (4, 2) if tokens % (count * ranks) == 0 and tokens >= count * self.overlap_rows)
+        return next(possible, 1) if ranks > 1 else 1
+
+
+def _blocks(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+class Cpu(Device):
+    name = "cpu"
+    logit_rows = 1024
+    overlap_rows = 1 << 60  # a CPU has nothing that could send meanwhile
+    bucket_elements = 1 << 22
+    exact_at_once = 1 << 16  # what its cache holds
+    exact_norm_bytes = 0
+    useful_tokens = 1024
+    useful_tokens_when_sending = 4096
+    runtime_bytes = 440 << 20  # Python and its libraries
+    has_own_memory = False
+    logit_columns = 2000  # a block of logits stays in the cache while it is worked on, and the allocator reuses it
+    band = 96  # queries that its attention takes at once
+    longest_banded = 1024  # the probabilities that it keeps grow with the square; past this, torch's kernel is used
+
+    def logit_blocks(self, size: int) -> list[slice]:
+        return _blocks(size, self.logit_columns)
+
+    def unfused_logit_bytes(self, width: int) -> int:
+        return 4
+
+    def attention_kernel(self, head_dim: int, width: int, seq_len: int, capability: int | None) -> AttentionKernel:
+        is_banded = width == 4 and seq_len <= self.longest_banded
+        probabilities = width * (seq_len + self.band) / 2 * is_banded
+        return AttentionKernel(
+            takes_packed_documents=False, repeats_kv_heads=False, kept_for_each_head=4 + probabilities
+        )
+
+
+class Cuda(Device):
+    name = "cuda"
+    logit_rows = 4096
+    overlap_rows = 2048
+    bucket_elements = 1 << 26
+    exact_at_once = 1 << 24
+    exact_norm_bytes = 6
+    useful_tokens = useful_tokens_when_sending = 16384
+    runtime_bytes = 2 << 30  # CUDA's context and NCCL's buffers
+    has_own_memory = True
+    _BEST_ALIGNED_COLUMNS = 64  # the products are fastest on rows that begin on a multiple of 128 bytes
+
+    def logit_blocks(self, size: int) -> list[slice]:
+        """The few tokens past the last aligned column are a block of their own, so that all others take the fast
+        kernels, whatever the vocabulary and its split."""
+        return _blocks(size, size - size % self._BEST_ALIGNED_COLUMNS or size)
+
+    def unfused_logit_bytes(self, width: int) -> int:
+        return 4 if width == 4 else 4 + width
+
+    def attention_kernel(self, head_dim: int, width: int, seq_len: int, capability: int | None) -> AttentionKernel:
+        has_flash = width < 4 and self.has_flash_attention(capability or 8, head_dim)
+        return AttentionKernel(takes_packed_documents=has_flash, repeats_kv_heads=not has_flash, kept_for_each_head=4)
+
+    def has_flash_attention(self, capability: int, head_dim: int) -> bool:
+        """In 16 bits."""
+        return capability >= 8 and head_dim % 8 == 0 and head_dim <= 256
+
+
+CPU, CUDA = Cpu(), Cuda()
+DEVICES: dict[str, Device] = {"cpu": CPU, "cuda": CUDA}

@@ -1,0 +1,65 @@
+"""The rotary embedding's keys in a Transformers config, in their old and their new spelling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from packtrain_models.errors import ModelError
+from packtrain_models.families.settings import Settings, flag, positive
+from packtrain_models.parts.rope import Rope
+
+_ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow", "truncate"),
+}
+
+
+def with_rope_stated_once(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """As `rope_theta` and `rope_scaling`, from whichever of the old and the new keys Transformers would go by."""
+    for key in ("rope_parameters", "rope_scaling"):
+        if not isinstance(raw.get(key), Mapping | None):
+            raise ModelError(f"{key} is {raw[key]!r}; it must be a mapping")
+    stated = {key: value for key, value in raw.items() if key != "rope_parameters"}
+    scaling = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+    theta = scaling.pop("rope_theta", None)
+    if theta is not None:
+        stated["rope_theta"] = theta
+    return stated | {"rope_scaling": scaling}
+
+
+def read_rope(settings: Settings, columns: int) -> Rope:
+    """For heads of which this many columns are rotated."""
+    raw = with_rope_stated_once(settings.raw)
+    given = raw["rope_scaling"] | {"rope_theta": raw.get("rope_theta")}
+    kind = given.get("rope_type") or given.get("type") or "default"
+    if not isinstance(kind, str) or kind not in _ROPE_KEYS:
+        raise ModelError(f"rope_type {kind!r} is not implemented; use one of {', '.join(_ROPE_KEYS)}")
+    if kind == "yarn":
+        given = _with_yarn_defaults(given, raw)
+    for key in given.keys() - {"type", "rope_type", "rope_theta", *_ROPE_KEYS[kind]}:
+        if (key, given[key]) != ("partial_rotary_factor", 1):
+            raise ModelError(f"the RoPE setting {key} is not implemented for rope_type {kind}; remove it")
+    kinds = {key: type(getattr(Rope, key)) for key in _ROPE_KEYS[kind]}
+    scaling = {key: flag(given, key) if each is bool else positive(given, key, each) for key, each in kinds.items()}
+    rope = Rope(columns, positive(given, "rope_theta", float, 10000.0), kind, **scaling)
+    settings.written["rope_theta"] = rope.rope_theta
+    if scaling:
+        settings.written["rope_scaling"] = {"rope_type": kind, **scaling}
+    return rope
+
+
+def _with_yarn_defaults(given: dict[str, Any], raw: Mapping[str, Any]) -> dict[str, Any]:
+    """YaRN's defaults, as Transformers works them out. The export states them, so a longer context changes none."""
+    given = {key: value for key, value in given.items() if value is not None and key != "finetuned"}
+    longest = positive(raw, "max_position_embeddings", int, 2048)
+    original = positive(given, "original_max_position_embeddings", int, longest)
+    factor = positive(given, "factor", float, longest / original)
+    scales = given.pop("mscale", None), given.pop("mscale_all_dim", None)
+    growth = 0.1 * math.log(max(factor, 1))
+    attention = (1 + growth * scales[0]) / (1 + growth * scales[1]) if all(scales) else 1 + growth
+    defaults = {"attention_factor": attention, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+    return defaults | given | {"factor": factor, "original_max_position_embeddings": original}

@@ -1,0 +1,133 @@
+"""The seam between a family of models and everything else. Imports no torch.
+
+A family reads a Transformers config into a `ModelConfig` with an `Architecture`. The parameter table, the FLOPs, the
+memory estimate and the balance of the pipeline's stages are all derived from that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from packtrain_models.devices.sizes import Device
+from packtrain_models.parameters import ParameterTable, TensorSpec
+from packtrain_models.placement import Place, Position
+
+if TYPE_CHECKING:
+    from packtrain_models.config import ModelConfig
+    from packtrain_models.layers.execution import Execution
+    from packtrain_models.layers.model import ModelShard
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that a rank's activations depend on, beside the model."""
+
+    tensor: Position
+    sequence: bool
+    recompute: str
+    width: int  # bytes in one number of the training precision
+    fused: bool  # whether the element-wise kernels are compiled
+    pairs: bool
+    seq_len: int
+    device: Device
+    capability: int | None  # a GPU's; one that is not known is taken to have flash attention
+
+    @property
+    def place(self) -> Place:
+        return {"tensor": self.tensor}
+
+    def between_layers(self, hidden_size: int) -> float:
+        """The bytes that a token's hidden state takes on each rank between two layers."""
+        return self.width * hidden_size / (self.tensor.ranks if self.sequence else 1)
+
+    def in_norm_backward(self, values: float) -> float:
+        """The temporaries for an input of this many bytes. An uncompiled norm works in fp32, and has four."""
+        return values if self.fused else values * 16 / self.width
+
+
+class LayerActivations(NamedTuple):
+    """Bytes for each token of a micro-batch."""
+
+    kept: float  # from its forward pass to its backward pass
+    forward: float  # the most that exists during the forward pass, with the layer's input
+    backward: float  # the same in the backward pass, with what was kept and the output's gradient
+    until_first_gradient: float  # as `backward`, until the gradient of its last matrix that trains is complete
+    deferred: float  # the factors of its weights' gradients, while those wait
+    backward_deferring: float  # as `backward`, while those factors pile up
+    mask: float  # of a sliding window, in bytes whatever the tokens; all layers and micro-batches share one
+
+
+class AttentionWork(NamedTuple):
+    heads: int  # of the queries
+    head_dim: int
+    window: int | None  # how many positions a token sees; None is all
+
+    @property
+    def columns(self) -> int:
+        return self.heads * self.head_dim
+
+    def twice_the_pairs(self, length: int) -> int:
+        """Of queries and keys in a document: causal attention is half the square, less what a window hides."""
+        return length**2 - max(length - (self.window or length), 0) ** 2
+
+
+class Layer(Protocol):
+    """One of a model's repeated blocks, as the estimates see it."""
+
+    @property
+    def attention(self) -> Sequence[AttentionWork]: ...
+
+    def matrices(self) -> Sequence[Sequence[str]]:
+        """The names of its own matrices in their order of use. Those that form one parameter are listed together."""
+
+    def activations(self, table: ParameterTable, input_has_gradient: bool, on: Setting) -> LayerActivations: ...
+
+    def elementwise_values(self, on: Setting) -> float:
+        """How many values its element-wise kernels read and write for each token, forward and backward."""
+
+    def share_at(self, tensor: Position) -> Hashable:
+        """Of the ranks of a tensor-parallel group that agree in this, the first needs the most memory."""
+
+
+class Architecture(Protocol):
+    """What a family has made of one config."""
+
+    @property
+    def layers(self) -> Sequence[Layer]: ...
+
+    @property
+    def embedding(self) -> str:
+        """The name of the input embeddings' tensor."""
+
+    @property
+    def output(self) -> str:
+        """The name of the output layer's tensor, which the table lacks if it is tied to the embeddings."""
+
+    @property
+    def tensor_limits(self) -> Mapping[str, int]:
+        """By config key, the sizes that a tensor-parallel group must not outnumber."""
+
+    @property
+    def position_bytes(self) -> int:
+        """For each token, what the layers share of its position: the rotary angles."""
+
+    def tensors(self, config: ModelConfig) -> dict[str, TensorSpec]: ...
+
+    def build(
+        self, config: ModelConfig, execution: Execution, layers: range, first: bool, last: bool
+    ) -> ModelShard: ...
+
+
+class Family(Protocol):
+    def read(self, raw: Mapping[str, Any]) -> ModelConfig:
+        """Refuses by name whatever would change the maths in a way that is not implemented."""
+
+    def unread_keys(self, raw: Mapping[str, Any]) -> list[str]: ...
+
+    def overridden(self, raw: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The config with these keys changed, whichever of two spellings each side uses."""
+
+    def shrunk(self, raw: Mapping[str, Any], layers: int) -> dict[str, Any]:
+        """A narrow model with the same heads, vocabulary and options, so that it is divided in the same way."""

@@ -1,0 +1,134 @@
+"""Hugging Face folders: checking their weights, and writing them a slice at a time. Imports no torch."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Container, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from packtrain_models.config import ModelConfig
+from packtrain_models.errors import ModelError
+from packtrain_models.parameters import ParameterTable
+
+INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+_WIDTHS = {"F64": 8, "F32": 4, "BF16": 2, "F16": 2}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise ModelError(f"{path} is missing; a Hugging Face folder needs it") from None
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON ({error}); repair it or download it again") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} must hold one JSON object")
+    return value
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / "model.safetensors").exists():
+        return ["model.safetensors"]
+    if (folder / INDEX).exists():
+        return sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+    raise ModelError(f"{folder} has no model.safetensors; save the model with save_pretrained (pickles are not read)")
+
+
+class Stored(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def stored_tensors(folder: Path) -> dict[str, Stored]:
+    stored = {}
+    for path in (folder / name for name in weight_files(folder)):
+        try:
+            with safe_open(path, "numpy") as file:
+                for name in file.keys():  # noqa: SIM118
+                    tensor = file.get_slice(name)
+                    stored[name] = Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
+        except (OSError, SafetensorError) as error:
+            raise ModelError(f"{path} cannot be read ({error}); download or copy it again") from None
+    return stored
+
+
+def spelling_of(name: str, stored: Container[str]) -> str | None:
+    """Transformers also takes a tensor with one `model.` more or less before its name."""
+    return next((each for each in (name, name.removeprefix("model."), f"model.{name}") if each in stored), None)
+
+
+def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, tuple[Path, str]]:
+    """For each of the model's tensors, its file and its name there. Refuses weights that do not fit the config."""
+    stored = stored_tensors(folder)
+    tables = config.embedding, config.architecture.output  # either stands in for the other
+    located = {}
+    for name in config.parameters:
+        candidates = (name, *tables) if name in tables else (name,)
+        found = next(filter(None, (spelling_of(each, stored) for each in candidates)), None)
+        if found is None and name not in config.base_parameters:
+            continue
+        if found is None:
+            raise ModelError(f"{folder} has no tensor {name}; the config does not describe these weights")
+        path, stored_shape, dtype = stored[found]
+        shape = config.initial_shape(name)
+        if stored_shape != shape:
+            raise ModelError(f"{name} is {stored_shape} in {path} but the config needs {shape}; undo the override")
+        if dtype not in _WIDTHS:
+            raise ModelError(f"{name} is stored as {dtype} in {path}; use weights that are not quantised")
+        located[name] = path, found
+    used = {name for _, name in located.values()}
+    for name in stored:
+        if name.endswith(".bias") and name not in used and name.removesuffix("bias") + "weight" in used:
+            raise ModelError(f"{folder} has {name} but the config has no such bias; set attention_bias or mlp_bias")
+    return located
+
+
+def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str, others: Mapping[str, str] = {}) -> bytes:
+    """What precedes these tensors' bytes in a file. The library's own writer needs them all in memory at once.
+
+    `others` has the types of those that are not of `dtype`.
+    """
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, shape in shapes.items():
+        end = offset + math.prod(shape) * (_WIDTHS | {"U64": 8})[others.get(name, dtype)]
+        header[name] = {"dtype": others.get(name, dtype), "shape": shape, "data_offsets": (offset, end)}
+        offset = end
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_weights(
+    table: ParameterTable, folder: Path, dtype: str, chunks: Callable[[str], Iterable[memoryview]], shard_bytes: int
+) -> None:
+    """Write sharded safetensors; `chunks` gives a tensor's bytes in order."""
+    shards: list[dict[str, tuple[int, ...]]] = []
+    room = 0
+    for name, spec in table.items():
+        size = spec.size * _WIDTHS[dtype]
+        if size > room:
+            shards.append({})
+            room = shard_bytes
+        shards[-1][name] = spec.shape
+        room -= size
+    weight_map: dict[str, str] = {}
+    for number, shapes in enumerate(shards, 1):
+        file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+        with open(folder / file_name, "wb") as file:
+            file.write(safetensors_header(shapes, dtype))
+            for name in shapes:
+                file.writelines(chunks(name))
+        weight_map |= dict.fromkeys(shapes, file_name)
+    if len(shards) > 1:
+        index = {
+            "metadata": {"total_size": sum(spec.size for spec in table.values()) * _WIDTHS[dtype]},
+            "weight_map": weight_map,
+        }
+        (folder / INDEX).write_text(json.dumps(index, indent=2))

@@ -1,0 +1,140 @@
+"""LoRA adapters in PEFT's format: reading their settings, and describing our own. Imports no torch."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from packtrain_models.adapters import projections
+from packtrain_models.config import ModelConfig
+from packtrain_models.errors import ModelError
+from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, read_json
+from packtrain_models.parameters import lora_names, new_rows_name
+
+_READ_OR_INERT = {
+    "r", "lora_alpha", "use_rslora", "lora_dropout", "trainable_token_indices", "target_modules", "exclude_modules",
+    "layers_to_transform", "layers_pattern", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping",
+    "peft_version", "megatron_core", "qalora_group_size", "runtime_config", "eva_config", "ensure_weight_tying",
+}  # fmt: skip
+# Any other key must be off or empty, or have one of these values. The other initialisations change the base weights.
+_ALLOWED = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    modules: list[str]
+    rank: int
+    alpha: float
+    rank_stabilized: bool = False
+    dropout: float = 0.0
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (math.sqrt(self.rank) if self.rank_stabilized else self.rank)
+
+
+def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = True) -> Adapter:
+    """Refuses by name any setting or tensor that would be lost."""
+    path = folder / ADAPTER_CONFIG
+    raw = read_json(path)
+    for key, value in raw.items():
+        if value and key not in _READ_OR_INERT and value not in _ALLOWED.get(key, ()):
+            raise ModelError(
+                f"{path} has {key} = {str(value)[:80]}, which is not implemented; merge the adapter into its model "
+                "with PEFT, and start a new one from that"
+            )
+    rank, alpha, dropout = raw.get("r", 8), raw.get("lora_alpha", 8), raw.get("lora_dropout") or 0
+    are_numbers = type(rank) is int and all(type(n) in (int, float) and math.isfinite(n) for n in (alpha, dropout))
+    if not are_numbers or min(rank, alpha) <= 0:
+        raise ModelError(
+            f"{path}: r must be a positive integer, lora_alpha a positive number, and lora_dropout a number"
+        )
+    shapes = _stored_shapes(folder / ADAPTER_WEIGHTS)
+    modules = [module for module in projections(config) if any(name in shapes for name in lora_names(module))]
+    for module in modules:
+        outputs, inputs = config.parameters[f"{module}.weight"].shape
+        for name, shape in zip(lora_names(module), ((rank, inputs), (outputs, rank)), strict=True):
+            if (found := shapes.pop(name, "missing")) != shape:
+                raise ModelError(
+                    f"{name} is {found} in {folder}, but this model needs {shape}; use the adapter's own base"
+                )
+    if other := sorted({*modules} ^ {module for module in projections(config) if _is_a_target(module, raw)}):
+        problem = "has matrices for it, which PEFT would pass over" if other[0] in modules else "has no matrices for it"
+        if modules:
+            raise ModelError(f"{path} and its weights disagree on {other[0]}: the file {problem}; correct its targets")
+    indices = raw.get("trainable_token_indices") or []
+    for ids in (indices.values() if isinstance(indices, dict) else [indices]) if knows_new_tokens else ():
+        if ids and ids != list(config.new_tokens):
+            raise ModelError(
+                f"{path} has trainable_token_indices {str(ids)[:80]}, but model.add_tokens gives the ids "
+                f"{list(config.new_tokens)}; list the tokens that the adapter was trained with"
+            )
+    new_rows = [new_rows_name(table) for table in (config.embedding, config.architecture.output)]
+    if unknown := [name for name in shapes if not (indices and name in new_rows)]:
+        raise ModelError(f"{folder} has {unknown[0]}, which is no LoRA matrix of one of this model's projections")
+    if not modules:
+        raise ModelError(f"{folder / ADAPTER_WEIGHTS} holds no LoRA matrix; save the adapter again")
+    return Adapter(modules, rank, float(alpha), bool(raw.get("use_rslora")), dropout)
+
+
+def _is_a_target(module: str, raw: dict[str, Any]) -> bool:
+    """By PEFT's rules: a text is a regular expression, and a list holds the endings of names."""
+
+    def matches(patterns: Any) -> bool:
+        if not isinstance(patterns, str):
+            return any(f".{module}".endswith(f".{each}") for each in patterns or ())
+        try:
+            return patterns.lower() == "all-linear" or bool(re.fullmatch(patterns, module))
+        except re.error as error:
+            raise ModelError(
+                f"{ADAPTER_CONFIG} has {patterns[:80]}, which is no regular expression ({error})"
+            ) from None
+
+    targets, layers = raw.get("target_modules") or ["q_proj", "v_proj"], raw.get("layers_to_transform")
+    in_its_layers = layers in (None, []) or int(module.split(".")[2]) in (
+        layers if isinstance(layers, list) else [layers]
+    )
+    is_named_in_full = not isinstance(targets, str) and module in targets
+    return not matches(raw.get("exclude_modules")) and (is_named_in_full or (matches(targets) and in_its_layers))
+
+
+def _stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            names = file.keys()
+            return {name.removeprefix(PEFT_PREFIX): tuple(file.get_slice(name).get_shape()) for name in names}
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"{path} cannot be read ({error}); save the adapter with PEFT's save_pretrained") from None
+
+
+def describe_adapter(config: ModelConfig, base: str | None, revision: str | None) -> dict[str, Any]:
+    """The content of adapter_config.json."""
+    modules = [module for module in projections(config) if lora_names(module)[0] in config.parameters]
+    kinds = list(dict.fromkeys(module.rpartition(".")[2] for module in modules))
+    rank = config.parameters[lora_names(modules[0])[0]].shape[0]
+    alpha = round(config.lora_scale * rank, 12)
+    tables = [table for table in config.vocabulary_tables if new_rows_name(table) in config.parameters]
+    rows = {table.split(".")[-2]: list(config.new_tokens) for table in tables}
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "lora_dropout": 0.0,
+        "target_modules": kinds if modules == projections(config, kinds) else modules,
+        "bias": "none",
+        "inference_mode": True,
+        **({"trainable_token_indices": rows} if rows else {}),
+    }

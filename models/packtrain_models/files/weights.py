@@ -1,0 +1,153 @@
+"""Sources of weights. Each fills any box of any whole tensor without making the rest of it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from packtrain_models.config import ModelConfig
+from packtrain_models.files.hf_folder import ADAPTER_WEIGHTS, PEFT_PREFIX, locate_tensors
+from packtrain_models.layers.execution import sharding_of
+from packtrain_models.parameters import is_adapter, new_rows_name
+from packtrain_models.sharding import Box
+
+SLICE_LIMIT = 1 << 22  # elements read or written at a time
+_FIRST_ORDINARY_TOKENS = 16
+_TILE = 256  # part of the result: another size gives other weights for a seed
+
+
+class WeightSource(Protocol):
+    def read(self, name: str, box: Box, out: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class RandomWeights:
+    """As the parameter table says. Each tile has its own stream, keyed by the seed, the name and its position."""
+
+    config: ModelConfig
+    seed: int
+
+    def read(self, name: str, box: Box, out: Tensor) -> None:
+        spec = self.config.parameters[name]
+        if spec.initial in ("ones", "zeros"):
+            out.fill_(1.0 if spec.initial == "ones" else 0.0)
+            return
+        values = np.empty(box.shape, np.float32)  # on the host, so that a GPU gets one copy and not one for each tile
+
+        def fill(corner: tuple[int, int]) -> None:
+            top, left = corner
+            tile = Box(top, top + _TILE, left, left + _TILE)
+            stream = np.random.Generator(np.random.PCG64([zlib.crc32(name.encode()), top, left, self.seed]))
+            if spec.initial == "uniform":
+                drawn, spread = 2 * stream.random(tile.shape, dtype=np.float32) - 1, spec.shape[-1] ** -0.5
+            else:
+                drawn, spread = stream.standard_normal(tile.shape, dtype=np.float32), self.config.initializer_range
+            if part := tile.overlap(box):
+                np.multiply(drawn[part.within(tile)], np.float32(spread), out=values[part.within(box)])
+
+        tops = range(box.top - box.top % _TILE, box.bottom, _TILE)
+        lefts = range(box.left - box.left % _TILE, box.right, _TILE)
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            list(threads.map(fill, itertools.product(tops, lefts)))
+        out.copy_(torch.from_numpy(values))
+
+
+class FolderWeights:
+    """The safetensors files of a Hugging Face folder. A tensor that was added to the model may start at random."""
+
+    def __init__(self, config: ModelConfig, folder: Path, seed: int) -> None:
+        self._stored = locate_tensors(config, folder)
+        self._random = RandomWeights(config, seed)
+
+    def read(self, name: str, box: Box, out: Tensor) -> None:
+        if name not in self._stored:
+            return self._random.read(name, box, out)
+        _read_stored(*self._stored[name], box, out)
+
+
+def _read_stored(path: Path, name: str, box: Box, out: Tensor) -> None:
+    with safe_open(path, "pt") as file:  # opened each time, so that its pages leave this process again
+        tensor = file.get_slice(name)
+        shape = tensor.get_shape()
+        step = math.prod(shape[1:-1])  # the rows that each index of the first dimension has
+        first = box.top // step
+        rows = tensor[first : -(-box.bottom // step)].reshape(-1, Box.whole(shape).right)
+        out.copy_(rows[box.top - first * step : box.bottom - first * step, box.left : box.right])
+
+
+class WithAdapter:
+    """Another source, and the tensors that a PEFT adapter has."""
+
+    def __init__(self, source: WeightSource, folder: Path) -> None:
+        self._source, self._path = source, folder / ADAPTER_WEIGHTS
+        with safe_open(self._path, "pt") as file:
+            self._stored = {name.removeprefix(PEFT_PREFIX): name for name in file.keys()}  # noqa: SIM118
+
+    def read(self, name: str, box: Box, out: Tensor) -> None:
+        if is_adapter(name) and name in self._stored:
+            return _read_stored(self._path, self._stored[name], box, out)
+        self._source.read(name, box, out)
+
+
+class WithNewTokens:
+    """Another source, whose embeddings and output layer get the mean of the old tokens' rows for each new token."""
+
+    def __init__(self, config: ModelConfig, source: WeightSource) -> None:
+        self._config, self._source = config, source
+        self._mean = functools.cache(self._work_out_mean)
+
+    def read(self, name: str, box: Box, out: Tensor) -> None:
+        tables = self._config.vocabulary_tables
+        for table in tables:
+            if name == new_rows_name(table):
+                out[:] = self._mean(table)[box.left : box.right]
+                return
+        if name not in tables:
+            return self._source.read(name, box, out)
+        old_rows = self._config.initial_shape(name)[0]
+        if old := box.overlap(Box(0, old_rows, box.left, box.right)):
+            self._source.read(name, old, out[old.within(box)])
+        for row in {*self._config.new_tokens, *range(old_rows, box.bottom)}:
+            if box.top <= row < box.bottom:
+                out[row - box.top] = self._mean(name)[box.left : box.right]
+
+    def _work_out_mean(self, name: str) -> Tensor:
+        """Over whole rows in a fixed order, so that every layout gets the same bits."""
+        old_rows, width = self._config.initial_shape(name)
+        # Spare rows follow the first new token. One that was reset may lie before all ordinary tokens.
+        rows = min([old_rows, *(token for token in self._config.new_tokens if token >= _FIRST_ORDINARY_TOKENS)])
+        total = np.zeros(width)
+        for top in range(0, rows, 4 * _TILE):
+            box = Box(top, min(top + 4 * _TILE, rows), 0, width)
+            values = torch.empty(box.shape, device="cpu")
+            self._source.read(name, box, values)
+            total += values.numpy().sum(0, dtype=np.float64)
+        return torch.from_numpy(total / rows).float()
+
+
+def initial_weights(config: ModelConfig, seed: int, folder: Path | None, adapter: Path | None = None) -> WeightSource:
+    source: WeightSource = FolderWeights(config, folder, seed) if folder else RandomWeights(config, seed)
+    if config.new_tokens:
+        source = WithNewTokens(config, source)
+    return WithAdapter(source, adapter) if adapter else source
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, source: WeightSource) -> None:
+    """Fill a model whose parameters no optimiser has partitioned."""
+    for parameter in model.parameters():
+        flat = parameter.view(-1)
+        for name, box in sharding_of(parameter).run(0, len(flat), SLICE_LIMIT):
+            source.read(name, box, flat[: box.size].view(box.shape))
+            flat = flat[box.size :]

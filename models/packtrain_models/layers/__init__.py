@@ -1,0 +1,1 @@
+"""The torch modules that a family's parts build, with their kernels and their backward passes."""

@@ -1,0 +1,63 @@
+"""A rank's heads of an attention sublayer. Activations are [tokens, columns]."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from packtrain_models.batch import TokenBatch
+from packtrain_models.config import ModelConfig
+from packtrain_models.devices.backend import backend_of
+from packtrain_models.layers.collectives import share
+from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.linear import ColumnLinear, RowLinear
+from packtrain_models.layers.rope import Angles, Rotate
+from packtrain_models.parts.attention import Attention
+
+
+class AttentionLayer(nn.Module):
+    def __init__(self, part: Attention, config: ModelConfig, execution: Execution) -> None:
+        super().__init__()
+        self.part = part
+        self.execution = execution
+        self.heads = part.heads_at(execution.place["tensor"])
+        inputs, output = part.linear_layers()
+        self.qkv = ColumnLinear(config, execution, inputs, part.before)
+        self.out = RowLinear(config, execution, output)
+        self._query_norm, self._key_norm, self._after = (
+            norm.build(self, config, execution) if norm else None
+            for norm in (part.query_norm, part.key_norm, part.after)
+        )
+
+    def forward(self, x: Tensor, batch: TokenBatch, angles: Angles) -> Tensor:
+        out = self._attend_and_project(x, batch, angles)
+        return self._after(out) if self._after else out
+
+    def _attend_and_project(self, x: Tensor, batch: TokenBatch, angles: Angles) -> Tensor:
+        part, heads = self.part, self.heads
+        qkv = self.qkv(x).unflatten(-1, (-1, part.head_dim))
+        q, k, v = qkv.split((len(heads.queries), len(heads.owned), len(heads.owned)), 1)
+        if heads.lent:
+            k, v = self._borrow(torch.cat((k, v), -1)).chunk(2, -1)
+        if self._query_norm and self._key_norm:
+            q, k = self._query_norm(q), self._key_norm(k)
+        if part.rope:
+            q, k = (Rotate.apply(each, *angles[part.rope], self.execution.kernels) for each in (q, k))
+        else:
+            q, k = q.contiguous(), k.contiguous()
+        attend = backend_of(x).attend
+        if batch.pairs:  # only attention sees a pair's shared beginning twice
+            q, k, v = (each.index_select(0, batch.pairs.spread) for each in (q, k, v))
+            return self.out(attend(q, k, v, batch, part.window, part.scale).index_select(0, batch.pairs.own).flatten(1))
+        # A copy of v lets the unrotated q and k, which share its storage, be freed.
+        return self.out(attend(q, k, v.contiguous(), batch, part.window, part.scale).flatten(1))
+
+    def _borrow(self, owned: Tensor) -> Tensor:
+        """From the KV heads that this rank computed, those that its queries use."""
+        heads = self.heads
+        have = dict(zip(heads.owned, owned.unbind(1), strict=True))
+        # The zeros come from `owned` so that a rank that lends nothing still joins the backward sum.
+        zeros = owned[:, :0].sum(1)
+        lent = share(torch.stack([have.get(head, zeros) for head in heads.lent], 1), self.execution.group)
+        have |= dict(zip(heads.lent, lent.unbind(1), strict=True))
+        return torch.cat([*(have[head][:, None] for head in heads.attended), lent[:, :0]], 1)

@@ -1,0 +1,63 @@
+"""How a rank computes, and its parameters. Each is created empty, with its Sharding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor, nn
+
+from packtrain_models.config import ModelConfig
+from packtrain_models.layers.collectives import TensorGroup
+from packtrain_models.layers.deferral import Deferral
+from packtrain_models.layers.kernels import Kernels
+from packtrain_models.placement import Place, Placement, Position
+from packtrain_models.sharding import Sharding, Slice, boxes_of
+
+
+class _Sharded(Protocol):
+    sharding: Sharding
+
+
+def sharding_of(parameter: Tensor) -> Sharding:
+    return cast(_Sharded, parameter).sharding
+
+
+@dataclass(frozen=True)
+class Execution:
+    """None of it changes the result."""
+
+    group: TensorGroup = field(default_factory=TensorGroup)
+    kernels: Kernels = field(default_factory=Kernels)
+    dtype: torch.dtype = torch.float32
+    recompute: str = "none"  # selective: the outputs of norms and activation functions; full: whole layers
+    deferral: Deferral = field(default_factory=Deferral)
+
+    @property
+    def place(self) -> Place:
+        return {"tensor": Position(self.group.size, self.group.rank)}
+
+    def parameter(self, config: ModelConfig, *names: str, mirror: bool = False) -> nn.Parameter:
+        """An empty one, for this rank's part of these tensors of the parameter table, stacked by rows."""
+        specs = {name: config.parameters[name] for name in names}
+        spec = specs[names[0]]
+        shape = spec.shape_at(self.place)
+        if len(names) > 1:
+            shape = sum(self.rows(config, name) for name in names), *shape[1:]
+        parameter = nn.Parameter(torch.empty(shape, dtype=self.dtype), requires_grad=spec.trains)
+        slices = tuple(Slice(name, box) for name, each in specs.items() for box in boxes_of(each, self.place))
+        cast(_Sharded, parameter).sharding = Sharding(slices, spec, mirror, self._summed_over(spec.placement))
+        return parameter
+
+    def rows(self, config: ModelConfig, name: str) -> int:
+        """How many rows of a tensor this rank holds."""
+        return config.parameters[name].shape_at(self.place)[0]
+
+    def _summed_over(self, placement: Placement) -> tuple[str, ...]:
+        """The placement's axes as the mesh has them, without the tensor axis where its ranks all have the same."""
+        in_the_mesh = {
+            "tensor": "tensor" if self.group.size > 1 else None,
+            "sequence": "tensor" if self.group.sequence else None,
+        }
+        return tuple(filter(None, (in_the_mesh.get(axis, axis) for axis in placement.summed_over)))

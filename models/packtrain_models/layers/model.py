@@ -1,0 +1,37 @@
+"""What the engine needs of a model, whatever its family."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from packtrain_models.batch import TokenBatch
+from packtrain_models.config import ModelConfig
+from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.output import Outputs, Score
+
+
+class ModelShard(nn.Module, abc.ABC):
+    """One rank's shard of one pipeline stage. Between stages, activations are [tokens, hidden]."""
+
+    def __init__(self, config: ModelConfig, execution: Execution, layers: range) -> None:
+        super().__init__()
+        self.config = config
+        self.execution = execution
+        self.layers = layers
+
+    @abc.abstractmethod
+    def forward(
+        self,
+        batch: TokenBatch,
+        x: Tensor | None = None,
+        scale: float = 1.0,
+        score: Score = Outputs.summed_cross_entropy,
+    ) -> Tensor:
+        """On the last stage the `score`, else the next stage's `x`. Backward must start from `scale` times the loss."""
+
+    @abc.abstractmethod
+    def timed_layers(self) -> Mapping[nn.Module, int]:
+        """Linear layers whose forward passes show this rank's own speed, each with the size of its weight."""

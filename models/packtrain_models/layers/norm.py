@@ -1,0 +1,71 @@
+"""RMSNorm."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packtrain_models.config import ModelConfig
+from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.gradient_buffers import gradient_sum
+from packtrain_models.layers.kernels import Kernel
+from packtrain_models.parts.elementwise import Norm
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1] + eps)
+
+
+def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * _inverse_rms(wide, eps)).mul_(weight).to(x.dtype)
+
+
+def _norm_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    inverse = _inverse_rms(x.float(), eps)
+    unit = x * inverse
+    product = grad * unit
+    mean = (product * weight).mean(-1, keepdim=True)
+    grad_x = (grad.float() * weight).addcmul_(unit, -mean).mul_(inverse)
+    return grad_x.to(x.dtype), product.flatten(0, -2).sum(0)
+
+
+NORM = Kernel(_norm, fixed=(1,))
+NORM_BACKWARD = Kernel(_norm_backward, fixed=(2,))
+
+
+class RmsNorm:
+    def __init__(self, part: Norm, owner: nn.Module, config: ModelConfig, execution: Execution) -> None:
+        self._part = part
+        self._kernels = execution.kernels
+        self._weight = execution.parameter(config, f"{part.name}.weight")
+        owner.register_parameter(part.name.rpartition(".")[2], self._weight)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _Normalise.apply(x, self._weight, self)
+
+    def values(self, x: Tensor) -> Tensor:
+        return self._kernels.run(NORM, x, self._weight, self._part.eps)
+
+    def backward(self, grad: Tensor, x: Tensor) -> Tensor:
+        """Adds to the weight's gradient, and returns the input's."""
+        grad_x, grad_weight = self._kernels.run(NORM_BACKWARD, grad.contiguous(), x, self._weight, self._part.eps)
+        if self._weight.requires_grad:
+            gradient_sum(self._weight).add_(grad_weight)
+        return grad_x
+
+
+class _Normalise(torch.autograd.Function):
+    """It saves only the input, since ZeRO-3 swaps a weight's data between the passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, norm: RmsNorm) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.norm = norm
+        return norm.values(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.norm.backward(grad, *ctx.saved_tensors), None, None

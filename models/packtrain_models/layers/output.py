@@ -1,0 +1,92 @@
+"""The last stage's end: the final norm, the output layer, and what an objective is given of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from packtrain_models.batch import TokenBatch
+from packtrain_models.config import ModelConfig
+from packtrain_models.layers.collectives import all_tokens
+from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.loss import ChunkedLoss, TokenLosses, Vocabulary
+from packtrain_models.layers.vocabulary import VocabEmbedding, VocabLayer
+from packtrain_models.parts.elementwise import Elementwise
+
+
+class Answers(NamedTuple):
+    """Each tensor has an entry for each preference pair of a micro-batch, in fp32."""
+
+    score: Tensor  # the summed log-probability of the answer's tokens, with its end of turn
+    tokens: Tensor
+    reference_score: Tensor  # under the run's initial model, for an objective that `needs_reference`
+
+
+@dataclass
+class Outputs:
+    """A micro-batch after the final norm. Each method gives the same values on all ranks that share the layer."""
+
+    batch: TokenBatch
+    parameters: Mapping[str, Tensor]  # those that were added to the model's table, by name
+    _x: Tensor  # as activations are kept between layers
+    _vocabulary: Vocabulary
+    _scale: float
+    scored: Tensor | None = None  # each trained token's cross-entropy, once a method has computed it
+
+    def hidden_states(self) -> Tensor:
+        """[tokens, hidden]."""
+        return all_tokens(self._x, self._vocabulary.group)
+
+    def token_losses(self) -> Tensor:
+        """The cross-entropy of each of `batch.trained`, in fp32. Backward computes the logits again."""
+        losses = TokenLosses.apply(self._x, self.batch, self._vocabulary, *self._vocabulary.table.parameters)
+        self.scored = losses.detach()
+        return losses
+
+    def summed_cross_entropy(self) -> Tensor:
+        """A quarter cheaper than `token_losses().sum()`, but it may only be added to the loss, not scaled."""
+        scale = self._scale if torch.is_grad_enabled() else None
+        parameters = self._vocabulary.table.parameters
+        total, self.scored = ChunkedLoss.apply(self._x, self.batch, self._vocabulary, scale, *parameters)
+        return total
+
+    def answers(self) -> tuple[Answers, Answers]:
+        """The chosen and the rejected, for an objective whose `data` is pairs."""
+        pairs = self.batch.pairs
+        if pairs is None:
+            raise TypeError('answers() needs preference pairs; give the objective\'s class `data = "pairs"`')
+        # In fp64, since a margin is a small difference between long sums.
+        running = F.pad(self.token_losses().double().cumsum(0), (1, 0))
+        scores = -running[pairs.bounds].diff().float().view(-1, 2)
+        counts = pairs.bounds.diff().float().view(-1, 2)
+        chosen, rejected = (Answers(scores[:, n], counts[:, n], pairs.reference[:, n]) for n in range(2))
+        return chosen, rejected
+
+
+Score = Callable[[Outputs], Tensor]
+
+
+class OutputLayer(VocabLayer):
+    def __init__(
+        self, norm: Elementwise, config: ModelConfig, execution: Execution, embedding: VocabEmbedding | None
+    ) -> None:
+        super().__init__()
+        self.execution = execution
+        self._norm = norm.build(self, config, execution)
+        tied = config.tie_word_embeddings
+        self.hold(config, execution, config.output, tied=embedding if tied else None, mirror=tied)
+        # They belong to this module itself, so that ZeRO-3 has gathered them when the objective runs.
+        self._added = {name: f"added_{number}" for number, name in enumerate(config.added_parameters)}
+        for name, attribute in self._added.items():
+            self.register_parameter(attribute, execution.parameter(config, name))
+
+    def forward(self, x: Tensor, batch: TokenBatch, score: Score, scale: float) -> Tensor:
+        execution = self.execution
+        vocabulary = Vocabulary(self.table, execution.group, execution.kernels, execution.deferral)
+        added = {name: getattr(self, attribute) for name, attribute in self._added.items()}
+        return score(Outputs(batch, added, self._norm(x), vocabulary, scale))

@@ -1,0 +1,74 @@
+"""The rotary embedding: each position's angles, and turning queries and keys by them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packtrain_models.layers.kernels import Kernel, Kernels
+from packtrain_models.parts.rope import Rope
+
+Angles = Mapping[Rope, tuple[Tensor, Tensor]]  # the cosines and sines of each rotary embedding that the layers use
+
+
+def rope_angles(rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, each [tokens, 1, columns / 2] in fp32."""
+    steps = torch.arange(0, rope.columns, 2, dtype=torch.float32, device=positions.device)
+    frequency = 1.0 / rope.rope_theta ** (steps / rope.columns)
+    if rope.rope_type == "linear":
+        frequency = frequency / rope.factor
+    elif rope.rope_type == "llama3":
+        # Waves that turn often within the original context stay; slow ones are stretched; between is a blend.
+        turns = frequency * (rope.original_max_position_embeddings / (2 * math.pi))
+        kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+        frequency = torch.lerp(frequency / rope.factor, frequency, kept)
+    elif rope.rope_type == "yarn":
+        frequency = torch.lerp(frequency, frequency / rope.factor, _stretched_share(rope, steps / 2))
+    angles = positions[:, None, None].float() * frequency
+    if rope.attention_factor != 1:
+        return angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor
+    return angles.cos(), angles.sin()
+
+
+def _stretched_share(rope: Rope, waves: Tensor) -> Tensor:
+    """YaRN's blend: 0 for waves that turn over `beta_fast` times in the original context, 1 under `beta_slow`."""
+    first, last = (
+        rope.columns / 2 * math.log(rope.original_max_position_embeddings / (2 * math.pi * turns), rope.rope_theta)
+        for turns in (rope.beta_fast, rope.beta_slow)
+    )
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rope.columns - 1)
+    return ((waves - first) / (last - first or 0.001)).clamp(0, 1)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    # x: [tokens, heads, head_dim]; cos, sin: [tokens, 1, head_dim / 2] in fp32
+    low, high = x.chunk(2, -1)
+    if torch.compiler.is_compiling():
+        return torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(x.dtype)
+    out = x * torch.cat((cos, cos), -1)
+    out_low, out_high = out.chunk(2, -1)
+    out_low.addcmul_(high, sin, value=-1)
+    out_high.addcmul_(low, sin)
+    return out.to(x.dtype)
+
+
+ROTATE = Kernel(_rotate)
+
+
+class Rotate(torch.autograd.Function):
+    """Forward: turn each pair of columns by its angle. Backward: turn the gradient by the opposite angle."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, kernels: Kernels) -> Tensor:
+        ctx.cos, ctx.sin, ctx.kernels = cos, sin, kernels
+        return kernels.run(ROTATE, x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.kernels.run(ROTATE, grad, ctx.cos, -ctx.sin), None, None, None

@@ -1,0 +1,111 @@
+"""A rank's rows of the embeddings or of the output layer, and looking tokens up in them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from packtrain_models.config import ModelConfig
+from packtrain_models.devices.backend import add_product_, backend_of
+from packtrain_models.layers.collectives import TensorGroup
+from packtrain_models.layers.execution import Execution, sharding_of
+from packtrain_models.layers.gradient_buffers import gradient_sum
+from packtrain_models.parameters import new_rows_name
+
+
+class Table(NamedTuple):
+    """Where the table is frozen, the rows of new tokens train apart from it, and are copied into it for each use."""
+
+    weight: Tensor
+    first_token: int
+    new_rows: Tensor | None = None  # [new tokens, hidden], whole on every rank
+    own_new_rows: tuple[tuple[int, int], ...] = ()  # for each that this rank has, its row there and in `weight`
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [self.weight] if self.new_rows is None else [self.weight, self.new_rows]
+
+    def current(self) -> Tensor:
+        if self.new_rows is not None:
+            for new, own in _runs(self.own_new_rows):
+                self.weight.data[own] = self.new_rows.data[new]
+        return self.weight
+
+    def add_to_new_rows(self, coefficients: Tensor, first_row: int, x: Tensor, scale: float) -> None:
+        """`coefficients`: [tokens, rows], the gradients of the products of `x` with `weight` from that row on."""
+        if self.new_rows is None:
+            return
+        for new, own in _runs(pair for pair in self.own_new_rows if 0 <= pair[1] - first_row < coefficients.shape[1]):
+            columns = coefficients[:, own.start - first_row : own.stop - first_row].contiguous()
+            add_product_(gradient_sum(self.new_rows)[new], columns.T, x, scale)
+
+
+def _runs(pairs: Iterable[tuple[int, int]]) -> list[tuple[slice, slice]]:
+    """Pairs of row numbers as pairs of slices. New tokens are nearly always consecutive."""
+    runs: list[tuple[slice, slice]] = []
+    for new, own in pairs:
+        if runs and (runs[-1][0].stop, runs[-1][1].stop) == (new, own):
+            runs[-1] = slice(runs[-1][0].start, new + 1), slice(runs[-1][1].start, own + 1)
+        else:
+            runs.append((slice(new, new + 1), slice(own, own + 1)))
+    return runs
+
+
+class Lookup(torch.autograd.Function):
+    """Forward: the rows that this rank holds, summed over the group. Backward: adds to those rows only."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, table: Table, pad: int | None, group: TensorGroup, *_: Tensor) -> Tensor:
+        # Other ranks' tokens add zeros. They are spread over the rows, since CUDA adds to one row in sequence.
+        rows = (tokens - table.first_token) % len(table.weight)
+        here = rows + table.first_token == tokens
+        ctx.table, ctx.rows, ctx.group = table, rows, group
+        ctx.learns = here if pad is None else here & (tokens != pad)
+        return group.start_combine(table.current()[rows].where(here[:, None], 0))()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        table = ctx.table
+        grad = ctx.group.start_all_tokens(grad)().where(ctx.learns[:, None], 0)
+        for _, own in _runs(table.own_new_rows):
+            chosen = ctx.rows[:, None] == torch.arange(own.start, own.stop, device=grad.device)
+            table.add_to_new_rows(chosen.to(grad.dtype), own.start, grad, 1.0)
+        if table.weight.requires_grad:
+            total = gradient_sum(table.weight)
+            backend_of(grad).add_rows_(total, ctx.rows, grad.to(total.dtype))
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class VocabLayer(nn.Module):
+    """Holds this rank's rows of a table over the vocabulary."""
+
+    def hold(
+        self, config: ModelConfig, execution: Execution, name: str, tied: VocabLayer | None = None, mirror: bool = False
+    ) -> None:
+        """`tied` has the same table on this rank; a `mirror` is a second copy of one on another pipeline stage."""
+        self.weight: nn.Parameter = tied.weight if tied else execution.parameter(config, name, mirror=mirror)
+        self.new_rows: nn.Parameter | None = None
+        self._own_new_rows: tuple[tuple[int, int], ...] = ()
+        if new_rows_name(name) in config.parameters:
+            self.new_rows = tied.new_rows if tied else execution.parameter(config, new_rows_name(name), mirror=mirror)
+            box = sharding_of(self.weight).slices[0].box
+            rows = enumerate(config.new_tokens)
+            self._own_new_rows = tuple((new, token - box.top) for new, token in rows if box.top <= token < box.bottom)
+
+    @property
+    def table(self) -> Table:
+        return Table(self.weight, sharding_of(self.weight).slices[0].box.top, self.new_rows, self._own_new_rows)
+
+
+class VocabEmbedding(VocabLayer):
+    def __init__(self, config: ModelConfig, execution: Execution) -> None:
+        super().__init__()
+        self._group = execution.group
+        self._pad = config.pad_token_id
+        self.hold(config, execution, config.embedding)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return Lookup.apply(tokens, self.table, self._pad, self._group, *self.table.parameters)

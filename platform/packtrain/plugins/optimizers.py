@@ -1,0 +1,96 @@
+"""The seam for an optimiser: the state that it keeps for each tensor, and its update. Costs no torch until it steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from packtrain_models.config import ModelConfig
+from packtrain_models.parameters import ADAMW_SLOTS, Shape, TensorSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Partitioned(NamedTuple):
+    """The tensor is updated element by element, where ZeRO has put each. The slots have the tensor's own shape."""
+
+    slots: tuple[str, ...]
+
+
+class Whole(NamedTuple):
+    """The engine gathers the tensor on one rank for its update. That rank keeps the slots, which may have any shape."""
+
+    slots: Mapping[str, Shape]
+
+
+class Step(NamedTuple):
+    number: int  # counts the updates from 1, without the skipped iterations
+    lr: float
+    weight_decay: float  # 0 for norms and biases
+    betas: tuple[float, float]
+    eps: float
+    divisor: float  # of the gradients, for the loss's weight, its scale and the clipping
+
+
+class State(NamedTuple):
+    """In fp32. An update changes the weight and the slots in place, and may overwrite the gradient."""
+
+    weight: Tensor
+    gradient: Tensor
+    slots: Mapping[str, Tensor]  # they start as zeros
+
+
+class Optimizer(Protocol):
+    """It keeps nothing from one call to the next, so a checkpoint of the slots is all of its state."""
+
+    def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole: ...
+
+    def update_partitions(self, states: Sequence[State], step: Step) -> None:
+        """Each is a flat stretch of several tensors, with padding between them whose gradient is zero."""
+
+    def update_whole(self, name: str, state: State, step: Step) -> None:
+        raise NotImplementedError(f"{type(self).__name__} asks for the whole of {name}, and has no update_whole")
+
+
+class AdamW(Optimizer):
+    def state_of(self, name: str, spec: TensorSpec) -> Partitioned:
+        return Partitioned(ADAMW_SLOTS)
+
+    def update_partitions(self, states: Sequence[State], step: Step) -> None:
+        """In torch's fused kernel, which divides the gradients as it reads them."""
+        from torch.optim.adamw import adamw
+
+        weight = states[0].weight
+        adamw(
+            params=[each.weight for each in states],
+            grads=[each.gradient for each in states],
+            exp_avgs=[each.slots["exp_avg"] for each in states],
+            exp_avg_sqs=[each.slots["exp_avg_sq"] for each in states],
+            max_exp_avg_sqs=[],
+            state_steps=list(weight.new_full((len(states),), step.number - 1).unbind()),
+            fused=True,
+            grad_scale=weight.new_full((), step.divisor),
+            amsgrad=False,
+            beta1=step.betas[0],
+            beta2=step.betas[1],
+            lr=step.lr,
+            weight_decay=step.weight_decay,
+            eps=step.eps,
+            maximize=False,
+        )
+
+
+def with_slots_of(optimizer: Optimizer, config: ModelConfig) -> ModelConfig:
+    """The parameter table then tells saving, loading and the estimates what the optimiser keeps."""
+    changes = {}
+    for name, spec in config.parameters.items():
+        if not spec.trains:
+            continue
+        state = optimizer.state_of(name, spec)
+        if isinstance(state, Whole):
+            changes[name] = replace(spec, slots=(), whole_slots=tuple(state.slots.items()))
+        else:
+            changes[name] = replace(spec, slots=state.slots, whole_slots=None)
+    return config.with_changes(changes)

@@ -1,0 +1,47 @@
+"""What a rank's process runs: it joins the others, loads its state, and enters the loop."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from packtrain.node.link import Link
+from packtrain.node.messages import Done, Launch, RankSpec
+from packtrain.trainer.communication.mesh import join
+from packtrain.trainer.loop import run_loop
+from packtrain.trainer.objectives.reference import ReferenceScorer
+from packtrain.trainer.saving.loading import StateLoader
+from packtrain.trainer.step.feed import Feed
+from packtrain.trainer.step.rank import Rank
+
+
+def _choose_deterministic_kernels(launch: Launch) -> None:
+    if launch.device == "cpu" or launch.recipe.memory.offload:
+        torch.set_num_threads(1)  # where a CPU kernel is cut between threads changes its rounding
+    if launch.device == "cuda":
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def train(link: Link, launch: Launch, spec: RankSpec) -> None:
+    torch.set_flush_denormal(True)  # on a CPU they are slow, and a converged softmax is full of them
+    torch.set_num_threads(spec.threads)
+    if launch.recipe.train.exact:
+        _choose_deterministic_kernels(launch)
+    link.is_waiting = lambda: True
+    mesh = join(launch, spec, link.store_descriptor)
+    link.is_waiting = lambda: False
+    rank = Rank(link, launch, spec, mesh)
+    loader = StateLoader(link, launch, spec, rank.engine)
+    feed = Feed(launch, spec, mesh)
+    may_train = True
+    if launch.objective.needs_reference:
+        scorer = ReferenceScorer(launch, mesh, link, rank.stage, feed)
+        may_train = scorer.score_what_is_missing(load_initial_weights=lambda: loader.load(None))
+    if may_train:
+        loader.load(launch.restore)
+        run_loop(rank, feed)
+    link.phase = "done"
+    link.send(Done(rank.progress.iteration))

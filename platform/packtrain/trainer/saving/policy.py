@@ -1,0 +1,69 @@
+"""When the ranks take a snapshot or a checkpoint. All decide alike, from votes that travel with the loss."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from packtrain.checkpoint.state import Progress
+from packtrain.node.link import Link
+from packtrain.node.messages import Launch
+from packtrain.recipe.sections import Checkpoint
+from packtrain.trainer.saving.saver import Saver
+
+
+class Votes(NamedTuple):
+    """A rank's own, each 0 or 1, or their sums over all ranks."""
+
+    to_finish: float = 0
+    for_checkpoint: float = 0  # with the finish
+    to_skip_snapshot: float = 0
+    owing_a_checkpoint: float = 0  # whose write was given up
+
+
+def is_due(progress: Progress, last_checkpoint: int, policy: Checkpoint) -> bool:
+    """Whether a checkpoint is due. A multiple that was passed counts too, since a fault may have cut its save short."""
+    periods = filter(None, (policy.every, policy.keep_every))
+    passed = any(progress.iteration // period > last_checkpoint // period for period in periods)
+    return passed or (progress.validation_loss in progress.best_losses and progress.iteration > last_checkpoint)
+
+
+class SavingPolicy:
+    def __init__(self, link: Link, launch: Launch, saver: Saver) -> None:
+        self._link = link
+        self._launch = launch
+        self._saver = saver
+
+    def vote(self) -> Votes:
+        """Called before the optimiser's step, which must also wait until the last snapshot has been copied."""
+        self._saver.wait_for_copy()
+        finish = self._link.finish
+        return Votes(
+            to_finish=finish is not None,
+            for_checkpoint=finish is not None and finish.checkpoint,
+            to_skip_snapshot=not self._saver.wants_snapshot(),
+            owing_a_checkpoint=self._saver.writer.owes_a_checkpoint,
+        )
+
+    def at_start(self, progress: Progress) -> None:
+        """Saves the state just restored if it is a branch's first, or one to be kept whose save a fault cut short."""
+        kept_ones = self._launch.recipe.checkpoint.model_copy(update={"every": 0})
+        if self._launch.inherits or is_due(progress, self._saver.last_checkpoint, kept_ones):
+            self._saver.save(progress, checkpoint=True)
+
+    def wants_checkpoint(self, progress: Progress, votes: Votes) -> bool:
+        if progress.iteration == self._launch.iterations or votes.owing_a_checkpoint or votes.for_checkpoint:
+            return True
+        return is_due(progress, self._saver.last_checkpoint, self._launch.recipe.checkpoint)
+
+    def after_iteration(self, progress: Progress, votes: Votes) -> None:
+        checkpoint = self.wants_checkpoint(progress, votes)
+        if checkpoint or votes.to_finish or not votes.to_skip_snapshot:
+            self._saver.save(progress, checkpoint or not self._launch.snapshots)
+
+    def at_end(self, progress: Progress, last_votes: Votes) -> None:
+        """Waits for the saves in hand."""
+        is_complete = progress.iteration == self._launch.iterations
+        if is_complete and self._saver.last_checkpoint < progress.iteration:
+            self._saver.save(progress, checkpoint=True)
+        hands_on_a_checkpoint = last_votes.to_finish and (last_votes.for_checkpoint or not self._launch.snapshots)
+        self._saver.finish(must_be_written=is_complete or bool(hands_on_a_checkpoint))
