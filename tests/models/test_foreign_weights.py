@@ -17,10 +17,11 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.config import IGNORE
 from packtrain_models.files.weights import initial_weights, load_weights
 from packtrain_models.layers.execution import Execution
-from packtrain_models.parameters import EMBEDDING, OUTPUT
 from tests.conftest import ODD_LLAMA
 from tests.support import reference
 
+EMBEDDING = "model.embed_tokens.weight"
+OUTPUT = "lm_head.weight"
 IDS = torch.arange(3, 263, 7)[None]
 LINEAR, YARN = {"rope_type": "linear", "factor": 3.0}, {"rope_type": "yarn", "factor": 2.0}
 ROPES = [
