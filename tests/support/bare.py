@@ -59,9 +59,11 @@ class Bare:
         each=lambda record: None,
         other=lambda message: None,
         attempt=None,
+        optimizer=None,
     ):
         prepared = PreparedRun.prepare(recipe, Log(quiet=True))
-        layout = Layout(recipe.parallel.tensor, recipe.parallel.pipeline, recipe.parallel.replicas[1])
+        prepared = prepared.with_optimizer(optimizer) if optimizer else prepared
+        layout = Layout.of(recipe.parallel, recipe.parallel.replicas[1])
         precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
         resuming = {"restore": restore.state, "last_checkpoint": restore.iteration} if restore else {}
         memory = min((gpu["memory"] for gpu in self.node["gpus"]), default=1 << 40)
