@@ -7,6 +7,7 @@ that is not there, Inductor writes its kernels, and Triton and ptxas build them.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -116,7 +117,7 @@ def compile_all(architecture):
 
 
 def _calls():
-    """Each kind of call that a model of Llama 3 8B's widths makes, with Qwen3's head norms and chatml's two tokens."""
+    """Each kind of call that Qwen3 and Gemma 3 make at Llama 3 8B's widths, with chatml's two tokens."""
     import torch
     from torch._subclasses import FakeTensorMode
 
@@ -138,7 +139,7 @@ def _calls():
         return run
 
     shape = PRESETS["llama3-8b"] | {"head_dim": 128, "num_hidden_layers": 1, "vocab_size": 128258}
-    config = read_config(shape | {"model_type": "qwen3"})
+    configs = [read_config(shape | {"model_type": family}) for family in ("qwen3", "gemma3_text")]
     positions = torch.arange(4096)[None]
     batch = TokenBatch.from_rows(positions, positions, positions)
     with (
@@ -147,7 +148,7 @@ def _calls():
         torch.device("meta"),
         mock.patch("packtrain_models.devices.cuda.operations.attend", lambda q, k, v, *_: q + (k + v).sum()),
     ):
-        for dtype in (torch.bfloat16, torch.float16):
+        for config, dtype in itertools.product(configs, (torch.bfloat16, torch.float16)):
             model = config.build(Execution(kernels=Kernels(recorded), dtype=dtype))
             model(batch.map(lambda x: torch.empty(x.shape, dtype=x.dtype))).backward()
     return list(calls)

@@ -19,7 +19,7 @@ def test_a_config_means_the_same_as_transformers_4_and_5_write_it(family):
     four = ODD_LLAMA | MODELS[family]
     config = read_config(four)
     for written in (four, config.to_hf()):
-        five = AutoConfig.for_model(**written).to_diff_dict()
+        five = AutoConfig.for_model(**copy.deepcopy(written)).to_diff_dict()
         assert "rope_parameters" in five
         assert read_config(five) == config
 
@@ -38,6 +38,10 @@ def test_a_config_means_the_same_as_transformers_4_and_5_write_it(family):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_local_experts": 8}, "num_local_experts"),
         ({"sliding_window": 8}, "sliding_window"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"sliding_attention": {"factor": 2}}}, "sliding_attention"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5.0}}, "a mapping for each"),
         ({"hiden_size": 8}, "did you mean hidden_size"),
         ({"num_key_value_heads": 4}, "multiple of num_key_value_heads"),
         ({"vocab_size": "many"}, "vocab_size is 'many'"),

@@ -23,8 +23,9 @@ def loss_and_gradients(config, kernels, device="cpu", dtype=torch.float32):
     return [each.float().cpu() for each in (loss, *(parameter.grad for parameter in model.parameters()))]
 
 
-def test_each_kernel_traces_whole_and_gives_what_it_gives_uncompiled():
-    config, kernels = read_config(ODD_LLAMA), Kernels.compiled(pytest.fail, backend="eager")
+@pytest.mark.parametrize("family", [{}, {"model_type": "gemma3_text", "head_dim": 10}], ids=["llama", "gemma3"])
+def test_each_kernel_traces_whole_and_gives_what_it_gives_uncompiled(family):
+    config, kernels = read_config(ODD_LLAMA | family), Kernels.compiled(pytest.fail, backend="eager")
     torch.testing.assert_close(loss_and_gradients(config, kernels), loss_and_gradients(config, Kernels()))
 
 

@@ -11,13 +11,15 @@ from packtrain.tools.plan.trace import tracing
 from packtrain_models.adapters import PROJECTIONS
 from packtrain_models.config import ModelConfig
 
-FAMILIES = (
+LLAMA_FAMILIES = (
     {},
     {},
     {"model_type": "qwen2"},
     {"model_type": "qwen3", "head_dim": 128},
     {"model_type": "mistral", "sliding_window": 1024},
 )
+GEMMA_3 = {"model_type": "gemma3_text", "sliding_window": 1024, "sliding_window_pattern": 2}
+FAMILIES = (*LLAMA_FAMILIES, GEMMA_3)
 FROZEN = (
     ["model.embed_tokens"],
     ["model.embed_tokens", "model.layers.[01]"],
@@ -52,17 +54,19 @@ class Combination(NamedTuple):
         return ", ".join(str(part) for part in parts if part)
 
 
-def combination(seed, layers=(4, 8), tensor=(1, 1, 2, 3, 4, 8), pipeline=(1, 1, 1, 2, 4), data=(1, 2, 3, 8, 64)):
+def combination(
+    seed, layers=(4, 8), tensor=(1, 1, 2, 3, 4, 8), pipeline=(1, 1, 1, 2, 4), data=(1, 2, 3, 8, 64), families=FAMILIES
+):
     """What Packtrain refuses is drawn again."""
     draw = random.Random(seed)
     while True:
         try:
-            return _draw(draw, draw.randint(*layers), Layout(*map(draw.choice, (tensor, pipeline, data))))
+            return _draw(draw, draw.randint(*layers), Layout(*map(draw.choice, (tensor, pipeline, data))), families)
         except InputError:
             continue
 
 
-def _draw(draw, layers, layout):
+def _draw(draw, layers, layout, families):
     def sometimes(share):
         return draw.random() < share
 
@@ -70,7 +74,7 @@ def _draw(draw, layers, layout):
     precision = draw.choice(["bf16"] * 5 + ["fp16", "fp32"]) if gpu.capability >= 8 else "fp16"
     settings = {
         "model.preset": draw.choice(["llama2-7b", "llama2-70b", "llama3.1-8b", "llama3.2-1b", "smollm2-135m"]),
-        "model.config": draw.choice(FAMILIES) | {"num_hidden_layers": layers},
+        "model.config": draw.choice(families) | {"num_hidden_layers": layers},
         "model.freeze": draw.choice(FROZEN) if sometimes(0.25) else [],
         "objective": "dpo" if sometimes(0.25) else "lm",
         "data.seq_len": draw.choice([512, 2048, 4096, 8192, 32768]),

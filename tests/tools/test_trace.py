@@ -20,7 +20,7 @@ from packtrain.tools.plan import command as tool
 from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
 from packtrain.tools.plan.trace.matching import Call, first_mismatch
-from tests.support.combinations import combination
+from tests.support.combinations import GEMMA_3, LLAMA_FAMILIES, combination
 
 LLAMA3 = {"model.preset": "llama3.1-8b", "model.config.num_hidden_layers": 2, "data.seq_len": 8192}
 
@@ -71,9 +71,15 @@ def test_a_random_combination_is_estimated_within_five_percent_and_all_of_its_ra
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
 
 
+def test_gemma_3_is_estimated_within_five_percent(bare):
+    drawn = combination(0, layers=(3, 3), tensor=(3,), pipeline=(1,), families=[GEMMA_3])
+    trace = drawn.trace(bare.server)
+    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
+
+
 @pytest.mark.parametrize("seed", [3009, 3024, 3072], ids=["offload in fp32", "a window", "buckets"])
 def test_a_rare_combination_is_estimated_within_five_percent(bare, seed):
-    trace = combination(seed).trace(bare.server)
+    trace = combination(seed, families=LLAMA_FAMILIES).trace(bare.server)
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
 
 
@@ -91,7 +97,7 @@ def test_a_replica_with_a_row_less_can_be_the_fullest_in_a_pipeline(bare):
 def test_full_recomputation_keeps_only_each_layers_input_where_weights_are_frozen(traced, frozen):
     settings = LLAMA3 | frozen | {"parallel": {}, "memory.recompute": "full", "batch": {"global_size": 1}}
     two, four = (Recipe.load("llama2-13b", settings | {"model.config.num_hidden_layers": count}) for count in (2, 4))
-    weights = 2 * 2 * model_config(two.model).layer_weights
+    weights = 2 * sum(model_config(two.model).layer_weights)
     inputs = 2 * 2 * 8192 * 4096
     assert traced(four)["peak_bytes"] - traced(two)["peak_bytes"] - weights < 1.5 * inputs
 

@@ -23,6 +23,17 @@ MODELS = {
     "mistral": {"model_type": "mistral", "sliding_window": 11},
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     "qwen3": {"model_type": "qwen3", "head_dim": 10},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "head_dim": 10,
+        "query_pre_attn_scalar": 7,
+        "sliding_window": 11,
+        "sliding_window_pattern": 2,
+        "rope_theta": 500.0,
+        "rope_local_base_freq": 30.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
     "yarn": {
         "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
         "rope_theta": 50.0,
@@ -84,6 +95,19 @@ def test_tied_embeddings_match_transformers(check, zero):
 @pytest.mark.parametrize("family", ["llama2", "llama3", "biased", "mistral", "qwen2", "qwen3"])
 def test_each_family_matches_transformers(check, family):
     check(family, parallel={"tensor": 2})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"parallel": {"tensor": 2, "sequence": True}},
+        {"parallel": {"pipeline": 2}},
+        {"parallel": {"tensor": 2, "data": 2, "zero": 3}, "memory": {"recompute": "full"}},
+    ],
+    ids=["uneven tensor and sequence", "pipeline", "zero 3 and recomputation"],
+)
+def test_gemma_3_matches_transformers(check, settings):
+    check("gemma3", **settings)
 
 
 def test_more_ranks_than_kv_heads_match_transformers(check):

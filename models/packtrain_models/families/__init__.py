@@ -7,11 +7,12 @@ from typing import Any
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.families import llama
+from packtrain_models.families import gemma3, llama
 from packtrain_models.family import Family
 
 FAMILIES: dict[str, Family] = {
     **llama.FAMILIES,
+    **gemma3.FAMILIES,
 }
 
 

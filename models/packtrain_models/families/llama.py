@@ -58,8 +58,7 @@ def llama_decoder(
 
 def _llama(settings: Settings) -> Decoder:
     sizes = settings.sizes()
-    if sizes.hidden % sizes.heads:
-        raise ModelError(f"hidden_size ({sizes.hidden}) must be a multiple of num_attention_heads ({sizes.heads})")
+    sizes.require_whole_heads()
     settings.refuse("sliding_window", "use_sliding_window", *_NO_ROPE_KEYS)
     if set(settings.raw.get("layer_types") or ()) != {"full_attention"}:
         settings.refuse("layer_types")

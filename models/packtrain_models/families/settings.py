@@ -33,6 +33,11 @@ class Sizes(NamedTuple):
     head_dim: int
     eps: float  # of the norms
 
+    def require_whole_heads(self) -> None:
+        """For the model types of which Transformers demands it, whatever their `head_dim`."""
+        if self.hidden % self.heads:
+            raise ModelError(f"hidden_size ({self.hidden}) must be a multiple of num_attention_heads ({self.heads})")
+
 
 class Settings:
     def __init__(self, raw: Mapping[str, Any], model_type: str) -> None:

@@ -37,6 +37,7 @@ class DecoderShard(ModelShard):
     ) -> None:
         super().__init__(config, execution, layers)
         self._ropes = decoder.ropes
+        self._embedding_scale = decoder.embedding_scale
         self.embedding = VocabEmbedding(config, execution) if first else None
         self.blocks = nn.ModuleList(BlockLayer(decoder.layers[number], config, execution) for number in layers)
         self.output = OutputLayer(decoder.final_norm, config, execution, self.embedding) if last else None
@@ -50,6 +51,8 @@ class DecoderShard(ModelShard):
     ) -> Tensor:
         if self.embedding is not None:
             x = self.embedding(batch.tokens)
+            if self._embedding_scale != 1:  # rounded to the training precision first, as in Transformers
+                x = x * x.new_full((), self._embedding_scale)
         assert x is not None
         angles = {rope: rope_angles(rope, batch.positions) for rope in self._ropes}
         for block in self.blocks:

@@ -27,9 +27,27 @@ def _swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
     return both
 
 
+def _geglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.gelu(gate, approximate="tanh").mul_(up)
+
+
+def _geglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    if torch.compiler.is_compiling():
+        grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
+        return torch.cat((grad_gate, F.gelu(gate, approximate="tanh") * grad), -1)
+    both = torch.empty_like(gate_up)
+    grad_gate, grad_up = both.chunk(2, -1)
+    torch.ops.aten.gelu_backward(torch.mul(grad, up, out=grad_gate), gate, approximate="tanh", grad_input=grad_gate)
+    torch.ops.aten.gelu(gate, approximate="tanh", out=grad_up).mul_(grad)
+    return both
+
+
 # By Transformers' name for the gate's function, the kernels of the forward and the backward pass.
 _KERNELS = {
     "silu": (Kernel(_swiglu), Kernel(_swiglu_backward)),
+    "gelu_pytorch_tanh": (Kernel(_geglu), Kernel(_geglu_backward)),
 }
 
 

@@ -46,12 +46,15 @@ class RmsNorm:
     def __call__(self, x: Tensor) -> Tensor:
         return _Normalise.apply(x, self._weight, self)
 
+    def _factor(self) -> Tensor:
+        return self._weight.float() + 1 if self._part.zero_centred else self._weight
+
     def values(self, x: Tensor) -> Tensor:
-        return self._kernels.run(NORM, x, self._weight, self._part.eps)
+        return self._kernels.run(NORM, x, self._factor(), self._part.eps)
 
     def backward(self, grad: Tensor, x: Tensor) -> Tensor:
         """Adds to the weight's gradient, and returns the input's."""
-        grad_x, grad_weight = self._kernels.run(NORM_BACKWARD, grad.contiguous(), x, self._weight, self._part.eps)
+        grad_x, grad_weight = self._kernels.run(NORM_BACKWARD, grad.contiguous(), x, self._factor(), self._part.eps)
         if self._weight.requires_grad:
             gradient_sum(self._weight).add_(grad_weight)
         return grad_x

@@ -24,6 +24,7 @@ class Decoder:
     final_norm: Norm
     embedding: str = "model.embed_tokens.weight"
     output: str = "lm_head.weight"
+    embedding_scale: float = 1.0
 
     @property
     def hidden_size(self) -> int:

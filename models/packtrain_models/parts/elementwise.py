@@ -30,9 +30,11 @@ class Norm:
     name: str
     size: int
     eps: float
+    zero_centred: bool = False  # it multiplies by one plus its weight
 
     def tensors(self, placement: Placement = WHOLE_BETWEEN_LAYERS) -> dict[str, TensorSpec]:
-        return {f"{self.name}.weight": TensorSpec((self.size,), placement, initial="ones")}
+        spec = TensorSpec((self.size,), placement, initial="zeros" if self.zero_centred else "ones")
+        return {f"{self.name}.weight": spec}
 
     def build(self, owner: nn.Module, config: ModelConfig, execution: Execution) -> Operation:
         from packtrain_models.layers.norm import RmsNorm
