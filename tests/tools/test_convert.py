@@ -67,6 +67,23 @@ def test_a_megatron_script_keeps_its_batch_layout_and_schedule_and_is_never_run(
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_script_is_read_through_placeholders_and_here_documents_but_not_another_languages_text(converted):
+    script = """DATA=<Specify path and file prefix>_text
+python - <<'PY'
+for x in range(3):
+    print("it's")
+PY
+LENGTH=128
+sbatch <<EOF
+srun python pretrain_gpt.py --num-layers 2 --hidden-size 64 --num-attention-heads 4 --vocab-size 263 \\
+  --seq-length ${LENGTH} --global-batch-size 4 --train-iters 9 --data-path /a --tokenizer-model $DATA
+EOF
+"""
+    recipe, doubts = converted("job.sh", script)
+    assert (recipe.data.seq_len, recipe.train.iterations) == (128, 9)
+    assert "$LENGTH" not in doubts
+
+
 def test_axolotls_file_brings_its_deepspeed_config_and_its_text_stays_text(converted):
     Path("ds.json").write_text(
         json.dumps({"zero_optimization": {"stage": 2, "zero_hpz_partition_size": 8}}, indent="\t")

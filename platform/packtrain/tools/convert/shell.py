@@ -5,18 +5,22 @@ from __future__ import annotations
 import ast
 import operator
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
 
 from packtrain.errors import InputError
 
 UNKNOWN = "\0"  # on both sides of the name of a variable that has no value
 _LONGEST = 1 << 20
-_ARITHMETIC = r"\$\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)"
-_SUBSTITUTION = rf"{_ARITHMETIC}|\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`|\$\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}}|\$\w+|\$[@*]"
-_PIECE = re.compile(rf"""{_SUBSTITUTION}|"(?:\\.|[^"\\])*"|'[^']*'|\\.|<[^<>\n]*>|[^\s;&|()"'\\]""", re.S)
-_TOKEN = re.compile(rf"(?:[ \t]|\\\n)+|#[^\n]*|[\n;&|()]|(?:{_PIECE.pattern})++", re.S)
+# Published scripts have such as `<path to the data>` where a value belongs. The parser would see two redirections in it,
+# so it is shown the placeholder's characters moved into a private plane of Unicode.
+_PLACEHOLDER = re.compile(r"(?<!<)<[^<>\n$\"']*>")
+_HIDE = {code: 0xF0000 + code for code in range(128)}
+_SHOW = {hidden: code for code, hidden in _HIDE.items()}
+_CONDITIONAL = ("if_statement", "case_statement", "for_statement", "c_style_for_statement", "while_statement")
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv,
     ast.Mod: operator.mod,
@@ -31,64 +35,85 @@ class Script:
     conditional: dict[str, int] = field(default_factory=dict)  # variables that a branch or a loop sets, with the line
 
     def read(self, text: str) -> Script:
-        depth = 0
-        for line, words in self._statements(text):
-            depth += (words[0] in ("if", "case", "for", "while")) - (words[0] in ("fi", "esac", "done"))
-            while words and words[0] in ("export", "local", "declare", "readonly", "then", "else", "do"):
-                words.pop(0)
-            while words and (found := re.fullmatch(r"(\w+)(\+?)=(.*)", words[0], re.S)):
-                name, value = found[1], self._expanded(found[3])
-                words.pop(0)
-                if words[:1] == ["("]:
-                    value, words = " " + " ".join(map(self._expanded, words[1:-1])), []
-                self.variables[name] = self.variables.get(name, "") * bool(found[2]) + value
-                if len(self.variables[name]) > _LONGEST:
-                    raise InputError(f"{self.name}, line {line}: {name} grows past {_LONGEST:,} characters; shorten it")
-                self.conditional.pop(name, None) if depth <= 0 else self.conditional.update({name: line})
-            self.commands.append(" ".join(map(self._expanded, words)).split())
+        try:
+            self._follow(_parsed(text), is_conditional=False)
+        except RecursionError:
+            raise InputError(f"{self.name} nests its commands too deeply to be read; give only its launch") from None
         return self
 
-    def _statements(self, text: str) -> Iterator[tuple[int, list[str]]]:
-        words, at, line, in_array = list[str](), 0, 1, False
-        while at < len(text):
-            if (found := _TOKEN.match(text, at)) is None:
-                raise InputError(f"{self.name}, line {line}: a quote is never closed; close it")
-            token, at = found[0], found.end()
-            if token == "(" and words and words[-1].endswith("="):
-                words, in_array = [*words, token], True
-            elif token == ")" and in_array:
-                words, in_array = [*words, token], False
-            elif token in "\n;&|()" and not in_array and words:
-                yield line, words
-                words = []
-            elif token not in "\n;&|()" and token.replace("\\\n", "").strip() and not token.startswith("#"):
-                words.append(token)
-            line += token.count("\n")
-        if words:
-            yield line, words
+    def _follow(self, node: Node, is_conditional: bool) -> None:
+        """Goes through every statement once, whichever branch it is in."""
+        if node.type == "variable_assignment":
+            return self._assign(node, is_conditional)
+        if node.is_error and any(child.type in ('"', "'") for child in node.children):
+            raise InputError(f"{self.name}, line {_line(node)}: a quote is never closed; close it")
+        if node.type == "heredoc_body" and _is_a_script(node):
+            return self._follow(_parsed("\n" * node.start_point.row + _text(node)), is_conditional)
+        if node.type != "command":
+            for child in node.named_children:
+                self._follow(child, is_conditional or node.type in _CONDITIONAL)
+            return
+        words = []
+        for child in node.named_children:
+            if child.type == "variable_assignment":
+                self._assign(child, is_conditional)
+            else:
+                words += self._value(child).split()
+        self.commands.append(words)
 
-    def _expanded(self, word: str) -> str:
-        def piece(found: re.Match[str]) -> str:
-            text = found[0]
-            if text[0] == '"':
-                return re.sub(rf"\\.|{_SUBSTITUTION}", piece, text[1:-1], flags=re.S)
-            if text[0] in "'\\":
-                return text[1:-1] if text[0] == "'" else text[1].strip("\n")
-            return self._substituted(text) if text[0] in "$`" and len(text) > 1 else text
+    def _assign(self, node: Node, is_conditional: bool) -> None:
+        target, sign, *values = node.children
+        name = _text(target)
+        earlier = self.variables.get(name, "") if sign.type == "+=" else ""
+        self.variables[name] = earlier + "".join(map(self._value, values))
+        if len(self.variables[name]) > _LONGEST:
+            raise InputError(f"{self.name}, line {_line(node)}: {name} grows past {_LONGEST:,} characters; shorten it")
+        if is_conditional:
+            self.conditional[name] = _line(node)
+        else:
+            self.conditional.pop(name, None)
 
-        return _PIECE.sub(piece, word)
+    def _value(self, node: Node) -> str:
+        match node.type:
+            case "comment":
+                return ""
+            case "raw_string":
+                return _text(node)[1:-1]
+            case "string":
+                return self._with_expansions(node)[1:-1]
+            case "array":
+                return " " + " ".join(map(self._value, node.named_children))
+            case "simple_expansion" | "expansion":
+                return self._variable(node)
+            case "arithmetic_expansion":
+                return self._calculated(self._with_expansions(node).removeprefix("$(").removesuffix(")"))
+            case "command_substitution" | "process_substitution":
+                return _unknown(_text(node))
+        return self._with_expansions(node)
 
-    def _substituted(self, text: str) -> str:
-        if text in ("$@", "$*"):
-            return ""
-        if text.startswith("$(("):
-            return self._calculated(self._expanded(f'"{text[3:-2]}"'))
-        if found := re.fullmatch(r"\$(\w+)|\$\{(\w+)(?:\[[@*]\])?(?::?[-=](.*))?\}", text, re.S):
-            name = found[1] or found[2]
-            if name in self.variables or found[3] is not None:
-                return self.variables.get(name) or self._expanded(found[3] or "")
-            text = f"${name}"
-        return UNKNOWN + "_".join(text.split()) + UNKNOWN
+    def _with_expansions(self, node: Node) -> str:
+        """Its text, without the backslashes, and with each of its parts replaced by that part's value."""
+        source = node.text or b""
+        pieces = []
+        position = 0
+        for child in node.named_children:
+            pieces += [_unescaped(source[position : child.start_byte - node.start_byte]), self._value(child)]
+            position = child.end_byte - node.start_byte
+        return "".join([*pieces, _unescaped(source[position:])])
+
+    def _variable(self, node: Node) -> str:
+        """`$NAME`, `${NAME}`, `${NAME[@]}` or `${NAME:-default}`. Any other form is unknown."""
+        opening, target, *rest = node.children
+        name = _text(target).removesuffix("[@]").removesuffix("[*]")
+        has_default = len(rest) > 1 and rest[0].type in (":-", "-", ":=", "=")
+        before = _text(opening).partition("$")[0]  # within quotes, the parser counts white space towards the sign
+        if name in ("@", "*"):
+            return before
+        if has_default:
+            return before + (self.variables.get(name) or "".join(map(self._value, rest[1:-1])))
+        if len(rest) > 1:
+            return before + _unknown(_text(node))
+        return before + self.variables.get(name, _unknown(f"${name}"))
 
     def _calculated(self, text: str) -> str:
         def value(node: ast.AST) -> int:
@@ -100,4 +125,32 @@ class Script:
             return str(value(ast.parse(text.strip()[:1000], mode="eval").body))
         except (SyntaxError, ValueError, KeyError, ZeroDivisionError, RecursionError):
             lacking = re.search(f"{UNKNOWN}.*?{UNKNOWN}", text)
-            return lacking[0] if lacking else f"{UNKNOWN}$(({''.join(text.split())})){UNKNOWN}"
+            return lacking[0] if lacking else _unknown(f"$({''.join(text.split())})")
+
+
+def _parsed(text: str) -> Node:
+    source = _PLACEHOLDER.sub(lambda found: found[0].translate(_HIDE), text).encode()
+    return Parser(Language(tree_sitter_bash.language())).parse(source).root_node
+
+
+def _is_a_script(here_document: Node) -> bool:
+    """Whether it is a job's script or a shell's input, and not some other program or text."""
+    statement = here_document.parent and here_document.parent.parent
+    is_for_a_shell = statement is not None and _text(statement).split()[0] in ("sbatch", "bash", "sh")
+    return is_for_a_shell or _text(here_document).lstrip().startswith("#!")
+
+
+def _text(node: Node) -> str:
+    return (node.text or b"").decode().translate(_SHOW)
+
+
+def _line(node: Node) -> int:
+    return node.start_point.row + 1
+
+
+def _unescaped(source: bytes) -> str:
+    return re.sub(r"\\\n|\\(.)", r"\1", source.decode()).translate(_SHOW)
+
+
+def _unknown(expression: str) -> str:
+    return UNKNOWN + "_".join(expression.split()) + UNKNOWN
