@@ -51,7 +51,7 @@ def watch(run: Run, once: bool) -> None:
 def _details(run: Run, status: dict[str, Any]) -> list[RenderableType]:
     latest, parts = run._latest(_RECENT, _EVENTS), list[RenderableType]()
     if records := latest["records"]:
-        parts += [_overview(records, status, latest["phases"]), Text(), _ranks(records[-1]), Text()]
+        parts += [_overview(records, status, latest.get("seconds_left")), Text(), _ranks(records[-1]), Text()]
     events = Table.grid(padding=(0, 2))
     for event in latest["events"]:
         when = time.strftime("%H:%M:%S", time.localtime(event["time"]))
@@ -66,7 +66,7 @@ def _first_and_last_line(text: object) -> str:
     return " ".join([first, *rest[-1:]])
 
 
-def _overview(records: list[Record], status: dict[str, Any], phases: list[dict[str, int]]) -> Table:
+def _overview(records: list[Record], status: dict[str, Any], seconds_left: float | None) -> Table:
     last, table = records[-1], Table.grid(padding=(0, 2))
     total = max(status.get("iterations") or 0, last["iteration"])
     keys = "world_size", "global_batch_size", "seq_len"
@@ -76,7 +76,7 @@ def _overview(records: list[Record], status: dict[str, Any], phases: list[dict[s
     progress.add_row(ProgressBar(total, last["iteration"], width=_RECENT), f"{last['iteration'] / total:.1%}")
     table.add_row("progress", progress)
     if status["state"] == "running":
-        left = timedelta(seconds=round(seconds * _iterations_left(last["iteration"], total, phases)))
+        left = "not known yet," if seconds_left is None else timedelta(seconds=round(seconds_left))
         table.add_row("time left", f"{left} at {seconds:.3g} s an iteration; last one {_ago(last['time'])} ago")
     loss = "not finite" if last["loss"] is None else f"{last['loss']:.4f}"
     table.add_row("loss", f"{loss}  {_sparkline([record['loss'] for record in records])}")
@@ -84,16 +84,6 @@ def _overview(records: list[Record], status: dict[str, Any], phases: list[dict[s
     table.add_row("throughput", speed + (f", MFU {last['mfu']:.1%}" if last["mfu"] else ""))
     table.add_row("layout", "TP{tp} x PP{pp} x DP{dp} = {world_size} ranks".format(**last))
     return table
-
-
-def _iterations_left(done: int, total: int, phases: list[dict[str, int]]) -> float:
-    """Counted in iterations of the present phase's size."""
-    phases = phases or [{"start": 1, "positions": 1}]
-    ends = [*(phase["start"] - 1 for phase in phases[1:]), total]
-    present = [phases[0], *(phase for phase in phases if phase["start"] <= done)][-1]
-    spans = zip(phases, ends, strict=True)
-    left = sum(each["positions"] * max(end - max(done, each["start"] - 1), 0) for each, end in spans)
-    return left / present["positions"]
 
 
 def _ago(moment: float) -> timedelta:

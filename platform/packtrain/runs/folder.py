@@ -6,7 +6,7 @@ import contextlib
 import re
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,3 +109,10 @@ class RunFolder:
                     requests.append((folder / name).read_json())
                 (folder / name).remove()
         return [request for request in requests if isinstance(request, dict) and request.get("driver") == driver]
+
+
+def seconds_left(summary: Mapping[str, Any]) -> float | None:
+    """For a running run: its driver's last estimate, less the time since then. None before the first one."""
+    if summary.get("seconds_left") is None:
+        return None
+    return max(summary["seconds_left"] - (time.time() - summary["updated"]), 0)

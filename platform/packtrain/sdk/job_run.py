@@ -67,7 +67,7 @@ class JobRun(Run):
     def _latest(self, records: int, events: int) -> dict[str, Any]:
         with contextlib.suppress(OSError):
             return self._call("_latest", records, events)
-        return {"records": [], "events": [], "phases": []}
+        return {"records": [], "events": []}
 
     @property
     def _refresh_seconds(self) -> float:

@@ -20,7 +20,7 @@ from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.commits.rollback import checked_request, finish_rollback, roll_back
 from packtrain.runs.exporting import export_run
-from packtrain.runs.folder import RunFolder
+from packtrain.runs.folder import RunFolder, seconds_left
 from packtrain.runs.lock import RunLock, live_driver
 from packtrain.runs.records.journal import last_line, last_lines, newest_first, read_lines, records_from
 from packtrain.storage.location import Location
@@ -68,9 +68,8 @@ class Run:
     def _latest(self, records: int, events: int) -> dict[str, Any]:
         """What `packtrain status` shows beside the status."""
         folder = self._folder
-        phases = (folder.read_summary() or {}).get("phases", [])
         latest = {"records": last_lines(folder.metrics, records), "events": last_lines(folder.events, events)}
-        return latest | {"phases": phases}
+        return latest | {"seconds_left": seconds_left(folder.read_summary() or {})}
 
     @property
     def dir(self) -> str:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import json
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from packtrain.errors import InputError
+from packtrain.runs.folder import seconds_left
 from packtrain.runs.lock import live_driver
 from packtrain.storage.location import Location, each_of
 
@@ -57,6 +57,4 @@ def _describe(folder: Location) -> dict[str, Any] | None:
         return dict.fromkeys(FIELDS) | {"dir": str(folder), "state": "unreadable"}
     if run["state"] == "running" and not live_driver(folder):
         run["state"] = "interrupted"
-    if run["state"] != "running" or run["seconds_left"] is None:
-        return run | {"seconds_left": None}
-    return run | {"seconds_left": max(run["seconds_left"] - (time.time() - summary["updated"]), 0)}
+    return run | {"seconds_left": seconds_left(summary) if run["state"] == "running" else None}
