@@ -1,0 +1,32 @@
+import itertools
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packtrain.layout.ranks import AXES, Layout
+from packtrain.layout.stages import stage_layers
+from packtrain_models.families import read_config
+from tests.conftest import ODD_LLAMA
+
+
+@given(st.tuples(*[st.integers(1, 4)] * 3))
+def test_ranks_count_through_a_group_then_through_the_stages_then_through_the_replicas(sizes):
+    layout = Layout(*sizes)
+    assert list(layout.items()) == list(zip(("tensor", "pipeline", "data"), sizes, strict=True))
+    for rank, (replica, stage, index) in enumerate(itertools.product(*map(range, reversed(sizes)))):
+        assert layout.rank(data=replica, pipeline=stage, tensor=index) == rank
+        assert [each.rank for each in layout.place_of(rank).values()] == [index, stage, replica]
+        assert layout.ranks_of_group(layout.group_of(rank))[index] == rank
+    for axis in AXES:
+        groups = layout.groups_along(axis)
+        assert sorted(itertools.chain(*groups)) == list(range(layout.world_size))
+        assert all([layout.place_of(rank)[axis].rank for rank in each] == list(range(layout[axis])) for each in groups)
+
+
+def test_stages_are_balanced_by_cost_where_the_layers_differ():
+    config = read_config(ODD_LLAMA | {"num_hidden_layers": 8})
+    first, *others = config.architecture.layers
+    wide = first._replace(mlp=replace(first.mlp, inner_size=1000))  # it costs about as much as seven others
+    uneven = replace(config, written="uneven", architecture=replace(config.architecture, layers=(wide, *others)))
+    assert stage_layers(uneven, 2, 37) == [range(1), range(1, 8)]
