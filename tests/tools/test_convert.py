@@ -81,7 +81,8 @@ EOF
 """
     recipe, doubts = converted("job.sh", script)
     assert (recipe.data.seq_len, recipe.train.iterations) == (128, 9)
-    assert "$LENGTH" not in doubts
+    assert not {"$LENGTH", "the script"} & doubts
+    assert "the script" in converted("job.sh", "MODEL=<path> (e.g., /357m)\n" + script)[1]
 
 
 def test_axolotls_file_brings_its_deepspeed_config_and_its_text_stays_text(converted):
@@ -217,6 +218,8 @@ def test_the_batch_every_rate_and_lora_are_those_that_trl_and_transformers_work_
     ("name", "text", "problem"),
     [
         ("a.sh", "x\npython a.py --seq-length 1 'oops", r"a\.sh, line 2: a quote"),
+        ("a.sh", 'x\npython a.py --seq-length 1 "oops', r"a\.sh, line 2: a quote"),
+        pytest.param("a.sh", "x --seq-length 1" + " && x" * 5000, r"a\.sh nests", id="deep"),
         ("a.sh", "\npython a.py --seq-length long", r"a\.sh, line 2: --seq-length is 'long'"),
         ("a.sh", "A=--seq-length\n" + "A=$A$A\n" * 40, r"a\.sh, line 18: A grows"),
         ("a.yml", "base_model: x\ndatasets: 3", r"a\.yml, line 2: datasets must"),

@@ -88,6 +88,9 @@ def convert_script(text: str, file: str, devices: int | None) -> Conversion:
     for name, line in script.conditional.items():
         found = f"it is set in a branch or a loop; its last value, {script.variables[name][:60].strip()!r}, was taken"
         it.notes.append(Note("to do", f"${name}", f"{file}, line {line}", found))
+    for line in dict.fromkeys(script.invalid_lines):
+        found = "this could not be read as Bash, so what it sets may have been passed over"
+        it.notes.append(Note("to do", "the script", f"{file}, line {line}", found))
     for word in more_flags:
         it.note("to do", word.strip(UNKNOWN), "the script does not set it, and it may hold more flags")
     for name, setting in list(it.settings.items()):
@@ -176,7 +179,8 @@ def _data(it: Conversion) -> None:
 
 
 def _schedule(it: Conversion) -> None:
-    keys, batch = it.keys, it.number("--global-batch-size", 1) or 1
+    keys = it.keys
+    batch = it.number("--global-batch-size", 1) or 1
 
     def iterations(stem: str, default: Any = None) -> Any:
         return it.number(f"{stem}-samples") // batch if f"{stem}-samples" in it else it.number(f"{stem}-iters", default)
@@ -186,7 +190,8 @@ def _schedule(it: Conversion) -> None:
     decay = iterations("--lr-decay", length)
     keys["optim.warmup"] = round(it.number("--lr-warmup-fraction", 0) * (decay or 0)) or iterations("--lr-warmup", 0)
     keys["optim.betas"] = [it.number("--adam-beta1", 0.9), it.number("--adam-beta2", 0.999)]
-    floor, style = it.number("--min-lr", 0), it.get("--lr-decay-style", "linear")
+    floor = it.number("--min-lr", 0)
+    style = it.get("--lr-decay-style", "linear")
     keys["optim.min_lr_ratio"] = round(floor / (it.number("--lr", 1) or 1), 12)
     keys["optim.schedule"] = style if style in ("constant", "linear", "cosine") else "cosine"
     if keys["optim.schedule"] != style:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,8 +16,8 @@ from packtrain.errors import InputError
 
 UNKNOWN = "\0"  # on both sides of the name of a variable that has no value
 _LONGEST = 1 << 20
-# Published scripts have such as `<path to the data>` where a value belongs. The parser would see two redirections in it,
-# so it is shown the placeholder's characters moved into a private plane of Unicode.
+# Published scripts have placeholders like `<path to the data>`, in which the parser would see two redirections. So it
+# is shown their characters moved into a private plane of Unicode.
 _PLACEHOLDER = re.compile(r"(?<!<)<[^<>\n$\"']*>")
 _HIDE = {code: 0xF0000 + code for code in range(128)}
 _SHOW = {hidden: code for code, hidden in _HIDE.items()}
@@ -33,22 +34,30 @@ class Script:
     variables: dict[str, str] = field(default_factory=dict)
     commands: list[list[str]] = field(default_factory=list)
     conditional: dict[str, int] = field(default_factory=dict)  # variables that a branch or a loop sets, with the line
+    invalid_lines: list[int] = field(default_factory=list)  # where a stretch begins that the parser cannot read
 
     def read(self, text: str) -> Script:
         try:
-            self._follow(_parsed(text), is_conditional=False)
+            self._read(text, is_conditional=False)
         except RecursionError:
             raise InputError(f"{self.name} nests its commands too deeply to be read; give only its launch") from None
         return self
+
+    def _read(self, text: str, is_conditional: bool) -> None:
+        source = _PLACEHOLDER.sub(lambda found: found[0].translate(_HIDE), text).encode()
+        root = Parser(Language(tree_sitter_bash.language())).parse(source).root_node
+        for error in _errors(root):
+            if error.type == '"' or any(_text(each).startswith(("'", '"')) for each in _loose_ends(error)):
+                raise InputError(f"{self.name}, line {_line(error)}: a quote is never closed; close it")
+            self.invalid_lines.append(_line(error))
+        self._follow(root, is_conditional)
 
     def _follow(self, node: Node, is_conditional: bool) -> None:
         """Goes through every statement once, whichever branch it is in."""
         if node.type == "variable_assignment":
             return self._assign(node, is_conditional)
-        if node.is_error and any(child.type in ('"', "'") for child in node.children):
-            raise InputError(f"{self.name}, line {_line(node)}: a quote is never closed; close it")
         if node.type == "heredoc_body" and _is_a_script(node):
-            return self._follow(_parsed("\n" * node.start_point.row + _text(node)), is_conditional)
+            return self._read("\n" * node.start_point.row + _text(node), is_conditional)
         if node.type != "command":
             for child in node.named_children:
                 self._follow(child, is_conditional or node.type in _CONDITIONAL)
@@ -128,9 +137,18 @@ class Script:
             return lacking[0] if lacking else _unknown(f"$({''.join(text.split())})")
 
 
-def _parsed(text: str) -> Node:
-    source = _PLACEHOLDER.sub(lambda found: found[0].translate(_HIDE), text).encode()
-    return Parser(Language(tree_sitter_bash.language())).parse(source).root_node
+def _errors(node: Node) -> Iterator[Node]:
+    """What the parser passed over, and what it had to add."""
+    if node.is_error or node.is_missing:
+        yield node
+    for child in node.children:
+        if child.has_error or child.is_error:
+            yield from _errors(child)
+
+
+def _loose_ends(error: Node) -> list[Node]:
+    """The parts of an error that are no complete piece of syntax."""
+    return [child for child in error.children if not child.is_named] if error.children else [error]
 
 
 def _is_a_script(here_document: Node) -> bool:
