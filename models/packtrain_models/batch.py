@@ -76,16 +76,20 @@ class TokenBatch:
         count = sum(len(side.tokens) for side in sides) - sum(shared)
         if padding := (-count % multiple if count else multiple):
             zeros = torch.zeros(padding, dtype=torch.int64)
-            documents, shared = [*sides, Side(zeros, zeros + IGNORE, -1)], [*shared, 0]
+            documents = [*sides, Side(zeros, zeros + IGNORE, -1)]
+            shared = [*shared, 0]
         else:
             documents = list(sides)
         lengths = torch.tensor([len(each.tokens) for each in documents])
-        bounds, document = F.pad(lengths.cumsum(0), (1, 0)), torch.arange(len(documents)).repeat_interleave(lengths)
+        bounds = F.pad(lengths.cumsum(0), (1, 0))
+        document = torch.arange(len(documents)).repeat_interleave(lengths)
         positions = torch.arange(len(document)) - bounds[document]
         is_own = positions >= torch.tensor(shared)[document]
-        own, place = is_own.nonzero()[:, 0], is_own.cumsum(0) - 1
+        own = is_own.nonzero()[:, 0]
+        place = is_own.cumsum(0) - 1
         labels = torch.cat([each.labels for each in documents])[own]
-        trained, sources = (labels != IGNORE).nonzero()[:, 0], torch.tensor([each.source for each in documents])
+        trained = (labels != IGNORE).nonzero()[:, 0]
+        sources = torch.tensor([each.source for each in documents])
         pairs = Pairs(
             bounds=torch.searchsorted(own[trained], bounds[: len(sides) + 1]),
             sources=sources[: len(sides) : 2].clone(),

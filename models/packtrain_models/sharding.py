@@ -38,8 +38,10 @@ class Box(NamedTuple):
         return (self.bottom - self.top) * (self.right - self.left)
 
     def overlap(self, other: Box) -> Box | None:
-        top, bottom = max(self.top, other.top), min(self.bottom, other.bottom)
-        left, right = max(self.left, other.left), min(self.right, other.right)
+        top = max(self.top, other.top)
+        bottom = min(self.bottom, other.bottom)
+        left = max(self.left, other.left)
+        right = min(self.right, other.right)
         return Box(top, bottom, left, right) if top < bottom and left < right else None
 
     def within(self, outer: Box) -> tuple[slice, slice]:
@@ -74,7 +76,8 @@ def boxes_of(spec: TensorSpec, place: Place) -> list[Box]:
     shape = spec.shape
     held = spec.placement.held_at(shape, place)
     if len(shape) < 2:
-        shape, held = (*shape, 1), [*held, [range(1)]]
+        shape = (*shape, 1)
+        held = [*held, [range(1)]]
     (columns,) = held[-1]  # a fused tensor's sections lie along an earlier dimension
     rows = [range(1)]
     for size, ranges in zip(shape[:-1], held[:-1], strict=True):
@@ -117,4 +120,5 @@ class Sharding:
         for name, box in self.slices:
             for part in box.run(max(start, 0), min(stop, box.size), limit):
                 yield Slice(name, part)
-            start, stop = start - box.size, stop - box.size
+            start = start - box.size
+            stop = stop - box.size

@@ -21,7 +21,8 @@ def table_from_json(stored: Mapping[str, Any]) -> ParameterTable:
 
 def table_from_splits(stored: Mapping[str, Any], config: Mapping[str, Any]) -> ParameterTable:
     """Up to version 4, a manifest named one of ten splits for each tensor, whose units were those of its config."""
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    heads = config["num_attention_heads"]
+    kv_heads = config["num_key_value_heads"]
     queries = Units(heads, config["head_dim"])
     keys = Units(kv_heads, config["head_dim"], users=heads // kv_heads)
     mlp = Units(config["intermediate_size"], aligned=True)

@@ -106,5 +106,6 @@ class Cuda(Device):
         return capability >= 8 and head_dim % 8 == 0 and head_dim <= 256
 
 
-CPU, CUDA = Cpu(), Cuda()
+CPU = Cpu()
+CUDA = Cuda()
 DEVICES: dict[str, Device] = {"cpu": CPU, "cuda": CUDA}

@@ -15,7 +15,9 @@ from packtrain_models.errors import ModelError
 from packtrain_models.parameters import ParameterTable
 
 INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."
 _WIDTHS = {"F64": 8, "F32": 4, "BF16": 2, "F16": 2}
 
 

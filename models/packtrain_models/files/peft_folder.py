@@ -53,7 +53,9 @@ def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = Tru
                 f"{path} has {key} = {str(value)[:80]}, which is not implemented; merge the adapter into its model "
                 "with PEFT, and start a new one from that"
             )
-    rank, alpha, dropout = raw.get("r", 8), raw.get("lora_alpha", 8), raw.get("lora_dropout") or 0
+    rank = raw.get("r", 8)
+    alpha = raw.get("lora_alpha", 8)
+    dropout = raw.get("lora_dropout") or 0
     are_numbers = type(rank) is int and all(type(n) in (int, float) and math.isfinite(n) for n in (alpha, dropout))
     if not are_numbers or min(rank, alpha) <= 0:
         raise ModelError(
@@ -100,7 +102,8 @@ def _is_a_target(module: str, raw: dict[str, Any]) -> bool:
                 f"{ADAPTER_CONFIG} has {patterns[:80]}, which is no regular expression ({error})"
             ) from None
 
-    targets, layers = raw.get("target_modules") or ["q_proj", "v_proj"], raw.get("layers_to_transform")
+    targets = raw.get("target_modules") or ["q_proj", "v_proj"]
+    layers = raw.get("layers_to_transform")
     in_its_layers = layers in (None, []) or int(module.split(".")[2]) in (
         layers if isinstance(layers, list) else [layers]
     )

@@ -27,7 +27,8 @@ def _rows(place: tuple[Path, str], start: int, stop: int) -> Tensor:
 def refuse_a_wrong_tie(config: ModelConfig, folder: Path) -> None:
     """Transformers unties tables that differ, and draws a missing one at random."""
     stored = stored_tensors(folder)
-    embedding, output = config.embedding, config.architecture.output
+    embedding = config.embedding
+    output = config.architecture.output
     names = list(filter(None, (spelling_of(name, stored) for name in (embedding, output))))
     if not config.tie_word_embeddings and len(names) < 2:
         raise ModelError(

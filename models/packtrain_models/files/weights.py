@@ -50,9 +50,11 @@ class RandomWeights:
             tile = Box(top, top + _TILE, left, left + _TILE)
             stream = np.random.Generator(np.random.PCG64([zlib.crc32(name.encode()), top, left, self.seed]))
             if spec.initial == "uniform":
-                drawn, spread = 2 * stream.random(tile.shape, dtype=np.float32) - 1, spec.shape[-1] ** -0.5
+                drawn = 2 * stream.random(tile.shape, dtype=np.float32) - 1
+                spread = spec.shape[-1] ** -0.5
             else:
-                drawn, spread = stream.standard_normal(tile.shape, dtype=np.float32), self.config.initializer_range
+                drawn = stream.standard_normal(tile.shape, dtype=np.float32)
+                spread = self.config.initializer_range
             if part := tile.overlap(box):
                 np.multiply(drawn[part.within(tile)], np.float32(spread), out=values[part.within(box)])
 
@@ -90,7 +92,8 @@ class WithAdapter:
     """Another source, and the tensors that a PEFT adapter has."""
 
     def __init__(self, source: WeightSource, folder: Path) -> None:
-        self._source, self._path = source, folder / ADAPTER_WEIGHTS
+        self._source = source
+        self._path = folder / ADAPTER_WEIGHTS
         with safe_open(self._path, "pt") as file:
             self._stored = {name.removeprefix(PEFT_PREFIX): name for name in file.keys()}  # noqa: SIM118
 
@@ -104,7 +107,8 @@ class WithNewTokens:
     """Another source, whose embeddings and output layer get the mean of the old tokens' rows for each new token."""
 
     def __init__(self, config: ModelConfig, source: WeightSource) -> None:
-        self._config, self._source = config, source
+        self._config = config
+        self._source = source
         self._mean = functools.cache(self._work_out_mean)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:

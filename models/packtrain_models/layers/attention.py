@@ -34,17 +34,20 @@ class AttentionLayer(nn.Module):
         return self._after(out) if self._after else out
 
     def _attend_and_project(self, x: Tensor, batch: TokenBatch, angles: Angles) -> Tensor:
-        part, heads = self.part, self.heads
+        part = self.part
+        heads = self.heads
         qkv = self.qkv(x).unflatten(-1, (-1, part.head_dim))
         q, k, v = qkv.split((len(heads.queries), len(heads.owned), len(heads.owned)), 1)
         if heads.lent:
             k, v = self._borrow(torch.cat((k, v), -1)).chunk(2, -1)
         if self._query_norm and self._key_norm:
-            q, k = self._query_norm(q), self._key_norm(k)
+            q = self._query_norm(q)
+            k = self._key_norm(k)
         if part.rope:
             q, k = (Rotate.apply(each, *angles[part.rope], self.execution.kernels) for each in (q, k))
         else:
-            q, k = q.contiguous(), k.contiguous()
+            q = q.contiguous()
+            k = k.contiguous()
         attend = backend_of(x).attend
         if batch.pairs:  # only attention sees a pair's shared beginning twice
             q, k, v = (each.index_select(0, batch.pairs.spread) for each in (q, k, v))

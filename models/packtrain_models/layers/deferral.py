@@ -39,5 +39,6 @@ class Deferral:
     def take(self) -> list[WeightProduct]:
         """The products that were collected since the last call, in the order in which they came."""
         assert self._collected is not None
-        taken, self._collected = self._collected, []
+        taken = self._collected
+        self._collected = []
         return taken

@@ -22,7 +22,9 @@ class FusedKernel:
     def __init__(
         self, function: Callable[..., Any], fixed: Collection[int], warn: Callable[[str], None], backend: Any
     ) -> None:
-        self._function, self._fixed, self._warn = function, fixed, warn
+        self._function = function
+        self._fixed = fixed
+        self._warn = warn
         self._compiled: Callable[..., Any] | None = torch.compile(
             function, fullgraph=True, dynamic=False, backend=backend
         )

@@ -67,7 +67,8 @@ class ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         torch._assert_async(grad == ctx.scale, "the summed loss must be multiplied by the scale that it was told")
-        finish, ctx.finish = ctx.finish, None
+        finish = ctx.finish
+        ctx.finish = None
         return finish(), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
@@ -78,7 +79,8 @@ class TokenLosses(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, batch: TokenBatch, vocabulary: Vocabulary, *parameters: Tensor) -> Tensor:
         x = vocabulary.group.start_all_tokens(x)()
         ctx.save_for_backward(x)
-        ctx.batch, ctx.vocabulary = batch, vocabulary
+        ctx.batch = batch
+        ctx.vocabulary = vocabulary
         losses = x.new_empty(len(batch.trained), dtype=torch.float32)
         for part, chunk in _chunks(x, batch, vocabulary):
             losses[part] = chunk.losses
@@ -99,7 +101,9 @@ class _Chunk:
 
     def __init__(self, hidden: Tensor, targets: Tensor, vocabulary: Vocabulary) -> None:
         table, group, kernels, self._deferral = vocabulary
-        self._hidden, self._table, self._weight = hidden, table, table.current()
+        self._hidden = hidden
+        self._table = table
+        self._weight = table.current()
         self._rows = backend_of(hidden).SIZES.logit_blocks(len(self._weight))
         kind = _FusedBlock if kernels.fused else _Block
         self._blocks = [
@@ -155,7 +159,9 @@ class _FusedBlock:
     """The logits of some of the vocabulary. `parts`: [2, tokens], their log-sum-exp and any target's logit."""
 
     def __init__(self, logits: Tensor, column: Tensor, kernels: Kernels) -> None:
-        self.logits, self.kernels, self.dtype = logits, kernels, logits.dtype
+        self.logits = logits
+        self.kernels = kernels
+        self.dtype = logits.dtype
         self.column = column.clamp(0, logits.shape[1] - 1)
         self.here = self.column == column
         top, total, target = self._softmax_parts()
@@ -174,7 +180,8 @@ class _Block(_FusedBlock):
 
     def _softmax_parts(self) -> tuple[Tensor, ...]:
         self.logits = wide = self.logits.float()
-        target, self.top = wide.gather(1, self.column[:, None])[:, 0], wide.amax(-1)
+        target = wide.gather(1, self.column[:, None])[:, 0]
+        self.top = wide.amax(-1)
         # In base 2, whose exponential is twice as fast on a CPU.
         torch.add(self.top[:, None] * -_LOG2_E, wide, alpha=_LOG2_E, out=wide)
         return self.top, wide.exp2_().sum(-1), target

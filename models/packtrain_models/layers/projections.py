@@ -87,7 +87,8 @@ def _keep(ctx: Any, source: Tensor, reduced: Tensor | None, layer: Projection) -
 
 def _recall(ctx: Any) -> tuple[Projection, Callable[[], Tensor], Tensor | None]:
     source, reduced = ctx.saved_tensors
-    layer, ctx.layer = ctx.layer, None
+    layer = ctx.layer
+    ctx.layer = None
     return layer, lambda: layer.remake(source) if layer.remake else source, reduced
 
 

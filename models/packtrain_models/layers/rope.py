@@ -41,8 +41,10 @@ def _stretched_share(rope: Rope, waves: Tensor) -> Tensor:
         for turns in (rope.beta_fast, rope.beta_slow)
     )
     if rope.truncate:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, rope.columns - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, rope.columns - 1)
     return ((waves - first) / (last - first or 0.001)).clamp(0, 1)
 
 
@@ -66,7 +68,9 @@ class Rotate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, kernels: Kernels) -> Tensor:
-        ctx.cos, ctx.sin, ctx.kernels = cos, sin, kernels
+        ctx.cos = cos
+        ctx.sin = sin
+        ctx.kernels = kernels
         return kernels.run(ROTATE, x, cos, sin)
 
     @staticmethod

@@ -62,7 +62,9 @@ class Lookup(torch.autograd.Function):
         # Other ranks' tokens add zeros. They are spread over the rows, since CUDA adds to one row in sequence.
         rows = (tokens - table.first_token) % len(table.weight)
         here = rows + table.first_token == tokens
-        ctx.table, ctx.rows, ctx.group = table, rows, group
+        ctx.table = table
+        ctx.rows = rows
+        ctx.group = group
         ctx.learns = here if pad is None else here & (tokens != pad)
         return group.start_combine(table.current()[rows].where(here[:, None], 0))()
 

@@ -13,7 +13,9 @@ from packtrain_models.parameters import ParameterTable, TensorSpec
 from packtrain_models.parts.sublayer import Moment, Sublayer, any_trains
 from packtrain_models.placement import Position
 
-_VALUES_FOR_A_NORM, _VALUES_FOR_A_RESIDUAL = 7, 4  # read and written, forward and backward, for each column
+# The values that are read and written for each column, forward and backward.
+_VALUES_FOR_A_NORM = 7
+_VALUES_FOR_A_RESIDUAL = 4
 
 
 class Block(NamedTuple):

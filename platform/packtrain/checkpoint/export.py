@@ -41,7 +41,9 @@ def config_of(checkpoint: Checkpoint) -> ModelConfig:
 
 class _Weights:
     def __init__(self, checkpoint: Checkpoint, frozen: Frozen | None) -> None:
-        self.config, self._reader, self._frozen = config_of(checkpoint), StateReader(checkpoint.state), frozen
+        self.config = config_of(checkpoint)
+        self._reader = StateReader(checkpoint.state)
+        self._frozen = frozen
         self._reader.hold_files()
         self.update = self.kept = 0.0  # LoRA's update times itself, and times what rounding leaves of it
 
@@ -52,7 +54,8 @@ class _Weights:
 
     def merged(self, name: str, precision: str) -> Iterator[np.ndarray]:
         """Whole rows at a time, with any LoRA and any new tokens' rows merged in."""
-        table, whole = self.config.parameters, Box.whole(self.config.parameters[name].shape)
+        table = self.config.parameters
+        whole = Box.whole(self.config.parameters[name].shape)
         pair = [self.read(each) for each in lora_names(name.removesuffix(".weight")) if each in table]
         new_rows = self.read(new_rows_name(name)) if new_rows_name(name) in table else ()
         for box in whole.run(0, whole.size, _SLICE):
@@ -90,7 +93,8 @@ def export_weights(
 
 
 def export_adapter(checkpoint: Checkpoint, folder: Path, precision: str, frozen: Frozen | None) -> None:
-    weights, model = _Weights(checkpoint, frozen), checkpoint.about["history"]["recipe"]["model"]
+    weights = _Weights(checkpoint, frozen)
+    model = checkpoint.about["history"]["recipe"]["model"]
     names = [name for name in checkpoint.parameters if is_adapter(name)]
     with open(folder / ADAPTER_WEIGHTS, "wb") as file:
         shapes = {PEFT_PREFIX + name: checkpoint.parameters[name].shape for name in names}
@@ -101,7 +105,8 @@ def export_adapter(checkpoint: Checkpoint, folder: Path, precision: str, frozen:
 
 
 def export_config(checkpoint: Checkpoint, folder: Path, precision: str) -> None:
-    config, name = read_config(checkpoint.about["config"]), DTYPES[precision][1]
+    config = read_config(checkpoint.about["config"])
+    name = DTYPES[precision][1]
     described = config.to_hf() | checkpoint.about["token_ids"] | {"dtype": name, "torch_dtype": name}
     trained_length = checkpoint.about.get("identity", {}).get("data.seq_len", 0)
     described["max_position_embeddings"] = max(config.max_position_embeddings, trained_length)

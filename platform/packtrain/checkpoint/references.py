@@ -90,7 +90,8 @@ class Reference:
         return f"The run has {earlier}the checkpoints of iterations {listed}; checkpoint.keep_every keeps more"
 
     def _validation_losses(self) -> dict[int, float]:
-        losses, earlier = dict[int, float | None](), set[int]()
+        losses = dict[int, float | None]()
+        earlier = set[int]()
         for each in self.store.newest_first(pass_over):
             losses[each.iteration] = each.state.progress.validation_loss
             if "history" not in each.about:

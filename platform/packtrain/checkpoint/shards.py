@@ -31,7 +31,8 @@ def write_shard(shard: Shard, values: Values, file: Location) -> Shard:
     stored = replace(shard, location=file.name, part_bytes=LARGEST_OBJECT if is_too_large else None)
 
     def attempt() -> Shard:
-        checksums, digest = [], 0
+        checksums = []
+        digest = 0
         with _writing(file.parent, stored.files) as write:
             write(shard_header(slices))
             for number, piece in enumerate(slices):
@@ -41,7 +42,8 @@ def write_shard(shard: Shard, values: Values, file: Location) -> Shard:
                     if shard.digest is not None:
                         digest += digest_of_slice(piece.name, kind, piece.box, data)
                     write(data)
-            write(ending := np.array(checksums, "<u8").tobytes())
+            ending = np.array(checksums, "<u8").tobytes()
+            write(ending)
         return replace(
             stored, checksum=xxhash.xxh3_64_intdigest(ending), digest=None if shard.digest is None else digest
         )
@@ -52,7 +54,8 @@ def write_shard(shard: Shard, values: Values, file: Location) -> Shard:
 @contextlib.contextmanager
 def _writing(folder: Location, sizes: dict[str, int]) -> Iterator[Callable[[bytes | memoryview], None]]:
     """A function that fills these files one after the other."""
-    files, room = iter(sizes.items()), 0
+    files = iter(sizes.items())
+    room = 0
     stream: IO[bytes]
 
     def write(data: bytes | memoryview) -> None:
@@ -65,7 +68,8 @@ def _writing(folder: Location, sizes: dict[str, int]) -> Iterator[Callable[[byte
                 stream = open_file.enter_context((folder / name).create())
             count = min(room, len(rest))
             stream.write(rest[:count])
-            rest, room = rest[count:], room - count
+            rest = rest[count:]
+            room = room - count
 
     with contextlib.ExitStack() as open_file:
         yield write
@@ -82,7 +86,8 @@ class StateReader:
     """`read_at` reaches a snapshot's shards; a checkpoint's are read from its folder."""
 
     def __init__(self, state: SavedState, read_at: ReadAt | None = None) -> None:
-        self._state, self._read_at = state, read_at or self._read_file
+        self._state = state
+        self._read_at = read_at or self._read_file
         self._held: dict[str, list[_Held]] = defaultdict(list)
         for number, shard in enumerate(state.shards):
             count = 0
@@ -112,7 +117,9 @@ class StateReader:
         return (Location.of(self._state.folder or "") / name).reader()
 
     def read(self, name: str, box: Box, kind: str = "weight") -> np.ndarray:
-        out, filled, (family, layer) = np.empty(box.shape, np.float32), 0, family_of(name)
+        out = np.empty(box.shape, np.float32)
+        filled = 0
+        (family, layer) = family_of(name)
         for held, part in self._overlapping(family, box):
             if 0 <= layer - held.first_layer < held.piece.layers:
                 out[part.within(box)] = self._values(held, layer - held.first_layer, kind)[part.within(held.piece.box)]
@@ -138,7 +145,8 @@ class StateReader:
             raise DamagedState(f"{location} is missing") from None
 
     def _read(self, location: str, offset: int, length: int) -> bytes:
-        if len(data := self._read_at(location, offset, length)) != length:
+        data = self._read_at(location, offset, length)
+        if len(data) != length:
             raise DamagedState(f"{location} is cut short")
         return data
 
@@ -150,8 +158,12 @@ class StateReader:
         return np.frombuffer(data, "<u8")
 
     def _values(self, held: _Held, step: int, kind: str) -> np.ndarray:
-        shard, whole, piece = self._state.shards[held.shard], held.piece, held.piece.in_layer(step)
-        start, length, kinds = piece.offset_of(kind), piece.length, len(piece.kinds)
+        shard = self._state.shards[held.shard]
+        whole = held.piece
+        piece = held.piece.in_layer(step)
+        start = piece.offset_of(kind)
+        length = piece.length
+        kinds = len(piece.kinds)
         if whole.layers * kinds * length <= _SMALL_BYTES:
             data = memoryview(self._small(shard.location, whole.offset, whole.layers * kinds * length))[
                 start - whole.offset :

@@ -48,14 +48,16 @@ class Slot:
         view = memoryview(data).cast("B")
         while view:
             written = os.pwrite(self._file.fileno(), view, offset)
-            view, offset = view[written:], offset + written
+            view = view[written:]
+            offset = offset + written
 
     def send_to(self, connection: socket.socket) -> None:
         connection.sendfile(self._file, 0, self.size)
 
     def fill_from(self, stream: io.BufferedIOBase) -> bool:
         """False if the stream ends early."""
-        buffer, offset = memoryview(bytearray(1 << 18)), 0
+        buffer = memoryview(bytearray(1 << 18))
+        offset = 0
         while offset < self.size and (count := stream.readinto(buffer[: self.size - offset])):
             self.write(offset, buffer[:count])
             offset += count

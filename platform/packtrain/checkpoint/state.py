@@ -41,7 +41,8 @@ class Progress:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Progress:
-        recent, best = tuple(map(tuple, stored.get("recent", ()))), tuple(stored.get("best_losses", ()))
+        recent = tuple(map(tuple, stored.get("recent", ())))
+        best = tuple(stored.get("best_losses", ()))
         return replace(cls(**stored), recent=recent, best_losses=best)
 
 
@@ -139,7 +140,8 @@ def plan_shard(slices: Sequence[Slice], table: ParameterTable) -> Shard:
         else:
             pieces.append(Piece(name, box, 0, saved[name].kinds))
     unplaced = Shard("", 0, tuple(piece for pieces in alike.values() for piece in pieces))
-    placed, offset = [], len(shard_header(unplaced.slices()))
+    placed = []
+    offset = len(shard_header(unplaced.slices()))
     for piece in unplaced.pieces:
         placed.append(piece._replace(offset=offset))
         offset += piece.layers * len(piece.kinds) * piece.length

@@ -122,7 +122,8 @@ class CheckpointStore:
 
     def _remove(self, iteration: int) -> None:
         """In an order that leaves a half-removed checkpoint neither looking whole nor looking lost."""
-        folder, spared = self.folder(iteration), self._rolled_back(iteration)
+        folder = self.folder(iteration)
+        spared = self._rolled_back(iteration)
         (folder / _REMOVING).write(b"")
         for name in sorted(set(folder.names()) - {_REMOVING} - spared, key=lambda name: name != MANIFEST):
             (folder / name).remove()
@@ -189,7 +190,8 @@ class CheckpointStore:
         for name in self.folder(iteration).names():
             if name == MANIFEST or (name.startswith(_ROLLED_BACK) and not is_temporary(name)):
                 with contextlib.suppress(DamagedState):
-                    if (checkpoint := self.open(iteration, name)).digest == digest:
+                    checkpoint = self.open(iteration, name)
+                    if checkpoint.digest == digest:
                         return checkpoint
         return None
 
@@ -198,7 +200,8 @@ class CheckpointStore:
         folder = self.folder(iteration)
         try:
             content = dict((folder / manifest).read_json())
-            version, checksum = int(content.pop("version")), content.pop("checksum")
+            version = int(content.pop("version"))
+            checksum = content.pop("checksum")
         except (ValueError, TypeError, KeyError):
             raise DamagedState(f"{MANIFEST} cannot be read") from None
         if version > FORMAT_VERSION:
@@ -212,7 +215,8 @@ class CheckpointStore:
         else:
             table = table_from_json(content["parameters"])
         saved = saved_tensors(table)
-        shards, sizes = [], folder.sizes()
+        shards = []
+        sizes = folder.sizes()
         for shard in content["shards"]:
             for name, size in _files(shard).items():
                 if sizes.get(name) != size:
@@ -228,9 +232,11 @@ class CheckpointStore:
 
     def newest_first(self, damaged: Callable[[int, str], None]) -> Iterator[Checkpoint]:
         """A live run may prune one after it was listed. That one is not damaged, and there is a newer one."""
-        left, seen = self.iterations(), set[int]()
+        left = self.iterations()
+        seen = set[int]()
         while left:
-            seen.add(iteration := left.pop())
+            iteration = left.pop()
+            seen.add(iteration)
             try:
                 yield self.open(iteration)
             except DamagedState as error:

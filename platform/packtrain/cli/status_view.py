@@ -18,7 +18,9 @@ from packtrain.metrics.records import Record
 from packtrain.sdk.run import Run
 from packtrain.text.printable import printable, printable_lines
 
-_RECENT, _EVENTS, _RANKS = 40, 6, 16
+_RECENT = 40
+_EVENTS = 6
+_RANKS = 16
 _LIVE = "running", "pending"
 _BLOCKS = "▁▂▃▄▅▆▇█"
 
@@ -31,7 +33,8 @@ def headline(status: dict[str, Any]) -> str:
 
 def watch(run: Run, once: bool) -> None:
     """On a terminal, until the run ends or Ctrl-C; anywhere else, one view."""
-    console, status = Console(highlight=False), run.status()
+    console = Console(highlight=False)
+    status = run.status()
     if once or not console.is_terminal or status["state"] not in _LIVE:
         print(printable_lines(headline(status)), flush=True)
         console.print(Group(*_details(run, status)))
@@ -49,7 +52,8 @@ def watch(run: Run, once: bool) -> None:
 
 
 def _details(run: Run, status: dict[str, Any]) -> list[RenderableType]:
-    latest, parts = run._latest(_RECENT, _EVENTS), list[RenderableType]()
+    latest = run._latest(_RECENT, _EVENTS)
+    parts = list[RenderableType]()
     if records := latest["records"]:
         parts += [_overview(records, status, latest.get("seconds_left")), Text(), _ranks(records[-1]), Text()]
     events = Table.grid(padding=(0, 2))
@@ -67,7 +71,8 @@ def _first_and_last_line(text: object) -> str:
 
 
 def _overview(records: list[Record], status: dict[str, Any], seconds_left: float | None) -> Table:
-    last, table = records[-1], Table.grid(padding=(0, 2))
+    last = records[-1]
+    table = Table.grid(padding=(0, 2))
     total = max(status.get("iterations") or 0, last["iteration"])
     keys = "world_size", "global_batch_size", "seq_len"
     alike = [each for each in records if each["tokens"] and all(each.get(key) == last.get(key) for key in keys)]
@@ -92,12 +97,14 @@ def _ago(moment: float) -> timedelta:
 
 def _sparkline(values: list[float | None]) -> str:
     known = [value for value in values if value is not None]
-    low, span = min(known, default=0), (max(known, default=0) - min(known, default=0)) or 1
+    low = min(known, default=0)
+    span = (max(known, default=0) - min(known, default=0)) or 1
     return "".join("!" if value is None else _BLOCKS[round((value - low) / span * 7)] for value in values)
 
 
 def _ranks(record: Record) -> Table:
-    ranks, table = ranks_of(record), Table(box=None, pad_edge=False)
+    ranks = ranks_of(record)
+    table = Table(box=None, pad_edge=False)
     if len(ranks) > _RANKS:
         table.caption = f"the {_RANKS} slowest of {len(ranks)} ranks"
         ranks = sorted(ranks, key=lambda rank: rank["matmul_tflops"] or 0)[:_RANKS]

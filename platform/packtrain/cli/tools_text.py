@@ -74,7 +74,8 @@ def comparison(result: dict[str, Any]) -> str:
             rows.append([f"  {key}", *(text if len(text) <= 40 else f"...{text[-37:]}" for text in texts)])
     notes = [*result["explanation"], *(f"warning: {line}" for line in result["warnings"])]
     for each in result["partings"]:
-        both, at = " and ".join(each["runs"]), f"iteration {each['iteration']:,}"
+        both = " and ".join(each["runs"])
+        at = f"iteration {each['iteration']:,}"
         notes.append(
             f"{both} part at {at}, in `{each['field']}`."
             if each["field"]
@@ -102,7 +103,9 @@ def replayed(result: dict[str, Any]) -> str:
 
 def layouts(result: dict[str, Any], top: int) -> str:
     def row(label: object, each: dict[str, Any]) -> list[object]:
-        settings, seconds, memory = each["settings"], each["seconds"], each["memory_bytes"]
+        settings = each["settings"]
+        seconds = each["seconds"]
+        memory = each["memory_bytes"]
         words = [f"ZeRO-{settings['parallel.zero']}", f"micro {settings['batch.micro_size']}"]
         words += [key.partition(".")[2] for key in ("parallel.sequence", "memory.offload") if settings[key]]
         if settings["memory.recompute"] != "none":
@@ -123,7 +126,9 @@ def layouts(result: dict[str, Any], top: int) -> str:
             _duration(finish) if finish else "?",
         ]
 
-    hardware, best, own = result["hardware"], result["layouts"][0], result["recipe"]
+    hardware = result["hardware"]
+    best = result["layouts"][0]
+    own = result["recipe"]
     rows: list[list[object]] = [
         ["", "layout", "settings", "tokens/s", "a device", "MFU", "s/iter", "comm", "bubble", "weights", "grads"]
     ]

@@ -50,10 +50,12 @@ class Bundle:
 
 class NodeAgent:
     def __init__(self, run: str, device: str, prepares: bool) -> None:
-        self._run, self._device = run, device
+        self._run = run
+        self._device = device
         self._server = ForkServer(device) if prepares else None
         self._slots: dict[str, tuple[Snapshot, Slot]] = {}
-        self._lock, self._claims = threading.Lock(), list[Claim]()
+        self._lock = threading.Lock()
+        self._claims = list[Claim]()
         self._filling: dict[str, threading.Lock] = {}
         self._lifeline = listening_socket(ray.util.get_node_ip_address())
 
@@ -97,7 +99,8 @@ class NodeAgent:
         """Where this node has the files already."""
         if not bundle.missing(bundle.root):
             return bundle.root
-        self._claims.append(Claim(root := cache_home() / bundle.name))
+        root = cache_home() / bundle.name
+        self._claims.append(Claim(root))
         return None if bundle.missing(root) else root
 
     def fetch(self, bundle: Bundle, run: Location) -> Path:
@@ -129,7 +132,9 @@ class NodeAgent:
             return self._receive(snapshot, source)
 
     def _receive(self, snapshot: Snapshot, source: Any) -> float:
-        started, reused, slot = time.thread_time(), snapshot.key in self._slots, self._slot_for(snapshot, None)
+        started = time.thread_time()
+        reused = snapshot.key in self._slots
+        slot = self._slot_for(snapshot, None)
         slot.stamp, password = 0, secrets.token_bytes(16)
         with listening_socket(ray.util.get_node_ip_address()) as listener, contextlib.suppress(OSError):
             listener.settimeout(_SILENCE_SECONDS)

@@ -70,7 +70,10 @@ class AgentConnection:
     def __init__(
         self, node: str, name: str, needs: Needs, prepares: bool, uploading: threading.Lock, sees_folder: bool
     ) -> None:
-        self.name, self._needs, self._uploading, self.prepares = name, needs, uploading, prepares
+        self.name = name
+        self._needs = needs
+        self._uploading = uploading
+        self.prepares = prepares
         actor_class = helper_actor(NodeAgent, node, max_concurrency=64)
         self.actor = actor_class.remote(needs.run, needs.device, prepares)
         self.sees_folder = sees_folder  # asked once for each node, so that a new agent needs no storage
@@ -106,7 +109,8 @@ class AgentConnection:
                 raise _Gone
             if self.heard and time.monotonic() - self.heard > 2 and ray.wait([self.actor.ping.remote()], timeout=2)[0]:
                 self.heard = time.monotonic()
-        result, self.heard = ray.get(call), time.monotonic()
+        result = ray.get(call)
+        self.heard = time.monotonic()
         return result
 
     def _keep_in_touch(self) -> None:
@@ -157,7 +161,8 @@ class AgentConnection:
             time.sleep(0.01)
 
     def _check_folder(self) -> None:
-        needs, deadline = self._needs, None
+        needs = self._needs
+        deadline = None
         while not (seen := self._get(self.actor.sees.remote(needs.folder / "driver.json", needs.token))):
             if seen is None and needs.outage_is_possible():
                 deadline = None
@@ -169,7 +174,8 @@ class AgentConnection:
                 )
 
     def _get_ready(self) -> ReadyNode:
-        needs, tokens = self._needs, self._provide_tokens()
+        needs = self._needs
+        tokens = self._provide_tokens()
         weights = self._provide(needs.weights()) if needs.wants_weights() else None
         adapter = self._provide(needs.adapter) if needs.adapter else None
         server, facts = self._get(self.actor.prepare.remote())
@@ -179,7 +185,8 @@ class AgentConnection:
         """The root of the cache that the node's ranks are to use."""
         data = self._needs.data
         landmark = Landmark.of(Location.of(data.root / data.corpora[0].name / DESCRIPTION))
-        tokens, budget = sum(each.description["tokens"] for each in data.all_corpora), data.plan.disk_budget_gb
+        tokens = sum(each.description["tokens"] for each in data.all_corpora)
+        budget = data.plan.disk_budget_gb
         is_small = tokens <= min(_COPIED_TOKENS, _COPIED_TOKENS if budget is None else budget * 1e9 / 4)
         with contextlib.suppress(DamagedCache):  # a rank will find that too, and have the cache built again
             if self._get(self.actor.shares.remote(landmark)):

@@ -18,13 +18,16 @@ class Aggregator:
     """It holds nothing that the others cannot say again, so it may be killed at any time."""
 
     def __init__(self, run: str) -> None:
-        self._run, self._incarnation = run, uuid.uuid4().hex
-        self._orders, self._new_orders = Orders(), asyncio.Event()
+        self._run = run
+        self._incarnation = uuid.uuid4().hex
+        self._orders = Orders()
+        self._new_orders = asyncio.Event()
         self._groups: dict[tuple[int, int], tuple[object, bytes, float]] = {}
         self._messages: list[tuple[int, Any]] = []
         self._lost: dict[int, Failure] = {}
         self._news = asyncio.Event()
-        self._generation, self._collator = 0, Collator()
+        self._generation = 0
+        self._collator = Collator()
 
     def __repr__(self) -> str:
         return f"Aggregator(run={self._run})"
@@ -44,7 +47,8 @@ class Aggregator:
 
     async def report(self, packed: bytes) -> None:
         key, condition, status, messages = pickle.loads(packed)
-        changed, count = self._groups.get(key, (None,))[0] != condition, len(self._messages)
+        changed = self._groups.get(key, (None,))[0] != condition
+        count = len(self._messages)
         self._groups[key] = condition, status, time.monotonic()
         for generation, message in messages:
             if generation > self._generation:
@@ -68,6 +72,8 @@ class Aggregator:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), timeout)
         self._news.clear()
-        messages, self._messages, now = self._messages, [], time.monotonic()
+        messages = self._messages
+        self._messages = []
+        now = time.monotonic()
         groups = [(status, now - heard) for _, status, heard in self._groups.values()]
         return News(self._incarnation, groups, messages, self._lost)

@@ -29,8 +29,11 @@ class Channel:
         actor = helper_actor(Aggregator, max_restarts=-1, max_concurrency=100_000, enable_task_events=False)
         self.aggregator = actor.remote(run)
         self._lost: dict[int, Failure] = {}
-        self.orders, self._lines = Orders(), list[str]()
-        self._news, self._call, self._heard = News("", [], [], {}), None, time.monotonic()
+        self.orders = Orders()
+        self._lines = list[str]()
+        self._news = News("", [], [], {})
+        self._call = None
+        self._heard = time.monotonic()
 
     def order(self, **changes: Any) -> None:
         if any(getattr(self.orders, key) != value for key, value in changes.items()):
@@ -53,9 +56,11 @@ class Channel:
             self._lines = []
         if not ray.wait([self._call], timeout=2 * _WAIT_SECONDS)[0]:
             return self._nothing()
-        call, self._call = self._call, None
+        call = self._call
+        self._call = None
         try:
-            self._news, self._heard = ray.get(call), time.monotonic()
+            self._news = ray.get(call)
+            self._heard = time.monotonic()
         except RayError as error:
             time.sleep(0.1)
             return self._nothing(error)

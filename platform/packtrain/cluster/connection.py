@@ -43,7 +43,8 @@ class Connection(contextlib.ExitStack):
     def open(self, ranks: int = 1, device: str = "auto") -> None:
         if self._connected:
             return
-        address, node = os.environ.get("RAY_ADDRESS", ""), None
+        address = os.environ.get("RAY_ADDRESS", "")
+        node = None
         if self.embedded:
             gpus = None if device != "cpu" and torch_has_cuda() else 0
             node = LocalNode(max(ranks, _LOGICAL_CPUS), num_gpus=gpus, include_dashboard=True)

@@ -29,15 +29,18 @@ _LISTING_SECONDS = 5.0
 class Fleet:
     def __init__(self, needs: Needs, embedded: bool, unfit: Callable[[dict[str, Any]], str | None]) -> None:
         """`unfit` says, from a node's facts, why it cannot run the recipe."""
-        self._unfit, self._see_folder = unfit, set[str]()
-        self.needs, self._refresh_seconds = needs, _EMBEDDED_REFRESH_SECONDS if embedded else _REFRESH_SECONDS
+        self._unfit = unfit
+        self._see_folder = set[str]()
+        self.needs = needs
+        self._refresh_seconds = _EMBEDDED_REFRESH_SECONDS if embedded else _REFRESH_SECONDS
         self.agents: dict[str, AgentConnection] = {}
         self.nodes: dict[str, dict[str, Any]] = {}  # the living, as Ray describes them
         self.snapshot_paths: dict[str, dict[str, str]] = {}  # by node and key, from the last listing
         self._refusals: dict[str, Exception] = {}
         self.attempt = uuid.uuid4().hex[:8]  # in its shards' names, which no later start of the run may use again
         self._lost_an_agent: set[str] = set()
-        self._uploading, self._refresh_at = threading.Lock(), 0.0
+        self._uploading = threading.Lock()
+        self._refresh_at = 0.0
 
     def observe(self, fresh: bool = False) -> dict[str, Node]:
         """The agents as they are now; what Ray says of the nodes may be a moment old, unless it is to be `fresh`."""
@@ -50,7 +53,8 @@ class Fleet:
                 self._see_folder.add(node)
             if agent.ready and (reason := self._unfit(agent.ready.facts)):
                 self._refusals[node] = InputError(f"node {agent.name} cannot run the recipe: {reason}")
-                agent.prepares, agent.ready = False, None
+                agent.prepares = False
+                agent.ready = None
             if agent.gone.is_set() or node not in self.nodes:
                 self._lost_an_agent.add(node)
                 self.end_agent(node)
@@ -113,7 +117,8 @@ class Fleet:
         self, snapshot: CompleteSnapshot, holders: Mapping[str, str], store: CheckpointStore
     ) -> Callable[[], list[Shard]]:
         """A call, for any thread, that has the agents write it as a checkpoint's shards."""
-        actors, attempt = self.actors(), self.attempt
+        actors = self.actors()
+        attempt = self.attempt
 
         def save() -> list[Shard]:
             try:

@@ -25,13 +25,15 @@ class Gauges:
     and those of a rank that a resize took away lapse."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._published = recorder, 0.0
+        self._recorder = recorder
+        self._published = 0.0
         self._gauges: dict[str, Gauge] = {}
 
     def publish(self) -> None:
         if time.monotonic() - self._published < _PUBLISH_SECONDS:
             return
-        self._published, recorder = time.monotonic(), self._recorder
+        self._published = time.monotonic()
+        recorder = self._recorder
         for name, value in recorder.vitals().items():
             self._set(name, value)
         if not (record := recorder.iterations.latest):

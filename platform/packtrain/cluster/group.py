@@ -37,9 +37,11 @@ class _Generation:
     """One start of this group's ranks."""
 
     def __init__(self, start: Start, ranks: RankProcesses) -> None:
-        self.start, self.ranks = start, ranks
+        self.start = start
+        self.ranks = ranks
         self.heartbeats: dict[int, tuple[Heartbeat | None, float]] = dict.fromkeys(ranks.pids, (None, time.monotonic()))
-        self.taken, self.replicated = dict.fromkeys(ranks.pids, 0), dict.fromkeys(ranks.pids, 0)
+        self.taken = dict.fromkeys(ranks.pids, 0)
+        self.replicated = dict.fromkeys(ranks.pids, 0)
         self.records: dict[int, list[RankRecord]] = {}  # by iteration, until all of the group's are there
         self.ready: set[int] = set()
         self.done: set[int] = set()
@@ -51,7 +53,9 @@ class _Generation:
         return "running" if len(self.ready) == len(self.heartbeats) else "starting"
 
     def rank_status(self, rank: int) -> RankStatus:
-        (heartbeat, heard), pid, stopped = self.heartbeats[rank], self.ranks.pids[rank], False
+        (heartbeat, heard) = self.heartbeats[rank]
+        pid = self.ranks.pids[rank]
+        stopped = False
         if (silent := time.monotonic() - heard) > 2 * HEARTBEAT_SECONDS:
             with contextlib.suppress(psutil.Error):
                 stopped = psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
@@ -62,7 +66,8 @@ class RankGroup:
     """One thread does everything; others only wait for Ray and hand it the results."""
 
     def __init__(self, aggregator: Any) -> None:
-        self._aggregator, self._orders = aggregator, Orders()
+        self._aggregator = aggregator
+        self._orders = Orders()
         self._address = ray.util.get_node_ip_address()
         self._listener = listening_socket(self._address)
         epoch, index = map(int, os.environ[PLACEMENT_VARIABLE].split())
@@ -84,13 +89,15 @@ class RankGroup:
 
     def run(self) -> None:
         threading.Thread(target=self._await_orders, daemon=True).start()
-        told, told_at = None, 0.0
+        told = None
+        told_at = 0.0
         try:
             while not self._orders.closing:
                 state = self._status.generation, self._running.state if self._running else "idle"
                 is_due = time.monotonic() - told_at > report_seconds(self._orders)
                 if (self._outbox or state != told or is_due) and self._report():
-                    told, told_at = state, time.monotonic()
+                    told = state
+                    told_at = time.monotonic()
                 self._wait()
         finally:
             self._stop()
@@ -135,7 +142,8 @@ class RankGroup:
         return True
 
     def _obey(self, orders: Orders) -> None:
-        before, self._orders = self._orders, orders
+        before = self._orders
+        self._orders = orders
         if orders.replay != before.replay:
             self._outbox = [*self._sent, *self._outbox]
             self._sent.clear()
@@ -190,7 +198,8 @@ class RankGroup:
                 ray.get(adopted, timeout=5)
             threading.Thread(target=self._replicate, args=(running, rank, message), daemon=True).start()
         elif isinstance(message, RankRecord):
-            (records := running.records.setdefault(message.shared["iteration"], [])).append(message)
+            records = running.records.setdefault(message.shared["iteration"], [])
+            records.append(message)
             if len(records) == len(running.heartbeats):
                 del running.records[message.shared["iteration"]]
                 self._outbox.append(
@@ -204,7 +213,9 @@ class RankGroup:
             self._outbox.append((running.start.launch.generation, message))
 
     def _replicate(self, running: _Generation, rank: int, taken: Taken) -> None:
-        agents, node, cost = self._orders.agents, self._status.node, 0.0
+        agents = self._orders.agents
+        node = self._status.node
+        cost = 0.0
         started = time.monotonic()
         if partner := self._orders.partners.get(node):
             with contextlib.suppress(RayError):  # without its partner, a snapshot still covers a rank's crash
@@ -218,7 +229,8 @@ class RankGroup:
         self._later(acknowledge)
 
     def _read(self, running: _Generation, rank: int, read: Read) -> None:
-        data, restore = b"", running.start.launch.restore
+        data = b""
+        restore = running.start.launch.restore
         assert restore is not None
         with contextlib.suppress(RayError, KeyError):
             agent = self._orders.agents[running.start.holders[read.key]]

@@ -84,7 +84,8 @@ class LocalNode:
 
 def _private_home(scratch: Path) -> Path:
     """The user's home, plus the file without which a head asks cloud metadata addresses for its provider."""
-    real, home = Path.home(), scratch / "home"
+    real = Path.home()
+    home = scratch / "home"
     home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     with contextlib.suppress(OSError):

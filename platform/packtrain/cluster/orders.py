@@ -47,7 +47,8 @@ def report_seconds(orders: Orders) -> float:
 
 def pack_report(status: GroupStatus, messages: list[tuple[int, Any]]) -> bytes:
     """The aggregator only hands on the status, so it is spared unpickling that."""
-    key, condition = (status.epoch, status.index), (status.generation, status.state)
+    key = (status.epoch, status.index)
+    condition = (status.generation, status.state)
     return pickle.dumps((key, condition, pickle.dumps(status), messages))
 
 

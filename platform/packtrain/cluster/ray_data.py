@@ -42,7 +42,8 @@ def with_datasets_stored(recipe: Recipe, connection: Connection, log: Log) -> Re
 
 def _store(key: str, dataset: Any, home: Location) -> Location:
     """Rows that `home` has already, in whatever order and blocks, keep their files, and so their tokens."""
-    folder, landmark = home / uuid.uuid4().hex[:16], Landmark.placed(home)
+    folder = home / uuid.uuid4().hex[:16]
+    landmark = Landmark.placed(home)
     try:
         files = _write(key, dataset, folder, landmark)
         for name in set(folder.names()) - files.keys():  # of a task that Ray ran again

@@ -121,7 +121,8 @@ def drainer(node_id: str | None) -> Callable[[float, str], str]:
     node's id, and works after this process has disconnected."""
     from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
-    address, node = ray.get_runtime_context().gcs_address, node_id or ray.get_runtime_context().get_node_id()
+    address = ray.get_runtime_context().gcs_address
+    node = node_id or ray.get_runtime_context().get_node_id()
     if node not in {each["NodeID"] for each in ray.nodes() if each["Alive"]}:
         raise InputError(f"--node-id {node} is no living node of the cluster; `ray list nodes` shows them")
 

@@ -62,8 +62,11 @@ class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
 
     def __init__(self, scaling: Any, aggregator: Any, autoscale: bool) -> None:
         super().__init__(scaling)
-        self._aggregator, self._autoscale = aggregator, autoscale
-        self._orders, self._epoch, self._nodes = Orders(), 0, list[str]()
+        self._aggregator = aggregator
+        self._autoscale = autoscale
+        self._orders = Orders()
+        self._epoch = 0
+        self._nodes = list[str]()
         self._cause: Failure | None = None
 
     def _get_num_workers_for_resource_request(self) -> int:
@@ -86,7 +89,8 @@ class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
             if self._autoscale:
                 self._maybe_send_resource_request()
             return NoopDecision()
-        self._epoch, self._cause = placement.epoch, None
+        self._epoch = placement.epoch
+        self._cause = None
         selectors = [{"ray.io/node-id": node} for node in placement.nodes]
         self._context.scaling_config._label_selector_per_worker = lambda _: selectors
         return ResizeDecision(len(selectors), self.scaling_config._resources_per_worker_not_none)
@@ -134,7 +138,8 @@ def _named_worker(run: str, tp: int, pp: int) -> type:
         def __repr__(self) -> str:
             """Ray asks once, when the actor is made, and shows the answer in the dashboard."""
             index = own_bundle()
-            (replica, stage), first = divmod(index, pp), index * tp
+            (replica, stage) = divmod(index, pp)
+            first = index * tp
             ranks = f"ranks={first}-{first + tp - 1}" if tp > 1 else f"ranks={first}"
             return f"RankGroup(run={run}, replica={replica}, stage={stage}, {ranks})"
 
@@ -202,7 +207,8 @@ class _Trainer(DataParallelTrainer):
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         from ray.train.v2._internal.execution.controller import TrainController
 
-        run, name = (self.train_loop_config or {})["names"][0], self.run_config.name
+        run = (self.train_loop_config or {})["names"][0]
+        name = self.run_config.name
         variables = constants.get_env_vars_to_propagate() | _SETTINGS
         variables["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
 

@@ -22,8 +22,11 @@ from packtrain.storage.landmark import Landmark
 from packtrain.storage.location import Location
 
 _WORTH_A_CLUSTER = 1 << 24  # bytes in a source
-_TASK_BYTES, _TASK_SPANS = 1 << 24, 256
-_OUT_OF_SIGHT, _CACHE, _STORE = "out of sight", "cache", "store"
+_TASK_BYTES = 1 << 24
+_TASK_SPANS = 256
+_OUT_OF_SIGHT = "out of sight"
+_CACHE = "cache"
+_STORE = "store"
 
 
 class _Targets(NamedTuple):
@@ -65,11 +68,13 @@ class _OnOneThread(Tokenizing):
 
 def _units(spans: Sequence[Span]) -> Iterator[list[Span]]:
     """Small files go together."""
-    unit, size = list[Span](), 0
+    unit = list[Span]()
+    size = 0
     for span in spans:
         if unit and (size + span.size > _TASK_BYTES or len(unit) == _TASK_SPANS):
             yield unit
-            unit, size = [], 0
+            unit = []
+            size = 0
         unit.append(span)
         size += span.size
     yield unit
@@ -85,7 +90,8 @@ class ClusterTokenizing(Tokenizing):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__()
-        self._connection, self._cpus = connection, 0
+        self._connection = connection
+        self._cpus = 0
         self._shared: tuple[Codec, Any] | None = None
 
     def capacity(self) -> int:
@@ -121,8 +127,11 @@ class ClusterTokenizing(Tokenizing):
 
         store = Landmark.placed(cache.store.folder) if cache.store else None
         targets = _Targets(Landmark.placed(Location.of(cache.root)), store)
-        task, shared, own = self._task(_read_on_one_core), ray.put(reading), cache.for_a_task(cache.writes_here)
-        units, running = _units(spans), deque[tuple[list[Span], Any]]()
+        task = self._task(_read_on_one_core)
+        shared = ray.put(reading)
+        own = cache.for_a_task(cache.writes_here)
+        units = _units(spans)
+        running = deque[tuple[list[Span], Any]]()
         try:
             while True:
                 most = 4 * max(int(ray.cluster_resources().get("CPU", 0)), 1)  # the cluster may grow meanwhile

@@ -15,7 +15,8 @@ from packtrain.data.documents.tokenizer import Codec, load_codec
 from packtrain.data.prepare import as_read, check_corpus
 from packtrain.recipe.sections import Source
 
-FILES, RECORDS = 8, 200
+FILES = 8
+RECORDS = 200
 _ANY_ID = 1 << 32
 
 
@@ -33,5 +34,6 @@ def check_first_records(
         ]
         codec, vocab_size = tokenizer or (load_codec(None, "chatml", Path(scratch)), _ANY_ID)
         builder = CorpusBuilder(Cache(Path(scratch)), codec, skip_broken, Tokenizing(), lambda *_: None)
-        if (corpus := builder.open(source, shortened)).description["documents"] or is_whole:
+        corpus = builder.open(source, shortened)
+        if corpus.description["documents"] or is_whole:
             check_corpus(key, source, corpus, vocab_size)

@@ -103,7 +103,8 @@ def _cache(recipe: Recipe, root: Path, fills_the_store: bool, source_bytes: int)
 def _prepare(
     recipe: Recipe, vocab_size: int, root: Path, tokenizing: Tokenizing, progress: Progress, pairs: bool
 ) -> PreparedData:
-    data, named = recipe.data, {key: as_read(key, each, pairs) for key, each in recipe.sources_by_key().items()}
+    data = recipe.data
+    named = {key: as_read(key, each, pairs) for key, each in recipe.sources_by_key().items()}
     inputs = [list_inputs(key, source, root) for key, source in named.items()]  # every path before any slow work
     if len(named) > _FEW_SOURCES and not make_room_for_open_files(len(named)):  # each is claimed with an open file
         raise InputError(
@@ -115,9 +116,12 @@ def _prepare(
     vocab_size = max([vocab_size, *(number + 1 for number in codec.new_ids)])
     cache = _cache(recipe, root, tokenizing.fills_the_store, sum(file.size for files in inputs for file in files))
     builder = CorpusBuilder(cache, codec, data.broken == "skip", tokenizing, progress)
-    training, apart, version = list[Corpus](), list[Corpus](), data.selection_version or 2
+    training = list[Corpus]()
+    apart = list[Corpus]()
+    version = data.selection_version or 2
     for (key, source), files in zip(named.items(), inputs, strict=True):
-        check_corpus(key, source, corpus := builder.open(source, files), vocab_size)
+        corpus = builder.open(source, files)
+        check_corpus(key, source, corpus, vocab_size)
         (apart if key.startswith("data.validation") else training).append(replace(corpus, selection_version=version))
     for corpus in (*training, *apart) if cache.publishes else ():
         corpus.publish()
@@ -144,7 +148,8 @@ class _Span(NamedTuple):
 
 def plan_data(recipe: Recipe, root: Path, codec: Codec, planner: Planner, anchor: Standing | None) -> PreparedData:
     """`anchor` is where a run stood after a change that its recipe does not describe. The plan begins there."""
-    data, training = recipe.data, list(planner.training)
+    data = recipe.data
+    training = list(planner.training)
     plan, lengths = planner.plan(anchor)
     iterations = lengths[max(lengths)]
     held = [planner.counts[packing.key] for packing in planner.validation(recipe.at(plan.phases[0].start))]
@@ -200,7 +205,8 @@ def _source_report(planner: Planner, source: int, corpus: Corpus, spans: list[_S
     """Its samples are described at the first length that it is trained at."""
     used = [(phase, dealt) for phase, dealt, _ in spans if source in phase.shares]
     seq_len = (used or spans[::-1])[0][0].seq_len
-    counts, description = planner.counts[planner.whole(source, seq_len).key], corpus.description
+    counts = planner.counts[planner.whole(source, seq_len).key]
+    description = corpus.description
     mean = description["tokens"] / description["documents"]
     samples = {span.phase.start: span.samples for span in spans}
     total = sum(samples.values())

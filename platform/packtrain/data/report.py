@@ -20,7 +20,8 @@ def printable(text: str) -> str:
 
 def describe_data(report: dict[str, Any]) -> Iterator[str]:
     for source in report["sources"]:
-        lengths, unit = source["lengths"], "pairs" if source["format"] == "pairs" else "documents"
+        lengths = source["lengths"]
+        unit = "pairs" if source["format"] == "pairs" else "documents"
         yield f"data: {printable(source['name'])} ({source['format']}, files: {source['files']})"
         yield (
             f"  {source['documents']:,} {unit}, {source['tokens']:,} tokens, lengths {lengths['min']:,} to "
@@ -77,7 +78,8 @@ def describe_batch(data: PreparedData, parts: Iterable[Rows]) -> Iterator[str]:
         padding = len(ids) - sum(each.length for each in documents)
         yield f"== sample {number}" + (f" ({padding} tokens of padding)" if padding else "")
         for each in documents:
-            end, answer = each.start + each.length, f"{each.answer}, " if each.answer else ""
+            end = each.start + each.length
+            answer = f"{each.answer}, " if each.answer else ""
             origin = data.corpora[each.source].origin(each.file, each.row)
             yield f"-- {printable(origin)} ({answer}{each.length} tokens)"
             # A token is trained where it is the label of the position before it.

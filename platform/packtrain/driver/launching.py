@@ -44,7 +44,8 @@ def choose_device(stated: str, nodes: list[dict[str, float]], autoscaler: Autosc
 
 
 def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bool) -> Needs:
-    parallel, folder = prepared.recipe.parallel, recorder.folder.location
+    parallel = prepared.recipe.parallel
+    folder = recorder.folder.location
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     autoscaler = None if embedded else find_autoscaler(ray.get_runtime_context().gcs_address)
     device = choose_device(prepared.recipe.train.device, nodes, autoscaler)
@@ -94,7 +95,8 @@ def _bundle(name: str, root: Path, files: list[str]) -> Bundle:
 
 class Launcher:
     def __init__(self, prepared: PreparedRun, recorder: Recorder, needs: Needs, embedded: bool) -> None:
-        self._prepared, self._recorder = prepared, recorder
+        self._prepared = prepared
+        self._recorder = recorder
         self.fleet = Fleet(needs, embedded, self._unfit)
         self._precision: str = prepared.recipe.train.precision  # `auto` is resolved once, for all generations
         recipe = prepared.recipe.at(recorder.checkpoints.iteration + 1)
@@ -108,7 +110,9 @@ class Launcher:
 
     def prepare(self, order: StartRanks) -> Start:
         """Everything that the rank groups need to start a generation. The run's records go back to its state."""
-        fleet, recorder, parallel = self.fleet, self._recorder, self._prepared.recipe.parallel
+        fleet = self.fleet
+        recorder = self._recorder
+        parallel = self._prepared.recipe.parallel
         layout = Layout.of_groups(parallel, len(order.groups))
         ranks = Counter(group.node for group in order.groups for _ in range(layout.group_size))
         nodes = {node: ready for node in ranks if (ready := fleet.agents[node].last_ready)}
@@ -159,7 +163,8 @@ class Launcher:
             for holder in nodes.keys() & holders:
                 held[holder][part.key] = self.fleet.snapshot_paths[holder][part.key]
         for group in order.groups:
-            node, neighbours = nodes[group.node], [other for other in order.groups if other.node == group.node]
+            node = nodes[group.node]
+            neighbours = [other for other in order.groups if other.node == group.node]
             granted = self.fleet.nodes[group.node]["Resources"].get("CPU", 1)
             threads, flops = cpu_share(node.facts, granted, len(neighbours) * group_size, stated_threads())
             # A rank sees all of the run's GPUs on its node, or NCCL could not use the links between them.

@@ -32,12 +32,17 @@ _DASHBOARD_SECONDS = 90.0  # a cluster's may still be starting
 
 class Driver:
     def __init__(self, prepared: PreparedRun, recorder: Recorder, controls: Controls, embedded: bool) -> None:
-        self.recorder, self.controls, self.embedded = recorder, controls, embedded
+        self.recorder = recorder
+        self.controls = controls
+        self.embedded = embedded
         self.launcher = Launcher(prepared, recorder, needs_of(prepared, recorder, controls.token, embedded), embedded)
-        self.fleet, self.gauges, self._saving_snapshot = self.launcher.fleet, Gauges(recorder), False
+        self.fleet = self.launcher.fleet
+        self.gauges = Gauges(recorder)
+        self._saving_snapshot = False
         self._workers: Workers | None = None
         self._dashboard_expected_until = time.monotonic() + _DASHBOARD_SECONDS
-        parallel, hang_timeout = prepared.recipe.parallel, prepared.recipe.train.hang_timeout
+        parallel = prepared.recipe.parallel
+        hang_timeout = prepared.recipe.train.hang_timeout
         settings = Settings(
             tensor=parallel.tensor,
             stages=parallel.pipeline,
@@ -74,13 +79,15 @@ class Driver:
 
     def _start_ray_train(self) -> None:
         if self._workers is None and self.state.requested_groups:
-            needs, stages, most_groups = self.fleet.needs, self.state.settings.stages, self.state.requested_groups
+            needs = self.fleet.needs
+            stages = self.state.settings.stages
+            most_groups = self.state.requested_groups
             self._workers = Workers(
                 self.channel.aggregator, needs.run, needs.resources, stages, most_groups, not self.embedded
             )
 
     def _watch_ray_train(self) -> None:
-        """Its workers die with its controller. The next placement gets a new one."""
+        """Ray Train's workers die with its controller. The next placement gets a new one."""
         if (workers := self._workers) and workers.error:
             if (loss := workers.loss) is None:
                 raise RunError(f"Ray Train failed: {workers.error}")
@@ -119,7 +126,8 @@ class Driver:
 
     def _observe(self) -> Iterator[events.Event]:
         yield from self.controls.poll()
-        yield (progress := self._progress())
+        progress = self._progress()
+        yield progress
         if self._saving_snapshot and progress.pending_checkpoint is None:
             self._saving_snapshot = False
             yield events.SnapshotSaved()
@@ -130,7 +138,8 @@ class Driver:
         yield events.TimePassed(time.monotonic())
 
     def _progress(self) -> events.ProgressSeen:
-        iterations, checkpoints = self.recorder.iterations, self.recorder.checkpoints
+        iterations = self.recorder.iterations
+        checkpoints = self.recorder.checkpoints
         pending = None if checkpoints.is_settled else checkpoints.promised  # first, since the writer's thread moves on
         return events.ProgressSeen(iterations.last, iterations.furthest, checkpoints.iteration, pending)
 
@@ -143,7 +152,10 @@ class Driver:
 
     def _perform(self, action: actions.Action) -> events.Event | None:
         """Returns the answer, for an action that has one."""
-        fleet, channel, recorder, generations = self.fleet, self.channel, self.recorder, self.recorder.generations
+        fleet = self.fleet
+        channel = self.channel
+        recorder = self.recorder
+        generations = self.recorder.generations
         match action:
             case actions.StartAgent(node, prepare):
                 fleet.start_agent(node, prepare)

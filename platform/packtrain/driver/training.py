@@ -35,7 +35,8 @@ def run_training(
     accept_changes: bool = False,
     entry: str = TRAIN,
 ) -> None:
-    folder, parallel = RunFolder(Location.of(recipe.run.dir or "")), recipe.parallel
+    folder = RunFolder(Location.of(recipe.run.dir or ""))
+    parallel = recipe.parallel
     with log:
         started = False
         try:
@@ -44,7 +45,8 @@ def run_training(
                 controls = Controls(folder, lock, callbacks)
                 finish_rollback(folder, log)
                 while True:
-                    listener, spared = controls.run_callbacks, controls.needed_checkpoints
+                    listener = controls.run_callbacks
+                    spared = controls.needed_checkpoints
                     recorder = Recorder(asked, folder, lock, log, listener, accept_changes, spared)
                     if recorder.complete:
                         return recorder.note_complete()

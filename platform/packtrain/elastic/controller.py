@@ -56,22 +56,28 @@ def _observe(state: State, event: events.Observation) -> None:
         case events.GroupsSeen(groups, lost, fresh):
             epoch = state.placement.epoch if state.placement else 0
             state.groups = tuple(sorted((each for each in groups if each.epoch == epoch), key=lambda each: each.index))
-            state.workers_lost, state.groups_are_fresh = lost.get(epoch), fresh
+            state.workers_lost = lost.get(epoch)
+            state.groups_are_fresh = fresh
         case events.ProgressSeen(iteration, furthest, last_checkpoint, pending):
-            state.iteration, state.furthest = iteration, furthest
-            state.last_checkpoint, state.pending_checkpoint = last_checkpoint, pending
+            state.iteration = iteration
+            state.furthest = furthest
+            state.last_checkpoint = last_checkpoint
+            state.pending_checkpoint = pending
         case events.StorageSeen(stalled_for, backlog_bytes):
-            state.storage_stalled_for, state.backlog_bytes = stalled_for, backlog_bytes
+            state.storage_stalled_for = stalled_for
+            state.backlog_bytes = backlog_bytes
         case events.StragglersSeen(slowdowns):
             state.stragglers = slowdowns
         case events.IterationTimed(seconds):
-            state.watchdog, state.has_trained = state.watchdog.after_iteration(seconds), True
+            state.watchdog = state.watchdog.after_iteration(seconds)
+            state.has_trained = True
         case events.RankFailed(generation, failure) if generation == state.generation:
             state.failures += (failure,)
         case events.StopRequested(reason):
             state.stop_reason = state.stop_reason or reason
         case events.ResizeRequested(replicas):
-            state.replicas, state.resize_requested = (min(state.settings.fewest_replicas, replicas), replicas), True
+            state.replicas = (min(state.settings.fewest_replicas, replicas), replicas)
+            state.resize_requested = True
 
 
 class _Phases(Transition):
@@ -101,7 +107,8 @@ class _Phases(Transition):
     # WAITING_FOR_NODES and PLACING_WORKERS.
 
     def gather_workers(self) -> None:
-        state, stages = self.state, self.state.settings.stages
+        state = self.state
+        stages = self.state.settings.stages
         if state.is_complete or state.stop_reason:
             return self.end()
         if state.now < state.paused_until:
@@ -122,10 +129,14 @@ class _Phases(Transition):
             self.enter(Phase.PLACING_WORKERS)
         if nodes != state.placed_nodes or state.placement_is_broken:
             state.placement = Placement(state.placement.epoch + 1 if state.placement else 1, nodes)
-            state.held, state.placement_is_broken, state.groups, state.workers_lost = Counter(nodes), False, (), None
+            state.held = Counter(nodes)
+            state.placement_is_broken = False
+            state.groups = ()
+            state.workers_lost = None
             self.actions.append(actions.PlaceWorkers(state.placement))
         elif state.workers_lost:
-            state.placement_is_broken, failure = True, state.workers_lost
+            state.placement_is_broken = True
+            failure = state.workers_lost
             if not state.groups:  # they never started, so the resources may be another run's
                 state.held = {}
             is_taken = any(state.nodes[name].free_room < count for name, count in Counter(nodes).items())
@@ -186,7 +197,9 @@ class _Phases(Transition):
         return self.state.pending_checkpoint is None and not self.state.storage_is_away
 
     def start_ranks(self) -> None:
-        state, snapshot, nodes = self.state, self.state.snapshot, self.state.placed_nodes
+        state = self.state
+        snapshot = self.state.snapshot
+        nodes = self.state.placed_nodes
         state.generation += 1
         state.node_names = {name: state.nodes[name].name for name in nodes}
         state.takes_snapshots = snapshots_fit(
@@ -196,8 +209,11 @@ class _Phases(Transition):
         state.partners = self.choose_partners()
         state.restored_checkpoint = None if snapshot else state.last_checkpoint or None
         state.layout_recorded = state.older_state_released = state.has_trained = False
-        state.stragglers, state.slow_since = {}, {}
-        state.failures, state.finish, state.larger_layout_since = (), None, None
+        state.stragglers = {}
+        state.slow_since = {}
+        state.failures = ()
+        state.finish = None
+        state.larger_layout_since = None
         start = actions.StartRanks(
             generation=state.generation,
             groups=state.groups,
@@ -269,7 +285,9 @@ class _Phases(Transition):
 
     def plan_change(self) -> None:
         """Ask the ranks to finish the iteration in hand, if the run should stop or take another layout."""
-        state, nodes, most = self.state, self.state.placed_nodes, self.state.replicas[1]
+        state = self.state
+        nodes = self.state.placed_nodes
+        most = self.state.replicas[1]
         set_stragglers_aside(self)
         if (partners := self.choose_partners()) != state.partners:
             state.partners = partners
@@ -293,13 +311,15 @@ class _Phases(Transition):
             return
         finish = Finish(checkpoint=bool(state.stop_reason) or any(name not in partners for name in leaving))
         if state.finish is None or (finish.checkpoint and not state.finish.checkpoint):
-            state.finish, state.resize_requested = finish, False
+            state.finish = finish
+            state.resize_requested = False
             self.actions.append(actions.FinishIteration(finish, reason))
 
     # STOPPING_RANKS and JUDGING.
 
     def await_stop(self) -> None:
-        state, silent = self.state, self.groups_not_idle()
+        state = self.state
+        silent = self.groups_not_idle()
         # A group that says it is stopping has a limit of its own. Once Ray Train has given up, one that has not
         # stopped in a moment never will.
         stopping = any(each.state == "stopping" and each.silent_s < STOP_SECONDS for each in state.groups)
@@ -311,7 +331,8 @@ class _Phases(Transition):
             return
         state.placement_is_broken |= bool(silent)
         if silent and state.failures and root_cause(state.failures).kind not in (FailureKind.ERROR, FailureKind.DEVICE):
-            cause, node = f"rank group {silent[0]} does not answer", state.placed_nodes[silent[0]]
+            cause = f"rank group {silent[0]} does not answer"
+            node = state.placed_nodes[silent[0]]
             state.failures += (state.workers_lost or Failure(FailureKind.GROUP, None, cause, node=node),)
         if state.failures and state.workers_lost and state.workers_lost.kind == FailureKind.HOST_MEMORY:
             state.failures += (state.workers_lost,)
@@ -328,7 +349,8 @@ class _Phases(Transition):
         return node is not None and (node.is_trusted or self.state.now - self.state.since < GRACE_SECONDS)
 
     def judge(self, answered: set[str]) -> None:
-        state, failure = self.state, find_cause(self.state, answered)
+        state = self.state
+        failure = find_cause(self.state, answered)
         self.enter(Phase.PLACING_WORKERS)
         if failure.kind == FailureKind.DAMAGED and state.restored_checkpoint:
             self.actions.append(actions.SetCheckpointAside(state.restored_checkpoint, failure.cause))

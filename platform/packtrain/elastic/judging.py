@@ -47,13 +47,16 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
     if cause.kind == FailureKind.HOST_MEMORY:
         state.paused_until = state.now + HOST_MEMORY_PAUSE * 2 ** (state.retries.attempts - 1)
     nodes = {node for each in failures if each.kind == cause.kind and (node := _node_of(state, each))}
-    suspects, why = list[str](), None
+    suspects = list[str]()
+    why = None
     if cause.kind in MAY_BE_THE_NODES and state.retries.fresh_starts < MAX_FRESH_STARTS:
         suspects = blame(step, nodes, at_once=False)
     elif cause.kind in MAY_BE_THE_NODES_AT_FIRST and _may_be_one_nodes(state, nodes) and not cause.is_the_users:
-        suspects, why = blame(step, nodes, at_once=True), "a rank could not start on it"
+        suspects = blame(step, nodes, at_once=True)
+        why = "a rank could not start on it"
     elif cause.kind == FailureKind.MISCOMPUTED and (node := _node_of(state, cause)):
-        suspects, why = blame(step, [node], at_once=True), "it computes wrongly"
+        suspects = blame(step, [node], at_once=True)
+        why = "it computes wrongly"
     reason = None if suspects else state.retries.reason_to_end(cause)
     step.actions.append(actions.RecordFault(cause, _node_of(state, cause), fatal=reason is not None))
     for name in suspects:

@@ -14,7 +14,8 @@ from packtrain.elastic.transition import Transition
 
 def tend_agents(step: Transition) -> None:
     """An agent goes wherever a rank group could, and to the driver's node, which can hold second copies."""
-    state, most_groups = step.state, step.state.replicas[1] * step.state.settings.stages
+    state = step.state
+    most_groups = step.state.replicas[1] * step.state.settings.stages
     everywhere = step.capacities()
     trusted = {name: groups for name, groups in everywhere.items() if state.nodes[name].is_trusted}
     # Single groups, so that a replica's nodes get ready one by one; and doubtful nodes, to learn whether they live.
@@ -56,7 +57,8 @@ def release_idle_agents(step: Transition) -> None:
 
 def blame(step: Transition, nodes: Collection[str], at_once: bool) -> list[str]:
     """Count a fault against these nodes. Returns those to set aside: with `at_once`, even at their first fault."""
-    state, chosen = step.state, list[str]()
+    state = step.state
+    chosen = list[str]()
     conduct = {name: each for name, each in state.conduct.items() if name in state.nodes}
     for name in sorted(state.nodes.keys() & nodes):
         conduct[name] = conduct.get(name, Conduct()).after_fault(state.now, state.furthest)
@@ -87,15 +89,18 @@ def take_back(step: Transition) -> None:
 
 def set_stragglers_aside(step: Transition) -> None:
     """The slowest first, and as many as make the run fastest: without one, it may only wait for the next."""
-    state, stages = step.state, step.state.settings.stages
+    state = step.state
+    stages = step.state.settings.stages
     slow = {name: by for name, by in state.stragglers.items() if name in state.nodes and name not in state.aside}
     state.slow_since = {name: state.slow_since.get(name, state.now) for name in slow}
     order = sorted(slow, key=slow.__getitem__, reverse=True)
     for count in range(len(order), 0, -1):
-        leaving, slowest_left = order[:count], slow[order[count]] if count < len(order) else 1.0
+        leaving = order[:count]
+        slowest_left = slow[order[count]] if count < len(order) else 1.0
         if any(state.now - state.slow_since[name] < STRAGGLER_SECONDS for name in leaving):
             continue
-        replicas, without = len(state.placed_nodes) // stages, len(step.choose(False, leaving)) // stages
+        replicas = len(state.placed_nodes) // stages
+        without = len(step.choose(False, leaving)) // stages
         gain = slow[order[0]] / slowest_left
         if without >= state.replicas[0] and is_faster_without(state.settings.global_size, replicas, without, gain):
             for name in leaving:

@@ -68,7 +68,8 @@ def _room_for_snapshots(
     state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int
 ) -> dict[str, float]:
     """For how many more rank groups' snapshots each node has memory, at two slots a rank, beside its own."""
-    own, per_group = Counter(hosts), 2 * state_bytes / len(hosts)
+    own = Counter(hosts)
+    per_group = 2 * state_bytes / len(hosts)
     left = {name: node.free_memory - own[name] * offload_bytes / len(hosts) for name, node in nodes.items()}
     return {name: SNAPSHOT_SHARE * free / per_group - own[name] for name, free in left.items()}
 
@@ -92,7 +93,8 @@ def choose_partners(
     That is its partner from `before`, else the next such in a ring of the hosts, else the roomiest without ranks.
     """
     staying = {name for name, node in nodes.items() if node.answers and not node.draining and name not in aside}
-    groups, ring = Counter(hosts), sorted(set(hosts))
+    groups = Counter(hosts)
+    ring = sorted(set(hosts))
     partners = {host: partner for host, partner in before.items() if partner in staying}
     if len(partners) == len(ring):
         return partners

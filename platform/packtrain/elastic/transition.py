@@ -16,7 +16,8 @@ class Transition:
     actions: list[Action] = field(default_factory=list)
 
     def enter(self, phase: Phase, *to_do: Action) -> None:
-        self.state.phase, self.state.since = phase, self.state.now
+        self.state.phase = phase
+        self.state.since = self.state.now
         self.actions += to_do
 
     def capacities(self) -> dict[str, int]:

@@ -64,8 +64,11 @@ def check_locally(recipe: Recipe, accept_changes: bool) -> Findings:
                 "to Parquet files that the cluster can read"
             )
     folder = RunFolder(Location.of(recipe.run.dir or ""))
-    findings, in_reach = Findings(folder.location), _is_in_reach(folder.location)
-    objective, config, codec = _objective(recipe, findings), None, None
+    findings = Findings(folder.location)
+    in_reach = _is_in_reach(folder.location)
+    objective = _objective(recipe, findings)
+    config = None
+    codec = None
     try:
         for key in ("source", "tokenizer"):
             _require_here(f"model.{key}", getattr(recipe.model, key))
@@ -110,10 +113,12 @@ def _is_a_folder_here(name: str) -> bool:
 
 
 def _model(recipe: Recipe, objective: ObjectiveCode) -> tuple[ModelConfig, Codec]:
-    check_layout(recipe.parallel, config := trained_config(recipe, objective=objective))
+    config = trained_config(recipe, objective=objective)
+    check_layout(recipe.parallel, config)
     if (source := recipe.model.source) and os.path.isdir(source) and not is_run(source):
         weights_folder(recipe.model, config)
-    template, added = recipe.data.chat_template, recipe.model.add_tokens
+    template = recipe.data.chat_template
+    added = recipe.model.add_tokens
     if template and os.path.isabs(template) and not os.path.exists(template):
         raise OutOfReach(f"data.chat_template: {template} is not on this machine")
     codec = load_codec(tokenizer_folder(recipe.model), template, cache_root(None), added, recipe.model.reset_tokens)

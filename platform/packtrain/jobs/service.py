@@ -123,7 +123,8 @@ class JobService:
         """Run a module of this very code on the head, with that job's packages and variables."""
         # Ray deletes a job's uploaded files once the job has ended.
         kept = {key: value for key, value in beside.environment.items() if key not in ("working_dir", "py_modules")}
-        job, deadline = self._start(_REQUEST, module, kept, {}), time.monotonic() + _START_SECONDS
+        job = self._start(_REQUEST, module, kept, {})
+        deadline = time.monotonic() + _START_SECONDS
         try:
             while not (seen := self.describe(job)).has_ended:
                 if seen.status == "PENDING" and time.monotonic() > deadline:
@@ -165,7 +166,8 @@ class JobService:
 
         import aiohttp
 
-        loop, pieces = asyncio.new_event_loop(), self._client.tail_job_logs(job)
+        loop = asyncio.new_event_loop()
+        pieces = self._client.tail_job_logs(job)
         threading.Thread(target=loop.run_forever, daemon=True).start()
 
         async def following() -> str | None:

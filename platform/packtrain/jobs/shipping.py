@@ -28,7 +28,9 @@ RECIPE = "recipe.yaml"
 
 def pack(recipe: Recipe, folder: Path) -> None:
     """What does not fit, and any absolute path that is not on this machine, is left for the cluster to find."""
-    packer, model, data = _Packer(folder), recipe.model, recipe.data
+    packer = _Packer(folder)
+    model = recipe.model
+    data = recipe.data
     overrides: dict[str, Any] = {}
     for key, source in recipe.sources_by_key().items():
         if path := packer.source(key, source):
@@ -59,7 +61,8 @@ def typed_overrides(recipe: Recipe) -> list[str]:
 
 class _Packer:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._room = folder, LIMIT
+        self._folder = folder
+        self._room = LIMIT
 
     def source(self, key: str, source: Source) -> str | None:
         """Its path in the job, if it goes along."""

@@ -56,7 +56,8 @@ def deal(costs: Sequence[int], counts: Sequence[int]) -> list[list[int]]:
         partner = owner[taken]
         loads[slowest] -= moved[given, taken]
         loads[partner] += moved[given, taken]
-        owner[own[given]], owner[taken] = partner, slowest
+        owner[own[given]] = partner
+        owner[taken] = slowest
     return [order[owner[order] == replica].tolist() for replica in range(len(counts))]
 
 

@@ -95,16 +95,25 @@ class _StageMemory:
         deferred: int,
         rows: int,
     ) -> None:
-        self._recipe, self._config, self._layout, self._micro = recipe, config, layout, micro
-        self._device, self._stage, self._rows = stage.on.device, stage, rows
+        self._recipe = recipe
+        self._config = config
+        self._layout = layout
+        self._micro = micro
+        self._device = stage.on.device
+        self._stage = stage
+        self._rows = rows
         self._schedule = StageSchedule(stage.number, layout.pipeline, -(-rows // micro), deferred)
-        self._is_first, self._is_last = stage.number == 0, stage.number == layout.pipeline - 1
+        self._is_first = stage.number == 0
+        self._is_last = stage.number == layout.pipeline - 1
         self._owners = layout.data if recipe.parallel.zero else 1  # that share the master weights and the slots
         self._scatters = recipe.parallel.zero > 1 and layout.data > 1
         self._table = -(-config.vocab_size // layout.tensor) * config.hidden_size
 
     def fullest(self) -> RankMemory:
-        recipe, count, width, owners = self._recipe, self._stage.weights, self._stage.on.width, self._owners
+        recipe = self._recipe
+        count = self._stage.weights
+        width = self._stage.on.width
+        owners = self._owners
         masters = 4 if width < 4 or recipe.memory.offload else 0  # in fp32 the working weights serve
         optimizer = (4 * count.slots + masters * count.trained) / owners
         if recipe.memory.offload:  # the host has the optimiser, and a second copy of its gradients
@@ -119,7 +128,8 @@ class _StageMemory:
 
     def _turns(self) -> set[tuple[int, int, int]]:
         """In rows: the micro-batch of a backward pass, those that wait for their weight gradients, and those ahead."""
-        rows, micro = self._rows, self._micro
+        rows = self._rows
+        micro = self._micro
         return {
             (min(micro, rows - back * micro), waiting * micro, max(min(ahead * micro, rows - (back + 1) * micro), 0))
             for back, waiting, ahead in self._schedule.fullest_turns()
@@ -131,8 +141,12 @@ class _StageMemory:
         return next(total for total in totals if total >= 2 * sum(self._stage.matrices))
 
     def _moments(self, rows: int, rows_waiting: int, rows_ahead: int) -> Iterator[_Moment]:
-        config, stage, table, on = self._config, self._stage, self._table, self._stage.on
-        exact, defers = self._recipe.train.exact, self._schedule.deferred > 0
+        config = self._config
+        stage = self._stage
+        table = self._table
+        on = self._stage.on
+        exact = self._recipe.train.exact
+        defers = self._schedule.deferred > 0
         output = table if self._is_last and config.output_trains else 0
         embedding = table if self._is_first and config.parameters[config.embedding].trains else 0
         tied = output if self._is_first and config.tie_word_embeddings else 0  # its bucket stays open throughout

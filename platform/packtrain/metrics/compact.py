@@ -21,13 +21,17 @@ def _rate(value: float) -> str:
 def _clock(seconds: int | None) -> str:
     if seconds is None:
         return "-"
-    days, hours, minutes = seconds // 86400, seconds // 3600 % 24, seconds // 60 % 60
+    days = seconds // 86400
+    hours = seconds // 3600 % 24
+    minutes = seconds // 60 % 60
     return f"{days}d {hours:02d}h" if days else f"{hours}:{minutes:02d}:{seconds % 60:02d}"
 
 
 class CompactTable:
     def __init__(self, width: int) -> None:
-        self._width, self._rows, self._validation = width, 0, "-"
+        self._width = width
+        self._rows = 0
+        self._validation = "-"
 
     def lines(self, record: Record, iterations: int, done: float, seconds_left: int | None) -> Iterator[str]:
         """`done` is the share of the run's tokens. The validation loss is the latest."""

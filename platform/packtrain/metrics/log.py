@@ -75,8 +75,11 @@ class Log:
             raise InputError(f"the log's interval is {every}; make it 1 or more iterations")
         is_compact = style == "compact" or (style == "auto" and _is_read_by_a_person(stream or sys.stdout))
         self._table = CompactTable(shutil.get_terminal_size().columns) if is_compact else None
-        self._every, self._has_shown_an_iteration = every, False
-        self._stream, self._quiet, self._output = unbuffered(stream or sys.stdout), quiet, OutputQueue()
+        self._every = every
+        self._has_shown_an_iteration = False
+        self._stream = unbuffered(stream or sys.stdout)
+        self._quiet = quiet
+        self._output = OutputQueue()
         self.mirror: Callable[[str], None] | None = None  # also gets each line
         console = Console(file=unbuffered(sys.stderr))
         self._bar = Progress(
@@ -92,7 +95,8 @@ class Log:
             redirect_stderr=False,
             speed_estimate_period=600,
         )
-        self._has_bar, self._name = console.is_terminal and not quiet, ""
+        self._has_bar = console.is_terminal and not quiet
+        self._name = ""
 
     def __enter__(self) -> Log:
         return self
@@ -131,7 +135,8 @@ class Log:
 
     def _print(self, text: str) -> None:
         if self._output.dropped:
-            text, self._output.dropped = f"(the output was blocked, and some lines were dropped)\n{text}", 0
+            text = f"(the output was blocked, and some lines were dropped)\n{text}"
+            self._output.dropped = 0
         showing = self._bar.live.is_started
         if showing:
             with contextlib.suppress(OSError):  # the terminal may be gone while the lines' file is not

@@ -29,7 +29,9 @@ class OutputQueue:
 
     def __init__(self) -> None:
         self._writes: deque[Callable[[], None]] = deque()
-        self._changed, self._working, self._advanced = threading.Condition(), False, 0.0
+        self._changed = threading.Condition()
+        self._working = False
+        self._advanced = 0.0
         self.dropped = 0
 
     def put(self, write: Callable[[], None]) -> None:
@@ -39,7 +41,8 @@ class OutputQueue:
                 self.dropped += 1
             self._writes.append(write)
             if not self._working:
-                self._working, self._advanced = True, time.monotonic()
+                self._working = True
+                self._advanced = time.monotonic()
                 threading.Thread(target=self._work, daemon=True).start()
 
     def flush(self) -> None:
@@ -55,6 +58,7 @@ class OutputQueue:
                     self._working = False
                     self._changed.notify_all()
                     return
-                write, self._advanced = self._writes.popleft(), time.monotonic()
+                write = self._writes.popleft()
+                self._advanced = time.monotonic()
             with contextlib.suppress(OSError, ValueError, SystemExit):  # closed; rich exits on a broken pipe
                 write()

@@ -32,7 +32,7 @@ def cached_copies(reference: Reference, part: str) -> list[Path]:
 
 
 def cached_revision(revision: str | None, part: Part) -> Path | None:
-    """By content, whichever run or folder it came from."""
+    """The cached copy with this digest, whichever run or folder it came from."""
     is_a_digest = revision and re.fullmatch(r"[0-9a-f]{16,40}", revision)
     return next((cache_home() / "models").glob(f"*/{part}/{revision}"), None) if is_a_digest else None
 
@@ -50,7 +50,8 @@ def cache_a_copy(files: Mapping[str, bytes], part: Part, revision: str | None) -
 def appearing_whole(folder: Path) -> Iterator[Path]:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-        (draft := Path(scratch) / "draft").mkdir()
+        draft = Path(scratch) / "draft"
+        draft.mkdir()
         yield draft
         with contextlib.suppress(OSError):  # another process was faster
             draft.rename(folder)

@@ -130,7 +130,8 @@ def pinned_revisions(model: Model, read_earlier: Callable[[], Model | None]) -> 
     """Overrides that hold each model to one commit or checkpoint: that of the run's earlier start, else today's."""
     pins = {}
     for key, revision_key in (("source", "revision"), ("tokenizer", "tokenizer_revision")):
-        name, revision = getattr(model, key), getattr(model, revision_key)
+        name = getattr(model, key)
+        revision = getattr(model, revision_key)
         if name and is_run(name):
             earlier = read_earlier()
             before = getattr(earlier, key, None), getattr(earlier, revision_key, None)
@@ -158,7 +159,8 @@ def pinned_checkpoint(
         and (before := Reference.of(earlier)).run == reference.run
         and reference.which in (None, "best", before.which)
     ):
-        reference, revision = before, revision or earlier_revision
+        reference = before
+        revision = revision or earlier_revision
     if revision and isinstance(reference.which, int):
         return str(reference), revision
     try:
@@ -234,12 +236,14 @@ def recipe_of_the_base(checkpoint: Checkpoint, run: Location) -> Recipe:
 
 
 def _initial_weights(checkpoint: Checkpoint, run: Location) -> Frozen:
-    """If they are still the same."""
+    """A reader of the run's initial weights. Refuses them if they have changed since it began."""
     import torch
 
     from packtrain_models.files.weights import initial_weights
 
-    config, identity, recipe = config_of(checkpoint), checkpoint.about["identity"], recipe_of_the_base(checkpoint, run)
+    config = config_of(checkpoint)
+    identity = checkpoint.about["identity"]
+    recipe = recipe_of_the_base(checkpoint, run)
     fix = f"Its frozen weights are in no checkpoint; put them back, or correct {run / 'recipe.yaml'}"
     try:
         folder = weights_folder(recipe.model, config)

@@ -22,7 +22,8 @@ def trained_config(
 ) -> ModelConfig:
     """Without `new_tokens`, which only the tokenizer can tell, it serves for estimates and early checks."""
     config = model_config(recipe.model).with_new_tokens(new_tokens or ())
-    objective, key = objective or load_objective(recipe.objective), "lora"
+    objective = objective or load_objective(recipe.objective)
+    key = "lora"
     try:
         if recipe.lora:
             adapter = _adapter(recipe.lora, config, knows_new_tokens=new_tokens is not None)

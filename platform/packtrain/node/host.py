@@ -16,7 +16,8 @@ from typing import Any
 
 import psutil
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _CGROUP = Path("/sys/fs/cgroup")
 
 

@@ -52,7 +52,8 @@ class Miscomputed(Exception):
 
     def __init__(self, message: str, rank: int | None, agreed: int) -> None:
         super().__init__(message)
-        self.rank, self.agreed = rank, agreed
+        self.rank = rank
+        self.agreed = agreed
 
 
 class Unreachable(Exception):
@@ -61,10 +62,12 @@ class Unreachable(Exception):
 
 class Link:
     def __init__(self, connection: Connection, descriptors: list[int]) -> None:
-        self._connection, self._lock = connection, threading.Lock()
+        self._connection = connection
+        self._lock = threading.Lock()
         self._answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.store_descriptor = descriptors[0] if descriptors else None
-        self.phase, self.steps = "starting", 0
+        self.phase = "starting"
+        self.steps = 0
         self.device_phase: Callable[[], str | None] = lambda: None
         self.is_waiting: Callable[[], bool] = lambda: False  # for other ranks
         self.finish: Finish | None = None
@@ -99,7 +102,8 @@ class Link:
     def _send_heartbeats(self) -> None:
         steps = -1
         while True:
-            stalled, steps = steps == self.steps, self.steps
+            stalled = steps == self.steps
+            steps = self.steps
             self.send(self._heartbeat(stalled))
             time.sleep(HEARTBEAT_SECONDS)
 

@@ -67,9 +67,11 @@ class Launch:
 
     def memory_warnings(self, available: int) -> Iterator[str]:
         """For each phase that is still to come. Only warnings, since they rest on an estimate."""
-        width, now = BYTES_PER_VALUE[self.precision], self.data.phase(self.first_iteration).start
+        width = BYTES_PER_VALUE[self.precision]
+        now = self.data.phase(self.first_iteration).start
         for start, micro_size in self.micro_sizes.items():
-            recipe, deferred = self.recipe.at(start), self.deferred(start)
+            recipe = self.recipe.at(start)
+            deferred = self.deferred(start)
             memory = rank_memory(recipe, self.config, self.layout, micro_size, self.device, width, deferred)
             if start >= now and (needed := needed_memory(memory.total, self.device)) > available:
                 parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in vars(memory).items())

@@ -34,10 +34,12 @@ def core_flops() -> float:
     """One core's fp32 matmul rate. It is timed in CPU time, so that other work on the core does not lower it."""
     torch.set_num_threads(1)
     host.keep_freed_memory()
-    a, b = torch.ones(1024, 512), torch.ones(512, 1024)
+    a = torch.ones(1024, 512)
+    b = torch.ones(512, 1024)
     best = 0.0
     for _ in range(8):
-        start, count = time.thread_time(), 0
+        start = time.thread_time()
+        count = 0
         while (spent := time.thread_time() - start) < 0.02:
             matmul(a, b)
             count += 1

@@ -63,14 +63,16 @@ def source_files(section: ObjectiveSection) -> dict[str, str]:
     """By their paths within `objective.path`: the objective's package, and the modules beside it."""
     if not section.path:
         return {}
-    folder, package = Path(section.path), re.split(r"[.:]", section.kind)[0]
+    folder = Path(section.path)
+    package = re.split(r"[.:]", section.kind)[0]
     return {
         str(file.relative_to(folder)): str(file) for file in (*folder.glob("*.py"), *(folder / package).rglob("*.py"))
     }
 
 
 def _zipped(files: dict[str, str]) -> bytes:
-    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for folder in {parent for name in files for parent in Path(name).parents[:-1]}:
             archive.mkdir(str(folder))  # or a package without an __init__.py would not be found
         for name, path in files.items():
@@ -87,7 +89,8 @@ def load_objective(section: ObjectiveSection) -> ObjectiveCode:
     try:
         with _importing_from(section.path):
             found = pkgutil.resolve_name(section.kind)
-            objective, pickled = found(**arguments), cloudpickle.dumps(found)
+            objective = found(**arguments)
+            pickled = cloudpickle.dumps(found)
     except Exception as error:  # the user's module and constructor may raise anything
         own = [each for each in traceback.extract_tb(error.__traceback__) if not _is_machinery(each.filename)]
         trace = "".join([*traceback.format_list(own), *traceback.format_exception_only(error)]).rstrip()
@@ -95,7 +98,8 @@ def load_objective(section: ObjectiveSection) -> ObjectiveCode:
         fix = "\nPut the module beside the recipe or in the current folder, or install it" if missing else ""
         raise InputError(f"objective.kind {section.kind} cannot be loaded:\n{trace}{fix}") from None
     _check(section.kind, objective)
-    pairs, needs_reference = getattr(objective, "data", "") == "pairs", getattr(objective, "needs_reference", False)
+    pairs = getattr(objective, "data", "") == "pairs"
+    needs_reference = getattr(objective, "needs_reference", False)
     sources = _zipped(source_files(section))
     return ObjectiveCode(section.kind, arguments, pairs, bool(needs_reference), pickled, section.path, sources)
 
@@ -118,7 +122,8 @@ def _importing_from(folder: str | None) -> Iterator[None]:
 
 
 def _check(kind: str, objective: Any) -> None:
-    metrics, data = getattr(objective, "metrics", ()), getattr(objective, "data", "documents")
+    metrics = getattr(objective, "metrics", ())
+    data = getattr(objective, "data", "documents")
     if not callable(objective):
         raise InputError(f"objective.kind {kind} has no __call__(self, outputs); see packtrain.Objective")
     if data not in ("documents", "pairs"):

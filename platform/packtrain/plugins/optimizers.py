@@ -59,7 +59,7 @@ class AdamW(Optimizer):
         return Partitioned(ADAMW_SLOTS)
 
     def update_partitions(self, states: Sequence[State], step: Step) -> None:
-        """In torch's fused kernel, which divides the gradients as it reads them."""
+        """Runs torch's fused kernel, which divides the gradients as it reads them."""
         from torch.optim.adamw import adamw
 
         weight = states[0].weight

@@ -72,7 +72,7 @@ class PreparedRun:
 
     @functools.cached_property
     def needs_its_initial_weights(self) -> bool:
-        """For all of the run, and not only at its start."""
+        """Whether the run reads them at every restart too, for frozen weights or as DPO's reference."""
         return self.objective.needs_reference or not all(spec.trains for spec in self.config.parameters.values())
 
     def replanned(self, recipe: Recipe, corpora: Sequence[Corpus] | None, anchor: Standing | None) -> PreparedRun:
@@ -98,7 +98,8 @@ class PreparedRun:
         `more`: the further fields of a Launch.
         """
         recipe = Recipe.model_validate(self.recipe.model_dump())  # without any in-memory dataset: ranks read the cache
-        width, plan = BYTES_PER_VALUE[precision], self.data.plan
+        width = BYTES_PER_VALUE[precision]
+        plan = self.data.plan
         micro = {
             phase.start: micro_size(recipe.at(phase.start), self.config, layout, device, width, memory, nodes)
             for phase in plan.phases
@@ -129,7 +130,8 @@ class PreparedRun:
 
     def tokenizer_files(self) -> dict[str, bytes]:
         codec = self.data.codec
-        folder, descriptions = tokenizer_folder(self.recipe.model), [each.description for each in self.data.corpora]
+        folder = tokenizer_folder(self.recipe.model)
+        descriptions = [each.description for each in self.data.corpora]
         if not (folder or self.recipe.data.chat_template) and all(
             each["format"] not in ("chat", "pairs") for each in descriptions
         ):
@@ -157,7 +159,8 @@ class PreparedRun:
 
     def about(self, precision: str, iteration: int) -> About:
         """What the checkpoint of this iteration says of its run."""
-        data, codec = self.data, self.data.codec
+        data = self.data
+        codec = self.data.codec
         ids = {
             f"{name}_id": codec.tokenizer.token_to_id(codec.specials[name]) if name in codec.specials else None
             for name in ("bos_token", "eos_token")

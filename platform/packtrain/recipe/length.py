@@ -20,7 +20,8 @@ def run_lengths(phases: Mapping[int, Recipe], epoch_samples: EpochSamples) -> di
     The last of them is the run's. A phase that begins just after the end is reached if it lengthens the run.
     """
     lengths: dict[int, int] = {}
-    last, last_iteration = 0, _Ends(phases, epoch_samples)
+    last = 0
+    last_iteration = _Ends(phases, epoch_samples)
     for start, recipe in phases.items():
         if start > last + 1:
             break
@@ -34,17 +35,22 @@ class _Ends:
     """The iteration at which the phases have used up a number of tokens or epochs."""
 
     def __init__(self, phases: Mapping[int, Recipe], epoch_samples: EpochSamples) -> None:
-        self._starts, self._recipes, self._epoch_samples = list(phases), list(phases.values()), epoch_samples
+        self._starts = list(phases)
+        self._recipes = list(phases.values())
+        self._epoch_samples = epoch_samples
         # By whether it counts tokens, what is used before each phase, as far as any length has reached.
         self._used = {counts_tokens: [Fraction(0)] for counts_tokens in (False, True)}
 
     def __call__(self, train: Train) -> int:
         if train.iterations:
             return train.iterations
-        total, used = Fraction(train.tokens or train.epochs or 0), self._used[bool(train.tokens)]
+        total = Fraction(train.tokens or train.epochs or 0)
+        used = self._used[bool(train.tokens)]
         for number in itertools.count(max(bisect.bisect_left(used, total) - 2, 0)):
-            start, recipe = self._starts[number], self._recipes[number]
-            size, left = recipe.batch.global_size, total - used[number]
+            start = self._starts[number]
+            recipe = self._recipes[number]
+            size = recipe.batch.global_size
+            left = total - used[number]
             step = size * recipe.data.seq_len if train.tokens else Fraction(size, self._epoch_samples(recipe))
             last = start - 1 + max(1, math.ceil(left / step if train.tokens else round(left / step, 9)))
             if number + 1 == len(self._starts) or last < self._starts[number + 1]:

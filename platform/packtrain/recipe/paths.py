@@ -66,7 +66,9 @@ class _HasPaths(Protocol):
 
 def anchor_paths(recipe: _HasPaths, origin: Path | None) -> dict[str, Any]:
     """Overrides that make local paths absolute: from the current folder, else from the recipe's own."""
-    model, data, run = recipe.model, recipe.data, recipe.run
+    model = recipe.model
+    data = recipe.data
+    run = recipe.run
     sources = recipe.sources_by_key()
     bases = [os.getcwd(), *([os.path.abspath(origin.parent)] if origin else [])]
 
@@ -110,7 +112,8 @@ def anchor_paths(recipe: _HasPaths, origin: Path | None) -> dict[str, Any]:
 
 def _outside_job(folder: str) -> str:
     """A Ray job's current folder is a temporary copy, so what would lie in it goes below the home folder instead."""
-    location, home = Location.of(folder), os.path.expanduser("~/packtrain")
+    location = Location.of(folder)
+    home = os.path.expanduser("~/packtrain")
     if (
         location.is_local
         and _JOB_FOLDER.search(os.getcwd())

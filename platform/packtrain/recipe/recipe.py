@@ -129,7 +129,8 @@ class Recipe(Section):
         return self._phases()[1]
 
     def _phases(self) -> tuple[list[int], dict[int, Recipe]]:
-        sections, known = tuple(vars(self).values()), self._notes.phases
+        sections = tuple(vars(self).values())
+        known = self._notes.phases
         if known is None or not all(map(operator.is_, sections, known[0])):
             recipes = self._work_out_the_phases()
             known = sections, list(recipes), recipes
@@ -159,7 +160,8 @@ class Recipe(Section):
     def sources_by_key(self) -> dict[str, Source]:
         """Every source of training or validation data, under the key that overrides it."""
         sources = {f"data.sources.{index}": source for index, source in enumerate(self.data.sources)}
-        known, recipes = len(sources), self.by_phase()
+        known = len(sources)
+        recipes = self.by_phase()
         for number, phase in enumerate(self.phases):
             added = list(enumerate(recipes[phase.start].data.sources[known:], known))
             sources |= {f"phases.{number}.set.data.sources.{index}": source for index, source in added}
@@ -238,7 +240,8 @@ def _bad_key(path: KeyPath, problem: str) -> PydanticCustomError:
 
 
 def _with_changes(recipe: Recipe, phase: Phase, place: KeyPath) -> Recipe:
-    names, known = {key.partition(".")[0] for key in phase.set}, len(recipe.data.sources)
+    names = {key.partition(".")[0] for key in phase.set}
+    known = len(recipe.data.sources)
     raw = recipe.model_dump(mode="json", include=names - {"data"})
     added = sorted(
         {int(found[1]) for key in phase.set if (found := SOURCE_KEY.fullmatch(key)) and int(found[1]) >= known}

@@ -73,7 +73,8 @@ def parse(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
 
 class _Builder:
     def __init__(self, name: str) -> None:
-        self.name, self.values = name, 0
+        self.name = name
+        self.values = 0
         self.lines: dict[KeyPath, int] = {}
 
     def fail(self, node: yaml.Node, problem: str) -> InputError:

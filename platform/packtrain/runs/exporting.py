@@ -78,7 +78,8 @@ def _bring_a_base_that_is_a_run(model: Model, draft: Path, out: Path) -> None:
 def _filled_whole(out: Path) -> Iterator[Path]:
     """The draft lies inside `out`, which may be a mount point, so that its files need only be renamed."""
     made = [folder for folder in (out, *out.parents) if not folder.exists()]
-    draft, moved = out / _DRAFT, list[Path]()
+    draft = out / _DRAFT
+    moved = list[Path]()
     shutil.rmtree(draft, ignore_errors=True)  # of an export that was killed
     try:
         draft.mkdir(parents=True)

@@ -54,7 +54,7 @@ class RunFolder:
         return self.location / "rolled-back"
 
     def records(self, first: int = 1) -> Iterator[dict[str, Any]]:
-        """As they are stored, from this iteration on."""
+        """The metrics records as they are stored, from this iteration on."""
         return records_from(self.metrics, first)
 
     def remove_temporary_files(self) -> None:
@@ -102,7 +102,8 @@ class RunFolder:
         (self.location / "requests" / name).write_json({"driver": driver, **request}, durable=False)
 
     def take_requests(self, driver: str) -> list[dict[str, Any]]:
-        folder, requests = self.location / "requests", []
+        folder = self.location / "requests"
+        requests = []
         for name in folder.names():
             if not is_temporary(name):
                 with contextlib.suppress(ValueError):

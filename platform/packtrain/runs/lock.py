@@ -43,9 +43,11 @@ class RunLock:
     """A file lock, which the system frees when its holder dies; where there are no locks, a lease that runs out."""
 
     def __init__(self, folder: Location) -> None:
-        self._folder, self._record = folder, folder / "driver.json"
+        self._folder = folder
+        self._record = folder / "driver.json"
         self._lock_file: IO[bytes] | None = None
-        self._released, self._confirmed = threading.Event(), 0.0
+        self._released = threading.Event()
+        self._confirmed = 0.0
         self._loss: str | None = None
         self._renewer = threading.Thread(target=self._renew, daemon=True)
         self.token = uuid.uuid4().hex
@@ -173,7 +175,8 @@ def live_driver(folder: Location) -> dict[str, Any] | None:
 
 def confirmed_driver(folder: Location) -> dict[str, Any] | None:
     """As `live_driver`, but one on another host counts only once it has renewed its record. That may take 25 s."""
-    first, deadline = live_driver(folder), time.monotonic() + LEASE_SECONDS + 2 * RENEW_SECONDS
+    first = live_driver(folder)
+    deadline = time.monotonic() + LEASE_SECONDS + 2 * RENEW_SECONDS
     if first is None or _is_alive(first):
         return first
     while (current := live_driver(folder)) == first:

@@ -55,8 +55,14 @@ class Recorder:
         spared: Callable[[], Collection[int]] = tuple,
     ) -> None:
         """`spared` gives checkpoints that are not to be pruned."""
-        self.folder, self.log, self._lock, self._on_record, self._spared = folder, log, lock, on_record, spared
-        self._previous, self.writer, self._tally = folder.read_summary(), Writer(), Tally()
+        self.folder = folder
+        self.log = log
+        self._lock = lock
+        self._on_record = on_record
+        self._spared = spared
+        self._previous = folder.read_summary()
+        self.writer = Writer()
+        self._tally = Tally()
         self.checkpoints = Committer(
             folder, asked.config.parameters, asked.recipe.checkpoint, self.writer, bool(asked.recipe.data.validation)
         )
@@ -86,7 +92,7 @@ class Recorder:
         return self.checkpoints.iteration >= self.prepared.data.iterations
 
     def note_complete(self) -> None:
-        """In place of entering a run that has nothing left to do."""
+        """Called in place of entering the recorder, for a run that has nothing left to do."""
         iteration = self.checkpoints.iteration
         self.log.line(f"{self.folder.location} is at iteration {iteration} already; raise train.iterations to go on")
         if self._previous and self._previous["state"] != "finished":  # its driver died at the very end
@@ -97,7 +103,9 @@ class Recorder:
         self.writer.close()
 
     def __enter__(self) -> Recorder:
-        prepared, folder, config = self.prepared, self.folder, self.prepared.config
+        prepared = self.prepared
+        folder = self.folder
+        config = self.prepared.config
         folder.remove_temporary_files()
         self.events = EventLog(Journal(folder.events, self.writer), self.log)
         self.iterations = IterationLog(
@@ -133,7 +141,8 @@ class Recorder:
         for line in self._steered.announcement():
             self.log.line(line)
         if self._previous and self._previous["state"] == "running":
-            last, cause = self.iterations.inherited, "the last driver was lost"
+            last = self.iterations.inherited
+            cause = "the last driver was lost"
             self._tally.interrupt(cause, since=last["time"] if last else None)
             self.events.add("fault", f"fault: {cause}", kind="driver", cause=cause)
         folder.write_summary(self._summary("running"))
@@ -251,7 +260,8 @@ class Recorder:
         self.iterations.roll_back(launch.first_iteration - 1)
         self.checkpoints.forget_shards()
         self.generations.begin(launch, nodes)
-        before, self.exactness = self.exactness, exactness.conditions(launch, nodes.values())
+        before = self.exactness
+        self.exactness = exactness.conditions(launch, nodes.values())
         if launch.restore and (changes := exactness.changes(before, self.exactness, launch.first_iteration)):
             text = f"warning: from here on the bits differ from those of an undisturbed run ({'; '.join(changes)})"
             self.events.add("bits_changed", text, iteration=launch.first_iteration, changes=changes)

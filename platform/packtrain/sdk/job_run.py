@@ -37,8 +37,12 @@ class JobRun(Run):
     """
 
     def __init__(self, location: Location, service: JobService, job: Job) -> None:
-        self._folder, self._service, self._job, self._was_in_sight = RunFolder(location), service, job, False
-        self.job_id, self.dashboard = job.id, f"{service.address}/#/jobs/{job.id}"
+        self._folder = RunFolder(location)
+        self._service = service
+        self._job = job
+        self._was_in_sight = False
+        self.job_id = job.id
+        self.dashboard = f"{service.address}/#/jobs/{job.id}"
 
     def _is_live(self) -> bool:
         if not self._job.has_ended:

@@ -33,7 +33,8 @@ class Answering(Run):
 
     def page(self, first: int) -> tuple[list[dict[str, Any]], bool]:
         """Some records from this iteration on, as they are stored, and whether more follow."""
-        records, room = list[dict[str, Any]](), _PAGE_BYTES
+        records = list[dict[str, Any]]()
+        room = _PAGE_BYTES
         for record in self._folder.records(first):
             if room <= 0:
                 return records, True

@@ -43,7 +43,8 @@ class Run:
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
         reference = Reference.of(dir)
-        self._folder, self._checkpoint = RunFolder(reference.run), reference.which
+        self._folder = RunFolder(reference.run)
+        self._checkpoint = reference.which
         try:
             found = self._folder.read_summary() is not None or self._folder.recipe.size() is not None
         except OSError as error:
@@ -112,7 +113,8 @@ class Run:
 
     def stream(self, start: int = 1) -> Iterator[dict[str, Any]]:
         """Each iteration's record from `start` on, once and in order, as it comes, until the run ends."""
-        metrics, live = self._folder.metrics, self._is_live()
+        metrics = self._folder.metrics
+        live = self._is_live()
         start, records = max(start, 1), _read_from(metrics, max(start, 1))
         while True:
             for record in records:
@@ -172,8 +174,10 @@ class Run:
 
     def _roll_back(self, checkpoint: int | str, skip: Sequence[Any]) -> dict[str, Any]:
         """Returns its event. The request's id tells that from the event of another that was made at the same time."""
-        folder, own = self._folder, uuid.uuid4().hex
-        request, earlier = checked_request(folder, _checked(checkpoint), skip), len(self._rollbacks())
+        folder = self._folder
+        own = uuid.uuid4().hex
+        request = checked_request(folder, _checked(checkpoint), skip)
+        earlier = len(self._rollbacks())
 
         def outcome() -> dict[str, Any] | None:
             # The driver of an earlier release notes no id.
@@ -220,7 +224,8 @@ class Run:
 
 
 def _checked(checkpoint: int | str) -> int | str:
-    if not re.fullmatch(r"[0-9]{1,18}|best", text := str(checkpoint).lower()):
+    text = str(checkpoint).lower()
+    if not re.fullmatch(r"[0-9]{1,18}|best", text):
         raise InputError(f"{checkpoint!r} names no checkpoint; give its iteration, or best")
     return int(text) if text.isdecimal() else text
 

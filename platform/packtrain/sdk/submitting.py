@@ -25,7 +25,8 @@ def submit(recipe: Recipe | str | os.PathLike[str], address: str | None = None, 
     What can be checked on this machine is checked first, and a warning names each thing that could not be.
     """
     recipe = recipe.anchored() if isinstance(recipe, Recipe) else Recipe.load(recipe)
-    location, findings = Location.of(recipe.run.dir or ""), checks.check_locally(recipe, accept_changes)
+    location = Location.of(recipe.run.dir or "")
+    findings = checks.check_locally(recipe, accept_changes)
     with tempfile.TemporaryDirectory(prefix="packtrain-") as folder:
         shipping.pack(recipe, Path(folder))
         service = JobService(address)

@@ -37,6 +37,6 @@ def is_claimed(folder: Path) -> bool:
 
 
 def hold_back_claims(parent: Path, stack: contextlib.ExitStack) -> None:
-    """On the folders in this one, until the stack is closed."""
+    """Blocks new claims on the folders in this one, until the stack is closed."""
     parent.mkdir(parents=True, exist_ok=True)
     fcntl.flock(stack.enter_context(open(parent / SUFFIX, "a+b")), fcntl.LOCK_EX)  # noqa: SIM115

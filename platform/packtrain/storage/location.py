@@ -51,13 +51,13 @@ def make_room_for_open_files(count: int) -> bool:
 
 
 def each_of(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    """For calls that mostly wait for an object store."""
+    """Maps over the items in threads, for calls that mostly wait for an object store."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
         return list(threads.map(function, items))
 
 
 def copy_files(names: Iterable[str], source: Location, target: Location) -> None:
-    """From one folder to another, several at a time."""
+    """Copies files from one folder to another, several at a time."""
     with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
         list(threads.map(lambda name: (source / name).copy_to(target / name), names))
 
@@ -74,7 +74,8 @@ class _Flushing(io.RawIOBase):
     """Arrow queues an upload's parts without limit, until it is told to flush."""
 
     def __init__(self, stream: pa.NativeFile) -> None:
-        self._stream, self._queued = stream, 0
+        self._stream = stream
+        self._queued = 0
 
     def writable(self) -> bool:
         return True
@@ -175,7 +176,7 @@ class Location:
         return sorted(info.path[len(path) :].strip("/") for info in found if info.is_file or not recursive)
 
     def sizes(self, recursive: bool = False) -> dict[str, int]:
-        """Of the files in this folder, by their relative paths, from one listing."""
+        """The sizes of the files in this folder, by their relative paths, from one listing."""
         system, path = self._resolve()
         found = retrying(lambda: system.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive)))
         return {info.path[len(path) :].strip("/"): info.size for info in found if info.is_file}
@@ -244,7 +245,8 @@ class Location:
                         system.delete_file(path)
                     raise
             return
-        folder, temporary = os.path.dirname(self.path), f"{self.path}.{uuid.uuid4().hex[:8]}.tmp"
+        folder = os.path.dirname(self.path)
+        temporary = f"{self.path}.{uuid.uuid4().hex[:8]}.tmp"
         os.makedirs(folder, exist_ok=True)
         try:
             with open(temporary, "wb") as file:

@@ -65,10 +65,8 @@ def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, range]:
 
 def rows_of(data: PreparedData, samples: range) -> Iterator[Rows]:
     """A few at a time, since a batch of the longest samples would not fit in memory."""
-    reader, step = (
-        Samples(data.plan, data.root),
-        max(_TOKENS_AT_ONCE // data.plan.phase_of_sample(samples[0]).seq_len, 1),
-    )
+    reader = Samples(data.plan, data.root)
+    step = max(_TOKENS_AT_ONCE // data.plan.phase_of_sample(samples[0]).seq_len, 1)
     return (reader.train(samples[start : start + step]) for start in range(0, len(samples), step))
 
 

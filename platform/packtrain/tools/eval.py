@@ -52,7 +52,8 @@ def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str,
         base = {"model": {"preset": "tiny"}, "data": {"sources": [data]}, "train": {"iterations": 1}}
         recipe = Recipe.model_validate(base).override(described).override(overrides).anchored()
         recipe = recipe.override({"data.validation": [dict(source) for source in recipe.data.sources]})
-        prepared, parallel = PreparedRun.prepare(recipe, log), recipe.parallel
+        prepared = PreparedRun.prepare(recipe, log)
+        parallel = recipe.parallel
         layout = Layout.of(parallel, parallel.replicas[0])
         server = ForkServer("cuda" if recipe.train.device != "cpu" and torch_has_cuda() else "cpu")
         stack.callback(server.close)

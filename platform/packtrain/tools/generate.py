@@ -16,7 +16,8 @@ def generate(target: str, prompt: str, max_tokens: int, temperature: float, seed
     """With Transformers, as the exported model's users will: a run is exported to a temporary folder first."""
     with tempfile.TemporaryDirectory() as scratch:
         model = Model(source=str(Run(target).export(Path(scratch) / "model")) if is_run(target) else target)
-        folder, tokenizer_at = weights_folder(model, model_config(model)), tokenizer_folder(model)
+        folder = weights_folder(model, model_config(model))
+        tokenizer_at = tokenizer_folder(model)
 
         import torch
         from transformers import AutoModelForCausalLM, AutoTokenizer

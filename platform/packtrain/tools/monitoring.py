@@ -16,7 +16,8 @@ def install(folder: str | None) -> dict[str, str]:
     """`folder` is a Ray session's `metrics` folder; by default the newest session's. Returns what was written."""
     session = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp") / "ray" / "session_latest"
     root = Path(folder or os.environ.get("RAY_METRICS_OUTPUT_ROOT") or session / "metrics").absolute()
-    config, rules = root / "prometheus" / "prometheus.yml", root / "prometheus" / "packtrain-alerts.yaml"
+    config = root / "prometheus" / "prometheus.yml"
+    rules = root / "prometheus" / "packtrain-alerts.yaml"
     boards = Path(os.environ.get("RAY_METRICS_GRAFANA_DASHBOARD_OUTPUT_DIR") or root / "grafana" / "dashboards")
     if not config.is_file():
         raise InputError(f"{config} is missing; run this on the head once Ray has started, or name its metrics folder")
@@ -39,7 +40,8 @@ def install(folder: str | None) -> dict[str, str]:
 def _token_file(folder: Path) -> Path | None:
     """Ray's nodes want the cluster's token for their metrics, and its own configuration sends none."""
     if token := os.environ.get("RAY_AUTH_TOKEN", "").strip():
-        (file := folder / "packtrain-token").touch(0o600)
+        file = folder / "packtrain-token"
+        file.touch(0o600)
         file.write_text(token)
         return file
     file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token").absolute()

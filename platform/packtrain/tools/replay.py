@@ -33,7 +33,8 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
     last = reference.which if isinstance(reference.which, int) else reference.open().iteration
     if (stored := folder.stored_recipe()) is None:
         raise InputError(f"{folder.recipe} is missing or cannot be read; restore it")
-    saved, recorded = folder.checkpoints.iterations(), next(folder.records(last), None)
+    saved = folder.checkpoints.iterations()
+    recorded = next(folder.records(last), None)
     if not recorded or recorded["iteration"] != last:
         raise InputError(f"{folder.location} has no record of iteration {last}; name one that it has trained")
     start = max((each for each in saved if each < last), default=branch_point(stored))
@@ -42,7 +43,8 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
         raise InputError(
             f"up to iteration {anchor[0]} the run had another recipe, so it replays only from a checkpoint after that"
         )
-    is_exact, precision = bool(later.about.get("exact")), later.about["precision"]
+    is_exact = bool(later.about.get("exact"))
+    precision = later.about["precision"]
     with Connection() as connection, contextlib.ExitStack() as stack:
         if connection.embedded:
             scratch = Location.of(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -110,7 +112,8 @@ def _train(recipe: Recipe, last: int, connection: Connection) -> dict[int, Recor
 
 
 def _error(recorded: Record, again: Record) -> float:
-    one, other = recorded["loss"], again["loss"]
+    one = recorded["loss"]
+    other = again["loss"]
     if one == other:
         return 0.0
     return math.inf if None in (one, other) else abs(one - other) / max(abs(one), abs(other))

@@ -36,7 +36,8 @@ _SLICE = 1 << 24
 def verify(
     recipe: Recipe, log: Log, iterations: int = 3, shrink: bool | None = None, entry: str = TRAIN
 ) -> dict[str, Any]:
-    config, parallel = trained_config(recipe), recipe.parallel
+    config = trained_config(recipe)
+    parallel = recipe.parallel
     alone = {"parallel": {"zero": 0}, "memory": {}, "batch.micro_size": 1}
     if shrink is None:
         needed = rank_memory(recipe.override(alone), config, Layout(), 1, "cpu", 4).total
@@ -115,7 +116,8 @@ def _tensor_errors(tested: Checkpoint, reference: Checkpoint) -> Iterator[tuple[
         for name, spec in reversed(list(reference.parameters.items())):
             if kind not in spec.kinds:
                 continue
-            whole, sums = Box.whole(spec.shape), np.zeros(2)
+            whole = Box.whole(spec.shape)
+            sums = np.zeros(2)
             for box in whole.run(0, whole.size, _SLICE):
                 ours, theirs = (reader.read(name, box, kind) for reader in readers)
                 sums += np.square(ours - theirs, dtype=np.float64).sum(), np.square(theirs, dtype=np.float64).sum()

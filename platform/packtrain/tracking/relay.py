@@ -38,10 +38,14 @@ class _TrackerThread:
     """Whatever the tracker lacks before the points in hand, such as a dead driver's last, comes from `stored`."""
 
     def __init__(self, name: str, opener: Callable[[], Tracker], restored: int, stored: Records) -> None:
-        self.name, self._open, self._restored, self._stored = name, opener, restored, stored
+        self.name = name
+        self._open = opener
+        self._restored = restored
+        self._stored = stored
         self.points: deque[Point] = deque(maxlen=_BACKLOG)
         self.problem: str | None = None
-        self.state, self.ending = "running", threading.Event()
+        self.state = "running"
+        self.ending = threading.Event()
         self._sent = 0
         self.thread = threading.Thread(target=self._work, daemon=True)
         self.thread.start()
@@ -49,9 +53,11 @@ class _TrackerThread:
     def _work(self) -> None:
         tracker: Tracker | None = None
         batch: list[Point] = []
-        pause, last = BATCH_SECONDS, False
+        pause = BATCH_SECONDS
+        last = False
         while not last:
-            last, pause = self.ending.wait(pause), BATCH_SECONDS
+            last = self.ending.wait(pause)
+            pause = BATCH_SECONDS
             try:
                 if tracker is None and (self._restored or self.points):
                     tracker = self._open()
@@ -61,14 +67,16 @@ class _TrackerThread:
                     while batch := batch or [self.points.popleft() for _ in range(min(len(self.points), _BATCH))]:
                         self._catch_up(tracker, batch[0].iteration - 1)
                         tracker.log(batch)
-                        self._sent, batch = batch[-1].iteration, []
+                        self._sent = batch[-1].iteration
+                        batch = []
                     if last:
                         tracker.close(self.state)
             except ImportError as error:
                 self.problem = f"{error.name} is not installed; install Packtrain with its [{self.name}] extra"
                 return
             except Exception as error:
-                self.problem, pause = f"{type(error).__name__}: {str(error)[:300]}", RETRY_SECONDS
+                self.problem = f"{type(error).__name__}: {str(error)[:300]}"
+                pause = RETRY_SECONDS
 
     def _catch_up(self, tracker: Tracker, through: int) -> None:
         if self._sent < through:
@@ -84,7 +92,8 @@ class Relay:
     """`restored` is the iteration that this driver goes on from."""
 
     def __init__(self, recipe: Recipe, folder: Location, scratch: Path, restored: int, stored: Records) -> None:
-        track, openers = recipe.track, dict[str, Callable[[], Tracker]]()
+        track = recipe.track
+        openers = dict[str, Callable[[], Tracker]]()
         run = Tracked(folder, _identity(folder), recipe.by_key(), scratch)
         if track.tensorboard:
             openers["tensorboard"] = lambda: TensorBoard(run, restored)
@@ -123,7 +132,8 @@ def _identity(folder: Location) -> str:
     file = folder / "tracking.json"
     with contextlib.suppress(ValueError, KeyError, TypeError):
         return uuid.UUID(file.read_json()["id"]).hex
-    start_afresh(folder, identity := uuid.uuid4().hex)
+    identity = uuid.uuid4().hex
+    start_afresh(folder, identity)
     return identity
 
 

@@ -65,7 +65,8 @@ class TensorBoard:
             self._file = open(self._target.path, "wb")  # noqa: SIM115
         else:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._records, self._uploaded = RecordWriter(self._file), time.monotonic()
+        self._records = RecordWriter(self._file)
+        self._uploaded = time.monotonic()
         self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 
     def log(self, points: Sequence[Point]) -> None:
@@ -97,10 +98,14 @@ def _last_step(folder: Location) -> int:
     from tensorboard.compat.proto.event_pb2 import Event
 
     for name in reversed([name for name in folder.names() if name.endswith(".packtrain")]):
-        data, at, last = (folder / name).read(), 0, b""
+        data = (folder / name).read()
+        at = 0
+        last = b""
         while (end := at + 16 + int.from_bytes(data[at : at + 8], "little")) <= len(data) and end > at + 16:
-            last, at = data[at + 12 : end - 4], end
-        if (event := Event.FromString(last)).step:
+            last = data[at + 12 : end - 4]
+            at = end
+        event = Event.FromString(last)
+        if event.step:
             return event.step if event.HasField("summary") else event.step - 1
     return 0
 
@@ -142,11 +147,13 @@ class MLflow:
         known = client.get_experiment_by_name(experiment)
         number = known.experiment_id if known else client.create_experiment(experiment)
         if found := client.search_runs([number], f"tags.packtrain_id = '{run.id}'", max_results=1):
-            self._id, self.last = found[0].info.run_id, int(found[0].data.metrics.get("iteration", 0))
+            self._id = found[0].info.run_id
+            self.last = int(found[0].data.metrics.get("iteration", 0))
             client.update_run(self._id, status="RUNNING")
         else:  # MLflow's parameters cannot change, so they are those of the first start
             made = client.create_run(number, tags={"packtrain_id": run.id}, run_name=run.folder.name)
-            self._id, self.last = made.info.run_id, 0
+            self._id = made.info.run_id
+            self.last = 0
             client.log_batch(self._id, params=[Param(key, str(value)[:500]) for key, value in run.settings.items()])
 
     def log(self, points: Sequence[Point]) -> None:

@@ -17,7 +17,7 @@ from packtrain.trainer.step.rank import Rank
 
 
 def run_loop(rank: Rank, feed: Feed) -> None:
-    """Until the last iteration, or until the ranks are asked to finish."""
+    """Trains until the last iteration, or until the ranks are asked to finish."""
     launch = rank.launch
     link = rank.link
     views = views_to_save(rank.engine)

@@ -23,7 +23,8 @@ class BandedAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         heads, length, group, size = q.shape
         q = torch.mul(q, scale, out=q.new_empty(q.shape)).flatten(1, 2)
-        k, v = k.contiguous(), v.contiguous()
+        k = k.contiguous()
+        v = v.contiguous()
         # Laid out as the next layer reads it, so that both keep the same tensor.
         out = q.new_empty(length, heads, group, size).transpose(0, 1)
         bands = []

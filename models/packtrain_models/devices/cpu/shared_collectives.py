@@ -38,12 +38,17 @@ class SharedMemoryGroup(dist.ProcessGroup):
         # Inherited, these would enter gloo holding Python's lock, which gloo's threads need to free a tensor.
         for name in ("allgather", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send"):
             setattr(self, name, getattr(gloo, name))
-        self.all_to_all_single = self.alltoall_base = gloo.alltoall_base  # the second is its name before torch 2.13
-        memory, pipes = os.memfd_create("packtrain-collectives"), [os.pipe() for _ in range(size)]
+        for name in ("all_to_all_single", "alltoall_base"):  # the second is its name before torch 2.13
+            setattr(self, name, gloo.alltoall_base)
+        memory = os.memfd_create("packtrain-collectives")
+        pipes = [os.pipe() for _ in range(size)]
         os.ftruncate(memory, 2 * _SLOT_BYTES)
         mine = [memory, *(end for _, end in pipes)]
         store.set(f"files-{rank}", " ".join(f"/proc/{os.getpid()}/fd/{each}" for each in mine))
-        self._slots, self._tell, self._hear, self._turn = [], [], [end for end, _ in pipes], 0
+        self._slots = []
+        self._tell = []
+        self._hear = [end for end, _ in pipes]
+        self._turn = 0
         for other in range(size):
             paths = store.get(f"files-{other}").decode().split()
             with open(paths[0], "r+b") as file:
@@ -57,7 +62,8 @@ class SharedMemoryGroup(dist.ProcessGroup):
         """Every rank's `rows`, some columns at a time. No other rank reads this rank's row number `private`."""
         step = _SLOT_BYTES // (len(rows) * rows.element_size())
         for start in range(0, rows.shape[1], step):
-            piece, self._turn = rows[:, start : start + step], 1 - self._turn
+            piece = rows[:, start : start + step]
+            self._turn = 1 - self._turn
             pieces = [slots[self._turn].view(rows.dtype)[: piece.numel()].view(piece.shape) for slots in self._slots]
             for row in range(len(rows)):
                 if row != private:

@@ -20,7 +20,8 @@ from packtrain.data.cache.store import Store
 from packtrain.storage.location import Location, each_of, is_temporary
 
 _EARLIER_STORES = "stores"
-_RETRY_SECONDS, _CLOCK_SLACK = 3600, 60
+_RETRY_SECONDS = 3600
+_CLOCK_SLACK = 60
 _LISTING = threading.Lock()
 
 
@@ -95,7 +96,7 @@ class Cache:
         return self.store.get(name) if self.store else None
 
     def put(self, name: str, data: bytes) -> None:
-        """It need not survive a power cut, since damage is noticed."""
+        """Writes a file without syncing it: damage from a power cut is noticed when it is read."""
         if self.writes_here or not self.store:
             Location.of(self.root / name).write(data, durable=False)
             write_checksum(self.root / name, data)
@@ -105,8 +106,9 @@ class Cache:
             (self._listings or {}).get((self.store, folder), set()).add(file)
 
     def path(self, name: str) -> Path:
-        """Of a file that is to be read whole. It is fetched if it is not here."""
-        if not is_intact(path := self.root / name) and self.store:
+        """The local path of a file that is to be read whole. It is fetched if it is not here."""
+        path = self.root / name
+        if not is_intact(path) and self.store:
             try:
                 with Location.of(path).create(durable=False) as file:
                     for piece in self.store.pieces(name):

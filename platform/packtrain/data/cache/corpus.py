@@ -84,8 +84,10 @@ class CorpusBuilder:
     def open(self, source: Source, inputs: list[Input]) -> Corpus:
         settings = source.model_dump(include={"field", "columns", "format", "document", "encoding"})
         how = key_of(settings, self.codec.digest, self.skip_broken, READING_VERSION)
-        cache, name = self.cache, f"corpora/{key_of([each.digest for each in inputs], how)}"
-        claim, reading = Claim(cache.root / name), Reading(source, self.codec, self.skip_broken, _bytes_of(inputs))
+        cache = self.cache
+        name = f"corpora/{key_of([each.digest for each in inputs], how)}"
+        claim = Claim(cache.root / name)
+        reading = Reading(source, self.codec, self.skip_broken, _bytes_of(inputs))
         files = [Span(input_, number, how) for number, input_ in enumerate(inputs)]
 
         def has_its_parts() -> bool:
@@ -101,7 +103,10 @@ def _bytes_of(pieces: list[Input] | list[Span]) -> int:
 
 class _Build:
     def __init__(self, builder: CorpusBuilder, reading: Reading, files: list[Span]) -> None:
-        self.builder, self.cache, self.reading, self.files = builder, builder.cache, reading, files
+        self.builder = builder
+        self.cache = builder.cache
+        self.reading = reading
+        self.files = files
         self.whole = Catalogue()
         self.parts: dict[tuple[str, int], int] = {}  # each with its number
         self.span_keys: list[str] = []
@@ -112,13 +117,15 @@ class _Build:
     def into(self, draft: Path) -> dict[str, Any]:
         documents = tokens = duplicates = longest = 0
         shortest = None
-        digest, layout = xxhash.xxh3_128(), xxhash.xxh3_128()
+        digest = xxhash.xxh3_128()
+        layout = xxhash.xxh3_128()
         with (draft / "entries").open("wb") as file:
             for block in sort_by_key(self._entries(), draft):
                 file.write(block.tobytes())
                 layout.update(block.tobytes())
                 digest.update(block["key"].tobytes())
-                documents, tokens = documents + len(block), tokens + int(block["length"].sum())
+                documents = documents + len(block)
+                tokens = tokens + int(block["length"].sum())
                 duplicates += int((block["key"][1:] == block["key"][:-1]).sum())
                 longest = max(longest, int(block["length"].max()))
                 shortest = min(shortest or longest, int(block["length"].min()))
@@ -157,11 +164,14 @@ class _Build:
         return catalogue is not None and all(has_part(self.cache, key) for key, _ in catalogue.parts)
 
     def _read(self, spans: list[Span], in_one_pass: bool = False) -> Unreadable | None:
-        total, done, builder = _bytes_of(spans), 0, self.builder
+        total = _bytes_of(spans)
+        done = 0
+        builder = self.builder
 
         def advance(size: int) -> None:
             nonlocal done
-            builder.progress(self.reading.source.origin, done := done + size, total)
+            done = done + size
+            builder.progress(self.reading.source.origin, done, total)
 
         read = functools.partial(Tokenizing.read, builder.tokenizing) if in_one_pass else builder.tokenizing.read
         try:
@@ -194,7 +204,8 @@ class _Build:
                 is_in_doubt = catalogue.chat == (not self.whole.chat) if catalogue else True
                 if is_in_doubt and self.whole.chat is not None and not (stopped and stopped.broken.final):
                     span = replace(span, chat=self.whole.chat)
-                    stopped, catalogue = None if self._is_read(span) else self._read([span]), self._catalogue(span)
+                    stopped = None if self._is_read(span) else self._read([span])
+                    catalogue = self._catalogue(span)
                 if stopped:
                     way_out = "" if stopped.broken.final else " (data.broken=skip passes over such records)"
                     where = origin(span.input, lines_before[span.file] + stopped.row)
@@ -205,7 +216,8 @@ class _Build:
                 lines_before[span.file] += catalogue.lines
 
     def _add(self, span: Span, catalogue: Catalogue, lines_before: int) -> np.ndarray:
-        whole, (entries,) = self.whole, catalogue.entries
+        whole = self.whole
+        (entries,) = catalogue.entries
         whole.chat = catalogue.chat if whole.chat is None else whole.chat
         whole.masked |= catalogue.masked
         whole.name(**catalogue.names)

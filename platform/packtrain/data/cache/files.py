@@ -78,7 +78,8 @@ def build_once(folder: Path, build: Callable[[Path], dict[str, Any]], usable: Ca
             description["sizes"] = {path.name: path.stat().st_size for path in draft.iterdir()}
             for name in description["sizes"]:
                 write_checksum(draft / name)
-            (draft / DESCRIPTION).write_text(text := json.dumps(description))
+            text = json.dumps(description)
+            (draft / DESCRIPTION).write_text(text)
             draft.rename(folder)
             description = json.loads(text)
     return description
@@ -96,7 +97,9 @@ def read_entries(path: Path) -> Iterator[np.ndarray]:
 
 def sort_by_key(blocks: Iterable[np.ndarray], scratch: Path) -> Iterator[np.ndarray]:
     """Sort on disk, holding 1/256 of the entries at a time. Equal keys come in one block."""
-    paths, dtype, name = dict[int, Path](), ENTRY, uuid.uuid4().hex
+    paths = dict[int, Path]()
+    dtype = ENTRY
+    name = uuid.uuid4().hex
     for block in blocks:
         block, dtype = block[np.argsort(block["key"], kind="stable")], block.dtype
         numbers, starts = np.unique(block["key"] >> np.uint64(56), return_index=True)

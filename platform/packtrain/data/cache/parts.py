@@ -78,7 +78,8 @@ def has_part(cache: Cache, key: str) -> bool:
 
 def _matches_its_summaries(tokens_file: Path, summaries_file: Path) -> bool:
     with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(summaries_file) as stored:
-        summaries, tokens = stored["summaries"], np.load(tokens_file).astype(np.uint32)
+        summaries = stored["summaries"]
+        tokens = np.load(tokens_file).astype(np.uint32)
         documents = np.split(tokens, summaries["length"].cumsum()[:-1])
         return [xxhash.xxh3_64_intdigest(ids.data) for ids in documents] == summaries["hash"].tolist()
     return False
@@ -94,10 +95,13 @@ def find_part(cache: Cache, key: str) -> Stored | None:
 
 
 def store_part(cache: Cache, key: str, part: Part) -> Stored:
-    np.save(tokens := io.BytesIO(), part.tokens)
-    findings, size = dict(vars(part.findings)), tokens.tell()
+    tokens = io.BytesIO()
+    np.save(tokens, part.tokens)
+    findings = dict(vars(part.findings))
+    size = tokens.tell()
     texts = {"problems": json.dumps(findings.pop("problems")), "findings": json.dumps(findings)}
-    np.savez(about := io.BytesIO(), summaries=part.summaries, size=size, allow_pickle=False, **texts)
+    about = io.BytesIO()
+    np.savez(about, summaries=part.summaries, size=size, allow_pickle=False, **texts)
     for name, content in zip(files_of(key), (tokens, about), strict=True):
         cache.put(name, content.getvalue())
     return Stored(part.summaries, part.findings, size)

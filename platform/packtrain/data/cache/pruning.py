@@ -26,7 +26,7 @@ class Item:
 
 
 def _size(paths: Iterable[Path]) -> int:
-    """On the disk, where a sparse file takes only what has been written."""
+    """The bytes on the disk, where a sparse file takes only what has been written."""
     total = 0
     for path in paths:
         for file in path.rglob("*") if path.is_dir() else [path]:
@@ -43,7 +43,7 @@ def _keys(corpus: Path, kind: str) -> set[str]:
 
 
 def _folders(parent: Path) -> list[Path]:
-    """With those that are claimed, or were being built, and are not there yet."""
+    """The folders, including those that are claimed or were being built, and are not there yet."""
     return sorted({parent / stem for path in parent.glob("*") if (stem := path.name.partition(".")[0])})
 
 
@@ -60,7 +60,8 @@ def _model_name(folder: Path) -> str:
 
 
 def list_cache(stated: str | None = None) -> list[Item]:
-    root, items = cache_root(stated), []
+    root = cache_root(stated)
+    items = []
     packings = [(path, read_description(path).get("layout")) for path in _folders(root / "packings")]
     for folder in _folders(root / "corpora"):
         about = read_description(folder)
@@ -82,7 +83,8 @@ def prune_cache(stated: str | None, unused_days: float) -> tuple[list[Item], int
     with contextlib.ExitStack() as stack:
         for parent in (root / "corpora", root.parent / "weights", root.parent / "models", root):
             claims.hold_back_claims(parent, stack)
-        items, before = list_cache(stated), time.time() - unused_days * 86400
+        items = list_cache(stated)
+        before = time.time() - unused_days * 86400
         doomed = [item for item in items if not item.in_use and item.used_at <= before]
         freed = _remove(path for item in doomed for path in (item.path, item.path.with_suffix(".draft")))
         kept = [item.path for item in items if item.kind == "corpus" and item not in doomed]

@@ -75,14 +75,17 @@ class _Pending:
 
 class SpanReader:
     def __init__(self, reading: Reading, cache: Cache, tokenizing: Tokenizing, done: Done = lambda _: None) -> None:
-        self._reading, self._cache, self._tokenizing, self._done = reading, cache, tokenizing, done
+        self._reading = reading
+        self._cache = cache
+        self._tokenizing = tokenizing
+        self._done = done
         self._spans: Sequence[Span] = ()
         self._catalogues: dict[int, Catalogue] = {}
         self._stored = 0
         self._unreadable: tuple[int, int, Broken] | None = None
 
     def first_part(self, spans: Sequence[Span]) -> str | None:
-        """Its key, without tokenising it."""
+        """The key of the first part, which is found without tokenising it."""
         self._spans = spans
         return next((each.batch.key(self._reading.codec) for each in self._batches() if each.rows), None)
 
@@ -116,7 +119,9 @@ class SpanReader:
         return True
 
     def _batches(self) -> Iterator[_Pending]:
-        pending, codec, chat = _Pending(), self._reading.codec, None
+        pending = _Pending()
+        codec = self._reading.codec
+        chat = None
         bos = None if codec.added_bos is None else codec.tokenizer.id_to_token(codec.added_bos)
         for number, span in enumerate(self._spans):
             # A large span starts a part of its own, so that its parts survive changes to other files.
@@ -156,7 +161,8 @@ class SpanReader:
         yield pending
 
     def _finish(self, pending: _Pending, key: str, job: Future[Part] | parts.Stored | None) -> None:
-        completes, stops = pending.completes, False
+        completes = pending.completes
+        stops = False
         if job is not None:
             stored = parts.store_part(self._cache, key, job.result()) if isinstance(job, Future) else job
             for index, problem in sorted(stored.findings.problems.items()):
@@ -165,7 +171,8 @@ class SpanReader:
                     break
             self._enter(pending, key, stored)
         for number in range(self._stored, completes):
-            span, catalogue = self._spans[number], self._catalogues.pop(number)
+            span = self._spans[number]
+            catalogue = self._catalogues.pop(number)
             if span.input.has_changed():
                 name = span.input.name
                 raise InputError(f"{name} changed while it was being read; run the command again once it is whole")
@@ -177,16 +184,20 @@ class SpanReader:
 
     def _enter(self, pending: _Pending, key: str, stored: parts.Stored) -> None:
         """Add the part's documents to their spans' catalogues."""
-        summaries, findings = stored.summaries, stored.findings
+        summaries = stored.summaries
+        findings = stored.findings
         records = np.arange(len(summaries)) if findings.records is None else np.array(findings.records)
-        entries, owners = np.zeros(len(summaries), ENTRY), np.array(pending.spans)[records]
+        entries = np.zeros(len(summaries), ENTRY)
+        owners = np.array(pending.spans)[records]
         entries["key"], entries["row"] = summaries["hash"], np.array(pending.rows)[records]
-        entries["length"], entries["first_target"] = summaries["length"], summaries["first_target"]
+        entries["length"] = summaries["length"]
+        entries["first_target"] = summaries["first_target"]
         entries["offset"] = summaries["length"].cumsum() - summaries["length"]
         width = (stored.size - TOKENS_START) // max(int(summaries["length"].sum()), 1)
         numbers, starts = np.unique(owners, return_index=True)
         for number, own in zip(numbers.tolist(), map(slice, starts, [*starts[1:], None]), strict=True):
-            catalogue, useful = self._catalogues[number], summaries["first_target"][own] > 0
+            catalogue = self._catalogues[number]
+            useful = summaries["first_target"][own] > 0
             entries["part"][own] = len(catalogue.parts)
             catalogue.parts.append((key, width))
             catalogue.entries.append(entries[own][useful])

@@ -27,7 +27,7 @@ _BLOCKS_AT_ONCE = 2048
 
 
 def _seal(payload: bytes | memoryview, name: str, number: int) -> bytes:
-    """It also tells which block of which file this is."""
+    """A block's checksum, which also covers the file and the block's place in it."""
     return xxhash.xxh3_64_digest(payload, xxhash.xxh3_64_intdigest(name.encode(), number))
 
 
@@ -73,7 +73,8 @@ class Store:
             read = (self.folder / name).reader()
             while True:
                 blocks = read(first * BLOCK, _BLOCKS_AT_ONCE * BLOCK)
-                yield (data := self.checked(blocks, name, first, _BLOCKS_AT_ONCE))
+                data = self.checked(blocks, name, first, _BLOCKS_AT_ONCE)
+                yield data
                 if len(data) < _BLOCKS_AT_ONCE * PAYLOAD:
                     return
                 first += _BLOCKS_AT_ONCE

@@ -35,7 +35,8 @@ class FetchedBlocks:
     """
 
     def __init__(self, path: Path, budget: int) -> None:
-        self._path, self._longest = path, min(budget // BLOCK // 8, _LONGEST_READ)
+        self._path = path
+        self._longest = min(budget // BLOCK // 8, _LONGEST_READ)
         self._places = budget // BLOCK - self._longest  # where a read may begin, so that it is one stretch of the file
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,7 +64,8 @@ class FetchedBlocks:
     def _locked(self, at: int, length: int) -> Iterator[int | None]:
         with contextlib.ExitStack() as stack:
             try:
-                stack.callback(os.close, file := os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666))
+                file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+                stack.callback(os.close, file)
                 fcntl.fcntl(file, fcntl.F_OFD_SETLKW, struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, at, length, 0))
             except OSError:
                 yield None
@@ -73,7 +75,8 @@ class FetchedBlocks:
 
 class TokenFiles:
     def __init__(self, root: Path, store: Store | None, budget_gb: float | None) -> None:
-        self._root, self._store = root, store
+        self._root = root
+        self._store = store
         self.is_remote = store is not None and not store.folder.is_local
         self._fetched = FetchedBlocks(root / FETCHED, disk_budget(budget_gb, root)) if self.is_remote else None
         self.has_fetched = False
@@ -102,6 +105,7 @@ class TokenFiles:
                 return self._readers(store.folder, name)(first * BLOCK, count * BLOCK)
 
         blocks = self._fetched.read(name, first, count, fetch) if self._fetched else fetch()
-        if len(data := store.checked(blocks, name, first, count)) < skip + length:
+        data = store.checked(blocks, name, first, count)
+        if len(data) < skip + length:
             raise store.damaged(name)  # it is cut short
         return data[skip : skip + length]

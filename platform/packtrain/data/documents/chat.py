@@ -51,7 +51,8 @@ class ChatRenderer:
 
     @functools.cached_property
     def _frame(self) -> formatted.Frame:
-        notes, plain = set(self._notes), [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
+        notes = set(self._notes)
+        plain = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
         try:
             text, spans = self._answer_by_answer(Conversation(plain, [1]))[-1]
         except TemplateMismatch:
@@ -69,7 +70,8 @@ class ChatRenderer:
             prompt, answer = self._frame.as_it_stands(conversation)
             return [Rendered(prompt + answer, [(len(prompt), len(prompt + answer))])]
         if has_special_tokens:
-            given, conversation = conversation, self._frame.without_the_endings(conversation)
+            given = conversation
+            conversation = self._frame.without_the_endings(conversation)
             self._notes.update([formatted.ENDED] * (given != conversation))
             self._notes.update([formatted.INSIDE] * self._frame.is_in(conversation))
         with contextlib.suppress(TemplateMismatch):  # the whole conversation will show it too, at its own message
@@ -83,7 +85,8 @@ class ChatRenderer:
         Each stretch follows the conversation's opening, as if the turns between were not there. None unless the
         stretches' texts join up to that of the whole, as they do where the template neither rewrites nor counts turns.
         """
-        messages, trained = conversation.messages, conversation.trained
+        messages = conversation.messages
+        trained = conversation.trained
 
         def alone(kept: list[Message], answers: list[int]) -> Rendered | None:
             documents = self._answer_by_answer(replace(conversation, messages=kept, trained=answers))
@@ -93,7 +96,8 @@ class ChatRenderer:
         role = Counter(messages[index + 1]["role"] for index in trained[:-1]).most_common(1)[0][0]
         ends = [index + 1 for index in trained[:-1] if messages[index + 1]["role"] == role][::_STRETCH]
         opening = messages[: ends[0]]
-        first, whole = alone(opening, trained[: bisect.bisect_left(trained, ends[0])]), alone(messages, trained[-1:])
+        first = alone(opening, trained[: bisect.bisect_left(trained, ends[0])])
+        whole = alone(messages, trained[-1:])
         if not (first and whole and whole.text.startswith(opening_text := first.text[: first.spans[-1][1]])):
             return None
         spans = list(first.spans)
@@ -114,7 +118,8 @@ class ChatRenderer:
         def render(messages: list[Message], prompt: bool = False, **switches: Any) -> tuple[str, list[Span]]:
             return self._template.render(messages, spelling, switches | variables, prompt)
 
-        messages, documents = conversation.messages, list[Rendered]()
+        messages = conversation.messages
+        documents = list[Rendered]()
         for index in reversed(conversation.trained):
             text, spans = self._answer(render, messages[: index + 1])
             needed = text[: spans[-1][1]]
@@ -122,7 +127,8 @@ class ChatRenderer:
                 text = whole
             host = next((each for each in documents if each.text.startswith(needed)), None)
             if host is None:
-                documents.append(host := Rendered(text, []))
+                host = Rendered(text, [])
+                documents.append(host)
             host.spans[:0] = [(start, self._through_special(host.text, start, end)) for start, end in spans]
         if not self._special.search(documents[0].text, *documents[0].spans[-1]):
             self._notes.add("no special token at the end of an answer, so generation will not stop by itself")
@@ -132,7 +138,8 @@ class ChatRenderer:
 
     def _answer(self, plain_render: Render, messages: list[Message]) -> Rendered:
         """The last message, after the prompt for it."""
-        before, thinks = messages[:-1], has_reasoning(messages[-1])
+        before = messages[:-1]
+        thinks = has_reasoning(messages[-1])
         render = plain_render
         (through, blocks), (prompt, earlier) = render(messages), _prompt(render, before)
         if prompt and not through.startswith(prompt):  # the prompt may open or close a thought, by a switch
@@ -141,7 +148,9 @@ class ChatRenderer:
                 return plain_render(*arguments, **options, **thinking_switches(thinks))
 
             if (other := _prompt(switched, before))[0] != prompt and switched(messages)[0].startswith(other[0]):
-                render, (through, blocks), (prompt, earlier) = switched, switched(messages), other
+                render = switched
+                (through, blocks) = switched(messages)
+                (prompt, earlier) = other
         head, found, tail = render([*before, _BLANK_ANSWER])[0].rpartition(_MARKER)
         if not found and len(around := re.split(f"(?i){_MARKER}", tail)) == 2:  # it changed the marker's letter case
             head, tail = around
@@ -157,7 +166,9 @@ class ChatRenderer:
         if cut is None:
             if opens_an_answer:
                 self._notes.add("answers that lack what the template's generation prompt ends with")
-            cut, prompt, opens_an_answer = 0, "", False
+            cut = 0
+            prompt = ""
+            opens_an_answer = False
         elif not through.startswith(prompt):
             self._notes.add("the context as the template renders it for generation")
         start = cut if opens_an_answer else max(cut, content_start)

@@ -16,14 +16,16 @@ class Frame:
     """The special tokens that a template puts around a plain question and its answer."""
 
     def __init__(self, tokens: list[str], closing: str | None) -> None:
-        self._any, self._closing = re.compile("|".join(map(re.escape, tokens)) or "(?!)"), closing
+        self._any = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        self._closing = closing
 
     def is_in(self, conversation: Conversation) -> bool:
         return any(self._any.search(message["content"]) for message in conversation.messages)
 
     def is_around(self, conversation: Conversation) -> bool:
         """Whether it is a prompt that went through the template, and the text that follows that."""
-        roles, prompt = [message["role"] for message in conversation.messages], conversation.messages[0]["content"]
+        roles = [message["role"] for message in conversation.messages]
+        prompt = conversation.messages[0]["content"]
         is_one_exchange = roles == ["user", "assistant"] and not conversation.variables
         is_text = conversation.messages[-1].keys() == {"role", "content"}
         return is_one_exchange and is_text and bool(self._any.match(prompt.lstrip()))

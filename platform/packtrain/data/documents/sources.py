@@ -78,7 +78,8 @@ def _builtin(key: str, name: str) -> Input:
 
 
 def _of_records(name: str, records: Callable[[], Records]) -> Input:
-    digest, size = xxhash.xxh3_128(), 0
+    digest = xxhash.xxh3_128()
+    size = 0
     for _, record in records():
         data = pickle.dumps(record, 5)
         digest.update(data)
@@ -158,7 +159,8 @@ def _glob(pattern: Location) -> list[Location]:
         matches = glob.glob(pattern.path, recursive=True)
         return [Location(path) for path in matches if not (pattern.path.endswith("**") and os.path.isdir(path))]
     root = re.split(r"[*?\[]", pattern.path)[0].rpartition("/")[0]
-    rest, folder = pattern.path[len(root) + 1 :], Location(root, pattern.query)
+    rest = pattern.path[len(root) + 1 :]
+    folder = Location(root, pattern.query)
 
     def matches_rest(name: str) -> bool:
         if "**" in rest:
@@ -175,7 +177,7 @@ def _of_file(location: Location, source: Source) -> Input:
 
 
 def _file_digest(location: Location) -> tuple[str, int]:
-    """With its size. Neither needs a large file to be read."""
+    """A file's digest and its size. Neither needs a large file to be read."""
     suffix = suffix_of(location.name)
     marks, sizes = zip(*map(_mark, [location, tokens_file(location)] if suffix == ".idx" else [location]), strict=True)
     return "+".join([suffix, *marks]), sum(sizes)

@@ -73,7 +73,8 @@ def has_reasoning(message: Message) -> bool:
 class Template:
     def __init__(self, source: str, specials: Mapping[str, str]) -> None:
         self.asks_for_the_date = "strftime_now" in source
-        self.source, self._specials = with_fixed_date(source) if self.asks_for_the_date else source, specials
+        self.source = with_fixed_date(source) if self.asks_for_the_date else source
+        self._specials = specials
         self.has_markers = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
         self._verdicts: dict[Any, tuple[Spelling, dict[str, Any]] | str] = {}
 
@@ -113,7 +114,8 @@ class Template:
         outline = repr((probe, conversation.trained, sorted(conversation.variables), settings))
         if outline not in self._verdicts:
             self._verdicts[outline] = self._search(replace(conversation, messages=probe), expected)
-        if isinstance(verdict := self._verdicts[outline], str):
+        verdict = self._verdicts[outline]
+        if isinstance(verdict, str):
             raise TemplateMismatch(verdict)
         return verdict[0], verdict[1] | conversation.variables
 
@@ -148,7 +150,9 @@ class Template:
         self, probe: Conversation, expected: dict[int, dict[str, str]], spelling: Spelling, variables: dict[str, Any]
     ) -> str:
         """An answer's parts must show when it is the last message, and all else before some answer."""
-        seen, text, messages = "", "", probe.messages
+        seen = ""
+        text = ""
+        messages = probe.messages
         for index in probe.trained:
             text = self.render(messages[: index + 1], spelling, variables)[0]
             _require(expected[index], text)
@@ -191,7 +195,8 @@ def _require(words: Mapping[str, str], text: str) -> None:
 
 def _probe(conversation: Conversation) -> tuple[list[Message], dict[int, dict[str, str]]]:
     """The conversation with a word of its own for each text; and by message, what each word stands for."""
-    messages, expected = [], {}
+    messages = []
+    expected = {}
     for index, message in enumerate(conversation.messages[: conversation.trained[-1] + 1]):
         words: dict[str, str] = {}
 
@@ -199,7 +204,8 @@ def _probe(conversation: Conversation) -> tuple[list[Message], dict[int, dict[st
             words[made := f"probe{index}x{len(words)}x"] = f"{what} (message {index + 1})"
             return made
 
-        role, content = message["role"], message["content"]
+        role = message["role"]
+        content = message["content"]
         inline = _INLINE_THOUGHT.fullmatch(content) if role == "assistant" else None
         kind = {"system": "the system prompt", "tool": "a tool's result"}.get(role, f"the {role}'s text")
         probe = {"role": role, "content": word(kind) if (inline[2] if inline else content).strip() else ""}

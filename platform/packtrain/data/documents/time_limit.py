@@ -35,14 +35,15 @@ class _Watcher:
 
 @functools.cache
 def _watcher_of(process: int) -> _Watcher:
-    """By process, since a fork takes no thread along."""
+    """One watcher for each process, since a fork takes no thread along."""
     return _Watcher()
 
 
 @contextlib.contextmanager
 def cpu_time_limit(seconds: float) -> Iterator[None]:
     """Raises `OutOfTime` in the block. It counts CPU time, so a busy or suspended machine does not trip it."""
-    watcher, thread = _watcher_of(os.getpid()), threading.get_ident()
+    watcher = _watcher_of(os.getpid())
+    thread = threading.get_ident()
     watcher.deadlines[thread] = time.thread_time() + seconds
     try:
         yield

@@ -42,9 +42,11 @@ class Part:
 
 
 def tokenize(codec: Codec, documents: list[Any]) -> Part:
-    kind, findings = type(documents[0]), Findings()
+    kind = type(documents[0])
+    findings = Findings()
     encode = _pairs if kind is Pair else _conversations if kind is Conversation else _texts
-    encoded, flags = encode(codec, documents, findings), UNTRAINED | REJECTED if encode is _pairs else UNTRAINED
+    encoded = encode(codec, documents, findings)
+    flags = UNTRAINED | REJECTED if encode is _pairs else UNTRAINED
     lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
     tokens = np.concatenate(encoded)
     largest = tokens.max(initial=0)
@@ -79,7 +81,9 @@ def _slices(texts: list[str]) -> list[list[str]]:
 
 def _texts(codec: Codec, documents: list[Any], findings: Findings) -> list[np.ndarray]:
     """Text gets what the tokenizer adds (a BOS, say) and one end token. Token ids stay as they are."""
-    texts, eos, two_bos = [each for each in documents if isinstance(each, str)], codec.eos, [codec.added_bos] * 2
+    texts = [each for each in documents if isinstance(each, str)]
+    eos = codec.eos
+    two_bos = [codec.added_bos] * 2
     if codec.is_bytes:
         lists: Any = (list(text.encode()) for text in texts)
     else:
@@ -87,7 +91,8 @@ def _texts(codec: Codec, documents: list[Any], findings: Findings) -> list[np.nd
 
     def finished(ids: list[int]) -> np.ndarray:
         if ids[:2] == two_bos:
-            ids, findings.notes = ids[1:], ["one BOS for a text that has its own"]
+            ids = ids[1:]
+            findings.notes = ["one BOS for a text that has its own"]
         return np.array(ids if eos is None or ids[-1:] == [eos] else [*ids, eos], np.uint32)
 
     return [
@@ -104,7 +109,8 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: Fi
         try:
             found = [_run_together(each)] if is_completion or each.as_plain_text == "always" else renderer()(each)
         except TemplateMismatch as error:
-            findings.problems[index], found = str(error), []
+            findings.problems[index] = str(error)
+            found = []
         if is_completion:
             found = [Rendered(codec.without_space_after_the_end(text), spans) for text, spans in found]
         documents += [(index, document, is_completion) for document in found or [Rendered("", [])]]
@@ -126,7 +132,8 @@ def _pairs(codec: Codec, pairs: list[Pair], findings: Findings) -> list[np.ndarr
     """Each pair is one document: its two conversations, one after the other."""
     each_side = Findings()
     encoded = _conversations(codec, [side for pair in pairs for side in (pair.chosen, pair.rejected)], each_side)
-    findings.notes, findings.end_tokens = each_side.notes, each_side.end_tokens
+    findings.notes = each_side.notes
+    findings.end_tokens = each_side.end_tokens
     findings.problems = {index // 2: problem for index, problem in each_side.problems.items()}
     sides: list[list[np.ndarray]] = [[] for _ in pairs]
     for index, ids in zip(each_side.records or (), encoded, strict=True):
@@ -157,7 +164,8 @@ def _flagged(codec: Codec, encoding: Encoding, spans: list[Span], as_text: bool)
     ids = np.array(encoding.ids, np.uint32)
     if as_text and codec.eos is not None:
         ids, trained = (ids[:-1], trained[:-1]) if ids[-1:].tolist() == [codec.eos] else (ids, trained)
-        ids, trained = np.append(ids, np.uint32(codec.eos)), np.append(trained, True)
+        ids = np.append(ids, np.uint32(codec.eos))
+        trained = np.append(trained, True)
     skip = int(ids[:2].tolist() == [codec.added_bos] * 2)
     return np.where(trained, ids, ids | UNTRAINED)[skip:]
 

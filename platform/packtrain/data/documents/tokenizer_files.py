@@ -11,7 +11,9 @@ from packtrain.data.documents.tokenizer import Codec
 from packtrain.model.files import SMALL_FILES
 from packtrain_models.files.hf_folder import read_json
 
-_SETTINGS, _GENERATION, _ADDED = "tokenizer_config.json", "generation_config.json", "added_tokens.json"
+_SETTINGS = "tokenizer_config.json"
+_GENERATION = "generation_config.json"
+_ADDED = "added_tokens.json"
 _OF_A_TOKEN = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
 

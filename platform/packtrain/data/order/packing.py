@@ -31,7 +31,8 @@ def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str
     """Pack this share of the records."""
 
     def build(draft: Path) -> dict[str, Any]:
-        counts, blocks = {"truncated": 0, "dropped": 0}, in_order(corpus, share, draft)
+        counts = {"truncated": 0, "dropped": 0}
+        blocks = in_order(corpus, share, draft)
         is_text = corpus.description["format"] == "text"
         laid = _end_to_end(blocks) if is_text else lay_out_whole(blocks, corpus, seq_len, overlong, counts)
         return write_packing(draft, laid, seq_len, corpus) | counts
@@ -68,7 +69,8 @@ def write_packing(draft: Path, laid: Iterable[Laid], seq_len: int, corpus: Corpu
             entries_file.write(entries.tobytes())
             starts_file.write(starts.astype("<i8").tobytes())
             lengths = entries["length"] if is_text else np.minimum(entries["length"], seq_len)
-            documents, tokens = documents + len(entries), tokens + int(lengths.sum())
+            documents = documents + len(entries)
+            tokens = tokens + int(lengths.sum())
             end = int(starts[-1]) + int(lengths[-1])
     # The very last token is never an input with a target, so it alone makes no sample.
     samples = -(-max(end - 1, 0) // seq_len)
@@ -78,11 +80,14 @@ def write_packing(draft: Path, laid: Iterable[Laid], seq_len: int, corpus: Corpu
 
 def _rekeyed(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Give each copy of a document its own place in the order, so that copies do not share a sample."""
-    previous, seen = None, 0
+    previous = None
+    seen = 0
     for block in blocks:
-        keys, index = block["key"].copy(), np.arange(len(block))
+        keys = block["key"].copy()
+        index = np.arange(len(block))
         copy = index - np.searchsorted(keys, keys) + np.where(keys == previous, seen, 0)
-        previous, seen = keys[-1], int(copy[-1]) + 1
+        previous = keys[-1]
+        seen = int(copy[-1]) + 1
         block["key"] = scramble(keys + scramble(copy.astype(np.uint64)))
         yield block
 
@@ -97,9 +102,11 @@ def _end_to_end(blocks: Iterable[np.ndarray]) -> Iterator[Laid]:
 
 def _fitted(block: np.ndarray, corpus: Corpus, seq_len: int, policy: str, counts: dict[str, int]) -> np.ndarray:
     """An overlong pair keeps its length, since it is shortened only as it is read: each side to its share."""
-    over, form = block["length"] > seq_len, corpus.description["format"]
+    over = block["length"] > seq_len
+    form = corpus.description["format"]
     if policy == "error" and over.any():
-        entry, kind = block[over][0], {"chat": "conversation", "pairs": "pair"}.get(form, "record")
+        entry = block[over][0]
+        kind = {"chat": "conversation", "pairs": "pair"}.get(form, "record")
         raise InputError(
             f"{corpus.origin(entry['file'], entry['row'])}: the {kind} has {entry['length']} tokens but "
             f"data.seq_len is {seq_len}; raise it, or set data.overlong to truncate or drop"
@@ -124,13 +131,17 @@ def fill(lengths: list[int], room: int) -> list[int]:
     # Bit n of element i: some of lengths[1 : i + 1] sum to n. In a very long sample only every so many are kept, and
     # the others are worked out again on the way back.
     step = 1 if room < _LONG_SAMPLE else math.isqrt(len(lengths))
-    sums, last, kept = 1, 0, [1]
+    sums = 1
+    last = 0
+    kept = [1]
     while last + 1 < len(lengths) and not sums >> room:
         last += 1
         sums = (sums | sums << lengths[last]) & mask
         if last % step == 0:
             kept.append(sums)
-    total, chosen, reachable = sums.bit_length() - 1, [], dict(enumerate(kept)) if step == 1 else {}
+    total = sums.bit_length() - 1
+    chosen = []
+    reachable = dict(enumerate(kept)) if step == 1 else {}
     for index in range(last, 0, -1):
         if index - 1 not in reachable:
             first = (index - 1) // step * step

@@ -52,7 +52,7 @@ class Standing(NamedTuple):
 
 
 def shares_of(weights: Sequence[float]) -> dict[int, float]:
-    """Of the sources that have any."""
+    """The shares of the sources that have any."""
     return {source: round(weight / sum(weights), 12) for source, weight in enumerate(weights) if weight}
 
 
@@ -87,7 +87,8 @@ class DataPhase:
 
     @functools.cached_property
     def _mixture(self) -> tuple[Mixture, list[int]]:
-        return (mixture := Mixture(self.weights)), mixture.counts(self.before.dealt)
+        mixture = Mixture(self.weights)
+        return mixture, mixture.counts(self.before.dealt)
 
     def samples(self, iteration: int) -> range:
         first = self.before.consumed_samples + (iteration - self.start) * self.global_size
@@ -100,33 +101,43 @@ class DataPhase:
         return [count - before for count, before in zip(counts, earlier, strict=True)]
 
     def standing(self, iteration: int) -> Standing:
-        before, samples = self.before, (iteration - self.before.iteration) * self.global_size
+        before = self.before
+        samples = (iteration - self.before.iteration) * self.global_size
         positions = tuple(map(Position.after, before.positions, self.counts(iteration)))
         return Standing(iteration, before.consumed_samples + samples, before.dealt + samples, positions)
 
     def drawn(self, first: int, last: int, seed: int) -> Iterator[tuple[Packing, np.ndarray]]:
         """The samples of these iterations, an epoch of a source at a time, as long as epochs bring new ones."""
-        before, through = self.counts(first - 1), self.counts(last)
+        before = self.counts(first - 1)
+        through = self.counts(last)
         for source in self.shares:
-            (epoch, drawn), packing, whole = self.before.positions[source], self.rest[source], self.train[source]
-            low, high = drawn[-1][1] + before[source], drawn[-1][1] + through[source]
+            (epoch, drawn) = self.before.positions[source]
+            packing = self.rest[source]
+            whole = self.train[source]
+            low = drawn[-1][1] + before[source]
+            high = drawn[-1][1] + through[source]
             while high > 0:
                 if low < packing.samples:
                     places = places_in_shuffle(np.arange(packing.samples), packing.samples, seed, source, epoch)
                     yield packing, np.flatnonzero((places >= max(low, 0)) & (places < high))
                     if low <= 0 and packing == whole:
                         break
-                low, high, epoch, packing = low - packing.samples, high - packing.samples, epoch + 1, whole
+                low = low - packing.samples
+                high = high - packing.samples
+                epoch = epoch + 1
+                packing = whole
 
     def locate(self, index: int, seed: int) -> tuple[int, Packing, int]:
         """The source of the run's sample `index`, the packing that holds it, and its number there."""
         mixture, earlier = self._mixture
         source, count = mixture.locate(self.before.dealt + index - self.before.consumed_samples)
-        (epoch, drawn), packing = self.before.positions[source], self.rest[source]
+        (epoch, drawn) = self.before.positions[source]
+        packing = self.rest[source]
         place = drawn[-1][1] + count - earlier[source]
         if place >= packing.samples:
             further, place = divmod(place - packing.samples, self.train[source].samples)
-            epoch, packing = epoch + 1 + further, self.train[source]
+            epoch = epoch + 1 + further
+            packing = self.train[source]
         return source, packing, shuffled(place, packing.samples, seed, source, epoch)
 
 

@@ -23,7 +23,10 @@ class Planner:
     """`training` has a corpus for each source that any phase has, and `apart` one for each of `data.validation`."""
 
     def __init__(self, recipe: Recipe, training: Sequence[Corpus], apart: Sequence[Corpus]) -> None:
-        self._recipe, self.training, self.apart, self.recipes = recipe, training, apart, recipe.by_phase()
+        self._recipe = recipe
+        self.training = training
+        self.apart = apart
+        self.recipes = recipe.by_phase()
         self.sources = self.recipes[max(self.recipes)].data.sources
         validation = recipe.data.validation
         self.held_out, self._separate = (0.0, validation) if isinstance(validation, tuple) else (validation, ())
@@ -67,7 +70,7 @@ class Planner:
         return [self._pack(corpus, source.name, recipe.data.seq_len, share) for corpus, source in pairs]
 
     def weights(self, recipe: Recipe) -> tuple[float, ...]:
-        """In a phase. Where none is stated, the sources mix by size."""
+        """The sources' weights in a phase. Where none is stated, the sources mix by size."""
         stated = [source.weight for source in recipe.data.sources]
         if stated.count(None) == len(stated):
             return tuple(self.whole(source, recipe.data.seq_len).samples for source in range(len(stated)))
@@ -99,9 +102,11 @@ class Planner:
         return DataPlan(self._recipe.seed, tuple(phases), tuple(dict.fromkeys(names)), *where), lengths
 
     def _phase(self, recipe: Recipe, before: Standing, iterations: int) -> DataPhase:
-        seq_len, weights = recipe.data.seq_len, self.weights(recipe)
+        seq_len = recipe.data.seq_len
+        weights = self.weights(recipe)
         positions = [*before.positions, *[Position()] * len(weights)][: len(weights)]
-        train, rest = [Packing()] * len(weights), [Packing()] * len(weights)
+        train = [Packing()] * len(weights)
+        rest = [Packing()] * len(weights)
         for source in itertools.compress(itertools.count(), weights):
             positions[source] = self._at_length(source, positions[source], seq_len)
             train[source], rest[source] = self.whole(source, seq_len), self._rest(source, positions[source])
@@ -123,15 +128,19 @@ class Planner:
         epoch, (*earlier, (length, drawn)) = position
         if drawn >= (available := self._rest(source, position).samples):
             further, drawn = divmod(drawn - available, self.whole(source, length).samples)
-            epoch, earlier = epoch + 1 + further, []
+            epoch = epoch + 1 + further
+            earlier = []
         if length != seq_len and drawn:
-            earlier, drawn = [*earlier, (length, drawn)], 0
+            earlier = [*earlier, (length, drawn)]
+            drawn = 0
         return Position(epoch, (*earlier, (seq_len, drawn)))
 
     def _rest(self, source: int, position: Position) -> Packing:
         """The packing that the position's last count refers to."""
-        corpus, keys = self.training[source], (self._recipe.seed, source, position.epoch)
-        packing, taken = self.whole(source, position.drawn[0][0]), list[Drawn]()
+        corpus = self.training[source]
+        keys = (self._recipe.seed, source, position.epoch)
+        packing = self.whole(source, position.drawn[0][0])
+        taken = list[Drawn]()
         for (length, drawn), (following, _) in itertools.pairwise(position.drawn):
             if not packing.samples:
                 break

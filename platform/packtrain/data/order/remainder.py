@@ -56,10 +56,13 @@ def pack_remainder(
 
 def _blocks(folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Entries, where each starts, and where it ends or the next one starts."""
-    starts, done = np.memmap(folder / "starts", "<i8", "r"), 0
+    starts = np.memmap(folder / "starts", "<i8", "r")
+    done = 0
     for entries in read_entries(folder / "entries"):
-        begins, following = np.array(starts[done : done + len(entries)]), starts[done + 1 : done + len(entries) + 1]
-        ends, done = begins + entries["length"], done + len(entries)
+        begins = np.array(starts[done : done + len(entries)])
+        following = starts[done + 1 : done + len(entries) + 1]
+        ends = begins + entries["length"]
+        done = done + len(entries)
         ends[: len(following)] = np.minimum(ends[: len(following)], following)
         yield entries, begins, ends
 
@@ -72,7 +75,8 @@ def _drawn_keys(folder: Path, drawn: Drawn) -> Iterator[np.ndarray]:
 
 def _undrawn_text(folder: Path, drawn: Drawn) -> Iterator[Laid]:
     """A piece that ends inside its document has one token more than its room: its last position's target."""
-    size, position = drawn.seq_len, 0
+    size = drawn.seq_len
+    position = 0
     for entries, begins, ends in _blocks(folder):
         ends = np.minimum(ends, drawn.samples * size)
         # Cut each document at the samples' bounds, drop what was drawn, and join the neighbours that are left.
@@ -80,16 +84,17 @@ def _undrawn_text(folder: Path, drawn: Drawn) -> Iterator[Laid]:
         document = np.repeat(np.arange(len(entries)), spanned)
         sample = (begins // size - (spanned.cumsum() - spanned))[document] + np.arange(len(document))
         left = ~drawn.holds(sample)
-        document, sample = document[left], sample[left]
+        document = document[left]
+        sample = sample[left]
         if not len(document):
             continue
         opens = np.append(True, (np.diff(document) != 0) | (np.diff(sample) != 1))
-        owner, closes = document[opens], np.append(opens[1:], True)
-        low, high = (
-            np.maximum(sample[opens] * size, begins[owner]),
-            np.minimum((sample[closes] + 1) * size, ends[owner]),
-        )
-        pieces, skipped = entries[owner], low - begins[owner]
+        owner = document[opens]
+        closes = np.append(opens[1:], True)
+        low = np.maximum(sample[opens] * size, begins[owner])
+        high = np.minimum((sample[closes] + 1) * size, ends[owner])
+        pieces = entries[owner]
+        skipped = low - begins[owner]
         pieces["offset"] = pieces["offset"] + skipped
         pieces["length"] = np.minimum(high - low + 1, pieces["length"] - skipped)
         after = position + (high - low).cumsum()

@@ -59,7 +59,7 @@ class Outline(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """Of a document, in a row."""
+    """The part of a document that lies in one row."""
 
     packing: Packing
     entry: np.void
@@ -70,7 +70,8 @@ class _Piece(NamedTuple):
 
 class Samples:
     def __init__(self, plan: DataPlan, root: Path) -> None:
-        self.plan, self._files = plan, TokenFiles(root, plan.store, plan.disk_budget_gb)
+        self.plan = plan
+        self._files = TokenFiles(root, plan.store, plan.disk_budget_gb)
         self._threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
 
     def _table(self, packing: Packing, name: str, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
@@ -85,21 +86,23 @@ class Samples:
         return source, sample
 
     def train(self, indices: Iterable[int]) -> Rows:
-        """They must be of one length."""
+        """The rows of the run's samples with these numbers, which must be of one length."""
         phases = [(self.plan.phase_of_sample(index), index) for index in indices]
         seq_len = (phases[0][0] if phases else self.plan.phases[0]).seq_len
         return self._rows(seq_len, [phase.locate(index, self.plan.seed) for phase, index in phases])
 
     def outlines(self, indices: Iterable[int]) -> list[Outline]:
-        """Of the run's samples with these numbers."""
+        """The outlines of the run's samples with these numbers."""
         self._files.is_here.cache_clear()
         return list(self._each_of(self._outline, indices))
 
     def _outline(self, index: int) -> Outline:
         phase = self.plan.phase_of_sample(index)
-        lengths, trained = [], 0
+        lengths = []
+        trained = 0
         for packing, entry, skip, at, limit in self._pieces(phase.seq_len, phase.locate(index, self.plan.seed)):
-            length, sides = min(int(entry["length"]) - skip, limit - at), 2 if packing.pairs else 1
+            length = min(int(entry["length"]) - skip, limit - at)
+            sides = 2 if packing.pairs else 1
             lengths += [length // sides] * sides
             trained += max(length - sides * max(int(entry["first_target"]) - skip, 0), 0)
         return Outline([*lengths, phase.seq_len - sum(lengths)], trained)
@@ -110,7 +113,7 @@ class Samples:
         return self._threads.map if self._files.is_remote and self._files.has_fetched else map
 
     def validation(self, indices: Iterable[int], phase: DataPhase | None = None) -> Rows:
-        """By default, of the first phase."""
+        """The rows of these validation samples, by default at the first phase's length."""
         phase = phase or self.plan.phases[0]
         ends = np.cumsum([0, *(packing.samples for packing in phase.validation)])
         sources = [(int(np.searchsorted(ends, index, "right")) - 1, index) for index in indices]
@@ -154,7 +157,9 @@ class Samples:
 
     def _tokens(self, piece: _Piece) -> np.ndarray:
         """One token past its room, if the document has it, is the last position's target."""
-        packing, entry, number = piece.packing, piece.entry, int(piece.entry["part"])
+        packing = piece.packing
+        entry = piece.entry
+        number = int(piece.entry["part"])
         key, width = self._table(packing, "parts", PART, number, number + 1)[0].item()
         count = int(entry["length"]) - piece.skip
         count = count if packing.pairs else max(min(count, piece.limit - piece.at + 1), 0)
@@ -163,8 +168,10 @@ class Samples:
 
     def _rows(self, size: int, wanted: list[tuple[int, Packing, int]]) -> Rows:
         self._files.is_here.cache_clear()
-        shape, names = (len(wanted), size), [packing.name for _, packing, _ in wanted]
-        ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        shape = (len(wanted), size)
+        names = [packing.name for _, packing, _ in wanted]
+        ids = np.zeros(shape, np.int64)
+        positions = np.zeros(shape, np.int64)
         rows = Rows(
             ids, np.full(shape, IGNORE, np.int64), positions, [], names, [(each.key, n) for _, each, n in wanted]
         )

@@ -48,7 +48,8 @@ def _lies_in(keys: np.ndarray, share: Share) -> np.ndarray:
 
 def _keyed_by_record(entries: np.ndarray) -> np.ndarray:
     keyed = np.empty(len(entries), _BY_RECORD)
-    keyed["key"], keyed["entry"] = scramble(scramble(entries["row"]) + entries["file"].astype(np.uint64)), entries
+    keyed["key"] = scramble(scramble(entries["row"]) + entries["file"].astype(np.uint64))
+    keyed["entry"] = entries
     return keyed
 
 
@@ -59,7 +60,7 @@ def _of_the_record(block: np.ndarray) -> np.ndarray:
 
 
 def are_equal_once_cut(corpus: Corpus, pairs: np.ndarray, seq_len: int) -> np.ndarray:
-    """For each, whether its two answers begin to differ only after the cut."""
+    """For each pair, whether its two answers begin to differ only after the cut."""
     keys = list(listed_keys(corpus.file("parts")))
     tokens_of = functools.lru_cache(1)(lambda part: np.load(corpus.cache.path(f"parts/{keys[part]}.npy"), "r"))
     equal = np.zeros(len(pairs), bool)

@@ -37,7 +37,8 @@ def shuffled(index: int, count: int, *keys: int) -> int:
     """Place `index` of the permutation of range(count) that the keys choose: a Feistel network, cycle-walked."""
     half, mask, round_keys = _network(count, keys)
     while True:
-        left, right = index >> half, index & mask
+        left = index >> half
+        right = index & mask
         for round_key in round_keys:
             left, right = right, left ^ (scramble(right ^ round_key) & mask)
         index = left << half | right
@@ -48,9 +49,11 @@ def shuffled(index: int, count: int, *keys: int) -> int:
 def places_in_shuffle(values: np.ndarray, count: int, *keys: int) -> np.ndarray:
     """The inverse of `shuffled`, for many values at once."""
     half, mask, round_keys = _network(count, keys)
-    places, walking = values.astype(np.uint64), np.arange(len(values))
+    places = values.astype(np.uint64)
+    walking = np.arange(len(values))
     while len(walking):
-        left, right = places[walking] >> half, places[walking] & mask
+        left = places[walking] >> half
+        right = places[walking] & mask
         for round_key in reversed(round_keys):
             left, right = right ^ (scramble(left ^ round_key) & mask), left
         places[walking] = left << half | right
@@ -70,9 +73,11 @@ class Mixture:
         heap: list[Any] = [(int(weight * scale), index, index) for index, weight in enumerate(exact) if weight]
         heapq.heapify(heap)
         while len(heap) > 1:
-            left, right = heapq.heappop(heap), heapq.heappop(heap)
+            left = heapq.heappop(heap)
+            right = heapq.heappop(heap)
             heapq.heappush(heap, (left[0] + right[0], min(left[1], right[1]), (left, right)))
-        self._root, self._sources = heap[0], len(weights)
+        self._root = heap[0]
+        self._sources = len(weights)
 
     @staticmethod
     def _to_left(count: int, left: int, total: int) -> int:
@@ -90,7 +95,8 @@ class Mixture:
 
     def counts(self, samples: int) -> list[int]:
         """How many of the run's first `samples` each source gives."""
-        counts, todo = [0] * self._sources, [(self._root, samples)]
+        counts = [0] * self._sources
+        todo = [(self._root, samples)]
         while todo:
             (total, _, branch), count = todo.pop()
             if isinstance(branch, int):

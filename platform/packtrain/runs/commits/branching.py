@@ -17,7 +17,8 @@ from packtrain.runs.records.journal import read_lines
 def with_parent_pinned(recipe: Recipe, folder: RunFolder) -> Recipe:
     """`run.from` with its iteration and content written out. A branch with a checkpoint needs no parent any more."""
     stored = folder.stored_recipe()
-    asked, earlier = recipe.run.parent, stored.run if stored else RunSection()
+    asked = recipe.run.parent
+    earlier = stored.run if stored else RunSection()
     if asked and Reference.of(asked).run == folder.location:
         raise InputError(
             f"run.from and run.dir are both {folder.location}; name a new run.dir, or use `packtrain rollback`"

@@ -29,8 +29,11 @@ class Committer:
     def __init__(
         self, folder: RunFolder, parameters: ParameterTable, policy: Policy, writer: Writer, validates: bool = False
     ) -> None:
-        self._folder, self._store, self._writer = folder, folder.checkpoints, writer
-        self._parameters, self._policy = parameters, policy
+        self._folder = folder
+        self._store = folder.checkpoints
+        self._writer = writer
+        self._parameters = parameters
+        self._policy = policy
         self._damaged: dict[int, str] = {}  # found so, and not yet set aside
         self._shards: dict[Progress, dict[int, Shard]] = {}
         self._queued = self._finished = self._pruned_for = 0
@@ -83,7 +86,8 @@ class Committer:
     @property
     def best(self) -> int | None:
         """Of the checkpoints that stay, the one with the lowest validation loss. It does no I/O."""
-        losses, existing = dict(self._validation_losses), sorted(set(self._committed))
+        losses = dict(self._validation_losses)
+        existing = sorted(set(self._committed))
         staying = self.kept | to_keep([each for each in existing if each <= self.iteration], losses, self._policy)
         return best_of({iteration: loss for iteration, loss in losses.items() if iteration in staying})
 
@@ -109,7 +113,7 @@ class Committer:
             events.add("checkpoint_damaged", text, iteration=iteration, cause="half written")
 
     def forget_shards(self) -> None:
-        """Those of earlier ranks, whose checkpoints will never be complete."""
+        """Drops the shards that earlier ranks reported, whose checkpoints will never be complete."""
         self._shards.clear()
 
     def add_shard(self, saved: Saved) -> None:
@@ -137,7 +141,8 @@ class Committer:
                 self._validation_losses.pop(progress.iteration, None)
                 if progress.validation_loss is not None:
                     self._validation_losses[progress.iteration] = progress.validation_loss
-                self.promised, path = max(self.promised, progress.iteration), self.newest.state.folder
+                self.promised = max(self.promised, progress.iteration)
+                path = self.newest.state.folder
                 self.events.add("checkpoint", f"checkpoint: {path}", iteration=progress.iteration, path=path)
 
         self._change_newest(change)
@@ -178,7 +183,9 @@ class Committer:
     def _go_back_before(self, iteration: int) -> bool:
         older = self._store.newest_first(self._damaged.__setitem__)
         if checkpoint := next((each for each in older if each.iteration < iteration), None):
-            self.newest, self.promised, self._pruned_for = checkpoint, checkpoint.iteration, 0
+            self.newest = checkpoint
+            self.promised = checkpoint.iteration
+            self._pruned_for = 0
             self._set_damaged_aside()
         return checkpoint is not None
 

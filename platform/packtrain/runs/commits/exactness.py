@@ -62,7 +62,7 @@ def kept_micro_sizes(kept: Conditions | None) -> dict[int, int]:
 
 
 def changes(before: Conditions | None, now: Conditions | None, iteration: int) -> list[str]:
-    """For a run that goes on with this iteration."""
+    """A line for each condition that differs, for a run that goes on with this iteration."""
     if before is None or now is None:
         return [] if before is now else [f"train.exact: {before is not None} before, {now is not None} now".lower()]
 
@@ -71,5 +71,6 @@ def changes(before: Conditions | None, now: Conditions | None, iteration: int) -
         begun = max((start for start in sizes if start <= iteration), default=min(sizes))
         return each | {"micro_sizes": None, "batch.micro_size": sizes[begun]}
 
-    before, now = with_micro_size(_BEFORE_IT_WAS_STORED | before), with_micro_size(now)
+    before = with_micro_size(_BEFORE_IT_WAS_STORED | before)
+    now = with_micro_size(now)
     return [f"{key}: {before.get(key)} before, {value} now" for key, value in now.items() if before.get(key) != value]

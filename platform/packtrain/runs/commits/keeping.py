@@ -16,7 +16,8 @@ _FILE = "kept.json"
 
 def kept_for_good(folder: RunFolder, newest: Checkpoint | None, policy: Policy) -> set[int]:
     """Those that earlier starts kept, as far as `policy` would not. Call it before recipe.yaml is written again."""
-    store, existing = folder.checkpoints, folder.checkpoints.iterations()
+    store = folder.checkpoints
+    existing = folder.checkpoints.iterations()
     kept = _listed(store, existing)
     # Both, since a person may have edited recipe.yaml, and a start may have ended before its first checkpoint.
     earlier = [stored.checkpoint] if (stored := folder.stored_recipe()) else []

@@ -38,7 +38,8 @@ class _Input(NamedTuple):
 
 
 def _inputs(recipe: Recipe) -> Iterator[_Input]:
-    model, lora = recipe.model, recipe.lora
+    model = recipe.model
+    lora = recipe.lora
     if model.source:
         yield _Input("model.source", model.source, "model.revision", model.revision, "files")
     if model.tokenizer and model.tokenizer != "bytes":
@@ -74,7 +75,8 @@ def _keeps_the_first_selection(recipe: Recipe, folder: RunFolder) -> bool:
 
 def _pins_for_what_has_changed(recipe: Recipe, stored: Recipe, folder: RunFolder) -> dict[str, str]:
     """Where the run's earlier input cannot be had any more, its own copy goes into the cache under a revision."""
-    pins, earlier_inputs = {}, {each.key: each for each in _inputs(stored)}
+    pins = {}
+    earlier_inputs = {each.key: each for each in _inputs(stored)}
     for each in _inputs(recipe):
         if (earlier := earlier_inputs.get(each.key)) is None or earlier.name != each.name:
             continue
@@ -94,7 +96,8 @@ def _pins_for_what_has_changed(recipe: Recipe, stored: Recipe, folder: RunFolder
 def keep_small_files(recipe: Recipe, folder: RunFolder) -> None:
     """The initial model's config and tokenizer, and any initial adapter, which no checkpoint holds as they were."""
     for each in _inputs(recipe):
-        source, copy = local_folder(each.key, each.name, each.revision, each.part), _copy_of(folder, each)
+        source = local_folder(each.key, each.name, each.revision, each.part)
+        copy = _copy_of(folder, each)
         files = [source / name for name in FILES_OF[each.part] if (source / name).exists()]
         version = {path.name: [str(path), path.stat().st_size, path.stat().st_mtime_ns] for path in files}
         if _is_a_copy_of(copy, version):

@@ -39,7 +39,8 @@ _PATIENCE_SECONDS = 300.0
 
 def checked_request(folder: RunFolder, which: int | str, skip: Sequence[Any]) -> dict[str, Any]:
     """The arguments of `roll_back`, once they are known to be possible."""
-    iteration, recipe = Reference(folder.location, which).open().iteration, _recipe_of(folder)
+    iteration = Reference(folder.location, which).open().iteration
+    recipe = _recipe_of(folder)
     ranges = recipe.override({"data.skip": list(skip)}).data.skip
     if ranges and ranges[0][0] <= iteration:
         raise InputError(
@@ -69,7 +70,9 @@ def roll_back(
 def finish_rollback(folder: RunFolder, log: Log) -> None:
     if (intent := (folder.location / _INTENT).read_json()) is None:
         return
-    iteration, number, aside = intent["iteration"], intent["number"], folder.rolled_back / str(intent["number"])
+    iteration = intent["iteration"]
+    number = intent["number"]
+    aside = folder.rolled_back / str(intent["number"])
     if (aside / "metrics.jsonl").size() is None:
         folder.recipe.copy_to(aside / "recipe.yaml")
         with (aside / "metrics.jsonl").create() as file:
@@ -91,7 +94,8 @@ def finish_rollback(folder: RunFolder, log: Log) -> None:
 
 def write_recipe_for_going_back(folder: RunFolder, checkpoint: Checkpoint, skip: Sequence[Sequence[int]]) -> Recipe:
     """The run's phases stay. A later change that was no phase has no place to stay in, so it is undone."""
-    recipe, history = _recipe_of(folder), checkpoint.about.get("history", {})
+    recipe = _recipe_of(folder)
+    history = checkpoint.about.get("history", {})
     skips = [*recipe.data.skip, *skip]
     if history and folder.last_unreplayable_iteration() >= checkpoint.iteration:
         keeps = {
@@ -132,7 +136,8 @@ def _journals(*files: Location) -> Iterator[list[Journal]]:
 
 
 def _cut_records(folder: RunFolder, log: Log, intent: dict[str, Any]) -> None:
-    iteration, aside = intent["iteration"], folder.rolled_back / str(intent["number"])
+    iteration = intent["iteration"]
+    aside = folder.rolled_back / str(intent["number"])
     with _journals(folder.metrics, folder.events) as (metrics, events):
         metrics.cut(lambda record: record["iteration"] > iteration)
         metrics.publish(durable=True)

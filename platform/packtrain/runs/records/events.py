@@ -12,7 +12,9 @@ from packtrain.text.credentials import redact
 
 class EventLog:
     def __init__(self, journal: Journal, log: Log) -> None:
-        self.journal, self._log, self._said = journal, log, set[str]()
+        self.journal = journal
+        self._log = log
+        self._said = set[str]()
 
     def add(self, event: str, text: str | None, **details: Any) -> None:
         details = {key: redact(value) if isinstance(value, str) else value for key, value in details.items()}

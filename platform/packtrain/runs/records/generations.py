@@ -19,9 +19,12 @@ class GenerationLog:
     launch: Launch  # the latest, once there is one
 
     def __init__(self, events: EventLog, iterations: IterationLog, tally: Tally) -> None:
-        self._events, self._iterations, self._tally = events, iterations, tally
+        self._events = events
+        self._iterations = iterations
+        self._tally = tally
         self.nodes: dict[str, Any] = {}  # the facts of each that has held ranks
-        self.count, self.stragglers = 0, StragglerWatch()
+        self.count = 0
+        self.stragglers = StragglerWatch()
 
     def waiting(self, replicas: int, fewest: int, stages: int, resources: dict[str, int]) -> None:
         group = ", ".join(f"{amount} {name}" for name, amount in resources.items())
@@ -45,8 +48,11 @@ class GenerationLog:
         return "checkpoint" if self.launch.restore.folder else "snapshot"
 
     def layout(self, groups: Sequence[GroupStatus]) -> None:
-        launch, iteration = self.launch, self.launch.first_iteration - 1
-        layout, recipe, nodes = launch.layout, launch.recipe, {group.node for group in groups}
+        launch = self.launch
+        iteration = self.launch.first_iteration - 1
+        layout = launch.layout
+        recipe = launch.recipe
+        nodes = {group.node for group in groups}
         phase = launch.data.phase(iteration + 1)
         ranks = [
             {

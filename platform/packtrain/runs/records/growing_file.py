@@ -18,10 +18,11 @@ SEGMENT_BYTES = 1 << 20
 
 
 class Contents:
-    """As they were stored when this was made."""
+    """A growing file's bytes, as they were stored when this object was made."""
 
     def __init__(self, location: Location) -> None:
-        self.location, self.folder = location, Location(f"{location.path}.segments", location.query)
+        self.location = location
+        self.folder = Location(f"{location.path}.segments", location.query)
         index = (self.folder / "index.json").read_json()
         self.is_segmented = index is not None
         self.size: int = index["size"] if index else location.size() or 0
@@ -33,7 +34,8 @@ class Contents:
 
     def read(self, offset: int, length: int) -> bytes:
         """Short where a rollback has just cut the file."""
-        pieces, end = [], min(offset + length, self.size)
+        pieces = []
+        end = min(offset + length, self.size)
         with contextlib.suppress(FileNotFoundError):
             while offset < end:
                 number, at = divmod(offset - self.first, self.step)
@@ -104,14 +106,17 @@ class _Segmented:
     """Holds the last object in memory, with whatever has not been stored yet."""
 
     def __init__(self, stored: Contents) -> None:
-        self._stored, self.size, self.is_stored = stored, stored.size, True
+        self._stored = stored
+        self.size = stored.size
+        self.is_stored = True
         self._load_tail(stored.size)
 
     def _load_tail(self, size: int) -> None:
         stored = self._stored
         first = min(stored.first, size)
         start = 0 if size == first < stored.step else size - (size - first) % stored.step
-        self._tail, self._start = bytearray(stored.read(start, size - start)), start
+        self._tail = bytearray(stored.read(start, size - start))
+        self._start = start
         self._first = None if size == first < stored.step else first  # None while the tail is the first object
 
     def read(self, offset: int, length: int) -> bytes:
@@ -120,7 +125,8 @@ class _Segmented:
 
     def append(self, data: bytes) -> None:
         self._tail += data
-        self.size, self.is_stored = self.size + len(data), False
+        self.size = self.size + len(data)
+        self.is_stored = False
 
     def truncate(self, size: int) -> None:
         if size < self._start:
@@ -130,7 +136,8 @@ class _Segmented:
 
     def store(self) -> None:
         """The index comes last, so that a reader never finds more named than there is."""
-        stored, step = self._stored, self._stored.step
+        stored = self._stored
+        step = self._stored.step
         if self.is_stored:
             return
         first = self.size if self._first is None else self._first
@@ -144,10 +151,14 @@ class _Segmented:
             stored.is_segmented = True
         for number in range(-((first - self.size) // step), -((stored.first - stored.size) // step)):  # rolled back
             stored.segment(number).remove()
-        stored.first, stored.size, self.is_stored = first, self.size, True
+        stored.first = first
+        stored.size = self.size
+        self.is_stored = True
         if self._first is not None or self.size >= step:
             start = self.size - (self.size - first) % step
-            self._first, self._tail, self._start = first, self._tail[start - self._start :], start
+            self._first = first
+            self._tail = self._tail[start - self._start :]
+            self._start = start
 
     def close(self) -> None:
         pass

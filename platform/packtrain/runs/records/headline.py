@@ -24,10 +24,13 @@ class Headline:
             "parent": parent,
             "seconds_left": None,
         }
-        self._work_through, self._last, self._pace = data.plan.positions_through, data.iterations, 0.0
+        self._work_through = data.plan.positions_through
+        self._last = data.iterations
+        self._pace = 0.0
 
     def add(self, record: Record) -> None:
-        fields, iteration = self.fields, record["iteration"]
+        fields = self.fields
+        iteration = record["iteration"]
         if (validated := record.get("validation_loss")) is not None:
             fields["best_loss"] = min(validated, fields["best_loss"] or validated)
         if record["tokens"]:

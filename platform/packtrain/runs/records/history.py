@@ -38,7 +38,8 @@ def column_blocks(metrics: Location, sources: Sequence[str] = ()) -> Iterator[di
 
     The fields of these named sources come too, each under `source_column`.
     """
-    schema, of_a_source = _schema(metrics), pa.struct([(key, pa.float64()) for key in OF_A_SOURCE])
+    schema = _schema(metrics)
+    of_a_source = pa.struct([(key, pa.float64()) for key in OF_A_SOURCE])
     with_sources = schema.append(pa.field("sources", pa.struct([(name, of_a_source) for name in sources])))
     for table in (_parse(block, with_sources if sources else schema) for block in _blocks(metrics)):
         columns = {key: table[key].to_numpy().astype(float) for key in schema.names if key != "skipped"}
@@ -57,7 +58,8 @@ class Sampled:
 
     def __init__(self) -> None:
         self.columns: dict[str, np.ndarray] = {}
-        self.seen, self._one_in = 0, 1
+        self.seen = 0
+        self._one_in = 1
 
     def add(self, block: dict[str, np.ndarray]) -> None:
         self.seen += len(block["iteration"])
@@ -76,7 +78,9 @@ def _schema(metrics: Location) -> pa.Schema:
 
 
 def _blocks(location: Location) -> Iterator[bytes]:
-    contents, offset, size = Contents(location), 0, _BLOCK
+    contents = Contents(location)
+    offset = 0
+    size = _BLOCK
     while block := contents.read(offset, size):
         if end := block.rfind(b"\n") + 1:
             offset += end

@@ -25,9 +25,13 @@ class IterationLog:
         data: PreparedData,
         listeners: Sequence[Callable[[Record], None]],
     ) -> None:
-        self.journal, self._log, self._tally, self._listeners = journal, log, tally, listeners
+        self.journal = journal
+        self._log = log
+        self._tally = tally
+        self._listeners = listeners
         self._headline = headline
-        self._total, self._work_through = data.iterations, data.plan.positions_through
+        self._total = data.iterations
+        self._work_through = data.plan.positions_through
         self.inherited = journal.last_at_opening  # the last record of an earlier driver
         self.last = max(checkpoint, self.inherited["iteration"] if self.inherited else 0)  # in the file
         self.furthest = checkpoint
@@ -48,13 +52,15 @@ class IterationLog:
         if record["iteration"] > self.last:
             self._early[record["iteration"]] = record
         while (following := self._early.pop(self.last + 1, None)) is not None:
-            self.last, self.latest = self.last + 1, following
+            self.last = self.last + 1
+            self.latest = following
             self.journal.append(following)
             if not following["skipped"]:
                 self.last_update = self.last
             self._tally.add(following)
             self._headline.add(following)
-            done, whole = self._work_through(self.last), self._work_through(self._total)
+            done = self._work_through(self.last)
+            whole = self._work_through(self._total)
             self._log.iteration(following, self._total, done / whole, self._headline.fields["seconds_left"])
             self._log.bar("training", done, whole)
             if self.last > self.furthest:

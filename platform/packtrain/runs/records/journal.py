@@ -20,7 +20,8 @@ _BLOCK = 1 << 23
 
 def read_lines(location: Location, offset: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each whole line from `offset` on, with the offset after it."""
-    contents, rest = Contents(location), b""
+    contents = Contents(location)
+    rest = b""
     while block := contents.read(offset + len(rest), _BLOCK):
         *lines, rest = (rest + block).split(b"\n")
         for line in lines:
@@ -31,13 +32,15 @@ def read_lines(location: Location, offset: int = 0) -> Iterator[tuple[int, dict[
 
 def records_from(location: Location, first: int) -> Iterator[dict[str, Any]]:
     """Those of this iteration and later ones. It is sought from the end, in steps that grow and then shrink."""
-    contents, step = Contents(location), _BLOCK >> 7
+    contents = Contents(location)
+    step = _BLOCK >> 7
     low, high = 0, contents.size if first > 1 else 0  # the line sought begins in between
     while high - low > _BLOCK >> 7:
         middle = max(high - step, (low + high) // 2)
         end, record = next(_backwards(contents.read, middle), (0, {"iteration": 0}))
         if record["iteration"] >= first:
-            high, step = end, 4 * step
+            high = end
+            step = 4 * step
         elif end > low:
             low = end
         else:  # within one long line
@@ -47,16 +50,21 @@ def records_from(location: Location, first: int) -> Iterator[dict[str, Any]]:
 
 def _backwards(read: Callable[[int, int], bytes], size: int) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each whole line from the last to the first, with the offset after it."""
-    start, held = size, b""
+    start = size
+    held = b""
     while held or start:
         cut = held.rfind(b"\n", 0, -1) + 1
         if not cut and start:
             step = min(start, max(_BLOCK >> 7, len(held)))
-            if len(block := read(start - step, step)) < step:  # a rollback has just cut the file
+            block = read(start - step, step)
+            if len(block) < step:  # a rollback has just cut the file
                 return
-            start, held = start - step, block + held
+            start = start - step
+            held = block + held
             continue
-        end, line, held = start + len(held), held[cut:], held[:cut]
+        end = start + len(held)
+        line = held[cut:]
+        held = held[:cut]
         with contextlib.suppress(ValueError):
             if line.endswith(b"\n"):
                 yield end, json.loads(line)
@@ -82,9 +90,12 @@ class Journal:
     """
 
     def __init__(self, location: Location, writer: Writer, ahead: Journal | None = None) -> None:
-        self._file, self._writer, self._ahead = open_growing(location), writer, ahead
+        self._file = open_growing(location)
+        self._writer = writer
+        self._ahead = ahead
         self._queued_bytes = self._written_bytes = 0
-        self._stored_at, self._store_is_queued = -math.inf, False
+        self._stored_at = -math.inf
+        self._store_is_queued = False
         self._cut(lambda _: False)  # a line that a killed writer left half written
         self.last_at_opening = next((entry for _, entry in _backwards(self._file.read, self._file.size)), None)
 
@@ -117,11 +128,12 @@ class Journal:
         self._file.truncate(next((end for end, entry in lines if not unwanted(entry)), 0))
 
     def store(self) -> None:
-        """At once, so only on the writer's thread."""
+        """Writes to the storage before it returns, so only the writer's thread may call it."""
         if self._ahead:
             self._ahead.store()
         self._file.store()
-        self._stored_at, self._store_is_queued = time.monotonic(), False
+        self._stored_at = time.monotonic()
+        self._store_is_queued = False
 
     def close(self) -> None:
         self._file.close()

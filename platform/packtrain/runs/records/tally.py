@@ -47,7 +47,8 @@ class Tally:
 
     def resume(self) -> dict[str, Any] | None:
         """The pause that ends now. Its stall runs from the last finished iteration to the start of the next."""
-        pause, self._pause = self._pause, None
+        pause = self._pause
+        self._pause = None
         return pause and pause | {"stall_s": round(self.quiet_for(), 3)}
 
     def summary(self) -> dict[str, Any]:

@@ -20,7 +20,8 @@ class Writer:
 
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._unfinished, self._changed = 0, threading.Condition()
+        self._unfinished = 0
+        self._changed = threading.Condition()
         self._task_began: float | None = None
         self.error: Exception | None = None
         self.last_transient: OSError | None = None
@@ -74,5 +75,7 @@ class Writer:
                     else:
                         self.error = error
             with self._changed:
-                self._unfinished, self._task_began, self.last_transient = self._unfinished - 1, None, None
+                self._unfinished = self._unfinished - 1
+                self._task_began = None
+                self.last_transient = None
                 self._changed.notify_all()

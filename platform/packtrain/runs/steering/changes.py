@@ -23,17 +23,18 @@ class Change:
     def of(cls, key: Key, before: Settings, after: Settings) -> Change:
         if key != LENGTH:
             return cls(key_name(key), before.get(key, 0), after.get(key, 0))
-        (old_key, old), (new_key, new) = before[LENGTH], after[LENGTH]
+        (old_key, old) = before[LENGTH]
+        (new_key, new) = after[LENGTH]
         return cls(new_key, old if old_key == new_key else f"{old_key}={old}", new)
 
 
 def changes_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]:
-    """For the keys that `after` has."""
+    """The changes to the keys that `after` has."""
     return [Change(key, before.get(key), value) for key, value in after.items() if before.get(key) != value]
 
 
 def coming_changes(before: Settings, future: Timeline) -> Iterator[tuple[int, list[Change]]]:
-    """By the iteration that they hold from."""
+    """The changes that are still to come, by the iteration that they hold from."""
     for start, after in future.items():
         if keys := [key for key in after if after[key] != before.get(key, 0)]:
             yield start, [Change.of(key, before, after) for key in keys]

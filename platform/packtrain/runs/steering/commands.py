@@ -75,7 +75,7 @@ class Commands:
         (folder.location / _FILE).write_json({"version": FORMAT_VERSION, **content})
 
     def as_of(self, iteration: int) -> Commands:
-        """Without the values that were given for later iterations."""
+        """What the commands gave, without the values for later iterations."""
         statements = {key: each for key, each in self.statements.items() if each.since <= iteration}
         return replace(self, statements=statements, accepted=())
 
@@ -90,7 +90,8 @@ def _value(key: Key, stored: Any) -> Any:
 
 def _worked_out(folder: RunFolder, trained: Recipe) -> Commands:
     """For a run of an earlier release. Its events tell the changes by hand, except those of the length."""
-    recipe, first = folder.stored_recipe() or trained, top_settings(trained)
+    recipe = folder.stored_recipe() or trained
+    first = top_settings(trained)
     events = (event for _, event in read_lines(folder.events))
     changed = {event.get("iteration") for event in events if event["event"] == "recipe_changed" and event.get("phase")}
     phases = timeline(recipe)

@@ -23,7 +23,9 @@ _ECHO_SECONDS = 1.0  # a terminal and a wrapper such as make may each pass on th
 
 class Controls:
     def __init__(self, folder: RunFolder, lock: RunLock, callbacks: Sequence[Callable[[Record], object]]) -> None:
-        self._folder, self._lock, self._callbacks = folder, lock, callbacks
+        self._folder = folder
+        self._lock = lock
+        self._callbacks = callbacks
         self._resizes: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.token = lock.token
         self.stop: str | None = None  # the reason
@@ -66,7 +68,8 @@ class Controls:
             except StopRun:
                 self.stop = self.stop or "a callback asked to stop"
             except Exception as error:
-                self.stop, self.callback_error = "a callback failed", error
+                self.stop = "a callback failed"
+                self.callback_error = error
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -84,7 +87,8 @@ class Controls:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run is to outlast its terminal
             numbers.append(signal.SIGHUP)
         before = {number: signal.signal(number, handle) for number in numbers if main}
-        threading.Thread(target=self._read_requests, args=(ended := threading.Event(),), daemon=True).start()
+        ended = threading.Event()
+        threading.Thread(target=self._read_requests, args=(ended,), daemon=True).start()
         try:
             yield
         finally:

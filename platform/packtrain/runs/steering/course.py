@@ -56,7 +56,10 @@ class Course:
 
     def __init__(self, had: Timeline, stored: Timeline, earlier: Commands, wish: Wish, done: int) -> None:
         self.past = {start: each for start, each in had.items() if start <= done}
-        self.wish, self.done, self._stored, self._earlier = wish, done, stored or had, earlier
+        self.wish = wish
+        self.done = done
+        self._stored = stored or had
+        self._earlier = earlier
         self._by_hand = {(start, key, repr(value)) for start, key, value in earlier.by_hand}
         self._statements = {key: found for key in wish.top if (found := self._statement(key))}
         self.future = self._work_out_the_future()
@@ -65,7 +68,9 @@ class Course:
 
     def _statement(self, key: Key) -> Statement | None:
         """None for the value that the run began with, which leaves the key to the recipe's phases."""
-        value, typed, earlier = self.wish.top[key], key in self.wish.typed, self._earlier.statements.get(key)
+        value = self.wish.top[key]
+        typed = key in self.wish.typed
+        earlier = self._earlier.statements.get(key)
         if not typed and key in self._earlier.first and value == self._earlier.first[key]:
             return None
         if earlier and earlier.value == value and earlier.typed in (typed, None):  # the same command again
@@ -82,7 +87,9 @@ class Course:
         return statement is None or (start > statement.since and not was_by_hand)
 
     def _work_out_the_future(self) -> Timeline:
-        first, phases, future = self.done + 1, self.wish.phases, {}
+        first = self.done + 1
+        phases = self.wish.phases
+        future = {}
         values = {key: statement.value for key, statement in self._statements.items()}
         awaited = {statement.since for statement in self._statements.values() if statement.since > first}
         leading = (start for start in self._stored if start < max(awaited, default=0))
@@ -108,7 +115,8 @@ class Course:
         for number, (start, keys) in enumerate(keys_by_phase.items()):
             if not 1 < start <= self.done:
                 continue
-            had, wanted = at(self.past, start), self.wish.phases[start]
+            had = at(self.past, start)
+            wanted = self.wish.phases[start]
             outweighed = {
                 key
                 for key in keys
@@ -125,19 +133,21 @@ class Course:
     @property
     def changed_by_hand(self) -> list[Key]:
         """The keys that change in the next iteration, and not by a phase that was planned."""
-        before, after = self.before, self.after
+        before = self.before
+        after = self.after
         return [key for key in after if after[key] != before.get(key, 0) and not self._is_planned(self.done + 1, key)]
 
     def needing_the_flag(self) -> list[Key]:
         """Of those, the ones that bear on what an iteration does, and that no earlier start has accepted."""
-        now, then = at(self._stored, self.done), at(self._stored, self.done + 1)
+        now = at(self._stored, self.done)
+        then = at(self._stored, self.done + 1)
         accepted = {
             key for key in then if now.get(key, 0) == self.before.get(key, 0) and then[key] == self.after.get(key, 0)
         }
         return [key for key in self.changed_by_hand if key not in (LENGTH, MICRO_SIZE, *accepted)]
 
     def described(self, keys: Collection[Key]) -> list[Change]:
-        """Without the sources' weights, whose meaning depends on the data."""
+        """The settings without the sources' weights, whose meaning depends on the data."""
         return [Change.of(key, self.before, self.after) for key in keys if isinstance(key, str)]
 
     def outweighed(self) -> list[Change]:

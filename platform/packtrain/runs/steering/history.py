@@ -26,7 +26,8 @@ class History:
     def of(cls, checkpoint: Checkpoint, folder: RunFolder, asked: PreparedRun) -> History:
         if (stored := checkpoint.about.get("history")) is None:
             return _before_phases(checkpoint, folder, asked)
-        recipe, standing = Recipe.model_validate(stored["recipe"]), Standing.from_json(stored["standing"])
+        recipe = Recipe.model_validate(stored["recipe"])
+        standing = Standing.from_json(stored["standing"])
         digests = checkpoint.about["identity"]["data.sources"][: len(standing.positions)]
         anchor = Standing.from_json(stored["anchor"]) if stored["anchor"] else None
         return cls(recipe, digests, dict(stored["lengths"]), standing, anchor)
@@ -34,10 +35,13 @@ class History:
 
 def _before_phases(checkpoint: Checkpoint, folder: RunFolder, asked: PreparedRun) -> History:
     """Until format 3 a checkpoint had only the latest settings, and the data was dealt as if they had always held."""
-    identity, progress = checkpoint.about["identity"], checkpoint.state.progress
-    digests, shares = identity["data.sources"], identity["data.sources.weight"]
+    identity = checkpoint.about["identity"]
+    progress = checkpoint.state.progress
+    digests = identity["data.sources"]
+    shares = identity["data.sources.weight"]
     recipe = (folder.stored_recipe() or asked.recipe).override({"phases": [], "data.skip": []})
-    sources, first = list(recipe.data.sources), asked.recipe.at(1)
+    sources = list(recipe.data.sources)
+    first = asked.recipe.at(1)
     weights = asked.data.planner.weights(first)
     if asked.data.digests[: len(weights)] == digests and _shares(weights) == shares:
         sources = list(first.data.sources)
@@ -48,7 +52,8 @@ def _before_phases(checkpoint: Checkpoint, folder: RunFolder, asked: PreparedRun
             ]
         weights = tuple(1.0 if source.weight is None else source.weight for source in sources)
         if _shares(weights) != shares:
-            by_size, weights = all(source.weight is None for source in sources), tuple(shares)
+            by_size = all(source.weight is None for source in sources)
+            weights = tuple(shares)
             if not by_size:
                 sources = [
                     each.model_copy(update={"weight": share}) for each, share in zip(sources, shares, strict=True)

@@ -30,7 +30,7 @@ def note_start(events: EventLog, steered: Steered, first: int, parent: RunFolder
 
 
 def _tokens(folder: RunFolder, last: int) -> int:
-    """That a run trained up to this iteration, its own parent's included."""
+    """The tokens that a run trained up to this iteration, its own parent's included."""
     from packtrain.runs.records.history import column_blocks
 
     own = sum(block["tokens"][block["iteration"] <= last].sum() for block in column_blocks(folder.metrics))

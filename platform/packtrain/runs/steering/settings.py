@@ -10,7 +10,8 @@ from packtrain.recipe.phases import CHANGEABLE, LENGTH_KEYS, SOURCE_KEY
 from packtrain.recipe.recipe import Recipe, dotted
 from packtrain.recipe.sections import Source
 
-LENGTH, MICRO_SIZE = "length", "batch.micro_size"
+LENGTH = "length"
+MICRO_SIZE = "batch.micro_size"
 # By recipe key. The run's length is one entry, its key and value; a source's weight is under the source's number.
 Key = str | int
 Settings = dict[Key, Any]

@@ -15,9 +15,12 @@ from packtrain.runs.steering.history import History
 
 class MatchedSources:
     def __init__(self, asked: PreparedRun, history: History) -> None:
-        self._asked, self._history, digests = asked, history, asked.data.digests
+        self._asked = asked
+        self._history = history
+        digests = asked.data.digests
         self._had = history.recipe.at(history.standing.iteration).data.sources
-        unmatched, self._matches = dict(enumerate(history.digests)), dict[int, int]()
+        unmatched = dict(enumerate(history.digests))
+        self._matches = dict[int, int]()
         for number, digest in enumerate(digests):
             if (slot := next((slot for slot, had in unmatched.items() if had == digest), None)) is not None:
                 self._matches[number] = slot
@@ -52,7 +55,9 @@ class MatchedSources:
 
     def positions(self) -> tuple[Position, ...]:
         """For the asked recipe's sources. One whose documents changed takes the place of its namesake."""
-        known, left, positions = self._history.standing.positions, list(self._dropped), list[Position]()
+        known = self._history.standing.positions
+        left = list(self._dropped)
+        positions = list[Position]()
         for number, source in enumerate(self._asked.data.planner.sources):
             alike = sorted(left, key=lambda slot: self._had[slot].origin != source.origin)
             slot = self._matches.get(number, alike[0] if alike else None)

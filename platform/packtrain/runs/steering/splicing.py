@@ -43,7 +43,11 @@ class Splice:
         sources: Sequence[Source],
         corpora: Sequence[Corpus],
     ) -> None:
-        self._asked, self._history, self._slots, self._sources, self._corpora = asked, history, slots, sources, corpora
+        self._asked = asked
+        self._history = history
+        self._slots = slots
+        self._sources = sources
+        self._corpora = corpora
         self._done = history.standing.iteration
         own = Wish.of(asked.recipe)
         stated = {start: self._renumbered_keys(keys) for start, keys in own.stated.items()}
@@ -94,7 +98,8 @@ class Splice:
 
     def result(self, skip: Sequence[tuple[int, int]]) -> PreparedRun:
         """With the asked recipe itself if that says the same, since it is in the form that its writer chose."""
-        asked, phases = self._asked, self._past() | self.course.future
+        asked = self._asked
+        phases = self._past() | self.course.future
         in_the_runs_order = list(self._slots) == list(range(len(self._sources)))
         recipe = asked.recipe
         if not in_the_runs_order or not are_alike(timeline(recipe), phases):

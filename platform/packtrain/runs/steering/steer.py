@@ -44,7 +44,8 @@ class Steered:
 
     def announcement(self) -> Iterator[str]:
         """What changes, and from which iteration."""
-        course, last = self.course, self.prepared.data.iterations
+        course = self.course
+        last = self.prepared.data.iterations
         coming = [each for each in coming_changes(course.before, course.future) if each[0] <= last]
         for start, changes in coming[:_MOST_ANNOUNCED]:
             yield f"from iteration {start}: {'; '.join(map(str, changes))}"
@@ -77,14 +78,16 @@ def steer(
     asked: PreparedRun, checkpoint: Checkpoint, folder: RunFolder, accepted: bool, parent: RunFolder | None = None
 ) -> Steered:
     """`parent` holds the checkpoint, if this is a branch's start. Refuses a change that is not `accepted`."""
-    history, stored = History.of(checkpoint, parent or folder, asked), folder.stored_recipe()
+    history = History.of(checkpoint, parent or folder, asked)
+    stored = folder.stored_recipe()
     if parent and not has_commands(folder):
         earlier = Commands.of(parent, history.recipe).as_of(checkpoint.iteration + 1)
     else:
         earlier = Commands.of(folder, history.recipe)
     if asked.recipe.origin != folder.location:
         earlier = _with_its_origins(earlier, asked.recipe)
-    lasting, trained = _changes_that_are_no_phase(asked, checkpoint), _other_recipe(parent or folder)
+    lasting = _changes_that_are_no_phase(asked, checkpoint)
+    trained = _other_recipe(parent or folder)
     _refuse_other_tensors(asked.config, checkpoint, trained, lasting)
     deciding_the_weights = {"model.source"} if asked.weights_digest else {"model.source", "seed"}
     has_frozen = any(not spec.trains for spec in checkpoint.parameters.values())
@@ -93,7 +96,8 @@ def steer(
             f"{trained} ({_listed(lasting)}). Its frozen weights are in no checkpoint, so it needs the very weights "
             "that it started from; put them back, or start a new run"
         )
-    skip, sources = _skipped(asked.recipe, history, stored), MatchedSources(asked, history)
+    skip = _skipped(asked.recipe, history, stored)
+    sources = MatchedSources(asked, history)
     if not sources.find_the_dropped():
         documents = tuple(asked.data.digests)
         lasting.append(Change("data.sources", history.digests, documents, _documents_differ(asked, checkpoint)))
@@ -140,8 +144,10 @@ def refuse_evident_changes(
     accepted: bool,
 ) -> None:
     """Those of `steer`'s refusals that need neither the data nor the weights. The checkpoint must have a history."""
-    trained, had = _other_recipe(folder), Recipe.model_validate(checkpoint.about["history"]["recipe"])
-    earlier, stored = _with_its_origins(Commands.of(folder, had), recipe), folder.stored_recipe()
+    trained = _other_recipe(folder)
+    had = Recipe.model_validate(checkpoint.about["history"]["recipe"])
+    earlier = _with_its_origins(Commands.of(folder, had), recipe)
+    stored = folder.stored_recipe()
     now = stated_identity(recipe, *model) if model else {"seed": recipe.seed}
     lasting = changes_between(checkpoint.about["identity"], now)
     if model:
@@ -187,7 +193,8 @@ def _not_accepted(trained: str, changes: Sequence[Change], checkpoint: Checkpoin
 
 
 def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> list[Change]:
-    before, now = checkpoint.about["identity"], asked.identity
+    before = checkpoint.about["identity"]
+    now = asked.identity
     keys = [key for key in {**before, **now} if not key.startswith(_IN_THE_HISTORY) and before.get(key) != now.get(key)]
     if None in (before.get("data.overlong"), now["data.overlong"]):  # on one side, no record was too long
         keys = [key for key in keys if key != "data.overlong"]

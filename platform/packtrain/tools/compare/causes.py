@@ -56,14 +56,16 @@ def _work(slow: Measured, fast: Measured) -> Iterator[str]:
 
 
 def _machines(slow: Measured, fast: Measured) -> Iterator[str]:
-    ours, theirs = slow.environment, fast.environment
+    ours = slow.environment
+    theirs = fast.environment
     if not (ours and theirs):
         return
 
     def unlike(key: str) -> bool:
         return key in ours and key in theirs and ours[key] != theirs[key]
 
-    on_cpu, reasons = ours.get("device") == "cpu", []
+    on_cpu = ours.get("device") == "cpu"
+    reasons = []
     if on_cpu and unlike("cpu_capability"):
         held = f", although its CPU has {ours['cpu_has']}" if ours.get("cpu_has") == theirs["cpu_capability"] else ""
         reasons.append(

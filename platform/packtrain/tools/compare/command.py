@@ -23,7 +23,8 @@ def short_names(locations: Sequence[Location]) -> list[str]:
     """The shortest ends of the paths that tell them apart."""
     parts = [location.path.split("/") for location in locations]
     for depth in range(1, max(map(len, parts)) + 1):
-        if len(set(names := ["/".join(each[-depth:]) for each in parts])) == len(locations):
+        names = ["/".join(each[-depth:]) for each in parts]
+        if len(set(names)) == len(locations):
             return names
     return [f"{location.name} ({number})" for number, location in enumerate(locations, 1)]
 
@@ -50,11 +51,9 @@ def compare(
             )
         return dict(zip(logs, list(values) * len(logs), strict=False))
 
-    counts, lengths, card = (
-        for_each_log("--devices", devices),
-        for_each_log("--seq-len", seq_len),
-        gpu and named_gpu(gpu),
-    )
+    counts = for_each_log("--devices", devices)
+    lengths = for_each_log("--seq-len", seq_len)
+    card = gpu and named_gpu(gpu)
     is_preset = model and (model in PRESETS or ("/" not in model and not os.path.isdir(model)))
     config = model_config(Model(preset=model) if is_preset else Model(source=model)) if model else None
     runs = [

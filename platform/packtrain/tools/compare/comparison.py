@@ -80,7 +80,8 @@ def _differences(described: Sequence[dict[str, Any]], partial: bool) -> dict[str
 
 def _explain(first: Measured, second: Measured) -> Iterator[str]:
     slow, fast = sorted((first, second), key=lambda run: run.rate)
-    ratio, noise = fast.rate / slow.rate, max(LEAST_NOISE, math.hypot(slow.scatter, fast.scatter))
+    ratio = fast.rate / slow.rate
+    noise = max(LEAST_NOISE, math.hypot(slow.scatter, fast.scatter))
     unit = "GPU" if all(run.from_log or run.environment.get("device") == "cuda" for run in (slow, fast)) else "device"
     rates = f"{fast.rate:,.0f} against {slow.rate:,.0f} tokens/s"
     if level := ratio - 1 <= noise:
@@ -119,7 +120,8 @@ def _doubts(run: Measured, config: ModelConfig | None, gpu: Gpu | None) -> Itera
         yield f"For {run.name}'s MFU, add --model."
     if not (gpu and run.from_log and run.mfu and run.mfu > _SUSPECT_MFU):
         return
-    needed, peak = run.mfu * _peak(run, gpu) / 1e12, _peak(run, gpu) / 1e12
+    needed = run.mfu * _peak(run, gpu) / 1e12
+    peak = _peak(run, gpu) / 1e12
     about = f"{run.name}: about {float(f'{run.rate:.2g}'):,.0f} tokens/s for each GPU"
     if run.mfu > 1:
         text = (

@@ -59,13 +59,15 @@ class Measured:
 
 def steady(iterations: np.ndarray, seconds: np.ndarray, starts: Sequence[int]) -> np.ndarray:
     """A mask without the warm-up after each start. It always leaves at least one iteration."""
-    keep, usual = np.ones(len(seconds), bool), np.median(seconds)
+    keep = np.ones(len(seconds), bool)
+    usual = np.median(seconds)
     for start in {int(iterations[0]), *starts}:
         at = int(np.searchsorted(iterations, start))
         while at < len(keep) and (
             (start in starts and iterations[at] < start + WARM_UP) or seconds[at] > _SLOW_START * usual
         ):
-            keep[at], at = False, at + 1
+            keep[at] = False
+            at = at + 1
     keep[-1] |= not keep.any()
     return keep
 
@@ -86,7 +88,8 @@ def _agreed_devices(location: Location, log: MegatronLog, by_rates: float | None
     sizes = [log.settings.get(f"parallel.{axis}") for axis in ("tensor", "pipeline", "data")]
     sizes += [log.settings.get(key, 1) for key in ("context_parallel_size", "ds_sequence_parallel_size")]
     counts: dict[str, float] = {f"a world size of {count}": count for count in sorted(log.device_counts)}
-    if len(whole := [size for size in sizes if isinstance(size, int)]) == len(sizes):
+    whole = [size for size in sizes if isinstance(size, int)]
+    if len(whole) == len(sizes):
         counts[f"parallel sizes that make {math.prod(whole)}"] = math.prod(whole)
     if by_rates:
         counts[f"tokens/s in all and for each GPU that make {by_rates:.0f}"] = by_rates
@@ -102,7 +105,8 @@ def measure_log(name: str, location: Location, devices: int | None, seq_len: int
     log = read_log(location)
     numbers = sorted(log.iterations)
     for before, after in itertools.pairwise(numbers):
-        first, second = log.iterations[before], log.iterations[after]
+        first = log.iterations[before]
+        second = log.iterations[after]
         for total, key in (("consumed_samples", "batch"), ("consumed_tokens", "tokens")):
             if second.get(total, 0) > first.get(total, np.inf):
                 second.setdefault(key, (second[total] - first[total]) / (after - before))
@@ -148,12 +152,12 @@ def measure_log(name: str, location: Location, devices: int | None, seq_len: int
             f"{name} counts {logged:,.0f} tokens a sample, but its samples have {length:,.0f}, "
             f"so its logged tokens/s are {logged / length:.2f}x the ones here."
         )
-    times, length, count = (
-        np.array([line["seconds"] for line in lines]),
-        length or logged or 0,
-        max(round(count or 1), 1),
-    )
-    seconds, tokens, tflops = float(np.median(times)), max(round(length), 1) * batch, median("tflops")
+    times = np.array([line["seconds"] for line in lines])
+    length = length or logged or 0
+    count = max(round(count or 1), 1)
+    seconds = float(np.median(times))
+    tokens = max(round(length), 1) * batch
+    tflops = median("tflops")
     settings = {key: value for key, value in log.settings.items() if key != "devices"}
     return Measured(
         name=name,

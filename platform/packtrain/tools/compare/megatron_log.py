@@ -78,7 +78,9 @@ class MegatronLog:
 
 
 def read_log(location: Location) -> MegatronLog:
-    log, last, starting = MegatronLog(), 0, False
+    log = MegatronLog()
+    last = 0
+    starting = False
     for line in _lines(location):
         line = _COLOUR.sub("", line).replace("\xa0", " ")
         starts = list(_ITERATION.finditer(line))  # several ranks may have written into one line
@@ -86,12 +88,14 @@ def read_log(location: Location) -> MegatronLog:
             if "seconds" in (values := _values(line[found.end() : end])):
                 if starting or int(found[1]) < last:
                     log.restarts.add(int(found[1]))
-                last, starting = int(found[1]), False
+                last = int(found[1])
+                starting = False
                 log.iterations[last] = log.iterations.get(last, {}) | values
         if not starts and (settings := _settings(line)):
             if not starting:
                 log.device_counts = set()
-            if isinstance(count := settings.get("devices"), int):
+            count = settings.get("devices")
+            if isinstance(count, int):
                 log.device_counts.add(count)
             log.settings |= settings
             starting = True

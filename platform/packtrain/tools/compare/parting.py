@@ -9,7 +9,8 @@ from packtrain.runs.folder import RunFolder
 
 def parting(one: RunFolder, other: RunFolder) -> dict[str, Any] | None:
     """None if they have no iteration in common. `field` is None if they agree through `iteration`."""
-    theirs, found = other.records(), None
+    theirs = other.records()
+    found = None
     their = next(theirs, None)
     for our in one.records(their["iteration"] if their else 1):
         while their and their["iteration"] < our["iteration"]:

@@ -50,7 +50,8 @@ TABLE = Table(
 )
 _DIALECT = hf_trainer.Dialect(("micro_batch_size", 1), ("num_epochs", 1), ("lr_scheduler", "cosine"), "optimizer")
 _COLUMNS = {"field_messages": "messages", "field_chosen": "chosen", "field_rejected": "rejected"}
-_DEFAULT_WARMUP, _LONGEST_DEFAULT_WARMUP = 0.03, 100
+_DEFAULT_WARMUP = 0.03
+_LONGEST_DEFAULT_WARMUP = 100
 
 
 def convert_file(it: Conversion, devices: int | None) -> Conversion:
@@ -85,7 +86,8 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
 
 def _schedule(it: Conversion) -> None:
     """Axolotl rounds a share down, takes a warmup_steps of 0 as it stands, and warms up by default."""
-    keys, steps = it.keys, it.keys.get("train.iterations")
+    keys = it.keys
+    steps = it.keys.get("train.iterations")
     if "cosine_min_lr_ratio" in it and keys["optim.schedule"] == "cosine":
         keys["optim.min_lr_ratio"] = it.number("cosine_min_lr_ratio")
     if it.get("lr_scheduler") == "constant":
@@ -113,7 +115,8 @@ def _adapter(it: Conversion) -> None:
 
 
 def _source(it: Conversion, entry: dict[str, Any]) -> dict[str, Any]:
-    path, kind = str(entry.pop("path")), str(entry.pop("type", "alpaca"))
+    path = str(entry.pop("path"))
+    kind = str(entry.pop("type", "alpaca"))
     is_local = os.path.exists(path) or Path(path).suffix[1:].isalpha() or path.startswith((".", "/")) or "://" in path
     source: dict[str, Any] = {"path" if is_local else "hub": path}
     names = {"field": "field"} | ({} if is_local else {"name": "config", "split": "split", "revision": "revision"})

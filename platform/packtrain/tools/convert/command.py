@@ -80,7 +80,8 @@ def _take_over(it: Conversion, config: Conversion) -> None:
 
 def _valid_recipe(it: Conversion) -> dict[str, Any]:
     """Without each value that a recipe cannot have, which gets a note instead."""
-    batch, replicas = it.keys.get("batch.global_size"), it.keys.get("parallel.data")
+    batch = it.keys.get("batch.global_size")
+    replicas = it.keys.get("parallel.data")
     if isinstance(batch, int) and isinstance(replicas, int) and 0 < batch < replicas:
         it.keys["parallel.data"] = batch
         it.note("to do", "parallel.data", f"a batch of {batch} has work for only that many of the {replicas} replicas")

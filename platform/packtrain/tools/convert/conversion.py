@@ -78,7 +78,8 @@ class Conversion:
                 self.keys[key] = str(self.get(name)) if is_text else self.number(name)
 
     def account_for_the_rest(self) -> None:
-        noted, known = {note.setting for note in self.notes}, self.table.keys
+        noted = {note.setting for note in self.notes}
+        known = self.table.keys
         for name, setting in self.settings.items():
             if name in noted:
                 continue

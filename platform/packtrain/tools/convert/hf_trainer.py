@@ -58,7 +58,8 @@ class Dialect(NamedTuple):
 def convert_trainer(it: Conversion, dialect: Dialect, devices: int | None, replicas: int, packs: bool) -> None:
     it.keys |= {"seed": 42, "optim.lr": dialect.lr, "optim.weight_decay": 0, "optim.first_step": 0}
     it.take_the_same()
-    keys, steps = it.keys, 0 if str(it.get("max_steps", 0)).startswith("-") else it.number("max_steps", 0)
+    keys = it.keys
+    steps = 0 if str(it.get("max_steps", 0)).startswith("-") else it.number("max_steps", 0)
     keys |= {"train.iterations": steps} if steps else {"train.epochs": it.number(*dialect.epochs)}
     keys["optim.betas"] = [it.number("adam_beta1", 0.9), it.number("adam_beta2", 0.999)]
     _schedule(it, dialect)
@@ -86,7 +87,8 @@ def convert_trainer(it: Conversion, dialect: Dialect, devices: int | None, repli
 
 
 def _schedule(it: Conversion, dialect: Dialect) -> None:
-    keys, style = it.keys, str(it.get(*dialect.schedule))
+    keys = it.keys
+    style = str(it.get(*dialect.schedule))
     keys |= {"optim.schedule": _SCHEDULES.get(style, "cosine"), "optim.min_lr_ratio": 0}
     if style not in _SCHEDULES:
         it.unsupported(dialect.schedule[0], "cosine stands in for it")

@@ -58,7 +58,9 @@ def _alone(node: Facts) -> Iterator[tuple[str, str, str]]:
     if "error" in node:
         yield "start", f"it cannot run a rank: {node['error']}", "install Packtrain's dependencies there"
         return
-    limits, has, uses = node["limits"], node["cpu_has"], node["cpu_capability"]
+    limits = node["limits"]
+    has = node["cpu_has"]
+    uses = node["cpu_capability"]
     if node["device"] == "cpu":
         if _VECTOR_RANK.get(uses, 2) < _VECTOR_RANK.get(has, 0):
             held = "ATEN_CPU_CAPABILITY" in limits

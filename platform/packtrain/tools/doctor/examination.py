@@ -51,9 +51,12 @@ def _proof(shared: Location | None) -> Iterator[str]:
 def _on_cluster(device: str, deep: bool, shared: Location | None, proof: str) -> dict[str, dict[str, Any]]:
     import ray
 
-    actors, nodes, machines = {}, dict[str, dict[str, Any]](), dict[str, list[str]]()
+    actors = {}
+    nodes = dict[str, dict[str, Any]]()
+    machines = dict[str, list[str]]()
     for node in sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeID"]):
-        name, resources = f"{node['NodeID'][:8]} ({node['NodeManagerHostname']})", node["Resources"]
+        name = f"{node['NodeID'][:8]} ({node['NodeManagerHostname']})"
+        resources = node["Resources"]
         actor = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]})(Examiner)
         actors[name] = actor.remote(node["NodeManagerAddress"], device)
         nodes[name] = {"ray_cpus": resources.get("CPU", 0), "ray_gpus": resources.get("GPU", 0)}
@@ -80,7 +83,8 @@ def _on_cluster(device: str, deep: bool, shared: Location | None, proof: str) ->
                 nodes[name] |= facts
         ring = [name for name, node in nodes.items() if "error" not in node and (node["ray_cpus"] or node["ray_gpus"])]
         for pairs in neighbours(ring) if deep else ():
-            stores, calls = collect({first: actors[first].store_address.remote() for first, _ in pairs}), {}
+            stores = collect({first: actors[first].store_address.remote() for first, _ in pairs})
+            calls = {}
             for pair in (pair for pair in pairs if pair[0] in stores):
                 kind = "cuda" if all(nodes[name]["device"] == "cuda" for name in pair) else "cpu"
                 calls |= {name: actors[name].pair_up.remote(kind, stores[pair[0]], n) for n, name in enumerate(pair)}

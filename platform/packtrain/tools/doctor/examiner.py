@@ -25,8 +25,11 @@ _WRITTEN_BYTES = 1 << 25
 class Examiner:
     def __init__(self, address: str, device: str) -> None:
         cards = len(glob.glob("/dev/nvidia[0-9]*")) if device != "cpu" else 0
-        self._address, self._cards, self._device = address, cards, "cuda" if cards and torch_has_cuda() else "cpu"
-        self._server, self._listener = ForkServer(self._device), listening_socket(address)
+        self._address = address
+        self._cards = cards
+        self._device = "cuda" if cards and torch_has_cuda() else "cpu"
+        self._server = ForkServer(self._device)
+        self._listener = listening_socket(address)
 
     def __repr__(self) -> str:
         return "Examiner(packtrain doctor)"
@@ -80,7 +83,8 @@ class Examiner:
 
 def _answers(children: list[Child]) -> list[Any]:
     """A text in place of an answer says what went wrong."""
-    answers, deadline = [], time.monotonic() + _PATIENCE_SECONDS
+    answers = []
+    deadline = time.monotonic() + _PATIENCE_SECONDS
     for child in children:
         try:
             ready = child.link.poll(max(deadline - time.monotonic(), 0))
@@ -97,7 +101,8 @@ def _storage(folder: Location, proof: str | None) -> dict[str, Any]:
     try:
         if proof and (folder / proof).size() is None:
             return {"error": "is not the folder that the command sees"}
-        data, started = os.urandom(1 << 20) * (_WRITTEN_BYTES >> 20), time.perf_counter()
+        data = os.urandom(1 << 20) * (_WRITTEN_BYTES >> 20)
+        started = time.perf_counter()
         file.write(data)
         rate = _WRITTEN_BYTES / (time.perf_counter() - started)
         return {"write": rate, "free": shutil.disk_usage(folder.path).free if folder.is_local else None}

@@ -29,7 +29,8 @@ def nothing_fits(recipe: Recipe, config: ModelConfig, on: Hardware) -> InputErro
     else:
         fullest = {id(each): max(each["phases"], key=lambda phase: phase["needed_bytes"]) for each in tried}
         least = min(tried, key=lambda each: fullest[id(each)]["needed_bytes"])
-        start, needed = fullest[id(least)]["start"], fullest[id(least)]["needed_bytes"] / _GIB
+        start = fullest[id(least)]["start"]
+        needed = fullest[id(least)]["needed_bytes"] / _GIB
         problem = f"the leanest, {least['layout']}, needs {needed:.0f} GiB a rank"
         problem += f" in the phase from iteration {start}" if start > 1 else ""
         problem += ", with room for the runtime and the estimate's error"

@@ -29,7 +29,8 @@ def plan(
     trace: bool = False,
     host_memory_gib: float | None = None,
 ) -> dict[str, Any]:
-    config, parallel = trained_config(recipe), recipe.parallel
+    config = trained_config(recipe)
+    parallel = recipe.parallel
     hardware = None if gpu else _live_hardware(recipe, network_gbps, cpus_will_do=not trace)
     if hardware:
         hardware = replace(hardware, nodes=nodes or hardware.nodes, per_node=per_node or hardware.per_node)

@@ -59,7 +59,8 @@ def predict(
     shown = ("fits", "memory_bytes", "needed_bytes", "tokens_per_s", "deferred_micro_batches")
     listed = [{"start": start, **{key: phase[key] for key in shown}} for start, phase in each.items()]
     on_devices = all(phase["needed_bytes"] <= on.seen_by(layout).memory for phase in listed)
-    host, on_hosts = None, True
+    host = None
+    on_hosts = True
     if on.device == "cuda":  # a CPU rank's memory is its node's
         memory = host_memory(
             phases[1], config, layout, min(on.per_node // layout.tensor * layout.tensor, layout.world_size)
@@ -77,13 +78,16 @@ def predict(
 
 
 def _micro_size(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> int:
-    width, memory = BYTES_PER_VALUE[on.precision], on.seen_by(layout).memory
+    width = BYTES_PER_VALUE[on.precision]
+    memory = on.seen_by(layout).memory
     return micro_size(recipe, config, layout, on.device, width, memory, on.nodes)
 
 
 def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> dict[str, Any]:
     micro = _micro_size(recipe, config, layout, on)
-    seen, width, seq_len = on.seen_by(layout), BYTES_PER_VALUE[on.precision], recipe.data.seq_len
+    seen = on.seen_by(layout)
+    width = BYTES_PER_VALUE[on.precision]
+    seq_len = recipe.data.seq_len
     capability = on.gpu.capability if on.gpu else None
     deferred = most_deferred(recipe, config, layout, micro, on.device, width, seen.memory, capability)
     memory = rank_memory(recipe, config, layout, micro, on.device, width, deferred, capability)
@@ -191,7 +195,8 @@ def _candidates(
     micro_sizes: tuple[int, ...] = _MICRO_SIZES,
 ) -> Iterator[tuple[Layout, Iterator[dict[int, Recipe]]]]:
     """Each layout with each of its settings, at rising micro-batch sizes. A phase with a size of its own keeps it."""
-    first, largest_batch = phases[1], max(each.batch.global_size for each in phases.values())
+    first = phases[1]
+    largest_batch = max(each.batch.global_size for each in phases.values())
     widest = min(on.per_node, *config.tensor_limits.values())
     for tp in (size for size in range(1, widest + 1) if on.per_node % size == 0):
         groups = on.nodes * on.per_node // tp

@@ -148,11 +148,14 @@ def iteration_time(
 ) -> IterationTime:
     """`deferred` is the schedule's `most_deferred`."""
     on, tp, hidden, width = on.seen_by(layout), layout.tensor, config.hidden_size, BYTES_PER_VALUE[on.precision]
-    cuda, zero, seq_len = on.device == "cuda", recipe.parallel.zero, recipe.data.seq_len
+    cuda = on.device == "cuda"
+    zero = recipe.parallel.zero
+    seq_len = recipe.data.seq_len
     steps = accumulation(recipe.batch.global_size, layout.data, micro)
     tokens = len(even_split(recipe.batch.global_size, layout.data, 0)) * seq_len / steps
     layer, head = _passes(recipe, config, tp, tokens, on)
-    stages, weight_passes = [], []
+    stages = []
+    weight_passes = []
     counts = zip(
         stage_layers(config, layout.pipeline, seq_len), stage_weights(config, tp, layout.pipeline, seq_len), strict=True
     )
@@ -182,15 +185,14 @@ def iteration_time(
     # Each rank of a group has a ring of its own, and the rings share their node's network.
     across = on.link if one_node else min(on.link, on.network / min(layout.replica_size, on.per_node))
     gathered = max(each.total for each in stage_weights(config, tp, layout.pipeline, seq_len)) if zero == 3 else weights
-    scatter, spread = (
-        gather(weights * (8 if recipe.train.exact else 4), layout.data, across),
-        gather(gathered * width, layout.data, across),
-    )
+    scatter = gather(weights * (8 if recipe.train.exact else 4), layout.data, across)
+    spread = gather(gathered * width, layout.data, across)
 
     def exposed(traffic: float, beside: float) -> float:
         return max(_NEVER_HIDDEN * traffic, traffic - beside) if cuda or not one_node else traffic
 
-    backward, forward = compute * 2 / 3, compute / 3
+    backward = compute * 2 / 3
+    forward = compute / 3
     data = {
         0: exposed(2 * scatter, backward),
         1: exposed(scatter, backward) + exposed(spread, forward),

@@ -13,7 +13,8 @@ from packtrain.tools.report.page import page
 
 
 def report(targets: Sequence[str], out: str) -> str:
-    locations, target = [Location.of(Run(each).dir) for each in targets], Location.of(out)
+    locations = [Location.of(Run(each).dir) for each in targets]
+    target = Location.of(out)
     if target.is_dir() or not target.name.endswith((".html", ".htm")):
         raise InputError(f"--out {out} must name an .html file")
     html = page({name: RunFolder(location) for name, location in zip(short_names(locations), locations, strict=True)})

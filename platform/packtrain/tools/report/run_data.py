@@ -69,14 +69,18 @@ class _History:
     """What the page needs of the records, gathered in one pass and in bounded memory."""
 
     def __init__(self, branch: dict[str, Any], incidents: list[int], starts: list[float]) -> None:
-        self.iteration, self.tokens, self.sampled = branch["iteration"], branch["tokens"], Sampled()
+        self.iteration = branch["iteration"]
+        self.tokens = branch["tokens"]
+        self.sampled = Sampled()
         self.sums: dict[str, float] = defaultdict(float)
-        self.incident_tokens, self._incidents = np.zeros(len(incidents)), np.array(incidents)
+        self.incident_tokens = np.zeros(len(incidents))
+        self._incidents = np.array(incidents)
         self._starts, self.last_times = starts, np.array(starts)  # when each driver finished its last iteration
         self.points: dict[str, np.ndarray] = {}  # by curve: its tokens, iterations and values
 
     def add(self, column: dict[str, np.ndarray]) -> None:
-        iterations, times = column["iteration"], column["time"][np.isfinite(column["time"])]
+        iterations = column["iteration"]
+        times = column["time"][np.isfinite(column["time"])]
         # An iteration whose record is missing counts with the tokens of the next one that has a record.
         tokens = self.tokens + np.nancumsum(column["tokens"] * np.diff(iterations, prepend=self.iteration))
         later = (self._incidents > self.iteration) | (self.sampled.seen == 0)
@@ -101,7 +105,8 @@ class _History:
 def load(folder: RunFolder) -> RunData:
     events = [event for _, event in read_lines(folder.events)]
     branch = next((event for event in reversed(events) if event["event"] == "branch"), {"iteration": 0, "tokens": 0})
-    incidents, starts = _incidents(events), [event["time"] for event in events if event["event"] == "start"]
+    incidents = _incidents(events)
+    starts = [event["time"] for event in events if event["event"] == "start"]
     names = [name for record in last_lines(folder.metrics, 1) for name in record.get("sources", ())]
     history = _History(branch, [at for _, at, _ in incidents], starts)
     for block in iteration_blocks(folder, names):
@@ -113,7 +118,8 @@ def load(folder: RunFolder) -> RunData:
     if "parent" in branch:
         marks.insert(0, Mark(branch["tokens"], "branch", branch["iteration"], f"from {branch['parent']}"))
     wall = _wall(events, history.last_times, history.sums["iteration_ms"] / 1000)
-    losses, validations = curves["loss"].values, curves["validation_loss"].values
+    losses = curves["loss"].values
+    validations = curves["validation_loss"].values
     summary = {
         "iterations": f"{history.iteration:,}",
         "tokens": f"{history.tokens:,.0f}",
@@ -138,7 +144,9 @@ def load(folder: RunFolder) -> RunData:
 
 
 def _incidents(events: list[dict[str, Any]]) -> list[tuple[str, int, str]]:
-    found, shape, iteration = [], "", 1
+    found = []
+    shape = ""
+    iteration = 1
     for event in events:
         iteration = event.get("iteration") or iteration
         if event["event"] == "fault":
@@ -151,7 +159,8 @@ def _incidents(events: list[dict[str, Any]]) -> list[tuple[str, int, str]]:
             found = [each for each in found if each[1] <= iteration or each[0] not in ("phase", "spike")]
             found.append(("rollback", iteration, f"what came after is in {event['path']}"))
         elif event["event"] == "layout":
-            before, shape = shape, f"TP{event.get('tp')} x PP{event.get('pp')} x DP{event.get('dp')}"
+            before = shape
+            shape = f"TP{event.get('tp')} x PP{event.get('pp')} x DP{event.get('dp')}"
             if before not in ("", shape):
                 found.append(("resize", iteration, f"from {before} to {shape}"))
     # A new driver may train an iteration again, and then tells of its phase or its spike again.

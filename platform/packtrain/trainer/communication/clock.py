@@ -20,7 +20,8 @@ class Clock:
     """On a GPU each mark is an event in the stream, which the device reaches some time after the host has set it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._on_gpu, self._running = device.type != "cpu", False
+        self._on_gpu = device.type != "cpu"
+        self._running = False
         self._marks: list[tuple[str, Any]] = []
         self.is_waiting = False  # for other ranks
 
@@ -53,7 +54,9 @@ class Clock:
         self._begin([("", self._now())])
 
     def _begin(self, marks: list[tuple[str, Any]]) -> None:
-        self._started, self._marks, self._reached = time.perf_counter(), marks, 1
+        self._started = time.perf_counter()
+        self._marks = marks
+        self._reached = 1
         self._own: list[tuple[Any, Any, int]] = []
 
     def mark(self, phase: str) -> None:
@@ -63,9 +66,10 @@ class Clock:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around a wait for other ranks."""
+        """Counts the time within it as a wait for other ranks."""
         self.mark("compute")
-        before, self.is_waiting = self.is_waiting, True
+        before = self.is_waiting
+        self.is_waiting = True
         yield
         self.is_waiting = before
         self.mark("communication")
@@ -87,7 +91,8 @@ class Clock:
         phases = dict.fromkeys(PHASES, 0.0)
         for (_, start), (phase, end) in itertools.pairwise(self._marks[:reached]):
             phases[phase] += self._between(start, end)
-        own, started = self._own, self._started
+        own = self._own
+        started = self._started
         self._begin(self._marks[reached - 1 :])
         return {
             "iteration_ms": (self._started - started) * 1000,

@@ -26,12 +26,14 @@ class Rendezvous:
     """Once it exists, every rank has started, so no deadline counts a rank's imports."""
 
     def __init__(self, launch: Launch, spec: RankSpec, device: torch.device, store_descriptor: int | None) -> None:
-        self._device, stated = device, launch.recipe.train.hang_timeout
+        self._device = device
+        stated = launch.recipe.train.hang_timeout
         self._seconds = CONNECT_SECONDS if isinstance(stated, str) else max(CONNECT_SECONDS, stated)
         self._variable = "NCCL_SOCKET_IFNAME" if launch.device == "cuda" else "GLOO_SOCKET_IFNAME"
         interface = os.environ.get(self._variable) or "chosen by the library"
         here = f"{spec.node[:8]} ({socket.gethostname()}, interface {interface})"
-        size, rank = launch.layout.world_size, spec.rank
+        size = launch.layout.world_size
+        rank = spec.rank
         try:
             if rank:  # rank 0's socket listens before any rank starts
                 socket.create_connection(spec.store, self._seconds).close()

@@ -52,7 +52,7 @@ class Mesh:
 
     @property
     def tensor(self) -> Axis:
-        """Its rank group."""
+        """The ranks that share each layer with this one."""
         return self.axes["tensor"]
 
     @property
@@ -86,7 +86,7 @@ class Mesh:
         return values.pin_memory().to(self.device, non_blocking=True) if self.on_gpu else values
 
     def send_to_device(self, numbers: Sequence[float]) -> Tensor:
-        """As fp64."""
+        """The numbers as an fp64 vector on the device."""
         return self.to_device(torch.tensor(numbers, dtype=torch.float64))
 
     def sum_(self, x: Tensor) -> Tensor:
@@ -124,7 +124,8 @@ def build_mesh(launch: Launch, rank: int, device: torch.device, new_group: NewGr
 
 def join(launch: Launch, spec: RankSpec, store_descriptor: int | None) -> Mesh:
     """Connect to the other ranks. Every group carries one sum before this returns, since NCCL connects lazily."""
-    size, rank = launch.layout.world_size, spec.rank
+    size = launch.layout.world_size
+    rank = spec.rank
     device = torch.device("cuda", spec.device_index) if launch.device == "cuda" else torch.device("cpu")
     if launch.device == "cuda":
         torch.cuda.set_device(device)

@@ -12,7 +12,7 @@ def check_overrides(*subclasses: type) -> None:
     """Everything that one of these classes defines must exist in its base, or be set by the base's constructor."""
     for subclass in subclasses:
         base = subclass.__mro__[1]
-        set_by_the_constructor = inspect.unwrap(vars(base)["__init__"]).__code__.co_names
+        set_by_the_constructor = inspect.unwrap(inspect.getattr_static(base, "__init__")).__code__.co_names
         for name in vars(subclass):
             if not (name.startswith("__") or hasattr(base, name) or name in set_by_the_constructor):
                 raise _renamed(base.__name__, name)

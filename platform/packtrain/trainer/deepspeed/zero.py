@@ -70,17 +70,21 @@ class _Mpu:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.get_data_parallel_group = lambda: group
-        self.get_data_parallel_rank, self.get_data_parallel_world_size = group.rank, group.size
+        self.get_data_parallel_rank = group.rank
+        self.get_data_parallel_world_size = group.size
         self.get_model_parallel_group = lambda: None
-        self.get_model_parallel_rank, self.get_model_parallel_world_size = lambda: 0, lambda: 1
+        self.get_model_parallel_rank = lambda: 0
+        self.get_model_parallel_world_size = lambda: 1
 
 
 class Zero:
     """The model that `build` makes, with its parameters in `buckets`."""
 
     def __init__(self, launch: Launch, mesh: Mesh, build: Callable[[], ModelShard]) -> None:
-        self.stage, self._group = launch.recipe.parallel.zero, mesh.zero_group
-        settings, mpu = _settings(launch), _Mpu(self._group)
+        self.stage = launch.recipe.parallel.zero
+        self._group = mesh.zero_group
+        settings = _settings(launch)
+        mpu = _Mpu(self._group)
         _start_deepspeed(mesh)
         partitioning: Any = contextlib.nullcontext()
         if self.stage == 3:  # each layer is partitioned as it is made, so the whole shard never exists
@@ -104,7 +108,8 @@ class Zero:
         return slice(self._group.rank() * size, (self._group.rank() + 1) * size)
 
     def _flat_buckets(self) -> list[Bucket]:
-        zero, buckets = self.engine.optimizer, []
+        zero = self.engine.optimizer
+        buckets = []
         for number, flat in enumerate(zero.bit16_groups_flat):
             master = zero.single_partition_of_fp32_groups[number].requires_grad_(False)
             pairs = zip(zero.round_robin_bit16_groups[number], zero.round_robin_bit16_offsets[number], strict=True)
@@ -134,7 +139,7 @@ class Zero:
             self.engine.optimizer.release_backward_leftovers()
 
     def drop_gathered_weights(self) -> None:
-        """At stage 3, before the partitions change."""
+        """Frees the weights that ZeRO-3 holds whole. Call it before the partitions change."""
         if self.stage == 3:
             self.engine.optimizer.partition_all_parameters()
 
@@ -181,7 +186,8 @@ def _start_deepspeed(mesh: Mesh) -> None:
 
 def _settings(launch: Launch) -> dict[str, Any]:
     """Stage 0 is stage 1 over a group of one rank."""
-    config, stage = launch.config, max(launch.recipe.parallel.zero, 1)
+    config = launch.config
+    stage = max(launch.recipe.parallel.zero, 1)
     zero: dict[str, Any] = {"stage": stage, "parameter_alignment": True}
     if stage == 3:
         layer = max(config.layer_weights) // launch.layout.tensor

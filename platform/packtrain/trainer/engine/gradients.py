@@ -27,7 +27,8 @@ class BucketSum:
     """One bucket's gradient. Nothing is cleared between uses: the first to write to a member overwrites it."""
 
     def __init__(self, bucket: Bucket, transient: bool) -> None:
-        self.bucket, self.transient = bucket, transient
+        self.bucket = bucket
+        self.transient = transient
         self.whole = None if transient else self.allocate()
         self.own = (
             torch.empty_like(bucket.working, dtype=torch.float32) if self.whole is None else self.whole[bucket.own]
@@ -57,7 +58,8 @@ class Gradients:
     grid_exponent = 0  # of exact sums
 
     def __init__(self, buckets: Sequence[Bucket], mesh: Mesh, zero: int, always_transient: bool = False) -> None:
-        self._mesh, self._zero = mesh, zero
+        self._mesh = mesh
+        self._zero = zero
         self._every_micro_batch = always_transient or (zero > 1 and mesh.data.size > 1)
         self._sums = [BucketSum(bucket, self._every_micro_batch and not bucket.holds_vectors) for bucket in buckets]
         self._overlap = mesh.data.sends_in_the_background  # otherwise reducing early would only add waits
@@ -83,7 +85,8 @@ class Gradients:
                 self._receive()  # what the last micro-batch left in flight
             total.whole = total.allocate()
         assert total.whole is not None
-        member, first = total.bucket.members[number], number not in total.written
+        member = total.bucket.members[number]
+        first = number not in total.written
         total.written.add(number)
         return total.whole[member.offset : member.end].view(member.shape), first
 
@@ -137,7 +140,8 @@ class Gradients:
 
     @torch.no_grad()
     def _send_next(self) -> None:
-        total, group = self._unsent[-1], self._mesh.data.group
+        total = self._unsent[-1]
+        group = self._mesh.data.group
         whole = total.close()
         self._unsent.pop()
         if total.transient:
@@ -163,7 +167,8 @@ class Gradients:
                     total.own.add_(part)
                 else:
                     total.own.copy_(part)
-                total.whole, total.own_is_set = None, True
+                total.whole = None
+                total.own_is_set = True
 
     @torch.no_grad()
     def finish(self) -> Tensor:
@@ -182,7 +187,7 @@ class Gradients:
         return _square_sum(counted, mesh.device)
 
     def _sum_within_the_replica(self, parts: Mapping[BucketSum, Tensor]) -> None:
-        """Over the further axes that each bucket's placement names."""
+        """Sums each bucket's gradient over the axes, beside the replicas', that its placement names."""
         for name, axis in self._mesh.axes.items():
             summed = {each: part for each, part in parts.items() if name in each.bucket.sharding.summed_over}
             sum_together([part for each, part in summed.items() if not each.bucket.sharding.is_cut], axis)
@@ -191,7 +196,7 @@ class Gradients:
                     axis.sum_(part)
 
     def squared_norm(self, terms: Sequence[float]) -> float | None:
-        """From the sum of all ranks' terms. None if the iteration must be computed again."""
+        """The gradient's squared norm, from all ranks' summed terms. None if the iteration must be repeated."""
         return terms[0]
 
 

@@ -18,8 +18,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def build_model(launch: Launch, mesh: Mesh, link: Link) -> ModelShard:
-    """On the rank's device, with empty parameters."""
-    recipe, layout = launch.recipe, launch.layout
+    """This rank's shard of the model, on its device and with empty parameters."""
+    recipe = launch.recipe
+    layout = launch.layout
 
     def warn(cause: str) -> None:
         link.send(Notice("compile_failed", f"a kernel could not be compiled, and runs slower as written ({cause})"))

@@ -22,7 +22,7 @@ from packtrain_models.batch import TokenBatch
 
 
 def state_digest(views: Sequence[View], mesh: Mesh) -> str:
-    """The same as a checkpoint of this state has."""
+    """The digest of the live state, which equals that of its checkpoint."""
     terms = []
     for (name, box), tensors in views:
         for kind, values in tensors.items():
@@ -35,12 +35,12 @@ def state_digest(views: Sequence[View], mesh: Mesh) -> str:
 
 
 def check_interval(budget: float, micro_batches: int, stages: int) -> int:
-    """In iterations. `micro_batches` are one replica's, and a check sends one more through an empty pipeline."""
+    """The iterations between two checks. A check adds one micro-batch to a replica's, in an empty pipeline."""
     return math.ceil(stages / (budget * (micro_batches + stages - 1)))
 
 
 class Answer(NamedTuple):
-    """A rank's."""
+    """A rank's fingerprints of the micro-batch that all replicas computed."""
 
     outputs: int
     gradients: int
@@ -49,7 +49,8 @@ class Answer(NamedTuple):
 
 def cross_check(engine: Engine, stage: PipelineStage, batch: TokenBatch, scale: float, node: str, agreed: int) -> None:
     """Every replica computes this one micro-batch, since those that did not would only wait for the others."""
-    mesh, gradients = engine.mesh, engine.gradients
+    mesh = engine.mesh
+    gradients = engine.gradients
     assert isinstance(gradients, ExactGradients)
     with gradients.fingerprinting() as fingerprints:
         stage.train(engine, [batch], scale)

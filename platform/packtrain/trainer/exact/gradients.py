@@ -22,7 +22,10 @@ from packtrain_models.devices.backend import backend_of
 from packtrain_models.layers.deferral import WeightProduct
 from packtrain_models.layers.transfers import Wait, start_all_reduce, start_reduce_scatter
 
-_FEWEST_BITS, _USUAL_BITS, _MOST_BITS = 52, 58, 62  # that the bound may take on the grid
+# The bits that the bound on the sums may take as a fixed-point number.
+_FEWEST_BITS = 52
+_USUAL_BITS = 58
+_MOST_BITS = 62
 _ROW = 32  # every partition begins on a multiple of this, so the rows are the same at any replica count
 
 
@@ -86,21 +89,24 @@ class ExactGradients(Gradients):
 
     def _send_next(self) -> None:
         whole = self._unsent[-1].close()
-        total, total.whole = self._unsent.pop(), None
+        total = self._unsent.pop()
+        total.whole = None
         self._take(total, whole)
 
     @torch.no_grad()
     def _take(self, total: BucketSum, whole: Tensor) -> None:
-        """One micro-batch's gradient."""
+        """Adds one micro-batch's gradient to the bucket's fixed-point sum."""
         if self._fingerprints is not None:
             self._fingerprints[1] += _fingerprint(whole)
             return
         self._largest += torch.aminmax(whole)
         if self._sends(total):
             self._receive()
-            integers, adds = torch.empty_like(whole, dtype=torch.int64), False
+            integers = torch.empty_like(whole, dtype=torch.int64)
+            adds = False
         else:
-            integers, adds = self._integers[total], total in self._begun
+            integers = self._integers[total]
+            adds = total in self._begun
             self._begun.add(total)
         step = backend_of(whole).SIZES.exact_at_once
         for values, sums in zip(whole.split(step), integers.split(step), strict=True):
@@ -110,7 +116,8 @@ class ExactGradients(Gradients):
             else:
                 sums.copy_(values)
         if total.transient and self._mesh.data.size > 1 and (self._sends_each or self._is_last):
-            group, own = self._mesh.data.group, integers[total.bucket.own]
+            group = self._mesh.data.group
+            own = integers[total.bucket.own]
             with self._mesh.clock.waiting():
                 wait = start_reduce_scatter(own, integers, group) if self._zero else start_all_reduce(integers, group)
             self._sending.append((total, own, wait))
@@ -130,7 +137,8 @@ class ExactGradients(Gradients):
     @torch.no_grad()
     def finish(self) -> Tensor:
         """Returns the digits of this rank's term of the squared norm, and those of its term of the bound."""
-        mesh, own = self._mesh, {each: self._own_integers(each) for each in self._sums}
+        mesh = self._mesh
+        own = {each: self._own_integers(each) for each in self._sums}
         self._receive()
         self._begun.clear()
         with mesh.clock.waiting():
@@ -141,14 +149,16 @@ class ExactGradients(Gradients):
             each.own.copy_(integers).mul_(2.0**-self.grid_exponent)
             if each.bucket.sharding.counts_on(mesh.tensor.index) and (self._zero or mesh.data.index == 0):
                 square += digits_of(backend_of(each.own).squares_by_row(each.own.view(-1, _ROW)), summed=True)
-        terms, self._bound = torch.cat((square, self._bound)), torch.zeros_like(square)
+        terms = torch.cat((square, self._bound))
+        self._bound = torch.zeros_like(square)
         return terms
 
     def squared_norm(self, terms: Sequence[float]) -> float | None:
         square, bound = values_of(terms)
         if not bound > 0:  # a value that is not finite has no place on the grid, so only the bound shows it
             return square + bound
-        used, magnitude = self.grid_exponent, math.frexp(bound)[1]
+        used = self.grid_exponent
+        magnitude = math.frexp(bound)[1]
         self.grid_exponent = min(_USUAL_BITS - magnitude, 126)
         suits = _FEWEST_BITS <= used + magnitude <= _MOST_BITS or used == self.grid_exponent
         return square if suits else None

@@ -14,7 +14,8 @@ _BITS, _HIGHEST = 20, 40  # so the digits reach down to 2^-100, and fp64 adds 2^
 
 def digits_of(values: Tensor, summed: bool = False) -> Tensor:
     """[..., DIGITS] in fp64, or with `summed` those of the sum. A value that is not finite gives NaN."""
-    rest, digits = values.double() * 2.0**-_HIGHEST, []
+    rest = values.double() * 2.0**-_HIGHEST
+    digits = []
     for _ in range(DIGITS):
         digit = rest.trunc()
         digits.append(digit.sum() if summed else digit)
@@ -23,7 +24,7 @@ def digits_of(values: Tensor, summed: bool = False) -> Tensor:
 
 
 def values_of(digits: Sequence[float]) -> list[float]:
-    """Of each number's summed digits in turn."""
+    """The numbers whose summed digits these are, `DIGITS` for each."""
     numbers = (digits[at : at + DIGITS] for at in range(0, len(digits), DIGITS))
     return [
         math.fsum(math.ldexp(digit, _HIGHEST - _BITS * place) for place, digit in enumerate(number))

@@ -19,7 +19,7 @@ __all__ = ["Loss", "Objective", "Outputs"]
 
 
 class Loss(NamedTuple):
-    """Of a micro-batch, which may have nothing to train. Each tensor may have any shape, and is summed.
+    """The loss of a micro-batch, which may have nothing to train. Each tensor may have any shape, and is summed.
 
     The sums of the whole global batch are divided by its summed weight, however it falls on ranks and micro-batches.
     """
@@ -48,7 +48,7 @@ class LanguageModelling(Objective):
 
 
 class Means(NamedTuple):
-    """Of a whole batch."""
+    """An objective's results for a whole global batch."""
 
     values: dict[str, float]  # `loss` and each of the objective's metrics
     weight: float  # that they were divided by
@@ -61,9 +61,12 @@ class LossSums:
     """An objective's results as one vector, the loss first, which can be summed over micro-batches and ranks."""
 
     def __init__(self, code: ObjectiveCode, sources: Sequence[str], exact: bool = False) -> None:
-        self._objective, self._code, self._sources = code.create(), code, sources
+        self._objective = code.create()
+        self._code = code
+        self._sources = sources
         self._metrics = tuple(getattr(self._objective, "metrics", ()))
-        self._exact, self.size = exact, (4 + len(self._metrics) + 2 * len(sources)) * (DIGITS if exact else 1)
+        self._exact = exact
+        self.size = (4 + len(self._metrics) + 2 * len(sources)) * (DIGITS if exact else 1)
 
     def term(self, result: Tensor) -> Tensor:
         """A micro-batch's result, in the form that is summed."""
@@ -86,9 +89,11 @@ class LossSums:
         )
         if not self._sources:
             return sums
-        parts, sources = outputs.scored, batch.sources
+        parts = outputs.scored
+        sources = batch.sources
         if batch.pairs and total.shape == batch.pairs.sources.shape:
-            parts, sources = total.detach().float(), batch.pairs.sources
+            parts = total.detach().float()
+            sources = batch.pairs.sources
         if parts is None:
             return F.pad(sums, (0, 2 * len(self._sources)))
         belongs = sources == torch.arange(len(self._sources), device=sums.device)[:, None]
@@ -96,7 +101,8 @@ class LossSums:
 
     def means(self, sums: Sequence[float]) -> Means:
         total, weight, tokens, pairs, *rest = values_of(sums) if self._exact else sums
-        metrics, by_source = rest[: len(self._metrics)], rest[len(self._metrics) :]
+        metrics = rest[: len(self._metrics)]
+        by_source = rest[len(self._metrics) :]
         named = zip(("loss", *self._metrics), (total, *metrics), strict=True)
         parts = zip(self._sources, by_source, by_source[len(self._sources) :], strict=False)
         losses = {name: loss / count if count else None for name, loss, count in parts}

@@ -58,13 +58,18 @@ class StoredScores:
         return self._scores.get(packing, {}).get(sample)
 
     def store(self, packing: Packing, samples: Sequence[int], counts: Sequence[int], scores: np.ndarray) -> None:
-        np.savez(content := io.BytesIO(), samples=samples, counts=counts, scores=scores)
+        content = io.BytesIO()
+        np.savez(content, samples=samples, counts=counts, scores=scores)
         (self._folder / f"{packing.key}-{uuid.uuid4().hex}.npz").write(content.getvalue())
 
 
 class ReferenceScorer:
     def __init__(self, launch: Launch, mesh: Mesh, link: Link, stage: PipelineStage, feed: Feed) -> None:
-        self._launch, self._mesh, self._link, self._stage, self._feed = launch, mesh, link, stage, feed
+        self._launch = launch
+        self._mesh = mesh
+        self._link = link
+        self._stage = stage
+        self._feed = feed
         self._stored = StoredScores(launch)
         self._done = self._total = 0
 
@@ -88,25 +93,33 @@ class ReferenceScorer:
         return True
 
     def _missing(self, needed: Needed) -> Needed:
-        """On any rank: one that was given up for lost may have stored more between two ranks' looks."""
+        """The samples that any rank lacks. A rank that was given up for lost may store more while they look."""
         lacking = self._mesh.send_to_device(self._stored.lacks(needed.packing, needed.samples).tolist())
         return needed._replace(samples=needed.samples[self._mesh.sum_(lacking).cpu().numpy() > 0])
 
     def _score(self, missing: Needed) -> bool:
-        mesh, stored_at = self._mesh, time.monotonic()
-        samples, counts, scores, left = list[int](), list[int](), list[Tensor](), len(missing.samples)
+        mesh = self._mesh
+        stored_at = time.monotonic()
+        samples = list[int]()
+        counts = list[int]()
+        scores = list[Tensor]()
+        left = len(missing.samples)
         for work in self._feed.for_scoring(missing):
             scores += self._stage.forward(work.batches, _scores_of_answers)
             samples += [sample for _, sample, _ in work.samples]
             counts += [count for _, _, count in work.samples]
             step = min(left, missing.phase.global_size)
-            self._done, left = self._done + step, left - step
+            self._done = self._done + step
+            left = left - step
             votes = self._link.finish is not None, time.monotonic() - stored_at > STORE_SECONDS
             finishing, is_time = mesh.clock.read(mesh.sum_(mesh.send_to_device(votes)))
             if finishing or is_time or not left:
                 if samples and mesh.is_last_stage and mesh.tensor.index == 0:
                     self._stored.store(missing.packing, samples, counts, torch.cat(scores).cpu().numpy())
-                samples, counts, scores, stored_at = [], [], [], time.monotonic()
+                samples = []
+                counts = []
+                scores = []
+                stored_at = time.monotonic()
                 self._report()
             if finishing:
                 return False

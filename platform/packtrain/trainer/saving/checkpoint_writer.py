@@ -23,18 +23,25 @@ class CheckpointWriter:
     and a checkpoint is then owed: the ranks write a later state as soon as they can."""
 
     def __init__(self, launch: Launch, rank: int, shard: Shard, link: Link) -> None:
-        self._launch, self._rank, self._shard, self._link = launch, rank, shard, link
+        self._launch = launch
+        self._rank = rank
+        self._shard = shard
+        self._link = link
         self._folder = Location.of(launch.recipe.run.dir or "")
-        self._store, self._thread = CheckpointStore(self._folder / "checkpoints"), ThreadPoolExecutor(1)
+        self._store = CheckpointStore(self._folder / "checkpoints")
+        self._thread = ThreadPoolExecutor(1)
         self._writing: Future[bool] | None = None
-        self._given_up, self._advanced, self._patience = False, 0.0, STALL_SECONDS
+        self._given_up = False
+        self._advanced = 0.0
+        self._patience = STALL_SECONDS
         self._owed = False
         self._failing_since: float | None = None
         self.last_problem = "it does not answer"
 
     def _collect(self) -> None:
         if self._writing and self._writing.done():
-            written, self._writing = self._writing.result(), None
+            written = self._writing.result()
+            self._writing = None
             self._owed |= not written
             if written:
                 self._patience = STALL_SECONDS
@@ -45,7 +52,8 @@ class CheckpointWriter:
         self._collect()
         if self._writing and not self._given_up and time.monotonic() - self._advanced > self._patience:
             # More patience each time, or storage that is only slow would never get a whole checkpoint.
-            self._given_up, self._patience = True, 2 * self._patience
+            self._given_up = True
+            self._patience = 2 * self._patience
         return self._writing is not None and not self._given_up
 
     @property
@@ -59,7 +67,7 @@ class CheckpointWriter:
         return self.is_free and self._owed
 
     def wait(self) -> None:
-        """Until the write in hand is done or given up."""
+        """Blocks until the write in hand is done or given up."""
         while self.needs_its_values and self._writing:
             wait([self._writing], timeout=0.1)
 
@@ -67,16 +75,19 @@ class CheckpointWriter:
         """`after`: the copy that the values come from. If the last write is still stuck, this one is owed instead."""
         self._owed = not self.is_free
         if not self._owed:
-            self._given_up, self._advanced = False, time.monotonic()
+            self._given_up = False
+            self._advanced = time.monotonic()
             self._writing = self._thread.submit(self._write, progress, values, after)
 
     def _write(self, progress: Progress, values: Values, after: Future[float] | None) -> bool:
-        furthest, attempt = -1, self._launch.attempt
+        furthest = -1
+        attempt = self._launch.attempt
 
         def watched(number: int, kind: str) -> bytes | memoryview:
             nonlocal furthest
             if number > furthest:  # a retry from the start is no progress
-                furthest, self._advanced = number, time.monotonic()
+                furthest = number
+                self._advanced = time.monotonic()
                 self._link.steps += 1
             data = values(number, kind)
             if self._given_up:

@@ -25,7 +25,8 @@ def _views(engine: Engine, bucket: Bucket, elements: range) -> Iterator[View]:
     """`elements` counts along the bucket's row, within the rank's own part."""
     flats = engine.updater.state_of(bucket)
     for member in bucket.members:
-        start, stop = max(elements.start, member.offset), min(elements.stop, member.end)
+        start = max(elements.start, member.offset)
+        stop = min(elements.stop, member.end)
         at = start - bucket.own.start
         for part in sharding_of(member.parameter).run(start - member.offset, stop - member.offset, SLICE_LIMIT):
             yield View(part, {kind: flat[at : at + part.box.size].view(part.box.shape) for kind, flat in flats.items()})

@@ -28,7 +28,9 @@ from packtrain_models.sharding import Box
 
 class Saver:
     def __init__(self, launch: Launch, mesh: Mesh, views: list[View], link: Link) -> None:
-        self._launch, self._mesh, self._link = launch, mesh, link
+        self._launch = launch
+        self._mesh = mesh
+        self._link = link
         self._shard = plan_shard([view.slice for view in views], launch.config.parameters)
         self._shard = replace(self._shard, digest=0 if launch.recipe.train.exact else None)
         by_slice: dict[tuple[str, Box], View] = {view.slice: view for view in views}
@@ -88,9 +90,11 @@ class Saver:
         self.writer.start(progress, values, after=self._copying)
 
     def wait_for_copy(self) -> None:
-        """Call before the state changes."""
+        """Blocks until the snapshot in hand is copied. Call it before the state changes."""
         if self._copying:
-            started, copying, self._copying = time.perf_counter(), self._copying, None
+            started = time.perf_counter()
+            copying = self._copying
+            self._copying = None
             with self._saving():
                 cost = copying.result()
             if self._taken > 2:  # a slot's first copy also pays for its pages, once
@@ -118,7 +122,8 @@ class Saver:
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
         """Tell the watchdog that this may take long."""
-        before, self._link.phase = self._link.phase, "saving"
+        before = self._link.phase
+        self._link.phase = "saving"
         yield
         self._link.phase = before
 
@@ -127,7 +132,9 @@ class Saver:
         return self._views[number].tensors[kind].view(-1).to("cpu", copy=True).numpy().data.cast("B")
 
     def _copy(self, progress: Progress, number: int) -> float:
-        started, slot, launch = time.thread_time(), self._slots[number], self._launch
+        started = time.thread_time()
+        slot = self._slots[number]
+        launch = self._launch
         slot.stamp = 0
         self._filler.fill(slot)
         slot.stamp = progress.iteration

@@ -25,7 +25,8 @@ class HostFiller:
     """Writes to the slot's file. Mapping it would add the slot to the rank's resident memory."""
 
     def __init__(self, views: Sequence[View], shard: Shard) -> None:
-        self._views, self._pieces = views, shard.slices()
+        self._views = views
+        self._pieces = shard.slices()
 
     def state_is_ready(self) -> None:
         """Call on the training thread, after the optimiser's step."""
@@ -40,7 +41,8 @@ class GpuFiller(HostFiller):
 
     def __init__(self, views: Sequence[View], shard: Shard, device: torch.device) -> None:
         super().__init__(views, shard)
-        self._stream, self._mapped = torch.cuda.Stream(device), dict[Slot, Tensor]()
+        self._stream = torch.cuda.Stream(device)
+        self._mapped = dict[Slot, Tensor]()
 
     def state_is_ready(self) -> None:
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -48,7 +50,8 @@ class GpuFiller(HostFiller):
     def fill(self, slot: Slot) -> None:
         if slot not in self._mapped:
             self._mapped[slot] = _pinned(slot)
-        memory, done = self._mapped[slot], torch.cuda.Event(blocking=True)  # this thread sleeps rather than spins
+        memory = self._mapped[slot]
+        done = torch.cuda.Event(blocking=True)  # this thread sleeps rather than spins
         with torch.cuda.stream(self._stream):
             for offset, tensor in _places(self._views, self._pieces):
                 memory[offset : offset + tensor.nbytes].view(tensor.dtype).copy_(tensor, non_blocking=True)

@@ -12,7 +12,9 @@ class SnapshotBudget:
     """Earns a share of the wall time, and pays for the time that snapshots take from training."""
 
     def __init__(self, share: float, now: float) -> None:
-        self._share, self._credit, self._earned_until = share, 0.0, now
+        self._share = share
+        self._credit = 0.0
+        self._earned_until = now
         self._undisturbed = math.inf  # an iteration's wait for other ranks while no snapshot travels
         self._delay = self._transfer = 0.0
 

@@ -41,7 +41,8 @@ def replica_micro_batches(
 
     Empty ones are left out, except from ZeRO-2 on, where every micro-batch is a collective of all replicas.
     """
-    replicas, exact = launch.layout.data, launch.recipe.train.exact
+    replicas = launch.layout.data
+    exact = launch.recipe.train.exact
     shares: Sequence[Sequence[int]]
     if costs_of:
         shares = micro_batches_by_cost(global_size, replicas, replica, micro_size, exact, costs_of)
@@ -52,19 +53,21 @@ def replica_micro_batches(
 
 class Feed:
     def __init__(self, launch: Launch, spec: RankSpec, mesh: Mesh) -> None:
-        self._launch, self._mesh = launch, mesh
+        self._launch = launch
+        self._mesh = mesh
         self._samples = Samples(launch.data, spec.tokens_root)
         self._numbers = {name: number for number, name in enumerate(launch.data.names)}
         self.reference: Callable[[str, int], np.ndarray | None] = lambda *_: None  # by packing and sample
 
     def training(self, last_iteration: int) -> Iterator[Work]:
-        """Of each iteration after this one."""
+        """This replica's work for each iteration after this one."""
         return self._ahead(functools.partial(self._training, each) for each in itertools.count(last_iteration + 1))
 
     def _training(self, iteration: int) -> Work:
         if self._launch.recipe.data.skips(iteration):
             return Work([])
-        phase, config = self._launch.data.phase(iteration), self._launch.config
+        phase = self._launch.data.phase(iteration)
+        config = self._launch.config
         samples = phase.samples(iteration)
 
         def costs_of(rows: range) -> list[int]:
@@ -75,13 +78,15 @@ class Feed:
 
     def validation(self, iteration: int) -> Iterator[Work]:
         phase = self._launch.data.phase(iteration)
-        size, samples = phase.global_size, range(phase.validation_samples)
+        size = phase.global_size
+        samples = range(phase.validation_samples)
         read = functools.partial(self._samples.validation, phase=phase)
         parts = (samples[at : at + size] for at in samples[::size])
         return self._ahead(functools.partial(self._work, read, part, iteration) for part in parts)
 
     def for_scoring(self, needed: Needed) -> Iterator[Work]:
-        size, samples = needed.phase.global_size, range(len(needed.samples))
+        size = needed.phase.global_size
+        samples = range(len(needed.samples))
         read = functools.partial(self._samples.of_packing, needed)
         parts = (samples[at : at + size] for at in samples[::size])
         # Which samples are missing depends on the faults, so an exact run scores each by itself.
@@ -90,7 +95,8 @@ class Feed:
 
     def for_checking(self, iteration: int) -> TokenBatch:
         """One of the iteration's micro-batches, the same on every replica."""
-        samples, size = self._launch.data.phase(iteration).samples(iteration), self._launch.micro_size(iteration)
+        samples = self._launch.data.phase(iteration).samples(iteration)
+        size = self._launch.micro_size(iteration)
         return self._batch(self._samples.train(samples[:size])).to(self._mesh.device)
 
     def _ahead(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
@@ -113,7 +119,10 @@ class Feed:
         costs_of: Callable[[range], list[int]] | None = None,
     ) -> Work:
         launch = self._launch
-        batches, lengths, by_source, places = [], [], Counter[str | None](), list[tuple[str, int, int]]()
+        batches = []
+        lengths = []
+        by_source = Counter[str | None]()
+        places = list[tuple[str, int, int]]()
         shares = replica_micro_batches(
             launch, self._mesh.data.index, len(samples), micro_size or launch.micro_size(iteration), costs_of
         )
@@ -131,7 +140,8 @@ class Feed:
 
     def _batch(self, rows: Rows) -> TokenBatch:
         input_ids, labels, position_ids = map(torch.from_numpy, (rows.input_ids, rows.labels, rows.position_ids))
-        sources, multiple = [self._numbers[name] if name else -1 for name in rows.names], self._launch.token_multiple
+        sources = [self._numbers[name] if name else -1 for name in rows.names]
+        multiple = self._launch.token_multiple
         if not self._launch.objective.pairs:
             return TokenBatch.from_rows(input_ids, labels, position_ids, multiple, sources)
         places = (

@@ -34,7 +34,9 @@ class PipelineStage:
     """Without a pipeline it is the only stage, sends nothing, and so is plain gradient accumulation."""
 
     def __init__(self, model: ModelShard, mesh: Mesh, link: Link, launch: Launch) -> None:
-        self.model, self.mesh, self.link = model, mesh, link
+        self.model = model
+        self.mesh = mesh
+        self.link = link
         self.losses = LossSums(launch.objective, launch.data.names, launch.recipe.train.exact)
         # The stages before this one may have nothing to train.
         self._sends_gradients = launch.config.first_trained_layer < model.layers.start
@@ -44,7 +46,8 @@ class PipelineStage:
 
     def train(self, engine: Engine, batches: Sequence[TokenBatch], scale: float, most_deferred: int = 0) -> Tensor:
         """Accumulate the gradients of `scale` times the summed loss. The last stage returns its `LossSums`."""
-        count, deferral = len(batches), self.model.execution.deferral
+        count = len(batches)
+        deferral = self.model.execution.deferral
         schedule = StageSchedule(self.mesh.pipeline.index, self.mesh.pipeline.size, count, most_deferred)
         defers = schedule.deferred > 0
         sums = self._no_losses()
@@ -95,11 +98,13 @@ class PipelineStage:
                 yield out
 
     def _exchange(self, direction: int, send: Tensor | None, receive_for: TokenBatch | None) -> Tensor | None:
-        """With the stage before (-1) or after (+1), if there is one. Both ways at once, or NCCL would deadlock."""
-        mesh, model = self.mesh, self.model
+        """Sends to and receives from the stage before (-1) or after (+1). Both at once, or NCCL would deadlock."""
+        mesh = self.mesh
+        model = self.model
         if not 0 <= mesh.pipeline.index + direction < mesh.pipeline.size:
             return None
-        other, group = mesh.pipeline.ranks[mesh.pipeline.index + direction], mesh.pipeline.group
+        other = mesh.pipeline.ranks[mesh.pipeline.index + direction]
+        group = mesh.pipeline.group
         operations = [] if send is None else [dist.P2POp(dist.isend, send.detach().contiguous(), other, group)]
         received = None
         if receive_for is not None:

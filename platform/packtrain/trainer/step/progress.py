@@ -18,7 +18,7 @@ def first_loss_scale(launch: Launch) -> float:
 
 
 def without_update(before: Progress, samples: int) -> Progress:
-    """After an iteration that was skipped by choice, which says nothing of the loss scale or of a divergence."""
+    """The counters after an iteration that was skipped by choice, which leaves fp16's loss scale as it is."""
     return replace(
         before,
         iteration=before.iteration + 1,
@@ -29,7 +29,8 @@ def without_update(before: Progress, samples: int) -> Progress:
 
 
 def advance(before: Progress, samples: int, overflowed: bool, nan: bool, scaling: bool) -> Progress:
-    scale, streak = before.loss_scale, 0 if overflowed else (before.good_streak + 1) % SCALE_WINDOW
+    scale = before.loss_scale
+    streak = 0 if overflowed else (before.good_streak + 1) % SCALE_WINDOW
     if scaling and streak == 0:
         scale = max(scale / 2, 1.0) if overflowed else scale * 2
     return replace(

@@ -46,7 +46,11 @@ class Scales(NamedTuple):
 
 class Rank:
     def __init__(self, link: Link, launch: Launch, spec: RankSpec, mesh: Mesh) -> None:
-        self.link, self.launch, self.spec, self.mesh, self.clock = link, launch, spec, mesh, mesh.clock
+        self.link = link
+        self.launch = launch
+        self.spec = spec
+        self.mesh = mesh
+        self.clock = mesh.clock
         self.engine = Engine(launch, mesh, lambda: build_model(launch, mesh, link))
         self.stage = PipelineStage(self.engine.model, mesh, link, launch)
         self.progress = launch.restore.progress if launch.restore else Progress(loss_scale=first_loss_scale(launch))
@@ -103,8 +107,10 @@ class Rank:
 
     def _advance(self, loss: float, grad_norm: float, passed_over: bool) -> dict[str, Any]:
         """Count the iteration, and decide whether it updates the weights. Returns that as fields of its record."""
-        before, iteration = self.progress, self.progress.iteration + 1
-        phase, finite = self.launch.data.phase(iteration), math.isfinite(grad_norm)
+        before = self.progress
+        iteration = self.progress.iteration + 1
+        phase = self.launch.data.phase(iteration)
+        finite = math.isfinite(grad_norm)
         recent = before.recent if phase.feeds_as(self.launch.data.phase(before.iteration)) else ()
         spike = finite and self._recipes[phase.start].train.skip_spikes and spikes.is_spike(recent, loss, grad_norm)
         if passed_over or spike:
@@ -148,10 +154,13 @@ class Rank:
         return replace(record, shared=shared)
 
     def _record(self, work: Work, **shared: Any) -> RankRecord:
-        launch, device, progress = self.launch, self.mesh.device, self.progress
+        launch = self.launch
+        device = self.mesh.device
+        progress = self.progress
         counters = "iteration", "consumed_samples", "skipped_iterations", "nan_iterations"
         shared = {key: getattr(progress, key) for key in counters} | shared
-        phase, micro_size = launch.data.phase(progress.iteration), launch.micro_size(progress.iteration)
+        phase = launch.data.phase(progress.iteration)
+        micro_size = launch.micro_size(progress.iteration)
         shared |= {"global_batch_size": phase.global_size, "micro_batch_size": micro_size, "seq_len": phase.seq_len}
         on_gpu = self.mesh.on_gpu
         peak = rated_flops(torch.cuda.get_device_name(device), launch.precision) if on_gpu else self.spec.core_flops

@@ -29,10 +29,12 @@ _FOREIGN = {
     b"\xfd7zXZ": "compressed with xz",
     b"BZh91AY": "compressed with bzip2",
 }
-_JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab", ".psv")
+_JSON = (".jsonl", ".ndjson", ".json")
+_TABLES = (".csv", ".tsv", ".tab", ".psv")
 WHOLE_FILES = (".md", ".rst", ".py", ".tex", ".html")
 DATA_SUFFIXES = (*_JSON, *_TABLES, *WHOLE_FILES, ".txt", ".text", ".parquet", ".arrow", ".feather", ".idx")
-_HEAD, _BUFFER = 1 << 16, 1 << 21
+_HEAD = 1 << 16
+_BUFFER = 1 << 21
 
 
 def suffix_of(name: str) -> str:
@@ -55,7 +57,8 @@ def file_records(location: Location, source: Source, size: int, byte_range: tupl
 
 
 def _records(location: Location, source: Source, size: int, byte_range: tuple[int, int] | None) -> Records:
-    suffix, is_first = suffix_of(location.name), not (byte_range and byte_range[0])
+    suffix = suffix_of(location.name)
+    is_first = not (byte_range and byte_range[0])
     share = (Fraction(byte_range[0], size), Fraction(byte_range[1], size)) if byte_range else (Fraction(0), Fraction(1))
     if suffix == ".idx":
         yield from megatron_records(location, share)

@@ -17,7 +17,7 @@ _ROWS = 256
 
 
 def parquet_records(file: pa.NativeFile, source: Source, share: tuple[Fraction, Fraction]) -> Records:
-    """Of the row groups that begin within this share of the rows."""
+    """The records of the row groups that begin within this share of the rows."""
     from pyarrow import parquet
 
     table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -54,7 +54,8 @@ def _rows(names: list[str], batches: Iterable[Any], source: Source, row: int = 0
             for record in table.slice(start, _ROWS).to_pylist(maps_as_pydicts="lossy"):
                 for name in nested:
                     record[name] = _without_nulls(record[name], is_message=name != fields.parts.get("tools"))
-                yield (row := row + 1), record | unread if row == 1 else record
+                row = row + 1
+                yield row, record | unread if row == 1 else record
 
 
 def _holds_structs(kind: pa.DataType) -> bool:

@@ -90,7 +90,10 @@ class _Stream:
     """Values that may span lines: the elements of top-level arrays, and top-level objects."""
 
     def __init__(self, text: IO[str], start: str) -> None:
-        self.text, self.buffer, self.at, self.line = text, start, 0, 1
+        self.text = text
+        self.buffer = start
+        self.at = 0
+        self.line = 1
 
     def values(self) -> Records:
         inside = False
@@ -112,7 +115,8 @@ class _Stream:
 
     def _read_more(self) -> bool:
         more = self.text.read(max(_READ, len(self.buffer) - self.at))
-        self.buffer, self.at = self.buffer[self.at :] + more, 0
+        self.buffer = self.buffer[self.at :] + more
+        self.at = 0
         return bool(more)
 
     def _peek(self) -> str:
@@ -137,7 +141,8 @@ class _Stream:
                 continue
             if end == len(self.buffer) and self.buffer[-1].isdigit() and self._read_more():
                 continue
-            line, start = self.line, self.at
+            line = self.line
+            start = self.at
             self._advance(min(end, len(self.buffer)))
             if (bad := first_undecoded(self.buffer[start:end])) is not None:
                 return line + self.buffer.count("\n", start, start + bad), Broken(UNDECODED)

@@ -22,7 +22,7 @@ def tokens_file(index: Location) -> Location:
 
 
 def megatron_records(index: Location, share: tuple[Fraction, Fraction]) -> Records:
-    """Of this share of the documents."""
+    """The records of this share of the documents."""
     header = index.read(0, _HEADER.size).ljust(_HEADER.size)
     magic, version, code, sequences, bounds = _HEADER.unpack(header)
     if magic != b"MMIDIDX\0\0" or version != 1 or code not in _TYPES:
@@ -40,10 +40,12 @@ def megatron_records(index: Location, share: tuple[Fraction, Fraction]) -> Recor
         begin, end = (int(each * (bounds - 1)) for each in share)
         for first in range(begin, end, _DOCUMENTS):
             starts = table(12 * sequences, "<i8", first, min(first + _DOCUMENTS, end) + 1)
-            low, high = int(starts[0]), int(starts[-1])
+            low = int(starts[0])
+            high = int(starts[-1])
             if low < 0 or high > sequences or (np.diff(starts) < 0).any():
                 raise EOFError("the index's documents are out of order")
-            lengths, offsets = table(0, "<i4", low, high), table(4 * sequences, "<i8", low, high)
+            lengths = table(0, "<i4", low, high)
+            offsets = table(4 * sequences, "<i8", low, high)
             for row, (start, stop) in enumerate(zip(starts[:-1] - low, starts[1:] - low, strict=True), first + 1):
                 count = int(lengths[start:stop].sum())
                 if count > MAX_RECORD:

@@ -11,7 +11,8 @@ from packtrain.data.documents.readers.plain import Lines, numbered_lines
 from packtrain.data.documents.records import Broken, LineCount, Records
 from packtrain.text.encoding import MARK_ERRORS
 
-_LOOK, _BUFFER = 1 << 16, 1 << 22
+_LOOK = 1 << 16
+_BUFFER = 1 << 22
 
 
 def _line_start(file: pa.NativeFile, at: int, limit: int) -> int:

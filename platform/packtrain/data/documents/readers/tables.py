@@ -69,7 +69,8 @@ def _rows(lines: Iterator[tuple[int, str | Broken]], header: _Header) -> Records
             yield line if isinstance(line, str) else "\n"
 
     reader = csv.reader(feed(), delimiter=header.separator, skipinitialspace=header.padded, strict=True)
-    width, folded = len(header.names), [fold(name) for name in header.names]
+    width = len(header.names)
+    folded = [fold(name) for name in header.names]
     while True:
         taken.clear()
         try:

@@ -38,7 +38,8 @@ def read_conversation(values: dict[str, Any], names: Mapping[str, Any], turns: T
     if "segments" in values:
         return _segments(values.pop("segments"), what("segments"))
     is_one_exchange = _gather_turns(values, names, turns)
-    messages, trained = turns.messages, turns.trained
+    messages = turns.messages
+    trained = turns.trained
     reasoning = text_of(take("reasoning")) if trained else ""
     if reasoning and messages[trained[-1]].setdefault("reasoning_content", reasoning) != reasoning:
         raise Unreadable(f"{what('reasoning')} differs from the last answer's own reasoning; keep one of them")
@@ -83,7 +84,8 @@ def _gather_turns(values: dict[str, Any], names: Mapping[str, Any], turns: Turns
     ends_in_an_answer = bool(own.messages) and own.messages[-1]["role"] == "assistant"
     has_completion = "prompt" in names or (not is_absent(answer) and not ends_in_an_answer)
     turns.add_all(given[:opening], "the conversation")
-    if not is_absent(history := values.pop("history", None)):
+    history = values.pop("history", None)
+    if not is_absent(history):
         turns.add_all(history, f"the field {names['history']}")
     turns.add_all(given[opening:], "the conversation", is_context=has_completion)
     if not has_completion:

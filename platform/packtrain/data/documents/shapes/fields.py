@@ -88,7 +88,8 @@ class Fields:
 
 class _Names:
     def __init__(self, names: Iterable[Any], source: Source) -> None:
-        self.source, self.spellings = source, dict[str, list[Any]]()
+        self.source = source
+        self.spellings = dict[str, list[Any]]()
         passed_over = {fold(key) for key, name in source.columns.items() if name is None}
         for name in names:
             if fold(name) not in passed_over:
@@ -128,7 +129,8 @@ class _Names:
         return self.parts.keys() >= {"chosen", "rejected"}
 
     def take_shape(self) -> bool:
-        parts, wanted = self.parts, self.source.format
+        parts = self.parts
+        wanted = self.source.format
         if wanted == "pairs":
             return self.take_pair()
         if "completion" in parts and "prompt" not in parts:
@@ -156,10 +158,8 @@ def choose_fields(names: Iterable[Any], source: Source) -> Fields | None:
         stated["messages" if source.format == "chat" else part] = source.field
     if not (all(found.take_stated(part, name) for part, name in stated.items()) and found.take_shape()):
         return None
-    parts, main = (
-        found.parts,
-        ("text", "input_ids", "messages", "segments", "field", "prompt", "completion", "chosen", "rejected"),
-    )
+    parts = found.parts
+    main = ("text", "input_ids", "messages", "segments", "field", "prompt", "completion", "chosen", "rejected")
     shape = " and ".join(str(parts[part]) for part in main if part in parts)
     if "text" in parts and not stated and found.spellings.keys() & {"labels", *LOSS_MASKS}:
         found.take("input_ids")
@@ -195,8 +195,10 @@ def refusal(name: Any) -> str:
 
 
 def missing_field(names: Iterable[Any], source: Source) -> Broken:
-    names, stated = list(names), [name for name in (source.field, *source.columns.values()) if name]
-    listed, folded = ", ".join([str(name)[:40] for name in names][:30]) or "none", set(map(fold, names))
+    names = list(names)
+    stated = [name for name in (source.field, *source.columns.values()) if name]
+    listed = ", ".join([str(name)[:40] for name in names][:30]) or "none"
+    folded = set(map(fold, names))
     if source.format == "pairs":
         return Broken(
             f"there is no chosen and rejected answer, which this objective trains on; the fields found are: {listed}. "

@@ -99,7 +99,8 @@ class Interpreter:
         part = next(part for part in ("text", "field", "input_ids") if part in values)
         if part == "text" and not is_absent(values.get("input_ids")):
             rest = {key: value for key, value in values.items() if key != "text"}
-            if isinstance(masked := self._of_value(rest, names), MaskedTokens):
+            masked = self._of_value(rest, names)
+            if isinstance(masked, MaskedTokens):
                 for key in values.keys() - rest.keys() - {"text"}:
                     del values[key]
                 return masked

@@ -27,7 +27,7 @@ def token_ids(value: Any) -> np.ndarray:
 
 
 def lists_beside(values: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """By part. A single label beside token ids is a class, and no mask."""
+    """The lists beside the token ids, by part. A single label beside token ids is a class, and no mask."""
     found = {}
     for part in MASK_PARTS:
         value = values.get(part)
@@ -67,7 +67,8 @@ def apply_masks(ids: np.ndarray, lists: dict[str, np.ndarray], names: Mapping[st
 
 def _labelled(ids: np.ndarray, labels: np.ndarray, name: Any) -> np.ndarray:
     trained = labels != IGNORE
-    if len(wrong := np.flatnonzero(trained & (labels != ids))):
+    wrong = np.flatnonzero(trained & (labels != ids))
+    if len(wrong):
         if (labels[:-1] == ids[1:])[trained[:-1]].all():
             raise Unreadable(
                 f"the field {name} is shifted by one; store each label at its own token, as Transformers does"

@@ -37,7 +37,8 @@ class Turns:
     def __init__(self, used: set[str], unused: set[str]) -> None:
         self.messages: list[Message] = []
         self.trained: list[int] = []
-        self._used, self._unused = used, unused
+        self._used = used
+        self._unused = unused
         self._unanswered: list[Message] = []  # calls whose ids were made up here
 
     def add_all(self, messages: Any, what: str, is_context: bool = False) -> None:
@@ -50,7 +51,8 @@ class Turns:
                 self._add(fields, is_context)
 
     def _add(self, fields: dict[str, Any], is_context: bool) -> None:
-        where, names = f"message {len(self.messages) + 1}", list(fields)
+        where = f"message {len(self.messages) + 1}"
+        names = list(fields)
         said = fold(_take(fields, ("role", "from", "speaker"))[1] or "")
         if (role := _ROLES.get(said)) is None:
             raise Unreadable(f"{where} has the role {said!r}; use system, user, assistant or tool")
@@ -58,7 +60,8 @@ class Turns:
             raise Unreadable(f"{where} has no content; its fields are: {', '.join(names)}")
         if name := _take(fields, _UNTRAINABLE)[0]:
             raise Unreadable(f"{where} has the field {name}, which Packtrain cannot follow; remove it")
-        wanted, message = self._weight(fields, where), self._content(fields, role, where)
+        wanted = self._weight(fields, where)
+        message = self._content(fields, role, where)
         role = message["role"]
         if role != "assistant" and (wanted or message.keys() & {"tool_calls", "reasoning_content"}):
             what = "a weight of 1" if wanted else "tool_calls or reasoning"
@@ -90,12 +93,16 @@ class Turns:
     def _content(self, fields: dict[str, Any], role: str, where: str) -> Message:
         content = _take(fields, _CONTENTS, blank_counts=True)[1]
         reasoning_name, reasoning = _take(fields, _REASONINGS)
-        texts, thoughts, calls = list[str](), [text_of(reasoning)], []
+        texts = list[str]()
+        thoughts = [text_of(reasoning)]
+        calls = []
         self._used.update(filter(None, [reasoning_name]))
-        if not is_absent(listed := fields.pop("tool_calls", None)):
+        listed = fields.pop("tool_calls", None)
+        if not is_absent(listed):
             calls += [_call(each, where) for each in list_of(listed, f"the tool_calls of {where}")]
             self._used.add("tool_calls")
-        unnumbered = [] if is_absent(single := fields.pop("function_call", None)) else [single]
+        single = fields.pop("function_call", None)
+        unnumbered = [] if is_absent(single) else [single]
         if role == "call":
             role, content, unnumbered = "assistant", [], [content]
         for part in content if isinstance(content, list) else [text_of(content)]:
@@ -148,7 +155,8 @@ def _each_turn(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if names is None or fields.get("role") or fields.get("from"):
         yield fields
         return
-    if not is_absent(system := fields.pop("system", None)):
+    system = fields.pop("system", None)
+    if not is_absent(system):
         yield {"role": "system", "content": system}
     yield {"role": "user", "content": fields.pop(names[0])}
     yield {"content": fields.pop(names[1])} | fields | {"role": "assistant"}

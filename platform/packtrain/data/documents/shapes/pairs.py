@@ -28,11 +28,13 @@ def read_pair(values: dict[str, Any], names: Mapping[str, Any], new_turns: Calla
         prompt = parsed(prompt, f"the field {names[part]}")
     variables = {key: prompt[key] for key in ("tools",) if key in prompt} if isinstance(prompt, Mapping) else {}
     prompt = messages_in(prompt["messages"] if isinstance(prompt, Mapping) and "messages" in prompt else prompt)
-    sides, unused = [], dict(values)
+    sides = []
+    unused = dict(values)
     for side, (question, answer) in zip(("chosen", "rejected"), _exchanges(prompt, answers), strict=True):
         unused = values | variables | {"prompt": question, "completion": answer}
         known = {"prompt": names.get(part, names[side]), "completion": names[side], "stated": True}
-        if isinstance(found := read_conversation(unused, {**names, **known}, new_turns()), Skipped):
+        found = read_conversation(unused, {**names, **known}, new_turns())
+        if isinstance(found, Skipped):
             return found
         sides.append(found)
     for key in values.keys() - unused.keys():
@@ -43,13 +45,15 @@ def read_pair(values: dict[str, Any], names: Mapping[str, Any], new_turns: Calla
 def _exchanges(prompt: Any, answers: list[Any]) -> list[tuple[Any, Any]]:
     """Each side as a prompt and a completion, which may be text or messages."""
     if not any(isinstance(each, list) for each in (prompt, *answers)):
-        start, texts = "" if is_absent(prompt) else text_of(prompt), [text_of(each) for each in answers]
+        start = "" if is_absent(prompt) else text_of(prompt)
+        texts = [text_of(each) for each in answers]
         if all(_TRANSCRIPT.match(start + text) for text in texts):
             return [([], _transcript(start + text)) for text in texts]
         if not start:
             shared = os.path.commonprefix(texts)  # noqa: RUF071
             cut = max((found.start() for found in re.finditer(r"\s+", shared)), default=0)
-            if not (start := shared[:cut]).strip():
+            start = shared[:cut]
+            if not start.strip():
                 raise Unreadable("the two answers share no beginning, and there is no prompt; name it in `columns`")
             texts = [text[cut:] for text in texts]
         return [(start, text) for text in texts]
@@ -62,7 +66,8 @@ def _exchanges(prompt: Any, answers: list[Any]) -> list[tuple[Any, Any]]:
 
 
 def _opens_with_a_question(messages: list[Any]) -> bool:
-    (turns := Turns(set(), set())).add_all(messages[:1], "an answer")
+    turns = Turns(set(), set())
+    turns.add_all(messages[:1], "an answer")
     return turns.messages[0]["role"] != "assistant"
 
 

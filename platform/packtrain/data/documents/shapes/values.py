@@ -51,7 +51,7 @@ def parsed(value: Any, what: str) -> Any:
 
 
 def with_numbers(value: Any) -> Any:
-    """For a value that is data and not text, such as a tool call's arguments."""
+    """Restores the numbers in a value that is data and not text, such as a tool call's arguments."""
     if isinstance(value, Mapping):
         return {key: with_numbers(each) for key, each in value.items()}
     if isinstance(value, list):

@@ -53,7 +53,7 @@ def install(gpu: Gpu, observer: Observer) -> None:
     accelerator.__class__ = type("FakeGpu", (type(accelerator),), members)
     for name in ("pin_memory", "record_stream"):
         setattr(Tensor, name, lambda self, *_: self)
-    vars(F)["scaled_dot_product_attention"] = _fused_attention
+    mock.patch.object(F, "scaled_dot_product_attention", _fused_attention).start()
     mock.patch.object(Mesh, "helper_thread", lambda _: _HelperThread(observer)).start()
 
 
@@ -109,7 +109,8 @@ class _HelperThread:
     """Runs each task at once, since torch's modes belong to one thread, but orders it as a thread of its own would."""
 
     def __init__(self, observer: Observer) -> None:
-        self._observer, self._timeline = observer, Timeline("a helper thread")
+        self._observer = observer
+        self._timeline = Timeline("a helper thread")
 
     def submit(self, task: Callable[..., Any], *arguments: Any) -> Any:
         with self._observer.streams.on_thread(self._timeline):

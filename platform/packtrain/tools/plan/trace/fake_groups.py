@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
 from torch import Tensor
@@ -25,7 +26,8 @@ class _Work(dist.Work):
         self._streams = streams = group.observer.streams
         group.stream.wait_for(streams.current.clock)
         streams.run(group.stream, reads, writes)
-        self._end, self._tensors = dict(group.stream.clock), [*reads, *writes]
+        self._end = dict(group.stream.clock)
+        self._tensors = [*reads, *writes]
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         self._streams.current.wait_for(self._end)
@@ -36,10 +38,13 @@ class _Work(dist.Work):
 class TracedGroup(dist.ProcessGroup):
     def __init__(self, rank: int, size: int, observer: Observer) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self.observer, self.axis, self.stream = observer, "world", Timeline("the world's NCCL stream")
+        self.observer = observer
+        self.axis = "world"
+        self.stream = Timeline("the world's NCCL stream")
 
     def name_axis(self, axis: str) -> None:
-        self.axis, self.stream.name = axis, f"the {axis} axis's NCCL stream"
+        self.axis = axis
+        self.stream.name = f"the {axis} axis's NCCL stream"
 
     def _record(self, what: str, transfers: tuple[Transfer, ...] = ()) -> None:
         ranks = tuple(dist.get_process_group_ranks(self))
@@ -76,7 +81,9 @@ class TracedGroup(dist.ProcessGroup):
         return _Work(self, [], [])
 
     def exchange(self, operations: Sequence[dist.P2POp]) -> list[dist.Work]:
-        transfers, sent, received = [], [], []
+        transfers = []
+        sent = []
+        received = []
         for each in operations:
             assert each.peer is not None
             if each.op is dist.isend:
@@ -104,7 +111,7 @@ def join(rank: int, world_size: int, observer: Observer) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK="0")  # DeepSpeed reads these
     dist.Backend.register_backend(_BACKEND, create, devices="cpu")
     dist.init_process_group(_BACKEND, store=dist.HashStore(), rank=rank, world_size=world_size)
-    vars(dist)["batch_isend_irecv"] = lambda operations: operations[0].group.exchange(operations)
+    mock.patch.object(dist, "batch_isend_irecv", lambda operations: operations[0].group.exchange(operations)).start()
 
 
 def new_group(axis: str, groups: list[list[int]]) -> dist.ProcessGroup:

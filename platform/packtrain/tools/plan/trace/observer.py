@@ -110,7 +110,8 @@ class Observer(TorchDispatchMode):
 
     def _order(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Put the operator on its stream, or on its thread if it touches only the host's memory."""
-        streams, given = self.streams, dict(zip(_argument_names(func), args, strict=False)) | kwargs
+        streams = self.streams
+        given = dict(zip(_argument_names(func), args, strict=False)) | kwargs
         reads = _tensors(list(given.values()))
         writes = _tensors([result, *(given.get(name) for name in _written_arguments(func))])
         if func._opname.startswith(("empty", "new_empty")) or not (reads or writes):

@@ -39,13 +39,15 @@ class Streams:
 
     def __init__(self, place: Callable[[], str]) -> None:
         self._place = place
-        self.thread, self.current = Timeline("the training thread"), Timeline("the compute stream")
+        self.thread = Timeline("the training thread")
+        self.current = Timeline("the compute stream")
         self.races: dict[str, None] = {}  # each once, in the order found
         self._uses = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Timeline, dict[_Use, int]]]()
 
     @contextlib.contextmanager
     def on_stream(self, stream: Timeline) -> Iterator[None]:
-        before, self.current = self.current, stream
+        before = self.current
+        self.current = stream
         try:
             yield
         finally:
@@ -54,7 +56,8 @@ class Streams:
     @contextlib.contextmanager
     def on_thread(self, thread: Timeline) -> Iterator[None]:
         thread.wait_for(self.thread.clock)
-        before, self.thread = self.thread, thread
+        before = self.thread
+        self.thread = thread
         try:
             yield
         finally:
@@ -82,7 +85,8 @@ class Streams:
                 if tick <= seen:
                     break
                 if (writes or earlier.writes) and earlier.start < use.stop and use.start < earlier.stop:
-                    ours, theirs = "writes" if writes else "reads", "writing" if earlier.writes else "reading"
+                    ours = "writes" if writes else "reads"
+                    theirs = "writing" if earlier.writes else "reading"
                     text = (
                         f"in {self._place()}, {timeline.name} {ours} a tensor that {other.name} may still be {theirs}"
                     )

@@ -55,7 +55,8 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
     mock.patch("deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks").start()
     fake_groups.join(number, launch.layout.world_size, observer)
     mesh = build_mesh(launch, number, device, fake_groups.new_group)
-    global_size, micro_size = launch.recipe.batch.global_size, launch.micro_size(1)
+    global_size = launch.recipe.batch.global_size
+    micro_size = launch.micro_size(1)
     sizes = [len(share) for share in replica_micro_batches(launch, mesh.data.index, global_size, micro_size)]
     # Past a pipeline's depth, every further micro-batch adds the same traffic and no memory.
     left_out = max(accumulation(global_size, launch.layout.data, micro_size) - launch.layout.pipeline - 1, 0)

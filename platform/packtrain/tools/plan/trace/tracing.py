@@ -58,7 +58,8 @@ def trace(
     mismatch = first_mismatch({rank: each.pop("program") for rank, each in traces.items()})
     races = {race: f"on rank {rank}, {race}" for rank in reversed(ranks) for race in traces[rank].pop("races")}
     rank = max(traces, key=lambda rank: traces[rank]["peak_bytes"])
-    fullest, capability = traces[rank], gpu.capability if gpu else None
+    fullest = traces[rank]
+    capability = gpu.capability if gpu else None
     estimate = rank_memory(recipe, config, layout, micro_size, device, BYTES_PER_VALUE[precision], deferred, capability)
     return {
         "layout": str(layout),
