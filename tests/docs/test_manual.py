@@ -3,12 +3,18 @@
 import re
 
 import pytest
+import torch
 import typer
 
 from packtrain.cli.main import app
+from packtrain_models.batch import TokenBatch
+from packtrain_models.files.weights import initial_weights, load_weights
+from packtrain_models.layers.execution import Execution
+from tests.conftest import ODD_LLAMA
+from tests.support import reference
 from tests.support.installs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
@@ -36,3 +42,17 @@ def test_troubleshooting_quotes_real_messages():
     source = "".join(path.read_text() for path in (ROOT / "platform").rglob("*.py"))
     quoted = re.findall(r'"([^"]+)"', (ROOT / "docs/troubleshooting.md").read_text())
     assert (len(quoted) > 10, [each for each in quoted if each not in source]) == (True, [])
+
+
+def test_the_guides_family_gives_the_loss_of_transformers(tmp_path):
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/guides/adding-a-family.md").read_text())
+    defined = {}
+    exec(example, defined)
+    shape = ODD_LLAMA | {"hidden_act": "gelu_pytorch_tanh"}
+    config = defined["FAMILIES"]["gelu_llama"].read(shape)
+    model = config.build(Execution())
+    load_weights(model, initial_weights(config, 0, reference.make_model(tmp_path, shape)))
+    positions = torch.arange(37)[None]
+    rows = 7 * positions, positions, positions
+    expected, _ = reference.summed_loss(reference.load(tmp_path), *rows)
+    assert model(TokenBatch.from_rows(*rows)).item() == pytest.approx(expected.item(), rel=1e-6)
