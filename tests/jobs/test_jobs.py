@@ -212,7 +212,7 @@ def test_a_job_brings_the_users_objective_and_ends_at_once_on_its_error(team, pr
     assert re.search(
         r'mine/loss.py", line \d+, in __call__\n +assert self.calls < 4.*\n(.*\n)?.*my own bug', done.stdout
     )
-    assert "packtrain/trainer/" not in done.stdout
+    assert "trainer/step/" not in done.stdout
     assert [each["kind"] for each in run.events() if each["event"] == "fault"] == ["error"]
 
 

@@ -118,7 +118,7 @@ def test_an_override_of_rope_wins_over_either_form(make_recipe, base):
     edit(base / "config.json", rope_parameters=LINEAR | {"rope_theta": 55.0})
     changes = {"rope_theta": 77.0}, {"rope_scaling": YARN}
     recipes = (make_recipe(model={"source": base, "tokenizer": "bytes", "config": each}) for each in changes)
-    ropes = [PreparedRun.prepare(recipe, Log(quiet=True)).config.rope for recipe in recipes]
+    ropes = [rope for each in recipes for rope in PreparedRun.prepare(each, Log(quiet=True)).config.architecture.ropes]
     assert [(rope.rope_type, rope.rope_theta) for rope in ropes] == [("linear", 77), ("yarn", 55)]
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from packtrain_models.devices import backend
 from packtrain_models.devices.cpu import products
 
 
@@ -13,8 +14,8 @@ def test_either_library_gives_the_product_whichever_way_its_factors_lie(onednn, 
     expected = (a.double() @ b.double()).float()
     for left in (a, a.T.contiguous().T):
         for right in (b, b.T.contiguous().T):
-            total = products.add_product_(torch.full_like(expected, torch.nan), left, right, 0.25, overwrite=True)
-            results = products.matmul(left, right), products.add_product_(total, left, right, 0.75)
+            total = backend.add_product_(torch.full_like(expected, torch.nan), left, right, 0.25, overwrite=True)
+            results = backend.matmul(left, right), backend.add_product_(total, left, right, 0.75)
             torch.testing.assert_close(results, (expected, expected), rtol=1e-5, atol=1e-4)
 
 
@@ -22,5 +23,5 @@ def test_either_library_gives_the_product_whichever_way_its_factors_lie(onednn, 
 def test_many_16_bit_products_add_up_in_fp32(dtype):
     ones, total = torch.ones(3, 1, dtype=dtype), torch.zeros(3, 3)
     for _ in range(2051):  # past 2048, fp16 has no odd numbers
-        products.add_product_(total, ones, ones.T)
+        backend.add_product_(total, ones, ones.T)
     assert total.unique().tolist() == [2051]

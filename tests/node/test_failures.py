@@ -51,7 +51,7 @@ def test_the_first_event_that_a_gpu_has_not_reached_tells_what_it_is_doing(monke
         return SimpleNamespace(record=lambda: None, query=lambda: number < reached)
 
     monkeypatch.setattr(torch.cuda, "Event", event)
-    (clock := Clock(torch.device("cuda"))).start(torch.nn.Identity())
+    (clock := Clock(torch.device("cuda"))).start(SimpleNamespace(timed_layers=dict))
     with clock.waiting():
         pass
     clock.mark("optimizer")
@@ -86,7 +86,7 @@ def test_ranks_share_the_real_cores():
 def test_a_rank_is_waiting_only_if_it_says_so_wherever_it_is_installed():
     link = Link.__new__(Link)
     link.phase, link.steps, link.device_phase = "training", 3, lambda: None
-    (clock := Clock(torch.device("cpu"))).start(torch.nn.Identity())
+    (clock := Clock(torch.device("cpu"))).start(SimpleNamespace(timed_layers=dict))
     link.is_waiting = lambda: clock.is_waiting
     stuck = compile("beats.append(link._heartbeat(True).waiting)", "/srv/ml-pipeline/distributed/model.py", "exec")
     exec(stuck, names := {"link": link, "beats": []})

@@ -93,7 +93,7 @@ def test_overrides_take_yaml_values_and_list_positions(load):
     )
     assert (recipe.parallel.replicas, recipe.data.sources[0].weight) == ((1, 3), 2)
     assert (recipe.train.iterations, recipe.train.epochs) == (None, 1.5)
-    assert model_config(recipe.model).rope.rope_theta == 100_000
+    assert model_config(recipe.model).to_hf()["rope_theta"] == 100_000
     with pytest.raises(InputError, match=r"with its overrides: optim\.rl: unknown key"):
         load(CLEAN, "optim.rl=1")
 

@@ -158,7 +158,7 @@ def own(make_recipe, tmp_path, monkeypatch, request):
 def test_an_error_in_the_objective_ends_the_run_with_the_users_traceback(bare, own, body, message):
     with pytest.raises(RunError, match=message) as raised:
         bare.train(own(body))
-    assert "packtrain/trainer/" not in str(raised.value)
+    assert "trainer/step/" not in str(raised.value)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ from packtrain.cluster.helper_actors import helper_actor
 from packtrain.cluster.orders import PLACEMENT_VARIABLE, Orders
 from packtrain.cluster.ray_internals import draining_nodes, own_bundle, session_folder
 from packtrain.elastic.groups import NO_ROOM
+from packtrain.layout.ranks import Layout
 from packtrain.node.messages import Failure, FailureKind
 
 _MEMORY_KILL = re.compile(r"running low on memory|OutOfMemoryError")
@@ -131,17 +132,16 @@ def _introduce(epoch: int) -> None:
     os.environ[PLACEMENT_VARIABLE] = f"{epoch} {own_bundle()}"
 
 
-def _named_worker(run: str, tp: int, pp: int) -> type:
+def _named_worker(run: str, largest: Layout) -> type:
     class RankGroup(RayTrainWorker):
         __qualname__ = "RankGroup"  # the dashboard's name for the class
 
         def __repr__(self) -> str:
             """Ray asks once, when the actor is made, and shows the answer in the dashboard."""
-            index = own_bundle()
-            (replica, stage) = divmod(index, pp)
-            first = index * tp
-            ranks = f"ranks={first}-{first + tp - 1}" if tp > 1 else f"ranks={first}"
-            return f"RankGroup(run={run}, replica={replica}, stage={stage}, {ranks})"
+            first, *others = largest.ranks_of_group(own_bundle())
+            place = largest.place_of(first)
+            ranks = f"{first}-{others[-1]}" if others else first
+            return f"RankGroup(run={run}, replica={place['data'].rank}, stage={place['pipeline'].rank}, ranks={ranks})"
 
     return RankGroup
 
@@ -241,9 +241,10 @@ class Workers:
         self.error: Exception | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="packtrain-", dir=session_folder())  # it stays empty
         scaling = ray.train.ScalingConfig(num_workers=most, resources_per_worker=resources, use_gpu="GPU" in resources)
+        largest = Layout(tensor=max(resources.values()), pipeline=stages, data=most // stages)
         self._trainer = _Trainer(
             host_group,
-            train_loop_config={"aggregator": aggregator, "names": (run, max(resources.values()), stages)},
+            train_loop_config={"aggregator": aggregator, "names": (run, largest)},
             scaling_config=scaling,
             run_config=ray.train.RunConfig(name=f"packtrain-{uuid.uuid4().hex[:8]}", storage_path=self._scratch.name),
         )
