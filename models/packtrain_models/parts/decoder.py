@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -30,15 +31,15 @@ class Decoder:
     def hidden_size(self) -> int:
         return self.final_norm.size
 
-    @property
+    @functools.cached_property
     def ropes(self) -> set[Rope]:
         return {rope for block in self.layers for sublayer in block for rope in sublayer.ropes}
 
-    @property
+    @functools.cached_property
     def position_bytes(self) -> int:
         return sum(4 * rope.columns for rope in self.ropes)
 
-    @property
+    @functools.cached_property
     def tensor_limits(self) -> Mapping[str, int]:
         limits: dict[str, int] = {}
         for sublayer in (sublayer for block in self.layers for sublayer in block):
