@@ -14,6 +14,9 @@ pytest_plugins = ["tests.support.cluster_fixtures"]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+# These files begin early, so that neither worker ends long after the other.
+LONGEST = ("tests/tools/test_trace.py", "tests/trainer/test_parity.py", "tests/trainer/test_training.py")
+
 # Nothing divides evenly: a prime vocabulary and MLP, and 3 KV heads for 9 query heads.
 ODD_LLAMA = {
     "model_type": "llama",
@@ -26,6 +29,22 @@ ODD_LLAMA = {
     "max_position_embeddings": 128,
     "initializer_range": 0.05,
 }
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two pytest workers share the cores. One begins with all of the short tests that start Ray, so that they share a
+    cluster. The other tests go a file at a time to whichever worker is free."""
+
+    def group(item):
+        is_short_with_ray = item.get_closest_marker("cluster") and not item.get_closest_marker("slow")
+        return "ray" if is_short_with_ray else item.nodeid.partition("::")[0]
+
+    items.sort(
+        key=lambda item: (group(item) != "ray", not item.get_closest_marker("cluster"), group(item) not in LONGEST)
+    )
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
 
 
 @pytest.fixture(scope="session", autouse=True)

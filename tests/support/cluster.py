@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from packtrain.cluster.local_node import PRIVATE, LocalNode
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.journal import read_lines
 from packtrain.storage.location import Location
+from tests.support import warm
 
 
 def eventually(condition, what, seconds=150):
@@ -60,11 +62,18 @@ def kill(pid, number=signal.SIGKILL):
         os.kill(pid, number)
 
 
+def _warm(options):
+    environment = {**options.get("environment", {}), warm.NODE_VARIABLE: uuid.uuid4().hex}
+    return options | {"setup_worker_path": warm.__file__, "environment": environment}
+
+
 class Cluster:
     """A head without CPUs, and the nodes that are added to it."""
 
-    def __init__(self, **options):
-        self.head, self.nodes = LocalNode(0, num_gpus=0, **options), {}
+    def __init__(self, is_warm=False, **options):
+        """`is_warm`: as `warm.py` describes, for the head and for the nodes that are added without options."""
+        self.is_warm = is_warm
+        self.head, self.nodes = LocalNode(0, num_gpus=0, **(_warm(options) if is_warm else options)), {}
         self.address = self.head.wait()["address"]
         self.environment = {**PRIVATE, "RAY_ADDRESS": self.address}
         self.made_with = {}  # by node, the arguments of `add`
@@ -83,7 +92,8 @@ class Cluster:
         return "http://" + eventually(lambda: client.internal_kv_get(b"webui:url", b"dashboard"), "dashboard").decode()
 
     def add(self, cpus, count=1, **options):
-        nodes = [LocalNode(cpus, self.address, num_gpus=0, **options) for _ in range(count)]
+        is_warm = self.is_warm and not options
+        nodes = [LocalNode(cpus, self.address, num_gpus=0, **(_warm({}) if is_warm else options)) for _ in range(count)]
         self.nodes |= {node.wait()["node_id"]: node for node in nodes}
         self.made_with |= {node.wait()["node_id"]: (cpus, options) for node in nodes}
         return [node.wait()["node_id"] for node in nodes]

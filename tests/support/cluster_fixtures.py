@@ -10,7 +10,7 @@ from tests.support.guides import with_this_python
 @pytest.fixture(scope="session")
 def shared_cluster():
     path = with_this_python({"PATH": os.environ["PATH"]})  # a job runs the head's `python`
-    with Cluster(include_dashboard=True, environment=path) as cluster:
+    with Cluster(is_warm=True, include_dashboard=True, environment=path) as cluster:
         yield cluster
 
 

@@ -20,9 +20,11 @@ import subprocess
 import sys
 import traceback
 import uuid
+from collections.abc import Iterable
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
+COMMAND = (sys.executable, "-P", "-m", __name__)
 _NUMBER = struct.Struct("i")
 _PR_SET_PDEATHSIG = 1
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads the first that is set
@@ -79,7 +81,7 @@ class ForkServer:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self.address)
             listener.listen(128)
-            command = [sys.executable, "-P", "-m", __name__, device, str(listener.fileno())]
+            command = [*COMMAND, device, str(listener.fileno())]
             self._process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.PIPE, stdout=2, pass_fds=[listener.fileno()], process_group=0
             )
@@ -140,7 +142,7 @@ class Child:
         self.link.close()
 
 
-def _serve(listener: socket.socket) -> NoReturn:
+def serve(listener: socket.socket) -> NoReturn:
     wake, waker = socket.socketpair()
     waker.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -203,11 +205,19 @@ def _run_child(descriptors: list[int]) -> NoReturn:
         os._exit(status)
 
 
-if __name__ == "__main__":
+def preload(modules: Iterable[str]) -> None:
     gc.disable()
     sys.modules["mlflow"] = None  # type: ignore[assignment]  # or DeepSpeed spends seconds importing it
-    for name in _PRELOAD + (_PRELOAD_ON_CPU if sys.argv[1] == "cpu" else ()):
+    for name in modules:
         importlib.import_module(name)
     gc.freeze()  # DeepSpeed collects garbage often while it starts; this spares it the libraries' objects
     gc.enable()
-    _serve(socket.socket(fileno=int(sys.argv[2])))
+
+
+def modules_for(device: str) -> tuple[str, ...]:
+    return _PRELOAD + (_PRELOAD_ON_CPU if device == "cpu" else ())
+
+
+if __name__ == "__main__":
+    preload(modules_for(sys.argv[1]))
+    serve(socket.socket(fileno=int(sys.argv[2])))
