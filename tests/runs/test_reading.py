@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+import time
 
 from packtrain import Run
 from packtrain.runs.lock import RunLock
@@ -49,7 +50,8 @@ def test_the_data_frame_holds_every_field_and_passes_over_broken_lines(tmp_path)
 def test_status_follows_a_run_on_a_terminal_until_it_ends(tmp_path):
     fault = {"event": "fault", "time": START, "cause": "[red]rank 1\x1b]0;title\x07"}
     folder = Location.of(run_folder(tmp_path / "run", [record(n) for n in range(1, 10)], [fault]))
-    (folder / "run.json").write_json({"version": 1, "state": "running", "iterations": 609})
+    left = {"seconds_left": 3 * 3600, "updated": time.time() - 3600}
+    (folder / "run.json").write_json({"version": 1, "state": "running", "iterations": 609} | left)
     (reader, terminal), shown = pty.openpty(), b""
     with RunLock(folder):
         command = [sys.executable, "-m", "packtrain", "status", str(folder)]
@@ -65,7 +67,8 @@ def test_status_follows_a_run_on_a_terminal_until_it_ends(tmp_path):
     assert process.wait(30) == 0
     for text in (
         "running at iteration 9 of 609",
-        "0:01:00 at 0.1 s",
+        "time left   1:59:",
+        " at 0.1 s an iteration",
         "3.0000",
         "DP2 = 2 ranks",
         "5,120",
