@@ -3,8 +3,10 @@ BIN := .venv/bin
 REPORT ?= gpu-check.json
 DEADLINE ?= 570
 GPU_PYTHON ?= 3.12
+# tests/conftest.py groups the tests, and puts the groups in order.
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install demo test test-slow test-full test-quick lint gpu-check gpu-bundle gpu-rehearsal
+.PHONY: install demo test test-slow test-soak test-full test-quick lint gpu-check gpu-bundle gpu-rehearsal
 
 install: .venv/.installed
 
@@ -17,16 +19,19 @@ demo: install
 	$(BIN)/packtrain train quickstart
 
 test: install
-	$(BIN)/pytest -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m 'slow and not soak'
+
+test-soak: install
+	$(PYTEST) -m soak
 
 test-full: install
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-quick: install
-	$(BIN)/pytest -m 'not cluster and not slow'
+	$(PYTEST) -m 'not cluster and not slow'
 
 # It installs nothing, since a GPU machine brings its own torch and may have no network.
 gpu-check:

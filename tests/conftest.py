@@ -2,10 +2,12 @@ import itertools
 import json
 import os
 import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
+from packtrain.node.fork_server import ForkServer
 from packtrain.recipe.recipe import Recipe
 from tests.support.object_store import CREDENTIALS, object_store
 
@@ -108,6 +110,19 @@ def bare():
     trainer = Bare()
     yield trainer
     trainer.server.close()
+
+
+@pytest.fixture(autouse=True)
+def warm_fork_server(request, monkeypatch):
+    """A tool that runs in this process forks its ranks from the tests' server, which has done its imports."""
+
+    def borrowed(device):
+        if device != "cpu":
+            return ForkServer(device)
+        return SimpleNamespace(address=request.getfixturevalue("bare").server.address, alive=True, close=lambda: None)
+
+    for module in ("packtrain.tools.eval", "packtrain.tools.plan.trace.tracing"):
+        monkeypatch.setattr(f"{module}.ForkServer", borrowed)
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,7 @@ def assert_the_same_bits(bare, tmp_path):
     return check
 
 
+@pytest.mark.soak
 def test_200_iterations_in_bf16_through_resizes_and_kills_have_the_bits_of_one_replica(
     cluster, start, endless, assert_the_same_bits
 ):

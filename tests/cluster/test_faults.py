@@ -32,6 +32,7 @@ def test_a_run_keeps_its_losses_through_every_kind_of_fault(cluster, bare, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_run_keeps_its_losses_through_a_bad_node_and_every_kind_of_accident(cluster, bare, tmp_path):
     kinds = "bad_node cache_zeroed stdout_blocked folder_moved cache_deleted stdout_closed manifests_missing"
     shake(cluster, chaos_recipe(tmp_path), tmp_path, kinds.split(), 0, bare)

@@ -20,6 +20,7 @@ def on_the_cluster(cluster):
 
 
 @pytest.mark.hub
+@pytest.mark.soak
 def test_fine_tuning_runs_as_written_from_a_wheel(tmp_path):
     variables = dependencies_only(tmp_path / "python")
     pip(variables, "wheel", git_copy(tmp_path / "source"), f"--wheel-dir={tmp_path}")

@@ -23,7 +23,7 @@ from tests.support.cluster import eventually, has_namespaces, kill, namespace
 from tests.support.installs import ROOT
 from tests.support.team_cluster import TeamCluster
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 OURS = r"iteration \d+/|(run|model|data|validation|dashboard|layout|checkpoint)\b|  \d|global batch|finished"
 RAYS = r".*(Runtime env is setting up|Running entrypoint for job)"
 
@@ -75,7 +75,6 @@ def endless(team, make_recipe, corpus, tmp_path_factory):
     return json.loads(done.stdout)["job_id"], recipe, scratch / "endless"
 
 
-@pytest.mark.slow
 def test_the_command_in_a_recipes_header_succeeds_beside_another_run(team, endless):
     (header,) = re.findall(r"(?m)^#   ray (job submit .*)", (ROOT / "recipes/quickstart.yaml").read_text())
     job, submit, *rest = shlex.split(header)
@@ -104,7 +103,6 @@ def test_the_command_in_a_recipes_header_succeeds_beside_another_run(team, endle
 
 
 @browser.needs_browser
-@pytest.mark.slow
 def test_a_browser_finds_the_job_its_log_and_its_ranks_in_the_dashboard(team, endless):
     job, _, folder = endless
     patiently(lambda: has_advanced(folder), "iterations")
@@ -120,7 +118,6 @@ def test_a_browser_finds_the_job_its_log_and_its_ranks_in_the_dashboard(team, en
         page.get_by_text("[rank 1] started as process").first.wait_for()
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus on the PATH")
 def test_prometheus_sees_the_runs_own_figures_and_no_rank_that_has_gone(team, endless):
     patiently(lambda: has_advanced(endless[2]), "iterations")
@@ -152,7 +149,6 @@ def test_prometheus_sees_the_runs_own_figures_and_no_rank_that_has_gone(team, en
     assert [each["value"][1] for each in query(f"ray_packtrain_restarts{label}")] == ["1"]
 
 
-@pytest.mark.slow
 def test_a_stopped_job_continues_where_packtrain_is_installed(team, endless, cluster, tmp_path, assert_undisturbed):
     job, recipe, folder = endless
     patiently(lambda: has_advanced(folder), "iterations")
@@ -196,7 +192,6 @@ def test_the_manuals_example_of_a_job_runs(team, tmp_path):
     assert ([line.split()[0] for line in streamed], last) == (list(map(str, range(1, 11))), "finished 10")
 
 
-@pytest.mark.slow
 def test_a_job_brings_the_users_objective_and_ends_at_once_on_its_error(team, preferences, tmp_path):
     (tmp_path / "mine").mkdir()
     example = (ROOT / "recipes/simpo.py").read_text()
@@ -216,7 +211,6 @@ def test_a_job_brings_the_users_objective_and_ends_at_once_on_its_error(team, pr
     assert [each["kind"] for each in run.events() if each["event"] == "fault"] == ["error"]
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not has_namespaces(), reason="needs namespaces")
 def test_a_laptop_that_cannot_read_the_folder_steers_the_job_by_its_id(team, make_recipe, tmp_path):
     (shared := tmp_path / "shared").mkdir()

@@ -40,6 +40,7 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_wheel_and_a_git_url_train_the_quickstart_alike(runs):
     wheel, git = (Run(folder).history() for folder in runs[0].values())
     assert list(wheel["iteration"]) == list(range(1, 10))

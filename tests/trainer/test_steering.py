@@ -64,6 +64,7 @@ def test_a_poisoned_batch_is_skipped_alike_at_two_layouts_and_after_a_resume(bar
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_healthy_run_of_a_thousand_iterations_skips_nothing(bare, make_recipe):
     recipe = make_recipe(data__sources="builtin:python-docs", train__iterations=1000, train__skip_spikes=True)
     result = bare.train(recipe.override({"batch": {"global_size": 4}, "optim.warmup": 20}))
