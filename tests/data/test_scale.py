@@ -3,7 +3,9 @@
 import gc
 import gzip
 import json
+import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ from hypothesis import strategies as st
 
 from packtrain import InputError
 from packtrain.data.cache import parts, reading, spans
-from packtrain.data.cache.checksums import DamagedCache
+from packtrain.data.cache.checksums import DamagedCache, write_checksum
 from packtrain.data.cache.pruning import list_cache, prune_cache
 from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.cache.store import PAYLOAD, Store
@@ -242,3 +244,16 @@ def test_an_earlier_runs_bucket_that_is_away_is_asked_only_once(make_recipe, buc
     monkeypatch.setattr(Location, "names", names)
     assert [prepare_data(recipe(number), 263).iterations for number in (1, 2)] == [8, 8]
     assert len(asked) == 1
+
+
+def test_a_file_that_is_damaged_between_two_reads_of_a_batch_is_not_trained_on(tmp_path):
+    (path := tmp_path / "part").write_bytes(b"tokens")
+    write_checksum(path)
+    files = TokenFiles(tmp_path, None, None)
+    assert files.read("part", 0, 3) == b"tok"
+    os.utime(path)
+    assert files.read("part", 3, 3) == b"ens"
+    time.sleep(0.02)  # a file's times move in ticks
+    path.write_bytes(bytes(6))
+    with pytest.raises(DamagedCache, match="is damaged"):
+        files.read("part", 3, 3)

@@ -73,6 +73,10 @@ class FetchedBlocks:
                 yield file
 
 
+def _stamp(stat: os.stat_result) -> tuple[int, int]:
+    return stat.st_ino, stat.st_ctime_ns
+
+
 class TokenFiles:
     def __init__(self, root: Path, store: Store | None, budget_gb: float | None) -> None:
         self._root = root
@@ -81,12 +85,21 @@ class TokenFiles:
         self._fetched = FetchedBlocks(root / FETCHED, disk_budget(budget_gb, root)) if self.is_remote else None
         self.has_fetched = False
         self._readers = functools.lru_cache(1024)(lambda folder, name: (folder / name).reader())
-        self.is_here = functools.cache(lambda name: is_intact(f"{root}/{name}"))  # cleared for each batch
+        self.is_here = functools.cache(self._stamp_if_intact)  # cleared for each batch
+
+    def _stamp_if_intact(self, name: str) -> tuple[int, int] | None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            stamp = _stamp(os.stat(f"{self._root}/{name}"))
+            return stamp if is_intact(f"{self._root}/{name}") else None
+        return None
 
     def read(self, name: str, offset: int, length: int) -> bytes:
-        if self.is_here(name):
+        if stamp := self.is_here(name):
             with contextlib.suppress(FileNotFoundError), open(f"{self._root}/{name}", "rb", buffering=0) as file:
-                return os.pread(file.fileno(), length, offset)
+                data = os.pread(file.fileno(), length, offset)
+                # It may have been written to since the batch began.
+                if _stamp(os.fstat(file.fileno())) == stamp or is_intact(f"{self._root}/{name}"):
+                    return data
         try:
             if self._store:
                 return self._from_store(self._store, name, offset, length)
