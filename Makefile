@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/packtrain train quickstart
 
 test: install
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not soak'
 
 test-slow: install
 	$(PYTEST) -m 'slow and not soak'
@@ -31,7 +31,7 @@ test-full: install
 	$(PYTEST)
 
 test-quick: install
-	$(PYTEST) -m 'not cluster and not slow'
+	$(PYTEST) -m 'not cluster and not slow and not soak'
 
 # It installs nothing, since a GPU machine brings its own torch and may have no network.
 gpu-check:

@@ -1,4 +1,4 @@
-"""One rank of a baseline in `benchmarks.throughput`: Transformers' Llama under DeepSpeed, FSDP2 or torch's own TP.
+"""One rank of a baseline in `benchmarks.throughput`: Transformers' model under DeepSpeed, FSDP2 or torch's own TP.
 
 Rank 0 prints a line of JSON an iteration.
 """
@@ -28,11 +28,10 @@ def adamw(model, optim):
 
 
 class DeepSpeedBaseline:
-    replicas = 2
-
     def __init__(self, model, optim, stage):
         import deepspeed
 
+        self.replicas = dist.get_world_size()
         vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None  # for inference only
         hidden = model.config.hidden_size
         zero = {"stage": stage, "reduce_bucket_size": 1 << 22}  # the default would add 2 GB to its memory
@@ -96,8 +95,8 @@ class TorchBaseline:
 def main(kind, folder, batches, optim, micro, mode):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    torch.set_num_threads(1)
     dist.init_process_group("gloo")
+    torch.set_num_threads(2 // dist.get_world_size())
     model, optim = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train(), json.loads(optim)
     baseline = (
         DeepSpeedBaseline(model, optim, int(kind[-1])) if kind.startswith("zero") else TorchBaseline(model, optim, kind)
@@ -121,7 +120,10 @@ def main(kind, folder, batches, optim, micro, mode):
         baseline.step()
         dist.all_reduce(total)
         record = {"time": time.time(), "iteration_ms": 1000 * (time.time() - started), "tokens": ids.numel()}
-        record |= {"loss": total.item() * baseline.replicas / 2, "peak_memory_bytes": peak_resident_memory()}
+        record |= {
+            "loss": total.item() * baseline.replicas / dist.get_world_size(),
+            "peak_memory_bytes": peak_resident_memory(),
+        }
         if dist.get_rank() == 0:
             print(json.dumps(record), file=answers)
 

@@ -9,6 +9,7 @@ PACKTRAIN_MATMUL=auto is set.
 
 import argparse
 import contextlib
+import functools
 import os
 import statistics
 import sys
@@ -20,6 +21,7 @@ import numpy as np
 from benchmarks.turns import Contender, bare_ranks, matmuls, packtrain_train, race, spread
 from benchmarks.workload import workload
 from packtrain.data.order.samples import Samples
+from packtrain.layout.ranks import Layout
 from packtrain.tools.data import prepare
 from tests.support.cluster import LOOPBACK, free_port
 
@@ -40,7 +42,10 @@ CASES = {
     "pp2": ({"pipeline": 2}, "pp", {"global_size": 4}, ["1F1B"]),
     "packed": ({"data": 2}, "zero1", {"packed": True}, []),
     "smollm2": ({"data": 2}, "zero1", {"preset": "smollm2-135m", "global_size": 2}, []),
+    "transformers": ({"data": 2}, "zero1", {"implementation": "transformers"}, ["native"]),
+    "gemma3": ({"data": 1}, "zero1", {"preset": "gemma3-270m", "global_size": 1}, []),
 }
+ONE_AT_A_TIME = ("gemma3",)  # even with one rank a side, they would not both fit in 24 GiB
 # A micro-batch size, and eager or compiled layers. Where each micro-batch gathers weights, larger ones gain more.
 # Under torch's TP, compiled layers fail in the backward pass.
 SETTINGS = {"zero1": "1,eager 2,eager 2,compiled", "tp": "1,eager 2,eager"}
@@ -54,18 +59,22 @@ SIBLINGS = {
         name, recipe.override({"parallel.schedule": "1f1b"}), scratch
     ),
     "bare ranks": bare_ranks,
+    "native": lambda name, recipe, scratch: packtrain_train(
+        name, recipe.override({"model.implementation": "native"}), scratch
+    ),
     "DP2": lambda name, recipe, scratch: packtrain_train(name, recipe.override({"parallel": {"data": 2}}), scratch),
 }
 
 
 def baseline(kind, setting, recipe, batches, sides=(LOOPBACK, LOOPBACK)):
     environment = {"MASTER_ADDR": sides[0].address, "MASTER_PORT": str(free_port())}
-    environment |= {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    ranks = Layout.of(recipe.parallel, recipe.parallel.replicas[1]).world_size
+    environment |= {"WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": str(2 // ranks)}
     contender = Contender((kind, setting), batches.with_name(f"{kind}-{setting}.jsonl"))
     arguments = kind, recipe.model.source, batches, recipe.optim.model_dump_json(), *setting.split(",")
     module = "benchmarks.pipeline_baseline" if kind == "pp" else "benchmarks.baseline"
     with contender.metrics.open("w") as out:
-        for rank, side in zip("01", sides, strict=True):
+        for rank, side in zip("01"[:ranks], sides, strict=False):
             place = environment | {"RANK": rank, "LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": side.interface}
             contender.start("-m", module, *arguments, environment=place, stdout=out, prefix=side.prefix)
     return contender
@@ -82,7 +91,7 @@ def save_batches(recipe, scratch):
 
 def best_setting(kind, settings, recipe, batches):
     """From one timed iteration of each, on a global batch cut to what the largest micro-batch needs."""
-    share = recipe.batch.global_size // (1 if kind == "tp" else 2)
+    share = max(recipe.batch.global_size // (1 if kind == "tp" else 2), 1)
     settings = list(dict.fromkeys(f"{min(int(size), share)},{mode}" for size, mode in (s.split(",") for s in settings)))
     if len(settings) == 1:
         return settings[0]
@@ -99,15 +108,22 @@ def run_case(name, scratch, iterations, settings):
     parallel, kind, shape, siblings = CASES[name]
     recipe = workload(scratch, **shape).override({"parallel": parallel})
     batches = save_batches(recipe, scratch)
-    setting = best_setting(kind, settings or SETTINGS[kind].split(), recipe, batches)
-    with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(packtrain_train("ours", recipe, scratch))
-        others = [stack.enter_context(baseline(kind, setting, recipe, batches))]
-        others += [stack.enter_context(SIBLINGS[sibling](sibling, recipe, scratch)) for sibling in siblings]
-        rates = race([ours, *others], 1, iterations, stack.enter_context(matmuls(scratch)))
+    settings = settings or SETTINGS[kind].split()
+    setting = settings[0] if name in ONE_AT_A_TIME else best_setting(kind, settings, recipe, batches)
+    starts = [lambda: packtrain_train("ours", recipe, scratch), lambda: baseline(kind, setting, recipe, batches)]
+    starts += [functools.partial(SIBLINGS[sibling], sibling, recipe, scratch) for sibling in siblings]
+    contenders, rates = [], {}
+    for heat in [[start] for start in starts] if name in ONE_AT_A_TIME else [starts]:
+        with contextlib.ExitStack() as stack:
+            running = [stack.enter_context(start()) for start in heat]
+            rates |= race(running, 1, iterations, stack.enter_context(matmuls(scratch)))
+        contenders += running
+        print(f"the matmul rate was {statistics.harmonic_mean(rates['matmul']) / 1e9:.0f} GFLOP/s", file=sys.stderr)
+    ours, *others = contenders
     records = ours.records()
     speed, memory = statistics.median(rates["ours"]), records[-1]["peak_memory_bytes"]
     flops = speed * 1e12 * records[-1]["tflops_per_device"] / records[-1]["tokens_per_s"]
+    flops *= records[-1]["world_size"] / 2  # for each core
     matmul = statistics.harmonic_mean(rates["matmul"])
     for other in others:
         losses = ([record["loss"] for record in run[: 1 + iterations]] for run in (records, other.records()))

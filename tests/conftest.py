@@ -14,7 +14,7 @@ from tests.support.object_store import CREDENTIALS, object_store
 # Two workers share the cores, and a thread that spins while it waits would take them from the one that it waits for.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
-os.environ["RAY_worker_niceness"] = "0"  # or a cluster's ranks would get only what the other worker leaves
+os.environ.update(RAY_worker_niceness="0")  # or a cluster's ranks would get only what the other worker leaves
 
 pytest_plugins = ["tests.support.cluster_fixtures"]
 

@@ -26,6 +26,7 @@ CHECKS = {
     "kernels": 90,
     "parity": 180,
     "speed": 300,
+    "families": 300,
     "memory": 180,
     "packed": 300,
     "resume": 150,

@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "gpu-bundle"
-PACKAGES = ("deepspeed", "hjson", "pydantic")
+PACKAGES = ("deepspeed", "greenlet", "hjson", "pydantic")
 
 
 def gather(python_version):
@@ -26,7 +26,7 @@ def gather(python_version):
     # DeepSpeed is published only as source, which builds to a wheel of pure Python.
     subprocess.run([*pip, "wheel", *common, "--no-deps", "--wheel-dir", FOLDER, "deepspeed"], check=True)
     target = ["--only-binary", ":all:", "--python-version", python_version, "--dest", FOLDER]
-    subprocess.run([*pip, "download", *common, *target, "hjson", "pydantic"], check=True)
+    subprocess.run([*pip, "download", *common, *target, *PACKAGES[1:]], check=True)
     stamp.write_text(constraints)
 
 

@@ -61,25 +61,42 @@ def kernels(bench):
     assert all(error < 1e-2 for error in errors.values()), f"a kernel is over 1e-2 from fp32: {errors}"
 
 
-def parity(bench):
-    """Eight iterations on packed documents, against Transformers in fp32 on the CPU."""
+def _against_transformers(bench, cases):
+    """Eight iterations on packed documents, against Transformers in fp32 on the CPU. A case is a config and a stage."""
     from tests.support import reference
 
-    folder = reference.make_model(bench.scratch / "small", SMALL)
-    recipe, expected = bench.packed_recipe({"source": folder}), None
-    for zero in (1, 3):
-        result = bench.ranks.train(recipe.override({"parallel.zero": zero, "run.dir": f"{recipe.run.dir}-{zero}"}))
+    expected = {}
+    for name, (settings, zero) in cases.items():
+        folder = reference.make_model(bench.scratch / settings["model_type"], settings)
+        recipe = bench.packed_recipe({"source": folder}).override({"parallel.zero": zero})
+        result = bench.ranks.train(recipe)
         samples = Samples(result.prepared.data.plan, result.prepared.data.root)
         batches = [samples.train(range(5 * n, 5 * n + 5)) for n in range(8)]
-        expected = expected or reference.train(folder, batches, recipe.optim, result["lr"])
+        expected[folder] = expected.get(folder) or reference.train(folder, batches, recipe.optim, result["lr"])
         errors = {
-            "loss": relative(result["loss"], expected[0]),
-            "grad_norm": relative(result["grad_norm"], expected[1]),
+            "loss": relative(result["loss"], expected[folder][0]),
+            "grad_norm": relative(result["grad_norm"], expected[folder][1]),
             "warnings": [each.text for each in result.others if isinstance(each, Notice)],
         }
-        bench.store(**{f"zero{zero}": errors})
+        bench.store(**{name: errors})
     for name, errors in bench.found.items():
         assert errors["loss"] < 5e-3 and errors["grad_norm"] < 5e-2 and not errors["warnings"], f"{name}: {errors}"
+
+
+def parity(bench):
+    _against_transformers(bench, {f"zero{zero}": (SMALL, zero) for zero in (1, 3)})
+
+
+def families(bench):
+    """A native one with partial and long RoPE, and two with Transformers' layers: with experts, and recurrent."""
+    factors = {"type": "longrope", "short_factor": [1.0] * 24, "long_factor": [2.0] * 24}
+    phi = {"partial_rotary_factor": 0.75, "rope_scaling": factors, "original_max_position_embeddings": 48}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    recurrent = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
+    recurrent |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    models = {"phi3": (phi | {"pad_token_id": None}, 1), "qwen3_moe": (experts, 3), "qwen3_5_text": (recurrent, 1)}
+    cases = {name: (SMALL | {"model_type": name} | own, zero) for name, (own, zero) in models.items()}
+    _against_transformers(bench, cases)
 
 
 def resume(bench):

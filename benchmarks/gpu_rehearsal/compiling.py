@@ -117,7 +117,7 @@ def compile_all(architecture):
 
 
 def _calls():
-    """Each kind of call that Qwen3 and Gemma 3 make at Llama 3 8B's widths, with chatml's two tokens."""
+    """Each kind of call that Qwen3, Gemma 3 and Phi-4 make at Llama 3 8B's widths, with chatml's two tokens."""
     import torch
     from torch._subclasses import FakeTensorMode
 
@@ -140,6 +140,7 @@ def _calls():
 
     shape = PRESETS["llama3-8b"] | {"head_dim": 128, "num_hidden_layers": 1, "vocab_size": 128258}
     configs = [read_config(shape | {"model_type": family}) for family in ("qwen3", "gemma3_text")]
+    configs.append(read_config(shape | {"model_type": "phi3", "partial_rotary_factor": 0.75}))
     positions = torch.arange(4096)[None]
     batch = TokenBatch.from_rows(positions, positions, positions)
     with (

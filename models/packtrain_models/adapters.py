@@ -12,13 +12,26 @@ from packtrain_models.errors import ModelError
 from packtrain_models.parameters import TensorSpec, lora_names, new_rows_name
 from packtrain_models.placement import WHOLE_FOR_VOCABULARY, WHOLE_WITHIN_LAYERS
 
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")  # LLaMA's
 
 
-def projections(config: ModelConfig, kinds: Collection[str] = PROJECTIONS) -> list[str]:
-    """The Hugging Face names of the model's linear layers of these kinds."""
-    modules = (name.removesuffix(".weight") for name in config.base_parameters if name.endswith(".weight"))
-    return [module for module in modules if module.rpartition(".")[2] in kinds]
+def kind_of(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+def projections(config: ModelConfig, kinds: Collection[str] = ()) -> list[str]:
+    """The Hugging Face names of the linear layers in the model's blocks: those of these kinds, or all."""
+    modules = config.architecture.projections
+    known = list(dict.fromkeys(map(kind_of, modules)))
+    if unknown := [kind for kind in kinds if kind not in known]:
+        raise ModelError(f"targets has {unknown[0]}, but this model's linear layers are {', '.join(known)}")
+    return [module for module in modules if not kinds or kind_of(module) in kinds]
+
+
+def projection_shape(config: ModelConfig, module: str) -> tuple[int, int]:
+    """Its outputs and its inputs."""
+    rows, columns = config.parameters[f"{module}.weight"].shape
+    return (columns, rows) if config.architecture.projections[module] else (rows, columns)
 
 
 def with_lora(config: ModelConfig, modules: Sequence[str], rank: int, scale: float) -> ModelConfig:
@@ -29,13 +42,14 @@ def with_lora(config: ModelConfig, modules: Sequence[str], rank: int, scale: flo
     table = {name: config.parameters[name].frozen() for name in config.base_parameters}
     for module in modules:
         weight = table[f"{module}.weight"]
-        outputs, inputs = weight.shape
+        outputs, inputs = projection_shape(config, module)
         is_row_parallel = any(cut.dim == 1 for cut in weight.placement.cuts)
         placement_a = weight.placement if is_row_parallel else WHOLE_WITHIN_LAYERS
         placement_b = WHOLE_WITHIN_LAYERS if is_row_parallel else weight.placement
+        share = weight.used_share
         name_a, name_b = lora_names(module)
-        table[name_a] = TensorSpec((rank, inputs), placement_a, weight.layer, initial="uniform")
-        table[name_b] = TensorSpec((outputs, rank), placement_b, weight.layer, initial="zeros")
+        table[name_a] = TensorSpec((rank, inputs), placement_a, weight.layer, initial="uniform", used_share=share)
+        table[name_b] = TensorSpec((outputs, rank), placement_b, weight.layer, initial="zeros", used_share=share)
     return replace(config.with_changes(table), lora_scale=scale)
 
 

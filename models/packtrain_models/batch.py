@@ -65,11 +65,16 @@ class TokenBatch:
         )
 
     @classmethod
-    def from_pairs(cls, sides: Sequence[Side], multiple: int = 1, reference: Tensor | None = None) -> TokenBatch:
-        """From each pair's chosen and then its rejected document. The beginning that they share is computed once."""
+    def from_pairs(
+        cls, sides: Sequence[Side], multiple: int = 1, reference: Tensor | None = None, short_length: int = 0
+    ) -> TokenBatch:
+        """From each pair's chosen and then its rejected document. The beginning that they share is computed once,
+        unless only one of the two is longer than `short_length`, past which the model treats a document otherwise."""
         shared = [0] * len(sides)
         for number in range(1, len(sides), 2):
             chosen, rejected = sides[number - 1 : number + 1]
+            if (len(chosen.tokens) > short_length) != (len(rejected.tokens) > short_length):
+                continue
             common = min(len(chosen.tokens), len(rejected.tokens))
             own = (chosen.tokens[:common] != rejected.tokens[:common]) | (rejected.labels[:common] != IGNORE)
             shared[number] = int(F.pad(own, (0, 1), value=True).nonzero()[0])
@@ -107,6 +112,12 @@ class TokenBatch:
             lengths=tuple(lengths.tolist()),
             pairs=pairs,
         )
+
+    def document_lengths(self) -> Tensor:
+        """[tokens], the length of each one's document."""
+        lengths = self.bounds.diff().long()
+        spread = lengths.repeat_interleave(lengths, output_size=sum(self.lengths))
+        return spread[self.pairs.own] if self.pairs else spread
 
     def map(self, change: Callable[[Tensor], Tensor]) -> TokenBatch:
         changed = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -35,6 +35,11 @@ class ModelConfig:
     initial_vocab_size: int | None = None  # that of the initial weights, where there are new tokens
     parameter_changes: tuple[tuple[str, TensorSpec], ...] = ()
     lora_scale: float = 1.0
+    implementation: str = "native"  # or "transformers"
+
+    def __hash__(self) -> int:
+        """Without the changes' own hashes, since the estimates look a config up very often."""
+        return hash((self.written, self.vocab_size, len(self.parameter_changes)))
 
     def to_hf(self) -> dict[str, Any]:
         return json.loads(self.written) | {"vocab_size": self.vocab_size}
@@ -47,7 +52,7 @@ class ModelConfig:
         The parameters start empty: fill them from a source in `files.weights`.
         """
         layers = range(self.num_hidden_layers) if layers is None else layers
-        return self.architecture.build(self, execution, layers, first, last)
+        return self.architecture.builder(self)(execution, layers, first, last)
 
     @property
     def num_hidden_layers(self) -> int:
@@ -123,7 +128,15 @@ class ModelConfig:
 
     @functools.cached_property
     def layer_weights(self) -> list[int]:
-        """For each layer, the elements in its own matrices."""
+        """For each layer, the elements of its own matrices that multiply one token."""
+        return [
+            sum(self.base_parameters[name].used_size for names in layer.matrices() for name in names)
+            for layer in self.architecture.layers
+        ]
+
+    @functools.cached_property
+    def layer_sizes(self) -> list[int]:
+        """As `layer_weights`, with all of the experts."""
         return [
             sum(self.base_parameters[name].size for names in layer.matrices() for name in names)
             for layer in self.architecture.layers
@@ -143,7 +156,7 @@ class ModelConfig:
         products = [0] * self.num_hidden_layers
         for spec in self.parameters.values():
             if isinstance(spec.layer, int) and len(spec.shape) > 1:
-                products[spec.layer] += spec.size * (passes[spec.layer] + spec.trains)
+                products[spec.layer] += spec.used_size * (passes[spec.layer] + spec.trains)
         return [(count, 2 * each - 1) for count, each in zip(products, passes, strict=True)]
 
     @property

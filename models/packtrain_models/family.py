@@ -11,11 +11,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from packtrain_models.devices.sizes import Device
-from packtrain_models.parameters import ParameterTable, TensorSpec
+from packtrain_models.parameters import TensorSpec
+from packtrain_models.parts.logits import LogitRule
 from packtrain_models.placement import Place, Position
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from packtrain_models.config import ModelConfig
+    from packtrain_models.files.stored import Readable, ReadRows, Stored, Written
     from packtrain_models.layers.execution import Execution
     from packtrain_models.layers.model import ModelShard
 
@@ -73,6 +77,16 @@ class AttentionWork(NamedTuple):
         return length**2 - max(length - (self.window or length), 0) ** 2
 
 
+class Use(NamedTuple):
+    """What a recipe asks of a model that not every one can do."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    seq_len: int = 1
+    adds_tokens: bool = False
+    starts_from_the_seed: bool = False
+
+
 class Layer(Protocol):
     """One of a model's repeated blocks, as the estimates see it."""
 
@@ -81,8 +95,6 @@ class Layer(Protocol):
 
     def matrices(self) -> Sequence[Sequence[str]]:
         """The names of its own matrices in their order of use. Those that form one parameter are listed together."""
-
-    def activations(self, table: ParameterTable, input_has_gradient: bool, on: Setting) -> LayerActivations: ...
 
     def elementwise_values(self, on: Setting) -> float:
         """How many values its element-wise kernels read and write for each token, forward and backward."""
@@ -113,11 +125,43 @@ class Architecture(Protocol):
     def position_bytes(self) -> int:
         """For each token, what the layers share of its position: the rotary angles."""
 
+    @property
+    def short_length(self) -> int:
+        """The length past which the model treats all of a document otherwise, as long RoPE does; else 0."""
+
+    @property
+    def projections(self) -> Mapping[str, bool]:
+        """The linear layers that LoRA can go on, and whether each one's weight is stored as [inputs, outputs]."""
+
+    @property
+    def logits(self) -> LogitRule: ...
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """For the run's log: where it takes a slower way than usual, and why."""
+
     def tensors(self, config: ModelConfig) -> dict[str, TensorSpec]: ...
 
-    def build(
-        self, config: ModelConfig, execution: Execution, layers: range, first: bool, last: bool
-    ) -> ModelShard: ...
+    def activations(self, config: ModelConfig, on: Setting) -> list[LayerActivations]: ...
+
+    def refusal(self, use: Use) -> str | None:
+        """Why the model cannot be trained in this way, and what to do instead."""
+
+    def in_memory(self, config: ModelConfig, stored: Mapping[str, Stored]) -> Mapping[str, Readable]:
+        """A folder's tensors under the names and in the shapes of the parameter table."""
+
+    def on_disk(self, config: ModelConfig, read: ReadRows, like: Mapping[str, Stored] | None) -> Mapping[str, Written]:
+        """The other way, for an export. `like` is a folder whose form to follow, where Transformers knows several."""
+
+    def initial_values(self, config: ModelConfig, seed: int) -> Mapping[str, Tensor]:
+        """The tensors whose `initial` is "own"."""
+
+    def builder(self, config: ModelConfig) -> Builder:
+        """Call it before ZeRO-3 begins to partition each module that is made."""
+
+
+class Builder(Protocol):
+    def __call__(self, execution: Execution, layers: range, first: bool, last: bool) -> ModelShard: ...
 
 
 class Family(Protocol):

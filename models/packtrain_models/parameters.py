@@ -37,11 +37,24 @@ class TensorSpec:
     shape: Shape
     placement: Placement = WHOLE
     layer: int | Literal["input", "output"] = "output"  # it lives on the pipeline stage that has this
-    initial: Literal["normal", "ones", "zeros", "uniform"] = "normal"  # uniform: as torch's Linear
+    # uniform: as torch's Linear. own: the architecture works the values out.
+    initial: Literal["normal", "ones", "zeros", "uniform", "own"] = "normal"
     trains: bool = True
     slots: tuple[str, ...] = ADAMW_SLOTS  # the optimiser's tensors that are partitioned as the weights are
     # None unless the optimiser updates this tensor whole. One rank then holds these slots, which may have any shape.
     whole_slots: tuple[tuple[str, Shape], ...] | None = None
+    spread: float | None = None  # its standard deviation or its bound at the start, if that is not the usual one
+    used_share: float = 1.0  # of its elements, those that multiply one token: for experts, the share that is chosen
+    buffer: str | None = None  # a buffer's type in safetensors, which it keeps in every export. It never trains.
+
+    @property
+    def used_size(self) -> int:
+        return round(self.size * self.used_share)
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether no saved state holds it, so that it is read from the initial weights again."""
+        return not self.kinds
 
     @property
     def size(self) -> int:
@@ -49,8 +62,8 @@ class TensorSpec:
 
     @property
     def kinds(self) -> tuple[str, ...]:
-        """What a saved state holds under its name. A frozen tensor is read from the initial weights again."""
-        return ("weight", *self.slots) if self.trains else ()
+        """What a saved state holds under its name."""
+        return ("weight", *self.slots) if self.trains or self.buffer else ()
 
     @property
     def training(self) -> tuple[bool, tuple[str, ...], bool]:
@@ -70,6 +83,9 @@ class TensorSpec:
 
     def frozen(self) -> TensorSpec:
         return replace(self, trains=False, slots=(), whole_slots=None)
+
+    def as_a_buffer(self, dtype: str) -> TensorSpec:
+        return replace(self.frozen(), buffer=dtype, used_share=0.0)
 
 
 ParameterTable = Mapping[str, TensorSpec]  # by Hugging Face name, in the order of the forward pass

@@ -61,6 +61,7 @@ def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_training_goes_on_through_a_frozen_store_and_ends_clearly_past_the_limit(
     cluster, start, endless, store, assert_undisturbed
 ):

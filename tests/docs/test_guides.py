@@ -67,6 +67,7 @@ def test_the_first_hour(on_the_cluster, tmp_path):
     assert (tmp_path / "report.html").exists()
 
 
+@pytest.mark.soak
 def test_pre_training_outlasts_a_lost_node(cluster, on_the_cluster, bucket, corpus, tmp_path):
     (bucket / "corpus/a.jsonl").write(corpus.read_bytes())
     shrunk = {

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from packtrain_models.batch import TokenBatch
 from packtrain_models.errors import ModelError
 from packtrain_models.families import read_config
 from packtrain_models.families.presets import PRESETS
@@ -27,11 +28,11 @@ def test_a_config_means_the_same_as_transformers_4_and_5_write_it(family):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "gemma9"}, "gemma9"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
-        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "longrope"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
@@ -74,5 +75,5 @@ def test_yarns_options_give_transformers_angles(more):
     positions = torch.arange(99)
     expected = LlamaRotaryEmbedding(AutoConfig.for_model(**copy.deepcopy(raw)))(torch.zeros(1), positions[None])
     (rope,) = read_config(raw).architecture.ropes
-    for ours, theirs in zip(rope_angles(rope, positions), expected, strict=True):
+    for ours, theirs in zip(rope_angles(rope, TokenBatch.from_rows(*[positions[None]] * 3)), expected, strict=True):
         torch.testing.assert_close(ours[:, 0], theirs[0, :, :32], atol=1e-4, rtol=0)

@@ -20,6 +20,8 @@ from packtrain.runs.steering.steer import steer
 from packtrain.storage.location import Location
 from packtrain_models.sharding import Box
 
+_ALSO_PRELOADED = ("packtrain_models.from_transformers.shard", "transformers.models.llama.modeling_llama")
+
 
 def weights_of(checkpoint, kind="weight"):
     reader = StateReader(checkpoint.state)
@@ -47,7 +49,7 @@ class Result:
 
 class Bare:
     def __init__(self, device="cpu"):
-        self.device, self.server = device, ForkServer(device)
+        self.device, self.server = device, ForkServer(device, _ALSO_PRELOADED if device == "cpu" else ())
         self.node = describe_node(self.server, device)
 
     def train(
@@ -88,9 +90,9 @@ class Bare:
             result.checkpoints[progress.iteration] = store.open(progress.iteration)
         return result
 
-    def run(self, recipe):
+    def run(self, recipe, restore=None):
         """Train, and leave as much of a run folder as exporting and scoring need."""
-        result, folder = self.train(recipe), RunFolder(Location.of(recipe.run.dir))
+        result, folder = self.train(recipe, restore), RunFolder(Location.of(recipe.run.dir))
         folder.recipe.write(recipe.to_yaml().encode())
         folder.write_summary({"state": "finished"})
         for name, content in result.prepared.tokenizer_files().items():

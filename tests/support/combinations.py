@@ -19,7 +19,18 @@ LLAMA_FAMILIES = (
     {"model_type": "mistral", "sliding_window": 1024},
 )
 GEMMA_3 = {"model_type": "gemma3_text", "sliding_window": 1024, "sliding_window_pattern": 2}
-FAMILIES = (*LLAMA_FAMILIES, GEMMA_3)
+NEWER_FAMILIES = (
+    {"model_type": "phi3", "rope_scaling": None, "partial_rotary_factor": 0.75},
+    {"model_type": "olmo3", "sliding_window": 1024},
+    {"model_type": "ministral3", "rope_scaling": None},
+)
+# With Transformers' own layers.
+OTHER_FAMILIES = (
+    {"model_type": "granite", "logits_scaling": 8.0},
+    {"model_type": "gemma2", "sliding_window": 1024},
+    {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 768},
+)
+FAMILIES = (*LLAMA_FAMILIES, GEMMA_3, *NEWER_FAMILIES, *OTHER_FAMILIES)
 FROZEN = (
     ["model.embed_tokens"],
     ["model.embed_tokens", "model.layers.[01]"],

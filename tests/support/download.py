@@ -26,6 +26,8 @@ if __name__ == "__main__":
     for model in MODELS:
         for name in FILES:
             print(hf_hub_download(model, name))
+    for name in set(FILES) - {"special_tokens_map.json"}:
+        print(hf_hub_download("distilbert/distilgpt2", name))
     if not TRANSFORMERS_4.exists():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target"]
         packages = "transformers==4.57.6", "huggingface-hub<1", "tokenizers==0.22.*"

@@ -14,12 +14,15 @@ def make_model(folder, settings, seed=0):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("correction_bias", "layer_scalar")):
+                buffer += 0.1 * torch.randn_like(buffer)
     model.save_pretrained(folder)
     return folder
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
 
 
 def documents(input_ids, labels, position_ids):
@@ -33,14 +36,16 @@ def documents(input_ids, labels, position_ids):
 
 def summed_loss(model, input_ids, labels, position_ids):
     each = documents(input_ids, labels, position_ids)
-    total = sum(F.cross_entropy(model(ids[None]).logits[0], wanted, reduction="sum") for ids, wanted in each)
+    total = sum(
+        F.cross_entropy(model(ids[None], use_cache=False).logits[0], wanted, reduction="sum") for ids, wanted in each
+    )
     return total, int((torch.as_tensor(labels) != -100).sum())
 
 
 def adamw(parameters, optim):
     groups = [
         {"params": [p for p in parameters if p.ndim > 1], "weight_decay": optim.weight_decay},
-        {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, betas=optim.betas, eps=optim.eps)
 

@@ -147,6 +147,7 @@ def test_a_deepspeed_config_alone_says_what_it_lacks(converted):
         ("base_model: x\nmax_steps: 99\nwarmup_ratio: 0.1\nsaves_per_epoch: 4", None, {"checkpoint.every": 25}),
         ("base_model: x\nwarmup_ratio: 0.1\nevals_per_epoch: 4", "evals_per_epoch", {"optim.warmup": 0.1}),
         ("base_model: x\nadapter: lora\nlora_target_modules: [self_attn.q_proj]", None, {"lora.targets": ["q_proj"]}),
+        ("base_model: x\nadapter: lora\nlora_target_modules: [qkv_proj]", None, {"lora.targets": ["qkv_proj"]}),
         ("base_model: x\nadapter: lora\nlora_target_modules: [v_proj, lm_head]", "lora_target_modules",
          {"lora.targets": ["v_proj"]}),
         ("base_model: x\nadapter: lora\nlora_r: 4\nlora_alpha: 3\npeft_use_rslora: true", None, {"lora.alpha": 6}),

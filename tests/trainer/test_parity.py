@@ -10,6 +10,7 @@ from packtrain.data.order.samples import Samples
 from packtrain.node.messages import TRAIN
 from tests.conftest import ODD_LLAMA
 from tests.support import reference
+from tests.trainer.test_lora import assert_same_logits, curve, train_like
 
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 MODELS = {
@@ -33,6 +34,38 @@ MODELS = {
         "rope_theta": 500.0,
         "rope_local_base_freq": 30.0,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "phi3": {
+        "model_type": "phi3",
+        "hidden_size": 72,
+        "partial_rotary_factor": 0.75,
+        "sliding_window": 29,
+        "original_max_position_embeddings": 20,
+        "rope_theta": 50.0,
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.1, 1.3], "long_factor": [1.5, 3.0, 7.0]},
+        "pad_token_id": 256,
+        "eos_token_id": 256,
+    },
+    "olmo2": {"model_type": "olmo2", "num_key_value_heads": 1, "eos_token_id": 256},
+    "olmo3": {
+        "model_type": "olmo3",
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 11,
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
+        "eos_token_id": 256,
+    },
+    "ministral3": {
+        "model_type": "ministral3",
+        "head_dim": 10,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 50.0,
+            "factor": 16.0,
+            "original_max_position_embeddings": 8,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.5,
+        },
     },
     "yarn": {
         "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
@@ -108,6 +141,23 @@ def test_each_family_matches_transformers(check, family):
 )
 def test_gemma_3_matches_transformers(check, settings):
     check("gemma3", **settings)
+
+
+@pytest.mark.parametrize("family", ["phi3", "olmo2", "olmo3", "ministral3"])
+def test_a_family_matches_transformers_through_changes_of_layout_and_so_does_its_export(
+    bare, make_recipe, tmp_path, family
+):
+    base = reference.make_model(tmp_path / "base", ODD_LLAMA | MODELS[family])
+    recipe = make_recipe(model={"source": base, "tokenizer": "bytes"}, optim__schedule="constant", checkpoint__every=2)
+    layouts = {2: {"tensor": 2, "sequence": True}, 4: {"pipeline": 2}, 6: {"tensor": 2, "data": 2, "zero": 3}}
+    records, checkpoint = [], None
+    for last, parallel in layouts.items():
+        result, run = bare.run(recipe.override({"parallel": parallel, "train.iterations": last}), checkpoint)
+        records, checkpoint = records + result.records, result.checkpoints[last]
+    result.records = records
+    expected = reference.load(base)
+    assert curve(result) == pytest.approx(train_like(expected, result), rel=1e-4)
+    assert_same_logits(reference.load(run.export(tmp_path / "out")), expected)
 
 
 def test_more_ranks_than_kv_heads_match_transformers(check):

@@ -7,22 +7,34 @@ from typing import Any
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.families import gemma3, llama
+from packtrain_models.families import gemma3, llama, ministral3, olmo, phi3
 from packtrain_models.family import Family
 
 FAMILIES: dict[str, Family] = {
     **llama.FAMILIES,
     **gemma3.FAMILIES,
+    **phi3.FAMILIES,
+    **olmo.FAMILIES,
+    **ministral3.FAMILIES,
 }
 
 
-def family_of(raw: Mapping[str, Any]) -> Family:
+def family_of(raw: Mapping[str, Any], implementation: str = "auto") -> Family:
+    """`implementation` is as the recipe's `model.implementation`."""
     model_type = raw.get("model_type", "llama")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ModelError(f"model_type {model_type!r} is not implemented; use one of {', '.join(FAMILIES)}")
-    return FAMILIES[model_type]
+    native = FAMILIES.get(model_type) if isinstance(model_type, str) else None
+    if native and implementation != "transformers":
+        return native
+    if implementation == "native":
+        raise ModelError(
+            f"model_type {model_type!r} is not implemented natively, as {', '.join(FAMILIES)} are; remove "
+            "model.implementation"
+        )
+    from packtrain_models.from_transformers.family import TransformersFamily
+
+    return TransformersFamily()
 
 
-def read_config(raw: Mapping[str, Any]) -> ModelConfig:
-    """From a config of Transformers 4 or 5."""
-    return family_of(raw).read(raw)
+def read_config(raw: Mapping[str, Any], implementation: str = "auto") -> ModelConfig:
+    """From a text model's config of Transformers 4 or 5."""
+    return family_of(raw, implementation).read(raw)

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
-from packtrain_models.config import ModelConfig
-from packtrain_models.errors import ModelError
-from packtrain_models.families.native import NativeFamily
+from packtrain_models.families.native import SlidingFamily
 from packtrain_models.families.rope_settings import read_rope
 from packtrain_models.families.settings import Settings, positive
 from packtrain_models.parts.attention import Attention
@@ -23,6 +18,8 @@ _KEYS = (
     "rope_local_base_freq", "cache_implementation",
 )  # fmt: skip
 _DEFAULTS = {
+    "vocab_size": 262208,
+    "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
@@ -85,31 +82,4 @@ def _describe(settings: Settings) -> Decoder:
     return Decoder(tuple(map(block, range(sizes.layers))), norm("model.norm"), embedding_scale=sizes.hidden**0.5)
 
 
-def _with_flat_rope_keys(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """Transformers 5 nests them by the kind of layer. Both versions read the flat keys of Transformers 4."""
-    flat = dict(raw)
-    nested = flat.pop("rope_parameters", None) or {}
-    kinds = {"full_attention", "sliding_attention"}
-    if not isinstance(nested, Mapping) or not all(
-        kind in kinds and isinstance(each, Mapping | None) for kind, each in nested.items()
-    ):
-        raise ModelError(f"rope_parameters is {nested!r}; it must have a mapping for each of {sorted(kinds)}")
-    local = dict(nested.get("sliding_attention") or {})
-    if "rope_theta" in local:
-        flat["rope_local_base_freq"] = local.pop("rope_theta")
-    if local not in ({}, {"rope_type": "default"}):
-        raise ModelError(f"rope_parameters.sliding_attention has {local}; scaling is implemented for full_attention")
-    if isinstance(flat.get("rope_scaling"), Mapping | None):
-        flat["rope_scaling"] = {**(nested.get("full_attention") or {}), **(flat.get("rope_scaling") or {})}
-    return flat
-
-
-class Gemma3(NativeFamily):
-    def read(self, raw: Mapping[str, Any]) -> ModelConfig:
-        return super().read(_with_flat_rope_keys(raw))
-
-    def overridden(self, raw: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-        return super().overridden(_with_flat_rope_keys(raw), changes)
-
-
-FAMILIES = {"gemma3_text": Gemma3("gemma3_text", "Gemma3ForCausalLM", _describe, _KEYS, _DEFAULTS, _FIXED)}
+FAMILIES = {"gemma3_text": SlidingFamily("gemma3_text", "Gemma3ForCausalLM", _describe, _KEYS, _DEFAULTS, _FIXED)}

@@ -13,6 +13,7 @@ from packtrain_models.parts.block import Block
 from packtrain_models.parts.decoder import Decoder
 from packtrain_models.parts.elementwise import Norm
 from packtrain_models.parts.mlp import Mlp
+from packtrain_models.parts.rope import Rope
 
 _NO_ROPE_KEYS = ("no_rope_layers", "no_rope_layer_interval")
 _KEYS = (
@@ -30,8 +31,11 @@ def llama_decoder(
     mlp_bias: bool = False,
     head_norms: bool = False,
     without_rope: Collection[int] = (),
+    rope: Rope | None = None,
+    query_rope: Rope | None = None,
+    fused: bool = False,
 ) -> Decoder:
-    rope = read_rope(settings, sizes.head_dim)
+    rope = rope or read_rope(settings, sizes.head_dim)
     settings.written["hidden_act"] = "silu"
 
     def block(number: int) -> Block:
@@ -43,7 +47,9 @@ def llama_decoder(
             sizes.kv_heads,
             sizes.head_dim,
             rope=None if number in without_rope else rope,
+            query_rope=query_rope,
             window=windows[number],
+            fused=fused,
             qkv_bias=qkv_bias,
             output_bias=output_bias,
             before=Norm(f"{layer}.input_layernorm", sizes.hidden, sizes.eps),
@@ -51,7 +57,8 @@ def llama_decoder(
             key_norm=Norm(f"{layer}.self_attn.k_norm", sizes.head_dim, sizes.eps) if head_norms else None,
         )
         before_mlp = Norm(f"{layer}.post_attention_layernorm", sizes.hidden, sizes.eps)
-        return Block(attention, Mlp(f"{layer}.mlp", sizes.hidden, sizes.inner, bias=mlp_bias, before=before_mlp))
+        mlp = Mlp(f"{layer}.mlp", sizes.hidden, sizes.inner, bias=mlp_bias, fused=fused, before=before_mlp)
+        return Block(attention, mlp)
 
     return Decoder(tuple(map(block, range(sizes.layers))), Norm("model.norm", sizes.hidden, sizes.eps))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.families.rope_settings import with_rope_stated_once
+from packtrain_models.families.rope_settings import with_flat_rope_keys, with_rope_stated_once
 from packtrain_models.families.settings import Settings
 from packtrain_models.parts.decoder import Decoder
 
@@ -28,7 +28,6 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (False,),
     "use_mrope": (False,),
     "is_encoder_decoder": (False,),
-    "quantization_config": (),
     "auto_map": (),
     "transformers_weights": (),
 }
@@ -81,10 +80,12 @@ class NativeFamily:
         return {key: value for key, value in with_rope_stated_once(raw).items() if key not in replaced} | dict(changes)
 
     def shrunk(self, raw: Mapping[str, Any], layers: int) -> dict[str, Any]:
+        has_a_factor_for_each_column = "long_factor" in (raw.get("rope_scaling") or {})
+        head_dim = raw["head_dim"] if has_a_factor_for_each_column else 8
         return {
             **raw,
-            "hidden_size": 8 * raw["num_attention_heads"],
-            "head_dim": 8,
+            "hidden_size": head_dim * raw["num_attention_heads"],
+            "head_dim": head_dim,
             "intermediate_size": min(raw["intermediate_size"], 509),
             "num_hidden_layers": min(raw["num_hidden_layers"], layers),
         }
@@ -93,11 +94,24 @@ class NativeFamily:
         if raw.get("architectures") and str(raw["architectures"]).lower() != str([self.architecture]).lower():
             raise ModelError(f"architectures {raw['architectures']} is not implemented; {self.architecture} is")
         for key, allowed in {**_FIXED, **self.fixed}.items():
-            if raw.get(key) is not None and raw[key] not in allowed:
+            if key not in self.keys and raw.get(key) is not None and raw[key] not in allowed:
                 fix = f"only {allowed[0]!r} is" if allowed else "use a model without it"
-                raise ModelError(f"{key} = {raw[key]!r} is not implemented; {fix}")
+                other = (
+                    "" if "drop" in key else ". With model.implementation=transformers, Transformers' layers are used"
+                )
+                raise ModelError(f"{key} = {raw[key]!r} is not implemented; {fix}{other}")
         for key in self.unread_keys(raw):
             close = difflib.get_close_matches(key, [*_READ, *self.keys], n=1, cutoff=0.9)
             if close or (raw[key] and _SUGGESTS_MATHS.search(key) and not _SUGGESTS_SPEED.search(key)):
                 fix = f"did you mean {close[0]}?" if close else "override it with null if it has no bearing on training"
                 raise ModelError(f"{key} is not a config key that Packtrain implements; {fix}")
+
+
+class SlidingFamily(NativeFamily):
+    """One whose sliding and global layers each have a rotary embedding of their own."""
+
+    def read(self, raw: Mapping[str, Any]) -> ModelConfig:
+        return super().read(with_flat_rope_keys(raw))
+
+    def overridden(self, raw: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        return super().overridden(with_flat_rope_keys(raw), changes)

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.parameters import ParameterTable
+from packtrain_models.files.stored import FLOAT_TYPES, Readable, Stored, Written, as_the_text_model_sees
+from packtrain_models.published import quantization_of
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
-_WIDTHS = {"F64": 8, "F32": 4, "BF16": 2, "F16": 2}
+_WIDTHS = {"F64": 8, "F32": 4, "BF16": 2, "F16": 2, "U64": 8, "I64": 8, "I32": 4, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -41,12 +42,6 @@ def weight_files(folder: Path) -> list[str]:
     raise ModelError(f"{folder} has no model.safetensors; save the model with save_pretrained (pickles are not read)")
 
 
-class Stored(NamedTuple):
-    path: Path
-    shape: tuple[int, ...]
-    dtype: str
-
-
 def stored_tensors(folder: Path) -> dict[str, Stored]:
     stored = {}
     for path in (folder / name for name in weight_files(folder)):
@@ -54,10 +49,11 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
             with safe_open(path, "numpy") as file:
                 for name in file.keys():  # noqa: SIM118
                     tensor = file.get_slice(name)
-                    stored[name] = Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
+                    stored[name] = Stored(path, name, name, tuple(tensor.get_shape()), tensor.get_dtype())
         except (OSError, SafetensorError) as error:
             raise ModelError(f"{path} cannot be read ({error}); download or copy it again") from None
-    return stored
+    described = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    return as_the_text_model_sees(stored, quantization_of(described).get("weight_block_size") or ())
 
 
 def spelling_of(name: str, stored: Container[str]) -> str | None:
@@ -65,27 +61,32 @@ def spelling_of(name: str, stored: Container[str]) -> str | None:
     return next((each for each in (name, name.removeprefix("model."), f"model.{name}") if each in stored), None)
 
 
-def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, tuple[Path, str]]:
-    """For each of the model's tensors, its file and its name there. Refuses weights that do not fit the config."""
-    stored = stored_tensors(folder)
+def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, Readable]:
+    """Each of the model's tensors in the folder. Refuses weights that do not fit the config."""
+    stored = config.architecture.in_memory(config, stored_tensors(folder))
     tables = config.embedding, config.architecture.output  # either stands in for the other
     located = {}
-    for name in config.parameters:
+    used = set()
+    for name, spec in config.parameters.items():
         candidates = (name, *tables) if name in tables else (name,)
         found = next(filter(None, (spelling_of(each, stored) for each in candidates)), None)
-        if found is None and name not in config.base_parameters:
+        if found is None and (name not in config.base_parameters or spec.buffer):
             continue
         if found is None:
             raise ModelError(f"{folder} has no tensor {name}; the config does not describe these weights")
-        path, stored_shape, dtype = stored[found]
-        shape = config.initial_shape(name)
-        if stored_shape != shape:
-            raise ModelError(f"{name} is {stored_shape} in {path} but the config needs {shape}; undo the override")
-        if dtype not in _WIDTHS:
-            raise ModelError(f"{name} is stored as {dtype} in {path}; use weights that are not quantised")
-        located[name] = path, found
-    used = {name for _, name in located.values()}
-    for name in stored:
+        tensor = stored[found]
+        for part in tensor.parts:
+            if part.dtype not in FLOAT_TYPES and not part.scales and not spec.buffer:
+                raise ModelError(
+                    f"{name} is stored as {part.dtype} in {part.path}; use weights that are not quantised, or are in "
+                    "FP8 or MXFP4 with their scales"
+                )
+        if tensor.shape != (shape := config.initial_shape(name)):
+            path = tensor.parts[0].path
+            raise ModelError(f"{name} is {tensor.shape} in {path} but the config needs {shape}; undo the override")
+        located[name] = tensor
+        used.add(found)
+    for name in stored if config.implementation == "native" else ():
         if name.endswith(".bias") and name not in used and name.removesuffix("bias") + "weight" in used:
             raise ModelError(f"{folder} has {name} but the config has no such bias; set attention_bias or mlp_bias")
     return located
@@ -99,7 +100,7 @@ def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str, others
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, shape in shapes.items():
-        end = offset + math.prod(shape) * (_WIDTHS | {"U64": 8})[others.get(name, dtype)]
+        end = offset + math.prod(shape) * _WIDTHS[others.get(name, dtype)]
         header[name] = {"dtype": others.get(name, dtype), "shape": shape, "data_offsets": (offset, end)}
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -107,30 +108,31 @@ def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str, others
     return len(text).to_bytes(8, "little") + text
 
 
-def write_weights(
-    table: ParameterTable, folder: Path, dtype: str, chunks: Callable[[str], Iterable[memoryview]], shard_bytes: int
-) -> None:
-    """Write sharded safetensors; `chunks` gives a tensor's bytes in order."""
+def write_weights(tensors: Mapping[str, Written], folder: Path, dtype: str, shard_bytes: int) -> None:
+    """As sharded safetensors."""
+    from packtrain_models.files.widening import as_bytes
+
+    types = {name: tensor.dtype or dtype for name, tensor in tensors.items()}
+    sizes = {name: math.prod(tensor.shape) * _WIDTHS[types[name]] for name, tensor in tensors.items()}
     shards: list[dict[str, tuple[int, ...]]] = []
-    room = 0
-    for name, spec in table.items():
-        size = spec.size * _WIDTHS[dtype]
+    room = -1
+    for name, size in sizes.items():
         if size > room:
             shards.append({})
             room = shard_bytes
-        shards[-1][name] = spec.shape
+        shards[-1][name] = tensors[name].shape
         room -= size
     weight_map: dict[str, str] = {}
     for number, shapes in enumerate(shards, 1):
         file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         with open(folder / file_name, "wb") as file:
-            file.write(safetensors_header(shapes, dtype))
+            file.write(safetensors_header(shapes, dtype, types))
             for name in shapes:
-                file.writelines(chunks(name))
+                file.writelines(as_bytes(values, types[name]) for values in tensors[name].values())
         weight_map |= dict.fromkeys(shapes, file_name)
     if len(shards) > 1:
         index = {
-            "metadata": {"total_size": sum(spec.size for spec in table.values()) * _WIDTHS[dtype]},
+            "metadata": {"total_size": sum(sizes.values())},
             "weight_map": weight_map,
         }
         (folder / INDEX).write_text(json.dumps(index, indent=2))

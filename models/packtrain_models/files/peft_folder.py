@@ -10,16 +10,18 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from packtrain_models.adapters import projections
+from packtrain_models.adapters import kind_of, projection_shape, projections
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, read_json
+from packtrain_models.files.stored import Stored, text_name
 from packtrain_models.parameters import lora_names, new_rows_name
 
 _READ_OR_INERT = {
     "r", "lora_alpha", "use_rslora", "lora_dropout", "trainable_token_indices", "target_modules", "exclude_modules",
     "layers_to_transform", "layers_pattern", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping",
     "peft_version", "megatron_core", "qalora_group_size", "runtime_config", "eva_config", "ensure_weight_tying",
+    "fan_in_fan_out",
 }  # fmt: skip
 # Any other key must be off or empty, or have one of these values. The other initialisations change the base weights.
 _ALLOWED = {
@@ -61,16 +63,19 @@ def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = Tru
         raise ModelError(
             f"{path}: r must be a positive integer, lora_alpha a positive number, and lora_dropout a number"
         )
-    shapes = _stored_shapes(folder / ADAPTER_WEIGHTS)
+    shapes = {name: each.shape for name, each in adapter_tensors(folder).items()}
     modules = [module for module in projections(config) if any(name in shapes for name in lora_names(module))]
     for module in modules:
-        outputs, inputs = config.parameters[f"{module}.weight"].shape
+        outputs, inputs = projection_shape(config, module)
         for name, shape in zip(lora_names(module), ((rank, inputs), (outputs, rank)), strict=True):
             if (found := shapes.pop(name, "missing")) != shape:
                 raise ModelError(
                     f"{name} is {found} in {folder}, but this model needs {shape}; use the adapter's own base"
                 )
-    if other := sorted({*modules} ^ {module for module in projections(config) if _is_a_target(module, raw)}):
+    targets = {
+        module for module in projections(config) if _is_a_target(module, raw) or _is_a_target(wrapped(module), raw)
+    }
+    if other := sorted({*modules} ^ targets):
         problem = "has matrices for it, which PEFT would pass over" if other[0] in modules else "has no matrices for it"
         if modules:
             raise ModelError(f"{path} and its weights disagree on {other[0]}: the file {problem}; correct its targets")
@@ -104,26 +109,38 @@ def _is_a_target(module: str, raw: dict[str, Any]) -> bool:
 
     targets = raw.get("target_modules") or ["q_proj", "v_proj"]
     layers = raw.get("layers_to_transform")
-    in_its_layers = layers in (None, []) or int(module.split(".")[2]) in (
+    in_its_layers = layers in (None, []) or int(re.findall(r"\.(\d+)\.", module)[0]) in (
         layers if isinstance(layers, list) else [layers]
     )
     is_named_in_full = not isinstance(targets, str) and module in targets
     return not matches(raw.get("exclude_modules")) and (is_named_in_full or (matches(targets) and in_its_layers))
 
 
-def _stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+def adapter_tensors(folder: Path) -> dict[str, Stored]:
+    """Under the text model's names."""
+    path = folder / ADAPTER_WEIGHTS
     try:
         with safe_open(path, "numpy") as file:
-            names = file.keys()
-            return {name.removeprefix(PEFT_PREFIX): tuple(file.get_slice(name).get_shape()) for name in names}
+            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            stored = (Stored(path, key, key, tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items())
+            return {text_name(each.key.removeprefix(PEFT_PREFIX)): each for each in stored}
     except (OSError, SafetensorError) as error:
         raise ModelError(f"{path} cannot be read ({error}); save the adapter with PEFT's save_pretrained") from None
 
 
-def describe_adapter(config: ModelConfig, base: str | None, revision: str | None) -> dict[str, Any]:
+def wrapped(name: str) -> str:
+    """A name of the text model's, as PEFT finds it in a multimodal model."""
+    return re.sub(r"^model\.", "model.language_model.", name)
+
+
+def describe_adapter(
+    config: ModelConfig, base: str | None, revision: str | None, is_multimodal: bool = False
+) -> dict[str, Any]:
     """The content of adapter_config.json."""
     modules = [module for module in projections(config) if lora_names(module)[0] in config.parameters]
-    kinds = list(dict.fromkeys(module.rpartition(".")[2] for module in modules))
+    kinds = list(dict.fromkeys(map(kind_of, modules)))
+    owners = {name.rpartition(".")[0] for name in config.base_parameters}
+    targets = kinds if {owner for owner in owners if kind_of(owner) in kinds} == {*modules} else modules
     rank = config.parameters[lora_names(modules[0])[0]].shape[0]
     alpha = round(config.lora_scale * rank, 12)
     tables = [table for table in config.vocabulary_tables if new_rows_name(table) in config.parameters]
@@ -136,7 +153,8 @@ def describe_adapter(config: ModelConfig, base: str | None, revision: str | None
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,
-        "target_modules": kinds if modules == projections(config, kinds) else modules,
+        "target_modules": list(map(wrapped, modules)) if is_multimodal else targets,
+        **({"fan_in_fan_out": True} if config.architecture.projections[modules[0]] else {}),
         "bias": "none",
         "inference_mode": True,
         **({"trainable_token_indices": rows} if rows else {}),

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import zlib
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,14 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from packtrain_models.config import ModelConfig
-from packtrain_models.files.hf_folder import ADAPTER_WEIGHTS, PEFT_PREFIX, locate_tensors
+from packtrain_models.files.hf_folder import locate_tensors
+from packtrain_models.files.peft_folder import adapter_tensors
+from packtrain_models.files.stored import Readable
 from packtrain_models.layers.execution import sharding_of
+from packtrain_models.layers.model import ModelShard
 from packtrain_models.parameters import is_adapter, new_rows_name
 from packtrain_models.sharding import Box
 
@@ -38,8 +41,16 @@ class RandomWeights:
     config: ModelConfig
     seed: int
 
+    @functools.cached_property
+    def _own(self) -> Mapping[str, Tensor]:
+        return self.config.architecture.initial_values(self.config, self.seed)
+
     def read(self, name: str, box: Box, out: Tensor) -> None:
         spec = self.config.parameters[name]
+        if spec.initial == "own":
+            whole = Box.whole(tuple(self._own[name].shape))
+            out.copy_(self._own[name].reshape(whole.shape)[box.within(whole)])
+            return
         if spec.initial in ("ones", "zeros"):
             out.fill_(1.0 if spec.initial == "ones" else 0.0)
             return
@@ -51,10 +62,10 @@ class RandomWeights:
             stream = np.random.Generator(np.random.PCG64([zlib.crc32(name.encode()), top, left, self.seed]))
             if spec.initial == "uniform":
                 drawn = 2 * stream.random(tile.shape, dtype=np.float32) - 1
-                spread = spec.shape[-1] ** -0.5
+                spread = spec.spread or spec.shape[-1] ** -0.5
             else:
                 drawn = stream.standard_normal(tile.shape, dtype=np.float32)
-                spread = self.config.initializer_range
+                spread = spec.spread or self.config.initializer_range
             if part := tile.overlap(box):
                 np.multiply(drawn[part.within(tile)], np.float32(spread), out=values[part.within(box)])
 
@@ -75,17 +86,14 @@ class FolderWeights:
     def read(self, name: str, box: Box, out: Tensor) -> None:
         if name not in self._stored:
             return self._random.read(name, box, out)
-        _read_stored(*self._stored[name], box, out)
+        _read_box(self._stored[name], box, out)
 
 
-def _read_stored(path: Path, name: str, box: Box, out: Tensor) -> None:
-    with safe_open(path, "pt") as file:  # opened each time, so that its pages leave this process again
-        tensor = file.get_slice(name)
-        shape = tensor.get_shape()
-        step = math.prod(shape[1:-1])  # the rows that each index of the first dimension has
-        first = box.top // step
-        rows = tensor[first : -(-box.bottom // step)].reshape(-1, Box.whole(shape).right)
-        out.copy_(rows[box.top - first * step : box.bottom - first * step, box.left : box.right])
+def _read_box(tensor: Readable, box: Box, out: Tensor) -> None:
+    step = math.prod(tensor.shape[1:-1])  # the rows that each index of the first dimension has
+    first = box.top // step
+    rows = tensor.read(first, -(-box.bottom // step)).reshape(-1, Box.whole(tensor.shape).right)
+    out.copy_(rows[box.top - first * step : box.bottom - first * step, box.left : box.right])
 
 
 class WithAdapter:
@@ -93,13 +101,11 @@ class WithAdapter:
 
     def __init__(self, source: WeightSource, folder: Path) -> None:
         self._source = source
-        self._path = folder / ADAPTER_WEIGHTS
-        with safe_open(self._path, "pt") as file:
-            self._stored = {name.removeprefix(PEFT_PREFIX): name for name in file.keys()}  # noqa: SIM118
+        self._stored = adapter_tensors(folder)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
         if is_adapter(name) and name in self._stored:
-            return _read_stored(self._path, self._stored[name], box, out)
+            return _read_box(self._stored[name], box, out)
         self._source.read(name, box, out)
 
 
@@ -148,10 +154,14 @@ def initial_weights(config: ModelConfig, seed: int, folder: Path | None, adapter
 
 
 @torch.no_grad()
-def load_weights(model: nn.Module, source: WeightSource) -> None:
+def load_weights(model: ModelShard, source: WeightSource) -> None:
     """Fill a model whose parameters no optimiser has partitioned."""
     for parameter in model.parameters():
         flat = parameter.view(-1)
         for name, box in sharding_of(parameter).run(0, len(flat), SLICE_LIMIT):
             source.read(name, box, flat[: box.size].view(box.shape))
             flat = flat[box.size :]
+    for name, buffer in model.stored_buffers.items():
+        whole = Box.whole(tuple(buffer.shape))
+        source.read(name, whole, buffer.view(whole.shape))
+    model.take_buffers()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -9,10 +11,13 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.backend import backend_of
 from packtrain_models.layers.collectives import share
+from packtrain_models.layers.divided_norm import DividedRmsNorm
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.linear import ColumnLinear, RowLinear
+from packtrain_models.layers.norm import RmsNorm
 from packtrain_models.layers.rope import Angles, Rotate
 from packtrain_models.parts.attention import Attention
+from packtrain_models.parts.elementwise import Norm
 
 
 class AttentionLayer(nn.Module):
@@ -24,10 +29,18 @@ class AttentionLayer(nn.Module):
         inputs, output = part.linear_layers()
         self.qkv = ColumnLinear(config, execution, inputs, part.before)
         self.out = RowLinear(config, execution, output)
-        self._query_norm, self._key_norm, self._after = (
-            norm.build(self, config, execution) if norm else None
-            for norm in (part.query_norm, part.key_norm, part.after)
+        self._query_norm, self._key_norm = (
+            self._qk_norm(norm, config) if norm else None for norm in (part.query_norm, part.key_norm)
         )
+        self._after = part.after.build(self, config, execution) if part.after else None
+
+    def _qk_norm(self, part: Norm, config: ModelConfig) -> Callable[[Tensor], Tensor]:
+        """For [tokens, heads, head_dim]."""
+        if not self.part.norms_span_heads:
+            return part.build(self, config, self.execution)
+        kind = DividedRmsNorm if self.execution.group.size > 1 else RmsNorm
+        norm = kind(part, self, config, self.execution)
+        return lambda x: norm(x.flatten(1)).view(x.shape)
 
     def forward(self, x: Tensor, batch: TokenBatch, angles: Angles) -> Tensor:
         out = self._attend_and_project(x, batch, angles)
@@ -38,13 +51,17 @@ class AttentionLayer(nn.Module):
         heads = self.heads
         qkv = self.qkv(x).unflatten(-1, (-1, part.head_dim))
         q, k, v = qkv.split((len(heads.queries), len(heads.owned), len(heads.owned)), 1)
+        if self._key_norm and part.norms_span_heads:  # each KV head must count once
+            k = self._key_norm(k)
         if heads.lent:
             k, v = self._borrow(torch.cat((k, v), -1)).chunk(2, -1)
-        if self._query_norm and self._key_norm:
+        if self._query_norm:
             q = self._query_norm(q)
+        if self._key_norm and not part.norms_span_heads:
             k = self._key_norm(k)
         if part.rope:
-            q, k = (Rotate.apply(each, *angles[part.rope], self.execution.kernels) for each in (q, k))
+            q = Rotate.apply(q, *angles[part.query_rope or part.rope], self.execution.kernels)
+            k = Rotate.apply(k, *angles[part.rope], self.execution.kernels)
         else:
             q = q.contiguous()
             k = k.contiguous()

@@ -38,7 +38,7 @@ class DecoderShard(ModelShard):
         super().__init__(config, execution, layers)
         self._ropes = decoder.ropes
         self._embedding_scale = decoder.embedding_scale
-        self.embedding = VocabEmbedding(config, execution) if first else None
+        self.embedding = VocabEmbedding(config, execution, config.embedding, config.pad_token_id) if first else None
         self.blocks = nn.ModuleList(BlockLayer(decoder.layers[number], config, execution) for number in layers)
         self.output = OutputLayer(decoder.final_norm, config, execution, self.embedding) if last else None
 
@@ -54,7 +54,7 @@ class DecoderShard(ModelShard):
             if self._embedding_scale != 1:  # rounded to the training precision first, as in Transformers
                 x = x * x.new_full((), self._embedding_scale)
         assert x is not None
-        angles = {rope: rope_angles(rope, batch.positions) for rope in self._ropes}
+        angles = {rope: rope_angles(rope, batch) for rope in self._ropes}
         for block in self.blocks:
             if self.execution.recompute == "full" and torch.is_grad_enabled():
                 x = checkpoint(block, x, batch, angles, use_reentrant=False, preserve_rng_state=False)

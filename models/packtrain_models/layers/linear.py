@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from packtrain_models.config import ModelConfig
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.projections import Column, LowRank, Projection, Row
-from packtrain_models.layers.weight import DenseWeight, Weight, register_stacked, stacked
+from packtrain_models.layers.weight import DenseWeight, TransposedWeight, Weight, register_stacked, stacked
 from packtrain_models.parameters import lora_names
 from packtrain_models.parts.elementwise import Elementwise
 from packtrain_models.parts.linear import LinearUse
@@ -42,13 +42,14 @@ class _Linear(nn.Module):
         self._use = LinearUse.of(config.parameters, modules, execution.recompute)
         weights = [f"{module}.weight" for module in modules]
         self.weight_size = sum(config.parameters[name].size_at(execution.place) for name in weights)
-        self._weight: Weight = DenseWeight(self, config, execution, weights)
+        is_transposed = config.architecture.projections.get(modules[0], False)
+        self._weight: Weight = (TransposedWeight if is_transposed else DenseWeight)(self, config, execution, weights)
         biases = [f"{module}.bias" for module in modules if f"{module}.bias" in config.parameters]
         self._biases = register_stacked(self, "bias", config, execution, biases)
         self._pairs: list[tuple[Tensor, Tensor | None, slice]] = []
         start = 0
         for number, module in enumerate(modules):
-            rows = execution.rows(config, f"{module}.weight")
+            rows = config.parameters[f"{module}.weight"].shape_at(execution.place)[is_transposed]
             name_a, name_b = lora_names(module)
             if name_a in config.parameters:
                 (a,) = register_stacked(self, f"a{number}", config, execution, [name_a])

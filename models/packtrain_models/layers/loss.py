@@ -14,9 +14,10 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.backend import add_product_, backend_of, matmul
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.deferral import Deferral
-from packtrain_models.layers.gradient_buffers import main_grad
+from packtrain_models.layers.gradient_buffers import gradient_sum, main_grad
 from packtrain_models.layers.kernels import Kernel, Kernels
 from packtrain_models.layers.vocabulary import Table
+from packtrain_models.parts.logits import UNCHANGED, LogitRule
 
 _LOG2_E = math.log2(math.e)
 
@@ -28,6 +29,12 @@ class Vocabulary(NamedTuple):
     group: TensorGroup
     kernels: Kernels
     deferral: Deferral
+    bias: Tensor | None = None
+    rule: LogitRule = UNCHANGED
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return self.table.parameters + ([] if self.bias is None else [self.bias])
 
 
 def _chunks(x: Tensor, batch: TokenBatch, vocabulary: Vocabulary) -> Iterator[tuple[slice, _Chunk]]:
@@ -100,20 +107,31 @@ class _Chunk:
     """Some tokens' logits over this rank's part of the vocabulary, and each token's loss over all of it."""
 
     def __init__(self, hidden: Tensor, targets: Tensor, vocabulary: Vocabulary) -> None:
-        table, group, kernels, self._deferral = vocabulary
+        table, group, kernels, self._deferral, self._bias, self._rule = vocabulary
+        self._slopes: list[Tensor] = []  # of the cap, for each block
         self._hidden = hidden
         self._table = table
         self._weight = table.current()
         self._rows = backend_of(hidden).SIZES.logit_blocks(len(self._weight))
         kind = _FusedBlock if kernels.fused else _Block
         self._blocks = [
-            kind(matmul(hidden, self._weight[rows].T), targets - (table.first_token + rows.start), kernels)
-            for rows in self._rows
+            kind(self._logits(rows), targets - (table.first_token + rows.start), kernels) for rows in self._rows
         ]
         parts = torch.stack([block.parts for block in self._blocks])
         ranks = group.gather(torch.stack((parts[:, 0].logsumexp(0), parts[:, 1].sum(0)))[None])  # [ranks, 2, tokens]
         self._log_total = ranks[:, 0].logsumexp(0)
         self.losses = self._log_total - ranks[:, 1].sum(0)
+
+    def _logits(self, rows: slice) -> Tensor:
+        logits = matmul(self._hidden, self._weight[rows].T)
+        scale, cap = self._rule
+        if self._bias is not None:
+            logits += self._bias[rows]
+        if cap:
+            logits.mul_(scale / cap).tanh_()
+            self._slopes.append(logits.square().neg_().add_(1))
+            return logits.mul_(cap)
+        return logits if scale == 1 else logits.mul_(scale)
 
     def backward(self, scale: float, per_token: Tensor | None = None) -> Tensor:
         """Adds to the weight's gradient and frees the logits. Returns this rank's term of the hidden states'."""
@@ -121,8 +139,14 @@ class _Chunk:
         hidden = self._hidden if per_token is None else (self._hidden * per_token).to(self._hidden.dtype)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         hidden = backend_of(hidden).as_repeated_factor(hidden)
+        scale *= self._rule.scale
         for rows in self._rows:
             grad_logits = self._blocks.pop(0).gradient(self._log_total)
+            if self._slopes:
+                grad_logits *= self._slopes.pop(0)
+            if self._bias is not None and self._bias.requires_grad:
+                weights = grad_logits.new_ones(len(grad_logits), 1) if per_token is None else per_token
+                add_product_(gradient_sum(self._bias)[rows, None], grad_logits.T, weights.to(grad_logits.dtype), scale)
             add_product_(grad_hidden, grad_logits, self._weight[rows], scale)
             self._table.add_to_new_rows(grad_logits, rows.start, hidden, scale)
             if self._weight.requires_grad:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -21,6 +21,14 @@ class ModelShard(nn.Module, abc.ABC):
         self.config = config
         self.execution = execution
         self.layers = layers
+        self.stored_buffers: dict[str, Tensor] = {}  # the table's buffers in fp32, which `take_buffers` puts to use
+
+    def take_buffers(self) -> None:
+        """Call it once `stored_buffers` are filled."""
+
+    def blocks_used_whole(self) -> Sequence[nn.Module]:
+        """Modules that need all of the parameters within them from their start, and not each at its own module's."""
+        return ()
 
     @abc.abstractmethod
     def forward(

@@ -44,14 +44,14 @@ class Outputs:
 
     def token_losses(self) -> Tensor:
         """The cross-entropy of each of `batch.trained`, in fp32. Backward computes the logits again."""
-        losses = TokenLosses.apply(self._x, self.batch, self._vocabulary, *self._vocabulary.table.parameters)
+        losses = TokenLosses.apply(self._x, self.batch, self._vocabulary, *self._vocabulary.parameters)
         self.scored = losses.detach()
         return losses
 
     def summed_cross_entropy(self) -> Tensor:
         """A quarter cheaper than `token_losses().sum()`, but it may only be added to the loss, not scaled."""
         scale = self._scale if torch.is_grad_enabled() else None
-        parameters = self._vocabulary.table.parameters
+        parameters = self._vocabulary.parameters
         total, self.scored = ChunkedLoss.apply(self._x, self.batch, self._vocabulary, scale, *parameters)
         return total
 
@@ -73,11 +73,18 @@ Score = Callable[[Outputs], Tensor]
 
 class OutputLayer(VocabLayer):
     def __init__(
-        self, norm: Elementwise, config: ModelConfig, execution: Execution, embedding: VocabEmbedding | None
+        self,
+        norm: Elementwise | None,
+        config: ModelConfig,
+        execution: Execution,
+        embedding: VocabEmbedding | None,
+        bias: str | None = None,
     ) -> None:
         super().__init__()
         self.execution = execution
-        self._norm = norm.build(self, config, execution)
+        self._norm = norm.build(self, config, execution) if norm else None
+        self._rule = config.architecture.logits
+        self.bias = execution.parameter(config, bias) if bias else None
         tied = config.tie_word_embeddings
         self.hold(config, execution, config.output, tied=embedding if tied else None, mirror=tied)
         # They belong to this module itself, so that ZeRO-3 has gathered them when the objective runs.
@@ -87,6 +94,8 @@ class OutputLayer(VocabLayer):
 
     def forward(self, x: Tensor, batch: TokenBatch, score: Score, scale: float) -> Tensor:
         execution = self.execution
-        vocabulary = Vocabulary(self.table, execution.group, execution.kernels, execution.deferral)
+        vocabulary = Vocabulary(
+            self.table, execution.group, execution.kernels, execution.deferral, self.bias, self._rule
+        )
         added = {name: getattr(self, attribute) for name, attribute in self._added.items()}
-        return score(Outputs(batch, added, self._norm(x), vocabulary, scale))
+        return score(Outputs(batch, added, self._norm(x) if self._norm else x, vocabulary, scale))

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.kernels import Kernel, Kernels
 from packtrain_models.parts.rope import Rope
 
 Angles = Mapping[Rope, tuple[Tensor, Tensor]]  # the cosines and sines of each rotary embedding that the layers use
 
 
-def rope_angles(rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
+def rope_angles(rope: Rope, batch: TokenBatch) -> tuple[Tensor, Tensor]:
     """Cosines and sines, each [tokens, 1, columns / 2] in fp32."""
+    positions = batch.positions
     steps = torch.arange(0, rope.columns, 2, dtype=torch.float32, device=positions.device)
     frequency = 1.0 / rope.rope_theta ** (steps / rope.columns)
     if rope.rope_type == "linear":
@@ -28,10 +30,22 @@ def rope_angles(rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
         frequency = torch.lerp(frequency / rope.factor, frequency, kept)
     elif rope.rope_type == "yarn":
         frequency = torch.lerp(frequency, frequency / rope.factor, _stretched_share(rope, steps / 2))
+    elif rope.rope_type == "longrope":
+        short, long = (frequency / _on_device(each, positions) for each in (rope.short_factor, rope.long_factor))
+        is_long = batch.document_lengths() > rope.original_max_position_embeddings
+        frequency = long.where(is_long[:, None, None], short)
     angles = positions[:, None, None].float() * frequency
+    if rope.llama_4_scaling_beta:
+        contexts = positions[:, None, None] // rope.original_max_position_embeddings
+        factor = rope.attention_factor * (1 + rope.llama_4_scaling_beta * contexts.float().log1p())
+        return angles.cos() * factor, angles.sin() * factor
     if rope.attention_factor != 1:
         return angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor
     return angles.cos(), angles.sin()
+
+
+def _on_device(values: tuple[float, ...], like: Tensor) -> Tensor:
+    return torch.tensor(values, device="cpu").to(like.device, non_blocking=True)
 
 
 def _stretched_share(rope: Rope, waves: Tensor) -> Tensor:
@@ -49,7 +63,9 @@ def _stretched_share(rope: Rope, waves: Tensor) -> Tensor:
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    # x: [tokens, heads, head_dim]; cos, sin: [tokens, 1, head_dim / 2] in fp32
+    # x: [tokens, heads, head_dim]; cos, sin: [tokens, 1, rotated columns / 2] in fp32
+    if (columns := 2 * cos.shape[-1]) < x.shape[-1]:
+        return torch.cat((_rotate(x[..., :columns], cos, sin), x[..., columns:]), -1)
     low, high = x.chunk(2, -1)
     if torch.compiler.is_compiling():
         return torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(x.dtype)

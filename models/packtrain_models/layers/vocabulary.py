@@ -103,11 +103,11 @@ class VocabLayer(nn.Module):
 
 
 class VocabEmbedding(VocabLayer):
-    def __init__(self, config: ModelConfig, execution: Execution) -> None:
+    def __init__(self, config: ModelConfig, execution: Execution, name: str, pad: int | None) -> None:
         super().__init__()
         self._group = execution.group
-        self._pad = config.pad_token_id
-        self.hold(config, execution, config.embedding)
+        self._pad = pad
+        self.hold(config, execution, name)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return Lookup.apply(tokens, self.table, self._pad, self._group, *self.table.parameters)

@@ -72,5 +72,22 @@ class DenseWeight:
                 self._deferral.add(parameter, functools.partial(add_weight_gradient, parameter, part, x))
 
 
+class TransposedWeight:
+    """Stored as [inputs, outputs], as in GPT-2."""
+
+    def __init__(self, owner: nn.Module, config: ModelConfig, execution: Execution, names: Sequence[str]) -> None:
+        self.parameters = register_stacked(owner, "weight", config, execution, names)
+
+    def forward(self) -> Product:
+        return _by(self.parameters[0])
+
+    def backward(self) -> Product:
+        return _by(self.parameters[0].T)
+
+    def add_gradient(self, grad: Tensor, x: Tensor) -> None:
+        if self.parameters[0].requires_grad:
+            add_weight_gradient(self.parameters[0], x, grad)
+
+
 def _by(matrix: Tensor) -> Product:
     return Product(matrix.shape[1], lambda x, out: matmul(x, matrix, out))

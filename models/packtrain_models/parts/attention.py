@@ -13,7 +13,7 @@ from packtrain_models.parts.elementwise import Norm
 from packtrain_models.parts.linear import LinearUse, column_tensors, row_tensors
 from packtrain_models.parts.rope import Rope
 from packtrain_models.parts.sublayer import Moment, Sublayer, SublayerActivations, any_trains
-from packtrain_models.placement import WHOLE_WITHIN_LAYERS, Position, Units, even_split
+from packtrain_models.placement import WHOLE_WITHIN_LAYERS, Position, Units, cut_along, even_split
 
 if TYPE_CHECKING:
     from torch import nn
@@ -61,26 +61,32 @@ class Attention(Sublayer):
     head_dim: int
     _: KW_ONLY
     rope: Rope | None
+    query_rope: Rope | None = None  # where it is not the keys'
     window: int | None = None  # how many positions a token sees; None is all
     scale: float | None = None  # of the scores; None is one over the root of `head_dim`
     qkv_bias: bool = False
     output_bias: bool = False
     query_norm: Norm | None = None  # over each head, before the rotation
     key_norm: Norm | None = None
+    norms_span_heads: bool = False  # the two norms are over all heads together
+    fused: bool = False  # the three projections are stored as one tensor
 
     def linear_layers(self) -> Sequence[Sequence[str]]:
-        return [f"{self.name}.{letter}_proj" for letter in "qkv"], [f"{self.name}.o_proj"]
+        inputs = ["qkv"] if self.fused else ["q", "k", "v"]
+        return [f"{self.name}.{each}_proj" for each in inputs], [f"{self.name}.o_proj"]
 
     def own_tensors(self) -> dict[str, TensorSpec]:
         inputs, (output,) = self.linear_layers()
         queries = Units(self.heads, self.head_dim)
         keys = Units(self.kv_heads, self.head_dim, users=self.heads // self.kv_heads)
+        sections = [[queries, keys, keys]] if self.fused else [[queries], [keys], [keys]]
         tensors: dict[str, TensorSpec] = {}
-        for module, units in zip(inputs, (queries, keys, keys), strict=True):
-            tensors |= column_tensors(module, self.hidden_size, [units], self.qkv_bias)
+        for module, outputs in zip(inputs, sections, strict=True):
+            tensors |= column_tensors(module, self.hidden_size, outputs, self.qkv_bias)
         tensors |= row_tensors(output, queries, self.hidden_size, self.output_bias)
-        for norm in filter(None, (self.query_norm, self.key_norm)):
-            tensors |= norm.tensors(WHOLE_WITHIN_LAYERS)
+        for norm, units in ((self.query_norm, queries), (self.key_norm, keys)):
+            if norm:
+                tensors |= norm.tensors(cut_along(0, units) if self.norms_span_heads else WHOLE_WITHIN_LAYERS)
         return tensors
 
     @property
@@ -89,7 +95,7 @@ class Attention(Sublayer):
 
     @property
     def ropes(self) -> Sequence[Rope]:
-        return [self.rope] if self.rope else []
+        return [rope for rope in (self.rope, self.query_rope) if rope]
 
     @property
     def tensor_limits(self) -> Mapping[str, int]:

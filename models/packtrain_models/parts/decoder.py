@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from packtrain_models.family import Builder, LayerActivations, Setting, Use
+from packtrain_models.files.stored import Readable, ReadRows, Stored, Written
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.parts.block import Block
 from packtrain_models.parts.elementwise import Norm
+from packtrain_models.parts.logits import UNCHANGED, LogitRule
 from packtrain_models.parts.rope import Rope
 from packtrain_models.placement import VOCABULARY_ROWS
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from packtrain_models.config import ModelConfig
-    from packtrain_models.layers.execution import Execution
-    from packtrain_models.layers.model import ModelShard
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Decoder:
     embedding: str = "model.embed_tokens.weight"
     output: str = "lm_head.weight"
     embedding_scale: float = 1.0
+    logits: LogitRule = UNCHANGED
 
     @property
     def hidden_size(self) -> int:
@@ -56,7 +60,38 @@ class Decoder:
             table[self.output] = vocabulary
         return table
 
-    def build(self, config: ModelConfig, execution: Execution, layers: range, first: bool, last: bool) -> ModelShard:
+    @functools.cached_property
+    def short_length(self) -> int:
+        return max((rope.original_max_position_embeddings for rope in self.ropes if rope.long_factor), default=0)
+
+    @functools.cached_property
+    def projections(self) -> Mapping[str, bool]:
+        fused = (names for block in self.layers for names in block.matrices())
+        return {name.removesuffix(".weight"): False for names in fused for name in names}
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return ()
+
+    def activations(self, config: ModelConfig, on: Setting) -> list[LayerActivations]:
+        return [
+            block.activations(config.parameters, input_has_gradient=number > config.first_trained_layer, on=on)
+            for number, block in enumerate(self.layers)
+        ]
+
+    def refusal(self, use: Use) -> str | None:
+        return None
+
+    def in_memory(self, config: ModelConfig, stored: Mapping[str, Stored]) -> Mapping[str, Readable]:
+        return stored
+
+    def on_disk(self, config: ModelConfig, read: ReadRows, like: Mapping[str, Stored] | None) -> Mapping[str, Written]:
+        return {name: Written.as_it_is(name, spec, read) for name, spec in config.base_parameters.items()}
+
+    def initial_values(self, config: ModelConfig, seed: int) -> Mapping[str, Tensor]:
+        return {}
+
+    def builder(self, config: ModelConfig) -> Builder:
         from packtrain_models.layers.decoder import DecoderShard
 
-        return DecoderShard(self, config, execution, layers, first, last)
+        return functools.partial(DecoderShard, self, config)

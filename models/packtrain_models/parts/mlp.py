@@ -26,19 +26,21 @@ class Mlp(Sublayer):
     _: KW_ONLY
     activation: Elementwise = field(default_factory=Gate)  # from the gate's and the up projection's columns to half
     bias: bool = False
+    fused: bool = False  # the gate and the up projection are stored as one tensor
 
     @property
     def columns(self) -> Units:
         return Units(self.inner_size, aligned=True)
 
     def linear_layers(self) -> Sequence[Sequence[str]]:
-        return [f"{self.name}.gate_proj", f"{self.name}.up_proj"], [f"{self.name}.down_proj"]
+        inputs = ["gate_up"] if self.fused else ["gate", "up"]
+        return [f"{self.name}.{each}_proj" for each in inputs], [f"{self.name}.down_proj"]
 
     def own_tensors(self) -> dict[str, TensorSpec]:
         inputs, (output,) = self.linear_layers()
         tensors: dict[str, TensorSpec] = {}
         for module in inputs:
-            tensors |= column_tensors(module, self.hidden_size, [self.columns], self.bias)
+            tensors |= column_tensors(module, self.hidden_size, [self.columns] * (2 // len(inputs)), self.bias)
         return tensors | row_tensors(output, self.columns, self.hidden_size, self.bias) | self.activation.tensors()
 
     @property

@@ -20,3 +20,6 @@ class Rope:
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     truncate: bool = True
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()  # for the documents that are longer than the original context
+    llama_4_scaling_beta: float = 0.0  # for queries: they grow with each multiple of the original context

@@ -27,3 +27,5 @@ class About(TypedDict):
     history: NotRequired[StoredHistory]  # from version 3 on
     reading_version: NotRequired[int]  # of the rules by which records were read; 1 if it is absent
     exact: NotRequired[dict[str, Any] | None]  # what an exact run's bits depend on
+    implementation: NotRequired[str]  # "transformers"; absent for a native family
+    multimodal: NotRequired[dict[str, Any]]  # the source's config, if `config` is that of the text model within it

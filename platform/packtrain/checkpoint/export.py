@@ -2,40 +2,54 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
+from packtrain.errors import InputError
 from packtrain_models.config import ModelConfig
+from packtrain_models.errors import ModelError
 from packtrain_models.families import read_config
 from packtrain_models.files.hf_folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PEFT_PREFIX,
     safetensors_header,
+    stored_tensors,
     write_weights,
 )
-from packtrain_models.files.peft_folder import describe_adapter
+from packtrain_models.files.peft_folder import describe_adapter, wrapped
+from packtrain_models.files.stored import Written
+from packtrain_models.files.stored_weights import unused_tensors
 from packtrain_models.parameters import is_adapter, lora_names, new_rows_name
+from packtrain_models.published import around_text_config
 from packtrain_models.sharding import Box
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 DTYPES = {"fp32": ("F32", "float32"), "bf16": ("BF16", "bfloat16"), "fp16": ("F16", "float16")}
 SHARD_BYTES = 5_000_000_000
-_SLICE = 1 << 24
 _NOTABLE_LOSS = 0.05  # of an update
 Frozen = Callable[[str, Box], np.ndarray]  # reads a tensor that no checkpoint holds from the run's initial weights
+
+
+def _base_config(checkpoint: Checkpoint) -> ModelConfig:
+    return read_config(checkpoint.about["config"], checkpoint.about.get("implementation", "native"))
 
 
 def config_of(checkpoint: Checkpoint) -> ModelConfig:
     """The model as it was trained."""
     changes = checkpoint.about.get("changes", {})
-    config = replace(read_config(checkpoint.about["config"]), **changes)
+    config = replace(_base_config(checkpoint), **changes)
     return replace(config, new_tokens=tuple(config.new_tokens), parameter_changes=tuple(checkpoint.parameters.items()))
 
 
@@ -45,45 +59,63 @@ class _Weights:
         self._reader = StateReader(checkpoint.state)
         self._frozen = frozen
         self._reader.hold_files()
+        self._pair_of = functools.lru_cache(maxsize=1)(self._read_pair)
         self.update = self.kept = 0.0  # LoRA's update times itself, and times what rounding leaves of it
 
     def read(self, name: str, box: Box | None = None) -> np.ndarray:
         spec = self.config.parameters[name]
-        read = self._frozen if self._frozen and not spec.trains else self._reader.read
+        read = self._frozen if self._frozen and spec.is_frozen else self._reader.read
         return read(name, box or Box.whole(spec.shape))
 
-    def merged(self, name: str, precision: str) -> Iterator[np.ndarray]:
-        """Whole rows at a time, with any LoRA and any new tokens' rows merged in."""
-        table = self.config.parameters
-        whole = Box.whole(self.config.parameters[name].shape)
-        pair = [self.read(each) for each in lora_names(name.removesuffix(".weight")) if each in table]
-        new_rows = self.read(new_rows_name(name)) if new_rows_name(name) in table else ()
-        for box in whole.run(0, whole.size, _SLICE):
-            values = self.read(name, box)
-            if pair:
-                update = self.config.lora_scale * pair[1][box.top : box.bottom] @ pair[0]
-                if precision != "fp32":
-                    left = _rounded(values + update, precision) - _rounded(values, precision)
-                    self.update += float(np.vdot(update, update))
-                    self.kept += float(np.vdot(left, update))
-                values += update
-            for token, row in zip(self.config.new_tokens, new_rows, strict=False):
+    def merged(self, precision: str, name: str, box: Box) -> Tensor:
+        """Some whole rows, with any LoRA and any new tokens' rows merged in."""
+        import torch
+
+        values = self.read(name, box)
+        if pair := self._pair_of(name.removesuffix(".weight")):
+            update = self.config.lora_scale * pair[0][box.top : box.bottom] @ pair[1]
+            if precision != "fp32":
+                left = _rounded(values + update, precision) - _rounded(values, precision)
+                self.update += float(np.vdot(update, update))
+                self.kept += float(np.vdot(left, update))
+            values += update
+        if new_rows_name(name) in self.config.parameters:
+            for token, row in zip(self.config.new_tokens, self.read(new_rows_name(name)), strict=True):
                 if box.top <= token < box.bottom:
                     values[token - box.top] = row
-            yield values
+        return torch.from_numpy(values)
+
+    def _read_pair(self, module: str) -> tuple[np.ndarray, np.ndarray] | None:
+        """The factors of LoRA's update, in the weight's own orientation."""
+        if lora_names(module)[0] not in self.config.parameters:
+            return None
+        down, up = map(self.read, lora_names(module))
+        return (down.T, up.T) if self.config.architecture.projections[module] else (up, down)
 
 
 def export_weights(
-    checkpoint: Checkpoint, folder: Path, precision: str, shard_bytes: int = SHARD_BYTES, frozen: Frozen | None = None
+    checkpoint: Checkpoint,
+    folder: Path,
+    precision: str,
+    shard_bytes: int = SHARD_BYTES,
+    frozen: Frozen | None = None,
+    multimodal: Path | None = None,
 ) -> None:
+    """`multimodal` is the folder that the text model came from. The export gets its names and its other tensors."""
     weights = _Weights(checkpoint, frozen)
-
-    def chunks(name: str) -> Iterator[memoryview]:
-        return (_narrowed(values, precision).data for values in weights.merged(name, precision))
-
-    table = {name: spec for name, spec in checkpoint.parameters.items() if not is_adapter(name)}
-    write_weights(table, folder, DTYPES[precision][0], chunks, shard_bytes)
-    export_config(checkpoint, folder, precision)
+    config = weights.config
+    read = functools.partial(weights.merged, precision)
+    source = stored_tensors(multimodal) if multimodal else None
+    try:
+        tensors = dict(config.architecture.on_disk(config, read, source))
+    except ModelError as error:
+        raise InputError(f"this model cannot be exported: {error}") from None
+    tensors |= {name: Written.as_it_is(name, config.parameters[name], read) for name in config.added_parameters}
+    if multimodal and source:
+        tensors = {source[name].name if name in source else name: each for name, each in tensors.items()}
+        tensors |= {name: Written.copy_of(each) for name, each in unused_tensors(config, multimodal).items()}
+    write_weights(tensors, folder, DTYPES[precision][0], shard_bytes)
+    export_config(checkpoint, folder, precision, is_multimodal=multimodal is not None)
     if weights.kept < (1 - _NOTABLE_LOSS) * weights.update:
         warnings.warn(
             f"rounding the merged weights to {precision} loses {1 - weights.kept / weights.update:.0%} of what LoRA "
@@ -93,34 +125,37 @@ def export_weights(
 
 
 def export_adapter(checkpoint: Checkpoint, folder: Path, precision: str, frozen: Frozen | None) -> None:
+    import torch
+
+    from packtrain_models.files.widening import as_bytes
+
     weights = _Weights(checkpoint, frozen)
     model = checkpoint.about["history"]["recipe"]["model"]
+    is_multimodal = "multimodal" in checkpoint.about
     names = [name for name in checkpoint.parameters if is_adapter(name)]
+    dtype = DTYPES[precision][0]
     with open(folder / ADAPTER_WEIGHTS, "wb") as file:
-        shapes = {PEFT_PREFIX + name: checkpoint.parameters[name].shape for name in names}
-        file.write(safetensors_header(shapes, DTYPES[precision][0]))
-        file.writelines(_narrowed(weights.read(name), precision).data for name in names)
-    described = describe_adapter(weights.config, model.get("source"), model.get("revision"))
+        keys = {name: PEFT_PREFIX + (wrapped(name) if is_multimodal else name) for name in names}
+        file.write(safetensors_header({keys[name]: checkpoint.parameters[name].shape for name in names}, dtype))
+        file.writelines(as_bytes(torch.from_numpy(weights.read(name)), dtype) for name in names)
+    described = describe_adapter(weights.config, model.get("source"), model.get("revision"), is_multimodal)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(described, indent=2))
 
 
-def export_config(checkpoint: Checkpoint, folder: Path, precision: str) -> None:
-    config = read_config(checkpoint.about["config"])
+def export_config(checkpoint: Checkpoint, folder: Path, precision: str, is_multimodal: bool = False) -> None:
+    config = _base_config(checkpoint)
     name = DTYPES[precision][1]
     described = config.to_hf() | checkpoint.about["token_ids"] | {"dtype": name, "torch_dtype": name}
     trained_length = checkpoint.about.get("identity", {}).get("data.seq_len", 0)
-    described["max_position_embeddings"] = max(config.max_position_embeddings, trained_length)
+    # In long RoPE, and in any model of Transformers', other values may be worked out from this one.
+    if config.implementation == "native" and not config.architecture.short_length:
+        described["max_position_embeddings"] = max(config.max_position_embeddings, trained_length)
+    if is_multimodal:
+        described = around_text_config(checkpoint.about["multimodal"], described)
     (folder / "config.json").write_text(json.dumps(described, indent=2))
 
 
 def _rounded(values: np.ndarray, precision: str) -> np.ndarray:
-    narrow = _narrowed(values, precision)
-    return (narrow.astype(np.int32) << 16).view(np.float32) if precision == "bf16" else narrow.astype(np.float32)
-
-
-def _narrowed(values: np.ndarray, precision: str) -> np.ndarray:
-    if precision != "bf16":
-        return values.astype(DTYPES[precision][1], copy=False)
     import torch  # NumPy has no bfloat16
 
-    return torch.from_numpy(values).bfloat16().view(torch.int16).numpy()
+    return torch.from_numpy(values).to(getattr(torch, DTYPES[precision][1])).float().numpy()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from packtrain.model.files import OutOfReach, tokenizer_folder, weights_folder
 from packtrain.model.trained import trained_config
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Source
+from packtrain.recipe.sections import Model, Source
 from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import confirmed_driver
@@ -73,6 +74,7 @@ def check_locally(recipe: Recipe, accept_changes: bool) -> Findings:
         for key in ("source", "tokenizer"):
             _require_here(f"model.{key}", getattr(recipe.model, key))
         _require_here("lora.source", recipe.lora.source if recipe.lora else None)
+        _require_the_code_here(recipe.model)
         recipe = with_models_pinned(recipe, folder if in_reach else None)
         config, codec = _model(recipe, objective or ObjectiveCode())
     except OutOfReach as error:
@@ -99,6 +101,12 @@ def _objective(recipe: Recipe, findings: Findings) -> ObjectiveCode | None:
             raise
     findings.add(f"objective.kind {recipe.objective.kind}, which cannot be loaded here")
     return None
+
+
+def _require_the_code_here(model: Model) -> None:
+    """A module that does not go with the job may be installed on the cluster."""
+    if model.code and not model.code_path and not importlib.util.find_spec(model.code.partition(".")[0]):
+        raise OutOfReach(f"model.code: {model.code} is not on this machine")
 
 
 def _require_here(key: str, name: str | None) -> None:

@@ -13,8 +13,8 @@ from packtrain.checkpoint.references import is_run
 from packtrain.data.documents.readers.megatron import tokens_file
 from packtrain.data.documents.sources import is_saved_dataset, list_files
 from packtrain.errors import InputError
-from packtrain.model.files import SMALL_FILES
-from packtrain.plugins.objectives import source_files
+from packtrain.model.files import PROCESSOR_FILES, SMALL_FILES
+from packtrain.plugins.user_code import source_files
 from packtrain.recipe.paths import BUILTIN
 from packtrain.recipe.phases import CHANGEABLE, SOURCE_KEY
 from packtrain.recipe.recipe import Recipe
@@ -41,14 +41,19 @@ def pack(recipe: Recipe, folder: Path) -> None:
             overrides["data.chat_template"] = f"{shipped}/template.jinja"
     for key, name in (("model.tokenizer", model.tokenizer), ("model.source", model.source)):
         if name and os.path.isabs(name) and os.path.isdir(name) and not is_run(name):
-            wanted = (*SMALL_FILES, *(("*.safetensors", "*.index.json") if key == "model.source" else ()))
+            wanted = (
+                *SMALL_FILES,
+                *((*PROCESSOR_FILES, "*.safetensors", "*.index.json") if key == "model.source" else ()),
+            )
             files = {file.name: str(file) for pattern in wanted for file in Path(name).glob(pattern)}
             overrides[key] = packer.copy(key, files) or name
     if (adapter := recipe.lora and recipe.lora.source) and os.path.isfile(f"{adapter}/{ADAPTER_CONFIG}"):
         files = {name: f"{adapter}/{name}" for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
         overrides["lora.source"] = packer.copy("lora.source", files) or adapter
-    if modules := source_files(recipe.objective):
+    if modules := source_files(recipe.objective.kind, recipe.objective.path):
         overrides["objective.path"] = packer.copy("objective.path", modules) or recipe.objective.path
+    if model.code and (modules := source_files(model.code, model.code_path)):
+        overrides["model.code_path"] = packer.copy("model.code_path", modules) or model.code_path
     (folder / RECIPE).write_text(recipe.override(overrides).to_yaml())
 
 

@@ -30,6 +30,7 @@ def loss_activations(config: ModelConfig, on: Setting, tokens: int, in_softmax: 
     columns = -(-config.vocab_size // on.tensor.ranks)
     # A chunk's logits, which only fused kernels leave in 16 bits, and its hidden states with their fp32 gradient.
     logit = on.device.unfused_logit_bytes(on.width) if in_softmax and not on.fused else on.width
+    logit += on.width * bool(config.architecture.logits.cap)  # the cap's slope
     in_chunk = logit * columns + 4 * config.hidden_size + whole * (1 + (on.width < 4) + on.pairs)
     outside = 2 * on.between_layers(config.hidden_size) + whole * (2 if on.sequence else 1)
     return min(tokens, on.device.logit_rows) * in_chunk + tokens * outside

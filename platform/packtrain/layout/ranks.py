@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Parallel
 from packtrain_models.config import ModelConfig
+from packtrain_models.family import Use
 from packtrain_models.placement import Position, even_split
 
 # Ranks count through the first axis first. A rank group, which lies on one node, is the ranks along the tensor axis.
@@ -118,6 +119,8 @@ def describe_batch(global_size: int, replicas: int, micro_size: int) -> str:
 
 
 def check_layout(parallel: Parallel, config: ModelConfig) -> None:
+    if refusal := config.architecture.refusal(Use(parallel.tensor, parallel.pipeline)):
+        raise InputError(refusal)
     for key, size in config.tensor_limits.items():
         if parallel.tensor > size:
             raise InputError(

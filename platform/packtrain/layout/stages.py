@@ -165,10 +165,7 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
 
 @functools.lru_cache(maxsize=256)
 def _activations(config: ModelConfig, on: Setting) -> list[LayerActivations]:
-    return [
-        layer.activations(config.parameters, input_has_gradient=number > config.first_trained_layer, on=on)
-        for number, layer in enumerate(config.architecture.layers)
-    ]
+    return config.architecture.activations(config, on)
 
 
 @functools.lru_cache(maxsize=256)

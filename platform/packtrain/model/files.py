@@ -8,20 +8,18 @@ import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import xxhash
 
-from packtrain.checkpoint.export import Frozen, config_of, export_adapter, export_config, export_weights
 from packtrain.checkpoint.references import Reference, is_run
 from packtrain.checkpoint.state import DamagedState
-from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
 from packtrain.model.cache import MODEL_NAME, Part, appearing_whole, cache_of, cached_copies, cached_revision, in_use
-from packtrain.recipe.recipe import Recipe
+from packtrain.plugins.user_code import import_model_code
 from packtrain.recipe.sections import Lora, Model
 from packtrain.storage.local_cache import cache_home, remembered_hash
-from packtrain.storage.location import Location, each_of, is_temporary
+from packtrain.storage.location import Location, each_of
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.families import family_of
@@ -34,18 +32,19 @@ from packtrain_models.files.hf_folder import (
     read_json,
     weight_files,
 )
-from packtrain_models.parameters import is_adapter, lora_names
-from packtrain_models.sharding import Box
+from packtrain_models.published import is_multimodal, text_config, without_quantization
 
 TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
     "vocab.json", "merges.txt", "chat_template.jinja",
 )  # fmt: skip
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+# Of a multimodal model. They come with its weights, since only an export needs them.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 FILES_OF = {
     "files": SMALL_FILES,
-    "weights": ("model*.safetensors", INDEX),
+    "weights": ("model*.safetensors", INDEX, "config.json", *PROCESSOR_FILES),
     "adapter": (ADAPTER_CONFIG, ADAPTER_WEIGHTS),
 }
 
@@ -59,23 +58,34 @@ def model_config(model: Model) -> ModelConfig:
         close = difflib.get_close_matches(model.preset, PRESETS, n=1)
         hint = f"did you mean {close[0]}? The" if close else "the"
         raise InputError(f"model.preset {model.preset} is unknown; {hint} presets are {', '.join(PRESETS)}")
+    if model.code:
+        import_model_code(model.code, model.code_path)
     where = "model.config"
     try:
         base = PRESETS[model.preset] if model.preset else {}
         if model.source:
             path = local_folder("model.source", model.source, model.revision, "files") / "config.json"
             where = f"{path} with model.config" if model.config else str(path)
-            base = read_json(path)
-        family = family_of(base | model.config)
-        stated = family.overridden(base, model.config)
+            base = text_config(without_quantization(read_json(path)))
+        changes = model.config if base else text_config(without_quantization(model.config))
+        family = family_of(base | changes, "transformers" if model.code else model.implementation)
+        stated = family.overridden(base, changes)
         config = family.read(stated)
-        if unknown := family.unread_keys(model.config):
+        if unknown := family.unread_keys(changes):
             raise ModelError(f"{unknown[0]} is not a config key that Packtrain implements; remove it from model.config")
         if unknown := family.unread_keys(stated):
             warnings.warn(f"{where}: {', '.join(unknown)}: not used, as in Transformers' own model", stacklevel=1)
         return config
     except ModelError as error:
         raise InputError(f"{where}: {error}") from None
+
+
+def multimodal_config(model: Model) -> dict[str, Any] | None:
+    """That of the source, if the model that trains is only a part of it."""
+    if not model.source:
+        return None
+    raw = read_json(local_folder("model.source", model.source, model.revision, "files") / "config.json")
+    return raw if is_multimodal(raw) else None
 
 
 def weights_folder(model: Model, config: ModelConfig) -> Path | None:
@@ -121,7 +131,7 @@ def tokenizer_folder(model: Model) -> Path | None:
         return None
     key = "model.tokenizer" if model.tokenizer else "model.source"
     folder = local_folder(key, name, model.tokenizer_revision if model.tokenizer else model.revision, "files")
-    if not any((folder / file).exists() for file in _VOCABULARIES):
+    if not any((folder / file).exists() for file in VOCABULARIES):
         raise InputError(f"{key}: {name} holds no tokenizer; set model.tokenizer to a folder, a hub id or bytes")
     return folder
 
@@ -181,6 +191,8 @@ def revision_with_weights(name: str, digest: str | None) -> str | None:
 
 def _exported(key: str, reference: Reference, revision: str | None, part: Part) -> Path:
     """A run's checkpoint as a Hugging Face folder in the cache, in fp32. It serves on once the checkpoint is gone."""
+    from packtrain.model.exported import export_model  # which finds that run's own source through this module
+
     if cached := cached_revision(revision, part):
         return in_use(cached)
     try:
@@ -200,69 +212,6 @@ def _exported(key: str, reference: Reference, revision: str | None, part: Part) 
                 raise InputError(f"{key}: {reference} is damaged ({error}); name another checkpoint") from None
         (folder.parents[1] / MODEL_NAME).write_text(str(reference), errors="replace")
     return folder
-
-
-def export_model(checkpoint: Checkpoint, run: Location, folder: Path, precision: str, part: Part = "weights") -> None:
-    """Fill an empty folder with that part of the checkpoint's model, and with its run's tokenizer."""
-    frozen = [name for name, spec in checkpoint.parameters.items() if not spec.trains]
-    tokenizer = [name for name in (run / "tokenizer").names() if not is_temporary(name)]
-    if not set(tokenizer) & set(_VOCABULARIES):
-        raise InputError(
-            f"{run / 'tokenizer'} is missing or holds no tokenizer, and the model would be of no use without it. "
-            f"Restore that folder, or have `packtrain train {run}` write it again"
-        )
-    if part == "weights":
-        export_weights(checkpoint, folder, precision, frozen=_initial_weights(checkpoint, run) if frozen else None)
-    elif part == "files":
-        export_config(checkpoint, folder, precision)
-    elif not any(name.endswith(lora_names("")) for name in checkpoint.parameters):
-        raise InputError(f"{run} was not trained with lora, so it has no adapter; export the whole model")
-    elif others := [name for name, spec in checkpoint.parameters.items() if spec.trains and not is_adapter(name)]:
-        raise InputError(f"{run} also trained {others[0]}, which an adapter cannot hold; export the whole model")
-    else:
-        initial = _initial_weights(checkpoint, run) if any(map(is_adapter, frozen)) else None
-        export_adapter(checkpoint, folder, precision, initial)
-    for name in tokenizer:
-        (folder / name).write_bytes((run / "tokenizer" / name).read())
-
-
-def recipe_of_the_base(checkpoint: Checkpoint, run: Location) -> Recipe:
-    """The run's, which says where its initial weights are now."""
-    recipe = Recipe.stored(run) or Recipe.model_validate(checkpoint.about["history"]["recipe"])
-    if (source := recipe.model.source) and is_run(source) and not recipe.model.revision:  # an earlier release's
-        revision = revision_with_weights(source, checkpoint.about["identity"]["model.source"])
-        return recipe.override({"model.revision": revision})
-    return recipe
-
-
-def _initial_weights(checkpoint: Checkpoint, run: Location) -> Frozen:
-    """A reader of the run's initial weights. Refuses them if they have changed since it began."""
-    import torch
-
-    from packtrain_models.files.weights import initial_weights
-
-    config = config_of(checkpoint)
-    identity = checkpoint.about["identity"]
-    recipe = recipe_of_the_base(checkpoint, run)
-    fix = f"Its frozen weights are in no checkpoint; put them back, or correct {run / 'recipe.yaml'}"
-    try:
-        folder = weights_folder(recipe.model, config)
-        needs_adapter = any(is_adapter(name) and not spec.trains for name, spec in config.parameters.items())
-        adapter = adapter_folder(recipe.lora) if needs_adapter else None
-    except InputError as error:
-        raise InputError(f"{error}. {fix}") from None
-    if (folder and weights_digest(folder, whole=True)) != identity["model.source"]:
-        raise InputError(f"model.source {recipe.model.source} is not the model that the run started from. {fix}")
-    if adapter and adapter_digest(adapter) != identity["lora.source"]:
-        raise InputError(f"lora.source {adapter} is not the adapter that the run started from. {fix}")
-    source = initial_weights(config, identity["seed"], folder, adapter)
-
-    def read(name: str, box: Box) -> np.ndarray:
-        values = torch.empty(box.shape)
-        source.read(name, box, values)
-        return values.numpy()
-
-    return read
 
 
 def local_folder(key: str, name: str, revision: str | None, part: Part) -> Path:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 
 from packtrain.errors import InputError
 from packtrain.model.files import adapter_folder, model_config
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
+from packtrain.plugins.user_code import Modules, import_model_code
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Lora
-from packtrain_models.adapters import PROJECTIONS, projections, with_frozen, with_lora, with_new_rows
+from packtrain.recipe.sections import Lora, Model
+from packtrain_models.adapters import projections, with_frozen, with_lora, with_new_rows
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
+from packtrain_models.family import Use
 from packtrain_models.files.peft_folder import Adapter, read_adapter
 
 DEFAULT_RANK = 16
@@ -21,7 +24,14 @@ def trained_config(
     recipe: Recipe, new_tokens: tuple[int, ...] | None = None, objective: ObjectiveCode | None = None
 ) -> ModelConfig:
     """Without `new_tokens`, which only the tokenizer can tell, it serves for estimates and early checks."""
-    config = model_config(recipe.model).with_new_tokens(new_tokens or ())
+    config = _checked(recipe.model, model_config(recipe.model)).with_new_tokens(new_tokens or ())
+    use = Use(
+        seq_len=max(each.data.seq_len for each in recipe.by_phase().values()),
+        adds_tokens=config.vocab_size > (config.initial_vocab_size or config.vocab_size),
+        starts_from_the_seed=not recipe.model.source,
+    )
+    if refusal := config.architecture.refusal(use):
+        raise InputError(refusal)
     objective = objective or load_objective(recipe.objective)
     key = "lora"
     try:
@@ -40,10 +50,26 @@ def trained_config(
     return config
 
 
+def _checked(model: Model, config: ModelConfig) -> ModelConfig:
+    """A model of Transformers' with the way that trains it rightly, and with any code that it needs on a rank."""
+    if config.implementation == "native":
+        return config
+    from packtrain_models.from_transformers.examination import examined
+
+    load_code = None
+    if model.code:
+        modules = Modules.around(model.code, import_model_code(model.code, model.code_path))
+        load_code = functools.partial(modules.load, model.code)
+    try:
+        return examined(config, load_code)
+    except ModelError as error:
+        raise InputError(f"model_type {config.model_type}: {error}") from None
+
+
 def _adapter(lora: Lora, config: ModelConfig, knows_new_tokens: bool) -> Adapter:
     if (folder := adapter_folder(lora)) is None:
         rank = lora.rank or DEFAULT_RANK
-        return Adapter(projections(config, lora.targets or PROJECTIONS), rank, lora.alpha or 2 * rank)
+        return Adapter(projections(config, lora.targets), rank, lora.alpha or 2 * rank)
     adapter = read_adapter(folder, config, knows_new_tokens)
     _refuse_other_settings(lora, adapter, folder)
     return adapter

@@ -64,7 +64,7 @@ def with_cuda_defaults(environment: dict[str, str]) -> dict[str, str]:
 class ForkServer:
     """Ends with the process that made it, and its children with it."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, further_modules: Iterable[str] = ()) -> None:
         self.address = f"\0packtrain-{uuid.uuid4().hex}"
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(path for path in sys.path if path and "ray/thirdparty" not in path),
@@ -81,7 +81,7 @@ class ForkServer:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self.address)
             listener.listen(128)
-            command = [*COMMAND, device, str(listener.fileno())]
+            command = [*COMMAND, device, str(listener.fileno()), *further_modules]
             self._process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.PIPE, stdout=2, pass_fds=[listener.fileno()], process_group=0
             )
@@ -219,5 +219,5 @@ def modules_for(device: str) -> tuple[str, ...]:
 
 
 if __name__ == "__main__":
-    preload(modules_for(sys.argv[1]))
+    preload([*modules_for(sys.argv[1]), *sys.argv[3:]])
     serve(socket.socket(fileno=int(sys.argv[2])))

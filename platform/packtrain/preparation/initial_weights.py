@@ -12,8 +12,9 @@ from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.files.hf_folder import ADAPTER_CONFIG
+from packtrain_models.files.hf_folder import ADAPTER_CONFIG, read_json
 from packtrain_models.files.stored_weights import refuse_a_wrong_tie, untrained_tokens, unused_tensors
+from packtrain_models.published import is_multimodal
 
 
 def check_base(recipe: Recipe, config: ModelConfig, folder: Path, codec: Codec, end_tokens: Sequence[int]) -> None:
@@ -28,7 +29,9 @@ def check_base(recipe: Recipe, config: ModelConfig, folder: Path, codec: Codec, 
             refuse_a_wrong_tie(config, folder)
     except ModelError as error:
         raise InputError(f"model.source: {error}") from None
-    if unused := unused_tensors(config, folder):
+    is_kept_in_exports = is_multimodal(read_json(folder / "config.json"))
+    unused = [name for name in unused_tensors(config, folder) if "language_model." in name or not is_kept_in_exports]
+    if unused:
         more = f" and {len(unused) - 3:,} more" if len(unused) > 3 else ""
         text = f"model.source: the config has no place for {', '.join(unused[:3])}{more}, so they are not loaded"
         warnings.warn(text, stacklevel=1)

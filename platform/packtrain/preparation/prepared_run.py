@@ -19,7 +19,14 @@ from packtrain.data.prepare import PreparedData, plan_data, prepare_data
 from packtrain.layout.memory import BYTES_PER_VALUE, micro_size, most_deferred
 from packtrain.layout.ranks import Layout, check_layout
 from packtrain.metrics.log import Log
-from packtrain.model.files import adapter_digest, adapter_folder, tokenizer_folder, weights_digest, weights_folder
+from packtrain.model.files import (
+    adapter_digest,
+    adapter_folder,
+    multimodal_config,
+    tokenizer_folder,
+    weights_digest,
+    weights_folder,
+)
 from packtrain.model.trained import trained_config
 from packtrain.node.messages import TRAIN, Launch
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
@@ -39,6 +46,7 @@ class PreparedRun:
     objective: ObjectiveCode = field(default_factory=ObjectiveCode)
     adapter: Path | None = None
     optimizer: Optimizer = field(default_factory=AdamW)
+    multimodal: dict[str, Any] | None = None  # the source's config, if the model is a part of it
 
     @classmethod
     def prepare(
@@ -56,6 +64,7 @@ class PreparedRun:
         data = prepare_with_bar(recipe, config, log, tokenizing, objective.pairs)
         config = trained_config(recipe, data.codec.new_ids, objective)
         prepared = cls(recipe, config, known, data, objective=objective, adapter=adapter_folder(recipe.lora))
+        prepared = replace(prepared, multimodal=multimodal_config(recipe.model))
         if with_weights and (prepared.needs_its_initial_weights or not known):
             folder = weights_folder(recipe.model, config)
             if folder:
@@ -73,7 +82,7 @@ class PreparedRun:
     @functools.cached_property
     def needs_its_initial_weights(self) -> bool:
         """Whether the run reads them at every restart too, for frozen weights or as DPO's reference."""
-        return self.objective.needs_reference or not all(spec.trains for spec in self.config.parameters.values())
+        return self.objective.needs_reference or any(spec.is_frozen for spec in self.config.parameters.values())
 
     def replanned(self, recipe: Recipe, corpora: Sequence[Corpus] | None, anchor: Standing | None) -> PreparedRun:
         """With other phases, reading no source again. `corpora` are those of its sources, if they differ."""
@@ -172,7 +181,7 @@ class PreparedRun:
             "anchor": data.anchor,
         }
         longest = max(each.data.seq_len for start, each in data.planner.recipes.items() if start <= iteration)
-        return {
+        about: About = {
             "config": self.config.to_hf(),
             "changes": {key: getattr(self.config, key) for key in ("new_tokens", "initial_vocab_size", "lora_scale")},
             "token_ids": ids,
@@ -181,6 +190,11 @@ class PreparedRun:
             "history": json.loads(json.dumps(history)),
             "reading_version": READING_VERSION,
         }
+        if self.config.implementation != "native":
+            about["implementation"] = self.config.implementation
+        if self.multimodal:
+            about["multimodal"] = self.multimodal
+        return about
 
 
 def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCode) -> dict[str, Any]:
@@ -188,6 +202,8 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
     values = {
         "seed": recipe.seed,
         **{f"model.config.{key}": value for key, value in config.to_hf().items()},
+        **({"model.implementation": config.implementation} if config.implementation != "native" else {}),
+        **({"model.code": recipe.model.code} if recipe.model.code else {}),
         "lora.alpha": f"{config.lora_scale} times the rank" if recipe.lora else None,
         "objective.kind": None if objective.kind == "lm" else objective.kind,
         **{f"objective.{key}": value for key, value in objective.arguments.items()},

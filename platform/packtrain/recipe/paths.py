@@ -92,10 +92,17 @@ def anchor_paths(recipe: _HasPaths, origin: Path | None) -> dict[str, Any]:
     overrides: dict[str, Any] = {f"model.{key}": anchor_model(getattr(model, key)) for key in ("source", "tokenizer")}
     if recipe.lora and recipe.lora.source:
         overrides["lora.source"] = anchor_model(recipe.lora.source)
+
+    def folder_of(module: str) -> str | None:
+        top = re.split(r"[.:]", module)[0]
+        return next(
+            (base for base in bases if os.path.isfile(f"{base}/{top}.py") or os.path.isdir(f"{base}/{top}")), None
+        )
+
     if ":" in recipe.objective.kind:
-        top = re.split(r"[.:]", recipe.objective.kind)[0]
-        holding = (base for base in bases if os.path.isfile(f"{base}/{top}.py") or os.path.isdir(f"{base}/{top}"))
-        overrides["objective.path"] = anchor(recipe.objective.path) or next(holding, None)
+        overrides["objective.path"] = anchor(recipe.objective.path) or folder_of(recipe.objective.kind)
+    if model.code:
+        overrides["model.code_path"] = anchor(model.code_path) or folder_of(model.code)
     if data.chat_template and "{" not in data.chat_template:
         overrides["data.chat_template"] = anchor(data.chat_template)
     overrides |= {f"{key}.path": anchor(source.path) for key, source in sources.items() if source.path}

@@ -64,16 +64,33 @@ class Model(Section):
     add_tokens: tuple[Text, ...] = ()
     reset_tokens: tuple[Text, ...] = ()
     freeze: tuple[Text, ...] = ()
+    implementation: Literal["auto", "native", "transformers"] = "auto"
+    code: Text | None = None
+    code_path: Text | None = None
+
+    @field_validator("code")
+    @classmethod
+    def _a_module(cls, name: str) -> str:
+        if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+            raise ValueError("must be a module's name, as in an import; model.code_path is the folder that holds it")
+        return name
 
     @field_validator("freeze", mode="before")
     @classmethod
     def _one_glob(cls, raw: Any) -> Any:
         return [raw] if isinstance(raw, str) else raw
 
+    @property
+    def how_it_is_built(self) -> dict[str, Any]:
+        """The keys that a copy of the model in another folder needs too."""
+        return self.model_dump(include={"implementation", "code", "code_path"})
+
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if self.source and self.preset:
             raise ValueError("has both source and preset; keep one")
+        if self.code and self.implementation == "native":
+            raise ValueError("has code, which is a model of Transformers', and implementation: native; keep one")
         if not (self.source or self.preset or self.config):
             raise ValueError("needs a source (a Hugging Face folder or hub id) or a preset")
         return self
@@ -84,7 +101,7 @@ class Lora(Section):
 
     rank: Annotated[Count, Field(le=4096)] | None = None
     alpha: Positive | None = None
-    targets: tuple[Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"], ...] = ()
+    targets: tuple[Text, ...] = ()
     source: Text | None = None
     revision: Text | None = None
     dropout: Literal[0] | None = None

@@ -14,7 +14,8 @@ from packtrain.checkpoint.references import Reference, is_run, pass_over
 from packtrain.checkpoint.state import DamagedState
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError, RunError
-from packtrain.model.files import export_model, local_folder, recipe_of_the_base
+from packtrain.model.exported import export_model, recipe_of_the_base
+from packtrain.model.files import local_folder
 from packtrain.recipe.sections import Model
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG, read_json
 

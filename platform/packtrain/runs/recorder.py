@@ -132,6 +132,8 @@ class Recorder:
             f"hidden {config.hidden_size}, vocabulary {config.vocab_size}"
             + (f"; {trained:,} of the parameters train" if trained < config.parameter_count else "")
         )
+        for note in config.architecture.notes:
+            self.log.line(f"model: {note}")
         self.checkpoints.open(self.events)
         recorded = self.iterations.inherited["iteration"] if self.iterations.inherited else 0
         if (recorded := max(recorded, branch_point(prepared.recipe))) < self.checkpoints.iteration:

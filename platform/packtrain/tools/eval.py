@@ -15,7 +15,8 @@ from packtrain.layout.devices import choose_precision
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import validation_fields
-from packtrain.model.files import export_model
+from packtrain.model.exported import export_model
+from packtrain.model.files import model_config
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import torch_has_cuda
 from packtrain.node.local import describe_node, run_locally
@@ -36,14 +37,26 @@ def _model_of(target: str) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]
     checkpoint = reference.open()
     recipe = Run(target).recipe.at(checkpoint.iteration)
     with tempfile.TemporaryDirectory() as tokenizer:
-        is_whole = all(spec.trains and not is_adapter(name) for name, spec in checkpoint.parameters.items())
+        is_whole = not any(spec.is_frozen or is_adapter(name) for name, spec in checkpoint.parameters.items())
         export_model(checkpoint, reference.run, Path(tokenizer), "fp32", "files" if is_whole else "weights")
         is_bytes = (recipe.model.tokenizer or recipe.model.source or "bytes") == "bytes"
         is_bytes &= not checkpoint.about["identity"].get("model.add_tokens")
         model = {"config": checkpoint.about["config"], "tokenizer": "bytes" if is_bytes else tokenizer}
+        model |= recipe.model.how_it_is_built
         template = Path(tokenizer) / "chat_template.jinja"
         data = {"data.seq_len": recipe.data.seq_len, "data.chat_template": str(template) if template.exists() else None}
-        yield {"model": model if is_whole else model | {"source": tokenizer}, **data}, checkpoint if is_whole else None
+        exported = model | {"source": tokenizer, "config": {}}
+        yield {"model": model if is_whole else exported, **data}, checkpoint if is_whole else None
+
+
+def _without_dropout(recipe: Recipe) -> dict[str, float]:
+    """Training refuses a model that has it, and scoring never applies it."""
+    config = model_config(recipe.model)
+    if config.implementation == "native":
+        return {}
+    from packtrain_models.from_transformers.examination import sources_of_randomness
+
+    return {f"model.config.{key}": 0.0 for key in sources_of_randomness(config.written)}
 
 
 def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -52,7 +65,7 @@ def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str,
         base = {"model": {"preset": "tiny"}, "data": {"sources": [data]}, "train": {"iterations": 1}}
         recipe = Recipe.model_validate(base).override(described).override(overrides).anchored()
         recipe = recipe.override({"data.validation": [dict(source) for source in recipe.data.sources]})
-        prepared = PreparedRun.prepare(recipe, log)
+        prepared = PreparedRun.prepare(recipe.override(_without_dropout(recipe)), log)
         parallel = recipe.parallel
         layout = Layout.of(parallel, parallel.replicas[0])
         server = ForkServer("cuda" if recipe.train.device != "cpu" and torch_has_cuda() else "cpu")

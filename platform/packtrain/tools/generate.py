@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packtrain.checkpoint.references import is_run
 from packtrain.errors import InputError
-from packtrain.model.files import model_config, tokenizer_folder, weights_folder
+from packtrain.model.files import model_config, multimodal_config, tokenizer_folder, weights_folder
 from packtrain.recipe.sections import Model
 from packtrain.sdk.run import Run
 
@@ -16,15 +16,19 @@ def generate(target: str, prompt: str, max_tokens: int, temperature: float, seed
     """With Transformers, as the exported model's users will: a run is exported to a temporary folder first."""
     with tempfile.TemporaryDirectory() as scratch:
         model = Model(source=str(Run(target).export(Path(scratch) / "model")) if is_run(target) else target)
+        if is_run(target):
+            model = model.model_copy(update=Run(target).recipe.model.how_it_is_built)
         folder = weights_folder(model, model_config(model))
         tokenizer_at = tokenizer_folder(model)
 
         import torch
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        tokenizer = AutoTokenizer.from_pretrained(tokenizer_at)
-        network = AutoModelForCausalLM.from_pretrained(folder, dtype="auto" if device == "cuda" else torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_at, trust_remote_code=False)
+        loader = AutoModelForImageTextToText if multimodal_config(model) else AutoModelForCausalLM
+        dtype = "auto" if device == "cuda" else torch.float32
+        network = loader.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
     if tokenizer.chat_template and not raw:
         turn = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt", return_dict=True)

@@ -75,8 +75,9 @@ def verify(
 def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
     """The same heads, vocabulary and options, so that it splits in the same way."""
     written = config.to_hf()
-    small = family_of(written).shrunk(written, layers=recipe.parallel.pipeline + 1)
+    small = family_of(written, config.implementation).shrunk(written, layers=recipe.parallel.pipeline + 1)
     model = {"config": small, "tokenizer": recipe.model.tokenizer or recipe.model.source}
+    model |= recipe.model.how_it_is_built
     lora = recipe.lora and recipe.lora.model_dump(exclude={"source"})
     return {"model": model, "lora": lora, "data.seq_len": min(recipe.data.seq_len, 256)}
 

@@ -9,7 +9,7 @@ from packtrain.checkpoint.state import SavedState
 from packtrain.node.link import Link
 from packtrain.node.messages import Done, Launch, RankSpec
 from packtrain.trainer.communication.mesh import join
-from packtrain.trainer.engine.shard_model import build_model, initial_source
+from packtrain.trainer.engine.shard_model import initial_source, model_builder
 from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models.files.weights import load_weights
@@ -28,7 +28,7 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
     """Sends each replica's summed loss and tokens, for each global batch of the validation samples."""
     torch.set_num_threads(spec.threads)
     mesh = join(launch, spec, link.store_descriptor)
-    model = build_model(launch, mesh, link)
+    model = model_builder(launch, mesh, link)()
     load_weights(model, _SavedWeights(launch.restore) if launch.restore else initial_source(launch, spec))
     stage = PipelineStage(model, mesh, link, launch)
     for work in Feed(launch, spec, mesh).validation(1):

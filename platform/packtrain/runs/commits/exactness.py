@@ -24,6 +24,7 @@ def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditio
     def of_nodes(values: Iterator[Any]) -> str:
         return ", ".join(sorted({str(each) for each in values}))
 
+    libraries = _LIBRARIES if launch.config.implementation == "native" else (*_LIBRARIES, "transformers")
     on_host = launch.device == "cpu" or recipe.memory.offload
     return {
         "micro_sizes": {str(start): size for start, size in launch.micro_sizes.items()},
@@ -37,7 +38,7 @@ def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditio
         "the GPU": of_nodes(gpu["name"] for node in nodes for gpu in node["gpus"]),
         "the CPU": of_nodes(_cpu(node) for node in nodes if on_host),
         "CUDA's version": of_nodes(node["cuda"] for node in nodes if launch.device == "cuda"),
-        **{f"{name}'s version": of_nodes(node["packages"].get(name) for node in nodes) for name in _LIBRARIES},
+        **{f"{name}'s version": of_nodes(node["packages"].get(name) for node in nodes) for name in libraries},
     }
 
 

@@ -90,7 +90,7 @@ def steer(
     trained = _other_recipe(parent or folder)
     _refuse_other_tensors(asked.config, checkpoint, trained, lasting)
     deciding_the_weights = {"model.source"} if asked.weights_digest else {"model.source", "seed"}
-    has_frozen = any(not spec.trains for spec in checkpoint.parameters.values())
+    has_frozen = any(spec.is_frozen for spec in checkpoint.parameters.values())
     if has_frozen and any(change.key in deciding_the_weights for change in lasting):
         raise InputError(
             f"{trained} ({_listed(lasting)}). Its frozen weights are in no checkpoint, so it needs the very weights "

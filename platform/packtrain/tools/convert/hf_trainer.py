@@ -7,7 +7,6 @@ import re
 from typing import Any, NamedTuple
 
 from packtrain.tools.convert.conversion import Conversion, Verdict
-from packtrain_models.adapters import PROJECTIONS
 
 SAME = {
     "learning_rate": "optim.lr",
@@ -32,7 +31,7 @@ WORKED_OUT = {
     "deepspeed": "parallel.zero",
 }
 NO_EFFECT = """
-    logging_* log_level *_num_workers trust_remote_code gradient_checkpointing_kwargs.* ddp_* tf32 flash_att*
+    logging_* log_level *_num_workers gradient_checkpointing_kwargs.* ddp_* tf32 flash_att*
     attn_implementation per_device_eval_batch_size run_name report_to overwrite_* do_train remove_unused_columns
     use_liger_kernel
 """.split()  # noqa: SIM905
@@ -42,7 +41,8 @@ _SCHEDULES = {
     "linear": "linear",
 }
 _ADAMW_IN_FP32 = re.compile(r"adamw_(torch(_fused)?|hf|apex_fused)|paged_adamw_32bit")
-_MODULES = [f"model.layers.0.{'self_attn' if len(kind) == 6 else 'mlp'}.{kind}" for kind in PROJECTIONS]
+# Such as q_proj or self_attn.q_proj. The model says whether it has it.
+_A_KIND_OF_LAYER = re.compile(r"(?:[a-z_]+\.)?(?!lm_head|embed|wte|wpe)([a-z]\w*)")
 
 
 class Dialect(NamedTuple):
@@ -58,6 +58,9 @@ class Dialect(NamedTuple):
 def convert_trainer(it: Conversion, dialect: Dialect, devices: int | None, replicas: int, packs: bool) -> None:
     it.keys |= {"seed": 42, "optim.lr": dialect.lr, "optim.weight_decay": 0, "optim.first_step": 0}
     it.take_the_same()
+    if "trust_remote_code" in it:
+        text = "a model's own code is not run; if Transformers lacks the model, name a module with it in model.code"
+        it.note("no effect", "trust_remote_code", text)
     keys = it.keys
     steps = 0 if str(it.get("max_steps", 0)).startswith("-") else it.number("max_steps", 0)
     keys |= {"train.iterations": steps} if steps else {"train.epochs": it.number(*dialect.epochs)}
@@ -148,13 +151,12 @@ def lora(it: Conversion, targets: tuple[str, Any], rank_stabilized: str, dropout
 def _targets(it: Conversion, name: str, targets: Any) -> list[str] | str:
     if targets in ("all", "all-linear", ["all"], ["all-linear"]):
         return "all"
-    found: dict[str, list[str]] = {}
-    for each in map(str, targets if isinstance(targets, list) else [targets]):
-        found[each] = [module for module in _MODULES if module.endswith(f".{each}")]
-    if unknown := [each for each, modules in found.items() if not modules]:
-        text = f"LoRA goes on {', '.join(PROJECTIONS)} of every layer, and not on {', '.join(unknown)[:200]}"
-        it.unsupported(name, text if any(found.values()) else f"{text}; all of those stand in for it")
-    return list(dict.fromkeys(module.rpartition(".")[2] for each in found.values() for module in each)) or "all"
+    stated = list(map(str, targets if isinstance(targets, list) else [targets]))
+    kinds = {each: found[1] for each in stated if (found := _A_KIND_OF_LAYER.fullmatch(each))}
+    if unknown := [each for each in stated if each not in kinds]:
+        text = f"LoRA goes on linear layers of every block, by their names, and not on {', '.join(unknown)[:200]}"
+        it.unsupported(name, text if kinds else f"{text}; all of those stand in for it")
+    return list(dict.fromkeys(kinds.values())) or "all"
 
 
 def from_an_adapter(it: Conversion, name: str) -> None:

@@ -24,6 +24,7 @@ from packtrain.recipe.sections import Memory, Parallel
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
+from packtrain_models.family import Use
 from packtrain_models.placement import even_split
 
 MOST_DEVICES = 1 << 20
@@ -203,6 +204,8 @@ def _candidates(
         for pp in range(1, min(groups, config.num_hidden_layers, _MOST_STAGES) + 1):
             layout = Layout(tensor=tp, pipeline=pp, data=min(groups // pp, largest_batch))
             if groups % pp > groups // 16:  # it would leave too many devices idle
+                continue
+            if config.architecture.refusal(Use(tp, pp)):
                 continue
             rows = len(even_split(first.batch.global_size, layout.data, 0))
             stages = (1, 2, 3) if pp == 1 and layout.data > 1 else (1,)

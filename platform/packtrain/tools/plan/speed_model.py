@@ -227,7 +227,8 @@ def _mean_layer(config: ModelConfig, on: Setting) -> _MeanLayer:
     matrices = Counter[tuple[int, int]]()
     for fused in (fused for layer in layers for fused in layer.matrices()):
         shapes = [config.parameters[name].shape_at(on.place) for name in fused]
-        matrices[sum(math.prod(shape[:-1]) for shape in shapes), shapes[0][-1]] += 1
+        rows = sum(math.prod(shape[:-1]) for shape in shapes)
+        matrices[max(round(rows * config.parameters[fused[0]].used_share), 1), shapes[0][-1]] += 1
     attention = 0.0
     for work in (work for layer in layers for work in layer.attention):
         columns = len(even_split(work.heads, *on.tensor)) * work.head_dim

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor
 
 from packtrain.node.messages import Launch
@@ -94,6 +95,8 @@ class Zero:
         with partitioning:
             self.model = build()
         if self.stage == 3:
+            for block in self.model.blocks_used_whole():
+                set_z3_leaf_module(block, True)
             self.engine = _initialize(self.model, None, mpu, settings)
             self.buckets = self._parameter_buckets()
             return
@@ -181,6 +184,9 @@ def _start_deepspeed(mesh: Mesh) -> None:
     replace_attribute(get_accelerator(), "handles_memory_backpressure", lambda: True)
     # With everything on that one stream, DeepSpeed has no cause to wait for the device, as it would on one replica.
     replace_attribute(get_accelerator(), "resolves_data_dependency", lambda: True)
+    if mesh.tensor.size > 1:  # ZeRO-3 expects the same parameters on all ranks, but one may have no KV head
+        coordinator = importlib.import_module("deepspeed.runtime.zero.partitioned_param_coordinator")
+        replace_attribute(coordinator, "assert_ints_same_as_other_ranks", lambda _: None)
     deepspeed.init_distributed(dist.get_backend(), dist_init_required=False, verbose=False)
 
 
@@ -190,8 +196,9 @@ def _settings(launch: Launch) -> dict[str, Any]:
     stage = max(launch.recipe.parallel.zero, 1)
     zero: dict[str, Any] = {"stage": stage, "parameter_alignment": True}
     if stage == 3:
-        layer = max(config.layer_weights) // launch.layout.tensor
+        layer = max(config.layer_sizes) // launch.layout.tensor
         zero |= {
+            "memory_efficient_linear": False,  # it would replace torch's own, which Transformers' routers call
             "overlap_comm": False,  # see `_start_deepspeed`
             # Gathering several weights in one call costs two more copies of each, and holds a layer or more twice.
             "stage3_allgather_sequential": True,

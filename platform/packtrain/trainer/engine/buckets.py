@@ -45,7 +45,7 @@ class Bucket:
 
     @property
     def holds_vectors(self) -> bool:
-        return len(self.members[0].shape) == 1
+        return len(self.members[0].shape) <= 1
 
     def padding(self) -> Iterator[slice]:
         starts = [*(member.offset for member in self.members[1:]), self.size]
@@ -66,7 +66,7 @@ def group_parameters(model: nn.Module, limit: int) -> list[list[Tensor]]:
         if not sharding.spec.trains:
             continue
         kind = sharding.is_cut, "tensor" in sharding.summed_over, sharding.spec.training
-        if parameter.ndim == 1:
+        if parameter.ndim <= 1:
             vectors.setdefault(kind, []).append(parameter)
             continue
         bucket, room = filling.get(kind, ([], -1))

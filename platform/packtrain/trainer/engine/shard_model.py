@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from packtrain.layout.stages import stage_layers
@@ -17,8 +19,8 @@ from packtrain_models.layers.model import ModelShard
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def build_model(launch: Launch, mesh: Mesh, link: Link) -> ModelShard:
-    """This rank's shard of the model, on its device and with empty parameters."""
+def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelShard]:
+    """What makes this rank's shard of the model, on its device and with empty parameters."""
     recipe = launch.recipe
     layout = launch.layout
 
@@ -33,8 +35,13 @@ def build_model(launch: Launch, mesh: Mesh, link: Link) -> ModelShard:
         recipe.memory.recompute,
     )
     layers = stage_layers(launch.config, layout.pipeline, launch.longest_sample)[mesh.pipeline.index]
-    with mesh.device:
-        return launch.config.build(execution, layers, mesh.is_first_stage, mesh.is_last_stage)
+    builder = launch.config.architecture.builder(launch.config)
+
+    def build() -> ModelShard:
+        with mesh.device:
+            return builder(execution, layers, mesh.is_first_stage, mesh.is_last_stage)
+
+    return build
 
 
 def initial_source(launch: Launch, spec: RankSpec) -> WeightSource:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from packtrain.node.messages import Launch
 from packtrain.plugins.optimizers import State, Step
@@ -16,6 +16,7 @@ from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain.trainer.engine.pinning import offloaded
 from packtrain.trainer.engine.whole_updates import WholeUpdates
+from packtrain_models.layers.model import ModelShard
 from packtrain_models.layers.transfers import Wait, start_all_gather
 
 
@@ -34,7 +35,7 @@ class Updater:
         self,
         launch: Launch,
         mesh: Mesh,
-        model: nn.Module,
+        model: ModelShard,
         buckets: Sequence[Bucket],
         gradients: Mapping[Bucket, Tensor],
     ) -> None:
@@ -52,8 +53,9 @@ class Updater:
             self._states[bucket] = State(bucket.master, beside_the_master, slots)
         self.whole_updates = WholeUpdates(launch, mesh, gradients)
         bucket_of = {member.parameter: bucket for bucket in buckets for member in bucket.members}
+        used_whole = set(model.blocks_used_whole())
         for module in model.modules():
-            if needed := [bucket_of[each] for each in module.parameters(recurse=False)]:
+            if needed := [bucket_of[each] for each in module.parameters(recurse=module in used_whole)]:
                 module.register_forward_pre_hook(functools.partial(self._wait_for, needed))
 
     def state_of(self, bucket: Bucket) -> dict[str, Tensor]:
@@ -76,7 +78,7 @@ class Updater:
                 self._optimizer.update_partitions(states, step)
 
         def update_whole(name: str, state: State) -> None:
-            self._optimizer.update_whole(name, state, for_vectors if state.weight.ndim == 1 else for_matrices)
+            self._optimizer.update_whole(name, state, for_vectors if state.weight.ndim <= 1 else for_matrices)
 
         self.whole_updates.run(update_whole)
 

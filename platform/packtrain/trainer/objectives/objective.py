@@ -79,7 +79,7 @@ class LossSums:
             if self._code.pickled and not is_hardware_error(error):
                 own = error.__traceback__ and error.__traceback__.tb_next
                 trace = "".join(traceback.format_exception(type(error), error, own))
-                raise ObjectiveFailed(self._code.with_own_paths(trace.rstrip())) from error
+                raise ObjectiveFailed(self._code.modules.with_own_paths(trace.rstrip())) from error
             raise
         batch = outputs.batch
         counts = weight, len(batch.trained), len(batch.pairs.sources) if batch.pairs else 0

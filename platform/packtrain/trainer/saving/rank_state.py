@@ -40,6 +40,13 @@ def _whole_slot_views(name: str, slots: Mapping[str, Tensor]) -> Iterator[View]:
             yield View(Slice(whole_slot_name(name, slot), box), {slot: tensor.view(whole.shape)[box.within(whole)]})
 
 
+def _buffer_views(engine: Engine) -> Iterator[View]:
+    for name, tensor in engine.model.stored_buffers.items():
+        whole = Box.whole(tuple(tensor.shape))
+        for box in whole.run(0, whole.size, SLICE_LIMIT):
+            yield View(Slice(name, box), {"weight": tensor.view(whole.shape)[box.within(whole)]})
+
+
 def views_to_save(engine: Engine) -> list[View]:
     """This rank's share. Over all ranks, each value of each whole tensor comes exactly once."""
     mesh = engine.mesh
@@ -54,6 +61,8 @@ def views_to_save(engine: Engine) -> list[View]:
         for name, slots in engine.updater.whole_updates.slots.items():
             is_a_mirror = engine.model.config.parameters[name].layer == "input" and not mesh.is_first_stage
             views += () if is_a_mirror else _whole_slot_views(name, slots)
+    if mesh.rank == 0:
+        views += _buffer_views(engine)
     return views
 
 
@@ -67,6 +76,9 @@ def load_state(engine: Engine, fill: Callable[[View], None], steps: int, frozen_
     for name, slots in engine.updater.whole_updates.slots.items():
         for view in _whole_slot_views(name, slots):
             fill(view)
+    for view in _buffer_views(engine):
+        fill(view)
+    engine.model.take_buffers()
     engine.updater.steps = steps
     engine.updater.publish_weights()
     engine.updater.wait_for_weights()

@@ -152,4 +152,4 @@ class Feed:
         sides = [Side(input_ids[place], labels[place], sources[place[0]]) for place in places]
         scores = [found for sample in rows.samples if (found := self.reference(*sample)) is not None]
         reference = torch.from_numpy(np.concatenate(scores)) if scores and len(scores) == len(rows.samples) else None
-        return TokenBatch.from_pairs(sides, multiple, reference)
+        return TokenBatch.from_pairs(sides, multiple, reference, self._launch.config.architecture.short_length)

@@ -21,7 +21,7 @@ from packtrain.node.messages import Launch, RankSpec
 from packtrain.recipe.schedule import learning_rate
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.engine import Engine
-from packtrain.trainer.engine.shard_model import build_model
+from packtrain.trainer.engine.shard_model import model_builder
 from packtrain.trainer.step import spikes
 from packtrain.trainer.step.feed import Feed, Work
 from packtrain.trainer.step.pipeline import PipelineStage
@@ -51,7 +51,7 @@ class Rank:
         self.spec = spec
         self.mesh = mesh
         self.clock = mesh.clock
-        self.engine = Engine(launch, mesh, lambda: build_model(launch, mesh, link))
+        self.engine = Engine(launch, mesh, model_builder(launch, mesh, link))
         self.stage = PipelineStage(self.engine.model, mesh, link, launch)
         self.progress = launch.restore.progress if launch.restore else Progress(loss_scale=first_loss_scale(launch))
         self.engine.gradients.grid_exponent = self.progress.grid_exponent

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from packtrain.tools.plan.trace.matching import Call
 from packtrain.tools.plan.trace.streams import Streams, Timeline
 from packtrain.trainer.communication.clock import Clock
+from packtrain_models.devices.grouped import empty_grouped_product
 
 aten = torch.ops.aten
 _READS_VALUES = (aten.nonzero.default, aten.masked_select.default, aten.equal.default, aten.is_nonzero.default)
@@ -93,6 +94,8 @@ class Observer(TorchDispatchMode):
             result: Any = 1.0 if args[0].is_floating_point() else 1  # any finite value takes a healthy iteration's path
         elif func is aten.addmm.dtype_out:  # torch 2.11's fake tensors fail on it
             result = kwargs["out"]
+        elif func is aten._grouped_mm.default:
+            result = empty_grouped_product(*args, **kwargs)
         elif _is_in_place(func):  # fake tensors are slow at these, and need only check each kind once
             key = func, _signature(args), _signature(list(kwargs.values()))
             result = args[0] if key in self._checked_in_place else func(*args, **kwargs)

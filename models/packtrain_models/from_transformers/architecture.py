@@ -1,0 +1,130 @@
+"""What is known of a Transformers model, as plain data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from packtrain_models.family import AttentionWork, Builder, LayerActivations, Setting, Use
+from packtrain_models.files.stored import Readable, ReadRows, Stored, Written
+from packtrain_models.parameters import ParameterTable, TensorSpec
+from packtrain_models.parts.logits import UNCHANGED, LogitRule
+from packtrain_models.placement import Position
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from packtrain_models.config import ModelConfig
+
+_VALUES_FOR_A_COLUMN = 8  # that unfused element-wise operators read and write for each output of a linear layer
+
+
+@dataclass(frozen=True)
+class Way:
+    """How a micro-batch goes through the model."""
+
+    is_packed: bool = True  # in one pass with Packtrain's attention; otherwise a document at a time with the model's
+    apart: tuple[str, ...] = ()  # in a packed pass, the classes of the modules that see one document at a time
+    logits: LogitRule = UNCHANGED
+
+
+@dataclass(frozen=True)
+class TransformersBlock:
+    attention: tuple[AttentionWork, ...]
+    names: tuple[str, ...]  # of its matrices
+    columns: int  # the outputs of those for one token
+
+    def matrices(self) -> Sequence[Sequence[str]]:
+        return [[name] for name in self.names]
+
+    def elementwise_values(self, on: Setting) -> float:
+        return _VALUES_FOR_A_COLUMN * self.columns
+
+    def share_at(self, tensor: Position) -> Hashable:
+        return None
+
+
+@dataclass(frozen=True)
+class TransformersModel:
+    written: str
+    layers: tuple[TransformersBlock, ...]
+    embedding: str
+    output: str
+    table: ParameterTable
+    projections: Mapping[str, bool]
+    longest: int | None  # the most positions that it can be given
+    fixed_vocabulary: str | None  # a tensor with a row for each token, beside the two tables that can grow
+    without_a_start: tuple[str, ...]  # tensors whose values cannot be drawn from the seed
+    way: Way = field(default_factory=Way)
+    notes: tuple[str, ...] = ()
+    constants: Mapping[str, float] = field(default_factory=dict)  # of the tensors that only its constructor fills
+    load_code: Callable[[], object] | None = None  # registers the user's own model in this process
+    position_bytes: int = 0  # they are counted with the first block's activations
+    short_length: int = 0  # it sees each of a pair's documents whole
+
+    @property
+    def tensor_limits(self) -> Mapping[str, int]:
+        return {}
+
+    @property
+    def logits(self) -> LogitRule:
+        return self.way.logits
+
+    def tensors(self, config: ModelConfig) -> dict[str, TensorSpec]:
+        table = dict(self.table)
+        for name in config.vocabulary_tables:
+            table[name] = replace(table[name], shape=(config.vocab_size, table[name].shape[1]))
+        return table
+
+    def refusal(self, use: Use) -> str | None:
+        for axis, size in (("tensor", use.tensor), ("pipeline", use.pipeline)):
+            if size > 1:
+                return (
+                    f"parallel.{axis} is {size}, but {axis} parallelism needs a native family, and this model's layers "
+                    "are Transformers'; use parallel.zero=3 with more replicas, and memory.recompute=full"
+                )
+        if self.longest and use.seq_len > self.longest:
+            return f"data.seq_len is {use.seq_len}, but this model has {self.longest} positions; use that many or fewer"
+        if use.adds_tokens and self.fixed_vocabulary:
+            return (
+                f"model.add_tokens would need new rows in {self.fixed_vocabulary}, which is not implemented; use some "
+                "of the tokenizer's spare tokens, with model.reset_tokens"
+            )
+        if use.starts_from_the_seed and self.without_a_start:
+            return (
+                f"{self.without_a_start[0]} cannot be drawn from the seed, since the model's _init_weights does not "
+                "fill it, or not in a way that a rank can do a part of; start from stored weights with model.source"
+            )
+        return None
+
+    def activations(self, config: ModelConfig, on: Setting) -> list[LayerActivations]:
+        from packtrain_models.from_transformers.activations import measured_activations
+
+        return measured_activations(self._registered(), config, on)
+
+    def in_memory(self, config: ModelConfig, stored: Mapping[str, Stored]) -> Mapping[str, Readable]:
+        from packtrain_models.from_transformers.conversion import in_memory
+
+        return in_memory(self._registered().written, stored)
+
+    def on_disk(self, config: ModelConfig, read: ReadRows, like: Mapping[str, Stored] | None) -> Mapping[str, Written]:
+        from packtrain_models.from_transformers.conversion import on_disk
+
+        return on_disk(self._registered().written, config.base_parameters, read, like)
+
+    def initial_values(self, config: ModelConfig, seed: int) -> Mapping[str, Tensor]:
+        from packtrain_models.from_transformers.initial import own_values
+
+        return own_values(self._registered(), seed)
+
+    def builder(self, config: ModelConfig) -> Builder:
+        from packtrain_models.from_transformers.shard import TransformersShard, skeleton_to_train
+
+        return functools.partial(TransformersShard, skeleton_to_train(self._registered()), self.way, config)
+
+    def _registered(self) -> TransformersModel:
+        if self.load_code:
+            self.load_code()
+        return self

@@ -1,0 +1,214 @@
+"""Transformers' models as a family: the config is theirs to read, and the parameter table is derived from the model."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from packtrain_models.config import ModelConfig
+from packtrain_models.errors import ModelError
+from packtrain_models.families.rope_settings import with_rope_stated_once
+from packtrain_models.family import AttentionWork
+from packtrain_models.files.widening import TORCH_TYPES
+from packtrain_models.from_transformers.architecture import TransformersBlock, TransformersModel
+from packtrain_models.from_transformers.initial import OWN_LIMIT, Start, recorded_starts
+from packtrain_models.from_transformers.shrinking import CHOSEN_EXPERTS, shrunk_config
+from packtrain_models.from_transformers.skeleton import Skeleton, transformers_config
+from packtrain_models.parameters import TensorSpec
+from packtrain_models.placement import VOCABULARY_ROWS, WHOLE
+
+# They describe the stored files or how a program runs the model, and `auto_map` names code that is not run.
+_NOT_THE_MODELS = re.compile(r"_.*|(torch_)?dtype|transformers_version|auto_map|(attn|experts)_implementation")
+_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
+_COMMON_KEYS = ("model_type", "bos_token_id", "eos_token_id", "pad_token_id")
+_IN_AN_EXPERT = re.compile(r"(.*\.experts)\.\w*?(\d+)\.")
+
+
+class TransformersFamily:
+    def read(self, raw: Mapping[str, Any]) -> ModelConfig:
+        if "auto_map" in raw:
+            transformers_config(raw)  # if the type is unknown, this says that the code is not run
+        return _read(json.dumps({key: value for key, value in raw.items() if not _NOT_THE_MODELS.fullmatch(key)}))
+
+    def unread_keys(self, raw: Mapping[str, Any]) -> list[str]:
+        """None, since a model may read any key. `overridden` refuses those that look like slips."""
+        return []
+
+    def overridden(self, raw: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        if not changes:
+            return dict(raw)
+        model_type = {**raw, **changes}.get("model_type", "llama")
+        config = transformers_config({**(raw or changes), "model_type": model_type})
+        aliases = config.attribute_map
+        known = {*raw, *type(config).__dataclass_fields__, *aliases, *_ROPE_KEYS, *_COMMON_KEYS}
+        for key in changes.keys() - known if "architectures" not in changes else ():  # else it is a stored config
+            close = difflib.get_close_matches(key, known, n=1, cutoff=0.9)
+            if close or (raw and "model_type" not in changes):
+                fix = f"did you mean {close[0]}?" if close else "remove it from model.config"
+                raise ModelError(f"{key} is not a config key of model_type {config.model_type}; {fix}")
+        if raw.get("rope_parameters") and {"rope_theta", "rope_scaling"} & changes.keys():
+            if any(isinstance(each, Mapping) for each in raw["rope_parameters"].values()):
+                raise ModelError("this model has RoPE settings for each kind of layer; override rope_parameters whole")
+            raw = with_rope_stated_once(raw)
+        replaced = {"rope_theta", "rope_scaling"} if "rope_parameters" in changes else set()
+        replaced |= {aliases.get(key, key) for key in changes}
+        return {key: value for key, value in raw.items() if aliases.get(key, key) not in replaced} | dict(changes)
+
+    def shrunk(self, raw: Mapping[str, Any], layers: int) -> dict[str, Any]:
+        """It keeps every layer, since they may all differ."""
+        return shrunk_config(raw, keeps_the_lengths=True)
+
+
+@functools.lru_cache(maxsize=16)
+def _read(stated: str) -> ModelConfig:
+    raw = json.loads(stated)
+    skeleton = Skeleton(raw)
+    model = skeleton.model
+    config = model.config.get_text_config()
+    classes = raw.get("architectures") or ()
+    if classes and not re.search(f"CausalLM|LMHead|Generation|'{type(model).__name__}'", str(classes)):
+        raise ModelError(f"architectures {classes} is not implemented; {type(model).__name__} is")
+    written = json.dumps(raw | {"architectures": [type(model).__name__]})
+    starts = recorded_starts(Skeleton(raw))
+    table = _table(skeleton, starts)
+    embedding = skeleton.modules[skeleton.embedding]
+    positions = getattr(config, "max_position_embeddings", None)
+    positions = positions if isinstance(positions, int) and positions > 0 else None
+    ends = f"{skeleton.embedding}.weight", f"{skeleton.head}.weight"
+    per_token = (name for name, spec in table.items() if spec.shape[:1] == table[ends[0]].shape[:1])
+    own = [name for name, start in starts.items() if start.kind == "own"]
+    architecture = TransformersModel(
+        written=written,
+        layers=_blocks(skeleton, table),
+        embedding=ends[0],
+        output=ends[1],
+        table=table,
+        projections={name: flag for name, flag in skeleton.linear_layers.items() if not _is_in_a_scan(skeleton, name)},
+        longest=positions if positions and _has_a_table_of_positions(skeleton, positions) else None,
+        fixed_vocabulary=next(
+            (name for name in per_token if name not in ends and table[name].layer in ("input", "output")), None
+        ),
+        without_a_start=tuple(own if sum(table[name].size for name in own) > OWN_LIMIT else ()),
+    )
+    return ModelConfig(
+        written,
+        architecture,
+        config.model_type,
+        vocab_size=embedding.num_embeddings,
+        hidden_size=skeleton.modules[skeleton.head].in_features,
+        max_position_embeddings=positions or 1 << 24,
+        initializer_range=getattr(config, "initializer_range", None) or 0.02,
+        tie_word_embeddings=skeleton.is_tied,
+        pad_token_id=embedding.padding_idx,
+        implementation="transformers",
+    )
+
+
+def _table(skeleton: Skeleton, starts: Mapping[str, Start]) -> dict[str, TensorSpec]:
+    """In the order of the forward pass, as far as the model's structure tells it."""
+    shares = _used_shares(skeleton)
+    types = {dtype: name for name, dtype in TORCH_TYPES.items()}
+    tables = f"{skeleton.embedding}.weight", f"{skeleton.head}.weight"
+    table = {}
+    has_passed_a_block = False
+    for name, tensor in (
+        skeleton.parameters | {name: skeleton.buffers[name] for name in skeleton.stored_buffers}
+    ).items():
+        block = skeleton.block_of(name)
+        has_passed_a_block |= block is not None
+        is_looked_up = isinstance(skeleton.model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
+        spec = TensorSpec(
+            tuple(tensor.shape),
+            VOCABULARY_ROWS if name in tables else WHOLE,
+            block if block is not None else "input" if is_looked_up or not has_passed_a_block else "output",
+            initial=starts[name].kind,
+            spread=starts[name].spread,
+            used_share=0.0 if is_looked_up and block is not None else shares.get(name, 1.0),
+        )
+        if name in skeleton.buffers:
+            spec = spec.as_a_buffer("F32" if tensor.is_floating_point() else types[tensor.dtype])
+        table[name] = spec if spec.buffer or tensor.requires_grad else spec.frozen()
+    places = {"input": -1, "output": len(skeleton.blocks)}
+    return dict(sorted(table.items(), key=lambda item: places.get(str(item[1].layer), item[1].layer)))
+
+
+def _used_shares(skeleton: Skeleton) -> dict[str, float]:
+    """For the routed experts' tensors, whether one has all of a layer's experts or each expert is a module."""
+    settings = skeleton.model.config.get_text_config().to_dict()
+    nested = (item for each in (settings, *settings.values()) if isinstance(each, dict) for item in each.items())
+    stated = (value for key, value in nested if CHOSEN_EXPERTS.fullmatch(str(key)) and isinstance(value, int))
+    chosen = next(stated, 0)
+    shares = {}
+    for name, tensor in skeleton.parameters.items() if chosen else ():
+        if found := _IN_AN_EXPERT.match(name):
+            shares[name] = min(chosen / len(skeleton.modules[found[1]]), 1.0)
+        elif "experts" in name.split(".") or (tensor.ndim == 3 and "moe" in name):
+            shares[name] = min(chosen / len(tensor), 1.0)
+    return shares
+
+
+def _blocks(skeleton: Skeleton, table: Mapping[str, TensorSpec]) -> tuple[TransformersBlock, ...]:
+    matrices = defaultdict(list)
+    for name, spec in table.items():
+        if len(spec.shape) > 1 and not spec.buffer:
+            matrices[spec.layer].append(name)
+    blocks = []
+    for number, block in enumerate(skeleton.blocks):
+        specs = [table[name] for name in matrices[number]]
+        columns = sum(math.prod(spec.shape[:-1]) * spec.used_share for spec in specs)
+        blocks.append(TransformersBlock(_attention_in(block, number), tuple(matrices[number]), round(columns)))
+    return tuple(blocks)
+
+
+def _attention_in(block: nn.Module, number: int) -> tuple[AttentionWork, ...]:
+    """For the count of FLOPs, from the attributes that Transformers' attention modules have by convention."""
+    found = []
+    for module in block.modules():
+        name = type(module).__name__
+        if not name.endswith(("Attention", "MLA")) or re.search("Linear|Lightning|Delta|Cross", name):
+            continue
+        if any(type(child).__name__.endswith("Attention") for child in module.children()):
+            continue
+        config = getattr(module, "config", None)
+        heads = _first_number(module, config, "num_heads", "num_attention_heads", "n_heads")
+        size = _first_number(module, config, "qk_head_dim", "head_dim", "head_size")
+        if heads and size:
+            kinds = getattr(config, "layer_types", None)
+            slides = not kinds or "sliding" in kinds[number]
+            window = _first_number(module, config, "sliding_window") if slides else None
+            found.append(AttentionWork(heads, (size + (getattr(module, "v_head_dim", None) or size)) // 2, window))
+    return tuple(found)
+
+
+def _first_number(module: Any, config: Any, *keys: str) -> int | None:
+    values = (vars(owner).get(key) for owner in (module, config) if owner is not None for key in keys)
+    return next((value for value in values if type(value) is int), None)
+
+
+def _is_in_a_scan(skeleton: Skeleton, name: str) -> bool:
+    """Mamba's fused kernels read these layers' weights without calling them, and so would pass over LoRA."""
+    parent, _, kind = name.rpartition(".")
+    return kind in ("out_proj", "x_proj", "dt_proj") and all(
+        hasattr(skeleton.modules[parent], each) for each in ("A_log", "D")
+    )
+
+
+def _has_a_table_of_positions(skeleton: Skeleton, positions: int) -> bool:
+    """Or dynamic RoPE, which past that length would depend on the documents that a rank has seen before."""
+    tensors: list[torch.Tensor] = [*skeleton.buffers.values()]
+    tensors += [
+        each.weight
+        for name, each in skeleton.modules.items()
+        if isinstance(each, nn.Embedding) and re.search("pos|wpe", name)
+    ]
+    is_dynamic = any("dynamic" in str(getattr(module, "rope_type", "")) for module in skeleton.modules.values())
+    return is_dynamic or any(0 <= size - positions <= 2 for each in tensors if each.ndim > 1 for size in each.shape)

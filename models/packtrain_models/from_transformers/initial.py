@@ -1,0 +1,113 @@
+"""A Transformers model's start from the seed, on a rank that never holds all of it.
+
+The model's own initialisation is watched on tensors without values. Most tensors turn out to be one plain draw, of
+which any part can then be made by itself. The others, which are few and small, are made whole by that initialisation.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from packtrain_models.errors import ModelError
+from packtrain_models.from_transformers.architecture import TransformersModel
+from packtrain_models.from_transformers.skeleton import Skeleton, in_one_line, quietly
+
+OWN_LIMIT = 1 << 28  # elements that a rank makes whole
+
+
+class Start(NamedTuple):
+    kind: Literal["normal", "ones", "zeros", "uniform", "own"] = "own"
+    spread: float | None = None
+
+
+class _Recorder(TorchDispatchMode):
+    """Notes how each of the watched tensors was last written to. Writing to a tensor without values is skipped."""
+
+    def __init__(self, watched: Collection[Tensor] = (), padded: Collection[Tensor] = ()) -> None:
+        super().__init__()
+        self._sizes = {each.untyped_storage(): each.numel() for each in watched}
+        self._padded = {each.untyped_storage() for each in padded}
+        self.starts: dict[torch.UntypedStorage, Start] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else None
+        is_in_place = func._opname.endswith("_") and torch.Tag.inplace_view not in func.tags
+        if not (is_in_place and isinstance(target, Tensor) and target.is_meta):
+            return func(*args, **kwargs)
+        storage = target.untyped_storage()
+        if target.numel() == self._sizes.get(storage):
+            self.starts[storage] = _start_of(func._opname, *args[1:])
+        elif not (storage in self._padded and func._opname == "zero_"):  # as natively, the padding's row is drawn too
+            self.starts[storage] = Start()
+        return target
+
+
+def _start_of(operator: str, *values: Any) -> Start:
+    if any(isinstance(each, Tensor) for each in values):
+        return Start()
+    call: tuple[Any, ...] = operator, *values
+    match call:
+        case ("zero_",) | ("fill_", 0):
+            return Start("zeros")
+        case ("fill_", 1):
+            return Start("ones")
+        case ("normal_",) | ("normal_", 0):
+            return Start("normal", 1.0)
+        case ("normal_", 0, spread) if spread > 0:
+            return Start("normal", spread)
+        case ("uniform_", low, high) if low == -high < 0:
+            return Start("uniform", high)
+    return Start()
+
+
+def _initialise(skeleton: Skeleton, recorder: _Recorder) -> None:
+    for each in (*skeleton.modules.values(), *skeleton.parameters.values(), *skeleton.buffers.values()):
+        vars(each).pop("_is_hf_initialized", None)
+    try:
+        with quietly(), torch.device("cpu"), recorder:
+            skeleton.model.initialize_weights()
+    except Exception as error:
+        raise ModelError(f"its _init_weights fails on a model without values ({in_one_line(error)})") from None
+
+
+def recorded_starts(skeleton: Skeleton) -> dict[str, Start]:
+    """For the parameters and the stored buffers."""
+    padded = [each.weight for each in skeleton.modules.values() if isinstance(each, nn.Embedding)]
+    recorder = _Recorder(list(skeleton.parameters.values()), padded)
+    with torch.random.fork_rng(devices=()):
+        _initialise(skeleton, recorder)
+    starts = {name: recorder.starts.get(each.untyped_storage(), Start()) for name, each in skeleton.parameters.items()}
+    return starts | dict.fromkeys(skeleton.stored_buffers, Start())
+
+
+def made_whole(skeleton: Skeleton, names: Collection[str], seed: int) -> dict[str, Tensor]:
+    """These parameters and buffers as the model's initialisation makes them. What it leaves out is NaN."""
+    places = {}
+    with _disable_current_modes(), torch.random.fork_rng(devices=()):
+        for name in names:
+            empty = skeleton.parameters.get(name, skeleton.buffers.get(name))
+            assert empty is not None
+            is_float = empty.is_floating_point()
+            values = torch.full(empty.shape, torch.nan if is_float else 0, dtype=empty.dtype, device="cpu")
+            values = nn.Parameter(values, empty.requires_grad) if name in skeleton.parameters else values
+            for alias in skeleton.aliases.get(name, [name]):
+                owner, _, attribute = alias.rpartition(".")
+                places[name] = skeleton.model.get_submodule(owner), attribute
+                setattr(*places[name], values)
+        torch.default_generator.manual_seed(seed)
+        _initialise(skeleton, _Recorder())
+        return {name: getattr(*place).detach() for name, place in places.items()}
+
+
+def own_values(model: TransformersModel, seed: int) -> dict[str, Tensor]:
+    names = [name for name, spec in model.table.items() if spec.initial == "own"]
+    names = [name for name in names if name not in model.without_a_start or model.table[name].buffer]
+    values = made_whole(Skeleton(json.loads(model.written)), names, seed)
+    return values | {name: torch.full_like(values[name], value) for name, value in model.constants.items()}

@@ -1,0 +1,77 @@
+"""The modules that take the place of a Transformers model's linear layers, embeddings and output layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packtrain_models.config import ModelConfig
+from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.linear import ColumnLinear
+from packtrain_models.layers.vocabulary import VocabEmbedding
+
+
+class Linear(nn.Module):
+    """It sums its weight's gradient in fp32, and has any LoRA beside it."""
+
+    def __init__(self, config: ModelConfig, execution: Execution, name: str, original: nn.Module) -> None:
+        super().__init__()
+        vars(self).update({key: value for key, value in vars(original).items() if type(value) is int})  # its sizes
+        self._dtype = execution.dtype
+        self.product = ColumnLinear(config, execution, [name])
+
+    @property
+    def weight(self) -> Any:
+        return self.product.weight
+
+    @property
+    def bias(self) -> Any:
+        return getattr(self.product, "bias", None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A layer that Transformers would keep in fp32 is given that, and returns it.
+        rows = x.reshape(-1, x.shape[-1]).to(self._dtype)
+        return self.product(rows).unflatten(0, x.shape[:-1]).to(x.dtype)
+
+
+class Embedding(nn.Embedding):
+    """Its gradient goes straight to the rows that were looked up. A model's own subclass is put on top of it."""
+
+    lookup: VocabEmbedding
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        return self.lookup.weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.lookup(input.flatten().long()).unflatten(0, input.shape)
+
+    @classmethod
+    def beneath(cls, own: type) -> type:
+        return cls if own is nn.Embedding else type(own.__name__, (own, cls), {})
+
+
+class ReachedTheOutputLayer(Exception):
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+
+class Exit:
+    """In the output layer's place, it ends the model's forward pass before any logits are made."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.weight = torch.empty(0, dtype=dtype)  # models read its type and its device
+
+    def __call__(self, hidden: Tensor) -> None:
+        raise ReachedTheOutputLayer(hidden)
+
+
+class Holder(nn.Module):
+    """ZeRO-3 partitions a parameter when the module that makes it is complete."""
+
+    def __init__(self, make: Callable[[], nn.Parameter]) -> None:
+        super().__init__()
+        self.parameter = make()

@@ -1,0 +1,194 @@
+"""A Transformers model as one rank's model: its layers, around Packtrain's parameters, attention and loss."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packtrain_models.batch import TokenBatch
+from packtrain_models.config import ModelConfig
+from packtrain_models.errors import ModelError
+from packtrain_models.from_transformers import attention, lockstep, passes
+from packtrain_models.from_transformers.architecture import TransformersModel, Way
+from packtrain_models.from_transformers.documents import Documents
+from packtrain_models.from_transformers.initial import made_whole
+from packtrain_models.from_transformers.modules import Embedding, Exit, Holder, Linear, ReachedTheOutputLayer
+from packtrain_models.from_transformers.skeleton import Skeleton
+from packtrain_models.layers.execution import Execution, sharding_of
+from packtrain_models.layers.model import ModelShard
+from packtrain_models.layers.output import OutputLayer, Outputs, Score
+from packtrain_models.layers.vocabulary import VocabEmbedding
+
+_CHEAP_TO_RECOMPUTE = re.compile(r"Norm|Activation|GELU|IELU")  # in the names of classes
+_GROUPED_ALIGNMENT = 8  # elements in a row of an expert's matrix, for torch's grouped product
+_EXACT_IN_FP32 = 1 << 24
+
+
+def skeleton_to_train(model: TransformersModel) -> Skeleton:
+    """With values in the buffers that no checkpoint holds, such as RoPE's frequencies."""
+    options = {"attn_implementation": attention.NAME} if model.way.is_packed else {}
+    experts = (spec for spec in model.table.values() if len(spec.shape) == 3 and spec.used_share < 1)
+    if any(size % _GROUPED_ALIGNMENT for spec in experts for size in spec.shape[1:]):
+        options["experts_implementation"] = "eager"
+    skeleton = Skeleton(json.loads(model.written), **options)
+    skeleton.find_the_narrow_buffers(json.loads(model.written))
+    derived = [name for name in skeleton.buffers if name not in skeleton.stored_buffers]
+    skeleton.buffers |= made_whole(skeleton, derived, seed=0) if derived else {}
+    return skeleton
+
+
+class TransformersShard(ModelShard):
+    def __init__(
+        self, skeleton: Skeleton, way: Way, config: ModelConfig, execution: Execution, layers: range, *_: bool
+    ) -> None:
+        super().__init__(config, execution, layers)
+        self.documents = Documents()
+        self._is_packed = way.is_packed
+        self._blocks = skeleton.blocks
+        self._buffers_in_use: dict[str, Tensor] = {}
+        self.model = skeleton.model.train()
+        embedding = self._replace_the_parameters(skeleton)
+        self.output = OutputLayer(None, config, execution, embedding, skeleton.head_bias)
+        _put(self.model, skeleton.head, Exit(execution.dtype))
+        self._place_the_buffers(skeleton)
+        self._wrap_the_passes(way)
+        if not way.is_packed:
+            self._prepare_for_lockstep()
+
+    def _replace_the_parameters(self, skeleton: Skeleton) -> VocabEmbedding:
+        config = self.config
+        execution = self.execution
+        made: dict[nn.Module, nn.Module] = {
+            skeleton.modules[name]: Linear(config, execution, name, skeleton.modules[name])
+            for name in skeleton.linear_layers
+        }
+        for parent in skeleton.modules.values():
+            parent._modules.update({key: made[child] for key, child in parent._modules.items() if child in made})
+        for name, aliases in skeleton.aliases.items():
+            places = [alias.rpartition(".") for alias in aliases if alias.rpartition(".")[0] != skeleton.head]
+            owners = [(self.model.get_submodule(owner), key) for owner, _, key in places]
+            if name == skeleton.head_bias:
+                for owner, key in owners:
+                    owner._parameters[key] = None
+            elif not owners or isinstance(owners[0][0], Linear):
+                continue
+            elif all(isinstance(owner, nn.Embedding) and key == "weight" for owner, key in owners):
+                lookup = VocabEmbedding(config, execution, name, owners[0][0].padding_idx)
+                for owner in dict(owners):
+                    del owner.weight
+                    owner.__class__ = Embedding.beneath(type(owner))
+                    owner.lookup = lookup
+            else:
+                parameter = Holder(functools.partial(execution.parameter, config, name)).parameter
+                for owner, key in owners:
+                    owner._parameters[key] = parameter
+        return skeleton.modules[skeleton.embedding].lookup
+
+    def _place_the_buffers(self, skeleton: Skeleton) -> None:
+        """As plain attributes, since DeepSpeed would round every buffer to the training precision."""
+        for name, buffer in skeleton.buffers.items():
+            dtype = self.execution.dtype if name in skeleton.narrow_buffers else buffer.dtype
+            if name in skeleton.stored_buffers:
+                self.stored_buffers[name] = saved = torch.zeros(buffer.shape, dtype=torch.float32)
+                self._buffers_in_use[name] = in_use = saved.to(dtype)
+            else:
+                in_use = torch.empty(buffer.shape, dtype=dtype).copy_(buffer)
+            _put(self.model, name, in_use)
+
+    def take_buffers(self) -> None:
+        for name, in_use in self._buffers_in_use.items():
+            saved = self.stored_buffers[name]
+            if not in_use.is_floating_point() and saved.abs().max() >= _EXACT_IN_FP32:
+                raise ModelError(f"{name} has whole numbers too large for a checkpoint's fp32; use another model")
+            in_use.copy_(saved)
+
+    def _wrap_the_passes(self, way: Way) -> None:
+        """Inside each module's own call, so that ZeRO-3 sees one call of it whatever the documents."""
+        recompute = self.execution.recompute
+        for module in self.model.modules():
+            vars(module)["packed_documents"] = self.documents
+            if type(module).__name__ in way.apart:
+                _wrap(module, self.documents.one_at_a_time)
+        for block in dict.fromkeys(self._blocks):
+            inner = list(block.modules())
+            for module in inner[1:] if recompute == "selective" else ():
+                if _CHEAP_TO_RECOMPUTE.search(type(module).__name__):
+                    _wrap(module, passes.recomputed)
+            if recompute == "full":
+                _wrap(block, passes.recomputed)
+            elif any(len(spec.shape) > 1 for spec in self._held_by_others(block)):
+                _wrap(block, passes.keeping_no_weights)
+            if any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in inner[1:]):
+                _wrap(block, functools.partial(passes.using_all, list(block.parameters())))
+
+    def _prepare_for_lockstep(self) -> None:
+        """The parameters outside the blocks become this module's too, so that they are gathered for the whole pass."""
+        within = {module for block in self._blocks for module in block.modules()}
+        others = [module for module in self.model.modules() if module not in within]
+        for number, parameter in enumerate(each for module in others for each in module.parameters(recurse=False)):
+            self.register_parameter(f"outside_{number}", parameter)
+        lockstep.prepare(self._blocks, others)
+
+    def _held_by_others(self, block: nn.Module) -> list[Any]:
+        """The specs of the block's tensors that autograd handles, since they are in none of Packtrain's layers."""
+        own = {each for module in block.modules() if isinstance(module, Linear) for each in module.parameters()}
+        return [sharding_of(each).spec for each in block.parameters() if each not in own]
+
+    def blocks_used_whole(self) -> Sequence[nn.Module]:
+        """A module may read its children's weights without calling them, or call them for each document."""
+        return self._blocks
+
+    def timed_layers(self) -> Mapping[nn.Module, int]:
+        return {each.product: each.product.weight_size for each in self.modules() if isinstance(each, Linear)}
+
+    def forward(
+        self,
+        batch: TokenBatch,
+        x: Tensor | None = None,
+        scale: float = 1.0,
+        score: Score = Outputs.summed_cross_entropy,
+    ) -> Tensor:
+        return self.output(self.hidden_states(batch), batch, score, scale)
+
+    def hidden_states(self, batch: TokenBatch) -> Tensor:
+        """[tokens, hidden], as the output layer gets them."""
+        whole = batch
+        if pairs := batch.pairs:  # the model sees a pair's shared beginning twice
+            whole = replace(
+                batch, tokens=batch.tokens[pairs.spread], positions=batch.positions[pairs.spread], pairs=None
+            )
+        self.documents.batch = whole
+        if self._is_packed:
+            hidden = self._run(input_ids=whole.tokens[None], position_ids=whole.positions[None])
+        else:
+            documents = whole.tokens.split(whole.lengths)
+            hidden = torch.cat(
+                lockstep.in_lockstep([functools.partial(self._run, input_ids=x[None]) for x in documents])
+            )
+        return hidden.index_select(0, pairs.own) if pairs else hidden
+
+    def _run(self, **inputs: Tensor) -> Tensor:
+        try:
+            self.model.forward(**inputs, use_cache=False)
+        except ReachedTheOutputLayer as reached:
+            return reached.hidden.flatten(0, -2).to(self.execution.dtype)
+        raise ModelError("its forward pass does not call its output layer")
+
+
+def _wrap(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    module.forward = functools.partial(wrapper, module.forward)
+
+
+def _put(model: nn.Module, name: str, value: Any) -> None:
+    """In the place of a submodule or a buffer, as an attribute that torch does not know of."""
+    path, _, attribute = name.rpartition(".")
+    owner = model.get_submodule(path)
+    delattr(owner, attribute)
+    vars(owner)[attribute] = value

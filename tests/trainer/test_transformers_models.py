@@ -1,0 +1,159 @@
+"""Models with Transformers' own layers train as Transformers does in one process, a document at a time."""
+
+import copy
+import functools
+import json
+import random
+import sys
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from packtrain import InputError, Recipe
+from packtrain.jobs.shipping import pack
+from packtrain.model.trained import trained_config
+from packtrain.recipe.paths import shipped_folder
+from packtrain.tools.eval import evaluate
+from tests.support import reference
+from tests.support.other_models import SMALL, THIS_YEARS
+from tests.trainer.test_dpo import batches, dpo
+from tests.trainer.test_lora import assert_same_logits, curve, peft_adapter, train_like
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return functools.cache(lambda name: reference.make_model(tmp_path_factory.mktemp(name), SMALL[name]))
+
+
+@pytest.fixture(scope="module")
+def recipe(make_recipe, folder):
+    def make(name, **more):
+        model = {"source": folder(name), "tokenizer": "bytes", "implementation": "transformers"}
+        return make_recipe(**{"model": model, "train__iterations": 4, "checkpoint__every": 2} | more)
+
+    return make
+
+
+@pytest.mark.parametrize("name", [*THIS_YEARS, "llama4_text"])
+def test_it_trains_at_zero_3_goes_on_at_another_layout_and_exports(bare, recipe, folder, name, tmp_path):
+    whole, run = bare.run(recipe(name, parallel={"data": 2, "zero": 3}))
+    expected = reference.load(folder(name))
+    assert curve(whole) == pytest.approx(train_like(expected, whole), rel=1e-4)
+    resumed = bare.train(recipe(name, memory__recompute="full"), whole.checkpoints[2])
+    assert curve(resumed) == pytest.approx(curve(whole)[4:], rel=1e-4)
+    assert_same_logits(reference.load(out := run.export(tmp_path / "out")), expected)
+    assert load_file(out / "model.safetensors").keys() == load_file(folder(name) / "model.safetensors").keys()
+
+
+def _combination(seed):
+    draw = random.Random(seed)
+    name = list(SMALL)[seed % len(SMALL)]
+    zero = draw.randint(0, 3)
+    settings = {
+        "parallel": {"data": draw.randint(2, 3), "zero": zero},
+        "memory": {
+            "recompute": draw.choice(["none", "selective", "full"]),
+            "offload": zero > 0 and draw.random() < 0.3,
+        },
+        "train__exact": zero < 3 and draw.random() < 0.3,
+        "batch__micro_size": draw.randint(1, 3),
+        "train__iterations": 2,
+    }
+    return name, settings, draw.choice(["all", "lora", "frozen"])
+
+
+@pytest.mark.parametrize("seed", [*range(6, 10), *(pytest.param(n, marks=pytest.mark.soak) for n in range(10, 40))])
+def test_a_random_combination_matches_transformers_and_peft(bare, recipe, folder, seed, tmp_path):
+    name, settings, what = _combination(seed)
+    expected = reference.load(folder(name))
+    config = trained_config(recipe(name))
+    if what == "lora":
+        adapter = peft_adapter(folder(name), tmp_path / "adapter", target_modules=list(config.architecture.projections))
+        settings["lora"] = {"source": adapter}
+        expected = PeftModel.from_pretrained(expected, adapter, is_trainable=True)
+    elif what == "frozen":
+        settings["model__freeze"] = [config.embedding, *list(config.parameters)[1::3]]
+        for each in settings["model__freeze"]:
+            if not config.parameters[each].buffer:
+                expected.get_parameter(each).requires_grad_(False)
+    result, run = bare.run(recipe(name, **settings))
+    assert curve(result) == pytest.approx(train_like(expected, result), rel=1e-4), settings
+    assert_same_logits(reference.load(run.export(tmp_path / "out")), expected)
+    if what == "lora":
+        adapter = run.export(tmp_path / "trained", adapter=True)
+        assert_same_logits(PeftModel.from_pretrained(reference.load(folder(name)), adapter), expected)
+
+
+def test_dpo_through_a_recurrent_layer_matches_plain_torch(bare, recipe, folder, preferences):
+    data = {"sources": preferences, "seq_len": 90}
+    settings = {"objective": {"kind": "dpo", "beta": 0.3}, "data": data, "train__iterations": 2}
+    result = bare.train(recipe("qwen3_5_text", parallel={"data": 2, "zero": 2}, **settings))
+    model, optim = reference.load(folder("qwen3_5_text")), result.prepared.recipe.optim
+    initial, adam = copy.deepcopy(model), reference.adamw(list(model.parameters()), optim)
+    for record, rows in zip(result.records, batches(result), strict=True):
+        loss = dpo(model, initial, rows)[0]
+        loss.backward()
+        expected = [loss.item(), reference.step(adam, optim, record["lr"])]
+        assert [record["loss"], record["grad_norm"]] == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_exact_run_from_the_seed_has_the_same_bits_on_more_replicas_through_a_phase(bare, make_recipe):
+    phases = [{"start": 2, "set": {"data.seq_len": 23, "batch.global_size": 5}}]
+    settings = {"model__config": SMALL["nemotron_h"], "train__iterations": 3, "train__exact": True, "phases": phases}
+    one, three = (
+        bare.train(
+            make_recipe(parallel={"data": count, "zero": 2}, train__precision="bf16", **settings), snapshots=True
+        )
+        for count in (1, 3)
+    )
+    assert one["loss"] == three["loss"]
+    torch.testing.assert_close(one.weights, three.weights, rtol=0, atol=0)
+
+
+def test_a_buffer_keeps_its_values_in_bf16_and_needs_no_source_afterwards(bare, make_recipe, tmp_path, corpus):
+    base = reference.make_model(tmp_path / "base", SMALL["deepseek_v3"])
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    stored = load_file(base / "model.safetensors")[name].clone()
+    assert not stored.equal(stored.bfloat16().float())
+    model = {"source": base, "tokenizer": "bytes"}
+    run = bare.run(make_recipe(model=model, train__iterations=1, train__precision="bf16"))[1]
+    (base / "model.safetensors").unlink()
+    out = run.export(tmp_path / "out")
+    assert load_file(out / "model.safetensors")[name].equal(stored)
+    scores = evaluate(run.dir, str(corpus)), evaluate(str(out), str(corpus), ["data.seq_len=37"])
+    assert scores[0] == pytest.approx(scores[1], rel=1e-2)
+
+
+def test_the_shipped_model_of_ones_own_travels_to_the_ranks_and_trains(bare, make_recipe, tmp_path, monkeypatch):
+    source = (shipped_folder() / "squared_relu.py").read_text()
+    assert len(source.splitlines()) < 60
+    (tmp_path / "squared_relu.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    model = {"config": SMALL["llama"] | {"model_type": "squared_relu_llama"}, "tokenizer": "bytes"}
+    with pytest.raises(InputError, match=r"Name a module that registers it in model\.code"):
+        trained_config(make_recipe(model=model))
+    fresh = make_recipe(model=model | {"code": "squared_relu"}, optim__lr=0, train__iterations=1).anchored()
+    (job := tmp_path / "job").mkdir()
+    pack(fresh, job)
+    assert (job / Recipe.load(job / "recipe.yaml").model.code_path / "squared_relu.py").read_text() == source
+    assert Recipe.load(job / "recipe.yaml").model.code_path.startswith(str(job))
+    base = bare.run(fresh)[1].export(tmp_path / "base")
+    expected = reference.load(base)
+    assert (type(expected).__name__, expected.model.layers[1].mlp.act_fn.gain.item()) == ("SquaredReluForCausalLM", 1)
+    recipe = make_recipe(model={"source": base, "code": "squared_relu"}, train__iterations=3, parallel__data=2)
+    result = bare.train(recipe.anchored())
+    assert curve(result) == pytest.approx(train_like(expected, result), rel=1e-4)
+
+
+def test_code_in_a_models_folder_is_not_run(make_recipe, tmp_path):
+    (tmp_path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    described = {"model_type": "theirs", "auto_map": {"AutoConfig": "theirs.A", "AutoModelForCausalLM": "theirs.B"}}
+    (tmp_path / "config.json").write_text(json.dumps(described))
+    with pytest.raises(InputError, match="never run unasked"):
+        trained_config(make_recipe(model={"source": tmp_path}))
+    (tmp_path / "config.json").write_text(json.dumps(described | SMALL["granite"]))
+    assert trained_config(make_recipe(model={"source": tmp_path})).model_type == "granite"
+    assert not (tmp_path / "ran").exists()
