@@ -22,7 +22,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # These files begin early, so that neither worker ends long after the other.
-LONGEST = ("tests/tools/test_trace.py", "tests/trainer/test_parity.py", "tests/trainer/test_training.py")
+LONGEST = (
+    "tests/tools/test_trace.py",
+    "tests/trainer/test_parity.py",
+    "tests/trainer/test_training.py",
+    "tests/trainer/test_transformers_models.py",
+)
 
 # Nothing divides evenly: a prime vocabulary and MLP, and 3 KV heads for 9 query heads.
 ODD_LLAMA = {

@@ -115,9 +115,9 @@ class Skeleton:
         self.stored_buffers = [name for name in self.buffers if name in stored]
         self.narrow_buffers: set[str] = set()
 
-        lists = [name for name, module in self.modules.items() if isinstance(module, nn.ModuleList)]
+        lists = [name for name, module in self.modules.items() if isinstance(module, nn.ModuleList) and len(module)]
         if not lists:
-            raise ModelError(f"{type(model).__name__} has no list of blocks; keep them in an nn.ModuleList")
+            raise ModelError(f"{type(model).__name__} has no blocks; it needs at least one, in an nn.ModuleList")
         self.blocks_name = max(lists, key=lambda name: sum(each.numel() for each in self.modules[name].parameters()))
         self.blocks: list[Any] = list(self.modules[self.blocks_name])
 
