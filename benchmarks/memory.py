@@ -49,11 +49,11 @@ def whole_life(link, launch, spec):
 def one_forward(link, launch, spec):
     """What the layers keep for the backward pass."""
     from packtrain.trainer.communication.mesh import join
-    from packtrain.trainer.engine.shard_model import build_model
+    from packtrain.trainer.engine.shard_model import model_builder
     from packtrain.trainer.step.feed import Feed
 
     torch.set_num_threads(spec.threads)
-    model = build_model(launch, mesh := join(launch, spec, link.store_descriptor), link)
+    model = model_builder(launch, mesh := join(launch, spec, link.store_descriptor), link)()
     for parameter in model.parameters():
         parameter.data.fill_(0.001)
     model.output, (batch,) = None, next(Feed(launch, spec, mesh).training(0)).batches

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import pytest
+import ray
 
 import packtrain
 from packtrain.cluster import tokenizing
@@ -93,9 +94,15 @@ def test_tasks_fill_a_store_and_name_the_line_of_an_error(connected, make_recipe
     lines = corpus.read_text().splitlines()
     (path := tmp_path / "a.jsonl").write_text("\n".join([*lines[:-2], "{oops", *lines[-2:]]))
     recipe = make_recipe(data__sources=path, data__cache=tmp_path / "cache", data__store=tmp_path / "store")
+
+    def prepare_on_the_cluster(recipe):
+        """Without a free CPU the driver reads by itself, and the tasks of the call before may still hold them."""
+        eventually(lambda: ray.available_resources().get("CPU") == 4, "free CPUs", 60)
+        return data.prepare(recipe, on_cluster=True)
+
     with pytest.raises(packtrain.InputError, match=rf"a\.jsonl, line {len(lines) - 1}: not valid JSON"):
-        data.prepare(recipe, on_cluster=True)
-    there = data.prepare(recipe.override({"data.broken": "skip"}), on_cluster=True)
+        prepare_on_the_cluster(recipe)
+    there = prepare_on_the_cluster(recipe.override({"data.broken": "skip"}))
     assert not list(there.root.glob("parts/*"))
     assert (epoch(there).input_ids == epoch(data.prepare(make_recipe(), on_cluster=False)).input_ids).all()
 

@@ -10,7 +10,7 @@ from packtrain.data.order.samples import Samples
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
-from packtrain.model.files import export_model
+from packtrain.model.exported import export_model
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.storage.location import Location
 from packtrain_models.files.weights import RandomWeights

@@ -8,17 +8,19 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from packtrain import InputError, Recipe
+from packtrain import InputError, Recipe, Run
+from packtrain.data.order.samples import Samples
 from packtrain.jobs.shipping import pack
 from packtrain.model.trained import trained_config
 from packtrain.recipe.paths import shipped_folder
 from packtrain.tools.eval import evaluate
 from tests.support import reference
 from tests.support.other_models import SMALL, THIS_YEARS
-from tests.trainer.test_dpo import batches, dpo
+from tests.trainer.test_dpo import batches, dpo, scores
 from tests.trainer.test_lora import assert_same_logits, curve, peft_adapter, train_like
 
 
@@ -97,6 +99,31 @@ def test_dpo_through_a_recurrent_layer_matches_plain_torch(bare, recipe, folder,
         loss.backward()
         expected = [loss.item(), reference.step(adam, optim, record["lr"])]
         assert [record["loss"], record["grad_norm"]] == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_objective_of_ones_own_gets_capped_logits(bare, recipe, folder, preferences):
+    objective = {"kind": "simpo:SimPO", "beta": 1.5, "options": {"gamma": 0.2}, "path": shipped_folder()}
+    data = {"sources": preferences, "seq_len": 90}
+    result = bare.train(recipe("gemma4_text", objective=objective, data=data, train__iterations=1))
+    model = reference.load(folder("gemma4_text"))
+    found, counts = scores(model, batches(result)[0])
+    loss = -F.logsigmoid(1.5 * (found / counts).diff().neg() - 0.2).mean()
+    loss.backward()
+    norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
+    assert curve(result) == pytest.approx([loss.item(), norm.item()], rel=1e-4)
+
+
+def test_new_tokens_train_with_lora_and_are_exported(bare, make_recipe, tmp_path):
+    base = reference.make_model(tmp_path / "base", SMALL["gpt2"] | {"vocab_size": 257})
+    (data := tmp_path / "ids.jsonl").write_text("".join(json.dumps({"text": f"{n} <x> b"}) + "\n" for n in range(99)))
+    model = {"source": base, "tokenizer": "bytes", "add_tokens": ["<x>"]}
+    recipe = make_recipe(model=model, lora={}, data__sources=data, parallel={"data": 2, "zero": 3})
+    result, run = bare.run(recipe.override({"optim.schedule": "constant", "checkpoint.every": 7}))
+    exported = reference.load(Run(f"{run.dir}@7").export(tmp_path / "out"))
+    rows = Samples(result.prepared.data.plan, result.prepared.data.root).train(range(49, 56))
+    total, count = reference.summed_loss(exported, rows.input_ids, rows.labels, rows.position_ids)
+    assert (exported.config.vocab_size, result["loss"][7]) == (258, pytest.approx(total.item() / count, rel=1e-4))
+    assert result["loss"][7] < result["loss"][0]
 
 
 def test_an_exact_run_from_the_seed_has_the_same_bits_on_more_replicas_through_a_phase(bare, make_recipe):
