@@ -36,7 +36,7 @@ def resident():
 
 
 def whole_life(link, launch, spec):
-    from packtrain.trainer.step.rank import train
+    from packtrain.trainer.main import train
 
     idle = resident()
     send = link.send
