@@ -35,6 +35,17 @@ class WeightSource(Protocol):
 
 
 @dataclass(frozen=True)
+class HeldWeights:
+    """Whole tensors that are already in memory."""
+
+    tensors: Mapping[str, Tensor]
+
+    def read(self, name: str, box: Box, out: Tensor) -> None:
+        whole = Box.whole(tuple(self.tensors[name].shape))
+        out.copy_(self.tensors[name].reshape(whole.shape)[box.within(whole)])
+
+
+@dataclass(frozen=True)
 class RandomWeights:
     """As the parameter table says. Each tile has its own stream, keyed by the seed, the name and its position."""
 
@@ -42,14 +53,13 @@ class RandomWeights:
     seed: int
 
     @functools.cached_property
-    def _own(self) -> Mapping[str, Tensor]:
-        return self.config.architecture.initial_values(self.config, self.seed)
+    def _own(self) -> HeldWeights:
+        return HeldWeights(self.config.architecture.initial_values(self.config, self.seed))
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
         spec = self.config.parameters[name]
         if spec.initial == "own":
-            whole = Box.whole(tuple(self._own[name].shape))
-            out.copy_(self._own[name].reshape(whole.shape)[box.within(whole)])
+            self._own.read(name, box, out)
             return
         if spec.initial in ("ones", "zeros"):
             out.fill_(1.0 if spec.initial == "ones" else 0.0)

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves
 from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.files.weights import load_weights
+from packtrain_models.files.weights import HeldWeights, load_weights
 from packtrain_models.from_transformers.architecture import TransformersModel, Way
 from packtrain_models.from_transformers.attention import NotHonoured
 from packtrain_models.from_transformers.family import TransformersFamily
@@ -41,7 +41,6 @@ from packtrain_models.from_transformers.skeleton import (
 )
 from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.parts.logits import LogitRule
-from packtrain_models.sharding import Box
 
 _LENGTHS = (2 * SHORT + 1, SHORT - 2, SHORT + 2)
 _LOSS_TOLERANCE = 1e-4
@@ -79,14 +78,6 @@ class _Expected(NamedTuple):
 
 class _Differs(Exception):
     pass
-
-
-class _HeldWeights(NamedTuple):
-    tensors: Mapping[str, Tensor]
-
-    def read(self, name: str, box: Box, out: Tensor) -> None:
-        whole = Box.whole(tuple(self.tensors[name].shape))
-        out.copy_(self.tensors[name].reshape(whole.shape)[box.within(whole)])
 
 
 @functools.lru_cache(maxsize=16)
@@ -135,7 +126,7 @@ def _starts_by_the_constructor(config: ModelConfig, small: ModelConfig, model: A
     """For the tensors that `_init_weights` leaves out. One that the constructor fills with one number starts so."""
     assert isinstance(config.architecture, TransformersModel)
     skeleton = Skeleton(small.to_hf())
-    derived = [name for name in skeleton.buffers if name not in skeleton.stored_buffers]
+    derived = skeleton.derived_buffers
     own = [name for name, spec in small.parameters.items() if spec.initial == "own"]
     left_out = [name for name, each in made_whole(skeleton, [*own, *derived], 0).items() if each.isnan().any()]
     if unset := [name for name in left_out if name in derived]:
@@ -253,7 +244,7 @@ def _shard(small: ModelConfig, way: Way, expected: _Expected) -> TransformersSha
     assert isinstance(small.architecture, TransformersModel)
     shard = replace(small, architecture=replace(small.architecture, way=way)).build(Execution())
     assert isinstance(shard, TransformersShard)
-    load_weights(shard, _HeldWeights(expected.weights))
+    load_weights(shard, HeldWeights(expected.weights))
     return shard
 
 

@@ -39,7 +39,7 @@ def skeleton_to_train(model: TransformersModel) -> Skeleton:
         options["experts_implementation"] = "eager"
     skeleton = Skeleton(json.loads(model.written), **options)
     skeleton.find_the_narrow_buffers(json.loads(model.written))
-    derived = [name for name in skeleton.buffers if name not in skeleton.stored_buffers]
+    derived = skeleton.derived_buffers
     skeleton.buffers |= made_whole(skeleton, derived, seed=0) if derived else {}
     return skeleton
 

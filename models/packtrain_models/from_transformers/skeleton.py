@@ -113,6 +113,7 @@ class Skeleton:
         stored = model.state_dict().keys()
         self.buffers: dict[str, Tensor] = dict(model.named_buffers(remove_duplicate=False))
         self.stored_buffers = [name for name in self.buffers if name in stored]
+        self.derived_buffers = [name for name in self.buffers if name not in stored]
         self.narrow_buffers: set[str] = set()
 
         lists = [name for name, module in self.modules.items() if isinstance(module, nn.ModuleList) and len(module)]
