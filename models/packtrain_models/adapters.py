@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.parameters import TensorSpec, lora_names, new_rows_name
-from packtrain_models.placement import WHOLE_FOR_VOCABULARY, WHOLE_WITHIN_LAYERS
+from packtrain_models.placement import WHOLE_FOR_VOCABULARY, WHOLE_WITHIN_LAYERS, by_expert
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")  # LLaMA's
 
@@ -23,14 +24,31 @@ def projections(config: ModelConfig, kinds: Collection[str] = ()) -> list[str]:
     """The Hugging Face names of the linear layers in the model's blocks: those of these kinds, or all."""
     modules = config.architecture.projections
     known = list(dict.fromkeys(map(kind_of, modules)))
+    halves = {"gate_proj", "up_proj"}
+    if halves <= set(kinds) and any(
+        module.endswith(".gate_up_proj") and is_of_experts(config, module) for module in modules
+    ):
+        kinds = [*(kind for kind in kinds if kind in known or kind not in halves), "gate_up_proj"]
     if unknown := [kind for kind in kinds if kind not in known]:
         raise ModelError(f"targets has {unknown[0]}, but this model's linear layers are {', '.join(known)}")
     return [module for module in modules if not kinds or kind_of(module) in kinds]
 
 
+def adapted_projections(config: ModelConfig) -> list[str]:
+    return [module for module in projections(config) if lora_names(module)[0] in config.parameters]
+
+
+def is_of_experts(config: ModelConfig, module: str) -> bool:
+    return module in config.base_parameters
+
+
+def weight_of(config: ModelConfig, module: str) -> TensorSpec:
+    return config.parameters[module if is_of_experts(config, module) else f"{module}.weight"]
+
+
 def projection_shape(config: ModelConfig, module: str) -> tuple[int, int]:
     """Its outputs and its inputs."""
-    rows, columns = config.parameters[f"{module}.weight"].shape
+    rows, columns = weight_of(config, module).shape[-2:]
     return (columns, rows) if config.architecture.projections[module] else (rows, columns)
 
 
@@ -38,18 +56,21 @@ def with_lora(config: ModelConfig, modules: Sequence[str], rank: int, scale: flo
     """The model's own tensors frozen, and a pair of matrices for each of these projections.
 
     The matrix on the side that tensor parallelism splits is split alike. Every rank holds the other whole.
+    Each expert has a pair of its own.
     """
     table = {name: config.parameters[name].frozen() for name in config.base_parameters}
     for module in modules:
-        weight = table[f"{module}.weight"]
+        weight = weight_of(config, module)
         outputs, inputs = projection_shape(config, module)
-        is_row_parallel = any(cut.dim == 1 for cut in weight.placement.cuts)
-        placement_a = weight.placement if is_row_parallel else WHOLE_WITHIN_LAYERS
-        placement_b = WHOLE_WITHIN_LAYERS if is_row_parallel else weight.placement
-        share = weight.used_share
+        experts = weight.shape[:-2]
+        whole = by_expert(WHOLE_WITHIN_LAYERS) if experts else WHOLE_WITHIN_LAYERS
+        is_row_parallel = any(cut.dim == len(weight.shape) - 1 for cut in weight.placement.cuts)
+        placement_a = weight.placement if is_row_parallel else whole
+        placement_b = whole if is_row_parallel else weight.placement
+        alike = functools.partial(TensorSpec, layer=weight.layer, used_share=weight.used_share)
         name_a, name_b = lora_names(module)
-        table[name_a] = TensorSpec((rank, inputs), placement_a, weight.layer, initial="uniform", used_share=share)
-        table[name_b] = TensorSpec((outputs, rank), placement_b, weight.layer, initial="zeros", used_share=share)
+        table[name_a] = alike((*experts, rank, inputs), placement_a, initial="uniform")
+        table[name_b] = alike((*experts, outputs, rank), placement_b, initial="zeros")
     return replace(config.with_changes(table), lora_scale=scale)
 
 

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from packtrain_models.config import IGNORE
+
+if TYPE_CHECKING:
+    from packtrain_models.layers.routers import Routing
+
+# In the place of a token's sample.
+PADDING = -1
+REPEATED = -2  # it is computed, but another token counts for it
 
 
 class Side(NamedTuple):
@@ -19,6 +26,7 @@ class Side(NamedTuple):
     tokens: Tensor
     labels: Tensor
     source: int
+    sample: int = 0  # its row among the micro-batch's
 
 
 class Pairs(NamedTuple):
@@ -40,13 +48,25 @@ class TokenBatch:
     sources: Tensor  # [trained], the number of each one's source among those that have a name, else -1
     bounds: Tensor  # [documents + 1], int32
     lengths: tuple[int, ...]  # the same, on the host, so that no step waits for the device
+    samples: Tensor  # [tokens], each one's row among the micro-batch's
+    sample_count: int
     pairs: Pairs | None = None
+    routing: Routing | None = None  # of the pass in hand through a model with experts
 
     @classmethod
     def from_rows(
-        cls, input_ids: Tensor, labels: Tensor, position_ids: Tensor, multiple: int = 1, sources: Sequence[int] = ()
+        cls,
+        input_ids: Tensor,
+        labels: Tensor,
+        position_ids: Tensor,
+        multiple: int = 1,
+        sources: Sequence[int] = (),
+        filled: Sequence[int] = (),
     ) -> TokenBatch:
-        """Flatten host rows, padded with untrained tokens to a multiple of `multiple`. No rows is allowed."""
+        """Flatten host rows, padded with untrained tokens to a multiple of `multiple`. No rows is allowed.
+
+        `filled` has the tokens of each row that come before its padding, if there is any.
+        """
         count = input_ids.numel()
         padding = -count % multiple if count else multiple
         positions = torch.cat((position_ids.flatten(), torch.arange(padding)))
@@ -54,6 +74,9 @@ class TokenBatch:
         trained = (labels.flatten() != IGNORE).nonzero()[:, 0]
         tokens = F.pad(input_ids.flatten(), (0, padding))
         of_rows = torch.tensor(sources or [-1] * len(labels), dtype=torch.int64)
+        rows, length = labels.shape
+        is_real = torch.arange(length) < torch.tensor(filled or [length] * rows)[:, None]
+        samples = torch.arange(rows)[:, None].where(is_real, PADDING)
         return cls(
             tokens=tokens,
             positions=positions,
@@ -62,6 +85,8 @@ class TokenBatch:
             sources=of_rows[trained // max(labels.shape[1], 1)],
             bounds=bounds.int(),
             lengths=tuple(bounds.diff().tolist()),
+            samples=F.pad(samples.flatten(), (0, padding), value=PADDING),
+            sample_count=rows,
         )
 
     @classmethod
@@ -81,7 +106,7 @@ class TokenBatch:
         count = sum(len(side.tokens) for side in sides) - sum(shared)
         if padding := (-count % multiple if count else multiple):
             zeros = torch.zeros(padding, dtype=torch.int64)
-            documents = [*sides, Side(zeros, zeros + IGNORE, -1)]
+            documents = [*sides, Side(zeros, zeros + IGNORE, source=-1, sample=PADDING)]
             shared = [*shared, 0]
         else:
             documents = list(sides)
@@ -110,6 +135,8 @@ class TokenBatch:
             sources=sources[document[own[trained]]],
             bounds=bounds.int(),
             lengths=tuple(lengths.tolist()),
+            samples=torch.tensor([each.sample for each in documents])[document[own]],
+            sample_count=max(each.sample for each in documents) + 1,
             pairs=pairs,
         )
 
@@ -120,8 +147,11 @@ class TokenBatch:
         return spread[self.pairs.own] if self.pairs else spread
 
     def map(self, change: Callable[[Tensor], Tensor]) -> TokenBatch:
-        changed = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, lengths=self.lengths, pairs=self.pairs and Pairs(*map(change, self.pairs)), **changed)
+        changed: dict[str, Any] = {
+            name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
+        changed["pairs"] = self.pairs and Pairs(*map(change, self.pairs))
+        return replace(self, **changed)
 
     def to(self, device: torch.device) -> TokenBatch:
         return self if device.type == "cpu" else self.map(lambda x: x.pin_memory().to(device, non_blocking=True))

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from packtrain_models.errors import ModelError
 from packtrain_models.family import Architecture, AttentionWork
 from packtrain_models.parameters import ParameterTable, Shape, TensorSpec, is_adapter
-from packtrain_models.placement import WHOLE
+from packtrain_models.placement import WHOLE, Position
+from packtrain_models.routing import Router
 
 if TYPE_CHECKING:
     from packtrain_models.layers.execution import Execution
@@ -36,6 +38,7 @@ class ModelConfig:
     parameter_changes: tuple[tuple[str, TensorSpec], ...] = ()
     lora_scale: float = 1.0
     implementation: str = "native"  # or "transformers"
+    balance: str = "none"  # as the recipe's `moe.balance`
 
     def __hash__(self) -> int:
         """Without the changes' own hashes, since the estimates look a config up very often."""
@@ -88,7 +91,17 @@ class ModelConfig:
     @functools.cached_property
     def added_parameters(self) -> list[str]:
         """The names of the tensors that an objective has added."""
-        return [name for name in self.parameters if name not in self.base_parameters and not is_adapter(name)]
+        added = (name for name in self.parameters if name not in self.base_parameters)
+        return [name for name in added if not is_adapter(name) and not self.parameters[name].buffer]
+
+    @functools.cached_property
+    def added_buffers(self) -> list[str]:
+        """The names of the tensors in which the balancing of the experts keeps its state."""
+        return [name for name, spec in self.parameters.items() if spec.buffer and name not in self.base_parameters]
+
+    @property
+    def routers(self) -> Sequence[Router]:
+        return self.architecture.routers
 
     def with_new_tokens(self, ids: tuple[int, ...]) -> ModelConfig:
         """The embeddings grow, unless they have spare rows for these tokens."""
@@ -134,13 +147,13 @@ class ModelConfig:
             for layer in self.architecture.layers
         ]
 
-    @functools.cached_property
-    def layer_sizes(self) -> list[int]:
-        """As `layer_weights`, with all of the experts."""
-        return [
-            sum(self.base_parameters[name].size for names in layer.matrices() for name in names)
+    def largest_layer(self, expert: int) -> int:
+        """The elements of its own matrices that a replica holds, where this many share the experts."""
+        place = {"expert": Position(expert, 0)}
+        return max(
+            sum(self.base_parameters[name].size_at(place) for names in layer.matrices() for name in names)
             for layer in self.architecture.layers
-        ]
+        )
 
     @functools.cached_property
     def first_trained_layer(self) -> int:

@@ -7,13 +7,14 @@ memory estimate and the balance of the pipeline's stages are all derived from th
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from packtrain_models.devices.sizes import Device
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.parts.logits import LogitRule
 from packtrain_models.placement import Place, Position
+from packtrain_models.routing import Router
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,10 +38,11 @@ class Setting:
     seq_len: int
     device: Device
     capability: int | None  # a GPU's; one that is not known is taken to have flash attention
+    expert: Position = field(default_factory=Position)
 
     @property
     def place(self) -> Place:
-        return {"tensor": self.tensor}
+        return {"tensor": self.tensor, "expert": self.expert}
 
     def between_layers(self, hidden_size: int) -> float:
         """The bytes that a token's hidden state takes on each rank between two layers."""
@@ -85,6 +87,8 @@ class Use(NamedTuple):
     seq_len: int = 1
     adds_tokens: bool = False
     starts_from_the_seed: bool = False
+    expert: int = 1
+    balance: str = "none"
 
 
 class Layer(Protocol):
@@ -131,7 +135,14 @@ class Architecture(Protocol):
 
     @property
     def projections(self) -> Mapping[str, bool]:
-        """The linear layers that LoRA can go on, and whether each one's weight is stored as [inputs, outputs]."""
+        """The linear layers that LoRA can go on, and whether each one's weight is stored as [inputs, outputs].
+
+        A projection of a layer's experts goes by the name of the tensor that stacks their matrices.
+        """
+
+    @property
+    def routers(self) -> Sequence[Router]:
+        """One for each sparse layer whose experts Packtrain computes."""
 
     @property
     def logits(self) -> LogitRule: ...

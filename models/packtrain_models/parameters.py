@@ -74,6 +74,10 @@ class TensorSpec:
     def is_over_the_vocabulary(self) -> bool:
         return "embedding" in self.placement.summed_over
 
+    @property
+    def is_by_expert(self) -> bool:
+        return self.placement.is_cut_over("expert")
+
     def shape_at(self, place: Place) -> Shape:
         """The shape of the part that this rank holds."""
         return tuple(sum(map(len, ranges)) for ranges in self.placement.held_at(self.shape, place))

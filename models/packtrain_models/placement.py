@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 # A GPU's fast kernels need each row of a matrix to begin on a multiple of 16 bytes.
@@ -77,7 +77,8 @@ class Cut:
 
 @dataclass(frozen=True)
 class Placement:
-    """Every gradient is summed over the replicas. `summed_over` names the further axes whose ranks each have a term.
+    """Every gradient is summed over the replicas that hold the same values. `summed_over` names the further axes whose
+    ranks each have a term.
 
     `sequence` is the tensor axis under sequence parallelism. `embedding` joins the first and the last pipeline stage
     if they hold one tied table.
@@ -107,3 +108,9 @@ VOCABULARY_ROWS = Placement((Cut(0),), summed_over=("embedding",))
 def cut_along(dim: int, *sections: Units) -> Placement:
     """Over the tensor axis."""
     return Placement((Cut(dim, sections),))
+
+
+def by_expert(within: Placement = WHOLE) -> Placement:
+    """For one tensor of each expert, stacked along a new first dimension. `within` places each expert's own."""
+    cuts = (replace(cut, dim=cut.dim + 1) for cut in within.cuts)
+    return Placement((Cut(0, axis="expert"), *cuts), within.summed_over)

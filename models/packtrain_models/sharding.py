@@ -81,7 +81,7 @@ def boxes_of(spec: TensorSpec, place: Place) -> list[Box]:
     (columns,) = held[-1]  # a fused tensor's sections lie along an earlier dimension
     rows = [range(1)]
     for size, ranges in zip(shape[:-1], held[:-1], strict=True):
-        if ranges == [range(size)]:
+        if sum(map(len, ranges)) == size:
             rows = [range(each.start * size, each.stop * size) for each in rows]
         else:
             starts = [index * size for each in rows for index in each]
@@ -102,6 +102,10 @@ class Sharding:
     def is_cut(self) -> bool:
         """False if every rank of the tensor-parallel group holds the same values."""
         return self.spec.placement.is_cut_over("tensor")
+
+    @property
+    def is_by_expert(self) -> bool:
+        return self.spec.is_by_expert
 
     @property
     def deferrable(self) -> bool:

@@ -90,9 +90,9 @@ class Bare:
             result.checkpoints[progress.iteration] = store.open(progress.iteration)
         return result
 
-    def run(self, recipe, restore=None):
+    def run(self, recipe, restore=None, entry=TRAIN):
         """Train, and leave as much of a run folder as exporting and scoring need."""
-        result, folder = self.train(recipe, restore), RunFolder(Location.of(recipe.run.dir))
+        result, folder = self.train(recipe, restore, entry), RunFolder(Location.of(recipe.run.dir))
         folder.recipe.write(recipe.to_yaml().encode())
         folder.write_summary({"state": "finished"})
         for name, content in result.prepared.tokenizer_files().items():

@@ -1,6 +1,7 @@
 """Seeded random combinations of every feature that bears on a rank's memory, at real models' widths."""
 
 import random
+from dataclasses import replace
 from typing import NamedTuple
 
 from packtrain import InputError, Recipe
@@ -28,9 +29,15 @@ NEWER_FAMILIES = (
 OTHER_FAMILIES = (
     {"model_type": "granite", "logits_scaling": 8.0},
     {"model_type": "gemma2", "sliding_window": 1024},
-    {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 768},
+    {"model_type": "olmoe", "num_experts": 16, "num_experts_per_tok": 4, "intermediate_size": 768},
 )
-FAMILIES = (*LLAMA_FAMILIES, GEMMA_3, *NEWER_FAMILIES, *OTHER_FAMILIES)
+_EXPERTS = {"num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 768}
+SPARSE_FAMILIES = (
+    {"model_type": "qwen3_moe", **_EXPERTS, "num_experts": 128, "num_experts_per_tok": 8, "head_dim": 128},
+    {"model_type": "qwen2_moe", **_EXPERTS, "shared_expert_intermediate_size": 3072, "mlp_only_layers": [0]},
+    {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2},
+)
+FAMILIES = (*LLAMA_FAMILIES, GEMMA_3, *NEWER_FAMILIES, *OTHER_FAMILIES, *SPARSE_FAMILIES)
 FROZEN = (
     ["model.embed_tokens"],
     ["model.embed_tokens", "model.layers.[01]"],
@@ -60,7 +67,13 @@ class Combination(NamedTuple):
             recipe.lora and recipe.lora.model_dump(exclude_none=True),
             recipe.model.freeze,
         ]
-        parts += [recipe.objective.kind, recipe.train.precision, self.gpu.name, f"deferred={self.deferred}"]
+        parts += [
+            recipe.objective.kind,
+            recipe.moe.balance,
+            recipe.train.precision,
+            self.gpu.name,
+            f"deferred={self.deferred}",
+        ]
         parts += [f"exact={recipe.train.exact} compile={recipe.train.compile} new_tokens={len(self.config.new_tokens)}"]
         return ", ".join(str(part) for part in parts if part)
 
@@ -108,6 +121,10 @@ def _draw(draw, layers, layout, families):
     if sometimes(0.35):
         targets = draw.sample(PROJECTIONS, draw.randint(1, 3)) if sometimes(0.5) else []
         settings["lora"] = {"rank": draw.choice([8, 16, 64]), "targets": targets}
+    if "num_experts_per_tok" in settings["model.config"]:
+        layout = replace(layout, expert=draw.choice([size for size in (1, 2, 3, 8) if layout.data % size == 0]))
+        settings["parallel"]["expert"] = layout.expert
+        settings["moe.balance"] = draw.choice(["none", "sample", "global", "bias"])
     recipe = Recipe.load("llama2-13b", settings)
     size = trained_config(recipe).vocab_size
     config = trained_config(recipe, (size, size + 1) if sometimes(0.3) else ())

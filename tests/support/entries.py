@@ -22,8 +22,10 @@ from packtrain.trainer.saving.slot_filling import GpuFiller
 from packtrain.trainer.step import feed, progress
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain.trainer.step.rank import Rank
+from packtrain_models.devices.cpu import operations as cpu_operations
 from packtrain_models.devices.cpu import shared_collectives
-from packtrain_models.devices.sizes import CPU
+from packtrain_models.devices.cuda import operations as cuda_operations
+from packtrain_models.devices.sizes import CPU, CUDA
 from packtrain_models.layers.decoder import DecoderShard
 from packtrain_models.layers.gradient_buffers import gradient_sum
 from packtrain_models.layers.kernels import Kernels
@@ -96,6 +98,8 @@ def overlapping_as_on_cuda(link, launch, spec):
     shared_collectives.MOST_RANKS = 0
     CPU.overlap_rows = 1
     CPU.bucket_elements = 6000
+    CPU.expert_chunks = CUDA.expert_chunks
+    cpu_operations.expert_rows = cuda_operations.expert_rows  # torch has the grouped product on a CPU too
     train(link, launch, spec)
 
 

@@ -123,3 +123,14 @@ _MODELS = {
 }
 SMALL = {name: {"model_type": name, **_WIDTHS, **_TOKENS, **settings} for name, settings in _MODELS.items()}
 THIS_YEARS = ("qwen3_5_text", "gemma4_text", "gpt_oss", "deepseek_v3", "nemotron_h")
+_QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 23}
+WITH_EXPERTS = {
+    **{name: SMALL[name] for name in ("gpt_oss", "deepseek_v3", "nemotron_h")},
+    "qwen3_5_moe_text": {
+        **{key: value for key, value in SMALL["qwen3_5_text"].items() if key != "intermediate_size"},
+        **_QWEN_EXPERTS,
+        "model_type": "qwen3_5_moe_text",
+        "shared_expert_intermediate_size": 29,
+    },
+    "glm4_moe": {**SMALL["llama"], **_EXPERTS, "model_type": "glm4_moe", "first_k_dense_replace": 1},
+}

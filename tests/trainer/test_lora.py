@@ -29,7 +29,7 @@ IDS = torch.arange(3, 263, 7)[None]
 SPLIT = {"tensor": 2, "pipeline": 2, "data": 2, "sequence": True}
 
 
-def peft_adapter(base, folder, **settings):
+def peft_model(base, **settings):
     """With neither matrix zero, so that both have gradients from the first iteration on."""
     torch.manual_seed(1)
     config = LoraConfig(**{"r": 3, "lora_alpha": 7, "target_modules": list(PROJECTIONS)} | settings)
@@ -38,8 +38,19 @@ def peft_adapter(base, folder, **settings):
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 parameter.normal_(0, 0.05)
-    model.save_pretrained(folder)
+    return model
+
+
+def peft_adapter(base, folder, **settings):
+    peft_model(base, **settings).save_pretrained(folder)
     return folder
+
+
+def every_target(config):
+    """PEFT's settings for all that LoRA can go on."""
+    stacks = [name for name in config.architecture.projections if name in config.parameters]
+    modules = [name for name in config.architecture.projections if name not in stacks]
+    return {"target_modules": modules, "target_parameters": stacks or None}
 
 
 def train_like(model, result):

@@ -21,7 +21,7 @@ from packtrain.tools.eval import evaluate
 from tests.support import reference
 from tests.support.other_models import SMALL, THIS_YEARS
 from tests.trainer.test_dpo import batches, dpo, scores
-from tests.trainer.test_lora import assert_same_logits, curve, peft_adapter, train_like
+from tests.trainer.test_lora import assert_same_logits, curve, every_target, peft_adapter, train_like
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +63,8 @@ def _combination(seed):
         "batch__micro_size": draw.randint(1, 3),
         "train__iterations": 2,
     }
+    if name in ("gpt_oss", "deepseek_v3", "nemotron_h"):
+        settings["parallel"]["expert"] = settings["parallel"]["data"]
     return name, settings, draw.choice(["all", "lora", "frozen"])
 
 
@@ -72,7 +74,7 @@ def test_a_random_combination_matches_transformers_and_peft(bare, recipe, folder
     expected = reference.load(folder(name))
     config = trained_config(recipe(name))
     if what == "lora":
-        adapter = peft_adapter(folder(name), tmp_path / "adapter", target_modules=list(config.architecture.projections))
+        adapter = peft_adapter(folder(name), tmp_path / "adapter", **every_target(config))
         settings["lora"] = {"source": adapter}
         expected = PeftModel.from_pretrained(expected, adapter, is_trainable=True)
     elif what == "frozen":

@@ -11,6 +11,7 @@ from torch import Tensor
 from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.cpu import operations as cpu
 from packtrain_models.devices.cuda import operations as cuda
+from packtrain_models.devices.grouped import Copies, ExpertRows
 from packtrain_models.devices.sizes import Device
 
 
@@ -20,6 +21,12 @@ class Backend(Protocol):
     def matmul(self, a: Tensor, b: Tensor, out: Tensor | None) -> Tensor: ...
 
     def add_product_(self, total: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> Tensor: ...
+
+    def wide_product(self, a: Tensor, b: Tensor) -> Tensor:
+        """a @ b in fp32, never rounded to the factors' precision."""
+
+    def expert_rows(self, copies: Copies, ends: Tensor) -> Sequence[ExpertRows]:
+        """`copies` are sorted by expert, and `ends` has the end of each one's rows, in int32."""
 
     def as_repeated_factor(self, x: Tensor) -> Tensor:
         """`x`, laid out to be the right factor of many weight gradients."""

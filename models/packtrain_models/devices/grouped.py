@@ -1,14 +1,66 @@
-"""The grouped product of a layer's experts, for passes on tensors without values."""
+"""Tokens sorted by expert, and the grouped products over them."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
+class Copies(NamedTuple):
+    """Rows that are copies of some tokens: none, one or several of each."""
+
+    tokens: Tensor  # [rows], the token that each row copies
+    by_token: Tensor  # [rows], their numbers in the order of their tokens
+    starts: Tensor  # [tokens], where each token's begin in `by_token`
+
+    @classmethod
+    def of(cls, tokens: Tensor, counts: Tensor) -> Copies:
+        """`counts` has the number of each token's copies."""
+        return cls(tokens, tokens.argsort(stable=True), counts.cumsum(0) - counts)
+
+    def made_of(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.tokens)
+
+    def summed(self, rows: Tensor) -> Tensor:
+        """For each token, the sum of its rows. It adds in a fixed order, which a GPU's `index_add_` does not."""
+        if not len(rows):
+            return rows.new_zeros(len(self.starts), rows.shape[1])
+        return F.embedding_bag(self.by_token, rows.detach(), self.starts, mode="sum")
+
+
+class ExpertRows(Protocol):
+    """A stretch of the rows that are sorted by expert, which a device works on at once.
+
+    Each tensor with a part for each expert is given whole.
+    """
+
+    @property
+    def rows(self) -> slice: ...
+
+    def multiply(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """Each row of `x` times its expert's matrix."""
+
+    def add_product_(self, totals: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> None:
+        """To each expert's total, `alpha` times the product of its rows of `a`, transposed, and its rows of `b`."""
+
+    def for_each_row(self, vectors: Tensor) -> Tensor:
+        """Its expert's vector, in a shape that broadcasts over the rows."""
+
+    def add_to_tokens(self, total: Tensor | None, values: Tensor) -> Tensor:
+        """The sum of each token's rows so far. It may be in fp32."""
+
+
+def counts_of(values: Tensor, size: int) -> Tensor:
+    """How often each number below `size` occurs. `torch.bincount` would make the host wait for a GPU."""
+    flat = values.flatten()
+    return flat.new_zeros(size).scatter_add_(0, flat, torch.ones_like(flat))
+
+
 def empty_grouped_product(a: Tensor, b: Tensor, offsets: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
-    """The result of `torch._grouped_mm`, whose own rule for such tensors takes bf16 alone."""
+    """The result of `torch._grouped_mm` for tensors without values, for which its own rule takes bf16 alone."""
     if a.ndim != b.ndim:
         return a.new_empty(a.shape[-2], b.shape[-1])
     return a.new_empty(len(a if offsets is None else offsets), a.shape[-2], b.shape[-1])

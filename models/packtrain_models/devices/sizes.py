@@ -25,6 +25,8 @@ class Device(abc.ABC):
     useful_tokens: int  # past this many, a larger micro-batch is no faster
     useful_tokens_when_sending: int  # the same where each micro-batch's gradients cost much to send
     runtime_bytes: int  # what a rank takes beside its tensors
+    groups_experts: bool  # whether all of a rank's experts are one product; otherwise it takes one at a time
+    expert_chunks: int  # of a micro-batch under expert parallelism: one's tokens travel while another's are computed
     has_own_memory: bool  # so that offloading frees some
 
     @abc.abstractmethod
@@ -58,6 +60,8 @@ class Cpu(Device):
     useful_tokens = 1024
     useful_tokens_when_sending = 4096
     runtime_bytes = 440 << 20  # Python and its libraries
+    groups_experts = False  # one expert's rows stay in the cache from its first product to its last
+    expert_chunks = 1
     has_own_memory = False
     logit_columns = 2000  # a block of logits stays in the cache while it is worked on, and the allocator reuses it
     band = 96  # queries that its attention takes at once
@@ -86,6 +90,8 @@ class Cuda(Device):
     exact_norm_bytes = 6
     useful_tokens = useful_tokens_when_sending = 16384
     runtime_bytes = 2 << 30  # CUDA's context and NCCL's buffers
+    groups_experts = True
+    expert_chunks = 2
     has_own_memory = True
     _BEST_ALIGNED_COLUMNS = 64  # the products are fastest on rows that begin on a multiple of 128 bytes
 
@@ -100,6 +106,10 @@ class Cuda(Device):
     def attention_kernel(self, head_dim: int, width: int, seq_len: int, capability: int | None) -> AttentionKernel:
         has_flash = width < 4 and self.has_flash_attention(capability or 8, head_dim)
         return AttentionKernel(takes_packed_documents=has_flash, repeats_kv_heads=not has_flash, kept_for_each_head=4)
+
+    def has_grouped_products(self, capability: int, is_bf16: bool) -> bool:
+        """Elsewhere torch reads the experts' counts on the host, and multiplies each by itself."""
+        return capability in (9, 10) and is_bf16
 
     def has_flash_attention(self, capability: int, head_dim: int) -> bool:
         """In 16 bits."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.families import gemma3, llama, ministral3, olmo, phi3
+from packtrain_models.families import gemma3, llama, ministral3, moe, olmo, phi3
 from packtrain_models.family import Family
 
 FAMILIES: dict[str, Family] = {
@@ -16,6 +16,7 @@ FAMILIES: dict[str, Family] = {
     **phi3.FAMILIES,
     **olmo.FAMILIES,
     **ministral3.FAMILIES,
+    **moe.FAMILIES,
 }
 
 

@@ -80,7 +80,7 @@ def _mistral(settings: Settings) -> Decoder:
     return llama_decoder(settings, sizes, [window] * sizes.layers)
 
 
-def _optional_windows(settings: Settings, slides_by_default: list[bool]) -> list[int | None]:
+def optional_windows(settings: Settings, slides_by_default: list[bool]) -> list[int | None]:
     """For the model types whose window counts only with `use_sliding_window`."""
     stated = settings.window()
     windows = settings.layer_windows(stated if flag(settings.raw, "use_sliding_window") else None, slides_by_default)
@@ -92,7 +92,7 @@ def _optional_windows(settings: Settings, slides_by_default: list[bool]) -> list
 def _qwen_windows(settings: Settings, layers: int) -> list[int | None]:
     first_sliding = settings.raw.get("max_window_layers")
     first_sliding = 28 if first_sliding is None else first_sliding
-    return _optional_windows(settings, [number >= first_sliding for number in range(layers)])
+    return optional_windows(settings, [number >= first_sliding for number in range(layers)])
 
 
 def _qwen2(settings: Settings) -> Decoder:
@@ -119,7 +119,7 @@ def _smollm3(settings: Settings) -> Decoder:
         raise ModelError(f"no_rope_layers must have a 0 or a 1 for each of the {sizes.layers} layers")
     settings.written["no_rope_layers"] = [int(bool(uses_rope[number])) for number in layers]
     without_rope = [number for number in layers if not uses_rope[number]]
-    windows = _optional_windows(settings, [number in without_rope for number in layers])
+    windows = optional_windows(settings, [number in without_rope for number in layers])
     bias = settings.flag("attention_bias")
     return llama_decoder(settings, sizes, windows, bias, bias, settings.flag("mlp_bias"), without_rope=without_rope)
 

@@ -96,9 +96,8 @@ class NativeFamily:
         for key, allowed in {**_FIXED, **self.fixed}.items():
             if key not in self.keys and raw.get(key) is not None and raw[key] not in allowed:
                 fix = f"only {allowed[0]!r} is" if allowed else "use a model without it"
-                other = (
-                    "" if "drop" in key else ". With model.implementation=transformers, Transformers' layers are used"
-                )
+                is_random = "drop" in key or "jitter" in key
+                other = "" if is_random else ". With model.implementation=transformers, Transformers' layers are used"
                 raise ModelError(f"{key} = {raw[key]!r} is not implemented; {fix}{other}")
         for key in self.unread_keys(raw):
             close = difflib.get_close_matches(key, [*_READ, *self.keys], n=1, cutoff=0.9)

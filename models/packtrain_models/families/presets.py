@@ -27,6 +27,11 @@ def _llama3(factor: float) -> dict[str, Any]:
     }
 
 
+def _qwen3_moe(experts: int, chosen: int, inner: int, **more: Any) -> dict[str, Any]:
+    sizes = {"num_experts": experts, "num_experts_per_tok": chosen, "moe_intermediate_size": inner}
+    return {"model_type": "qwen3_moe", "norm_topk_prob": True, "rms_norm_eps": 1e-6, **sizes, **more}
+
+
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": _shape(257, 128, 352, 2, 4, 2),
     "benchmark": _shape(32000, 512, 1376, 6, 8, 8),
@@ -39,4 +44,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "llama3-8b": _shape(128256, 4096, 14336, 32, 32, 8, rope_theta=500000.0, max_position_embeddings=8192),
     "llama3.1-8b": _shape(128256, 4096, 14336, 32, 32, 8, **_llama3(8.0)),
     "llama3.2-1b": _shape(128256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True, **_llama3(32.0)),
+    "tiny-moe": _shape(257, 128, 352, 2, 4, 2) | _qwen3_moe(8, 2, 176),
+    "qwen3-30b-a3b": _shape(151936, 2048, 6144, 48, 32, 4)
+    | _qwen3_moe(128, 8, 768, head_dim=128, rope_theta=1000000.0, max_position_embeddings=40960),
 }

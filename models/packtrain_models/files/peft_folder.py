@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from packtrain_models.adapters import kind_of, projection_shape, projections
+from packtrain_models.adapters import (
+    adapted_projections,
+    is_of_experts,
+    kind_of,
+    projection_shape,
+    projections,
+    weight_of,
+)
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, read_json
-from packtrain_models.files.stored import Stored, text_name
-from packtrain_models.parameters import lora_names, new_rows_name
+from packtrain_models.files.stored import Readable, Stored, text_name
+from packtrain_models.parameters import Shape, lora_names, new_rows_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _READ_OR_INERT = {
     "r", "lora_alpha", "use_rslora", "lora_dropout", "trainable_token_indices", "target_modules", "exclude_modules",
     "layers_to_transform", "layers_pattern", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping",
     "peft_version", "megatron_core", "qalora_group_size", "runtime_config", "eva_config", "ensure_weight_tying",
-    "fan_in_fan_out",
+    "fan_in_fan_out", "target_parameters",
 }  # fmt: skip
 # Any other key must be off or empty, or have one of these values. The other initialisations change the base weights.
 _ALLOWED = {
@@ -63,18 +75,19 @@ def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = Tru
         raise ModelError(
             f"{path}: r must be a positive integer, lora_alpha a positive number, and lora_dropout a number"
         )
-    shapes = {name: each.shape for name, each in adapter_tensors(folder).items()}
+    shapes = {name: each.shape for name, each in adapter_tensors(folder, config).items()}
     modules = [module for module in projections(config) if any(name in shapes for name in lora_names(module))]
     for module in modules:
         outputs, inputs = projection_shape(config, module)
-        for name, shape in zip(lora_names(module), ((rank, inputs), (outputs, rank)), strict=True):
+        experts = weight_of(config, module).shape[:-2]
+        for name, shape in zip(lora_names(module), ((*experts, rank, inputs), (*experts, outputs, rank)), strict=True):
             if (found := shapes.pop(name, "missing")) != shape:
                 raise ModelError(
                     f"{name} is {found} in {folder}, but this model needs {shape}; use the adapter's own base"
                 )
-    targets = {
-        module for module in projections(config) if _is_a_target(module, raw) or _is_a_target(wrapped(module), raw)
-    }
+    linear = [module for module in projections(config) if not is_of_experts(config, module)]
+    targets = {module for module in linear if _is_a_target(module, raw) or _is_a_target(wrapped(module), raw)}
+    targets |= {*_targeted_experts(config, raw)}
     if other := sorted({*modules} ^ targets):
         problem = "has matrices for it, which PEFT would pass over" if other[0] in modules else "has no matrices for it"
         if modules:
@@ -107,7 +120,7 @@ def _is_a_target(module: str, raw: dict[str, Any]) -> bool:
                 f"{ADAPTER_CONFIG} has {patterns[:80]}, which is no regular expression ({error})"
             ) from None
 
-    targets = raw.get("target_modules") or ["q_proj", "v_proj"]
+    targets = raw.get("target_modules") or ([] if raw.get("target_parameters") else ["q_proj", "v_proj"])
     layers = raw.get("layers_to_transform")
     in_its_layers = layers in (None, []) or int(re.findall(r"\.(\d+)\.", module)[0]) in (
         layers if isinstance(layers, list) else [layers]
@@ -116,7 +129,70 @@ def _is_a_target(module: str, raw: dict[str, Any]) -> bool:
     return not matches(raw.get("exclude_modules")) and (is_named_in_full or (matches(targets) and in_its_layers))
 
 
-def adapter_tensors(folder: Path) -> dict[str, Stored]:
+def _targeted_experts(config: ModelConfig, raw: dict[str, Any]) -> list[str]:
+    endings = tuple(f".{each}" for each in raw.get("target_parameters") or ())
+    stacks = (module for module in projections(config) if is_of_experts(config, module))
+    return [module for module in stacks if f".{module}".endswith(endings) or f".{wrapped(module)}".endswith(endings)]
+
+
+def names_in_peft(stacks: Sequence[str]) -> dict[str, str]:
+    """For the LoRA matrices of these projections of experts. PEFT wraps the experts' module once for each, in turn."""
+    names: dict[str, str] = {}
+    for module, own in itertools.groupby(stacks, lambda stack: stack.rpartition(".")[0]):
+        for depth, stack in enumerate(reversed(list(own))):
+            names |= dict(zip(lora_names(stack), lora_names(module + ".base_layer" * depth), strict=True))
+    return names
+
+
+def as_peft_has_it(name: str, values: Tensor) -> Tensor:
+    """It keeps the experts' A as [experts x rank, inputs], and their B as [outputs, rank x experts]."""
+    if values.ndim < 3:
+        return values
+    return values.permute(1, 2, 0).flatten(1) if name.endswith(lora_names("")[1]) else values.flatten(0, 1)
+
+
+@dataclass(frozen=True)
+class _OfExperts:
+    """The other way."""
+
+    stored: Stored
+    experts: int
+    is_b: bool
+
+    @property
+    def parts(self) -> Sequence[Stored]:
+        return [self.stored]
+
+    @property
+    def shape(self) -> Shape:
+        rows, columns = self.stored.shape
+        return (
+            (self.experts, rows, columns // self.experts)
+            if self.is_b
+            else (self.experts, rows // self.experts, columns)
+        )
+
+    def read(self, start: int, stop: int) -> Tensor:
+        values = self.stored.read(0, self.stored.shape[0])
+        by_expert = values.unflatten(1, (-1, self.experts)).permute(2, 0, 1) if self.is_b else values.view(self.shape)
+        return by_expert[start:stop]
+
+
+def adapter_tensors(folder: Path, config: ModelConfig) -> dict[str, Readable]:
+    """Under the parameter table's names."""
+    stored = _stored_tensors(folder)
+    tensors: dict[str, Readable] = dict(stored)
+    stacks = _targeted_experts(config, read_json(folder / ADAPTER_CONFIG))
+    in_peft = names_in_peft(stacks)
+    for stack in stacks:
+        for is_b, name in enumerate(lora_names(stack)):
+            if in_peft[name] in stored and len(stored[in_peft[name]].shape) == 2:
+                del tensors[in_peft[name]]
+                tensors[name] = _OfExperts(stored[in_peft[name]], weight_of(config, stack).shape[0], bool(is_b))
+    return tensors
+
+
+def _stored_tensors(folder: Path) -> dict[str, Stored]:
     """Under the text model's names."""
     path = folder / ADAPTER_WEIGHTS
     try:
@@ -137,11 +213,15 @@ def describe_adapter(
     config: ModelConfig, base: str | None, revision: str | None, is_multimodal: bool = False
 ) -> dict[str, Any]:
     """The content of adapter_config.json."""
-    modules = [module for module in projections(config) if lora_names(module)[0] in config.parameters]
+    adapted = adapted_projections(config)
+    stacks = [module for module in adapted if is_of_experts(config, module)]
+    modules = [module for module in adapted if module not in stacks]
     kinds = list(dict.fromkeys(map(kind_of, modules)))
     owners = {name.rpartition(".")[0] for name in config.base_parameters}
-    targets = kinds if {owner for owner in owners if kind_of(owner) in kinds} == {*modules} else modules
-    rank = config.parameters[lora_names(modules[0])[0]].shape[0]
+    # In a model with experts, PEFT would take a short name such as gate_proj to mean theirs too.
+    is_by_kind = not config.routers and {owner for owner in owners if kind_of(owner) in kinds} == {*modules}
+    targets = kinds if is_by_kind else modules
+    rank = config.parameters[lora_names(adapted[0])[0]].shape[-2]
     alpha = round(config.lora_scale * rank, 12)
     tables = [table for table in config.vocabulary_tables if new_rows_name(table) in config.parameters]
     rows = {table.split(".")[-2]: list(config.new_tokens) for table in tables}
@@ -154,7 +234,8 @@ def describe_adapter(
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,
         "target_modules": list(map(wrapped, modules)) if is_multimodal else targets,
-        **({"fan_in_fan_out": True} if config.architecture.projections[modules[0]] else {}),
+        **({"target_parameters": list(map(wrapped, stacks)) if is_multimodal else stacks} if stacks else {}),
+        **({"fan_in_fan_out": True} if modules and config.architecture.projections[modules[0]] else {}),
         "bias": "none",
         "inference_mode": True,
         **({"trainable_token_indices": rows} if rows else {}),

@@ -109,9 +109,9 @@ def _read_box(tensor: Readable, box: Box, out: Tensor) -> None:
 class WithAdapter:
     """Another source, and the tensors that a PEFT adapter has."""
 
-    def __init__(self, source: WeightSource, folder: Path) -> None:
+    def __init__(self, config: ModelConfig, source: WeightSource, folder: Path) -> None:
         self._source = source
-        self._stored = adapter_tensors(folder)
+        self._stored = adapter_tensors(folder, config)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
         if is_adapter(name) and name in self._stored:
@@ -160,7 +160,7 @@ def initial_weights(config: ModelConfig, seed: int, folder: Path | None, adapter
     source: WeightSource = FolderWeights(config, folder, seed) if folder else RandomWeights(config, seed)
     if config.new_tokens:
         source = WithNewTokens(config, source)
-    return WithAdapter(source, adapter) if adapter else source
+    return WithAdapter(config, source, adapter) if adapter else source
 
 
 @torch.no_grad()

@@ -20,6 +20,7 @@ from packtrain_models.family import LayerActivations, Setting
 from packtrain_models.from_transformers.architecture import TransformersModel
 from packtrain_models.from_transformers.shard import TransformersShard
 from packtrain_models.from_transformers.skeleton import quietly
+from packtrain_models.layers.dispatch import AssumedExpertGroup
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.gradient_buffers import set_main_grad
 
@@ -109,7 +110,7 @@ def measured_activations(model: TransformersModel, config: ModelConfig, on: Sett
     # Autograd makes the gradient of a tensor that is in none of Packtrain's layers whole, before it is summed.
     own = {f"{name}.weight" for name in model.projections}
     sizes = (
-        spec.size
+        spec.size_at(on.place)
         for name, spec in config.parameters.items()
         if spec.trains and isinstance(spec.layer, int) and name in model.table and name not in own
     )
@@ -136,7 +137,11 @@ def _measure(config: ModelConfig, on: Setting) -> list[tuple[float, float, float
     tokens = min(on.seq_len, _RECURRENT_TOKENS) if has_loops else on.seq_len
     tokens += 1 - tokens % 2  # odd, so that no activation has a weight's shape
     builder = config.architecture.builder(config)
-    execution = Execution(dtype=torch.float32 if on.width == 4 else torch.bfloat16, recompute=on.recompute)
+    execution = Execution(
+        dtype=torch.float32 if on.width == 4 else torch.bfloat16,
+        recompute=on.recompute,
+        experts=AssumedExpertGroup(on.expert.rank, on.expert.ranks),
+    )
     with torch.device("meta"):
         shard = builder(execution, range(config.num_hidden_layers), True, True)
     assert isinstance(shard, TransformersShard)

@@ -11,7 +11,8 @@ from packtrain_models.family import AttentionWork, Builder, LayerActivations, Se
 from packtrain_models.files.stored import Readable, ReadRows, Stored, Written
 from packtrain_models.parameters import ParameterTable, TensorSpec
 from packtrain_models.parts.logits import UNCHANGED, LogitRule
-from packtrain_models.placement import Position
+from packtrain_models.placement import WHOLE, Position
+from packtrain_models.routing import Router
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +29,7 @@ class Way:
     is_packed: bool = True  # in one pass with Packtrain's attention; otherwise a document at a time with the model's
     apart: tuple[str, ...] = ()  # in a packed pass, the classes of the modules that see one document at a time
     logits: LogitRule = UNCHANGED
+    scores: str | None = None  # what its routers are seen to return: "logits" or "probabilities"
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class TransformersModel:
     longest: int | None  # the most positions that it can be given
     fixed_vocabulary: str | None  # a tensor with a row for each token, beside the two tables that can grow
     without_a_start: tuple[str, ...]  # tensors whose values cannot be drawn from the seed
+    routers: tuple[Router, ...] = ()
     way: Way = field(default_factory=Way)
     notes: tuple[str, ...] = ()
     constants: Mapping[str, float] = field(default_factory=dict)  # of the tensors that only its constructor fills
@@ -78,6 +81,30 @@ class TransformersModel:
             table[name] = replace(table[name], shape=(config.vocab_size, table[name].shape[1]))
         return table
 
+    def with_its_own_experts(self) -> TransformersModel:
+        """They are then computed by Transformers' code, and whole on every replica."""
+        table = {
+            name: replace(spec, placement=WHOLE) if spec.is_by_expert else spec for name, spec in self.table.items()
+        }
+        projections = {name: flag for name, flag in self.projections.items() if name not in table}
+        return replace(self, routers=(), table=table, projections=projections)
+
+    def _refusal_for_the_experts(self, use: Use) -> str | None:
+        if not self.routers and any(0 < spec.used_share < 1 for spec in self.table.values()):
+            key = "parallel.expert" if use.expert > 1 else "moe.balance" if use.balance != "none" else None
+            return key and (
+                f"{key} needs experts that Packtrain computes, through Transformers' interface for experts and on "
+                f"packed documents, and this model's cannot be; remove {key}"
+            )
+        if use.balance == "bias" and not all(router.own_bias for router in self.routers):
+            return "moe.balance is bias, but this model's routers have no buffer for a bias; use global or sample"
+        if use.balance in ("sample", "global") and self.routers and not self.way.scores:
+            return (
+                f"moe.balance is {use.balance}, which needs the routers' scores, and this model does not record them "
+                "as router_logits; use none"
+            )
+        return None
+
     def refusal(self, use: Use) -> str | None:
         for axis, size in (("tensor", use.tensor), ("pipeline", use.pipeline)):
             if size > 1:
@@ -85,6 +112,8 @@ class TransformersModel:
                     f"parallel.{axis} is {size}, but {axis} parallelism needs a native family, and this model's layers "
                     "are Transformers'; use parallel.zero=3 with more replicas, and memory.recompute=full"
                 )
+        if refusal := self._refusal_for_the_experts(use):
+            return refusal
         if self.longest and use.seq_len > self.longest:
             return f"data.seq_len is {use.seq_len}, but this model has {self.longest} positions; use that many or fewer"
         if use.adds_tokens and self.fixed_vocabulary:

@@ -12,6 +12,7 @@ import itertools
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from packtrain_models.errors import ModelError
 from packtrain_models.files.weights import HeldWeights, load_weights
 from packtrain_models.from_transformers.architecture import TransformersModel, Way
 from packtrain_models.from_transformers.attention import NotHonoured
+from packtrain_models.from_transformers.experts import score_source
 from packtrain_models.from_transformers.family import TransformersFamily
 from packtrain_models.from_transformers.initial import made_whole
 from packtrain_models.from_transformers.modules import Linear
@@ -40,7 +42,9 @@ from packtrain_models.from_transformers.skeleton import (
     transformers_config,
 )
 from packtrain_models.layers.execution import Execution, sharding_of
+from packtrain_models.layers.experts import Experts
 from packtrain_models.parts.logits import LogitRule
+from packtrain_models.routing import ROUTER_LOGITS_REFUSAL
 
 _LENGTHS = (2 * SHORT + 1, SHORT - 2, SHORT + 2)
 _LOSS_TOLERANCE = 1e-4
@@ -90,10 +94,7 @@ def _findings(written: str) -> dict[str, Any]:
             + " ".join(f"model.config.{key}=0.0" for key in keys)
         )
     if raw.get("output_router_logits"):
-        raise ModelError(
-            "output_router_logits asks for the routers' balancing loss, which is not implemented; set "
-            "model.config.output_router_logits=false to train without it"
-        )
+        raise ModelError(ROUTER_LOGITS_REFUSAL)
     with quietly(), torch.random.fork_rng(devices=()), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         settings, model = shrunk_model(raw)
@@ -101,17 +102,22 @@ def _findings(written: str) -> dict[str, Any]:
         starts = _starts_by_the_constructor(TransformersFamily().read(raw), small, model)
         rule = _logit_rule(model)
         expected = _run_in_transformers(model, small)
-        way, notes, uncalled = _fastest_way(small, rule, expected)
+        with_our_experts = _way_with_our_experts(small, rule, expected)
+        way, notes, uncalled = with_our_experts or _fastest_way(_with_its_own_experts(small), rule, expected)
         with contextlib.suppress(RuntimeError, AttributeError, LookupError, TypeError):
             way = replace(way, logits=_logit_rule(_without_blocks(raw)))  # it may depend on the real width
     whole = TransformersFamily().read(raw).architecture
     assert isinstance(whole, TransformersModel)
+    if whole.routers and not with_our_experts:
+        whole = whole.with_its_own_experts()
+        notes.append("its experts run in Transformers' own code, so they can be neither spread nor balanced")
     idle = [name for name, each in expected.gradients.items() if each is None and not _AN_EXPERT.search(name)]
     idle = [name for name in idle if name in whole.table and whole.table[name].trains]
     if idle:
         notes.append(f"{len(idle)} tensors, such as {idle[0]}, take no gradient and stay as they are")
     return starts | {
         "way": way,
+        "routers": whole.routers,
         "notes": tuple(notes),
         "table": {name: spec.frozen() if name in idle else spec for name, spec in whole.table.items()},
         "projections": {
@@ -214,22 +220,65 @@ def _are_close(ours: Tensor, theirs: Tensor) -> bool:
     return bool(difference <= _LOSS_TOLERANCE * theirs.detach().double().norm())
 
 
-def _fastest_way(small: ModelConfig, rule: LogitRule, expected: _Expected) -> tuple[Way, list[str], set[str]]:
-    """With its notes, and the linear layers that the model does not call."""
+_Found = tuple[Way, list[str], set[str]]  # with its notes, and the linear layers that the model does not call
+
+
+def _with_its_own_experts(config: ModelConfig) -> ModelConfig:
+    assert isinstance(config.architecture, TransformersModel)
+    return replace(config, architecture=config.architecture.with_its_own_experts())
+
+
+def _packed_way(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _Found:
+    way = Way(logits=rule)
+    way = replace(way, apart=_leaking_classes(_shard(small, way, expected), expected.batch))
+    shard = _shard(small, way, expected)
+    calls = Counter[nn.Module]()
+    for module in shard.modules():
+        if isinstance(module, Experts):
+            module.register_forward_pre_hook(lambda called, _: calls.update([called]))
+    uncalled = _compare(shard, expected)
+    if list(calls.values()) != [1] * len(small.routers):
+        raise _Differs("it does not call each layer's experts once")
+    notes = [f"{name} would not keep documents apart, and so gets one at a time" for name in way.apart]
+    if shard.documents.uses_plain_attention:
+        notes.append("its attention has a cap or sinks, which the fused kernels lack, so it runs as plain products")
+    return way, notes, uncalled
+
+
+def _way_with_our_experts(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _Found | None:
+    if not small.routers:
+        return None
     try:
-        way = Way(logits=rule)
-        way = replace(way, apart=_leaking_classes(_shard(small, way, expected), expected.batch))
-        shard = _shard(small, way, expected)
-        uncalled = _compare(shard, expected)
+        way, notes, uncalled = _packed_way(small, rule, expected)
+    except Exception:  # its code may read the experts' tensors, or give them other rows than one for each token
+        return None
+    return replace(way, scores=_kind_of_scores(small, way, expected)), notes, uncalled
+
+
+@torch.no_grad()
+def _kind_of_scores(small: ModelConfig, way: Way, expected: _Expected) -> str | None:
+    skeleton = skeleton_to_read(small.written)
+    names = {module: name for name, module in skeleton.modules.items()}
+    shard = _shard(small, way, expected)
+    seen: list[Any] = []
+    for source in filter(None, (score_source(skeleton, router) for router in small.routers)):
+        hook = functools.partial(lambda index, _, __, result: seen.append(result[index]), source[1])
+        shard.model.get_submodule(names[source[0]]).register_forward_hook(hook)
+    shard.hidden_states(expected.batch)
+    shapes = [tuple(each.flatten(0, -2).shape) for each in seen if isinstance(each, Tensor) and each.ndim > 1]
+    if shapes != [(len(expected.batch.tokens), router.experts) for router in small.routers]:
+        return None
+    are_probabilities = all(each.min() >= 0 and _are_close(each.sum(-1), torch.ones(each.shape[:-1])) for each in seen)
+    return "probabilities" if are_probabilities else "logits"
+
+
+def _fastest_way(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _Found:
+    try:
+        return _packed_way(small, rule, expected)
     except (_Differs, NotHonoured) as error:
         reason = str(error)
     except Exception:  # whatever it does with a mask that is None, or with an attention function that it does not know
         reason = "it cannot do without its own masks"
-    else:
-        notes = [f"{name} would not keep documents apart, and so gets one at a time" for name in way.apart]
-        if shard.documents.uses_plain_attention:
-            notes.append("its attention has a cap or sinks, which the fused kernels lack, so it runs as plain products")
-        return way, notes, uncalled
 
     way = Way(is_packed=False, logits=rule)
     try:

@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -20,11 +20,12 @@ from packtrain_models.families.rope_settings import with_rope_stated_once
 from packtrain_models.family import AttentionWork
 from packtrain_models.files.widening import TORCH_TYPES
 from packtrain_models.from_transformers.architecture import TransformersBlock, TransformersModel
+from packtrain_models.from_transformers.experts import routers_of
 from packtrain_models.from_transformers.initial import OWN_LIMIT, Start, recorded_starts
 from packtrain_models.from_transformers.shrinking import CHOSEN_EXPERTS, shrunk_config
 from packtrain_models.from_transformers.skeleton import Skeleton, transformers_config
 from packtrain_models.parameters import TensorSpec
-from packtrain_models.placement import VOCABULARY_ROWS, WHOLE
+from packtrain_models.placement import VOCABULARY_ROWS, WHOLE, by_expert
 
 # They describe the stored files or how a program runs the model, and `auto_map` names code that is not run.
 _NOT_THE_MODELS = re.compile(r"_.*|(torch_)?dtype|transformers_version|auto_map|(attn|experts)_implementation")
@@ -79,7 +80,12 @@ def _read(stated: str) -> ModelConfig:
         raise ModelError(f"architectures {classes} is not implemented; {type(model).__name__} is")
     written = json.dumps(raw | {"architectures": [type(model).__name__]})
     starts = recorded_starts(Skeleton(raw))
-    table = _table(skeleton, starts)
+    routers = routers_of(skeleton, _chosen_experts(skeleton))
+    table = _table(skeleton, starts, {router.name for router in routers})
+    projections = {name: flag for name, flag in skeleton.linear_layers.items() if not _is_in_a_scan(skeleton, name)}
+    for name, spec in table.items():
+        if spec.is_by_expert and len(spec.shape) == 3:
+            projections[name] = skeleton.modules[name.rpartition(".")[0]].is_transposed
     embedding = skeleton.modules[skeleton.embedding]
     positions = getattr(config, "max_position_embeddings", None)
     positions = positions if isinstance(positions, int) and positions > 0 else None
@@ -92,7 +98,8 @@ def _read(stated: str) -> ModelConfig:
         embedding=ends[0],
         output=ends[1],
         table=table,
-        projections={name: flag for name, flag in skeleton.linear_layers.items() if not _is_in_a_scan(skeleton, name)},
+        projections=projections,
+        routers=routers,
         longest=positions if positions and _has_a_table_of_positions(skeleton, positions) else None,
         fixed_vocabulary=next(
             (name for name in per_token if name not in ends and table[name].layer in ("input", "output")), None
@@ -113,8 +120,8 @@ def _read(stated: str) -> ModelConfig:
     )
 
 
-def _table(skeleton: Skeleton, starts: Mapping[str, Start]) -> dict[str, TensorSpec]:
-    """In the order of the forward pass, as far as the model's structure tells it."""
+def _table(skeleton: Skeleton, starts: Mapping[str, Start], routed: Collection[str]) -> dict[str, TensorSpec]:
+    """In the order of the forward pass, as far as the model's structure tells it. `routed` names modules of experts."""
     shares = _used_shares(skeleton)
     types = {dtype: name for name, dtype in TORCH_TYPES.items()}
     tables = f"{skeleton.embedding}.weight", f"{skeleton.head}.weight"
@@ -128,7 +135,7 @@ def _table(skeleton: Skeleton, starts: Mapping[str, Start]) -> dict[str, TensorS
         is_looked_up = isinstance(skeleton.model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
         spec = TensorSpec(
             tuple(tensor.shape),
-            VOCABULARY_ROWS if name in tables else WHOLE,
+            VOCABULARY_ROWS if name in tables else by_expert() if name.rpartition(".")[0] in routed else WHOLE,
             block if block is not None else "input" if is_looked_up or not has_passed_a_block else "output",
             initial=starts[name].kind,
             spread=starts[name].spread,
@@ -141,12 +148,15 @@ def _table(skeleton: Skeleton, starts: Mapping[str, Start]) -> dict[str, TensorS
     return dict(sorted(table.items(), key=lambda item: places.get(str(item[1].layer), item[1].layer)))
 
 
-def _used_shares(skeleton: Skeleton) -> dict[str, float]:
-    """For the routed experts' tensors, whether one has all of a layer's experts or each expert is a module."""
+def _chosen_experts(skeleton: Skeleton) -> int:
     settings = skeleton.model.config.get_text_config().to_dict()
     nested = (item for each in (settings, *settings.values()) if isinstance(each, dict) for item in each.items())
-    stated = (value for key, value in nested if CHOSEN_EXPERTS.fullmatch(str(key)) and isinstance(value, int))
-    chosen = next(stated, 0)
+    return next((value for key, value in nested if CHOSEN_EXPERTS.fullmatch(str(key)) and isinstance(value, int)), 0)
+
+
+def _used_shares(skeleton: Skeleton) -> dict[str, float]:
+    """For the routed experts' tensors, whether one has all of a layer's experts or each expert is a module."""
+    chosen = _chosen_experts(skeleton)
     shares = {}
     for name, tensor in skeleton.parameters.items() if chosen else ():
         if found := _IN_AN_EXPERT.match(name):

@@ -12,16 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch import REPEATED, TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.from_transformers import attention, lockstep, passes
+from packtrain_models.from_transformers import attention, experts, lockstep, passes
 from packtrain_models.from_transformers.architecture import TransformersModel, Way
 from packtrain_models.from_transformers.documents import Documents
 from packtrain_models.from_transformers.initial import made_whole
 from packtrain_models.from_transformers.modules import Embedding, Exit, Holder, Linear, ReachedTheOutputLayer
 from packtrain_models.from_transformers.skeleton import Skeleton
 from packtrain_models.layers.execution import Execution, sharding_of
+from packtrain_models.layers.experts import Experts
 from packtrain_models.layers.model import ModelShard
 from packtrain_models.layers.output import OutputLayer, Outputs, Score
 from packtrain_models.layers.vocabulary import VocabEmbedding
@@ -34,8 +35,10 @@ _EXACT_IN_FP32 = 1 << 24
 def skeleton_to_train(model: TransformersModel) -> Skeleton:
     """With values in the buffers that no checkpoint holds, such as RoPE's frequencies."""
     options = {"attn_implementation": attention.NAME} if model.way.is_packed else {}
-    experts = (spec for spec in model.table.values() if len(spec.shape) == 3 and spec.used_share < 1)
-    if any(size % _GROUPED_ALIGNMENT for spec in experts for size in spec.shape[1:]):
+    stacks = (spec for spec in model.table.values() if len(spec.shape) == 3 and spec.used_share < 1)
+    if model.routers:
+        options["experts_implementation"] = experts.NAME
+    elif any(size % _GROUPED_ALIGNMENT for spec in stacks for size in spec.shape[1:]):
         options["experts_implementation"] = "eager"
     skeleton = Skeleton(json.loads(model.written), **options)
     skeleton.find_the_narrow_buffers(json.loads(model.written))
@@ -55,6 +58,10 @@ class TransformersShard(ModelShard):
         self._buffers_in_use: dict[str, Tensor] = {}
         self.model = skeleton.model.train()
         embedding = self._replace_the_parameters(skeleton)
+        for router in config.routers:
+            module = skeleton.modules[router.name]
+            module._parameters.clear()
+            module.routed = experts.Routed(config, execution, router, skeleton, way.scores)
         self.output = OutputLayer(None, config, execution, embedding, skeleton.head_bias)
         _put(self.model, skeleton.head, Exit(execution.dtype))
         self._place_the_buffers(skeleton)
@@ -77,7 +84,7 @@ class TransformersShard(ModelShard):
             if name == skeleton.head_bias:
                 for owner, key in owners:
                     owner._parameters[key] = None
-            elif not owners or isinstance(owners[0][0], Linear):
+            elif not owners or isinstance(owners[0][0], Linear) or config.parameters[name].is_by_expert:
                 continue
             elif all(isinstance(owner, nn.Embedding) and key == "weight" for owner, key in owners):
                 lookup = VocabEmbedding(config, execution, name, owners[0][0].padding_idx)
@@ -116,10 +123,12 @@ class TransformersShard(ModelShard):
             vars(module)["packed_documents"] = self.documents
             if type(module).__name__ in way.apart:
                 _wrap(module, self.documents.one_at_a_time)
+        routed = (self.model.get_submodule(router.name) for router in self.config.routers)
+        within_experts = {each for module in routed for each in module.modules()}  # these are recomputed anyway
         for block in dict.fromkeys(self._blocks):
             inner = list(block.modules())
             for module in inner[1:] if recompute == "selective" else ():
-                if _CHEAP_TO_RECOMPUTE.search(type(module).__name__):
+                if _CHEAP_TO_RECOMPUTE.search(type(module).__name__) and module not in within_experts:
                     _wrap(module, passes.recomputed)
             if recompute == "full":
                 _wrap(block, passes.recomputed)
@@ -138,7 +147,9 @@ class TransformersShard(ModelShard):
 
     def _held_by_others(self, block: nn.Module) -> list[Any]:
         """The specs of the block's tensors that autograd handles, since they are in none of Packtrain's layers."""
-        own = {each for module in block.modules() if isinstance(module, Linear) for each in module.parameters()}
+        own = {
+            each for module in block.modules() if isinstance(module, Linear | Experts) for each in module.parameters()
+        }
         return [sharding_of(each).spec for each in block.parameters() if each not in own]
 
     def blocks_used_whole(self) -> Sequence[nn.Module]:
@@ -161,10 +172,10 @@ class TransformersShard(ModelShard):
         """[tokens, hidden], as the output layer gets them."""
         whole = batch
         if pairs := batch.pairs:  # the model sees a pair's shared beginning twice
-            whole = replace(
-                batch, tokens=batch.tokens[pairs.spread], positions=batch.positions[pairs.spread], pairs=None
-            )
-        self.documents.batch = whole
+            samples = torch.full_like(pairs.spread, REPEATED).index_copy_(0, pairs.own, batch.samples)
+            tokens = batch.tokens[pairs.spread]
+            whole = replace(batch, tokens=tokens, positions=batch.positions[pairs.spread], samples=samples, pairs=None)
+        self.documents.batch = self.routers.for_a_pass(whole)
         if self._is_packed:
             hidden = self._run(input_ids=whole.tokens[None], position_ids=whole.positions[None])
         else:

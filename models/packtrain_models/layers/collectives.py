@@ -150,6 +150,37 @@ class _AllTokens(torch.autograd.Function):
         return ctx.group.own_tokens(grad), None
 
 
+class _Enter(torch.autograd.Function):
+    """Forward: gather the tokens. Backward: sum the ranks' terms of their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: TensorGroup) -> Tensor:
+        ctx.group = group
+        return group.start_all_tokens(x)()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.start_combine(grad.contiguous())(), None
+
+
+class _Leave(torch.autograd.Function):
+    """Forward: sum the ranks' terms, in place where it can. Backward: gather the tokens' gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, group: TensorGroup) -> Tensor:
+        ctx.group = group
+        return group.start_combine(partial.detach())()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.start_all_tokens(grad)(), None
+
+
+def summed_over_the_group(term: Callable[[Tensor], Tensor], x: Tensor, group: TensorGroup) -> Tensor:
+    """For a computation on all of a micro-batch's tokens, of whose result each rank has a `term`."""
+    return _Leave.apply(term(_Enter.apply(x, group)), group) if group.size > 1 else term(x)
+
+
 def all_tokens(x: Tensor, group: TensorGroup) -> Tensor:
     """For a computation that every rank repeats on all of a micro-batch's tokens."""
     return _AllTokens.apply(x, group) if group.sequence else x

@@ -54,6 +54,7 @@ class DecoderShard(ModelShard):
             if self._embedding_scale != 1:  # rounded to the training precision first, as in Transformers
                 x = x * x.new_full((), self._embedding_scale)
         assert x is not None
+        batch = self.routers.for_a_pass(batch)
         angles = {rope: rope_angles(rope, batch) for rope in self._ropes}
         for block in self.blocks:
             if self.execution.recompute == "full" and torch.is_grad_enabled():

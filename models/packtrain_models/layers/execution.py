@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from packtrain_models.config import ModelConfig
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.deferral import Deferral
+from packtrain_models.layers.dispatch import ExpertGroup
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.placement import Place, Placement, Position
 from packtrain_models.sharding import Sharding, Slice, boxes_of
@@ -33,10 +34,11 @@ class Execution:
     dtype: torch.dtype = torch.float32
     recompute: str = "none"  # selective: the outputs of norms and activation functions; full: whole layers
     deferral: Deferral = field(default_factory=Deferral)
+    experts: ExpertGroup = field(default_factory=ExpertGroup)
 
     @property
     def place(self) -> Place:
-        return {"tensor": Position(self.group.size, self.group.rank)}
+        return {"tensor": Position(self.group.size, self.group.rank), "expert": self.experts.position}
 
     def parameter(self, config: ModelConfig, *names: str, mirror: bool = False) -> nn.Parameter:
         """An empty one, for this rank's part of these tensors of the parameter table, stacked by rows."""
@@ -45,6 +47,8 @@ class Execution:
         shape = spec.shape_at(self.place)
         if len(names) > 1:
             shape = sum(self.rows(config, name) for name in names), *shape[1:]
+        if spec.is_by_expert:
+            shape = self.experts.room(spec.shape[0]), *shape[1:]
         parameter = nn.Parameter(torch.empty(shape, dtype=self.dtype), requires_grad=spec.trains)
         slices = tuple(Slice(name, box) for name, each in specs.items() for box in boxes_of(each, self.place))
         cast(_Sharded, parameter).sharding = Sharding(slices, spec, mirror, self._summed_over(spec.placement))

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol
 from torch import Tensor, nn
 
 from packtrain_models.config import ModelConfig
+from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.projections import Column, LowRank, Projection, Row
 from packtrain_models.layers.weight import DenseWeight, TransposedWeight, Weight, register_stacked, stacked
@@ -34,10 +35,16 @@ class _Linear(nn.Module):
     _function: ClassVar[Any]
 
     def __init__(
-        self, config: ModelConfig, execution: Execution, modules: Sequence[str], before: Elementwise | None = None
+        self,
+        config: ModelConfig,
+        execution: Execution,
+        modules: Sequence[str],
+        before: Elementwise | None = None,
+        communicates: bool = True,
     ) -> None:
+        """Unless it `communicates`, its caller gathers the tokens and sums the ranks' terms."""
         super().__init__()
-        self._group = execution.group
+        self._group = execution.group if communicates else TensorGroup()
         self._lora_scale = config.lora_scale
         self._use = LinearUse.of(config.parameters, modules, execution.recompute)
         weights = [f"{module}.weight" for module in modules]

@@ -5,12 +5,14 @@ from __future__ import annotations
 import abc
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.output import Outputs, Score
+from packtrain_models.layers.routers import Routers
 
 
 class ModelShard(nn.Module, abc.ABC):
@@ -21,7 +23,11 @@ class ModelShard(nn.Module, abc.ABC):
         self.config = config
         self.execution = execution
         self.layers = layers
-        self.stored_buffers: dict[str, Tensor] = {}  # the table's buffers in fp32, which `take_buffers` puts to use
+        # The table's buffers in fp32, which `take_buffers` puts to use. Every stage holds them all.
+        self.stored_buffers = {
+            name: torch.zeros(config.parameters[name].shape, dtype=torch.float32) for name in config.added_buffers
+        }
+        self.routers = Routers(config, self.stored_buffers)
 
     def take_buffers(self) -> None:
         """Call it once `stored_buffers` are filled."""

@@ -40,3 +40,10 @@ def start_reduce_scatter(part: Tensor, whole: Tensor, group: dist.ProcessGroup |
         torch.sum(received, 0, out=part)
 
     return wait
+
+
+def start_all_to_all(
+    received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int], group: dist.ProcessGroup | None
+) -> Wait:
+    """The two lists have the number of rows from and to each rank."""
+    return dist.all_to_all_single(received, sent, incoming, outgoing, group=group, async_op=True).wait

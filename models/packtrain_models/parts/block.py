@@ -30,7 +30,7 @@ class Block(NamedTuple):
         return [work for sublayer in self for work in sublayer.attention]
 
     def matrices(self) -> Sequence[Sequence[str]]:
-        return [[f"{module}.weight" for module in fused] for sublayer in self for fused in sublayer.linear_layers()]
+        return [fused for sublayer in self for fused in sublayer.matrices()]
 
     def share_at(self, tensor: Position) -> Hashable:
         return tuple(sublayer.share_at(tensor) for sublayer in self)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from packtrain_models.family import Builder, LayerActivations, Setting, Use
+from packtrain_models.files.expert_files import ExpertFiles
 from packtrain_models.files.stored import Readable, ReadRows, Stored, Written
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.parts.block import Block
@@ -15,6 +16,7 @@ from packtrain_models.parts.elementwise import Norm
 from packtrain_models.parts.logits import UNCHANGED, LogitRule
 from packtrain_models.parts.rope import Rope
 from packtrain_models.placement import VOCABULARY_ROWS
+from packtrain_models.routing import Router
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,6 +32,7 @@ class Decoder:
     output: str = "lm_head.weight"
     embedding_scale: float = 1.0
     logits: LogitRule = UNCHANGED
+    expert_files: ExpertFiles = field(default_factory=ExpertFiles)
 
     @property
     def hidden_size(self) -> int:
@@ -66,8 +69,11 @@ class Decoder:
 
     @functools.cached_property
     def projections(self) -> Mapping[str, bool]:
-        fused = (names for block in self.layers for names in block.matrices())
-        return {name.removesuffix(".weight"): False for names in fused for name in names}
+        return {name: False for block in self.layers for sublayer in block for name in sublayer.projections()}
+
+    @functools.cached_property
+    def routers(self) -> Sequence[Router]:
+        return [router for block in self.layers for sublayer in block for router in sublayer.routers]
 
     @property
     def notes(self) -> Sequence[str]:
@@ -83,10 +89,10 @@ class Decoder:
         return None
 
     def in_memory(self, config: ModelConfig, stored: Mapping[str, Stored]) -> Mapping[str, Readable]:
-        return stored
+        return self.expert_files.in_memory(self.routers, stored)
 
     def on_disk(self, config: ModelConfig, read: ReadRows, like: Mapping[str, Stored] | None) -> Mapping[str, Written]:
-        return {name: Written.as_it_is(name, spec, read) for name, spec in config.base_parameters.items()}
+        return self.expert_files.on_disk(config.base_parameters, read)
 
     def initial_values(self, config: ModelConfig, seed: int) -> Mapping[str, Tensor]:
         return {}

@@ -13,6 +13,7 @@ from packtrain_models.parts.elementwise import Elementwise, Norm
 from packtrain_models.parts.linear import LinearUse
 from packtrain_models.parts.rope import Rope
 from packtrain_models.placement import Position
+from packtrain_models.routing import Router
 
 if TYPE_CHECKING:
     from torch import nn
@@ -85,6 +86,18 @@ class Sublayer(abc.ABC):
     @property
     def ropes(self) -> Sequence[Rope]:
         return ()
+
+    @property
+    def routers(self) -> Sequence[Router]:
+        return ()
+
+    def matrices(self) -> Sequence[Sequence[str]]:
+        """As `Layer.matrices`."""
+        return [[f"{module}.weight" for module in fused] for fused in self.linear_layers()]
+
+    def projections(self) -> Sequence[str]:
+        """The names that LoRA can go on."""
+        return [module for fused in self.linear_layers() for module in fused]
 
     def share_at(self, tensor: Position) -> Hashable:
         """As `Layer.share_at`."""

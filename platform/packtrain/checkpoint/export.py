@@ -15,6 +15,8 @@ import numpy as np
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
+from packtrain_models.adapters import adapted_projections, is_of_experts
+from packtrain_models.balancing import biases_without_a_place
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.families import read_config
@@ -26,7 +28,7 @@ from packtrain_models.files.hf_folder import (
     stored_tensors,
     write_weights,
 )
-from packtrain_models.files.peft_folder import describe_adapter, wrapped
+from packtrain_models.files.peft_folder import as_peft_has_it, describe_adapter, names_in_peft, wrapped
 from packtrain_models.files.stored import Written
 from packtrain_models.files.stored_weights import unused_tensors
 from packtrain_models.parameters import is_adapter, lora_names, new_rows_name
@@ -73,11 +75,19 @@ class _Weights:
 
         values = self.read(name, box)
         if pair := self._pair_of(name.removesuffix(".weight")):
-            update = self.config.lora_scale * pair[0][box.top : box.bottom] @ pair[1]
+            left, right = pair
+            rows = left.shape[1]
+            experts = range(box.top // rows, -(-box.bottom // rows))  # a linear layer counts as one
+            update = np.concatenate(
+                [
+                    self.config.lora_scale * left[n, max(box.top - n * rows, 0) : box.bottom - n * rows] @ right[n]
+                    for n in experts
+                ]
+            )
             if precision != "fp32":
-                left = _rounded(values + update, precision) - _rounded(values, precision)
+                rounded = _rounded(values + update, precision) - _rounded(values, precision)
                 self.update += float(np.vdot(update, update))
-                self.kept += float(np.vdot(left, update))
+                self.kept += float(np.vdot(rounded, update))
             values += update
         if new_rows_name(name) in self.config.parameters:
             for token, row in zip(self.config.new_tokens, self.read(new_rows_name(name)), strict=True):
@@ -86,11 +96,12 @@ class _Weights:
         return torch.from_numpy(values)
 
     def _read_pair(self, module: str) -> tuple[np.ndarray, np.ndarray] | None:
-        """The factors of LoRA's update, in the weight's own orientation."""
+        """The factors of LoRA's update, for each expert, in the weight's own orientation."""
         if lora_names(module)[0] not in self.config.parameters:
             return None
-        down, up = map(self.read, lora_names(module))
-        return (down.T, up.T) if self.config.architecture.projections[module] else (up, down)
+        table = self.config.parameters
+        down, up = (self.read(name).reshape(-1, *table[name].shape[-2:]) for name in lora_names(module))
+        return (down.swapaxes(1, 2), up.swapaxes(1, 2)) if self.config.architecture.projections[module] else (up, down)
 
 
 def export_weights(
@@ -116,6 +127,8 @@ def export_weights(
         tensors |= {name: Written.copy_of(each) for name, each in unused_tensors(config, multimodal).items()}
     write_weights(tensors, folder, DTYPES[precision][0], shard_bytes)
     export_config(checkpoint, folder, precision, is_multimodal=multimodal is not None)
+    if biases_without_a_place(config):
+        _warn_of_the_lost_bias(f"model_type {config.model_type}")
     if weights.kept < (1 - _NOTABLE_LOSS) * weights.update:
         warnings.warn(
             f"rounding the merged weights to {precision} loses {1 - weights.kept / weights.update:.0%} of what LoRA "
@@ -134,12 +147,34 @@ def export_adapter(checkpoint: Checkpoint, folder: Path, precision: str, frozen:
     is_multimodal = "multimodal" in checkpoint.about
     names = [name for name in checkpoint.parameters if is_adapter(name)]
     dtype = DTYPES[precision][0]
+    config = weights.config
+    renamed = names_in_peft([module for module in adapted_projections(config) if is_of_experts(config, module)])
+    shapes = {}
+    for name in names:
+        key = renamed.get(name, name)
+        empty = torch.empty(config.parameters[name].shape, device="meta")
+        shapes[PEFT_PREFIX + (wrapped(key) if is_multimodal else key)] = tuple(as_peft_has_it(name, empty).shape)
     with open(folder / ADAPTER_WEIGHTS, "wb") as file:
-        keys = {name: PEFT_PREFIX + (wrapped(name) if is_multimodal else name) for name in names}
-        file.write(safetensors_header({keys[name]: checkpoint.parameters[name].shape for name in names}, dtype))
-        file.writelines(as_bytes(torch.from_numpy(weights.read(name)), dtype) for name in names)
+        file.write(safetensors_header(shapes, dtype))
+        for name in names:
+            values = torch.from_numpy(weights.read(name)).view(config.parameters[name].shape)
+            file.write(as_bytes(as_peft_has_it(name, values), dtype))
+    if _was_balanced_by_a_bias(checkpoint):
+        _warn_of_the_lost_bias("an adapter")
     described = describe_adapter(weights.config, model.get("source"), model.get("revision"), is_multimodal)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(described, indent=2))
+
+
+def _was_balanced_by_a_bias(checkpoint: Checkpoint) -> bool:
+    return checkpoint.about.get("identity", {}).get("moe.balance") == "bias"
+
+
+def _warn_of_the_lost_bias(holder: str) -> None:
+    warnings.warn(
+        f"{holder} has no place for the bias of moe.balance=bias, so the export chooses its experts without it; "
+        "`packtrain eval` on the export and on the run shows what that costs",
+        stacklevel=1,
+    )
 
 
 def export_config(checkpoint: Checkpoint, folder: Path, precision: str, is_multimodal: bool = False) -> None:

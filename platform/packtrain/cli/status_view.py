@@ -13,6 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from packtrain.layout.ranks import Layout
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.metrics.records import Record
 from packtrain.sdk.run import Run
@@ -87,7 +88,10 @@ def _overview(records: list[Record], status: dict[str, Any], seconds_left: float
     table.add_row("loss", f"{loss}  {_sparkline([record['loss'] for record in records])}")
     speed = f"{last['tokens_per_s']:,.0f} tokens/s, {last['tokens_per_s_per_device']:,.0f} a device"
     table.add_row("throughput", speed + (f", MFU {last['mfu']:.1%}" if last["mfu"] else ""))
-    table.add_row("layout", "TP{tp} x PP{pp} x DP{dp} = {world_size} ranks".format(**last))
+    table.add_row("layout", f"{Layout.of_record(last)} = {last['world_size']} ranks")
+    if last.get("max_expert_load"):
+        load = f"the busiest has {last['max_expert_load']:.2f}x the mean load, and {last['idle_experts']:,} are idle"
+        table.add_row("experts", load)
     return table
 
 

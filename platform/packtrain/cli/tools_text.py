@@ -156,6 +156,11 @@ def layouts(result: dict[str, Any], top: int) -> str:
         lacks_rows = best["settings"]["parallel.data"] == result["largest_batch"]
         cause = "; a larger batch.global_size would give them rows" if lacks_rows else ""
         lines.append(f"The best leaves {idle} of the devices idle{cause}.")
+    if imbalance := best["expert_imbalance"] or (own and own["expert_imbalance"]):
+        lines.append(
+            f"With parallel.expert, the memory allows for a rank that gets {imbalance:g}x its even share of the tokens "
+            "in every layer. No token is dropped, so a greater imbalance needs more."
+        )
     if best["host_bytes"]:
         lines += _host_memory("The best", best["host_bytes"], hardware["host_memory"])
     if own and own["host_bytes"] != best["host_bytes"]:

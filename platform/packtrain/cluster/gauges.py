@@ -7,6 +7,7 @@ import time
 
 from ray.util.metrics import Gauge
 
+from packtrain.metrics.fields import expert_metrics
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.runs.recorder import Recorder
 
@@ -41,6 +42,8 @@ class Gauges:
         for name in FROM_RECORD:
             if record[name] is not None or name != "mfu":
                 self._set(name, record[name])
+        for name in expert_metrics(record):
+            self._set(name, record[name])
         stragglers = recorder.generations.stragglers.current
         for rank in ranks_of(record):
             labels = {"rank": str(rank["rank"]), "node": rank["node"][:8]}

@@ -36,6 +36,7 @@ from packtrain.cluster.ray_internals import draining_nodes, own_bundle, session_
 from packtrain.elastic.groups import NO_ROOM
 from packtrain.layout.ranks import Layout
 from packtrain.node.messages import Failure, FailureKind
+from packtrain.recipe.sections import Parallel
 
 _MEMORY_KILL = re.compile(r"running low on memory|OutOfMemoryError")
 _SETTINGS = {
@@ -236,15 +237,14 @@ class Workers:
     """Ray Train's `fit`, in a thread. It returns when the orders say `closing`."""
 
     def __init__(
-        self, aggregator: Any, run: str, resources: dict[str, int], stages: int, most: int, autoscale: bool
+        self, aggregator: Any, run: str, resources: dict[str, int], parallel: Parallel, most: int, autoscale: bool
     ) -> None:
         self.error: Exception | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="packtrain-", dir=session_folder())  # it stays empty
         scaling = ray.train.ScalingConfig(num_workers=most, resources_per_worker=resources, use_gpu="GPU" in resources)
-        largest = Layout(tensor=max(resources.values()), pipeline=stages, data=most // stages)
         self._trainer = _Trainer(
             host_group,
-            train_loop_config={"aggregator": aggregator, "names": (run, largest)},
+            train_loop_config={"aggregator": aggregator, "names": (run, Layout.of_groups(parallel, most))},
             scaling_config=scaling,
             run_config=ray.train.RunConfig(name=f"packtrain-{uuid.uuid4().hex[:8]}", storage_path=self._scratch.name),
         )

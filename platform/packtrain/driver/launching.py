@@ -26,7 +26,7 @@ from packtrain.node.messages import RankSpec
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.runs.commits.exactness import kept_micro_sizes
 from packtrain.runs.recorder import Recorder
-from packtrain_models.files.hf_folder import ADAPTER_WEIGHTS, INDEX, weight_files
+from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, weight_files
 
 
 def choose_device(stated: str, nodes: list[dict[str, float]], autoscaler: Autoscaler | None) -> str:
@@ -73,7 +73,9 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
 
     adapter = None
     if prepared.adapter:
-        adapter = _bundle(f"weights/{prepared.identity['lora.source']}", prepared.adapter, [ADAPTER_WEIGHTS])
+        adapter = _bundle(
+            f"weights/{prepared.identity['lora.source']}", prepared.adapter, [ADAPTER_WEIGHTS, ADAPTER_CONFIG]
+        )
     return Needs(
         folder.name,
         folder,
@@ -100,7 +102,7 @@ class Launcher:
         self.fleet = Fleet(needs, embedded, self._unfit)
         self._precision: str = prepared.recipe.train.precision  # `auto` is resolved once, for all generations
         recipe = prepared.recipe.at(recorder.checkpoints.iteration + 1)
-        most = min(recipe.parallel.replicas[1], recipe.batch.global_size)
+        most = min(recipe.parallel.replicas[1], recipe.parallel.in_whole_steps(recipe.batch.global_size))
         leanest = Layout.of(recipe.parallel, most)
         width = BYTES_PER_VALUE["bf16" if self._precision == "auto" else self._precision]
         self._least_bytes = rank_memory(recipe, prepared.config, leanest, 1, needs.device, width).total

@@ -41,7 +41,7 @@ class Driver:
         self._saving_snapshot = False
         self._workers: Workers | None = None
         self._dashboard_expected_until = time.monotonic() + _DASHBOARD_SECONDS
-        parallel = prepared.recipe.parallel
+        self._parallel = parallel = prepared.recipe.parallel
         hang_timeout = prepared.recipe.train.hang_timeout
         settings = Settings(
             tensor=parallel.tensor,
@@ -56,6 +56,7 @@ class Driver:
             storage_timeout=prepared.recipe.checkpoint.storage_timeout,
             autoscaled=self.fleet.needs.autoscaled,
             first_node=controls.token,
+            step=parallel.expert,
         )
         self.state = State(settings, parallel.replicas, now=time.monotonic(), since=time.monotonic())
 
@@ -80,10 +81,9 @@ class Driver:
     def _start_ray_train(self) -> None:
         if self._workers is None and self.state.requested_groups:
             needs = self.fleet.needs
-            stages = self.state.settings.stages
             most_groups = self.state.requested_groups
             self._workers = Workers(
-                self.channel.aggregator, needs.run, needs.resources, stages, most_groups, not self.embedded
+                self.channel.aggregator, needs.run, needs.resources, self._parallel, most_groups, not self.embedded
             )
 
     def _watch_ray_train(self) -> None:

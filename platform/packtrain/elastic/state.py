@@ -46,6 +46,7 @@ class Settings:
     autoscaled: bool = False  # whether the cluster can add nodes
     first_node: str = ""  # any text of the form of a node's id, drawn for this driver
     offload_bytes: int = 0  # of host memory that the ranks take once they start, over all of them
+    step: int = 1  # replicas that share one copy of the experts, and so come and go together
 
 
 @dataclass

@@ -36,7 +36,8 @@ class Transition:
             if (state.nodes[name].agent == Agent.READY if only_ready else state.nodes[name].is_trusted)
             and name not in without
         }
-        return choose_nodes(usable, state.held, state.replicas[1], state.settings.stages, state.settings.first_node)
+        settings = state.settings
+        return choose_nodes(usable, state.held, state.replicas[1], settings.stages, settings.first_node, settings.step)
 
     def can_go_on_without(self, nodes: Collection[str]) -> bool:
         return len(self.choose(only_ready=False, without=nodes)) >= self.state.fewest_groups

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from packtrain.layout.ranks import Layout
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
@@ -9,11 +10,11 @@ from packtrain_models.family import Setting
 from packtrain_models.placement import Position
 
 
-def setting_of(recipe: Recipe, tensor_ranks: int, device: str, width: int, capability: int | None = None) -> Setting:
-    """For the first rank of a tensor-parallel group."""
+def setting_of(recipe: Recipe, layout: Layout, device: str, width: int, capability: int | None = None) -> Setting:
+    """For the first rank of a tensor-parallel group, and the first of those that share the experts."""
     return Setting(
-        tensor=Position(tensor_ranks, 0),
-        sequence=recipe.parallel.sequence and tensor_ranks > 1,
+        tensor=Position(layout.tensor, 0),
+        sequence=recipe.parallel.sequence and layout.tensor > 1,
         recompute=recipe.memory.recompute,
         width=width,
         fused=recipe.train.compiles_on(device),
@@ -21,6 +22,7 @@ def setting_of(recipe: Recipe, tensor_ranks: int, device: str, width: int, capab
         seq_len=recipe.data.seq_len,
         device=DEVICES[device],
         capability=capability,
+        expert=Position(layout.expert, 0),
     )
 
 

@@ -39,12 +39,13 @@ def offloaded_bytes(table: ParameterTable) -> int:
 
 def host_memory(recipe: Recipe, config: ModelConfig, layout: Layout, ranks: int) -> HostMemory:
     """For a node with this many GPU ranks, which are those of consecutive pipeline stages."""
-    stages = stage_weights(config, layout.tensor, layout.pipeline, recipe.data.seq_len)
+    stages = [each.partition(layout) for each in stage_weights(config, layout, recipe.data.seq_len)]
 
-    def on_fullest_node(values_by_stage: list[int]) -> int:
-        rounds, rest = divmod(max(ranks // layout.tensor, 1), layout.pipeline)
-        further = max(sum((2 * values_by_stage)[first : first + rest]) for first in range(layout.pipeline))
-        return 4 * layout.tensor * (rounds * sum(values_by_stage) + further) // layout.data
+    def on_fullest_node(values_by_stage: list[float]) -> int:
+        by_group = [values for values in values_by_stage for _ in range(layout.expert)]
+        rounds, rest = divmod(max(ranks // layout.tensor, 1), len(by_group))
+        further = max(sum((2 * by_group)[first : first + rest]) for first in range(len(by_group)))
+        return int(4 * layout.tensor * (rounds * sum(by_group) + further))
 
     state = on_fullest_node([stage.trained + stage.slots for stage in stages])
     offload = on_fullest_node([2 * stage.trained + stage.slots for stage in stages]) if recipe.memory.offload else 0

@@ -52,7 +52,7 @@ def rank_memory(
     `width` is the bytes in one number of the training precision, and `deferred` the schedule's `most_deferred`. A GPU
     whose `capability` is not known is taken to have flash attention.
     """
-    setting = setting_of(recipe, layout.tensor, device, width, capability)
+    setting = setting_of(recipe, layout, device, width, capability)
     # Small matrices share a bucket, except at ZeRO-3.
     bucket_limit = setting.device.bucket_elements if recipe.parallel.zero < 3 else 0
     stages = stage_ranks(config, layout.pipeline, setting, bucket_limit)
@@ -111,19 +111,20 @@ class _StageMemory:
 
     def fullest(self) -> RankMemory:
         recipe = self._recipe
-        count = self._stage.weights
+        held = self._stage.weights
+        count = held.whole
+        own = held.partition(self._layout) if recipe.parallel.zero else count
         width = self._stage.on.width
-        owners = self._owners
         masters = 4 if width < 4 or recipe.memory.offload else 0  # in fp32 the working weights serve
-        optimizer = (4 * count.slots + masters * count.trained) / owners
+        optimizer = 4 * own.slots + masters * own.trained
         if recipe.memory.offload:  # the host has the optimiser, and a second copy of its gradients
-            optimizer = 0 if self._device.has_own_memory else optimizer + 4 * count.trained / owners
-        summed = count.trained / owners if self._scatters else count.trained
-        gradients = 8 * summed + 4 * count.trained / owners if recipe.train.exact else 4 * summed
-        gathers = recipe.parallel.zero == 3 and owners > 1
+            optimizer = 0 if self._device.has_own_memory else optimizer + 4 * own.trained
+        summed = own.trained if self._scatters else count.trained
+        gradients = 8 * summed + 4 * own.trained if recipe.train.exact else 4 * summed
+        gathers = recipe.parallel.zero == 3 and self._owners > 1
         moments = (moment for turn in self._turns() for moment in self._moments(*turn))
         peak = max(moments, key=lambda each: each.activations + each.in_transit + gathers * width * each.gathered)
-        weights = count.total / owners + peak.gathered if gathers else count.total
+        weights = own.total + peak.gathered if gathers else count.total
         return RankMemory(int(width * weights), int(gradients + peak.in_transit), int(optimizer), int(peak.activations))
 
     def _turns(self) -> set[tuple[int, int, int]]:
@@ -137,8 +138,14 @@ class _StageMemory:
 
     def _prefetched(self, held: float) -> float:
         """Beside `held` elements, ZeRO-3 gathers the coming matrices until it has two layers' worth or more."""
-        totals = itertools.accumulate(itertools.cycle(self._stage.matrices), initial=held)
-        return next(total for total in totals if total >= 2 * sum(self._stage.matrices))
+        matrices = self._stage.matrices
+        budget = 2 * sum(size for size, _ in matrices) - held
+        for size, is_by_expert in itertools.cycle(matrices):
+            if budget <= 0:
+                break
+            budget -= size
+            held += 0 if is_by_expert and self._layout.expert_data == 1 else size  # the rank has those whole anyway
+        return held
 
     def _moments(self, rows: int, rows_waiting: int, rows_ahead: int) -> Iterator[_Moment]:
         config = self._config
@@ -147,6 +154,7 @@ class _StageMemory:
         on = self._stage.on
         exact = self._recipe.train.exact
         defers = self._schedule.deferred > 0
+        in_transit: float
         output = table if self._is_last and config.output_trains else 0
         embedding = table if self._is_first and config.parameters[config.embedding].trains else 0
         tied = output if self._is_first and config.tie_word_embeddings else 0  # its bucket stays open throughout
@@ -156,11 +164,14 @@ class _StageMemory:
         # sent. These are the bytes for each of its elements.
         filling = 4 if self._scatters or exact else 0
         sending = (8 if exact else 4) if self._scatters else 0
+        scatters_experts = self._scatters and self._layout.expert_data > 1
+        experts_filling = 4 * stage.experts_filling * (scatters_experts or exact)
+        experts_sending = sending * stage.experts_bucket * scatters_experts
 
-        def closing(size: int) -> float:
+        def closing(size: int, scatters: bool = self._scatters) -> float:
             """A bucket at its end. Exact mode turns it into whole numbers, all at once or a part at a time."""
             adds = exact and self._schedule.micro_batches > 1
-            as_integers = size * exact if self._scatters else min(size, self._device.exact_at_once) * adds
+            as_integers = size * exact if scatters else min(size, self._device.exact_at_once) * adds
             return filling * size + 8 * as_integers
 
         # From here on, bytes for each token.
@@ -176,7 +187,7 @@ class _StageMemory:
         others = stage.masks + on.seq_len * (rows_ahead * (kept + boundary) + rows_waiting * deferred)
 
         if defers:
-            yield _Moment(others + tokens * (stage.in_layers_deferring + angles + ends + logits), 0, 0)
+            yield _Moment(others + tokens * (stage.in_layers_deferring + angles + ends + logits), experts_filling, 0)
             # Each deferred product frees its factors, so a bucket's own are gone by the time that it closes.
             yield _Moment(others + tokens * deferred, filling * max(bucket, output), 0)
             yield _Moment(others + tokens * stage.deferred, closing(output), 0)
@@ -186,13 +197,23 @@ class _StageMemory:
             beside_the_layers = others + tokens * (angles + ends)
             gathered = self._prefetched(0)
             in_transit = filling * tied + sending * (output - tied) * (not stage.buckets)
-            yield _Moment(beside_the_layers + tokens * stage.in_layers, in_transit, gathered)
+            yield _Moment(
+                beside_the_layers + tokens * stage.in_layers,
+                max(in_transit, experts_sending) + experts_filling,
+                gathered,
+            )
             for each in stage.buckets:
                 sent = output - tied if each.previous is None else each.previous
-                in_transit = filling * (each.size + tied) + sending * sent
+                in_transit = filling * (each.size + tied) + max(sending * sent, experts_sending) + experts_filling
                 yield _Moment(beside_the_layers + tokens * each.activations, in_transit, gathered)
             left = kept * outside_the_bucket  # when the first bucket is complete
             yield _Moment(others + tokens * (left + ends + boundary), filling * tied + closing(bucket), gathered)
+        if experts_filling:  # the last layer's are complete, and those of its other matrices may be open
+            in_transit = (
+                closing(stage.experts_bucket, scatters_experts) + experts_filling - filling * stage.experts_bucket
+            )
+            in_transit += 0 if defers else filling * (tied + bucket)
+            yield _Moment(others + tokens * (kept + ends + boundary), in_transit, self._prefetched(0))
         if self._is_last:
             rows_at_once = self._device.logit_rows
             in_loss = others + tokens * kept + logits * max(tokens - rows_at_once, 0)
@@ -215,10 +236,12 @@ class _StageMemory:
             yield _Moment(others + tokens * ends, closing(embedding), 0)
         # At the start, DeepSpeed's masters stand in the gradients' place. It widens each from a 16-bit copy, in turn.
         if self._recipe.memory.offload and self._owners == 1 and on.width < 4 and not exact:
-            after_the_first = (4 + on.width) * embedding - 4 * stage.weights.trained
+            after_the_first = (4 + on.width) * embedding - 4 * stage.weights.whole.trained
             yield _Moment(0, max(after_the_first, on.width * (output - tied or bucket)), 0)
         if exact:  # the squares of the largest bucket, for the gradient's norm
-            yield _Moment(0, self._device.exact_norm_bytes * max(bucket, output, embedding) / self._owners, 0)
+            of_experts = stage.experts_bucket * (self._layout.expert if self._recipe.parallel.zero else 1)
+            largest = max(bucket, output, embedding, of_experts) / self._owners
+            yield _Moment(0, self._device.exact_norm_bytes * largest, 0)
 
 
 def needed_memory(tensor_bytes: int, device: str) -> int:
@@ -263,7 +286,7 @@ def most_deferred(
     capability: int | None = None,
 ) -> int:
     """For the pipeline's schedule: as many micro-batches as shorten the bubble and fit in `available` bytes."""
-    later_stages = stage_weights(config, layout.tensor, layout.pipeline, recipe.data.seq_len)[1:]
+    later_stages = stage_weights(config, layout, recipe.data.seq_len)[1:]
     if recipe.parallel.schedule == "1f1b" or not any(stage.deferrable for stage in later_stages):
         return 0
 

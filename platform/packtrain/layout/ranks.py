@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Parallel
@@ -13,8 +14,12 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.family import Use
 from packtrain_models.placement import Position, even_split
 
-# Ranks count through the first axis first. A rank group, which lies on one node, is the ranks along the tensor axis.
-AXES = ("tensor", "pipeline", "data")
+# The sizes that a recipe states. `expert` adds no ranks: it divides the replicas into groups of that many.
+AXES = ("tensor", "pipeline", "data", "expert")
+# Ranks count through the first of these first. A rank group, which lies on one node, is the ranks along the tensor
+# axis. Those that exchange tokens with each other come next. Those along `expert_data` hold the same experts.
+_ORDER = ("tensor", "expert", "pipeline", "expert_data")
+_MADE_OF = {"data": ("expert", "expert_data")}
 
 
 @dataclass(frozen=True)
@@ -24,15 +29,26 @@ class Layout(Mapping[str, int]):
     tensor: int = 1
     pipeline: int = 1
     data: int = 1
+    expert: int = 1
 
     @classmethod
     def of(cls, parallel: Parallel, replicas: int) -> Layout:
-        return cls(tensor=parallel.tensor, pipeline=parallel.pipeline, data=replicas)
+        return cls(tensor=parallel.tensor, pipeline=parallel.pipeline, data=replicas, expert=parallel.expert)
 
     @classmethod
     def of_groups(cls, parallel: Parallel, groups: int) -> Layout:
         """With as many replicas as this many rank groups make."""
         return cls.of(parallel, groups // cls.of(parallel, 1).groups)
+
+    @classmethod
+    def of_record(cls, record: Mapping[str, Any]) -> Layout:
+        """From an iteration's record or a layout event."""
+        return cls(record["tp"], record["pp"], record["dp"], record.get("ep", 1))
+
+    def as_fields(self) -> dict[str, int]:
+        return {"tp": self.tensor, "pp": self.pipeline, "dp": self.data} | (
+            {"ep": self.expert} if self.expert > 1 else {}
+        )
 
     def __getitem__(self, axis: str) -> int:
         if axis not in AXES:
@@ -46,11 +62,16 @@ class Layout(Mapping[str, int]):
         return len(AXES)
 
     def __str__(self) -> str:
-        return f"TP{self.tensor} x PP{self.pipeline} x DP{self.data}"
+        return f"TP{self.tensor} x PP{self.pipeline} x DP{self.data}" + f" (EP{self.expert})" * (self.expert > 1)
 
     @functools.cached_property
     def world_size(self) -> int:
-        return math.prod(self.values())
+        return self.tensor * self.pipeline * self.data
+
+    @property
+    def expert_data(self) -> int:
+        """The replicas that hold each expert."""
+        return self.data // self.expert
 
     @property
     def replica_size(self) -> int:
@@ -72,24 +93,40 @@ class Layout(Mapping[str, int]):
 
     def rank(self, **place: int) -> int:
         """From its index along each axis, which is 0 along those that are not named."""
-        return sum(index * self._stride(axis) for axis, index in place.items())
+        return sum(self._offsets(axis)[index] for axis, index in place.items())
 
     def place_of(self, rank: int) -> dict[str, Position]:
-        return {axis: Position(size, rank // self._stride(axis) % size) for axis, size in self.items()}
+        place = {}
+        for axis, size in self.items():
+            index = 0
+            for part in reversed(_MADE_OF.get(axis, (axis,))):
+                index = index * getattr(self, part) + rank // self._stride(part) % getattr(self, part)
+            place[axis] = Position(size, index)
+        return place
 
-    def ranks_along(self, axis: str, first: int) -> range:
+    def ranks_along(self, axis: str, first: int) -> list[int]:
         """The ranks that differ from `first`, whose index along this axis is 0, along this axis only."""
-        stride = self._stride(axis)
-        return range(first, first + self[axis] * stride, stride)
+        return [first + offset for offset in self._offsets(axis)]
 
     def groups_along(self, axis: str) -> list[list[int]]:
         """All sets of ranks that differ along this axis only."""
-        stride = self._stride(axis)
-        firsts = (rank for rank in range(self.world_size) if rank // stride % self[axis] == 0)
-        return [list(self.ranks_along(axis, first)) for first in firsts]
+        others = [part for part in _ORDER if part not in _MADE_OF.get(axis, (axis,))]
+        offsets = self._offsets(axis)
+        return [[first + offset for offset in offsets] for first in self._spanned_by(others)]
 
-    def _stride(self, axis: str) -> int:
-        return math.prod(self[earlier] for earlier in AXES[: AXES.index(axis)])
+    def _offsets(self, axis: str) -> list[int]:
+        return self._spanned_by(_MADE_OF.get(axis, (axis,)))
+
+    def _spanned_by(self, parts: Sequence[str]) -> list[int]:
+        """In order, the ranks whose index is 0 along all other parts of `_ORDER`."""
+        ranks = [0]
+        for part in parts:
+            stride = self._stride(part)
+            ranks = [index * stride + rank for index in range(getattr(self, part)) for rank in ranks]
+        return ranks
+
+    def _stride(self, part: str) -> int:
+        return math.prod(getattr(self, earlier) for earlier in _ORDER[: _ORDER.index(part)])
 
 
 def accumulation(global_size: int, replicas: int, micro_size: int) -> int:
@@ -119,7 +156,7 @@ def describe_batch(global_size: int, replicas: int, micro_size: int) -> str:
 
 
 def check_layout(parallel: Parallel, config: ModelConfig) -> None:
-    if refusal := config.architecture.refusal(Use(parallel.tensor, parallel.pipeline)):
+    if refusal := config.architecture.refusal(Use(parallel.tensor, parallel.pipeline, expert=parallel.expert)):
         raise InputError(refusal)
     for key, size in config.tensor_limits.items():
         if parallel.tensor > size:
@@ -129,3 +166,12 @@ def check_layout(parallel: Parallel, config: ModelConfig) -> None:
     layers = config.num_hidden_layers
     if parallel.pipeline > layers:
         raise InputError(f"parallel.pipeline is {parallel.pipeline} but the model has {layers} layers; use {layers}")
+    if parallel.expert > (experts := most_expert_ranks(config)):
+        found = (
+            f"a layer has {experts} experts; use that many or fewer" if config.routers else "the model has no experts"
+        )
+        raise InputError(f"parallel.expert is {parallel.expert} but {found}" + "; remove it" * (not config.routers))
+
+
+def most_expert_ranks(config: ModelConfig) -> int:
+    return min((router.experts for router in config.routers), default=1)

@@ -9,9 +9,10 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
+from packtrain.layout.ranks import Layout
 from packtrain_models.config import ModelConfig
 from packtrain_models.family import LayerActivations, Setting
-from packtrain_models.parameters import is_deferrable, new_rows_name
+from packtrain_models.parameters import TensorSpec, is_deferrable, new_rows_name
 from packtrain_models.placement import Position
 
 
@@ -70,34 +71,63 @@ def unlike_tensor_ranks(config: ModelConfig, tp: int) -> list[int]:
 
 
 @functools.lru_cache(maxsize=256)
-def _sizes(config: ModelConfig, tensor: Position) -> dict[str, int]:
-    """The elements that this rank holds of each tensor."""
-    return {name: spec.size_at({"tensor": tensor}) for name, spec in config.parameters.items()}
+def _sizes(config: ModelConfig, tensor: Position, expert: int) -> dict[str, int]:
+    """The elements that this rank holds of each tensor. All that share the experts have room for as many."""
+    return {
+        name: spec.size_at({"tensor": tensor, "expert": Position(expert, 0)})
+        for name, spec in config.parameters.items()
+    }
+
+
+class Held(NamedTuple):
+    """Elements."""
+
+    total: float = 0
+    trained: float = 0
+    slots: float = 0  # of the optimiser
 
 
 class StageWeights(NamedTuple):
-    """Elements on one rank of a pipeline stage."""
+    """On one rank of a pipeline stage."""
 
-    total: int
-    trained: int
-    slots: int  # of the optimiser
-    deferrable: int  # of those that train, the matrices whose gradients the schedule may put off
+    dense: Held  # every replica has these
+    experts: Held  # and these, unless several share them
+    deferrable: int  # of the elements that train, those of the matrices whose gradients the schedule may put off
+
+    @property
+    def whole(self) -> Held:
+        return Held(*map(sum, zip(self.dense, self.experts, strict=True)))
+
+    def partition(self, layout: Layout) -> Held:
+        """What ZeRO leaves the rank of them."""
+        pairs = zip(self.dense, self.experts, strict=True)
+        return Held(*(dense / layout.data + experts / layout.expert_data for dense, experts in pairs))
+
+    def shared(self, layout: Layout) -> Held:
+        """Those that some other replica has too."""
+        return self.whole if layout.expert_data > 1 else self.dense if layout.data > 1 else Held()
+
+
+def stage_weights(config: ModelConfig, layout: Layout, seq_len: int) -> list[StageWeights]:
+    return _stage_weights(config, Position(layout.tensor, 0), layout.expert, layout.pipeline, seq_len)
 
 
 @functools.lru_cache(maxsize=256)
-def stage_weights(config: ModelConfig, tp: int, pp: int, seq_len: int, tensor_rank: int = 0) -> list[StageWeights]:
-    sizes = _sizes(config, Position(tp, tensor_rank))
+def _stage_weights(config: ModelConfig, tensor: Position, expert: int, pp: int, seq_len: int) -> list[StageWeights]:
+    sizes = _sizes(config, tensor, expert)
+
+    def held(specs: list[tuple[int, TensorSpec]]) -> Held:
+        counts = ((size, size * spec.trains, size * len(spec.slots)) for size, spec in specs)
+        return Held(*map(sum, zip(*counts, strict=True)))
+
     stages = []
     for names in stage_tensors(config, pp, seq_len):
-        total = trained = slots = deferrable = 0
-        for name in names:
-            spec = config.parameters[name]
-            size = sizes[name]
-            total += size
-            trained += size * spec.trains
-            slots += size * len(spec.slots)
-            deferrable += size * (spec.trains and is_deferrable(name, spec))
-        stages.append(StageWeights(total, trained, slots, deferrable))
+        specs = {name: (sizes[name], config.parameters[name]) for name in names}
+        dense, experts = (
+            held([each for each in specs.values() if each[1].is_by_expert == kind]) for kind in (False, True)
+        )
+        deferrable = sum(size for name, (size, spec) in specs.items() if spec.trains and is_deferrable(name, spec))
+        stages.append(StageWeights(dense, experts, deferrable))
     return stages
 
 
@@ -120,9 +150,12 @@ class StageRank(NamedTuple):
     in_layers: float  # the most that a pass through the layers has at once, with what the earlier ones keep
     in_layers_deferring: float
     masks: float  # bytes, whatever the tokens
-    matrices: tuple[int, ...]  # the elements in each of a layer's own, from the last to the first
+    # The elements in each of a layer's own matrices and whether they are the experts', from the last to the first.
+    matrices: tuple[tuple[int, bool], ...]
     trained_in_layers: int
     buckets: list[FillingBucket]  # of its layers' matrices, those at which the rank may be fullest
+    experts_filling: int  # the most elements in the experts' own buckets that one layer has open
+    experts_bucket: int  # the largest of those
 
 
 @functools.lru_cache(maxsize=1024)
@@ -132,8 +165,8 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
     tp = setting.tensor.ranks
     for tensor_rank in unlike_tensor_ranks(config, tp):
         on = replace(setting, tensor=Position(tp, tensor_rank))
-        weights = stage_weights(config, tp, pp, on.seq_len, tensor_rank)
-        sizes = _sizes(config, on.tensor)
+        weights = _stage_weights(config, on.tensor, on.expert.ranks, pp, on.seq_len)
+        sizes = _sizes(config, on.tensor, on.expert.ranks)
         for index, numbers in enumerate(stage_layers(config, pp, on.seq_len)):
             layers = _activations(config, on)[numbers.start : numbers.stop]
             before = [0, *itertools.accumulate(layer.kept for layer in layers)]
@@ -142,7 +175,15 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
             deferring = [
                 before[n] + layer.backward_deferring + deferred[-1] - deferred[n + 1] for n, layer in enumerate(layers)
             ]
-            trained = [(layer, size) for layer in numbers for size in _trained_matrices(config, on.tensor)[layer]]
+            trained, of_experts = (
+                [
+                    (layer, size)
+                    for layer in numbers
+                    for size in _trained_matrices(config, on.tensor, on.expert.ranks, kind)[layer]
+                ]
+                for kind in (False, True)
+            )
+            experts_filling, experts_bucket = _expert_buckets(of_experts, bucket_limit)
             matrices = config.architecture.layers[numbers.start if numbers else -1].matrices()
             in_last_matrix = before[-2] + layers[-1].until_first_gradient if layers else 0
             at_each_matrix = [(size, plain[layer - numbers[0]]) for layer, size in trained]
@@ -155,9 +196,14 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
                 in_layers=max(plain, default=0),
                 in_layers_deferring=max(plain + deferring, default=0),
                 masks=max((layer.mask for layer in layers), default=0),
-                matrices=tuple(sum(sizes[name] for name in fused) for fused in reversed(matrices)),
+                matrices=tuple(
+                    (sum(sizes[name] for name in fused), config.parameters[fused[0]].is_by_expert)
+                    for fused in reversed(matrices)
+                ),
                 trained_in_layers=sum(size for _, size in trained),
                 buckets=_fullest_buckets(at_each_matrix, in_last_matrix, bucket_limit),
+                experts_filling=experts_filling,
+                experts_bucket=experts_bucket,
             )
             stages.append(stage)
     return stages
@@ -169,14 +215,14 @@ def _activations(config: ModelConfig, on: Setting) -> list[LayerActivations]:
 
 
 @functools.lru_cache(maxsize=256)
-def _trained_matrices(config: ModelConfig, tensor: Position) -> list[list[int]]:
+def _trained_matrices(config: ModelConfig, tensor: Position, expert: int, by_expert: bool) -> list[list[int]]:
     """For each layer, the size of each of a rank's matrices that train. Projections with one input are one matrix."""
     layers = config.architecture.layers
     first_of_fused = {name: fused[0] for layer in layers for fused in layer.matrices() for name in fused}
-    sizes = _sizes(config, tensor)
+    sizes = _sizes(config, tensor, expert)
     matrices = [Counter[str]() for _ in layers]
     for name, spec in config.parameters.items():
-        if isinstance(spec.layer, int) and len(spec.shape) > 1 and spec.trains:
+        if isinstance(spec.layer, int) and len(spec.shape) > 1 and spec.trains and spec.is_by_expert == by_expert:
             matrices[spec.layer][first_of_fused.get(name, name)] += sizes[name]
     return [list(each.values()) for each in matrices]
 
@@ -199,3 +245,15 @@ def _fullest_buckets(matrices: list[tuple[int, float]], in_last_matrix: float, l
         sizes = size, later[0] if later else None
         fullest[sizes] = max(fullest.get(sizes, 0), activations)
     return [FillingBucket(activations, *sizes) for sizes, activations in fullest.items()]
+
+
+def _expert_buckets(matrices: list[tuple[int, int]], limit: int) -> tuple[int, int]:
+    """As the last two fields of a `StageRank`. `matrices` has the layer and the size of each that trains."""
+    sizes: list[int] = []
+    opened: dict[int, set[int]] = {}
+    for layer, size in matrices:
+        if not sizes or sizes[-1] + size > limit:
+            sizes.append(0)
+        sizes[-1] += size
+        opened.setdefault(layer, set()).add(len(sizes) - 1)
+    return max((sum(sizes[n] for n in numbers) for numbers in opened.values()), default=0), max(sizes, default=0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from packtrain.metrics.fields import objective_metrics
+from packtrain.metrics.fields import expert_metrics, objective_metrics
 from packtrain.metrics.records import Record
 
 _ROWS_UNDER_A_HEADER = 20
@@ -48,7 +48,7 @@ class CompactTable:
             "done": (f"{done:.1%}", 6),
             "left": (_clock(seconds_left), 9),
         }
-        for name in metrics:
+        for name in (*metrics, *expert_metrics(record)):
             wider = cells | {name: (_figure(record[name], ".4g"), max(len(name), 9))}
             cells = wider if sum(width + 1 for _, width in wider.values()) <= self._width else cells
         if self._rows % _ROWS_UNDER_A_HEADER == 0:

@@ -13,7 +13,12 @@ REAL = (
     "time", "loss", "grad_norm", "lr", "loss_scale", "iteration_ms", *(f"{phase}_ms" for phase in PHASES),
     "tokens_per_s", "tokens_per_s_per_device", "tflops_per_device", "mfu", "validation_loss", "validation_perplexity",
 )  # fmt: skip
+OF_EXPERTS = ("balance_loss", "max_expert_load", "idle_experts", "all_to_all_ms")  # only where the model has any
+EXPERT_TOKENS_EVERY = 100  # iterations, since that field may have thousands of numbers
 FIELDS = {
+    *OF_EXPERTS,
+    "expert_tokens",
+    "ep",
     *WHOLE,
     *REAL,
     "skipped",
@@ -30,3 +35,7 @@ FIELDS = {
 def objective_metrics(record: Mapping[str, Any]) -> list[str]:
     """In training. Each is also in a validation, after `validation_`."""
     return [name for name in record if name not in FIELDS and not name.startswith("validation_")]
+
+
+def expert_metrics(record: Mapping[str, Any]) -> list[str]:
+    return [name for name in OF_EXPERTS if name in record]

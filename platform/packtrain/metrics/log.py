@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from packtrain.errors import InputError
 from packtrain.metrics.compact import CompactTable
-from packtrain.metrics.fields import objective_metrics
+from packtrain.metrics.fields import expert_metrics, objective_metrics
 from packtrain.metrics.records import Record
 from packtrain.metrics.terminal import OutputQueue, unbuffered
 from packtrain.text.credentials import redact
@@ -53,7 +53,7 @@ def iteration_line(record: Record, iterations: int) -> str:
         "peak memory (GiB):": f"{record['peak_memory_bytes'] / 2**30:.2f}",
     }
     metrics = objective_metrics(record)
-    fields |= {f"{name.replace('_', ' ')}:": f"{number(name):.4g}" for name in metrics}
+    fields |= {f"{name.replace('_', ' ')}:": f"{number(name):.4g}" for name in (*metrics, *expert_metrics(record))}
     line = f"iteration {record['iteration']}/ {iterations} |" + "".join(f" {k} {v} |" for k, v in fields.items())
     if "validation_loss" in record:
         line += f"\nvalidation after {record['iteration']} | loss: {number('validation_loss'):.6E} |"

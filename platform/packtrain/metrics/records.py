@@ -9,12 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packtrain.layout.ranks import AXES, Layout
+from packtrain.layout.ranks import Layout
 from packtrain.metrics.fields import PHASES
 from packtrain.metrics.rank_figures import rank_fields
 
 Record = dict[str, Any]
-_FIGURES = ("tokens", "trained_tokens", "flops", "iteration_ms", "own_ms", "own_flops", "peak_flops", "peak_memory")
+_FIGURES = (
+    "tokens",
+    "trained_tokens",
+    "flops",
+    "iteration_ms",
+    "own_ms",
+    "own_flops",
+    "peak_flops",
+    "peak_memory",
+    "all_to_all_ms",
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ class RankRecord:
     own_flops: int
     peak_flops: float | None
     peak_memory: int
+    all_to_all_ms: float = 0.0  # a part of the communication
 
 
 def _finite(fields: Record) -> Record:
@@ -71,7 +82,7 @@ def merge(ranks: Sequence[RankRecord]) -> Record:
 
 
 def _merge(parts: Sequence[Part]) -> Record:
-    layout = Layout(**dict(zip(AXES, parts[0].layout, strict=True)))
+    layout = Layout(*parts[0].layout)
     nodes = {node: number for number, node in enumerate(dict.fromkeys(part.node for part in parts))}
     table = np.frombuffer(b"".join(part.figures for part in parts)).reshape(layout.world_size, -1)
     column = dict(zip((*_FIGURES, *PHASES), table.T, strict=True))
@@ -90,11 +101,11 @@ def _merge(parts: Sequence[Part]) -> Record:
         "mfu": flops / float(column["peak_flops"].sum()) if column["peak_flops"].all() else None,
         "peak_memory_bytes": int(column["peak_memory"].max()),
         "world_size": layout.world_size,
-        "tp": layout.tensor,
-        "pp": layout.pipeline,
-        "dp": layout.data,
+        **layout.as_fields(),
         **{f"{phase}_ms": round(float(column[phase].mean()), 3) for phase in PHASES},
     }
+    if "idle_experts" in record:
+        record["all_to_all_ms"] = round(float(column["all_to_all_ms"].mean()), 3)
     times = (1000 * column[key] for key in ("iteration_ms", "compute", "own_ms"))
     places = np.repeat([nodes[part.node] for part in parts], [part.size for part in parts])
     own = np.stack([*times, column["own_flops"], column["tokens"], column["peak_memory"], places]).round()
@@ -130,7 +141,7 @@ class Collator:
         iteration = part.shared["iteration"]
         parts = self._open.setdefault(iteration, {})
         parts[part.first_rank] = part
-        if len(parts) * part.size < math.prod(part.layout):
+        if len(parts) * part.size < Layout(*part.layout).world_size:
             return None
         del self._open[iteration]
         return _merge([parts[rank] for rank in sorted(parts)])

@@ -12,6 +12,7 @@ from packtrain.plugins.user_code import Modules, import_model_code
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
 from packtrain_models.adapters import projections, with_frozen, with_lora, with_new_rows
+from packtrain_models.balancing import with_balance
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.family import Use
@@ -29,9 +30,12 @@ def trained_config(
         seq_len=max(each.data.seq_len for each in recipe.by_phase().values()),
         adds_tokens=config.vocab_size > (config.initial_vocab_size or config.vocab_size),
         starts_from_the_seed=not recipe.model.source,
+        balance=recipe.moe.balance,
     )
     if refusal := config.architecture.refusal(use):
         raise InputError(refusal)
+    if recipe.moe.balance != "none" and not config.routers:
+        raise InputError(f"moe.balance is {recipe.moe.balance}, but this model has no experts; remove it")
     objective = objective or load_objective(recipe.objective)
     key = "lora"
     try:
@@ -47,7 +51,7 @@ def trained_config(
         raise InputError(f"{key}: {error}") from None
     if not any(spec.trains for spec in config.parameters.values()):
         raise InputError("model.freeze leaves nothing to train; remove a glob, or add lora")
-    return config
+    return with_balance(config, recipe.moe.balance)
 
 
 def _checked(model: Model, config: ModelConfig) -> ModelConfig:

@@ -31,6 +31,7 @@ from packtrain.model.trained import trained_config
 from packtrain.node.messages import TRAIN, Launch
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.plugins.optimizers import AdamW, Optimizer, with_slots_of
+from packtrain.preparation.balance import check_balance
 from packtrain.preparation.initial_weights import check_base
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
@@ -61,6 +62,8 @@ class PreparedRun:
         objective = load_objective(recipe.objective)
         config = trained_config(recipe, objective=objective)
         check_layout(recipe.parallel, config)
+        if with_weights:
+            check_balance(recipe, config)
         data = prepare_with_bar(recipe, config, log, tokenizing, objective.pairs)
         config = trained_config(recipe, data.codec.new_ids, objective)
         prepared = cls(recipe, config, known, data, objective=objective, adapter=adapter_folder(recipe.lora))
@@ -128,6 +131,7 @@ class PreparedRun:
             del initial["model.reset_tokens"]
         if recipe.train.exact:
             initial["exact"] = layout.tensor, layout.pipeline, launch.token_multiple, device, precision
+            initial |= {"exact at the expert size": layout.expert} if layout.expert > 1 else {}
         launch = replace(
             launch,
             entry=self.entry,
@@ -205,6 +209,7 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
         **({"model.implementation": config.implementation} if config.implementation != "native" else {}),
         **({"model.code": recipe.model.code} if recipe.model.code else {}),
         "lora.alpha": f"{config.lora_scale} times the rank" if recipe.lora else None,
+        **({"moe.balance": config.balance} if config.balance != "none" else {}),
         "objective.kind": None if objective.kind == "lm" else objective.kind,
         **{f"objective.{key}": value for key, value in objective.arguments.items()},
     }

@@ -21,6 +21,7 @@ CHANGEABLE = (
     *(f"optim.{key}" for key in Optim.model_fields),
     *LENGTH_KEYS,
     "train.skip_spikes",
+    "moe.balance_weight",
 )
 SOURCE_KEY = re.compile(r"data\.sources\.([0-9]{1,6})(?:\.(.+))?")
 
@@ -66,5 +67,6 @@ def refusal(key: str, sources: int) -> str | None:
         return f"unknown key; did you mean {close[0]}?"
     return (
         "a phase cannot set this key. It can set batch.global_size, batch.micro_size, data.seq_len, "
-        "data.sources.N.weight, a new data.sources.N, the keys of optim, train.skip_spikes and the run's length"
+        "data.sources.N.weight, a new data.sources.N, the keys of optim, moe.balance_weight, train.skip_spikes and "
+        "the run's length"
     )

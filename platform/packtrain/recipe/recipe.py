@@ -26,6 +26,7 @@ from packtrain.recipe.sections import (
     Lora,
     Memory,
     Model,
+    Moe,
     Natural,
     ObjectiveSection,
     Optim,
@@ -72,6 +73,7 @@ class Recipe(Section):
     model: Model
     lora: Lora | None = None
     objective: ObjectiveSection = Field(default_factory=ObjectiveSection)
+    moe: Moe = Field(default_factory=Moe)
     data: Data
     batch: Batch = Field(default_factory=Batch)
     parallel: Parallel = Field(default_factory=Parallel)
@@ -87,7 +89,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if self.parallel.replicas[0] > self.largest_batch:
+        if self.parallel.replicas[0] > self.most_useful_replicas:
             raise ValueError(
                 f"parallel.data asks for {self.parallel.replicas[0]} replicas but batch.global_size is "
                 f"{self.largest_batch}; use at most that many, or a larger batch"
@@ -156,6 +158,11 @@ class Recipe(Section):
     @property
     def largest_batch(self) -> int:
         return max(each.batch.global_size for each in self.by_phase().values())
+
+    @property
+    def most_useful_replicas(self) -> int:
+        """Past this many, some would have no rows and hold no expert that is needed."""
+        return self.parallel.in_whole_steps(self.largest_batch)
 
     def sources_by_key(self) -> dict[str, Source]:
         """Every source of training or validation data, under the key that overrides it."""

@@ -280,6 +280,7 @@ class Parallel(Section):
     tensor: Count = 1
     pipeline: Count = 1
     data: Count | tuple[Count, Count] = 1
+    expert: Count = 1
     zero: Literal[0, 1, 2, 3] = 1
     sequence: bool = False
     schedule: Literal["auto", "1f1b"] = "auto"
@@ -291,13 +292,28 @@ class Parallel(Section):
 
     @property
     def replicas(self) -> tuple[int, int]:
-        """The fewest and the most."""
+        """The fewest and the most, which are multiples of `expert`."""
+        fewest, most = self._stated_replicas
+        return self.in_whole_steps(fewest), most - most % self.expert
+
+    @property
+    def _stated_replicas(self) -> tuple[int, int]:
         return self.data if isinstance(self.data, tuple) else (self.data, self.data)
+
+    def in_whole_steps(self, replicas: int) -> int:
+        """Rounded up to a multiple of `expert`."""
+        return replicas + -replicas % self.expert
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:
+        fewest, most = self._stated_replicas
+        if fewest > most:
+            raise ValueError(f"data is {[fewest, most]} but means [min, max]; use {[most, fewest]}")
         if self.replicas[0] > self.replicas[1]:
-            raise ValueError(f"data is {list(self.replicas)} but means [min, max]; use {sorted(self.replicas)}")
+            raise ValueError(
+                f"expert is {self.expert}, so the replicas come in multiples of that, but data is "
+                f"{most if fewest == most else [fewest, most]}; use parallel.data={self.replicas[0]}"
+            )
         if self.pipeline > 1 and self.zero > 1:
             raise ValueError(
                 f"pipeline {self.pipeline} cannot work with zero {self.zero}, which needs each backward pass to follow "
@@ -309,6 +325,21 @@ class Parallel(Section):
 class Memory(Section):
     recompute: Literal["none", "selective", "full"] = "none"
     offload: bool = False
+
+
+class Moe(Section):
+    balance: Literal["none", "sample", "global", "bias"] = "none"
+    balance_weight: NonNegative | None = None
+
+    @property
+    def weight(self) -> float:
+        return 1e-3 if self.balance_weight is None else self.balance_weight
+
+    @model_validator(mode="after")
+    def _no_idle_setting(self) -> Self:
+        if self.balance == "none" and self.balance_weight:
+            raise ValueError("has balance_weight, but balance is none; set moe.balance to sample, global or bias")
+        return self
 
 
 class Optim(Section):

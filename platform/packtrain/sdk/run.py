@@ -158,9 +158,15 @@ class Run:
 
     def resize(self, replicas: int) -> None:
         """Ask the run to go on with this many replicas, or as near to that as the cluster has room for."""
-        most = self.recipe.largest_batch
+        recipe = self.recipe
+        most = recipe.most_useful_replicas
         if isinstance(replicas, bool) or not isinstance(replicas, int) or not 1 <= replicas <= most:
-            raise InputError(f"{replicas!r} replicas cannot share a global batch of {most}; use 1 to {most}")
+            raise InputError(
+                f"{replicas!r} replicas cannot share a global batch of {recipe.largest_batch}; use 1 to {most}"
+            )
+        if replicas % (step := recipe.parallel.expert):
+            nearest = recipe.parallel.in_whole_steps(replicas)
+            raise InputError(f"parallel.expert is {step}, so the replicas come in multiples of that; use {nearest}")
         if (driver := live_driver(self._folder.location)) is None:
             raise InputError(f"{self.dir} is not running; continue it with parallel.data={replicas} instead")
         self._folder.request(driver["token"], replicas=replicas)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import torch_has_cuda
 from packtrain.node.local import describe_node, run_locally
 from packtrain.node.messages import EVALUATE
+from packtrain.preparation.balance import UnexportableBias
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.recipe import Recipe
 from packtrain.sdk.run import Run
@@ -46,7 +48,8 @@ def _model_of(target: str) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]
         template = Path(tokenizer) / "chat_template.jinja"
         data = {"data.seq_len": recipe.data.seq_len, "data.chat_template": str(template) if template.exists() else None}
         exported = model | {"source": tokenizer, "config": {}}
-        yield {"model": model if is_whole else exported, **data}, checkpoint if is_whole else None
+        whole = {"model": model, "moe.balance": recipe.moe.balance}  # the checkpoint has the routers' biases
+        yield (whole | data, checkpoint) if is_whole else ({"model": exported, **data}, None)
 
 
 def _without_dropout(recipe: Recipe) -> dict[str, float]:
@@ -65,7 +68,9 @@ def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str,
         base = {"model": {"preset": "tiny"}, "data": {"sources": [data]}, "train": {"iterations": 1}}
         recipe = Recipe.model_validate(base).override(described).override(overrides).anchored()
         recipe = recipe.override({"data.validation": [dict(source) for source in recipe.data.sources]})
-        prepared = PreparedRun.prepare(recipe.override(_without_dropout(recipe)), log)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UnexportableBias)
+            prepared = PreparedRun.prepare(recipe.override(_without_dropout(recipe)), log)
         parallel = recipe.parallel
         layout = Layout.of(parallel, parallel.replicas[0])
         server = ForkServer("cuda" if recipe.train.device != "cpu" and torch_has_cuda() else "cpu")

@@ -95,7 +95,7 @@ def _compare(tested: RunFolder, reference: RunFolder) -> dict[str, Any]:
                 differences.append({"iteration": iteration, "name": name, "what": what, "error": error})
         if differences:  # from here on everything would differ
             break
-    layout = str(Layout(tensor=ours["tp"], pipeline=ours["pp"], data=ours["dp"]))
+    layout = str(Layout.of_record(ours))
     return {
         "ok": not differences,
         "layout": layout,

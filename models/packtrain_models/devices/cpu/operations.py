@@ -12,6 +12,7 @@ from torch import Tensor
 from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.by_length import attend_by_length, window_mask
 from packtrain_models.devices.cpu.banded_attention import BandedAttention
+from packtrain_models.devices.cpu.experts import expert_rows as expert_rows
 from packtrain_models.devices.cpu.products import add_product_ as add_product_
 from packtrain_models.devices.cpu.products import cpu_is_fast_at
 from packtrain_models.devices.cpu.products import matmul as matmul
@@ -19,6 +20,10 @@ from packtrain_models.devices.sizes import CPU, Device
 
 SIZES: Device = CPU
 _NORM_ROW = 4096
+
+
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    return a.float() @ b.float()
 
 
 def as_repeated_factor(x: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ class _Done(dist.Work):
 
 
 class SharedMemoryGroup(dist.ProcessGroup):
-    """Sums and gathers a slot at a time; all else goes to gloo. Calls finish before they return.
+    """Sums, gathers and exchanges a slot at a time; all else goes to gloo. Calls finish before they return.
 
     A rank writes to its two slots in turn, and tells the others through pipes. It can only come back to a slot after
     all of them have announced the next one, and so have finished reading it. A dead rank shows as a closed pipe.
@@ -38,8 +38,6 @@ class SharedMemoryGroup(dist.ProcessGroup):
         # Inherited, these would enter gloo holding Python's lock, which gloo's threads need to free a tensor.
         for name in ("allgather", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send"):
             setattr(self, name, getattr(gloo, name))
-        for name in ("all_to_all_single", "alltoall_base"):  # the second is its name before torch 2.13
-            setattr(self, name, gloo.alltoall_base)
         memory = os.memfd_create("packtrain-collectives")
         pipes = [os.pipe() for _ in range(size)]
         os.ftruncate(memory, 2 * _SLOT_BYTES)
@@ -70,15 +68,19 @@ class SharedMemoryGroup(dist.ProcessGroup):
                     pieces[self.rank()][row].copy_(piece[row])
             if private is not None:
                 pieces[self.rank()] = piece
-            try:
-                for pipe in self._tell:
-                    os.write(pipe, b".")
-                alive = all(os.read(pipe, 1) for pipe in self._hear)
-            except BrokenPipeError:
-                alive = False
-            if not alive:
-                raise RuntimeError("Connection closed by a rank of this node")
+            self._meet()
             yield slice(start, start + step), pieces
+
+    def _meet(self) -> None:
+        """Returns once every rank has filled its slot."""
+        try:
+            for pipe in self._tell:
+                os.write(pipe, b".")
+            alive = all(os.read(pipe, 1) for pipe in self._hear)
+        except BrokenPipeError:
+            alive = False
+        if not alive:
+            raise RuntimeError("Connection closed by a rank of this node")
 
     def allreduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
         if opts.reduceOp != dist.ReduceOp.SUM or not tensors[0].is_contiguous():
@@ -106,7 +108,35 @@ class SharedMemoryGroup(dist.ProcessGroup):
                     rows[rank, columns] = piece[0]
         return _Done()
 
+    def all_to_all_single(
+        self, out: Tensor, x: Tensor, out_sizes: list[int], x_sizes: list[int], opts: Any = None
+    ) -> dist.Work:
+        """Each rank's slot has a stretch for every other rank."""
+        rank = self.rank()
+        size = self.size()
+        sent, received = (
+            [part.view(-1) for part in whole.detach().split(sizes or [len(whole) // size] * size)]
+            for whole, sizes in ((x, x_sizes), (out, out_sizes))
+        )
+        received[rank].copy_(sent[rank])
+        others = [other for other in range(size) if other != rank]
+        longest = torch.empty(size, dtype=torch.int64)
+        self.all_gather_single(longest, torch.tensor([max(len(sent[other]) for other in others)]))
+        step = _SLOT_BYTES // (size * x.element_size())
+        for start in range(0, int(longest.max()), step):
+            self._turn = 1 - self._turn
+            slots = [each[self._turn].view(x.dtype) for each in self._slots]
+            for other in others:
+                piece = sent[other][start : start + step]
+                slots[rank][other * step :][: len(piece)].copy_(piece)
+            self._meet()
+            for other in others:
+                piece = received[other][start : start + step]
+                piece.copy_(slots[other][rank * step :][: len(piece)])
+        return _Done()
+
     # Their names before torch 2.13.
+    alltoall_base: Any = all_to_all_single
     _reduce_scatter_base: Any = reduce_scatter_single
     _allgather_base: Any = all_gather_single
 

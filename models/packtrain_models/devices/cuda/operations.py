@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from packtrain_models.devices.cuda.attention import attend as attend
+from packtrain_models.devices.cuda.experts import expert_rows as expert_rows
 from packtrain_models.devices.sizes import CUDA, Device
 
 SIZES: Device = CUDA
@@ -22,6 +23,10 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: b
     if total.dtype == a.dtype:
         return total.addmm_(a, b, beta=beta, alpha=alpha)
     return torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, alpha=alpha, out=total)
+
+
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    return add_product_(a.new_empty(len(a), b.shape[1], dtype=torch.float32), a, b, 1.0, overwrite=True)
 
 
 def as_repeated_factor(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ Conditions = dict[str, Any]
 _LIBRARIES = ("torch", "deepspeed")
 # Raise it with any change to Packtrain that gives an exact run other bits. A test in `tests/released/` pins those.
 NUMERICS_VERSION = 1
-_BEFORE_IT_WAS_STORED = {"the version of Packtrain's numerics": 1}
+_BEFORE_IT_WAS_STORED = {"the version of Packtrain's numerics": 1, "parallel.expert": 1}
 
 
 def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditions | None:
@@ -31,6 +31,7 @@ def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditio
         "parallel.tensor": launch.layout.tensor,
         "the MLP's split": _uneven_mlp_split(launch),
         "parallel.pipeline": launch.layout.pipeline,
+        "parallel.expert": launch.layout.expert,
         "parallel.sequence": launch.token_multiple > 1,
         "the version of Packtrain's numerics": NUMERICS_VERSION,
         "memory.offload": recipe.memory.offload,

@@ -73,7 +73,7 @@ class GenerationLog:
         )
         if iteration:
             text += f"\ncontinuing from the {self._source} of iteration {iteration}"
-        details = {"tp": layout.tensor, "pp": layout.pipeline, "dp": layout.data, "zero": recipe.parallel.zero}
+        details = layout.as_fields() | {"zero": recipe.parallel.zero}
         self._events.add("layout", text, iteration=iteration + 1, ranks=ranks, source=self._source, **details)
 
     def scored(self, done: int, total: int) -> None:

@@ -14,7 +14,7 @@ import pyarrow.compute
 import pyarrow.json
 
 from packtrain.data.order.shuffling import scramble
-from packtrain.metrics.fields import REAL, WHOLE, objective_metrics
+from packtrain.metrics.fields import REAL, WHOLE, expert_metrics, objective_metrics
 from packtrain.runs.records.growing_file import Contents
 from packtrain.runs.records.journal import last_line
 from packtrain.storage.location import Location
@@ -73,7 +73,7 @@ class Sampled:
 
 def _schema(metrics: Location) -> pa.Schema:
     last = last_line(metrics) or {}
-    own = [*objective_metrics(last), *(["pairs"] if "pairs" in last else [])]
+    own = [*objective_metrics(last), *expert_metrics(last), *(["pairs"] if "pairs" in last else [])]
     return pa.schema([*SCHEMA, *((each + name, pa.float64()) for name in own for each in ("", "validation_"))])
 
 

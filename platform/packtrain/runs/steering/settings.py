@@ -24,7 +24,7 @@ def timeline(recipe: Recipe) -> Timeline:
 
 def top_settings(recipe: Recipe) -> Settings:
     """Whatever its phases say."""
-    values = dotted(recipe.model_dump(mode="json", include={"batch", "optim", "train"}))
+    values = dotted(recipe.model_dump(mode="json", include={"batch", "optim", "train", "moe"}))
     values["data.seq_len"] = recipe.data.seq_len
     settings: Settings = {key: values[key] for key in CHANGEABLE if key not in LENGTH_KEYS}
     settings[LENGTH] = next((key, values[key]) for key in LENGTH_KEYS if values[key])

@@ -18,7 +18,7 @@ _PHASES = {
     "communication": (
         "waiting for other ranks",
         ("parallel.tensor", "parallel.pipeline", "parallel.data", "parallel.zero", "parallel.sequence",
-         "batch.global_size"),
+         "parallel.expert", "batch.global_size"),
     ),
     "optimizer": ("the optimiser's step", ("memory.offload", "parallel.zero", "parallel.data", "batch.global_size")),
     "saving": ("saving", ("checkpoint.every", "checkpoint.snapshot_budget")),
@@ -28,6 +28,7 @@ _PHASES = {
 _COSTS = {
     "parallel.tensor": "tensor parallelism exchanges activations four times a layer, and makes each product smaller",
     "parallel.pipeline": "a pipeline's stages stand idle while it fills and empties",
+    "parallel.expert": "tokens travel to their experts and back in every sparse layer, and wait for the busiest rank",
     "parallel.zero": "ZeRO-2 and 3 exchange gradients, and ZeRO-3 weights too, for every micro-batch",
 }
 

@@ -49,6 +49,7 @@ _ARGUMENTS = {
     "micro_batch_size": "batch.micro_size",
     "tensor_model_parallel_size": "parallel.tensor",
     "pipeline_model_parallel_size": "parallel.pipeline",
+    "expert_model_parallel_size": "parallel.expert",
     "data_parallel_size": "parallel.data",
     "context_parallel_size": "context_parallel_size",
     "ds_sequence_parallel_size": "ds_sequence_parallel_size",

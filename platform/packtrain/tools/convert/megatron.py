@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
 from packtrain.errors import InputError
+from packtrain.tools.convert import megatron_experts
 from packtrain.tools.convert.conversion import Conversion, Note, Setting, Table
 from packtrain.tools.convert.shell import UNKNOWN, Script
 
@@ -14,6 +16,7 @@ TABLE = Table(
     same={
         "--tensor-model-parallel-size": "parallel.tensor",
         "--pipeline-model-parallel-size": "parallel.pipeline",
+        "--expert-model-parallel-size": "parallel.expert",
         "--global-batch-size": "batch.global_size",
         "--micro-batch-size": "batch.micro_size",
         "--seq-length": "data.seq_len",
@@ -61,6 +64,7 @@ TABLE = Table(
         **dict.fromkeys(("--adam-beta1", "--adam-beta2"), "optim.betas"),
         **dict.fromkeys(("--bf16", "--fp16"), "train.precision"),
         "--tensorboard-dir": "track.tensorboard",
+        **megatron_experts.WORKED_OUT,
     },
     no_effect="""
         --swiglu --RMSNorm --normalization --disable-bias-linear --use-rotary-position-embeddings
@@ -70,6 +74,8 @@ TABLE = Table(
         --num-workers --data-cache-path --tokenizer-type --make-vocab-size-divisible-by --no-load-* --ckpt-format
         --override-opt-param-scheduler --recompute-method --recompute-num-layers --use-mcore-models --transformer-impl
         --num-layers-per-virtual-pipeline-stage --attention-softmax-in-fp32 --accumulate-allreduce-grads-in-fp32
+        --moe-grouped-gemm --moe-token-dispatcher-type --moe-router-dtype --moe-shared-expert-overlap
+        --moe-enable-deepep --moe-per-layer-logging
     """.split(),  # noqa: SIM905
 )
 _DEFAULTS = {"seed": 1234, "optim.weight_decay": 0.01, "model.config.rms_norm_eps": 1e-5}
@@ -98,7 +104,7 @@ def convert_script(text: str, file: str, devices: int | None) -> Conversion:
             it.note("to do", name, f"it needs {', '.join(lacking)}, which cannot be told without running the script")
             del it.settings[name]
     it.take_the_same()
-    for part in (_model, _data, _schedule):
+    for part in (_model, megatron_experts.convert_experts, _data, _schedule):
         part(it)
     _layout(it, devices)
     return it
@@ -217,6 +223,11 @@ def _layout(it: Conversion, devices: int | None) -> None:
     if not devices:
         it.note("to do", "--nproc-per-node", "the script does not tell its GPUs; set parallel.data, or give --devices")
     it.keys["parallel.data"] = max((devices or 1) // (group or 1), 1)
+    if isinstance(expert := it.keys.get("parallel.expert"), int) and expert > 0 and it.keys["parallel.data"] % expert:
+        size = it.keys["parallel.expert"] = math.gcd(expert, it.keys["parallel.data"])
+        it.note(
+            "to do", "--expert-model-parallel-size", f"it must divide parallel.data here, so {size} stands in for it"
+        )
     it.keys["parallel.sequence"] = "--sequence-parallel" in it
     it.keys["parallel.zero"] = int("--use-distributed-optimizer" in it or "--overlapped-distributed-optimizer" in it)
     it.keys.setdefault("batch.global_size", it.number("--micro-batch-size", 1) * it.keys["parallel.data"])

@@ -17,7 +17,7 @@ from packtrain.layout.memory import (
     rank_memory,
     surely_needed,
 )
-from packtrain.layout.ranks import Layout, check_layout
+from packtrain.layout.ranks import Layout, check_layout, most_expert_ranks
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Memory, Parallel
@@ -26,6 +26,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.family import Use
 from packtrain_models.placement import even_split
+from packtrain_models.routing import IMBALANCE
 
 MOST_DEVICES = 1 << 20
 _MICRO_SIZES = (1, 2, 4, 8, 16, 32)
@@ -97,7 +98,7 @@ def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hard
     tokens = recipe.batch.global_size * seq_len
     rate = tokens / time.total / layout.world_size
     settings = {
-        **{f"parallel.{axis}": size for axis, size in layout.items()},
+        **{f"parallel.{axis}": size for axis, size in layout.items() if axis != "expert" or config.routers},
         "parallel.zero": recipe.parallel.zero,
         "parallel.sequence": recipe.parallel.sequence,
         "memory.recompute": recipe.memory.recompute,
@@ -113,6 +114,7 @@ def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hard
         "memory_bytes": vars(memory) | {"runtime": runtime, "total": memory.total + runtime},
         "needed_bytes": surely_needed(memory.total, on.device),
         "deferred_micro_batches": deferred,
+        "expert_imbalance": IMBALANCE if layout.expert > 1 else None,
         "seconds": vars(time) | {"total": time.total},
         "tokens_per_s": rate * layout.world_size,
         "tokens_per_s_per_device": rate,
@@ -124,7 +126,7 @@ def own_layout(recipe: Recipe, config: ModelConfig, on: Hardware) -> Layout:
     """The recipe's, with as many replicas as there is room for, or else its fewest."""
     parallel = recipe.parallel
     check_layout(parallel, config)
-    replicas = min(parallel.replicas[1], max(_room(parallel, on), parallel.replicas[0]), recipe.largest_batch)
+    replicas = min(parallel.replicas[1], max(_room(parallel, on), parallel.replicas[0]), recipe.most_useful_replicas)
     return Layout.of(parallel, replicas)
 
 
@@ -136,7 +138,8 @@ def fullest_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardw
 
 
 def _room(parallel: Parallel, on: Hardware) -> int:
-    return on.nodes * (on.per_node // parallel.tensor) // parallel.pipeline
+    replicas = on.nodes * (on.per_node // parallel.tensor) // parallel.pipeline
+    return replicas - replicas % parallel.expert
 
 
 def as_written(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, Any] | None:
@@ -198,24 +201,33 @@ def _candidates(
     """Each layout with each of its settings, at rising micro-batch sizes. A phase with a size of its own keeps it."""
     first = phases[1]
     largest_batch = max(each.batch.global_size for each in phases.values())
+    for layout in _layouts(config, on, largest_batch):
+        rows = len(even_split(first.batch.global_size, layout.data, 0))
+        stages = (1, 2, 3) if layout.pipeline == 1 and layout.data > 1 else (1,)
+        for zero, sequence, recompute in itertools.product(stages, {False, layout.tensor > 1}, recomputations):
+            if zero == 3 and first.train.exact:
+                continue
+            parallel = first.parallel.model_copy(update={**layout, "zero": zero, "sequence": sequence})
+            memory = Memory(recompute=recompute, offload=offload)  # type: ignore[arg-type]
+            sizes = [size for size in micro_sizes if size <= rows]
+            yield layout, map(functools.partial(_variant, phases, {"parallel": parallel, "memory": memory}), sizes)
+
+
+def _layouts(config: ModelConfig, on: Hardware, largest_batch: int) -> Iterator[Layout]:
     widest = min(on.per_node, *config.tensor_limits.values())
-    for tp in (size for size in range(1, widest + 1) if on.per_node % size == 0):
+    for tp in _divisors(on.per_node, widest):
         groups = on.nodes * on.per_node // tp
         for pp in range(1, min(groups, config.num_hidden_layers, _MOST_STAGES) + 1):
-            layout = Layout(tensor=tp, pipeline=pp, data=min(groups // pp, largest_batch))
             if groups % pp > groups // 16:  # it would leave too many devices idle
                 continue
-            if config.architecture.refusal(Use(tp, pp)):
-                continue
-            rows = len(even_split(first.batch.global_size, layout.data, 0))
-            stages = (1, 2, 3) if pp == 1 and layout.data > 1 else (1,)
-            for zero, sequence, recompute in itertools.product(stages, {False, tp > 1}, recomputations):
-                if zero == 3 and first.train.exact:
-                    continue
-                parallel = first.parallel.model_copy(update={**layout, "zero": zero, "sequence": sequence})
-                memory = Memory(recompute=recompute, offload=offload)  # type: ignore[arg-type]
-                sizes = [size for size in micro_sizes if size <= rows]
-                yield layout, map(functools.partial(_variant, phases, {"parallel": parallel, "memory": memory}), sizes)
+            for expert in _divisors(groups // pp, most_expert_ranks(config)):
+                if not config.architecture.refusal(Use(tp, pp, expert=expert)):
+                    replicas = min(groups // pp, largest_batch + -largest_batch % expert)
+                    yield Layout(tensor=tp, pipeline=pp, data=replicas, expert=expert)
+
+
+def _divisors(number: int, largest: int) -> list[int]:
+    return [size for size in range(1, min(number, largest) + 1) if number % size == 0]
 
 
 def _variant(phases: dict[int, Recipe], sections: dict[str, Any], micro_size: int) -> dict[int, Recipe]:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,17 +17,19 @@ from packtrain.layout.devices import auto_precision
 from packtrain.layout.gpus import Gpu
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.ranks import Layout, accumulation
-from packtrain.layout.stages import stage_layers, stage_weights
+from packtrain.layout.stages import Held, stage_layers, stage_weights
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.family import Setting
-from packtrain_models.placement import even_split
+from packtrain_models.placement import Position, even_split
 
 _OF_RATED = 0.8  # the share of a memory's or a link's rated bandwidth that real transfers get
 _NEVER_HIDDEN = 0.15  # of traffic that overlaps computing: its kernels take processors, and its end sticks out
 _HOST_LINK = 20e9  # bytes/s, for an offloaded optimiser
 _HOST_ADAM = 0.5e9  # parameters/s
+_DRAINED = 0.2  # of a layer's Python, the share for which the device idles after the host has waited for it
+_BUSIEST = 1.1  # the rank with the most popular experts, against the mean, which all others wait for; assumed
 _MASKED_KEYS = 96  # attention works in blocks, so each query is also multiplied by some keys that come after it
 
 
@@ -137,6 +140,7 @@ class IterationTime:
     pipeline_communication: float
     bubble: float
     optimizer: float
+    expert_communication: float
 
     @property
     def total(self) -> float:
@@ -153,21 +157,21 @@ def iteration_time(
     seq_len = recipe.data.seq_len
     steps = accumulation(recipe.batch.global_size, layout.data, micro)
     tokens = len(even_split(recipe.batch.global_size, layout.data, 0)) * seq_len / steps
-    layer, head = _passes(recipe, config, tp, tokens, on)
+    layer, head = _passes(recipe, config, layout, tokens, on)
+    expert_chunks = DEVICES[on.device].expert_chunks
     stages = []
     weight_passes = []
-    counts = zip(
-        stage_layers(config, layout.pipeline, seq_len), stage_weights(config, tp, layout.pipeline, seq_len), strict=True
-    )
-    for stage, (layers, held) in enumerate(counts):
-        weights = held.trained
+    all_held = stage_weights(config, layout, seq_len)
+    for stage, (layers, held) in enumerate(zip(stage_layers(config, layout.pipeline, seq_len), all_held, strict=True)):
+        weights = held.whole.trained
         weight_passes.append(2 * tokens * held.deferrable / on.matmul)
         # From ZeRO-2 on, each micro-batch's part is added to the total. A CPU adds 16-bit products separately.
         adding = (12 / layout.data if zero > 1 and layout.data > 1 else 0) + (0 if cuda or width == 4 else width + 8)
         adding += (56 if cuda else 24) * recipe.train.exact  # cutting to the grid, and adding in 64 bits
+        grouped = (2 * width + 8) * held.experts.trained * cuda * (expert_chunks if layout.expert > 1 else 1)
         output = head if stage == layout.pipeline - 1 else 0
-        stages.append((len(layers) * layer + output + weights * adding / on.bandwidth, len(layers), weights))
-    (compute, depth, _), weights = max(stages), max(each[2] for each in stages)
+        stages.append((len(layers) * layer + output + (weights * adding + grouped) / on.bandwidth, len(layers)))
+    compute, depth = max(stages)
 
     def gather(size: float, ranks: int, rate: float) -> float:
         """Or a reduce-scatter; an all-reduce is one of each."""
@@ -184,9 +188,16 @@ def iteration_time(
     one_node = layout.world_size <= on.per_node
     # Each rank of a group has a ring of its own, and the rings share their node's network.
     across = on.link if one_node else min(on.link, on.network / min(layout.replica_size, on.per_node))
-    gathered = max(each.total for each in stage_weights(config, tp, layout.pipeline, seq_len)) if zero == 3 else weights
-    scatter = gather(weights * (8 if recipe.train.exact else 4), layout.data, across)
-    spread = gather(gathered * width, layout.data, across)
+
+    def between_replicas(elements: Callable[[Held], float], size: int) -> float:
+        return max(
+            gather(elements(each.dense) * size, layout.data, across)
+            + gather(elements(each.experts) * size, layout.expert_data, across) * bool(config.routers)
+            for each in all_held
+        )
+
+    scatter = between_replicas(lambda held: held.trained, 8 if recipe.train.exact else 4)
+    spread = between_replicas(lambda held: held.total if zero == 3 else held.trained, width)
 
     def exposed(traffic: float, beside: float) -> float:
         return max(_NEVER_HIDDEN * traffic, traffic - beside) if cuda or not one_node else traffic
@@ -201,20 +212,36 @@ def iteration_time(
     }[zero]
     sent = tokens * hidden * width / (tp if recipe.parallel.sequence else 1)
     pipeline = 2 * (sent / across + on.latency) if layout.pipeline > 1 else 0.0
-    part = weights / layout.data if zero else weights
+    part = max((each.partition(layout) if zero else each.whole).trained for each in all_held)
     optimizer = (36 + (0 if width == 4 else 4 + width)) * part / on.bandwidth  # the norm, the fused step and the cast
     if recipe.memory.offload and cuda:
         optimizer = part * (8 / _HOST_LINK + 1 / _HOST_ADAM)
     bubble = sum(each[0] for each in stages) - compute + (layout.pipeline - 1) * (tensor + pipeline)
     if deferred:  # the last stage's waiting products leave the critical path, and one of each stage in between
         bubble -= min(sum(weight_passes[1:-1]) + deferred * weight_passes[-1], 2 / 3 * bubble)
-    return IterationTime(steps * compute, steps * tensor, data, steps * pipeline, bubble, optimizer)
+    expert = _all_to_all(recipe, config, layout, tokens, on) * depth / config.num_hidden_layers
+    return IterationTime(steps * compute, steps * tensor, data, steps * pipeline, bubble, optimizer, steps * expert)
+
+
+def _all_to_all(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, on: Hardware) -> float:
+    """For a micro-batch through all layers. Only the first chunk's way out and the last one's way back are exposed."""
+    if layout.expert == 1:
+        return 0.0
+    on_one_node = layout.tensor * layout.expert <= on.per_node
+    rate = on.link if on_one_node else min(on.link, on.network / on.per_node)
+    rows = sum(router.assumed_traffic(Position(layout.expert, 0)).sent for router in config.routers)
+    each_way = tokens * rows * (1 - 1 / layout.expert) * config.hidden_size * BYTES_PER_VALUE[on.precision] / rate
+    chunks = DEVICES[on.device].expert_chunks
+    exposed = (1 + (chunks - 1) * _NEVER_HIDDEN) / chunks
+    ways = 6 if recipe.memory.recompute == "full" else 4
+    return ways * each_way * exposed + len(config.routers) * (ways * on.latency + _DRAINED * on.layer_overhead)
 
 
 class _MeanLayer(NamedTuple):
     """The work of a group's first rank for each token, as the mean over the layers."""
 
-    matrices: dict[tuple[int, int], float]  # how many there are of each shape
+    # How many there are that a token is multiplied by: by their shape, and the share of the tokens that each gets.
+    matrices: dict[tuple[int, int, float], float]
     attention: float  # the keys that a query meets, twice, times the queries' columns
     elementwise: float  # values read and written
     product_passes: float  # 1 if everything trains: frozen weights get no gradient
@@ -224,11 +251,17 @@ class _MeanLayer(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def _mean_layer(config: ModelConfig, on: Setting) -> _MeanLayer:
     layers = config.architecture.layers
-    matrices = Counter[tuple[int, int]]()
+    matrices = defaultdict[tuple[int, int, float], float](float)
     for fused in (fused for layer in layers for fused in layer.matrices()):
-        shapes = [config.parameters[name].shape_at(on.place) for name in fused]
+        spec = config.parameters[fused[0]]
+        shapes = [config.parameters[name].shape_at({"tensor": on.tensor}) for name in fused]
         rows = sum(math.prod(shape[:-1]) for shape in shapes)
-        matrices[max(round(rows * config.parameters[fused[0]].used_share), 1), shapes[0][-1]] += 1
+        if spec.is_by_expert:
+            used = spec.used_share * spec.shape[0] * (_BUSIEST if on.expert.ranks > 1 else 1)
+            share = spec.used_share * on.expert.ranks / (on.device.expert_chunks if on.expert.ranks > 1 else 1)
+            matrices[rows // spec.shape[0], shapes[0][-1], share] += used
+        else:
+            matrices[max(round(rows * spec.used_share), 1), shapes[0][-1], 1] += 1
     attention = 0.0
     for work in (work for layer in layers for work in layer.attention):
         columns = len(even_split(work.heads, *on.tensor)) * work.head_dim
@@ -243,22 +276,22 @@ def _mean_layer(config: ModelConfig, on: Setting) -> _MeanLayer:
     )
 
 
-def _passes(recipe: Recipe, config: ModelConfig, tp: int, tokens: float, on: Hardware) -> tuple[float, float]:
+def _passes(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, on: Hardware) -> tuple[float, float]:
     """Seconds for a micro-batch's forward and backward pass through one layer, and through the output layer."""
     hidden = config.hidden_size
     width = BYTES_PER_VALUE[on.precision]
     fused = recipe.train.compiles_on(on.device)
-    mean = _mean_layer(config, setting_of(recipe, tp, on.device, width))
+    mean = _mean_layer(config, setting_of(recipe, layout, on.device, width))
 
-    def products(rows: float, columns: float) -> float:
-        return 6 * tokens * rows * columns / on.matmul * (1 + on.edge * (1 / tokens + 1 / rows + 1 / columns))
+    def products(rows: float, columns: float, share: float = 1) -> float:
+        return 6 * tokens * rows * columns / on.matmul * (1 + on.edge * (1 / (tokens * share) + 1 / rows + 1 / columns))
 
     linear = mean.product_passes * sum(count * products(*shape) for shape, count in mean.matrices.items())
     attention = 6 * tokens * mean.attention / on.attention
     value_bytes = width if fused else 10 if width == 4 else 6  # unfused, 16-bit values go by way of fp32
     elementwise = tokens * mean.elementwise * value_bytes / on.bandwidth
     if recipe.lora:  # its thin products read and write the projections' inputs and outputs four more times
-        sides = sum(count * sum(shape) for shape, count in mean.matrices.items())
+        sides = sum(count * sum(shape[:2]) for shape, count in mean.matrices.items())
         elementwise += 4 * tokens * sides * width / on.bandwidth
     layer = linear + (attention + elementwise) * mean.other_passes
     if recipe.memory.recompute == "full":
@@ -266,7 +299,7 @@ def _passes(recipe: Recipe, config: ModelConfig, tp: int, tokens: float, on: Har
     if recipe.memory.recompute == "selective" or recipe.lora:
         layer += elementwise / 4
     layer = max(layer, on.layer_overhead) if on.device == "cuda" else layer + on.layer_overhead
-    vocabulary = config.vocab_size / tp
+    vocabulary = config.vocab_size / layout.tensor
     scoring = 3 * width if fused else 12 if on.device == "cpu" else 44  # on a CPU the blocks stay in the cache
     output_passes = 2 + config.output_trains + (recipe.objective.kind != "lm")  # others compute the logits again
     return layer, products(hidden, vocabulary) * output_passes / 3 + tokens * vocabulary * scoring / on.bandwidth

@@ -37,12 +37,17 @@ _TITLES = {
     "tokens_per_s_per_device": "Tokens/s for each device",
     "world_size": "Devices",
 }
+_EXPERT_TITLES = {
+    "balance_loss": "Balancing loss",
+    "max_expert_load": "The busiest expert's load, against the mean",
+    "all_to_all_ms": "Waiting for the all-to-all, ms",
+}
 Chart = dict[str, Any]
 
 
 def page(folders: Mapping[str, RunFolder]) -> str:
     runs = {name: load(folder) for name, folder in folders.items()}
-    charts = [*_curves(runs), *_source_curves(runs), *_shares(runs), *_ranks(runs)]
+    charts = [*_curves(runs), *_source_curves(runs), *_expert_loads(runs), *_shares(runs), *_ranks(runs)]
     tables = {
         title: {
             key: [each.get(key, "") for each in described] for key in dict.fromkeys(k for d in described for k in d)
@@ -68,7 +73,12 @@ def _coloured(runs: Mapping[str, RunData]) -> Iterator[tuple[str, RunData, str]]
 
 
 def _curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
-    own = {key: key.replace("_", " ").capitalize() for run in runs.values() for key in run.curves if key not in _TITLES}
+    own = {
+        key: _EXPERT_TITLES.get(key) or key.replace("_", " ").capitalize()
+        for run in runs.values()
+        for key in run.curves
+        if key not in _TITLES
+    }
     for key, title in (_TITLES | own).items():
         traces = [
             _line(name, curve, colour, "hv" if key == "world_size" else "linear")
@@ -102,6 +112,23 @@ def _source_curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
             "traces": traces,
             "layout": {"xaxis": {"title": {"text": "tokens"}}},
         }
+
+
+def _expert_loads(runs: Mapping[str, RunData]) -> Iterator[Chart]:
+    for number, (name, run) in enumerate(runs.items()):
+        if load := run.experts:
+            trace = {
+                "type": "heatmap",
+                "y": list(map(_label, load.by_layer)),
+                "z": list(load.by_layer.values()),
+                "zmin": 0,
+                "zmax": 2,
+                "colorscale": [[0, "#2563eb"], [0.5, "#f8fafc"], [1, "#dc2626"]],
+                "hovertemplate": "layer %{y}, expert %{x}: %{z:.2f}x the mean<extra></extra>",
+            }
+            axes = {"xaxis": {"title": {"text": "expert"}}, "yaxis": {"title": {"text": "layer"}, "type": "category"}}
+            title = f"Load by layer and expert, in iteration {load.iteration:,}" + f" of {name}" * (len(runs) > 1)
+            yield {"id": f"expert_load_{number}", "title": title, "traces": [trace], "layout": axes}
 
 
 def _line(name: str, curve: Curve, colour: str, shape: str = "linear") -> Chart:

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.metrics.fields import FIELDS, PHASES
+from packtrain.layout.ranks import Layout
+from packtrain.metrics.fields import EXPERT_TOKENS_EVERY, FIELDS, OF_EXPERTS, PHASES
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.history import OF_A_SOURCE, Sampled, source_column
@@ -39,6 +40,12 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class ExpertLoad:
+    iteration: int
+    by_layer: dict[str, list[float]]  # each expert's tokens, as a multiple of the layer's mean
+
+
+@dataclass(frozen=True)
 class RunData:
     curves: dict[str, Curve]
     sources: dict[str, dict[str, Curve]]  # by name
@@ -49,6 +56,7 @@ class RunData:
     summary: dict[str, str]
     environment: dict[str, Any]
     settings: dict[str, Any]
+    experts: ExpertLoad | None
 
 
 def thinned(values: np.ndarray, places: np.ndarray | None = None, buckets: int = BUCKETS) -> np.ndarray:
@@ -88,7 +96,7 @@ class _History:
         drivers = np.searchsorted(self._starts, times, "right") - 1
         np.maximum.at(self.last_times, drivers[drivers >= 0], times[drivers >= 0])
         for key, values in column.items():
-            if key in CURVES or key not in FIELDS:
+            if key in (*CURVES, *OF_EXPERTS) or key not in FIELDS:
                 shown = self.sums[key] + np.nancumsum(values) if key.endswith("/tokens") else values
                 points = np.hstack([self.points.get(key, np.zeros((3, 0))), [tokens, iterations, shown]])
                 is_many = points.shape[1] > 32 * BUCKETS
@@ -138,9 +146,16 @@ def load(folder: RunFolder) -> RunData:
         summary["iterations without a record"] = f"{missing:,}; their tokens are estimated"
     phases = {phase: history.sums[f"{phase}_ms"] / 1000 for phase in PHASES}
     shown = marks[:: -(-len(marks) // MOST_MARKS) or 1]
-    return RunData(
-        curves, sources, shown, phases, wall, _ranks(folder), summary, read_environment(folder), read_settings(folder)
-    )
+    described = read_environment(folder), read_settings(folder)
+    return RunData(curves, sources, shown, phases, wall, _ranks(folder), summary, *described, _expert_load(folder))
+
+
+def _expert_load(folder: RunFolder) -> ExpertLoad | None:
+    for record in reversed(last_lines(folder.metrics, 2 * EXPERT_TOKENS_EVERY)):  # the last one may have been skipped
+        if layers := record.get("expert_tokens"):
+            loads = {layer: (np.array(counts) / np.mean(counts)).round(3).tolist() for layer, counts in layers.items()}
+            return ExpertLoad(record["iteration"], loads)
+    return None
 
 
 def _incidents(events: list[dict[str, Any]]) -> list[tuple[str, int, str]]:
@@ -160,7 +175,7 @@ def _incidents(events: list[dict[str, Any]]) -> list[tuple[str, int, str]]:
             found.append(("rollback", iteration, f"what came after is in {event['path']}"))
         elif event["event"] == "layout":
             before = shape
-            shape = f"TP{event.get('tp')} x PP{event.get('pp')} x DP{event.get('dp')}"
+            shape = str(Layout.of_record(event))
             if before not in ("", shape):
                 found.append(("resize", iteration, f"from {before} to {shape}"))
     # A new driver may train an iteration again, and then tells of its phase or its spike again.

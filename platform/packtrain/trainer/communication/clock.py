@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from packtrain.metrics.fields import PHASES
 from packtrain_models.layers.model import ModelShard
 
+ALL_TO_ALL = "all-to-all"  # the part of the communication that is a wait for the experts' tokens
+
 
 class Clock:
     """On a GPU each mark is an event in the stream, which the device reaches some time after the host has set it."""
@@ -65,14 +67,14 @@ class Clock:
             self._marks.append((phase, self._now()))
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
+    def waiting(self, phase: str = "communication") -> Iterator[None]:
         """Counts the time within it as a wait for other ranks."""
         self.mark("compute")
         before = self.is_waiting
         self.is_waiting = True
         yield
         self.is_waiting = before
-        self.mark("communication")
+        self.mark(phase)
 
     def read(self, values: Tensor) -> list[float]:
         """Wait for the device, which has then reached every mark."""
@@ -83,20 +85,24 @@ class Clock:
         """The phase that a GPU is in, or None if it has reached every mark. Any thread may ask."""
         marks = self._marks[:] if self._on_gpu else []
         pending = bisect.bisect(marks, False, key=lambda mark: not mark[1].query())
-        return marks[pending][0] if pending < len(marks) else None
+        phase = marks[pending][0] if pending < len(marks) else None
+        return "communication" if phase == ALL_TO_ALL else phase
 
     def lap(self) -> dict[str, Any]:
         """The timing fields of a RankRecord. What a GPU was given since the last `read` counts towards the next lap."""
         reached = self._reached if self._on_gpu else len(self._marks)
-        phases = dict.fromkeys(PHASES, 0.0)
+        phases = dict.fromkeys((*PHASES, ALL_TO_ALL), 0.0)
         for (_, start), (phase, end) in itertools.pairwise(self._marks[:reached]):
             phases[phase] += self._between(start, end)
+        all_to_all = phases.pop(ALL_TO_ALL)
+        phases["communication"] += all_to_all
         own = self._own
         started = self._started
         self._begin(self._marks[reached - 1 :])
         return {
             "iteration_ms": (self._started - started) * 1000,
             "phase_ms": phases,
+            "all_to_all_ms": all_to_all,
             "own_ms": sum(self._between(start, end) for start, end, _ in own),
             "own_flops": sum(flops for *_, flops in own),
         }

@@ -16,6 +16,7 @@ from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.communication.clock import Clock
 from packtrain.trainer.communication.connecting import NO_TIMEOUT, Rendezvous
 from packtrain_models.devices.cpu import shared_collectives
+from packtrain_models.sharding import Sharding
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,15 @@ class Mesh:
     device: torch.device
     axes: Mapping[str, Axis]  # the layout's, and `embedding`: the first and the last stage, if they share a tied one
     zero_group: dist.ProcessGroup  # the ranks that ZeRO partitions over: the data axis, or at stage 0 this rank alone
+    expert_zero_group: dist.ProcessGroup  # the same for the experts
     clock: Clock
+
+    def holders(self, sharding: Sharding) -> Axis:
+        """The ranks of all replicas that hold the same values of a parameter as this one."""
+        return self.axes["expert_data" if sharding.is_by_expert else "data"]
+
+    def zero_group_of(self, sharding: Sharding) -> dist.ProcessGroup:
+        return self.expert_zero_group if sharding.is_by_expert else self.zero_group
 
     @property
     def tensor(self) -> Axis:
@@ -92,7 +101,7 @@ class Mesh:
     def sum_(self, x: Tensor) -> Tensor:
         """Over all ranks. The tensor axis comes last, so that the ranks that share a layer get the same bits."""
         with self.clock.waiting():
-            for name in reversed(AXES):
+            for name in ("data", "pipeline", "tensor"):
                 self.axes[name].sum_(x)
         return x
 
@@ -115,11 +124,14 @@ def build_mesh(launch: Launch, rank: int, device: torch.device, new_group: NewGr
     axes = {name: axis(name, layout.groups_along(name)) for name in AXES}
     tied = layout.pipeline > 1 and launch.config.tie_word_embeddings
     ends = [[stages[0], stages[-1]] for stages in layout.groups_along("pipeline")] if tied else []
-    zero_group = axes["data"].group if launch.recipe.parallel.zero else None
-    zero_group = zero_group or new_group("single", [[each] for each in range(layout.world_size)])
-    assert zero_group is not None
+    axes["expert_data"] = axis("expert_data", layout.groups_along("expert_data")) if layout.expert > 1 else axes["data"]
+    alone = functools.cache(lambda: new_group("single", [[each] for each in range(layout.world_size)]))
+    zero_group, expert_zero_group = (
+        (axes[name].group if launch.recipe.parallel.zero else None) or alone() for name in ("data", "expert_data")
+    )
+    assert zero_group is not None and expert_zero_group is not None
     axes["embedding"] = axis("embedding", ends)
-    return Mesh(layout, rank, device, axes, zero_group, Clock(device))
+    return Mesh(layout, rank, device, axes, zero_group, expert_zero_group, Clock(device))
 
 
 def join(launch: Launch, spec: RankSpec, store_descriptor: int | None) -> Mesh:

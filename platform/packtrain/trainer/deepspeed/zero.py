@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import logging
 import warnings
 from collections.abc import Callable
@@ -22,13 +23,14 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from deepspeed.utils import set_z3_leaf_module
-from torch import Tensor
+from torch import Tensor, nn
 
 from packtrain.node.messages import Launch
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.deepspeed.overrides import check_overrides, replace_attribute
 from packtrain.trainer.engine.buckets import Bucket, Member, group_parameters
 from packtrain_models.devices.sizes import DEVICES
+from packtrain_models.layers.execution import sharding_of
 from packtrain_models.layers.model import ModelShard
 
 
@@ -42,8 +44,13 @@ class _Engine(deepspeed.DeepSpeedEngine):
 
 
 class _Init(deepspeed.zero.Init):
+    def __init__(self, mesh: Mesh, **options: Any) -> None:
+        self._mesh = mesh
+        super().__init__(data_parallel_group=mesh.zero_group, **options)
+
     def _zero_init_param(self, param: Tensor) -> None:
         """Without the broadcast, which would send the whole of the empty model to every replica at each start."""
+        cast(_Partitioned, param).ds_zero_partition_process_group = self._mesh.zero_group_of(sharding_of(param))
         with mock.patch("deepspeed.comm.broadcast", lambda *_: None):
             super()._zero_init_param(param)
 
@@ -64,6 +71,8 @@ class _Partitioned(Protocol):
 
     ds_tensor: Tensor  # this rank's part
     ds_shape: torch.Size
+    ds_zero_partition_process_group: dist.ProcessGroup  # which it reads, if a parameter has one
+    ds_process_group: dist.ProcessGroup
 
 
 class _Mpu:
@@ -83,58 +92,34 @@ class Zero:
 
     def __init__(self, launch: Launch, mesh: Mesh, build: Callable[[], ModelShard]) -> None:
         self.stage = launch.recipe.parallel.zero
-        self._group = mesh.zero_group
         settings = _settings(launch)
-        mpu = _Mpu(self._group)
+        mpu = _Mpu(mesh.zero_group)
         _start_deepspeed(mesh)
         partitioning: Any = contextlib.nullcontext()
         if self.stage == 3:  # each layer is partitioned as it is made, so the whole shard never exists
-            partitioning = _Init(
-                data_parallel_group=self._group, config_dict_or_path=settings, mpu=mpu, mem_efficient_linear=False
-            )
+            partitioning = _Init(mesh, config_dict_or_path=settings, mpu=mpu, mem_efficient_linear=False)
         with partitioning:
             self.model = build()
         if self.stage == 3:
             for block in self.model.blocks_used_whole():
                 set_z3_leaf_module(block, True)
             self.engine = _initialize(self.model, None, mpu, settings)
-            self.buckets = self._parameter_buckets()
+            self.buckets = _parameter_buckets(self.model)
             return
         self.buckets = [_frozen_bucket(each) for each in self.model.parameters() if not each.requires_grad]
-        # DeepSpeed gives each of an optimiser's parameter groups a flat buffer of its own.
-        if groups := group_parameters(self.model, DEVICES[launch.device].bucket_elements):
-            grouping = torch.optim.AdamW([{"params": parameters} for parameters in groups])
-            self.engine = _initialize(self.model, grouping, mpu, settings)
-            self.buckets += self._flat_buckets()
-
-    def _own(self, size: int) -> slice:
-        return slice(self._group.rank() * size, (self._group.rank() + 1) * size)
-
-    def _flat_buckets(self) -> list[Bucket]:
-        zero = self.engine.optimizer
-        buckets = []
-        for number, flat in enumerate(zero.bit16_groups_flat):
-            master = zero.single_partition_of_fp32_groups[number].requires_grad_(False)
-            pairs = zip(zero.round_robin_bit16_groups[number], zero.round_robin_bit16_offsets[number], strict=True)
-            members = [Member(parameter, tuple(parameter.shape), offset) for parameter, offset in pairs]
-            own = self._own(len(master))
-            buckets.append(Bucket(members, len(flat), own, master, flat[own], flat))
-        # Only its own step reads these. Without them, a master that the optimiser replaces is freed.
-        for unused in (zero.round_robin_bit16_meta, zero.single_partition_of_fp32_groups, zero.optimizer.param_groups):
-            unused.clear()
-        return buckets
-
-    def _parameter_buckets(self) -> list[Bucket]:
-        """At stage 3 each parameter is cut into equal parts by itself."""
-        buckets = []
-        for parameter in self.model.parameters():
-            partitioned = cast(_Partitioned, parameter)
-            part = partitioned.ds_tensor
-            members = [Member(parameter, tuple(partitioned.ds_shape), 0)]
-            size = len(part) * self._group.size()
-            master = part.detach().float() if parameter.requires_grad else part.detach()
-            buckets.append(Bucket(members, size, self._own(len(part)), master, part, None))
-        return buckets
+        # DeepSpeed gives each of an optimiser's parameter groups a flat buffer of its own. An optimiser has one process
+        # group, so experts that are spread get a second.
+        groups = group_parameters(self.model, DEVICES[launch.device].bucket_elements)
+        by_first_member: dict[Tensor, Bucket] = {}
+        for ranks in dict.fromkeys((mesh.zero_group, mesh.expert_zero_group)):
+            if own := [each for each in groups if mesh.zero_group_of(sharding_of(each[0])) is ranks]:
+                grouping = torch.optim.AdamW([{"params": parameters} for parameters in own])
+                module = self.model if len(own) == len(groups) else nn.ParameterList(itertools.chain(*own))
+                self.engine = _initialize(module, grouping, _Mpu(ranks), settings)
+                by_first_member |= {
+                    each.members[0].parameter: each for each in _flat_buckets(self.engine.optimizer, ranks)
+                }
+        self.buckets += [by_first_member[parameters[0]] for parameters in groups]
 
     def after_backward(self) -> None:
         """At stage 3, free the embedding. Its input has no gradient, so DeepSpeed's hook for that never runs."""
@@ -147,6 +132,38 @@ class Zero:
             self.engine.optimizer.partition_all_parameters()
 
 
+def _own(group: dist.ProcessGroup, size: int) -> slice:
+    return slice(group.rank() * size, (group.rank() + 1) * size)
+
+
+def _flat_buckets(zero: Any, group: dist.ProcessGroup) -> list[Bucket]:
+    buckets = []
+    for number, flat in enumerate(zero.bit16_groups_flat):
+        master = zero.single_partition_of_fp32_groups[number].requires_grad_(False)
+        pairs = zip(zero.round_robin_bit16_groups[number], zero.round_robin_bit16_offsets[number], strict=True)
+        members = [Member(parameter, tuple(parameter.shape), offset) for parameter, offset in pairs]
+        own = _own(group, len(master))
+        buckets.append(Bucket(members, len(flat), own, master, flat[own], flat))
+    # Only its own step reads these. Without them, a master that the optimiser replaces is freed.
+    for unused in (zero.round_robin_bit16_meta, zero.single_partition_of_fp32_groups, zero.optimizer.param_groups):
+        unused.clear()
+    return buckets
+
+
+def _parameter_buckets(model: ModelShard) -> list[Bucket]:
+    """At stage 3 each parameter is cut into equal parts by itself."""
+    buckets = []
+    for parameter in model.parameters():
+        partitioned = cast(_Partitioned, parameter)
+        group = partitioned.ds_process_group
+        assert group is partitioned.ds_zero_partition_process_group, "DeepSpeed has passed over a parameter's group"
+        part = partitioned.ds_tensor
+        members = [Member(parameter, tuple(partitioned.ds_shape), 0)]
+        master = part.detach().float() if parameter.requires_grad else part.detach()
+        buckets.append(Bucket(members, len(part) * group.size(), _own(group, len(part)), master, part, None))
+    return buckets
+
+
 def _frozen_bucket(parameter: Tensor) -> Bucket:
     """Below stage 3 every replica holds a frozen weight whole, and DeepSpeed leaves it alone."""
     values = parameter.detach().view(-1)
@@ -156,7 +173,7 @@ def _frozen_bucket(parameter: Tensor) -> Bucket:
 
 
 def _initialize(
-    model: ModelShard, grouping: torch.optim.Optimizer | None, mpu: _Mpu, settings: dict[str, Any]
+    model: nn.Module, grouping: torch.optim.Optimizer | None, mpu: _Mpu, settings: dict[str, Any]
 ) -> _Engine:
     with mock.patch("deepspeed.runtime.engine.DeepSpeedZeroOptimizer", _Partitioner):
         return _Engine(
@@ -196,7 +213,7 @@ def _settings(launch: Launch) -> dict[str, Any]:
     stage = max(launch.recipe.parallel.zero, 1)
     zero: dict[str, Any] = {"stage": stage, "parameter_alignment": True}
     if stage == 3:
-        layer = max(config.layer_sizes) // launch.layout.tensor
+        layer = config.largest_layer(launch.layout.expert) // launch.layout.tensor
         zero |= {
             "memory_efficient_linear": False,  # it would replace torch's own, which Transformers' routers call
             "overlap_comm": False,  # see `_start_deepspeed`

@@ -65,12 +65,12 @@ def group_parameters(model: nn.Module, limit: int) -> list[list[Tensor]]:
         sharding = sharding_of(parameter)
         if not sharding.spec.trains:
             continue
-        kind = sharding.is_cut, "tensor" in sharding.summed_over, sharding.spec.training
+        kind = sharding.is_cut, sharding.is_by_expert, "tensor" in sharding.summed_over, sharding.spec.training
         if parameter.ndim <= 1:
             vectors.setdefault(kind, []).append(parameter)
             continue
         bucket, room = filling.get(kind, ([], -1))
-        size = limit + 1 if sharding.spec.is_over_the_vocabulary else sharding.size
+        size = limit + 1 if sharding.spec.is_over_the_vocabulary else parameter.numel()
         if size > room:
             bucket = []
             matrices.append(bucket)

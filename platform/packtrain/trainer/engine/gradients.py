@@ -26,10 +26,12 @@ from packtrain_models.layers.transfers import Wait, start_all_reduce, start_redu
 class BucketSum:
     """One bucket's gradient. Nothing is cleared between uses: the first to write to a member overwrites it."""
 
-    def __init__(self, bucket: Bucket, transient: bool) -> None:
+    def __init__(self, bucket: Bucket, holders: Axis, zero: int, always_transient: bool) -> None:
         self.bucket = bucket
-        self.transient = transient
-        self.whole = None if transient else self.allocate()
+        self.holders = holders  # the ranks that it is summed over
+        self.is_sent_each_time = zero > 1 and holders.size > 1 and not bucket.holds_vectors
+        self.transient = self.is_sent_each_time or (always_transient and not bucket.holds_vectors)
+        self.whole = None if self.transient else self.allocate()
         self.own = (
             torch.empty_like(bucket.working, dtype=torch.float32) if self.whole is None else self.whole[bucket.own]
         )
@@ -61,7 +63,7 @@ class Gradients:
         self._mesh = mesh
         self._zero = zero
         self._every_micro_batch = always_transient or (zero > 1 and mesh.data.size > 1)
-        self._sums = [BucketSum(bucket, self._every_micro_batch and not bucket.holds_vectors) for bucket in buckets]
+        self._sums = [BucketSum(bucket, mesh.holders(bucket.sharding), zero, always_transient) for bucket in buckets]
         self._overlap = mesh.data.sends_in_the_background  # otherwise reducing early would only add waits
         self._unsent: list[BucketSum] = []  # every replica sends them in this order, from the end
         self._in_flight: deque[tuple[BucketSum, Wait]] = deque()
@@ -132,8 +134,8 @@ class Gradients:
             self._receive()  # the last micro-batch's final bucket has had this one's forward pass to travel in
         for each in sums:
             each.complete.clear()
-        if self._every_micro_batch or (last and self._mesh.data.size > 1):
-            self._unsent = [each for each in sums if not each.bucket.holds_vectors]
+        matrices = (each for each in sums if not each.bucket.holds_vectors)
+        self._unsent = [each for each in matrices if each.transient or (last and each.holders.size > 1)]
         yield
         while self._unsent:
             self._send_next()
@@ -141,7 +143,7 @@ class Gradients:
     @torch.no_grad()
     def _send_next(self) -> None:
         total = self._unsent[-1]
-        group = self._mesh.data.group
+        group = total.holders.group
         whole = total.close()
         self._unsent.pop()
         if total.transient:
@@ -175,16 +177,18 @@ class Gradients:
         """Complete every sum. Returns this rank's term of the squared norm, in which each value counts once."""
         mesh = self._mesh
         self._receive()
-        unsent = [each.close() for each in self._sums if each.bucket.holds_vectors or mesh.data.size == 1]
+        unsent = {each: each.close() for each in self._sums if each.bucket.holds_vectors or each.holders.size == 1}
         with mesh.clock.waiting():
-            sum_together(unsent, mesh.data)
+            sum_together([whole for each, whole in unsent.items() if each.bucket.holds_vectors], mesh.data)
             self._sum_within_the_replica({each: each.own for each in self._sums})
         for each in self._sums:
             each.own_is_set = False
-        if self._zero == 0 and mesh.data.index > 0:
-            return _square_sum([], mesh.device)
-        counted = [each.own for each in self._sums if each.bucket.sharding.counts_on(mesh.tensor.index)]
-        return _square_sum(counted, mesh.device)
+        return _square_sum([each.own for each in self._sums if self._counts_here(each)], mesh.device)
+
+    def _counts_here(self, total: BucketSum) -> bool:
+        """Whether this rank's part of it is the one that counts in the norm."""
+        is_partitioned_or_first = self._zero > 0 or total.holders.index == 0
+        return is_partitioned_or_first and total.bucket.sharding.counts_on(self._mesh.tensor.index)
 
     def _sum_within_the_replica(self, parts: Mapping[BucketSum, Tensor]) -> None:
         """Sums each bucket's gradient over the axes, beside the replicas', that its placement names."""

@@ -87,8 +87,9 @@ class Updater:
         for bucket in self._gradients:
             if self._offload or bucket.working.dtype != torch.float32:
                 bucket.working.copy_(bucket.master, non_blocking=True)
-            if bucket.whole is not None and self._mesh.zero_group.size() > 1:
-                self._gathers[bucket] = start_all_gather(bucket.whole, bucket.working, self._mesh.zero_group)
+            group = self._mesh.zero_group_of(bucket.sharding)
+            if bucket.whole is not None and group.size() > 1:
+                self._gathers[bucket] = start_all_gather(bucket.whole, bucket.working, group)
 
     def wait_for_weights(self) -> None:
         self._wait_for(self._buckets)

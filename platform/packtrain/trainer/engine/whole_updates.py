@@ -53,6 +53,8 @@ class WholeUpdates:
         # From the table, since every rank must form the same rounds, and one may hold no rows of a tensor.
         names = stage_tensors(launch.config, mesh.pipeline.size, launch.longest_sample)[mesh.pipeline.index]
         names = [name for name in names if table[name].whole_slots is not None]
+        if mesh.layout.expert > 1 and (spread := [name for name in names if table[name].is_by_expert]):
+            raise NotImplementedError(f"{spread[0]} cannot be updated whole with parallel.expert; remove one of them")
         names.sort(key=lambda name: -table[name].size)
         zero_ranks = mesh.zero_group.size()
         owners = zero_ranks * mesh.tensor.size

@@ -20,7 +20,7 @@ def cross_check_and_digest(
     launch = rank.launch
     train = launch.recipe.train
     iteration = rank.progress.iteration
-    if launch.layout.data == 1 or not train.cross_check_budget:
+    if launch.layout.expert_data == 1 or not train.cross_check_budget:
         rank.progress = replace(rank.progress, agreed=iteration)
     elif state_is_kept or _is_time_to_check(rank):
         batch = feed.for_checking(iteration)

@@ -38,9 +38,8 @@ class ExactGradients(Gradients):
 
     def __init__(self, buckets: Sequence[Bucket], mesh: Mesh, zero: int) -> None:
         super().__init__(buckets, mesh, zero, always_transient=True)
-        self._sends_each = zero > 1 and mesh.data.size > 1
         self._integers = {
-            each: each.own.new_empty(len(each.own) if self._sends(each) else each.bucket.size, dtype=torch.int64)
+            each: each.own.new_empty(len(each.own) if each.is_sent_each_time else each.bucket.size, dtype=torch.int64)
             for each in self._sums
         }
         self._begun: set[BucketSum] = set()  # in this iteration
@@ -51,12 +50,8 @@ class ExactGradients(Gradients):
         self._fingerprints: Tensor | None = None
         self._is_last = False
 
-    def _sends(self, total: BucketSum) -> bool:
-        """Whether it is reduced after every micro-batch."""
-        return self._sends_each and total.transient
-
     def _own_integers(self, total: BucketSum) -> Tensor:
-        return self._integers[total] if self._sends(total) else self._integers[total][total.bucket.own]
+        return self._integers[total] if total.is_sent_each_time else self._integers[total][total.bucket.own]
 
     @contextlib.contextmanager
     def fingerprinting(self) -> Iterator[Tensor]:
@@ -100,7 +95,7 @@ class ExactGradients(Gradients):
             self._fingerprints[1] += _fingerprint(whole)
             return
         self._largest += torch.aminmax(whole)
-        if self._sends(total):
+        if total.is_sent_each_time:
             self._receive()
             integers = torch.empty_like(whole, dtype=torch.int64)
             adds = False
@@ -115,8 +110,8 @@ class ExactGradients(Gradients):
                 sums.add_(values.long())
             else:
                 sums.copy_(values)
-        if total.transient and self._mesh.data.size > 1 and (self._sends_each or self._is_last):
-            group = self._mesh.data.group
+        if total.is_sent_each_time or (total.transient and total.holders.size > 1 and self._is_last):
+            group = total.holders.group
             own = integers[total.bucket.own]
             with self._mesh.clock.waiting():
                 wait = start_reduce_scatter(own, integers, group) if self._zero else start_all_reduce(integers, group)
@@ -127,7 +122,7 @@ class ExactGradients(Gradients):
             total, own, wait = self._sending.popleft()
             with self._mesh.clock.waiting():
                 wait()
-            if self._sends(total):
+            if total.is_sent_each_time:
                 if total in self._begun:
                     self._integers[total].add_(own)
                 else:
@@ -147,7 +142,7 @@ class ExactGradients(Gradients):
         square = torch.zeros_like(self._bound)
         for each, integers in own.items():
             each.own.copy_(integers).mul_(2.0**-self.grid_exponent)
-            if each.bucket.sharding.counts_on(mesh.tensor.index) and (self._zero or mesh.data.index == 0):
+            if self._counts_here(each):
                 square += digits_of(backend_of(each.own).squares_by_row(each.own.view(-1, _ROW)), summed=True)
         terms = torch.cat((square, self._bound))
         self._bound = torch.zeros_like(square)

@@ -55,7 +55,8 @@ def views_to_save(engine: Engine) -> list[View]:
         if bucket.trains and bucket.sharding.counts_on(mesh.tensor.index):
             share = range(bucket.own.start, bucket.own.stop)
             if engine.zero.stage == 0:  # every replica has it all, so they share the work
-                share = even_split(bucket.size, mesh.data.size, mesh.data.index)
+                holders = mesh.holders(bucket.sharding)
+                share = even_split(bucket.size, holders.size, holders.index)
             views += _views(engine, bucket, share)
     if engine.zero.stage > 0 or mesh.data.index == 0:
         for name, slots in engine.updater.whole_updates.slots.items():

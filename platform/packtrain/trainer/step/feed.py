@@ -39,16 +39,22 @@ def replica_micro_batches(
 ) -> Sequence[Sequence[int]]:
     """Dealt in order, or by the rows' costs if there is `costs_of`.
 
-    Empty ones are left out, except from ZeRO-2 on, where every micro-batch is a collective of all replicas.
+    Empty ones are left out, unless every micro-batch is a collective of several replicas: from ZeRO-2 on, and where
+    they share experts. An expert's gradient has terms from all of those, so an exact run deals to them as to one.
     """
-    replicas = launch.layout.data
+    layout = launch.layout
     exact = launch.recipe.train.exact
+    together = layout.expert if exact else 1
+    dealt = global_size, layout.data // together, replica // together, micro_size * together
     shares: Sequence[Sequence[int]]
     if costs_of:
-        shares = micro_batches_by_cost(global_size, replicas, replica, micro_size, exact, costs_of)
+        shares = micro_batches_by_cost(*dealt, exact, costs_of)
     else:
-        shares = (dealt_micro_batches if exact else micro_batches)(global_size, replicas, replica, micro_size)
-    return shares if launch.recipe.parallel.zero > 1 else [share for share in shares if share] or shares[:1]
+        shares = (dealt_micro_batches if exact else micro_batches)(*dealt)
+    shares = [share[replica % together * micro_size :][:micro_size] for share in shares]
+    if launch.recipe.parallel.zero > 1 or layout.expert > 1:
+        return shares
+    return [share for share in shares if share] or shares[:1]
 
 
 class Feed:
@@ -143,13 +149,14 @@ class Feed:
         sources = [self._numbers[name] if name else -1 for name in rows.names]
         multiple = self._launch.token_multiple
         if not self._launch.objective.pairs:
-            return TokenBatch.from_rows(input_ids, labels, position_ids, multiple, sources)
+            filled = [row[-1].start + row[-1].length for row in rows.documents]
+            return TokenBatch.from_rows(input_ids, labels, position_ids, multiple, sources, filled)
         places = (
             (row, slice(each.start, each.start + each.length))
             for row, held in enumerate(rows.documents)
             for each in held
         )
-        sides = [Side(input_ids[place], labels[place], sources[place[0]]) for place in places]
+        sides = [Side(input_ids[place], labels[place], sources[place[0]], place[0]) for place in places]
         scores = [found for sample in rows.samples if (found := self.reference(*sample)) is not None]
         reference = torch.from_numpy(np.concatenate(scores)) if scores and len(scores) == len(rows.samples) else None
         return TokenBatch.from_pairs(sides, multiple, reference, self._launch.config.architecture.short_length)

@@ -23,6 +23,7 @@ from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.shard_model import model_builder
 from packtrain.trainer.step import spikes
+from packtrain.trainer.step.balance import Balance, Load
 from packtrain.trainer.step.feed import Feed, Work
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain.trainer.step.progress import advance, first_loss_scale, validated, without_update
@@ -36,6 +37,7 @@ class Totals(NamedTuple):
     gradient_square: float | None  # None if the iteration must be computed again
     votes: list[float]
     source_tokens: list[float]  # for each named source
+    load: Load  # of the experts
     losses: list[float]  # the objective's `LossSums`
 
 
@@ -53,6 +55,7 @@ class Rank:
         self.clock = mesh.clock
         self.engine = Engine(launch, mesh, model_builder(launch, mesh, link))
         self.stage = PipelineStage(self.engine.model, mesh, link, launch)
+        self._balance = Balance(launch, mesh, self.engine.model)
         self.progress = launch.restore.progress if launch.restore else Progress(loss_scale=first_loss_scale(launch))
         self.engine.gradients.grid_exponent = self.progress.grid_exponent
         link.device_phase = self.clock.device_phase
@@ -64,12 +67,13 @@ class Rank:
         iteration = self.progress.iteration + 1
         phase = self.launch.data.phase(iteration)
         optim = self._recipes[phase.start].optim
+        balance_weight = self._recipes[phase.start].moe.weight
         scales = self.scales(iteration)
         self.clock.mark("data")
 
-        totals = self._gradients(work, scales.total, vote)
+        totals = self._gradients(work, scales.total, balance_weight, vote)
         if totals.gradient_square is None:  # exact mode's fixed-point scale overflowed or was too coarse
-            totals = self._gradients(work, scales.total, vote)
+            totals = self._gradients(work, scales.total, balance_weight, vote)
         self.progress = replace(self.progress, grid_exponent=self.engine.gradients.grid_exponent)
         means = self.stage.losses.means(totals.losses)
         divisor = scales.total * (means.weight or 1)
@@ -80,11 +84,12 @@ class Rank:
         if not outcome["skipped"]:
             clipping = max((grad_norm + 1e-6) / optim.clip, 1.0) if optim.clip else 1.0
             self.engine.step(optim, lr, divisor * clipping)
+            self._balance.update(totals.load, balance_weight)
         self.clock.mark("optimizer")
 
         values = means.values if work.batches else dict.fromkeys(means.values)
         outcome |= {"pairs": means.pairs} if self.launch.objective.pairs else {}
-        outcome |= source_fields(means.by_source, totals.source_tokens)
+        outcome |= source_fields(means.by_source, totals.source_tokens) | self._balance.fields(totals.load, iteration)
         record = self._record(work, **values, lr=lr, grad_norm=grad_norm, loss_scale=scales.fp16, **outcome)
         return record, totals.votes
 
@@ -94,7 +99,8 @@ class Rank:
         loss_scale = self.progress.loss_scale if self.launch.precision == "fp16" else 1.0
         return Scales(loss_scale, loss_scale / 2 ** (phase.global_size * phase.seq_len - 1).bit_length())
 
-    def _gradients(self, work: Work, scale: float, vote: Vote) -> Totals:
+    def _gradients(self, work: Work, scale: float, balance_weight: float, vote: Vote) -> Totals:
+        self._balance.begin(work.batches, scale * balance_weight)
         losses = self.stage.train(self.engine, work.batches, scale, self.launch.deferred(self.progress.iteration + 1))
         if work.batches:
             square = self.engine.finish_gradients()
@@ -128,17 +134,20 @@ class Rank:
         mesh = self.mesh
         counts_tokens = mesh.tensor.index == 0 and mesh.is_last_stage
         tokens = [work.source_tokens.get(name, 0) if counts_tokens else 0 for name in self.launch.data.names]
-        own = torch.cat((square.reshape(-1), mesh.send_to_device([*votes, *tokens]), self._once_a_replica(losses)))
+        load = self._balance.end()
+        of_the_model = self._once_a_replica(torch.cat((load, losses)))
+        own = torch.cat((square.reshape(-1), mesh.send_to_device([*votes, *tokens]), of_the_model))
         sums = iter(self.clock.read(mesh.sum_(own)))
         return Totals(
             gradient_square=self.engine.gradients.squared_norm(list(itertools.islice(sums, square.numel()))),
             votes=list(itertools.islice(sums, len(votes))),
             source_tokens=list(itertools.islice(sums, len(tokens))),
+            load=self._balance.load(list(itertools.islice(sums, len(load)))),
             losses=list(sums),
         )
 
     def _once_a_replica(self, losses: Tensor) -> Tensor:
-        """All ranks of the last stage's group have the same losses, so only the first one's count."""
+        """All ranks of a tensor-parallel group have the same sums, so only the first one's count."""
         return losses if self.mesh.tensor.index == 0 else torch.zeros_like(losses)
 
     def validate(self, feed: Feed, record: RankRecord) -> RankRecord:

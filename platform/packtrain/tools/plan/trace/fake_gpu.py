@@ -21,6 +21,7 @@ from packtrain.layout.gpus import Gpu
 from packtrain.tools.plan.trace.observer import Observer
 from packtrain.tools.plan.trace.streams import Timeline
 from packtrain.trainer.communication.mesh import Mesh
+from packtrain_models.devices.sizes import CUDA
 
 _MASK_ALIGNMENT = 8  # elements
 DEVICE = torch.device("meta")
@@ -31,6 +32,7 @@ def install(gpu: Gpu, observer: Observer) -> None:
         observer.pinned_bytes += size
         return 0
 
+    observer.groups_on_the_device = lambda dtype: CUDA.has_grouped_products(gpu.capability, dtype == torch.bfloat16)
     streams = _stream_functions(observer)
     vars(torch.cuda).update(
         streams,

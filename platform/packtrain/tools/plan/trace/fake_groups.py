@@ -72,7 +72,16 @@ class TracedGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, part: Tensor, whole: Tensor, opts: Any = None) -> dist.Work:
         return self._collective("reduce-scatter", whole, 1, whole, part)
 
+    def all_to_all_single(
+        self, out: Tensor, x: Tensor, incoming: list[int], outgoing: list[int], opts: Any = None
+    ) -> dist.Work:
+        """The ranks' sizes differ, so only the rows' form must match."""
+        self._record(f"all-to-all of rows of {x.shape[1]:,} {_type_of(x)}")
+        self.observer.count_call(self.axis, "all-to-all", x.nbytes * (self.size() - 1) // self.size())
+        return _Work(self, [x], [out])
+
     # Their names before torch 2.13.
+    alltoall_base: Any = all_to_all_single
     _reduce_scatter_base: Any = reduce_scatter_single
     _allgather_base: Any = all_gather_single
 
@@ -99,7 +108,11 @@ class TracedGroup(dist.ProcessGroup):
 
 
 def _describe(tensor: Tensor) -> str:
-    return f"{tensor.numel():,} {str(tensor.dtype).removeprefix('torch.')}"
+    return f"{tensor.numel():,} {_type_of(tensor)}"
+
+
+def _type_of(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def join(rank: int, world_size: int, observer: Observer) -> None:

@@ -7,6 +7,7 @@ import queue
 import traceback
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 from packtrain.layout.gpus import Gpu
@@ -30,7 +32,9 @@ from packtrain.trainer.step.feed import Work, replica_micro_batches
 from packtrain.trainer.step.rank import Rank
 from packtrain_models.batch import Side, TokenBatch
 from packtrain_models.config import IGNORE
+from packtrain_models.layers.dispatch import ExpertGroup, Sizes
 from packtrain_models.layers.kernels import Kernels
+from packtrain_models.routing import Router
 
 _ZERO3_WARM_UP = 3  # micro-batches until DeepSpeed has learnt the order of the layers, and prefetches
 
@@ -53,6 +57,7 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
     mock.patch.object(Kernels, "compiled", return_value=fused).start()
     # It compares values between the ranks, and here there are neither.
     mock.patch("deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks").start()
+    _assume_a_routing()
     fake_groups.join(number, launch.layout.world_size, observer)
     mesh = build_mesh(launch, number, device, fake_groups.new_group)
     global_size = launch.recipe.batch.global_size
@@ -117,10 +122,21 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
     }
 
 
+def _assume_a_routing() -> None:
+    """The ranks still exchange their counts and wait for them, but those have no values here."""
+    agree = ExpertGroup.agree_on_sizes
+
+    def assume(group: ExpertGroup, router: Router, chunks: Sequence[Tensor]) -> list[Sizes]:
+        agree(group, router, chunks)
+        return group.assumed_sizes(router, chunks)
+
+    mock.patch.object(ExpertGroup, "agree_on_sizes", assume).start()
+
+
 def _check_exactness(rank: Rank, batch: TokenBatch, observer: Observer) -> dict[str, Counter[str]]:
     """What an exact run does every so often. Returns the host's waits in each part."""
     waits = {}
-    if rank.mesh.data.size > 1:
+    if rank.mesh.layout.expert_data > 1:
         observer.reset_counts()
         cross_check(rank.engine, rank.stage, batch, 1.0, rank.spec.node, 0)
         waits["cross-check"] = observer.waits

@@ -68,7 +68,9 @@ def trace(
         "traced_ranks": list(ranks),
         "estimated_bytes": estimate.total,
         "sent_bytes": {
-            axis: sum(each["sent_bytes"] for each in fullest["collectives"] if each["axis"] == axis) for axis in AXES
+            axis: sum(each["sent_bytes"] for each in fullest["collectives"] if each["axis"] == axis)
+            for axis in AXES
+            if axis != "expert" or layout.expert > 1
         },
         "host_waits": sum(each["count"] for each in fullest["waits"]),
         "problems": [*filter(None, [mismatch]), *races.values()],

@@ -1,0 +1,23 @@
+"""Balancing the experts' load, as a change to a model's parameter table. Imports no torch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from packtrain_models.config import ModelConfig
+from packtrain_models.parameters import TensorSpec
+
+
+def with_balance(config: ModelConfig, balance: str) -> ModelConfig:
+    """Its state becomes buffers of the table, and so a part of every snapshot and checkpoint."""
+    state = {}
+    for router in config.routers if balance in ("global", "bias") else ():
+        name = router.bias if balance == "bias" else router.excess_load
+        if name not in config.parameters:
+            state[name] = TensorSpec((router.experts,), layer=router.layer, initial="zeros").as_a_buffer("F32")
+    return replace(config.with_changes(state), balance=balance)
+
+
+def biases_without_a_place(config: ModelConfig) -> list[str]:
+    """Those that the model was trained with, and that its family's checkpoints cannot hold."""
+    return [router.bias for router in config.routers if router.bias in config.added_buffers]

@@ -1,0 +1,39 @@
+"""A CPU computes one expert at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from packtrain_models.devices.cpu.products import add_product_, matmul
+from packtrain_models.devices.grouped import Copies, ExpertRows
+
+
+class _OneExpert(NamedTuple):
+    expert: int
+    rows: slice
+    copies: Copies
+
+    def multiply(self, x: Tensor, matrices: Tensor) -> Tensor:
+        return matmul(x, matrices[self.expert], None)
+
+    def add_product_(self, totals: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> None:
+        if len(a) or overwrite:
+            add_product_(totals[self.expert], a.T, b, alpha, overwrite)
+
+    def for_each_row(self, vectors: Tensor) -> Tensor:
+        return vectors[self.expert]
+
+    def add_to_tokens(self, total: Tensor | None, values: Tensor) -> Tensor:
+        if total is None:
+            total = values.new_zeros(len(self.copies.starts), values.shape[1], dtype=torch.float32)
+        return total.index_add_(0, self.copies.tokens[self.rows], values.float())
+
+
+def expert_rows(copies: Copies, ends: Tensor) -> Sequence[ExpertRows]:
+    bounds = itertools.pairwise([0, *ends.tolist()])
+    return [_OneExpert(expert, slice(start, stop), copies) for expert, (start, stop) in enumerate(bounds)]

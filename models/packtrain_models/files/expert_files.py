@@ -1,0 +1,88 @@
+"""Experts as checkpoints store them, a matrix for each, and as the parameter table has them, stacked. No torch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from packtrain_models.errors import ModelError
+from packtrain_models.files.stored import Readable, ReadRows, Stored, Written
+from packtrain_models.parameters import ParameterTable, Shape
+from packtrain_models.routing import Router
+from packtrain_models.sharding import Box
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class _Stacked:
+    """`parts` has each expert's matrices in turn, which are joined by rows."""
+
+    shape: Shape
+    parts: Sequence[Stored]
+
+    def read(self, start: int, stop: int) -> Tensor:
+        import torch
+
+        each = len(self.parts) // self.shape[0]
+        matrices = [part.read(0, part.shape[0]) for part in self.parts[start * each : stop * each]]
+        return torch.cat(matrices).view(-1, *self.shape[1:])
+
+
+@dataclass(frozen=True)
+class ExpertFiles:
+    """The names that a family's checkpoints use."""
+
+    block: str = "mlp"
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+
+    def _stored_names(self, stacked: str, experts: int) -> list[str]:
+        module, _, projection = stacked.rpartition(".")
+        kinds = (self.down,) if projection == "down_proj" else (self.gate, self.up)
+        return [f"{module}.{expert}.{kind}.weight" for expert in range(experts) for kind in kinds]
+
+    def in_memory(self, routers: Sequence[Router], stored: Mapping[str, Stored]) -> Mapping[str, Readable]:
+        """A folder may also hold them stacked already, as Transformers 5 can save them."""
+        singles = {name.replace(f".{self.block}.", ".mlp."): each for name, each in stored.items()}
+        stacks: dict[str, Readable] = {}
+        for router in routers:
+            prefix = "" if f"{router.name}.0.{self.down}.weight" in singles else "model."
+            for stacked in (f"{router.name}.gate_up_proj", f"{router.name}.down_proj"):
+                names = self._stored_names(stacked.removeprefix(prefix), router.experts)
+                if names[0] in singles:
+                    parts = _all_alike(names, singles)
+                    rows, columns = parts[0].shape
+                    stacks[stacked] = _Stacked((router.experts, rows * len(parts) // router.experts, columns), parts)
+        return {**singles, **stacks}
+
+    def on_disk(self, table: ParameterTable, read: ReadRows) -> Mapping[str, Written]:
+        def values(name: str, box: Box) -> Iterator[Tensor]:
+            yield read(name, box)
+
+        tensors = {}
+        for name, spec in table.items():
+            if not spec.is_by_expert:
+                tensors[name] = Written.as_it_is(name, spec, read)
+                continue
+            whole = Box.whole(spec.shape)
+            names = self._stored_names(name, spec.shape[0])
+            for single, box in zip(names, whole.run(0, whole.size, whole.size // len(names)), strict=True):
+                tensors[single] = Written(box.shape, functools.partial(values, name, box))
+        return {name.replace(".mlp.", f".{self.block}."): each for name, each in tensors.items()}
+
+
+def _all_alike(names: Sequence[str], stored: dict[str, Stored]) -> list[Stored]:
+    """Takes them out of `stored`."""
+    first = stored[names[0]]
+    for name in names:
+        if name not in stored or stored[name].shape != first.shape or len(first.shape) != 2:
+            raise ModelError(
+                f"{first.path.parent} has no matrix {name} of the shape {first.shape}; the config does not describe "
+                "these weights"
+            )
+    return [stored.pop(name) for name in names]

@@ -1,0 +1,100 @@
+"""The experts' load over the whole global batch: what is recorded of it, and what the balancing makes of it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtrain.metrics.fields import EXPERT_TOKENS_EVERY
+from packtrain.node.messages import Launch
+from packtrain.trainer.communication.mesh import Mesh
+from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
+from packtrain_models.batch import TokenBatch
+from packtrain_models.layers.model import ModelShard
+from packtrain_models.layers.routers import RouterSums
+
+
+class Load(NamedTuple):
+    counts: list[np.ndarray]  # for each sparse layer, the tokens that chose each expert
+    terms: float  # of the balancing loss, over all of those layers and tokens
+
+
+class Balance:
+    """For a model without experts it has nothing to sum, and does nothing."""
+
+    def __init__(self, launch: Launch, mesh: Mesh, model: ModelShard) -> None:
+        self._launch = launch
+        self._mesh = mesh
+        self._model = model
+        self._routers = launch.config.routers
+        self._kind = launch.config.balance
+        self._has_a_loss = self._kind in ("sample", "global")
+
+    def begin(self, batches: Sequence[TokenBatch], factor: float) -> None:
+        """`factor` is the balancing loss's weight, times all that the summed loss is multiplied by."""
+        if self._routers:
+            self._model.routers.sums = RouterSums(self._for_each_token(batches, factor) if self._has_a_loss else None)
+
+    def _for_each_token(self, batches: Sequence[TokenBatch], factor: float) -> Tensor:
+        """The gradients will be divided by the objective's weight, but this loss is a mean over all tokens. Every rank
+        of a tensor-parallel group computes it, and their gradients are summed."""
+        mesh = self._mesh
+        weight = sum(len(batch.pairs.sources if batch.pairs else batch.trained) for batch in batches)
+        totals = mesh.send_to_device([weight, 0])
+        for batch in batches:
+            totals[1] += (batch.samples >= 0).sum()
+        with mesh.clock.waiting():
+            weight_of_all, tokens = mesh.data.sum_(totals).clamp(min=1)
+        return (weight_of_all / tokens * (factor / mesh.tensor.size)).float()
+
+    def end(self) -> Tensor:
+        """This rank's term of the sums that `load` reads."""
+        sums = self._model.routers.sums
+        self._model.routers.sums = None
+        nothing = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        if sums is None:
+            return nothing.expand(0)
+        counts = [sums.counts.get(router, nothing.expand(router.experts)) for router in self._routers]
+        terms = digits_of(torch.stack(sums.terms), summed=True) if sums.terms else nothing.expand(DIGITS)
+        return torch.cat((terms, *counts))
+
+    def load(self, sums: Sequence[float]) -> Load:
+        ends = itertools.accumulate(router.experts for router in self._routers)
+        return Load(np.split(np.array(sums[DIGITS:]), list(ends))[:-1], sum(values_of(sums[:DIGITS])))
+
+    def update(self, load: Load, rate: float) -> None:
+        """With the weights. A bias moves by `rate`, down where its expert had more than the mean and up where less."""
+        if self._kind not in ("global", "bias"):
+            return
+        excess = np.concatenate([(len(each) * each - each.sum()) / max(each.sum(), 1) for each in load.counts])
+        values = -rate * np.sign(excess) if self._kind == "bias" else excess
+        parts = self._mesh.to_device(torch.from_numpy(values).float()).split([each.experts for each in self._routers])
+        buffers = self._model.stored_buffers
+        if self._kind == "bias":
+            torch._foreach_add_([buffers[router.bias] for router in self._routers], parts)
+        else:
+            torch._foreach_copy_([buffers[router.excess_load] for router in self._routers], parts)
+        self._model.take_buffers()
+
+    def fields(self, load: Load, iteration: int) -> dict[str, Any]:
+        """Of the iteration's record."""
+        if not self._routers:
+            return {}
+        layers = list(zip(self._routers, load.counts, strict=True))
+        tokens = sum(counts.sum() / router.chosen for router, counts in layers)
+        fields: dict[str, Any] = {"max_expert_load": None, "idle_experts": None}
+        if self._has_a_loss:
+            fields["balance_loss"] = float(load.terms / tokens) if tokens else None
+        if not tokens:
+            return fields
+        fields["max_expert_load"] = max(float(counts.max() / counts.mean()) for counts in load.counts)
+        fields["idle_experts"] = sum(int((counts == 0).sum()) for counts in load.counts)
+        is_due = iteration in (1, self._launch.iterations) or iteration % EXPERT_TOKENS_EVERY == 0
+        if is_due and self._mesh.rank == 0:  # the first rank's fields are the ones that are kept
+            fields["expert_tokens"] = {str(router.layer): counts.astype(int).tolist() for router, counts in layers}
+        return fields

@@ -1,0 +1,16 @@
+# LoRA on the attention and on every expert of Qwen3-30B-A3B, on 8 GPUs of 80 GB. The routers stay as they are.
+#   packtrain train qwen3-30b-a3b-lora data.sources=/shared/chats.jsonl run.dir=/shared/qwen3-30b-a3b-lora
+#   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train qwen3-30b-a3b-lora data.sources=/shared/chats.jsonl run.dir=/shared/qwen3-30b-a3b-lora
+model:
+  source: Qwen/Qwen3-30B-A3B
+lora: {rank: 16, alpha: 32}
+data:
+  sources:
+    - path: data/pellin-rock.jsonl  # a stand-in
+  seq_len: 4096
+batch: {global_size: 32}
+parallel: {data: 8, expert: 8}
+optim: {lr: 1e-4, weight_decay: 0}
+train: {epochs: 2}
+checkpoint: {every: 200}
+run: {dir: runs/qwen3-30b-a3b-lora}

@@ -1,0 +1,201 @@
+"""Mixtures of experts train as Transformers does in one process, wherever their experts lie."""
+
+import copy
+import functools
+import json
+import random
+
+import pytest
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from packtrain.model.trained import trained_config
+from packtrain.node.messages import TRAIN
+from packtrain.tools.eval import evaluate
+from tests.conftest import ODD_LLAMA
+from tests.support import reference
+from tests.support.balancing import Balanced
+from tests.support.other_models import WITH_EXPERTS
+from tests.trainer.test_dpo import batches, dpo
+from tests.trainer.test_exact import EXACT, bits
+from tests.trainer.test_lora import assert_same_logits, curve, every_target, peft_model, train_like
+
+_QWEN = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 23, "num_hidden_layers": 3}
+NATIVE = {
+    "qwen3_moe": ODD_LLAMA | _QWEN | {"head_dim": 10, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    "qwen2_moe": ODD_LLAMA | _QWEN | {"shared_expert_intermediate_size": 31, "mlp_only_layers": [0]},
+    "mixtral": ODD_LLAMA | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 29},
+}
+MODELS = {name: settings | {"model_type": name} for name, settings in NATIVE.items()} | WITH_EXPERTS
+AS_ON_CUDA = "tests.support.entries:overlapping_as_on_cuda"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return functools.cache(lambda name: reference.make_model(tmp_path_factory.mktemp(name), MODELS[name]))
+
+
+@pytest.fixture(scope="module")
+def recipe(make_recipe, folder):
+    def make(name, **more):
+        model = {"source": folder(name), "tokenizer": "bytes"}
+        usual = {"model": model, "train__iterations": 4, "checkpoint__every": 2, "optim__schedule": "constant"}
+        return make_recipe(**usual | more)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    """Their samples end in padding, and only some of their tokens are trained."""
+    draw, path = random.Random(0), tmp_path_factory.mktemp("chats") / "chats.jsonl"
+    records = ({"prompt": "ab" * draw.randint(1, 9), "completion": str(draw.randrange(10**9))} for _ in range(61))
+    path.write_text("".join(json.dumps(each) + "\n" for each in records))
+    return {"sources": [path], "seq_len": 97}
+
+
+def through(bare, recipe, layouts):
+    """Two iterations with each of these overrides, as one result."""
+    records, checkpoint = [], None
+    for number, overrides in enumerate(layouts, 1):
+        result, run = bare.run(recipe.override(overrides | {"train.iterations": 2 * number}), checkpoint)
+        records, checkpoint = records + result.records, result.checkpoints[2 * number]
+    result.records = records
+    return result, run
+
+
+def assert_same_records(result, balanced):
+    for record, expected in zip(result.records, balanced.train_like(result), strict=True):
+        assert {key: record[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "layouts"),
+    [
+        (
+            "qwen3_moe",
+            [
+                {"tensor": 2, "pipeline": 2, "data": 2, "expert": 2, "sequence": True},
+                {"data": 3, "expert": 3, "zero": 0},
+                {"data": 4, "expert": 2, "zero": 3},
+            ],
+        ),
+        ("qwen2_moe", [{"tensor": 2, "data": 2, "expert": 2, "zero": 3}, {"pipeline": 2}]),
+        ("mixtral", [{"data": 4, "expert": 2, "zero": 2}, {"tensor": 2}]),
+    ],
+    ids=["qwen3_moe", "qwen2_moe", "mixtral"],
+)
+def test_a_family_matches_transformers_through_changes_of_layout_and_so_does_its_export(
+    bare, recipe, folder, name, layouts, tmp_path
+):
+    result, run = through(bare, recipe(name), [{"parallel": each} for each in layouts])
+    expected = reference.load(folder(name))
+    assert result.prepared.config.implementation == "native"
+    assert curve(result) == pytest.approx(train_like(expected, result), rel=1e-4)
+    assert_same_logits(reference.load(out := run.export(tmp_path / "out")), expected)
+    assert load_file(out / "model.safetensors").keys() == load_file(folder(name) / "model.safetensors").keys()
+    assert 0 < result["all_to_all_ms"][0] <= result["communication_ms"][0]
+
+
+@pytest.mark.filterwarnings("ignore:.*no place for")
+@pytest.mark.parametrize("balance", ["sample", "global", "bias"])
+def test_balancing_matches_plain_torch_at_other_layouts_and_micro_batch_sizes(bare, recipe, folder, chats, balance):
+    balanced = recipe("qwen3_moe", moe={"balance": balance, "balance_weight": 0.03}, data=chats)
+    one = {"parallel": {"tensor": 2, "pipeline": 2, "sequence": True}, "batch.micro_size": 3}
+    other = {"parallel": {"data": 2, "expert": 2}, "batch.micro_size": 1, "memory.recompute": "full"}
+    result, _ = through(bare, balanced, [one, other])
+    assert max(result["tokens"]) < 7 * 97 and result["trained_tokens"][0] < 0.7 * result["tokens"][0]
+    assert_same_records(result, Balanced(reference.load(folder("qwen3_moe")), balance, 0.03))
+    assert result["grad_norm"] != pytest.approx(train_like(reference.load(folder("qwen3_moe")), result)[1::2], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "balance"),
+    [
+        ("gpt_oss", "global"),
+        ("deepseek_v3", "bias"),
+        pytest.param("glm4_moe", "sample", marks=pytest.mark.slow),
+        pytest.param("qwen3_5_moe_text", "sample", marks=pytest.mark.slow),
+        pytest.param("nemotron_h", "bias", marks=pytest.mark.slow),
+    ],
+)
+def test_a_model_of_transformers_has_its_experts_spread_and_balanced(bare, recipe, folder, name, balance, tmp_path):
+    balanced = recipe(name, moe={"balance": balance, "balance_weight": 0.03})
+    layouts = [{"parallel": {"data": 2, "expert": 2, "zero": 3}, "memory.recompute": "full"}, {"batch.micro_size": 3}]
+    result, run = through(bare, balanced, layouts)
+    expected = reference.load(folder(name))
+    assert_same_records(result, Balanced(expected, balance, 0.03))
+    assert_same_logits(reference.load(run.export(tmp_path / "out")), expected)  # with any bias
+
+
+def test_a_bias_that_no_export_can_hold_is_told_of_and_kept_in_checkpoints(bare, recipe, corpus, tmp_path):
+    biased = recipe("mixtral", moe={"balance": "bias", "balance_weight": 0.1}, data__validation=[corpus])
+    with pytest.warns(UserWarning, match="mixtral has no place for a router's bias"):
+        result, run = bare.run(biased.override({"train.validate_samples": 7}))
+    with pytest.warns(UserWarning, match="chooses its experts without it"):
+        out = run.export(tmp_path / "out")
+    assert not any("bias" in name for name in load_file(out / "model.safetensors"))
+    of_the_run, of_the_export = (
+        evaluate(str(each), str(corpus), ["train.validate_samples=7"]) for each in (run.dir, out)
+    )
+    assert of_the_run["loss"] == pytest.approx(result.records[-1]["validation_loss"], rel=1e-5)
+    assert of_the_export["loss"] != pytest.approx(of_the_run["loss"], rel=1e-4)
+
+
+def _combination(seed):
+    draw = random.Random(seed)
+    expert = draw.choice([2, 2, 3])
+    tensor, pipeline, copies = draw.choice([(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2)])
+    zero = draw.randint(0, 3 if pipeline == 1 else 1)
+    parallel = {"tensor": tensor, "pipeline": pipeline, "data": expert * copies, "expert": expert, "zero": zero}
+    settings = {
+        "parallel": parallel | {"sequence": draw.random() < 0.5},
+        "memory": {"recompute": draw.choice(["none", "selective", "full"]), "offload": zero and draw.random() < 0.3},
+        "moe": draw.choice([{}, *({"balance": each, "balance_weight": 0.03} for each in ("sample", "global"))]),
+        "train__exact": zero < 3 and draw.random() < 0.3,
+        # With one sample, most replicas have no rows.
+        "batch": {"global_size": draw.choice([1, 7]) if copies == 1 else 5, "micro_size": draw.randint(1, 3)},
+        "train__iterations": 3,
+    }
+    return list(NATIVE)[seed % 3], settings, ["lora", "frozen", "all"][seed // 2 % 3], draw.choice([TRAIN, AS_ON_CUDA])
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.soak) for n in range(4, 48))])
+def test_a_random_combination_matches_transformers_and_peft(bare, recipe, folder, seed, tmp_path):
+    name, settings, what, entry = _combination(seed)
+    expected = reference.load(folder(name))
+    config = trained_config(recipe(name))
+    if what == "lora":
+        expected = peft_model(folder(name), **every_target(config))
+        expected.save_pretrained(tmp_path / "adapter")
+        settings["lora"] = {"source": tmp_path / "adapter"}
+    elif what == "frozen":
+        settings["model__freeze"] = random.Random(seed).sample(list(config.parameters), len(config.parameters) * 2 // 3)
+        for each in settings["model__freeze"]:
+            expected.get_parameter(each).requires_grad_(False)
+    result, run = bare.run(recipe(name, **settings), entry=entry)
+    assert_same_records(result, Balanced(expected, settings["moe"].get("balance"), 0.03))
+    assert_same_logits(reference.load(run.export(tmp_path / "out")), expected)
+    if what == "lora":
+        adapter = run.export(tmp_path / "trained", adapter=True)
+        assert_same_logits(PeftModel.from_pretrained(reference.load(folder(name)), adapter), expected)
+
+
+def test_dpo_matches_plain_torch(bare, recipe, folder, preferences):
+    settings = {"objective": {"kind": "dpo", "beta": 0.3}, "data": {"sources": preferences, "seq_len": 90}}
+    result = bare.train(recipe("qwen2_moe", parallel={"data": 2, "expert": 2}, train__iterations=2, **settings))
+    model, optim = reference.load(folder("qwen2_moe")), result.prepared.recipe.optim
+    initial, adam = copy.deepcopy(model), reference.adamw(list(model.parameters()), optim)
+    for record, rows in zip(result.records, batches(result), strict=True):
+        loss = dpo(model, initial, rows)[0]
+        loss.backward()
+        expected = [loss.item(), reference.step(adam, optim, record["lr"])]
+        assert [record["loss"], record["grad_norm"]] == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_exact_run_keeps_its_bits_at_another_replica_count(bare, recipe):
+    exact = recipe("qwen3_moe", **EXACT, moe={"balance": "global", "balance_weight": 0.03}, data__validation=0.1)
+    two = bare.train(exact.override({"parallel": {"data": 2, "expert": 2}}))
+    four = bare.train(exact.override({"parallel": {"data": 4, "expert": 2, "zero": 2}}), two.checkpoints[2])
+    assert bits(four) == bits(two, 2)
+    assert four["balance_loss"] == two["balance_loss"][2:]
