@@ -101,6 +101,8 @@ def main(kind, folder, batches, optim, micro, mode):
     baseline = (
         DeepSpeedBaseline(model, optim, int(kind[-1])) if kind.startswith("zero") else TorchBaseline(model, optim, kind)
     )
+    if hasattr(model.config, "num_local_experts"):
+        model.set_experts_implementation(mode)
     for layer in model.model.layers if mode == "compiled" else ():
         layer.forward = torch.compile(layer.forward)
     data = {name: torch.from_numpy(array) for name, array in np.load(batches).items()}

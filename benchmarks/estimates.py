@@ -1,6 +1,6 @@
 """The memory estimate beside the trace, on seeded random combinations of every feature that bears on memory.
 
-    python -m benchmarks.estimates [--first-seed 3000] [--count 200] [--families llama|newer|transformers]
+    python -m benchmarks.estimates [--first-seed 3000] [--count 200] [--families llama|newer|sparse|transformers]
 
 It fails if an estimate is over 5% off, if the host waits for the device more than once in an iteration, or if the
 collectives or the streams show a problem. The models have real widths and 4 to 8 layers, so that what comes and goes
@@ -17,11 +17,20 @@ from concurrent.futures import ThreadPoolExecutor
 from packtrain.layout.memory import ESTIMATE_ERROR
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import allowed_threads
-from tests.support.combinations import GEMMA_3, LLAMA_FAMILIES, NEWER_FAMILIES, OTHER_FAMILIES, combination
+from tests.support.combinations import (
+    GEMMA_3,
+    LLAMA_FAMILIES,
+    NEWER_FAMILIES,
+    OTHER_FAMILIES,
+    SPARSE_FAMILIES,
+    combination,
+    waits_beside_the_experts,
+)
 
 DRAWN_FROM = {
     "llama": {"families": LLAMA_FAMILIES},
     "newer": {"families": (GEMMA_3, *NEWER_FAMILIES)},
+    "sparse": {"families": SPARSE_FAMILIES, "layers": (2, 4)},
     "transformers": {"families": OTHER_FAMILIES, "tensor": (1,), "pipeline": (1,)},
 }
 
@@ -38,7 +47,7 @@ def main():
         for seed, trace in zip(seeds, threads.map(lambda seed: drawn(seed).trace(server), seeds), strict=True):
             errors.append(trace["estimated_bytes"] / trace["peak_bytes"] - 1)
             print(f"{seed}: {trace['peak_bytes']} bytes on rank {trace['rank']}, {errors[-1]:+.1%}", file=sys.stderr)
-            if abs(errors[-1]) > ESTIMATE_ERROR or trace["problems"] or trace["host_waits"] != 1:
+            if abs(errors[-1]) > ESTIMATE_ERROR or trace["problems"] or waits_beside_the_experts(trace) != 1:
                 failures += 1
                 print(f"seed {seed}: {errors[-1]:+.1%}, {trace['host_waits']} waits, {trace['problems']}")
                 print(f"  {drawn(seed)}", flush=True)

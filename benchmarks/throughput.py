@@ -44,6 +44,7 @@ CASES = {
     "smollm2": ({"data": 2}, "zero1", {"preset": "smollm2-135m", "global_size": 2}, []),
     "transformers": ({"data": 2}, "zero1", {"implementation": "transformers"}, ["native"]),
     "gemma3": ({"data": 1}, "zero1", {"preset": "gemma3-270m", "global_size": 1}, []),
+    "moe": ({"data": 2, "expert": 2}, "zero1", {"preset": "benchmark-moe"}, ["dense"]),
 }
 ONE_AT_A_TIME = ("gemma3",)  # even with one rank a side, they would not both fit in 24 GiB
 # A micro-batch size, and eager or compiled layers. Where each micro-batch gathers weights, larger ones gain more.
@@ -54,6 +55,9 @@ SETTINGS |= dict.fromkeys(("zero3", "fsdp2"), "2,eager 4,eager 4,compiled")
 SETTINGS["pp"] = (
     "1,1F1B:5-1 1,1F1B:6-0 1,Interleaved1F1B:3-1-2-0 1,InterleavedZeroBubble:3-1-2-0 1,ZBVZeroBubble:0-3-3-0"
 )
+# Transformers' ways of computing experts. The third, batched_mm, copies an expert's matrices for each token. No more than
+# two settings fit in 24 GiB at once.
+SETTINGS["moe"] = "2,grouped_mm 2,eager"
 SIBLINGS = {
     "1F1B": lambda name, recipe, scratch: packtrain_train(
         name, recipe.override({"parallel.schedule": "1f1b"}), scratch
@@ -62,6 +66,7 @@ SIBLINGS = {
     "native": lambda name, recipe, scratch: packtrain_train(
         name, recipe.override({"model.implementation": "native"}), scratch
     ),
+    "dense": lambda name, _, scratch: packtrain_train(name, workload(scratch), scratch),
     "DP2": lambda name, recipe, scratch: packtrain_train(name, recipe.override({"parallel": {"data": 2}}), scratch),
 }
 
@@ -108,7 +113,7 @@ def run_case(name, scratch, iterations, settings):
     parallel, kind, shape, siblings = CASES[name]
     recipe = workload(scratch, **shape).override({"parallel": parallel})
     batches = save_batches(recipe, scratch)
-    settings = settings or SETTINGS[kind].split()
+    settings = settings or SETTINGS.get(name, SETTINGS[kind]).split()
     setting = settings[0] if name in ONE_AT_A_TIME else best_setting(kind, settings, recipe, batches)
     starts = [lambda: packtrain_train("ours", recipe, scratch), lambda: baseline(kind, setting, recipe, batches)]
     starts += [functools.partial(SIBLINGS[sibling], sibling, recipe, scratch) for sibling in siblings]
@@ -127,7 +132,8 @@ def run_case(name, scratch, iterations, settings):
     matmul = statistics.harmonic_mean(rates["matmul"])
     for other in others:
         losses = ([record["loss"] for record in run[: 1 + iterations]] for run in (records, other.records()))
-        np.testing.assert_allclose(*losses, rtol=1e-4)
+        if other.name != "dense":
+            np.testing.assert_allclose(*losses, rtol=1e-4)
         label = other.name if other.name in siblings else f"{BASELINES[other.name[0]]} ({other.name[1]})"
         their_memory = other.records()[-1]["peak_memory_bytes"]
         print(

@@ -20,7 +20,10 @@ SHAPES = PRESETS | {
         "num_key_value_heads": 1,
         "head_dim": 256,
         "sliding_window": 512,
-    }
+    },
+    # The benchmark model's active size, in 4 of 32 experts.
+    "benchmark-moe": PRESETS["benchmark"]
+    | {"model_type": "mixtral", "num_local_experts": 32, "num_experts_per_tok": 4, "intermediate_size": 344},
 }
 
 

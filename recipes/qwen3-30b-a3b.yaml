@@ -10,8 +10,8 @@ data:
   sources:
     - path: builtin:python-docs
   seq_len: 4096
-batch: {global_size: 512, micro_size: 1}
-parallel: {data: 8, expert: 8, zero: 2}
+batch: {global_size: 512, micro_size: 2}
+parallel: {data: 8, expert: 8, zero: 3}
 memory: {recompute: full}
 optim: {lr: 3e-4, warmup: 100}
 train: {iterations: 1000}

@@ -78,6 +78,12 @@ class Combination(NamedTuple):
         return ", ".join(str(part) for part in parts if part)
 
 
+def waits_beside_the_experts(trace):
+    """Without those for the sizes of an all-to-all, and those of a GPU that has no grouped product."""
+    others = (each for each in trace["waits"] if not each["place"].startswith(("ExpertGroup.", "_AllExperts.")))
+    return sum(each["count"] for each in others)
+
+
 def combination(
     seed, layers=(4, 8), tensor=(1, 1, 2, 3, 4, 8), pipeline=(1, 1, 1, 2, 4), data=(1, 2, 3, 8, 64), families=FAMILIES
 ):

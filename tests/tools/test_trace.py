@@ -20,7 +20,14 @@ from packtrain.tools.plan import command as tool
 from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
 from packtrain.tools.plan.trace.matching import Call, first_mismatch
-from tests.support.combinations import GEMMA_3, LLAMA_FAMILIES, NEWER_FAMILIES, OTHER_FAMILIES, combination
+from tests.support.combinations import (
+    GEMMA_3,
+    LLAMA_FAMILIES,
+    NEWER_FAMILIES,
+    OTHER_FAMILIES,
+    combination,
+    waits_beside_the_experts,
+)
 
 LLAMA3 = {"model.preset": "llama3.1-8b", "model.config.num_hidden_layers": 2, "data.seq_len": 8192}
 
@@ -60,7 +67,7 @@ def test_each_shipped_gpu_recipe_fits_its_cards_as_estimated_and_its_host_waits_
     for name, recipe in gpu_recipes().items():
         # A pipeline's stages are traced one by one, so here it has fewer layers. `make gpu-rehearsal` has them all.
         trace = traced(recipe.override({"model.config.num_hidden_layers": 12} if recipe.parallel.pipeline > 1 else {}))
-        assert (trace["fits"], trace["host_waits"], trace["problems"]) == (True, 1, []), name
+        assert (trace["fits"], waits_beside_the_experts(trace), trace["problems"]) == (True, 1, []), name
         assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), name
 
 
@@ -68,7 +75,7 @@ def test_each_shipped_gpu_recipe_fits_its_cards_as_estimated_and_its_host_waits_
 def test_a_random_combination_is_estimated_within_five_percent_and_all_of_its_ranks_agree(bare, seed):
     drawn = combination(seed, layers=(2, 3), tensor=(1, 2), pipeline=(1, 2), data=(1, 2))
     trace = drawn.trace(bare.server, every_rank=True)
-    assert (trace["host_waits"], trace["problems"]) == (1, []), drawn
+    assert (waits_beside_the_experts(trace), trace["problems"]) == (1, []), drawn
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
 
 
@@ -81,7 +88,7 @@ def test_a_newer_family_and_transformers_layers_are_estimated_within_five_percen
     layouts = {"tensor": (1,), "pipeline": (1,)} if family in OTHER_FAMILIES else {}
     drawn = combination(seed, layers=(2, 4), families=[family], **layouts)
     trace = drawn.trace(bare.server)
-    assert (trace["host_waits"], trace["problems"]) == (1, []), drawn
+    assert (waits_beside_the_experts(trace), trace["problems"]) == (1, []), drawn
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
 
 

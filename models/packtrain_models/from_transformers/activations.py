@@ -110,9 +110,13 @@ def measured_activations(model: TransformersModel, config: ModelConfig, on: Sett
     # Autograd makes the gradient of a tensor that is in none of Packtrain's layers whole, before it is summed.
     own = {f"{name}.weight" for name in model.projections}
     sizes = (
-        spec.size_at(on.place)
+        spec.size
         for name, spec in config.parameters.items()
-        if spec.trains and isinstance(spec.layer, int) and name in model.table and name not in own
+        if spec.trains
+        and isinstance(spec.layer, int)
+        and name in model.table
+        and name not in own
+        and not spec.is_by_expert
     )
     gradient = on.width * max(sizes, default=0)
     return [

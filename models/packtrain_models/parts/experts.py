@@ -132,25 +132,27 @@ class SparseMlp(Sublayer):
         in_flight = (sent + received) * (chunks - 1) / chunks
         arrived = received * (not experts_train) / chunks
         in_forward = max(rows + inner + rows * has_lora, rows + max(received / chunks, whole * (not travels)))
-        forward = whole * (not keeps_input) + in_shared + in_experts + in_flight + arrived + in_forward
+        # The shared expert runs while the tokens travel. Where they do not, it runs last, and so is freed first.
+        beside = in_shared if travels else 0
+        forward = whole * (not keeps_input) + beside + in_experts + in_flight + arrived + in_forward
         if not has_backward:
             forward += 2 * inner + received * experts_train
         incoming = whole * on.sequence + sent + received
         in_down = rows + 3 * inner + inner * (not on.fused)
         in_gate_up = 2 * inner + rows + max(rows * has_lora, received / chunks, whole * (not travels))
-        backward = [Moment(saved + incoming + whole * bool(self.shared) + max(in_down, in_gate_up))]
-        gradient = max(table[name].size_at(on.place) * trains(table, name) for name in self.stacks)
+        backward = [
+            Moment(early + beside + in_experts + incoming + whole * bool(self.shared) + max(in_down, in_gate_up))
+        ]
         return SublayerActivations(
             output_has_gradient=has_backward or shared_trains,
             saved=saved,
             saved_early=early,
             forward=forward,
-            backward=backward if has_backward else [Moment(saved + whole + 3 * shared_inner)],
+            backward=backward * has_backward + [Moment(saved + whole * (1 + on.sequence) + 3 * shared_inner)],
             deferred=sum(
                 use.weight_trains * (whole + shared_inner * n) for use, n in zip(shared_uses, (2, 1), strict=False)
             ),
             last_weight_trains=False,
-            mask=on.width * gradient * on.device.groups_experts,
         )
 
     def build(self, config: ModelConfig, execution: Execution) -> nn.Module:

@@ -145,7 +145,7 @@ class _StageMemory:
                 break
             budget -= size
             held += 0 if is_by_expert and self._layout.expert_data == 1 else size  # the rank has those whole anyway
-        return held
+        return min(held, self._stage.weights.shared(self._layout).total)
 
     def _moments(self, rows: int, rows_waiting: int, rows_ahead: int) -> Iterator[_Moment]:
         config = self._config
@@ -165,8 +165,6 @@ class _StageMemory:
         filling = 4 if self._scatters or exact else 0
         sending = (8 if exact else 4) if self._scatters else 0
         scatters_experts = self._scatters and self._layout.expert_data > 1
-        experts_filling = 4 * stage.experts_filling * (scatters_experts or exact)
-        experts_sending = sending * stage.experts_bucket * scatters_experts
 
         def closing(size: int, scatters: bool = self._scatters) -> float:
             """A bucket at its end. Exact mode turns it into whole numbers, all at once or a part at a time."""
@@ -187,7 +185,7 @@ class _StageMemory:
         others = stage.masks + on.seq_len * (rows_ahead * (kept + boundary) + rows_waiting * deferred)
 
         if defers:
-            yield _Moment(others + tokens * (stage.in_layers_deferring + angles + ends + logits), experts_filling, 0)
+            yield _Moment(others + tokens * (stage.in_layers_deferring + angles + ends + logits), 0, 0)
             # Each deferred product frees its factors, so a bucket's own are gone by the time that it closes.
             yield _Moment(others + tokens * deferred, filling * max(bucket, output), 0)
             yield _Moment(others + tokens * stage.deferred, closing(output), 0)
@@ -197,23 +195,31 @@ class _StageMemory:
             beside_the_layers = others + tokens * (angles + ends)
             gathered = self._prefetched(0)
             in_transit = filling * tied + sending * (output - tied) * (not stage.buckets)
-            yield _Moment(
-                beside_the_layers + tokens * stage.in_layers,
-                max(in_transit, experts_sending) + experts_filling,
-                gathered,
-            )
+            yield _Moment(beside_the_layers + tokens * stage.in_layers, in_transit, gathered)
             for each in stage.buckets:
                 sent = output - tied if each.previous is None else each.previous
-                in_transit = filling * (each.size + tied) + max(sending * sent, experts_sending) + experts_filling
+                in_transit = filling * (each.size + tied) + sending * sent
                 yield _Moment(beside_the_layers + tokens * each.activations, in_transit, gathered)
             left = kept * outside_the_bucket  # when the first bucket is complete
             yield _Moment(others + tokens * (left + ends + boundary), filling * tied + closing(bucket), gathered)
-        if experts_filling:  # the last layer's are complete, and those of its other matrices may be open
-            in_transit = (
-                closing(stage.experts_bucket, scatters_experts) + experts_filling - filling * stage.experts_bucket
+        for layer in stage.in_experts:
+            dense = 0 if defers else filling * (tied + layer.dense_bucket)
+            sent = (
+                layer.sent
+                if scatters_experts and layer.sent
+                else output - tied
+                if layer.dense_sent is None
+                else layer.dense_sent
             )
-            in_transit += 0 if defers else filling * (tied + bucket)
-            yield _Moment(others + tokens * (kept + ends + boundary), in_transit, self._prefetched(0))
+            in_transit = dense + sending * sent + on.width * layer.largest_matrix * self._device.groups_experts
+            in_transit += 4 * sum(layer.buckets) * (scatters_experts or exact)
+            beside = others + tokens * (angles + ends + logits)
+            yield _Moment(
+                beside + tokens * (layer.deferring if defers else layer.activations), in_transit, self._prefetched(0)
+            )
+            if scatters_experts or exact:
+                in_transit = dense + closing(max(layer.buckets), scatters_experts)
+                yield _Moment(beside + tokens * (layer.kept + boundary), in_transit, self._prefetched(0))
         if self._is_last:
             rows_at_once = self._device.logit_rows
             in_loss = others + tokens * kept + logits * max(tokens - rows_at_once, 0)
@@ -239,7 +245,8 @@ class _StageMemory:
             after_the_first = (4 + on.width) * embedding - 4 * stage.weights.whole.trained
             yield _Moment(0, max(after_the_first, on.width * (output - tied or bucket)), 0)
         if exact:  # the squares of the largest bucket, for the gradient's norm
-            of_experts = stage.experts_bucket * (self._layout.expert if self._recipe.parallel.zero else 1)
+            of_experts = max((max(each.buckets) for each in stage.in_experts), default=0)
+            of_experts *= self._layout.expert if self._recipe.parallel.zero else 1
             largest = max(bucket, output, embedding, of_experts) / self._owners
             yield _Moment(0, self._device.exact_norm_bytes * largest, 0)
 

@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
+from packtrain.layout.buckets import FillingBucket, InExperts, around_the_experts, fullest_buckets, in_experts
 from packtrain.layout.ranks import Layout
 from packtrain_models.config import ModelConfig
 from packtrain_models.family import LayerActivations, Setting
@@ -131,14 +132,6 @@ def _stage_weights(config: ModelConfig, tensor: Position, expert: int, pp: int, 
     return stages
 
 
-class FillingBucket(NamedTuple):
-    """A gradient bucket, as the backward pass begins to fill it."""
-
-    activations: float  # bytes for each token
-    size: int
-    previous: int | None  # the size of the one that is being sent meanwhile; None for the output layer's
-
-
 class StageRank(NamedTuple):
     """What does not depend on the batch, for one rank of a stage. Activations are bytes for each token."""
 
@@ -154,8 +147,7 @@ class StageRank(NamedTuple):
     matrices: tuple[tuple[int, bool], ...]
     trained_in_layers: int
     buckets: list[FillingBucket]  # of its layers' matrices, those at which the rank may be fullest
-    experts_filling: int  # the most elements in the experts' own buckets that one layer has open
-    experts_bucket: int  # the largest of those
+    in_experts: list[InExperts]  # the same, for the layers whose experts train
 
 
 @functools.lru_cache(maxsize=1024)
@@ -167,6 +159,9 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
         on = replace(setting, tensor=Position(tp, tensor_rank))
         weights = _stage_weights(config, on.tensor, on.expert.ranks, pp, on.seq_len)
         sizes = _sizes(config, on.tensor, on.expert.ranks)
+        layer_sizes = [
+            sum(sizes[name] for fused in layer.matrices() for name in fused) for layer in config.architecture.layers
+        ]
         for index, numbers in enumerate(stage_layers(config, pp, on.seq_len)):
             layers = _activations(config, on)[numbers.start : numbers.stop]
             before = [0, *itertools.accumulate(layer.kept for layer in layers)]
@@ -183,8 +178,8 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
                 ]
                 for kind in (False, True)
             )
-            experts_filling, experts_bucket = _expert_buckets(of_experts, bucket_limit)
-            matrices = config.architecture.layers[numbers.start if numbers else -1].matrices()
+            by_layer = {layer: (plain[n], deferring[n], before[n + 1]) for n, layer in enumerate(numbers)}
+            matrices = config.architecture.layers[max(numbers, key=layer_sizes.__getitem__, default=-1)].matrices()
             in_last_matrix = before[-2] + layers[-1].until_first_gradient if layers else 0
             at_each_matrix = [(size, plain[layer - numbers[0]]) for layer, size in trained]
             stage = StageRank(
@@ -201,9 +196,8 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
                     for fused in reversed(matrices)
                 ),
                 trained_in_layers=sum(size for _, size in trained),
-                buckets=_fullest_buckets(at_each_matrix, in_last_matrix, bucket_limit),
-                experts_filling=experts_filling,
-                experts_bucket=experts_bucket,
+                buckets=fullest_buckets(at_each_matrix, in_last_matrix, bucket_limit),
+                in_experts=in_experts(of_experts, around_the_experts(config, on, trained), by_layer, bucket_limit),
             )
             stages.append(stage)
     return stages
@@ -225,35 +219,3 @@ def _trained_matrices(config: ModelConfig, tensor: Position, expert: int, by_exp
         if isinstance(spec.layer, int) and len(spec.shape) > 1 and spec.trains and spec.is_by_expert == by_expert:
             matrices[spec.layer][first_of_fused.get(name, name)] += sizes[name]
     return [list(each.values()) for each in matrices]
-
-
-def _fullest_buckets(matrices: list[tuple[int, float]], in_last_matrix: float, limit: int) -> list[FillingBucket]:
-    """The buckets as the trainer forms them. Of those that are alike in size and in `previous`, only the fullest.
-
-    `matrices` has the size of each that trains, and the most activations while the backward pass is in its layer.
-    """
-    formed: list[tuple[int, float]] = []
-    for size, activations in matrices:
-        if formed and formed[-1][0] + size <= limit:
-            formed[-1] = formed[-1][0] + size, activations
-        else:
-            formed.append((size, activations))
-    if formed and formed[-1] == matrices[-1]:  # a bucket of one matrix is complete before its layer's fullest moment
-        formed[-1] = formed[-1][0], in_last_matrix
-    fullest: dict[tuple[int, int | None], float] = {}
-    for (size, activations), later in itertools.zip_longest(formed, formed[1:]):
-        sizes = size, later[0] if later else None
-        fullest[sizes] = max(fullest.get(sizes, 0), activations)
-    return [FillingBucket(activations, *sizes) for sizes, activations in fullest.items()]
-
-
-def _expert_buckets(matrices: list[tuple[int, int]], limit: int) -> tuple[int, int]:
-    """As the last two fields of a `StageRank`. `matrices` has the layer and the size of each that trains."""
-    sizes: list[int] = []
-    opened: dict[int, set[int]] = {}
-    for layer, size in matrices:
-        if not sizes or sizes[-1] + size > limit:
-            sizes.append(0)
-        sizes[-1] += size
-        opened.setdefault(layer, set()).add(len(sizes) - 1)
-    return max((sum(sizes[n] for n in numbers) for numbers in opened.values()), default=0), max(sizes, default=0)

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from packtrain.tools.plan.trace.matching import Call
@@ -37,6 +39,7 @@ class Observer(TorchDispatchMode):
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._inside_kernel = False
         self._fused_results: dict[Any, list[Any]] = {}
+        self._new_results: dict[Any, tuple[Any, ...]] = {}
         self._checked_in_place: set[Any] = set()
         self.live_bytes = self.peak_bytes = self.pinned_bytes = 0
         self.streams = Streams(self.place)
@@ -103,8 +106,10 @@ class Observer(TorchDispatchMode):
             key = func, _signature(args), _signature(list(kwargs.values()))
             result = args[0] if key in self._checked_in_place else func(*args, **kwargs)
             self._checked_in_place.add(key)
-        else:
+        elif func.is_view or func._schema.is_mutable:
             result = func(*args, **kwargs)
+        else:
+            result = self._new_result(func, args, kwargs)
         if self._device.type != "cpu" and not func.is_view:
             self._order(func, args, kwargs, result)
         if func._opname in _PRODUCTS:
@@ -112,6 +117,20 @@ class Observer(TorchDispatchMode):
             self._count_product(a, b, result)
         if not func.is_view:
             self._count(result)
+        return result
+
+    def _new_result(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """The layers repeat, and fake tensors take far longer to work out a result's form than to make one."""
+        key = func, _signature(args), _signature(list(kwargs.items()))
+        if known := self._new_results.get(key):
+            mode, shape, stride, dtype = known
+            with no_dispatch():
+                return FakeTensor(mode, torch.empty_strided(shape, stride, dtype=dtype, device="meta"), self._device)
+        result = func(*args, **kwargs)
+        if isinstance(result, FakeTensor) and result.device == self._device != torch.device("cpu"):
+            is_new = all(result.untyped_storage() is not each.untyped_storage() for each in _tensors(args))
+            if is_new and result.constant is None:
+                self._new_results[key] = result.fake_mode, result.shape, result.stride(), result.dtype
         return result
 
     def _order(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -185,6 +204,6 @@ def _signature(values: Any) -> tuple[Any, ...]:
         if isinstance(each, Tensor)
         else _signature(each)
         if isinstance(each, list | tuple)
-        else each
+        else (type(each), each)
         for each in values
     )
