@@ -55,8 +55,8 @@ SETTINGS |= dict.fromkeys(("zero3", "fsdp2"), "2,eager 4,eager 4,compiled")
 SETTINGS["pp"] = (
     "1,1F1B:5-1 1,1F1B:6-0 1,Interleaved1F1B:3-1-2-0 1,InterleavedZeroBubble:3-1-2-0 1,ZBVZeroBubble:0-3-3-0"
 )
-# Transformers' ways of computing experts. The third, batched_mm, copies an expert's matrices for each token. No more than
-# two settings fit in 24 GiB at once.
+# Transformers' ways of computing experts. The third, batched_mm, copies an expert's matrices for each token. No
+# more than two settings fit in 24 GiB at once.
 SETTINGS["moe"] = "2,grouped_mm 2,eager"
 SIBLINGS = {
     "1F1B": lambda name, recipe, scratch: packtrain_train(

@@ -27,6 +27,7 @@ CHECKS = {
     "parity": 180,
     "speed": 300,
     "families": 300,
+    "experts": 300,
     "memory": 180,
     "packed": 300,
     "resume": 150,

@@ -18,6 +18,7 @@ from packtrain.tools.plan.trace.tracing import trace
 from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.backend import add_product_, backend_of
 from packtrain_models.devices.cuda import attention
+from packtrain_models.devices.cuda import experts as cuda_experts
 
 
 def distance(values, reference):
@@ -57,8 +58,24 @@ def kernels(bench):
     for number in range(512):  # a sum in bf16 would stop growing halfway
         add_product_(total, a, b, 0.5, overwrite=number == 0)
     errors["product"] = distance(total, 256 * a.float() @ b.float())
+    errors["experts"] = _grouped_products(bench.device)
     bench.store(errors=errors)
     assert all(error < 1e-2 for error in errors.values()), f"a kernel is over 1e-2 from fp32: {errors}"
+
+
+def _grouped_products(device):
+    """With an idle expert, counts that are no multiple of anything, and rows that do not begin on 16 bytes."""
+    counts = [131, 0, 1, 77]
+    ends = torch.tensor(counts, device=device).cumsum(0).int()
+    x, grad, matrices = (torch.randn(each, device=device).bfloat16() for each in ((209, 64), (209, 61), (4, 61, 64)))
+    (span,) = cuda_experts.expert_rows(None, ends)
+    total = torch.full(matrices.shape, torch.nan, device=device)
+    span.add_product_(total, grad, x, 1.0, overwrite=True)
+    each = list(zip(x.float().split(counts), grad.float().split(counts), matrices.float(), strict=True))
+    return max(
+        distance(span.multiply(x, matrices.mT), torch.cat([rows @ matrix.T for rows, _, matrix in each])),
+        distance(total, torch.stack([grads.T @ rows for rows, grads, _ in each])),
+    )
 
 
 def _against_transformers(bench, cases):
@@ -88,7 +105,7 @@ def parity(bench):
 
 
 def families(bench):
-    """A native one with partial and long RoPE, and two with Transformers' layers: with experts, and recurrent."""
+    """Two native ones, with partial and long RoPE and with experts, and a recurrent one with Transformers' layers."""
     factors = {"type": "longrope", "short_factor": [1.0] * 24, "long_factor": [2.0] * 24}
     phi = {"partial_rotary_factor": 0.75, "rope_scaling": factors, "original_max_position_embeddings": 48}
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}

@@ -63,10 +63,10 @@ def _free_the_baseline(bench):
         torch.cuda.reset_peak_memory_stats()
 
 
-def _against_transformers(bench, recipe):
+def _against_transformers(bench, recipe, modes=("eager", "compiled")):
     bench.store(**_middle(_records(bench, recipe)))
     theirs = {}
-    for mode in ("eager",) if bench.shrunk else ("eager", "compiled"):
+    for mode in modes[:1] if bench.shrunk else modes:
         theirs[mode] = _transformers_rate(bench, recipe, mode)
         ratio = bench.found["tokens_per_s"] / max(theirs.values())
         bench.store(transformers_tokens_per_s=theirs, against_transformers=ratio)
@@ -83,6 +83,16 @@ def packed(bench):
     """Packed documents, which take flash attention's kernel for variable lengths."""
     _against_transformers(bench, bench.large_recipe(packed=True))
     _require_on_an_h100(bench, H100_TARGETS)
+
+
+def experts(bench):
+    """Four layers of Qwen3-30B-A3B, whose state fills most of one H100, beside Transformers' grouped products."""
+    small = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    model = (
+        {"config": SMALL | small} if bench.shrunk else {"preset": "qwen3-30b-a3b", "config": {"num_hidden_layers": 4}}
+    )
+    settings = {"model": model | {"tokenizer": "bytes"}, "moe.balance": "global", "batch.micro_size": 2}
+    _against_transformers(bench, bench.large_recipe().override(settings), modes=("eager",))
 
 
 def parallel(bench):

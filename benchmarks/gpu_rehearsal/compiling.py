@@ -117,7 +117,8 @@ def compile_all(architecture):
 
 
 def _calls():
-    """Each kind of call that Qwen3, Gemma 3 and Phi-4 make at Llama 3 8B's widths, with chatml's two tokens."""
+    """Each kind of call that Qwen3, Gemma 3 and Phi-4 make at Llama 3 8B's widths, with chatml's two tokens, and
+    that Qwen3-30B-A3B makes."""
     import torch
     from torch._subclasses import FakeTensorMode
 
@@ -141,6 +142,7 @@ def _calls():
     shape = PRESETS["llama3-8b"] | {"head_dim": 128, "num_hidden_layers": 1, "vocab_size": 128258}
     configs = [read_config(shape | {"model_type": family}) for family in ("qwen3", "gemma3_text")]
     configs.append(read_config(shape | {"model_type": "phi3", "partial_rotary_factor": 0.75}))
+    configs.append(read_config(PRESETS["qwen3-30b-a3b"] | {"num_hidden_layers": 1}))
     positions = torch.arange(4096)[None]
     batch = TokenBatch.from_rows(positions, positions, positions)
     with (

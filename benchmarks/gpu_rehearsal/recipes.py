@@ -9,13 +9,16 @@ from packtrain.model.trained import trained_config
 from packtrain.recipe.paths import shipped_recipes
 from packtrain.tools.plan.command import trace_recipe
 from packtrain.tools.plan.speed_model import Hardware
+from tests.support.combinations import waits_beside_the_experts
+
+_STAND_INS = {"llama3": "llama3-8b", "qwen3": "qwen3-30b-a3b"}
 
 
 def gpu_recipes():
-    """By name. A preset stands in for a gated model."""
+    """By name. A preset stands in for a model of the hub."""
     recipes = {name: recipe for name in shipped_recipes() if (recipe := Recipe.load(name)).train.device != "cpu"}
     return {
-        name: recipe.override({"model.preset": "llama3-8b"}) if recipe.model.source else recipe
+        name: recipe.override({"model.preset": _STAND_INS[name.partition("-")[0]]}) if recipe.model.source else recipe
         for name, recipe in recipes.items()
     }
 
@@ -23,7 +26,12 @@ def gpu_recipes():
 def on_a_smaller_cluster(recipe):
     """The same axes with at most two ranks along each, and a layer for each stage and one more."""
     parallel = recipe.parallel
-    sizes = {"tensor": parallel.tensor, "pipeline": parallel.pipeline, "data": parallel.replicas[1]}
+    sizes = {
+        "tensor": parallel.tensor,
+        "pipeline": parallel.pipeline,
+        "data": parallel.replicas[1],
+        "expert": parallel.expert,
+    }
     overrides = {f"parallel.{axis}": min(size, 2) for axis, size in sizes.items()}
     return recipe.override(overrides | {"model.config.num_hidden_layers": overrides["parallel.pipeline"] + 1})
 
@@ -41,7 +49,7 @@ def main():
         checks = {
             "it does not fit": not trace["fits"],
             "the estimate is off": abs(estimate / peak - 1) > ESTIMATE_ERROR,
-            "the host waits more than once": trace["host_waits"] > 1,
+            "the host waits more than once": waits_beside_the_experts(trace) > 1,
             "products are misaligned": trace["misaligned_share"] > 1e-3,
         }
         problems += [problem for problem, is_found in checks.items() if is_found]

@@ -137,7 +137,7 @@ class ModelConfig:
 
     @functools.cached_property
     def parameter_count(self) -> int:
-        return sum(spec.size for spec in self.parameters.values())
+        return sum(spec.size for name, spec in self.parameters.items() if name not in self.added_buffers)
 
     @functools.cached_property
     def layer_weights(self) -> list[int]:

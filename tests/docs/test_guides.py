@@ -127,3 +127,16 @@ def test_annealing_and_going_back(on_the_cluster, tmp_path):
     after = Run(tmp_path / "runs/base").metrics()
     assert [each["iteration"] for each in after if each.get("skip_cause") == "data.skip"] == [44, 45, 46]
     assert [each["loss"] for each in after[:43]] == [each["loss"] for each in before[:43]]
+
+
+@pytest.mark.soak
+def test_a_mixture_of_experts_goes_on_at_another_expert_size(on_the_cluster, tmp_path):
+    with Guide("mixture-of-experts", tmp_path, on_the_cluster) as guide:
+        guide.run("packtrain train")
+        guide.run("packtrain train")
+        history = Run(tmp_path / "runs/moe").history()
+        assert list(history["dp"]) == [2] * 100 + [3] * 100
+        assert history["max_expert_load"][-20:].mean() < min(history["max_expert_load"][:20].mean(), 2)
+        guide.run("packtrain report")
+        guide.run("packtrain export")
+        assert "parallel.expert=8" in guide.run("packtrain plan")

@@ -22,6 +22,20 @@ def test_a_placement_is_as_many_whole_replicas_as_fit(capacity, replicas, stages
     assert Counter(nodes) <= Counter(capacity)
 
 
+@given(
+    st.dictionaries(st.sampled_from("abcde"), st.integers(0, 7)),
+    st.integers(1, 3),
+    st.integers(1, 2),
+    st.integers(2, 4),
+)
+def test_replicas_that_share_experts_come_together_and_on_one_node_where_they_can(capacity, steps, stages, step):
+    nodes = choose_nodes(capacity, {}, steps * step, stages, step=step)
+    assert len(nodes) == min(steps, sum(capacity.values()) // (stages * step)) * stages * step
+    assert Counter(nodes) <= Counter(capacity)
+    on_one_node = sum(len(set(nodes[at : at + step])) == 1 for at in range(0, len(nodes), step))
+    assert on_one_node == min(len(nodes) // step, sum(room // step for room in capacity.values()))
+
+
 def test_nodes_in_use_are_kept():
     assert choose_nodes({"a": 4, "b": 1}, {"b": 1}, 2, 1) == ("a", "b")
 

@@ -60,6 +60,11 @@ def test_an_error_at_the_start_is_tried_once_on_other_nodes(kind):
     assert "it broke" in str(script.crash(kind, node="c").state.error)
 
 
+def test_a_rank_that_runs_out_of_memory_under_expert_parallelism_is_not_taken_for_a_bad_node():
+    script = Script("abcd", (2, 2), step=2).report("idle").list().crash(FailureKind.MEMORY)
+    assert (waits(script), "packtrain plan" in str(script.state.error)) == ([], True)
+
+
 def test_an_error_on_several_nodes_is_not_tried_again():
     script = Script("abc").report("idle").list().fail(FailureKind.ERROR, 0)
     assert script.crash(FailureKind.ERROR).state.error

@@ -36,6 +36,12 @@ HORIZON = max(CHOICES[LENGTH]) + 1
 EVERY, KEPT_EVERY, WARMUP = 2, 4, 2
 _MODEL = {"vocab_size": 263, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
 
+_WITH_EXPERTS = {
+    "model.config": _MODEL | {"model_type": "mixtral", "num_local_experts": 2, "num_key_value_heads": 1},
+    "parallel": {"data": 2, "expert": 2},
+    "moe": {"balance": "global", "balance_weight": 0.01},
+}
+
 
 def rate(values, iteration):
     optim = Optim.model_construct(lr=values[RATE], schedule=values[SCHEDULE], warmup=WARMUP)
@@ -152,7 +158,8 @@ class User:
         self.draw, self.folder, self.rows, self.said, self.tally = random.Random(seed), folder, rows, [], Counter()
         planned = self.draw.choice(PLANS)
         self.file = folder / "recipe.yaml"
-        self.file.write_text(json.dumps(recipe_of(corpus, planned).model_dump(mode="json", exclude_defaults=True)))
+        recipe = recipe_of(corpus, planned).override(_WITH_EXPERTS if seed % 3 == 2 else {})
+        self.file.write_text(json.dumps(recipe.model_dump(mode="json", exclude_defaults=True)))
         meant = Meant(planned, [])
         meant.values = [{key: meant.in_the_file(key, n) for key in IN_THE_FILE} for n in range(HORIZON + 1)]
         self.runs, self.names = [Folder(folder / "run0", meant, {KEEP: KEPT_EVERY})], iter(range(1, 99))

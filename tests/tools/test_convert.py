@@ -13,6 +13,7 @@ import torch
 import yaml
 
 from packtrain import InputError, Recipe
+from packtrain.model.trained import trained_config
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.schedule import learning_rate
 from packtrain.tools.convert import axolotl, deepspeed, llama_factory, megatron, trl
@@ -34,7 +35,7 @@ DATA="--data-path 0.7 /a 0.3 '/b' \\
 torchrun --nproc_per_node $GPUS --nnodes=2 --master_port 1 pretrain_gpt.py "${MODEL[@]}" $DATA $EXTRA_ARGS \\
   --tensor-model-parallel-size $TP --global-batch-size $BATCH --seq-length=128 --bf16 \\
   --train-iters 100 --lr 1e-3 --min-lr 1e-4 --lr-decay-iters 60 --lr-warmup-iters $WARM --lr-decay-style linear \\
-  --attention-dropout 0 --hidden-dropout 0 --reset-attention-mask --log-interval 5 --num-experts 8 \\
+  --attention-dropout 0 --hidden-dropout 0 --reset-attention-mask --log-interval 5 --fp8-format hybrid \\
   --save $OUT/x 2>&1 | tee log
 """
 
@@ -56,8 +57,8 @@ def converted(tmp_path, monkeypatch):
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 def test_a_megatron_script_keeps_its_batch_layout_and_schedule_and_is_never_run(converted, tmp_path, ending):
     recipe, doubts = converted("go.sh", SCRIPT.replace("{witness}", str(tmp_path / "ran")).replace("\n", ending))
-    assert doubts == {"$WARM", "$EXTRA_ARGS", "--save", "--num-experts"}
-    assert next(note.place for note in converted.notes if note.setting == "--num-experts") == "go.sh, line 17"
+    assert doubts == {"$WARM", "$EXTRA_ARGS", "--save", "--fp8-format"}
+    assert next(note.place for note in converted.notes if note.setting == "--fp8-format") == "go.sh, line 17"
     assert (recipe.batch.global_size, recipe.parallel.tensor, recipe.parallel.data) == (12, 2, 8)
     assert ([each.weight for each in recipe.data.sources], recipe.data.validation) == ([0.7, 0.3], 0.1)
     lengths = run_lengths(recipe.by_phase(), None)
@@ -232,6 +233,17 @@ def test_the_batch_every_rate_and_lora_are_those_that_trl_and_transformers_work_
 def test_bad_input_is_named_with_its_line(converted, name, text, problem):
     with pytest.raises(InputError, match=problem):
         converted(name, text)
+
+
+def test_a_megatron_script_with_experts_becomes_a_qwen3_moe_with_its_balancing(converted):
+    experts = "--num-experts 16 --moe-router-topk 4 --moe-ffn-hidden-size 24 --qk-layernorm --moe-grouped-gemm"
+    experts += " --expert-model-parallel-size 4 --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 1e-2"
+    recipe, doubts = converted("go.sh", SCRIPT.replace("--fp8-format hybrid", experts))
+    config = trained_config(recipe)
+    assert doubts == {"$WARM", "$EXTRA_ARGS", "--save"}
+    assert (config.model_type, config.routers[0][2:4], recipe.parallel.expert) == ("qwen3_moe", (16, 4), 4)
+    assert (config.balance, recipe.moe.weight) == ("sample", 0.01)
+    assert config.parameters["model.layers.0.mlp.experts.down_proj"].shape == (16, 64, 24)
 
 
 def test_the_manual_has_the_tables_that_convert_goes_by():

@@ -139,3 +139,11 @@ def test_a_pipeline_defers_as_much_as_its_memory_allows_and_its_bubble_shrinks()
     assert most_deferred(recipe.override({"parallel.schedule": "1f1b"}), config, layout, 1, "cuda", 2, 1 << 50) == 0
     plain, deferring = (iteration_time(recipe, config, layout, 1, A100, count).bubble for count in (0, 4))
     assert 1 / 3 < deferring / plain < 0.6
+
+
+def test_the_expert_size_is_searched_and_the_imbalance_that_it_allows_for_is_stated():
+    recipe = Recipe.load("qwen3-30b-a3b")
+    result = tool.plan(recipe, "H100", 1, 8, None)
+    assert {each["settings"]["parallel.expert"] for each in result["layouts"]} == {1, 2, 4, 8}
+    assert recipe.override(result["layouts"][0]["overrides"]).parallel == recipe.parallel
+    assert "gets 1.5x its even share" in layouts_text(result, 3)

@@ -51,6 +51,18 @@ def test_a_run_without_iterations_or_a_wrong_target_is_refused(tmp_path, shaken)
 
 
 @browser.needs_browser
+def test_the_page_draws_the_load_by_layer_and_expert(tmp_path):
+    records = [record(n) | {"max_expert_load": 3 - n / 10, "idle_experts": 1} for n in range(1, 11)]
+    records[4]["expert_tokens"] = {"1": [10, 0, 20], "3": [5, 5, 5]}
+    path = tool.report([run_folder(tmp_path / "sparse", records)], str(tmp_path / "report.html"))
+    with browser.page() as page:
+        page.goto(f"file://{path}")
+        page.locator("#expert_load_0 .hm image").wait_for()
+        assert page.evaluate("document.getElementById('expert_load_0').data[0].z") == [[1, 0, 2], [1, 1, 1]]
+        assert page.evaluate("document.getElementById('max_expert_load').data[0].y.at(-1)") == 2
+
+
+@browser.needs_browser
 def test_the_page_draws_offline_and_markup_stays_text(tmp_path, shaken):
     plain = run_folder(tmp_path / "plain", [record(n) for n in range(1, 21)])
     path, troubles = tool.report([shaken, plain], str(tmp_path / "report.html")), []

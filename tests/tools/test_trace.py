@@ -25,6 +25,7 @@ from tests.support.combinations import (
     LLAMA_FAMILIES,
     NEWER_FAMILIES,
     OTHER_FAMILIES,
+    SPARSE_FAMILIES,
     combination,
     waits_beside_the_experts,
 )
@@ -82,7 +83,7 @@ def test_a_random_combination_is_estimated_within_five_percent_and_all_of_its_ra
 @pytest.mark.parametrize(
     ("family", "seed"),
     [(NEWER_FAMILIES[1], 4), (OTHER_FAMILIES[2], 8)]
-    + [pytest.param(each, 7, marks=pytest.mark.soak) for each in (*NEWER_FAMILIES, *OTHER_FAMILIES)],
+    + [pytest.param(each, 7, marks=pytest.mark.soak) for each in (*NEWER_FAMILIES, *OTHER_FAMILIES, *SPARSE_FAMILIES)],
 )
 def test_a_newer_family_and_transformers_layers_are_estimated_within_five_percent(bare, family, seed):
     layouts = {"tensor": (1,), "pipeline": (1,)} if family in OTHER_FAMILIES else {}
@@ -90,6 +91,18 @@ def test_a_newer_family_and_transformers_layers_are_estimated_within_five_percen
     trace = drawn.trace(bare.server)
     assert (waits_beside_the_experts(trace), trace["problems"]) == (1, []), drawn
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
+
+
+@pytest.mark.parametrize(("expert", "waits"), [(1, 0), (2, 2 * 2)])
+def test_routing_makes_the_host_wait_once_a_layer_and_micro_batch_and_only_where_tokens_travel(bare, expert, waits):
+    settings = {"model.config.num_hidden_layers": 2, "batch.global_size": 4, "moe.balance": "sample"}
+    recipe = Recipe.load("qwen3-30b-a3b", settings | {"parallel": {"data": 2, "expert": expert}})
+    layout = Layout.of(recipe.parallel, 2)
+    trace = tracing.trace(
+        recipe, trained_config(recipe), layout, 1, "bf16", named_gpu("H100"), bare.server, 0, expert > 1
+    )
+    assert (recipe.memory.recompute, trace["host_waits"], trace["problems"]) == ("full", 1 + waits, [])
+    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
 
 
 def test_gemma_3_is_estimated_within_five_percent(bare):

@@ -9,12 +9,16 @@ import pytest
 from peft import PeftModel
 from safetensors.torch import load_file
 
+from packtrain import InputError
+from packtrain.metrics.log import Log
 from packtrain.model.trained import trained_config
 from packtrain.node.messages import TRAIN
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.tools.eval import evaluate
 from tests.conftest import ODD_LLAMA
 from tests.support import reference
 from tests.support.balancing import Balanced
+from tests.support.bare import steered, weights_of
 from tests.support.other_models import WITH_EXPERTS
 from tests.trainer.test_dpo import batches, dpo
 from tests.trainer.test_exact import EXACT, bits
@@ -199,3 +203,23 @@ def test_an_exact_run_keeps_its_bits_at_another_replica_count(bare, recipe):
     four = bare.train(exact.override({"parallel": {"data": 4, "expert": 2, "zero": 2}}), two.checkpoints[2])
     assert bits(four) == bits(two, 2)
     assert four["balance_loss"] == two["balance_loss"][2:]
+
+
+def test_a_phase_stops_the_bias_and_a_change_of_the_way_needs_to_be_accepted(bare, recipe):
+    moe = {"balance": "bias", "balance_weight": 0.1}
+    phases = [{"start": 3, "set": {"moe.balance_weight": 0}}]
+    result = bare.train(biased := recipe("deepseek_v3", moe=moe, phases=phases, checkpoint__every=1))
+    first, second, last = (weights_of(result.checkpoints[n])[result.prepared.config.routers[0].bias] for n in (1, 2, 4))
+    assert (first.equal(second), second.equal(last)) == (False, True)
+    changed = PreparedRun.prepare(biased.override({"moe.balance": "sample"}), Log(quiet=True))
+    with pytest.raises(InputError, match=r"moe\.balance"):
+        steered(changed, result.checkpoints[2])
+
+
+@pytest.mark.filterwarnings("ignore:.*no place for")
+@pytest.mark.parametrize(("before", "after"), [("none", "global"), ("bias", "none")])
+def test_a_run_goes_on_with_another_way_of_balancing(bare, recipe, before, after):
+    first = bare.train(recipe("mixtral", moe__balance=before, train__iterations=2))
+    prepared = PreparedRun.prepare(recipe("mixtral", moe__balance=after), Log(quiet=True))
+    steered(prepared, first.checkpoints[2], accepted=True)
+    assert bare.train(prepared.recipe, first.checkpoints[2])["iteration"] == [3, 4]

@@ -116,6 +116,9 @@ class StateReader:
             return lambda offset, length: file.read_at(length, min(offset, file.size()))
         return (Location.of(self._state.folder or "") / name).reader()
 
+    def has(self, name: str) -> bool:
+        return bool(self._held[family_of(name)[0]])
+
     def read(self, name: str, box: Box, kind: str = "weight") -> np.ndarray:
         out = np.empty(box.shape, np.float32)
         filled = 0

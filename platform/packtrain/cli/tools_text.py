@@ -153,7 +153,7 @@ def layouts(result: dict[str, Any], top: int) -> str:
             f"{phase['memory_bytes']['total'] / _GIB:.1f} GiB, which {'fits' if phase['fits'] else 'does not fit'}."
         )
     if idle := hardware["nodes"] * hardware["per_node"] - best["devices"]:
-        lacks_rows = best["settings"]["parallel.data"] == result["largest_batch"]
+        lacks_rows = best["settings"]["parallel.data"] >= result["largest_batch"]
         cause = "; a larger batch.global_size would give them rows" if lacks_rows else ""
         lines.append(f"The best leaves {idle} of the devices idle{cause}.")
     if imbalance := best["expert_imbalance"] or (own and own["expert_imbalance"]):

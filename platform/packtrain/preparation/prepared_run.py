@@ -209,7 +209,7 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
         **({"model.implementation": config.implementation} if config.implementation != "native" else {}),
         **({"model.code": recipe.model.code} if recipe.model.code else {}),
         "lora.alpha": f"{config.lora_scale} times the rank" if recipe.lora else None,
-        **({"moe.balance": config.balance} if config.balance != "none" else {}),
+        "moe.balance": None if config.balance == "none" else config.balance,
         "objective.kind": None if objective.kind == "lm" else objective.kind,
         **{f"objective.{key}": value for key, value in objective.arguments.items()},
     }

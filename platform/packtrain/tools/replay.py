@@ -53,7 +53,7 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
             stack.callback(scratch.remove)
         settings = {
             "run.dir": str(scratch),
-            "parallel.data": 1,
+            "parallel.data": stored.parallel.expert,
             "train.precision": precision,
             "train.digest_every": last,
         }

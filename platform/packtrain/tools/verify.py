@@ -14,7 +14,7 @@ from packtrain.checkpoint.store import Checkpoint
 from packtrain.cluster.connection import Connection
 from packtrain.driver.training import run_training
 from packtrain.layout.memory import rank_memory
-from packtrain.layout.ranks import Layout
+from packtrain.layout.ranks import Layout, most_expert_ranks
 from packtrain.metrics.log import Log
 from packtrain.model.trained import trained_config
 from packtrain.node.host import free_memory
@@ -24,7 +24,7 @@ from packtrain.runs.folder import RunFolder
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
 from packtrain_models.config import ModelConfig
-from packtrain_models.families import family_of
+from packtrain_models.families import family_of, read_config
 from packtrain_models.sharding import Box
 
 TOLERANCE = 1e-4  # relative, for the loss, the gradient norm and each tensor's weights
@@ -79,7 +79,10 @@ def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
     model = {"config": small, "tokenizer": recipe.model.tokenizer or recipe.model.source}
     model |= recipe.model.how_it_is_built
     lora = recipe.lora and recipe.lora.model_dump(exclude={"source"})
-    return {"model": model, "lora": lora, "data.seq_len": min(recipe.data.seq_len, 256)}
+    # A model of Transformers' keeps only some of its experts, which may be too few for the recipe's group.
+    most = most_expert_ranks(read_config(small, config.implementation)) if recipe.parallel.expert > 1 else 1
+    expert = max(size for size in range(1, most + 1) if recipe.parallel.expert % size == 0)
+    return {"model": model, "lora": lora, "data.seq_len": min(recipe.data.seq_len, 256), "parallel.expert": expert}
 
 
 def _compare(tested: RunFolder, reference: RunFolder) -> dict[str, Any]:

@@ -198,6 +198,7 @@ class SimulatedDriver:
         assert restored.iteration <= len(stored.samples), "the records would have a hole"
         assert restored.iteration >= self.best(), f"the state of iteration {self.best()} was given up"
         assert self.state.replicas[0] <= len(nodes) / settings.stages <= self.state.replicas[1]
+        assert len(nodes) % (settings.stages * settings.step) == 0
         assert all(world.holds(order.holders[part.key], part) for part, _ in getattr(order.snapshot, "parts", ()))
         self.counts["from a snapshot" if order.snapshot else "from a checkpoint"] += 1
         self.counts["most ranks"] = max(self.counts["most ranks"], len(nodes) * settings.tensor)

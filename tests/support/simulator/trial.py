@@ -25,9 +25,13 @@ class Trial:
     def __init__(self, seed, counts, step):
         self.draw, self.counts, self.step = random.Random(seed), counts, step
         ((tensor, stages, most, self.room),) = self.draw.choices(list(SHAPES), SHAPES.values())
-        self.replicas = self.draw.choice((1, 1, max(1, most // 2), most)), most
+        expert = 2 if most % 2 == 0 and seed % 3 == 2 else 1
+        fewest = self.draw.choice((1, 1, max(1, most // 2), most))
+        self.replicas = fewest + -fewest % expert, most
         autoscaled, timeout = self.draw.random() < 0.5, self.draw.choice((200.0, 1800.0))
-        settings = Settings(tensor, stages, self.replicas[0], 250, 1 << 30, "head", 97, None, timeout, autoscaled)
+        settings = Settings(
+            tensor, stages, self.replicas[0], 250, 1 << 30, "head", 97, None, timeout, autoscaled, step=expert
+        )
         self.world, self.stored = World(self.draw, settings), Stored()
         self.full_size = -(-most * stages // self.room)
         for _ in range(self.full_size):
@@ -113,7 +117,8 @@ class Trial:
         self.world.storage_back_at = self.world.now + self.draw.choice((3, 15, 60, 240))
 
     def resize(self):
-        self.driver.tell(events.ResizeRequested(self.draw.randint(1, self.replicas[1])))
+        step = self.world.settings.step
+        self.driver.tell(events.ResizeRequested(step * self.draw.randint(1, self.replicas[1] // step)))
 
     def stop(self):
         self.stop_requested = True

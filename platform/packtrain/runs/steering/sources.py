@@ -43,7 +43,7 @@ class MatchedSources:
         """False unless each source that the recipe no longer lists is still as it was, for a replay to read."""
         for slot in self._dropped:
             source = self._had[slot]
-            alone = {"data.sources": [dict(source) | {"weight": 1}], "phases": [], "parallel.data": 1}
+            alone = {"data.sources": [dict(source) | {"weight": 1}], "phases": [], "parallel": {}}
             with contextlib.suppress(InputError):
                 recipe = self._asked.recipe.override(alone)
                 data = prepare_data(recipe, self._asked.config.vocab_size, pairs=self._asked.objective.pairs)

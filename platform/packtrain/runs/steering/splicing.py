@@ -93,7 +93,7 @@ class Splice:
         return changes
 
     def _shares(self, settings: Settings) -> dict[int, float]:
-        recipe = written(self._asked.recipe.override({"parallel.data": 1}), self._sources, {1: settings})
+        recipe = written(self._asked.recipe.override({"parallel": {}}), self._sources, {1: settings})
         return shares_of(self._asked.data.planner.with_recipe(recipe, self._corpora).weights(recipe))
 
     def result(self, skip: Sequence[tuple[int, int]]) -> PreparedRun:

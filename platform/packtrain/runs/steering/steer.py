@@ -20,7 +20,7 @@ from packtrain.runs.steering.settings import are_alike, at, timeline, top_settin
 from packtrain.runs.steering.sources import MatchedSources
 from packtrain.runs.steering.splicing import Splice
 from packtrain_models.config import ModelConfig
-from packtrain_models.parameters import saved_tensors
+from packtrain_models.parameters import ParameterTable, saved_tensors
 
 _IN_THE_HISTORY = ("data.sources", "data.seq_len", "batch.", "optim.")  # earlier formats had them in the identity
 _ALWAYS_READ = (
@@ -172,7 +172,11 @@ def _other_recipe(folder: RunFolder) -> str:
 
 
 def _refuse_other_tensors(config: ModelConfig, checkpoint: Checkpoint, trained: str, changes: Sequence[Change]) -> None:
-    if saved_tensors(checkpoint.parameters) != saved_tensors(config.parameters):
+    def without_balancing(table: ParameterTable) -> ParameterTable:
+        """Another way of balancing starts its state afresh."""
+        return {name: spec for name, spec in table.items() if not spec.buffer or name in config.base_parameters}
+
+    if saved_tensors(without_balancing(checkpoint.parameters)) != saved_tensors(without_balancing(config.parameters)):
         fix = "Undo the change, or start a new run, whose model.source may be this one"
         listed = _listed(changes) or "lora or model.freeze differ"
         raise InputError(f"{trained} ({listed}), and its tensors do not fit this model. {fix}")

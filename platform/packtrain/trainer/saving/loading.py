@@ -35,7 +35,9 @@ class StateLoader:
 
         def fill(view: View) -> None:
             self._link.steps += 1
-            if reader and saved[view.slice.name].kinds:
+            if view.slice.name in self._launch.config.added_buffers and not (reader and reader.has(view.slice.name)):
+                view.tensors["weight"].zero_()  # the run has not balanced its experts in this way before
+            elif reader and saved[view.slice.name].kinds:
                 for kind, tensor in view.tensors.items():
                     tensor.copy_(torch.from_numpy(reader.read(*view.slice, kind)))
             elif "weight" in view.tensors:
