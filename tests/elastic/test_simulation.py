@@ -14,6 +14,10 @@ def test_no_sample_or_state_is_lost_and_the_run_never_stands_still():
     assert (counts["most ranks"], counts["set aside"] > 0, counts["ended: complete"] > 10) == (512, True, True)
 
 
+def test_replicas_that_share_experts_come_and_go_together():
+    assert simulate(500, shares_experts=True)["ended: complete"] > 2
+
+
 @pytest.mark.parametrize(
     ("right", "wrong", "complaint"),
     [

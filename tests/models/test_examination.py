@@ -35,11 +35,11 @@ def config_of(make_recipe):
 @pytest.mark.parametrize(
     ("name", "way"),
     [
-        ("gpt_oss", Way()),
+        ("gpt_oss", Way(scores="logits")),
         ("granite", Way(logits=LogitRule(4.0))),
         ("gemma4_text", Way(logits=LogitRule(1.0, 3.0))),
         ("qwen3_5_text", Way(apart=("Qwen3_5GatedDeltaNet",))),
-        ("nemotron_h", Way(apart=("NemotronHMamba2Mixer",))),
+        ("nemotron_h", Way(apart=("NemotronHMamba2Mixer",), scores="logits")),
         ("bloom", Way(is_packed=False)),
         ("llama4_text", Way(is_packed=False)),
     ],

@@ -76,6 +76,7 @@ def _observe(state: State, event: events.Observation) -> None:
         case events.StopRequested(reason):
             state.stop_reason = state.stop_reason or reason
         case events.ResizeRequested(replicas):
+            replicas += -replicas % state.settings.step
             state.replicas = (min(state.settings.fewest_replicas, replicas), replicas)
             state.resize_requested = True
 

@@ -22,10 +22,10 @@ LONGEST_STALL = 600.0  # seconds without a new fault; it allows for several hang
 
 
 class Trial:
-    def __init__(self, seed, counts, step):
+    def __init__(self, seed, counts, step, shares_experts=False):
         self.draw, self.counts, self.step = random.Random(seed), counts, step
         ((tensor, stages, most, self.room),) = self.draw.choices(list(SHAPES), SHAPES.values())
-        expert = 2 if most % 2 == 0 and seed % 3 == 2 else 1
+        expert = 2 if most % 2 == 0 and shares_experts else 1
         fewest = self.draw.choice((1, 1, max(1, most // 2), most))
         self.replicas = fewest + -fewest % expert, most
         autoscaled, timeout = self.draw.random() < 0.5, self.draw.choice((200.0, 1800.0))
@@ -197,12 +197,12 @@ class Trial:
         return "too many faults in a row"
 
 
-def simulate(faults, seed=0, step=controller.step):
+def simulate(faults, seed=0, step=controller.step, shares_experts=False):
     """Runs trials until they have met that many faults, and counts what happened."""
     counts = Counter()
     while counts["faults"] < faults:
         try:
-            Trial(seed, counts, step).run()
+            Trial(seed, counts, step, shares_experts).run()
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {error}") from error
         seed += 1
