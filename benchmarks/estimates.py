@@ -1,6 +1,6 @@
 """The memory estimate beside the trace, on seeded random combinations of every feature that bears on memory.
 
-    python -m benchmarks.estimates [--first-seed 3000] [--count 200] [--families llama|newer|sparse|transformers]
+    python -m benchmarks.estimates [--first-seed 3000] [--count 200] [--families llama|newer|sparse|long|transformers]
 
 It fails if an estimate is over 5% off, if the host waits for the device more than once in an iteration, or if the
 collectives or the streams show a problem. The models have real widths and 4 to 8 layers, so that what comes and goes
@@ -31,6 +31,7 @@ DRAWN_FROM = {
     "llama": {"families": LLAMA_FAMILIES},
     "newer": {"families": (GEMMA_3, *NEWER_FAMILIES)},
     "sparse": {"families": SPARSE_FAMILIES, "layers": (2, 4)},
+    "long": {"layers": (2, 4), "context": (1, 2, 3, 8), "pipeline": (1, 1, 1, 2), "data": (1, 1, 2, 8)},
     "transformers": {"families": OTHER_FAMILIES, "tensor": (1,), "pipeline": (1,)},
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +14,8 @@ from torch import Tensor
 from packtrain_models.config import IGNORE
 
 if TYPE_CHECKING:
+    from packtrain_models.context.routes import Routes
+    from packtrain_models.layers.context_attention import KeyStore
     from packtrain_models.layers.routers import Routing
 
 # In the place of a token's sample.
@@ -39,8 +42,36 @@ class Pairs(NamedTuple):
     own: Tensor  # for each of the batch's `tokens`, its place in the whole documents
 
 
+class Tile(NamedTuple):
+    """Where one lies in a rank's share of a micro-batch."""
+
+    routes: Routes
+    number: int
+    tokens: slice
+    trained: slice
+    keys: slice  # among the rank's tokens without the tiles' padding
+
+
+class Whole(NamedTuple):
+    batch: TokenBatch
+    places: Tensor  # of each token of the share among the batch's, or one past them for a token that it lacks
+    trained_places: Tensor  # likewise among its trained tokens
+
+
+class Share(NamedTuple):
+    tiles: tuple[Tile, ...]
+    whole: Whole | None
+
+
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """A copy from memory that is not pinned would make the host wait for the device."""
+    return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)
+
+
 @dataclass(frozen=True)
 class TokenBatch:
+    """Where it is a rank's share of a micro-batch, or a tile of that, `bounds` and `lengths` are still the whole's."""
+
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens], 0 at each document's start
     trained: Tensor  # [trained], the indices of the tokens that have a target
@@ -52,6 +83,10 @@ class TokenBatch:
     sample_count: int
     pairs: Pairs | None = None
     routing: Routing | None = None  # of the pass in hand through a model with experts
+    share: Share | None = None
+    of_documents: Tensor | None = None  # [tokens], in a share or a tile: the length of each one's document
+    tile: Tile | None = None
+    key_store: KeyStore | None = None  # of the layer in hand, where there are several tiles
 
     @classmethod
     def from_rows(
@@ -142,16 +177,59 @@ class TokenBatch:
 
     def document_lengths(self) -> Tensor:
         """[tokens], the length of each one's document."""
+        if self.of_documents is not None:
+            return self.of_documents
         lengths = self.bounds.diff().long()
         spread = lengths.repeat_interleave(lengths, output_size=sum(self.lengths))
         return spread[self.pairs.own] if self.pairs else spread
+
+    def without_sharing(self) -> TokenBatch:
+        """With each of a pair's documents whole."""
+        if (pairs := self.pairs) is None:
+            return self
+        return replace(
+            self,
+            tokens=self.tokens[pairs.spread],
+            positions=self.positions[pairs.spread],
+            trained=pairs.own[self.trained],
+            samples=torch.full_like(pairs.spread, REPEATED).index_copy_(0, pairs.own, self.samples),
+            pairs=None,
+        )
+
+    @property
+    def tiles(self) -> Sequence[TokenBatch]:
+        """What the layers compute on. A micro-batch that is not shared is its own one tile."""
+        return self._tiles if self.share else [self]
+
+    @functools.cached_property
+    def _tiles(self) -> list[TokenBatch]:
+        assert self.share is not None and self.of_documents is not None
+        return [
+            replace(
+                self,
+                tokens=self.tokens[tile.tokens],
+                positions=self.positions[tile.tokens],
+                trained=self.trained[tile.trained] - tile.tokens.start,
+                targets=self.targets[tile.trained],
+                sources=self.sources[tile.trained],
+                samples=self.samples[tile.tokens],
+                of_documents=self.of_documents[tile.tokens],
+                routing=self.routing and self.routing.of_tile(tile.tokens, is_last=tile is self.share.tiles[-1]),
+                share=None,
+                tile=tile,
+            )
+            for tile in self.share.tiles
+        ]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> TokenBatch:
         changed: dict[str, Any] = {
             name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)
         }
         changed["pairs"] = self.pairs and Pairs(*map(change, self.pairs))
+        if self.share and (whole := self.share.whole):
+            whole = Whole(whole.batch.map(change), change(whole.places), change(whole.trained_places))
+            changed["share"] = self.share._replace(whole=whole)
         return replace(self, **changed)
 
     def to(self, device: torch.device) -> TokenBatch:
-        return self if device.type == "cpu" else self.map(lambda x: x.pin_memory().to(device, non_blocking=True))
+        return self if device.type == "cpu" else self.map(lambda x: to_device(x, device))

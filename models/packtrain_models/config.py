@@ -190,6 +190,10 @@ class ModelConfig:
                 passes[work] += count
         return passes
 
+    @functools.cached_property
+    def windows(self) -> set[int]:
+        return {work.window for work in self.attention_passes if work.window}
+
     def attention_flops(self, lengths: list[int]) -> int:
         kinds = self.attention_passes.items()
         return 2 * sum(passes * work.columns * sum(map(work.twice_the_pairs, lengths)) for work, passes in kinds)

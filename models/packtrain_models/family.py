@@ -39,10 +39,18 @@ class Setting:
     device: Device
     capability: int | None  # a GPU's; one that is not known is taken to have flash attention
     expert: Position = field(default_factory=Position)
+    context: int = 1
+    tiles: int = 1  # in a micro-batch
+    offloads: bool = False  # the layers' inputs
 
     @property
     def place(self) -> Place:
         return {"tensor": self.tensor, "expert": self.expert}
+
+    @property
+    def own_length(self) -> int:
+        """A rank's tokens of a sample."""
+        return -(-self.seq_len // self.context)
 
     def between_layers(self, hidden_size: int) -> float:
         """The bytes that a token's hidden state takes on each rank between two layers."""
@@ -69,6 +77,7 @@ class AttentionWork(NamedTuple):
     heads: int  # of the queries
     head_dim: int
     window: int | None  # how many positions a token sees; None is all
+    kv_heads: int
 
     @property
     def columns(self) -> int:
@@ -89,6 +98,7 @@ class Use(NamedTuple):
     starts_from_the_seed: bool = False
     expert: int = 1
     balance: str = "none"
+    context: int = 1
 
 
 class Layer(Protocol):
@@ -143,6 +153,10 @@ class Architecture(Protocol):
     @property
     def routers(self) -> Sequence[Router]:
         """One for each sparse layer whose experts Packtrain computes."""
+
+    @property
+    def takes_tiles(self) -> bool:
+        """Whether its blocks can compute a long sample a tile at a time."""
 
     @property
     def logits(self) -> LogitRule: ...

@@ -65,7 +65,8 @@ class Bare:
     ):
         prepared = PreparedRun.prepare(recipe, Log(quiet=True))
         prepared = prepared.with_optimizer(optimizer) if optimizer else prepared
-        layout = Layout.of(recipe.parallel, recipe.parallel.replicas[1])
+        parallel = recipe.at(restore.iteration + 1 if restore else 1).parallel
+        layout = Layout.of(parallel, parallel.replicas[1])
         precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
         resuming = {"restore": restore.state, "last_checkpoint": restore.iteration} if restore else {}
         memory = min((gpu["memory"] for gpu in self.node["gpus"]), default=1 << 40)

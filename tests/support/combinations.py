@@ -85,18 +85,25 @@ def waits_beside_the_experts(trace):
 
 
 def combination(
-    seed, layers=(4, 8), tensor=(1, 1, 2, 3, 4, 8), pipeline=(1, 1, 1, 2, 4), data=(1, 2, 3, 8, 64), families=FAMILIES
+    seed,
+    layers=(4, 8),
+    tensor=(1, 1, 2, 3, 4, 8),
+    pipeline=(1, 1, 1, 2, 4),
+    data=(1, 2, 3, 8, 64),
+    families=FAMILIES,
+    context=(),
 ):
-    """What Packtrain refuses is drawn again."""
+    """What Packtrain refuses is drawn again. With sizes for `context`, the samples are long."""
     draw = random.Random(seed)
     while True:
         try:
-            return _draw(draw, draw.randint(*layers), Layout(*map(draw.choice, (tensor, pipeline, data))), families)
+            depth = draw.randint(*layers)
+            return _draw(draw, depth, Layout(*map(draw.choice, (tensor, pipeline, data))), families, context)
         except InputError:
             continue
 
 
-def _draw(draw, layers, layout, families):
+def _draw(draw, layers, layout, families, context):
     def sometimes(share):
         return draw.random() < share
 
@@ -131,6 +138,12 @@ def _draw(draw, layers, layout, families):
         layout = replace(layout, expert=draw.choice([size for size in (1, 2, 3, 8) if layout.data % size == 0]))
         settings["parallel"]["expert"] = layout.expert
         settings["moe.balance"] = draw.choice(["none", "sample", "global", "bias"])
+    if context:
+        layout = replace(layout, context=draw.choice(context))
+        settings["parallel"]["context"] = layout.context
+        settings["data.seq_len"] = layout.context * draw.choice([4096, 16384, 40000, 65536])
+        settings["memory"]["offload_activations"] = sometimes(0.5)
+        settings["batch"] = {"global_size": layout.data * draw.randint(1, 2), "micro_size": 1}
     recipe = Recipe.load("llama2-13b", settings)
     size = trained_config(recipe).vocab_size
     config = trained_config(recipe, (size, size + 1) if sometimes(0.3) else ())

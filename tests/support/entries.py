@@ -103,6 +103,22 @@ def overlapping_as_on_cuda(link, launch, spec):
     train(link, launch, spec)
 
 
+def in_small_tiles(link, launch, spec, then=train):
+    """The tests' samples are long ones here: they come in tiles, whose earlier keys come in several rounds."""
+    CPU.longest_untiled = CPU.longest_masked = 1
+    CPU.tile_tokens = 7
+    CPU.keys_at_once = 1
+    then(
+        link,
+        dataclasses.replace(launch, most_deferred={}) if launch.tiles(launch.first_iteration) > 1 else launch,
+        spec,
+    )
+
+
+def in_small_tiles_as_on_cuda(link, launch, spec):
+    in_small_tiles(link, launch, spec, overlapping_as_on_cuda)
+
+
 def reports_its_engine(link, launch, spec):
     def report(engine):
         optimised = sum(len(bucket.master) for bucket in engine.buckets) / sum(each.size for each in engine.buckets)

@@ -12,6 +12,7 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.cpu import operations as cpu
 from packtrain_models.devices.cuda import operations as cuda
 from packtrain_models.devices.grouped import Copies, ExpertRows
+from packtrain_models.devices.segments import PartKernel, Scores
 from packtrain_models.devices.sizes import Device
 
 
@@ -41,6 +42,8 @@ class Backend(Protocol):
 
         q: [tokens, heads, head_dim]; k and v: [tokens, a divisor of heads, head_dim]. Returns q's shape.
         """
+
+    def part_kernel(self, q: Tensor, scores: Scores) -> PartKernel: ...
 
     def norms(self, vectors: Sequence[Tensor]) -> list[Tensor]:
         """Vectors of fp32 norms, whose squares add up to the sum of all the squares."""

@@ -25,6 +25,12 @@ class Device(abc.ABC):
     useful_tokens: int  # past this many, a larger micro-batch is no faster
     useful_tokens_when_sending: int  # the same where each micro-batch's gradients cost much to send
     runtime_bytes: int  # what a rank takes beside its tensors
+    longest_masked: int  # of the documents whose window is a mask, which grows with the square; longer ones go in bands
+    longest_untiled: int  # of a rank's shares of a sample
+    shortest_share: int  # of a sample, for which context parallelism is worth planning
+    tile_tokens: int  # a rank's in one tile
+    largest_tile: int  # over all ranks of a context-parallel group, each of which may need all of a tile's keys at once
+    keys_at_once: int  # of earlier tiles, unless one tile has more
     groups_experts: bool  # whether all of a rank's experts are one product; otherwise it takes one at a time
     expert_chunks: int  # of a micro-batch under expert parallelism: one's tokens travel while another's are computed
     has_own_memory: bool  # so that offloading frees some
@@ -39,6 +45,15 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def attention_kernel(self, head_dim: int, width: int, seq_len: int, capability: int | None) -> AttentionKernel: ...
+
+    def is_too_long_for_a_mask(self, length: int, window: int | None) -> bool:
+        return window is not None and length > max(window, self.longest_masked)
+
+    def tiles(self, seq_len: int, context: int) -> int:
+        """For each sample, where whole layers are recomputed."""
+        if seq_len <= context * self.longest_untiled and (seq_len <= self.largest_tile or context == 1):
+            return 1
+        return -(-seq_len // min(context * self.tile_tokens, self.largest_tile))
 
     def overlap_chunks(self, tokens: int, ranks: int) -> int:
         """Into how many equal chunks a tensor-parallel group cuts a micro-batch."""
@@ -60,6 +75,12 @@ class Cpu(Device):
     useful_tokens = 1024
     useful_tokens_when_sending = 4096
     runtime_bytes = 440 << 20  # Python and its libraries
+    longest_masked = 1024
+    longest_untiled = 4096
+    shortest_share = 2048
+    tile_tokens = 2048
+    largest_tile = 1 << 16
+    keys_at_once = 1 << 14
     groups_experts = False  # one expert's rows stay in the cache from its first product to its last
     expert_chunks = 1
     has_own_memory = False
@@ -90,9 +111,17 @@ class Cuda(Device):
     exact_norm_bytes = 6
     useful_tokens = useful_tokens_when_sending = 16384
     runtime_bytes = 2 << 30  # CUDA's context and NCCL's buffers
+    longest_masked = 8192
+    longest_untiled = 32768
+    shortest_share = 8192
+    tile_tokens = 16384
+    largest_tile = 1 << 19
+    keys_at_once = 1 << 17
     groups_experts = True
     expert_chunks = 2
     has_own_memory = True
+    plain_queries = 1024  # the sides of a rectangle of scores, in attention that flash attention does not take
+    plain_keys = 2048
     _BEST_ALIGNED_COLUMNS = 64  # the products are fastest on rows that begin on a multiple of 128 bytes
 
     def logit_blocks(self, size: int) -> list[slice]:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.grouped import empty_grouped_product
+from packtrain_models.devices.sizes import AttentionKernel
 from packtrain_models.family import LayerActivations, Setting
 from packtrain_models.from_transformers.architecture import TransformersModel
 from packtrain_models.from_transformers.shard import TransformersShard
@@ -23,6 +24,7 @@ from packtrain_models.from_transformers.skeleton import quietly
 from packtrain_models.layers.dispatch import AssumedExpertGroup
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.gradient_buffers import set_main_grad
+from packtrain_models.parts.context import in_parts_of_the_keys
 
 _RECURRENT_TOKENS = 256  # their layers loop over the tokens, and keep as much for each
 # Where the pass needs values, as one that picks each expert's tokens does: what a block keeps for each of its columns.
@@ -86,9 +88,18 @@ class _Attention(torch.autograd.Function):
     """It keeps and makes what the device's kernel does."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, on: Setting) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, on: Setting, window: int | None) -> Tensor:
         kernel = on.device.attention_kernel(q.shape[-1], on.width, on.seq_len, on.capability)
         ctx.shapes = q.shape, k.shape, v.shape
+        ctx.further = 0
+        if on.context > 1 or (
+            not kernel.takes_packed_documents and on.device.is_too_long_for_a_mask(on.seq_len, window)
+        ):
+            sizes = q[0].nbytes, k[0].nbytes + v[0].nbytes
+            forward, backward = in_parts_of_the_keys(on, *sizes, q.shape[1], window, kernel)
+            ctx.further = int(len(q) * max(backward - sum(sizes), 0))
+            q.new_empty(int(len(q) * forward), dtype=torch.uint8)
+            kernel = AttentionKernel(takes_packed_documents=True, repeats_kv_heads=False, kept_for_each_head=4)
         out = q.new_empty(q.shape)
         kept = [q.new_empty(*q.shape[:2], math.ceil(kernel.kept_for_each_head), dtype=torch.uint8), q, out]
         kept += [q.new_empty(q.shape) for _ in "kv"] if kernel.repeats_kv_heads else [k, v]
@@ -97,7 +108,9 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(grad.new_empty(shape) for shape in ctx.shapes), None
+        gradients = [grad.new_empty(shape) for shape in ctx.shapes]
+        grad.new_empty(ctx.further, dtype=torch.uint8)
+        return *gradients, None, None
 
 
 def measured_activations(model: TransformersModel, config: ModelConfig, on: Setting) -> list[LayerActivations]:
@@ -138,7 +151,7 @@ def _measure(config: ModelConfig, on: Setting) -> list[tuple[float, float, float
     """For each block and token: what it keeps, and the most that it has in its forward and in its backward pass."""
     assert isinstance(config.architecture, TransformersModel)
     has_loops = config.architecture.way.apart or not any(layer.attention for layer in config.architecture.layers)
-    tokens = min(on.seq_len, _RECURRENT_TOKENS) if has_loops else on.seq_len
+    tokens = min(on.seq_len, _RECURRENT_TOKENS) if has_loops else on.own_length
     tokens += 1 - tokens % 2  # odd, so that no activation has a weight's shape
     builder = config.architecture.builder(config)
     execution = Execution(
@@ -149,7 +162,8 @@ def _measure(config: ModelConfig, on: Setting) -> list[tuple[float, float, float
     with torch.device("meta"):
         shard = builder(execution, range(config.num_hidden_layers), True, True)
     assert isinstance(shard, TransformersShard)
-    shard.documents.attend = lambda q, k, v, *_: _Attention.apply(q, k, v, on)
+    shard.documents.attend = lambda q, k, v, _, window, __: _Attention.apply(q, k, v, on, window)
+    shard.documents.needs_no_plain_attention = on.context > 1
     for parameter in shard.parameters():
         set_main_grad(parameter, functools.partial(lambda buffer: (buffer, False), torch.empty_like(parameter)))
     zeros = torch.zeros(1, tokens, dtype=torch.int64)

@@ -65,6 +65,8 @@ class TransformersModel:
     constants: Mapping[str, float] = field(default_factory=dict)  # of the tensors that only its constructor fills
     load_code: Callable[[], object] | None = None  # registers the user's own model in this process
     position_bytes: int = 0  # they are counted with the first block's activations
+    mixes_tokens_in: str | None = None  # what does so, beside Packtrain's attention
+    takes_tiles: bool = False
     short_length: int = 0  # it sees each of a pair's documents whole
 
     @property
@@ -112,6 +114,11 @@ class TransformersModel:
                     f"parallel.{axis} is {size}, but {axis} parallelism needs a native family, and this model's layers "
                     "are Transformers'; use parallel.zero=3 with more replicas, and memory.recompute=full"
                 )
+        if use.context > 1 and self.mixes_tokens_in:
+            return (
+                f"parallel.context is {use.context}, which needs all mixing of tokens to be in Packtrain's attention, "
+                f"but this model also mixes them in {self.mixes_tokens_in}; remove it"
+            )
         if refusal := self._refusal_for_the_experts(use):
             return refusal
         if self.longest and use.seq_len > self.longest:

@@ -12,7 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from packtrain_models.devices.by_length import attend_by_length
+from packtrain_models.devices.segments import Scores
 from packtrain_models.from_transformers.documents import Documents
+from packtrain_models.layers.context_attention import attend_in_context
 
 NAME = "packtrain"
 _BAND = 512  # queries whose scores exist at once
@@ -44,18 +46,27 @@ def attend(
     for name, given in others.items():
         if name not in _NO_BEARING and given is not None and given is not False:
             raise NotHonoured(f"its attention is given {name}")
-    if not (len(query) == 1 and query.shape[2] == key.shape[2] == sum(batch.lengths)):
+    if not (
+        len(query) == 1 and query.shape[2] == key.shape[2] == (len(batch.tokens) if batch.tile else sum(batch.lengths))
+    ):
         raise NotHonoured("its attention does not have one query and one key for each token")
     q, k, v = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    if softcap or s_aux is not None:
+    if not documents.mixes_tokens:
+        return (
+            v.repeat_interleave(q.shape[1] // v.shape[1], 1) * q.mean(-1, keepdim=True) + k.mean((1, 2), keepdim=True)
+        )[None], None
+    if (softcap or s_aux is not None) and not (batch.tile or documents.needs_no_plain_attention):
         documents.uses_plain_attention = True
         plain = functools.partial(_in_bands, window=sliding_window, scale=scale, cap=softcap, sinks=s_aux)
         return attend_by_length((q, k, v), batch.lengths, plain)[None], None
     # The kernels want heads of one size, and latent attention has narrower values.
     size = max(q.shape[-1], v.shape[-1])
     q, k, v = (F.pad(x, (0, size - x.shape[-1])) if x.shape[-1] < size else x.contiguous() for x in (q, k, v))
-    out = documents.attend(q, k, v, batch, sliding_window, scale)
+    if batch.tile:
+        out = attend_in_context(q, k, v, batch, Scores(scale, sliding_window, softcap), documents.execution, s_aux)
+    else:
+        out = documents.attend(q, k, v, batch, sliding_window, scale)
     return (out if value.shape[-1] == size else out[..., : value.shape[-1]])[None].contiguous(), None
 
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.backend import backend_of
+from packtrain_models.layers.execution import Execution
 
 Attend = Callable[[Tensor, Tensor, Tensor, TokenBatch, int | None, float | None], Tensor]
 
@@ -25,7 +26,10 @@ class Documents:
 
     batch: TokenBatch
 
-    def __init__(self) -> None:
+    def __init__(self, execution: Execution) -> None:
+        self.execution = execution
+        self.mixes_tokens = True  # without, attention is a function of each token alone, to see whether all else is
+        self.needs_no_plain_attention = False  # while the memory of context parallelism is counted
         self.attend: Attend = _by_the_device
         self.uses_plain_attention = False  # has, for arguments that the fused kernels lack
 

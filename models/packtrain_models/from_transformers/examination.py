@@ -104,6 +104,7 @@ def _findings(written: str) -> dict[str, Any]:
         expected = _run_in_transformers(model, small)
         with_our_experts = _way_with_our_experts(small, rule, expected)
         way, notes, uncalled = with_our_experts or _fastest_way(_with_its_own_experts(small), rule, expected)
+        mixing = _other_mixing(small if with_our_experts else _with_its_own_experts(small), way, expected)
         with contextlib.suppress(RuntimeError, AttributeError, LookupError, TypeError):
             way = replace(way, logits=_logit_rule(_without_blocks(raw)))  # it may depend on the real width
     whole = TransformersFamily().read(raw).architecture
@@ -118,6 +119,7 @@ def _findings(written: str) -> dict[str, Any]:
     return starts | {
         "way": way,
         "routers": whole.routers,
+        "mixes_tokens_in": mixing,
         "notes": tuple(notes),
         "table": {name: spec.frozen() if name in idle else spec for name, spec in whole.table.items()},
         "projections": {
@@ -270,6 +272,19 @@ def _kind_of_scores(small: ModelConfig, way: Way, expected: _Expected) -> str | 
         return None
     are_probabilities = all(each.min() >= 0 and _are_close(each.sum(-1), torch.ones(each.shape[:-1])) for each in seen)
     return "probabilities" if are_probabilities else "logits"
+
+
+@torch.no_grad()
+def _other_mixing(small: ModelConfig, way: Way, expected: _Expected) -> str | None:
+    """If attention is all that mixes the tokens, then without it they may come in any order."""
+    if not way.is_packed or way.apart:
+        return ", ".join(way.apart) or "its own attention"
+    shard = _shard(small, way, expected)
+    shard.documents.mixes_tokens = False
+    batch = expected.batch
+    order = torch.randperm(len(batch.tokens))
+    shuffled = replace(batch, tokens=batch.tokens[order], positions=batch.positions[order])
+    return None if _are_close(shard.hidden_states(shuffled), shard.hidden_states(batch)[order]) else "its other layers"
 
 
 def _fastest_way(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _Found:

@@ -195,7 +195,9 @@ def _attention_in(block: nn.Module, number: int) -> tuple[AttentionWork, ...]:
             kinds = getattr(config, "layer_types", None)
             slides = not kinds or "sliding" in kinds[number]
             window = _first_number(module, config, "sliding_window") if slides else None
-            found.append(AttentionWork(heads, (size + (getattr(module, "v_head_dim", None) or size)) // 2, window))
+            size = (size + (getattr(module, "v_head_dim", None) or size)) // 2
+            kv_heads = _first_number(module, config, "num_key_value_heads") or heads
+            found.append(AttentionWork(heads, size, window, kv_heads))
     return tuple(found)
 
 

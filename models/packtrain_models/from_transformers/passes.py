@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from packtrain_models.layers.offload import Offloader
+
 
 def recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
@@ -16,6 +18,11 @@ def recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> 
     return checkpoint(
         lambda *each: forward(*each, **options), *arguments, use_reentrant=False, preserve_rng_state=False
     )
+
+
+def offloading(offloader: Offloader, forward: Callable[..., Any], x: Tensor, *others: Any, **options: Any) -> Any:
+    with offloader.keeping(x):
+        return forward(x, *others, **options)
 
 
 def keeping_no_weights(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -6,13 +6,12 @@ import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from packtrain_models.batch import REPEATED, TokenBatch
+from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.from_transformers import attention, experts, lockstep, passes
@@ -52,7 +51,7 @@ class TransformersShard(ModelShard):
         self, skeleton: Skeleton, way: Way, config: ModelConfig, execution: Execution, layers: range, *_: bool
     ) -> None:
         super().__init__(config, execution, layers)
-        self.documents = Documents()
+        self.documents = Documents(execution)
         self._is_packed = way.is_packed
         self._blocks = skeleton.blocks
         self._buffers_in_use: dict[str, Tensor] = {}
@@ -132,6 +131,8 @@ class TransformersShard(ModelShard):
                     _wrap(module, passes.recomputed)
             if recompute == "full":
                 _wrap(block, passes.recomputed)
+                if self.execution.offloader:
+                    _wrap(block, functools.partial(passes.offloading, self.execution.offloader))
             elif any(len(spec.shape) > 1 for spec in self._held_by_others(block)):
                 _wrap(block, passes.keeping_no_weights)
             if any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in inner[1:]):
@@ -170,12 +171,9 @@ class TransformersShard(ModelShard):
 
     def hidden_states(self, batch: TokenBatch) -> Tensor:
         """[tokens, hidden], as the output layer gets them."""
-        whole = batch
-        if pairs := batch.pairs:  # the model sees a pair's shared beginning twice
-            samples = torch.full_like(pairs.spread, REPEATED).index_copy_(0, pairs.own, batch.samples)
-            tokens = batch.tokens[pairs.spread]
-            whole = replace(batch, tokens=tokens, positions=batch.positions[pairs.spread], samples=samples, pairs=None)
-        self.documents.batch = self.routers.for_a_pass(whole)
+        pairs = batch.pairs  # the model sees their shared beginnings twice
+        (whole,) = self.begin_pass(batch.without_sharing()).tiles
+        self.documents.batch = whole
         if self._is_packed:
             hidden = self._run(input_ids=whole.tokens[None], position_ids=whole.positions[None])
         else:

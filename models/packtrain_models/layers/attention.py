@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.backend import backend_of
+from packtrain_models.devices.segments import Scores
 from packtrain_models.layers.collectives import share
+from packtrain_models.layers.context_attention import attend_in_context
 from packtrain_models.layers.divided_norm import DividedRmsNorm
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.linear import ColumnLinear, RowLinear
@@ -46,7 +48,12 @@ class AttentionLayer(nn.Module):
         out = self._attend_and_project(x, batch, angles)
         return self._after(out) if self._after else out
 
-    def _attend_and_project(self, x: Tensor, batch: TokenBatch, angles: Angles) -> Tensor:
+    def store_keys(self, x: Tensor, tile: TokenBatch, angles: Angles) -> None:
+        assert tile.tile is not None and tile.key_store is not None
+        tile.key_store.put(tile.tile, *self._project(x, angles)[1:])
+
+    def _project(self, x: Tensor, angles: Angles) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, as attention takes them."""
         part = self.part
         heads = self.heads
         qkv = self.qkv(x).unflatten(-1, (-1, part.head_dim))
@@ -65,6 +72,14 @@ class AttentionLayer(nn.Module):
         else:
             q = q.contiguous()
             k = k.contiguous()
+        return q, k, v
+
+    def _attend_and_project(self, x: Tensor, batch: TokenBatch, angles: Angles) -> Tensor:
+        part = self.part
+        q, k, v = self._project(x, angles)
+        if batch.tile:
+            scores = Scores(part.scale or part.head_dim**-0.5, part.window)
+            return self.out(attend_in_context(q, k, v, batch, scores, self.execution).flatten(1))
         attend = backend_of(x).attend
         if batch.pairs:  # only attention sees a pair's shared beginning twice
             q, k, v = (each.index_select(0, batch.pairs.spread) for each in (q, k, v))

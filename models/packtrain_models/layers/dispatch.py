@@ -7,17 +7,15 @@ autograd functions, its start and its end, so whatever is computed between them 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from packtrain_models.devices.grouped import Copies
-from packtrain_models.layers.transfers import Wait, start_all_gather, start_all_to_all
-from packtrain_models.placement import Position, even_split
+from packtrain_models.layers.exchange import ExchangeGroup
+from packtrain_models.layers.transfers import start_all_gather
+from packtrain_models.placement import even_split
 from packtrain_models.routing import Router
 
 
@@ -29,18 +27,8 @@ class Sizes(NamedTuple):
     assignments: int  # pairs of an incoming token and one of this rank's experts
 
 
-@dataclass(frozen=True)
-class ExpertGroup:
+class ExpertGroup(ExchangeGroup):
     """The ranks, one of each of several replicas, that share one copy of the experts."""
-
-    rank: int = 0
-    size: int = 1
-    process_group: dist.ProcessGroup | None = None
-    waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # entered around each wait, to time it
-
-    @property
-    def position(self) -> Position:
-        return Position(self.size, self.rank)
 
     def room(self, experts: int) -> int:
         """Where the count does not divide, some ranks leave the last place unused. ZeRO-3 decides what to gather by
@@ -79,19 +67,15 @@ class ExpertGroup:
             for each in chunks
         ]
 
-    def start_exchange(self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]) -> Wait:
-        # Between the CPU ranks of one node, a collective finishes before its call returns.
-        with self.waiting() if sent.is_cpu else nullcontext():
-            return start_all_to_all(received, sent, incoming, outgoing, self.process_group)
-
 
 class AssumedExpertGroup(ExpertGroup):
     """One that sends nothing, for counting a rank's activations."""
 
     agree_on_sizes = ExpertGroup.assumed_sizes
 
-    def start_exchange(self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]) -> Wait:
-        return lambda: sent
+    def start_exchange(self, rows: Tensor, outgoing: list[int], incoming: list[int]) -> Callable[[], Tensor]:
+        under_way = [(rows.new_empty(sum(incoming), *rows.shape[1:]), rows)]
+        return lambda: under_way.pop()[0]
 
 
 class _Flight:
@@ -100,19 +84,10 @@ class _Flight:
     def __init__(self, group: ExpertGroup, outgoing: list[int], incoming: list[int]) -> None:
         self._group = group
         self._sizes = outgoing, incoming
-        self._under_way: list[tuple[Tensor, Wait]] = []
 
     def start(self, rows: Tensor, backward: bool) -> None:
         outgoing, incoming = reversed(self._sizes) if backward else self._sizes
-        received = rows.new_empty(sum(incoming), rows.shape[1])
-        wait = self._group.start_exchange(received, rows.detach().contiguous(), incoming, outgoing)
-        self._under_way.append((received, wait))
-
-    def finish(self) -> Tensor:
-        received, wait = self._under_way.pop()
-        with self._group.waiting():
-            wait()
-        return received
+        self.finish = self._group.start_exchange(rows, outgoing, incoming)
 
 
 class _Start(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, cast
 
@@ -12,7 +13,9 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.deferral import Deferral
 from packtrain_models.layers.dispatch import ExpertGroup
+from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.kernels import Kernels
+from packtrain_models.layers.offload import Offloader
 from packtrain_models.placement import Place, Placement, Position
 from packtrain_models.sharding import Sharding, Slice, boxes_of
 
@@ -35,6 +38,10 @@ class Execution:
     recompute: str = "none"  # selective: the outputs of norms and activation functions; full: whole layers
     deferral: Deferral = field(default_factory=Deferral)
     experts: ExpertGroup = field(default_factory=ExpertGroup)
+    context: ExchangeGroup = field(default_factory=ExchangeGroup)  # the ranks that share each sample's tokens
+    has_tiles: bool = False  # whether any micro-batch comes in several
+    offloader: Offloader | None = None
+    advanced: Callable[[], None] = lambda: None  # is called often within a long pass, which is so told from a hang
 
     @property
     def place(self) -> Place:

@@ -27,7 +27,12 @@ class ModelShard(nn.Module, abc.ABC):
         self.stored_buffers = {
             name: torch.zeros(config.parameters[name].shape, dtype=torch.float32) for name in config.added_buffers
         }
-        self.routers = Routers(config, self.stored_buffers)
+        self.routers = Routers(config, self.stored_buffers, execution.context)
+
+    def begin_pass(self, batch: TokenBatch) -> TokenBatch:
+        if self.execution.offloader:
+            self.execution.offloader.begin_pass()
+        return self.routers.for_a_pass(batch)
 
     def take_buffers(self) -> None:
         """Call it once `stored_buffers` are filled."""

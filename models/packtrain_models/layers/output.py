@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,12 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch import TokenBatch, Whole
 from packtrain_models.config import ModelConfig
 from packtrain_models.layers.collectives import all_tokens
+from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.loss import ChunkedLoss, TokenLosses, Vocabulary
+from packtrain_models.layers.tiles import by_tile
 from packtrain_models.layers.vocabulary import VocabEmbedding, VocabLayer
+from packtrain_models.layers.weight import stacked
 from packtrain_models.parts.elementwise import Elementwise
 
 
@@ -29,31 +33,47 @@ class Answers(NamedTuple):
 
 @dataclass
 class Outputs:
-    """A micro-batch after the final norm. Each method gives the same values on all ranks that share the layer."""
+    """A micro-batch after the final norm. Each method gives the same values on all ranks that share the micro-batch."""
 
     batch: TokenBatch
     parameters: Mapping[str, Tensor]  # those that were added to the model's table, by name
-    _x: Tensor  # as activations are kept between layers
+    _tiles: Sequence[tuple[TokenBatch, Callable[[], Tensor]]]  # each with its activations, as kept between layers
     _vocabulary: Vocabulary
     _scale: float
+    _context: ExchangeGroup
+    _whole: Whole | None  # where `batch` has more than this rank's tokens
     scored: Tensor | None = None  # each trained token's cross-entropy, once a method has computed it
 
     def hidden_states(self) -> Tensor:
         """[tokens, hidden]."""
-        return all_tokens(self._x, self._vocabulary.group)
+        own = stacked([all_tokens(x(), self._vocabulary.group) for _, x in self._tiles])
+        return self._of_all(own, self._whole.places, len(self.batch.tokens)) if self._whole else own
 
     def token_losses(self) -> Tensor:
         """The cross-entropy of each of `batch.trained`, in fp32. Backward computes the logits again."""
-        losses = TokenLosses.apply(self._x, self.batch, self._vocabulary, *self._vocabulary.parameters)
+        vocabulary = self._vocabulary
+        own = [TokenLosses.apply(x(), tile, vocabulary, *vocabulary.parameters) for tile, x in self._tiles]
+        losses = self._of_all_trained(stacked(own))
         self.scored = losses.detach()
         return losses
 
     def summed_cross_entropy(self) -> Tensor:
         """A quarter cheaper than `token_losses().sum()`, but it may only be added to the loss, not scaled."""
         scale = self._scale if torch.is_grad_enabled() else None
-        parameters = self._vocabulary.parameters
-        total, self.scored = ChunkedLoss.apply(self._x, self.batch, self._vocabulary, scale, *parameters)
-        return total
+        vocabulary = self._vocabulary
+        each_tile = (ChunkedLoss.apply(x(), tile, vocabulary, scale, *vocabulary.parameters) for tile, x in self._tiles)
+        totals, losses = zip(*each_tile, strict=True)
+        self.scored = self._of_all_trained(stacked(losses))
+        total = functools.reduce(torch.add, totals)
+        return self._context.summed_for_all(total) if self._whole else total
+
+    def _of_all_trained(self, own: Tensor) -> Tensor:
+        return self._of_all(own, self._whole.trained_places, len(self.batch.trained)) if self._whole else own
+
+    def _of_all(self, own: Tensor, places: Tensor, count: int) -> Tensor:
+        """Every rank's values in the whole batch's order. The place past the last takes those that it lacks."""
+        placed = own.new_zeros(count + 1, *own.shape[1:]).index_copy(0, places, own)
+        return self._context.summed_for_all(placed[:count])
 
     def answers(self) -> tuple[Answers, Answers]:
         """The chosen and the rejected, for an objective whose `data` is pairs."""
@@ -98,4 +118,20 @@ class OutputLayer(VocabLayer):
             self.table, execution.group, execution.kernels, execution.deferral, self.bias, self._rule
         )
         added = {name: getattr(self, attribute) for name, attribute in self._added.items()}
-        return score(Outputs(batch, added, self._norm(x) if self._norm else x, vocabulary, scale))
+        whole = batch.share.whole if batch.share else None
+        if (ranks := execution.context.size) > 1:  # each has their whole gradient, and those are summed
+            added = {name: each.detach() + (each - each.detach()) / ranks for name, each in added.items()}
+        tiles = batch.tiles
+        normed: list[tuple[TokenBatch, Callable[[], Tensor]]] = [
+            (tile, functools.partial(self._normed, rows)) for tile, rows in zip(tiles, by_tile(x, tiles), strict=True)
+        ]
+        if len(tiles) == 1:  # else each tile's is made when it is needed, and not kept
+            only = self._normed(x)
+            normed = [(tiles[0], lambda: only)]
+        return score(
+            Outputs(whole.batch if whole else batch, added, normed, vocabulary, scale, execution.context, whole)
+        )
+
+    def _normed(self, x: Tensor) -> Tensor:
+        self.execution.advanced()
+        return self._norm(x) if self._norm else x

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,10 +16,33 @@ from packtrain_models.parts.rope import Rope
 Angles = Mapping[Rope, tuple[Tensor, Tensor]]  # the cosines and sines of each rotary embedding that the layers use
 
 
+# Before this position the angles are Transformers' own, in fp32. That rounds them by up to 0.004 here, and by a quarter
+# of a radian at 4 million, so from here on they are worked out in fp64.
+_FIRST_IN_FP64 = 1 << 16
+
+
+def angles_of(ropes: Iterable[Rope], batch: TokenBatch) -> Angles:
+    return {rope: rope_angles(rope, batch) for rope in ropes}
+
+
 def rope_angles(rope: Rope, batch: TokenBatch) -> tuple[Tensor, Tensor]:
     """Cosines and sines, each [tokens, 1, columns / 2] in fp32."""
-    positions = batch.positions
-    steps = torch.arange(0, rope.columns, 2, dtype=torch.float32, device=positions.device)
+    positions = batch.positions[:, None, None]
+    angles = positions.float() * _frequencies(rope, batch, torch.float32)
+    if max(batch.lengths) > _FIRST_IN_FP64:
+        wide = (positions * _frequencies(rope, batch, torch.float64)).remainder_(2 * math.pi)
+        angles = angles.where(positions < _FIRST_IN_FP64, wide.float())
+    if rope.llama_4_scaling_beta:
+        contexts = positions // rope.original_max_position_embeddings
+        factor = rope.attention_factor * (1 + rope.llama_4_scaling_beta * contexts.float().log1p())
+        return angles.cos() * factor, angles.sin() * factor
+    if rope.attention_factor != 1:
+        return angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor
+    return angles.cos(), angles.sin()
+
+
+def _frequencies(rope: Rope, batch: TokenBatch, dtype: torch.dtype) -> Tensor:
+    steps = torch.arange(0, rope.columns, 2, dtype=dtype, device=batch.positions.device)
     frequency = 1.0 / rope.rope_theta ** (steps / rope.columns)
     if rope.rope_type == "linear":
         frequency = frequency / rope.factor
@@ -31,21 +54,14 @@ def rope_angles(rope: Rope, batch: TokenBatch) -> tuple[Tensor, Tensor]:
     elif rope.rope_type == "yarn":
         frequency = torch.lerp(frequency, frequency / rope.factor, _stretched_share(rope, steps / 2))
     elif rope.rope_type == "longrope":
-        short, long = (frequency / _on_device(each, positions) for each in (rope.short_factor, rope.long_factor))
+        short, long = (frequency / _on_device(each, steps) for each in (rope.short_factor, rope.long_factor))
         is_long = batch.document_lengths() > rope.original_max_position_embeddings
         frequency = long.where(is_long[:, None, None], short)
-    angles = positions[:, None, None].float() * frequency
-    if rope.llama_4_scaling_beta:
-        contexts = positions[:, None, None] // rope.original_max_position_embeddings
-        factor = rope.attention_factor * (1 + rope.llama_4_scaling_beta * contexts.float().log1p())
-        return angles.cos() * factor, angles.sin() * factor
-    if rope.attention_factor != 1:
-        return angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor
-    return angles.cos(), angles.sin()
+    return frequency
 
 
 def _on_device(values: tuple[float, ...], like: Tensor) -> Tensor:
-    return torch.tensor(values, device="cpu").to(like.device, non_blocking=True)
+    return torch.tensor(values, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)
 
 
 def _stretched_share(rope: Rope, waves: Tensor) -> Tensor:

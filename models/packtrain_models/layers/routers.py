@@ -7,6 +7,7 @@ so the terms add up to the same at any layout.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,6 +19,7 @@ from packtrain_models.batch import PADDING, TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.grouped import counts_of
 from packtrain_models.layers.dispatch import Sizes
+from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.routing import Router
 
 
@@ -31,7 +33,8 @@ class RouterSums:
 
 
 class Routers:
-    def __init__(self, config: ModelConfig, buffers: Mapping[str, Tensor]) -> None:
+    def __init__(self, config: ModelConfig, buffers: Mapping[str, Tensor], context: ExchangeGroup) -> None:
+        self.context = context
         self.balance = config.balance
         self.buffers = buffers
         self.sums: RouterSums | None = None  # while an iteration's gradients are computed
@@ -41,15 +44,32 @@ class Routers:
         return replace(batch, routing=Routing(self, batch.samples, batch.sample_count)) if self._has_any else batch
 
 
+@dataclass
+class _Totals:
+    """One layer's, over the tiles of a micro-batch. Each is [samples, experts], or has one row for all samples."""
+
+    counts: Any = 0
+    probabilities: Any = 0
+    load: Tensor | None = None  # once the last tile has passed
+
+
 class Routing:
-    """One micro-batch's pass. It remembers enough that recomputing a layer neither counts twice nor waits again."""
+    """The pass of one micro-batch, or of one tile. Recomputing a layer neither counts twice nor waits again."""
 
     def __init__(self, routers: Routers, samples: Tensor, sample_count: int) -> None:
         self._routers = routers
         self._samples = samples
         self._sample_count = sample_count
         self._counted: set[Router] = set()
+        self._totals: dict[Router, _Totals] = defaultdict(_Totals)
+        self._is_last_tile = True
         self.sizes: dict[Router, list[Sizes]] = {}
+
+    def of_tile(self, tokens: slice, is_last: bool) -> Routing:
+        routing = Routing(self._routers, self._samples[tokens], self._sample_count)
+        routing._totals = self._totals
+        routing._is_last_tile = is_last
+        return routing
 
     def bias(self, router: Router) -> Tensor | None:
         return self._routers.buffers.get(router.bias)
@@ -81,15 +101,25 @@ class Routing:
             sums.counts[router] = counts.sum(0) + sums.counts.get(router, 0)
         if sums.factor is None:
             return weights
-        if by_sample:
-            load = counts.float() * router.experts / counts.sum(1, keepdim=True).clamp(min=1)
-        else:
-            load = self._routers.buffers[router.excess_load] + 1
         belongs = group == torch.arange(groups, device=group.device)[:, None]
-        term = (belongs.float() @ probabilities() * load).sum()
+        summed = belongs.float() @ probabilities()
+        totals = self._totals[router]
         if is_first_pass:
-            sums.terms.append(term.detach())
-        return _WithLoss.apply(weights, term, sums.factor)
+            totals.counts = totals.counts + counts
+            totals.probabilities = totals.probabilities + summed.detach()
+        if is_first_pass and self._is_last_tile:
+            totals.load = self._load(router, totals.counts)
+            sums.terms.append((totals.probabilities * totals.load).sum())
+        if not torch.is_grad_enabled():  # as in the first pass through several tiles
+            return weights
+        assert totals.load is not None
+        return _WithLoss.apply(weights, (summed * totals.load).sum(), sums.factor)
+
+    def _load(self, router: Router, counts: Tensor) -> Tensor:
+        if self._routers.balance == "global":
+            return self._routers.buffers[router.excess_load] + 1
+        counts = self._routers.context.sum_(counts)
+        return counts.float() * router.experts / counts.sum(1, keepdim=True).clamp(min=1)
 
 
 class _WithLoss(torch.autograd.Function):

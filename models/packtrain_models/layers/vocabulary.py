@@ -13,6 +13,7 @@ from packtrain_models.devices.backend import add_product_, backend_of
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.layers.gradient_buffers import gradient_sum
+from packtrain_models.layers.weight import stacked
 from packtrain_models.parameters import new_rows_name
 
 
@@ -109,5 +110,7 @@ class VocabEmbedding(VocabLayer):
         self._pad = pad
         self.hold(config, execution, name)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return Lookup.apply(tokens, self.table, self._pad, self._group, *self.table.parameters)
+    def forward(self, *tiles: Tensor) -> Tensor:
+        """From the tokens of each tile, the rows of them all."""
+        table = self.table
+        return stacked([Lookup.apply(tokens, table, self._pad, self._group, *table.parameters) for tokens in tiles])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from packtrain_models.family import AttentionWork, Setting
 from packtrain_models.parameters import ParameterTable, TensorSpec
+from packtrain_models.parts.context import in_parts_of_the_keys
 from packtrain_models.parts.elementwise import Norm
 from packtrain_models.parts.linear import LinearUse, column_tensors, row_tensors
 from packtrain_models.parts.rope import Rope
@@ -70,6 +71,7 @@ class Attention(Sublayer):
     key_norm: Norm | None = None
     norms_span_heads: bool = False  # the two norms are over all heads together
     fused: bool = False  # the three projections are stored as one tensor
+    takes_tiles = True
 
     def linear_layers(self) -> Sequence[Sequence[str]]:
         inputs = ["qkv"] if self.fused else ["q", "k", "v"]
@@ -91,7 +93,7 @@ class Attention(Sublayer):
 
     @property
     def attention(self) -> Sequence[AttentionWork]:
-        return [AttentionWork(self.heads, self.head_dim, self.window)]
+        return [AttentionWork(self.heads, self.head_dim, self.window, self.kv_heads)]
 
     @property
     def ropes(self) -> Sequence[Rope]:
@@ -122,33 +124,44 @@ class Attention(Sublayer):
         whole = on.width * self.hidden_size
         q = head * len(heads.queries)
         projected = q + 2 * head * len(heads.owned)
-        kv = 2 * (q if kernel.repeats_kv_heads else head * len(heads.attended))
+        is_shared = on.context > 1 or on.tiles > 1
+        in_bands = not kernel.takes_packed_documents and on.device.is_too_long_for_a_mask(document, self.window)
+        in_parts = is_shared or in_bands
+        kv = 2 * (q if kernel.repeats_kv_heads and not in_parts else head * len(heads.attended))
 
         # Only the operations that the gradient reaches keep anything.
         has_backward = input_has_gradient or qkv.trains or any_trains(table, self.query_norm, self.key_norm)
         saved = self.saved_inputs(qkv, input_has_gradient, on)
         if has_backward:
-            saved += 2 * q + kv + len(heads.queries) * kernel.kept_for_each_head
+            saved += 2 * q + kv * (on.tiles == 1) + len(heads.queries) * (4 if in_parts else kernel.kept_for_each_head)
             saved += on.width * (qkv.lora_columns + out.lora_columns)
             if self.query_norm:  # the norms keep q and k as they were, and with them the projection's v
                 saved += projected
                 saved += 2 * head * len(heads.attended) * bool(heads.lent)  # k then lies in another storage
             # The output again: without a pair's shared beginning, or joined from calls for documents of each length.
-            saved += q * (out.reads_input and (on.pairs or not kernel.takes_packed_documents))
+            is_copied = (on.pairs and not is_shared) or not (kernel.takes_packed_documents or in_parts)
+            saved += q * (out.reads_input and is_copied)
         else:
             saved += q * out.reads_input
 
         gathered = whole if on.sequence else 0
         is_masked = not kernel.takes_packed_documents and self.window is not None and self.window < document
+        forward: float = projected + 3 * q + kv + whole
+        backward: float = 2 * q + kv
+        if in_parts:
+            in_forward, in_backward = in_parts_of_the_keys(on, q, kv, len(heads.queries), self.window, kernel)
+            forward = max(forward, projected + q + kv + in_forward)
+            backward = q + in_backward
         return SublayerActivations(
             output_has_gradient=has_backward or out.trains,
             saved=saved,
             saved_early=0,
-            forward=projected + 3 * q + kv + whole,
-            backward=[Moment(saved + gathered + 2 * q + kv)] if has_backward else [],
+            forward=forward,
+            backward=[Moment(saved + gathered + backward)] if has_backward else [],
             deferred=(whole + q) * out.weight_trains + (whole + projected) * qkv.weight_trains,
             last_weight_trains=out.weight_trains,
-            mask=on.width * document**2 * is_masked,
+            mask=on.width * document**2 * (is_masked and not in_parts),
+            keys=kv,
         )
 
     def build(self, config: ModelConfig, execution: Execution) -> nn.Module:

@@ -6,6 +6,7 @@ Its activations follow `layers/` tensor by tensor. `benchmarks.estimates` sets t
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from packtrain_models.family import AttentionWork, LayerActivations, Setting
@@ -42,6 +43,26 @@ class Block(NamedTuple):
         return between + sum(sublayer.elementwise_values(on) for sublayer in self)
 
     def activations(self, table: ParameterTable, input_has_gradient: bool, on: Setting) -> LayerActivations:
+        return (self._in_tiles if on.tiles > 1 else self._at_once)(table, input_has_gradient, on)
+
+    def _in_tiles(self, table: ParameterTable, input_has_gradient: bool, on: Setting) -> LayerActivations:
+        """Its input, its output or that one's gradient, all keys with their gradients, and one tile's activations."""
+        residual = on.between_layers(self.mlp.hidden_size)
+        tile = self._at_once(table, True, replace(on, recompute="none"))
+        keys = self.mixer.activations(table, True, on).keys
+        forward = 2 * residual + keys + self._at_once(table, True, on).forward / on.tiles
+        if not input_has_gradient and not any(
+            spec.trains for name, spec in table.items() if name.startswith(self._prefixes)
+        ):
+            return LayerActivations(0, forward, 0, 0, 0, 0, 0)
+        backward = 2 * residual + keys * (1 + 4 / on.width) + (max(tile.forward, tile.backward) - residual) / on.tiles
+        return LayerActivations(residual, forward, backward, backward, 0, backward, 0)
+
+    @property
+    def _prefixes(self) -> tuple[str, ...]:
+        return *self.tensors(), *(f"{sublayer.name}." for sublayer in self)
+
+    def _at_once(self, table: ParameterTable, input_has_gradient: bool, on: Setting) -> LayerActivations:
         residual = on.between_layers(self.mlp.hidden_size)
         in_norm = 2 * residual + on.in_norm_backward(residual)
         recomputes = on.recompute == "full"

@@ -85,7 +85,14 @@ class Decoder:
             for number, block in enumerate(self.layers)
         ]
 
+    @functools.cached_property
+    def takes_tiles(self) -> bool:
+        return all(block.mixer.attention and all(each.takes_tiles for each in block) for block in self.layers)
+
     def refusal(self, use: Use) -> str | None:
+        if use.context > 1 and not self.takes_tiles:
+            name = next(each.name for block in self.layers for each in block if not each.takes_tiles)
+            return f"parallel.context is {use.context}, but {name} needs all of a sample's tokens; remove it"
         return None
 
     def in_memory(self, config: ModelConfig, stored: Mapping[str, Stored]) -> Mapping[str, Readable]:

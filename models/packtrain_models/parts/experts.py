@@ -34,6 +34,7 @@ class SparseMlp(Sublayer):
     normalises: bool  # whether the chosen experts' probabilities are scaled to a sum of one
     shared: Mlp | None = None  # every token goes through it too, behind a gate of its own
     activation: Gate = field(default_factory=Gate)
+    takes_tiles = True
 
     @property
     def columns(self) -> Units:

@@ -27,6 +27,7 @@ class Mlp(Sublayer):
     activation: Elementwise = field(default_factory=Gate)  # from the gate's and the up projection's columns to half
     bias: bool = False
     fused: bool = False  # the gate and the up projection are stored as one tensor
+    takes_tiles = True
 
     @property
     def columns(self) -> Units:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from packtrain_models.family import AttentionWork, Setting
 from packtrain_models.parameters import ParameterTable, TensorSpec, trains
@@ -40,6 +40,7 @@ class SublayerActivations(NamedTuple):
     deferred: float  # the factors of all its weights' gradients
     last_weight_trains: bool
     mask: float = 0  # in bytes, whatever the tokens
+    keys: float = 0  # and values, which a block keeps of all of its tiles
 
 
 def any_trains(table: ParameterTable, *parts: Elementwise | None) -> bool:
@@ -53,6 +54,8 @@ class Sublayer(abc.ABC):
     _: KW_ONLY
     before: Norm | None = None
     after: Norm | None = None
+    # Whether it can be given any part of a sample's tokens, and adds to its matrices' gradients by itself.
+    takes_tiles: ClassVar[bool] = False
 
     @abc.abstractmethod
     def own_tensors(self) -> dict[str, TensorSpec]:

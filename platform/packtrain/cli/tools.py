@@ -81,6 +81,9 @@ def plan(
     trace: Annotated[
         bool, typer.Option("--trace", help="Also run the recipe's own layout on fake tensors. It needs no GPU.")
     ] = False,
+    longest: Annotated[
+        bool, typer.Option("--longest", help="Find the longest data.seq_len that fits, and plan for that.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Rank the layouts that fit by predicted speed: on the GPUs named, or else on the live cluster."""
@@ -89,7 +92,7 @@ def plan(
     from packtrain.tools.plan import command
 
     result = command.plan(
-        Recipe.load(recipe, overrides), gpu, nodes, gpus_per_node, network_gbps, trace, host_memory_gib
+        Recipe.load(recipe, overrides), gpu, nodes, gpus_per_node, network_gbps, trace, host_memory_gib, longest
     )
     emit(as_json, result, layouts(result, top))
 

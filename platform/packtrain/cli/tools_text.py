@@ -102,12 +102,22 @@ def replayed(result: dict[str, Any]) -> str:
 
 
 def layouts(result: dict[str, Any], top: int) -> str:
+    parts = [f"The longest sample that fits has {result['longest']:,} tokens."] if "longest" in result else []
+    parts.append(_layouts(result, top))
+    for each in result.get("later", ()):
+        heading = f"From iteration {each['start']:,}, a phase has a layout of its own. Below, that is iteration 1."
+        parts += ["", heading, _layouts(each, top)]
+    return "\n".join(parts)
+
+
+def _layouts(result: dict[str, Any], top: int) -> str:
     def row(label: object, each: dict[str, Any]) -> list[object]:
         settings = each["settings"]
         seconds = each["seconds"]
         memory = each["memory_bytes"]
         words = [f"ZeRO-{settings['parallel.zero']}", f"micro {settings['batch.micro_size']}"]
-        words += [key.partition(".")[2] for key in ("parallel.sequence", "memory.offload") if settings[key]]
+        switches = "parallel.sequence", "memory.offload", "memory.offload_activations"
+        words += [key.partition(".")[2] for key in switches if settings[key]]
         if settings["memory.recompute"] != "none":
             words.append(settings["memory.recompute"])
         communication = sum(value for key, value in seconds.items() if key.endswith("communication"))
@@ -171,13 +181,15 @@ def layouts(result: dict[str, Any], top: int) -> str:
 
 
 def _host_memory(subject: str, needs: dict[str, int], available: int | None) -> list[str]:
-    offload = f", of which {needs['offload'] / _GIB:,.0f} are for memory.offload" if needs["offload"] else ""
+    keys = {"offload": "memory.offload", "activations": "memory.offload_activations"}
+    shares = " and ".join(f"{needs[part] / _GIB:,.0f} are for {key}" for part, key in keys.items() if needs[part])
+    offload = f", of which {shares}" if shares else ""
     lines = [
         f"{subject} needs {needs['required'] / _GIB:,.0f} GiB of host memory on a node{offload}. "
         f"Its snapshots take {needs['snapshots'] / _GIB:,.0f} more, and want a node of "
         f"{needs['with_snapshots'] / _GIB:,.0f} GiB."
     ]
-    if available is None and needs["offload"]:
+    if available is None and shares:
         lines.append("  That was not checked; give --host-memory-gib.")
     elif available is not None and needs["required"] <= available < needs["with_snapshots"]:
         lines.append(
@@ -198,6 +210,11 @@ def _trace(trace: dict[str, Any], memory: int) -> list[str]:
         f"Traced: {trace['layout']} with micro-batches of {trace['micro_size']}. Rank {trace['rank']} is fullest.",
         f"Its tensors peak at {trace['peak_bytes'] / _GIB:.1f} GiB (estimated: {trace['estimated_bytes'] / _GIB:.1f}). "
         f"With the runtime's own memory, that {verdict} in {memory / _GIB:.0f} GiB.",
+        *(
+            [f"It pins {trace['pinned_host_bytes'] / _GIB:,.1f} GiB of host memory."]
+            if trace["pinned_host_bytes"]
+            else []
+        ),
         "In an iteration it sends:" if rows else "It sends nothing.",
         *(f"  {line}" for line in _table(rows, left=2)),
         f"Times an iteration that the host waits for the device: {trace['host_waits']}",

@@ -22,8 +22,9 @@ from packtrain.layout.host_memory import host_memory
 from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.node.host import interface_variables, stated_threads
-from packtrain.node.messages import RankSpec
+from packtrain.node.messages import Launch, RankSpec
 from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.recipe.sections import Parallel
 from packtrain.runs.commits.exactness import kept_micro_sizes
 from packtrain.runs.recorder import Recorder
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, weight_files
@@ -44,24 +45,17 @@ def choose_device(stated: str, nodes: list[dict[str, float]], autoscaler: Autosc
 
 
 def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bool) -> Needs:
-    parallel = prepared.recipe.parallel
+    recipe = prepared.recipe
+    first = recorder.checkpoints.iteration + 1
     folder = recorder.folder.location
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     autoscaler = None if embedded else find_autoscaler(ray.get_runtime_context().gcs_address)
     device = choose_device(prepared.recipe.train.device, nodes, autoscaler)
     unit = "GPU" if device == "cuda" else "CPU"
     largest = int(max(node.get(unit, 0) for node in nodes))
-    ranks = Layout.of(parallel, parallel.replicas[0]).world_size
-    if embedded and ranks > largest:
-        raise InputError(
-            f"the layout needs at least {ranks} GPUs but this machine has {largest} that torch can use; "
-            "lower parallel.tensor, parallel.pipeline or parallel.data, set RAY_ADDRESS, or set train.device=cpu"
-        )
-    if 0 < largest < parallel.tensor and not autoscaler:
-        raise InputError(
-            f"parallel.tensor is {parallel.tensor} but the largest node has {largest} {unit}s; "
-            f"use {largest}, or add a larger node"
-        )
+    for start in (first, *(each for each in recipe.restarts if first < each <= prepared.data.iterations)):
+        if problem := _too_large(recipe.at(start).parallel, largest, unit, embedded, autoscaler is not None):
+            raise InputError(f"in the phase from iteration {start}, {problem}" if start > first else problem)
 
     def wants_weights() -> bool:
         return bool(prepared.weights_digest) and (prepared.needs_its_initial_weights or not recorder.checkpoints.state)
@@ -81,7 +75,7 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
         folder,
         token,
         device,
-        {unit: parallel.tensor},
+        {unit: recipe.at(first).parallel.tensor},
         prepared.data,
         wants_weights,
         weights,
@@ -89,6 +83,23 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
         autoscaler is not None,
         lambda: recorder.writer.stalled_for > OUTAGE_SECONDS,
     )
+
+
+def _too_large(parallel: Parallel, largest: int, unit: str, embedded: bool, may_grow: bool) -> str | None:
+    """`largest` counts the `unit`s of the largest node."""
+    ranks = Layout.of(parallel, parallel.replicas[0]).world_size
+    if embedded and ranks > largest:
+        return (
+            f"the layout needs at least {ranks} GPUs but this machine has {largest} that torch can use; lower "
+            "parallel.tensor, parallel.context, parallel.pipeline or parallel.data, set RAY_ADDRESS, or set "
+            "train.device=cpu"
+        )
+    if 0 < largest < parallel.tensor and not may_grow:
+        return (
+            f"parallel.tensor is {parallel.tensor} but the largest node has {largest} {unit}s; "
+            f"use {largest}, or add a larger node"
+        )
+    return None
 
 
 def _bundle(name: str, root: Path, files: list[str]) -> Bundle:
@@ -102,6 +113,7 @@ class Launcher:
         self.fleet = Fleet(needs, embedded, self._unfit)
         self._precision: str = prepared.recipe.train.precision  # `auto` is resolved once, for all generations
         recipe = prepared.recipe.at(recorder.checkpoints.iteration + 1)
+        self._parallel = recipe.parallel
         most = min(recipe.parallel.replicas[1], recipe.parallel.in_whole_steps(recipe.batch.global_size))
         leanest = Layout.of(recipe.parallel, most)
         width = BYTES_PER_VALUE["bf16" if self._precision == "auto" else self._precision]
@@ -114,8 +126,7 @@ class Launcher:
         """Everything that the rank groups need to start a generation. The run's records go back to its state."""
         fleet = self.fleet
         recorder = self._recorder
-        parallel = self._prepared.recipe.parallel
-        layout = Layout.of_groups(parallel, len(order.groups))
+        layout = Layout.of_groups(self._parallel, len(order.groups))
         ranks = Counter(group.node for group in order.groups for _ in range(layout.group_size))
         nodes = {node: ready for node in ranks if (ready := fleet.agents[node].last_ready)}
         self._precision = choose_precision(self._precision, fleet.needs.device, [each.facts for each in nodes.values()])
@@ -146,17 +157,27 @@ class Launcher:
         recorder.begin_generation(launch, facts)
         for warning in launch.memory_warnings(memory):
             recorder.events.add_once("memory_short", warning, available_bytes=memory)
-        for node, count in ranks.items() if launch.device == "cuda" and launch.recipe.memory.offload else ():
-            needed = host_memory(launch.recipe, launch.config, layout, count).required
-            if needed > (free := fleet.agents[node].free_memory):
+        if launch.device == "cuda":
+            self._warn_of_host_memory(launch, ranks)
+        return Start(launch, specs, {node: each.server for node, each in nodes.items()}, dict(order.holders))
+
+    def _warn_of_host_memory(self, launch: Launch, ranks: Counter[str]) -> None:
+        keys = [f"memory.{key}" for key in ("offload", "offload_activations") if getattr(launch.recipe.memory, key)]
+        width = BYTES_PER_VALUE[launch.precision]
+        for node, count in ranks.items() if keys else ():
+            needed = max(
+                host_memory(launch.recipe.at(start), launch.config, launch.layout, count, micro, width).required
+                for start, micro in launch.micro_sizes.items()
+            )
+            agent = self.fleet.agents[node]
+            if needed > agent.free_memory:
                 warning = (
-                    f"warning: memory.offload needs about {needed / 2**30:,.0f} GiB of host memory on node "
-                    f"{fleet.agents[node].name}, which has {free / 2**30:,.0f} free; `packtrain plan` lists the "
+                    f"warning: {' with '.join(keys)} needs about {needed / 2**30:,.0f} GiB of host memory on node "
+                    f"{agent.name}, which has {agent.free_memory / 2**30:,.0f} free; `packtrain plan` lists the "
                     "layouts that fit"
                 )
-                recorder.events.add_once("memory_short", warning, available_bytes=free)
-                break
-        return Start(launch, specs, {node: each.server for node, each in nodes.items()}, dict(order.holders))
+                self._recorder.events.add_once("memory_short", warning, available_bytes=agent.free_memory)
+                return
 
     def _rank_specs(self, order: StartRanks, group_size: int, nodes: dict[str, ReadyNode]) -> tuple[RankSpec, ...]:
         specs: list[RankSpec] = []

@@ -20,14 +20,26 @@ from packtrain.elastic import actions, events
 from packtrain.elastic.controller import step
 from packtrain.elastic.state import Phase, Settings, State
 from packtrain.errors import CacheError, RunError
-from packtrain.layout.host_memory import offloaded_bytes
+from packtrain.layout.host_memory import offloaded_activations, offloaded_bytes
+from packtrain.layout.memory import BYTES_PER_VALUE
+from packtrain.layout.ranks import Layout
 from packtrain.node.messages import Failure, FailureKind, Notice, Saved, Scored
 from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.recipe.recipe import Recipe
 from packtrain.runs.recorder import Recorder
 from packtrain.runs.steering.controls import Controls
 from packtrain.storage.retries import is_transient
+from packtrain_models.config import ModelConfig
 
 _DASHBOARD_SECONDS = 90.0  # a cluster's may still be starting
+
+
+def _offloaded_activations(recipe: Recipe, config: ModelConfig) -> int:
+    """Of one replica. Samples that need it are long, so `auto` comes to micro-batches of one."""
+    layout = Layout.of(recipe.parallel, recipe.parallel.replicas[0])
+    micro = 1 if recipe.batch.micro_size == "auto" else recipe.batch.micro_size
+    width = BYTES_PER_VALUE.get(recipe.train.precision, 2)
+    return int(layout.tensor * layout.context * sum(offloaded_activations(recipe, config, layout, micro, width)))
 
 
 class Driver:
@@ -41,15 +53,21 @@ class Driver:
         self._saving_snapshot = False
         self._workers: Workers | None = None
         self._dashboard_expected_until = time.monotonic() + _DASHBOARD_SECONDS
-        self._parallel = parallel = prepared.recipe.parallel
+        first = recorder.checkpoints.iteration + 1
+        recipe = prepared.recipe.at(first)
+        self._parallel = parallel = recipe.parallel
+        restart = prepared.next_restart(first)
         hang_timeout = prepared.recipe.train.hang_timeout
         settings = Settings(
             tensor=parallel.tensor,
-            stages=parallel.pipeline,
+            stages=parallel.context * parallel.pipeline,
             fewest_replicas=parallel.replicas[0],
-            iterations=prepared.data.iterations,
+            iterations=restart - 1 if restart else prepared.data.iterations,
             state_bytes=state_bytes(prepared.config.parameters),
-            offload_bytes=offloaded_bytes(prepared.config.parameters) if prepared.recipe.memory.offload else 0,
+            offload_bytes=offloaded_bytes(prepared.config.parameters) if recipe.memory.offload else 0,
+            activation_bytes=_offloaded_activations(recipe, prepared.config)
+            if self.fleet.needs.device == "cuda"
+            else 0,
             driver_node=ray.get_runtime_context().get_node_id(),
             global_size=prepared.recipe.largest_batch,
             hang_timeout=None if isinstance(hang_timeout, str) else hang_timeout,
@@ -57,11 +75,12 @@ class Driver:
             autoscaled=self.fleet.needs.autoscaled,
             first_node=controls.token,
             step=parallel.expert,
+            context=parallel.context,
         )
         self.state = State(settings, parallel.replicas, now=time.monotonic(), since=time.monotonic())
 
     def run(self) -> None:
-        """Returns when the run is complete or was asked to stop, with its state in a checkpoint."""
+        """Returns with the state in a checkpoint: at the end, at a stop, or before a phase that needs other ranks."""
         with contextlib.ExitStack() as stack:
             stack.callback(self.fleet.close)
             self.channel = Channel(self.fleet.needs.run)

@@ -17,6 +17,7 @@ from packtrain.metrics.records import Record
 from packtrain.node.messages import TRAIN
 from packtrain.preparation.prepared_run import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sections import Parallel
 from packtrain.runs.commits.branching import with_parent_pinned
 from packtrain.runs.commits.pinning import known_weights, with_models_pinned
 from packtrain.runs.commits.rollback import finish_rollback, refuse_rollback, roll_back
@@ -36,7 +37,6 @@ def run_training(
     entry: str = TRAIN,
 ) -> None:
     folder = RunFolder(Location.of(recipe.run.dir or ""))
-    parallel = recipe.parallel
     with log:
         started = False
         try:
@@ -55,8 +55,7 @@ def run_training(
                         for line in describe_data(recorder.prepared.data.report):
                             log.line(line)
                         with controls.listening():
-                            most_ranks = Layout.of(parallel, parallel.replicas[1]).world_size
-                            connection.open(most_ranks, recipe.train.device)
+                            connection.open(_most_ranks(recorder.prepared.recipe), recipe.train.device)
                             _drive(recorder.prepared, recorder, controls, connection)
                     unreplayable = folder.last_unreplayable_iteration()
                     if not _rolled_back(folder, controls, log) or controls.stop:
@@ -71,6 +70,10 @@ def run_training(
             raise RunError(f"{problem}; once that is fixed, the same command continues the run") from error
     if controls.callback_error:
         raise controls.callback_error
+
+
+def _most_ranks(recipe: Recipe) -> int:
+    return max(Layout.of(each.parallel, each.parallel.replicas[1]).world_size for each in recipe.by_phase().values())
 
 
 def _prepared(recipe: Recipe, folder: RunFolder, log: Log, connection: Connection, entry: str) -> PreparedRun:
@@ -92,13 +95,29 @@ def _rolled_back(folder: RunFolder, controls: Controls, log: Log) -> bool:
 
 
 def _drive(prepared: PreparedRun, recorder: Recorder, controls: Controls, connection: Connection) -> None:
-    """A token cache that is found damaged is built again, as long as the run advances in between."""
+    """One driver after another, where phases need other ranks.
+
+    A token cache that is found damaged is built again, as long as the run advances in between.
+    """
     from packtrain.driver.loop import Driver  # imports Ray, which bad input need not wait for
 
     rebuilt_at = None
+    resized: dict[Parallel, tuple[int, int]] = {}
     while True:
+        first = recorder.checkpoints.iteration + 1
+        parallel = prepared.recipe.at(first).parallel
         try:
-            return Driver(prepared, recorder, controls, connection.embedded).run()
+            driver = Driver(prepared, recorder, controls, connection.embedded)
+            driver.state.replicas = resized.get(parallel, parallel.replicas)
+            driver.run()
+            resized = {parallel: driver.state.replicas}
+            if (
+                controls.stop
+                or controls.rollbacks
+                or recorder.checkpoints.iteration + 1 != prepared.next_restart(first)
+            ):
+                return
+            recorder.generations.restart_for_a_phase(recorder.checkpoints.iteration + 1)
         except CacheError as error:
             if rebuilt_at == recorder.iterations.furthest:
                 raise

@@ -204,7 +204,7 @@ class _Phases(Transition):
         state.generation += 1
         state.node_names = {name: state.nodes[name].name for name in nodes}
         state.takes_snapshots = snapshots_fit(
-            state.settings.state_bytes, nodes, state.nodes, state.settings.offload_bytes
+            state.settings.state_bytes, nodes, state.nodes, state.settings.host_bytes(len(nodes))
         )
         state.partners = {}
         state.partners = self.choose_partners()
@@ -233,7 +233,12 @@ class _Phases(Transition):
             return {}
         settings = state.settings
         return choose_partners(
-            settings.state_bytes, state.placed_nodes, state.nodes, state.aside, state.partners, settings.offload_bytes
+            settings.state_bytes,
+            state.placed_nodes,
+            state.nodes,
+            state.aside,
+            state.partners,
+            settings.host_bytes(len(state.placed_nodes)),
         )
 
     def report_missing_partners(self) -> None:

@@ -53,18 +53,26 @@ def capacities(nodes: Mapping[str, Node], held: Mapping[str, int]) -> dict[str, 
 
 
 def choose_nodes(
-    capacity: Mapping[str, int], held: Mapping[str, int], replicas: int, stages: int, first: str = "", step: int = 1
+    capacity: Mapping[str, int],
+    held: Mapping[str, int],
+    replicas: int,
+    stages: int,
+    first: str = "",
+    step: int = 1,
+    context: int = 1,
 ) -> tuple[str, ...]:
     """A node for each group of as many whole replicas as fit, up to `replicas`. Nodes in use come first.
 
     Equal nodes are taken in the order of their ids from `first` on, so that runs which start together seldom collide.
-    The replicas come `step` at a time. Each run of that many groups exchanges tokens, and gets one node where it can.
+    The replicas come `step` at a time. Each run of `step` x `context` groups exchanges tokens or keys, and gets one
+    node where it can.
     """
     order = sorted(capacity, key=lambda node: (-held.get(node, 0), -capacity[node], node < first, node))
     count = min(sum(capacity.values()) // stages, replicas) // step * step * stages
-    in_whole_runs = [node for node in order for _ in range(capacity[node] // step * step)][:count]
-    by_room_left = sorted(order, key=lambda node: -(capacity[node] % step))
-    others = [node for node in by_room_left for _ in range(capacity[node] % step)][: count - len(in_whole_runs)]
+    run = step * context
+    in_whole_runs = [node for node in order for _ in range(capacity[node] // run * run)][:count]
+    by_room_left = sorted(order, key=lambda node: -(capacity[node] % run))
+    others = [node for node in by_room_left for _ in range(capacity[node] % run)][: count - len(in_whole_runs)]
     return *sorted(in_whole_runs), *others
 
 

@@ -32,12 +32,12 @@ class Phase(enum.Enum):
 
 @dataclass(frozen=True)
 class Settings:
-    """What never changes during a run."""
+    """What never changes while one driver runs."""
 
     tensor: int  # ranks in a rank group
     stages: int  # rank groups in a replica
     fewest_replicas: int  # as the recipe has it
-    iterations: int
+    iterations: int  # the last that it is to train
     state_bytes: int  # of one snapshot, over all ranks
     driver_node: str
     global_size: int  # of the batch
@@ -47,6 +47,11 @@ class Settings:
     first_node: str = ""  # any text of the form of a node's id, drawn for this driver
     offload_bytes: int = 0  # of host memory that the ranks take once they start, over all of them
     step: int = 1  # replicas that share one copy of the experts, and so come and go together
+    context: int = 1  # rank groups that share each sample
+    activation_bytes: int = 0  # of host memory that each replica takes besides
+
+    def host_bytes(self, groups: int) -> int:
+        return self.offload_bytes + self.activation_bytes * (groups // self.stages)
 
 
 @dataclass

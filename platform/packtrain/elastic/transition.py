@@ -37,7 +37,9 @@ class Transition:
             and name not in without
         }
         settings = state.settings
-        return choose_nodes(usable, state.held, state.replicas[1], settings.stages, settings.first_node, settings.step)
+        return choose_nodes(
+            usable, state.held, state.replicas[1], settings.stages, settings.first_node, settings.step, settings.context
+        )
 
     def can_go_on_without(self, nodes: Collection[str]) -> bool:
         return len(self.choose(only_ready=False, without=nodes)) >= self.state.fewest_groups

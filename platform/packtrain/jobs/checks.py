@@ -17,9 +17,9 @@ from packtrain.data.documents.tokenizer import Codec, load_codec
 from packtrain.data.first_records import check_first_records
 from packtrain.errors import InputError
 from packtrain.jobs.service import Job
-from packtrain.layout.ranks import check_layout
+from packtrain.layout.ranks import check_layouts
 from packtrain.model.files import OutOfReach, tokenizer_folder, weights_folder
-from packtrain.model.trained import trained_config
+from packtrain.model.trained import check_later_models, trained_config
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Model, Source
@@ -122,7 +122,8 @@ def _is_a_folder_here(name: str) -> bool:
 
 def _model(recipe: Recipe, objective: ObjectiveCode) -> tuple[ModelConfig, Codec]:
     config = trained_config(recipe, objective=objective)
-    check_layout(recipe.parallel, config)
+    check_layouts(recipe, config)
+    check_later_models(recipe, config, objective)
     if (source := recipe.model.source) and os.path.isdir(source) and not is_run(source):
         weights_folder(recipe.model, config)
     template = recipe.data.chat_template

@@ -10,12 +10,22 @@ from packtrain_models.family import Setting
 from packtrain_models.placement import Position
 
 
-def setting_of(recipe: Recipe, layout: Layout, device: str, width: int, capability: int | None = None) -> Setting:
+def tile_count(recipe: Recipe, config: ModelConfig, layout: Layout, device: str, micro: int) -> int:
+    """For each of a phase's micro-batches, even a short or empty one, since ranks may exchange tokens in each tile."""
+    if recipe.memory.recomputation != "full" or not config.architecture.takes_tiles:
+        return 1
+    for_a_sample = DEVICES[device].tiles(recipe.data.seq_len, layout.context)
+    return micro * for_a_sample if for_a_sample > 1 else 1
+
+
+def setting_of(
+    recipe: Recipe, layout: Layout, device: str, width: int, capability: int | None = None, tiles: int = 1
+) -> Setting:
     """For the first rank of a tensor-parallel group, and the first of those that share the experts."""
     return Setting(
         tensor=Position(layout.tensor, 0),
         sequence=recipe.parallel.sequence and layout.tensor > 1,
-        recompute=recipe.memory.recompute,
+        recompute=recipe.memory.recomputation,
         width=width,
         fused=recipe.train.compiles_on(device),
         pairs=recipe.objective.kind != "lm",
@@ -23,6 +33,9 @@ def setting_of(recipe: Recipe, layout: Layout, device: str, width: int, capabili
         device=DEVICES[device],
         capability=capability,
         expert=Position(layout.expert, 0),
+        context=layout.context,
+        tiles=tiles,
+        offloads=recipe.memory.offload_activations and DEVICES[device].has_own_memory,
     )
 
 
@@ -35,4 +48,6 @@ def loss_activations(config: ModelConfig, on: Setting, tokens: int, in_softmax: 
     logit += on.width * bool(config.architecture.logits.cap)  # the cap's slope
     in_chunk = logit * columns + 4 * config.hidden_size + whole * (1 + (on.width < 4) + on.pairs)
     outside = 2 * on.between_layers(config.hidden_size) + whole * (2 if on.sequence else 1)
-    return min(tokens, on.device.logit_rows) * in_chunk + tokens * outside
+    if on.tiles > 1:  # of the tiles that are done, only the input and the gradient remain
+        outside = 2 * on.between_layers(config.hidden_size) + (outside - whole) / on.tiles
+    return min(tokens / on.tiles, on.device.logit_rows) * in_chunk + tokens * outside

@@ -105,3 +105,16 @@ def in_experts(
         alike.setdefault(found[3:], []).append(found)
     # A later layer has more before it, and an earlier one more that waits.
     return [each for layers in alike.values() for each in {layers[0], layers[-1]}]
+
+
+def open_in_tiles(
+    dense: list[tuple[int, int]], by_layer: dict[int, tuple[float, float, float]], limit: int
+) -> list[FillingBucket]:
+    """No bucket of a layer is complete before its last tile, so they are all open together."""
+    buckets = _formed(dense, limit)
+    fullest: dict[tuple[int, int | None], float] = {}
+    for layer in {layer for layer, _ in dense}:
+        size = sum(each.size for each in buckets if each.first_layer <= layer <= each.last_layer)
+        sizes = size, next((each.size for each in buckets if each.first_layer > layer), None)
+        fullest[sizes] = max(fullest.get(sizes, 0), by_layer[layer][0])
+    return [FillingBucket(activations, *sizes) for sizes, activations in fullest.items()]

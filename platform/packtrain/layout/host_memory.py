@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from packtrain.layout.ranks import Layout
-from packtrain.layout.stages import stage_weights
+from packtrain.layout.activations import setting_of
+from packtrain.layout.ranks import Layout, accumulation
+from packtrain.layout.stages import stage_ranks, stage_weights
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable
 
 SNAPSHOT_SHARE = 0.5  # of the memory that a node has free, the most that snapshots may take
+SPARE_ROOM = 1.03  # in a buffer for offloaded activations, since context-parallel ranks get slightly uneven shares
 _RANK_PROCESS = 3 << 30  # a GPU rank's own process, with CUDA's libraries loaded; assumed, not measured
 
 
@@ -21,11 +23,12 @@ class HostMemory:
     processes: int
     offload: int
     snapshots: int  # two slots for each of its ranks and, with several nodes, as much again for another node's
+    activations: int = 0  # that are offloaded
 
     @property
     def required(self) -> int:
         """Without this the run cannot start. Without room for snapshots, it recovers from checkpoints."""
-        return self.processes + self.offload
+        return self.processes + self.offload + self.activations
 
     @property
     def with_snapshots(self) -> int:
@@ -37,16 +40,28 @@ def offloaded_bytes(table: ParameterTable) -> int:
     return sum(4 * spec.size * (2 + len(spec.slots)) for spec in table.values() if spec.trains)
 
 
-def host_memory(recipe: Recipe, config: ModelConfig, layout: Layout, ranks: int) -> HostMemory:
+def offloaded_activations(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, width: int) -> list[float]:
+    """On a GPU rank of each pipeline stage: the input of every layer, for each micro-batch that it has begun."""
+    if not recipe.memory.offload_activations:
+        return [0] * layout.pipeline
+    on = setting_of(recipe, layout, "cuda", width)
+    steps = accumulation(recipe.batch.global_size, layout.data, micro)
+    by_stage = {each.number: each.offloaded for each in stage_ranks(config, layout.pipeline, on, 0)}
+    tokens = micro * on.own_length * SPARE_ROOM ** (layout.context > 1)
+    return [size * tokens * min(layout.pipeline - stage, steps) for stage, size in by_stage.items()]
+
+
+def host_memory(recipe: Recipe, config: ModelConfig, layout: Layout, ranks: int, micro: int, width: int) -> HostMemory:
     """For a node with this many GPU ranks, which are those of consecutive pipeline stages."""
     stages = [each.partition(layout) for each in stage_weights(config, layout, recipe.data.seq_len)]
 
     def on_fullest_node(values_by_stage: list[float]) -> int:
-        by_group = [values for values in values_by_stage for _ in range(layout.expert)]
+        by_group = [values for values in values_by_stage for _ in range(layout.expert * layout.context)]
         rounds, rest = divmod(max(ranks // layout.tensor, 1), len(by_group))
         further = max(sum((2 * by_group)[first : first + rest]) for first in range(len(by_group)))
-        return int(4 * layout.tensor * (rounds * sum(by_group) + further))
+        return int(layout.tensor * (rounds * sum(by_group) + further))
 
-    state = on_fullest_node([stage.trained + stage.slots for stage in stages])
-    offload = on_fullest_node([2 * stage.trained + stage.slots for stage in stages]) if recipe.memory.offload else 0
-    return HostMemory(ranks * _RANK_PROCESS, offload, state * (2 if layout.world_size <= ranks else 4))
+    state = 4 * on_fullest_node([stage.trained + stage.slots for stage in stages])
+    offload = 4 * on_fullest_node([2 * stage.trained + stage.slots for stage in stages]) if recipe.memory.offload else 0
+    activations = on_fullest_node(offloaded_activations(recipe, config, layout, micro, width))
+    return HostMemory(ranks * _RANK_PROCESS, offload, state * (2 if layout.world_size <= ranks else 4), activations)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from packtrain.layout.activations import loss_activations, setting_of
+from packtrain.layout.activations import loss_activations, setting_of, tile_count
 from packtrain.layout.ranks import Layout, accumulation
 from packtrain.layout.schedule import StageSchedule
 from packtrain.layout.stages import StageRank, stage_ranks, stage_weights
@@ -52,7 +52,7 @@ def rank_memory(
     `width` is the bytes in one number of the training precision, and `deferred` the schedule's `most_deferred`. A GPU
     whose `capability` is not known is taken to have flash attention.
     """
-    setting = setting_of(recipe, layout, device, width, capability)
+    setting = setting_of(recipe, layout, device, width, capability, tile_count(recipe, config, layout, device, micro))
     # Small matrices share a bucket, except at ZeRO-3.
     bucket_limit = setting.device.bucket_elements if recipe.parallel.zero < 3 else 0
     stages = stage_ranks(config, layout.pipeline, setting, bucket_limit)
@@ -105,8 +105,8 @@ class _StageMemory:
         self._schedule = StageSchedule(stage.number, layout.pipeline, -(-rows // micro), deferred)
         self._is_first = stage.number == 0
         self._is_last = stage.number == layout.pipeline - 1
-        self._owners = layout.data if recipe.parallel.zero else 1  # that share the master weights and the slots
-        self._scatters = recipe.parallel.zero > 1 and layout.data > 1
+        self._owners = layout.holders if recipe.parallel.zero else 1  # that share the master weights and the slots
+        self._scatters = recipe.parallel.zero > 1 and layout.holders > 1
         self._table = -(-config.vocab_size // layout.tensor) * config.hidden_size
 
     def fullest(self) -> RankMemory:
@@ -144,7 +144,7 @@ class _StageMemory:
             if budget <= 0:
                 break
             budget -= size
-            held += 0 if is_by_expert and self._layout.expert_data == 1 else size  # the rank has those whole anyway
+            held += 0 if is_by_expert and self._layout.expert_holders == 1 else size  # the rank has those whole anyway
         return min(held, self._stage.weights.shared(self._layout).total)
 
     def _moments(self, rows: int, rows_waiting: int, rows_ahead: int) -> Iterator[_Moment]:
@@ -164,7 +164,7 @@ class _StageMemory:
         # sent. These are the bytes for each of its elements.
         filling = 4 if self._scatters or exact else 0
         sending = (8 if exact else 4) if self._scatters else 0
-        scatters_experts = self._scatters and self._layout.expert_data > 1
+        scatters_experts = self._scatters and self._layout.expert_holders > 1
 
         def closing(size: int, scatters: bool = self._scatters) -> float:
             """A bucket at its end. Exact mode turns it into whole numbers, all at once or a part at a time."""
@@ -175,14 +175,15 @@ class _StageMemory:
         # From here on, bytes for each token.
         whole = on.width * config.hidden_size
         boundary = on.between_layers(config.hidden_size)
-        angles = config.architecture.position_bytes
+        angles = config.architecture.position_bytes / on.tiles
         logits = on.width * table / config.hidden_size + whole if output and defers else 0
         deferred = stage.deferred + logits
         kept = stage.kept + angles
         # The stage's output stays until its gradient has come back, and its input even if no layer keeps it.
-        ends = boundary * ((not self._is_last) + (not self._is_first and not stage.kept))
-        tokens = rows * on.seq_len
-        others = stage.masks + on.seq_len * (rows_ahead * (kept + boundary) + rows_waiting * deferred)
+        ends = boundary * ((not self._is_last) + (not self._is_first and (on.offloads or not stage.kept)))
+        tokens = rows * on.own_length
+        ahead = angles + boundary * (2 - self._is_first) if on.offloads else kept + boundary
+        others = stage.masks + on.own_length * (rows_ahead * ahead + rows_waiting * deferred)
 
         if defers:
             yield _Moment(others + tokens * (stage.in_layers_deferring + angles + ends + logits), 0, 0)
@@ -196,7 +197,7 @@ class _StageMemory:
             gathered = self._prefetched(0)
             in_transit = filling * tied + sending * (output - tied) * (not stage.buckets)
             yield _Moment(beside_the_layers + tokens * stage.in_layers, in_transit, gathered)
-            for each in stage.buckets:
+            for each in stage.open_buckets or stage.buckets:
                 sent = output - tied if each.previous is None else each.previous
                 in_transit = filling * (each.size + tied) + sending * sent
                 yield _Moment(beside_the_layers + tokens * each.activations, in_transit, gathered)
@@ -230,14 +231,14 @@ class _StageMemory:
                 in_transit = 0 if defers else max(filling * output * is_open, earlier)
                 chunk = loss_activations(config, on, tokens, in_softmax)
                 yield _Moment(in_loss + chunk, in_transit, self._prefetched(table))
-            in_final_norm = kept + 2 * boundary + on.in_norm_backward(boundary) + logits
+            in_final_norm = kept + 2 * boundary + on.in_norm_backward(boundary) / on.tiles + logits
             in_transit = 0 if defers else filling * output
             yield _Moment(others + tokens * in_final_norm, in_transit, self._prefetched(0))
         if output and not tied and not defers:
             yield _Moment(others + tokens * (kept + 3 * boundary), closing(output), self._prefetched(table))
         if embedding:  # its rows' gradients, in fp32 too, and then the end of its bucket
             last = bucket or output - tied  # the bucket that is still being sent
-            rows_gradient = boundary + whole + 4 * config.hidden_size * (on.width < 4)
+            rows_gradient = boundary + (whole + 4 * config.hidden_size * (on.width < 4)) / on.tiles
             yield _Moment(others + tokens * (ends + rows_gradient), filling * embedding + sending * last, table)
             yield _Moment(others + tokens * ends, closing(embedding), 0)
         # At the start, DeepSpeed's masters stand in the gradients' place. It widens each from a 16-bit copy, in turn.
@@ -274,9 +275,14 @@ def micro_size(
         nodes = 1
     # From ZeRO-2 on every micro-batch also sends the whole gradient. Between nodes, the longer the last backward pass
     # and the first forward pass, the more of the gradients and the weights travel while they run.
-    sends_much = layout.data > 1 and (recipe.parallel.zero > 1 or nodes > 1)
+    sends_much = layout.holders > 1 and (recipe.parallel.zero > 1 or nodes > 1)
     useful = DEVICES[device].useful_tokens_when_sending if sends_much else DEVICES[device].useful_tokens
-    size = max(1, min(useful // recipe.data.seq_len, rows // (4 * layout.pipeline if layout.pipeline > 1 else 1)))
+    size = max(
+        1,
+        min(
+            useful * layout.context // recipe.data.seq_len, rows // (4 * layout.pipeline if layout.pipeline > 1 else 1)
+        ),
+    )
     while size > 1 and rank_memory(recipe, config, layout, size, device, width).total > _HEADROOM * available:
         size -= 1
     return -(-rows // -(-rows // size))  # as many micro-batches, but even ones
@@ -295,6 +301,8 @@ def most_deferred(
     """For the pipeline's schedule: as many micro-batches as shorten the bubble and fit in `available` bytes."""
     later_stages = stage_weights(config, layout, recipe.data.seq_len)[1:]
     if recipe.parallel.schedule == "1f1b" or not any(stage.deferrable for stage in later_stages):
+        return 0
+    if tile_count(recipe, config, layout, device, micro) > 1:  # the factors of all tiles would have to wait
         return 0
 
     def is_too_many(count: int) -> bool:

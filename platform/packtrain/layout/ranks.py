@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from packtrain.errors import InputError
+from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Parallel
 from packtrain_models.config import ModelConfig
 from packtrain_models.family import Use
 from packtrain_models.placement import Position, even_split
 
 # The sizes that a recipe states. `expert` adds no ranks: it divides the replicas into groups of that many.
-AXES = ("tensor", "pipeline", "data", "expert")
+AXES = ("tensor", "pipeline", "data", "expert", "context")
 # Ranks count through the first of these first. A rank group, which lies on one node, is the ranks along the tensor
-# axis. Those that exchange tokens with each other come next. Those along `expert_data` hold the same experts.
-_ORDER = ("tensor", "expert", "pipeline", "expert_data")
+# axis. Those that exchange keys or tokens come next. Those along `expert_data` hold the same experts.
+_ORDER = ("tensor", "context", "expert", "pipeline", "expert_data")
 _MADE_OF = {"data": ("expert", "expert_data")}
 
 
@@ -30,10 +31,11 @@ class Layout(Mapping[str, int]):
     pipeline: int = 1
     data: int = 1
     expert: int = 1
+    context: int = 1
 
     @classmethod
     def of(cls, parallel: Parallel, replicas: int) -> Layout:
-        return cls(tensor=parallel.tensor, pipeline=parallel.pipeline, data=replicas, expert=parallel.expert)
+        return cls(parallel.tensor, parallel.pipeline, replicas, parallel.expert, parallel.context)
 
     @classmethod
     def of_groups(cls, parallel: Parallel, groups: int) -> Layout:
@@ -43,12 +45,11 @@ class Layout(Mapping[str, int]):
     @classmethod
     def of_record(cls, record: Mapping[str, Any]) -> Layout:
         """From an iteration's record or a layout event."""
-        return cls(record["tp"], record["pp"], record["dp"], record.get("ep", 1))
+        return cls(record["tp"], record["pp"], record["dp"], record.get("ep", 1), record.get("cp", 1))
 
     def as_fields(self) -> dict[str, int]:
-        return {"tp": self.tensor, "pp": self.pipeline, "dp": self.data} | (
-            {"ep": self.expert} if self.expert > 1 else {}
-        )
+        further = {key: size for key, size in (("ep", self.expert), ("cp", self.context)) if size > 1}
+        return {"tp": self.tensor, "pp": self.pipeline, "dp": self.data} | further
 
     def __getitem__(self, axis: str) -> int:
         if axis not in AXES:
@@ -62,16 +63,27 @@ class Layout(Mapping[str, int]):
         return len(AXES)
 
     def __str__(self) -> str:
-        return f"TP{self.tensor} x PP{self.pipeline} x DP{self.data}" + f" (EP{self.expert})" * (self.expert > 1)
+        context = f" x CP{self.context}" * (self.context > 1)
+        expert = f" (EP{self.expert})" * (self.expert > 1)
+        return f"TP{self.tensor}{context} x PP{self.pipeline} x DP{self.data}{expert}"
 
     @functools.cached_property
     def world_size(self) -> int:
-        return self.tensor * self.pipeline * self.data
+        return self.tensor * self.context * self.pipeline * self.data
 
     @property
     def expert_data(self) -> int:
         """The replicas that hold each expert."""
         return self.data // self.expert
+
+    @property
+    def holders(self) -> int:
+        """The ranks that hold the same weights: their gradients are summed, and ZeRO partitions over them."""
+        return self.data * self.context
+
+    @property
+    def expert_holders(self) -> int:
+        return self.expert_data * self.context
 
     @property
     def replica_size(self) -> int:
@@ -108,11 +120,12 @@ class Layout(Mapping[str, int]):
         """The ranks that differ from `first`, whose index along this axis is 0, along this axis only."""
         return [first + offset for offset in self._offsets(axis)]
 
-    def groups_along(self, axis: str) -> list[list[int]]:
-        """All sets of ranks that differ along this axis only."""
-        others = [part for part in _ORDER if part not in _MADE_OF.get(axis, (axis,))]
-        offsets = self._offsets(axis)
-        return [[first + offset for offset in offsets] for first in self._spanned_by(others)]
+    def groups_along(self, *axes: str) -> list[list[int]]:
+        """All sets of ranks that differ along these axes only."""
+        parts = [part for part in _ORDER if any(part in _MADE_OF.get(axis, (axis,)) for axis in axes)]
+        offsets = self._spanned_by(parts)
+        firsts = self._spanned_by([part for part in _ORDER if part not in parts])
+        return [[first + offset for offset in offsets] for first in firsts]
 
     def _offsets(self, axis: str) -> list[int]:
         return self._spanned_by(_MADE_OF.get(axis, (axis,)))
@@ -155,8 +168,18 @@ def describe_batch(global_size: int, replicas: int, micro_size: int) -> str:
     return f"{text}, less {spare} left empty" if spare else text
 
 
+def check_layouts(recipe: Recipe, config: ModelConfig) -> None:
+    """That of every phase."""
+    for start in (1, *recipe.restarts):
+        try:
+            check_layout(recipe.at(start).parallel, config)
+        except InputError as error:
+            raise InputError(f"in the phase from iteration {start}, {error}" if start > 1 else str(error)) from None
+
+
 def check_layout(parallel: Parallel, config: ModelConfig) -> None:
-    if refusal := config.architecture.refusal(Use(parallel.tensor, parallel.pipeline, expert=parallel.expert)):
+    use = Use(parallel.tensor, parallel.pipeline, expert=parallel.expert, context=parallel.context)
+    if refusal := config.architecture.refusal(use):
         raise InputError(refusal)
     for key, size in config.tensor_limits.items():
         if parallel.tensor > size:

@@ -9,7 +9,14 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-from packtrain.layout.buckets import FillingBucket, InExperts, around_the_experts, fullest_buckets, in_experts
+from packtrain.layout.buckets import (
+    FillingBucket,
+    InExperts,
+    around_the_experts,
+    fullest_buckets,
+    in_experts,
+    open_in_tiles,
+)
 from packtrain.layout.ranks import Layout
 from packtrain_models.config import ModelConfig
 from packtrain_models.family import LayerActivations, Setting
@@ -102,11 +109,11 @@ class StageWeights(NamedTuple):
     def partition(self, layout: Layout) -> Held:
         """What ZeRO leaves the rank of them."""
         pairs = zip(self.dense, self.experts, strict=True)
-        return Held(*(dense / layout.data + experts / layout.expert_data for dense, experts in pairs))
+        return Held(*(dense / layout.holders + experts / layout.expert_holders for dense, experts in pairs))
 
     def shared(self, layout: Layout) -> Held:
-        """Those that some other replica has too."""
-        return self.whole if layout.expert_data > 1 else self.dense if layout.data > 1 else Held()
+        """Those that some other rank has too."""
+        return self.whole if layout.expert_holders > 1 else self.dense if layout.holders > 1 else Held()
 
 
 def stage_weights(config: ModelConfig, layout: Layout, seq_len: int) -> list[StageWeights]:
@@ -139,6 +146,7 @@ class StageRank(NamedTuple):
     on: Setting
     weights: StageWeights
     kept: float
+    offloaded: float  # in host memory
     deferred: float
     in_layers: float  # the most that a pass through the layers has at once, with what the earlier ones keep
     in_layers_deferring: float
@@ -147,6 +155,7 @@ class StageRank(NamedTuple):
     matrices: tuple[tuple[int, bool], ...]
     trained_in_layers: int
     buckets: list[FillingBucket]  # of its layers' matrices, those at which the rank may be fullest
+    open_buckets: list[FillingBucket]  # where a layer is computed in tiles, all of its buckets as one
     in_experts: list[InExperts]  # the same, for the layers whose experts train
 
 
@@ -164,7 +173,9 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
         ]
         for index, numbers in enumerate(stage_layers(config, pp, on.seq_len)):
             layers = _activations(config, on)[numbers.start : numbers.stop]
-            before = [0, *itertools.accumulate(layer.kept for layer in layers)]
+            kept = [layer.kept for layer in layers]
+            # With offload, the device has only the input of the layer before, which is on its way back.
+            before = [0, *(kept if on.offloads else itertools.accumulate(kept))]
             deferred = [0, *itertools.accumulate(layer.deferred for layer in layers)]
             plain = [before[n] + max(layer.forward, layer.backward) for n, layer in enumerate(layers)]
             deferring = [
@@ -187,6 +198,7 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
                 on=on,
                 weights=weights[index],
                 kept=before[-1],
+                offloaded=sum(kept) * on.offloads,
                 deferred=deferred[-1],
                 in_layers=max(plain, default=0),
                 in_layers_deferring=max(plain + deferring, default=0),
@@ -197,6 +209,7 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
                 ),
                 trained_in_layers=sum(size for _, size in trained),
                 buckets=fullest_buckets(at_each_matrix, in_last_matrix, bucket_limit),
+                open_buckets=open_in_tiles(trained, by_layer, bucket_limit) if on.tiles > 1 else [],
                 in_experts=in_experts(of_experts, around_the_experts(config, on, trained), by_layer, bucket_limit),
             )
             stages.append(stage)

@@ -19,6 +19,7 @@ FIELDS = {
     *OF_EXPERTS,
     "expert_tokens",
     "ep",
+    "cp",
     *WHOLE,
     *REAL,
     "skipped",

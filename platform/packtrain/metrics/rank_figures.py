@@ -34,7 +34,7 @@ def ranks_of(record: Record) -> list[Record]:
     header, _, data = zlib.decompress(base64.b64decode(record[PACKED])).partition(b"\n")
     planes = np.frombuffer(data, np.uint8).reshape(len(COLUMNS), 8, -1)
     columns = np.ascontiguousarray(planes.transpose(0, 2, 1)).view("<i8")[..., 0]
-    return _spelt_out(columns, json.loads(header)[1], record["tp"] * record["pp"])
+    return _spelt_out(columns, json.loads(header)[1], record["tp"] * record.get("cp", 1) * record["pp"])
 
 
 def _spelt_out(columns: np.ndarray, nodes: Sequence[str], ranks_a_replica: int) -> list[Record]:
@@ -63,7 +63,7 @@ class _UnpackedOnDemand(dict[str, Any]):
 
     def __init__(self, record: Record) -> None:
         super().__init__({key: value for key, value in record.items() if key != PACKED}, ranks=_PENDING)
-        self._packed = {key: record[key] for key in (PACKED, "tp", "pp")}
+        self._packed = {key: record[key] for key in (PACKED, "tp", "cp", "pp") if key in record}
 
     def _unpacked(self) -> Any:
         if super().get("ranks") is _PENDING:

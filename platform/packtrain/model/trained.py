@@ -22,12 +22,16 @@ DEFAULT_RANK = 16
 
 
 def trained_config(
-    recipe: Recipe, new_tokens: tuple[int, ...] | None = None, objective: ObjectiveCode | None = None
+    recipe: Recipe,
+    new_tokens: tuple[int, ...] | None = None,
+    objective: ObjectiveCode | None = None,
+    iteration: int = 1,
 ) -> ModelConfig:
     """Without `new_tokens`, which only the tokenizer can tell, it serves for estimates and early checks."""
-    config = _checked(recipe.model, model_config(recipe.model)).with_new_tokens(new_tokens or ())
+    model = recipe.at(iteration).model
+    config = _checked(model, model_config(model)).with_new_tokens(new_tokens or ())
     use = Use(
-        seq_len=max(each.data.seq_len for each in recipe.by_phase().values()),
+        seq_len=max(each.data.seq_len for each in recipe.by_phase().values() if each.model == model),
         adds_tokens=config.vocab_size > (config.initial_vocab_size or config.vocab_size),
         starts_from_the_seed=not recipe.model.source,
         balance=recipe.moe.balance,
@@ -90,3 +94,17 @@ def _refuse_other_settings(lora: Lora, adapter: Adapter, folder: Path) -> None:
     for key, own in {"rank": adapter.rank, "alpha": adapter.alpha, "targets": targets}.items():
         if stated[key] and stated[key] != own:
             raise ModelError(f"{key} is {stated[key]}, but the adapter in {folder} has {own}; remove lora.{key}")
+
+
+def check_later_models(recipe: Recipe, first: ModelConfig, objective: ObjectiveCode) -> None:
+    """A phase may change how positions are encoded, but none of the tensors."""
+    for start in (start for start in recipe.restarts if recipe.at(start).model != recipe.at(start - 1).model):
+        try:
+            later = trained_config(recipe, objective=objective, iteration=start)
+        except InputError as error:
+            raise InputError(f"in the phase from iteration {start}, {error}") from None
+        if changed := [name for name, spec in first.parameters.items() if later.parameters.get(name) != spec]:
+            raise InputError(
+                f"the phase from iteration {start} would change the shape of {changed[0]}, since this model learns "
+                "its positions; leave its model.config as it is"
+            )

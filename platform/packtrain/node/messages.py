@@ -10,6 +10,7 @@ from pathlib import Path
 from packtrain.checkpoint.snapshot import Snapshot
 from packtrain.checkpoint.state import Progress, SavedState, Shard
 from packtrain.data.order.plan import DataPlan
+from packtrain.layout.activations import tile_count
 from packtrain.layout.memory import BYTES_PER_VALUE, needed_memory, rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.plugins.objectives import ObjectiveCode
@@ -30,7 +31,7 @@ class Launch:
     data: DataPlan
     iterations: int
     layout: Layout
-    micro_sizes: Mapping[int, int]  # by the first iteration of each phase
+    micro_sizes: Mapping[int, int]  # by the first iteration of each phase that these ranks may train
     device: str
     precision: str
     restore: SavedState | None = None
@@ -44,6 +45,7 @@ class Launch:
     optimizer: Optimizer = field(default_factory=AdamW)  # `config` has its slots
     most_deferred: Mapping[int, int] = field(default_factory=dict)  # by phase too: see `layout/schedule.py`
     reference_key: str = ""  # names the initial model, for the scores that are stored of it
+    restart: int | None = None  # the first iteration of a phase that needs other ranks
 
     @property
     def token_multiple(self) -> int:
@@ -55,12 +57,21 @@ class Launch:
         return self.restore.progress.iteration + 1 if self.restore else 1
 
     @property
+    def last_iteration(self) -> int:
+        """That these ranks may train."""
+        return self.restart - 1 if self.restart else self.iterations
+
+    @property
     def longest_sample(self) -> int:
         """The pipeline's stages are balanced for this length."""
         return max(phase.seq_len for phase in self.data.phases)
 
     def micro_size(self, iteration: int) -> int:
         return self.micro_sizes[self.data.phase(iteration).start]
+
+    def tiles(self, iteration: int, micro_size: int | None = None) -> int:
+        rows = micro_size or self.micro_size(iteration)
+        return tile_count(self.recipe.at(iteration), self.config, self.layout, self.device, rows)
 
     def deferred(self, iteration: int) -> int:
         return self.most_deferred.get(self.data.phase(iteration).start, 0)
@@ -124,7 +135,7 @@ class Replicated:
 @dataclass(frozen=True)
 class Heartbeat:
     phase: str  # starting, scoring, first iteration, training, compiling, validating, saving, profiling or done
-    steps: int  # grows with every micro-batch
+    steps: int  # grows with every micro-batch, and all through a long one
     waiting: bool  # for other ranks
     where: str
     device_busy: bool = False  # its GPU has work left that is not a wait for other ranks

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.checkpoint.about import About
+from packtrain.checkpoint.state import SavedState
 from packtrain.data.cache.corpus import READING_VERSION, Corpus
 from packtrain.data.cache.files import key_of
 from packtrain.data.cache.reading import Tokenizing
@@ -17,7 +18,7 @@ from packtrain.data.documents.tokenizer_files import tokenizer_files
 from packtrain.data.order.plan import Standing
 from packtrain.data.prepare import PreparedData, plan_data, prepare_data
 from packtrain.layout.memory import BYTES_PER_VALUE, micro_size, most_deferred
-from packtrain.layout.ranks import Layout, check_layout
+from packtrain.layout.ranks import Layout, check_layouts
 from packtrain.metrics.log import Log
 from packtrain.model.files import (
     adapter_digest,
@@ -27,7 +28,7 @@ from packtrain.model.files import (
     weights_digest,
     weights_folder,
 )
-from packtrain.model.trained import trained_config
+from packtrain.model.trained import check_later_models, trained_config
 from packtrain.node.messages import TRAIN, Launch
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.plugins.optimizers import AdamW, Optimizer, with_slots_of
@@ -61,7 +62,8 @@ class PreparedRun:
         """`known` is the digest of the initial weights, which spares a run that continues the fetching of them."""
         objective = load_objective(recipe.objective)
         config = trained_config(recipe, objective=objective)
-        check_layout(recipe.parallel, config)
+        check_layouts(recipe, config)
+        check_later_models(recipe, config, objective)
         if with_weights:
             check_balance(recipe, config)
         data = prepare_with_bar(recipe, config, log, tokenizing, objective.pairs)
@@ -77,6 +79,24 @@ class PreparedRun:
 
     def with_optimizer(self, optimizer: Optimizer) -> PreparedRun:
         return replace(self, optimizer=optimizer, config=with_slots_of(optimizer, self.config))
+
+    def config_at(self, iteration: int) -> ModelConfig:
+        """With the RoPE settings that hold then. `config` has those of the first iteration."""
+        start = max((each for each in self.recipe.restarts if each <= iteration), default=1)
+        if self.recipe.at(start).model == self.recipe.at(1).model:
+            return self.config
+        if start not in self._later_configs:
+            later = trained_config(self.recipe, self.data.codec.new_ids, self.objective, start)
+            self._later_configs[start] = replace(later, parameter_changes=self.config.parameter_changes)
+        return self._later_configs[start]
+
+    @functools.cached_property
+    def _later_configs(self) -> dict[int, ModelConfig]:
+        return {}
+
+    def next_restart(self, iteration: int) -> int | None:
+        """The first iteration after this one that needs other ranks."""
+        return next((start for start in self.recipe.restarts if iteration < start <= self.data.iterations), None)
 
     @functools.cached_property
     def weights(self) -> Path | None:
@@ -103,35 +123,45 @@ class PreparedRun:
         memory: int,
         nodes: int = 1,
         kept: Mapping[int, int] = {},
+        restore: SavedState | None = None,
         **more: Any,
     ) -> Launch:
         """`memory`: the bytes that a rank can have. `kept`: what an exact run has made of `batch.micro_size: auto`.
 
         `more`: the further fields of a Launch.
         """
-        recipe = Recipe.model_validate(self.recipe.model_dump())  # without any in-memory dataset: ranks read the cache
+        first = restore.progress.iteration + 1 if restore else 1
+        # Without any in-memory dataset: the ranks read the cache.
+        recipe = Recipe.model_validate(self.recipe.with_layout_of(first).model_dump())
+        config = self.config_at(first)
+        restart = self.next_restart(first)
+        began = max((start for start in self.recipe.restarts if start <= first), default=1)
         width = BYTES_PER_VALUE[precision]
         plan = self.data.plan
+        starts = {plan.phase(first).start, *(each.start for each in plan.phases if each.start >= began)}
         micro = {
-            phase.start: micro_size(recipe.at(phase.start), self.config, layout, device, width, memory, nodes)
-            for phase in plan.phases
+            start: micro_size(recipe.at(start), config, layout, device, width, memory, nodes)
+            for start in sorted(starts)
+            if not restart or start < restart
         }
-        for phase in plan.phases if recipe.train.exact else ():
-            if phase.start in kept and recipe.at(phase.start).batch.micro_size == "auto":
-                micro[phase.start] = kept[phase.start]
+        for start in micro if recipe.train.exact else ():
+            if start in kept and recipe.at(start).batch.micro_size == "auto":
+                micro[start] = kept[start]
         deferred = {
-            start: most_deferred(recipe.at(start), self.config, layout, size, device, width, memory)
+            start: most_deferred(recipe.at(start), config, layout, size, device, width, memory)
             for start, size in micro.items()
         }
-        launch = Launch(
-            recipe, self.config, plan, self.data.iterations, layout, micro, device, precision, most_deferred=deferred
-        )
+        launch = Launch(recipe, config, plan, self.data.iterations, layout, micro, device, precision, restore)
+        launch = replace(launch, most_deferred=deferred, restart=restart)
         initial = {key: value for key, value in self.identity.items() if key.startswith(("seed", "model.", "lora."))}
         if not recipe.model.reset_tokens:  # so that the scores that an earlier release stored are found
             del initial["model.reset_tokens"]
+        if config is not self.config:
+            initial["the config of the phase"] = config.written
         if recipe.train.exact:
             initial["exact"] = layout.tensor, layout.pipeline, launch.token_multiple, device, precision
             initial |= {"exact at the expert size": layout.expert} if layout.expert > 1 else {}
+            initial |= {"exact at the context size": layout.context} if layout.context > 1 else {}
         launch = replace(
             launch,
             entry=self.entry,
@@ -186,7 +216,7 @@ class PreparedRun:
         }
         longest = max(each.data.seq_len for start, each in data.planner.recipes.items() if start <= iteration)
         about: About = {
-            "config": self.config.to_hf(),
+            "config": self.config_at(iteration).to_hf(),
             "changes": {key: getattr(self.config, key) for key in ("new_tokens", "initial_vocab_size", "lora_scale")},
             "token_ids": ids,
             "precision": precision,

@@ -10,10 +10,15 @@ from typing import Any
 
 from pydantic import Field, field_serializer, field_validator
 
-from packtrain.recipe.sections import IN_MEMORY, Count, Optim, Section, is_dataset
+from packtrain.recipe.sections import IN_MEMORY, Count, Memory, Optim, Parallel, Section, is_dataset
 
 MOST_PHASES = 1000
 LENGTH_KEYS = ("train.iterations", "train.tokens", "train.epochs")
+# These decide only how fast the run goes. Where a phase changes one, or the RoPE settings, the ranks start anew.
+LAYOUT_KEYS = (*(f"parallel.{key}" for key in Parallel.model_fields), *(f"memory.{key}" for key in Memory.model_fields))
+ROPE_KEYS = tuple(
+    f"model.config.{key}" for key in ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
+)
 CHANGEABLE = (
     "batch.global_size",
     "batch.micro_size",
@@ -22,6 +27,8 @@ CHANGEABLE = (
     *LENGTH_KEYS,
     "train.skip_spikes",
     "moe.balance_weight",
+    *LAYOUT_KEYS,
+    *ROPE_KEYS,
 )
 SOURCE_KEY = re.compile(r"data\.sources\.([0-9]{1,6})(?:\.(.+))?")
 
@@ -43,7 +50,7 @@ class Phase(Section):
 def _flattened(changes: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in changes.items():
         key = prefix + str(name).strip().lower()
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and key not in ROPE_KEYS:
             yield from _flattened(value, f"{key}.")
             continue
         if (found := SOURCE_KEY.fullmatch(key)) and not found[2]:  # a source's short form
@@ -63,10 +70,13 @@ def refusal(key: str, sources: int) -> str | None:
         return None
     if key in CHANGEABLE:
         return None
+    if whole := next((each for each in ROPE_KEYS if key.startswith(f"{each}.")), None):
+        return f"a phase sets {whole} whole, as a mapping of all of its keys"
     if close := difflib.get_close_matches(key, CHANGEABLE, n=1, cutoff=0.85):
         return f"unknown key; did you mean {close[0]}?"
     return (
         "a phase cannot set this key. It can set batch.global_size, batch.micro_size, data.seq_len, "
-        "data.sources.N.weight, a new data.sources.N, the keys of optim, moe.balance_weight, train.skip_spikes and "
-        "the run's length"
+        "data.sources.N.weight, a new data.sources.N, the keys of optim, parallel and memory, "
+        "moe.balance_weight, train.skip_spikes, the run's length, and in model.config rope_theta, rope_scaling, "
+        "rope_parameters and max_position_embeddings"
     )

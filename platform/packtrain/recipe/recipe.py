@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
+import itertools
 import operator
 import os
 from collections.abc import Iterable, Mapping
@@ -18,7 +19,7 @@ from pydantic_core import PydanticCustomError
 from packtrain.errors import InputError
 from packtrain.recipe import yaml_file
 from packtrain.recipe.paths import anchor_paths, find_recipe
-from packtrain.recipe.phases import MOST_PHASES, SOURCE_KEY, Phase, refusal
+from packtrain.recipe.phases import LAYOUT_KEYS, MOST_PHASES, SOURCE_KEY, Phase, refusal
 from packtrain.recipe.sections import (
     Batch,
     Checkpoint,
@@ -44,6 +45,7 @@ from packtrain.storage.location import Location
 Overrides = Iterable[str] | Mapping[str, Any]
 # Overriding one key of a set drops the others, so that `model.preset=tiny` works on any recipe.
 _ALTERNATIVES = (("model", {"source", "preset"}), ("train", {"iterations", "tokens", "epochs"}))
+_MOST_TOKENS = (1 << 31) - (1 << 16)  # of a micro-batch, with room for its padding
 # What holds each of these keys to one version. Another model's or run's would mean nothing.
 _REVISIONS: dict[tuple[str, ...], str] = {
     ("model", "source"): "revision",
@@ -89,18 +91,11 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if self.parallel.replicas[0] > self.most_useful_replicas:
-            raise ValueError(
-                f"parallel.data asks for {self.parallel.replicas[0]} replicas but batch.global_size is "
-                f"{self.largest_batch}; use at most that many, or a larger batch"
-            )
-        if self.memory.offload and self.parallel.zero == 0:
-            raise ValueError("memory.offload moves ZeRO's partition, and parallel.zero is 0; use parallel.zero=1")
-        if self.train.exact and self.parallel.zero == 3:
-            raise ValueError(
-                "train.exact cannot be had with parallel.zero=3, which cuts each tensor at places that depend on the "
-                "replica count; use parallel.zero=2, with parallel.tensor or parallel.pipeline if that does not fit"
-            )
+        largest_batch = self.largest_batch
+        numbers = {phase.start: number for number, phase in enumerate(self.phases)}
+        for start, recipe in self.by_phase().items():
+            if problem := _layout_problem(recipe, largest_batch):
+                raise _bad_key(("phases", numbers[start]), problem) if start in numbers else ValueError(problem)
         if self.train.exact and self.train.compile is True:
             raise ValueError(
                 "train.exact cannot be had with train.compile, whose kernels depend on the shapes that a rank saw "
@@ -154,6 +149,22 @@ class Recipe(Section):
         """The recipe that holds in this iteration."""
         starts, recipes = self._phases()
         return recipes[starts[max(bisect.bisect(starts, iteration) - 1, 0)]]
+
+    @property
+    def restarts(self) -> list[int]:
+        """The first iteration of each phase that needs new ranks, since it changes the layout or the model."""
+        settings = [(start, (each.parallel, each.memory, each.model)) for start, each in self.by_phase().items()]
+        return [start for (_, before), (start, after) in itertools.pairwise(settings) if before != after]
+
+    def with_layout_of(self, iteration: int) -> Recipe:
+        """A copy in which `parallel` and `memory` are in every phase as they are in this iteration."""
+        now = self.at(iteration)
+        phases = [
+            phase.model_copy(update={"set": changes})
+            for phase in self.phases
+            if (changes := {key: value for key, value in phase.set.items() if key not in LAYOUT_KEYS})
+        ]
+        return self.model_copy(update={"parallel": now.parallel, "memory": now.memory, "phases": tuple(phases)})
 
     @property
     def largest_batch(self) -> int:
@@ -218,6 +229,30 @@ class Recipe(Section):
         return yaml_file.dump(self.model_dump(mode="json", exclude_none=True))
 
 
+def _layout_problem(recipe: Recipe, largest_batch: int) -> str | None:
+    """In the recipe of one phase."""
+    parallel = recipe.parallel
+    if parallel.replicas[0] > parallel.in_whole_steps(largest_batch):
+        return (
+            f"parallel.data asks for {parallel.replicas[0]} replicas but batch.global_size is {largest_batch}; "
+            "use at most that many, or a larger batch"
+        )
+    if recipe.memory.offload and parallel.zero == 0:
+        return "memory.offload moves ZeRO's partition, and parallel.zero is 0; use parallel.zero=1"
+    if recipe.train.exact and parallel.zero == 3:
+        return (
+            "train.exact cannot be had with parallel.zero=3, which cuts each tensor at places that depend on the "
+            "replica count; use parallel.zero=2, with parallel.tensor or parallel.pipeline if that does not fit"
+        )
+    most_rows = _MOST_TOKENS // recipe.data.seq_len
+    if recipe.batch.micro_size != "auto" and min(recipe.batch.micro_size, recipe.batch.global_size) > most_rows:
+        return (
+            f"batch.micro_size is {recipe.batch.micro_size}, and attention cannot count that many samples' tokens in "
+            f"32 bits; use {most_rows} or less"
+        )
+    return None
+
+
 @functools.lru_cache(4)
 def _parsed(content: bytes) -> Recipe:
     """A start looks at its run's recipe several times."""
@@ -263,6 +298,8 @@ def _with_changes(recipe: Recipe, phase: Phase, place: KeyPath) -> Recipe:
         if (found := SOURCE_KEY.fullmatch(key)) and int(found[1]) >= known + len(added):
             raise _bad_key((*place, key), f"there are {known} sources, so a new one is data.sources.{known}")
         _assign(raw, key, value)
+    if "model" in names:
+        _state_the_rope_once(raw["model"]["config"], phase, place)
     sections: dict[str, Section] = {}
     for name in names:
         try:
@@ -271,6 +308,16 @@ def _with_changes(recipe: Recipe, phase: Phase, place: KeyPath) -> Recipe:
             path, problem = _explain(error, raw[name])
             raise _bad_key((*place, ".".join(map(str, (name, *path)))), problem) from None
     return recipe.model_copy(update=sections)
+
+
+def _state_the_rope_once(config: dict[str, Any], phase: Phase, place: KeyPath) -> None:
+    """Transformers 5 has `rope_parameters` for what were `rope_theta` and `rope_scaling`."""
+    older = [key for key in ("rope_theta", "rope_scaling") if f"model.config.{key}" in phase.set]
+    if older and "rope_parameters" in config:
+        raise _bad_key((*place, f"model.config.{older[0]}"), "the recipe states rope_parameters; set that whole")
+    if "model.config.rope_parameters" in phase.set:
+        config.pop("rope_theta", None)
+        config.pop("rope_scaling", None)
 
 
 def _validated(

@@ -218,9 +218,12 @@ class Source(Section):
         return self.path or self.hub or ""
 
 
+LONGEST_SAMPLE = 1 << 24
+
+
 class Data(Section):
     sources: tuple[Source, ...] = Field(min_length=1)
-    seq_len: Annotated[Count, Field(ge=2, le=1 << 24)] = 2048
+    seq_len: Annotated[Count, Field(ge=2, le=LONGEST_SAMPLE)] = 2048
     validation: Share | tuple[Source, ...] = 0.0
     chat_template: Text | None = None
     overlong: Literal["truncate", "drop", "error"] = "truncate"
@@ -276,11 +279,15 @@ class Batch(Section):
     micro_size: Count | Literal["auto"] = "auto"
 
 
+MOST_CONTEXT_RANKS = 4096
+
+
 class Parallel(Section):
     tensor: Count = 1
     pipeline: Count = 1
     data: Count | tuple[Count, Count] = 1
     expert: Count = 1
+    context: Annotated[Count, Field(le=MOST_CONTEXT_RANKS)] = 1
     zero: Literal[0, 1, 2, 3] = 1
     sequence: bool = False
     schedule: Literal["auto", "1f1b"] = "auto"
@@ -325,6 +332,12 @@ class Parallel(Section):
 class Memory(Section):
     recompute: Literal["none", "selective", "full"] = "none"
     offload: bool = False
+    offload_activations: bool = False
+
+    @property
+    def recomputation(self) -> str:
+        """Offloading keeps nothing of a layer but its input, so all the rest is computed again."""
+        return "full" if self.offload_activations else self.recompute
 
 
 class Moe(Section):

@@ -263,10 +263,12 @@ class Recorder:
         self.checkpoints.forget_shards()
         self.generations.begin(launch, nodes)
         before = self.exactness
-        self.exactness = exactness.conditions(launch, nodes.values())
-        if launch.restore and (changes := exactness.changes(before, self.exactness, launch.first_iteration)):
+        self.exactness = exactness.with_earlier_micro_sizes(exactness.conditions(launch, nodes.values()), before)
+        first = launch.first_iteration
+        changes = exactness.changes(before, self.exactness, first, first in self.prepared.recipe.restarts)
+        if launch.restore and changes:
             text = f"warning: from here on the bits differ from those of an undisturbed run ({'; '.join(changes)})"
-            self.events.add("bits_changed", text, iteration=launch.first_iteration, changes=changes)
+            self.events.add("bits_changed", text, iteration=first, changes=changes)
         described = {"device": launch.device, "precision": launch.precision, "nodes": dict(self.generations.nodes)}
         self.writer.submit(lambda: self.folder.environment.write_json(described))
 

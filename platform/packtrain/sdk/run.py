@@ -159,6 +159,8 @@ class Run:
     def resize(self, replicas: int) -> None:
         """Ask the run to go on with this many replicas, or as near to that as the cluster has room for."""
         recipe = self.recipe
+        if recipe.restarts:
+            recipe = recipe.with_layout_of((self.status()["iteration"] or 0) + 1)
         most = recipe.most_useful_replicas
         if isinstance(replicas, bool) or not isinstance(replicas, int) or not 1 <= replicas <= most:
             raise InputError(

@@ -53,7 +53,7 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
             stack.callback(scratch.remove)
         settings = {
             "run.dir": str(scratch),
-            "parallel.data": stored.parallel.expert,
+            **_with_fewest_replicas(stored),
             "train.precision": precision,
             "train.digest_every": last,
         }
@@ -87,6 +87,15 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
         "replayed_digest": digest_again,
         "changes": notes,
     }
+
+
+def _with_fewest_replicas(recipe: Recipe) -> dict[str, Any]:
+    phases = []
+    for phase in recipe.phases:
+        is_stated = {"parallel.data", "parallel.expert"} & phase.set.keys()
+        fewest = {"parallel.data": recipe.at(phase.start).parallel.expert} if is_stated else {}
+        phases.append({"start": phase.start, "set": phase.set | fewest})
+    return {"parallel.data": recipe.parallel.expert, "phases": phases}
 
 
 def with_micro_sizes(recipe: Recipe, sizes: Mapping[int, int]) -> Recipe:

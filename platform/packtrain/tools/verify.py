@@ -36,6 +36,20 @@ _SLICE = 1 << 24
 def verify(
     recipe: Recipe, log: Log, iterations: int = 3, shrink: bool | None = None, entry: str = TRAIN
 ) -> dict[str, Any]:
+    """Where phases change the layout, each one's in turn, up to the first that fails."""
+    results = []
+    for start in (1, *recipe.restarts):
+        sections = {name: getattr(recipe.at(start), name) for name in ("parallel", "memory", "model")}
+        results.append(
+            _verify(recipe.with_layout_of(start).model_copy(update=sections), log, iterations, shrink, entry)
+        )
+        if not results[-1]["ok"]:
+            return results[-1]
+    largest = {what: max(each["largest"][what] for each in results) for what in results[0]["largest"]}
+    return results[0] | {"layout": " and ".join(dict.fromkeys(each["layout"] for each in results)), "largest": largest}
+
+
+def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entry: str) -> dict[str, Any]:
     config = trained_config(recipe)
     parallel = recipe.parallel
     alone = {"parallel": {"zero": 0}, "memory": {}, "batch.micro_size": 1}

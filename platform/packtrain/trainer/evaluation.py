@@ -32,7 +32,7 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
     load_weights(model, _SavedWeights(launch.restore) if launch.restore else initial_source(launch, spec))
     stage = PipelineStage(model, mesh, link, launch)
     for work in Feed(launch, spec, mesh).validation(1):
-        means = stage.losses.means(mesh.clock.read(stage.score(work.batches)))
-        if mesh.is_last_stage and mesh.tensor.index == 0:
+        means = stage.losses.means(mesh.clock.read(mesh.context.sum_(stage.score(work.batches))))
+        if mesh.speaks_for_its_replica:
             link.send((means.values["loss"] * means.weight, means.weight))
     link.send(Done(0))

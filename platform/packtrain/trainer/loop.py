@@ -28,7 +28,7 @@ def run_loop(rank: Rank, feed: Feed) -> None:
     _begin(rank)
     saving.at_start(rank.progress)
     votes = Votes()
-    while rank.progress.iteration < launch.iterations and not votes.to_finish:
+    while rank.progress.iteration < launch.last_iteration and not votes.to_finish:
         iteration = rank.progress.iteration + 1
         with traced(launch.recipe, iteration, rank.mesh.rank, link):
             work = next(batches)

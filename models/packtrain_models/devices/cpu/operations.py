@@ -13,9 +13,11 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.by_length import attend_by_length, window_mask
 from packtrain_models.devices.cpu.banded_attention import BandedAttention
 from packtrain_models.devices.cpu.experts import expert_rows as expert_rows
+from packtrain_models.devices.cpu.part_attention import part_kernel as part_kernel
 from packtrain_models.devices.cpu.products import add_product_ as add_product_
 from packtrain_models.devices.cpu.products import cpu_is_fast_at
 from packtrain_models.devices.cpu.products import matmul as matmul
+from packtrain_models.devices.segments import Scores, attend_in_bands
 from packtrain_models.devices.sizes import CPU, Device
 
 SIZES: Device = CPU
@@ -35,6 +37,9 @@ def add_rows_(total: Tensor, rows: Tensor, values: Tensor) -> None:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None) -> Tensor:
+    if CPU.is_too_long_for_a_mask(max(batch.lengths), window):
+        scores = Scores(scale or q.shape[-1] ** -0.5, window)
+        return attend_in_bands(q, k, v, batch, scores, part_kernel(q, scores))
     if not cpu_is_fast_at(q.dtype):
         return attend(q.float(), k.float(), v.float(), batch, window, scale).to(q.dtype)
     return attend_by_length((q, k, v), batch.lengths, functools.partial(_attend_alike, window=window, scale=scale))

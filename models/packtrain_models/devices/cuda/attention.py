@@ -16,6 +16,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.by_length import attend_by_length, window_mask
+from packtrain_models.devices.segments import InRectangles, Scores, attend_in_bands
 from packtrain_models.devices.sizes import CUDA
 
 _VARLEN_ASKS_FOR_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 groups unasked
@@ -29,6 +30,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | Non
             return flash_attend(q, k, v, batch, window, scale)
         if kernel == "cudnn":
             return cudnn_attend(q, k, v, len(batch.lengths), scale)
+    if CUDA.is_too_long_for_a_mask(max(batch.lengths), window):
+        plain = InRectangles(CUDA.plain_queries, CUDA.plain_keys)
+        return attend_in_bands(q, k, v, batch, Scores(scale or q.shape[-1] ** -0.5, window), plain)
     return attend_by_length((q, k, v), batch.lengths, functools.partial(_general_attend, window=window, scale=scale))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from packtrain_models.devices.cuda.attention import attend as attend
 from packtrain_models.devices.cuda.experts import expert_rows as expert_rows
+from packtrain_models.devices.cuda.part_attention import part_kernel as part_kernel
 from packtrain_models.devices.sizes import CUDA, Device
 
 SIZES: Device = CUDA

@@ -6,13 +6,20 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from packtrain.node.messages import Launch
+from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.placement import Position, even_split
 
 Conditions = dict[str, Any]
 _LIBRARIES = ("torch", "deepspeed")
 # Raise it with any change to Packtrain that gives an exact run other bits. A test in `tests/released/` pins those.
 NUMERICS_VERSION = 1
-_BEFORE_IT_WAS_STORED = {"the version of Packtrain's numerics": 1, "parallel.expert": 1}
+_BEFORE_IT_WAS_STORED = {
+    "the version of Packtrain's numerics": 1,
+    "parallel.expert": 1,
+    "parallel.context": 1,
+    "long_samples": {},
+}
+_FROM_THE_LAYOUT = ("parallel.", "memory.", "batch.", "the MLP's split", "the samples")
 
 
 def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditions | None:
@@ -32,6 +39,8 @@ def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditio
         "the MLP's split": _uneven_mlp_split(launch),
         "parallel.pipeline": launch.layout.pipeline,
         "parallel.expert": launch.layout.expert,
+        "parallel.context": launch.layout.context,
+        "long_samples": {str(start): _of_long_samples(launch, start) for start in launch.micro_sizes},
         "parallel.sequence": launch.token_multiple > 1,
         "the version of Packtrain's numerics": NUMERICS_VERSION,
         "memory.offload": recipe.memory.offload,
@@ -54,6 +63,16 @@ def _uneven_mlp_split(launch: Launch) -> list[int] | None:
     return None
 
 
+def _of_long_samples(launch: Launch, start: int) -> str | None:
+    """How a phase's samples are taken a part at a time, if they are. Without flash attention, a window is."""
+    if (tiles := launch.tiles(start)) > 1:
+        return f"in {tiles} tiles"
+    length = launch.data.phase(start).seq_len
+    lacks_flash = launch.device == "cpu" or launch.precision == "fp32"
+    is_long = any(DEVICES[launch.device].is_too_long_for_a_mask(length, window) for window in launch.config.windows)
+    return "with their window in bands" if lacks_flash and is_long else None
+
+
 def _cpu(node: Mapping[str, Any]) -> str:
     switched = " and PACKTRAIN_MATMUL=torch" if node.get("onednn_is_switched_off") else ""
     return f"{node['cpu']} with {node['cpu_capability']}{switched}"
@@ -63,16 +82,31 @@ def kept_micro_sizes(kept: Conditions | None) -> dict[int, int]:
     return {int(start): size for start, size in kept["micro_sizes"].items()} if kept else {}
 
 
-def changes(before: Conditions | None, now: Conditions | None, iteration: int) -> list[str]:
-    """A line for each condition that differs, for a run that goes on with this iteration."""
+def with_earlier_micro_sizes(now: Conditions | None, before: Conditions | None) -> Conditions | None:
+    """A replay needs those of the phases that had another layout too."""
+    if now is None or before is None:
+        return now
+    first = min(kept_micro_sizes(now))
+    earlier = {start: size for start, size in before["micro_sizes"].items() if int(start) < first}
+    return now | {"micro_sizes": earlier | now["micro_sizes"]}
+
+
+def changes(before: Conditions | None, now: Conditions | None, iteration: int, restarts: bool = False) -> list[str]:
+    """A line for each condition that differs, for a run that goes on with this iteration.
+
+    `restarts`: whether its recipe has a new layout from there, so that only the machines can differ from the plan.
+    """
     if before is None or now is None:
         return [] if before is now else [f"train.exact: {before is not None} before, {now is not None} now".lower()]
 
     def with_micro_size(each: Conditions) -> Conditions:
         sizes = kept_micro_sizes(each)
         begun = max((start for start in sizes if start <= iteration), default=min(sizes))
-        return each | {"micro_sizes": None, "batch.micro_size": sizes[begun]}
+        computed = each["long_samples"].get(str(begun)) or "whole"
+        of_the_phase = {"batch.micro_size": sizes[begun], "the samples are computed": computed}
+        return each | {"micro_sizes": None, "long_samples": None} | of_the_phase
 
     before = with_micro_size(_BEFORE_IT_WAS_STORED | before)
     now = with_micro_size(now)
-    return [f"{key}: {before.get(key)} before, {value} now" for key, value in now.items() if before.get(key) != value]
+    keys = [key for key in now if not (restarts and key.startswith(_FROM_THE_LAYOUT))]
+    return [f"{key}: {before.get(key)} before, {now[key]} now" for key in keys if before.get(key) != now[key]]

@@ -105,6 +105,11 @@ class GenerationLog:
         self._tally.interrupt(reason, fault=False)
         self._events.add("planned_change", f"{reason}: finishing the iteration in hand", cause=reason)
 
+    def restart_for_a_phase(self, start: int) -> None:
+        reason = f"the phase from iteration {start} needs new ranks"
+        self._tally.interrupt(reason, fault=False)
+        self._events.add("planned_change", reason, cause=reason)
+
     def fault(self, failure: Failure, node: str | None, fatal: bool) -> None:
         """A fatal one has no line here, since it becomes the command's error."""
         self._tally.interrupt(str(failure))

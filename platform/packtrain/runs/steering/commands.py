@@ -11,10 +11,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from packtrain.errors import InputError
+from packtrain.recipe.phases import CHANGEABLE, LENGTH_KEYS, ROPE_KEYS
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.journal import read_lines
-from packtrain.runs.steering.settings import LENGTH, Key, Settings, stated_keys, timeline, top_settings
+from packtrain.runs.steering.settings import LENGTH, Key, Settings, only, stated_keys, timeline, top_settings
 
 FORMAT_VERSION = 1
 _FILE = "commands.json"
@@ -62,9 +63,13 @@ class Commands:
                 f"{folder.location / _FILE} has format {stored['version']}, and this Packtrain reads "
                 f"{FORMAT_VERSION}; upgrade it"
             )
+        first = {key: _value(key, value) for key, value in stored["first"]}
+        if lacking := set(CHANGEABLE) - {*LENGTH_KEYS, *ROPE_KEYS, *first}:  # no phase of its release could set these
+            recipe = folder.stored_recipe() or trained
+            first |= only(top_settings(recipe), lacking) if recipe and first else {}
         return cls(
             {key: Statement(_value(key, value), typed, since) for key, value, typed, since in stored["statements"]},
-            {key: _value(key, value) for key, value in stored["first"]},
+            first,
             tuple(ByHand(start, key, _value(key, value)) for start, key, value in stored["by_hand"]),
             tuple(stored["accepted"]),
         )

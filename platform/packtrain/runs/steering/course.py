@@ -10,18 +10,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from packtrain.errors import InputError
+from packtrain.recipe.phases import LAYOUT_KEYS, ROPE_KEYS
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.steering.changes import Change
 from packtrain.runs.steering.commands import ByHand, Commands, Statement
 from packtrain.runs.steering.settings import (
     LENGTH,
-    MICRO_SIZE,
+    ONLY_FOR_SPEED,
     Key,
     Settings,
     Timeline,
     at,
     differing,
     key_name,
+    only,
     stated_keys,
     timeline,
     top_settings,
@@ -55,7 +57,13 @@ class Course:
     """
 
     def __init__(self, had: Timeline, stored: Timeline, earlier: Commands, wish: Wish, done: int) -> None:
-        self.past = {start: each for start, each in had.items() if start <= done}
+        # No result depends on the layout, so the past gets the command's, and another one needs no phase.
+        starts = {*had, *(start for start, keys in wish.stated.items() if set(keys) & set(LAYOUT_KEYS) and had)}
+        self.past = {
+            start: at(had, start) | only(at(wish.phases, start), LAYOUT_KEYS)
+            for start in sorted(starts)
+            if start <= done
+        }
         self.wish = wish
         self.done = done
         self._stored = stored or had
@@ -90,6 +98,8 @@ class Course:
         first = self.done + 1
         phases = self.wish.phases
         future = {}
+        # The weights have been trained with these, so they hold until another phase sets them.
+        rope = only(at(self.past, self.done), ROPE_KEYS) if self.past else {}
         values = {key: statement.value for key, statement in self._statements.items()}
         awaited = {statement.since for statement in self._statements.values() if statement.since > first}
         leading = (start for start in self._stored if start < max(awaited, default=0))
@@ -101,7 +111,7 @@ class Course:
             }
             if start < first:
                 continue
-            settings = at(phases, start) | values
+            settings = rope | at(phases, start) | values
             # After a rollback, a value that was given later holds from the same iteration as before.
             for key in (key for key, statement in self._statements.items() if start < statement.since):
                 if key in (stored := at(self._stored, start)):
@@ -144,7 +154,7 @@ class Course:
         accepted = {
             key for key in then if now.get(key, 0) == self.before.get(key, 0) and then[key] == self.after.get(key, 0)
         }
-        return [key for key in self.changed_by_hand if key not in (LENGTH, MICRO_SIZE, *accepted)]
+        return [key for key in self.changed_by_hand if key not in (LENGTH, *ONLY_FOR_SPEED, *accepted)]
 
     def described(self, keys: Collection[Key]) -> list[Change]:
         """The settings without the sources' weights, whose meaning depends on the data."""

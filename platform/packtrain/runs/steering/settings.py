@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from packtrain.recipe.phases import CHANGEABLE, LENGTH_KEYS, SOURCE_KEY
+from packtrain.recipe.phases import CHANGEABLE, LAYOUT_KEYS, LENGTH_KEYS, ROPE_KEYS, SOURCE_KEY
 from packtrain.recipe.recipe import Recipe, dotted
 from packtrain.recipe.sections import Source
 
 LENGTH = "length"
 MICRO_SIZE = "batch.micro_size"
+ONLY_FOR_SPEED = (MICRO_SIZE, *LAYOUT_KEYS)
 # By recipe key. The run's length is one entry, its key and value; a source's weight is under the source's number.
 Key = str | int
 Settings = dict[Key, Any]
@@ -19,14 +20,21 @@ Timeline = dict[int, Settings]  # by the first iteration of each phase
 
 
 def timeline(recipe: Recipe) -> Timeline:
-    return {start: top_settings(each) for start, each in recipe.by_phase().items()}
+    """A run's first RoPE settings are a part of its identity, so those keys are here only once a phase sets them."""
+    stated = {phase.start: phase.set for phase in recipe.phases if phase.start > 1}
+    rope: Settings = {}
+    phases = {}
+    for start, each in recipe.by_phase().items():
+        rope = rope | {key: value for key, value in stated.get(start, {}).items() if key in ROPE_KEYS}
+        phases[start] = top_settings(each) | rope
+    return phases
 
 
 def top_settings(recipe: Recipe) -> Settings:
     """Whatever its phases say."""
-    values = dotted(recipe.model_dump(mode="json", include={"batch", "optim", "train", "moe"}))
+    values = dotted(recipe.model_dump(mode="json", include={"batch", "optim", "train", "moe", "parallel", "memory"}))
     values["data.seq_len"] = recipe.data.seq_len
-    settings: Settings = {key: values[key] for key in CHANGEABLE if key not in LENGTH_KEYS}
+    settings: Settings = {key: values[key] for key in CHANGEABLE if key not in (*LENGTH_KEYS, *ROPE_KEYS)}
     settings[LENGTH] = next((key, values[key]) for key in LENGTH_KEYS if values[key])
     return settings | {number: source.weight for number, source in enumerate(recipe.data.sources)}
 
@@ -62,9 +70,13 @@ def are_alike(one: Timeline, other: Timeline) -> bool:
     return all(at(one, start) == at(other, start) for start in {*one, *other})
 
 
+def only(settings: Settings, keys: Collection[Key]) -> Settings:
+    return {key: value for key, value in settings.items() if key in keys}
+
+
 def differing(one: Settings, other: Settings) -> set[Key]:
     """Of the keys that decide what an iteration does. The run's length shows only in the schedule."""
-    return {key for key in {*one, *other} - {LENGTH, MICRO_SIZE} if one.get(key, 0) != other.get(key, 0)}
+    return {key for key in {*one, *other} - {LENGTH, *ONLY_FOR_SPEED} if one.get(key, 0) != other.get(key, 0)}
 
 
 def written(recipe: Recipe, sources: Sequence[Source], phases: Timeline) -> Recipe:
@@ -73,6 +85,8 @@ def written(recipe: Recipe, sources: Sequence[Source], phases: Timeline) -> Reci
     first = phases[starts[0]]
     base = _changes({}, {key: value for key, value in first.items() if isinstance(key, str)}, sources)
     base["data.sources"] = [dict(each) | {"weight": first[n]} for n, each in enumerate(sources) if n in first]
+    in_force = dict(recipe.at(1).model.config)  # a phase from iteration 1 may have changed it
+    base |= {"model.config": in_force} if in_force != recipe.model.config else {}
     steps = ((b, _changes(phases[a], phases[b], sources)) for a, b in itertools.pairwise(starts))
     return recipe.override(base | {"phases": [{"start": start, "set": changes} for start, changes in steps if changes]})
 

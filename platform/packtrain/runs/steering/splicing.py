@@ -9,6 +9,7 @@ from packtrain.data.cache.corpus import Corpus
 from packtrain.data.order.plan import shares_of
 from packtrain.errors import InputError
 from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.recipe.phases import LAYOUT_KEYS, ROPE_KEYS
 from packtrain.recipe.schedule import learning_rate
 from packtrain.recipe.sections import Source
 from packtrain.runs.steering.changes import Change
@@ -93,7 +94,9 @@ class Splice:
         return changes
 
     def _shares(self, settings: Settings) -> dict[int, float]:
-        recipe = written(self._asked.recipe.override({"parallel": {}}), self._sources, {1: settings})
+        settings = {key: value for key, value in settings.items() if key not in (*LAYOUT_KEYS, *ROPE_KEYS)}
+        alone = self._asked.recipe.with_layout_of(1).override({"parallel": {}})
+        recipe = written(alone, self._sources, {1: settings})
         return shares_of(self._asked.data.planner.with_recipe(recipe, self._corpora).weights(recipe))
 
     def result(self, skip: Sequence[tuple[int, int]]) -> PreparedRun:

@@ -13,12 +13,12 @@ _PHASES = {
     "compute": (
         "the forward and backward passes",
         ("train.precision", "train.compile", "memory.recompute", "batch.micro_size", "parallel.tensor",
-         "parallel.zero"),
+         "parallel.zero", "memory.offload_activations"),
     ),
     "communication": (
         "waiting for other ranks",
         ("parallel.tensor", "parallel.pipeline", "parallel.data", "parallel.zero", "parallel.sequence",
-         "parallel.expert", "batch.global_size"),
+         "parallel.expert", "parallel.context", "batch.global_size"),
     ),
     "optimizer": ("the optimiser's step", ("memory.offload", "parallel.zero", "parallel.data", "batch.global_size")),
     "saving": ("saving", ("checkpoint.every", "checkpoint.snapshot_budget")),
@@ -29,6 +29,7 @@ _COSTS = {
     "parallel.tensor": "tensor parallelism exchanges activations four times a layer, and makes each product smaller",
     "parallel.pipeline": "a pipeline's stages stand idle while it fills and empties",
     "parallel.expert": "tokens travel to their experts and back in every sparse layer, and wait for the busiest rank",
+    "parallel.context": "context parallelism exchanges keys and values in every layer",
     "parallel.zero": "ZeRO-2 and 3 exchange gradients, and ZeRO-3 weights too, for every micro-batch",
 }
 

@@ -86,7 +86,7 @@ def _batch_of_early_megatron(settings: dict[str, Any]) -> int | None:
 def _agreed_devices(location: Location, log: MegatronLog, by_rates: float | None) -> float | None:
     """A log has up to three ways to say how many devices it ran on. Where they differ, none is preferred."""
     sizes = [log.settings.get(f"parallel.{axis}") for axis in ("tensor", "pipeline", "data")]
-    sizes += [log.settings.get(key, 1) for key in ("context_parallel_size", "ds_sequence_parallel_size")]
+    sizes += [log.settings.get(key, 1) for key in ("parallel.context", "ds_sequence_parallel_size")]
     counts: dict[str, float] = {f"a world size of {count}": count for count in sorted(log.device_counts)}
     whole = [size for size in sizes if isinstance(size, int)]
     if len(whole) == len(sizes):
@@ -181,9 +181,9 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
         sampled.add(block)
     column = sampled.columns
     starts = [event["iteration"] for _, event in read_lines(folder.events) if event["event"] == "layout"]
-    shapes = np.stack([column[key] for key in ("tp", "pp", "dp", "global_batch_size")], 1)
+    shapes = np.stack([column[key] for key in ("tp", "pp", "dp", "world_size", "global_batch_size")], 1)
     kinds, which, counts = np.unique(shapes, axis=0, return_inverse=True, return_counts=True)
-    tp, pp, dp, batch = map(int, kinds[counts.argmax()])
+    tp, pp, dp, devices, batch = map(int, kinds[counts.argmax()])
     chosen = np.flatnonzero(which.ravel() == counts.argmax())
     chosen = chosen[steady(column["iteration"][chosen], column["iteration_ms"][chosen], starts or [1])]
 
@@ -191,6 +191,7 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
         return float(np.median(column[key][chosen].astype(float)))
 
     settings = read_settings(folder) | {"parallel.tensor": tp, "parallel.pipeline": pp, "parallel.data": dp}
+    settings |= {"parallel.context": devices // (tp * pp * dp)}
     settings |= {"batch.global_size": batch, "batch.micro_size": round(median("micro_batch_size"))}
     environment = read_environment(folder)
     settings["train.precision"] = environment.pop("precision", settings.get("train.precision"))
@@ -211,7 +212,7 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
         scatter=_scatter(column["tokens_per_s"][chosen]),
         tokens=median("tokens"),
         batch=batch,
-        devices=tp * pp * dp,
+        devices=devices,
         used=len(chosen),
         dropped=len(column["iteration"]) - len(chosen),
         settings=settings,

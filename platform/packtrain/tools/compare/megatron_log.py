@@ -51,7 +51,7 @@ _ARGUMENTS = {
     "pipeline_model_parallel_size": "parallel.pipeline",
     "expert_model_parallel_size": "parallel.expert",
     "data_parallel_size": "parallel.data",
-    "context_parallel_size": "context_parallel_size",
+    "context_parallel_size": "parallel.context",
     "ds_sequence_parallel_size": "ds_sequence_parallel_size",
     "model_parallel_size": "parallel.tensor",
     "batch_size": "batch_size",

@@ -20,11 +20,13 @@ TABLE = Table(
         "lora_r": "lora.rank",
         **dict.fromkeys(("dpo_beta", "rl_beta", "trl.beta"), "objective.beta"),  # the later one counts
         "tensor_parallel_size": "parallel.tensor",
+        **dict.fromkeys(("sequence_parallel_degree", "context_parallel_size"), "parallel.context"),
         "wandb_project": "track.wandb",
     },
     worked_out=hf_trainer.WORKED_OUT
     | {
         "datasets": "data.sources",
+        "activation_offloading": "memory.offload_activations",
         "val_set_size": "data.validation",
         **dict.fromkeys(("chat_template", "chat_template_jinja"), "data.chat_template"),
         "excess_length_strategy": "data.overlong",
@@ -44,7 +46,7 @@ TABLE = Table(
         *hf_trainer.NO_EFFECT,
         *"""model_type tokenizer_type dataset_prepared_path wandb_* xformers_attention sdp_attention flex_attention
         eager_attention eval_sample_packing eval_batch_size pad_to_sequence_len special_tokens.pad_token loss_watchdog_*
-        liger_* lora_*_kernel strict""".split(),  # noqa: SIM905
+        liger_* lora_*_kernel strict heads_k_stride ring_attn_func tiled_mlp*""".split(),  # noqa: SIM905
     ],
     on_by_default=("shuffle_merged_datasets",),
 )
@@ -57,7 +59,11 @@ _LONGEST_DEFAULT_WARMUP = 100
 def convert_file(it: Conversion, devices: int | None) -> Conversion:
     overlong = str(it.get("excess_length_strategy", "drop"))
     it.keys |= {"data.seq_len": 512, "checkpoint.keep": 4, "data.overlong": overlong.replace("raise", "error")}
-    in_a_replica = (it.number("tensor_parallel_size") or 1) * (it.number("context_parallel_size") or 1)
+    if it.get("activation_offloading"):
+        it.keys["memory.offload_activations"] = True
+    in_a_replica = (it.number("tensor_parallel_size") or 1) * (
+        it.number("context_parallel_size") or it.number("sequence_parallel_degree") or 1
+    )
     replicas = max((devices or 1) // in_a_replica, 1)
     hf_trainer.convert_trainer(it, _DIALECT, devices, replicas, bool(it.get("sample_packing")))
     if "batch_size" in it and "gradient_accumulation_steps" in it:

@@ -16,6 +16,7 @@ TABLE = Table(
     same={
         "--tensor-model-parallel-size": "parallel.tensor",
         "--pipeline-model-parallel-size": "parallel.pipeline",
+        "--context-parallel-size": "parallel.context",
         "--expert-model-parallel-size": "parallel.expert",
         "--global-batch-size": "batch.global_size",
         "--micro-batch-size": "batch.micro_size",
@@ -217,7 +218,8 @@ def _schedule(it: Conversion) -> None:
 
 
 def _layout(it: Conversion, devices: int | None) -> None:
-    group = it.number("--tensor-model-parallel-size", 1) * it.number("--pipeline-model-parallel-size", 1)
+    sizes = "--tensor-model-parallel-size", "--context-parallel-size", "--pipeline-model-parallel-size"
+    group = math.prod(it.number(flag, 1) for flag in sizes)
     if not devices and str(it.get("--nproc-per-node")).isdecimal() and str(it.get("--nnodes", 1)).isdecimal():
         devices = it.number("--nproc-per-node") * it.number("--nnodes", 1)
     if not devices:

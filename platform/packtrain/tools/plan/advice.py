@@ -8,7 +8,7 @@ from dataclasses import replace
 from packtrain.errors import InputError
 from packtrain.model.trained import trained_config
 from packtrain.recipe.recipe import Recipe
-from packtrain.tools.plan.layouts import MOST_DEVICES, leanest_layouts
+from packtrain.tools.plan.layouts import MOST_DEVICES, any_fits, leanest_layouts
 from packtrain.tools.plan.speed_model import Hardware
 from packtrain_models.config import ModelConfig
 
@@ -18,12 +18,14 @@ _MOST_DOUBLINGS = 8  # of the devices
 
 
 def nothing_fits(recipe: Recipe, config: ModelConfig, on: Hardware) -> InputError:
-    tried = leanest_layouts(recipe, config, on)
+    tried = list(leanest_layouts(recipe, config, on))
     hardware = f"{on.nodes * on.per_node} x {on.name} of {on.memory / _GIB:.0f} GiB"
     remedies = list(_remedies(recipe, config, on))
     if on_devices := [each for each in tried if each["surely_fits_the_devices"]]:
-        needed = min(each["host_bytes"]["required"] for each in on_devices) / _GIB
-        problem = f"only memory.offload fits them, and it needs {needed:,.0f} GiB of host memory on a node"
+        least = min(on_devices, key=lambda each: each["host_bytes"]["required"])
+        needed = least["host_bytes"]["required"] / _GIB
+        key = "memory.offload" if least["settings"]["memory.offload"] else "memory.offload_activations"
+        problem = f"only {key} fits them, and it needs {needed:,.0f} GiB of host memory on a node"
         problem += f", where there are {(on.host_memory or 0) / _GIB:,.0f}"
         remedies.insert(0, f"nodes with {needed:,.0f} GiB of host memory")
     else:
@@ -39,25 +41,22 @@ def nothing_fits(recipe: Recipe, config: ModelConfig, on: Hardware) -> InputErro
 
 
 def _remedies(recipe: Recipe, config: ModelConfig, on: Hardware) -> Iterator[str]:
-    def fits(recipe: Recipe, config: ModelConfig, on: Hardware) -> bool:
-        return any(each["recommendable"] for each in leanest_layouts(recipe, config, on))
-
     larger = on
     for _ in range(_MOST_DOUBLINGS):
         if larger.device == "cuda" and larger.nodes == 1 and larger.per_node < 8:
             larger = replace(larger, per_node=min(2 * larger.per_node, 8))
         else:
             larger = replace(larger, nodes=2 * larger.nodes)
-        if larger.nodes * larger.per_node <= MOST_DEVICES and fits(recipe, config, larger):
+        if larger.nodes * larger.per_node <= MOST_DEVICES and any_fits(recipe, config, larger):
             yield f"{larger.nodes * larger.per_node} such devices, {larger.per_node} a node"
             break
     if not any("data.seq_len" in phase.set for phase in recipe.phases):
         length = recipe.data.seq_len
         while (length := length // 2) >= _SHORTEST_SAMPLE:
-            if fits(recipe.override({"data.seq_len": length}), config, on):
+            if any_fits(recipe.override({"data.seq_len": length}), config, on):
                 yield f"data.seq_len={length}"
                 break
     if recipe.model.source and not recipe.lora:  # LoRA on random weights would fit, and learn nothing
         with_lora = recipe.override({"lora": True, "model.freeze": []})
-        if fits(with_lora, trained_config(with_lora), on):
+        if any_fits(with_lora, trained_config(with_lora), on):
             yield "lora=true"

@@ -9,9 +9,10 @@ from typing import Any
 from packtrain.errors import InputError
 from packtrain.layout.gpus import find_gpu, named_gpu
 from packtrain.layout.memory import needed_memory
+from packtrain.layout.ranks import Layout
 from packtrain.model.trained import trained_config
 from packtrain.recipe.recipe import Recipe
-from packtrain.tools.plan import advice, layouts
+from packtrain.tools.plan import advice, layouts, lengths, restarts
 from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
 from packtrain_models.config import ModelConfig
@@ -28,21 +29,48 @@ def plan(
     network_gbps: float | None,
     trace: bool = False,
     host_memory_gib: float | None = None,
+    longest: bool = False,
 ) -> dict[str, Any]:
+    """Where phases change the layout, this is the plan of the first one, and its `later` has those of the others."""
     config = trained_config(recipe)
-    parallel = recipe.parallel
     hardware = None if gpu else _live_hardware(recipe, network_gbps, cpus_will_do=not trace)
     if hardware:
         hardware = replace(hardware, nodes=nodes or hardware.nodes, per_node=per_node or hardware.per_node)
     else:
         per_node = per_node or 8
         if trace and not nodes:  # enough for the recipe's own layout
-            nodes = -(-parallel.pipeline * parallel.replicas[1] // max(per_node // parallel.tensor, 1))
+            own = (Layout.of(each.parallel, each.parallel.replicas[1]) for each in recipe.by_phase().values())
+            nodes = max(-(-layout.groups // max(per_node // layout.tensor, 1)) for layout in own)
         card = named_gpu(gpu or _GPU_TO_TRACE)
         hardware = Hardware.of_gpus(card, nodes or 1, per_node, recipe.train.precision, network_gbps)
     if host_memory_gib:
         hardware = replace(hardware, host_memory=int(host_memory_gib * 2**30))
+    if longest:
+        seq_len = lengths.longest_sample(recipe, config, hardware)
+        return _plan(lengths.at_length(recipe, seq_len), config, hardware, trace, as_the_best=True) | {
+            "longest": seq_len
+        }
+    plans = []
+    for start, own_recipe in restarts.by_layout(recipe).items():
+        try:
+            found = _plan(own_recipe, config, hardware, trace)
+        except InputError as error:
+            raise InputError(f"in the phase from iteration {start}, {error}" if start > 1 else str(error)) from None
+        for each in found["layouts"]:
+            each["overrides"] = restarts.in_its_phase(recipe, start, each["overrides"])
+        plans.append(found | {"start": start})
+    return plans[0] | {"later": plans[1:]}
+
+
+def _plan(
+    recipe: Recipe, config: ModelConfig, hardware: Hardware, trace: bool, as_the_best: bool = False
+) -> dict[str, Any]:
+    """`as_the_best`: the best layout is taken for the recipe's own."""
     fitting = layouts.fitting_layouts(recipe, config, hardware)
+    if as_the_best and fitting:
+        for each in fitting:
+            each["overrides"].append(f"data.seq_len={recipe.data.seq_len}")
+        recipe = recipe.override(fitting[0]["overrides"])
     described = ("name", "device", "nodes", "per_node", "precision", "memory", "host_memory")
     result: dict[str, Any] = {
         "hardware": {key: getattr(hardware, key) for key in described},

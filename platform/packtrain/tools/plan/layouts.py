@@ -20,7 +20,7 @@ from packtrain.layout.memory import (
 from packtrain.layout.ranks import Layout, check_layout, most_expert_ranks
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Memory, Parallel
+from packtrain.recipe.sections import MOST_CONTEXT_RANKS, Memory, Parallel
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
@@ -64,9 +64,13 @@ def predict(
     host = None
     on_hosts = True
     if on.device == "cuda":  # a CPU rank's memory is its node's
-        memory = host_memory(
-            phases[1], config, layout, min(on.per_node // layout.tensor * layout.tensor, layout.world_size)
+        ranks = min(on.per_node // layout.tensor * layout.tensor, layout.world_size)
+        width = BYTES_PER_VALUE[on.precision]
+        by_phase = (
+            host_memory(phases[start], config, layout, ranks, phase["settings"]["batch.micro_size"], width)
+            for start, phase in each.items()
         )
+        memory = max(by_phase, key=lambda needs: needs.required)
         host = vars(memory) | {"required": memory.required, "with_snapshots": memory.with_snapshots}
         on_hosts = on.host_memory is None or memory.required <= on.host_memory
     return each[1] | {
@@ -101,8 +105,9 @@ def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hard
         **{f"parallel.{axis}": size for axis, size in layout.items() if axis != "expert" or config.routers},
         "parallel.zero": recipe.parallel.zero,
         "parallel.sequence": recipe.parallel.sequence,
-        "memory.recompute": recipe.memory.recompute,
+        "memory.recompute": recipe.memory.recomputation,
         "memory.offload": recipe.memory.offload,
+        "memory.offload_activations": recipe.memory.offload_activations,
         "batch.micro_size": micro,
     }
     return {
@@ -138,7 +143,7 @@ def fullest_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardw
 
 
 def _room(parallel: Parallel, on: Hardware) -> int:
-    replicas = on.nodes * (on.per_node // parallel.tensor) // parallel.pipeline
+    replicas = on.nodes * (on.per_node // parallel.tensor) // (parallel.context * parallel.pipeline)
     return replicas - replicas % parallel.expert
 
 
@@ -172,14 +177,18 @@ def fitting_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> list[d
     return list(best.values())
 
 
-def leanest_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> list[dict[str, Any]]:
+def leanest_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> Iterator[dict[str, Any]]:
     """Each layout with the settings that take the least memory, whether it fits or not."""
     phases, iterations = reached_phases(recipe)
-    return [
+    return (
         predict(variant, iterations, config, layout, on)
         for offload in _offload_settings(on)
-        for layout, (variant,) in _candidates(phases, config, on, offload, ("full",), (1,))
-    ]
+        for layout, (variant,) in _candidates(phases, config, on, offload, only_the_leanest=True)
+    )
+
+
+def any_fits(recipe: Recipe, config: ModelConfig, on: Hardware) -> bool:
+    return any(each["recommendable"] for each in leanest_layouts(recipe, config, on))
 
 
 def _offload_settings(on: Hardware) -> tuple[bool, ...]:
@@ -195,35 +204,42 @@ def _candidates(
     config: ModelConfig,
     on: Hardware,
     offload: bool,
-    recomputations: tuple[str, ...] = ("none", "selective", "full"),
-    micro_sizes: tuple[int, ...] = _MICRO_SIZES,
+    only_the_leanest: bool = False,
 ) -> Iterator[tuple[Layout, Iterator[dict[int, Recipe]]]]:
     """Each layout with each of its settings, at rising micro-batch sizes. A phase with a size of its own keeps it."""
     first = phases[1]
+    device = DEVICES[on.device]
     largest_batch = max(each.batch.global_size for each in phases.values())
-    for layout in _layouts(config, on, largest_batch):
-        rows = len(even_split(first.batch.global_size, layout.data, 0))
-        stages = (1, 2, 3) if layout.pipeline == 1 and layout.data > 1 else (1,)
-        for zero, sequence, recompute in itertools.product(stages, {False, layout.tensor > 1}, recomputations):
+    longest = max(each.data.seq_len for each in phases.values())
+    recomputations = ("full",) if only_the_leanest else ("none", "selective", "full")
+    memories = [Memory.model_validate({"recompute": each, "offload": offload}) for each in recomputations]
+    if device.has_own_memory and longest >= device.tile_tokens:  # shorter samples leave too little to offload
+        memories.append(Memory(recompute="full", offload=offload, offload_activations=True))
+    most_context = max(longest // device.shortest_share, 1)
+    for layout in _layouts(config, on, largest_batch, most_context):
+        rows = 1 if only_the_leanest else len(even_split(first.batch.global_size, layout.data, 0))
+        stages = (1, 2, 3) if layout.pipeline == 1 and layout.holders > 1 else (1,)
+        for zero, sequence, memory in itertools.product(stages, {False, layout.tensor > 1}, memories):
             if zero == 3 and first.train.exact:
                 continue
             parallel = first.parallel.model_copy(update={**layout, "zero": zero, "sequence": sequence})
-            memory = Memory(recompute=recompute, offload=offload)  # type: ignore[arg-type]
-            sizes = [size for size in micro_sizes if size <= rows]
+            is_long = longest > layout.context * device.longest_untiled  # a second sample then gains nothing
+            sizes = [size for size in _MICRO_SIZES if size <= (1 if is_long else rows)]
             yield layout, map(functools.partial(_variant, phases, {"parallel": parallel, "memory": memory}), sizes)
 
 
-def _layouts(config: ModelConfig, on: Hardware, largest_batch: int) -> Iterator[Layout]:
+def _layouts(config: ModelConfig, on: Hardware, largest_batch: int, most_context: int) -> Iterator[Layout]:
     widest = min(on.per_node, *config.tensor_limits.values())
     for tp in _divisors(on.per_node, widest):
-        groups = on.nodes * on.per_node // tp
-        for pp in range(1, min(groups, config.num_hidden_layers, _MOST_STAGES) + 1):
-            if groups % pp > groups // 16:  # it would leave too many devices idle
-                continue
-            for expert in _divisors(groups // pp, most_expert_ranks(config)):
-                if not config.architecture.refusal(Use(tp, pp, expert=expert)):
-                    replicas = min(groups // pp, largest_batch + -largest_batch % expert)
-                    yield Layout(tensor=tp, pipeline=pp, data=replicas, expert=expert)
+        for context in _divisors(on.nodes * on.per_node // tp, min(most_context, MOST_CONTEXT_RANKS)):
+            groups = on.nodes * on.per_node // tp // context
+            for pp in range(1, min(groups, config.num_hidden_layers, _MOST_STAGES) + 1):
+                if groups % pp > groups // 16:  # it would leave too many devices idle
+                    continue
+                for expert in _divisors(groups // pp, most_expert_ranks(config)):
+                    if not config.architecture.refusal(Use(tp, pp, expert=expert, context=context)):
+                        replicas = min(groups // pp, largest_batch + -largest_batch % expert)
+                        yield Layout(tensor=tp, pipeline=pp, data=replicas, expert=expert, context=context)
 
 
 def _divisors(number: int, largest: int) -> list[int]:

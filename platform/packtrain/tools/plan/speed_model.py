@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from packtrain.layout.activations import setting_of
+from packtrain.layout.activations import setting_of, tile_count
 from packtrain.layout.devices import auto_precision
 from packtrain.layout.gpus import Gpu
 from packtrain.layout.memory import BYTES_PER_VALUE
@@ -141,6 +141,7 @@ class IterationTime:
     bubble: float
     optimizer: float
     expert_communication: float
+    context_communication: float
 
     @property
     def total(self) -> float:
@@ -156,7 +157,7 @@ def iteration_time(
     zero = recipe.parallel.zero
     seq_len = recipe.data.seq_len
     steps = accumulation(recipe.batch.global_size, layout.data, micro)
-    tokens = len(even_split(recipe.batch.global_size, layout.data, 0)) * seq_len / steps
+    tokens = len(even_split(recipe.batch.global_size, layout.data, 0)) * seq_len / steps / layout.context
     layer, head = _passes(recipe, config, layout, tokens, on)
     expert_chunks = DEVICES[on.device].expert_chunks
     stages = []
@@ -166,7 +167,9 @@ def iteration_time(
         weights = held.whole.trained
         weight_passes.append(2 * tokens * held.deferrable / on.matmul)
         # From ZeRO-2 on, each micro-batch's part is added to the total. A CPU adds 16-bit products separately.
-        adding = (12 / layout.data if zero > 1 and layout.data > 1 else 0) + (0 if cuda or width == 4 else width + 8)
+        adding = (12 / layout.holders if zero > 1 and layout.holders > 1 else 0) + (
+            0 if cuda or width == 4 else width + 8
+        )
         adding += (56 if cuda else 24) * recipe.train.exact  # cutting to the grid, and adding in 64 bits
         grouped = (2 * width + 8) * held.experts.trained * cuda * (expert_chunks if layout.expert > 1 else 1)
         output = head if stage == layout.pipeline - 1 else 0
@@ -180,19 +183,19 @@ def iteration_time(
     # Of a layer's gathers, the sums of the input gradients (and with them the gathers of the inputs) run beside the
     # weight gradients. The others travel in chunks, all but one beside the product. A CPU hides none.
     chunked, beside = (6, 4) if recipe.parallel.sequence else (4, 4)
-    if recipe.memory.recompute == "full":
+    if recipe.memory.recomputation == "full":
         chunked += 4
     chunks = DEVICES[on.device].overlap_chunks(int(tokens), tp)
     gathers = chunked * (1 + (chunks - 1) * _NEVER_HIDDEN) / chunks + beside * (_NEVER_HIDDEN if cuda else 1)
     tensor = (depth * gathers + 4) * gather(tokens * hidden * width, tp, on.link)
     one_node = layout.world_size <= on.per_node
     # Each rank of a group has a ring of its own, and the rings share their node's network.
-    across = on.link if one_node else min(on.link, on.network / min(layout.replica_size, on.per_node))
+    across = on.link if one_node else min(on.link, on.network / min(layout.tensor * layout.pipeline, on.per_node))
 
     def between_replicas(elements: Callable[[Held], float], size: int) -> float:
         return max(
-            gather(elements(each.dense) * size, layout.data, across)
-            + gather(elements(each.experts) * size, layout.expert_data, across) * bool(config.routers)
+            gather(elements(each.dense) * size, layout.holders, across)
+            + gather(elements(each.experts) * size, layout.expert_holders, across) * bool(config.routers)
             for each in all_held
         )
 
@@ -220,20 +223,50 @@ def iteration_time(
     if deferred:  # the last stage's waiting products leave the critical path, and one of each stage in between
         bubble -= min(sum(weight_passes[1:-1]) + deferred * weight_passes[-1], 2 / 3 * bubble)
     expert = _all_to_all(recipe, config, layout, tokens, on) * depth / config.num_hidden_layers
-    return IterationTime(steps * compute, steps * tensor, data, steps * pipeline, bubble, optimizer, steps * expert)
+    with_the_tile, in_rounds = _keys_and_values(recipe, config, layout, tokens, on)
+    context = (with_the_tile + exposed(in_rounds, compute)) * depth / config.num_hidden_layers
+    if recipe.memory.offload_activations and cuda:
+        compute += exposed(2 * depth * sent / _HOST_LINK, compute)
+    return IterationTime(
+        steps * compute, steps * tensor, data, steps * pipeline, bubble, optimizer, steps * expert, steps * context
+    )
+
+
+def _keys_and_values(
+    recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, on: Hardware
+) -> tuple[float, float]:
+    """Seconds in which a micro-batch's travel: those that a tile waits for, and those of earlier tiles, which come
+    while others are computed. The backward pass fetches them again, and returns their gradients."""
+    if layout.context == 1:
+        return 0.0, 0.0
+    rate = on.link if layout.tensor * layout.context <= on.per_node else min(on.link, on.network / on.per_node)
+    ways = 4 if recipe.memory.recomputation == "full" else 3
+    tiles = tile_count(recipe, config, layout, on.device, 1)
+    with_the_tile = in_rounds = 0.0
+    for work in config.attention_passes:
+        count = sum(layer.attention.count(work) for layer in config.architecture.layers)
+        size = 2 * -(-work.kv_heads // layout.tensor) * work.head_dim * BYTES_PER_VALUE[on.precision]
+        all_others = count * ways * tokens * (layout.context - 1) * size / rate
+        if work.window and work.window < recipe.data.seq_len:
+            with_the_tile += all_others * min(3 * work.window * tiles / recipe.data.seq_len + 1 / layout.context, 1)
+        else:
+            with_the_tile += all_others
+            in_rounds += all_others * (tiles - 1) / 2
+        with_the_tile += count * ways * tiles * on.latency
+    return with_the_tile, in_rounds
 
 
 def _all_to_all(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, on: Hardware) -> float:
     """For a micro-batch through all layers. Only the first chunk's way out and the last one's way back are exposed."""
     if layout.expert == 1:
         return 0.0
-    on_one_node = layout.tensor * layout.expert <= on.per_node
+    on_one_node = layout.tensor * layout.context * layout.expert <= on.per_node
     rate = on.link if on_one_node else min(on.link, on.network / on.per_node)
     rows = sum(router.assumed_traffic(Position(layout.expert, 0)).sent for router in config.routers)
     each_way = tokens * rows * (1 - 1 / layout.expert) * config.hidden_size * BYTES_PER_VALUE[on.precision] / rate
     chunks = DEVICES[on.device].expert_chunks
     exposed = (1 + (chunks - 1) * _NEVER_HIDDEN) / chunks
-    ways = 6 if recipe.memory.recompute == "full" else 4
+    ways = 6 if recipe.memory.recomputation == "full" else 4
     return ways * each_way * exposed + len(config.routers) * (ways * on.latency + _DRAINED * on.layer_overhead)
 
 
@@ -294,9 +327,9 @@ def _passes(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, 
         sides = sum(count * sum(shape[:2]) for shape, count in mean.matrices.items())
         elementwise += 4 * tokens * sides * width / on.bandwidth
     layer = linear + (attention + elementwise) * mean.other_passes
-    if recipe.memory.recompute == "full":
+    if recipe.memory.recomputation == "full":
         layer *= 4 / 3
-    if recipe.memory.recompute == "selective" or recipe.lora:
+    if recipe.memory.recomputation == "selective" or recipe.lora:
         layer += elementwise / 4
     layer = max(layer, on.layer_overhead) if on.device == "cuda" else layer + on.layer_overhead
     vocabulary = config.vocab_size / layout.tensor

@@ -15,6 +15,7 @@ from packtrain.layout.ranks import AXES, Layout
 from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.communication.clock import Clock
 from packtrain.trainer.communication.connecting import NO_TIMEOUT, Rendezvous
+from packtrain_models.batch import to_device
 from packtrain_models.devices.cpu import shared_collectives
 from packtrain_models.sharding import Sharding
 
@@ -71,8 +72,22 @@ class Mesh:
 
     @property
     def data(self) -> Axis:
-        """The same shard in every replica."""
+        """The same shard in every replica, and on every rank of their context-parallel groups."""
         return self.axes["data"]
+
+    @property
+    def context(self) -> Axis:
+        """The ranks that share each sample's tokens with this one."""
+        return self.axes["context"]
+
+    @property
+    def replica(self) -> int:
+        return self.layout.place_of(self.rank)["data"].rank
+
+    @property
+    def speaks_for_its_replica(self) -> bool:
+        """True on one of the ranks that have its scores."""
+        return self.is_last_stage and self.tensor.index == 0 and self.context.index == 0
 
     @property
     def is_first_stage(self) -> bool:
@@ -91,8 +106,7 @@ class Mesh:
         return ThreadPoolExecutor(1, initializer=lambda: torch.cuda.set_device(self.device) if self.on_gpu else None)
 
     def to_device(self, values: Tensor) -> Tensor:
-        """A copy from memory that is not pinned would make the host wait for the device."""
-        return values.pin_memory().to(self.device, non_blocking=True) if self.on_gpu else values
+        return to_device(values, self.device)
 
     def send_to_device(self, numbers: Sequence[float]) -> Tensor:
         """The numbers as an fp64 vector on the device."""
@@ -121,10 +135,12 @@ def build_mesh(launch: Launch, rank: int, device: torch.device, new_group: NewGr
         group = new_group(name, groups) if groups and len(groups[0]) > 1 else None
         return Axis(tuple(ranks), ranks.index(rank), group if len(ranks) > 1 else None)
 
-    axes = {name: axis(name, layout.groups_along(name)) for name in AXES}
+    axes = {name: axis(name, layout.groups_along(name)) for name in AXES if name != "data"}
+    axes["data"] = axis("data", layout.groups_along("data", "context"))
     tied = layout.pipeline > 1 and launch.config.tie_word_embeddings
     ends = [[stages[0], stages[-1]] for stages in layout.groups_along("pipeline")] if tied else []
-    axes["expert_data"] = axis("expert_data", layout.groups_along("expert_data")) if layout.expert > 1 else axes["data"]
+    holding_experts = layout.groups_along("expert_data", "context")
+    axes["expert_data"] = axis("expert_data", holding_experts) if layout.expert > 1 else axes["data"]
     alone = functools.cache(lambda: new_group("single", [[each] for each in range(layout.world_size)]))
     zero_group, expert_zero_group = (
         (axes[name].group if launch.recipe.parallel.zero else None) or alone() for name in ("data", "expert_data")

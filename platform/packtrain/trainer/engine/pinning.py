@@ -21,10 +21,10 @@ def pin(memory: Tensor, purpose: str) -> Tensor:
     return memory
 
 
-def offloaded(size: int, pinned: bool) -> Tensor:
+def offloaded(size: int, pinned: bool, purpose: str = "memory.offload") -> Tensor:
     """An empty fp32 vector on the host."""
     if not pinned:
         return torch.empty(size, device="cpu")
     block = torch.empty(size + 2 * mmap.PAGESIZE // 4, device="cpu")
     start = -block.data_ptr() % mmap.PAGESIZE // 4
-    return pin(block[start : start + size], "memory.offload")
+    return pin(block[start : start + size], purpose)

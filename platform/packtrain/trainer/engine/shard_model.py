@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
 
+from packtrain.layout.activations import setting_of
+from packtrain.layout.host_memory import SPARE_ROOM
+from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.stages import stage_layers
 from packtrain.node.link import Link
 from packtrain.node.messages import Launch, Notice, RankSpec
 from packtrain.trainer.communication.clock import ALL_TO_ALL
 from packtrain.trainer.communication.mesh import Mesh
+from packtrain.trainer.engine.pinning import offloaded
 from packtrain_models.files.weights import WeightSource, initial_weights
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.dispatch import ExpertGroup
+from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.model import ModelShard
+from packtrain_models.layers.offload import Offloader
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -32,12 +39,20 @@ def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelS
 
     sequence = recipe.parallel.sequence and layout.tensor > 1
     expert = mesh.axes["expert"]
+
+    def advanced() -> None:
+        link.steps += 1
+
     execution = Execution(
         TensorGroup(mesh.tensor.index, layout.tensor, mesh.tensor.group, sequence, mesh.clock.waiting),
         Kernels.compiled(warn) if recipe.train.compiles_on(launch.device) else Kernels(),
         DTYPES[launch.precision],
-        recipe.memory.recompute,
+        recipe.memory.recomputation,
         experts=ExpertGroup(expert.index, expert.size, expert.group, functools.partial(mesh.clock.waiting, ALL_TO_ALL)),
+        context=ExchangeGroup(mesh.context.index, layout.context, mesh.context.group, mesh.clock.waiting),
+        has_tiles=any(launch.tiles(start) > 1 for start in launch.micro_sizes),
+        offloader=_offloader(launch, mesh) if recipe.memory.offload_activations else None,
+        advanced=advanced,
     )
     layers = stage_layers(launch.config, layout.pipeline, launch.longest_sample)[mesh.pipeline.index]
     builder = launch.config.architecture.builder(launch.config)
@@ -47,6 +62,20 @@ def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelS
             return builder(execution, layers, mesh.is_first_stage, mesh.is_last_stage)
 
     return build
+
+
+def _offloader(launch: Launch, mesh: Mesh) -> Offloader:
+    """A rank's share of the tokens varies a little with the documents, so its buffers have some room to spare."""
+    sizes = []
+    for start, rows in launch.micro_sizes.items():
+        on = setting_of(launch.recipe.at(start), launch.layout, launch.device, BYTES_PER_VALUE[launch.precision])
+        tokens = rows * on.own_length * SPARE_ROOM ** (on.context > 1) + launch.tiles(start) * launch.token_multiple
+        sizes.append(math.ceil(tokens * on.between_layers(launch.config.hidden_size)))
+
+    def allocate(size: int) -> torch.Tensor:
+        return offloaded(-(-size // 4), mesh.on_gpu, "memory.offload_activations").view(torch.uint8)
+
+    return Offloader(mesh.device, allocate, max(sizes))
 
 
 def initial_source(launch: Launch, spec: RankSpec) -> WeightSource:

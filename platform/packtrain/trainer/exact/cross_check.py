@@ -67,7 +67,7 @@ def judge(answers: Sequence[Answer], layout: Layout) -> tuple[str, int | None] |
     """What is wrong, and a rank that is, if that can be told.
 
     A wrong output spoils the later stages, and a wrong gradient the earlier ones, so the search goes in that order.
-    Only ranks that hold the same experts compute alike, and a wrong one spoils all that it exchanges tokens with.
+    Only ranks that hold the same experts compute alike, and a wrong one spoils all that it exchanges anything with.
     """
     places = layout.groups_along("expert_data")
     for field, ranks in (*((0, each) for each in places), *((1, each) for each in reversed(places))):
@@ -81,7 +81,7 @@ def judge(answers: Sequence[Answer], layout: Layout) -> tuple[str, int | None] |
         votes = [(len(side if is_one_node else {answers[rank].node for rank in side}), side) for side in sides.values()]
         (most, right), (fewer, other), *_ = sorted(votes, reverse=True)
         if most > fewer:
-            exchanging = next(each for each in layout.groups_along("expert") if other[0] in each)
+            exchanging = next(each for each in layout.groups_along("expert", "context") if other[0] in each)
             if len(nodes := sorted({answers[rank].node for rank in exchanging})) > 1:
                 return (
                     f"one of the nodes {', '.join(nodes)} computed a micro-batch otherwise than the other replicas",

@@ -78,7 +78,7 @@ class ReferenceScorer:
         launch = self._launch
         self._feed.reference = self._stored.of
         self._stored.refresh()
-        needed = launch.data.needed(launch.first_iteration, launch.iterations)
+        needed = launch.data.needed(launch.first_iteration, launch.last_iteration)
         missing = [each for each in map(self._missing, needed) if len(each.samples)]
         self._total = sum(len(each.samples) for each in needed)
         self._done = self._total - sum(len(each.samples) for each in missing)
@@ -114,7 +114,7 @@ class ReferenceScorer:
             votes = self._link.finish is not None, time.monotonic() - stored_at > STORE_SECONDS
             finishing, is_time = mesh.clock.read(mesh.sum_(mesh.send_to_device(votes)))
             if finishing or is_time or not left:
-                if samples and mesh.is_last_stage and mesh.tensor.index == 0:
+                if samples and mesh.speaks_for_its_replica:
                     self._stored.store(missing.packing, samples, counts, torch.cat(scores).cpu().numpy())
                 samples = []
                 counts = []

@@ -51,7 +51,7 @@ class SavingPolicy:
             self._saver.save(progress, checkpoint=True)
 
     def wants_checkpoint(self, progress: Progress, votes: Votes) -> bool:
-        if progress.iteration == self._launch.iterations or votes.owing_a_checkpoint or votes.for_checkpoint:
+        if progress.iteration == self._launch.last_iteration or votes.owing_a_checkpoint or votes.for_checkpoint:
             return True
         return is_due(progress, self._saver.last_checkpoint, self._launch.recipe.checkpoint)
 
@@ -62,7 +62,7 @@ class SavingPolicy:
 
     def at_end(self, progress: Progress, last_votes: Votes) -> None:
         """Waits for the saves in hand."""
-        is_complete = progress.iteration == self._launch.iterations
+        is_complete = progress.iteration == self._launch.last_iteration
         if is_complete and self._saver.last_checkpoint < progress.iteration:
             self._saver.save(progress, checkpoint=True)
         hands_on_a_checkpoint = last_votes.to_finish and (last_votes.for_checkpoint or not self._launch.snapshots)

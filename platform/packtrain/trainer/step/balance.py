@@ -44,13 +44,18 @@ class Balance:
         """The gradients will be divided by the objective's weight, but this loss is a mean over all tokens. Every rank
         of a tensor-parallel group computes it, and their gradients are summed."""
         mesh = self._mesh
-        weight = sum(len(batch.pairs.sources if batch.pairs else batch.trained) for batch in batches)
+        weight = sum(map(self._weight, batches))
         totals = mesh.send_to_device([weight, 0])
         for batch in batches:
             totals[1] += (batch.samples >= 0).sum()
         with mesh.clock.waiting():
             weight_of_all, tokens = mesh.data.sum_(totals).clamp(min=1)
         return (weight_of_all / tokens * (factor / mesh.tensor.size)).float()
+
+    def _weight(self, batch: TokenBatch) -> int:
+        """This rank's term of the objective's."""
+        pairs = batch.share.whole.batch.pairs if batch.share and batch.share.whole else batch.pairs
+        return len(pairs.sources) * (self._mesh.context.index == 0) if pairs else len(batch.trained)
 
     def end(self) -> Tensor:
         """This rank's term of the sums that `load` reads."""

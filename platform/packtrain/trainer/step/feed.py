@@ -18,6 +18,9 @@ from packtrain.layout.ranks import dealt_micro_batches, micro_batches
 from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain_models.batch import Side, TokenBatch
+from packtrain_models.context.cutting import Cutting
+from packtrain_models.context.sharing import share_of
+from packtrain_models.devices.sizes import DEVICES
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,20 @@ def replica_micro_batches(
     return [share for share in shares if share] or shares[:1]
 
 
+def own_share(batch: TokenBatch, launch: Launch, mesh: Mesh, tiles: int) -> TokenBatch:
+    """What this rank computes of its replica's micro-batch."""
+    if mesh.context.size == 1 and tiles == 1:
+        return batch
+    cutting = Cutting(batch.lengths, mesh.context.size, tiles, launch.config.windows)
+    keys_at_once = DEVICES[launch.device].keys_at_once
+    return share_of(batch, cutting, mesh.context.index, launch.token_multiple, keys_at_once, reads_the_whole(launch))
+
+
+def reads_the_whole(launch: Launch) -> bool:
+    """Whether each rank that shares a micro-batch gives the objective all of it. The built-in loss needs no more."""
+    return launch.objective.kind != "lm"
+
+
 class Feed:
     def __init__(self, launch: Launch, spec: RankSpec, mesh: Mesh) -> None:
         self._launch = launch
@@ -67,7 +84,8 @@ class Feed:
 
     def training(self, last_iteration: int) -> Iterator[Work]:
         """This replica's work for each iteration after this one."""
-        return self._ahead(functools.partial(self._training, each) for each in itertools.count(last_iteration + 1))
+        iterations = range(last_iteration + 1, self._launch.last_iteration + 1)
+        return self._ahead(functools.partial(self._training, each) for each in iterations)
 
     def _training(self, iteration: int) -> Work:
         if self._launch.recipe.data.skips(iteration):
@@ -103,7 +121,10 @@ class Feed:
         """One of the iteration's micro-batches, the same on every replica."""
         samples = self._launch.data.phase(iteration).samples(iteration)
         size = self._launch.micro_size(iteration)
-        return self._batch(self._samples.train(samples[:size])).to(self._mesh.device)
+        return self._own(self._batch(self._samples.train(samples[:size])), self._launch.tiles(iteration))
+
+    def _own(self, batch: TokenBatch, tiles: int) -> TokenBatch:
+        return own_share(batch, self._launch, self._mesh, tiles).to(self._mesh.device)
 
     def _ahead(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
         with self._mesh.helper_thread() as thread:
@@ -130,18 +151,19 @@ class Feed:
         by_source = Counter[str | None]()
         places = list[tuple[str, int, int]]()
         shares = replica_micro_batches(
-            launch, self._mesh.data.index, len(samples), micro_size or launch.micro_size(iteration), costs_of
+            launch, self._mesh.replica, len(samples), micro_size or launch.micro_size(iteration), costs_of
         )
         own = read([samples[row] for share in shares for row in share])  # at once, since a store is slow to answer
         for start, stop in itertools.pairwise(itertools.accumulate(map(len, shares), initial=0)):
             rows = own.part(start, stop)
-            batches.append(self._batch(rows).to(self._mesh.device))
+            batches.append(self._batch(rows))
             for name, place, row in zip(rows.names, rows.samples, rows.documents, strict=True):
                 lengths += [document.length for document in row]
                 by_source[name] += sum(document.length for document in row)
                 places.append((*place, len(row) // 2))
         trained = sum(len(batch.trained) for batch in batches)
         shared = sum(sum(batch.lengths) - len(batch.tokens) for batch in batches)
+        batches = [self._own(batch, launch.tiles(iteration, micro_size)) for batch in batches]
         return Work(batches, sum(lengths), trained, launch.config.flops(lengths, trained, shared), by_source, places)
 
     def _batch(self, rows: Rows) -> TokenBatch:

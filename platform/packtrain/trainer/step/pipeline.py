@@ -21,6 +21,7 @@ from packtrain.node.link import Link
 from packtrain.node.messages import Launch
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.objectives.objective import LossSums
+from packtrain.trainer.step.feed import reads_the_whole
 from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.deferral import WeightProduct
 from packtrain_models.layers.model import ModelShard
@@ -38,11 +39,16 @@ class PipelineStage:
         self.mesh = mesh
         self.link = link
         self.losses = LossSums(launch.objective, launch.data.names, launch.recipe.train.exact)
+        self._counts_losses = mesh.context.index == 0 or not reads_the_whole(launch)
         # The stages before this one may have nothing to train.
         self._sends_gradients = launch.config.first_trained_layer < model.layers.start
 
     def _no_losses(self) -> Tensor:
         return torch.zeros(self.losses.size, dtype=torch.float64, device=self.mesh.device)
+
+    def _counted(self, sums: Tensor) -> Tensor:
+        """Where all ranks of a context-parallel group have the same sums, only the first one's count."""
+        return sums if self._counts_losses else self._no_losses()
 
     def train(self, engine: Engine, batches: Sequence[TokenBatch], scale: float, most_deferred: int = 0) -> Tensor:
         """Accumulate the gradients of `scale` times the summed loss. The last stage returns its `LossSums`."""
@@ -81,11 +87,11 @@ class PipelineStage:
         while deferred:
             engine.gradients.add_deferred(deferred.popleft(), last=not deferred)
             self.link.steps += 1
-        return sums
+        return self._counted(sums)
 
     def score(self, batches: Iterable[TokenBatch]) -> Tensor:
         """The last stage returns its `LossSums`."""
-        return sum(map(self.losses.term, self.forward(batches, self.losses)), self._no_losses())
+        return self._counted(sum(map(self.losses.term, self.forward(batches, self.losses)), self._no_losses()))
 
     @torch.no_grad()
     def forward(self, batches: Iterable[TokenBatch], score: Score) -> Iterator[Tensor]:

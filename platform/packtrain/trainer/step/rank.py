@@ -132,8 +132,7 @@ class Rank:
     def _agree(self, square: Tensor, votes: Sequence[float], work: Work, losses: Tensor) -> Totals:
         """This is the iteration's one wait for the device."""
         mesh = self.mesh
-        counts_tokens = mesh.tensor.index == 0 and mesh.is_last_stage
-        tokens = [work.source_tokens.get(name, 0) if counts_tokens else 0 for name in self.launch.data.names]
+        tokens = [work.source_tokens.get(name, 0) * mesh.speaks_for_its_replica for name in self.launch.data.names]
         load = self._balance.end()
         of_the_model = self._once_a_replica(torch.cat((load, losses)))
         own = torch.cat((square.reshape(-1), mesh.send_to_device([*votes, *tokens]), of_the_model))

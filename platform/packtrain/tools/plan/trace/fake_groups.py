@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -76,7 +77,7 @@ class TracedGroup(dist.ProcessGroup):
         self, out: Tensor, x: Tensor, incoming: list[int], outgoing: list[int], opts: Any = None
     ) -> dist.Work:
         """The ranks' sizes differ, so only the rows' form must match."""
-        self._record(f"all-to-all of rows of {x.shape[1]:,} {_type_of(x)}")
+        self._record(f"all-to-all of rows of {math.prod(x.shape[1:]):,} {_type_of(x)}")
         self.observer.count_call(self.axis, "all-to-all", x.nbytes * (self.size() - 1) // self.size())
         return _Work(self, [x], [out])
 

@@ -28,7 +28,7 @@ from packtrain.trainer.exact.cross_check import cross_check, state_digest
 from packtrain.trainer.saving.policy import SavingPolicy
 from packtrain.trainer.saving.rank_state import views_to_save
 from packtrain.trainer.saving.saver import Saver
-from packtrain.trainer.step.feed import Work, replica_micro_batches
+from packtrain.trainer.step.feed import Work, own_share, replica_micro_batches
 from packtrain.trainer.step.rank import Rank
 from packtrain_models.batch import Side, TokenBatch
 from packtrain_models.config import IGNORE
@@ -62,11 +62,14 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
     mesh = build_mesh(launch, number, device, fake_groups.new_group)
     global_size = launch.recipe.batch.global_size
     micro_size = launch.micro_size(1)
-    sizes = [len(share) for share in replica_micro_batches(launch, mesh.data.index, global_size, micro_size)]
+    sizes = [len(share) for share in replica_micro_batches(launch, mesh.replica, global_size, micro_size)]
     # Past a pipeline's depth, every further micro-batch adds the same traffic and no memory.
     left_out = max(accumulation(global_size, launch.layout.data, micro_size) - launch.layout.pipeline - 1, 0)
     packed = gpu is not None and (gpu.capability < 8 or launch.precision == "fp32")
-    on_host = {size: _full_samples(launch, size, packed) for size in {micro_size, *sizes}}
+    on_host = {
+        size: own_share(_full_samples(launch, size, packed), launch, mesh, launch.tiles(1))
+        for size in {micro_size, *sizes}
+    }
     link: Any = SimpleNamespace(steps=0, phase="", finish=None, replicated=queue.SimpleQueue(), send=lambda _: None)
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with mode, observer:

@@ -70,7 +70,7 @@ def trace(
         "sent_bytes": {
             axis: sum(each["sent_bytes"] for each in fullest["collectives"] if each["axis"] == axis)
             for axis in AXES
-            if axis != "expert" or layout.expert > 1
+            if axis not in ("expert", "context") or layout[axis] > 1
         },
         "host_waits": sum(each["count"] for each in fullest["waits"]),
         "problems": [*filter(None, [mismatch]), *races.values()],

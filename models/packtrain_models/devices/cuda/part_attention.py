@@ -1,0 +1,75 @@
+"""Attention over a part of the keys, by flash attention where the card and the model allow it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packtrain_models.devices.cuda.attention import flash_version
+from packtrain_models.devices.segments import InRectangles, PartKernel, Scores, Segments
+from packtrain_models.devices.sizes import CUDA
+
+# Keys times query heads in one backward call. The kernel makes the gradients of k and v for each query head, so this
+# bounds its workspace at 2 GiB, and its offsets to 32 bits.
+_MOST_KEY_HEADS = 1 << 22
+
+
+def _arguments(
+    q: Tensor, k: Tensor, segments: Segments | None, scores: Scores
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The kernel aligns a causal mask with each segment's last key."""
+    if segments is None:
+        return (None, None, len(q), len(k), 0.0, False), {"scale": scores.scale}
+    window = {"window_size_left": scores.window - 1 if scores.window else -1, "window_size_right": 0}
+    sizes = segments.query_bounds, segments.key_bounds, max(segments.queries), max(segments.keys)
+    return (*sizes, 0.0, True), {"scale": scores.scale, **window}
+
+
+class _Flash:
+    """Without segments, the tensors are a batch of one."""
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None, scores: Scores
+    ) -> tuple[Tensor, Tensor]:
+        arguments, options = _arguments(q, k, segments, scores)
+        tensors = (q, k, v) if segments else (q[None], k[None], v[None])
+        out, lse, *_ = torch.ops.aten._flash_attention_forward(*tensors, *arguments, False, **options)
+        return (out, lse.T) if segments else (out[0], lse[0].T)
+
+    def backward(
+        self,
+        grad: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        segments: Segments | None,
+        scores: Scores,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        arguments, options = _arguments(q, k, segments, scores)
+        group = q.shape[1] // k.shape[1]
+        step = max(_MOST_KEY_HEADS // (len(k) * group), 1)
+        no_dropout = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
+        found = []
+        for first in range(0, k.shape[1], step):
+            keys = slice(first, first + step)
+            heads = slice(first * group, (first + step) * group)
+            tensors = [grad[:, heads], q[:, heads], k[:, keys], v[:, keys], out[:, heads], lse[:, heads].T.contiguous()]
+            tensors = tensors if segments else [each[None] for each in tensors]
+            terms = torch.ops.aten._flash_attention_backward(*tensors, *arguments, *no_dropout, **options)
+            found.append(terms if segments else [each[0] for each in terms])
+        grad_q, grad_k, grad_v = (
+            found[0] if len(found) == 1 else (torch.cat(each, 1) for each in zip(*found, strict=True))
+        )
+        return grad_q, grad_k, grad_v
+
+
+def part_kernel(q: Tensor, scores: Scores) -> PartKernel:
+    major = torch.cuda.get_device_capability(q.device)[0]
+    if q.dtype == torch.float32 or scores.cap or not CUDA.has_flash_attention(major, q.shape[-1]):
+        return InRectangles(CUDA.plain_queries, CUDA.plain_keys)
+    flash_version(major)
+    return _Flash()

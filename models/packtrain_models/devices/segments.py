@@ -1,0 +1,195 @@
+"""Attention over a part of the keys. Each part gives a log-sum-exp, by which the parts' results are merged.
+
+The backward pass of a part takes the merged output and log-sum-exp, and gives that part's terms of the gradients.
+Queries are [tokens, heads, head_dim], keys and values [keys, a divisor of heads, head_dim], and a log-sum-exp
+[tokens, heads] in fp32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from packtrain_models.batch import TokenBatch
+
+_NO_KEY = -1e30  # the score of a key that is not seen; minus infinity would give NaN where none is
+
+
+class Segments(NamedTuple):
+    """Runs of queries, each with a run of keys of its own, whose last keys are those of the queries themselves."""
+
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    query_bounds: Tensor  # their running sums from 0, in int32 on the device
+    key_bounds: Tensor
+
+
+class Scores(NamedTuple):
+    scale: float
+    window: int | None = None
+    cap: float | None = None
+
+
+class PartKernel(Protocol):
+    """With `segments` attention is causal, and without them every query sees every key."""
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None, scores: Scores
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self,
+        grad: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        segments: Segments | None,
+        scores: Scores,
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+def merge_(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> None:
+    """Into `out` and `lse`, which are in fp32."""
+    out.lerp_(other.float(), torch.sigmoid(other_lse - lse)[..., None])
+    lse.copy_(torch.logaddexp(lse, other_lse))
+
+
+class Rectangle(NamedTuple):
+    queries: slice
+    keys: slice
+    ahead: int | None  # the first query's position less the first key's, or None if every key is seen
+
+    def unseen(self, window: int | None, device: torch.device) -> Tensor:
+        """[queries, keys]."""
+        assert self.ahead is not None
+        rows, columns = (torch.arange(each.stop - each.start, device=device) for each in self[:2])
+        distance = rows[:, None] + self.ahead - columns
+        return (distance < 0) | (distance >= window) if window else distance < 0
+
+
+class InRectangles:
+    """A `PartKernel` of plain products, one rectangle of scores at a time. It runs on any device and in any type."""
+
+    def __init__(self, most_queries: int, most_keys: int) -> None:
+        self._most_queries = most_queries
+        self._most_keys = most_keys
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None, scores: Scores
+    ) -> tuple[Tensor, Tensor]:
+        out = q.new_zeros(*q.shape[:2], v.shape[-1], dtype=torch.float32)
+        lse = q.new_full(q.shape[:2], _NO_KEY, dtype=torch.float32)
+        for each in self._rectangles(len(q), len(k), segments, scores.window):
+            found = self.attend(q[each.queries], k[each.keys], v[each.keys], each, scores)
+            merge_(out[each.queries], lse[each.queries], *found)
+        return out.to(q.dtype), lse
+
+    def backward(
+        self,
+        grad: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        segments: Segments | None,
+        scores: Scores,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        totals = [torch.zeros_like(each, dtype=torch.float32) for each in (q, k, v)]
+        for each in self._rectangles(len(q), len(k), segments, scores.window):
+            of_queries = (x[each.queries] for x in (grad, out, lse, q))
+            terms = self.attend_backward(*of_queries, k[each.keys], v[each.keys], each, scores)
+            for total, rows, term in zip(totals, (each.queries, each.keys, each.keys), terms, strict=True):
+                total[rows] += term
+        return totals[0].to(q.dtype), totals[1].to(q.dtype), totals[2].to(q.dtype)
+
+    def _rectangles(
+        self, queries: int, keys: int, segments: Segments | None, window: int | None
+    ) -> Iterator[Rectangle]:
+        sizes = zip(segments.queries, segments.keys, strict=True) if segments else [(queries, keys)]
+        first_query = first_key = 0
+        for count, seen in sizes:
+            own_keys = first_key + seen - count - first_query  # from a query's row to that of its own key
+            for rows in _cut(first_query, first_query + count, self.most_queries(window)):
+                if segments is None:
+                    yield from (Rectangle(rows, each, None) for each in _cut(0, keys, self._most_keys))
+                    continue
+                diagonal = slice(rows.start + own_keys, rows.stop + own_keys)
+                begin = max(first_key, diagonal.start - window + 1) if window else first_key
+                seen_by_all = min(max(begin, diagonal.stop - window), diagonal.start) if window else begin
+                if seen_by_all > begin:
+                    yield Rectangle(rows, slice(begin, seen_by_all), diagonal.start - begin)
+                yield from (Rectangle(rows, each, None) for each in _cut(seen_by_all, diagonal.start, self._most_keys))
+                yield Rectangle(rows, diagonal, 0)
+            first_query += count
+            first_key += seen
+
+    def most_queries(self, window: int | None) -> int:
+        return self._most_queries
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, place: Rectangle, scores: Scores) -> tuple[Tensor, Tensor]:
+        products = self._scores(q, k, place, scores)[0]
+        lse = products.logsumexp(-1, keepdim=True)
+        out = products.sub_(lse).exp_() @ v.float().transpose(0, 1)
+        return _by_token(out, len(q)), _by_token(lse, len(q))[..., 0]
+
+    def attend_backward(self, *tensors: Any) -> tuple[Tensor, ...]:
+        grad, out, lse, q, k, v, place, scores = tensors
+        products, slope = self._scores(q, k, place, scores)
+        offset = torch.linalg.vecdot(grad.float(), out.float())
+        grad, lse, offset, by_group = (_by_group(x, k) for x in (grad, lse[..., None], offset[..., None], q))
+        probabilities = products.sub_(lse).exp_()
+        grad_scores = (grad @ v.float().permute(1, 2, 0)).sub_(offset).mul_(probabilities).mul_(slope * scores.scale)
+        grad_q = _by_token(grad_scores @ k.float().transpose(0, 1), len(q))
+        return grad_q, (grad_scores.mT @ by_group).transpose(0, 1), (probabilities.mT @ grad).transpose(0, 1)
+
+    def _scores(self, q: Tensor, k: Tensor, place: Rectangle, scores: Scores) -> tuple[Tensor, Tensor | float]:
+        """[KV heads, group x queries, keys], and the cap's slope."""
+        products = (_by_group(q, k) @ k.float().permute(1, 2, 0)).mul_(scores.scale)
+        slope: Tensor | float = 1.0
+        if scores.cap:
+            slope = 1 - products.div_(scores.cap).tanh_().square()
+            products *= scores.cap
+        if place.ahead is not None:
+            products.unflatten(1, (-1, len(q))).masked_fill_(place.unseen(scores.window, q.device), _NO_KEY)
+        return products, slope
+
+
+def _cut(start: int, stop: int, step: int) -> Iterator[slice]:
+    return (slice(at, min(at + step, stop)) for at in range(start, stop, step))
+
+
+def _by_group(x: Tensor, k: Tensor) -> Tensor:
+    """From [tokens, heads, columns] to [KV heads, group x tokens, columns], in fp32."""
+    return x.float().transpose(0, 1).reshape(k.shape[1], -1, x.shape[-1])
+
+
+def _by_token(x: Tensor, tokens: int) -> Tensor:
+    return x.reshape(-1, tokens, x.shape[-1]).transpose(0, 1)
+
+
+class _InParts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, kernel: PartKernel, segments: Segments, scores: Scores
+    ) -> Tensor:
+        out, lse = kernel.forward(q, k, v, segments, scores)
+        ctx.save_for_backward(out, lse, q, k, v)
+        ctx.settings = kernel, segments, scores
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernel, segments, scores = ctx.settings
+        return *kernel.backward(grad, *ctx.saved_tensors, segments, scores), None, None, None
+
+
+def attend_in_bands(q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, scores: Scores, kernel: PartKernel) -> Tensor:
+    """For whole documents under a window, where they are too long for a mask."""
+    segments = Segments(batch.lengths, batch.lengths, batch.bounds, batch.bounds)
+    return _InParts.apply(q, k, v, kernel, segments, scores)

@@ -1,0 +1,65 @@
+"""A group of ranks that send each other rows, in any numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from packtrain_models.layers.transfers import start_all_reduce, start_all_to_all
+from packtrain_models.placement import Position
+
+
+@dataclass(frozen=True)
+class ExchangeGroup:
+    rank: int = 0
+    size: int = 1
+    process_group: dist.ProcessGroup | None = None
+    waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # entered around each wait, to time it
+
+    @property
+    def position(self) -> Position:
+        return Position(self.size, self.rank)
+
+    def start_exchange(self, rows: Tensor, outgoing: list[int], incoming: list[int]) -> Callable[[], Tensor]:
+        """The lists count the rows to and from each rank. Returns the call that waits for those, to be made once."""
+        received = rows.new_empty(sum(incoming), *rows.shape[1:])
+        # Between the CPU ranks of one node, a collective finishes before its call returns.
+        with self.waiting() if rows.is_cpu else nullcontext():
+            wait = start_all_to_all(received, rows.detach().contiguous(), incoming, outgoing, self.process_group)
+        under_way = [(received, wait)]
+
+        def finish() -> Tensor:
+            result, wait = under_way.pop()
+            with self.waiting():
+                wait()
+            return result
+
+        return finish
+
+    def sum_(self, x: Tensor) -> Tensor:
+        if self.size > 1:
+            with self.waiting():
+                start_all_reduce(x, self.process_group)()
+        return x
+
+    def summed_for_all(self, x: Tensor) -> Tensor:
+        """For a result with which every rank goes on to compute the same."""
+        return _SumForAll.apply(x, self) if self.size > 1 else x
+
+
+class _SumForAll(torch.autograd.Function):
+    """Forward: sum over the group. Backward: nothing, since each rank has the whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: ExchangeGroup) -> Tensor:
+        return group.sum_(x.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
