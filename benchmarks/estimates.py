@@ -20,6 +20,7 @@ from packtrain.node.host import allowed_threads
 from tests.support.combinations import (
     GEMMA_3,
     LLAMA_FAMILIES,
+    LONG_SAMPLES,
     NEWER_FAMILIES,
     OTHER_FAMILIES,
     SPARSE_FAMILIES,
@@ -31,7 +32,7 @@ DRAWN_FROM = {
     "llama": {"families": LLAMA_FAMILIES},
     "newer": {"families": (GEMMA_3, *NEWER_FAMILIES)},
     "sparse": {"families": SPARSE_FAMILIES, "layers": (2, 4)},
-    "long": {"layers": (2, 4), "context": (1, 2, 3, 8), "pipeline": (1, 1, 1, 2), "data": (1, 1, 2, 8)},
+    "long": LONG_SAMPLES,
     "transformers": {"families": OTHER_FAMILIES, "tensor": (1,), "pipeline": (1,)},
 }
 

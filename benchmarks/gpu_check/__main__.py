@@ -28,6 +28,7 @@ CHECKS = {
     "speed": 300,
     "families": 300,
     "experts": 300,
+    "long": 300,
     "memory": 180,
     "packed": 300,
     "resume": 150,

@@ -116,6 +116,30 @@ def families(bench):
     _against_transformers(bench, cases)
 
 
+def long(bench):
+    """A sample in tiles with its activations offloaded, against the same one whole. Then a longer one's speed."""
+    seq_len = 4200 if bench.shrunk else 49_999
+    windowed = SMALL | {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 1000,
+        "max_window_layers": 1,
+    }
+    recipe = bench.recipe({"config": windowed}, [seq_len * 3 // 4, 131, 5000] * 3, seq_len, {"global_size": 1})
+    recipe = recipe.override({"train.iterations": 2})
+    whole = bench.ranks.train(recipe)
+    tiled = bench.ranks.train(
+        recipe.override({"memory.offload_activations": True, "run.dir": f"{recipe.run.dir}-tiled"})
+    )
+    errors = {key: relative(tiled[key], whole[key]) for key in ("loss", "grad_norm")}
+    bench.store(errors=errors)
+    assert errors["loss"] < 5e-3 and errors["grad_norm"] < 5e-2, f"tiles give another result: {errors}"
+    if not bench.shrunk:
+        recipe = bench.recipe({"preset": "llama3.2-1b"}, [1 << 18], 1 << 18, {"global_size": 1})
+        last = timings.first_records(bench, recipe.override({"memory.offload_activations": True}), 2)[-1]
+        bench.store(**{key: last[key] for key in ("tokens_per_s", "mfu", "peak_memory_bytes")})
+
+
 def resume(bench):
     """A checkpoint is written from a snapshot, which is copied while the next iteration runs."""
     recipe = bench.packed_recipe({"config": SMALL}).override({"checkpoint": {"every": 4, "snapshot_budget": 1}})

@@ -24,7 +24,7 @@ class _Enough(Exception):
     """Ends a run before its last checkpoint, which at full size would be 15 GB."""
 
 
-def _records(bench, recipe, count=_WARM_UP + _TIMED, other=lambda message: None):
+def first_records(bench, recipe, count=_WARM_UP + _TIMED, other=lambda message: None):
     records = []
 
     def keep(record):
@@ -64,7 +64,7 @@ def _free_the_baseline(bench):
 
 
 def _against_transformers(bench, recipe, modes=("eager", "compiled")):
-    bench.store(**_middle(_records(bench, recipe)))
+    bench.store(**_middle(first_records(bench, recipe)))
     theirs = {}
     for mode in modes[:1] if bench.shrunk else modes:
         theirs[mode] = _transformers_rate(bench, recipe, mode)
@@ -101,7 +101,7 @@ def parallel(bench):
         return bench.store(skipped="skipped, since it needs two GPUs")
     recipe, losses = bench.large_recipe(), {}
     for name, layout in (("one", {}), ("tp2", {"tensor": 2, "sequence": True}), ("dp2", {"data": 2})):
-        records = _records(bench, recipe.override({"parallel": layout, "run.dir": f"{recipe.run.dir}-{name}"}))
+        records = first_records(bench, recipe.override({"parallel": layout, "run.dir": f"{recipe.run.dir}-{name}"}))
         losses[name] = [record["loss"] for record in records]
         bench.store(**{name: _middle(records) | {"loss_error": relative(losses[name], losses["one"])}})
     for name in ("tp2", "dp2"):
@@ -120,7 +120,7 @@ def _post_training(bench, make, preset):
 def lora(bench):
     """Llama 3 8B's shape on conversations, beside PEFT on the same rows."""
     recipe = _post_training(bench, post_training_recipes.lora_recipe, "llama3-8b")
-    records = _records(bench, recipe, _WARM_UP + 1 + _TIMED)
+    records = first_records(bench, recipe, _WARM_UP + 1 + _TIMED)
     bench.store(**_middle(records), memory_at_one_sample=records[_WARM_UP - 1]["peak_memory_bytes"])
     if _lacks(bench, "peft"):
         return
@@ -145,7 +145,7 @@ def dpo(bench):
         if isinstance(message, Scored):
             scoring.append((time.perf_counter(), message.total))
 
-    records = _records(bench, recipe, _WARM_UP + 1 + _TIMED, mark)
+    records = first_records(bench, recipe, _WARM_UP + 1 + _TIMED, mark)
     timed, per_sample = records[-_TIMED:], (scoring[-1][0] - scoring[0][0]) / scoring[-1][1]
     for_the_reference = per_sample * recipe.batch.global_size * _TIMED
     seconds = sum(each["iteration_ms"] / 1000 for each in timed) + for_the_reference

@@ -11,7 +11,7 @@ from packtrain.tools.plan.command import trace_recipe
 from packtrain.tools.plan.speed_model import Hardware
 from tests.support.combinations import waits_beside_the_experts
 
-_STAND_INS = {"llama3": "llama3-8b", "qwen3": "qwen3-30b-a3b"}
+_STAND_INS = {"llama3": "llama3-8b", "llama3.1": "llama3.1-8b", "qwen3": "qwen3-30b-a3b"}
 
 
 def gpu_recipes():
@@ -31,6 +31,7 @@ def on_a_smaller_cluster(recipe):
         "pipeline": parallel.pipeline,
         "data": parallel.replicas[1],
         "expert": parallel.expert,
+        "context": parallel.context,
     }
     overrides = {f"parallel.{axis}": min(size, 2) for axis, size in sizes.items()}
     return recipe.override(overrides | {"model.config.num_hidden_layers": overrides["parallel.pipeline"] + 1})

@@ -59,10 +59,11 @@ def test_a_long_conversation_is_trained_as_if_each_answer_were_found_in_the_whol
 def test_a_long_sample_is_filled_as_a_short_one_would_be(monkeypatch):
     draw = random.Random(0)
     cases = [([draw.randint(1, 60) for _ in range(draw.randint(1, 11))], draw.randint(60, 300)) for _ in range(200)]
+    cases += [([draw.randint(1, top) for _ in range(300)], 40 * top) for top in range(2, 200)]
     expected = [packing.fill(*case) for case in cases]
     monkeypatch.setattr(packing, "_LONG_SAMPLE", 0)
     assert [packing.fill(*case) for case in cases] == expected
-    for ((first, *others), room), chosen in zip(cases, expected, strict=True):
+    for ((first, *others), room), chosen in zip(cases[:200], expected, strict=False):
         sums = (first + sum(each) for size in range(11) for each in itertools.combinations(others, size))
         assert sum([first, *others][index] for index in chosen) == max(each for each in sums if each <= room)
 

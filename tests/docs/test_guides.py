@@ -140,3 +140,16 @@ def test_a_mixture_of_experts_goes_on_at_another_expert_size(on_the_cluster, tmp
         guide.run("packtrain report")
         guide.run("packtrain export")
         assert "parallel.expert=8" in guide.run("packtrain plan")
+
+
+def test_a_phase_extends_the_context_at_another_layout_and_the_run_replays(on_the_cluster, tmp_path):
+    with Guide("long-context", tmp_path, on_the_cluster) as guide:
+        assert "the phase from iteration 21 needs new ranks" in guide.run("packtrain train")
+        run = Run(tmp_path / "runs/longer")
+        shapes = [(each["seq_len"], each["dp"], each.get("cp")) for each in run.metrics()]
+        assert (shapes, run.status()["faults"]) == ([(128, 2, None)] * 20 + [(1024, 1, 2)] * 5, 0)
+        assert "come out again" in guide.run("packtrain verify")
+        guide.run("packtrain export")
+        assert "The longest sample that fits has" in guide.run("packtrain plan")
+    config = json.loads((tmp_path / "longer-model/config.json").read_text())
+    assert (config["rope_theta"], config["max_position_embeddings"]) == (100000, 1024)

@@ -41,7 +41,10 @@ def test_each_phase_builds_on_the_one_before_and_survives_a_round_trip(load, tmp
     [
         ("{start: 9, set: {batch.globl_size: 8}}", r"phases.1.set.batch.globl_size: .*did you mean batch.global_size"),
         ("{start: 9, set: {seed: 1}}", "phases.1.set.seed: a phase cannot set this key"),
-        ("{start: 9, set: {parallel.data: 2}}", "phases.1.set.parallel.data: a phase cannot set"),
+        ("{start: 9, set: {parallel.data: 5}}", "phases.1: parallel.data asks for 5 replicas"),
+        ("{start: 9, set: {model.config.hidden_size: 8}}", "hidden_size: a phase cannot set"),
+        ("{start: 9, set: {model.config.rope_scaling.factor: 2}}", "sets model.config.rope_scaling whole"),
+        ("{start: 9, set: {data.seq_len: 16777216, batch: {global_size: 128, micro_size: 128}}}", "use 127 or less"),
         ("{start: 5, set: {optim.lr: 1}}", "phases.1.start: is 5, but the phase before starts at 5"),
         ("{start: 9, set: {batch.global_size: 0}}", "phases.1.set.batch.global_size: must be greater"),
         ("{start: 9, set: {data.sources.0.path: b}}", "sources.0.path: .*only a source's weight.*data.sources.1"),

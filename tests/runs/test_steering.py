@@ -213,3 +213,33 @@ def test_a_released_run_goes_on_from_where_it_stands(tmp_path, request, extra):
     larger = steered(prepare(recipe.override({"batch.global_size": size + 1})), checkpoint, accepted=True).prepared
     assert (course(larger, 8, 8)[0][0], [phase.start for phase in larger.recipe.phases]) == (expected, [8])
     assert json.loads(json.dumps(checkpoint_of(larger, 9).about))["history"]["standing"][1] == consumed + 2 * size + 2
+
+
+EXTENSION = {"data.seq_len": 50, "model.config.rope_theta": 300.0, "parallel.context": 2}
+
+
+def test_another_layout_needs_no_flag_and_no_phase(two):
+    run = Restarted(two, 4)
+    run.go_on(two.override({"parallel": {"context": 3, "data": 2}, "memory.offload_activations": True}), 8)
+    assert (run.phases(), run.prepared.recipe.parallel.context) == ({}, 3)
+
+
+def test_an_extension_may_begin_with_the_next_iteration_and_keeps_its_rope_once_it_is_trained(two):
+    run = Restarted(typed := two.override({"parallel.context": 1}), 4)
+    run.go_on(typed.override({"phases": [{"start": 5, "set": EXTENSION}]}), 8)
+    assert (run.phases(), run.prepared.recipe.restarts) == ({5: EXTENSION}, [5])
+    assert [run.prepared.about("fp32", n)["config"]["rope_theta"] for n in (4, 5)] == [10000, 300]
+    with pytest.raises(InputError, match=r"phases.0 sets model.config.rope_theta from iteration 5"):
+        run.go_on(typed.override({"phases": [{"start": 5, "set": EXTENSION | {"model.config.rope_theta": 9.0}}]}), 9)
+    run.go_on(typed, 12, accepted=True)
+    assert run.prepared.recipe.at(9).data.seq_len == 37 and run.phases()[5]["model.config.rope_theta"] == 300
+    assert run.prepared.config_at(12).to_hf()["rope_theta"] == 300
+
+
+def test_a_typed_layout_outweighs_a_phase_that_has_begun_unless_it_was_typed_all_along(two):
+    planned = two.override({"phases": [{"start": 3, "set": EXTENSION}], "parallel.context": 1})
+    run = Restarted(planned, 4)
+    run.go_on(planned, 6)
+    assert run.prepared.recipe.at(5).parallel.context == 2
+    run.go_on(planned.override({"parallel.context": 5}), 8)
+    assert (run.prepared.recipe.at(7).parallel.context, run.phases()[7]) == (5, {"parallel.context": 5})

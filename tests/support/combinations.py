@@ -38,6 +38,7 @@ SPARSE_FAMILIES = (
     {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2},
 )
 FAMILIES = (*LLAMA_FAMILIES, GEMMA_3, *NEWER_FAMILIES, *OTHER_FAMILIES, *SPARSE_FAMILIES)
+LONG_SAMPLES = {"layers": (2, 4), "context": (1, 2, 3, 8), "pipeline": (1, 1, 1, 2), "data": (1, 1, 2, 8)}
 FROZEN = (
     ["model.embed_tokens"],
     ["model.embed_tokens", "model.layers.[01]"],
@@ -141,7 +142,8 @@ def _draw(draw, layers, layout, families, context):
     if context:
         layout = replace(layout, context=draw.choice(context))
         settings["parallel"]["context"] = layout.context
-        settings["data.seq_len"] = layout.context * draw.choice([4096, 16384, 40000, 65536])
+        has_flash = gpu.capability >= 8 and precision != "fp32"  # without it, a trace's time grows with the square
+        settings["data.seq_len"] = layout.context * draw.choice([4096, 16384, 40000, 65536]) if has_flash else 8192
         settings["memory"]["offload_activations"] = sometimes(0.5)
         settings["batch"] = {"global_size": layout.data * draw.randint(1, 2), "micro_size": 1}
     recipe = Recipe.load("llama2-13b", settings)

@@ -41,6 +41,7 @@ _WITH_EXPERTS = {
     "parallel": {"data": 2, "expert": 2},
     "moe": {"balance": "global", "balance_weight": 0.01},
 }
+_EXTENSION = {11: {"parallel.context": 3, "memory.offload_activations": True, "model.config.rope_theta": 300.0}}
 
 
 def rate(values, iteration):
@@ -158,8 +159,10 @@ class User:
         self.draw, self.folder, self.rows, self.said, self.tally = random.Random(seed), folder, rows, [], Counter()
         planned = self.draw.choice(PLANS)
         self.file = folder / "recipe.yaml"
-        recipe = recipe_of(corpus, planned).override(_WITH_EXPERTS if seed % 3 == 2 else {})
+        recipe = recipe_of(corpus, planned | (_EXTENSION if seed % 4 == 1 else {}))
+        recipe = recipe.override(_WITH_EXPERTS if seed % 3 == 2 else {})
         self.file.write_text(json.dumps(recipe.model_dump(mode="json", exclude_defaults=True)))
+        self.is_extended = seed % 4 == 1
         meant = Meant(planned, [])
         meant.values = [{key: meant.in_the_file(key, n) for key in IN_THE_FILE} for n in range(HORIZON + 1)]
         self.runs, self.names = [Folder(folder / "run0", meant, {KEEP: KEPT_EVERY})], iter(range(1, 99))
@@ -255,6 +258,9 @@ class User:
                 prepared = recorder.prepared
                 got = course_of(prepared, done + 1, prepared.data.iterations)
                 assert got == expected, "it trains something else"
+                for n in range(done + 1, prepared.data.iterations + 1):
+                    now = prepared.recipe.at(n).parallel.context, prepared.config_at(n).to_hf()["rope_theta"]
+                    assert now == ((3, 300) if self.is_extended and n >= 11 else (1, 10000)), "it lost its extension"
                 rows = Samples(prepared.data.plan, prepared.data.root).train(got[0][1]).input_ids.tolist()
                 assert rows == self.rows(meant.seed)[got[0][1].start : got[0][1].stop], "it reads other samples"
                 run.meant, run.typed = meant, typed if from_the_file else run.typed | typed

@@ -39,12 +39,37 @@ def test_every_planned_layout_is_a_valid_recipe_that_fits_and_the_fastest_comes_
     for each in layouts:
         parallel = recipe.override(each["overrides"]).parallel
         check_layout(parallel, model_config(recipe.model))
-        assert each["devices"] == parallel.tensor * parallel.pipeline * parallel.data <= 8 * nodes
+        assert each["devices"] == Layout.of(parallel, parallel.data).world_size <= 8 * nodes
         *parts, total = each["memory_bytes"].values()
         assert sum(parts) == total < 80 * 2**30
         assert each["seconds_to_finish"] == 1000 * each["seconds"]["total"]
     assert sorted(layouts, key=lambda each: each["seconds"]["total"]) == layouts
     assert 0.3 < layouts[0]["mfu"] < 0.7
+
+
+LONG = Recipe.load("llama3.1-8b-128k", {"model.preset": "llama3.1-8b"})
+
+
+def test_the_longest_sample_fits_and_a_longer_one_or_less_host_memory_does_not():
+    found = tool.plan(LONG, "H100", 1, 1, None, host_memory_gib=512, longest=True)
+    best, length = found["layouts"][0], found["longest"]
+    assert (length > 600 << 10, LONG.override(best["overrides"]).data.seq_len) == (True, length)
+    assert best["host_bytes"]["activations"] == 32 * length * 4096 * 2
+    assert f"{length:,} tokens" in layouts_text(found, 1)
+    with pytest.raises(InputError, match="no layout fits"):
+        tool.plan(LONG.override({"data.seq_len": int(1.02 * length)}), "H100", 1, 1, None, host_memory_gib=512)
+    assert tool.plan(LONG, "H100", 1, 1, None, host_memory_gib=200, longest=True)["longest"] < length / 2
+
+
+def test_a_phase_with_a_layout_of_its_own_is_planned_by_itself():
+    phase = {"start": 401, "set": {"data.seq_len": 1 << 22, "batch.global_size": 1, "parallel.context": 8}}
+    recipe = LONG.override({"data.seq_len": 8192, "parallel": {"data": 1}, "phases": [phase]})
+    found = tool.plan(recipe, "H100", 4, 8, None)
+    (later,) = found["later"]
+    planned = recipe.override([*found["layouts"][0]["overrides"], *later["layouts"][0]["overrides"]])
+    assert planned.at(400).parallel.context == 1 < planned.at(401).parallel.context
+    assert later["layouts"][0]["seconds_to_finish"] == 100 * later["layouts"][0]["seconds"]["total"]
+    assert "phases.0.set.parallel.context=" in layouts_text(found, 1).splitlines()[-1]
 
 
 def test_a_model_that_cannot_fit_says_how_far_it_is():

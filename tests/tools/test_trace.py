@@ -11,6 +11,7 @@ import pytest
 from benchmarks.gpu_rehearsal.recipes import gpu_recipes
 from packtrain import Recipe
 from packtrain.layout.gpus import named_gpu
+from packtrain.layout.host_memory import host_memory
 from packtrain.layout.memory import needed_memory
 from packtrain.layout.ranks import Layout
 from packtrain.model.files import model_config
@@ -23,6 +24,7 @@ from packtrain.tools.plan.trace.matching import Call, first_mismatch
 from tests.support.combinations import (
     GEMMA_3,
     LLAMA_FAMILIES,
+    LONG_SAMPLES,
     NEWER_FAMILIES,
     OTHER_FAMILIES,
     SPARSE_FAMILIES,
@@ -103,6 +105,26 @@ def test_routing_makes_the_host_wait_once_a_layer_and_micro_batch_and_only_where
     )
     assert (recipe.memory.recompute, trace["host_waits"], trace["problems"]) == ("full", 1 + waits, [])
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
+
+
+@pytest.mark.parametrize("seed", [4, *(pytest.param(n, marks=pytest.mark.soak) for n in range(5, 20))])
+def test_a_random_combination_with_long_samples_is_estimated_within_five_percent(bare, seed):
+    drawn = combination(seed, **LONG_SAMPLES)
+    trace = drawn.trace(bare.server)
+    assert (waits_beside_the_experts(trace), trace["problems"]) == (1, []), drawn
+    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
+
+
+def test_tiles_with_offload_wait_once_race_nowhere_and_pin_what_plan_says(bare):
+    settings = {"model.preset": "llama3.2-1b", "model.config.num_hidden_layers": 3, "data.seq_len": 70_001}
+    settings |= {"parallel": {"context": 2, "zero": 2}, "memory.offload_activations": True, "batch.global_size": 1}
+    recipe = Recipe.load("llama3.1-8b-128k", settings)
+    config, layout = trained_config(recipe), Layout(context=2)
+    trace = tracing.trace(recipe, config, layout, 1, "bf16", named_gpu("H100"), bare.server, 0, every_rank=True)
+    assert (trace["host_waits"], trace["problems"]) == (1, [])
+    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
+    host = host_memory(recipe, config, layout, 2, 1, 2)
+    assert trace["pinned_host_bytes"] == pytest.approx((host.activations + host.snapshots) / 2, rel=0.01)
 
 
 def test_gemma_3_is_estimated_within_five_percent(bare):

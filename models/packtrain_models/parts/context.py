@@ -14,7 +14,7 @@ def keys_for_a_query(on: Setting, window: int | None) -> tuple[float, float]:
         stretches = 1 if on.context == 1 else 2 * on.context
         return min(1 + window * stretches / min(span, length), max(on.context, 2)), 0
     far = min(max(on.device.keys_at_once // span, 1) * span, length - span) if length > span else 0
-    return on.context, far * on.context / span
+    return on.context + 0.5 * (on.context > 1), far * on.context / span
 
 
 def in_parts_of_the_keys(
@@ -32,7 +32,7 @@ def in_parts_of_the_keys(
     narrowed = not is_plain or on.width < 4  # whether the results are further tensors
     forward = kv * near * travels + max(kv * near * travels, q * (summing + narrowed) + 2 * rectangle)
     backward = kv * near * travels + (q + kv * near) * (summing + narrowed) + 2 * rectangle
-    backward = max(backward, q + kv * near * (2 + travels))
+    backward = max(backward, q + kv * (2 * near + wide * (on.tiles == 1)))
     if far:
         forward = max(forward, q * (1 + 2 * wide) + 3 * kv * far * travels + rectangle)
         backward = max(backward, q * (1 + wide) + kv * far * (2 + 5 * travels + summing) + 2 * rectangle)

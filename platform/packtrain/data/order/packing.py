@@ -24,6 +24,7 @@ from packtrain.errors import InputError
 
 _POOL = 512  # conversations that a sample is filled from
 _LONG_SAMPLE = 1 << 18
+_LOOKAHEAD = 32
 Laid = tuple[np.ndarray, np.ndarray]  # entries, and where each starts
 
 
@@ -127,6 +128,8 @@ def fill(lengths: list[int], room: int) -> list[int]:
     if sum(lengths) <= room:
         return list(range(len(lengths)))
     room -= lengths[0]
+    if room >= _LONG_SAMPLE and (exactly := _fill_by_leaving_out(lengths, room)):
+        return exactly
     mask = (2 << room) - 1
     # Bit n of element i: some of lengths[1 : i + 1] sum to n. In a very long sample only every so many are kept, and
     # the others are worked out again on the way back.
@@ -154,6 +157,34 @@ def fill(lengths: list[int], room: int) -> list[int]:
     return [0, *reversed(chosen)]
 
 
+def _fill_by_leaving_out(lengths: list[int], room: int) -> list[int] | None:
+    """As `fill`, with the room that the first leaves, if the few lengths past that room allow an exact fit.
+
+    It looks for those to leave out, whose sum is far smaller than the room.
+    """
+    ends = np.cumsum([0, *lengths[1:]])
+    count = min(int(np.searchsorted(ends, room)) + _LOOKAHEAD, len(lengths) - 1)
+    excess = int(ends[count]) - room
+    if excess * count > 4 * _LOOKAHEAD * room:  # the bits that it would keep
+        return None
+    mask = (2 << excess) - 1
+    sums = [1]  # bit n of element i: some of lengths[1 : i + 1] sum to n
+
+    def can_make(total: int, last: int) -> bool:
+        return bool(ends[last] >= total and sums[last] >> int(ends[last] - total) & 1)
+
+    while not can_make(room, len(sums) - 1):
+        if len(sums) > count:
+            return None
+        sums.append((sums[-1] | sums[-1] << lengths[len(sums)]) & mask)
+    chosen = []
+    for index in range(len(sums) - 1, 0, -1):
+        if not can_make(room, index - 1):
+            chosen.append(index)
+            room -= lengths[index]
+    return [0, *reversed(chosen)]
+
+
 def _whole(blocks: Iterable[np.ndarray], seq_len: int) -> Iterator[Laid]:
     waiting = (entry for block in blocks for entry in block)
     pool: list[Any] = []
@@ -167,5 +198,6 @@ def _whole(blocks: Iterable[np.ndarray], seq_len: int) -> Iterator[Laid]:
         chosen = fill(lengths, seq_len)
         entries = np.array([pool[index] for index in chosen], pool[0].dtype)
         yield entries, sample * seq_len + entries["length"].cumsum(dtype=np.int64) - entries["length"]
-        for index in reversed(chosen):
-            del pool[index], lengths[index]
+        passed_over = sorted(set(range(chosen[-1])).difference(chosen))
+        for each in (pool, lengths):
+            each[: chosen[-1] + 1] = [each[index] for index in passed_over]

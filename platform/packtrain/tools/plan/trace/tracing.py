@@ -82,7 +82,10 @@ def _one_of_each_kind(config: ModelConfig, layout: Layout, global_size: int) -> 
     """Every stage, each share of the attention heads, and both shares of a batch that does not divide evenly."""
     replicas = (0, layout.data - 1) if global_size % layout.data else (0,)
     places = itertools.product(replicas, range(layout.pipeline), unlike_tensor_ranks(config, layout.tensor))
-    return [layout.rank(data=replica, pipeline=stage, tensor=index) for replica, stage, index in places]
+    context = min(layout.context - 1, 1)  # of a sample that is one document, this rank gets the most keys
+    return [
+        layout.rank(data=replica, pipeline=stage, tensor=index, context=context) for replica, stage, index in places
+    ]
 
 
 def _trace_rank(address: str, launch: Launch, rank: int, gpu: Gpu | None) -> dict[str, Any]:
