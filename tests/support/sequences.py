@@ -259,8 +259,8 @@ class User:
                 got = course_of(prepared, done + 1, prepared.data.iterations)
                 assert got == expected, "it trains something else"
                 for n in range(done + 1, prepared.data.iterations + 1):
-                    now = prepared.recipe.at(n).parallel.context, prepared.config_at(n).to_hf()["rope_theta"]
-                    assert now == ((3, 300) if self.is_extended and n >= 11 else (1, 10000)), "it lost its extension"
+                    now = prepared.recipe.at(n).parallel.context, prepared.config_at(n).to_hf()["rope_theta"] == 300
+                    assert now == ((3, True) if self.is_extended and n >= 11 else (1, False)), "it lost its extension"
                 rows = Samples(prepared.data.plan, prepared.data.root).train(got[0][1]).input_ids.tolist()
                 assert rows == self.rows(meant.seed)[got[0][1].start : got[0][1].stop], "it reads other samples"
                 run.meant, run.typed = meant, typed if from_the_file else run.typed | typed

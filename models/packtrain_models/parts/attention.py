@@ -151,7 +151,7 @@ class Attention(Sublayer):
         if in_parts:
             in_forward, in_backward = in_parts_of_the_keys(on, q, kv, len(heads.queries), self.window, kernel)
             forward = max(forward, projected + q + kv + in_forward)
-            backward = q + in_backward
+            backward = max(backward, q + in_backward - gathered)
         return SublayerActivations(
             output_has_gradient=has_backward or out.trains,
             saved=saved,

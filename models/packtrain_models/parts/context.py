@@ -6,22 +6,22 @@ from packtrain_models.devices.sizes import CUDA, AttentionKernel
 from packtrain_models.family import Setting
 
 
-def keys_for_a_query(on: Setting, window: int | None) -> tuple[float, float]:
-    """For each of a tile's queries on one rank: the keys that come with the tile, and those in one further round."""
+def keys_for_a_query(on: Setting, window: int | None) -> tuple[float, float, float]:
+    """For each of a tile's queries on one rank: the keys that come with the tile, in one round, and in all others."""
     length = on.seq_len // (2 if on.pairs else 1)
     span = on.seq_len / (on.device.tiles(on.seq_len, on.context) if on.tiles > 1 else 1)
     if window and window < length:
         stretches = 1 if on.context == 1 else 2 * on.context
-        return min(1 + window * stretches / min(span, length), max(on.context, 2)), 0
+        return min(1 + window * stretches / min(span, length), max(on.context, 2)), 0, 0
     far = min(max(on.device.keys_at_once // span, 1) * span, length - span) if length > span else 0
-    return on.context + 0.5 * (on.context > 1), far * on.context / span
+    return on.context + 0.5 * (on.context > 1), far * on.context / span, max(length - span - far, 0) * on.context / span
 
 
 def in_parts_of_the_keys(
     on: Setting, q: float, kv: float, heads: int, window: int | None, kernel: AttentionKernel
 ) -> tuple[float, float]:
     """For each query, the most bytes that it makes in the forward and in the backward pass. `q` and `kv` are bytes."""
-    near, far = keys_for_a_query(on, window)
+    near, far, further = keys_for_a_query(on, window)
     travels = on.context > 1
     wide = 4 / on.width
     is_plain = not kernel.takes_packed_documents  # it then sums in fp32 as it goes
@@ -34,6 +34,8 @@ def in_parts_of_the_keys(
     backward = kv * near * travels + (q + kv * near) * (summing + narrowed) + 2 * rectangle
     backward = max(backward, q + kv * (2 * near + wide * (on.tiles == 1)))
     if far:
-        forward = max(forward, q * (1 + 2 * wide) + 3 * kv * far * travels + rectangle)
-        backward = max(backward, q * (1 + wide) + kv * far * (2 + 5 * travels + summing) + 2 * rectangle)
+        forward = max(forward, q * (1 + 2 * wide) + kv * (far + max(far, 2 * min(further, far))) * travels + rectangle)
+        # The next round is on its way here, and the gradients of the one before are on their way back.
+        in_transit = (far + 2 * min(further, 2 * far)) * travels
+        backward = max(backward, q * (1 + wide) + kv * (far * (2 + summing) + in_transit) + 2 * rectangle)
     return forward, backward
