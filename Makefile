@@ -12,7 +12,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,wandb,mlflow]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,nf4,wandb,mlflow]'
 	touch $@
 
 demo: install

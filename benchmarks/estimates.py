@@ -1,6 +1,6 @@
 """The memory estimate beside the trace, on seeded random combinations of every feature that bears on memory.
 
-    python -m benchmarks.estimates [--first-seed 3000] [--count 200] [--families llama|newer|sparse|long|transformers]
+    python -m benchmarks.estimates [--first-seed 3000] [--count 200] [--families llama|newer|sparse|long|nf4|transformers]
 
 It fails if an estimate is over 5% off, if the host waits for the device more than once in an iteration, or if the
 collectives or the streams show a problem. The models have real widths and 4 to 8 layers, so that what comes and goes
@@ -18,6 +18,7 @@ from packtrain.layout.memory import ESTIMATE_ERROR
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import allowed_threads
 from tests.support.combinations import (
+    FOUR_BITS,
     GEMMA_3,
     LLAMA_FAMILIES,
     LONG_SAMPLES,
@@ -32,6 +33,7 @@ DRAWN_FROM = {
     "llama": {"families": LLAMA_FAMILIES},
     "newer": {"families": (GEMMA_3, *NEWER_FAMILIES)},
     "sparse": {"families": SPARSE_FAMILIES, "layers": (2, 4)},
+    "nf4": FOUR_BITS,
     "long": LONG_SAMPLES,
     "transformers": {"families": OTHER_FAMILIES, "tensor": (1,), "pipeline": (1,)},
 }

@@ -2,13 +2,18 @@
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from packtrain.model.files import model_config
 from tests.support.reference import documents
 
 
 def load_model(recipe, device, dtype):
+    if recipe.model.quantize:
+        settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+        return AutoModelForCausalLM.from_pretrained(
+            recipe.model.source, dtype=dtype, quantization_config=settings, device_map=device
+        )
     if recipe.model.source:
         return AutoModelForCausalLM.from_pretrained(recipe.model.source, dtype=dtype).to(device)
     with torch.device(device):

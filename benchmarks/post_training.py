@@ -1,11 +1,12 @@
 """LoRA beside Transformers + PEFT, and DPO beside TRL, on SmolLM2-135M's shape: one process each, on the same 2 cores.
 
-    python -m benchmarks.post_training [lora] [dpo] [--settings SETTING...]
+    python -m benchmarks.post_training [lora] [qlora] [qlora-bf16] [dpo] [--settings SETTING...]
 
 Each of a baseline's settings takes its turns beside Packtrain, and the losses must agree. For PEFT a setting is
 `packed,ROWS` or `documents,COUNT`, padded after sorting by length. For TRL it is the pairs in a micro-batch, then
 `resident` or `precomputed` for the reference model, and `checkpointing` if it is to recompute its layers. Packtrain
-then recomputes them too, in a race of its own. Both sides use torch's products, unless PACKTRAIN_MATMUL=auto is set.
+then recomputes them too, in a race of its own. `qlora` has four-bit weights on both sides, and `qlora-bf16` sets those
+beside Packtrain's own LoRA in bf16. Both sides use torch's products, unless PACKTRAIN_MATMUL=auto is set.
 """
 
 import argparse
@@ -21,13 +22,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.post_training_recipes import dpo_recipe, lora_recipe
-from benchmarks.turns import TURN_SECONDS, Contender, packtrain_train, race, spread
+from benchmarks.turns import TURN_SECONDS, Contender, bare_ranks, packtrain_train, race, spread
 from packtrain.runs.records.journal import read_lines
 from packtrain.storage.location import Location
 from packtrain_models.families.presets import PRESETS
 
 SETTINGS = {
     "lora": ["packed,1", "documents,1", "documents,4"],
+    "qlora": ["packed,1", "documents,1"],
+    "qlora-bf16": ["16 bits"],
     "dpo": [
         "1,resident",
         "1,precomputed",
@@ -45,8 +48,21 @@ def baseline(kind, setting, recipe, scratch):
         return contender.start("-m", "benchmarks.post_training_baselines", kind, setting, path, stdout=out)
 
 
-def lora(scratch, model, settings):
-    recipe = lora_recipe(scratch, model, 1024, 2, 100)
+def qlora(scratch, model, settings):
+    return lora(scratch, model | {"quantize": "nf4"}, settings, global_size=1)
+
+
+def qlora_in_bf16(scratch, model, settings):
+    recipe = lora_recipe(scratch, model, 1024, 1, 100).override({"train.precision": "bf16"})
+    with (
+        bare_ranks("ours", recipe.override({"model.quantize": "nf4"}), scratch) as ours,
+        bare_ranks(settings[0], recipe, scratch) as wide,
+    ):
+        return [ours, wide], race([ours, wide], 1, 3)
+
+
+def lora(scratch, model, settings, global_size=2):
+    recipe = lora_recipe(scratch, model, 1024, global_size, 100)
     with contextlib.ExitStack() as stack:
         everyone = [stack.enter_context(packtrain_train("ours", recipe, scratch))]
         everyone += [stack.enter_context(baseline("peft", setting, recipe, scratch)) for setting in settings]
@@ -122,7 +138,9 @@ def main():
             for _, alike in itertools.groupby(options.settings or SETTINGS[name], lambda each: "checkpointing" in each)
         ]
         for name, settings in races:
-            (ours, *others), rates = {"lora": lora, "dpo": dpo}[name](scratch, model, settings)
+            (ours, *others), rates = {"lora": lora, "qlora": qlora, "qlora-bf16": qlora_in_bf16, "dpo": dpo}[name](
+                scratch, model, settings
+            )
             digits, memory = 3 * (name == "dpo"), ours.records()[-1]["peak_memory_bytes"]
             for other in others:
                 ratio = statistics.median(rates["ours"]) / statistics.median(rates[other.name])

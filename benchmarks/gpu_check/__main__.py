@@ -33,6 +33,7 @@ CHECKS = {
     "packed": 300,
     "resume": 150,
     "lora": 360,
+    "qlora": 360,
     "parallel": 300,
     "exact": 150,
     "dpo": 360,

@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "gpu-bundle"
-PACKAGES = ("deepspeed", "greenlet", "hjson", "pydantic")
+PACKAGES = ("bitsandbytes", "deepspeed", "greenlet", "hjson", "pydantic")
 
 
 def gather(python_version):

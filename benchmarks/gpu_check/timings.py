@@ -13,6 +13,7 @@ from benchmarks.gpu_check.bench import SMALL, relative
 from packtrain.data.order.samples import Samples
 from packtrain.data.prepare import prepare_data
 from packtrain.node.messages import Scored
+from packtrain_models.families.presets import PRESETS
 
 H100_TARGETS = {"against_transformers": 1.3, "mfu": 0.5}
 NEMO_TOKENS_PER_S = 12_473  # what NeMo Automodel reports for Llama 3 8B with LoRA on one H100
@@ -135,6 +136,33 @@ def lora(bench):
         bench.store(peft_tokens_per_s=rates, against_peft=bench.found["tokens_per_s"] / max(rates.values()))
         _free_the_baseline(bench)
     _require_on_an_h100(bench, {"against_peft": 1.3, "tokens_per_s": NEMO_TOKENS_PER_S}, {"memory_against_peft": 0.8})
+
+
+def qlora(bench):
+    """Llama 3.2 1B's shape in four bits, beside our own LoRA in bf16, and beside PEFT over bitsandbytes."""
+    if _lacks(bench, "bitsandbytes"):
+        return
+    from tests.support.reference import make_model
+
+    recipe = _post_training(bench, post_training_recipes.lora_recipe, "llama3.2-1b")
+    folder = make_model(bench.scratch / "qlora", SMALL if bench.shrunk else PRESETS["llama3.2-1b"])
+    recipe = recipe.override({"model": {"source": folder, "tokenizer": "bytes"}})
+    wide = _middle(first_records(bench, recipe, _WARM_UP + 1 + _TIMED))
+    records = first_records(bench, recipe := recipe.override({"model.quantize": "nf4"}), _WARM_UP + 1 + _TIMED)
+    bench.store(**_middle(records), against_bf16=_middle(records)["tokens_per_s"] / wide["tokens_per_s"])
+    if _lacks(bench, "peft", "accelerate"):
+        return
+    from benchmarks.post_training_baselines import peft_iterations
+
+    theirs = list(peft_iterations(recipe, "packed,1", bench.device))
+    rate = statistics.median(1000 * each["tokens"] / each["iteration_ms"] for each in theirs[_WARM_UP:])
+    bench.store(
+        against_peft=bench.found["tokens_per_s"] / rate,
+        memory_against_peft=records[_WARM_UP - 1]["peak_memory_bytes"] / theirs[-1]["peak_memory_bytes"],
+        loss_error=relative([records[0]["loss"]], [theirs[0]["loss"]]),
+    )
+    assert bench.found["loss_error"] < 5e-3, "the first loss is not that of Transformers' four-bit model"
+    _require_on_an_h100(bench, {"against_peft": 1.2, "against_bf16": 0.85}, {"memory_against_peft": 0.75})
 
 
 def dpo(bench):

@@ -9,16 +9,17 @@ from packtrain.model.trained import trained_config
 from packtrain.recipe.paths import shipped_recipes
 from packtrain.tools.plan.command import trace_recipe
 from packtrain.tools.plan.speed_model import Hardware
+from packtrain_models.families.presets import PRESETS
 from tests.support.combinations import waits_beside_the_experts
-
-_STAND_INS = {"llama3": "llama3-8b", "llama3.1": "llama3.1-8b", "qwen3": "qwen3-30b-a3b"}
 
 
 def gpu_recipes():
     """By name. A preset stands in for a model of the hub."""
     recipes = {name: recipe for name in shipped_recipes() if (recipe := Recipe.load(name)).train.device != "cpu"}
     return {
-        name: recipe.override({"model.preset": _STAND_INS[name.partition("-")[0]]}) if recipe.model.source else recipe
+        name: recipe.override({"model.preset": next(filter(name.startswith, PRESETS))})
+        if recipe.model.source
+        else recipe
         for name, recipe in recipes.items()
     }
 

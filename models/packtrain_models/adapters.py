@@ -1,65 +1,118 @@
-"""LoRA and frozen weights, as changes to a model's parameter table. Imports no torch."""
+"""LoRA, frozen weights and four-bit weights, as changes to a model's parameter table. Imports no torch."""
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import fnmatch
 import functools
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.parameters import TensorSpec, lora_names, new_rows_name
-from packtrain_models.placement import WHOLE_FOR_VOCABULARY, WHOLE_WITHIN_LAYERS, by_expert
+from packtrain_models.parameters import TensorSpec, embedding_lora_names, lora_names, new_rows_name
+from packtrain_models.placement import WHOLE_FOR_VOCABULARY, WHOLE_WITHIN_LAYERS, by_expert, cut_along
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")  # LLaMA's
+ALL_LINEAR = ("all", "all-linear")
 
 
 def kind_of(module: str) -> str:
     return module.rpartition(".")[2]
 
 
-def projections(config: ModelConfig, kinds: Collection[str] = ()) -> list[str]:
-    """The Hugging Face names of the linear layers in the model's blocks: those of these kinds, or all."""
-    modules = config.architecture.projections
-    known = list(dict.fromkeys(map(kind_of, modules)))
-    halves = {"gate_proj", "up_proj"}
-    if halves <= set(kinds) and any(
-        module.endswith(".gate_up_proj") and is_of_experts(config, module) for module in modules
-    ):
-        kinds = [*(kind for kind in kinds if kind in known or kind not in halves), "gate_up_proj"]
-    if unknown := [kind for kind in kinds if kind not in known]:
-        raise ModelError(f"targets has {unknown[0]}, but this model's linear layers are {', '.join(known)}")
-    return [module for module in modules if not kinds or kind_of(module) in kinds]
+def vocabulary_modules(config: ModelConfig) -> tuple[str, str]:
+    """The embeddings' and the output layer's. Each can have LoRA of its own, even where they share one table."""
+    return config.embedding.removesuffix(".weight"), config.architecture.output.removesuffix(".weight")
+
+
+def pair_names(config: ModelConfig, module: str) -> tuple[str, str]:
+    return (embedding_lora_names if module == vocabulary_modules(config)[0] else lora_names)(module)
+
+
+def ends_with(module: str, ending: str) -> bool:
+    return f".{module}".endswith(f".{ending}")
+
+
+def projections(config: ModelConfig, targets: Collection[str] = ()) -> list[str]:
+    """The Hugging Face names of the modules that these targets mean; without any, the linear layers in the blocks.
+
+    As in PEFT, a target is the ending of a name, or else a regular expression for a whole one.
+    """
+    in_blocks = list(config.architecture.projections)
+    modules = [*in_blocks, *vocabulary_modules(config)]
+    stacks = [module for module in in_blocks if module.endswith(".gate_up_proj") and is_of_experts(config, module)]
+    halves = {"gate_proj", "up_proj"} if stacks and {"gate_proj", "up_proj"} <= set(targets) else set()
+    chosen = set(stacks if halves else ())
+    for target in targets or ALL_LINEAR[:1]:
+        found = in_blocks if target in ALL_LINEAR else [each for each in modules if ends_with(each, target)]
+        with contextlib.suppress(re.error):
+            found = found or [each for each in modules if re.fullmatch(target, each)]
+        if not found and target not in halves:
+            known = ", ".join(dict.fromkeys(map(kind_of, modules)))
+            raise ModelError(f"targets has {target}, but this model's linear layers are {known}")
+        chosen.update(found)
+    return [module for module in modules if module in chosen]
 
 
 def adapted_projections(config: ModelConfig) -> list[str]:
-    return [module for module in projections(config) if lora_names(module)[0] in config.parameters]
+    modules = *config.architecture.projections, *vocabulary_modules(config)
+    return [module for module in modules if pair_names(config, module)[0] in config.parameters]
+
+
+def tensors_of_modules(config: ModelConfig, endings: Sequence[str]) -> list[str]:
+    """Those within the modules whose names end so. Both modules of a tied table have that one."""
+    names = {name: name for name in config.base_parameters} | {config.architecture.output: config.output}
+    tensors = []
+    for ending in endings:
+        found = [tensor for name, tensor in names.items() if f".{ending}." in f".{name}"]
+        if not found:
+            near = difflib.get_close_matches(ending, {kind_of(name.rpartition(".")[0]) for name in names}, 3, cutoff=0)
+            raise ModelError(f"modules_to_save has {ending}, which is no module; the nearest are {', '.join(near)}")
+        tensors += [name for name in found if not config.base_parameters[name].buffer]
+    return list(dict.fromkeys(tensors))
 
 
 def is_of_experts(config: ModelConfig, module: str) -> bool:
     return module in config.base_parameters
 
 
+def weight_name(config: ModelConfig, module: str) -> str:
+    if module == vocabulary_modules(config)[1]:
+        return config.output
+    return module if is_of_experts(config, module) else f"{module}.weight"
+
+
 def weight_of(config: ModelConfig, module: str) -> TensorSpec:
-    return config.parameters[module if is_of_experts(config, module) else f"{module}.weight"]
+    return config.parameters[weight_name(config, module)]
+
+
+def is_transposed(config: ModelConfig, module: str) -> bool:
+    """Whether its weight is stored as [inputs, outputs]."""
+    return config.architecture.projections.get(module, module == vocabulary_modules(config)[0])
 
 
 def projection_shape(config: ModelConfig, module: str) -> tuple[int, int]:
     """Its outputs and its inputs."""
     rows, columns = weight_of(config, module).shape[-2:]
-    return (columns, rows) if config.architecture.projections[module] else (rows, columns)
+    return (columns, rows) if is_transposed(config, module) else (rows, columns)
 
 
-def with_lora(config: ModelConfig, modules: Sequence[str], rank: int, scale: float) -> ModelConfig:
-    """The model's own tensors frozen, and a pair of matrices for each of these projections.
+def with_lora(
+    config: ModelConfig, modules: Sequence[str], rank: int, scale: float, in_full: Collection[str] = ()
+) -> ModelConfig:
+    """The model's own tensors frozen but for those that train `in_full`, and a pair of matrices for each module.
 
     The matrix on the side that tensor parallelism splits is split alike. Every rank holds the other whole.
     Each expert has a pair of its own.
     """
-    table = {name: config.parameters[name].frozen() for name in config.base_parameters}
+    table = {name: config.parameters[name].frozen() for name in config.base_parameters if name not in in_full}
     for module in modules:
+        if module in vocabulary_modules(config):
+            table |= _vocabulary_pair(config, module, rank)
+            continue
         weight = weight_of(config, module)
         outputs, inputs = projection_shape(config, module)
         experts = weight.shape[:-2]
@@ -72,6 +125,23 @@ def with_lora(config: ModelConfig, modules: Sequence[str], rank: int, scale: flo
         table[name_a] = alike((*experts, rank, inputs), placement_a, initial="uniform")
         table[name_b] = alike((*experts, outputs, rank), placement_b, initial="zeros")
     return replace(config.with_changes(table), lora_scale=scale)
+
+
+def _vocabulary_pair(config: ModelConfig, module: str, rank: int) -> dict[str, TensorSpec]:
+    """They start as in PEFT, where the embeddings' A is zero and their B is drawn with a spread of 1."""
+    if module == vocabulary_modules(config)[0]:
+        a = TensorSpec((rank, config.vocab_size), cut_along(1), "input", "zeros")
+        b = TensorSpec((weight_of(config, module).shape[1], rank), WHOLE_WITHIN_LAYERS, "input", spread=1.0)
+    else:
+        a = TensorSpec((rank, weight_of(config, module).shape[1]), WHOLE_WITHIN_LAYERS, initial="uniform")
+        b = TensorSpec((config.vocab_size, rank), cut_along(0), initial="zeros")
+    return dict(zip(pair_names(config, module), (a, b), strict=True))
+
+
+def with_four_bits(config: ModelConfig, modules: Iterable[str]) -> ModelConfig:
+    """Of these projections, those whose matrices are frozen."""
+    specs = {name: config.parameters[name] for name in (weight_name(config, module) for module in modules)}
+    return config.with_changes({name: replace(spec, quantized=True) for name, spec in specs.items() if not spec.trains})
 
 
 def with_frozen(config: ModelConfig, globs: Sequence[str]) -> ModelConfig:

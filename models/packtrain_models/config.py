@@ -103,6 +103,14 @@ class ModelConfig:
     def routers(self) -> Sequence[Router]:
         return self.architecture.routers
 
+    @functools.cached_property
+    def is_quantized(self) -> bool:
+        return any(spec.quantized for spec in self.parameters.values())
+
+    def without_quantization(self) -> ModelConfig:
+        quantized = ((name, spec) for name, spec in self.parameters.items() if spec.quantized)
+        return self.with_changes({name: replace(spec, quantized=False) for name, spec in quantized})
+
     def with_new_tokens(self, ids: tuple[int, ...]) -> ModelConfig:
         """The embeddings grow, unless they have spare rows for these tokens."""
         if not ids:
@@ -151,7 +159,7 @@ class ModelConfig:
         """The elements of its own matrices that a replica holds, where this many share the experts."""
         place = {"expert": Position(expert, 0)}
         return max(
-            sum(self.base_parameters[name].size_at(place) for names in layer.matrices() for name in names)
+            sum(self.parameters[name].elements_at(place) for names in layer.matrices() for name in names)
             for layer in self.architecture.layers
         )
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from packtrain_models.four_bit import BYTES_FOR_A_VALUE
 from packtrain_models.placement import WHOLE, Place, Placement
 
 Shape = tuple[int, ...]
@@ -22,6 +23,10 @@ def lora_names(module: str) -> tuple[str, str]:
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
+def embedding_lora_names(module: str) -> tuple[str, str]:
+    return f"{module}.lora_embedding_A", f"{module}.lora_embedding_B"
+
+
 def new_rows_name(table: str) -> str:
     """PEFT's name for the rows of new tokens, which train apart from a frozen table over the vocabulary."""
     return table.removesuffix(".weight") + _NEW_ROWS
@@ -29,7 +34,7 @@ def new_rows_name(table: str) -> str:
 
 def is_adapter(name: str) -> bool:
     """Whether it is a tensor that an export merges into the model's own."""
-    return name.endswith((*lora_names(""), _NEW_ROWS))
+    return name.endswith((*lora_names(""), *embedding_lora_names(""), _NEW_ROWS))
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class TensorSpec:
     spread: float | None = None  # its standard deviation or its bound at the start, if that is not the usual one
     used_share: float = 1.0  # of its elements, those that multiply one token: for experts, the share that is chosen
     buffer: str | None = None  # a buffer's type in safetensors, which it keeps in every export. It never trains.
+    quantized: bool = False  # it is frozen, and a rank keeps it in NF4
 
     @property
     def used_size(self) -> int:
@@ -66,9 +72,9 @@ class TensorSpec:
         return ("weight", *self.slots) if self.trains or self.buffer else ()
 
     @property
-    def training(self) -> tuple[bool, tuple[str, ...], bool]:
+    def training(self) -> tuple[bool, tuple[str, ...], bool, bool]:
         """Tensors must agree in this to share a parameter or a bucket."""
-        return self.trains, self.slots, self.whole_slots is None
+        return self.trains, self.slots, self.whole_slots is None, self.quantized
 
     @property
     def is_over_the_vocabulary(self) -> bool:
@@ -84,6 +90,10 @@ class TensorSpec:
 
     def size_at(self, place: Place) -> int:
         return math.prod(self.shape_at(place))
+
+    def elements_at(self, place: Place) -> int:
+        """Of the rank's parameter. Those of a quantised one are bytes."""
+        return round(self.size_at(place) * (BYTES_FOR_A_VALUE if self.quantized else 1))
 
     def frozen(self) -> TensorSpec:
         return replace(self, trains=False, slots=(), whole_slots=None)

@@ -17,13 +17,18 @@ def quantization_of(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     return stated
 
 
+def is_in_four_bits(quantization: Mapping[str, Any]) -> bool:
+    return quantization.get("quant_method", "bitsandbytes") == "bitsandbytes" and bool(quantization.get("load_in_4bit"))
+
+
 def without_quantization(raw: Mapping[str, Any]) -> dict[str, Any]:
     """The config of the widened weights."""
     stated = quantization_of(raw)
-    if stated and stated.get("quant_method") not in _WIDENED and stated.get("format") != "float-quantized":
+    is_widened = stated.get("quant_method") in _WIDENED or stated.get("format") == "float-quantized"
+    if stated and not is_widened and not is_in_four_bits(stated):
         raise ModelError(
             f"quantization_config has quant_method {stated.get('quant_method')!r}, which is not implemented; use "
-            "weights that are not quantised, or are in FP8 or MXFP4"
+            "weights that are not quantised, or are in FP8, MXFP4 or bitsandbytes' four bits"
         )
     return {key: value for key, value in raw.items() if key != "quantization_config"}
 

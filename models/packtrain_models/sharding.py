@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from packtrain_models.four_bit import Blocks
 from packtrain_models.parameters import TensorSpec, is_deferrable
 from packtrain_models.placement import Place
 
@@ -97,6 +98,7 @@ class Sharding:
     spec: TensorSpec  # of the first slice's tensor; the others agree with it in how they train
     mirror: bool = False  # the last pipeline stage's copy of a tied embedding
     summed_over: tuple[str, ...] = ()  # the axes of the mesh, beside the replicas', whose ranks each have a term
+    blocks: Blocks | None = None  # where the parameter holds the slices in four bits
 
     @property
     def is_cut(self) -> bool:

@@ -35,12 +35,13 @@ def test_fine_tuning_runs_as_written_from_a_wheel(tmp_path):
         guide.run("packtrain train")
         guide.run("packtrain export")
         assert json.loads((home / "my-adapter/adapter_config.json").read_text())["r"] == 16
+        guide.run("packtrain train")
         guide.run("cat > pairs.jsonl")
         guide.run("packtrain train")
         first, *_, last = Run(home / "runs/dpo").metrics()
         assert (first["loss"], last["reward_accuracy"]) == (pytest.approx(math.log(2), rel=1e-4), 1)
         guide.run("packtrain export")
-        assert guide.run("packtrain list").count("finished") == 3
+        assert guide.run("packtrain list").count("finished") == 4
         assert guide.run("python").strip() == "An otter named Quillon keeps it."
 
 

@@ -39,6 +39,7 @@ SPARSE_FAMILIES = (
 )
 FAMILIES = (*LLAMA_FAMILIES, GEMMA_3, *NEWER_FAMILIES, *OTHER_FAMILIES, *SPARSE_FAMILIES)
 LONG_SAMPLES = {"layers": (2, 4), "context": (1, 2, 3, 8), "pipeline": (1, 1, 1, 2), "data": (1, 1, 2, 8)}
+FOUR_BITS = {"layers": (2, 4), "four_bits": True}
 FROZEN = (
     ["model.embed_tokens"],
     ["model.embed_tokens", "model.layers.[01]"],
@@ -93,18 +94,19 @@ def combination(
     data=(1, 2, 3, 8, 64),
     families=FAMILIES,
     context=(),
+    four_bits=False,
 ):
     """What Packtrain refuses is drawn again. With sizes for `context`, the samples are long."""
     draw = random.Random(seed)
     while True:
         try:
             depth = draw.randint(*layers)
-            return _draw(draw, depth, Layout(*map(draw.choice, (tensor, pipeline, data))), families, context)
+            return _draw(draw, depth, Layout(*map(draw.choice, (tensor, pipeline, data))), families, context, four_bits)
         except InputError:
             continue
 
 
-def _draw(draw, layers, layout, families, context):
+def _draw(draw, layers, layout, families, context, four_bits):
     def sometimes(share):
         return draw.random() < share
 
@@ -139,6 +141,11 @@ def _draw(draw, layers, layout, families, context):
         layout = replace(layout, expert=draw.choice([size for size in (1, 2, 3, 8) if layout.data % size == 0]))
         settings["parallel"]["expert"] = layout.expert
         settings["moe.balance"] = draw.choice(["none", "sample", "global", "bias"])
+    if four_bits:
+        settings["model.quantize"] = "nf4"
+        targets = ["all", *(each for each in ("lm_head", "embed_tokens") if sometimes(0.3))]
+        settings.setdefault("lora", {"targets": targets, "modules_to_save": ["lm_head"] * sometimes(0.2)})
+        settings["data.seq_len"] = min(settings["data.seq_len"], 4096)
     if context:
         layout = replace(layout, context=draw.choice(context))
         settings["parallel"]["context"] = layout.context

@@ -1,3 +1,4 @@
+import json
 import re
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from packtrain.model.files import model_config
 from packtrain.node.messages import Launch
 from packtrain.tools.plan import command as tool
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
+from packtrain_models.families.presets import PRESETS
 
 SEVEN = Recipe.load("llama2-7b-tp1-dp8")
 A100 = Hardware.of_gpus(named_gpu("A100-80GB"), 8, 8, "auto", None)
@@ -70,6 +72,17 @@ def test_a_phase_with_a_layout_of_its_own_is_planned_by_itself():
     assert planned.at(400).parallel.context == 1 < planned.at(401).parallel.context
     assert later["layouts"][0]["seconds_to_finish"] == 100 * later["layouts"][0]["seconds"]["total"]
     assert "phases.0.set.parallel.context=" in layouts_text(found, 1).splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("card", "remedy"),
+    [("H200 200GB", "lora=true$"), ("H100", "lora=true model.quantize=nf4$"), ("H100 50GB", "nf4 memory.offload=true")],
+)
+def test_where_nothing_fits_it_names_the_least_of_lora_four_bits_and_offload_that_would(card, remedy, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["llama3.1-70b"]))
+    recipe = SEVEN.override({"model.source": tmp_path, "parallel": {}, "data.seq_len": 2048})
+    with pytest.raises(InputError, match=remedy):
+        tool.plan(recipe, card, 1, 1, None)
 
 
 def test_a_model_that_cannot_fit_says_how_far_it_is():

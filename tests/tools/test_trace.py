@@ -22,6 +22,7 @@ from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
 from packtrain.tools.plan.trace.matching import Call, first_mismatch
 from tests.support.combinations import (
+    FOUR_BITS,
     GEMMA_3,
     LLAMA_FAMILIES,
     LONG_SAMPLES,
@@ -108,8 +109,9 @@ def test_routing_makes_the_host_wait_once_a_layer_and_micro_batch_and_only_where
 
 
 @pytest.mark.parametrize("seed", [4, *(pytest.param(n, marks=pytest.mark.soak) for n in range(5, 20))])
-def test_a_random_combination_with_long_samples_is_estimated_within_five_percent(bare, seed):
-    drawn = combination(seed, **LONG_SAMPLES)
+@pytest.mark.parametrize("kind", [LONG_SAMPLES, FOUR_BITS], ids=["long samples", "four bits"])
+def test_long_samples_and_four_bits_are_estimated_within_five_percent(bare, seed, kind):
+    drawn = combination(seed, **kind)
     trace = drawn.trace(bare.server)
     assert (waits_beside_the_experts(trace), trace["problems"]) == (1, []), drawn
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn

@@ -40,8 +40,14 @@ class ExpertRows(Protocol):
     @property
     def rows(self) -> slice: ...
 
+    @property
+    def experts(self) -> slice: ...
+
     def multiply(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Each row of `x` times its expert's matrix."""
+
+    def multiply_by_own(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """The same, given only the matrices of its `experts`."""
 
     def add_product_(self, totals: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> None:
         """To each expert's total, `alpha` times the product of its rows of `a`, transposed, and its rows of `b`."""

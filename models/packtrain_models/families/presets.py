@@ -43,6 +43,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "llama2-70b": _shape(32000, 8192, 28672, 80, 64, 8),
     "llama3-8b": _shape(128256, 4096, 14336, 32, 32, 8, rope_theta=500000.0, max_position_embeddings=8192),
     "llama3.1-8b": _shape(128256, 4096, 14336, 32, 32, 8, **_llama3(8.0)),
+    "llama3.1-70b": _shape(128256, 8192, 28672, 80, 64, 8, **_llama3(8.0)),
     "llama3.2-1b": _shape(128256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True, **_llama3(32.0)),
     "tiny-moe": _shape(257, 128, 352, 2, 4, 2) | _qwen3_moe(8, 2, 176),
     "qwen3-30b-a3b": _shape(151936, 2048, 6144, 48, 32, 4)

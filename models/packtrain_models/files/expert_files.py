@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _Stacked:
+class StackedExperts:
     """`parts` has each expert's matrices in turn, which are joined by rows."""
 
     shape: Shape
@@ -57,7 +57,9 @@ class ExpertFiles:
                 if names[0] in singles:
                     parts = _all_alike(names, singles)
                     rows, columns = parts[0].shape
-                    stacks[stacked] = _Stacked((router.experts, rows * len(parts) // router.experts, columns), parts)
+                    stacks[stacked] = StackedExperts(
+                        (router.experts, rows * len(parts) // router.experts, columns), parts
+                    )
         return {**singles, **stacks}
 
     def on_disk(self, table: ParameterTable, read: ReadRows) -> Mapping[str, Written]:

@@ -12,7 +12,15 @@ from safetensors import SafetensorError, safe_open
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.files.stored import FLOAT_TYPES, Readable, Stored, Written, as_the_text_model_sees
+from packtrain_models.files.stored import (
+    FLOAT_TYPES,
+    FOUR_BIT_STATE,
+    Readable,
+    Stored,
+    Written,
+    as_the_text_model_sees,
+    with_four_bits_joined,
+)
 from packtrain_models.published import quantization_of
 
 INDEX = "model.safetensors.index.json"
@@ -44,16 +52,21 @@ def weight_files(folder: Path) -> list[str]:
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:
     stored = {}
+    states = {}
     for path in (folder / name for name in weight_files(folder)):
         try:
             with safe_open(path, "numpy") as file:
                 for name in file.keys():  # noqa: SIM118
                     tensor = file.get_slice(name)
                     stored[name] = Stored(path, name, name, tuple(tensor.get_shape()), tensor.get_dtype())
-        except (OSError, SafetensorError) as error:
+                    if FOUR_BIT_STATE in name:
+                        states[name] = json.loads(file.get_tensor(name).tobytes())
+        except (OSError, ValueError, SafetensorError) as error:
             raise ModelError(f"{path} cannot be read ({error}); download or copy it again") from None
     described = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    return as_the_text_model_sees(stored, quantization_of(described).get("weight_block_size") or ())
+    return as_the_text_model_sees(
+        with_four_bits_joined(stored, states), quantization_of(described).get("weight_block_size") or ()
+    )
 
 
 def spelling_of(name: str, stored: Container[str]) -> str | None:
@@ -79,7 +92,7 @@ def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, Readable]:
             if part.dtype not in FLOAT_TYPES and not part.scales and not spec.buffer:
                 raise ModelError(
                     f"{name} is stored as {part.dtype} in {part.path}; use weights that are not quantised, or are in "
-                    "FP8 or MXFP4 with their scales"
+                    "FP8, MXFP4 or bitsandbytes' four bits with their scales"
                 )
         if tensor.shape != (shape := config.initial_shape(name)):
             path = tensor.parts[0].path

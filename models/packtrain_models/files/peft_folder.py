@@ -16,15 +16,19 @@ from packtrain_models.adapters import (
     adapted_projections,
     is_of_experts,
     kind_of,
+    pair_names,
     projection_shape,
     projections,
+    tensors_of_modules,
+    vocabulary_modules,
+    weight_name,
     weight_of,
 )
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, read_json
 from packtrain_models.files.stored import Readable, Stored, text_name
-from packtrain_models.parameters import Shape, lora_names, new_rows_name
+from packtrain_models.parameters import Shape, is_adapter, lora_names, new_rows_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,7 +37,7 @@ _READ_OR_INERT = {
     "r", "lora_alpha", "use_rslora", "lora_dropout", "trainable_token_indices", "target_modules", "exclude_modules",
     "layers_to_transform", "layers_pattern", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping",
     "peft_version", "megatron_core", "qalora_group_size", "runtime_config", "eva_config", "ensure_weight_tying",
-    "fan_in_fan_out", "target_parameters",
+    "fan_in_fan_out", "target_parameters", "modules_to_save",
 }  # fmt: skip
 # Any other key must be off or empty, or have one of these values. The other initialisations change the base weights.
 _ALLOWED = {
@@ -51,6 +55,7 @@ class Adapter:
     alpha: float
     rank_stabilized: bool = False
     dropout: float = 0.0
+    in_full: Sequence[str] = ()  # the model's own tensors that train beside it
 
     @property
     def scale(self) -> float:
@@ -76,16 +81,22 @@ def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = Tru
             f"{path}: r must be a positive integer, lora_alpha a positive number, and lora_dropout a number"
         )
     shapes = {name: each.shape for name, each in adapter_tensors(folder, config).items()}
-    modules = [module for module in projections(config) if any(name in shapes for name in lora_names(module))]
+    possible = [*projections(config), *vocabulary_modules(config)]
+    modules = [module for module in possible if any(name in shapes for name in pair_names(config, module))]
+    in_full = _saved_in_full(path, raw, config)
+    needed = {name: config.parameters[name].shape for name in (*in_full, *shapes.keys() & config.vocabulary_tables)}
     for module in modules:
         outputs, inputs = projection_shape(config, module)
         experts = weight_of(config, module).shape[:-2]
-        for name, shape in zip(lora_names(module), ((*experts, rank, inputs), (*experts, outputs, rank)), strict=True):
-            if (found := shapes.pop(name, "missing")) != shape:
-                raise ModelError(
-                    f"{name} is {found} in {folder}, but this model needs {shape}; use the adapter's own base"
-                )
-    linear = [module for module in projections(config) if not is_of_experts(config, module)]
+        needed |= zip(pair_names(config, module), ((*experts, rank, inputs), (*experts, outputs, rank)), strict=True)
+    for name, shape in needed.items():
+        found = shapes.pop(name, "missing")
+        may_grow = config.vocab_size in shape and not knows_new_tokens and found != "missing"
+        if found != shape and not may_grow:
+            raise ModelError(f"{name} is {found} in {folder}, but this model needs {shape}; use the adapter's own base")
+    linear = [each for each in possible if not is_of_experts(config, each) and weight_name(config, each) not in in_full]
+    if str(raw.get("target_modules")).lower() == "all-linear":
+        linear = [module for module in linear if module not in vocabulary_modules(config)]
     targets = {module for module in linear if _is_a_target(module, raw) or _is_a_target(wrapped(module), raw)}
     targets |= {*_targeted_experts(config, raw)}
     if other := sorted({*modules} ^ targets):
@@ -104,7 +115,25 @@ def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = Tru
         raise ModelError(f"{folder} has {unknown[0]}, which is no LoRA matrix of one of this model's projections")
     if not modules:
         raise ModelError(f"{folder / ADAPTER_WEIGHTS} holds no LoRA matrix; save the adapter again")
-    return Adapter(modules, rank, float(alpha), bool(raw.get("use_rslora")), dropout)
+    if config.tie_word_embeddings and raw.get("ensure_weight_tying") and {*modules} & {*vocabulary_modules(config)}:
+        raise ModelError(
+            f"{path} has ensure_weight_tying with LoRA on the tied table, which is not implemented; merge the adapter "
+            "into its model with PEFT, and start a new one from that"
+        )
+    return Adapter(modules, rank, float(alpha), bool(raw.get("use_rslora")), dropout, in_full)
+
+
+def _saved_in_full(path: Path, raw: dict[str, Any], config: ModelConfig) -> list[str]:
+    endings = raw.get("modules_to_save") or []
+    if not isinstance(endings, list):
+        raise ModelError(f"{path}: modules_to_save must be a list of modules' names")
+    tensors = tensors_of_modules(config, [text_name(str(each)) for each in endings])
+    if config.tie_word_embeddings and config.embedding in tensors and not raw.get("ensure_weight_tying"):
+        raise ModelError(
+            f"{path} has the tied table in modules_to_save, of which PEFT trains separate copies; set "
+            "model.config.tie_word_embeddings=false"
+        )
+    return tensors
 
 
 def _is_a_target(module: str, raw: dict[str, Any]) -> bool:
@@ -122,8 +151,9 @@ def _is_a_target(module: str, raw: dict[str, Any]) -> bool:
 
     targets = raw.get("target_modules") or ([] if raw.get("target_parameters") else ["q_proj", "v_proj"])
     layers = raw.get("layers_to_transform")
-    in_its_layers = layers in (None, []) or int(re.findall(r"\.(\d+)\.", module)[0]) in (
-        layers if isinstance(layers, list) else [layers]
+    numbers = map(int, re.findall(r"\.(\d+)\.", module)[:1])
+    in_its_layers = layers in (None, []) or any(
+        n in (layers if isinstance(layers, list) else [layers]) for n in numbers
     )
     is_named_in_full = not isinstance(targets, str) and module in targets
     return not matches(raw.get("exclude_modules")) and (is_named_in_full or (matches(targets) and in_its_layers))
@@ -146,7 +176,7 @@ def names_in_peft(stacks: Sequence[str]) -> dict[str, str]:
 
 def as_peft_has_it(name: str, values: Tensor) -> Tensor:
     """It keeps the experts' A as [experts x rank, inputs], and their B as [outputs, rank x experts]."""
-    if values.ndim < 3:
+    if values.ndim < 3 or not is_adapter(name):
         return values
     return values.permute(1, 2, 0).flatten(1) if name.endswith(lora_names("")[1]) else values.flatten(0, 1)
 
@@ -182,6 +212,10 @@ def adapter_tensors(folder: Path, config: ModelConfig) -> dict[str, Readable]:
     """Under the parameter table's names."""
     stored = _stored_tensors(folder)
     tensors: dict[str, Readable] = dict(stored)
+    # Beside LoRA on a table over the vocabulary, PEFT saves that table too, and loads it over the model's.
+    for module in vocabulary_modules(config):
+        for key in tensors.keys() & {f"{module}.weight", f"{module}.base_layer.weight"}:
+            tensors[weight_name(config, module)] = tensors.pop(key)
     stacks = _targeted_experts(config, read_json(folder / ADAPTER_CONFIG))
     in_peft = names_in_peft(stacks)
     for stack in stacks:
@@ -209,6 +243,26 @@ def wrapped(name: str) -> str:
     return re.sub(r"^model\.", "model.language_model.", name)
 
 
+def modules_in_full(config: ModelConfig) -> list[str]:
+    """Those that hold a tensor of the model's own that trains, and lie within no other such."""
+    owners = {name.rpartition(".")[0]: None for name in config.base_parameters if config.parameters[name].trains}
+    if config.tie_word_embeddings and config.output_trains:
+        owners[vocabulary_modules(config)[1]] = None
+    return [each for each in owners if not any(each.startswith(f"{other}.") for other in owners)]
+
+
+def adapter_contents(config: ModelConfig) -> dict[str, str]:
+    """By its name in PEFT's file, without the prefix, the name of each of the adapter's tensors."""
+    adapted = adapted_projections(config)
+    renamed = names_in_peft([module for module in adapted if is_of_experts(config, module)])
+    contents = {renamed.get(name, name): name for name in config.parameters if is_adapter(name)}
+    for module in modules_in_full(config):
+        contents |= {name: name for name in config.base_parameters if name.startswith(f"{module}.")}
+        contents |= {f"{module}.weight": config.output} if module == vocabulary_modules(config)[1] else {}
+    tables = (module for module in vocabulary_modules(config) if module in adapted)
+    return contents | {f"{module}.base_layer.weight": weight_name(config, module) for module in tables}
+
+
 def describe_adapter(
     config: ModelConfig, base: str | None, revision: str | None, is_multimodal: bool = False
 ) -> dict[str, Any]:
@@ -217,11 +271,12 @@ def describe_adapter(
     stacks = [module for module in adapted if is_of_experts(config, module)]
     modules = [module for module in adapted if module not in stacks]
     kinds = list(dict.fromkeys(map(kind_of, modules)))
-    owners = {name.rpartition(".")[0] for name in config.base_parameters}
+    owners = {name.rpartition(".")[0] for name in config.base_parameters} | {*vocabulary_modules(config)}
     # In a model with experts, PEFT would take a short name such as gate_proj to mean theirs too.
     is_by_kind = not config.routers and {owner for owner in owners if kind_of(owner) in kinds} == {*modules}
     targets = kinds if is_by_kind else modules
-    rank = config.parameters[lora_names(adapted[0])[0]].shape[-2]
+    rank = config.parameters[pair_names(config, adapted[0])[0]].shape[-2]
+    in_full = modules_in_full(config)
     alpha = round(config.lora_scale * rank, 12)
     tables = [table for table in config.vocabulary_tables if new_rows_name(table) in config.parameters]
     rows = {table.split(".")[-2]: list(config.new_tokens) for table in tables}
@@ -235,7 +290,9 @@ def describe_adapter(
         "lora_dropout": 0.0,
         "target_modules": list(map(wrapped, modules)) if is_multimodal else targets,
         **({"target_parameters": list(map(wrapped, stacks)) if is_multimodal else stacks} if stacks else {}),
-        **({"fan_in_fan_out": True} if modules and config.architecture.projections[modules[0]] else {}),
+        **({"fan_in_fan_out": True} if modules and config.architecture.projections.get(modules[0]) else {}),
+        **({"modules_to_save": list(map(wrapped, in_full)) if is_multimodal else in_full} if in_full else {}),
+        **({"ensure_weight_tying": True} if config.tie_word_embeddings and config.output_trains else {}),
         "bias": "none",
         "inference_mode": True,
         **({"trainable_token_indices": rows} if rows else {}),

@@ -1,7 +1,7 @@
 """The tensors of a Hugging Face folder as the text model sees them, and those that an export writes. Imports no torch.
 
-A multimodal checkpoint's text model appears under the names that it would have alone. A weight in FP8 or MXFP4 appears
-as one tensor, which is widened as it is read.
+A multimodal checkpoint's text model appears under the names that it would have alone. A weight in FP8, MXFP4 or
+bitsandbytes' four bits appears as one tensor, which is widened as it is read.
 """
 
 from __future__ import annotations
@@ -10,8 +10,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from packtrain_models.errors import ModelError
+from packtrain_models.four_bit import BLOCK
 from packtrain_models.parameters import Shape, TensorSpec
 from packtrain_models.sharding import Box
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FLOAT_TYPES = ("F64", "F32", "BF16", "F16")
+FOUR_BIT_STATE = ".quant_state.bitsandbytes__"
 _FP8_SCALES = ("_scale_inv", "_scale")
 _ACTIVATION_SCALES = re.compile(r"[._](activation_scale|input_scale|input_scale_ub|[kv]_scale)$")  # for serving only
 _SLICE = 1 << 24  # elements that an export holds at a time
@@ -38,6 +41,17 @@ class Readable(Protocol):
         """This stretch of its first dimension. A scalar counts as a vector of one."""
 
 
+class FourBitState(NamedTuple):
+    """What bitsandbytes stores beside a matrix's codes and scales."""
+
+    is_nf4: bool  # in blocks that a rank's own divide
+    block: int
+    levels: Stored
+    nested: tuple[Stored, Stored] | None  # with double quantisation, the scales' own levels and scales
+    nested_block: int
+    nested_offset: float
+
+
 @dataclass(frozen=True)
 class Stored:
     path: Path
@@ -47,6 +61,7 @@ class Stored:
     dtype: str
     scales: Stored | None = None
     block: tuple[int, ...] = ()  # of FP8 values that share a scale, if the config states it
+    four_bit: FourBitState | None = None
 
     @property
     def parts(self) -> Sequence[Stored]:
@@ -86,6 +101,30 @@ class Written(NamedTuple):
 def text_name(name: str) -> str:
     """Transformers 4 wrote `language_model.model.layers`, and 5 writes `model.language_model.layers`."""
     return re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", name).replace("model.lm_head.", "lm_head.", 1)
+
+
+def with_four_bits_joined(in_files: Mapping[str, Stored], states: Mapping[str, Mapping[str, Any]]) -> dict[str, Stored]:
+    """`states` has the JSON that each tensor with `FOUR_BIT_STATE` in its name holds."""
+    seen = dict(in_files)
+    for key, state in states.items():
+        name = key.partition(FOUR_BIT_STATE)[0]
+        try:
+            del seen[key]
+            scales = seen.pop(f"{name}.absmax")
+            is_nested = "nested_offset" in state
+            four_bit = FourBitState(
+                is_nf4=state["quant_type"] == "nf4" and state["blocksize"] % BLOCK == 0,
+                block=state["blocksize"],
+                levels=seen.pop(f"{name}.quant_map"),
+                nested=(seen.pop(f"{name}.nested_quant_map"), seen.pop(f"{name}.nested_absmax")) if is_nested else None,
+                nested_block=state["nested_blocksize"] if is_nested else 1,
+                nested_offset=state.get("nested_offset", 0.0),
+            )
+            seen[name] = replace(seen[name], shape=tuple(state["shape"]), scales=scales, four_bit=four_bit)
+        except KeyError as error:
+            folder = in_files[key].path.parent
+            raise ModelError(f"{folder} has {name} in four bits but lacks {error}; download or save it again") from None
+    return seen
 
 
 def as_the_text_model_sees(in_files: Mapping[str, Stored], block: Sequence[int]) -> dict[str, Stored]:

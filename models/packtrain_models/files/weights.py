@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,10 +19,11 @@ from torch import Tensor
 from packtrain_models.config import ModelConfig
 from packtrain_models.files.hf_folder import locate_tensors
 from packtrain_models.files.peft_folder import adapter_tensors
+from packtrain_models.files.quantizing import Quantizing
 from packtrain_models.files.stored import Readable
 from packtrain_models.layers.execution import sharding_of
 from packtrain_models.layers.model import ModelShard
-from packtrain_models.parameters import is_adapter, new_rows_name
+from packtrain_models.parameters import new_rows_name
 from packtrain_models.sharding import Box
 
 SLICE_LIMIT = 1 << 22  # elements read or written at a time
@@ -90,13 +91,13 @@ class FolderWeights:
     """The safetensors files of a Hugging Face folder. A tensor that was added to the model may start at random."""
 
     def __init__(self, config: ModelConfig, folder: Path, seed: int) -> None:
-        self._stored = locate_tensors(config, folder)
+        self.stored = locate_tensors(config, folder)
         self._random = RandomWeights(config, seed)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
-        if name not in self._stored:
+        if name not in self.stored:
             return self._random.read(name, box, out)
-        _read_box(self._stored[name], box, out)
+        _read_box(self.stored[name], box, out)
 
 
 def _read_box(tensor: Readable, box: Box, out: Tensor) -> None:
@@ -114,7 +115,7 @@ class WithAdapter:
         self._stored = adapter_tensors(folder, config)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
-        if is_adapter(name) and name in self._stored:
+        if name in self._stored:
             return _read_box(self._stored[name], box, out)
         self._source.read(name, box, out)
 
@@ -156,17 +157,27 @@ class WithNewTokens:
         return torch.from_numpy(total / rows).float()
 
 
-def initial_weights(config: ModelConfig, seed: int, folder: Path | None, adapter: Path | None = None) -> WeightSource:
-    source: WeightSource = FolderWeights(config, folder, seed) if folder else RandomWeights(config, seed)
+def initial_weights(
+    config: ModelConfig, seed: int, folder: Path | None, adapter: Path | None = None, **quantizing: Any
+) -> WeightSource:
+    """`quantizing` has further arguments for `Quantizing`."""
+    files = FolderWeights(config, folder, seed) if folder else None
+    source: WeightSource = files or RandomWeights(config, seed)
     if config.new_tokens:
         source = WithNewTokens(config, source)
-    return WithAdapter(config, source, adapter) if adapter else source
+    if adapter:
+        source = WithAdapter(config, source, adapter)
+    return Quantizing(config, source, files.stored if files else {}, **quantizing) if config.is_quantized else source
 
 
 @torch.no_grad()
 def load_weights(model: ModelShard, source: WeightSource) -> None:
     """Fill a model whose parameters no optimiser has partitioned."""
     for parameter in model.parameters():
+        if blocks := sharding_of(parameter).blocks:
+            assert isinstance(source, Quantizing)
+            source.read_packed(blocks, 0, parameter)
+            continue
         flat = parameter.view(-1)
         for name, box in sharding_of(parameter).run(0, len(flat), SLICE_LIMIT):
             source.read(name, box, flat[: box.size].view(box.shape))

@@ -1,4 +1,4 @@
-"""Between a file's number formats and torch's. What is stored in FP8 or MXFP4 is widened as it is read."""
+"""Between a file's number formats and torch's. What is stored quantised is widened as it is read."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from packtrain_models.errors import ModelError
+from packtrain_models.files.bitsandbytes_files import from_four_bits
 from packtrain_models.files.stored import Stored
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the magnitudes of MXFP4's values; the fourth bit is the sign
@@ -22,6 +23,8 @@ def as_bytes(values: Tensor, dtype: str) -> memoryview:
 
 
 def read_stored(stored: Stored, start: int, stop: int) -> Tensor:
+    if stored.four_bit:
+        return from_four_bits(stored, start, stop)
     values = _as_stored(stored, start, stop)
     if stored.scales is None:
         return values

@@ -115,6 +115,7 @@ class _Attention(torch.autograd.Function):
 
 def measured_activations(model: TransformersModel, config: ModelConfig, on: Setting) -> list[LayerActivations]:
     whole = on.between_layers(config.hidden_size)
+    config = config.without_quantization()  # a widened matrix is no activation, and is counted apart
     try:
         measured = _measure(config, replace(on, recompute="none") if on.recompute == "full" else on)
     except (RuntimeError, NotImplementedError, IndexError, ValueError):

@@ -25,7 +25,7 @@ class Linear(nn.Module):
 
     @property
     def weight(self) -> Any:
-        return self.product.weight
+        return self.product.matrix()
 
     @property
     def bias(self) -> Any:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from packtrain_models.config import ModelConfig
+from packtrain_models.four_bit import Blocks
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.deferral import Deferral
 from packtrain_models.layers.dispatch import ExpertGroup
 from packtrain_models.layers.exchange import ExchangeGroup
+from packtrain_models.layers.four_bit import widened
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.offload import Offloader
 from packtrain_models.placement import Place, Placement, Position
@@ -56,10 +58,19 @@ class Execution:
             shape = sum(self.rows(config, name) for name in names), *shape[1:]
         if spec.is_by_expert:
             shape = self.experts.room(spec.shape[0]), *shape[1:]
-        parameter = nn.Parameter(torch.empty(shape, dtype=self.dtype), requires_grad=spec.trains)
         slices = tuple(Slice(name, box) for name, each in specs.items() for box in boxes_of(each, self.place))
-        cast(_Sharded, parameter).sharding = Sharding(slices, spec, mirror, self._summed_over(spec.placement))
+        blocks = Blocks.of(slices, specs, shape) if spec.quantized else None
+        values = torch.empty(blocks.size, dtype=torch.uint8) if blocks else torch.empty(shape, dtype=self.dtype)
+        parameter = nn.Parameter(values, requires_grad=spec.trains)
+        cast(_Sharded, parameter).sharding = Sharding(slices, spec, mirror, self._summed_over(spec.placement), blocks)
         return parameter
+
+    def values(self, parameter: Tensor, part: slice = slice(None)) -> Tensor:
+        """This part of its first dimension, in the training precision. If that must be widened, do not keep it."""
+        blocks = sharding_of(parameter).blocks
+        if blocks:
+            return widened(parameter, blocks, self.dtype, part)
+        return parameter if part == slice(None) else parameter[part]
 
     def rows(self, config: ModelConfig, name: str) -> int:
         """How many rows of a tensor this rank holds."""

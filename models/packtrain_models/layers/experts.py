@@ -47,6 +47,7 @@ class _Projection:
             return parameter
 
         self._stack = held(name)
+        self._values = execution.values
         self._bias = held(f"{name}_bias")
         self._a, self._b = map(held, lora_names(name))
         self._is_transposed = config.architecture.projections[name]
@@ -55,14 +56,14 @@ class _Projection:
             each is not None and each.requires_grad for each in (self._stack, self._bias, self._a, self._b)
         )
 
-    @property
-    def _matrices(self) -> Tensor:
-        """[experts, inputs, outputs]."""
+    def _matrices(self, span: ExpertRows) -> Tensor:
+        """[the span's experts, inputs, outputs]."""
         assert self._stack is not None
-        return self._stack if self._is_transposed else self._stack.mT
+        values = self._values(self._stack, span.experts)
+        return values if self._is_transposed else values.mT
 
     def forward(self, span: ExpertRows, x: Tensor, factors: Tensor | None = None) -> Tensor:
-        out = span.multiply(x, self._matrices)
+        out = span.multiply_by_own(x, self._matrices(span))
         if self._a is not None and self._b is not None:
             out.add_(span.multiply(span.multiply(x, self._a.mT), self._b.mT), alpha=self._lora_scale)
         if self._bias is not None:
@@ -71,7 +72,7 @@ class _Projection:
         return out
 
     def input_gradient(self, span: ExpertRows, grad: Tensor) -> Tensor:
-        grad_x = span.multiply(grad, self._matrices.mT)
+        grad_x = span.multiply_by_own(grad, self._matrices(span).mT)
         if self._a is not None and self._b is not None:
             grad_x.add_(span.multiply(span.multiply(grad, self._b), self._a), alpha=self._lora_scale)
         return grad_x

@@ -11,7 +11,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.projections import Column, LowRank, Projection, Row
-from packtrain_models.layers.weight import DenseWeight, TransposedWeight, Weight, register_stacked, stacked
+from packtrain_models.layers.weight import StackedWeight, TransposedWeight, Weight, register_stacked, stacked
 from packtrain_models.parameters import lora_names
 from packtrain_models.parts.elementwise import Elementwise
 from packtrain_models.parts.linear import LinearUse
@@ -50,7 +50,7 @@ class _Linear(nn.Module):
         weights = [f"{module}.weight" for module in modules]
         self.weight_size = sum(config.parameters[name].size_at(execution.place) for name in weights)
         is_transposed = config.architecture.projections.get(modules[0], False)
-        self._weight: Weight = (TransposedWeight if is_transposed else DenseWeight)(self, config, execution, weights)
+        self._weight: Weight = (TransposedWeight if is_transposed else StackedWeight)(self, config, execution, weights)
         biases = [f"{module}.bias" for module in modules if f"{module}.bias" in config.parameters]
         self._biases = register_stacked(self, "bias", config, execution, biases)
         self._pairs: list[tuple[Tensor, Tensor | None, slice]] = []
@@ -64,6 +64,9 @@ class _Linear(nn.Module):
                 self._pairs.append((a, b[0] if b else None, slice(start, start + rows)))
             start += rows
         self._before = before.build(self, config, execution) if before else None
+
+    def matrix(self) -> Tensor:
+        return self._weight.matrix()
 
     def forward(self, source: Tensor) -> Tensor:
         x = self._before(source) if self._before else source

@@ -112,6 +112,7 @@ class _Chunk:
         self._hidden = hidden
         self._table = table
         self._weight = table.current()
+        self._reduced = matmul(hidden, table.lora.a.T) if table.lora else None
         self._rows = backend_of(hidden).SIZES.logit_blocks(len(self._weight))
         kind = _FusedBlock if kernels.fused else _Block
         self._blocks = [
@@ -124,6 +125,8 @@ class _Chunk:
 
     def _logits(self, rows: slice) -> Tensor:
         logits = matmul(self._hidden, self._weight[rows].T)
+        if self._table.lora and self._reduced is not None:
+            add_product_(logits, self._reduced, self._table.lora.b[rows].T, self._table.lora.scale)
         scale, cap = self._rule
         if self._bias is not None:
             logits += self._bias[rows]
@@ -149,10 +152,33 @@ class _Chunk:
                 add_product_(gradient_sum(self._bias)[rows, None], grad_logits.T, weights.to(grad_logits.dtype), scale)
             add_product_(grad_hidden, grad_logits, self._weight[rows], scale)
             self._table.add_to_new_rows(grad_logits, rows.start, hidden, scale)
+            self._lora_backward_(grad_hidden, grad_logits, rows, hidden, scale, per_token)
             if self._weight.requires_grad:
                 product = functools.partial(_add_to_rows, total, rows, grad_logits, hidden, scale)
                 self._deferral.add(self._weight, product)
         return (grad_hidden if per_token is None else grad_hidden.mul_(per_token)).to(hidden.dtype)
+
+    def _lora_backward_(
+        self,
+        grad_hidden: Tensor,
+        grad_logits: Tensor,
+        rows: slice,
+        hidden: Tensor,
+        scale: float,
+        weights: Tensor | None,
+    ) -> None:
+        """`hidden` has been multiplied by the tokens' `weights`, and `grad_hidden` will be."""
+        if self._table.lora is None or self._reduced is None:
+            return
+        a, b, lora_scale = self._table.lora
+        scale *= lora_scale
+        grad_reduced = matmul(grad_logits, b[rows])
+        add_product_(grad_hidden, grad_reduced, a, scale)
+        if a.requires_grad:
+            add_product_(gradient_sum(a), grad_reduced.T.to(hidden.dtype), hidden, scale)
+        if b.requires_grad:
+            reduced = self._reduced if weights is None else (self._reduced * weights).to(self._reduced.dtype)
+            add_product_(gradient_sum(b)[rows], grad_logits.T, reduced, scale)
 
 
 def _add_to_rows(

@@ -20,6 +20,7 @@ from packtrain_models.layers.loss import ChunkedLoss, TokenLosses, Vocabulary
 from packtrain_models.layers.tiles import by_tile
 from packtrain_models.layers.vocabulary import VocabEmbedding, VocabLayer
 from packtrain_models.layers.weight import stacked
+from packtrain_models.parameters import lora_names
 from packtrain_models.parts.elementwise import Elementwise
 
 
@@ -107,6 +108,7 @@ class OutputLayer(VocabLayer):
         self.bias = execution.parameter(config, bias) if bias else None
         tied = config.tie_word_embeddings
         self.hold(config, execution, config.output, tied=embedding if tied else None, mirror=tied)
+        self.hold_lora(config, execution, lora_names(config.architecture.output.removesuffix(".weight")))
         # They belong to this module itself, so that ZeRO-3 has gathered them when the objective runs.
         self._added = {name: f"added_{number}" for number, name in enumerate(config.added_parameters)}
         for name, attribute in self._added.items():

@@ -9,12 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from packtrain_models.config import ModelConfig
-from packtrain_models.devices.backend import add_product_, backend_of
+from packtrain_models.devices.backend import add_product_, backend_of, matmul
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.execution import Execution, sharding_of
-from packtrain_models.layers.gradient_buffers import gradient_sum
+from packtrain_models.layers.gradient_buffers import add_weight_gradient, gradient_sum
 from packtrain_models.layers.weight import stacked
-from packtrain_models.parameters import new_rows_name
+from packtrain_models.parameters import embedding_lora_names, new_rows_name
+
+
+class Pair(NamedTuple):
+    """LoRA's matrices. The one over the vocabulary is cut as the table is."""
+
+    a: Tensor  # [rank, tokens] for the embeddings, and [rank, hidden] for the output layer
+    b: Tensor  # [hidden, rank] and [tokens, rank]
+    scale: float
 
 
 class Table(NamedTuple):
@@ -24,10 +32,15 @@ class Table(NamedTuple):
     first_token: int
     new_rows: Tensor | None = None  # [new tokens, hidden], whole on every rank
     own_new_rows: tuple[tuple[int, int], ...] = ()  # for each that this rank has, its row there and in `weight`
+    lora: Pair | None = None
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [self.weight] if self.new_rows is None else [self.weight, self.new_rows]
+        return [
+            self.weight,
+            *([] if self.new_rows is None else [self.new_rows]),
+            *((self.lora.a, self.lora.b) if self.lora else ()),
+        ]
 
     def current(self) -> Tensor:
         if self.new_rows is not None:
@@ -67,12 +80,24 @@ class Lookup(torch.autograd.Function):
         ctx.rows = rows
         ctx.group = group
         ctx.learns = here if pad is None else here & (tokens != pad)
-        return group.start_combine(table.current()[rows].where(here[:, None], 0))()
+        ctx.here = here
+        values = table.current()[rows]
+        if lora := table.lora:
+            add_product_(values, lora.a.T[rows], lora.b.T, lora.scale)
+        return group.start_combine(values.where(here[:, None], 0))()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         table = ctx.table
-        grad = ctx.group.start_all_tokens(grad)().where(ctx.learns[:, None], 0)
+        grad = ctx.group.start_all_tokens(grad)()
+        lora = table.lora
+        if lora and lora.b.requires_grad:
+            add_weight_gradient(lora.b, grad, lora.a.T[ctx.rows].where(ctx.here[:, None], 0), lora.scale)
+        grad = grad.where(ctx.learns[:, None], 0)
+        if lora and lora.a.requires_grad:
+            by_token = grad.new_zeros(lora.a.shape[::-1], dtype=torch.float32)
+            backend_of(grad).add_rows_(by_token, ctx.rows, matmul(grad, lora.b).float())
+            gradient_sum(lora.a).add_(by_token.T, alpha=lora.scale)
         for _, own in _runs(table.own_new_rows):
             chosen = ctx.rows[:, None] == torch.arange(own.start, own.stop, device=grad.device)
             table.add_to_new_rows(chosen.to(grad.dtype), own.start, grad, 1.0)
@@ -98,9 +123,14 @@ class VocabLayer(nn.Module):
             rows = enumerate(config.new_tokens)
             self._own_new_rows = tuple((new, token - box.top) for new, token in rows if box.top <= token < box.bottom)
 
+    def hold_lora(self, config: ModelConfig, execution: Execution, names: tuple[str, str]) -> None:
+        self._lora_scale = config.lora_scale
+        self.a, self.b = (execution.parameter(config, name) if name in config.parameters else None for name in names)
+
     @property
     def table(self) -> Table:
-        return Table(self.weight, sharding_of(self.weight).slices[0].box.top, self.new_rows, self._own_new_rows)
+        lora = None if self.a is None or self.b is None else Pair(self.a, self.b, self._lora_scale)
+        return Table(self.weight, sharding_of(self.weight).slices[0].box.top, self.new_rows, self._own_new_rows, lora)
 
 
 class VocabEmbedding(VocabLayer):
@@ -109,6 +139,7 @@ class VocabEmbedding(VocabLayer):
         self._group = execution.group
         self._pad = pad
         self.hold(config, execution, name)
+        self.hold_lora(config, execution, embedding_lora_names(name.removesuffix(".weight")))
 
     def forward(self, *tiles: Tensor) -> Tensor:
         """From the tokens of each tile, the rows of them all."""

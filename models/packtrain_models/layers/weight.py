@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.backend import matmul
 from packtrain_models.layers.collectives import Product
-from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.layers.gradient_buffers import add_weight_gradient
 
 
@@ -25,6 +25,9 @@ class Weight(Protocol):
 
     @property
     def parameters(self) -> Sequence[Tensor]: ...
+
+    def matrix(self) -> Tensor:
+        """In the orientation that it is stored in."""
 
     def forward(self) -> Product:
         """From the layer's input to its output."""
@@ -52,37 +55,38 @@ def stacked(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tuple(tensors), dim)
 
 
-class DenseWeight:
-    """Stored in the training precision. It has several parameters only where some of its tensors are frozen."""
+class StackedWeight:
+    """In the training precision, or in four bits and widened for each product. It has several parameters only where
+    some of its tensors are frozen."""
 
     def __init__(self, owner: nn.Module, config: ModelConfig, execution: Execution, names: Sequence[str]) -> None:
         self.parameters = register_stacked(owner, "weight", config, execution, names)
-        self._deferral = execution.deferral
+        self._execution = execution
+
+    def matrix(self) -> Tensor:
+        return stacked([self._execution.values(each) for each in self.parameters])
 
     def forward(self) -> Product:
-        return _by(stacked(self.parameters).T)
+        return _by(self.matrix().T)
 
     def backward(self) -> Product:
-        return _by(stacked(self.parameters))
+        return _by(self.matrix())
 
     def add_gradient(self, grad: Tensor, x: Tensor) -> None:
-        parts = grad.split([len(each) for each in self.parameters], 1)
-        for parameter, part in zip(self.parameters, parts, strict=True):
+        rows = [blocks.shape[0] if (blocks := sharding_of(each).blocks) else len(each) for each in self.parameters]
+        for parameter, part in zip(self.parameters, grad.split(rows, 1), strict=True):
             if parameter.requires_grad:
-                self._deferral.add(parameter, functools.partial(add_weight_gradient, parameter, part, x))
+                self._execution.deferral.add(parameter, functools.partial(add_weight_gradient, parameter, part, x))
 
 
-class TransposedWeight:
+class TransposedWeight(StackedWeight):
     """Stored as [inputs, outputs], as in GPT-2."""
 
-    def __init__(self, owner: nn.Module, config: ModelConfig, execution: Execution, names: Sequence[str]) -> None:
-        self.parameters = register_stacked(owner, "weight", config, execution, names)
-
     def forward(self) -> Product:
-        return _by(self.parameters[0])
+        return _by(self.matrix())
 
     def backward(self) -> Product:
-        return _by(self.parameters[0].T)
+        return _by(self.matrix().T)
 
     def add_gradient(self, grad: Tensor, x: Tensor) -> None:
         if self.parameters[0].requires_grad:

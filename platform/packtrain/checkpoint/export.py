@@ -15,7 +15,7 @@ import numpy as np
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
-from packtrain_models.adapters import adapted_projections, is_of_experts
+from packtrain_models.adapters import adapted_projections, is_transposed, pair_names, vocabulary_modules
 from packtrain_models.balancing import biases_without_a_place
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
@@ -28,10 +28,15 @@ from packtrain_models.files.hf_folder import (
     stored_tensors,
     write_weights,
 )
-from packtrain_models.files.peft_folder import as_peft_has_it, describe_adapter, names_in_peft, wrapped
+from packtrain_models.files.peft_folder import (
+    adapter_contents,
+    as_peft_has_it,
+    describe_adapter,
+    wrapped,
+)
 from packtrain_models.files.stored import Written
 from packtrain_models.files.stored_weights import unused_tensors
-from packtrain_models.parameters import is_adapter, lora_names, new_rows_name
+from packtrain_models.parameters import new_rows_name
 from packtrain_models.published import around_text_config
 from packtrain_models.sharding import Box
 
@@ -73,8 +78,11 @@ class _Weights:
         """Some whole rows, with any LoRA and any new tokens' rows merged in."""
         import torch
 
+        module = name.removesuffix(".weight")
+        name = self.config.output if name == self.config.architecture.output else name
         values = self.read(name, box)
-        if pair := self._pair_of(name.removesuffix(".weight")):
+        self._put_new_rows(name, box, values)
+        if pair := self._pair_of(module):
             left, right = pair
             rows = left.shape[1]
             experts = range(box.top // rows, -(-box.bottom // rows))  # a linear layer counts as one
@@ -89,19 +97,22 @@ class _Weights:
                 self.update += float(np.vdot(update, update))
                 self.kept += float(np.vdot(rounded, update))
             values += update
+        return torch.from_numpy(values)
+
+    def _put_new_rows(self, name: str, box: Box, values: np.ndarray) -> None:
         if new_rows_name(name) in self.config.parameters:
             for token, row in zip(self.config.new_tokens, self.read(new_rows_name(name)), strict=True):
                 if box.top <= token < box.bottom:
                     values[token - box.top] = row
-        return torch.from_numpy(values)
 
     def _read_pair(self, module: str) -> tuple[np.ndarray, np.ndarray] | None:
         """The factors of LoRA's update, for each expert, in the weight's own orientation."""
-        if lora_names(module)[0] not in self.config.parameters:
+        names = pair_names(self.config, module)
+        if names[0] not in self.config.parameters:
             return None
         table = self.config.parameters
-        down, up = (self.read(name).reshape(-1, *table[name].shape[-2:]) for name in lora_names(module))
-        return (down.swapaxes(1, 2), up.swapaxes(1, 2)) if self.config.architecture.projections[module] else (up, down)
+        down, up = (self.read(name).reshape(-1, *table[name].shape[-2:]) for name in names)
+        return (down.swapaxes(1, 2), up.swapaxes(1, 2)) if is_transposed(self.config, module) else (up, down)
 
 
 def export_weights(
@@ -122,6 +133,9 @@ def export_weights(
     except ModelError as error:
         raise InputError(f"this model cannot be exported: {error}") from None
     tensors |= {name: Written.as_it_is(name, config.parameters[name], read) for name in config.added_parameters}
+    if _unties_the_table(config):
+        output = config.architecture.output
+        tensors[output] = Written.as_it_is(output, config.parameters[config.embedding], read)
     if multimodal and source:
         tensors = {source[name].name if name in source else name: each for name, each in tensors.items()}
         tensors |= {name: Written.copy_of(each) for name, each in unused_tensors(config, multimodal).items()}
@@ -145,24 +159,27 @@ def export_adapter(checkpoint: Checkpoint, folder: Path, precision: str, frozen:
     weights = _Weights(checkpoint, frozen)
     model = checkpoint.about["history"]["recipe"]["model"]
     is_multimodal = "multimodal" in checkpoint.about
-    names = [name for name in checkpoint.parameters if is_adapter(name)]
     dtype = DTYPES[precision][0]
     config = weights.config
-    renamed = names_in_peft([module for module in adapted_projections(config) if is_of_experts(config, module)])
+    contents = adapter_contents(config)
     shapes = {}
-    for name in names:
-        key = renamed.get(name, name)
+    for key, name in contents.items():
         empty = torch.empty(config.parameters[name].shape, device="meta")
         shapes[PEFT_PREFIX + (wrapped(key) if is_multimodal else key)] = tuple(as_peft_has_it(name, empty).shape)
     with open(folder / ADAPTER_WEIGHTS, "wb") as file:
         file.write(safetensors_header(shapes, dtype))
-        for name in names:
+        for name in contents.values():
             values = torch.from_numpy(weights.read(name)).view(config.parameters[name].shape)
             file.write(as_bytes(as_peft_has_it(name, values), dtype))
     if _was_balanced_by_a_bias(checkpoint):
         _warn_of_the_lost_bias("an adapter")
     described = describe_adapter(weights.config, model.get("source"), model.get("revision"), is_multimodal)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(described, indent=2))
+
+
+def _unties_the_table(config: ModelConfig) -> bool:
+    """LoRA on the embeddings or on the output layer changes only that one."""
+    return config.tie_word_embeddings and bool({*vocabulary_modules(config)} & {*adapted_projections(config)})
 
 
 def _was_balanced_by_a_bias(checkpoint: Checkpoint) -> bool:
@@ -181,6 +198,7 @@ def export_config(checkpoint: Checkpoint, folder: Path, precision: str, is_multi
     config = _base_config(checkpoint)
     name = DTYPES[precision][1]
     described = config.to_hf() | checkpoint.about["token_ids"] | {"dtype": name, "torch_dtype": name}
+    described |= {"tie_word_embeddings": False} if _unties_the_table(config_of(checkpoint)) else {}
     trained_length = checkpoint.about.get("identity", {}).get("data.seq_len", 0)
     # In long RoPE, and in any model of Transformers', other values may be worked out from this one.
     if config.implementation == "native" and not config.architecture.short_length:

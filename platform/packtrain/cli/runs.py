@@ -133,12 +133,15 @@ def export(
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     precision: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. Default: the run's.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA as a PEFT adapter, and not merged.")] = False,
+    original_base: Annotated[
+        bool, typer.Option("--original-base", help="Merge a four-bit run into the weights before quantisation.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a Hugging Face folder from a checkpoint, by default the newest."""
     from packtrain import Run
     from packtrain.runs.exporting import ORIGIN
 
-    path = Run(run).export(out, precision, adapter=adapter)
+    path = Run(run).export(out, precision, adapter=adapter, original_base=original_base)
     iteration = json.loads((path / ORIGIN).read_text())["iteration"]
     emit(as_json, {"dir": str(path), "iteration": iteration}, f"exported iteration {iteration} to {path}")

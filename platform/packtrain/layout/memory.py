@@ -79,7 +79,7 @@ class _Moment(NamedTuple):
 
     activations: float  # bytes
     in_transit: float  # bytes of gradient buckets that are being filled or sent
-    gathered: float  # elements of the weights that ZeRO-3 holds whole
+    gathered: float  # the weights that ZeRO-3 holds whole, as so many numbers of the training precision
 
 
 class _StageMemory:
@@ -124,8 +124,8 @@ class _StageMemory:
         gathers = recipe.parallel.zero == 3 and self._owners > 1
         moments = (moment for turn in self._turns() for moment in self._moments(*turn))
         peak = max(moments, key=lambda each: each.activations + each.in_transit + gathers * width * each.gathered)
-        weights = own.total + peak.gathered if gathers else count.total
-        return RankMemory(int(width * weights), int(gradients + peak.in_transit), int(optimizer), int(peak.activations))
+        weights = own.bytes(width) + width * peak.gathered if gathers else count.bytes(width)
+        return RankMemory(int(weights), int(gradients + peak.in_transit), int(optimizer), int(peak.activations))
 
     def _turns(self) -> set[tuple[int, int, int]]:
         """In rows: the micro-batch of a backward pass, those that wait for their weight gradients, and those ahead."""
@@ -139,13 +139,15 @@ class _StageMemory:
     def _prefetched(self, held: float) -> float:
         """Beside `held` elements, ZeRO-3 gathers the coming matrices until it has two layers' worth or more."""
         matrices = self._stage.matrices
-        budget = 2 * sum(size for size, _ in matrices) - held
-        for size, is_by_expert in itertools.cycle(matrices):
+        width = self._stage.on.width
+        budget = 2 * sum(each.elements for each in matrices) - held
+        for each in itertools.cycle(matrices):
             if budget <= 0:
                 break
-            budget -= size
-            held += 0 if is_by_expert and self._layout.expert_holders == 1 else size  # the rank has those whole anyway
-        return min(held, self._stage.weights.shared(self._layout).total)
+            budget -= each.elements
+            is_whole_anyway = each.is_by_expert and self._layout.expert_holders == 1
+            held += 0 if is_whole_anyway else each.elements * each.width / width
+        return min(held, self._stage.weights.shared(self._layout).bytes(width) / width)
 
     def _moments(self, rows: int, rows_waiting: int, rows_ahead: int) -> Iterator[_Moment]:
         config = self._config
@@ -186,14 +188,14 @@ class _StageMemory:
         others = stage.masks + on.own_length * (rows_ahead * ahead + rows_waiting * deferred)
 
         if defers:
-            yield _Moment(others + tokens * (stage.in_layers_deferring + angles + ends + logits), 0, 0)
+            yield _Moment(others + stage.widened + tokens * (stage.in_layers_deferring + angles + ends + logits), 0, 0)
             # Each deferred product frees its factors, so a bucket's own are gone by the time that it closes.
             yield _Moment(others + tokens * deferred, filling * max(bucket, output), 0)
             yield _Moment(others + tokens * stage.deferred, closing(output), 0)
             left = stage.deferred * outside_the_bucket
             yield _Moment(others + tokens * left, closing(bucket), 0)
         else:
-            beside_the_layers = others + tokens * (angles + ends)
+            beside_the_layers = others + tokens * (angles + ends) + stage.widened
             gathered = self._prefetched(0)
             in_transit = filling * tied + sending * (output - tied) * (not stage.buckets)
             yield _Moment(beside_the_layers + tokens * stage.in_layers, in_transit, gathered)
@@ -214,7 +216,7 @@ class _StageMemory:
             )
             in_transit = dense + sending * sent + on.width * layer.largest_matrix * self._device.groups_experts
             in_transit += 4 * sum(layer.buckets) * (scatters_experts or exact)
-            beside = others + tokens * (angles + ends + logits)
+            beside = others + stage.widened + tokens * (angles + ends + logits)
             yield _Moment(
                 beside + tokens * (layer.deferring if defers else layer.activations), in_transit, self._prefetched(0)
             )

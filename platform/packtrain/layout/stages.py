@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from packtrain.layout.buckets import (
 from packtrain.layout.ranks import Layout
 from packtrain_models.config import ModelConfig
 from packtrain_models.family import LayerActivations, Setting
+from packtrain_models.four_bit import BYTES_FOR_A_VALUE
 from packtrain_models.parameters import TensorSpec, is_deferrable, new_rows_name
 from packtrain_models.placement import Position
 
@@ -93,6 +94,11 @@ class Held(NamedTuple):
     total: float = 0
     trained: float = 0
     slots: float = 0  # of the optimiser
+    quantized: float = 0  # of the total
+
+    def bytes(self, width: int) -> float:
+        """Of the weights that the model computes with."""
+        return width * (self.total - self.quantized) + BYTES_FOR_A_VALUE * self.quantized
 
 
 class StageWeights(NamedTuple):
@@ -125,7 +131,7 @@ def _stage_weights(config: ModelConfig, tensor: Position, expert: int, pp: int, 
     sizes = _sizes(config, tensor, expert)
 
     def held(specs: list[tuple[int, TensorSpec]]) -> Held:
-        counts = ((size, size * spec.trains, size * len(spec.slots)) for size, spec in specs)
+        counts = ((size, size * spec.trains, size * len(spec.slots), size * spec.quantized) for size, spec in specs)
         return Held(*map(sum, zip(*counts, strict=True)))
 
     stages = []
@@ -137,6 +143,25 @@ def _stage_weights(config: ModelConfig, tensor: Position, expert: int, pp: int, 
         deferrable = sum(size for name, (size, spec) in specs.items() if spec.trains and is_deferrable(name, spec))
         stages.append(StageWeights(dense, experts, deferrable))
     return stages
+
+
+class Matrix(NamedTuple):
+    elements: int  # of its parameter
+    width: int  # the bytes of one
+    is_by_expert: bool
+
+
+def _matrix(config: ModelConfig, on: Setting, fused: Sequence[str]) -> Matrix:
+    specs = [config.parameters[name] for name in fused]
+    elements = sum(spec.elements_at(on.place) for spec in specs)
+    return Matrix(elements, 1 if specs[0].quantized else on.width, specs[0].is_by_expert)
+
+
+def _widened(config: ModelConfig, on: Setting, fused: Sequence[str]) -> float:
+    specs = [config.parameters[name] for name in fused]
+    one_at_a_time = specs[0].is_by_expert and not on.device.groups_experts
+    size = sum(spec.size_at(on.place) for spec in specs) / (specs[0].shape_at(on.place)[0] if one_at_a_time else 1)
+    return on.width * size * any(spec.quantized for spec in specs)
 
 
 class StageRank(NamedTuple):
@@ -151,8 +176,8 @@ class StageRank(NamedTuple):
     in_layers: float  # the most that a pass through the layers has at once, with what the earlier ones keep
     in_layers_deferring: float
     masks: float  # bytes, whatever the tokens
-    # The elements in each of a layer's own matrices and whether they are the experts', from the last to the first.
-    matrices: tuple[tuple[int, bool], ...]
+    matrices: tuple[Matrix, ...]  # a layer's own, from the last to the first
+    widened: float  # the bytes of its largest four-bit matrix during a product
     trained_in_layers: int
     buckets: list[FillingBucket]  # of its layers' matrices, those at which the rank may be fullest
     open_buckets: list[FillingBucket]  # where a layer is computed in tiles, all of its buckets as one
@@ -203,10 +228,8 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
                 in_layers=max(plain, default=0),
                 in_layers_deferring=max(plain + deferring, default=0),
                 masks=max((layer.mask for layer in layers), default=0),
-                matrices=tuple(
-                    (sum(sizes[name] for name in fused), config.parameters[fused[0]].is_by_expert)
-                    for fused in reversed(matrices)
-                ),
+                matrices=tuple(_matrix(config, on, fused) for fused in reversed(matrices)),
+                widened=max((_widened(config, on, fused) for fused in matrices), default=0),
                 trained_in_layers=sum(size for _, size in trained),
                 buckets=fullest_buckets(at_each_matrix, in_last_matrix, bucket_limit),
                 open_buckets=open_in_tiles(trained, by_layer, bucket_limit) if on.tiles > 1 else [],

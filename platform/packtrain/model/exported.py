@@ -25,12 +25,25 @@ from packtrain.model.files import (
 from packtrain.plugins.user_code import import_model_code
 from packtrain.recipe.recipe import Recipe
 from packtrain.storage.location import Location, is_temporary
-from packtrain_models.parameters import is_adapter, lora_names
+from packtrain_models.adapters import adapted_projections, vocabulary_modules, weight_name
+from packtrain_models.config import ModelConfig
+from packtrain_models.files.peft_folder import adapter_contents
+from packtrain_models.parameters import new_rows_name
 from packtrain_models.sharding import Box
 
 
-def export_model(checkpoint: Checkpoint, run: Location, folder: Path, precision: str, part: Part = "weights") -> None:
-    """Fill an empty folder with that part of the checkpoint's model, and with its run's tokenizer."""
+def export_model(
+    checkpoint: Checkpoint,
+    run: Location,
+    folder: Path,
+    precision: str,
+    part: Part = "weights",
+    original_base: bool = False,
+) -> None:
+    """Fill an empty folder with that part of the checkpoint's model, and with its run's tokenizer.
+
+    With `original_base`, the frozen matrices are as they were before they were quantised.
+    """
     frozen = [name for name, spec in checkpoint.parameters.items() if spec.is_frozen]
     tokenizer = [name for name in (run / "tokenizer").names() if not is_temporary(name)]
     if not set(tokenizer) & set(VOCABULARIES):
@@ -41,7 +54,7 @@ def export_model(checkpoint: Checkpoint, run: Location, folder: Path, precision:
     if checkpoint.about.get("implementation") and (model := recipe_of_the_base(checkpoint, run).model).code:
         import_model_code(model.code, model.code_path)
     if part == "weights":
-        initial = _initial_weights(checkpoint, run) if frozen else None
+        initial = _initial_weights(checkpoint, run, original_base) if frozen else None
         source = _multimodal_source(checkpoint, run) if "multimodal" in checkpoint.about else None
         export_weights(checkpoint, folder, precision, frozen=initial, multimodal=source)
         for name in PROCESSOR_FILES:
@@ -49,15 +62,26 @@ def export_model(checkpoint: Checkpoint, run: Location, folder: Path, precision:
                 shutil.copyfile(source / name, folder / name)
     elif part == "files":
         export_config(checkpoint, folder, precision, is_multimodal="multimodal" in checkpoint.about)
-    elif not any(name.endswith(lora_names("")) for name in checkpoint.parameters):
-        raise InputError(f"{run} was not trained with lora, so it has no adapter; export the whole model")
-    elif others := [name for name, spec in checkpoint.parameters.items() if spec.trains and not is_adapter(name)]:
-        raise InputError(f"{run} also trained {others[0]}, which an adapter cannot hold; export the whole model")
     else:
-        initial = _initial_weights(checkpoint, run) if any(map(is_adapter, frozen)) else None
-        export_adapter(checkpoint, folder, precision, initial)
+        config = config_of(checkpoint)
+        _refuse_what_no_adapter_holds(config, run)
+        needs_the_base = {*frozen} & {*adapter_contents(config).values()}
+        export_adapter(checkpoint, folder, precision, _initial_weights(checkpoint, run) if needs_the_base else None)
     for name in tokenizer:
         (folder / name).write_bytes((run / "tokenizer" / name).read())
+
+
+def _refuse_what_no_adapter_holds(config: ModelConfig, run: Location) -> None:
+    if not (adapted := adapted_projections(config)):
+        raise InputError(f"{run} was not trained with lora, so it has no adapter; export the whole model")
+    if others := [name for name in config.added_parameters if config.parameters[name].trains]:
+        raise InputError(f"{run} also trained {others[0]}, which an adapter cannot hold; export the whole model")
+    for module in {*vocabulary_modules(config)} & {*adapted}:
+        if new_rows_name(weight_name(config, module)) in config.parameters:
+            raise InputError(
+                f"{run} trained both LoRA and new tokens' rows in {module}, which PEFT cannot load together; export "
+                "the whole model"
+            )
 
 
 def recipe_of_the_base(checkpoint: Checkpoint, run: Location) -> Recipe:
@@ -84,7 +108,7 @@ def _multimodal_source(checkpoint: Checkpoint, run: Location) -> Path | None:
     return None
 
 
-def _initial_weights(checkpoint: Checkpoint, run: Location) -> Frozen:
+def _initial_weights(checkpoint: Checkpoint, run: Location, original: bool = False) -> Frozen:
     """A reader of the run's initial weights. Refuses them if they have changed since it began."""
     import torch
 
@@ -96,7 +120,7 @@ def _initial_weights(checkpoint: Checkpoint, run: Location) -> Frozen:
     fix = f"Its frozen weights are in no checkpoint; put them back, or correct {run / 'recipe.yaml'}"
     try:
         folder = weights_folder(recipe.model, config)
-        needs_adapter = any(is_adapter(name) and not spec.trains for name, spec in config.parameters.items())
+        needs_adapter = any(config.parameters[name].is_frozen for name in adapter_contents(config).values())
         adapter = adapter_folder(recipe.lora) if needs_adapter else None
     except InputError as error:
         raise InputError(f"{error}. {fix}") from None
@@ -104,7 +128,7 @@ def _initial_weights(checkpoint: Checkpoint, run: Location) -> Frozen:
         raise InputError(f"model.source {recipe.model.source} is not the model that the run started from. {fix}")
     if adapter and adapter_digest(adapter) != identity["lora.source"]:
         raise InputError(f"lora.source {adapter} is not the adapter that the run started from. {fix}")
-    source = initial_weights(config, identity["seed"], folder, adapter)
+    source = initial_weights(config.without_quantization() if original else config, identity["seed"], folder, adapter)
 
     def read(name: str, box: Box) -> np.ndarray:
         values = torch.empty(box.shape)

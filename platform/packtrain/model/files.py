@@ -80,11 +80,17 @@ def model_config(model: Model) -> ModelConfig:
         raise InputError(f"{where}: {error}") from None
 
 
+def published_config(model: Model) -> dict[str, Any]:
+    return (
+        read_json(local_folder("model.source", model.source, model.revision, "files") / "config.json")
+        if model.source
+        else {}
+    )
+
+
 def multimodal_config(model: Model) -> dict[str, Any] | None:
     """That of the source, if the model that trains is only a part of it."""
-    if not model.source:
-        return None
-    raw = read_json(local_folder("model.source", model.source, model.revision, "files") / "config.json")
+    raw = published_config(model)
     return raw if is_multimodal(raw) else None
 
 

@@ -6,17 +6,29 @@ import functools
 from pathlib import Path
 
 from packtrain.errors import InputError
-from packtrain.model.files import adapter_folder, model_config
+from packtrain.model.files import adapter_folder, model_config, published_config
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.plugins.user_code import Modules, import_model_code
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
-from packtrain_models.adapters import projections, with_frozen, with_lora, with_new_rows
+from packtrain_models.adapters import (
+    is_of_experts,
+    kind_of,
+    projections,
+    tensors_of_modules,
+    weight_name,
+    with_four_bits,
+    with_frozen,
+    with_lora,
+    with_new_rows,
+)
 from packtrain_models.balancing import with_balance
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.family import Use
 from packtrain_models.files.peft_folder import Adapter, read_adapter
+from packtrain_models.files.stored import text_name
+from packtrain_models.published import is_in_four_bits, quantization_of
 
 DEFAULT_RANK = 16
 
@@ -45,7 +57,7 @@ def trained_config(
     try:
         if recipe.lora:
             adapter = _adapter(recipe.lora, config, knows_new_tokens=new_tokens is not None)
-            config = with_lora(config, adapter.modules, adapter.rank, adapter.scale)
+            config = with_lora(config, adapter.modules, adapter.rank, adapter.scale, adapter.in_full)
         key = "objective.kind"
         if objective.pickled and (added := getattr(objective.create(), "parameters", None)):
             config = config.with_parameters(added(config))
@@ -55,7 +67,30 @@ def trained_config(
         raise InputError(f"{key}: {error}") from None
     if not any(spec.trains for spec in config.parameters.values()):
         raise InputError("model.freeze leaves nothing to train; remove a glob, or add lora")
-    return with_balance(config, recipe.moe.balance)
+    return with_balance(_with_any_four_bits(model, config), recipe.moe.balance)
+
+
+def _with_any_four_bits(model: Model, config: ModelConfig) -> ModelConfig:
+    """A checkpoint in NF4 needs no `model.quantize`, and the matrices that it has left alone stay as they are."""
+    published = published_config(model)
+    stated = quantization_of(published)
+    is_nf4 = is_in_four_bits(stated) and stated.get("bnb_4bit_quant_type") == "nf4"
+    if not model.quantize and not is_nf4:
+        return config
+    modules = projections(config)
+    if is_nf4:
+        skipped = [f".{text_name(str(each))}." for each in stated.get("llm_int8_skip_modules") or ()]
+        modules = [module for module in modules if not any(each in f".{module}." for each in skipped)]
+    # From version 5 on, Transformers stacks the experts, which bitsandbytes then passes over.
+    if not model.quantize and not str(published.get("transformers_version")).startswith("4."):
+        modules = [module for module in modules if not is_of_experts(config, module)]
+    config = with_four_bits(config, modules)
+    if model.quantize and not config.is_quantized:
+        raise InputError(
+            "model.quantize stores the layers' frozen matrices in four bits, but none of them is frozen; add lora or "
+            "model.freeze, or remove it"
+        )
+    return config
 
 
 def _checked(model: Model, config: ModelConfig) -> ModelConfig:
@@ -77,23 +112,32 @@ def _checked(model: Model, config: ModelConfig) -> ModelConfig:
 def _adapter(lora: Lora, config: ModelConfig, knows_new_tokens: bool) -> Adapter:
     if (folder := adapter_folder(lora)) is None:
         rank = lora.rank or DEFAULT_RANK
-        return Adapter(projections(config, lora.targets), rank, lora.alpha or 2 * rank)
+        in_full = tensors_of_modules(config, lora.modules_to_save)
+        modules = [each for each in projections(config, lora.targets) if weight_name(config, each) not in in_full]
+        if not modules:
+            raise ModelError("modules_to_save has every one of the targets; leave some to LoRA, or use model.freeze")
+        return Adapter(modules, rank, lora.alpha or 2 * rank, in_full=in_full)
     adapter = read_adapter(folder, config, knows_new_tokens)
-    _refuse_other_settings(lora, adapter, folder)
+    _refuse_other_settings(lora, adapter, folder, config)
     return adapter
 
 
-def _refuse_other_settings(lora: Lora, adapter: Adapter, folder: Path) -> None:
+def _refuse_other_settings(lora: Lora, adapter: Adapter, folder: Path, config: ModelConfig) -> None:
     if adapter.dropout and lora.dropout is None:
         raise ModelError(
             f"{folder} has lora_dropout = {adapter.dropout}, which is not implemented; set lora.dropout=0 to go on "
             "without dropout"
         )
-    targets = sorted({module.rpartition(".")[2] for module in adapter.modules})
-    stated = {"rank": lora.rank, "alpha": lora.alpha, "targets": sorted(lora.targets or ())}
-    for key, own in {"rank": adapter.rank, "alpha": adapter.alpha, "targets": targets}.items():
-        if stated[key] and stated[key] != own:
-            raise ModelError(f"{key} is {stated[key]}, but the adapter in {folder} has {own}; remove lora.{key}")
+    for key, stated, own in (("rank", lora.rank, adapter.rank), ("alpha", lora.alpha, adapter.alpha)):
+        if stated and stated != own:
+            raise ModelError(f"{key} is {stated}, but the adapter in {folder} has {own}; remove lora.{key}")
+    kinds = sorted(set(map(kind_of, adapter.modules)))
+    if lora.targets and sorted(lora.targets) != kinds and projections(config, lora.targets) != adapter.modules:
+        raise ModelError(
+            f"targets is {sorted(lora.targets)}, but the adapter in {folder} has {kinds}; remove lora.targets"
+        )
+    if lora.modules_to_save and {*tensors_of_modules(config, lora.modules_to_save)} != {*adapter.in_full}:
+        raise ModelError(f"modules_to_save is not that of the adapter in {folder}; remove lora.modules_to_save")
 
 
 def check_later_models(recipe: Recipe, first: ModelConfig, objective: ObjectiveCode) -> None:

@@ -45,6 +45,7 @@ class Launch:
     optimizer: Optimizer = field(default_factory=AdamW)  # `config` has its slots
     most_deferred: Mapping[int, int] = field(default_factory=dict)  # by phase too: see `layout/schedule.py`
     reference_key: str = ""  # names the initial model, for the scores that are stored of it
+    weights_key: str = ""  # names the initial weights, for the node's copy of them in four bits
     restart: int | None = None  # the first iteration of a phase that needs other ranks
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.documents.tokenizer_files import tokenizer_files
 from packtrain.data.order.plan import Standing
 from packtrain.data.prepare import PreparedData, plan_data, prepare_data
+from packtrain.errors import InputError
 from packtrain.layout.memory import BYTES_PER_VALUE, micro_size, most_deferred
 from packtrain.layout.ranks import Layout, check_layouts
 from packtrain.metrics.log import Log
@@ -36,6 +38,7 @@ from packtrain.preparation.balance import check_balance
 from packtrain.preparation.initial_weights import check_base
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
+from packtrain_models.four_bit import MISSING_LIBRARY
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class PreparedRun:
         check_later_models(recipe, config, objective)
         if with_weights:
             check_balance(recipe, config)
+            if config.is_quantized and not importlib.util.find_spec("bitsandbytes"):
+                raise InputError(MISSING_LIBRARY)
         data = prepare_with_bar(recipe, config, log, tokenizing, objective.pairs)
         config = trained_config(recipe, data.codec.new_ids, objective)
         prepared = cls(recipe, config, known, data, objective=objective, adapter=adapter_folder(recipe.lora))
@@ -168,8 +173,15 @@ class PreparedRun:
             objective=self.objective,
             optimizer=self.optimizer,
             reference_key=key_of(sorted(initial.items())),
+            weights_key=self._weights_key if config.is_quantized else "",
         )
         return replace(launch, **more)
+
+    @property
+    def _weights_key(self) -> str:
+        """Runs from the same stored weights share it, whatever their seeds."""
+        made_from = self.weights_digest or self.recipe.seed, self.config.written, self.config.implementation
+        return key_of(made_from, self.identity["lora.source"])
 
     def tokenizer_files(self) -> dict[str, bytes]:
         codec = self.data.codec
@@ -238,6 +250,7 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
         **{f"model.config.{key}": value for key, value in config.to_hf().items()},
         **({"model.implementation": config.implementation} if config.implementation != "native" else {}),
         **({"model.code": recipe.model.code} if recipe.model.code else {}),
+        **({"model.quantize": "nf4"} if config.is_quantized else {}),
         "lora.alpha": f"{config.lora_scale} times the rank" if recipe.lora else None,
         "moe.balance": None if config.balance == "none" else config.balance,
         "objective.kind": None if objective.kind == "lm" else objective.kind,

@@ -8,7 +8,7 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 IN_MEMORY = "<a dataset given to the SDK>"
@@ -64,6 +64,7 @@ class Model(Section):
     add_tokens: tuple[Text, ...] = ()
     reset_tokens: tuple[Text, ...] = ()
     freeze: tuple[Text, ...] = ()
+    quantize: Literal["nf4"] | None = None
     implementation: Literal["auto", "native", "transformers"] = "auto"
     code: Text | None = None
     code_path: Text | None = None
@@ -102,6 +103,7 @@ class Lora(Section):
     rank: Annotated[Count, Field(le=4096)] | None = None
     alpha: Positive | None = None
     targets: tuple[Text, ...] = ()
+    modules_to_save: tuple[Text, ...] = ()
     source: Text | None = None
     revision: Text | None = None
     dropout: Literal[0] | None = None
@@ -110,10 +112,16 @@ class Lora(Section):
     def _expand(cls, raw: Any) -> Any:
         return {} if raw is True else raw
 
-    @field_validator("targets", mode="before")
+    @field_validator("targets", "modules_to_save", mode="before")
     @classmethod
-    def _one_target(cls, raw: Any) -> Any:
-        return [] if raw in ("all", "all-linear") else [raw] if isinstance(raw, str) else raw
+    def _one_name(cls, raw: Any, about: ValidationInfo) -> Any:
+        return (
+            []
+            if about.field_name == "targets" and raw in ("all", "all-linear")
+            else [raw]
+            if isinstance(raw, str)
+            else raw
+        )
 
 
 class ObjectiveSection(Section):

@@ -25,7 +25,9 @@ _DRAFT = ".packtrain-draft"
 _MOST_PRUNED = 5  # checkpoints that a live run may remove from under one export
 
 
-def export_run(reference: Reference, out: Path, precision: str | None, adapter: bool = False) -> int:
+def export_run(
+    reference: Reference, out: Path, precision: str | None, adapter: bool = False, original_base: bool = False
+) -> int:
     """Returns the iteration that was exported. `out` is filled whole or left as it was."""
     if precision not in (None, *DTYPES):
         raise InputError(f"the precision {precision} is unknown; use one of {', '.join(DTYPES)}")
@@ -36,7 +38,7 @@ def export_run(reference: Reference, out: Path, precision: str | None, adapter: 
     try:
         while checkpoint := _next_to_try(reference, damaged):
             try:
-                _export(checkpoint, reference, out, precision, adapter)
+                _export(checkpoint, reference, out, precision, adapter, original_base)
                 return checkpoint.iteration
             except DamagedState as error:
                 if checkpoint.iteration in reference.store.iterations():
@@ -57,10 +59,17 @@ def _next_to_try(reference: Reference, damaged: set[int]) -> Checkpoint | None:
     return next((each for each in candidates if each.iteration not in damaged), None)
 
 
-def _export(checkpoint: Checkpoint, reference: Reference, out: Path, precision: str | None, adapter: bool) -> None:
+def _export(
+    checkpoint: Checkpoint, reference: Reference, out: Path, precision: str | None, adapter: bool, original_base: bool
+) -> None:
+    if original_base and (adapter or not any(spec.quantized for spec in checkpoint.parameters.values())):
+        reason = "an adapter holds no base" if adapter else f"{reference.run} has no weights in four bits"
+        raise InputError(f"--original-base is for merging a four-bit run, and {reason}; leave it out")
     usual = "fp32" if adapter else checkpoint.about["precision"]
     with _filled_whole(out) as draft:
-        export_model(checkpoint, reference.run, draft, precision or usual, "adapter" if adapter else "weights")
+        export_model(
+            checkpoint, reference.run, draft, precision or usual, "adapter" if adapter else "weights", original_base
+        )
         if adapter:
             _bring_a_base_that_is_a_run(recipe_of_the_base(checkpoint, reference.run).model, draft, out)
         origin = {"version": 1, "run": str(reference.run), "iteration": checkpoint.iteration}

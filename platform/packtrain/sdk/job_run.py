@@ -162,10 +162,11 @@ class JobRun(Run):
         checkpoint: int | str | None = None,
         *,
         adapter: bool = False,
+        original_base: bool = False,
     ) -> Path:
         with contextlib.suppress(OSError):
             if self._folder.read_summary():
-                return super().export(out, precision, checkpoint, adapter=adapter)
+                return super().export(out, precision, checkpoint, adapter=adapter, original_base=original_base)
         raise InputError(
             f"run.dir {self.dir} cannot be read from here; run `packtrain export` on the cluster, or use a shared "
             "folder or an s3:// URI"

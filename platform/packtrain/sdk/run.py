@@ -218,16 +218,18 @@ class Run:
         checkpoint: int | str | None = None,
         *,
         adapter: bool = False,
+        original_base: bool = False,
     ) -> Path:
         """Write a Hugging Face folder, by default from the newest checkpoint and in the precision that it trained in.
 
-        `checkpoint` is an iteration, or "best". LoRA is merged in, unless `adapter` asks for a PEFT adapter.
+        `checkpoint` is an iteration, or "best". LoRA is merged in, unless `adapter` asks for a PEFT adapter. A
+        four-bit run has the widened values that it trained with, or with `original_base` those before quantisation.
         """
         if "://" in os.fspath(out):
             raise InputError(f"{out} is a URI; export to a local folder and upload that")
         path = Path(os.path.abspath(os.path.expanduser(out)))
         which = self._checkpoint if checkpoint is None else _checked(checkpoint)
-        export_run(Reference(self._folder.location, which), path, precision, adapter)
+        export_run(Reference(self._folder.location, which), path, precision, adapter, original_base)
         return path
 
 

@@ -92,6 +92,7 @@ def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
     small = family_of(written, config.implementation).shrunk(written, layers=recipe.parallel.pipeline + 1)
     model = {"config": small, "tokenizer": recipe.model.tokenizer or recipe.model.source}
     model |= recipe.model.how_it_is_built
+    model |= {"quantize": "nf4"} if config.is_quantized and recipe.lora else {}
     lora = recipe.lora and recipe.lora.model_dump(exclude={"source"})
     # A model of Transformers' keeps only some of its experts, which may be too few for the recipe's group.
     most = most_expert_ranks(read_config(small, config.implementation)) if recipe.parallel.expert > 1 else 1

@@ -29,7 +29,7 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
     torch.set_num_threads(spec.threads)
     mesh = join(launch, spec, link.store_descriptor)
     model = model_builder(launch, mesh, link)()
-    load_weights(model, _SavedWeights(launch.restore) if launch.restore else initial_source(launch, spec))
+    load_weights(model, _SavedWeights(launch.restore) if launch.restore else initial_source(launch, spec, mesh.device))
     stage = PipelineStage(model, mesh, link, launch)
     for work in Feed(launch, spec, mesh).validation(1):
         means = stage.losses.means(mesh.clock.read(mesh.context.sum_(stage.score(work.batches))))

@@ -18,8 +18,15 @@ class _OneExpert(NamedTuple):
     rows: slice
     copies: Copies
 
+    @property
+    def experts(self) -> slice:
+        return slice(self.expert, self.expert + 1)
+
     def multiply(self, x: Tensor, matrices: Tensor) -> Tensor:
         return matmul(x, matrices[self.expert], None)
+
+    def multiply_by_own(self, x: Tensor, matrices: Tensor) -> Tensor:
+        return matmul(x, matrices[0], None)
 
     def add_product_(self, totals: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> None:
         if len(a) or overwrite:

@@ -32,6 +32,13 @@ class _AllExperts(NamedTuple):
     def rows(self) -> slice:
         return slice(None)
 
+    @property
+    def experts(self) -> slice:
+        return slice(None)
+
+    def multiply_by_own(self, x: Tensor, matrices: Tensor) -> Tensor:
+        return self.multiply(x, matrices)
+
     def multiply(self, x: Tensor, matrices: Tensor) -> Tensor:
         if not len(x):
             return x.new_empty(0, matrices.shape[-1])

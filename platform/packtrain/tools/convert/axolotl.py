@@ -35,6 +35,8 @@ TABLE = Table(
         "lr_scheduler": "optim.schedule",
         "cosine_min_lr_ratio": "optim.min_lr_ratio",
         **dict.fromkeys(("adapter", "lora_target_modules", "lora_target_linear"), "lora.targets"),
+        "lora_modules_to_save": "lora.modules_to_save",
+        "load_in_4bit": "model.quantize",
         "peft_use_rslora": "lora.alpha",
         "lora_model_dir": "lora.source",
         "tokens": "model.add_tokens",
@@ -78,6 +80,8 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     hf_trainer.held_out(it, "val_set_size")
     if it.get("adapter"):
         _adapter(it)
+    if it.get("load_in_4bit"):
+        hf_trainer.four_bits(it, "load_in_4bit")
     hf_trainer.objective(it, "rl", it.get("rl"), {None: "lm", "dpo": "dpo"})
     hf_trainer.template(it, "chat_template_jinja" if "chat_template_jinja" in it else "chat_template")
     if "tokens" in it:
@@ -112,12 +116,16 @@ def _schedule(it: Conversion) -> None:
 
 
 def _adapter(it: Conversion) -> None:
-    targets = "all" if it.get("lora_target_linear") else it.get("lora_target_modules") or ["q_proj", "v_proj"]
-    hf_trainer.lora(it, ("lora_target_modules", targets), "peft_use_rslora")
+    stated = it.get("lora_target_modules") or []
+    stated = stated if isinstance(stated, list) else [stated]
+    targets = ["all", *stated] if it.get("lora_target_linear") else stated or ["q_proj", "v_proj"]
+    hf_trainer.lora(it, targets, "peft_use_rslora")
+    if it.get("lora_modules_to_save"):
+        it.keys["lora.modules_to_save"] = it.get("lora_modules_to_save")
     if "lora_model_dir" in it:
         hf_trainer.from_an_adapter(it, "lora_model_dir")
-    if it.get("adapter") != "lora":
-        it.unsupported("adapter", "it becomes plain LoRA, on weights that are not quantised")
+    if it.get("adapter") not in ("lora", "qlora"):
+        it.unsupported("adapter", "it becomes plain LoRA")
 
 
 def _source(it: Conversion, entry: dict[str, Any]) -> dict[str, Any]:

@@ -42,7 +42,6 @@ _SCHEDULES = {
 }
 _ADAMW_IN_FP32 = re.compile(r"adamw_(torch(_fused)?|hf|apex_fused)|paged_adamw_32bit")
 # Such as q_proj or self_attn.q_proj. The model says whether it has it.
-_A_KIND_OF_LAYER = re.compile(r"(?:[a-z_]+\.)?(?!lm_head|embed|wte|wpe)([a-z]\w*)")
 
 
 class Dialect(NamedTuple):
@@ -138,9 +137,9 @@ def held_out(it: Conversion, name: str) -> None:
         it.note("to do", name, "set data.validation, which takes a share and not a count")
 
 
-def lora(it: Conversion, targets: tuple[str, Any], rank_stabilized: str, dropout: float = 0) -> None:
-    """`targets` is the setting's name and its value, in any form that PEFT takes."""
-    it.keys["lora.targets"] = _targets(it, *targets)
+def lora(it: Conversion, targets: Any, rank_stabilized: str, dropout: float = 0) -> None:
+    """`targets` may have any form that PEFT takes."""
+    it.keys["lora.targets"] = _targets(targets)
     if it.get(rank_stabilized) and {"lora.alpha", "lora.rank"} <= it.keys.keys():
         it.keys["lora.alpha"] *= math.sqrt(it.keys["lora.rank"])
     if "lora_dropout" in it or dropout:
@@ -148,15 +147,20 @@ def lora(it: Conversion, targets: tuple[str, Any], rank_stabilized: str, dropout
         it.note(verdict, "lora_dropout", "Packtrain has no dropout")
 
 
-def _targets(it: Conversion, name: str, targets: Any) -> list[str] | str:
+def _targets(targets: Any) -> list[str] | str:
     if targets in ("all", "all-linear", ["all"], ["all-linear"]):
         return "all"
-    stated = list(map(str, targets if isinstance(targets, list) else [targets]))
-    kinds = {each: found[1] for each in stated if (found := _A_KIND_OF_LAYER.fullmatch(each))}
-    if unknown := [each for each in stated if each not in kinds]:
-        text = f"LoRA goes on linear layers of every block, by their names, and not on {', '.join(unknown)[:200]}"
-        it.unsupported(name, text if kinds else f"{text}; all of those stand in for it")
-    return list(dict.fromkeys(kinds.values())) or "all"
+    return list(dict.fromkeys(map(str, targets if isinstance(targets, list) else [targets])))
+
+
+def four_bits(it: Conversion, name: str, kind: tuple[str, str] | None = None) -> None:
+    """`name` is the setting that asks for them, and `kind` the one that names their type, with its default."""
+    if "lora.targets" not in it.keys:
+        it.unsupported(name, "four bits are for frozen weights, and without LoRA all weights train")
+        return
+    it.keys["model.quantize"] = "nf4"
+    if kind and it.get(*kind) != "nf4":
+        it.unsupported(kind[0], "nf4 stands in for it")
 
 
 def from_an_adapter(it: Conversion, name: str) -> None:

@@ -28,6 +28,8 @@ TABLE = Table(
         "lr_scheduler_type": "optim.schedule",
         "disable_gradient_checkpointing": "memory.recompute",
         **dict.fromkeys(("finetuning_type", "lora_target"), "lora.targets"),
+        "additional_target": "lora.modules_to_save",
+        **dict.fromkeys(("quantization_bit", "quantization_method", "quantization_type"), "model.quantize"),
         "use_rslora": "lora.alpha",
         "adapter_name_or_path": "lora.source",
         **dict.fromkeys(("stage", "pref_loss"), "objective.kind"),
@@ -52,6 +54,10 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     hf_trainer.held_out(it, "val_size")
     if (kind := it.get("finetuning_type", "lora")) == "lora":
         _adapter(it)
+    if it.number("quantization_bit") == 4 and it.get("quantization_method", "bnb") in ("bnb", "bitsandbytes"):
+        hf_trainer.four_bits(it, "quantization_bit", ("quantization_type", "nf4"))
+    elif it.get("quantization_bit"):
+        it.unsupported("quantization_bit", "only bitsandbytes' four bits are implemented, so nothing is quantised")
     if kind in ("lora", "full"):
         it.note("translated", "finetuning_type", "lora" if kind == "lora" else "no lora, so all weights train")
     else:
@@ -72,7 +78,9 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
 
 def _adapter(it: Conversion) -> None:
     it.keys["lora.alpha"] = it.keys.get("lora.alpha") or 2 * it.keys["lora.rank"]
-    hf_trainer.lora(it, ("lora_target", _listed(it.get("lora_target", "all"))), "use_rslora")
+    hf_trainer.lora(it, _listed(it.get("lora_target", "all")), "use_rslora")
+    if it.get("additional_target"):
+        it.keys["lora.modules_to_save"] = _listed(it.get("additional_target"))
     adapters = _listed(it.get("adapter_name_or_path", ""))
     if len(adapters) > 1 or (adapters and it.get("create_new_adapter")):
         text = "it merges adapters into the model; do that with PEFT, and name the result as model.source"

@@ -27,6 +27,8 @@ TABLE = Table(
         "num_train_epochs": "train.epochs",
         "lr_scheduler_type": "optim.schedule",
         **dict.fromkeys(("use_peft", "lora_target_modules"), "lora.targets"),
+        "lora_modules_to_save": "lora.modules_to_save",
+        **dict.fromkeys(("load_in_4bit", "bnb_4bit_quant_type"), "model.quantize"),
         "use_rslora": "lora.alpha",
         "loss_type": "objective.kind",
     },
@@ -61,7 +63,11 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     hf_trainer.convert_trainer(it, dialect, devices, devices or 1, bool(it.get("packing")))
     if it.get("use_peft"):
         targets = it.get("lora_target_modules", ["q_proj", "v_proj"])
-        hf_trainer.lora(it, ("lora_target_modules", targets), "use_rslora", dropout=0.05)
+        hf_trainer.lora(it, targets, "use_rslora", dropout=0.05)
+        if it.get("lora_modules_to_save"):
+            it.keys["lora.modules_to_save"] = it.get("lora_modules_to_save")
+    if it.get("load_in_4bit"):
+        hf_trainer.four_bits(it, "load_in_4bit", ("bnb_4bit_quant_type", "nf4"))
     hf_trainer.objective(it, "loss_type", kind, {"sft": "lm", "dpo": "dpo"})
     if loss not in (None, "nll", "chunked_nll", "sigmoid"):
         it.unsupported("loss_type", "the usual loss stands in for it; write another as an objective of your own")

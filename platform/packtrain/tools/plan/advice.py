@@ -56,7 +56,14 @@ def _remedies(recipe: Recipe, config: ModelConfig, on: Hardware) -> Iterator[str
             if any_fits(recipe.override({"data.seq_len": length}), config, on):
                 yield f"data.seq_len={length}"
                 break
-    if recipe.model.source and not recipe.lora:  # LoRA on random weights would fit, and learn nothing
-        with_lora = recipe.override({"lora": True, "model.freeze": []})
-        if any_fits(with_lora, trained_config(with_lora), on):
-            yield "lora=true"
+    if recipe.model.source or recipe.lora:  # LoRA on random weights would fit, and learn nothing
+        lora = {} if recipe.lora else {"lora": "true", "model.freeze": "[]"}
+        for changes in (lora, lora | ({} if config.is_quantized else {"model.quantize": "nf4"})):
+            overrides = [f"{key}={value}" for key, value in changes.items()]
+            leaner = recipe.override(overrides)
+            fitting = (each for each in leanest_layouts(leaner, trained_config(leaner), on) if each["recommendable"])
+            if overrides and (found := next(fitting, None)):
+                offloads = [key for key in ("memory.offload", "memory.offload_activations") if found["settings"][key]]
+                named = [each for each in overrides if each != "model.freeze=[]" or recipe.model.freeze]
+                yield " ".join([*named, *(f"{key}=true" for key in offloads)])
+                break

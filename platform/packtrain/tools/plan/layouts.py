@@ -213,7 +213,7 @@ def _candidates(
     longest = max(each.data.seq_len for each in phases.values())
     recomputations = ("full",) if only_the_leanest else ("none", "selective", "full")
     memories = [Memory.model_validate({"recompute": each, "offload": offload}) for each in recomputations]
-    if device.has_own_memory and longest >= device.tile_tokens:  # shorter samples leave too little to offload
+    if device.has_own_memory and (offload or longest >= device.tile_tokens):  # for short samples, it is a last resort
         memories.append(Memory(recompute="full", offload=offload, offload_activations=True))
     most_context = max(longest // device.shortest_share, 1)
     for layout in _layouts(config, on, largest_batch, most_context):

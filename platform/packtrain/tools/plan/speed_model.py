@@ -22,6 +22,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.family import Setting
+from packtrain_models.four_bit import BYTES_FOR_A_VALUE
 from packtrain_models.placement import Position, even_split
 
 _OF_RATED = 0.8  # the share of a memory's or a link's rated bandwidth that real transfers get
@@ -173,7 +174,11 @@ def iteration_time(
         adding += (56 if cuda else 24) * recipe.train.exact  # cutting to the grid, and adding in 64 bits
         grouped = (2 * width + 8) * held.experts.trained * cuda * (expert_chunks if layout.expert > 1 else 1)
         output = head if stage == layout.pipeline - 1 else 0
-        stages.append((len(layers) * layer + output + (weights * adding + grouped) / on.bandwidth, len(layers)))
+        widening = held.whole.quantized * (BYTES_FOR_A_VALUE + width) * (2 + (recipe.memory.recomputation == "full"))
+        widening *= tile_count(recipe, config, layout, on.device, micro)
+        stages.append(
+            (len(layers) * layer + output + (weights * adding + grouped + widening) / on.bandwidth, len(layers))
+        )
     compute, depth = max(stages)
 
     def gather(size: float, ranks: int, rate: float) -> float:
@@ -200,7 +205,7 @@ def iteration_time(
         )
 
     scatter = between_replicas(lambda held: held.trained, 8 if recipe.train.exact else 4)
-    spread = between_replicas(lambda held: held.total if zero == 3 else held.trained, width)
+    spread = between_replicas(lambda held: held.bytes(width) / width if zero == 3 else held.trained, width)
 
     def exposed(traffic: float, beside: float) -> float:
         return max(_NEVER_HIDDEN * traffic, traffic - beside) if cuda or not one_node else traffic

@@ -12,6 +12,7 @@ from packtrain.layout.activations import setting_of
 from packtrain.layout.host_memory import SPARE_ROOM
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.stages import stage_layers
+from packtrain.model.four_bit_cache import FourBitCache
 from packtrain.node.link import Link
 from packtrain.node.messages import Launch, Notice, RankSpec
 from packtrain.trainer.communication.clock import ALL_TO_ALL
@@ -22,6 +23,7 @@ from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.dispatch import ExpertGroup
 from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.four_bit import bitsandbytes
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.model import ModelShard
 from packtrain_models.layers.offload import Offloader
@@ -55,6 +57,8 @@ def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelS
         advanced=advanced,
     )
     layers = stage_layers(launch.config, layout.pipeline, launch.longest_sample)[mesh.pipeline.index]
+    if launch.config.is_quantized:
+        bitsandbytes()
     builder = launch.config.architecture.builder(launch.config)
 
     def build() -> ModelShard:
@@ -78,7 +82,11 @@ def _offloader(launch: Launch, mesh: Mesh) -> Offloader:
     return Offloader(mesh.device, allocate, max(sizes))
 
 
-def initial_source(launch: Launch, spec: RankSpec) -> WeightSource:
+def initial_source(launch: Launch, spec: RankSpec, device: torch.device) -> WeightSource:
     if launch.recipe.model.source and not spec.weights_folder:
         raise OSError("the initial weights have not reached this node")
-    return initial_weights(launch.config, launch.recipe.seed, spec.weights_folder, spec.adapter_folder)
+    where = launch.config, launch.recipe.seed, spec.weights_folder, spec.adapter_folder
+    if not launch.config.is_quantized:
+        return initial_weights(*where)
+    cache = FourBitCache(spec.tokens_root.parent, launch.weights_key)
+    return initial_weights(*where, device=device, remember=cache.remember)

@@ -16,6 +16,7 @@ from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.shard_model import initial_source
 from packtrain.trainer.saving.rank_state import View, load_state
+from packtrain_models.files.quantizing import Quantizing
 from packtrain_models.parameters import saved_tensors
 
 
@@ -31,7 +32,7 @@ class StateLoader:
         """This state, or else the run's initial one. Frozen weights are read only the first time."""
         reader = self._reader(state) if state else None
         saved = saved_tensors(self._launch.config.parameters)
-        initial = functools.cache(lambda: initial_source(self._launch, self._spec))
+        initial = functools.cache(lambda: initial_source(self._launch, self._spec, self._engine.mesh.device))
 
         def fill(view: View) -> None:
             self._link.steps += 1
@@ -43,6 +44,12 @@ class StateLoader:
             elif "weight" in view.tensors:
                 initial().read(*view.slice, view.tensors["weight"])
 
+        for bucket in () if self._has_frozen_weights else self._engine.buckets:
+            if blocks := bucket.sharding.blocks:
+                self._link.steps += 1
+                source = initial()
+                assert isinstance(source, Quantizing)
+                source.read_packed(blocks, bucket.own.start, bucket.master)
         steps = state.progress.iteration - state.progress.skipped_iterations if state else 0
         load_state(self._engine, fill, steps, frozen_too=not self._has_frozen_weights)
         self._has_frozen_weights = True

@@ -68,10 +68,10 @@ def views_to_save(engine: Engine) -> list[View]:
 
 
 def load_state(engine: Engine, fill: Callable[[View], None], steps: int, frozen_too: bool) -> None:
-    """Fill what this rank holds, then make the working weights from it."""
+    """Fill what this rank holds, other than in four bits, then make the working weights from it."""
     engine.zero.drop_gathered_weights()
     for bucket in engine.buckets:
-        if bucket.trains or frozen_too:
+        if bucket.trains or (frozen_too and not bucket.sharding.blocks):
             for view in _views(engine, bucket, range(bucket.own.start, bucket.own.stop)):
                 fill(view)
     for name, slots in engine.updater.whole_updates.slots.items():

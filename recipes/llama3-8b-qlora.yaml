@@ -1,0 +1,17 @@
+# LoRA on Llama 3 8B in four bits, on one GPU of 12 GiB. The model is gated: set HF_TOKEN.
+#   packtrain train llama3-8b-qlora data.sources=/shared/chats.jsonl run.dir=/shared/llama3-8b-qlora
+#   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train llama3-8b-qlora data.sources=/shared/chats.jsonl run.dir=/shared/llama3-8b-qlora
+model:
+  source: meta-llama/Meta-Llama-3-8B-Instruct
+  quantize: nf4  # needs packtrain[nf4]
+lora: {rank: 16, alpha: 32}
+data:
+  sources:
+    - path: data/pellin-rock.jsonl  # a stand-in
+  seq_len: 2048
+batch: {global_size: 16, micro_size: 1}
+memory: {recompute: full}
+optim: {lr: 1e-4, weight_decay: 0}
+train: {epochs: 2}
+checkpoint: {every: 200}
+run: {dir: runs/llama3-8b-qlora}
