@@ -1,6 +1,6 @@
 """The memory estimate beside the trace, on seeded random combinations of every feature that bears on memory.
 
-    python -m benchmarks.estimates [--first-seed 3000] [--count 200] [--families llama|newer|sparse|long|nf4|transformers]
+    python -m benchmarks.estimates [--first-seed 3000] [--count 200] [--families KIND]
 
 It fails if an estimate is over 5% off, if the host waits for the device more than once in an iteration, or if the
 collectives or the streams show a problem. The models have real widths and 4 to 8 layers, so that what comes and goes

@@ -1,7 +1,9 @@
 """The four-bit recipes, each traced for the card that it is meant for.
 
-python -m benchmarks.small_cards
+python -m benchmarks.small_cards [RECIPE...]
 """
+
+import sys
 
 from benchmarks.gpu_rehearsal.recipes import gpu_recipes
 from packtrain.layout.gpus import named_gpu
@@ -21,7 +23,8 @@ CASES = {
 
 def main():
     print("| recipe | the card's GiB | traced peak | estimate | fits |\n|---|---|---|---|---|")
-    for name, (card, overrides) in CASES.items():
+    for name in sys.argv[1:] or CASES:
+        card, overrides = CASES[name]
         recipe, on = gpu_recipes()[name].override(overrides), Hardware.of_gpus(named_gpu(card), 1, 4, "auto", None)
         trace = trace_recipe(recipe, trained_config(recipe), on)
         sizes = (f"{each / 2**30:.1f}" for each in (on.memory, trace["peak_bytes"], trace["estimated_bytes"]))

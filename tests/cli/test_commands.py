@@ -9,6 +9,7 @@ import pytest
 
 from packtrain import Recipe
 from packtrain.cli.main import main
+from packtrain.layout.ranks import Layout
 from packtrain.recipe.paths import shipped_recipes
 from tests.support import reference
 
@@ -91,13 +92,16 @@ def test_a_run_is_exported_scored_and_sampled(packtrain, bare, make_recipe, corp
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_shipped_recipe_runs_with_its_model_shrunk(bare, name, tmp_path):
     small = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 8, "num_hidden_layers": 4}
-    overrides = {"model": {"preset": "tiny", "config": small}, "data.seq_len": 64, "train.iterations": 2}
+    shipped = Recipe.load(name)
+    model = {"preset": "tiny-moe" if shipped.parallel.expert > 1 else "tiny", "quantize": shipped.model.quantize}
+    overrides = {"model": model | {"config": small}, "data.seq_len": 64, "train.iterations": 2}
     recipe = Recipe.load(name, overrides | {"data.validation": 0, "run.dir": tmp_path})
     recipe = recipe.override({"data.seq_len": 192} if recipe.objective.kind == "dpo" else {})
     # As many ranks as a small machine holds: the groups and stages stay, and replicas give way.
     parallel = recipe.parallel
-    replicas = max(1, min(parallel.replicas[0], 8 // (parallel.tensor * parallel.pipeline)))
-    result = bare.train(recipe.override({"parallel.data": replicas, "batch.global_size": 8}))
+    replicas = max(1, min(parallel.replicas[0], 8 // Layout.of(parallel, 1).world_size))
+    sizes = {"parallel.data": 2, "parallel.expert": 2} if parallel.expert > 1 else {"parallel.data": replicas}
+    result = bare.train(recipe.override(sizes | {"batch.global_size": 8}))
     untrained = math.log(2 if recipe.objective.kind == "dpo" else 257)
     assert result["loss"] == pytest.approx([untrained, untrained], rel=0.05)
 

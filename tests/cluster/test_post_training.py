@@ -6,12 +6,12 @@ pytestmark = pytest.mark.cluster
 
 
 @pytest.mark.slow
-def test_dpo_with_lora_keeps_its_curve_through_a_node_lost_while_scoring_and_one_while_training(
+def test_dpo_in_four_bits_keeps_its_curve_through_a_node_lost_while_scoring_and_one_while_training(
     cluster, start, endless, odd_llama, preferences, assert_undisturbed
 ):
     cluster.add(2)
     recipe = endless(
-        model={"source": odd_llama, "tokenizer": "bytes"},
+        model={"source": odd_llama, "tokenizer": "bytes", "quantize": "nf4"},
         lora={"rank": 3},
         objective="dpo",
         data={"sources": preferences, "seq_len": 90},

@@ -1,8 +1,10 @@
 """Training from real weights. The fine-tuning guide's test has the chat model."""
 
 import pytest
+import torch
 
 from packtrain import Recipe
+from packtrain.data.order.samples import Samples
 from packtrain.tools import data
 from tests.support import reference
 
@@ -40,3 +42,22 @@ def test_the_base_model_learns_an_answer_through_chatml_and_stops_by_itself(bare
     ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     said = reference.load(folder).generate(**ids, max_new_tokens=40, do_sample=False)[0, ids["input_ids"].shape[1] :]
     assert tokenizer.decode(said) == f"{answer}<|im_end|>"
+
+
+@pytest.mark.soak
+def test_the_chat_model_learns_in_four_bits_and_its_export_scores_as_the_run_did(bare, tmp_path):
+    settings = {"model.quantize": "nf4", "train.iterations": 10, "train.validate_every": 5, "run.dir": tmp_path / "run"}
+    recipe = Recipe.load("smollm2-lora", settings)
+    recipe = recipe.override({"data.validation": [recipe.data.sources[0].path], "train.validate_samples": 4})
+    result, run = bare.run(recipe)
+    rows = Samples(result.prepared.data.plan, result.prepared.data.root).validation(range(4))
+    losses = []
+    for name, original in (("trained", False), ("original", True)):
+        model = reference.load(run.export(tmp_path / name, "bf16", original_base=original))
+        with torch.no_grad():
+            total, count = reference.summed_loss(model, rows.input_ids, rows.labels, rows.position_ids)
+        losses.append(total.item() / count)
+    first, last = result["loss"][0], result.records[-1]["validation_loss"]
+    print(f"the first loss is {first} and the last validation loss {last}; the exports score {losses}")
+    assert last < 0.7 * first
+    assert losses[0] == pytest.approx(last, rel=0.01)

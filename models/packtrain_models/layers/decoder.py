@@ -26,6 +26,7 @@ from packtrain_models.parts.decoder import Decoder
 class BlockLayer(nn.Module):
     def __init__(self, block: Block, config: ModelConfig, execution: Execution) -> None:
         super().__init__()
+        self.kind = tuple(block.attention), type(block.mlp)  # blocks that agree in this send alike
         self.mixer = block.mixer.build(config, execution)
         self.mlp = block.mlp.build(config, execution)
         self._ropes = [rope for sublayer in block for rope in sublayer.ropes]

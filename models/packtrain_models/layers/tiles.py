@@ -6,9 +6,9 @@ the keys and values of all tiles exist at once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.context_attention import KeyStore
 from packtrain_models.layers.execution import sharding_of
 from packtrain_models.layers.gradient_buffers import gradient_sum
+
+T = TypeVar("T")
 
 
 class Tiled(Protocol):
@@ -39,6 +41,11 @@ def _with_a_store(tiles: Sequence[TokenBatch]) -> list[TokenBatch]:
     return [replace(tile, key_store=store) for tile in tiles]
 
 
+def in_turn(block: Tiled, purpose: str, tiles: Sequence[T]) -> Iterable[T]:
+    """A trace puts a function here that passes over the tiles whose like it has seen."""
+    return tiles
+
+
 class InTiles(torch.autograd.Function):
     """The block's matrices add to their gradients themselves. Autograd tells of their last use after the last tile."""
 
@@ -49,7 +56,8 @@ class InTiles(torch.autograd.Function):
         ctx.tiles = tiles
         ctx.vectors = [each for each in parameters if each.requires_grad and len(sharding_of(each).spec.shape) < 2]
         out = torch.empty_like(x)
-        for tile, rows, results in zip(_with_a_store(tiles), by_tile(x, tiles), by_tile(out, tiles), strict=True):
+        parts = list(zip(_with_a_store(tiles), by_tile(x, tiles), by_tile(out, tiles), strict=True))
+        for tile, rows, results in in_turn(block, "forward", parts):
             results.copy_(block.on_a_tile(rows, tile))
         return out
 
@@ -59,9 +67,9 @@ class InTiles(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         grad = grad.contiguous()  # each tile's part is overwritten with its input's gradient
         tiles = list(zip(_with_a_store(ctx.tiles), by_tile(x, ctx.tiles), by_tile(grad, ctx.tiles), strict=True))
-        for tile, rows, _ in tiles[:-1]:
+        for tile, rows, _ in in_turn(block, "keys", tiles[:-1]):
             block.store_keys(rows, tile)
-        for tile, rows, grad_rows in reversed(tiles):
+        for tile, rows, grad_rows in in_turn(block, "backward", tiles[::-1]):
             with torch.enable_grad():
                 rows = rows.detach().requires_grad_()
                 found = torch.autograd.grad(

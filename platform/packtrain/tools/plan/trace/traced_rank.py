@@ -7,7 +7,7 @@ import queue
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
@@ -58,6 +58,7 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
     # It compares values between the ranks, and here there are neither.
     mock.patch("deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks").start()
     _assume_a_routing()
+    _pass_over_known_tiles(observer)
     fake_groups.join(number, launch.layout.world_size, observer)
     mesh = build_mesh(launch, number, device, fake_groups.new_group)
     global_size = launch.recipe.batch.global_size
@@ -134,6 +135,26 @@ def _assume_a_routing() -> None:
         return group.assumed_sizes(router, chunks)
 
     mock.patch.object(ExpertGroup, "agree_on_sizes", assume).start()
+
+
+def _pass_over_known_tiles(observer: Observer) -> None:
+    """Each kind of block goes through all of its tiles once. After that only the first and the last are run, in one of
+    which it is fullest, and the others count as they did then."""
+    known: dict[Hashable, list[Counter[Any]]] = {}
+
+    def in_turn(block: Any, purpose: str, tiles: Sequence[Any]) -> Iterator[Any]:
+        for number, tile in enumerate(tiles):
+            key = block.kind, purpose, number, sum(tile[0].lengths)
+            counts: list[Counter[Any]] = [observer.calls, observer.sent, observer.waits]
+            if key in known and 0 < number < len(tiles) - 1:
+                for count, more in zip(counts, known[key], strict=True):
+                    count.update(more)
+                continue
+            before = [each.copy() for each in counts]
+            yield tile
+            known[key] = [now - then for now, then in zip(counts, before, strict=True)]
+
+    mock.patch("packtrain_models.layers.tiles.in_turn", in_turn).start()
 
 
 def _check_exactness(rank: Rank, batch: TokenBatch, observer: Observer) -> dict[str, Counter[str]]:
