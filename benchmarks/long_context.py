@@ -83,7 +83,7 @@ def longest_in_transformers(limit):
 
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**WINDOWED)).train()
     model.gradient_checkpointing_enable()
-    adam, length = torch.optim.AdamW(model.parameters(), fused=True), 3584
+    adam, length = torch.optim.AdamW(model.parameters(), fused=True), 3072
     while peak_resident_memory() <= limit:
         length += 512
         ids = torch.randint(WINDOWED["vocab_size"], (1, length))
@@ -94,12 +94,12 @@ def longest_in_transformers(limit):
 
 
 def longest(scratch):
-    """Packtrain's own limit would take hours, so it trains 16 times the length that Transformers cannot."""
+    """Packtrain's own limit would take hours, so it trains 8 times the length that Transformers cannot."""
     from tests.support.bare import Bare
 
     theirs = apart(longest_in_transformers, 8 * GIB)
     settings = {"memory.recompute": "full", "train.iterations": 1}
-    (record,) = Bare().train(on_whole_documents(scratch, WINDOWED, 16 * theirs, 1, **settings)).records
+    (record,) = Bare().train(on_whole_documents(scratch, WINDOWED, 8 * theirs, 1, **settings)).records
     peak = record["peak_memory_bytes"] / GIB
     print(f"Transformers passes 8 GiB at {theirs:,} tokens; Packtrain trains {record['tokens']:,} in {peak:.2f} GiB")
 

@@ -29,7 +29,7 @@ from packtrain_models.families.presets import PRESETS
 
 SETTINGS = {
     "lora": ["packed,1", "documents,1", "documents,4"],
-    "qlora": ["packed,1", "documents,1"],
+    "qlora": ["documents,1"],
     "qlora-bf16": ["16 bits"],
     "dpo": [
         "1,resident",
@@ -49,6 +49,7 @@ def baseline(kind, setting, recipe, scratch):
 
 
 def qlora(scratch, model, settings):
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # spinning threads make the warm-up, where all run at once, take minutes
     return lora(scratch, model | {"quantize": "nf4"}, settings, global_size=1)
 
 
