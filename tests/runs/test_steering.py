@@ -8,6 +8,7 @@ import pytest
 
 from packtrain import InputError, Recipe
 from packtrain.data.order.samples import Samples
+from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.schedule import learning_rate
@@ -243,3 +244,11 @@ def test_a_typed_layout_outweighs_a_phase_that_has_begun_unless_it_was_typed_all
     assert run.prepared.recipe.at(5).parallel.context == 2
     run.go_on(planned.override({"parallel.context": 5}), 8)
     assert (run.prepared.recipe.at(7).parallel.context, run.phases()[7]) == (5, {"parallel.context": 5})
+
+
+def test_ranks_that_start_again_at_the_end_of_their_layout_train_no_further(two):
+    prepared = prepare(two.override({"phases": [{"start": 5, "set": EXTENSION}]}))
+    state = checkpoint_of(prepared, 4).state
+    launch = prepared.launch(Layout(), "cpu", "fp32", 1 << 40, restore=state, within=1)
+    assert (launch.first_iteration, launch.last_iteration, launch.recipe.at(5).parallel.context) == (5, 4, 1)
+    assert launch.micro_size(5) == 2

@@ -84,7 +84,8 @@ def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = Tru
     possible = [*projections(config), *vocabulary_modules(config)]
     modules = [module for module in possible if any(name in shapes for name in pair_names(config, module))]
     in_full = _saved_in_full(path, raw, config)
-    needed = {name: config.parameters[name].shape for name in (*in_full, *shapes.keys() & config.vocabulary_tables)}
+    tables = shapes.keys() & {weight_name(config, module) for module in modules if module in vocabulary_modules(config)}
+    needed = {name: config.parameters[name].shape for name in (*in_full, *tables)}
     for module in modules:
         outputs, inputs = projection_shape(config, module)
         experts = weight_of(config, module).shape[:-2]

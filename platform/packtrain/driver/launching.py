@@ -112,7 +112,8 @@ class Launcher:
         self._recorder = recorder
         self.fleet = Fleet(needs, embedded, self._unfit)
         self._precision: str = prepared.recipe.train.precision  # `auto` is resolved once, for all generations
-        recipe = prepared.recipe.at(recorder.checkpoints.iteration + 1)
+        self._first_iteration = recorder.checkpoints.iteration + 1
+        recipe = prepared.recipe.at(self._first_iteration)
         self._parallel = recipe.parallel
         most = min(recipe.parallel.replicas[1], recipe.parallel.in_whole_steps(recipe.batch.global_size))
         leanest = Layout.of(recipe.parallel, most)
@@ -142,6 +143,7 @@ class Launcher:
             nodes=len(nodes),
             kept=kept_micro_sizes(recorder.exactness),
             restore=order.snapshot.state if order.snapshot else recorder.checkpoints.state,
+            within=self._first_iteration,
             last_checkpoint=recorder.checkpoints.iteration,
             inherits=recorder.checkpoints.is_inherited,
             snapshots=order.take_snapshots,

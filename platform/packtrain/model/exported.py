@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import shutil
 import warnings
 from pathlib import Path
@@ -28,6 +29,7 @@ from packtrain.storage.location import Location, is_temporary
 from packtrain_models.adapters import adapted_projections, vocabulary_modules, weight_name
 from packtrain_models.config import ModelConfig
 from packtrain_models.files.peft_folder import adapter_contents
+from packtrain_models.four_bit import MISSING_LIBRARY
 from packtrain_models.parameters import new_rows_name
 from packtrain_models.sharding import Box
 
@@ -128,6 +130,8 @@ def _initial_weights(checkpoint: Checkpoint, run: Location, original: bool = Fal
         raise InputError(f"model.source {recipe.model.source} is not the model that the run started from. {fix}")
     if adapter and adapter_digest(adapter) != identity["lora.source"]:
         raise InputError(f"lora.source {adapter} is not the adapter that the run started from. {fix}")
+    if config.is_quantized and not original and not importlib.util.find_spec("bitsandbytes"):
+        raise InputError(MISSING_LIBRARY)
     source = initial_weights(config.without_quantization() if original else config, identity["seed"], folder, adapter)
 
     def read(name: str, box: Box) -> np.ndarray:

@@ -68,7 +68,7 @@ class Launch:
         return max(phase.seq_len for phase in self.data.phases)
 
     def micro_size(self, iteration: int) -> int:
-        return self.micro_sizes[self.data.phase(iteration).start]
+        return self.micro_sizes[self.data.phase(min(iteration, self.restart - 1) if self.restart else iteration).start]
 
     def tiles(self, iteration: int, micro_size: int | None = None) -> int:
         rows = micro_size or self.micro_size(iteration)

@@ -129,13 +129,15 @@ class PreparedRun:
         nodes: int = 1,
         kept: Mapping[int, int] = {},
         restore: SavedState | None = None,
+        within: int | None = None,
         **more: Any,
     ) -> Launch:
         """`memory`: the bytes that a rank can have. `kept`: what an exact run has made of `batch.micro_size: auto`.
 
-        `more`: the further fields of a Launch.
+        `within`: an iteration that has this layout, by default the next. After a fault, the ranks may have to start
+        again just to save the last one before a phase. `more`: the further fields of a Launch.
         """
-        first = restore.progress.iteration + 1 if restore else 1
+        first = within or (restore.progress.iteration + 1 if restore else 1)
         # Without any in-memory dataset: the ranks read the cache.
         recipe = Recipe.model_validate(self.recipe.with_layout_of(first).model_dump())
         config = self.config_at(first)
