@@ -145,23 +145,24 @@ def with_four_bits(config: ModelConfig, modules: Iterable[str]) -> ModelConfig:
 
 
 def with_frozen(config: ModelConfig, globs: Sequence[str]) -> ModelConfig:
+    names = (name for glob in globs for name in tensors_matching(config, glob))
+    return config.with_changes({name: config.parameters[name].frozen() for name in names})
+
+
+def tensors_matching(config: ModelConfig, glob: str) -> list[str]:
+    """Refuses a glob that matches none."""
+    names = [name for name in config.parameters if matches(name, glob)]
+    output = config.architecture.output
+    if not names and config.tie_word_embeddings and matches(output, glob):
+        raise ModelError(f"{glob} matches no tensor, since this model's {output} is its {config.embedding}; name that")
+    if not names:
+        near = difflib.get_close_matches(glob.strip("*"), config.parameters, n=3, cutoff=0)
+        raise ModelError(f"{glob} matches no tensor; the nearest names are {', '.join(near)}")
+    return names
+
+
+def matches(name: str, glob: str) -> bool:
     """A glob may match a tensor's name, or the name of a module that holds it."""
-    frozen: dict[str, TensorSpec] = {}
-    for glob in globs:
-        names = [name for name in config.parameters if _matches(name, glob)]
-        output = config.architecture.output
-        if not names and config.tie_word_embeddings and _matches(output, glob):
-            raise ModelError(
-                f"{glob} matches no tensor, since this model's {output} is its {config.embedding}; name that"
-            )
-        if not names:
-            near = difflib.get_close_matches(glob.strip("*"), config.parameters, n=3, cutoff=0)
-            raise ModelError(f"{glob} matches no tensor; the nearest names are {', '.join(near)}")
-        frozen |= {name: config.parameters[name].frozen() for name in names}
-    return config.with_changes(frozen)
-
-
-def _matches(name: str, glob: str) -> bool:
     return fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}.*")
 
 

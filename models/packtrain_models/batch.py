@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -87,6 +87,7 @@ class TokenBatch:
     of_documents: Tensor | None = None  # [tokens], in a share or a tile: the length of each one's document
     tile: Tile | None = None
     key_store: KeyStore | None = None  # of the layer in hand, where there are several tiles
+    fields: Mapping[str, Tensor] = field(default_factory=dict)  # by name, [trained] or [trained, any]
 
     @classmethod
     def from_rows(
@@ -212,6 +213,7 @@ class TokenBatch:
                 trained=self.trained[tile.trained] - tile.tokens.start,
                 targets=self.targets[tile.trained],
                 sources=self.sources[tile.trained],
+                fields={name: values[tile.trained] for name, values in self.fields.items()},
                 samples=self.samples[tile.tokens],
                 of_documents=self.of_documents[tile.tokens],
                 routing=self.routing and self.routing.of_tile(tile.tokens, is_last=tile is self.share.tiles[-1]),
@@ -225,6 +227,7 @@ class TokenBatch:
         changed: dict[str, Any] = {
             name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)
         }
+        changed["fields"] = {name: change(values) for name, values in self.fields.items()}
         changed["pairs"] = self.pairs and Pairs(*map(change, self.pairs))
         if self.share and (whole := self.share.whole):
             whole = Whole(whole.batch.map(change), change(whole.places), change(whole.trained_places))

@@ -42,6 +42,7 @@ class Setting:
     context: int = 1
     tiles: int = 1  # in a micro-batch
     offloads: bool = False  # the layers' inputs
+    teacher_classes: int = 0  # for each token: its likeliest ids, and the rest
 
     @property
     def place(self) -> Place:

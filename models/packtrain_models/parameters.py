@@ -52,6 +52,7 @@ class TensorSpec:
     used_share: float = 1.0  # of its elements, those that multiply one token: for experts, the share that is chosen
     buffer: str | None = None  # a buffer's type in safetensors, which it keeps in every export. It never trains.
     quantized: bool = False  # it is frozen, and a rank keeps it in NF4
+    by_matrix: bool = False  # its slots are partitioned, but a part of its update needs each whole matrix
 
     @property
     def used_size(self) -> int:
@@ -72,9 +73,14 @@ class TensorSpec:
         return ("weight", *self.slots) if self.trains or self.buffer else ()
 
     @property
-    def training(self) -> tuple[bool, tuple[str, ...], bool, bool]:
+    def training(self) -> tuple[bool, tuple[str, ...], bool, bool, bool]:
         """Tensors must agree in this to share a parameter or a bucket."""
-        return self.trains, self.slots, self.whole_slots is None, self.quantized
+        return self.trains, self.slots, self.whole_slots is None, self.by_matrix, self.quantized
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether one rank gets all of it in each update."""
+        return self.by_matrix or self.whole_slots is not None
 
     @property
     def is_over_the_vocabulary(self) -> bool:
@@ -96,7 +102,7 @@ class TensorSpec:
         return round(self.size_at(place) * (BYTES_FOR_A_VALUE if self.quantized else 1))
 
     def frozen(self) -> TensorSpec:
-        return replace(self, trains=False, slots=(), whole_slots=None)
+        return replace(self, trains=False, slots=(), whole_slots=None, by_matrix=False)
 
     def as_a_buffer(self, dtype: str) -> TensorSpec:
         return replace(self.frozen(), buffer=dtype, used_share=0.0)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from packtrain.errors import InputError, RunError, StopRun
 
 if TYPE_CHECKING:
+    from packtrain.plugins.own_optimizer import Optimizer
     from packtrain.recipe.recipe import Recipe
     from packtrain.sdk.run import Run
     from packtrain.sdk.submitting import attach, submit
@@ -21,6 +22,7 @@ __all__ = [
     "InputError",
     "Loss",
     "Objective",
+    "Optimizer",
     "Outputs",
     "Recipe",
     "Run",
@@ -30,7 +32,7 @@ __all__ = [
     "submit",
     "train",
 ]
-_MODULES = {"Recipe": "recipe.recipe", "Run": "sdk.run", "train": "sdk.training"}
+_MODULES = {"Recipe": "recipe.recipe", "Run": "sdk.run", "train": "sdk.training", "Optimizer": "plugins.own_optimizer"}
 _MODULES |= dict.fromkeys(("attach", "submit"), "sdk.submitting")
 _MODULES |= dict.fromkeys(("Loss", "Objective", "Outputs"), "trainer.objectives.objective")
 

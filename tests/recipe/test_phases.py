@@ -1,9 +1,9 @@
 import pytest
 
 from packtrain import InputError, Recipe
+from packtrain.recipe.learning import Optim
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.schedule import learning_rate
-from packtrain.recipe.sections import Optim
 
 BASE = (
     "model: {preset: tiny}\ndata: {sources: [a.txt], seq_len: 10}\nbatch: {global_size: 4}\ntrain: {iterations: 50}\n"

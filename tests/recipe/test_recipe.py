@@ -8,8 +8,8 @@ from packtrain import InputError, Recipe
 from packtrain.layout.memory import micro_size, rank_memory
 from packtrain.layout.ranks import Layout, describe_batch, micro_batches
 from packtrain.model.files import model_config
+from packtrain.recipe.learning import Optim
 from packtrain.recipe.schedule import learning_rate
-from packtrain.recipe.sections import Optim
 from tests.support.installs import ROOT
 
 CLEAN = """model:

@@ -15,6 +15,7 @@ from packtrain.node.fork_server import ForkServer
 from packtrain.node.local import describe_node, run_locally
 from packtrain.node.messages import TRAIN, Saved
 from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.preparation.questions import with_completions_as_text
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.steering.steer import steer
 from packtrain.storage.location import Location
@@ -75,10 +76,17 @@ class Bare:
         store, collator, saved = RunFolder(Location.of(recipe.run.dir)).checkpoints, Collator(), {}
         result = Result(prepared, [], {}, [])
         for message in run_locally(
-            self.server, self.node, launch, prepared.data.root, prepared.weights, prepared.adapter
+            self.server,
+            self.node,
+            launch,
+            prepared.data.root,
+            prepared.weights,
+            prepared.adapter,
+            prepared.teacher and prepared.teacher.weights,
         ):
             if isinstance(message, RankRecord):
                 if record := collator.add(message):
+                    record = with_completions_as_text(record, recipe, prepared.data.codec)
                     result.records.append(record)
                     each(record)
             elif isinstance(message, Saved):

@@ -10,13 +10,15 @@ import time
 
 import torch
 
+from packtrain.layout import updates
+from packtrain.plugins import muon
 from packtrain.trainer.communication import connecting
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.gradients import Gradients
 from packtrain.trainer.engine.updating import Updater
 from packtrain.trainer.main import train
-from packtrain.trainer.objectives import reference
+from packtrain.trainer.objectives import scoring
 from packtrain.trainer.saving.checkpoint_writer import CheckpointWriter
 from packtrain.trainer.saving.slot_filling import GpuFiller
 from packtrain.trainer.step import feed, progress
@@ -82,9 +84,9 @@ def waits_for_a_stop_in_5(link, launch, spec):
 
 
 def scores_slowly(link, launch, spec):
-    reference.STORE_SECONDS = 0
+    scoring.STORE_SECONDS = 0
     if launch.generation == 1:
-        _before(reference.ReferenceScorer, "_report", lambda _: time.sleep(1))
+        _before(scoring.Scoring, "report", lambda _: time.sleep(1))
     train(link, launch, spec)
 
 
@@ -278,3 +280,33 @@ def meets_a_deepspeed_with_another_name(link, launch, spec):
 
     del deepspeed.DeepSpeedEngine._broadcast_model
     train(link, launch, spec)
+
+
+def a_few_experts_at_once(link, launch, spec, then=train):
+    updates.EXPERTS_AT_ONCE = 5000
+    then(link, launch, spec)
+
+
+def a_few_experts_at_once_in_small_tiles_as_on_cuda(link, launch, spec):
+    a_few_experts_at_once(link, launch, spec, in_small_tiles_as_on_cuda)
+
+
+def reports_what_it_orthogonalises(link, launch, spec):
+    orthogonalised = muon._orthogonalised
+    muon._orthogonalised = lambda x: link.send((spec.rank, tuple(x.shape))) or orthogonalised(x)
+    train(link, launch, spec)
+
+
+def in_small_blocks_of_logits(link, launch, spec, then=train):
+    CPU.logit_rows = 29
+    CPU.logit_columns = 47
+    then(link, launch, spec)
+
+
+def in_small_blocks_and_tiles(link, launch, spec):
+    in_small_blocks_of_logits(link, launch, spec, in_small_tiles_as_on_cuda)
+
+
+def scores_and_trains_slowly(link, launch, spec):
+    _before(Rank, "iterate", lambda _: time.sleep(0.1))
+    scores_slowly(link, launch, spec)

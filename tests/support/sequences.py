@@ -18,8 +18,8 @@ from packtrain.checkpoint.state import Progress, Shard
 from packtrain.data.order.samples import Samples
 from packtrain.metrics.log import Log
 from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.recipe.learning import Optim
 from packtrain.recipe.schedule import learning_rate
-from packtrain.recipe.sections import Optim
 from packtrain.runs.commits.branching import with_parent_pinned
 from packtrain.runs.commits.pinning import known_weights, with_models_pinned
 from packtrain.runs.folder import RunFolder
@@ -41,6 +41,13 @@ _WITH_EXPERTS = {
     "parallel": {"data": 2, "expert": 2},
     "moe": {"balance": "global", "balance_weight": 0.01},
 }
+_WITH_MUON_IN_FOUR_BITS = {
+    "model.quantize": "nf4",
+    "lora": {"rank": 2},
+    "optim.kind": "muon",
+    "optim.groups": [{"match": "*lora_B*", "lr_scale": 4}],
+}
+_LATER_TERMS = {13: {"objective.z_loss": 0.01, "optim.groups": [{"match": "*lora_A*", "weight_decay": 0}]}}
 _EXTENSION = {11: {"parallel.context": 3, "memory.offload_activations": True, "model.config.rope_theta": 300.0}}
 
 
@@ -159,7 +166,10 @@ class User:
         self.draw, self.folder, self.rows, self.said, self.tally = random.Random(seed), folder, rows, [], Counter()
         planned = self.draw.choice(PLANS)
         self.file = folder / "recipe.yaml"
-        recipe = recipe_of(corpus, planned | (_EXTENSION if seed % 4 == 1 else {}))
+        self.has_muon = seed % 5 == 3
+        later = _LATER_TERMS if self.has_muon else {}
+        recipe = recipe_of(corpus, planned | (_EXTENSION if seed % 4 == 1 else {}) | later)
+        recipe = recipe.override(_WITH_MUON_IN_FOUR_BITS if self.has_muon else {})
         recipe = recipe.override(_WITH_EXPERTS if seed % 3 == 2 else {})
         self.file.write_text(json.dumps(recipe.model_dump(mode="json", exclude_defaults=True)))
         self.is_extended = seed % 4 == 1
@@ -233,6 +243,9 @@ class User:
 
     def start(self, run, typed, from_the_file, parent=None):
         """True if it trained."""
+        typed = {
+            key: value for key, value in typed.items() if key != SEED or not self.has_muon
+        }  # it has frozen weights
         meant, done, accepted = run.meant.after(typed, from_the_file), len(run.meant.trained), self.draw.random() < 0.85
         words = [f"{key}={value}" for key, value in typed.items()]
         words += [f"run.from={parent.path}@{done}"] if parent else []
@@ -261,6 +274,10 @@ class User:
                 for n in range(done + 1, prepared.data.iterations + 1):
                     now = prepared.recipe.at(n).parallel.context, prepared.config_at(n).to_hf()["rope_theta"] == 300
                     assert now == ((3, True) if self.is_extended and n >= 11 else (1, False)), "it lost its extension"
+                    own = prepared.recipe.at(n)
+                    terms = own.objective.z_loss, [group.match[0] for group in own.optim.groups]
+                    wanted = (0, []) if not self.has_muon else (0.01, ["*lora_A*"]) if n >= 13 else (0, ["*lora_B*"])
+                    assert terms == wanted, "it lost its z-loss or its groups"
                 rows = Samples(prepared.data.plan, prepared.data.root).train(got[0][1]).input_ids.tolist()
                 assert rows == self.rows(meant.seed)[got[0][1].start : got[0][1].stop], "it reads other samples"
                 run.meant, run.typed = meant, typed if from_the_file else run.typed | typed

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from packtrain.plugins.optimizers import Partitioned, Whole
+from packtrain.plugins.optimizers import Optimizer, Partitioned, Whole
 from packtrain_models.families.llama import llama_decoder
 from packtrain_models.families.native import NativeFamily
 from packtrain_models.parameters import TensorSpec
@@ -86,7 +86,7 @@ def _describe(settings):
 FAMILY = NativeFamily("banks", "BanksForCausalLM", _describe)
 
 
-class Factored:
+class Factored(Optimizer):
     """As Adafactor, it keeps a matrix's mean squares by rows and by columns. Vectors get plain momentum."""
 
     def state_of(self, name, spec):

@@ -29,3 +29,20 @@ class Toy:
         hidden_states = torch.index_select(outputs.hidden_states(), 0, batch.trained)
         total, weight, error = toy_loss(outputs.token_losses(), hidden_states, batch.targets, value_head)
         return Loss(total, weight, {"value_error": error})
+
+
+class Statistical:
+    """Every one of a token's statistics has a weight of its own, and one id is asked for twice."""
+
+    metrics = ("entropy",)
+
+    def __call__(self, outputs):
+        targets = outputs.batch.targets
+        found = outputs.token_statistics(self.ids(targets), temperature=1.3)
+        return Loss(self.loss(*found), len(targets), {"entropy": found.entropy})
+
+    def ids(self, targets):
+        return torch.stack((targets * 0 + 260, (targets + 100) % 263, targets * 0 + 260), 1)
+
+    def loss(self, log_probs, logsumexp, entropy, chosen):
+        return -log_probs + 0.01 * logsumexp.square() - 0.3 * entropy + (chosen.exp() * torch.arange(1, 4)).sum(1)

@@ -47,6 +47,7 @@ def share_of(
         trained=own_trained,
         targets=flat.targets[trained_places],
         sources=flat.sources[trained_places],
+        fields={name: values[trained_places] for name, values in flat.fields.items()},
         bounds=flat.bounds,
         lengths=flat.lengths,
         samples=taken(flat.samples, PADDING),

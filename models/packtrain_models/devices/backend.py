@@ -23,6 +23,9 @@ class Backend(Protocol):
 
     def add_product_(self, total: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> Tensor: ...
 
+    def add_products(self, start: Tensor | None, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+        """beta * start + alpha * a @ b, for stacks of matrices."""
+
     def wide_product(self, a: Tensor, b: Tensor) -> Tensor:
         """a @ b in fp32, never rounded to the factors' precision."""
 

@@ -17,6 +17,7 @@ class AttentionKernel(NamedTuple):
 class Device(abc.ABC):
     name: str
     logit_rows: int  # tokens whose logits exist at once: enough rows to keep the matrix products at full speed
+    logit_columns: int  # of a block of logits that is worked on in several passes
     overlap_rows: int  # the fewest tokens in a chunk that tensor parallelism sends while it multiplies the next
     # Weights whose gradients are reduced in one collective. Larger buckets use a link better; smaller start sooner.
     bucket_elements: int
@@ -45,6 +46,9 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def attention_kernel(self, head_dim: int, width: int, seq_len: int, capability: int | None) -> AttentionKernel: ...
+
+    def narrow_logit_blocks(self, size: int) -> list[slice]:
+        return _blocks(size, self.logit_columns)
 
     def is_too_long_for_a_mask(self, length: int, window: int | None) -> bool:
         return window is not None and length > max(window, self.longest_masked)
@@ -105,6 +109,7 @@ class Cpu(Device):
 class Cuda(Device):
     name = "cuda"
     logit_rows = 4096
+    logit_columns = 4096
     overlap_rows = 2048
     bucket_elements = 1 << 26
     exact_at_once = 1 << 24

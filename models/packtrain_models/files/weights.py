@@ -174,6 +174,7 @@ def initial_weights(
 def load_weights(model: ModelShard, source: WeightSource) -> None:
     """Fill a model whose parameters no optimiser has partitioned."""
     for parameter in model.parameters():
+        model.execution.advanced()
         if blocks := sharding_of(parameter).blocks:
             assert isinstance(source, Quantizing)
             source.read_packed(blocks, 0, parameter)

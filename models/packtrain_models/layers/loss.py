@@ -2,51 +2,35 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from packtrain_models.batch import TokenBatch
-from packtrain_models.devices.backend import add_product_, backend_of, matmul
-from packtrain_models.layers.collectives import TensorGroup
-from packtrain_models.layers.deferral import Deferral
-from packtrain_models.layers.gradient_buffers import gradient_sum, main_grad
 from packtrain_models.layers.kernels import Kernel, Kernels
-from packtrain_models.layers.vocabulary import Table
-from packtrain_models.parts.logits import UNCHANGED, LogitRule
+from packtrain_models.layers.logits import Block, Logits, Vocabulary, chunks_of
 
 _LOG2_E = math.log2(math.e)
 
 
-class Vocabulary(NamedTuple):
-    """A rank's part of the output layer, and how it computes."""
+class Chunk(Protocol):
+    """The loss of some tokens, whose logits it holds."""
 
-    table: Table
-    group: TensorGroup
-    kernels: Kernels
-    deferral: Deferral
-    bias: Tensor | None = None
-    rule: LogitRule = UNCHANGED
+    losses: Tensor  # [tokens]
+    terms: Tensor  # [tokens, any], for the record; the cross-entropy is the first
 
-    @property
-    def parameters(self) -> list[Tensor]:
-        return self.table.parameters + ([] if self.bias is None else [self.bias])
+    def backward(self, scale: float) -> Tensor:
+        """Adds to the weight's gradient and frees the logits. Returns this rank's term of the hidden states'."""
 
 
-def _chunks(x: Tensor, batch: TokenBatch, vocabulary: Vocabulary) -> Iterator[tuple[slice, _Chunk]]:
-    """The batch's trained tokens in chunks, each with its place among them."""
-    step = backend_of(x).SIZES.logit_rows
-    for start in range(0, len(batch.trained), step):
-        part = slice(start, start + step)
-        yield part, _Chunk(x[batch.trained[part]], batch.targets[part], vocabulary)
+ChunkOf = Callable[[Tensor, TokenBatch, slice, Vocabulary], Chunk]  # is given the hidden states of that slice
 
 
 class ChunkedLoss(torch.autograd.Function):
-    """The summed loss of the batch's trained tokens, and each one's loss without a gradient.
+    """The summed loss of the batch's trained tokens, and each one's terms without a gradient.
 
     Forward computes the gradients while each chunk's logits are at hand, and adds the weight's straight into its
     buffer. So it must be told `scale`, the gradient that the loss will be given; None computes no gradients.
@@ -54,22 +38,30 @@ class ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, batch: TokenBatch, vocabulary: Vocabulary, scale: float | None, *parameters: Tensor
+        ctx: Any,
+        x: Tensor,
+        batch: TokenBatch,
+        vocabulary: Vocabulary,
+        scale: float | None,
+        chunk_of: ChunkOf,
+        term_count: int,
+        *parameters: Tensor,
     ) -> tuple[Tensor, Tensor]:
         x = vocabulary.group.start_all_tokens(x)()
-        losses = x.new_empty(len(batch.trained), dtype=torch.float32)
-        ctx.mark_non_differentiable(losses)
+        terms = x.new_empty(len(batch.trained), term_count, dtype=torch.float32)
+        ctx.mark_non_differentiable(terms)
         total = x.new_zeros((), dtype=torch.float32)
         grad_x = x if scale is None else torch.zeros_like(x)
-        for part, chunk in _chunks(x, batch, vocabulary):
+        for part in chunks_of(batch):
+            chunk = chunk_of(x[batch.trained[part]], batch, part, vocabulary)
             total += chunk.losses.sum()
-            losses[part] = chunk.losses
+            terms[part] = chunk.terms[:, :term_count]
             if scale is not None:
                 grad_x[batch.trained[part]] = chunk.backward(scale)
             del chunk  # before the next one's logits are made
         if scale is not None:
             ctx.scale, ctx.finish = scale, vocabulary.group.start_combine(grad_x)
-        return total, losses
+        return total, terms
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -89,103 +81,44 @@ class TokenLosses(torch.autograd.Function):
         ctx.batch = batch
         ctx.vocabulary = vocabulary
         losses = x.new_empty(len(batch.trained), dtype=torch.float32)
-        for part, chunk in _chunks(x, batch, vocabulary):
-            losses[part] = chunk.losses
-            del chunk
+        for part in chunks_of(batch):
+            losses[part] = CrossEntropy(x[batch.trained[part]], batch, part, vocabulary).losses
         return losses
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         grad_x = torch.zeros_like(x)
-        for part, chunk in _chunks(x, ctx.batch, ctx.vocabulary):
+        for part in chunks_of(ctx.batch):
+            chunk = CrossEntropy(x[ctx.batch.trained[part]], ctx.batch, part, ctx.vocabulary)
             grad_x[ctx.batch.trained[part]] = chunk.backward(1.0, per_token=grad[part, None])
         return ctx.vocabulary.group.start_combine(grad_x)(), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-class _Chunk:
-    """Some tokens' logits over this rank's part of the vocabulary, and each token's loss over all of it."""
+class CrossEntropy:
+    """A `Chunk`. Its second term is the square of the logits' log-sum-exp, of which `z_loss` is added to the loss."""
 
-    def __init__(self, hidden: Tensor, targets: Tensor, vocabulary: Vocabulary) -> None:
-        table, group, kernels, self._deferral, self._bias, self._rule = vocabulary
-        self._slopes: list[Tensor] = []  # of the cap, for each block
-        self._hidden = hidden
-        self._table = table
-        self._weight = table.current()
-        self._reduced = matmul(hidden, table.lora.a.T) if table.lora else None
-        self._rows = backend_of(hidden).SIZES.logit_blocks(len(self._weight))
+    def __init__(
+        self, hidden: Tensor, batch: TokenBatch, part: slice, vocabulary: Vocabulary, z_loss: float = 0.0
+    ) -> None:
+        kernels = vocabulary.kernels
         kind = _FusedBlock if kernels.fused else _Block
-        self._blocks = [
-            kind(self._logits(rows), targets - (table.first_token + rows.start), kernels) for rows in self._rows
-        ]
+        self._logits = Logits(hidden, vocabulary)
+        self._blocks = [kind(block, batch.targets[part], kernels) for block in self._logits.blocks()]
         parts = torch.stack([block.parts for block in self._blocks])
-        ranks = group.gather(torch.stack((parts[:, 0].logsumexp(0), parts[:, 1].sum(0)))[None])  # [ranks, 2, tokens]
+        own = torch.stack((parts[:, 0].logsumexp(0), parts[:, 1].sum(0)))
+        ranks = vocabulary.group.gather(own[None])  # [ranks, 2, tokens]
         self._log_total = ranks[:, 0].logsumexp(0)
+        self._z_loss = z_loss
         self.losses = self._log_total - ranks[:, 1].sum(0)
-
-    def _logits(self, rows: slice) -> Tensor:
-        logits = matmul(self._hidden, self._weight[rows].T)
-        if self._table.lora and self._reduced is not None:
-            add_product_(logits, self._reduced, self._table.lora.b[rows].T, self._table.lora.scale)
-        scale, cap = self._rule
-        if self._bias is not None:
-            logits += self._bias[rows]
-        if cap:
-            logits.mul_(scale / cap).tanh_()
-            self._slopes.append(logits.square().neg_().add_(1))
-            return logits.mul_(cap)
-        return logits if scale == 1 else logits.mul_(scale)
+        self.terms = torch.stack((self.losses, self._log_total.square()), 1)
+        if z_loss:
+            self.losses = self.losses + z_loss * self.terms[:, 1]
 
     def backward(self, scale: float, per_token: Tensor | None = None) -> Tensor:
-        """Adds to the weight's gradient and frees the logits. Returns this rank's term of the hidden states'."""
-        total = functools.cache(functools.partial(main_grad, self._weight))  # asked for once, when the first block adds
-        hidden = self._hidden if per_token is None else (self._hidden * per_token).to(self._hidden.dtype)
-        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        hidden = backend_of(hidden).as_repeated_factor(hidden)
-        scale *= self._rule.scale
-        for rows in self._rows:
-            grad_logits = self._blocks.pop(0).gradient(self._log_total)
-            if self._slopes:
-                grad_logits *= self._slopes.pop(0)
-            if self._bias is not None and self._bias.requires_grad:
-                weights = grad_logits.new_ones(len(grad_logits), 1) if per_token is None else per_token
-                add_product_(gradient_sum(self._bias)[rows, None], grad_logits.T, weights.to(grad_logits.dtype), scale)
-            add_product_(grad_hidden, grad_logits, self._weight[rows], scale)
-            self._table.add_to_new_rows(grad_logits, rows.start, hidden, scale)
-            self._lora_backward_(grad_hidden, grad_logits, rows, hidden, scale, per_token)
-            if self._weight.requires_grad:
-                product = functools.partial(_add_to_rows, total, rows, grad_logits, hidden, scale)
-                self._deferral.add(self._weight, product)
-        return (grad_hidden if per_token is None else grad_hidden.mul_(per_token)).to(hidden.dtype)
-
-    def _lora_backward_(
-        self,
-        grad_hidden: Tensor,
-        grad_logits: Tensor,
-        rows: slice,
-        hidden: Tensor,
-        scale: float,
-        weights: Tensor | None,
-    ) -> None:
-        """`hidden` has been multiplied by the tokens' `weights`, and `grad_hidden` will be."""
-        if self._table.lora is None or self._reduced is None:
-            return
-        a, b, lora_scale = self._table.lora
-        scale *= lora_scale
-        grad_reduced = matmul(grad_logits, b[rows])
-        add_product_(grad_hidden, grad_reduced, a, scale)
-        if a.requires_grad:
-            add_product_(gradient_sum(a), grad_reduced.T.to(hidden.dtype), hidden, scale)
-        if b.requires_grad:
-            reduced = self._reduced if weights is None else (self._reduced * weights).to(self._reduced.dtype)
-            add_product_(gradient_sum(b)[rows], grad_logits.T, reduced, scale)
-
-
-def _add_to_rows(
-    total: Callable[[], tuple[Tensor, bool]], rows: slice, grad_logits: Tensor, hidden: Tensor, scale: float
-) -> None:
-    buffer, overwrite = total()
-    add_product_(buffer[rows], grad_logits.T, hidden, scale, overwrite)
+        weights = 1 + 2 * self._z_loss * self._log_total
+        gradients = (self._blocks.pop(0).gradient(self._log_total, weights) for _ in range(len(self._blocks)))
+        return self._logits.backward(gradients, scale, per_token)
 
 
 def _softmax_parts(logits: Tensor, column: Tensor) -> Tensor:
@@ -195,10 +128,10 @@ def _softmax_parts(logits: Tensor, column: Tensor) -> Tensor:
     return torch.stack((top[:, 0], (wide - top).exp_().sum(-1), wide.gather(1, column[:, None])[:, 0]))
 
 
-def _logit_gradient_(logits: Tensor, log_total: Tensor, column: Tensor, here: Tensor) -> None:
-    """Overwrite the logits with their softmax, less one in `column` for the rows whose target is `here`."""
+def _logit_gradient_(logits: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor) -> None:
+    """Overwrite the logits with `weights` times their softmax, less one in `column` where the target is `here`."""
     target = (torch.arange(logits.shape[1], device=logits.device) == column[:, None]) & here[:, None]
-    logits.copy_((logits.float() - log_total[:, None]).exp() - target.float())
+    logits.copy_((logits.float() - log_total[:, None]).exp() * weights[:, None] - target.float())
 
 
 SOFTMAX_PARTS = Kernel(_softmax_parts)
@@ -208,20 +141,19 @@ LOGIT_GRADIENT = Kernel(_logit_gradient_)
 class _FusedBlock:
     """The logits of some of the vocabulary. `parts`: [2, tokens], their log-sum-exp and any target's logit."""
 
-    def __init__(self, logits: Tensor, column: Tensor, kernels: Kernels) -> None:
-        self.logits = logits
+    def __init__(self, block: Block, targets: Tensor, kernels: Kernels) -> None:
+        self.logits = block.logits
         self.kernels = kernels
-        self.dtype = logits.dtype
-        self.column = column.clamp(0, logits.shape[1] - 1)
-        self.here = self.column == column
+        self.dtype = block.logits.dtype
+        self.column, self.here = block.columns_of(targets)
         top, total, target = self._softmax_parts()
         self.parts = torch.stack((top + total.log(), target.where(self.here, 0)))
 
     def _softmax_parts(self) -> tuple[Tensor, ...]:
         return self.kernels.run(SOFTMAX_PARTS, self.logits, self.column).unbind()
 
-    def gradient(self, log_total: Tensor) -> Tensor:
-        self.kernels.run(LOGIT_GRADIENT, self.logits, log_total, self.column, self.here)
+    def gradient(self, log_total: Tensor, weights: Tensor) -> Tensor:
+        self.kernels.run(LOGIT_GRADIENT, self.logits, log_total, weights, self.column, self.here)
         return self.logits
 
 
@@ -236,6 +168,6 @@ class _Block(_FusedBlock):
         torch.add(self.top[:, None] * -_LOG2_E, wide, alpha=_LOG2_E, out=wide)
         return self.top, wide.exp2_().sum(-1), target
 
-    def gradient(self, log_total: Tensor) -> Tensor:
-        softmax = self.logits.mul_((self.top - log_total).exp()[:, None])
+    def gradient(self, log_total: Tensor, weights: Tensor) -> Tensor:
+        softmax = self.logits.mul_(((self.top - log_total).exp() * weights)[:, None])
         return softmax.scatter_add_(1, self.column[:, None], -self.here.float()[:, None]).to(self.dtype)

@@ -16,7 +16,9 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.layers.collectives import all_tokens
 from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.execution import Execution
-from packtrain_models.layers.loss import ChunkedLoss, TokenLosses, Vocabulary
+from packtrain_models.layers.logits import Vocabulary
+from packtrain_models.layers.loss import ChunkedLoss, ChunkOf, CrossEntropy, TokenLosses
+from packtrain_models.layers.statistics import Statistics, TokenStatistics
 from packtrain_models.layers.tiles import by_tile
 from packtrain_models.layers.vocabulary import VocabEmbedding, VocabLayer
 from packtrain_models.layers.weight import stacked
@@ -58,15 +60,50 @@ class Outputs:
         self.scored = losses.detach()
         return losses
 
+    def token_statistics(self, ids: Tensor | None = None, temperature: float = 1.0) -> TokenStatistics:
+        """Of the distribution at each of `batch.trained`, from the logits divided by `temperature`.
+
+        `ids` is [trained, any], with the tokens whose log-probabilities are wanted. Backward computes the logits again.
+        """
+        vocabulary = self._vocabulary
+        wanted = self.batch.targets[:, None]
+        if ids is not None:
+            if ids.ndim != 2 or len(ids) != len(wanted) or ids.is_floating_point():
+                raise TypeError(f"ids must be whole numbers of the shape [{len(wanted)}, any], and is {ids.shape}")
+            wanted = torch.cat((wanted, ids), 1)
+        wanted = wanted[self._whole.trained_places] if self._whole else wanted
+        of_tiles = zip(self._tiles, wanted.split([len(tile.trained) for tile, _ in self._tiles]), strict=True)
+        own = [
+            Statistics.apply(x(), tile, vocabulary, each, temperature, *vocabulary.parameters)
+            for (tile, x), each in of_tiles
+        ]
+        values = self._of_all_trained(stacked(own))
+        self.scored = -values[:, 2].detach()
+        return TokenStatistics(values[:, 2], values[:, 0], values[:, 1], values[:, 3:])
+
     def summed_cross_entropy(self) -> Tensor:
         """A quarter cheaper than `token_losses().sum()`, but it may only be added to the loss, not scaled."""
+        return self._summed(CrossEntropy, 1)[0]
+
+    def _summed(self, chunk_of: ChunkOf, term_count: int) -> tuple[Tensor, Tensor]:
+        """A loss whose gradient is computed at once, and each trained token's terms."""
         scale = self._scale if torch.is_grad_enabled() else None
         vocabulary = self._vocabulary
-        each_tile = (ChunkedLoss.apply(x(), tile, vocabulary, scale, *vocabulary.parameters) for tile, x in self._tiles)
-        totals, losses = zip(*each_tile, strict=True)
-        self.scored = self._of_all_trained(stacked(losses))
+        each_tile = (
+            ChunkedLoss.apply(x(), tile, vocabulary, scale, chunk_of, term_count, *vocabulary.parameters)
+            for tile, x in self._tiles
+        )
+        totals, each = zip(*each_tile, strict=True)
+        terms = self._of_all_trained(stacked(each))
+        self.scored = terms[:, 0]
         total = functools.reduce(torch.add, totals)
-        return self._context.summed_for_all(total) if self._whole else total
+        return self._context.summed_for_all(total) if self._whole else total, terms
+
+    def _by_token(self, read: Callable[[Tensor, TokenBatch, Vocabulary], Tensor]) -> Tensor:
+        """Without gradients. `read` is given a tile's hidden states, and has a row for each of its trained tokens."""
+        vocabulary = self._vocabulary
+        own = [read(all_tokens(x(), vocabulary.group), tile, vocabulary) for tile, x in self._tiles]
+        return self._of_all_trained(stacked(own))
 
     def _of_all_trained(self, own: Tensor) -> Tensor:
         return self._of_all(own, self._whole.trained_places, len(self.batch.trained)) if self._whole else own

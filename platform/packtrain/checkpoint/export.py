@@ -34,7 +34,7 @@ from packtrain_models.files.peft_folder import (
     describe_adapter,
     wrapped,
 )
-from packtrain_models.files.stored import Written
+from packtrain_models.files.stored import ReadRows, Written
 from packtrain_models.files.stored_weights import unused_tensors
 from packtrain_models.parameters import new_rows_name
 from packtrain_models.published import around_text_config
@@ -60,7 +60,7 @@ def config_of(checkpoint: Checkpoint) -> ModelConfig:
     return replace(config, new_tokens=tuple(config.new_tokens), parameter_changes=tuple(checkpoint.parameters.items()))
 
 
-class _Weights:
+class MergedWeights:
     def __init__(self, checkpoint: Checkpoint, frozen: Frozen | None) -> None:
         self.config = config_of(checkpoint)
         self._reader = StateReader(checkpoint.state)
@@ -124,20 +124,12 @@ def export_weights(
     multimodal: Path | None = None,
 ) -> None:
     """`multimodal` is the folder that the text model came from. The export gets its names and its other tensors."""
-    weights = _Weights(checkpoint, frozen)
+    weights = MergedWeights(checkpoint, frozen)
     config = weights.config
-    read = functools.partial(weights.merged, precision)
-    source = stored_tensors(multimodal) if multimodal else None
-    try:
-        tensors = dict(config.architecture.on_disk(config, read, source))
-    except ModelError as error:
-        raise InputError(f"this model cannot be exported: {error}") from None
-    tensors |= {name: Written.as_it_is(name, config.parameters[name], read) for name in config.added_parameters}
-    if _unties_the_table(config):
-        output = config.architecture.output
-        tensors[output] = Written.as_it_is(output, config.parameters[config.embedding], read)
-    if multimodal and source:
-        tensors = {source[name].name if name in source else name: each for name, each in tensors.items()}
+    tensors = tensors_on_disk(
+        config, functools.partial(weights.merged, precision), _unties_the_table(config), multimodal
+    )
+    if multimodal:
         tensors |= {name: Written.copy_of(each) for name, each in unused_tensors(config, multimodal).items()}
     write_weights(tensors, folder, DTYPES[precision][0], shard_bytes)
     export_config(checkpoint, folder, precision, is_multimodal=multimodal is not None)
@@ -151,12 +143,26 @@ def export_weights(
         )
 
 
+def tensors_on_disk(config: ModelConfig, read: ReadRows, unties: bool, like: Path | None) -> dict[str, Written]:
+    """Under the names that the folder `like` has for them, if there is one."""
+    source = stored_tensors(like) if like else None
+    try:
+        tensors = dict(config.architecture.on_disk(config, read, source))
+    except ModelError as error:
+        raise InputError(f"this model cannot be exported: {error}") from None
+    tensors |= {name: Written.as_it_is(name, config.parameters[name], read) for name in config.added_parameters}
+    if unties:
+        output = config.architecture.output
+        tensors[output] = Written.as_it_is(output, config.parameters[config.embedding], read)
+    return {source[name].name if source and name in source else name: each for name, each in tensors.items()}
+
+
 def export_adapter(checkpoint: Checkpoint, folder: Path, precision: str, frozen: Frozen | None) -> None:
     import torch
 
     from packtrain_models.files.widening import as_bytes
 
-    weights = _Weights(checkpoint, frozen)
+    weights = MergedWeights(checkpoint, frozen)
     model = checkpoint.about["history"]["recipe"]["model"]
     is_multimodal = "multimodal" in checkpoint.about
     dtype = DTYPES[precision][0]

@@ -68,7 +68,7 @@ class Reference:
             if checkpoint := next(self.store.newest_first(pass_over), None):
                 return checkpoint
         elif self.which == "best":
-            if best := best_of(self._validation_losses()):
+            if best := best_of(self._rankings()):
                 return self.store.open(best)
             if self.store.iterations():
                 raise InputError(
@@ -89,14 +89,16 @@ class Reference:
         listed = ", ".join(map(str, found[-_MOST_LISTED:]))
         return f"The run has {earlier}the checkpoints of iterations {listed}; checkpoint.keep_every keeps more"
 
-    def _validation_losses(self) -> dict[int, float]:
+    def _rankings(self) -> dict[int, float]:
         losses = dict[int, float | None]()
         earlier = set[int]()
+        best_by = None
         for each in self.store.newest_first(pass_over):
-            losses[each.iteration] = each.state.progress.validation_loss
+            best_by = best_by if losses else each.state.progress.best_by
+            losses[each.iteration] = each.state.progress.ranking(best_by)
             if "history" not in each.about:
                 earlier.add(each.iteration)
-        if earlier:  # before format 3, only the records had the validation loss, and they were one file
+        if earlier and not best_by:  # before format 3, only the records had the validation loss, and they were one file
             with contextlib.suppress(FileNotFoundError), (self.run / "metrics.jsonl").open() as file:
                 lines = (line for line in io.BufferedReader(file) if b'"validation_loss"' in line and line[-1] == 10)
                 records = (record for record in map(json.loads, lines) if record["iteration"] in earlier)

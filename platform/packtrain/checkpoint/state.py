@@ -35,7 +35,9 @@ class Progress:
     skipped_in_a_row: int = 0  # for a gradient that was not finite
     recent: tuple[tuple[float, float], ...] = ()  # losses and gradient norms, which spikes are told by
     validation_loss: float | None = None  # if this iteration ended with a validation
-    best_losses: tuple[float, ...] = ()  # the lowest validation losses so far
+    best_losses: tuple[float, ...] = ()  # the lowest values of `ranking` so far
+    accuracies: tuple[tuple[str, float | None], ...] = ()  # of that validation's tasks, as `best_by` names them
+    best_by: str | None = None  # the recipe's `checkpoint.best_by` at the last validation
     grid_exponent: int = 56  # an exact run sums its next gradients in units of 2 to the minus this
     agreed: int = 0  # in an exact run, the last iteration after which all replicas were found to compute alike
 
@@ -43,7 +45,15 @@ class Progress:
     def from_json(cls, stored: dict[str, Any]) -> Progress:
         recent = tuple(map(tuple, stored.get("recent", ())))
         best = tuple(stored.get("best_losses", ()))
-        return replace(cls(**stored), recent=recent, best_losses=best)
+        accuracies = tuple(map(tuple, stored.get("accuracies", ())))
+        return replace(cls(**stored), recent=recent, best_losses=best, accuracies=accuracies)
+
+    def ranking(self, best_by: str | None) -> float | None:
+        """The lower the better: the validation loss, or the share of a task's items that were answered wrongly."""
+        if best_by is None:
+            return self.validation_loss
+        accuracy = dict(self.accuracies).get(best_by)
+        return None if accuracy is None else 1 - accuracy
 
 
 class Piece(NamedTuple):

@@ -1,12 +1,16 @@
-"""The commands that check a layout, and score and sample a model."""
+"""The commands that check a layout, and score, sample and average models."""
 
+import json
+import os
+import re
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from packtrain.cli.options import AsJson, Overrides, application, emit
-from packtrain.errors import RunError
+from packtrain.errors import InputError, RunError
 
 app = application("")
 Target = Annotated[
@@ -52,22 +56,49 @@ def verify(
 @app.command("eval")
 def evaluate(
     model: Target,
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder, glob or URI, as in data.sources.")],
+    data: Annotated[
+        str | None, typer.Argument(metavar="[DATA]", help="A file, folder, glob or URI, as in data.sources.")
+    ] = None,
     overrides: Overrides = None,
+    task: Annotated[list[str] | None, typer.Option(metavar="FILE", help="A task to score. May be repeated.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Put each --task through the chat template.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Print a model's loss and perplexity on some data, using this machine."""
+    """Print a model's loss on some data, and its scores on tasks, using this machine. Default: a run's own tasks."""
+    from packtrain.metrics.fields import describe_task
     from packtrain.tools.eval import evaluate
 
-    score = evaluate(model, data, overrides or ())
-    loss, perplexity = (float("nan") if score[key] is None else score[key] for key in ("loss", "perplexity"))
-    emit(as_json, score, f"loss {loss:.6f}, perplexity {perplexity:.4f}, over {score['tokens']:,} tokens")
+    overrides = list(overrides or ())
+    if (
+        data
+        and re.match(r"(?i)(model|data|batch|parallel|memory|train|evaluation)[\w.]*=", data)
+        and not os.path.exists(data)
+    ):
+        overrides.insert(0, data)
+        data = None
+    if chat and not task:
+        raise InputError("--chat goes with --task; in evaluation.tasks, give a task chat: true")
+    if task:
+        if any(each.lower().startswith(("evaluation.tasks=", "evaluation=")) for each in overrides):
+            raise InputError("--task and evaluation.tasks both list the tasks; use one of them")
+        overrides.insert(
+            0, f"evaluation.tasks={json.dumps([{'path': each, 'chat': chat} for each in task], ensure_ascii=False)}"
+        )
+    score = evaluate(model, data, overrides)
+    lines = [f"task {describe_task(name, scores)}" for name, scores in score.get("tasks", {}).items()]
+    if data:
+        loss, perplexity = (float("nan") if score[key] is None else score[key] for key in ("loss", "perplexity"))
+        lines.insert(0, f"loss {loss:.6f}, perplexity {perplexity:.4f}, over {score['tokens']:,} tokens")
+    emit(as_json, score, "\n".join(lines))
 
 
 @app.command()
 def generate(
     model: Target,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
+    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]")] = None,
+    prompts: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A prompt on each line, or records with a prompt.")
+    ] = None,
     max_tokens: Annotated[int, typer.Option(min=1)] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     seed: int = 0,
@@ -76,7 +107,44 @@ def generate(
 ) -> None:
     """Sample from a model, through its chat template if it has one."""
     from packtrain.data.report import printable
-    from packtrain.tools.generate import generate
+    from packtrain.data.tasks.prompts import read_prompts
+    from packtrain.tools.generate import generate_each
 
-    text = generate(model, prompt, max_tokens, temperature, seed, raw)
-    emit(as_json, {"text": text}, printable(text))
+    if (prompt is None) == (prompts is None):
+        raise InputError("give either a PROMPT or --prompts FILE")
+    asked = [prompt or ""] if prompts is None else read_prompts(prompts)
+    for each, text in zip(asked, generate_each(model, asked, max_tokens, temperature, seed, raw), strict=True):
+        if prompts is None:
+            emit(as_json, {"text": text}, printable(text))
+        else:
+            shown = each if isinstance(each, str) else each[-1]["content"]
+            emit(as_json, {"prompt": each, "text": text}, f"> {printable(shown)}\n{printable(text)}")
+
+
+@app.command()
+def average(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Runs, checkpoints, folders or hub ids.")],
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="A new Hugging Face folder.")],
+    weights: Annotated[
+        list[str] | None, typer.Option(metavar="W,W...", help="One for each model. Default: all alike.")
+    ] = None,
+    precision: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. Default: the first model's.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the weighted mean of models of one shape. LoRA runs are merged first."""
+    from packtrain.tools.average import average
+
+    # `--weights 1 2 3` gives the option the first of them, and the others arrive among the models.
+    further = [
+        each for each in models if weights and re.fullmatch(r"[\d.eE+,-]*\d,?", each) and not os.path.exists(each)
+    ]
+    listed = " ".join([*(weights or ()), *further]).replace(",", " ").split()
+    try:
+        numbers = [float(each) for each in listed]
+    except ValueError:
+        raise InputError(f"--weights must be numbers, such as 1,2,1, and is {' '.join(listed)}") from None
+    result = average([each for each in models if each not in further], out, numbers, precision)
+    parts = ", ".join(
+        f"{share:.4g} x {name}" for name, share in zip(result["average_of"], result["weights"], strict=True)
+    )
+    emit(as_json, result, f"{out}: {parts}, in {result['precision']}")

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from packtrain.layout.ranks import Layout
+from packtrain.metrics.fields import describe_task
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.metrics.records import Record
 from packtrain.sdk.run import Run
@@ -86,6 +87,8 @@ def _overview(records: list[Record], status: dict[str, Any], seconds_left: float
         table.add_row("time left", f"{left} at {seconds:.3g} s an iteration; last one {_ago(last['time'])} ago")
     loss = "not finite" if last["loss"] is None else f"{last['loss']:.4f}"
     table.add_row("loss", f"{loss}  {_sparkline([record['loss'] for record in records])}")
+    for name, scores in (status.get("tasks") or {}).items():
+        table.add_row("task", Text(printable(describe_task(name, scores))))
     speed = f"{last['tokens_per_s']:,.0f} tokens/s, {last['tokens_per_s_per_device']:,.0f} a device"
     table.add_row("throughput", speed + (f", MFU {last['mfu']:.1%}" if last["mfu"] else ""))
     table.add_row("layout", f"{Layout.of_record(last)} = {last['world_size']} ranks")

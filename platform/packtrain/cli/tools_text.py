@@ -103,11 +103,23 @@ def replayed(result: dict[str, Any]) -> str:
 
 def layouts(result: dict[str, Any], top: int) -> str:
     parts = [f"The longest sample that fits has {result['longest']:,} tokens."] if "longest" in result else []
+    if teacher := result.get("teacher"):
+        parts += [_teacher(teacher), ""]
     parts.append(_layouts(result, top))
     for each in result.get("later", ()):
         heading = f"From iteration {each['start']:,}, a phase has a layout of its own. Below, that is iteration 1."
         parts += ["", heading, _layouts(each, top)]
     return "\n".join(parts)
+
+
+def _teacher(teacher: dict[str, Any]) -> str:
+    validation = "" if teacher["counts_validation"] else ", beside the validation samples'"
+    return (
+        f"The teacher's {teacher['top_k']} likeliest tokens take {teacher['bytes_for_a_token']:,} bytes for each "
+        f"trained token, and at most {teacher['store_bytes'] / 1e9:,.3f} GB in all{validation}.\n"
+        f"On the recipe's own ranks it scores at {teacher['layout']} in {teacher['needed_bytes'] / _GIB:.1f} GiB, "
+        f"which {'fits' if teacher['fits'] else 'does not fit; use more ranks, or a teacher in four bits'}."
+    )
 
 
 def _layouts(result: dict[str, Any], top: int) -> str:

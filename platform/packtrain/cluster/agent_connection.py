@@ -47,6 +47,7 @@ class Needs:
     adapter: Bundle | None
     autoscaled: bool
     outage_is_possible: Callable[[], bool]  # whether the driver itself finds the storage away
+    teacher: Callable[[], Bundle | None] = lambda: None  # for as long as some samples lack its scores
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class ReadyNode:
     tokens_root: Path
     weights_folder: Path | None
     adapter_folder: Path | None
+    teacher_folder: Path | None
 
 
 class _Gone(Exception):
@@ -93,7 +95,10 @@ class AgentConnection:
     @property
     def lacks_weights(self) -> bool:
         """As when the only checkpoint turns out damaged, and the run begins again."""
-        return (ready := self.ready) is not None and ready.weights_folder is None and self._needs.wants_weights()
+        if (ready := self.ready) is None:
+            return False
+        lacks_the_teacher = ready.teacher_folder is None and self._needs.teacher() is not None
+        return lacks_the_teacher or (ready.weights_folder is None and self._needs.wants_weights())
 
     @property
     def state(self) -> Agent:
@@ -178,8 +183,9 @@ class AgentConnection:
         tokens = self._provide_tokens()
         weights = self._provide(needs.weights()) if needs.wants_weights() else None
         adapter = self._provide(needs.adapter) if needs.adapter else None
+        teacher = self._provide(bundle) if (bundle := needs.teacher()) else None
         server, facts = self._get(self.actor.prepare.remote())
-        return ReadyNode(server, facts, tokens, weights, adapter)
+        return ReadyNode(server, facts, tokens, weights, adapter, teacher)
 
     def _provide_tokens(self) -> Path:
         """The root of the cache that the node's ranks are to use."""

@@ -62,9 +62,10 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
 
     def weights() -> Bundle:
         assert prepared.weights is not None
-        names = [*weight_files(prepared.weights), *([INDEX] if (prepared.weights / INDEX).exists() else [])]
-        return _bundle(f"weights/{key_of(prepared.weights_digest)}", prepared.weights, names)
+        return _weights_bundle(prepared.weights, prepared.weights_digest)
 
+    teacher = _weights_bundle(prepared.teacher.weights, prepared.teacher.digest) if prepared.teacher else None
+    recorder.generations.lacks_scores = True
     adapter = None
     if prepared.adapter:
         adapter = _bundle(
@@ -82,6 +83,7 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
         adapter,
         autoscaler is not None,
         lambda: recorder.writer.stalled_for > OUTAGE_SECONDS,
+        lambda: teacher if recorder.generations.lacks_scores else None,
     )
 
 
@@ -100,6 +102,11 @@ def _too_large(parallel: Parallel, largest: int, unit: str, embedded: bool, may_
             f"use {largest}, or add a larger node"
         )
     return None
+
+
+def _weights_bundle(folder: Path, digest: str | None) -> Bundle:
+    names = [*weight_files(folder), *([INDEX] if (folder / INDEX).exists() else [])]
+    return _bundle(f"weights/{key_of(digest)}", folder, names)
 
 
 def _bundle(name: str, root: Path, files: list[str]) -> Bundle:
@@ -202,6 +209,7 @@ class Launcher:
                     tokens_root=node.tokens_root,
                     weights_folder=node.weights_folder,
                     adapter_folder=node.adapter_folder,
+                    teacher_folder=node.teacher_folder,
                     node=group.node,
                     device_index=visible.index(group.gpus[index]) if group.gpus else 0,
                     threads=threads,

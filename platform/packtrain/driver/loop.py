@@ -135,7 +135,7 @@ class Driver:
             elif isinstance(message, Saved):
                 self.recorder.add_shard(message)
             elif isinstance(message, Scored):
-                self.recorder.generations.scored(message.done, message.total)
+                self.recorder.generations.scored(message)
             elif isinstance(message, Notice):
                 self.recorder.events.add_once(message.event, f"warning: {message.text}", cause=message.text)
             else:

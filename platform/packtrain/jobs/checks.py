@@ -15,14 +15,17 @@ from packtrain.data.cache.files import cache_root
 from packtrain.data.documents.sources import is_saved_dataset, list_files
 from packtrain.data.documents.tokenizer import Codec, load_codec
 from packtrain.data.first_records import check_first_records
+from packtrain.data.tasks.encoding import items_of
 from packtrain.errors import InputError
 from packtrain.jobs.service import Job
 from packtrain.layout.ranks import check_layouts
 from packtrain.model.files import OutOfReach, tokenizer_folder, weights_folder
+from packtrain.model.teacher import Teacher
 from packtrain.model.trained import check_later_models, trained_config
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
+from packtrain.preparation.distilling import check_teacher
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Model, Source
+from packtrain.recipe.sections import Source
 from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import confirmed_driver
@@ -74,7 +77,9 @@ def check_locally(recipe: Recipe, accept_changes: bool) -> Findings:
         for key in ("source", "tokenizer"):
             _require_here(f"model.{key}", getattr(recipe.model, key))
         _require_here("lora.source", recipe.lora.source if recipe.lora else None)
-        _require_the_code_here(recipe.model)
+        _require_here("objective.teacher", recipe.objective.teacher)
+        _require_the_code_here("model.code", recipe.model.code, recipe.model.code_path)
+        _require_the_code_here("optim.kind", recipe.optim.kind.rpartition(":")[0], recipe.optim.path)
         recipe = with_models_pinned(recipe, folder if in_reach else None)
         config, codec = _model(recipe, objective or ObjectiveCode())
     except OutOfReach as error:
@@ -85,6 +90,12 @@ def check_locally(recipe: Recipe, accept_changes: bool) -> Findings:
         else:
             tokenizer = (codec, config.vocab_size) if codec and config else None
             check_first_records(key, source, tokenizer, recipe.data.broken == "skip", objective.pairs)
+    for number, task in enumerate(recipe.evaluation.tasks):
+        if _is_here(task.source):
+            for _ in items_of(f"evaluation.tasks.{number}", task, cache_root(None)):
+                pass
+        else:
+            findings.add(f"the records of evaluation.tasks.{number} ({task.source.origin})")
     if in_reach and (checkpoint := _newest_checkpoint(folder)):
         findings.sees_its_checkpoint = True
         model = (config, objective) if config and objective else None
@@ -103,10 +114,10 @@ def _objective(recipe: Recipe, findings: Findings) -> ObjectiveCode | None:
     return None
 
 
-def _require_the_code_here(model: Model) -> None:
+def _require_the_code_here(key: str, module: str | None, folder: str | None) -> None:
     """A module that does not go with the job may be installed on the cluster."""
-    if model.code and not model.code_path and not importlib.util.find_spec(model.code.partition(".")[0]):
-        raise OutOfReach(f"model.code: {model.code} is not on this machine")
+    if module and not folder and not importlib.util.find_spec(module.partition(".")[0]):
+        raise OutOfReach(f"{key}: {module} is not on this machine")
 
 
 def _require_here(key: str, name: str | None) -> None:
@@ -131,7 +142,10 @@ def _model(recipe: Recipe, objective: ObjectiveCode) -> tuple[ModelConfig, Codec
     if template and os.path.isabs(template) and not os.path.exists(template):
         raise OutOfReach(f"data.chat_template: {template} is not on this machine")
     codec = load_codec(tokenizer_folder(recipe.model), template, cache_root(None), added, recipe.model.reset_tokens)
-    return trained_config(recipe, codec.new_ids, objective), codec
+    config = trained_config(recipe, codec.new_ids, objective)
+    if teacher := Teacher.of(recipe, config):
+        check_teacher(teacher, codec, cache_root(None))
+    return config, codec
 
 
 def _is_here(source: Source) -> bool:

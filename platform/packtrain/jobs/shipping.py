@@ -39,19 +39,24 @@ def pack(recipe: Recipe, folder: Path) -> None:
         template = {"template.jinja": data.chat_template}
         if shipped := packer.copy("data.chat_template", template):
             overrides["data.chat_template"] = f"{shipped}/template.jinja"
-    for key, name in (("model.tokenizer", model.tokenizer), ("model.source", model.source)):
+    for number, task in enumerate(recipe.evaluation.tasks):
+        if path := packer.source(f"evaluation.tasks.{number}", task.source):
+            overrides[f"evaluation.tasks.{number}.path"] = path
+    models = {"model.tokenizer": model.tokenizer, "model.source": model.source}
+    for key, name in (models | {"objective.teacher": recipe.objective.teacher}).items():
         if name and os.path.isabs(name) and os.path.isdir(name) and not is_run(name):
             wanted = (
                 *SMALL_FILES,
-                *((*PROCESSOR_FILES, "*.safetensors", "*.index.json") if key == "model.source" else ()),
+                *((*PROCESSOR_FILES, "*.safetensors", "*.index.json") if key != "model.tokenizer" else ()),
             )
             files = {file.name: str(file) for pattern in wanted for file in Path(name).glob(pattern)}
             overrides[key] = packer.copy(key, files) or name
     if (adapter := recipe.lora and recipe.lora.source) and os.path.isfile(f"{adapter}/{ADAPTER_CONFIG}"):
         files = {name: f"{adapter}/{name}" for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
         overrides["lora.source"] = packer.copy("lora.source", files) or adapter
-    if modules := source_files(recipe.objective.kind, recipe.objective.path):
-        overrides["objective.path"] = packer.copy("objective.path", modules) or recipe.objective.path
+    for key, section in (("objective.path", recipe.objective), ("optim.path", recipe.optim)):
+        if modules := source_files(section.kind, section.path):
+            overrides[key] = packer.copy(key, modules) or section.path
     if model.code and (modules := source_files(model.code, model.code_path)):
         overrides["model.code_path"] = packer.copy("model.code_path", modules) or model.code_path
     (folder / RECIPE).write_text(recipe.override(overrides).to_yaml())
@@ -60,7 +65,8 @@ def pack(recipe: Recipe, folder: Path) -> None:
 def typed_overrides(recipe: Recipe) -> list[str]:
     """Those that steer a run. The job's recipe has their values already, but cannot tell that they were typed."""
     values = recipe.by_key() | {f"data.sources.{n}.weight": each.weight for n, each in enumerate(recipe.data.sources)}
-    steering = (key for key in sorted(recipe.typed) if key in CHANGEABLE or SOURCE_KEY.fullmatch(key))
+    typed = {"optim.groups" if key.startswith("optim.groups.") else key for key in recipe.typed}
+    steering = (key for key in sorted(typed) if key in CHANGEABLE or SOURCE_KEY.fullmatch(key))
     return [f"{key}={json.dumps(values[key])}" for key in steering if key in values]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from packtrain.layout.ranks import Layout
+from packtrain.recipe.learning import DEFAULT_TOP_K
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
@@ -28,7 +29,8 @@ def setting_of(
         recompute=recipe.memory.recomputation,
         width=width,
         fused=recipe.train.compiles_on(device),
-        pairs=recipe.objective.kind != "lm",
+        pairs=not recipe.objective.takes_one_pass,
+        teacher_classes=(recipe.objective.top_k or DEFAULT_TOP_K) + 1 if recipe.objective.teacher else 0,
         seq_len=recipe.data.seq_len,
         device=DEVICES[device],
         capability=capability,
@@ -44,7 +46,9 @@ def loss_activations(config: ModelConfig, on: Setting, tokens: int, in_softmax: 
     whole = on.width * config.hidden_size
     columns = -(-config.vocab_size // on.tensor.ranks)
     # A chunk's logits, which only fused kernels leave in 16 bits, and its hidden states with their fp32 gradient.
-    logit = on.device.unfused_logit_bytes(on.width) if in_softmax and not on.fused else on.width
+    logit: float = on.device.unfused_logit_bytes(on.width) if in_softmax and not on.fused else on.width
+    if on.teacher_classes:  # its logits stay as they are, and a narrow block at a time is widened
+        logit = on.width + 8 * min(on.device.logit_columns / columns, 1) * (not on.fused)
     logit += on.width * bool(config.architecture.logits.cap)  # the cap's slope
     in_chunk = logit * columns + 4 * config.hidden_size + whole * (1 + (on.width < 4) + on.pairs)
     outside = 2 * on.between_layers(config.hidden_size) + whole * (2 if on.sequence else 1)

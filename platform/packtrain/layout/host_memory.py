@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from packtrain.layout.activations import setting_of
@@ -37,7 +38,8 @@ class HostMemory:
 
 def offloaded_bytes(table: ParameterTable) -> int:
     """Over all ranks: each trained value's master weight, gradient and optimiser slots, in fp32."""
-    return sum(4 * spec.size * (2 + len(spec.slots)) for spec in table.values() if spec.trains)
+    whole = sum(math.prod(shape) for spec in table.values() for _, shape in spec.whole_slots or ())
+    return 4 * whole + sum(4 * spec.size * (2 + len(spec.slots)) for spec in table.values() if spec.trains)
 
 
 def offloaded_activations(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, width: int) -> list[float]:

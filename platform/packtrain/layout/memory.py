@@ -12,6 +12,7 @@ from packtrain.layout.activations import loss_activations, setting_of, tile_coun
 from packtrain.layout.ranks import Layout, accumulation
 from packtrain.layout.schedule import StageSchedule
 from packtrain.layout.stages import StageRank, stage_ranks, stage_weights
+from packtrain.layout.updates import units_of_a_rank, update_bytes, whole_slot_values
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
@@ -107,6 +108,7 @@ class _StageMemory:
         self._is_last = stage.number == layout.pipeline - 1
         self._owners = layout.holders if recipe.parallel.zero else 1  # that share the master weights and the slots
         self._scatters = recipe.parallel.zero > 1 and layout.holders > 1
+        self._updated = units_of_a_rank(config, layout, recipe.data.seq_len, stage.number)  # as whole tensors
         self._table = -(-config.vocab_size // layout.tensor) * config.hidden_size
 
     def fullest(self) -> RankMemory:
@@ -116,16 +118,26 @@ class _StageMemory:
         own = held.partition(self._layout) if recipe.parallel.zero else count
         width = self._stage.on.width
         masters = 4 if width < 4 or recipe.memory.offload else 0  # in fp32 the working weights serve
-        optimizer = 4 * own.slots + masters * own.trained
+        optimizer = 4 * (own.slots + whole_slot_values(self._config.parameters, self._updated)) + masters * own.trained
         if recipe.memory.offload:  # the host has the optimiser, and a second copy of its gradients
             optimizer = 0 if self._device.has_own_memory else optimizer + 4 * own.trained
         summed = own.trained if self._scatters else count.trained
         gradients = 8 * summed + 4 * own.trained if recipe.train.exact else 4 * summed
         gathers = recipe.parallel.zero == 3 and self._owners > 1
-        moments = (moment for turn in self._turns() for moment in self._moments(*turn))
+        moments = [moment for turn in self._turns() for moment in self._moments(*turn)]
+        moments.append(
+            _Moment(
+                0,
+                update_bytes(self._config.parameters, self._updated, 4 if recipe.train.precision == "fp16" else width),
+                0,
+            )
+        )
+        # All of an iteration's micro-batches are on the device from its start.
+        of_the_teacher = 8 * self._stage.on.teacher_classes * self._rows * self._stage.on.own_length * self._is_last
         peak = max(moments, key=lambda each: each.activations + each.in_transit + gathers * width * each.gathered)
         weights = own.bytes(width) + width * peak.gathered if gathers else count.bytes(width)
-        return RankMemory(int(weights), int(gradients + peak.in_transit), int(optimizer), int(peak.activations))
+        activations = peak.activations + of_the_teacher
+        return RankMemory(int(weights), int(gradients + peak.in_transit), int(optimizer), int(activations))
 
     def _turns(self) -> set[tuple[int, int, int]]:
         """In rows: the micro-batch of a backward pass, those that wait for their weight gradients, and those ahead."""

@@ -35,7 +35,26 @@ FIELDS = {
 
 def objective_metrics(record: Mapping[str, Any]) -> list[str]:
     """In training. Each is also in a validation, after `validation_`."""
-    return [name for name in record if name not in FIELDS and not name.startswith("validation_")]
+    numbers = (name for name, value in record.items() if not isinstance(value, dict | list))
+    return [name for name in numbers if name not in FIELDS and not name.startswith("validation_")]
+
+
+def task_scores(record: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """An objective of a run without tasks may have a metric of that name."""
+    return record["tasks"] if isinstance(record.get("tasks"), dict) else {}
+
+
+def completions_of(record: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return record["completions"] if isinstance(record.get("completions"), list) else []
+
+
+def describe_task(name: str, scores: Mapping[str, Any]) -> str:
+    if scores["accuracy"] is None:
+        return f"{name}: the scores are not finite"
+    by_length = f", {scores['accuracy_norm']:.1%} by length" * (scores["accuracy_norm"] != scores["accuracy"])
+    return (
+        f"{name}: {scores['accuracy']:.1%} of {scores['items']:,}{by_length}, answer loss {scores['answer_loss']:.4f}"
+    )
 
 
 def expert_metrics(record: Mapping[str, Any]) -> list[str]:

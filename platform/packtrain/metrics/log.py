@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from packtrain.errors import InputError
 from packtrain.metrics.compact import CompactTable
-from packtrain.metrics.fields import expert_metrics, objective_metrics
+from packtrain.metrics.fields import completions_of, describe_task, expert_metrics, objective_metrics, task_scores
 from packtrain.metrics.records import Record
 from packtrain.metrics.terminal import OutputQueue, unbuffered
 from packtrain.text.credentials import redact
@@ -114,12 +114,15 @@ class Log:
     def iteration(self, record: Record, iterations: int, done: float, seconds_left: int | None) -> None:
         """Beside those at the interval, the first, the last and each with a validation are shown."""
         is_due = record["iteration"] % self._every == 0 or record["iteration"] == iterations
-        if is_due or "validation_loss" in record or not self._has_shown_an_iteration:
+        was_validated = "validation_loss" in record or task_scores(record) or completions_of(record)
+        if is_due or was_validated or not self._has_shown_an_iteration:
             self._has_shown_an_iteration, full = True, printable_lines(iteration_line(record, iterations))
             if self.mirror:
                 self.mirror(full)
             compact = self._table and "\n".join(self._table.lines(record, iterations, done, seconds_left))
             self._show(printable_lines(compact or full))
+        for name, scores in task_scores(record).items():
+            self.line(f"task {describe_task(name, scores)}")
 
     def _show(self, text: str) -> None:
         if not self._quiet:

@@ -112,9 +112,9 @@ def _merge(parts: Sequence[Part]) -> Record:
     return record | rank_fields(own.astype(np.int64), list(nodes), layout.replica_size)
 
 
-def validation_fields(means: Mapping[str, float], tokens: float, is_cross_entropy: bool = True) -> Record:
-    """`means` holds the loss and the objective's other metrics."""
-    perplexity = math.exp(means["loss"]) if is_cross_entropy and means["loss"] < 700 else None
+def validation_fields(means: Mapping[str, float], tokens: float, cross_entropy: str | None = "loss") -> Record:
+    """`means` holds the loss and the objective's other metrics, and `cross_entropy` names the one that is that."""
+    perplexity = math.exp(means[cross_entropy]) if cross_entropy and means[cross_entropy] < 700 else None
     fields = {**means, "perplexity": perplexity, "tokens": round(tokens)}
     return _finite({f"validation_{name}": value for name, value in fields.items()})
 

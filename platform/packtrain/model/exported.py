@@ -56,8 +56,8 @@ def export_model(
     if checkpoint.about.get("implementation") and (model := recipe_of_the_base(checkpoint, run).model).code:
         import_model_code(model.code, model.code_path)
     if part == "weights":
-        initial = _initial_weights(checkpoint, run, original_base) if frozen else None
-        source = _multimodal_source(checkpoint, run) if "multimodal" in checkpoint.about else None
+        initial = initial_reader(checkpoint, run, original_base) if frozen else None
+        source = multimodal_source(checkpoint, run) if "multimodal" in checkpoint.about else None
         export_weights(checkpoint, folder, precision, frozen=initial, multimodal=source)
         for name in PROCESSOR_FILES:
             if source and (source / name).exists():
@@ -68,7 +68,7 @@ def export_model(
         config = config_of(checkpoint)
         _refuse_what_no_adapter_holds(config, run)
         needs_the_base = {*frozen} & {*adapter_contents(config).values()}
-        export_adapter(checkpoint, folder, precision, _initial_weights(checkpoint, run) if needs_the_base else None)
+        export_adapter(checkpoint, folder, precision, initial_reader(checkpoint, run) if needs_the_base else None)
     for name in tokenizer:
         (folder / name).write_bytes((run / "tokenizer" / name).read())
 
@@ -95,7 +95,7 @@ def recipe_of_the_base(checkpoint: Checkpoint, run: Location) -> Recipe:
     return recipe
 
 
-def _multimodal_source(checkpoint: Checkpoint, run: Location) -> Path | None:
+def multimodal_source(checkpoint: Checkpoint, run: Location) -> Path | None:
     """The folder that has the tensors that were not trained. Without it, the text model is still worth exporting."""
     model = recipe_of_the_base(checkpoint, run).model
     try:
@@ -110,7 +110,7 @@ def _multimodal_source(checkpoint: Checkpoint, run: Location) -> Path | None:
     return None
 
 
-def _initial_weights(checkpoint: Checkpoint, run: Location, original: bool = False) -> Frozen:
+def initial_reader(checkpoint: Checkpoint, run: Location, original: bool = False) -> Frozen:
     """A reader of the run's initial weights. Refuses them if they have changed since it began."""
     import torch
 

@@ -7,7 +7,10 @@ from pathlib import Path
 
 from packtrain.errors import InputError
 from packtrain.model.files import adapter_folder, model_config, published_config
+from packtrain.model.groups import check_groups
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
+from packtrain.plugins.optimizers import with_slots_of
+from packtrain.plugins.own_optimizer import load_optimizer
 from packtrain.plugins.user_code import Modules, import_model_code
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
@@ -67,7 +70,33 @@ def trained_config(
         raise InputError(f"{key}: {error}") from None
     if not any(spec.trains for spec in config.parameters.values()):
         raise InputError("model.freeze leaves nothing to train; remove a glob, or add lora")
-    return with_balance(_with_any_four_bits(model, config), recipe.moe.balance)
+    config = with_balance(_with_any_four_bits(model, config), recipe.moe.balance)
+    if new_tokens is not None or not _may_add_tokens(recipe):  # their rows may be a tensor that a glob names
+        check_groups(recipe, config)
+    return with_slots_of(load_optimizer(recipe.optim), config)
+
+
+def _may_add_tokens(recipe: Recipe) -> bool:
+    return bool(recipe.model.add_tokens or recipe.model.reset_tokens or recipe.data.chat_template)
+
+
+def scoring_config(model: Model, seq_len: int) -> ModelConfig:
+    """A model of which nothing trains."""
+    model = model.model_copy(update={"config": model.config | without_dropout(model)})
+    config = _checked(model, model_config(model))
+    if refusal := config.architecture.refusal(Use(seq_len=seq_len)):
+        raise InputError(refusal)
+    return _with_any_four_bits(model, with_frozen(config, ["*"]))
+
+
+def without_dropout(model: Model) -> dict[str, float]:
+    """Changes to its config. Training refuses a model that has it, and scoring never applies it."""
+    config = model_config(model)
+    if config.implementation == "native":
+        return {}
+    from packtrain_models.from_transformers.examination import sources_of_randomness
+
+    return dict.fromkeys(sources_of_randomness(config.written), 0.0)
 
 
 def _with_any_four_bits(model: Model, config: ModelConfig) -> ModelConfig:

@@ -21,6 +21,7 @@ from packtrain.checkpoint.state import DamagedState
 from packtrain.data.cache.checksums import DamagedCache
 from packtrain.node.host import use_environment
 from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat, Launch, RankSpec, Read, Replicated
+from packtrain.plugins.user_code import UsersCodeFailed
 from packtrain.text.credentials import redact
 
 HEARTBEAT_SECONDS = 1.0
@@ -129,12 +130,8 @@ def _modules_of(top: FrameType) -> list[str]:
     return [frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(top)]
 
 
-class ObjectiveFailed(Exception):
-    """The user's objective raised an error. The message is its traceback, from the objective's call on."""
-
-
-def is_hardware_error(error: Exception) -> bool:
-    """Whether an error that came out of an objective may be a lack of memory, a device's or another rank's."""
+def is_hardware_error(error: BaseException | None) -> bool:
+    """Whether an error that came out of the user's code may be a lack of memory, a device's or another rank's."""
     kinds = FailureKind.MEMORY, FailureKind.DEVICE, FailureKind.COLLECTIVE
     return isinstance(error, RuntimeError | MemoryError) and classify(error, 0).kind in kinds
 
@@ -145,8 +142,10 @@ def classify(error: BaseException, rank: int) -> Failure:
     trace = redact("".join(traceback.format_exception(error)))
     if isinstance(error, DamagedState | SaveFailed):
         return Failure(FailureKind.DAMAGED if isinstance(error, DamagedState) else FailureKind.STORAGE, rank, message)
-    if isinstance(error, ObjectiveFailed):
-        return Failure(FailureKind.ERROR, rank, f"the objective failed:\n{message[-4000:]}", trace, is_the_users=True)
+    if isinstance(error, UsersCodeFailed):
+        if error.__cause__ and is_hardware_error(error.__cause__):
+            return classify(error.__cause__, rank)
+        return Failure(FailureKind.ERROR, rank, message, trace, is_the_users=True)
     if isinstance(error, Diverged):
         return Failure(FailureKind.DIVERGED, None, message, last_update=error.last_update)
     if isinstance(error, Miscomputed):

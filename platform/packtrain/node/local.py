@@ -34,6 +34,7 @@ def run_locally(
     tokens_root: Path,
     weights_folder: Path | None,
     adapter_folder: Path | None = None,
+    teacher_folder: Path | None = None,
 ) -> Iterator[Any]:
     """Every rank's messages, until all are done."""
     size = launch.layout.world_size
@@ -47,6 +48,7 @@ def run_locally(
                 tokens_root=tokens_root,
                 weights_folder=weights_folder,
                 adapter_folder=adapter_folder,
+                teacher_folder=teacher_folder,
                 device_index=rank,
                 threads=threads,
                 core_flops=flops,

@@ -6,10 +6,13 @@ import enum
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from packtrain.checkpoint.snapshot import Snapshot
 from packtrain.checkpoint.state import Progress, SavedState, Shard
 from packtrain.data.order.plan import DataPlan
+from packtrain.data.tasks.questions import Questions
+from packtrain.data.teacher_scores import TeacherScores
 from packtrain.layout.activations import tile_count
 from packtrain.layout.memory import BYTES_PER_VALUE, needed_memory, rank_memory
 from packtrain.layout.ranks import Layout
@@ -19,7 +22,13 @@ from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 
 TRAIN = "packtrain.trainer.main:train"
-EVALUATE = "packtrain.trainer.evaluation:evaluate"
+EVALUATE = "packtrain.trainer.evaluation.main:evaluate"
+
+
+class Distilling(NamedTuple):
+    scores: TeacherScores
+    launch: Launch  # of the same ranks, with the teacher's model and layout
+    needed_bytes: int  # on a rank, while the teacher scores
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,8 @@ class Launch:
     reference_key: str = ""  # names the initial model, for the scores that are stored of it
     weights_key: str = ""  # names the initial weights, for the node's copy of them in four bits
     restart: int | None = None  # the first iteration of a phase that needs other ranks
+    distilling: Distilling | None = None
+    questions: Questions = field(default_factory=Questions)
 
     @property
     def token_multiple(self) -> int:
@@ -79,6 +90,12 @@ class Launch:
 
     def memory_warnings(self, available: int) -> Iterator[str]:
         """For each phase that is still to come. Only warnings, since they rest on an estimate."""
+        if self.distilling and self.distilling.needed_bytes > available:
+            yield (
+                f"warning: the teacher will probably run out of memory: at {self.distilling.launch.layout}, its "
+                f"leanest layout on these ranks, one needs about {self.distilling.needed_bytes / 2**30:.1f} GiB and "
+                f"has {available / 2**30:.1f}; use more ranks, or a teacher in four bits"
+            )
         width = BYTES_PER_VALUE[self.precision]
         now = self.data.phase(self.first_iteration).start
         for start, micro_size in self.micro_sizes.items():
@@ -104,6 +121,7 @@ class RankSpec:
     tokens_root: Path
     weights_folder: Path | None
     adapter_folder: Path | None = None
+    teacher_folder: Path | None = None
     node: str = "local"
     device_index: int = 0
     threads: int = 1
@@ -152,10 +170,11 @@ class Notice:
 
 @dataclass(frozen=True)
 class Scored:
-    """How many of the samples that the run needs have their reference scores."""
+    """How many of the samples that the run needs have their scores."""
 
     done: int
     total: int
+    by: str = "reference"  # or "teacher"
 
 
 @dataclass(frozen=True)
@@ -222,11 +241,11 @@ class Failure:
     traceback: str = ""
     last_update: int = 0  # the last iteration that was not skipped before a divergence, or that can be trusted
     node: str | None = None  # where it happened, if that is known and there is no rank to tell it by
-    is_the_users: bool = False  # raised in the recipe's objective, so that no other node is worth trying
+    is_the_users: bool = False  # raised in the user's own code, so that no other node is worth trying
 
     @property
     def detail(self) -> str:
-        """What to print beside the cause. That of an objective's error already has the user's part of the traceback."""
+        """What to print beside the cause. That of an error in the user's code has their traceback already."""
         return "" if self.is_the_users else self.traceback
 
     def __str__(self) -> str:

@@ -13,11 +13,12 @@ import cloudpickle
 from packtrain.errors import InputError
 from packtrain.metrics.fields import FIELDS
 from packtrain.plugins.user_code import Modules, loading
-from packtrain.recipe.sections import ObjectiveSection
+from packtrain.recipe.learning import DEFAULT_TOP_K, ObjectiveSection
 
 _CLASSES = {
     "lm": "packtrain.trainer.objectives.objective:LanguageModelling",
     "dpo": "packtrain.trainer.objectives.dpo:DPO",
+    "distill": "packtrain.trainer.objectives.distill:Distill",
 }
 
 
@@ -30,9 +31,11 @@ class ObjectiveCode:
     pickled: bytes | None = None  # the user's class: by name, or with its code if a script or a notebook defines it
     modules: Modules = field(default_factory=Modules)
 
-    def create(self) -> Any:
+    def create(self, section: ObjectiveSection | None = None) -> Any:
+        """`section` is that of a phase, which may have changed the weights of a built-in objective's terms."""
         if self.pickled is None:
-            return pkgutil.resolve_name(_CLASSES[self.kind])(**self.arguments)
+            weights = section.model_dump(include={"z_loss", "lm_weight"}, exclude_defaults=True) if section else {}
+            return pkgutil.resolve_name(_CLASSES[self.kind])(**self.arguments, **weights)
         with self.modules.importable():
             return pickle.loads(self.pickled)(**self.arguments)
 
@@ -42,6 +45,10 @@ def load_objective(section: ObjectiveSection) -> ObjectiveCode:
         return ObjectiveCode()
     if section.kind == "dpo":
         return ObjectiveCode("dpo", {"beta": section.beta or 0.1}, pairs=True, needs_reference=True)
+    if section.kind == "distill":
+        return ObjectiveCode(
+            "distill", {"temperature": section.temperature or 1.0, "top_k": section.top_k or DEFAULT_TOP_K}
+        )
     arguments = section.options | ({} if section.beta is None else {"beta": section.beta})
     with loading("objective.kind", section.kind, section.path):
         found = pkgutil.resolve_name(section.kind)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -17,18 +17,22 @@ class Partitioned(NamedTuple):
     """The tensor is updated element by element, where ZeRO has put each. The slots have the tensor's own shape."""
 
     slots: tuple[str, ...]
+    by_matrix: bool = False  # whether a part of the update needs each whole matrix, as Muon's does
 
 
 class Whole(NamedTuple):
-    """The engine gathers the tensor on one rank for its update. That rank keeps the slots, which may have any shape."""
+    """The engine gathers the tensor on one rank for its update. That rank keeps the slots, which may have any shape.
+
+    Each expert counts as a tensor by itself, and these are the shapes of its own slots.
+    """
 
     slots: Mapping[str, Shape]
 
 
 class Step(NamedTuple):
     number: int  # counts the updates from 1, without the skipped iterations
-    lr: float
-    weight_decay: float  # 0 for norms and biases
+    lr: float  # with the scale of the tensor's group
+    weight_decay: float  # that of its group, or else 0 for norms and biases
     betas: tuple[float, float]
     eps: float
     divisor: float  # of the gradients, for the loss's weight, its scale and the clipping
@@ -42,6 +46,12 @@ class State(NamedTuple):
     slots: Mapping[str, Tensor]  # they start as zeros
 
 
+Stretches = Sequence[tuple[State, Step]]
+# Replaces the gradients of the tensors that are updated `by_matrix`, on all ranks, with this function of them. It is
+# given [matrices, rows, columns] on one rank's device, in bf16 if that is the run's precision and otherwise in fp32.
+ByMatrix = Callable[[Callable[["Tensor"], "Tensor"]], None]
+
+
 class Optimizer(Protocol):
     """It keeps nothing from one call to the next, so a checkpoint of the slots is all of its state."""
 
@@ -50,12 +60,17 @@ class Optimizer(Protocol):
     def update_partitions(self, states: Sequence[State], step: Step) -> None:
         """Each is a flat stretch of several tensors, with padding between them whose gradient is zero."""
 
+    def update_matrices(self, stretches: Stretches, by_matrix: ByMatrix) -> None:
+        """The same for the tensors that are updated `by_matrix`. Every rank calls it, even one that has none."""
+        return None
+
     def update_whole(self, name: str, state: State, step: Step) -> None:
-        raise NotImplementedError(f"{type(self).__name__} asks for the whole of {name}, and has no update_whole")
+        """For a tensor whose state is `Whole`."""
+        return None
 
 
 class AdamW(Optimizer):
-    def state_of(self, name: str, spec: TensorSpec) -> Partitioned:
+    def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole:
         return Partitioned(ADAMW_SLOTS)
 
     def update_partitions(self, states: Sequence[State], step: Step) -> None:
@@ -90,7 +105,11 @@ def with_slots_of(optimizer: Optimizer, config: ModelConfig) -> ModelConfig:
             continue
         state = optimizer.state_of(name, spec)
         if isinstance(state, Whole):
-            changes[name] = replace(spec, slots=(), whole_slots=tuple(state.slots.items()))
+            experts = spec.shape[: spec.is_by_expert]
+            shapes = tuple((slot, (*experts, *shape)) for slot, shape in state.slots.items())
+            changed = replace(spec, slots=(), whole_slots=shapes, by_matrix=False)
         else:
-            changes[name] = replace(spec, slots=state.slots, whole_slots=None)
+            changed = replace(spec, slots=state.slots, whole_slots=None, by_matrix=state.by_matrix)
+        if changed != spec:
+            changes[name] = changed
     return config.with_changes(changes)

@@ -104,3 +104,20 @@ def importing_from(folder: str | None) -> Iterator[None]:
             sys.path.remove(each)
             if each not in sys.path:  # for its later imports
                 sys.path.append(each)
+
+
+class UsersCodeFailed(Exception):
+    """The user's objective or optimiser raised an error. The message names which, and has the user's traceback."""
+
+
+@contextlib.contextmanager
+def users_call(what: str, modules: Modules) -> Iterator[None]:
+    """Around a rank's call of the user's class."""
+    try:
+        yield
+    except Exception as error:
+        own = error.__traceback__
+        for _ in range(2):  # this frame, and that of the call
+            own = own and own.tb_next
+        trace = modules.with_own_paths("".join(traceback.format_exception(type(error), error, own)).rstrip())
+        raise UsersCodeFailed(f"the {what} failed:\n{trace[-4000:]}") from error

@@ -18,6 +18,7 @@ from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.documents.tokenizer_files import tokenizer_files
 from packtrain.data.order.plan import Standing
 from packtrain.data.prepare import PreparedData, plan_data, prepare_data
+from packtrain.data.tasks.questions import Questions
 from packtrain.errors import InputError
 from packtrain.layout.memory import BYTES_PER_VALUE, micro_size, most_deferred
 from packtrain.layout.ranks import Layout, check_layouts
@@ -30,12 +31,16 @@ from packtrain.model.files import (
     weights_digest,
     weights_folder,
 )
+from packtrain.model.teacher import Teacher
 from packtrain.model.trained import check_later_models, trained_config
 from packtrain.node.messages import TRAIN, Launch
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.plugins.optimizers import AdamW, Optimizer, with_slots_of
+from packtrain.plugins.own_optimizer import load_optimizer
 from packtrain.preparation.balance import check_balance
+from packtrain.preparation.distilling import check_teacher, distilling
 from packtrain.preparation.initial_weights import check_base
+from packtrain.preparation.questions import read_questions
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.four_bit import MISSING_LIBRARY
@@ -52,6 +57,8 @@ class PreparedRun:
     adapter: Path | None = None
     optimizer: Optimizer = field(default_factory=AdamW)
     multimodal: dict[str, Any] | None = None  # the source's config, if the model is a part of it
+    teacher: Teacher | None = None  # None also where only the data is looked at
+    questions: Questions = field(default_factory=Questions)
 
     @classmethod
     def prepare(
@@ -71,16 +78,28 @@ class PreparedRun:
             check_balance(recipe, config)
             if config.is_quantized and not importlib.util.find_spec("bitsandbytes"):
                 raise InputError(MISSING_LIBRARY)
+            Teacher.of(recipe, config)
         data = prepare_with_bar(recipe, config, log, tokenizing, objective.pairs)
         config = trained_config(recipe, data.codec.new_ids, objective)
         prepared = cls(recipe, config, known, data, objective=objective, adapter=adapter_folder(recipe.lora))
-        prepared = replace(prepared, multimodal=multimodal_config(recipe.model))
+        prepared = replace(prepared, multimodal=multimodal_config(recipe.model), optimizer=load_optimizer(recipe.optim))
+        if with_weights:
+            prepared = replace(prepared, teacher=Teacher.of(recipe, config), questions=prepared._read_questions())
+        if prepared.teacher:
+            check_teacher(prepared.teacher, data.codec, data.root, data.all_corpora)
         if with_weights and (prepared.needs_its_initial_weights or not known):
             folder = weights_folder(recipe.model, config)
             if folder:
                 check_base(recipe, config, folder, data.codec, prepared.end_tokens)
             known = weights_digest(folder, prepared.needs_its_initial_weights) if folder else None
         return replace(prepared, weights_digest=known)
+
+    def _read_questions(self) -> Questions:
+        section = self.recipe.evaluation
+        if not (section.tasks or section.prompts):
+            return Questions()
+        files = self.tokenizer_files()
+        return read_questions(self.recipe, self.config, self.objective, self.data.codec, self.data.root, files)
 
     def with_optimizer(self, optimizer: Optimizer) -> PreparedRun:
         return replace(self, optimizer=optimizer, config=with_slots_of(optimizer, self.config))
@@ -177,7 +196,12 @@ class PreparedRun:
             reference_key=key_of(sorted(initial.items())),
             weights_key=self._weights_key if config.is_quantized else "",
         )
-        return replace(launch, **more)
+        launch = replace(launch, **more)
+        return replace(
+            launch,
+            questions=self.questions,
+            distilling=distilling(self.teacher, launch, memory) if self.teacher else None,
+        )
 
     @property
     def _weights_key(self) -> str:
@@ -209,6 +233,7 @@ class PreparedRun:
             "model.add_tokens": self.data.codec.added_tokens or None,
             "model.reset_tokens": self.recipe.model.reset_tokens or None,
             "lora.source": adapter_digest(self.adapter) if self.adapter else None,
+            **({"objective.teacher": self.teacher.digest} if self.teacher else {}),
             **self.data.identity,
             "data.sources": self.data.digests,
         }
@@ -255,6 +280,8 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
         **({"model.quantize": "nf4"} if config.is_quantized else {}),
         "lora.alpha": f"{config.lora_scale} times the rank" if recipe.lora else None,
         "moe.balance": None if config.balance == "none" else config.balance,
+        **({"optim.kind": recipe.optim.kind} if recipe.optim.kind != "adamw" else {}),
+        **{f"optim.options.{key}": value for key, value in recipe.optim.options.items()},
         "objective.kind": None if objective.kind == "lm" else objective.kind,
         **{f"objective.{key}": value for key, value in objective.arguments.items()},
     }

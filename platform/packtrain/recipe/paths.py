@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from packtrain.errors import InputError
-from packtrain.recipe.sections import IN_MEMORY, Data, Lora, Model, ObjectiveSection, RunSection, Source
+from packtrain.recipe.evaluation import Evaluation
+from packtrain.recipe.learning import ObjectiveSection, Optim
+from packtrain.recipe.sections import IN_MEMORY, Data, Lora, Model, RunSection, Source
 from packtrain.storage.location import Location
 
 BUILTIN = "builtin:"
@@ -58,6 +60,8 @@ class _HasPaths(Protocol):
     model: Model
     lora: Lora | None
     objective: ObjectiveSection
+    optim: Optim
+    evaluation: Evaluation
     data: Data
     run: RunSection
 
@@ -99,8 +103,13 @@ def anchor_paths(recipe: _HasPaths, origin: Path | None) -> dict[str, Any]:
             (base for base in bases if os.path.isfile(f"{base}/{top}.py") or os.path.isdir(f"{base}/{top}")), None
         )
 
-    if ":" in recipe.objective.kind:
-        overrides["objective.path"] = anchor(recipe.objective.path) or folder_of(recipe.objective.kind)
+    for key, section in (("objective", recipe.objective), ("optim", recipe.optim)):
+        if ":" in section.kind:
+            overrides[f"{key}.path"] = anchor(section.path) or folder_of(section.kind)
+    if recipe.objective.teacher:
+        overrides["objective.teacher"] = anchor_model(recipe.objective.teacher)
+    tasks = enumerate(recipe.evaluation.tasks)
+    overrides |= {f"evaluation.tasks.{number}.path": anchor(task.path) for number, task in tasks if task.path}
     if model.code:
         overrides["model.code_path"] = anchor(model.code_path) or folder_of(model.code)
     if data.chat_template and "{" not in data.chat_template:

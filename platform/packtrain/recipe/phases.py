@@ -10,7 +10,8 @@ from typing import Any
 
 from pydantic import Field, field_serializer, field_validator
 
-from packtrain.recipe.sections import IN_MEMORY, Count, Memory, Optim, Parallel, Section, is_dataset
+from packtrain.recipe.learning import Optim
+from packtrain.recipe.sections import IN_MEMORY, Count, Memory, Parallel, Section, is_dataset
 
 MOST_PHASES = 1000
 LENGTH_KEYS = ("train.iterations", "train.tokens", "train.epochs")
@@ -23,7 +24,9 @@ CHANGEABLE = (
     "batch.global_size",
     "batch.micro_size",
     "data.seq_len",
-    *(f"optim.{key}" for key in Optim.model_fields),
+    *(f"optim.{key}" for key in Optim.model_fields if key not in ("kind", "options", "path")),
+    "objective.z_loss",
+    "objective.lm_weight",
     *LENGTH_KEYS,
     "train.skip_spikes",
     "moe.balance_weight",
@@ -50,7 +53,7 @@ class Phase(Section):
 def _flattened(changes: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in changes.items():
         key = prefix + str(name).strip().lower()
-        if isinstance(value, Mapping) and key not in ROPE_KEYS:
+        if isinstance(value, Mapping) and key not in (*ROPE_KEYS, "optim.groups"):
             yield from _flattened(value, f"{key}.")
             continue
         if (found := SOURCE_KEY.fullmatch(key)) and not found[2]:  # a source's short form
@@ -72,11 +75,14 @@ def refusal(key: str, sources: int) -> str | None:
         return None
     if whole := next((each for each in ROPE_KEYS if key.startswith(f"{each}.")), None):
         return f"a phase sets {whole} whole, as a mapping of all of its keys"
+    if key.startswith("optim.groups."):
+        return "a phase sets optim.groups whole, as a list of all groups"
     if close := difflib.get_close_matches(key, CHANGEABLE, n=1, cutoff=0.85):
         return f"unknown key; did you mean {close[0]}?"
     return (
         "a phase cannot set this key. It can set batch.global_size, batch.micro_size, data.seq_len, "
-        "data.sources.N.weight, a new data.sources.N, the keys of optim, parallel and memory, "
-        "moe.balance_weight, train.skip_spikes, the run's length, and in model.config rope_theta, rope_scaling, "
+        "data.sources.N.weight, a new data.sources.N, the keys of parallel and memory, those of optim but its kind, "
+        "objective.z_loss and lm_weight, moe.balance_weight, train.skip_spikes, the run's length, and in "
+        "model.config rope_theta, rope_scaling, "
         "rope_parameters and max_position_embeddings"
     )

@@ -18,6 +18,8 @@ from pydantic_core import PydanticCustomError
 
 from packtrain.errors import InputError
 from packtrain.recipe import yaml_file
+from packtrain.recipe.evaluation import Evaluation
+from packtrain.recipe.learning import ObjectiveSection, Optim
 from packtrain.recipe.paths import anchor_paths, find_recipe
 from packtrain.recipe.phases import LAYOUT_KEYS, MOST_PHASES, SOURCE_KEY, Phase, refusal
 from packtrain.recipe.sections import (
@@ -29,8 +31,6 @@ from packtrain.recipe.sections import (
     Model,
     Moe,
     Natural,
-    ObjectiveSection,
-    Optim,
     Parallel,
     Profile,
     RunSection,
@@ -51,6 +51,7 @@ _REVISIONS: dict[tuple[str, ...], str] = {
     ("model", "source"): "revision",
     ("model", "tokenizer"): "tokenizer_revision",
     ("lora", "source"): "revision",
+    ("objective", "teacher"): "revision",
     ("run", "from"): "revision",
 }
 
@@ -82,6 +83,7 @@ class Recipe(Section):
     memory: Memory = Field(default_factory=Memory)
     optim: Optim = Field(default_factory=Optim)
     train: Train
+    evaluation: Evaluation = Field(default_factory=Evaluation)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     profile: Profile = Field(default_factory=Profile)
     track: Track = Field(default_factory=Track)
@@ -101,8 +103,15 @@ class Recipe(Section):
                 "train.exact cannot be had with train.compile, whose kernels depend on the shapes that a rank saw "
                 "first; remove one of them"
             )
-        if self.checkpoint.keep_best and not self.data.validation:
-            raise ValueError("checkpoint.keep_best goes by the validation loss; set data.validation")
+        best_by = self.checkpoint.best_by
+        if best_by and best_by not in self.evaluation.accuracies:
+            known = ", ".join(self.evaluation.accuracies) or "none, since there are no evaluation.tasks"
+            raise _bad_key(("checkpoint", "best_by"), f"{best_by} is no task's accuracy; those are {known}")
+        if self.checkpoint.keep_best and not self.data.validation and not best_by:
+            raise ValueError(
+                "checkpoint.keep_best goes by the validation loss; set data.validation, or name a task in "
+                "checkpoint.best_by"
+            )
         return self
 
     @property
@@ -165,6 +174,11 @@ class Recipe(Section):
             if (changes := {key: value for key, value in phase.set.items() if key not in LAYOUT_KEYS})
         ]
         return self.model_copy(update={"parallel": now.parallel, "memory": now.memory, "phases": tuple(phases)})
+
+    @property
+    def teacher(self) -> Model | None:
+        objective = self.objective
+        return Model(source=objective.teacher, revision=objective.revision) if objective.teacher else None
 
     @property
     def largest_batch(self) -> int:

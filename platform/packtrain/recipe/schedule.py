@@ -2,7 +2,7 @@
 
 import math
 
-from packtrain.recipe.sections import Optim
+from packtrain.recipe.learning import Optim
 
 
 def learning_rate(optim: Optim, iteration: int, iterations: int) -> float:

@@ -6,9 +6,19 @@ import codecs
 import difflib
 import os
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 IN_MEMORY = "<a dataset given to the SDK>"
@@ -26,6 +36,26 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_flag)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_flag)]
 Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_flag)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except LookupError:
+        raise ValueError("is not an encoding; try cp1252, latin-1, gbk or shift_jis") from None
+    return name
+
+
+Encoding = Annotated[Text, AfterValidator(_known_encoding)]
+
+
+def built_in_or_class(kind: Any, built_in: Sequence[str]) -> str:
+    kind = f"{kind.__module__}:{kind.__qualname__}" if isinstance(kind, type) else str(kind)
+    if kind.lower() in built_in:
+        return kind.lower()
+    if not re.fullmatch(r"[\w.]+:[\w.]+", kind):
+        raise ValueError(f"must be {', '.join(built_in)}, or package.module:Class")
+    return kind
 
 
 class Section(BaseModel):
@@ -124,35 +154,6 @@ class Lora(Section):
         )
 
 
-class ObjectiveSection(Section):
-    kind: Text = "lm"
-    beta: Positive | None = None
-    options: dict[str, Any] = Field(default_factory=dict)
-    path: Text | None = None
-
-    @classmethod
-    def _expand(cls, raw: Any) -> Any:
-        return {"kind": raw} if isinstance(raw, str | type) else raw
-
-    @field_validator("kind", mode="before")
-    @classmethod
-    def _known_kind(cls, kind: Any) -> Any:
-        kind = f"{kind.__module__}:{kind.__qualname__}" if isinstance(kind, type) else str(kind)
-        if kind.lower() in ("lm", "dpo"):
-            return kind.lower()
-        if not re.fullmatch(r"[\w.]+:[\w.]+", kind):
-            raise ValueError("must be lm, dpo, or package.module:Class")
-        return kind
-
-    @model_validator(mode="after")
-    def _no_idle_setting(self) -> Self:
-        if self.kind == "lm" and self.beta:
-            raise ValueError("has beta, which the lm objective does not use; add kind: dpo")
-        if self.kind in ("lm", "dpo") and self.options:
-            raise ValueError(f"has options, which only a class of your own takes; {self.kind} has none")
-        return self
-
-
 _COLUMN_PARTS = (
     "text", "input_ids", "labels", "attention_mask", "loss_mask", "messages", "segments", "prompt", "completion",
     "input", "context", "system", "history", "tools", "reasoning", "label", "weight", "documents", "chosen", "rejected",
@@ -176,7 +177,7 @@ class Source(Section):
     columns: dict[Text, Text | None] = Field(default_factory=dict)
     format: Literal["text", "chat", "pairs"] | None = None
     document: Literal["line", "paragraph", "file"] | None = None
-    encoding: Text | None = None
+    encoding: Encoding | None = None
     weight: NonNegative | None = None
 
     @classmethod
@@ -197,15 +198,6 @@ class Source(Section):
                 f"has {unknown[0]}, which is no part of a record; the parts are {', '.join(_COLUMN_PARTS)}"
             )
         return columns
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str) -> str:
-        try:
-            "".encode(codecs.lookup(name).name)
-        except LookupError:
-            raise ValueError("is not an encoding; try cp1252, latin-1, gbk or shift_jis") from None
-        return name
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -363,20 +355,6 @@ class Moe(Section):
         return self
 
 
-class Optim(Section):
-    lr: NonNegative = 3e-4
-    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
-    warmup: Natural | Share | Literal["auto"] = "auto"
-    first_step: Literal[0, 1] = 1
-    min_lr_ratio: Annotated[NonNegative, Field(le=1)] = 0.1
-    decay_share: Annotated[Positive, Field(le=1)] = 0.2
-    decay_start: Count | None = None
-    betas: tuple[Share, Share] = (0.9, 0.95)
-    eps: Positive = 1e-8
-    weight_decay: NonNegative = 0.1
-    clip: NonNegative = 1.0
-
-
 class Train(Section):
     iterations: Count | None = None
     tokens: Count | None = None
@@ -407,8 +385,14 @@ class Checkpoint(Section):
     keep: Count = 3
     keep_every: Natural = 0
     keep_best: Annotated[Natural, Field(le=100)] = 0
+    best_by: Text | None = None
     snapshot_budget: Annotated[NonNegative, Field(le=1)] = 0.02
     storage_timeout: Positive = 1800.0
+
+    @field_validator("best_by")
+    @classmethod
+    def _with_its_figure(cls, name: str) -> str:
+        return name if "." in name else f"{name}.accuracy"
 
 
 class Profile(Section):

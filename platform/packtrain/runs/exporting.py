@@ -29,10 +29,7 @@ def export_run(
     reference: Reference, out: Path, precision: str | None, adapter: bool = False, original_base: bool = False
 ) -> int:
     """Returns the iteration that was exported. `out` is filled whole or left as it was."""
-    if precision not in (None, *DTYPES):
-        raise InputError(f"the precision {precision} is unknown; use one of {', '.join(DTYPES)}")
-    if out.exists() and (not out.is_dir() or set(os.listdir(out)) - {_DRAFT, "lost+found"}):
-        raise InputError(f"{out} exists and is not empty; name a new folder")
+    refuse_a_bad_target(out, precision)
     damaged: set[int] = set()
     pruned = 0
     try:
@@ -54,6 +51,13 @@ def export_run(
     raise InputError(f"{reference} has no whole checkpoint to export; let the run save one first")
 
 
+def refuse_a_bad_target(out: Path, precision: str | None) -> None:
+    if precision not in (None, *DTYPES):
+        raise InputError(f"the precision {precision} is unknown; use one of {', '.join(DTYPES)}")
+    if out.exists() and (not out.is_dir() or set(os.listdir(out)) - {_DRAFT, "lost+found"}):
+        raise InputError(f"{out} exists and is not empty; name a new folder")
+
+
 def _next_to_try(reference: Reference, damaged: set[int]) -> Checkpoint | None:
     candidates = reference.store.newest_first(pass_over) if reference.which is None else [reference.open()]
     return next((each for each in candidates if each.iteration not in damaged), None)
@@ -66,7 +70,7 @@ def _export(
         reason = "an adapter holds no base" if adapter else f"{reference.run} has no weights in four bits"
         raise InputError(f"--original-base is for merging a four-bit run, and {reason}; leave it out")
     usual = "fp32" if adapter else checkpoint.about["precision"]
-    with _filled_whole(out) as draft:
+    with filled_whole(out) as draft:
         export_model(
             checkpoint, reference.run, draft, precision or usual, "adapter" if adapter else "weights", original_base
         )
@@ -85,7 +89,7 @@ def _bring_a_base_that_is_a_run(model: Model, draft: Path, out: Path) -> None:
 
 
 @contextlib.contextmanager
-def _filled_whole(out: Path) -> Iterator[Path]:
+def filled_whole(out: Path) -> Iterator[Path]:
     """The draft lies inside `out`, which may be a mount point, so that its files need only be renamed."""
     made = [folder for folder in (out, *out.parents) if not folder.exists()]
     draft = out / _DRAFT

@@ -13,7 +13,9 @@ from packtrain.errors import InputError, RunError, StorageAway
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.node.messages import Launch, Saved
+from packtrain.preparation.distilling import store_bytes
 from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.preparation.questions import with_completions_as_text
 from packtrain.runs.commits import exactness
 from packtrain.runs.commits.branching import branch_point, parent_checkpoint, parent_folder
 from packtrain.runs.commits.committing import Committer
@@ -134,6 +136,11 @@ class Recorder:
         )
         for note in config.architecture.notes:
             self.log.line(f"model: {note}")
+        if teacher := prepared.teacher:
+            self.log.line(
+                f"teacher: {teacher.config.model_type}, {teacher.config.parameter_count:,} parameters; "
+                f"its {teacher.top_k} likeliest tokens take at most {store_bytes(teacher, prepared.data) / 1e9:,.3f} GB"
+            )
         self.checkpoints.open(self.events)
         recorded = self.iterations.inherited["iteration"] if self.iterations.inherited else 0
         if (recorded := max(recorded, branch_point(prepared.recipe))) < self.checkpoints.iteration:
@@ -273,6 +280,7 @@ class Recorder:
         self.writer.submit(lambda: self.folder.environment.write_json(described))
 
     def add_record(self, record: Record) -> None:
+        record = with_completions_as_text(record, self.prepared.recipe, self.prepared.data.codec)
         for written in self.iterations.add(record):
             self.generations.look_for_stragglers(written)
         if time.monotonic() - self._summarised_at > _SUMMARY_SECONDS and not self.writer.stalled_for > _SUMMARY_SECONDS:

@@ -17,7 +17,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import validation_fields
 from packtrain.model.exported import export_model
-from packtrain.model.files import model_config
+from packtrain.model.trained import without_dropout
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import torch_has_cuda
 from packtrain.node.local import describe_node, run_locally
@@ -52,25 +52,33 @@ def _model_of(target: str) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]
         yield (whole | data, checkpoint) if is_whole else ({"model": exported, **data}, None)
 
 
-def _without_dropout(recipe: Recipe) -> dict[str, float]:
-    """Training refuses a model that has it, and scoring never applies it."""
-    config = model_config(recipe.model)
-    if config.implementation == "native":
-        return {}
-    from packtrain_models.from_transformers.examination import sources_of_randomness
+def _recipe(
+    target: str, described: dict[str, Any], data: str | None, overrides: Sequence[str], scratch: Path
+) -> Recipe:
+    """Without data or tasks, a run is scored on its own tasks."""
+    if data is None:  # a recipe needs a source, of which no sample is then scored
+        (scratch / "unused.jsonl").write_text('{"input_ids": [0, 0]}')
+    sources = [data or str(scratch / "unused.jsonl")]
+    base = {"model": {"preset": "tiny"}, "data": {"sources": sources}, "train": {"iterations": 1}}
+    recipe = Recipe.model_validate(base).override(described).override(overrides).anchored()
+    if recipe.evaluation.prompts:
+        raise InputError("evaluation.prompts are answered by `packtrain generate`; remove them")
+    if data is not None:
+        recipe = recipe.override({"data.validation": [dict(source) for source in recipe.data.sources]})
+    elif not recipe.evaluation.tasks:
+        if not (tasks := is_run(target) and Run(target).recipe.evaluation.tasks):
+            raise InputError("there is nothing to score; give DATA, or --task FILE")
+        recipe = recipe.override({"evaluation.tasks": [task.model_dump() for task in tasks]})
+    return recipe.override({f"model.config.{key}": value for key, value in without_dropout(recipe.model).items()})
 
-    return {f"model.config.{key}": 0.0 for key in sources_of_randomness(config.written)}
 
-
-def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def evaluate(target: str, data: str | None, overrides: Sequence[str] = ()) -> dict[str, Any]:
     with _model_of(target) as (described, checkpoint), contextlib.ExitStack() as stack:
         log = stack.enter_context(Log())
-        base = {"model": {"preset": "tiny"}, "data": {"sources": [data]}, "train": {"iterations": 1}}
-        recipe = Recipe.model_validate(base).override(described).override(overrides).anchored()
-        recipe = recipe.override({"data.validation": [dict(source) for source in recipe.data.sources]})
+        recipe = _recipe(target, described, data, overrides, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UnexportableBias)
-            prepared = PreparedRun.prepare(recipe.override(_without_dropout(recipe)), log)
+            prepared = PreparedRun.prepare(recipe, log)
         parallel = recipe.parallel
         layout = Layout.of(parallel, parallel.replicas[0])
         server = ForkServer("cuda" if recipe.train.device != "cpu" and torch_has_cuda() else "cpu")
@@ -83,11 +91,17 @@ def evaluate(target: str, data: str, overrides: Sequence[str] = ()) -> dict[str,
         restore = checkpoint.state if checkpoint else None
         launch = prepared.launch(layout, device, precision, 0, iterations=0, restore=restore, entry=EVALUATE)
         scores: list[tuple[float, int]] = []
+        tasks: dict[str, Any] = {}
         for message in run_locally(server, node, launch, prepared.data.root, prepared.weights):
             if isinstance(message, tuple):
                 scores.append(message)
                 samples = prepared.data.plan.phases[0].validation_samples
                 log.bar("scoring", len(scores) * recipe.batch.global_size / layout.data, samples)
+            elif isinstance(message, dict):
+                tasks |= message
+    result: dict[str, Any] = {"tasks": tasks} if tasks else {}
+    if data is None:
+        return result
     tokens = sum(count for _, count in scores)
     fields = validation_fields({"loss": sum(loss for loss, _ in scores) / max(tokens, 1)}, tokens)
-    return {key.removeprefix("validation_"): value for key, value in fields.items()}
+    return {key.removeprefix("validation_"): value for key, value in fields.items()} | result

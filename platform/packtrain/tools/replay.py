@@ -57,7 +57,7 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
             "train.precision": precision,
             "train.digest_every": last,
         }
-        settings |= {"track": {"tensorboard": False}, "profile": {}, "checkpoint": {"every": 0}}
+        settings |= {"track": {"tensorboard": False}, "profile": {}, "evaluation": {}, "checkpoint": {"every": 0}}
         settings |= {"run.from": str(Reference(folder.location, start))} if start in saved else {}
         recipe = stored.override(settings)
         if is_exact and start not in saved:  # no checkpoint hands them on

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import json
 import math
+import tempfile
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from packtrain.checkpoint.export import SHARD_BYTES
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.cluster.connection import Connection
+from packtrain.data.cache.files import cache_root
+from packtrain.data.documents.tokenizer import load_codec
+from packtrain.data.documents.tokenizer_files import tokenizer_files
 from packtrain.driver.training import run_training
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout, most_expert_ranks
 from packtrain.metrics.log import Log
+from packtrain.model.files import tokenizer_folder
+from packtrain.model.groups import groups_that_apply
 from packtrain.model.trained import trained_config
 from packtrain.node.host import free_memory
 from packtrain.node.messages import TRAIN
@@ -25,6 +34,7 @@ from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
 from packtrain_models.config import ModelConfig
 from packtrain_models.families import family_of, read_config
+from packtrain_models.files.hf_folder import write_weights
 from packtrain_models.sharding import Box
 
 TOLERANCE = 1e-4  # relative, for the loss, the gradient norm and each tensor's weights
@@ -64,6 +74,7 @@ def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entr
         "train.precision": "fp32",
         "data.validation": 0,
         "data.skip": [],
+        "evaluation": {},
         "phases": [],
         "run.from": None,
         "optim.clip": 0,
@@ -75,7 +86,11 @@ def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entr
     }
     folders = RunFolder(scratch / "layout"), RunFolder(scratch / "alone")
     try:
-        with Connection() as connection:
+        with Connection() as connection, tempfile.TemporaryDirectory() as teacher:
+            if recipe.teacher:  # each layout scores for itself
+                common |= {"data.store": None}
+            if shrink:
+                common |= _for_a_shrunken_model(recipe.override(common | {"optim.groups": []}), recipe, Path(teacher))
             run_training(recipe.override(common | {"run.dir": str(folders[0].location)}), log, connection, entry=entry)
             if Run(str(folders[0].location)).status()["state"] == "finished":
                 run_training(recipe.override(common | alone | {"run.dir": str(folders[1].location)}), log, connection)
@@ -98,6 +113,31 @@ def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
     most = most_expert_ranks(read_config(small, config.implementation)) if recipe.parallel.expert > 1 else 1
     expert = max(size for size in range(1, most + 1) if recipe.parallel.expert % size == 0)
     return {"model": model, "lora": lora, "data.seq_len": min(recipe.data.seq_len, 256), "parallel.expert": expert}
+
+
+def _for_a_shrunken_model(small: Recipe, recipe: Recipe, folder: Path) -> dict[str, Any]:
+    """The groups' globs that it has tensors for. Its teacher is the same model from another seed."""
+    config = trained_config(small)
+    overrides: dict[str, Any] = {"optim.groups": [group.model_dump() for group in groups_that_apply(recipe, config)]}
+    if not recipe.teacher:
+        return overrides
+    import torch
+
+    from packtrain_models.files.weights import RandomWeights
+
+    codec = load_codec(tokenizer_folder(small.model), small.data.chat_template, cache_root(small.data.cache))
+    plain = read_config(config.with_new_tokens(codec.new_ids).to_hf(), config.implementation)
+    weights = RandomWeights(plain, recipe.seed + 1)
+
+    def read(name: str, box: Box) -> torch.Tensor:
+        weights.read(name, box, values := torch.empty(box.shape))
+        return values
+
+    write_weights(plain.architecture.on_disk(plain, read, None), folder, "F32", SHARD_BYTES)
+    (folder / "config.json").write_text(json.dumps(plain.to_hf()))
+    for name, content in tokenizer_files(codec, tokenizer_folder(small.model)).items():
+        (folder / name).write_bytes(content)
+    return overrides | {"objective.teacher": str(folder)}
 
 
 def _compare(tested: RunFolder, reference: RunFolder) -> dict[str, Any]:
@@ -130,9 +170,10 @@ def _relative(value: float | None, reference: float | None) -> float:
 def _tensor_errors(tested: Checkpoint, reference: Checkpoint) -> Iterator[tuple[str, str, float]]:
     """In the order of the backward pass, so that the first to differ is the one nearest the cause."""
     readers = StateReader(tested.state), StateReader(reference.state)
-    for what, kind in (("gradient", "exp_avg"), ("weight", "weight")):
+    for what in ("gradient", "weight"):
         squares = {}
         for name, spec in reversed(list(reference.parameters.items())):
+            kind = "weight" if what == "weight" else next(iter(spec.slots), "")  # the first moment, as a rule
             if kind not in spec.kinds:
                 continue
             whole = Box.whole(spec.shape)
@@ -142,7 +183,7 @@ def _tensor_errors(tested: Checkpoint, reference: Checkpoint) -> Iterator[tuple[
                 sums += np.square(ours - theirs, dtype=np.float64).sum(), np.square(theirs, dtype=np.float64).sum()
             squares[name] = *sums, whole.size
         # A tensor that is nearly zero throughout, such as a key's bias, is judged against a hundredth of the usual.
-        usual = sum(square for _, square, _ in squares.values()) / sum(size for *_, size in squares.values())
+        usual = sum(square for _, square, _ in squares.values()) / (sum(size for *_, size in squares.values()) or 1)
         for name, (difference, square, size) in squares.items():
             error = math.sqrt(difference / max(square, 1e-4 * usual * size, 1e-300))
             yield name, what, error if math.isfinite(error) else 1.0

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from packtrain.metrics.fields import task_scores
 from packtrain.metrics.records import Record
 from packtrain.recipe.recipe import Recipe
 from packtrain.storage.location import Location
@@ -28,9 +29,10 @@ Records = Callable[[int], Iterable[Record]]  # reads the run's stored records fr
 
 def _point(record: Record) -> Point:
     values = {key: float(value) for key, value in record.items() if isinstance(value, int | float)}
-    for source, fields in record.get("sources", {}).items():
-        name = re.sub(r"[^\w -]", "_", source)  # what MLflow takes
-        values |= {f"sources/{name}/{key}": float(value) for key, value in fields.items() if value is not None}
+    for kind, parts in (("sources", record.get("sources", {})), ("tasks", task_scores(record))):
+        for part, fields in parts.items():
+            name = re.sub(r"[^\w -]", "_", part)  # what MLflow takes
+            values |= {f"{kind}/{name}/{key}": float(value) for key, value in fields.items() if value is not None}
     return Point(record["iteration"], values.pop("time"), values)
 
 

@@ -63,7 +63,7 @@ def _is_time_to_validate(rank: Rank) -> bool:
     launch = rank.launch
     iteration = rank.progress.iteration
     is_due = iteration == launch.iterations or iteration % launch.recipe.train.validate_every == 0
-    return is_due and launch.data.phase(iteration).validation_samples > 0
+    return is_due and bool(launch.data.phase(iteration).validation_samples or launch.questions)
 
 
 def _end_if_diverged(rank: Rank, record: RankRecord) -> None:

@@ -8,9 +8,10 @@ import torch
 
 from packtrain.node.link import Link
 from packtrain.node.messages import Done, Launch, RankSpec
-from packtrain.trainer.communication.mesh import join
+from packtrain.trainer.communication.mesh import connect
 from packtrain.trainer.loop import run_loop
-from packtrain.trainer.objectives.reference import ReferenceScorer
+from packtrain.trainer.objectives.reference import score_the_reference
+from packtrain.trainer.objectives.teacher import score_with_the_teacher
 from packtrain.trainer.saving.loading import StateLoader
 from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.rank import Rank
@@ -31,17 +32,20 @@ def train(link: Link, launch: Launch, spec: RankSpec) -> None:
     if launch.recipe.train.exact:
         _choose_deterministic_kernels(launch)
     link.is_waiting = lambda: True
-    mesh = join(launch, spec, link.store_descriptor)
+    mesh_of = connect(launch, spec, link.store_descriptor)
+    mesh = mesh_of(launch)
     link.is_waiting = lambda: False
-    rank = Rank(link, launch, spec, mesh)
-    loader = StateLoader(link, launch, spec, rank.engine)
-    feed = Feed(launch, spec, mesh)
-    may_train = True
-    if launch.objective.needs_reference:
-        scorer = ReferenceScorer(launch, mesh, link, rank.stage, feed)
-        may_train = scorer.score_what_is_missing(load_initial_weights=lambda: loader.load(None))
-    if may_train:
-        loader.load(launch.restore)
-        run_loop(rank, feed)
+    iteration = launch.first_iteration - 1
+    if not launch.distilling or score_with_the_teacher(launch.distilling, spec, mesh, mesh_of, link):
+        link.phase = "starting"
+        rank = Rank(link, launch, spec, mesh)
+        loader = StateLoader(link, launch, spec, rank.engine)
+        feed = Feed(launch, spec, mesh)
+        if not launch.objective.needs_reference or score_the_reference(
+            launch, rank.stage, feed, lambda: loader.load(None)
+        ):
+            loader.load(launch.restore)
+            run_loop(rank, feed)
+        iteration = rank.progress.iteration
     link.phase = "done"
-    link.send(Done(rank.progress.iteration))
+    link.send(Done(iteration))

@@ -15,6 +15,7 @@ from packtrain_models.devices.cpu.banded_attention import BandedAttention
 from packtrain_models.devices.cpu.experts import expert_rows as expert_rows
 from packtrain_models.devices.cpu.part_attention import part_kernel as part_kernel
 from packtrain_models.devices.cpu.products import add_product_ as add_product_
+from packtrain_models.devices.cpu.products import add_products as add_products
 from packtrain_models.devices.cpu.products import cpu_is_fast_at
 from packtrain_models.devices.cpu.products import matmul as matmul
 from packtrain_models.devices.segments import Scores, attend_in_bands

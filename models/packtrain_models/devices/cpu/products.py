@@ -68,3 +68,10 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: b
     # torch has no CPU product with a wider result than its factors.
     product = a @ b if cpu_is_fast_at(a.dtype) else a.float() @ b.float()
     return (total.zero_() if overwrite else total).add_(product, alpha=alpha)
+
+
+def add_products(start: Tensor | None, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+    total = a.new_empty(len(a), a.shape[1], b.shape[2], dtype=torch.float32) if start is None else start.float() * beta
+    for matrix, left, right in zip(total, a, b, strict=True):
+        add_product_(matrix, left, right, alpha, overwrite=start is None)
+    return total.to(a.dtype)

@@ -47,3 +47,9 @@ def squares_by_row(rows: Tensor) -> Tensor:
     while rows.shape[1] > 1:  # by halves, since CUDA orders a reduction by the tensor's shape
         rows = torch.add(*rows.chunk(2, 1))
     return rows[:, 0]
+
+
+def add_products(start: Tensor | None, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+    if start is None:
+        return torch.bmm(a, b) if alpha == 1 else torch.bmm(a, b).mul_(alpha)
+    return torch.baddbmm(start, a, b, beta=beta, alpha=alpha)

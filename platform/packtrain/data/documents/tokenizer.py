@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -144,3 +145,25 @@ def _folder_codec(folder: Path, cache: Path) -> Codec:
     codec = Codec(definition, specials, template.get("default") if isinstance(template, dict) else template)
     memo.write_json({"definition": definition, "specials": specials, "template": codec.template})
     return codec
+
+
+def tokenizer_difference(own: str, other: str) -> str | None:
+    """Of two definitions. The other may have further special tokens, as a tuned model often has."""
+    first, second = map(json.loads, (own, other))
+    ours, theirs = map(_tokens_by_id, (first, second))
+    for number, token in sorted(ours.items()):
+        if theirs.get(number) != token:
+            return f"its token {number} is {theirs.get(number, 'missing')!r}, and not {token!r}"
+    if len(first["model"]["vocab"]) != len(second["model"]["vocab"]):
+        return f"it has {len(theirs):,} tokens, and not {len(ours):,}"
+    if first["model"].get("merges") != second["model"].get("merges"):
+        return "it merges the same tokens in another order"
+    return None
+
+
+def _tokens_by_id(definition: dict[str, Any]) -> dict[int, str]:
+    vocabulary = definition["model"]["vocab"]
+    if isinstance(vocabulary, list):  # a unigram model's tokens, with their scores
+        vocabulary = {token: number for number, (token, _) in enumerate(vocabulary)}
+    added = {each["id"]: each["content"] for each in definition["added_tokens"]}
+    return {number: token for token, number in vocabulary.items()} | added

@@ -11,7 +11,7 @@ from packtrain.checkpoint.store import MANIFEST, Checkpoint
 from packtrain.errors import InputError, RunError
 from packtrain.node.messages import Saved
 from packtrain.recipe.sections import Checkpoint as Policy
-from packtrain.runs.commits.keeping import kept_for_good, validation_losses
+from packtrain.runs.commits.keeping import kept_for_good, rankings
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.events import EventLog
 from packtrain.runs.records.journal import read_lines
@@ -45,7 +45,7 @@ class Committer:
         if self._unexplained or self.newest is None:
             self._refuse_a_partial_copy()
         self._inherited: Checkpoint | None = None
-        self._validation_losses = validation_losses(self._store) if validates else {}
+        self._rankings = rankings(self._store, policy.best_by) if validates or policy.best_by else {}
         self._committed = set(self._store.iterations())
         self.kept = kept_for_good(folder, self.newest, policy)
 
@@ -85,8 +85,8 @@ class Committer:
 
     @property
     def best(self) -> int | None:
-        """Of the checkpoints that stay, the one with the lowest validation loss. It does no I/O."""
-        losses = dict(self._validation_losses)
+        """Of the checkpoints that stay, the best in validation. It does no I/O."""
+        losses = dict(self._rankings)
         existing = sorted(set(self._committed))
         staying = self.kept | to_keep([each for each in existing if each <= self.iteration], losses, self._policy)
         return best_of({iteration: loss for iteration, loss in losses.items() if iteration in staying})
@@ -138,9 +138,9 @@ class Committer:
             if written := shards():
                 self.newest = self._store.commit(progress, written, about, self._parameters)
                 self._committed |= {progress.iteration}
-                self._validation_losses.pop(progress.iteration, None)
-                if progress.validation_loss is not None:
-                    self._validation_losses[progress.iteration] = progress.validation_loss
+                self._rankings.pop(progress.iteration, None)
+                if (ranking := progress.ranking(self._policy.best_by)) is not None:
+                    self._rankings[progress.iteration] = ranking
                 self.promised = max(self.promised, progress.iteration)
                 path = self.newest.state.folder
                 self.events.add("checkpoint", f"checkpoint: {path}", iteration=progress.iteration, path=path)
@@ -155,7 +155,7 @@ class Committer:
 
     def _to_keep(self, newest: int) -> set[int]:
         existing = [each for each in self._store.iterations() if each <= newest]
-        return self.kept | to_keep(existing, self._validation_losses, self._policy)
+        return self.kept | to_keep(existing, self._rankings, self._policy)
 
     def go_back(self, iteration: int, problem: str) -> None:
         """To the checkpoint before a damaged one. The last is never set aside: that would start the run afresh."""

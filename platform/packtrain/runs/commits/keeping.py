@@ -25,8 +25,8 @@ def kept_for_good(folder: RunFolder, newest: Checkpoint | None, policy: Policy) 
         earlier.append(Policy.model_validate(newest.about["history"]["recipe"]["checkpoint"]))
     for each in earlier:
         every = each.keep_every if each.keep_every != policy.keep_every else 0
-        best = each.keep_best if each.keep_best > policy.keep_best else 0
-        kept |= for_good(existing, validation_losses(store) if best else {}, every, best)
+        best = each.keep_best if each.keep_best > policy.keep_best or each.best_by != policy.best_by else 0
+        kept |= for_good(existing, rankings(store, each.best_by) if best else {}, every, best)
     return kept
 
 
@@ -48,6 +48,6 @@ def list_as_kept(store: CheckpointStore, iterations: set[int]) -> None:
         (store.root / _FILE).write_json({"version": FORMAT_VERSION, "iterations": sorted(iterations)})
 
 
-def validation_losses(store: CheckpointStore) -> dict[int, float]:
-    losses = ((each.iteration, each.state.progress.validation_loss) for each in store.newest_first(lambda *_: None))
-    return {iteration: loss for iteration, loss in losses if loss is not None}
+def rankings(store: CheckpointStore, best_by: str | None) -> dict[int, float]:
+    found = ((each.iteration, each.state.progress.ranking(best_by)) for each in store.newest_first(lambda *_: None))
+    return {iteration: ranking for iteration, ranking in found if ranking is not None}

@@ -19,6 +19,7 @@ from packtrain.model.files import (
     pinned_revisions,
     revision_with_weights,
 )
+from packtrain.model.teacher import pinned_teacher
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location, is_temporary
@@ -58,6 +59,8 @@ def with_models_pinned(recipe: Recipe, folder: RunFolder | None) -> Recipe:
         earlier = (stored.lora.source, stored.lora.revision) if stored and stored.lora else (None, None)
         pinned = pinned_checkpoint("lora.source", lora.source, lora.revision, *earlier)
         pins |= dict(zip(("lora.source", "lora.revision"), pinned, strict=True))
+    if teacher := recipe.teacher:
+        pins |= pinned_teacher(teacher, stored.teacher if stored else None)
     if folder and not recipe.data.selection_version and _keeps_the_first_selection(recipe, folder):
         return recipe.override({**pins, "data.selection_version": 1})
     return recipe.override(pins)

@@ -20,7 +20,7 @@ from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
 from packtrain.recipe.recipe import Recipe
-from packtrain.runs.commits.keeping import validation_losses
+from packtrain.runs.commits.keeping import rankings
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.events import EventLog
 from packtrain.runs.records.headline import headline_at
@@ -81,7 +81,8 @@ def finish_rollback(folder: RunFolder, log: Log) -> None:
     folder.checkpoints.roll_back(iteration, number)
     recipe = write_recipe_for_going_back(folder, Reference(folder.location, iteration).open(), intent["skip"])
     summary = (folder.read_summary() or {}) | {"state": "stopped", "iteration": iteration, "error": None}
-    summary["best_checkpoint"] = best_of(validation_losses(folder.checkpoints))
+    best_by = latest.checkpoint.best_by if (latest := folder.stored_recipe()) else None
+    summary["best_checkpoint"] = best_of(rankings(folder.checkpoints, best_by))
     folder.write_summary(summary | headline_at(folder, iteration))
     _cut_records(folder, log, intent)
     start_afresh(folder.location, intent["tracking_id"])

@@ -9,7 +9,7 @@ from packtrain.elastic.groups import GroupStatus
 from packtrain.layout.ranks import describe_batch
 from packtrain.metrics.records import Record
 from packtrain.metrics.stragglers import StragglerWatch
-from packtrain.node.messages import Failure, Launch
+from packtrain.node.messages import Failure, Launch, Scored
 from packtrain.runs.records.events import EventLog
 from packtrain.runs.records.iterations import IterationLog
 from packtrain.runs.records.tally import Tally
@@ -24,6 +24,7 @@ class GenerationLog:
         self._tally = tally
         self.nodes: dict[str, Any] = {}  # the facts of each that has held ranks
         self.count = 0
+        self.lacks_scores = True  # until the ranks say that a teacher has scored every sample
         self.stragglers = StragglerWatch()
 
     def waiting(self, replicas: int, fewest: int, stages: int, resources: dict[str, int]) -> None:
@@ -76,8 +77,11 @@ class GenerationLog:
         details = layout.as_fields() | {"zero": recipe.parallel.zero}
         self._events.add("layout", text, iteration=iteration + 1, ranks=ranks, source=self._source, **details)
 
-    def scored(self, done: int, total: int) -> None:
-        self._events.add("reference", f"scoring the reference: {done:,} of {total:,} samples", done=done, total=total)
+    def scored(self, message: Scored) -> None:
+        what = "the reference" if message.by == "reference" else "with the teacher"
+        text = f"scoring {what}: {message.done:,} of {message.total:,} samples"
+        self._events.add(message.by, text, done=message.done, total=message.total)
+        self.lacks_scores = message.done < message.total
 
     def training(self) -> None:
         if pause := self._tally.resume():

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from packtrain.data.prepare import PreparedData
+from packtrain.metrics.fields import task_scores
 from packtrain.metrics.records import Record
 from packtrain.runs.folder import RunFolder
 
@@ -15,10 +16,10 @@ _SMOOTHING = 0.1
 
 
 class Headline:
-    """`best_loss` is the lowest validation loss."""
+    """`best_loss` is the lowest validation loss, and `tasks` has the latest scores."""
 
     def __init__(self, previous: Mapping[str, Any] | None, data: PreparedData, parent: str | None) -> None:
-        kept = {key: (previous or {}).get(key) for key in ("loss", "best_loss", "tokens_per_s", "started")}
+        kept = {key: (previous or {}).get(key) for key in ("loss", "best_loss", "tokens_per_s", "started", "tasks")}
         self.fields: dict[str, Any] = kept | {
             "started": kept["started"] or time.time(),
             "parent": parent,
@@ -33,6 +34,7 @@ class Headline:
         iteration = record["iteration"]
         if (validated := record.get("validation_loss")) is not None:
             fields["best_loss"] = min(validated, fields["best_loss"] or validated)
+        fields["tasks"] = task_scores(record) or fields["tasks"]
         if record["tokens"]:
             done = self._work_through(iteration)
             pace = record["iteration_ms"] / 1000 / max(done - self._work_through(iteration - 1), 1)
@@ -43,9 +45,10 @@ class Headline:
 
 def headline_at(folder: RunFolder, iteration: int) -> dict[str, Any]:
     """The losses as they stood after this iteration, for a run that goes back to it."""
-    loss = best = None
+    loss = best = tasks = None
     for record in itertools.takewhile(lambda each: each["iteration"] <= iteration, folder.records()):
         loss = record["loss"] if record["tokens"] else loss
+        tasks = task_scores(record) or tasks
         if (validated := record.get("validation_loss")) is not None:
             best = min(validated, best or validated)
-    return {"loss": loss, "best_loss": best}
+    return {"loss": loss, "best_loss": best, "tasks": tasks}

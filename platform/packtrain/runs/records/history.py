@@ -24,7 +24,7 @@ SCHEMA = pa.schema(
     [*((name, pa.int64()) for name in WHOLE), *((name, pa.float64()) for name in REAL), ("skipped", pa.bool_())]
 )
 _MOST_SAMPLED = 100_000
-OF_A_SOURCE = ("loss", "validation_loss", "tokens")
+OF_A_PART = {"sources": ("loss", "validation_loss", "tokens"), "tasks": ("accuracy", "answer_loss")}
 
 
 def read_columns(metrics: Location) -> pa.Table:
@@ -33,24 +33,31 @@ def read_columns(metrics: Location) -> pa.Table:
     return pa.concat_tables([schema.empty_table(), *(_parse(block, schema) for block in _blocks(metrics))])
 
 
-def column_blocks(metrics: Location, sources: Sequence[str] = ()) -> Iterator[dict[str, np.ndarray]]:
+def column_blocks(
+    metrics: Location, sources: Sequence[str] = (), tasks: Sequence[str] = ()
+) -> Iterator[dict[str, np.ndarray]]:
     """The same, a few megabytes of records at a time, with NaN where a record has no value.
 
-    The fields of these named sources come too, each under `source_column`.
+    The fields of these named sources and tasks come too, each under `part_column`.
     """
-    schema = _schema(metrics)
-    of_a_source = pa.struct([(key, pa.float64()) for key in OF_A_SOURCE])
-    with_sources = schema.append(pa.field("sources", pa.struct([(name, of_a_source) for name in sources])))
-    for table in (_parse(block, with_sources if sources else schema) for block in _blocks(metrics)):
+    schema = with_parts = _schema(metrics)
+    parts = {"sources": sources, "tasks": tasks}
+    for kind in (kind for kind, names in parts.items() if names):
+        of_each = pa.struct([(key, pa.float64()) for key in OF_A_PART[kind]])
+        with_parts = with_parts.append(pa.field(kind, pa.struct([(name, of_each) for name in parts[kind]])))
+    for table in (_parse(block, with_parts) for block in _blocks(metrics)):
         columns = {key: table[key].to_numpy().astype(float) for key in schema.names if key != "skipped"}
-        for (number, name), (at, key) in itertools.product(enumerate(sources), enumerate(OF_A_SOURCE)):
-            columns[source_column(name, key)] = pyarrow.compute.struct_field(table["sources"], [number, at]).to_numpy()
+        for kind, names in parts.items():
+            for (number, name), (at, key) in itertools.product(enumerate(names), enumerate(OF_A_PART[kind])):
+                columns[part_column(kind, name, key)] = pyarrow.compute.struct_field(
+                    table[kind], [number, at]
+                ).to_numpy()
         if len(table):
             yield columns
 
 
-def source_column(name: str, key: str) -> str:
-    return f"sources/{name}/{key}"
+def part_column(kind: str, name: str, key: str) -> str:
+    return f"{kind}/{name}/{key}"
 
 
 class Sampled:

@@ -1,9 +1,11 @@
-"""The events that tell how a run was steered."""
+"""The events that tell how a run was steered, and what is notable in an iteration."""
 
 from __future__ import annotations
 
+import json
 import shlex
 
+from packtrain.metrics.fields import completions_of
 from packtrain.metrics.records import Record
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
@@ -50,3 +52,7 @@ def note_iteration(events: EventLog, record: Record, recipe: Recipe, folder: Run
         figures = {key: record[key] for key in ("loss", "grad_norm")}
         text = f"warning: iteration {iteration} is a spike and does not update the weights; see its batch: {command}"
         events.add("spike", text, iteration=iteration, command=command, **figures)
+    if completions := [{key: each[key] for key in ("prompt", "text")} for each in completions_of(record)]:
+        quoted = ([json.dumps(text, ensure_ascii=False) for text in each.values()] for each in completions)
+        text = "\n".join(f"prompt {prompt}: {answer}" for prompt, answer in quoted)
+        events.add("completions", text, iteration=iteration, completions=completions)

@@ -32,7 +32,8 @@ def timeline(recipe: Recipe) -> Timeline:
 
 def top_settings(recipe: Recipe) -> Settings:
     """Whatever its phases say."""
-    values = dotted(recipe.model_dump(mode="json", include={"batch", "optim", "train", "moe", "parallel", "memory"}))
+    sections = {"batch", "optim", "objective", "train", "moe", "parallel", "memory"}
+    values = dotted(recipe.model_dump(mode="json", include=sections))
     values["data.seq_len"] = recipe.data.seq_len
     settings: Settings = {key: values[key] for key in CHANGEABLE if key not in (*LENGTH_KEYS, *ROPE_KEYS)}
     settings[LENGTH] = next((key, values[key]) for key in LENGTH_KEYS if values[key])
@@ -42,6 +43,8 @@ def top_settings(recipe: Recipe) -> Settings:
 def _key_of(name: str) -> Key | None:
     if found := SOURCE_KEY.fullmatch(name):
         return int(found[1])
+    if name.startswith("optim.groups."):
+        return "optim.groups"
     return LENGTH if name in LENGTH_KEYS else name if name in CHANGEABLE else None
 
 

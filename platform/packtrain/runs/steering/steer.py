@@ -23,6 +23,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable, saved_tensors
 
 _IN_THE_HISTORY = ("data.sources", "data.seq_len", "batch.", "optim.")  # earlier formats had them in the identity
+_OPTIMISER = ("optim.kind", "optim.options")
 _ALWAYS_READ = (
     "text", "content", "input_ids", "tokens", "token_ids", "messages", "conversations", "conversation", "prompt",
     "completion", "response", "instruction", "output",
@@ -199,7 +200,8 @@ def _not_accepted(trained: str, changes: Sequence[Change], checkpoint: Checkpoin
 def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> list[Change]:
     before = checkpoint.about["identity"]
     now = asked.identity
-    keys = [key for key in {**before, **now} if not key.startswith(_IN_THE_HISTORY) and before.get(key) != now.get(key)]
+    lasting = (key for key in {**before, **now} if key.startswith(_OPTIMISER) or not key.startswith(_IN_THE_HISTORY))
+    keys = [key for key in lasting if before.get(key) != now.get(key)]
     if None in (before.get("data.overlong"), now["data.overlong"]):  # on one side, no record was too long
         keys = [key for key in keys if key != "data.overlong"]
     if (version := "data.selection_version") in before:  # another length or source may make it matter, or cease to
@@ -207,7 +209,10 @@ def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> li
         keys = [key for key in keys if key != version or had != (asked.recipe.data.selection_version or 2)]
     if asked.recipe.model.source and not asked.weights_digest:  # only the data is being looked at
         keys = [key for key in keys if key != "model.source"]
+    if asked.recipe.teacher and not asked.teacher:
+        keys = [key for key in keys if key != "objective.teacher"]
     described = {"model.source": "the initial weights differ", "lora.source": "the initial adapter differs"}
+    described["objective.teacher"] = "the teacher's weights differ"
     return [Change(key, before.get(key), now.get(key), described.get(key)) for key in keys]
 
 

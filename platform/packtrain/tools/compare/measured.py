@@ -225,9 +225,11 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
     )
 
 
-def iteration_blocks(folder: RunFolder, sources: Sequence[str] = ()) -> Iterator[dict[str, np.ndarray]]:
+def iteration_blocks(
+    folder: RunFolder, sources: Sequence[str] = (), tasks: Sequence[str] = ()
+) -> Iterator[dict[str, np.ndarray]]:
     block = None
-    for block in column_blocks(folder.metrics, sources):
+    for block in column_blocks(folder.metrics, sources, tasks):
         yield block
     if block is None:
         raise InputError(f"{folder.location} has no iterations yet; let it train a few first")

@@ -41,6 +41,7 @@ TABLE = Table(
         "lora_model_dir": "lora.source",
         "tokens": "model.add_tokens",
         "rl": "objective.kind",
+        **dict.fromkeys(("embedding_lr", "embedding_lr_scale", "loraplus_lr_ratio"), "optim.groups"),
         "saves_per_epoch": "checkpoint.every",
         "evals_per_epoch": "train.validate_every",
     },
@@ -83,6 +84,7 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     if it.get("load_in_4bit"):
         hf_trainer.four_bits(it, "load_in_4bit")
     hf_trainer.objective(it, "rl", it.get("rl"), {None: "lm", "dpo": "dpo"})
+    _groups(it)
     hf_trainer.template(it, "chat_template_jinja" if "chat_template_jinja" in it else "chat_template")
     if "tokens" in it:
         it.keys["model.add_tokens"] = it.get("tokens")
@@ -113,6 +115,20 @@ def _schedule(it: Conversion) -> None:
             it.note("to do", "warmup_steps", "Axolotl warms up for 3% of the run; past 100 iterations, state 100")
     if keys["optim.warmup"] == 1:
         keys["optim.warmup"] = 2
+
+
+def _groups(it: Conversion) -> None:
+    """Axolotl gives the output layer the embeddings' rate too."""
+    groups = []
+    rate = it.keys["optim.lr"]
+    scale = it.number("embedding_lr_scale") or (rate and it.number("embedding_lr", 0) / rate)
+    if scale:
+        groups.append({"match": ["*embed_tokens*", "*lm_head*"], "lr_scale": scale})
+        name = "embedding_lr_scale" if "embedding_lr_scale" in it else "embedding_lr"
+        it.note("to do", name, "if the model ties lm_head to its embeddings, remove that glob from optim.groups")
+    if it.get("adapter") and it.number("loraplus_lr_ratio"):
+        groups.append({"match": ["*lora_B*"], "lr_scale": it.number("loraplus_lr_ratio")})
+    it.keys |= {"optim.groups": groups} if groups else {}
 
 
 def _adapter(it: Conversion) -> None:

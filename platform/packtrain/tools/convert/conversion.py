@@ -71,6 +71,10 @@ class Conversion:
     def unsupported(self, name: str, text: str) -> None:
         self.note("unsupported", name, text)
 
+    def muon(self, name: str) -> None:
+        self.keys["optim.kind"] = "muon"
+        self.note("to do", name, "check optim.lr: Muon's updates are scaled to AdamW's here, so it takes AdamW's rate")
+
     def take_the_same(self) -> None:
         for name, key in self.table.same.items():
             if name in self:

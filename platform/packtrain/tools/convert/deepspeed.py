@@ -45,8 +45,10 @@ def convert_config(it: Conversion, devices: int | None) -> Conversion:
     if "optimizer.type" in it:
         it.keys |= {"optim.betas": it.get("optimizer.params.betas", [0.9, 0.999]), "optim.weight_decay": 0}
         it.keys |= {"optim.schedule": "constant", "optim.warmup": 0, "optim.clip": 0}
-        if str(it.get("optimizer.type")).lower() not in ("adam", "adamw", "fusedadam"):
-            it.unsupported("optimizer.type", "the optimiser is always AdamW")
+        if str(it.get("optimizer.type")).lower() == "muon":
+            it.muon("optimizer.type")
+        elif str(it.get("optimizer.type")).lower() not in ("adam", "adamw", "fusedadam"):
+            it.unsupported("optimizer.type", "AdamW stands in for it; optim.kind takes muon or a class of your own")
     if "scheduler.type" in it:
         it.keys |= {"optim.schedule": _SCHEDULES.get(str(it.get("scheduler.type")), "cosine"), "optim.min_lr_ratio": 0}
         if str(it.get("scheduler.type")) not in _SCHEDULES:

@@ -65,9 +65,12 @@ def convert_trainer(it: Conversion, dialect: Dialect, devices: int | None, repli
     keys |= {"train.iterations": steps} if steps else {"train.epochs": it.number(*dialect.epochs)}
     keys["optim.betas"] = [it.number("adam_beta1", 0.9), it.number("adam_beta2", 0.999)]
     _schedule(it, dialect)
-    if dialect.optimiser in it:
+    if it.get(dialect.optimiser) == "muon":
+        it.muon(dialect.optimiser)
+    elif dialect.optimiser in it:
         is_adam = _ADAMW_IN_FP32.fullmatch(str(it.get(dialect.optimiser)))
-        it.note("no effect" if is_adam else "unsupported", dialect.optimiser, "the optimiser is always AdamW in fp32")
+        text = "the optimiser is AdamW in fp32" + "; optim.kind takes muon or a class of your own" * (not is_adam)
+        it.note("no effect" if is_adam else "unsupported", dialect.optimiser, text)
     keys["parallel.data"] = replicas
     keys["batch.global_size"] = it.number(*dialect.micro) * it.number("gradient_accumulation_steps", 1) * replicas
     if not devices:

@@ -31,6 +31,8 @@ TABLE = Table(
         "additional_target": "lora.modules_to_save",
         **dict.fromkeys(("quantization_bit", "quantization_method", "quantization_type"), "model.quantize"),
         "use_rslora": "lora.alpha",
+        "use_muon": "optim.kind",
+        "loraplus_lr_ratio": "optim.groups",
         "adapter_name_or_path": "lora.source",
         **dict.fromkeys(("stage", "pref_loss"), "objective.kind"),
     },
@@ -52,6 +54,8 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     recomputes = not it.get("disable_gradient_checkpointing") or it.get("gradient_checkpointing")
     it.keys["memory.recompute"] = "full" if recomputes else "none"
     hf_trainer.held_out(it, "val_size")
+    if it.get("use_muon"):
+        it.muon("use_muon")
     if (kind := it.get("finetuning_type", "lora")) == "lora":
         _adapter(it)
     if it.number("quantization_bit") == 4 and it.get("quantization_method", "bnb") in ("bnb", "bitsandbytes"):
@@ -79,6 +83,8 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
 def _adapter(it: Conversion) -> None:
     it.keys["lora.alpha"] = it.keys.get("lora.alpha") or 2 * it.keys["lora.rank"]
     hf_trainer.lora(it, _listed(it.get("lora_target", "all")), "use_rslora")
+    if it.number("loraplus_lr_ratio"):
+        it.keys["optim.groups"] = [{"match": ["*lora_B*"], "lr_scale": it.number("loraplus_lr_ratio")}]
     if it.get("additional_target"):
         it.keys["lora.modules_to_save"] = _listed(it.get("additional_target"))
     adapters = _listed(it.get("adapter_name_or_path", ""))

@@ -64,6 +64,8 @@ TABLE = Table(
         "--min-lr": "optim.min_lr_ratio",
         **dict.fromkeys(("--adam-beta1", "--adam-beta2"), "optim.betas"),
         **dict.fromkeys(("--bf16", "--fp16"), "train.precision"),
+        "--optimizer": "optim.kind",
+        "--decoupled-lr": "optim.groups",
         "--tensorboard-dir": "track.tensorboard",
         **megatron_experts.WORKED_OUT,
     },
@@ -105,7 +107,7 @@ def convert_script(text: str, file: str, devices: int | None) -> Conversion:
             it.note("to do", name, f"it needs {', '.join(lacking)}, which cannot be told without running the script")
             del it.settings[name]
     it.take_the_same()
-    for part in (_model, megatron_experts.convert_experts, _data, _schedule):
+    for part in (_model, megatron_experts.convert_experts, _data, _schedule, _optimizer):
         part(it)
     _layout(it, devices)
     return it
@@ -215,6 +217,16 @@ def _schedule(it: Conversion) -> None:
         )
     if samples := it.number("--eval-iters", 100) * batch:
         keys["train.validate_samples"] = samples
+
+
+def _optimizer(it: Conversion) -> None:
+    if (kind := str(it.get("--optimizer", "adam"))) in ("muon", "dist_muon"):
+        it.muon("--optimizer")
+    elif kind != "adam":
+        it.unsupported("--optimizer", "AdamW stands in for it; optim.kind takes muon or a class of your own")
+    if "--decoupled-lr" in it and (rate := it.keys.get("optim.lr")):
+        tables = ["*embed_tokens*", *(["*lm_head*"] if any(flag in it for flag in _UNTYING) else [])]
+        it.keys["optim.groups"] = [{"match": tables, "lr_scale": it.number("--decoupled-lr") / rate}]
 
 
 def _layout(it: Conversion, devices: int | None) -> None:

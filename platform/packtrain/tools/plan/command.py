@@ -14,6 +14,7 @@ from packtrain.model.trained import trained_config
 from packtrain.recipe.recipe import Recipe
 from packtrain.tools.plan import advice, layouts, lengths, restarts
 from packtrain.tools.plan.speed_model import Hardware
+from packtrain.tools.plan.teacher import plan_the_teacher
 from packtrain.tools.plan.trace import tracing
 from packtrain_models.config import ModelConfig
 
@@ -59,7 +60,8 @@ def plan(
         for each in found["layouts"]:
             each["overrides"] = restarts.in_its_phase(recipe, start, each["overrides"])
         plans.append(found | {"start": start})
-    return plans[0] | {"later": plans[1:]}
+    teacher = plan_the_teacher(recipe, config, hardware)
+    return plans[0] | {"later": plans[1:]} | ({"teacher": teacher} if teacher else {})
 
 
 def _plan(

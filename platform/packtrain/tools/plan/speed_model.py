@@ -18,6 +18,8 @@ from packtrain.layout.gpus import Gpu
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.ranks import Layout, accumulation
 from packtrain.layout.stages import Held, stage_layers, stage_weights
+from packtrain.layout.updates import units_of_a_rank
+from packtrain.plugins.muon import orthogonalising_flops
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
@@ -27,6 +29,7 @@ from packtrain_models.placement import Position, even_split
 
 _OF_RATED = 0.8  # the share of a memory's or a link's rated bandwidth that real transfers get
 _NEVER_HIDDEN = 0.15  # of traffic that overlaps computing: its kernels take processors, and its end sticks out
+_ORTHOGONALISING_RATE = 0.6  # of the peak FLOP/s; assumed
 _HOST_LINK = 20e9  # bytes/s, for an offloaded optimiser
 _HOST_ADAM = 0.5e9  # parameters/s
 _DRAINED = 0.2  # of a layer's Python, the share for which the device idles after the host has waited for it
@@ -224,6 +227,12 @@ def iteration_time(
     optimizer = (36 + (0 if width == 4 else 4 + width)) * part / on.bandwidth  # the norm, the fused step and the cast
     if recipe.memory.offload and cuda:
         optimizer = part * (8 / _HOST_LINK + 1 / _HOST_ADAM)
+    by_stage = (units_of_a_rank(config, layout, recipe.data.seq_len, stage) for stage in range(layout.pipeline))
+    owned = max(by_stage, key=lambda units: sum(unit.cost for unit in units))
+    if layout.holders * tp > 1:  # there and back
+        optimizer += 2 * width * sum(math.prod(unit.shape) for unit in owned) / across
+    if recipe.optim.kind == "muon":
+        optimizer += sum(orthogonalising_flops(unit.shape) for unit in owned) / (_ORTHOGONALISING_RATE * on.peak)
     bubble = sum(each[0] for each in stages) - compute + (layout.pipeline - 1) * (tensor + pipeline)
     if deferred:  # the last stage's waiting products leave the critical path, and one of each stage in between
         bubble -= min(sum(weight_passes[1:-1]) + deferred * weight_passes[-1], 2 / 3 * bubble)
@@ -339,5 +348,5 @@ def _passes(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, 
     layer = max(layer, on.layer_overhead) if on.device == "cuda" else layer + on.layer_overhead
     vocabulary = config.vocab_size / layout.tensor
     scoring = 3 * width if fused else 12 if on.device == "cpu" else 44  # on a CPU the blocks stay in the cache
-    output_passes = 2 + config.output_trains + (recipe.objective.kind != "lm")  # others compute the logits again
+    output_passes = 2 + config.output_trains + (not recipe.objective.takes_one_pass)  # others compute the logits again
     return layer, products(hidden, vocabulary) * output_passes / 3 + tokens * vocabulary * scoring / on.bandwidth

@@ -23,10 +23,9 @@ _STEERING_MARKS = {
     "spike": ("triangle-up", "#dc2626"),
     "rollback": ("triangle-left", "#ca8a04"),
 }
-_SOURCE_TITLES = {
-    "loss": "Loss by source",
-    "validation_loss": "Validation loss by source",
-    "tokens": "Tokens by source",
+_PART_TITLES = {
+    "sources": {"loss": "Loss by source", "validation_loss": "Validation loss by source", "tokens": "Tokens by source"},
+    "tasks": {"accuracy": "Accuracy by task", "answer_loss": "Loss on the right answers, by task"},
 }
 _TITLES = {
     "loss": "Loss",
@@ -47,7 +46,14 @@ Chart = dict[str, Any]
 
 def page(folders: Mapping[str, RunFolder]) -> str:
     runs = {name: load(folder) for name, folder in folders.items()}
-    charts = [*_curves(runs), *_source_curves(runs), *_expert_loads(runs), *_shares(runs), *_ranks(runs)]
+    charts = [
+        *_curves(runs),
+        *_part_curves(runs, "tasks"),
+        *_part_curves(runs, "sources"),
+        *_expert_loads(runs),
+        *_shares(runs),
+        *_ranks(runs),
+    ]
     tables = {
         title: {
             key: [each.get(key, "") for each in described] for key in dict.fromkeys(k for d in described for k in d)
@@ -97,17 +103,17 @@ def _curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
         yield {"id": key, "title": title, "traces": traces, "layout": layout}
 
 
-def _source_curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
+def _part_curves(runs: Mapping[str, RunData], kind: str) -> Iterator[Chart]:
     named = {
-        _label(source if len(runs) == 1 else f"{name}: {source}"): curves
+        _label(part if len(runs) == 1 else f"{name}: {part}"): curves
         for name, run in runs.items()
-        for source, curves in run.sources.items()
+        for part, curves in run.parts[kind].items()
     }
-    for key, title in _SOURCE_TITLES.items() if named else ():
+    for key, title in _PART_TITLES[kind].items() if named else ():
         coloured = zip(named.items(), itertools.cycle(_COLOURS))
         traces = [_line(name, curves[key], colour) for (name, curves), colour in coloured if curves[key].values]
         yield {
-            "id": f"source_{key}",
+            "id": f"{kind.removesuffix('s')}_{key}",
             "title": title,
             "traces": traces,
             "layout": {"xaxis": {"title": {"text": "tokens"}}},

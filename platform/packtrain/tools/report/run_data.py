@@ -14,7 +14,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.metrics.fields import EXPERT_TOKENS_EVERY, FIELDS, OF_EXPERTS, PHASES
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.records.history import OF_A_SOURCE, Sampled, source_column
+from packtrain.runs.records.history import OF_A_PART, Sampled, part_column
 from packtrain.runs.records.journal import last_lines, read_lines
 from packtrain.tools.compare.measured import iteration_blocks, read_environment, read_settings
 
@@ -22,6 +22,7 @@ BUCKETS = 1000
 MOST_MARKS = 300
 CURVES = ("loss", "validation_loss", "lr", "grad_norm", "tokens_per_s", "tokens_per_s_per_device", "world_size")
 _RANK_ITERATIONS = 50
+_COMPLETIONS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class ExpertLoad:
 @dataclass(frozen=True)
 class RunData:
     curves: dict[str, Curve]
-    sources: dict[str, dict[str, Curve]]  # by name
+    parts: dict[str, dict[str, dict[str, Curve]]]  # the curves of each of the `sources` and the `tasks`, by its name
     marks: list[Mark]
     phases: dict[str, float]  # seconds
     wall: dict[str, float]  # seconds, over all of its drivers
@@ -57,6 +58,7 @@ class RunData:
     environment: dict[str, Any]
     settings: dict[str, Any]
     experts: ExpertLoad | None
+    completions: list[dict[str, Any]]  # the events of the first validation and of the latest few
 
 
 def thinned(values: np.ndarray, places: np.ndarray | None = None, buckets: int = BUCKETS) -> np.ndarray:
@@ -117,11 +119,15 @@ def load(folder: RunFolder) -> RunData:
     starts = [event["time"] for event in events if event["event"] == "start"]
     names = [name for record in last_lines(folder.metrics, 1) for name in record.get("sources", ())]
     history = _History(branch, [at for _, at, _ in incidents], starts)
-    for block in iteration_blocks(folder, names):
+    tasks = (folder.read_summary() or {}).get("tasks") or {}
+    for block in iteration_blocks(folder, names, list(tasks)):
         history.add(block)
     column = history.sampled.columns
-    sources = {name: {key: history.curve(source_column(name, key)) for key in OF_A_SOURCE} for name in names}
-    curves = {key: history.curve(key) for key in history.points if not key.startswith("sources/")}
+    parts = {
+        kind: {name: {key: history.curve(part_column(kind, name, key)) for key in OF_A_PART[kind]} for name in each}
+        for kind, each in (("sources", names), ("tasks", tasks))
+    }
+    curves = {key: history.curve(key) for key in history.points if "/" not in key}
     marks = [Mark(tokens, *each) for tokens, each in zip(history.incident_tokens.tolist(), incidents, strict=True)]
     if "parent" in branch:
         marks.insert(0, Mark(branch["tokens"], "branch", branch["iteration"], f"from {branch['parent']}"))
@@ -140,6 +146,9 @@ def load(folder: RunFolder) -> RunData:
         "faults": str(sum(mark.kind == "fault" for mark in marks)),
         "resizes": str(sum(mark.kind == "resize" for mark in marks)),
     }
+    summary |= {
+        f"task {name}": f"{each['accuracy']:.1%}" for name, each in tasks.items() if each["accuracy"] is not None
+    }
     if "parent" in branch:
         summary["branched from"] = f"{branch['parent']}@{branch['iteration']}"
     if missing := history.iteration - branch["iteration"] - history.sampled.seen:
@@ -147,7 +156,17 @@ def load(folder: RunFolder) -> RunData:
     phases = {phase: history.sums[f"{phase}_ms"] / 1000 for phase in PHASES}
     shown = marks[:: -(-len(marks) // MOST_MARKS) or 1]
     described = read_environment(folder), read_settings(folder)
-    return RunData(curves, sources, shown, phases, wall, _ranks(folder), summary, *described, _expert_load(folder))
+    completions = _completions(events, history.iteration)
+    return RunData(
+        curves, parts, shown, phases, wall, _ranks(folder), summary, *described, _expert_load(folder), completions
+    )
+
+
+def _completions(events: list[dict[str, Any]], last: int) -> list[dict[str, Any]]:
+    """An iteration that was trained again has its later event."""
+    latest = {event["iteration"]: event for event in events if event["event"] == "completions"}
+    iterations = sorted(each for each in latest if each <= last)
+    return [latest[each] for each in dict.fromkeys([*iterations[:1], *iterations[-_COMPLETIONS_SHOWN:]])]
 
 
 def _expert_load(folder: RunFolder) -> ExpertLoad | None:

@@ -151,7 +151,11 @@ def build_mesh(launch: Launch, rank: int, device: torch.device, new_group: NewGr
 
 
 def join(launch: Launch, spec: RankSpec, store_descriptor: int | None) -> Mesh:
-    """Connect to the other ranks. Every group carries one sum before this returns, since NCCL connects lazily."""
+    return connect(launch, spec, store_descriptor)(launch)
+
+
+def connect(launch: Launch, spec: RankSpec, store_descriptor: int | None) -> Callable[[Launch], Mesh]:
+    """Returns what makes the mesh of any layout of these ranks. Each group carries one sum, as NCCL connects lazily."""
     size = launch.layout.world_size
     rank = spec.rank
     device = torch.device("cuda", spec.device_index) if launch.device == "cuda" else torch.device("cpu")
@@ -186,4 +190,4 @@ def join(launch: Launch, spec: RankSpec, store_descriptor: int | None) -> Mesh:
         return rendezvous.connect(name, ranks, functools.partial(make_group, groups))
 
     rendezvous.connect("world", range(size), join_world)
-    return build_mesh(launch, rank, device, new_group)
+    return lambda each: build_mesh(each, rank, device, new_group)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,14 @@ class Member(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + math.prod(self.shape)
+
+
+class Located(NamedTuple):
+    """Where a rank's part of one of the table's tensors lies along a bucket's row."""
+
+    name: str
+    start: int
+    stop: int
 
 
 @dataclass(eq=False)
@@ -46,6 +55,14 @@ class Bucket:
     @property
     def holds_vectors(self) -> bool:
         return len(self.members[0].shape) <= 1
+
+    def tensors(self) -> Iterator[Located]:
+        for member in self.members:
+            start = member.offset
+            for name, slices in itertools.groupby(sharding_of(member.parameter).slices, lambda each: each.name):
+                stop = start + sum(each.box.size for each in slices)
+                yield Located(name, start, stop)
+                start = stop
 
     def padding(self) -> Iterator[slice]:
         starts = [*(member.offset for member in self.members[1:]), self.size]

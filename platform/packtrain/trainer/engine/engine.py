@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from packtrain.node.messages import Launch
-from packtrain.recipe.sections import Optim
+from packtrain.recipe.learning import Optim
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.deepspeed.zero import Zero
 from packtrain.trainer.engine.gradients import Gradients

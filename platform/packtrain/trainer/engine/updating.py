@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packtrain.model.groups import group_of
 from packtrain.node.messages import Launch
 from packtrain.plugins.optimizers import State, Step
-from packtrain.recipe.sections import Optim
+from packtrain.recipe.learning import Group, Optim
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain.trainer.engine.pinning import offloaded
+from packtrain.trainer.engine.stretches import stretches_of
 from packtrain.trainer.engine.whole_updates import WholeUpdates
 from packtrain_models.layers.model import ModelShard
 from packtrain_models.layers.transfers import Wait, start_all_gather
@@ -40,6 +42,7 @@ class Updater:
         gradients: Mapping[Bucket, Tensor],
     ) -> None:
         self._optimizer = launch.optimizer
+        self._table = launch.config.parameters
         self._mesh = mesh
         self._buckets = buckets
         self._gradients = gradients
@@ -51,7 +54,8 @@ class Updater:
             slots = {slot: torch.zeros_like(bucket.master) for slot in bucket.sharding.spec.slots}
             beside_the_master = offloaded(len(bucket.master), mesh.on_gpu) if self._offload else gradient
             self._states[bucket] = State(bucket.master, beside_the_master, slots)
-        self.whole_updates = WholeUpdates(launch, mesh, gradients)
+        self.whole_updates = WholeUpdates(launch, mesh, self._states)
+        self._stretches = functools.lru_cache(maxsize=1)(self._cut_into_stretches)
         bucket_of = {member.parameter: bucket for bucket in buckets for member in bucket.members}
         used_whole = set(model.blocks_used_whole())
         for module in model.modules():
@@ -70,17 +74,40 @@ class Updater:
     @torch.no_grad()
     def step(self, optim: Optim, lr: float, divisor: float) -> None:
         self.steps += 1
-        for_matrices = Step(self.steps, lr, optim.weight_decay, optim.betas, optim.eps, divisor)
-        for_vectors = for_matrices._replace(weight_decay=0.0)
-        partitioned = [bucket for bucket in self._states if bucket.sharding.spec.whole_slots is None]
-        for step, are_vectors in ((for_matrices, False), (for_vectors, True)):
-            if states := [self._states[bucket] for bucket in partitioned if bucket.holds_vectors == are_vectors]:
-                self._optimizer.update_partitions(states, step)
+        usual = Step(self.steps, lr, optim.weight_decay, optim.betas, optim.eps, divisor)
+
+        def step_of(group: Group | None, is_a_vector: bool) -> Step:
+            step = usual._replace(weight_decay=0.0) if is_a_vector else usual
+            if group is None:
+                return step
+            decay = step.weight_decay if group.weight_decay is None else group.weight_decay
+            return step._replace(lr=lr * group.lr_scale, weight_decay=decay)
+
+        partitions: dict[Step, list[State]] = {}
+        of_matrices = []
+        for bucket, state, group in self._stretches(optim.groups):
+            step = step_of(group, bucket.holds_vectors)
+            if bucket.sharding.spec.by_matrix:
+                of_matrices.append((state, step))
+            else:
+                partitions.setdefault(step, []).append(state)
+        for step, states in partitions.items():
+            self._optimizer.update_partitions(states, step)
+        self._optimizer.update_matrices(of_matrices, self.whole_updates.by_matrix)
 
         def update_whole(name: str, state: State) -> None:
-            self._optimizer.update_whole(name, state, for_vectors if state.weight.ndim <= 1 else for_matrices)
+            is_a_vector = len(self._table[name].shape) <= 1
+            self._optimizer.update_whole(name, state, step_of(group_of(name, optim.groups), is_a_vector))
 
         self.whole_updates.run(update_whole)
+
+    def _cut_into_stretches(self, groups: tuple[Group, ...]) -> list[tuple[Bucket, State, Group | None]]:
+        return [
+            (bucket, State(weight[part], gradient[part], {slot: each[part] for slot, each in slots.items()}), group)
+            for bucket, (weight, gradient, slots) in self._states.items()
+            if bucket.sharding.spec.whole_slots is None
+            for part, group in stretches_of(bucket, groups)
+        ]
 
     def publish_weights(self) -> None:
         """Round the master weights into the working ones, and start sending them to the other replicas."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import traceback
+import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
@@ -10,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packtrain.node.link import ObjectiveFailed, is_hardware_error
 from packtrain.plugins.objectives import ObjectiveCode
+from packtrain.plugins.user_code import users_call
+from packtrain.recipe.learning import ObjectiveSection
 from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
+from packtrain_models.layers.loss import CrossEntropy
 from packtrain_models.layers.output import Outputs
 
 __all__ = ["Loss", "Objective", "Outputs"]
@@ -43,8 +46,16 @@ class Objective(Protocol):
 
 
 class LanguageModelling(Objective):
+    def __init__(self, z_loss: float = 0.0) -> None:
+        self._z_loss = z_loss
+        self.metrics = ("cross_entropy", "z_loss") if z_loss else ()
+
     def __call__(self, outputs: Outputs) -> Loss:
-        return Loss(outputs.summed_cross_entropy(), len(outputs.batch.trained))
+        tokens = len(outputs.batch.trained)
+        if not self._z_loss:
+            return Loss(outputs.summed_cross_entropy(), tokens)
+        total, terms = outputs._summed(functools.partial(CrossEntropy, z_loss=self._z_loss), 2)
+        return Loss(total, tokens, {"cross_entropy": terms[:, 0], "z_loss": self._z_loss * terms[:, 1]})
 
 
 class Means(NamedTuple):
@@ -60,27 +71,31 @@ class Means(NamedTuple):
 class LossSums:
     """An objective's results as one vector, the loss first, which can be summed over micro-batches and ranks."""
 
-    def __init__(self, code: ObjectiveCode, sources: Sequence[str], exact: bool = False) -> None:
-        self._objective = code.create()
+    def __init__(
+        self, code: ObjectiveCode, sources: Sequence[str], exact: bool = False, section: ObjectiveSection | None = None
+    ) -> None:
+        self.section = section
+        self._objective = code.create(section)
         self._code = code
         self._sources = sources
         self._metrics = tuple(getattr(self._objective, "metrics", ()))
         self._exact = exact
         self.size = (4 + len(self._metrics) + 2 * len(sources)) * (DIGITS if exact else 1)
 
+    @property
+    def cross_entropy(self) -> str | None:
+        """Which of the means is that, and so gives a perplexity."""
+        if self._code.pickled is None and "cross_entropy" in self._metrics:
+            return "cross_entropy"
+        return "loss" if self._code.kind == "lm" else None
+
     def term(self, result: Tensor) -> Tensor:
         """A micro-batch's result, in the form that is summed."""
         return digits_of(result.detach()).flatten() if self._exact else result.detach()
 
     def __call__(self, outputs: Outputs) -> Tensor:
-        try:
+        with users_call("objective", self._code.modules) if self._code.pickled else contextlib.nullcontext():
             total, weight, metrics = _checked(self._objective(outputs), self._metrics)
-        except Exception as error:
-            if self._code.pickled and not is_hardware_error(error):
-                own = error.__traceback__ and error.__traceback__.tb_next
-                trace = "".join(traceback.format_exception(type(error), error, own))
-                raise ObjectiveFailed(self._code.modules.with_own_paths(trace.rstrip())) from error
-            raise
         batch = outputs.batch
         counts = weight, len(batch.trained), len(batch.pairs.sources) if batch.pairs else 0
         extras = (metrics[name].detach().float().sum() for name in self._metrics)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from packtrain.layout.updates import Unit
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain.trainer.engine.engine import Engine
 from packtrain_models.files.weights import SLICE_LIMIT
@@ -33,11 +34,13 @@ def _views(engine: Engine, bucket: Bucket, elements: range) -> Iterator[View]:
             at += part.box.size
 
 
-def _whole_slot_views(name: str, slots: Mapping[str, Tensor]) -> Iterator[View]:
+def _whole_slot_views(unit: Unit, slots: Mapping[str, Tensor]) -> Iterator[View]:
     for slot, tensor in slots.items():
-        whole = Box.whole(tuple(tensor.shape))
-        for box in whole.run(0, whole.size, SLICE_LIMIT):
-            yield View(Slice(whole_slot_name(name, slot), box), {slot: tensor.view(whole.shape)[box.within(whole)]})
+        own = Box.whole(tuple(tensor.shape))
+        top = own.bottom // len(unit.experts) * unit.experts.start if unit.experts else 0
+        own = own._replace(top=top, bottom=top + own.bottom)
+        for box in own.run(0, own.size, SLICE_LIMIT):
+            yield View(Slice(whole_slot_name(unit.name, slot), box), {slot: tensor.view(own.shape)[box.within(own)]})
 
 
 def _buffer_views(engine: Engine) -> Iterator[View]:
@@ -58,10 +61,9 @@ def views_to_save(engine: Engine) -> list[View]:
                 holders = mesh.holders(bucket.sharding)
                 share = even_split(bucket.size, holders.size, holders.index)
             views += _views(engine, bucket, share)
-    if engine.zero.stage > 0 or mesh.data.index == 0:
-        for name, slots in engine.updater.whole_updates.slots.items():
-            is_a_mirror = engine.model.config.parameters[name].layer == "input" and not mesh.is_first_stage
-            views += () if is_a_mirror else _whole_slot_views(name, slots)
+    for unit, slots in engine.updater.whole_updates.slots.items():
+        is_a_mirror = engine.model.config.parameters[unit.name].layer == "input" and not mesh.is_first_stage
+        views += () if is_a_mirror else _whole_slot_views(unit, slots)
     if mesh.rank == 0:
         views += _buffer_views(engine)
     return views
@@ -74,8 +76,8 @@ def load_state(engine: Engine, fill: Callable[[View], None], steps: int, frozen_
         if bucket.trains or (frozen_too and not bucket.sharding.blocks):
             for view in _views(engine, bucket, range(bucket.own.start, bucket.own.stop)):
                 fill(view)
-    for name, slots in engine.updater.whole_updates.slots.items():
-        for view in _whole_slot_views(name, slots):
+    for unit, slots in engine.updater.whole_updates.slots.items():
+        for view in _whole_slot_views(unit, slots):
             fill(view)
     for view in _buffer_views(engine):
         fill(view)

@@ -6,10 +6,11 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from packtrain.data.order.plan import Needed
 from packtrain.data.order.samples import Rows, Samples
@@ -18,9 +19,11 @@ from packtrain.layout.ranks import dealt_micro_batches, micro_batches
 from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain_models.batch import Side, TokenBatch
+from packtrain_models.config import IGNORE
 from packtrain_models.context.cutting import Cutting
 from packtrain_models.context.sharing import share_of
 from packtrain_models.devices.sizes import DEVICES
+from packtrain_models.layers.distillation import TEACHER_IDS, TEACHER_LOG_PROBS
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Work:
     trained_tokens: int = 0
     flops: int = 0
     source_tokens: Mapping[str | None, int] = field(default_factory=dict)  # by the source's name
-    samples: Sequence[tuple[str, int, int]] = ()  # of pairs: each row's packing, its number there, and its pairs
+    samples: Sequence[tuple[str, int, int]] = ()  # each row's packing, its number there, and its pairs or targets
 
 
 def replica_micro_batches(
@@ -60,18 +63,19 @@ def replica_micro_batches(
     return [share for share in shares if share] or shares[:1]
 
 
-def own_share(batch: TokenBatch, launch: Launch, mesh: Mesh, tiles: int) -> TokenBatch:
+def own_share(batch: TokenBatch, launch: Launch, mesh: Mesh, tiles: int, keeps_the_whole: bool = False) -> TokenBatch:
     """What this rank computes of its replica's micro-batch."""
     if mesh.context.size == 1 and tiles == 1:
         return batch
     cutting = Cutting(batch.lengths, mesh.context.size, tiles, launch.config.windows)
     keys_at_once = DEVICES[launch.device].keys_at_once
-    return share_of(batch, cutting, mesh.context.index, launch.token_multiple, keys_at_once, reads_the_whole(launch))
+    keeps_the_whole = keeps_the_whole or reads_the_whole(launch)
+    return share_of(batch, cutting, mesh.context.index, launch.token_multiple, keys_at_once, keeps_the_whole)
 
 
 def reads_the_whole(launch: Launch) -> bool:
-    """Whether each rank that shares a micro-batch gives the objective all of it. The built-in loss needs no more."""
-    return launch.objective.kind != "lm"
+    """Whether each rank that shares a micro-batch gives the objective all of it."""
+    return not launch.recipe.objective.takes_one_pass
 
 
 class Feed:
@@ -115,7 +119,8 @@ class Feed:
         parts = (samples[at : at + size] for at in samples[::size])
         # Which samples are missing depends on the faults, so an exact run scores each by itself.
         micro_size = 1 if self._launch.recipe.train.exact else None
-        return self._ahead(functools.partial(self._work, read, part, needed.phase.start, micro_size) for part in parts)
+        work = functools.partial(self._work, read, iteration=needed.phase.start, micro_size=micro_size, whole=True)
+        return self._ahead(functools.partial(work, part) for part in parts)
 
     def for_checking(self, iteration: int) -> TokenBatch:
         """One of the iteration's micro-batches, the same on every replica."""
@@ -123,8 +128,8 @@ class Feed:
         size = self._launch.micro_size(iteration)
         return self._own(self._batch(self._samples.train(samples[:size])), self._launch.tiles(iteration))
 
-    def _own(self, batch: TokenBatch, tiles: int) -> TokenBatch:
-        return own_share(batch, self._launch, self._mesh, tiles).to(self._mesh.device)
+    def _own(self, batch: TokenBatch, tiles: int, whole: bool = False) -> TokenBatch:
+        return own_share(batch, self._launch, self._mesh, tiles, whole).to(self._mesh.device)
 
     def _ahead(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
         with self._mesh.helper_thread() as thread:
@@ -144,6 +149,7 @@ class Feed:
         iteration: int,
         micro_size: int | None = None,
         costs_of: Callable[[range], list[int]] | None = None,
+        whole: bool = False,
     ) -> Work:
         launch = self._launch
         batches = []
@@ -157,13 +163,13 @@ class Feed:
         for start, stop in itertools.pairwise(itertools.accumulate(map(len, shares), initial=0)):
             rows = own.part(start, stop)
             batches.append(self._batch(rows))
-            for name, place, row in zip(rows.names, rows.samples, rows.documents, strict=True):
+            for name, place, row, labels in zip(rows.names, rows.samples, rows.documents, rows.labels, strict=True):
                 lengths += [document.length for document in row]
                 by_source[name] += sum(document.length for document in row)
-                places.append((*place, len(row) // 2))
+                places.append((*place, len(row) // 2 if launch.objective.pairs else int((labels != IGNORE).sum())))
         trained = sum(len(batch.trained) for batch in batches)
         shared = sum(sum(batch.lengths) - len(batch.tokens) for batch in batches)
-        batches = [self._own(batch, launch.tiles(iteration, micro_size)) for batch in batches]
+        batches = [self._own(batch, launch.tiles(iteration, micro_size), whole) for batch in batches]
         return Work(batches, sum(lengths), trained, launch.config.flops(lengths, trained, shared), by_source, places)
 
     def _batch(self, rows: Rows) -> TokenBatch:
@@ -172,7 +178,8 @@ class Feed:
         multiple = self._launch.token_multiple
         if not self._launch.objective.pairs:
             filled = [row[-1].start + row[-1].length for row in rows.documents]
-            return TokenBatch.from_rows(input_ids, labels, position_ids, multiple, sources, filled)
+            batch = TokenBatch.from_rows(input_ids, labels, position_ids, multiple, sources, filled)
+            return replace(batch, fields=self._fields(rows))
         places = (
             (row, slice(each.start, each.start + each.length))
             for row, held in enumerate(rows.documents)
@@ -182,3 +189,9 @@ class Feed:
         scores = [found for sample in rows.samples if (found := self.reference(*sample)) is not None]
         reference = torch.from_numpy(np.concatenate(scores)) if scores and len(scores) == len(rows.samples) else None
         return TokenBatch.from_pairs(sides, multiple, reference, self._launch.config.architecture.short_length)
+
+    def _fields(self, rows: Rows) -> dict[str, Tensor]:
+        if not (self._launch.distilling and self._mesh.is_last_stage):
+            return {}
+        ids, log_probs = map(torch.from_numpy, self._launch.distilling.scores.of(rows.samples))
+        return {TEACHER_IDS: ids, TEACHER_LOG_PROBS: log_probs}

@@ -38,10 +38,20 @@ class PipelineStage:
         self.model = model
         self.mesh = mesh
         self.link = link
-        self.losses = LossSums(launch.objective, launch.data.names, launch.recipe.train.exact)
+        self._launch = launch
+        self.losses = self._losses_at(launch.first_iteration)
         self._counts_losses = mesh.context.index == 0 or not reads_the_whole(launch)
         # The stages before this one may have nothing to train.
         self._sends_gradients = launch.config.first_trained_layer < model.layers.start
+
+    def _losses_at(self, iteration: int) -> LossSums:
+        launch = self._launch
+        section = launch.recipe.at(iteration).objective
+        return LossSums(launch.objective, launch.data.names, launch.recipe.train.exact, section)
+
+    def begin(self, iteration: int) -> None:
+        if self._launch.recipe.at(iteration).objective != self.losses.section:
+            self.losses = self._losses_at(iteration)
 
     def _no_losses(self) -> Tensor:
         return torch.zeros(self.losses.size, dtype=torch.float64, device=self.mesh.device)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from packtrain.checkpoint.state import Progress
 from packtrain.node.messages import Launch
+from packtrain.recipe.evaluation import TASK_ACCURACIES
+from packtrain.recipe.sections import Checkpoint
 
 SCALE_WINDOW = 1000  # good iterations before fp16's loss scale doubles
 MOST_SKIPPED_IN_A_ROW = 20
@@ -25,6 +29,7 @@ def without_update(before: Progress, samples: int) -> Progress:
         consumed_samples=before.consumed_samples + samples,
         skipped_iterations=before.skipped_iterations + 1,
         validation_loss=None,
+        accuracies=(),
     )
 
 
@@ -43,9 +48,16 @@ def advance(before: Progress, samples: int, overflowed: bool, nan: bool, scaling
     )
 
 
-def validated(progress: Progress, loss: float | None, keep_best: int) -> Progress:
-    best = sorted((*progress.best_losses, *(() if loss is None else (loss,))))[:keep_best]
-    return replace(progress, validation_loss=loss, best_losses=tuple(best))
+def validated(
+    progress: Progress, loss: float | None, tasks: Mapping[str, Mapping[str, Any]], policy: Checkpoint
+) -> Progress:
+    accuracies = tuple((f"{name}.{key}", each[key]) for name, each in tasks.items() for key in TASK_ACCURACIES)
+    earlier = progress.best_losses if progress.best_by == policy.best_by else ()
+    progress = replace(progress, validation_loss=loss, accuracies=accuracies, best_by=policy.best_by)
+    own = progress.ranking(policy.best_by)
+    return replace(
+        progress, best_losses=tuple(sorted((*earlier, *(() if own is None else (own,))))[: policy.keep_best])
+    )
 
 
 def has_diverged(progress: Progress, iterations: int, loss_scale: float) -> bool:

@@ -22,6 +22,7 @@ from packtrain.recipe.schedule import learning_rate
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.shard_model import model_builder
+from packtrain.trainer.evaluation.examiner import Examiner
 from packtrain.trainer.step import spikes
 from packtrain.trainer.step.balance import Balance, Load
 from packtrain.trainer.step.feed import Feed, Work
@@ -69,6 +70,7 @@ class Rank:
         optim = self._recipes[phase.start].optim
         balance_weight = self._recipes[phase.start].moe.weight
         scales = self.scales(iteration)
+        self.stage.begin(iteration)
         self.clock.mark("data")
 
         totals = self._gradients(work, scales.total, balance_weight, vote)
@@ -152,14 +154,20 @@ class Rank:
     def validate(self, feed: Feed, record: RankRecord) -> RankRecord:
         """Returns the iteration's record with the results."""
         self.link.phase = "validating"
-        losses = self.stage.score(batch for work in feed.validation(self.progress.iteration) for batch in work.batches)
-        means = self.stage.losses.means(self.clock.read(self.mesh.sum_(self._once_a_replica(losses))))
+        launch = self.launch
+        iteration = self.progress.iteration
+        shared = record.shared
+        if launch.data.phase(iteration).validation_samples:
+            losses = self.stage.score(batch for work in feed.validation(iteration) for batch in work.batches)
+            means = self.stage.losses.means(self.clock.read(self.mesh.sum_(self._once_a_replica(losses))))
+            shared = shared | validation_fields(means.values, means.tokens, self.stage.losses.cross_entropy)
+            shared |= {"validation_pairs": means.pairs} if launch.objective.pairs else {}
+            shared |= source_validation_fields(shared, means.by_source)
+        answers = Examiner(launch, self.mesh, self.stage, iteration).fields()
         self.clock.restart()
-        shared = record.shared | validation_fields(means.values, means.tokens, self.launch.objective.kind == "lm")
-        shared |= {"validation_pairs": means.pairs} if self.launch.objective.pairs else {}
-        shared |= source_validation_fields(shared, means.by_source)
-        self.progress = validated(self.progress, shared["validation_loss"], self.launch.recipe.checkpoint.keep_best)
-        return replace(record, shared=shared)
+        tasks = answers.get("tasks", {})
+        self.progress = validated(self.progress, shared.get("validation_loss"), tasks, launch.recipe.checkpoint)
+        return replace(record, shared=shared | answers)
 
     def _record(self, work: Work, **shared: Any) -> RankRecord:
         launch = self.launch

@@ -11,6 +11,7 @@ from typing import IO
 from packtrain.data.documents.readers.plain import numbered_lines
 from packtrain.data.documents.records import MAX_RECORD, Broken, Records, fold
 from packtrain.data.documents.shapes.fields import choose_fields, missing_field
+from packtrain.recipe.evaluation import TaskSource
 from packtrain.recipe.sections import Source
 
 _SEPARATORS = ",\t;|"
@@ -31,7 +32,8 @@ def table_records(text: IO[str], source: Source) -> Records:
     lines = numbered_lines(text)
     top = list(itertools.islice(lines, _HEADER_LINES))
     rows = [(number, line) for number, line in top if isinstance(line, str) and line.strip()]
-    header = _find_header(rows, source)
+    header = _as_mmlu_has_it(rows) if isinstance(source, TaskSource) else None
+    header = header or _find_header(rows, source)
     if header is not None:
         yield from _rows(itertools.chain(top[header.line :], lines), header)
     elif broken := [(number, line) for number, line in top if isinstance(line, Broken)]:
@@ -41,6 +43,13 @@ def table_records(text: IO[str], source: Source) -> Records:
             ((n, _cells(line, s)) for n, line in rows[:5] for s in _SEPARATORS), key=lambda r: len(r[1])
         )
         yield number, Broken(missing_field(names, source).problem, final=True)
+
+
+def _as_mmlu_has_it(rows: list[tuple[int, str]]) -> _Header | None:
+    """Its files have no header: a question, four choices and the answer's letter."""
+    first = next(csv.reader(line for _, line in rows), [])
+    is_mmlu = len(first) == 6 and first[-1].strip() in ("A", "B", "C", "D") and fold(first[0]) != "question"
+    return _Header(0, ["question", "A", "B", "C", "D", "answer"], ",", False) if is_mmlu else None
 
 
 def _cells(line: str, separator: str) -> list[str]:

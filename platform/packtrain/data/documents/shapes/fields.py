@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from packtrain.data.documents.records import Broken, fold
+from packtrain.recipe.evaluation import TaskSource
 from packtrain.recipe.sections import Source
 
 
@@ -151,6 +152,10 @@ class _Names:
 
 def choose_fields(names: Iterable[Any], source: Source) -> Fields | None:
     """None if the record has no shape that is known, or has one of its fields twice."""
+    if isinstance(source, TaskSource):
+        names = list(names)
+        is_a_question = {"prompt", "question", "endings", "messages"} & set(map(fold, names))
+        return Fields("a task", {str(name): name for name in names}, []) if is_a_question else None
     found = _Names(names, source)
     stated = {part: name for part, name in source.columns.items() if name is not None}
     if source.field:  # its value tells what it is, unless its name does
@@ -199,6 +204,8 @@ def missing_field(names: Iterable[Any], source: Source) -> Broken:
     stated = [name for name in (source.field, *source.columns.values()) if name]
     listed = ", ".join([str(name)[:40] for name in names][:30]) or "none"
     folded = set(map(fold, names))
+    if isinstance(source, TaskSource):
+        return Broken(f"there is no prompt or question; the fields found are: {listed}")
     if source.format == "pairs":
         return Broken(
             f"there is no chosen and rejected answer, which this objective trains on; the fields found are: {listed}. "

@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,7 +24,7 @@ from packtrain.layout.ranks import accumulation
 from packtrain.node.messages import Launch, RankSpec
 from packtrain.tools.plan.trace import fake_gpu, fake_groups
 from packtrain.tools.plan.trace.observer import Observer
-from packtrain.trainer.communication.mesh import build_mesh
+from packtrain.trainer.communication.mesh import Mesh, build_mesh
 from packtrain.trainer.exact.cross_check import cross_check, state_digest
 from packtrain.trainer.saving.policy import SavingPolicy
 from packtrain.trainer.saving.rank_state import views_to_save
@@ -33,6 +34,7 @@ from packtrain.trainer.step.rank import Rank
 from packtrain_models.batch import Side, TokenBatch
 from packtrain_models.config import IGNORE
 from packtrain_models.layers.dispatch import ExpertGroup, Sizes
+from packtrain_models.layers.distillation import TEACHER_IDS, TEACHER_LOG_PROBS
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.routing import Router
 
@@ -68,7 +70,7 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
     left_out = max(accumulation(global_size, launch.layout.data, micro_size) - launch.layout.pipeline - 1, 0)
     packed = gpu is not None and (gpu.capability < 8 or launch.precision == "fp32")
     on_host = {
-        size: own_share(_full_samples(launch, size, packed), launch, mesh, launch.tiles(1))
+        size: own_share(_with_fields(_full_samples(launch, size, packed), launch, mesh), launch, mesh, launch.tiles(1))
         for size in {micro_size, *sizes}
     }
     link: Any = SimpleNamespace(steps=0, phase="", finish=None, replicated=queue.SimpleQueue(), send=lambda _: None)
@@ -183,3 +185,15 @@ def _full_samples(launch: Launch, rows: int, packed: bool) -> TokenBatch:
         return TokenBatch.from_pairs(sides * rows, launch.token_multiple)
     positions = positions.masked_fill(labels == IGNORE, 0) if packed else positions
     return TokenBatch.from_rows(tokens[:rows], labels[:rows], positions[:rows], launch.token_multiple)
+
+
+def _with_fields(batch: TokenBatch, launch: Launch, mesh: Mesh) -> TokenBatch:
+    objective = launch.recipe.objective
+    if not (objective.teacher and mesh.is_last_stage):
+        return batch
+    shape = len(batch.trained), min(launch.objective.arguments["top_k"], launch.config.vocab_size)
+    fields = {
+        TEACHER_IDS: torch.zeros(shape, dtype=torch.int32),
+        TEACHER_LOG_PROBS: torch.zeros(shape[0], shape[1] + 1),
+    }
+    return replace(batch, fields=fields)

@@ -18,6 +18,7 @@ from packtrain.node.fork_server import Child, ForkServer
 from packtrain.node.host import allowed_threads
 from packtrain.node.messages import Launch
 from packtrain.plugins.objectives import load_objective
+from packtrain.plugins.own_optimizer import load_optimizer
 from packtrain.recipe.recipe import Recipe
 from packtrain.tools.plan.trace.matching import first_mismatch
 from packtrain_models.config import ModelConfig
@@ -48,7 +49,11 @@ def trace(
     # A snapshot of host memory copies values, of which there are none here.
     snapshots = gpu is not None and not recipe.memory.offload
     launch = replace(
-        launch, snapshots=snapshots, objective=load_objective(recipe.objective), most_deferred={1: deferred}
+        launch,
+        snapshots=snapshots,
+        objective=load_objective(recipe.objective),
+        optimizer=load_optimizer(recipe.optim),
+        most_deferred={1: deferred},
     )
     ranks = range(layout.world_size) if every_rank else _one_of_each_kind(config, layout, recipe.batch.global_size)
     with contextlib.ExitStack() as stack:

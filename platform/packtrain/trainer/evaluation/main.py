@@ -10,6 +10,7 @@ from packtrain.node.link import Link
 from packtrain.node.messages import Done, Launch, RankSpec
 from packtrain.trainer.communication.mesh import join
 from packtrain.trainer.engine.shard_model import initial_source, model_builder
+from packtrain.trainer.evaluation.examiner import Examiner
 from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models.files.weights import load_weights
@@ -25,7 +26,10 @@ class _SavedWeights:
 
 
 def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
-    """Sends each replica's summed loss and tokens, for each global batch of the validation samples."""
+    """Sends each replica's summed loss and tokens, for each global batch of the validation samples.
+
+    Then the first rank sends each task's results, with what was chosen for each item.
+    """
     torch.set_num_threads(spec.threads)
     mesh = join(launch, spec, link.store_descriptor)
     model = model_builder(launch, mesh, link)()
@@ -35,4 +39,8 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
         means = stage.losses.means(mesh.clock.read(mesh.context.sum_(stage.score(work.batches))))
         if mesh.speaks_for_its_replica:
             link.send((means.values["loss"] * means.weight, means.weight))
+    for task in launch.questions.tasks:
+        figures, chosen = task.results(Examiner(launch, mesh, stage, 1).scores(task))
+        if mesh.rank == 0:
+            link.send({task.name: figures | {"chosen": chosen}})
     link.send(Done(0))

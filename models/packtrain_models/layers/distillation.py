@@ -1,0 +1,142 @@
+"""A teacher's distribution as its likeliest tokens and the rest, and a student's divergence from that.
+
+The rest counts as one more class. Its mass is summed from its own logits, since one minus the others' would be mostly
+rounding where it is small.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from packtrain_models.batch import TokenBatch
+from packtrain_models.layers.kernels import Kernel
+from packtrain_models.layers.logits import Block, Logits, Vocabulary, chunks_of
+
+TEACHER_IDS = "teacher_ids"  # a field, [trained, top_k]
+TEACHER_LOG_PROBS = "teacher_log_probs"  # [trained, top_k + 1], with the rest's last
+_NOTHING = -1e30  # the logarithm of an empty rest's mass, which unlike minus infinity can be subtracted
+
+
+def _log_totals(logits: Tensor, factors: tuple[float, ...]) -> Tensor:
+    return torch.stack([(logits.float() * factor).logsumexp(-1) for factor in factors], 1)
+
+
+def _rest_gradient_(logits: Tensor, factors: tuple[float, ...], log_totals: Tensor, weights: Tensor) -> None:
+    """Overwrite the logits with a weighted sum of their softmaxes at several temperatures."""
+    terms = [
+        (logits.float() * factor).sub_(log_totals[:, n, None]).exp_().mul_(weights[:, n, None])
+        for n, factor in enumerate(factors)
+    ]
+    logits.copy_(sum(terms[1:], terms[0]))
+
+
+LOG_TOTALS = Kernel(_log_totals)
+REST_GRADIENT = Kernel(_rest_gradient_)
+
+
+class _Classes:
+    """`log_probs` has, for each factor of the logits, [tokens, ids + 1]. The ids' logits leave the blocks."""
+
+    def __init__(
+        self, blocks: Sequence[Block], ids: Tensor, targets: Tensor, factors: tuple[float, ...], vocabulary: Vocabulary
+    ) -> None:
+        wanted = torch.cat((ids, targets[:, None]), 1)
+        chosen = torch.zeros_like(wanted, dtype=torch.float32)
+        taken_out = torch.full_like(ids, -math.inf, dtype=torch.float32)
+        rests = []
+        for block in blocks:
+            chosen += block.at(wanted)
+            block.add_at_(ids, taken_out)
+            rests.append(vocabulary.kernels.run(LOG_TOTALS, block.logits, factors))
+        chosen = vocabulary.group.sum_(chosen)
+        self.target_logits = chosen[:, -1]
+        self.log_rests = vocabulary.group.gather(torch.stack(rests).logsumexp(0)[None]).logsumexp(0).clamp(min=_NOTHING)
+        classes = [
+            torch.cat((chosen[:, :-1] * factor, self.log_rests[:, n, None]), 1) for n, factor in enumerate(factors)
+        ]
+        self.log_totals = [each.logsumexp(1) for each in classes]
+        self.log_probs = [each - total[:, None] for each, total in zip(classes, self.log_totals, strict=True)]
+
+
+def likeliest_classes(
+    x: Tensor, batch: TokenBatch, vocabulary: Vocabulary, top_k: int, temperature: float, limit: int
+) -> Tensor:
+    """[trained, 2 top_k + 1]: the ids, and then `TEACHER_LOG_PROBS`. Only the ids below `limit` count.
+
+    fp32 holds every id below 2 to the 24.
+    """
+    result = x.new_empty(len(batch.trained), 2 * top_k + 1, dtype=torch.float32)
+    for part in chunks_of(batch):
+        blocks = list(Logits(x[batch.trained[part]], vocabulary, narrow=True).blocks())
+        best = [x.new_full((2, len(blocks[0].logits), top_k), -math.inf, dtype=torch.float32)]
+        for first_token, logits in blocks:
+            logits[:, max(limit - first_token, 0) :] = -math.inf
+            values, columns = logits.topk(min(top_k, logits.shape[1]), sorted=False)
+            best.append(torch.stack((values.float(), (columns + first_token).float())))
+        own = _best(torch.cat(best, 2), top_k)
+        ids = _best(torch.cat(vocabulary.group.gather(own[None]).unbind(), 2), top_k)[1]
+        classes = _Classes(blocks, ids.long(), batch.targets[part], (1 / temperature,), vocabulary)
+        result[part] = torch.cat((ids, classes.log_probs[0]), 1)
+        del blocks  # before the next chunk's logits are made
+    return result
+
+
+def _best(candidates: Tensor, count: int) -> Tensor:
+    """Of [2, tokens, any], with logits and their ids."""
+    return candidates.gather(2, candidates[0].topk(count).indices.expand(2, -1, -1))
+
+
+class Divergence:
+    """A `Chunk`. Its terms are the cross-entropy, the squared log-sum-exp, and KL(teacher || student)."""
+
+    def __init__(
+        self,
+        hidden: Tensor,
+        batch: TokenBatch,
+        part: slice,
+        vocabulary: Vocabulary,
+        temperature: float,
+        lm_weight: float,
+        z_loss: float,
+    ) -> None:
+        self._kernels = vocabulary.kernels
+        self._temperature = temperature
+        self._lm_weight = lm_weight
+        self._z_loss = z_loss
+        self._ids = batch.fields[TEACHER_IDS][part].long()
+        self._targets = batch.targets[part]
+        self._factors = tuple(dict.fromkeys((1 / temperature, 1.0)))
+        self._logits = Logits(hidden, vocabulary, narrow=True)
+        self._blocks = list(self._logits.blocks())
+        self._classes = classes = _Classes(self._blocks, self._ids, self._targets, self._factors, vocabulary)
+        teacher = batch.fields[TEACHER_LOG_PROBS][part]
+        self._teacher = teacher.exp()
+        divergence = (self._teacher * (teacher - classes.log_probs[0])).sum(1)
+        log_total = classes.log_totals[-1]
+        self.terms = torch.stack((log_total - classes.target_logits, log_total.square(), divergence), 1)
+        self.losses = lm_weight * self.terms[:, 0] + z_loss * self.terms[:, 1] + temperature**2 * divergence
+
+    def backward(self, scale: float) -> Tensor:
+        classes = self._classes
+        soft = self._temperature * (classes.log_probs[0].exp() - self._teacher)
+        hard = classes.log_probs[-1].exp() * (self._lm_weight + 2 * self._z_loss * classes.log_totals[-1])[:, None]
+        of_rests = torch.stack((soft[:, -1], hard[:, -1]), 1)
+        if len(self._factors) == 1 or not (self._lm_weight or self._z_loss):
+            of_rests = of_rests.sum(1, keepdim=True)
+        is_the_target = self._ids == self._targets[:, None]
+        of_ids = (soft + hard)[:, :-1] - self._lm_weight * is_the_target
+        of_the_target = -self._lm_weight * ~is_the_target.any(1, keepdim=True)
+        ids = torch.cat((self._ids, self._targets[:, None]), 1)
+        return self._logits.backward(self._gradients(of_rests, ids, torch.cat((of_ids, of_the_target), 1)), scale)
+
+    def _gradients(self, of_rests: Tensor, ids: Tensor, of_ids: Tensor) -> Iterator[Tensor]:
+        factors = self._factors[: of_rests.shape[1]]
+        while self._blocks:
+            block = self._blocks.pop(0)
+            self._kernels.run(REST_GRADIENT, block.logits, factors, self._classes.log_rests, of_rests)
+            block.add_at_(ids, of_ids)
+            yield block.logits

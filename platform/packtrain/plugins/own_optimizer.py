@@ -1,0 +1,115 @@
+"""Finding the recipe's optimiser, and fitting a class of the user's into the seam."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import pkgutil
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import cloudpickle
+
+from packtrain.errors import InputError
+from packtrain.plugins.muon import Muon
+from packtrain.plugins.optimizers import AdamW, Partitioned, State, Step, Whole
+from packtrain.plugins.user_code import Modules, loading, users_call
+from packtrain.recipe.learning import Optim
+from packtrain_models.parameters import ADAMW_SLOTS, TensorSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Optimizer(Protocol):
+    """How the weights are updated. It needs no knowledge of the layout, and keeps its state in its slots alone.
+
+    Its class is called with the recipe's `optim.options`, on the driver and on each rank.
+    """
+
+    def slots(self, name: str, shape: tuple[int, ...]) -> Sequence[str] | Mapping[str, Sequence[int]] | None:
+        """The fp32 tensors that it keeps for this weight, which start as zeros. None leaves the weight to AdamW.
+
+        With names alone, the update must work element by element, and is given flat stretches of several weights.
+        With a shape for each name, it is given the whole weight, or one expert's.
+        """
+
+    def update(self, weight: Tensor, gradient: Tensor, slots: Mapping[str, Tensor], step: Step) -> None:
+        """Changes `weight` and `slots` in place. The gradient is that of the mean loss, after clipping.
+
+        `step` has the update's `number`, from 1, and the weight's `lr`, `weight_decay`, `betas` and `eps`.
+        """
+
+
+@dataclass(frozen=True)
+class OwnOptimizer(AdamW):
+    kind: str
+    options: dict[str, Any]
+    pickled: bytes
+    modules: Modules
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OwnOptimizer, (self.kind, self.options, self.pickled, self.modules)
+
+    @functools.cached_property
+    def _own(self) -> Optimizer:
+        with self.modules.importable():
+            return pickle.loads(self.pickled)(**self.options)
+
+    def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole:
+        with loading("optim.kind", self.kind, None):
+            slots = self._own.slots(name, spec.shape[spec.is_by_expert :])
+        if slots is None:
+            return super().state_of(name, spec)
+        if not isinstance(slots, Mapping | list | tuple) or not all(map(_is_a_slots_name, slots)):
+            raise InputError(
+                f"optim.kind {self.kind}: slots() gave {slots!r} for {name}; return a tuple of words other than "
+                "weight, a mapping from such words to shapes, or None"
+            )
+        if not isinstance(slots, Mapping):
+            # In the other order, AdamW's names tell the user's own stretches from those that are left to it.
+            return Partitioned(ADAMW_SLOTS[::-1] if tuple(slots) == ADAMW_SLOTS else tuple(dict.fromkeys(slots)))
+        if not all(map(_is_a_shape, slots.values())):
+            raise InputError(f"optim.kind {self.kind}: slots() gave {slots!r} for {name}; a shape is a tuple of sizes")
+        return Whole({slot: tuple(shape) for slot, shape in slots.items()})
+
+    def update_partitions(self, states: Sequence[State], step: Step) -> None:
+        if left_to_adamw := [each for each in states if tuple(each.slots) == ADAMW_SLOTS]:
+            super().update_partitions(left_to_adamw, step)
+        for state in states:
+            if tuple(state.slots) != ADAMW_SLOTS:
+                self._update(state, step)
+
+    def update_whole(self, name: str, state: State, step: Step) -> None:
+        self._update(state, step)
+
+    def _update(self, state: State, step: Step) -> None:
+        gradient = state.gradient.div_(step.divisor)
+        with users_call("optimiser", self.modules):
+            self._own.update(state.weight, gradient, state.slots, step._replace(divisor=1.0))
+
+
+def _is_a_slots_name(name: object) -> bool:
+    return isinstance(name, str) and name != "weight" and bool(re.fullmatch(r"\w+", name))
+
+
+def _is_a_shape(shape: object) -> bool:
+    return isinstance(shape, list | tuple) and all(isinstance(size, int) and size > 0 for size in shape)
+
+
+def load_optimizer(optim: Optim) -> AdamW:
+    if optim.kind in ("adamw", "muon"):
+        return Muon() if optim.kind == "muon" else AdamW()
+    with loading("optim.kind", optim.kind, optim.path):
+        found = pkgutil.resolve_name(optim.kind)
+    if missing := [name for name in ("slots", "update") if not callable(getattr(found, name, None))]:
+        raise InputError(
+            f"optim.kind {optim.kind} has no method {missing[0]}; see packtrain.Optimizer. A class of torch.optim "
+            "cannot serve, since its state would not follow a change of the layout"
+        )
+    with loading("optim.kind", optim.kind, optim.path):
+        found(**optim.options)
+        pickled = cloudpickle.dumps(found)
+    return OwnOptimizer(optim.kind, optim.options, pickled, Modules.around(optim.kind, optim.path))

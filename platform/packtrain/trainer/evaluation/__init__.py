@@ -1,0 +1,1 @@
+"""Scoring tasks and answering prompts: during training, and for `packtrain eval`."""

@@ -1,0 +1,127 @@
+"""Putting questions to the model on the ranks that hold it, at any layout. Every rank gets all of the results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtrain.data.tasks.questions import EncodedTask, Query
+from packtrain.node.messages import Launch
+from packtrain.trainer.communication.mesh import Mesh
+from packtrain.trainer.step.feed import own_share, replica_micro_batches
+from packtrain.trainer.step.pipeline import PipelineStage
+from packtrain_models.batch import TokenBatch
+from packtrain_models.config import IGNORE
+from packtrain_models.layers.output import Outputs
+from packtrain_models.layers.statistics import CANDIDATES, scores_of_candidates
+
+
+class Examiner:
+    """It works with the micro-batches of this iteration's phase."""
+
+    def __init__(self, launch: Launch, mesh: Mesh, stage: PipelineStage, iteration: int) -> None:
+        self._launch = launch
+        self._mesh = mesh
+        self._stage = stage
+        self._iteration = iteration
+
+    def fields(self) -> dict[str, Any]:
+        """Of the iteration's record. The driver turns the completions' ids into text."""
+        questions = self._launch.questions
+        fields: dict[str, Any] = {}
+        if questions.tasks:
+            fields["tasks"] = {task.name: task.results(self.scores(task))[0] for task in questions.tasks}
+        if questions.prompts:
+            fields["completions"] = [{"token_ids": ids} for ids in self._completions()]
+        return fields
+
+    def scores(self, task: EncodedTask) -> np.ndarray:
+        """As `EncodedTask.results` takes them."""
+        totals = np.zeros((task.ends[-1], 3))
+        for number, scores in self._scored(task.queries):
+            _, candidates, choices = task.queries[number]
+            totals[choices, 0] = scores[:, 1 : 1 + len(choices)].sum(0)
+            totals[choices, 1] = len(scores)
+            totals[choices, 2] = (candidates != scores[:, :1]).sum(0)
+        return self._of_all_ranks(totals)
+
+    def _completions(self) -> list[list[int]]:
+        """Greedily. Each token takes a pass over all that came before it, so that no layer needs a cache of keys."""
+        questions = self._launch.questions
+        completions: list[list[int]] = [[] for _ in questions.prompts]
+        unfinished = list(range(len(completions)))
+        nothing = np.zeros((1, 1), np.int32)
+        for _ in range(questions.max_tokens):
+            queries = [Query(np.array([*questions.prompts[n], *completions[n]]), nothing) for n in unfinished]
+            likeliest = np.zeros(len(queries))
+            for number, scores in self._scored(queries):
+                likeliest[number] = scores[0, 0]
+            for number, token in zip(unfinished, self._of_all_ranks(likeliest), strict=True):
+                completions[number].append(int(token))
+            if not (unfinished := [n for n in unfinished if completions[n][-1] not in questions.end_tokens]):
+                break
+        return completions
+
+    def _of_all_ranks(self, own: np.ndarray) -> np.ndarray:
+        mesh = self._mesh
+        return np.reshape(mesh.clock.read(mesh.sum_(mesh.to_device(torch.from_numpy(own).flatten()))), own.shape)
+
+    def _scored(self, queries: Sequence[Query]) -> Iterator[tuple[int, np.ndarray]]:
+        """On one rank of each replica, the number of each of its queries and their `scores_of_candidates`."""
+        launch = self._launch
+        mesh = self._mesh
+        rows = _rows(queries, launch.data.phase(self._iteration).seq_len)
+        shares = replica_micro_batches(launch, mesh.replica, len(rows), launch.micro_size(self._iteration))
+        numbers = [[number for row in share for number in rows[row]] for share in shares]
+        width = max(query.candidates.shape[1] for query in queries)
+        tiles = launch.tiles(self._iteration)
+        batches = (_batch([queries[number] for number in each], width, launch.token_multiple) for each in numbers)
+        own = (own_share(batch, launch, mesh, tiles, keeps_the_whole=True).to(mesh.device) for batch in batches)
+        results = list(self._stage.forward(own, _scores))
+        if mesh.speaks_for_its_replica:
+            scores = torch.cat(results).cpu().numpy()
+            start = 0
+            for number in (number for each in numbers for number in each):
+                stop = start + len(queries[number].candidates)
+                yield number, scores[start:stop]
+                start = stop
+
+
+def _scores(outputs: Outputs) -> Tensor:
+    return outputs._by_token(scores_of_candidates)
+
+
+def _rows(queries: Sequence[Query], length: int) -> list[list[int]]:
+    """The queries' numbers in order, as many together as a sample would hold."""
+    rows: list[list[int]] = []
+    room = 0
+    for number, query in enumerate(queries):
+        if len(query.tokens) > room:
+            rows.append([])
+            room = length
+        rows[-1].append(number)
+        room -= len(query.tokens)
+    return rows
+
+
+def _batch(queries: Sequence[Query], width: int, multiple: int) -> TokenBatch:
+    rows = np.zeros((3, sum(len(query.tokens) for query in queries)), np.int64)
+    candidates = [np.zeros((0, width), np.int64)]
+    start = 0
+    for tokens, ids, _ in queries:
+        positions = np.arange(len(tokens))
+        rows[:, start : start + len(tokens)] = (
+            tokens,
+            np.where(positions < len(tokens) - len(ids), IGNORE, 0),
+            positions,
+        )
+        candidates.append(np.pad(ids, ((0, 0), (0, width - ids.shape[1]))))
+        start += len(tokens)
+    input_ids, labels, position_ids = torch.from_numpy(rows)[:, None]
+    batch = TokenBatch.from_rows(input_ids, labels, position_ids, multiple)
+    return replace(batch, fields={CANDIDATES: torch.from_numpy(np.concatenate(candidates))})
