@@ -42,7 +42,9 @@ class PlainOptimizer:
                 decay = optim.weight_decay * (self.named[name].ndim > 1)
                 group["lr"] = rate * (own.lr_scale if own else 1)
                 group["weight_decay"] = decay if not own or own.weight_decay is None else own.weight_decay
-            with mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.clone()):  # torch always orthogonalises in bf16
+            with mock.patch.object(
+                torch.Tensor, "bfloat16", lambda x: x.clone()
+            ):  # torch always orthogonalises in bf16
                 optimizer.step()
         for each in self.named.values():
             each.grad = None

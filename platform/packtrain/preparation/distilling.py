@@ -17,7 +17,6 @@ from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.teacher import teacher_layout
 from packtrain.model.teacher import Teacher
 from packtrain.node.messages import Distilling, Launch
-from packtrain.plugins.objectives import ObjectiveCode
 
 
 def check_teacher(teacher: Teacher, codec: Codec, cache: Path, corpora: Sequence[Corpus] = ()) -> None:
@@ -57,7 +56,6 @@ def distilling(teacher: Teacher, student: Launch, memory: int) -> Distilling:
         config=teacher.config,
         layout=chosen.layout,
         micro_sizes=dict.fromkeys(student.micro_sizes, chosen.micro_size),
-        objective=ObjectiveCode(),
         weights_key=key_of(teacher.digest, teacher.config.written, teacher.config.implementation),
     )
     temperature = recipe.objective.temperature or 1.0
