@@ -1,12 +1,15 @@
-"""LoRA beside Transformers + PEFT, and DPO beside TRL, on SmolLM2-135M's shape: one process each, on the same 2 cores.
+"""LoRA beside PEFT, and DPO and distillation beside TRL, on SmolLM2-135M's shape: a process each, on the same 2 cores.
 
-    python -m benchmarks.post_training [lora] [qlora] [qlora-bf16] [dpo] [--settings SETTING...]
+    python -m benchmarks.post_training [lora] [qlora] [qlora-bf16] [dpo] [distill] [--settings SETTING...]
 
 Each of a baseline's settings takes its turns beside Packtrain, and the losses must agree. For PEFT a setting is
 `packed,ROWS` or `documents,COUNT`, padded after sorting by length. For TRL it is the pairs in a micro-batch, then
 `resident` or `precomputed` for the reference model, and `checkpointing` if it is to recompute its layers. Packtrain
 then recomputes them too, in a race of its own. `qlora` has four-bit weights on both sides, and `qlora-bf16` sets those
 beside Packtrain's own LoRA in bf16. Both sides use torch's products, unless PACKTRAIN_MATMUL=auto is set.
+
+For `distill` a setting is the conversations in a micro-batch of TRL's GKDTrainer. Its loss is over all tokens, and
+ours over the teacher's 64 likeliest tokens and the remaining mass, so there only the tokens must agree.
 """
 
 import argparse
@@ -16,15 +19,12 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.post_training_recipes import dpo_recipe, lora_recipe
-from benchmarks.turns import TURN_SECONDS, Contender, bare_ranks, packtrain_train, race, spread
-from packtrain.runs.records.journal import read_lines
-from packtrain.storage.location import Location
+from benchmarks.post_training_recipes import distill_recipe, dpo_recipe, lora_recipe
+from benchmarks.turns import Contender, bare_ranks, packtrain_train, race, race_to_the_end, spread, start_of_scoring
 from packtrain_models.families.presets import PRESETS
 
 SETTINGS = {
@@ -38,7 +38,11 @@ SETTINGS = {
         "1,precomputed,checkpointing",
         "2,precomputed,checkpointing",
     ],
+    "distill": ["1", "1,checkpointing"],
 }
+# SmolLM2-360M's shape.
+TEACHER = PRESETS["smollm2-135m"] | {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32}
+TEACHER |= {"num_attention_heads": 15, "num_key_value_heads": 5}
 
 
 def baseline(kind, setting, recipe, scratch):
@@ -80,45 +84,39 @@ def dpo(scratch, model, settings):
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(packtrain_train("ours", recipe, scratch))
         everyone = [ours, *(stack.enter_context(baseline("trl", setting, recipe, scratch)) for setting in settings)]
-        pairs, events = (
-            len(Path(recipe.data.sources[0].path).read_text().splitlines()),
-            ours.metrics.with_name("events.jsonl"),
+        pairs = len(Path(recipe.data.sources[0].path).read_text().splitlines())
+        seconds = race_to_the_end(
+            everyone,
+            lambda each: start_of_scoring(each, "reference"),
+            lambda each: sum(record["pairs"] for record in each.records()) >= pairs,
         )
-        started = {}
-
-        def start_of(each):
-            lines = (
-                [e for _, e in read_lines(Location.of(events)) if e["event"] == "reference"]
-                if each is ours
-                else each.records()
-            )
-            return lines and lines[0]["time"]
-
-        def last_record(each):
-            records = each.records()
-            totals = np.cumsum([record["pairs"] for record in records])
-            return next((record for record, total in zip(records, totals, strict=True) if total >= pairs), None)
-
-        while len(started) < len(everyone):
-            assert all(process.poll() is None for each in everyone for process in each.processes), "a contender ended"
-            for each in everyone:
-                if each not in started and (start := start_of(each)):
-                    each.pause()
-                    started[each], each.turns = start, [(start, time.time())]
-            time.sleep(0.05)
-        while unfinished := [each for each in everyone if not last_record(each)]:
-            for each in unfinished:
-                each.take_turn(TURN_SECONDS)
-        rates = {}
-        for each in everyone:
-            done = sum(record["pairs"] for record in each.records())
-            rates[each.name] = [done / each.own_seconds(started[each], each.records()[-1]["time"])]
-            each.resume()
+    rates = {name: [pairs / each] for name, each in seconds.items()}
     ours_losses, *others = ([record["loss"] for record in each.records() if record["pairs"]] for each in everyone)
     print(f"DPO's losses: ours {ours_losses}, TRL's {others}", file=sys.stderr)
     for losses in others:
         np.testing.assert_allclose(ours_losses, losses, rtol=1e-4)
     return everyone, rates
+
+
+def distill(scratch, model, settings):
+    """Each contender's rate is over three iterations, from before the teacher's first pass to the last step."""
+    from tests.support.reference import make_model
+
+    teacher = Path(scratch) / "teacher"
+    if not teacher.exists():
+        make_model(teacher, TEACHER)
+    recompute = "full" if settings[0].endswith("checkpointing") else "none"
+    recipe = distill_recipe(scratch, model, teacher, 1024, 2, 3).override({"memory.recompute": recompute})
+    with contextlib.ExitStack() as stack:
+        everyone = [stack.enter_context(packtrain_train("ours", recipe, scratch))]
+        everyone += [stack.enter_context(baseline("gkd", setting, recipe, scratch)) for setting in settings]
+        seconds = race_to_the_end(
+            everyone,
+            lambda each: start_of_scoring(each, "teacher"),
+            lambda each: sum(record["tokens"] > 0 for record in each.records()) == 3,
+        )
+    (tokens,) = {sum(record["tokens"] for record in each.records()) for each in everyone}
+    return everyone, {name: [tokens / each] for name, each in seconds.items()}
 
 
 def main():
@@ -139,9 +137,8 @@ def main():
             for _, alike in itertools.groupby(options.settings or SETTINGS[name], lambda each: "checkpointing" in each)
         ]
         for name, settings in races:
-            (ours, *others), rates = {"lora": lora, "qlora": qlora, "qlora-bf16": qlora_in_bf16, "dpo": dpo}[name](
-                scratch, model, settings
-            )
+            cases = {"lora": lora, "qlora": qlora, "qlora-bf16": qlora_in_bf16, "dpo": dpo, "distill": distill}
+            (ours, *others), rates = cases[name](scratch, model, settings)
             digits, memory = 3 * (name == "dpo"), ours.records()[-1]["peak_memory_bytes"]
             for other in others:
                 ratio = statistics.median(rates["ours"]) / statistics.median(rates[other.name])

@@ -112,6 +112,65 @@ def trl_iterations(recipe, setting, device, each=lambda record: None):
     return records
 
 
+def gkd_iterations(recipe, setting, each):
+    """Forward KL on Packtrain's conversations in Packtrain's steps. The first record marks the start."""
+    import datasets
+    from transformers import AutoModelForCausalLM
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    size, *checkpointing = setting.split(",")
+    data, started = prepare_data(recipe, 257), [time.time()]
+    reader = Samples(data.plan, data.root)
+    steps = [reader.train(data.plan.phase(n).samples(n)) for n in range(1, data.iterations + 1)]
+
+    def as_trl_takes_it(inputs):
+        ids = inputs["input_ids"]
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": inputs["labels"].roll(1, 1)}
+
+    class Trainer(GKDTrainer):
+        def get_batch_samples(self, *_):
+            """A step has as many micro-batches as Packtrain's samples hold conversations."""
+            batches = list(micro_batches(steps[self.state.global_step], f"documents,{size}", "cpu"))
+            return [{"batches": batches}], batches[0]["num_items_in_batch"]
+
+        def training_step(self, model, inputs, count):
+            step = super().training_step
+            return sum(step(model, as_trl_takes_it(each), count) for each in inputs["batches"])
+
+    class Timer(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            each(_record(started[-1], "cpu", tokens=0))
+
+        def on_step_end(self, _, state, *__, **___):
+            each(_record(started[-1], "cpu", tokens=steps[state.global_step - 1].tokens))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, content in tokenizer_files(data.codec, None).items():
+            Path(scratch, name).write_bytes(content)
+        settings = GKDConfig(
+            scratch,
+            lmbda=0.0,
+            beta=0.0,
+            max_steps=len(steps),
+            per_device_train_batch_size=1,
+            learning_rate=recipe.optim.lr,
+            gradient_checkpointing=bool(checkpointing),
+            bf16=False,
+            use_cpu=True,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        Trainer(
+            load_model(recipe, "cpu", torch.float32),
+            AutoModelForCausalLM.from_pretrained(recipe.objective.teacher, dtype=torch.float32),
+            settings,
+            train_dataset=datasets.Dataset.from_list([{"input_ids": [0, 0]}] * len(steps)),
+            processing_class=AutoTokenizer.from_pretrained(scratch, pad_token="<|endoftext|>"),
+            callbacks=[Timer()],
+        ).train()
+
+
 def main(kind, setting, path):
     answers, recipe = os.fdopen(os.dup(1), "w", buffering=1), Recipe.load(path)
     os.dup2(2, 1)
@@ -122,6 +181,8 @@ def main(kind, setting, path):
     if kind == "peft":
         for record in peft_iterations(recipe, setting, "cpu"):
             show(record)
+    elif kind == "gkd":
+        gkd_iterations(recipe, setting, show)
     else:
         trl_iterations(recipe, setting, "cpu", show)
     time.sleep(3600)  # until the benchmark ends it

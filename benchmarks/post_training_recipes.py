@@ -38,6 +38,11 @@ def lora_recipe(scratch, model, seq_len, global_size, iterations):
     return _recipe(scratch, "lora", records, model, seq_len, global_size, iterations, lora={"rank": 16})
 
 
+def distill_recipe(scratch, model, teacher, seq_len, global_size, iterations):
+    recipe = lora_recipe(scratch, model, seq_len, global_size, iterations)
+    return recipe.override({"lora": None, "objective": {"kind": "distill", "teacher": teacher}})
+
+
 def dpo_recipe(scratch, model, seq_len, global_size, iterations):
     """Two pairs fill a sample, so every step has the same number. A prompt is as long as an answer, on average."""
     draw, letters = np.random.default_rng(0), list(string.ascii_letters)

@@ -1,11 +1,12 @@
 """The real controller under simulated faults, at up to 512 ranks. It fails an assertion, or prints what happened.
 
-python -m benchmarks.simulation [--faults 100000] [--seed 0]
+python -m benchmarks.simulation [--faults 100000] [--seed 0] [--loop]
 """
 
 import argparse
 import json
 
+from packtrain.elastic.dispatch import Dispatcher
 from tests.support.simulator.trial import simulate
 
 
@@ -13,8 +14,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0, help="of the first run; a failure names its own")
+    parser.add_argument("--loop", action="store_true", help="with the waits and calls of the user's own loop")
     options = parser.parse_args()
-    print(json.dumps(simulate(options.faults, options.seed), indent=2, sort_keys=True))
+    counts = simulate(options.faults, options.seed, dispatcher=Dispatcher if options.loop else None)
+    print(json.dumps(counts, indent=2, sort_keys=True))
 
 
 if __name__ == "__main__":

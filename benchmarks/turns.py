@@ -4,6 +4,7 @@ Whoever's turn it is has the cores alone: every process of the others, Ray's inc
 """
 
 import contextlib
+import itertools
 import os
 import signal
 import statistics
@@ -76,8 +77,14 @@ class Contender(contextlib.ExitStack):
             kill(pid, signal.SIGSTOP)
         self.turns.append((started, time.time()))
 
-    def rates(self, skip):
-        """Tokens for each second of its own turns, in each iteration after the first `skip`."""
+    def rates(self, skip, counted=None):
+        """Tokens for each second of its own turns, in each iteration after the first `skip`.
+
+        With `counted`, that field of the records instead, for the whole time since the record before.
+        """
+        if counted:
+            pairs = itertools.pairwise(self.records()[skip - 1 :])
+            return [later[counted] / self.own_seconds(earlier["time"], later["time"]) for earlier, later in pairs]
         spans = ((each, each["time"] - each["iteration_ms"] / 1000) for each in self.records()[skip:])
         return [record["tokens"] / self.own_seconds(start, record["time"]) for record, start in spans]
 
@@ -113,7 +120,7 @@ def matmuls(scratch):
     return contender
 
 
-def race(contenders, warm_up, timed, gauge=None):
+def race(contenders, warm_up, timed, gauge=None, counted=None):
     """Each contender's rates in `timed` or more iterations. All begin those together, after `warm_up` others.
 
     `gauge` gets short turns among them. Starting and warming up is not timed, so there all run at once.
@@ -138,10 +145,36 @@ def race(contenders, warm_up, timed, gauge=None):
             for each in everyone:
                 each.take_turn(TURN_SECONDS / (4 if each is gauge else 1))
         # The gauge's processes share a file, so the next record of each may have begun before the first turn.
-        return {each.name: each.rates(skip[each] + 4 * (each is gauge)) for each in everyone}
+        return {each.name: each.rates(skip[each] + 4 * (each is gauge), counted) for each in everyone}
     finally:
         for each in everyone:
             each.resume()
+
+
+def race_to_the_end(contenders, start_of, is_done):
+    """Each contender's own seconds from the time that `start_of` gives, once it gives one, to its last record."""
+    started = {}
+    while len(started) < len(contenders):
+        assert all(process.poll() is None for each in contenders for process in each.processes), "a contender ended"
+        for each in contenders:
+            if each not in started and (start := start_of(each)):
+                each.pause()
+                started[each], each.turns = start, [(start, time.time())]
+        time.sleep(0.05)
+    while unfinished := [each for each in contenders if not is_done(each)]:
+        for each in unfinished:
+            each.take_turn(TURN_SECONDS)
+    for each in contenders:
+        each.resume()
+    return {each.name: each.own_seconds(started[each], each.records()[-1]["time"]) for each in contenders}
+
+
+def start_of_scoring(contender, event):
+    """When Packtrain's log first had this event. A baseline marks its start with a record."""
+    if contender.name != "ours":
+        return next((record["time"] for record in contender.records()), None)
+    lines = read_lines(Location.of(contender.metrics.with_name("events.jsonl")))
+    return next((each["time"] for _, each in lines if each["event"] == event), None)
 
 
 def spread(values, digits=0):

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from packtrain.recipe.recipe import Recipe
     from packtrain.sdk.run import Run
     from packtrain.sdk.submitting import attach, submit
+    from packtrain.sdk.trainer import Trainer
     from packtrain.sdk.training import train
     from packtrain.trainer.objectives.objective import Loss, Objective, Outputs
 
@@ -28,11 +29,13 @@ __all__ = [
     "Run",
     "RunError",
     "StopRun",
+    "Trainer",
     "attach",
     "submit",
     "train",
 ]
 _MODULES = {"Recipe": "recipe.recipe", "Run": "sdk.run", "train": "sdk.training", "Optimizer": "plugins.own_optimizer"}
+_MODULES |= {"Trainer": "sdk.trainer"}
 _MODULES |= dict.fromkeys(("attach", "submit"), "sdk.submitting")
 _MODULES |= dict.fromkeys(("Loss", "Objective", "Outputs"), "trainer.objectives.objective")
 

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 
-from packtrain.elastic import controller
+from packtrain.elastic import controller, dispatch
 from tests.support.simulator.trial import FAULTS, simulate
 
 
@@ -38,3 +38,24 @@ def test_it_catches_a_bug_planted_in_the_controller(right, wrong, complaint):
     exec(source.replace(right, wrong), planted)
     with pytest.raises(AssertionError, match=complaint):
         simulate(1500, step=planted["step"])
+
+
+def test_no_step_of_a_loop_is_lost_or_applied_twice():
+    counts = simulate(1000, dispatcher=dispatch.Dispatcher)
+    assert min(counts[key] for key in ("steps trained again", "answers", "kill_driver", "ended: complete")) > 0
+
+
+@pytest.mark.parametrize(
+    ("module", "right", "wrong", "complaint"),
+    [
+        (dispatch, "self._position = restored", "self._position = self.counted", "lost or applied twice|other weights"),
+        (dispatch, "(self.open and any(", "(False and any(", "other weights"),
+        (controller, "and state.waits_for_the_loop and", "and False and", "taken for a hang|stands still"),
+    ],
+)
+def test_it_catches_a_bug_planted_in_the_way_of_a_loops_calls(module, right, wrong, complaint):
+    source, planted = inspect.getsource(module), {"step": controller.step, "Dispatcher": dispatch.Dispatcher}
+    assert source.count(right) == 1
+    exec(source.replace(right, wrong), planted)
+    with pytest.raises(AssertionError, match=complaint):
+        simulate(5000, step=planted["step"], dispatcher=planted["Dispatcher"])

@@ -12,7 +12,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Collator, RankRecord
 from packtrain.node.fork_server import ForkServer
-from packtrain.node.local import describe_node, run_locally
+from packtrain.node.local import describe_node, messages_of, start_locally
 from packtrain.node.messages import TRAIN, Saved
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.preparation.questions import with_completions_as_text
@@ -75,15 +75,7 @@ class Bare:
         launch = replace(launch, attempt=attempt) if attempt else launch
         store, collator, saved = RunFolder(Location.of(recipe.run.dir)).checkpoints, Collator(), {}
         result = Result(prepared, [], {}, [])
-        for message in run_locally(
-            self.server,
-            self.node,
-            launch,
-            prepared.data.root,
-            prepared.weights,
-            prepared.adapter,
-            prepared.teacher and prepared.teacher.weights,
-        ):
+        for message in messages_of(self.start(prepared, launch)):
             if isinstance(message, RankRecord):
                 if record := collator.add(message):
                     record = with_completions_as_text(record, recipe, prepared.data.codec)
@@ -98,6 +90,10 @@ class Bare:
             store.commit(progress, shards, prepared.about(precision, progress.iteration), prepared.config.parameters)
             result.checkpoints[progress.iteration] = store.open(progress.iteration)
         return result
+
+    def start(self, prepared, launch):
+        folders = prepared.data.root, prepared.weights, prepared.adapter, prepared.teacher and prepared.teacher.weights
+        return start_locally(self.server, self.node, launch, *folders)
 
     def run(self, recipe, restore=None, entry=TRAIN):
         """Train, and leave as much of a run folder as exporting and scoring need."""

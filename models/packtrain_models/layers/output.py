@@ -52,6 +52,13 @@ class Outputs:
         own = stacked([all_tokens(x(), self._vocabulary.group) for _, x in self._tiles])
         return self._of_all(own, self._whole.places, len(self.batch.tokens)) if self._whole else own
 
+    def field(self, name: str) -> Tensor:
+        """The records' numbers of this name, in fp32: one for each of `batch.trained`, or for each preference pair."""
+        if name not in self.batch.fields:
+            raise TypeError(f"field({name!r}) needs that name in the objective's class: `fields = ({name!r},)`")
+        values = self.batch.fields[name]
+        return values[self.batch.pairs.bounds[:-1:2]] if self.batch.pairs else values
+
     def token_losses(self) -> Tensor:
         """The cross-entropy of each of `batch.trained`, in fp32. Backward computes the logits again."""
         vocabulary = self._vocabulary

@@ -46,7 +46,8 @@ if TYPE_CHECKING:
 DTYPES = {"fp32": ("F32", "float32"), "bf16": ("BF16", "bfloat16"), "fp16": ("F16", "float16")}
 SHARD_BYTES = 5_000_000_000
 _NOTABLE_LOSS = 0.05  # of an update
-Frozen = Callable[[str, Box], np.ndarray]  # reads a tensor that no checkpoint holds from the run's initial weights
+Read = Callable[[str, Box], np.ndarray]  # into a new array, in fp32
+Frozen = Read  # reads a tensor that no checkpoint holds from the run's initial weights
 
 
 def _base_config(checkpoint: Checkpoint) -> ModelConfig:
@@ -61,17 +62,22 @@ def config_of(checkpoint: Checkpoint) -> ModelConfig:
 
 
 class MergedWeights:
-    def __init__(self, checkpoint: Checkpoint, frozen: Frozen | None) -> None:
-        self.config = config_of(checkpoint)
-        self._reader = StateReader(checkpoint.state)
+    def __init__(self, config: ModelConfig, trained: Read, frozen: Read | None) -> None:
+        self.config = config
+        self._trained = trained
         self._frozen = frozen
-        self._reader.hold_files()
         self._pair_of = functools.lru_cache(maxsize=1)(self._read_pair)
         self.update = self.kept = 0.0  # LoRA's update times itself, and times what rounding leaves of it
 
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, frozen: Read | None) -> MergedWeights:
+        reader = StateReader(checkpoint.state)
+        reader.hold_files()
+        return cls(config_of(checkpoint), reader.read, frozen)
+
     def read(self, name: str, box: Box | None = None) -> np.ndarray:
         spec = self.config.parameters[name]
-        read = self._frozen if self._frozen and spec.is_frozen else self._reader.read
+        read = self._frozen if self._frozen and spec.is_frozen else self._trained
         return read(name, box or Box.whole(spec.shape))
 
     def merged(self, precision: str, name: str, box: Box) -> Tensor:
@@ -99,6 +105,25 @@ class MergedWeights:
             values += update
         return torch.from_numpy(values)
 
+    def on_disk(self, precision: str, like: Path | None) -> dict[str, Written]:
+        config = self.config
+        return tensors_on_disk(config, functools.partial(self.merged, precision), _unties_the_table(config), like)
+
+    def adapter(self, is_multimodal: bool) -> dict[str, Written]:
+        """Under PEFT's names."""
+        import torch
+
+        def written(name: str) -> Written:
+            shape = self.config.parameters[name].shape
+
+            def values() -> list[Tensor]:
+                return [as_peft_has_it(name, torch.from_numpy(self.read(name)).view(shape))]
+
+            return Written(tuple(as_peft_has_it(name, torch.empty(shape, device="meta")).shape), values)
+
+        contents = adapter_contents(self.config).items()
+        return {PEFT_PREFIX + (wrapped(key) if is_multimodal else key): written(name) for key, name in contents}
+
     def _put_new_rows(self, name: str, box: Box, values: np.ndarray) -> None:
         if new_rows_name(name) in self.config.parameters:
             for token, row in zip(self.config.new_tokens, self.read(new_rows_name(name)), strict=True):
@@ -124,11 +149,9 @@ def export_weights(
     multimodal: Path | None = None,
 ) -> None:
     """`multimodal` is the folder that the text model came from. The export gets its names and its other tensors."""
-    weights = MergedWeights(checkpoint, frozen)
+    weights = MergedWeights.of(checkpoint, frozen)
     config = weights.config
-    tensors = tensors_on_disk(
-        config, functools.partial(weights.merged, precision), _unties_the_table(config), multimodal
-    )
+    tensors = weights.on_disk(precision, multimodal)
     if multimodal:
         tensors |= {name: Written.copy_of(each) for name, each in unused_tensors(config, multimodal).items()}
     write_weights(tensors, folder, DTYPES[precision][0], shard_bytes)
@@ -158,25 +181,17 @@ def tensors_on_disk(config: ModelConfig, read: ReadRows, unties: bool, like: Pat
 
 
 def export_adapter(checkpoint: Checkpoint, folder: Path, precision: str, frozen: Frozen | None) -> None:
-    import torch
-
     from packtrain_models.files.widening import as_bytes
 
-    weights = MergedWeights(checkpoint, frozen)
+    weights = MergedWeights.of(checkpoint, frozen)
     model = checkpoint.about["history"]["recipe"]["model"]
     is_multimodal = "multimodal" in checkpoint.about
     dtype = DTYPES[precision][0]
-    config = weights.config
-    contents = adapter_contents(config)
-    shapes = {}
-    for key, name in contents.items():
-        empty = torch.empty(config.parameters[name].shape, device="meta")
-        shapes[PEFT_PREFIX + (wrapped(key) if is_multimodal else key)] = tuple(as_peft_has_it(name, empty).shape)
+    tensors = weights.adapter(is_multimodal)
     with open(folder / ADAPTER_WEIGHTS, "wb") as file:
-        file.write(safetensors_header(shapes, dtype))
-        for name in contents.values():
-            values = torch.from_numpy(weights.read(name)).view(config.parameters[name].shape)
-            file.write(as_bytes(as_peft_has_it(name, values), dtype))
+        file.write(safetensors_header({name: each.shape for name, each in tensors.items()}, dtype))
+        for each in tensors.values():
+            file.writelines(as_bytes(values, dtype) for values in each.values())
     if _was_balanced_by_a_bias(checkpoint):
         _warn_of_the_lost_bias("an adapter")
     described = describe_adapter(weights.config, model.get("source"), model.get("revision"), is_multimodal)

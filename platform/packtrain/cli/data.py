@@ -1,11 +1,14 @@
 """packtrain data ..."""
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from packtrain.cli.options import AsJson, Overrides, RecipeName, application, emit
+
+if TYPE_CHECKING:
+    from packtrain import Recipe
 
 app = application("Prepare a recipe's data and look at it.")
 
@@ -37,6 +40,8 @@ def show(
     from packtrain.tools import data
 
     loaded = Recipe.load(recipe, overrides)
+    if loaded.is_a_loop:
+        return _show_step(loaded, iteration, as_json)
     prepared, samples = data.global_batch(loaded, iteration)
     if prepared.planner.recipes[1].data.skips(iteration):
         print(f"data.skip passes over iteration {iteration}; these samples are not trained", file=sys.stderr)
@@ -46,4 +51,23 @@ def show(
         return
     rows = data.whole_batch(prepared, samples)
     batch = {name: getattr(rows, name).tolist() for name in ("input_ids", "labels", "position_ids")}
+    batch |= {name: rows.numbers[..., column].tolist() for column, name in enumerate(prepared.plan.fields)}
     emit(True, batch | ({"documents": origins(prepared, rows)} if documents else {}), "")
+
+
+def _show_step(recipe: "Recipe", iteration: int, as_json: bool) -> None:
+    """The JSON has a list for each document, with the labels and the numbers at the position before their token."""
+    import numpy as np
+
+    from packtrain.data.report import describe_step
+    from packtrain.tools.data import stored_step
+
+    rows, codec = stored_step(recipe, iteration)
+    if recipe.data.skips(iteration):
+        print(f"data.skip passes over iteration {iteration}; these rows are not trained", file=sys.stderr)
+    if not as_json:
+        return print(*describe_step(rows, codec), sep="\n")
+    arrays = {"input_ids": rows.ids, "labels": rows.labels, "position_ids": rows.positions}
+    arrays |= {name: np.roll(values * rows.is_trained, -1) for name, values in rows.numbers.items()}
+    batch = {name: [each.tolist() for each in rows.by_document(values)] for name, values in arrays.items()}
+    emit(True, batch | {"rows": rows.rows.tolist()}, "")

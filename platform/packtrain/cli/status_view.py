@@ -28,7 +28,8 @@ _BLOCKS = "▁▂▃▄▅▆▇█"
 
 
 def headline(status: dict[str, Any]) -> str:
-    text = f"{status['state']} at iteration {status.get('iteration')} of {status.get('iterations')}"
+    text = f"{status['state']} at iteration {status.get('iteration')}"
+    text += f" of {status['iterations']}" if status.get("iterations") else ""
     text += f", best checkpoint {status['best_checkpoint']}" if status.get("best_checkpoint") else ""
     return f"{text}: {status['error']}" if status.get("error") else text
 
@@ -81,7 +82,8 @@ def _overview(records: list[Record], status: dict[str, Any], seconds_left: float
     seconds = statistics.median(each["iteration_ms"] / 1000 for each in alike or [last])
     progress = Table.grid(padding=(0, 1))
     progress.add_row(ProgressBar(total, last["iteration"], width=_RECENT), f"{last['iteration'] / total:.1%}")
-    table.add_row("progress", progress)
+    if status.get("iterations"):
+        table.add_row("progress", progress)
     if status["state"] == "running":
         left = "not known yet," if seconds_left is None else timedelta(seconds=round(seconds_left))
         table.add_row("time left", f"{left} at {seconds:.3g} s an iteration; last one {_ago(last['time'])} ago")

@@ -87,6 +87,9 @@ class NodeAgent:
     def shares(self, landmark: Landmark) -> bool:
         return landmark.is_in_sight()
 
+    def own_cache(self) -> Path:
+        return cache_root()
+
     def copy_tokens(self, store: Store, names: list[str]) -> Path:
         """Into this node's own cache, whose root is returned. Ranks fetch whatever else they read as they go."""
         cache = Cache(cache_root(), store)

@@ -190,14 +190,16 @@ class AgentConnection:
     def _provide_tokens(self) -> Path:
         """The root of the cache that the node's ranks are to use."""
         data = self._needs.data
-        landmark = Landmark.of(Location.of(data.root / data.corpora[0].name / DESCRIPTION))
+        if not data.all_corpora:
+            return self._get(self.actor.own_cache.remote())
+        landmark = Landmark.of(Location.of(data.root / data.all_corpora[0].name / DESCRIPTION))
         tokens = sum(each.description["tokens"] for each in data.all_corpora)
         budget = data.plan.disk_budget_gb
         is_small = tokens <= min(_COPIED_TOKENS, _COPIED_TOKENS if budget is None else budget * 1e9 / 4)
         with contextlib.suppress(DamagedCache):  # a rank will find that too, and have the cache built again
             if self._get(self.actor.shares.remote(landmark)):
                 with self._uploading:
-                    each_of(data.corpora[0].cache.path, data.files() if is_small else ())
+                    each_of(data.all_corpora[0].cache.path, data.files() if is_small else ())
                 return data.root
             with self._uploading:
                 if not all(corpus.cache.publishes for corpus in data.all_corpora):

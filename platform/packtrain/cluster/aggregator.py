@@ -9,7 +9,7 @@ import time
 import uuid
 from typing import Any
 
-from packtrain.cluster.orders import News, Orders
+from packtrain.cluster.orders import Answered, News, Orders
 from packtrain.metrics.records import Collator, Part
 from packtrain.node.messages import Failure
 
@@ -59,6 +59,14 @@ class Aggregator:
                 self._messages.append((generation, message))
         if changed or len(self._messages) > count:
             self._news.set()
+
+    async def answer(self, generation: int, answered: Answered) -> None:
+        self._messages.append((generation, answered))
+        self._news.set()
+
+    async def wake(self) -> None:
+        """Ends the driver's wait for news."""
+        self._news.set()
 
     async def lose(self, epoch: int, cause: Failure) -> None:
         if epoch not in self._lost:

@@ -44,6 +44,10 @@ class Channel:
         """For a placement whose controller cannot say so any more."""
         self._lost[epoch] = cause
 
+    def wake(self) -> None:
+        """Ends the wait in `receive`. Any thread may call it."""
+        self.aggregator.wake.remote()
+
     def print(self, line: str) -> None:
         """Into the aggregator's log. The dashboard shows a driver's own only if it was submitted as a job."""
         self._lines.append(line)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import queue
 import socket
@@ -17,9 +18,11 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
+from packtrain.cluster.call_relay import CallRelay
 from packtrain.cluster.orders import PLACEMENT_VARIABLE, Orders, Start, pack_report, report_seconds
 from packtrain.elastic.groups import GroupState, GroupStatus, RankStatus
 from packtrain.metrics.records import Part, RankRecord
+from packtrain.node.calls import Answer
 from packtrain.node.host import interface_of
 from packtrain.node.link import HEARTBEAT_SECONDS
 from packtrain.node.messages import Done, Failure, FailureKind, Heartbeat, Read, Ready, Replicated, Taken
@@ -36,8 +39,9 @@ def host_group(config: dict[str, Any]) -> None:
 class _Generation:
     """One start of this group's ranks."""
 
-    def __init__(self, start: Start, ranks: RankProcesses) -> None:
+    def __init__(self, start: Start, ranks: RankProcesses, calls: CallRelay) -> None:
         self.start = start
+        self.calls = calls
         self.ranks = ranks
         self.heartbeats: dict[int, tuple[Heartbeat | None, float]] = dict.fromkeys(ranks.pids, (None, time.monotonic()))
         self.taken = dict.fromkeys(ranks.pids, 0)
@@ -154,9 +158,8 @@ class RankGroup:
         self._status = replace(self._status, generation=orders.generation)
         if is_new and ours and orders.start is not None:
             self._begin(ray.get(orders.start))
-        if self._running and orders.finish:
-            for rank in self._running.heartbeats:
-                self._running.ranks.send(rank, orders.finish)
+        if self._running:
+            self._running.calls.obey(orders)
 
     def _begin(self, start: Start) -> None:
         specs = [start.specs[rank] for rank in start.launch.layout.ranks_of_group(self._status.index)]
@@ -165,13 +168,18 @@ class RankGroup:
             self._status = replace(self._status, store=self._listener.getsockname()[:2])
             try:
                 ranks = RankProcesses(start.servers[self._status.node], start.launch, specs, listener)
-                self._running = _Generation(start, ranks)
+                report = functools.partial(self._pass_on, start.launch.generation)
+                calls = CallRelay(start.launch, ranks, self._aggregator, self._later, report)
+                self._running = _Generation(start, ranks, calls)
                 for rank, pid in ranks.pids.items():
                     say(rank, f"started as process {pid}, in {start.launch.layout}")
             except OSError as error:
                 self._outbox.append(
                     (self._status.generation, Failure(FailureKind.CRASH, specs[0].rank, f"it did not start: {error}"))
                 )
+
+    def _pass_on(self, generation: int, message: Any) -> None:
+        self._outbox.append((generation, message))
 
     def _stop(self) -> None:
         if running := self._running:
@@ -205,6 +213,8 @@ class RankGroup:
                 self._outbox.append(
                     (running.start.launch.generation, Part.of(sorted(records, key=lambda each: each.rank)))
                 )
+        elif isinstance(message, Answer):
+            running.calls.add(message)
         elif isinstance(message, Read):
             threading.Thread(target=self._read, args=(running, rank, message), daemon=True).start()
         else:

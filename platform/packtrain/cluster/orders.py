@@ -8,7 +8,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from packtrain.elastic.groups import GroupStatus, Placement
 from packtrain.node.link import HEARTBEAT_SECONDS
@@ -26,6 +26,17 @@ class Start:
     holders: dict[str, str]  # by key, a node that holds each snapshot to restore
 
 
+class CallOrder(NamedTuple):
+    number: int
+    tasks: tuple[Any, ...]  # references into Ray's object store: one for each replica, or one for all
+
+
+class Answered(NamedTuple):
+    number: int  # the call's
+    group: int
+    answers: Any  # a reference to those of the group's ranks
+
+
 @dataclass(frozen=True)
 class Orders:
     version: int = 0
@@ -33,6 +44,7 @@ class Orders:
     most_groups: int = 0  # what the autoscaler is asked for
     generation: int = 0
     start: Any = None  # a reference to the generation's Start; None: no rank is to run
+    calls: tuple[CallOrder, ...] = ()  # of the user's own loop, that are not finished; none is added after `finish`
     finish: Finish | None = None
     agents: dict[str, Any] = field(default_factory=dict)
     partners: Mapping[str, str] = field(default_factory=dict)  # where each node's snapshots get their second copy
@@ -56,5 +68,5 @@ def pack_report(status: GroupStatus, messages: list[tuple[int, Any]]) -> bytes:
 class News:
     incarnation: str
     groups: list[tuple[bytes, float]]  # each one's pickled GroupStatus, and the seconds since it came
-    messages: list[tuple[int, Any]]  # each with its generation: a merged record, a Saved or a Failure
+    messages: list[tuple[int, Any]]  # each with its generation: a merged record, a Saved, a Failure and so on
     lost: dict[int, Failure]  # placements whose workers Ray Train gave up, and why

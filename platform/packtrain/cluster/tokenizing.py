@@ -14,7 +14,7 @@ from packtrain.data.cache.access import Cache
 from packtrain.data.cache.parts import Batch
 from packtrain.data.cache.reading import Done, Reading, SpanReader, Tokenizing, Unreadable
 from packtrain.data.cache.spans import Span
-from packtrain.data.documents.records import Document
+from packtrain.data.documents.records import Document, Numbers
 from packtrain.data.documents.tokenize import Part, tokenize
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
@@ -36,9 +36,9 @@ class _Targets(NamedTuple):
     store: Landmark | None
 
 
-def _tokenize_on_one_core(codec: Codec, documents: list[Document]) -> Part:
+def _tokenize_on_one_core(codec: Codec, documents: list[Document], numbers: list[Numbers]) -> Part:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    return tokenize(codec, documents)
+    return tokenize(codec, documents, numbers)
 
 
 def _read_on_one_core(reading: Reading, spans: list[Span], cache: Cache, targets: _Targets) -> tuple[str, Any]:
@@ -118,7 +118,7 @@ class ClusterTokenizing(Tokenizing):
 
         if self._shared is None or self._shared[0] is not reading.codec:
             self._shared = reading.codec, ray.put(reading.codec)
-        return self._task(_tokenize_on_one_core).remote(self._shared[1], batch.documents).future()
+        return self._task(_tokenize_on_one_core).remote(self._shared[1], batch.documents, batch.numbers).future()
 
     def read(self, reading: Reading, spans: Sequence[Span], cache: Cache, done: Done) -> Unreadable | None:
         if not (spans[0].input.location and self._uses_the_cluster(reading)):

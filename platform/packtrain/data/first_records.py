@@ -13,6 +13,7 @@ from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.documents.sources import list_inputs
 from packtrain.data.documents.tokenizer import Codec, load_codec
 from packtrain.data.prepare import as_read, check_corpus
+from packtrain.plugins.objectives import ObjectiveCode
 from packtrain.recipe.sections import Source
 
 FILES = 8
@@ -21,10 +22,10 @@ _ANY_ID = 1 << 32
 
 
 def check_first_records(
-    key: str, source: Source, tokenizer: tuple[Codec, int] | None, skip_broken: bool, pairs: bool
+    key: str, source: Source, tokenizer: tuple[Codec, int] | None, skip_broken: bool, objective: ObjectiveCode
 ) -> None:
     """`tokenizer` comes with the model's vocabulary size. Without it, only the records' shapes are checked."""
-    source = as_read(key, source, pairs)
+    source = as_read(key, source, objective.pairs, objective.fields)
     with tempfile.TemporaryDirectory() as scratch:
         inputs = list_inputs(key, source, Path(scratch), most_files=FILES + 1)
         heads = [list(itertools.islice(each.records(), RECORDS)) for each in inputs[:FILES]]

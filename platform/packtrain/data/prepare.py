@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from packtrain.data.cache.access import Cache
 from packtrain.data.cache.checksums import DamagedCache
 from packtrain.data.cache.corpus import Corpus, CorpusBuilder, Progress
-from packtrain.data.cache.files import cache_root, listed_keys
+from packtrain.data.cache.files import cache_root, key_of, listed_keys
 from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.cache.store import FOLDER, Store
 from packtrain.data.cache.token_files import disk_budget
@@ -21,7 +21,7 @@ from packtrain.data.order.selection import holds_out_records
 from packtrain.errors import InputError
 from packtrain.model.files import tokenizer_folder
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Source
+from packtrain.recipe.sections import ENDLESS, Source, SourceWithNumbers
 from packtrain.storage.location import Location, make_room_for_open_files
 
 _FEW_SOURCES = 100
@@ -38,10 +38,16 @@ class PreparedData:
     identity: dict[str, Any]  # what decides the samples and no phase can change, by recipe key
     planner: Planner
     anchor: Standing | None
+    stored_steps: int = ENDLESS  # the last that a replay of the user's own loop can train
+
+    @property
+    def length(self) -> int:
+        """As the recipe has it."""
+        return self.lengths[max(self.lengths)]
 
     @property
     def iterations(self) -> int:
-        return self.lengths[max(self.lengths)]
+        return min(self.length, self.stored_steps)
 
     @property
     def digests(self) -> list[str]:
@@ -61,13 +67,13 @@ class PreparedData:
         for corpus in self.all_corpora:
             corpus.publish()
         for key in self.plan.packings():
-            self.corpora[0].cache.publish(f"packings/{key}", self.planner.counts[key])
+            self.all_corpora[0].cache.publish(f"packings/{key}", self.planner.counts[key])
         for corpus in self.all_corpora:
             corpus.cache.publishes = True
 
     def withdraw(self) -> None:
         for name in (*(each.name for each in self.all_corpora), *(f"packings/{key}" for key in self.planner.counts)):
-            self.corpora[0].cache.withdraw(name)
+            self.all_corpora[0].cache.withdraw(name)
 
 
 def prepare_data(
@@ -76,13 +82,14 @@ def prepare_data(
     tokenizing: Tokenizing | None = None,
     progress: Progress = lambda *_: None,
     pairs: bool = False,
+    fields: tuple[str, ...] = (),
 ) -> PreparedData:
-    """`pairs`: whether the objective trains on preference pairs."""
+    """`pairs`: whether the objective trains on preference pairs. `fields`: the numbers that it reads."""
     if recipe.data.cache and "://" in recipe.data.cache:
         raise InputError("data.cache must be a local folder; a shared folder or a bucket goes in data.store")
     root = cache_root(recipe.data.cache)
     try:
-        return _prepare(recipe, vocab_size, root, tokenizing or Tokenizing(), progress, pairs)
+        return _prepare(recipe, vocab_size, root, tokenizing or Tokenizing(), progress, pairs, fields)
     except DamagedCache as error:
         raise InputError(f"{error}; run the command again, which makes it anew") from None
     except OSError as error:
@@ -101,10 +108,16 @@ def _cache(recipe: Recipe, root: Path, fills_the_store: bool, source_bytes: int)
 
 
 def _prepare(
-    recipe: Recipe, vocab_size: int, root: Path, tokenizing: Tokenizing, progress: Progress, pairs: bool
+    recipe: Recipe,
+    vocab_size: int,
+    root: Path,
+    tokenizing: Tokenizing,
+    progress: Progress,
+    pairs: bool,
+    fields: tuple[str, ...],
 ) -> PreparedData:
     data = recipe.data
-    named = {key: as_read(key, each, pairs) for key, each in recipe.sources_by_key().items()}
+    named = {key: as_read(key, each, pairs, fields) for key, each in recipe.sources_by_key().items()}
     inputs = [list_inputs(key, source, root) for key, source in named.items()]  # every path before any slow work
     if len(named) > _FEW_SOURCES and not make_room_for_open_files(len(named)):  # each is claimed with an open file
         raise InputError(
@@ -128,14 +141,15 @@ def _prepare(
     return plan_data(recipe, root, codec, Planner(recipe, training, apart), None)
 
 
-def as_read(key: str, source: Source, pairs: bool) -> Source:
+def as_read(key: str, source: Source, pairs: bool, fields: tuple[str, ...] = ()) -> Source:
     if not pairs and (source.format == "pairs" or source.columns.get("chosen") or source.columns.get("rejected")):
         raise InputError(
             f"{key} is read as preference pairs, which this objective cannot train; add objective.kind: dpo"
         )
     if pairs and (source.field or source.format == "text"):
         raise InputError(f"{key}: this objective trains on preference pairs; name their fields with `columns` alone")
-    return source.model_copy(update={"format": "pairs"}) if pairs else source
+    source = source.model_copy(update={"format": "pairs"}) if pairs else source
+    return SourceWithNumbers.model_construct(**dict(source), numbers=fields) if fields else source
 
 
 class _Span(NamedTuple):
@@ -163,16 +177,18 @@ def plan_data(recipe: Recipe, root: Path, codec: Codec, planner: Planner, anchor
         "validation": {key: sum(counts[key] for counts in held) for key in ("documents", "tokens", "samples")}
         if data.validation
         else None,
-        "phases": [_phase_report(phase, last) for phase, last in spans],
+        "phases": [_phase_report(phase, last) for phase, last in spans if training],
         "unreached_phases": [start for start in planner.recipes if start not in lengths],
     }
     packed = [planner.counts[packing.key] for phase in plan.phases for packing in phase.train if packing.samples]
     splits_records = any(holds_out_records(corpus, (planner.held_out, 1.0)) for corpus in training)
-    identity = {
+    identity: dict[str, Any] = {
         "data.validation": planner.held_out,
         "data.overlong": data.overlong if any(each["truncated"] + each["dropped"] for each in packed) else None,
         "data.selection_version": 2 if splits_records or any(each.get("equal") for each in packed) else None,
     }
+    if recipe.is_a_loop:  # in other runs the documents' digests tell of it
+        identity["model.tokenizer"] = key_of(sorted(codec.tokenizer.get_vocab().items()))
     return PreparedData(root, plan, codec, training, lengths, report, identity, planner, anchor)
 
 

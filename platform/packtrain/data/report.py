@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from packtrain.data.documents.tokenizer import Codec
 from packtrain.data.order.samples import IGNORE, Rows
 from packtrain.data.prepare import PreparedData
+from packtrain.data.steps.rows import StepRows
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -72,19 +76,43 @@ def origins(data: PreparedData, rows: Rows) -> list[list[dict[str, Any]]]:
 
 def describe_batch(data: PreparedData, parts: Iterable[Rows]) -> Iterator[str]:
     """Each row's documents with their origins. Trained tokens stand between ⟦ and ⟧."""
-    decode = data.codec.tokenizer.decode
-    each_row = (row for rows in parts for row in zip(rows.input_ids, rows.labels, rows.documents, strict=True))
-    for number, (ids, labels, documents) in enumerate(each_row):
+    each_row = (
+        row for rows in parts for row in zip(rows.input_ids, rows.labels, rows.numbers, rows.documents, strict=True)
+    )
+    for number, (ids, labels, numbers, documents) in enumerate(each_row):
         padding = len(ids) - sum(each.length for each in documents)
         yield f"== sample {number}" + (f" ({padding} tokens of padding)" if padding else "")
         for each in documents:
             end = each.start + each.length
             answer = f"{each.answer}, " if each.answer else ""
             origin = data.corpora[each.source].origin(each.file, each.row)
-            yield f"-- {printable(origin)} ({answer}{each.length} tokens)"
+            own = numbers[each.start : end][labels[each.start : end] != IGNORE]
+            listed = _numbers(dict(zip(data.plan.fields, own.T, strict=True)))
+            yield f"-- {printable(origin)} ({answer}{each.length} tokens{listed})"
             # A token is trained where it is the label of the position before it.
             tokens = ids[each.start : end].tolist() + ([int(labels[end - 1])] if labels[end - 1] != IGNORE else [])
             trained = [False, *(labels[each.start : end] != IGNORE).tolist()]
-            runs = itertools.groupby(zip(tokens, trained, strict=False), key=lambda pair: pair[1])
-            pieces = ((marked, decode([token for token, _ in run], skip_special_tokens=False)) for marked, run in runs)
-            yield printable("".join(f"⟦{text}⟧" if marked else text for marked, text in pieces))
+            yield _marked(data.codec, tokens, trained)
+
+
+def describe_step(rows: StepRows, codec: Codec) -> Iterator[str]:
+    """Each row of a step of the user's own loop."""
+    numbers = {name: rows.by_document(values) for name, values in rows.numbers.items()}
+    documents = zip(rows.rows, rows.by_document(rows.ids), rows.by_document(rows.is_trained), strict=True)
+    for index, (row, ids, trained) in enumerate(documents):
+        answer = ("chosen, ", "rejected, ")[index % 2] if rows.pairs else ""
+        listed = _numbers({name: values[index][trained] for name, values in numbers.items()})
+        yield f"-- row {row} ({answer}{len(ids)} tokens{listed})"
+        yield _marked(codec, ids.tolist(), trained.tolist())
+
+
+def _numbers(at_trained_tokens: Mapping[str, np.ndarray]) -> str:
+    ranges = ((name, dict.fromkeys((each.min(), each.max()))) for name, each in at_trained_tokens.items() if len(each))
+    return "".join(f", {printable(name)} {' to '.join(f'{end:.4g}' for end in ends)}" for name, ends in ranges)
+
+
+def _marked(codec: Codec, tokens: list[int], trained: list[bool]) -> str:
+    decode = codec.tokenizer.decode
+    runs = itertools.groupby(zip(tokens, trained, strict=False), key=lambda pair: pair[1])
+    pieces = ((marked, decode([token for token, _ in run], skip_special_tokens=False)) for marked, run in runs)
+    return printable("".join(f"⟦{text}⟧" if marked else text for marked, text in pieces))

@@ -83,7 +83,7 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
         adapter,
         autoscaler is not None,
         lambda: recorder.writer.stalled_for > OUTAGE_SECONDS,
-        lambda: teacher if recorder.generations.lacks_scores else None,
+        lambda: teacher if recorder.generations.lacks_scores or recipe.is_a_loop else None,
     )
 
 
@@ -122,7 +122,7 @@ class Launcher:
         self._first_iteration = recorder.checkpoints.iteration + 1
         recipe = prepared.recipe.at(self._first_iteration)
         self._parallel = recipe.parallel
-        most = min(recipe.parallel.replicas[1], recipe.parallel.in_whole_steps(recipe.batch.global_size))
+        most = min(recipe.parallel.replicas[1], recipe.most_useful_replicas)
         leanest = Layout.of(recipe.parallel, most)
         width = BYTES_PER_VALUE["bf16" if self._precision == "auto" else self._precision]
         self._least_bytes = rank_memory(recipe, prepared.config, leanest, 1, needs.device, width).total

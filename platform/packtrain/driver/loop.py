@@ -13,9 +13,12 @@ from ray.exceptions import RayError
 from packtrain.checkpoint.state import DamagedState, Shard, state_bytes
 from packtrain.cluster.channel import Channel
 from packtrain.cluster.gauges import Gauges
+from packtrain.cluster.orders import Answered
 from packtrain.cluster.ray_internals import dashboard_address, forwards_actors_output
 from packtrain.cluster.ray_train import Workers
 from packtrain.driver.launching import Launcher, needs_of
+from packtrain.driver.requests import Requests
+from packtrain.driver.serving import Serving
 from packtrain.elastic import actions, events
 from packtrain.elastic.controller import step
 from packtrain.elastic.state import Phase, Settings, State
@@ -26,6 +29,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.node.messages import Failure, FailureKind, Notice, Saved, Scored
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sections import ENDLESS
 from packtrain.runs.recorder import Recorder
 from packtrain.runs.steering.controls import Controls
 from packtrain.storage.retries import is_transient
@@ -43,7 +47,11 @@ def _offloaded_activations(recipe: Recipe, config: ModelConfig) -> int:
 
 
 class Driver:
-    def __init__(self, prepared: PreparedRun, recorder: Recorder, controls: Controls, embedded: bool) -> None:
+    def __init__(
+        self, prepared: PreparedRun, recorder: Recorder, controls: Controls, requests: Requests, embedded: bool
+    ) -> None:
+        self._requests = requests
+        self._serving: Serving | None = None
         self.recorder = recorder
         self.controls = controls
         self.embedded = embedded
@@ -57,12 +65,13 @@ class Driver:
         recipe = prepared.recipe.at(first)
         self._parallel = parallel = recipe.parallel
         restart = prepared.next_restart(first)
+        last = ENDLESS if prepared.serves_a_loop else prepared.data.iterations
         hang_timeout = prepared.recipe.train.hang_timeout
         settings = Settings(
             tensor=parallel.tensor,
             stages=parallel.context * parallel.pipeline,
             fewest_replicas=parallel.replicas[0],
-            iterations=restart - 1 if restart else prepared.data.iterations,
+            iterations=restart - 1 if restart else last,
             state_bytes=state_bytes(prepared.config.parameters),
             offload_bytes=offloaded_bytes(prepared.config.parameters) if recipe.memory.offload else 0,
             activation_bytes=_offloaded_activations(recipe, prepared.config)
@@ -87,6 +96,9 @@ class Driver:
             stack.callback(self.channel.close)
             self.recorder.log.mirror = None if forwards_actors_output() else self.channel.print
             stack.callback(setattr, self.recorder.log, "mirror", None)
+            if self.recorder.steps:
+                self._serving = Serving(self.recorder, self.recorder.steps, self._requests, self.channel)
+                stack.callback(self._serving.close)
             self._handle(self._observe())  # the agents start while Ray Train does
             self._start_ray_train()
             stack.callback(lambda: self._workers.close(patience=10) if self._workers else None)
@@ -134,6 +146,8 @@ class Driver:
                 continue
             elif isinstance(message, Saved):
                 self.recorder.add_shard(message)
+            elif isinstance(message, Answered) and self._serving:
+                self._serving.add(message)
             elif isinstance(message, Scored):
                 self.recorder.generations.scored(message)
             elif isinstance(message, Notice):
@@ -144,7 +158,10 @@ class Driver:
                     yield events.IterationTimed(message["iteration_ms"] / 1000)
 
     def _observe(self) -> Iterator[events.Event]:
+        self.controls.stop = self.controls.stop or self._requests.stop
         yield from self.controls.poll()
+        if self._serving:
+            yield self._serving.poll(self.state.phase == Phase.TRAINING)
         progress = self._progress()
         yield progress
         if self._saving_snapshot and progress.pending_checkpoint is None:
@@ -186,14 +203,20 @@ class Driver:
                 channel.order(placement=placement)
                 self._start_ray_train()
             case actions.StartRanks(generation=generation, partners=partners):
-                start = ray.put(self.launcher.prepare(action))
-                channel.order(generation=generation, start=start, finish=None, partners=partners, agents=fleet.actors())
+                start = self.launcher.prepare(action)
+                anew = {"start": ray.put(start), "calls": (), "finish": None}
+                channel.order(generation=generation, partners=partners, agents=fleet.actors(), **anew)
+                if self._serving:
+                    self._serving.begin(start.launch)
             case actions.SetPartners(partners):
                 channel.order(partners=partners, agents=channel.orders.agents | fleet.actors())
             case actions.FinishIteration(finish, reason):
-                generations.planned_change(reason)
+                if reason:
+                    generations.planned_change(reason)
+                self._pause_serving()
                 channel.order(finish=finish)
             case actions.StopRanks():
+                self._pause_serving()
                 channel.order(start=None)
             case actions.ListSnapshots():
                 return events.SnapshotsListed(fleet.list_snapshots())
@@ -226,6 +249,10 @@ class Driver:
             case actions.End(error, failure) if error:
                 raise self._last_error(error, failure)
         return None
+
+    def _pause_serving(self) -> None:
+        if self._serving:
+            self._serving.pause()
 
     def _save_snapshot(self, action: actions.SaveSnapshot) -> None:
         save = self.fleet.snapshot_saver(action.snapshot, action.holders, self.recorder.folder.checkpoints)

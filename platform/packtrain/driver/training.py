@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,8 @@ from packtrain.cluster.ray_data import with_datasets_stored
 from packtrain.cluster.tokenizing import ClusterTokenizing
 from packtrain.data.prepare import plan_data
 from packtrain.data.report import describe_data
+from packtrain.data.steps.store import StepStore
+from packtrain.driver.requests import Requests
 from packtrain.errors import CacheError, InputError, RunError
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
@@ -25,6 +28,7 @@ from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
 from packtrain.runs.recorder import Recorder
 from packtrain.runs.steering.controls import Controls
+from packtrain.runs.stored_steps import no_steps, with_the_run_to_replay
 from packtrain.storage.location import Location
 
 
@@ -35,12 +39,16 @@ def run_training(
     callbacks: Sequence[Callable[[Record], object]] = (),
     accept_changes: bool = False,
     entry: str = TRAIN,
+    loop: Requests | None = None,
 ) -> None:
+    """With `loop`, the ranks do what that asks until it ends."""
     folder = RunFolder(Location.of(recipe.run.dir or ""))
+    requests = loop or Requests()
+    prepare = functools.partial(_prepared, folder, log, connection, entry, loop is not None)
     with log:
         started = False
         try:
-            asked = _prepared(recipe, folder, log, connection, entry)
+            asked = prepare(recipe)
             with RunLock(folder.location) as lock:
                 controls = Controls(folder, lock, callbacks)
                 finish_rollback(folder, log)
@@ -56,13 +64,13 @@ def run_training(
                             log.line(line)
                         with controls.listening():
                             connection.open(_most_ranks(recorder.prepared.recipe), recipe.train.device)
-                            _drive(recorder.prepared, recorder, controls, connection)
+                            _drive(recorder.prepared, recorder, controls, requests, connection)
                     unreplayable = folder.last_unreplayable_iteration()
-                    if not _rolled_back(folder, controls, log) or controls.stop:
+                    if not _rolled_back(folder, controls, requests, log) or controls.stop:
                         break
                     asked = replace(recorder.prepared, recipe=recorder.prepared.recipe.untyped(folder.location))
                     if folder.last_unreplayable_iteration() != unreplayable:  # a change that was no phase is undone
-                        asked = _prepared(Recipe.load(str(folder.recipe)), folder, log, connection, entry)
+                        asked = prepare(Recipe.load(str(folder.recipe)))
         except OSError as error:
             problem = f"run.dir {folder.location} cannot be written ({error.strerror or error})"
             if not started:
@@ -76,17 +84,24 @@ def _most_ranks(recipe: Recipe) -> int:
     return max(Layout.of(each.parallel, each.parallel.replicas[1]).world_size for each in recipe.by_phase().values())
 
 
-def _prepared(recipe: Recipe, folder: RunFolder, log: Log, connection: Connection, entry: str) -> PreparedRun:
+def _prepared(
+    folder: RunFolder, log: Log, connection: Connection, entry: str, serves_a_loop: bool, recipe: Recipe
+) -> PreparedRun:
+    recipe = with_the_run_to_replay(recipe, folder, serves_a_loop)
+    if recipe.is_a_loop and not (serves_a_loop or recipe.data.replay or StepStore(folder.location).read_index()):
+        raise no_steps(recipe)
     recipe = with_parent_pinned(with_models_pinned(recipe, folder), folder)
     recipe = with_datasets_stored(recipe, connection, log)
     known = known_weights(recipe, folder)
-    return replace(PreparedRun.prepare(recipe, log, ClusterTokenizing(connection), known=known), entry=entry)
+    prepared = PreparedRun.prepare(recipe, log, ClusterTokenizing(connection), known=known)
+    return replace(prepared, entry=entry, serves_a_loop=serves_a_loop)
 
 
-def _rolled_back(folder: RunFolder, controls: Controls, log: Log) -> bool:
+def _rolled_back(folder: RunFolder, controls: Controls, loop: Requests, log: Log) -> bool:
     """False if no rollback was asked for. If one has become impossible, the run goes on without it."""
     requests = controls.take_rollbacks()
     for request in requests:
+        loop.iteration = request["iteration"]  # before whoever asked hears of it; the next driver has the last word
         try:
             roll_back(folder, log, **request)
         except InputError as error:
@@ -94,7 +109,9 @@ def _rolled_back(folder: RunFolder, controls: Controls, log: Log) -> bool:
     return bool(requests)
 
 
-def _drive(prepared: PreparedRun, recorder: Recorder, controls: Controls, connection: Connection) -> None:
+def _drive(
+    prepared: PreparedRun, recorder: Recorder, controls: Controls, requests: Requests, connection: Connection
+) -> None:
     """One driver after another, where phases need other ranks.
 
     A token cache that is found damaged is built again, as long as the run advances in between.
@@ -107,13 +124,14 @@ def _drive(prepared: PreparedRun, recorder: Recorder, controls: Controls, connec
         first = recorder.checkpoints.iteration + 1
         parallel = prepared.recipe.at(first).parallel
         try:
-            driver = Driver(prepared, recorder, controls, connection.embedded)
+            driver = Driver(prepared, recorder, controls, requests, connection.embedded)
             driver.state.replicas = resized.get(parallel, parallel.replicas)
             driver.run()
             resized = {parallel: driver.state.replicas}
             if (
                 controls.stop
                 or controls.rollbacks
+                or recorder.complete
                 or recorder.checkpoints.iteration + 1 != prepared.next_restart(first)
             ):
                 return
@@ -125,11 +143,9 @@ def _drive(prepared: PreparedRun, recorder: Recorder, controls: Controls, connec
             tokenizing = ClusterTokenizing(connection)
             recorder.events.add("cache_rebuilt", "building the token cache again", cause=str(error))
             prepared.data.withdraw()
-            data = prepare_with_bar(
-                prepared.recipe, prepared.config, recorder.log, tokenizing, prepared.objective.pairs
-            )
+            data = prepare_with_bar(prepared.recipe, prepared.config, recorder.log, tokenizing, prepared.objective)
             data = plan_data(prepared.recipe, data.root, data.codec, data.planner, prepared.data.anchor)
             before, after = ([each.description["digest"] for each in it.all_corpora] for it in (prepared.data, data))
             if before != after:
                 raise RunError(f"{error} It cannot be built again, since the sources have changed.") from None
-            prepared = replace(prepared, data=data)
+            prepared = replace(prepared, data=replace(data, stored_steps=prepared.data.stored_steps))

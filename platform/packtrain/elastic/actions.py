@@ -63,7 +63,7 @@ class SetPartners(Action):
 @dataclass(frozen=True)
 class FinishIteration(Action):
     finish: Finish
-    reason: str
+    reason: str | None  # None at the end of the user's own loop
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from packtrain.elastic import actions, events
 from packtrain.elastic.actions import Action
-from packtrain.elastic.faults import root_cause
+from packtrain.elastic.faults import Retries, root_cause
 from packtrain.elastic.groups import NO_ROOM, GroupStatus, Placement
 from packtrain.elastic.judging import count_fault, find_cause
 from packtrain.elastic.nodes import release_idle_agents, set_stragglers_aside, take_back, tend_agents
@@ -68,6 +69,9 @@ def _observe(state: State, event: events.Observation) -> None:
             state.backlog_bytes = backlog_bytes
         case events.StragglersSeen(slowdowns):
             state.stragglers = slowdowns
+        case events.LoopSeen(is_idle, ended_at):
+            state.waits_for_the_loop = is_idle
+            state.loop_ended_at = ended_at
         case events.IterationTimed(seconds):
             state.watchdog = state.watchdog.after_iteration(seconds)
             state.has_trained = True
@@ -267,6 +271,10 @@ class _Phases(Transition):
             release_idle_agents(self)
         if states != {"finished"} and not state.failures:
             state.watchdog = state.watchdog.after_seeing(groups, state.now)
+            if state.phase == Phase.TRAINING and state.waits_for_the_loop and state.finish is None:
+                # The wait is no hang, and faults on either side of it are not faults in a row.
+                state.watchdog = replace(state.watchdog, advanced_at=state.now)
+                state.retries = Retries()
             placed = ((name, state.nodes.get(name)) for name in state.placed_nodes)
             if state.workers_lost:
                 state.failures += (state.workers_lost,)
@@ -305,7 +313,10 @@ class _Phases(Transition):
             state.larger_layout_since = state.now
         can_grow = state.larger_layout_since is not None and state.now - state.larger_layout_since >= SETTLE_SECONDS
         leaving = sorted(state.draining & set(nodes))
-        if state.stop_reason:
+        has_ended = state.loop_ended_at is not None and state.iteration >= state.loop_ended_at
+        if has_ended:
+            reason = None
+        elif state.stop_reason:
             reason = state.stop_reason
         elif leaving:
             reason = f"node {state.nodes[leaving[0]].name} is draining"
@@ -315,7 +326,8 @@ class _Phases(Transition):
             reason = f"a resize to {most} replicas was requested" if state.resize_requested else "more nodes are ready"
         else:
             return
-        finish = Finish(checkpoint=bool(state.stop_reason) or any(name not in partners for name in leaving))
+        is_the_end = has_ended or bool(state.stop_reason)
+        finish = Finish(checkpoint=is_the_end or any(name not in partners for name in leaving))
         if state.finish is None or (finish.checkpoint and not state.finish.checkpoint):
             state.finish = finish
             state.resize_requested = False

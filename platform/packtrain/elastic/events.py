@@ -51,6 +51,14 @@ class StragglersSeen:
 
 
 @dataclass(frozen=True)
+class LoopSeen:
+    """Only in a run whose ranks wait for the calls of the user's own loop."""
+
+    is_idle: bool  # they have no call to finish
+    ended_at: int | None = None  # its last step, once it will ask for no more
+
+
+@dataclass(frozen=True)
 class IterationTimed:
     seconds: float
 
@@ -84,6 +92,6 @@ class SnapshotSaved:
     """Or the attempt failed; `ProgressSeen` tells which."""
 
 
-Seen = NodesSeen | GroupsSeen | ProgressSeen | StorageSeen | StragglersSeen
+Seen = NodesSeen | GroupsSeen | ProgressSeen | StorageSeen | StragglersSeen | LoopSeen
 Observation = Seen | IterationTimed | RankFailed | StopRequested | ResizeRequested
 Event = TimePassed | Observation | SnapshotsListed | SnapshotSaved

@@ -37,7 +37,9 @@ def newest_complete(held: Mapping[str, Sequence[Snapshot]], latest: int) -> Comp
     for node, snapshots in held.items():
         for each in snapshots:
             ranks = sets.setdefault((each.progress.iteration, each.generation), {})
-            ranks.setdefault(each.rank, (each, []))[1].append(node)
+            chosen, holders = ranks.setdefault(each.rank, (each, []))
+            if each.key == chosen.key:  # ranks that finish while they wait have the same state in both slots
+                holders.append(node)
     for (iteration, _), ranks in sorted(sets.items(), reverse=True):
         if iteration <= latest and len(ranks) == next(iter(ranks.values()))[0].world_size:
             return CompleteSnapshot([ranks[rank] for rank in sorted(ranks)])

@@ -77,6 +77,8 @@ class State:
     backlog_bytes: int = 0
     stop_reason: str | None = None
     resize_requested: bool = False
+    waits_for_the_loop: bool = False
+    loop_ended_at: int | None = None
 
     # What has been ordered.
     placement: Placement | None = None
@@ -119,7 +121,8 @@ class State:
 
     @property
     def is_complete(self) -> bool:
-        return self.newest_checkpoint >= self.settings.iterations
+        has_the_last_step = self.loop_ended_at is not None and self.newest_checkpoint >= self.loop_ended_at
+        return has_the_last_step or self.newest_checkpoint >= self.settings.iterations
 
     @property
     def fewest_groups(self) -> int:

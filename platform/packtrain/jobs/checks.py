@@ -89,7 +89,7 @@ def check_locally(recipe: Recipe, accept_changes: bool) -> Findings:
             findings.add(f"the records of {key} ({source.origin})")
         else:
             tokenizer = (codec, config.vocab_size) if codec and config else None
-            check_first_records(key, source, tokenizer, recipe.data.broken == "skip", objective.pairs)
+            check_first_records(key, source, tokenizer, recipe.data.broken == "skip", objective)
     for number, task in enumerate(recipe.evaluation.tasks):
         if _is_here(task.source):
             for _ in items_of(f"evaluation.tasks.{number}", task, cache_root(None)):

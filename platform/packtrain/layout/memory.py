@@ -283,6 +283,8 @@ def micro_size(
     rows = len(even_split(recipe.batch.global_size, layout.data, 0))
     if recipe.batch.micro_size != "auto":
         return min(recipe.batch.micro_size, recipe.batch.global_size if recipe.train.exact else rows)
+    if recipe.train.exact and recipe.is_a_loop:  # its steps' sizes are not known, and a replay may have any layout
+        return 1
     if recipe.train.exact:  # it holds at every replica count: each must get work at the most, and it fit at the fewest
         rows = len(even_split(recipe.batch.global_size, max(recipe.parallel.replicas[1], layout.data), 0))
         layout = replace(layout, data=min(recipe.parallel.replicas[0], layout.data))

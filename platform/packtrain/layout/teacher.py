@@ -10,7 +10,7 @@ from typing import NamedTuple
 from packtrain.errors import InputError
 from packtrain.layout.activations import loss_activations, setting_of, tile_count
 from packtrain.layout.memory import surely_needed
-from packtrain.layout.ranks import Layout, check_layout, most_expert_ranks
+from packtrain.layout.ranks import Layout, check_layout, check_layouts, most_expert_ranks
 from packtrain.layout.stages import stage_ranks
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Memory, Parallel
@@ -45,6 +45,19 @@ def teacher_layout(
     return min(tried, key=lambda each: each.needed_bytes)
 
 
+def teacher_bytes(recipe: Recipe, config: ModelConfig, layout: Layout, device: str, width: int) -> int:
+    """At this layout, with one sample in a micro-batch."""
+    return teacher_layout(recipe, config, layout, 1, device, width, 0).needed_bytes
+
+
+def check_beside_the_student(recipe: Recipe, config: ModelConfig) -> None:
+    """A loop's rows are not known ahead, so its teacher stays on the ranks, at the student's layout."""
+    try:
+        check_layouts(recipe, config)
+    except InputError as error:
+        raise InputError(f"objective.teacher must fit the student's layout in a packtrain.Trainer: {error}") from None
+
+
 def _candidates(recipe: Recipe, config: ModelConfig, student: Layout) -> Iterator[tuple[Parallel, Layout]]:
     """A tensor-parallel group stays within one of the student's, and so on one node."""
     shared = student.replica_size * student.expert if recipe.train.exact else student.world_size
@@ -56,7 +69,7 @@ def _candidates(recipe: Recipe, config: ModelConfig, student: Layout) -> Iterato
         if pipeline <= config.num_hidden_layers and expert <= most_expert_ranks(config)
     ]
     layouts.sort(key=lambda each: (each != student, each.replica_size * each.expert, each.pipeline, each.context))
-    for layout in layouts:
+    for layout in [student] if recipe.is_a_loop else layouts:
         parallel = Parallel.model_validate({**layout, "sequence": recipe.parallel.sequence})
         with contextlib.suppress(InputError):
             check_layout(parallel, config)

@@ -33,19 +33,21 @@ class CompactTable:
         self._rows = 0
         self._validation = "-"
 
-    def lines(self, record: Record, iterations: int, done: float, seconds_left: int | None) -> Iterator[str]:
+    def lines(
+        self, record: Record, iterations: int | None, done: float | None, seconds_left: int | None
+    ) -> Iterator[str]:
         """`done` is the share of the run's tokens. The validation loss is the latest."""
         metrics = objective_metrics(record)
         if "validation_loss" in record:
             self._validation = _figure(record["validation_loss"], ".4f")
         cells = {
-            "iteration": (f"{record['iteration']}/{iterations}", max(2 * len(str(iterations)) + 1, 9)),
+            "iteration": (f"{record['iteration']}/{iterations or '-'}", max(2 * len(str(iterations)) + 1, 9)),
             "loss": ("skipped" if record["skipped"] else _figure(record["loss"], ".4f"), 8),
             "validation": (self._validation, 10),
             "lr": (f"{record['lr']:.2e}", 9),
             "tokens/s": (_rate(record["tokens_per_s"]), 9),
             "MFU": (_figure(record["mfu"], ".0%"), 4),
-            "done": (f"{done:.1%}", 6),
+            "done": (_figure(done, ".1%"), 6),
             "left": (_clock(seconds_left), 9),
         }
         for name in (*metrics, *expert_metrics(record)):

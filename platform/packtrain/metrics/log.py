@@ -32,7 +32,7 @@ def _is_read_by_a_person(stream: IO[str]) -> bool:
     return type(stream).__module__.startswith("ipykernel") or getattr(stream, "isatty", bool)()
 
 
-def iteration_line(record: Record, iterations: int) -> str:
+def iteration_line(record: Record, iterations: int | None) -> str:
     def number(key: str) -> float:
         return math.nan if record[key] is None else record[key]
 
@@ -54,7 +54,7 @@ def iteration_line(record: Record, iterations: int) -> str:
     }
     metrics = objective_metrics(record)
     fields |= {f"{name.replace('_', ' ')}:": f"{number(name):.4g}" for name in (*metrics, *expert_metrics(record))}
-    line = f"iteration {record['iteration']}/ {iterations} |" + "".join(f" {k} {v} |" for k, v in fields.items())
+    line = f"iteration {record['iteration']}/ {iterations or '-'} |" + "".join(f" {k} {v} |" for k, v in fields.items())
     if "validation_loss" in record:
         line += f"\nvalidation after {record['iteration']} | loss: {number('validation_loss'):.6E} |"
         shown = metrics if _has_no_perplexity(record) else ["perplexity", *metrics]
@@ -111,7 +111,7 @@ class Log:
             self.mirror(text)
         self._show(text)
 
-    def iteration(self, record: Record, iterations: int, done: float, seconds_left: int | None) -> None:
+    def iteration(self, record: Record, iterations: int | None, done: float | None, seconds_left: int | None) -> None:
         """Beside those at the interval, the first, the last and each with a validation are shown."""
         is_due = record["iteration"] % self._every == 0 or record["iteration"] == iterations
         was_validated = "validation_loss" in record or task_scores(record) or completions_of(record)

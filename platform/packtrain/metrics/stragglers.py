@@ -11,6 +11,7 @@ from packtrain.metrics.records import Record
 SLOWER = 1.5  # than the median of the other ranks
 PERSISTENT = 10  # iterations in a row
 _MEASURABLE_MS = 2.0
+_LEAST_SHARE = 0.25  # of the busiest rank's tokens; products with few rows are slow on any node
 
 
 class StragglerWatch:
@@ -27,6 +28,8 @@ class StragglerWatch:
     def add(self, record: Record) -> list[Record]:
         """The ranks that this iteration makes persistent stragglers."""
         ranks = sorted((each for each in ranks_of(record) if each["matmul_tflops"]), key=lambda r: r["matmul_tflops"])
+        busiest = max((each["tokens_per_s"] for each in ranks), default=0)
+        ranks = [each for each in ranks if each["tokens_per_s"] >= _LEAST_SHARE * busiest]
         if len(ranks) < 2:
             return []
         usual = statistics.median(each["matmul_tflops"] for each in ranks[1:])

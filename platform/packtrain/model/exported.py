@@ -66,14 +66,14 @@ def export_model(
         export_config(checkpoint, folder, precision, is_multimodal="multimodal" in checkpoint.about)
     else:
         config = config_of(checkpoint)
-        _refuse_what_no_adapter_holds(config, run)
+        refuse_what_no_adapter_holds(config, run)
         needs_the_base = {*frozen} & {*adapter_contents(config).values()}
         export_adapter(checkpoint, folder, precision, initial_reader(checkpoint, run) if needs_the_base else None)
     for name in tokenizer:
         (folder / name).write_bytes((run / "tokenizer" / name).read())
 
 
-def _refuse_what_no_adapter_holds(config: ModelConfig, run: Location) -> None:
+def refuse_what_no_adapter_holds(config: ModelConfig, run: Location) -> None:
     if not (adapted := adapted_projections(config)):
         raise InputError(f"{run} was not trained with lora, so it has no adapter; export the whole model")
     if others := [name for name in config.added_parameters if config.parameters[name].trains]:
@@ -112,10 +112,6 @@ def multimodal_source(checkpoint: Checkpoint, run: Location) -> Path | None:
 
 def initial_reader(checkpoint: Checkpoint, run: Location, original: bool = False) -> Frozen:
     """A reader of the run's initial weights. Refuses them if they have changed since it began."""
-    import torch
-
-    from packtrain_models.files.weights import initial_weights
-
     config = config_of(checkpoint)
     identity = checkpoint.about["identity"]
     recipe = recipe_of_the_base(checkpoint, run)
@@ -132,7 +128,15 @@ def initial_reader(checkpoint: Checkpoint, run: Location, original: bool = False
         raise InputError(f"lora.source {adapter} is not the adapter that the run started from. {fix}")
     if config.is_quantized and not original and not importlib.util.find_spec("bitsandbytes"):
         raise InputError(MISSING_LIBRARY)
-    source = initial_weights(config.without_quantization() if original else config, identity["seed"], folder, adapter)
+    return reader_of(config.without_quantization() if original else config, identity["seed"], folder, adapter)
+
+
+def reader_of(config: ModelConfig, seed: int, folder: Path | None, adapter: Path | None) -> Frozen:
+    import torch
+
+    from packtrain_models.files.weights import initial_weights
+
+    source = initial_weights(config, seed, folder, adapter)
 
     def read(name: str, box: Box) -> np.ndarray:
         values = torch.empty(box.shape)

@@ -19,6 +19,7 @@ from typing import Any
 
 from packtrain.checkpoint.state import DamagedState
 from packtrain.data.cache.checksums import DamagedCache
+from packtrain.node.calls import Call
 from packtrain.node.host import use_environment
 from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat, Launch, RankSpec, Read, Replicated
 from packtrain.plugins.user_code import UsersCodeFailed
@@ -72,6 +73,7 @@ class Link:
         self.device_phase: Callable[[], str | None] = lambda: None
         self.is_waiting: Callable[[], bool] = lambda: False  # for other ranks
         self.finish: Finish | None = None
+        self.calls: queue.SimpleQueue[Call | Finish] = queue.SimpleQueue()  # in the order in which they came
         self.replicated: queue.SimpleQueue[Replicated] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
@@ -95,6 +97,9 @@ class Link:
                 os._exit(1)
             if isinstance(message, Finish):
                 self.finish = message
+                self.calls.put(message)
+            elif isinstance(message, Call):
+                self.calls.put(message)
             elif isinstance(message, Replicated):
                 self.replicated.put(message)
             else:

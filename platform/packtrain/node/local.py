@@ -27,7 +27,7 @@ def describe_node(server: ForkServer, device: str) -> dict[str, Any]:
     return answer
 
 
-def run_locally(
+def start_locally(
     server: ForkServer,
     node: dict[str, Any],
     launch: Launch,
@@ -35,8 +35,7 @@ def run_locally(
     weights_folder: Path | None,
     adapter_folder: Path | None = None,
     teacher_folder: Path | None = None,
-) -> Iterator[Any]:
-    """Every rank's messages, until all are done."""
+) -> RankProcesses:
     size = launch.layout.world_size
     threads, flops = cpu_share(node, node["cores"], size, None)
     with listening_socket("127.0.0.1") as listener:
@@ -56,7 +55,12 @@ def run_locally(
             )
             for rank in range(size)
         ]
-        ranks = RankProcesses(server.address, launch, specs, listener)
+        return RankProcesses(server.address, launch, specs, listener)
+
+
+def messages_of(ranks: RankProcesses) -> Iterator[Any]:
+    """Every rank's, until all are done."""
+    size = len(ranks.pids)
     try:
         done = 0
         failures: list[Failure] = []

@@ -19,6 +19,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.plugins.objectives import ObjectiveCode
 from packtrain.plugins.optimizers import AdamW, Optimizer
 from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sections import ENDLESS
 from packtrain_models.config import ModelConfig
 
 TRAIN = "packtrain.trainer.main:train"
@@ -58,6 +59,7 @@ class Launch:
     restart: int | None = None  # the first iteration of a phase that needs other ranks
     distilling: Distilling | None = None
     questions: Questions = field(default_factory=Questions)
+    serves_a_loop: bool = False  # whether the ranks wait for calls even once the run has its length
 
     @property
     def token_multiple(self) -> int:
@@ -71,7 +73,7 @@ class Launch:
     @property
     def last_iteration(self) -> int:
         """That these ranks may train."""
-        return self.restart - 1 if self.restart else self.iterations
+        return self.restart - 1 if self.restart else ENDLESS if self.serves_a_loop else self.iterations
 
     @property
     def longest_sample(self) -> int:
@@ -90,7 +92,9 @@ class Launch:
 
     def memory_warnings(self, available: int) -> Iterator[str]:
         """For each phase that is still to come. Only warnings, since they rest on an estimate."""
-        if self.distilling and self.distilling.needed_bytes > available:
+        if self.distilling and self.recipe.is_a_loop:  # its teacher stays beside the student
+            available -= self.distilling.needed_bytes
+        elif self.distilling and self.distilling.needed_bytes > available:
             yield (
                 f"warning: the teacher will probably run out of memory: at {self.distilling.launch.layout}, its "
                 f"leanest layout on these ranks, one needs about {self.distilling.needed_bytes / 2**30:.1f} GiB and "
@@ -153,7 +157,8 @@ class Replicated:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    phase: str  # starting, scoring, first iteration, training, compiling, validating, saving, profiling or done
+    # starting, scoring, first iteration, training, compiling, validating, saving, profiling, waiting or done
+    phase: str
     steps: int  # grows with every micro-batch, and all through a long one
     waiting: bool  # for other ranks
     where: str

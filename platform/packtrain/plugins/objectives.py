@@ -19,7 +19,10 @@ _CLASSES = {
     "lm": "packtrain.trainer.objectives.objective:LanguageModelling",
     "dpo": "packtrain.trainer.objectives.dpo:DPO",
     "distill": "packtrain.trainer.objectives.distill:Distill",
+    "policy": "packtrain.trainer.objectives.policy:Policy",
 }
+REFERENCE = "reference_logprobs"  # the field with each token's log-probability under the run's initial model
+MOST_FIELDS = 32
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,12 @@ class ObjectiveCode:
     needs_reference: bool = False
     pickled: bytes | None = None  # the user's class: by name, or with its code if a script or a notebook defines it
     modules: Modules = field(default_factory=Modules)
+    fields: tuple[str, ...] = ()  # the numbers that it reads from each record
+
+    @property
+    def temperature(self) -> float:
+        """That of the log-probabilities which it is given."""
+        return self.arguments["temperature"] if self.kind == "policy" else 1.0
 
     def create(self, section: ObjectiveSection | None = None) -> Any:
         """`section` is that of a phase, which may have changed the weights of a built-in objective's terms."""
@@ -49,6 +58,10 @@ def load_objective(section: ObjectiveSection) -> ObjectiveCode:
         return ObjectiveCode(
             "distill", {"temperature": section.temperature or 1.0, "top_k": section.top_k or DEFAULT_TOP_K}
         )
+    if section.kind == "policy":
+        settings = {"clip": section.clip or (0.2, 0.2), "beta": section.beta or 0.0}
+        fields = ("advantages", "logprobs", *([REFERENCE] if section.beta else []))
+        return ObjectiveCode("policy", settings | {"temperature": section.temperature or 1.0}, fields=fields)
     arguments = section.options | ({} if section.beta is None else {"beta": section.beta})
     with loading("objective.kind", section.kind, section.path):
         found = pkgutil.resolve_name(section.kind)
@@ -58,7 +71,8 @@ def load_objective(section: ObjectiveSection) -> ObjectiveCode:
     pairs = getattr(objective, "data", "") == "pairs"
     needs_reference = getattr(objective, "needs_reference", False)
     modules = Modules.around(section.kind, section.path)
-    return ObjectiveCode(section.kind, arguments, pairs, bool(needs_reference), pickled, modules)
+    fields = tuple(getattr(objective, "fields", ()))
+    return ObjectiveCode(section.kind, arguments, pairs, bool(needs_reference), pickled, modules, fields)
 
 
 def _check(kind: str, objective: Any) -> None:
@@ -70,6 +84,11 @@ def _check(kind: str, objective: Any) -> None:
         raise InputError(f'objective.kind {kind} has data = {data!r}; use "documents" or "pairs"')
     if getattr(objective, "needs_reference", False) and data != "pairs":
         raise InputError(f'objective.kind {kind} has needs_reference, which scores pairs; add data = "pairs"')
+    fields = getattr(objective, "fields", ())
+    if not isinstance(fields, list | tuple) or not all(isinstance(each, str) and each.strip() for each in fields):
+        raise InputError(f"objective.kind {kind}: fields must be a tuple of names, and is {fields!r}")
+    if len({each.strip().casefold() for each in fields}) != len(fields) or len(fields) > MOST_FIELDS:
+        raise InputError(f"objective.kind {kind}: fields may have up to {MOST_FIELDS} names, each of them once")
     if not isinstance(metrics, list | tuple):
         raise InputError(f"objective.kind {kind}: metrics must be a tuple of names, and is {metrics!r}")
     for name in metrics:

@@ -22,6 +22,7 @@ from packtrain.data.tasks.questions import Questions
 from packtrain.errors import InputError
 from packtrain.layout.memory import BYTES_PER_VALUE, micro_size, most_deferred
 from packtrain.layout.ranks import Layout, check_layouts
+from packtrain.layout.teacher import check_beside_the_student, teacher_bytes
 from packtrain.metrics.log import Log
 from packtrain.model.files import (
     adapter_digest,
@@ -59,6 +60,7 @@ class PreparedRun:
     multimodal: dict[str, Any] | None = None  # the source's config, if the model is a part of it
     teacher: Teacher | None = None  # None also where only the data is looked at
     questions: Questions = field(default_factory=Questions)
+    serves_a_loop: bool = False  # whether the ranks wait for the calls of a Trainer, and so never end by themselves
 
     @classmethod
     def prepare(
@@ -78,8 +80,9 @@ class PreparedRun:
             check_balance(recipe, config)
             if config.is_quantized and not importlib.util.find_spec("bitsandbytes"):
                 raise InputError(MISSING_LIBRARY)
-            Teacher.of(recipe, config)
-        data = prepare_with_bar(recipe, config, log, tokenizing, objective.pairs)
+            if (teacher := Teacher.of(recipe, config)) and recipe.is_a_loop:
+                check_beside_the_student(recipe, teacher.config)
+        data = prepare_with_bar(recipe, config, log, tokenizing, objective)
         config = trained_config(recipe, data.codec.new_ids, objective)
         prepared = cls(recipe, config, known, data, objective=objective, adapter=adapter_folder(recipe.lora))
         prepared = replace(prepared, multimodal=multimodal_config(recipe.model), optimizer=load_optimizer(recipe.optim))
@@ -128,8 +131,9 @@ class PreparedRun:
 
     @functools.cached_property
     def needs_its_initial_weights(self) -> bool:
-        """Whether the run reads them at every restart too, for frozen weights or as DPO's reference."""
-        return self.objective.needs_reference or any(spec.is_frozen for spec in self.config.parameters.values())
+        """Whether the run reads them at every restart too, for frozen weights or to score with them."""
+        scores_with_them = self.objective.needs_reference or self.recipe.is_a_loop
+        return scores_with_them or any(spec.is_frozen for spec in self.config.parameters.values())
 
     def replanned(self, recipe: Recipe, corpora: Sequence[Corpus] | None, anchor: Standing | None) -> PreparedRun:
         """With other phases, reading no source again. `corpora` are those of its sources, if they differ."""
@@ -137,7 +141,8 @@ class PreparedRun:
         if recipe == self.recipe and anchor == data.anchor:
             return replace(self, recipe=recipe)
         planner = data.planner.with_recipe(recipe, corpora or data.corpora)
-        return replace(self, recipe=recipe, data=plan_data(recipe, data.root, data.codec, planner, anchor))
+        planned = plan_data(recipe, data.root, data.codec, planner, anchor)
+        return replace(self, recipe=recipe, data=replace(planned, stored_steps=data.stored_steps))
 
     def launch(
         self,
@@ -163,10 +168,14 @@ class PreparedRun:
         restart = self.next_restart(first)
         began = max((start for start in self.recipe.restarts if start <= first), default=1)
         width = BYTES_PER_VALUE[precision]
+        if self.teacher and recipe.is_a_loop:  # it stays on the ranks, beside the student
+            room = memory - teacher_bytes(recipe.at(first), self.teacher.config, layout, device, width)
+        else:
+            room = memory
         plan = self.data.plan
         starts = {plan.phase(first).start, *(each.start for each in plan.phases if each.start >= began)}
         micro = {
-            start: micro_size(recipe.at(start), config, layout, device, width, memory, nodes)
+            start: micro_size(recipe.at(start), config, layout, device, width, room, nodes)
             for start in sorted(starts)
             if not restart or start < restart
         }
@@ -174,11 +183,11 @@ class PreparedRun:
             if start in kept and recipe.at(start).batch.micro_size == "auto":
                 micro[start] = kept[start]
         deferred = {
-            start: most_deferred(recipe.at(start), config, layout, size, device, width, memory)
+            start: most_deferred(recipe.at(start), config, layout, size, device, width, room)
             for start, size in micro.items()
         }
         launch = Launch(recipe, config, plan, self.data.iterations, layout, micro, device, precision, restore)
-        launch = replace(launch, most_deferred=deferred, restart=restart)
+        launch = replace(launch, most_deferred=deferred, restart=restart, serves_a_loop=self.serves_a_loop)
         initial = {key: value for key, value in self.identity.items() if key.startswith(("seed", "model.", "lora."))}
         if not recipe.model.reset_tokens:  # so that the scores that an earlier release stored are found
             del initial["model.reset_tokens"]
@@ -213,7 +222,7 @@ class PreparedRun:
         codec = self.data.codec
         folder = tokenizer_folder(self.recipe.model)
         descriptions = [each.description for each in self.data.corpora]
-        if not (folder or self.recipe.data.chat_template) and all(
+        if not (folder or self.recipe.data.chat_template or self.recipe.is_a_loop) and all(
             each["format"] not in ("chat", "pairs") for each in descriptions
         ):
             codec = replace(codec, template=None)  # it never saw a conversation, so it is to continue text
@@ -282,6 +291,7 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
         "moe.balance": None if config.balance == "none" else config.balance,
         **({"optim.kind": recipe.optim.kind} if recipe.optim.kind != "adamw" else {}),
         **{f"optim.options.{key}": value for key, value in recipe.optim.options.items()},
+        **({"objective.fields": objective.fields} if objective.fields else {}),
         "objective.kind": None if objective.kind == "lm" else objective.kind,
         **{f"objective.{key}": value for key, value in objective.arguments.items()},
     }
@@ -289,11 +299,12 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
 
 
 def prepare_with_bar(
-    recipe: Recipe, config: ModelConfig, log: Log, tokenizing: Tokenizing | None, pairs: bool = False
+    recipe: Recipe, config: ModelConfig, log: Log, tokenizing: Tokenizing | None, objective: ObjectiveCode
 ) -> PreparedData:
     def progress(name: str, done: int, total: int) -> None:
         log.bar(f"tokenising {name}", done, total)
 
-    data = prepare_data(recipe, config.initial_vocab_size or config.vocab_size, tokenizing, progress, pairs)
+    vocab_size = config.initial_vocab_size or config.vocab_size
+    data = prepare_data(recipe, vocab_size, tokenizing, progress, objective.pairs, objective.fields)
     log.end_bar()
     return data

@@ -13,6 +13,7 @@ DEFAULT_TOP_K = 64
 _KEYS = {
     "lm": ("z_loss",),
     "dpo": ("beta",),
+    "policy": ("clip", "beta", "temperature"),
     "distill": ("teacher", "revision", "top_k", "temperature", "lm_weight", "z_loss"),
 }
 _KEYS_OF_A_CLASS = ("beta", "options")
@@ -20,7 +21,8 @@ _KEYS_OF_A_CLASS = ("beta", "options")
 
 class ObjectiveSection(Section):
     kind: Text = "lm"
-    beta: Positive | None = None
+    beta: NonNegative | None = None
+    clip: tuple[Annotated[NonNegative, Field(le=1)], NonNegative] | None = None  # below and above a ratio of 1
     z_loss: NonNegative = 0.0
     teacher: Text | None = None
     revision: Text | None = None  # of the teacher
@@ -39,8 +41,15 @@ class ObjectiveSection(Section):
     def _known_kind(cls, kind: Any) -> Any:
         return built_in_or_class(kind, list(_KEYS))
 
+    @field_validator("clip", mode="before")
+    @classmethod
+    def _both_sides(cls, raw: Any) -> Any:
+        return raw if isinstance(raw, list | tuple) else [raw, raw]
+
     @model_validator(mode="after")
     def _no_idle_setting(self) -> Self:
+        if self.beta == 0 and self.kind != "policy":
+            raise ValueError("has a beta of 0; it must be greater than 0")
         if self.kind in _KEYS and self.options:
             raise ValueError(f"has options, which only a class of your own takes; {self.kind} has none")
         used = {"kind", "path", *_KEYS.get(self.kind, _KEYS_OF_A_CLASS)}

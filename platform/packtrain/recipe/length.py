@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Train
+from packtrain.recipe.sections import ENDLESS, Train
 
 EpochSamples = Callable[[Recipe], int]  # the samples in one pass over a phase's sources
 
@@ -42,8 +42,8 @@ class _Ends:
         self._used = {counts_tokens: [Fraction(0)] for counts_tokens in (False, True)}
 
     def __call__(self, train: Train) -> int:
-        if train.iterations:
-            return train.iterations
+        if not (train.tokens or train.epochs):
+            return train.iterations or ENDLESS
         total = Fraction(train.tokens or train.epochs or 0)
         used = self._used[bool(train.tokens)]
         for number in itertools.count(max(bisect.bisect_left(used, total) - 2, 0)):

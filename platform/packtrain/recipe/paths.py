@@ -120,6 +120,8 @@ def anchor_paths(recipe: _HasPaths, origin: Path | None) -> dict[str, Any]:
         overrides["run.from"] = f"{Location.of(_outside_job(parent))}{which}"
     if data.cache:
         overrides["data.cache"] = str(Location.of(data.cache))
+    if data.replay:
+        overrides["data.replay"] = str(Location.of(_outside_job(data.replay)))
     if data.store:
         overrides["data.store"] = str(Location.of(_outside_job(data.store)))
     overrides["run.dir"] = str(Location.of(_outside_job(run.dir or f"runs/{origin.stem if origin else 'run'}")))

@@ -23,6 +23,8 @@ from packtrain.recipe.learning import ObjectiveSection, Optim
 from packtrain.recipe.paths import anchor_paths, find_recipe
 from packtrain.recipe.phases import LAYOUT_KEYS, MOST_PHASES, SOURCE_KEY, Phase, refusal
 from packtrain.recipe.sections import (
+    LARGEST_BATCH,
+    ONE_LENGTH,
     Batch,
     Checkpoint,
     Data,
@@ -77,12 +79,12 @@ class Recipe(Section):
     lora: Lora | None = None
     objective: ObjectiveSection = Field(default_factory=ObjectiveSection)
     moe: Moe = Field(default_factory=Moe)
-    data: Data
+    data: Data = Field(default_factory=Data)
     batch: Batch = Field(default_factory=Batch)
     parallel: Parallel = Field(default_factory=Parallel)
     memory: Memory = Field(default_factory=Memory)
     optim: Optim = Field(default_factory=Optim)
-    train: Train
+    train: Train = Field(default_factory=Train)
     evaluation: Evaluation = Field(default_factory=Evaluation)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     profile: Profile = Field(default_factory=Profile)
@@ -96,7 +98,10 @@ class Recipe(Section):
         largest_batch = self.largest_batch
         numbers = {phase.start: number for number, phase in enumerate(self.phases)}
         for start, recipe in self.by_phase().items():
-            if problem := _layout_problem(recipe, largest_batch):
+            if self.data.sources and not recipe.train.has_a_length:
+                is_stated = "train" in self.model_fields_set
+                raise _bad_key(("train",), ONE_LENGTH if is_stated else "is missing; add train.iterations")
+            if problem := _layout_problem(recipe, largest_batch) or (_loop_problem(recipe) if self.is_a_loop else None):
                 raise _bad_key(("phases", numbers[start]), problem) if start in numbers else ValueError(problem)
         if self.train.exact and self.train.compile is True:
             raise ValueError(
@@ -113,6 +118,11 @@ class Recipe(Section):
                 "checkpoint.best_by"
             )
         return self
+
+    @property
+    def is_a_loop(self) -> bool:
+        """Whether its rows come from the user's own loop, or from the steps that such a run has stored."""
+        return not self.data.sources
 
     @property
     def typed(self) -> frozenset[str]:
@@ -182,7 +192,8 @@ class Recipe(Section):
 
     @property
     def largest_batch(self) -> int:
-        return max(each.batch.global_size for each in self.by_phase().values())
+        """A loop's steps may have any number of rows."""
+        return LARGEST_BATCH if self.is_a_loop else max(each.batch.global_size for each in self.by_phase().values())
 
     @property
     def most_useful_replicas(self) -> int:
@@ -218,7 +229,13 @@ class Recipe(Section):
         if is_a_runs_own:  # wherever it now lies
             _assign(raw, "run.dir", str(path.parent))
         notes = _Notes(origin=path.parent if is_a_runs_own else None)
-        return _validated(raw, overrides, str(path), lines, notes).anchored(Path(path.path) if path.is_local else None)
+        recipe = _validated(raw, overrides, str(path), lines, notes)
+        recipe = recipe.with_the_steps_of(path.parent) if is_a_runs_own else recipe
+        return recipe.anchored(Path(path.path) if path.is_local else None)
+
+    def with_the_steps_of(self, run: Location) -> Recipe:
+        """For that run's own recipe, so that it replays the run in any other folder too."""
+        return self.override({"data.replay": str(run)}) if self.is_a_loop and not self.data.replay else self
 
     @classmethod
     def stored(cls, run: Location) -> Recipe | None:
@@ -264,6 +281,23 @@ def _layout_problem(recipe: Recipe, largest_batch: int) -> str | None:
             f"batch.micro_size is {recipe.batch.micro_size}, and attention cannot count that many samples' tokens in "
             f"32 bits; use {most_rows} or less"
         )
+    return None
+
+
+def _loop_problem(recipe: Recipe) -> str | None:
+    """In one phase of a recipe that begins without sources."""
+    optim = recipe.optim
+    if recipe.data.sources:
+        return "a run without data.sources takes its rows from packtrain.Trainer, so no phase can add a source"
+    if recipe.train.tokens or recipe.train.epochs:
+        return "data.sources is missing; add it, or give a packtrain.Trainer's length as train.iterations"
+    needs_a_length = {
+        "schedule": optim.schedule in ("linear", "wsd"),
+        "decay_start": optim.decay_start,
+        "warmup": optim.warmup != "auto" and 0 < optim.warmup < 1,
+    }
+    if not recipe.train.iterations and (key := next((key for key, needs in needs_a_length.items() if needs), None)):
+        return f"optim.{key} is {getattr(optim, key)}, which needs the run's length; add train.iterations"
     return None
 
 
@@ -424,7 +458,7 @@ def _explain(error: ValidationError, raw: dict[str, Any]) -> tuple[KeyPath, str]
             return (*path, each["ctx"]["key"]), message
         if each["type"] == "missing" and isinstance(key := each["loc"][-1], str):
             where = path if node is None else [*path, key]  # a key without a value is in the path already
-            return tuple(where), "is missing; add " + ("train.iterations" if key == "train" else "it")
+            return tuple(where), "is missing; add it"
         if not isinstance(node, dict):
             message = message.split(", unable")[0].replace("a valid tuple", "a list")
             message = "must be a mapping of keys" if each["type"] == "model_type" else message

@@ -3,16 +3,17 @@
 import math
 
 from packtrain.recipe.learning import Optim
+from packtrain.recipe.sections import ENDLESS
 
 
 def learning_rate(optim: Optim, iteration: int, iterations: int) -> float:
     """Rises linearly to `lr` at the last warm-up iteration; a decay ends at the floor on the run's last."""
-    warmup = min(100, iterations // 10) if optim.warmup == "auto" else optim.warmup
+    warmup = min(100, iterations // 10) * (iterations < ENDLESS) if optim.warmup == "auto" else optim.warmup
     warmup = math.ceil(warmup * iterations) if warmup < 1 else warmup
     iteration += optim.first_step - 1
     if warmup and iteration <= warmup:
         return optim.lr * iteration / warmup
-    if optim.schedule == "constant":
+    if optim.schedule == "constant" or iterations == ENDLESS:
         return optim.lr
     start = max(warmup, iterations * (1 - optim.decay_share)) if optim.schedule == "wsd" else warmup
     if optim.decay_start:

@@ -218,11 +218,19 @@ class Source(Section):
         return self.path or self.hub or ""
 
 
+class SourceWithNumbers(Source):
+    """As it is read for an objective that takes numbers from each record. Token ids count before any other shape."""
+
+    numbers: tuple[str, ...] = ()  # their names
+    optional: tuple[str, ...] = ()  # of further ones, which a record may lack
+    may_hold_rollouts: bool = True  # whether a reward or the like may be left unread
+
+
 LONGEST_SAMPLE = 1 << 24
 
 
 class Data(Section):
-    sources: tuple[Source, ...] = Field(min_length=1)
+    sources: tuple[Source, ...] = ()  # none in a run whose rows come from the user's own loop
     seq_len: Annotated[Count, Field(ge=2, le=LONGEST_SAMPLE)] = 2048
     validation: Share | tuple[Source, ...] = 0.0
     chat_template: Text | None = None
@@ -233,6 +241,8 @@ class Data(Section):
     disk_budget_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     skip: tuple[tuple[Count, Count], ...] = ()
     selection_version: Literal[1, 2] | None = None
+    keep_steps: Natural | None = None
+    replay: Text | None = None
 
     @field_validator("skip", mode="before")
     @classmethod
@@ -269,13 +279,25 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _some_weight(self) -> Self:
-        if all(source.weight == 0 for source in self.sources):
+        if self.sources and all(source.weight == 0 for source in self.sources):
             raise ValueError("every source has weight 0; give one a positive weight")
         return self
 
+    @model_validator(mode="after")
+    def _sources_or_steps(self) -> Self:
+        for key in ("keep_steps", "replay") if self.sources else ():
+            if getattr(self, key) is not None:
+                raise ValueError(f"has sources and {key}, which is for the steps of a packtrain.Trainer; keep one")
+        if not self.sources and self.validation and not isinstance(self.validation, tuple):
+            raise ValueError("has no sources to hold a share of out; add them, or list the files to validate on")
+        return self
+
+
+LARGEST_BATCH = 1 << 24
+
 
 class Batch(Section):
-    global_size: Annotated[Count, Field(le=1 << 24)] = 32
+    global_size: Annotated[Count, Field(le=LARGEST_BATCH)] = 32
     micro_size: Count | Literal["auto"] = "auto"
 
 
@@ -355,6 +377,10 @@ class Moe(Section):
         return self
 
 
+ONE_LENGTH = "needs exactly one of train.iterations, train.tokens and train.epochs"
+ENDLESS = 1 << 62  # the iterations of a run that has no length
+
+
 class Train(Section):
     iterations: Count | None = None
     tokens: Count | None = None
@@ -372,9 +398,13 @@ class Train(Section):
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
-        if [self.iterations, self.tokens, self.epochs].count(None) != 2:
-            raise ValueError("needs exactly one of train.iterations, train.tokens and train.epochs")
+        if [self.iterations, self.tokens, self.epochs].count(None) < 2:
+            raise ValueError(ONE_LENGTH)
         return self
+
+    @property
+    def has_a_length(self) -> bool:
+        return bool(self.iterations or self.tokens or self.epochs)
 
     def compiles_on(self, device: str) -> bool:
         return device == "cuda" and not self.exact if self.compile == "auto" else self.compile

@@ -6,6 +6,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from packtrain.checkpoint.state import Progress, Shard
@@ -16,6 +17,7 @@ from packtrain.node.messages import Launch, Saved
 from packtrain.preparation.distilling import store_bytes
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.preparation.questions import with_completions_as_text
+from packtrain.recipe.sections import ENDLESS
 from packtrain.runs.commits import exactness
 from packtrain.runs.commits.branching import branch_point, parent_checkpoint, parent_folder
 from packtrain.runs.commits.committing import Committer
@@ -28,6 +30,7 @@ from packtrain.runs.records.generations import GenerationLog
 from packtrain.runs.records.headline import Headline
 from packtrain.runs.records.iterations import IterationLog
 from packtrain.runs.records.journal import Journal
+from packtrain.runs.records.steps import StepLog
 from packtrain.runs.records.tally import Tally
 from packtrain.runs.records.writer import Writer
 from packtrain.runs.steering.notes import note_iteration, note_start
@@ -79,10 +82,21 @@ class Recorder:
             self._steered = steer(asked, checkpoint, folder, accept_changes, self._parent)
         else:
             self._steered = steer_a_new_run(asked, folder)
-        self.prepared = self._steered.prepared
+        self.prepared = prepared = self._steered.prepared
+        self.steps: StepLog | None = None
+        if prepared.recipe.is_a_loop:
+            self.steps = StepLog(folder, prepared, self.checkpoints.iteration, self.writer)
+            if not prepared.serves_a_loop:
+                stored_steps = max(self.steps.counted, self.steps.to_replay)
+                self.prepared = replace(prepared, data=replace(prepared.data, stored_steps=stored_steps))
         self._headline = Headline(self._previous, self.prepared.data, self.prepared.recipe.run.parent)
         self._summarised_at = -math.inf
         self.exactness: exactness.Conditions | None = checkpoint.about.get("exact") if checkpoint else None
+        if self._parent and self.complete and self.steps and self.checkpoints.iteration < prepared.data.length:
+            raise InputError(
+                f"run.from is at iteration {self.checkpoints.iteration}, and no later step is stored; name an earlier "
+                "checkpoint, or give the branch its rows with a packtrain.Trainer"
+            )
         if self._parent and self.complete:
             raise InputError(
                 f"run.from is at iteration {self.checkpoints.iteration}, where this recipe has ended; a branch's "
@@ -91,12 +105,23 @@ class Recorder:
 
     @property
     def complete(self) -> bool:
+        if self.steps and self.prepared.serves_a_loop:
+            return self.steps.has_ended and self.checkpoints.iteration >= self.steps.counted
         return self.checkpoints.iteration >= self.prepared.data.iterations
+
+    @property
+    def _length(self) -> int | None:
+        """A loop that has none gets one when it ends."""
+        if self.prepared.data.iterations < ENDLESS:
+            return self.prepared.data.iterations
+        return self.checkpoints.iteration if self.complete else None
 
     def note_complete(self) -> None:
         """Called in place of entering the recorder, for a run that has nothing left to do."""
         iteration = self.checkpoints.iteration
-        self.log.line(f"{self.folder.location} is at iteration {iteration} already; raise train.iterations to go on")
+        is_at_its_length = iteration >= self.prepared.data.length
+        way_on = "raise train.iterations to go on" if is_at_its_length else "a packtrain.Trainer can go on with it"
+        self.log.line(f"{self.folder.location} is at iteration {iteration} already; {way_on}")
         if self._previous and self._previous["state"] != "finished":  # its driver died at the very end
             self.folder.write_summary(self._previous | {"state": "finished", "iteration": iteration})
             self._open_relay().close("finished")
@@ -125,6 +150,8 @@ class Recorder:
         list_as_kept(folder.checkpoints, self.checkpoints.kept)
         keep_small_files(prepared.recipe, folder)
         self._steered.store(folder)
+        if self.steps:
+            self.steps.open()
         self._write_tokenizer()
         first = self.checkpoints.iteration + 1
         self.events.add("start", f"run: {folder.location}", iteration=first, driver_pid=self._lock.holder["pid"])
@@ -136,7 +163,9 @@ class Recorder:
         )
         for note in config.architecture.notes:
             self.log.line(f"model: {note}")
-        if teacher := prepared.teacher:
+        if prepared.data.length == ENDLESS and prepared.recipe.optim.schedule != "constant":
+            self.log.line("the run has no train.iterations, so its learning rate does not decay")
+        if (teacher := prepared.teacher) and not self.steps:
             self.log.line(
                 f"teacher: {teacher.config.model_type}, {teacher.config.parameter_count:,} parameters; "
                 f"its {teacher.top_k} likeliest tokens take at most {store_bytes(teacher, prepared.data) / 1e9:,.3f} GB"
@@ -188,7 +217,7 @@ class Recorder:
         if error:
             self.writer.recover()
         self.wait_for_storage(patience)  # the last commit decides the state
-        state = "finished" if self.complete else "stopped"
+        state = "finished" if self.complete and self.checkpoints.iteration >= (self._length or 0) else "stopped"
         if isinstance(error, Exception):
             state = "failed"
         elif self.checkpoints.state and not self.checkpoints.state.progress.skipped_in_a_row:
@@ -237,7 +266,7 @@ class Recorder:
 
     def _summary(self, state: str, error: str | None = None) -> dict[str, Any]:
         summary: dict[str, Any] = {"state": state, "iteration": self.iterations.last}
-        summary["iterations"] = self.prepared.data.iterations
+        summary["iterations"] = self._length
         phases = self.prepared.data.plan.phases
         if len(phases) > 1:  # for the time left
             summary["phases"] = [{"start": each.start, "positions": each.global_size * each.seq_len} for each in phases]
@@ -260,10 +289,13 @@ class Recorder:
         """This driver's figures that are in no iteration's record."""
         summary = self._tally.summary()
         return {key: summary[key] for key in ("goodput", "faults", "repeated_iterations")} | {
-            "iterations": self.prepared.data.iterations,
+            "iterations": self._length or math.nan,
             "restarts": max(0, self.generations.count - 1),
             "seconds_since_iteration": self._tally.quiet_for(),
         }
+
+    def waited_for_the_loop(self, seconds: float) -> None:
+        self._tally.waited(seconds)
 
     def begin_generation(self, launch: Launch, nodes: dict[str, Any]) -> None:
         self.iterations.roll_back(launch.first_iteration - 1)

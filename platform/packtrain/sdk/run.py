@@ -81,7 +81,8 @@ class Run:
     def recipe(self) -> Recipe:
         """The resolved recipe of the latest start."""
         stored = yaml_file.parse(self._folder.recipe.read().decode(), str(self._folder.recipe))[0]
-        return Recipe.model_validate(stored).override({"run.dir": self.dir})  # the folder may have been moved
+        recipe = Recipe.model_validate(stored).override({"run.dir": self.dir})  # the folder may have been moved
+        return recipe.with_the_steps_of(self._folder.location)
 
     def status(self) -> dict[str, Any]:
         """`state` (running, finished, stopped, failed or interrupted), `iteration`, `iterations` and the summary.
@@ -130,7 +131,7 @@ class Run:
     def log(self, follow: bool = False) -> Iterator[str]:
         """The log's lines; with `follow`, until the run ends. A submitted run gives its job's whole log, and any
         other its iteration lines."""
-        total = self.status().get("iterations") or 0
+        total = self.status().get("iterations")
         for record in self.stream() if follow else self._folder.records():
             yield from iteration_line(record, total).splitlines()
 

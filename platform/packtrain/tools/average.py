@@ -74,7 +74,7 @@ def _of_a_run(name: str, scratch: Path) -> _Input:
     checkpoint = reference.open()
     export_model(checkpoint, reference.run, scratch, "fp32", "files")
     has_frozen = any(spec.is_frozen for spec in checkpoint.parameters.values())
-    weights = MergedWeights(checkpoint, initial_reader(checkpoint, reference.run) if has_frozen else None)
+    weights = MergedWeights.of(checkpoint, initial_reader(checkpoint, reference.run) if has_frozen else None)
     source = multimodal_source(checkpoint, reference.run) if "multimodal" in checkpoint.about else None
     if "multimodal" in checkpoint.about and not source:
         raise InputError(f"{name} is a part of a multimodal model that is gone; export it, and average the export")

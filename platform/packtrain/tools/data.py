@@ -9,11 +9,14 @@ from collections.abc import Iterator
 from packtrain.checkpoint.references import pass_over
 from packtrain.cluster.connection import Connection
 from packtrain.cluster.tokenizing import ClusterTokenizing
+from packtrain.data.cache.files import cache_root
+from packtrain.data.documents.tokenizer import Codec, load_codec
 from packtrain.data.order.samples import Rows, Samples
 from packtrain.data.prepare import PreparedData
+from packtrain.data.steps.rows import StepRows
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
-from packtrain.model.files import model_config
+from packtrain.model.files import model_config, tokenizer_folder
 from packtrain.plugins.objectives import load_objective
 from packtrain.preparation.prepared_run import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
@@ -21,6 +24,7 @@ from packtrain.runs.commits.branching import parent_checkpoint, parent_folder
 from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.steering.steer import steer
+from packtrain.runs.stored_steps import StoredSteps, no_steps, with_the_run_to_replay
 from packtrain.storage.location import Location
 
 _TOKENS_AT_ONCE = 1 << 20
@@ -28,11 +32,11 @@ MOST_TOKENS_AS_JSON = 1 << 25
 
 
 def prepare(recipe: Recipe, on_cluster: bool) -> PreparedData:
+    if not recipe.sources_by_key():
+        raise InputError("data.sources is missing; add it. A packtrain.Trainer's rows need no preparing")
     with Connection() as connection, Log() as log:
         tokenizing = ClusterTokenizing(connection) if on_cluster else None
-        return prepare_with_bar(
-            recipe, model_config(recipe.model), log, tokenizing, load_objective(recipe.objective).pairs
-        )
+        return prepare_with_bar(recipe, model_config(recipe.model), log, tokenizing, load_objective(recipe.objective))
 
 
 def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, range]:
@@ -61,6 +65,20 @@ def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, range]:
     ):
         samples = range(record["consumed_samples"] - record["global_batch_size"], record["consumed_samples"])
     return asked.data, samples
+
+
+def stored_step(recipe: Recipe, iteration: int) -> tuple[StepRows, Codec]:
+    """Of the user's own loop, from `run.dir` or else from the run that the recipe replays."""
+    folder = RunFolder(Location.of(recipe.run.dir or ""))
+    replayed = with_the_run_to_replay(recipe, folder, serves_a_loop=False).data.replay
+    runs = [StoredSteps(each) for each in (folder.location, *([Location.of(replayed)] if replayed else []))]
+    if not (last := max(each.last for each in runs)):
+        raise no_steps(recipe)
+    if iteration > last:
+        raise InputError(f"the run has stored {last} steps, so there is no iteration {iteration}; name an earlier one")
+    model = with_models_pinned(recipe, folder if _can_list(folder) else None).model
+    codec = load_codec(tokenizer_folder(model), None, cache_root(recipe.data.cache), model.add_tokens)
+    return next(each for each in runs if iteration <= each.last).read(iteration), codec
 
 
 def rows_of(data: PreparedData, samples: range) -> Iterator[Rows]:

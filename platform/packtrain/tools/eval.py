@@ -20,7 +20,7 @@ from packtrain.model.exported import export_model
 from packtrain.model.trained import without_dropout
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import torch_has_cuda
-from packtrain.node.local import describe_node, run_locally
+from packtrain.node.local import describe_node, messages_of, start_locally
 from packtrain.node.messages import EVALUATE
 from packtrain.preparation.balance import UnexportableBias
 from packtrain.preparation.prepared_run import PreparedRun
@@ -92,7 +92,7 @@ def evaluate(target: str, data: str | None, overrides: Sequence[str] = ()) -> di
         launch = prepared.launch(layout, device, precision, 0, iterations=0, restore=restore, entry=EVALUATE)
         scores: list[tuple[float, int]] = []
         tasks: dict[str, Any] = {}
-        for message in run_locally(server, node, launch, prepared.data.root, prepared.weights):
+        for message in messages_of(start_locally(server, node, launch, prepared.data.root, prepared.weights)):
             if isinstance(message, tuple):
                 scores.append(message)
                 samples = prepared.data.plan.phases[0].validation_samples

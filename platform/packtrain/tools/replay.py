@@ -58,6 +58,7 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
             "train.digest_every": last,
         }
         settings |= {"track": {"tensorboard": False}, "profile": {}, "evaluation": {}, "checkpoint": {"every": 0}}
+        settings |= {"data.replay": str(folder.location)} if stored.is_a_loop else {}
         settings |= {"run.from": str(Reference(folder.location, start))} if start in saved else {}
         recipe = stored.override(settings)
         if is_exact and start not in saved:  # no checkpoint hands them on

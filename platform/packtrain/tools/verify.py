@@ -30,6 +30,7 @@ from packtrain.node.host import free_memory
 from packtrain.node.messages import TRAIN
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
+from packtrain.runs.stored_steps import StoredSteps
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
 from packtrain_models.config import ModelConfig
@@ -66,6 +67,8 @@ def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entr
     if shrink is None:
         needed = rank_memory(recipe.override(alone), config, Layout(), 1, "cpu", 4).total
         shrink = needed > min(_SMALLEST_GPU, free_memory() // 2)
+    if recipe.data.replay:
+        iterations = min(iterations, StoredSteps(Location.of(recipe.data.replay)).last) or iterations
     scratch = Location.of(recipe.run.dir or "") / f"verify-{uuid.uuid4().hex[:8]}"
     # Without clipping, one tensor's wrong gradient stays in that tensor. A larger eps keeps Adam from turning
     # rounding noise in a gradient of nearly zero into a whole step.
@@ -112,7 +115,8 @@ def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
     # A model of Transformers' keeps only some of its experts, which may be too few for the recipe's group.
     most = most_expert_ranks(read_config(small, config.implementation)) if recipe.parallel.expert > 1 else 1
     expert = max(size for size in range(1, most + 1) if recipe.parallel.expert % size == 0)
-    return {"model": model, "lora": lora, "data.seq_len": min(recipe.data.seq_len, 256), "parallel.expert": expert}
+    seq_len = recipe.data.seq_len if recipe.is_a_loop else min(recipe.data.seq_len, 256)  # no stored row is ever cut
+    return {"model": model, "lora": lora, "data.seq_len": seq_len, "parallel.expert": expert}
 
 
 def _for_a_shrunken_model(small: Recipe, recipe: Recipe, folder: Path) -> dict[str, Any]:

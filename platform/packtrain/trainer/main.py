@@ -13,6 +13,7 @@ from packtrain.trainer.loop import run_loop
 from packtrain.trainer.objectives.reference import score_the_reference
 from packtrain.trainer.objectives.teacher import score_with_the_teacher
 from packtrain.trainer.saving.loading import StateLoader
+from packtrain.trainer.serving.server import Server
 from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.rank import Rank
 
@@ -45,7 +46,10 @@ def train(link: Link, launch: Launch, spec: RankSpec) -> None:
             launch, rank.stage, feed, lambda: loader.load(None)
         ):
             loader.load(launch.restore)
-            run_loop(rank, feed)
+            if launch.recipe.is_a_loop:
+                Server(rank, feed).run()
+            else:
+                run_loop(rank, feed)
         iteration = rank.progress.iteration
     link.phase = "done"
     link.send(Done(iteration))

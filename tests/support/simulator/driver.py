@@ -18,6 +18,7 @@ class Stored:
     def __init__(self):
         self.samples = []  # of each iteration
         self.checkpoint = Progress()
+        self.steps, self.counted = {}, 0  # of the user's own loop: each one's rows, and the last that counts
 
 
 class SimulatedDriver:
@@ -48,7 +49,14 @@ class SimulatedDriver:
         slow = {name: world.machines[name].slowdown for name in self.state.placed_nodes if name in world.machines}
         stragglers = {name: by for name, by in slow.items() if by > 1 and self.state.has_trained}
         seen = events.StorageSeen(stalled, 0), events.StragglersSeen(stragglers), self.groups(away), self.nodes()
+        seen += self.poll_the_loop(away)
         self.tell(self.progress(), *saved, *seen, events.TimePassed(world.now))
+
+    def poll_the_loop(self, aggregator_is_away):
+        return ()
+
+    def add_answer(self, number, consumed):
+        raise AssertionError("nothing was asked")
 
     # What the controller is told.
 
@@ -61,6 +69,8 @@ class SimulatedDriver:
                 self.tell(events.RankFailed(generation, message))
             elif generation == self.state.generation and message[0] == "shards":
                 self.written.append(message[1])
+            elif generation == self.state.generation and message[0] == "answer":
+                self.add_answer(*message[1:])
             elif generation == self.state.generation:
                 self.early[message[1]] = message[2]
                 self.tell(events.IterationTimed(1.0))
@@ -124,6 +134,7 @@ class SimulatedDriver:
             group, since, beating = ranks.held_up_by or (None, 0, True)
             waits_to_write = world.storage_is_away and group is None
             phase = "starting" if ranks.state == "starting" else "saving" if waits_to_write else "training"
+            phase = "waiting" if phase == "training" and ranks.calls == [] and not world.finish else phase
             heartbeat = Heartbeat(phase, ranks.progress.iteration, waiting=group != index, where="f")
             rank = RankStatus(1, heartbeat, silent_s=world.now - since if group == index and not beating else 0)
             fields |= {"state": ranks.state, "replicated": ranks.replicated}

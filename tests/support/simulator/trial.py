@@ -7,7 +7,9 @@ from packtrain.elastic import actions, controller, events
 from packtrain.elastic.faults import MAX_ATTEMPTS
 from packtrain.elastic.state import Phase, Settings
 from packtrain.node.messages import FailureKind
+from packtrain.recipe.sections import ENDLESS
 from tests.support.simulator.driver import SimulatedDriver, Stored
+from tests.support.simulator.loop import STEPS, LoopDriver
 from tests.support.simulator.world import NEVER, World
 
 # Ranks in a group, groups in a replica, the most replicas and groups on a node; and how often each is drawn.
@@ -22,15 +24,18 @@ LONGEST_STALL = 600.0  # seconds without a new fault; it allows for several hang
 
 
 class Trial:
-    def __init__(self, seed, counts, step, shares_experts=False):
+    def __init__(self, seed, counts, step, shares_experts=False, dispatcher=None):
+        """With `dispatcher`, the rows come from the user's own loop."""
+        self.dispatcher = dispatcher
         self.draw, self.counts, self.step = random.Random(seed), counts, step
         ((tensor, stages, most, self.room),) = self.draw.choices(list(SHAPES), SHAPES.values())
         expert = 2 if most % 2 == 0 and shares_experts else 1
         fewest = self.draw.choice((1, 1, max(1, most // 2), most))
         self.replicas = fewest + -fewest % expert, most
         autoscaled, timeout = self.draw.random() < 0.5, self.draw.choice((200.0, 1800.0))
+        length = ENDLESS if dispatcher else 250
         settings = Settings(
-            tensor, stages, self.replicas[0], 250, 1 << 30, "head", 97, None, timeout, autoscaled, step=expert
+            tensor, stages, self.replicas[0], length, 1 << 30, "head", 97, None, timeout, autoscaled, step=expert
         )
         self.world, self.stored = World(self.draw, settings), Stored()
         self.full_size = -(-most * stages // self.room)
@@ -44,7 +49,8 @@ class Trial:
             machine.lose_agent()
             machine.lost_an_agent = machine.refused = False
         world.placement, world.ranks, world.lost, world.in_flight, world.generation = None, None, {}, [], 0
-        self.driver = SimulatedDriver(self.step, world, self.stored, self.replicas, self.counts)
+        arguments = self.step, world, self.stored, self.replicas, self.counts
+        self.driver = LoopDriver(*arguments, self.dispatcher) if self.dispatcher else SimulatedDriver(*arguments)
         self.stop_requested, self.calm_since, self.furthest = False, world.now, self.driver.furthest
 
     # Faults. One that finds nothing to act on returns False, and does not count.
@@ -144,6 +150,7 @@ class Trial:
         while True:
             moving = world.ranks and not world.ranks.held_up_by and not (world.storage_is_away and world.finish)
             is_long = self.driver.state.phase != Phase.STOPPING_RANKS and world.now - self.driver.state.since > 15
+            moving = moving and not (self.dispatcher and self.driver.waits_until > world.now + 8)
             world.advance(self.draw.uniform(0.2, 1.2) * (8 if is_long and not moving else 1))
             enough = self._healthy() * self.room >= self.driver.state.replicas[0] * world.settings.stages
             if faults < FAULTS_IN_A_RUN and world.now >= next_fault_at:
@@ -155,7 +162,8 @@ class Trial:
             elif not enough and world.now - self.calm_since > 20 and self.draw.random() < 0.2:
                 self.join()
             self.driver.tick()
-            if self.driver.furthest > self.furthest or world.storage_is_away:
+            is_waiting = self.dispatcher and self.driver.was_healthy_until == world.now < self.driver.waits_until
+            if self.driver.furthest > self.furthest or world.storage_is_away or is_waiting:
                 self.calm_since, self.furthest = world.now, self.driver.furthest
             assert world.now - self.calm_since < LONGEST_STALL, f"the run stands still in {self.driver.state.phase}"
             if self.driver.ending and self.check_ending(self.driver.ending):
@@ -175,14 +183,16 @@ class Trial:
         self.counts[f"ended: {outcome}"] += 1
         if outcome == "complete":
             samples = [sample for each in stored.samples for sample in each]
-            assert samples == list(range(settings.iterations * settings.global_size)), "a sample was lost or repeated"
+            count = driver.trained_rows if self.dispatcher else settings.iterations * settings.global_size
+            assert samples == list(range(count)), "a sample was lost or repeated"
             return True
         world.now, world.bad_data_at = max(world.now, world.storage_back_at), None
         self.new_driver()
         return False
 
     def _reason(self, ending):
-        if not ending.error and self.stored.checkpoint.iteration == self.world.settings.iterations:
+        last = STEPS if self.dispatcher else self.world.settings.iterations
+        if not ending.error and self.stored.checkpoint.iteration == last:
             return "complete"
         if not ending.error:
             assert self.stop_requested, "the run says that it succeeded, and it did not"
@@ -197,12 +207,12 @@ class Trial:
         return "too many faults in a row"
 
 
-def simulate(faults, seed=0, step=controller.step, shares_experts=False):
+def simulate(faults, seed=0, step=controller.step, shares_experts=False, dispatcher=None):
     """Runs trials until they have met that many faults, and counts what happened."""
     counts = Counter()
     while counts["faults"] < faults:
         try:
-            Trial(seed, counts, step, shares_experts).run()
+            Trial(seed, counts, step, shares_experts, dispatcher).run()
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {error}") from error
         seed += 1

@@ -62,6 +62,7 @@ class Ranks:
     replicated: int = 0
     last_checkpoint: int = 0
     held_up_by: tuple | None = None  # a rank group, since when, and whether its heartbeat goes on
+    calls: list | None = None  # of the user's own loop, that they have not begun: a number, and any step's rows
 
 
 class World:
@@ -125,10 +126,14 @@ class World:
                     self.fail(index, FailureKind.CRASH)
             elif ranks.state == "starting":
                 ranks.state = "running"
+                if ranks.calls is not None and ranks.takes_snapshots and ranks.progress.iteration:
+                    self._take_snapshots(ranks)
             elif ranks.progress.iteration == self.settings.iterations:  # a fault cut the last checkpoint short
                 if not self.storage_is_away:
                     ranks.state = "finished"
                     self.send(("shards", ranks.progress))
+            elif ranks.calls is not None and not (ranks.calls and ranks.calls[0][1]):
+                self._between_steps(ranks)
             elif ranks.progress.iteration + 1 == self.bad_data_at:
                 self.fail(self.draw.randrange(len(machines)), FailureKind.ERROR)
             else:
@@ -140,8 +145,10 @@ class World:
         must_write = last or (self.finish and (self.finish.checkpoint or not ranks.takes_snapshots))
         if must_write and self.storage_is_away:
             return
-        ranks.progress = Progress(iteration, consumed + self.settings.global_size)
-        self.send(("record", iteration, range(consumed, ranks.progress.consumed_samples)))
+        rows = ranks.calls.pop(0)[1] if ranks.calls else range(consumed, consumed + self.settings.global_size)
+        ranks.progress = Progress(iteration, consumed + len(rows))
+        assert rows.start == consumed, "a step was lost or applied twice"
+        self.send(("record", iteration, rows))
         if ranks.takes_snapshots and (self.finish or self.draw.random() < 0.6):
             self._take_snapshots(ranks)
         due = iteration // CHECKPOINT_EVERY > ranks.last_checkpoint // CHECKPOINT_EVERY
@@ -149,6 +156,20 @@ class World:
             ranks.last_checkpoint = iteration
             self.send(("shards", ranks.progress))
         if last or self.finish:
+            ranks.state = "finished"
+
+    def _between_steps(self, ranks):
+        """The ranks answer a call that trains nothing, finish, or wait."""
+        if ranks.calls:
+            self.send(("answer", ranks.calls.pop(0)[0], ranks.progress.consumed_samples))
+        elif self.finish:
+            must_write = self.finish.checkpoint or not ranks.takes_snapshots
+            if must_write and self.storage_is_away:
+                return
+            if ranks.takes_snapshots and ranks.replicated < ranks.progress.iteration:
+                self._take_snapshots(ranks)
+            if must_write and ranks.last_checkpoint < ranks.progress.iteration:
+                self.send(("shards", ranks.progress))
             ranks.state = "finished"
 
     def _take_snapshots(self, ranks):

@@ -43,6 +43,7 @@ class Corpus:
     description: dict[str, Any]
     claim: Claim | None = field(default=None, compare=False)
     selection_version: int = 2  # see `selection.py`
+    fields: tuple[str, ...] = ()  # the names of the numbers that are stored beside each token
 
     def origin(self, file: int, row: int) -> str:
         return origin(self.inputs[file], row)
@@ -82,7 +83,7 @@ class CorpusBuilder:
         return first_parts
 
     def open(self, source: Source, inputs: list[Input]) -> Corpus:
-        settings = source.model_dump(include={"field", "columns", "format", "document", "encoding"})
+        settings = source.model_dump(include={"field", "columns", "format", "document", "encoding", "numbers"})
         how = key_of(settings, self.codec.digest, self.skip_broken, READING_VERSION)
         cache = self.cache
         name = f"corpora/{key_of([each.digest for each in inputs], how)}"
@@ -94,7 +95,7 @@ class CorpusBuilder:
             return all(has_part(cache, key) for key in listed_keys(cache.root / name / "parts"))
 
         description = cache.folder(name, _Build(self, reading, files).into, has_its_parts)
-        return Corpus(cache, name, inputs, description, claim)
+        return Corpus(cache, name, inputs, description, claim, fields=tuple(settings.get("numbers", ())))
 
 
 def _bytes_of(pieces: list[Input] | list[Span]) -> int:

@@ -31,7 +31,7 @@ FORMAT_VERSION = 1
 FOLDER_VERSION = 2  # of corpora and packings; 1 listed the parts in a corpus's description
 DESCRIPTION = "description.json"
 TOKENS_START = 128  # bytes into a part's .npy file
-PART = np.dtype([("key", "V16"), ("width", "u1")])  # a part, and the bytes of a token in it
+PART = np.dtype([("key", "V16"), ("width", "u1")])  # a part, and the bytes of a token in it, with any numbers
 # One document. `key` is the hash of its tokens; `row` is its line or row in input number `file`.
 ENTRY = np.dtype(
     [("key", "<u8"), ("row", "<u8")] + [(name, "<u4") for name in ("file", "part", "offset", "length", "first_target")]

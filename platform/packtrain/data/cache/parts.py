@@ -17,7 +17,7 @@ import xxhash
 from packtrain.data.cache.access import Cache
 from packtrain.data.cache.checksums import has_checksum, write_checksum
 from packtrain.data.cache.files import key_of
-from packtrain.data.documents.records import Conversation, Document, MaskedTokens, Pair
+from packtrain.data.documents.records import Conversation, Document, MaskedTokens, Numbers, Pair
 from packtrain.data.documents.tokenize import Findings, Part
 from packtrain.data.documents.tokenizer import Codec
 
@@ -29,10 +29,11 @@ class Batch:
     """The documents of one part."""
 
     documents: list[Document] = field(default_factory=list)
+    numbers: list[Numbers] = field(default_factory=list)  # of each document, if the objective reads any
     digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
     size: int = 0
 
-    def add(self, document: Document, bos: str | None, special: re.Pattern[str]) -> None:
+    def add(self, document: Document, bos: str | None, special: re.Pattern[str], numbers: Numbers) -> None:
         if isinstance(document, str):
             data = document.encode()
             if bos and document.startswith(bos):  # reading version 1 gave such a text two
@@ -51,6 +52,11 @@ class Batch:
         self.digest.update(data)
         self.documents.append(document)
         self.size += len(data)
+        if numbers:
+            self.numbers.append(numbers)
+        for values in numbers.values():
+            self.digest.update(b"number%d:" % values.size + values.tobytes())
+            self.size += values.nbytes
 
     def key(self, codec: Codec) -> str:
         return key_of(self.digest.hexdigest(), codec.digest)

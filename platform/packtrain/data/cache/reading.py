@@ -59,7 +59,7 @@ class Tokenizing:
         return 2
 
     def submit(self, reading: Reading, batch: parts.Batch) -> Future[Part]:
-        return self._threads.submit(tokenize, reading.codec, batch.documents)
+        return self._threads.submit(tokenize, reading.codec, batch.documents, batch.numbers)
 
     def read(self, reading: Reading, spans: Sequence[Span], cache: Cache, done: Done) -> Unreadable | None:
         return SpanReader(reading, cache, self, done).read(spans)
@@ -134,7 +134,7 @@ class SpanReader:
                 if isinstance(record, LineCount):
                     catalogue.lines = row
                     continue
-                document = interpret(record)
+                document, numbers = interpret.with_numbers(record)
                 if isinstance(document, Skipped):
                     catalogue.count(document.reason)
                     continue
@@ -153,7 +153,7 @@ class SpanReader:
                 catalogue.masked |= isinstance(document, MaskedTokens)
                 if isinstance(document, str):
                     document = codec.without_space_after_the_end(document)
-                pending.batch.add(document, bos, codec.any_special_token)
+                pending.batch.add(document, bos, codec.any_special_token, numbers)
                 pending.spans.append(number)
                 pending.rows.append(row)
             catalogue.name(shapes=interpret.shapes, used_fields=interpret.used, unused_fields=interpret.unused)

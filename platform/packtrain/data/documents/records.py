@@ -28,6 +28,7 @@ class MaskedTokens:
     """Token ids of which some are not trained, or that came with padding."""
 
     tokens: np.ndarray  # with the cache's flag on each that is not trained
+    padding: tuple[int, int] = (0, 0)  # the record's ids before these, and after them
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Pair:
 
 
 Document = str | np.ndarray | MaskedTokens | Conversation | Pair
+# By the objective's name for each, a record's numbers in fp32: a single one, or one for each of its document's tokens.
+Numbers = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from tokenizers import Encoding
 
 from packtrain.data.documents.chat import ChatRenderer, Rendered
 from packtrain.data.documents.marks import REJECTED, UNTRAINED, sides_of_pair
-from packtrain.data.documents.records import Conversation, MaskedTokens, Pair
+from packtrain.data.documents.records import Conversation, MaskedTokens, Numbers, Pair
 from packtrain.data.documents.template import Span, TemplateMismatch
 from packtrain.data.documents.tokenizer import Codec
 
@@ -36,17 +37,24 @@ class Findings:
 
 @dataclass(frozen=True)
 class Part:
-    tokens: np.ndarray  # every document's, end to end
+    tokens: np.ndarray  # every document's, end to end; where there are numbers, [tokens, 1 + numbers] with their bits
     summaries: np.ndarray  # one a document; first_target is 0 where nothing is trained
     findings: Findings
 
 
-def tokenize(codec: Codec, documents: list[Any]) -> Part:
+def encode(codec: Codec, documents: list[Any]) -> tuple[list[np.ndarray], Findings]:
+    """For documents that are all pairs, all conversations, or all neither."""
     kind = type(documents[0])
     findings = Findings()
-    encode = _pairs if kind is Pair else _conversations if kind is Conversation else _texts
-    encoded = encode(codec, documents, findings)
-    flags = UNTRAINED | REJECTED if encode is _pairs else UNTRAINED
+    encoder = _pairs if kind is Pair else _conversations if kind is Conversation else _texts
+    return encoder(codec, documents, findings), findings
+
+
+def tokenize(codec: Codec, documents: list[Any], numbers: Sequence[Numbers] = ()) -> Part:
+    """`numbers` has each record's, or is empty."""
+    encoded, findings = encode(codec, documents)
+    are_pairs = isinstance(documents[0], Pair)
+    flags = UNTRAINED | REJECTED if are_pairs else UNTRAINED
     lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
     tokens = np.concatenate(encoded)
     largest = tokens.max(initial=0)
@@ -56,10 +64,19 @@ def tokenize(codec: Codec, documents: list[Any]) -> Part:
     starts = (lengths.cumsum() - lengths)[lengths > 0]
     summaries["largest"][lengths > 0] = np.maximum.reduceat(tokens & ~flags, starts) if len(starts) else 0
     summaries["first_target"] = [_first_target(ids) for ids in encoded] if largest >= UNTRAINED else lengths > 1
-    if encode is _pairs:  # the later of the two, since a truncated pair must keep something of each answer
+    if are_pairs:  # the later of the two, since a truncated pair must keep something of each answer
         firsts = ([_first_target(side) for side in sides_of_pair(ids)] for ids in encoded)
         summaries["first_target"] = [max(each) if all(each) else 0 for each in firsts]
-    return Part(tokens if largest >> 16 else tokens.astype(np.uint16), summaries, findings)
+    if not numbers:
+        return Part(tokens if largest >> 16 else tokens.astype(np.uint16), summaries, findings)
+    records = findings.records or range(len(encoded))
+    tables = [_beside(ids, numbers[record]) for ids, record in zip(encoded, records, strict=True)]
+    summaries["hash"] = [xxhash.xxh3_64_intdigest(table.tobytes()) for table in tables]
+    return Part(np.concatenate(tables), summaries, findings)
+
+
+def _beside(ids: np.ndarray, numbers: Numbers) -> np.ndarray:
+    return np.stack([ids, *(np.broadcast_to(each, ids.shape).view(np.uint32) for each in numbers.values())], 1)
 
 
 def _first_target(ids: np.ndarray) -> int:

@@ -96,6 +96,8 @@ class DataPhase:
 
     def counts(self, last: int) -> list[int]:
         """The samples that each source gives from the phase's start through this iteration."""
+        if not self.weights:
+            return []
         mixture, earlier = self._mixture
         counts = mixture.counts(self.before.dealt + (last - self.before.iteration) * self.global_size)
         return [count - before for count, before in zip(counts, earlier, strict=True)]
@@ -156,6 +158,7 @@ class DataPlan:
     names: tuple[str, ...] = ()  # that the recipe gives to sources
     store: Store | None = None  # for the files that a node lacks
     disk_budget_gb: float | None = None
+    fields: tuple[str, ...] = ()  # the names of the numbers that are stored beside each token
 
     def phase(self, iteration: int) -> DataPhase:
         return self.phases[max(bisect.bisect(self.phases, iteration, key=lambda each: each.start) - 1, 0)]

@@ -98,8 +98,10 @@ class Planner:
                 standing = standing._replace(dealt=0)
             phases.append(self._phase(self.recipes[began], standing, lengths[began]))
         names = (source.name for source in (*self.sources, *self._separate) if source.name)
-        where = self.training[0].cache.store, self._recipe.data.disk_budget_gb
-        return DataPlan(self._recipe.seed, tuple(phases), tuple(dict.fromkeys(names)), *where), lengths
+        plan = DataPlan(self._recipe.seed, tuple(phases), tuple(dict.fromkeys(names)))
+        if corpus := next(iter((*self.training, *self.apart)), None):
+            plan = replace(plan, store=corpus.cache.store, fields=corpus.fields)
+        return replace(plan, disk_budget_gb=self._recipe.data.disk_budget_gb), lengths
 
     def _phase(self, recipe: Recipe, before: Standing, iterations: int) -> DataPhase:
         seq_len = recipe.data.seq_len

@@ -42,6 +42,7 @@ class Rows:
     documents: list[list[PackedDocument]]
     names: list[str | None]  # of each row's source
     samples: list[tuple[str, int]]  # each row's packing, and its number there
+    numbers: np.ndarray  # [rows, seq_len, the objective's fields], each at the place of its token's label
 
     def part(self, start: int, stop: int) -> Rows:
         return Rows(*(each[start:stop] for each in vars(self).values()))
@@ -156,7 +157,7 @@ class Samples:
         return [_Piece(packing, entry, max(-at, 0), max(at, 0), limit) for entry, at, limit in found]
 
     def _tokens(self, piece: _Piece) -> np.ndarray:
-        """One token past its room, if the document has it, is the last position's target."""
+        """[tokens, 1 + numbers]. One token past its room, if the document has it, is the last position's target."""
         packing = piece.packing
         entry = piece.entry
         number = int(piece.entry["part"])
@@ -164,7 +165,8 @@ class Samples:
         count = int(entry["length"]) - piece.skip
         count = count if packing.pairs else max(min(count, piece.limit - piece.at + 1), 0)
         offset = TOKENS_START + (int(entry["offset"]) + piece.skip) * width
-        return np.frombuffer(self._files.read(f"parts/{key.hex()}.npy", offset, count * width), f"<u{width}")
+        data = self._files.read(f"parts/{key.hex()}.npy", offset, count * width)
+        return np.frombuffer(data, f"<u{min(width, 4)}").reshape(count, 1 + len(self.plan.fields))
 
     def _rows(self, size: int, wanted: list[tuple[int, Packing, int]]) -> Rows:
         self._files.is_here.cache_clear()
@@ -172,9 +174,9 @@ class Samples:
         names = [packing.name for _, packing, _ in wanted]
         ids = np.zeros(shape, np.int64)
         positions = np.zeros(shape, np.int64)
-        rows = Rows(
-            ids, np.full(shape, IGNORE, np.int64), positions, [], names, [(each.key, n) for _, each, n in wanted]
-        )
+        numbers = np.zeros((*shape, len(self.plan.fields)), np.float32)
+        places = [(each.key, n) for _, each, n in wanted]
+        rows = Rows(ids, np.full(shape, IGNORE, np.int64), positions, [], names, places, numbers)
         each_of = self._each_of
         pieces = list(each_of(functools.partial(self._pieces, size), wanted))
         contents = each_of(self._tokens, itertools.chain(*pieces))
@@ -182,11 +184,13 @@ class Samples:
             rows.documents.append([])
             end = 0
             for (_, entry, _, at, limit), stored in zip(pieces[row], contents, strict=False):
-                for answer, piece in _sides(stored, size) if packing.pairs else [(None, stored)]:
+                for answer, piece in _sides(stored[:, 0], size) if packing.pairs else [(None, stored[:, 0])]:
                     tokens = np.asarray(piece, np.int64)
                     end = min(at + len(tokens), limit)
                     rows.input_ids[row, at:end] = tokens[: end - at] & ~UNTRAINED
                     rows.labels[row, at : at + len(tokens) - 1] = np.where(tokens[1:] < UNTRAINED, tokens[1:], IGNORE)
+                    if self.plan.fields:  # those of a pair are the same for all of its tokens
+                        numbers[row, at : at + len(tokens) - 1] = stored[1 : len(tokens), 1:].view(np.float32)
                     rows.position_ids[row, at:end] = np.arange(end - at)
                     document = PackedDocument(source, int(entry["file"]), int(entry["row"]), at, end - at, answer)
                     rows.documents[-1].append(document)

@@ -66,6 +66,6 @@ def are_equal_once_cut(corpus: Corpus, pairs: np.ndarray, seq_len: int) -> np.nd
     equal = np.zeros(len(pairs), bool)
     for index in np.argsort(pairs["part"]):
         part, offset, length = pairs[["part", "offset", "length"]][index].item()
-        sides = cut_pair(np.asarray(tokens_of(part)[offset : offset + length]), seq_len)
+        sides = cut_pair(np.asarray(tokens_of(part)[offset : offset + length]).reshape(length, -1)[:, 0], seq_len)
         equal[index] = np.array_equal(*(side[: min(map(len, sides))] & ~(UNTRAINED | REJECTED) for side in sides))
     return equal

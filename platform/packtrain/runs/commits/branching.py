@@ -61,14 +61,19 @@ def _refuse_a_parent_that_was_trained_again(recipe: Recipe) -> None:
     branch = RunFolder(recipe.origin) if recipe.origin and not recipe.run.revision else None
     if not branch or not (own := branch.stored_recipe()) or own.run.parent != recipe.run.parent or own.run.revision:
         return
+    if parent_was_trained_again(branch, recipe):
+        raise InputError(f"{recipe.run.parent} was rolled back and trained again after {branch.location} began from it")
+
+
+def parent_was_trained_again(branch: RunFolder, recipe: Recipe) -> bool:
+    """Whether the parent has since gone back to before the branch point."""
     began = min(
         (event["time"] for _, event in read_lines(branch.events) if event["event"] == "branch"), default=math.inf
     )
-    for _, event in read_lines(parent_folder(recipe).events):
-        if event["event"] == "rollback" and event["time"] > began and event["iteration"] < branch_point(recipe):
-            raise InputError(
-                f"{recipe.run.parent} was rolled back and trained again after {branch.location} began from it"
-            )
+    return any(
+        event["event"] == "rollback" and event["time"] > began and event["iteration"] < branch_point(recipe)
+        for _, event in read_lines(parent_folder(recipe).events)
+    )
 
 
 def parent_checkpoint(recipe: Recipe) -> Checkpoint | None:

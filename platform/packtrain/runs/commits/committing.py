@@ -92,6 +92,11 @@ class Committer:
         return best_of({iteration: loss for iteration, loss in losses.items() if iteration in staying})
 
     @property
+    def trusted(self) -> int:
+        """The newest checkpoint that an iteration has been trained from, as far as this driver has seen."""
+        return self._pruned_for
+
+    @property
     def is_settled(self) -> bool:
         """Whether `newest` is not about to change."""
         return self._queued == self._finished

@@ -17,6 +17,7 @@ from typing import Any
 from packtrain.checkpoint.references import Reference
 from packtrain.checkpoint.retention import best_of
 from packtrain.checkpoint.store import Checkpoint
+from packtrain.data.steps.store import StepStore
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
 from packtrain.recipe.recipe import Recipe
@@ -78,6 +79,7 @@ def finish_rollback(folder: RunFolder, log: Log) -> None:
         with (aside / "metrics.jsonl").create() as file:
             for record in folder.records(iteration + 1):
                 file.write(json.dumps(record).encode() + b"\n")
+    StepStore(folder.location).set_aside_after(iteration, StepStore(aside))
     folder.checkpoints.roll_back(iteration, number)
     recipe = write_recipe_for_going_back(folder, Reference(folder.location, iteration).open(), intent["skip"])
     summary = (folder.read_summary() or {}) | {"state": "stopped", "iteration": iteration, "error": None}

@@ -66,11 +66,13 @@ class GenerationLog:
             for group in groups
             for rank, status in group.ranks.items()
         ]
+        micro_size = launch.micro_size(iteration + 1)
+        batch = f"{describe_batch(phase.global_size, layout.data, micro_size)}; {phase.seq_len} tokens each"
+        if recipe.is_a_loop:
+            batch = f"rows of up to {phase.seq_len} tokens, in micro-batches of up to {micro_size * phase.seq_len}"
         text = (
             f"layout: {layout} = {layout.world_size} ranks in {layout.groups} rank groups, "
-            f"ZeRO-{recipe.parallel.zero}, {launch.device}, {launch.precision}, nodes: {len(nodes)}\n"
-            f"{describe_batch(phase.global_size, layout.data, launch.micro_size(iteration + 1))}; "
-            f"{phase.seq_len} tokens each"
+            f"ZeRO-{recipe.parallel.zero}, {launch.device}, {launch.precision}, nodes: {len(nodes)}\n{batch}"
         )
         if iteration:
             text += f"\ncontinuing from the {self._source} of iteration {iteration}"
@@ -78,6 +80,8 @@ class GenerationLog:
         self._events.add("layout", text, iteration=iteration + 1, ranks=ranks, source=self._source, **details)
 
     def scored(self, message: Scored) -> None:
+        if not message.total:  # a loop's steps are scored as they come
+            return
         what = "the reference" if message.by == "reference" else "with the teacher"
         text = f"scoring {what}: {message.done:,} of {message.total:,} samples"
         self._events.add(message.by, text, done=message.done, total=message.total)

@@ -27,6 +27,7 @@ class Headline:
         }
         self._work_through = data.plan.positions_through
         self._last = data.iterations
+        self._knows_its_work = bool(data.corpora)  # a loop's own pace is not the ranks'
         self._pace = 0.0
 
     def add(self, record: Record) -> None:
@@ -40,7 +41,8 @@ class Headline:
             pace = record["iteration_ms"] / 1000 / max(done - self._work_through(iteration - 1), 1)
             self._pace += (pace - self._pace) * (_SMOOTHING if self._pace else 1)
             fields |= {key: record[key] for key in ("loss", "tokens_per_s")}
-            fields["seconds_left"] = round((self._work_through(self._last) - done) * self._pace)
+            if self._knows_its_work:
+                fields["seconds_left"] = round((self._work_through(self._last) - done) * self._pace)
 
 
 def headline_at(folder: RunFolder, iteration: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from packtrain.data.prepare import PreparedData
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
+from packtrain.recipe.sections import ENDLESS
 from packtrain.runs.records.headline import Headline
 from packtrain.runs.records.journal import Journal
 from packtrain.runs.records.tally import Tally
@@ -61,8 +62,11 @@ class IterationLog:
             self._headline.add(following)
             done = self._work_through(self.last)
             whole = self._work_through(self._total)
-            self._log.iteration(following, self._total, done / whole, self._headline.fields["seconds_left"])
-            self._log.bar("training", done, whole)
+            if self._total == ENDLESS:
+                self._log.iteration(following, None, None, None)
+            else:
+                self._log.iteration(following, self._total, done / whole, self._headline.fields["seconds_left"])
+                self._log.bar("training", done, whole)
             if self.last > self.furthest:
                 self.furthest = self.last
                 for listener in self._listeners:

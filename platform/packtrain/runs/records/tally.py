@@ -14,13 +14,18 @@ class Tally:
         self._started = self._last_iteration_at = time.time()
         self._kept: deque[tuple[int, float, int]] = deque()  # iteration, seconds, tokens
         self._faults = self._repeated = self._tokens = 0
-        self._seconds = 0.0
+        self._seconds = self._waited = 0.0
         self._pause: dict[str, Any] | None = None
 
     def add(self, record: Record) -> None:
         self._kept.append((record["iteration"], record["iteration_ms"] / 1000, record["tokens"]))
         self._seconds += record["iteration_ms"] / 1000
         self._tokens += record["tokens"]
+        self._last_iteration_at = time.time()
+
+    def waited(self, seconds: float) -> None:
+        """The ranks were ready, and the user's own loop had no step for them. That is neither goodput nor a stall."""
+        self._waited += seconds
         self._last_iteration_at = time.time()
 
     def quiet_for(self) -> float:
@@ -55,7 +60,8 @@ class Tally:
         wall = max(time.time() - self._started, 1e-9)
         return {
             "wall_s": round(wall, 3),
-            "goodput": round(self._seconds / wall, 4),
+            "goodput": round(min(self._seconds / max(wall - self._waited, 1e-9), 1.0), 4),
+            **({"loop_s": round(self._waited, 3)} if self._waited else {}),
             "tokens": self._tokens,
             "faults": self._faults,
             "repeated_iterations": self._repeated,

@@ -36,7 +36,7 @@ def top_settings(recipe: Recipe) -> Settings:
     values = dotted(recipe.model_dump(mode="json", include=sections))
     values["data.seq_len"] = recipe.data.seq_len
     settings: Settings = {key: values[key] for key in CHANGEABLE if key not in (*LENGTH_KEYS, *ROPE_KEYS)}
-    settings[LENGTH] = next((key, values[key]) for key in LENGTH_KEYS if values[key])
+    settings[LENGTH] = next(((key, values[key]) for key in LENGTH_KEYS if values[key]), (LENGTH_KEYS[0], None))
     return settings | {number: source.weight for number, source in enumerate(recipe.data.sources)}
 
 

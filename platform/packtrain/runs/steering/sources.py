@@ -46,7 +46,10 @@ class MatchedSources:
             alone = {"data.sources": [dict(source) | {"weight": 1}], "phases": [], "parallel": {}}
             with contextlib.suppress(InputError):
                 recipe = self._asked.recipe.override(alone)
-                data = prepare_data(recipe, self._asked.config.vocab_size, pairs=self._asked.objective.pairs)
+                objective = self._asked.objective
+                data = prepare_data(
+                    recipe, self._asked.config.vocab_size, pairs=objective.pairs, fields=objective.fields
+                )
                 if data.digests == [self._history.digests[slot]]:
                     self._by_slot[slot] = source, data.corpora[0]
             if slot not in self._by_slot:

@@ -11,7 +11,7 @@ from packtrain.errors import InputError
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.phases import LAYOUT_KEYS, ROPE_KEYS
 from packtrain.recipe.schedule import learning_rate
-from packtrain.recipe.sections import Source
+from packtrain.recipe.sections import ENDLESS, Source
 from packtrain.runs.steering.changes import Change
 from packtrain.runs.steering.commands import Commands
 from packtrain.runs.steering.course import Course, Wish
@@ -75,7 +75,7 @@ class Splice:
     def _renumbered(self, start: int, settings: Settings, has_all_sources: bool) -> Settings:
         """A source that the recipe has dropped gets weight 0, so the others' must then be stated."""
         weights = {self._slots[key]: weight for key, weight in settings.items() if isinstance(key, int)}
-        count = max(max(weights) + 1, len(self._history.digests) if has_all_sources else 0)
+        count = max(max(weights, default=-1) + 1, len(self._history.digests) if has_all_sources else 0)
         if len(weights) < count and set(weights.values()) == {None}:
             weights = dict(zip(weights, self._asked.data.planner.weights(self._asked.recipe.at(start)), strict=False))
         others = {key: value for key, value in settings.items() if isinstance(key, str)}
@@ -126,7 +126,8 @@ class Splice:
             start: each | {MICRO_SIZE: at(course.wish.phases, start)[MICRO_SIZE]} for start, each in course.past.items()
         }
         if all(each[LENGTH][0] == "train.iterations" for each in (*past.values(), course.after)):
-            lengths = {start: each[LENGTH][1] for start, each in (past | {self._done + 1: course.after}).items()}
+            stated = past | {self._done + 1: course.after}
+            lengths = {start: each[LENGTH][1] or ENDLESS for start, each in stated.items()}
         else:
             draft = written(self._asked.recipe, self._sources, past | course.future)
             lengths = self._asked.data.planner.with_recipe(draft, self._corpora).lengths()

@@ -11,6 +11,7 @@ from packtrain.errors import InputError
 from packtrain.plugins.objectives import ObjectiveCode
 from packtrain.preparation.prepared_run import PreparedRun, stated_identity
 from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sections import ENDLESS
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.steering.changes import Change, changes_between, coming_changes
 from packtrain.runs.steering.commands import Commands, has_commands
@@ -53,7 +54,7 @@ class Steered:
         if len(coming) > _MOST_ANNOUNCED:
             yield f"and {len(coming) - _MOST_ANNOUNCED:,} later phases, which recipe.yaml lists"
         elif course.done and not coming and self.is_a_phase:
-            yield f"no setting changes from iteration {course.done + 1} to {last}"
+            yield f"no setting changes from iteration {course.done + 1} {'on' if last == ENDLESS else f'to {last}'}"
         if skips := [
             [max(low, course.done + 1), high] for low, high in self.prepared.recipe.data.skip if high > course.done
         ]:
@@ -80,6 +81,12 @@ def steer(
 ) -> Steered:
     """`parent` holds the checkpoint, if this is a branch's start. Refuses a change that is not `accepted`."""
     history = History.of(checkpoint, parent or folder, asked)
+    if history.recipe.is_a_loop != asked.recipe.is_a_loop:
+        fed_by = "a packtrain.Trainer's steps" if history.recipe.is_a_loop else "data.sources"
+        raise InputError(
+            f"{(parent or folder).location} was trained on {fed_by}, and a run cannot change between the two; start "
+            "a new run, whose model.source may be this one"
+        )
     stored = folder.stored_recipe()
     if parent and not has_commands(folder):
         earlier = Commands.of(parent, history.recipe).as_of(checkpoint.iteration + 1)

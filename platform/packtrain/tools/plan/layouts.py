@@ -20,7 +20,7 @@ from packtrain.layout.memory import (
 from packtrain.layout.ranks import Layout, check_layout, most_expert_ranks
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import MOST_CONTEXT_RANKS, Memory, Parallel
+from packtrain.recipe.sections import ENDLESS, MOST_CONTEXT_RANKS, Memory, Parallel
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
@@ -42,13 +42,14 @@ def _no_data(_: Recipe) -> int:
 
 
 def reached_phases(recipe: Recipe) -> tuple[dict[int, Recipe], int | None]:
-    """With the run's length. Where that is given in epochs it is not known, and every phase counts."""
+    """With the run's length. In epochs, or in a loop that states none, it is not known, and every phase counts."""
     phases = dict(recipe.by_phase())
     try:
         lengths = run_lengths(phases, _no_data)
     except _NeedsTheData:
         return phases, None
-    return {start: phases[start] for start in lengths}, lengths[max(lengths)]
+    length = lengths[max(lengths)]
+    return {start: phases[start] for start in lengths}, None if length == ENDLESS else length
 
 
 def predict(

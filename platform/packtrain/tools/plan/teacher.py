@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from packtrain.data.teacher_scores import bytes_for_a_token
-from packtrain.layout.memory import BYTES_PER_VALUE
-from packtrain.layout.teacher import teacher_layout
+from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory
+from packtrain.layout.teacher import check_beside_the_student, teacher_layout
 from packtrain.metrics.log import Log
 from packtrain.model.teacher import Teacher
+from packtrain.plugins.objectives import load_objective
 from packtrain.preparation.distilling import store_bytes
 from packtrain.preparation.prepared_run import prepare_with_bar
 from packtrain.recipe.recipe import Recipe
@@ -23,9 +24,11 @@ def plan_the_teacher(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[
         return None
     each_token = bytes_for_a_token(teacher.top_k, teacher.vocab_size)
     phases, iterations = layouts.reached_phases(recipe)
-    if iterations is None:
+    if recipe.is_a_loop:  # it scores each step as that comes
+        size = 0
+    elif iterations is None:
         with Log(quiet=True) as log:
-            size = store_bytes(teacher, prepare_with_bar(recipe, config, log, None))
+            size = store_bytes(teacher, prepare_with_bar(recipe, config, log, None, load_objective(recipe.objective)))
     else:
         spans = zip(phases.items(), [*list(phases)[1:], iterations + 1], strict=True)
         size = each_token * sum((end - start) * it.batch.global_size * it.data.seq_len for (start, it), end in spans)
@@ -33,12 +36,17 @@ def plan_the_teacher(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[
     student = layouts.own_layout(longest, config, on)
     memory = on.seen_by(student).memory
     chosen = teacher_layout(longest, teacher.config, student, 1, on.device, BYTES_PER_VALUE[on.precision], memory)
+    needed = chosen.needed_bytes
+    if recipe.is_a_loop:  # and so it stays beside the student
+        check_beside_the_student(recipe, teacher.config)
+        width = BYTES_PER_VALUE[on.precision]
+        needed += rank_memory(longest, config, student, 1, on.device, width).total
     return {
         "top_k": teacher.top_k,
         "bytes_for_a_token": each_token,
         "store_bytes": size,
         "counts_validation": iterations is None or not recipe.data.validation,
         "layout": str(chosen.layout),
-        "needed_bytes": chosen.needed_bytes,
-        "fits": chosen.needed_bytes <= memory,
+        "needed_bytes": needed,
+        "fits": needed <= memory,
     }

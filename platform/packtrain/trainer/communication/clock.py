@@ -24,8 +24,10 @@ class Clock:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type != "cpu"
         self._running = False
+        self._between_waits = "compute"
         self._marks: list[tuple[str, Any]] = []
         self.is_waiting = False  # for other ranks
+        self.laps_are_apart = False  # whether the host idles between them, so that each must wait for the device
 
     def start(self, model: ModelShard) -> None:
         self._running = True
@@ -69,11 +71,19 @@ class Clock:
     @contextlib.contextmanager
     def waiting(self, phase: str = "communication") -> Iterator[None]:
         """Counts the time within it as a wait for other ranks."""
-        self.mark("compute")
+        self.mark(self._between_waits)
         before = self.is_waiting
         self.is_waiting = True
         yield
         self.is_waiting = before
+        self.mark(phase)
+
+    @contextlib.contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        """Counts the time within it towards this phase, except the waits for other ranks."""
+        self._between_waits = phase
+        yield
+        self._between_waits = "compute"
         self.mark(phase)
 
     def read(self, values: Tensor) -> list[float]:
@@ -90,6 +100,9 @@ class Clock:
 
     def lap(self) -> dict[str, Any]:
         """The timing fields of a RankRecord. What a GPU was given since the last `read` counts towards the next lap."""
+        if self._on_gpu and self.laps_are_apart:
+            self._marks[-1][1].synchronize()
+            self._reached = len(self._marks)
         reached = self._reached if self._on_gpu else len(self._marks)
         phases = dict.fromkeys((*PHASES, ALL_TO_ALL), 0.0)
         for (_, start), (phase, end) in itertools.pairwise(self._marks[:reached]):

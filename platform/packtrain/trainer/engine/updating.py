@@ -109,10 +109,16 @@ class Updater:
             for part, group in stretches_of(bucket, groups)
         ]
 
-    def publish_weights(self) -> None:
+    def has_its_own_master(self, bucket: Bucket) -> bool:
+        """False where the working weights are the master weights."""
+        return self._offload or bucket.working.dtype != torch.float32
+
+    def publish_weights(self, instead: Mapping[Bucket, Tensor] = {}) -> None:
         """Round the master weights into the working ones, and start sending them to the other replicas."""
         for bucket in self._gradients:
-            if self._offload or bucket.working.dtype != torch.float32:
+            if bucket in instead:
+                bucket.working.detach().copy_(instead[bucket])
+            elif self.has_its_own_master(bucket):
                 bucket.working.copy_(bucket.master, non_blocking=True)
             group = self._mesh.zero_group_of(bucket.sharding)
             if bucket.whole is not None and group.size() > 1:

@@ -40,6 +40,7 @@ class Objective(Protocol):
 
     data: Literal["documents", "pairs"] = "documents"
     needs_reference: bool = False  # whether the pairs are first scored by the run's initial model
+    fields: Sequence[str] = ()  # the names of the numbers that it reads from each record, with `Outputs.field`
     metrics: Sequence[str] = ()  # the names of those that it returns, which become fields of each iteration's record
 
     def __call__(self, outputs: Outputs) -> Loss: ...

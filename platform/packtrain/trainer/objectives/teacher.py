@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from packtrain.node.link import Link
 from packtrain.node.messages import Distilling, Launch, RankSpec
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.shard_model import initial_source, model_builder
 from packtrain.trainer.objectives.scoring import Scoring
-from packtrain.trainer.step.feed import Feed
+from packtrain.trainer.step.feed import Feed, own_share
 from packtrain.trainer.step.pipeline import PipelineStage
+from packtrain_models.batch import TokenBatch
 from packtrain_models.files.weights import load_weights
-from packtrain_models.layers.distillation import likeliest_classes
+from packtrain_models.layers.distillation import TEACHER_IDS, TEACHER_LOG_PROBS, likeliest_classes
+from packtrain_models.layers.output import Outputs
 
 
 def score_with_the_teacher(
@@ -30,13 +33,9 @@ def score_with_the_teacher(
     scoring.report()
     if not scoring.missing:
         return True
-    if spec.teacher_folder is None:
-        raise OSError("the teacher's weights have not reached this node")
     own = mesh if launch.layout == mesh.layout else mesh_of(launch)
     link.is_waiting = lambda: own.clock.is_waiting
-    is_complete = _score(
-        distilling, replace(spec, weights_folder=spec.teacher_folder, adapter_folder=None), own, link, scoring
-    )
+    is_complete = _score(distilling, spec, own, link, scoring)
     gc.collect()
     if mesh.on_gpu:
         for group in dict.fromkeys(axis.group for axis in own.axes.values() if axis.group and own is not mesh):
@@ -46,11 +45,35 @@ def score_with_the_teacher(
 
 
 def _score(distilling: Distilling, spec: RankSpec, mesh: Mesh, link: Link, scoring: Scoring) -> bool:
-    scores, launch, _ = distilling
-    model = model_builder(launch, mesh, link)()
-    load_weights(model, initial_source(launch, spec, mesh.device))
-    classes = functools.partial(
-        likeliest_classes, top_k=scores.top_k, temperature=scores.temperature, limit=scores.vocab_size
-    )
-    stage = PipelineStage(model, mesh, link, launch)
-    return scoring.score(stage, Feed(launch, spec, mesh), lambda outputs: outputs._by_token(classes))
+    teacher = ResidentTeacher(distilling, spec, mesh, link)
+    return scoring.score(teacher.stage, Feed(distilling.launch, spec, mesh), teacher.score)
+
+
+class ResidentTeacher:
+    """This rank's shard of the teacher. In the user's own loop it stays, since the rows are not known ahead."""
+
+    def __init__(self, distilling: Distilling, spec: RankSpec, mesh: Mesh, link: Link) -> None:
+        if spec.teacher_folder is None:
+            raise OSError("the teacher's weights have not reached this node")
+        self._scores, self._launch, _ = distilling
+        model = model_builder(self._launch, mesh, link)()
+        own = replace(spec, weights_folder=spec.teacher_folder, adapter_folder=None)
+        load_weights(model, initial_source(self._launch, own, mesh.device))
+        self.stage = PipelineStage(model, mesh, link, self._launch)
+
+    def score(self, outputs: Outputs) -> Tensor:
+        scores = self._scores
+        classes = functools.partial(
+            likeliest_classes, top_k=scores.top_k, temperature=scores.temperature, limit=scores.vocab_size
+        )
+        return outputs._by_token(classes)
+
+    def fields(self, batches: Sequence[TokenBatch], iteration: int, micro_size: int) -> list[dict[str, Tensor]]:
+        """For each of these whole micro-batches, on the host. Only the last stage gets any."""
+        mesh = self.stage.mesh
+        tiles = self._launch.tiles(iteration, micro_size)
+        own = (own_share(batch, self._launch, mesh, tiles, keeps_the_whole=True).to(mesh.device) for batch in batches)
+        top_k = self._scores.top_k
+        scores = [each.cpu() for each in self.stage.forward(own, self.score)]
+        fields = [{TEACHER_IDS: each[:, :top_k].int(), TEACHER_LOG_PROBS: each[:, top_k:].clone()} for each in scores]
+        return fields or [{} for _ in batches]

@@ -51,6 +51,9 @@ class SavingPolicy:
         kept_ones = self._launch.recipe.checkpoint.model_copy(update={"every": 0})
         if self._launch.inherits or is_due(progress, self._saver.last_checkpoint, kept_ones):
             self._saver.save(progress, checkpoint=True)
+        elif self._launch.serves_a_loop and self._launch.snapshots and kept_ones.snapshot_budget and progress.iteration:
+            # The next step may be long in coming, and until then this state would have lost its second copy.
+            self._saver.save(progress, checkpoint=False)
 
     def wants_checkpoint(self, progress: Progress, votes: Votes) -> bool:
         if progress.iteration == self._launch.last_iteration or votes.owing_a_checkpoint or votes.for_checkpoint:
@@ -61,6 +64,13 @@ class SavingPolicy:
         checkpoint = self.wants_checkpoint(progress, votes)
         if checkpoint or votes.to_finish or not votes.to_skip_snapshot:
             self._saver.save(progress, checkpoint or not self._launch.snapshots)
+
+    def between_iterations(self, progress: Progress, votes: Votes) -> None:
+        """At a finish. The last iteration's state may have been saved already."""
+        needs_one = bool(votes.for_checkpoint) or not self._launch.snapshots
+        checkpoint = bool(votes.owing_a_checkpoint) or (needs_one and self._saver.last_checkpoint < progress.iteration)
+        if checkpoint or (self._launch.snapshots and self._saver.last_snapshot < progress.iteration):
+            self._saver.save(progress, checkpoint)
 
     def at_end(self, progress: Progress, last_votes: Votes) -> None:
         """Waits for the saves in hand."""

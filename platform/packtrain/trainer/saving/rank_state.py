@@ -23,8 +23,11 @@ class View(NamedTuple):
 
 
 def _views(engine: Engine, bucket: Bucket, elements: range) -> Iterator[View]:
-    """`elements` counts along the bucket's row, within the rank's own part."""
-    flats = engine.updater.state_of(bucket)
+    return views_of(bucket, engine.updater.state_of(bucket), elements)
+
+
+def views_of(bucket: Bucket, flats: Mapping[str, Tensor], elements: range) -> Iterator[View]:
+    """`flats` are as long as the rank's own part of the bucket's row. `elements` counts along the row, within that."""
     for member in bucket.members:
         start = max(elements.start, member.offset)
         stop = min(elements.stop, member.end)

@@ -46,6 +46,7 @@ class Saver:
         self._taken = self._unreplicated = 0
         self._budget = SnapshotBudget(launch.recipe.checkpoint.snapshot_budget, time.perf_counter())
         self.last_checkpoint = launch.last_checkpoint
+        self.last_snapshot = 0
 
     def wants_snapshot(self) -> bool:
         """Whether the last one is safe, a slot is free, and the budget has paid for all before."""
@@ -78,6 +79,7 @@ class Saver:
                 self.writer.wait()
                 return
         self._taken += 1
+        self.last_snapshot = progress.iteration
         self._unreplicated += 1
         self._filler.state_is_ready()
         self._copying = self._copier.submit(self._copy, progress, number)

@@ -34,6 +34,7 @@ class Work:
     flops: int = 0
     source_tokens: Mapping[str | None, int] = field(default_factory=dict)  # by the source's name
     samples: Sequence[tuple[str, int, int]] = ()  # each row's packing, its number there, and its pairs or targets
+    global_size: int | None = None  # the rows of all replicas, where the recipe does not decide that
 
 
 def replica_micro_batches(
@@ -188,10 +189,15 @@ class Feed:
         sides = [Side(input_ids[place], labels[place], sources[place[0]], place[0]) for place in places]
         scores = [found for sample in rows.samples if (found := self.reference(*sample)) is not None]
         reference = torch.from_numpy(np.concatenate(scores)) if scores and len(scores) == len(rows.samples) else None
-        return TokenBatch.from_pairs(sides, multiple, reference, self._launch.config.architecture.short_length)
+        batch = TokenBatch.from_pairs(sides, multiple, reference, self._launch.config.architecture.short_length)
+        return replace(batch, fields=self._fields(rows))
 
     def _fields(self, rows: Rows) -> dict[str, Tensor]:
-        if not (self._launch.distilling and self._mesh.is_last_stage):
+        if not self._mesh.is_last_stage:
             return {}
+        if not self._launch.distilling:
+            trained = rows.labels != IGNORE
+            columns = enumerate(self._launch.data.fields)
+            return {name: torch.from_numpy(rows.numbers[..., column][trained]) for column, name in columns}
         ids, log_probs = map(torch.from_numpy, self._launch.distilling.scores.of(rows.samples))
         return {TEACHER_IDS: ids, TEACHER_LOG_PROBS: log_probs}

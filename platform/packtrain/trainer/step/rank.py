@@ -69,6 +69,7 @@ class Rank:
         phase = self.launch.data.phase(iteration)
         optim = self._recipes[phase.start].optim
         balance_weight = self._recipes[phase.start].moe.weight
+        global_size = work.global_size or phase.global_size
         scales = self.scales(iteration)
         self.stage.begin(iteration)
         self.clock.mark("data")
@@ -82,16 +83,17 @@ class Rank:
         grad_norm = math.nan if totals.gradient_square is None else math.sqrt(totals.gradient_square) / divisor
 
         lr = learning_rate(optim, iteration, phase.iterations)
-        outcome = self._advance(means.values["loss"], grad_norm, passed_over=not work.batches)
-        if not outcome["skipped"]:
-            clipping = max((grad_norm + 1e-6) / optim.clip, 1.0) if optim.clip else 1.0
-            self.engine.step(optim, lr, divisor * clipping)
-            self._balance.update(totals.load, balance_weight)
-        self.clock.mark("optimizer")
+        outcome = self._advance(means.values["loss"], grad_norm, global_size, passed_over=not work.batches)
+        with self.clock.during("optimizer"):
+            if not outcome["skipped"]:
+                clipping = max((grad_norm + 1e-6) / optim.clip, 1.0) if optim.clip else 1.0
+                self.engine.step(optim, lr, divisor * clipping)
+                self._balance.update(totals.load, balance_weight)
 
         values = means.values if work.batches else dict.fromkeys(means.values)
         outcome |= {"pairs": means.pairs} if self.launch.objective.pairs else {}
         outcome |= source_fields(means.by_source, totals.source_tokens) | self._balance.fields(totals.load, iteration)
+        outcome["global_batch_size"] = global_size
         record = self._record(work, **values, lr=lr, grad_norm=grad_norm, loss_scale=scales.fp16, **outcome)
         return record, totals.votes
 
@@ -113,7 +115,7 @@ class Rank:
         self.clock.mark("saving")
         return self._agree(square, votes, work, losses)
 
-    def _advance(self, loss: float, grad_norm: float, passed_over: bool) -> dict[str, Any]:
+    def _advance(self, loss: float, grad_norm: float, samples: int, passed_over: bool) -> dict[str, Any]:
         """Count the iteration, and decide whether it updates the weights. Returns that as fields of its record."""
         before = self.progress
         iteration = self.progress.iteration + 1
@@ -122,10 +124,10 @@ class Rank:
         recent = before.recent if phase.feeds_as(self.launch.data.phase(before.iteration)) else ()
         spike = finite and self._recipes[phase.start].train.skip_spikes and spikes.is_spike(recent, loss, grad_norm)
         if passed_over or spike:
-            after = without_update(before, phase.global_size)
+            after = without_update(before, samples)
         else:
             nan = not finite and not math.isfinite(loss)
-            after = advance(before, phase.global_size, not finite, nan, self.launch.precision == "fp16")
+            after = advance(before, samples, not finite, nan, self.launch.precision == "fp16")
         self.progress = replace(after, recent=spikes.remember(recent, loss, grad_norm))
         if finite and not spike:
             return {"skipped": False}
@@ -177,7 +179,7 @@ class Rank:
         shared = {key: getattr(progress, key) for key in counters} | shared
         phase = launch.data.phase(progress.iteration)
         micro_size = launch.micro_size(progress.iteration)
-        shared |= {"global_batch_size": phase.global_size, "micro_batch_size": micro_size, "seq_len": phase.seq_len}
+        shared |= {"micro_batch_size": micro_size, "seq_len": phase.seq_len}
         on_gpu = self.mesh.on_gpu
         peak = rated_flops(torch.cuda.get_device_name(device), launch.precision) if on_gpu else self.spec.core_flops
         return RankRecord(

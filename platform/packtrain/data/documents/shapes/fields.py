@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from packtrain.data.documents.records import Broken, fold
 from packtrain.recipe.evaluation import TaskSource
-from packtrain.recipe.sections import Source
+from packtrain.recipe.sections import Source, SourceWithNumbers
 
 
 def _words(text: str) -> tuple[str, ...]:
@@ -61,7 +61,10 @@ _PAIR = (
     "belongs to a preference pair, which needs objective.kind: dpo. To train the preferred answer alone, give the "
     "source `columns: {completion: FIELD}`, or `columns: {messages: FIELD}` if it holds the whole conversation"
 )
-_ROLLOUT = "belongs to a rollout for reinforcement learning, which Packtrain cannot train"
+_ROLLOUT = (
+    "belongs to a rollout for reinforcement learning, and this objective would train every answer alike. Use "
+    "objective.kind: policy, or a class of your own that names it in its `fields`"
+)
 _MEDIA = "holds an image, a video or a sound, and Packtrain trains on text alone"
 _CHOICES = (
     "holds the choices of a multiple-choice question, which the prompt would lack. Write them into the prompt, with "
@@ -81,6 +84,7 @@ class Fields:
     shape: str  # in words, for the report
     parts: dict[str, Any]  # by part, the field's name as the record spells it
     untrainable: list[Any]  # a record is refused if one of these holds anything
+    numbers: dict[str, Any] = field(default_factory=dict)  # by the objective's name for each, the record's spelling
 
     @property
     def is_chat(self) -> bool:
@@ -158,6 +162,13 @@ def choose_fields(names: Iterable[Any], source: Source) -> Fields | None:
         return Fields("a task", {str(name): name for name in names}, []) if is_a_question else None
     found = _Names(names, source)
     stated = {part: name for part, name in source.columns.items() if name is not None}
+    numbers = {}
+    if isinstance(source, SourceWithNumbers):
+        spelt = {name: found.spellings.pop(fold(name), []) for name in (*source.numbers, *source.optional)}
+        found.is_ambiguous = any(len(each) > 1 for each in spelt.values())
+        numbers = {name: each[0] for name, each in spelt.items() if each}
+        if "input_ids" in found.spellings and not (stated or source.field or source.format in ("chat", "pairs")):
+            found.take("input_ids")
     if source.field:  # its value tells what it is, unless its name does
         part = next((each for each in ("messages", "input_ids") if fold(source.field) in NAMES[each]), "field")
         stated["messages" if source.format == "chat" else part] = source.field
@@ -180,17 +191,18 @@ def choose_fields(names: Iterable[Any], source: Source) -> Fields | None:
         found.take("labels", "attention_mask", *LOSS_MASKS, *POSITIONS)
     picks_one = any(UNTRAINABLE.get(fold(name)) == _PAIR for name in parts.values())
     harmless = {_PAIR: picks_one, _CHOICES: "prompt" not in parts}
+    harmless[_ROLLOUT] = isinstance(source, SourceWithNumbers) and source.may_hold_rollouts
     untrainable = [
         spelt[0]
         for name, spelt in found.spellings.items()
         if name in UNTRAINABLE and spelt[0] not in parts.values() and not harmless.get(UNTRAINABLE[name])
     ]
-    return None if found.is_ambiguous else Fields(shape, parts, [] if "text" in parts else untrainable)
+    return None if found.is_ambiguous else Fields(shape, parts, [] if "text" in parts else untrainable, numbers)
 
 
 def fields_to_read(names: Iterable[Any], fields: Fields) -> list[Any]:
     """For a table. Where it merges several chat shapes, each row fills only the columns of its own."""
-    wanted = {*fields.parts.values(), *fields.untrainable}
+    wanted = {*fields.parts.values(), *fields.untrainable, *fields.numbers.values()}
     others = {name for part in ("messages", "prompt", "completion", "context") for name in NAMES[part]}
     return [name for name in names if name in wanted or (fields.is_chat and fold(name) in others)]
 
@@ -211,7 +223,9 @@ def missing_field(names: Iterable[Any], source: Source) -> Broken:
             f"there is no chosen and rejected answer, which this objective trains on; the fields found are: {listed}. "
             "Name them with the source's `columns: {prompt: FIELD, chosen: FIELD, rejected: FIELD}`"
         )
-    if not stated and (name := next((each for each in names if fold(each) in UNTRAINABLE), None)):
+    reads_rollouts = isinstance(source, SourceWithNumbers) and source.may_hold_rollouts
+    refused = {name for name, why in UNTRAINABLE.items() if not (reads_rollouts and why == _ROLLOUT)}
+    if not stated and (name := next((each for each in names if fold(each) in refused), None)):
         return Broken(f"the field {name} {UNTRAINABLE[fold(name)]}. The fields found are: {listed}")
     if not stated and folded & set(NAMES["prompt"]) and not folded & {*NAMES["completion"], *NAMES["text"]}:
         return Broken(

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.data.documents.records import Broken, Conversation, Document, MaskedTokens, Pair, Skipped
+from packtrain.data.documents.records import Broken, Conversation, Document, MaskedTokens, Numbers, Pair, Skipped
 from packtrain.data.documents.shapes.conversations import read_conversation
 from packtrain.data.documents.shapes.fields import Fields, choose_fields, missing_field, refusal
 from packtrain.data.documents.shapes.masks import apply_masks, lists_beside, token_ids
 from packtrain.data.documents.shapes.messages import Turns
+from packtrain.data.documents.shapes.numbers import missing_number, read_number
 from packtrain.data.documents.shapes.pairs import read_pair
 from packtrain.data.documents.shapes.values import Unreadable, is_absent, parsed, text_of
-from packtrain.recipe.sections import Source
+from packtrain.recipe.sections import Source, SourceWithNumbers
 
 _EMPTY = Skipped("empty")
 _MOST_NAMES = 40
@@ -45,6 +46,26 @@ class Interpreter:
                 return missing_field((), self._source)
             return Broken(f"the source's format is {wanted} but this record is not; correct or remove `format`")
         return document
+
+    def with_numbers(self, record: Any) -> tuple[Document | Broken | Skipped, Numbers]:
+        """The document, and the numbers that the objective reads, in its order."""
+        document = self(record)
+        source = self._source
+        if not isinstance(source, SourceWithNumbers) or isinstance(document, Broken | Skipped):
+            return document, {}
+        fields = self._fields_of(tuple(record)) if isinstance(record, Mapping) else None
+        spellings = fields.numbers if fields else {}
+        numbers = {}
+        try:
+            for name in (*source.numbers, *source.optional):
+                if name in spellings and not is_absent(record[spellings[name]]):
+                    numbers[name] = read_number(record[spellings[name]], spellings[name], document)
+                    self.used.add(str(spellings[name]))
+                elif name in source.numbers:
+                    raise missing_number(name)
+        except Unreadable as error:
+            return Broken(str(error)), {}
+        return document, numbers
 
     def _document(self, record: Any) -> Document | Broken | Skipped:
         if isinstance(record, Broken):

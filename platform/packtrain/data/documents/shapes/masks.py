@@ -19,9 +19,9 @@ MASK_PARTS = ("labels", "attention_mask", *LOSS_MASKS, *POSITIONS)
 def token_ids(value: Any) -> np.ndarray:
     if len(value) > MAX_RECORD:
         raise Unreadable(TOO_LARGE)
-    if isinstance(value, np.ndarray) or all(type(each) is int for each in value):
+    if isinstance(value, np.ndarray) or all(type(each) is int or isinstance(each, np.integer) for each in value):
         ids = np.asarray(value)
-        if ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < 1 << 31:
+        if ids.ndim == 1 and ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < 1 << 31:
             return ids.astype(np.uint32)
     raise Unreadable("the field holds a list that is neither messages nor token ids from 0 up")
 
@@ -34,7 +34,8 @@ def lists_beside(values: Mapping[str, Any], names: Mapping[str, Any]) -> dict[st
         if isinstance(value, str) and value.lstrip().startswith("["):
             value = parsed(value.lower(), f"the field {names[part]}")  # Python writes True and False
         if isinstance(value, list | np.ndarray) and not is_absent(value):
-            if not all(isinstance(each, int | float | np.number | WrittenNumber) for each in value):
+            is_numeric = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "biuf"
+            if not is_numeric and not all(isinstance(each, int | float | np.number | WrittenNumber) for each in value):
                 raise Unreadable(f"the field {names[part]} must be a list of numbers")
             found[part] = np.asarray(value, float).astype(float if part in LOSS_MASKS else int)
     return found
@@ -49,7 +50,7 @@ def apply_masks(ids: np.ndarray, lists: dict[str, np.ndarray], names: Mapping[st
             raise Unreadable(f"the field {names[part]} holds values other than 0 and 1, which Packtrain cannot follow")
     real = np.flatnonzero(lists.get("attention_mask", np.ones(len(ids))))
     if not len(real):
-        return MaskedTokens(ids[:1] | UNTRAINED)
+        return MaskedTokens(ids[:1] | UNTRAINED, (0, len(ids) - 1))
     if real[-1] - real[0] >= len(real):
         raise Unreadable(f"the field {names['attention_mask']} has a 0 between its 1s; pad at either end only")
     kept = slice(real[0], real[-1] + 1)
@@ -62,7 +63,8 @@ def apply_masks(ids: np.ndarray, lists: dict[str, np.ndarray], names: Mapping[st
     trained[0] = True  # it is never a target
     if trained.all() and len(real) == len(ids):
         return ids
-    return MaskedTokens(np.where(trained, ids[kept], ids[kept] | UNTRAINED))
+    padding = int(real[0]), len(ids) - int(real[-1]) - 1
+    return MaskedTokens(np.where(trained, ids[kept], ids[kept] | UNTRAINED), padding)
 
 
 def _labelled(ids: np.ndarray, labels: np.ndarray, name: Any) -> np.ndarray:

@@ -189,8 +189,10 @@ def _full_samples(launch: Launch, rows: int, packed: bool) -> TokenBatch:
 
 def _with_fields(batch: TokenBatch, launch: Launch, mesh: Mesh) -> TokenBatch:
     objective = launch.recipe.objective
-    if not (objective.teacher and mesh.is_last_stage):
+    if not mesh.is_last_stage:
         return batch
+    if not objective.teacher:
+        return replace(batch, fields={name: torch.zeros(len(batch.trained)) for name in launch.objective.fields})
     shape = len(batch.trained), min(launch.objective.arguments["top_k"], launch.config.vocab_size)
     fields = {
         TEACHER_IDS: torch.zeros(shape, dtype=torch.int32),

@@ -1,0 +1,89 @@
+"""SmolLM2-135M's choices at TP2 x DP2 beside lm-evaluation-harness's, with its own task definitions, on the same files.
+
+    pip install lm_eval
+    python -m benchmarks.task_scores
+
+The questions of `recipes/data/short-answers.jsonl` are written as records of ARC, MMLU and HellaSwag. The wrong choices
+are the answers to the questions that are worded most alike. It fails unless every item gets the same choice.
+"""
+
+import difflib
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import lm_eval
+import numpy as np
+from lm_eval.tasks import TaskManager
+
+from packtrain.recipe.paths import shipped_folder
+from packtrain.tools.eval import evaluate
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+DEFINITIONS = {
+    "arc": "arc/arc_easy.yaml",
+    "mmlu": "mmlu/default/mmlu_global_facts.yaml",
+    "hellaswag": "hellaswag/hellaswag.yaml",
+}
+
+
+def records():
+    """Each question in each of the three forms."""
+    pairs = [json.loads(line) for line in (shipped_folder() / "data/short-answers.jsonl").read_text().splitlines()]
+    answers, draw = {each["prompt"]: each["chosen"] for each in pairs}, random.Random(0)
+    for question, right in answers.items():
+        alike = difflib.get_close_matches(question, answers, len(answers), 0)
+        choices = draw.sample(list(dict.fromkeys([right, *map(answers.get, alike)]))[:4], 4)
+        index, labelled = choices.index(right), {"text": choices, "label": list("ABCD")}
+        story = {"activity_label": "Quiz", "ctx_a": f"[header] A quiz [title] {question}", "ctx_b": "the answer is"}
+        yield {
+            "arc": {"question": question, "choices": labelled, "answerKey": "ABCD"[index]},
+            "mmlu": {"question": question, "subject": "global_facts", "choices": choices, "answer": index},
+            "hellaswag": story | {"endings": choices, "label": str(index)},
+        }
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, definition in DEFINITIONS.items():
+            (path := Path(scratch, f"{name}.jsonl")).write_text("\n".join(json.dumps(each[name]) for each in records()))
+            local = {
+                "task": f"local_{name}",
+                "include": str(Path(lm_eval.tasks.__file__).parent / definition),
+                "tag": [],
+            }
+            local |= {
+                "dataset_path": "json",
+                "dataset_name": None,
+                "dataset_kwargs": {"data_files": {"test": str(path)}},
+            }
+            local |= dict.fromkeys(("training_split", "validation_split", "fewshot_split", "test_split"), "test")
+            path.with_suffix(".yaml").write_text(json.dumps(local))
+        tasks = json.dumps([{"path": f"{scratch}/{name}.jsonl"} for name in DEFINITIONS])
+        layout = "parallel.tensor=2", "parallel.data=2", "train.precision=fp32", "data.seq_len=512"
+        ours = evaluate(MODEL, None, [f"evaluation.tasks={tasks}", *layout])["tasks"]
+        theirs = lm_eval.simple_evaluate(
+            "hf",
+            {"pretrained": MODEL, "dtype": "float32"},
+            [f"local_{name}" for name in DEFINITIONS],
+            batch_size=8,
+            device="cpu",
+            task_manager=TaskManager(include_path=scratch, include_defaults=False),
+        )
+    differing = 0
+    for name, scores in ours.items():
+        samples = sorted(theirs["samples"][f"local_{name}"], key=lambda each: each["doc_id"])
+        chosen = [int(np.argmax([float(score) for score, _ in each["filtered_resps"]])) for each in samples]
+        differing += (different := sum(a != b for a, b in zip(scores["chosen"], chosen, strict=True)))
+        results = theirs["results"][f"local_{name}"]
+        print(
+            f"{name}: {different} of {len(chosen)} choices differ; accuracy {scores['accuracy']:.4f} against "
+            f"{results['acc,none']:.4f}, by length {scores['accuracy_norm']:.4f} against {results.get('acc_norm,none')}"
+        )
+    sys.exit(f"{differing} choices differ" if differing else 0)
+
+
+if __name__ == "__main__":
+    main()

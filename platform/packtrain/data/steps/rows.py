@@ -1,0 +1,98 @@
+"""The rows of one step or one request for scores, as tokens."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from packtrain.data.documents.marks import UNTRAINED
+from packtrain_models.config import IGNORE
+
+
+@dataclass(frozen=True)
+class StepRows:
+    """Documents end to end. A row gives one, unless it is a preference pair or its chat template splits it."""
+
+    tokens: np.ndarray  # uint32, with the mark `UNTRAINED` on each that is no target, as a document's first never is
+    lengths: np.ndarray  # of each document
+    rows: np.ndarray  # of each document, the index of the row that it came from
+    numbers: dict[str, np.ndarray]  # by name, in fp32, one for each token
+    pairs: bool = False  # whether each two documents are a chosen and a rejected answer
+
+    @property
+    def count(self) -> int:
+        return int(self.rows[-1]) + 1
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        return self.lengths.cumsum() - self.lengths
+
+    @property
+    def ids(self) -> np.ndarray:
+        return (self.tokens & ~UNTRAINED).astype(np.int64)
+
+    @property
+    def is_trained(self) -> np.ndarray:
+        return self.tokens < UNTRAINED
+
+    @property
+    def labels(self) -> np.ndarray:
+        """Each position's target, which is the token after it."""
+        return np.roll(np.where(self.is_trained, self.ids, IGNORE), -1)
+
+    @property
+    def positions(self) -> np.ndarray:
+        return np.arange(len(self.tokens)) - self.starts.repeat(self.lengths)
+
+    @property
+    def sides(self) -> int:
+        """The documents of a sample, which is what stays together in a micro-batch."""
+        return 2 if self.pairs else 1
+
+    @property
+    def sample_lengths(self) -> np.ndarray:
+        return self.lengths.reshape(-1, self.sides).sum(1)
+
+    def documents_of(self, samples: Sequence[int]) -> np.ndarray:
+        return (np.array(samples, np.int64)[:, None] * self.sides + np.arange(self.sides)).ravel()
+
+    def places_of(self, samples: Sequence[int]) -> np.ndarray:
+        """Those of the samples' tokens, in that order."""
+        documents = self.documents_of(samples)
+        lengths = self.lengths[documents]
+        return np.arange(lengths.sum()) + (self.starts[documents] - (lengths.cumsum() - lengths)).repeat(lengths)
+
+    def take(self, samples: Sequence[int]) -> StepRows:
+        documents = self.documents_of(samples)
+        places = self.places_of(samples)
+        numbers = {name: values[places] for name, values in self.numbers.items()}
+        return StepRows(self.tokens[places], self.lengths[documents], self.rows[documents], numbers, self.pairs)
+
+    def to_be_scored(self, every_token: bool) -> StepRows:
+        """As plain documents, with their trained tokens or with all."""
+        tokens = self.tokens
+        if every_token:
+            tokens = tokens & ~UNTRAINED
+            tokens[self.starts] |= UNTRAINED
+        return replace(self, tokens=tokens, numbers={}, pairs=False)
+
+    def by_document(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values, self.starts[1:])
+
+    def problem(self, seq_len: int, vocab_size: int) -> str | None:
+        """Why a model cannot take these rows, if it cannot."""
+        if len(long := np.flatnonzero(self.sample_lengths > seq_len)):
+            return (
+                f"row {self.rows[long[0] * self.sides]} has {self.sample_lengths[long[0]]:,} tokens but data.seq_len "
+                f"is {seq_len:,}; shorten it, or raise data.seq_len"
+            )
+        largest = np.maximum.reduceat(self.tokens & ~UNTRAINED, self.starts)
+        if len(beyond := np.flatnonzero(largest >= vocab_size)):
+            return (
+                f"row {self.rows[beyond[0]]}: token id {largest[beyond[0]]} is beyond the model's vocabulary of "
+                f"{vocab_size}; use the model's own tokenizer"
+            )
+        return None

@@ -1,0 +1,101 @@
+"""What the user's own loop asks of the driver, from its own threads."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from packtrain.data.steps.rows import StepRows
+from packtrain.errors import RunError
+from packtrain.node.calls import ReadWeights
+from packtrain.preparation.prepared_run import PreparedRun
+
+
+@dataclass(frozen=True)
+class Step:
+    """Its result is the iteration's record."""
+
+    rows: StepRows
+    notes: tuple[str, ...] = ()  # on how the rows were read
+
+
+@dataclass(frozen=True)
+class Score:
+    """Its result has a log-probability for each token, which is 0 where that is not trained."""
+
+    rows: StepRows
+    temperature: float
+    initial: bool
+
+
+@dataclass(eq=False)
+class Request:
+    """The result of reading weights is every rank's `Answer`."""
+
+    asked: Step | Score | ReadWeights
+    result: Future[Any] = field(default_factory=Future)
+
+    @property
+    def trains(self) -> bool:
+        return isinstance(self.asked, Step)
+
+
+class Requests:
+    prepared: PreparedRun  # these two are there once any request has been answered
+    precision: str
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: list[Request] = []
+        self._unanswered: set[Request] = set()
+        self._error: BaseException | None = None
+        self._wake: Callable[[], None] | None = None
+        self.iteration = 0  # the last step that counts
+        self.has_ended = False  # whether the loop will ask for no more
+        self.stop: str | None = None  # why it does not wait for its last step's checkpoint
+
+    def ask(self, asked: Step | Score | ReadWeights) -> Future[Any]:
+        request = Request(asked)
+        with self._lock:
+            if self._error:
+                raise RunError(str(self._error)) from self._error
+            self._waiting.append(request)
+            self._unanswered.add(request)
+        self.wake()
+        return request.result
+
+    def wake(self) -> None:
+        with self._lock:
+            if self._wake:
+                self._wake()
+
+    # For the driver.
+
+    def wake_with(self, wake: Callable[[], None] | None) -> None:
+        with self._lock:
+            self._wake = wake
+
+    def waiting(self) -> list[Request]:
+        with self._lock:
+            return list(self._waiting)
+
+    def take(self, request: Request) -> None:
+        """The ranks have done their part of it."""
+        with self._lock:
+            self._waiting.remove(request)
+
+    def answer(self, request: Request, result: Any) -> None:
+        with self._lock:
+            if request in self._unanswered:
+                self._unanswered.remove(request)
+                request.result.set_result(result)
+
+    def fail(self, error: BaseException) -> None:
+        """All that are unanswered, and all to come."""
+        with self._lock:
+            self._error = error
+            while self._unanswered:
+                self._unanswered.pop().result.set_exception(error)

@@ -1,0 +1,195 @@
+"""The driver's part in the user's own loop, and in a replay of one: it carries out what `elastic/dispatch.py` decides.
+
+The control loop handles only references. A second thread reads the stored rows, deals them, and waits for Ray's object
+store.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError
+
+from packtrain.cluster.channel import Channel
+from packtrain.cluster.orders import Answered, CallOrder
+from packtrain.data.steps.rows import StepRows
+from packtrain.driver.requests import Request, Requests, Score, Step
+from packtrain.driver.tasks import Scoring, training_tasks
+from packtrain.elastic.dispatch import Call, Dispatcher
+from packtrain.elastic.events import LoopSeen
+from packtrain.errors import RunError
+from packtrain.metrics.rank_figures import with_ranks
+from packtrain.node.calls import Answer, Task
+from packtrain.node.messages import Launch
+from packtrain.runs.recorder import Recorder
+from packtrain.runs.records.steps import StepLog
+from packtrain.storage.retries import is_transient
+
+_FETCH_SECONDS = 1.0  # between two looks at whether an answer's ranks are still the present ones
+
+
+class _Prepared(NamedTuple):
+    tasks: tuple[Any, ...]  # references
+    result_of: Callable[[Sequence[Answer]], Any]
+
+
+@dataclass
+class _Open:
+    """A call that the ranks have not finished."""
+
+    prepared: Future[_Prepared]
+    is_ordered: bool = False
+    answers: dict[int, Any] = field(default_factory=dict)  # by rank group, a reference
+    result: Future[Any] | None = None
+
+
+class Serving:
+    def __init__(self, recorder: Recorder, steps: StepLog, requests: Requests, channel: Channel) -> None:
+        self._recorder = recorder
+        self._steps = steps
+        self._requests = requests
+        self._channel = channel
+        self._dispatcher = Dispatcher[Request](steps.counted, steps.to_replay)
+        self._thread = ThreadPoolExecutor(1)
+        self._open: dict[int, _Open] = {}
+        self._superseded = threading.Event()  # set once the ranks that the thread works for are gone
+        self._takes_calls = False
+        self._polled_at = time.monotonic()
+        requests.prepared = recorder.prepared
+        requests.iteration = steps.counted
+        requests.wake_with(channel.wake)
+
+    def close(self) -> None:
+        self._requests.wake_with(None)
+        self._superseded.set()
+        self._thread.shutdown(cancel_futures=True)
+
+    def begin(self, launch: Launch) -> None:
+        self._superseded.set()
+        self._superseded = threading.Event()
+        self._launch = launch
+        self._requests.precision = launch.precision
+        self._dispatcher.begin(launch.first_iteration - 1, launch.last_iteration)
+        self._open = {}
+        self._takes_calls = True
+
+    def pause(self) -> None:
+        self._dispatcher.pause()
+        self._takes_calls = False
+
+    def add(self, answered: Answered) -> None:
+        if (call := self._open.get(answered.number)) and call.result is None:
+            call.answers[answered.group] = answered.answers
+            if len(call.answers) == self._launch.layout.groups:
+                call.result = self._in_the_thread(self._result, call, self._superseded)
+
+    def poll(self, ranks_are_ready: bool) -> LoopSeen:
+        """Call it after the records have been received, and before the controller may start other ranks."""
+        self._count_the_wait(ranks_are_ready)
+        for call in self._dispatcher.recorded(self._recorder.iterations.last):
+            self._count(call)
+        for number, each in self._open.items():
+            if each.result and each.result.done():
+                self._answer(number, each.result)
+        has_ended = self._requests.has_ended  # first, since the loop sets it after its last request
+        waiting = self._requests.waiting()
+        self._open = {number: self._open[number] for number in self._dispatcher.open}
+        for call in self._dispatcher.issue(waiting):
+            self._issue(call)
+        self._order()
+        self._steps.has_ended = has_ended and not waiting
+        return LoopSeen(not self._open, self._steps.counted if self._steps.has_ended else None)
+
+    def _count_the_wait(self, ranks_are_ready: bool) -> None:
+        before = self._polled_at
+        self._polled_at = time.monotonic()
+        if ranks_are_ready and self._takes_calls and not any(call.iteration for call in self._dispatcher.open.values()):
+            self._recorder.waited_for_the_loop(self._polled_at - before)
+
+    def _in_the_thread(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        future = self._thread.submit(function, *arguments)
+        future.add_done_callback(lambda _: self._requests.wake())
+        return future
+
+    def _issue(self, call: Call[Request]) -> None:
+        asked = call.request and call.request.asked
+        if isinstance(asked, Step) and call.iteration:
+            self._steps.add(call.iteration, asked.rows)
+            for note in asked.notes:
+                self._recorder.events.add_once("rows_note", f"rows: {note}", cause=note)
+        prepared = self._in_the_thread(self._prepare, call, self._launch, self._steps.counted + 1, self._superseded)
+        self._open[call.number] = _Open(prepared)
+
+    def _order(self) -> None:
+        for each in self._open.values() if self._takes_calls else ():
+            if not each.prepared.done():
+                break
+            each.is_ordered = True
+        ordered = ((number, each) for number, each in self._open.items() if each.is_ordered)
+        self._channel.order(calls=tuple(CallOrder(number, each.prepared.result().tasks) for number, each in ordered))
+
+    def _count(self, call: Call[Request]) -> None:
+        requests = self._requests
+        iteration = call.iteration or 0
+        record = self._recorder.iterations.latest  # a new step goes alone
+
+        def when_stored() -> None:
+            requests.iteration = iteration
+            if call.request and record:
+                requests.answer(call.request, with_ranks(record))
+
+        if call.request:
+            requests.take(call.request)
+        self._steps.count(iteration, self._recorder.checkpoints.trusted, when_stored)
+
+    def _answer(self, number: int, result: Future[Any]) -> None:
+        """An answer that went with its node is asked for again."""
+        request = self._dispatcher.open[number].request
+        self._dispatcher.close(number)
+        if request and not isinstance(result.exception(), RayError):
+            self._requests.take(request)
+            self._requests.answer(request, result.result())
+
+    # On the second thread.
+
+    def _prepare(self, call: Call[Request], launch: Launch, following: int, superseded: threading.Event) -> _Prepared:
+        asked = call.request and call.request.asked
+        tasks: Sequence[Task] = ()
+        result_of: Callable[[Sequence[Answer]], Any] = list
+        if call.iteration:
+            rows = asked.rows if isinstance(asked, Step) else self._stored_rows(call.iteration, launch, superseded)
+            tasks = training_tasks(rows, launch, call.iteration) if rows else ()
+        elif isinstance(asked, Score):
+            scoring = Scoring(asked, launch, following)
+            tasks = scoring.tasks()
+            result_of = scoring.result
+        elif asked and not isinstance(asked, Step):
+            tasks = [asked]
+        return _Prepared(tuple(map(ray.put, tasks)), result_of)
+
+    def _stored_rows(self, step: int, launch: Launch, superseded: threading.Event) -> StepRows | None:
+        patience = launch.recipe.checkpoint.storage_timeout
+        deadline = time.monotonic() + patience
+        while not superseded.is_set():
+            try:
+                return self._steps.rows(step)
+            except OSError as error:
+                if not is_transient(error) or time.monotonic() > deadline:
+                    raise RunError(f"step {step} cannot be read ({error}); once it can, the run continues") from None
+            superseded.wait(1)
+        return None
+
+    def _result(self, call: _Open, superseded: threading.Event) -> Any:
+        references = list(call.answers.values())
+        are_here = functools.partial(ray.wait, references, num_returns=len(references), timeout=_FETCH_SECONDS)
+        while are_here()[1]:
+            if superseded.is_set():
+                return None
+        return call.prepared.result().result_of([answer for group in ray.get(references) for answer in group])

@@ -1,0 +1,79 @@
+"""Which calls the ranks of a loop are to have, so that each step is applied once whatever happens to them.
+
+A step counts from when its record arrives, and only a recorded state is ever restored. So new ranks first train the
+stored rows of the steps that count and that their state lacks, and then get every request that is still unanswered.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+CALLS_AT_ONCE = 2  # so that the next one is at hand when the ranks have finished the last
+
+
+class _Request(Protocol):
+    @property
+    def trains(self) -> bool: ...
+
+
+Request = TypeVar("Request", bound=_Request)
+
+
+class Call(NamedTuple, Generic[Request]):
+    number: int
+    iteration: int | None  # that it trains
+    request: Request | None  # None for a step whose rows are stored
+
+
+class Dispatcher(Generic[Request]):
+    def __init__(self, counted: int, to_replay: int = 0) -> None:
+        """`counted` is the last step that counts, and `to_replay` the last that another run has stored for this one."""
+        self.counted = counted
+        self.open: dict[int, Call[Request]] = {}  # by number, those that the present ranks have not finished
+        self._to_replay = to_replay
+        self._numbers = itertools.count(1)
+        self._position = self._last = 0  # where the ranks will be after those calls, and where they end by themselves
+
+    def begin(self, restored: int, last: int) -> None:
+        """For new ranks, with the state after iteration `restored`."""
+        self.open = {}
+        self._position = restored
+        self._last = last
+
+    def pause(self) -> None:
+        """The ranks are ending. What they still finish counts."""
+        self._last = self._position
+
+    def issue(self, requests: Sequence[Request]) -> list[Call[Request]]:
+        """The further calls. `requests` are all that are unanswered, the oldest first."""
+        calls = []
+        while len(self.open) < CALLS_AT_ONCE and self._position < self._last and (call := self._next(requests)):
+            self._position = call.iteration or self._position
+            self.open[call.number] = call
+            calls.append(call)
+        return calls
+
+    def _next(self, requests: Sequence[Request]) -> Call[Request] | None:
+        if self._position < max(self.counted, self._to_replay):
+            return Call(next(self._numbers), self._position + 1, None)
+        asked = [call.request for call in self.open.values() if call.request]
+        request = next((each for each in requests if each not in asked), None)
+        # A new step goes alone, since a request beside it that had to be repeated would meet other weights.
+        if request is None or (self.open and any(each.trains for each in (request, *asked))):
+            return None
+        return Call(next(self._numbers), self._position + 1 if request.trains else None, request)
+
+    def recorded(self, iteration: int) -> list[Call[Request]]:
+        """The run's records have come this far. Returns the steps that count from now on."""
+        done = [call for call in self.open.values() if call.iteration and call.iteration <= iteration]
+        new = [call for call in done if call.iteration and call.iteration > self.counted]
+        for call in done:
+            del self.open[call.number]
+            self.counted = max(self.counted, call.iteration or 0)
+        return new
+
+    def close(self, number: int) -> None:
+        """For a call that trains nothing. If its request is still unanswered, it is issued again."""
+        self.open.pop(number, None)

@@ -1,0 +1,53 @@
+"""Dealing the samples of a loop's step, which have any lengths, to replicas and micro-batches. Pure arithmetic."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Sequence
+
+from packtrain.layout.ranks import Layout
+
+
+def spread(items: Sequence[int], sizes: Sequence[int], count: int, room: float = math.inf) -> list[list[int]]:
+    """Into `count` bins, the largest item first and to the emptiest bin. One that does not fit there opens another."""
+    bins: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
+    for item in sorted(items, key=lambda each: -sizes[each]):
+        load, number = heapq.heappop(loads)
+        if load and load + sizes[item] > room:
+            heapq.heappush(loads, (load, number))
+            load = 0
+            number = len(bins)
+            bins.append([])
+        bins[number].append(item)
+        heapq.heappush(loads, (load + sizes[item], number))
+    return [sorted(each) for each in bins]
+
+
+def _packed(samples: Sequence[int], lengths: Sequence[int], room: int, fewest: int) -> list[list[int]]:
+    count = max(-(-sum(lengths[each] for each in samples) // room), fewest)
+    return [each for each in spread(samples, lengths, count, room) if each]
+
+
+def deal_step(
+    lengths: Sequence[int], costs: Sequence[int], room: int, layout: Layout, exact: bool, in_lockstep: bool
+) -> list[list[list[int]]]:
+    """For each replica its micro-batches, each with the numbers of samples that have up to `room` tokens in all.
+
+    An exact run packs first and then deals whole micro-batches, as many together as there are replicas that share
+    experts, so that they are the same at any replica count. `in_lockstep`: all replicas need equally many.
+    """
+    samples = range(len(lengths))
+    if exact:
+        together = layout.expert
+        packed = _packed(samples, lengths, room, together)
+        packed += [[]] * (-len(packed) % together)
+        turns = [packed[start : start + together] for start in range(0, len(packed), together)]
+        turn_costs = [sum(costs[sample] for batch in turn for sample in batch) for turn in turns]
+        dealt = spread(range(len(turns)), turn_costs, layout.data // together)
+        shares = [[turns[turn][member] for turn in own] for own in dealt for member in range(together)]
+    else:
+        shares = [_packed(own, lengths, room, layout.pipeline) for own in spread(samples, costs, layout.data)]
+    count = max(map(len, shares)) if in_lockstep else 1
+    return [share + [[]] * (count - len(share)) for share in shares]

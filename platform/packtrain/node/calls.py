@@ -1,0 +1,83 @@
+"""What the ranks of the user's own loop are asked, and what they answer. Imports no torch."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from packtrain.data.steps.rows import StepRows
+from packtrain_models.sharding import Slice
+
+
+@dataclass(frozen=True)
+class TrainOn:
+    """Its answer is the iteration's record."""
+
+    micro_batches: list[StepRows]  # this replica's
+    global_size: int
+    largest: int  # the tokens in the largest micro-batch of any replica
+    to_check: StepRows | None  # in an exact run, a micro-batch that all replicas get
+
+
+@dataclass(frozen=True)
+class ScoreRows:
+    """One rank of each replica answers with the log-probability of each trained token."""
+
+    micro_batches: list[StepRows]
+    temperature: float
+    initial: bool
+
+
+@dataclass(frozen=True)
+class ReadWeights:
+    """Each rank answers with the `Values` that it holds of these."""
+
+    slices: tuple[Slice, ...]
+    precision: str
+
+
+class Values(NamedTuple):
+    slice: Slice
+    precision: str
+    content: np.ndarray  # of bytes, since NumPy has no bfloat16
+
+
+Task = TrainOn | ScoreRows | ReadWeights
+
+
+@dataclass(frozen=True)
+class Call:
+    """The task lies in its supervisor's memory. Sending it would block the supervisor if a rank had stopped."""
+
+    number: int
+    path: str
+
+    def task(self) -> Task:
+        with open(self.path, "rb") as file:
+            return pickle.load(file)
+
+
+class HeldTask:
+    """A task in anonymous memory, where this node's ranks can read it for as long as this object lives."""
+
+    def __init__(self, number: int, task: Task) -> None:
+        descriptor = os.memfd_create("packtrain-task")
+        self._file = open(descriptor, "wb")  # noqa: SIM115
+        pickle.dump(task, self._file, pickle.HIGHEST_PROTOCOL)
+        self._file.flush()
+        self.call = Call(number, f"/proc/{os.getpid()}/fd/{descriptor}")
+
+    def __del__(self) -> None:
+        self._file.close()
+
+
+@dataclass(frozen=True)
+class Answer:
+    number: int  # the call's
+    rank: int
+    iteration: int  # after which its weights were as they are
+    value: Any

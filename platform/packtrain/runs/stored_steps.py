@@ -1,0 +1,67 @@
+"""Where the steps of the user's own loop are to be had: in the run's folder, or in that of a run it replays."""
+
+from __future__ import annotations
+
+from packtrain.checkpoint.references import Reference
+from packtrain.data.steps.rows import StepRows
+from packtrain.data.steps.store import StepIndex, StepStore
+from packtrain.errors import InputError
+from packtrain.recipe.recipe import Recipe
+from packtrain.runs.commits.branching import branch_point, parent_folder, parent_was_trained_again
+from packtrain.runs.folder import RunFolder
+from packtrain.storage.location import Location
+
+
+def with_the_run_to_replay(recipe: Recipe, folder: RunFolder, serves_a_loop: bool) -> Recipe:
+    """`data.replay` written out: the run whose own recipe this is, or else the parent of a new branch."""
+    if not recipe.is_a_loop:
+        return recipe
+    replay = recipe.data.replay
+    if recipe.origin not in (None, folder.location):
+        theirs = Recipe.stored(recipe.origin)
+        replay = str(recipe.origin) if theirs and replay == theirs.data.replay else replay
+    if replay and Location.of(replay) == folder.location:
+        replay = None
+    if not replay and recipe.run.parent and StepStore(folder.location).read_index() is None:
+        replay = str(Reference.of(recipe.run.parent).run)
+    return recipe.override({"data.replay": None if serves_a_loop else replay})
+
+
+class StoredSteps:
+    """Those of a run and, if it is a branch, those that its parents trained before it."""
+
+    def __init__(self, run: Location) -> None:
+        self.run = run
+        self.index: StepIndex | None = StepStore(run).read_index()
+        self.first = self.index.first if self.index else 1
+        self.last = self.index.last if self.index else 0
+        self._parent = None
+        recipe = Recipe.stored(run) if self.first > 1 else None
+        if recipe and branch_point(recipe) == self.first - 1 and not parent_was_trained_again(RunFolder(run), recipe):
+            parent = StoredSteps(parent_folder(recipe).location)
+            if parent.first < self.first <= parent.last + 1:
+                self._parent = parent
+                self.first = parent.first
+
+    def require_from(self, step: int) -> None:
+        if step < self.first:
+            raise InputError(
+                f"{self.run} has its steps from {self.first} on, and step {step} is needed; data.keep_steps has "
+                f"removed it, or it was a parent's that is gone. Start from a checkpoint of iteration {self.first - 1} "
+                "or later, with run.from"
+            )
+
+    def read(self, step: int) -> StepRows:
+        self.require_from(step)
+        if self._parent and self.index and step < self.index.first:
+            return self._parent.read(step)
+        return StepStore(self.run).read(step)
+
+
+def no_steps(recipe: Recipe) -> InputError:
+    if recipe.data.replay:
+        return InputError(f"data.replay: {recipe.data.replay} has no steps; name a run of a packtrain.Trainer")
+    return InputError(
+        "data.sources is missing; add it. Only a packtrain.Trainer trains without, and a replay of its run, which "
+        "data.replay names"
+    )

@@ -1,0 +1,196 @@
+"""The ranks as a Python object, for the user's own loop."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from typing import IO, TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from packtrain.checkpoint.export import DTYPES
+from packtrain.cluster.connection import Connection
+from packtrain.data.steps.reading import ReadRows, read_rows
+from packtrain.driver.requests import Requests, Score, Step
+from packtrain.driver.training import run_training
+from packtrain.errors import InputError, RunError
+from packtrain.metrics.log import Log
+from packtrain.model.exported import refuse_what_no_adapter_holds
+from packtrain.node.calls import ReadWeights
+from packtrain.plugins.objectives import REFERENCE, ObjectiveCode
+from packtrain.recipe.recipe import Recipe
+from packtrain.sdk.run import Run
+from packtrain.storage.location import Location
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Trainer:
+    """Starts the ranks, or continues the run in `run.dir`, and trains on the rows that it is given.
+
+    A row is a record as in a file. Through a fault or a resize, a call only returns later. A bad row raises
+    `InputError` and changes nothing; once the run has failed or was stopped, every call raises `RunError`. Use it in a
+    `with`, or call `close`. The cluster and the further arguments are as for `train`.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe | str | os.PathLike[str],
+        *,
+        accept_changes: bool = False,
+        log: IO[str] | None = None,
+        log_style: str = "auto",
+        log_every: int = 1,
+    ) -> None:
+        recipe = _without_sources(recipe.anchored() if isinstance(recipe, Recipe) else Recipe.load(recipe))
+        self._dir = recipe.run.dir or ""
+        self._requests = Requests()
+        self._stepping = threading.Lock()
+        self._last_step: Future[Any] | None = None
+        self._ending: Future[None] = Future()
+        self._released = threading.Event()
+        self._has_raised = False
+        output = Log(log, style=log_style, every=log_every)
+        self._driver = threading.Thread(target=self._drive, args=(recipe, output, accept_changes), daemon=True)
+        self._driver.start()
+        try:
+            self._ask(ReadWeights((), "fp32"))  # it is answered once the ranks have every step that counts
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+
+    def _drive(self, recipe: Recipe, log: Log, accept_changes: bool) -> None:
+        """The cluster outlasts the run, since the user's own actors may be on it."""
+        with Connection() as connection:
+            try:
+                run_training(recipe, log, connection, accept_changes=accept_changes, loop=self._requests)
+                why = "this Trainer is closed" if self._requests.has_ended else "the run was stopped"
+                self._requests.fail(RunError(f"{why}; a new Trainer continues {self._dir}"))
+                self._ending.set_result(None)
+            except BaseException as error:
+                self._requests.fail(error)
+                self._ending.set_exception(error)
+            self._released.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None:
+            return self.close()
+        self._requests.stop = f"the loop raised {type(error).__name__}"
+        with contextlib.suppress(RunError, InputError):  # the first error is the one to show
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"Trainer({self._dir!r}, iteration={self._requests.iteration})"
+
+    def close(self) -> None:
+        """Write a checkpoint of the last step, and end the ranks."""
+        self._requests.has_ended = True
+        self._released.set()
+        self._requests.wake()
+        self._driver.join()
+        if not self._has_raised:
+            self._result_of(self._ending)
+
+    @property
+    def iteration(self) -> int:
+        """The steps that count. After Ctrl-C in `step` it waits for that step, which is still trained."""
+        if self._last_step and not self._stepping.locked():
+            wait([self._last_step])
+        return self._requests.iteration
+
+    @property
+    def run(self) -> Run:
+        return Run(self._dir)
+
+    def step(self, rows: Iterable[Any]) -> dict[str, Any]:
+        """Train one iteration on exactly these rows. Returns its metrics record, once the rows are stored."""
+        prepared = self._requests.prepared
+        objective = prepared.objective
+        with self._stepping:
+            wait([self._last_step] if self._last_step else [])
+            if self._requests.iteration >= prepared.data.length:
+                raise InputError(f"the run has its {prepared.data.length} iterations; raise train.iterations to go on")
+            read = self._read(rows, objective)
+            tokens = read.rows
+            if not tokens.is_trained.any():
+                raise InputError("none of the rows has a token to train; leave this step out")
+            if objective.needs_reference or (REFERENCE in objective.fields and REFERENCE not in tokens.numbers):
+                scores = self._ask(Score(tokens.to_be_scored(every_token=False), objective.temperature, initial=True))
+                tokens = replace(tokens, numbers=tokens.numbers | {REFERENCE: scores})
+            unused = [f"fields not used: {', '.join(sorted(read.unused_fields))}"] if read.unused_fields else []
+            self._last_step = self._requests.ask(Step(tokens, (*unused, *(f"with {note}" for note in read.notes))))
+            return self._result_of(self._last_step)
+
+    def score(
+        self, rows: Iterable[Any], *, initial: bool = False, temperature: float | None = None
+    ) -> list[list[float]]:
+        """For each row, each token's log-probability, which is 0 for the first and for padding.
+
+        `initial` takes the weights that the run began with. The temperature is by default the `policy` objective's.
+        """
+        temperature = self._requests.prepared.objective.temperature if temperature is None else temperature
+        if not 0 < temperature < math.inf:
+            raise InputError(f"the temperature is {temperature}; make it a positive number")
+        read = self._read(rows, None)
+        if len(split := np.flatnonzero(np.diff(read.rows.rows) == 0)):
+            raise InputError(
+                f"row {read.rows.rows[split[0]]}: the chat template makes several documents of this conversation; "
+                "give its input_ids"
+            )
+        scores = self._ask(Score(read.rows.to_be_scored(every_token=True), temperature, initial))
+        padded = zip(read.rows.by_document(scores), read.padding, strict=True)
+        return [np.pad(each, padding).tolist() for each, padding in padded]
+
+    def weights(self, *, adapter: bool = False, precision: str | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The tensors that an export would hold, one at a time and on the CPU, by default in the training precision.
+
+        LoRA is merged in, unless `adapter` asks for that alone, under PEFT's names. Take all before the next step.
+        """
+        from packtrain.sdk.live_weights import live_weights
+
+        precision = precision or self._requests.precision
+        if precision not in DTYPES:
+            raise InputError(f"the precision {precision} is unknown; use {', '.join(DTYPES)}")
+        if adapter:
+            refuse_what_no_adapter_holds(self._requests.prepared.config, Location.of(self._dir))
+        return live_weights(self._requests, self.iteration, adapter, precision)
+
+    def _read(self, rows: Iterable[Any], objective: ObjectiveCode | None) -> ReadRows:
+        prepared = self._requests.prepared
+        read = read_rows(rows, prepared.data.codec, objective)
+        seq_len = prepared.data.plan.phase(self._requests.iteration + 1).seq_len
+        teacher = prepared.teacher if objective else None
+        if problem := read.rows.problem(seq_len, teacher.vocab_size if teacher else prepared.config.vocab_size):
+            raise InputError(problem)
+        return read
+
+    def _ask(self, asked: Score | ReadWeights) -> Any:
+        return self._result_of(self._requests.ask(asked))
+
+    def _result_of(self, result: Future[Any]) -> Any:
+        if error := result.exception():
+            self._has_raised = True
+            if isinstance(error, RunError | InputError):  # the driver's frames would only hide the message
+                raise error.with_traceback(None) from error.__cause__
+        return result.result()
+
+
+def _without_sources(recipe: Recipe) -> Recipe:
+    if recipe.is_a_loop:
+        return recipe
+    unused: dict[str, Any] = {"data.sources": []}
+    if recipe.data.validation and not isinstance(recipe.data.validation, tuple):
+        unused["data.validation"] = 0
+    unused |= {f"train.{key}": None for key in ("tokens", "epochs") if getattr(recipe.train, key)}
+    warnings.warn(f"a Trainer trains on the rows that it is given, and does not use {', '.join(unused)}", stacklevel=3)
+    return recipe.override(unused)

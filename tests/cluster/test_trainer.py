@@ -1,0 +1,196 @@
+"""`Trainer` on a real cluster, through real kills."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+import packtrain
+from packtrain import InputError, Recipe, Run, RunError, Trainer
+from packtrain.checkpoint.references import Reference
+from packtrain.cli.main import app
+from packtrain.cluster.channel import Channel
+from tests.support import reference
+from tests.support.cluster import eventually, kill
+from tests.support.rollouts import PlainLoop, assert_agrees, assert_scores, plain_scores, rollouts
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def recipe(make_recipe, odd_llama):
+    model = {"source": odd_llama, "tokenizer": "bytes"}
+    return make_recipe(model=model, data={"seq_len": 37}, train={"device": "cpu"}, batch={}, objective="policy")
+
+
+def events(run, kind):
+    return [each for each in run.events() if each["event"] == kind]
+
+
+def ranks(run):
+    return events(run, "layout")[-1]["ranks"]
+
+
+@contextlib.contextmanager
+def a_rank_killed_within(trainer, monkeypatch):
+    """It is stopped first, so that the next call has reached the other ranks and cannot finish."""
+    pid, order, faults = ranks(trainer.run)[-1]["pid"], Channel.order, len(events(trainer.run, "fault"))
+
+    def order_and_kill(channel, **changes):
+        order(channel, **changes)
+        if changes.get("calls"):
+            threading.Timer(0.3, kill, (pid,)).start()
+
+    kill(pid, signal.SIGSTOP)
+    with monkeypatch.context() as patched:
+        patched.setattr(Channel, "order", order_and_kill)
+        yield
+    assert len(events(trainer.run, "fault")) == faults + 1
+
+
+def command(*arguments):
+    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.stdout
+
+
+def test_every_step_is_applied_once_through_kills_and_resizes(cluster, connected, recipe, monkeypatch, tmp_path):
+    # Without snapshots at each step, the ranks must catch up from the stored rows.
+    recipe = recipe.override(
+        {"parallel": {"tensor": 2, "data": [1, 2]}, "checkpoint": {"every": 2, "snapshot_budget": 0}}
+    )
+    plain, probe = PlainLoop(reference.load(recipe.model.source), recipe), rollouts(99, 5)
+    with Trainer(recipe.override({"train.hang_timeout": 5})) as trainer:
+
+        def step():
+            rows = rollouts(trainer.iteration, 1 + trainer.iteration * 3 % 7)
+            record = trainer.step(rows)
+            assert_agrees(record, plain.step(rows, record["lr"]))
+            return record
+
+        run, returned = trainer.run, [step() for _ in range(3)]
+        assert run.status() == {"state": "running", "iteration": 3, "iterations": None}
+        with a_rank_killed_within(trainer, monkeypatch):
+            returned += [step(), step()]
+        with a_rank_killed_within(trainer, monkeypatch):
+            assert_scores(trainer.score(probe), plain_scores(plain.model, probe))
+        monkeypatch.setattr("packtrain.sdk.live_weights.BLOCK_ELEMENTS", 9973)
+        weights = dict([next(streamed := trainer.weights())])
+        with a_rank_killed_within(trainer, monkeypatch):
+            weights |= streamed
+        torch.testing.assert_close(weights, plain.model.state_dict(), rtol=1e-4, atol=1e-5)
+
+        cluster.kill(ranks(run)[-1]["node"])
+        eventually(lambda: len(ranks(run)) == 2, "smaller layout while idle")
+        returned.append(step())
+        cluster.add(2)
+        eventually(lambda: len(ranks(run)) == 4, "larger layout while idle")
+        kill(cluster.processes("ray::Aggregator")[0].pid)
+        returned.append(step())
+        weights = dict(trainer.weights())
+    assert [each["dp"] for each in returned[-3:]] == [2, 1, 2]
+    assert [each["iteration"] for each in run.metrics()] == [each["iteration"] for each in returned] == [*range(1, 8)]
+    assert [each["loss"] for each in run.metrics()] == pytest.approx([each["loss"] for each in returned], rel=1e-4)
+    assert [each["kind"] for each in events(run, "fault")] == ["crash"] * 3 + ["node"]
+    assert (run.status()["state"], run.status()["iterations"], run.checkpoints()[-1]) == ("finished", 7, 7)
+    torch.testing.assert_close(weights, load_file(run.export(tmp_path / "out") / "model.safetensors"), rtol=0, atol=0)
+    assert "finished at iteration 7" in command("status", run.dir)
+    with pytest.raises(RunError, match="is closed"):
+        trainer.score(probe)
+
+
+LOOP = """
+import os, sys, threading, packtrain
+from packtrain.runs.records.steps import StepLog
+from tests.support.rollouts import rollouts
+with packtrain.Trainer(sys.argv[1]) as trainer:
+    for seed in range(3):
+        trainer.step(rollouts(seed, 5))
+    StepLog.count = lambda *_: threading.Timer(0.5, os.kill, (os.getpid(), 9)).start()
+    trainer.step(rollouts(77, 2))
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_loop_goes_on_and_its_run_replays_branches_and_rolls_back(cluster, connected, recipe, tmp_path):
+    settings = {"parallel.data": 2, "train.exact": True, "objective.beta": 0.1, "checkpoint": {"every": 0, "keep": 9}}
+    recipe = recipe.override(settings)
+    (path := tmp_path / "recipe.yaml").write_text(recipe.to_yaml())
+    assert subprocess.run([sys.executable, "-c", LOOP, path], check=False).returncode == -9
+    run = Run(recipe.run.dir)
+    assert (run.status()["state"], run.status()["iteration"], run.checkpoints()) == ("interrupted", 4, [])
+    before = [each["loss"] for each in run.metrics()]
+    with pytest.raises(InputError, match=r"steps 1 to 3 with another recipe \(optim.lr"):
+        Trainer(recipe.override({"optim.lr": 0.1}))
+    with Trainer(recipe.override({"checkpoint.every": 2, "parallel.data": 1})) as trainer:
+        assert trainer.iteration == 3  # the fourth was trained, but never returned
+        for seed in range(3, 6):
+            trainer.step(rollouts(seed, 5))
+    losses = [each["loss"] for each in run.metrics()]
+    assert (losses[:3], losses[3] != before[3]) == (before[:3], True)
+
+    other = packtrain.train(Recipe.load(run.dir, [f"run.dir={tmp_path / 'other'}", "parallel.data=3"]))
+    assert ([each["loss"] for each in other.metrics()], other.metrics()[-1]["dp"]) == (losses, 3)
+    assert Reference.of(other.dir).open().state_digest == Reference.of(run.dir).open().state_digest is not None
+    assert json.loads(command("verify", f"{run.dir}@6", "--json")).items() >= {"ok": True, "tolerance": 0}.items()
+    shown = json.loads(command("data", "show", other.dir, "--iteration", 4, "--json"))
+    assert shown["input_ids"] == [row["input_ids"] for row in rollouts(3, 5)]
+    assert "-- row 4 (" in command("data", "show", run.dir, "--iteration", 6)
+
+    branching = {
+        "run.dir": tmp_path / "branch",
+        "run.from": f"{run.dir}@4",
+        "data.keep_steps": 1,
+        "checkpoint.every": 1,
+    }
+    with Trainer(recipe.override(branching)) as trainer:
+        assert [trainer.iteration, trainer.step(rollouts(4, 5))["loss"]] == [4, losses[4]]
+        trainer.step(rollouts(50, 2))
+        trainer.step(rollouts(51, 2))
+        eventually(lambda: 7 in trainer.run.checkpoints(), "checkpoint")
+        trainer.run.rollback(6)
+        assert [trainer.iteration, trainer.step(rollouts(52, 3))["consumed_samples"]] == [6, 30]
+    assert [each.name for each in (tmp_path / "branch/rolled-back/1/steps-v1/0").iterdir()] == ["7.npz"]
+    with pytest.raises(InputError, match=r"data\.keep_steps has removed it"):
+        packtrain.train(Recipe.load(trainer.run.dir, [f"run.dir={tmp_path / 'again'}"]))
+
+
+@pytest.mark.soak
+def test_a_long_wait_a_drain_a_phase_and_a_stop(cluster, connected, recipe, corpus, tmp_path):
+    phases = [{"start": 3, "set": {"data.seq_len": 61, "parallel": {"tensor": 2, "data": 1}}}]
+    (held_out := tmp_path / "held-out.jsonl").write_text("\n".join(map(json.dumps, rollouts(5, 9))))
+    settings = {"parallel.data": [1, 4], "train.hang_timeout": 3, "train.validate_every": 2, "train.iterations": 9}
+    recipe = recipe.override(settings | {"phases": phases, "data.validation": [held_out]})
+    plain = PlainLoop(reference.load(recipe.model.source), recipe)
+    with Trainer(recipe) as trainer:
+        run = trainer.run
+        for number, longest in enumerate((37, 37, 61, 61)):
+            record = trainer.step(rows := rollouts(number, 9, longest))
+            assert_agrees(record, plain.step(rows, record["lr"]))
+            assert ("validation_loss" in record, record["tp"]) == (number % 2 == 1, 1 + number // 2)
+            if number == 0:
+                time.sleep(8)
+                cluster.drain(drained := ranks(run)[-1]["node"], 60)
+                eventually(lambda: len(ranks(run)) == 2, "layout without the draining node")
+                cluster.kill(drained)
+        run.stop()
+        assert (
+            run.wait(60).items() >= {"state": "stopped", "iteration": 4, "faults": 0, "repeated_iterations": 0}.items()
+        )
+        with pytest.raises(RunError, match="was stopped"):
+            trainer.step(rows)
+    assert run.status()["loop_s"] > 8
+    assert json.loads(
+        command("verify", f"{run.dir}/recipe.yaml", "phases=[]", "parallel.data=2", "--iterations", 2, "--json")
+    )["ok"]
+    branch = packtrain.train(Recipe.load(run.dir, {"run.dir": tmp_path / "branch", "run.from": f"{run.dir}@2"}))
+    assert [each["loss"] for each in branch.metrics()] == pytest.approx([each["loss"] for each in run.metrics()[2:]])
+    assert "4" in command("report", run.dir, "--out", tmp_path / "report.html") + (tmp_path / "report.html").read_text()

@@ -1,0 +1,83 @@
+"""Made-up rollouts, and the clipped objective on them in plain torch, a row at a time."""
+
+import random
+from collections import Counter
+
+import torch
+
+from tests.support.plain_training import PlainOptimizer
+
+
+def rollouts(seed, count, longest=37, vocabulary=257):
+    """Uneven rows. Their `logprobs` lie around a random model's, so that some ratios are clipped on either side."""
+    draw = random.Random(seed)
+    rows = []
+    for number in range(count):
+        length = draw.choice([2, longest, *range(3, longest, 3)])
+        prompt = draw.randrange(1, length)
+        advantages = [draw.gauss(0, 1) for _ in range(length)] if number % 2 else draw.gauss(0, 1)
+        rows.append(
+            {
+                "input_ids": [draw.randrange(vocabulary) for _ in range(length)],
+                "loss_mask": [0] * prompt + [int(draw.random() < 0.9) for _ in range(length - prompt - 1)] + [1],
+                "advantages": advantages,
+                "logprobs": [draw.gauss(-5.6, 0.3) for _ in range(length)],
+            }
+        )
+    return rows
+
+
+def without_numbers(rows):
+    return [{key: row[key] for key in ("input_ids", "loss_mask")} for row in rows]
+
+
+def distributions(model, row, temperature=1.0):
+    ids = torch.tensor(row["input_ids"])
+    log_probs = (model(ids[None], use_cache=False).logits[0, :-1] / temperature).log_softmax(-1)
+    return log_probs, log_probs.gather(1, ids[1:, None])[:, 0]
+
+
+@torch.no_grad()
+def plain_scores(model, rows, temperature=1.0):
+    return [[0.0, *distributions(model, row, temperature)[1].tolist()] for row in rows]
+
+
+class PlainLoop:
+    def __init__(self, model, recipe, initial=None):
+        self.model, self.recipe, self.initial = model, recipe, initial
+        self.optimizer = PlainOptimizer(model, recipe.optim)
+
+    def terms(self, row):
+        objective = self.recipe.objective
+        every, own = distributions(self.model, row, objective.temperature or 1)
+        if objective.kind == "lm":
+            return {"loss": -own}
+        low, high = objective.clip or (0.2, 0.2)
+        advantages = torch.tensor(row["advantages"]).expand(len(row["input_ids"]))[1:]
+        gap = own - torch.tensor(row["logprobs"][1:])
+        plain, clipped = gap.exp() * advantages, gap.exp().clamp(1 - low, 1 + high) * advantages
+        terms = {"loss": -torch.minimum(plain, clipped), "clipped_share": (clipped < plain).float()}
+        terms |= {"entropy": -(every.exp() * every).sum(1), "logprob_gap": gap.abs()}
+        if objective.beta:
+            initial = torch.tensor(plain_scores(self.initial, [row], objective.temperature or 1)[0][1:])
+            terms["kl"] = (initial - own).double().exp() - (initial - own) - 1
+            terms["loss"] = terms["loss"] + objective.beta * terms["kl"]
+        return terms
+
+    def step(self, rows, rate):
+        count, sums = sum(sum(row["loss_mask"][1:]) for row in rows), Counter()
+        for row in rows:
+            trained = torch.tensor(row["loss_mask"][1:]).bool()
+            means = {key: each[trained].sum() / count for key, each in self.terms(row).items()}
+            means["loss"].backward()
+            sums.update({key: each.item() for key, each in means.items()})
+        return dict(sums) | {"grad_norm": self.optimizer.step(self.recipe.optim, rate), "trained_tokens": count}
+
+
+def assert_agrees(record, expected):
+    """A policy's loss is a sum of terms of either sign, each about 1, so there 1e-6 is the rounding of those."""
+    torch.testing.assert_close({key: record[key] for key in expected}, expected, rtol=1e-4, atol=1e-6)
+
+
+def assert_scores(ours, expected):
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-5)
