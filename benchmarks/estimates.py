@@ -20,6 +20,7 @@ from packtrain.node.host import allowed_threads
 from tests.support.combinations import (
     FOUR_BITS,
     GEMMA_3,
+    LEARNING,
     LLAMA_FAMILIES,
     LONG_SAMPLES,
     NEWER_FAMILIES,
@@ -34,6 +35,7 @@ DRAWN_FROM = {
     "newer": {"families": (GEMMA_3, *NEWER_FAMILIES)},
     "sparse": {"families": SPARSE_FAMILIES, "layers": (2, 4)},
     "nf4": FOUR_BITS,
+    "learning": LEARNING,
     "long": LONG_SAMPLES,
     "transformers": {"families": OTHER_FAMILIES, "tensor": (1,), "pipeline": (1,)},
 }

@@ -22,44 +22,8 @@ SAMPLERS = 1
 PROMPTS = 4  # in a step
 GROUP = 8  # answers to each
 NEW_TOKENS = 12
-WORDS = [
-    "apple",
-    "river",
-    "stone",
-    "cloud",
-    "horse",
-    "bread",
-    "chair",
-    "light",
-    "paper",
-    "grass",
-    "house",
-    "water",
-    "table",
-    "music",
-    "tiger",
-    "green",
-    "night",
-    "glass",
-    "train",
-    "beach",
-    "mouse",
-    "sugar",
-    "piano",
-    "storm",
-    "shirt",
-    "knife",
-    "lemon",
-    "sheep",
-    "clock",
-    "field",
-    "snake",
-    "money",
-    "queen",
-    "truck",
-    "candy",
-    "plant",
-]
+WORDS = """apple river stone cloud horse bread chair light paper grass house water table music tiger green night glass
+    train beach mouse sugar piano storm shirt knife lemon sheep clock field snake money queen truck candy plant"""
 RECIPE = packtrain.Recipe(
     model={"source": "HuggingFaceTB/SmolLM2-135M-Instruct"},
     lora={"rank": 16, "alpha": 32, "targets": ["q_proj", "v_proj", "o_proj", "down_proj"]},
@@ -74,8 +38,8 @@ RECIPE = packtrain.Recipe(
 
 def questions(seed, count, held_out=False):
     """Each with its answer. The held-out ones have words that are never trained on."""
-    draw = random.Random(seed)
-    lists = [draw.sample(WORDS[:12] if held_out else WORDS[12:], 3) for _ in range(count)]
+    draw, words = random.Random(seed), WORDS.split()
+    lists = [draw.sample(words[:12] if held_out else words[12:], 3) for _ in range(count)]
     system = {"role": "system", "content": "Be brief."}
     return [([system, {"role": "user", "content": f"Last word of: {', '.join(each)}"}], each[-1]) for each in lists]
 

@@ -37,6 +37,8 @@ CHECKS = {
     "parallel": 300,
     "exact": 150,
     "dpo": 360,
+    "learning": 180,
+    "loop": 180,
 }
 _SHORTEST_CHECK = 15  # seconds; with less left, none is begun
 

@@ -140,6 +140,44 @@ def long(bench):
         bench.store(**{key: last[key] for key in ("tokens_per_s", "mfu", "peak_memory_bytes")})
 
 
+def learning(bench):
+    """Muon with a z-loss and a teacher, against plain torch in fp32 on the CPU."""
+    from tests.support import plain_training, reference
+
+    student, teacher = (reference.make_model(bench.scratch / f"model-{seed}", SMALL, seed) for seed in (0, 1))
+    objective = {"kind": "distill", "teacher": teacher, "lm_weight": 0.5, "z_loss": 1e-4}
+    result = bench.ranks.train(
+        bench.packed_recipe({"source": student}).override({"objective": objective, "optim.kind": "muon"})
+    )
+    expected = list(
+        plain_training.plain_records(reference.load(student), result.prepared, result["lr"], reference.load(teacher))
+    )
+    errors = {key: relative(result[key], [each[key] for each in expected]) for key in ("loss", "grad_norm")}
+    bench.store(errors=errors)
+    assert errors["loss"] < 5e-3 and errors["grad_norm"] < 5e-2, f"it does not follow plain torch: {errors}"
+
+
+def loop(bench):
+    """A Trainer's steps, scores and weights, against plain torch in fp32 on the CPU."""
+    from tests.support import reference, rollouts
+    from tests.support.bare_trainer import BareTrainer
+
+    folder = reference.make_model(bench.scratch / "policy", SMALL)
+    settings = {"data.sources": [], "objective": {"kind": "policy", "beta": 0.1}, "optim.lr": 1e-5}
+    recipe = bench.packed_recipe({"source": folder}).override(settings)
+    plain = rollouts.PlainLoop(reference.load(folder), recipe, reference.load(folder))
+    errors = {"entropy": 0.0, "grad_norm": 0.0}
+    with BareTrainer(bench.ranks, recipe) as trainer:
+        for rows in (rollouts.rollouts(seed, 11 - 5 * seed) for seed in range(3)):
+            record = trainer.step(rows)
+            expected = plain.step(rows, record["lr"])
+            errors = {key: max(error, relative([record[key]], [expected[key]])) for key, error in errors.items()}
+        errors["scores"] = relative(trainer.score(rows)[0][1:], rollouts.plain_scores(plain.model, rows)[0][1:])
+        errors["weights"] = max(distance(each, plain.model.get_parameter(name)) for name, each in trainer.weights())
+    bench.store(errors=errors)
+    assert errors.pop("grad_norm") < 5e-2 and max(errors.values()) < 5e-3, f"it does not follow plain torch: {errors}"
+
+
 def resume(bench):
     """A checkpoint is written from a snapshot, which is copied while the next iteration runs."""
     recipe = bench.packed_recipe({"config": SMALL}).override({"checkpoint": {"every": 4, "snapshot_budget": 1}})

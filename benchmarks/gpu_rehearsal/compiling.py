@@ -6,6 +6,7 @@ A layer and the loss run on fake CUDA tensors, through the real `Kernels.compile
 that is not there, Inductor writes its kernels, and Triton and ptxas build them. Only their loading is left out.
 """
 
+import collections
 import contextlib
 import itertools
 import json
@@ -15,6 +16,7 @@ import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
+_Shape = collections.namedtuple("_Shape", "size stride dtype")
 PROCESSORS = {80: 108, 90: 132, 100: 148}  # of an A100, an H100 and a B200
 
 
@@ -106,7 +108,7 @@ def compile_all(architecture):
         for kernel, arguments in _calls():
             with mode:
                 tensors = [
-                    torch.empty_strided(*each[:2], dtype=each[2], device="cuda") if isinstance(each, tuple) else each
+                    torch.empty_strided(*each[:2], dtype=each[2], device="cuda") if isinstance(each, _Shape) else each
                     for each in arguments
                 ]
             before = len(binaries)
@@ -118,7 +120,7 @@ def compile_all(architecture):
 
 def _calls():
     """Each kind of call that Qwen3, Gemma 3 and Phi-4 make at Llama 3 8B's widths, with chatml's two tokens, and
-    that Qwen3-30B-A3B makes."""
+    that Qwen3-30B-A3B makes. Qwen3 also has the other objectives."""
     import torch
     from torch._subclasses import FakeTensorMode
 
@@ -128,12 +130,15 @@ def _calls():
     from packtrain_models.families.presets import PRESETS
     from packtrain_models.layers.execution import Execution
     from packtrain_models.layers.kernels import Kernels
+    from tests.support.objectives import OBJECTIVES, with_fields
 
     calls = {}
 
     def recorded(kernel):
         def run(*arguments):
-            kinds = ((each.shape, each.stride(), each.dtype) if torch.is_tensor(each) else each for each in arguments)
+            kinds = (
+                _Shape(each.shape, each.stride(), each.dtype) if torch.is_tensor(each) else each for each in arguments
+            )
             calls[kernel, tuple(kinds)] = None
             return kernel.function(*arguments)
 
@@ -144,7 +149,7 @@ def _calls():
     configs.append(read_config(shape | {"model_type": "phi3", "partial_rotary_factor": 0.75}))
     configs.append(read_config(PRESETS["qwen3-30b-a3b"] | {"num_hidden_layers": 1}))
     positions = torch.arange(4096)[None]
-    batch = TokenBatch.from_rows(positions, positions, positions)
+    batch = with_fields(TokenBatch.from_rows(positions, positions, positions))
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         Observer(torch.device("meta")),
@@ -153,7 +158,10 @@ def _calls():
     ):
         for config, dtype in itertools.product(configs, (torch.bfloat16, torch.float16)):
             model = config.build(Execution(kernels=Kernels(recorded), dtype=dtype))
-            model(batch.map(lambda x: torch.empty(x.shape, dtype=x.dtype))).backward()
+            empty = batch.map(lambda x: torch.empty(x.shape, dtype=x.dtype))
+            model(empty).backward()
+            for objective in OBJECTIVES if config is configs[0] else ():
+                model(empty, score=lambda outputs, own=objective: own(outputs).total.sum()).backward()
     return list(calls)
 
 

@@ -28,7 +28,7 @@ def test_every_check_passes(tmp_path):
     status, checks = gpu_check(tmp_path, "--device", "cpu", "--deadline", "3000")
     assert {name: each for name, each in checks.items() if not each["passed"]} == {}
     names = "environment kernels parity speed families experts long memory packed resume lora qlora parallel exact dpo"
-    assert (status, list(checks)) == (0, names.split())
+    assert (status, list(checks)) == (0, [*names.split(), "learning", "loop"])
     assert (
         min(checks["speed"]["against_transformers"], checks["lora"]["against_peft"], checks["dpo"]["pairs_per_s"]) > 0
     )

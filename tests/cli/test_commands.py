@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -86,6 +87,11 @@ def test_a_run_is_exported_scored_and_sampled(packtrain, bare, make_recipe, corp
     sampled = [packtrain("generate", target, "1 ", "--max-tokens", 9, "--json")[1] for target in (run.dir, "model")]
     assert sampled[0] == sampled[1]
     assert json.loads(sampled[0])["text"]
+    Path("prompts.txt").write_text("2 rank\n1 \n")
+    answers = packtrain("generate", "model", "--prompts", "prompts.txt", "--max-tokens", 9, "--json")[1].splitlines()
+    assert json.loads(answers[1]) == {"prompt": "1 ", **json.loads(sampled[0])}
+    Path("words.jsonl").write_text('{"prompt": "1 pack", "choices": ["QQQ", "a"], "answer": 1}')
+    assert "task words: 100.0% of 1" in packtrain("eval", run.dir, "--task", "words.jsonl")[1]
 
 
 @pytest.mark.slow

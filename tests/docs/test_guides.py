@@ -1,13 +1,14 @@
 import json
 import math
 import os
+import shutil
 
 import pytest
 
 from packtrain import Run
 from tests.support.cluster import eventually, kill
 from tests.support.guides import Guide, with_this_python
-from tests.support.installs import dependencies_only, git_copy, pip
+from tests.support.installs import ROOT, dependencies_only, git_copy, pip
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
@@ -30,7 +31,9 @@ def test_fine_tuning_runs_as_written_from_a_wheel(tmp_path):
         guide.run("cat > chats.jsonl")
         guide.run("packtrain data prepare")
         assert "<|im_end|>⟧" in guide.run("packtrain data show")
-        guide.run("packtrain train")
+        assert "facts: 0.0% of 3" in guide.run("packtrain eval")
+        assert "facts: 100.0% of 3" in guide.run("packtrain train")
+        guide.run("packtrain export")
         assert guide.run("packtrain generate").strip() == "An otter named Quillon keeps it."
         guide.run("packtrain train")
         guide.run("packtrain export")
@@ -154,3 +157,17 @@ def test_a_phase_extends_the_context_at_another_layout_and_the_run_replays(on_th
         assert "The longest sample that fits has" in guide.run("packtrain plan")
     config = json.loads((tmp_path / "longer-model/config.json").read_text())
     assert (config["rope_theta"], config["max_position_embeddings"]) == (100000, 1024)
+
+
+@pytest.mark.hub
+@pytest.mark.soak
+def test_grpo_runs_and_replays_without_its_samplers(on_the_cluster, tmp_path):
+    shutil.copy(ROOT / "recipes/grpo.py", tmp_path)
+    with Guide("grpo", tmp_path, on_the_cluster, {"iterations=30": "iterations=2"}) as guide:
+        assert guide.run("python grpo.py").count("held out") == 2
+        assert "advantages" in guide.run("packtrain data show")
+        guide.run("packtrain train")
+        guide.run("packtrain export")
+    first, again = (Run(tmp_path / "runs" / name).history() for name in ("grpo", "again"))
+    assert list(again["loss"]) == pytest.approx(list(first["loss"]), rel=1e-4)
+    assert first["logprob_gap"][0] < 1e-4 < first["logprob_gap"][1]  # the second batch is a step old

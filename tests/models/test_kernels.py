@@ -10,16 +10,17 @@ from packtrain_models.files.weights import RandomWeights, load_weights
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.kernels import Kernels
 from tests.conftest import ODD_LLAMA
+from tests.support.objectives import OBJECTIVES, with_fields
 
 IDS = torch.randint(257, (2, 37), generator=torch.Generator().manual_seed(0))
 BATCH = TokenBatch.from_rows(IDS, IDS.roll(1), (torch.arange(37) % 23).expand(2, -1))
 
 
-def loss_and_gradients(config, kernels, device="cpu", dtype=torch.float32):
+def loss_and_gradients(config, kernels, device="cpu", dtype=torch.float32, batch=BATCH, **score):
     with torch.device(device):
         model = config.build(Execution(kernels=kernels, dtype=dtype))
     load_weights(model, RandomWeights(config, 0))
-    (loss := model(BATCH.to(torch.device(device)), scale=1 / 64) / 64).backward()
+    (loss := model(batch.to(torch.device(device)), scale=1 / 64, **score) / 64).backward()
     return [each.float().cpu() for each in (loss, *(parameter.grad for parameter in model.parameters()))]
 
 
@@ -27,6 +28,13 @@ def loss_and_gradients(config, kernels, device="cpu", dtype=torch.float32):
 def test_each_kernel_traces_whole_and_gives_what_it_gives_uncompiled(family):
     config, kernels = read_config(ODD_LLAMA | family), Kernels.compiled(pytest.fail, backend="eager")
     torch.testing.assert_close(loss_and_gradients(config, kernels), loss_and_gradients(config, Kernels()))
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES, ids=lambda each: type(each).__name__)
+def test_the_other_objectives_kernels_trace_whole_too(objective):
+    config, kernels = read_config(ODD_LLAMA), Kernels.compiled(pytest.fail, backend="eager")
+    given = {"batch": with_fields(BATCH), "score": lambda outputs: objective(outputs).total.sum()}
+    torch.testing.assert_close(*(loss_and_gradients(config, each, **given) for each in (kernels, Kernels())))
 
 
 def test_a_loss_that_is_given_another_gradient_than_it_was_told_is_refused():

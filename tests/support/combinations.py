@@ -40,6 +40,7 @@ SPARSE_FAMILIES = (
 FAMILIES = (*LLAMA_FAMILIES, GEMMA_3, *NEWER_FAMILIES, *OTHER_FAMILIES, *SPARSE_FAMILIES)
 LONG_SAMPLES = {"layers": (2, 4), "context": (1, 2, 3, 8), "pipeline": (1, 1, 1, 2), "data": (1, 1, 2, 8)}
 FOUR_BITS = {"layers": (2, 4), "four_bits": True}
+LEARNING = {"layers": (2, 4), "learning": True, "families": (*LLAMA_FAMILIES, GEMMA_3, *SPARSE_FAMILIES)}
 FROZEN = (
     ["model.embed_tokens"],
     ["model.embed_tokens", "model.layers.[01]"],
@@ -71,6 +72,7 @@ class Combination(NamedTuple):
         ]
         parts += [
             recipe.objective.kind,
+            recipe.optim.kind,
             recipe.moe.balance,
             recipe.train.precision,
             self.gpu.name,
@@ -95,18 +97,23 @@ def combination(
     families=FAMILIES,
     context=(),
     four_bits=False,
+    learning=False,
 ):
-    """What Packtrain refuses is drawn again. With sizes for `context`, the samples are long."""
+    """What Packtrain refuses is drawn again. With sizes for `context`, the samples are long.
+
+    `learning` adds Muon, and the objectives with a teacher, a z-loss or a policy.
+    """
     draw = random.Random(seed)
     while True:
         try:
             depth = draw.randint(*layers)
-            return _draw(draw, depth, Layout(*map(draw.choice, (tensor, pipeline, data))), families, context, four_bits)
+            layout = Layout(*map(draw.choice, (tensor, pipeline, data)))
+            return _draw(draw, depth, layout, families, context, four_bits, learning)
         except InputError:
             continue
 
 
-def _draw(draw, layers, layout, families, context, four_bits):
+def _draw(draw, layers, layout, families, context, four_bits, learning):
     def sometimes(share):
         return draw.random() < share
 
@@ -146,6 +153,10 @@ def _draw(draw, layers, layout, families, context, four_bits):
         targets = ["all", *(each for each in ("lm_head", "embed_tokens") if sometimes(0.3))]
         settings.setdefault("lora", {"targets": targets, "modules_to_save": ["lm_head"] * sometimes(0.2)})
         settings["data.seq_len"] = min(settings["data.seq_len"], 4096)
+    if learning:
+        settings["optim.kind"] = draw.choice(["muon", "muon", "adamw"])
+        teacher = {"kind": "distill", "teacher": "traced/teacher", "top_k": draw.choice([16, 64, 256])}
+        settings["objective"] = draw.choice([{"z_loss": 1e-4}, teacher, {"kind": "policy", "beta": 0.04}])
     if context:
         layout = replace(layout, context=draw.choice(context))
         settings["parallel"]["context"] = layout.context

@@ -270,3 +270,13 @@ def test_the_recipe_is_printed_in_utf_8_whatever_the_locale(tmp_path):
     command = [sys.executable, "-m", "packtrain", "convert", tmp_path / "a.yml"]
     printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert yaml.safe_load(printed)["data"]["sources"][0]["path"] == "größe.jsonl"
+
+
+def test_muon_and_rates_by_group_carry_over(converted):
+    settings = (
+        "base_model: x\ndatasets: [{path: a.jsonl}]\nlearning_rate: 0.001\nembedding_lr: 0.0001\noptimizer: muon\n"
+    )
+    optim = converted(
+        "a.yml", f"{settings}max_steps: 3\nadapter: lora\nloraplus_lr_ratio: 16\nlora_modules_to_save: [embed_tokens]"
+    )[0].optim
+    assert (optim.kind, [each.lr_scale for each in optim.groups]) == ("muon", pytest.approx([0.1, 16]))

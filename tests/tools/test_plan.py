@@ -160,8 +160,9 @@ def test_the_host_memory_of_offload_and_snapshots_is_stated_and_checked():
 
 
 def test_each_remedy_that_is_named_works_and_none_is_named_that_does_not():
-    with pytest.raises(InputError, match=r"It fits with 2 such devices, 2 a node$"):  # the weights alone are too large
-        tool.plan(lora_70b(), "H100", 1, 1, None)
+    with pytest.raises(InputError, match=r"It fits with 2 such devices, 2 a node, or with model\.quantize=nf4$"):
+        tool.plan(lora_70b(), "H100", 1, 1, None)  # the weights alone are too large
+    assert tool.plan(lora_70b().override({"model.quantize": "nf4"}), "H100", 1, 1, None)["layouts"]
     long = SEVEN.override({"data.seq_len": 1 << 20})
     with pytest.raises(InputError) as refusal:
         tool.plan(long, "H100", 1, 1, None)

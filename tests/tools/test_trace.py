@@ -24,6 +24,7 @@ from packtrain.tools.plan.trace.matching import Call, first_mismatch
 from tests.support.combinations import (
     FOUR_BITS,
     GEMMA_3,
+    LEARNING,
     LLAMA_FAMILIES,
     LONG_SAMPLES,
     NEWER_FAMILIES,
@@ -126,7 +127,16 @@ def test_tiles_with_offload_wait_once_race_nowhere_and_pin_what_plan_says(bare):
     assert (trace["host_waits"], trace["problems"]) == (1, [])
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
     host = host_memory(recipe, config, layout, 2, 1, 2)
-    assert trace["pinned_host_bytes"] == pytest.approx((host.activations + host.snapshots) / 2, rel=0.01)
+    of_both_ranks = host.activations + host.snapshots / 2  # a trace takes one snapshot, and so pins one of two slots
+    assert trace["pinned_host_bytes"] == pytest.approx(of_both_ranks / 2, rel=0.01)
+
+
+@pytest.mark.parametrize("seed", [3000, *(pytest.param(n, marks=pytest.mark.soak) for n in range(3001, 3012))])
+def test_muon_a_teacher_and_a_policy_are_estimated_within_five_percent(bare, seed):
+    drawn = combination(seed, **LEARNING)
+    trace = drawn.trace(bare.server)
+    assert (waits_beside_the_experts(trace), trace["problems"]) == (1, []), drawn
+    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
 
 
 def test_gemma_3_is_estimated_within_five_percent(bare):

@@ -107,7 +107,7 @@ class LoopDriver(SimulatedDriver):
         if isinstance(action, actions.RecordFault) and action.failure.kind == "hang":
             assert self.was_stuck, f"a wait for the loop was taken for a hang: {action.failure}"
         if isinstance(action, actions.StopRanks):
-            self.was_stuck = bool(self.world.ranks.held_up_by) or self.was_healthy_until < self.world.now
+            self.was_stuck = bool(self.world.ranks.held_up_by)
         if isinstance(action, actions.FinishIteration | actions.StopRanks):
             self.dispatcher.pause()
             self.takes_calls = False

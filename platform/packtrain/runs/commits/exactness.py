@@ -107,6 +107,6 @@ def changes(before: Conditions | None, now: Conditions | None, iteration: int, r
         return each | {"micro_sizes": None, "long_samples": None} | of_the_phase
 
     before = with_micro_size(_BEFORE_IT_WAS_STORED | before)
-    now = with_micro_size(now)
+    now = with_micro_size(_BEFORE_IT_WAS_STORED | now)
     keys = [key for key in now if not (restarts and key.startswith(_FROM_THE_LAYOUT))]
     return [f"{key}: {before.get(key)} before, {now[key]} now" for key in keys if before.get(key) != now[key]]

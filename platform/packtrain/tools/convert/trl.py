@@ -52,7 +52,10 @@ def is_its_file(settings: dict[str, Any]) -> bool:
 
 def convert_file(it: Conversion, devices: int | None) -> Conversion:
     if name := next((name for name in _OF_REINFORCEMENT if name in it), None):
-        raise InputError(f"{it.place(name)}: {name} belongs to reinforcement learning, which Packtrain cannot train")
+        raise InputError(
+            f"{it.place(name)}: {name} belongs to reinforcement learning, which no recipe describes alone; write the "
+            "loop with packtrain.Trainer, as the shipped grpo.py does"
+        )
     loss = it.get("loss_type")
     loss = loss[0] if isinstance(loss, list) and len(loss) == 1 else loss
     kind = "dpo" if any(name in it for name in _OF_DPO) or loss not in (None, "nll", "chunked_nll", "dft") else "sft"
