@@ -59,16 +59,15 @@ def step(scratch):
 
 
 def grpo(scratch):
-    os.environ["OMP_WAIT_POLICY"] = "passive"  # spinning threads make the warm-up, where all run at once, take minutes
     settings = "optim.lr=1e-9", "train.iterations=100"
     with contextlib.ExitStack() as stack:
-        own = *settings, f"run.dir={scratch / 'ours'}", "train.hang_timeout=3600"
-        everyone = [stack.enter_context(in_a_loop("ours", scratch / "ours", EXAMPLE, *own))]
-        everyone[0].least_warm_up = 1
+        everyone = []
         for size in TRL_MICRO_SIZES:
             everyone.append(stack.enter_context(Contender(f"TRL, {size} at a time", scratch / f"trl-{size}.jsonl")))
             with everyone[-1].metrics.open("w") as out:
-                everyone[-1].start("-m", "benchmarks.grpo_baseline", size, *settings, stdout=out)
+                everyone[-1].start("-m", "benchmarks.grpo_baseline", size, *settings, stdout=out).warm_up_alone()
+        own = *settings, f"run.dir={scratch / 'ours'}", "train.hang_timeout=3600"
+        everyone.append(stack.enter_context(in_a_loop("ours", scratch / "ours", EXAMPLE, *own)))
         rates = race(everyone, 1, 4, counted="global_batch_size")
     for each in everyone:
         ratio = statistics.harmonic_mean(rates["ours"]) / statistics.harmonic_mean(rates[each.name])

@@ -39,7 +39,8 @@ def lora_recipe(scratch, model, seq_len, global_size, iterations):
 
 
 def distill_recipe(scratch, model, teacher, seq_len, global_size, iterations):
-    recipe = lora_recipe(scratch, model, seq_len, global_size, iterations)
+    """With many more conversations than it trains on, so that its samples are as full as a real run's."""
+    recipe = lora_recipe(scratch, model, seq_len, global_size, 20).override({"train.iterations": iterations})
     return recipe.override({"lora": None, "objective": {"kind": "distill", "teacher": teacher}})
 
 

@@ -65,6 +65,14 @@ class Contender(contextlib.ExitStack):
     def resume(self):
         self._signal(signal.SIGCONT)
 
+    def warm_up_alone(self):
+        """For one iteration, before the others start. Threads that spin would make a shared warm-up take minutes."""
+        while not self.records():
+            assert {process.poll() for process in self.processes} == {None}, f"{self.name} has ended"
+            time.sleep(0.05)
+        self.pause()
+        self.turns.append((self.records()[0]["time"], time.time()))
+
     def take_turn(self, seconds):
         statuses = {process.poll() for process in self.processes}
         assert statuses == {None}, f"{self.name} has ended: {statuses}"
@@ -128,7 +136,7 @@ def race(contenders, warm_up, timed, gauge=None, counted=None):
     everyone = [*contenders, *filter(None, [gauge])]
     skip = {each: max(warm_up, each.least_warm_up) for each in everyone}
     try:
-        waiting = list(everyone)
+        waiting = [each for each in everyone if not each.turns]
         while waiting:
             assert all(process.poll() is None for each in waiting for process in each.processes), "a contender ended"
             for ready in [each for each in waiting if len(each.records()) >= skip[each]]:

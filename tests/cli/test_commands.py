@@ -84,12 +84,12 @@ def test_a_run_is_exported_scored_and_sampled(packtrain, bare, make_recipe, corp
     for target in ((run.dir, corpus, "parallel.tensor=2"), ("model", corpus, "data.seq_len=37", "train.exact=true")):
         score = json.loads(packtrain("eval", *target, "--json")[1])
         assert (score["tokens"], score["loss"]) == (count, pytest.approx(total.item() / count, rel=1e-5))
-    sampled = [packtrain("generate", target, "1 ", "--max-tokens", 9, "--json")[1] for target in (run.dir, "model")]
+    sampled = [packtrain("generate", target, "1", "--max-tokens", 9, "--json")[1] for target in (run.dir, "model")]
     assert sampled[0] == sampled[1]
     assert json.loads(sampled[0])["text"]
-    Path("prompts.txt").write_text("2 rank\n1 \n")
+    Path("prompts.txt").write_text("2 rank\n1\n")
     answers = packtrain("generate", "model", "--prompts", "prompts.txt", "--max-tokens", 9, "--json")[1].splitlines()
-    assert json.loads(answers[1]) == {"prompt": "1 ", **json.loads(sampled[0])}
+    assert json.loads(answers[1]) == {"prompt": "1", **json.loads(sampled[0])}
     Path("words.jsonl").write_text('{"prompt": "1 pack", "choices": ["QQQ", "a"], "answer": 1}')
     assert "task words: 100.0% of 1" in packtrain("eval", run.dir, "--task", "words.jsonl")[1]
 

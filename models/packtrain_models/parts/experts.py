@@ -139,7 +139,8 @@ class SparseMlp(Sublayer):
         if not has_backward:
             forward += 2 * inner + received * experts_train
         incoming = whole * on.sequence + sent + received
-        in_down = rows + 3 * inner + inner * (not on.fused)
+        # The activation's own backward pass comes after the rows' gradient has been freed.
+        in_down = max(rows + 3 * inner, 4 * inner * (not on.fused))
         in_gate_up = 2 * inner + rows + max(rows * has_lora, received / chunks, whole * (not travels))
         backward = [
             Moment(early + beside + in_experts + incoming + whole * bool(self.shared) + max(in_down, in_gate_up))

@@ -98,7 +98,8 @@ class Serving:
         for number, each in self._open.items():
             if each.result and each.result.done():
                 self._answer(number, each.result)
-        has_ended = self._requests.has_ended  # first, since the loop sets it after its last request
+        # First, since the loop sets it after its last request.
+        has_ended = self._requests.has_ended and not self._requests.stop
         waiting = self._requests.waiting()
         self._open = {number: self._open[number] for number in self._dispatcher.open}
         for call in self._dispatcher.issue(waiting):

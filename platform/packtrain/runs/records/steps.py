@@ -98,8 +98,8 @@ def _refuse_a_change_to(steps: range, folder: RunFolder, prepared: PreparedRun, 
     if changed:
         raise InputError(
             f"{folder.location} trained its steps {steps[0]} to {steps[-1]} with another recipe "
-            f"({', '.join(sorted(set(changed)))}), and has no checkpoint of them yet. Undo the change, or first have "
-            f"`packtrain train {folder.location}` write one"
+            f"({', '.join(sorted(set(changed)))}), and has no checkpoint of them yet. Undo the change, first have "
+            f"`packtrain train {folder.location}` write one, or go back with `packtrain rollback`"
         )
 
 
