@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -194,3 +195,20 @@ def test_a_long_wait_a_drain_a_phase_and_a_stop(cluster, connected, recipe, corp
     branch = packtrain.train(Recipe.load(run.dir, {"run.dir": tmp_path / "branch", "run.from": f"{run.dir}@2"}))
     assert [each["loss"] for each in branch.metrics()] == pytest.approx([each["loss"] for each in run.metrics()[2:]])
     assert "4" in command("report", run.dir, "--out", tmp_path / "report.html") + (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.soak
+def test_a_loop_runs_as_a_ray_job(cluster, recipe, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (work / "recipe.yaml").write_text(recipe.override({"parallel.data": 2}).to_yaml())
+    (work / "loop.py").write_text(
+        "import packtrain\n"
+        "with packtrain.Trainer('recipe.yaml') as trainer:\n"
+        "    (scores,) = trainer.score([row := {'input_ids': [1, 2, 3]}])\n"
+        "    print('loss', round(trainer.step([row | {'advantages': 2, 'logprobs': scores}])['loss'], 4))\n"
+    )
+    submit = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit", "--address", cluster.dashboard()]
+    submit += ["--working-dir", work, "--", "python", "loop.py"]
+    done = subprocess.run(submit, env=os.environ | cluster.environment, capture_output=True, text=True, check=True)
+    assert "loss -2.0" in done.stdout
+    assert Run(recipe.run.dir).status()["state"] == "finished"

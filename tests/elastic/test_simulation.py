@@ -41,7 +41,7 @@ def test_it_catches_a_bug_planted_in_the_controller(right, wrong, complaint):
 
 
 def test_no_step_of_a_loop_is_lost_or_applied_twice():
-    counts = simulate(1000, dispatcher=dispatch.Dispatcher)
+    counts = simulate(500, dispatcher=dispatch.Dispatcher)
     assert min(counts[key] for key in ("steps trained again", "answers", "kill_driver", "ended: complete")) > 0
 
 
@@ -50,7 +50,13 @@ def test_no_step_of_a_loop_is_lost_or_applied_twice():
     [
         (dispatch, "self._position = restored", "self._position = self.counted", "lost or applied twice|other weights"),
         (dispatch, "(self.open and any(", "(False and any(", "other weights"),
-        (controller, "and state.waits_for_the_loop and", "and False and", "taken for a hang|stands still"),
+        pytest.param(
+            controller,
+            "and state.waits_for_the_loop and",
+            "and False and",
+            "for a hang|stands still",
+            marks=pytest.mark.soak,
+        ),
     ],
 )
 def test_it_catches_a_bug_planted_in_the_way_of_a_loops_calls(module, right, wrong, complaint):

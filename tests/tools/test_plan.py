@@ -34,7 +34,10 @@ def test_a_gpu_is_found_under_its_usual_names(name, found):
     assert (find_gpu(name).name, find_gpu(name).memory) == found
 
 
-@pytest.mark.parametrize(("name", "nodes"), [("llama2-7b-tp1-dp8", 1), ("llama2-13b", 3), ("llama2-70b-elastic", 512)])
+@pytest.mark.parametrize(
+    ("name", "nodes"),
+    [("llama2-7b-tp1-dp8", 1), ("llama2-13b", 3), pytest.param("llama2-70b-elastic", 512, marks=pytest.mark.soak)],
+)
 def test_every_planned_layout_is_a_valid_recipe_that_fits_and_the_fastest_comes_first(name, nodes):
     recipe = Recipe.load(name)
     layouts = tool.plan(recipe, "A100-80GB", nodes, 8, None)["layouts"]

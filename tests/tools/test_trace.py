@@ -76,7 +76,7 @@ def test_each_shipped_gpu_recipe_fits_its_cards_as_estimated_and_its_host_waits_
         assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), name
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [1, 2, 3, 4, *(pytest.param(n, marks=pytest.mark.soak) for n in (0, 5))])
 def test_a_random_combination_is_estimated_within_five_percent_and_all_of_its_ranks_agree(bare, seed):
     drawn = combination(seed, layers=(2, 3), tensor=(1, 2), pipeline=(1, 2), data=(1, 2))
     trace = drawn.trace(bare.server, every_rank=True)
@@ -145,7 +145,9 @@ def test_gemma_3_is_estimated_within_five_percent(bare):
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
 
 
-@pytest.mark.parametrize("seed", [3009, 3024, 3072], ids=["offload in fp32", "a window", "buckets"])
+@pytest.mark.parametrize(
+    "seed", [3009, pytest.param(3024, marks=pytest.mark.soak), 3072], ids=["offload in fp32", "a window", "buckets"]
+)
 def test_a_rare_combination_is_estimated_within_five_percent(bare, seed):
     trace = combination(seed, families=LLAMA_FAMILIES).trace(bare.server)
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
@@ -258,7 +260,7 @@ def test_a_wait_that_is_added_to_the_step_shows_with_its_place(traced, planted):
         ({"tensor": 2, "data": 2, "sequence": True}, "fp32"),
         ({"pipeline": 2, "data": 2, "zero": 0}, "bf16"),
         ({"data": 3, "zero": 2}, "fp32"),
-        ({"data": 2, "zero": 3}, "bf16"),
+        pytest.param({"data": 2, "zero": 3}, "bf16", marks=pytest.mark.soak),
     ],
 )
 def test_the_trace_has_the_collectives_and_the_peak_of_real_ranks(bare, make_recipe, tmp_path, parallel, precision):

@@ -84,7 +84,7 @@ def _combination(seed):
     return name, settings, draw.choice(["lora", "frozen", "all", "all"]), draw.choice([TILES, TILES_AS_ON_CUDA])
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.soak) for n in range(4, 48))])
+@pytest.mark.parametrize("seed", [2, 3, *(pytest.param(n, marks=pytest.mark.soak) for n in (0, 1, *range(4, 48)))])
 def test_a_random_combination_matches_transformers_and_peft(bare, recipe, folder, seed, tmp_path):
     name, settings, what, entry = _combination(seed)
     expected = reference.load(folder(name))

@@ -167,7 +167,7 @@ def _combination(seed):
     return name, settings, draw.choice([TRAIN, test_context.TILES, test_context.TILES_AS_ON_CUDA])
 
 
-@pytest.mark.parametrize("seed", [0, 2, *(pytest.param(n, marks=pytest.mark.soak) for n in (1, *range(3, 24)))])
+@pytest.mark.parametrize("seed", [2, *(pytest.param(n, marks=pytest.mark.soak) for n in (0, 1, *range(3, 24)))])
 def test_a_random_combination_matches_peft(bare, recipe, folder, seed, tmp_path):
     name, settings, entry = _combination(seed)
     config = trained_config(recipe(name))

@@ -82,9 +82,11 @@ class GenerationLog:
     def scored(self, message: Scored) -> None:
         if not message.total:  # a loop's steps are scored as they come
             return
-        what = "the reference" if message.by == "reference" else "with the teacher"
-        text = f"scoring {what}: {message.done:,} of {message.total:,} samples"
-        self._events.add(message.by, text, done=message.done, total=message.total)
+        count = f"{message.done:,} of {message.total:,} samples"
+        if message.by == "reference":
+            self._events.add("reference", f"scoring the reference: {count}", done=message.done, total=message.total)
+        else:
+            self._events.add("teacher", f"scoring with the teacher: {count}", done=message.done, total=message.total)
         self.lacks_scores = message.done < message.total
 
     def training(self) -> None:
