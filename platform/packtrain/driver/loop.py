@@ -153,7 +153,7 @@ class Driver:
             elif isinstance(message, Notice):
                 self.recorder.events.add_once(message.event, f"warning: {message.text}", cause=message.text)
             else:
-                self.recorder.add_record(message)
+                self.recorder.add_record(message, self._serving.count_the_recorded if self._serving else lambda: None)
                 if message["tokens"]:  # one that `data.skip` passes over takes no time
                     yield events.IterationTimed(message["iteration_ms"] / 1000)
 

@@ -90,11 +90,12 @@ class Serving:
             if len(call.answers) == self._launch.layout.groups:
                 call.result = self._in_the_thread(self._result, call, self._superseded)
 
-    def poll(self, ranks_are_ready: bool) -> LoopSeen:
-        """Call it after the records have been received, and before the controller may start other ranks."""
-        self._count_the_wait(ranks_are_ready)
+    def count_the_recorded(self) -> None:
         for call in self._dispatcher.recorded(self._recorder.iterations.last):
             self._count(call)
+
+    def poll(self, ranks_are_ready: bool) -> LoopSeen:
+        self._count_the_wait(ranks_are_ready)
         for number, each in self._open.items():
             if each.result and each.result.done():
                 self._answer(number, each.result)

@@ -311,13 +311,15 @@ class Recorder:
         described = {"device": launch.device, "precision": launch.precision, "nodes": dict(self.generations.nodes)}
         self.writer.submit(lambda: self.folder.environment.write_json(described))
 
-    def add_record(self, record: Record) -> None:
+    def add_record(self, record: Record, then: Callable[[], None] = lambda: None) -> None:
+        """`then` is called before any checkpoint of its iteration is committed."""
         record = with_completions_as_text(record, self.prepared.recipe, self.prepared.data.codec)
         for written in self.iterations.add(record):
             self.generations.look_for_stragglers(written)
         if time.monotonic() - self._summarised_at > _SUMMARY_SECONDS and not self.writer.stalled_for > _SUMMARY_SECONDS:
             self._summarised_at, summary = time.monotonic(), self._summary("running")
             self.writer.submit(lambda: self.folder.write_summary(summary))
+        then()
         self._commit_complete()
 
     def add_shard(self, saved: Saved) -> None:

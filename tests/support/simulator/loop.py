@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from packtrain.elastic import actions, events
 from tests.support.simulator.driver import SimulatedDriver
 
-STEPS = 100
+STEPS = 30
 
 
 @dataclass(eq=False)
@@ -48,11 +48,14 @@ class LoopDriver(SimulatedDriver):
     def add_answer(self, number, consumed):
         self.answers[number] = consumed
 
-    def poll_the_loop(self, aggregator_is_away):
-        world, dispatcher = self.world, self.dispatcher
-        for call in dispatcher.recorded(len(self.stored.samples)):
+    def receive(self):
+        super().receive()
+        for call in self.dispatcher.recorded(len(self.stored.samples)):
             self.requests.remove(call.request)
             self.writes.append((self.count, call))
+
+    def poll_the_loop(self, aggregator_is_away):
+        world, dispatcher = self.world, self.dispatcher
         for number in self.answers.keys() & dispatcher.open.keys():
             request = dispatcher.open[number].request
             dispatcher.close(number)

@@ -158,7 +158,8 @@ class Trial:
                 if getattr(self, kind)() is not False:
                     faults, self.calm_since = faults + 1, world.now
                     self.counts.update((kind, "faults"))
-                    next_fault_at = world.now + self.draw.expovariate(1 / self.draw.choice((0.5, 6, 20)))
+                    gaps = (0.5, 2, 8) if self.dispatcher else (0.5, 6, 20)  # a loop's runs are shorter
+                    next_fault_at = world.now + self.draw.expovariate(1 / self.draw.choice(gaps))
             elif not enough and world.now - self.calm_since > 20 and self.draw.random() < 0.2:
                 self.join()
             self.driver.tick()
