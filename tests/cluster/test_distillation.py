@@ -40,7 +40,7 @@ def test_a_run_keeps_its_curve_through_kills_while_the_teacher_scores_and_while_
     cluster, start, bare, distilling, odd_llama, exact, tmp_path
 ):
     recipe = distilling.override({"parallel.data": [1, 3], "train.exact": exact})
-    run = start(recipe, cluster, "tests.support.entries:scores_and_trains_slowly")
+    run = start(recipe, cluster, "scores_and_trains_slowly")
     run.until(lambda: any(each["done"] for each in run.events("teacher")), "scored sample")
     cluster.kill(next(iter(cluster.nodes)))
     run.advance(3)

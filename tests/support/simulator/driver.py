@@ -134,9 +134,8 @@ class SimulatedDriver:
             group, since, beating = ranks.held_up_by or (None, 0, True)
             waits_to_write = world.storage_is_away and group is None
             phase = "starting" if ranks.state == "starting" else "saving" if waits_to_write else "training"
-            if phase == "training" and ranks.calls is not None and not (ranks.calls and ranks.calls[0][1]):
-                phase = "scoring" if ranks.calls or world.finish else "waiting"
-            heartbeat = Heartbeat(phase, ranks.progress.iteration, waiting=group != index, where="f")
+            phase = "waiting" if phase == "training" and ranks.calls == [] and not world.finish else phase
+            heartbeat = Heartbeat(phase, ranks.progress.iteration + ranks.answers, waiting=group != index, where="f")
             rank = RankStatus(1, heartbeat, silent_s=world.now - since if group == index and not beating else 0)
             fields |= {"state": ranks.state, "replicated": ranks.replicated}
             fields["ranks"] = {index * world.settings.tensor: rank}

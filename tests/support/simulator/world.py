@@ -62,6 +62,7 @@ class Ranks:
     replicated: int = 0
     last_checkpoint: int = 0
     held_up_by: tuple | None = None  # a rank group, since when, and whether its heartbeat goes on
+    answers: int = 0
     calls: list | None = None  # of the user's own loop, that they have not begun: a number, and any step's rows
 
 
@@ -161,6 +162,7 @@ class World:
     def _between_steps(self, ranks):
         """The ranks answer a call that trains nothing, finish, or wait."""
         if ranks.calls:
+            ranks.answers += 1
             self.send(("answer", ranks.calls.pop(0)[0], ranks.progress.consumed_samples))
         elif self.finish:
             must_write = self.finish.checkpoint or not ranks.takes_snapshots

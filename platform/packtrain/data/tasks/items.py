@@ -40,6 +40,8 @@ def item_of(raw: Any, file: str) -> Item:
         return _mmlu(record, file)
     if "question" in record:
         return _own(record | {"prompt": record["question"]})
+    if empty := next((key for key in raw if fold(key) in ("prompt", "question")), None):
+        raise BadItem(f"the field {empty} is empty; give it some text")
     found = ", ".join(str(key)[:40] for key in list(raw)[:30]) or "none"
     raise BadItem(f"there is no prompt, and the record is not one of MMLU, ARC or HellaSwag; its fields are: {found}")
 

@@ -28,6 +28,7 @@ class InitialWeights:
     @functools.cached_property
     def _initial(self) -> _Weights:
         rank = self._rank
+        rank.link.phase = "scoring"  # reading them may take long
         source = initial_source(rank.launch, rank.spec, rank.mesh.device)
         parts = {}
         for bucket in self._trained:

@@ -49,7 +49,7 @@ class Server:
             self._rank.engine.updater.wait_for_weights()
             link.phase = "waiting"
             call = link.calls.get()
-            link.phase = "scoring"
+            link.phase = "training"  # so that the watchdog allows it as long as it does an iteration
             link.steps += 1
             self._rank.clock.restart()
             if isinstance(call, Call):
@@ -63,13 +63,18 @@ class Server:
         task = call.task()
         if isinstance(task, TrainOn):
             return self._train(task)
+        if not self._recent_sizes:
+            rank.link.phase = "scoring"
         value = self._score(task) if isinstance(task, ScoreRows) else self._weights(task)
         rank.link.send(Answer(call.number, rank.mesh.rank, rank.progress.iteration, value))
 
+    def _is_usual(self, tokens: int) -> bool:
+        """Whether the watchdog's patience, which follows the last iterations, will do for a micro-batch this large."""
+        return tokens <= _LARGER * max(self._recent_sizes, default=0)
+
     def _train(self, task: TrainOn) -> None:
         iteration = self._rank.progress.iteration + 1
-        is_usual = task.largest <= _LARGER * max(self._recent_sizes, default=0)
-        self._rank.link.phase = "training" if is_usual else "first iteration"
+        self._rank.link.phase = "training" if self._is_usual(task.largest) else "first iteration"
         is_skipped = self._launch.recipe.data.skips(iteration)
         self._recent_sizes.append(0 if is_skipped else task.largest)
 
@@ -107,6 +112,8 @@ class Server:
                 return -outputs.token_losses()
             return outputs.token_statistics(temperature=task.temperature).log_probs
 
+        if not self._is_usual(max(len(rows.tokens) for rows in task.micro_batches)):
+            rank.link.phase = "scoring"
         if task.initial:
             self._loop.saver.wait_for_copy()
         with self._initial.in_place() if task.initial else contextlib.nullcontext():
