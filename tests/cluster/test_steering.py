@@ -74,7 +74,7 @@ def test_a_change_gives_the_same_losses_planned_by_hand_as_a_branch_and_replayed
     assert (start(branch, cluster).wait(), Run(branch.run.dir).checkpoints()) == (0, [5, 10, 12])
     page = load(RunFolder(Location.of(branch.run.dir)))
     assert (page.marks[0].kind, page.marks[0].iteration, page.marks[0].tokens) == ("branch", 5, tokens)
-    assert (list(page.sources), "iterations without a record" in page.summary) == (["words", "squares"], False)
+    assert (list(page.parts["sources"]), "iterations without a record" in page.summary) == (["words", "squares"], False)
 
 
 def test_a_live_run_goes_back_past_a_spike_and_equals_one_that_skipped_it(cluster, start, bare, make_recipe, tmp_path):

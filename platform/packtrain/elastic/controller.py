@@ -293,6 +293,8 @@ class _Phases(Transition):
     def has_newer_state(self, groups: Sequence[GroupStatus]) -> bool:
         """Whether this generation could be restored without the snapshots of earlier ones."""
         state = self.state
+        if any(name not in state.nodes or state.nodes[name].agent == Agent.NONE for name in state.placed_nodes):
+            return False  # its rank group reports a snapshot all the same, which no agent holds
         if state.takes_snapshots:
             return all(0 < each.replicated <= state.iteration for each in groups)
         return state.snapshot is None or state.last_checkpoint >= state.snapshot.iteration
