@@ -182,6 +182,7 @@ def test_a_long_wait_a_drain_a_phase_and_a_stop(cluster, connected, recipe, corp
                 cluster.drain(drained := ranks(run)[-1]["node"], 60)
                 eventually(lambda: len(ranks(run)) == 2, "layout without the draining node")
                 cluster.kill(drained)
+                cluster.add(2)
         run.stop()
         assert (
             run.wait(60).items() >= {"state": "stopped", "iteration": 4, "faults": 0, "repeated_iterations": 0}.items()
@@ -207,8 +208,19 @@ def test_a_loop_runs_as_a_ray_job(cluster, recipe, tmp_path):
         "    (scores,) = trainer.score([row := {'input_ids': [1, 2, 3]}])\n"
         "    print('loss', round(trainer.step([row | {'advantages': 2, 'logprobs': scores}])['loss'], 4))\n"
     )
-    submit = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit", "--address", cluster.dashboard()]
-    submit += ["--working-dir", work, "--", "python", "loop.py"]
-    done = subprocess.run(submit, env=os.environ | cluster.environment, capture_output=True, text=True, check=True)
-    assert "loss -2.0" in done.stdout
+    submit = [
+        sys.executable,
+        "-m",
+        "ray.scripts.scripts",
+        "job",
+        "submit",
+        "--working-dir",
+        work,
+        "--",
+        "python",
+        "loop.py",
+    ]
+    variables = os.environ | cluster.environment | {"RAY_API_SERVER_ADDRESS": cluster.dashboard()}
+    done = subprocess.run(submit, env=variables, capture_output=True, text=True, check=False)
+    assert (done.returncode, "loss -2.0" in done.stdout) == (0, True), done.stdout + done.stderr
     assert Run(recipe.run.dir).status()["state"] == "finished"

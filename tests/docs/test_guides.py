@@ -170,4 +170,5 @@ def test_grpo_runs_and_replays_without_its_samplers(on_the_cluster, tmp_path):
         guide.run("packtrain export")
     first, again = (Run(tmp_path / "runs" / name).history() for name in ("grpo", "again"))
     assert list(again["loss"]) == pytest.approx(list(first["loss"]), rel=1e-4)
-    assert first["logprob_gap"][0] < 1e-4 < first["logprob_gap"][1]  # the second batch is a step old
+    gaps = first["logprob_gap"] / first["entropy"]  # relative to the size of a sampled token's log-probability
+    assert gaps[0] < 1e-4 < gaps[1]  # the second batch is a step old
