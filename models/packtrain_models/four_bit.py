@@ -58,6 +58,7 @@ class Runs(NamedTuple):
 class Blocks:
     shape: Shape  # of the widened parameter
     runs: tuple[Runs, ...]
+    room: int = 0  # the most blocks that any replica has of this parameter; what is to spare follows the scales
 
     @classmethod
     def of(cls, slices: Sequence[Slice], table: ParameterTable, shape: Shape) -> Blocks:
@@ -77,7 +78,7 @@ class Blocks:
     @property
     def size(self) -> int:
         """In bytes."""
-        return self.count * (CODE_BYTES + SCALE_BYTES)
+        return max(self.count, self.room) * (CODE_BYTES + SCALE_BYTES)
 
     @functools.cached_property
     def rows_are_alike(self) -> bool:

@@ -190,9 +190,8 @@ def test_a_long_wait_a_drain_a_phase_and_a_stop(cluster, connected, recipe, corp
         with pytest.raises(RunError, match="was stopped"):
             trainer.step(rows)
     assert run.status()["loop_s"] > 8
-    assert json.loads(
-        command("verify", f"{run.dir}/recipe.yaml", "phases=[]", "parallel.data=2", "--iterations", 2, "--json")
-    )["ok"]
+    verified = command("verify", f"{run.dir}/recipe.yaml", "phases=[]", "parallel.data=2", "--iterations", 2)
+    assert "matches one process" in verified
     branch = packtrain.train(Recipe.load(run.dir, {"run.dir": tmp_path / "branch", "run.from": f"{run.dir}@2"}))
     assert [each["loss"] for each in branch.metrics()] == pytest.approx([each["loss"] for each in run.metrics()[2:]])
     assert "4" in command("report", run.dir, "--out", tmp_path / "report.html") + (tmp_path / "report.html").read_text()

@@ -167,7 +167,8 @@ def _combination(seed):
     return name, settings, draw.choice([TRAIN, test_context.TILES, test_context.TILES_AS_ON_CUDA])
 
 
-@pytest.mark.parametrize("seed", [2, *(pytest.param(n, marks=pytest.mark.soak) for n in (0, 1, *range(3, 24)))])
+# Seed 3 has ZeRO-3 over replicas that hold different numbers of experts.
+@pytest.mark.parametrize("seed", [2, 3, *(pytest.param(n, marks=pytest.mark.soak) for n in (0, 1, *range(4, 24)))])
 def test_a_random_combination_matches_peft(bare, recipe, folder, seed, tmp_path):
     name, settings, entry = _combination(seed)
     config = trained_config(recipe(name))

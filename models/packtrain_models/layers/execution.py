@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, cast
 
 import torch
@@ -18,6 +18,7 @@ from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.four_bit import widened
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.offload import Offloader
+from packtrain_models.parameters import ParameterTable
 from packtrain_models.placement import Place, Placement, Position
 from packtrain_models.sharding import Sharding, Slice, boxes_of
 
@@ -28,6 +29,10 @@ class _Sharded(Protocol):
 
 def sharding_of(parameter: Tensor) -> Sharding:
     return cast(_Sharded, parameter).sharding
+
+
+def _slices(specs: ParameterTable, place: Place) -> tuple[Slice, ...]:
+    return tuple(Slice(name, box) for name, each in specs.items() for box in boxes_of(each, place))
 
 
 @dataclass(frozen=True)
@@ -58,8 +63,12 @@ class Execution:
             shape = sum(self.rows(config, name) for name in names), *shape[1:]
         if spec.is_by_expert:
             shape = self.experts.room(spec.shape[0]), *shape[1:]
-        slices = tuple(Slice(name, box) for name, each in specs.items() for box in boxes_of(each, self.place))
+        slices = _slices(specs, self.place)
         blocks = Blocks.of(slices, specs, shape) if spec.quantized else None
+        if blocks and spec.is_by_expert:  # the replicas' parameters must have one size; see `ExpertGroup.room`
+            size = self.experts.size
+            places = ({**self.place, "expert": Position(size, rank)} for rank in range(size))
+            blocks = replace(blocks, room=max(Blocks.of(_slices(specs, each), specs, shape).count for each in places))
         values = torch.empty(blocks.size, dtype=torch.uint8) if blocks else torch.empty(shape, dtype=self.dtype)
         parameter = nn.Parameter(values, requires_grad=spec.trains)
         cast(_Sharded, parameter).sharding = Sharding(slices, spec, mirror, self._summed_over(spec.placement), blocks)

@@ -52,7 +52,8 @@ def widened_blocks(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 def widened(packed: Tensor, blocks: Blocks, dtype: torch.dtype, part: slice = slice(None)) -> Tensor:
     """A parameter's values, or this part of its first dimension."""
-    codes, scales = packed.detach().split((blocks.count * CODE_BYTES, blocks.count * SCALE_BYTES))
+    sizes = blocks.count * CODE_BYTES, blocks.count * SCALE_BYTES
+    codes, scales, _ = packed.detach().split((*sizes, len(packed) - sum(sizes)))
     codes = codes.view(-1, CODE_BYTES)
     scales = scales.view(torch.float32)
     length, *inner, columns = blocks.shape
