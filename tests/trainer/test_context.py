@@ -30,7 +30,7 @@ MODELS = {
     **test_experts.MODELS,
     **{name: ODD_LLAMA | settings for name, settings in test_parity.MODELS.items()},
     # It caps its attention scores and its logits.
-    "gemma2": SMALL["granite"] | {"model_type": "gemma2", "head_dim": 14, "final_logit_softcapping": 3.0},
+    "gemma2": SMALL["granite"] | {"model_type": "gemma2", "head_dim": 10, "final_logit_softcapping": 2.0},
     # Fewer heads than ranks, and a window in one of its two layers.
     "two-heads": ODD_LLAMA
     | test_parity.MODELS["qwen2"]
