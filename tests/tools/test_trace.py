@@ -135,7 +135,9 @@ def test_tiles_with_offload_wait_once_race_nowhere_and_pin_what_plan_says(bare):
 def test_muon_a_teacher_and_a_policy_are_estimated_within_five_percent(bare, seed):
     drawn = combination(seed, **LEARNING)
     trace = drawn.trace(bare.server)
-    assert (waits_beside_the_experts(trace), trace["problems"]) == (1, []), drawn
+    for_matrices = sum(each["count"] for each in trace["waits"] if each["place"].startswith("Gathering."))
+    assert bool(for_matrices) == (drawn.recipe.optim.kind == "muon" and drawn.recipe.memory.offload), drawn
+    assert (waits_beside_the_experts(trace) - for_matrices, trace["problems"]) == (1, []), drawn
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
 
 
