@@ -111,11 +111,13 @@ class Zero:
         # group, so experts that are spread get a second.
         groups = group_parameters(self.model, DEVICES[launch.device].bucket_elements)
         by_first_member: dict[Tensor, Bucket] = {}
+        self._engines = []  # one that is collected waits for the device, in whichever iteration that happens
         for ranks in dict.fromkeys((mesh.zero_group, mesh.expert_zero_group)):
             if own := [each for each in groups if mesh.zero_group_of(sharding_of(each[0])) is ranks]:
                 grouping = torch.optim.AdamW([{"params": parameters} for parameters in own])
                 module = self.model if len(own) == len(groups) else nn.ParameterList(itertools.chain(*own))
                 self.engine = _initialize(module, grouping, _Mpu(ranks), settings)
+                self._engines.append(self.engine)
                 by_first_member |= {
                     each.members[0].parameter: each for each in _flat_buckets(self.engine.optimizer, ranks)
                 }
