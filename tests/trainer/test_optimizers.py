@@ -1,6 +1,5 @@
 """Muon, groups, z-loss and optimisers of one's own, against plain torch in one process."""
 
-import functools
 import math
 import random
 from collections import Counter
@@ -20,7 +19,7 @@ from tests.support import reference
 from tests.support.bare import checkpoint_of, steered
 from tests.support.own_optimizers import RowScaled
 from tests.support.plain_training import assert_trains_like
-from tests.trainer.test_context import MODELS
+from tests.trainer import test_context
 from tests.trainer.test_exact import EXACT, bits
 from tests.trainer.test_experts import through
 from tests.trainer.test_lora import assert_same_logits, every_target, peft_model
@@ -35,9 +34,7 @@ ENTRIES = "tests.support.entries:"
 OWN = "tests.support.own_optimizers:"
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return functools.cache(lambda name: reference.make_model(tmp_path_factory.mktemp(name), MODELS[name]))
+folder = test_context.folder
 
 
 @pytest.fixture(scope="module")
