@@ -109,7 +109,9 @@ def test_a_slow_node_is_named_and_set_aside(cluster, start, endless):
     for rank in driver.ranks():
         psutil.Process(rank["pid"]).cpu_affinity(cores[-1:] if rank == slow else cores[:1])
     command = ["taskset", "-c", str(cores[-1]), "sh", "-c", "while :; do :; done"]
-    hogs = [subprocess.Popen(command, start_new_session=True) for _ in range(5)]  # the kernel shares a core by session
+    # The kernel shares a core by session. The other worker's tests crowd onto the healthy rank's core, so the slow
+    # rank needs several times as many neighbours as they can be.
+    hogs = [subprocess.Popen(command, start_new_session=True) for _ in range(11)]
     try:
         event, aside = driver.event("straggler"), driver.event("node_set_aside")
     finally:

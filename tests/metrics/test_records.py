@@ -66,6 +66,32 @@ def test_only_a_persistent_straggler_is_named_and_only_once():
     assert [each for each in found if each] == [[{"rank": 5, "node": "node1", "slowdown": 3.0}]]
 
 
+def test_a_straggler_with_an_ordinary_iteration_now_and_then_is_named_and_stays_one():
+    watch = StragglerWatch()
+    found = [each for slow in [5, 5, 5, None] * 5 for each in watch.add(merge(ranks(slow=slow)))]
+    assert found == [{"rank": 5, "node": "node1", "slowdown": 3.0}]
+    slowdowns = watch.slowdowns
+    assert slowdowns["node1"] > 1
+    for slow in [5, None, 5, 5, None, 5] * 5:
+        assert (watch.add(merge(ranks(slow=slow))), watch.current, watch.slowdowns) == ([], {5}, slowdowns)
+
+
+def test_a_rank_that_is_slow_in_every_other_iteration_is_no_straggler():
+    watch = StragglerWatch()
+    assert not any(watch.add(merge(ranks(slow=slow))) for slow in [5, None] * 50)
+
+
+def test_a_straggler_that_recovers_costs_nothing_and_is_then_cleared():
+    watch = StragglerWatch()
+    for slow in [5] * 100 + [None] * 6:
+        watch.add(merge(ranks(slow=slow)))
+    assert (watch.current, watch.slowdowns) == ({5}, {"node1": 1})
+    for _ in range(4):
+        watch.add(merge(ranks()))
+    assert (watch.current, watch.slowdowns) == (set(), {})
+    assert [bool(watch.add(merge(ranks(slow=5)))) for _ in range(10)] == [False] * 9 + [True]
+
+
 @pytest.mark.parametrize(
     ("name", "tflops"),
     [("NVIDIA A800-SXM4-80GB", 312), ("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("NVIDIA L40S", 362),
