@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from packtrain_models.devices.sizes import Device
@@ -43,6 +44,7 @@ class Setting:
     tiles: int = 1  # in a micro-batch
     offloads: bool = False  # the layers' inputs
     teacher_classes: int = 0  # for each token: its likeliest ids, and the rest
+    scores_first: bool = False  # the objective sees every token's score, and the backward pass makes the logits again
 
     @property
     def place(self) -> Place:
@@ -72,6 +74,9 @@ class LayerActivations(NamedTuple):
     deferred: float  # the factors of its weights' gradients, while those wait
     backward_deferring: float  # as `backward`, while those factors pile up
     mask: float  # of a sliding window, in bytes whatever the tokens; all layers and micro-batches share one
+    # By the first name of some of `Layer.matrices`, the most that exists during a product with it, which is when a
+    # four-bit matrix is widened. The others' products are taken to come at the fullest moment.
+    in_products: Mapping[str, float] = MappingProxyType({})
 
 
 class AttentionWork(NamedTuple):

@@ -35,7 +35,6 @@ from tests.support.combinations import (
 )
 
 LLAMA3 = {"model.preset": "llama3.1-8b", "model.config.num_hidden_layers": 2, "data.seq_len": 8192}
-KNOWN_MISS = pytest.mark.xfail(strict=True, reason="the estimate is more than 5% off, as docs/performance.md says")
 
 
 @pytest.fixture
@@ -112,14 +111,26 @@ def test_routing_makes_the_host_wait_once_a_layer_and_micro_batch_and_only_where
 
 @pytest.mark.parametrize("seed", [4, *(pytest.param(n, marks=pytest.mark.soak) for n in range(5, 20))])
 @pytest.mark.parametrize("kind", [LONG_SAMPLES, FOUR_BITS], ids=["long samples", "four bits"])
-def test_long_samples_and_four_bits_are_estimated_within_five_percent(bare, seed, kind, request):
+def test_long_samples_and_four_bits_are_estimated_within_five_percent(bare, seed, kind):
     drawn = combination(seed, **kind)
     trace = drawn.trace(bare.server)
     assert (waits_beside_the_experts(trace), trace["problems"]) == (1, []), drawn
-    if kind is FOUR_BITS and seed in (5, 8, 10, 11):
-        assert trace["estimated_bytes"] > trace["peak_bytes"], drawn
-        request.applymarker(KNOWN_MISS)
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [
+        pytest.param(FOUR_BITS, 8, id="a matrix is widened apart from the activations' peak"),
+        pytest.param(FOUR_BITS, 29, id="ZeRO-3 gathers the output layer early", marks=pytest.mark.soak),
+        pytest.param(FOUR_BITS, 32, id="ZeRO-3 gathers the embeddings early", marks=pytest.mark.soak),
+        pytest.param(LEARNING, 3002, id="LoRA on the experts' down projections alone"),
+        pytest.param(LEARNING, 3011, id="a policy has no pairs"),
+    ],
+)
+def test_a_short_moment_is_estimated_within_five_percent(bare, kind, seed):
+    trace = combination(seed, **kind).trace(bare.server)
+    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
 
 
 def test_tiles_with_offload_wait_once_race_nowhere_and_pin_what_plan_says(bare):
@@ -136,14 +147,12 @@ def test_tiles_with_offload_wait_once_race_nowhere_and_pin_what_plan_says(bare):
 
 
 @pytest.mark.parametrize("seed", [3000, *(pytest.param(n, marks=pytest.mark.soak) for n in range(3001, 3012))])
-def test_muon_a_teacher_and_a_policy_are_estimated_within_five_percent(bare, seed, request):
+def test_muon_a_teacher_and_a_policy_are_estimated_within_five_percent(bare, seed):
     drawn = combination(seed, **LEARNING)
     trace = drawn.trace(bare.server)
     for_matrices = sum(each["count"] for each in trace["waits"] if each["place"].startswith("Gathering."))
     assert bool(for_matrices) == (drawn.recipe.optim.kind == "muon" and drawn.recipe.memory.offload), drawn
     assert (waits_beside_the_experts(trace) - for_matrices, trace["problems"]) == (1, []), drawn
-    if seed in (3002, 3011):
-        request.applymarker(KNOWN_MISS)
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
 
 

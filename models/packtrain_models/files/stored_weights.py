@@ -13,7 +13,9 @@ from packtrain_models.files.stored import Stored
 
 _REMADE = re.compile(r"rotary_emb\.inv_freq$|\.(attn|attention)\.(masked_)?bias$")  # frequencies and causal masks
 _ROWS_AT_ONCE = 4096
-_ALIKE = 0.99  # the cosine of two rows that were never told apart
+# The cosine of two rows that were never told apart. SmolLM2's <|im_end|> has 0.9999 with an unused token's row, and
+# still 0.991 once the model has learnt to say it.
+_ALIKE = 0.999
 
 
 def refuse_a_wrong_tie(config: ModelConfig, folder: Path) -> None:

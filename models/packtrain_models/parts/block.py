@@ -69,6 +69,7 @@ class Block(NamedTuple):
         has_gradient = input_has_gradient
         saved = forward = deferred = mask = 0.0
         moments: list[Moment] = []  # of the backward pass, with what the earlier sublayers have saved
+        in_products: dict[str, float] = {}
 
         for sublayer in self:
             has_gradient = has_gradient or any_trains(table, sublayer.before)
@@ -82,6 +83,9 @@ class Block(NamedTuple):
             after = residual * (has_gradient and sublayer.after is not None)
             moments += [Moment(saved + each.activations + after, each.deferred) for each in own.backward]
             in_forward = saved + own.saved_early + own.forward
+            fullest = max((own.saved_early + own.forward, *(each.activations for each in own.backward)))
+            for name, *_ in sublayer.matrices():
+                in_products[name] = residual + saved + after + own.in_products.get(name, fullest)
             first = saved + own.backward[0].activations + after if own.backward else 0
             if after:
                 first = max(first, saved + own.saved + in_norm)
@@ -94,7 +98,7 @@ class Block(NamedTuple):
             mask = max(mask, own.mask)
 
         if not has_gradient:
-            return LayerActivations(0, forward, 0, 0, deferred, 0, mask)
+            return LayerActivations(0, forward, 0, 0, deferred, 0, mask, in_products)
         backward = residual + max(first, *(each.activations for each in moments))
         gathered = on.width * self.mlp.hidden_size * on.sequence
         deferring = residual + max(first, *map(sum, moments), deferred + gathered + 2 * residual)
@@ -106,4 +110,5 @@ class Block(NamedTuple):
             deferred=deferred,
             backward_deferring=deferring,
             mask=mask,
+            in_products=in_products,
         )

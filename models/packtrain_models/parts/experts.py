@@ -111,7 +111,7 @@ class SparseMlp(Sublayer):
         inner = at_once * inner_row
         received = traffic.received * whole * travels
         sent = traffic.sent * whole * travels
-        has_lora = lora_names(self.stacks[0])[0] in table
+        lora_on_gate_up, lora_on_down = (lora_names(stack)[0] in table for stack in self.stacks)
         router_trains = trains(table, self.router_weight)
         experts_train = any(trains(table, name) for stack in self.stacks for name in (stack, *lora_names(stack)))
         reaches_the_router = input_has_gradient or router_trains
@@ -132,19 +132,20 @@ class SparseMlp(Sublayer):
         # Each moment is in the chunk that has the most before it: the last one of the forward pass.
         in_flight = (sent + received) * (chunks - 1) / chunks
         arrived = received * (not experts_train) / chunks
-        in_forward = max(rows + inner + rows * has_lora, rows + max(received / chunks, whole * (not travels)))
+        in_forward = max(rows + inner + rows * lora_on_down, rows + max(received / chunks, whole * (not travels)))
         # The shared expert runs while the tokens travel. Where they do not, it runs last, and so is freed first.
         beside = in_shared if travels else 0
         forward = whole * (not keeps_input) + beside + in_experts + in_flight + arrived + in_forward
         if not has_backward:
             forward += 2 * inner + received * experts_train
+        elif on.recompute == "full":  # the output's gradient has been gathered when the layer is computed again
+            forward += whole * on.sequence
         incoming = whole * on.sequence + sent + received
         # The activation's own backward pass comes after the rows' gradient has been freed.
         in_down = max(rows + 3 * inner, 4 * inner * (not on.fused))
-        in_gate_up = 2 * inner + rows + max(rows * has_lora, received / chunks, whole * (not travels))
-        backward = [
-            Moment(early + beside + in_experts + incoming + whole * bool(self.shared) + max(in_down, in_gate_up))
-        ]
+        in_gate_up = 2 * inner + rows + max(rows * lora_on_gate_up, received / chunks, whole * (not travels))
+        around = early + beside + in_experts + incoming + whole * bool(self.shared)
+        backward = [Moment(around + max(in_down, in_gate_up))]
         return SublayerActivations(
             output_has_gradient=has_backward or shared_trains,
             saved=saved,
@@ -155,6 +156,7 @@ class SparseMlp(Sublayer):
                 use.weight_trains * (whole + shared_inner * n) for use, n in zip(shared_uses, (2, 1), strict=False)
             ),
             last_weight_trains=False,
+            in_products=dict(zip(self.stacks, (around + rows + 2 * inner, around + rows + inner), strict=True)),
         )
 
     def build(self, config: ModelConfig, execution: Execution) -> nn.Module:

@@ -67,10 +67,14 @@ class Mlp(Sublayer):
 
         deferred_down = (whole + inner) * down.weight_trains
         backward = [Moment(saved + gathered + inner + inner * down.recomputes_input)]
+        norm_again = residual * (gate_up.recomputes_input and self.before is not None)
         if reaches_activation:
-            norm_again = residual * (gate_up.recomputes_input and self.before is not None)
             backward.append(Moment(early + gate_and_up + 3 * inner, deferred_down))
             backward.append(Moment(early + 2 * inner + norm_again + 2 * gathered + residual, deferred_down))
+        # A down projection that keeps nothing has its input's gradient before the layer is computed again.
+        is_ahead = on.recompute == "full" and reaches_activation and not down.reads_input
+        in_gate_up = early + (2 + is_ahead) * inner + norm_again + whole + gathered * gate_up.reads_input
+        (first, *_), (second,) = self.matrices()
         return SublayerActivations(
             output_has_gradient=reaches_activation or down.trains,
             saved=saved,
@@ -79,6 +83,7 @@ class Mlp(Sublayer):
             backward=backward,
             deferred=deferred_down + (whole + 2 * inner) * gate_up.weight_trains,
             last_weight_trains=down.weight_trains,
+            in_products={first: in_gate_up, second: max(early + 3 * inner + whole, saved + gathered + inner)},
         )
 
     def build(self, config: ModelConfig, execution: Execution) -> nn.Module:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from packtrain_models.family import AttentionWork, Setting
@@ -41,6 +42,7 @@ class SublayerActivations(NamedTuple):
     last_weight_trains: bool
     mask: float = 0  # in bytes, whatever the tokens
     keys: float = 0  # and values, which a block keeps of all of its tiles
+    in_products: Mapping[str, float] = MappingProxyType({})  # as `LayerActivations.in_products`, for its own tensors
 
 
 def any_trains(table: ParameterTable, *parts: Elementwise | None) -> bool:

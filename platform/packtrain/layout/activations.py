@@ -29,7 +29,8 @@ def setting_of(
         recompute=recipe.memory.recomputation,
         width=width,
         fused=recipe.train.compiles_on(device),
-        pairs=not recipe.objective.takes_one_pass,
+        pairs=recipe.objective.may_take_pairs,
+        scores_first=not recipe.objective.takes_one_pass,
         teacher_classes=(recipe.objective.top_k or DEFAULT_TOP_K) + 1 if recipe.objective.teacher else 0,
         seq_len=recipe.data.seq_len,
         device=DEVICES[device],
@@ -50,7 +51,7 @@ def loss_activations(config: ModelConfig, on: Setting, tokens: int, in_softmax: 
     if on.teacher_classes:  # its logits stay as they are, and a narrow block at a time is widened
         logit = on.width + 8 * min(on.device.logit_columns / columns, 1) * (not on.fused)
     logit += on.width * bool(config.architecture.logits.cap)  # the cap's slope
-    in_chunk = logit * columns + 4 * config.hidden_size + whole * (1 + (on.width < 4) + on.pairs)
+    in_chunk = logit * columns + 4 * config.hidden_size + whole * (1 + (on.width < 4) + on.scores_first)
     outside = 2 * on.between_layers(config.hidden_size) + whole * (2 if on.sequence else 1)
     if on.tiles > 1:  # of the tiles that are done, only the input and the gradient remain
         outside = 2 * on.between_layers(config.hidden_size) + (outside - whole) / on.tiles

@@ -198,19 +198,27 @@ class _StageMemory:
         tokens = rows * on.own_length
         ahead = angles + boundary * (2 - self._is_first) if on.offloads else kept + boundary
         others = stage.masks + on.own_length * (rows_ahead * ahead + rows_waiting * deferred)
+        widened = stage.widened(tokens)
 
         if defers:
-            yield _Moment(others + stage.widened + tokens * (stage.in_layers_deferring + angles + ends + logits), 0, 0)
+            yield _Moment(others + widened + tokens * (stage.in_layers_deferring + angles + ends + logits), 0, 0)
             # Each deferred product frees its factors, so a bucket's own are gone by the time that it closes.
             yield _Moment(others + tokens * deferred, filling * max(bucket, output), 0)
             yield _Moment(others + tokens * stage.deferred, closing(output), 0)
             left = stage.deferred * outside_the_bucket
             yield _Moment(others + tokens * left, closing(bucket), 0)
         else:
-            beside_the_layers = others + tokens * (angles + ends) + stage.widened
+            beside_the_layers = others + tokens * (angles + ends) + widened
             gathered = self._prefetched(0)
             in_transit = filling * tied + sending * (output - tied) * (not stage.buckets)
             yield _Moment(beside_the_layers + tokens * stage.in_layers, in_transit, gathered)
+            if widened:  # ZeRO-3 gathers a table ahead of its turn, and it is far larger than a four-bit layer
+                if self._is_last:
+                    last_layer = sum(each.elements * each.width for each in stage.matrices) / on.width
+                    with_the_table = min(last_layer, gathered) + table
+                    yield _Moment(beside_the_layers + tokens * stage.in_layers, in_transit, with_the_table)
+                if self._is_first and config.first_trained_layer < 0:
+                    yield _Moment(beside_the_layers + tokens * stage.in_first_layers, in_transit, gathered + table)
             for each in stage.open_buckets or stage.buckets:
                 sent = output - tied if each.previous is None else each.previous
                 in_transit = filling * (each.size + tied) + sending * sent
@@ -228,7 +236,7 @@ class _StageMemory:
             )
             in_transit = dense + sending * sent + on.width * layer.largest_matrix * self._device.groups_experts
             in_transit += 4 * sum(layer.buckets) * (scatters_experts or exact)
-            beside = others + stage.widened + tokens * (angles + ends + logits)
+            beside = others + widened + tokens * (angles + ends + logits)
             yield _Moment(
                 beside + tokens * (layer.deferring if defers else layer.activations), in_transit, self._prefetched(0)
             )

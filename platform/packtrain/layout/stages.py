@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -164,6 +164,20 @@ def _widened(config: ModelConfig, on: Setting, fused: Sequence[str]) -> float:
     return on.width * size * any(spec.quantized for spec in specs)
 
 
+def _widenings(config: ModelConfig, on: Setting, fullest: Mapping[int, float]) -> dict[float, float]:
+    """As `StageRank.widenings`. `fullest` has the most activations in each layer, with what the earlier ones keep."""
+    peak = max(fullest.values(), default=0)
+    widenings: dict[float, float] = {}
+    for number, in_layer in fullest.items():
+        layer = _activations(config, on)[number]
+        most = max(layer.forward, layer.backward)
+        for fused in config.architecture.layers[number].matrices():
+            if size := _widened(config, on, fused):
+                below = peak - in_layer + max(most - layer.in_products.get(fused[0], most), 0)
+                widenings[size] = min(below, widenings.get(size, below))
+    return widenings
+
+
 class StageRank(NamedTuple):
     """What does not depend on the batch, for one rank of a stage. Activations are bytes for each token."""
 
@@ -174,14 +188,20 @@ class StageRank(NamedTuple):
     offloaded: float  # in host memory
     deferred: float
     in_layers: float  # the most that a pass through the layers has at once, with what the earlier ones keep
+    in_first_layers: float  # the same for its first two layers, beside which ZeRO-3 gathers what comes before them
     in_layers_deferring: float
     masks: float  # bytes, whatever the tokens
     matrices: tuple[Matrix, ...]  # a layer's own, from the last to the first
-    widened: float  # the bytes of its largest four-bit matrix during a product
+    # By the bytes of a four-bit matrix that is widened, how far the activations are below `in_layers` meanwhile.
+    widenings: Mapping[float, float]
     trained_in_layers: int
     buckets: list[FillingBucket]  # of its layers' matrices, those at which the rank may be fullest
     open_buckets: list[FillingBucket]  # where a layer is computed in tiles, all of its buckets as one
     in_experts: list[InExperts]  # the same, for the layers whose experts train
+
+    def widened(self, tokens: int) -> float:
+        """The bytes that widened matrices add to the peak of a pass through the layers with so many tokens."""
+        return max((0, *(size - tokens * below for size, below in self.widenings.items())))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -226,10 +246,11 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
                 offloaded=sum(kept) * on.offloads,
                 deferred=deferred[-1],
                 in_layers=max(plain, default=0),
+                in_first_layers=max(plain[:2], default=0),
                 in_layers_deferring=max(plain + deferring, default=0),
                 masks=max((layer.mask for layer in layers), default=0),
                 matrices=tuple(_matrix(config, on, fused) for fused in reversed(matrices)),
-                widened=max((_widened(config, on, fused) for fused in matrices), default=0),
+                widenings=_widenings(config, on, dict(zip(numbers, plain, strict=True))),
                 trained_in_layers=sum(size for _, size in trained),
                 buckets=fullest_buckets(at_each_matrix, in_last_matrix, bucket_limit),
                 open_buckets=open_in_tiles(trained, by_layer, bucket_limit) if on.tiles > 1 else [],

@@ -66,6 +66,11 @@ class ObjectiveSection(Section):
         """Whether its gradient is computed while the logits are at hand, from a rank's own tokens alone."""
         return self.kind in ("lm", "distill")
 
+    @property
+    def may_take_pairs(self) -> bool:
+        """DPO does. Whether a user's own does is known only once it is imported."""
+        return self.kind not in ("lm", "distill", "policy")
+
 
 class Group(Section):
     match: tuple[Text, ...] = Field(min_length=1)
