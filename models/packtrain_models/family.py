@@ -141,9 +141,8 @@ class Architecture(Protocol):
     def tensor_limits(self) -> Mapping[str, int]:
         """By config key, the sizes that a tensor-parallel group must not outnumber."""
 
-    @property
-    def position_bytes(self) -> int:
-        """For each token, what the layers share of its position: the rotary angles."""
+    def position_bytes(self, layers: range) -> int:
+        """For each token, what these layers share of its position: the rotary angles."""
 
     @property
     def short_length(self) -> int:

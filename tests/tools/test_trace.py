@@ -68,12 +68,13 @@ def small_trace(bare, layout, **overrides):
 
 @pytest.mark.slow
 @pytest.mark.soak
-def test_each_shipped_gpu_recipe_fits_its_cards_as_estimated_and_its_host_waits_once(traced):
-    for name, recipe in gpu_recipes().items():
-        # A pipeline's stages are traced one by one, so here it has fewer layers. `make gpu-rehearsal` has them all.
-        trace = traced(recipe.override({"model.config.num_hidden_layers": 12} if recipe.parallel.pipeline > 1 else {}))
-        assert (trace["fits"], waits_beside_the_experts(trace), trace["problems"]) == (True, 1, []), name
-        assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), name
+@pytest.mark.parametrize("name", gpu_recipes())
+def test_each_shipped_gpu_recipe_fits_its_cards_as_estimated_and_its_host_waits_once(traced, name):
+    recipe = gpu_recipes()[name]
+    # A pipeline's stages are traced one by one, so here it has fewer layers. `make gpu-rehearsal` has them all.
+    trace = traced(recipe.override({"model.config.num_hidden_layers": 12} if recipe.parallel.pipeline > 1 else {}))
+    assert (trace["fits"], waits_beside_the_experts(trace), trace["problems"]) == (True, 1, [])
+    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3, 4, *(pytest.param(n, marks=pytest.mark.soak) for n in (0, 5))])

@@ -64,7 +64,6 @@ class TransformersModel:
     notes: tuple[str, ...] = ()
     constants: Mapping[str, float] = field(default_factory=dict)  # of the tensors that only its constructor fills
     load_code: Callable[[], object] | None = None  # registers the user's own model in this process
-    position_bytes: int = 0  # they are counted with the first block's activations
     mixes_tokens_in: str | None = None  # what does so, beside Packtrain's attention
     takes_tiles: bool = False
     short_length: int = 0  # it sees each of a pair's documents whole
@@ -134,6 +133,10 @@ class TransformersModel:
                 "fill it, or not in a way that a rank can do a part of; start from stored weights with model.source"
             )
         return None
+
+    def position_bytes(self, layers: range) -> int:
+        """They are counted with the first block's activations."""
+        return 0
 
     def activations(self, config: ModelConfig, on: Setting) -> list[LayerActivations]:
         from packtrain_models.from_transformers.activations import measured_activations

@@ -54,7 +54,7 @@ class DecoderShard(ModelShard):
         self, decoder: Decoder, config: ModelConfig, execution: Execution, layers: range, first: bool, last: bool
     ) -> None:
         super().__init__(config, execution, layers)
-        self._ropes = decoder.ropes
+        self._ropes = decoder.ropes_of(layers)
         self._embedding_scale = decoder.embedding_scale
         self.embedding = VocabEmbedding(config, execution, config.embedding, config.pad_token_id) if first else None
         self.blocks = nn.ModuleList(BlockLayer(decoder.layers[number], config, execution) for number in layers)

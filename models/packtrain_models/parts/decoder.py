@@ -40,11 +40,13 @@ class Decoder:
 
     @functools.cached_property
     def ropes(self) -> set[Rope]:
-        return {rope for block in self.layers for sublayer in block for rope in sublayer.ropes}
+        return self.ropes_of(range(len(self.layers)))
 
-    @functools.cached_property
-    def position_bytes(self) -> int:
-        return sum(4 * rope.columns for rope in self.ropes)
+    def ropes_of(self, layers: range) -> set[Rope]:
+        return {rope for number in layers for sublayer in self.layers[number] for rope in sublayer.ropes}
+
+    def position_bytes(self, layers: range) -> int:
+        return sum(4 * rope.columns for rope in self.ropes_of(layers))
 
     @functools.cached_property
     def tensor_limits(self) -> Mapping[str, int]:

@@ -189,7 +189,7 @@ class _StageMemory:
         # From here on, bytes for each token.
         whole = on.width * config.hidden_size
         boundary = on.between_layers(config.hidden_size)
-        angles = config.architecture.position_bytes / on.tiles
+        angles = stage.angles
         logits = on.width * table / config.hidden_size + whole if output and defers else 0
         deferred = stage.deferred + logits
         kept = stage.kept + angles

@@ -184,6 +184,7 @@ class StageRank(NamedTuple):
     number: int
     on: Setting
     weights: StageWeights
+    angles: float
     kept: float
     offloaded: float  # in host memory
     deferred: float
@@ -242,6 +243,7 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
                 number=index,
                 on=on,
                 weights=weights[index],
+                angles=config.architecture.position_bytes(numbers) / on.tiles,
                 kept=before[-1],
                 offloaded=sum(kept) * on.offloads,
                 deferred=deferred[-1],

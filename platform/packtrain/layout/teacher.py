@@ -85,8 +85,7 @@ def _scoring_bytes(recipe: Recipe, config: ModelConfig, layout: Layout, micro: i
     tokens = micro * setting.own_length
     fullest = 0.0
     for stage in stage_ranks(config, layout.pipeline, setting, 0):
-        in_layers = tokens * (stage.in_layers + config.architecture.position_bytes / setting.tiles)
-        in_layers += stage.widened(tokens)
+        in_layers = tokens * (stage.in_layers + stage.angles) + stage.widened(tokens)
         in_loss = loss_activations(config, stage.on, tokens, True) * (stage.number == layout.pipeline - 1)
         fullest = max(fullest, stage.weights.whole.bytes(width) + stage.masks + max(in_layers, in_loss))
     return int(fullest)
