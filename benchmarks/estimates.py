@@ -18,6 +18,7 @@ from packtrain.layout.memory import ESTIMATE_ERROR
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import allowed_threads
 from tests.support.combinations import (
+    EXPERTS,
     FOUR_BITS,
     GEMMA_3,
     LEARNING,
@@ -25,7 +26,6 @@ from tests.support.combinations import (
     LONG_SAMPLES,
     NEWER_FAMILIES,
     OTHER_FAMILIES,
-    SPARSE_FAMILIES,
     combination,
     waits_beside_the_experts,
 )
@@ -33,7 +33,7 @@ from tests.support.combinations import (
 DRAWN_FROM = {
     "llama": {"families": LLAMA_FAMILIES},
     "newer": {"families": (GEMMA_3, *NEWER_FAMILIES)},
-    "sparse": {"families": SPARSE_FAMILIES, "layers": (2, 4)},
+    "sparse": EXPERTS,
     "nf4": FOUR_BITS,
     "learning": LEARNING,
     "long": LONG_SAMPLES,

@@ -39,6 +39,7 @@ SPARSE_FAMILIES = (
 )
 FAMILIES = (*LLAMA_FAMILIES, GEMMA_3, *NEWER_FAMILIES, *OTHER_FAMILIES, *SPARSE_FAMILIES)
 LONG_SAMPLES = {"layers": (2, 4), "context": (1, 2, 3, 8), "pipeline": (1, 1, 1, 2), "data": (1, 1, 2, 8)}
+EXPERTS = {"layers": (2, 4), "families": SPARSE_FAMILIES}
 FOUR_BITS = {"layers": (2, 4), "four_bits": True}
 LEARNING = {"layers": (2, 4), "learning": True, "families": (*LLAMA_FAMILIES, GEMMA_3, *SPARSE_FAMILIES)}
 FROZEN = (

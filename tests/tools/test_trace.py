@@ -22,6 +22,7 @@ from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
 from packtrain.tools.plan.trace.matching import Call, first_mismatch
 from tests.support.combinations import (
+    EXPERTS,
     FOUR_BITS,
     GEMMA_3,
     LEARNING,
@@ -127,6 +128,10 @@ def test_long_samples_and_four_bits_are_estimated_within_five_percent(bare, seed
         pytest.param(FOUR_BITS, 32, id="ZeRO-3 gathers the embeddings early", marks=pytest.mark.soak),
         pytest.param(LEARNING, 3002, id="LoRA on the experts' down projections alone"),
         pytest.param(LEARNING, 3011, id="a policy has no pairs"),
+        pytest.param(EXPERTS, 3015, id="frozen experts keep no input", marks=pytest.mark.soak),
+        pytest.param(EXPERTS, 3017, id="one chunk's gradient has been sent", marks=pytest.mark.soak),
+        pytest.param(EXPERTS, 3030, id="the shared expert's result waits", marks=pytest.mark.soak),
+        pytest.param(EXPERTS, 3038, id="wide experts in a compiled kernel", marks=pytest.mark.soak),
     ],
 )
 def test_a_short_moment_is_estimated_within_five_percent(bare, kind, seed):

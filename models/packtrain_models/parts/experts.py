@@ -113,9 +113,11 @@ class SparseMlp(Sublayer):
         sent = traffic.sent * whole * travels
         lora_on_gate_up, lora_on_down = (lora_names(stack)[0] in table for stack in self.stacks)
         router_trains = trains(table, self.router_weight)
-        experts_train = any(trains(table, name) for stack in self.stacks for name in (stack, *lora_names(stack)))
+        gate_up_trains, down_trains = (
+            any(trains(table, name) for name in (stack, *lora_names(stack))) for stack in self.stacks
+        )
         reaches_the_router = input_has_gradient or router_trains
-        has_backward = reaches_the_router or experts_train
+        has_backward = reaches_the_router or gate_up_trains or down_trains
 
         shared_uses = [LinearUse.of(table, modules, on.recompute) for modules in self.linear_layers()]
         shared_inner = on.width * len(self.shared.columns.held_at(on.tensor)) if self.shared else 0
@@ -123,26 +125,29 @@ class SparseMlp(Sublayer):
         in_shared = 0.0
         if shared_uses and (input_has_gradient or shared_trains):
             in_shared = whole + shared_inner * (2 + shared_uses[1].keeps_input)
-        keeps_input = router_trains or shared_trains or (experts_train and not travels)
+        keeps_input = router_trains or shared_trains or (gate_up_trains and not travels)
         early = residual * input_has_gradient + whole * keeps_input
         early += (4 * router.experts + 20 * router.chosen) * reaches_the_router
-        in_experts = (traffic.assignments * (2 * inner_row + 24) + received * experts_train) * has_backward
+        in_experts = (traffic.assignments * (2 * inner_row + 24) + received * gate_up_trains) * has_backward
         saved = early + in_shared + in_experts
 
         # Each moment is in the chunk that has the most before it: the last one of the forward pass.
         in_flight = (sent + received) * (chunks - 1) / chunks
-        arrived = received * (not experts_train) / chunks
+        arrived = received * (not gate_up_trains) / chunks
         in_forward = max(rows + inner + rows * lora_on_down, rows + max(received / chunks, whole * (not travels)))
         # The shared expert runs while the tokens travel. Where they do not, it runs last, and so is freed first.
         beside = in_shared if travels else 0
         forward = whole * (not keeps_input) + beside + in_experts + in_flight + arrived + in_forward
+        forward += whole * bool(self.shared) * travels  # its result
         if not has_backward:
-            forward += 2 * inner + received * experts_train
+            forward += 2 * inner
         elif on.recompute == "full":  # the output's gradient has been gathered when the layer is computed again
             forward += whole * on.sequence
-        incoming = whole * on.sequence + sent + received
-        # The activation's own backward pass comes after the rows' gradient has been freed.
-        in_down = max(rows + 3 * inner, 4 * inner * (not on.fused))
+        # The chunk in hand has been sent its gradient, and the others' are on their way.
+        incoming = whole * on.sequence * (not travels or bool(self.shared)) + sent * (chunks - 1) / chunks + received
+        # A compiled kernel weighs into new tensors. The activation's own backward pass comes after the rows' gradient
+        # has been freed.
+        in_down = rows + 4 * inner if on.fused else max(rows + 3 * inner, 4 * inner)
         in_gate_up = 2 * inner + rows + max(rows * lora_on_gate_up, received / chunks, whole * (not travels))
         around = early + beside + in_experts + incoming + whole * bool(self.shared)
         backward = [Moment(around + max(in_down, in_gate_up))]
