@@ -21,7 +21,7 @@ from packtrain_models.placement import even_split
 BYTES_PER_VALUE = {"fp32": 4, "bf16": 2, "fp16": 2}
 _HEADROOM = 0.85
 _FRAGMENTATION = 1.05
-ESTIMATE_ERROR = 0.05  # the most by which the estimate may differ from a trace
+ESTIMATE_ERROR = 0.05  # the most by which the estimate should differ from a trace, and by which it may be too low
 
 
 @dataclass(frozen=True)
