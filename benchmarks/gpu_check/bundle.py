@@ -15,7 +15,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "gpu-bundle"
-PACKAGES = ("bitsandbytes", "deepspeed", "greenlet", "hjson", "pydantic")
+WITH_THEIR_DEPENDENCIES = ("greenlet", "hjson", "pydantic")  # the other two would bring torch along
+PACKAGES = ("bitsandbytes", "deepspeed", *WITH_THEIR_DEPENDENCIES)
 
 
 def gather(python_version):
@@ -26,7 +27,8 @@ def gather(python_version):
     # DeepSpeed is published only as source, which builds to a wheel of pure Python.
     subprocess.run([*pip, "wheel", *common, "--no-deps", "--wheel-dir", FOLDER, "deepspeed"], check=True)
     target = ["--only-binary", ":all:", "--python-version", python_version, "--dest", FOLDER]
-    subprocess.run([*pip, "download", *common, *target, *PACKAGES[1:]], check=True)
+    subprocess.run([*pip, "download", *common, *target, "--no-deps", "bitsandbytes"], check=True)
+    subprocess.run([*pip, "download", *common, *target, *WITH_THEIR_DEPENDENCIES], check=True)
     stamp.write_text(constraints)
 
 
