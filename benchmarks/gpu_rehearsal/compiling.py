@@ -67,6 +67,8 @@ def pretend_a_card(architecture):
     # Inductor traces these patterns on the device. They are for attention, products and random numbers, and so match
     # nothing in element-wise kernels.
     mock.patch("torch._inductor.fx_passes.joint_graph.lazy_init").start()
+    # This pass computes a graph's constants on the device, such as the zero in `logsumexp`.
+    mock.patch("torch._inductor.fx_passes.joint_graph.constant_fold_uniform_value").start()
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", architecture, 32), get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
     mock.patch("triton.backends.nvidia.driver.CudaUtils").start()  # it would link against the driver
