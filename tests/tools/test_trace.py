@@ -123,6 +123,9 @@ def test_long_samples_and_four_bits_are_estimated_within_five_percent(bare, seed
 @pytest.mark.parametrize(
     ("kind", "seed"),
     [
+        pytest.param({"families": LLAMA_FAMILIES}, 3009, id="offload in fp32"),
+        pytest.param({"families": LLAMA_FAMILIES}, 3024, id="a window", marks=pytest.mark.soak),
+        pytest.param({"families": LLAMA_FAMILIES}, 3072, id="buckets"),
         pytest.param(FOUR_BITS, 8, id="a matrix is widened apart from the activations' peak"),
         pytest.param(FOUR_BITS, 29, id="ZeRO-3 gathers the output layer early", marks=pytest.mark.soak),
         pytest.param(FOUR_BITS, 32, id="ZeRO-3 gathers the embeddings early", marks=pytest.mark.soak),
@@ -134,7 +137,7 @@ def test_long_samples_and_four_bits_are_estimated_within_five_percent(bare, seed
         pytest.param(EXPERTS, 3038, id="wide experts in a compiled kernel", marks=pytest.mark.soak),
     ],
 )
-def test_a_short_moment_is_estimated_within_five_percent(bare, kind, seed):
+def test_a_rare_combination_is_estimated_within_five_percent(bare, kind, seed):
     trace = combination(seed, **kind).trace(bare.server)
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
 
@@ -166,14 +169,6 @@ def test_gemma_3_is_estimated_within_five_percent(bare):
     drawn = combination(0, layers=(3, 3), tensor=(3,), pipeline=(1,), families=[GEMMA_3])
     trace = drawn.trace(bare.server)
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
-
-
-@pytest.mark.parametrize(
-    "seed", [3009, pytest.param(3024, marks=pytest.mark.soak), 3072], ids=["offload in fp32", "a window", "buckets"]
-)
-def test_a_rare_combination_is_estimated_within_five_percent(bare, seed):
-    trace = combination(seed, families=LLAMA_FAMILIES).trace(bare.server)
-    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
 
 
 def test_a_replica_with_a_row_less_can_be_the_fullest_in_a_pipeline(bare):

@@ -159,17 +159,20 @@ def _matrix(config: ModelConfig, on: Setting, fused: Sequence[str]) -> Matrix:
 
 def _widened(config: ModelConfig, on: Setting, fused: Sequence[str]) -> float:
     specs = [config.parameters[name] for name in fused]
+    if not any(spec.quantized for spec in specs):
+        return 0
     one_at_a_time = specs[0].is_by_expert and not on.device.groups_experts
     size = sum(spec.size_at(on.place) for spec in specs) / (specs[0].shape_at(on.place)[0] if one_at_a_time else 1)
-    return on.width * size * any(spec.quantized for spec in specs)
+    return on.width * size
 
 
 def _widenings(config: ModelConfig, on: Setting, fullest: Mapping[int, float]) -> dict[float, float]:
     """As `StageRank.widenings`. `fullest` has the most activations in each layer, with what the earlier ones keep."""
     peak = max(fullest.values(), default=0)
+    layers = _activations(config, on)
     widenings: dict[float, float] = {}
     for number, in_layer in fullest.items():
-        layer = _activations(config, on)[number]
+        layer = layers[number]
         most = max(layer.forward, layer.backward)
         for fused in config.architecture.layers[number].matrices():
             if size := _widened(config, on, fused):
