@@ -50,7 +50,7 @@ def test_the_data_frame_holds_every_field_and_passes_over_broken_lines(tmp_path)
 def test_status_follows_a_run_on_a_terminal_until_it_ends(tmp_path):
     fault = {"event": "fault", "time": START, "cause": "[red]rank 1\x1b]0;title\x07"}
     folder = Location.of(run_folder(tmp_path / "run", [record(n) for n in range(1, 10)], [fault]))
-    left = {"seconds_left": 3 * 3600, "updated": time.time() - 3600}
+    left = {"seconds_left": 3 * 3600, "updated": time.time() - 3601}
     (folder / "run.json").write_json({"version": 1, "state": "running", "iterations": 609} | left)
     (reader, terminal), shown = pty.openpty(), b""
     with RunLock(folder):

@@ -17,8 +17,27 @@ def make_model(folder, settings, seed=0):
         for name, buffer in model.named_buffers():
             if name.endswith(("correction_bias", "layer_scalar")):
                 buffer += 0.1 * torch.randn_like(buffer)
-    model.save_pretrained(folder)
+    calmed(model).save_pretrained(folder)
     return folder
+
+
+def calmed(model):
+    """Scale down the norm weights that make a random Gemma 4 chaotic.
+
+    Gemma 4 does not scale its attention scores, and it normalises each sublayer's output. With norm weights near 1, a
+    change in the last place of the weights moves the logits by 1e-4 after four updates, whatever the initial spread.
+    """
+    for name, parameter in model.named_parameters() if model.config.model_type.startswith("gemma4") else ():
+        parameter.data *= 0.3 if "q_norm" in name else 0.1 if "post_" in name else 1
+    return model
+
+
+def through_four_bits(values):
+    """Return the values after bitsandbytes has quantised them to NF4 and widened them again."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    flat = F.pad(values.flatten(), (0, values.numel() % 2))  # an odd size would be compiled
+    return dequantize_4bit(*quantize_4bit(flat, quant_type="nf4"))[: values.numel()].view(values.shape)
 
 
 def load(folder):
