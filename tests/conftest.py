@@ -23,6 +23,8 @@ settings.load_profile("seeded")
 
 # These files begin early, so that neither worker ends long after the other.
 LONGEST = (
+    "tests/combinations/test_training.py",
+    "tests/combinations/test_tracing.py",
     "tests/tools/test_trace.py",
     "tests/trainer/test_parity.py",
     "tests/trainer/test_training.py",

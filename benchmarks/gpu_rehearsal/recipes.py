@@ -10,7 +10,7 @@ from packtrain.recipe.paths import shipped_recipes
 from packtrain.tools.plan.command import trace_recipe
 from packtrain.tools.plan.speed_model import Hardware
 from packtrain_models.families.presets import PRESETS
-from tests.support.combinations import waits_beside_the_experts
+from tests.support.combinations.checks import unexpected_waits
 
 
 def gpu_recipes():
@@ -51,7 +51,7 @@ def main():
         checks = {
             "it does not fit": not trace["fits"],
             "the estimate is off": abs(estimate / peak - 1) > ESTIMATE_ERROR,
-            "the host waits more than once": waits_beside_the_experts(trace) > 1,
+            "the host waits more than once": unexpected_waits(trace) > 1,
             "products are misaligned": trace["misaligned_share"] > 1e-3,
         }
         problems += [problem for problem, is_found in checks.items() if is_found]

@@ -15,7 +15,7 @@ from packtrain.tracking.relay import _point
 from tests.support import reference
 from tests.support.cluster import kill
 from tests.support.plain_training import plain_records
-from tests.trainer.test_context import MODELS
+from tests.support.tiny_models import MODELS
 from tests.trainer.test_optimizers import GROUPS
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*holds no tokenizer")]

@@ -5,7 +5,7 @@ import pytest
 from packtrain import InputError, Recipe, Run
 from packtrain.metrics.log import Log
 from packtrain.tools.verify import verify
-from tests.trainer.test_experts import MODELS
+from tests.support.tiny_models import MODELS
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 

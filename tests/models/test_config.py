@@ -12,12 +12,12 @@ from packtrain_models.families.presets import PRESETS
 from packtrain_models.files.hf_folder import locate_tensors
 from packtrain_models.layers.rope import rope_angles
 from tests.conftest import ODD_LLAMA
-from tests.trainer.test_parity import MODELS
+from tests.support.tiny_models import DENSE
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", DENSE)
 def test_a_config_means_the_same_as_transformers_4_and_5_write_it(family):
-    four = ODD_LLAMA | MODELS[family]
+    four = DENSE[family]
     config = read_config(four)
     for written in (four, config.to_hf()):
         five = AutoConfig.for_model(**copy.deepcopy(written)).to_diff_dict()

@@ -24,7 +24,7 @@ from packtrain_models.placement import even_split
 from packtrain_models.routing import Router
 from tests.support import reference
 from tests.support.other_models import SMALL
-from tests.trainer.test_experts import MODELS
+from tests.support.tiny_models import MODELS
 
 POSITIONS = torch.arange(37)[None]
 ROWS = 7 * POSITIONS, POSITIONS, POSITIONS

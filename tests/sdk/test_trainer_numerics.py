@@ -2,7 +2,6 @@
 
 import copy
 import json
-import random
 
 import numpy as np
 import pytest
@@ -24,7 +23,7 @@ from tests.support.rollouts import (
     rollouts,
     without_numbers,
 )
-from tests.trainer.test_context import MODELS
+from tests.support.tiny_models import MODELS
 
 TARGETS = ["q_proj", "v_proj", "o_proj"]
 
@@ -71,28 +70,6 @@ def check_against_plain_torch(bare, recipe, counts=(7, 1, 11), seed=0):
 )
 def test_scores_steps_and_weights_are_those_of_plain_torch(bare, loop_recipe, settings):
     check_against_plain_torch(bare, loop_recipe(**settings))
-
-
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 24))])
-def test_a_random_combination_is_plain_torchs(bare, loop_recipe, seed, tmp_path):
-    draw = random.Random(seed)
-    name = draw.choice(["mixtral", "gpt_oss"] if seed % 2 == 0 else ["qwen2", "smollm2"])
-    axes = ["tensor", "pipeline", "context", "data", *(["expert"] if seed % 2 == 0 else [])]
-    parallel = dict.fromkeys(draw.sample(axes, 2) if seed else ["expert", "data"], 2)
-    parallel |= {"data": 2 + 2 * ("data" in parallel)} if "expert" in parallel else {}
-    exact = draw.random() < 0.3
-    parallel["zero"] = draw.randrange(2 if "pipeline" in parallel else 3 if exact else 4)
-    recipe = loop_recipe(
-        model={"source": reference.make_model(tmp_path / "model", MODELS[name]), "tokenizer": "bytes"},
-        parallel=parallel | {"sequence": draw.random() < 0.5},
-        lora=draw.choice([None, {"rank": 3, "targets": TARGETS}]),
-        objective=draw.choice(["lm", "policy", {"kind": "policy", "beta": 0.2}]),
-        optim__kind=draw.choice(["adamw", "muon"]),
-        memory={"recompute": draw.choice(["none", "full"]), "offload": parallel["zero"] > 0 and draw.random() < 0.3},
-        batch={"micro_size": draw.choice([1, 2, "auto"])},
-        train__exact=exact,
-    )
-    check_against_plain_torch(bare, recipe, (5, 1), seed)
 
 
 @pytest.mark.slow

@@ -13,7 +13,8 @@ class Balanced:
         self.routers = [each for each in model.modules() if type(each).__name__.lower().endswith("topkrouter")]
         self.biases = [getattr(each, "e_score_correction_bias", torch.zeros(each.num_experts)) for each in self.routers]
         self.frequencies = [torch.full((each.num_experts,), 1 / each.num_experts) for each in self.routers]
-        self._seen = [[] for _ in self.routers]
+        self._seen = [[] for _ in self.routers]  # for each layer, each document of the sample in hand
+        self._samples = []
         for number, router in enumerate(self.routers):
             router.register_forward_hook(lambda _, __, result, number=number: self._route(number, *result))
 
@@ -30,15 +31,30 @@ class Balanced:
         self._seen[number].append((probabilities, F.one_hot(chosen, router.num_experts).sum(1).float()))
         return logits, weights, chosen
 
-    def _sample(self, rows, row):
-        """Its summed cross-entropy, and for each layer its tokens' probabilities and choices."""
+    def forget_the_first(self, count):
+        """Leave the first tokens of the last document out of the balancing."""
+        for documents in self._seen:
+            documents[-1] = tuple(each[count:] for each in documents[-1])
+
+    def end_sample(self):
+        self._samples.append([[torch.cat(each) for each in zip(*layer, strict=True)] for layer in self._seen])
         self._seen = [[] for _ in self.routers]
-        total = 0
-        for document in rows.documents[row]:
-            place = row, slice(document.start, document.start + document.length)
-            logits = self.model(torch.from_numpy(rows.input_ids[place])[None], use_cache=False).logits[0]
-            total += F.cross_entropy(logits, torch.from_numpy(rows.labels[place]), reduction="sum")
-        return total, [[torch.cat(each) for each in zip(*layer, strict=True)] for layer in self._seen]
+
+    def end_batch(self):
+        """Move the biases. Returns what the balancing adds to the loss, and the fields that the record must have."""
+        by_layer, self._samples = list(zip(*self._samples, strict=True)), []
+        tokens = sum(len(probabilities) for probabilities, _ in by_layer[0])
+        switch = [self._switch_loss(number, layer) / tokens for number, layer in enumerate(by_layer)]
+        has_a_loss = self.balance in ("sample", "global")
+        counts = [sum(choices.sum(0) for _, choices in layer) for layer in by_layer]
+        self.frequencies = [each / each.sum() for each in counts]
+        for bias, each in zip(self.biases, counts, strict=True) if self.balance == "bias" else ():
+            bias += self.weight * torch.sign(each.mean() - each)
+        return self.weight * sum(switch) * has_a_loss, {
+            "max_expert_load": max((each.max() / each.mean()).item() for each in counts),
+            "idle_experts": sum((each == 0).sum().item() for each in counts),
+            **({"balance_loss": sum(switch).item() / len(switch)} if has_a_loss else {}),
+        }
 
     def train_like(self, result):
         """For each of the result's iterations, the fields that its record must have."""
@@ -46,23 +62,16 @@ class Balanced:
         adam = reference.adamw([each for each in self.model.parameters() if each.requires_grad], optim)
         for iteration, rate in enumerate(result["lr"], 1):
             rows = Samples(data.plan, data.root).train(data.plan.phase(iteration).samples(iteration))
-            totals, samples = zip(*(self._sample(rows, row) for row in range(len(rows.documents))), strict=True)
-            loss = sum(totals) / (rows.labels != -100).sum()
-            by_layer = list(zip(*samples, strict=True))
-            switch = [self._switch_loss(number, layer) / rows.tokens for number, layer in enumerate(by_layer)]
-            has_a_loss = self.balance in ("sample", "global")
-            (loss + self.weight * sum(switch) * has_a_loss).backward()
-            counts = [sum(choices.sum(0) for _, choices in layer) for layer in by_layer]
-            yield {
-                "loss": loss.item(),
-                "grad_norm": reference.step(adam, optim, rate),
-                "max_expert_load": max((each.max() / each.mean()).item() for each in counts),
-                "idle_experts": sum((each == 0).sum().item() for each in counts),
-                **({"balance_loss": sum(switch).item() / len(switch)} if has_a_loss else {}),
-            }
-            self.frequencies = [each / each.sum() for each in counts]
-            for bias, each in zip(self.biases, counts, strict=True) if self.balance == "bias" else ():
-                bias += self.weight * torch.sign(each.mean() - each)
+            total = 0
+            for row, documents in enumerate(rows.documents):
+                for place in ((row, slice(each.start, each.start + each.length)) for each in documents):
+                    logits = self.model(torch.from_numpy(rows.input_ids[place])[None], use_cache=False).logits[0]
+                    total += F.cross_entropy(logits, torch.from_numpy(rows.labels[place]), reduction="sum")
+                self.end_sample()
+            loss = total / (rows.labels != -100).sum()
+            balancing, fields = self.end_batch()
+            (loss + balancing).backward()
+            yield {"loss": loss.item(), "grad_norm": reference.step(adam, optim, rate), **fields}
 
     def _switch_loss(self, number, samples):
         """The number of experts times the sum of frequency times mean probability, weighted by each sample's tokens."""

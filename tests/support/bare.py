@@ -8,9 +8,11 @@ from packtrain import Run
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.state import Progress, SavedState
 from packtrain.checkpoint.store import Checkpoint
+from packtrain.driver.tasks import training_tasks
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Collator, RankRecord
+from packtrain.node.calls import HeldTask
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.local import describe_node, messages_of, start_locally
 from packtrain.node.messages import TRAIN, Saved
@@ -63,7 +65,9 @@ class Bare:
         other=lambda message: None,
         attempt=None,
         optimizer=None,
+        steps=None,
     ):
+        """`steps` has the rows of each iteration, for a recipe without sources."""
         prepared = PreparedRun.prepare(recipe, Log(quiet=True))
         prepared = prepared.with_optimizer(optimizer) if optimizer else prepared
         parallel = recipe.at(restore.iteration + 1 if restore else 1).parallel
@@ -75,7 +79,10 @@ class Bare:
         launch = replace(launch, attempt=attempt) if attempt else launch
         store, collator, saved = RunFolder(Location.of(recipe.run.dir)).checkpoints, Collator(), {}
         result = Result(prepared, [], {}, [])
-        for message in messages_of(self.start(prepared, launch)):
+        ranks = self.start(prepared, launch)
+        iterations = range(launch.first_iteration, launch.last_iteration + 1) if steps else ()
+        held = [send_tasks(ranks, layout, training_tasks(steps[n - 1], launch, n)) for n in iterations]
+        for message in messages_of(ranks):
             if isinstance(message, RankRecord):
                 if record := collator.add(message):
                     record = with_completions_as_text(record, recipe, prepared.data.codec)
@@ -86,6 +93,7 @@ class Bare:
             else:
                 result.others.append(message)
                 other(message)
+        del held
         for progress, shards in saved.items():
             store.commit(progress, shards, prepared.about(precision, progress.iteration), prepared.config.parameters)
             result.checkpoints[progress.iteration] = store.open(progress.iteration)
@@ -95,14 +103,22 @@ class Bare:
         folders = prepared.data.root, prepared.weights, prepared.adapter, prepared.teacher and prepared.teacher.weights
         return start_locally(self.server, self.node, launch, *folders)
 
-    def run(self, recipe, restore=None, entry=TRAIN):
+    def run(self, recipe, restore=None, entry=TRAIN, steps=None):
         """Train, and leave as much of a run folder as exporting and scoring need."""
-        result, folder = self.train(recipe, restore, entry), RunFolder(Location.of(recipe.run.dir))
+        result, folder = self.train(recipe, restore, entry, steps=steps), RunFolder(Location.of(recipe.run.dir))
         folder.recipe.write(recipe.to_yaml().encode())
         folder.write_summary({"state": "finished"})
         for name, content in result.prepared.tokenizer_files().items():
             (folder.tokenizer / name).write(content)
         return result, Run(recipe.run.dir)
+
+
+def send_tasks(ranks, layout, tasks):
+    """Give each replica's ranks its task, as the driver does for a Trainer's call. Keep the result until they end."""
+    held = [HeldTask(0, task) for task in tasks]
+    for rank in ranks.pids:
+        ranks.send(rank, held[layout.place_of(rank)["data"].rank].call)
+    return held
 
 
 def checkpoint_of(prepared, iteration):

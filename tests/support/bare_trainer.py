@@ -10,9 +10,10 @@ from packtrain.driver.tasks import Scoring, training_tasks
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import RankRecord, merge
-from packtrain.node.calls import Answer, HeldTask
+from packtrain.node.calls import Answer
 from packtrain.node.local import messages_of
 from packtrain.preparation.prepared_run import PreparedRun
+from tests.support.bare import send_tasks
 
 
 class BareTrainer(Trainer):
@@ -54,12 +55,11 @@ class BareTrainer(Trainer):
             tasks, result_of = scoring.tasks(), scoring.result
         else:
             tasks, result_of = [asked] * layout.data, list
-        held = [HeldTask(0, task) for task in tasks]
-        for rank in ranks.pids:
-            ranks.send(rank, held[layout.place_of(rank)["data"].rank].call)
+        held = send_tasks(ranks, layout, tasks)
         answers = itertools.islice(
             (each for each in messages if isinstance(each, Answer | RankRecord)), len(ranks.pids)
         )
         result = result_of(sorted(answers, key=lambda each: each.rank))
+        del held
         self._requests.iteration += isinstance(asked, Step)
         return result

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import os
 import signal
 import subprocess
@@ -282,29 +283,31 @@ def meets_a_deepspeed_with_another_name(link, launch, spec):
     train(link, launch, spec)
 
 
-def a_few_experts_at_once(link, launch, spec, then=train):
-    updates.EXPERTS_AT_ONCE = 5000
-    then(link, launch, spec)
-
-
-def a_few_experts_at_once_in_small_tiles_as_on_cuda(link, launch, spec):
-    a_few_experts_at_once(link, launch, spec, in_small_tiles_as_on_cuda)
-
-
 def reports_what_it_orthogonalises(link, launch, spec):
     orthogonalised = muon._orthogonalised
     muon._orthogonalised = lambda x: link.send((spec.rank, tuple(x.shape))) or orthogonalised(x)
     train(link, launch, spec)
 
 
-def in_small_blocks_of_logits(link, launch, spec, then=train):
+def in_small_pieces(link, launch, spec, then=in_small_tiles):
+    """Beside the tiles, the logits come in many blocks, and an optimiser gathers a few experts at a time."""
     CPU.logit_rows = 29
     CPU.logit_columns = 47
+    updates.EXPERTS_AT_ONCE = 5000
     then(link, launch, spec)
 
 
-def in_small_blocks_and_tiles(link, launch, spec):
-    in_small_blocks_of_logits(link, launch, spec, in_small_tiles_as_on_cuda)
+def uncompiled(link, launch, spec, then=train):
+    """With `train.compile` the layers take the paths that they have for fused kernels, but Inductor is spared."""
+    Kernels.compiled = lambda *_: Kernels(lambda kernel: kernel.function)
+    then(link, launch, spec)
+
+
+uncompiled_as_on_cuda = functools.partial(uncompiled, then=overlapping_as_on_cuda)
+uncompiled_in_small_pieces = functools.partial(uncompiled, then=in_small_pieces)
+uncompiled_in_small_pieces_as_on_cuda = functools.partial(
+    uncompiled, then=functools.partial(in_small_pieces, then=in_small_tiles_as_on_cuda)
+)
 
 
 def scores_and_trains_slowly(link, launch, spec):

@@ -1,6 +1,9 @@
 """Muon, groups, z-loss and distillation in plain torch, on Transformers' whole logits, in one process."""
 
 import fnmatch
+import math
+import pkgutil
+import re
 from collections import Counter
 from unittest import mock
 
@@ -8,47 +11,80 @@ import torch
 import torch.nn.functional as F
 
 from packtrain.data.order.samples import Samples
+from packtrain.plugins.optimizers import Step
 from tests.support import reference
 
 
-class PlainOptimizer:
-    """torch's own Muon and AdamW, with a group for each tensor. An expert's matrix is a view of its stack."""
+def _matrices_of(model, name, values):
+    """Return views of the matrices that Muon updates in this tensor: none, all of it, or one for each expert."""
+    if not re.search(r"\.(layers|h|blocks)\.\d+\.", name) or name.endswith(("bias", "conv1d.weight")):
+        return []
+    if re.search(r"experts\.mlp\.(w1|v1|w2)$", name):  # DBRX lays its experts' matrices one below the other
+        values = values.unflatten(0, (model.config.ffn_config.moe_num_experts, -1))
+    return list(values) if values.ndim == 3 else [values] if values.ndim == 2 else []
 
-    def __init__(self, model, optim):
-        self.named = {name: each for name, each in model.named_parameters() if each.requires_grad}
-        self.views, matrices, others = [], [], []
+
+class PlainOptimizer:
+    """torch's own Muon and AdamW, or a user's class, with a group for each tensor.
+
+    `named` has the tensors that train, by default the model's own. An expert's matrix is a view of its stack.
+    """
+
+    def __init__(self, model, optim, named=None):
+        self.named = named or {name: each for name, each in model.named_parameters() if each.requires_grad}
+        self.own = pkgutil.resolve_name(optim.kind)(**optim.options) if ":" in optim.kind else None
+        self.model, self.steps = model, 0
+        self.groups, self.slots, matrices, others = {}, {}, [], []
         for name, each in self.named.items():
-            is_stack = ".experts." in name and "lora" not in name
-            if optim.kind == "muon" and ".layers." in name and each.ndim == 2 + is_stack:
-                views = list(each.data) if is_stack else [each.data]
-                self.views.append((each, views))
-                matrices.append({"params": views, "name": name})
+            if views := self._views(optim, name, each.data):
+                self.groups[name] = {"params": views}
+                matrices += [] if self.own else [self.groups[name]]
             else:
-                others.append({"params": [each], "name": name})
+                self.groups[name] = {"params": [each]}
+                others.append(self.groups[name])
         self.optimizers = [torch.optim.AdamW(others, betas=optim.betas, eps=optim.eps)] if others else []
         self.optimizers += [torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw")] if matrices else []
 
+    def _views(self, optim, name, values):
+        """Return the parts of a tensor that are not AdamW's."""
+        if self.own:
+            is_routed = (
+                re.search(r"\.experts\.(gate_up|up|down)_proj", name) and self.model.config.model_type != "llama4_text"
+            )
+            parts = list(values) if is_routed else [values]
+            return parts if self.own.slots(name, parts[0].shape) else []
+        return _matrices_of(self.model, name, values) if optim.kind == "muon" else []
+
     def step(self, optim, rate):
+        self.steps += 1
         for each in self.named.values():
             each.grad = torch.zeros_like(each) if each.grad is None else each.grad
-        norm = torch.nn.utils.clip_grad_norm_(self.named.values(), optim.clip)
-        for each, views in self.views:
-            for view, gradient in zip(views, each.grad.view(-1, *each.shape[-2:]), strict=True):
-                view.grad = gradient
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                name = group["name"]
-                own = next((it for it in optim.groups if any(fnmatch.fnmatch(name, glob) for glob in it.match)), None)
-                decay = optim.weight_decay * (self.named[name].ndim > 1)
-                group["lr"] = rate * (own.lr_scale if own else 1)
-                group["weight_decay"] = decay if not own or own.weight_decay is None else own.weight_decay
-            with mock.patch.object(
-                torch.Tensor, "bfloat16", lambda x: x.clone()
-            ):  # torch always orthogonalises in bf16
+        norm = torch.nn.utils.clip_grad_norm_(self.named.values(), optim.clip or math.inf)
+        for name, each in self.named.items():
+            group = self.groups[name]
+            own = next((it for it in optim.groups if any(fnmatch.fnmatch(name, glob) for glob in it.match)), None)
+            decay = optim.weight_decay * (each.ndim > 1)
+            group["lr"] = rate * (own.lr_scale if own else 1)
+            group["weight_decay"] = decay if not own or own.weight_decay is None else own.weight_decay
+            for number, gradient in enumerate(self._views(optim, name, each.grad)):
+                group["params"][number].grad = gradient
+                if self.own:
+                    self._update_by_the_class(name, number, optim)
+        with mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.clone()):  # torch always orthogonalises in bf16
+            for optimizer in self.optimizers:
                 optimizer.step()
         for each in self.named.values():
             each.grad = None
         return norm.item()
+
+    def _update_by_the_class(self, name, number, optim):
+        group = self.groups[name]
+        weight = group["params"][number]
+        wanted = self.own.slots(name, weight.shape)
+        shapes = wanted if isinstance(wanted, dict) else dict.fromkeys(wanted, weight.shape)
+        slots = self.slots.setdefault((name, number), {slot: torch.zeros(shape) for slot, shape in shapes.items()})
+        step = Step(self.steps, group["lr"], group["weight_decay"], optim.betas, optim.eps, 1.0)
+        self.own.update(weight, weight.grad, slots, step)
 
 
 def terms_of(logits, targets, objective, teacher_logits=None):

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import torch
+import torch.nn.functional as F
 
 from tests.support.plain_training import PlainOptimizer
 
@@ -42,6 +43,21 @@ def plain_scores(model, rows, temperature=1.0):
     return [[0.0, *distributions(model, row, temperature)[1].tolist()] for row in rows]
 
 
+def policy_terms(logits, targets, objective, advantages, logprobs, reference_logprobs=None):
+    """Return the clipped objective's loss and metrics for each token."""
+    every = (logits / (objective.temperature or 1)).log_softmax(-1)
+    own = every.gather(1, targets[:, None])[:, 0]
+    low, high = objective.clip or (0.2, 0.2)
+    gap = own - logprobs
+    plain, clipped = gap.exp() * advantages, gap.exp().clamp(1 - low, 1 + high) * advantages
+    terms = {"loss": -torch.minimum(plain, clipped), "clipped_share": (clipped < plain).float()}
+    terms |= {"entropy": -(every.exp() * every).sum(1), "logprob_gap": gap.abs()}
+    if objective.beta:
+        terms["kl"] = (reference_logprobs - own).double().exp() - (reference_logprobs - own) - 1
+        terms["loss"] = terms["loss"] + objective.beta * terms["kl"]
+    return terms
+
+
 class PlainLoop:
     def __init__(self, model, recipe, initial=None):
         self.model, self.recipe, self.initial = model, recipe, initial
@@ -49,20 +65,15 @@ class PlainLoop:
 
     def terms(self, row):
         objective = self.recipe.objective
-        every, own = distributions(self.model, row, objective.temperature or 1)
+        ids = torch.tensor(row["input_ids"])
+        logits = self.model(ids[None], use_cache=False).logits[0, :-1]
         if objective.kind == "lm":
-            return {"loss": -own}
-        low, high = objective.clip or (0.2, 0.2)
-        advantages = torch.tensor(row["advantages"]).expand(len(row["input_ids"]))[1:]
-        gap = own - torch.tensor(row["logprobs"][1:])
-        plain, clipped = gap.exp() * advantages, gap.exp().clamp(1 - low, 1 + high) * advantages
-        terms = {"loss": -torch.minimum(plain, clipped), "clipped_share": (clipped < plain).float()}
-        terms |= {"entropy": -(every.exp() * every).sum(1), "logprob_gap": gap.abs()}
+            return {"loss": F.cross_entropy(logits, ids[1:], reduction="none")}
+        numbers = {key: torch.tensor(row[key]).expand(len(ids))[1:] for key in ("advantages", "logprobs")}
         if objective.beta:
-            initial = torch.tensor(plain_scores(self.initial, [row], objective.temperature or 1)[0][1:])
-            terms["kl"] = (initial - own).double().exp() - (initial - own) - 1
-            terms["loss"] = terms["loss"] + objective.beta * terms["kl"]
-        return terms
+            initial = plain_scores(self.initial, [row], objective.temperature or 1)[0]
+            numbers["reference_logprobs"] = torch.tensor(initial[1:])
+        return policy_terms(logits, ids[1:], objective, **numbers)
 
     def step(self, rows, rate):
         count, sums = sum(sum(row["loss_mask"][1:]) for row in rows), Counter()

@@ -12,7 +12,7 @@ from packtrain.cli.main import app
 from packtrain.tools.average import average
 from tests.conftest import ODD_LLAMA
 from tests.support import reference
-from tests.trainer.test_context import MODELS
+from tests.support.tiny_models import MODELS
 
 
 def assert_is_the_mean(folder, models, shares):

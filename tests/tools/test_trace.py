@@ -21,19 +21,7 @@ from packtrain.tools.plan import command as tool
 from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
 from packtrain.tools.plan.trace.matching import Call, first_mismatch
-from tests.support.combinations import (
-    EXPERTS,
-    FOUR_BITS,
-    GEMMA_3,
-    LEARNING,
-    LLAMA_FAMILIES,
-    LONG_SAMPLES,
-    NEWER_FAMILIES,
-    OTHER_FAMILIES,
-    SPARSE_FAMILIES,
-    combination,
-    waits_beside_the_experts,
-)
+from tests.support.combinations.checks import unexpected_waits
 
 LLAMA3 = {"model.preset": "llama3.1-8b", "model.config.num_hidden_layers": 2, "data.seq_len": 8192}
 
@@ -74,29 +62,8 @@ def test_each_shipped_gpu_recipe_fits_its_cards_as_estimated_and_its_host_waits_
     recipe = gpu_recipes()[name]
     # A pipeline's stages are traced one by one, so here it has fewer layers. `make gpu-rehearsal` has them all.
     trace = traced(recipe.override({"model.config.num_hidden_layers": 12} if recipe.parallel.pipeline > 1 else {}))
-    assert (trace["fits"], waits_beside_the_experts(trace), trace["problems"]) == (True, 1, [])
+    assert (trace["fits"], unexpected_waits(trace), trace["problems"]) == (True, 1, [])
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
-
-
-@pytest.mark.parametrize("seed", [1, 2, 3, 4, *(pytest.param(n, marks=pytest.mark.soak) for n in (0, 5))])
-def test_a_random_combination_is_estimated_within_five_percent_and_all_of_its_ranks_agree(bare, seed):
-    drawn = combination(seed, layers=(2, 3), tensor=(1, 2), pipeline=(1, 2), data=(1, 2))
-    trace = drawn.trace(bare.server, every_rank=True)
-    assert (waits_beside_the_experts(trace), trace["problems"]) == (1, []), drawn
-    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
-
-
-@pytest.mark.parametrize(
-    ("family", "seed"),
-    [(NEWER_FAMILIES[1], 4), (OTHER_FAMILIES[2], 8)]
-    + [pytest.param(each, 7, marks=pytest.mark.soak) for each in (*NEWER_FAMILIES, *OTHER_FAMILIES, *SPARSE_FAMILIES)],
-)
-def test_a_newer_family_and_transformers_layers_are_estimated_within_five_percent(bare, family, seed):
-    layouts = {"tensor": (1,), "pipeline": (1,)} if family in OTHER_FAMILIES else {}
-    drawn = combination(seed, layers=(2, 4), families=[family], **layouts)
-    trace = drawn.trace(bare.server)
-    assert (waits_beside_the_experts(trace), trace["problems"]) == (1, []), drawn
-    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
 
 
 @pytest.mark.parametrize(("expert", "waits"), [(1, 0), (2, 2 * 2)])
@@ -111,37 +78,6 @@ def test_routing_makes_the_host_wait_once_a_layer_and_micro_batch_and_only_where
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
 
 
-@pytest.mark.parametrize("seed", [4, *(pytest.param(n, marks=pytest.mark.soak) for n in range(5, 20))])
-@pytest.mark.parametrize("kind", [LONG_SAMPLES, FOUR_BITS], ids=["long samples", "four bits"])
-def test_long_samples_and_four_bits_are_estimated_within_five_percent(bare, seed, kind):
-    drawn = combination(seed, **kind)
-    trace = drawn.trace(bare.server)
-    assert (waits_beside_the_experts(trace), trace["problems"]) == (1, []), drawn
-    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
-
-
-@pytest.mark.parametrize(
-    ("kind", "seed"),
-    [
-        pytest.param({"families": LLAMA_FAMILIES}, 3009, id="offload in fp32"),
-        pytest.param({"families": LLAMA_FAMILIES}, 3024, id="a window", marks=pytest.mark.soak),
-        pytest.param({"families": LLAMA_FAMILIES}, 3072, id="buckets"),
-        pytest.param(FOUR_BITS, 8, id="a matrix is widened apart from the activations' peak"),
-        pytest.param(FOUR_BITS, 29, id="ZeRO-3 gathers the output layer early", marks=pytest.mark.soak),
-        pytest.param(FOUR_BITS, 32, id="ZeRO-3 gathers the embeddings early", marks=pytest.mark.soak),
-        pytest.param(LEARNING, 3002, id="LoRA on the experts' down projections alone"),
-        pytest.param(LEARNING, 3011, id="a policy has no pairs"),
-        pytest.param(EXPERTS, 3015, id="frozen experts keep no input", marks=pytest.mark.soak),
-        pytest.param(EXPERTS, 3017, id="one chunk's gradient has been sent", marks=pytest.mark.soak),
-        pytest.param(EXPERTS, 3030, id="the shared expert's result waits", marks=pytest.mark.soak),
-        pytest.param(EXPERTS, 3038, id="wide experts in a compiled kernel", marks=pytest.mark.soak),
-    ],
-)
-def test_a_rare_combination_is_estimated_within_five_percent(bare, kind, seed):
-    trace = combination(seed, **kind).trace(bare.server)
-    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
-
-
 def test_tiles_with_offload_wait_once_race_nowhere_and_pin_what_plan_says(bare):
     settings = {"model.preset": "llama3.2-1b", "model.config.num_hidden_layers": 3, "data.seq_len": 70_001}
     settings |= {"parallel": {"context": 2, "zero": 2}, "memory.offload_activations": True, "batch.global_size": 1}
@@ -153,22 +89,6 @@ def test_tiles_with_offload_wait_once_race_nowhere_and_pin_what_plan_says(bare):
     host = host_memory(recipe, config, layout, 2, 1, 2)
     of_both_ranks = host.activations + host.snapshots / 2  # a trace takes one snapshot, and so pins one of two slots
     assert trace["pinned_host_bytes"] == pytest.approx(of_both_ranks / 2, rel=0.01)
-
-
-@pytest.mark.parametrize("seed", [3000, *(pytest.param(n, marks=pytest.mark.soak) for n in range(3001, 3012))])
-def test_muon_a_teacher_and_a_policy_are_estimated_within_five_percent(bare, seed):
-    drawn = combination(seed, **LEARNING)
-    trace = drawn.trace(bare.server)
-    for_matrices = sum(each["count"] for each in trace["waits"] if each["place"].startswith("Gathering."))
-    assert bool(for_matrices) == (drawn.recipe.optim.kind == "muon" and drawn.recipe.memory.offload), drawn
-    assert (waits_beside_the_experts(trace) - for_matrices, trace["problems"]) == (1, []), drawn
-    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
-
-
-def test_gemma_3_is_estimated_within_five_percent(bare):
-    drawn = combination(0, layers=(3, 3), tensor=(3,), pipeline=(1,), families=[GEMMA_3])
-    trace = drawn.trace(bare.server)
-    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05), drawn
 
 
 def test_a_replica_with_a_row_less_can_be_the_fullest_in_a_pipeline(bare):

@@ -2,40 +2,23 @@
 
 import copy
 import functools
-import random
 
 import pytest
 import torch
 
 from packtrain import InputError
 from packtrain.metrics.log import Log
-from packtrain.model.trained import trained_config
 from packtrain.node.messages import TRAIN
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.tools.eval import evaluate
-from tests.conftest import ODD_LLAMA
 from tests.support import reference
-from tests.support.balancing import Balanced
-from tests.support.other_models import SMALL
-from tests.trainer import test_experts, test_parity
+from tests.support.tiny_models import MODELS
 from tests.trainer.test_dpo import batches, dpo
 from tests.trainer.test_exact import EXACT, bits
-from tests.trainer.test_experts import assert_same_records, through
-from tests.trainer.test_lora import assert_same_logits, curve, every_target, peft_model, train_like
+from tests.trainer.test_experts import through
+from tests.trainer.test_lora import assert_same_logits, curve, train_like
 
 TILES = "tests.support.entries:in_small_tiles"
-TILES_AS_ON_CUDA = "tests.support.entries:in_small_tiles_as_on_cuda"
-MODELS = {
-    **SMALL,
-    **test_experts.MODELS,
-    **{name: ODD_LLAMA | settings for name, settings in test_parity.MODELS.items()},
-    # It caps its attention scores and its logits.
-    "gemma2": SMALL["granite"] | {"model_type": "gemma2", "head_dim": 10, "final_logit_softcapping": 2.0},
-    # Fewer heads than ranks, and a window in one of its two layers.
-    "two-heads": ODD_LLAMA
-    | test_parity.MODELS["qwen2"]
-    | {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 28},
-}
 
 
 @pytest.fixture(scope="module")
@@ -60,51 +43,6 @@ def test_a_run_matches_transformers_through_context_sizes_above_its_heads(bare, 
     assert_same_logits(reference.load(run.export(tmp_path / "out")), expected)
     assert (result["cp"], result["world_size"]) == ([2, 2, 5, 5, 3, 3],) * 2
     assert set(result["tokens"]) == {7 * 53}
-
-
-def _combination(seed):
-    draw = random.Random(seed)
-    names = ["qwen3_moe", "gemma3", "phi3", "biased", "ministral3", "olmo2", "mixtral", "smollm2"]
-    name = names[seed % len(names)]
-    context = draw.choice([1, 2, 2, 3])
-    axis = (
-        ["expert", "tensor", "pipeline", "data"][seed % 4] if seed < 4 else draw.choice(["tensor", "pipeline", "data"])
-    )
-    axis = "expert" if name in test_experts.MODELS and axis == "data" else axis
-    zero = draw.randint(0, 1 if axis == "pipeline" else 3)
-    parallel = {"context": context, axis: 2, "zero": zero, "sequence": draw.random() < 0.6}
-    memories = [{"recompute": "full"}, {"offload_activations": True}, {}, {"recompute": "selective"}]
-    memory = memories[(seed + seed // 8) % (4 if context > 1 else 2)]
-    settings = {
-        "parallel": parallel | ({"data": 2} if axis == "expert" else {}),
-        "memory": memory | {"offload": zero > 0 and draw.random() < 0.2},
-        "train__exact": zero < 3 and draw.random() < 0.25,
-        "batch": {"global_size": draw.choice([3, 5]), "micro_size": draw.randint(1, 2)},
-    }
-    if name in test_experts.MODELS:
-        settings["moe"] = {"balance": draw.choice(["sample", "global"]), "balance_weight": 0.03}
-    return name, settings, draw.choice(["lora", "frozen", "all", "all"]), draw.choice([TILES, TILES_AS_ON_CUDA])
-
-
-@pytest.mark.parametrize("seed", [2, 3, *(pytest.param(n, marks=pytest.mark.soak) for n in (0, 1, *range(4, 48)))])
-def test_a_random_combination_matches_transformers_and_peft(bare, recipe, folder, seed, tmp_path):
-    name, settings, what, entry = _combination(seed)
-    expected = reference.load(folder(name))
-    config = trained_config(recipe(name))
-    if what == "lora":
-        expected = peft_model(folder(name), **every_target(config))
-        expected.save_pretrained(tmp_path / "adapter")
-        settings["lora"] = {"source": tmp_path / "adapter"}
-    elif what == "frozen":
-        settings["model__freeze"] = random.Random(seed).sample(list(config.parameters), len(config.parameters) // 2)
-        for each in settings["model__freeze"]:
-            expected.get_parameter(each).requires_grad_(False)
-    result, run = bare.run(recipe(name, **settings), entry=entry)
-    if "moe" in settings:
-        assert_same_records(result, Balanced(expected, settings["moe"]["balance"], 0.03))
-    else:
-        assert curve(result) == pytest.approx(train_like(expected, result), rel=1e-4)
-    assert_same_logits(reference.load(run.export(tmp_path / "out")), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """A student learns from stored top-k scores as it would from a live teacher's whole logits in plain torch."""
 
 import functools
-import random
 from pathlib import Path
 
 import pytest
@@ -21,15 +20,14 @@ from packtrain.recipe.sections import Model
 from packtrain.tools.plan.command import plan
 from tests.support import reference
 from tests.support.plain_training import assert_trains_like
+from tests.support.tiny_models import MODELS
 from tests.support.toy_objective import Statistical
-from tests.trainer.test_context import MODELS
 from tests.trainer.test_exact import EXACT, bits
-from tests.trainer.test_experts import chats, through  # noqa: F401
+from tests.trainer.test_experts import through
 from tests.trainer.test_lora import peft_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*holds no tokenizer")
-BLOCKS = "tests.support.entries:in_small_blocks_of_logits"
-TILES = "tests.support.entries:in_small_blocks_and_tiles"
+TILES = "tests.support.entries:in_small_pieces"
 
 
 @pytest.fixture(scope="module")
@@ -67,30 +65,6 @@ def test_with_every_token_kept_it_matches_torch_through_changes_of_layout(bare, 
     result, _ = through(bare, started, [{"parallel": each} for each in layouts])
     assert_trains_like(reference.load(folder("llama")), result, reference.load(teacher("qwen3")))
     assert min(result["kl"]) > 0.1
-
-
-def _combination(seed):
-    draw = random.Random(seed)
-    student = ["smollm2", "qwen3_moe", "gemma2", "phi3", "granite", "gemma3"][seed % 6]
-    taught_by = draw.choice(["gemma2", "mixtral", "gpt2", "qwen2", "smollm2"])
-    axes = ["context", "data"] + ["tensor", "pipeline"] * (student not in ("gemma2", "granite"))
-    parallel = dict.fromkeys(draw.sample(axes, draw.randint(1, 2)), 2)
-    parallel |= {"expert": 2} if student == "qwen3_moe" and "data" in parallel else {}
-    zero = draw.randint(0, 1 if "pipeline" in parallel else 3)
-    settings = {"parallel": parallel | {"zero": zero, "sequence": draw.random() < 0.5}, "batch__global_size": 3}
-    settings |= {"memory__recompute": draw.choice(["none", "full"]), "train__exact": zero < 3 and draw.random() < 0.3}
-    settings |= {"optim__kind": draw.choice(["adamw", "muon"])}
-    objective = {"top_k": draw.choice([1, 5, 61]), "temperature": draw.choice([1, 0.7, 3])}
-    objective |= {"lm_weight": draw.choice([0, 0.5]), "z_loss": draw.choice([0, 0.01])}
-    return student, taught_by, objective, settings, draw.choice([BLOCKS, TILES])
-
-
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 24))])
-def test_a_random_combination_matches_torch(bare, recipe, folder, teacher, chats, seed):  # noqa: F811
-    student, taught_by, objective, settings, entry = _combination(seed)
-    settings |= {"data": chats} if seed % 2 == 0 else {}
-    result = bare.train(recipe(student, teacher(taught_by), objective, **settings), entry=entry)
-    assert_trains_like(reference.load(folder(student)), result, reference.load(teacher(taught_by)).eval())
 
 
 @pytest.mark.slow

@@ -15,11 +15,11 @@ from packtrain.tools.eval import evaluate
 from packtrain.trainer.saving.policy import is_due
 from packtrain.trainer.step.progress import validated
 from tests.support import reference
-from tests.trainer.test_context import MODELS
+from tests.support.tiny_models import MODELS
 from tests.trainer.test_exact import EXACT, bits
 
 PROMPTS = ["pack", "a much longer prompt than the others are", "größe?"]
-TILES = "tests.support.entries:in_small_blocks_and_tiles"
+TILES = "tests.support.entries:in_small_pieces"
 
 
 @pytest.fixture(scope="module")

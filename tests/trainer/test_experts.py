@@ -12,26 +12,15 @@ from safetensors.torch import load_file
 from packtrain import InputError
 from packtrain.metrics.log import Log
 from packtrain.model.trained import trained_config
-from packtrain.node.messages import TRAIN
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.tools.eval import evaluate
-from tests.conftest import ODD_LLAMA
 from tests.support import reference
 from tests.support.balancing import Balanced
 from tests.support.bare import steered, weights_of
-from tests.support.other_models import WITH_EXPERTS
+from tests.support.tiny_models import MODELS
 from tests.trainer.test_dpo import batches, dpo
 from tests.trainer.test_exact import EXACT, bits
 from tests.trainer.test_lora import assert_same_logits, curve, every_target, peft_model, train_like
-
-_QWEN = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 23, "num_hidden_layers": 3}
-NATIVE = {
-    "qwen3_moe": ODD_LLAMA | _QWEN | {"head_dim": 10, "norm_topk_prob": True, "mlp_only_layers": [1]},
-    "qwen2_moe": ODD_LLAMA | _QWEN | {"shared_expert_intermediate_size": 31, "mlp_only_layers": [0]},
-    "mixtral": ODD_LLAMA | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 29},
-}
-MODELS = {name: settings | {"model_type": name} for name, settings in NATIVE.items()} | WITH_EXPERTS
-AS_ON_CUDA = "tests.support.entries:overlapping_as_on_cuda"
 
 
 @pytest.fixture(scope="module")
@@ -146,43 +135,14 @@ def test_a_bias_that_no_export_can_hold_is_told_of_and_kept_in_checkpoints(bare,
     assert of_the_export["loss"] != pytest.approx(of_the_run["loss"], rel=1e-4)
 
 
-def _combination(seed):
-    draw = random.Random(seed)
-    expert = draw.choice([2, 2, 3])
-    tensor, pipeline, copies = draw.choice([(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2)])
-    zero = draw.randint(0, 3 if pipeline == 1 else 1)
-    parallel = {"tensor": tensor, "pipeline": pipeline, "data": expert * copies, "expert": expert, "zero": zero}
-    settings = {
-        "parallel": parallel | {"sequence": draw.random() < 0.5},
-        "memory": {"recompute": draw.choice(["none", "selective", "full"]), "offload": zero and draw.random() < 0.3},
-        "moe": draw.choice([{}, *({"balance": each, "balance_weight": 0.03} for each in ("sample", "global"))]),
-        "train__exact": zero < 3 and draw.random() < 0.3,
-        # With one sample, most replicas have no rows.
-        "batch": {"global_size": draw.choice([1, 7]) if copies == 1 else 5, "micro_size": draw.randint(1, 3)},
-        "train__iterations": 3,
-    }
-    return list(NATIVE)[seed % 3], settings, ["lora", "frozen", "all"][seed // 2 % 3], draw.choice([TRAIN, AS_ON_CUDA])
-
-
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.soak) for n in range(4, 48))])
-def test_a_random_combination_matches_transformers_and_peft(bare, recipe, folder, seed, tmp_path):
-    name, settings, what, entry = _combination(seed)
-    expected = reference.load(folder(name))
-    config = trained_config(recipe(name))
-    if what == "lora":
-        expected = peft_model(folder(name), **every_target(config))
-        expected.save_pretrained(tmp_path / "adapter")
-        settings["lora"] = {"source": tmp_path / "adapter"}
-    elif what == "frozen":
-        settings["model__freeze"] = random.Random(seed).sample(list(config.parameters), len(config.parameters) * 2 // 3)
-        for each in settings["model__freeze"]:
-            expected.get_parameter(each).requires_grad_(False)
-    result, run = bare.run(recipe(name, **settings), entry=entry)
-    assert_same_records(result, Balanced(expected, settings["moe"].get("balance"), 0.03))
-    assert_same_logits(reference.load(run.export(tmp_path / "out")), expected)
-    if what == "lora":
-        adapter = run.export(tmp_path / "trained", adapter=True)
-        assert_same_logits(PeftModel.from_pretrained(reference.load(folder(name)), adapter), expected)
+def test_lora_on_the_experts_goes_in_and_out_of_pefts_format(bare, recipe, folder, tmp_path):
+    expected = peft_model(folder("qwen2_moe"), **every_target(trained_config(recipe("qwen2_moe"))))
+    expected.save_pretrained(tmp_path / "adapter")
+    settings = {"lora": {"source": tmp_path / "adapter"}, "parallel": {"data": 2, "expert": 2}, "train__iterations": 2}
+    result, run = bare.run(recipe("qwen2_moe", **settings))
+    assert curve(result) == pytest.approx(train_like(expected, result), rel=1e-4)
+    adapter = run.export(tmp_path / "trained", adapter=True)
+    assert_same_logits(PeftModel.from_pretrained(reference.load(folder("qwen2_moe")), adapter), expected)
 
 
 def test_dpo_matches_plain_torch(bare, recipe, folder, preferences):

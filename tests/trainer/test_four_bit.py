@@ -4,20 +4,18 @@ import copy
 import functools
 import json
 import os
-import random
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from bitsandbytes.functional import dequantize_4bit
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from packtrain import InputError
 from packtrain.metrics.log import Log
 from packtrain.model.trained import trained_config
-from packtrain.node.messages import TRAIN
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain_models.adapters import PROJECTIONS, adapted_projections
 from packtrain_models.files import quantizing
@@ -26,18 +24,11 @@ from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.sharding import Box
 from tests.support import reference
-from tests.trainer import test_context
+from tests.support.tiny_models import MODELS
 from tests.trainer.test_dpo import batches, dpo
 from tests.trainer.test_exact import EXACT, bits
 from tests.trainer.test_experts import through
-from tests.trainer.test_lora import assert_same_logits, curve, every_target, peft_model, train_like
-
-# Its rows are whole blocks, as real models' are, but three ranks still cut inside blocks.
-_ALIGNED = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8, "num_key_value_heads": 4}
-MODELS = test_context.MODELS | {
-    "aligned": test_context.MODELS["llama"] | _ALIGNED,
-    "aligned-experts": test_context.MODELS["mixtral"] | _ALIGNED,
-}
+from tests.trainer.test_lora import assert_same_logits, curve, peft_model, train_like
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +51,7 @@ def with_bitsandbytes_values(base, config, out):
     model = reference.load(base)
     for name in (name for name, spec in config.parameters.items() if spec.quantized):
         values = model.get_parameter(name).data
-        flat = torch.nn.functional.pad(values.flatten(), (0, values.numel() % 2))  # an odd size would be compiled
-        values.copy_(dequantize_4bit(*quantize_4bit(flat, quant_type="nf4"))[: values.numel()].view(values.shape))
+        values.copy_(reference.through_four_bits(values))
     model.save_pretrained(out)
     return out
 
@@ -150,33 +140,6 @@ def test_a_later_start_quantises_only_a_piece_that_is_damaged(bare, recipe, tmp_
     assert bare.train(started.override({"parallel.tensor": 2}))["loss"] == pytest.approx(first["loss"], rel=1e-5)
     assert ([os.stat(each).st_mtime_ns for each in others], len(others)) == (times, 13)
     assert damaged.read_bytes() != content
-
-
-def _combination(seed):
-    draw = random.Random(seed)
-    name = ["aligned-experts", "smollm2", "gpt_oss", "qwen2_moe", "phi3", "gemma3", "gpt2", "granite"][seed % 8]
-    axes = ["context", "data"] + ["tensor", "pipeline"] * (name not in ("gpt_oss", "gpt2", "granite"))
-    parallel = dict.fromkeys(draw.sample(axes, draw.randint(1, 2)), 2)
-    parallel |= (
-        {"data": 2, "expert": 2} if name in ("aligned-experts", "gpt_oss", "qwen2_moe") and seed % 16 < 8 else {}
-    )
-    zero = draw.randint(0, 1) if "pipeline" in parallel else draw.choice([1, 2, 3, 3])
-    memory = draw.choice([{}, {"recompute": "selective"}, {"recompute": "full"}, {"offload_activations": True}])
-    settings = {"parallel": parallel | {"zero": zero, "sequence": draw.random() < 0.5}, "memory": memory}
-    settings |= {"train__exact": zero < 3 and draw.random() < 0.3, "batch__global_size": 3}
-    return name, settings, draw.choice([TRAIN, test_context.TILES, test_context.TILES_AS_ON_CUDA])
-
-
-# Seed 3 has ZeRO-3 over replicas that hold different numbers of experts.
-@pytest.mark.parametrize("seed", [2, 3, *(pytest.param(n, marks=pytest.mark.soak) for n in (0, 1, *range(4, 24)))])
-def test_a_random_combination_matches_peft(bare, recipe, folder, seed, tmp_path):
-    name, settings, entry = _combination(seed)
-    config = trained_config(recipe(name))
-    expected = peft_model(with_bitsandbytes_values(folder(name), config, tmp_path / "widened"), **every_target(config))
-    expected.save_pretrained(tmp_path / "adapter")
-    result, run = bare.run(recipe(name, lora={"source": tmp_path / "adapter"}, **settings), entry=entry)
-    assert curve(result) == pytest.approx(train_like(expected, result), rel=1e-4)
-    assert_same_logits(reference.load(run.export(tmp_path / "out")), expected)
 
 
 def test_dpo_matches_peft_with_lora_on_the_output_layer(bare, recipe, folder, preferences, tmp_path):

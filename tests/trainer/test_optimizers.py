@@ -1,25 +1,21 @@
 """Muon, groups, z-loss and optimisers of one's own, against plain torch in one process."""
 
+import functools
 import math
-import random
 from collections import Counter
 
 import pytest
-import torch
 
 from packtrain import InputError, RunError
 from packtrain.checkpoint.state import state_bytes
-from packtrain.data.order.samples import Samples
 from packtrain.metrics.log import Log
 from packtrain.model.trained import trained_config
-from packtrain.plugins.optimizers import Step
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.paths import shipped_folder
 from tests.support import reference
 from tests.support.bare import checkpoint_of, steered
-from tests.support.own_optimizers import RowScaled
-from tests.support.plain_training import assert_trains_like
-from tests.trainer import test_context
+from tests.support.plain_training import assert_trains_like, plain_records
+from tests.support.tiny_models import MODELS
 from tests.trainer.test_exact import EXACT, bits
 from tests.trainer.test_experts import through
 from tests.trainer.test_lora import assert_same_logits, every_target, peft_model
@@ -34,7 +30,9 @@ ENTRIES = "tests.support.entries:"
 OWN = "tests.support.own_optimizers:"
 
 
-folder = test_context.folder
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return functools.cache(lambda name: reference.make_model(tmp_path_factory.mktemp(name), MODELS[name]))
 
 
 @pytest.fixture(scope="module")
@@ -59,28 +57,6 @@ def test_muon_with_groups_and_z_loss_matches_torch_through_phases_and_changes_of
     last = result.records[-1]
     assert last["loss"] == pytest.approx(last["cross_entropy"] + last["z_loss"])
     assert last["validation_perplexity"] == pytest.approx(math.exp(last["validation_cross_entropy"]))
-
-
-def _combination(seed):
-    draw = random.Random(seed)
-    name = ["qwen3_moe", "smollm2", "gpt_oss", "phi3", "qwen2_moe", "gemma3", "granite", "mixtral"][seed % 8]
-    axes = ["context", "data"] + ["tensor", "pipeline"] * (name not in ("gpt_oss", "granite"))
-    parallel = dict.fromkeys(draw.sample(axes, draw.randint(1, 2)), 2)
-    if name in ("qwen3_moe", "gpt_oss", "qwen2_moe", "mixtral") and seed % 24 < 16:
-        parallel = dict(list(parallel.items())[:1]) | {"data": 4 if "data" in parallel else 2, "expert": 2}
-    zero = draw.randint(0, 1 if "pipeline" in parallel else 3)
-    memory = {"recompute": draw.choice(["none", "selective", "full"]), "offload": zero > 0 and draw.random() < 0.3}
-    settings = {"parallel": parallel | {"zero": zero, "sequence": draw.random() < 0.5}, "memory": memory}
-    settings |= {"train__exact": zero < 3 and draw.random() < 0.3, "batch__global_size": 5}
-    settings |= {"optim__kind": "adamw" if seed % 7 == 6 else "muon", "objective": {"z_loss": draw.choice([0, 0.01])}}
-    entry = draw.choice(["a_few_experts_at_once", "a_few_experts_at_once_in_small_tiles_as_on_cuda"])
-    return name, settings | {"optim__groups": [GROUPS[0], GROUPS[2]]}, ENTRIES + entry
-
-
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 32))])
-def test_a_random_combination_matches_torch(bare, recipe, folder, seed):
-    name, settings, entry = _combination(seed)
-    assert_trains_like(reference.load(folder(name)), bare.train(recipe(name, **settings), entry=entry))
 
 
 @pytest.mark.slow
@@ -126,49 +102,20 @@ def test_each_matrix_is_orthogonalised_once_and_the_ranks_share_that_work(bare, 
     assert state_bytes(table) == 8 * in_matrices + 12 * (result.prepared.config.parameter_count - in_matrices)
 
 
-def _train_with(own, model, result):
-    """Hands the user's class whole tensors, and each expert's by itself."""
-    data, optim, slots = result.prepared.data, result.prepared.recipe.optim, {}
-    parts = {
-        (name, n): (each, n)
-        for name, each in model.named_parameters()
-        for n in (range(len(each)) if each.ndim == 3 else [...])
-    }
-    left = [each for (name, n), (each, _) in parts.items() if own.slots(name, each[n].shape) is None]
-    adam = reference.adamw(left, optim) if left else None
-    for number, rate in enumerate(result["lr"], 1):
-        rows = Samples(data.plan, data.root).train(data.plan.phase(number).samples(number))
-        total, count = reference.summed_loss(model, rows.input_ids, rows.labels, rows.position_ids)
-        model.zero_grad()
-        (total / count).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip)
-        for key, (each, n) in parts.items():
-            if wanted := own.slots(key[0], each[n].shape):
-                shapes = wanted if isinstance(wanted, dict) else dict.fromkeys(wanted, each[n].shape)
-                slots.setdefault(key, {slot: torch.zeros(shape) for slot, shape in shapes.items()})
-                step = Step(number, rate, optim.weight_decay * (each.ndim > 1), optim.betas, optim.eps, 1.0)
-                own.update(each.data[n], each.grad[n], slots[key], step)
-        if adam:
-            reference.step(adam, optim.model_copy(update={"clip": math.inf}), rate)
-        yield total.item() / count
-
-
 @pytest.mark.slow
 def test_a_class_on_whole_tensors_gets_each_expert_and_resumes_at_another_expert_size(bare, recipe, folder):
     own = recipe("mixtral", optim__kind=OWN + "RowScaled", optim__options={"decay": 0.8})
     layouts = [{"data": 2, "expert": 2, "tensor": 2}, {"data": 3, "expert": 3, "zero": 3}, {"data": 2, "zero": 0}]
     result, _ = through(bare, own, [{"parallel": each} for each in layouts])
-    expected = list(_train_with(RowScaled(0.8), reference.load(folder("mixtral")), result))
-    assert result["loss"] == pytest.approx(expected, rel=1e-4)
+    assert_trains_like(reference.load(folder("mixtral")), result)
 
 
 def test_the_shipped_example_trains_element_by_element(bare, recipe, folder, monkeypatch):
     monkeypatch.syspath_prepend(shipped_folder())
-    from lion import Lion
-
     settings = {"optim__kind": "lion:Lion", "optim__path": shipped_folder(), "optim__lr": 1e-3, "parallel__data": 2}
     result = bare.train(recipe("llama", **settings))
-    assert result["loss"] == pytest.approx(list(_train_with(Lion(), reference.load(folder("llama")), result)), rel=1e-4)
+    expected = plain_records(reference.load(folder("llama")), result.prepared, result["lr"])
+    assert result["loss"] == pytest.approx([each["loss"] for each in expected], rel=1e-4)
     assert len((shipped_folder() / "lion.py").read_text().splitlines()) < 50
 
 

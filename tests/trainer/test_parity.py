@@ -8,77 +8,10 @@ import torch
 
 from packtrain.data.order.samples import Samples
 from packtrain.node.messages import TRAIN
-from tests.conftest import ODD_LLAMA
 from tests.support import reference
+from tests.support.tiny_models import MODELS
 from tests.trainer.test_lora import assert_same_logits, curve, train_like
 
-LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-MODELS = {
-    "llama": {},
-    "smollm2": {"tie_word_embeddings": True, "rope_theta": 100000.0, "pad_token_id": 256},
-    "seven-layers": {"num_hidden_layers": 7, "tie_word_embeddings": True},
-    "llama2": {"num_key_value_heads": 9},
-    "llama3": {"rope_scaling": {"rope_type": "llama3", **LLAMA3_ROPE}, "rope_theta": 500.0},
-    "biased": {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
-    "one-kv-head": {"num_key_value_heads": 1},
-    "mistral": {"model_type": "mistral", "sliding_window": 11},
-    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
-    "qwen3": {"model_type": "qwen3", "head_dim": 10},
-    "gemma3": {
-        "model_type": "gemma3_text",
-        "num_hidden_layers": 3,
-        "head_dim": 10,
-        "query_pre_attn_scalar": 7,
-        "sliding_window": 11,
-        "sliding_window_pattern": 2,
-        "rope_theta": 500.0,
-        "rope_local_base_freq": 30.0,
-        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-    },
-    "phi3": {
-        "model_type": "phi3",
-        "hidden_size": 72,
-        "partial_rotary_factor": 0.75,
-        "sliding_window": 29,
-        "original_max_position_embeddings": 20,
-        "rope_theta": 50.0,
-        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.1, 1.3], "long_factor": [1.5, 3.0, 7.0]},
-        "pad_token_id": 256,
-        "eos_token_id": 256,
-    },
-    "olmo2": {"model_type": "olmo2", "num_key_value_heads": 1, "eos_token_id": 256},
-    "olmo3": {
-        "model_type": "olmo3",
-        "layer_types": ["sliding_attention", "full_attention"],
-        "sliding_window": 11,
-        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
-        "eos_token_id": 256,
-    },
-    "ministral3": {
-        "model_type": "ministral3",
-        "head_dim": 10,
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "rope_theta": 50.0,
-            "factor": 16.0,
-            "original_max_position_embeddings": 8,
-            "mscale": 1.0,
-            "mscale_all_dim": 1.0,
-            "llama_4_scaling_beta": 0.5,
-        },
-    },
-    "yarn": {
-        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
-        "rope_theta": 50.0,
-    },
-    "smollm3": {
-        "model_type": "smollm3",
-        "no_rope_layer_interval": 2,
-        "pad_token_id": None,
-        "bos_token_id": None,
-        "eos_token_id": None,
-    },
-}
 # The cosine schedule of the tests' recipe, written out: two iterations of warm-up, then down to a tenth.
 RATES = [1.5e-3, 3e-3] + [3e-3 * (0.55 + 0.45 * math.cos(math.pi * n / 6)) for n in range(1, 7)]
 
@@ -87,7 +20,7 @@ RATES = [1.5e-3, 3e-3] + [3e-3 * (0.55 + 0.45 * math.cos(math.pi * n / 6)) for n
 def check(bare, make_recipe, tmp_path_factory):
     @functools.cache
     def folder(model):
-        return reference.make_model(tmp_path_factory.mktemp(model), ODD_LLAMA | MODELS[model])
+        return reference.make_model(tmp_path_factory.mktemp(model), MODELS[model])
 
     expected = {}
 
@@ -147,7 +80,7 @@ def test_gemma_3_matches_transformers(check, settings):
 def test_a_family_matches_transformers_through_changes_of_layout_and_so_does_its_export(
     bare, make_recipe, tmp_path, family
 ):
-    base = reference.make_model(tmp_path / "base", ODD_LLAMA | MODELS[family])
+    base = reference.make_model(tmp_path / "base", MODELS[family])
     recipe = make_recipe(model={"source": base, "tokenizer": "bytes"}, optim__schedule="constant", checkpoint__every=2)
     layouts = {2: {"tensor": 2, "sequence": True}, 4: {"pipeline": 2}, 6: {"tensor": 2, "data": 2, "zero": 3}}
     records, checkpoint = [], None

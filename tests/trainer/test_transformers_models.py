@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import random
 import sys
 
 import pytest
@@ -49,45 +48,14 @@ def test_it_trains_at_zero_3_goes_on_at_another_layout_and_exports(bare, recipe,
     assert load_file(out / "model.safetensors").keys() == load_file(folder(name) / "model.safetensors").keys()
 
 
-def _combination(seed):
-    draw = random.Random(seed)
-    name = list(SMALL)[seed % len(SMALL)]
-    zero = draw.randint(0, 3)
-    settings = {
-        "parallel": {"data": draw.randint(2, 3), "zero": zero},
-        "memory": {
-            "recompute": draw.choice(["none", "selective", "full"]),
-            "offload": zero > 0 and draw.random() < 0.3,
-        },
-        "train__exact": zero < 3 and draw.random() < 0.3,
-        "batch__micro_size": draw.randint(1, 3),
-        "train__iterations": 2,
-    }
-    if name in ("gpt_oss", "deepseek_v3", "nemotron_h"):
-        settings["parallel"]["expert"] = settings["parallel"]["data"]
-    return name, settings, draw.choice(["all", "lora", "frozen"])
-
-
-@pytest.mark.parametrize("seed", [*range(6, 10), *(pytest.param(n, marks=pytest.mark.soak) for n in range(10, 40))])
-def test_a_random_combination_matches_transformers_and_peft(bare, recipe, folder, seed, tmp_path):
-    name, settings, what = _combination(seed)
-    expected = reference.load(folder(name))
-    config = trained_config(recipe(name))
-    if what == "lora":
-        adapter = peft_adapter(folder(name), tmp_path / "adapter", **every_target(config))
-        settings["lora"] = {"source": adapter}
-        expected = PeftModel.from_pretrained(expected, adapter, is_trainable=True)
-    elif what == "frozen":
-        settings["model__freeze"] = [config.embedding, *list(config.parameters)[1::3]]
-        for each in settings["model__freeze"]:
-            if not config.parameters[each].buffer:
-                expected.get_parameter(each).requires_grad_(False)
-    result, run = bare.run(recipe(name, **settings))
-    assert curve(result) == pytest.approx(train_like(expected, result), rel=1e-4), settings
-    assert_same_logits(reference.load(run.export(tmp_path / "out")), expected)
-    if what == "lora":
-        adapter = run.export(tmp_path / "trained", adapter=True)
-        assert_same_logits(PeftModel.from_pretrained(reference.load(folder(name)), adapter), expected)
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+def test_lora_on_every_target_goes_in_and_out_of_pefts_format(bare, recipe, folder, name, tmp_path):
+    adapter = peft_adapter(folder(name), tmp_path / "adapter", **every_target(trained_config(recipe(name))))
+    expected = PeftModel.from_pretrained(reference.load(folder(name)), adapter, is_trainable=True)
+    result, run = bare.run(recipe(name, lora={"source": adapter}, train__iterations=2))
+    assert curve(result) == pytest.approx(train_like(expected, result), rel=1e-4)
+    trained = run.export(tmp_path / "trained", adapter=True)
+    assert_same_logits(PeftModel.from_pretrained(reference.load(folder(name)), trained), expected)
 
 
 def test_dpo_through_a_recurrent_layer_matches_plain_torch(bare, recipe, folder, preferences):

@@ -1,0 +1,29 @@
+"""The same draws at real models' widths, on the trace's stand-in for a GPU."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+
+from tests.support.combinations import covering
+from tests.support.combinations.cases import Case, traced_case
+
+DRAWS = list(itertools.islice(covering.draws(), 24))
+ESTIMATES = sorted(Path(__file__).with_name("estimates").glob("*.yaml"))
+_QUICK = ("buckets", "gemma-3", "lora-on-the-experts-down-projections", "offload-in-fp32", "olmo-3")
+
+
+@pytest.mark.parametrize(
+    "number", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, len(DRAWS)))]
+)
+def test_a_draw_has_no_deadlock_no_race_and_no_needless_wait(checker, number):
+    checker.check_draw(DRAWS[number], traced_case)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(each, id=each.stem, marks=[pytest.mark.slow] * (each.stem not in _QUICK)) for each in ESTIMATES],
+)
+def test_a_recipe_that_was_hard_to_estimate_is_estimated_within_five_percent(checker, path):
+    trace = checker.check(Case.read(path))
+    assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)

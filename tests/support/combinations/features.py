@@ -1,0 +1,128 @@
+"""Every feature that bears on the training step, with its values, and the rules for which values go together."""
+
+import inspect
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tests.support.combinations.families import FAMILIES
+
+# The first value of each feature is the plainest, and a failing draw is shrunk towards it.
+FEATURES = {
+    "family": tuple(FAMILIES),
+    "lora": (None, "all", "first projection", "last projection", "all and the vocabulary"),
+    "lora_rank": (3, 1),
+    "modules_to_save": (None, "a projection", "norms", "output layer", "embeddings"),
+    "freeze": (None, "first layers", "every third tensor", "all but the last layer"),
+    "four_bits": (False, True),
+    "added_tokens": (None, "in spare rows", "in new rows", "reset"),
+    "optimizer": ("adamw", "muon", "own"),
+    "groups": (False, True),
+    "clip": (0.5, 0.0),
+    "objective": ("lm", "z_loss", "dpo", "distill", "distill and lm", "policy", "own"),
+    "conversations": (False, True),  # in place of documents, so that samples have padding and untrained tokens
+    "trainer": (False, True),  # whether the rows come from a `packtrain.Trainer`'s steps, and not from a file
+    "validation": (False, True),
+    "balance": ("none", "sample", "global", "bias"),
+    "tensor": (1, 2, 3),
+    "pipeline": (1, 2, 3),
+    "data": (1, 2, 3, 4),
+    "expert": (1, 2, 3),
+    "context": (1, 2, 3),
+    "zero": (1, 0, 2, 3),
+    "sequence": (False, True),
+    "schedule": ("auto", "1f1b"),
+    "recompute": ("none", "selective", "full"),
+    "offload": (False, True),
+    "offload_activations": (False, True),
+    "exact": (False, True),
+    "compile": (False, True),
+    "global_size": (5, "least"),  # with the least that is allowed, some replicas have no rows
+    "micro_size": (1, 2, 3, "auto"),
+    "change": (None, "to one rank", "from one rank", "to ZeRO-3", "from two replicas"),  # of layout, midway
+    # How the CPU ranks cut their work: as usual, as a GPU does, or as they would for far longer samples.
+    "work": ("usual", "as on a GPU", "in tiles", "in tiles as on a GPU"),
+    # The remaining features apply to the trace only.
+    "gpu": ("H100", "A100", "B200", "V100"),
+    "precision": ("auto", "fp16", "fp32"),
+    "widths": ("smollm2-135m", "llama3.2-1b", "llama2-7b", "llama3.1-8b", "llama2-70b"),
+    "length": (512, 2048, 8192, 40_000),  # of a rank's share of a sample
+}
+PLAINEST = {name: values[0] for name, values in FEATURES.items()}
+AXES = ("tensor", "pipeline", "data", "context")
+MOST_RANKS = 8
+
+
+class Rule(NamedTuple):
+    """Values that do not go together. `is_broken` takes the features that the rule is about, by name."""
+
+    is_broken: Callable[..., bool]
+    refusal: str | None = None  # what Packtrain's error must name; None if the values are only useless together
+
+    @property
+    def features(self):
+        return tuple(inspect.signature(self.is_broken).parameters)
+
+
+def _is_too_large(tensor, pipeline, data, context):
+    """Any two axes may have any sizes, so that their pairs occur."""
+    sizes = [size for size in (tensor, pipeline, data, context) if size > 1]
+    return len(sizes) > 2 and tensor * pipeline * data * context > MOST_RANKS
+
+
+RULES = (
+    Rule(lambda family, tensor: tensor > 1 and not FAMILIES[family].is_native, "parallel.tensor"),
+    Rule(lambda family, pipeline: pipeline > 1 and not FAMILIES[family].is_native, "parallel.pipeline"),
+    Rule(lambda family, context: context > 1 and not FAMILIES[family].takes_context, "parallel.context"),
+    Rule(lambda family, expert: expert > 1 and not FAMILIES[family].routed, "parallel.expert"),
+    Rule(lambda family, balance: balance != "none" and not FAMILIES[family].routed, "moe.balance"),
+    Rule(lambda family, balance: balance == "bias" and not FAMILIES[family].takes_a_bias, "moe.balance"),
+    Rule(lambda family, added_tokens: added_tokens == "in new rows" and not FAMILIES[family].can_grow, "add_tokens"),
+    Rule(lambda data, expert: data % expert > 0, "parallel.data"),
+    Rule(lambda pipeline, zero: pipeline > 1 and zero > 1, "parallel.zero"),
+    Rule(lambda exact, zero: exact and zero == 3, "train.exact"),
+    Rule(lambda exact, change: exact and change == "to ZeRO-3", "train.exact"),
+    Rule(lambda exact, compile: exact and compile, "train.exact"),
+    Rule(lambda offload, zero: offload and zero == 0, "memory.offload"),
+    Rule(lambda four_bits, lora, freeze: four_bits and not lora and not freeze, "model.quantize"),
+    Rule(_is_too_large),
+    Rule(lambda lora, lora_rank: not lora and lora_rank != PLAINEST["lora_rank"]),
+    Rule(lambda lora, modules_to_save: not lora and bool(modules_to_save)),
+    Rule(lambda tensor, sequence: sequence and tensor == 1),
+    Rule(lambda pipeline, schedule: schedule != "auto" and pipeline == 1),
+    Rule(lambda objective, conversations: conversations and objective in ("dpo", "policy", "own")),
+)
+
+# The recipe keys that no draw varies, each with the reason that it cannot change what the step computes.
+_BEFORE_THE_STEP = "decides only which tokens the step is given"
+_AFTER_THE_STEP = "decides only what is done with the step's results"
+_A_NUMBER = "is only a number in a formula that every draw computes"
+_WHERE_FROM = "says only where the model, an adapter or code comes from"
+NOT_DRAWN = {
+    "seed": "decides only the initial values and the order of the samples",
+    "model.tokenizer": _BEFORE_THE_STEP,
+    "model.tokenizer_revision": _BEFORE_THE_STEP,
+    **dict.fromkeys(("model.revision", "model.code_path", "lora.source", "lora.revision"), _WHERE_FROM),
+    **dict.fromkeys(("objective.revision", "optim.path"), _WHERE_FROM),
+    "model.implementation": "chooses between the native families and Transformers' layers, which are both drawn",
+    "lora.dropout": "can only be 0",
+    **{
+        f"data.{key}": _BEFORE_THE_STEP
+        for key in (
+            *("chat_template", "overlong", "broken", "cache", "store", "disk_budget_gb", "skip", "selection_version"),
+            *("keep_steps", "replay"),
+        )
+    },
+    **{
+        f"optim.{key}": _A_NUMBER
+        for key in (
+            *("lr", "schedule", "warmup", "first_step", "min_lr_ratio", "decay_share", "decay_start", "betas", "eps"),
+            "weight_decay",
+        )
+    },
+    **dict.fromkeys(("train.iterations", "train.tokens", "train.epochs"), "decides only how many steps there are"),
+    "train.device": "is the CPU where a draw trains, and a GPU where it is traced",
+    **{
+        f"train.{key}": _AFTER_THE_STEP for key in ("hang_timeout", "skip_spikes", "digest_every", "cross_check_budget")
+    },
+    **dict.fromkeys(("evaluation", "checkpoint", "profile", "track", "run"), _AFTER_THE_STEP),
+}
