@@ -7,6 +7,7 @@ whether a tensor is on the CPU, and so takes its CUDA branches.
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from packtrain.layout.gpus import Gpu
 from packtrain.tools.plan.trace.observer import Observer
@@ -27,9 +29,22 @@ _MASK_ALIGNMENT = 8  # elements
 DEVICE = torch.device("meta")
 
 
+class _Address(int):
+    """What a fake tensor's `data_ptr` returns. It remembers its tensor, so that pinning can be followed."""
+
+    tensor: Callable[[], Any]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> _Address:
+        address = cls(0 if isinstance(tensor, FakeTensor) else torch._C.TensorBase.data_ptr(tensor))
+        address.tensor = weakref.ref(tensor)
+        return address
+
+
 def install(gpu: Gpu, observer: Observer) -> None:
-    def register_host_memory(address: int, size: int, flags: int) -> int:
+    def register_host_memory(address: _Address, size: int, flags: int) -> int:
         observer.pinned_bytes += size
+        observer.streams.must_stay_allocated(address.tensor())
         return 0
 
     observer.groups_on_the_device = lambda dtype: CUDA.has_grouped_products(gpu.capability, dtype == torch.bfloat16)
@@ -55,6 +70,7 @@ def install(gpu: Gpu, observer: Observer) -> None:
     accelerator.__class__ = type("FakeGpu", (type(accelerator),), members)
     for name in ("pin_memory", "record_stream"):
         setattr(Tensor, name, lambda self, *_: self)
+    mock.patch.object(Tensor, "data_ptr", lambda self: _Address.of(self), create=True).start()
     mock.patch.object(F, "scaled_dot_product_attention", _fused_attention).start()
     mock.patch.object(Mesh, "helper_thread", lambda _: _HelperThread(observer)).start()
 

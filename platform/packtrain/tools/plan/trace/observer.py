@@ -17,6 +17,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from packtrain.tools.plan.trace.device_work import DeviceWork, distinct_bytes, work_of
 from packtrain.tools.plan.trace.matching import Call
 from packtrain.tools.plan.trace.streams import Streams, Timeline
 from packtrain.trainer.communication.clock import Clock
@@ -42,7 +43,7 @@ class Observer(TorchDispatchMode):
         self._new_results: dict[Any, tuple[Any, ...]] = {}
         self._checked_in_place: set[Any] = set()
         self.live_bytes = self.peak_bytes = self.pinned_bytes = 0
-        self.streams = Streams(self.place)
+        self.streams = Streams(self.place, device)
         self._training_thread = self.streams.thread
         self.program: list[Call] = []
         self.flops = self.misaligned_flops = 0  # of matrix products
@@ -53,11 +54,25 @@ class Observer(TorchDispatchMode):
         self.calls: Counter[tuple[str, str]] = Counter()  # by axis and collective
         self.sent: Counter[tuple[str, str]] = Counter()
         self.waits: Counter[str] = Counter()  # by place in the code
+        self.work: Counter[tuple[str, str]] = Counter()  # by the calling function, and the field of `DeviceWork`
 
-    def place(self) -> str:
+    @property
+    def counts(self) -> tuple[Counter[Any], ...]:
+        return self.calls, self.sent, self.waits, self.work
+
+    def count_work(self, work: DeviceWork, function: str | None = None) -> None:
+        if work.launches and self.streams.thread is self._training_thread:
+            function = function or self._caller().f_code.co_qualname
+            self.work.update({(function, field): amount for field, amount in work._asdict().items()})
+
+    def _caller(self) -> Any:
         frame: Any = sys._getframe(1)
         while frame.f_code.co_filename.startswith(_NOT_A_CALLER) or frame.f_code is Clock.read.__code__:
             frame = frame.f_back
+        return frame
+
+    def place(self) -> str:
+        frame = self._caller()
         return f"{frame.f_code.co_qualname} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"
 
     def host_waits(self, clock: Mapping[Timeline, int]) -> None:
@@ -85,7 +100,10 @@ class Observer(TorchDispatchMode):
         results = [
             torch.empty_strided(shape, stride, dtype=dtype, device=self._device) for shape, stride, dtype in layouts
         ]
-        self.streams.run(self.streams.current, _tensors(arguments), results or arguments[:1])  # else it works in place
+        reads = _tensors(arguments)
+        writes = results or reads[:1]  # a kernel without results works in place
+        self.streams.run(self.streams.current, reads, writes)
+        self.count_work(DeviceWork(1, distinct_bytes([*reads, *writes])), function.__name__)
         return results[0] if len(results) == 1 else tuple(results)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -102,6 +120,7 @@ class Observer(TorchDispatchMode):
             result = empty_grouped_product(*args, **kwargs)
             if not self.groups_on_the_device(args[0].dtype):
                 self.host_waits(self.streams.current.clock)
+                self.count_work(DeviceWork(len(args[2]) - 1))
         elif _is_in_place(func):  # fake tensors are slow at these, and need only check each kind once
             key = func, _signature(args), _signature(list(kwargs.values()))
             result = args[0] if key in self._checked_in_place else func(*args, **kwargs)
@@ -143,6 +162,8 @@ class Observer(TorchDispatchMode):
             return
         on_host = [tensor.is_cpu for tensor in (*reads, *writes)]
         streams.run(streams.thread if all(on_host) else streams.current, reads, writes)
+        if not all(on_host):
+            self.count_work(work_of(func._opname, given, reads, writes))
         reads_values = func is aten._local_scalar_dense.default or func in _READS_VALUES
         blocking_copy = func in _COPIES and any(on_host) and not given.get("non_blocking")
         if (reads_values or blocking_copy) and not all(on_host):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
+import torch
 from torch import Tensor
 
 
@@ -37,10 +38,11 @@ class _Use(NamedTuple):
 class Streams:
     """`place` gives the place in the code that is running."""
 
-    def __init__(self, place: Callable[[], str]) -> None:
+    def __init__(self, place: Callable[[], str], device: torch.device) -> None:
         self._place = place
+        self._device = device
         self.thread = Timeline("the training thread")
-        self.current = Timeline("the compute stream")
+        self.current = self._compute = Timeline("the compute stream")
         self.races: dict[str, None] = {}  # each once, in the order found
         self._uses = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Timeline, dict[_Use, int]]]()
 
@@ -77,6 +79,8 @@ class Streams:
         last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         use = _Use(first * tensor.element_size(), (last + 1) * tensor.element_size(), writes)
         by_timeline = self._uses.setdefault(tensor.untyped_storage(), {})
+        if tensor.device == self._device and timeline is not self._compute and timeline not in by_timeline:
+            weakref.finalize(tensor.untyped_storage(), self._check_free, timeline, by_timeline, self._place())
         for other, uses in by_timeline.items():
             if other is timeline:
                 continue
@@ -94,3 +98,14 @@ class Streams:
         own = by_timeline.setdefault(timeline, {})
         own.pop(use, None)  # so that they stay in the order of their ticks
         own[use] = timeline.clock[timeline]
+
+    def _check_free(self, stream: Timeline, uses: Mapping[Timeline, Mapping[_Use, int]], place: str) -> None:
+        """The allocator gives freed device memory to the compute stream at once, so other streams must be done."""
+        waited = max(each.clock.get(stream, 0) for each in (self._compute, self.thread))
+        if max(uses[stream].values()) > waited:
+            self.races[f"a tensor is freed while {stream.name} may still be using it, for {place}"] = None
+
+    def must_stay_allocated(self, pinned: Tensor) -> None:
+        """CUDA keeps host memory that was registered with it mapped, whatever the allocator then puts there."""
+        text = f"host memory that {self._place()} has pinned is freed while it is still registered with CUDA"
+        weakref.finalize(pinned.untyped_storage(), self.races.setdefault, text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import queue
 import traceback
 import warnings
@@ -23,6 +24,7 @@ from packtrain.layout.gpus import Gpu
 from packtrain.layout.ranks import accumulation
 from packtrain.node.messages import Launch, RankSpec
 from packtrain.tools.plan.trace import fake_gpu, fake_groups
+from packtrain.tools.plan.trace.device_work import DeviceWork
 from packtrain.tools.plan.trace.observer import Observer
 from packtrain.trainer.communication.mesh import Mesh, build_mesh
 from packtrain.trainer.exact.cross_check import cross_check, state_digest
@@ -90,7 +92,7 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
             batches = [on_device(size) for size in micro_batches]
             observer.reset_counts()
             rank.iterate(Work(batches), saving.vote)
-            return observer.calls, observer.sent, observer.waits
+            return observer.counts
 
         if launch.recipe.parallel.zero == 3:
             iterate([micro_size] * _ZERO3_WARM_UP)
@@ -106,9 +108,11 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
         for count, one_more in zip(counts, longer, strict=True):
             for key in one_more:
                 count[key] += left_out * (one_more[key] - count[key])
+        gc.collect()  # so that a tensor which only a cycle kept alive is checked too
         if launch.recipe.train.exact:
             occasional_waits |= _check_exactness(rank, on_device(micro_size), observer)
-    calls, sent, waits = counts
+    calls, sent, waits, work = counts
+    functions = sorted({function for function, _ in work}, key=lambda each: -work[each, "traffic_bytes"])
     return {
         "peak_bytes": observer.peak_bytes,
         "pinned_host_bytes": observer.pinned_bytes,
@@ -116,6 +120,11 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
         "collectives": [
             {"axis": axis, "collective": name, "calls": calls[axis, name], "sent_bytes": sent[axis, name]}
             for axis, name in sorted(calls)
+        ],
+        **{field: sum(work[function, field] for function in functions) for field in DeviceWork._fields},
+        "work": [
+            {"function": function, **{field: work[function, field] for field in DeviceWork._fields}}
+            for function in functions
         ],
         "waits": [{"place": place, "count": count} for place, count in waits.most_common()],
         "occasional_waits": [
@@ -147,7 +156,7 @@ def _pass_over_known_tiles(observer: Observer) -> None:
     def in_turn(block: Any, purpose: str, tiles: Sequence[Any]) -> Iterator[Any]:
         for number, tile in enumerate(tiles):
             key = block.kind, purpose, number, sum(tile[0].lengths)
-            counts: list[Counter[Any]] = [observer.calls, observer.sent, observer.waits]
+            counts = observer.counts
             if key in known and 0 < number < len(tiles) - 1:
                 for count, more in zip(counts, known[key], strict=True):
                     count.update(more)
