@@ -53,7 +53,7 @@ def one_forward(link, launch, spec):
     from packtrain.trainer.step.feed import Feed
 
     torch.set_num_threads(spec.threads)
-    model = model_builder(launch, mesh := join(launch, spec, link.store_descriptor), link)()
+    model = model_builder(launch, mesh := join(launch, spec, link), link)()
     for parameter in model.parameters():
         parameter.data.fill_(0.001)
     model.output, (batch,) = None, next(Feed(launch, spec, mesh).training(0)).batches
@@ -104,7 +104,9 @@ def main():
             parallel = {"tensor": tp, "pipeline": pp, "data": dp, "zero": zero}
             recipe = base.override({"parallel": parallel, "batch.global_size": max(dp, 2)})
             result, measured = largest(recipe, "whole_life")
-            estimate = rank_memory(recipe, result.prepared.config, layout := Layout(tp, pp, dp), 1, "cpu", 2).total
+            estimate = rank_memory(
+                recipe, result.prepared.config, layout := Layout(tp, pp, dp), 1, "cpu", 2, capability=None
+            ).total
             print(
                 f"| {layout}, ZeRO-{zero} | {measured / GIB:.2f} | {estimate / GIB:.2f} | {measured / estimate:.2f} |",
                 flush=True,

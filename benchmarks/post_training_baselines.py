@@ -28,6 +28,8 @@ def _record(started, device, **fields):
 def peft_iterations(recipe, setting, device):
     from peft import LoraConfig, get_peft_model
 
+    # cuDNN's attention plans anew for each length, at about a second each, so only samples of one length may use it.
+    torch.backends.cuda.enable_cudnn_sdp(setting.startswith("packed"))
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     config = LoraConfig(r=recipe.lora.rank, lora_alpha=2 * recipe.lora.rank, target_modules=list(PROJECTIONS))
     model = get_peft_model(load_model(recipe, device, dtype), config, autocast_adapter_dtype=False).train()
@@ -52,6 +54,7 @@ def trl_iterations(recipe, setting, device, each=lambda record: None):
     import datasets
     from trl import DPOConfig, DPOTrainer
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each batch's length
     size, reference, *checkpointing = setting.split(",")
     lines, data = Path(recipe.data.sources[0].path).read_text().splitlines(), prepare_data(recipe, 1024, pairs=True)
     rows = Samples(data.plan, data.root).train(range(data.iterations * recipe.batch.global_size))

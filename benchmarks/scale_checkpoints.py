@@ -80,7 +80,7 @@ def slices_of(config, layout, rank, to_save):
         share = -(-sum(each.numel() for each in bucket) // layout.data)
         start = place["data"].rank * share
         for sharding in map(sharding_of, bucket):
-            if not to_save or sharding.counts_on(place["tensor"].rank):
+            if not to_save or sharding.kind.counts_on(place["tensor"].rank):
                 yield from sharding.run(max(start, 0), min(start + share, sharding.size), SLICE_LIMIT)
             start -= sharding.size
 

@@ -20,25 +20,28 @@ from pathlib import Path
 from benchmarks.gpu_check import bundle
 
 ROOT = Path(__file__).parents[2]
-# The seconds after which each check is taken to hang.
+# In their order, with the seconds after which each is taken to hang. Those that show whether training is right come
+# first, with the features that most runs use at their head. The long timings come last.
 CHECKS = {
     "environment": 90,
-    "kernels": 90,
     "parity": 180,
-    "speed": 300,
-    "families": 300,
-    "experts": 300,
-    "long": 300,
+    "kernels": 90,
     "memory": 180,
-    "packed": 300,
     "resume": 150,
-    "lora": 360,
-    "qlora": 360,
-    "parallel": 300,
+    "combinations": 300,
     "exact": 150,
-    "dpo": 360,
+    "fast_paths": 420,
+    "families": 420,
     "learning": 180,
     "loop": 180,
+    "packed": 300,
+    "lora": 360,
+    "speed": 300,
+    "parallel": 300,
+    "experts": 300,
+    "long": 300,
+    "qlora": 360,
+    "dpo": 360,
 }
 _SHORTEST_CHECK = 15  # seconds; with less left, none is begun
 

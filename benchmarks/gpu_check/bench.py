@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from packtrain import Recipe
+from packtrain.node.messages import Done
+from packtrain.trainer.kernel_trials import tried_fast_paths
 from tests.support.bare import Bare
 
 # Heads of 64, so that flash attention takes them; grouped queries; and a vocabulary and an MLP that are prime.
@@ -25,6 +27,12 @@ SMALL = {
 
 def relative(values, references):
     return max(abs(value / reference - 1) for value, reference in zip(values, references, strict=True))
+
+
+def report_the_fast_paths(link, launch, spec):
+    """A rank that only makes its trials, and sends the fast paths that have passed."""
+    link.send(tried_fast_paths(launch, spec, link))
+    link.send(Done(0))
 
 
 class Bench:

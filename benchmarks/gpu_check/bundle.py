@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "gpu-bundle"
-WITH_THEIR_DEPENDENCIES = ("greenlet", "hjson", "pydantic")  # the other two would bring torch along
+WITH_THEIR_DEPENDENCIES = ("einops", "greenlet", "hjson", "pydantic")  # the others would bring torch along
 PACKAGES = ("bitsandbytes", "deepspeed", *WITH_THEIR_DEPENDENCIES)
 
 
@@ -27,7 +27,7 @@ def gather(python_version):
     # DeepSpeed is published only as source, which builds to a wheel of pure Python.
     subprocess.run([*pip, "wheel", *common, "--no-deps", "--wheel-dir", FOLDER, "deepspeed"], check=True)
     target = ["--only-binary", ":all:", "--python-version", python_version, "--dest", FOLDER]
-    subprocess.run([*pip, "download", *common, *target, "--no-deps", "bitsandbytes"], check=True)
+    subprocess.run([*pip, "download", *common, *target, "--no-deps", "bitsandbytes", "fla-core"], check=True)
     subprocess.run([*pip, "download", *common, *target, *WITH_THEIR_DEPENDENCIES], check=True)
     stamp.write_text(constraints)
 
@@ -35,10 +35,11 @@ def gather(python_version):
 def unpack(scratch):
     """The folders to put first on the path: none if this Python has the packages itself."""
     missing = [name for name in PACKAGES if not importlib.util.find_spec(name)]
-    if not missing:
-        return []
     major, minor = sys.version_info[:2]
-    if not any(FOLDER.glob(f"pydantic_core-*-cp{major}{minor}-*.whl")):
+    has_wheels = any(FOLDER.glob(f"pydantic_core-*-cp{major}{minor}-*.whl"))
+    if not missing and (importlib.util.find_spec("fla") or not has_wheels):  # only recurrent layers need that one
+        return []
+    if not has_wheels:
         sys.exit(
             f"This Python lacks {', '.join(missing)}, and {FOLDER} has no wheels for it. On a machine with a network, "
             f"run `make gpu-bundle GPU_PYTHON={major}.{minor}`, and bring that folder along."

@@ -6,6 +6,7 @@ import traceback
 import torch
 import torch.nn.functional as F
 
+from benchmarks import gpu_paths
 from benchmarks.gpu_check import timings
 from benchmarks.gpu_check.bench import SMALL, Bench, relative
 from packtrain.data.order.samples import Samples
@@ -18,7 +19,8 @@ from packtrain.tools.plan.trace.tracing import trace
 from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.backend import add_product_, backend_of
 from packtrain_models.devices.cuda import attention
-from packtrain_models.devices.cuda import experts as cuda_experts
+from packtrain_models.devices.fast_paths import NEWER_FLASH
+from packtrain_models.devices.sizes import DEVICES
 
 
 def distance(values, reference):
@@ -36,6 +38,8 @@ def kernels(bench):
     torch.manual_seed(0)
     long = 512 if bench.shrunk else 2048
     batches = {"packed": ((5, 131, 1, 300), None), "window": ((5, 131, 300), 40), "whole": ((long, long), None)}
+    capability = torch.cuda.get_device_capability()[0] if bench.device == "cuda" else None
+    offered = DEVICES[bench.device].fast_paths(capability, "bf16").difference(NEWER_FLASH)
     errors = {}
     for name, (lengths, window) in batches.items():
         positions = torch.cat([torch.arange(length) for length in lengths])[None]
@@ -46,36 +50,62 @@ def kernels(bench):
         seen = (behind >= 0) & (behind <= batch.positions[:, None]) & (behind < (window or 1 << 30))
         wide = [each.float().requires_grad_() for each in qkv]
         expected = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in wide), seen, enable_gqa=True)
-        ours = backend_of(grad).attend(*(each.requires_grad_() for each in qkv), batch, window, None)
+        ours = backend_of(grad).attend(*(each.requires_grad_() for each in qkv), batch, window, None, offered)
         results = ours, *torch.autograd.grad(ours, qkv, grad)
         references = expected.transpose(0, 1), *torch.autograd.grad(expected, wide, grad.float().transpose(0, 1))
         errors[f"attention, {name}"] = max(map(distance, results, references))
         bench.store(errors=errors)
         if bench.device == "cuda":
-            bench.store(**{name: attention.choose_kernel(torch.cuda.get_device_capability()[0], 64, lengths, window)})
+            bench.store(**{name: attention.choose_kernel(offered, 64, lengths, window)})
     a, b = (torch.randn(shape, device=bench.device).bfloat16() for shape in ((509, 256), (256, 131)))
     total = torch.full((509, 131), torch.nan, device=bench.device)
     for number in range(512):  # a sum in bf16 would stop growing halfway
         add_product_(total, a, b, 0.5, overwrite=number == 0)
     errors["product"] = distance(total, 256 * a.float() @ b.float())
-    errors["experts"] = _grouped_products(bench.device)
     bench.store(errors=errors)
     assert all(error < 1e-2 for error in errors.values()), f"a kernel is over 1e-2 from fp32: {errors}"
 
 
-def _grouped_products(device):
-    """With an idle expert, counts that are no multiple of anything, and rows that do not begin on 16 bytes."""
-    counts = [131, 0, 1, 77]
-    ends = torch.tensor(counts, device=device).cumsum(0).int()
-    x, grad, matrices = (torch.randn(each, device=device).bfloat16() for each in ((209, 64), (209, 61), (4, 61, 64)))
-    (span,) = cuda_experts.expert_rows(None, ends)
-    total = torch.full(matrices.shape, torch.nan, device=device)
-    span.add_product_(total, grad, x, 1.0, overwrite=True)
-    each = list(zip(x.float().split(counts), grad.float().split(counts), matrices.float(), strict=True))
-    return max(
-        distance(span.multiply(x, matrices.mT), torch.cat([rows @ matrix.T for rows, _, matrix in each])),
-        distance(total, torch.stack([grads.T @ rows for rows, grads, _ in each])),
-    )
+def fast_paths(bench):
+    """The trials that a rank makes at its start, at published models' shapes. Unlike a run, this fails if one does."""
+    models = {"qwen3-30b-a3b": gpu_paths.QWEN3_30B, "gpt-oss-20b": gpu_paths.GPT_OSS_20B}
+    models |= {"gemma-2-2b": gpu_paths.GEMMA_2_2B, "qwen3.5-9b": gpu_paths.QWEN3_5_9B}
+    models |= {"nemotron-h-8b": gpu_paths.NEMOTRON_H_8B}
+    for name, config in {"small": SMALL}.items() if bench.shrunk else models.items():
+        recipe = bench.packed_recipe({"config": config})
+        others = bench.ranks.train(recipe, entry="benchmarks.gpu_check.bench:report_the_fast_paths").others
+        used = [sorted(path.value for path in each) for each in others if isinstance(each, frozenset)]
+        bench.store(**{name: {"used": used[0], "refused": [each.text for each in others if isinstance(each, Notice)]}})
+    assert not (refused := [text for each in bench.found.values() for text in each["refused"]]), refused
+
+
+def combinations(bench):
+    """Packed documents with LoRA, four bits, frozen first layers and offloading, against plain torch on the CPU."""
+    from tests.support import reference
+    from tests.support.combinations.plain_run import PlainRun, samples_of_a_file
+
+    sparse = SMALL | {
+        "model_type": "qwen3_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+    }
+    frozen = {"model.freeze": ["model.embed_tokens", "model.layers.0"], "memory.offload_activations": True}
+    cases = {
+        "lora": (SMALL, {"lora": {"rank": 8, "alpha": 16}, "model.quantize": "nf4"}),
+        "frozen and offloaded": (SMALL | {"num_hidden_layers": 3}, frozen | {"memory.offload": True}),
+        "lora of rank 1 on experts": (sparse, {"lora": {"rank": 1, "alpha": 2}}),
+    }
+    for number, (name, (config, settings)) in enumerate(cases.items()):
+        folder = reference.make_model(bench.scratch / f"combination-{number}", config)
+        result = bench.ranks.train(bench.packed_recipe({"source": folder}).override(settings | {"train.iterations": 3}))
+        plain = PlainRun(result.prepared)
+        expected = [plain.iterate(samples_of_a_file(result.prepared, n), lr) for n, lr in enumerate(result["lr"], 1)]
+        bench.store(
+            **{name: {key: relative(result[key], [each[key] for each in expected]) for key in ("loss", "grad_norm")}}
+        )
+    for name, errors in bench.found.items():
+        assert errors["loss"] < 5e-3 and errors["grad_norm"] < 5e-2, f"{name}: {errors}"
 
 
 def _against_transformers(bench, cases):
@@ -105,13 +135,16 @@ def parity(bench):
 
 
 def families(bench):
-    """Two native ones, with partial and long RoPE and with experts, and a recurrent one with Transformers' layers."""
+    """Native ones with long RoPE and with experts, and Transformers' with recurrent layers, sinks and a cap."""
     factors = {"type": "longrope", "short_factor": [1.0] * 24, "long_factor": [2.0] * 24}
     phi = {"partial_rotary_factor": 0.75, "rope_scaling": factors, "original_max_position_embeddings": 48}
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
     recurrent = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
     recurrent |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
     models = {"phi3": (phi | {"pad_token_id": None}, 1), "qwen3_moe": (experts, 3), "qwen3_5_text": (recurrent, 1)}
+    windowed = {"head_dim": 64, "sliding_window": 40, "pad_token_id": None}
+    models["gpt_oss"] = windowed | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128}, 1
+    models["gemma2"] = windowed | {"attn_logit_softcapping": 0.1}, 1
     cases = {name: (SMALL | {"model_type": name} | own, zero) for name, (own, zero) in models.items()}
     _against_transformers(bench, cases)
 

@@ -7,6 +7,7 @@ without Ray or Packtrain, and with DeepSpeed and pydantic only from `make gpu-bu
 
     trace     every shipped GPU recipe, at full size and then with every rank of a smaller cluster
     compile   every fused kernel, for sm_80, sm_90 and sm_100
+    values    the Triton kernels, Packtrain's and flash-linear-attention's, in Triton's interpreter beside plain torch
     check     `make gpu-check`, shrunk and on the CPU
 """
 
@@ -25,13 +26,14 @@ ROOT = bundle.ROOT
 STEPS = {
     "trace": [["benchmarks.gpu_rehearsal.recipes"]],
     "compile": [["benchmarks.gpu_rehearsal.compiling", architecture] for architecture in ("80", "90", "100")],
+    "values": [["tests.support.interpreted_kernels", "grouped", "autotuning", "recurrent"]],
     "check": [
         ["benchmarks.gpu_check", "--device", "cpu", "--shrink", "--deadline", "1800", "--out", "{folder}/check.json"]
     ],
 }
 IMAGE = (
     "transformers", "peft", "numpy", "pandas", "pyarrow", "psutil", "pyyaml", "rich", "requests", "xxhash",
-    "cloudpickle", "einops", "msgpack", "ninja", "py-cpuinfo",
+    "cloudpickle", "einops", "msgpack", "ninja", "py-cpuinfo", "fla-core",
 )  # fmt: skip
 
 
@@ -72,7 +74,8 @@ def main():
                 paths = os.pathsep.join(map(str, (ROOT, ROOT / "platform", ROOT / "models", *unpacked)))
                 for words in STEPS[step]:
                     command, started = [word.format(folder=python.parents[1]) for word in words], time.monotonic()
-                    status = subprocess.run([python, "-m", *command], env=os.environ | {"PYTHONPATH": paths}).returncode
+                    variables = {"PYTHONPATH": paths, "TRITON_INTERPRET": str(int(step == "values"))}
+                    status = subprocess.run([python, "-m", *command], env=os.environ | variables).returncode
                     name = f"{' '.join([step, *command[1:2] * (step == 'compile')])} on torch {version}"
                     print(
                         f"{name}: {'FAILED' if status else 'passed'} ({time.monotonic() - started:.0f} s)", flush=True

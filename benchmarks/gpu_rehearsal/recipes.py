@@ -51,7 +51,7 @@ def main():
         checks = {
             "it does not fit": not trace["fits"],
             "the estimate is off": abs(estimate / peak - 1) > ESTIMATE_ERROR,
-            "the host waits more than once": unexpected_waits(trace) > 1,
+            "the host waits more than once": unexpected_waits(trace, recipe, cluster.gpu) > 1,
             "products are misaligned": trace["misaligned_share"] > 1e-3,
         }
         problems += [problem for problem, is_found in checks.items() if is_found]

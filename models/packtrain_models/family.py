@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from packtrain_models.devices.fast_paths import FastPaths
 from packtrain_models.devices.sizes import Device
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.parts.logits import LogitRule
@@ -39,6 +40,7 @@ class Setting:
     seq_len: int
     device: Device
     capability: int | None  # a GPU's; one that is not known is taken to have flash attention
+    fast_paths: FastPaths  # all that the device can have in this precision
     expert: Position = field(default_factory=Position)
     context: int = 1
     tiles: int = 1  # in a micro-batch
@@ -92,6 +94,17 @@ class AttentionWork(NamedTuple):
     def twice_the_pairs(self, length: int) -> int:
         """Of queries and keys in a document: causal attention is half the square, less what a window hides."""
         return length**2 - max(length - (self.window or length), 0) ** 2
+
+
+class AttentionShape(NamedTuple):
+    """One kind of call to an attention kernel, as a fast path must be tried on it."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None
+    cap: float | None = None
+    has_sinks: bool = False
 
 
 class Use(NamedTuple):
@@ -158,6 +171,13 @@ class Architecture(Protocol):
     @property
     def routers(self) -> Sequence[Router]:
         """One for each sparse layer whose experts Packtrain computes."""
+
+    @property
+    def attention_shapes(self) -> set[AttentionShape]: ...
+
+    @property
+    def recurrent_layers(self) -> Sequence[str]:
+        """The class names of the layers that can use flash-linear-attention's kernels."""
 
     @property
     def takes_tiles(self) -> bool:

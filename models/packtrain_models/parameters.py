@@ -53,6 +53,16 @@ class TensorSpec:
     buffer: str | None = None  # a buffer's type in safetensors, which it keeps in every export. It never trains.
     quantized: bool = False  # it is frozen, and a rank keeps it in NF4
     by_matrix: bool = False  # its slots are partitioned, but a part of its update needs each whole matrix
+    # In a model of Transformers', how many experts have their parts stacked along its first dimension; else 0.
+    stacked_experts: int = 0
+
+    @property
+    def shape_of_one(self) -> Shape:
+        """The shape of one expert's part if the tensor stacks several, and otherwise its own shape."""
+        if not (self.is_by_expert or self.stacked_experts):
+            return self.shape
+        rows = 1 if self.is_by_expert else self.shape[0] // self.stacked_experts  # DBRX has several for each expert
+        return self.shape[1:] if rows == 1 else (rows, *self.shape[1:])
 
     @property
     def used_size(self) -> int:

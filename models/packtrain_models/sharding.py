@@ -6,6 +6,7 @@ column.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -90,6 +91,28 @@ def boxes_of(spec: TensorSpec, place: Place) -> list[Box]:
     return [Box(each.start, each.stop, columns.start, columns.stop) for each in rows]
 
 
+class ParameterKind(NamedTuple):
+    """All that decides when and where a parameter's gradient is summed, and how the parameter is updated.
+
+    Parameters share a bucket only if their kinds are equal, and the engine knows nothing else of a bucket's members.
+    """
+
+    is_cut: bool  # False if every rank of the tensor-parallel group holds the same values
+    is_by_expert: bool
+    summed_over: tuple[str, ...]
+    mirror: bool
+    deferrable: bool  # whether a pipeline stage may put its gradient off until after the backward pass
+    is_a_vector: bool
+    trains: bool
+    slots: tuple[str, ...]
+    by_matrix: bool
+    is_updated_whole: bool
+
+    def counts_on(self, tensor_rank: int) -> bool:
+        """Whether this rank's copy is the one to save, and to count in the gradient's norm."""
+        return (self.is_cut or tensor_rank == 0) and not self.mirror
+
+
 @dataclass(frozen=True)
 class Sharding:
     """What a rank's parameter holds of the parameter table's tensors."""
@@ -100,26 +123,25 @@ class Sharding:
     summed_over: tuple[str, ...] = ()  # the axes of the mesh, beside the replicas', whose ranks each have a term
     blocks: Blocks | None = None  # where the parameter holds the slices in four bits
 
-    @property
-    def is_cut(self) -> bool:
-        """False if every rank of the tensor-parallel group holds the same values."""
-        return self.spec.placement.is_cut_over("tensor")
-
-    @property
-    def is_by_expert(self) -> bool:
-        return self.spec.is_by_expert
-
-    @property
-    def deferrable(self) -> bool:
-        return is_deferrable(self.slices[0].name, self.spec)
+    @functools.cached_property
+    def kind(self) -> ParameterKind:
+        spec = self.spec
+        return ParameterKind(
+            is_cut=spec.placement.is_cut_over("tensor"),
+            is_by_expert=spec.is_by_expert,
+            summed_over=self.summed_over,
+            mirror=self.mirror,
+            deferrable=is_deferrable(self.slices[0].name, spec),
+            is_a_vector=len(spec.shape) <= 1,
+            trains=spec.trains,
+            slots=spec.slots,
+            by_matrix=spec.by_matrix,
+            is_updated_whole=spec.whole_slots is not None,
+        )
 
     @property
     def size(self) -> int:
         return sum(box.size for _, box in self.slices)
-
-    def counts_on(self, tensor_rank: int) -> bool:
-        """Whether this rank's copy is the one to save, and to count in the gradient's norm."""
-        return (self.is_cut or tensor_rank == 0) and not self.mirror
 
     def run(self, start: int, stop: int, limit: int) -> Iterator[Slice]:
         """Elements start..stop of the flattened parameter, in order, as slices of whole tensors."""

@@ -56,5 +56,9 @@ def _spec(stored: Mapping[str, Any], where: Placement) -> TensorSpec:
         trains=stored["trains"],
         slots=tuple(stored["slots"]),
         whole_slots=None if whole_slots is None else tuple((slot, tuple(shape)) for slot, shape in whole_slots),
-        **{key: stored[key] for key in ("spread", "used_share", "buffer", "quantized", "by_matrix") if key in stored},
+        **{
+            key: stored[key]
+            for key in ("spread", "used_share", "buffer", "quantized", "by_matrix", "stacked_experts")
+            if key in stored
+        },
     )

@@ -28,7 +28,7 @@ COPY models models
 COPY platform platform
 COPY recipes recipes
 # boto3 is for Ray's autoscaler on AWS.
-RUN pip install --no-cache-dir --constraint constraints.txt '.[wandb,mlflow]' boto3
+RUN pip install --no-cache-dir --constraint constraints.txt '.[nf4,recurrent,wandb,mlflow]' boto3
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
 WORKDIR /root

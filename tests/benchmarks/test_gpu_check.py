@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.gpu_check.__main__ import run_check
+from benchmarks.gpu_check import timings
+from benchmarks.gpu_check.__main__ import CHECKS, run_check
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,11 +28,17 @@ def gpu_check(tmp_path, *arguments):
 def test_every_check_passes(tmp_path):
     status, checks = gpu_check(tmp_path, "--device", "cpu", "--deadline", "3000")
     assert {name: each for name, each in checks.items() if not each["passed"]} == {}
-    names = "environment kernels parity speed families experts long memory packed resume lora qlora parallel exact dpo"
-    assert (status, list(checks)) == (0, [*names.split(), "learning", "loop"])
+    assert (status, list(checks)) == (0, list(CHECKS))
     assert (
         min(checks["speed"]["against_transformers"], checks["lora"]["against_peft"], checks["dpo"]["pairs_per_s"]) > 0
     )
+
+
+def test_the_checks_of_correctness_come_before_the_timings():
+    order = list(CHECKS)
+    timed = [number for number, name in enumerate(order) if hasattr(timings, name)]
+    assert max(map(order.index, ("memory", "resume", "combinations", "exact", "families"))) < min(timed)
+    assert order.index("packed") < order.index("lora") < order.index("speed")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

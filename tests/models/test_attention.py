@@ -1,20 +1,22 @@
-import importlib.util
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.backend import backend_of
 from packtrain_models.devices.cuda import attention
 from packtrain_models.devices.cuda.attention import flash_attend
+from packtrain_models.devices.fast_paths import ANY_FLASH, NEWER_FLASH, PLAIN, FastPath, offered_by_a_gpu
 from packtrain_models.devices.sizes import CPU
 from packtrain_models.layers.gates import GatedActivation
 from packtrain_models.layers.kernels import Kernels
+from packtrain_models.layers.loss import LOGIT_GRADIENT
+from packtrain_models.layers.rope import ROTATE
 
 
 def attend(q, k, v, batch, window):
-    return backend_of(q).attend(q, k, v, batch, window, None)
+    return backend_of(q).attend(q, k, v, batch, window, None, ANY_FLASH - NEWER_FLASH.keys())
 
 
 def documents(*lengths):
@@ -67,15 +69,20 @@ def test_flash_attention_matches_the_cpu(window):
         (7, 128, (4096,), None, "general"),
     ],
 )
-def test_the_kernel_follows_the_card_and_the_batch(major, head_dim, lengths, window, kernel, monkeypatch):
-    monkeypatch.setattr(attention, "flash_version", lambda _: 2)
-    assert attention.choose_kernel(major, head_dim, lengths, window) == kernel
+def test_the_kernel_follows_the_card_and_the_batch(major, head_dim, lengths, window, kernel):
+    without_packages = offered_by_a_gpu(major, "bf16").difference(NEWER_FLASH)
+    assert attention.choose_kernel(without_packages, head_dim, lengths, window) == kernel
 
 
-def test_flash_attention_3_is_taken_where_it_is_installed(monkeypatch):
-    assert attention.flash_version.__wrapped__(9) == (3 if importlib.util.find_spec("flash_attn_interface") else 2)
-    monkeypatch.setattr(attention, "flash_version", lambda _: 3)
-    assert attention.choose_kernel(9, 128, (4096, 4096), None) == "flash"
+def test_flash_attention_3_goes_before_cudnn_and_a_kernel_that_has_failed_is_not_chosen():
+    assert attention.choose_kernel(offered_by_a_gpu(9, "bf16"), 128, (4096, 4096), None) == "flash"
+    assert attention.choose_kernel(frozenset({FastPath.CUDNN}), 128, (4000, 96), None) == "general"
+
+
+def test_a_model_that_calls_torchs_attention_itself_does_not_get_cudnn():
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):  # which restores the setting afterwards
+        attention.use(PLAIN)
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_the_call_for_cudnn_keeps_documents_apart():
@@ -90,3 +97,32 @@ def test_without_a_compiler_kernels_run_as_written_and_say_so_once():
         compiled, plain = (GatedActivation("silu", each) for each in (kernels, Kernels()))
         assert all(torch.equal(compiled(x), plain(x)) for _ in range(2))
     assert ["C++ compiler" in warning for warning in warnings] == [True]
+
+
+@pytest.mark.parametrize("fault", ["raises", "is wrong"])
+@pytest.mark.parametrize("kernel", [ROTATE, LOGIT_GRADIENT], ids=["with a result", "in place"])
+def test_a_compiled_kernel_that_fails_is_replaced_by_the_function_as_written(kernel, fault):
+    def backend(graph, _):
+        def run(*inputs):
+            results = graph(*inputs)
+            if fault == "raises":
+                raise RuntimeError("an illegal instruction")
+            for each in results or [each for each in inputs if torch.is_tensor(each) and each.ndim == 2]:
+                each.mul_(1.2)
+            return results
+
+        return run
+
+    def result_with(kernels):
+        torch.manual_seed(0)
+        if kernel is ROTATE:
+            return kernels.run(kernel, torch.randn(101, 3, 6), *torch.randn(2, 101, 1, 3))
+        logits = torch.randn(101, 7)
+        kernels.run(kernel, logits, logits.logsumexp(1), torch.ones(101), torch.arange(101) % 7, torch.ones(101).bool())
+        return logits
+
+    torch._dynamo.reset()
+    warnings = []
+    kernels = Kernels.compiled(warnings.append, backend)
+    assert all(result_with(kernels).equal(result_with(Kernels())) for _ in range(2))
+    assert [("illegal" if fault == "raises" else "by 20%") in each for each in warnings] == [True]

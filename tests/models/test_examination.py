@@ -11,9 +11,9 @@ from packtrain import InputError
 from packtrain.layout.ranks import check_layout
 from packtrain.model.trained import trained_config
 from packtrain_models.batch import TokenBatch
+from packtrain_models.devices.cpu import part_attention
 from packtrain_models.files.weights import initial_weights, load_weights
-from packtrain_models.from_transformers import attention
-from packtrain_models.from_transformers.architecture import Way
+from packtrain_models.from_transformers.architecture import AttentionCall, Way
 from packtrain_models.layers.execution import Execution
 from packtrain_models.parts.logits import LogitRule
 from packtrain_models.sharding import Box
@@ -32,21 +32,27 @@ def config_of(make_recipe):
     return make
 
 
+_HEADS_OF_16 = {AttentionCall(16, None, False)}
+
+
 @pytest.mark.parametrize(
     ("name", "way"),
     [
-        ("gpt_oss", Way(scores="logits")),
-        ("granite", Way(logits=LogitRule(4.0))),
-        ("gemma4_text", Way(logits=LogitRule(1.0, 3.0))),
-        ("qwen3_5_text", Way(apart=("Qwen3_5GatedDeltaNet",))),
-        ("nemotron_h", Way(apart=("NemotronHMamba2Mixer",), scores="logits")),
+        ("gpt_oss", Way(attention={AttentionCall(16, None, True)}, scores="logits")),
+        ("granite", Way(attention=_HEADS_OF_16, logits=LogitRule(4.0))),
+        (
+            "gemma4_text",
+            Way(attention={AttentionCall(size, None, False) for size in (6, 8)}, logits=LogitRule(1.0, 3.0)),
+        ),
+        ("qwen3_5_text", Way(attention=_HEADS_OF_16, recurrent=("Qwen3_5GatedDeltaNet",))),
+        ("nemotron_h", Way(attention=_HEADS_OF_16, recurrent=("NemotronHMamba2Mixer",), scores="logits")),
         ("bloom", Way(is_packed=False)),
         ("llama4_text", Way(is_packed=False)),
     ],
 )
 def test_the_fastest_way_that_is_right_is_taken_and_a_slower_one_is_said(config_of, name, way):
     model = config_of(name).architecture
-    assert (model.way, bool(model.notes)) == (way, name not in ("granite", "gemma4_text"))
+    assert (model.way, bool(model.notes)) == (way, not way.is_packed)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +157,7 @@ def test_the_start_from_the_seed_is_distributed_as_in_transformers(config_of, na
 
 @pytest.mark.parametrize("name", ["gpt_oss", "phi"])
 def test_bands_of_attention_and_long_rope_keep_to_each_document(config_of, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(attention, "_BAND", 7)
+    monkeypatch.setattr(part_attention, "_BAND", 7)
     factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 20}
     changes = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 9.0, **factors}} if name == "phi" else {}
     config = config_of(name, changes)

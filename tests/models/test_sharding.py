@@ -57,7 +57,7 @@ def test_the_shards_of_a_preset_add_up_to_its_published_size(preset, count):
             with torch.device("meta"):
                 model = config.build(Execution(TensorGroup(rank, 8)), layers, stage == 0, stage == 3)
             shardings = [(sharding_of(each), each.numel()) for each in model.parameters()]
-            total += sum(size for sharding, size in shardings if sharding.counts_on(rank))
+            total += sum(size for sharding, size in shardings if sharding.kind.counts_on(rank))
     assert total == config.parameter_count == count
 
 

@@ -138,9 +138,9 @@ def test_the_large_recipes_fit_their_gpus_by_the_estimate(name):
         model_config(recipe.model),
         Layout(recipe.parallel.tensor, recipe.parallel.pipeline, recipe.parallel.replicas[0]),
     )
-    micro = micro_size(recipe, config, layout, "cuda", 2, 80e9)
-    assert rank_memory(recipe, config, layout, micro, "cuda", 2).total < 72e9
-    assert micro >= micro_size(recipe, config, layout, "cuda", 2, 20e9) >= 1
+    micro = micro_size(recipe, config, layout, "cuda", 2, 80e9, capability=9)
+    assert rank_memory(recipe, config, layout, micro, "cuda", 2, capability=9).total < 72e9
+    assert micro >= micro_size(recipe, config, layout, "cuda", 2, 20e9, capability=9) >= 1
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))])

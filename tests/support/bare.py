@@ -9,6 +9,7 @@ from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.state import Progress, SavedState
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.driver.tasks import training_tasks
+from packtrain.layout.devices import oldest_capability
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Collator, RankRecord
@@ -75,7 +76,8 @@ class Bare:
         precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
         resuming = {"restore": restore.state, "last_checkpoint": restore.iteration} if restore else {}
         memory = min((gpu["memory"] for gpu in self.node["gpus"]), default=1 << 40)
-        launch = prepared.launch(layout, self.device, precision, memory, snapshots=snapshots, entry=entry, **resuming)
+        more = {"capability": oldest_capability(self.device, [self.node]), "snapshots": snapshots, "entry": entry}
+        launch = prepared.launch(layout, self.device, precision, memory, **more, **resuming)
         launch = replace(launch, attempt=attempt) if attempt else launch
         store, collator, saved = RunFolder(Location.of(recipe.run.dir)).checkpoints, Collator(), {}
         result = Result(prepared, [], {}, [])

@@ -13,7 +13,8 @@ import torch
 
 from packtrain.layout import updates
 from packtrain.plugins import muon
-from packtrain.trainer.communication import connecting
+from packtrain.trainer import kernel_trials
+from packtrain.trainer.communication import connecting, mesh
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.gradients import Gradients
@@ -27,11 +28,14 @@ from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain.trainer.step.rank import Rank
 from packtrain_models.devices.cpu import operations as cpu_operations
 from packtrain_models.devices.cpu import shared_collectives
+from packtrain_models.devices.cuda import experts as cuda_experts
 from packtrain_models.devices.cuda import operations as cuda_operations
+from packtrain_models.devices.fast_paths import PLAIN, FastPath
 from packtrain_models.devices.sizes import CPU, CUDA
 from packtrain_models.layers.decoder import DecoderShard
 from packtrain_models.layers.gradient_buffers import gradient_sum
 from packtrain_models.layers.kernels import Kernels
+from packtrain_models.layers.offload import Offloader
 from packtrain_models.placement import WHOLE
 from tests.support.cluster import eventually
 
@@ -96,13 +100,14 @@ def quick_loss_scale(link, launch, spec):
     train(link, launch, spec)
 
 
-def overlapping_as_on_cuda(link, launch, spec):
+def overlapping_as_on_cuda(link, launch, spec, fast_paths=frozenset({FastPath.TORCH_GROUPED})):
     """gloo's collectives run beside the passes, as NCCL's do. Small chunks and buckets make many of them."""
     shared_collectives.MOST_RANKS = 0
     CPU.overlap_rows = 1
     CPU.bucket_elements = 6000
     CPU.expert_chunks = CUDA.expert_chunks
     cpu_operations.expert_rows = cuda_operations.expert_rows  # torch has the grouped product on a CPU too
+    mesh.tried_fast_paths = lambda *_: fast_paths
     train(link, launch, spec)
 
 
@@ -119,7 +124,8 @@ def in_small_tiles(link, launch, spec, then=train):
 
 
 def in_small_tiles_as_on_cuda(link, launch, spec):
-    in_small_tiles(link, launch, spec, overlapping_as_on_cuda)
+    """Its experts take the plain path, as on a GPU whose grouped products have failed their trials."""
+    in_small_tiles(link, launch, spec, functools.partial(overlapping_as_on_cuda, fast_paths=PLAIN))
 
 
 def reports_its_engine(link, launch, spec):
@@ -313,3 +319,63 @@ uncompiled_in_small_pieces_as_on_cuda = functools.partial(
 def scores_and_trains_slowly(link, launch, spec):
     _before(Rank, "iterate", lambda _: time.sleep(0.1))
     scores_slowly(link, launch, spec)
+
+
+def _offer_grouped_products():
+    """The CPU stands in for a GPU that has both grouped products."""
+    CPU.fast_paths = lambda *_: frozenset({FastPath.TORCH_GROUPED, FastPath.TRITON_GROUPED})
+    cpu_operations.expert_rows = cuda_operations.expert_rows
+
+
+def _plant(fault):
+    """Replace Packtrain's grouped product and torch's with two kernels that fail in different ways."""
+
+    def raises(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    grouped_mm = torch._grouped_mm
+    planted = {
+        "raises": (raises, lambda *given: 1.01 * grouped_mm(*given)),
+        "crashes": (lambda *_: os.kill(os.getpid(), signal.SIGSEGV), lambda *_: time.sleep(600)),
+        "none": (raises, grouped_mm),
+    }
+    cuda_experts.grouped_product, torch._grouped_mm = planted[fault]
+
+
+def tries_planted_kernels(verdicts, descriptors, paths, launch, spec):
+    _offer_grouped_products()
+    _plant(launch.attempt)
+    kernel_trials.try_each(verdicts, descriptors, paths, launch, spec)
+
+
+def with_planted_kernels(link, launch, spec):
+    """`launch.attempt` names the fault. Sends the fast paths that the rank goes on to use."""
+    _offer_grouped_products()
+    _plant(launch.attempt)
+    kernel_trials.ENTRY = "tests.support.entries:tries_planted_kernels"
+    kernel_trials.TRIAL_SECONDS = 15 if launch.attempt == "crashes" else 600
+    _before(Rank, "iterate", lambda rank: link.send(rank.engine.model.execution.fast_paths))
+    train(link, launch, spec)
+
+
+def with_a_fast_path_on_the_first_rank_only(link, launch, spec):
+    _before(Rank, "iterate", lambda rank: link.send(rank.engine.model.execution.fast_paths))
+    overlapping_as_on_cuda(link, launch, spec, frozenset({FastPath.TORCH_GROUPED} if spec.rank == 0 else ()))
+
+
+def cannot_reach_a_peer_directly(link, launch, spec):
+    """All-reduces work, as they do over NCCL's ring or tree, but the last rank's other transfers never arrive."""
+    connecting.CONNECT_SECONDS = 3
+    if spec.rank == launch.layout.world_size - 1:
+        torch.distributed.batch_isend_irecv = torch.distributed.all_to_all_single = lambda *_, **__: time.sleep(60)
+    train(link, launch, spec)
+
+
+def trace_that_offloads_and_forgets_frozen_inputs(link, descriptors, *arguments):
+    """Every layer's input is offloaded, and one that no backward pass takes back is simply dropped."""
+    from packtrain.tools.plan.trace.traced_rank import trace
+
+    keeping = Offloader.keeping
+    Offloader.keeping = lambda self, x, _: keeping(self, x, torch.nn.Linear(1, 1))
+    Offloader.end_iteration = lambda self: self._outstanding.clear()
+    trace(link, descriptors, *arguments)

@@ -61,7 +61,7 @@ def _cpu_peak(profiler, since):
 def two_iterations(link, launch, spec):
     """Sends the second iteration's peak of allocated bytes, its collectives, and the host's waits for a GPU."""
     torch.set_num_threads(spec.threads)
-    mesh = join(launch, spec, link.store_descriptor)
+    mesh = join(launch, spec, link)
     calls, sent = _count_traffic(mesh)
     watching = (
         contextlib.nullcontext() if mesh.on_gpu else profile(activities=[ProfilerActivity.CPU], profile_memory=True)

@@ -176,9 +176,14 @@ def test_each_remedy_that_is_named_works_and_none_is_named_that_does_not():
 
 def test_a_pipeline_defers_as_much_as_its_memory_allows_and_its_bubble_shrinks():
     recipe, config, layout = SEVEN.override({"parallel.zero": 1}), model_config(SEVEN.model), Layout(1, 4, 8)
-    counts = [most_deferred(recipe, config, layout, 1, "cuda", 2, gib << 30) for gib in range(10, 80)]
+    counts = [most_deferred(recipe, config, layout, 1, "cuda", 2, gib << 30, capability=9) for gib in range(10, 80)]
     assert (counts == sorted(counts), counts[0], counts[-1], len(set(counts)) > 2) == (True, 0, 4, True)
-    assert most_deferred(recipe.override({"parallel.schedule": "1f1b"}), config, layout, 1, "cuda", 2, 1 << 50) == 0
+    assert (
+        most_deferred(
+            recipe.override({"parallel.schedule": "1f1b"}), config, layout, 1, "cuda", 2, 1 << 50, capability=9
+        )
+        == 0
+    )
     plain, deferring = (iteration_time(recipe, config, layout, 1, A100, count).bubble for count in (0, 4))
     assert 1 / 3 < deferring / plain < 0.6
 

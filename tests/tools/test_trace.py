@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from benchmarks import gpu_paths
 from benchmarks.gpu_rehearsal.recipes import gpu_recipes
 from packtrain import Recipe
 from packtrain.layout.gpus import named_gpu
@@ -62,7 +63,7 @@ def test_each_shipped_gpu_recipe_fits_its_cards_as_estimated_and_its_host_waits_
     recipe = gpu_recipes()[name]
     # A pipeline's stages are traced one by one, so here it has fewer layers. `make gpu-rehearsal` has them all.
     trace = traced(recipe.override({"model.config.num_hidden_layers": 12} if recipe.parallel.pipeline > 1 else {}))
-    assert (trace["fits"], unexpected_waits(trace), trace["problems"]) == (True, 1, [])
+    assert (trace["fits"], unexpected_waits(trace, recipe, named_gpu("H100")), trace["problems"]) == (True, 1, [])
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
 
 
@@ -235,3 +236,63 @@ def test_the_command_traces_for_an_h100_where_there_is_no_gpu_and_says_what_does
 def test_llama_3_8b_with_lora_at_length_4096_fits_a_card_of_24_gib(traced):
     settings = {"model.preset": "llama3.1-8b", "data.seq_len": 4096, "memory.recompute": "full", "batch.micro_size": 1}
     assert needed_memory(traced(Recipe.load("llama3-8b-lora", settings))["peak_bytes"], "cuda") < 24 << 30
+
+
+FROZEN_FIRST_LAYERS = {
+    "model.config.num_hidden_layers": 4,
+    "model.freeze": ["model.embed_tokens", "model.layers.[01]"],
+    "memory.offload_activations": True,
+}
+
+
+def test_only_the_inputs_that_a_backward_pass_takes_back_are_offloaded(bare):
+    trace = small_trace(bare, Layout(), **FROZEN_FIRST_LAYERS)
+    copies = next(each["launches"] for each in trace["work"] if each["function"] == "Offloader._copy")
+    assert (trace["problems"], copies) == (
+        [],
+        4 * 3,
+    )  # two layers' inputs go out, and the last has not left by its turn
+
+
+def test_memory_that_is_freed_while_it_is_pinned_or_being_copied_to_is_found(bare, planted):
+    planted("trace_that_offloads_and_forgets_frozen_inputs")
+    problems = " ".join(small_trace(bare, Layout(), **FROZEN_FIRST_LAYERS)["problems"])
+    assert "is freed while it is still registered" in problems
+    assert re.search(r"a tensor is freed while the stream from Offloader.* may still be using it", problems)
+
+
+def test_the_counted_flops_are_the_models_and_a_weight_gradient_moves_its_factors_and_its_total(bare):
+    trace = small_trace(bare, Layout(), **{"model.config.tie_word_embeddings": False})
+    config = model_config(Recipe.load("llama2-13b", {"model.preset": "smollm2-135m"}).model)
+    layer = config.layer_weights[0]
+    assert trace["flops"] == 4 * 6 * (512 * 2 * layer + 511 * config.vocab_size * config.hidden_size)
+    gradients = next(each for each in trace["work"] if each["function"] == "add_product_")
+    totals = 2 * layer + config.vocab_size * config.hidden_size  # in fp32: written four times, and read three
+    assert 7 * 4 * totals < gradients["traffic_bytes"] < 2 * 7 * 4 * totals
+
+
+@pytest.mark.parametrize("gpu", ["A100", "RTX 5090"])
+def test_the_experts_launches_do_not_grow_with_their_number_and_the_host_does_not_wait_for_them(bare, gpu):
+    few, many = (
+        gpu_paths.one_micro_batch(gpu_paths.Case(gpu_paths.QWEN3_30B | {"num_experts": count}, gpu, 512), bare.server)
+        for count in (9, 128)
+    )
+    launches = [sum(n for (_, field), n in work.items() if field == "launches") for work, *_ in (few, many)]
+    assert (launches[0], few[1], many[1]) == (launches[1], 0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sinks", "cap-context"])
+def test_attention_with_sinks_or_a_cap_makes_no_matrix_of_scores(bare, name):
+    """Such a matrix would make the traffic grow with the square of the length."""
+    case = gpu_paths.CASES[name]
+    works = (gpu_paths.one_micro_batch(case._replace(seq_len=n * 4096), bare.server)[0] for n in (2, 3, 4))
+    short, middle, long = (sum(n for (_, field), n in each.items() if field == "traffic_bytes") for each in works)
+    assert long - middle == pytest.approx(middle - short, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["delta-rule", "mamba"])
+def test_a_recurrent_layer_calls_each_kernel_once_a_pass_whatever_the_documents(bare, name):
+    work = gpu_paths.one_micro_batch(gpu_paths.CASES[name], bare.server)[0]
+    assert (work["fla.causal_conv1d", "launches"], work["fla.chunk_scan", "launches"]) == (2, 2)

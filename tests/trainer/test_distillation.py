@@ -129,7 +129,7 @@ def test_what_cannot_be_meant_is_refused(make_recipe, objective, message):
 def test_a_70b_teacher_becomes_a_pipeline_over_the_cards_of_a_small_student():
     student = Recipe.load("llama3.1-8b-128k", {"data.seq_len": 4096, "parallel": {"data": 8}, "batch.global_size": 8})
     config = scoring_config(Model(preset="llama2-70b"), 4096)
-    chosen = teacher_layout(student, config, Layout(data=8), 1, "cuda", 2, 79 << 30)
+    chosen = teacher_layout(student, config, Layout(data=8), 1, "cuda", 2, 9, 79 << 30)
     assert chosen.layout == Layout(pipeline=2, data=4)
     assert config.parameter_count < chosen.needed_bytes < 79 << 30
 

@@ -183,7 +183,7 @@ def test_only_what_trains_is_saved_and_estimated(bare, make_recipe):
     config, folder = result.prepared.config, Path(result.checkpoints[1].state.folder)
     values = sum(spec.size for name, spec in config.parameters.items() if ".lora_" in name)
     assert 12 * values < sum(path.stat().st_size for path in folder.glob("*.safetensors")) < 1.1 * 12 * values
-    memory = rank_memory(result.prepared.recipe, config, Layout(1, 1, 1), 1, "cuda", 2)
+    memory = rank_memory(result.prepared.recipe, config, Layout(1, 1, 1), 1, "cuda", 2, capability=9)
     assert (memory.gradients, memory.optimizer) == (4 * values, 12 * values)
 
 

@@ -78,7 +78,8 @@ def test_checkpoints_the_export_and_the_estimate_follow_the_table(whole, recipe,
     base = load_file(whole.prepared.weights / "model.safetensors")
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), base | whole.weights, rtol=0, atol=0)
     toy, usual = (
-        rank_memory(plain.recipe, each.config, Layout(1, 1, 1), 1, "cpu", 4) for each in (whole.prepared, plain)
+        rank_memory(plain.recipe, each.config, Layout(1, 1, 1), 1, "cpu", 4, capability=None)
+        for each in (whole.prepared, plain)
     )
     frozen = sum(weight.numel() for name, weight in base.items() if is_frozen(name))
     assert (toy.weights - usual.weights, toy.optimizer - usual.optimizer) == (4 * 54, 8 * (54 - frozen))

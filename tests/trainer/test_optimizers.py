@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from packtrain.metrics.log import Log
 from packtrain.model.trained import trained_config
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.paths import shipped_folder
+from packtrain_models.parameters import ADAMW_SLOTS
 from tests.support import reference
 from tests.support.bare import checkpoint_of, steered
 from tests.support.plain_training import assert_trains_like, plain_records
@@ -157,3 +159,14 @@ def test_a_run_goes_on_with_other_groups_as_a_phase_but_not_with_another_optimis
         steered(asked, checkpoint)
     after = steered(asked, checkpoint, accepted=True).prepared.recipe
     assert [(len(after.at(n).optim.groups), after.at(n).objective.z_loss) for n in (2, 3)] == [(0, 0), (3, 0.1)]
+
+
+def test_a_stored_run_whose_experts_had_adamw_beside_muon_goes_on_so(recipe):
+    prepared = PreparedRun.prepare(recipe("dbrx", optim__kind="muon"), Log(quiet=True))
+    table = prepared.config.parameters
+    as_released = {
+        name: replace(spec, slots=ADAMW_SLOTS, by_matrix=False) for name, spec in table.items() if spec.stacked_experts
+    }
+    earlier = replace(prepared, config=prepared.config.with_changes(as_released))
+    assert len(as_released) == 6 and all(table[name].by_matrix for name in as_released)
+    assert steered(prepared, checkpoint_of(earlier, 2)).prepared.config.parameters == earlier.config.parameters

@@ -15,6 +15,7 @@ from packtrain import InputError, Recipe, Run
 from packtrain.data.order.samples import Samples
 from packtrain.jobs.shipping import pack
 from packtrain.model.trained import trained_config
+from packtrain.node.messages import Notice
 from packtrain.recipe.paths import shipped_folder
 from packtrain.tools.eval import evaluate
 from tests.support import reference
@@ -154,3 +155,14 @@ def test_code_in_a_models_folder_is_not_run(make_recipe, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(described | SMALL["granite"]))
     assert trained_config(make_recipe(model={"source": tmp_path})).model_type == "granite"
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_its_own_norms_and_expert_activations_are_compiled_once_for_all_layers_and_train_alike(bare, recipe, folder):
+    settings = {"train__compile": True, "parallel": {"data": 2, "zero": 3}, "train__iterations": 2}
+    compiled = bare.train(recipe("gpt_oss", **settings), entry="tests.support.entries:overlapping_as_on_cuda")
+    assert [each for each in compiled.others if isinstance(each, Notice)] == []
+    assert curve(compiled) == pytest.approx(train_like(reference.load(folder("gpt_oss")), compiled), rel=1e-4)
+    counted = bare.train(recipe("gpt_oss", train__compile=True), entry="tests.support.entries:counts_its_compiles")
+    # The norm, the experts' activation and the loss each have a forward and a backward kernel.
+    assert [each for each in counted.others if isinstance(each, tuple | Notice)] == [("compiled in", 1)] * 6

@@ -11,6 +11,7 @@ from torch import Tensor
 from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.cpu import operations as cpu
 from packtrain_models.devices.cuda import operations as cuda
+from packtrain_models.devices.fast_paths import FastPaths
 from packtrain_models.devices.grouped import Copies, ExpertRows
 from packtrain_models.devices.segments import PartKernel, Scores
 from packtrain_models.devices.sizes import Device
@@ -18,6 +19,9 @@ from packtrain_models.devices.sizes import Device
 
 class Backend(Protocol):
     SIZES: Device
+
+    def use(self, fast_paths: FastPaths) -> None:
+        """Make the settings of this process that these fast paths need."""
 
     def matmul(self, a: Tensor, b: Tensor, out: Tensor | None) -> Tensor: ...
 
@@ -29,7 +33,7 @@ class Backend(Protocol):
     def wide_product(self, a: Tensor, b: Tensor) -> Tensor:
         """a @ b in fp32, never rounded to the factors' precision."""
 
-    def expert_rows(self, copies: Copies, ends: Tensor) -> Sequence[ExpertRows]:
+    def expert_rows(self, copies: Copies, ends: Tensor, fast_paths: FastPaths) -> Sequence[ExpertRows]:
         """`copies` are sorted by expert, and `ends` has the end of each one's rows, in int32."""
 
     def as_repeated_factor(self, x: Tensor) -> Tensor:
@@ -39,14 +43,21 @@ class Backend(Protocol):
         """total[rows] += values, where the terms of a repeated row are added in a fixed order."""
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        batch: TokenBatch,
+        window: int | None,
+        scale: float | None,
+        fast_paths: FastPaths,
     ) -> Tensor:
         """Causal attention within each document.
 
         q: [tokens, heads, head_dim]; k and v: [tokens, a divisor of heads, head_dim]. Returns q's shape.
         """
 
-    def part_kernel(self, q: Tensor, scores: Scores) -> PartKernel: ...
+    def part_kernel(self, q: Tensor, scores: Scores, fast_paths: FastPaths) -> PartKernel: ...
 
     def norms(self, vectors: Sequence[Tensor]) -> list[Tensor]:
         """Vectors of fp32 norms, whose squares add up to the sum of all the squares."""

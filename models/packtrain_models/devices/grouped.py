@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -31,6 +32,32 @@ class Copies(NamedTuple):
         return F.embedding_bag(self.by_token, rows.detach(), self.starts, mode="sum")
 
 
+class TokenRows:
+    """The rows `values[tokens]`. They are copied only for a product whose kernel cannot gather them as it reads."""
+
+    def __init__(self, values: Tensor, tokens: Tensor) -> None:
+        self.values = values
+        self.tokens = tokens
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @functools.cached_property
+    def gathered(self) -> Tensor:
+        return self.values.index_select(0, self.tokens)
+
+    @property
+    def is_gathered(self) -> bool:
+        return "gathered" in vars(self)
+
+
+Rows = Tensor | TokenRows
+
+
+def dense(rows: Rows) -> Tensor:
+    return rows.gathered if isinstance(rows, TokenRows) else rows
+
+
 class ExpertRows(Protocol):
     """A stretch of the rows that are sorted by expert, which a device works on at once.
 
@@ -43,13 +70,13 @@ class ExpertRows(Protocol):
     @property
     def experts(self) -> slice: ...
 
-    def multiply(self, x: Tensor, matrices: Tensor) -> Tensor:
+    def multiply(self, x: Rows, matrices: Tensor) -> Tensor:
         """Each row of `x` times its expert's matrix."""
 
-    def multiply_by_own(self, x: Tensor, matrices: Tensor) -> Tensor:
+    def multiply_by_own(self, x: Rows, matrices: Tensor) -> Tensor:
         """The same, given only the matrices of its `experts`."""
 
-    def add_product_(self, totals: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> None:
+    def add_product_(self, totals: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
         """To each expert's total, `alpha` times the product of its rows of `a`, transposed, and its rows of `b`."""
 
     def for_each_row(self, vectors: Tensor) -> Tensor:

@@ -59,6 +59,17 @@ def merge_(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> None:
     lse.copy_(torch.logaddexp(lse, other_lse))
 
 
+def add_sinks_(out: Tensor, lse: Tensor, sinks: Tensor) -> None:
+    """Give each head a further score that has no value, as gpt-oss does. It only takes its share of the softmax."""
+    out.mul_(torch.sigmoid(lse - sinks)[..., None])
+    lse.copy_(torch.logaddexp(lse, sinks.float()))
+
+
+def sinks_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """`out` and `lse` are the results with the sinks added."""
+    return -((sinks - lse).exp() * torch.linalg.vecdot(grad, out)).sum(0).to(sinks.dtype)
+
+
 class Rectangle(NamedTuple):
     queries: slice
     keys: slice
@@ -173,23 +184,38 @@ def _by_token(x: Tensor, tokens: int) -> Tensor:
     return x.reshape(-1, tokens, x.shape[-1]).transpose(0, 1)
 
 
-class _InParts(torch.autograd.Function):
+class _ByPartKernel(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, kernel: PartKernel, segments: Segments, scores: Scores
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        kernel: PartKernel,
+        segments: Segments,
+        scores: Scores,
     ) -> Tensor:
         out, lse = kernel.forward(q, k, v, segments, scores)
-        ctx.save_for_backward(out, lse, q, k, v)
+        if sinks is not None:
+            add_sinks_(out, lse, sinks)
+        ctx.save_for_backward(out, lse, q, k, v, sinks)
         ctx.settings = kernel, segments, scores
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernel, segments, scores = ctx.settings
-        return *kernel.backward(grad, *ctx.saved_tensors, segments, scores), None, None, None
+        out, lse, q, k, v, sinks = ctx.saved_tensors
+        grad = grad.contiguous()
+        grad_sinks = sinks_gradient(grad, out, lse, sinks) if ctx.needs_input_grad[3] else None
+        return *kernel.backward(grad, out, lse, q, k, v, segments, scores), grad_sinks, None, None, None
 
 
-def attend_in_bands(q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, scores: Scores, kernel: PartKernel) -> Tensor:
-    """For whole documents under a window, where they are too long for a mask."""
+def attend_by_part_kernel(
+    q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, scores: Scores, kernel: PartKernel, sinks: Tensor | None = None
+) -> Tensor:
+    """Attend within whole documents, where `Backend.attend` will not do: with a cap or sinks, or under a window on
+    documents that are too long for a mask."""
     segments = Segments(batch.lengths, batch.lengths, batch.bounds, batch.bounds)
-    return _InParts.apply(q, k, v, kernel, segments, scores)
+    return _ByPartKernel.apply(q, k, v, sinks, kernel, segments, scores)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import abc
 from typing import NamedTuple
 
+from packtrain_models.devices.fast_paths import PLAIN, FastPaths, offered_by_a_gpu
+
 
 class AttentionKernel(NamedTuple):
     """What bears on the memory of the kernel that a device takes for attention."""
@@ -46,6 +48,10 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def attention_kernel(self, head_dim: int, width: int, seq_len: int, capability: int | None) -> AttentionKernel: ...
+
+    @abc.abstractmethod
+    def fast_paths(self, capability: int | None, precision: str) -> FastPaths:
+        """Return those that the device can have. The estimates take all of them to pass their trials."""
 
     def narrow_logit_blocks(self, size: int) -> list[slice]:
         return _blocks(size, self.logit_columns)
@@ -105,6 +111,9 @@ class Cpu(Device):
             takes_packed_documents=False, repeats_kv_heads=False, kept_for_each_head=4 + probabilities
         )
 
+    def fast_paths(self, capability: int | None, precision: str) -> FastPaths:
+        return PLAIN
+
 
 class Cuda(Device):
     name = "cuda"
@@ -127,6 +136,7 @@ class Cuda(Device):
     has_own_memory = True
     plain_queries = 1024  # the sides of a rectangle of scores, in attention that flash attention does not take
     plain_keys = 2048
+    widest_cudnn_head = 128
     _BEST_ALIGNED_COLUMNS = 64  # the products are fastest on rows that begin on a multiple of 128 bytes
 
     def logit_blocks(self, size: int) -> list[slice]:
@@ -138,16 +148,14 @@ class Cuda(Device):
         return 4 if width == 4 else 4 + width
 
     def attention_kernel(self, head_dim: int, width: int, seq_len: int, capability: int | None) -> AttentionKernel:
-        has_flash = width < 4 and self.has_flash_attention(capability or 8, head_dim)
+        has_flash = width < 4 and (capability or 8) >= 8 and self.flash_takes(head_dim)
         return AttentionKernel(takes_packed_documents=has_flash, repeats_kv_heads=not has_flash, kept_for_each_head=4)
 
-    def has_grouped_products(self, capability: int, is_bf16: bool) -> bool:
-        """Elsewhere torch reads the experts' counts on the host, and multiplies each by itself."""
-        return capability in (9, 10) and is_bf16
+    def fast_paths(self, capability: int | None, precision: str) -> FastPaths:
+        return offered_by_a_gpu(capability or 8, precision)
 
-    def has_flash_attention(self, capability: int, head_dim: int) -> bool:
-        """In 16 bits."""
-        return capability >= 8 and head_dim % 8 == 0 and head_dim <= 256
+    def flash_takes(self, head_dim: int) -> bool:
+        return head_dim % 8 == 0 and head_dim <= 256
 
 
 CPU = Cpu()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,9 @@ from torch.utils._pytree import tree_leaves
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
+from packtrain_models.devices.fast_paths import FastPath
 from packtrain_models.devices.grouped import empty_grouped_product
+from packtrain_models.devices.segments import Scores
 from packtrain_models.devices.sizes import AttentionKernel
 from packtrain_models.family import LayerActivations, Setting
 from packtrain_models.from_transformers.architecture import TransformersModel
@@ -24,6 +27,7 @@ from packtrain_models.from_transformers.skeleton import quietly
 from packtrain_models.layers.dispatch import AssumedExpertGroup
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.gradient_buffers import set_main_grad
+from packtrain_models.layers.kernels import Kernels
 from packtrain_models.parts.context import in_parts_of_the_keys
 
 _RECURRENT_TOKENS = 256  # their layers loop over the tokens, and keep as much for each
@@ -34,9 +38,10 @@ _KEPT_FOR_A_COLUMN = 2
 class _Counter(TorchDispatchMode):
     """The bytes that are alive. A tensor with the elements of one of the `weights` is taken for its gradient."""
 
-    def __init__(self, weights: set[tuple[int, ...]]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._weights = weights
+        self.weights: set[tuple[int, ...]] = set()
+        self._is_in_a_kernel = False
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._layouts: dict[Any, Any] = {}
         self.live = self.peak = 0
@@ -56,8 +61,20 @@ class _Counter(TorchDispatchMode):
             result = (empty_grouped_product if is_grouped else func)(*args, **kwargs)
             if isinstance(result, Tensor) and result.is_meta:
                 self._layouts[key] = result.shape, result.stride(), result.dtype
+        return result if self._is_in_a_kernel else self._counted(result)
+
+    def run_fused(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A compiled kernel keeps its temporaries in registers, and writes its results to new tensors."""
+        self._is_in_a_kernel = True
+        try:
+            result = function(*arguments)
+        finally:
+            self._is_in_a_kernel = False
+        return self._counted(result)
+
+    def _counted(self, result: Any) -> Any:
         for each in tree_leaves(result):
-            if isinstance(each, Tensor) and each.is_meta and tuple(sorted(each.shape)) not in self._weights:
+            if isinstance(each, Tensor) and each.is_meta and tuple(sorted(each.shape)) not in self.weights:
                 self._count(each.untyped_storage())
         return result
 
@@ -88,18 +105,21 @@ class _Attention(torch.autograd.Function):
     """It keeps and makes what the device's kernel does."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, on: Setting, window: int | None) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, on: Setting, scores: Scores, has_sinks: bool) -> Tensor:
+        window = scores.window
         kernel = on.device.attention_kernel(q.shape[-1], on.width, on.seq_len, on.capability)
         ctx.shapes = q.shape, k.shape, v.shape
         ctx.further = 0
-        if on.context > 1 or (
-            not kernel.takes_packed_documents and on.device.is_too_long_for_a_mask(on.seq_len, window)
-        ):
+        is_plain = not kernel.takes_packed_documents
+        needs_parts = scores.cap or has_sinks or on.device.is_too_long_for_a_mask(on.seq_len, window)
+        if on.context > 1 or (is_plain and needs_parts):
             sizes = q[0].nbytes, k[0].nbytes + v[0].nbytes
             forward, backward = in_parts_of_the_keys(on, *sizes, q.shape[1], window, kernel)
             ctx.further = int(len(q) * max(backward - sum(sizes), 0))
             q.new_empty(int(len(q) * forward), dtype=torch.uint8)
             kernel = AttentionKernel(takes_packed_documents=True, repeats_kv_heads=False, kept_for_each_head=4)
+        if scores.cap and not is_plain:  # its backward pass has the output again, and that output's own gradient
+            ctx.further += 2 * q.nbytes
         out = q.new_empty(q.shape)
         kept = [q.new_empty(*q.shape[:2], math.ceil(kernel.kept_for_each_head), dtype=torch.uint8), q, out]
         kept += [q.new_empty(q.shape) for _ in "kv"] if kernel.repeats_kv_heads else [k, v]
@@ -110,7 +130,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [grad.new_empty(shape) for shape in ctx.shapes]
         grad.new_empty(ctx.further, dtype=torch.uint8)
-        return *gradients, None, None
+        return *gradients, None, None, None
 
 
 def measured_activations(model: TransformersModel, config: ModelConfig, on: Setting) -> list[LayerActivations]:
@@ -151,11 +171,19 @@ def measured_activations(model: TransformersModel, config: ModelConfig, on: Sett
 def _measure(config: ModelConfig, on: Setting) -> list[tuple[float, float, float]]:
     """For each block and token: what it keeps, and the most that it has in its forward and in its backward pass."""
     assert isinstance(config.architecture, TransformersModel)
-    has_loops = config.architecture.way.apart or not any(layer.attention for layer in config.architecture.layers)
+    way = config.architecture.way
+    has_loops = way.apart or way.recurrent or not any(layer.attention for layer in config.architecture.layers)
     tokens = min(on.seq_len, _RECURRENT_TOKENS) if has_loops else on.own_length
     tokens += 1 - tokens % 2  # odd, so that no activation has a weight's shape
     builder = config.architecture.builder(config)
+    counter = _Counter()
     execution = Execution(
+        kernels=Kernels(lambda kernel: functools.partial(counter.run_fused, kernel.function))
+        if on.fused
+        else Kernels(),
+        # Recurrent layers are counted in Transformers' own code, which keeps more than flash-linear-attention does.
+        # One product for each expert needs the experts' counts, and has the temporaries of torch's grouped product.
+        fast_paths=on.fast_paths - {FastPath.FLA} or frozenset({FastPath.TORCH_GROUPED}),
         dtype=torch.float32 if on.width == 4 else torch.bfloat16,
         recompute=on.recompute,
         experts=AssumedExpertGroup(on.expert.rank, on.expert.ranks),
@@ -163,14 +191,15 @@ def _measure(config: ModelConfig, on: Setting) -> list[tuple[float, float, float
     with torch.device("meta"):
         shard = builder(execution, range(config.num_hidden_layers), True, True)
     assert isinstance(shard, TransformersShard)
-    shard.documents.attend = lambda q, k, v, _, window, __: _Attention.apply(q, k, v, on, window)
-    shard.documents.needs_no_plain_attention = on.context > 1
+    vars(shard.documents)["attend"] = lambda q, k, v, scores, sinks: _Attention.apply(
+        q, k, v, on, scores, sinks is not None
+    )
     for parameter in shard.parameters():
         set_main_grad(parameter, functools.partial(lambda buffer: (buffer, False), torch.empty_like(parameter)))
     zeros = torch.zeros(1, tokens, dtype=torch.int64)
     batch = TokenBatch.from_rows(zeros, zeros, torch.arange(tokens)[None]).map(lambda each: each.to("meta"))
 
-    counter = _Counter({tuple(sorted(each.shape)) for each in shard.parameters()})
+    counter.weights = {tuple(sorted(each.shape)) for each in shard.parameters()}
     ends: list[tuple[int, int]] = []  # at each block's end in the forward pass
     backward_peaks: list[int] = []  # before each block's backward pass begins, from the last block on
 

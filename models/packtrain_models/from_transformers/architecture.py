@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from packtrain_models.family import AttentionWork, Builder, LayerActivations, Setting, Use
+from packtrain_models.family import AttentionShape, AttentionWork, Builder, LayerActivations, Setting, Use
 from packtrain_models.files.stored import Readable, ReadRows, Stored, Written
 from packtrain_models.parameters import ParameterTable, TensorSpec
 from packtrain_models.parts.logits import UNCHANGED, LogitRule
@@ -22,12 +22,22 @@ if TYPE_CHECKING:
 _VALUES_FOR_A_COLUMN = 8  # that unfused element-wise operators read and write for each output of a linear layer
 
 
+class AttentionCall(NamedTuple):
+    """What the model is seen to ask of Packtrain's attention."""
+
+    head_dim: int  # of the queries or the values, whichever are wider
+    cap: float | None
+    has_sinks: bool
+
+
 @dataclass(frozen=True)
 class Way:
     """How a micro-batch goes through the model."""
 
     is_packed: bool = True  # in one pass with Packtrain's attention; otherwise a document at a time with the model's
     apart: tuple[str, ...] = ()  # in a packed pass, the classes of the modules that see one document at a time
+    recurrent: tuple[str, ...] = ()  # the classes of those whose convolution and scan Packtrain replaces
+    attention: frozenset[AttentionCall] = frozenset()
     logits: LogitRule = UNCHANGED
     scores: str | None = None  # what its routers are seen to return: "logits" or "probabilities"
 
@@ -75,6 +85,19 @@ class TransformersModel:
     @property
     def logits(self) -> LogitRule:
         return self.way.logits
+
+    @property
+    def attention_shapes(self) -> set[AttentionShape]:
+        works = {work for layer in self.layers for work in layer.attention} or {AttentionWork(1, 0, None, 1)}
+        return {
+            AttentionShape(work.heads, work.kv_heads, call.head_dim, work.window, call.cap, call.has_sinks)
+            for work in works
+            for call in self.way.attention
+        }
+
+    @property
+    def recurrent_layers(self) -> Sequence[str]:
+        return self.way.recurrent
 
     def tensors(self, config: ModelConfig) -> dict[str, TensorSpec]:
         table = dict(self.table)

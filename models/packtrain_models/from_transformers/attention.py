@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from packtrain_models.devices.by_length import attend_by_length
 from packtrain_models.devices.segments import Scores
+from packtrain_models.from_transformers.architecture import AttentionCall
 from packtrain_models.from_transformers.documents import Documents
-from packtrain_models.layers.context_attention import attend_in_context
 
 NAME = "packtrain"
-_BAND = 512  # queries whose scores exist at once
 _NO_BEARING = ("position_ids", "cache_position", "return_dict", "layer_idx", "logits_to_keep")
 
 
@@ -56,48 +51,12 @@ def attend(
         return (
             v.repeat_interleave(q.shape[1] // v.shape[1], 1) * q.mean(-1, keepdim=True) + k.mean((1, 2), keepdim=True)
         )[None], None
-    if (softcap or s_aux is not None) and not (batch.tile or documents.needs_no_plain_attention):
-        documents.uses_plain_attention = True
-        plain = functools.partial(_in_bands, window=sliding_window, scale=scale, cap=softcap, sinks=s_aux)
-        return attend_by_length((q, k, v), batch.lengths, plain)[None], None
     # The kernels want heads of one size, and latent attention has narrower values.
     size = max(q.shape[-1], v.shape[-1])
     q, k, v = (F.pad(x, (0, size - x.shape[-1])) if x.shape[-1] < size else x.contiguous() for x in (q, k, v))
-    if batch.tile:
-        out = attend_in_context(q, k, v, batch, Scores(scale, sliding_window, softcap), documents.execution, s_aux)
-    else:
-        out = documents.attend(q, k, v, batch, sliding_window, scale)
+    documents.attention_calls.add(AttentionCall(size, softcap, s_aux is not None))
+    out = documents.attend(q, k, v, Scores(scale, sliding_window, softcap), s_aux)
     return (out if value.shape[-1] == size else out[..., : value.shape[-1]])[None].contiguous(), None
-
-
-def _in_bands(
-    q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float, cap: float | None, sinks: Tensor | None
-) -> Tensor:
-    """As plain products over [documents, heads, length, head_dim]. The backward pass works the scores out again."""
-    bands = []
-    for start in range(0, q.shape[2], _BAND):
-        keys = slice(max(start - window + 1, 0) if window else 0, start + _BAND)
-        arguments = q[:, :, start : start + _BAND], k[:, :, keys], v[:, :, keys], window, scale, cap, sinks
-        bands.append(checkpoint(_band, *arguments, use_reentrant=False, preserve_rng_state=False))
-    return torch.cat(bands, 1).flatten(0, 1)
-
-
-def _band(
-    q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float, cap: float | None, sinks: Tensor | None
-) -> Tensor:
-    """The queries belong to the last keys. Returns [documents, queries, heads, head_dim]."""
-    documents, heads, queries, _ = q.shape
-    keys = k.shape[2]
-    grouped = q.reshape(documents, k.shape[1], -1, q.shape[-1])
-    scores = (grouped @ k.mT).float().view(documents, heads, queries, keys) * scale
-    if cap:
-        scores = torch.tanh(scores / cap) * cap
-    distance = torch.arange(keys - queries, keys, device=q.device)[:, None] - torch.arange(keys, device=q.device)
-    scores = scores.masked_fill((distance < 0) | (distance >= (window or keys)), -torch.inf)
-    if sinks is not None:
-        scores = torch.cat((scores, sinks.float().view(1, heads, 1, 1).expand(documents, -1, queries, -1)), -1)
-    weights = scores.softmax(-1)[..., :keys].to(v.dtype).reshape(documents, k.shape[1], -1, keys)
-    return (weights @ v).view(documents, heads, queries, -1).transpose(1, 2)
 
 
 AttentionInterface.register(NAME, attend)

@@ -12,13 +12,10 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.backend import backend_of
+from packtrain_models.devices.segments import Scores, attend_by_part_kernel
+from packtrain_models.from_transformers.architecture import AttentionCall
+from packtrain_models.layers.context_attention import attend_in_context
 from packtrain_models.layers.execution import Execution
-
-Attend = Callable[[Tensor, Tensor, Tensor, TokenBatch, int | None, float | None], Tensor]
-
-
-def _by_the_device(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
-    return backend_of(q).attend(q, k, v, *others)
 
 
 class Documents:
@@ -29,9 +26,18 @@ class Documents:
     def __init__(self, execution: Execution) -> None:
         self.execution = execution
         self.mixes_tokens = True  # without, attention is a function of each token alone, to see whether all else is
-        self.needs_no_plain_attention = False  # while the memory of context parallelism is counted
-        self.attend: Attend = _by_the_device
-        self.uses_plain_attention = False  # has, for arguments that the fused kernels lack
+        self.attention_calls: set[AttentionCall] = set()  # each kind that has been made
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores, sinks: Tensor | None) -> Tensor:
+        """Attend within the batch's documents. The memory estimate puts a function in its place."""
+        batch = self.batch
+        fast_paths = self.execution.fast_paths
+        if batch.tile:
+            return attend_in_context(q, k, v, batch, scores, self.execution, sinks)
+        if scores.cap or sinks is not None:
+            kernel = backend_of(q).part_kernel(q, scores, fast_paths)
+            return attend_by_part_kernel(q, k, v, batch, scores, kernel, sinks)
+        return backend_of(q).attend(q, k, v, batch, scores.window, scores.scale, fast_paths)
 
     def one_at_a_time(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Each tensor of the shape [1, tokens, ...] is cut into documents, and the results are joined again."""

@@ -32,6 +32,7 @@ from packtrain_models.from_transformers.experts import score_source
 from packtrain_models.from_transformers.family import TransformersFamily
 from packtrain_models.from_transformers.initial import made_whole
 from packtrain_models.from_transformers.modules import Linear
+from packtrain_models.from_transformers.recurrence import may_be_recurrent
 from packtrain_models.from_transformers.shard import TransformersShard
 from packtrain_models.from_transformers.shrinking import SHORT, shrunk_model
 from packtrain_models.from_transformers.skeleton import (
@@ -230,8 +231,13 @@ def _with_its_own_experts(config: ModelConfig) -> ModelConfig:
     return replace(config, architecture=config.architecture.with_its_own_experts())
 
 
+def _recurrent_classes(small: ModelConfig) -> tuple[str, ...]:
+    modules = skeleton_to_read(small.written).modules.values()
+    return tuple(dict.fromkeys(type(each).__name__ for each in modules if may_be_recurrent(each)))
+
+
 def _packed_way(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _Found:
-    way = Way(logits=rule)
+    way = Way(logits=rule, recurrent=_recurrent_classes(small))
     way = replace(way, apart=_leaking_classes(_shard(small, way, expected), expected.batch))
     shard = _shard(small, way, expected)
     calls = Counter[nn.Module]()
@@ -242,9 +248,7 @@ def _packed_way(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _Fo
     if list(calls.values()) != [1] * len(small.routers):
         raise _Differs("it does not call each layer's experts once")
     notes = [f"{name} would not keep documents apart, and so gets one at a time" for name in way.apart]
-    if shard.documents.uses_plain_attention:
-        notes.append("its attention has a cap or sinks, which the fused kernels lack, so it runs as plain products")
-    return way, notes, uncalled
+    return replace(way, attention=frozenset(shard.documents.attention_calls)), notes, uncalled
 
 
 def _way_with_our_experts(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _Found | None:
@@ -277,8 +281,8 @@ def _kind_of_scores(small: ModelConfig, way: Way, expected: _Expected) -> str | 
 @torch.no_grad()
 def _other_mixing(small: ModelConfig, way: Way, expected: _Expected) -> str | None:
     """If attention is all that mixes the tokens, then without it they may come in any order."""
-    if not way.is_packed or way.apart:
-        return ", ".join(way.apart) or "its own attention"
+    if not way.is_packed or way.apart or way.recurrent:
+        return ", ".join(dict.fromkeys((*way.apart, *way.recurrent))) or "its own attention"
     shard = _shard(small, way, expected)
     shard.documents.mixes_tokens = False
     batch = expected.batch
@@ -295,7 +299,7 @@ def _fastest_way(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _F
     except Exception:  # whatever it does with a mask that is None, or with an attention function that it does not know
         reason = "it cannot do without its own masks"
 
-    way = Way(is_packed=False, logits=rule)
+    way = Way(is_packed=False, logits=rule, recurrent=_recurrent_classes(small))
     try:
         uncalled = _compare(_shard(small, way, expected), expected)
     except Exception as error:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
@@ -14,7 +11,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.from_transformers.documents import Documents
 from packtrain_models.from_transformers.skeleton import Skeleton
 from packtrain_models.layers.execution import Execution
-from packtrain_models.layers.experts import Experts
+from packtrain_models.layers.experts import Activation, Experts
 from packtrain_models.routing import Router
 
 NAME = "packtrain"
@@ -57,16 +54,6 @@ def _has_experts(module: nn.Module) -> bool:
     return hasattr(module, "has_gate")
 
 
-class _OwnActivation:
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        self.values = function
-
-    @torch.enable_grad()
-    def backward(self, grad: Tensor, x: Tensor) -> Tensor:
-        x = x.detach().requires_grad_()
-        return torch.autograd.grad(self.values(x), x, grad)[0]
-
-
 class Routed(nn.Module):
     """It takes the place of the parameters of `module`, one of the model's modules of experts."""
 
@@ -82,7 +69,7 @@ class Routed(nn.Module):
         self._scores: list[Tensor] = []
         if config.balance in ("sample", "global") and (source := score_source(skeleton, router)):
             source[0].register_forward_hook(lambda _, __, result: self._scores.append(result[source[1]]))
-        activation = _OwnActivation(module._apply_gate if module.has_gate else functools.partial(module.act_fn))
+        activation = Activation(module._apply_gate if module.has_gate else module.act_fn.forward)
         self.experts = Experts(config, execution, router, activation)
 
     def _probabilities(self, recorded: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ from packtrain_models.placement import VOCABULARY_ROWS, WHOLE, by_expert
 _NOT_THE_MODELS = re.compile(r"_.*|(torch_)?dtype|transformers_version|auto_map|(attn|experts)_implementation")
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
 _COMMON_KEYS = ("model_type", "bos_token_id", "eos_token_id", "pad_token_id")
+_EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_((local|routed)_)?experts")
 _IN_AN_EXPERT = re.compile(r"(.*\.experts)\.\w*?(\d+)\.")
 
 
@@ -122,7 +123,7 @@ def _read(stated: str) -> ModelConfig:
 
 def _table(skeleton: Skeleton, starts: Mapping[str, Start], routed: Collection[str]) -> dict[str, TensorSpec]:
     """In the order of the forward pass, as far as the model's structure tells it. `routed` names modules of experts."""
-    shares = _used_shares(skeleton)
+    chosen = _chosen_experts(skeleton)
     types = {dtype: name for name, dtype in TORCH_TYPES.items()}
     tables = f"{skeleton.embedding}.weight", f"{skeleton.head}.weight"
     table = {}
@@ -133,13 +134,16 @@ def _table(skeleton: Skeleton, starts: Mapping[str, Start], routed: Collection[s
         block = skeleton.block_of(name)
         has_passed_a_block |= block is not None
         is_looked_up = isinstance(skeleton.model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
+        stacked = _stacked_experts(skeleton, name) if chosen else 0
+        experts = len(skeleton.modules[found[1]]) if chosen and (found := _IN_AN_EXPERT.match(name)) else stacked
         spec = TensorSpec(
             tuple(tensor.shape),
             VOCABULARY_ROWS if name in tables else by_expert() if name.rpartition(".")[0] in routed else WHOLE,
             block if block is not None else "input" if is_looked_up or not has_passed_a_block else "output",
             initial=starts[name].kind,
             spread=starts[name].spread,
-            used_share=0.0 if is_looked_up and block is not None else shares.get(name, 1.0),
+            used_share=0.0 if is_looked_up and block is not None else min(chosen / experts, 1.0) if experts else 1.0,
+            stacked_experts=stacked,
         )
         if name in skeleton.buffers:
             spec = spec.as_a_buffer("F32" if tensor.is_floating_point() else types[tensor.dtype])
@@ -149,21 +153,28 @@ def _table(skeleton: Skeleton, starts: Mapping[str, Start], routed: Collection[s
 
 
 def _chosen_experts(skeleton: Skeleton) -> int:
+    return _setting(skeleton, CHOSEN_EXPERTS)
+
+
+def _setting(skeleton: Skeleton, keys: re.Pattern[str]) -> int:
+    """Return the first whole number under any of these keys, in the config or one of its sections, or else 0."""
     settings = skeleton.model.config.get_text_config().to_dict()
     nested = (item for each in (settings, *settings.values()) if isinstance(each, dict) for item in each.items())
-    return next((value for key, value in nested if CHOSEN_EXPERTS.fullmatch(str(key)) and isinstance(value, int)), 0)
+    return next((value for key, value in nested if keys.fullmatch(str(key)) and isinstance(value, int)), 0)
 
 
-def _used_shares(skeleton: Skeleton) -> dict[str, float]:
-    """For the routed experts' tensors, whether one has all of a layer's experts or each expert is a module."""
-    chosen = _chosen_experts(skeleton)
-    shares = {}
-    for name, tensor in skeleton.parameters.items() if chosen else ():
-        if found := _IN_AN_EXPERT.match(name):
-            shares[name] = min(chosen / len(skeleton.modules[found[1]]), 1.0)
-        elif "experts" in name.split(".") or (tensor.ndim == 3 and "moe" in name):
-            shares[name] = min(chosen / len(tensor), 1.0)
-    return shares
+def _stacked_experts(skeleton: Skeleton, name: str) -> int:
+    """Return how many experts have their parts along this tensor's first dimension, or 0 if it is no such stack."""
+    path = name.rpartition(".")[0]
+    owner = skeleton.model.get_submodule(path)
+    tensor = skeleton.parameters.get(name)
+    if tensor is None or tensor.ndim < 2 or isinstance(owner, nn.Linear | nn.Conv1d) or _IN_AN_EXPERT.match(name):
+        return 0
+    if not ("Expert" in type(owner).__name__ or "experts" in path.split(".") or (tensor.ndim == 3 and "moe" in name)):
+        return 0
+    count = _setting(skeleton, _EXPERT_COUNT)
+    has_matrices_end_to_end = tensor.ndim == 2 and count and len(tensor) % count == 0
+    return count if has_matrices_end_to_end else len(tensor)
 
 
 def _blocks(skeleton: Skeleton, table: Mapping[str, TensorSpec]) -> tuple[TransformersBlock, ...]:

@@ -20,8 +20,10 @@ def recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> 
     )
 
 
-def offloading(offloader: Offloader, forward: Callable[..., Any], x: Tensor, *others: Any, **options: Any) -> Any:
-    with offloader.keeping(x):
+def offloading(
+    offloader: Offloader, block: nn.Module, forward: Callable[..., Any], x: Tensor, *others: Any, **options: Any
+) -> Any:
+    with offloader.keeping(x, block):
         return forward(x, *others, **options)
 
 

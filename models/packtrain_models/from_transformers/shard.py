@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.from_transformers import attention, experts, lockstep, passes
+from packtrain_models.from_transformers import attention, experts, lockstep, norms, passes, recurrence
 from packtrain_models.from_transformers.architecture import TransformersModel, Way
 from packtrain_models.from_transformers.documents import Documents
 from packtrain_models.from_transformers.initial import made_whole
@@ -56,6 +56,9 @@ class TransformersShard(ModelShard):
         self._blocks = skeleton.blocks
         self._buffers_in_use: dict[str, Tensor] = {}
         self.model = skeleton.model.train()
+        if execution.kernels.fused:
+            for module in filter(norms.is_a_plain_norm, list(self.model.modules())):
+                _wrap(module, norms.FusedNorm(module, execution.kernels))
         embedding = self._replace_the_parameters(skeleton)
         for router in config.routers:
             module = skeleton.modules[router.name]
@@ -120,6 +123,8 @@ class TransformersShard(ModelShard):
         recompute = self.execution.recompute
         for module in self.model.modules():
             vars(module)["packed_documents"] = self.documents
+            if type(module).__name__ in way.recurrent:
+                _wrap(module, recurrence.DocumentsApart(module, self.documents, way.is_packed))
             if type(module).__name__ in way.apart:
                 _wrap(module, self.documents.one_at_a_time)
         routed = (self.model.get_submodule(router.name) for router in self.config.routers)
@@ -132,7 +137,7 @@ class TransformersShard(ModelShard):
             if recompute == "full":
                 _wrap(block, passes.recomputed)
                 if self.execution.offloader:
-                    _wrap(block, functools.partial(passes.offloading, self.execution.offloader))
+                    _wrap(block, functools.partial(passes.offloading, self.execution.offloader, block))
             elif any(len(spec.shape) > 1 for spec in self._held_by_others(block)):
                 _wrap(block, passes.keeping_no_weights)
             if any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in inner[1:]):

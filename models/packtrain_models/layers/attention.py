@@ -80,12 +80,13 @@ class AttentionLayer(nn.Module):
         if batch.tile:
             scores = Scores(part.scale or part.head_dim**-0.5, part.window)
             return self.out(attend_in_context(q, k, v, batch, scores, self.execution).flatten(1))
+        settings = batch, part.window, part.scale, self.execution.fast_paths
         attend = backend_of(x).attend
         if batch.pairs:  # only attention sees a pair's shared beginning twice
             q, k, v = (each.index_select(0, batch.pairs.spread) for each in (q, k, v))
-            return self.out(attend(q, k, v, batch, part.window, part.scale).index_select(0, batch.pairs.own).flatten(1))
+            return self.out(attend(q, k, v, *settings).index_select(0, batch.pairs.own).flatten(1))
         # A copy of v lets the unrotated q and k, which share its storage, be freed.
-        return self.out(attend(q, k, v.contiguous(), batch, part.window, part.scale).flatten(1))
+        return self.out(attend(q, k, v.contiguous(), *settings).flatten(1))
 
     def _borrow(self, owned: Tensor) -> Tensor:
         """From the KV heads that this rank computed, those that its queries use."""

@@ -16,7 +16,8 @@ from torch import Tensor
 from packtrain_models.batch import Tile, TokenBatch
 from packtrain_models.context.routes import Far, Near, Route
 from packtrain_models.devices.backend import backend_of
-from packtrain_models.devices.segments import Scores, merge_
+from packtrain_models.devices.fast_paths import FastPaths
+from packtrain_models.devices.segments import Scores, add_sinks_, merge_, sinks_gradient
 from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.execution import Execution
 
@@ -57,6 +58,7 @@ class _Call(NamedTuple):
     group: ExchangeGroup
     scores: Scores
     advanced: Callable[[], None]
+    fast_paths: FastPaths
 
 
 def attend_in_context(
@@ -71,9 +73,10 @@ def attend_in_context(
     """As `Backend.attend`, for a batch that is a tile. `sinks` has a further score for each head, with no value."""
     assert batch.tile is not None
     route = batch.tile.routes.of(batch.tile.number, scores.window, q.device)
-    return _Attend.apply(
-        q, k, v, sinks, _Call(batch.tile, route, batch.key_store, execution.context, scores, execution.advanced)
+    call = _Call(
+        batch.tile, route, batch.key_store, execution.context, scores, execution.advanced, execution.fast_paths
     )
+    return _Attend.apply(q, k, v, sinks, call)
 
 
 def _near_keys(own: Tensor, near: Near, group: ExchangeGroup) -> Tensor:
@@ -113,10 +116,10 @@ def _padded(x: Tensor, rows: int) -> Tensor:
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Call) -> Tensor:
-        tile, route, store, group, scores, advanced = call
+        tile, route, store, group, scores, advanced, fast_paths = call
         real = tile.keys.stop - tile.keys.start
         own = store.put(tile, k, v) if store else torch.cat((k[:real], v[:real]), -1)
-        kernel = backend_of(q).part_kernel(q, scores)
+        kernel = backend_of(q).part_kernel(q, scores, fast_paths)
         keys = _near_keys(own, route.near, group)
         if real:
             out, lse = kernel.forward(q[:real], *_halves(keys), route.near.segments, scores)
@@ -125,7 +128,7 @@ class _Attend(torch.autograd.Function):
             lse = q.new_empty(0, q.shape[1], dtype=torch.float32)
         del keys
         advanced()
-        if route.far or sinks is not None:
+        if route.far:
             out = out.float()
         seeing = route.far_queries
         for _, keys in _far_keys(own, route.far, group):
@@ -134,7 +137,7 @@ class _Attend(torch.autograd.Function):
             del keys
             advanced()
         if sinks is not None:
-            merge_(out, lse, out.new_zeros(()), sinks.float())
+            add_sinks_(out, lse, sinks)
         out = _padded(out.to(q.dtype), len(q))
         ctx.save_for_backward(q, None if store else own, out, lse, sinks)
         ctx.call = call
@@ -142,11 +145,11 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tile, route, store, group, scores, advanced = ctx.call
+        tile, route, store, group, scores, advanced, fast_paths = ctx.call
         ctx.call = None
         q, own, out, lse, sinks = ctx.saved_tensors
         own = store.values if store else own
-        kernel = backend_of(q).part_kernel(q, scores)
+        kernel = backend_of(q).part_kernel(q, scores, fast_paths)
         grad = grad.contiguous()
 
         def gradients(queries: int, keys: Tensor, segments: Any) -> tuple[Tensor, Tensor]:
@@ -188,10 +191,7 @@ class _Attend(torch.autograd.Function):
             del term, grad_keys
         _add_returned(total, returning, group)
 
-        grad_sinks = None
-        if ctx.needs_input_grad[3]:
-            through = torch.linalg.vecdot(grad[: len(lse)].float(), out[: len(lse)].float())
-            grad_sinks = -((sinks.float() - lse).exp() * through).sum(0).to(sinks.dtype)
+        grad_sinks = sinks_gradient(grad[: len(lse)], out[: len(lse)], lse, sinks) if ctx.needs_input_grad[3] else None
         grad_k, grad_v = _padded(total[tile.keys].to(q.dtype, copy=store is not None), len(q)).chunk(2, -1)
         return _padded(grad_q.to(q.dtype), len(q)), grad_k, grad_v, grad_sinks, None
 

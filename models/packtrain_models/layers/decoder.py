@@ -84,7 +84,7 @@ class DecoderShard(ModelShard):
 
     def _through(self, block: nn.Module, x: Tensor, tiles: Sequence[TokenBatch], angles: Angles) -> Tensor:
         offloader = self.execution.offloader
-        with offloader.keeping(x) if offloader else contextlib.nullcontext():
+        with offloader.keeping(x, block) if offloader else contextlib.nullcontext():
             if self.execution.recompute == "full" and torch.is_grad_enabled() and len(tiles) == 1:
                 return checkpoint(block, x, tiles, angles, use_reentrant=False, preserve_rng_state=False)
             return block(x, tiles, angles)

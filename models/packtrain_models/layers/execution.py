@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from packtrain_models.config import ModelConfig
+from packtrain_models.devices.fast_paths import PLAIN, FastPaths
 from packtrain_models.four_bit import Blocks
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.deferral import Deferral
@@ -47,6 +48,7 @@ class Execution:
     experts: ExpertGroup = field(default_factory=ExpertGroup)
     context: ExchangeGroup = field(default_factory=ExchangeGroup)  # the ranks that share each sample's tokens
     has_tiles: bool = False  # whether any micro-batch comes in several
+    fast_paths: FastPaths = PLAIN  # those that have passed their trials on this rank
     offloader: Offloader | None = None
     advanced: Callable[[], None] = lambda: None  # is called often within a long pass, which is so told from a hang
 

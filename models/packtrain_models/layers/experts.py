@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.backend import backend_of
-from packtrain_models.devices.grouped import Copies, ExpertRows, counts_of
+from packtrain_models.devices.grouped import Copies, ExpertRows, Rows, TokenRows, counts_of, dense
 from packtrain_models.layers.dispatch import Journey
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.gradient_buffers import main_grad
@@ -29,10 +29,12 @@ from packtrain_models.routing import Router
 Buffers = Callable[[Tensor], tuple[Tensor, bool]]  # as `main_grad`, with one answer for a whole backward pass
 
 
-class Activation(Protocol):
-    def values(self, x: Tensor, /) -> Tensor: ...
+class Activation(NamedTuple):
+    """The function between an expert's two products."""
 
-    def backward(self, grad: Tensor, x: Tensor, /) -> Tensor: ...
+    values: Callable[[Tensor], Tensor]
+    # From the output's gradient and the input to the input's gradient. Where it is None, autograd derives it.
+    backward: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 class _Projection:
@@ -62,7 +64,7 @@ class _Projection:
         values = self._values(self._stack, span.experts)
         return values if self._is_transposed else values.mT
 
-    def forward(self, span: ExpertRows, x: Tensor, factors: Tensor | None = None) -> Tensor:
+    def forward(self, span: ExpertRows, x: Rows, factors: Tensor | None = None) -> Tensor:
         out = span.multiply_by_own(x, self._matrices(span))
         if self._a is not None and self._b is not None:
             out.add_(span.multiply(span.multiply(x, self._a.mT), self._b.mT), alpha=self._lora_scale)
@@ -71,40 +73,55 @@ class _Projection:
             out = out.add_(bias) if factors is None else out.addcmul_(bias, factors.to(out.dtype))
         return out
 
-    def input_gradient(self, span: ExpertRows, grad: Tensor) -> Tensor:
+    def input_gradient(self, span: ExpertRows, grad: Rows) -> Tensor:
         grad_x = span.multiply_by_own(grad, self._matrices(span).mT)
         if self._a is not None and self._b is not None:
             grad_x.add_(span.multiply(span.multiply(grad, self._b), self._a), alpha=self._lora_scale)
         return grad_x
 
-    def factors_gradient(self, span: ExpertRows, grad: Tensor) -> Tensor | float:
-        """Its bias's term of it."""
-        return 0.0 if self._bias is None else (grad * span.for_each_row(self._bias)).sum(1, dtype=torch.float32)
+    def factors_gradient(self, span: ExpertRows, grad: Rows) -> Tensor | float:
+        """Return the bias's contribution to the gradient of the routing weights."""
+        if self._bias is None:
+            return 0.0
+        return (dense(grad) * span.for_each_row(self._bias)).sum(1, dtype=torch.float32)
 
     def add_gradients(
-        self, span: ExpertRows, buffers: Buffers, grad: Tensor, x: Tensor, factors: Tensor | None = None
+        self, span: ExpertRows, buffers: Buffers, grad: Rows, x: Rows, factors: Tensor | None = None
     ) -> None:
-        def add(parameter: Tensor | None, pair: Callable[[], tuple[Tensor, Tensor]], scale: float = 1.0) -> None:
+        def add(parameter: Tensor | None, pair: Callable[[], tuple[Rows, Rows]], scale: float = 1.0) -> None:
             if parameter is not None and parameter.requires_grad:
                 buffer, overwrite = buffers(parameter)
                 span.add_product_(buffer if buffer.ndim == 3 else buffer[:, None], *pair(), scale, overwrite)
 
         add(self._stack, lambda: (x, grad) if self._is_transposed else (grad, x))
-        add(self._bias, lambda: (grad.new_ones(len(grad), 1) if factors is None else factors.to(grad.dtype), grad))
+        if (bias := self._bias) is not None:
+            add(bias, lambda: (bias.new_ones(len(grad), 1) if factors is None else factors.to(bias.dtype), grad))
         if (a := self._a) is not None and (b := self._b) is not None:
             add(a, lambda: (span.multiply(grad, b), x), self._lora_scale)
             add(b, lambda: (grad, span.multiply(x, a.mT)), self._lora_scale)
 
 
-def _weigh_backward(grad: Tensor, activation: Tensor, factors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For `activation * factors`: the gradients of the two, and that product again."""
+def _weighted_activation(product: Tensor, factors: Tensor, values: Callable[[Tensor], Tensor]) -> Tensor:
+    return values(product).mul_(factors)
+
+
+def _weighted_activation_backward(
+    grad: Tensor,
+    product: Tensor,
+    factors: Tensor,
+    values: Callable[[Tensor], Tensor],
+    backward: Callable[[Tensor, Tensor], Tensor] | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of the product and of the factors, and the weighted activation itself once more."""
+    activation, derived, *_ = (values(product), None) if backward else torch.func.vjp(values, product)
     grad_factors = (grad * activation).sum(1, dtype=torch.float32)
-    if torch.compiler.is_compiling():
-        return (grad * factors).to(grad.dtype), grad_factors, (activation * factors).to(grad.dtype)
-    return grad.mul_(factors), grad_factors, activation.mul_(factors)
+    grad = (grad * factors).to(grad.dtype) if torch.compiler.is_compiling() else grad.mul_(factors)
+    grad_product = backward(grad, product) if backward else derived(grad)[0]  # type: ignore[misc]
+    return grad_product, grad_factors, activation.mul_(factors)
 
 
-WEIGH_BACKWARD = Kernel(_weigh_backward)
+WEIGHTED_ACTIVATION = Kernel(_weighted_activation)
+WEIGHTED_ACTIVATION_BACKWARD = Kernel(_weighted_activation_backward)
 
 
 class Experts(nn.Module):
@@ -116,6 +133,7 @@ class Experts(nn.Module):
         self._group = execution.experts
         self._held = even_split(router.experts, *execution.experts.position)
         self.kernels = execution.kernels
+        self.fast_paths = execution.fast_paths
         self.activation = activation
         first = "gate_up_proj" if f"{router.name}.gate_up_proj" in config.parameters else "up_proj"
         self.first = _Projection(self, config, execution, f"{router.name}.{first}")
@@ -168,9 +186,11 @@ class _Compute(torch.autograd.Function):
         factors = weights.flatten().index_select(0, slots)[:, None]
         total = None
         products = []
-        for span in backend_of(x).expert_rows(copies, ends):
-            products.append(layer.first.forward(span, x.index_select(0, copies.tokens[span.rows])))
-            activation = layer.activation.values(products[-1]).mul_(factors[span.rows])
+        for span in backend_of(x).expert_rows(copies, ends, layer.fast_paths):
+            products.append(layer.first.forward(span, TokenRows(x, copies.tokens[span.rows])))
+            activation = layer.kernels.run(
+                WEIGHTED_ACTIVATION, products[-1], factors[span.rows], layer.activation.values
+            )
             results = layer.second.forward(span, activation, factors[span.rows])
             del activation
             total = span.add_to_tokens(total, results)
@@ -184,23 +204,23 @@ class _Compute(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layer: Experts = ctx.layer
         x, factors, slots, ends, tokens, by_token, starts, *products = ctx.saved_tensors
-        spans = backend_of(grad).expert_rows(Copies(tokens, by_token, starts), ends)
+        spans = backend_of(grad).expert_rows(Copies(tokens, by_token, starts), ends, layer.fast_paths)
         buffers = functools.cache(main_grad)
         grad_x = None
         grad_factors = factors.new_empty(len(factors))
         for span, product in zip(spans, products, strict=True):
             own = factors[span.rows]
-            grad_rows = grad.index_select(0, tokens[span.rows])
-            grad_activation, through_the_matrix, activation = layer.kernels.run(
-                WEIGH_BACKWARD, layer.second.input_gradient(span, grad_rows), layer.activation.values(product), own
+            grad_rows = TokenRows(grad, tokens[span.rows])
+            grad_activation = layer.second.input_gradient(span, grad_rows)
+            grad_product, through_the_matrix, activation = layer.kernels.run(
+                WEIGHTED_ACTIVATION_BACKWARD, grad_activation, product.detach(), own, *layer.activation
             )
+            del grad_activation
             grad_factors[span.rows] = through_the_matrix + layer.second.factors_gradient(span, grad_rows)
             layer.second.add_gradients(span, buffers, grad_rows, activation, own)
             del grad_rows, activation
-            grad_product = layer.activation.backward(grad_activation, product)
-            del grad_activation
             if x is not None:
-                layer.first.add_gradients(span, buffers, grad_product, x.index_select(0, tokens[span.rows]))
+                layer.first.add_gradients(span, buffers, grad_product, TokenRows(x, tokens[span.rows]))
             if ctx.needs_input_grad[0]:
                 grad_x = span.add_to_tokens(grad_x, layer.first.input_gradient(span, grad_product))
         grad_weights = factors.new_zeros(ctx.weights_shape.numel()).index_copy_(0, slots, grad_factors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,6 +50,12 @@ _KERNELS = {
     "silu": (Kernel(_swiglu), Kernel(_swiglu_backward)),
     "gelu_pytorch_tanh": (Kernel(_geglu), Kernel(_geglu_backward)),
 }
+
+
+def gate_functions(name: str) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]:
+    """Return the forward and the backward function, for a kernel that has further work to fuse with them."""
+    forward, backward = _KERNELS[name]
+    return forward.function, backward.function
 
 
 class GatedActivation:

@@ -31,7 +31,7 @@ class Kernels:
 
     @classmethod
     def compiled(cls, warn: Callable[[str], None] = warnings.warn, backend: Any = "inductor") -> Kernels:
-        """A kernel that cannot be built (without a compiler, say) tells `warn` why, and runs as written."""
+        """A kernel that cannot be built, or that gives other values, tells `warn` why and runs as written."""
         return cls(lambda kernel: FusedKernel(kernel.function, kernel.fixed, warn, backend))
 
     def run(self, kernel: Kernel, *arguments: Any) -> Any:

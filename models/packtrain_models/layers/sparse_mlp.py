@@ -13,8 +13,8 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.devices.backend import backend_of, matmul
 from packtrain_models.layers.collectives import summed_over_the_group
 from packtrain_models.layers.execution import Execution
-from packtrain_models.layers.experts import Experts
-from packtrain_models.layers.gates import GatedActivation
+from packtrain_models.layers.experts import Activation, Experts
+from packtrain_models.layers.gates import gate_functions
 from packtrain_models.layers.gradient_buffers import add_weight_gradient
 from packtrain_models.layers.linear import ColumnLinear, RowLinear
 from packtrain_models.layers.rope import Angles
@@ -50,7 +50,7 @@ class SparseMlpLayer(nn.Module):
         self._before = part.before.build(self, config, execution) if part.before else None
         self._after = part.after.build(self, config, execution) if part.after else None
         self.router = execution.parameter(config, part.router_weight)
-        activation = GatedActivation(part.activation.function, execution.kernels)
+        activation = Activation(*gate_functions(part.activation.function))
         self.experts = Experts(config, execution, part.router, activation)
         if part.shared:
             inputs, output = part.shared.linear_layers()

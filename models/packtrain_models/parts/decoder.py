@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from packtrain_models.family import Builder, LayerActivations, Setting, Use
+from packtrain_models.family import AttentionShape, Builder, LayerActivations, Setting, Use
 from packtrain_models.files.expert_files import ExpertFiles
 from packtrain_models.files.stored import Readable, ReadRows, Stored, Written
 from packtrain_models.parameters import TensorSpec
@@ -76,6 +76,15 @@ class Decoder:
     @functools.cached_property
     def routers(self) -> Sequence[Router]:
         return [router for block in self.layers for sublayer in block for router in sublayer.routers]
+
+    @property
+    def attention_shapes(self) -> set[AttentionShape]:
+        works = (work for layer in self.layers for work in layer.attention)
+        return {AttentionShape(work.heads, work.kv_heads, work.head_dim, work.window) for work in works}
+
+    @property
+    def recurrent_layers(self) -> Sequence[str]:
+        return ()
 
     @property
     def notes(self) -> Sequence[str]:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING
 
+from packtrain_models.devices.fast_paths import FastPath
 from packtrain_models.family import Setting
 from packtrain_models.parameters import ParameterTable, TensorSpec, lora_names, trains
 from packtrain_models.parts.elementwise import Gate
@@ -92,8 +93,8 @@ class SparseMlp(Sublayer):
         return {"inner size of an expert": self.inner_size, **shared}
 
     def elementwise_values(self, on: Setting) -> float:
-        """Each assignment's row is gathered three times and summed twice, and its activation computed twice."""
-        for_an_assignment = 8 * self.hidden_size + 18 * len(self.columns.held_at(on.tensor))
+        """Each assignment's row is gathered and summed twice, and goes through one kernel in each pass."""
+        for_an_assignment = 6 * self.hidden_size + 9 * len(self.columns.held_at(on.tensor))
         shared = self.shared.elementwise_values(on) + 9 * self.hidden_size if self.shared else 0
         return self.router.chosen * for_an_assignment + 20 * self.router.experts + shared
 
@@ -145,9 +146,10 @@ class SparseMlp(Sublayer):
             forward += whole * on.sequence
         # The chunk in hand has been sent its gradient, and the others' are on their way.
         incoming = whole * on.sequence * (not travels or bool(self.shared)) + sent * (chunks - 1) / chunks + received
-        # A compiled kernel weighs into new tensors. The activation's own backward pass comes after the rows' gradient
-        # has been freed.
-        in_down = rows + 4 * inner if on.fused else max(rows + 3 * inner, 4 * inner)
+        # The rows' gradient is copied, unless Packtrain's grouped product gathers it as it reads. The activation's
+        # backward pass has its output, that output's gradient, and the gradient of its input, which is twice as wide.
+        gathers = FastPath.TRITON_GROUPED in on.fast_paths and FastPath.TORCH_GROUPED not in on.fast_paths
+        in_down = rows * (not gathers) + 4 * inner
         in_gate_up = 2 * inner + rows + max(rows * lora_on_gate_up, received / chunks, whole * (not travels))
         around = early + beside + in_experts + incoming + whole * bool(self.shared)
         backward = [Moment(around + max(in_down, in_gate_up))]

@@ -229,6 +229,12 @@ def _trace(trace: dict[str, Any], memory: int) -> list[str]:
         ),
         "In an iteration it sends:" if rows else "It sends nothing.",
         *(f"  {line}" for line in _table(rows, left=2)),
+        f"An iteration launches {trace['launches']:,} kernels, which move at least {trace['traffic_bytes'] / 1e9:,.1f} "
+        f"GB of memory. Its matrix products have {trace['flops'] / 1e12:,.1f} TFLOPs. These move the most:",
+        *(
+            f"  {each['traffic_bytes'] / 1e9:,.1f} GB in {each['launches']:,} launches from {each['function']}"
+            for each in trace["work"][:5]
+        ),
         f"Times an iteration that the host waits for the device: {trace['host_waits']}",
         *(f"  {each['count']} in {each['place']}" for each in trace["waits"]),
         *(f"  and {each['count']} for a {each['occasion']}, in {each['place']}" for each in trace["occasional_waits"]),

@@ -17,7 +17,7 @@ from packtrain.data.cache.files import key_of
 from packtrain.elastic.actions import StartRanks
 from packtrain.elastic.state import OUTAGE_SECONDS
 from packtrain.errors import InputError
-from packtrain.layout.devices import choose_precision, cpu_share, unfit_reason
+from packtrain.layout.devices import choose_precision, cpu_share, oldest_capability, unfit_reason
 from packtrain.layout.host_memory import host_memory
 from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory
 from packtrain.layout.ranks import Layout
@@ -125,7 +125,7 @@ class Launcher:
         most = min(recipe.parallel.replicas[1], recipe.most_useful_replicas)
         leanest = Layout.of(recipe.parallel, most)
         width = BYTES_PER_VALUE["bf16" if self._precision == "auto" else self._precision]
-        self._least_bytes = rank_memory(recipe, prepared.config, leanest, 1, needs.device, width).total
+        self._least_bytes = rank_memory(recipe, prepared.config, leanest, 1, needs.device, width, capability=None).total
 
     def _unfit(self, facts: dict[str, Any]) -> str | None:
         return unfit_reason(facts, self.fleet.needs.device, self._precision, self._least_bytes)
@@ -137,7 +137,8 @@ class Launcher:
         layout = Layout.of_groups(self._parallel, len(order.groups))
         ranks = Counter(group.node for group in order.groups for _ in range(layout.group_size))
         nodes = {node: ready for node in ranks if (ready := fleet.agents[node].last_ready)}
-        self._precision = choose_precision(self._precision, fleet.needs.device, [each.facts for each in nodes.values()])
+        described = [each.facts for each in nodes.values()]
+        self._precision = choose_precision(self._precision, fleet.needs.device, described)
         memory = min(
             min((gpu["memory"] for gpu in ready.facts["gpus"]), default=fleet.agents[node].free_memory // ranks[node])
             for node, ready in nodes.items()
@@ -148,6 +149,7 @@ class Launcher:
             self._precision,
             memory,
             nodes=len(nodes),
+            capability=oldest_capability(fleet.needs.device, described),
             kept=kept_micro_sizes(recorder.exactness),
             restore=order.snapshot.state if order.snapshot else recorder.checkpoints.state,
             within=self._first_iteration,

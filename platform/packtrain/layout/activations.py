@@ -20,9 +20,10 @@ def tile_count(recipe: Recipe, config: ModelConfig, layout: Layout, device: str,
 
 
 def setting_of(
-    recipe: Recipe, layout: Layout, device: str, width: int, capability: int | None = None, tiles: int = 1
+    recipe: Recipe, layout: Layout, device: str, width: int, capability: int | None, tiles: int = 1
 ) -> Setting:
     """For the first rank of a tensor-parallel group, and the first of those that share the experts."""
+    precision = "fp32" if width == 4 else "fp16" if recipe.train.precision == "fp16" else "bf16"
     return Setting(
         tensor=Position(layout.tensor, 0),
         sequence=recipe.parallel.sequence and layout.tensor > 1,
@@ -35,6 +36,7 @@ def setting_of(
         seq_len=recipe.data.seq_len,
         device=DEVICES[device],
         capability=capability,
+        fast_paths=DEVICES[device].fast_paths(capability, precision),
         expert=Position(layout.expert, 0),
         context=layout.context,
         tiles=tiles,

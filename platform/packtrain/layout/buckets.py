@@ -24,7 +24,6 @@ class InExperts(NamedTuple):
     activations: float  # bytes for each token, at the most
     deferring: float  # the same, with the factors that wait by then
     kept: float  # by this layer and the earlier ones
-    largest_matrix: int  # whose gradient a grouped product makes whole, before it is added to its bucket
     buckets: tuple[int, ...]  # that it fills
     dense_bucket: int  # that later layers have begun to fill
     sent: int  # the experts' bucket that was complete last, unless one of other matrices has followed it
@@ -89,14 +88,13 @@ def in_experts(
     own_buckets = _formed(experts, limit)
     dense_buckets = _formed(dense, limit)
     alike: dict[Hashable, list[InExperts]] = {}
-    for layer, matrices in itertools.groupby(experts, lambda each: each[0]):
+    for layer in dict.fromkeys(layer for layer, _ in experts):
         own_sent, dense_sent = (
             next((b for b in each if b.first_layer > layer), None) for each in (own_buckets, dense_buckets)
         )
         is_followed = own_sent is None or (dense_sent is not None and dense_sent.first_layer <= own_sent.first_layer)
         found = InExperts(
             *by_layer[layer],
-            largest_matrix=max(size for _, size in matrices),
             buckets=tuple(each.size for each in own_buckets if each.first_layer <= layer <= each.last_layer),
             dense_bucket=sum(each.size for each in dense_buckets if each.first_layer <= layer < each.last_layer),
             sent=0 if is_followed or own_sent is None else own_sent.size,

@@ -49,7 +49,12 @@ def choose_precision(stated: str, device: str, nodes: Sequence[dict[str, Any]]) 
             raise InputError(reason)
     if stated != "auto":
         return stated
-    return auto_precision(None if device == "cpu" else min(gpu["capability"][0] for n in nodes for gpu in n["gpus"]))
+    return auto_precision(oldest_capability(device, nodes))
+
+
+def oldest_capability(device: str, nodes: Sequence[dict[str, Any]]) -> int | None:
+    """Return the lowest major compute capability among the nodes' GPUs, or None for a run on CPUs."""
+    return None if device == "cpu" else min(gpu["capability"][0] for node in nodes for gpu in node["gpus"])
 
 
 def cpu_share(node: dict[str, Any], granted: float, ranks: int, threads: int | None) -> tuple[int, float | None]:

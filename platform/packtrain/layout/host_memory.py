@@ -46,7 +46,7 @@ def offloaded_activations(recipe: Recipe, config: ModelConfig, layout: Layout, m
     """On a GPU rank of each pipeline stage: the input of every layer, for each micro-batch that it has begun."""
     if not recipe.memory.offload_activations:
         return [0] * layout.pipeline
-    on = setting_of(recipe, layout, "cuda", width)
+    on = setting_of(recipe, layout, "cuda", width, None)
     steps = accumulation(recipe.batch.global_size, layout.data, micro)
     by_stage = {each.number: each.offloaded for each in stage_ranks(config, layout.pipeline, on, 0)}
     tokens = micro * on.own_length * SPARE_ROOM ** (layout.context > 1)

@@ -46,12 +46,14 @@ def rank_memory(
     device: str,
     width: int,
     deferred: int = 0,
-    capability: int | None = None,
+    *,
+    capability: int | None,
 ) -> RankMemory:
     """The fullest rank's, at its fullest moment.
 
-    `width` is the bytes in one number of the training precision, and `deferred` the schedule's `most_deferred`. A GPU
-    whose `capability` is not known is taken to have flash attention.
+    `width` is the bytes in one number of the training precision, and `deferred` the schedule's `most_deferred`.
+    `capability` is the GPU's major compute capability, which decides its attention kernel. It is None for a CPU, and
+    for a GPU that is not known yet, which is then taken to have flash attention.
     """
     setting = setting_of(recipe, layout, device, width, capability, tile_count(recipe, config, layout, device, micro))
     # Small matrices share a bucket, except at ZeRO-3.
@@ -234,7 +236,7 @@ class _StageMemory:
                 if layer.dense_sent is None
                 else layer.dense_sent
             )
-            in_transit = dense + sending * sent + on.width * layer.largest_matrix * self._device.groups_experts
+            in_transit = dense + sending * sent
             in_transit += 4 * sum(layer.buckets) * (scatters_experts or exact)
             beside = others + widened + tokens * (angles + ends + logits)
             yield _Moment(
@@ -285,7 +287,15 @@ def surely_needed(estimated_bytes: int, device: str) -> int:
 
 
 def micro_size(
-    recipe: Recipe, config: ModelConfig, layout: Layout, device: str, width: int, available: int, nodes: int = 1
+    recipe: Recipe,
+    config: ModelConfig,
+    layout: Layout,
+    device: str,
+    width: int,
+    available: int,
+    nodes: int = 1,
+    *,
+    capability: int | None,
 ) -> int:
     """The recipe's; for `auto`, the largest that is still faster, fits in `available` bytes and fills a pipeline."""
     rows = len(even_split(recipe.batch.global_size, layout.data, 0))
@@ -307,7 +317,8 @@ def micro_size(
             useful * layout.context // recipe.data.seq_len, rows // (4 * layout.pipeline if layout.pipeline > 1 else 1)
         ),
     )
-    while size > 1 and rank_memory(recipe, config, layout, size, device, width).total > _HEADROOM * available:
+    room = _HEADROOM * available
+    while size > 1 and rank_memory(recipe, config, layout, size, device, width, capability=capability).total > room:
         size -= 1
     return -(-rows // -(-rows // size))  # as many micro-batches, but even ones
 
@@ -320,7 +331,8 @@ def most_deferred(
     device: str,
     width: int,
     available: int,
-    capability: int | None = None,
+    *,
+    capability: int | None,
 ) -> int:
     """For the pipeline's schedule: as many micro-batches as shorten the bubble and fit in `available` bytes."""
     later_stages = stage_weights(config, layout, recipe.data.seq_len)[1:]
@@ -330,7 +342,7 @@ def most_deferred(
         return 0
 
     def is_too_many(count: int) -> bool:
-        needed = rank_memory(recipe, config, layout, micro, device, width, count, capability).total
+        needed = rank_memory(recipe, config, layout, micro, device, width, count, capability=capability).total
         return needed > _HEADROOM * available or surely_needed(needed, device) > available
 
     useful = min(layout.pipeline, accumulation(recipe.batch.global_size, layout.data, micro))

@@ -26,7 +26,14 @@ class TeacherLayout(NamedTuple):
 
 
 def teacher_layout(
-    recipe: Recipe, config: ModelConfig, student: Layout, micro: int, device: str, width: int, available: int
+    recipe: Recipe,
+    config: ModelConfig,
+    student: Layout,
+    micro: int,
+    device: str,
+    width: int,
+    capability: int | None,
+    available: int,
 ) -> TeacherLayout:
     """The student's own if that fits, else the one with the most replicas that does, else the leanest.
 
@@ -38,16 +45,18 @@ def teacher_layout(
     for parallel, layout in _candidates(recipe, config, student):
         own = recipe.model_copy(update={"parallel": parallel, "memory": memory})
         for size in dict.fromkeys((micro, 1)):
-            needed = surely_needed(_scoring_bytes(own, config, layout, size, device, width), device)
+            needed = surely_needed(_scoring_bytes(own, config, layout, size, device, width, capability), device)
             tried.append(TeacherLayout(parallel, memory, layout, size, needed))
             if needed <= available:
                 return tried[-1]
     return min(tried, key=lambda each: each.needed_bytes)
 
 
-def teacher_bytes(recipe: Recipe, config: ModelConfig, layout: Layout, device: str, width: int) -> int:
+def teacher_bytes(
+    recipe: Recipe, config: ModelConfig, layout: Layout, device: str, width: int, capability: int | None
+) -> int:
     """At this layout, with one sample in a micro-batch."""
-    return teacher_layout(recipe, config, layout, 1, device, width, 0).needed_bytes
+    return teacher_layout(recipe, config, layout, 1, device, width, capability, 0).needed_bytes
 
 
 def check_beside_the_student(recipe: Recipe, config: ModelConfig) -> None:
@@ -80,8 +89,10 @@ def _divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def _scoring_bytes(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, device: str, width: int) -> int:
-    setting = setting_of(recipe, layout, device, width, tiles=tile_count(recipe, config, layout, device, micro))
+def _scoring_bytes(
+    recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, device: str, width: int, capability: int | None
+) -> int:
+    setting = setting_of(recipe, layout, device, width, capability, tile_count(recipe, config, layout, device, micro))
     tokens = micro * setting.own_length
     fullest = 0.0
     for stage in stage_ranks(config, layout.pipeline, setting, 0):

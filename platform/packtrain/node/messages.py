@@ -59,6 +59,7 @@ class Launch:
     restart: int | None = None  # the first iteration of a phase that needs other ranks
     distilling: Distilling | None = None
     questions: Questions = field(default_factory=Questions)
+    capability: int | None = None  # the major compute capability of the oldest GPU; None on CPUs
     serves_a_loop: bool = False  # whether the ranks wait for calls even once the run has its length
 
     @property
@@ -105,7 +106,9 @@ class Launch:
         for start, micro_size in self.micro_sizes.items():
             recipe = self.recipe.at(start)
             deferred = self.deferred(start)
-            memory = rank_memory(recipe, self.config, self.layout, micro_size, self.device, width, deferred)
+            memory = rank_memory(
+                recipe, self.config, self.layout, micro_size, self.device, width, deferred, capability=self.capability
+            )
             if start >= now and (needed := needed_memory(memory.total, self.device)) > available:
                 parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in vars(memory).items())
                 when = f" in the phase from iteration {start}" if start > now else ""
@@ -132,6 +135,10 @@ class RankSpec:
     core_flops: float | None = None  # the matmul rate of its share of the CPU
     environment: dict[str, str] = field(default_factory=dict)
     local_snapshots: dict[str, str] = field(default_factory=dict)  # by key, the paths of those on its own node
+    fork_server: str = ""  # the address of the one that the rank was forked from
+
+    def device_of(self, launch: Launch) -> str:
+        return f"cuda:{self.device_index}" if launch.device == "cuda" else "cpu"
 
 
 # To a rank.

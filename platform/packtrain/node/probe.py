@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from packtrain.node import host
+from packtrain.node.optional_kernels import installed_packages
 from packtrain_models.devices.backend import matmul
 from packtrain_models.devices.cpu.products import onednn_is_faster, uses_onednn
 
@@ -92,5 +93,6 @@ def _facts(device: str) -> dict[str, Any]:
         "core_flops": core_flops() if device == "cpu" else None,
         "gpus": gpus,
         "gpu_error": gpu_error,
+        "kernel_packages": installed_packages() if gpus else [],
         "onednn_is_switched_off": not uses_onednn() and onednn_is_faster(),
     }

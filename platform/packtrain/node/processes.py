@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -51,7 +52,7 @@ class RankProcesses:
         try:
             for spec in specs:
                 descriptors = (listener.fileno(),) if spec.rank == 0 else ()
-                arguments = launch.entry, launch, spec
+                arguments = launch.entry, launch, replace(spec, fork_server=server)
                 with _labelled_output(spec.rank) as output:
                     child = Child(server, "packtrain.node.link:serve", arguments, descriptors, output)
                 self._children[spec.rank] = child

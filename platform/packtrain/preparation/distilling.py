@@ -49,7 +49,9 @@ def distilling(teacher: Teacher, student: Launch, memory: int) -> Distilling:
     longest = max(student.micro_sizes, key=lambda start: recipe.at(start).data.seq_len)
     micro = 1 if recipe.train.exact else min(student.micro_sizes.values())
     width = BYTES_PER_VALUE[student.precision]
-    chosen = teacher_layout(recipe.at(longest), teacher.config, student.layout, micro, student.device, width, memory)
+    chosen = teacher_layout(
+        recipe.at(longest), teacher.config, student.layout, micro, student.device, width, student.capability, memory
+    )
     launch = replace(
         student,
         recipe=recipe.model_copy(update={"parallel": chosen.parallel, "memory": chosen.memory}),

@@ -45,6 +45,7 @@ from packtrain.preparation.questions import read_questions
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.four_bit import MISSING_LIBRARY
+from packtrain_models.parameters import ADAMW_SLOTS, ParameterTable
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,20 @@ class PreparedRun:
     def with_optimizer(self, optimizer: Optimizer) -> PreparedRun:
         return replace(self, optimizer=optimizer, config=with_slots_of(optimizer, self.config))
 
+    def with_muon_where_it_was(self, stored: ParameterTable) -> PreparedRun:
+        """Keep AdamW for each tensor that has AdamW's state in a checkpoint of a run with Muon.
+
+        Earlier releases left the experts of DBRX, of JetMoE and in a `ModuleList` to AdamW.
+        """
+        if self.recipe.optim.kind != "muon" or not any(spec.by_matrix for spec in stored.values()):
+            return self
+        kept = {
+            name: replace(spec, slots=stored[name].slots, by_matrix=False)
+            for name, spec in self.config.parameters.items()
+            if spec.by_matrix and name in stored and stored[name].slots == ADAMW_SLOTS
+        }
+        return replace(self, config=self.config.with_changes(kept)) if kept else self
+
     def config_at(self, iteration: int) -> ModelConfig:
         """With the RoPE settings that hold then. `config` has those of the first iteration."""
         start = max((each for each in self.recipe.restarts if each <= iteration), default=1)
@@ -154,12 +169,14 @@ class PreparedRun:
         kept: Mapping[int, int] = {},
         restore: SavedState | None = None,
         within: int | None = None,
+        capability: int | None = None,
         **more: Any,
     ) -> Launch:
         """`memory`: the bytes that a rank can have. `kept`: what an exact run has made of `batch.micro_size: auto`.
 
         `within`: an iteration that has this layout, by default the next. After a fault, the ranks may have to start
         again just to save the last one before a phase. `more`: the further fields of a Launch.
+        `capability` is the oldest GPU's major compute capability.
         """
         first = within or (restore.progress.iteration + 1 if restore else 1)
         # Without any in-memory dataset: the ranks read the cache.
@@ -169,13 +186,13 @@ class PreparedRun:
         began = max((start for start in self.recipe.restarts if start <= first), default=1)
         width = BYTES_PER_VALUE[precision]
         if self.teacher and recipe.is_a_loop:  # it stays on the ranks, beside the student
-            room = memory - teacher_bytes(recipe.at(first), self.teacher.config, layout, device, width)
+            room = memory - teacher_bytes(recipe.at(first), self.teacher.config, layout, device, width, capability)
         else:
             room = memory
         plan = self.data.plan
         starts = {plan.phase(first).start, *(each.start for each in plan.phases if each.start >= began)}
         micro = {
-            start: micro_size(recipe.at(start), config, layout, device, width, room, nodes)
+            start: micro_size(recipe.at(start), config, layout, device, width, room, nodes, capability=capability)
             for start in sorted(starts)
             if not restart or start < restart
         }
@@ -183,11 +200,13 @@ class PreparedRun:
             if start in kept and recipe.at(start).batch.micro_size == "auto":
                 micro[start] = kept[start]
         deferred = {
-            start: most_deferred(recipe.at(start), config, layout, size, device, width, room)
+            start: most_deferred(recipe.at(start), config, layout, size, device, width, room, capability=capability)
             for start, size in micro.items()
         }
         launch = Launch(recipe, config, plan, self.data.iterations, layout, micro, device, precision, restore)
-        launch = replace(launch, most_deferred=deferred, restart=restart, serves_a_loop=self.serves_a_loop)
+        launch = replace(
+            launch, most_deferred=deferred, restart=restart, serves_a_loop=self.serves_a_loop, capability=capability
+        )
         initial = {key: value for key, value in self.identity.items() if key.startswith(("seed", "model.", "lora."))}
         if not recipe.model.reset_tokens:  # so that the scores that an earlier release stored are found
             del initial["model.reset_tokens"]

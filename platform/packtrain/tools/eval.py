@@ -12,7 +12,7 @@ from typing import Any
 from packtrain.checkpoint.references import Reference, is_run
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
-from packtrain.layout.devices import choose_precision
+from packtrain.layout.devices import choose_precision, oldest_capability
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import validation_fields
@@ -89,7 +89,10 @@ def evaluate(target: str, data: str | None, overrides: Sequence[str] = ()) -> di
         if device == "cuda" and layout.world_size > len(node["gpus"]):
             raise InputError(f"{layout} needs {layout.world_size} GPUs but this machine has {len(node['gpus'])}")
         restore = checkpoint.state if checkpoint else None
-        launch = prepared.launch(layout, device, precision, 0, iterations=0, restore=restore, entry=EVALUATE)
+        capability = oldest_capability(device, [node])
+        launch = prepared.launch(
+            layout, device, precision, 0, capability=capability, iterations=0, restore=restore, entry=EVALUATE
+        )
         scores: list[tuple[float, int]] = []
         tasks: dict[str, Any] = {}
         for message in messages_of(start_locally(server, node, launch, prepared.data.root, prepared.weights)):

@@ -65,7 +65,7 @@ def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entr
     parallel = recipe.parallel
     alone = {"parallel": {"zero": 0}, "memory": {}, "batch.micro_size": 1}
     if shrink is None:
-        needed = rank_memory(recipe.override(alone), config, Layout(), 1, "cpu", 4).total
+        needed = rank_memory(recipe.override(alone), config, Layout(), 1, "cpu", 4, capability=None).total
         shrink = needed > min(_SMALLEST_GPU, free_memory() // 2)
     if recipe.data.replay:
         iterations = min(iterations, StoredSteps(Location.of(recipe.data.replay)).last) or iterations

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
-
 import torch
 
 from packtrain.node.link import Link
 from packtrain.node.messages import Done, Launch, RankSpec
 from packtrain.trainer.communication.mesh import connect
+from packtrain.trainer.kernel_trials import choose_deterministic_kernels
 from packtrain.trainer.loop import run_loop
 from packtrain.trainer.objectives.reference import score_the_reference
 from packtrain.trainer.objectives.teacher import score_with_the_teacher
@@ -18,22 +17,12 @@ from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.rank import Rank
 
 
-def _choose_deterministic_kernels(launch: Launch) -> None:
-    if launch.device == "cpu" or launch.recipe.memory.offload:
-        torch.set_num_threads(1)  # where a CPU kernel is cut between threads changes its rounding
-    if launch.device == "cuda":
-        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-
-
 def train(link: Link, launch: Launch, spec: RankSpec) -> None:
     torch.set_flush_denormal(True)  # on a CPU they are slow, and a converged softmax is full of them
     torch.set_num_threads(spec.threads)
     if launch.recipe.train.exact:
-        _choose_deterministic_kernels(launch)
-    link.is_waiting = lambda: True
-    mesh_of = connect(launch, spec, link.store_descriptor)
+        choose_deterministic_kernels(launch)
+    mesh_of = connect(launch, spec, link)
     mesh = mesh_of(launch)
     link.is_waiting = lambda: False
     iteration = launch.first_iteration - 1

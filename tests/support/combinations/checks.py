@@ -31,14 +31,20 @@ _ENTRIES = {
     "in tiles as on a GPU": "uncompiled_in_small_pieces_as_on_cuda",
 }
 _FIELDS = ("loss", "grad_norm", "balance_loss", "validation_loss")
-# Beside its one wait in an iteration, the host may wait for the sizes of the experts' all-to-all, for the experts'
-# counts on a GPU that has no grouped product, and for each whole matrix of an offloaded optimiser.
-_EXPECTED_WAITS = ("ExpertGroup.", "_AllExperts.", "Gathering.")
 
 
-def unexpected_waits(trace):
-    """Return how often the host waits for the device in an iteration for any other reason. It should be once."""
-    return sum(each["count"] for each in trace["waits"] if not each["place"].startswith(_EXPECTED_WAITS))
+def unexpected_waits(trace, recipe, gpu):
+    """Return how often the host waits for the device in an iteration without one of the known reasons. It must be 1."""
+    has_grouped_products = gpu.capability >= 8 and recipe.train.precision != "fp32"
+    known = {
+        "ExpertGroup.": recipe.parallel.expert > 1,  # for the sizes of the experts' all-to-all
+        "_AllExperts.": not has_grouped_products,  # for the experts' counts
+        **dict.fromkeys(
+            ("Gathering.", "WholeUpdates."), recipe.memory.offload
+        ),  # for each tensor that is updated whole
+    }
+    places = tuple(place for place, applies in known.items() if applies)
+    return sum(each["count"] for each in trace["waits"] if not each["place"].startswith(places))
 
 
 class Checker:
@@ -99,11 +105,11 @@ class Checker:
         layout = Layout.of(recipe.parallel, recipe.parallel.replicas[1])
         gpu, micro, precision = named_gpu(case.gpu), recipe.batch.micro_size, recipe.train.precision
         deferred = most_deferred(
-            recipe, config, layout, micro, "cuda", BYTES_PER_VALUE[precision], 1 << 50, gpu.capability
+            recipe, config, layout, micro, "cuda", BYTES_PER_VALUE[precision], 1 << 50, capability=gpu.capability
         )
         every_rank = layout.world_size <= 4
         trace = tracing.trace(recipe, config, layout, micro, precision, gpu, self._bare.server, deferred, every_rank)
-        assert (trace["problems"], unexpected_waits(trace)) == ([], 1), (trace["problems"], trace["waits"])
+        assert (trace["problems"], unexpected_waits(trace, recipe, gpu)) == ([], 1), (trace["problems"], trace["waits"])
         return trace
 
     def _train(self, case):

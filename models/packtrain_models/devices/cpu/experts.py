@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from packtrain_models.devices.cpu.products import add_product_, matmul
-from packtrain_models.devices.grouped import Copies, ExpertRows
+from packtrain_models.devices.fast_paths import FastPaths
+from packtrain_models.devices.grouped import Copies, ExpertRows, Rows, dense
 
 
 class _OneExpert(NamedTuple):
@@ -22,15 +23,15 @@ class _OneExpert(NamedTuple):
     def experts(self) -> slice:
         return slice(self.expert, self.expert + 1)
 
-    def multiply(self, x: Tensor, matrices: Tensor) -> Tensor:
-        return matmul(x, matrices[self.expert], None)
+    def multiply(self, x: Rows, matrices: Tensor) -> Tensor:
+        return matmul(dense(x), matrices[self.expert], None)
 
-    def multiply_by_own(self, x: Tensor, matrices: Tensor) -> Tensor:
-        return matmul(x, matrices[0], None)
+    def multiply_by_own(self, x: Rows, matrices: Tensor) -> Tensor:
+        return matmul(dense(x), matrices[0], None)
 
-    def add_product_(self, totals: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> None:
+    def add_product_(self, totals: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
         if len(a) or overwrite:
-            add_product_(totals[self.expert], a.T, b, alpha, overwrite)
+            add_product_(totals[self.expert], dense(a).T, dense(b), alpha, overwrite)
 
     def for_each_row(self, vectors: Tensor) -> Tensor:
         return vectors[self.expert]
@@ -41,6 +42,6 @@ class _OneExpert(NamedTuple):
         return total.index_add_(0, self.copies.tokens[self.rows], values.float())
 
 
-def expert_rows(copies: Copies, ends: Tensor) -> Sequence[ExpertRows]:
+def expert_rows(copies: Copies, ends: Tensor, fast_paths: FastPaths) -> Sequence[ExpertRows]:
     bounds = itertools.pairwise([0, *ends.tolist()])
     return [_OneExpert(expert, slice(start, stop), copies) for expert, (start, stop) in enumerate(bounds)]

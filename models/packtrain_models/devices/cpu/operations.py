@@ -18,11 +18,16 @@ from packtrain_models.devices.cpu.products import add_product_ as add_product_
 from packtrain_models.devices.cpu.products import add_products as add_products
 from packtrain_models.devices.cpu.products import cpu_is_fast_at
 from packtrain_models.devices.cpu.products import matmul as matmul
-from packtrain_models.devices.segments import Scores, attend_in_bands
+from packtrain_models.devices.fast_paths import FastPaths
+from packtrain_models.devices.segments import Scores, attend_by_part_kernel
 from packtrain_models.devices.sizes import CPU, Device
 
 SIZES: Device = CPU
 _NORM_ROW = 4096
+
+
+def use(fast_paths: FastPaths) -> None:
+    """A CPU has no settings for them."""
 
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -37,12 +42,14 @@ def add_rows_(total: Tensor, rows: Tensor, values: Tensor) -> None:
     total.index_add_(0, rows, values)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None, fast_paths: FastPaths
+) -> Tensor:
     if CPU.is_too_long_for_a_mask(max(batch.lengths), window):
         scores = Scores(scale or q.shape[-1] ** -0.5, window)
-        return attend_in_bands(q, k, v, batch, scores, part_kernel(q, scores))
+        return attend_by_part_kernel(q, k, v, batch, scores, part_kernel(q, scores, fast_paths))
     if not cpu_is_fast_at(q.dtype):
-        return attend(q.float(), k.float(), v.float(), batch, window, scale).to(q.dtype)
+        return attend(q.float(), k.float(), v.float(), batch, window, scale, fast_paths).to(q.dtype)
     return attend_by_length((q, k, v), batch.lengths, functools.partial(_attend_alike, window=window, scale=scale))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from packtrain_models.devices.cpu.products import cpu_is_fast_at
+from packtrain_models.devices.fast_paths import FastPaths
 from packtrain_models.devices.segments import InRectangles, PartKernel, Rectangle, Scores
 
 _BAND = 512  # the most queries at a time under a window, whose edges need a mask
@@ -47,5 +48,5 @@ def _masking(place: Rectangle, window: int | None, dtype: torch.dtype) -> tuple[
     return False, torch.zeros(queries, keys, dtype=dtype).masked_fill_(unseen, -1e30)
 
 
-def part_kernel(q: Tensor, scores: Scores) -> PartKernel:
+def part_kernel(q: Tensor, scores: Scores, fast_paths: FastPaths) -> PartKernel:
     return InRectangles(256, 1024) if scores.cap else _Fused(1 << 14, 1 << 16)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Sequence
@@ -16,23 +15,34 @@ from torch.nn.attention.varlen import varlen_attn
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.by_length import attend_by_length, window_mask
-from packtrain_models.devices.segments import InRectangles, Scores, attend_in_bands
+from packtrain_models.devices.fast_paths import ANY_FLASH, NEWER_FLASH, FastPath, FastPaths
+from packtrain_models.devices.segments import InRectangles, Scores, attend_by_part_kernel
 from packtrain_models.devices.sizes import CUDA
 
 _VARLEN_ASKS_FOR_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 groups unasked
 _CUDNN_LENGTH_STEP = 512
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None) -> Tensor:
+def use(fast_paths: FastPaths) -> None:
+    # Left to itself, torch prefers cuDNN on Hopper and Blackwell, which takes about a second to plan for each new
+    # length. A model that runs one document at a time would pay that for nearly every document.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if newer := [name for path, name in NEWER_FLASH.items() if path in fast_paths]:
+        activate_flash_attention_impl(newer[0])
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None, fast_paths: FastPaths
+) -> Tensor:
     if q.dtype != torch.float32:
-        kernel = choose_kernel(torch.cuda.get_device_capability(q.device)[0], q.shape[-1], batch.lengths, window)
+        kernel = choose_kernel(fast_paths, q.shape[-1], batch.lengths, window)
         if kernel == "flash":
             return flash_attend(q, k, v, batch, window, scale)
         if kernel == "cudnn":
             return cudnn_attend(q, k, v, len(batch.lengths), scale)
     if CUDA.is_too_long_for_a_mask(max(batch.lengths), window):
         plain = InRectangles(CUDA.plain_queries, CUDA.plain_keys)
-        return attend_in_bands(q, k, v, batch, Scores(scale or q.shape[-1] ** -0.5, window), plain)
+        return attend_by_part_kernel(q, k, v, batch, Scores(scale or q.shape[-1] ** -0.5, window), plain)
     return attend_by_length((q, k, v), batch.lengths, functools.partial(_general_attend, window=window, scale=scale))
 
 
@@ -54,31 +64,23 @@ def cudnn_attend(q: Tensor, k: Tensor, v: Tensor, documents: int, scale: float |
     return out.transpose(1, 2).flatten(0, 1)
 
 
-@functools.cache
-def flash_version(major: int) -> int:
-    """Has torch use FlashAttention-3 on Hopper or 4 on Blackwell if its package is installed; else torch's own is 2."""
-    if version := {9: 3, 10: 4}.get(major):
-        with contextlib.suppress(ImportError, RuntimeError):
-            activate_flash_attention_impl(f"FA{version}")
-            return version
-    return 2
-
-
-def choose_kernel(major: int, head_dim: int, lengths: Sequence[int], window: int | None) -> str:
-    """For 16-bit attention on a GPU of this compute capability: "flash", "cudnn" or "general"."""
-    if not CUDA.has_flash_attention(major, head_dim):
+def choose_kernel(fast_paths: FastPaths, head_dim: int, lengths: Sequence[int], window: int | None) -> str:
+    """Return "flash", "cudnn" or "general" for 16-bit attention on documents of these lengths."""
+    if not CUDA.flash_takes(head_dim):
         return "general"
-    if flash_version(major) > 2 or major < 9:
-        return "flash"
     # cuDNN has the Hopper and Blackwell instructions that FlashAttention-2 lacks. It takes only documents of one
     # length, and builds a plan for each new shape, so it is kept for those that fill whole samples.
     whole_samples = len(set(lengths)) == 1 and lengths[0] % _CUDNN_LENGTH_STEP == 0
-    return "cudnn" if whole_samples and head_dim <= 128 and lengths[0] <= (window or lengths[0]) else "flash"
+    suits_cudnn = whole_samples and head_dim <= CUDA.widest_cudnn_head and lengths[0] <= (window or lengths[0])
+    if suits_cudnn and FastPath.CUDNN in fast_paths and fast_paths.isdisjoint(NEWER_FLASH):
+        return "cudnn"
+    return "flash" if fast_paths & ANY_FLASH else "general"
 
 
 def _general_attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None) -> Tensor:
     mask = window_mask(q.shape[2], window, q)
     if q.shape[1] != k.shape[1]:  # the memory-efficient kernel has no grouped queries
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # flash attention may have failed its trial
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
     return out.transpose(1, 2).flatten(0, 1)

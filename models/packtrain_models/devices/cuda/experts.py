@@ -1,70 +1,130 @@
-"""A GPU computes all of a rank's experts in one grouped product, which reads their counts on the device."""
+"""A GPU computes all of a rank's experts at once, in grouped products that read the experts' counts on the device."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packtrain_models.devices.grouped import Copies, ExpertRows
+from packtrain_models.devices.cuda.products import add_product_
+from packtrain_models.devices.fast_paths import FastPath, FastPaths
+from packtrain_models.devices.grouped import Copies, ExpertRows, Rows, TokenRows, dense
 
-_ALIGNMENT = 16  # bytes, on which the grouped product needs each row to begin
+_ALIGNMENT = 16  # bytes, on which torch's grouped product needs each row to begin
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """A copy with wider rows, for the few models and LoRA ranks whose sizes need one."""
-    if x.ndim == 3 and x.stride(-1) != 1:
-        return _aligned(x.mT).mT
+    """Return `x`, or a copy with wider rows for the few models and LoRA ranks whose sizes need one."""
     step = _ALIGNMENT // x.element_size()
-    if x.stride(-1) == 1 and not any(each % step for each in (*x.stride()[:-1], x.storage_offset())):
+    *outer, row_step, column_step = x.stride()
+    # Where a dimension has one element, both steps may be 1, and torch would take either for the distance of the rows.
+    is_aligned = (
+        min(row_step, column_step) == 1 and max(row_step, column_step) >= x.shape[-1 if column_step == 1 else -2]
+    )
+    if is_aligned and not any(each % step for each in (*outer, max(row_step, column_step), x.storage_offset())):
         return x
-    return F.pad(x, (0, -x.shape[-1] % step)).contiguous()[..., : x.shape[-1]]
+    return x.new_empty(*x.shape[:-1], x.shape[-1] + -x.shape[-1] % step)[..., : x.shape[-1]].copy_(x)
 
 
-class _AllExperts(NamedTuple):
-    copies: Copies
-    ends: Tensor
+# As operators, the Triton kernels are seen by the profiler and by `plan --trace`, which needs no Triton.
+@torch.library.custom_op("packtrain::grouped_product", mutates_args=())
+def grouped_product(x: Tensor, index: Tensor | None, matrices: Tensor, ends: Tensor) -> Tensor:
+    from packtrain_models.devices.cuda import grouped_kernels
 
-    @property
-    def rows(self) -> slice:
-        return slice(None)
+    grouped_kernels.multiply(x, index, matrices, ends, out := _empty_product(x, index, matrices, ends))
+    return out
 
-    @property
-    def experts(self) -> slice:
-        return slice(None)
 
-    def multiply_by_own(self, x: Tensor, matrices: Tensor) -> Tensor:
+def _empty_product(x: Tensor, index: Tensor | None, matrices: Tensor, ends: Tensor) -> Tensor:
+    return x.new_empty(len(x if index is None else index), matrices.shape[-1])
+
+
+@torch.library.custom_op("packtrain::add_grouped_product", mutates_args=("totals",))
+def add_grouped_product(
+    totals: Tensor,
+    a: Tensor,
+    a_index: Tensor | None,
+    b: Tensor,
+    b_index: Tensor | None,
+    ends: Tensor,
+    alpha: float,
+    overwrite: bool,
+) -> None:
+    from packtrain_models.devices.cuda import grouped_kernels
+
+    grouped_kernels.add_product_(totals, a, a_index, b, b_index, ends, alpha, overwrite)
+
+
+grouped_product.register_fake(_empty_product)
+
+
+def _with_its_index(x: Rows) -> tuple[Tensor, Tensor | None]:
+    """The Triton kernels gather a token's rows as they read them, unless that has been done already."""
+    return (x.values, x.tokens) if isinstance(x, TokenRows) and not x.is_gathered else (dense(x), None)
+
+
+def read_on_the_host(ends: Tensor, rows: int) -> list[int]:
+    """A trace, whose tensors have no values, puts a function here that spreads the `rows` evenly."""
+    return ends.cpu().tolist()
+
+
+class _AllExperts:
+    """An `ExpertRows`. Without a fast path, the host waits for the counts and launches one product for each expert."""
+
+    rows = experts = slice(None)
+
+    def __init__(self, copies: Copies, ends: Tensor, fast_paths: FastPaths) -> None:
+        self._copies = copies
+        self._ends = ends
+        self._fast_paths = fast_paths
+
+    @functools.cached_property
+    def _rows_of_each(self) -> list[slice]:
+        ends = read_on_the_host(self._ends, len(self._copies.tokens))
+        return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
+
+    def multiply_by_own(self, x: Rows, matrices: Tensor) -> Tensor:
         return self.multiply(x, matrices)
 
-    def multiply(self, x: Tensor, matrices: Tensor) -> Tensor:
-        if not len(x):
-            return x.new_empty(0, matrices.shape[-1])
-        return torch._grouped_mm(_aligned(x), _aligned(matrices), self.ends)
+    def multiply(self, x: Rows, matrices: Tensor) -> Tensor:
+        if len(x) and FastPath.TORCH_GROUPED in self._fast_paths:
+            return torch._grouped_mm(_aligned(dense(x)), _aligned(matrices), self._ends)
+        if len(x) and FastPath.TRITON_GROUPED in self._fast_paths:
+            return grouped_product(*_with_its_index(x), matrices.detach(), self._ends)
+        out = matrices.new_empty(len(x), matrices.shape[-1])
+        for matrix, rows in zip(matrices, self._rows_of_each, strict=True) if len(x) else ():
+            torch.mm(dense(x)[rows], matrix, out=out[rows])
+        return out
 
-    def add_product_(self, totals: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> None:
-        """The kernel has no result in fp32, so one micro-batch's gradient is rounded before it is added."""
+    def add_product_(self, totals: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
         if not len(a):
             if overwrite:
                 totals.zero_()
-            return
-        product = torch._grouped_mm(_aligned(a).T, _aligned(b), self.ends)
-        is_idle = F.pad(self.ends, (1, 0)).diff() == 0
-        product.masked_fill_(is_idle[:, None, None], 0)  # torch does not say what an empty group's result holds
-        if overwrite and alpha == 1:
-            totals.copy_(product)
-        else:
+        elif FastPath.TRITON_GROUPED in self._fast_paths:
+            add_grouped_product(totals, *_with_its_index(a), *_with_its_index(b), self._ends, alpha, overwrite)
+        elif FastPath.TORCH_GROUPED in self._fast_paths:
+            # It has no result in fp32, and torch does not say what the result of an expert without rows holds.
+            product = torch._grouped_mm(_aligned(dense(a)).T, _aligned(dense(b)), self._ends)
+            product.masked_fill_((F.pad(self._ends, (1, 0)).diff() == 0)[:, None, None], 0)
             (totals.zero_() if overwrite else totals).add_(product, alpha=alpha)
+        else:
+            for total, rows in zip(totals, self._rows_of_each, strict=True):
+                if rows.stop > rows.start:
+                    add_product_(total, dense(a)[rows].T, dense(b)[rows], alpha, overwrite)
+                elif overwrite:
+                    total.zero_()
 
     def for_each_row(self, vectors: Tensor) -> Tensor:
-        rows = torch.arange(len(self.copies.tokens), dtype=self.ends.dtype, device=vectors.device)
-        return vectors.index_select(0, torch.searchsorted(self.ends, rows, right=True))
+        rows = torch.arange(len(self._copies.tokens), dtype=self._ends.dtype, device=vectors.device)
+        return vectors.index_select(0, torch.searchsorted(self._ends, rows, right=True))
 
     def add_to_tokens(self, total: Tensor | None, values: Tensor) -> Tensor:
-        return self.copies.summed(values)
+        return self._copies.summed(values)
 
 
-def expert_rows(copies: Copies, ends: Tensor) -> Sequence[ExpertRows]:
-    return [_AllExperts(copies, ends)]
+def expert_rows(copies: Copies, ends: Tensor, fast_paths: FastPaths) -> Sequence[ExpertRows]:
+    return [_AllExperts(copies, ends, fast_paths)]

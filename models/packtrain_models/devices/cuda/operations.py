@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from packtrain_models.devices.cuda.attention import attend as attend
+from packtrain_models.devices.cuda.attention import use as use
 from packtrain_models.devices.cuda.experts import expert_rows as expert_rows
 from packtrain_models.devices.cuda.part_attention import part_kernel as part_kernel
+from packtrain_models.devices.cuda.products import add_product_ as add_product_
 from packtrain_models.devices.sizes import CUDA, Device
 
 SIZES: Device = CUDA
@@ -17,13 +19,6 @@ SIZES: Device = CUDA
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
     return torch.mm(a, b, out=out)
-
-
-def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> Tensor:
-    beta = 0 if overwrite else 1
-    if total.dtype == a.dtype:
-        return total.addmm_(a, b, beta=beta, alpha=alpha)
-    return torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, alpha=alpha, out=total)
 
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packtrain_models.devices.cuda.attention import flash_version
+from packtrain_models.devices.cuda.capped_attention import CappedAttention
+from packtrain_models.devices.fast_paths import ANY_FLASH, FastPath, FastPaths
 from packtrain_models.devices.segments import InRectangles, PartKernel, Scores, Segments
 from packtrain_models.devices.sizes import CUDA
 
@@ -67,9 +68,9 @@ class _Flash:
         return grad_q, grad_k, grad_v
 
 
-def part_kernel(q: Tensor, scores: Scores) -> PartKernel:
-    major = torch.cuda.get_device_capability(q.device)[0]
-    if q.dtype == torch.float32 or scores.cap or not CUDA.has_flash_attention(major, q.shape[-1]):
-        return InRectangles(CUDA.plain_queries, CUDA.plain_keys)
-    flash_version(major)
-    return _Flash()
+def part_kernel(q: Tensor, scores: Scores, fast_paths: FastPaths) -> PartKernel:
+    if q.dtype != torch.float32 and scores.cap and FastPath.FLEX in fast_paths:
+        return CappedAttention()
+    if q.dtype != torch.float32 and not scores.cap and fast_paths & ANY_FLASH and CUDA.flash_takes(q.shape[-1]):
+        return _Flash()
+    return InRectangles(CUDA.plain_queries, CUDA.plain_keys)

@@ -12,12 +12,13 @@ from packtrain_models.placement import Position, even_split
 Conditions = dict[str, Any]
 _LIBRARIES = ("torch", "deepspeed")
 # Raise it with any change to Packtrain that gives an exact run other bits. A test in `tests/released/` pins those.
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 _BEFORE_IT_WAS_STORED = {
     "the version of Packtrain's numerics": 1,
     "parallel.expert": 1,
     "parallel.context": 1,
     "long_samples": {},
+    "the packages of GPU kernels": "",
 }
 _FROM_THE_LAYOUT = ("parallel.", "memory.", "batch.", "the MLP's split", "the samples")
 
@@ -42,14 +43,24 @@ def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditio
         "parallel.context": launch.layout.context,
         "long_samples": {str(start): _of_long_samples(launch, start) for start in launch.micro_sizes},
         "parallel.sequence": launch.token_multiple > 1,
-        "the version of Packtrain's numerics": NUMERICS_VERSION,
+        "the version of Packtrain's numerics": NUMERICS_VERSION if _differs_from_version_1(launch) else 1,
         "memory.offload": recipe.memory.offload,
         "train.precision": launch.precision,
         "the GPU": of_nodes(gpu["name"] for node in nodes for gpu in node["gpus"]),
+        "the packages of GPU kernels": of_nodes(each for node in nodes for each in node.get("kernel_packages", ())),
         "the CPU": of_nodes(_cpu(node) for node in nodes if on_host),
         "CUDA's version": of_nodes(node["cuda"] for node in nodes if launch.device == "cuda"),
         **{f"{name}'s version": of_nodes(node["packages"].get(name) for node in nodes) for name in libraries},
     }
+
+
+def _differs_from_version_1(launch: Launch) -> bool:
+    """Version 2 has other kernels for experts on a GPU, for recurrent layers, and for attention with sinks or a cap."""
+    architecture = launch.config.architecture
+    has_new_attention = any(shape.cap or shape.has_sinks for shape in architecture.attention_shapes)
+    return bool(
+        has_new_attention or architecture.recurrent_layers or (architecture.routers and launch.device == "cuda")
+    )
 
 
 def _uneven_mlp_split(launch: Launch) -> list[int] | None:

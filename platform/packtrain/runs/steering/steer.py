@@ -80,6 +80,7 @@ def steer(
     asked: PreparedRun, checkpoint: Checkpoint, folder: RunFolder, accepted: bool, parent: RunFolder | None = None
 ) -> Steered:
     """`parent` holds the checkpoint, if this is a branch's start. Refuses a change that is not `accepted`."""
+    asked = asked.with_muon_where_it_was(checkpoint.parameters)
     history = History.of(checkpoint, parent or folder, asked)
     if history.recipe.is_a_loop != asked.recipe.is_a_loop:
         fed_by = "a packtrain.Trainer's steps" if history.recipe.is_a_loop else "data.sources"

@@ -10,6 +10,7 @@ from typing import Any
 
 from packtrain.layout.devices import why_no_gpu
 from packtrain.layout.gpus import find_gpu
+from packtrain.node.optional_kernels import attention_advice
 
 Facts = Mapping[str, Any]
 SLOWER = 1.5  # than the median of the other nodes
@@ -24,6 +25,7 @@ _LIMIT_FIXES = {
 _ALIKE = {
     "python": "install the same environment on every node",
     "packages": "install the same environment on every node",
+    "kernel_packages": "install the same environment on every node",
     "cuda": "install the same torch build on every node",
     "blas": "install the same torch build on every node",
     "cpu_capability": "use nodes of one kind, since every rank waits for the slowest",
@@ -115,6 +117,8 @@ def _gpus(node: Facts) -> Iterator[tuple[str, str, str]]:
         if "NET/Socket" in node.get(key, ""):
             fix = "give the container its RDMA devices and libraries (on AWS, the EFA plugin), if the node has them"
             yield "gpus", f"it reaches {others} over TCP ({node[key]})", fix
+    if advice := attention_advice(node):
+        yield "attention", *advice
     rated = find_gpu(node["gpus"][0]["name"])
     if rated and rated.link > 100 and len(node["gpus"]) > 1 and node.get("gpu_links") in ("PCIe", "none"):
         problem = f"its {rated.name}s are joined by {node['gpu_links']}, not NVLink"

@@ -87,7 +87,7 @@ def predict(
 def _micro_size(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> int:
     width = BYTES_PER_VALUE[on.precision]
     memory = on.seen_by(layout).memory
-    return micro_size(recipe, config, layout, on.device, width, memory, on.nodes)
+    return micro_size(recipe, config, layout, on.device, width, memory, on.nodes, capability=on.capability)
 
 
 def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> dict[str, Any]:
@@ -95,9 +95,8 @@ def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hard
     seen = on.seen_by(layout)
     width = BYTES_PER_VALUE[on.precision]
     seq_len = recipe.data.seq_len
-    capability = on.gpu.capability if on.gpu else None
-    deferred = most_deferred(recipe, config, layout, micro, on.device, width, seen.memory, capability)
-    memory = rank_memory(recipe, config, layout, micro, on.device, width, deferred, capability)
+    deferred = most_deferred(recipe, config, layout, micro, on.device, width, seen.memory, capability=on.capability)
+    memory = rank_memory(recipe, config, layout, micro, on.device, width, deferred, capability=on.capability)
     time = iteration_time(recipe, config, layout, micro, on, deferred)
     runtime = DEVICES[on.device].runtime_bytes
     tokens = recipe.batch.global_size * seq_len

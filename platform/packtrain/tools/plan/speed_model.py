@@ -117,6 +117,10 @@ class Hardware:
             layer_overhead=1.5e8 / core_flops,
         )
 
+    @property
+    def capability(self) -> int | None:
+        return self.gpu.capability if self.gpu else None
+
     def seen_by(self, layout: Layout) -> Hardware:
         """CPU ranks divide the cores and the memory of their node among them, however many they are."""
         if self.device != "cpu":
@@ -328,7 +332,7 @@ def _passes(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, 
     hidden = config.hidden_size
     width = BYTES_PER_VALUE[on.precision]
     fused = recipe.train.compiles_on(on.device)
-    mean = _mean_layer(config, setting_of(recipe, layout, on.device, width))
+    mean = _mean_layer(config, setting_of(recipe, layout, on.device, width, on.capability))
 
     def products(rows: float, columns: float, share: float = 1) -> float:
         return 6 * tokens * rows * columns / on.matmul * (1 + on.edge * (1 / (tokens * share) + 1 / rows + 1 / columns))

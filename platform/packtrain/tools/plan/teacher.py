@@ -35,12 +35,14 @@ def plan_the_teacher(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[
     longest = max(phases.values(), key=lambda each: each.data.seq_len)
     student = layouts.own_layout(longest, config, on)
     memory = on.seen_by(student).memory
-    chosen = teacher_layout(longest, teacher.config, student, 1, on.device, BYTES_PER_VALUE[on.precision], memory)
+    chosen = teacher_layout(
+        longest, teacher.config, student, 1, on.device, BYTES_PER_VALUE[on.precision], on.capability, memory
+    )
     needed = chosen.needed_bytes
     if recipe.is_a_loop:  # and so it stays beside the student
         check_beside_the_student(recipe, teacher.config)
         width = BYTES_PER_VALUE[on.precision]
-        needed += rank_memory(longest, config, student, 1, on.device, width).total
+        needed += rank_memory(longest, config, student, 1, on.device, width, capability=on.capability).total
     return {
         "top_k": teacher.top_k,
         "bytes_for_a_token": each_token,

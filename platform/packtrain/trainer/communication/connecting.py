@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import socket
 import threading
@@ -15,11 +16,38 @@ import torch.distributed as dist
 
 from packtrain.node.link import Unreachable
 from packtrain.node.messages import Launch, RankSpec
+from packtrain_models.layers import transfers
 
 T = TypeVar("T")
 NO_TIMEOUT = timedelta(days=1)  # once connected, hangs are the watchdog's to end, since it can name the rank
 CONNECT_SECONDS = 120.0  # for each group; NCCL takes tens of seconds for one of hundreds of ranks
 _MOST_NAMED = 8
+
+
+def try_out(group: dist.ProcessGroup | None, device: torch.device, axis: str, gathers_tensors: bool = False) -> None:
+    """Make one small call of each kind that training will make in this group.
+
+    NCCL connects a pair of ranks only when a call first needs that pair, and an all-reduce needs few of them. Without
+    this, a peer that cannot be reached would hang the first iteration, and not be named. `gathers_tensors` says that
+    the optimiser brings whole tensors together, as Muon does.
+    """
+    size, index = dist.get_world_size(group), dist.get_rank(group)
+    own, everyones = torch.ones(1, device=device), torch.ones(size, device=device)
+    transfers.start_all_reduce(own, group)()
+    if axis in ("world", "tensor", "data", "expert_data", "expert"):
+        transfers.start_all_gather(everyones, own, group)()
+        transfers.start_reduce_scatter(own, everyones, group)()
+    if axis in ("expert", "context") or (gathers_tensors and axis in ("tensor", "data", "expert_data")):
+        transfers.start_all_to_all(torch.empty_like(everyones), everyones, [1] * size, [1] * size, group)()
+    if axis == "pipeline":
+        neighbours = [each for each in (index - 1, index + 1) if 0 <= each < size]
+        sends = [dist.P2POp(dist.isend, own, group=group, group_peer=each) for each in neighbours]
+        receives = [
+            dist.P2POp(dist.irecv, everyones[each : each + 1], group=group, group_peer=each) for each in neighbours
+        ]
+        for work in dist.batch_isend_irecv(sends + receives):
+            work.wait()
+    own.item()
 
 
 class Rendezvous:
@@ -33,7 +61,7 @@ class Rendezvous:
         interface = os.environ.get(self._variable) or "chosen by the library"
         here = f"{spec.node[:8]} ({socket.gethostname()}, interface {interface})"
         size = launch.layout.world_size
-        rank = spec.rank
+        rank = self._rank = spec.rank
         try:
             if rank:  # rank 0's socket listens before any rank starts
                 socket.create_connection(spec.store, self._seconds).close()
@@ -43,6 +71,12 @@ class Rendezvous:
         self.store.set(f"node-{rank}", f"{spec.node}\n{here}")
         answers = [each.decode().split("\n") for each in self.store.multi_get([f"node-{n}" for n in range(size)])]
         self.nodes, self._descriptions = zip(*answers, strict=True)  # by rank
+
+    def held_by_all(self, names: Iterable[str]) -> set[str]:
+        """Return those of this rank's names that every other rank has given too."""
+        self.store.set(f"names-{self._rank}", json.dumps(list(names)))
+        answers = self.store.multi_get([f"names-{rank}" for rank in range(len(self.nodes))])
+        return set.intersection(*(set(json.loads(each)) for each in answers))
 
     def connect(self, name: str, ranks: Iterable[int], action: Callable[[], T]) -> T:
         """Runs `action`, which connects these ranks, in a thread that can be left behind."""

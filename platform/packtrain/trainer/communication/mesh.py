@@ -12,12 +12,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from packtrain.layout.ranks import AXES, Layout
+from packtrain.node.link import Link
 from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.communication.clock import Clock
-from packtrain.trainer.communication.connecting import NO_TIMEOUT, Rendezvous
+from packtrain.trainer.communication.connecting import NO_TIMEOUT, Rendezvous, try_out
+from packtrain.trainer.kernel_trials import tried_fast_paths
 from packtrain_models.batch import to_device
+from packtrain_models.devices.backend import backend_of
 from packtrain_models.devices.cpu import shared_collectives
-from packtrain_models.sharding import Sharding
+from packtrain_models.devices.fast_paths import FastPath, FastPaths
+from packtrain_models.sharding import ParameterKind
 
 
 @dataclass(frozen=True)
@@ -52,13 +56,14 @@ class Mesh:
     zero_group: dist.ProcessGroup  # the ranks that ZeRO partitions over: the data axis, or at stage 0 this rank alone
     expert_zero_group: dist.ProcessGroup  # the same for the experts
     clock: Clock
+    fast_paths: FastPaths  # those that this rank's device uses
 
-    def holders(self, sharding: Sharding) -> Axis:
+    def holders(self, kind: ParameterKind) -> Axis:
         """The ranks of all replicas that hold the same values of a parameter as this one."""
-        return self.axes["expert_data" if sharding.is_by_expert else "data"]
+        return self.axes["expert_data" if kind.is_by_expert else "data"]
 
-    def zero_group_of(self, sharding: Sharding) -> dist.ProcessGroup:
-        return self.expert_zero_group if sharding.is_by_expert else self.zero_group
+    def zero_group_of(self, kind: ParameterKind) -> dist.ProcessGroup:
+        return self.expert_zero_group if kind.is_by_expert else self.zero_group
 
     @property
     def tensor(self) -> Axis:
@@ -126,7 +131,7 @@ class Mesh:
 NewGroup = Callable[[str, list[list[int]]], dist.ProcessGroup | None]
 
 
-def build_mesh(launch: Launch, rank: int, device: torch.device, new_group: NewGroup) -> Mesh:
+def build_mesh(launch: Launch, rank: int, device: torch.device, new_group: NewGroup, fast_paths: FastPaths) -> Mesh:
     """`new_group` is given an axis's name and all of its groups, and returns the one that this rank is in."""
     layout = launch.layout
 
@@ -147,34 +152,34 @@ def build_mesh(launch: Launch, rank: int, device: torch.device, new_group: NewGr
     )
     assert zero_group is not None and expert_zero_group is not None
     axes["embedding"] = axis("embedding", ends)
-    return Mesh(layout, rank, device, axes, zero_group, expert_zero_group, Clock(device))
+    return Mesh(layout, rank, device, axes, zero_group, expert_zero_group, Clock(device), fast_paths)
 
 
-def join(launch: Launch, spec: RankSpec, store_descriptor: int | None) -> Mesh:
-    return connect(launch, spec, store_descriptor)(launch)
+def join(launch: Launch, spec: RankSpec, link: Link) -> Mesh:
+    return connect(launch, spec, link)(launch)
 
 
-def connect(launch: Launch, spec: RankSpec, store_descriptor: int | None) -> Callable[[Launch], Mesh]:
-    """Returns what makes the mesh of any layout of these ranks. Each group carries one sum, as NCCL connects lazily."""
+def connect(launch: Launch, spec: RankSpec, link: Link) -> Callable[[Launch], Mesh]:
+    """Try this rank's fast paths, and join the other ranks. Returns what makes their mesh at any layout."""
     size = launch.layout.world_size
     rank = spec.rank
-    device = torch.device("cuda", spec.device_index) if launch.device == "cuda" else torch.device("cpu")
+    fast_paths = tried_fast_paths(launch, spec, link)
+    device = torch.device(spec.device_of(launch))
     if launch.device == "cuda":
         torch.cuda.set_device(device)
-    rendezvous = Rendezvous(launch, spec, device, store_descriptor)
+    link.is_waiting = lambda: True
+    rendezvous = Rendezvous(launch, spec, device, link.store_descriptor)
+    if launch.recipe.train.exact:  # replicas with different kernels would give different bits
+        fast_paths = frozenset(map(FastPath, rendezvous.held_by_all(each.value for each in fast_paths)))
+    backend_of(device).use(fast_paths)
     backend = "nccl" if launch.device == "cuda" else "gloo"
-
-    def try_out(group: dist.ProcessGroup | None) -> None:
-        probe = torch.ones(1, device=device)
-        dist.all_reduce(probe, group=group)
-        probe.item()
 
     def join_world() -> None:
         dist.init_process_group(backend, store=rendezvous.store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
         if launch.recipe.parallel.zero == 3:  # only there does DeepSpeed use it; each NCCL group takes GPU memory
-            try_out(None)
+            try_out(None, device, "world")
 
-    def make_group(groups: list[list[int]]) -> dist.ProcessGroup | None:
+    def make_group(own: Launch, name: str, groups: list[list[int]]) -> dist.ProcessGroup | None:
         on_one_node = backend == "gloo" and all(
             1 < len(ranks) <= shared_collectives.MOST_RANKS and len({rendezvous.nodes[each] for each in ranks}) == 1
             for ranks in groups
@@ -182,12 +187,13 @@ def connect(launch: Launch, spec: RankSpec, store_descriptor: int | None) -> Cal
         kind = shared_collectives.BACKEND if on_one_node else None
         group = dist.new_subgroups_by_enumeration(groups, timeout=NO_TIMEOUT, backend=kind)[0]
         if group is not None and len(groups[0]) > 1:
-            try_out(group)
+            gathers_tensors = any(each.is_gathered for each in own.config.parameters.values())
+            try_out(group, device, name, gathers_tensors)
         return group
 
-    def new_group(name: str, groups: list[list[int]]) -> dist.ProcessGroup | None:
+    def new_group(own: Launch, name: str, groups: list[list[int]]) -> dist.ProcessGroup | None:
         ranks = next((each for each in groups if rank in each), [rank])
-        return rendezvous.connect(name, ranks, functools.partial(make_group, groups))
+        return rendezvous.connect(name, ranks, functools.partial(make_group, own, name, groups))
 
     rendezvous.connect("world", range(size), join_world)
-    return lambda each: build_mesh(each, rank, device, new_group)
+    return lambda each: build_mesh(each, rank, device, functools.partial(new_group, each), fast_paths)

@@ -50,7 +50,7 @@ class _Init(deepspeed.zero.Init):
 
     def _zero_init_param(self, param: Tensor) -> None:
         """Without the broadcast, which would send the whole of the empty model to every replica at each start."""
-        cast(_Partitioned, param).ds_zero_partition_process_group = self._mesh.zero_group_of(sharding_of(param))
+        cast(_Partitioned, param).ds_zero_partition_process_group = self._mesh.zero_group_of(sharding_of(param).kind)
         with mock.patch("deepspeed.comm.broadcast", lambda *_: None):
             super()._zero_init_param(param)
 
@@ -113,7 +113,7 @@ class Zero:
         by_first_member: dict[Tensor, Bucket] = {}
         self._engines = []  # one that is collected waits for the device, in whichever iteration that happens
         for ranks in dict.fromkeys((mesh.zero_group, mesh.expert_zero_group)):
-            if own := [each for each in groups if mesh.zero_group_of(sharding_of(each[0])) is ranks]:
+            if own := [each for each in groups if mesh.zero_group_of(sharding_of(each[0]).kind) is ranks]:
                 grouping = torch.optim.AdamW([{"params": parameters} for parameters in own])
                 module = self.model if len(own) == len(groups) else nn.ParameterList(itertools.chain(*own))
                 self.engine = _initialize(module, grouping, _Mpu(ranks), settings)

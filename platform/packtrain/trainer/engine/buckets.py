@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from packtrain_models.layers.execution import sharding_of
-from packtrain_models.sharding import Sharding
+from packtrain_models.sharding import ParameterKind
 
 
 class Member(NamedTuple):
@@ -43,18 +43,18 @@ class Bucket:
     working: Tensor  # `own`, in the training precision
     whole: Tensor | None  # the row that the model computes with; None at ZeRO-3, where DeepSpeed gathers each weight
 
-    @property
-    def sharding(self) -> Sharding:
-        """The sharding of its first member, which agrees with the others' in everything but the slices."""
-        return sharding_of(self.members[0].parameter)
+    def __post_init__(self) -> None:
+        kinds = {sharding_of(member.parameter).kind for member in self.members}
+        assert len(kinds) == 1, f"a bucket's members differ in how they are summed or updated: {kinds}"
+        self.kind: ParameterKind = kinds.pop()
 
     @property
     def trains(self) -> bool:
-        return self.sharding.spec.trains
+        return self.kind.trains
 
     @property
     def holds_vectors(self) -> bool:
-        return len(self.members[0].shape) <= 1
+        return self.kind.is_a_vector
 
     def tensors(self) -> Iterator[Located]:
         for member in self.members:
@@ -72,18 +72,18 @@ class Bucket:
 def group_parameters(model: nn.Module, limit: int) -> list[list[Tensor]]:
     """Those that train: the vectors, then the matrices in their order of use, about `limit` elements at a time.
 
-    A bucket's members are alike in how their gradients are summed and how they are updated. A table over the vocabulary
-    gets a bucket to itself, so that a pipeline's two copies of a tied one match.
+    A bucket's members are of one `ParameterKind`. A table over the vocabulary gets a bucket to itself, so that a
+    pipeline's two copies of a tied one match.
     """
-    vectors: dict[Hashable, list[Tensor]] = {}
+    vectors: dict[ParameterKind, list[Tensor]] = {}
     matrices: list[list[Tensor]] = []
-    filling: dict[Hashable, tuple[list[Tensor], int]] = {}  # each kind's last bucket, and its room
+    filling: dict[ParameterKind, tuple[list[Tensor], int]] = {}  # each kind's last bucket, and its room
     for parameter in model.parameters():
         sharding = sharding_of(parameter)
         if not sharding.spec.trains:
             continue
-        kind = sharding.is_cut, sharding.is_by_expert, "tensor" in sharding.summed_over, sharding.spec.training
-        if parameter.ndim <= 1:
+        kind = sharding.kind
+        if kind.is_a_vector:
             vectors.setdefault(kind, []).append(parameter)
             continue
         bucket, room = filling.get(kind, ([], -1))

@@ -63,7 +63,7 @@ class Gradients:
         self._mesh = mesh
         self._zero = zero
         self._every_micro_batch = always_transient or (zero > 1 and mesh.data.size > 1)
-        self._sums = [BucketSum(bucket, mesh.holders(bucket.sharding), zero, always_transient) for bucket in buckets]
+        self._sums = [BucketSum(bucket, mesh.holders(bucket.kind), zero, always_transient) for bucket in buckets]
         self._overlap = mesh.data.sends_in_the_background  # otherwise reducing early would only add waits
         self._unsent: list[BucketSum] = []  # every replica sends them in this order, from the end
         self._in_flight: deque[tuple[BucketSum, Wait]] = deque()
@@ -110,7 +110,7 @@ class Gradients:
 
     def backward(self, output: Tensor, grad: Tensor, last: bool, defers: bool = False) -> None:
         """`last`: of this replica's micro-batches in the iteration. `defers`: `add_deferred` completes this one."""
-        with self._filling([each for each in self._sums if not (defers and each.bucket.sharding.deferrable)], last):
+        with self._filling([each for each in self._sums if not (defers and each.bucket.kind.deferrable)], last):
             if output.requires_grad:  # a first stage may have nothing that trains
                 output.backward(grad)
 
@@ -119,7 +119,7 @@ class Gradients:
         """Run the products of the earliest micro-batch that still lacks them. The list is emptied as they run."""
         left = Counter(product.weight for product in products)
         products.reverse()
-        with self._filling([each for each in self._sums if each.bucket.sharding.deferrable], last):
+        with self._filling([each for each in self._sums if each.bucket.kind.deferrable], last):
             while products:
                 weight, run = products.pop()
                 run()
@@ -188,15 +188,15 @@ class Gradients:
     def _counts_here(self, total: BucketSum) -> bool:
         """Whether this rank's part of it is the one that counts in the norm."""
         is_partitioned_or_first = self._zero > 0 or total.holders.index == 0
-        return is_partitioned_or_first and total.bucket.sharding.counts_on(self._mesh.tensor.index)
+        return is_partitioned_or_first and total.bucket.kind.counts_on(self._mesh.tensor.index)
 
     def _sum_within_the_replica(self, parts: Mapping[BucketSum, Tensor]) -> None:
         """Sums each bucket's gradient over the axes, beside the replicas', that its placement names."""
         for name, axis in self._mesh.axes.items():
-            summed = {each: part for each, part in parts.items() if name in each.bucket.sharding.summed_over}
-            sum_together([part for each, part in summed.items() if not each.bucket.sharding.is_cut], axis)
+            summed = {each: part for each, part in parts.items() if name in each.bucket.kind.summed_over}
+            sum_together([part for each, part in summed.items() if not each.bucket.kind.is_cut], axis)
             for each, part in summed.items():
-                if each.bucket.sharding.is_cut:  # too large to copy
+                if each.bucket.kind.is_cut:  # too large to copy
                     axis.sum_(part)
 
     def squared_norm(self, terms: Sequence[float]) -> float | None:

@@ -18,6 +18,7 @@ from packtrain.node.messages import Launch, Notice, RankSpec
 from packtrain.trainer.communication.clock import ALL_TO_ALL
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.pinning import offloaded
+from packtrain.trainer.kernel_trials import DTYPES
 from packtrain_models.files.weights import WeightSource, initial_weights
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.dispatch import ExpertGroup
@@ -28,8 +29,6 @@ from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.model import ModelShard
 from packtrain_models.layers.offload import Offloader
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelShard]:
     """What makes this rank's shard of the model, on its device and with empty parameters."""
@@ -37,7 +36,7 @@ def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelS
     layout = launch.layout
 
     def warn(cause: str) -> None:
-        link.send(Notice("compile_failed", f"a kernel could not be compiled, and runs slower as written ({cause})"))
+        link.send(Notice("compile_failed", f"a compiled kernel is not used, and runs slower as written ({cause})"))
 
     sequence = recipe.parallel.sequence and layout.tensor > 1
     expert = mesh.axes["expert"]
@@ -55,6 +54,7 @@ def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelS
         has_tiles=any(launch.tiles(start) > 1 for start in launch.micro_sizes),
         offloader=_offloader(launch, mesh) if recipe.memory.offload_activations else None,
         advanced=advanced,
+        fast_paths=mesh.fast_paths,
     )
     layers = stage_layers(launch.config, layout.pipeline, launch.longest_sample)[mesh.pipeline.index]
     if launch.config.is_quantized:
@@ -72,7 +72,9 @@ def _offloader(launch: Launch, mesh: Mesh) -> Offloader:
     """A rank's share of the tokens varies a little with the documents, so its buffers have some room to spare."""
     sizes = []
     for start, rows in launch.micro_sizes.items():
-        on = setting_of(launch.recipe.at(start), launch.layout, launch.device, BYTES_PER_VALUE[launch.precision])
+        on = setting_of(
+            launch.recipe.at(start), launch.layout, launch.device, BYTES_PER_VALUE[launch.precision], launch.capability
+        )
         tokens = rows * on.own_length * SPARE_ROOM ** (on.context > 1) + launch.tiles(start) * launch.token_multiple
         sizes.append(math.ceil(tokens * on.between_layers(launch.config.hidden_size)))
 

@@ -51,7 +51,7 @@ class Updater:
         self.steps = 0  # the updates so far
         self._states: dict[Bucket, State] = {}
         for bucket, gradient in gradients.items():
-            slots = {slot: torch.zeros_like(bucket.master) for slot in bucket.sharding.spec.slots}
+            slots = {slot: torch.zeros_like(bucket.master) for slot in bucket.kind.slots}
             beside_the_master = offloaded(len(bucket.master), mesh.on_gpu) if self._offload else gradient
             self._states[bucket] = State(bucket.master, beside_the_master, slots)
         self.whole_updates = WholeUpdates(launch, mesh, self._states)
@@ -87,7 +87,7 @@ class Updater:
         of_matrices = []
         for bucket, state, group in self._stretches(optim.groups):
             step = step_of(group, bucket.holds_vectors)
-            if bucket.sharding.spec.by_matrix:
+            if bucket.kind.by_matrix:
                 of_matrices.append((state, step))
             else:
                 partitions.setdefault(step, []).append(state)
@@ -105,7 +105,7 @@ class Updater:
         return [
             (bucket, State(weight[part], gradient[part], {slot: each[part] for slot, each in slots.items()}), group)
             for bucket, (weight, gradient, slots) in self._states.items()
-            if bucket.sharding.spec.whole_slots is None
+            if not bucket.kind.is_updated_whole
             for part, group in stretches_of(bucket, groups)
         ]
 
@@ -120,7 +120,7 @@ class Updater:
                 bucket.working.detach().copy_(instead[bucket])
             elif self.has_its_own_master(bucket):
                 bucket.working.copy_(bucket.master, non_blocking=True)
-            group = self._mesh.zero_group_of(bucket.sharding)
+            group = self._mesh.zero_group_of(bucket.kind)
             if bucket.whole is not None and group.size() > 1:
                 self._gathers[bucket] = start_all_gather(bucket.whole, bucket.working, group)
 

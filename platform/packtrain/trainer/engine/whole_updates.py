@@ -18,7 +18,7 @@ from packtrain.trainer.engine.gathering import Gathering, Round
 
 class WholeUpdates:
     def __init__(self, launch: Launch, mesh: Mesh, states: Mapping[Bucket, State]) -> None:
-        table = launch.config.parameters
+        table = self._table = launch.config.parameters
         self._states = states
         self._device = torch.device("cpu") if launch.recipe.memory.offload else mesh.device
         self._matrix_dtype = torch.bfloat16 if launch.precision == "bf16" else torch.float32
@@ -51,8 +51,8 @@ class WholeUpdates:
         dtype = self._matrix_dtype
         for gathering, round_ in self._rounds(by_matrix=True):
             values = gathering.gather(round_, self._gradient, dtype)
-            if values is not None:
-                values = change(values.view(-1, *values.shape[-2:])).reshape(values.shape)
+            if (unit := gathering.owned(round_)) and values is not None:
+                values = change(values.view(-1, *self._table[unit.name].shape_of_one[-2:])).reshape(values.shape)
             gathering.scatter(round_, values, self._gradient, dtype)
 
     def run(self, update: Callable[[str, State], None]) -> None:

@@ -31,7 +31,7 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
     Then the first rank sends each task's results, with what was chosen for each item.
     """
     torch.set_num_threads(spec.threads)
-    mesh = join(launch, spec, link.store_descriptor)
+    mesh = join(launch, spec, link)
     model = model_builder(launch, mesh, link)()
     load_weights(model, _SavedWeights(launch.restore) if launch.restore else initial_source(launch, spec, mesh.device))
     stage = PipelineStage(model, mesh, link, launch)

@@ -17,6 +17,7 @@ from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.shard_model import initial_source
 from packtrain.trainer.saving.rank_state import View, load_state
 from packtrain_models.files.quantizing import Quantizing
+from packtrain_models.layers.execution import sharding_of
 from packtrain_models.parameters import saved_tensors
 
 
@@ -45,7 +46,7 @@ class StateLoader:
                 initial().read(*view.slice, view.tensors["weight"])
 
         for bucket in () if self._has_frozen_weights else self._engine.buckets:
-            if blocks := bucket.sharding.blocks:
+            if blocks := sharding_of(bucket.members[0].parameter).blocks:
                 self._link.steps += 1
                 source = initial()
                 assert isinstance(source, Quantizing)

@@ -58,10 +58,10 @@ def views_to_save(engine: Engine) -> list[View]:
     mesh = engine.mesh
     views: list[View] = []
     for bucket in engine.buckets:
-        if bucket.trains and bucket.sharding.counts_on(mesh.tensor.index):
+        if bucket.trains and bucket.kind.counts_on(mesh.tensor.index):
             share = range(bucket.own.start, bucket.own.stop)
             if engine.zero.stage == 0:  # every replica has it all, so they share the work
-                holders = mesh.holders(bucket.sharding)
+                holders = mesh.holders(bucket.kind)
                 share = even_split(bucket.size, holders.size, holders.index)
             views += _views(engine, bucket, share)
     for unit, slots in engine.updater.whole_updates.slots.items():
@@ -76,7 +76,7 @@ def load_state(engine: Engine, fill: Callable[[View], None], steps: int, frozen_
     """Fill what this rank holds, other than in four bits, then make the working weights from it."""
     engine.zero.drop_gathered_weights()
     for bucket in engine.buckets:
-        if bucket.trains or (frozen_too and not bucket.sharding.blocks):
+        if bucket.trains or (frozen_too and not sharding_of(bucket.members[0].parameter).blocks):
             for view in _views(engine, bucket, range(bucket.own.start, bucket.own.stop)):
                 fill(view)
     for unit, slots in engine.updater.whole_updates.slots.items():

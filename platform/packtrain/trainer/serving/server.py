@@ -13,7 +13,7 @@ from torch import Tensor
 
 from packtrain.data.steps.rows import StepRows
 from packtrain.node.calls import Answer, Call, ReadWeights, ScoreRows, TrainOn, Values
-from packtrain.trainer.engine.shard_model import DTYPES
+from packtrain.trainer.kernel_trials import DTYPES
 from packtrain.trainer.loop import Loop
 from packtrain.trainer.objectives.teacher import ResidentTeacher
 from packtrain.trainer.saving.rank_state import View

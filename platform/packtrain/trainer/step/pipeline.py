@@ -97,6 +97,8 @@ class PipelineStage:
         while deferred:
             engine.gradients.add_deferred(deferred.popleft(), last=not deferred)
             self.link.steps += 1
+        if offloader := self.model.execution.offloader:
+            offloader.end_iteration()
         return self._counted(sums)
 
     def score(self, batches: Iterable[TokenBatch]) -> Tensor:

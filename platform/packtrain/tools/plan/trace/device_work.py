@@ -1,7 +1,7 @@
 """What each traced operator asks of the device: kernel launches, bytes of memory traffic, and FLOPs.
 
-An operator counts as one launch, and as reading each of its inputs and writing each of its outputs once. That is a lower
-bound: a library may launch several kernels for one operator, and a matrix product reads its factors more than once.
+An operator counts as one launch, and as reading each of its inputs and writing each of its outputs once. That is a
+lower bound: a library may launch several kernels for one operator, and a product reads its factors more than once.
 """
 
 from __future__ import annotations
@@ -49,8 +49,24 @@ def work_of(name: str, given: Mapping[str, Any], reads: Sequence[Tensor], writes
         return DeviceWork(1, distinct_bytes(inputs[1:]) + 2 * distinct_bytes(inputs[-1:]))
     if name in _OVERWRITES or given.get("beta") == 0:
         inputs = inputs[1:]
+    if name.endswith("grouped_product"):
+        return _of_packtrains_grouped_product(given, written)
     inputs = list({id(each): each for each in inputs}.values())
     return DeviceWork(1, distinct_bytes(inputs) + written, _flops(name, given, writes))
+
+
+def _of_packtrains_grouped_product(given: Mapping[str, Any], written: int) -> DeviceWork:
+    """A factor with an index is read once for each row that it gives, as a copy of those rows would be."""
+
+    def values(name: str, index: str) -> int:
+        return len(given[name] if given[index] is None else given[index]) * given[name].shape[1]
+
+    if "matrices" in given:
+        x, matrices = values("x", "index"), given["matrices"]
+        return DeviceWork(1, x * matrices.element_size() + matrices.nbytes + written, 2 * x * matrices.shape[-1])
+    a, b = values("a", "a_index"), values("b", "b_index")
+    traffic = (a + b) * given["a"].element_size() + written * (1 if given["overwrite"] else 2)
+    return DeviceWork(1, traffic, 2 * a * given["b"].shape[1])
 
 
 def _flops(name: str, given: Mapping[str, Any], writes: Sequence[Tensor]) -> int:

@@ -14,7 +14,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -23,9 +22,7 @@ from packtrain.layout.gpus import Gpu
 from packtrain.tools.plan.trace.observer import Observer
 from packtrain.tools.plan.trace.streams import Timeline
 from packtrain.trainer.communication.mesh import Mesh
-from packtrain_models.devices.sizes import CUDA
 
-_MASK_ALIGNMENT = 8  # elements
 DEVICE = torch.device("meta")
 
 
@@ -47,7 +44,6 @@ def install(gpu: Gpu, observer: Observer) -> None:
         observer.streams.must_stay_allocated(address.tensor())
         return 0
 
-    observer.groups_on_the_device = lambda dtype: CUDA.has_grouped_products(gpu.capability, dtype == torch.bfloat16)
     streams = _stream_functions(observer)
     vars(torch.cuda).update(
         streams,
@@ -71,7 +67,6 @@ def install(gpu: Gpu, observer: Observer) -> None:
     for name in ("pin_memory", "record_stream"):
         setattr(Tensor, name, lambda self, *_: self)
     mock.patch.object(Tensor, "data_ptr", lambda self: _Address.of(self), create=True).start()
-    mock.patch.object(F, "scaled_dot_product_attention", _fused_attention).start()
     mock.patch.object(Mesh, "helper_thread", lambda _: _HelperThread(observer)).start()
 
 
@@ -140,13 +135,3 @@ class _HelperThread:
             return value
 
         return SimpleNamespace(result=result)
-
-
-def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **_: Any) -> Tensor:
-    """Off CUDA, torch would spell attention out and keep its scores. The CUDA kernels keep what these do."""
-    if mask is None:
-        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
-    if mask.dtype != q.dtype or mask.stride(0) % _MASK_ALIGNMENT:  # torch then converts or pads it, in every call
-        mask = torch.empty_like(mask, dtype=q.dtype)
-    bias = mask.expand(*q.shape[:2], -1, -1)
-    return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, True)[0]

@@ -47,7 +47,6 @@ class Observer(TorchDispatchMode):
         self._training_thread = self.streams.thread
         self.program: list[Call] = []
         self.flops = self.misaligned_flops = 0  # of matrix products
-        self.groups_on_the_device: Callable[[torch.dtype], bool] = lambda _: True
         self.reset_counts()
 
     def reset_counts(self) -> None:
@@ -118,9 +117,6 @@ class Observer(TorchDispatchMode):
             result = kwargs["out"]
         elif func is aten._grouped_mm.default:
             result = empty_grouped_product(*args, **kwargs)
-            if not self.groups_on_the_device(args[0].dtype):
-                self.host_waits(self.streams.current.clock)
-                self.count_work(DeviceWork(len(args[2]) - 1))
         elif _is_in_place(func):  # fake tensors are slow at these, and need only check each kind once
             key = func, _signature(args), _signature(list(kwargs.values()))
             result = args[0] if key in self._checked_in_place else func(*args, **kwargs)

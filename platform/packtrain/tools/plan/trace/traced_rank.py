@@ -23,7 +23,7 @@ from torch._subclasses import FakeTensorMode
 from packtrain.layout.gpus import Gpu
 from packtrain.layout.ranks import accumulation
 from packtrain.node.messages import Launch, RankSpec
-from packtrain.tools.plan.trace import fake_gpu, fake_groups
+from packtrain.tools.plan.trace import fake_gpu, fake_groups, fake_kernels
 from packtrain.tools.plan.trace.device_work import DeviceWork
 from packtrain.tools.plan.trace.observer import Observer
 from packtrain.trainer.communication.mesh import Mesh, build_mesh
@@ -35,6 +35,8 @@ from packtrain.trainer.step.feed import Work, own_share, replica_micro_batches
 from packtrain.trainer.step.rank import Rank
 from packtrain_models.batch import Side, TokenBatch
 from packtrain_models.config import IGNORE
+from packtrain_models.devices.fast_paths import NEWER_FLASH
+from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.layers.dispatch import ExpertGroup, Sizes
 from packtrain_models.layers.distillation import TEACHER_IDS, TEACHER_LOG_PROBS
 from packtrain_models.layers.kernels import Kernels
@@ -57,6 +59,7 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
     warnings.filterwarnings("ignore", "Accessing the data pointer")  # DeepSpeed checks its alignment
     if gpu:
         fake_gpu.install(gpu, observer)
+        fake_kernels.install(launch.config, observer)
     fused = Kernels(lambda kernel: functools.partial(observer.run_fused, kernel.function))
     mock.patch.object(Kernels, "compiled", return_value=fused).start()
     # It compares values between the ranks, and here there are neither.
@@ -64,7 +67,8 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
     _assume_a_routing()
     _pass_over_known_tiles(observer)
     fake_groups.join(number, launch.layout.world_size, observer)
-    mesh = build_mesh(launch, number, device, fake_groups.new_group)
+    fast_paths = DEVICES[launch.device].fast_paths(launch.capability, launch.precision).difference(NEWER_FLASH)
+    mesh = build_mesh(launch, number, device, fake_groups.new_group, fast_paths)
     global_size = launch.recipe.batch.global_size
     micro_size = launch.micro_size(1)
     sizes = [len(share) for share in replica_micro_batches(launch, mesh.replica, global_size, micro_size)]

@@ -51,6 +51,7 @@ def trace(
     launch = replace(
         launch,
         snapshots=snapshots,
+        capability=gpu.capability if gpu else None,
         objective=load_objective(recipe.objective),
         optimizer=load_optimizer(recipe.optim),
         most_deferred={1: deferred},
@@ -64,8 +65,9 @@ def trace(
     races = {race: f"on rank {rank}, {race}" for rank in reversed(ranks) for race in traces[rank].pop("races")}
     rank = max(traces, key=lambda rank: traces[rank]["peak_bytes"])
     fullest = traces[rank]
-    capability = gpu.capability if gpu else None
-    estimate = rank_memory(recipe, config, layout, micro_size, device, BYTES_PER_VALUE[precision], deferred, capability)
+    estimate = rank_memory(
+        recipe, config, layout, micro_size, device, BYTES_PER_VALUE[precision], deferred, capability=launch.capability
+    )
     return {
         "layout": str(layout),
         "micro_size": micro_size,

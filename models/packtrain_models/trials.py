@@ -1,0 +1,162 @@
+"""Trying each fast path beside the plain implementation, on random values in the shapes of one model.
+
+A *workload* computes some results and their gradients with a given set of fast paths, in a given precision. Its values
+depend on the seed alone, so the plain implementation can repeat it in fp32.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from packtrain_models.batch import TokenBatch
+from packtrain_models.config import ModelConfig
+from packtrain_models.devices.agreement import disagreement
+from packtrain_models.devices.backend import backend_of
+from packtrain_models.devices.fast_paths import ANY_FLASH, PLAIN, FastPath, FastPaths
+from packtrain_models.devices.grouped import Copies, TokenRows
+from packtrain_models.devices.segments import Scores, attend_by_part_kernel
+from packtrain_models.devices.sizes import CUDA
+from packtrain_models.family import AttentionShape
+from packtrain_models.layers.execution import Execution
+
+_PACKED = (131, 1, 300, 77)  # the documents' lengths: uneven, and longer than a kernel's blocks
+_WHOLE_SAMPLES = (512, 512)
+_WINDOW = 100  # a model's own window would hide nothing of such short documents
+_ROWS_OF_THE_EXPERTS = (131, 0, 1, 300)
+
+
+class Conditions(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype  # that the random values are rounded to
+    computes_in: torch.dtype
+    fast_paths: FastPaths
+
+    def random(self, *shape: int, spread: float = 1.0, mean: float = 0.0) -> Tensor:
+        return (torch.randn(shape, device=self.device) * spread + mean).to(self.dtype).to(self.computes_in)
+
+    def batch(self, lengths: Sequence[int]) -> TokenBatch:
+        positions = torch.cat([torch.arange(length) for length in lengths])[None]
+        return TokenBatch.from_rows(positions, positions, positions).to(self.device)
+
+
+Workload = Callable[[Conditions], Sequence[Tensor]]
+
+
+def workloads(config: ModelConfig) -> dict[FastPath, list[Workload]]:
+    """Return the workloads of each fast path that this model has any use for."""
+    found: dict[FastPath, list[Workload]] = {}
+    for path, workload in itertools.chain(_of_attention(config), _of_experts(config), _of_recurrent_layers(config)):
+        found.setdefault(path, []).append(workload)
+    return found
+
+
+def problem_with(path: FastPath, workload: Workload, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return how the fast path's results differ from the plain ones, if they do. Whatever it raises is passed on."""
+    results = []
+    for conditions in (
+        Conditions(device, dtype, torch.float32, PLAIN),
+        Conditions(device, dtype, dtype, frozenset({path})),
+    ):
+        backend_of(device).use(conditions.fast_paths)
+        torch.manual_seed(0)
+        results.append(workload(conditions))
+    return disagreement(results[1], results[0], dtype)
+
+
+def _of_attention(config: ModelConfig) -> Iterator[tuple[FastPath, Workload]]:
+    for shape in config.architecture.attention_shapes:
+        in_parts = functools.partial(_attend_in_parts, shape)
+        if shape.cap:
+            yield FastPath.FLEX, in_parts
+        elif CUDA.flash_takes(shape.head_dim):
+            yield from itertools.product(ANY_FLASH, (functools.partial(_attend, shape, _PACKED), in_parts))
+            if not shape.has_sinks and shape.head_dim <= CUDA.widest_cudnn_head:
+                yield FastPath.CUDNN, functools.partial(_attend, shape._replace(window=None), _WHOLE_SAMPLES)
+
+
+def _attention_inputs(shape: AttentionShape, tokens: int, on: Conditions) -> list[Tensor]:
+    heads = shape.heads, shape.kv_heads, shape.kv_heads
+    return [on.random(tokens, count, shape.head_dim).requires_grad_() for count in heads]
+
+
+def _attend(shape: AttentionShape, lengths: Sequence[int], on: Conditions) -> list[Tensor]:
+    q, k, v = _attention_inputs(shape, sum(lengths), on)
+    out = backend_of(q).attend(q, k, v, on.batch(lengths), shape.window and _WINDOW, None, on.fast_paths)
+    return [out, *torch.autograd.grad(out, (q, k, v), on.random(*out.shape))]
+
+
+def _attend_in_parts(shape: AttentionShape, on: Conditions) -> list[Tensor]:
+    """This is how attention runs with sinks, with a cap, and under context parallelism."""
+    q, k, v = _attention_inputs(shape, sum(_PACKED), on)
+    # A cap of 1 bends these scores, as a model's own cap bends its larger ones.
+    scores = Scores(shape.head_dim**-0.5, shape.window and _WINDOW, shape.cap and 1.0)
+    kernel = backend_of(q).part_kernel(q, scores, on.fast_paths)
+    sinks = on.random(shape.heads) if shape.has_sinks else None
+    out = attend_by_part_kernel(q, k, v, on.batch(_PACKED), scores, kernel, sinks)
+    results = [out, *torch.autograd.grad(out, (q, k, v), grad := on.random(*out.shape))]
+    with torch.no_grad():  # some queries, and the keys of an earlier tile, all of which they see
+        some = _PACKED[0]
+        far = kernel.forward(q[:some], k, v, None, scores)
+        return [*results, *far, *kernel.backward(grad[:some], *far, q[:some], k, v, None, scores)]
+
+
+def _of_experts(config: ModelConfig) -> Iterator[tuple[FastPath, Workload]]:
+    """Their tensors have the shapes of their matrices, of any LoRA on those, and of any biases."""
+    shapes = {(*spec.shape, 1)[1:3] for spec in config.parameters.values() if spec.is_by_expert}
+    for path, shape in itertools.product((FastPath.TORCH_GROUPED, FastPath.TRITON_GROUPED), sorted(shapes)):
+        yield path, functools.partial(_grouped_products, shape[0], shape[1])
+
+
+def _grouped_products(outputs: int, inputs: int, on: Conditions) -> list[Tensor]:
+    counts = torch.tensor(_ROWS_OF_THE_EXPERTS, device=on.device)
+    rows = sum(_ROWS_OF_THE_EXPERTS)
+    tokens = torch.randperm(rows, device=on.device)
+    x, grad, matrices = on.random(rows, inputs), on.random(rows, outputs), on.random(len(counts), outputs, inputs)
+    totals = torch.full(matrices.shape, torch.nan, device=on.device)
+    results = []
+    for span in backend_of(x).expert_rows(
+        Copies.of(tokens, torch.ones_like(tokens)), counts.cumsum(0).int(), on.fast_paths
+    ):
+        own = tokens[span.rows]
+        results += [span.multiply(TokenRows(x, own), matrices.mT), span.multiply(grad[span.rows], matrices)]
+        span.add_product_(totals, grad[span.rows], TokenRows(x, own), 1.0, overwrite=True)
+        span.add_product_(totals, TokenRows(grad, own), x[span.rows], 0.5, overwrite=False)
+    return [*results, totals]
+
+
+def _of_recurrent_layers(config: ModelConfig) -> Iterator[tuple[FastPath, Workload]]:
+    for kind in config.architecture.recurrent_layers:
+        yield FastPath.FLA, functools.partial(_recurrent_layer, config, kind)
+
+
+def _recurrent_layer(config: ModelConfig, kind: str, on: Conditions) -> list[Tensor]:
+    """Run one whole layer of this class, with random weights."""
+    from packtrain_models.from_transformers.documents import Documents
+    from packtrain_models.from_transformers.recurrence import DocumentsApart
+    from packtrain_models.from_transformers.skeleton import Skeleton
+
+    config.architecture.builder(config)  # which registers a user's own model
+    modules = Skeleton(json.loads(config.written)).modules.values()
+    layer = next(each for each in modules if type(each).__name__ == kind).to_empty(device=on.device).train()
+    for buffer in layer.buffers():
+        buffer.fill_(1)
+    for name, each in layer.named_parameters():
+        # A slow decay makes the state last for many tokens, so that one which is carried wrongly shows.
+        mean = -2.0 if name.endswith(("A_log", "dt_bias")) else float(each.ndim == 1)
+        each.data = on.random(*each.shape, spread=each.shape[-1] ** -0.5, mean=mean)
+    documents = Documents(Execution(fast_paths=on.fast_paths))
+    documents.batch = on.batch(_PACKED)
+    x = on.random(1, sum(_PACKED), config.hidden_size).requires_grad_()
+    out = tree_leaves(DocumentsApart(layer, documents, is_packed=True)(layer, x))[0]
+    grad_x, *of_weights = torch.autograd.grad(
+        out, (x, *layer.parameters()), on.random(*out.shape), materialize_grads=True
+    )
+    return [out, grad_x, torch.cat([each.flatten() for each in of_weights])]
