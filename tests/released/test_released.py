@@ -17,6 +17,7 @@ import packtrain
 from packtrain.cli.main import app
 from packtrain.cluster.gauges import FROM_RANK, FROM_RECORD
 from packtrain.data.cache import reading
+from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.node.messages import FailureKind
 from packtrain.runs.commits import exactness
@@ -129,14 +130,15 @@ def test_the_second_releases_runs_open_continue_and_export(connected, second, mo
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="its bits are those of x86 CPUs")
 def test_the_second_releases_exact_run_keeps_its_bits_unless_the_numerics_have_a_new_version(second, monkeypatch):
-    """If this fails, an exact run gets other bits than before. Undo that, or raise NUMERICS_VERSION and pin them."""
+    """If this fails, an exact run gets other bits than before. Undo that, or raise `numerics_version` and pin them."""
     for name, value in PORTABLE_BITS.items():
         monkeypatch.setenv(name, value)
     run = packtrain.Run(second / "exact")
     checkpoint = RunFolder(Location.of(run.dir)).checkpoints.open(done := run.checkpoints()[-1])
     with contextlib.closing((bare := Bare()).server):
-        digests = bare.train(run.recipe, checkpoint)["digest"]
-    assert {1: SECOND["runs"]["exact"]["digests"][done:]}[exactness.NUMERICS_VERSION] == digests
+        result = bare.train(run.recipe, checkpoint)
+    version = exactness.numerics_version(result.prepared.launch(Layout(), "cpu", "fp32", 1 << 40))
+    assert {1: SECOND["runs"]["exact"]["digests"][done:]}[version] == result["digest"]
     before, key = checkpoint.about["exact"], "the version of Packtrain's numerics"
     changes = [exactness.changes(before, before | {key: version}, done + 1) for version in (1, 2)]
     assert changes == [[], [f"{key}: 1 before, 2 now"]]

@@ -9,7 +9,7 @@ SOUND = {
     "device": "cuda", "python": "3.11.7", "packages": {"torch": "2.13.0"}, "cuda": "13.0", "blas": "mkl", "limits": {},
     "cpu_has": "AVX512", "cpu_capability": "AVX512", "cpu_mhz": 2500, "core_flops": 1e11, "cores": 48,
     "allowed_threads": 96, "ray_cpus": 96, "stated_threads": None, "shared_memory": 2**36, "failures": {},
-    "gpus": [{"name": "NVIDIA A100-SXM4-80GB"}] * 4, "gpu_links": "NVLink", "gpu_flops": [2.6e14] * 4,
+    "gpus": [{"name": "NVIDIA A100-SXM4-80GB", "capability": [8, 0]}] * 4, "gpu_links": "NVLink", "gpu_flops": [2.6e14] * 4,
     "matmul_flops": 2.6e14, "all_reduce_inside": 2e11, "all_reduce_across": 2e10, "nvidia_cards": 4,
     "storage": {"/cache": {"free": 2**40, "write": 1e9}},
 }  # fmt: skip
@@ -25,6 +25,7 @@ CPU = {"device": "cpu", "gpus": [], "nvidia_cards": 0}
         ({"all_reduce_across": 1e9}, "with other nodes at 1 GB/s, and the others at 20"),
         ({"limits": {"NCCL_P2P_DISABLE": "1"}}, "unset NCCL_P2P_DISABLE"),
         ({"transport_across": "NCCL NET/Socket on eth0"}, "reaches other nodes over TCP (NCCL NET/Socket on eth0)"),
+        ({"gpus": [{"name": "NVIDIA H100", "capability": [9, 0]}] * 4}, "build FlashAttention-3"),
         ({"shared_memory": 64 << 20}, "--shm-size"),
         ({"storage": {"/runs": {"error": "is not the folder that the command sees"}}}, "mount it on every node"),
         (CPU | {"nvidia_cards": 4, "cuda": None}, "install a CUDA build"),

@@ -11,8 +11,6 @@ from packtrain_models.placement import Position, even_split
 
 Conditions = dict[str, Any]
 _LIBRARIES = ("torch", "deepspeed")
-# Raise it with any change to Packtrain that gives an exact run other bits. A test in `tests/released/` pins those.
-NUMERICS_VERSION = 2
 _BEFORE_IT_WAS_STORED = {
     "the version of Packtrain's numerics": 1,
     "parallel.expert": 1,
@@ -43,7 +41,7 @@ def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditio
         "parallel.context": launch.layout.context,
         "long_samples": {str(start): _of_long_samples(launch, start) for start in launch.micro_sizes},
         "parallel.sequence": launch.token_multiple > 1,
-        "the version of Packtrain's numerics": NUMERICS_VERSION if _differs_from_version_1(launch) else 1,
+        "the version of Packtrain's numerics": numerics_version(launch),
         "memory.offload": recipe.memory.offload,
         "train.precision": launch.precision,
         "the GPU": of_nodes(gpu["name"] for node in nodes for gpu in node["gpus"]),
@@ -54,13 +52,14 @@ def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditio
     }
 
 
-def _differs_from_version_1(launch: Launch) -> bool:
-    """Version 2 has other kernels for experts on a GPU, for recurrent layers, and for attention with sinks or a cap."""
-    architecture = launch.config.architecture
-    has_new_attention = any(shape.cap or shape.has_sinks for shape in architecture.attention_shapes)
-    return bool(
-        has_new_attention or architecture.recurrent_layers or (architecture.routers and launch.device == "cuda")
-    )
+def numerics_version(launch: Launch) -> int:
+    """Raise this for the runs that a change to Packtrain gives other bits. A test in `tests/released/` pins some.
+
+    Version 2 has other kernels for experts on a GPU, for recurrent layers, and for attention with sinks or a cap.
+    """
+    model = launch.config.architecture
+    has_new_attention = any(shape.cap or shape.has_sinks for shape in model.attention_shapes)
+    return 2 if has_new_attention or model.recurrent_layers or (model.routers and launch.device == "cuda") else 1
 
 
 def _uneven_mlp_split(launch: Launch) -> list[int] | None:
