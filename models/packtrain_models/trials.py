@@ -58,17 +58,26 @@ def workloads(config: ModelConfig) -> dict[FastPath, list[Workload]]:
     return found
 
 
-def problem_with(path: FastPath, workload: Workload, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Return how the fast path's results differ from the plain ones, if they do. Whatever it raises is passed on."""
-    results = []
-    for conditions in (
-        Conditions(device, dtype, torch.float32, PLAIN),
-        Conditions(device, dtype, dtype, frozenset({path})),
-    ):
-        backend_of(device).use(conditions.fast_paths)
+def problem_with(
+    path: FastPath, workload: Workload, device: torch.device, dtype: torch.dtype, must_repeat: bool = False
+) -> str | None:
+    """Return what is wrong with the fast path's results, if anything is. Whatever it raises is passed on.
+
+    With `must_repeat`, as in exact mode, it must also give the same bits a second time.
+    """
+
+    def results(computes_in: torch.dtype, fast_paths: FastPaths) -> Sequence[Tensor]:
+        backend_of(device).use(fast_paths)
         torch.manual_seed(0)
-        results.append(workload(conditions))
-    return disagreement(results[1], results[0], dtype)
+        return workload(Conditions(device, dtype, computes_in, fast_paths))
+
+    plain = results(torch.float32, PLAIN)
+    fast = results(dtype, frozenset({path}))
+    if problem := disagreement(fast, plain, dtype):
+        return problem
+    if must_repeat and not all(map(torch.equal, fast, results(dtype, frozenset({path})))):
+        return "it gives other bits for the same input, which train.exact cannot allow"
+    return None
 
 
 def _of_attention(config: ModelConfig) -> Iterator[tuple[FastPath, Workload]]:

@@ -1,5 +1,7 @@
 """A fast path that fails its trial costs speed, and neither the run nor its result."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -69,6 +71,18 @@ def test_a_model_gets_a_trial_of_each_fast_path_that_it_can_use(make_recipe, nam
         # A CPU has none of these kernels, so this shows that rounding to bf16 alone fails no trial.
         tried = FastPath.FLASH_2 if path is FastPath.FLA else path
         assert trials.problem_with(tried, workload, torch.device("cpu"), torch.bfloat16) is None
+
+
+def test_a_kernel_that_is_right_but_does_not_repeat_its_bits_fails_only_in_exact_mode():
+    calls = itertools.count()
+
+    def workload(on):
+        return [on.random(7) * (1 + 1e-6 * next(calls))]
+
+    usual, exact = (
+        trials.problem_with(FastPath.FLA, workload, torch.device("cpu"), torch.float32, each) for each in (False, True)
+    )
+    assert (usual, "other bits" in exact) == (None, True)
 
 
 @pytest.mark.parametrize("axis", ["pipeline", "context", "expert"])

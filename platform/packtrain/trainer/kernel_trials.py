@@ -108,5 +108,6 @@ def _verdict(path: FastPath, launch: Launch, spec: RankSpec) -> _Verdict:
     if not is_installed(path):  # attention has other fused kernels, but a recurrent layer has none
         return path is FastPath.FLA and f"it is not installed; {RECURRENT_EXTRA}"
     workloads = (each for config in _models_of(launch) for each in trials.workloads(config).get(path, ()))
-    problems = (trials.problem_with(path, each, torch.device(device), DTYPES[launch.precision]) for each in workloads)
+    conditions = torch.device(device), DTYPES[launch.precision], launch.recipe.train.exact
+    problems = (trials.problem_with(path, each, *conditions) for each in workloads)
     return next(filter(None, problems), True)
