@@ -10,6 +10,7 @@ from tests.support.combinations.cases import Case, traced_case
 
 DRAWS = list(itertools.islice(covering.draws(), 24))
 ESTIMATES = sorted(Path(__file__).with_name("estimates").glob("*.yaml"))
+ONCE_FAILED = sorted(Path(__file__).with_name("traces").glob("*.yaml"))
 _QUICK = ("buckets", "gemma-3", "lora-on-the-experts-down-projections", "offload-in-fp32", "olmo-3")
 
 
@@ -18,6 +19,12 @@ _QUICK = ("buckets", "gemma-3", "lora-on-the-experts-down-projections", "offload
 )
 def test_a_draw_has_no_deadlock_no_race_and_no_needless_wait(checker, number):
     checker.check_draw(DRAWS[number], traced_case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ONCE_FAILED, ids=lambda path: path.stem)
+def test_a_recipe_that_once_failed_has_no_problem_in_its_trace(checker, path):
+    assert checker.check(Case.read(path))["problems"] == []
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def traced_case(draw, workspace):
     model = {"config": family.wide}
     if family.is_native:
         model = {"preset": draw["widths"], "config": family.wide | {"num_hidden_layers": 3}}
-    recipe = _recipe(draw, model, workspace)
+    recipe = _recipe(draw | {"trainer": False}, model, workspace)  # a Trainer's step is traced as a recipe's is
     is_old = named_gpu(draw["gpu"]).capability < 8
     precision = draw["precision"] if draw["precision"] != "auto" else "fp16" if is_old else "bf16"
     # Without flash attention a trace's time grows with the square of the length, and for a recurrent layer with it.

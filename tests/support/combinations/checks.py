@@ -11,7 +11,7 @@ import yaml
 from packtrain import InputError, Recipe
 from packtrain.data.steps.reading import read_rows
 from packtrain.layout.gpus import named_gpu
-from packtrain.layout.memory import BYTES_PER_VALUE, most_deferred
+from packtrain.layout.memory import BYTES_PER_VALUE, micro_size, most_deferred
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.model.trained import trained_config
@@ -103,10 +103,10 @@ class Checker:
         first = config.vocab_size - (added if added < 3 else 0)  # a few fit in spare rows
         config = trained_config(recipe, tuple(range(first, first + added)))
         layout = Layout.of(recipe.parallel, recipe.parallel.replicas[1])
-        gpu, micro, precision = named_gpu(case.gpu), recipe.batch.micro_size, recipe.train.precision
-        deferred = most_deferred(
-            recipe, config, layout, micro, "cuda", BYTES_PER_VALUE[precision], 1 << 50, capability=gpu.capability
-        )
+        gpu, precision = named_gpu(case.gpu), recipe.train.precision
+        with_room = ("cuda", BYTES_PER_VALUE[precision], 1 << 50)
+        micro = micro_size(recipe, config, layout, *with_room, capability=gpu.capability)
+        deferred = most_deferred(recipe, config, layout, micro, *with_room, capability=gpu.capability)
         every_rank = layout.world_size <= 4
         trace = tracing.trace(recipe, config, layout, micro, precision, gpu, self._bare.server, deferred, every_rank)
         assert (trace["problems"], unexpected_waits(trace, recipe, gpu)) == ([], 1), (trace["problems"], trace["waits"])

@@ -25,6 +25,7 @@ from packtrain.layout.ranks import accumulation
 from packtrain.node.messages import Launch, RankSpec
 from packtrain.tools.plan.trace import fake_gpu, fake_groups, fake_kernels
 from packtrain.tools.plan.trace.device_work import DeviceWork
+from packtrain.tools.plan.trace.matching import Call
 from packtrain.tools.plan.trace.observer import Observer
 from packtrain.trainer.communication.mesh import Mesh, build_mesh
 from packtrain.trainer.exact.cross_check import cross_check, state_digest
@@ -153,21 +154,27 @@ def _assume_a_routing() -> None:
 
 
 def _pass_over_known_tiles(observer: Observer) -> None:
-    """Each kind of block goes through all of its tiles once. After that only the first and the last are run, in one of
-    which it is fullest, and the others count as they did then."""
-    known: dict[Hashable, list[Counter[Any]]] = {}
+    """Shorten the trace by running each kind of block through all of its tiles only once for each micro-batch size.
+
+    After that only the first and the last tile are run, since memory peaks in one of them. The others' counts and
+    collectives are recorded again, because a peer whose micro-batch has another size may really run them.
+    """
+    known: dict[Hashable, tuple[list[Counter[Any]], list[Call]]] = {}
 
     def in_turn(block: Any, purpose: str, tiles: Sequence[Any]) -> Iterator[Any]:
         for number, tile in enumerate(tiles):
             key = block.kind, purpose, number, sum(tile[0].lengths)
             counts = observer.counts
             if key in known and 0 < number < len(tiles) - 1:
-                for count, more in zip(counts, known[key], strict=True):
+                added, calls = known[key]
+                for count, more in zip(counts, added, strict=True):
                     count.update(more)
+                observer.program += calls
                 continue
             before = [each.copy() for each in counts]
+            first_call = len(observer.program)
             yield tile
-            known[key] = [now - then for now, then in zip(counts, before, strict=True)]
+            known[key] = [now - then for now, then in zip(counts, before, strict=True)], observer.program[first_call:]
 
     mock.patch("packtrain_models.layers.tiles.in_turn", in_turn).start()
 
