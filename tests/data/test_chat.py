@@ -97,7 +97,7 @@ def test_every_kind_of_record_is_the_same_conversation(prepare, tmp_path, record
 @pytest.mark.parametrize(("shortest", "longest", "seq_len"), [(1, 100, 512), (20, 40, 256), (1, 400, 2048)])
 def test_short_conversations_are_packed_whole_with_little_padding(prepare, tmp_path, shortest, longest, seq_len):
     draw = random.Random(0)
-    records = [exchange(f"{n} <|endoftext|>", "a" * draw.randint(shortest, longest)) for n in range(1500)]
+    records = [exchange(f"{n} ?", "a" * draw.randint(shortest, longest)) for n in range(1500)]
     data = prepare(write(tmp_path / "chat.jsonl", records), data__seq_len=seq_len)
     rows = epoch(data)
     assert data.report["sources"][0]["padding"] == pytest.approx(1 - rows.tokens / rows.input_ids.size)
@@ -116,8 +116,8 @@ def test_overlong_conversations_follow_the_policy(prepare, tmp_path):
         {"empty": 2, "nothing to train": 1, "overlong": 1},
     )
     assert (dropped["documents"], dropped["truncated"], dropped["skipped"]["overlong"]) == (1, 0, 2)
-    with pytest.raises(InputError, match=r"line [23]: the conversation has 119 tokens but data.seq_len is 37"):
-        prepare(path, data__overlong="error")
+    with pytest.raises(InputError, match=r"2 of 3 conversations are longer .* 119 tokens .*line [23]"):
+        prepare(path)
 
 
 def test_a_conversation_that_the_template_refuses_is_named(prepare, tmp_path):
@@ -137,7 +137,7 @@ def test_a_packed_batch_has_the_loss_of_its_conversations_run_one_by_one(bare, m
     talks = [
         TALK,
         exchange("Größe?", "\nSize, 東京.")["messages"],
-        exchange("End with <|im_end|> now", "No.")["messages"],
+        exchange("End now", "No.")["messages"],
     ]
     path = write(tmp_path / "chat.jsonl", [{"messages": talk} for talk in talks])
     recipe = make_recipe(

@@ -55,6 +55,7 @@ def test_a_pair_that_is_cut_keeps_its_number(prepared):
         fields=("margin",),
         pairs=True,
         data__seq_len=64,
+        data__overlong="truncate",
         data__chat_template="{{ messages | map(attribute='content') | join }}",
     )
     assert {margin for target, margin in by_target(data) if target == ord("b")} == {1, 2}

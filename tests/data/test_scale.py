@@ -42,9 +42,9 @@ def read_files(monkeypatch):
     """The name of each file, or range of one, that is parsed."""
     names, file_records = [], sources.file_records
 
-    def noting(location, *arguments):
+    def noting(location, *arguments, **options):
         names.append(location.name)
-        return file_records(location, *arguments)
+        return file_records(location, *arguments, **options)
 
     monkeypatch.setattr(sources, "file_records", noting)
     return names

@@ -38,13 +38,6 @@ def test_a_text_that_ends_with_the_end_token_and_a_line_break_gets_no_second_one
     assert shown({"text": "Here.<|endoftext|>\n"}, template="chatml") == ["H⟦ere.$⟧"]
 
 
-def test_tokens_inside_a_message_stay_and_are_noted(shown):
-    (document,) = shown(
-        {"messages": [turn("user", "Is <|im_end|> a word?"), turn("assistant", "No.")]}, template="chatml"
-    )
-    assert (document.count("<|im_end|>"), shown.report["notes"]) == (3, [formatted.INSIDE])
-
-
 def pairs(make_recipe, records, folder, **overrides):
     from packtrain.data.prepare import prepare_data
 
@@ -63,7 +56,7 @@ def test_a_formatted_pair_gets_them_once_too(make_recipe, tmp_path):
 def test_a_pair_whose_answers_differ_only_after_the_cut_is_dropped(make_recipe, tmp_path, version, kept):
     late = {"prompt": "Go", "chosen": "a" * 60 + "yes", "rejected": "a" * 60 + "no"}
     early = {"prompt": "Go", "chosen": "yes" + "a" * 60, "rejected": "no" + "a" * 60}
-    data, sides = pairs(make_recipe, [late, early], tmp_path, data__seq_len=80, data__selection_version=version)
+    data, sides = pairs(make_recipe, [late, early], tmp_path, data__seq_len=80, data__overlong="truncate", data__selection_version=version)
     assert (len(sides), data.report["sources"][0]["skipped"].get("overlong", 0)) == (2 * kept, 2 - kept)
 
 

@@ -146,7 +146,9 @@ def test_the_large_recipes_fit_their_gpus_by_the_estimate(name):
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))])
 def test_the_manual_names_only_real_keys_and_its_reference_has_them_all(page):
     sections = {
-        name: section for name, section in Recipe.load("quickstart", ["lora={}"]) if name not in ("seed", "phases")
+        name: section
+        for name, section in Recipe.load("quickstart", ["lora={}"])
+        if name not in ("defaults_version", "seed", "phases")
     }
     keys = {f"{name}.{key}" for name, section in sections.items() for key in section.model_dump()}
     named = set(re.findall(rf"`((?:{'|'.join(sections)})\.\w+)", (ROOT / page).read_text())) - {"run.json"}

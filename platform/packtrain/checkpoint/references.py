@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import math
 import os
 import warnings
 from dataclasses import dataclass
 
-from packtrain.checkpoint.retention import best_of
+from packtrain.checkpoint.retention import Score, best_of
 from packtrain.checkpoint.state import DamagedState
 from packtrain.checkpoint.store import Checkpoint, CheckpointStore
 from packtrain.errors import InputError
@@ -68,12 +69,14 @@ class Reference:
             if checkpoint := next(self.store.newest_first(pass_over), None):
                 return checkpoint
         elif self.which == "best":
-            if best := best_of(self._rankings()):
+            scores = self._rankings()
+            self._refuse_a_best_that_is_gone(scores)
+            if best := best_of(scores):
                 return self.store.open(best)
             if self.store.iterations():
                 raise InputError(
-                    f"{self}: no checkpoint has a validation loss; train with data.validation and "
-                    f"checkpoint.keep_best. {self._existing()}"
+                    f"{self}: no checkpoint has a validation loss; train with data.validation, or name a task in "
+                    f"checkpoint.best_by. {self._existing()}"
                 )
         elif self.which in self.store.iterations():
             return self.store.open(int(self.which))
@@ -89,18 +92,30 @@ class Reference:
         listed = ", ".join(map(str, found[-_MOST_LISTED:]))
         return f"The run has {earlier}the checkpoints of iterations {listed}; checkpoint.keep_every keeps more"
 
-    def _rankings(self) -> dict[int, float]:
-        losses = dict[int, float | None]()
+    def _refuse_a_best_that_is_gone(self, scores: dict[int, Score]) -> None:
+        """The newest checkpoint knows the best score of all validations, whether their checkpoints were kept or not."""
+        newest = next(self.store.newest_first(lambda *_: None), None)
+        if newest is None or not (progress := newest.state.progress).best_iteration or not progress.best_losses:
+            return
+        comparable = (score.value for score in scores.values() if score.scored_on in (None, progress.scored_on))
+        if min(comparable, default=math.inf) > progress.best_losses[0]:
+            raise InputError(
+                f"{self}: the best validation was at iteration {progress.best_iteration}, whose checkpoint was not kept "
+                f"(see checkpoint.keep_best); name another as {self.run}@N. {self._existing()}"
+            )
+
+    def _rankings(self) -> dict[int, Score]:
+        losses = dict[int, Score | None]()
         earlier = set[int]()
         best_by = None
         for each in self.store.newest_first(pass_over):
             best_by = best_by if losses else each.state.progress.best_by
-            losses[each.iteration] = each.state.progress.ranking(best_by)
+            losses[each.iteration] = Score.of(each.state.progress, best_by)
             if "history" not in each.about:
                 earlier.add(each.iteration)
         if earlier and not best_by:  # before format 3, only the records had the validation loss, and they were one file
             with contextlib.suppress(FileNotFoundError), (self.run / "metrics.jsonl").open() as file:
                 lines = (line for line in io.BufferedReader(file) if b'"validation_loss"' in line and line[-1] == 10)
                 records = (record for record in map(json.loads, lines) if record["iteration"] in earlier)
-                losses |= {record["iteration"]: record["validation_loss"] for record in records}
+                losses |= {each["iteration"]: Score(each["validation_loss"]) for each in records if each["validation_loss"]}
         return {iteration: loss for iteration, loss in losses.items() if loss is not None}

@@ -35,9 +35,11 @@ class Progress:
     skipped_in_a_row: int = 0  # for a gradient that was not finite
     recent: tuple[tuple[float, float], ...] = ()  # losses and gradient norms, which spikes are told by
     validation_loss: float | None = None  # if this iteration ended with a validation
-    best_losses: tuple[float, ...] = ()  # the lowest values of `ranking` so far
+    best_losses: tuple[float, ...] = ()  # the lowest values of `ranking` so far, on the same data
     accuracies: tuple[tuple[str, float | None], ...] = ()  # of that validation's tasks, as `best_by` names them
     best_by: str | None = None  # the recipe's `checkpoint.best_by` at the last validation
+    scored_on: str | None = None  # a hash of what that validation ranked by; None before manifest version 6
+    best_iteration: int = 0  # the first that had the lowest of `best_losses`
     grid_exponent: int = 56  # an exact run sums its next gradients in units of 2 to the minus this
     agreed: int = 0  # in an exact run, the last iteration after which all replicas were found to compute alike
 

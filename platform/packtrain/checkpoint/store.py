@@ -22,8 +22,9 @@ from packtrain_models.sharding import Box
 from packtrain_models.stored_table import table_from_json, table_from_splits, table_to_json
 
 # Version 1 had no parameter table, 2 no history of its run and every checksum itself, and 3 no shards in parts.
-# Up to version 4, the table named one of ten splits for each tensor in place of its placement.
-FORMAT_VERSION = 5
+# Up to version 4, the table named one of ten splits for each tensor in place of its placement. Up to
+# version 5, nothing said what a validation had scored, and all of an adapter's modules had one scale.
+FORMAT_VERSION = 6
 MANIFEST = "manifest.json"
 _SET_ASIDE = "manifest.damaged.json"
 _UNFINISHED = "unfinished-"  # with an attempt's name: it lies in a folder from before that attempt's first shard

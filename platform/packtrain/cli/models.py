@@ -65,15 +65,12 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Print a model's loss on some data, and its scores on tasks, using this machine. Default: a run's own tasks."""
+    from packtrain import Recipe
     from packtrain.metrics.fields import describe_task
     from packtrain.tools.eval import evaluate
 
     overrides = list(overrides or ())
-    if (
-        data
-        and re.match(r"(?i)(model|data|batch|parallel|memory|train|evaluation)[\w.]*=", data)
-        and not os.path.exists(data)
-    ):
+    if data and re.match(rf"(?i)({'|'.join(Recipe.model_fields)})[\w.]*=", data) and not os.path.exists(data):
         overrides.insert(0, data)
         data = None
     if chat and not task:
@@ -117,8 +114,8 @@ def generate(
         if prompts is None:
             emit(as_json, {"text": text}, printable(text))
         else:
-            shown = each if isinstance(each, str) else each[-1]["content"]
-            emit(as_json, {"prompt": each, "text": text}, f"> {printable(shown)}\n{printable(text)}")
+            shown = each if isinstance(each, str) else each.messages[-1]["content"]
+            emit(as_json, {"prompt": each if isinstance(each, str) else each.messages, "text": text}, f"> {printable(shown)}\n{printable(text)}")
 
 
 @app.command()

@@ -14,6 +14,7 @@ from packtrain.data.documents.sources import list_inputs
 from packtrain.data.documents.tokenizer import Codec, load_codec
 from packtrain.data.prepare import as_read, check_corpus
 from packtrain.plugins.objectives import ObjectiveCode
+from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
 
 FILES = 8
@@ -22,19 +23,21 @@ _ANY_ID = 1 << 32
 
 
 def check_first_records(
-    key: str, source: Source, tokenizer: tuple[Codec, int] | None, skip_broken: bool, objective: ObjectiveCode
+    key: str, source: Source, tokenizer: tuple[Codec, int] | None, recipe: Recipe, objective: ObjectiveCode
 ) -> None:
     """`tokenizer` comes with the model's vocabulary size. Without it, only the records' shapes are checked."""
     source = as_read(key, source, objective.pairs, objective.fields)
     with tempfile.TemporaryDirectory() as scratch:
-        inputs = list_inputs(key, source, Path(scratch), most_files=FILES + 1)
+        inputs = list_inputs(key, source, Path(scratch), recipe.defaults_version, most_files=FILES + 1)
         heads = [list(itertools.islice(each.records(), RECORDS)) for each in inputs[:FILES]]
         is_whole = len(inputs) <= FILES and all(len(records) < RECORDS for records in heads)
         shortened = [
             replace(each, records=records.__iter__, location=None) for each, records in zip(inputs, heads, strict=False)
         ]
         codec, vocab_size = tokenizer or (load_codec(None, "chatml", Path(scratch)), _ANY_ID)
-        builder = CorpusBuilder(Cache(Path(scratch)), codec, skip_broken, Tokenizing(), lambda *_: None)
+        builder = CorpusBuilder(
+            Cache(Path(scratch)), codec, recipe.data.broken == "skip", Tokenizing(), lambda *_: None
+        )
         corpus = builder.open(source, shortened)
         if corpus.description["documents"] or is_whole:
             check_corpus(key, source, corpus, vocab_size)

@@ -14,17 +14,17 @@ from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.cache.store import FOLDER, Store
 from packtrain.data.cache.token_files import disk_budget
 from packtrain.data.documents.sources import list_inputs
-from packtrain.data.documents.tokenizer import Codec, load_codec
+from packtrain.data.documents.tokenizer import Codec, codec_of
 from packtrain.data.order.plan import DataPhase, DataPlan, Standing
 from packtrain.data.order.planning import Planner
 from packtrain.data.order.selection import holds_out_records
 from packtrain.errors import InputError
-from packtrain.model.files import tokenizer_folder
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS, Source, SourceWithNumbers
 from packtrain.storage.location import Location, make_room_for_open_files
 
 _FEW_SOURCES = 100
+_HELD_OUT_COUNTS = ("documents", "tokens", "samples", "truncated", "dropped")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,12 @@ class PreparedData:
 
     @property
     def digests(self) -> list[str]:
-        return [corpus.description["digest"] for corpus in self.corpora]
+        """For each training source, a hash of the documents that it contributes."""
+        own = (corpus.description["digest"] for corpus in self.corpora)
+        left_out = (source["in_validation_checksum"] for source in self.report["sources"])
+        return [
+            key_of(digest, checksum) if checksum else digest for digest, checksum in zip(own, left_out, strict=True)
+        ]
 
     @property
     def all_corpora(self) -> list[Corpus]:
@@ -118,14 +123,15 @@ def _prepare(
 ) -> PreparedData:
     data = recipe.data
     named = {key: as_read(key, each, pairs, fields) for key, each in recipe.sources_by_key().items()}
-    inputs = [list_inputs(key, source, root) for key, source in named.items()]  # every path before any slow work
+    inputs = [
+        list_inputs(key, source, root, recipe.defaults_version) for key, source in named.items()
+    ]  # every path before any slow work
     if len(named) > _FEW_SOURCES and not make_room_for_open_files(len(named)):  # each is claimed with an open file
         raise InputError(
             f"the recipe's {len(named):,} sources are more than this process may keep open; raise `ulimit -Hn`, or "
             "join those of one weight with a glob"
         )
-    model = recipe.model
-    codec = load_codec(tokenizer_folder(model), data.chat_template, root, model.add_tokens, model.reset_tokens)
+    codec = codec_of(recipe, root)
     vocab_size = max([vocab_size, *(number + 1 for number in codec.new_ids)])
     cache = _cache(recipe, root, tokenizing.fills_the_store, sum(file.size for files in inputs for file in files))
     builder = CorpusBuilder(cache, codec, data.broken == "skip", tokenizing, progress)
@@ -136,6 +142,8 @@ def _prepare(
         corpus = builder.open(source, files)
         check_corpus(key, source, corpus, vocab_size)
         (apart if key.startswith("data.validation") else training).append(replace(corpus, selection_version=version))
+    if recipe.defaults_version > 1:
+        training = [replace(corpus, held_apart=tuple(apart)) for corpus in training]
     for corpus in (*training, *apart) if cache.publishes else ():
         corpus.publish()
     return plan_data(recipe, root, codec, Planner(recipe, training, apart), None)
@@ -169,22 +177,24 @@ def plan_data(recipe: Recipe, root: Path, codec: Codec, planner: Planner, anchor
     held = [planner.counts[packing.key] for packing in planner.validation(recipe.at(plan.phases[0].start))]
     spans = plan.spans(max(iterations, plan.phases[0].start))
     dealt = [_Span(phase, phase.counts(last), (last + 1 - phase.start) * phase.global_size) for phase, last in spans]
-    report = {
+    report: dict[str, Any] = {
         "cache": str(root),
         "seq_len": plan.phases[0].seq_len,
         "iterations": iterations,
         "sources": [_source_report(planner, source, corpus, dealt) for source, corpus in enumerate(training)],
-        "validation": {key: sum(counts[key] for counts in held) for key in ("documents", "tokens", "samples")}
+        "validation": {key: sum(counts[key] for counts in held) for key in _HELD_OUT_COUNTS}
         if data.validation
         else None,
         "phases": [_phase_report(phase, last) for phase, last in spans if training],
         "unreached_phases": [start for start in planner.recipes if start not in lengths],
     }
+    if report["validation"]:
+        report["validation"]["sources"] = [_what_was_passed_over(corpus) for corpus in planner.apart]
     packed = [planner.counts[packing.key] for phase in plan.phases for packing in phase.train if packing.samples]
     splits_records = any(holds_out_records(corpus, (planner.held_out, 1.0)) for corpus in training)
     identity: dict[str, Any] = {
         "data.validation": planner.held_out,
-        "data.overlong": data.overlong if any(each["truncated"] + each["dropped"] for each in packed) else None,
+        "data.overlong": recipe.overlong if any(each["truncated"] + each["dropped"] for each in packed) else None,
         "data.selection_version": 2 if splits_records or any(each.get("equal") for each in packed) else None,
     }
     if recipe.is_a_loop:  # in other runs the documents' digests tell of it
@@ -211,6 +221,11 @@ def _first_broken(corpus: Corpus) -> str | None:
     return f"{corpus.origin(first[0], first[1])}: {first[2]}" if first else None
 
 
+def _what_was_passed_over(corpus: Corpus) -> dict[str, Any]:
+    about = {key: corpus.description[key] for key in ("unused_fields", "notes", "skipped")}
+    return {"name": corpus.description["source"], **about, "first_broken": _first_broken(corpus)}
+
+
 def _phase_report(phase: DataPhase, last: int) -> dict[str, Any]:
     shares = [phase.shares.get(source, 0.0) for source in range(len(phase.weights))]
     sizes = {"global_size": phase.global_size, "seq_len": phase.seq_len}
@@ -232,6 +247,7 @@ def _source_report(planner: Planner, source: int, corpus: Corpus, spans: list[_S
         **{key: description[key] for key in ("format", "shapes", "unused_fields", "notes")},
         "files": len(corpus.inputs),
         **{key: counts[key] for key in ("documents", "tokens", "samples", "truncated")},
+        **{key: counts.get(key, 0) for key in ("in_validation", "in_validation_checksum")},
         "seq_len": seq_len,
         "lengths": {"min": description["shortest"], "mean": round(mean, 1), "max": description["longest"]},
         "padding": 1 - counts["tokens"] / (counts["samples"] * seq_len),

@@ -38,13 +38,9 @@ def describe_data(report: dict[str, Any]) -> Iterator[str]:
         )
         if source["shapes"]:
             yield f"  read from: {printable('; '.join(source['shapes']))}"
-        if source["unused_fields"]:
-            yield f"  fields not used: {printable(', '.join(source['unused_fields']))}"
-        yield from (f"  with {note}" for note in source["notes"])
-        if source["skipped"]:
-            yield "  skipped: " + ", ".join(f"{count:,} {why}" for why, count in source["skipped"].items())
-        if source["first_broken"]:
-            yield f"  first broken record: {printable(source['first_broken'])}"
+        yield from _passed_over(source)
+        if source["in_validation"]:
+            yield f"  left out: {source['in_validation']:,} {unit} that data.validation has too"
         if source["truncated"]:
             yield f"  truncated: {source['truncated']:,} overlong records (data.overlong)"
         if source["duplicates"]:
@@ -59,8 +55,27 @@ def describe_data(report: dict[str, Any]) -> Iterator[str]:
         yield f"warning: the run ends before the phase that starts at iteration {start:,}"
     if held := report["validation"]:
         yield f"validation: {held['documents']:,} documents, {held['tokens']:,} tokens, {held['samples']:,} samples"
+        yield from describe_what_is_not_scored(held)
         if not held["samples"]:
             yield "  warning: nothing is held out, so no validation will run; raise data.validation"
+
+
+def describe_what_is_not_scored(held: dict[str, Any]) -> Iterator[str]:
+    """Describe the fields and records of the validation data that do not count in its loss."""
+    if held["truncated"] or held["dropped"]:
+        yield f"  overlong records: {held['truncated']:,} truncated, {held['dropped']:,} left out (data.overlong)"
+    for source in held["sources"]:
+        yield from _passed_over(source)
+
+
+def _passed_over(source: dict[str, Any]) -> Iterator[str]:
+    if source["unused_fields"]:
+        yield f"  fields not used: {printable(', '.join(source['unused_fields']))}"
+    yield from (f"  with {note}" for note in source["notes"])
+    if source["skipped"]:
+        yield "  skipped: " + ", ".join(f"{count:,} {why}" for why, count in source["skipped"].items())
+    if source["first_broken"]:
+        yield f"  first broken record: {printable(source['first_broken'])}"
 
 
 def origins(data: PreparedData, rows: Rows) -> list[list[dict[str, Any]]]:

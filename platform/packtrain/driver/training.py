@@ -60,7 +60,7 @@ def run_training(
                         return recorder.note_complete()
                     with recorder:
                         started = True
-                        for line in describe_data(recorder.prepared.data.report):
+                        for line in (*describe_data(recorder.prepared.data.report), *asked.questions.notes()):
                             log.line(line)
                         with controls.listening():
                             connection.open(_most_ranks(recorder.prepared.recipe), recipe.train.device)

@@ -12,20 +12,22 @@ from pathlib import Path
 from packtrain.checkpoint.references import Reference, is_run, pass_over
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.data.cache.files import cache_root
-from packtrain.data.documents.sources import is_saved_dataset, list_files
-from packtrain.data.documents.tokenizer import Codec, load_codec
+from packtrain.data.documents.listing import list_files
+from packtrain.data.documents.sources import is_saved_dataset
+from packtrain.data.documents.tokenizer import Codec, codec_of
 from packtrain.data.first_records import check_first_records
-from packtrain.data.tasks.encoding import items_of
+from packtrain.data.tasks.reading import items_of
 from packtrain.errors import InputError
 from packtrain.jobs.service import Job
 from packtrain.layout.ranks import check_layouts
-from packtrain.model.files import OutOfReach, tokenizer_folder, weights_folder
+from packtrain.model.files import OutOfReach, weights_folder
 from packtrain.model.teacher import Teacher
 from packtrain.model.trained import check_later_models, trained_config
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.preparation.distilling import check_teacher
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
+from packtrain.runs.commits.defaults import with_the_defaults_it_began_with
 from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import confirmed_driver
@@ -59,6 +61,14 @@ def _is_in_reach(folder: Location) -> bool:
     return False
 
 
+def with_the_runs_defaults(recipe: Recipe) -> Recipe:
+    """Where the run's folder is in sight, read the recipe's sources here as the job will read them."""
+    folder = RunFolder(Location.of(recipe.run.dir or ""))
+    with contextlib.suppress(OSError):
+        return with_the_defaults_it_began_with(recipe, folder) if _is_in_reach(folder.location) else recipe
+    return recipe
+
+
 def check_locally(recipe: Recipe, accept_changes: bool) -> Findings:
     """Raises for a mistake. What is not on this machine may well be on the cluster, so that is only noted."""
     for key, source in recipe.sources_by_key().items():
@@ -89,10 +99,10 @@ def check_locally(recipe: Recipe, accept_changes: bool) -> Findings:
             findings.add(f"the records of {key} ({source.origin})")
         else:
             tokenizer = (codec, config.vocab_size) if codec and config else None
-            check_first_records(key, source, tokenizer, recipe.data.broken == "skip", objective)
+            check_first_records(key, source, tokenizer, recipe, objective)
     for number, task in enumerate(recipe.evaluation.tasks):
         if _is_here(task.source):
-            for _ in items_of(f"evaluation.tasks.{number}", task, cache_root(None)):
+            for _ in items_of(f"evaluation.tasks.{number}", task, cache_root(None), recipe.defaults_version):
                 pass
         else:
             findings.add(f"the records of evaluation.tasks.{number} ({task.source.origin})")
@@ -138,10 +148,9 @@ def _model(recipe: Recipe, objective: ObjectiveCode) -> tuple[ModelConfig, Codec
     if (source := recipe.model.source) and os.path.isdir(source) and not is_run(source):
         weights_folder(recipe.model, config)
     template = recipe.data.chat_template
-    added = recipe.model.add_tokens
     if template and os.path.isabs(template) and not os.path.exists(template):
         raise OutOfReach(f"data.chat_template: {template} is not on this machine")
-    codec = load_codec(tokenizer_folder(recipe.model), template, cache_root(None), added, recipe.model.reset_tokens)
+    codec = codec_of(recipe, cache_root(None))
     config = trained_config(recipe, codec.new_ids, objective)
     if teacher := Teacher.of(recipe, config):
         check_teacher(teacher, codec, cache_root(None))

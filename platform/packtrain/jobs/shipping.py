@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.checkpoint.references import is_run
+from packtrain.data.documents.listing import files_of_source
 from packtrain.data.documents.readers.megatron import tokens_file
-from packtrain.data.documents.sources import is_saved_dataset, list_files
+from packtrain.data.documents.sources import is_saved_dataset
+from packtrain.data.documents.splits import ALL
 from packtrain.errors import InputError
-from packtrain.model.files import PROCESSOR_FILES, SMALL_FILES
+from packtrain.model.files import PROCESSOR_FILES, SMALL_FILES, files_matching
 from packtrain.plugins.user_code import source_files
 from packtrain.recipe.paths import BUILTIN
 from packtrain.recipe.phases import CHANGEABLE, SOURCE_KEY
@@ -28,20 +30,19 @@ RECIPE = "recipe.yaml"
 
 def pack(recipe: Recipe, folder: Path) -> None:
     """What does not fit, and any absolute path that is not on this machine, is left for the cluster to find."""
-    packer = _Packer(folder)
+    packer = _Packer(folder, recipe.defaults_version)
     model = recipe.model
     data = recipe.data
     overrides: dict[str, Any] = {}
     for key, source in recipe.sources_by_key().items():
-        if path := packer.source(key, source):
-            overrides |= {f"{key}.path": path, f"{key}.dataset": None}
+        if changes := packer.source(key, source):
+            overrides |= changes | {f"{key}.dataset": None}
     if data.chat_template and os.path.isfile(data.chat_template):
         template = {"template.jinja": data.chat_template}
         if shipped := packer.copy("data.chat_template", template):
             overrides["data.chat_template"] = f"{shipped}/template.jinja"
     for number, task in enumerate(recipe.evaluation.tasks):
-        if path := packer.source(f"evaluation.tasks.{number}", task.source):
-            overrides[f"evaluation.tasks.{number}.path"] = path
+        overrides |= packer.source(f"evaluation.tasks.{number}", task.source)
     models = {"model.tokenizer": model.tokenizer, "model.source": model.source}
     for key, name in (models | {"objective.teacher": recipe.objective.teacher}).items():
         if name and os.path.isabs(name) and os.path.isdir(name) and not is_run(name):
@@ -49,7 +50,7 @@ def pack(recipe: Recipe, folder: Path) -> None:
                 *SMALL_FILES,
                 *((*PROCESSOR_FILES, "*.safetensors", "*.index.json") if key != "model.tokenizer" else ()),
             )
-            files = {file.name: str(file) for pattern in wanted for file in Path(name).glob(pattern)}
+            files = {file: f"{name}/{file}" for file in files_matching(Path(name), wanted)}
             overrides[key] = packer.copy(key, files) or name
     if (adapter := recipe.lora and recipe.lora.source) and os.path.isfile(f"{adapter}/{ADAPTER_CONFIG}"):
         files = {name: f"{adapter}/{name}" for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
@@ -66,36 +67,38 @@ def typed_overrides(recipe: Recipe) -> list[str]:
     """Those that steer a run. The job's recipe has their values already, but cannot tell that they were typed."""
     values = recipe.by_key() | {f"data.sources.{n}.weight": each.weight for n, each in enumerate(recipe.data.sources)}
     typed = {"optim.groups" if key.startswith("optim.groups.") else key for key in recipe.typed}
-    steering = (key for key in sorted(typed) if key in CHANGEABLE or SOURCE_KEY.fullmatch(key))
+    steering = (key for key in sorted(typed) if key in (*CHANGEABLE, "defaults_version") or SOURCE_KEY.fullmatch(key))
     return [f"{key}={json.dumps(values[key])}" for key in steering if key in values]
 
 
 class _Packer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, defaults_version: int) -> None:
         self._folder = folder
+        self._defaults_version = defaults_version
         self._room = LIMIT
 
-    def source(self, key: str, source: Source) -> str | None:
-        """Its path in the job, if it goes along."""
+    def source(self, key: str, source: Source) -> dict[str, str]:
+        """Copy the source if it can go along, and return the overrides that name it in the job."""
         if source.dataset is not None:
-            return self._dataset(key, source.dataset)
+            return {f"{key}.path": self._dataset(key, source.dataset)}
         path = source.path
         if path is None or path.startswith(BUILTIN) or not Location.of(path).is_local:
-            return None
+            return {}
         if is_saved_dataset(path):
-            return self.copy(key, {name: f"{path}/{name}" for name in Location.of(path).names(recursive=True)})
+            shipped = self.copy(key, {name: f"{path}/{name}" for name in Location.of(path).names(recursive=True)})
+            return {f"{key}.path": shipped} if shipped else {}
         try:
-            found = list_files(key, path)
+            found = files_of_source(key, source, self._defaults_version)
         except InputError:
             if os.path.isabs(path):
-                return None
+                return {}
             raise
         files = {}
         for number, file in enumerate(found):  # numbered, since files of different folders may share a name
             for each in (file, tokens_file(file)) if file.name.endswith(".idx") else (file,):
                 files[f"{number:05}-{each.name}"] = each.path
         shipped = self.copy(key, files)
-        return shipped and f"{shipped}/*"
+        return {f"{key}.path": f"{shipped}/*", f"{key}.split": ALL} if shipped else {}  # only its split was copied
 
     def _dataset(self, key: str, dataset: Any) -> str:
         parts = dataset.values() if isinstance(dataset, dict) else [dataset]

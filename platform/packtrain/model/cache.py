@@ -42,6 +42,7 @@ def cache_a_copy(files: Mapping[str, bytes], part: Part, revision: str | None) -
     revision = revision or xxhash.xxh3_64_hexdigest(b"".join(name.encode() + files[name] for name in sorted(files)))
     with appearing_whole(cache_home() / "models" / revision / part / revision) as draft:
         for name, content in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
     return revision
 

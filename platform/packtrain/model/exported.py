@@ -88,7 +88,7 @@ def refuse_what_no_adapter_holds(config: ModelConfig, run: Location) -> None:
 
 def recipe_of_the_base(checkpoint: Checkpoint, run: Location) -> Recipe:
     """The run's, which says where its initial weights are now."""
-    recipe = Recipe.stored(run) or Recipe.model_validate(checkpoint.about["history"]["recipe"])
+    recipe = Recipe.stored(run) or Recipe.from_stored(checkpoint.about["history"]["recipe"])
     if (source := recipe.model.source) and is_run(source) and not recipe.model.revision:  # an earlier release's
         revision = revision_with_weights(source, checkpoint.about["identity"]["model.source"])
         return recipe.override({"model.revision": revision})

@@ -6,7 +6,7 @@ import difflib
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +36,17 @@ from packtrain_models.published import is_multimodal, text_config, without_quant
 
 TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
-    "vocab.json", "merges.txt", "chat_template.jinja",
+    "vocab.json", "merges.txt",
 )  # fmt: skip
+# Transformers also looks for a chat template in tokenizer_config.json.
+TEMPLATE_FILES = (
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "chat_template.json",
+    "processor_config.json",
+)
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *TEMPLATE_FILES)
 # Of a multimodal model. They come with its weights, since only an export needs them.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 FILES_OF = {
@@ -51,6 +58,15 @@ FILES_OF = {
 
 class OutOfReach(InputError):
     """This machine cannot get a model that another might."""
+
+
+def files_matching(folder: Path, patterns: Iterable[str]) -> list[str]:
+    """Return the relative paths of the folder's files that match any of these globs."""
+    return list(
+        dict.fromkeys(
+            str(path.relative_to(folder)) for each in patterns for path in sorted(folder.glob(each)) if path.is_file()
+        )
+    )
 
 
 def model_config(model: Model) -> ModelConfig:

@@ -59,6 +59,7 @@ class Launch:
     restart: int | None = None  # the first iteration of a phase that needs other ranks
     distilling: Distilling | None = None
     questions: Questions = field(default_factory=Questions)
+    scored_on: Mapping[int, str] = field(default_factory=dict)  # by phase, a hash of what ranks the checkpoints
     serves_a_loop: bool = False  # whether the ranks wait for calls even once the run has its length
 
     @property

@@ -12,7 +12,7 @@ from typing import Any
 
 from packtrain.checkpoint.about import About
 from packtrain.checkpoint.state import SavedState
-from packtrain.data.cache.corpus import READING_VERSION, Corpus
+from packtrain.data.cache.corpus import Corpus, reading_version
 from packtrain.data.cache.files import key_of
 from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.documents.tokenizer_files import tokenizer_files
@@ -209,8 +209,23 @@ class PreparedRun:
         return replace(
             launch,
             questions=self.questions,
+            scored_on={phase.start: self._scored_on(phase.start) for phase in plan.phases},
             distilling=distilling(self.teacher, launch, memory) if self.teacher else None,
         )
+
+    def _scored_on(self, iteration: int) -> str:
+        """Hash what decides the figure that ranks the checkpoints. A branch ranks its own, apart from its parent's."""
+        recipe = self.recipe.at(iteration)
+        planner = self.data.planner
+        if best_by := recipe.checkpoint.best_by:
+            name = best_by.partition(".")[0]
+            return key_of([task.digest for task in self.questions.tasks if task.name == name], recipe.run.parent)
+        corpora = planner.training[: len(recipe.data.sources)] if planner.held_out else planner.apart
+        digests = sorted(corpus.description["digest"] for corpus in corpora)
+        packings = planner.validation(recipe)
+        lost = [sum(planner.counts[each.key][key] for each in packings) for key in ("truncated", "dropped")]
+        how = planner.held_out, recipe.train.validate_samples, lost, self.objective.kind
+        return key_of(digests, how, recipe.run.parent)
 
     @property
     def _weights_key(self) -> str:
@@ -270,7 +285,7 @@ class PreparedRun:
             "precision": precision,
             "identity": self.identity | {"data.seq_len": longest},
             "history": json.loads(json.dumps(history)),
-            "reading_version": READING_VERSION,
+            "reading_version": reading_version(codec),
         }
         if self.config.implementation != "native":
             about["implementation"] = self.config.implementation

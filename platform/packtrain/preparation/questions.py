@@ -36,7 +36,9 @@ def read_questions(
     ends = json.loads(exported.get("generation_config.json", "{}")).get("eos_token_id", codec.eos)
     ends = [each for each in (ends if isinstance(ends, list) else [ends]) if each is not None]
     encoder = Encoder(codec, longest, config.vocab_size)
-    return encode_questions(section, encoder, cache, "chat_template.jinja" in exported, ends)
+    return encode_questions(
+        section, encoder, cache, "chat_template.jinja" in exported or bool(codec.named_templates), ends
+    )
 
 
 def with_completions_as_text(record: Record, recipe: Recipe, codec: Codec) -> Record:

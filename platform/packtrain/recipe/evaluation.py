@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from packtrain.recipe.sections import Count, Encoding, Section, Source, Text
+from packtrain.recipe.sections import Columns, Count, Encoding, Section, Source, Text
 
 MOST_PROMPTS = 100
 TASK_ACCURACIES = ("accuracy", "accuracy_norm")
@@ -17,6 +17,8 @@ TASK_ACCURACIES = ("accuracy", "accuracy_norm")
 
 class TaskSource(Source):
     """The readers give all fields of its records."""
+
+    parts = ("prompt", "choices", "answer", "passage", "input", "context", "system", "history", "tools", "documents")
 
 
 class Task(Section):
@@ -27,6 +29,7 @@ class Task(Section):
     split: Text | None = None
     revision: Text | None = None
     encoding: Encoding | None = None
+    columns: Columns = Field(default_factory=dict)
     chat: bool = False
 
     @classmethod
@@ -43,6 +46,11 @@ class Task(Section):
         if not re.fullmatch(r"[\w-]+", name):
             raise ValueError("must be made of letters, digits, _ and -, since trackers use it in their metrics' names")
         return name
+
+    @field_validator("columns")
+    @classmethod
+    def _known_parts(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
+        return TaskSource.known_parts(columns)
 
     @model_validator(mode="after")
     def _can_be_read(self) -> Self:

@@ -6,7 +6,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from packtrain.recipe.sections import Count, Natural, NonNegative, Positive, Section, Share, Text, built_in_or_class
+from packtrain.recipe.sections import (
+    Count,
+    FreeForm,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    Text,
+    built_in_or_class,
+)
 
 DEFAULT_TOP_K = 64
 # The keys that each built-in objective takes.
@@ -29,7 +39,7 @@ class ObjectiveSection(Section):
     top_k: Count | None = None
     temperature: Annotated[Positive, Field(ge=0.01, le=100)] | None = None
     lm_weight: NonNegative = 0.0
-    options: dict[str, Any] = Field(default_factory=dict)
+    options: FreeForm = Field(default_factory=dict)
     path: Text | None = None
 
     @classmethod
@@ -97,7 +107,7 @@ class Optim(Section):
     weight_decay: NonNegative = 0.1
     clip: NonNegative = 1.0
     groups: tuple[Group, ...] = Field(default=(), max_length=1000)
-    options: dict[str, Any] = Field(default_factory=dict)
+    options: FreeForm = Field(default_factory=dict)
     path: Text | None = None
 
     @field_validator("kind", mode="before")

@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
@@ -47,6 +47,7 @@ from packtrain.storage.location import Location
 Overrides = Iterable[str] | Mapping[str, Any]
 # Overriding one key of a set drops the others, so that `model.preset=tiny` works on any recipe.
 _ALTERNATIVES = (("model", {"source", "preset"}), ("train", {"iterations", "tokens", "epochs"}))
+_STORED_WITHOUT_A_VERSION = {"defaults_version": 1}
 _MOST_TOKENS = (1 << 31) - (1 << 16)  # of a micro-batch, with room for its padding
 # What holds each of these keys to one version. Another model's or run's would mean nothing.
 _REVISIONS: dict[tuple[str, ...], str] = {
@@ -74,6 +75,8 @@ class _Notes:
 class Recipe(Section):
     """Everything that decides a run's result, and how to lay the run out. Immutable."""
 
+    # A run keeps the defaults that it began with. docs/upgrading.md lists those of version 1.
+    defaults_version: Literal[1, 2] = 2
     seed: Natural = 0
     model: Model
     lora: Lora | None = None
@@ -123,6 +126,11 @@ class Recipe(Section):
     def is_a_loop(self) -> bool:
         """Whether its rows come from the user's own loop, or from the steps that such a run has stored."""
         return not self.data.sources
+
+    @property
+    def overlong(self) -> str:
+        """What happens to a conversation that is longer than a sample: `data.overlong`, or its default."""
+        return self.data.overlong or ("truncate" if self.defaults_version == 1 else "error")
 
     @property
     def typed(self) -> frozenset[str]:
@@ -222,11 +230,15 @@ class Recipe(Section):
                 "for a mapping of keys, use Recipe(**mapping)"
             )
         path = find_recipe(os.fspath(path_or_name))
-        raw, lines = yaml_file.parse(yaml_file.read(path, str(path)), str(path))
+        is_a_runs_own = path.name == "recipe.yaml" and path.size() and (path.parent / "run.json").size()
+        if is_a_runs_own:
+            raw, lines = yaml_file.parse_stored(path.read(), str(path))
+        else:
+            raw, lines = yaml_file.parse(yaml_file.read(path, str(path)), str(path))
         if not isinstance(raw, dict):
             raise InputError(f"{path} must hold keys such as model, data and train; see the quickstart recipe")
-        is_a_runs_own = path.name == "recipe.yaml" and (path.parent / "run.json").size()
         if is_a_runs_own:  # wherever it now lies
+            raw = _STORED_WITHOUT_A_VERSION | raw
             _assign(raw, "run.dir", str(path.parent))
         notes = _Notes(origin=path.parent if is_a_runs_own else None)
         recipe = _validated(raw, overrides, str(path), lines, notes)
@@ -238,9 +250,14 @@ class Recipe(Section):
         return self.override({"data.replay": str(run)}) if self.is_a_loop and not self.data.replay else self
 
     @classmethod
+    def from_stored(cls, keys: Mapping[str, Any]) -> Recipe:
+        """Build a recipe from the keys that a run or a checkpoint of any release has stored."""
+        return cls.model_validate({**_STORED_WITHOUT_A_VERSION, **keys})
+
+    @classmethod
     def stored(cls, run: Location) -> Recipe | None:
         """That of a run's latest start, as it was written. None if it is missing or cannot be read."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return _parsed((run / "recipe.yaml").read())
         return None
 
@@ -304,7 +321,7 @@ def _loop_problem(recipe: Recipe) -> str | None:
 @functools.lru_cache(4)
 def _parsed(content: bytes) -> Recipe:
     """A start looks at its run's recipe several times."""
-    return Recipe.model_validate(yaml_file.parse(yaml_file.decode(content, "recipe.yaml"), "recipe.yaml")[0])
+    return Recipe.from_stored(yaml_file.parse_stored(content, "recipe.yaml")[0])
 
 
 def dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -406,13 +423,20 @@ def _pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
         key, mark, value = text.partition("=")
         if not mark or not key:
             raise InputError(f"the override {text!r} must be KEY=VALUE, such as train.iterations=100")
-        yield key, yaml_file.parse(value, f"the override {key}")[0]
+        yield key, yaml_file.parse(value, f"the override {key}", _words(key))[0]
+
+
+def _words(key: str) -> tuple[str, ...]:
+    if key.count(".") >= yaml_file.MAX_DEPTH:
+        raise InputError(f"an override's key is nested deeper than {yaml_file.MAX_DEPTH}")
+    words: tuple[str, ...] = ()
+    for word in key.strip().split("."):
+        words += (yaml_file.spelling_of_key(word, words),)
+    return words
 
 
 def _assign(raw: dict[str, Any], key: str, value: Any) -> KeyPath:
-    *parents, last = words = key.strip().lower().split(".")
-    if len(words) > yaml_file.MAX_DEPTH:
-        raise InputError(f"an override's key is nested deeper than {yaml_file.MAX_DEPTH}")
+    *parents, last = words = _words(key)
     node: Any = raw
     path: list[str | int] = []
     for word in words:
@@ -431,8 +455,10 @@ def _assign(raw: dict[str, Any], key: str, value: Any) -> KeyPath:
             child = None if child is True and step == "lora" else child
             node[step] = {} if child is None else list(child) if isinstance(child, tuple) else child
             node = node[step]
-    if tuple(words) in _REVISIONS and node.get(last) != value:
-        node.pop(_REVISIONS[words[0], last], None)
+    if words in _REVISIONS and node.get(last) != value:
+        node.pop(_REVISIONS[words], None)
+    if last == "hub" and words[0] in ("data", "evaluation") and isinstance(node, dict) and node.get(last) != value:
+        node.pop("revision", None)
     for section, keys in _ALTERNATIVES:
         if parents == [section] and last in keys and value is not None:
             node.update(dict.fromkeys(keys))

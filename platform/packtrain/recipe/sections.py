@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import codecs
 import difflib
+import json
 import os
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -19,7 +20,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
+from pydantic_core import PydanticCustomError, PydanticSerializationError, to_jsonable_python
 
 IN_MEMORY = "<a dataset given to the SDK>"
 
@@ -49,6 +50,23 @@ def _known_encoding(name: str) -> str:
 Encoding = Annotated[Text, AfterValidator(_known_encoding)]
 
 
+def _as_it_is_stored(options: dict[str, Any]) -> dict[str, Any]:
+    """Turn tuples into lists and keys into text now, so that a first start and a continuation see the same values."""
+
+    def constant(name: str) -> float:
+        if name == "NaN":
+            raise ValueError("holds a NaN, which cannot be compared with a stored run's value; use null")
+        return float(name)
+
+    try:
+        return json.loads(json.dumps(to_jsonable_python(options)), parse_constant=constant)
+    except PydanticSerializationError as error:
+        raise ValueError(f"can hold only numbers, text, booleans, null, lists and mappings ({error})") from None
+
+
+FreeForm = Annotated[dict[str, Any], AfterValidator(_as_it_is_stored)]
+
+
 def built_in_or_class(kind: Any, built_in: Sequence[str]) -> str:
     kind = f"{kind.__module__}:{kind.__qualname__}" if isinstance(kind, type) else str(kind)
     if kind.lower() in built_in:
@@ -60,7 +78,12 @@ def built_in_or_class(kind: Any, built_in: Sequence[str]) -> str:
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, serialize_by_alias=True
+        frozen=True,
+        extra="forbid",
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        serialize_by_alias=True,
+        ser_json_inf_nan="constants",
     )
 
     @model_validator(mode="before")
@@ -87,7 +110,7 @@ class Section(BaseModel):
 class Model(Section):
     source: Text | None = None
     preset: Text | None = None
-    config: dict[str, Any] = Field(default_factory=dict)
+    config: FreeForm = Field(default_factory=dict)
     tokenizer: Text | None = None
     revision: Text | None = None
     tokenizer_revision: Text | None = None
@@ -165,7 +188,12 @@ def is_dataset(value: object) -> bool:
     return hasattr(value, "column_names") or hasattr(value, "map_batches")
 
 
+Columns = dict[Annotated[Text, Field(pattern=r"\S")], Text | None]
+
+
 class Source(Section):
+    parts: ClassVar[tuple[str, ...]] = _COLUMN_PARTS  # that `columns` can name
+
     path: Text | None = None
     hub: Text | None = None
     name: Annotated[Text, Field(max_length=100)] | None = None
@@ -174,7 +202,7 @@ class Source(Section):
     revision: Text | None = None
     dataset: Any = Field(default=None, exclude=True, repr=False)
     field: Text | None = None
-    columns: dict[Text, Text | None] = Field(default_factory=dict)
+    columns: Columns = Field(default_factory=dict)
     format: Literal["text", "chat", "pairs"] | None = None
     document: Literal["line", "paragraph", "file"] | None = None
     encoding: Encoding | None = None
@@ -192,11 +220,10 @@ class Source(Section):
 
     @field_validator("columns")
     @classmethod
-    def _known_parts(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
-        if unknown := [part for part, name in columns.items() if name is not None and part not in _COLUMN_PARTS]:
-            raise ValueError(
-                f"has {unknown[0]}, which is no part of a record; the parts are {', '.join(_COLUMN_PARTS)}"
-            )
+    def known_parts(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
+        columns = {part.strip().lower(): name for part, name in columns.items()}
+        if unknown := [part for part, name in columns.items() if name is not None and part not in cls.parts]:
+            raise ValueError(f"has {unknown[0]}, which is no part of a record; the parts are {', '.join(cls.parts)}")
         return columns
 
     @model_validator(mode="after")
@@ -234,7 +261,7 @@ class Data(Section):
     seq_len: Annotated[Count, Field(ge=2, le=LONGEST_SAMPLE)] = 2048
     validation: Share | tuple[Source, ...] = 0.0
     chat_template: Text | None = None
-    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    overlong: Literal["truncate", "drop", "error"] | None = None  # see `Recipe.overlong`
     broken: Literal["error", "skip"] = "error"
     cache: Text | None = None
     store: Text | None = None
@@ -414,10 +441,15 @@ class Checkpoint(Section):
     every: Natural = 500
     keep: Count = 3
     keep_every: Natural = 0
-    keep_best: Annotated[Natural, Field(le=100)] = 0
+    keep_best: Annotated[Natural, Field(le=100)] | None = None
     best_by: Text | None = None
     snapshot_budget: Annotated[NonNegative, Field(le=1)] = 0.02
     storage_timeout: Positive = 1800.0
+
+    @property
+    def best_kept(self) -> int:
+        """By default a run that has a score keeps its best checkpoint, so that `RUN@best` finds it."""
+        return 1 if self.keep_best is None else self.keep_best
 
     @field_validator("best_by")
     @classmethod

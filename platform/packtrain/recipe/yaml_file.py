@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import re
 from typing import Any
 
@@ -17,7 +19,10 @@ MAX_VALUES = 100_000  # with aliases written out
 
 KeyPath = tuple[str | int, ...]
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False, ".inf": math.inf, "-.inf": -math.inf}
+# The keys inside these mappings belong to the user's class or to Transformers, so their spelling is kept.
+_FREE_FORM = re.compile(r"(phases\.\d+\.set\.)?(objective\.options|optim\.options|model\.config)(\..*)?", re.S)
+_STORED_LIMIT = 64  # A run's recipe.yaml spells out every default, so it may be this many times a file's limits.
 
 
 class _Composer(yaml.BaseLoader):
@@ -42,21 +47,50 @@ def read(path: Location, name: str) -> str:
         raise InputError(f"{name} cannot be read: {error.strerror or error}") from None
 
 
-def decode(data: bytes, name: str) -> str:
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{name} is larger than {MAX_BYTES >> 20} MiB, the limit for a recipe; is it the right file?")
+def decode(data: bytes, name: str, most_bytes: int = MAX_BYTES) -> str:
+    if len(data) > most_bytes:
+        raise InputError(f"{name} is larger than {most_bytes >> 20} MiB, the limit for a recipe; is it the right file?")
     text = data.decode(detect_encoding(data), MARK_ERRORS).rstrip("\x1a")
     if (index := first_undecoded(text)) is not None:
         raise InputError(f"{name}, line {text.count(chr(10), 0, index) + 1}: this is not UTF-8; save the file as UTF-8")
     return text
 
 
-def parse(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
-    """The document, with keys in lower case, and the line of each key."""
+def spelling_of_key(key: str, parent: KeyPath) -> str:
+    """Return the key in lower case, unless it lies inside `objective.options`, `optim.options` or `model.config`."""
+    return key if _FREE_FORM.fullmatch(".".join(map(str, parent))) else key.strip().lower()
+
+
+def parse(text: str, name: str, parent: KeyPath = ()) -> tuple[Any, dict[KeyPath, int]]:
+    """Return a document that a person wrote, and the line of each key. `parent` is its place in a recipe."""
     # YAML forbids a tab between tokens, but one at a line's end or before a comment is invisible and harmless.
     text = re.sub(r"(?m)(?<![ \t])[ \t]*\t[ \t]*(?=\r?$)", "", text)
-    # Text pasted from a web page has no-break spaces where YAML wants plain ones.
-    text = re.sub(r"(?m)(^|(?<=[:,-]))[ \xa0]+", lambda found: " " * len(found[0]), text)
+    return _parse(_with_plain_spaces(text) if "\xa0" in text else text, name, parent, MAX_VALUES)
+
+
+def parse_stored(data: bytes, name: str) -> tuple[Any, dict[KeyPath, int]]:
+    """Return a document that `dump` wrote, and the line of each key. Nothing in it is repaired."""
+    return _parse(decode(data, name, _STORED_LIMIT * MAX_BYTES), name, (), _STORED_LIMIT * MAX_VALUES)
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Text pasted from a web page has no-break spaces where YAML wants plain ones. Those inside a value stay."""
+
+    def plain(found: re.Match[str]) -> str:
+        return " " * len(found[0])
+
+    text = re.sub(r"(?m)^[ \xa0]+", plain, text)
+    repaired = list(re.sub(r"(?<=[:,-])[ \xa0]+", plain, text))
+    with contextlib.suppress(yaml.YAMLError):  # then the spaces were inside a value, or parsing will name the mistake
+        for token in yaml.scan("".join(repaired), Loader=yaml.BaseLoader):
+            if isinstance(token, yaml.ScalarToken):
+                value = slice(token.start_mark.index, token.end_mark.index)
+                repaired[value] = text[value]
+        return "".join(repaired)
+    return text
+
+
+def _parse(text: str, name: str, parent: KeyPath, most_values: int) -> tuple[Any, dict[KeyPath, int]]:
     try:
         documents = [node for node in yaml.compose_all(text, Loader=_Composer) if node.value != ""]
     except yaml.MarkedYAMLError as error:
@@ -67,13 +101,14 @@ def parse(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
         raise InputError(f"{name}: not valid YAML: {str(error).splitlines()[0]}") from None
     if len(documents) > 1:
         raise InputError(f"{name}, line {documents[1].start_mark.line + 1}: a second YAML document; keep one")
-    builder = _Builder(name)
-    return builder.build(documents[0], ()) if documents else None, builder.lines
+    builder = _Builder(name, most_values)
+    return builder.build(documents[0], parent) if documents else None, builder.lines
 
 
 class _Builder:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, most_values: int) -> None:
         self.name = name
+        self.most_values = most_values
         self.values = 0
         self.lines: dict[KeyPath, int] = {}
 
@@ -82,8 +117,9 @@ class _Builder:
 
     def build(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
         self.values += 1
-        if self.values > MAX_VALUES or depth > MAX_DEPTH:
-            raise self.fail(node, f"aliases expand past {MAX_VALUES:,} values or {MAX_DEPTH} levels; write them out")
+        if self.values > self.most_values or depth > MAX_DEPTH:
+            limits = f"{self.most_values:,} values or {MAX_DEPTH} levels"
+            raise self.fail(node, f"aliases expand past {limits}; write them out")
         self.lines.setdefault(path, node.start_mark.line + 1)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, (*path, index), depth + 1) for index, item in enumerate(node.value)]
@@ -94,8 +130,8 @@ class _Builder:
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self.fail(key_node, "a key must be a word; put quotes around a value that starts with { or [")
-            key = key_node.value.strip().lower()
-            if key == "<<":
+            key = spelling_of_key(key_node.value, path)
+            if key == "<<" and not key_node.style:
                 for base in value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]:
                     if not isinstance(base, yaml.MappingNode):
                         raise self.fail(base, "<< takes a mapping")
@@ -120,11 +156,12 @@ def _plain(text: str) -> Any:
 
 class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if _plain(data) is data else "'")
+        style = '"' if not data.isprintable() else None if _plain(data) is data else "'"
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def dump(value: Any) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)

@@ -80,8 +80,8 @@ class Run:
     @property
     def recipe(self) -> Recipe:
         """The resolved recipe of the latest start."""
-        stored = yaml_file.parse(self._folder.recipe.read().decode(), str(self._folder.recipe))[0]
-        recipe = Recipe.model_validate(stored).override({"run.dir": self.dir})  # the folder may have been moved
+        stored = yaml_file.parse_stored(self._folder.recipe.read(), str(self._folder.recipe))[0]
+        recipe = Recipe.from_stored(stored).override({"run.dir": self.dir})  # the folder may have been moved
         return recipe.with_the_steps_of(self._folder.location)
 
     def status(self) -> dict[str, Any]:

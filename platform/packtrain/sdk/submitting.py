@@ -26,6 +26,7 @@ def submit(recipe: Recipe | str | os.PathLike[str], address: str | None = None, 
     """
     recipe = recipe.anchored() if isinstance(recipe, Recipe) else Recipe.load(recipe)
     location = Location.of(recipe.run.dir or "")
+    recipe = checks.with_the_runs_defaults(recipe)
     findings = checks.check_locally(recipe, accept_changes)
     with tempfile.TemporaryDirectory(prefix="packtrain-") as folder:
         shipping.pack(recipe, Path(folder))

@@ -10,13 +10,13 @@ from packtrain.checkpoint.references import pass_over
 from packtrain.cluster.connection import Connection
 from packtrain.cluster.tokenizing import ClusterTokenizing
 from packtrain.data.cache.files import cache_root
-from packtrain.data.documents.tokenizer import Codec, load_codec
+from packtrain.data.documents.tokenizer import Codec, codec_of
 from packtrain.data.order.samples import Rows, Samples
 from packtrain.data.prepare import PreparedData
 from packtrain.data.steps.rows import StepRows
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
-from packtrain.model.files import model_config, tokenizer_folder
+from packtrain.model.files import model_config
 from packtrain.plugins.objectives import load_objective
 from packtrain.preparation.prepared_run import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
@@ -34,6 +34,8 @@ MOST_TOKENS_AS_JSON = 1 << 25
 def prepare(recipe: Recipe, on_cluster: bool) -> PreparedData:
     if not recipe.sources_by_key():
         raise InputError("data.sources is missing; add it. A packtrain.Trainer's rows need no preparing")
+    folder = RunFolder(Location.of(recipe.run.dir or ""))
+    recipe = with_models_pinned(recipe, folder if _can_list(folder) else None)
     with Connection() as connection, Log() as log:
         tokenizing = ClusterTokenizing(connection) if on_cluster else None
         return prepare_with_bar(recipe, model_config(recipe.model), log, tokenizing, load_objective(recipe.objective))
@@ -76,8 +78,7 @@ def stored_step(recipe: Recipe, iteration: int) -> tuple[StepRows, Codec]:
         raise no_steps(recipe)
     if iteration > last:
         raise InputError(f"the run has stored {last} steps, so there is no iteration {iteration}; name an earlier one")
-    model = with_models_pinned(recipe, folder if _can_list(folder) else None).model
-    codec = load_codec(tokenizer_folder(model), None, cache_root(recipe.data.cache), model.add_tokens)
+    codec = codec_of(with_models_pinned(recipe, folder if _can_list(folder) else None), cache_root(recipe.data.cache))
     return next(each for each in runs if iteration <= each.last).read(iteration), codec
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import re
+import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,63 +25,141 @@ from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import torch_has_cuda
 from packtrain.node.local import describe_node, messages_of, start_locally
 from packtrain.node.messages import EVALUATE
-from packtrain.preparation.balance import UnexportableBias
+from packtrain.data.cache.files import cache_root
+from packtrain.data.documents.tokenizer import load_codec
+from packtrain.data.report import describe_what_is_not_scored
+from packtrain.model.cache import Part
+from packtrain.plugins.objectives import load_objective
+from packtrain.recipe.sections import Lora, Model
+from packtrain.storage.location import Location
+from packtrain.text.printable import printable
+from packtrain_models.files.hf_folder import ADAPTER_CONFIG
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.recipe import Recipe
 from packtrain.sdk.run import Run
 from packtrain_models.parameters import is_adapter
 
 
+# The keys that bear on a score, or on how it is computed. A key that is not listed would do nothing, and is refused.
+_KEYS = (
+    *(f"model.{key}" for key in Model.model_fields if key not in ("source", "preset", "freeze")),
+    *(f"lora.{key}" for key in Lora.model_fields),
+    *(f"objective.{key}" for key in ("kind", "options", "path")),
+    *(f"data.{key}" for key in ("sources", "seq_len", "chat_template", "overlong", "broken", "cache")),
+    *(f"parallel.{key}" for key in ("tensor", "context", "pipeline", "data", "expert", "sequence")),
+    *(f"train.{key}" for key in ("device", "precision", "compile", "validate_samples")),
+    "batch",
+    "memory.recompute",
+    "evaluation.tasks",
+)
+_OF_THE_DATA = ("objective", "data.sources", "data.overlong", "data.broken", "train.validate_samples")
+_BASE = {"model": {"preset": "tiny"}, "data": {"sources": ["DATA"]}, "train": {"iterations": 1}}
+
+
+def _is_under(key: str, prefixes: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)
+
+
+def _refuse_idle_keys(recipe: Recipe, typed: Collection[str], has_data: bool) -> None:
+    for key in sorted(typed):
+        if not _is_under(key, _KEYS) or re.fullmatch(r"data\.sources\.\d+\.(weight|name)", key):
+            hint = {"evaluation.prompts": "`packtrain generate` answers prompts"}.get(key, "remove it")
+            raise InputError(f"{key} has no bearing on what `eval` scores; {hint}")
+        if _is_under(key, _OF_THE_DATA) and not has_data:
+            raise InputError(f"{key} applies to DATA, and none is given; add it, or remove the key")
+    if recipe.lora and not recipe.lora.source:
+        raise InputError("lora has no source, so there is no adapter to score; add lora.source=ADAPTER")
+
+
 @contextlib.contextmanager
-def _model_of(target: str) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]:
-    """Recipe overrides that describe the target, and its checkpoint if that holds all the weights."""
+def _model_of(target: str, is_changed: bool) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]:
+    """Yield recipe overrides that describe the target, and its checkpoint if the ranks can load that as it is.
+
+    `is_changed` says that the command changes the model, as an adapter or new tokens do.
+    """
     if not is_run(target):
-        yield {"model": {"source": target}}, None
+        yield _folder_or_adapter(target), None
         return
     reference = Reference.of(target)
     checkpoint = reference.open()
     recipe = Run(target).recipe.at(checkpoint.iteration)
-    with tempfile.TemporaryDirectory() as tokenizer:
-        is_whole = not any(spec.is_frozen or is_adapter(name) for name, spec in checkpoint.parameters.items())
-        export_model(checkpoint, reference.run, Path(tokenizer), "fp32", "files" if is_whole else "weights")
+    with tempfile.TemporaryDirectory() as folder:
+        has_all = not any(spec.is_frozen or is_adapter(name) for name, spec in checkpoint.parameters.items())
+        is_whole = has_all and not is_changed
+        part: Part = "files" if is_whole else "weights"
+        export_model(checkpoint, reference.run, Path(folder), "fp32", part, is_for_scoring=True)
         is_bytes = (recipe.model.tokenizer or recipe.model.source or "bytes") == "bytes"
         is_bytes &= not checkpoint.about["identity"].get("model.add_tokens")
-        model = {"config": checkpoint.about["config"], "tokenizer": "bytes" if is_bytes else tokenizer}
-        model |= recipe.model.how_it_is_built
-        template = Path(tokenizer) / "chat_template.jinja"
-        data = {"data.seq_len": recipe.data.seq_len, "data.chat_template": str(template) if template.exists() else None}
-        exported = model | {"source": tokenizer, "config": {}}
-        whole = {"model": model, "moe.balance": recipe.moe.balance}  # the checkpoint has the routers' biases
-        yield (whole | data, checkpoint) if is_whole else ({"model": exported, **data}, None)
+        model = {"config": checkpoint.about["config"]} if is_whole else {"source": folder}
+        model |= {"tokenizer": "bytes" if is_bytes else folder} | recipe.model.how_it_is_built
+        special = load_codec(Path(folder), None, cache_root()).special_tokens.values() if recipe.model.add_tokens else ()
+        model["add_tokens"] = [token for token in recipe.model.add_tokens if token in special]
+        template = Path(folder) / "chat_template.jinja"
+        described = {
+            "model": model,
+            "moe.balance": recipe.moe.balance if is_whole or recipe.moe.balance == "bias" else "none",
+            "data.seq_len": recipe.data.seq_len,
+            "data.chat_template": str(template) if template.exists() else None,
+        }
+        yield described, checkpoint if is_whole else None
+
+
+def _folder_or_adapter(target: str) -> dict[str, Any]:
+    """A folder that holds only a PEFT adapter stands for that adapter on the base that it names."""
+    folder = Path(target)
+    if (folder / "config.json").exists() or not (folder / ADAPTER_CONFIG).exists():
+        return {"model": {"source": target}}
+    stated = Location.of(folder / ADAPTER_CONFIG).read_json()
+    if not stated.get("base_model_name_or_path"):
+        raise InputError(f"{target} is an adapter that names no base; use `packtrain eval BASE lora.source={target}`")
+    model = {"source": stated["base_model_name_or_path"], "revision": stated.get("revision")}
+    return {"model": model, "lora": {"source": target}}
 
 
 def _recipe(
     target: str, described: dict[str, Any], data: str | None, overrides: Sequence[str], scratch: Path
 ) -> Recipe:
     """Without data or tasks, a run is scored on its own tasks."""
-    if data is None:  # a recipe needs a source, of which no sample is then scored
-        (scratch / "unused.jsonl").write_text('{"input_ids": [0, 0]}')
-    sources = [data or str(scratch / "unused.jsonl")]
-    base = {"model": {"preset": "tiny"}, "data": {"sources": sources}, "train": {"iterations": 1}}
-    recipe = Recipe.model_validate(base).override(described).override(overrides).anchored()
-    if recipe.evaluation.prompts:
-        raise InputError("evaluation.prompts are answered by `packtrain generate`; remove them")
+    recipe = Recipe.model_validate(_BASE).override(described | {"data.sources": [data or "DATA"]}).untyped()
+    recipe = recipe.override(overrides)
+    _refuse_idle_keys(recipe, recipe.typed, data is not None)
+    recipe = recipe.anchored()
+    # What is scored is held out. A recipe also needs a source, of which no sample is used.
+    (scratch / "unused.jsonl").write_text(json.dumps({"input_ids": [0] * 2 + [1] * 29}))
+    changes: dict[str, Any] = {"data.sources": [str(scratch / "unused.jsonl")], "moe.accept_export_without_bias": True}
     if data is not None:
-        recipe = recipe.override({"data.validation": [dict(source) for source in recipe.data.sources]})
+        changes["data.validation"] = [dict(source) for source in recipe.data.sources]
     elif not recipe.evaluation.tasks:
         if not (tasks := is_run(target) and Run(target).recipe.evaluation.tasks):
             raise InputError("there is nothing to score; give DATA, or --task FILE")
-        recipe = recipe.override({"evaluation.tasks": [task.model_dump() for task in tasks]})
-    return recipe.override({f"model.config.{key}": value for key, value in without_dropout(recipe.model).items()})
+        changes["evaluation.tasks"] = [task.model_dump() for task in tasks]
+    if recipe.lora or recipe.model.quantize:  # a new adapter changes no score, and freezes the matrices for `quantize`
+        changes["lora.dropout"] = 0
+    changes |= {f"model.config.{key}": value for key, value in without_dropout(recipe.model).items()}
+    return recipe.override(changes)
+
+
+def _prepared(recipe: Recipe, log: Log) -> PreparedRun:
+    """Prepare the recipe, and say which of the records and their fields are not scored."""
+    objective = load_objective(recipe.objective)
+    if objective.pairs or objective.fields:
+        raise InputError(f"`eval` scores text and conversations, and cannot apply objective.kind {objective.kind}; remove it")
+    try:
+        prepared = PreparedRun.prepare(recipe, log)
+    except InputError as error:  # the command's DATA is data.sources to its user
+        raise InputError(re.sub(r"data\.validation(?=\.\d)", "data.sources", str(error))) from None
+    held = prepared.data.report["validation"]
+    for line in (*(describe_what_is_not_scored(held) if held else ()), *prepared.questions.notes()):
+        print(printable(line.strip()), file=sys.stderr)
+    return prepared
 
 
 def evaluate(target: str, data: str | None, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    with _model_of(target) as (described, checkpoint), contextlib.ExitStack() as stack:
+    changes_the_model = any(re.match(r"(?i)\s*(model|lora)\b", each) for each in overrides)
+    with _model_of(target, changes_the_model) as (described, checkpoint), contextlib.ExitStack() as stack:
         log = stack.enter_context(Log())
         recipe = _recipe(target, described, data, overrides, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UnexportableBias)
-            prepared = PreparedRun.prepare(recipe, log)
+        prepared = _prepared(recipe, log)
         parallel = recipe.parallel
         layout = Layout.of(parallel, parallel.replicas[0])
         server = ForkServer("cuda" if recipe.train.device != "cpu" and torch_has_cuda() else "cpu")
@@ -92,7 +173,8 @@ def evaluate(target: str, data: str | None, overrides: Sequence[str] = ()) -> di
         launch = prepared.launch(layout, device, precision, 0, iterations=0, restore=restore, entry=EVALUATE)
         scores: list[tuple[float, int]] = []
         tasks: dict[str, Any] = {}
-        for message in messages_of(start_locally(server, node, launch, prepared.data.root, prepared.weights)):
+        ranks = start_locally(server, node, launch, prepared.data.root, prepared.weights, prepared.adapter)
+        for message in messages_of(ranks):
             if isinstance(message, tuple):
                 scores.append(message)
                 samples = prepared.data.plan.phases[0].validation_samples
@@ -104,4 +186,6 @@ def evaluate(target: str, data: str | None, overrides: Sequence[str] = ()) -> di
         return result
     tokens = sum(count for _, count in scores)
     fields = validation_fields({"loss": sum(loss for loss, _ in scores) / max(tokens, 1)}, tokens)
+    held = prepared.data.report["validation"]
+    result |= {key: held[key] for key in ("truncated", "dropped") if held[key]}
     return {key.removeprefix("validation_"): value for key, value in fields.items()} | result

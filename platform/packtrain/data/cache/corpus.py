@@ -27,7 +27,8 @@ from packtrain.storage.location import each_of
 
 # Raised whenever some record comes to be read differently. A source is then read again, and only those parts are
 # tokenised again whose documents have changed.
-READING_VERSION = 3
+READING_VERSION = 4
+_READING_VERSION_OF_THE_FIRST_DEFAULTS = 3
 _MOST_NAMES = 40
 _SPANS_AT_ONCE = 32
 
@@ -43,6 +44,7 @@ class Corpus:
     description: dict[str, Any]
     claim: Claim | None = field(default=None, compare=False)
     selection_version: int = 2  # see `selection.py`
+    held_apart: tuple[Corpus, ...] = ()  # the validation corpora, whose documents are left out of this one's samples
     fields: tuple[str, ...] = ()  # the names of the numbers that are stored beside each token
 
     def origin(self, file: int, row: int) -> str:
@@ -60,6 +62,10 @@ class Corpus:
             return [*self.part_files(), *filter(self.cache.has, spans)]
 
         self.cache.publish(self.name, self.description, needed)
+
+
+def reading_version(codec: Codec) -> int:
+    return _READING_VERSION_OF_THE_FIRST_DEFAULTS if codec.defaults_version == 1 else READING_VERSION
 
 
 def origin(input_: Input, row: int) -> str:
@@ -84,7 +90,8 @@ class CorpusBuilder:
 
     def open(self, source: Source, inputs: list[Input]) -> Corpus:
         settings = source.model_dump(include={"field", "columns", "format", "document", "encoding", "numbers"})
-        how = key_of(settings, self.codec.digest, self.skip_broken, READING_VERSION)
+        declared = self.codec.declared_tokens if self.codec.defaults_version > 1 else ()
+        how = key_of(settings, self.codec.digest, self.skip_broken, reading_version(self.codec), *declared)
         cache = self.cache
         name = f"corpora/{key_of([each.digest for each in inputs], how)}"
         claim = Claim(cache.root / name)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import json
-import re
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,7 +32,7 @@ class Batch:
     digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
     size: int = 0
 
-    def add(self, document: Document, bos: str | None, special: re.Pattern[str], numbers: Numbers) -> None:
+    def add(self, document: Document, bos: str | None, codec: Codec, numbers: Numbers) -> None:
         if isinstance(document, str):
             data = document.encode()
             if bos and document.startswith(bos):  # reading version 1 gave such a text two
@@ -46,8 +45,11 @@ class Batch:
             data = (document.tokens if isinstance(document, MaskedTokens) else document).tobytes()
         sides = (document.chosen, document.rejected) if isinstance(document, Pair) else (document,)
         messages = (message for side in sides if isinstance(side, Conversation) for message in side.messages)
-        if any(special.search(message["content"]) for message in messages):  # reading version 2 gave it them twice
-            self.digest.update(b"special tokens")
+        if codec.defaults_version == 1:
+            if any(codec.any_special_token.search(message["content"]) for message in messages):
+                self.digest.update(b"special tokens")  # reading version 2 gave it them twice
+        elif isinstance(document, Conversation | Pair) and codec.any_added_token_in_json.search(data.decode()):
+            self.digest.update(b"as text but for %r" % [codec.declared_tokens])  # reading version 3 made tokens of them
         self.digest.update(b"%s%d:" % (type(document).__name__.encode(), len(data)))
         self.digest.update(data)
         self.documents.append(document)

@@ -153,7 +153,7 @@ class SpanReader:
                 catalogue.masked |= isinstance(document, MaskedTokens)
                 if isinstance(document, str):
                     document = codec.without_space_after_the_end(document)
-                pending.batch.add(document, bos, codec.any_special_token, numbers)
+                pending.batch.add(document, bos, codec, numbers)
                 pending.spans.append(number)
                 pending.rows.append(row)
             catalogue.name(shapes=interpret.shapes, used_fields=interpret.used, unused_fields=interpret.unused)

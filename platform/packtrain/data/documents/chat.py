@@ -14,8 +14,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from packtrain.data.documents import formatted
+from packtrain.data.documents.control_tokens import AS_TEXT, THINKING, Shield
 from packtrain.data.documents.records import Conversation, Message
-from packtrain.data.documents.template import Span, Template, TemplateMismatch, has_reasoning, thinking_switches
+from packtrain.data.documents.template import Span, Spelling, Template, TemplateMismatch, has_reasoning, thinking_switches
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
 
@@ -34,13 +35,14 @@ class Rendered(NamedTuple):
 
 
 class ChatRenderer:
-    def __init__(self, codec: Codec) -> None:
-        if not codec.template:
+    def __init__(self, codec: Codec, has_tools: bool = False) -> None:
+        if not (source := codec.template_for(has_tools)):
             raise InputError(
                 "the data holds conversations but the tokenizer has no chat template; "
                 "set data.chat_template, for a base model to chatml, or use a model.tokenizer that has one"
             )
-        self._template = Template(codec.template, codec.specials)
+        self._codec = codec
+        self._template = Template(source, codec.specials)
         self._special = codec.any_special_token
         self._notes: set[str] = set()
 
@@ -56,28 +58,54 @@ class ChatRenderer:
         try:
             text, spans = self._answer_by_answer(Conversation(plain, [1]))[-1]
         except TemplateMismatch:
-            return formatted.Frame([], None)
+            return formatted.Frame([], [], [], None)
         self._notes, closing = notes, self._special.findall(text, text.rfind("So."), spans[-1][1])
-        return formatted.Frame(self._special.findall(text), closing[-1] if closing else None)
+        if self._codec.defaults_version == 1:  # any of the template's tokens at a prompt's start marked it as rendered
+            return formatted.Frame(self._special.findall(text), [], [], closing[-1] if closing else None)
+
+        def tokens_in(part: str) -> list[str]:
+            return [each for each in self._codec.any_added_token.findall(part) if each not in THINKING]
+
+        opening, _, rest = text.rpartition("Why?")
+        between, _, ending = rest.rpartition("So.")
+        return formatted.Frame(
+            tokens_in(opening), tokens_in(between), tokens_in(ending), closing[-1] if closing else None
+        )
+
+    @functools.cached_property
+    def shield(self) -> Shield:
+        return Shield(self._codec, self._frame.tokens)
 
     def __call__(self, conversation: Conversation) -> list[Rendered]:
-        """One document, unless the template renders an earlier turn differently once later ones follow."""
+        """One document, unless the template renders an earlier turn differently once later ones follow.
+
+        A control token inside a message comes back as a placeholder, which `encode_rendered` tokenises as text.
+        """
         if not conversation.trained:
             return []
-        has_special_tokens = any(self._special.search(message["content"]) for message in conversation.messages)
-        if has_special_tokens and self._frame.is_around(conversation):
+        if self._frame.is_around(conversation):
             self._notes.add(formatted.WHOLE)
             prompt, answer = self._frame.as_it_stands(conversation)
             return [Rendered(prompt + answer, [(len(prompt), len(prompt + answer))])]
-        if has_special_tokens:
-            given = conversation
-            conversation = self._frame.without_the_endings(conversation)
-            self._notes.update([formatted.ENDED] * (given != conversation))
-            self._notes.update([formatted.INSIDE] * self._frame.is_in(conversation))
+        opened = self._frame.without_the_endings(conversation, of_any_role=self._codec.defaults_version == 1)
+        self._notes.update([formatted.ENDED] * (opened != conversation))
+        conversation = self.shield(opened)
+        self._notes.update([AS_TEXT] * (conversation != opened))
+        self._notes.update([formatted.INSIDE] * self._frame.is_in(conversation))
         with contextlib.suppress(TemplateMismatch):  # the whole conversation will show it too, at its own message
             if len(conversation.trained) > LONG_CONVERSATION and (document := self._in_stretches(conversation)):
                 return [document]
         return self._answer_by_answer(conversation)
+
+    def prompt(self, conversation: Conversation) -> str:
+        """Render the turns that an answer is to follow. Refuses a template that would drop any part of them."""
+        conversation = self.shield(conversation)
+        messages = conversation.messages
+        spelling, variables = Spelling("as given"), conversation.variables
+        if variables or any(each.keys() != {"role", "content"} or each["role"] == "system" for each in messages):
+            answered = replace(conversation, messages=[*messages, _BLANK_ANSWER], trained=[len(messages)])
+            spelling, variables = self._template.fit(answered)
+        return self._template.render(messages, spelling, variables, prompt=True)[0]
 
     def _in_stretches(self, conversation: Conversation) -> Rendered | None:
         """Finds each answer within a short stretch of turns, so that the cost does not grow with their square.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from packtrain.data.documents.records import Conversation
+from packtrain.data.documents.tokenizer import any_of
 
 WHOLE = "records that are already in the chat template's format, and are trained as they stand"
 ENDED = "answers that bring their own end-of-turn token, which is trained once"
@@ -13,10 +13,16 @@ INSIDE = "the chat template's own tokens inside messages, where they stay; look 
 
 
 class Frame:
-    """The special tokens that a template puts around a plain question and its answer."""
+    """The control tokens that a template writes before a plain question, between it and its answer, and after that.
 
-    def __init__(self, tokens: list[str], closing: str | None) -> None:
-        self._any = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+    `closing` is the one that ends the answer.
+    """
+
+    def __init__(self, opening: list[str], between: list[str], ending: list[str], closing: str | None) -> None:
+        self.tokens = {*opening, *between, *ending}
+        self._any = any_of(self.tokens)
+        self._opening = any_of(opening)
+        self._between = between
         self._closing = closing
 
     def is_in(self, conversation: Conversation) -> bool:
@@ -28,14 +34,23 @@ class Frame:
         prompt = conversation.messages[0]["content"]
         is_one_exchange = roles == ["user", "assistant"] and not conversation.variables
         is_text = conversation.messages[-1].keys() == {"role", "content"}
-        return is_one_exchange and is_text and bool(self._any.match(prompt.lstrip()))
+        if not (is_one_exchange and is_text and self._opening.match(prompt.lstrip())):
+            return False
+        # A question that only begins with a token does not go on to close its turn and to open the answer's.
+        later = iter(self._any.findall(prompt + conversation.messages[1]["content"])[1:])
+        return all(token in later for token in self._between)
 
-    def without_the_endings(self, conversation: Conversation) -> Conversation:
+    def without_the_endings(self, conversation: Conversation, of_any_role: bool = False) -> Conversation:
+        """Remove the end-of-turn token from each answer that brings its own, since the template adds one."""
+
         def opened(text: str) -> str:
             is_closed = self._closing and text.rstrip().endswith(self._closing)
             return text.rstrip().removesuffix(self._closing or "") if is_closed else text
 
-        messages = [each | {"content": opened(each["content"])} for each in conversation.messages]
+        messages = [
+            each | {"content": opened(each["content"])} if of_any_role or each["role"] == "assistant" else each
+            for each in conversation.messages
+        ]
         return replace(conversation, messages=messages)
 
     def as_it_stands(self, conversation: Conversation) -> tuple[str, str]:

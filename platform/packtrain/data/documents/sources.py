@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 import functools
-import glob
 import os
 import pickle
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from packtrain.data.documents.readers import DATA_SUFFIXES, file_records, may_have_ranges, suffix_of
+from packtrain.data.documents.hub import load_from_hub
+from packtrain.data.documents.listing import files_of_source
+from packtrain.data.documents.readers import file_records, may_have_ranges, suffix_of
 from packtrain.data.documents.readers.columnar import dataset_records
 from packtrain.data.documents.readers.megatron import tokens_file
 from packtrain.data.documents.records import Records
+from packtrain.data.documents.splits import ALL, is_trained_on
 from packtrain.errors import InputError
+from packtrain.recipe.evaluation import TaskSource
 from packtrain.recipe.paths import BUILTIN
 from packtrain.recipe.sections import IN_MEMORY, Source
 from packtrain.storage.local_cache import remembered_hash
 from packtrain.storage.location import Location, each_of
-
-_NOT_DATA = re.compile(r"(readme|license|licence)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
-
 
 _STAMPED_ABOVE = 1 << 20  # bytes; a smaller local file is hashed on every start
 _TAG_OF_CONTENT = re.compile(r'"?(?!0{32})[0-9a-f]{32}(-\d+)?"?')
@@ -53,16 +53,17 @@ class Input:
             return True
 
 
-def list_inputs(key: str, source: Source, cache: Path, most_files: int | None = None) -> list[Input]:
+def list_inputs(
+    key: str, source: Source, cache: Path, defaults_version: int = 2, most_files: int | None = None
+) -> list[Input]:
     """`key` is the source's place in the recipe, for messages."""
     try:
         if source.origin.startswith(BUILTIN):
             return [_builtin(key, source.origin)]
-        if (dataset := _dataset(key, source)) is not None:
+        if (dataset := _dataset(key, source, defaults_version)) is not None:
             return [_of_dataset(dataset, source, cache)]
-        if source.split:
-            raise InputError(f"{key}.split applies to hub datasets and save_to_disk folders only; remove it")
-        return each_of(lambda location: _of_file(location, source), list_files(key, source.origin)[:most_files])
+        files = files_of_source(key, source, defaults_version)[:most_files]
+        return each_of(lambda location: _of_file(location, source, defaults_version), files)
     except OSError as error:
         raise InputError(f"{key}: {source.origin} cannot be read ({error}); check the path and its access") from None
 
@@ -100,80 +101,46 @@ def is_saved_dataset(path: str) -> bool:
     return any((Location.of(path) / marker).size() is not None for marker in ("state.json", "dataset_dict.json"))
 
 
-def _dataset(key: str, source: Source) -> Any:
+def _dataset(key: str, source: Source, defaults_version: int) -> Any:
+    """Return the source's split as a `datasets.Dataset`, or None if the source names files."""
     dataset = source.dataset
+    split = source.split or ("train" if is_trained_on(key) or defaults_version == 1 else None)
     if dataset is None:
         if source.path == IN_MEMORY:
             raise InputError(f"{key} was a dataset given to the SDK; give it again, or name files")
         if source.path and not is_saved_dataset(source.path):
             return None
+        if source.hub and not split:
+            raise InputError(f"{key} would score the training split of {source.hub}; set {key}.split, such as to test")
         import datasets
 
         try:
-            if source.hub:
-                split = source.split or "train"
-                return datasets.load_dataset(source.hub, source.config, split=split, revision=source.revision)
-            dataset = datasets.load_from_disk(source.path)
+            dataset = load_from_hub(source, split) if source.hub else datasets.load_from_disk(source.path)
         except Exception as error:  # datasets raises a dozen unrelated kinds
             raise InputError(f"{key}: datasets could not load {source.origin}: {str(error)[:300]}") from None
     if isinstance(dataset, dict):
-        split = source.split or "train"
+        split = split or (next(iter(dataset)) if len(dataset) == 1 else None)
+        if split == ALL:
+            import datasets
+
+            return datasets.concatenate_datasets(list(dataset.values()))
         if split not in dataset:
-            raise InputError(f"{key}: there is no split {split}; set `split` to one of {', '.join(dataset)}")
+            problem = f"there is no split {split}" if split else f"{source.origin} holds several splits"
+            raise InputError(f"{key}: {problem}; set {key}.split to one of {', '.join(dataset)}")
         dataset = dataset[split]
     if not hasattr(dataset, "__len__"):
         raise InputError(f"{key}: a streaming dataset has no fixed content; give a datasets.Dataset")
     return dataset
 
 
-def list_files(key: str, pattern: str) -> list[Location]:
-    location = Location.of(pattern)
-    if location.size() is not None:
-        found = [location]
-    elif (prefixed := Location(f"{location.path}.idx", location.query)).size() is not None:
-        found = [prefixed]
-    elif location.is_dir():
-        found = list(_folder(location))
-    else:
-        matches = _glob(location) if glob.has_magic(location.path) else []
-        found = [file for match in matches for file in (_folder(match) if match.is_dir() else [match])]
-    if not found:
-        what = f"holds no data files ({', '.join(DATA_SUFFIXES)})" if location.is_dir() else "matches no file"
-        raise InputError(f"{key}.path: {pattern} {what}; check the path (the current folder is {os.getcwd()})")
-    # Either half of a Megatron pair stands for the pair, and a file reached by two names is read once.
-    halves = (Location(re.sub(r"\.bin$", ".idx", file.path), file.query) for file in found)
-    unique = {os.path.realpath(file.path) if file.is_local else file.path: file for file in halves}
-    return sorted(unique.values(), key=lambda file: file.path)
-
-
-def _folder(folder: Location) -> Iterator[Location]:
-    for name in folder.names(recursive=True):
-        parts = name.split("/")
-        hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in parts)
-        if not hidden and not _NOT_DATA.fullmatch(parts[-1]) and suffix_of(name) in DATA_SUFFIXES:
-            yield folder / name
-
-
-def _glob(pattern: Location) -> list[Location]:
-    if pattern.is_local:
-        matches = glob.glob(pattern.path, recursive=True)
-        return [Location(path) for path in matches if not (pattern.path.endswith("**") and os.path.isdir(path))]
-    root = re.split(r"[*?\[]", pattern.path)[0].rpartition("/")[0]
-    rest = pattern.path[len(root) + 1 :]
-    folder = Location(root, pattern.query)
-
-    def matches_rest(name: str) -> bool:
-        if "**" in rest:
-            return PurePosixPath(name).match(rest.rpartition("**")[2].lstrip("/") or "*")
-        return PurePosixPath(f"/{name}").match(f"/{rest}")
-
-    return [folder / name for name in folder.names(recursive=True) if matches_rest(name)]
-
-
-def _of_file(location: Location, source: Source) -> Input:
+def _of_file(location: Location, source: Source, defaults_version: int) -> Input:
     digest, size = _file_digest(location)
     unit = "row" if suffix_of(location.name) in (".parquet", ".arrow", ".feather", ".idx") else "line"
-    return Input(location.path, digest, functools.partial(file_records, location, source, size), size, unit, location)
+    # A file of prompts has one on each line.
+    records = functools.partial(
+        file_records, location, source, size, by_line=defaults_version == 1 or isinstance(source, TaskSource)
+    )
+    return Input(location.path, digest, records, size, unit, location)
 
 
 def _file_digest(location: Location) -> tuple[str, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from tokenizers import Encoding
 
 from packtrain.data.documents.chat import ChatRenderer, Rendered
+from packtrain.data.documents.control_tokens import Encoded, encode_rendered, has_placeholders
 from packtrain.data.documents.marks import REJECTED, UNTRAINED, sides_of_pair
 from packtrain.data.documents.records import Conversation, MaskedTokens, Numbers, Pair
-from packtrain.data.documents.template import Span, TemplateMismatch
+from packtrain.data.documents.template import TemplateMismatch
 from packtrain.data.documents.tokenizer import Codec
 
 SUMMARY = np.dtype([("hash", "<u8"), ("length", "<u4"), ("first_target", "<u4"), ("largest", "<u4")])
@@ -119,12 +118,18 @@ def _texts(codec: Codec, documents: list[Any], findings: Findings) -> list[np.nd
 
 
 def _conversations(codec: Codec, conversations: list[Conversation], findings: Findings) -> list[np.ndarray]:
-    renderer = functools.cache(lambda: ChatRenderer(codec))
+    renderers: dict[bool, ChatRenderer] = {}
+
+    def render(conversation: Conversation) -> list[Rendered]:
+        if (has_tools := "tools" in conversation.variables) not in renderers:
+            renderers[has_tools] = ChatRenderer(codec, has_tools)
+        return renderers[has_tools](conversation)
+
     documents: list[tuple[int, Rendered, bool]] = []  # a record, a document, and whether it is ended as a text is
     for index, each in enumerate(conversations):
         is_completion = each.as_plain_text == "without a template" and not codec.template
         try:
-            found = [_run_together(each)] if is_completion or each.as_plain_text == "always" else renderer()(each)
+            found = [_run_together(each)] if is_completion or each.as_plain_text == "always" else render(each)
         except TemplateMismatch as error:
             findings.problems[index] = str(error)
             found = []
@@ -132,7 +137,7 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: Fi
             found = [Rendered(codec.without_space_after_the_end(text), spans) for text, spans in found]
         documents += [(index, document, is_completion) for document in found or [Rendered("", [])]]
     findings.records = [index for index, _, _ in documents]
-    findings.notes = sorted(renderer().notes) if renderer.cache_info().currsize else []
+    findings.notes = sorted({note for renderer in renderers.values() for note in renderer.notes})
     result = []
     # A template writes the BOS if the model wants one, so there the tokenizer adds nothing.
     for as_text, group in itertools.groupby(documents, key=lambda each: each[2]):
@@ -140,7 +145,9 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: Fi
         slices = _slices([document.text for document in rendered])
         encodings = (each for some in slices for each in codec.tokenizer.encode_batch(some, add_special_tokens=as_text))
         for encoding, document in zip(encodings, rendered, strict=True):
-            result.append(_flagged(codec, encoding, document.spans, as_text))
+            is_shielded = has_placeholders(document.text)
+            encoded = encode_rendered(codec, *document) if is_shielded else Encoded.of(encoding, document.spans)
+            result.append(_flagged(codec, encoded, as_text))
     findings.end_tokens = _end_tokens(codec, result)
     return result
 
@@ -173,12 +180,12 @@ def _run_together(conversation: Conversation) -> Rendered:
     return Rendered("".join(contents), [(edges[index], edges[index + 1]) for index in conversation.trained])
 
 
-def _flagged(codec: Codec, encoding: Encoding, spans: list[Span], as_text: bool) -> np.ndarray:
-    starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+def _flagged(codec: Codec, encoded: Encoded, as_text: bool) -> np.ndarray:
+    ids, offsets, spans = encoded
+    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
     # A token is trained if some span begins before its end and reaches past its start.
     begins, reaches = np.array(sorted([(-1, -1), *spans]), np.int64).T
     trained = np.maximum.accumulate(reaches)[np.searchsorted(begins, np.maximum(ends, starts + 1)) - 1] > starts
-    ids = np.array(encoding.ids, np.uint32)
     if as_text and codec.eos is not None:
         ids, trained = (ids[:-1], trained[:-1]) if ids[-1:].tolist() == [codec.eos] else (ids, trained)
         ids = np.append(ids, np.uint32(codec.eos))

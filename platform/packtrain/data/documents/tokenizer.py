@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from packtrain.errors import InputError
-from packtrain.model.files import SMALL_FILES
+from packtrain.model.files import SMALL_FILES, files_matching, tokenizer_folder
+from packtrain.recipe.recipe import Recipe
 from packtrain.storage.location import Location
 from packtrain.text.encoding import detect_encoding
 
@@ -34,6 +35,13 @@ class Codec:
     is_bytes: bool = False
     added_tokens: tuple[str, ...] = ()  # by the recipe, as special ones
     new_ids: tuple[int, ...] = ()  # of those among them that the vocabulary lacked, and of those that are reset
+    named_templates: dict[str, str] = field(default_factory=dict)  # beside the default one, such as tool_use
+    declared_tokens: tuple[str, ...] = ()  # all of model.add_tokens, which are meant as tokens wherever they occur
+    defaults_version: int = 2
+
+    def template_for(self, has_tools: bool) -> str | None:
+        """Choose among the model's chat templates as Transformers does."""
+        return self.named_templates.get("tool_use", self.template) if has_tools else self.template
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -61,12 +69,31 @@ class Codec:
 
     @functools.cached_property
     def any_special_token(self) -> re.Pattern[str]:
-        longest_first = sorted(self.special_tokens.values(), key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        return any_of(self.special_tokens.values())
+
+    @functools.cached_property
+    def added_ids(self) -> dict[str, int]:
+        """The ids of the tokens that are matched whole, special or not, other than runs of white space."""
+        added = self.tokenizer.get_added_tokens_decoder()
+        return {token.content: number for number, token in added.items() if token.content.strip()}
+
+    @functools.cached_property
+    def any_added_token(self) -> re.Pattern[str]:
+        return any_of(self.added_ids)
+
+    @functools.cached_property
+    def any_added_token_in_json(self) -> re.Pattern[str]:
+        return any_of(json.dumps(token)[1:-1] for token in self.added_ids)
 
     @functools.cached_property
     def digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(json.dumps([self.definition, self.specials, self.template]).encode())
+        further = [self.named_templates["tool_use"]] if "tool_use" in self.named_templates else []
+        return xxhash.xxh3_128_hexdigest(json.dumps([self.definition, self.specials, self.template, *further]).encode())
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches the longest of these tokens."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 @functools.lru_cache(maxsize=2)
@@ -77,11 +104,26 @@ def _parse(definition: str) -> Tokenizer:
     return tokenizer
 
 
+def codec_of(recipe: Recipe, cache: Path) -> Codec:
+    """Load the recipe's tokenizer, with its new tokens and its chat template."""
+    model = recipe.model
+    folder = tokenizer_folder(model)
+    return load_codec(
+        folder, recipe.data.chat_template, cache, model.add_tokens, model.reset_tokens, recipe.defaults_version
+    )
+
+
 def load_codec(
-    folder: Path | None, template: str | None, cache: Path, add_tokens: Sequence[str] = (), reset: Sequence[str] = ()
+    folder: Path | None,
+    template: str | None,
+    cache: Path,
+    add_tokens: Sequence[str] = (),
+    reset: Sequence[str] = (),
+    defaults_version: int = 2,
 ) -> Codec:
     """`template` is `chatml`, Jinja text, or a file that holds it."""
-    codec = _byte_codec() if folder is None else _folder_codec(folder, cache)
+    codec = _byte_codec() if folder is None else _folder_codec(folder, cache, defaults_version)
+    codec = replace(codec, declared_tokens=tuple(add_tokens), defaults_version=defaults_version)
     is_chatml = template == "chatml" and not Path(template).is_file()
     codec = _with_tokens(codec, [*add_tokens, *(_CHATML_TOKENS if is_chatml else ())])
     for token in reset:
@@ -90,6 +132,7 @@ def load_codec(
         codec = replace(codec, new_ids=tuple(dict.fromkeys([*codec.new_ids, number])))
     if template is None:
         return codec
+    codec = replace(codec, named_templates={})
     if is_chatml:
         bos = "" if codec.added_bos is None else "{{- bos_token }}\n"
         return replace(codec, template=bos + Path(__file__).with_name("chatml.jinja").read_text())
@@ -126,10 +169,10 @@ def _byte_codec() -> Codec:
     return Codec(tokenizer.to_str(), {"eos_token": _BYTES_EOS}, _BYTES_TEMPLATE, is_bytes=True)
 
 
-def _folder_codec(folder: Path, cache: Path) -> Codec:
-    digest = xxhash.xxh3_128()
-    for name in SMALL_FILES:
-        digest.update(name.encode() + ((folder / name).read_bytes() if (folder / name).exists() else b""))
+def _folder_codec(folder: Path, cache: Path, defaults_version: int) -> Codec:
+    digest = xxhash.xxh3_128(b"defaults %d" % defaults_version)
+    for name in files_matching(folder, SMALL_FILES):
+        digest.update(name.encode() + (folder / name).read_bytes())
     memo = Location.of(cache / "tokenizers" / f"{digest.hexdigest()}.json")
     if known := memo.read_json():
         return Codec(**known)
@@ -138,13 +181,27 @@ def _folder_codec(folder: Path, cache: Path) -> Codec:
     try:
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         definition = loaded.backend_tokenizer.to_str()
+        found = loaded.chat_template or (_processors_template(folder) if defaults_version > 1 else None)
     except Exception as error:  # Transformers raises whatever its converters do
         raise InputError(f"the tokenizer in {folder} cannot be loaded: {str(error)[:300]}") from None
-    template = loaded.chat_template
-    specials = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
-    codec = Codec(definition, specials, template.get("default") if isinstance(template, dict) else template)
-    memo.write_json({"definition": definition, "specials": specials, "template": codec.template})
-    return codec
+    templates = dict(found) if isinstance(found, dict) else {"default": found}
+    known = {
+        "definition": definition,
+        "specials": {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
+        "template": templates.pop("default", None),
+        "named_templates": templates if defaults_version > 1 else {},
+    }
+    memo.write_json(known)
+    return Codec(**known)
+
+
+def _processors_template(folder: Path) -> str | dict[str, str] | None:
+    """Return the chat template that a multimodal model keeps with its processor, and not with its tokenizer."""
+    if not files_matching(folder, ("chat_template.json", "processor_config.json")):
+        return None
+    from transformers import ProcessorMixin
+
+    return ProcessorMixin.get_processor_dict(folder)[0].get("chat_template")
 
 
 def tokenizer_difference(own: str, other: str) -> str | None:

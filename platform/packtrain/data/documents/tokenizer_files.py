@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.data.documents.tokenizer import Codec
-from packtrain.model.files import SMALL_FILES
+from packtrain.model.files import TOKENIZER_FILES
 from packtrain_models.files.hf_folder import read_json
 
 _SETTINGS = "tokenizer_config.json"
@@ -19,7 +19,7 @@ _OF_A_TOKEN = ("content", "lstrip", "normalized", "rstrip", "single_word", "spec
 
 def tokenizer_files(codec: Codec, folder: Path | None, end_tokens: Sequence[int] = ()) -> dict[str, bytes]:
     """With the tokens that were added, the template that was trained, and the tokens to stop at."""
-    names = [name for name in SMALL_FILES if name != "config.json" and folder and (folder / name).exists()]
+    names = [name for name in (_GENERATION, *TOKENIZER_FILES) if folder and (folder / name).exists()]
     files = {name: (folder / name).read_bytes() for name in names if folder}
 
     def stated(name: str) -> dict[str, Any]:
@@ -36,7 +36,10 @@ def tokenizer_files(codec: Codec, folder: Path | None, end_tokens: Sequence[int]
         changes[_SETTINGS]["added_tokens_decoder"] = listed
         if {"tokenizer.model", _ADDED} & {*names}:  # SentencePiece's readers look for them there
             changes[_ADDED] = {token: codec.tokenizer.token_to_id(token) for token in codec.added_tokens}
-    if codec.template:
+    if codec.named_templates:  # a chat_template.jinja would hide all but the default one
+        templates = ({"default": codec.template} if codec.template else {}) | codec.named_templates
+        changes[_SETTINGS]["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    elif codec.template:
         files["chat_template.jinja"] = codec.template.encode()
         if stated(_SETTINGS).get("chat_template") != codec.template:  # llama.cpp prefers this one
             changes[_SETTINGS]["chat_template"] = codec.template

@@ -18,9 +18,14 @@ import numpy as np
 
 from packtrain.data.cache.corpus import Corpus
 from packtrain.data.cache.files import key_of, sort_by_key
-from packtrain.data.order.selection import are_equal_once_cut, holds_out_records, in_share, looks_at_cut_pairs
+from packtrain.data.order.selection import (
+    are_equal_once_cut,
+    holds_out_records,
+    in_share,
+    looks_at_cut_pairs,
+    shared_with_validation,
+)
 from packtrain.data.order.shuffling import scramble
-from packtrain.errors import InputError
 
 _POOL = 512  # conversations that a sample is filled from
 _LONG_SAMPLE = 1 << 18
@@ -36,11 +41,14 @@ def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str
         blocks = in_order(corpus, share, draft)
         is_text = corpus.description["format"] == "text"
         laid = _end_to_end(blocks) if is_text else lay_out_whole(blocks, corpus, seq_len, overlong, counts)
-        return write_packing(draft, laid, seq_len, corpus) | counts
+        shared = shared_with_validation(corpus) if corpus.held_apart else {}
+        return write_packing(draft, laid, seq_len, corpus) | counts | shared
 
     about = corpus.description
     version = [corpus.selection_version] * (holds_out_records(corpus, share) or looks_at_cut_pairs(corpus, seq_len))
-    return open_packing(corpus, key_of(about["layout"], about["format"], seq_len, share, overlong, *version), build)
+    held_apart = sorted(each.description["digest"] for each in corpus.held_apart)
+    key = key_of(about["layout"], about["format"], seq_len, share, overlong, *version, *held_apart)
+    return open_packing(corpus, key, build)
 
 
 def open_packing(corpus: Corpus, key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[str, dict[str, Any]]:
@@ -105,13 +113,6 @@ def _fitted(block: np.ndarray, corpus: Corpus, seq_len: int, policy: str, counts
     """An overlong pair keeps its length, since it is shortened only as it is read: each side to its share."""
     over = block["length"] > seq_len
     form = corpus.description["format"]
-    if policy == "error" and over.any():
-        entry = block[over][0]
-        kind = {"chat": "conversation", "pairs": "pair"}.get(form, "record")
-        raise InputError(
-            f"{corpus.origin(entry['file'], entry['row'])}: the {kind} has {entry['length']} tokens but "
-            f"data.seq_len is {seq_len}; raise it, or set data.overlong to truncate or drop"
-        )
     dropped = over & (policy == "drop" or block["first_target"] >= (seq_len // 2 if form == "pairs" else seq_len))
     if looks_at_cut_pairs(corpus, seq_len) and (cut := over & ~dropped).any():
         dropped[cut] = equal = are_equal_once_cut(corpus, block[cut], seq_len)

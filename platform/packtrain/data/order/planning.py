@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from packtrain.data.cache.corpus import Corpus
+from packtrain.data.order.overlong import has_overlong_records, overlong_error
 from packtrain.data.order.packing import pack
 from packtrain.data.order.plan import DataPhase, DataPlan, Packing, Position, Standing, shares_of
 from packtrain.data.order.remainder import Drawn, pack_remainder
@@ -32,12 +33,12 @@ class Planner:
         self.held_out, self._separate = (0.0, validation) if isinstance(validation, tuple) else (validation, ())
         self.counts: dict[str, dict[str, Any]] = {}  # by its key, what each packing holds
         self.whole = functools.cache(self._whole)
-        self._packed: dict[tuple[str, int, tuple[float, float]], tuple[str, dict[str, Any]]] = {}
+        self._packed: dict[tuple[str, bool, int, tuple[float, float]], tuple[str, dict[str, Any]]] = {}
         self._remainders: dict[tuple[str, int, int, tuple[int, ...]], Packing] = {}
 
     def with_recipe(self, recipe: Recipe, training: Sequence[Corpus]) -> Planner:
         planner = Planner(recipe, training, self.apart)
-        if recipe.data.overlong == self._recipe.data.overlong:
+        if recipe.overlong == self._recipe.overlong:
             planner._packed = self._packed
         return planner
 
@@ -46,18 +47,28 @@ class Planner:
         return Packing(key, counts["documents"], counts["samples"], name, corpus.description["format"] == "pairs")
 
     def _pack(self, corpus: Corpus, name: str | None, seq_len: int, share: tuple[float, float]) -> Packing:
-        if (key := (corpus.name, seq_len, share)) not in self._packed:
-            self._packed[key] = pack(corpus, seq_len, share, self._recipe.data.overlong)
+        if (key := (corpus.name, bool(corpus.held_apart), seq_len, share)) not in self._packed:
+            if self._recipe.overlong == "error" and has_overlong_records(corpus, seq_len):
+                raise overlong_error([*self.training, *self.apart], seq_len, self._key_that_sets(seq_len))
+            self._packed[key] = pack(corpus, seq_len, share, self._recipe.overlong)
         return self._packing(corpus, name, *self._packed[key])
+
+    def _key_that_sets(self, seq_len: int) -> str:
+        """Return the override that replaces this sample length, which may be a phase's."""
+        phases = enumerate(self._recipe.phases)
+        number = next((number for number, phase in phases if phase.set.get("data.seq_len") == seq_len), None)
+        return "data.seq_len" if number is None else f"phases.{number}.set.data.seq_len"
 
     def _whole(self, source: int, seq_len: int) -> Packing:
         """An epoch of a training source."""
         packing = self._pack(self.training[source], self.sources[source].name, seq_len, (self.held_out, 1.0))
         if not packing.samples:
-            dropped = self.counts[packing.key]["dropped"]
+            counts = self.counts[packing.key]
+            fix = "raise data.seq_len" if counts["dropped"] else "lower data.validation, or add documents"
+            if counts.get("in_validation") and not counts["dropped"]:
+                fix = "data.validation has them all. Validate on other files, or on a share: data.validation=0.05"
             raise InputError(
-                f"data.sources.{source}: no document of {self.sources[source].origin} is left to train on; "
-                + ("raise data.seq_len" if dropped else "lower data.validation, or add documents")
+                f"data.sources.{source}: no document of {self.sources[source].origin} is left to train on; {fix}"
             )
         return packing
 
@@ -148,7 +159,7 @@ class Planner:
                 break
             taken.append(Drawn(packing.key, length, packing.samples, drawn, keys))
             if (step := (packing.key, drawn, following, keys)) not in self._remainders:
-                made = pack_remainder(corpus, taken, following, (self.held_out, 1.0), self._recipe.data.overlong)
+                made = pack_remainder(corpus, taken, following, (self.held_out, 1.0), self._recipe.overlong)
                 self._remainders[step] = self._packing(corpus, packing.name, *made)
             packing = self._remainders[step]
         return packing

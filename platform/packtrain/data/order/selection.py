@@ -35,10 +35,33 @@ def looks_at_cut_pairs(corpus: Corpus, seq_len: int) -> bool:
 def in_share(corpus: Corpus, share: Share, scratch: Path) -> Iterator[np.ndarray]:
     """By key, the documents whose record's hash, as a fraction, lies in `share`. New files leave that as it is."""
     blocks = read_entries(corpus.file("entries"))
+    if corpus.held_apart:
+        held = _keys_held_apart(corpus)
+        blocks = (block[~_is_among(block["key"], held)] for block in blocks)
     if holds_out_records(corpus, share):
         by_record = sort_by_key(map(_keyed_by_record, blocks), scratch)
         return sort_by_key((block["entry"][_lies_in(_of_the_record(block), share)] for block in by_record), scratch)
     return (chosen for block in blocks if len(chosen := block[_lies_in(block["key"], share)]))
+
+
+def shared_with_validation(corpus: Corpus) -> dict[str, int]:
+    """Count the corpus's documents that a validation source has too, and sum their hashes to identify them."""
+    count = checksum = 0
+    held = _keys_held_apart(corpus)
+    for block in read_entries(corpus.file("entries")):
+        shared = block["key"][_is_among(block["key"], held)]
+        count += len(shared)
+        checksum = (checksum + int(shared.sum())) % (1 << 64)
+    return {"in_validation": count, "in_validation_checksum": checksum}
+
+
+def _keys_held_apart(corpus: Corpus) -> np.ndarray:
+    blocks = (block for each in corpus.held_apart for block in read_entries(each.file("entries")))
+    return np.unique(np.concatenate([block["key"].copy() for block in blocks]))
+
+
+def _is_among(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
+    return sorted_keys[np.minimum(np.searchsorted(sorted_keys, keys), len(sorted_keys) - 1)] == keys
 
 
 def _lies_in(keys: np.ndarray, share: Share) -> np.ndarray:

@@ -2,56 +2,63 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from packtrain.data.documents.records import Broken, Message
-from packtrain.data.documents.sources import list_inputs
-from packtrain.data.documents.template import Spelling, Template, TemplateMismatch
+from packtrain.data.documents.chat import ChatRenderer
+from packtrain.data.documents.control_tokens import encode_rendered, has_placeholders
+from packtrain.data.documents.records import Conversation
+from packtrain.data.documents.template import TemplateMismatch
 from packtrain.data.documents.tokenizer import Codec
-from packtrain.data.tasks.items import BadItem, Item, item_of
+from packtrain.data.tasks.fields import BadItem
+from packtrain.data.tasks.items import Item
 from packtrain.data.tasks.questions import EncodedTask, Query, Questions
+from packtrain.data.tasks.reading import items_of, naming
 from packtrain.errors import InputError
 from packtrain.recipe.evaluation import Evaluation, Task
 
 MOST_TOKENS = 1 << 24  # of all tasks, since every rank is sent them
+_MOST_NAMES = 40
 
 
 class Encoder:
     """`longest` is the most tokens that the model may be given, and `vocab_size` the ids that it has."""
 
     def __init__(self, codec: Codec, longest: int, vocab_size: int) -> None:
-        self._codec = codec
+        self.codec = codec
         self._longest = longest
         self._vocab_size = vocab_size
         self._room = MOST_TOKENS
+        self._renderer = functools.cache(self._new_renderer)
 
-    @functools.cached_property
-    def _template(self) -> Template:
-        if not self._codec.template:
+    def _new_renderer(self, has_tools: bool) -> ChatRenderer:
+        if not self.codec.template_for(has_tools):
             raise BadItem("the tokenizer has no chat template; set data.chat_template, or score plain text")
-        return Template(self._codec.template, self._codec.specials)
+        return ChatRenderer(self.codec, has_tools)
 
-    def _context(self, prompt: str | list[Message], instruction: str, chat: bool) -> str:
+    def _context(self, prompt: str | Conversation, instruction: str, chat: bool) -> str:
         if isinstance(prompt, str) and not chat:
             return f"{instruction}\n\n{prompt}" if instruction else prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        system = [{"role": "system", "content": instruction}] if instruction else []
+        if isinstance(prompt, str):
+            system = [{"role": "system", "content": instruction}] if instruction else []
+            prompt = Conversation([*system, {"role": "user", "content": prompt}], [])
         try:
-            return self._template.render([*system, *messages], Spelling("as given"), {}, prompt=True)[0]
+            return self._renderer("tools" in prompt.variables).prompt(prompt)
         except TemplateMismatch as error:
-            raise BadItem(str(error)) from None
+            raise BadItem(str(error).replace("give the source", "give the task")) from None
 
     def _ids(self, text: str, is_rendered: bool) -> list[int]:
         """A template writes the special tokens that the tokenizer would add."""
         if len(text) > 64 * self._longest:
             raise BadItem(f"it has {len(text):,} characters, far more than fit in {self._longest:,} tokens; shorten it")
         try:
-            ids = self._codec.tokenizer.encode(text, add_special_tokens=not is_rendered).ids
+            if has_placeholders(text):
+                ids = encode_rendered(self.codec, text, []).ids.tolist()
+            else:
+                ids = self.codec.tokenizer.encode(text, add_special_tokens=not is_rendered).ids
         except (TypeError, UnicodeError):
             raise BadItem("it holds half of a surrogate pair, which is no character; remove it") from None
         if (largest := max(ids, default=0)) >= self._vocab_size:
@@ -64,8 +71,9 @@ class Encoder:
                 f"it needs {length:,} tokens, and the limit is {self._longest:,}; shorten it or raise data.seq_len"
             )
 
-    def prompt(self, text: str, chat: bool, new_tokens: int) -> tuple[int, ...]:
-        ids = self._ids(self._context(text, "", chat), chat)
+    def prompt(self, prompt: str | Conversation, chat: bool, new_tokens: int) -> tuple[int, ...]:
+        chat = chat or not isinstance(prompt, str)
+        ids = self._ids(self._context(prompt, "", chat), chat)
         if not ids:
             raise BadItem("it has no tokens; give some text")
         if len(ids) + new_tokens > self._longest + 1:
@@ -78,14 +86,20 @@ class Encoder:
     def queries(self, item: Item, chat: bool, first_choice: int) -> Iterator[Query]:
         """Choices that differ only in their last token, as letters do, share one."""
         chat = chat or not isinstance(item.prompt, str)
+        if chat and item.ending:
+            raise BadItem("a sentence with a blank is scored as plain text; score this task without chat")
         whole_context = self._context(item.prompt, item.instruction, chat)
-        # A space belongs to the token after it. A template's own ending stays in the prompt, as it does in serving.
-        context = whole_context.rstrip(" ") if chat else whole_context.rstrip()
-        before = self._ids(context, chat)
+        tokens_before = functools.cache(lambda context: self._ids(context, chat))
         alike: dict[tuple[int, ...], dict[int, list[int]]] = {}
         for number, choice in enumerate(item.choices, first_choice):
-            is_apart = chat or context != whole_context or choice[:1].isspace()
-            ids = self._ids(whole_context + ("" if is_apart else " ") + choice, chat)
+            text, scored = (whole_context + choice, item.ending) if item.ending else (whole_context, choice)
+            if chat:
+                scored = self._renderer(False).shield.in_an_answer(scored)
+            # A space belongs to the token after it. A template's own ending stays in the prompt, as it does in serving.
+            context = text.rstrip(" ") if chat else text.rstrip()
+            is_apart = chat or (not item.is_published and (context != text or scored[:1].isspace()))
+            before = tokens_before(context)
+            ids = self._ids(text + ("" if is_apart else " ") + scored, chat)
             if not before or not (after := ids[len(before) :]):
                 raise BadItem("the prompt or an answer has no token of its own; give it more text")
             self._check_length(len(ids) - 1)
@@ -97,39 +111,22 @@ class Encoder:
             yield Query(np.array(tokens, np.int32), np.array(list(answers.values()), np.int32).T, tuple(answers))
 
 
-def items_of(key: str, task: Task, cache: Path) -> Iterator[tuple[str, Item]]:
-    """Each with its place, for a message."""
-    for each in list_inputs(key, task.source, cache):
-        for row, record in each.records():
-            with _at(place := f"{key}: {each.name}, {each.unit} {row}"):
-                if isinstance(record, Broken):
-                    raise BadItem(record.problem)
-                item = item_of(record, each.name)
-            yield place, item
-
-
-@contextlib.contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except BadItem as error:
-        raise InputError(f"{place}: {error}") from None
-
-
 def _encoded(key: str, task: Task, encoder: Encoder, cache: Path) -> EncodedTask:
     queries: list[Query] = []
     answers: list[int | None] = []
     characters: list[int] = []
     ends = []
-    for place, item in items_of(key, task, cache):
-        with _at(place):
+    unused = set[str]()
+    for place, item, answer, unused_fields in items_of(key, task, cache, encoder.codec.defaults_version):
+        with naming(place):
             queries += encoder.queries(item, task.chat, len(characters))
-        answers.append(item.answer)
-        characters += (max(len(choice), 1) for choice in item.choices)
+        answers.append(answer)
+        characters += (max(len(item.ending or choice), 1) for choice in item.choices)
         ends.append(len(characters))
+        unused |= unused_fields if len(unused) < _MOST_NAMES else set()
     if not answers:
         raise InputError(f"{key}: {task.source.origin} has no records; give a file with some")
-    return EncodedTask(task.name, tuple(queries), tuple(answers), tuple(ends), np.array(characters))
+    return EncodedTask(task.name, tuple(queries), tuple(answers), tuple(ends), np.array(characters), tuple(sorted(unused)[:_MOST_NAMES]))
 
 
 def encode_questions(
@@ -138,6 +135,6 @@ def encode_questions(
     tasks = tuple(_encoded(f"evaluation.tasks.{n}", task, encoder, cache) for n, task in enumerate(section.tasks))
     prompts = []
     for number, text in enumerate(section.prompts):
-        with _at(f"evaluation.prompts.{number}"):
+        with naming(f"evaluation.prompts.{number}"):
             prompts.append(encoder.prompt(text, has_a_template and not section.raw, section.max_tokens))
     return Questions(tasks, tuple(prompts), section.max_tokens, frozenset(end_tokens))

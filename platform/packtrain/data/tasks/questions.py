@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 
 class Query(NamedTuple):
@@ -24,6 +25,15 @@ class EncodedTask:
     answers: tuple[int | None, ...]  # for each item, the index of the right choice, or None for a fixed answer
     ends: tuple[int, ...]  # of each item's choices
     characters: np.ndarray  # of each choice
+    unused_fields: tuple[str, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        """A hash of what is asked and of the right answers."""
+        digest = xxhash.xxh3_64(repr((self.answers, self.ends)).encode() + self.characters.tobytes())
+        for query in self.queries:
+            digest.update(query.tokens.tobytes() + query.candidates.tobytes())
+        return digest.hexdigest()
 
     def results(self, scores: np.ndarray) -> tuple[dict[str, Any], list[int | bool]]:
         """The task's fields of a record, and for each item the index that was chosen, or whether it was answered.
@@ -62,3 +72,7 @@ class Questions:
 
     def __bool__(self) -> bool:
         return bool(self.tasks or self.prompts)
+
+    def notes(self) -> list[str]:
+        """Name the fields of each task that are not part of its questions."""
+        return [f"task {each.name}: fields not used: {', '.join(each.unused_fields)}" for each in self.tasks if each.unused_fields]

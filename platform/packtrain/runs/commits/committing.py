@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from packtrain.checkpoint.about import About
-from packtrain.checkpoint.retention import best_of, to_keep
+from packtrain.checkpoint.retention import Score, best_of, to_keep
 from packtrain.checkpoint.state import Progress, SavedState, Shard
 from packtrain.checkpoint.store import MANIFEST, Checkpoint
 from packtrain.errors import InputError, RunError
@@ -144,7 +144,7 @@ class Committer:
                 self.newest = self._store.commit(progress, written, about, self._parameters)
                 self._committed |= {progress.iteration}
                 self._rankings.pop(progress.iteration, None)
-                if (ranking := progress.ranking(self._policy.best_by)) is not None:
+                if (ranking := Score.of(progress, self._policy.best_by)) is not None:
                     self._rankings[progress.iteration] = ranking
                 self.promised = max(self.promised, progress.iteration)
                 path = self.newest.state.folder

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from packtrain.checkpoint.retention import for_good
+from packtrain.checkpoint.retention import Score, for_good
 from packtrain.checkpoint.store import Checkpoint, CheckpointStore
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Checkpoint as Policy
@@ -25,7 +25,7 @@ def kept_for_good(folder: RunFolder, newest: Checkpoint | None, policy: Policy) 
         earlier.append(Policy.model_validate(newest.about["history"]["recipe"]["checkpoint"]))
     for each in earlier:
         every = each.keep_every if each.keep_every != policy.keep_every else 0
-        best = each.keep_best if each.keep_best > policy.keep_best or each.best_by != policy.best_by else 0
+        best = each.best_kept if each.best_kept > policy.best_kept or each.best_by != policy.best_by else 0
         kept |= for_good(existing, rankings(store, each.best_by) if best else {}, every, best)
     return kept
 
@@ -48,6 +48,6 @@ def list_as_kept(store: CheckpointStore, iterations: set[int]) -> None:
         (store.root / _FILE).write_json({"version": FORMAT_VERSION, "iterations": sorted(iterations)})
 
 
-def rankings(store: CheckpointStore, best_by: str | None) -> dict[int, float]:
-    found = ((each.iteration, each.state.progress.ranking(best_by)) for each in store.newest_first(lambda *_: None))
+def rankings(store: CheckpointStore, best_by: str | None) -> dict[int, Score]:
+    found = ((each.iteration, Score.of(each.state.progress, best_by)) for each in store.newest_first(lambda *_: None))
     return {iteration: ranking for iteration, ranking in found if ranking is not None}

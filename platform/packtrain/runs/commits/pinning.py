@@ -1,4 +1,4 @@
-"""Holding a recipe's models to the commits and checkpoints that its run started from, even once those are gone."""
+"""Holding a recipe's models and datasets to the versions that its run started from, even once those are gone."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from packtrain.checkpoint.about import About
-from packtrain.checkpoint.references import Reference, is_run
+from packtrain.checkpoint.references import is_run
+from packtrain.data.documents.hub import pinned_revision
 from packtrain.errors import InputError
 from packtrain.model.cache import Part, cache_a_copy
 from packtrain.model.files import (
     FILES_OF,
+    files_matching,
     local_folder,
     pinned_checkpoint,
     pinned_revisions,
@@ -21,6 +22,8 @@ from packtrain.model.files import (
 )
 from packtrain.model.teacher import pinned_teacher
 from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sections import Source
+from packtrain.runs.commits.defaults import about_the_run, with_the_defaults_it_began_with
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location, is_temporary
 
@@ -52,6 +55,8 @@ def _inputs(recipe: Recipe) -> Iterator[_Input]:
 def with_models_pinned(recipe: Recipe, folder: RunFolder | None) -> Recipe:
     """Without a folder, or without an earlier start in it, they are held to today's."""
     stored = folder.stored_recipe() if folder else None
+    if folder:
+        recipe = with_the_defaults_it_began_with(recipe, folder)
     if folder and stored:
         recipe = recipe.override(_pins_for_what_has_changed(recipe, stored, folder))
     pins = pinned_revisions(recipe.model, lambda: stored.model if stored else None)
@@ -61,19 +66,18 @@ def with_models_pinned(recipe: Recipe, folder: RunFolder | None) -> Recipe:
         pins |= dict(zip(("lora.source", "lora.revision"), pinned, strict=True))
     if teacher := recipe.teacher:
         pins |= pinned_teacher(teacher, stored.teacher if stored else None)
-    if folder and not recipe.data.selection_version and _keeps_the_first_selection(recipe, folder):
-        return recipe.override({**pins, "data.selection_version": 1})
-    return recipe.override(pins)
+    return recipe.override(pins | _dataset_pins(recipe, stored))
 
 
-def _keeps_the_first_selection(recipe: Recipe, folder: RunFolder) -> bool:
-    """Whether the run that it continues, branches from or replays began under a release that had no other."""
-    others = (Reference.of(recipe.run.parent).run if recipe.run.parent else None, recipe.origin)
-    for run in (folder, *(RunFolder(each) for each in others if each)):
-        if identity := _identity(run):
-            stored = run.stored_recipe()
-            return "data.selection_version" not in identity or bool(stored and stored.data.selection_version == 1)
-    return False
+def _dataset_pins(recipe: Recipe, stored: Recipe | None) -> dict[str, str | None]:
+    """Return the overrides that hold each hub dataset of the sources, the validation and the tasks to one commit."""
+
+    def hub_sources(each: Recipe) -> dict[str, Source]:
+        tasks = {f"evaluation.tasks.{number}": task.source for number, task in enumerate(each.evaluation.tasks)}
+        return {key: source for key, source in (each.sources_by_key() | tasks).items() if source.hub}
+
+    earlier = list(hub_sources(stored).values()) if stored else []
+    return {f"{key}.revision": pinned_revision(source, earlier) for key, source in hub_sources(recipe).items()}
 
 
 def _pins_for_what_has_changed(recipe: Recipe, stored: Recipe, folder: RunFolder) -> dict[str, str]:
@@ -101,14 +105,14 @@ def keep_small_files(recipe: Recipe, folder: RunFolder) -> None:
     for each in _inputs(recipe):
         source = local_folder(each.key, each.name, each.revision, each.part)
         copy = _copy_of(folder, each)
-        files = [source / name for name in FILES_OF[each.part] if (source / name).exists()]
-        version = {path.name: [str(path), path.stat().st_size, path.stat().st_mtime_ns] for path in files}
+        files = {name: source / name for name in files_matching(source, FILES_OF[each.part])}
+        version = {name: [str(path), path.stat().st_size, path.stat().st_mtime_ns] for name, path in files.items()}
         if _is_a_copy_of(copy, version):
             continue
         (copy / _COPIED_FROM).remove()
         copy.remove()
-        for path in files:
-            Location.of(path).copy_to(copy / path.name)
+        for name, path in files.items():
+            Location.of(path).copy_to(copy / name)
         (copy / _COPIED_FROM).write_json(version)
 
 
@@ -124,29 +128,22 @@ def _copy_of(folder: RunFolder, input_: _Input) -> Location:
 
 def _own_copy(folder: RunFolder, input_: _Input) -> dict[str, bytes]:
     copy = _copy_of(folder, input_)
-    names = copy.names()
-    return (
-        {name: (copy / name).read() for name in names if name in FILES_OF[input_.part]} if _COPIED_FROM in names else {}
-    )
+    names = copy.names(recursive=True)
+    return {name: (copy / name).read() for name in names if name != _COPIED_FROM} if _COPIED_FROM in names else {}
 
 
 def _from_the_checkpoint(folder: RunFolder, stored: Recipe, input_: _Input) -> dict[str, bytes]:
     """A run of an earlier release has no copy. Unless it added tokens, what it keeps for exports is as good."""
-    about = _about_the_run(folder)
+    about = about_the_run(folder)
     if input_.part != "files" or not about or about["identity"].get("model.add_tokens"):
         return {}
     files = {name: (folder.tokenizer / name).read() for name in folder.tokenizer.names() if not is_temporary(name)}
     return files | {"config.json": json.dumps(about["config"]).encode()}
 
 
-def _about_the_run(folder: RunFolder) -> About | None:
-    checkpoint = next(folder.checkpoints.newest_first(lambda *_: None), None)
-    return checkpoint.about if checkpoint else None
-
-
 def _identity(folder: RunFolder) -> dict[str, Any]:
     """Empty until the run has a checkpoint."""
-    about = _about_the_run(folder)
+    about = about_the_run(folder)
     return about["identity"] if about else {}
 
 

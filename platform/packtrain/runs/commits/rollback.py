@@ -104,7 +104,7 @@ def write_recipe_for_going_back(folder: RunFolder, checkpoint: Checkpoint, skip:
         keeps = {
             name: getattr(recipe, name).model_dump() for name in ("parallel", "memory", "checkpoint", "track", "run")
         }
-        trained = Recipe.model_validate(history["recipe"])
+        trained = Recipe.from_stored(history["recipe"])
         with contextlib.suppress(InputError):  # unless they go only with the later settings
             trained = trained.override(keeps)
         commands = Commands.of(folder, trained).as_of(checkpoint.iteration)

@@ -26,7 +26,7 @@ class History:
     def of(cls, checkpoint: Checkpoint, folder: RunFolder, asked: PreparedRun) -> History:
         if (stored := checkpoint.about.get("history")) is None:
             return _before_phases(checkpoint, folder, asked)
-        recipe = Recipe.model_validate(stored["recipe"])
+        recipe = Recipe.from_stored(stored["recipe"])
         standing = Standing.from_json(stored["standing"])
         digests = checkpoint.about["identity"]["data.sources"][: len(standing.positions)]
         anchor = Standing.from_json(stored["anchor"]) if stored["anchor"] else None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from packtrain.checkpoint.store import Checkpoint
-from packtrain.data.cache.corpus import READING_VERSION
+from packtrain.data.cache.corpus import reading_version
 from packtrain.errors import InputError
 from packtrain.plugins.objectives import ObjectiveCode
 from packtrain.preparation.prepared_run import PreparedRun, stated_identity
@@ -153,7 +153,7 @@ def refuse_evident_changes(
 ) -> None:
     """Those of `steer`'s refusals that need neither the data nor the weights. The checkpoint must have a history."""
     trained = _other_recipe(folder)
-    had = Recipe.model_validate(checkpoint.about["history"]["recipe"])
+    had = Recipe.from_stored(checkpoint.about["history"]["recipe"])
     earlier = _with_its_origins(Commands.of(folder, had), recipe)
     stored = folder.stored_recipe()
     now = stated_identity(recipe, *model) if model else {"seed": recipe.seed}
@@ -225,7 +225,9 @@ def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> li
 
 def _documents_differ(asked: PreparedRun, checkpoint: Checkpoint) -> str:
     text = "the documents, the tokenizer or the chat template differ"
-    if checkpoint.about.get("reading_version", 1) >= READING_VERSION:
+    if any(corpus.held_apart for corpus in asked.data.corpora):
+        text += ", or data.validation keeps other documents out of training"
+    if checkpoint.about.get("reading_version", 1) >= reading_version(asked.data.codec):
         return text
     found = (
         each for corpus in asked.data.corpora for key in ("used_fields", "notes") for each in corpus.description[key]

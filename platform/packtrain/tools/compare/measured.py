@@ -237,7 +237,7 @@ def iteration_blocks(
 
 def read_settings(folder: RunFolder) -> dict[str, Any]:
     with contextlib.suppress(FileNotFoundError):
-        return dotted(yaml_file.parse(folder.recipe.read().decode(), str(folder.recipe))[0])
+        return dotted(yaml_file.parse_stored(folder.recipe.read(), str(folder.recipe))[0])
     return {}
 
 

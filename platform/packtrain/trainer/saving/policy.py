@@ -24,9 +24,8 @@ def is_due(progress: Progress, last_checkpoint: int, policy: Checkpoint) -> bool
     """Whether a checkpoint is due. A multiple that was passed counts too, since a fault may have cut its save short."""
     periods = filter(None, (policy.every, policy.keep_every))
     passed = any(progress.iteration // period > last_checkpoint // period for period in periods)
-    return passed or (
-        progress.ranking(progress.best_by) in progress.best_losses and progress.iteration > last_checkpoint
-    )
+    is_among_the_best = progress.ranking(progress.best_by) in progress.best_losses[: policy.best_kept]
+    return passed or (is_among_the_best and progress.iteration > last_checkpoint)
 
 
 class SavingPolicy:

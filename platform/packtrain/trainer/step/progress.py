@@ -49,15 +49,22 @@ def advance(before: Progress, samples: int, overflowed: bool, nan: bool, scaling
 
 
 def validated(
-    progress: Progress, loss: float | None, tasks: Mapping[str, Mapping[str, Any]], policy: Checkpoint
+    progress: Progress,
+    loss: float | None,
+    tasks: Mapping[str, Mapping[str, Any]],
+    policy: Checkpoint,
+    scored_on: str | None = None,
 ) -> Progress:
+    """Add a validation's scores. Earlier scores count only if they ranked by the same figure on the same data."""
     accuracies = tuple((f"{name}.{key}", each[key]) for name, each in tasks.items() for key in TASK_ACCURACIES)
-    earlier = progress.best_losses if progress.best_by == policy.best_by else ()
-    progress = replace(progress, validation_loss=loss, accuracies=accuracies, best_by=policy.best_by)
-    own = progress.ranking(policy.best_by)
-    return replace(
-        progress, best_losses=tuple(sorted((*earlier, *(() if own is None else (own,))))[: policy.keep_best])
-    )
+    is_comparable = progress.best_by == policy.best_by and progress.scored_on in (None, scored_on)
+    earlier = progress.best_losses if is_comparable else ()
+    progress = replace(progress, validation_loss=loss, accuracies=accuracies, best_by=policy.best_by, scored_on=scored_on)
+    if (own := progress.ranking(policy.best_by)) is None:
+        return replace(progress, best_losses=earlier)
+    best_iteration = progress.best_iteration if earlier and earlier[0] <= own else progress.iteration
+    best_losses = tuple(sorted((*earlier, own))[: max(policy.best_kept, 1)])
+    return replace(progress, best_losses=best_losses, best_iteration=best_iteration)
 
 
 def has_diverged(progress: Progress, iterations: int, loss_scale: float) -> bool:

@@ -168,7 +168,8 @@ class Rank:
         answers = Examiner(launch, self.mesh, self.stage, iteration).fields()
         self.clock.restart()
         tasks = answers.get("tasks", {})
-        self.progress = validated(self.progress, shared.get("validation_loss"), tasks, launch.recipe.checkpoint)
+        scored_on = launch.scored_on.get(launch.data.phase(iteration).start)
+        self.progress = validated(self.progress, shared.get("validation_loss"), tasks, launch.recipe.checkpoint, scored_on)
         return replace(record, shared=shared | answers)
 
     def _record(self, work: Work, **shared: Any) -> RankRecord:

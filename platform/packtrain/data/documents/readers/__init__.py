@@ -14,6 +14,7 @@ from packtrain.data.documents.readers.columnar import arrow_records, parquet_rec
 from packtrain.data.documents.readers.json_text import is_json_lines, json_line_records, json_records
 from packtrain.data.documents.readers.megatron import megatron_records
 from packtrain.data.documents.readers.plain import numbered_lines, text_records
+from packtrain.data.documents.readers.prose import AMBIGUOUS, unit_of_text
 from packtrain.data.documents.readers.ranges import records_in_range
 from packtrain.data.documents.readers.tables import table_records
 from packtrain.data.documents.records import Broken, Records
@@ -46,17 +47,24 @@ def may_have_ranges(name: str) -> bool:
     return name.lower().endswith((*_JSON, ".txt", ".text", ".parquet", ".idx"))
 
 
-def file_records(location: Location, source: Source, size: int, byte_range: tuple[int, int] | None = None) -> Records:
-    """A file's ranges together give each of its records once. If it cannot be cut, the first range gives them all."""
+def file_records(
+    location: Location, source: Source, size: int, byte_range: tuple[int, int] | None = None, by_line: bool = False
+) -> Records:
+    """A file's ranges together give each of its records once. If it cannot be cut, the first range gives them all.
+
+    With `by_line`, plain text has a document on each line whatever it looks like, unless the source says otherwise.
+    """
     row = 0
     try:
-        for row, record in _records(location, source, size, byte_range):
+        for row, record in _records(location, source, size, byte_range, by_line):
             yield row, record
     except (OSError, EOFError, pa.ArrowException, csv.Error) as error:
         yield row + 1, Broken(f"the file is damaged or cut short ({error}); copy or export it again", final=True)
 
 
-def _records(location: Location, source: Source, size: int, byte_range: tuple[int, int] | None) -> Records:
+def _records(
+    location: Location, source: Source, size: int, byte_range: tuple[int, int] | None, by_line: bool
+) -> Records:
     suffix = suffix_of(location.name)
     is_first = not (byte_range and byte_range[0])
     share = (Fraction(byte_range[0], size), Fraction(byte_range[1], size)) if byte_range else (Fraction(0), Fraction(1))
@@ -85,13 +93,19 @@ def _records(location: Location, source: Source, size: int, byte_range: tuple[in
         text = io.TextIOWrapper(stream, encoding, MARK_ERRORS)  # every kind of line end becomes \n
         looks_like_json = start.startswith(('{"', "[{", "{\n", "{\r", "[\n", "[\r")) and suffix not in WHOLE_FILES
         is_json = source.document is None and (suffix in _JSON or looks_like_json)
-        unit = source.document or ("file" if suffix in WHOLE_FILES else "line")
+        unit: str = source.document or ("file" if suffix in WHOLE_FILES else "line")
+        if not (source.document or by_line or is_json or suffix in (*WHOLE_FILES, *_TABLES)):
+            seen, doubt = unit_of_text(start)
+            if seen is None:
+                yield 1, Broken(AMBIGUOUS.format(doubt), final=True)
+                return
+            unit = seen
         if byte_range and not codec and encoding in ("utf-8", "utf-8-sig") and unit == "line":
             if not is_json or is_json_lines(text):
                 as_json = functools.partial(json_line_records, source=source)
                 yield from records_in_range(file, byte_range, as_json if is_json else lambda it: text_records(it, unit))
             elif is_first:
-                yield from _records(location, source, size, None)
+                yield from _records(location, source, size, None, by_line)
             return
         if not is_first:
             return

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import itertools
+import string
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
 from packtrain.data.documents.readers.plain import numbered_lines
 from packtrain.data.documents.records import MAX_RECORD, Broken, Records, fold
-from packtrain.data.documents.shapes.fields import choose_fields, missing_field
+from packtrain.data.documents.shapes.fields import TASK_PROMPTS, choose_fields, missing_field
 from packtrain.recipe.evaluation import TaskSource
 from packtrain.recipe.sections import Source
 
@@ -32,7 +34,7 @@ def table_records(text: IO[str], source: Source) -> Records:
     lines = numbered_lines(text)
     top = list(itertools.islice(lines, _HEADER_LINES))
     rows = [(number, line) for number, line in top if isinstance(line, str) and line.strip()]
-    header = _as_mmlu_has_it(rows) if isinstance(source, TaskSource) else None
+    header = _as_mmlu_has_it(rows) if isinstance(source, TaskSource) and not any(source.columns.values()) else None
     header = header or _find_header(rows, source)
     if header is not None:
         yield from _rows(itertools.chain(top[header.line :], lines), header)
@@ -46,10 +48,15 @@ def table_records(text: IO[str], source: Source) -> Records:
 
 
 def _as_mmlu_has_it(rows: list[tuple[int, str]]) -> _Header | None:
-    """Its files have no header: a question, four choices and the answer's letter."""
-    first = next(csv.reader(line for _, line in rows), [])
-    is_mmlu = len(first) == 6 and first[-1].strip() in ("A", "B", "C", "D") and fold(first[0]) != "question"
-    return _Header(0, ["question", "A", "B", "C", "D", "answer"], ",", False) if is_mmlu else None
+    """Its files have no header: a question, the choices and the answer's letter."""
+    for separator in _SEPARATORS:
+        with contextlib.suppress(csv.Error):
+            first = next(csv.reader((line for _, line in rows), delimiter=separator), [])
+            letters = list(string.ascii_uppercase[: max(len(first) - 2, 0)])
+            is_a_header = "answer" in map(fold, first) and not {*map(fold, first)}.isdisjoint(TASK_PROMPTS)
+            if len(letters) >= 2 and first[-1].strip().upper() in letters and not is_a_header:
+                return _Header(0, ["question", *letters, "answer"], separator, False)
+    return None
 
 
 def _cells(line: str, separator: str) -> list[str]:

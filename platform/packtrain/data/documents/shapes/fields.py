@@ -37,6 +37,7 @@ NAMES = {
     "controls": _words("controls"),
     "chat_template_kwargs": _words("chat_template_kwargs"),
 }
+TASK_PROMPTS = _words("prompt question query problem instruction messages")
 LOSS_MASKS = _words(
     "loss_mask loss_masks completion_mask assistant_masks assistant_mask assistant_tokens_mask response_mask "
     "action_mask label_mask target_mask train_mask loss_scale loss_weights"
@@ -70,12 +71,14 @@ _CHOICES = (
     "holds the choices of a multiple-choice question, which the prompt would lack. Write them into the prompt, with "
     "the text to be trained as the answer"
 )
+NAME_A_TASKS_FIELDS = "Name them with the task's `columns: {prompt: FIELD, choices: FIELD, answer: FIELD}`"
+MEDIA_FIELDS = _words("image images image_url pixel_values video videos audio audios")
 UNTRAINABLE = {
     **dict.fromkeys(_words("choices options answer_choices endings option_a choice_a opa"), _CHOICES),
     **dict.fromkeys((*_CHOSEN, *_REJECTED), _PAIR),
     **dict.fromkeys(_words("reward rewards reward_model advantage advantages logprobs old_log_probs"), _ROLLOUT),
     "completions": "holds several answers or steps to be scored, which Packtrain cannot train",
-    **dict.fromkeys(_words("image images image_url pixel_values video videos audio audios"), _MEDIA),
+    **dict.fromkeys(MEDIA_FIELDS, _MEDIA),
 }
 
 
@@ -158,7 +161,8 @@ def choose_fields(names: Iterable[Any], source: Source) -> Fields | None:
     """None if the record has no shape that is known, or has one of its fields twice."""
     if isinstance(source, TaskSource):
         names = list(names)
-        is_a_question = {"prompt", "question", "endings", "messages"} & set(map(fold, names))
+        asking = {*TASK_PROMPTS, "endings", "goal", "question_stem", "sentence", fold(source.columns.get("prompt"))}
+        is_a_question = asking & set(map(fold, names))
         return Fields("a task", {str(name): name for name in names}, []) if is_a_question else None
     found = _Names(names, source)
     stated = {part: name for part, name in source.columns.items() if name is not None}
@@ -217,7 +221,7 @@ def missing_field(names: Iterable[Any], source: Source) -> Broken:
     listed = ", ".join([str(name)[:40] for name in names][:30]) or "none"
     folded = set(map(fold, names))
     if isinstance(source, TaskSource):
-        return Broken(f"there is no prompt or question; the fields found are: {listed}")
+        return Broken(f"there is no prompt or question; the fields found are: {listed}. {NAME_A_TASKS_FIELDS}")
     if source.format == "pairs":
         return Broken(
             f"there is no chosen and rejected answer, which this objective trains on; the fields found are: {listed}. "
