@@ -10,22 +10,20 @@ import contextlib
 import statistics
 import sys
 import tempfile
-import warnings
 
 from packtrain import Recipe
-from packtrain.preparation.balance import UnexportableBias
 from tests.support.bare import Bare
 
 WEIGHTS = {"none": None, "sample": 0.01, "global": 0.01, "bias": 0.01}
 
 
 def main():
-    warnings.simplefilter("ignore", UnexportableBias)
     ranks, uneven = Bare(), []
     print("| `moe.balance` | weight | busiest expert | idle experts | validation loss |")
     with contextlib.closing(ranks.server), tempfile.TemporaryDirectory() as scratch:
         for balance, weight in WEIGHTS.items():
             settings = {"moe": {"balance": balance, "balance_weight": weight}, "run.dir": f"{scratch}/{balance}"}
+            settings["moe.accept_export_without_bias"] = True
             result = ranks.train(Recipe.load("tiny-moe", settings).override(sys.argv[1:]))
             load, idle = (statistics.mean(result[key][-20:]) for key in ("max_expert_load", "idle_experts"))
             loss = result.records[-1]["validation_loss"]

@@ -3,7 +3,7 @@
 #   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train llama3-8b-qlora data.sources=/shared/chats.jsonl run.dir=/shared/llama3-8b-qlora
 model:
   source: meta-llama/Meta-Llama-3-8B-Instruct
-  quantize: nf4  # needs packtrain[nf4]
+  quantize: nf4  # needs bitsandbytes
 lora: {rank: 16, alpha: 32}
 data:
   sources:

@@ -3,7 +3,7 @@
 #   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train llama3.1-70b-qlora data.sources=/shared/chats.jsonl run.dir=/shared/llama3.1-70b-qlora
 model:
   source: meta-llama/Llama-3.1-70B-Instruct
-  quantize: nf4  # needs packtrain[nf4]
+  quantize: nf4  # needs bitsandbytes
 lora: {rank: 16, alpha: 32}
 data:
   sources:

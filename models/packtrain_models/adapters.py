@@ -7,7 +7,7 @@ import difflib
 import fnmatch
 import functools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from packtrain_models.config import ModelConfig
@@ -101,17 +101,23 @@ def projection_shape(config: ModelConfig, module: str) -> tuple[int, int]:
 
 
 def with_lora(
-    config: ModelConfig, modules: Sequence[str], rank: int, scale: float, in_full: Collection[str] = ()
+    config: ModelConfig,
+    modules: Sequence[str],
+    rank: int,
+    scale: float,
+    in_full: Collection[str] = (),
+    exceptions: Mapping[str, tuple[int, float]] = {},
 ) -> ModelConfig:
     """The model's own tensors frozen but for those that train `in_full`, and a pair of matrices for each module.
 
     The matrix on the side that tensor parallelism splits is split alike. Every rank holds the other whole.
-    Each expert has a pair of its own.
+    Each expert has a pair of its own. `exceptions` has the rank and the scale of any module that differs.
     """
     table = {name: config.parameters[name].frozen() for name in config.base_parameters if name not in in_full}
     for module in modules:
+        own_rank = exceptions[module][0] if module in exceptions else rank
         if module in vocabulary_modules(config):
-            table |= _vocabulary_pair(config, module, rank)
+            table |= _vocabulary_pair(config, module, own_rank)
             continue
         weight = weight_of(config, module)
         outputs, inputs = projection_shape(config, module)
@@ -122,9 +128,10 @@ def with_lora(
         placement_b = whole if is_row_parallel else weight.placement
         alike = functools.partial(TensorSpec, layer=weight.layer, used_share=weight.used_share)
         name_a, name_b = lora_names(module)
-        table[name_a] = alike((*experts, rank, inputs), placement_a, initial="uniform")
-        table[name_b] = alike((*experts, outputs, rank), placement_b, initial="zeros")
-    return replace(config.with_changes(table), lora_scale=scale)
+        table[name_a] = alike((*experts, own_rank, inputs), placement_a, initial="uniform")
+        table[name_b] = alike((*experts, outputs, own_rank), placement_b, initial="zeros")
+    scales = tuple((module, own) for module, (_, own) in exceptions.items() if own != scale)
+    return replace(config.with_changes(table), lora_scale=scale, other_lora_scales=scales)
 
 
 def _vocabulary_pair(config: ModelConfig, module: str, rank: int) -> dict[str, TensorSpec]:

@@ -34,9 +34,11 @@ class ModelConfig:
     tie_word_embeddings: bool
     pad_token_id: int | None  # as in Transformers, looking this token up gives its embedding no gradient
     new_tokens: tuple[int, ...] = ()  # their rows start from the mean of the others
+    kept_tokens: tuple[int, ...] = ()  # those among them that start from their own rows instead
     initial_vocab_size: int | None = None  # that of the initial weights, where there are new tokens
     parameter_changes: tuple[tuple[str, TensorSpec], ...] = ()
     lora_scale: float = 1.0
+    other_lora_scales: tuple[tuple[str, float], ...] = ()  # of the modules that an adapter's patterns give another
     implementation: str = "native"  # or "transformers"
     balance: str = "none"  # as the recipe's `moe.balance`
 
@@ -123,6 +125,19 @@ class ModelConfig:
         return replace(
             self, vocab_size=size, new_tokens=ids, initial_vocab_size=self.vocab_size, parameter_changes=changes
         )
+
+    def with_kept_tokens(self, ids: Sequence[int]) -> ModelConfig:
+        """Let these tokens' rows train as new tokens' do, from the values that they have."""
+        further = tuple(token for token in dict.fromkeys(ids) if token not in self.new_tokens)
+        return replace(self, new_tokens=self.new_tokens + further, kept_tokens=self.kept_tokens + further)
+
+    @functools.cached_property
+    def _lora_scales(self) -> dict[str, float]:
+        return dict(self.other_lora_scales)
+
+    def scale_of(self, module: str) -> float:
+        """Return the factor of this module's LoRA update."""
+        return self._lora_scales.get(module, self.lora_scale)
 
     def initial_shape(self, name: str) -> Shape:
         """A tensor's shape in the initial weights, which have no rows for new tokens."""

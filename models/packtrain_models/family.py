@@ -6,7 +6,7 @@ memory estimate and the balance of the pipeline's stages are all derived from th
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -180,8 +180,8 @@ class Architecture(Protocol):
     def in_memory(self, config: ModelConfig, stored: Mapping[str, Stored]) -> Mapping[str, Readable]:
         """A folder's tensors under the names and in the shapes of the parameter table."""
 
-    def on_disk(self, config: ModelConfig, read: ReadRows, like: Mapping[str, Stored] | None) -> Mapping[str, Written]:
-        """The other way, for an export. `like` is a folder whose form to follow, where Transformers knows several."""
+    def on_disk(self, config: ModelConfig, read: ReadRows, like: Collection[str] | None) -> Mapping[str, Written]:
+        """Return the tensors of an export. `like` has the names in a folder whose form is to be followed."""
 
     def initial_values(self, config: ModelConfig, seed: int) -> Mapping[str, Tensor]:
         """The tensors whose `initial` is "own"."""

@@ -22,7 +22,7 @@ BLOCK = 64
 CODE_BYTES = BLOCK // 2
 SCALE_BYTES = 4
 BYTES_FOR_A_VALUE = (CODE_BYTES + SCALE_BYTES) / BLOCK
-MISSING_LIBRARY = "four-bit weights need bitsandbytes; install it on every node with `pip install 'packtrain[nf4]'`"
+MISSING_LIBRARY = "four-bit weights need bitsandbytes; on every node, run `pip install 'bitsandbytes>=0.51'`"
 
 
 class Runs(NamedTuple):

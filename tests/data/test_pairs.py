@@ -96,7 +96,9 @@ def test_what_is_no_pair_is_refused_with_its_line(read, record, message):
 
 def test_an_overlong_pair_loses_the_ends_of_its_answers_or_is_dropped(read):
     records = [{"prompt": "?", "chosen": "a" * 50, "rejected": end} for end in ("b", "b" * 50)]
-    found = read(*records, {"prompt": "?" * 30, "chosen": "a", "rejected": "b"}, data__seq_len=60, data__overlong="truncate")
+    found = read(
+        *records, {"prompt": "?" * 30, "chosen": "a", "rejected": "b"}, data__seq_len=60, data__overlong="truncate"
+    )
     assert sorted(line.partition("⟦")[2][:-1] for line in found) == ["a" * 11, "a" * 20, "b$", "b" * 11]
     assert (read.report["truncated"], read.report["skipped"]) == (2, {"overlong": 1})
 

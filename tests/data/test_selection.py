@@ -56,7 +56,14 @@ def test_a_formatted_pair_gets_them_once_too(make_recipe, tmp_path):
 def test_a_pair_whose_answers_differ_only_after_the_cut_is_dropped(make_recipe, tmp_path, version, kept):
     late = {"prompt": "Go", "chosen": "a" * 60 + "yes", "rejected": "a" * 60 + "no"}
     early = {"prompt": "Go", "chosen": "yes" + "a" * 60, "rejected": "no" + "a" * 60}
-    data, sides = pairs(make_recipe, [late, early], tmp_path, data__seq_len=80, data__overlong="truncate", data__selection_version=version)
+    data, sides = pairs(
+        make_recipe,
+        [late, early],
+        tmp_path,
+        data__seq_len=80,
+        data__overlong="truncate",
+        data__selection_version=version,
+    )
     assert (len(sides), data.report["sources"][0]["skipped"].get("overlong", 0)) == (2 * kept, 2 - kept)
 
 

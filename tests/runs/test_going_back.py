@@ -47,7 +47,10 @@ def run(trained, tmp_path):
 
 
 def test_the_newest_the_milestones_and_the_best_are_kept():
-    policy, losses = Policy(keep=2, keep_every=10, keep_best=2), {3: Score(1), 12: Score(0.5), 15: Score(2), 99: Score(0.1)}
+    policy, losses = (
+        Policy(keep=2, keep_every=10, keep_best=2),
+        {3: Score(1), 12: Score(0.5), 15: Score(2), 99: Score(0.1)},
+    )
     assert to_keep([3, 6, 10, 12, 15, 21, 24, 27], losses, policy) == {3, 10, 12, 21, 24, 27}
 
 

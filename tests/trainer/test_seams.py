@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from packtrain.checkpoint.export import export_weights
+from packtrain.checkpoint.model_folder import Contents, write_model
 from packtrain.checkpoint.shards import StateReader
 from packtrain.data.order.samples import Samples
 from packtrain.plugins.optimizers import State, Step
@@ -87,7 +87,7 @@ def test_both_train_as_in_one_process_and_resume_at_another_layout(
         rows = slots["model.layers.1.mlp.weight"]["rows"]
         saved = StateReader(checkpoint.state).read("model.layers.1.mlp.weight:rows", Box.whole(rows.shape), "rows")
         torch.testing.assert_close(torch.from_numpy(saved), rows, rtol=1e-3, atol=0)
-    export_weights(resumed.checkpoints[8], tmp_path, "fp32")
+    write_model(Contents.of(resumed.checkpoints[8]), tmp_path, "fp32")
     torch.testing.assert_close(
         load_file(tmp_path / "model.safetensors"), weights_of(resumed.checkpoints[8]), rtol=0, atol=0
     )

@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Container, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -26,6 +26,7 @@ from packtrain_models.published import quantization_of
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ORIGIN = "packtrain.json"  # in an export: what it was made from
 PEFT_PREFIX = "base_model.model."
 _WIDTHS = {"F64": 8, "F32": 4, "BF16": 2, "F16": 2, "U64": 8, "I64": 8, "I32": 4, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
 
@@ -121,28 +122,34 @@ def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str, others
     return len(text).to_bytes(8, "little") + text
 
 
-def write_weights(tensors: Mapping[str, Written], folder: Path, dtype: str, shard_bytes: int) -> None:
-    """As sharded safetensors."""
+def write_tensors(tensors: Mapping[str, Written], file: IO[bytes], dtype: str) -> None:
+    """Write one safetensors file. `dtype` is the type of the tensors that have none of their own."""
     from packtrain_models.files.widening import as_bytes
 
     types = {name: tensor.dtype or dtype for name, tensor in tensors.items()}
-    sizes = {name: math.prod(tensor.shape) * _WIDTHS[types[name]] for name, tensor in tensors.items()}
-    shards: list[dict[str, tuple[int, ...]]] = []
+    file.write(safetensors_header({name: tensor.shape for name, tensor in tensors.items()}, dtype, types))
+    for name, tensor in tensors.items():
+        for values in tensor.values():
+            file.write(as_bytes(values, types[name]))
+
+
+def write_weights(tensors: Mapping[str, Written], folder: Path, dtype: str, shard_bytes: int) -> None:
+    """As sharded safetensors."""
+    sizes = {name: math.prod(tensor.shape) * _WIDTHS[tensor.dtype or dtype] for name, tensor in tensors.items()}
+    shards: list[dict[str, Written]] = []
     room = -1
     for name, size in sizes.items():
         if size > room:
             shards.append({})
             room = shard_bytes
-        shards[-1][name] = tensors[name].shape
+        shards[-1][name] = tensors[name]
         room -= size
     weight_map: dict[str, str] = {}
-    for number, shapes in enumerate(shards, 1):
+    for number, shard in enumerate(shards, 1):
         file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         with open(folder / file_name, "wb") as file:
-            file.write(safetensors_header(shapes, dtype, types))
-            for name in shapes:
-                file.writelines(as_bytes(values, types[name]) for values in tensors[name].values())
-        weight_map |= dict.fromkeys(shapes, file_name)
+            write_tensors(shard, file, dtype)
+        weight_map |= dict.fromkeys(shard, file_name)
     if len(shards) > 1:
         index = {
             "metadata": {"total_size": sum(sizes.values())},

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.files.hf_folder import locate_tensors
-from packtrain_models.files.peft_folder import adapter_tensors
+from packtrain_models.files.peft_folder import AdapterTensors
 from packtrain_models.files.quantizing import Quantizing
 from packtrain_models.files.stored import Readable
 from packtrain_models.layers.execution import sharding_of
@@ -112,34 +112,49 @@ class WithAdapter:
 
     def __init__(self, config: ModelConfig, source: WeightSource, folder: Path) -> None:
         self._source = source
-        self._stored = adapter_tensors(folder, config)
+        self._tokens = config.new_tokens
+        self._file = AdapterTensors.read(folder, config)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
-        if name in self._stored:
-            return _read_box(self._stored[name], box, out)
+        if name in self._file.tensors:
+            return _read_box(self._file.tensors[name], box, out)
+        if update := self._file.updates.get(name):
+            self._source.read(name, box, values := torch.empty(box.shape, device="cpu"))
+            out.copy_(values + update.rows(box.top, box.bottom)[:, box.left : box.right])
+            return
         self._source.read(name, box, out)
+        if name in self._file.token_rows:
+            ids, rows = self._file.token_rows[name]
+            for row, token in enumerate(self._tokens[box.top : box.bottom]):
+                if token in ids:
+                    out[row] = rows.read(ids.index(token), ids.index(token) + 1)[0, box.left : box.right]
 
 
 class WithNewTokens:
-    """Another source, whose embeddings and output layer get the mean of the old tokens' rows for each new token."""
+    """Another source, whose embeddings and output layer get the mean of the old tokens' rows for each new token.
+
+    The config's `kept_tokens` train as new ones do, but start from the rows that they have.
+    """
 
     def __init__(self, config: ModelConfig, source: WeightSource) -> None:
         self._config = config
         self._source = source
+        self._fresh = {*config.new_tokens} - {*config.kept_tokens}
         self._mean = functools.cache(self._work_out_mean)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
         tables = self._config.vocabulary_tables
         for table in tables:
             if name == new_rows_name(table):
-                out[:] = self._mean(table)[box.left : box.right]
+                for row, token in enumerate(self._config.new_tokens[box.top : box.bottom]):
+                    self.read(table, box._replace(top=token, bottom=token + 1), out[row : row + 1])
                 return
         if name not in tables:
             return self._source.read(name, box, out)
         old_rows = self._config.initial_shape(name)[0]
         if old := box.overlap(Box(0, old_rows, box.left, box.right)):
             self._source.read(name, old, out[old.within(box)])
-        for row in {*self._config.new_tokens, *range(old_rows, box.bottom)}:
+        for row in {*self._fresh, *range(old_rows, box.bottom)}:
             if box.top <= row < box.bottom:
                 out[row - box.top] = self._mean(name)[box.left : box.right]
 
@@ -147,7 +162,7 @@ class WithNewTokens:
         """Over whole rows in a fixed order, so that every layout gets the same bits."""
         old_rows, width = self._config.initial_shape(name)
         # Spare rows follow the first new token. One that was reset may lie before all ordinary tokens.
-        rows = min([old_rows, *(token for token in self._config.new_tokens if token >= _FIRST_ORDINARY_TOKENS)])
+        rows = min([old_rows, *(token for token in self._fresh if token >= _FIRST_ORDINARY_TOKENS)])
         total = np.zeros(width)
         for top in range(0, rows, 4 * _TILE):
             box = Box(top, min(top + 4 * _TILE, rows), 0, width)
@@ -171,13 +186,14 @@ def initial_weights(
 
 
 @torch.no_grad()
-def load_weights(model: ModelShard, source: WeightSource) -> None:
-    """Fill a model whose parameters no optimiser has partitioned."""
+def load_weights(model: ModelShard, source: WeightSource, but_four_bits: bool = False) -> None:
+    """Fill a model whose parameters no optimiser has partitioned. `but_four_bits` leaves those in NF4 as they are."""
     for parameter in model.parameters():
         model.execution.advanced()
         if blocks := sharding_of(parameter).blocks:
-            assert isinstance(source, Quantizing)
-            source.read_packed(blocks, 0, parameter)
+            if not but_four_bits:
+                assert isinstance(source, Quantizing)
+                source.read_packed(blocks, 0, parameter)
             continue
         flat = parameter.view(-1)
         for name, box in sharding_of(parameter).run(0, len(flat), SLICE_LIMIT):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -148,7 +148,7 @@ class TransformersModel:
 
         return in_memory(self._registered().written, stored)
 
-    def on_disk(self, config: ModelConfig, read: ReadRows, like: Mapping[str, Stored] | None) -> Mapping[str, Written]:
+    def on_disk(self, config: ModelConfig, read: ReadRows, like: Collection[str] | None) -> Mapping[str, Written]:
         from packtrain_models.from_transformers.conversion import on_disk
 
         return on_disk(self._registered().written, config.base_parameters, read, like)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -126,9 +126,7 @@ def in_memory(written: str, stored: Mapping[str, Stored]) -> dict[str, Readable]
     return tensors
 
 
-def on_disk(
-    written: str, table: ParameterTable, read: ReadRows, like: Mapping[str, Stored] | None
-) -> dict[str, Written]:
+def on_disk(written: str, table: ParameterTable, read: ReadRows, like: Collection[str] | None) -> dict[str, Written]:
     skeleton = skeleton_to_read(written)
     model = copy.copy(skeleton.model)
     if like is not None:

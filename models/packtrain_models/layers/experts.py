@@ -51,7 +51,7 @@ class _Projection:
         self._bias = held(f"{name}_bias")
         self._a, self._b = map(held, lora_names(name))
         self._is_transposed = config.architecture.projections[name]
-        self._lora_scale = config.lora_scale
+        self._lora_scale = config.scale_of(name)
         self.trains = any(
             each is not None and each.requires_grad for each in (self._stack, self._bias, self._a, self._b)
         )

@@ -53,7 +53,7 @@ class _Linear(nn.Module):
         self._weight: Weight = (TransposedWeight if is_transposed else StackedWeight)(self, config, execution, weights)
         biases = [f"{module}.bias" for module in modules if f"{module}.bias" in config.parameters]
         self._biases = register_stacked(self, "bias", config, execution, biases)
-        self._pairs: list[tuple[Tensor, Tensor | None, slice]] = []
+        self._pairs: list[tuple[Tensor, Tensor | None, slice, float]] = []
         start = 0
         for number, module in enumerate(modules):
             rows = config.parameters[f"{module}.weight"].shape_at(execution.place)[is_transposed]
@@ -61,7 +61,8 @@ class _Linear(nn.Module):
             if name_a in config.parameters:
                 (a,) = register_stacked(self, f"a{number}", config, execution, [name_a])
                 b = register_stacked(self, f"b{number}", config, execution, [name_b])
-                self._pairs.append((a, b[0] if b else None, slice(start, start + rows)))
+                factor = config.scale_of(module) / self._lora_scale
+                self._pairs.append((a, b[0] if b else None, slice(start, start + rows), factor))
             start += rows
         self._before = before.build(self, config, execution) if before else None
 
@@ -71,7 +72,7 @@ class _Linear(nn.Module):
     def forward(self, source: Tensor) -> Tensor:
         x = self._before(source) if self._before else source
         remake = self._before.values if self._before and not self._use.keeps_input else None
-        pairs = [LowRank(a, a.new_empty(0, len(a)) if b is None else b, columns) for a, b, columns in self._pairs]
+        pairs = [LowRank(a, a.new_empty(0, len(a)) if b is None else b, at, factor) for a, b, at, factor in self._pairs]
         layer = Projection(self._weight, pairs, self._lora_scale, self._group, remake, self._use.reads_input)
         # A rank with no rows of the one tensor that trains must still join the backward pass's collectives.
         joins = [x.new_empty(0).requires_grad_()] if self._use.trains and not x.requires_grad else []

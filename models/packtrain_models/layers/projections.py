@@ -24,6 +24,7 @@ class LowRank(NamedTuple):
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
     columns: slice  # of the fused layer's output
+    factor: float = 1.0  # its own scale as a multiple of the layer's
 
 
 @dataclass
@@ -45,25 +46,30 @@ class Projection:
     def down(self) -> Tensor:
         return stacked([pair.a for pair in self.pairs])
 
+    @property
+    def ranks(self) -> list[int]:
+        return [len(pair.a) for pair in self.pairs]
+
     def reduced(self, x: Tensor) -> Tensor | None:
         """[tokens, pairs x rank]: the input times every A."""
         return matmul(x, self.down.T) if self.pairs else None
 
     def add_low_rank_(self, out: Tensor, reduced: Tensor | None) -> None:
         if reduced is not None:
-            for pair, part in zip(self.pairs, reduced.chunk(len(self.pairs), 1), strict=True):
-                add_product_(out[:, pair.columns], part, pair.b.T, self.scale)
+            for pair, part in zip(self.pairs, reduced.split(self.ranks, 1), strict=True):
+                add_product_(out[:, pair.columns], part, pair.b.T, self.scale * pair.factor)
 
     def low_rank_backward_(self, grad: Tensor, reduced: Tensor | None, grad_x: Tensor | None) -> Tensor | None:
         """Adds to `grad_x` and to each B's gradient. Returns the gradient of `reduced`, less the scale."""
         if reduced is None:
             return None
-        grad_reduced = stacked([matmul(grad[:, pair.columns], pair.b) for pair in self.pairs], 1)
+        parts = ((matmul(grad[:, pair.columns], pair.b), pair.factor) for pair in self.pairs)
+        grad_reduced = stacked([part if factor == 1 else part.mul_(factor) for part, factor in parts], 1)
         if grad_x is not None:
             add_product_(grad_x, grad_reduced, self.down, self.scale)
-        for pair, part in zip(self.pairs, reduced.chunk(len(self.pairs), 1), strict=True):
+        for pair, part in zip(self.pairs, reduced.split(self.ranks, 1), strict=True):
             if pair.b.requires_grad:
-                add_weight_gradient(pair.b, grad[:, pair.columns], part, self.scale)
+                add_weight_gradient(pair.b, grad[:, pair.columns], part, self.scale * pair.factor)
         return grad_reduced
 
     def add_input_products(self, grad: Tensor, grad_reduced: Tensor | None, x: Tensor) -> None:
@@ -74,7 +80,7 @@ class Projection:
         elif grad_reduced is not None:  # in one product, which reads the input once
             grads = x.new_empty(grad_reduced.shape[1], x.shape[1], dtype=torch.float32)
             add_product_(grads, grad_reduced.T, x, self.scale, overwrite=True)
-            for pair, part in zip(self.pairs, grads.chunk(len(self.pairs)), strict=True):
+            for pair, part in zip(self.pairs, grads.split(self.ranks), strict=True):
                 if pair.a.requires_grad:
                     gradient_sum(pair.a).add_(part)
 

@@ -124,7 +124,7 @@ class VocabLayer(nn.Module):
             self._own_new_rows = tuple((new, token - box.top) for new, token in rows if box.top <= token < box.bottom)
 
     def hold_lora(self, config: ModelConfig, execution: Execution, names: tuple[str, str]) -> None:
-        self._lora_scale = config.lora_scale
+        self._lora_scale = config.scale_of(names[0].partition(".lora_")[0])
         self.a, self.b = (execution.parameter(config, name) if name in config.parameters else None for name in names)
 
     @property

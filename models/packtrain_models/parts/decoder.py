@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -100,7 +100,7 @@ class Decoder:
     def in_memory(self, config: ModelConfig, stored: Mapping[str, Stored]) -> Mapping[str, Readable]:
         return self.expert_files.in_memory(self.routers, stored)
 
-    def on_disk(self, config: ModelConfig, read: ReadRows, like: Mapping[str, Stored] | None) -> Mapping[str, Written]:
+    def on_disk(self, config: ModelConfig, read: ReadRows, like: Collection[str] | None) -> Mapping[str, Written]:
         return self.expert_files.on_disk(config.base_parameters, read)
 
     def initial_values(self, config: ModelConfig, seed: int) -> Mapping[str, Tensor]:

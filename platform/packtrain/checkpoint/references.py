@@ -100,8 +100,8 @@ class Reference:
         comparable = (score.value for score in scores.values() if score.scored_on in (None, progress.scored_on))
         if min(comparable, default=math.inf) > progress.best_losses[0]:
             raise InputError(
-                f"{self}: the best validation was at iteration {progress.best_iteration}, whose checkpoint was not kept "
-                f"(see checkpoint.keep_best); name another as {self.run}@N. {self._existing()}"
+                f"{self}: the best validation was at iteration {progress.best_iteration}, whose checkpoint was not "
+                f"kept (see checkpoint.keep_best); name another as {self.run}@N. {self._existing()}"
             )
 
     def _rankings(self) -> dict[int, Score]:
@@ -117,5 +117,7 @@ class Reference:
             with contextlib.suppress(FileNotFoundError), (self.run / "metrics.jsonl").open() as file:
                 lines = (line for line in io.BufferedReader(file) if b'"validation_loss"' in line and line[-1] == 10)
                 records = (record for record in map(json.loads, lines) if record["iteration"] in earlier)
-                losses |= {each["iteration"]: Score(each["validation_loss"]) for each in records if each["validation_loss"]}
+                losses |= {
+                    each["iteration"]: Score(each["validation_loss"]) for each in records if each["validation_loss"]
+                }
         return {iteration: loss for iteration, loss in losses.items() if loss is not None}

@@ -115,7 +115,11 @@ def generate(
             emit(as_json, {"text": text}, printable(text))
         else:
             shown = each if isinstance(each, str) else each.messages[-1]["content"]
-            emit(as_json, {"prompt": each if isinstance(each, str) else each.messages, "text": text}, f"> {printable(shown)}\n{printable(text)}")
+            emit(
+                as_json,
+                {"prompt": each if isinstance(each, str) else each.messages, "text": text},
+                f"> {printable(shown)}\n{printable(text)}",
+            )
 
 
 @app.command()
@@ -125,7 +129,10 @@ def average(
     weights: Annotated[
         list[str] | None, typer.Option(metavar="W,W...", help="One for each model. Default: all alike.")
     ] = None,
-    precision: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. Default: the first model's.")] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(help="fp32, bf16 or fp16. Default: the first model's, or fp32 if that keeps more of the mean."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write the weighted mean of models of one shape. LoRA runs are merged first."""

@@ -131,7 +131,10 @@ def rollback(
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN", help="The run's folder; RUN@N or RUN@best picks a checkpoint.")],
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new or empty folder.")],
-    precision: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. Default: the run's.")] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(help="fp32, bf16 or fp16. Default: the run's, or fp32 if that keeps more of a merged LoRA."),
+    ] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA as a PEFT adapter, and not merged.")] = False,
     original_base: Annotated[
         bool, typer.Option("--original-base", help="Merge a four-bit run into the weights before quantisation.")
@@ -140,8 +143,9 @@ def export(
 ) -> None:
     """Write a Hugging Face folder from a checkpoint, by default the newest."""
     from packtrain import Run
-    from packtrain.runs.exporting import ORIGIN
+    from packtrain_models.files.hf_folder import ORIGIN
 
     path = Run(run).export(out, precision, adapter=adapter, original_base=original_base)
-    iteration = json.loads((path / ORIGIN).read_text())["iteration"]
-    emit(as_json, {"dir": str(path), "iteration": iteration}, f"exported iteration {iteration} to {path}")
+    origin = json.loads((path / ORIGIN).read_text())
+    result = {"dir": str(path), "iteration": origin["iteration"], "precision": origin["precision"]}
+    emit(as_json, result, f"exported iteration {origin['iteration']} to {path}, in {origin['precision']}")

@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -37,14 +37,9 @@ def cached_revision(revision: str | None, part: Part) -> Path | None:
     return next((cache_home() / "models").glob(f"*/{part}/{revision}"), None) if is_a_digest else None
 
 
-def cache_a_copy(files: Mapping[str, bytes], part: Part, revision: str | None) -> str:
-    """Put a run's own copy of a model's small files where they are looked for. Returns their revision."""
-    revision = revision or xxhash.xxh3_64_hexdigest(b"".join(name.encode() + files[name] for name in sorted(files)))
-    with appearing_whole(cache_home() / "models" / revision / part / revision) as draft:
-        for name, content in files.items():
-            (draft / name).parent.mkdir(exist_ok=True)
-            (draft / name).write_bytes(content)
-    return revision
+def folder_of_a_copy(part: Part, revision: str) -> Path:
+    """Return where a run's own copy of a model's files goes, so that `cached_revision` finds it."""
+    return cache_home() / "models" / revision / part / revision
 
 
 @contextlib.contextmanager

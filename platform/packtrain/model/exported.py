@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import importlib.util
-import shutil
 import warnings
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from packtrain.checkpoint.export import Frozen, config_of, export_adapter, export_config, export_weights
+from packtrain.checkpoint.export import Frozen, config_of, described_config, unties_the_table
+from packtrain.checkpoint.model_folder import MERGED_INTO_FOUR_BITS, Contents, write_description, write_model
 from packtrain.checkpoint.references import is_run
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
 from packtrain.model.cache import Part
 from packtrain.model.files import (
-    PROCESSOR_FILES,
     VOCABULARIES,
     adapter_digest,
     adapter_folder,
@@ -23,12 +24,17 @@ from packtrain.model.files import (
     weights_digest,
     weights_folder,
 )
+from packtrain.model.kept_inputs import with_inputs_restored
+from packtrain.model.untrained import Untrained
 from packtrain.plugins.user_code import import_model_code
+from packtrain.recipe.learning import ObjectiveSection
 from packtrain.recipe.recipe import Recipe
 from packtrain.storage.location import Location, is_temporary
 from packtrain_models.adapters import adapted_projections, vocabulary_modules, weight_name
 from packtrain_models.config import ModelConfig
-from packtrain_models.files.peft_folder import adapter_contents
+from packtrain_models.errors import ModelError
+from packtrain_models.files.peft_export import adapter_contents
+from packtrain_models.files.untrained import DRAFT_LAYER_KEYS, OtherChanges, as_written
 from packtrain_models.four_bit import MISSING_LIBRARY
 from packtrain_models.parameters import new_rows_name
 from packtrain_models.sharding import Box
@@ -38,7 +44,7 @@ def export_model(
     checkpoint: Checkpoint,
     run: Location,
     folder: Path,
-    precision: str,
+    precision: str | None,
     part: Part = "weights",
     original_base: bool = False,
 ) -> None:
@@ -46,31 +52,71 @@ def export_model(
 
     With `original_base`, the frozen matrices are as they were before they were quantised.
     """
-    frozen = [name for name, spec in checkpoint.parameters.items() if spec.is_frozen]
-    tokenizer = [name for name in (run / "tokenizer").names() if not is_temporary(name)]
-    if not set(tokenizer) & set(VOCABULARIES):
+    if part == "weights":
+        write_model(contents_of(checkpoint, run, original_base), folder, precision)
+    elif part == "adapter":
+        from packtrain.model.exported_adapter import write_adapter  # which builds on this module
+
+        write_adapter(checkpoint, run, folder, precision or "fp32")
+    else:
+        files = tokenizer_files_of(checkpoint, run)
+        described = described_config(checkpoint, "multimodal" in checkpoint.about)
+        write_description(described, unties_the_table(config_of(checkpoint)), files, folder, precision or "fp32")
+
+
+def tokenizer_files_of(checkpoint: Checkpoint, run: Location) -> dict[str, bytes]:
+    """Return the run's tokenizer, and import any module of the user's that its model needs."""
+    names = [name for name in (run / "tokenizer").names() if not is_temporary(name)]
+    if not set(names) & set(VOCABULARIES):
         raise InputError(
             f"{run / 'tokenizer'} is missing or holds no tokenizer, and the model would be of no use without it. "
             f"Restore that folder, or have `packtrain train {run}` write it again"
         )
-    if checkpoint.about.get("implementation") and (model := recipe_of_the_base(checkpoint, run).model).code:
+    if checkpoint.about.get("implementation") and (model := stored_recipe_of(checkpoint, run).model).code:
         import_model_code(model.code, model.code_path)
-    if part == "weights":
-        initial = initial_reader(checkpoint, run, original_base) if frozen else None
-        source = multimodal_source(checkpoint, run) if "multimodal" in checkpoint.about else None
-        export_weights(checkpoint, folder, precision, frozen=initial, multimodal=source)
-        for name in PROCESSOR_FILES:
-            if source and (source / name).exists():
-                shutil.copyfile(source / name, folder / name)
-    elif part == "files":
-        export_config(checkpoint, folder, precision, is_multimodal="multimodal" in checkpoint.about)
-    else:
-        config = config_of(checkpoint)
-        refuse_what_no_adapter_holds(config, run)
-        needs_the_base = {*frozen} & {*adapter_contents(config).values()}
-        export_adapter(checkpoint, folder, precision, initial_reader(checkpoint, run) if needs_the_base else None)
-    for name in tokenizer:
-        (folder / name).write_bytes((run / "tokenizer" / name).read())
+    return {name: (run / "tokenizer" / name).read() for name in names}
+
+
+def contents_of(checkpoint: Checkpoint, run: Location, original_base: bool = False) -> Contents:
+    """Gather the checkpoint's model, with its frozen and its untrained tensors and its small files."""
+    files = tokenizer_files_of(checkpoint, run)
+    config = config_of(checkpoint)
+    has_frozen = any(spec.is_frozen for spec in checkpoint.parameters.values())
+    frozen = initial_reader(checkpoint, run, original_base) if has_frozen else None
+    untrained = untrained_of(checkpoint, run)
+    contents = Contents.of(checkpoint, frozen, is_multimodal=untrained.names is not None)
+    tensors = {name: as_written(each, config) for name, each in untrained.tensors.items()}
+    if untrained.names is not None and (changes := changes_beside_the_text_model(checkpoint, run)):
+        try:
+            tensors |= changes.merged_into(untrained.tensors)
+        except ModelError as error:
+            raise InputError(f"lora.source: {error}") from None
+    origin: dict[str, Any] = {"run": str(run), "iteration": checkpoint.iteration}
+    if is_merged_into_four_bits(checkpoint) and not original_base:
+        origin[MERGED_INTO_FOUR_BITS] = True
+    described = contents.described if untrained.is_whole else _without_a_draft_layer(contents.described)
+    files = untrained.files | files
+    return replace(contents, described=described, untrained=tensors, names=untrained.names, files=files, origin=origin)
+
+
+def is_merged_into_four_bits(checkpoint: Checkpoint) -> bool:
+    """Whether the merged weights lie beside four-bit levels, which quantising them again would round back to."""
+    table = checkpoint.parameters
+    adapted = (name.partition(".lora_")[0] for name in table if ".lora_" in name)
+    return any(table[name].quantized for module in adapted for name in (module, f"{module}.weight") if name in table)
+
+
+def _without_a_draft_layer(described: dict[str, Any]) -> dict[str, Any]:
+    inner = {"text_config": _without_a_draft_layer(described["text_config"])} if described.get("text_config") else {}
+    return described | {key: 0 for key in DRAFT_LAYER_KEYS if described.get(key)} | inner
+
+
+def changes_beside_the_text_model(checkpoint: Checkpoint, run: Location) -> OtherChanges | None:
+    """Return what the run's initial adapter changes in the other parts of a multimodal model."""
+    if "multimodal" not in checkpoint.about or not checkpoint.about["identity"].get("lora.source"):
+        return None
+    folder = adapter_folder(recipe_of_the_base(checkpoint, run).lora)
+    return OtherChanges.of(folder, config_of(checkpoint)) if folder else None
 
 
 def refuse_what_no_adapter_holds(config: ModelConfig, run: Location) -> None:
@@ -86,28 +132,45 @@ def refuse_what_no_adapter_holds(config: ModelConfig, run: Location) -> None:
             )
 
 
+def stored_recipe_of(checkpoint: Checkpoint, run: Location) -> Recipe:
+    return Recipe.stored(run) or Recipe.from_stored(checkpoint.about["history"]["recipe"])
+
+
 def recipe_of_the_base(checkpoint: Checkpoint, run: Location) -> Recipe:
-    """The run's, which says where its initial weights are now."""
-    recipe = Recipe.stored(run) or Recipe.from_stored(checkpoint.about["history"]["recipe"])
+    """Return the run's recipe, which says where its initial weights are now."""
+    recipe = stored_recipe_of(checkpoint, run)
     if (source := recipe.model.source) and is_run(source) and not recipe.model.revision:  # an earlier release's
         revision = revision_with_weights(source, checkpoint.about["identity"]["model.source"])
-        return recipe.override({"model.revision": revision})
-    return recipe
+        recipe = recipe.override({"model.revision": revision})
+    # The teacher is of no use to an export, and its copy may be large.
+    return with_inputs_restored(recipe.model_copy(update={"objective": ObjectiveSection(), "phases": ()}), run)
 
 
-def multimodal_source(checkpoint: Checkpoint, run: Location) -> Path | None:
-    """The folder that has the tensors that were not trained. Without it, the text model is still worth exporting."""
+def untrained_of(checkpoint: Checkpoint, run: Location) -> Untrained:
+    """Find the tensors that were not trained, in the run's own copy or else in the model that it started from.
+
+    A run of an earlier release has no copy. If its source is gone too, its text model is still worth exporting.
+    """
+    about = checkpoint.about
+    if kept := Untrained.kept_by(run):
+        return kept
+    has_frozen = any(spec.is_frozen for spec in checkpoint.parameters.values())
+    expects_some = "multimodal" in about or any(about["config"].get(key) for key in DRAFT_LAYER_KEYS)
+    if not about.get("identity", {}).get("model.source") or not (expects_some or has_frozen):
+        return Untrained()
     model = recipe_of_the_base(checkpoint, run).model
     try:
-        folder = weights_folder(model, config_of(checkpoint))
-        digest = checkpoint.about["identity"]["model.source"]
-        if folder and any(weights_digest(folder, whole) == digest for whole in (False, True)):
-            return folder
+        folder = weights_folder(model, config := config_of(checkpoint))
+        if folder and any(
+            weights_digest(folder, whole) == about["identity"]["model.source"] for whole in (False, True)
+        ):
+            return Untrained.in_model(config, folder)
         problem = f"model.source {model.source} is not the model that the run started from"
     except InputError as error:
         problem = str(error)
-    warnings.warn(f"{problem}. The export has the text model alone, without the multimodal parts", stacklevel=1)
-    return None
+    lacking = "the multimodal parts" if "multimodal" in about else "its layer for multi-token prediction"
+    warnings.warn(f"{problem}. The export has the text model alone, without {lacking}", stacklevel=1)
+    return Untrained(is_whole=False)
 
 
 def initial_reader(checkpoint: Checkpoint, run: Location, original: bool = False) -> Frozen:

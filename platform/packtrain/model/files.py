@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import re
@@ -12,11 +13,13 @@ from typing import Any
 
 import xxhash
 
+from packtrain.checkpoint.export import DTYPES
 from packtrain.checkpoint.references import Reference, is_run
 from packtrain.checkpoint.state import DamagedState
 from packtrain.errors import InputError
 from packtrain.model.cache import MODEL_NAME, Part, appearing_whole, cache_of, cached_copies, cached_revision, in_use
 from packtrain.plugins.user_code import import_model_code
+from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
 from packtrain.storage.local_cache import cache_home, remembered_hash
 from packtrain.storage.location import Location, each_of
@@ -28,6 +31,7 @@ from packtrain_models.files.hf_folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     INDEX,
+    ORIGIN,
     locate_tensors,
     read_json,
     weight_files,
@@ -51,7 +55,7 @@ SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *TEMPL
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 FILES_OF = {
     "files": SMALL_FILES,
-    "weights": ("model*.safetensors", INDEX, "config.json", *PROCESSOR_FILES),
+    "weights": ("model*.safetensors", INDEX, "config.json", ORIGIN, *PROCESSOR_FILES),
     "adapter": (ADAPTER_CONFIG, ADAPTER_WEIGHTS),
 }
 
@@ -74,6 +78,7 @@ def model_config(model: Model) -> ModelConfig:
         close = difflib.get_close_matches(model.preset, PRESETS, n=1)
         hint = f"did you mean {close[0]}? The" if close else "the"
         raise InputError(f"model.preset {model.preset} is unknown; {hint} presets are {', '.join(PRESETS)}")
+    model = with_the_code_of_its_run(model)
     if model.code:
         import_model_code(model.code, model.code_path)
     where = "model.config"
@@ -94,6 +99,13 @@ def model_config(model: Model) -> ModelConfig:
         return config
     except ModelError as error:
         raise InputError(f"{where}: {error}") from None
+
+
+def with_the_code_of_its_run(model: Model) -> Model:
+    """A run's checkpoint is built by the module that the run's recipe names in `model.code`."""
+    recipe = Recipe.stored(Reference.of(model.source).run) if model.source and is_run(model.source) else None
+    has_code = recipe and recipe.model.code and not model.code
+    return model.model_copy(update=recipe.model.how_it_is_built) if recipe and has_code else model
 
 
 def published_config(model: Model) -> dict[str, Any]:
@@ -120,6 +132,19 @@ def weights_folder(model: Model, config: ModelConfig) -> Path | None:
     except ModelError as error:
         raise InputError(f"model.source: {error}") from None
     return folder
+
+
+def origin_of(folder: Path) -> dict[str, Any]:
+    """Return what an export's packtrain.json says of it. Any other folder has none."""
+    with contextlib.suppress(ModelError):
+        return read_json(folder / ORIGIN)
+    return {}
+
+
+def stored_precision(config: ModelConfig, folder: Path) -> str:
+    """Return the precision of the folder's embeddings, which a quantised model keeps in its working precision."""
+    stored_as = locate_tensors(config, folder)[config.embedding].parts[0].dtype
+    return next((precision for precision, (dtype, _) in DTYPES.items() if dtype == stored_as), "bf16")
 
 
 def weights_digest(folder: Path, whole: bool) -> str:

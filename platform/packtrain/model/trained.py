@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 from packtrain.errors import InputError
-from packtrain.model.files import adapter_folder, model_config, published_config
+from packtrain.model.files import adapter_folder, model_config, published_config, with_the_code_of_its_run
 from packtrain.model.groups import check_groups
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.plugins.optimizers import with_slots_of
@@ -60,10 +61,15 @@ def trained_config(
     try:
         if recipe.lora:
             adapter = _adapter(recipe.lora, config, knows_new_tokens=new_tokens is not None)
-            config = with_lora(config, adapter.modules, adapter.rank, adapter.scale, adapter.in_full)
+            config = with_lora(
+                config, adapter.modules, adapter.rank, adapter.scale, adapter.in_full, adapter.exceptions
+            )
+            config = config.with_kept_tokens(adapter.token_ids)
         key = "objective.kind"
         if objective.pickled and (added := getattr(objective.create(), "parameters", None)):
             config = config.with_parameters(added(config))
+        key = "model.trainable_token_ids"
+        config = _with_trainable_tokens(config, model.trainable_token_ids or (), new_tokens is not None)
         key = "model.freeze"
         config = with_new_rows(with_frozen(config, recipe.model.freeze))
     except ModelError as error:
@@ -74,6 +80,12 @@ def trained_config(
     if new_tokens is not None or not _may_add_tokens(recipe):  # their rows may be a tensor that a glob names
         check_groups(recipe, config)
     return with_slots_of(load_optimizer(recipe.optim), config)
+
+
+def _with_trainable_tokens(config: ModelConfig, ids: Sequence[int], knows_new_tokens: bool) -> ModelConfig:
+    if knows_new_tokens and max(ids, default=0) >= config.vocab_size:
+        raise ModelError(f"{max(ids)} is beyond the model's vocabulary of {config.vocab_size}; remove it")
+    return config.with_kept_tokens([token for token in ids if token < config.vocab_size])
 
 
 def _may_add_tokens(recipe: Recipe) -> bool:
@@ -129,6 +141,7 @@ def _checked(model: Model, config: ModelConfig) -> ModelConfig:
     from packtrain_models.from_transformers.examination import examined
 
     load_code = None
+    model = with_the_code_of_its_run(model)
     if model.code:
         modules = Modules.around(model.code, import_model_code(model.code, model.code_path))
         load_code = functools.partial(modules.load, model.code)
@@ -145,7 +158,8 @@ def _adapter(lora: Lora, config: ModelConfig, knows_new_tokens: bool) -> Adapter
         modules = [each for each in projections(config, lora.targets) if weight_name(config, each) not in in_full]
         if not modules:
             raise ModelError("modules_to_save has every one of the targets; leave some to LoRA, or use model.freeze")
-        return Adapter(modules, rank, lora.alpha or 2 * rank, in_full=in_full)
+        alpha = lora.alpha or 2 * rank
+        return Adapter(modules, rank, alpha, alpha / rank, in_full=in_full)
     adapter = read_adapter(folder, config, knows_new_tokens)
     _refuse_other_settings(lora, adapter, folder, config)
     return adapter

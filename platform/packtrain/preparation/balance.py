@@ -1,27 +1,18 @@
-"""What a user is told of `moe.balance` before training."""
+"""Refusing a way of balancing the experts whose result no export could hold."""
 
 from __future__ import annotations
 
-import warnings
-
+from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.balancing import biases_without_a_place
 from packtrain_models.config import ModelConfig
 
 
-class UnexportableBias(UserWarning):
-    pass
-
-
 def check_balance(recipe: Recipe, config: ModelConfig) -> None:
-    if biases_without_a_place(config):
-        warnings.warn(
-            f"moe.balance is bias, but model_type {config.model_type} has no place for a router's bias. Checkpoints "
-            "keep it, and an export will choose its experts without it; moe.balance=global exports whole",
-            UnexportableBias,
-            stacklevel=1,
-        )
-    elif recipe.moe.balance == "bias" and recipe.lora:
-        warnings.warn(
-            "moe.balance is bias, which a merged export keeps and an adapter cannot", UnexportableBias, stacklevel=1
+    is_accepted = recipe.moe.accept_export_without_bias or recipe.defaults_version == 1
+    if biases_without_a_place(config) and not is_accepted:
+        raise InputError(
+            f"moe.balance is bias, but model_type {config.model_type} has no place for a router's bias, so an export "
+            "would choose other experts than were trained. Use moe.balance=global, which exports whole, or set "
+            "moe.accept_export_without_bias=true"
         )

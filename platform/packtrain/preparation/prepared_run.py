@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from packtrain.checkpoint.state import SavedState
 from packtrain.data.cache.corpus import Corpus, reading_version
 from packtrain.data.cache.files import key_of
 from packtrain.data.cache.reading import Tokenizing
+from packtrain.data.documents.chat import ChatRenderer
 from packtrain.data.documents.tokenizer_files import tokenizer_files
 from packtrain.data.order.plan import Standing
 from packtrain.data.prepare import PreparedData, plan_data, prepare_data
@@ -40,11 +42,18 @@ from packtrain.plugins.optimizers import AdamW, Optimizer, with_slots_of
 from packtrain.plugins.own_optimizer import load_optimizer
 from packtrain.preparation.balance import check_balance
 from packtrain.preparation.distilling import check_teacher, distilling
-from packtrain.preparation.initial_weights import check_base
+from packtrain.preparation.initial_weights import (
+    check_base,
+    refuse_quantising_a_merge,
+    refuse_rounding_a_merge,
+    tokens_it_cannot_say,
+)
 from packtrain.preparation.questions import read_questions
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.four_bit import MISSING_LIBRARY
+
+_CHANGES_TO_THE_CONFIG = ("new_tokens", "kept_tokens", "initial_vocab_size", "lora_scale", "other_lora_scales")
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,7 @@ class PreparedRun:
     multimodal: dict[str, Any] | None = None  # the source's config, if the model is a part of it
     teacher: Teacher | None = None  # None also where only the data is looked at
     questions: Questions = field(default_factory=Questions)
+    fetched_weights: Path | None = None  # the initial weights, if this start has had to look at them
     serves_a_loop: bool = False  # whether the ranks wait for the calls of a Trainer, and so never end by themselves
 
     @classmethod
@@ -70,14 +80,19 @@ class PreparedRun:
         tokenizing: Tokenizing | None = None,
         with_weights: bool = True,
         known: str | None = None,
+        trains: bool = True,
     ) -> PreparedRun:
-        """`known` is the digest of the initial weights, which spares a run that continues the fetching of them."""
+        """`known` is the digest of the initial weights, which spares a run that continues the fetching of them.
+
+        `trains` is false where the model is only to be scored.
+        """
         objective = load_objective(recipe.objective)
         config = trained_config(recipe, objective=objective)
         check_layouts(recipe, config)
         check_later_models(recipe, config, objective)
-        if with_weights:
+        if with_weights and trains:
             check_balance(recipe, config)
+        if with_weights:
             if config.is_quantized and not importlib.util.find_spec("bitsandbytes"):
                 raise InputError(MISSING_LIBRARY)
             if (teacher := Teacher.of(recipe, config)) and recipe.is_a_loop:
@@ -93,9 +108,29 @@ class PreparedRun:
         if with_weights and (prepared.needs_its_initial_weights or not known):
             folder = weights_folder(recipe.model, config)
             if folder:
-                check_base(recipe, config, folder, data.codec, prepared.end_tokens)
+                check_base(recipe, config, folder)
+            if folder and trains:
+                refuse_quantising_a_merge(recipe, config, folder)
+                prepared = replace(prepared._able_to_stop(folder), fetched_weights=folder)
             known = weights_digest(folder, prepared.needs_its_initial_weights) if folder else None
         return replace(prepared, weights_digest=known)
+
+    def _able_to_stop(self, folder: Path) -> PreparedRun:
+        """Train the row of each end token that the model could otherwise never learn to say."""
+        codec = self.data.codec
+        ends = ChatRenderer(codec).end_tokens if self.recipe.is_a_loop and codec.template else self.end_tokens
+        if not (stuck := tokens_it_cannot_say(self.config, folder, codec, ends)):
+            return self
+        if self.recipe.model.trainable_token_ids is not None:
+            warnings.warn(
+                f"the base model was never trained to say {', '.join(codec.special_tokens[each] for each in stuck)}, "
+                "and model.trainable_token_ids leaves its row frozen, so the model cannot learn to stop there; a new "
+                "run without that key trains the row",
+                stacklevel=1,
+            )
+            return self
+        recipe = self.recipe.override({"model.trainable_token_ids": stuck})
+        return replace(self, recipe=recipe, config=trained_config(recipe, codec.new_ids, self.objective))
 
     def _read_questions(self) -> Questions:
         section = self.recipe.evaluation
@@ -168,6 +203,8 @@ class PreparedRun:
         restart = self.next_restart(first)
         began = max((start for start in self.recipe.restarts if start <= first), default=1)
         width = BYTES_PER_VALUE[precision]
+        if self.fetched_weights and not restore:
+            refuse_rounding_a_merge(self.recipe, config, self.fetched_weights, precision)
         if self.teacher and recipe.is_a_loop:  # it stays on the ranks, beside the student
             room = memory - teacher_bytes(recipe.at(first), self.teacher.config, layout, device, width)
         else:
@@ -256,6 +293,7 @@ class PreparedRun:
             "model.source": self.weights_digest,
             "model.add_tokens": self.data.codec.added_tokens or None,
             "model.reset_tokens": self.recipe.model.reset_tokens or None,
+            **({"model.trainable_token_ids": self.config.kept_tokens} if self.config.kept_tokens else {}),
             "lora.source": adapter_digest(self.adapter) if self.adapter else None,
             **({"objective.teacher": self.teacher.digest} if self.teacher else {}),
             **self.data.identity,
@@ -280,7 +318,7 @@ class PreparedRun:
         longest = max(each.data.seq_len for start, each in data.planner.recipes.items() if start <= iteration)
         about: About = {
             "config": self.config_at(iteration).to_hf(),
-            "changes": {key: getattr(self.config, key) for key in ("new_tokens", "initial_vocab_size", "lora_scale")},
+            "changes": {key: getattr(self.config, key) for key in _CHANGES_TO_THE_CONFIG},
             "token_ids": ids,
             "precision": precision,
             "identity": self.identity | {"data.seq_len": longest},

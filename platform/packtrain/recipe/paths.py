@@ -48,6 +48,11 @@ def find_recipe(path_or_name: str) -> Location:
     raise InputError(f"{path_or_name} is neither a file nor a shipped recipe; {hint}")
 
 
+def is_in_a_jobs_folder(path: str) -> bool:
+    """Whether the path lies in the temporary folder that Ray unpacks a job into."""
+    return bool(_JOB_FOLDER.search(path))
+
+
 def split_checkpoint(text: str) -> tuple[str, str]:
     """`RUN@N` and `RUN@best` as the run and the ending, which is empty if there is none."""
     found = re.fullmatch(r"(?is)(.+)(@(?:[0-9]{1,18}|best))/?", text)

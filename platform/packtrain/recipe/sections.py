@@ -116,6 +116,7 @@ class Model(Section):
     tokenizer_revision: Text | None = None
     add_tokens: tuple[Text, ...] = ()
     reset_tokens: tuple[Text, ...] = ()
+    trainable_token_ids: tuple[Natural, ...] | None = None  # by default, the end tokens that a frozen model cannot say
     freeze: tuple[Text, ...] = ()
     quantize: Literal["nf4"] | None = None
     implementation: Literal["auto", "native", "transformers"] = "auto"
@@ -392,6 +393,7 @@ class Memory(Section):
 class Moe(Section):
     balance: Literal["none", "sample", "global", "bias"] = "none"
     balance_weight: NonNegative | None = None
+    accept_export_without_bias: bool | None = None
 
     @property
     def weight(self) -> float:

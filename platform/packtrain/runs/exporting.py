@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from packtrain.checkpoint.export import DTYPES
-from packtrain.checkpoint.references import Reference, is_run, pass_over
+from packtrain.checkpoint.references import Reference, pass_over
 from packtrain.checkpoint.state import DamagedState
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError, RunError
-from packtrain.model.exported import export_model, recipe_of_the_base
-from packtrain.model.files import local_folder
-from packtrain.recipe.sections import Model
-from packtrain_models.files.hf_folder import ADAPTER_CONFIG, read_json
+from packtrain.model.exported import export_model
+from packtrain.model.exported_adapter import bring_a_base_that_peft_lacks
 
-ORIGIN = "packtrain.json"  # in an export: its run and its iteration
-_BASE = "base"
 _DRAFT = ".packtrain-draft"
 _MOST_PRUNED = 5  # checkpoints that a live run may remove from under one export
 
@@ -69,23 +64,10 @@ def _export(
     if original_base and (adapter or not any(spec.quantized for spec in checkpoint.parameters.values())):
         reason = "an adapter holds no base" if adapter else f"{reference.run} has no weights in four bits"
         raise InputError(f"--original-base is for merging a four-bit run, and {reason}; leave it out")
-    usual = "fp32" if adapter else checkpoint.about["precision"]
     with filled_whole(out) as draft:
-        export_model(
-            checkpoint, reference.run, draft, precision or usual, "adapter" if adapter else "weights", original_base
-        )
+        export_model(checkpoint, reference.run, draft, precision, "adapter" if adapter else "weights", original_base)
         if adapter:
-            _bring_a_base_that_is_a_run(recipe_of_the_base(checkpoint, reference.run).model, draft, out)
-        origin = {"version": 1, "run": str(reference.run), "iteration": checkpoint.iteration}
-        (draft / ORIGIN).write_text(json.dumps(origin, indent=2))
-
-
-def _bring_a_base_that_is_a_run(model: Model, draft: Path, out: Path) -> None:
-    """PEFT cannot load a checkpoint, so the adapter names a Hugging Face folder of it."""
-    if model.source and is_run(model.source):
-        shutil.copytree(local_folder("model.source", model.source, model.revision, "weights"), draft / _BASE)
-        named = {"base_model_name_or_path": str(out.absolute() / _BASE), "revision": None}
-        (draft / ADAPTER_CONFIG).write_text(json.dumps(read_json(draft / ADAPTER_CONFIG) | named, indent=2))
+            bring_a_base_that_peft_lacks(checkpoint, reference.run, draft, out)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ from packtrain.checkpoint.state import Progress, Shard
 from packtrain.errors import InputError, RunError, StorageAway
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
+from packtrain.model.kept_inputs import keep_inputs
+from packtrain.model.untrained import keep_untrained
 from packtrain.node.messages import Launch, Saved
 from packtrain.preparation.distilling import store_bytes
 from packtrain.preparation.prepared_run import PreparedRun
@@ -22,7 +24,6 @@ from packtrain.runs.commits import exactness
 from packtrain.runs.commits.branching import branch_point, parent_checkpoint, parent_folder
 from packtrain.runs.commits.committing import Committer
 from packtrain.runs.commits.keeping import list_as_kept
-from packtrain.runs.commits.pinning import keep_small_files
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
 from packtrain.runs.records.events import EventLog
@@ -148,7 +149,9 @@ class Recorder:
         if self._previous is None and folder.recipe.size() is not None:  # the user's own, comments and all
             folder.recipe.copy_to(folder.location / "recipe.original.yaml")
         list_as_kept(folder.checkpoints, self.checkpoints.kept)
-        keep_small_files(prepared.recipe, folder)
+        keep_inputs(prepared.recipe, folder.location, prepared.needs_its_initial_weights)
+        if prepared.fetched_weights and not any(spec.is_frozen for spec in config.parameters.values()):
+            keep_untrained(config, prepared.fetched_weights, prepared.weights_digest, folder.location)
         self._steered.store(folder)
         if self.steps:
             self.steps.open()
@@ -161,6 +164,9 @@ class Recorder:
             f"hidden {config.hidden_size}, vocabulary {config.vocab_size}"
             + (f"; {trained:,} of the parameters train" if trained < config.parameter_count else "")
         )
+        if config.kept_tokens:
+            tokens = (prepared.data.codec.tokenizer.id_to_token(each) or str(each) for each in config.kept_tokens)
+            self.log.line(f"model: the rows of {', '.join(tokens)} train too (model.trainable_token_ids)")
         for note in config.architecture.notes:
             self.log.line(f"model: {note}")
         if prepared.data.length == ENDLESS and prepared.recipe.optim.schedule != "constant":

@@ -12,10 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain.checkpoint.export import DTYPES, MergedWeights
+from packtrain.checkpoint.export import DTYPES, MergedWeights, unties_the_table
+from packtrain.checkpoint.model_folder import tensors_on_disk
 from packtrain.driver.requests import Requests
 from packtrain.errors import RunError
 from packtrain.model.exported import reader_of
+from packtrain.model.untrained import Untrained
 from packtrain.node.calls import Answer, ReadWeights
 from packtrain_models.files.stored import Written
 from packtrain_models.files.widening import TORCH_TYPES
@@ -37,7 +39,8 @@ def live_weights(requests: Requests, iteration: int, adapter: bool, precision: s
     if adapter:
         tensors = weights.adapter(prepared.multimodal is not None)
     else:
-        tensors = weights.on_disk("fp32", prepared.weights if prepared.multimodal else None)
+        names = Untrained.in_model(config, prepared.weights).names if prepared.multimodal and prepared.weights else None
+        tensors = tensors_on_disk(config, weights.merged, unties_the_table(config), names)
     for name, written in tensors.items():
         yield name, _whole(written, precision)
 

@@ -27,6 +27,7 @@ from packtrain.plugins.objectives import REFERENCE, ObjectiveCode
 from packtrain.recipe.recipe import Recipe
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
+from packtrain_models.parameters import is_adapter
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -154,11 +155,13 @@ class Trainer:
     def weights(self, *, adapter: bool = False, precision: str | None = None) -> Iterator[tuple[str, Tensor]]:
         """The tensors that an export would hold, one at a time and on the CPU, by default in the training precision.
 
-        LoRA is merged in, unless `adapter` asks for that alone, under PEFT's names. Take all before the next step.
+        LoRA is merged in, unless `adapter` asks for that alone, under PEFT's names. Merged tensors are by default
+        in fp32, since 16 bits would round a small update away. Take all of the tensors before the next step.
         """
         from packtrain.sdk.live_weights import live_weights
 
-        precision = precision or self._requests.precision
+        is_merged = not adapter and any(map(is_adapter, self._requests.prepared.config.parameters))
+        precision = precision or ("fp32" if is_merged else self._requests.precision)
         if precision not in DTYPES:
             raise InputError(f"the precision {precision} is unknown; use {', '.join(DTYPES)}")
         if adapter:

@@ -2,41 +2,42 @@
 
 from __future__ import annotations
 
-import json
 import math
-import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from packtrain.checkpoint.export import DTYPES, SHARD_BYTES, MergedWeights, config_of, tensors_on_disk
+from packtrain.checkpoint.model_folder import MERGED_INTO_FOUR_BITS, Contents, write_files, write_model
 from packtrain.checkpoint.references import Reference, is_run
+from packtrain.checkpoint.rounding import Change
 from packtrain.checkpoint.state import DamagedState
-from packtrain.data.documents.tokenizer import load_codec, tokenizer_difference
+from packtrain.data.cache.files import cache_root
+from packtrain.data.documents.tokenizer import Codec, load_codec, tokenizer_difference
+from packtrain.data.documents.tokenizer_files import tokenizer_files
 from packtrain.errors import InputError, RunError
-from packtrain.model.exported import export_model, initial_reader, multimodal_source
+from packtrain.model.exported import contents_of
 from packtrain.model.files import (
-    PROCESSOR_FILES,
-    SMALL_FILES,
     VOCABULARIES,
     local_folder,
     model_config,
+    origin_of,
+    published_config,
+    stored_precision,
     weights_folder,
 )
+from packtrain.model.untrained import Untrained
 from packtrain.recipe.sections import Model
-from packtrain.runs.exporting import ORIGIN, filled_whole, refuse_a_bad_target
-from packtrain_models.config import ModelConfig
+from packtrain.runs.exporting import filled_whole, refuse_a_bad_target
 from packtrain_models.errors import ModelError
-from packtrain_models.files.hf_folder import read_json, write_weights
-from packtrain_models.files.stored import FLOAT_TYPES, ReadRows, Stored, Written
-from packtrain_models.files.stored_weights import refuse_a_wrong_tie, unused_tensors
+from packtrain_models.files.hf_folder import ADAPTER_CONFIG
+from packtrain_models.files.stored import FLOAT_TYPES, ReadRows, Written
+from packtrain_models.files.stored_weights import refuse_a_wrong_tie
 from packtrain_models.files.weights import SLICE_LIMIT, FolderWeights
 from packtrain_models.published import without_quantization
 from packtrain_models.sharding import Box
@@ -44,48 +45,29 @@ from packtrain_models.sharding import Box
 _NOT_THE_MODELS = ("dtype", "torch_dtype", "transformers_version", "tie_word_embeddings", "_name_or_path", "use_cache")
 
 
-@dataclass(frozen=True)
-class _Input:
+class _Input(NamedTuple):
     name: str
-    config: ModelConfig
-    read: ReadRows  # any tensor of its table, and the output layer even if that is tied
-    files: Path  # with its config and its tokenizer
-    source: Path | None  # whose tensors beside the text model's belong to it too
-    precision: str
-
-    @property
-    def described(self) -> dict[str, Any]:
-        return without_quantization(read_json(self.files / "config.json"))
-
-    @property
-    def is_tied(self) -> bool:
-        return self.config.tie_word_embeddings and self.described.get("tie_word_embeddings") is not False
+    contents: Contents
+    codec: Codec | None  # None if it has no tokenizer
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        config = self.config
-        names = (*config.base_parameters, *config.added_parameters)
-        shapes = {name: config.parameters[name].shape for name in names}
-        return shapes | {config.architecture.output: shapes[config.output]}
+        config = self.contents.config
+        shapes = {name: config.parameters[name].shape for name in (*config.base_parameters, *config.added_parameters)}
+        shapes[config.architecture.output] = shapes[config.output]
+        return shapes | {name: each.shape for name, each in self.contents.untrained.items()}
 
 
-def _of_a_run(name: str, scratch: Path) -> _Input:
+def _of_a_run(name: str) -> _Input:
     reference = Reference.of(name)
     checkpoint = reference.open()
-    export_model(checkpoint, reference.run, scratch, "fp32", "files")
-    has_frozen = any(spec.is_frozen for spec in checkpoint.parameters.values())
-    weights = MergedWeights.of(checkpoint, initial_reader(checkpoint, reference.run) if has_frozen else None)
-    source = multimodal_source(checkpoint, reference.run) if "multimodal" in checkpoint.about else None
-    if "multimodal" in checkpoint.about and not source:
-        raise InputError(f"{name} is a part of a multimodal model that is gone; export it, and average the export")
-    return _Input(
-        name=str(Reference(reference.run, checkpoint.iteration)),
-        config=config_of(checkpoint),
-        read=lambda tensor, box: weights.merged("fp32", tensor, box),
-        files=scratch,
-        source=source,
-        precision=checkpoint.about["precision"],
-    )
+    contents = contents_of(checkpoint, reference.run)
+    if "multimodal" in checkpoint.about and contents.names is None:
+        raise InputError("it is a part of a multimodal model that is gone; export it, and average the export")
+    with tempfile.TemporaryDirectory() as scratch:
+        write_files(contents.files, Path(scratch))
+        codec = load_codec(Path(scratch), None, cache_root())
+    return _Input(str(Reference(reference.run, checkpoint.iteration)), contents, codec)
 
 
 def _of_a_folder(name: str) -> _Input:
@@ -93,6 +75,8 @@ def _of_a_folder(name: str) -> _Input:
     config = model_config(model)
     folder = weights_folder(model, config)
     assert folder is not None
+    if (folder / ADAPTER_CONFIG).exists():
+        raise InputError("it also holds an adapter, which Transformers would apply; merge that, or move it out")
     refuse_a_wrong_tie(config, folder)
     weights = FolderWeights(config, folder, seed=0)
 
@@ -101,9 +85,25 @@ def _of_a_folder(name: str) -> _Input:
         weights.read(config.output if tensor == config.architecture.output else tensor, box, values)
         return values
 
-    stored_as = weights.stored[config.embedding].parts[0].dtype
-    precision = next((key for key, (dtype, _) in DTYPES.items() if dtype == stored_as), "bf16")
-    return _Input(name, config, read, local_folder("MODEL", name, None, "files"), folder, precision)
+    small = local_folder("MODEL", name, None, "files")
+    codec = load_codec(small, None, cache_root()) if any((small / each).exists() for each in VOCABULARIES) else None
+    untrained = Untrained.in_model(config, folder)
+    files = (
+        tokenizer_files(codec, small)
+        if codec
+        else {each.name: each.read_bytes() for each in small.glob("generation_config.json")}
+    )
+    contents = Contents(
+        config,
+        read,
+        without_quantization(published_config(model)),
+        stored_precision(config, folder),
+        untrained={key: Written.copy_of(each) for key, each in untrained.tensors.items()},
+        names=untrained.names,
+        files=untrained.files | files,
+        origin=origin_of(folder),
+    )
+    return _Input(name, contents, codec)
 
 
 def average(
@@ -112,21 +112,17 @@ def average(
     """`out` is filled whole or left as it was. The weights are divided by their sum."""
     shares = _shares(models, weights)
     refuse_a_bad_target(out, precision)
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        inputs = [_open(name, Path(tempfile.mkdtemp(dir=scratch))) for name in models]
-        for other in inputs[1:]:
-            _compare(inputs[0], other, scratch)
-        precision = precision or inputs[0].precision
-        origin = {"average_of": [each.name for each in inputs], "weights": shares}
-        try:
-            with filled_whole(out) as draft:
-                _write(inputs, shares, draft, precision)
-                (draft / ORIGIN).write_text(json.dumps({"version": 1, **origin}, indent=2))
-        except DamagedState as error:
-            raise InputError(f"one of the checkpoints is damaged or was removed ({error}); name another") from None
-        except OSError as error:
-            raise RunError(f"{out} could not be written: {error.strerror or error}") from error
+    inputs = list(map(_open, models))
+    for other in inputs[1:]:
+        _compare(inputs[0], other)
+    origin = {"average_of": [each.name for each in inputs], "weights": shares}
+    try:
+        with filled_whole(out) as draft:
+            precision = write_model(_mean_model([each.contents for each in inputs], shares, origin), draft, precision)
+    except DamagedState as error:
+        raise InputError(f"one of the checkpoints is damaged or was removed ({error}); name another") from None
+    except OSError as error:
+        raise RunError(f"{out} could not be written: {error.strerror or error}") from error
     return origin | {"out": str(out), "precision": precision}
 
 
@@ -141,65 +137,72 @@ def _shares(models: Sequence[str], weights: Sequence[float]) -> list[float]:
     return [each / sum(weights) for each in weights]
 
 
-def _open(name: str, scratch: Path) -> _Input:
+def _open(name: str) -> _Input:
     try:
-        return _of_a_run(name, scratch) if is_run(name) else _of_a_folder(name)
+        return _of_a_run(name) if is_run(name) else _of_a_folder(name)
     except (InputError, ModelError) as error:
         raise InputError(f"{name} cannot be averaged: {str(error).removeprefix('model.source: ')}") from None
 
 
-def _compare(first: _Input, other: _Input, scratch: Path) -> None:
+def _compare(first: _Input, other: _Input) -> None:
     both = f"{first.name} and {other.name}"
-    if first.config.model_type != other.config.model_type:
-        raise InputError(f"{both} are a {first.config.model_type} and a {other.config.model_type}; average one family")
-    ours, theirs = (each.shapes | {key: it.shape for key, it in _others(each).items()} for each in (first, other))
+    configs = first.contents.config, other.contents.config
+    if configs[0].model_type != configs[1].model_type:
+        raise InputError(f"{both} are a {configs[0].model_type} and a {configs[1].model_type}; average one family")
+    ours, theirs = first.shapes, other.shapes
     for name in {**ours, **theirs}:
         if ours.get(name) != theirs.get(name):
             found = " and ".join(str(each.get(name, "missing")) for each in (ours, theirs))
             raise InputError(f"{both} differ in shape, since {name} is {found}; average models of one shape")
-    if all(any((each.files / name).exists() for name in VOCABULARIES) for each in (first, other)):
-        one, two = (load_codec(each.files, None, scratch) for each in (first, other))
-        if difference := tokenizer_difference(one.definition, two.definition):
+    if first.codec and other.codec:
+        if difference := tokenizer_difference(first.codec.definition, other.codec.definition):
             raise InputError(f"{other.name} has another tokenizer than {first.name} ({difference}); leave it out")
-        if one.template != two.template:
+        if first.codec.template != other.codec.template:
             warnings.warn(f"{both} have different chat templates; the average has the first's", stacklevel=1)
-    settings = first.config.to_hf(), other.config.to_hf()
+    settings = configs[0].to_hf(), configs[1].to_hf()
     if keys := [key for key in settings[0] if key not in _NOT_THE_MODELS and settings[0][key] != settings[1].get(key)]:
         warnings.warn(f"{both} differ in {', '.join(keys)}; the average has the first's", stacklevel=1)
 
 
-def _others(each: _Input) -> dict[str, Stored]:
-    """Such as a vision tower."""
-    found = unused_tensors(each.config, each.source) if each.source else {}
-    return {name: stored for name, stored in found.items() if name not in each.config.added_parameters}
+def _mean_model(models: Sequence[Contents], shares: Sequence[float], origin: dict[str, Any]) -> Contents:
+    """Return the first model with the mean's tensors.
 
+    The precision must keep each merged LoRA, and the mean's distance from the model that weighs most.
+    """
+    first = models[0]
+    config = first.config
 
-def _write(inputs: Sequence[_Input], shares: Sequence[float], folder: Path, precision: str) -> None:
-    first = inputs[0]
+    def mean_of(readers: Sequence[ReadRows]) -> ReadRows:
+        def read(name: str, box: Box) -> Tensor:
+            spec = config.parameters.get(name)
+            if spec and spec.buffer and spec.buffer not in FLOAT_TYPES:
+                return first.read(name, box)
+            mean = torch.empty(box.shape)
+            for part in box.run(0, box.size, SLICE_LIMIT // 4):
+                mean[part.within(box)] = _mean((each(name, part) for each in readers), shares)
+            return mean
 
-    def read(name: str, box: Box) -> Tensor:
-        spec = first.config.parameters.get(name)
-        if spec and spec.buffer and spec.buffer not in FLOAT_TYPES:
-            return first.read(name, box)
-        mean = torch.empty(box.shape)
-        for part in box.run(0, box.size, SLICE_LIMIT // 4):
-            mean[part.within(box)] = _mean((each.read(name, part) for each in inputs), shares)
-        return mean
+        return read
 
-    is_tied = all(each.is_tied for each in inputs)
-    tensors = tensors_on_disk(first.config, read, first.config.tie_word_embeddings and not is_tied, first.source)
-    others = [_others(each) for each in inputs]
-    tensors |= {name: _mean_of_stored([each[name] for each in others], shares) for name in others[0]}
-    dtype, dtype_name = DTYPES[precision]
-    write_weights(tensors, folder, dtype, SHARD_BYTES)
-    for source, names in ((first.source, PROCESSOR_FILES), (first.files, SMALL_FILES)):
-        for name in (name for name in names if source and (source / name).exists()):
-            shutil.copyfile(Path(source or "") / name, folder / name)
-    described: dict[str, Any] = first.described | {"dtype": dtype_name, "torch_dtype": dtype_name}
-    if first.config.tie_word_embeddings and not is_tied:
-        for each in (described, described.get("text_config", {})):
-            each["tie_word_embeddings"] = False
-    (folder / "config.json").write_text(json.dumps(described, indent=2))
+    read = mean_of([each.read for each in models])
+    matrices = [name for name, spec in config.base_parameters.items() if len(spec.shape) > 1]
+    changes = [Change(config, matrices, models[shares.index(max(shares))].read, read)]
+    if adapted := [name for each in models for change in each.changes for name in change.names]:
+        unmerged = mean_of([each.changes[0].before if each.changes else each.read for each in models])
+        changes.append(Change(config, list(dict.fromkeys(adapted)), unmerged, read))
+    are_tied = all(each.config.tie_word_embeddings and not each.is_untied for each in models)
+    is_in_four_bits = any(each.origin.get(MERGED_INTO_FOUR_BITS) for each in models)
+    return replace(
+        first,
+        read=read,
+        is_untied=config.tie_word_embeddings and not are_tied,
+        changes=changes,
+        untrained={
+            name: _mean_of_copies([each.untrained[name] for each in models], shares) for name in first.untrained
+        },
+        files=next((each.files for each in models if each.files.keys() & {*VOCABULARIES}), first.files),
+        origin=origin | ({MERGED_INTO_FOUR_BITS: True} if is_in_four_bits else {}),
+    )
 
 
 def _mean(tensors: Iterator[Tensor], shares: Sequence[float]) -> Tensor:
@@ -210,8 +213,7 @@ def _mean(tensors: Iterator[Tensor], shares: Sequence[float]) -> Tensor:
     return total
 
 
-def _mean_of_stored(stored: Sequence[Stored], shares: Sequence[float]) -> Written:
-    copies = [Written.copy_of(each) for each in stored]
+def _mean_of_copies(copies: Sequence[Written], shares: Sequence[float]) -> Written:
     if copies[0].dtype not in (None, *FLOAT_TYPES):
         return copies[0]
 

@@ -7,42 +7,38 @@ import json
 import re
 import sys
 import tempfile
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from packtrain.checkpoint.export import config_of
 from packtrain.checkpoint.references import Reference, is_run
 from packtrain.checkpoint.store import Checkpoint
+from packtrain.data.report import describe_what_is_not_scored
 from packtrain.errors import InputError
 from packtrain.layout.devices import choose_precision
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import validation_fields
-from packtrain.model.exported import export_model
+from packtrain.model.exported import export_model, initial_reader, recipe_of_the_base
 from packtrain.model.trained import without_dropout
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import torch_has_cuda
 from packtrain.node.local import describe_node, messages_of, start_locally
 from packtrain.node.messages import EVALUATE
-from packtrain.data.cache.files import cache_root
-from packtrain.data.documents.tokenizer import load_codec
-from packtrain.data.report import describe_what_is_not_scored
-from packtrain.model.cache import Part
 from packtrain.plugins.objectives import load_objective
+from packtrain.preparation.initial_weights import loses_its_merge_in_bf16
+from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
+from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
 from packtrain.text.printable import printable
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG
-from packtrain.preparation.prepared_run import PreparedRun
-from packtrain.recipe.recipe import Recipe
-from packtrain.sdk.run import Run
-from packtrain_models.parameters import is_adapter
-
 
 # The keys that bear on a score, or on how it is computed. A key that is not listed would do nothing, and is refused.
 _KEYS = (
-    *(f"model.{key}" for key in Model.model_fields if key not in ("source", "preset", "freeze")),
+    *(f"model.{key}" for key in Model.model_fields if key not in ("source", "preset", "freeze", "trainable_token_ids")),
     *(f"lora.{key}" for key in Lora.model_fields),
     *(f"objective.{key}" for key in ("kind", "options", "path")),
     *(f"data.{key}" for key in ("sources", "seq_len", "chat_template", "overlong", "broken", "cache")),
@@ -67,15 +63,15 @@ def _refuse_idle_keys(recipe: Recipe, typed: Collection[str], has_data: bool) ->
             raise InputError(f"{key} has no bearing on what `eval` scores; {hint}")
         if _is_under(key, _OF_THE_DATA) and not has_data:
             raise InputError(f"{key} applies to DATA, and none is given; add it, or remove the key")
-    if recipe.lora and not recipe.lora.source:
+    if any(_is_under(key, ["lora"]) for key in typed) and not (recipe.lora and recipe.lora.source):
         raise InputError("lora has no source, so there is no adapter to score; add lora.source=ADAPTER")
 
 
 @contextlib.contextmanager
 def _model_of(target: str, is_changed: bool) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]:
-    """Yield recipe overrides that describe the target, and its checkpoint if the ranks can load that as it is.
+    """Yield recipe overrides that describe the target, and the checkpoint that the ranks are to load, if any.
 
-    `is_changed` says that the command changes the model, as an adapter or new tokens do.
+    `is_changed` says that the command changes the model, as an adapter does. A run is then exported first.
     """
     if not is_run(target):
         yield _folder_or_adapter(target), None
@@ -84,24 +80,30 @@ def _model_of(target: str, is_changed: bool) -> Iterator[tuple[dict[str, Any], C
     checkpoint = reference.open()
     recipe = Run(target).recipe.at(checkpoint.iteration)
     with tempfile.TemporaryDirectory() as folder:
-        has_all = not any(spec.is_frozen or is_adapter(name) for name, spec in checkpoint.parameters.items())
-        is_whole = has_all and not is_changed
-        part: Part = "files" if is_whole else "weights"
-        export_model(checkpoint, reference.run, Path(folder), "fp32", part, is_for_scoring=True)
+        export_model(checkpoint, reference.run, Path(folder), "fp32", "weights" if is_changed else "files")
         is_bytes = (recipe.model.tokenizer or recipe.model.source or "bytes") == "bytes"
         is_bytes &= not checkpoint.about["identity"].get("model.add_tokens")
-        model = {"config": checkpoint.about["config"]} if is_whole else {"source": folder}
-        model |= {"tokenizer": "bytes" if is_bytes else folder} | recipe.model.how_it_is_built
-        special = load_codec(Path(folder), None, cache_root()).special_tokens.values() if recipe.model.add_tokens else ()
-        model["add_tokens"] = [token for token in recipe.model.add_tokens if token in special]
+        model = {"tokenizer": "bytes" if is_bytes else folder, "add_tokens": recipe.model.add_tokens}
+        model |= recipe.model.how_it_is_built
         template = Path(folder) / "chat_template.jinja"
-        described = {
-            "model": model,
-            "moe.balance": recipe.moe.balance if is_whole or recipe.moe.balance == "bias" else "none",
-            "data.seq_len": recipe.data.seq_len,
-            "data.chat_template": str(template) if template.exists() else None,
-        }
-        yield described, checkpoint if is_whole else None
+        data = {"data.seq_len": recipe.data.seq_len, "data.chat_template": str(template) if template.exists() else None}
+        if is_changed:
+            yield {"model": model | {"source": folder}, **data}, None
+            return
+        described = {"model": model | {"config": checkpoint.about["config"]}, "moe.balance": recipe.moe.balance, **data}
+        if any(spec.is_frozen for spec in checkpoint.parameters.values()):
+            described |= _on_its_initial_weights(checkpoint, reference.run)
+        yield described, checkpoint
+
+
+def _on_its_initial_weights(checkpoint: Checkpoint, run: Location) -> dict[str, Any]:
+    """Describe a run with frozen weights as it trained, since a merge that is rounded to 16 bits is another model."""
+    initial_reader(checkpoint, run)  # refuses a base that has changed
+    recipe = recipe_of_the_base(checkpoint, run)
+    model = recipe.model.model_dump() | {"trainable_token_ids": config_of(checkpoint).kept_tokens}
+    model["config"] = Run(str(run)).recipe.at(checkpoint.iteration).model.config
+    described = {"seed": recipe.seed, "model": model, "lora": recipe.lora and recipe.lora.model_dump()}
+    return described | ({"data.chat_template": "chatml"} if recipe.data.chat_template == "chatml" else {})
 
 
 def _folder_or_adapter(target: str) -> dict[str, Any]:
@@ -126,14 +128,15 @@ def _recipe(
     recipe = recipe.anchored()
     # What is scored is held out. A recipe also needs a source, of which no sample is used.
     (scratch / "unused.jsonl").write_text(json.dumps({"input_ids": [0] * 2 + [1] * 29}))
-    changes: dict[str, Any] = {"data.sources": [str(scratch / "unused.jsonl")], "moe.accept_export_without_bias": True}
+    changes: dict[str, Any] = {"data.sources": [str(scratch / "unused.jsonl")]}
     if data is not None:
         changes["data.validation"] = [dict(source) for source in recipe.data.sources]
     elif not recipe.evaluation.tasks:
         if not (tasks := is_run(target) and Run(target).recipe.evaluation.tasks):
             raise InputError("there is nothing to score; give DATA, or --task FILE")
         changes["evaluation.tasks"] = [task.model_dump() for task in tasks]
-    if recipe.lora or recipe.model.quantize:  # a new adapter changes no score, and freezes the matrices for `quantize`
+    # Scoring applies no dropout. A new adapter changes no score, and it freezes the matrices that are to be quantised.
+    if recipe.lora or (recipe.model.quantize and not recipe.model.freeze):
         changes["lora.dropout"] = 0
     changes |= {f"model.config.{key}": value for key, value in without_dropout(recipe.model).items()}
     return recipe.override(changes)
@@ -143,9 +146,11 @@ def _prepared(recipe: Recipe, log: Log) -> PreparedRun:
     """Prepare the recipe, and say which of the records and their fields are not scored."""
     objective = load_objective(recipe.objective)
     if objective.pairs or objective.fields:
-        raise InputError(f"`eval` scores text and conversations, and cannot apply objective.kind {objective.kind}; remove it")
+        raise InputError(
+            f"`eval` scores text and conversations, and cannot apply objective.kind {objective.kind}; remove it"
+        )
     try:
-        prepared = PreparedRun.prepare(recipe, log)
+        prepared = PreparedRun.prepare(recipe, log, trains=False)
     except InputError as error:  # the command's DATA is data.sources to its user
         raise InputError(re.sub(r"data\.validation(?=\.\d)", "data.sources", str(error))) from None
     held = prepared.data.report["validation"]
@@ -167,6 +172,8 @@ def evaluate(target: str, data: str | None, overrides: Sequence[str] = ()) -> di
         node = describe_node(server, "cuda" if recipe.train.device != "cpu" else "cpu")
         device = recipe.train.device if recipe.train.device != "auto" else "cuda" if node["gpus"] else "cpu"
         precision = choose_precision(recipe.train.precision, device, [node])
+        if recipe.train.precision == "auto" and prepared.weights and loses_its_merge_in_bf16(prepared.weights):
+            precision = "fp32"
         if device == "cuda" and layout.world_size > len(node["gpus"]):
             raise InputError(f"{layout} needs {layout.world_size} GPUs but this machine has {len(node['gpus'])}")
         restore = checkpoint.state if checkpoint else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import tempfile
 import uuid
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.checkpoint.export import SHARD_BYTES
+from packtrain.checkpoint.model_folder import Contents, write_model
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.cluster.connection import Connection
@@ -35,7 +34,6 @@ from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
 from packtrain_models.config import ModelConfig
 from packtrain_models.families import family_of, read_config
-from packtrain_models.files.hf_folder import write_weights
 from packtrain_models.sharding import Box
 
 TOLERANCE = 1e-4  # relative, for the loss, the gradient norm and each tensor's weights
@@ -78,6 +76,7 @@ def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entr
         "data.validation": 0,
         "data.skip": [],
         "evaluation": {},
+        "moe.accept_export_without_bias": True,
         "phases": [],
         "run.from": None,
         "optim.clip": 0,
@@ -116,7 +115,8 @@ def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
     most = most_expert_ranks(read_config(small, config.implementation)) if recipe.parallel.expert > 1 else 1
     expert = max(size for size in range(1, most + 1) if recipe.parallel.expert % size == 0)
     seq_len = recipe.data.seq_len if recipe.is_a_loop else min(recipe.data.seq_len, 256)  # no stored row is ever cut
-    return {"model": model, "lora": lora, "data.seq_len": seq_len, "parallel.expert": expert}
+    data = {"data.seq_len": seq_len, "data.overlong": "drop" if recipe.overlong == "drop" else "truncate"}
+    return {"model": model, "lora": lora, **data, "parallel.expert": expert}
 
 
 def _for_a_shrunken_model(small: Recipe, recipe: Recipe, folder: Path) -> dict[str, Any]:
@@ -137,10 +137,8 @@ def _for_a_shrunken_model(small: Recipe, recipe: Recipe, folder: Path) -> dict[s
         weights.read(name, box, values := torch.empty(box.shape))
         return values
 
-    write_weights(plain.architecture.on_disk(plain, read, None), folder, "F32", SHARD_BYTES)
-    (folder / "config.json").write_text(json.dumps(plain.to_hf()))
-    for name, content in tokenizer_files(codec, tokenizer_folder(small.model)).items():
-        (folder / name).write_bytes(content)
+    files = tokenizer_files(codec, tokenizer_folder(small.model))
+    write_model(Contents(plain, read, plain.to_hf(), "fp32", files=files), folder)
     return overrides | {"objective.teacher": str(folder)}
 
 

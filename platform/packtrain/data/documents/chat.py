@@ -16,7 +16,14 @@ from typing import Any, NamedTuple
 from packtrain.data.documents import formatted
 from packtrain.data.documents.control_tokens import AS_TEXT, THINKING, Shield
 from packtrain.data.documents.records import Conversation, Message
-from packtrain.data.documents.template import Span, Spelling, Template, TemplateMismatch, has_reasoning, thinking_switches
+from packtrain.data.documents.template import (
+    Span,
+    Spelling,
+    Template,
+    TemplateMismatch,
+    has_reasoning,
+    thinking_switches,
+)
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
 
@@ -71,6 +78,11 @@ class ChatRenderer:
         return formatted.Frame(
             tokens_in(opening), tokens_in(between), tokens_in(ending), closing[-1] if closing else None
         )
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The id of the special token with which the template ends an answer, if there is one."""
+        return [number for number, token in self._codec.special_tokens.items() if token == self._frame.closing]
 
     @functools.cached_property
     def shield(self) -> Shield:

@@ -23,7 +23,7 @@ class Frame:
         self._any = any_of(self.tokens)
         self._opening = any_of(opening)
         self._between = between
-        self._closing = closing
+        self.closing = closing
 
     def is_in(self, conversation: Conversation) -> bool:
         return any(self._any.search(message["content"]) for message in conversation.messages)
@@ -44,8 +44,8 @@ class Frame:
         """Remove the end-of-turn token from each answer that brings its own, since the template adds one."""
 
         def opened(text: str) -> str:
-            is_closed = self._closing and text.rstrip().endswith(self._closing)
-            return text.rstrip().removesuffix(self._closing or "") if is_closed else text
+            is_closed = self.closing and text.rstrip().endswith(self.closing)
+            return text.rstrip().removesuffix(self.closing or "") if is_closed else text
 
         messages = [
             each | {"content": opened(each["content"])} if of_any_role or each["role"] == "assistant" else each
@@ -56,4 +56,4 @@ class Frame:
     def as_it_stands(self, conversation: Conversation) -> tuple[str, str]:
         """The prompt, and the answer with one end-of-turn token."""
         answer = self.without_the_endings(conversation).messages[1]["content"]
-        return conversation.messages[0]["content"], answer + (self._closing or "")
+        return conversation.messages[0]["content"], answer + (self.closing or "")

@@ -126,7 +126,14 @@ def _encoded(key: str, task: Task, encoder: Encoder, cache: Path) -> EncodedTask
         unused |= unused_fields if len(unused) < _MOST_NAMES else set()
     if not answers:
         raise InputError(f"{key}: {task.source.origin} has no records; give a file with some")
-    return EncodedTask(task.name, tuple(queries), tuple(answers), tuple(ends), np.array(characters), tuple(sorted(unused)[:_MOST_NAMES]))
+    return EncodedTask(
+        task.name,
+        tuple(queries),
+        tuple(answers),
+        tuple(ends),
+        np.array(characters),
+        tuple(sorted(unused)[:_MOST_NAMES]),
+    )
 
 
 def encode_questions(

@@ -1,4 +1,4 @@
-"""One record of a task, whose fields are taken out as they are used. A field is honoured, refused or named as unused."""
+"""One record of a task. Each of its fields is used, refused, or named as unused."""
 
 from __future__ import annotations
 
@@ -56,7 +56,9 @@ class TaskRecord:
                 continue
             way_out = f"`columns: {{{name}: null}}` passes over the field"
             if key in MEDIA_FIELDS:
-                raise BadItem(f"the field {name} holds an image, a video or a sound, and only text is scored; {way_out}")
+                raise BadItem(
+                    f"the field {name} holds an image, a video or a sound, and only text is scored; {way_out}"
+                )
             if _A_CHOICE.fullmatch(key) or key in LISTS_OF_CHOICES:
                 raise BadItem(f"the field {name} looks like a choice; list all choices in one field, or {way_out}")
         return {str(self.spellings[key]) for key in self._values}

@@ -56,16 +56,23 @@ def item_of(record: TaskRecord, file: str) -> Item:
 
 def prompt_of(record: TaskRecord) -> str | Conversation:
     """Take the prompt out of the record. Any fields that follow it in training, such as `input`, follow it here."""
-    if (key := record.first(TASK_PROMPTS) or next((key for key in TASK_PROMPTS if key in record.spellings), None)) is None:
+    if (
+        key := record.first(TASK_PROMPTS) or next((key for key in TASK_PROMPTS if key in record.spellings), None)
+    ) is None:
         found = ", ".join(str(name)[:40] for name in list(record.spellings.values())[:30]) or "none"
-        raise BadItem(f"there is no prompt, and it is no record of a known benchmark; its fields are: {found}. {NAME_A_TASKS_FIELDS}")
+        raise BadItem(
+            f"there is no prompt, and it is no record of a known benchmark; its fields are: {found}. "
+            f"{NAME_A_TASKS_FIELDS}"
+        )
     if isinstance(messages_in(record.peek(key)), list):
         return _conversation({"prompt": record.take(key)}, {"prompt": record.spellings[key]})
     return "\n\n".join([record.text(key), *(record.text(each) for each in ("input", "context") if each in record)])
 
 
-def with_its_context(record: TaskRecord, prompt: str | Conversation, instruction: str = "") -> tuple[str | Conversation, str]:
-    """Add a passage, a system prompt, a history and tools, as far as the record has them. Returns the instruction too."""
+def with_its_context(
+    record: TaskRecord, prompt: str | Conversation, instruction: str = ""
+) -> tuple[str | Conversation, str]:
+    """Add the record's passage, system prompt, history and tools. Returns the prompt and the instruction."""
     passages = "".join(f"{record.text(key)}\n" for key in (*_PASSAGES, "context", "input") if key in record)
     stated = [record.text(key) for key in (*NAMES["system"], "instruction") if key in record]
     instruction = "\n\n".join(filter(None, [*stated, instruction]))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from packtrain.data.cache.files import cache_root
 from packtrain.data.documents.records import Conversation
-from packtrain.data.documents.sources import list_inputs
 from packtrain.data.documents.shapes.fields import TASK_PROMPTS
+from packtrain.data.documents.sources import list_inputs
 from packtrain.data.tasks.fields import BadItem
 from packtrain.data.tasks.items import prompt_of, with_its_context
 from packtrain.data.tasks.reading import naming, record_of

@@ -75,4 +75,8 @@ class Questions:
 
     def notes(self) -> list[str]:
         """Name the fields of each task that are not part of its questions."""
-        return [f"task {each.name}: fields not used: {', '.join(each.unused_fields)}" for each in self.tasks if each.unused_fields]
+        return [
+            f"task {each.name}: fields not used: {', '.join(each.unused_fields)}"
+            for each in self.tasks
+            if each.unused_fields
+        ]

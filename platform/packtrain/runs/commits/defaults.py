@@ -11,7 +11,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 
 # What a key meant under `defaults_version` 1 if the recipe left it out. The readers of the data ask for the version.
-_FIRST_DEFAULTS = {"checkpoint.keep_best": 0, "model.reset_tokens": [], "moe.accept_export_without_bias": True}
+_FIRST_DEFAULTS = {"checkpoint.keep_best": 0}
 
 
 def about_the_run(folder: RunFolder) -> About | None:
@@ -20,13 +20,18 @@ def about_the_run(folder: RunFolder) -> About | None:
     return checkpoint.about if checkpoint else None
 
 
+def related_runs(recipe: Recipe, folder: RunFolder) -> list[RunFolder]:
+    """Return the recipe's own run, and then any run that it branches from or whose recipe it is."""
+    others = (Reference.of(recipe.run.parent).run if recipe.run.parent else None, recipe.origin)
+    return [folder, *(RunFolder(each) for each in dict.fromkeys(others) if each and each != folder.location)]
+
+
 def with_the_defaults_it_began_with(recipe: Recipe, folder: RunFolder) -> Recipe:
     """Give the recipe the versions of the run that it continues, branches from or replays.
 
     A run that has trained nothing that it can go on from starts afresh, with today's defaults.
     """
-    others = (Reference.of(recipe.run.parent).run if recipe.run.parent else None, recipe.origin)
-    for run in (folder, *(RunFolder(each) for each in others if each)):
+    for run in related_runs(recipe, folder):
         about = about_the_run(run)
         if about or StepStore(run.location).read_index():
             return recipe.override(_versions(recipe, run.stored_recipe(), about))
@@ -42,6 +47,8 @@ def _versions(recipe: Recipe, stored: Recipe | None, about: About | None) -> dic
     if overrides.get("defaults_version", recipe.defaults_version) == 1:
         stated = recipe.by_key()
         overrides |= {key: value for key, value in _FIRST_DEFAULTS.items() if key not in stated}
+    if recipe.model.trainable_token_ids is None:  # they were chosen when the run began
+        overrides["model.trainable_token_ids"] = (stored and stored.model.trainable_token_ids) or []
     had_no_other = about and "data.selection_version" not in about["identity"]
     if not recipe.data.selection_version and (had_no_other or (stored and stored.data.selection_version == 1)):
         overrides["data.selection_version"] = 1

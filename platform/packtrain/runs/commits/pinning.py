@@ -4,52 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from packtrain.checkpoint.references import is_run
+import xxhash
+
+from packtrain.checkpoint.model_folder import write_files
+from packtrain.checkpoint.references import Reference, is_run
 from packtrain.data.documents.hub import pinned_revision
 from packtrain.errors import InputError
-from packtrain.model.cache import Part, cache_a_copy
+from packtrain.model.cache import appearing_whole, folder_of_a_copy
 from packtrain.model.files import (
-    FILES_OF,
-    files_matching,
     local_folder,
     pinned_checkpoint,
     pinned_revisions,
     revision_with_weights,
+    with_the_code_of_its_run,
 )
+from packtrain.model.kept_inputs import Input, inputs_of, restore
 from packtrain.model.teacher import pinned_teacher
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Source
-from packtrain.runs.commits.defaults import about_the_run, with_the_defaults_it_began_with
+from packtrain.recipe.sections import Model, Source
+from packtrain.runs.commits.defaults import about_the_run, related_runs, with_the_defaults_it_began_with
 from packtrain.runs.folder import RunFolder
-from packtrain.storage.location import Location, is_temporary
-
-_COPIES = "inputs-v1"
-_COPIED_FROM = "copied-from"
-
-
-class _Input(NamedTuple):
-    """Files that a run reads at every start."""
-
-    key: str
-    name: str
-    revision_key: str
-    revision: str | None
-    part: Part
-
-
-def _inputs(recipe: Recipe) -> Iterator[_Input]:
-    model = recipe.model
-    lora = recipe.lora
-    if model.source:
-        yield _Input("model.source", model.source, "model.revision", model.revision, "files")
-    if model.tokenizer and model.tokenizer != "bytes":
-        yield _Input("model.tokenizer", model.tokenizer, "model.tokenizer_revision", model.tokenizer_revision, "files")
-    if lora and lora.source:
-        yield _Input("lora.source", lora.source, "lora.revision", lora.revision, "adapter")
+from packtrain.storage.location import is_temporary
 
 
 def with_models_pinned(recipe: Recipe, folder: RunFolder | None) -> Recipe:
@@ -57,9 +36,11 @@ def with_models_pinned(recipe: Recipe, folder: RunFolder | None) -> Recipe:
     stored = folder.stored_recipe() if folder else None
     if folder:
         recipe = with_the_defaults_it_began_with(recipe, folder)
-    if folder and stored:
-        recipe = recipe.override(_pins_for_what_has_changed(recipe, stored, folder))
-    pins = pinned_revisions(recipe.model, lambda: stored.model if stored else None)
+        for run in related_runs(recipe, folder):
+            with contextlib.suppress(*(OSError,) if run is not folder else ()):  # another's bucket may be out of reach
+                recipe = recipe.override(_pins_for_what_is_gone(recipe, run))
+    pins: dict[str, Any] = pinned_revisions(recipe.model, lambda: stored.model if stored else None)
+    pins |= _code_of_the_source(recipe.model, stored.model if stored else None)
     if (lora := recipe.lora) and lora.source and is_run(lora.source):
         earlier = (stored.lora.source, stored.lora.revision) if stored and stored.lora else (None, None)
         pinned = pinned_checkpoint("lora.source", lora.source, lora.revision, *earlier)
@@ -67,6 +48,14 @@ def with_models_pinned(recipe: Recipe, folder: RunFolder | None) -> Recipe:
     if teacher := recipe.teacher:
         pins |= pinned_teacher(teacher, stored.teacher if stored else None)
     return recipe.override(pins | _dataset_pins(recipe, stored))
+
+
+def _code_of_the_source(model: Model, earlier: Model | None) -> dict[str, Any]:
+    """Return the overrides that give a model from another run's checkpoint that run's `model.code`."""
+    if model.code or not (model.source and is_run(model.source)):
+        return {}
+    coded = earlier if earlier and earlier.code else with_the_code_of_its_run(model)
+    return {"model.code": coded.code, "model.code_path": coded.code_path} if coded.code else {}
 
 
 def _dataset_pins(recipe: Recipe, stored: Recipe | None) -> dict[str, str | None]:
@@ -80,65 +69,48 @@ def _dataset_pins(recipe: Recipe, stored: Recipe | None) -> dict[str, str | None
     return {f"{key}.revision": pinned_revision(source, earlier) for key, source in hub_sources(recipe).items()}
 
 
-def _pins_for_what_has_changed(recipe: Recipe, stored: Recipe, folder: RunFolder) -> dict[str, str]:
-    """Where the run's earlier input cannot be had any more, its own copy goes into the cache under a revision."""
-    pins = {}
-    earlier_inputs = {each.key: each for each in _inputs(stored)}
-    for each in _inputs(recipe):
-        if (earlier := earlier_inputs.get(each.key)) is None or earlier.name != each.name:
+def _pins_for_what_is_gone(recipe: Recipe, folder: RunFolder) -> dict[str, str]:
+    """Where an input of this run cannot be had any more, the run's own copy goes into the cache under a revision."""
+    pins: dict[str, str] = {}
+    stored = folder.stored_recipe()
+    earlier_inputs = {each.key: each for each in inputs_of(stored)} if stored else {}
+    for each in inputs_of(recipe):
+        if (earlier := earlier_inputs.get(each.key)) is None or not _names_the_same(each, earlier):
             continue
-        revision = earlier.revision
+        revision = pins.get(each.revision_key) or earlier.revision
         if each.key == "model.source" and is_run(each.name) and not revision:  # an earlier release pinned no content
             revision = revision_with_weights(each.name, _identity(folder).get(each.key))
-        try:
-            local_folder(each.key, each.name, revision, each.part)
-        except InputError:
-            if files := _own_copy(folder, each) or _from_the_checkpoint(folder, stored, each):
-                revision = cache_a_copy(files, each.part, revision)
+        kept = replace(each, name=earlier.name)
+        revision = restore(kept, folder.location, revision)
+        if each.part == "files" and each.key.startswith("model."):
+            revision = _from_the_checkpoint(folder, kept, revision)
         if revision and not each.revision:
-            pins[each.revision_key] = revision
+            pins |= {each.key: earlier.name, each.revision_key: revision}
     return pins
 
 
-def keep_small_files(recipe: Recipe, folder: RunFolder) -> None:
-    """The initial model's config and tokenizer, and any initial adapter, which no checkpoint holds as they were."""
-    for each in _inputs(recipe):
-        source = local_folder(each.key, each.name, each.revision, each.part)
-        copy = _copy_of(folder, each)
-        files = {name: source / name for name in files_matching(source, FILES_OF[each.part])}
-        version = {name: [str(path), path.stat().st_size, path.stat().st_mtime_ns] for name, path in files.items()}
-        if _is_a_copy_of(copy, version):
-            continue
-        (copy / _COPIED_FROM).remove()
-        copy.remove()
-        for name, path in files.items():
-            Location.of(path).copy_to(copy / name)
-        (copy / _COPIED_FROM).write_json(version)
+def _names_the_same(asked: Input, earlier: Input) -> bool:
+    """A recipe may name a run whose checkpoint the earlier start has written out as `RUN@N`."""
+    if not is_run(earlier.name):
+        return asked.name == earlier.name
+    now, before = Reference.of(asked.name), Reference.of(earlier.name)
+    return now.run == before.run and now.which in (None, "best", before.which)
 
 
-def _is_a_copy_of(copy: Location, version: dict[str, Any]) -> bool:
-    with contextlib.suppress(ValueError):
-        return (copy / _COPIED_FROM).read_json() == version
-    return False
-
-
-def _copy_of(folder: RunFolder, input_: _Input) -> Location:
-    return folder.location / _COPIES / input_.key
-
-
-def _own_copy(folder: RunFolder, input_: _Input) -> dict[str, bytes]:
-    copy = _copy_of(folder, input_)
-    names = copy.names(recursive=True)
-    return {name: (copy / name).read() for name in names if name != _COPIED_FROM} if _COPIED_FROM in names else {}
-
-
-def _from_the_checkpoint(folder: RunFolder, stored: Recipe, input_: _Input) -> dict[str, bytes]:
+def _from_the_checkpoint(folder: RunFolder, input_: Input, revision: str | None) -> str | None:
     """A run of an earlier release has no copy. Unless it added tokens, what it keeps for exports is as good."""
+    with contextlib.suppress(InputError):
+        local_folder(input_.key, input_.name, revision, input_.part)
+        return revision
     about = about_the_run(folder)
-    if input_.part != "files" or not about or about["identity"].get("model.add_tokens"):
-        return {}
+    if not about or about["identity"].get("model.add_tokens"):
+        return revision
     files = {name: (folder.tokenizer / name).read() for name in folder.tokenizer.names() if not is_temporary(name)}
-    return files | {"config.json": json.dumps(about["config"]).encode()}
+    files["config.json"] = json.dumps(about["config"]).encode()
+    revision = revision or xxhash.xxh3_64_hexdigest(b"".join(name.encode() + files[name] for name in sorted(files)))
+    with appearing_whole(folder_of_a_copy("files", revision)) as draft:
+        write_files(files, draft)
+    return revision
 
 
 def _identity(folder: RunFolder) -> dict[str, Any]:

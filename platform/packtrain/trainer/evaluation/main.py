@@ -14,15 +14,20 @@ from packtrain.trainer.evaluation.examiner import Examiner
 from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models.files.weights import load_weights
+from packtrain_models.parameters import ParameterTable
 from packtrain_models.sharding import Box
 
 
 class _SavedWeights:
-    def __init__(self, state: SavedState) -> None:
+    """The tensors that a checkpoint holds. It leaves the frozen ones as they are."""
+
+    def __init__(self, state: SavedState, table: ParameterTable) -> None:
         self._reader = StateReader(state)
+        self._table = table
 
     def read(self, name: str, box: Box, out: torch.Tensor) -> None:
-        out.copy_(torch.from_numpy(self._reader.read(name, box)))
+        if not self._table[name].is_frozen:
+            out.copy_(torch.from_numpy(self._reader.read(name, box)))
 
 
 def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
@@ -33,7 +38,10 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
     torch.set_num_threads(spec.threads)
     mesh = join(launch, spec, link.store_descriptor)
     model = model_builder(launch, mesh, link)()
-    load_weights(model, _SavedWeights(launch.restore) if launch.restore else initial_source(launch, spec, mesh.device))
+    if not launch.restore or any(each.is_frozen for each in launch.config.parameters.values()):
+        load_weights(model, initial_source(launch, spec, mesh.device))
+    if launch.restore:
+        load_weights(model, _SavedWeights(launch.restore, launch.config.parameters), but_four_bits=True)
     stage = PipelineStage(model, mesh, link, launch)
     for work in Feed(launch, spec, mesh).validation(1):
         means = stage.losses.means(mesh.clock.read(mesh.context.sum_(stage.score(work.batches))))

@@ -59,7 +59,9 @@ def validated(
     accuracies = tuple((f"{name}.{key}", each[key]) for name, each in tasks.items() for key in TASK_ACCURACIES)
     is_comparable = progress.best_by == policy.best_by and progress.scored_on in (None, scored_on)
     earlier = progress.best_losses if is_comparable else ()
-    progress = replace(progress, validation_loss=loss, accuracies=accuracies, best_by=policy.best_by, scored_on=scored_on)
+    progress = replace(
+        progress, validation_loss=loss, accuracies=accuracies, best_by=policy.best_by, scored_on=scored_on
+    )
     if (own := progress.ranking(policy.best_by)) is None:
         return replace(progress, best_losses=earlier)
     best_iteration = progress.best_iteration if earlier and earlier[0] <= own else progress.iteration

@@ -169,7 +169,9 @@ class Rank:
         self.clock.restart()
         tasks = answers.get("tasks", {})
         scored_on = launch.scored_on.get(launch.data.phase(iteration).start)
-        self.progress = validated(self.progress, shared.get("validation_loss"), tasks, launch.recipe.checkpoint, scored_on)
+        self.progress = validated(
+            self.progress, shared.get("validation_loss"), tasks, launch.recipe.checkpoint, scored_on
+        )
         return replace(record, shared=shared | answers)
 
     def _record(self, work: Work, **shared: Any) -> RankRecord:

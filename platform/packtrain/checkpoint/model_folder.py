@@ -1,0 +1,127 @@
+"""The one writer of Hugging Face model folders: exports, averages, cached checkpoints and an adapter's base."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from packtrain.checkpoint.export import DTYPES, MergedWeights, Read, described_config, unties_the_table
+from packtrain.checkpoint.rounding import NOTABLE_ERROR, Change
+from packtrain.checkpoint.store import Checkpoint
+from packtrain.errors import InputError
+from packtrain_models.balancing import biases_without_a_place
+from packtrain_models.config import ModelConfig
+from packtrain_models.errors import ModelError
+from packtrain_models.files.hf_folder import ORIGIN, write_weights
+from packtrain_models.files.stored import ReadRows, Written
+
+SHARD_BYTES = 5_000_000_000
+ORIGIN_VERSION = 1
+# What packtrain.json tells a run that starts from the folder.
+MERGED_INTO_FOUR_BITS = "merged_into_four_bits"
+KEPT_IN_BF16 = "share_of_the_merge_kept_in_bf16"
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that goes into a model's folder."""
+
+    config: ModelConfig
+    read: ReadRows  # any tensor of the config's table, and the output layer even if that is tied
+    described: dict[str, Any]  # config.json
+    precision: str  # that it was trained or stored in
+    is_untied: bool = False  # the output layer differs from the embeddings, though `config` ties them
+    changes: Sequence[Change] = ()  # that rounding must not take away
+    untrained: Mapping[str, Written] = field(default_factory=dict)  # further tensors, such as a vision tower
+    names: Mapping[str, str] | None = None  # by the text model's name for each tensor, its name in the files
+    files: Mapping[str, bytes] = field(default_factory=dict)  # of the tokenizer and the processor
+    origin: Mapping[str, Any] = field(default_factory=dict)  # packtrain.json
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, frozen: Read | None = None, is_multimodal: bool = False) -> Contents:
+        """Take the text model from a checkpoint. `frozen` reads the tensors that the checkpoint does not hold."""
+        weights = MergedWeights.of(checkpoint, frozen)
+        config = weights.config
+        merge = [Change(config, weights.adapted, weights.unmerged, weights.merged)] if weights.adapted else []
+        described = described_config(checkpoint, is_multimodal)
+        return cls(config, weights.merged, described, checkpoint.about["precision"], unties_the_table(config), merge)
+
+
+def write_model(contents: Contents, folder: Path, precision: str | None = None, shard_bytes: int = SHARD_BYTES) -> str:
+    """Fill an empty folder, and return its precision.
+
+    Without `precision` that is the model's own, or fp32 where the model's own would spoil one of its changes.
+    """
+    config = contents.config
+    rounded = {
+        each: [change.rounded_to(each) for change in contents.changes]
+        for each in {"bf16", precision or contents.precision}
+    }
+    error = max((each.error for each in rounded[precision or contents.precision]), default=0.0)
+    if precision and error > NOTABLE_ERROR:
+        warnings.warn(
+            f"rounding to {precision} changes the merged update by {error:.0%} of its size; without --precision the "
+            "model is written in fp32, which keeps it",
+            stacklevel=1,
+        )
+    precision = precision or ("fp32" if error > NOTABLE_ERROR else contents.precision)
+    tensors = tensors_on_disk(config, contents.read, contents.is_untied, contents.names)
+    write_weights(tensors | dict(contents.untrained), folder, DTYPES[precision][0], shard_bytes)
+    write_description(contents.described, contents.is_untied, contents.files, folder, precision)
+    origin = dict(contents.origin)
+    if contents.changes:
+        origin[KEPT_IN_BF16] = round(min(each.kept for each in rounded["bf16"]), 3)
+    if origin:
+        write_origin(origin | {"precision": precision}, folder)
+    warn_of_a_lost_bias(config)
+    return precision
+
+
+def write_description(
+    described: Mapping[str, Any], is_untied: bool, files: Mapping[str, bytes], folder: Path, precision: str
+) -> None:
+    """Write config.json and the small files beside it."""
+    changes: dict[str, Any] = dict.fromkeys(("dtype", "torch_dtype"), DTYPES[precision][1])
+    changes |= {"tie_word_embeddings": False} if is_untied else {}
+    inner = {"text_config": described["text_config"] | changes} if described.get("text_config") else {}
+    (folder / "config.json").write_text(json.dumps({**described, **changes, **inner}, indent=2))
+    write_files(files, folder)
+
+
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def write_origin(origin: Mapping[str, Any], folder: Path) -> None:
+    (folder / ORIGIN).write_text(json.dumps({"version": ORIGIN_VERSION, **origin}, indent=2))
+
+
+def tensors_on_disk(
+    config: ModelConfig, read: ReadRows, is_untied: bool, names: Mapping[str, str] | None
+) -> dict[str, Written]:
+    """Return the model's own tensors as Transformers saves them, or under `names` if those are given."""
+    try:
+        tensors = dict(config.architecture.on_disk(config, read, names))
+    except ModelError as error:
+        raise InputError(f"this model cannot be exported: {error}") from None
+    tensors |= {name: Written.as_it_is(name, config.parameters[name], read) for name in config.added_parameters}
+    if is_untied:
+        output = config.architecture.output
+        tensors[output] = Written.as_it_is(output, config.parameters[config.embedding], read)
+    return {(names or {}).get(name, name): each for name, each in tensors.items()}
+
+
+def warn_of_a_lost_bias(config: ModelConfig) -> None:
+    """A run has such a bias only if its recipe accepted this."""
+    if biases_without_a_place(config):
+        warnings.warn(
+            f"model_type {config.model_type} has no place for the bias of moe.balance=bias, so the export chooses its "
+            "experts without it; `packtrain eval` on the export and on the run shows what that costs",
+            stacklevel=1,
+        )
