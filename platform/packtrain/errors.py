@@ -17,5 +17,13 @@ class CacheError(RunError):
     """The token cache was damaged or removed under a running job."""
 
 
+class Divergence(RunError):
+    """Iteration after iteration had gradients that were not finite. `last_good` is the last whose weights are sound."""
+
+    def __init__(self, message: str, last_good: int = 0) -> None:
+        super().__init__(message)
+        self.last_good = last_good
+
+
 class StopRun(Exception):
     """Raise it in a callback to stop the run after the iteration in hand, with a checkpoint."""

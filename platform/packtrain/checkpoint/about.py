@@ -8,6 +8,9 @@ from __future__ import annotations
 
 from typing import Any, NotRequired, TypedDict
 
+# Begins the keys of `identity` that hold a hash of the user's own code. Before manifest version 6 there were none.
+CODE_OF = "the code of "
+
 
 class StoredHistory(TypedDict):
     """How the run came to this checkpoint."""

@@ -7,6 +7,7 @@ import io
 import json
 import math
 import os
+import shlex
 import warnings
 from dataclasses import dataclass
 
@@ -84,7 +85,13 @@ class Reference:
             raise InputError(f"{self.run} has no checkpoint of iteration {self.which}. {self._existing()}")
         if (self.run / "run.json").size() is None:
             raise InputError(f"{self.run} is not a run folder: it has no run.json; give the recipe's run.dir")
-        raise InputError(f"{self.run} has no whole checkpoint; let the run save one first")
+        raise self.lacks_a_checkpoint()
+
+    def lacks_a_checkpoint(self) -> InputError:
+        command = f"packtrain train {shlex.quote(str(self.run))}"
+        has_steps = any(name.startswith("steps-v") for name in self.run.names())
+        fix = f"`{command}` writes one from its stored steps" if has_steps else "let the run save one first"
+        return InputError(f"{self.run} has no whole checkpoint; {fix}")
 
     def _existing(self) -> str:
         found = self.store.iterations()

@@ -110,7 +110,9 @@ def resize(run: RunOrJob, replicas: int, address: Address = None, as_json: AsJso
 @app.command()
 def rollback(
     run: RunOrJob,
-    checkpoint: Annotated[str, typer.Argument(metavar="N", help="A checkpoint's iteration, or best.")],
+    checkpoint: Annotated[
+        str, typer.Argument(metavar="N", help="A checkpoint's iteration, or best; for a Trainer, any stored step.")
+    ],
     skip: Annotated[
         list[str] | None, typer.Option(metavar="FIRST[-LAST]", help="Pass over these iterations' samples from now on.")
     ] = None,

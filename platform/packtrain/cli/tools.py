@@ -39,16 +39,22 @@ def convert(
     devices: Annotated[int | None, typer.Option(min=1, help="The GPUs that it ran on, if it does not say.")] = None,
 ) -> None:
     """Print a recipe for another tool's launch file, and on stderr what became of each setting. Nothing is run."""
+    from packtrain import InputError
     from packtrain.tools.convert import command
 
     recipe, notes = command.convert(file, devices)
     typer.echo(recipe.encode(), nl=False)  # a recipe is UTF-8, whatever the locale
-    for verdict in ("translated", "no effect", "unsupported", "to do"):
+    for verdict in ("translated", "no effect", "unsupported", "to do", "unconverted"):
         for note in (each for each in notes if each.verdict == verdict):
             print(
                 printable(f"{verdict}: {note.setting} ({note.place}){': ' * bool(note.text)}{note.text}"),
                 file=sys.stderr,
             )
+    if names := list(dict.fromkeys(note.setting for note in notes if note.verdict == "unconverted")):
+        raise InputError(
+            f"without {', '.join(names)}, the recipe would train something else than {file}. It does not load until "
+            "you have made up for that, or accept it, and removed its key `unconverted`"
+        )
 
 
 @app.command()
@@ -68,7 +74,10 @@ def report(
 def plan(
     recipe: RecipeName,
     overrides: Overrides = None,
-    gpu: Gpu = None,
+    gpu: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME[,NAME]", help="Such as A100-80GB or H100; several for a mixed cluster."),
+    ] = None,
     nodes: Annotated[int | None, typer.Option(min=1, help="Default: 1 with --gpu, else the cluster's.")] = None,
     gpus_per_node: Annotated[int | None, typer.Option(min=1, max=1024, help="Default: 8, or the cluster's.")] = None,
     network_gbps: Annotated[
@@ -92,7 +101,14 @@ def plan(
     from packtrain.tools.plan import command
 
     result = command.plan(
-        Recipe.load(recipe, overrides), gpu, nodes, gpus_per_node, network_gbps, trace, host_memory_gib, longest
+        Recipe.load(recipe, overrides),
+        ",".join(gpu or ()),
+        nodes,
+        gpus_per_node,
+        network_gbps,
+        trace,
+        host_memory_gib,
+        longest,
     )
     emit(as_json, result, layouts(result, top))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -157,6 +158,7 @@ def _layouts(result: dict[str, Any], top: int) -> str:
     rows[0] += ["optim", "activ", "runtime", "GiB", "finish"]
     rows += [row(number, each) for number, each in enumerate(result["layouts"][:top], 1)]
     rows += [row("recipe", own)] if own else []
+    rows += [row("fewest", own["smallest"])] if own and "smallest" in own else []
     fitting = "1 layout fits" if len(result["layouts"]) == 1 else f"{len(result['layouts'])} layouts fit"
     lines = [
         f"{hardware['nodes']} x {hardware['per_node']} x {hardware['name']}, {hardware['memory'] / _GIB:.0f} GiB each, "
@@ -164,7 +166,14 @@ def _layouts(result: dict[str, Any], top: int) -> str:
         *_table(rows, left=3),
         "",
     ]
-    if not own or not own["fits"]:
+    if own and own.get("fitting_replicas") and not own["fits"]:
+        smallest = own["smallest"]
+        fewest, most = own["fitting_replicas"]
+        lines.append(
+            f"The recipe's own layout does not fit at its smallest size, {smallest['layout']}, where a rank needs "
+            f"{smallest['memory_bytes']['total'] / _GIB:.1f} GiB. It fits with 'parallel.data=[{fewest},{most}]'."
+        )
+    elif not own or not own["fits"]:
         lacking = "devices" if not own else "host memory" if all(each["fits"] for each in own["phases"]) else "memory"
         lines.append(f"The recipe's own layout needs more {lacking} than this.")
     elif not own["recommendable"]:
@@ -174,6 +183,9 @@ def _layouts(result: dict[str, Any], top: int) -> str:
             f"From iteration {phase['start']:,} it makes {phase['tokens_per_s']:,.0f} tokens/s in "
             f"{phase['memory_bytes']['total'] / _GIB:.1f} GiB, which {'fits' if phase['fits'] else 'does not fit'}."
         )
+    if "replicas" in best:
+        shortfall = "" if best["shrinks_as_asked"] else " No layout fits the recipe's smallest number of devices."
+        lines.append(f"The best fits at every size from {best['fewest_devices']} devices on.{shortfall}")
     if idle := hardware["nodes"] * hardware["per_node"] - best["devices"]:
         lacks_rows = best["settings"]["parallel.data"] >= result["largest_batch"]
         cause = "; a larger batch.global_size would give them rows" if lacks_rows else ""
@@ -189,7 +201,7 @@ def _layouts(result: dict[str, Any], top: int) -> str:
         lines += _host_memory("The recipe's own layout", own["host_bytes"], hardware["host_memory"])
     if "trace" in result:
         lines += [*_trace(result["trace"], hardware["memory"]), ""]
-    return "\n".join([*lines, "The best, as overrides for `packtrain train`:", " ".join(best["overrides"])])
+    return "\n".join([*lines, "The best, as overrides for `packtrain train`:", shlex.join(best["overrides"])])
 
 
 def _host_memory(subject: str, needs: dict[str, int], available: int | None) -> list[str]:

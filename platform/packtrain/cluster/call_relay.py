@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from packtrain.cluster.object_store import FULL_STORE, STORE_IS_FULL
 from packtrain.cluster.orders import Answered, Orders
 from packtrain.node.calls import Answer, HeldTask
 from packtrain.node.messages import Failure, FailureKind, Launch
@@ -69,7 +70,7 @@ class CallRelay:
         try:
             self._later(functools.partial(self._deliver, HeldTask(number, ray.get(reference))))
         except (RayError, OSError) as error:
-            self._fail(f"its rows could not be fetched: {error}")
+            self._fail("its rows", "fetched", error)
 
     def _deliver(self, held: HeldTask) -> None:
         self._delivered = held.call.number
@@ -87,11 +88,14 @@ class CallRelay:
         try:
             self._later(functools.partial(self._hand_on, Answered(number, self._group, ray.put(answers))))
         except (RayError, OSError) as error:
-            self._fail(f"its answer could not be stored: {error}")
+            self._fail("its answer", "stored", error)
 
     def _hand_on(self, answered: Answered) -> None:
         self._answered[answered.number] = answered
         self._aggregator.answer.remote(self._generation, answered)
 
-    def _fail(self, cause: str) -> None:
-        self._later(functools.partial(self._report, Failure(FailureKind.TRANSIENT, self._first_rank, cause[:1000])))
+    def _fail(self, what: str, verb: str, error: Exception) -> None:
+        failure = Failure(FailureKind.TRANSIENT, self._first_rank, f"{what} could not be {verb}: {error}"[:1000])
+        if isinstance(error, STORE_IS_FULL):  # new ranks would meet the same store, and their node is not at fault
+            failure = Failure(FailureKind.ERROR, self._first_rank, FULL_STORE.format(what), is_the_users=True)
+        self._later(functools.partial(self._report, failure))

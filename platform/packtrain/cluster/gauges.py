@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from urllib.parse import quote
 
 from ray.util.metrics import Gauge
 
@@ -11,6 +12,7 @@ from packtrain.metrics.fields import expert_metrics
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.runs.recorder import Recorder
 
+_PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 _PUBLISH_SECONDS = 1.0  # Ray exports every 10 seconds by default, and at most every second
 # Under their names in metrics.jsonl.
 FROM_RECORD = (
@@ -53,6 +55,8 @@ class Gauges:
 
     def _set(self, name: str, value: float | None, **labels: str) -> None:
         labels["run"] = self._recorder.folder.location.path
+        # Ray takes only printable ASCII in a label, so any other character is written as in a URL.
+        labels = {key: quote(text, safe=_PRINTABLE, errors="replace") for key, text in labels.items()}
         if name not in self._gauges:
             self._gauges[name] = Gauge(f"packtrain_{name}", f"Packtrain: {name}", tuple(labels))
         self._gauges[name].set(math.nan if value is None else float(value), labels)

@@ -118,7 +118,8 @@ class Launcher:
         self._prepared = prepared
         self._recorder = recorder
         self.fleet = Fleet(needs, embedded, self._unfit)
-        self._precision: str = prepared.recipe.train.precision  # `auto` is resolved once, for all generations
+        # `auto` is resolved once, for all generations.
+        self._precision: str = (recorder.steps and recorder.steps.precision) or prepared.recipe.train.precision
         self._first_iteration = recorder.checkpoints.iteration + 1
         recipe = prepared.recipe.at(self._first_iteration)
         self._parallel = recipe.parallel

@@ -22,7 +22,7 @@ from packtrain.driver.serving import Serving
 from packtrain.elastic import actions, events
 from packtrain.elastic.controller import step
 from packtrain.elastic.state import Phase, Settings, State
-from packtrain.errors import CacheError, RunError
+from packtrain.errors import CacheError, Divergence, RunError
 from packtrain.layout.host_memory import offloaded_activations, offloaded_bytes
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.ranks import Layout
@@ -276,5 +276,12 @@ class Driver:
             recorder.wait_for_storage(self.state.settings.storage_timeout)
             if failure.kind == FailureKind.CACHE:
                 return CacheError(str(error))
-            return RunError(f"{error} {recorder.checkpoints.return_to_last_good(failure.last_update)}")
+            checkpoint = recorder.checkpoints.return_to_last_good(failure.last_update)
+            # The last update is not to be trusted, since every gradient after it was not finite.
+            cause = (
+                f"{failure}."
+                if recorder.steps and not recorder.prepared.recipe.data.replay
+                else f"{error} {checkpoint}"
+            )
+            return Divergence(cause, max(failure.last_update - 1, 0))
         return error

@@ -6,7 +6,6 @@ store.
 
 from __future__ import annotations
 
-import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,9 +14,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayError
 
 from packtrain.cluster.channel import Channel
+from packtrain.cluster.object_store import FULL_STORE, STORE_IS_FULL
 from packtrain.cluster.orders import Answered, CallOrder
 from packtrain.data.steps.rows import StepRows
 from packtrain.driver.requests import Request, Requests, Score, Step
@@ -33,6 +33,7 @@ from packtrain.runs.records.steps import StepLog
 from packtrain.storage.retries import is_transient
 
 _FETCH_SECONDS = 1.0  # between two looks at whether an answer's ranks are still the present ones
+_LONGEST_FETCH_SECONDS = 8.0  # a fetch that runs out of time starts again, so a slow one gets longer each time
 
 
 class _Prepared(NamedTuple):
@@ -174,7 +175,10 @@ class Serving:
             result_of = scoring.result
         elif asked and not isinstance(asked, Step):
             tasks = [asked]
-        return _Prepared(tuple(map(ray.put, tasks)), result_of)
+        try:
+            return _Prepared(tuple(map(ray.put, tasks)), result_of)
+        except STORE_IS_FULL:
+            raise RunError(FULL_STORE.format("the rows")) from None
 
     def _stored_rows(self, step: int, launch: Launch, superseded: threading.Event) -> StepRows | None:
         patience = launch.recipe.checkpoint.storage_timeout
@@ -190,8 +194,14 @@ class Serving:
 
     def _result(self, call: _Open, superseded: threading.Event) -> Any:
         references = list(call.answers.values())
-        are_here = functools.partial(ray.wait, references, num_returns=len(references), timeout=_FETCH_SECONDS)
-        while are_here()[1]:
-            if superseded.is_set():
-                return None
-        return call.prepared.result().result_of([answer for group in ray.get(references) for answer in group])
+        patience = _FETCH_SECONDS
+        while not superseded.is_set():
+            try:  # `ray.wait` would wait for ever for an object that this node has no room for
+                groups = ray.get(references, timeout=patience)
+            except GetTimeoutError:
+                patience = min(2 * patience, _LONGEST_FETCH_SECONDS)
+                continue
+            except STORE_IS_FULL:
+                raise RunError(FULL_STORE.format("the ranks' answer")) from None
+            return call.prepared.result().result_of([answer for group in groups for answer in group])
+        return None

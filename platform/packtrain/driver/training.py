@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from packtrain.cluster.connection import Connection
@@ -13,7 +15,7 @@ from packtrain.data.prepare import plan_data
 from packtrain.data.report import describe_data
 from packtrain.data.steps.store import StepStore
 from packtrain.driver.requests import Requests
-from packtrain.errors import CacheError, InputError, RunError
+from packtrain.errors import CacheError, Divergence, InputError, RunError
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
@@ -21,7 +23,7 @@ from packtrain.node.messages import TRAIN
 from packtrain.preparation.prepared_run import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Parallel
-from packtrain.runs.commits.branching import with_parent_pinned
+from packtrain.runs.commits.branching import branch_point, with_parent_pinned
 from packtrain.runs.commits.pinning import known_weights, with_models_pinned
 from packtrain.runs.commits.rollback import finish_rollback, refuse_rollback, roll_back
 from packtrain.runs.folder import RunFolder
@@ -58,7 +60,7 @@ def run_training(
                     recorder = Recorder(asked, folder, lock, log, listener, accept_changes, spared)
                     if recorder.complete:
                         return recorder.note_complete()
-                    with recorder:
+                    with _keeping_the_good_steps(recorder, log), recorder:
                         started = True
                         for line in (*describe_data(recorder.prepared.data.report), *asked.questions.notes()):
                             log.line(line)
@@ -78,6 +80,32 @@ def run_training(
             raise RunError(f"{problem}; once that is fixed, the same command continues the run") from error
     if controls.callback_error:
         raise controls.callback_error
+
+
+@contextlib.contextmanager
+def _keeping_the_good_steps(recorder: Recorder, log: Log) -> Iterator[None]:
+    """After a divergence, set a loop's later steps aside. Training them again would only diverge again."""
+    try:
+        yield
+    except Divergence as error:
+        if not recorder.steps or recorder.prepared.recipe.data.replay:
+            raise
+        folder = recorder.folder
+        good = min(max(error.last_good, branch_point(recorder.prepared.recipe)), recorder.steps.counted)
+        ended = folder.read_summary() or {}
+        try:
+            roll_back(folder, log, good, ())
+        except InputError:  # data.keep_steps has removed the steps that lead there
+            roll_back(folder, log, good := recorder.checkpoints.iteration, ())
+        folder.write_summary((folder.read_summary() or {}) | {key: ended.get(key) for key in ("state", "error")})
+        run = shlex.quote(str(folder.location))
+        advice = "No step is known to be good; a new Trainer starts again, and may have a lower optim.lr."
+        if good:
+            advice = (
+                f"Steps up to {good} are kept, and a new Trainer goes on from there. To export them or to lower "
+                f"optim.lr, first write their checkpoint with `packtrain train {run}`."
+            )
+        raise Divergence(f"{error} {advice}", good) from None
 
 
 def _most_ranks(recipe: Recipe) -> int:

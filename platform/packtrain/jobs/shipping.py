@@ -16,7 +16,7 @@ from packtrain.data.documents.sources import is_saved_dataset
 from packtrain.data.documents.splits import ALL
 from packtrain.errors import InputError
 from packtrain.model.files import PROCESSOR_FILES, SMALL_FILES, files_matching
-from packtrain.plugins.user_code import source_files
+from packtrain.plugins.imports import source_files
 from packtrain.recipe.paths import BUILTIN
 from packtrain.recipe.phases import CHANGEABLE, SOURCE_KEY
 from packtrain.recipe.recipe import Recipe
@@ -56,11 +56,11 @@ def pack(recipe: Recipe, folder: Path) -> None:
         files = {name: f"{adapter}/{name}" for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
         overrides["lora.source"] = packer.copy("lora.source", files) or adapter
     for key, section in (("objective.path", recipe.objective), ("optim.path", recipe.optim)):
-        if modules := source_files(section.kind, section.path):
+        if ":" in section.kind and (modules := source_files(section.kind, section.path)):
             overrides[key] = packer.copy(key, modules) or section.path
     if model.code and (modules := source_files(model.code, model.code_path)):
         overrides["model.code_path"] = packer.copy("model.code_path", modules) or model.code_path
-    (folder / RECIPE).write_text(recipe.override(overrides).to_yaml())
+    (folder / RECIPE).write_bytes(recipe.override(overrides).to_yaml().encode())
 
 
 def typed_overrides(recipe: Recipe) -> list[str]:

@@ -12,6 +12,7 @@ import cloudpickle
 
 from packtrain.errors import InputError
 from packtrain.metrics.fields import FIELDS
+from packtrain.plugins.imports import code_digest
 from packtrain.plugins.user_code import Modules, loading
 from packtrain.recipe.learning import DEFAULT_TOP_K, ObjectiveSection
 
@@ -34,6 +35,7 @@ class ObjectiveCode:
     pickled: bytes | None = None  # the user's class: by name, or with its code if a script or a notebook defines it
     modules: Modules = field(default_factory=Modules)
     fields: tuple[str, ...] = ()  # the numbers that it reads from each record
+    digest: str | None = None  # of the user's code
 
     @property
     def temperature(self) -> float:
@@ -72,7 +74,8 @@ def load_objective(section: ObjectiveSection) -> ObjectiveCode:
     needs_reference = getattr(objective, "needs_reference", False)
     modules = Modules.around(section.kind, section.path)
     fields = tuple(getattr(objective, "fields", ()))
-    return ObjectiveCode(section.kind, arguments, pairs, bool(needs_reference), pickled, modules, fields)
+    digest = code_digest(section.kind, section.path, found)
+    return ObjectiveCode(section.kind, arguments, pairs, bool(needs_reference), pickled, modules, fields, digest)
 
 
 def _check(kind: str, objective: Any) -> None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import cloudpickle
 
 from packtrain.errors import InputError
+from packtrain.plugins.imports import code_digest
 from packtrain.plugins.muon import Muon
 from packtrain.plugins.optimizers import AdamW, Partitioned, State, Step, Whole
 from packtrain.plugins.user_code import Modules, loading, users_call
@@ -97,6 +98,14 @@ def _is_a_slots_name(name: object) -> bool:
 
 def _is_a_shape(shape: object) -> bool:
     return isinstance(shape, list | tuple) and all(isinstance(size, int) and size > 0 for size in shape)
+
+
+def optimizer_digest(optim: Optim) -> str | None:
+    """Hash the code of the user's own optimiser. A built-in one has none."""
+    if ":" not in optim.kind:
+        return None
+    with loading("optim.kind", optim.kind, optim.path):
+        return code_digest(optim.kind, optim.path, pkgutil.resolve_name(optim.kind))
 
 
 def load_optimizer(optim: Optim) -> AdamW:

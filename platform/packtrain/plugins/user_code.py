@@ -8,7 +8,6 @@ import importlib
 import io
 import os
 import pkgutil
-import re
 import sys
 import traceback
 import zipfile
@@ -17,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packtrain.errors import InputError
+from packtrain.plugins.imports import source_files
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,6 @@ def _in_memory(archive: bytes) -> str:
     with open(descriptor, "wb", closefd=False) as file:
         file.write(archive)
     return f"/proc/self/fd/{descriptor}"
-
-
-def source_files(name: str, folder: str | None) -> dict[str, str]:
-    """By their paths within the folder: the package of the module or class `name`, and the modules beside it."""
-    if not folder:
-        return {}
-    top = Path(folder)
-    package = re.split(r"[.:]", name)[0]
-    return {str(file.relative_to(top)): str(file) for file in (*top.glob("*.py"), *(top / package).rglob("*.py"))}
 
 
 def _zipped(files: dict[str, str]) -> bytes:

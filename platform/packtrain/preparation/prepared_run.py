@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from packtrain.checkpoint.about import About
+from packtrain.checkpoint.about import CODE_OF, About
 from packtrain.checkpoint.state import SavedState
 from packtrain.data.cache.corpus import Corpus, reading_version
 from packtrain.data.cache.files import key_of
@@ -37,9 +37,11 @@ from packtrain.model.files import (
 from packtrain.model.teacher import Teacher
 from packtrain.model.trained import check_later_models, trained_config
 from packtrain.node.messages import TRAIN, Launch
+from packtrain.plugins.imports import code_digest
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.plugins.optimizers import AdamW, Optimizer, with_slots_of
-from packtrain.plugins.own_optimizer import load_optimizer
+from packtrain.plugins.own_optimizer import load_optimizer, optimizer_digest
+from packtrain.plugins.user_code import import_model_code
 from packtrain.preparation.balance import check_balance
 from packtrain.preparation.distilling import check_teacher, distilling
 from packtrain.preparation.initial_weights import (
@@ -53,6 +55,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.four_bit import MISSING_LIBRARY
 
+_OF_THE_INITIAL_MODEL = ("seed", "model.", "lora.", f"{CODE_OF}model.")
 _CHANGES_TO_THE_CONFIG = ("new_tokens", "kept_tokens", "initial_vocab_size", "lora_scale", "other_lora_scales")
 
 
@@ -225,7 +228,7 @@ class PreparedRun:
         }
         launch = Launch(recipe, config, plan, self.data.iterations, layout, micro, device, precision, restore)
         launch = replace(launch, most_deferred=deferred, restart=restart, serves_a_loop=self.serves_a_loop)
-        initial = {key: value for key, value in self.identity.items() if key.startswith(("seed", "model.", "lora."))}
+        initial = {key: value for key, value in self.identity.items() if key.startswith(_OF_THE_INITIAL_MODEL)}
         if not recipe.model.reset_tokens:  # so that the scores that an earlier release stored are found
             del initial["model.reset_tokens"]
         if config is not self.config:
@@ -347,8 +350,16 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
         **({"objective.fields": objective.fields} if objective.fields else {}),
         "objective.kind": None if objective.kind == "lm" else objective.kind,
         **{f"objective.{key}": value for key, value in objective.arguments.items()},
+        **_code_digests(recipe, objective),
     }
     return json.loads(json.dumps(values))
+
+
+def _code_digests(recipe: Recipe, objective: ObjectiveCode) -> dict[str, str]:
+    code = recipe.model.code
+    model = code and code_digest(code, import_model_code(code, recipe.model.code_path))
+    digests = {"objective.kind": objective.digest, "optim.kind": optimizer_digest(recipe.optim), "model.code": model}
+    return {f"{CODE_OF}{key}": digest for key, digest in digests.items() if digest}
 
 
 def prepare_with_bar(

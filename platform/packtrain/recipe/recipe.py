@@ -47,6 +47,7 @@ from packtrain.storage.location import Location
 Overrides = Iterable[str] | Mapping[str, Any]
 # Overriding one key of a set drops the others, so that `model.preset=tiny` works on any recipe.
 _ALTERNATIVES = (("model", {"source", "preset"}), ("train", {"iterations", "tokens", "epochs"}))
+UNCONVERTED = "unconverted"  # the key under which `convert` lists the settings that it could not carry over
 _STORED_WITHOUT_A_VERSION = {"defaults_version": 1}
 _MOST_TOKENS = (1 << 31) - (1 << 16)  # of a micro-batch, with room for its padding
 # What holds each of these keys to one version. Another model's or run's would mean nothing.
@@ -95,6 +96,19 @@ class Recipe(Section):
     run: RunSection = Field(default_factory=RunSection)
     phases: tuple[Phase, ...] = Field(default=(), max_length=MOST_PHASES)
     _notes: _Notes = PrivateAttr(_Notes())
+
+    @classmethod
+    def _expand(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict) or UNCONVERTED not in raw:
+            return raw
+        if listed := raw[UNCONVERTED]:
+            raise _bad_key(
+                (UNCONVERTED,),
+                "this recipe would train something else than the file that it was converted from "
+                f"({'; '.join(map(str, listed)) if isinstance(listed, list) else listed}). Once you have made up for "
+                "that, or accept it, remove this key",
+            )
+        return {key: value for key, value in raw.items() if key != UNCONVERTED}
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

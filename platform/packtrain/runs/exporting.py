@@ -43,7 +43,7 @@ def export_run(
                     ) from None
     except OSError as error:
         raise RunError(f"{out} could not be written: {error.strerror or error}") from error
-    raise InputError(f"{reference} has no whole checkpoint to export; let the run save one first")
+    raise reference.lacks_a_checkpoint()
 
 
 def refuse_a_bad_target(out: Path, precision: str | None) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from packtrain.checkpoint.references import Reference
 from packtrain.data.steps.rows import StepRows
 from packtrain.data.steps.store import StepIndex, StepStore
@@ -24,7 +26,30 @@ def with_the_run_to_replay(recipe: Recipe, folder: RunFolder, serves_a_loop: boo
         replay = None
     if not replay and recipe.run.parent and StepStore(folder.location).read_index() is None:
         replay = str(Reference.of(recipe.run.parent).run)
+    if serves_a_loop:
+        recipe = recipe.override({"data.skip": _skips_of_a_trainer(recipe, folder)})
     return recipe.override({"data.replay": None if serves_a_loop else replay})
+
+
+def within_the_stored_steps(
+    ranges: Sequence[tuple[int, int]], folder: RunFolder, trained: int
+) -> list[tuple[int, int]]:
+    """Cut the ranges off after the last step that counts, which is at least `trained`."""
+    index = StepStore(folder.location).read_index()
+    counted = max(index.last if index else 0, trained)
+    return [(first, min(last, counted)) for first, last in ranges if first <= counted]
+
+
+def _skips_of_a_trainer(recipe: Recipe, folder: RunFolder) -> list[tuple[int, int]]:
+    """A Trainer's future rows are its loop's to choose, so passing over their iterations would only discard them."""
+    past = within_the_stored_steps(recipe.data.skip, folder, branch_point(recipe))
+    stored = folder.stored_recipe()
+    if past != list(recipe.data.skip) and recipe.data.skip != (stored and stored.data.skip):
+        raise InputError(
+            "data.skip names steps that this Trainer has yet to be given, and their rows would not be trained; remove "
+            "those ranges, and leave any bad rows out of the loop"
+        )
+    return past
 
 
 class StoredSteps:

@@ -178,6 +178,7 @@ class Run:
         """Go back to a checkpoint, an iteration or "best", and set aside what came after. A live run goes on from it.
 
         `skip` holds `[first, last]` ranges of iterations to add to the run's `data.skip`. Returns once it is done.
+        The run of a `Trainer` can also go back to a stored step that has no checkpoint, and takes no `skip`.
         """
         self._roll_back(checkpoint, skip)
 

@@ -74,7 +74,9 @@ class _TrackerThread:
                     if last:
                         tracker.close(self.state)
             except ImportError as error:
-                self.problem = f"{error.name} is not installed; install Packtrain with its [{self.name}] extra"
+                self.problem = (
+                    f"{error.name} is not installed; run `pip install '.[{self.name}]'` in Packtrain's checkout"
+                )
                 return
             except Exception as error:
                 self.problem = f"{type(error).__name__}: {str(error)[:300]}"

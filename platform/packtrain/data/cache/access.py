@@ -71,7 +71,7 @@ class Cache:
         with contextlib.suppress(OSError):
             if is_temporary(note.name) or note.stat().st_mtime > time.time() + _CLOCK_SLACK:
                 return None
-            if (store := Store(Location.of(note.read_text()))) == self.store:
+            if (store := Store(Location.of(note.read_bytes().decode()))) == self.store:
                 return None
             try:
                 return store if store.folder.names(patient=False) else None

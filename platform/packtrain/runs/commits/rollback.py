@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from packtrain.checkpoint.references import Reference
+from packtrain.checkpoint.references import Reference, pass_over
 from packtrain.checkpoint.retention import best_of
 from packtrain.checkpoint.store import Checkpoint
+from packtrain.data.documents.listing import list_files
 from packtrain.data.steps.store import StepStore
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
+from packtrain.recipe.paths import split_checkpoint
 from packtrain.recipe.recipe import Recipe
+from packtrain.runs.commits.branching import branch_point
 from packtrain.runs.commits.keeping import rankings
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.events import EventLog
@@ -36,18 +40,42 @@ from packtrain.tracking.relay import Relay, start_afresh
 FORMAT_VERSION = 1
 _INTENT = "rollback.json"
 _PATIENCE_SECONDS = 300.0
+_INPUTS = (
+    "model.source", "model.tokenizer", "model.code_path", "lora.source", "objective.path", "objective.teacher",
+    "optim.path", "data.chat_template", "data.replay",
+)  # fmt: skip
+_ONLY_A_PLACE = ("data.cache", "data.store")  # no result depends on these
 
 
 def checked_request(folder: RunFolder, which: int | str, skip: Sequence[Any]) -> dict[str, Any]:
     """The arguments of `roll_back`, once they are known to be possible."""
-    iteration = Reference(folder.location, which).open().iteration
+    is_a_stored_step = isinstance(which, int) and _can_be_trained_up_to(folder, which)
+    iteration = int(which) if is_a_stored_step else Reference(folder.location, which).open().iteration
     recipe = _recipe_of(folder)
     ranges = recipe.override({"data.skip": list(skip)}).data.skip
+    if ranges and recipe.is_a_loop and not recipe.data.replay:
+        raise InputError(
+            f"{folder.location} gets its rows from a packtrain.Trainer, and a rollback sets its later steps aside, so "
+            "there is nothing to skip; roll back without it, and leave the bad rows out of the loop"
+        )
     if ranges and ranges[0][0] <= iteration:
         raise InputError(
             f"iteration {ranges[0][0]} cannot be skipped by going back to {iteration}; name an earlier checkpoint"
         )
     return {"iteration": iteration, "skip": [list(each) for each in ranges]}
+
+
+def _checkpoint_up_to(folder: RunFolder, iteration: int) -> Checkpoint | None:
+    return next((each for each in folder.checkpoints.newest_first(pass_over) if each.iteration <= iteration), None)
+
+
+def _can_be_trained_up_to(folder: RunFolder, step: int) -> bool:
+    """A Trainer's run can go back to any step that its stored steps lead to, from a checkpoint or from its start."""
+    index = StepStore(folder.location).read_index()
+    if index is None or step > index.last:
+        return False
+    checkpoint = _checkpoint_up_to(folder, step)
+    return index.first - 1 <= (checkpoint.iteration if checkpoint else branch_point(_recipe_of(folder))) <= step
 
 
 def _recipe_of(folder: RunFolder) -> Recipe:
@@ -81,7 +109,7 @@ def finish_rollback(folder: RunFolder, log: Log) -> None:
                 file.write(json.dumps(record).encode() + b"\n")
     StepStore(folder.location).set_aside_after(iteration, StepStore(aside))
     folder.checkpoints.roll_back(iteration, number)
-    recipe = write_recipe_for_going_back(folder, Reference(folder.location, iteration).open(), intent["skip"])
+    recipe = write_recipe_for_going_back(folder, _checkpoint_up_to(folder, iteration), iteration, intent["skip"])
     summary = (folder.read_summary() or {}) | {"state": "stopped", "iteration": iteration, "error": None}
     best_by = latest.checkpoint.best_by if (latest := folder.stored_recipe()) else None
     summary["best_checkpoint"] = best_of(rankings(folder.checkpoints, best_by))
@@ -95,24 +123,62 @@ def finish_rollback(folder: RunFolder, log: Log) -> None:
     (folder.location / _INTENT).remove()
 
 
-def write_recipe_for_going_back(folder: RunFolder, checkpoint: Checkpoint, skip: Sequence[Sequence[int]]) -> Recipe:
+def write_recipe_for_going_back(
+    folder: RunFolder, checkpoint: Checkpoint | None, iteration: int, skip: Sequence[Sequence[int]]
+) -> Recipe:
     """The run's phases stay. A later change that was no phase has no place to stay in, so it is undone."""
     recipe = _recipe_of(folder)
-    history = checkpoint.about.get("history", {})
+    history = checkpoint.about.get("history") if checkpoint else None
     skips = [*recipe.data.skip, *skip]
-    if history and folder.last_unreplayable_iteration() >= checkpoint.iteration:
+    if history and folder.last_unreplayable_iteration() >= iteration:
         keeps = {
             name: getattr(recipe, name).model_dump() for name in ("parallel", "memory", "checkpoint", "track", "run")
         }
-        trained = Recipe.from_stored(history["recipe"])
+        trained = _with_corrected_paths(Recipe.from_stored(history["recipe"]), recipe)
         with contextlib.suppress(InputError):  # unless they go only with the later settings
             trained = trained.override(keeps)
-        commands = Commands.of(folder, trained).as_of(checkpoint.iteration)
+        commands = Commands.of(folder, trained).as_of(iteration)
         replace(commands, first=top_settings(trained)).write(folder)
         recipe = trained
     recipe = recipe.override({"data.skip": skips})
-    folder.write_recipe(recipe, history.get("anchor"))
+    folder.write_recipe(recipe, history["anchor"] if history else None)
     return recipe
+
+
+def _with_corrected_paths(trained: Recipe, latest: Recipe) -> Recipe:
+    """Where a file that the checkpoint's recipe names has since been moved, keep the path that the user corrected."""
+    then, now = (_paths_by_key(each) for each in (trained, latest))
+    overrides = {}
+    for key, path in then.items():
+        if key not in now or now[key] == path or (key not in _ONLY_A_PLACE and _is_there(path)):
+            continue
+        # A source may also have changed its place in the list.
+        namesakes = [each for each in now.values() if os.path.basename(each) == os.path.basename(path)]
+        overrides[key] = namesakes[0] if len(namesakes) == 1 else now[key]
+    pins = {key: value for key, value in trained.by_key().items() if key.endswith("revision")}
+    return trained.override(overrides | pins)
+
+
+def _paths_by_key(recipe: Recipe) -> dict[str, str]:
+    values = recipe.by_key()
+    sources = recipe.sources_by_key() | {
+        f"evaluation.tasks.{n}": task.source for n, task in enumerate(recipe.evaluation.tasks)
+    }
+    paths = {key: values[key] for key in (*_INPUTS, *_ONLY_A_PLACE) if key in values}
+    return paths | {f"{key}.path": source.path for key, source in sources.items() if source.path}
+
+
+def _is_there(path: str) -> bool:
+    """A hub id, a template's text and a bucket that cannot be reached all count as being there."""
+    name = split_checkpoint(path)[0]
+    if not os.path.isabs(name) and "://" not in name:
+        return True
+    try:
+        return Location.of(name).is_dir() or bool(list_files("", name))
+    except InputError:
+        return False
+    except OSError:
+        return True
 
 
 def refuse_rollback(folder: RunFolder, log: Log, cause: str, request: str | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -32,9 +33,12 @@ class StepLog:
         self._own = StoredSteps(folder.location)
         self.counted = max(self._own.last, checkpoint)
         self.has_ended = False  # whether the loop has said that it will ask for no more
+        self.precision: str | None = None  # of the steps that are to be trained again, which `auto` must keep
         if self.counted > checkpoint:
             self._own.require_from(checkpoint + 1)
-            _refuse_a_change_to(range(checkpoint + 1, self.counted + 1), folder, prepared, self._own.index)
+            self.precision = _precision_of(folder)
+            steps = range(checkpoint + 1, self.counted + 1)
+            _refuse_a_change_to(steps, folder, prepared, self._own.index, self.precision)
         self._replayed = StoredSteps(Location.of(recipe.data.replay)) if recipe.data.replay else None
         self.to_replay = min(self._replayed.last, prepared.data.length) if self._replayed else 0
         if self._replayed and self._replayed.index and self.to_replay > self.counted:
@@ -83,7 +87,9 @@ class StepLog:
         self._writer.submit(write)
 
 
-def _refuse_a_change_to(steps: range, folder: RunFolder, prepared: PreparedRun, index: StepIndex | None) -> None:
+def _refuse_a_change_to(
+    steps: range, folder: RunFolder, prepared: PreparedRun, index: StepIndex | None, precision: str | None
+) -> None:
     """These count and are in no checkpoint, so they must be trained again as they were."""
     changed = [change.key for change in changes_between(index.identity, prepared.identity)] if index else []
     if stored := folder.stored_recipe():
@@ -93,6 +99,8 @@ def _refuse_a_change_to(steps: range, folder: RunFolder, prepared: PreparedRun, 
             changed += map(key_name, differing(at(before, step), at(now, step)))
             changed += ["the learning rate"] * (_rate(stored, step) != _rate(prepared.recipe, step))
         changed += ["data.skip"] * any(stored.data.skips(step) != prepared.recipe.data.skips(step) for step in steps)
+    if precision and prepared.recipe.train.precision not in ("auto", precision):
+        changed.append(f"train.precision, which was {precision}")
     if prepared.data.length < steps[-1]:
         changed.append("train.iterations")
     if changed:
@@ -101,6 +109,13 @@ def _refuse_a_change_to(steps: range, folder: RunFolder, prepared: PreparedRun, 
             f"({', '.join(sorted(set(changed)))}), and has no checkpoint of them yet. Undo the change, first have "
             f"`packtrain train {folder.location}` write one, or go back with `packtrain rollback`"
         )
+
+
+def _precision_of(folder: RunFolder) -> str | None:
+    """Return the precision of the run's latest ranks, as environment.json has it."""
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        return folder.environment.read_json()["precision"]
+    return None
 
 
 def _rate(recipe: Recipe, iteration: int) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from packtrain.checkpoint.about import CODE_OF
 from packtrain.runs.steering.settings import LENGTH, Key, Settings, Timeline, key_name
 
 
@@ -30,7 +31,13 @@ class Change:
 
 def changes_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]:
     """The changes to the keys that `after` has."""
-    return [Change(key, before.get(key), value) for key, value in after.items() if before.get(key) != value]
+    changes = []
+    for key, value in after.items():
+        if before.get(key) != value and not key.startswith(CODE_OF):
+            changes.append(Change(key, before.get(key), value))
+        elif key in before and value is not None and before[key] != value:
+            changes.append(Change(key, before[key], value, "its module, or one that it imports, has been edited"))
+    return changes
 
 
 def coming_changes(before: Settings, future: Timeline) -> Iterator[tuple[int, list[Change]]]:

@@ -20,6 +20,7 @@ from packtrain.runs.steering.history import History
 from packtrain.runs.steering.settings import are_alike, at, timeline, top_settings, written
 from packtrain.runs.steering.sources import MatchedSources
 from packtrain.runs.steering.splicing import Splice
+from packtrain.runs.stored_steps import within_the_stored_steps
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable, saved_tensors
 
@@ -105,6 +106,8 @@ def steer(
             "that it started from; put them back, or start a new run"
         )
     skip = _skipped(asked.recipe, history, stored)
+    if asked.serves_a_loop:  # an earlier release's rollback may have left ranges that a Trainer's new steps would meet
+        skip = within_the_stored_steps(skip, folder, checkpoint.iteration)
     sources = MatchedSources(asked, history)
     if not sources.find_the_dropped():
         documents = tuple(asked.data.digests)
@@ -220,7 +223,8 @@ def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> li
         keys = [key for key in keys if key != "objective.teacher"]
     described = {"model.source": "the initial weights differ", "lora.source": "the initial adapter differs"}
     described["objective.teacher"] = "the teacher's weights differ"
-    return [Change(key, before.get(key), now.get(key), described.get(key)) for key in keys]
+    changes = changes_between(before, {key: now.get(key) for key in keys})
+    return [replace(change, wording=described.get(change.key, change.wording)) for change in changes]
 
 
 def _documents_differ(asked: PreparedRun, checkpoint: Checkpoint) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from packtrain.errors import InputError
-from packtrain.layout.gpus import named_gpu
 from packtrain.model.files import model_config
 from packtrain.recipe.sections import Model
 from packtrain.runs.folder import RunFolder
@@ -16,6 +15,7 @@ from packtrain.storage.location import Location
 from packtrain.tools.compare import comparison
 from packtrain.tools.compare.measured import measure_log, measure_run
 from packtrain.tools.compare.parting import parting
+from packtrain.tools.gpu_names import one_gpu
 from packtrain_models.families.presets import PRESETS
 
 
@@ -53,7 +53,7 @@ def compare(
 
     counts = for_each_log("--devices", devices)
     lengths = for_each_log("--seq-len", seq_len)
-    card = gpu and named_gpu(gpu)
+    card = gpu and one_gpu(gpu)
     is_preset = model and (model in PRESETS or ("/" not in model and not os.path.isdir(model)))
     config = model_config(Model(preset=model) if is_preset else Model(source=model)) if model else None
     runs = [

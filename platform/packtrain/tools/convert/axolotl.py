@@ -8,7 +8,7 @@ from typing import Any
 
 from packtrain.errors import InputError
 from packtrain.tools.convert import hf_trainer
-from packtrain.tools.convert.conversion import Conversion, Table
+from packtrain.tools.convert.conversion import Conversion, Table, changes_what_is_trained
 
 TABLE = Table(
     same=hf_trainer.SAME
@@ -84,6 +84,10 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     if it.get("load_in_4bit"):
         hf_trainer.four_bits(it, "load_in_4bit")
     hf_trainer.objective(it, "rl", it.get("rl"), {None: "lm", "dpo": "dpo"})
+    if it.get("dpo_loss_type", "sigmoid") not in ("sigmoid", ["sigmoid"]):
+        it.unconverted("dpo_loss_type", "only DPO's own loss is built in; write another as an objective of your own")
+    if "ForSequenceClassification" in (model_type := str(it.get("model_type"))) or "ForTokenClassif" in model_type:
+        it.unconverted("model_type", "only a language model can be trained, and not a classifier or a reward model")
     _groups(it)
     hf_trainer.template(it, "chat_template_jinja" if "chat_template_jinja" in it else "chat_template")
     if "tokens" in it:
@@ -141,7 +145,7 @@ def _adapter(it: Conversion) -> None:
     if "lora_model_dir" in it:
         hf_trainer.from_an_adapter(it, "lora_model_dir")
     if it.get("adapter") not in ("lora", "qlora"):
-        it.unsupported("adapter", "it becomes plain LoRA")
+        it.unconverted("adapter", "it becomes plain LoRA")
 
 
 def _source(it: Conversion, entry: dict[str, Any]) -> dict[str, Any]:
@@ -149,13 +153,15 @@ def _source(it: Conversion, entry: dict[str, Any]) -> dict[str, Any]:
     kind = str(entry.pop("type", "alpaca"))
     is_local = os.path.exists(path) or Path(path).suffix[1:].isalpha() or path.startswith((".", "/")) or "://" in path
     source: dict[str, Any] = {"path" if is_local else "hub": path}
-    names = {"field": "field"} | ({} if is_local else {"name": "config", "split": "split", "revision": "revision"})
+    names = {"field": "field", "split": "split"} | ({} if is_local else {"name": "config", "revision": "revision"})
     source |= {ours: entry.pop(theirs) for theirs, ours in names.items() if theirs in entry}
     if columns := {ours: entry.pop(theirs) for theirs, ours in _COLUMNS.items() if theirs in entry}:
         source["columns"] = columns
     if not kind.startswith(("chat_template", "completion")):
         text = f"{path}: the model's chat template takes the place of the prompt format {kind[:40]}"
         it.unsupported("datasets", text)
-    if rest := [key for key, value in entry.items() if value is not None and key != "ds_type"]:
+    if masks := [key for key, value in entry.items() if changes_what_is_trained(key, value)]:
+        it.unconverted("datasets", f"{path}: {', '.join(masks)} chooses other tokens to train than the answers")
+    if rest := [key for key, value in entry.items() if value is not None and key not in ("ds_type", *masks)]:
         it.unsupported("datasets", f"{path}: not translated: {', '.join(rest)}; check it with `packtrain data show`")
     return source

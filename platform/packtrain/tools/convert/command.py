@@ -8,14 +8,23 @@ from typing import Any
 
 from packtrain.errors import InputError
 from packtrain.recipe import yaml_file
-from packtrain.recipe.recipe import Recipe, first_problem
+from packtrain.recipe.recipe import UNCONVERTED, Recipe, first_problem
 from packtrain.recipe.yaml_file import KeyPath
 from packtrain.storage.location import Location
 from packtrain.tools.convert import axolotl, deepspeed, llama_factory, megatron, trl
-from packtrain.tools.convert.conversion import Conversion, Note, Setting
+from packtrain.tools.convert.conversion import Conversion, Note, Setting, Verdict
+
+_DECIDING_WHAT_IS_TRAINED = (
+    "lora.targets",
+    "lora.source",
+    "lora.modules_to_save",
+    "objective.kind",
+    "model.add_tokens",
+)
 
 
 def convert(file: str, devices: int | None) -> tuple[str, list[Note]]:
+    """Return the recipe and the notes. One that would train something else has a key that keeps it from loading."""
     text = yaml_file.read(Location.of(file), file)
     if not file.lower().endswith((".json", ".yaml", ".yml")) and "--seq" in text:
         it = megatron.convert_script(text, file, devices)
@@ -33,6 +42,8 @@ def convert(file: str, devices: int | None) -> tuple[str, list[Note]]:
         )
     recipe = _valid_recipe(it)
     it.account_for_the_rest()
+    if unconverted := [f"{note.setting}: {note.text}" for note in it.notes if note.verdict == "unconverted"]:
+        recipe = {UNCONVERTED: unconverted} | recipe
     return yaml_file.dump(recipe), it.notes
 
 
@@ -91,7 +102,8 @@ def _valid_recipe(it: Conversion) -> dict[str, Any]:
         names = [name for name, own in it.table.keys.items() if own == key and name in it]
         left_out = f", so {key} is left out" if key else ""
         for name in names or [key or "the recipe"]:
-            it.note("to do", name, f"the recipe would not be valid{left_out} ({path or 'it'}: {problem})")
+            verdict: Verdict = "unconverted" if key in _DECIDING_WHAT_IS_TRAINED else "to do"
+            it.note(verdict, name, f"the recipe would not be valid{left_out} ({path or 'it'}: {problem})")
         if key is None:
             break
         del it.keys[key]

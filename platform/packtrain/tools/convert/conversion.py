@@ -10,7 +10,28 @@ from typing import Any, Literal, NamedTuple
 
 from packtrain.errors import InputError
 
-Verdict = Literal["translated", "no effect", "unsupported", "to do"]
+# A setting that is `unconverted` changes what is trained: the loss, its tokens, or the weights that it changes.
+Verdict = Literal["translated", "no effect", "unsupported", "to do", "unconverted"]
+# Globs of such settings, in any tool that has them. They count unless they are off.
+CHANGING_WHAT_IS_TRAINED = """
+    train_on_inputs train_on_prompt train_on_eos train_on_eot roles_to_train mask_history message_field_training*
+    *use_dora pissa_* *loftq* *init_lora_weights relora* lisa_* *galore* *apollo* use_badam use_llama_pro use_oft
+    unfrozen_parameters freeze_trainable_* freeze_language_model peft_layers_* *target_parameters *rank_pattern
+    *alpha_pattern qat.* diffusion* *reward* num_labels kto_* orpo_* simpo_* cpo_* rpo_alpha *desirable_weight
+    gamma_beta_ratio pref_ftx pref_bco_weight *label_smoothing* *use_weighting ld_alpha use_dft_loss use_eaft*
+    reference_free f_divergence_type ref_model* sync_ref_model kd_* teacher_* lmbda trl.* num_generations use_vllm
+    ppo_* --retro-* --mtp-num-layers --moe-shared-expert* --multi-latent-attention --hybrid-*
+""".split()  # noqa: SIM905
+
+
+def changes_what_is_trained(name: str, value: Any) -> bool:
+    is_as_here = (name.startswith("train_on_eo") and value == "turn") or value in (
+        ["assistant"],
+        ["gpt"],
+        ["gpt", "assistant"],
+    )
+    is_listed = any(fnmatch.fnmatchcase(name, pattern) for pattern in CHANGING_WHAT_IS_TRAINED)
+    return is_listed and bool(value) and not is_as_here
 
 
 class Setting(NamedTuple):
@@ -71,6 +92,9 @@ class Conversion:
     def unsupported(self, name: str, text: str) -> None:
         self.note("unsupported", name, text)
 
+    def unconverted(self, name: str, text: str) -> None:
+        self.note("unconverted", name, text)
+
     def muon(self, name: str) -> None:
         self.keys["optim.kind"] = "muon"
         self.note("to do", name, "check optim.lr: Muon's updates are scaled to AdamW's here, so it takes AdamW's rate")
@@ -89,6 +113,8 @@ class Conversion:
                 continue
             if name in self.table.on_by_default and setting.value is False:
                 self.unsupported(name, "Packtrain cannot turn that off, and the result may differ")
+            elif name not in known and changes_what_is_trained(name, setting.value):
+                self.unconverted(name, "it changes what is trained, and Packtrain has no such setting")
             elif known.get(name) in self.keys:
                 self.note("translated", name, known[name])
             elif name in known:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ _SCHEDULES = {
     "linear": "linear",
 }
 _ADAMW_IN_FP32 = re.compile(r"adamw_(torch(_fused)?|hf|apex_fused)|paged_adamw_32bit")
-# Such as q_proj or self_attn.q_proj. The model says whether it has it.
+_OTHER_METHODS = ("kto", "orpo", "simpo", "cpo", "ipo", "bco", "grpo", "rloo", "ppo", "gkd", "reward", "rm", "prm")
 
 
 class Dialect(NamedTuple):
@@ -88,7 +89,7 @@ def convert_trainer(it: Conversion, dialect: Dialect, devices: int | None, repli
     )
     if it.get("resume_from_checkpoint"):
         text = "its optimiser state and its place in the data do not carry over; name its weights as model.source"
-        it.unsupported("resume_from_checkpoint", text)
+        it.unconverted("resume_from_checkpoint", text)
 
 
 def _schedule(it: Conversion, dialect: Dialect) -> None:
@@ -178,16 +179,28 @@ def objective(it: Conversion, name: str, kind: Any, known: dict[Any, str]) -> No
     keys = it.keys
     keys["objective.kind"] = known.get(kind if kind is None else str(kind), "lm")
     if kind is not None and str(kind) not in known:
-        it.unsupported(name, f"{kind} is not built in; write it as an objective of your own")
+        it.unconverted(name, f"{kind} is not built in; write it as an objective of your own")
     if keys["objective.kind"] == "dpo":
         keys["data.seq_len"] *= 2  # that tool limits the prompt with one answer, and a sample holds both sides
     else:
         keys.pop("objective.beta", None)
     if keys["objective.kind"] == "dpo" and "lora.source" in keys:
-        it.unsupported(name, "the reference is the model with that adapter, and not the bare base as in that tool")
+        it.unconverted(name, "the reference is the model with that adapter, and not the bare base as in that tool")
     if "lora.targets" not in keys:
         for key in ("lora.rank", "lora.alpha"):
             keys.pop(key, None)
+
+
+def refuse_another_script(it: Conversion) -> None:
+    """For a file that does not state its method. TRL's KTO, ORPO and reward configs may hold nothing but DPO's keys."""
+    if it.get("lora_task_type", "CAUSAL_LM") != "CAUSAL_LM":
+        it.unconverted("lora_task_type", "only a language model can be trained, and not a classifier or a reward model")
+    names = [os.path.basename(it.file), *(str(it.get(name, "")) for name in ("output_dir", "hub_model_id", "run_name"))]
+    for name in names:
+        words = [word for word in re.split(r"[^a-z]+", name.lower()) if word in (*_OTHER_METHODS, "sft", "dpo")]
+        if words and words[-1] in _OTHER_METHODS:
+            it.unconverted("objective.kind", f"the name {name} suggests {words[-1]}, which is not built in")
+            return
 
 
 def template(it: Conversion, name: str) -> None:

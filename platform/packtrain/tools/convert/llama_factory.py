@@ -48,7 +48,7 @@ def _listed(value: Any) -> list[str]:
 
 
 def convert_file(it: Conversion, devices: int | None) -> Conversion:
-    it.keys |= {"data.seq_len": 2048, "lora.rank": 8}
+    it.keys |= {"data.seq_len": 2048, "data.overlong": "truncate", "lora.rank": 8}
     packs = bool(it.get("neat_packing") or it.get("packing", it.get("stage") == "pt"))
     hf_trainer.convert_trainer(it, hf_trainer.Dialect(), devices, devices or 1, packs)
     recomputes = not it.get("disable_gradient_checkpointing") or it.get("gradient_checkpointing")
@@ -65,10 +65,12 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     if kind in ("lora", "full"):
         it.note("translated", "finetuning_type", "lora" if kind == "lora" else "no lora, so all weights train")
     else:
-        it.unsupported("finetuning_type", "all weights train; name those to keep in model.freeze")
+        it.unconverted("finetuning_type", "all weights would train; name those to keep in model.freeze")
     hf_trainer.objective(it, "stage", it.get("stage", "sft"), {"pt": "lm", "sft": "lm", "dpo": "dpo"})
     if it.get("pref_loss", "sigmoid") != "sigmoid":
-        it.unsupported("pref_loss", "DPO's own loss stands in for it; write another as an objective of your own")
+        it.unconverted("pref_loss", "only DPO's own loss is built in; write another as an objective of your own")
+    if "stage" not in it:
+        hf_trainer.refuse_another_script(it)
     hf_trainer.template(it, "template")
     folder = Path(str(it.get("dataset_dir", "data")))
     try:
@@ -90,7 +92,7 @@ def _adapter(it: Conversion) -> None:
     adapters = _listed(it.get("adapter_name_or_path", ""))
     if len(adapters) > 1 or (adapters and it.get("create_new_adapter")):
         text = "it merges adapters into the model; do that with PEFT, and name the result as model.source"
-        it.note("to do", "adapter_name_or_path", text)
+        it.unconverted("adapter_name_or_path", text)
     elif adapters:
         hf_trainer.from_an_adapter(it, "adapter_name_or_path")
 
@@ -123,7 +125,8 @@ def _source(it: Conversion, folder: Path, name: str, entry: Any) -> dict[str, An
     parts = _COLUMNS | ({"prompt": "text"} if it.get("stage") == "pt" else {})
     stated = entry["columns"] if isinstance(entry.get("columns"), dict) else {}
     columns = {parts.get(part, part): column for part, column in stated.items()}
-    media = [part for part in ("images", "videos", "audios") if columns.pop(part, None)]
-    if rest := [*media, *(key for key in ("tags", "num_samples") if key in entry)]:
+    if media := [part for part in ("images", "videos", "audios") if columns.pop(part, None)]:
+        it.unconverted("dataset", f"{name} has {' and '.join(media)}, and Packtrain trains on text alone")
+    if rest := [key for key in ("tags", "num_samples") if key in entry]:
         it.unsupported("dataset", f"{name}: not translated: {', '.join(rest)}; check it with `packtrain data show`")
     return source | ({"columns": columns} if columns else {})

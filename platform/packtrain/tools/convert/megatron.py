@@ -159,7 +159,7 @@ def _model(it: Conversion) -> None:
         or it.get("--position-embedding-type") == "rope",
     }
     for flag in (flag for flag, is_so in llama.items() if not is_so):
-        it.unsupported(flag, "the script's model differs from LLaMA in this, and the recipe's is a LLaMA")
+        it.unconverted(flag, "the script's model differs from LLaMA in this, and the recipe's is a LLaMA")
     for flag in ("--attention-dropout", "--hidden-dropout"):
         rate = it.number(flag, 0.1)
         it.note("unsupported" if rate else "no effect", flag, f"it is {rate}, and Packtrain has no dropout")
@@ -168,7 +168,7 @@ def _model(it: Conversion) -> None:
             "--reset-attention-mask", "the script lets attention cross documents, which Packtrain never does"
         )
     if "--load" in it and ("--finetune" in it or it.get("--load") != it.get("--save")):
-        it.note("to do", "--load", "convert that checkpoint to a Hugging Face folder, and name it in model.source")
+        it.unconverted("--load", "convert that checkpoint to a Hugging Face folder, and name it in model.source")
     elif "--load" in it:
         it.note("no effect", "--load", "the same command continues a run, but not from Megatron's checkpoints")
     it.keys["train.precision"] = "bf16" if "--bf16" in it else "fp16" if "--fp16" in it else "fp32"
@@ -181,10 +181,8 @@ def _data(it: Conversion) -> None:
         sources: list[Any] = [{"path": path, "weight": float(weight)} for weight, path in pairs]
         it.keys["data.sources"] = sources or re.findall(r"(?:<[^<>]*>|\S)+", str(it.get("--data-path")))
     shares = [float(each) for each in re.findall(r"\d*\.?\d+", str(it.get("--split", "969,30,1")))]
-    if sum(shares[1:2]):
-        it.keys["data.validation"] = round(shares[1] / sum(shares), 6)
-    if sum(shares[2:]):
-        it.unsupported("--split", "the share for validation is kept, but the share for testing is trained on")
+    if sum(shares[1:]):  # the share for testing is held out with that for validation
+        it.keys["data.validation"] = round(sum(shares[1:]) / sum(shares), 6)
 
 
 def _schedule(it: Conversion) -> None:

@@ -35,9 +35,9 @@ TABLE = Table(
     no_effect=[
         *hf_trainer.NO_EFFECT,
         *"""dtype torch_dtype dataset_num_proc do_eval padding_free precompute_ref_log_probs
-        average_tokens_across_devices""".split(),  # noqa: SIM905
+        average_tokens_across_devices completion_only_loss""".split(),  # noqa: SIM905
     ],
-    on_by_default=("completion_only_loss", "average_tokens_across_devices"),
+    on_by_default=("average_tokens_across_devices",),
 )
 _ITS_OWN = ("dataset_name", "datasets", "dataset_mixture", "dataset_mixer", "max_length", "max_seq_length", "beta")
 _OF_DPO = ("beta", "max_prompt_length", "precompute_ref_log_probs")
@@ -60,7 +60,13 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     loss = loss[0] if isinstance(loss, list) and len(loss) == 1 else loss
     kind = "dpo" if any(name in it for name in _OF_DPO) or loss not in (None, "nll", "chunked_nll", "dft") else "sft"
     it.note("to do", "objective.kind", f"the file does not name its script, and is taken to be for {kind}.py")
-    it.keys |= {"data.seq_len": 1024, "memory.recompute": "full", "lora.rank": 16, "lora.alpha": 32}
+    it.keys |= {
+        "data.seq_len": 1024,
+        "data.overlong": "truncate",
+        "memory.recompute": "full",
+        "lora.rank": 16,
+        "lora.alpha": 32,
+    }
     it.keys |= {} if it.get("bf16") is False else {"train.precision": "bf16"}
     dialect = hf_trainer.Dialect(lr=1e-6 if kind == "dpo" else 2e-5)
     hf_trainer.convert_trainer(it, dialect, devices, devices or 1, bool(it.get("packing")))
@@ -73,9 +79,16 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
         hf_trainer.four_bits(it, "load_in_4bit", ("bnb_4bit_quant_type", "nf4"))
     hf_trainer.objective(it, "loss_type", kind, {"sft": "lm", "dpo": "dpo"})
     if loss not in (None, "nll", "chunked_nll", "sigmoid"):
-        it.unsupported("loss_type", "the usual loss stands in for it; write another as an objective of your own")
+        it.unconverted("loss_type", f"{loss} is not built in; write it as an objective of your own")
+    hf_trainer.refuse_another_script(it)
+    if it.get("completion_only_loss") is False:
+        it.unconverted("completion_only_loss", "it trains the prompts too, and Packtrain trains only the answers")
     if kind == "sft":
-        verdict: Verdict = "no effect" if it.get("assistant_only_loss") else "unsupported"
+        verdicts: dict[Any, Verdict] = {
+            True: "no effect",
+            False: "unconverted",
+        }  # unless it is stated, the data decides
+        verdict = verdicts.get(it.get("assistant_only_loss"), "unsupported")
         it.note(verdict, "assistant_only_loss", "of a conversation, Packtrain trains only the answers")
     hf_trainer.template(it, "chat_template")
     hf_trainer.held_out(it, "dataset_mixture.test_split_size")

@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from packtrain.errors import InputError
-from packtrain.layout.gpus import find_gpu, named_gpu
+from packtrain.layout.gpus import find_gpu
 from packtrain.layout.memory import needed_memory
 from packtrain.layout.ranks import Layout
 from packtrain.model.trained import trained_config
 from packtrain.recipe.recipe import Recipe
+from packtrain.tools.gpu_names import one_gpu, weakest_of
 from packtrain.tools.plan import advice, layouts, lengths, restarts
 from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.teacher import plan_the_teacher
@@ -42,7 +43,7 @@ def plan(
         if trace and not nodes:  # enough for the recipe's own layout
             own = (Layout.of(each.parallel, each.parallel.replicas[1]) for each in recipe.by_phase().values())
             nodes = max(-(-layout.groups // max(per_node // layout.tensor, 1)) for layout in own)
-        card = named_gpu(gpu or _GPU_TO_TRACE)
+        card = weakest_of([one_gpu(name) for name in (gpu or _GPU_TO_TRACE).strip(", ").split(",")])
         hardware = Hardware.of_gpus(card, nodes or 1, per_node, recipe.train.precision, network_gbps)
     if host_memory_gib:
         hardware = replace(hardware, host_memory=int(host_memory_gib * 2**30))
@@ -94,8 +95,8 @@ def _plan(
 
 
 def trace_recipe(recipe: Recipe, config: ModelConfig, on: Hardware, every_rank: bool = False) -> dict[str, Any]:
-    """At its own layout, in the phase that needs the most memory."""
-    layout = layouts.own_layout(recipe, config, on)
+    """At its own layout with the fewest replicas, and in the phase that needs the most memory."""
+    layout = replace(layouts.own_layout(recipe, config, on), data=recipe.parallel.replicas[0])
     fullest, micro, deferred = layouts.fullest_phase(recipe, config, layout, on)
     traced = tracing.trace(
         fullest, config, layout, micro, on.precision, on.gpu, deferred=deferred, every_rank=every_rank
@@ -108,7 +109,10 @@ def _is_close(prediction: dict[str, Any], on: Hardware) -> bool:
 
 
 def _live_hardware(recipe: Recipe, network_gbps: float | None, cpus_will_do: bool) -> Hardware | None:
-    """The commonest kind of node that can hold ranks. None if it has no GPU and the recipe could use one."""
+    """The commonest size of node that can hold ranks, with its weakest card.
+
+    None if it has no GPU and the recipe could use one.
+    """
     from packtrain.tools.doctor.examination import examine  # it imports Ray, which a named GPU has no need of
 
     nodes = [node for node in examine(recipe.train.device).values() if "error" not in node]
@@ -119,12 +123,17 @@ def _live_hardware(recipe: Recipe, network_gbps: float | None, cpus_will_do: boo
         if (count := int(min(len(node["gpus"]), node.get("ray_gpus", len(node["gpus"])))))
     )
     if kinds:
-        (((name, memory, per_node), count),) = kinds.most_common(1)
-        if not (gpu := find_gpu(name)):
-            raise InputError(f"the cluster's {name} is not a GPU whose figures are known; name its nearest with --gpu")
-        hardware = Hardware.of_gpus(replace(gpu, memory=memory / 2**30), count, per_node, precision, network_gbps)
-        alike = (node for node in nodes if node["gpus"] and node["gpus"][0]["name"] == name)
-        return replace(hardware, host_memory=min(node["memory_bytes"] for node in alike))
+        per_node = Counter(size for (_, _, size), count in kinds.items() for _ in range(count)).most_common(1)[0][0]
+        cards = []
+        for name, memory, _ in kinds:
+            if not (gpu := find_gpu(name)):
+                raise InputError(
+                    f"the cluster's {name} is not a GPU whose figures are known; name its nearest with --gpu"
+                )
+            cards.append(replace(gpu, memory=memory / 2**30))
+        count = sum(count for (_, _, size), count in kinds.items() if size == per_node)
+        hardware = Hardware.of_gpus(weakest_of(cards), count, per_node, precision, network_gbps)
+        return replace(hardware, host_memory=min(node["memory_bytes"] for node in nodes if node["gpus"]))
     if not cpus_will_do and recipe.train.device != "cpu":
         return None
     nodes = [node for node in nodes if node.get("ray_cpus", 1) >= 1]

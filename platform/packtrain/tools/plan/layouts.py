@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from packtrain.errors import InputError
@@ -21,6 +22,7 @@ from packtrain.layout.ranks import Layout, check_layout, most_expert_ranks
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS, MOST_CONTEXT_RANKS, Memory, Parallel
+from packtrain.tools.plan.ranges import elasticity_rank, with_a_range, with_its_smallest_size
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
@@ -153,15 +155,23 @@ def as_written(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, A
     layout = own_layout(recipe, config, on)
     if on.device == "cuda" and layout.data > _room(recipe.parallel, on):
         return None
-    return (
-        predict(*reached_phases(recipe), config, layout, on)
-        if layout.world_size <= 64 * on.nodes * on.per_node
-        else None
-    )
+    if layout.world_size > 64 * on.nodes * on.per_node:
+        return None
+    at_a_size = functools.partial(_at_a_size, *reached_phases(recipe), config, layout, on)
+    return with_its_smallest_size(at_a_size(layout.data), at_a_size, recipe.parallel, layout)
+
+
+def _at_a_size(
+    phases: dict[int, Recipe], iterations: int | None, config: ModelConfig, layout: Layout, on: Hardware, replicas: int
+) -> dict[str, Any]:
+    return predict(phases, iterations, config, replace(layout, data=replicas), on)
 
 
 def fitting_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> list[dict[str, Any]]:
-    """For each layout and ZeRO stage, the fastest of its settings that surely fit; the fastest first."""
+    """For each layout and ZeRO stage, the fastest of its settings that surely fit; the fastest first.
+
+    For an elastic recipe, those that can shrink as far as it asks come before all others.
+    """
     if (devices := on.nodes * on.per_node) > MOST_DEVICES:
         raise InputError(f"{devices:,} devices are more than the {MOST_DEVICES:,} that can be planned for")
     phases, iterations = reached_phases(recipe)
@@ -169,9 +179,14 @@ def fitting_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> list[d
     for offload in _offload_settings(on):
         fitting: list[dict[str, Any]] = []
         for layout, by_micro_size in _candidates(phases, config, on, offload):
-            tried = (predict(variant, iterations, config, layout, on) for variant in by_micro_size)
-            fitting += itertools.takewhile(lambda each: each["recommendable"], tried)  # a larger one fits no better
-        for each in sorted(fitting, key=lambda each: (_seconds(each), each["memory_bytes"]["total"])):
+            for variant in by_micro_size:
+                at_a_size = functools.partial(_at_a_size, variant, iterations, config, layout, on)
+                if not (prediction := at_a_size(layout.data))["recommendable"]:
+                    break  # a larger micro-batch fits no better
+                fitting.append(with_a_range(prediction, at_a_size, recipe, layout))
+        for each in sorted(
+            fitting, key=lambda each: (elasticity_rank(each), _seconds(each), each["memory_bytes"]["total"])
+        ):
             best.setdefault((each["layout"], each["settings"]["parallel.zero"]), each)
         if best:
             break
