@@ -135,7 +135,7 @@ def test_a_packed_batch_has_the_loss_of_its_conversations_run_one_by_one(bare, m
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     talks = [
-        TALK,
+        [each | {"content": each["content"].replace("<|endoftext|>", "")} for each in TALK],
         exchange("Größe?", "\nSize, 東京.")["messages"],
         exchange("End now", "No.")["messages"],
     ]

@@ -83,7 +83,6 @@ def test_mmlus_own_files_have_no_header_and_their_subject_in_their_name(header, 
     ("record", "message"),
     [
         ({"prompt": "?", "choices": ["a", "b"], "answer": 2}, "index 2, but the 2 choices count from 0"),
-        ({"prompt": "?", "choices": ["1", "2"], "answer": "1"}, "could be an index or a choice's text"),
         ({"prompt": "?", "choices": ["a", "b"], "answer": "maybe"}, "none of the choices"),
         ({"prompt": "?", "choices": ["a"], "answer": 0}, "two or more"),
         ({"prompt": "?", "choices": ["B", "A"], "answer": "A"}, "could be a letter or a choice's text"),
@@ -196,3 +195,14 @@ def test_tools_reach_the_template_and_any_other_field_is_named(make_recipe, tmp_
 def test_a_benchmark_is_spaced_as_the_harness_spaces_it(make_recipe, tmp_path, record, texts):
     prepared = PreparedRun.prepare(make_recipe(evaluation__tasks=written(tmp_path, record)), Log(quiet=True))
     assert scored_texts(prepared) == texts
+
+
+def test_an_answer_that_could_be_an_index_or_a_text_is_settled_by_the_rest_of_its_file(tmp_path):
+    def answers(*values):
+        records = ({"prompt": "?", "choices": ["1", "2", "x"], "answer": each} for each in values)
+        (path := tmp_path / "task.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+        return [each.answer for each in items_of("task", Task(path=path), tmp_path)]
+
+    assert (answers("1", "0"), answers("1", "x")) == ([1, 0], [0, 2])
+    with pytest.raises(InputError, match="line 1: the answer could be an index or a choice's text"):
+        answers("1", "2")

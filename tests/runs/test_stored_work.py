@@ -65,7 +65,7 @@ def test_a_full_fine_tune_goes_on_without_its_base(bare, make_recipe, parent, ca
     assert (run.export(tmp_path / "out") / "tokenizer.json").exists()
 
 
-@pytest.mark.parametrize("left", ["the cache", "the rolled-back checkpoint", "neither"])
+@pytest.mark.parametrize("left", ["the cache", "the rolled-back checkpoint", "its own copy", "nothing"])
 def test_lora_finds_its_base_by_content_after_the_parent_was_trained_again(
     bare, make_recipe, parent, cache, tmp_path, left
 ):
@@ -79,7 +79,9 @@ def test_lora_finds_its_base_by_content_after_the_parent_was_trained_again(
         shutil.rmtree(cache)
     if left != "the rolled-back checkpoint":
         (store.folder(4) / "manifest.rolled-back-1.json").remove()
-    if left == "neither":
+    if left != "its own copy":  # as in a run of an earlier release
+        shutil.rmtree(Path(run.dir, "inputs-v1", "model.source.weights"))
+    if left == "nothing":
         with pytest.raises(InputError, match=r"model\.source: .*@4"):
             start(recipe)
         return

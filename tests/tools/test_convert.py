@@ -18,6 +18,7 @@ from packtrain.recipe.length import run_lengths
 from packtrain.recipe.schedule import learning_rate
 from packtrain.tools.convert import axolotl, deepspeed, llama_factory, megatron, trl
 from packtrain.tools.convert.command import convert
+from tests.cli.test_commands import packtrain  # noqa: F401
 
 SCRIPT = """#!/bin/bash
 # --lr 9 isn't used
@@ -49,7 +50,8 @@ def converted(tmp_path, monkeypatch):
         recipe, notes = convert(name, devices)
         Path("recipe.yaml").write_text(recipe)
         converted.notes = notes
-        return Recipe.load("recipe.yaml"), {n.setting for n in notes if n.verdict in ("unsupported", "to do")}
+        doubts = {note.setting for note in notes if note.verdict in ("unsupported", "to do", "unconverted")}
+        return Recipe.load("recipe.yaml", ["unconverted=null"]), doubts
 
     return converted
 
@@ -280,3 +282,39 @@ def test_muon_and_rates_by_group_carry_over(converted):
         "a.yml", f"{settings}max_steps: 3\nadapter: lora\nloraplus_lr_ratio: 16\nlora_modules_to_save: [embed_tokens]"
     )[0].optim
     assert (optim.kind, [each.lr_scale for each in optim.groups]) == ("muon", pytest.approx([0.1, 16]))
+
+
+AXOLOTL = "base_model: x\ndatasets: [{path: a.jsonl}]\nmicro_batch_size: 1\n"
+FACTORY = "model_name_or_path: x\ndataset: a\nfinetuning_type: lora\n"
+TRL = "model_name_or_path: x\ndataset_name: team/a\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "setting"),
+    [
+        *((f"{AXOLOTL}rl: {method}", "rl") for method in ("kto", "orpo", "simpo", "ipo", "grpo")),
+        *((f"{FACTORY}stage: {stage}", "stage") for stage in ("kto", "rm", "ppo")),
+        *((f"{FACTORY}stage: dpo\npref_loss: {loss}", "pref_loss") for loss in ("orpo", "simpo", "ipo")),
+        (f"{AXOLOTL}reward_model: true", "reward_model"),
+        (f"{AXOLOTL}model_type: AutoModelForSequenceClassification", "model_type"),
+        (f"{AXOLOTL}train_on_inputs: true", "train_on_inputs"),
+        (f"{AXOLOTL}adapter: lora\npeft_use_dora: true", "peft_use_dora"),
+        (f"{FACTORY}stage: sft\ntrain_on_prompt: true", "train_on_prompt"),
+        (f"{FACTORY}stage: sft\nuse_dora: true", "use_dora"),
+        (f"{TRL}loss_type: ipo", "loss_type"),
+        (f"{TRL}desirable_weight: 1.0", "desirable_weight"),
+        (f"{TRL}output_dir: llama-orpo", "objective.kind"),
+        (f"{TRL}completion_only_loss: false", "completion_only_loss"),
+    ],
+)
+def test_a_recipe_that_would_train_something_else_does_not_load_as_printed(converted, text, setting):
+    converted("a.yml", text)
+    with pytest.raises(InputError, match=f"would train something else .*{setting}: .*remove this key"):
+        Recipe.load("recipe.yaml")
+
+
+@pytest.mark.parametrize(("value", "status"), [("true", 2), ("false", 0)])
+def test_the_command_fails_only_where_such_a_setting_is_on(packtrain, value, status):  # noqa: F811
+    Path("a.yml").write_text(f"{AXOLOTL}train_on_inputs: {value}")
+    found, recipe, _ = packtrain("convert", "a.yml")
+    assert (found, "unconverted" in yaml.safe_load(recipe)) == (status, bool(status))

@@ -13,6 +13,13 @@ from tests.support.made_up import record
 
 
 @pytest.fixture
+def tmp_path(tmp_path):
+    """Any character may be in a run's path."""
+    (folder := tmp_path / "müller 東京").mkdir()
+    return folder
+
+
+@pytest.fixture
 def twice(make_recipe, tmp_path):
     """A driver that sends up to iteration `sent`, and another that continues from the checkpoint of `restored`."""
     records = [record(n, loss=math.nan if n == 2 else n / 4) for n in range(1, 9)]

@@ -101,10 +101,10 @@ def test_a_family_matches_transformers_through_changes_of_layout_and_so_does_its
     assert 0 < result["all_to_all_ms"][0] <= result["communication_ms"][0]
 
 
-@pytest.mark.filterwarnings("ignore:.*no place for")
 @pytest.mark.parametrize("balance", ["sample", "global", "bias"])
 def test_balancing_matches_plain_torch_at_other_layouts_and_micro_batch_sizes(bare, recipe, folder, chats, balance):
-    balanced = recipe("qwen3_moe", moe={"balance": balance, "balance_weight": 0.03}, data=chats)
+    moe = {"balance": balance, "balance_weight": 0.03, "accept_export_without_bias": True}
+    balanced = recipe("qwen3_moe", moe=moe, data=chats)
     one = {"parallel": {"tensor": 2, "pipeline": 2, "sequence": True}, "batch.micro_size": 3}
     other = {"parallel": {"data": 2, "expert": 2}, "batch.micro_size": 1, "memory.recompute": "full"}
     result, _ = through(bare, balanced, [one, other])
@@ -132,15 +132,17 @@ def test_a_model_of_transformers_has_its_experts_spread_and_balanced(bare, recip
     assert_same_logits(reference.load(run.export(tmp_path / "out")), expected)  # with any bias
 
 
-def test_a_bias_that_no_export_can_hold_is_told_of_and_kept_in_checkpoints(bare, recipe, corpus, tmp_path):
-    biased = recipe("mixtral", moe={"balance": "bias", "balance_weight": 0.1}, data__validation=[corpus])
-    with pytest.warns(UserWarning, match="mixtral has no place for a router's bias"):
-        result, run = bare.run(biased.override({"train.validate_samples": 7}))
+def test_a_bias_that_no_export_can_hold_must_be_accepted_and_is_kept_in_checkpoints(bare, recipe, corpus, tmp_path):
+    (held_out := tmp_path / "held.jsonl").write_text("".join(corpus.read_text().splitlines(True)[:40]))
+    biased = recipe("mixtral", moe={"balance": "bias", "balance_weight": 0.1}, data__validation=[held_out])
+    with pytest.raises(InputError, match="mixtral has no place for a router's bias") as refusal:
+        bare.run(biased)
+    result, run = bare.run(biased.override([str(refusal.value).split()[-1], "train.validate_samples=7"]))
     with pytest.warns(UserWarning, match="chooses its experts without it"):
         out = run.export(tmp_path / "out")
     assert not any("bias" in name for name in load_file(out / "model.safetensors"))
     of_the_run, of_the_export = (
-        evaluate(str(each), str(corpus), ["train.validate_samples=7"]) for each in (run.dir, out)
+        evaluate(str(each), str(held_out), ["train.validate_samples=7"]) for each in (run.dir, out)
     )
     assert of_the_run["loss"] == pytest.approx(result.records[-1]["validation_loss"], rel=1e-5)
     assert of_the_export["loss"] != pytest.approx(of_the_run["loss"], rel=1e-4)
@@ -216,10 +218,11 @@ def test_a_phase_stops_the_bias_and_a_change_of_the_way_needs_to_be_accepted(bar
         steered(changed, result.checkpoints[2])
 
 
-@pytest.mark.filterwarnings("ignore:.*no place for")
 @pytest.mark.parametrize(("before", "after"), [("none", "global"), ("bias", "none")])
 def test_a_run_goes_on_with_another_way_of_balancing(bare, recipe, before, after):
-    first = bare.train(recipe("mixtral", moe__balance=before, train__iterations=2))
+    first = bare.train(
+        recipe("mixtral", moe={"balance": before, "accept_export_without_bias": True}, train__iterations=2)
+    )
     prepared = PreparedRun.prepare(recipe("mixtral", moe__balance=after), Log(quiet=True))
     steered(prepared, first.checkpoints[2], accepted=True)
     assert bare.train(prepared.recipe, first.checkpoints[2])["iteration"] == [3, 4]

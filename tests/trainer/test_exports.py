@@ -78,22 +78,25 @@ def test_an_adapter_from_a_checkpoint_brings_a_base_that_peft_loads(bare, make_r
     torch.testing.assert_close(adapted(IDS).logits, merged(IDS).logits, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("rate", "is_lost"), [(1e-5, True), (1e-2, False)])
-def test_a_merge_says_what_its_rounding_loses(bare, make_recipe, tmp_path, rate, is_lost):
+@pytest.mark.parametrize(("rate", "is_lost"), [(1e-5, True), (3e-2, False)])
+def test_a_merge_gets_a_precision_that_keeps_it_unless_one_is_named(bare, make_recipe, tmp_path, rate, is_lost):
     base = reference.make_model(tmp_path / "base", ODD_LLAMA)
     rewrite(base / "model.safetensors", lambda tensors: {name: each.bfloat16() for name, each in tensors.items()})
-    run = bare.run(make_recipe(model={"source": base, "tokenizer": "bytes"}, lora={"rank": 2}, optim__lr=rate))[1]
+    model = {"source": base, "tokenizer": "bytes"}
+    run = bare.run(make_recipe(model=model, lora={"rank": 2}, optim__lr=rate, train__precision="bf16"))[1]
     with warnings.catch_warnings(record=True, action="always") as caught:
-        exports = [run.export(tmp_path / each, each) for each in ("fp32", "bf16")]
-    before, exact, rounded = (
+        exports = [run.export(tmp_path / str(each), each) for each in ("fp32", "bf16", None)]
+    before, exact, rounded, by_default = (
         torch.cat([each.flatten() for each in reference.load(folder).parameters()]) for folder in (base, *exports)
     )
-    lost = 1 - ((rounded - before) @ (exact - before) / (exact - before).square().sum()).item()
+    assert by_default.equal(exact if is_lost else rounded)
+    assert (by_default - exact).norm() < 0.05 * (exact - before).norm()
+    error = (rounded - exact).norm() / (exact - before).norm()
     said = [str(each.message) for each in caught if "rounding" in str(each.message)]
-    assert [f"loses {lost:.0%} of" in each for each in said] == [True] * is_lost
+    assert [f"update by {error:.0%} of" in each for each in said] == [True] * is_lost
 
 
-def test_an_end_token_that_lora_cannot_learn_is_named_and_trains_once_it_is_reset(bare, make_recipe, chats, tmp_path):
+def test_lora_trains_the_row_of_an_end_token_that_the_base_never_learnt(bare, make_recipe, chats, tmp_path):
     data, spares = {"sources": [chats], "seq_len": 64, "chat_template": "chatml"}, ["<|a|>", "<|b|>"]
     first = make_recipe(data=data, model__add_tokens=spares, train__iterations=1)
     base = bare.run(first)[1].export(tmp_path / "base")
@@ -104,11 +107,13 @@ def test_an_end_token_that_lora_cannot_learn_is_named_and_trains_once_it_is_rese
 
     rewrite(base / "model.safetensors", never_trained)
     recipe = make_recipe(model={"source": base}, data=data, lora={}, optim={"lr": 1e-2}, train__iterations=200)
-    with pytest.warns(UserWarning, match=r"""model.reset_tokens='\["<\|im_end\|>"\]'"""):
-        PreparedRun.prepare(recipe, Log(quiet=True))
+    with pytest.warns(UserWarning, match=r"never trained to say <\|im_end\|>"):
+        PreparedRun.prepare(recipe.override({"model.trainable_token_ids": []}), Log(quiet=True))
     with warnings.catch_warnings(action="error", category=UserWarning):
-        run = bare.run(recipe.override({"model.reset_tokens": ["<|im_end|>"], "batch.global_size": 1}))[1]
+        run = bare.run(recipe.override({"batch.global_size": 1}))[1]
     tokenizer = AutoTokenizer.from_pretrained(out := run.export(tmp_path / "out"))
     text = tokenizer.apply_chat_template(CHAT, tokenize=False).rpartition("<|im_end|>")[0]
-    logits = reference.load(out)(**tokenizer(text, return_tensors="pt")).logits
-    assert logits[0, -1].softmax(-1)[tokenizer.convert_tokens_to_ids("<|im_end|>")] > 0.9
+    adapted = AutoPeftModelForCausalLM.from_pretrained(run.export(tmp_path / "adapter", adapter=True))
+    for model in (reference.load(out), adapted):
+        logits = model(**tokenizer(text, return_tensors="pt")).logits
+        assert logits[0, -1].softmax(-1)[tokenizer.convert_tokens_to_ids("<|im_end|>")] > 0.9

@@ -262,5 +262,5 @@ def test_what_cannot_be_meant_is_refused(recipe, settings, message):
 
 def test_the_extra_is_named_where_it_is_missing(recipe, monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    with pytest.raises(InputError, match=r"pip install 'packtrain\[nf4\]'"):
+    with pytest.raises(InputError, match="pip install 'bitsandbytes"):
         PreparedRun.prepare(recipe("llama"), Log(quiet=True))

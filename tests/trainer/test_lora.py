@@ -210,7 +210,7 @@ def test_a_changed_or_missing_base_is_refused_and_a_moved_one_is_not(trained, re
     ("setting", "message"),
     [
         ({"use_dora": True}, "use_dora = True, which is not implemented"),
-        ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
+        ({"rank_pattern": {"q_proj": 2}}, r"q_proj.lora_A.weight is \(3, 54\).*needs \(2, 54\)"),
         ({"modules_to_save": ["lm_head"]}, "lm_head.weight is missing"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights = pissa"),
         ({"a_later_variant": 1}, "a_later_variant"),

@@ -123,9 +123,8 @@ def _prepare(
 ) -> PreparedData:
     data = recipe.data
     named = {key: as_read(key, each, pairs, fields) for key, each in recipe.sources_by_key().items()}
-    inputs = [
-        list_inputs(key, source, root, recipe.defaults_version) for key, source in named.items()
-    ]  # every path before any slow work
+    # Every path is checked before any slow work.
+    inputs = [list_inputs(key, source, root, recipe.defaults_version) for key, source in named.items()]
     if len(named) > _FEW_SOURCES and not make_room_for_open_files(len(named)):  # each is claimed with an open file
         raise InputError(
             f"the recipe's {len(named):,} sources are more than this process may keep open; raise `ulimit -Hn`, or "

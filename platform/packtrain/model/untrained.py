@@ -57,7 +57,8 @@ class Untrained:
                 with appearing_whole(folder) as draft:
                     copy_files(files, copy, Location.of(draft))
         stated = read_json(folder / _NAMES)
-        tensors = {each.name: each for each in stored_tensors(folder).values()}
+        has_tensors = any(name.endswith(".safetensors") for name in files)
+        tensors = {each.name: each for each in stored_tensors(folder).values()} if has_tensors else {}
         return cls(tensors, stated["names"], _processor_files(folder), stated["is_whole"])
 
 
@@ -68,9 +69,8 @@ def _is_in_a_text_layer(name: str) -> bool:
 def _processor_files(folder: Path) -> dict[str, bytes]:
     """A template in the processor's config would hide the one that was trained, so it is taken out."""
     files = {name: (folder / name).read_bytes() for name in files_matching(folder, PROCESSOR_FILES)}
-    if "processor_config.json" in files and (stated := read_json(folder / "processor_config.json")).pop(
-        "chat_template", None
-    ):
+    stated = read_json(folder / "processor_config.json") if "processor_config.json" in files else {}
+    if stated.pop("chat_template", None):
         files["processor_config.json"] = json.dumps(stated, indent=2).encode()
     return files
 
@@ -83,8 +83,6 @@ def keep_untrained(config: ModelConfig, source: Path, digest: str | None, run: L
     untrained = Untrained.in_model(config, source)
     (copy / COPIED_FROM).remove()
     copy.remove()
-    if not untrained.tensors:
-        return
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(copy.path if copy.is_local else scratch)
         folder.mkdir(parents=True, exist_ok=True)

@@ -67,9 +67,9 @@ def _glob_on_disk(pattern: Location) -> list[Location]:
     """A folder that matches stands for its data files. A final `**` takes every file itself."""
     found = list[Location]()
     for match in map(Location, glob.glob(pattern.path, recursive=True)):
-        if not match.is_dir():
+        if match.size() is not None:
             found.append(match)
-        elif not pattern.path.endswith("**"):
+        elif match.is_dir() and not pattern.path.endswith("**"):
             found += _folder(match)
     return found
 

@@ -84,10 +84,7 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     if it.get("completion_only_loss") is False:
         it.unconverted("completion_only_loss", "it trains the prompts too, and Packtrain trains only the answers")
     if kind == "sft":
-        verdicts: dict[Any, Verdict] = {
-            True: "no effect",
-            False: "unconverted",
-        }  # unless it is stated, the data decides
+        verdicts: dict[Any, Verdict] = {True: "no effect", False: "unconverted"}  # left out, the data decides
         verdict = verdicts.get(it.get("assistant_only_loss"), "unsupported")
         it.note(verdict, "assistant_only_loss", "of a conversation, Packtrain trains only the answers")
     hf_trainer.template(it, "chat_template")
