@@ -39,10 +39,11 @@ from packtrain_models.files.hf_folder import ADAPTER_CONFIG
 from packtrain_models.files.stored import FLOAT_TYPES, ReadRows, Written
 from packtrain_models.files.stored_weights import refuse_a_wrong_tie
 from packtrain_models.files.weights import SLICE_LIMIT, FolderWeights
-from packtrain_models.published import without_quantization
+from packtrain_models.published import text_config, without_quantization
 from packtrain_models.sharding import Box
 
 _NOT_THE_MODELS = ("dtype", "torch_dtype", "transformers_version", "tie_word_embeddings", "_name_or_path", "use_cache")
+_SET_BY_AN_EXPORT = ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings")
 
 
 class _Input(NamedTuple):
@@ -159,9 +160,18 @@ def _compare(first: _Input, other: _Input) -> None:
             raise InputError(f"{other.name} has another tokenizer than {first.name} ({difference}); leave it out")
         if first.codec.template != other.codec.template:
             warnings.warn(f"{both} have different chat templates; the average has the first's", stacklevel=1)
-    settings = configs[0].to_hf(), configs[1].to_hf()
+    settings = _settings(first.contents), _settings(other.contents)
     if keys := [key for key in settings[0] if key not in _NOT_THE_MODELS and settings[0][key] != settings[1].get(key)]:
         warnings.warn(f"{both} differ in {', '.join(keys)}; the average has the first's", stacklevel=1)
+
+
+def _settings(contents: Contents) -> dict[str, Any]:
+    """Return the config's settings as an export states them, with its tokenizer's ids and its trained length."""
+    stated = text_config(contents.described)
+    return {
+        key: stated.get(key, value) if key in _SET_BY_AN_EXPORT else value
+        for key, value in contents.config.to_hf().items()
+    }
 
 
 def _mean_model(models: Sequence[Contents], shares: Sequence[float], origin: dict[str, Any]) -> Contents:
