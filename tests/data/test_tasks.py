@@ -80,6 +80,14 @@ def test_mmlus_own_files_have_no_header_and_their_subject_in_their_name(header, 
 
 
 @pytest.mark.parametrize(
+    "text", ["Why?, So, No, B\n", "Why?;So;No;B;\r\n", "sep=,\nWhy?,So,No,B", "Quiz,,,\n,,,\nWhy?,So,No,B\n"]
+)
+def test_a_table_without_a_header_is_read_as_spreadsheets_save_it(text, tmp_path):
+    (path := tmp_path / "quiz.csv").write_text(text)
+    assert read(path) == [("Why?\nA. So\nB. No\nAnswer:", ["A", "B"], 1)]
+
+
+@pytest.mark.parametrize(
     ("record", "message"),
     [
         ({"prompt": "?", "choices": ["a", "b"], "answer": 2}, "index 2, but the 2 choices count from 0"),

@@ -38,10 +38,10 @@ def item_of(record: TaskRecord, file: str) -> Item:
         item = _hellaswag(record)
     elif "answerkey" in record.spellings:
         item = _with_labelled_choices(record)
-    elif "goal" in record and "sol1" in record:
+    elif {"goal", "sol1"} <= record.spellings.keys():
         solutions = _numbered(record, "sol")
         item = Item(f"Question: {record.text('goal')}\nAnswer:", solutions, _readings(record, solutions))
-    elif "sentence" in record and "option1" in record:
+    elif {"sentence", "option1"} <= record.spellings.keys():
         item = _winogrande(record)
     elif _is_boolq(record):
         answer = _YES_OR_NO[fold(record.take(record.first(_ANSWERS)))]
@@ -199,7 +199,11 @@ def _winogrande(record: TaskRecord) -> Item:
 
 def _is_boolq(record: TaskRecord) -> bool:
     """SuperGLUE's copy has a `label` of 0 or 1, and the original an `answer` that is true or false."""
-    if "passage" not in record or "question" not in record or record.first((*LISTS_OF_CHOICES, "a", "prompt")):
+    if (
+        "passage" not in record.spellings
+        or "question" not in record
+        or record.first((*LISTS_OF_CHOICES, "a", "prompt"))
+    ):
         return False
     if "answer" in record:
         return fold(record.peek("answer")) in ("true", "false")

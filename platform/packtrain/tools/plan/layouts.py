@@ -22,7 +22,7 @@ from packtrain.layout.ranks import Layout, check_layout, most_expert_ranks
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS, MOST_CONTEXT_RANKS, Memory, Parallel
-from packtrain.tools.plan.ranges import elasticity_rank, with_a_range, with_its_smallest_size
+from packtrain.tools.plan.ranges import AtASize, elasticity_rank, with_a_range, with_its_smallest_size
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
@@ -177,20 +177,21 @@ def fitting_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> list[d
     phases, iterations = reached_phases(recipe)
     best: dict[tuple[str, int], dict[str, Any]] = {}
     for offload in _offload_settings(on):
-        fitting: list[dict[str, Any]] = []
+        fitting: list[tuple[dict[str, Any], AtASize, Layout]] = []
         for layout, by_micro_size in _candidates(phases, config, on, offload):
             for variant in by_micro_size:
                 at_a_size = functools.partial(_at_a_size, variant, iterations, config, layout, on)
                 if not (prediction := at_a_size(layout.data))["recommendable"]:
                     break  # a larger micro-batch fits no better
-                fitting.append(with_a_range(prediction, at_a_size, recipe, layout))
-        for each in sorted(
-            fitting, key=lambda each: (elasticity_rank(each), _seconds(each), each["memory_bytes"]["total"])
-        ):
-            best.setdefault((each["layout"], each["settings"]["parallel.zero"]), each)
-        if best:
+                fitting.append((prediction, at_a_size, layout))
+        for prediction, at_a_size, layout in sorted(fitting, key=lambda each: _cost(each[0])):
+            key = prediction["layout"], prediction["settings"]["parallel.zero"]
+            if key not in best or elasticity_rank(best[key]):  # slower settings may shrink further
+                ranged = with_a_range(prediction, at_a_size, recipe, layout)
+                best[key] = min(best.get(key, ranged), ranged, key=elasticity_rank)
+        if not all(map(elasticity_rank, best.values())):
             break
-    return list(best.values())
+    return sorted(best.values(), key=lambda each: (elasticity_rank(each), _cost(each)))
 
 
 def leanest_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> Iterator[dict[str, Any]]:
@@ -211,8 +212,8 @@ def _offload_settings(on: Hardware) -> tuple[bool, ...]:
     return (False, True) if on.device == "cuda" else (False,)
 
 
-def _seconds(prediction: dict[str, Any]) -> float:
-    return prediction["seconds_to_finish"] or prediction["seconds"]["total"]
+def _cost(prediction: dict[str, Any]) -> tuple[float, float]:
+    return prediction["seconds_to_finish"] or prediction["seconds"]["total"], prediction["memory_bytes"]["total"]
 
 
 def _candidates(

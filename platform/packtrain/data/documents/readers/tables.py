@@ -34,7 +34,7 @@ def table_records(text: IO[str], source: Source) -> Records:
     lines = numbered_lines(text)
     top = list(itertools.islice(lines, _HEADER_LINES))
     rows = [(number, line) for number, line in top if isinstance(line, str) and line.strip()]
-    header = _as_mmlu_has_it(rows) if isinstance(source, TaskSource) and not any(source.columns.values()) else None
+    header = _as_mmlu_has_it(top) if isinstance(source, TaskSource) and not any(source.columns.values()) else None
     header = header or _find_header(rows, source)
     if header is not None:
         yield from _rows(itertools.chain(top[header.line :], lines), header)
@@ -47,15 +47,20 @@ def table_records(text: IO[str], source: Source) -> Records:
         yield number, Broken(missing_field(names, source).problem, final=True)
 
 
-def _as_mmlu_has_it(rows: list[tuple[int, str]]) -> _Header | None:
-    """Its files have no header: a question, the choices and the answer's letter."""
+def _as_mmlu_has_it(top: list[tuple[int, str | Broken]]) -> _Header | None:
+    """Its files have no header: a question, the choices and the answer's letter. A title has fewer cells."""
+    lines = [line if isinstance(line, str) else "\n" for _, line in top]
     for separator in _SEPARATORS:
-        with contextlib.suppress(csv.Error):
-            first = next(csv.reader((line for _, line in rows), delimiter=separator), [])
-            letters = list(string.ascii_uppercase[: max(len(first) - 2, 0)])
+        reader, skipped = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
+        with contextlib.suppress(csv.Error, StopIteration):
+            while sum(map(bool, row := list(map(str.strip, next(reader))))) < 3:
+                skipped = reader.line_num
+            *first, answer = row[: max(n for n, cell in enumerate(row) if cell) + 1]
+            letters = list(string.ascii_uppercase[: len(first) - 1])
             is_a_header = "answer" in map(fold, first) and not {*map(fold, first)}.isdisjoint(TASK_PROMPTS)
-            if len(letters) >= 2 and first[-1].strip().upper() in letters and not is_a_header:
-                return _Header(0, ["question", *letters, "answer"], separator, False)
+            if len(letters) >= 2 and answer.upper() in letters and not is_a_header:
+                padded = lines[reader.line_num - 1].rstrip(f"{separator}\r\n ").endswith(f"{separator} {answer}")
+                return _Header(skipped, ["question", *letters, "answer"], separator, padded)
     return None
 
 
