@@ -180,7 +180,7 @@ def fitting_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> list[d
         fitting: list[tuple[dict[str, Any], AtASize, Layout]] = []
         for layout, by_micro_size in _candidates(phases, config, on, offload):
             for variant in by_micro_size:
-                at_a_size = functools.partial(_at_a_size, variant, iterations, config, layout, on)
+                at_a_size: AtASize = functools.partial(_at_a_size, variant, iterations, config, layout, on)
                 if not (prediction := at_a_size(layout.data))["recommendable"]:
                     break  # a larger micro-batch fits no better
                 fitting.append((prediction, at_a_size, layout))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,12 @@ def _fewest_that_fit(at_a_size: AtASize, fewest: int, layout: Layout, verdict: s
     return sizes[found] if found < len(sizes) else None
 
 
+def _most_host_memory(*sizes: Prediction) -> Prediction:
+    """Fewer replicas put more of the offloaded state and of the snapshots on each node."""
+    known = [each["host_bytes"] for each in sizes if each["host_bytes"]]
+    return {"host_bytes": max(known, key=lambda needs: needs["with_snapshots"], default=None)}
+
+
 def with_its_smallest_size(largest: Prediction, at_a_size: AtASize, parallel: Parallel, layout: Layout) -> Prediction:
     """Add the smallest size to the prediction for the recipe's own layout, which fits only if that does."""
     fewest, most = parallel.replicas
@@ -31,7 +38,8 @@ def with_its_smallest_size(largest: Prediction, at_a_size: AtASize, parallel: Pa
     smallest = at_a_size(fewest)
     verdicts = {key: largest[key] and smallest[key] for key in ("fits", "surely_fits_the_devices", "recommendable")}
     fitting = _fewest_that_fit(at_a_size, fewest, layout, "fits")
-    return largest | verdicts | {"smallest": smallest, "fitting_replicas": fitting and [fitting, most]}
+    sizes = {"smallest": smallest, "fitting_replicas": fitting and [fitting, most]}
+    return largest | verdicts | sizes | _most_host_memory(largest, smallest)
 
 
 def with_a_range(prediction: Prediction, at_a_size: AtASize, recipe: Recipe, layout: Layout) -> Prediction:
@@ -44,6 +52,7 @@ def with_a_range(prediction: Prediction, at_a_size: AtASize, recipe: Recipe, lay
     least_devices, most_devices = (Layout.of(recipe.parallel, each).world_size for each in recipe.parallel.replicas)
     step = layout.world_size // layout.data * layout.expert  # the devices that join or leave together
     wanted = min(max(least_devices // step, 1) * layout.expert, layout.data)
+    at_a_size = functools.cache(at_a_size)
     fewest = _fewest_that_fit(at_a_size, wanted, layout, "recommendable") or layout.data
     most = max(most_devices // step * layout.expert, layout.data)
     overrides = [
@@ -52,6 +61,7 @@ def with_a_range(prediction: Prediction, at_a_size: AtASize, recipe: Recipe, lay
     ]
     devices = fewest // layout.expert * step
     return prediction | {
+        **_most_host_memory(prediction, at_a_size(fewest)),
         "overrides": overrides,
         "replicas": [fewest, most],
         "fewest_devices": devices,
