@@ -6,10 +6,11 @@ import random
 import pytest
 from huggingface_hub import constants
 
-from packtrain import InputError
+from packtrain import InputError, Recipe
 from packtrain.data.documents.hub import pinned_revision
 from packtrain.data.documents.listing import list_files
 from packtrain.data.order.samples import Samples
+from packtrain.jobs.shipping import pack
 from packtrain.recipe.sections import Source
 from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
@@ -122,3 +123,11 @@ def test_a_hub_dataset_is_held_to_the_commit_that_the_run_began_with(make_recipe
     assert pinned_revision(Source(hub="team/chats", revision=new), [Source(hub="team/chats", revision=old)]) == new
     moved_on = folder.stored_recipe().override(["data.sources.0.hub=team/other"])
     assert moved_on.data.sources[0].revision is None
+
+
+def test_a_job_brings_only_the_split_that_its_source_names(make_recipe, prepare, tmp_path):
+    folder = write(tmp_path / "set", {"train.jsonl": ["a"], "more.jsonl": ["b"], "test.jsonl": ["c"]})
+    (job := tmp_path / "job").mkdir()
+    pack(make_recipe(data__sources=[{"path": folder, "split": "train"}]), job)
+    assert len(list(job.rglob("*.jsonl"))) == 2
+    assert texts(epoch(prepare(Recipe.load(job / "recipe.yaml").data.sources[0].model_dump()))) == ["a", "b"]

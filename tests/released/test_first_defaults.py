@@ -1,13 +1,12 @@
 """A stored run keeps the defaults that it began with, and a new run of the same recipe gets today's."""
 
 import json
-import re
-import shutil
 from pathlib import Path
 
 import pytest
 
 from packtrain import InputError, Recipe, Run
+from tests.released.stored import copied
 from tests.runs.test_stored_work import start
 
 FOLDER = Path(__file__).parent / "10c6302-defaults"
@@ -16,10 +15,7 @@ RELEASED = json.loads((FOLDER / "released.json").read_text())
 
 @pytest.fixture
 def stored(tmp_path):
-    shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
-    for file in tmp_path.rglob("*.yaml"):
-        file.write_text(re.sub(r"/[\w/]*/packtrain-release", str(tmp_path), file.read_text()))
-    return tmp_path
+    return copied(FOLDER, tmp_path)
 
 
 @pytest.mark.parametrize("name", RELEASED)

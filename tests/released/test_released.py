@@ -26,6 +26,7 @@ from packtrain.tools.report.command import report
 from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.output import Answers
 from tests.released.pins import PORTABLE_BITS, event_fields
+from tests.released.stored import copied
 from tests.support import reference
 from tests.support.bare import Bare
 from tests.support.sequences import started
@@ -99,10 +100,7 @@ def test_a_released_run_opens_continues_at_another_layout_and_exports(cluster, t
 @pytest.fixture
 def second(tmp_path):
     """A copy of what the second release stored."""
-    shutil.copytree(SECOND_FOLDER, tmp_path, dirs_exist_ok=True)
-    for stored in tmp_path.glob("*/recipe.yaml"):
-        stored.write_text(re.sub(r"\S*/packtrain-release", str(tmp_path), stored.read_text()))
-    return tmp_path
+    return copied(SECOND_FOLDER, tmp_path)
 
 
 @pytest.mark.cluster

@@ -128,7 +128,10 @@ class Chain:
             mean = {name: 0.25 * earlier[name] + 0.75 * each for name, each in model.state_dict().items()}
             link = Link(str(exported), self.load(exported))
             torch.testing.assert_close(link.model.state_dict(), mean, rtol=1e-5, atol=1e-6)
-        assert load_file(exported / "model.safetensors").keys() == load_file(self.base / "model.safetensors").keys()
+        written, original = (load_file(each / "model.safetensors") for each in (exported, self.base))
+        assert written.keys() == original.keys()
+        untrained = [name for name in original if name == DRAFT or "vision_tower" in name]
+        torch.testing.assert_close([written[name] for name in untrained], [original[name] for name in untrained])
         return link
 
     def follow(self, length):

@@ -24,7 +24,9 @@ from tests.runs.test_steps import opened
 from tests.runs.test_stored_work import cache, start  # noqa: F401
 from tests.support import reference
 from tests.support.bare import checkpoint_of, steered
+from tests.support.bare_trainer import BareTrainer
 from tests.support.other_models import SMALL
+from tests.support.rollouts import rollouts
 from tests.support.sequences import commit, started
 from tests.trainer.test_published_checkpoints import multimodal
 
@@ -176,3 +178,13 @@ def test_a_loop_rolls_back_to_any_stored_step_and_never_skips_rows_that_are_to_c
         Run(loop.run.dir).rollback(1, skip=[[2, 3]])
     Run(loop.run.dir).rollback(1)
     assert opened(loop)[0].counted == 1
+
+
+def test_a_loops_merged_weights_keep_an_update_that_bf16_would_round_away(bare, loop):
+    with BareTrainer(bare, loop.override({"lora.rank": 2, "optim.lr": 1e-6, "train.precision": "bf16"})) as trainer:
+        before = dict(trainer.weights())
+        trainer.step(rollouts(0, 3))
+        after, rounded = dict(trainer.weights()), dict(trainer.weights(precision="bf16"))
+    name = "model.layers.0.mlp.up_proj.weight"
+    changed = [(each[name] != before[name].to(each[name].dtype)).float().mean() for each in (after, rounded)]
+    assert changed[0] > 0.9 > 0.1 > changed[1]

@@ -22,12 +22,17 @@ def tmp_path(tmp_path):
 @pytest.fixture
 def twice(make_recipe, tmp_path):
     """A driver that sends up to iteration `sent`, and another that continues from the checkpoint of `restored`."""
-    records = [record(n, loss=math.nan if n == 2 else n / 4) for n in range(1, 9)]
+    sources, objective = {"c++ größe 🙂": {"loss": 1.0}}, {"kind": "mine:Loss", "options": {"weights": {"<Eos>": 2}}}
+    records = [record(n, loss=math.nan if n == 2 else n / 4) | {"sources": sources} for n in range(1, 9)]
 
     def twice(sent=5, restored=3, **track):
         for first, last, state in ((0, sent, "stopped"), (restored, 8, "finished")):
             tracking = Relay(
-                make_recipe(track=track), Location.of(tmp_path / "run"), tmp_path, first, lambda at: records[at - 1 :]
+                make_recipe(track=track, objective=objective),
+                Location.of(tmp_path / "run"),
+                tmp_path,
+                first,
+                lambda at: records[at - 1 :],
             )
             for each in records[first:last]:
                 tracking.add(each)
@@ -64,6 +69,10 @@ def test_mlflow_continues_the_same_run(twice, tmp_path, monkeypatch, sent, resto
     twice(sent, restored, mlflow="llamas", tensorboard=False)
     (run,) = client.search_runs([client.get_experiment_by_name("llamas").experiment_id])
     assert (run.info.status, run.data.params["optim.lr"]) == ("FINISHED", "0.003")
+    assert (run.data.metrics["sources/c__ größe _/loss"], run.data.params["objective.options.weights._Eos_"]) == (
+        1,
+        "2",
+    )
     assert [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, "loss")] == EXPECTED
 
 

@@ -27,11 +27,16 @@ _BATCH = 1000
 Records = Callable[[int], Iterable[Record]]  # reads the run's stored records from an iteration on
 
 
+def _as_a_name(text: str) -> str:
+    """MLflow refuses a whole batch for one name with any other character."""
+    return re.sub(r"[^\w -]", "_", text)
+
+
 def _point(record: Record) -> Point:
     values = {key: float(value) for key, value in record.items() if isinstance(value, int | float)}
     for kind, parts in (("sources", record.get("sources", {})), ("tasks", task_scores(record))):
         for part, fields in parts.items():
-            name = re.sub(r"[^\w -]", "_", part)  # what MLflow takes
+            name = _as_a_name(part)
             values |= {f"{kind}/{name}/{key}": float(value) for key, value in fields.items() if value is not None}
     return Point(record["iteration"], values.pop("time"), values)
 
@@ -98,7 +103,8 @@ class Relay:
     def __init__(self, recipe: Recipe, folder: Location, scratch: Path, restored: int, stored: Records) -> None:
         track = recipe.track
         openers = dict[str, Callable[[], Tracker]]()
-        run = Tracked(folder, _identity(folder), recipe.by_key(), scratch)
+        settings = {".".join(map(_as_a_name, key.split("."))): value for key, value in recipe.by_key().items()}
+        run = Tracked(folder, _identity(folder), settings, scratch)
         if track.tensorboard:
             openers["tensorboard"] = lambda: TensorBoard(run, restored)
         if project := track.wandb:
