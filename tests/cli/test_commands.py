@@ -101,7 +101,7 @@ def test_every_shipped_recipe_runs_with_its_model_shrunk(bare, name, tmp_path):
     shipped = Recipe.load(name)
     model = {"preset": "tiny-moe" if shipped.parallel.expert > 1 else "tiny", "quantize": shipped.model.quantize}
     overrides = {"model": model | {"config": small}, "data.seq_len": 64, "train.iterations": 2}
-    recipe = Recipe.load(name, overrides | {"data.validation": 0, "run.dir": tmp_path})
+    recipe = Recipe.load(name, overrides | {"data.validation": 0, "data.overlong": "truncate", "run.dir": tmp_path})
     recipe = recipe.override({"data.seq_len": 192} if recipe.objective.kind == "dpo" else {})
     # As many ranks as a small machine holds: the groups and stages stay, and replicas give way.
     parallel = recipe.parallel

@@ -115,7 +115,7 @@ def test_a_sweep_stops_its_poor_trials_whose_devices_the_others_then_get(cluster
     best, poor = runs["lr-0.003"], runs["lr-1e-07"]
     assert f"best: optim.lr=0.003, validation loss {best.metrics()[-1]['validation_loss']:.4f}" in done.stdout
     assert (len(runs), best.status()["state"], poor.status()["state"]) == (3, "finished", "stopped")
-    assert poor.checkpoints() == [len(poor.metrics())] < [120]
+    assert poor.checkpoints()[-1] == len(poor.metrics()) < 120
     for run in runs.values():
         assert (set(run.history()["dp"]), run.status()["faults"]) == ({2}, 0)
     spans = sorted((events[0]["time"], events[-1]["time"]) for events in (run.events() for run in runs.values()))

@@ -15,6 +15,7 @@ from packtrain.layout.ranks import Layout, check_layout
 from packtrain.model.files import model_config
 from packtrain.node.messages import Launch
 from packtrain.tools.plan import command as tool
+from packtrain.tools.plan.ranges import elasticity_rank
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
 from packtrain_models.families.presets import PRESETS
 
@@ -44,11 +45,13 @@ def test_every_planned_layout_is_a_valid_recipe_that_fits_and_the_fastest_comes_
     for each in layouts:
         parallel = recipe.override(each["overrides"]).parallel
         check_layout(parallel, model_config(recipe.model))
-        assert each["devices"] == Layout.of(parallel, parallel.data).world_size <= 8 * nodes
+        replicas = each["settings"]["parallel.data"]
+        assert parallel.replicas[0] <= replicas <= parallel.replicas[1]
+        assert each["devices"] == Layout.of(parallel, replicas).world_size <= 8 * nodes
         *parts, total = each["memory_bytes"].values()
         assert sum(parts) == total < 80 * 2**30
         assert each["seconds_to_finish"] == 1000 * each["seconds"]["total"]
-    assert sorted(layouts, key=lambda each: each["seconds"]["total"]) == layouts
+    assert sorted(layouts, key=lambda each: (elasticity_rank(each), each["seconds"]["total"])) == layouts
     assert 0.3 < layouts[0]["mfu"] < 0.7
 
 

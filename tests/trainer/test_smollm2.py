@@ -65,10 +65,10 @@ def test_the_chat_model_learns_in_four_bits_and_its_export_scores_as_the_run_did
     assert losses[0] == pytest.approx(last, rel=0.01)
 
 
-@pytest.mark.parametrize(("name", "warnings"), [("SmolLM2-135M", 1), ("SmolLM2-135M-Instruct", 0)])
-def test_only_the_base_model_is_said_to_lack_its_end_of_turn(make_recipe, tmp_path, recwarn, name, warnings):
+@pytest.mark.parametrize(("name", "tokens"), [("SmolLM2-135M", ["<|im_end|>"]), ("SmolLM2-135M-Instruct", [])])
+def test_only_the_base_model_needs_the_row_of_its_end_of_turn_trained(make_recipe, tmp_path, name, tokens):
     (path := tmp_path / "chat.csv").write_text("question,answer\nWho keeps the light?,Old Marrow keeps it.\n")
     data = {"sources": [path], "seq_len": 32, "chat_template": "chatml"}
     recipe = make_recipe(model={"source": f"HuggingFaceTB/{name}"}, data=data, lora={}, batch={"global_size": 1})
-    PreparedRun.prepare(recipe, Log(quiet=True))
-    assert sum("never trained to say <|im_end|>" in str(each.message) for each in recwarn) == warnings
+    prepared = PreparedRun.prepare(recipe, Log(quiet=True))
+    assert list(map(prepared.data.codec.tokenizer.id_to_token, prepared.config.kept_tokens)) == tokens
