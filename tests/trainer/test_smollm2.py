@@ -49,7 +49,7 @@ def test_the_base_model_learns_an_answer_through_chatml_and_stops_by_itself(bare
 @pytest.mark.soak
 def test_the_chat_model_learns_in_four_bits_and_its_export_scores_as_the_run_did(bare, tmp_path):
     settings = {"model.quantize": "nf4", "train.iterations": 10, "train.validate_every": 5, "run.dir": tmp_path / "run"}
-    recipe = Recipe.load("smollm2-lora", settings)
+    recipe = Recipe.load("smollm2-lora", settings | {"defaults_version": 1})  # which may validate on what it trains
     recipe = recipe.override({"data.validation": [recipe.data.sources[0].path], "train.validate_samples": 4})
     result, run = bare.run(recipe)
     rows = Samples(result.prepared.data.plan, result.prepared.data.root).validation(range(4))
