@@ -3,7 +3,7 @@
     pip install lm_eval
     python -m benchmarks.task_scores
 
-The questions of `recipes/data/short-answers.jsonl` are written as records of ARC, MMLU and HellaSwag. The wrong choices
+The questions of `recipes/data/short-answers.jsonl` are written as records of each known benchmark. The wrong choices
 are the answers to the questions that are worded most alike. It fails unless every item gets the same choice.
 """
 
@@ -26,11 +26,16 @@ DEFINITIONS = {
     "arc": "arc/arc_easy.yaml",
     "mmlu": "mmlu/default/mmlu_global_facts.yaml",
     "hellaswag": "hellaswag/hellaswag.yaml",
+    "boolq": "super_glue/boolq/default.yaml",
+    "piqa": "piqa/piqa.yaml",
+    "winogrande": "winogrande/default.yaml",
+    "openbookqa": "openbookqa/openbookqa.yaml",
+    "commonsense_qa": "commonsense_qa/default.yaml",
 }
 
 
 def records():
-    """Each question in each of the three forms."""
+    """Each question in each benchmark's form."""
     pairs = [json.loads(line) for line in (shipped_folder() / "data/short-answers.jsonl").read_text().splitlines()]
     answers, draw = {each["prompt"]: each["chosen"] for each in pairs}, random.Random(0)
     for question, right in answers.items():
@@ -38,10 +43,27 @@ def records():
         choices = draw.sample(list(dict.fromkeys([right, *map(answers.get, alike)]))[:4], 4)
         index, labelled = choices.index(right), {"text": choices, "label": list("ABCD")}
         story = {"activity_label": "Quiz", "ctx_a": f"[header] A quiz [title] {question}", "ctx_b": "the answer is"}
+        two, side = [right, choices[index - 1]][:: -1 if index % 2 else 1], index % 2
+        five = {"text": [*choices, "None of these."], "label": list("ABCDE")}
         yield {
             "arc": {"question": question, "choices": labelled, "answerKey": "ABCD"[index]},
             "mmlu": {"question": question, "subject": "global_facts", "choices": choices, "answer": index},
             "hellaswag": story | {"endings": choices, "label": str(index)},
+            "boolq": {"passage": f"{question} {right}", "question": f"is it {two[1]}", "label": side},
+            "piqa": {"goal": question, "sol1": two[0], "sol2": two[1], "label": side},
+            "winogrande": {
+                "sentence": f"_ That answers: {question}",
+                "option1": two[0],
+                "option2": two[1],
+                "answer": str(side + 1),
+            },
+            "openbookqa": {"question_stem": question, "choices": labelled, "answerKey": "ABCD"[index]},
+            "commonsense_qa": {
+                "question": question,
+                "question_concept": "quiz",
+                "choices": five,
+                "answerKey": "ABCD"[index],
+            },
         }
 
 

@@ -142,7 +142,7 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: Fi
     # A template writes the BOS if the model wants one, so there the tokenizer adds nothing.
     for as_text, group in itertools.groupby(documents, key=lambda each: each[2]):
         rendered = [document for _, document, _ in group]
-        slices = _slices([document.text for document in rendered])
+        slices = _slices(["" if has_placeholders(document.text) else document.text for document in rendered])
         encodings = (each for some in slices for each in codec.tokenizer.encode_batch(some, add_special_tokens=as_text))
         for encoding, document in zip(encodings, rendered, strict=True):
             is_shielded = has_placeholders(document.text)
