@@ -9,9 +9,9 @@ SOUND = {
     "device": "cuda", "python": "3.11.7", "packages": {"torch": "2.13.0"}, "cuda": "13.0", "blas": "mkl", "limits": {},
     "cpu_has": "AVX512", "cpu_capability": "AVX512", "cpu_mhz": 2500, "core_flops": 1e11, "cores": 48,
     "allowed_threads": 96, "ray_cpus": 96, "stated_threads": None, "shared_memory": 2**36, "failures": {},
-    "gpus": [{"name": "NVIDIA A100-SXM4-80GB", "capability": [8, 0]}] * 4, "gpu_links": "NVLink", "gpu_flops": [2.6e14] * 4,
-    "matmul_flops": 2.6e14, "all_reduce_inside": 2e11, "all_reduce_across": 2e10, "nvidia_cards": 4,
-    "storage": {"/cache": {"free": 2**40, "write": 1e9}},
+    "gpus": [{"name": "NVIDIA A100-SXM4-80GB", "capability": [8, 0]}] * 4, "gpu_links": "NVLink",
+    "gpu_flops": [2.6e14] * 4, "matmul_flops": 2.6e14, "all_reduce_inside": 2e11, "all_reduce_across": 2e10,
+    "nvidia_cards": 4, "storage": {"/cache": {"free": 2**40, "write": 1e9}},
 }  # fmt: skip
 CPU = {"device": "cpu", "gpus": [], "nvidia_cards": 0}
 

@@ -60,6 +60,7 @@ class Launch:
     distilling: Distilling | None = None
     questions: Questions = field(default_factory=Questions)
     capability: int | None = None  # the major compute capability of the oldest GPU; None on CPUs
+    scored_on: Mapping[int, str] = field(default_factory=dict)  # by phase, a hash of what ranks the checkpoints
     serves_a_loop: bool = False  # whether the ranks wait for calls even once the run has its length
 
     @property

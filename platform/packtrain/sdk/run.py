@@ -80,8 +80,8 @@ class Run:
     @property
     def recipe(self) -> Recipe:
         """The resolved recipe of the latest start."""
-        stored = yaml_file.parse(self._folder.recipe.read().decode(), str(self._folder.recipe))[0]
-        recipe = Recipe.model_validate(stored).override({"run.dir": self.dir})  # the folder may have been moved
+        stored = yaml_file.parse_stored(self._folder.recipe.read(), str(self._folder.recipe))[0]
+        recipe = Recipe.from_stored(stored).override({"run.dir": self.dir})  # the folder may have been moved
         return recipe.with_the_steps_of(self._folder.location)
 
     def status(self) -> dict[str, Any]:
@@ -178,6 +178,7 @@ class Run:
         """Go back to a checkpoint, an iteration or "best", and set aside what came after. A live run goes on from it.
 
         `skip` holds `[first, last]` ranges of iterations to add to the run's `data.skip`. Returns once it is done.
+        The run of a `Trainer` can also go back to a stored step that has no checkpoint, and takes no `skip`.
         """
         self._roll_back(checkpoint, skip)
 
@@ -223,8 +224,9 @@ class Run:
     ) -> Path:
         """Write a Hugging Face folder, by default from the newest checkpoint and in the precision that it trained in.
 
-        `checkpoint` is an iteration, or "best". LoRA is merged in, unless `adapter` asks for a PEFT adapter. A
-        four-bit run has the widened values that it trained with, or with `original_base` those before quantisation.
+        `checkpoint` is an iteration, or "best". LoRA is merged in, unless `adapter` asks for a PEFT adapter. If
+        rounding would spoil the merged update, the default precision is fp32. A four-bit run has the widened values
+        that it trained with, or with `original_base` those before quantisation.
         """
         if "://" in os.fspath(out):
             raise InputError(f"{out} is a URI; export to a local folder and upload that")

@@ -38,6 +38,7 @@ _ADDED_TOKENS = {
     "in spare rows": {"add_tokens": list(WORDS[:2])},
     "in new rows": {"add_tokens": list(WORDS)},
     "reset": {"reset_tokens": ["<|endoftext|>"]},
+    "kept": {"trainable_token_ids": [256, ord("a")]},
 }
 
 
@@ -92,7 +93,9 @@ def traced_case(draw, workspace):
     model = {"config": family.wide}
     if family.is_native:
         model = {"preset": draw["widths"], "config": family.wide | {"num_hidden_layers": 3}}
-    recipe = _recipe(draw | {"trainer": False}, model, workspace)  # a Trainer's step is traced as a recipe's is
+    # A Trainer's step is traced as a recipe's is, and the stored adapters fit only the tiny models.
+    draw = draw | {"trainer": False, "lora": "all" if draw["lora"] == "an adapter" else draw["lora"]}
+    recipe = _recipe(draw, model, workspace)
     is_old = named_gpu(draw["gpu"]).capability < 8
     precision = draw["precision"] if draw["precision"] != "auto" else "fp16" if is_old else "bf16"
     # Without flash attention a trace's time grows with the square of the length, and for a recurrent layer with it.
@@ -121,13 +124,18 @@ def _recipe(draw, model, workspace):
         | ({"quantize": "nf4"} if draw["four_bits"] else {}),
         "lora": lora,
         "objective": _OBJECTIVES[draw["objective"]],
-        "moe": {} if draw["balance"] == "none" else {"balance": draw["balance"], "balance_weight": 0.03},
+        "moe": _balance(draw["balance"]),
         "batch": {"global_size": _global_size(draw), "micro_size": draw["micro_size"]},
         "parallel": _unusual(draw, _ONE_RANK | {"schedule": "auto"}),
         "memory": _unusual(draw, {"recompute": "none", "offload": False, "offload_activations": False}),
         "optim": optim,
         "train": {"iterations": ITERATIONS, "compile": draw["compile"], **_unusual(draw, {"exact": False})},
     }
+
+
+def _balance(kind):
+    accepted = {"accept_export_without_bias": True} if kind == "bias" else {}
+    return {} if kind == "none" else {"balance": kind, "balance_weight": 0.03, **accepted}
 
 
 def _global_size(draw):
@@ -152,6 +160,8 @@ def _trained(config):
 def _lora(draw, base):
     if not draw["lora"]:
         return None
+    if draw["lora"] == "an adapter":
+        return {"source": f"adapters/{draw['family']}"}
     modules = projections(base)
     embeddings, output = map(kind_of, vocabulary_modules(base))
     targets = {

@@ -9,12 +9,12 @@ from tests.support.combinations.families import FAMILIES
 # The first value of each feature is the plainest, and a failing draw is shrunk towards it.
 FEATURES = {
     "family": tuple(FAMILIES),
-    "lora": (None, "all", "first projection", "last projection", "all and the vocabulary"),
+    "lora": (None, "all", "first projection", "last projection", "all and the vocabulary", "an adapter"),
     "lora_rank": (3, 1),
     "modules_to_save": (None, "a projection", "norms", "output layer", "embeddings"),
     "freeze": (None, "first layers", "every third tensor", "all but the last layer"),
     "four_bits": (False, True),
-    "added_tokens": (None, "in spare rows", "in new rows", "reset"),
+    "added_tokens": (None, "in spare rows", "in new rows", "reset", "kept"),
     "optimizer": ("adamw", "muon", "own"),
     "groups": (False, True),
     "clip": (0.5, 0.0),
@@ -85,8 +85,8 @@ RULES = (
     Rule(lambda offload, zero: offload and zero == 0, "memory.offload"),
     Rule(lambda four_bits, lora, freeze: four_bits and not lora and not freeze, "model.quantize"),
     Rule(_is_too_large),
-    Rule(lambda lora, lora_rank: not lora and lora_rank != PLAINEST["lora_rank"]),
-    Rule(lambda lora, modules_to_save: not lora and bool(modules_to_save)),
+    Rule(lambda lora, lora_rank: lora in (None, "an adapter") and lora_rank != PLAINEST["lora_rank"]),
+    Rule(lambda lora, modules_to_save: lora in (None, "an adapter") and bool(modules_to_save)),
     Rule(lambda tensor, sequence: sequence and tensor == 1),
     Rule(lambda pipeline, schedule: schedule != "auto" and pipeline == 1),
     Rule(lambda objective, conversations: conversations and objective in ("dpo", "policy", "own")),
@@ -99,9 +99,10 @@ _A_NUMBER = "is only a number in a formula that every draw computes"
 _WHERE_FROM = "says only where the model, an adapter or code comes from"
 NOT_DRAWN = {
     "seed": "decides only the initial values and the order of the samples",
+    "defaults_version": "decides only the values of other keys, and how data is read",
     "model.tokenizer": _BEFORE_THE_STEP,
     "model.tokenizer_revision": _BEFORE_THE_STEP,
-    **dict.fromkeys(("model.revision", "model.code_path", "lora.source", "lora.revision"), _WHERE_FROM),
+    **dict.fromkeys(("model.revision", "model.code_path", "lora.revision"), _WHERE_FROM),
     **dict.fromkeys(("objective.revision", "optim.path"), _WHERE_FROM),
     "model.implementation": "chooses between the native families and Transformers' layers, which are both drawn",
     "lora.dropout": "can only be 0",

@@ -7,6 +7,7 @@ the random values that LoRA and new tokens start from.
 from dataclasses import replace
 from typing import NamedTuple
 
+import peft
 import torch
 import torch.nn.functional as F
 from torch.func import functional_call
@@ -57,6 +58,7 @@ class PlainRun:
         self._config = config = prepared.config
         self._model = reference.load(recipe.model.source)
         self._teacher = recipe.objective.teacher and reference.load(recipe.objective.teacher)
+        self._adapted = _adapted_modules(recipe)
         self._tensors = self._initial_tensors(initial_weights(config, recipe.seed, prepared.weights))
         trained = {
             name: each.requires_grad_() for name, each in self._tensors.items() if config.parameters[name].trains
@@ -75,11 +77,17 @@ class PlainRun:
             return values.view(shape)
 
         stored = {name: each.detach() for name, each in self._model.named_parameters()}
+        has_fresh_rows = self._recipe.model.add_tokens or self._recipe.model.reset_tokens
         tensors = {}
         for name, spec in self._config.parameters.items():
             if spec.buffer:
                 continue
-            if name not in stored or (self._config.new_tokens and name in self._config.vocabulary_tables):
+            module, _, matrix = name.removesuffix(".weight").rpartition(".")
+            if module in self._adapted and matrix.startswith("lora_"):
+                tensors[name] = getattr(self._adapted[module], matrix)["default"].weight.detach()
+            elif name.endswith(_NEW_ROWS) and (kept := self._recipe.model.trainable_token_ids):
+                tensors[name] = stored[name.removesuffix(_NEW_ROWS) + ".weight"][list(kept)]
+            elif name not in stored or (has_fresh_rows and name in self._config.vocabulary_tables):
                 tensors[name] = drawn(name)
             else:
                 tensors[name] = reference.through_four_bits(stored[name]) if spec.quantized else stored[name].clone()
@@ -97,7 +105,8 @@ class PlainRun:
         for name in (name for name in tensors if ".lora_" in name and "_A" in name):
             module = name.partition(".lora_")[0]
             target = module if module in weights else f"{module}.weight"
-            update = lora.alpha / lora.rank * tensors[name.replace("_A", "_B")] @ tensors[name]
+            scale = self._adapted[module].scaling["default"] if self._adapted else lora.alpha / lora.rank
+            update = scale * tensors[name.replace("_A", "_B")] @ tensors[name]
             is_transposed = "lora_embedding" in name or self._stores_inputs_first(module)
             weights[target] = weights[target] + (update.mT if is_transposed else update)
         return weights
@@ -168,6 +177,14 @@ class PlainRun:
             rewards = scores(logits) / torch.stack([(each.labels != -100).sum() for each in sample])
         margins = objective.beta * (rewards[::2] - rewards[1::2]) - objective.options.get("gamma", 0)
         return -F.logsigmoid(margins).sum(), len(margins)
+
+
+def _adapted_modules(recipe):
+    """Return the modules of `lora.source` by name, as PEFT loads them."""
+    if not (recipe.lora and recipe.lora.source):
+        return {}
+    model = peft.PeftModel.from_pretrained(reference.load(recipe.model.source), recipe.lora.source).get_base_model()
+    return {name: each for name, each in model.named_modules() if isinstance(each, peft.tuners.lora.LoraLayer)}
 
 
 def _logits(model, weights, document):

@@ -5,8 +5,12 @@ import json
 import random
 from pathlib import Path
 
+import peft
+import torch
+
 from packtrain.model.trained import trained_config
 from packtrain.recipe.recipe import Recipe
+from packtrain_models.adapters import projections, weight_name
 from tests.support import reference
 from tests.support.combinations.families import FAMILIES
 from tests.support.rollouts import rollouts
@@ -58,6 +62,28 @@ class Workspace:
             reference.make_model(path, _TEACHERS.get(name) or tiny_config(name))
         return path
 
+    def adapter(self, family):
+        """Return the folder of a PEFT adapter for the family's tiny model, whose ranks and scales vary by module."""
+        path = self.folder / "adapters" / family
+        if not path.exists():
+            base = self.table(model={"source": f"models/{family}", "code": FAMILIES[family].code})
+            modules = [each for each in projections(base) if weight_name(base, each) != each]
+            settings = peft.LoraConfig(
+                r=3,
+                lora_alpha=6,
+                target_modules=modules,
+                rank_pattern={**dict.fromkeys(modules[1::3], 5), modules[-1]: 1},
+                alpha_pattern=dict.fromkeys(modules[::4], 2),
+            )
+            with torch.random.fork_rng():
+                torch.manual_seed(0)
+                model = peft.get_peft_model(reference.load(self.model(family)), settings)
+                for name, parameter in model.named_parameters():
+                    if "lora_B" in name:
+                        torch.nn.init.normal_(parameter, std=0.02)
+            model.save_pretrained(path)
+        return path
+
     def data(self, name):
         path = self.folder / f"{name}.jsonl"
         if not path.exists():
@@ -69,13 +95,15 @@ class Workspace:
         return [json.loads(line) for line in self.data(name).read_text().splitlines()]
 
     def resolved(self, value):
-        """Replace each `models/NAME` and `NAME.jsonl` in a recipe's mapping with the path of that file here."""
+        """Replace each `models/NAME`, `adapters/NAME` and `NAME.jsonl` in a recipe's mapping with its path here."""
         if isinstance(value, dict):
             return {key: self.resolved(each) for key, each in value.items()}
         if isinstance(value, list):
             return [self.resolved(each) for each in value]
         if isinstance(value, str) and value.startswith("models/"):
             return str(self.model(value.removeprefix("models/")))
+        if isinstance(value, str) and value.startswith("adapters/"):
+            return str(self.adapter(value.removeprefix("adapters/")))
         if isinstance(value, str) and value.endswith(".jsonl"):
             return str(self.data(value.removesuffix(".jsonl")))
         return value

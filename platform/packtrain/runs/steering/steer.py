@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from packtrain.checkpoint.store import Checkpoint
-from packtrain.data.cache.corpus import READING_VERSION
+from packtrain.data.cache.corpus import reading_version
 from packtrain.errors import InputError
 from packtrain.plugins.objectives import ObjectiveCode
 from packtrain.preparation.prepared_run import PreparedRun, stated_identity
@@ -20,6 +20,7 @@ from packtrain.runs.steering.history import History
 from packtrain.runs.steering.settings import are_alike, at, timeline, top_settings, written
 from packtrain.runs.steering.sources import MatchedSources
 from packtrain.runs.steering.splicing import Splice
+from packtrain.runs.stored_steps import within_the_stored_steps
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable, saved_tensors
 
@@ -106,6 +107,8 @@ def steer(
             "that it started from; put them back, or start a new run"
         )
     skip = _skipped(asked.recipe, history, stored)
+    if asked.serves_a_loop:  # an earlier release's rollback may have left ranges that a Trainer's new steps would meet
+        skip = within_the_stored_steps(skip, folder, checkpoint.iteration)
     sources = MatchedSources(asked, history)
     if not sources.find_the_dropped():
         documents = tuple(asked.data.digests)
@@ -154,7 +157,7 @@ def refuse_evident_changes(
 ) -> None:
     """Those of `steer`'s refusals that need neither the data nor the weights. The checkpoint must have a history."""
     trained = _other_recipe(folder)
-    had = Recipe.model_validate(checkpoint.about["history"]["recipe"])
+    had = Recipe.from_stored(checkpoint.about["history"]["recipe"])
     earlier = _with_its_origins(Commands.of(folder, had), recipe)
     stored = folder.stored_recipe()
     now = stated_identity(recipe, *model) if model else {"seed": recipe.seed}
@@ -221,12 +224,15 @@ def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> li
         keys = [key for key in keys if key != "objective.teacher"]
     described = {"model.source": "the initial weights differ", "lora.source": "the initial adapter differs"}
     described["objective.teacher"] = "the teacher's weights differ"
-    return [Change(key, before.get(key), now.get(key), described.get(key)) for key in keys]
+    changes = changes_between(before, {key: now.get(key) for key in keys})
+    return [replace(change, wording=described.get(change.key, change.wording)) for change in changes]
 
 
 def _documents_differ(asked: PreparedRun, checkpoint: Checkpoint) -> str:
     text = "the documents, the tokenizer or the chat template differ"
-    if checkpoint.about.get("reading_version", 1) >= READING_VERSION:
+    if any(corpus.held_apart for corpus in asked.data.corpora):
+        text += ", or data.validation keeps other documents out of training"
+    if checkpoint.about.get("reading_version", 1) >= reading_version(asked.data.codec):
         return text
     found = (
         each for corpus in asked.data.corpora for key in ("used_fields", "notes") for each in corpus.description[key]
