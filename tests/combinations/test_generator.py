@@ -64,7 +64,7 @@ def test_a_failing_draw_is_shrunk_and_printed_as_a_recipe(workspace, tmp_path):
         def check(self, case):
             assert not (case.recipe.get("lora") and case.recipe.get("parallel", {}).get("sequence")), "planted"
 
-    draw = next(each for each in covering.draws() if each["lora"] and each["sequence"] and each["four_bits"])
+    draw = next(each for each in covering.draws() if each["lora"] and each["sequence"]) | {"change": None}
     with pytest.raises(AssertionError, match="planted") as raised:
         Planted(None, workspace).check_draw(draw)
     (printed := tmp_path / "printed.yaml").write_text(str(raised.value).split("\n\n")[1])
