@@ -284,9 +284,12 @@ def test_the_experts_launches_do_not_grow_with_their_number_and_the_host_does_no
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["sinks", "cap-context"])
 def test_attention_with_sinks_or_a_cap_makes_no_matrix_of_scores(bare, name):
-    """Such a matrix would make the traffic grow with the square of the length."""
+    """Such a matrix would make the traffic grow with the square of the length.
+
+    A rank's share is a whole number of tiles and of Gemma 2's windows, since a partial one adds traffic in a step.
+    """
     case = gpu_paths.CASES[name]
-    works = (gpu_paths.one_micro_batch(case._replace(seq_len=n * 4096), bare.server)[0] for n in (2, 3, 4))
+    works = (gpu_paths.one_micro_batch(case._replace(seq_len=n * 16384), bare.server)[0] for n in (1, 2, 3))
     short, middle, long = (sum(n for (_, field), n in each.items() if field == "traffic_bytes") for each in works)
     assert long - middle == pytest.approx(middle - short, rel=0.01)
 

@@ -142,7 +142,10 @@ def _global_size(draw):
     if draw["global_size"] != "least":
         return draw["global_size"]
     other = _OTHER_LAYOUTS.get(draw["change"], _ONE_RANK)
-    return 1 if draw["trainer"] else max(draw["data"] - draw["expert"] + 1, other["data"])
+    # A file's last sample may train one token that attends only to itself. Its query and key then have no gradient but
+    # a rounding error, which Muon would scale up to a step, so Muon gets a second sample.
+    least = 2 if draw["optimizer"] == "muon" else 1
+    return 1 if draw["trainer"] else max(draw["data"] - draw["expert"] + 1, other["data"], least)
 
 
 def _unusual(draw, defaults):
@@ -188,10 +191,12 @@ def _frozen(choice, base, trained):
     """Return the globs for `model.freeze`. They leave something to train, even if LoRA is on one layer only."""
     names = list(trained)
     last = base.num_hidden_layers - 1
+    # Four bits need a frozen matrix in a layer, and every third tensor of a Phi-3 layer can be a norm.
+    matrices = {name for name, spec in trained.items() if len(spec.shape) > 1 and isinstance(spec.layer, int)}
     frozen = {
         None: [],
         "first layers": [name for name in names if trained[name].layer in ("input", 0)],
-        "every third tensor": names[1::3],
+        "every third tensor": names[1::3] if matrices.intersection(names[1::3]) else names[2::3],
         "all but the last layer": [name for name in names if trained[name].layer != last],
     }[choice]
     return frozen if len(frozen) < len(names) else frozen[:-2]

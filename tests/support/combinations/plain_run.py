@@ -85,8 +85,11 @@ class PlainRun:
             module, _, matrix = name.removesuffix(".weight").rpartition(".")
             if module in self._adapted and matrix.startswith("lora_"):
                 tensors[name] = getattr(self._adapted[module], matrix)["default"].weight.detach()
-            elif name.endswith(_NEW_ROWS) and (kept := self._recipe.model.trainable_token_ids):
-                tensors[name] = stored[name.removesuffix(_NEW_ROWS) + ".weight"][list(kept)]
+            elif name.endswith(_NEW_ROWS):
+                tensors[name] = drawn(name)
+                for token in self._recipe.model.trainable_token_ids or ():
+                    row = self._config.new_tokens.index(token)
+                    tensors[name][row] = stored[name.removesuffix(_NEW_ROWS) + ".weight"][token]
             elif name not in stored or (has_fresh_rows and name in self._config.vocabulary_tables):
                 tensors[name] = drawn(name)
             else:
