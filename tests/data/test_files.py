@@ -189,10 +189,17 @@ def test_an_unreadable_file_is_refused_even_when_skipping(prepare, tmp_path, nam
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_without_a_mark_may_begin_in_any_script(prepare, tmp_path, encoding):
-    lines = ["Россия и мир", "東京 is a city"]
-    data = prepare(save(tmp_path, "a.txt", "\n".join(lines).encode(encoding)), **LONG)
-    assert texts(epoch(data)) == lines
+def test_utf_16_without_a_mark_that_begins_in_another_script_asks_for_its_encoding(prepare, tmp_path, encoding):
+    lines = ["Москва is a city", "Россия и мир"]
+    path = save(tmp_path, "a.txt", "\n".join(lines).encode(encoding))
+    with pytest.raises(InputError, match="set the source's `encoding`"):
+        prepare(path, **LONG)
+    assert texts(epoch(prepare({"path": path, "encoding": encoding}, **LONG))) == lines
+
+
+def test_a_stray_zero_byte_beside_a_space_leaves_a_file_utf_8(prepare, tmp_path):
+    lines = ["Größe is \0 stray.", "One is a word."]
+    assert texts(epoch(prepare(save(tmp_path, "a.txt", "\n".join(lines).encode()), **LONG))) == lines
 
 
 def test_empty_texts_and_copies_are_counted_and_a_stated_encoding_is_used(prepare, tmp_path):

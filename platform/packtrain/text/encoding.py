@@ -11,13 +11,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def detect_encoding(head: bytes, stated: str | None = None) -> str:
-    """From a file's first bytes: what its byte-order mark says, else what the user says, else UTF-8 or UTF-16."""
+    """Return the encoding of a file that begins with `head`. A byte-order mark overrules what the user has stated."""
     detected = json.detect_encoding(head)
-    if detected in ("utf-8-sig", "utf-16", "utf-32"):
-        return detected
-    # `json` judges by the first character, which in JSON is ASCII. Prose may begin in any script.
-    space = re.search(rb"\0\s|\s\0", head[:256])
-    return stated or (json.detect_encoding(head[space.start() // 2 * 2 :][:2]) if space else detected)
+    return detected if detected in ("utf-8-sig", "utf-16", "utf-32") else stated or detected
 
 
 def first_undecoded(text: str) -> int | None:

@@ -23,6 +23,10 @@ from packtrain.storage.location import Location
 from packtrain.text.encoding import MARK_ERRORS, detect_encoding
 
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_MANY_ZEROS = (
+    "the file has many zero bytes, as UTF-16 without a byte-order mark does; save it as UTF-8, or set the source's "
+    "`encoding` (utf-16-le, say)"
+)
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Office document",
@@ -89,6 +93,9 @@ def _records(
         foreign = next((kind for mark, kind in _FOREIGN.items() if head.startswith(mark)), None)
         if foreign or "\0\0\0" in start[:1024]:
             yield 1, Broken(f"the file is {foreign or 'binary'}; save it as JSON Lines, CSV, Parquet or text", True)
+            return
+        if not source.encoding and start[:1024].count("\0") > max(1, len(start[:1024]) // 32):
+            yield 1, Broken(_MANY_ZEROS, final=True)
             return
         text = io.TextIOWrapper(stream, encoding, MARK_ERRORS)  # every kind of line end becomes \n
         looks_like_json = start.startswith(('{"', "[{", "{\n", "{\r", "[\n", "[\r")) and suffix not in WHOLE_FILES
