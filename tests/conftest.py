@@ -10,6 +10,7 @@ from hypothesis import settings
 from packtrain.node.fork_server import ForkServer
 from packtrain.recipe.recipe import Recipe
 from tests.support.object_store import CREDENTIALS, object_store
+from tests.support.tiny_models import ODD_LLAMA
 
 # Two workers share the cores, and a thread that spins while it waits would take them from the one that it waits for.
 os.environ["OMP_WAIT_POLICY"] = "passive"
@@ -30,19 +31,6 @@ LONGEST = (
     "tests/trainer/test_training.py",
     "tests/trainer/test_transformers_models.py",
 )
-
-# Nothing divides evenly: a prime vocabulary and MLP, and 3 KV heads for 9 query heads.
-ODD_LLAMA = {
-    "model_type": "llama",
-    "vocab_size": 263,
-    "hidden_size": 54,
-    "intermediate_size": 101,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "max_position_embeddings": 128,
-    "initializer_range": 0.05,
-}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,5 +1,6 @@
 """`make gpu-check`, shrunk and on the CPU, on a machine that has neither Ray nor `datasets`."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import grimp
 import pytest
 import torch
 
@@ -62,3 +64,10 @@ def test_a_check_that_is_killed_leaves_the_figures_that_it_had_stored(tmp_path):
     options = SimpleNamespace(shrink=True, device="cpu")
     found = run_check("speed", 60, options, tmp_path, os.environ | {"PYTHONPATH": str(tmp_path)})
     assert (found["passed"], found["mfu"], found["error"]) == (False, 0.5, "it ended with status -9")
+
+
+def test_the_check_and_the_rehearsal_need_neither_pytest_nor_ray():
+    """A GPU machine's image has neither. They import much of `tests/support/`, where either could slip in."""
+    graph = grimp.build_graph("benchmarks", "tests", include_external_packages=True, cache_dir=None)
+    for package, absent in itertools.product(("benchmarks.gpu_check", "benchmarks.gpu_rehearsal"), ("pytest", "ray")):
+        assert not graph.find_shortest_chains(package, absent)

@@ -10,9 +10,9 @@ from packtrain.cli.main import app
 from packtrain_models.batch import TokenBatch
 from packtrain_models.files.weights import initial_weights, load_weights
 from packtrain_models.layers.execution import Execution
-from tests.conftest import ODD_LLAMA
 from tests.support import reference
 from tests.support.installs import ROOT
+from tests.support.tiny_models import ODD_LLAMA
 
 PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from packtrain.layout.ranks import AXES, Layout
 from packtrain.layout.stages import stage_layers
 from packtrain_models.families import read_config
-from tests.conftest import ODD_LLAMA
+from tests.support.tiny_models import ODD_LLAMA
 
 
 @given(st.tuples(*[st.integers(1, 4)] * 3))

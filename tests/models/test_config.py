@@ -11,8 +11,7 @@ from packtrain_models.families import read_config
 from packtrain_models.families.presets import PRESETS
 from packtrain_models.files.hf_folder import locate_tensors
 from packtrain_models.layers.rope import rope_angles
-from tests.conftest import ODD_LLAMA
-from tests.support.tiny_models import DENSE
+from tests.support.tiny_models import DENSE, ODD_LLAMA
 
 
 @pytest.mark.parametrize("family", DENSE)

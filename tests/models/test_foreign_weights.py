@@ -17,8 +17,8 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.config import IGNORE
 from packtrain_models.files.weights import initial_weights, load_weights
 from packtrain_models.layers.execution import Execution
-from tests.conftest import ODD_LLAMA
 from tests.support import reference
+from tests.support.tiny_models import ODD_LLAMA
 
 EMBEDDING = "model.embed_tokens.weight"
 OUTPUT = "lm_head.weight"

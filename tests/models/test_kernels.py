@@ -9,8 +9,8 @@ from packtrain_models.families.presets import PRESETS
 from packtrain_models.files.weights import RandomWeights, load_weights
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.kernels import Kernels
-from tests.conftest import ODD_LLAMA
 from tests.support.objectives import OBJECTIVES, with_fields
+from tests.support.tiny_models import ODD_LLAMA
 
 IDS = torch.randint(257, (2, 37), generator=torch.Generator().manual_seed(0))
 BATCH = TokenBatch.from_rows(IDS, IDS.roll(1), (torch.arange(37) % 23).expand(2, -1))

@@ -13,7 +13,7 @@ from packtrain_models.parameters import TensorSpec
 from packtrain_models.placement import Position, Units, cut_along
 from packtrain_models.sharding import Box, boxes_of
 from packtrain_models.stored_table import table_from_json, table_from_splits, table_to_json
-from tests.conftest import ODD_LLAMA
+from tests.support.tiny_models import ODD_LLAMA
 
 # By the end of a tensor's name, the split that manifests up to version 4 stored for it. The first match counts.
 SPLITS = {

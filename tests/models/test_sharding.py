@@ -16,7 +16,7 @@ from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.parts.attention import HeadSplit
 from packtrain_models.sharding import Box
-from tests.conftest import ODD_LLAMA
+from tests.support.tiny_models import ODD_LLAMA
 
 
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 30), st.data())

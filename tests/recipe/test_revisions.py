@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants
 
 from packtrain.model.files import model_config, pinned_revisions
-from tests.conftest import ODD_LLAMA
+from tests.support.tiny_models import ODD_LLAMA
 
 OLD, NEW = "a" * 40, "b" * 40
 

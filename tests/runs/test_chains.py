@@ -17,11 +17,11 @@ from packtrain import Run
 from packtrain.data.order.samples import Samples
 from packtrain.metrics.log import Log
 from packtrain.tools.average import average
-from tests.conftest import ODD_LLAMA
 from tests.models.test_foreign_weights import rewrite
 from tests.support import reference
 from tests.support.other_models import WITH_EXPERTS
 from tests.support.sequences import started
+from tests.support.tiny_models import ODD_LLAMA
 from tests.trainer.test_peft_adapters import QWEN, load_adapter
 from tests.trainer.test_published_checkpoints import load, multimodal
 

@@ -18,7 +18,6 @@ from packtrain.recipe.paths import shipped_folder
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location
 from packtrain.tools.average import average
-from tests.conftest import ODD_LLAMA
 from tests.models.test_foreign_weights import rewrite
 from tests.runs.test_steps import opened
 from tests.runs.test_stored_work import cache, start  # noqa: F401
@@ -28,6 +27,7 @@ from tests.support.bare_trainer import BareTrainer
 from tests.support.other_models import SMALL
 from tests.support.rollouts import rollouts
 from tests.support.sequences import commit, started
+from tests.support.tiny_models import ODD_LLAMA
 from tests.trainer.test_published_checkpoints import multimodal
 
 

@@ -1,8 +1,19 @@
 """The config of every tiny model that the tests train, by a short name. `reference.make_model` gives one weights."""
 
-from tests.conftest import ODD_LLAMA
 from tests.support.other_models import SMALL, WITH_EXPERTS
 
+# Nothing divides evenly: a prime vocabulary and MLP, and 3 KV heads for 9 query heads.
+ODD_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 263,
+    "hidden_size": 54,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.05,
+}
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 _CHANGES_TO_LLAMA = {
     "llama": {},

@@ -10,9 +10,8 @@ from typer.testing import CliRunner
 from packtrain import InputError
 from packtrain.cli.main import app
 from packtrain.tools.average import average
-from tests.conftest import ODD_LLAMA
 from tests.support import reference
-from tests.support.tiny_models import MODELS
+from tests.support.tiny_models import MODELS, ODD_LLAMA
 
 
 def assert_is_the_mean(folder, models, shares):

@@ -21,9 +21,9 @@ from packtrain_models.adapters import PROJECTIONS
 from packtrain_models.batch import TokenBatch
 from packtrain_models.files.weights import RandomWeights, load_weights
 from packtrain_models.layers.execution import Execution
-from tests.conftest import ODD_LLAMA
 from tests.support import reference
 from tests.support.bare import checkpoint_of, steered
+from tests.support.tiny_models import ODD_LLAMA
 
 IDS = torch.arange(3, 263, 7)[None]
 SPLIT = {"tensor": 2, "pipeline": 2, "data": 2, "sequence": True}

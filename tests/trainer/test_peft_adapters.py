@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from packtrain import InputError
 from packtrain.model.trained import trained_config
-from tests.conftest import ODD_LLAMA
 from tests.support import reference
 from tests.support.other_models import WITH_EXPERTS
+from tests.support.tiny_models import ODD_LLAMA
 from tests.trainer.test_lora import assert_same_logits, curve, peft_adapter, train_like
 from tests.trainer.test_published_checkpoints import load, multimodal
 

@@ -15,10 +15,9 @@ from packtrain.model.files import model_config, weights_folder
 from packtrain.recipe.sections import Model
 from packtrain_models.files.weights import initial_weights
 from packtrain_models.sharding import Box
-from tests.conftest import ODD_LLAMA
 from tests.support import reference
 from tests.support.other_models import SMALL
-from tests.support.tiny_models import DENSE
+from tests.support.tiny_models import DENSE, ODD_LLAMA
 from tests.trainer.test_lora import assert_same_logits, curve, train_like
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

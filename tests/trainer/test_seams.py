@@ -13,9 +13,9 @@ from packtrain.data.order.samples import Samples
 from packtrain.plugins.optimizers import State, Step
 from packtrain_models.families import FAMILIES
 from packtrain_models.sharding import Box
-from tests.conftest import ODD_LLAMA
 from tests.support import reference
 from tests.support.bare import weights_of
+from tests.support.tiny_models import ODD_LLAMA
 from tests.support.toy_family import BANKS, FAMILY, Factored, bank_output
 from tests.trainer.test_parity import RATES
 
