@@ -32,8 +32,9 @@ STEPS = {
     ],
 }
 IMAGE = (
-    "transformers", "peft", "numpy", "pandas", "pyarrow", "psutil", "pyyaml", "rich", "requests", "xxhash",
+    "transformers", "peft", "pandas", "pyarrow", "psutil", "pyyaml", "rich", "requests", "xxhash",
     "cloudpickle", "einops", "msgpack", "ninja", "py-cpuinfo", "fla-core",
+    "numpy<2.4",  # the interpreter of torch 2.11's Triton calls int() on arrays, which numpy 2.4 refuses
 )  # fmt: skip
 
 
