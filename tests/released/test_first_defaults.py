@@ -7,7 +7,7 @@ import pytest
 
 from packtrain import InputError, Recipe, Run
 from tests.released.stored import copied
-from tests.runs.test_stored_work import start
+from tests.support.sequences import start
 
 FOLDER = Path(__file__).parent / "10c6302-defaults"
 RELEASED = json.loads((FOLDER / "released.json").read_text())

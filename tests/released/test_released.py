@@ -19,7 +19,7 @@ from packtrain.cluster.gauges import FROM_RANK, FROM_RECORD
 from packtrain.data.cache import reading
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
-from packtrain.node.messages import FailureKind
+from packtrain.node.messages import FailureKind, Scored
 from packtrain.runs.commits import exactness
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location
@@ -30,11 +30,13 @@ from tests.released.pins import PORTABLE_BITS, event_fields
 from tests.released.stored import copied
 from tests.support import reference
 from tests.support.bare import Bare
-from tests.support.sequences import started
+from tests.support.sequences import start, started
 
-FOLDER, SECOND_FOLDER = (Path(__file__).parent / commit for commit in ("1e8d51e", "2e25653"))
-RELEASED, SECOND = (json.loads((each / "released.json").read_text()) for each in (FOLDER, SECOND_FOLDER))
-each_release = pytest.mark.parametrize("released", [RELEASED, SECOND], ids=["1e8d51e", "2e25653"])
+COMMITS = "1e8d51e", "2e25653", "10c6302"
+FOLDER, SECOND_FOLDER, THIRD_FOLDER = FOLDERS = [Path(__file__).parent / commit for commit in COMMITS]
+RELEASED, SECOND, THIRD = (json.loads((each / "released.json").read_text()) for each in FOLDERS)
+each_release = pytest.mark.parametrize("released", [RELEASED, SECOND, THIRD], ids=COMMITS)
+each_later_release = pytest.mark.parametrize("released", [SECOND, THIRD], ids=COMMITS[1:])
 # Each public function and method, with its arguments in order.
 SDK = {
     "train": "recipe callbacks accept_changes log",
@@ -150,6 +152,43 @@ def test_the_second_releases_fine_tune_exports_and_starts_without_its_base(secon
         assert recorder.prepared.data.iterations == 12
 
 
+@pytest.fixture
+def third(tmp_path):
+    """A copy of what the third release stored."""
+    return copied(THIRD_FOLDER, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*holds no tokenizer")
+@pytest.mark.parametrize("name", ["experts", "four-bits", "muon", "teacher", "exact-teacher", "exact-dpo"])
+def test_the_third_releases_runs_open_export_and_continue_with_their_stored_scores(bare, third, name):
+    run, expected = packtrain.Run(third / name), THIRD["runs"][name]
+    done = run.status()["iteration"]
+    assert [record["loss"] for record in run.metrics()] == expected["losses"][:done] != expected["losses"]
+    assert reference.load(run.export(third / "midway")).config.hidden_size == 8
+    recorder = start(run.recipe)
+    result = bare.train(recorder.prepared.recipe, recorder.checkpoints.newest)
+    assert result["loss"] == pytest.approx(expected["losses"][done:], rel=1e-4)
+    assert result.records[-1]["validation_loss"] == pytest.approx(expected["validation_loss"], rel=1e-4)
+    assert result.records[-1].keys() >= set(expected["metric_fields"])
+    assert [each for each in result.others if isinstance(each, Scored) and each.done < each.total] == []
+
+
+@pytest.mark.cluster
+def test_the_third_releases_stored_steps_replay_and_a_trainer_goes_on_from_them(connected, third):
+    run, expected = packtrain.Run(third / "trainer"), THIRD["runs"]["trainer"]
+    done, events = run.status()["iteration"], run.events()
+    replayed = packtrain.train(run.recipe.override({"run.dir": third / "replay"}), log=io.StringIO())
+    assert [record["loss"] for record in replayed.metrics()] == pytest.approx(expected["losses"][:done], rel=1e-4)
+    rows = [json.loads(line) for line in (third / "pairs.jsonl").read_text().splitlines()]
+    with packtrain.Trainer(run.recipe, log=io.StringIO()) as trainer:
+        assert trainer.iteration == done < len(expected["losses"])
+        for first in range(3 * done, len(rows), 3):
+            record = trainer.step(rows[first : first + 3])
+    assert [each["loss"] for each in run.metrics()] == pytest.approx(expected["losses"], rel=1e-4)
+    assert record.keys() >= set(expected["metric_fields"])
+    assert_the_same_fields(events, run.events()[len(events) :])
+
+
 @each_release
 def test_the_released_recipe_keys_stay(released):
     schema = packtrain.Recipe.model_json_schema()
@@ -167,29 +206,32 @@ def test_the_released_commands_and_flags_stay(released):
         assert {option for each in command.params for option in (*each.opts, *each.secondary_opts)} >= set(flags)
 
 
-def test_the_released_sdk_stays():
+@each_later_release
+def test_the_released_sdk_stays(released):
     assert set(packtrain.__all__) >= {"InputError", "Recipe", "Run", "RunError", "StopRun", "submit", "train"}
     assert all(hasattr(packtrain.Run, name) for name in ("dir", "recipe", "job_id", "dashboard"))
-    assert set(packtrain.__all__) >= set(SECOND["sdk"]["names"])
-    for name, attributes in SECOND["sdk"]["attributes"].items():
+    assert set(packtrain.__all__) >= set(released["sdk"]["names"])
+    for name, attributes in released["sdk"]["attributes"].items():
         kind = getattr(packtrain, name)
         assert {*dir(kind), *getattr(kind, "__annotations__", ())} >= set(attributes)
+    # The fields that a batch gained after the second release are the layers' own, and were never documented.
     assert {field.name for field in dataclasses.fields(TokenBatch)} >= set(SECOND["batch_fields"])
-    assert list(Answers._fields[: len(SECOND["answer_fields"])]) == SECOND["answer_fields"]
+    assert list(Answers._fields[: len(released["answer_fields"])]) == released["answer_fields"]
     first = ((name, arguments.split()) for name, arguments in SDK.items())
-    for name, released in (*first, *SECOND["sdk"]["arguments"].items()):
+    for name, arguments in (*first, *released["sdk"]["arguments"].items()):
         owner, _, method = name.partition(".")
         function = getattr(getattr(packtrain, owner), method) if method else getattr(packtrain, owner)
         parameters = list(inspect.signature(function).parameters.values())
-        assert [each.name for each in parameters[: len(released)]] == released
-        assert all(each.default is not each.empty for each in parameters[len(released) :])
+        assert [each.name for each in parameters[: len(arguments)]] == arguments
+        assert all(each.default is not each.empty for each in parameters[len(arguments) :])
 
 
-def test_the_released_event_kinds_and_gauges_stay():
+@each_later_release
+def test_the_released_event_kinds_and_gauges_stay(released):
     written = event_fields()
-    assert written.keys() >= {*EVENT_KINDS.split(), *SECOND["events"]}
-    assert [kind for kind, fields in SECOND["events"].items() if not set(written[kind]) >= set(fields)] == []
-    assert set(FailureKind) >= {*FAULT_KINDS.split(), *SECOND["fault_kinds"]}
+    assert written.keys() >= {*EVENT_KINDS.split(), *released["events"]}
+    assert [kind for kind, fields in released["events"].items() if not set(written[kind]) >= set(fields)] == []
+    assert set(FailureKind) >= {*FAULT_KINDS.split(), *released["fault_kinds"]}
     assert set(FROM_RECORD) >= set(GAUGES.split())
     assert set(FROM_RANK) >= {"tokens_per_s", "matmul_tflops", "peak_memory_bytes"}
-    assert {*FROM_RECORD, *FROM_RANK} >= set(SECOND["gauges"])
+    assert {*FROM_RECORD, *FROM_RANK} >= set(released["gauges"])

@@ -16,7 +16,7 @@ from packtrain.runs import exporting
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location
 from tests.support.cluster import has_namespaces, namespace
-from tests.support.sequences import started
+from tests.support.sequences import start, started
 
 
 @pytest.fixture(autouse=True)
@@ -33,11 +33,6 @@ def original(bare, make_recipe):
 @pytest.fixture
 def parent(original, tmp_path):
     return Run(shutil.copytree(original.dir, tmp_path / "parent"))
-
-
-def start(recipe):
-    with started(recipe, False, Log(quiet=True)) as recorder, recorder:
-        return recorder
 
 
 def trained_for_a_while(bare, recipe):

@@ -153,6 +153,11 @@ def started(recipe, accepted, log):
         yield Recorder(asked, folder, lock, log, print, accepted)
 
 
+def start(recipe):
+    with started(recipe, False, Log(quiet=True)) as recorder, recorder:
+        return recorder
+
+
 def commit(recorder, iteration, trained):
     file = recorder.folder.checkpoints.shard_file(iteration, 0, uuid.uuid4().hex)
     file.write(b"")

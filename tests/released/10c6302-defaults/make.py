@@ -3,20 +3,19 @@
 Run it with the release that its folder is named after, not with today's code:
 
 git worktree add /tmp/release 10c6302
-PYTHONPATH=/tmp/release/platform:/tmp/release/models python tests/released/10c6302-defaults/make.py
+PYTHONPATH=/tmp/release/platform:/tmp/release/models:. python tests/released/10c6302-defaults/make.py
 """
 
 import io
 import json
 import random
-import re
 import shutil
-import socket
 import tempfile
 import textwrap
 from pathlib import Path
 
 import packtrain
+from tests.released.pins import hide_the_host, train_until
 
 HERE = Path(__file__).parent
 SCRATCH = Path(tempfile.gettempdir(), "packtrain-release")  # the tests replace this path in the runs' recipes
@@ -50,18 +49,12 @@ def write_inputs():
         (SCRATCH / f"{name}.yaml").write_text(json.dumps(SHARED | {"data": data, "run": {"dir": f"{SCRATCH}/{name}"}}))
 
 
-def stop_early(record):
-    if record["iteration"] >= 3:
-        raise packtrain.StopRun
-
-
 def main():
     write_inputs()
     for name in DATA:
-        packtrain.train(SCRATCH / f"{name}.yaml", callbacks=[stop_early], log=io.StringIO())
+        train_until(SCRATCH / f"{name}.yaml", 3)
     shutil.copytree(SCRATCH, HERE, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.lock", "*.log"))
-    for file in (*HERE.glob("*/environment.json"), *HERE.glob("*/events.jsonl")):
-        file.write_text(re.sub(rf"\b{re.escape(socket.gethostname())}\b", "host", file.read_text()))
+    hide_the_host(HERE)
     finished = {name: packtrain.train(SCRATCH / name, log=io.StringIO()).metrics() for name in DATA}
     losses = {name: [[each["loss"], each.get("validation_loss")] for each in it] for name, it in finished.items()}
     (HERE / "released.json").write_text(json.dumps(losses))

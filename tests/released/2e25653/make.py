@@ -4,25 +4,16 @@ git worktree add /tmp/release 2e25653
 PYTHONPATH=/tmp/release/platform:/tmp/release/models:. python tests/released/2e25653/make.py
 """
 
-import dataclasses
-import inspect
 import io
 import json
 import os
 import random
-import re
 import shutil
-import socket
 import tempfile
 from pathlib import Path
 
-import typer
-
 import packtrain
-from packtrain.cli.main import app
-from packtrain.cluster.gauges import FROM_RANK, FROM_RECORD
-from packtrain.node.messages import FailureKind
-from tests.released.pins import PORTABLE_BITS, event_fields
+from tests.released.pins import PORTABLE_BITS, hide_the_host, public_names, results, train_until
 from tests.support.cluster import Cluster
 from tests.support.reference import make_model
 
@@ -73,42 +64,8 @@ def recipes():
     return {name: base.override(changes | {"run.dir": SCRATCH / name}) for name, changes in runs.items()}
 
 
-def train_until(recipe, last, **options):
-    def stop(record):
-        if record["iteration"] >= last:
-            raise packtrain.StopRun
-
-    return packtrain.train(recipe, callbacks=[stop], log=io.StringIO(), **options)
-
-
-def flags(command, name="packtrain"):
-    found = {name: sorted(option for each in command.params for option in (*each.opts, *each.secondary_opts))}
-    for child, subcommand in getattr(command, "commands", {}).items():
-        found |= flags(subcommand, f"{name} {child}")
-    return found
-
-
-def sdk():
-    """Each public function's and method's arguments, and each public class's attributes."""
-    arguments, attributes = {}, {}
-    for name in packtrain.__all__:
-        value = getattr(packtrain, name)
-        if inspect.isfunction(value):
-            arguments[name] = list(inspect.signature(value).parameters)
-        elif not issubclass(value, Exception):
-            own = [each for each in (*vars(value), *getattr(value, "__annotations__", ())) if each[0] != "_"]
-            documented = ("load", "override", "to_yaml")
-            attributes[name] = sorted(set(documented if name == "Recipe" else own))
-            for each in attributes[name]:
-                if inspect.isroutine(method := getattr(value, each, None)):
-                    arguments[f"{name}.{each}"] = list(inspect.signature(method).parameters)
-    return {"names": packtrain.__all__, "arguments": arguments, "attributes": attributes}
-
-
 def main():
     from packtrain_models.output import Answers
-
-    from packtrain_models.batch import TokenBatch
 
     SCRATCH.mkdir()
     write_inputs()
@@ -125,28 +82,10 @@ def main():
             train_until(runs["steered"].override({"optim.lr": 1e-3}), 6, accept_changes=True)
             shutil.copytree(SCRATCH, HERE, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.lock", "*.use"))
             finished = {name: packtrain.train(SCRATCH / name, log=io.StringIO()).metrics() for name in runs}
-    for file in (*HERE.glob("*/environment.json"), *HERE.glob("*/events.jsonl")):
-        file.write_text(re.sub(rf"\b{re.escape(socket.gethostname())}\b", "host", file.read_text()))
-    schema = packtrain.Recipe.model_json_schema()
+    hide_the_host(HERE)
     released = {
-        "runs": {
-            name: {
-                "losses": [record["loss"] for record in records],
-                "digests": [record.get("digest") for record in records],
-                "validation_loss": records[-1]["validation_loss"],
-                "metric_fields": list(records[-1]),
-                "rank_fields": list(records[-1]["ranks"][0]),
-            }
-            for name, records in finished.items()
-        },
-        "recipe_keys": {name: list(each["properties"]) for name, each in {"Recipe": schema, **schema["$defs"]}.items()},
-        "flags": flags(typer.main.get_command(app)),
-        "sdk": sdk(),
-        "batch_fields": [field.name for field in dataclasses.fields(TokenBatch)],
-        "answer_fields": Answers._fields,
-        "events": event_fields(),
-        "fault_kinds": list(FailureKind),
-        "gauges": [*FROM_RECORD, *FROM_RANK],
+        "runs": {name: results(records) for name, records in finished.items()},
+        **public_names(Answers),
     }
     (HERE / "released.json").write_text(json.dumps(released, indent=1))
     shutil.rmtree(SCRATCH)
