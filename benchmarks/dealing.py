@@ -21,8 +21,8 @@ from packtrain.layout.dealing import micro_batches_by_cost, row_cost
 from packtrain.layout.ranks import micro_batches
 from packtrain.tools.data import prepare
 from packtrain_models.config import IGNORE
-from packtrain_models.families import read_config
 from packtrain_models.families.presets import PRESETS
+from packtrain_models.registry import read_config
 
 REPLICAS, ROWS, SEQ_LEN = 64, 4, 32768
 CORPUS_BYTES = 80e6

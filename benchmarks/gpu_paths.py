@@ -20,7 +20,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.model.trained import trained_config
 from packtrain.node.fork_server import ForkServer
 from packtrain.tools.plan.trace import tracing
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.families.presets import PRESETS
 
 DOCUMENTS = 40
@@ -67,7 +67,7 @@ def trace_of_many_documents(link, descriptors, launch, *arguments):
     def samples(launch, rows, _):
         length = launch.recipe.data.seq_len
         positions = (torch.arange(length) % -(-length // DOCUMENTS)).expand(rows, -1)
-        return TokenBatch.from_rows(positions, positions, positions)
+        return build_batch(positions, positions, positions)
 
     traced_rank._full_samples = samples
     traced_rank.trace(link, descriptors, launch, *arguments)

@@ -26,12 +26,13 @@ from transformers.utils.logging import disable_progress_bar
 from packtrain import InputError, Recipe
 from packtrain.model.trained import trained_config
 from packtrain.node.host import allowed_threads
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import write_weights
 from packtrain_models.files.weights import initial_weights, load_weights
 from packtrain_models.from_transformers.skeleton import in_one_line, quietly, skeleton_to_read
 from packtrain_models.layers.execution import Execution, sharding_of
+from packtrain_models.registry import build_model
 from tests.support import reference
 from tests.support.other_models import shrunk
 
@@ -63,9 +64,9 @@ def _errors(folder, model, rows, expected):
     source = {"source": folder, "implementation": "transformers"}
     config = trained_config(Recipe(model=source, data={"sources": "none", "seq_len": 77}, train={"iterations": 1}))
     weights = initial_weights(config, 0, folder)
-    shard = config.build(Execution())
+    shard = build_model(config, Execution())
     load_weights(shard, weights)
-    loss = shard(TokenBatch.from_rows(*rows))
+    loss = shard(build_batch(*rows))
     loss.backward()
     difference = total = 0.0
     as_built = skeleton_to_read(config.written).parameters
@@ -83,13 +84,13 @@ def _errors(folder, model, rows, expected):
         return values
 
     (folder / "export").mkdir()
-    write_weights(config.architecture.on_disk(config, read, None), folder / "export", "F32", 1 << 30)
+    write_weights(config.architecture.on_disk(config.base_parameters, read, None), folder / "export", "F32", 1 << 30)
     (folder / "export/config.json").write_text(json.dumps(config.to_hf()))
     with torch.no_grad():
         exported = reference.summed_loss(reference.load(folder / "export"), *rows)[0].item()
         if not config.architecture.without_a_start:
             load_weights(shard, initial_weights(config, 0, None))
-            assert shard(TokenBatch.from_rows(*rows)).isfinite()
+            assert shard(build_batch(*rows)).isfinite()
     errors = abs(loss.item() / expected - 1), (difference / total) ** 0.5, abs(exported / expected - 1)
     return errors, config.architecture
 

@@ -23,13 +23,14 @@ from packtrain.layout.stages import stage_layers
 from packtrain.node.host import peak_resident_memory
 from packtrain.storage.location import Location
 from packtrain.trainer.engine.buckets import group_parameters
+from packtrain_models.boxes import Box, Slice
 from packtrain_models.devices.sizes import CUDA
-from packtrain_models.families import read_config
 from packtrain_models.families.presets import PRESETS
 from packtrain_models.files.weights import SLICE_LIMIT
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.execution import Execution, sharding_of
-from packtrain_models.sharding import Box, Slice
+from packtrain_models.layers.model import StagePart
+from packtrain_models.registry import build_model, read_config
 from tests.support.object_store import CREDENTIALS, metered, object_store
 
 
@@ -70,7 +71,9 @@ _NARROW = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads"
 def buckets_of(config, tp, pp, tensor_rank, stage):
     with torch.device("meta"):
         execution, layers = Execution(TensorGroup(tensor_rank, tp)), stage_layers(config, pp, 8192)[stage]
-        return group_parameters(config.build(execution, layers, stage == 0, stage == pp - 1), CUDA.bucket_elements)
+        return group_parameters(
+            build_model(config, execution, StagePart(layers, stage == 0, stage == pp - 1)), CUDA.bucket_elements
+        )
 
 
 def slices_of(config, layout, rank, to_save):

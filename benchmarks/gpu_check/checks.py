@@ -16,7 +16,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.model.files import model_config
 from packtrain.node.messages import Notice
 from packtrain.tools.plan.trace.tracing import trace
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.devices.backend import add_product_, backend_of
 from packtrain_models.devices.cuda import attention
 from packtrain_models.devices.fast_paths import NEWER_FLASH
@@ -43,14 +43,14 @@ def kernels(bench):
     errors = {}
     for name, (lengths, window) in batches.items():
         positions = torch.cat([torch.arange(length) for length in lengths])[None]
-        batch = TokenBatch.from_rows(positions, positions, positions).to(torch.device(bench.device))
+        batch = build_batch(positions, positions, positions).to(torch.device(bench.device))
         *qkv, grad = (torch.randn(sum(lengths), heads, 64, device=bench.device).bfloat16() for heads in (4, 2, 2, 4))
         index = torch.arange(sum(lengths), device=bench.device)
         behind = index[:, None] - index
         seen = (behind >= 0) & (behind <= batch.positions[:, None]) & (behind < (window or 1 << 30))
         wide = [each.float().requires_grad_() for each in qkv]
         expected = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in wide), seen, enable_gqa=True)
-        ours = backend_of(grad).attend(*(each.requires_grad_() for each in qkv), batch, window, None, offered)
+        ours = backend_of(grad).attend(*(each.requires_grad_() for each in qkv), batch.segments, window, None, offered)
         results = ours, *torch.autograd.grad(ours, qkv, grad)
         references = expected.transpose(0, 1), *torch.autograd.grad(expected, wide, grad.float().transpose(0, 1))
         errors[f"attention, {name}"] = max(map(distance, results, references))

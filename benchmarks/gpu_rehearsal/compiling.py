@@ -230,13 +230,13 @@ def _calls():
     from torch._subclasses import FakeTensorMode
 
     from packtrain.tools.plan.trace.observer import Observer
-    from packtrain_models.batch import TokenBatch
+    from packtrain_models.batch_builder import build_batch
     from packtrain_models.devices.fast_paths import FastPath
-    from packtrain_models.families import read_config
     from packtrain_models.families.presets import PRESETS
     from packtrain_models.from_transformers.examination import examined
     from packtrain_models.layers.execution import Execution
     from packtrain_models.layers.kernels import Kernels
+    from packtrain_models.registry import build_model, read_config
     from tests.support.objectives import OBJECTIVES, with_fields
     from tests.support.other_models import SMALL
 
@@ -264,7 +264,7 @@ def _calls():
     )
     configs += [examined(read_config(each)) for each in tiny]
     positions = torch.arange(4096)[None]
-    batch = with_fields(TokenBatch.from_rows(positions, positions, positions))
+    batch = with_fields(build_batch(positions, positions, positions))
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         Observer(torch.device("meta")),
@@ -272,8 +272,9 @@ def _calls():
         mock.patch("packtrain_models.devices.cuda.operations.attend", lambda q, k, v, *_: q + (k + v).sum()),
     ):
         for config, dtype in itertools.product(configs, (torch.bfloat16, torch.float16)):
-            model = config.build(
-                Execution(kernels=Kernels(recorded), dtype=dtype, fast_paths=frozenset({FastPath.TORCH_GROUPED}))
+            model = build_model(
+                config,
+                Execution(kernels=Kernels(recorded), dtype=dtype, fast_paths=frozenset({FastPath.TORCH_GROUPED})),
             )
             empty = batch.map(lambda x: torch.empty(x.shape, dtype=x.dtype))
             model(empty).backward()

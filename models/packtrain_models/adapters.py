@@ -1,4 +1,4 @@
-"""LoRA, frozen weights and four-bit weights, as changes to a model's parameter table. Imports no torch."""
+"""LoRA, frozen weights and quantised weights, as changes to a model's parameter table. Imports no torch."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.parameters import TensorSpec, embedding_lora_names, lora_names, new_rows_name
 from packtrain_models.placement import WHOLE_FOR_VOCABULARY, WHOLE_WITHIN_LAYERS, by_expert, cut_along
+from packtrain_models.quantization import Quantization
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")  # LLaMA's
 ALL_LINEAR = ("all", "all-linear")
@@ -145,10 +146,11 @@ def _vocabulary_pair(config: ModelConfig, module: str, rank: int) -> dict[str, T
     return dict(zip(pair_names(config, module), (a, b), strict=True))
 
 
-def with_four_bits(config: ModelConfig, modules: Iterable[str]) -> ModelConfig:
-    """Of these projections, those whose matrices are frozen."""
+def with_quantized(config: ModelConfig, modules: Iterable[str], quantization: Quantization) -> ModelConfig:
+    """Keep the matrices of these modules in this format, except for those that train."""
     specs = {name: config.parameters[name] for name in (weight_name(config, module) for module in modules)}
-    return config.with_changes({name: replace(spec, quantized=True) for name, spec in specs.items() if not spec.trains})
+    frozen = {name: spec for name, spec in specs.items() if not spec.trains}
+    return config.with_changes({name: replace(spec, quantization=quantization) for name, spec in frozen.items()})
 
 
 def with_frozen(config: ModelConfig, globs: Sequence[str]) -> ModelConfig:

@@ -7,17 +7,14 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from packtrain_models.architecture import Architecture, AttentionWork
 from packtrain_models.errors import ModelError
-from packtrain_models.family import Architecture, AttentionWork
 from packtrain_models.parameters import ParameterTable, Shape, TensorSpec, is_adapter
 from packtrain_models.placement import WHOLE, Position
+from packtrain_models.quantization import Quantization
 from packtrain_models.routing import Router
-
-if TYPE_CHECKING:
-    from packtrain_models.layers.execution import Execution
-    from packtrain_models.layers.model import ModelShard
 
 IGNORE = -100  # the label of a token that has no target, as in Transformers
 
@@ -49,16 +46,6 @@ class ModelConfig:
     def to_hf(self) -> dict[str, Any]:
         return json.loads(self.written) | {"vocab_size": self.vocab_size}
 
-    def build(
-        self, execution: Execution, layers: range | None = None, first: bool = True, last: bool = True
-    ) -> ModelShard:
-        """By default the whole model; for a pipeline stage, its `layers` and whether it is `first` or `last`.
-
-        The parameters start empty: fill them from a source in `files.weights`.
-        """
-        layers = range(self.num_hidden_layers) if layers is None else layers
-        return self.architecture.builder(self)(execution, layers, first, last)
-
     @property
     def num_hidden_layers(self) -> int:
         return len(self.architecture.layers)
@@ -84,7 +71,7 @@ class ModelConfig:
     @functools.cached_property
     def base_parameters(self) -> dict[str, TensorSpec]:
         """The tensors of Transformers' model of this config."""
-        return self.architecture.tensors(self)
+        return self.architecture.tensors(self.vocab_size, self.tie_word_embeddings)
 
     @functools.cached_property
     def parameters(self) -> ParameterTable:
@@ -106,12 +93,13 @@ class ModelConfig:
         return self.architecture.routers
 
     @functools.cached_property
-    def is_quantized(self) -> bool:
-        return any(spec.quantized for spec in self.parameters.values())
+    def quantization(self) -> Quantization | None:
+        """The format of the matrices that are kept in fewer bits, if any are."""
+        return next((spec.quantization for spec in self.parameters.values() if spec.quantization), None)
 
     def without_quantization(self) -> ModelConfig:
-        quantized = ((name, spec) for name, spec in self.parameters.items() if spec.quantized)
-        return self.with_changes({name: replace(spec, quantized=False) for name, spec in quantized})
+        quantized = ((name, spec) for name, spec in self.parameters.items() if spec.quantization)
+        return self.with_changes({name: replace(spec, quantization=None) for name, spec in quantized})
 
     def with_new_tokens(self, ids: tuple[int, ...]) -> ModelConfig:
         """The embeddings grow, unless they have spare rows for these tokens."""

@@ -1,4 +1,4 @@
-"""The parameter table: each whole tensor of a model, once. Imports no torch, so that the driver need not either.
+"""The parameter table, which describes each whole tensor of a model once. Imports no torch.
 
 The layers make their parameters from it, and initialising, loading, saving, exporting, clipping and the memory
 estimate all read it.
@@ -7,12 +7,12 @@ estimate all read it.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from packtrain_models.four_bit import BYTES_FOR_A_VALUE
 from packtrain_models.placement import WHOLE, Place, Placement
+from packtrain_models.quantization import Quantization
 
 Shape = tuple[int, ...]
 ADAMW_SLOTS = ("exp_avg", "exp_avg_sq")
@@ -28,31 +28,33 @@ def embedding_lora_names(module: str) -> tuple[str, str]:
 
 
 def new_rows_name(table: str) -> str:
-    """PEFT's name for the rows of new tokens, which train apart from a frozen table over the vocabulary."""
+    """Return PEFT's name for the rows of new tokens, which train apart from a frozen table over the vocabulary."""
     return table.removesuffix(".weight") + _NEW_ROWS
 
 
 def is_adapter(name: str) -> bool:
-    """Whether it is a tensor that an export merges into the model's own."""
+    """Whether the tensor of this name is one that an export merges into the base model's."""
     return name.endswith((*lora_names(""), *embedding_lora_names(""), _NEW_ROWS))
 
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """One entry of the parameter table."""
+
     shape: Shape
     placement: Placement = WHOLE
-    layer: int | Literal["input", "output"] = "output"  # it lives on the pipeline stage that has this
-    # uniform: as torch's Linear. own: the architecture works the values out.
+    layer: int | Literal["input", "output"] = "output"  # it lives on the pipeline stage that has this layer
+    # "uniform" is the distribution of torch's Linear. With "own", the architecture computes the values.
     initial: Literal["normal", "ones", "zeros", "uniform", "own"] = "normal"
     trains: bool = True
     slots: tuple[str, ...] = ADAMW_SLOTS  # the optimiser's tensors that are partitioned as the weights are
     # None unless the optimiser updates this tensor whole. One rank then holds these slots, which may have any shape.
     whole_slots: tuple[tuple[str, Shape], ...] | None = None
-    spread: float | None = None  # its standard deviation or its bound at the start, if that is not the usual one
+    spread: float | None = None  # its initial standard deviation or bound, if that is not the usual one
     used_share: float = 1.0  # of its elements, those that multiply one token: for experts, the share that is chosen
     buffer: str | None = None  # a buffer's type in safetensors, which it keeps in every export. It never trains.
-    quantized: bool = False  # it is frozen, and a rank keeps it in NF4
-    by_matrix: bool = False  # its slots are partitioned, but a part of its update needs each whole matrix
+    quantization: Quantization | None = None  # the format in which a rank keeps it. Only a frozen matrix has one.
+    by_matrix: bool = False  # its slots are partitioned, but a part of its update needs each whole matrix, as Muon's
     # In a model of Transformers', how many experts have their parts stacked along its first dimension; else 0.
     stacked_experts: int = 0
 
@@ -66,6 +68,7 @@ class TensorSpec:
 
     @property
     def used_size(self) -> int:
+        """How many of its elements multiply one token."""
         return round(self.size * self.used_share)
 
     @property
@@ -79,17 +82,17 @@ class TensorSpec:
 
     @property
     def kinds(self) -> tuple[str, ...]:
-        """What a saved state holds under its name."""
+        """What a saved state holds under this tensor's name: its weight and its optimiser slots."""
         return ("weight", *self.slots) if self.trains or self.buffer else ()
 
     @property
-    def training(self) -> tuple[bool, tuple[str, ...], bool, bool, bool]:
-        """Tensors must agree in this to share a parameter or a bucket."""
-        return self.trains, self.slots, self.whole_slots is None, self.by_matrix, self.quantized
+    def treatment(self) -> Hashable:
+        """How it is stored and updated. Tensors can be fused into one parameter only if they agree in this."""
+        return self.trains, self.slots, self.whole_slots is None, self.by_matrix, self.quantization
 
     @property
     def is_gathered(self) -> bool:
-        """Whether one rank gets all of it in each update."""
+        """Whether each update gathers the whole tensor on one rank."""
         return self.by_matrix or self.whole_slots is not None
 
     @property
@@ -98,18 +101,23 @@ class TensorSpec:
 
     @property
     def is_by_expert(self) -> bool:
+        """Whether its first dimension counts experts that expert parallelism can spread."""
         return self.placement.is_cut_over("expert")
 
     def shape_at(self, place: Place) -> Shape:
-        """The shape of the part that this rank holds."""
+        """Return the shape of the part that this rank holds."""
         return tuple(sum(map(len, ranges)) for ranges in self.placement.held_at(self.shape, place))
 
     def size_at(self, place: Place) -> int:
         return math.prod(self.shape_at(place))
 
+    def bytes_per_value(self, width: int) -> float:
+        """Return what a value takes on a rank, where a number in the training precision has `width` bytes."""
+        return self.quantization.bytes_per_value if self.quantization else width
+
     def elements_at(self, place: Place) -> int:
-        """Of the rank's parameter. Those of a quantised one are bytes."""
-        return round(self.size_at(place) * (BYTES_FOR_A_VALUE if self.quantized else 1))
+        """Return the length of this rank's flattened parameter. A quantised one is a vector of bytes."""
+        return round(self.size_at(place) * self.bytes_per_value(1))
 
     def frozen(self) -> TensorSpec:
         return replace(self, trains=False, slots=(), whole_slots=None, by_matrix=False)
@@ -122,12 +130,12 @@ ParameterTable = Mapping[str, TensorSpec]  # by Hugging Face name, in the order 
 
 
 def trains(table: ParameterTable, name: str) -> bool:
-    """False also for a tensor that the model does not have."""
+    """Whether the model has this tensor and trains it."""
     return name in table and table[name].trains
 
 
 def is_deferrable(name: str, spec: TensorSpec) -> bool:
-    """Whether a pipeline stage may put its gradient off: that of a projection's or the output layer's own matrix."""
+    """Whether a pipeline stage may defer its gradient. It may for a projection's or the output layer's base matrix."""
     return len(spec.shape) == 2 and bool(spec.placement.cuts) and not is_adapter(name)
 
 
@@ -141,7 +149,7 @@ def whole_slot_name(tensor: str, slot: str) -> str:
 
 
 def saved_tensors(table: ParameterTable) -> dict[str, SavedTensor]:
-    """What a snapshot or a checkpoint holds. A slot that one rank keeps whole is saved as a tensor of its own."""
+    """Return what a snapshot or a checkpoint holds. A slot that one rank keeps whole is a tensor of its own there."""
     saved = {}
     for name, spec in table.items():
         saved[name] = SavedTensor(spec.shape, spec.kinds)

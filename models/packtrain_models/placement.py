@@ -9,9 +9,14 @@ from typing import NamedTuple
 # A GPU's fast kernels need each row of a matrix to begin on a multiple of 16 bytes.
 _ALIGNMENT = 8
 
+# The axes along which ranks hold the same values of a tensor. `expert_data` has the replicas with the same experts.
+HolderAxes = tuple[str, ...]
+DENSE_HOLDERS: HolderAxes = ("data", "context")
+EXPERT_HOLDERS: HolderAxes = ("expert_data", "context")
+
 
 def even_split(total: int, parts: int, index: int) -> range:
-    """Part `index` of `total` items; the first `total % parts` parts get one more."""
+    """Return part number `index` of `total` items. The first `total % parts` parts get one item more."""
     size, extra = divmod(total, parts)
     start = index * size + min(index, extra)
     return range(start, start + size + (index < extra))
@@ -29,11 +34,11 @@ Place = Mapping[str, Position]  # by axis; along an axis that is missing, the ra
 
 @dataclass(frozen=True)
 class Units:
-    """A stretch of a dimension, as `count` things of `width` elements that are never divided: heads, for example."""
+    """A section of a dimension, as `count` things of `width` elements that are never divided, such as heads."""
 
     count: int
     width: int = 1
-    users: int = 1  # the things that are spread evenly may be a unit's users; it then lives with the first of them
+    users: int = 1  # of each unit, as a KV head has query heads. They are spread evenly, and it lives with the first.
     aligned: bool = False  # whether to keep each rank's count a multiple of 8 where the whole count is one
 
     @property
@@ -41,7 +46,7 @@ class Units:
         return self.count * self.width
 
     def held_at(self, position: Position) -> range:
-        """The numbers of the units that this rank holds."""
+        """Return the numbers of the units that this rank holds."""
         if self.aligned and self.count % _ALIGNMENT == 0 and self.count >= position.ranks * _ALIGNMENT:
             blocks = even_split(self.count // _ALIGNMENT, *position)
             return range(blocks.start * _ALIGNMENT, blocks.stop * _ALIGNMENT)
@@ -61,14 +66,11 @@ class Cut:
     sections: tuple[Units, ...] = ()
     axis: str = "tensor"
 
-    def units(self, size: int) -> tuple[Units, ...]:
-        return self.sections or (Units(size),)
-
     def held_at(self, size: int, position: Position) -> list[range]:
-        """The elements that this rank holds of a dimension of this size: one range for each section."""
+        """Return the elements that this rank holds of a dimension of this size, as one range for each section."""
         held = []
         start = 0
-        for section in self.units(size):
+        for section in self.sections or (Units(size),):
             units = section.held_at(position)
             held.append(range(start + units.start * section.width, start + units.stop * section.width))
             start += section.size
@@ -77,11 +79,11 @@ class Cut:
 
 @dataclass(frozen=True)
 class Placement:
-    """Every gradient is summed over the replicas that hold the same values. `summed_over` names the further axes whose
-    ranks each have a term.
+    """Which ranks hold which part of a tensor, and which of them contribute to its gradient.
 
-    `sequence` is the tensor axis under sequence parallelism. `embedding` joins the first and the last pipeline stage
-    if they hold one tied table.
+    Every gradient is summed along `holder_axes`. `summed_over` names any further axes whose ranks each have a term of
+    it. There, `sequence` is the tensor axis under sequence parallelism, and `embedding` joins the first and the last
+    pipeline stage if they hold one tied table.
     """
 
     cuts: tuple[Cut, ...] = ()
@@ -90,8 +92,13 @@ class Placement:
     def is_cut_over(self, axis: str) -> bool:
         return any(cut.axis == axis for cut in self.cuts)
 
+    @property
+    def holder_axes(self) -> HolderAxes:
+        """The axes along which ranks hold the same values of the tensor. ZeRO partitions it over those ranks."""
+        return EXPERT_HOLDERS if self.is_cut_over("expert") else DENSE_HOLDERS
+
     def held_at(self, shape: tuple[int, ...], place: Place) -> list[list[range]]:
-        """For each dimension, the ranges that this rank holds."""
+        """Return, for each dimension, the ranges that this rank holds."""
         held = [[range(size)] for size in shape]
         for cut in self.cuts:
             held[cut.dim] = cut.held_at(shape[cut.dim], place.get(cut.axis, Position()))
@@ -106,11 +113,11 @@ VOCABULARY_ROWS = Placement((Cut(0),), summed_over=("embedding",))
 
 
 def cut_along(dim: int, *sections: Units) -> Placement:
-    """Over the tensor axis."""
+    """Place a tensor whose dimension `dim` is divided among the ranks of a tensor-parallel group."""
     return Placement((Cut(dim, sections),))
 
 
 def by_expert(within: Placement = WHOLE) -> Placement:
-    """For one tensor of each expert, stacked along a new first dimension. `within` places each expert's own."""
+    """Place a stack with one tensor for each expert along its first dimension. `within` places each of those."""
     cuts = (replace(cut, dim=cut.dim + 1) for cut in within.cuts)
     return Placement((Cut(0, axis="expert"), *cuts), within.summed_over)

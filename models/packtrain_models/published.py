@@ -1,36 +1,11 @@
-"""Configs as they are published: the text model's inside a multimodal one, and weights that are stored quantised."""
+"""The text model's config inside the published config of a multimodal model."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from packtrain_models.errors import ModelError
-
-_WIDENED = ("fp8", "fbgemm_fp8", "mxfp4")
-
-
-def quantization_of(raw: Mapping[str, Any]) -> Mapping[str, Any]:
-    stated = raw.get("quantization_config") or {}
-    if not isinstance(stated, Mapping):
-        raise ModelError(f"quantization_config is {stated!r}; it must be a mapping")
-    return stated
-
-
-def is_in_four_bits(quantization: Mapping[str, Any]) -> bool:
-    return quantization.get("quant_method", "bitsandbytes") == "bitsandbytes" and bool(quantization.get("load_in_4bit"))
-
-
-def without_quantization(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """The config of the widened weights."""
-    stated = quantization_of(raw)
-    is_widened = stated.get("quant_method") in _WIDENED or stated.get("format") == "float-quantized"
-    if stated and not is_widened and not is_in_four_bits(stated):
-        raise ModelError(
-            f"quantization_config has quant_method {stated.get('quant_method')!r}, which is not implemented; use "
-            "weights that are not quantised, or are in FP8, MXFP4 or bitsandbytes' four bits"
-        )
-    return {key: value for key, value in raw.items() if key != "quantization_config"}
+from packtrain_models.stored.quantization_config import without_quantization
 
 
 def is_multimodal(raw: Mapping[str, Any]) -> bool:

@@ -9,10 +9,14 @@ from typing import Any
 from packtrain_models import placement
 from packtrain_models.parameters import ParameterTable, TensorSpec
 from packtrain_models.placement import Cut, Placement, Units, cut_along
+from packtrain_models.quantizations import quantization_named
 
 
 def table_to_json(table: ParameterTable) -> dict[str, Any]:
-    return {name: asdict(spec) for name, spec in table.items()}
+    return {
+        name: asdict(spec) | {"quantization": spec.quantization and spec.quantization.name}
+        for name, spec in table.items()
+    }
 
 
 def table_from_json(stored: Mapping[str, Any]) -> ParameterTable:
@@ -48,6 +52,7 @@ def _placement(stored: Mapping[str, Any]) -> Placement:
 
 def _spec(stored: Mapping[str, Any], where: Placement) -> TensorSpec:
     whole_slots = stored.get("whole_slots")
+    quantization = stored.get("quantization", "nf4" if stored.get("quantized") else None)  # a flag up to version 5
     return TensorSpec(
         shape=tuple(stored["shape"]),
         placement=where,
@@ -56,9 +61,10 @@ def _spec(stored: Mapping[str, Any], where: Placement) -> TensorSpec:
         trains=stored["trains"],
         slots=tuple(stored["slots"]),
         whole_slots=None if whole_slots is None else tuple((slot, tuple(shape)) for slot, shape in whole_slots),
+        quantization=quantization and quantization_named(quantization),
         **{
             key: stored[key]
-            for key in ("spread", "used_share", "buffer", "quantized", "by_matrix", "stacked_experts")
+            for key in ("spread", "used_share", "buffer", "by_matrix", "stacked_experts")
             if key in stored
         },
     )

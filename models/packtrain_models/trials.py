@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from packtrain_models.architecture import AttentionShape
 from packtrain_models.batch import TokenBatch
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.agreement import disagreement
 from packtrain_models.devices.backend import backend_of
@@ -24,8 +26,9 @@ from packtrain_models.devices.fast_paths import ANY_FLASH, PLAIN, FastPath, Fast
 from packtrain_models.devices.grouped import Copies, TokenRows
 from packtrain_models.devices.segments import Scores, attend_by_part_kernel
 from packtrain_models.devices.sizes import CUDA
-from packtrain_models.family import AttentionShape
 from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.passes import TilePass
+from packtrain_models.registry import builder_for
 
 _PACKED = (131, 1, 300, 77)  # the documents' lengths: uneven, and longer than a kernel's blocks
 _WHOLE_SAMPLES = (512, 512)
@@ -44,7 +47,7 @@ class Conditions(NamedTuple):
 
     def batch(self, lengths: Sequence[int]) -> TokenBatch:
         positions = torch.cat([torch.arange(length) for length in lengths])[None]
-        return TokenBatch.from_rows(positions, positions, positions).to(self.device)
+        return build_batch(positions, positions, positions).to(self.device)
 
 
 Workload = Callable[[Conditions], Sequence[Tensor]]
@@ -98,7 +101,7 @@ def _attention_inputs(shape: AttentionShape, tokens: int, on: Conditions) -> lis
 
 def _attend(shape: AttentionShape, lengths: Sequence[int], on: Conditions) -> list[Tensor]:
     q, k, v = _attention_inputs(shape, sum(lengths), on)
-    out = backend_of(q).attend(q, k, v, on.batch(lengths), shape.window and _WINDOW, None, on.fast_paths)
+    out = backend_of(q).attend(q, k, v, on.batch(lengths).segments, shape.window and _WINDOW, None, on.fast_paths)
     return [out, *torch.autograd.grad(out, (q, k, v), on.random(*out.shape))]
 
 
@@ -109,7 +112,7 @@ def _attend_in_parts(shape: AttentionShape, on: Conditions) -> list[Tensor]:
     scores = Scores(shape.head_dim**-0.5, shape.window and _WINDOW, shape.cap and 1.0)
     kernel = backend_of(q).part_kernel(q, scores, on.fast_paths)
     sinks = on.random(shape.heads) if shape.has_sinks else None
-    out = attend_by_part_kernel(q, k, v, on.batch(_PACKED), scores, kernel, sinks)
+    out = attend_by_part_kernel(q, k, v, on.batch(_PACKED).segments, scores, kernel, sinks)
     results = [out, *torch.autograd.grad(out, (q, k, v), grad := on.random(*out.shape))]
     with torch.no_grad():  # some queries, and the keys of an earlier tile, all of which they see
         some = _PACKED[0]
@@ -135,9 +138,10 @@ def _grouped_products(outputs: int, inputs: int, on: Conditions) -> list[Tensor]
         Copies.of(tokens, torch.ones_like(tokens)), counts.cumsum(0).int(), on.fast_paths
     ):
         own = tokens[span.rows]
-        results += [span.multiply(TokenRows(x, own), matrices.mT), span.multiply(grad[span.rows], matrices)]
-        span.add_product_(totals, grad[span.rows], TokenRows(x, own), 1.0, overwrite=True)
-        span.add_product_(totals, TokenRows(grad, own), x[span.rows], 0.5, overwrite=False)
+        results += [span.multiply(TokenRows(x, own), matrices[span.part].mT)]
+        results += [span.multiply(grad[span.rows], matrices[span.part])]
+        span.add_outer_(totals[span.part], grad[span.rows], TokenRows(x, own), 1.0, overwrite=True)
+        span.add_outer_(totals[span.part], TokenRows(grad, own), x[span.rows], 0.5, overwrite=False)
     return [*results, totals]
 
 
@@ -152,7 +156,7 @@ def _recurrent_layer(config: ModelConfig, kind: str, on: Conditions) -> list[Ten
     from packtrain_models.from_transformers.recurrence import DocumentsApart
     from packtrain_models.from_transformers.skeleton import Skeleton
 
-    config.architecture.builder(config)  # which registers a user's own model
+    builder_for(config.architecture, config)  # which registers a user's own model
     modules = Skeleton(json.loads(config.written)).modules.values()
     layer = next(each for each in modules if type(each).__name__ == kind).to_empty(device=on.device).train()
     for buffer in layer.buffers():
@@ -162,7 +166,7 @@ def _recurrent_layer(config: ModelConfig, kind: str, on: Conditions) -> list[Ten
         mean = -2.0 if name.endswith(("A_log", "dt_bias")) else float(each.ndim == 1)
         each.data = on.random(*each.shape, spread=each.shape[-1] ** -0.5, mean=mean)
     documents = Documents(Execution(fast_paths=on.fast_paths))
-    documents.batch = on.batch(_PACKED)
+    documents.current = TilePass(on.batch(_PACKED))
     x = on.random(1, sum(_PACKED), config.hidden_size).requires_grad_()
     out = tree_leaves(DocumentsApart(layer, documents, is_packed=True)(layer, x))[0]
     grad_x, *of_weights = torch.autograd.grad(

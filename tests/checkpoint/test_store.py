@@ -13,8 +13,8 @@ from packtrain.checkpoint.state import DamagedState, Progress, plan_shard
 from packtrain.checkpoint.store import FORMAT_VERSION, CheckpointStore
 from packtrain.storage import retries
 from packtrain.storage.location import Location
+from packtrain_models.boxes import Box, Slice
 from packtrain_models.parameters import TensorSpec
-from packtrain_models.sharding import Box, Slice
 
 WHOLE = Box(0, 7, 0, 5)
 TABLE = {"w": TensorSpec((7, 5))}

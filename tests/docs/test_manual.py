@@ -7,9 +7,10 @@ import torch
 import typer
 
 from packtrain.cli.main import app
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.files.weights import initial_weights, load_weights
 from packtrain_models.layers.execution import Execution
+from packtrain_models.registry import build_model
 from tests.support import reference
 from tests.support.installs import ROOT
 from tests.support.tiny_models import ODD_LLAMA
@@ -50,9 +51,9 @@ def test_the_guides_family_gives_the_loss_of_transformers(tmp_path):
     exec(example, defined)
     shape = ODD_LLAMA | {"hidden_act": "gelu_pytorch_tanh"}
     config = defined["FAMILIES"]["gelu_llama"].read(shape)
-    model = config.build(Execution())
+    model = build_model(config, Execution())
     load_weights(model, initial_weights(config, 0, reference.make_model(tmp_path, shape)))
     positions = torch.arange(37)[None]
     rows = 7 * positions, positions, positions
     expected, _ = reference.summed_loss(reference.load(tmp_path), *rows)
-    assert model(TokenBatch.from_rows(*rows)).item() == pytest.approx(expected.item(), rel=1e-6)
+    assert model(build_batch(*rows)).item() == pytest.approx(expected.item(), rel=1e-6)

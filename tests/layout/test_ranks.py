@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from packtrain.layout.ranks import AXES, Layout
 from packtrain.layout.stages import stage_layers
-from packtrain_models.families import read_config
+from packtrain_models.registry import read_config
 from tests.support.tiny_models import ODD_LLAMA
 
 

@@ -3,7 +3,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.devices.backend import backend_of
 from packtrain_models.devices.cuda import attention
 from packtrain_models.devices.cuda.attention import flash_attend
@@ -16,12 +16,12 @@ from packtrain_models.layers.rope import ROTATE
 
 
 def attend(q, k, v, batch, window):
-    return backend_of(q).attend(q, k, v, batch, window, None, ANY_FLASH - NEWER_FLASH.keys())
+    return backend_of(q).attend(q, k, v, batch.segments, window, None, ANY_FLASH - NEWER_FLASH.keys())
 
 
 def documents(*lengths):
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    return TokenBatch.from_rows(positions, positions, positions)
+    return build_batch(positions, positions, positions)
 
 
 @pytest.mark.parametrize("lengths", [(131, 131, 1), (389, 128)])
@@ -40,7 +40,7 @@ def test_the_flash_call_fits_torchs_operator_forward_and_backward():
     batch = documents(5, 11)
     with FakeTensorMode(allow_non_fake_inputs=True):
         q, k, v = (torch.empty(16, heads, 8, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2))
-        out = flash_attend(q, k, v, batch, window=4, scale=0.1)
+        out = flash_attend(q, k, v, batch.segments, window=4, scale=0.1)
         out.sum().backward()
     assert (out.shape, k.grad.shape) == (q.shape, k.shape)
 

@@ -5,12 +5,12 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.errors import ModelError
-from packtrain_models.families import read_config
 from packtrain_models.families.presets import PRESETS
 from packtrain_models.files.hf_folder import locate_tensors
 from packtrain_models.layers.rope import rope_angles
+from packtrain_models.registry import read_config
 from tests.support.tiny_models import DENSE, ODD_LLAMA
 
 
@@ -74,5 +74,5 @@ def test_yarns_options_give_transformers_angles(more):
     positions = torch.arange(99)
     expected = LlamaRotaryEmbedding(AutoConfig.for_model(**copy.deepcopy(raw)))(torch.zeros(1), positions[None])
     (rope,) = read_config(raw).architecture.ropes
-    for ours, theirs in zip(rope_angles(rope, TokenBatch.from_rows(*[positions[None]] * 3)), expected, strict=True):
+    for ours, theirs in zip(rope_angles(rope, build_batch(*[positions[None]] * 3)), expected, strict=True):
         torch.testing.assert_close(ours[:, 0], theirs[0, :, :32], atol=1e-4, rtol=0)

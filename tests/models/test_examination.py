@@ -10,13 +10,14 @@ from benchmarks import model_types
 from packtrain import InputError
 from packtrain.layout.ranks import check_layout
 from packtrain.model.trained import trained_config
-from packtrain_models.batch import TokenBatch
+from packtrain_models.architecture import LogitRule
+from packtrain_models.batch_builder import build_batch
+from packtrain_models.boxes import Box
 from packtrain_models.devices.cpu import part_attention
 from packtrain_models.files.weights import initial_weights, load_weights
-from packtrain_models.from_transformers.architecture import AttentionCall, Way
+from packtrain_models.from_transformers.architecture import AttentionCall, ForwardStrategy
 from packtrain_models.layers.execution import Execution
-from packtrain_models.parts.logits import LogitRule
-from packtrain_models.sharding import Box
+from packtrain_models.registry import build_model
 from tests.support import reference
 from tests.support.other_models import SMALL
 
@@ -38,16 +39,18 @@ _HEADS_OF_16 = {AttentionCall(16, None, False)}
 @pytest.mark.parametrize(
     ("name", "way"),
     [
-        ("gpt_oss", Way(attention={AttentionCall(16, None, True)}, scores="logits")),
-        ("granite", Way(attention=_HEADS_OF_16, logits=LogitRule(4.0))),
+        ("gpt_oss", ForwardStrategy(attention={AttentionCall(16, None, True)}, scores="logits")),
+        ("granite", ForwardStrategy(attention=_HEADS_OF_16, logits=LogitRule(4.0))),
         (
             "gemma4_text",
-            Way(attention={AttentionCall(size, None, False) for size in (6, 8)}, logits=LogitRule(1.0, 3.0)),
+            ForwardStrategy(
+                attention={AttentionCall(size, None, False) for size in (6, 8)}, logits=LogitRule(1.0, 3.0)
+            ),
         ),
-        ("qwen3_5_text", Way(attention=_HEADS_OF_16, recurrent=("Qwen3_5GatedDeltaNet",))),
-        ("nemotron_h", Way(attention=_HEADS_OF_16, recurrent=("NemotronHMamba2Mixer",), scores="logits")),
-        ("bloom", Way(is_packed=False)),
-        ("llama4_text", Way(is_packed=False)),
+        ("qwen3_5_text", ForwardStrategy(attention=_HEADS_OF_16, recurrent=("Qwen3_5GatedDeltaNet",))),
+        ("nemotron_h", ForwardStrategy(attention=_HEADS_OF_16, recurrent=("NemotronHMamba2Mixer",), scores="logits")),
+        ("bloom", ForwardStrategy(is_packed=False)),
+        ("llama4_text", ForwardStrategy(is_packed=False)),
     ],
 )
 def test_the_fastest_way_that_is_right_is_taken_and_a_slower_one_is_said(config_of, name, way):
@@ -161,13 +164,13 @@ def test_bands_of_attention_and_long_rope_keep_to_each_document(config_of, tmp_p
     factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 20}
     changes = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 9.0, **factors}} if name == "phi" else {}
     config = config_of(name, changes)
-    shard = config.build(Execution())
+    shard = build_model(config, Execution())
     base = reference.make_model(tmp_path, SMALL[name] | changes | {"initializer_range": 0.2})
     load_weights(shard, initial_weights(config, 0, base))
     positions = torch.cat([torch.arange(length) for length in (31, 13, 13, 1)])[None]
     rows = 5 * positions + 3, positions, positions
     expected, _ = reference.summed_loss(reference.load(base), *rows)
-    assert shard(TokenBatch.from_rows(*rows)).item() == pytest.approx(expected.item(), rel=1e-6)
+    assert shard(build_batch(*rows)).item() == pytest.approx(expected.item(), rel=1e-6)
 
 
 def test_only_the_chosen_experts_count_in_the_flops(config_of):
@@ -188,11 +191,11 @@ def test_bf16_tracks_fp32_and_the_blocks_stay_in_it(config_of, name):
     positions = torch.cat([torch.arange(length) for length in (31, 13)])[None]
     losses, types = [], set()
     for dtype in (torch.float32, torch.bfloat16):
-        shard = config.build(Execution(dtype=dtype))
+        shard = build_model(config, Execution(dtype=dtype))
         load_weights(shard, initial_weights(config, 0, None))
         for block in shard.blocks_used_whole():
             block.register_forward_hook(lambda _, __, out: types.add(tree_leaves(out)[0].dtype))
         types.clear()
-        losses.append(shard(TokenBatch.from_rows(5 * positions + 3, positions, positions)))
+        losses.append(shard(build_batch(5 * positions + 3, positions, positions)))
         losses[-1].backward()
     assert (losses[1].item(), types) == (pytest.approx(losses[0].item(), rel=5e-3), {torch.bfloat16})

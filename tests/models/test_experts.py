@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from packtrain import InputError, Recipe
 from packtrain.layout.ranks import check_layout
 from packtrain.model.trained import trained_config
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch import PADDING
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.errors import ModelError
-from packtrain_models.families import read_config
 from packtrain_models.families.presets import PRESETS
 from packtrain_models.files.weights import RandomWeights, initial_weights, load_weights
 from packtrain_models.layers.dispatch import ExpertGroup
@@ -21,6 +21,7 @@ from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.linear import ColumnLinear
 from packtrain_models.layers.routers import RouterSums
 from packtrain_models.placement import even_split
+from packtrain_models.registry import build_model, read_config
 from packtrain_models.routing import Router
 from tests.support import reference
 from tests.support.other_models import SMALL
@@ -32,9 +33,9 @@ ROWS = 7 * POSITIONS, POSITIONS, POSITIONS
 
 def loss_of(folder):
     config = read_config(json.loads((folder / "config.json").read_text()))
-    model = config.build(Execution())
+    model = build_model(config, Execution())
     load_weights(model, initial_weights(config, 0, folder))
-    return model(TokenBatch.from_rows(*ROWS)).item()
+    return model(build_batch(*ROWS)).item()
 
 
 @pytest.mark.parametrize(
@@ -72,19 +73,21 @@ def test_qwen3_30b_a3b_has_its_published_sizes_and_its_flops_count_the_active_we
 
 def test_a_tie_goes_to_the_first_experts_and_the_idle_ones_get_a_gradient_of_zero():
     config = read_config(MODELS["mixtral"])
-    model = config.build(Execution())
+    model = build_model(config, Execution())
     load_weights(model, RandomWeights(config, 0))
     for block in model.blocks:
         block.mlp.router.data.zero_()
     model.routers.sums = sums = RouterSums(None)
-    model(TokenBatch.from_rows(*ROWS, multiple=8, filled=[30])).backward()
+    model(
+        build_batch(*ROWS, multiple=8, samples=torch.where(torch.arange(ROWS[0].shape[1]) < 30, 0, PADDING))
+    ).backward()
     assert [each.tolist() for each in sums.counts.values()] == [[30, 30, 0, 0, 0]] * 2
     for parameter in model.blocks[0].mlp.experts.parameters():
         assert [bool(each.any()) for each in parameter.grad] == [True, True, False, False, False]
 
 
 def test_a_ranks_own_speed_is_timed_on_products_whose_size_no_routing_changes():
-    timed = read_config(MODELS["qwen2_moe"]).build(Execution()).timed_layers()
+    timed = build_model(read_config(MODELS["qwen2_moe"]), Execution()).timed_layers()
     assert timed and all(type(module) is ColumnLinear for module in timed)
 
 

@@ -13,10 +13,11 @@ from safetensors.torch import load_file, save_file
 from packtrain import InputError
 from packtrain.metrics.log import Log
 from packtrain.preparation.prepared_run import PreparedRun
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.config import IGNORE
 from packtrain_models.files.weights import initial_weights, load_weights
 from packtrain_models.layers.execution import Execution
+from packtrain_models.registry import build_model
 from tests.support import reference
 from tests.support.tiny_models import ODD_LLAMA
 
@@ -46,10 +47,10 @@ def rewrite(path, change):
 
 def first_loss(recipe):
     prepared = PreparedRun.prepare(recipe, Log(quiet=True))
-    model = prepared.config.build(Execution())
+    model = build_model(prepared.config, Execution())
     load_weights(model, initial_weights(prepared.config, 0, prepared.weights, prepared.adapter))
     labels = torch.cat([IDS[:, 1:], torch.tensor([[IGNORE]])], 1)
-    return model(TokenBatch.from_rows(IDS, labels, torch.arange(IDS.shape[1])[None])).item() / (IDS.shape[1] - 1)
+    return model(build_batch(IDS, labels, torch.arange(IDS.shape[1])[None])).item() / (IDS.shape[1] - 1)
 
 
 def saved_somehow(folder, draw):

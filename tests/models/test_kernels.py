@@ -3,22 +3,22 @@
 import pytest
 import torch
 
-from packtrain_models.batch import TokenBatch
-from packtrain_models.families import read_config
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.families.presets import PRESETS
 from packtrain_models.files.weights import RandomWeights, load_weights
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.kernels import Kernels
+from packtrain_models.registry import build_model, read_config
 from tests.support.objectives import OBJECTIVES, with_fields
 from tests.support.tiny_models import ODD_LLAMA
 
 IDS = torch.randint(257, (2, 37), generator=torch.Generator().manual_seed(0))
-BATCH = TokenBatch.from_rows(IDS, IDS.roll(1), (torch.arange(37) % 23).expand(2, -1))
+BATCH = build_batch(IDS, IDS.roll(1), (torch.arange(37) % 23).expand(2, -1))
 
 
 def loss_and_gradients(config, kernels, device="cpu", dtype=torch.float32, batch=BATCH, **score):
     with torch.device(device):
-        model = config.build(Execution(kernels=kernels, dtype=dtype))
+        model = build_model(config, Execution(kernels=kernels, dtype=dtype))
     load_weights(model, RandomWeights(config, 0))
     (loss := model(batch.to(torch.device(device)), scale=1 / 64, **score) / 64).backward()
     return [each.float().cpu() for each in (loss, *(parameter.grad for parameter in model.parameters()))]
@@ -39,7 +39,7 @@ def test_the_other_objectives_kernels_trace_whole_too(objective):
 
 def test_a_loss_that_is_given_another_gradient_than_it_was_told_is_refused():
     config = read_config(ODD_LLAMA)
-    model = config.build(Execution())
+    model = build_model(config, Execution())
     load_weights(model, RandomWeights(config, 0))
     with pytest.raises(RuntimeError, match="the scale that it was told"):
         (model(BATCH) / 2).backward()

@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain_models.adapters import projections, with_lora, with_new_rows
-from packtrain_models.families import read_config
+from packtrain_models.boxes import Box
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.placement import Position, Units, cut_along
-from packtrain_models.sharding import Box, boxes_of
+from packtrain_models.registry import read_config
+from packtrain_models.sharding import boxes_of
 from packtrain_models.stored_table import table_from_json, table_from_splits, table_to_json
 from tests.support.tiny_models import ODD_LLAMA
 

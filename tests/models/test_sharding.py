@@ -8,14 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain.layout.stages import stage_layers
-from packtrain_models.batch import TokenBatch
-from packtrain_models.families import read_config
+from packtrain_models.batch_builder import build_batch
+from packtrain_models.boxes import Box
 from packtrain_models.families.presets import PRESETS
 from packtrain_models.files.weights import RandomWeights, load_weights
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.execution import Execution, sharding_of
+from packtrain_models.layers.model import StagePart
 from packtrain_models.parts.attention import HeadSplit
-from packtrain_models.sharding import Box
+from packtrain_models.registry import build_model, read_config
 from tests.support.tiny_models import ODD_LLAMA
 
 
@@ -55,7 +56,7 @@ def test_the_shards_of_a_preset_add_up_to_its_published_size(preset, count):
     for stage, layers in enumerate(stage_layers(config, 4, 4096)):
         for rank in range(8):
             with torch.device("meta"):
-                model = config.build(Execution(TensorGroup(rank, 8)), layers, stage == 0, stage == 3)
+                model = build_model(config, Execution(TensorGroup(rank, 8)), StagePart(layers, stage == 0, stage == 3))
             shardings = [(sharding_of(each), each.numel()) for each in model.parameters()]
             total += sum(size for sharding, size in shardings if sharding.kind.counts_on(rank))
     assert total == config.parameter_count == count
@@ -82,11 +83,11 @@ def test_the_loss_is_the_same_in_any_chunks_and_blocks_fused_or_not(monkeypatch)
 
     config, results = read_config(ODD_LLAMA), []
     ids = torch.randint(263, (3, 37), generator=torch.Generator().manual_seed(0))
-    batch = TokenBatch.from_rows(ids, ids.roll(1).where(ids > 50, -100), torch.arange(37).expand(3, -1))
+    batch = build_batch(ids, ids.roll(1).where(ids > 50, -100), torch.arange(37).expand(3, -1))
     for rows, columns, fused in ((512, 512, False), (7, 512, False), (512, 29, False), (7, 29, False), (7, 29, True)):
         monkeypatch.setattr(CPU, "logit_rows", rows)
         monkeypatch.setattr(CPU, "logit_columns", columns)
-        model = config.build(Execution(kernels=Kernels(lambda kernel: kernel.function) if fused else Kernels()))
+        model = build_model(config, Execution(kernels=Kernels(lambda kernel: kernel.function) if fused else Kernels()))
         load_weights(model, RandomWeights(config, 0))
         for scale in (0.75, 0.25):  # the second pass adds to the gradients of the first
             ((total := model(batch, scale=scale)) * scale).backward()

@@ -22,7 +22,7 @@ from packtrain.preparation.questions import with_completions_as_text
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.steering.steer import steer
 from packtrain.storage.location import Location
-from packtrain_models.sharding import Box
+from packtrain_models.boxes import Box
 
 _ALSO_PRELOADED = ("packtrain_models.from_transformers.shard", "transformers.models.llama.modeling_llama")
 

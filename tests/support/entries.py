@@ -234,7 +234,7 @@ def trace_with_swapped_sums(link, descriptors, launch, rank, gpu):
     from packtrain.tools.plan.trace.traced_rank import trace
 
     if rank in (0, 3):
-        Mesh.sum_ = lambda mesh, x: mesh.data.sum_(mesh.pipeline.sum_(mesh.tensor.sum_(x)))
+        Mesh.sum_ = lambda mesh, x: mesh.dense_holders.sum_(mesh.pipeline.sum_(mesh.tensor.sum_(x)))
     trace(link, descriptors, launch, rank, gpu)
 
 

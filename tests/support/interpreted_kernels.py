@@ -39,9 +39,9 @@ def grouped_errors(fast_paths, counts, outputs, inputs, dtype):
     )
     each = list(zip(x[tokens].double().split(counts), grad.double().split(counts), matrices.double(), strict=True))
     totals, transposed = torch.full(matrices.shape, torch.nan), torch.ones(matrices.mT.shape)
-    span.add_product_(totals, grad, TokenRows(x, tokens), 0.5, overwrite=True)
-    span.add_product_(totals, grad, x[tokens], 2.0, overwrite=False)
-    span.add_product_(transposed, TokenRows(x, tokens), grad, 1.0, overwrite=False)
+    span.add_outer_(totals, grad, TokenRows(x, tokens), 0.5, overwrite=True)
+    span.add_outer_(totals, grad, x[tokens], 2.0, overwrite=False)
+    span.add_outer_(transposed, TokenRows(x, tokens), grad, 1.0, overwrite=False)
     gradients = torch.stack([grads.T @ rows for rows, grads, _ in each])
     return [
         distance(span.multiply(TokenRows(x, tokens), matrices.mT), torch.cat([rows @ own.T for rows, _, own in each])),
@@ -93,9 +93,9 @@ def _range_of_tensors(*bounds):
 
 def recurrent():
     """Whole layers on packed documents, through flash-linear-attention's kernels and through Transformers' code."""
-    from packtrain_models.families import read_config
     from packtrain_models.from_transformers import recurrence
     from packtrain_models.from_transformers.examination import examined
+    from packtrain_models.registry import read_config
     from tests.support.other_models import SMALL
 
     choose_without_timing()

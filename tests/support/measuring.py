@@ -20,7 +20,7 @@ from packtrain_models.devices.cpu.shared_collectives import SharedMemoryGroup
 def _count_traffic(mesh):
     """At the process groups themselves: calls and bytes, by axis and collective."""
     calls, sent = Counter(), Counter()
-    axes = {id(getattr(mesh, name).group): name for name in ("tensor", "pipeline", "data")}
+    axes = {id(mesh.tensor.group): "tensor", id(mesh.pipeline.group): "pipeline", id(mesh.dense_holders.group): "data"}
     axes[id(mesh.axes["embedding"].group)] = "pipeline"
 
     def count(group, name, size):

@@ -8,6 +8,8 @@ from torch import nn
 from packtrain.plugins.optimizers import Optimizer, Partitioned, Whole
 from packtrain_models.families.llama import llama_decoder
 from packtrain_models.families.native import NativeFamily
+from packtrain_models.layers.decoder import build_sublayer
+from packtrain_models.layers.elementwise import build_elementwise
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.parts.sublayer import Moment, Sublayer, SublayerActivations
 from packtrain_models.placement import Units, cut_along
@@ -45,9 +47,6 @@ class Banks(Sublayer):
         saved = inner + 2 * on.between_layers(self.hidden_size)
         return SublayerActivations(True, saved, 0, 2 * inner, [Moment(saved + inner)], 0, True)
 
-    def build(self, config, execution):
-        return BanksLayer(self, config, execution)
-
 
 class _SumOverTheGroup(torch.autograd.Function):
     """In the forward pass or else in the backward pass; in the other it changes nothing."""
@@ -65,13 +64,16 @@ class _SumOverTheGroup(torch.autograd.Function):
 class BanksLayer(nn.Module):
     def __init__(self, part, config, execution):
         super().__init__()
-        self.group = execution.group
+        self.group = execution.tensor_group
         self.weight = execution.parameter(config, f"{part.name}.weight")
-        self.norm = part.before.build(self, config, execution)
+        self.norm = build_elementwise(part.before, self, config, execution)
 
-    def forward(self, x, batch, angles):
+    def forward(self, x, current):
         x = _SumOverTheGroup.apply(self.norm(x), self.group, False)
         return _SumOverTheGroup.apply(bank_output(x, self.weight), self.group, True)
+
+
+build_sublayer.register(Banks, BanksLayer)
 
 
 def _describe(settings):

@@ -18,11 +18,12 @@ from packtrain.metrics.log import Log
 from packtrain.model.trained import trained_config
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain_models.adapters import PROJECTIONS, adapted_projections
+from packtrain_models.boxes import Box
 from packtrain_models.files import quantizing
 from packtrain_models.files.weights import initial_weights, load_weights
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.execution import Execution, sharding_of
-from packtrain_models.sharding import Box
+from packtrain_models.registry import build_model
 from tests.support import reference
 from tests.support.tiny_models import MODELS
 from tests.trainer.test_dpo import batches, dpo
@@ -49,7 +50,7 @@ def recipe(make_recipe, folder):
 def with_bitsandbytes_values(base, config, out):
     """A folder of the model with the matrices that Packtrain quantises put through bitsandbytes and back."""
     model = reference.load(base)
-    for name in (name for name, spec in config.parameters.items() if spec.quantized):
+    for name in (name for name, spec in config.parameters.items() if spec.quantization):
         values = model.get_parameter(name).data
         values.copy_(reference.through_four_bits(values))
     model.save_pretrained(out)
@@ -63,7 +64,7 @@ def in_transformers_four_bits(base, **settings):
 
 def assert_ranks_hold(config, source, expected, ranks):
     for rank in range(ranks):
-        model = config.build(execution := Execution(TensorGroup(rank, ranks)))
+        model = build_model(config, execution := Execution(TensorGroup(rank, ranks)))
         load_weights(model, initial_weights(config, 0, source))
         held = [each for each in model.parameters() if each.dtype == torch.uint8]
         assert len(held) >= 4
@@ -109,8 +110,8 @@ def test_a_published_checkpoint_has_the_values_that_transformers_gives_it(
     for name, values in expected.items():
         source.read(name, box := Box.whole(values.shape), out := torch.empty(box.shape))
         assert out.view(values.shape).equal(values), name
-        assert config.parameters[name].quantized == bool(states[name] and states[name].quant_type == "nf4")
-    if config.is_quantized:
+        assert config.parameters[name].quantization == bool(states[name] and states[name].quant_type == "nf4")
+    if config.quantization:
         assert_ranks_hold(config, tmp_path, expected, 3)
 
 
@@ -206,7 +207,7 @@ def test_targets_are_pefts_endings_or_patterns_and_what_trains_in_full_is_not_qu
     lora = {"targets": ["1.mlp.up_proj", r".*\.0\.self_attn\.[qk]_proj", "lm_head"], "modules_to_save": "k_proj"}
     config = trained_config(recipe("llama", lora=lora))
     assert adapted_projections(config) == ["model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj", "lm_head"]
-    quantized = {name.split(".")[-2] for name, spec in config.parameters.items() if spec.quantized}
+    quantized = {name.split(".")[-2] for name, spec in config.parameters.items() if spec.quantization}
     assert quantized == set(PROJECTIONS) - {"k_proj"}
 
 

@@ -18,9 +18,10 @@ from packtrain.model.trained import trained_config
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.tools.eval import evaluate
 from packtrain_models.adapters import PROJECTIONS
-from packtrain_models.batch import TokenBatch
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.files.weights import RandomWeights, load_weights
 from packtrain_models.layers.execution import Execution
+from packtrain_models.registry import build_model
 from tests.support import reference
 from tests.support.bare import checkpoint_of, steered
 from tests.support.tiny_models import ODD_LLAMA
@@ -166,11 +167,9 @@ def test_frozen_weights_match_transformers_with_a_stage_that_has_nothing_to_trai
 )
 def test_the_flop_count_is_that_of_the_products_which_run(make_recipe, change):
     config = trained_config(make_recipe(**change))
-    model = config.build(Execution())
+    model = build_model(config, Execution())
     load_weights(model, RandomWeights(config, 0))
-    batch = TokenBatch.from_rows(
-        IDS, IDS, torch.zeros_like(IDS)
-    )  # documents of one token, so attention is next to nothing
+    batch = build_batch(IDS, IDS, torch.zeros_like(IDS))  # documents of one token, so attention is next to nothing
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         model(batch).backward()

@@ -13,8 +13,8 @@ from packtrain.metrics.log import Log
 from packtrain.model.exported import export_model
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.storage.location import Location
+from packtrain_models.boxes import Box
 from packtrain_models.files.weights import RandomWeights
-from packtrain_models.sharding import Box
 from tests.support import reference
 from tests.support.bare import steered, weights_of
 from tests.support.toy_objective import is_frozen, toy_loss

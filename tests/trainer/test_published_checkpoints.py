@@ -13,8 +13,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from packtrain import InputError
 from packtrain.model.files import model_config, weights_folder
 from packtrain.recipe.sections import Model
+from packtrain_models.boxes import Box
 from packtrain_models.files.weights import initial_weights
-from packtrain_models.sharding import Box
 from tests.support import reference
 from tests.support.other_models import SMALL
 from tests.support.tiny_models import DENSE, ODD_LLAMA

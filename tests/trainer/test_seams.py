@@ -11,8 +11,8 @@ from packtrain.checkpoint.model_folder import Contents, write_model
 from packtrain.checkpoint.shards import StateReader
 from packtrain.data.order.samples import Samples
 from packtrain.plugins.optimizers import State, Step
+from packtrain_models.boxes import Box
 from packtrain_models.families import FAMILIES
-from packtrain_models.sharding import Box
 from tests.support import reference
 from tests.support.bare import weights_of
 from tests.support.tiny_models import ODD_LLAMA

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain_models.batch import to_device
 from packtrain_models.context.cutting import Cutting, joined_ranges
+from packtrain_models.devices.backend import to_device
 from packtrain_models.devices.segments import Segments
 
 

@@ -8,12 +8,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.cpu import operations as cpu
 from packtrain_models.devices.cuda import operations as cuda
 from packtrain_models.devices.fast_paths import FastPaths
 from packtrain_models.devices.grouped import Copies, ExpertRows
-from packtrain_models.devices.segments import PartKernel, Scores
+from packtrain_models.devices.segments import PartKernel, Scores, Segments
 from packtrain_models.devices.sizes import Device
 
 
@@ -47,7 +46,7 @@ class Backend(Protocol):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        batch: TokenBatch,
+        documents: Segments,
         window: int | None,
         scale: float | None,
         fast_paths: FastPaths,
@@ -79,3 +78,8 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0, overwrite: bool = False) -> Tensor:
     """total += alpha * a @ b, where `total` may be fp32 and the factors 16 bits wide. `overwrite` ignores `total`."""
     return backend_of(a).add_product_(total, a, b, alpha, overwrite)
+
+
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Copy a host tensor by way of pinned memory, so that the host does not wait for the device."""
+    return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from packtrain_models.devices.products import Products
+
 
 class Copies(NamedTuple):
     """Rows that are copies of some tokens: none, one or several of each."""
@@ -58,26 +60,12 @@ def dense(rows: Rows) -> Tensor:
     return rows.gathered if isinstance(rows, TokenRows) else rows
 
 
-class ExpertRows(Protocol):
-    """A stretch of the rows that are sorted by expert, which a device works on at once.
-
-    Each tensor with a part for each expert is given whole.
-    """
+class ExpertRows(Products, Protocol):
+    """The rows of the experts in `part`, which a device works on at once. Each row meets its own expert's matrix."""
 
     @property
-    def rows(self) -> slice: ...
-
-    @property
-    def experts(self) -> slice: ...
-
-    def multiply(self, x: Rows, matrices: Tensor) -> Tensor:
-        """Each row of `x` times its expert's matrix."""
-
-    def multiply_by_own(self, x: Rows, matrices: Tensor) -> Tensor:
-        """The same, given only the matrices of its `experts`."""
-
-    def add_product_(self, totals: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
-        """To each expert's total, `alpha` times the product of its rows of `a`, transposed, and its rows of `b`."""
+    def rows(self) -> slice:
+        """Where they lie among all rows, which are sorted by expert."""
 
     def for_each_row(self, vectors: Tensor) -> Tensor:
         """Its expert's vector, in a shape that broadcasts over the rows."""

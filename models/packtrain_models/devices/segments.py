@@ -13,8 +13,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from packtrain_models.batch import TokenBatch
-
 _NO_KEY = -1e30  # the score of a key that is not seen; minus infinity would give NaN where none is
 
 
@@ -213,9 +211,14 @@ class _ByPartKernel(torch.autograd.Function):
 
 
 def attend_by_part_kernel(
-    q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, scores: Scores, kernel: PartKernel, sinks: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Segments,
+    scores: Scores,
+    kernel: PartKernel,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend within whole documents, where `Backend.attend` will not do: with a cap or sinks, or under a window on
     documents that are too long for a mask."""
-    segments = Segments(batch.lengths, batch.lengths, batch.bounds, batch.bounds)
-    return _ByPartKernel.apply(q, k, v, sinks, kernel, segments, scores)
+    return _ByPartKernel.apply(q, k, v, sinks, kernel, documents, scores)

@@ -11,11 +11,11 @@ from packtrain_models.errors import ModelError
 from packtrain_models.families.llama import llama_decoder, optional_windows
 from packtrain_models.families.native import NativeFamily
 from packtrain_models.families.settings import Settings, flag
-from packtrain_models.files.expert_files import ExpertFiles
 from packtrain_models.parts.decoder import Decoder
 from packtrain_models.parts.experts import SparseMlp
 from packtrain_models.parts.mlp import Mlp
 from packtrain_models.routing import ROUTER_LOGITS_REFUSAL, Router
+from packtrain_models.stored.experts import ExpertFiles
 
 _COUNTS = ("num_experts", "num_local_experts")  # Transformers takes either for the other, except in Qwen2-MoE
 _WIDTHS = ("moe_intermediate_size", "shared_expert_intermediate_size")

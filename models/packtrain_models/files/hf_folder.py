@@ -12,23 +12,16 @@ from safetensors import SafetensorError, safe_open
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.files.stored import (
-    FLOAT_TYPES,
-    FOUR_BIT_STATE,
-    Readable,
-    Stored,
-    Written,
-    as_the_text_model_sees,
-    with_four_bits_joined,
-)
-from packtrain_models.published import quantization_of
+from packtrain_models.stored.bitsandbytes_files import QUANT_STATE, with_bitsandbytes_joined
+from packtrain_models.stored.quantization_config import READABLE_FORMATS, quantization_config
+from packtrain_models.stored.small_floats import with_small_floats_joined
+from packtrain_models.stored.tensors import FLOAT_TYPES, TYPES, Readable, StoredTensor, Written, as_bytes, text_name
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ORIGIN = "packtrain.json"  # in an export: what it was made from
 PEFT_PREFIX = "base_model.model."
-_WIDTHS = {"F64": 8, "F32": 4, "BF16": 2, "F16": 2, "U64": 8, "I64": 8, "I32": 4, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -51,7 +44,7 @@ def weight_files(folder: Path) -> list[str]:
     raise ModelError(f"{folder} has no model.safetensors; save the model with save_pretrained (pickles are not read)")
 
 
-def stored_tensors(folder: Path) -> dict[str, Stored]:
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     stored = {}
     states = {}
     for path in (folder / name for name in weight_files(folder)):
@@ -59,15 +52,15 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
             with safe_open(path, "numpy") as file:
                 for name in file.keys():  # noqa: SIM118
                     tensor = file.get_slice(name)
-                    stored[name] = Stored(path, name, name, tuple(tensor.get_shape()), tensor.get_dtype())
-                    if FOUR_BIT_STATE in name:
+                    stored[name] = StoredTensor(path, name, name, tuple(tensor.get_shape()), tensor.get_dtype())
+                    if QUANT_STATE in name:
                         states[name] = json.loads(file.get_tensor(name).tobytes())
         except (OSError, ValueError, SafetensorError) as error:
             raise ModelError(f"{path} cannot be read ({error}); download or copy it again") from None
     described = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    return as_the_text_model_sees(
-        with_four_bits_joined(stored, states), quantization_of(described).get("weight_block_size") or ()
-    )
+    block = quantization_config(described).get("weight_block_size") or ()
+    decoded = with_small_floats_joined(with_bitsandbytes_joined(stored, states), block)
+    return {text_name(name) if "language_model." in name else name: tensor for name, tensor in decoded.items()}
 
 
 def spelling_of(name: str, stored: Container[str]) -> str | None:
@@ -77,7 +70,7 @@ def spelling_of(name: str, stored: Container[str]) -> str | None:
 
 def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, Readable]:
     """Each of the model's tensors in the folder. Refuses weights that do not fit the config."""
-    stored = config.architecture.in_memory(config, stored_tensors(folder))
+    stored = config.architecture.in_memory(stored_tensors(folder))
     tables = config.embedding, config.architecture.output  # either stands in for the other
     located = {}
     used = set()
@@ -90,10 +83,9 @@ def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, Readable]:
             raise ModelError(f"{folder} has no tensor {name}; the config does not describe these weights")
         tensor = stored[found]
         for part in tensor.parts:
-            if part.dtype not in FLOAT_TYPES and not part.scales and not spec.buffer:
+            if part.dtype not in FLOAT_TYPES and not part.encoding and not spec.buffer:
                 raise ModelError(
-                    f"{name} is stored as {part.dtype} in {part.path}; use weights that are not quantised, or are in "
-                    "FP8, MXFP4 or bitsandbytes' four bits with their scales"
+                    f"{name} is stored as {part.dtype} in {part.path}; use {READABLE_FORMATS} with their scales"
                 )
         if tensor.shape != (shape := config.initial_shape(name)):
             path = tensor.parts[0].path
@@ -114,7 +106,7 @@ def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str, others
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, shape in shapes.items():
-        end = offset + math.prod(shape) * _WIDTHS[others.get(name, dtype)]
+        end = offset + math.prod(shape) * TYPES[others.get(name, dtype)][1]
         header[name] = {"dtype": others.get(name, dtype), "shape": shape, "data_offsets": (offset, end)}
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -124,8 +116,6 @@ def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str, others
 
 def write_tensors(tensors: Mapping[str, Written], file: IO[bytes], dtype: str) -> None:
     """Write one safetensors file. `dtype` is the type of the tensors that have none of their own."""
-    from packtrain_models.files.widening import as_bytes
-
     types = {name: tensor.dtype or dtype for name, tensor in tensors.items()}
     file.write(safetensors_header({name: tensor.shape for name, tensor in tensors.items()}, dtype, types))
     for name, tensor in tensors.items():
@@ -135,7 +125,7 @@ def write_tensors(tensors: Mapping[str, Written], file: IO[bytes], dtype: str) -
 
 def write_weights(tensors: Mapping[str, Written], folder: Path, dtype: str, shard_bytes: int) -> None:
     """As sharded safetensors."""
-    sizes = {name: math.prod(tensor.shape) * _WIDTHS[tensor.dtype or dtype] for name, tensor in tensors.items()}
+    sizes = {name: math.prod(tensor.shape) * TYPES[tensor.dtype or dtype][1] for name, tensor in tensors.items()}
     shards: list[dict[str, Written]] = []
     room = -1
     for name, size in sizes.items():

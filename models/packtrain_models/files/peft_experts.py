@@ -14,8 +14,8 @@ from packtrain_models.adapters import is_of_experts, is_transposed, kind_of, pro
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.peft_settings import PeftSettings
-from packtrain_models.files.stored import Readable, Stored
 from packtrain_models.parameters import Shape, is_adapter, lora_names
+from packtrain_models.stored.tensors import Readable, StoredTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,13 +55,13 @@ def as_peft_has_it(name: str, values: Tensor) -> Tensor:
 class _Unflattened:
     """One of PEFT's two matrices for a whole stack, with the experts as a dimension of their own."""
 
-    stored: Stored
+    stored: StoredTensor
     experts: int
     is_pefts_b: bool
     is_swapped: bool  # PEFT took the inputs for the outputs, so its A is the transpose of B, and its B that of A
 
     @property
-    def parts(self) -> Sequence[Stored]:
+    def parts(self) -> Sequence[StoredTensor]:
         return [self.stored]
 
     @property
@@ -83,11 +83,11 @@ class _Unflattened:
 class _Joined:
     """A matrix for each expert's each layer. As in PEFT, the As of a stack are joined and its Bs form a diagonal."""
 
-    by_expert: Sequence[Sequence[Stored]]
+    by_expert: Sequence[Sequence[StoredTensor]]
     is_b: bool
 
     @property
-    def parts(self) -> Sequence[Stored]:
+    def parts(self) -> Sequence[StoredTensor]:
         return [part for own in self.by_expert for part in own]
 
     @property
@@ -102,7 +102,9 @@ class _Joined:
         return torch.stack([torch.block_diag(*own) if self.is_b else torch.cat(own) for own in matrices])
 
 
-def take_expert_pairs(stored: dict[str, Stored], settings: PeftSettings, config: ModelConfig) -> dict[str, ExpertPair]:
+def take_expert_pairs(
+    stored: dict[str, StoredTensor], settings: PeftSettings, config: ModelConfig
+) -> dict[str, ExpertPair]:
     """Take the tensors that adapt the experts out of `stored`, and return each stack's pair."""
     stacks = [module for module in projections(config) if is_of_experts(config, module)]
     pairs = {stack: pair for stack in stacks if (pair := _take_by_expert(stack, stored, settings, config))}
@@ -122,7 +124,7 @@ def take_expert_pairs(stored: dict[str, Stored], settings: PeftSettings, config:
     return pairs
 
 
-def _swapped_stacks(found: dict[str, list[Stored]], settings: PeftSettings, config: ModelConfig) -> set[str]:
+def _swapped_stacks(found: dict[str, list[StoredTensor]], settings: PeftSettings, config: ModelConfig) -> set[str]:
     """Return the stacks whose inputs PEFT took for their outputs.
 
     Up to 0.18 it read every stack as [experts, inputs, outputs], and 0.19.0 read every one the wrong way round. The
@@ -140,7 +142,7 @@ def _swapped_stacks(found: dict[str, list[Stored]], settings: PeftSettings, conf
 
 
 def _take_by_expert(
-    stack: str, stored: dict[str, Stored], settings: PeftSettings, config: ModelConfig
+    stack: str, stored: dict[str, StoredTensor], settings: PeftSettings, config: ModelConfig
 ) -> ExpertPair | None:
     """Take the pairs that PEFT saved for each expert's linear layers under Transformers 4, if there are such."""
     owner = stack.rpartition(".")[0]

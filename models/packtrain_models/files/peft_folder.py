@@ -23,8 +23,8 @@ from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import ADAPTER_WEIGHTS, PEFT_PREFIX
 from packtrain_models.files.peft_experts import take_expert_pairs
 from packtrain_models.files.peft_settings import MERGE_IT, PeftSettings
-from packtrain_models.files.stored import Readable, Stored, text_name
 from packtrain_models.parameters import lora_names, new_rows_name
+from packtrain_models.stored.tensors import Readable, StoredTensor, text_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,8 +45,8 @@ class Adapter:
 class Update(NamedTuple):
     """A pair of LoRA matrices that is added to a weight as that is read."""
 
-    a: Stored
-    b: Stored
+    a: StoredTensor
+    b: StoredTensor
     scale: float
 
     def rows(self, start: int, stop: int) -> Tensor:
@@ -61,8 +61,10 @@ class AdapterTensors:
     tensors: dict[str, Readable]  # that replace one of the parameter table's
     sizes: dict[str, tuple[int, float]]  # each adapted module's rank and scale
     updates: dict[str, Update]  # of weights such as a router's, which have no LoRA here and so train in full
-    token_rows: dict[str, tuple[list[int], Stored]]  # by the name of a table's trained rows, their ids and their values
-    beside_the_text_model: dict[str, Stored]  # such as a vision tower's, under their names in the file
+    token_rows: dict[
+        str, tuple[list[int], StoredTensor]
+    ]  # by the name of a table's trained rows, their ids and their values
+    beside_the_text_model: dict[str, StoredTensor]  # such as a vision tower's, under their names in the file
 
     @classmethod
     def read(cls, folder: Path, config: ModelConfig) -> AdapterTensors:
@@ -95,14 +97,14 @@ class AdapterTensors:
         return cls(settings, {**stored, **tensors}, in_order, updates, token_rows, beside)
 
 
-def _stored_tensors(folder: Path, config: ModelConfig) -> tuple[dict[str, Stored], dict[str, Stored]]:
+def _stored_tensors(folder: Path, config: ModelConfig) -> tuple[dict[str, StoredTensor], dict[str, StoredTensor]]:
     """Return the text model's tensors under its own names, and those of the rest of a multimodal model."""
     path = folder / ADAPTER_WEIGHTS
     try:
         with safe_open(path, "numpy") as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
             stored = {
-                key.removeprefix(PEFT_PREFIX): Stored(path, key, key, tuple(each.get_shape()), each.get_dtype())
+                key.removeprefix(PEFT_PREFIX): StoredTensor(path, key, key, tuple(each.get_shape()), each.get_dtype())
                 for key, each in slices.items()
             }
     except (OSError, SafetensorError) as error:

@@ -1,4 +1,4 @@
-"""Another source's weights, with the four-bit matrices quantised as they are read, a piece at a time."""
+"""Another source's weights, with the matrices that the table wants quantised as they are read, a piece at a time."""
 
 from __future__ import annotations
 
@@ -6,29 +6,28 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from packtrain_models.blocks import Blocks
+from packtrain_models.boxes import Box
 from packtrain_models.config import ModelConfig
-from packtrain_models.files.bitsandbytes_files import published_blocks
-from packtrain_models.files.stored import Readable
-from packtrain_models.four_bit import BLOCK, CODE_BYTES, SCALE_BYTES, Blocks
-from packtrain_models.layers.four_bit import quantized, widened_blocks
-from packtrain_models.sharding import Box
+from packtrain_models.files.sources import WeightSource
+from packtrain_models.quantization import SCALE_BYTES, Quantization
+from packtrain_models.stored.bitsandbytes_files import published_blocks
+from packtrain_models.stored.tensors import Readable
 
-if TYPE_CHECKING:
-    from packtrain_models.files.weights import WeightSource
-
-PIECE = 1 << 16  # blocks
-# Given a piece's name and the way to make its bytes, it returns those, perhaps from an earlier time.
+PIECE = 1 << 16  # the blocks that are quantised, and cached, together
+# A cache. It is given a piece's name and a function that makes its bytes, and returns those bytes.
 Remember = Callable[[str, Callable[[], bytes]], bytes]
 
 
 class Quantizing:
-    """`stored` has the tensors of the source's folder. Those that are in NF4 already keep their codes and scales."""
+    """A source of weights. `stored` has the tensors in the files of `source`; any that are in the wanted format
+    already keep their codes and scales."""
 
     def __init__(
         self,
@@ -46,62 +45,67 @@ class Quantizing:
         self._piece = functools.lru_cache(maxsize=2)(self._read_piece)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
-        """The widened values."""
-        if not self._table[name].quantized:
+        """Fill `out` with the values that the model computes with, which are dequantised again."""
+        if not (quantization := self._table[name].quantization):
             return self._source.read(name, box, out)
         width = self._table[name].shape[-1]
-        start = box.top * width
-        numbers = np.arange(start // BLOCK, -(-box.bottom * width // BLOCK))
-        codes, scales = map(torch.from_numpy, self._blocks(name, numbers))
-        values = widened_blocks(codes, scales.view(torch.float32)[:, 0], torch.float32).flatten()[start % BLOCK :]
+        first_block, offset = divmod(box.top * width, quantization.block_size)
+        numbers = np.arange(first_block, -(-box.bottom * width // quantization.block_size))
+        codes, scales = map(torch.from_numpy, self._blocks_of_tensor(name, quantization, numbers))
+        values = quantization.dequantize(codes, scales.view(torch.float32)[:, 0], torch.float32).flatten()[offset:]
         out.copy_(values[: box.shape[0] * width].view(-1, width)[:, box.left : box.right])
 
     def read_packed(self, blocks: Blocks, start: int, out: Tensor) -> None:
-        """The bytes of a rank's parameter from `start` on. `out` may reach past their end."""
-        of_the_parameter = functools.cache(functools.partial(self._of_a_parameter, blocks))
-        for part, (offset, size) in enumerate(((0, CODE_BYTES), (blocks.count * CODE_BYTES, SCALE_BYTES))):
+        """Fill `out` with the bytes of a rank's quantised parameter from `start` on. It may reach past their end."""
+        read = functools.cache(functools.partial(self._blocks_of_parameter, blocks))
+        code_bytes = blocks.quantization.code_bytes
+        for part, (offset, size) in enumerate(((0, code_bytes), (blocks.count * code_bytes, SCALE_BYTES))):
             first = max(start - offset, 0)
             last = min(start + len(out) - offset, blocks.count * size)
             if first < last:
-                found = of_the_parameter(first // size, -(-last // size))[part].reshape(-1)[first % size :]
+                found = read(first // size, -(-last // size))[part].reshape(-1)[first % size :]
                 out[offset + first - start : offset + last - start].copy_(torch.from_numpy(found[: last - first]))
 
-    def _of_a_parameter(self, blocks: Blocks, first: int, last: int) -> tuple[np.ndarray, ...]:
+    def _blocks_of_parameter(self, blocks: Blocks, first: int, last: int) -> tuple[np.ndarray, ...]:
         found = []
         for runs in blocks.runs:
-            if len(numbers := runs.numbers(max(first, 0), min(last, runs.blocks))):
-                found.append(self._blocks(runs.name, numbers))
+            if len(numbers := runs.block_numbers(max(first, 0), min(last, runs.blocks))):
+                found.append(self._blocks_of_tensor(runs.name, blocks.quantization, numbers))
             first -= runs.blocks
             last -= runs.blocks
-        return tuple(np.concatenate(each) for each in zip(*found, strict=True))
+        return tuple(np.concatenate(parts) for parts in zip(*found, strict=True))
 
-    def _blocks(self, name: str, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes of these blocks' codes, and those of their scales."""
-        numbers = numbers.clip(max=(self._table[name].size - 1) // BLOCK)
+    def _blocks_of_tensor(
+        self, name: str, quantization: Quantization, numbers: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the bytes of these blocks' codes, and the bytes of their scales."""
+        numbers = numbers.clip(max=(self._table[name].size - 1) // quantization.block_size)
         pieces, within = np.divmod(numbers, PIECE)
-        found = np.empty((len(numbers), CODE_BYTES + SCALE_BYTES), np.uint8)
+        found = np.empty((len(numbers), quantization.block_bytes), np.uint8)
         edges = [0, *np.flatnonzero(np.diff(pieces)) + 1, len(pieces)]
         for start, stop in itertools.pairwise(edges):
-            found[start:stop] = self._piece(name, int(pieces[start]))[within[start:stop]]
-        return found[:, :CODE_BYTES].copy(), found[:, CODE_BYTES:].copy()
+            found[start:stop] = self._piece(name, quantization, int(pieces[start]))[within[start:stop]]
+        return found[:, : quantization.code_bytes].copy(), found[:, quantization.code_bytes :].copy()
 
-    def _read_piece(self, name: str, number: int) -> np.ndarray:
-        """[blocks, 36]: each block's codes and its scale."""
-        start = number * PIECE * BLOCK
-        stop = min(start + PIECE * BLOCK, self._table[name].size)
-        published = published_blocks(self._stored[name], start, stop) if name in self._stored else None
+    def _read_piece(self, name: str, quantization: Quantization, number: int) -> np.ndarray:
+        """Return a row of bytes for each block, with its codes and then its scale."""
+        start = number * PIECE * quantization.block_size
+        stop = min(start + PIECE * quantization.block_size, self._table[name].size)
+        published = published_blocks(self._stored[name], quantization, start, stop) if name in self._stored else None
         if published:
             content = _as_bytes(*published)
         else:
-            content = self._remember(f"{name}-{number}", lambda: _as_bytes(*self._quantized(name, start, stop)))
-        return np.frombuffer(content, np.uint8).reshape(-1, CODE_BYTES + SCALE_BYTES)
+            content = self._remember(f"{name}-{number}", lambda: self._quantize(name, quantization, start, stop))
+        return np.frombuffer(content, np.uint8).reshape(-1, quantization.block_bytes)
 
-    def _quantized(self, name: str, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    def _quantize(self, name: str, quantization: Quantization, start: int, stop: int) -> bytes:
         width = self._table[name].shape[-1]
         rows = Box(start // width, math.ceil(stop / width), 0, width)
         values = torch.empty(rows.shape, dtype=torch.float32, device=self._device)
         self._source.read(name, rows, values)
-        return quantized(values.flatten()[start % width :][: stop - start])
+        values = values.flatten()[start % width :][: stop - start]
+        blocks = F.pad(values, (0, -len(values) % quantization.block_size)).view(-1, quantization.block_size)
+        return _as_bytes(*quantization.quantize(blocks))
 
 
 def _as_bytes(codes: Tensor, scales: Tensor) -> bytes:

@@ -9,7 +9,7 @@ from pathlib import Path
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import locate_tensors, spelling_of, stored_tensors
-from packtrain_models.files.stored import Stored
+from packtrain_models.stored.tensors import StoredTensor
 
 _REMADE = re.compile(r"rotary_emb\.inv_freq$|\.(attn|attention)\.(masked_)?bias$")  # frequencies and causal masks
 _ROWS_AT_ONCE = 4096
@@ -20,7 +20,7 @@ _ALIKE = 0.999
 
 def refuse_a_wrong_tie(config: ModelConfig, folder: Path) -> None:
     """Transformers unties tables that differ, and draws a missing one at random."""
-    stored = config.architecture.in_memory(config, stored_tensors(folder))
+    stored = config.architecture.in_memory(stored_tensors(folder))
     embedding = config.embedding
     output = config.architecture.output
     names = list(filter(None, (spelling_of(name, stored) for name in (embedding, output))))
@@ -41,10 +41,10 @@ def refuse_a_wrong_tie(config: ModelConfig, folder: Path) -> None:
             )
 
 
-def unused_tensors(config: ModelConfig, folder: Path) -> dict[str, Stored]:
+def unused_tensors(config: ModelConfig, folder: Path) -> dict[str, StoredTensor]:
     """The stored tensors that the model has no place for, other than a tied table's copy and what it works out."""
     stored = stored_tensors(folder)
-    in_memory = config.architecture.in_memory(config, stored)
+    in_memory = config.architecture.in_memory(stored)
     used = [*locate_tensors(config, folder).values()]
     if output := spelling_of(config.architecture.output, in_memory):
         used.append(in_memory[output])

@@ -16,8 +16,8 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.peft_folder import AdapterTensors, Update
 from packtrain_models.files.peft_settings import MERGE_IT
-from packtrain_models.files.stored import Stored, Written
 from packtrain_models.parameters import is_adapter, lora_names
+from packtrain_models.stored.tensors import StoredTensor, Written
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
-def as_written(stored: Stored, config: ModelConfig) -> Written:
+def as_written(stored: StoredTensor, config: ModelConfig) -> Written:
     """Copy a tensor. A draft layer's own table over the vocabulary gets a row of zeros for each new token."""
     copy = Written.copy_of(stored)
     grown = config.vocab_size - (config.initial_vocab_size or config.vocab_size)
@@ -50,7 +50,7 @@ class OtherChanges:
 
     folder: Path
     pairs: dict[str, Update]  # by the ending of the module's name
-    in_full: dict[str, Stored]  # by the ending of the tensor's name
+    in_full: dict[str, StoredTensor]  # by the ending of the tensor's name
     modules_to_save: list[str]
 
     @classmethod
@@ -67,10 +67,10 @@ class OtherChanges:
         return cls(folder, pairs, in_full, saved)
 
     @property
-    def stored(self) -> list[Stored]:
+    def stored(self) -> list[StoredTensor]:
         return [*(each for pair in self.pairs.values() for each in (pair.a, pair.b)), *self.in_full.values()]
 
-    def merged_into(self, tensors: Mapping[str, Stored]) -> dict[str, Written]:
+    def merged_into(self, tensors: Mapping[str, StoredTensor]) -> dict[str, Written]:
         """Return those of the checkpoint's tensors that the adapter changes, as it leaves them."""
 
         def find(ending: str, shape: tuple[int, ...]) -> str:
@@ -81,7 +81,7 @@ class OtherChanges:
                 )
             return names[0]
 
-        def merged(weight: Stored, update: Update) -> Iterator[Tensor]:
+        def merged(weight: StoredTensor, update: Update) -> Iterator[Tensor]:
             rows = weight.shape[0]
             yield weight.read(0, rows).float() + update.rows(0, rows).view(weight.shape)
 

@@ -6,44 +6,29 @@ import functools
 import itertools
 import math
 import zlib
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from packtrain_models.boxes import Box
 from packtrain_models.config import ModelConfig
 from packtrain_models.files.hf_folder import locate_tensors
 from packtrain_models.files.peft_folder import AdapterTensors
 from packtrain_models.files.quantizing import Quantizing
-from packtrain_models.files.stored import Readable
+from packtrain_models.files.sources import HeldWeights, WeightSource
 from packtrain_models.layers.execution import sharding_of
 from packtrain_models.layers.model import ModelShard
 from packtrain_models.parameters import new_rows_name
-from packtrain_models.sharding import Box
+from packtrain_models.stored.tensors import Readable
 
 SLICE_LIMIT = 1 << 22  # elements read or written at a time
 _FIRST_ORDINARY_TOKENS = 16
 _TILE = 256  # part of the result: another size gives other weights for a seed
-
-
-class WeightSource(Protocol):
-    def read(self, name: str, box: Box, out: Tensor) -> None: ...
-
-
-@dataclass(frozen=True)
-class HeldWeights:
-    """Whole tensors that are already in memory."""
-
-    tensors: Mapping[str, Tensor]
-
-    def read(self, name: str, box: Box, out: Tensor) -> None:
-        whole = Box.whole(tuple(self.tensors[name].shape))
-        out.copy_(self.tensors[name].reshape(whole.shape)[box.within(whole)])
 
 
 @dataclass(frozen=True)
@@ -55,7 +40,7 @@ class RandomWeights:
 
     @functools.cached_property
     def _own(self) -> HeldWeights:
-        return HeldWeights(self.config.architecture.initial_values(self.config, self.seed))
+        return HeldWeights(self.config.architecture.initial_values(self.seed))
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
         spec = self.config.parameters[name]
@@ -182,16 +167,16 @@ def initial_weights(
         source = WithNewTokens(config, source)
     if adapter:
         source = WithAdapter(config, source, adapter)
-    return Quantizing(config, source, files.stored if files else {}, **quantizing) if config.is_quantized else source
+    return Quantizing(config, source, files.stored if files else {}, **quantizing) if config.quantization else source
 
 
 @torch.no_grad()
-def load_weights(model: ModelShard, source: WeightSource, but_four_bits: bool = False) -> None:
-    """Fill a model whose parameters no optimiser has partitioned. `but_four_bits` leaves those in NF4 as they are."""
+def load_weights(model: ModelShard, source: WeightSource, skip_quantized: bool = False) -> None:
+    """Fill a model whose parameters no optimiser has partitioned. `skip_quantized` leaves its quantised ones alone."""
     for parameter in model.parameters():
-        model.execution.advanced()
+        model.execution.report_progress()
         if blocks := sharding_of(parameter).blocks:
-            if not but_four_bits:
+            if not skip_quantized:
                 assert isinstance(source, Quantizing)
                 source.read_packed(blocks, 0, parameter)
             continue

@@ -14,20 +14,21 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from packtrain_models.batch import TokenBatch
+from packtrain_models.architecture import LayerActivations, Setting
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.fast_paths import FastPath
 from packtrain_models.devices.grouped import empty_grouped_product
 from packtrain_models.devices.segments import Scores
 from packtrain_models.devices.sizes import AttentionKernel
-from packtrain_models.family import LayerActivations, Setting
 from packtrain_models.from_transformers.architecture import TransformersModel
-from packtrain_models.from_transformers.shard import TransformersShard
+from packtrain_models.from_transformers.shard import shard_builder
 from packtrain_models.from_transformers.skeleton import quietly
 from packtrain_models.layers.dispatch import AssumedExpertGroup
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.gradient_buffers import set_main_grad
 from packtrain_models.layers.kernels import Kernels
+from packtrain_models.layers.model import StagePart
 from packtrain_models.parts.context import in_parts_of_the_keys
 
 _RECURRENT_TOKENS = 256  # their layers loop over the tokens, and keep as much for each
@@ -175,7 +176,7 @@ def _measure(config: ModelConfig, on: Setting) -> list[tuple[float, float, float
     has_loops = way.apart or way.recurrent or not any(layer.attention for layer in config.architecture.layers)
     tokens = min(on.seq_len, _RECURRENT_TOKENS) if has_loops else on.own_length
     tokens += 1 - tokens % 2  # odd, so that no activation has a weight's shape
-    builder = config.architecture.builder(config)
+    builder = shard_builder(config)
     counter = _Counter()
     execution = Execution(
         kernels=Kernels(lambda kernel: functools.partial(counter.run_fused, kernel.function))
@@ -186,18 +187,15 @@ def _measure(config: ModelConfig, on: Setting) -> list[tuple[float, float, float
         fast_paths=on.fast_paths - {FastPath.FLA} or frozenset({FastPath.TORCH_GROUPED}),
         dtype=torch.float32 if on.width == 4 else torch.bfloat16,
         recompute=on.recompute,
-        experts=AssumedExpertGroup(on.expert.rank, on.expert.ranks),
+        expert_group=AssumedExpertGroup(on.expert.rank, on.expert.ranks),
+        attention=lambda q, k, v, scores, has_sinks: _Attention.apply(q, k, v, on, scores, has_sinks),
     )
     with torch.device("meta"):
-        shard = builder(execution, range(config.num_hidden_layers), True, True)
-    assert isinstance(shard, TransformersShard)
-    vars(shard.documents)["attend"] = lambda q, k, v, scores, sinks: _Attention.apply(
-        q, k, v, on, scores, sinks is not None
-    )
+        shard = builder(execution, StagePart(range(config.num_hidden_layers)))
     for parameter in shard.parameters():
         set_main_grad(parameter, functools.partial(lambda buffer: (buffer, False), torch.empty_like(parameter)))
     zeros = torch.zeros(1, tokens, dtype=torch.int64)
-    batch = TokenBatch.from_rows(zeros, zeros, torch.arange(tokens)[None]).map(lambda each: each.to("meta"))
+    batch = build_batch(zeros, zeros, torch.arange(tokens)[None]).map(lambda each: each.to("meta"))
 
     counter.weights = {tuple(sorted(each.shape)) for each in shard.parameters()}
     ends: list[tuple[int, int]] = []  # at each block's end in the forward pass

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from packtrain_models.family import AttentionShape, AttentionWork, Builder, LayerActivations, Setting, Use
-from packtrain_models.files.stored import Readable, ReadRows, Stored, Written
+from packtrain_models.architecture import (
+    UNCHANGED,
+    AttentionShape,
+    AttentionWork,
+    LogitRule,
+    Setting,
+    Use,
+)
 from packtrain_models.parameters import ParameterTable, TensorSpec
-from packtrain_models.parts.logits import UNCHANGED, LogitRule
 from packtrain_models.placement import WHOLE, Position
 from packtrain_models.routing import Router
+from packtrain_models.stored.tensors import Readable, ReadRows, StoredTensor, Written
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from packtrain_models.config import ModelConfig
 
 _VALUES_FOR_A_COLUMN = 8  # that unfused element-wise operators read and write for each output of a linear layer
 
@@ -31,7 +34,7 @@ class AttentionCall(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Way:
+class ForwardStrategy:
     """How a micro-batch goes through the model."""
 
     is_packed: bool = True  # in one pass with Packtrain's attention; otherwise a document at a time with the model's
@@ -70,7 +73,7 @@ class TransformersModel:
     fixed_vocabulary: str | None  # a tensor with a row for each token, beside the two tables that can grow
     without_a_start: tuple[str, ...]  # tensors whose values cannot be drawn from the seed
     routers: tuple[Router, ...] = ()
-    way: Way = field(default_factory=Way)
+    way: ForwardStrategy = field(default_factory=ForwardStrategy)
     notes: tuple[str, ...] = ()
     constants: Mapping[str, float] = field(default_factory=dict)  # of the tensors that only its constructor fills
     load_code: Callable[[], object] | None = None  # registers the user's own model in this process
@@ -99,10 +102,10 @@ class TransformersModel:
     def recurrent_layers(self) -> Sequence[str]:
         return self.way.recurrent
 
-    def tensors(self, config: ModelConfig) -> dict[str, TensorSpec]:
+    def tensors(self, vocab_size: int, is_tied: bool) -> dict[str, TensorSpec]:
         table = dict(self.table)
-        for name in config.vocabulary_tables:
-            table[name] = replace(table[name], shape=(config.vocab_size, table[name].shape[1]))
+        for name in (self.embedding, self.embedding if is_tied else self.output):
+            table[name] = replace(table[name], shape=(vocab_size, table[name].shape[1]))
         return table
 
     def with_its_own_experts(self) -> TransformersModel:
@@ -157,36 +160,29 @@ class TransformersModel:
             )
         return None
 
-    def position_bytes(self, layers: range) -> int:
+    def position_bytes(self, layers: Sequence[int]) -> int:
         """They are counted with the first block's activations."""
         return 0
 
-    def activations(self, config: ModelConfig, on: Setting) -> list[LayerActivations]:
-        from packtrain_models.from_transformers.activations import measured_activations
-
-        return measured_activations(self._registered(), config, on)
-
-    def in_memory(self, config: ModelConfig, stored: Mapping[str, Stored]) -> Mapping[str, Readable]:
+    def in_memory(self, stored: Mapping[str, StoredTensor]) -> Mapping[str, Readable]:
         from packtrain_models.from_transformers.conversion import in_memory
 
-        return in_memory(self._registered().written, stored)
+        return in_memory(self.registered().written, stored)
 
-    def on_disk(self, config: ModelConfig, read: ReadRows, like: Collection[str] | None) -> Mapping[str, Written]:
+    def on_disk(self, table: ParameterTable, read: ReadRows, like: Collection[str] | None) -> Mapping[str, Written]:
         from packtrain_models.from_transformers.conversion import on_disk
 
-        return on_disk(self._registered().written, config.base_parameters, read, like)
+        return on_disk(self.registered().written, table, read, like)
 
-    def initial_values(self, config: ModelConfig, seed: int) -> Mapping[str, Tensor]:
+    def initial_values(self, seed: int) -> Mapping[str, Tensor]:
         from packtrain_models.from_transformers.initial import own_values
 
-        return own_values(self._registered(), seed)
+        names = [name for name, spec in self.table.items() if spec.initial == "own"]
+        names = [name for name in names if name not in self.without_a_start or self.table[name].buffer]
+        return own_values(self.registered().written, names, self.constants, seed)
 
-    def builder(self, config: ModelConfig) -> Builder:
-        from packtrain_models.from_transformers.shard import TransformersShard, skeleton_to_train
-
-        return functools.partial(TransformersShard, skeleton_to_train(self._registered()), self.way, config)
-
-    def _registered(self) -> TransformersModel:
+    def registered(self) -> TransformersModel:
+        """Return this model, once Transformers knows its class in this process."""
         if self.load_code:
             self.load_code()
         return self

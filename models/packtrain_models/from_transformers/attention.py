@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-from packtrain_models.devices.segments import Scores
 from packtrain_models.from_transformers.architecture import AttentionCall
 from packtrain_models.from_transformers.documents import Documents
+from packtrain_models.layers.attending import attend as attend_in_documents
 
 NAME = "packtrain"
 _NO_BEARING = ("position_ids", "cache_position", "return_dict", "layer_idx", "logits_to_keep")
@@ -55,7 +55,9 @@ def attend(
     size = max(q.shape[-1], v.shape[-1])
     q, k, v = (F.pad(x, (0, size - x.shape[-1])) if x.shape[-1] < size else x.contiguous() for x in (q, k, v))
     documents.attention_calls.add(AttentionCall(size, softcap, s_aux is not None))
-    out = documents.attend(q, k, v, Scores(scale, sliding_window, softcap), s_aux)
+    out = attend_in_documents(
+        q, k, v, documents.current, documents.execution, scale=scale, window=sliding_window, cap=softcap, sinks=s_aux
+    )
     return (out if value.shape[-1] == size else out[..., : value.shape[-1]])[None].contiguous(), None
 
 

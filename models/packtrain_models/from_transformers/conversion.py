@@ -25,11 +25,11 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from packtrain_models.boxes import Box
 from packtrain_models.errors import ModelError
-from packtrain_models.files.stored import Readable, ReadRows, Stored, Written
 from packtrain_models.from_transformers.skeleton import Skeleton, in_one_line, skeleton_to_read
 from packtrain_models.parameters import ParameterTable, Shape
-from packtrain_models.sharding import Box
+from packtrain_models.stored.tensors import Readable, ReadRows, StoredTensor, Written
 
 
 @dataclass(eq=False)
@@ -93,7 +93,7 @@ def _sort_out(skeleton: Skeleton, names: Sequence[str]) -> tuple[dict[str, str],
 class _Converted:
     name: str
     shape: Shape
-    parts: Sequence[Stored]
+    parts: Sequence[StoredTensor]
     by_expert: bool
     convert: Callable[[int | None], Mapping[str, Tensor]]
 
@@ -103,7 +103,7 @@ class _Converted:
         return self.convert(None)[self.name][start:stop]
 
 
-def in_memory(written: str, stored: Mapping[str, Stored]) -> dict[str, Readable]:
+def in_memory(written: str, stored: Mapping[str, StoredTensor]) -> dict[str, Readable]:
     skeleton = skeleton_to_read(written)
     renamed, groups, _ = _sort_out(skeleton, list(stored))
     tensors: dict[str, Readable] = {new: stored[name] for name, new in renamed.items()}

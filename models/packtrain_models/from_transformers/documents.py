@@ -11,37 +11,29 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from packtrain_models.batch import TokenBatch
-from packtrain_models.devices.backend import backend_of
-from packtrain_models.devices.segments import Scores, attend_by_part_kernel
 from packtrain_models.from_transformers.architecture import AttentionCall
-from packtrain_models.layers.context_attention import attend_in_context
 from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.passes import TilePass
 
 
 class Documents:
     """The micro-batch in hand. A model's modules share it, since not every model passes further arguments on."""
 
-    batch: TokenBatch
+    current: TilePass
 
     def __init__(self, execution: Execution) -> None:
         self.execution = execution
         self.mixes_tokens = True  # without, attention is a function of each token alone, to see whether all else is
         self.attention_calls: set[AttentionCall] = set()  # each kind that has been made
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores, sinks: Tensor | None) -> Tensor:
-        """Attend within the batch's documents. The memory estimate puts a function in its place."""
-        batch = self.batch
-        fast_paths = self.execution.fast_paths
-        if batch.tile:
-            return attend_in_context(q, k, v, batch, scores, self.execution, sinks)
-        if scores.cap or sinks is not None:
-            kernel = backend_of(q).part_kernel(q, scores, fast_paths)
-            return attend_by_part_kernel(q, k, v, batch, scores, kernel, sinks)
-        return backend_of(q).attend(q, k, v, batch, scores.window, scores.scale, fast_paths)
+    @property
+    def batch(self) -> TokenBatch:
+        return self.current.batch
 
     def one_at_a_time(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Each tensor of the shape [1, tokens, ...] is cut into documents, and the results are joined again."""
-        whole = self.batch
+        of_all = self.current
+        whole = of_all.batch
         if len(whole.lengths) == 1:
             return forward(*arguments, **options)
         leaves, structure = tree_flatten((arguments, options))
@@ -50,12 +42,12 @@ class Documents:
         try:
             for number, length in enumerate(whole.lengths):
                 bounds = whole.bounds[number : number + 2] - whole.bounds[number]
-                self.batch = replace(whole, lengths=(length,), bounds=bounds)
+                self.current = replace(of_all, batch=replace(whole, lengths=(length,), bounds=bounds))
                 own = [leaf if cut is None else cut[number] for leaf, cut in zip(leaves, pieces, strict=True)]
                 own_arguments, own_options = tree_unflatten(own, structure)
                 results.append(forward(*own_arguments, **own_options))
         finally:
-            self.batch = whole
+            self.current = of_all
 
         def joined(*parts: Any) -> Any:
             return torch.cat(parts, 1) if all(map(_has_tokens, parts, whole.lengths)) else parts[0]

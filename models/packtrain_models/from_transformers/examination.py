@@ -22,18 +22,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from packtrain_models.architecture import LogitRule
 from packtrain_models.batch import TokenBatch
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.files.weights import HeldWeights, load_weights
-from packtrain_models.from_transformers.architecture import TransformersModel, Way
+from packtrain_models.files.sources import HeldWeights
+from packtrain_models.files.weights import load_weights
+from packtrain_models.from_transformers.architecture import ForwardStrategy, TransformersModel
 from packtrain_models.from_transformers.attention import NotHonoured
 from packtrain_models.from_transformers.experts import score_source
 from packtrain_models.from_transformers.family import TransformersFamily
 from packtrain_models.from_transformers.initial import made_whole
 from packtrain_models.from_transformers.modules import Linear
 from packtrain_models.from_transformers.recurrence import may_be_recurrent
-from packtrain_models.from_transformers.shard import TransformersShard
+from packtrain_models.from_transformers.shard import TransformersShard, shard_builder
 from packtrain_models.from_transformers.shrinking import SHORT, shrunk_model
 from packtrain_models.from_transformers.skeleton import (
     Skeleton,
@@ -44,7 +47,7 @@ from packtrain_models.from_transformers.skeleton import (
 )
 from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.layers.experts import Experts
-from packtrain_models.parts.logits import LogitRule
+from packtrain_models.layers.model import StagePart
 from packtrain_models.routing import ROUTER_LOGITS_REFUSAL
 
 _LENGTHS = (2 * SHORT + 1, SHORT - 2, SHORT + 2)
@@ -210,7 +213,7 @@ def _run_in_transformers(model: Any, small: ModelConfig) -> _Expected:
         raise ModelError("its tokens see later ones, so it is not causal; if it has is_decoder, set that to true")
     gradients = {name: each.grad for name, each in model.named_parameters(remove_duplicate=False)}
     return _Expected(
-        TokenBatch.from_rows(tokens, labels, positions),
+        build_batch(tokens, labels, positions),
         losses.detach(),
         weights,
         gradients,
@@ -223,7 +226,9 @@ def _are_close(ours: Tensor, theirs: Tensor) -> bool:
     return bool(difference <= _LOSS_TOLERANCE * theirs.detach().double().norm())
 
 
-_Found = tuple[Way, list[str], set[str]]  # with its notes, and the linear layers that the model does not call
+_Found = tuple[
+    ForwardStrategy, list[str], set[str]
+]  # with its notes, and the linear layers that the model does not call
 
 
 def _with_its_own_experts(config: ModelConfig) -> ModelConfig:
@@ -237,7 +242,7 @@ def _recurrent_classes(small: ModelConfig) -> tuple[str, ...]:
 
 
 def _packed_way(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _Found:
-    way = Way(logits=rule, recurrent=_recurrent_classes(small))
+    way = ForwardStrategy(logits=rule, recurrent=_recurrent_classes(small))
     way = replace(way, apart=_leaking_classes(_shard(small, way, expected), expected.batch))
     shard = _shard(small, way, expected)
     calls = Counter[nn.Module]()
@@ -262,7 +267,7 @@ def _way_with_our_experts(small: ModelConfig, rule: LogitRule, expected: _Expect
 
 
 @torch.no_grad()
-def _kind_of_scores(small: ModelConfig, way: Way, expected: _Expected) -> str | None:
+def _kind_of_scores(small: ModelConfig, way: ForwardStrategy, expected: _Expected) -> str | None:
     skeleton = skeleton_to_read(small.written)
     names = {module: name for name, module in skeleton.modules.items()}
     shard = _shard(small, way, expected)
@@ -279,7 +284,7 @@ def _kind_of_scores(small: ModelConfig, way: Way, expected: _Expected) -> str | 
 
 
 @torch.no_grad()
-def _other_mixing(small: ModelConfig, way: Way, expected: _Expected) -> str | None:
+def _other_mixing(small: ModelConfig, way: ForwardStrategy, expected: _Expected) -> str | None:
     """If attention is all that mixes the tokens, then without it they may come in any order."""
     if not way.is_packed or way.apart or way.recurrent:
         return ", ".join(dict.fromkeys((*way.apart, *way.recurrent))) or "its own attention"
@@ -299,7 +304,7 @@ def _fastest_way(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _F
     except Exception:  # whatever it does with a mask that is None, or with an attention function that it does not know
         reason = "it cannot do without its own masks"
 
-    way = Way(is_packed=False, logits=rule, recurrent=_recurrent_classes(small))
+    way = ForwardStrategy(is_packed=False, logits=rule, recurrent=_recurrent_classes(small))
     try:
         uncalled = _compare(_shard(small, way, expected), expected)
     except Exception as error:
@@ -308,10 +313,10 @@ def _fastest_way(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _F
     return way, [f"it runs with its own attention, one document at a time, which is slower, since {reason}"], uncalled
 
 
-def _shard(small: ModelConfig, way: Way, expected: _Expected) -> TransformersShard:
+def _shard(small: ModelConfig, way: ForwardStrategy, expected: _Expected) -> TransformersShard:
     assert isinstance(small.architecture, TransformersModel)
-    shard = replace(small, architecture=replace(small.architecture, way=way)).build(Execution())
-    assert isinstance(shard, TransformersShard)
+    build = shard_builder(replace(small, architecture=replace(small.architecture, way=way)))
+    shard = build(Execution(), StagePart(range(small.num_hidden_layers)))
     load_weights(shard, HeldWeights(expected.weights))
     return shard
 

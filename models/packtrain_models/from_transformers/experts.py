@@ -60,7 +60,7 @@ class Routed(nn.Module):
     def __init__(
         self, config: ModelConfig, execution: Execution, router: Router, skeleton: Skeleton, scores: str | None
     ) -> None:
-        """`scores` is as `Way.scores`."""
+        """`scores` is as `ForwardStrategy.scores`."""
         super().__init__()
         module = skeleton.modules[router.name]
         self._router = router
@@ -82,11 +82,13 @@ class Routed(nn.Module):
         return scores.softmax(1)
 
     def forward(self, documents: Documents, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        routing = documents.batch.routing
+        routing = documents.current.routing
         assert routing is not None
         recorded = self._scores[-1:]
         self._scores.clear()
-        chosen, weights = routing.settled(self._router, chosen, weights.float(), lambda: self._probabilities(*recorded))
+        chosen, weights = routing.mask_padding_and_add_balance_loss(
+            self._router, chosen, weights.float(), lambda: self._probabilities(*recorded)
+        )
         return self.experts(x.to(self._dtype), weights, chosen, routing).to(x.dtype)
 
 

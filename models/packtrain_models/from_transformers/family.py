@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from packtrain_models.architecture import AttentionWork
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.families.rope_settings import with_rope_stated_once
-from packtrain_models.family import AttentionWork
-from packtrain_models.files.widening import TORCH_TYPES
 from packtrain_models.from_transformers.architecture import TransformersBlock, TransformersModel
 from packtrain_models.from_transformers.experts import routers_of
 from packtrain_models.from_transformers.initial import OWN_LIMIT, Start, recorded_starts
@@ -26,6 +25,7 @@ from packtrain_models.from_transformers.shrinking import CHOSEN_EXPERTS, shrunk_
 from packtrain_models.from_transformers.skeleton import Skeleton, transformers_config
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.placement import VOCABULARY_ROWS, WHOLE, by_expert
+from packtrain_models.stored.tensors import TYPES, torch_type
 
 # They describe the stored files or how a program runs the model, and `auto_map` names code that is not run.
 _NOT_THE_MODELS = re.compile(r"_.*|(torch_)?dtype|transformers_version|auto_map|(attn|experts)_implementation")
@@ -124,7 +124,7 @@ def _read(stated: str) -> ModelConfig:
 def _table(skeleton: Skeleton, starts: Mapping[str, Start], routed: Collection[str]) -> dict[str, TensorSpec]:
     """In the order of the forward pass, as far as the model's structure tells it. `routed` names modules of experts."""
     chosen = _chosen_experts(skeleton)
-    types = {dtype: name for name, dtype in TORCH_TYPES.items()}
+    types = {torch_type(name): name for name in TYPES}
     tables = f"{skeleton.embedding}.weight", f"{skeleton.head}.weight"
     table = {}
     has_passed_a_block = False

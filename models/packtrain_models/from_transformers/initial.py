@@ -7,7 +7,7 @@ which any part can then be made by itself. The others, which are few and small, 
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from packtrain_models.errors import ModelError
-from packtrain_models.from_transformers.architecture import TransformersModel
 from packtrain_models.from_transformers.skeleton import Skeleton, in_one_line, quietly
 
 OWN_LIMIT = 1 << 28  # elements that a rank makes whole
@@ -106,8 +105,7 @@ def made_whole(skeleton: Skeleton, names: Collection[str], seed: int) -> dict[st
         return {name: getattr(*place).detach() for name, place in places.items()}
 
 
-def own_values(model: TransformersModel, seed: int) -> dict[str, Tensor]:
-    names = [name for name, spec in model.table.items() if spec.initial == "own"]
-    names = [name for name in names if name not in model.without_a_start or model.table[name].buffer]
-    values = made_whole(Skeleton(json.loads(model.written)), names, seed)
-    return values | {name: torch.full_like(values[name], value) for name, value in model.constants.items()}
+def own_values(written: str, names: Sequence[str], constants: Mapping[str, float], seed: int) -> dict[str, Tensor]:
+    """Return the initial values of these tensors. `constants` has those that only the model's constructor fills."""
+    values = made_whole(Skeleton(json.loads(written)), names, seed)
+    return values | {name: torch.full_like(values[name], value) for name, value in constants.items()}

@@ -25,7 +25,7 @@ class Linear(nn.Module):
 
     @property
     def weight(self) -> Any:
-        return self.product.matrix()
+        return self.product.stored_weight.matrix()
 
     @property
     def bias(self) -> Any:

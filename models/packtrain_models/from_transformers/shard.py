@@ -15,15 +15,15 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.from_transformers import attention, experts, lockstep, norms, passes, recurrence
-from packtrain_models.from_transformers.architecture import TransformersModel, Way
+from packtrain_models.from_transformers.architecture import ForwardStrategy, TransformersModel
 from packtrain_models.from_transformers.documents import Documents
 from packtrain_models.from_transformers.initial import made_whole
 from packtrain_models.from_transformers.modules import Embedding, Exit, Holder, Linear, ReachedTheOutputLayer
 from packtrain_models.from_transformers.skeleton import Skeleton
 from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.layers.experts import Experts
-from packtrain_models.layers.model import ModelShard
-from packtrain_models.layers.output import OutputLayer, Outputs, Score
+from packtrain_models.layers.model import ModelShard, StagePart
+from packtrain_models.layers.output_layer import OutputLayer
 from packtrain_models.layers.vocabulary import VocabEmbedding
 
 _CHEAP_TO_RECOMPUTE = re.compile(r"Norm|Activation|GELU|IELU")  # in the names of classes
@@ -31,7 +31,14 @@ _GROUPED_ALIGNMENT = 8  # elements in a row of an expert's matrix, for torch's g
 _EXACT_IN_FP32 = 1 << 24
 
 
-def skeleton_to_train(model: TransformersModel) -> Skeleton:
+def shard_builder(config: ModelConfig) -> Callable[[Execution, StagePart], TransformersShard]:
+    """Return the function that makes a rank's shard. It can be called once."""
+    model = config.architecture
+    assert isinstance(model, TransformersModel)
+    return functools.partial(TransformersShard, _skeleton_to_train(model.registered()), model.way, config)
+
+
+def _skeleton_to_train(model: TransformersModel) -> Skeleton:
     """With values in the buffers that no checkpoint holds, such as RoPE's frequencies."""
     options = {"attn_implementation": attention.NAME} if model.way.is_packed else {}
     stacks = (spec for spec in model.table.values() if len(spec.shape) == 3 and spec.used_share < 1)
@@ -48,9 +55,9 @@ def skeleton_to_train(model: TransformersModel) -> Skeleton:
 
 class TransformersShard(ModelShard):
     def __init__(
-        self, skeleton: Skeleton, way: Way, config: ModelConfig, execution: Execution, layers: range, *_: bool
+        self, skeleton: Skeleton, way: ForwardStrategy, config: ModelConfig, execution: Execution, stage: StagePart
     ) -> None:
-        super().__init__(config, execution, layers)
+        super().__init__(config, execution, stage)
         self.documents = Documents(execution)
         self._is_packed = way.is_packed
         self._blocks = skeleton.blocks
@@ -118,7 +125,7 @@ class TransformersShard(ModelShard):
                 raise ModelError(f"{name} has whole numbers too large for a checkpoint's fp32; use another model")
             in_use.copy_(saved)
 
-    def _wrap_the_passes(self, way: Way) -> None:
+    def _wrap_the_passes(self, way: ForwardStrategy) -> None:
         """Inside each module's own call, so that ZeRO-3 sees one call of it whatever the documents."""
         recompute = self.execution.recompute
         for module in self.model.modules():
@@ -158,6 +165,9 @@ class TransformersShard(ModelShard):
         }
         return [sharding_of(each).spec for each in block.parameters() if each not in own]
 
+    def layer_modules(self) -> Sequence[nn.Module]:
+        return self._blocks
+
     def blocks_used_whole(self) -> Sequence[nn.Module]:
         """A module may read its children's weights without calling them, or call them for each document."""
         return self._blocks
@@ -165,20 +175,11 @@ class TransformersShard(ModelShard):
     def timed_layers(self) -> Mapping[nn.Module, int]:
         return {each.product: each.product.weight_size for each in self.modules() if isinstance(each, Linear)}
 
-    def forward(
-        self,
-        batch: TokenBatch,
-        x: Tensor | None = None,
-        scale: float = 1.0,
-        score: Score = Outputs.summed_cross_entropy,
-    ) -> Tensor:
-        return self.output(self.hidden_states(batch), batch, score, scale)
-
-    def hidden_states(self, batch: TokenBatch) -> Tensor:
-        """[tokens, hidden], as the output layer gets them."""
-        pairs = batch.pairs  # the model sees their shared beginnings twice
-        (whole,) = self.begin_pass(batch.without_sharing()).tiles
-        self.documents.batch = whole
+    def hidden_states(self, batch: TokenBatch, x: Tensor | None = None) -> Tensor:
+        """Return [tokens, hidden] after the model's own final norm. The model sees a pair's shared prompt twice."""
+        pairs = batch.pairs
+        (self.documents.current,) = self.begin_pass(batch.with_whole_documents())
+        whole = self.documents.batch
         if self._is_packed:
             hidden = self._run(input_ids=whole.tokens[None], position_ids=whole.positions[None])
         else:
@@ -186,7 +187,7 @@ class TransformersShard(ModelShard):
             hidden = torch.cat(
                 lockstep.in_lockstep([functools.partial(self._run, input_ids=x[None]) for x in documents])
             )
-        return hidden.index_select(0, pairs.own) if pairs else hidden
+        return hidden.index_select(0, pairs.from_documents) if pairs else hidden
 
     def _run(self, **inputs: Tensor) -> Tensor:
         try:

@@ -7,16 +7,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
-from packtrain_models.devices.backend import backend_of
-from packtrain_models.devices.segments import Scores
+from packtrain_models.layers.attending import attend
 from packtrain_models.layers.collectives import share
-from packtrain_models.layers.context_attention import attend_in_context
 from packtrain_models.layers.divided_norm import DividedRmsNorm
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.linear import ColumnLinear, RowLinear
 from packtrain_models.layers.norm import RmsNorm
+from packtrain_models.layers.passes import TilePass
 from packtrain_models.layers.rope import Angles, Rotate
 from packtrain_models.parts.attention import Attention
 from packtrain_models.parts.elementwise import Norm
@@ -32,28 +30,29 @@ class AttentionLayer(nn.Module):
         self.qkv = ColumnLinear(config, execution, inputs, part.before)
         self.out = RowLinear(config, execution, output)
         self._query_norm, self._key_norm = (
-            self._qk_norm(norm, config) if norm else None for norm in (part.query_norm, part.key_norm)
+            self._build_qk_norm(norm, config) if norm else None for norm in (part.query_norm, part.key_norm)
         )
-        self._after = part.after.build(self, config, execution) if part.after else None
+        self._after = RmsNorm(part.after, self, config, execution) if part.after else None
 
-    def _qk_norm(self, part: Norm, config: ModelConfig) -> Callable[[Tensor], Tensor]:
-        """For [tokens, heads, head_dim]."""
+    def _build_qk_norm(self, part: Norm, config: ModelConfig) -> Callable[[Tensor], Tensor]:
+        """Return a norm for tensors of the shape [tokens, heads, head_dim]."""
         if not self.part.norms_span_heads:
-            return part.build(self, config, self.execution)
-        kind = DividedRmsNorm if self.execution.group.size > 1 else RmsNorm
+            return RmsNorm(part, self, config, self.execution)
+        kind = DividedRmsNorm if self.execution.tensor_group.size > 1 else RmsNorm
         norm = kind(part, self, config, self.execution)
         return lambda x: norm(x.flatten(1)).view(x.shape)
 
-    def forward(self, x: Tensor, batch: TokenBatch, angles: Angles) -> Tensor:
-        out = self._attend_and_project(x, batch, angles)
+    def forward(self, x: Tensor, current: TilePass) -> Tensor:
+        out = self.out(self._attend(x, current).flatten(1))
         return self._after(out) if self._after else out
 
-    def store_keys(self, x: Tensor, tile: TokenBatch, angles: Angles) -> None:
-        assert tile.tile is not None and tile.key_store is not None
-        tile.key_store.put(tile.tile, *self._project(x, angles)[1:])
+    def store_keys(self, x: Tensor, current: TilePass) -> None:
+        """Compute only the tile's keys and values, which the backward pass of the later tiles needs."""
+        assert current.batch.tile is not None and current.key_store is not None
+        current.key_store.put(current.batch.tile, *self._project(x, current.angles)[1:])
 
     def _project(self, x: Tensor, angles: Angles) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, as attention takes them."""
+        """Return the queries, the keys and the values, after any norms and the rotation."""
         part = self.part
         heads = self.heads
         qkv = self.qkv(x).unflatten(-1, (-1, part.head_dim))
@@ -74,26 +73,22 @@ class AttentionLayer(nn.Module):
             k = k.contiguous()
         return q, k, v
 
-    def _attend_and_project(self, x: Tensor, batch: TokenBatch, angles: Angles) -> Tensor:
-        part = self.part
-        q, k, v = self._project(x, angles)
-        if batch.tile:
-            scores = Scores(part.scale or part.head_dim**-0.5, part.window)
-            return self.out(attend_in_context(q, k, v, batch, scores, self.execution).flatten(1))
-        settings = batch, part.window, part.scale, self.execution.fast_paths
-        attend = backend_of(x).attend
-        if batch.pairs:  # only attention sees a pair's shared beginning twice
-            q, k, v = (each.index_select(0, batch.pairs.spread) for each in (q, k, v))
-            return self.out(attend(q, k, v, *settings).index_select(0, batch.pairs.own).flatten(1))
-        # A copy of v lets the unrotated q and k, which share its storage, be freed.
-        return self.out(attend(q, k, v.contiguous(), *settings).flatten(1))
+    def _attend(self, x: Tensor, current: TilePass) -> Tensor:
+        q, k, v = self._project(x, current.angles)
+        pairs = current.batch.pairs
+        if pairs:  # only attention sees a pair's shared prompt twice
+            q, k, v = (values.index_select(0, pairs.to_documents) for values in (q, k, v))
+        elif not current.batch.tile:
+            v = v.contiguous()  # the copy lets the unrotated q and k, which share its storage, be freed
+        out = attend(q, k, v, current, self.execution, scale=self.part.scale, window=self.part.window)
+        return out.index_select(0, pairs.from_documents) if pairs else out
 
     def _borrow(self, owned: Tensor) -> Tensor:
-        """From the KV heads that this rank computed, those that its queries use."""
+        """Take the KV heads that this rank has computed, and return those that its queries use."""
         heads = self.heads
-        have = dict(zip(heads.owned, owned.unbind(1), strict=True))
+        by_head = dict(zip(heads.owned, owned.unbind(1), strict=True))
         # The zeros come from `owned` so that a rank that lends nothing still joins the backward sum.
         zeros = owned[:, :0].sum(1)
-        lent = share(torch.stack([have.get(head, zeros) for head in heads.lent], 1), self.execution.group)
-        have |= dict(zip(heads.lent, lent.unbind(1), strict=True))
-        return torch.cat([*(have[head][:, None] for head in heads.attended), lent[:, :0]], 1)
+        lent = share(torch.stack([by_head.get(head, zeros) for head in heads.lent], 1), self.execution.tensor_group)
+        by_head |= dict(zip(heads.lent, lent.unbind(1), strict=True))
+        return torch.cat([*(by_head[head][:, None] for head in heads.attended), lent[:, :0]], 1)

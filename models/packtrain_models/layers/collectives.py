@@ -15,7 +15,7 @@ from packtrain_models.devices.backend import backend_of
 from packtrain_models.layers.transfers import Wait, start_all_gather, start_all_reduce, start_reduce_scatter
 
 
-class Product(NamedTuple):
+class ChunkProduct(NamedTuple):
     """Multiplies any chunk of tokens by one matrix. Whatever form of the matrix that takes lives as long as this."""
 
     columns: int  # of the result
@@ -57,7 +57,7 @@ class TensorGroup:
         """Start summing the ranks' partial results into activations as they are kept between layers."""
         return self._start_sums(partial, lambda *_: None)
 
-    def gather_and_multiply(self, x: Tensor, product: Product) -> tuple[Tensor, Tensor]:
+    def gather_and_multiply(self, x: Tensor, product: ChunkProduct) -> tuple[Tensor, Tensor]:
         """Every token's `x`, and the product for every token."""
         if not self.sequence:
             return x, product.run(x, None)
@@ -69,7 +69,7 @@ class TensorGroup:
             product.run(self._once_done(rows, [wait]), out)
         return whole, result
 
-    def multiply_and_combine(self, x: Tensor, product: Product, add: Callable[[slice, Tensor], None]) -> Tensor:
+    def multiply_and_combine(self, x: Tensor, product: ChunkProduct, add: Callable[[slice, Tensor], None]) -> Tensor:
         """The sum of the ranks' products, as activations are kept between layers.
 
         `add` is given each range of rows and this rank's term of them, to add to before it is sent.

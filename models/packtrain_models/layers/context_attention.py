@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packtrain_models.batch import Tile, TokenBatch
+from packtrain_models.batch import Tile
 from packtrain_models.context.routes import Far, Near, Route
 from packtrain_models.devices.backend import backend_of
 from packtrain_models.devices.fast_paths import FastPaths
@@ -57,7 +57,7 @@ class _Call(NamedTuple):
     store: KeyStore | None  # None if there is one tile
     group: ExchangeGroup
     scores: Scores
-    advanced: Callable[[], None]
+    report_progress: Callable[[], None]
     fast_paths: FastPaths
 
 
@@ -65,16 +65,16 @@ def attend_in_context(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    batch: TokenBatch,
+    tile: Tile,
+    key_store: KeyStore | None,
     scores: Scores,
     execution: Execution,
     sinks: Tensor | None = None,
 ) -> Tensor:
     """As `Backend.attend`, for a batch that is a tile. `sinks` has a further score for each head, with no value."""
-    assert batch.tile is not None
-    route = batch.tile.routes.of(batch.tile.number, scores.window, q.device)
+    route = tile.routes.of(tile.number, scores.window, q.device)
     call = _Call(
-        batch.tile, route, batch.key_store, execution.context, scores, execution.advanced, execution.fast_paths
+        tile, route, key_store, execution.context_group, scores, execution.report_progress, execution.fast_paths
     )
     return _Attend.apply(q, k, v, sinks, call)
 
@@ -116,7 +116,7 @@ def _padded(x: Tensor, rows: int) -> Tensor:
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Call) -> Tensor:
-        tile, route, store, group, scores, advanced, fast_paths = call
+        tile, route, store, group, scores, report_progress, fast_paths = call
         real = tile.keys.stop - tile.keys.start
         own = store.put(tile, k, v) if store else torch.cat((k[:real], v[:real]), -1)
         kernel = backend_of(q).part_kernel(q, scores, fast_paths)
@@ -127,7 +127,7 @@ class _Attend(torch.autograd.Function):
             out = q[:0].clone()
             lse = q.new_empty(0, q.shape[1], dtype=torch.float32)
         del keys
-        advanced()
+        report_progress()
         if route.far:
             out = out.float()
         seeing = route.far_queries
@@ -135,7 +135,7 @@ class _Attend(torch.autograd.Function):
             if seeing:
                 merge_(out[:seeing], lse[:seeing], *kernel.forward(q[:seeing], *_halves(keys), None, scores))
             del keys
-            advanced()
+            report_progress()
         if sinks is not None:
             add_sinks_(out, lse, sinks)
         out = _padded(out.to(q.dtype), len(q))
@@ -145,7 +145,7 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tile, route, store, group, scores, advanced, fast_paths = ctx.call
+        tile, route, store, group, scores, report_progress, fast_paths = ctx.call
         ctx.call = None
         q, own, out, lse, sinks = ctx.saved_tensors
         own = store.values if store else own
@@ -153,7 +153,7 @@ class _Attend(torch.autograd.Function):
         grad = grad.contiguous()
 
         def gradients(queries: int, keys: Tensor, segments: Any) -> tuple[Tensor, Tensor]:
-            advanced()
+            report_progress()
             if not queries:
                 return q[:0].clone(), torch.zeros_like(keys)
             grad_q, *of_keys = kernel.backward(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -14,84 +16,102 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.layers.attention import AttentionLayer
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.linear import ColumnLinear
-from packtrain_models.layers.model import ModelShard
-from packtrain_models.layers.output import OutputLayer, Outputs, Score
-from packtrain_models.layers.rope import Angles, angles_of
+from packtrain_models.layers.mlp import MlpLayer
+from packtrain_models.layers.model import ModelShard, StagePart
+from packtrain_models.layers.output_layer import OutputLayer
+from packtrain_models.layers.passes import TilePass
+from packtrain_models.layers.rope import angles_of
+from packtrain_models.layers.sparse_mlp import SparseMlpLayer
 from packtrain_models.layers.tiles import InTiles
 from packtrain_models.layers.vocabulary import VocabEmbedding
+from packtrain_models.parts.attention import Attention
 from packtrain_models.parts.block import Block
 from packtrain_models.parts.decoder import Decoder
+from packtrain_models.parts.experts import SparseMlp
+from packtrain_models.parts.mlp import Mlp
+from packtrain_models.parts.sublayer import Sublayer
+
+
+@functools.singledispatch
+def build_sublayer(part: Sublayer, config: ModelConfig, execution: Execution) -> nn.Module:
+    """Return a module that is called with the residual stream and a `TilePass`, and gives the stream's update."""
+    raise NotImplementedError(f"register a layer for {type(part).__name__} with build_sublayer.register")
+
+
+build_sublayer.register(Attention, AttentionLayer)
+build_sublayer.register(Mlp, MlpLayer)
+build_sublayer.register(SparseMlp, SparseMlpLayer)
 
 
 class BlockLayer(nn.Module):
     def __init__(self, block: Block, config: ModelConfig, execution: Execution) -> None:
         super().__init__()
-        self.kind = tuple(block.attention), type(block.mlp)  # blocks that agree in this send alike
-        self.mixer = block.mixer.build(config, execution)
-        self.mlp = block.mlp.build(config, execution)
+        self.kind = tuple(block.attention), type(block.mlp)  # blocks that agree in this make the same collectives
+        self.mixer = build_sublayer(block.mixer, config, execution)
+        self.mlp = build_sublayer(block.mlp, config, execution)
         self._ropes = [rope for sublayer in block for rope in sublayer.ropes]
 
-    def forward(self, x: Tensor, tiles: Sequence[TokenBatch], angles: Angles) -> Tensor:
-        """`angles` are those of the one tile. Each of several works out its own."""
+    def forward(self, x: Tensor, tiles: Sequence[TilePass]) -> Tensor:
         if len(tiles) > 1:
             return InTiles.apply(x, self, tiles, *self.parameters())
-        return self._sublayers(x, tiles[0], angles)
+        return self._sublayers(x, tiles[0])
 
-    def _sublayers(self, x: Tensor, batch: TokenBatch, angles: Angles) -> Tensor:
-        x = x + self.mixer(x, batch, angles)
-        return x + self.mlp(x, batch, angles)
+    def _sublayers(self, x: Tensor, current: TilePass) -> Tensor:
+        x = x + self.mixer(x, current)
+        return x + self.mlp(x, current)
 
-    def on_a_tile(self, x: Tensor, tile: TokenBatch) -> Tensor:
-        return self._sublayers(x, tile, angles_of(self._ropes, tile))
+    def on_a_tile(self, x: Tensor, current: TilePass) -> Tensor:
+        return self._sublayers(x, self._with_angles(current))
 
-    def store_keys(self, x: Tensor, tile: TokenBatch) -> None:
+    def store_keys(self, x: Tensor, current: TilePass) -> None:
         assert isinstance(self.mixer, AttentionLayer)
-        self.mixer.store_keys(x, tile, angles_of(self._ropes, tile))
+        self.mixer.store_keys(x, self._with_angles(current))
+
+    def _with_angles(self, current: TilePass) -> TilePass:
+        """One of several tiles gets its angles in each layer, so that those of all tiles never exist together."""
+        return replace(current, angles=angles_of(self._ropes, current.batch))
 
 
 class DecoderShard(ModelShard):
-    def __init__(
-        self, decoder: Decoder, config: ModelConfig, execution: Execution, layers: range, first: bool, last: bool
-    ) -> None:
-        super().__init__(config, execution, layers)
-        self._ropes = decoder.ropes_of(layers)
+    def __init__(self, decoder: Decoder, config: ModelConfig, execution: Execution, stage: StagePart) -> None:
+        super().__init__(config, execution, stage)
+        self._ropes = decoder.ropes_of(stage.layers)
         self._embedding_scale = decoder.embedding_scale
-        self.embedding = VocabEmbedding(config, execution, config.embedding, config.pad_token_id) if first else None
-        self.blocks = nn.ModuleList(BlockLayer(decoder.layers[number], config, execution) for number in layers)
-        self.output = OutputLayer(decoder.final_norm, config, execution, self.embedding) if last else None
+        self.embedding = None
+        if stage.has_embedding:
+            self.embedding = VocabEmbedding(config, execution, config.embedding, config.pad_token_id)
+        self.blocks = nn.ModuleList(BlockLayer(decoder.layers[number], config, execution) for number in stage.layers)
+        self.output = OutputLayer(decoder.final_norm, config, execution, self.embedding) if stage.has_output else None
 
-    def forward(
-        self,
-        batch: TokenBatch,
-        x: Tensor | None = None,
-        scale: float = 1.0,
-        score: Score = Outputs.summed_cross_entropy,
-    ) -> Tensor:
-        batch = self.begin_pass(batch)
-        tiles = batch.tiles
+    def hidden_states(self, batch: TokenBatch, x: Tensor | None = None) -> Tensor:
+        tiles = self.begin_pass(batch)
         if self.embedding is not None:
-            x = self._embedded(self.embedding, tiles)
+            x = self._embed(self.embedding, batch)
         assert x is not None
-        angles = angles_of(self._ropes, tiles[0]) if len(tiles) == 1 else {}
+        if len(tiles) == 1:
+            tiles = [replace(tiles[0], angles=angles_of(self._ropes, tiles[0].batch))]
         for block in self.blocks:
-            x = self._through(block, x, tiles, angles)
-        return x if self.output is None else self.output(x, batch, score, scale)
+            x = self._through(block, x, tiles)
+        return x
 
-    def _embedded(self, embedding: VocabEmbedding, tiles: Sequence[TokenBatch]) -> Tensor:
-        x = embedding(*(tile.tokens for tile in tiles))
+    def _embed(self, embedding: VocabEmbedding, batch: TokenBatch) -> Tensor:
+        x = embedding(*(tile.tokens for tile in batch.tiles))
         # The scale is rounded to the training precision first, as in Transformers.
         return x if self._embedding_scale == 1 else x * x.new_full((), self._embedding_scale)
 
-    def _through(self, block: nn.Module, x: Tensor, tiles: Sequence[TokenBatch], angles: Angles) -> Tensor:
+    def _through(self, block: nn.Module, x: Tensor, tiles: Sequence[TilePass]) -> Tensor:
         offloader = self.execution.offloader
         with offloader.keeping(x, block) if offloader else contextlib.nullcontext():
             if self.execution.recompute == "full" and torch.is_grad_enabled() and len(tiles) == 1:
-                return checkpoint(block, x, tiles, angles, use_reentrant=False, preserve_rng_state=False)
-            return block(x, tiles, angles)
+                return checkpoint(block, x, tiles, use_reentrant=False, preserve_rng_state=False)
+            return block(x, tiles)
+
+    def layer_modules(self) -> Sequence[nn.Module]:
+        return list(self.blocks)
 
     def blocks_used_whole(self) -> Sequence[nn.Module]:
         return list(self.blocks) if self.execution.has_tiles else ()
 
     def timed_layers(self) -> Mapping[nn.Module, int]:
-        """A column-parallel layer's forward pass waits for no other replica."""
+        """The column-parallel layers are timed, since their forward pass waits for no other replica."""
         return {module: module.weight_size for module in self.modules() if isinstance(module, ColumnLinear)}

@@ -19,7 +19,7 @@ from packtrain_models.placement import even_split
 from packtrain_models.routing import Router
 
 
-class Sizes(NamedTuple):
+class DispatchSizes(NamedTuple):
     """Of one chunk of a micro-batch. The host needs them to allocate, which is why it must wait for the device."""
 
     outgoing: list[int]  # tokens, for each rank
@@ -30,9 +30,12 @@ class Sizes(NamedTuple):
 class ExpertGroup(ExchangeGroup):
     """The ranks, one of each of several replicas, that share one copy of the experts."""
 
-    def room(self, experts: int) -> int:
-        """Where the count does not divide, some ranks leave the last place unused. ZeRO-3 decides what to gather by
-        the parameters' sizes, and all replicas must decide alike."""
+    def capacity(self, experts: int) -> int:
+        """Return how many experts a rank has room for.
+
+        Where the count does not divide, some ranks leave the last place unused. ZeRO-3 decides what to gather by
+        the parameters' sizes, and all replicas must decide alike.
+        """
         return -(-experts // self.size)
 
     def assignments_by_rank(self, router: Router, chosen: Tensor) -> Tensor:
@@ -41,7 +44,7 @@ class ExpertGroup(ExchangeGroup):
         ranks = torch.maximum(chosen // (size + 1), (chosen - extra) // size)  # the inverse of `even_split`
         return chosen.new_zeros(len(chosen), self.size).scatter_add_(1, ranks, torch.ones_like(ranks))
 
-    def agree_on_sizes(self, router: Router, chunks: Sequence[Tensor]) -> list[Sizes]:
+    def agree_on_sizes(self, router: Router, chunks: Sequence[Tensor]) -> list[DispatchSizes]:
         """`chunks` holds `assignments_by_rank` of each. This is the layer's one wait for the device."""
         own = torch.stack([torch.stack(((each > 0).sum(0), each.sum(0))) for each in chunks])
         everyones = own.new_empty(self.size, *own.shape)  # [senders, chunks, tokens or assignments, receivers]
@@ -49,9 +52,9 @@ class ExpertGroup(ExchangeGroup):
             start_all_gather(everyones.flatten(0, 1), own, self.process_group)()
             incoming = everyones[..., self.rank].permute(1, 2, 0)
             read = torch.cat((own[:, :1], incoming), 1).cpu().tolist()
-        return [Sizes(outgoing, incoming, sum(assignments)) for outgoing, incoming, assignments in read]
+        return [DispatchSizes(outgoing, incoming, sum(assignments)) for outgoing, incoming, assignments in read]
 
-    def assumed_sizes(self, router: Router, chunks: Sequence[Tensor]) -> list[Sizes]:
+    def assumed_sizes(self, router: Router, chunks: Sequence[Tensor]) -> list[DispatchSizes]:
         """For passes on tensors without values."""
         traffic = router.assumed_traffic(self.position)
 
@@ -59,7 +62,7 @@ class ExpertGroup(ExchangeGroup):
             return [len(even_split(int(total), self.size, rank)) for rank in range(self.size)]
 
         return [
-            Sizes(
+            DispatchSizes(
                 from_each_rank(len(each) * traffic.sent),
                 from_each_rank(len(each) * traffic.received),
                 int(len(each) * traffic.assignments),
@@ -139,11 +142,11 @@ class _Copy(torch.autograd.Function):
         return copies.made_of(grad) if ctx.is_reversed else copies.summed(grad.contiguous()), None, None
 
 
-class Journey:
+class Dispatch:
     """A chunk's tokens, on their way from when it is made. `by_rank` is as `assignments_by_rank`."""
 
     def __init__(
-        self, group: ExpertGroup, sizes: Sizes, by_rank: Tensor, x: Tensor, chosen: Tensor, weights: Tensor
+        self, group: ExpertGroup, sizes: DispatchSizes, by_rank: Tensor, x: Tensor, chosen: Tensor, weights: Tensor
     ) -> None:
         self._group = group
         self.sizes = sizes

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.kernels import Kernel
-from packtrain_models.layers.logits import Block, Logits, Vocabulary, chunks_of
+from packtrain_models.layers.logits import LogitBlock, Logits, OutputHead, chunks_of
+from packtrain_models.layers.softmax import join_softmax
 
 TEACHER_IDS = "teacher_ids"  # a field, [trained, top_k]
 TEACHER_LOG_PROBS = "teacher_log_probs"  # [trained, top_k + 1], with the rest's last
@@ -42,7 +43,7 @@ class _Classes:
     """`log_probs` has, for each factor of the logits, [tokens, ids + 1]. The ids' logits leave the blocks."""
 
     def __init__(
-        self, blocks: Sequence[Block], ids: Tensor, targets: Tensor, factors: tuple[float, ...], vocabulary: Vocabulary
+        self, blocks: Sequence[LogitBlock], ids: Tensor, targets: Tensor, factors: tuple[float, ...], head: OutputHead
     ) -> None:
         wanted = torch.cat((ids, targets[:, None]), 1)
         chosen = torch.zeros_like(wanted, dtype=torch.float32)
@@ -51,10 +52,10 @@ class _Classes:
         for block in blocks:
             chosen += block.at(wanted)
             block.add_at_(ids, taken_out)
-            rests.append(vocabulary.kernels.run(LOG_TOTALS, block.logits, factors))
-        chosen = vocabulary.group.sum_(chosen)
+            rests.append(head.kernels.run(LOG_TOTALS, block.logits, factors))
+        log_rests, chosen, _ = join_softmax(head.group, rests, chosen)
         self.target_logits = chosen[:, -1]
-        self.log_rests = vocabulary.group.gather(torch.stack(rests).logsumexp(0)[None]).logsumexp(0).clamp(min=_NOTHING)
+        self.log_rests = log_rests.clamp(min=_NOTHING)
         classes = [
             torch.cat((chosen[:, :-1] * factor, self.log_rests[:, n, None]), 1) for n, factor in enumerate(factors)
         ]
@@ -63,24 +64,24 @@ class _Classes:
 
 
 def likeliest_classes(
-    x: Tensor, batch: TokenBatch, vocabulary: Vocabulary, top_k: int, temperature: float, limit: int
+    x: Tensor, batch: TokenBatch, head: OutputHead, top_k: int, temperature: float, limit: int
 ) -> Tensor:
     """[trained, 2 top_k + 1]: the ids, and then `TEACHER_LOG_PROBS`. Only the ids below `limit` count.
 
     fp32 holds every id below 2 to the 24.
     """
     result = x.new_empty(len(batch.trained), 2 * top_k + 1, dtype=torch.float32)
-    for part in chunks_of(batch):
-        blocks = list(Logits(x[batch.trained[part]], vocabulary, narrow=True).blocks())
+    for chunk in chunks_of(batch):
+        blocks = list(Logits(x[batch.trained[chunk]], head, narrow=True).blocks())
         best = [x.new_full((2, len(blocks[0].logits), top_k), -math.inf, dtype=torch.float32)]
         for first_token, logits in blocks:
             logits[:, max(limit - first_token, 0) :] = -math.inf
             values, columns = logits.topk(min(top_k, logits.shape[1]), sorted=False)
             best.append(torch.stack((values.float(), (columns + first_token).float())))
-        own = _best(torch.cat(best, 2), top_k)
-        ids = _best(torch.cat(vocabulary.group.gather(own[None]).unbind(), 2), top_k)[1]
-        classes = _Classes(blocks, ids.long(), batch.targets[part], (1 / temperature,), vocabulary)
-        result[part] = torch.cat((ids, classes.log_probs[0]), 1)
+        on_this_rank = _best(torch.cat(best, 2), top_k)
+        ids = _best(torch.cat(head.group.gather(on_this_rank[None]).unbind(), 2), top_k)[1]
+        classes = _Classes(blocks, ids.long(), batch.targets[chunk], (1 / temperature,), head)
+        result[chunk] = torch.cat((ids, classes.log_probs[0]), 1)
         del blocks  # before the next chunk's logits are made
     return result
 
@@ -91,29 +92,29 @@ def _best(candidates: Tensor, count: int) -> Tensor:
 
 
 class Divergence:
-    """A `Chunk`. Its terms are the cross-entropy, the squared log-sum-exp, and KL(teacher || student)."""
+    """A `ChunkLoss`. Its terms are the cross-entropy, the squared log-sum-exp, and KL(teacher || student)."""
 
     def __init__(
         self,
         hidden: Tensor,
         batch: TokenBatch,
-        part: slice,
-        vocabulary: Vocabulary,
+        chunk: slice,
+        head: OutputHead,
         temperature: float,
         lm_weight: float,
         z_loss: float,
     ) -> None:
-        self._kernels = vocabulary.kernels
+        self._kernels = head.kernels
         self._temperature = temperature
         self._lm_weight = lm_weight
         self._z_loss = z_loss
-        self._ids = batch.fields[TEACHER_IDS][part].long()
-        self._targets = batch.targets[part]
+        self._ids = batch.fields[TEACHER_IDS][chunk].long()
+        self._targets = batch.targets[chunk]
         self._factors = tuple(dict.fromkeys((1 / temperature, 1.0)))
-        self._logits = Logits(hidden, vocabulary, narrow=True)
+        self._logits = Logits(hidden, head, narrow=True)
         self._blocks = list(self._logits.blocks())
-        self._classes = classes = _Classes(self._blocks, self._ids, self._targets, self._factors, vocabulary)
-        teacher = batch.fields[TEACHER_LOG_PROBS][part]
+        self._classes = classes = _Classes(self._blocks, self._ids, self._targets, self._factors, head)
+        teacher = batch.fields[TEACHER_LOG_PROBS][chunk]
         self._teacher = teacher.exp()
         divergence = (self._teacher * (teacher - classes.log_probs[0])).sum(1)
         log_total = classes.log_totals[-1]

@@ -11,7 +11,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.gradient_buffers import gradient_sum
 from packtrain_models.layers.kernels import Kernel
-from packtrain_models.layers.weight import register_stacked
+from packtrain_models.layers.weights import register_fused
 from packtrain_models.parts.elementwise import Norm
 
 
@@ -46,7 +46,7 @@ class DividedRmsNorm:
         self.part = part
         self.execution = execution
         self._trains = config.parameters[name].trains
-        self._held = register_stacked(owner, part.name.rpartition(".")[2], config, execution, [name])
+        self._held = register_fused(owner, part.name.rpartition(".")[2], config, execution, [name])
 
     def __call__(self, x: Tensor) -> Tensor:
         weight = self._held[0] if self._held else x.new_empty(0).requires_grad_(self._trains)
@@ -59,7 +59,7 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, norm: DividedRmsNorm) -> Tensor:
         run = norm.execution.kernels.run
-        inverse = torch.rsqrt(norm.execution.group.sum_(run(SQUARES, x)) / norm.part.size + norm.part.eps)
+        inverse = torch.rsqrt(norm.execution.tensor_group.sum_(run(SQUARES, x)) / norm.part.size + norm.part.eps)
         ctx.save_for_backward(x, inverse)
         ctx.weight = weight  # not saved, since ZeRO-3 swaps its data between the passes
         ctx.norm = norm
@@ -73,5 +73,5 @@ class _Normalise(torch.autograd.Function):
         total, grad_weight = execution.kernels.run(GRADIENT_SUMS, grad, x, inverse, ctx.weight)
         if ctx.weight.requires_grad:
             gradient_sum(ctx.weight).add_(grad_weight)
-        mean = execution.group.sum_(total) / ctx.norm.part.size
+        mean = execution.tensor_group.sum_(total) / ctx.norm.part.size
         return execution.kernels.run(INPUT_GRADIENT, grad, x, inverse, mean, ctx.weight), None, None

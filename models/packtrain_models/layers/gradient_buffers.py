@@ -7,8 +7,6 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from packtrain_models.devices.backend import add_product_
-
 
 class MainGrad(Protocol):
     """Gives the fp32 buffer that a weight's gradient is summed in, and whether the caller must overwrite it."""
@@ -25,7 +23,7 @@ def set_main_grad(weight: Tensor, main_grad: MainGrad) -> None:
 
 
 def main_grad(weight: Tensor) -> tuple[Tensor, bool]:
-    """As `MainGrad`. Where no engine has set one, the buffer is `weight.grad`."""
+    """Call the weight's `MainGrad`. Where no engine has set one, the buffer is `weight.grad`."""
     if hasattr(weight, "main_grad"):
         return weight.main_grad()
     if weight.grad is None:
@@ -34,12 +32,26 @@ def main_grad(weight: Tensor) -> tuple[Tensor, bool]:
 
 
 def gradient_sum(weight: Tensor) -> Tensor:
-    """The weight's gradient so far, to add to in place."""
+    """Return the weight's gradient so far, to add to in place."""
     buffer, overwrite = main_grad(weight)
     return buffer.zero_() if overwrite else buffer
 
 
-def add_weight_gradient(weight: Tensor, grad: Tensor, x: Tensor, scale: float = 1.0) -> None:
-    """For the product `scale * x @ weight.T`, whose own gradient is `grad`."""
-    buffer, overwrite = main_grad(weight)
-    add_product_(buffer, grad.T, x, scale, overwrite)
+class GradientBuffers:
+    """Hands out the buffers for one backward pass through one layer, which may write a gradient in several parts.
+
+    The pass must write every part of a gradient of which it writes any.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[Tensor, tuple[Tensor, bool]] = {}
+        self._written: set[tuple[int, int | None]] = set()
+
+    def part_of(self, weight: Tensor, part: slice) -> tuple[Tensor, bool]:
+        """Return this range of the first dimension of the weight's buffer, and whether the caller must overwrite it."""
+        if weight not in self._buffers:
+            self._buffers[weight] = main_grad(weight)
+        buffer, is_stale = self._buffers[weight]
+        is_first = (id(weight), part.start) not in self._written
+        self._written.add((id(weight), part.start))
+        return buffer[part], is_stale and is_first

@@ -2,140 +2,115 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from packtrain_models.architecture import LogitRule
 from packtrain_models.batch import TokenBatch
-from packtrain_models.devices.backend import add_product_, backend_of, matmul
+from packtrain_models.devices.backend import backend_of
 from packtrain_models.layers.collectives import TensorGroup
-from packtrain_models.layers.deferral import Deferral
-from packtrain_models.layers.gradient_buffers import gradient_sum, main_grad
+from packtrain_models.layers.gradient_buffers import GradientBuffers, gradient_sum
 from packtrain_models.layers.kernels import Kernels
-from packtrain_models.layers.vocabulary import Table
-from packtrain_models.parts.logits import UNCHANGED, LogitRule
+from packtrain_models.layers.lora import AdaptedWeight
+from packtrain_models.layers.products import DENSE, DenseProducts
 
 
-class Vocabulary(NamedTuple):
-    """A rank's part of the output layer, and how it computes."""
+class OutputHead(NamedTuple):
+    """A rank's part of the output layer, with all that is needed to compute logits from it."""
 
-    table: Table
+    weight: AdaptedWeight
+    held_tokens: range
+    bias: Tensor | None
+    rule: LogitRule
     group: TensorGroup
     kernels: Kernels
-    deferral: Deferral
-    bias: Tensor | None = None
-    rule: LogitRule = UNCHANGED
 
     @property
     def parameters(self) -> list[Tensor]:
-        return self.table.parameters + ([] if self.bias is None else [self.bias])
+        return self.weight.parameters + ([] if self.bias is None else [self.bias])
 
 
 def chunks_of(batch: TokenBatch) -> Iterator[slice]:
-    """Of its trained tokens."""
+    """Cut the batch's trained tokens into the chunks whose logits exist at one time."""
     step = backend_of(batch.trained).SIZES.logit_rows
     return (slice(start, start + step) for start in range(0, len(batch.trained), step))
 
 
-class Block(NamedTuple):
+class LogitBlock(NamedTuple):
+    """A chunk's logits for some consecutive tokens of the vocabulary."""
+
     first_token: int
     logits: Tensor  # [tokens, some of the vocabulary]
 
     def columns_of(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """A column for each id, and whether that really is its own."""
+        """Return a column for each id, and whether the id lies in this block. If not, the column is arbitrary."""
         columns = (ids - self.first_token).clamp(0, self.logits.shape[1] - 1)
         return columns, columns + self.first_token == ids
 
     def at(self, ids: Tensor) -> Tensor:
-        """The logits of these ids, [tokens, any], in fp32. They are 0 for those of other blocks."""
-        columns, here = self.columns_of(ids)
-        return self.logits.gather(1, columns).float().where(here, 0)
+        """Return the logits of `ids`, which is [tokens, any], in fp32. They are 0 for the ids of other blocks."""
+        columns, is_here = self.columns_of(ids)
+        return self.logits.gather(1, columns).float().where(is_here, 0)
 
     def add_at_(self, ids: Tensor, values: Tensor) -> None:
-        columns, here = self.columns_of(ids)
-        self.logits.scatter_add_(1, columns, values.where(here, 0).to(self.logits.dtype))
+        columns, is_here = self.columns_of(ids)
+        self.logits.scatter_add_(1, columns, values.where(is_here, 0).to(self.logits.dtype))
 
 
 class Logits:
-    """`narrow` is for work that makes several fp32 copies of a block, unless its kernels are fused."""
+    """The output layer's pass over one chunk of hidden states, a block of the vocabulary at a time."""
 
-    def __init__(self, hidden: Tensor, vocabulary: Vocabulary, narrow: bool = False) -> None:
-        table, _, kernels, self._deferral, self._bias, self._rule = vocabulary
-        self._slopes: list[Tensor] = []  # of the cap, for each block
+    def __init__(self, hidden: Tensor, head: OutputHead, narrow: bool = False) -> None:
+        """`narrow` asks for smaller blocks, for work that makes several fp32 copies of one unless it is compiled."""
+        self._head = head
         self._hidden = hidden
-        self._table = table
-        self._weight = table.current()
-        self._reduced = matmul(hidden, table.lora.a.T) if table.lora else None
+        self._down = head.weight.project_down(DENSE, hidden)
+        self._cap_slopes: list[Tensor] = []  # for each block
         sizes = backend_of(hidden).SIZES
-        cut = sizes.narrow_logit_blocks if narrow and not kernels.fused else sizes.logit_blocks
-        self._rows = cut(len(self._weight))
+        cut = sizes.narrow_logit_blocks if narrow and not head.kernels.fused else sizes.logit_blocks
+        self._blocks = [DenseProducts(rows) for rows in cut(len(head.held_tokens))]
 
-    def blocks(self) -> Iterator[Block]:
-        return (Block(self._table.first_token + rows.start, self._logits(rows)) for rows in self._rows)
+    def blocks(self) -> Iterator[LogitBlock]:
+        return (LogitBlock(self._head.held_tokens[block.part.start], self._logits(block)) for block in self._blocks)
 
-    def _logits(self, rows: slice) -> Tensor:
-        logits = matmul(self._hidden, self._weight[rows].T)
-        if self._table.lora and self._reduced is not None:
-            add_product_(logits, self._reduced, self._table.lora.b[rows].T, self._table.lora.scale)
-        scale, cap = self._rule
-        if self._bias is not None:
-            logits += self._bias[rows]
+    def _logits(self, block: DenseProducts) -> Tensor:
+        head = self._head
+        logits = head.weight.multiply(block, self._hidden, self._down)
+        if head.bias is not None:
+            logits += head.bias[block.part]
+        scale, cap = head.rule
         if cap:
             logits.mul_(scale / cap).tanh_()
-            self._slopes.append(logits.square().neg_().add_(1))
+            self._cap_slopes.append(logits.square().neg_().add_(1))
             return logits.mul_(cap)
         return logits if scale == 1 else logits.mul_(scale)
 
-    def backward(self, gradients: Iterator[Tensor], scale: float, per_token: Tensor | None = None) -> Tensor:
-        """From each block's gradient in turn, adds to the weight's. Returns this rank's term of the hidden states'."""
-        total = functools.cache(functools.partial(main_grad, self._weight))  # asked for once, when the first block adds
-        hidden = self._hidden if per_token is None else (self._hidden * per_token).to(self._hidden.dtype)
-        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        hidden = backend_of(hidden).as_repeated_factor(hidden)
-        scale *= self._rule.scale
-        for rows in self._rows:
-            grad_logits = next(gradients)
-            if self._slopes:
-                grad_logits *= self._slopes.pop(0)
-            if self._bias is not None and self._bias.requires_grad:
-                weights = grad_logits.new_ones(len(grad_logits), 1) if per_token is None else per_token
-                add_product_(gradient_sum(self._bias)[rows, None], grad_logits.T, weights.to(grad_logits.dtype), scale)
-            add_product_(grad_hidden, grad_logits, self._weight[rows], scale)
-            self._table.add_to_new_rows(grad_logits, rows.start, hidden, scale)
-            self._lora_backward_(grad_hidden, grad_logits, rows, hidden, scale, per_token)
-            if self._weight.requires_grad:
-                product = functools.partial(_add_to_rows, total, rows, grad_logits, hidden, scale)
-                self._deferral.add(self._weight, product)
-        return (grad_hidden if per_token is None else grad_hidden.mul_(per_token)).to(hidden.dtype)
+    def backward(self, gradients: Iterator[Tensor], scale: float, token_weights: Tensor | None = None) -> Tensor:
+        """Take each block's gradient in turn, times `scale` and any `token_weights`, which is [tokens, 1].
 
-    def _lora_backward_(
-        self,
-        grad_hidden: Tensor,
-        grad_logits: Tensor,
-        rows: slice,
-        hidden: Tensor,
-        scale: float,
-        weights: Tensor | None,
-    ) -> None:
-        """`hidden` has been multiplied by the tokens' `weights`, and `grad_hidden` will be."""
-        if self._table.lora is None or self._reduced is None:
-            return
-        a, b, lora_scale = self._table.lora
-        scale *= lora_scale
-        grad_reduced = matmul(grad_logits, b[rows])
-        add_product_(grad_hidden, grad_reduced, a, scale)
-        if a.requires_grad:
-            add_product_(gradient_sum(a), grad_reduced.T.to(hidden.dtype), hidden, scale)
-        if b.requires_grad:
-            reduced = self._reduced if weights is None else (self._reduced * weights).to(self._reduced.dtype)
-            add_product_(gradient_sum(b)[rows], grad_logits.T, reduced, scale)
+        This adds to the output layer's gradients, and returns this rank's term of the hidden states' gradient.
+        """
+        weight, _, bias, rule, *_ = self._head
 
+        def weighted(values: Tensor) -> Tensor:  # these factors are far narrower than the logits
+            return values if token_weights is None else (values * token_weights).to(values.dtype)
 
-def _add_to_rows(
-    total: Callable[[], tuple[Tensor, bool]], rows: slice, grad_logits: Tensor, hidden: Tensor, scale: float
-) -> None:
-    buffer, overwrite = total()
-    add_product_(buffer[rows], grad_logits.T, hidden, scale, overwrite)
+        grad_hidden = torch.zeros_like(self._hidden, dtype=torch.float32)
+        hidden = backend_of(self._hidden).as_repeated_factor(weighted(self._hidden))
+        down = None if self._down is None else weighted(self._down)
+        scale *= rule.scale
+        buffers = GradientBuffers()
+        for block in self._blocks:
+            grad = next(gradients)
+            if self._cap_slopes:
+                grad *= self._cap_slopes.pop(0)
+            if bias is not None and bias.requires_grad:
+                ones = weighted(grad.new_ones(len(grad), 1))
+                block.add_outer_(gradient_sum(bias)[block.part, None], grad, ones, scale, False)
+            block.multiply_add_(grad_hidden, grad, weight.base.matrix(block.part), scale)
+            grad_down = weight.add_input_gradient_(block, grad_hidden, grad, scale)
+            weight.add_gradients(block, buffers, grad, hidden, down, grad_down, scale)
+        return (grad_hidden if token_weights is None else grad_hidden.mul_(token_weights)).to(hidden.dtype)

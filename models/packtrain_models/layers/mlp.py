@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.linear import ColumnLinear, RowLinear
-from packtrain_models.layers.rope import Angles
+from packtrain_models.layers.norm import RmsNorm
+from packtrain_models.layers.passes import TilePass
 from packtrain_models.parts.mlp import Mlp
 
 
@@ -18,8 +18,8 @@ class MlpLayer(nn.Module):
         inputs, output = part.linear_layers()
         self.gate_up = ColumnLinear(config, execution, inputs, part.before)
         self.down = RowLinear(config, execution, output, part.activation)
-        self._after = part.after.build(self, config, execution) if part.after else None
+        self._after = RmsNorm(part.after, self, config, execution) if part.after else None
 
-    def forward(self, x: Tensor, batch: TokenBatch, angles: Angles) -> Tensor:
+    def forward(self, x: Tensor, current: TilePass) -> Tensor:
         out = self.down(self.gate_up(x))
         return self._after(out) if self._after else out

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,46 +12,71 @@ from torch import Tensor, nn
 from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.layers.execution import Execution
-from packtrain_models.layers.output import Outputs, Score
+from packtrain_models.layers.output import Outputs, ScoreOutputs
+from packtrain_models.layers.output_layer import OutputLayer
+from packtrain_models.layers.passes import TilePass
 from packtrain_models.layers.routers import Routers
+
+
+class StagePart(NamedTuple):
+    """The part of a model that one pipeline stage holds."""
+
+    layers: Sequence[int]  # their numbers. The memory estimate builds a stage of some layers that stand for all.
+    has_embedding: bool = True
+    has_output: bool = True
 
 
 class ModelShard(nn.Module, abc.ABC):
     """One rank's shard of one pipeline stage. Between stages, activations are [tokens, hidden]."""
 
-    def __init__(self, config: ModelConfig, execution: Execution, layers: range) -> None:
+    output: OutputLayer | None  # on the last stage
+
+    def __init__(self, config: ModelConfig, execution: Execution, stage: StagePart) -> None:
         super().__init__()
         self.config = config
         self.execution = execution
-        self.layers = layers
+        self.layers = stage.layers
         # The table's buffers in fp32, which `take_buffers` puts to use. Every stage holds them all.
         self.stored_buffers = {
             name: torch.zeros(config.parameters[name].shape, dtype=torch.float32) for name in config.added_buffers
         }
-        self.routers = Routers(config, self.stored_buffers, execution.context)
+        self.routers = Routers(config, self.stored_buffers, execution.context_group)
 
-    def begin_pass(self, batch: TokenBatch) -> TokenBatch:
-        if self.execution.offloader:
-            self.execution.offloader.begin_pass()
-        return self.routers.for_a_pass(batch)
-
-    def take_buffers(self) -> None:
-        """Call it once `stored_buffers` are filled."""
-
-    def blocks_used_whole(self) -> Sequence[nn.Module]:
-        """Modules that need all of the parameters within them from their start, and not each at its own module's."""
-        return ()
-
-    @abc.abstractmethod
     def forward(
         self,
         batch: TokenBatch,
         x: Tensor | None = None,
         scale: float = 1.0,
-        score: Score = Outputs.summed_cross_entropy,
+        score: ScoreOutputs = Outputs.summed_cross_entropy,
     ) -> Tensor:
-        """On the last stage the `score`, else the next stage's `x`. Backward must start from `scale` times the loss."""
+        """Return the result of `score` on the last stage, and otherwise the next stage's `x`.
+
+        The backward pass must start from `scale` times the loss.
+        """
+        x = self.hidden_states(batch, x)
+        return x if self.output is None else self.output(x, batch, score, scale)
+
+    @abc.abstractmethod
+    def hidden_states(self, batch: TokenBatch, x: Tensor | None = None) -> Tensor:
+        """Run the stage up to the output layer. `x` comes from the stage before, if there is one."""
+
+    def begin_pass(self, batch: TokenBatch) -> list[TilePass]:
+        """Start a forward pass, and return its state for each of the batch's tiles."""
+        if self.execution.offloader:
+            self.execution.offloader.begin_pass()
+        return list(map(TilePass, batch.tiles, self.routers.begin_pass(batch.tiles)))
+
+    def take_buffers(self) -> None:
+        """Put `stored_buffers` to use. The engine calls this once it has filled them."""
+
+    @abc.abstractmethod
+    def layer_modules(self) -> Sequence[nn.Module]:
+        """Return the module of each of `layers`."""
+
+    def blocks_used_whole(self) -> Sequence[nn.Module]:
+        """Return the modules whose parameters ZeRO-3 must gather all at once, and not submodule by submodule."""
+        return ()
 
     @abc.abstractmethod
     def timed_layers(self) -> Mapping[nn.Module, int]:
-        """Linear layers whose forward passes show this rank's own speed, each with the size of its weight."""
+        """Return the linear layers whose forward passes show this rank's own speed, each with its weight's size."""

@@ -8,8 +8,8 @@ so the terms add up to the same at any layout.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,14 +18,14 @@ from torch import Tensor
 from packtrain_models.batch import PADDING, TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.grouped import counts_of
-from packtrain_models.layers.dispatch import Sizes
+from packtrain_models.layers.dispatch import DispatchSizes
 from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.routing import Router
 
 
 @dataclass
 class RouterSums:
-    """Over a rank's micro-batches of one iteration."""
+    """What the routers add up over a rank's micro-batches of one iteration."""
 
     factor: Tensor | None  # the gradient of the loss with respect to each token's term; None without such a loss
     counts: dict[Router, Tensor] = field(default_factory=dict)  # of the tokens that chose each expert
@@ -33,20 +33,24 @@ class RouterSums:
 
 
 class Routers:
-    def __init__(self, config: ModelConfig, buffers: Mapping[str, Tensor], context: ExchangeGroup) -> None:
-        self.context = context
+    """The state that all of a rank's routers share, from one pass to the next."""
+
+    def __init__(self, config: ModelConfig, buffers: Mapping[str, Tensor], context_group: ExchangeGroup) -> None:
+        self.context_group = context_group
         self.balance = config.balance
         self.buffers = buffers
         self.sums: RouterSums | None = None  # while an iteration's gradients are computed
         self._has_any = bool(config.routers)
 
-    def for_a_pass(self, batch: TokenBatch) -> TokenBatch:
-        return replace(batch, routing=Routing(self, batch.samples, batch.sample_count)) if self._has_any else batch
+    def begin_pass(self, tiles: Sequence[TokenBatch]) -> Sequence[Routing | None]:
+        """Return the routing of each of a micro-batch's tiles, or None for each if the model has no experts."""
+        loads: dict[Router, _LayerLoad] = defaultdict(_LayerLoad)
+        return [Routing(self, tile, loads, tile is tiles[-1]) if self._has_any else None for tile in tiles]
 
 
 @dataclass
-class _Totals:
-    """One layer's, over the tiles of a micro-batch. Each is [samples, experts], or has one row for all samples."""
+class _LayerLoad:
+    """One layer's sums over the tiles of a micro-batch. Each is [samples, experts], or has one row for all samples."""
 
     counts: Any = 0
     probabilities: Any = 0
@@ -54,45 +58,42 @@ class _Totals:
 
 
 class Routing:
-    """The pass of one micro-batch, or of one tile. Recomputing a layer neither counts twice nor waits again."""
+    """One tile's pass through the routers. It remembers enough that recomputing a layer neither counts its tokens
+    twice nor waits for the device again."""
 
-    def __init__(self, routers: Routers, samples: Tensor, sample_count: int) -> None:
+    def __init__(
+        self, routers: Routers, tile: TokenBatch, loads: Mapping[Router, _LayerLoad], is_last_tile: bool
+    ) -> None:
         self._routers = routers
-        self._samples = samples
-        self._sample_count = sample_count
+        self._tile = tile
+        self._loads = loads
+        self._is_last_tile = is_last_tile
         self._counted: set[Router] = set()
-        self._totals: dict[Router, _Totals] = defaultdict(_Totals)
-        self._is_last_tile = True
-        self.sizes: dict[Router, list[Sizes]] = {}
-
-    def of_tile(self, tokens: slice, is_last: bool) -> Routing:
-        routing = Routing(self._routers, self._samples[tokens], self._sample_count)
-        routing._totals = self._totals
-        routing._is_last_tile = is_last
-        return routing
+        self.sizes: dict[Router, list[DispatchSizes]] = {}
 
     def bias(self, router: Router) -> Tensor | None:
         return self._routers.buffers.get(router.bias)
 
-    def settled(
+    def mask_padding_and_add_balance_loss(
         self, router: Router, chosen: Tensor, weights: Tensor, probabilities: Callable[[], Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """The experts and weights to compute with, each [tokens, chosen]. The balancing loss goes with the weights.
+        """Return the experts and the weights to compute with, each [tokens, chosen].
 
-        Padding gets each expert in turn, with no weight. It would otherwise all fall on the same few.
+        The weights' backward pass also starts that of the balancing loss. Padding gets each expert in turn, with no
+        weight, since it would otherwise all fall on the same few.
         """
-        is_real = self._samples[:, None] != PADDING
+        is_real = self._tile.samples[:, None] != PADDING
         if sums := self._routers.sums:
-            weights = self._with_sums(sums, router, chosen, weights, probabilities)
+            weights = self._count_and_add_loss(sums, router, chosen, weights, probabilities)
         in_turn = torch.arange(chosen.numel(), device=chosen.device).view(chosen.shape) % router.experts
         return chosen.where(is_real, in_turn), weights.where(is_real, 0)
 
-    def _with_sums(
+    def _count_and_add_loss(
         self, sums: RouterSums, router: Router, chosen: Tensor, weights: Tensor, probabilities: Callable[[], Tensor]
     ) -> Tensor:
         by_sample = self._routers.balance == "sample"
-        groups = self._sample_count if by_sample else 1
-        group = self._samples.clamp(PADDING, None if by_sample else 0)
+        groups = self._tile.sample_count if by_sample else 1
+        group = self._tile.samples.clamp(PADDING, None if by_sample else 0)
         counts = counts_of((group[:, None] + 1) * router.experts + chosen, (groups + 1) * router.experts)
         counts = counts.view(-1, router.experts)[1:]  # without the padding's
         is_first_pass = router not in self._counted
@@ -103,27 +104,27 @@ class Routing:
             return weights
         belongs = group == torch.arange(groups, device=group.device)[:, None]
         summed = belongs.float() @ probabilities()
-        totals = self._totals[router]
+        layer = self._loads[router]
         if is_first_pass:
-            totals.counts = totals.counts + counts
-            totals.probabilities = totals.probabilities + summed.detach()
+            layer.counts = layer.counts + counts
+            layer.probabilities = layer.probabilities + summed.detach()
         if is_first_pass and self._is_last_tile:
-            totals.load = self._load(router, totals.counts)
-            sums.terms.append((totals.probabilities * totals.load).sum())
+            layer.load = self._load(router, layer.counts)
+            sums.terms.append((layer.probabilities * layer.load).sum())
         if not torch.is_grad_enabled():  # as in the first pass through several tiles
             return weights
-        assert totals.load is not None
-        return _WithLoss.apply(weights, (summed * totals.load).sum(), sums.factor)
+        assert layer.load is not None
+        return _WithLoss.apply(weights, (summed * layer.load).sum(), sums.factor)
 
     def _load(self, router: Router, counts: Tensor) -> Tensor:
         if self._routers.balance == "global":
             return self._routers.buffers[router.excess_load] + 1
-        counts = self._routers.context.sum_(counts)
+        counts = self._routers.context_group.sum_(counts)
         return counts.float() * router.experts / counts.sum(1, keepdim=True).clamp(min=1)
 
 
 class _WithLoss(torch.autograd.Function):
-    """Forward: nothing. Backward: also starts a backward pass from `term`, on whichever stage this layer lies."""
+    """Forward: pass the weights on. Backward: also start a backward pass from `term`, on whichever stage this is."""
 
     @staticmethod
     def forward(ctx: Any, weights: Tensor, term: Tensor, factor: Tensor) -> Tensor:

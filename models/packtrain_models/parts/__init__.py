@@ -1,1 +1,1 @@
-"""What a family puts its blocks together from. Each part states its tensors and its memory, and builds its layer."""
+"""What a family puts its blocks together from. A part states its tensors, and `layers/` builds a module for it."""

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING
 
-from packtrain_models.family import AttentionWork, Setting
+from packtrain_models.architecture import AttentionWork, Setting
 from packtrain_models.parameters import ParameterTable, TensorSpec
 from packtrain_models.parts.context import in_parts_of_the_keys
 from packtrain_models.parts.elementwise import Norm
@@ -15,12 +14,6 @@ from packtrain_models.parts.linear import LinearUse, column_tensors, row_tensors
 from packtrain_models.parts.rope import Rope
 from packtrain_models.parts.sublayer import Moment, Sublayer, SublayerActivations, any_trains
 from packtrain_models.placement import WHOLE_WITHIN_LAYERS, Position, Units, cut_along, even_split
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from packtrain_models.config import ModelConfig
-    from packtrain_models.layers.execution import Execution
 
 
 @dataclass(frozen=True)
@@ -163,8 +156,3 @@ class Attention(Sublayer):
             mask=on.width * document**2 * (is_masked and not in_parts),
             keys=kv,
         )
-
-    def build(self, config: ModelConfig, execution: Execution) -> nn.Module:
-        from packtrain_models.layers.attention import AttentionLayer
-
-        return AttentionLayer(self, config, execution)

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from packtrain_models.family import AttentionWork, LayerActivations, Setting
+from packtrain_models.architecture import AttentionWork, LayerActivations, Setting
 from packtrain_models.parameters import ParameterTable, TensorSpec
 from packtrain_models.parts.sublayer import Moment, Sublayer, any_trains
 from packtrain_models.placement import Position

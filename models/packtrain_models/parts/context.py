@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from packtrain_models.architecture import Setting
 from packtrain_models.devices.sizes import CUDA, AttentionKernel
-from packtrain_models.family import Setting
 
 
 def keys_for_a_query(on: Setting, window: int | None) -> tuple[float, float, float]:

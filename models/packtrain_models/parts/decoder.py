@@ -7,21 +7,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from packtrain_models.family import AttentionShape, Builder, LayerActivations, Setting, Use
-from packtrain_models.files.expert_files import ExpertFiles
-from packtrain_models.files.stored import Readable, ReadRows, Stored, Written
-from packtrain_models.parameters import TensorSpec
+from packtrain_models.architecture import UNCHANGED, AttentionShape, LogitRule, Use
+from packtrain_models.parameters import ParameterTable, TensorSpec
 from packtrain_models.parts.block import Block
 from packtrain_models.parts.elementwise import Norm
-from packtrain_models.parts.logits import UNCHANGED, LogitRule
 from packtrain_models.parts.rope import Rope
 from packtrain_models.placement import VOCABULARY_ROWS
 from packtrain_models.routing import Router
+from packtrain_models.stored.experts import ExpertFiles
+from packtrain_models.stored.tensors import Readable, ReadRows, StoredTensor, Written
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from packtrain_models.config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -42,10 +39,10 @@ class Decoder:
     def ropes(self) -> set[Rope]:
         return self.ropes_of(range(len(self.layers)))
 
-    def ropes_of(self, layers: range) -> set[Rope]:
+    def ropes_of(self, layers: Sequence[int]) -> set[Rope]:
         return {rope for number in layers for sublayer in self.layers[number] for rope in sublayer.ropes}
 
-    def position_bytes(self, layers: range) -> int:
+    def position_bytes(self, layers: Sequence[int]) -> int:
         return sum(4 * rope.columns for rope in self.ropes_of(layers))
 
     @functools.cached_property
@@ -55,13 +52,13 @@ class Decoder:
             limits |= {key: min(size, limits.get(key, size)) for key, size in sublayer.tensor_limits.items()}
         return limits
 
-    def tensors(self, config: ModelConfig) -> dict[str, TensorSpec]:
-        vocabulary = TensorSpec((config.vocab_size, self.hidden_size), VOCABULARY_ROWS)
+    def tensors(self, vocab_size: int, is_tied: bool) -> dict[str, TensorSpec]:
+        vocabulary = TensorSpec((vocab_size, self.hidden_size), VOCABULARY_ROWS)
         table = {self.embedding: replace(vocabulary, layer="input")}
         for number, block in enumerate(self.layers):
             table |= {name: replace(spec, layer=number) for name, spec in block.tensors().items()}
         table |= self.final_norm.tensors()
-        if not config.tie_word_embeddings:
+        if not is_tied:
             table[self.output] = vocabulary
         return table
 
@@ -90,12 +87,6 @@ class Decoder:
     def notes(self) -> Sequence[str]:
         return ()
 
-    def activations(self, config: ModelConfig, on: Setting) -> list[LayerActivations]:
-        return [
-            block.activations(config.parameters, input_has_gradient=number > config.first_trained_layer, on=on)
-            for number, block in enumerate(self.layers)
-        ]
-
     @functools.cached_property
     def takes_tiles(self) -> bool:
         return all(block.mixer.attention and all(each.takes_tiles for each in block) for block in self.layers)
@@ -106,16 +97,11 @@ class Decoder:
             return f"parallel.context is {use.context}, but {name} needs all of a sample's tokens; remove it"
         return None
 
-    def in_memory(self, config: ModelConfig, stored: Mapping[str, Stored]) -> Mapping[str, Readable]:
+    def in_memory(self, stored: Mapping[str, StoredTensor]) -> Mapping[str, Readable]:
         return self.expert_files.in_memory(self.routers, stored)
 
-    def on_disk(self, config: ModelConfig, read: ReadRows, like: Collection[str] | None) -> Mapping[str, Written]:
-        return self.expert_files.on_disk(config.base_parameters, read)
+    def on_disk(self, table: ParameterTable, read: ReadRows, like: Collection[str] | None) -> Mapping[str, Written]:
+        return self.expert_files.on_disk(table, read)
 
-    def initial_values(self, config: ModelConfig, seed: int) -> Mapping[str, Tensor]:
+    def initial_values(self, seed: int) -> Mapping[str, Tensor]:
         return {}
-
-    def builder(self, config: ModelConfig) -> Builder:
-        from packtrain_models.layers.decoder import DecoderShard
-
-        return functools.partial(DecoderShard, self, config)

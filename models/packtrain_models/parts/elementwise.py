@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.placement import WHOLE_BETWEEN_LAYERS, Placement
 
-if TYPE_CHECKING:
-    from torch import nn
-
-    from packtrain_models.config import ModelConfig
-    from packtrain_models.layers.execution import Execution
-    from packtrain_models.layers.linear import Operation
-
 
 class Elementwise(Protocol):
     def tensors(self) -> dict[str, TensorSpec]: ...
-
-    def build(self, owner: nn.Module, config: ModelConfig, execution: Execution) -> Operation:
-        """Its parameters become those of `owner`, so that ZeRO-3 gathers them together with the owner's."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +26,6 @@ class Norm:
         spec = TensorSpec((self.size,), placement, initial="zeros" if self.zero_centred else "ones")
         return {f"{self.name}.weight": spec}
 
-    def build(self, owner: nn.Module, config: ModelConfig, execution: Execution) -> Operation:
-        from packtrain_models.layers.norm import RmsNorm
-
-        return RmsNorm(self, owner, config, execution)
-
 
 @dataclass(frozen=True)
 class Gate:
@@ -50,8 +35,3 @@ class Gate:
 
     def tensors(self) -> dict[str, TensorSpec]:
         return {}
-
-    def build(self, owner: nn.Module, config: ModelConfig, execution: Execution) -> Operation:
-        from packtrain_models.layers.gates import GatedActivation
-
-        return GatedActivation(self.function, execution.kernels)

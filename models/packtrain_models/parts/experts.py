@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING
 
+from packtrain_models.architecture import Setting
 from packtrain_models.devices.fast_paths import FastPath
-from packtrain_models.family import Setting
 from packtrain_models.parameters import ParameterTable, TensorSpec, lora_names, trains
 from packtrain_models.parts.elementwise import Gate
 from packtrain_models.parts.linear import LinearUse
@@ -19,12 +18,6 @@ from packtrain_models.parts.mlp import Mlp
 from packtrain_models.parts.sublayer import Moment, Sublayer, SublayerActivations
 from packtrain_models.placement import WHOLE_WITHIN_LAYERS, Units, by_expert, cut_along
 from packtrain_models.routing import Router
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from packtrain_models.config import ModelConfig
-    from packtrain_models.layers.execution import Execution
 
 
 @dataclass(frozen=True)
@@ -165,8 +158,3 @@ class SparseMlp(Sublayer):
             last_weight_trains=False,
             in_products=dict(zip(self.stacks, (around + rows + 2 * inner, around + rows + inner), strict=True)),
         )
-
-    def build(self, config: ModelConfig, execution: Execution) -> nn.Module:
-        from packtrain_models.layers.sparse_mlp import SparseMlpLayer
-
-        return SparseMlpLayer(self, config, execution)

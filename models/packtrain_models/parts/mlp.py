@@ -4,20 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING
 
-from packtrain_models.family import Setting
+from packtrain_models.architecture import Setting
 from packtrain_models.parameters import ParameterTable, TensorSpec
 from packtrain_models.parts.elementwise import Elementwise, Gate
 from packtrain_models.parts.linear import LinearUse, column_tensors, row_tensors
 from packtrain_models.parts.sublayer import Moment, Sublayer, SublayerActivations, any_trains
 from packtrain_models.placement import Units
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from packtrain_models.config import ModelConfig
-    from packtrain_models.layers.execution import Execution
 
 
 @dataclass(frozen=True)
@@ -85,8 +78,3 @@ class Mlp(Sublayer):
             last_weight_trains=down.weight_trains,
             in_products={first: in_gate_up, second: max(early + 3 * inner + whole, saved + gathered + inner)},
         )
-
-    def build(self, config: ModelConfig, execution: Execution) -> nn.Module:
-        from packtrain_models.layers.mlp import MlpLayer
-
-        return MlpLayer(self, config, execution)

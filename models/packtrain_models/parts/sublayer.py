@@ -6,21 +6,15 @@ import abc
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
-from packtrain_models.family import AttentionWork, Setting
+from packtrain_models.architecture import AttentionWork, Setting
 from packtrain_models.parameters import ParameterTable, TensorSpec, trains
 from packtrain_models.parts.elementwise import Elementwise, Norm
 from packtrain_models.parts.linear import LinearUse
 from packtrain_models.parts.rope import Rope
 from packtrain_models.placement import Position
 from packtrain_models.routing import Router
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from packtrain_models.config import ModelConfig
-    from packtrain_models.layers.execution import Execution
 
 
 class Moment(NamedTuple):
@@ -79,10 +73,6 @@ class Sublayer(abc.ABC):
     @abc.abstractmethod
     def tensor_limits(self) -> Mapping[str, int]:
         """As `Architecture.tensor_limits`."""
-
-    @abc.abstractmethod
-    def build(self, config: ModelConfig, execution: Execution) -> nn.Module:
-        """A module that is called with the residual stream, the batch and the rotary angles."""
 
     @property
     def attention(self) -> Sequence[AttentionWork]:

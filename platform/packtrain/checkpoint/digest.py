@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 import xxhash
 
-from packtrain_models.sharding import Box
+from packtrain_models.boxes import Box
 
 
 def keys_of(name: str, kind: str, box: Box) -> tuple[np.ndarray, np.ndarray]:

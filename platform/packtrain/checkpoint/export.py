@@ -12,16 +12,16 @@ import numpy as np
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.store import Checkpoint
 from packtrain_models.adapters import adapted_projections, is_transposed, pair_names, vocabulary_modules, weight_name
+from packtrain_models.boxes import Box
 from packtrain_models.config import ModelConfig
-from packtrain_models.families import read_config
 from packtrain_models.files.hf_folder import PEFT_PREFIX
 from packtrain_models.files.peft_experts import as_peft_has_it
 from packtrain_models.files.peft_export import adapter_contents
 from packtrain_models.files.peft_settings import wrapped
-from packtrain_models.files.stored import Written
 from packtrain_models.parameters import new_rows_name
 from packtrain_models.published import around_text_config
-from packtrain_models.sharding import Box
+from packtrain_models.registry import read_config
+from packtrain_models.stored.tensors import Written
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -17,7 +17,7 @@ from packtrain_models.balancing import biases_without_a_place
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import ORIGIN, write_weights
-from packtrain_models.files.stored import ReadRows, Written
+from packtrain_models.stored.tensors import ReadRows, Written
 
 SHARD_BYTES = 5_000_000_000
 ORIGIN_VERSION = 1
@@ -107,7 +107,7 @@ def tensors_on_disk(
 ) -> dict[str, Written]:
     """Return the model's own tensors as Transformers saves them, or under `names` if those are given."""
     try:
-        tensors = dict(config.architecture.on_disk(config, read, names))
+        tensors = dict(config.architecture.on_disk(config.base_parameters, read, names))
     except ModelError as error:
         raise InputError(f"this model cannot be exported: {error}") from None
     tensors |= {name: Written.as_it_is(name, config.parameters[name], read) for name in config.added_parameters}

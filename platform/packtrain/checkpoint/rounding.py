@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from packtrain.checkpoint.export import DTYPES
+from packtrain_models.boxes import Box
 from packtrain_models.config import ModelConfig
-from packtrain_models.files.stored import ReadRows
-from packtrain_models.sharding import Box
+from packtrain_models.stored.tensors import ReadRows
 
 NOTABLE_ERROR = 0.05  # of the change's norm
 _SAMPLED_TENSORS = 32

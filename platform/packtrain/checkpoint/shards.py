@@ -16,7 +16,7 @@ from packtrain.checkpoint.digest import digest_of_slice
 from packtrain.checkpoint.state import DamagedState, Piece, SavedState, Shard, family_of, shard_header
 from packtrain.storage.location import LARGEST_OBJECT, Location, make_room_for_open_files
 from packtrain.storage.retries import retrying
-from packtrain_models.sharding import Box
+from packtrain_models.boxes import Box
 
 _CACHED_READS = 6
 _SMALL_BYTES = 1 << 22  # a piece up to this size is read whole, with all of its kinds and layers

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from packtrain_models.boxes import Box, Slice
 from packtrain_models.files.hf_folder import safetensors_header
 from packtrain_models.parameters import ParameterTable, saved_tensors
-from packtrain_models.sharding import Box, Slice
 
 WIDTH = 4  # bytes; every kind is saved in fp32
 CHECKSUM_WIDTH = 8

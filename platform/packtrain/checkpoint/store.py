@@ -16,9 +16,9 @@ from packtrain.checkpoint.digest import whole_digest
 from packtrain.checkpoint.state import DamagedState, Piece, Progress, SavedState, Shard, files_of_shard
 from packtrain.errors import InputError
 from packtrain.storage.location import Location, is_temporary
-from packtrain_models.families import read_config
+from packtrain_models.boxes import Box
 from packtrain_models.parameters import ParameterTable, saved_tensors
-from packtrain_models.sharding import Box
+from packtrain_models.registry import read_config
 from packtrain_models.stored_table import table_from_json, table_from_splits, table_to_json
 
 # Version 1 had no parameter table, 2 no history of its run and every checksum itself, and 3 no shards in parts.

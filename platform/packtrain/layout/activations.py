@@ -5,9 +5,9 @@ from __future__ import annotations
 from packtrain.layout.ranks import Layout
 from packtrain.recipe.learning import DEFAULT_TOP_K
 from packtrain.recipe.recipe import Recipe
+from packtrain_models.architecture import Setting
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
-from packtrain_models.family import Setting
 from packtrain_models.placement import Position
 
 

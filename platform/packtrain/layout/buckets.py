@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from packtrain_models.architecture import Setting
 from packtrain_models.config import ModelConfig
-from packtrain_models.family import Setting
 
 
 class FillingBucket(NamedTuple):

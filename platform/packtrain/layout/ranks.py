@@ -11,8 +11,8 @@ from typing import Any
 from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Parallel
+from packtrain_models.architecture import Use
 from packtrain_models.config import ModelConfig
-from packtrain_models.family import Use
 from packtrain_models.placement import Position, even_split
 
 # The sizes that a recipe states. `expert` adds no ranks: it divides the replicas into groups of that many.

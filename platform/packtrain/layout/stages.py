@@ -18,9 +18,8 @@ from packtrain.layout.buckets import (
     open_in_tiles,
 )
 from packtrain.layout.ranks import Layout
+from packtrain_models.architecture import LayerActivations, Setting
 from packtrain_models.config import ModelConfig
-from packtrain_models.family import LayerActivations, Setting
-from packtrain_models.four_bit import BYTES_FOR_A_VALUE
 from packtrain_models.parameters import TensorSpec, is_deferrable, new_rows_name
 from packtrain_models.placement import Position
 
@@ -95,10 +94,11 @@ class Held(NamedTuple):
     trained: float = 0
     slots: float = 0  # of the optimiser
     quantized: float = 0  # of the total
+    quantized_bytes: float = 0  # that those take
 
     def bytes(self, width: int) -> float:
         """Of the weights that the model computes with."""
-        return width * (self.total - self.quantized) + BYTES_FOR_A_VALUE * self.quantized
+        return width * (self.total - self.quantized) + self.quantized_bytes
 
 
 class StageWeights(NamedTuple):
@@ -131,7 +131,16 @@ def _stage_weights(config: ModelConfig, tensor: Position, expert: int, pp: int, 
     sizes = _sizes(config, tensor, expert)
 
     def held(specs: list[tuple[int, TensorSpec]]) -> Held:
-        counts = ((size, size * spec.trains, size * len(spec.slots), size * spec.quantized) for size, spec in specs)
+        counts = (
+            (
+                size,
+                size * spec.trains,
+                size * len(spec.slots),
+                size * bool(spec.quantization),
+                size * spec.bytes_per_value(0),
+            )
+            for size, spec in specs
+        )
         return Held(*map(sum, zip(*counts, strict=True)))
 
     stages = []
@@ -154,12 +163,12 @@ class Matrix(NamedTuple):
 def _matrix(config: ModelConfig, on: Setting, fused: Sequence[str]) -> Matrix:
     specs = [config.parameters[name] for name in fused]
     elements = sum(spec.elements_at(on.place) for spec in specs)
-    return Matrix(elements, 1 if specs[0].quantized else on.width, specs[0].is_by_expert)
+    return Matrix(elements, 1 if specs[0].quantization else on.width, specs[0].is_by_expert)
 
 
 def _widened(config: ModelConfig, on: Setting, fused: Sequence[str]) -> float:
     specs = [config.parameters[name] for name in fused]
-    if not any(spec.quantized for spec in specs):
+    if not any(spec.quantization for spec in specs):
         return 0
     one_at_a_time = specs[0].is_by_expert and not on.device.groups_experts
     size = sum(spec.size_at(on.place) for spec in specs) / (specs[0].shape_at(on.place)[0] if one_at_a_time else 1)
@@ -267,7 +276,16 @@ def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: in
 
 @functools.lru_cache(maxsize=256)
 def _activations(config: ModelConfig, on: Setting) -> list[LayerActivations]:
-    return config.architecture.activations(config, on)
+    return (
+        [
+            block.activations(config.parameters, number > config.first_trained_layer, on)
+            for number, block in enumerate(config.architecture.layers)
+        ]
+        if config.implementation == "native"
+        else __import__(
+            "packtrain_models.from_transformers.activations"
+        ).from_transformers.activations.measured_activations(config.architecture.registered(), config, on)
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -31,13 +30,12 @@ from packtrain.recipe.learning import ObjectiveSection
 from packtrain.recipe.recipe import Recipe
 from packtrain.storage.location import Location, is_temporary
 from packtrain_models.adapters import adapted_projections, vocabulary_modules, weight_name
+from packtrain_models.boxes import Box
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.peft_export import adapter_contents
 from packtrain_models.files.untrained import DRAFT_LAYER_KEYS, OtherChanges, as_written
-from packtrain_models.four_bit import MISSING_LIBRARY
 from packtrain_models.parameters import new_rows_name
-from packtrain_models.sharding import Box
 
 
 def export_model(
@@ -103,7 +101,7 @@ def is_merged_into_four_bits(checkpoint: Checkpoint) -> bool:
     """Whether the merged weights lie beside four-bit levels, which quantising them again would round back to."""
     table = checkpoint.parameters
     adapted = (name.partition(".lora_")[0] for name in table if ".lora_" in name)
-    return any(table[name].quantized for module in adapted for name in (module, f"{module}.weight") if name in table)
+    return any(table[name].quantization for module in adapted for name in (module, f"{module}.weight") if name in table)
 
 
 def _without_a_draft_layer(described: dict[str, Any]) -> dict[str, Any]:
@@ -189,8 +187,8 @@ def initial_reader(checkpoint: Checkpoint, run: Location, original: bool = False
         raise InputError(f"model.source {recipe.model.source} is not the model that the run started from. {fix}")
     if adapter and adapter_digest(adapter) != identity["lora.source"]:
         raise InputError(f"lora.source {adapter} is not the adapter that the run started from. {fix}")
-    if config.is_quantized and not original and not importlib.util.find_spec("bitsandbytes"):
-        raise InputError(MISSING_LIBRARY)
+    if config.quantization and not original and (missing := config.quantization.missing_library()):
+        raise InputError(missing)
     return reader_of(config.without_quantization() if original else config, identity["seed"], folder, adapter)
 
 

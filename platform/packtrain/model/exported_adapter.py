@@ -27,8 +27,8 @@ from packtrain.recipe.sections import Model
 from packtrain.storage.location import Location
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json, write_tensors
 from packtrain_models.files.peft_export import adapter_contents, describe_adapter
-from packtrain_models.files.stored import Written
 from packtrain_models.files.untrained import as_written
+from packtrain_models.stored.tensors import Written
 
 BASE = "base"
 

@@ -25,7 +25,6 @@ from packtrain.storage.local_cache import cache_home, remembered_hash
 from packtrain.storage.location import Location, each_of
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.families import family_of
 from packtrain_models.families.presets import PRESETS
 from packtrain_models.files.hf_folder import (
     ADAPTER_CONFIG,
@@ -36,7 +35,9 @@ from packtrain_models.files.hf_folder import (
     read_json,
     weight_files,
 )
-from packtrain_models.published import is_multimodal, text_config, without_quantization
+from packtrain_models.published import is_multimodal, text_config
+from packtrain_models.registry import family_of
+from packtrain_models.stored.quantization_config import without_quantization
 
 TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",

@@ -21,18 +21,19 @@ from packtrain_models.adapters import (
     projections,
     tensors_of_modules,
     weight_name,
-    with_four_bits,
     with_frozen,
     with_lora,
     with_new_rows,
+    with_quantized,
 )
+from packtrain_models.architecture import Use
 from packtrain_models.balancing import with_balance
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.family import Use
 from packtrain_models.files.peft_folder import Adapter, read_adapter
-from packtrain_models.files.stored import text_name
-from packtrain_models.published import is_in_four_bits, quantization_of
+from packtrain_models.quantizations import quantization_named
+from packtrain_models.stored.quantization_config import published_quantization, quantization_config
+from packtrain_models.stored.tensors import text_name
 
 DEFAULT_RANK = 16
 
@@ -76,7 +77,7 @@ def trained_config(
         raise InputError(f"{key}: {error}") from None
     if not any(spec.trains for spec in config.parameters.values()):
         raise InputError("model.freeze leaves nothing to train; remove a glob, or add lora")
-    config = with_balance(_with_any_four_bits(model, config), recipe.moe.balance)
+    config = with_balance(_with_any_quantization(model, config), recipe.moe.balance)
     if new_tokens is not None or not _may_add_tokens(recipe):  # their rows may be a tensor that a glob names
         check_groups(recipe, config)
     return with_slots_of(load_optimizer(recipe.optim), config)
@@ -98,7 +99,7 @@ def scoring_config(model: Model, seq_len: int) -> ModelConfig:
     config = _checked(model, model_config(model))
     if refusal := config.architecture.refusal(Use(seq_len=seq_len)):
         raise InputError(refusal)
-    return _with_any_four_bits(model, with_frozen(config, ["*"]))
+    return _with_any_quantization(model, with_frozen(config, ["*"]))
 
 
 def without_dropout(model: Model) -> dict[str, float]:
@@ -111,22 +112,23 @@ def without_dropout(model: Model) -> dict[str, float]:
     return dict.fromkeys(sources_of_randomness(config.written), 0.0)
 
 
-def _with_any_four_bits(model: Model, config: ModelConfig) -> ModelConfig:
-    """A checkpoint in NF4 needs no `model.quantize`, and the matrices that it has left alone stay as they are."""
+def _with_any_quantization(model: Model, config: ModelConfig) -> ModelConfig:
+    """A quantised checkpoint needs no `model.quantize`, and the matrices that it has left alone stay as they are."""
     published = published_config(model)
-    stated = quantization_of(published)
-    is_nf4 = is_in_four_bits(stated) and stated.get("bnb_4bit_quant_type") == "nf4"
-    if not model.quantize and not is_nf4:
+    stored_in = published_quantization(published)
+    quantization = quantization_named(model.quantize) if model.quantize else stored_in
+    if not quantization:
         return config
     modules = projections(config)
-    if is_nf4:
+    if stored_in:
+        stated = quantization_config(published)
         skipped = [f".{text_name(str(each))}." for each in stated.get("llm_int8_skip_modules") or ()]
         modules = [module for module in modules if not any(each in f".{module}." for each in skipped)]
     # From version 5 on, Transformers stacks the experts, which bitsandbytes then passes over.
     if not model.quantize and not str(published.get("transformers_version")).startswith("4."):
         modules = [module for module in modules if not is_of_experts(config, module)]
-    config = with_four_bits(config, modules)
-    if model.quantize and not config.is_quantized:
+    config = with_quantized(config, modules, quantization)
+    if model.quantize and not config.quantization:
         raise InputError(
             "model.quantize stores the layers' frozen matrices in four bits, but none of them is frozen; add lora or "
             "model.freeze, or remove it"

@@ -18,9 +18,9 @@ from packtrain.model.kept_inputs import COPIED_FROM, COPIES, files_of_a_copy, is
 from packtrain.storage.location import Location, copy_files
 from packtrain_models.config import ModelConfig
 from packtrain_models.files.hf_folder import read_json, stored_tensors, write_weights
-from packtrain_models.files.stored import Stored, Written
 from packtrain_models.files.stored_weights import unused_tensors
 from packtrain_models.published import is_multimodal, text_config
+from packtrain_models.stored.tensors import StoredTensor, Written
 
 _FOLDER = "untrained"
 _NAMES = "names.json"
@@ -28,7 +28,7 @@ _NAMES = "names.json"
 
 @dataclass(frozen=True)
 class Untrained:
-    tensors: dict[str, Stored] = field(default_factory=dict)  # by their names in the files
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)  # by their names in the files
     names: dict[str, str] | None = None  # of a multimodal model: by the text model's name for a tensor, the files' name
     files: dict[str, bytes] = field(default_factory=dict)
     is_whole: bool = True  # False if it lacks a layer that came after the model's last

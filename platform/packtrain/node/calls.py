@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packtrain.data.steps.rows import StepRows
-from packtrain_models.sharding import Slice
+from packtrain_models.boxes import Slice
 
 
 @dataclass(frozen=True)

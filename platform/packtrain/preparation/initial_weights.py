@@ -82,7 +82,7 @@ def _going_on_from_the_adapter(recipe: Recipe, folder: Path) -> str:
 
 
 def refuse_quantising_a_merge(recipe: Recipe, config: ModelConfig, folder: Path) -> None:
-    if config.is_quantized and recipe.defaults_version > 1 and _was_merged_into_four_bits(recipe, folder):
+    if config.quantization and recipe.defaults_version > 1 and _was_merged_into_four_bits(recipe, folder):
         raise InputError(
             f"model.source {recipe.model.source} is a LoRA that was merged into four-bit weights, and quantising those "
             f"again would round it away. {_going_on_from_the_adapter(recipe, folder)}, or set model.quantize=null"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import json
 import warnings
 from collections.abc import Mapping, Sequence
@@ -53,7 +52,6 @@ from packtrain.preparation.initial_weights import (
 from packtrain.preparation.questions import read_questions
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
-from packtrain_models.four_bit import MISSING_LIBRARY
 from packtrain_models.parameters import ADAMW_SLOTS, ParameterTable
 
 _OF_THE_INITIAL_MODEL = ("seed", "model.", "lora.", f"{CODE_OF}model.")
@@ -97,8 +95,8 @@ class PreparedRun:
         if with_weights and trains:
             check_balance(recipe, config)
         if with_weights:
-            if config.is_quantized and not importlib.util.find_spec("bitsandbytes"):
-                raise InputError(MISSING_LIBRARY)
+            if config.quantization and (missing := config.quantization.missing_library()):
+                raise InputError(missing)
             if (teacher := Teacher.of(recipe, config)) and recipe.is_a_loop:
                 check_beside_the_student(recipe, teacher.config)
         data = prepare_with_bar(recipe, config, log, tokenizing, objective)
@@ -262,7 +260,7 @@ class PreparedRun:
             objective=self.objective,
             optimizer=self.optimizer,
             reference_key=key_of(sorted(initial.items())),
-            weights_key=self._weights_key if config.is_quantized else "",
+            weights_key=self._weights_key if config.quantization else "",
         )
         launch = replace(launch, **more)
         return replace(
@@ -361,7 +359,7 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
         **{f"model.config.{key}": value for key, value in config.to_hf().items()},
         **({"model.implementation": config.implementation} if config.implementation != "native" else {}),
         **({"model.code": recipe.model.code} if recipe.model.code else {}),
-        **({"model.quantize": "nf4"} if config.is_quantized else {}),
+        **({"model.quantize": config.quantization.name} if config.quantization else {}),
         "lora.alpha": f"{config.lora_scale} times the rank" if recipe.lora else None,
         "moe.balance": None if config.balance == "none" else config.balance,
         **({"optim.kind": recipe.optim.kind} if recipe.optim.kind != "adamw" else {}),

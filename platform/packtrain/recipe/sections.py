@@ -22,6 +22,9 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError, PydanticSerializationError, to_jsonable_python
 
+from packtrain_models.errors import ModelError
+from packtrain_models.quantizations import quantization_named
+
 IN_MEMORY = "<a dataset given to the SDK>"
 
 
@@ -107,6 +110,13 @@ class Section(BaseModel):
         return raw
 
 
+def _known_quantization(name: str) -> str:
+    try:
+        return quantization_named(name).name
+    except ModelError as error:
+        raise ValueError(str(error)) from None
+
+
 class Model(Section):
     source: Text | None = None
     preset: Text | None = None
@@ -118,7 +128,7 @@ class Model(Section):
     reset_tokens: tuple[Text, ...] = ()
     trainable_token_ids: tuple[Natural, ...] | None = None  # by default, the end tokens that a frozen model cannot say
     freeze: tuple[Text, ...] = ()
-    quantize: Literal["nf4"] | None = None
+    quantize: Annotated[str, AfterValidator(_known_quantization)] | None = None
     implementation: Literal["auto", "native", "transformers"] = "auto"
     code: Text | None = None
     code_path: Text | None = None

@@ -61,7 +61,7 @@ def _next_to_try(reference: Reference, damaged: set[int]) -> Checkpoint | None:
 def _export(
     checkpoint: Checkpoint, reference: Reference, out: Path, precision: str | None, adapter: bool, original_base: bool
 ) -> None:
-    if original_base and (adapter or not any(spec.quantized for spec in checkpoint.parameters.values())):
+    if original_base and (adapter or not any(spec.quantization for spec in checkpoint.parameters.values())):
         reason = "an adapter holds no base" if adapter else f"{reference.run} has no weights in four bits"
         raise InputError(f"--original-base is for merging a four-bit run, and {reason}; leave it out")
     with filled_whole(out) as draft:

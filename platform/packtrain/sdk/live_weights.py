@@ -19,10 +19,9 @@ from packtrain.errors import RunError
 from packtrain.model.exported import reader_of
 from packtrain.model.untrained import Untrained
 from packtrain.node.calls import Answer, ReadWeights
-from packtrain_models.files.stored import Written
-from packtrain_models.files.widening import TORCH_TYPES
+from packtrain_models.boxes import Box, Slice
 from packtrain_models.parameters import ParameterTable, is_adapter
-from packtrain_models.sharding import Box, Slice
+from packtrain_models.stored.tensors import Written, torch_type
 
 BLOCK_ELEMENTS = 1 << 23
 BLOCKS_HELD = 6  # an expert's three matrices come from two stacks, and each block has the next on its way
@@ -46,7 +45,7 @@ def live_weights(requests: Requests, iteration: int, adapter: bool, precision: s
 
 
 def _whole(written: Written, precision: str) -> Tensor:
-    whole = torch.empty(written.shape, dtype=TORCH_TYPES[written.dtype or DTYPES[precision][0]])
+    whole = torch.empty(written.shape, dtype=torch_type(written.dtype or DTYPES[precision][0]))
     start = 0
     for part in written.values():
         whole.view(-1)[start : start + part.numel()] = part.flatten()
@@ -99,4 +98,4 @@ class _RanksReader:
 
 def _tensor(content: np.ndarray, precision: str) -> Tensor:
     with warnings.catch_warnings(action="ignore"):  # it lies in Ray's object store, and is only read
-        return torch.from_numpy(content).view(TORCH_TYPES[DTYPES[precision][0]])
+        return torch.from_numpy(content).view(torch_type(DTYPES[precision][0]))

@@ -34,13 +34,14 @@ from packtrain.model.files import (
 from packtrain.model.untrained import Untrained
 from packtrain.recipe.sections import Model
 from packtrain.runs.exporting import filled_whole, refuse_a_bad_target
+from packtrain_models.boxes import Box
 from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG
-from packtrain_models.files.stored import FLOAT_TYPES, ReadRows, Written
 from packtrain_models.files.stored_weights import refuse_a_wrong_tie
 from packtrain_models.files.weights import SLICE_LIMIT, FolderWeights
-from packtrain_models.published import text_config, without_quantization
-from packtrain_models.sharding import Box
+from packtrain_models.published import text_config
+from packtrain_models.stored.quantization_config import without_quantization
+from packtrain_models.stored.tensors import FLOAT_TYPES, ReadRows, Written
 
 _NOT_THE_MODELS = ("dtype", "torch_dtype", "transformers_version", "tie_word_embeddings", "_name_or_path", "use_cache")
 _SET_BY_AN_EXPORT = ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings")

@@ -32,9 +32,9 @@ from packtrain.runs.folder import RunFolder
 from packtrain.runs.stored_steps import StoredSteps
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
+from packtrain_models.boxes import Box
 from packtrain_models.config import ModelConfig
-from packtrain_models.families import family_of, read_config
-from packtrain_models.sharding import Box
+from packtrain_models.registry import family_of, read_config
 
 TOLERANCE = 1e-4  # relative, for the loss, the gradient norm and each tensor's weights
 GRADIENT_TOLERANCE = 1e-3  # for each tensor's first moment; a missing reduction changes it by tens of percent
@@ -109,7 +109,7 @@ def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
     small = family_of(written, config.implementation).shrunk(written, layers=recipe.parallel.pipeline + 1)
     model = {"config": small, "tokenizer": recipe.model.tokenizer or recipe.model.source}
     model |= recipe.model.how_it_is_built
-    model |= {"quantize": "nf4"} if config.is_quantized and recipe.lora else {}
+    model |= {"quantize": config.quantization.name} if config.quantization and recipe.lora else {}
     lora = recipe.lora and recipe.lora.model_dump(exclude={"source"})
     # A model of Transformers' keeps only some of its experts, which may be too few for the recipe's group.
     most = most_expert_ranks(read_config(small, config.implementation)) if recipe.parallel.expert > 1 else 1

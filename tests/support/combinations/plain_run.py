@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch.func import functional_call
 
 from packtrain.data.order.samples import Samples
+from packtrain_models.boxes import Box
 from packtrain_models.files.weights import initial_weights
-from packtrain_models.sharding import Box
 from tests.support import reference
 from tests.support.balancing import Balanced
 from tests.support.plain_training import PlainOptimizer, terms_of
@@ -93,7 +93,7 @@ class PlainRun:
             elif name not in stored or (has_fresh_rows and name in self._config.vocabulary_tables):
                 tensors[name] = drawn(name)
             else:
-                tensors[name] = reference.through_four_bits(stored[name]) if spec.quantized else stored[name].clone()
+                tensors[name] = reference.through_four_bits(stored[name]) if spec.quantization else stored[name].clone()
         return tensors
 
     def weights(self):

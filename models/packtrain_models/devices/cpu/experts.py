@@ -20,18 +20,18 @@ class _OneExpert(NamedTuple):
     copies: Copies
 
     @property
-    def experts(self) -> slice:
+    def part(self) -> slice:
         return slice(self.expert, self.expert + 1)
 
     def multiply(self, x: Rows, matrices: Tensor) -> Tensor:
-        return matmul(dense(x), matrices[self.expert], None)
-
-    def multiply_by_own(self, x: Rows, matrices: Tensor) -> Tensor:
         return matmul(dense(x), matrices[0], None)
 
-    def add_product_(self, totals: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
+    def multiply_add_(self, out: Tensor, x: Rows, matrices: Tensor, alpha: float) -> None:
+        out.add_(self.multiply(x, matrices), alpha=alpha)
+
+    def add_outer_(self, totals: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
         if len(a) or overwrite:
-            add_product_(totals[self.expert], dense(a).T, dense(b), alpha, overwrite)
+            add_product_(totals[0], dense(a).T, dense(b), alpha, overwrite)
 
     def for_each_row(self, vectors: Tensor) -> Tensor:
         return vectors[self.expert]

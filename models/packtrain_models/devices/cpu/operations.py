@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.by_length import attend_by_length, window_mask
 from packtrain_models.devices.cpu.banded_attention import BandedAttention
 from packtrain_models.devices.cpu.experts import expert_rows as expert_rows
@@ -19,7 +18,7 @@ from packtrain_models.devices.cpu.products import add_products as add_products
 from packtrain_models.devices.cpu.products import cpu_is_fast_at
 from packtrain_models.devices.cpu.products import matmul as matmul
 from packtrain_models.devices.fast_paths import FastPaths
-from packtrain_models.devices.segments import Scores, attend_by_part_kernel
+from packtrain_models.devices.segments import Scores, Segments, attend_by_part_kernel
 from packtrain_models.devices.sizes import CPU, Device
 
 SIZES: Device = CPU
@@ -43,14 +42,14 @@ def add_rows_(total: Tensor, rows: Tensor, values: Tensor) -> None:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None, fast_paths: FastPaths
+    q: Tensor, k: Tensor, v: Tensor, documents: Segments, window: int | None, scale: float | None, fast_paths: FastPaths
 ) -> Tensor:
-    if CPU.is_too_long_for_a_mask(max(batch.lengths), window):
+    if CPU.is_too_long_for_a_mask(max(documents.queries), window):
         scores = Scores(scale or q.shape[-1] ** -0.5, window)
-        return attend_by_part_kernel(q, k, v, batch, scores, part_kernel(q, scores, fast_paths))
+        return attend_by_part_kernel(q, k, v, documents, scores, part_kernel(q, scores, fast_paths))
     if not cpu_is_fast_at(q.dtype):
-        return attend(q.float(), k.float(), v.float(), batch, window, scale, fast_paths).to(q.dtype)
-    return attend_by_length((q, k, v), batch.lengths, functools.partial(_attend_alike, window=window, scale=scale))
+        return attend(q.float(), k.float(), v.float(), documents, window, scale, fast_paths).to(q.dtype)
+    return attend_by_length((q, k, v), documents.queries, functools.partial(_attend_alike, window=window, scale=scale))
 
 
 def _attend_alike(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None) -> Tensor:

@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, activate_flash_attention_impl, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
-from packtrain_models.batch import TokenBatch
 from packtrain_models.devices.by_length import attend_by_length, window_mask
 from packtrain_models.devices.fast_paths import ANY_FLASH, NEWER_FLASH, FastPath, FastPaths
-from packtrain_models.devices.segments import InRectangles, Scores, attend_by_part_kernel
+from packtrain_models.devices.segments import InRectangles, Scores, Segments, attend_by_part_kernel
 from packtrain_models.devices.sizes import CUDA
 
 _VARLEN_ASKS_FOR_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 groups unasked
@@ -32,26 +31,30 @@ def use(fast_paths: FastPaths) -> None:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None, fast_paths: FastPaths
+    q: Tensor, k: Tensor, v: Tensor, documents: Segments, window: int | None, scale: float | None, fast_paths: FastPaths
 ) -> Tensor:
     if q.dtype != torch.float32:
-        kernel = choose_kernel(fast_paths, q.shape[-1], batch.lengths, window)
+        kernel = choose_kernel(fast_paths, q.shape[-1], documents.queries, window)
         if kernel == "flash":
-            return flash_attend(q, k, v, batch, window, scale)
+            return flash_attend(q, k, v, documents, window, scale)
         if kernel == "cudnn":
-            return cudnn_attend(q, k, v, len(batch.lengths), scale)
-    if CUDA.is_too_long_for_a_mask(max(batch.lengths), window):
+            return cudnn_attend(q, k, v, len(documents.queries), scale)
+    if CUDA.is_too_long_for_a_mask(max(documents.queries), window):
         plain = InRectangles(CUDA.plain_queries, CUDA.plain_keys)
-        return attend_by_part_kernel(q, k, v, batch, Scores(scale or q.shape[-1] ** -0.5, window), plain)
-    return attend_by_length((q, k, v), batch.lengths, functools.partial(_general_attend, window=window, scale=scale))
+        return attend_by_part_kernel(q, k, v, documents, Scores(scale or q.shape[-1] ** -0.5, window), plain)
+    return attend_by_length(
+        (q, k, v), documents.queries, functools.partial(_general_attend, window=window, scale=scale)
+    )
 
 
-def flash_attend(q: Tensor, k: Tensor, v: Tensor, batch: TokenBatch, window: int | None, scale: float | None) -> Tensor:
-    longest = max(batch.lengths)
+def flash_attend(
+    q: Tensor, k: Tensor, v: Tensor, documents: Segments, window: int | None, scale: float | None
+) -> Tensor:
+    longest = max(documents.queries)
     options: dict[str, Any] = {"window_size": (window - 1 if window else -1, 0), "scale": scale}
     if _VARLEN_ASKS_FOR_GQA:
         options["enable_gqa"] = q.shape[1] != k.shape[1]
-    out = varlen_attn(q, k, v, batch.bounds, batch.bounds, longest, longest, **options)
+    out = varlen_attn(q, k, v, documents.query_bounds, documents.key_bounds, longest, longest, **options)
     assert isinstance(out, Tensor)
     return out
 

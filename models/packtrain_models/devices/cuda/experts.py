@@ -75,7 +75,7 @@ def read_on_the_host(ends: Tensor, rows: int) -> list[int]:
 class _AllExperts:
     """An `ExpertRows`. Without a fast path, the host waits for the counts and launches one product for each expert."""
 
-    rows = experts = slice(None)
+    rows = part = slice(None)
 
     def __init__(self, copies: Copies, ends: Tensor, fast_paths: FastPaths) -> None:
         self._copies = copies
@@ -87,9 +87,6 @@ class _AllExperts:
         ends = read_on_the_host(self._ends, len(self._copies.tokens))
         return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
 
-    def multiply_by_own(self, x: Rows, matrices: Tensor) -> Tensor:
-        return self.multiply(x, matrices)
-
     def multiply(self, x: Rows, matrices: Tensor) -> Tensor:
         if len(x) and FastPath.TORCH_GROUPED in self._fast_paths:
             return torch._grouped_mm(_aligned(dense(x)), _aligned(matrices), self._ends)
@@ -100,7 +97,10 @@ class _AllExperts:
             torch.mm(dense(x)[rows], matrix, out=out[rows])
         return out
 
-    def add_product_(self, totals: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
+    def multiply_add_(self, out: Tensor, x: Rows, matrices: Tensor, alpha: float) -> None:
+        out.add_(self.multiply(x, matrices), alpha=alpha)
+
+    def add_outer_(self, totals: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
         if not len(a):
             if overwrite:
                 totals.zero_()

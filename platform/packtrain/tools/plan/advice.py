@@ -58,7 +58,7 @@ def _remedies(recipe: Recipe, config: ModelConfig, on: Hardware) -> Iterator[str
                 break
     if recipe.model.source or recipe.lora:  # LoRA on random weights would fit, and learn nothing
         lora = {} if recipe.lora else {"lora": "true", "model.freeze": "[]"}
-        for changes in (lora, lora | ({} if config.is_quantized else {"model.quantize": "nf4"})):
+        for changes in (lora, lora | ({} if config.quantization else {"model.quantize": "nf4"})):
             overrides = [f"{key}={value}" for key, value in changes.items()]
             leaner = recipe.override(overrides)
             fitting = (each for each in leanest_layouts(leaner, trained_config(leaner), on) if each["recommendable"])

@@ -24,9 +24,9 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS, MOST_CONTEXT_RANKS, Memory, Parallel
 from packtrain.tools.plan.ranges import AtASize, elasticity_rank, with_a_range, with_its_smallest_size
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
+from packtrain_models.architecture import Use
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
-from packtrain_models.family import Use
 from packtrain_models.placement import even_split
 from packtrain_models.routing import IMBALANCE
 

@@ -8,8 +8,8 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import LONGEST_SAMPLE
 from packtrain.tools.plan.layouts import any_fits
 from packtrain.tools.plan.speed_model import Hardware
+from packtrain_models.architecture import Use
 from packtrain_models.config import ModelConfig
-from packtrain_models.family import Use
 
 _STEP = 1024
 _PRECISION = 0.005

@@ -21,10 +21,9 @@ from packtrain.layout.stages import Held, stage_layers, stage_weights
 from packtrain.layout.updates import units_of_a_rank
 from packtrain.plugins.muon import orthogonalising_flops
 from packtrain.recipe.recipe import Recipe
+from packtrain_models.architecture import Setting
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
-from packtrain_models.family import Setting
-from packtrain_models.four_bit import BYTES_FOR_A_VALUE
 from packtrain_models.placement import Position, even_split
 
 _OF_RATED = 0.8  # the share of a memory's or a link's rated bandwidth that real transfers get
@@ -181,7 +180,9 @@ def iteration_time(
         adding += (56 if cuda else 24) * recipe.train.exact  # cutting to the grid, and adding in 64 bits
         grouped = (2 * width + 8) * held.experts.trained * cuda * (expert_chunks if layout.expert > 1 else 1)
         output = head if stage == layout.pipeline - 1 else 0
-        widening = held.whole.quantized * (BYTES_FOR_A_VALUE + width) * (2 + (recipe.memory.recomputation == "full"))
+        widening = (held.whole.quantized_bytes + held.whole.quantized * width) * (
+            2 + (recipe.memory.recomputation == "full")
+        )
         widening *= tile_count(recipe, config, layout, on.device, micro)
         stages.append(
             (len(layers) * layer + output + (weights * adding + grouped + widening) / on.bandwidth, len(layers))

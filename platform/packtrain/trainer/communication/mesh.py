@@ -17,11 +17,10 @@ from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.communication.clock import Clock
 from packtrain.trainer.communication.connecting import NO_TIMEOUT, Rendezvous, try_out
 from packtrain.trainer.kernel_trials import tried_fast_paths
-from packtrain_models.batch import to_device
-from packtrain_models.devices.backend import backend_of
+from packtrain_models.devices.backend import backend_of, to_device
 from packtrain_models.devices.cpu import shared_collectives
 from packtrain_models.devices.fast_paths import FastPath, FastPaths
-from packtrain_models.sharding import ParameterKind
+from packtrain_models.placement import DENSE_HOLDERS, EXPERT_HOLDERS, HolderAxes
 
 
 @dataclass(frozen=True)
@@ -52,18 +51,12 @@ class Mesh:
     layout: Layout
     rank: int
     device: torch.device
-    axes: Mapping[str, Axis]  # the layout's, and `embedding`: the first and the last stage, if they share a tied one
-    zero_group: dist.ProcessGroup  # the ranks that ZeRO partitions over: the data axis, or at stage 0 this rank alone
-    expert_zero_group: dist.ProcessGroup  # the same for the experts
+    axes: Mapping[str, Axis]  # by the layout's names. Nothing is summed along `data` alone; see `holders`.
+    # `embedding` is a further axis, which joins the first and the last stage if they share a tied table.
+    holders: Mapping[HolderAxes, Axis]  # by `Placement.holder_axes`, the ranks with the same values of a tensor
+    zero_groups: Mapping[HolderAxes, dist.ProcessGroup]  # the same for ZeRO, where at stage 0 each rank is alone
     clock: Clock
     fast_paths: FastPaths  # those that this rank's device uses
-
-    def holders(self, kind: ParameterKind) -> Axis:
-        """The ranks of all replicas that hold the same values of a parameter as this one."""
-        return self.axes["expert_data" if kind.is_by_expert else "data"]
-
-    def zero_group_of(self, kind: ParameterKind) -> dist.ProcessGroup:
-        return self.expert_zero_group if kind.is_by_expert else self.zero_group
 
     @property
     def tensor(self) -> Axis:
@@ -76,9 +69,9 @@ class Mesh:
         return self.axes["pipeline"]
 
     @property
-    def data(self) -> Axis:
-        """The same shard in every replica, and on every rank of their context-parallel groups."""
-        return self.axes["data"]
+    def dense_holders(self) -> Axis:
+        """The ranks with the same shard, other than experts: in every replica, and along the context axis."""
+        return self.holders[DENSE_HOLDERS]
 
     @property
     def context(self) -> Axis:
@@ -120,8 +113,8 @@ class Mesh:
     def sum_(self, x: Tensor) -> Tensor:
         """Over all ranks. The tensor axis comes last, so that the ranks that share a layer get the same bits."""
         with self.clock.waiting():
-            for name in ("data", "pipeline", "tensor"):
-                self.axes[name].sum_(x)
+            for axis in (self.dense_holders, self.pipeline, self.tensor):
+                axis.sum_(x)
         return x
 
     def barrier(self) -> None:
@@ -141,18 +134,19 @@ def build_mesh(launch: Launch, rank: int, device: torch.device, new_group: NewGr
         return Axis(tuple(ranks), ranks.index(rank), group if len(ranks) > 1 else None)
 
     axes = {name: axis(name, layout.groups_along(name)) for name in AXES if name != "data"}
-    axes["data"] = axis("data", layout.groups_along("data", "context"))
+    holders = dict.fromkeys((DENSE_HOLDERS, EXPERT_HOLDERS), axis("data", layout.groups_along(*DENSE_HOLDERS)))
+    if layout.expert > 1:
+        holders[EXPERT_HOLDERS] = axis("expert_data", layout.groups_along(*EXPERT_HOLDERS))
+    alone = functools.cache(lambda: new_group("single", [[each] for each in range(layout.world_size)]))
+    zero_groups = {}
+    for holder_axes, ranks in holders.items():
+        group = (ranks.group if launch.recipe.parallel.zero else None) or alone()
+        assert group is not None
+        zero_groups[holder_axes] = group
     tied = layout.pipeline > 1 and launch.config.tie_word_embeddings
     ends = [[stages[0], stages[-1]] for stages in layout.groups_along("pipeline")] if tied else []
-    holding_experts = layout.groups_along("expert_data", "context")
-    axes["expert_data"] = axis("expert_data", holding_experts) if layout.expert > 1 else axes["data"]
-    alone = functools.cache(lambda: new_group("single", [[each] for each in range(layout.world_size)]))
-    zero_group, expert_zero_group = (
-        (axes[name].group if launch.recipe.parallel.zero else None) or alone() for name in ("data", "expert_data")
-    )
-    assert zero_group is not None and expert_zero_group is not None
     axes["embedding"] = axis("embedding", ends)
-    return Mesh(layout, rank, device, axes, zero_group, expert_zero_group, Clock(device), fast_paths)
+    return Mesh(layout, rank, device, axes, holders, zero_groups, Clock(device), fast_paths)
 
 
 def join(launch: Launch, spec: RankSpec, link: Link) -> Mesh:

@@ -32,6 +32,7 @@ from packtrain.trainer.engine.buckets import Bucket, Member, group_parameters
 from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.layers.execution import sharding_of
 from packtrain_models.layers.model import ModelShard
+from packtrain_models.placement import DENSE_HOLDERS
 
 
 def _skip(self: object) -> None:
@@ -46,11 +47,13 @@ class _Engine(deepspeed.DeepSpeedEngine):
 class _Init(deepspeed.zero.Init):
     def __init__(self, mesh: Mesh, **options: Any) -> None:
         self._mesh = mesh
-        super().__init__(data_parallel_group=mesh.zero_group, **options)
+        super().__init__(data_parallel_group=mesh.zero_groups[DENSE_HOLDERS], **options)
 
     def _zero_init_param(self, param: Tensor) -> None:
         """Without the broadcast, which would send the whole of the empty model to every replica at each start."""
-        cast(_Partitioned, param).ds_zero_partition_process_group = self._mesh.zero_group_of(sharding_of(param).kind)
+        cast(_Partitioned, param).ds_zero_partition_process_group = self._mesh.zero_groups[
+            sharding_of(param).kind.holder_axes
+        ]
         with mock.patch("deepspeed.comm.broadcast", lambda *_: None):
             super()._zero_init_param(param)
 
@@ -93,7 +96,7 @@ class Zero:
     def __init__(self, launch: Launch, mesh: Mesh, build: Callable[[], ModelShard]) -> None:
         self.stage = launch.recipe.parallel.zero
         settings = _settings(launch)
-        mpu = _Mpu(mesh.zero_group)
+        mpu = _Mpu(mesh.zero_groups[DENSE_HOLDERS])
         _start_deepspeed(mesh)
         partitioning: Any = contextlib.nullcontext()
         if self.stage == 3:  # each layer is partitioned as it is made, so the whole shard never exists
@@ -112,8 +115,8 @@ class Zero:
         groups = group_parameters(self.model, DEVICES[launch.device].bucket_elements)
         by_first_member: dict[Tensor, Bucket] = {}
         self._engines = []  # one that is collected waits for the device, in whichever iteration that happens
-        for ranks in dict.fromkeys((mesh.zero_group, mesh.expert_zero_group)):
-            if own := [each for each in groups if mesh.zero_group_of(sharding_of(each[0]).kind) is ranks]:
+        for ranks in dict.fromkeys(mesh.zero_groups.values()):
+            if own := [each for each in groups if mesh.zero_groups[sharding_of(each[0]).kind.holder_axes] is ranks]:
                 grouping = torch.optim.AdamW([{"params": parameters} for parameters in own])
                 module = self.model if len(own) == len(groups) else nn.ParameterList(itertools.chain(*own))
                 self.engine = _initialize(module, grouping, _Mpu(ranks), settings)

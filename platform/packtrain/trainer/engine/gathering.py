@@ -20,9 +20,10 @@ from torch import Tensor
 from packtrain.layout.updates import Unit, units_of
 from packtrain.trainer.communication.mesh import Axis, Mesh
 from packtrain.trainer.engine.buckets import Bucket
+from packtrain_models.boxes import Box
 from packtrain_models.parameters import ParameterTable
 from packtrain_models.placement import Position
-from packtrain_models.sharding import Box, boxes_of
+from packtrain_models.sharding import boxes_of
 
 Round = list[list[Unit]]  # for each rank of the ZeRO group, its units in the order of their tensor-parallel owners
 Partition = Callable[[Bucket], Tensor]
@@ -57,7 +58,7 @@ class Gathering:
     ) -> None:
         self._table = table
         self._mesh = mesh
-        self._holders = mesh.axes["expert_data" if table[names[0]].is_by_expert else "data"]
+        self._holders = mesh.holders[table[names[0]].placement.holder_axes]
         self._is_partitioned = is_partitioned
         units = units_of(table, names, Position(mesh.layout.expert, mesh.axes["expert"].index))
         self._parts = _parts(units, buckets)

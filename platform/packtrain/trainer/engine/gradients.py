@@ -62,9 +62,11 @@ class Gradients:
     def __init__(self, buckets: Sequence[Bucket], mesh: Mesh, zero: int, always_transient: bool = False) -> None:
         self._mesh = mesh
         self._zero = zero
-        self._every_micro_batch = always_transient or (zero > 1 and mesh.data.size > 1)
-        self._sums = [BucketSum(bucket, mesh.holders(bucket.kind), zero, always_transient) for bucket in buckets]
-        self._overlap = mesh.data.sends_in_the_background  # otherwise reducing early would only add waits
+        self._every_micro_batch = always_transient or (zero > 1 and mesh.dense_holders.size > 1)
+        self._sums = [
+            BucketSum(bucket, mesh.holders[bucket.kind.holder_axes], zero, always_transient) for bucket in buckets
+        ]
+        self._overlap = mesh.dense_holders.sends_in_the_background  # otherwise reducing early would only add waits
         self._unsent: list[BucketSum] = []  # every replica sends them in this order, from the end
         self._in_flight: deque[tuple[BucketSum, Wait]] = deque()
         self._places: dict[Tensor, tuple[BucketSum, int]] = {}  # each parameter's bucket, and its number there
@@ -179,7 +181,7 @@ class Gradients:
         self._receive()
         unsent = {each: each.close() for each in self._sums if each.bucket.holds_vectors or each.holders.size == 1}
         with mesh.clock.waiting():
-            sum_together([whole for each, whole in unsent.items() if each.bucket.holds_vectors], mesh.data)
+            sum_together([whole for each, whole in unsent.items() if each.bucket.holds_vectors], mesh.dense_holders)
             self._sum_within_the_replica({each: each.own for each in self._sums})
         for each in self._sums:
             each.own_is_set = False

@@ -12,22 +12,23 @@ from packtrain.layout.activations import setting_of
 from packtrain.layout.host_memory import SPARE_ROOM
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.stages import stage_layers
-from packtrain.model.four_bit_cache import FourBitCache
+from packtrain.model.quantized_cache import QuantizedCache
 from packtrain.node.link import Link
 from packtrain.node.messages import Launch, Notice, RankSpec
 from packtrain.trainer.communication.clock import ALL_TO_ALL
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.pinning import offloaded
 from packtrain.trainer.kernel_trials import DTYPES
-from packtrain_models.files.weights import WeightSource, initial_weights
+from packtrain_models.files.sources import WeightSource
+from packtrain_models.files.weights import initial_weights
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.dispatch import ExpertGroup
 from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.execution import Execution
-from packtrain_models.layers.four_bit import bitsandbytes
 from packtrain_models.layers.kernels import Kernels
-from packtrain_models.layers.model import ModelShard
+from packtrain_models.layers.model import ModelShard, StagePart
 from packtrain_models.layers.offload import Offloader
+from packtrain_models.registry import builder_for
 
 
 def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelShard]:
@@ -41,7 +42,7 @@ def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelS
     sequence = recipe.parallel.sequence and layout.tensor > 1
     expert = mesh.axes["expert"]
 
-    def advanced() -> None:
+    def report_progress() -> None:
         link.steps += 1
 
     execution = Execution(
@@ -49,21 +50,23 @@ def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelS
         Kernels.compiled(warn) if recipe.train.compiles_on(launch.device) else Kernels(),
         DTYPES[launch.precision],
         recipe.memory.recomputation,
-        experts=ExpertGroup(expert.index, expert.size, expert.group, functools.partial(mesh.clock.waiting, ALL_TO_ALL)),
-        context=ExchangeGroup(mesh.context.index, layout.context, mesh.context.group, mesh.clock.waiting),
+        expert_group=ExpertGroup(
+            expert.index, expert.size, expert.group, functools.partial(mesh.clock.waiting, ALL_TO_ALL)
+        ),
+        context_group=ExchangeGroup(mesh.context.index, layout.context, mesh.context.group, mesh.clock.waiting),
         has_tiles=any(launch.tiles(start) > 1 for start in launch.micro_sizes),
         offloader=_offloader(launch, mesh) if recipe.memory.offload_activations else None,
-        advanced=advanced,
+        report_progress=report_progress,
         fast_paths=mesh.fast_paths,
     )
     layers = stage_layers(launch.config, layout.pipeline, launch.longest_sample)[mesh.pipeline.index]
-    if launch.config.is_quantized:
-        bitsandbytes()
-    builder = launch.config.architecture.builder(launch.config)
+    if launch.config.quantization:
+        launch.config.quantization.prepare()
+    builder = builder_for(launch.config.architecture, launch.config)
 
     def build() -> ModelShard:
         with mesh.device:
-            return builder(execution, layers, mesh.is_first_stage, mesh.is_last_stage)
+            return builder(execution, StagePart(layers, mesh.is_first_stage, mesh.is_last_stage))
 
     return build
 
@@ -88,7 +91,7 @@ def initial_source(launch: Launch, spec: RankSpec, device: torch.device) -> Weig
     if launch.recipe.model.source and not spec.weights_folder:
         raise OSError("the initial weights have not reached this node")
     where = launch.config, launch.recipe.seed, spec.weights_folder, spec.adapter_folder
-    if not launch.config.is_quantized:
+    if not launch.config.quantization:
         return initial_weights(*where)
-    cache = FourBitCache(spec.tokens_root.parent, launch.weights_key)
+    cache = QuantizedCache(spec.tokens_root.parent, launch.config.quantization.name, launch.weights_key)
     return initial_weights(*where, device=device, remember=cache.remember)

@@ -120,7 +120,7 @@ class Updater:
                 bucket.working.detach().copy_(instead[bucket])
             elif self.has_its_own_master(bucket):
                 bucket.working.copy_(bucket.master, non_blocking=True)
-            group = self._mesh.zero_group_of(bucket.kind)
+            group = self._mesh.zero_groups[bucket.kind.holder_axes]
             if bucket.whole is not None and group.size() > 1:
                 self._gathers[bucket] = start_all_gather(bucket.whole, bucket.working, group)
 

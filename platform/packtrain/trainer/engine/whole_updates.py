@@ -14,6 +14,7 @@ from packtrain.plugins.optimizers import State
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain.trainer.engine.gathering import Gathering, Round
+from packtrain_models.placement import HolderAxes
 
 
 class WholeUpdates:
@@ -23,9 +24,9 @@ class WholeUpdates:
         self._device = torch.device("cpu") if launch.recipe.memory.offload else mesh.device
         self._matrix_dtype = torch.bfloat16 if launch.precision == "bf16" else torch.float32
         on_this_stage = stage_tensors(launch.config, mesh.pipeline.size, launch.longest_sample)[mesh.pipeline.index]
-        kinds: dict[tuple[bool, bool], list[str]] = {}
+        kinds: dict[tuple[bool, HolderAxes], list[str]] = {}
         for name in (name for name in on_this_stage if table[name].is_gathered):
-            kinds.setdefault((table[name].by_matrix, table[name].is_by_expert), []).append(name)
+            kinds.setdefault((table[name].by_matrix, table[name].placement.holder_axes), []).append(name)
         self._gatherings = [
             (by_matrix, Gathering(table, names, list(states), mesh, launch.recipe.parallel.zero > 0))
             for (by_matrix, _), names in kinds.items()

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from packtrain.data.tasks.questions import EncodedTask, Query
 from packtrain.node.messages import Launch
@@ -16,9 +14,10 @@ from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.step.feed import own_share, replica_micro_batches
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models.batch import TokenBatch
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.config import IGNORE
 from packtrain_models.layers.output import Outputs
-from packtrain_models.layers.statistics import CANDIDATES, scores_of_candidates
+from packtrain_models.layers.statistics import CANDIDATES
 
 
 class Examiner:
@@ -82,7 +81,7 @@ class Examiner:
         tiles = launch.tiles(self._iteration)
         batches = (_batch([queries[number] for number in each], width, launch.token_multiple) for each in numbers)
         own = (own_share(batch, launch, mesh, tiles, keeps_the_whole=True).to(mesh.device) for batch in batches)
-        results = list(self._stage.forward(own, _scores))
+        results = list(self._stage.forward(own, Outputs.candidate_scores))
         if mesh.speaks_for_its_replica:
             scores = torch.cat(results).cpu().numpy()
             start = 0
@@ -90,10 +89,6 @@ class Examiner:
                 stop = start + len(queries[number].candidates)
                 yield number, scores[start:stop]
                 start = stop
-
-
-def _scores(outputs: Outputs) -> Tensor:
-    return outputs._by_token(scores_of_candidates)
 
 
 def _rows(queries: Sequence[Query], length: int) -> list[list[int]]:
@@ -123,5 +118,5 @@ def _batch(queries: Sequence[Query], width: int, multiple: int) -> TokenBatch:
         candidates.append(np.pad(ids, ((0, 0), (0, width - ids.shape[1]))))
         start += len(tokens)
     input_ids, labels, position_ids = torch.from_numpy(rows)[:, None]
-    batch = TokenBatch.from_rows(input_ids, labels, position_ids, multiple)
-    return replace(batch, fields={CANDIDATES: torch.from_numpy(np.concatenate(candidates))})
+    fields = {CANDIDATES: torch.from_numpy(np.concatenate(candidates))}
+    return build_batch(input_ids, labels, position_ids, fields=fields, multiple=multiple)

@@ -13,9 +13,9 @@ from packtrain.trainer.engine.shard_model import initial_source, model_builder
 from packtrain.trainer.evaluation.examiner import Examiner
 from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.pipeline import PipelineStage
+from packtrain_models.boxes import Box
 from packtrain_models.files.weights import load_weights
 from packtrain_models.parameters import ParameterTable
-from packtrain_models.sharding import Box
 
 
 class _SavedWeights:
@@ -41,7 +41,7 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
     if not launch.restore or any(each.is_frozen for each in launch.config.parameters.values()):
         load_weights(model, initial_source(launch, spec, mesh.device))
     if launch.restore:
-        load_weights(model, _SavedWeights(launch.restore, launch.config.parameters), but_four_bits=True)
+        load_weights(model, _SavedWeights(launch.restore, launch.config.parameters), skip_quantized=True)
     stage = PipelineStage(model, mesh, link, launch)
     for work in Feed(launch, spec, mesh).validation(1):
         means = stage.losses.means(mesh.clock.read(mesh.context.sum_(stage.score(work.batches))))

@@ -137,7 +137,7 @@ class ExactGradients(Gradients):
         self._receive()
         self._begun.clear()
         with mesh.clock.waiting():
-            sum_together([self._integers[each] for each in own if not each.transient], mesh.data)
+            sum_together([self._integers[each] for each in own if not each.transient], mesh.dense_holders)
             self._sum_within_the_replica(own)
         square = torch.zeros_like(self._bound)
         for each, integers in own.items():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
@@ -15,7 +14,6 @@ from packtrain.plugins.objectives import ObjectiveCode
 from packtrain.plugins.user_code import users_call
 from packtrain.recipe.learning import ObjectiveSection
 from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
-from packtrain_models.layers.loss import CrossEntropy
 from packtrain_models.layers.output import Outputs
 
 __all__ = ["Loss", "Objective", "Outputs"]
@@ -55,8 +53,9 @@ class LanguageModelling(Objective):
         tokens = len(outputs.batch.trained)
         if not self._z_loss:
             return Loss(outputs.summed_cross_entropy(), tokens)
-        total, terms = outputs._summed(functools.partial(CrossEntropy, z_loss=self._z_loss), 2)
-        return Loss(total, tokens, {"cross_entropy": terms[:, 0], "z_loss": self._z_loss * terms[:, 1]})
+        loss = outputs.summed_lm_loss(self._z_loss)
+        metrics = {"cross_entropy": loss.cross_entropy, "z_loss": self._z_loss * loss.squared_logsumexp}
+        return Loss(loss.total, tokens, metrics)
 
 
 class Means(NamedTuple):

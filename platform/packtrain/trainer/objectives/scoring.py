@@ -20,7 +20,7 @@ from packtrain.node.messages import Launch, Scored
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.pipeline import PipelineStage
-from packtrain_models.layers.output import Score
+from packtrain_models.layers.output import ScoreOutputs
 
 STORE_SECONDS = 10.0
 
@@ -53,7 +53,7 @@ class Scoring:
         votes = mesh.sum_(mesh.to_device(torch.from_numpy(lacking).float()))
         return needed._replace(samples=needed.samples[votes.cpu().numpy() > 0])
 
-    def score(self, stage: PipelineStage, feed: Feed, score: Score) -> bool:
+    def score(self, stage: PipelineStage, feed: Feed, score: ScoreOutputs) -> bool:
         """False if the ranks were asked to finish first."""
         self._link.phase = "scoring"
         if not all(self._score(each, stage, feed, score) for each in self.missing):
@@ -61,7 +61,7 @@ class Scoring:
         stage.mesh.barrier()
         return True
 
-    def _score(self, missing: Needed, stage: PipelineStage, feed: Feed, score: Score) -> bool:
+    def _score(self, missing: Needed, stage: PipelineStage, feed: Feed, score: ScoreOutputs) -> bool:
         mesh = stage.mesh
         stored_at = time.monotonic()
         samples = list[int]()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,7 +19,7 @@ from packtrain.trainer.step.feed import Feed, own_share
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models.batch import TokenBatch
 from packtrain_models.files.weights import load_weights
-from packtrain_models.layers.distillation import TEACHER_IDS, TEACHER_LOG_PROBS, likeliest_classes
+from packtrain_models.layers.distillation import TEACHER_IDS, TEACHER_LOG_PROBS
 from packtrain_models.layers.output import Outputs
 
 
@@ -38,7 +37,9 @@ def score_with_the_teacher(
     is_complete = _score(distilling, spec, own, link, scoring)
     gc.collect()
     if mesh.on_gpu:
-        for group in dict.fromkeys(axis.group for axis in own.axes.values() if axis.group and own is not mesh):
+        for group in dict.fromkeys(
+            axis.group for axis in (*own.axes.values(), *own.holders.values()) if axis.group and own is not mesh
+        ):
             dist.destroy_process_group(group)  # each holds some of the device's memory
         torch.cuda.empty_cache()
     return is_complete
@@ -63,10 +64,8 @@ class ResidentTeacher:
 
     def score(self, outputs: Outputs) -> Tensor:
         scores = self._scores
-        classes = functools.partial(
-            likeliest_classes, top_k=scores.top_k, temperature=scores.temperature, limit=scores.vocab_size
-        )
-        return outputs._by_token(classes)
+        ids, log_probs = outputs.likeliest_tokens(scores.top_k, scores.temperature, scores.vocab_size)
+        return torch.cat((ids.float(), log_probs), 1)
 
     def fields(self, batches: Sequence[TokenBatch], iteration: int, micro_size: int) -> list[dict[str, Tensor]]:
         """For each of these whole micro-batches, on the host. Only the last stage gets any."""

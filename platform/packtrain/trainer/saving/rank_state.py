@@ -10,11 +10,11 @@ from torch import Tensor
 from packtrain.layout.updates import Unit
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain.trainer.engine.engine import Engine
+from packtrain_models.boxes import Box, Slice
 from packtrain_models.files.weights import SLICE_LIMIT
 from packtrain_models.layers.execution import sharding_of
 from packtrain_models.parameters import whole_slot_name
 from packtrain_models.placement import even_split
-from packtrain_models.sharding import Box, Slice
 
 
 class View(NamedTuple):
@@ -61,7 +61,7 @@ def views_to_save(engine: Engine) -> list[View]:
         if bucket.trains and bucket.kind.counts_on(mesh.tensor.index):
             share = range(bucket.own.start, bucket.own.stop)
             if engine.zero.stage == 0:  # every replica has it all, so they share the work
-                holders = mesh.holders(bucket.kind)
+                holders = mesh.holders[bucket.kind.holder_axes]
                 share = even_split(bucket.size, holders.size, holders.index)
             views += _views(engine, bucket, share)
     for unit, slots in engine.updater.whole_updates.slots.items():

@@ -23,7 +23,7 @@ from packtrain.trainer.saving.checkpoint_writer import CheckpointWriter
 from packtrain.trainer.saving.rank_state import View
 from packtrain.trainer.saving.slot_filling import GpuFiller, HostFiller
 from packtrain.trainer.saving.snapshot_budget import SnapshotBudget
-from packtrain_models.sharding import Box
+from packtrain_models.boxes import Box
 
 
 class Saver:

@@ -13,7 +13,7 @@ from packtrain.trainer.engine.buckets import Bucket
 from packtrain.trainer.engine.shard_model import initial_source
 from packtrain.trainer.saving.rank_state import views_of
 from packtrain.trainer.step.rank import Rank
-from packtrain_models.sharding import Box
+from packtrain_models.boxes import Box
 
 _Weights = tuple[Mapping[Bucket, Tensor], Mapping[str, Tensor]]  # a rank's own part of what trains, and the buffers
 

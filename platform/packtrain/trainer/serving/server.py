@@ -22,8 +22,8 @@ from packtrain.trainer.serving.initial import InitialWeights
 from packtrain.trainer.step.feed import Feed, Work, own_share
 from packtrain.trainer.step.rank import Rank
 from packtrain_models.batch import TokenBatch
+from packtrain_models.boxes import Slice
 from packtrain_models.layers.output import Outputs
-from packtrain_models.sharding import Slice
 
 # The watchdog allows a micro-batch five times as long as the longest of the last 20 iterations took.
 _REMEMBERED_STEPS = 10

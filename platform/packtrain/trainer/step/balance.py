@@ -49,7 +49,7 @@ class Balance:
         for batch in batches:
             totals[1] += (batch.samples >= 0).sum()
         with mesh.clock.waiting():
-            weight_of_all, tokens = mesh.data.sum_(totals).clamp(min=1)
+            weight_of_all, tokens = mesh.dense_holders.sum_(totals).clamp(min=1)
         return (weight_of_all / tokens * (factor / mesh.tensor.size)).float()
 
     def _weight(self, batch: TokenBatch) -> int:

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -18,10 +18,11 @@ from packtrain.layout.dealing import micro_batches_by_cost, row_cost, rows_diffe
 from packtrain.layout.ranks import dealt_micro_batches, micro_batches
 from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.communication.mesh import Mesh
-from packtrain_models.batch import Side, TokenBatch
+from packtrain_models.batch import PADDING, TokenBatch
+from packtrain_models.batch_builder import build_batch
+from packtrain_models.batch_shares import share_of
 from packtrain_models.config import IGNORE
 from packtrain_models.context.cutting import Cutting
-from packtrain_models.context.sharing import share_of
 from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.layers.distillation import TEACHER_IDS, TEACHER_LOG_PROBS
 
@@ -176,21 +177,22 @@ class Feed:
     def _batch(self, rows: Rows) -> TokenBatch:
         input_ids, labels, position_ids = map(torch.from_numpy, (rows.input_ids, rows.labels, rows.position_ids))
         sources = [self._numbers[name] if name else -1 for name in rows.names]
-        multiple = self._launch.token_multiple
-        if not self._launch.objective.pairs:
-            filled = [row[-1].start + row[-1].length for row in rows.documents]
-            batch = TokenBatch.from_rows(input_ids, labels, position_ids, multiple, sources, filled)
-            return replace(batch, fields=self._fields(rows))
-        places = (
-            (row, slice(each.start, each.start + each.length))
-            for row, held in enumerate(rows.documents)
-            for each in held
-        )
-        sides = [Side(input_ids[place], labels[place], sources[place[0]], place[0]) for place in places]
+        filled = torch.tensor([row[-1].start + row[-1].length for row in rows.documents], dtype=torch.int64)
+        is_real = torch.arange(labels.shape[1]) < filled[:, None]
         scores = [found for sample in rows.samples if (found := self.reference(*sample)) is not None]
         reference = torch.from_numpy(np.concatenate(scores)) if scores and len(scores) == len(rows.samples) else None
-        batch = TokenBatch.from_pairs(sides, multiple, reference, self._launch.config.architecture.short_length)
-        return replace(batch, fields=self._fields(rows))
+        return build_batch(
+            input_ids,
+            labels,
+            position_ids,
+            samples=torch.arange(len(labels))[:, None].where(is_real, PADDING),
+            sources=torch.tensor(sources, dtype=torch.int64)[:, None],
+            fields=self._fields(rows),
+            multiple=self._launch.token_multiple,
+            pairs=self._launch.objective.pairs,
+            short_length=self._launch.config.architecture.short_length,
+            reference=reference,
+        )
 
     def _fields(self, rows: Rows) -> dict[str, Tensor]:
         if not self._mesh.is_last_stage:

@@ -25,7 +25,7 @@ from packtrain.trainer.step.feed import reads_the_whole
 from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.deferral import WeightProduct
 from packtrain_models.layers.model import ModelShard
-from packtrain_models.layers.output import Score
+from packtrain_models.layers.output import ScoreOutputs
 
 if TYPE_CHECKING:
     from packtrain.trainer.engine.engine import Engine
@@ -42,7 +42,9 @@ class PipelineStage:
         self.losses = self._losses_at(launch.first_iteration)
         self._counts_losses = mesh.context.index == 0 or not reads_the_whole(launch)
         # The stages before this one may have nothing to train.
-        self._sends_gradients = launch.config.first_trained_layer < model.layers.start
+        self._sends_gradients = launch.config.first_trained_layer < min(
+            model.layers, default=launch.config.num_hidden_layers
+        )
 
     def _losses_at(self, iteration: int) -> LossSums:
         launch = self._launch
@@ -106,7 +108,7 @@ class PipelineStage:
         return self._counted(sum(map(self.losses.term, self.forward(batches, self.losses)), self._no_losses()))
 
     @torch.no_grad()
-    def forward(self, batches: Iterable[TokenBatch], score: Score) -> Iterator[Tensor]:
+    def forward(self, batches: Iterable[TokenBatch], score: ScoreOutputs) -> Iterator[Tensor]:
         """On the last stage, each micro-batch's score."""
         for batch in batches:
             out = self.model(batch, self._exchange(-1, None, batch), score=score)
@@ -126,7 +128,7 @@ class PipelineStage:
         operations = [] if send is None else [dist.P2POp(dist.isend, send.detach().contiguous(), other, group)]
         received = None
         if receive_for is not None:
-            tokens = len(receive_for.tokens) // (mesh.layout.tensor if model.execution.group.sequence else 1)
+            tokens = len(receive_for.tokens) // (mesh.layout.tensor if model.execution.tensor_group.sequence else 1)
             received = torch.empty(tokens, model.config.hidden_size, dtype=model.execution.dtype, device=mesh.device)
             operations.append(dist.P2POp(dist.irecv, received, other, group))
         with mesh.clock.waiting():

@@ -34,11 +34,12 @@ from packtrain.trainer.saving.rank_state import views_to_save
 from packtrain.trainer.saving.saver import Saver
 from packtrain.trainer.step.feed import Work, own_share, replica_micro_batches
 from packtrain.trainer.step.rank import Rank
-from packtrain_models.batch import Side, TokenBatch
+from packtrain_models.batch import TokenBatch
+from packtrain_models.batch_builder import build_batch
 from packtrain_models.config import IGNORE
 from packtrain_models.devices.fast_paths import NEWER_FLASH
 from packtrain_models.devices.sizes import DEVICES
-from packtrain_models.layers.dispatch import ExpertGroup, Sizes
+from packtrain_models.layers.dispatch import DispatchSizes, ExpertGroup
 from packtrain_models.layers.distillation import TEACHER_IDS, TEACHER_LOG_PROBS
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.routing import Router
@@ -146,7 +147,7 @@ def _assume_a_routing() -> None:
     """The ranks still exchange their counts and wait for them, but those have no values here."""
     agree = ExpertGroup.agree_on_sizes
 
-    def assume(group: ExpertGroup, router: Router, chunks: Sequence[Tensor]) -> list[Sizes]:
+    def assume(group: ExpertGroup, router: Router, chunks: Sequence[Tensor]) -> list[DispatchSizes]:
         agree(group, router, chunks)
         return group.assumed_sizes(router, chunks)
 
@@ -201,10 +202,11 @@ def _full_samples(launch: Launch, rows: int, packed: bool) -> TokenBatch:
     labels = tokens.masked_fill(positions == launch.recipe.data.seq_len - 1, IGNORE)
     if launch.objective.pairs:  # one a sample, whose two answers share nothing
         half = launch.recipe.data.seq_len // 2
-        sides = [Side(tokens[0, -half:] + number, labels[0, -half:], -1) for number in (0, 1)]
-        return TokenBatch.from_pairs(sides * rows, launch.token_multiple)
+        of_a_pair = torch.cat([tokens[:1, -half:] + number for number in (0, 1)], 1)
+        columns = of_a_pair, labels[:1, -half:].repeat(1, 2), positions[:1, :half].repeat(1, 2)
+        return build_batch(*(each.expand(rows, -1) for each in columns), multiple=launch.token_multiple, pairs=True)
     positions = positions.masked_fill(labels == IGNORE, 0) if packed else positions
-    return TokenBatch.from_rows(tokens[:rows], labels[:rows], positions[:rows], launch.token_multiple)
+    return build_batch(tokens[:rows], labels[:rows], positions[:rows], multiple=launch.token_multiple)
 
 
 def _with_fields(batch: TokenBatch, launch: Launch, mesh: Mesh) -> TokenBatch:

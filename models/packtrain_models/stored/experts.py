@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from packtrain_models.boxes import Box
 from packtrain_models.errors import ModelError
-from packtrain_models.files.stored import Readable, ReadRows, Stored, Written
 from packtrain_models.parameters import ParameterTable, Shape
 from packtrain_models.routing import Router
-from packtrain_models.sharding import Box
+from packtrain_models.stored.tensors import Readable, ReadRows, StoredTensor, Written
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +22,7 @@ class StackedExperts:
     """`parts` has each expert's matrices in turn, which are joined by rows."""
 
     shape: Shape
-    parts: Sequence[Stored]
+    parts: Sequence[StoredTensor]
 
     def read(self, start: int, stop: int) -> Tensor:
         import torch
@@ -46,7 +46,7 @@ class ExpertFiles:
         kinds = (self.down,) if projection == "down_proj" else (self.gate, self.up)
         return [f"{module}.{expert}.{kind}.weight" for expert in range(experts) for kind in kinds]
 
-    def in_memory(self, routers: Sequence[Router], stored: Mapping[str, Stored]) -> Mapping[str, Readable]:
+    def in_memory(self, routers: Sequence[Router], stored: Mapping[str, StoredTensor]) -> Mapping[str, Readable]:
         """A folder may also hold them stacked already, as Transformers 5 can save them."""
         singles = {name.replace(f".{self.block}.", ".mlp."): each for name, each in stored.items()}
         stacks: dict[str, Readable] = {}
@@ -78,7 +78,7 @@ class ExpertFiles:
         return {name.replace(".mlp.", f".{self.block}."): each for name, each in tensors.items()}
 
 
-def _all_alike(names: Sequence[str], stored: dict[str, Stored]) -> list[Stored]:
+def _all_alike(names: Sequence[str], stored: dict[str, StoredTensor]) -> list[StoredTensor]:
     """Takes them out of `stored`."""
     first = stored[names[0]]
     for name in names:

@@ -15,11 +15,11 @@ FORMAT_VERSION = 1
 _CHECKSUM_BYTES = 8
 
 
-class FourBitCache:
+class QuantizedCache:
     """`key` names the weights that are quantised. A piece's file has its checksum, and then its bytes."""
 
-    def __init__(self, cache: Path, key: str) -> None:
-        folder = cache / "weights" / f"nf4-v{FORMAT_VERSION}-{key}"
+    def __init__(self, cache: Path, format_name: str, key: str) -> None:
+        folder = cache / "weights" / f"{format_name}-v{FORMAT_VERSION}-{key}"
         self._claim = Claim(folder)
         self._folder = Location.of(folder)
 

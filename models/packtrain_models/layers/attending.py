@@ -1,0 +1,40 @@
+"""The call of an attention kernel, for the native layers and for Transformers' alike."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from packtrain_models.devices.backend import backend_of
+from packtrain_models.devices.segments import Scores, attend_by_part_kernel
+from packtrain_models.layers.context_attention import attend_in_context
+from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.passes import TilePass
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    current: TilePass,
+    execution: Execution,
+    *,
+    scale: float | None,
+    window: int | None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Attend causally within each document. Each tensor is [tokens, heads, head_dim]; k and v may have fewer heads.
+
+    The default `scale` is one over the root of `head_dim`. `sinks` has a further score for each head, with no value.
+    """
+    scores = Scores(scale or q.shape[-1] ** -0.5, window, cap)
+    if execution.attention:
+        return execution.attention(q, k, v, scores, sinks is not None)
+    if tile := current.batch.tile:
+        return attend_in_context(q, k, v, tile, current.key_store, scores, execution, sinks)
+    backend = backend_of(q)
+    documents = current.batch.segments
+    if cap or sinks is not None:
+        kernel = backend.part_kernel(q, scores, execution.fast_paths)
+        return attend_by_part_kernel(q, k, v, documents, scores, kernel, sinks)
+    return backend.attend(q, k, v, documents, window, scale, execution.fast_paths)

@@ -1,0 +1,20 @@
+"""What belongs to one forward pass through the model, as opposed to the batch, which never changes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from packtrain_models.batch import TokenBatch
+from packtrain_models.layers.context_attention import KeyStore
+from packtrain_models.layers.rope import Angles
+from packtrain_models.layers.routers import Routing
+
+
+@dataclass(frozen=True)
+class TilePass:
+    """A sublayer gets this beside the residual stream. Most micro-batches are one tile."""
+
+    batch: TokenBatch  # the tile
+    routing: Routing | None = None  # in a model with experts
+    angles: Angles = field(default_factory=dict)
+    key_store: KeyStore | None = None  # the current layer's, where there are several tiles

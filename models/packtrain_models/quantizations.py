@@ -1,0 +1,12 @@
+"""Finding a `Quantization` by the name that a recipe or a checkpoint gives it."""
+
+from packtrain_models import nf4  # noqa: F401
+from packtrain_models.errors import ModelError
+from packtrain_models.quantization import Quantization
+
+
+def quantization_named(name: str) -> Quantization:
+    known = {each.name: each for each in Quantization.__subclasses__()}
+    if name not in known:
+        raise ModelError(f"no format for quantised weights is named {name}; use {' or '.join(known)}")
+    return known[name]()

@@ -1,0 +1,1 @@
+"""Tensors as they lie in safetensors files, and decoding them. torch is imported only when values are read."""

@@ -1,0 +1,122 @@
+"""A tensor that can be read from a model's files, and one that an export will write."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from safetensors import safe_open
+
+from packtrain_models.boxes import Box
+from packtrain_models.parameters import Shape, TensorSpec
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+FLOAT_TYPES = ("F64", "F32", "BF16", "F16")
+# By its name in safetensors, each type's name in torch and its bytes.
+TYPES = {
+    "F64": ("float64", 8), "F32": ("float32", 4), "BF16": ("bfloat16", 2), "F16": ("float16", 2),
+    "U64": ("uint64", 8), "I64": ("int64", 8), "I32": ("int32", 4), "I16": ("int16", 2), "I8": ("int8", 1),
+    "U8": ("uint8", 1), "BOOL": ("bool", 1),
+}  # fmt: skip
+_ELEMENTS_AT_ONCE = 1 << 24  # that an export holds
+
+ReadRows = Callable[[str, Box], "Tensor"]  # gives some whole rows of a tensor of the parameter table, in fp32
+
+
+class Readable(Protocol):
+    """A tensor of the parameter table, which may be put together from several in the files."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def parts(self) -> Sequence[StoredTensor]:
+        """The stored tensors that it is made of."""
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """Return this range of its first dimension. A scalar counts as a vector of one element."""
+
+
+class Encoding(Protocol):
+    """How a quantised checkpoint stores one tensor, together with the further tensors that decoding it needs."""
+
+    def decode(self, stored: StoredTensor, start: int, stop: int) -> Tensor:
+        """Return this range of the decoded tensor's first dimension, in fp32."""
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """One tensor of a safetensors file. A quantised one has the name and the shape of its decoded values."""
+
+    path: Path
+    key: str  # its name in the file
+    name: str
+    shape: Shape
+    dtype: str  # in the file
+    encoding: Encoding | None = None
+
+    @property
+    def parts(self) -> Sequence[StoredTensor]:
+        return [self]
+
+    def read(self, start: int, stop: int) -> Tensor:
+        stop = min(stop, self.shape[0] if self.shape else 1)
+        return self.encoding.decode(self, start, stop) if self.encoding else self.read_raw(start, stop)
+
+    def read_raw(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """Return the values as the file has them, without decoding."""
+        with safe_open(self.path, "pt") as file:  # opened each time, so that its pages leave this process again
+            return file.get_slice(self.key)[start:stop] if self.shape else file.get_tensor(self.key)[None]
+
+
+class Written(NamedTuple):
+    """A tensor of an export, whose values are produced only as they are written."""
+
+    shape: Shape
+    values: Callable[[], Iterable[Tensor]]  # gives its elements in order, some at a time
+    dtype: str | None = None  # None for the export's precision
+
+    @classmethod
+    def as_it_is(cls, name: str, spec: TensorSpec, read: ReadRows) -> Written:
+        """Write a tensor of the parameter table unchanged."""
+        box = Box.whole(spec.shape)
+
+        def values() -> Iterator[Tensor]:
+            return (read(name, rows) for rows in box.run(0, box.size, _ELEMENTS_AT_ONCE))
+
+        return cls(spec.shape, values, spec.buffer)
+
+    @classmethod
+    def copy_of(cls, stored: StoredTensor) -> Written:
+        """Copy a stored tensor in its own type. A quantised one is decoded, and gets the export's precision."""
+        length = stored.shape[0] if stored.shape else 1
+        step = max(_ELEMENTS_AT_ONCE * length // max(Box.whole(stored.shape).size, 1), 1)
+
+        def values() -> Iterator[Tensor]:
+            return (stored.read(start, start + step) for start in range(0, length, step))
+
+        return cls(stored.shape, values, None if stored.encoding else stored.dtype)
+
+
+def torch_type(dtype: str) -> torch.dtype:
+    import torch
+
+    return getattr(torch, TYPES[dtype][0])
+
+
+def as_bytes(values: Tensor, dtype: str) -> memoryview:
+    return values.to(torch_type(dtype)).reshape(-1).contiguous().view(torch_type("U8")).numpy().data
+
+
+def text_name(name: str) -> str:
+    """Return the name that a tensor of a multimodal checkpoint would have in its text model alone.
+
+    Transformers 4 wrote `language_model.model.layers`, and 5 writes `model.language_model.layers`.
+    """
+    return re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", name).replace("model.lm_head.", "lm_head.", 1)
