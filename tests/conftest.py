@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import random
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -118,6 +119,22 @@ def warm_fork_server(request, monkeypatch):
 
     for module in ("packtrain.tools.eval", "packtrain.tools.plan.trace.tracing"):
         monkeypatch.setattr(f"{module}.ForkServer", borrowed)
+
+
+@pytest.fixture
+def packtrain(monkeypatch, capsys, tmp_path):
+    """Run the command in this process. Returns its exit status, standard output and standard error."""
+    from packtrain.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["packtrain", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")

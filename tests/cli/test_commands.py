@@ -9,23 +9,9 @@ from pathlib import Path
 import pytest
 
 from packtrain import Recipe
-from packtrain.cli.main import main
 from packtrain.layout.ranks import Layout
 from packtrain.recipe.paths import shipped_recipes
 from tests.support import reference
-
-
-@pytest.fixture
-def packtrain(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["packtrain", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(

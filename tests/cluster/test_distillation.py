@@ -14,9 +14,9 @@ from packtrain.tools.verify import verify
 from packtrain.tracking.relay import _point
 from tests.support import reference
 from tests.support.cluster import kill
+from tests.support.parameter_groups import GROUPS
 from tests.support.plain_training import plain_records
 from tests.support.tiny_models import MODELS
-from tests.trainer.test_optimizers import GROUPS
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*holds no tokenizer")]
 

@@ -12,9 +12,9 @@ import ray
 import packtrain
 from packtrain import InputError, Run, RunError, Trainer
 from packtrain.cluster.ray_internals import on_loopback
-from tests.cluster.test_trainer import command, recipe  # noqa: F401
 from tests.support import reference
 from tests.support.cluster import Cluster
+from tests.support.command_line import command
 from tests.support.rollouts import assert_scores, plain_scores, rollouts
 
 pytestmark = pytest.mark.cluster
@@ -29,7 +29,7 @@ def test_a_run_trains_and_exports_in_a_folder_with_any_name(connected, make_reci
 
 
 @pytest.mark.slow
-def test_a_loop_that_diverges_before_any_checkpoint_keeps_its_good_steps(connected, recipe, tmp_path):  # noqa: F811
+def test_a_loop_that_diverges_before_any_checkpoint_keeps_its_good_steps(connected, recipe, tmp_path):
     recipe, probe = recipe.override({"run.dir": tmp_path / "a run"}), rollouts(99, 3)
     overflowing = [row | {"advantages": -3e38} for row in rollouts(7, 3)]
     with pytest.raises(RunError, match="Steps up to 2 are kept") as diverged, Trainer(recipe) as trainer:
@@ -52,7 +52,7 @@ def test_a_loop_that_diverges_before_any_checkpoint_keeps_its_good_steps(connect
 
 
 @pytest.mark.slow
-def test_a_full_object_store_fails_a_step_by_name(recipe, monkeypatch):  # noqa: F811
+def test_a_full_object_store_fails_a_step_by_name(recipe, monkeypatch):
     no_room_to_spill = {"RAY_local_fs_capacity_threshold": "0.0001"}
     with (
         Cluster(object_store_memory=80 << 20, environment=no_room_to_spill) as cluster,

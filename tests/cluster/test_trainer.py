@@ -12,24 +12,17 @@ import time
 import pytest
 import torch
 from safetensors.torch import load_file
-from typer.testing import CliRunner
 
 import packtrain
 from packtrain import InputError, Recipe, Run, RunError, Trainer
 from packtrain.checkpoint.references import Reference
-from packtrain.cli.main import app
 from packtrain.cluster.channel import Channel
 from tests.support import reference
 from tests.support.cluster import eventually, kill
+from tests.support.command_line import command
 from tests.support.rollouts import PlainLoop, assert_agrees, assert_scores, plain_scores, rollouts
 
 pytestmark = pytest.mark.cluster
-
-
-@pytest.fixture
-def recipe(make_recipe, odd_llama):
-    model = {"source": odd_llama, "tokenizer": "bytes"}
-    return make_recipe(model=model, data={"seq_len": 37}, train={"device": "cpu"}, batch={}, objective="policy")
 
 
 def events(run, kind):
@@ -55,12 +48,6 @@ def a_rank_killed_within(trainer, monkeypatch):
         patched.setattr(Channel, "order", order_and_kill)
         yield
     assert len(events(trainer.run, "fault")) == faults + 1
-
-
-def command(*arguments):
-    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert done.exit_code == 0, done.output
-    return done.stdout
 
 
 def test_every_step_is_applied_once_through_kills_and_resizes(cluster, connected, recipe, monkeypatch, tmp_path):

@@ -1,9 +1,9 @@
 import pytest
 
-from packtrain.data.order.samples import Samples
 from packtrain.data.prepare import prepare_data
 from packtrain.data.report import describe_batch
-from tests.data.containers import save
+from tests.support.containers import save
+from tests.support.prepared_data import epoch
 
 
 @pytest.fixture
@@ -26,14 +26,3 @@ def shown(prepare, tmp_path):
         return sorted(line.replace("<|endoftext|>", "$") for line in lines)
 
     return shown
-
-
-def epoch(data):
-    return Samples(data.plan, data.root).train(range(sum(packing.samples for packing in data.plan.phases[0].train)))
-
-
-def texts(rows):
-    """Of documents that each fit in a sample and were tokenised as bytes."""
-    ids = rows.input_ids.tolist()
-    pieces = (ids[n][each.start : each.start + each.length] for n, row in enumerate(rows.documents) for each in row)
-    return sorted(bytes(token for token in piece if token < 256).decode() for piece in pieces)

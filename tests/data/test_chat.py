@@ -12,7 +12,7 @@ from packtrain.data.documents.records import Conversation
 from packtrain.data.documents.tokenize import tokenize
 from packtrain.data.documents.tokenizer import Codec, load_codec
 from packtrain.data.report import describe_batch
-from tests.data.conftest import epoch
+from tests.support.prepared_data import epoch
 
 TALK = [
     {"role": "system", "content": "Be brief."},

@@ -11,7 +11,7 @@ from packtrain.data.cache import parts
 from packtrain.data.cache.checksums import DamagedCache
 from packtrain.data.cache.store import BLOCK, Store
 from packtrain.storage.location import Location
-from tests.data.conftest import epoch
+from tests.support.prepared_data import epoch
 
 
 def zero(path):

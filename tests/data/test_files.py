@@ -14,7 +14,7 @@ import pytest
 from packtrain import InputError
 from packtrain.data.documents.readers import json_text
 from packtrain.data.documents.records import MAX_RECORD
-from tests.data.conftest import epoch, texts
+from tests.support.prepared_data import epoch, texts
 
 DOCUMENTS = ['Größe, "quoted"; 東京', "007", "1.50", "2024-01-02", "NA", "null", "a\tb | c", "[1, 2]", "x\u2028y"]
 LONG = {"data__seq_len": 512}

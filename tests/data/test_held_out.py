@@ -15,7 +15,7 @@ from packtrain.recipe.sections import Source
 from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location
-from tests.data.conftest import epoch, texts
+from tests.support.prepared_data import epoch, texts
 
 
 def write(folder, files):

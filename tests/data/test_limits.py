@@ -11,8 +11,7 @@ from packtrain.data.documents import chat, template
 from packtrain.data.order import packing
 from packtrain.data.report import describe_batch
 from packtrain.tools import data
-from tests.data.test_shapes import FULL, A, Q, call, turn
-from tests.data.test_templates import EACH, END, PROMPT
+from tests.support.conversations import EACH, END, FULL, PROMPT, A, Q, call, turn
 
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 

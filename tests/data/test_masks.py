@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from packtrain import InputError
-from tests.data.conftest import epoch
-from tests.data.containers import CONTAINERS, save
+from tests.support.containers import CONTAINERS, save
+from tests.support.prepared_data import epoch
 
 IDS, PAD, ANSWER = list(b"2+2=four"), [0, 0, 0], [0] * 4 + [1] * 4
 LABELS = [-100] * 4 + IDS[4:]

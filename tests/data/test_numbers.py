@@ -6,8 +6,8 @@ import pytest
 from packtrain import InputError
 from packtrain.data.prepare import prepare_data
 from packtrain.data.report import describe_batch
-from tests.data.conftest import epoch
-from tests.data.containers import CONTAINERS, save
+from tests.support.containers import CONTAINERS, save
+from tests.support.prepared_data import epoch
 
 ROLLOUTS = [
     {"input_ids": [5, 6, 7, 8], "loss_mask": [0, 0, 1, 1], "Reward": 0.5, "logprobs": [None, None, -1.5, -2.25]},

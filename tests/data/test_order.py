@@ -18,8 +18,8 @@ from packtrain.data.order.samples import Samples
 from packtrain.data.order.shuffling import Mixture, shuffled
 from packtrain.data.prepare import prepare_data
 from packtrain.layout.ranks import micro_batches
-from tests.data.conftest import epoch, texts
 from tests.support.cluster import eventually
+from tests.support.prepared_data import epoch, texts
 
 
 @pytest.fixture(scope="module")

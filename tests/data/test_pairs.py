@@ -7,8 +7,8 @@ from packtrain import InputError
 from packtrain.data.order.samples import Samples
 from packtrain.data.prepare import prepare_data
 from packtrain.data.report import describe_batch
-from tests.data.conftest import epoch
-from tests.data.containers import CONTAINERS, save
+from tests.support.containers import CONTAINERS, save
+from tests.support.prepared_data import epoch
 
 
 def said(*texts):

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from packtrain import InputError
-from tests.data.conftest import epoch, texts
+from tests.support.prepared_data import epoch, texts
 
 _DRAW = random.Random(0)
 _WORDS = ["the", "rank", "waits", "for", "a", "slower", "replica", "while", "its", "gradient", "crosses", "größe"]

@@ -26,8 +26,8 @@ from packtrain.data.documents import sources
 from packtrain.data.order import samples
 from packtrain.data.prepare import prepare_data
 from packtrain.storage.location import Location
-from tests.data.conftest import epoch
 from tests.support.object_store import metered
+from tests.support.prepared_data import epoch
 
 TEXTS = [f"{number} é{'x' * (number * 37 % 211)}" for number in range(101)]
 LINES = [json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS]

@@ -12,9 +12,8 @@ from packtrain.data.report import describe_batch
 from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location
-from tests.data.containers import save
-from tests.data.test_shapes import Q, turn
-from tests.data.test_templates import EACH, END, PROMPT
+from tests.support.containers import save
+from tests.support.conversations import EACH, END, PROMPT, Q, turn
 
 ASKED = "<|im_start|>user\nWhere?<|im_end|>\n<|im_start|>assistant\n"
 ONCE = f"{ASKED}⟦Here.<|im_end|>⟧"

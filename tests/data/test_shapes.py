@@ -8,32 +8,17 @@ import pytest
 
 from packtrain import InputError
 from packtrain.data.report import describe_data
-from tests.data.containers import CONTAINERS, save
+from tests.support.containers import CONTAINERS, save
+from tests.support.conversations import AGAIN, FULL, A, B, Q, call, turn
 
-# It shows all that it is given, and encodes a call's arguments itself.
-FULL = (
-    "{% if tools %}tools {{ tools | tojson }}{{ eos_token }}{% endif %}{% for m in messages %}{{ m.role }}: "
-    "{{ '(' + m.reasoning_content + ')' if m.reasoning_content }}{{ m.content }}{% for c in m.tool_calls or () %}"
-    "{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}{{ eos_token }}{% endfor %}"
-    "{{ 'assistant: ' if add_generation_prompt }}"
-)
 TOOL = {"name": "add", "description": "Adds"}
 LISTED = f"tools {json.dumps([{'type': 'function', 'function': TOOL}])}$"
-
-
-def turn(role, content, **more):
-    return {"role": role, "content": content, **more}
 
 
 def said(role, value):
     return {"from": role, "value": value}
 
 
-def call(arguments):
-    return {"type": "function", "function": {"name": "add", "arguments": arguments}}
-
-
-Q, A, AGAIN, B = turn("user", "2+2?"), turn("assistant", "5"), turn("user", "Sure?"), turn("assistant", "4")
 LAST_ONLY = "user: 2+2?$assistant: 5$user: Sure?$assistant: ⟦4$⟧"
 BOTH = "user: 2+2?$assistant: ⟦5$⟧user: Sure?$assistant: ⟦4$⟧"
 CALLED = LISTED + 'user: 2+2?$assistant: ⟦add{"x": 2.5}$⟧tool: 5$assistant: ⟦5$⟧'

@@ -12,13 +12,10 @@ from packtrain import InputError
 from packtrain.data.documents.tokenizer import load_codec
 from packtrain.metrics.log import Log
 from packtrain.preparation.prepared_run import PreparedRun
-from tests.data.containers import save
-from tests.data.test_shapes import AGAIN, FULL, A, B, Q, call, turn
 from tests.support import reference
 from tests.support.bare import checkpoint_of, steered
-
-EACH, END = "{% for m in messages %}", "{{ eos_token }}{% endfor %}"
-PROMPT = "{{ 'assistant: ' if add_generation_prompt }}"
+from tests.support.containers import save
+from tests.support.conversations import AGAIN, EACH, END, FULL, PROMPT, A, B, Q, call, turn
 
 
 def test_the_days_date_is_not_trained(shown):

@@ -3,25 +3,15 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from packtrain_models.batch_builder import build_batch
-from packtrain_models.devices.backend import backend_of
 from packtrain_models.devices.cuda import attention
 from packtrain_models.devices.cuda.attention import flash_attend
-from packtrain_models.devices.fast_paths import ANY_FLASH, NEWER_FLASH, PLAIN, FastPath, offered_by_a_gpu
+from packtrain_models.devices.fast_paths import NEWER_FLASH, PLAIN, FastPath, offered_by_a_gpu
 from packtrain_models.devices.sizes import CPU
 from packtrain_models.layers.gates import GatedActivation
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.loss import LOGIT_GRADIENT
 from packtrain_models.layers.rope import ROTATE
-
-
-def attend(q, k, v, batch, window):
-    return backend_of(q).attend(q, k, v, batch.segments, window, None, ANY_FLASH - NEWER_FLASH.keys())
-
-
-def documents(*lengths):
-    positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    return build_batch(positions, positions, positions)
+from tests.support.packed_attention import attend, documents
 
 
 @pytest.mark.parametrize("lengths", [(131, 131, 1), (389, 128)])

@@ -12,7 +12,7 @@ from packtrain_models.context.routes import Routes
 from packtrain_models.devices.sizes import CPU
 from packtrain_models.layers.rope import rope_angles
 from packtrain_models.parts.rope import Rope
-from tests.models.test_attention import attend, documents
+from tests.support.packed_attention import attend, documents
 
 
 @pytest.mark.parametrize(("tiles", "window"), [(1, None), (3, None), (1, 1000), (3, 1000)])

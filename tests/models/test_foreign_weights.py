@@ -8,7 +8,6 @@ import warnings
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file, save_file
 
 from packtrain import InputError
 from packtrain.metrics.log import Log
@@ -19,11 +18,12 @@ from packtrain_models.files.weights import initial_weights, load_weights
 from packtrain_models.layers.execution import Execution
 from packtrain_models.registry import build_model
 from tests.support import reference
+from tests.support.parity import IDS
 from tests.support.tiny_models import ODD_LLAMA
+from tests.support.weight_files import rewrite
 
 EMBEDDING = "model.embed_tokens.weight"
 OUTPUT = "lm_head.weight"
-IDS = torch.arange(3, 263, 7)[None]
 LINEAR, YARN = {"rope_type": "linear", "factor": 3.0}, {"rope_type": "yarn", "factor": 2.0}
 ROPES = [
     {"rope_theta": 77.0},
@@ -39,10 +39,6 @@ ROPES = [
 def edit(path, drop=(), **keys):
     content = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
     path.write_text(json.dumps(content | keys))
-
-
-def rewrite(path, change):
-    save_file({name: tensor.clone() for name, tensor in change(load_file(path)).items()}, path, {"format": "pt"})
 
 
 def first_loss(recipe):

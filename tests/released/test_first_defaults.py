@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from packtrain import InputError, Recipe, Run
-from tests.released.stored import copied
+from tests.support.released_runs import copied
 from tests.support.sequences import start
 
 FOLDER = Path(__file__).parent / "10c6302-defaults"

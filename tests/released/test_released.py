@@ -26,10 +26,10 @@ from packtrain.storage.location import Location
 from packtrain.tools.report.command import report
 from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.output import Answers
-from tests.released.pins import PORTABLE_BITS, event_fields
-from tests.released.stored import copied
 from tests.support import reference
 from tests.support.bare import Bare
+from tests.support.release_pins import PORTABLE_BITS, event_fields
+from tests.support.released_runs import copied
 from tests.support.sequences import start, started
 
 COMMITS = "1e8d51e", "2e25653", "10c6302"

@@ -17,20 +17,20 @@ from packtrain import Run
 from packtrain.data.order.samples import Samples
 from packtrain.metrics.log import Log
 from packtrain.tools.average import average
-from tests.models.test_foreign_weights import rewrite
 from tests.support import reference
+from tests.support.multimodal import load_multimodal, multimodal
 from tests.support.other_models import WITH_EXPERTS
+from tests.support.peft_models import load_adapter
 from tests.support.sequences import started
-from tests.support.tiny_models import ODD_LLAMA
-from tests.trainer.test_peft_adapters import QWEN, load_adapter
-from tests.trainer.test_published_checkpoints import load, multimodal
+from tests.support.tiny_models import ODD_LLAMA, ODD_QWEN_MOE
+from tests.support.weight_files import rewrite
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 BASES = {
     "llama": ODD_LLAMA,
     "tied": ODD_LLAMA | {"tie_word_embeddings": True},
     "multimodal": None,
-    "qwen3_moe": QWEN,
+    "qwen3_moe": ODD_QWEN_MOE,
     "deepseek_v3": WITH_EXPERTS["deepseek_v3"] | {"num_nextn_predict_layers": 1},
 }
 METHODS = {
@@ -72,7 +72,7 @@ class Chain:
     def __init__(self, seed, bare, make_recipe, folder):
         self.draw, self.bare, self.make_recipe, self.folder = random.Random(seed), bare, make_recipe, folder
         self.family = list(BASES)[seed % len(BASES)]
-        self.load = load if self.family == "multimodal" else reference.load
+        self.load = load_multimodal if self.family == "multimodal" else reference.load
         self.base, self.story = folder / "base", [self.family]
         if self.family == "multimodal":
             multimodal(self.base, "gemma3")

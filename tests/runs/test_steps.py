@@ -1,43 +1,20 @@
 """The stored steps of the user's own loop, without ranks."""
 
-from dataclasses import replace
-
 import pytest
 
 import packtrain
 from packtrain import InputError, Recipe
-from packtrain.data.steps.reading import read_rows
 from packtrain.data.steps.store import StepStore
-from packtrain.metrics.log import Log
-from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.schedule import learning_rate
-from packtrain.runs.folder import RunFolder
-from packtrain.runs.records.steps import StepLog
-from packtrain.runs.records.writer import Writer
 from packtrain.storage.location import Location
 from packtrain.tools.plan.command import plan
 from tests.support.rollouts import rollouts
+from tests.support.step_logs import opened
 
 
 @pytest.fixture
 def recipe(make_recipe):
     return make_recipe(data={"seq_len": 37}, train={}, objective="policy")
-
-
-def opened(recipe, checkpoint=0, serves_a_loop=True):
-    prepared = replace(PreparedRun.prepare(recipe, Log(quiet=True)), serves_a_loop=serves_a_loop)
-    folder = RunFolder(Location.of(recipe.run.dir))
-    log = StepLog(folder, prepared, checkpoint, writer := Writer())
-    folder.write_recipe(recipe, None)
-    log.open()
-
-    def step(trusted_checkpoint=0, counts=True):
-        number = log.counted + 1
-        log.add(number, read_rows(rollouts(number, 3), prepared.data.codec, prepared.objective).rows)
-        log.count(number, trusted_checkpoint, lambda: None) if counts else None
-        assert writer.drain(60)
-
-    return log, step
 
 
 @pytest.mark.parametrize("in_a_bucket", [False, True])

@@ -18,11 +18,7 @@ from packtrain.storage.location import Location
 from tests.support.cluster import has_namespaces, namespace
 from tests.support.sequences import start, started
 
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("PACKTRAIN_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 @pytest.fixture(scope="module")

@@ -18,17 +18,18 @@ from packtrain.recipe.paths import shipped_folder
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location
 from packtrain.tools.average import average
-from tests.models.test_foreign_weights import rewrite
-from tests.runs.test_steps import opened
-from tests.runs.test_stored_work import cache, start  # noqa: F401
 from tests.support import reference
 from tests.support.bare import checkpoint_of, steered
 from tests.support.bare_trainer import BareTrainer
+from tests.support.multimodal import multimodal
 from tests.support.other_models import SMALL
 from tests.support.rollouts import rollouts
-from tests.support.sequences import commit, started
+from tests.support.sequences import commit, start, started
+from tests.support.step_logs import opened
 from tests.support.tiny_models import ODD_LLAMA
-from tests.trainer.test_published_checkpoints import multimodal
+from tests.support.weight_files import rewrite
+
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 @pytest.mark.parametrize("in_a_bucket", [False, True])

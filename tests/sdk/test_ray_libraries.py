@@ -18,9 +18,9 @@ from packtrain.cluster.connection import Connection
 from packtrain.data.cache import reading
 from packtrain.metrics.log import Log
 from packtrain.tools import data
-from tests.data.conftest import epoch
 from tests.support.cluster import eventually
 from tests.support.installs import ROOT
+from tests.support.prepared_data import epoch
 
 
 def samples_of(recipe):

@@ -14,8 +14,8 @@ from packtrain.elastic import placement
 from packtrain.metrics.log import Log
 from packtrain.tools import data
 from packtrain.tools import verify as verifying
-from tests.data.conftest import epoch
 from tests.support.cluster import eventually
+from tests.support.prepared_data import epoch
 
 pytestmark = pytest.mark.cluster
 

@@ -15,7 +15,7 @@ from packtrain.storage import location as storage
 from packtrain.storage import retries
 from packtrain.storage.location import Location, copy_files
 from packtrain.storage.retries import is_transient
-from tests.checkpoint.test_store import VALUES, WHOLE, save
+from tests.support.small_checkpoints import VALUES, WHOLE, save
 
 
 @contextlib.contextmanager

@@ -14,6 +14,12 @@ ODD_LLAMA = {
     "max_position_embeddings": 128,
     "initializer_range": 0.05,
 }
+ODD_QWEN_MOE = ODD_LLAMA | {
+    "model_type": "qwen3_moe",
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 23,
+}
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 _CHANGES_TO_LLAMA = {
     "llama": {},

@@ -18,7 +18,6 @@ from packtrain.recipe.length import run_lengths
 from packtrain.recipe.schedule import learning_rate
 from packtrain.tools.convert import axolotl, deepspeed, llama_factory, megatron, trl
 from packtrain.tools.convert.command import convert
-from tests.cli.test_commands import packtrain  # noqa: F401
 
 SCRIPT = """#!/bin/bash
 # --lr 9 isn't used
@@ -314,7 +313,7 @@ def test_a_recipe_that_would_train_something_else_does_not_load_as_printed(conve
 
 
 @pytest.mark.parametrize(("value", "status"), [("true", 2), ("false", 0)])
-def test_the_command_fails_only_where_such_a_setting_is_on(packtrain, value, status):  # noqa: F811
+def test_the_command_fails_only_where_such_a_setting_is_on(packtrain, value, status):
     Path("a.yml").write_text(f"{AXOLOTL}train_on_inputs: {value}")
     found, recipe, _ = packtrain("convert", "a.yml")
     assert (found, "unconverted" in yaml.safe_load(recipe)) == (status, bool(status))

@@ -10,7 +10,7 @@ from packtrain.data.order.samples import Samples
 from packtrain.data.prepare import prepare_data
 from packtrain.tools.eval import evaluate
 from tests.support import reference
-from tests.trainer.test_lora import peft_adapter
+from tests.support.peft_models import peft_adapter
 
 BYTES = ["model.tokenizer=bytes", "data.seq_len=37"]
 

@@ -12,11 +12,12 @@ from packtrain.node.messages import TRAIN
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.tools.eval import evaluate
 from tests.support import reference
+from tests.support.exact_runs import EXACT, bits
+from tests.support.layout_changes import through
+from tests.support.parity import assert_same_logits, curve, train_like
+from tests.support.plain_dpo import dpo
+from tests.support.prepared_data import batches
 from tests.support.tiny_models import MODELS
-from tests.trainer.test_dpo import batches, dpo
-from tests.trainer.test_exact import EXACT, bits
-from tests.trainer.test_experts import through
-from tests.trainer.test_lora import assert_same_logits, curve, train_like
 
 TILES = "tests.support.entries:in_small_tiles"
 

@@ -19,12 +19,12 @@ from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.sections import Model
 from packtrain.tools.plan.command import plan
 from tests.support import reference
+from tests.support.exact_runs import EXACT, bits
+from tests.support.layout_changes import through
+from tests.support.peft_models import peft_model
 from tests.support.plain_training import assert_trains_like
 from tests.support.tiny_models import MODELS
 from tests.support.toy_objective import Statistical
-from tests.trainer.test_exact import EXACT, bits
-from tests.trainer.test_experts import through
-from tests.trainer.test_lora import peft_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*holds no tokenizer")
 TILES = "tests.support.entries:in_small_pieces"

@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 import torch.nn.functional as F
 
 from packtrain import InputError, RunError
@@ -15,28 +14,10 @@ from packtrain.node.messages import Scored
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.paths import shipped_folder
 from tests.support import reference
+from tests.support.plain_dpo import dpo, scores
+from tests.support.prepared_data import batches
 
 KEYS = "loss", "grad_norm", "reward_margin", "chosen_reward", "rejected_reward"
-
-
-def scores(model, rows):
-    """[pairs, 2] summed log-probabilities, and their counts of tokens, a document at a time."""
-    documents = list(reference.documents(rows.input_ids, rows.labels, rows.position_ids))
-    found = [-F.cross_entropy(model(ids[None]).logits[0], labels, reduction="sum") for ids, labels in documents]
-    return torch.stack(found).view(-1, 2), torch.stack([(labels != -100).sum() for _, labels in documents]).view(-1, 2)
-
-
-def dpo(model, initial, rows, beta=0.3):
-    with torch.no_grad():
-        before = scores(initial, rows)[0]
-    chosen, rejected = (beta * (scores(model, rows)[0] - before)).unbind(1)
-    margin = chosen - rejected
-    return -F.logsigmoid(margin).mean(), margin, chosen, rejected
-
-
-def batches(result):
-    data = result.prepared.data
-    return [Samples(data.plan, data.root).train(data.plan.phase(n).samples(n)) for n in result["iteration"]]
 
 
 @pytest.fixture(scope="module")

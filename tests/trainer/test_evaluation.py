@@ -15,8 +15,8 @@ from packtrain.tools.eval import evaluate
 from packtrain.trainer.saving.policy import is_due
 from packtrain.trainer.step.progress import validated
 from tests.support import reference
+from tests.support.exact_runs import EXACT, bits
 from tests.support.tiny_models import MODELS
-from tests.trainer.test_exact import EXACT, bits
 
 PROMPTS = ["pack", "a much longer prompt than the others are", "größe?"]
 TILES = "tests.support.entries:in_small_pieces"

@@ -15,14 +15,9 @@ from packtrain.layout.ranks import Layout, dealt_micro_batches
 from packtrain.trainer.exact.cross_check import Answer, check_interval, judge
 from packtrain.trainer.exact.sums import digits_of, values_of
 from tests.support.bare import weights_of
+from tests.support.exact_runs import EXACT, bits
 
-EXACT = {"train__exact": True, "train__digest_every": 1, "train__precision": "bf16", "train__iterations": 6}
 TIED = {"model__config__tie_word_embeddings": True}
-
-
-def bits(result, first=0):
-    keys = "loss", "grad_norm", "digest", "validation_loss", "reward_margin"
-    return [[record.get(key) for key in keys] for record in result.records[first:]]
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,13 @@ from packtrain.tools.eval import evaluate
 from tests.support import reference
 from tests.support.balancing import Balanced
 from tests.support.bare import steered, weights_of
+from tests.support.exact_runs import EXACT, bits
+from tests.support.layout_changes import through
+from tests.support.parity import assert_same_logits, curve, train_like
+from tests.support.peft_models import every_target, peft_model
+from tests.support.plain_dpo import dpo
+from tests.support.prepared_data import batches
 from tests.support.tiny_models import MODELS
-from tests.trainer.test_dpo import batches, dpo
-from tests.trainer.test_exact import EXACT, bits
-from tests.trainer.test_lora import assert_same_logits, curve, every_target, peft_model, train_like
 
 
 @pytest.fixture(scope="module")
@@ -45,16 +48,6 @@ def chats(tmp_path_factory):
     records = ({"prompt": "ab" * draw.randint(1, 9), "completion": str(draw.randrange(10**9))} for _ in range(61))
     path.write_text("".join(json.dumps(each) + "\n" for each in records))
     return {"sources": [path], "seq_len": 97}
-
-
-def through(bare, recipe, layouts):
-    """Two iterations with each of these overrides, as one result."""
-    records, checkpoint = [], None
-    for number, overrides in enumerate(layouts, 1):
-        result, run = bare.run(recipe.override(overrides | {"train.iterations": 2 * number}), checkpoint)
-        records, checkpoint = records + result.records, result.checkpoints[2 * number]
-    result.records = records
-    return result, run
 
 
 def assert_same_records(result, balanced):

@@ -16,10 +16,11 @@ from transformers import AutoTokenizer
 
 from packtrain.metrics.log import Log
 from packtrain.preparation.prepared_run import PreparedRun
-from tests.models.test_foreign_weights import IDS, rewrite
 from tests.support import reference
 from tests.support.download import TRANSFORMERS_4
+from tests.support.parity import IDS
 from tests.support.tiny_models import ODD_LLAMA
+from tests.support.weight_files import rewrite
 
 OLD_TEMPLATE = "{% for m in messages %}OLD {{ m.content }}</s>{% endfor %}"
 CHAT = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "The baker."}]

@@ -25,11 +25,13 @@ from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.registry import build_model
 from tests.support import reference
+from tests.support.exact_runs import EXACT, bits
+from tests.support.layout_changes import through
+from tests.support.parity import assert_same_logits, curve, train_like
+from tests.support.peft_models import peft_model
+from tests.support.plain_dpo import dpo
+from tests.support.prepared_data import batches
 from tests.support.tiny_models import MODELS
-from tests.trainer.test_dpo import batches, dpo
-from tests.trainer.test_exact import EXACT, bits
-from tests.trainer.test_experts import through
-from tests.trainer.test_lora import assert_same_logits, curve, peft_model, train_like
 
 
 @pytest.fixture(scope="module")

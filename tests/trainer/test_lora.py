@@ -6,73 +6,27 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from torch.utils.flop_counter import FlopCounterMode
 
 from packtrain import InputError
-from packtrain.data.order.samples import Samples
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.model.trained import trained_config
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.tools.eval import evaluate
-from packtrain_models.adapters import PROJECTIONS
 from packtrain_models.batch_builder import build_batch
 from packtrain_models.files.weights import RandomWeights, load_weights
 from packtrain_models.layers.execution import Execution
 from packtrain_models.registry import build_model
 from tests.support import reference
 from tests.support.bare import checkpoint_of, steered
+from tests.support.parity import IDS, assert_same_logits, curve, train_like
+from tests.support.peft_models import peft_adapter
 from tests.support.tiny_models import ODD_LLAMA
 
-IDS = torch.arange(3, 263, 7)[None]
 SPLIT = {"tensor": 2, "pipeline": 2, "data": 2, "sequence": True}
-
-
-def peft_model(base, **settings):
-    """With neither matrix zero, so that both have gradients from the first iteration on."""
-    torch.manual_seed(1)
-    config = LoraConfig(**{"r": 3, "lora_alpha": 7, "target_modules": list(PROJECTIONS)} | settings)
-    model = get_peft_model(reference.load(base), config)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if "lora_B" in name:
-                parameter.normal_(0, 0.05)
-    return model
-
-
-def peft_adapter(base, folder, **settings):
-    peft_model(base, **settings).save_pretrained(folder)
-    return folder
-
-
-def every_target(config):
-    """PEFT's settings for all that LoRA can go on."""
-    stacks = [name for name in config.architecture.projections if name in config.parameters]
-    modules = [name for name in config.architecture.projections if name not in stacks]
-    return {"target_modules": modules, "target_parameters": stacks or None}
-
-
-def train_like(model, result):
-    """Each iteration's loss and gradient norm, on the batches and at the rates that the result had."""
-    data, optim, found = result.prepared.data, result.prepared.recipe.optim, []
-    adam = reference.adamw([each for each in model.parameters() if each.requires_grad], optim)
-    for iteration, rate in enumerate(result["lr"], 1):
-        rows = Samples(data.plan, data.root).train(data.plan.phase(iteration).samples(iteration))
-        total, count = reference.summed_loss(model, rows.input_ids, rows.labels, rows.position_ids)
-        (total / count).backward()
-        found += [total.item() / count, reference.step(adam, optim, rate)]
-    return found
-
-
-def curve(result):
-    return [record[key] for record in result.records for key in ("loss", "grad_norm")]
-
-
-def assert_same_logits(model, expected):
-    with torch.no_grad():
-        torch.testing.assert_close(model(IDS).logits, expected(IDS).logits, rtol=1e-4, atol=1e-4)
 
 
 @pytest.fixture(scope="module")

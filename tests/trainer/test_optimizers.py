@@ -16,17 +16,14 @@ from packtrain.recipe.paths import shipped_folder
 from packtrain_models.parameters import ADAMW_SLOTS
 from tests.support import reference
 from tests.support.bare import checkpoint_of, steered
+from tests.support.exact_runs import EXACT, bits
+from tests.support.layout_changes import through
+from tests.support.parameter_groups import GROUPS
+from tests.support.parity import assert_same_logits
+from tests.support.peft_models import every_target, peft_model
 from tests.support.plain_training import assert_trains_like, plain_records
 from tests.support.tiny_models import MODELS
-from tests.trainer.test_exact import EXACT, bits
-from tests.trainer.test_experts import through
-from tests.trainer.test_lora import assert_same_logits, every_target, peft_model
 
-GROUPS = [
-    {"match": ["*embed_tokens*"], "lr_scale": 0.1, "weight_decay": 0},
-    {"match": ["*k_proj*", "*.0.input_layernorm*"], "lr_scale": 3, "weight_decay": 0.5},
-    {"match": "*.layers.1.*", "lr_scale": 0.5},
-]
 MUON = {"optim__kind": "muon", "optim__groups": GROUPS, "objective": {"z_loss": 0.01}}
 ENTRIES = "tests.support.entries:"
 OWN = "tests.support.own_optimizers:"

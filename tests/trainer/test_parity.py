@@ -1,7 +1,6 @@
 """Every layout trains as Transformers does in one process."""
 
 import functools
-import math
 
 import pytest
 import torch
@@ -9,11 +8,8 @@ import torch
 from packtrain.data.order.samples import Samples
 from packtrain.node.messages import TRAIN
 from tests.support import reference
+from tests.support.parity import RATES, assert_same_logits, curve, train_like
 from tests.support.tiny_models import MODELS
-from tests.trainer.test_lora import assert_same_logits, curve, train_like
-
-# The cosine schedule of the tests' recipe, written out: two iterations of warm-up, then down to a tenth.
-RATES = [1.5e-3, 3e-3] + [3e-3 * (0.55 + 0.45 * math.cos(math.pi * n / 6)) for n in range(1, 7)]
 
 
 @pytest.fixture(scope="module")

@@ -4,25 +4,26 @@ import json
 
 import pytest
 import torch
-from peft import AutoPeftModel, AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from packtrain import InputError
 from packtrain.model.trained import trained_config
 from tests.support import reference
+from tests.support.multimodal import load_multimodal, multimodal
 from tests.support.other_models import WITH_EXPERTS
-from tests.support.tiny_models import ODD_LLAMA
-from tests.trainer.test_lora import assert_same_logits, curve, peft_adapter, train_like
-from tests.trainer.test_published_checkpoints import load, multimodal
+from tests.support.parity import assert_same_logits, curve, train_like
+from tests.support.peft_models import load_adapter, peft_adapter
+from tests.support.tiny_models import ODD_QWEN_MOE
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
-QWEN = ODD_LLAMA | {"model_type": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 23}
+
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 @pytest.fixture(scope="module")
 def with_experts(tmp_path_factory):
-    return reference.make_model(tmp_path_factory.mktemp("experts"), QWEN)
+    return reference.make_model(tmp_path_factory.mktemp("experts"), ODD_QWEN_MOE)
 
 
 @pytest.fixture
@@ -32,14 +33,6 @@ def going_on(bare, make_recipe):
         return bare.run(make_recipe(model=model, lora={"source": adapter}, **{"train__iterations": 2} | more))
 
     return train
-
-
-def load_adapter(folder):
-    """Load an adapter through the class and the base that its config names."""
-    has_a_task = json.loads((folder / "adapter_config.json").read_text())["task_type"]
-    return (AutoPeftModelForCausalLM if has_a_task else AutoPeftModel).from_pretrained(
-        folder, experts_implementation="eager"
-    )
 
 
 def assert_both_exports_are(run, expected, folder):
@@ -105,7 +98,7 @@ def test_a_pair_for_each_expert_as_under_transformers_4_is_added_to_that_expert(
 
 @pytest.mark.parametrize("width", [23, 54], ids=["told by the shapes", "square, so told by the version"])
 def test_stacks_as_peft_0_18_saved_them_have_their_inputs_and_outputs_exchanged(going_on, tmp_path, width):
-    base = reference.make_model(tmp_path / "base", QWEN | {"moe_intermediate_size": width})
+    base = reference.make_model(tmp_path / "base", ODD_QWEN_MOE | {"moe_intermediate_size": width})
     expected, pairs = reference.load(base), {}
     for number, layer in enumerate(expected.model.layers):
         stack = layer.mlp.experts.down_proj.data
@@ -132,7 +125,7 @@ def test_an_export_with_deepseeks_router_and_its_bias_loads_in_peft_and_here(bar
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
 def test_pairs_on_a_vision_tower_reach_both_exports_which_load_as_their_configs_say(going_on, tmp_path, name):
     base = multimodal(tmp_path / "base", name)
-    expected = get_peft_model(load(base), LoraConfig(r=3, lora_alpha=5, target_modules="all-linear"))
+    expected = get_peft_model(load_multimodal(base), LoraConfig(r=3, lora_alpha=5, target_modules="all-linear"))
     for parameter in (each for key, each in expected.named_parameters() if "lora_B" in key):
         torch.nn.init.normal_(parameter, std=0.05)
     expected.save_pretrained(tmp_path / "adapter")
@@ -140,7 +133,7 @@ def test_pairs_on_a_vision_tower_reach_both_exports_which_load_as_their_configs_
     assert curve(result) == pytest.approx(train_like(expected, result), rel=1e-4)
     trained = expected.merge_and_unload().state_dict()
     adapted = load_adapter(run.export(tmp_path / "out", adapter=True))
-    for exported in (adapted.merge_and_unload(), load(run.export(tmp_path / "merged"))):
+    for exported in (adapted.merge_and_unload(), load_multimodal(run.export(tmp_path / "merged"))):
         torch.testing.assert_close(exported.state_dict(), trained, rtol=1e-4, atol=1e-4)
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from packtrain import InputError
@@ -16,41 +15,19 @@ from packtrain.recipe.sections import Model
 from packtrain_models.boxes import Box
 from packtrain_models.files.weights import initial_weights
 from tests.support import reference
+from tests.support.multimodal import MULTIMODAL, load_multimodal, multimodal
 from tests.support.other_models import SMALL
-from tests.support.tiny_models import DENSE, ODD_LLAMA
-from tests.trainer.test_lora import assert_same_logits, curve, train_like
-
-VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-MULTIMODAL = {
-    "gemma3": (DENSE["gemma3"], VISION | {"image_size": 28, "patch_size": 14}),
-    "mistral3": (DENSE["ministral3"], VISION | {"head_dim": 8}),
-    "qwen3_5": (SMALL["qwen3_5_text"], {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}),
-    "gemma4": (SMALL["gemma4_text"], VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}),
-}
-
-
-def multimodal(folder, name):
-    torch.manual_seed(0)
-    text, vision = json.loads(json.dumps(MULTIMODAL[name]))
-    config = AutoConfig.for_model(name, text_config=text, vision_config=vision)
-    reference.calmed(AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text("{}")
-    return folder
-
-
-def load(folder):
-    model, found = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    assert not any(found.values())
-    return model
+from tests.support.parity import assert_same_logits, curve, train_like
+from tests.support.tiny_models import ODD_LLAMA
 
 
 @pytest.mark.parametrize("name", MULTIMODAL)
 def test_the_text_model_trains_and_the_export_has_all_that_the_original_had(bare, make_recipe, tmp_path, name):
     base = multimodal(tmp_path / "base", name)
     result, run = bare.run(make_recipe(model={"source": base, "tokenizer": "bytes"}, train__iterations=2))
-    expected = load(base)
+    expected = load_multimodal(base)
     assert curve(result) == pytest.approx(train_like(expected, result), rel=1e-4)
-    assert_same_logits(load(out := run.export(tmp_path / "out")), expected)
+    assert_same_logits(load_multimodal(out := run.export(tmp_path / "out")), expected)
     before, after = (load_file(each / "model.safetensors") for each in (base, out))
     untrained = [key for key in before if "language_model" not in key and "lm_head" not in key]
     assert (before.keys(), (out / "preprocessor_config.json").exists()) == (after.keys(), True)
@@ -66,9 +43,9 @@ def test_peft_puts_the_adapter_on_the_multimodal_model_and_it_trains_on(bare, ma
     model = {"source": (base := multimodal(tmp_path / "base", "gemma3")), "tokenizer": "bytes"}
     run = bare.run(make_recipe(model=model, lora={}, train__iterations=3))[1]
     adapter, merged = run.export(tmp_path / "adapter", adapter=True), run.export(tmp_path / "merged")
-    assert_same_logits(PeftModel.from_pretrained(load(base), adapter), load(merged))
+    assert_same_logits(PeftModel.from_pretrained(load_multimodal(base), adapter), load_multimodal(merged))
     result = bare.train(make_recipe(model=model, lora={"source": adapter}, train__iterations=1))
-    assert result["loss"] == pytest.approx(train_like(load(merged), result)[:1], rel=1e-4)
+    assert result["loss"] == pytest.approx(train_like(load_multimodal(merged), result)[:1], rel=1e-4)
 
 
 def _rewritten(folder, tensors, quantization):

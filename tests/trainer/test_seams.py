@@ -15,9 +15,9 @@ from packtrain_models.boxes import Box
 from packtrain_models.families import FAMILIES
 from tests.support import reference
 from tests.support.bare import weights_of
+from tests.support.parity import RATES
 from tests.support.tiny_models import ODD_LLAMA
 from tests.support.toy_family import BANKS, FAMILY, Factored, bank_output
-from tests.trainer.test_parity import RATES
 
 SHAPE = ODD_LLAMA | {"tie_word_embeddings": True, "num_key_value_heads": 1}  # so some ranks hold no keys
 

@@ -20,8 +20,10 @@ from packtrain.recipe.paths import shipped_folder
 from packtrain.tools.eval import evaluate
 from tests.support import reference
 from tests.support.other_models import SMALL, THIS_YEARS
-from tests.trainer.test_dpo import batches, dpo, scores
-from tests.trainer.test_lora import assert_same_logits, curve, every_target, peft_adapter, train_like
+from tests.support.parity import assert_same_logits, curve, train_like
+from tests.support.peft_models import every_target, peft_adapter
+from tests.support.plain_dpo import dpo, scores
+from tests.support.prepared_data import batches
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ import textwrap
 from pathlib import Path
 
 import packtrain
-from tests.released.pins import hide_the_host, train_until
+from tests.support.release_pins import hide_the_host, train_until
 
 HERE = Path(__file__).parent
 SCRATCH = Path(tempfile.gettempdir(), "packtrain-release")  # the tests replace this path in the runs' recipes

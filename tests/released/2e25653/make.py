@@ -13,9 +13,9 @@ import tempfile
 from pathlib import Path
 
 import packtrain
-from tests.released.pins import PORTABLE_BITS, hide_the_host, public_names, results, train_until
 from tests.support.cluster import Cluster
 from tests.support.reference import make_model
+from tests.support.release_pins import PORTABLE_BITS, hide_the_host, public_names, results, train_until
 
 HERE = Path(__file__).parent
 SCRATCH = Path(tempfile.gettempdir(), "packtrain-release")  # the tests replace this path in the runs' recipes

@@ -1,3 +1,5 @@
+"""Copies of the runs in `tests/released/`, which a test may change."""
+
 import re
 import shutil
 

@@ -1,4 +1,4 @@
-"""What both a release's `make.py` and the tests of it use."""
+"""What a release's `make.py` pins, and the tests compare: public names, event fields and a run's results."""
 
 import ast
 import dataclasses
