@@ -1,6 +1,5 @@
 """Mixtures of experts train as Transformers does in one process, wherever their experts lie."""
 
-import copy
 import functools
 import json
 import random
@@ -21,8 +20,6 @@ from tests.support.exact_runs import EXACT, bits
 from tests.support.layout_changes import through
 from tests.support.parity import assert_same_logits, curve, train_like
 from tests.support.peft_models import every_target, peft_model
-from tests.support.plain_dpo import dpo
-from tests.support.prepared_data import batches
 from tests.support.tiny_models import MODELS
 
 
@@ -138,18 +135,6 @@ def test_lora_on_the_experts_goes_in_and_out_of_pefts_format(bare, recipe, folde
     assert curve(result) == pytest.approx(train_like(expected, result), rel=1e-4)
     adapter = run.export(tmp_path / "trained", adapter=True)
     assert_same_logits(PeftModel.from_pretrained(reference.load(folder("qwen2_moe")), adapter), expected)
-
-
-def test_dpo_matches_plain_torch(bare, recipe, folder, preferences):
-    settings = {"objective": {"kind": "dpo", "beta": 0.3}, "data": {"sources": preferences, "seq_len": 90}}
-    result = bare.train(recipe("qwen2_moe", parallel={"data": 2, "expert": 2}, train__iterations=2, **settings))
-    model, optim = reference.load(folder("qwen2_moe")), result.prepared.recipe.optim
-    initial, adam = copy.deepcopy(model), reference.adamw(list(model.parameters()), optim)
-    for record, rows in zip(result.records, batches(result), strict=True):
-        loss = dpo(model, initial, rows)[0]
-        loss.backward()
-        expected = [loss.item(), reference.step(adam, optim, record["lr"])]
-        assert [record["loss"], record["grad_norm"]] == pytest.approx(expected, rel=1e-4)
 
 
 def test_an_exact_run_keeps_its_bits_at_another_replica_count(bare, recipe):

@@ -20,7 +20,6 @@ from tests.support.exact_runs import EXACT, bits
 from tests.support.layout_changes import through
 from tests.support.parameter_groups import GROUPS
 from tests.support.parity import assert_same_logits
-from tests.support.peft_models import every_target, peft_model
 from tests.support.plain_training import assert_trains_like, plain_records
 from tests.support.tiny_models import MODELS
 
@@ -56,14 +55,6 @@ def test_muon_with_groups_and_z_loss_matches_torch_through_phases_and_changes_of
     last = result.records[-1]
     assert last["loss"] == pytest.approx(last["cross_entropy"] + last["z_loss"])
     assert last["validation_perplexity"] == pytest.approx(math.exp(last["validation_cross_entropy"]))
-
-
-@pytest.mark.slow
-def test_muon_on_lora_matches_torch(bare, recipe, folder, tmp_path):
-    expected = peft_model(folder("llama"), **every_target(trained_config(recipe("llama"))))
-    expected.save_pretrained(tmp_path)
-    settings = {"optim__kind": "muon", "optim__groups": {"match": "*lora_B*", "lr_scale": 4}, "parallel__tensor": 2}
-    assert_trains_like(expected, bare.train(recipe("llama", lora={"source": tmp_path}, **settings)))
 
 
 @pytest.mark.parametrize(

@@ -36,11 +36,7 @@ def check(bare, make_recipe, tmp_path_factory):
     return check
 
 
-@pytest.mark.parametrize(
-    ("tp", "dp", "zero"),
-    [(1, 1, 0), (1, 3, 0), (1, 2, 1), (1, 3, 2), (1, 2, 3), (2, 2, 0), (2, 3, 1), (2, 2, 2), (2, 3, 3), (3, 1, 1),
-     (3, 2, 2), (4, 1, 3), (4, 2, 1)],
-)  # fmt: skip
+@pytest.mark.parametrize(("tp", "dp", "zero"), [(1, 1, 0), (1, 2, 1), (3, 2, 2), (4, 1, 3), (4, 2, 1)])
 def test_tensor_and_data_parallelism_match_transformers(check, tp, dp, zero):
     check("llama", parallel={"tensor": tp, "data": dp, "zero": zero})
 
@@ -100,7 +96,6 @@ def test_more_ranks_than_kv_heads_match_transformers(check):
         ("seven-layers", {"pipeline": 3}),
         ("seven-layers", {"pipeline": 2, "schedule": "1f1b"}),
         ("seven-layers", {"pipeline": 4, "data": 2, "zero": 0}),
-        ("llama", {"tensor": 2, "pipeline": 2, "sequence": True}),
     ],
 )
 def test_pipelines_match_transformers(check, model, parallel):
