@@ -1,3 +1,6 @@
+"""Nothing here imports torch until a test needs it, since pytest imports this file before it starts its workers."""
+
+import gc
 import itertools
 import json
 import os
@@ -11,7 +14,6 @@ from hypothesis import settings
 from packtrain.node.fork_server import ForkServer
 from packtrain.recipe.recipe import Recipe
 from tests.support.object_store import CREDENTIALS, object_store
-from tests.support.tiny_models import ODD_LLAMA
 
 # Two workers share the cores, and a thread that spins while it waits would take them from the one that it waits for.
 os.environ["OMP_WAIT_POLICY"] = "passive"
@@ -32,6 +34,17 @@ LONGEST = (
     "tests/trainer/test_training.py",
     "tests/trainer/test_transformers_models.py",
 )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spare the garbage collector the libraries' objects, which live as long as the process."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -83,6 +96,8 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="session")
 def make_recipe(tmp_path_factory, corpus):
     """A small recipe with clipping at work and a run folder of its own. `a__b=1` overrides a.b."""
+    from tests.support.tiny_models import ODD_LLAMA
+
     runs, numbers = tmp_path_factory.mktemp("runs"), itertools.count()
 
     def make(**overrides):
@@ -140,6 +155,7 @@ def packtrain(monkeypatch, capsys, tmp_path):
 @pytest.fixture(scope="session")
 def odd_llama(tmp_path_factory):
     from tests.support.reference import make_model
+    from tests.support.tiny_models import ODD_LLAMA
 
     return make_model(tmp_path_factory.mktemp("odd-llama"), ODD_LLAMA)
 
