@@ -22,7 +22,7 @@ from tests.support.cluster import descendants, eventually, kill, living, title
 pytestmark = pytest.mark.cluster
 
 
-def test_it_is_private_stops_cleanly_on_ctrl_c_and_dies_with_a_killed_driver(start, tmp_path):
+def test_it_is_private_and_stops_cleanly_on_ctrl_c(start, tmp_path):
     recipe = Recipe.load("quickstart", {"run.dir": tmp_path / "run"})
     driver = start(recipe)
     driver.advance(20)
@@ -52,6 +52,16 @@ def test_it_is_private_stops_cleanly_on_ctrl_c_and_dies_with_a_killed_driver(sta
     assert "global batch 16 = micro 8 x accumulation 1 x replicas 2" in log
     assert {"recipe.yaml", "environment.json", "metrics.jsonl", "events.jsonl"} < set(os.listdir(run.dir))
 
+
+@pytest.mark.slow
+def test_a_stopped_run_goes_on_at_another_layout_and_its_cluster_dies_with_a_killed_driver(start, tmp_path):
+    recipe = Recipe.load("quickstart", {"run.dir": tmp_path / "run"})
+    driver = start(recipe)
+    driver.advance(1)
+    os.killpg(driver.process.pid, signal.SIGINT)
+    assert driver.wait() == 0
+    run = Run(recipe.run.dir)
+    records = run.metrics()
     driver = start(recipe.override({"parallel": {"data": 3, "zero": 3}, "train.iterations": 1000}))
     assert driver.event("layout", time.time())["iteration"] == len(records) + 1
     driver.advance(1)

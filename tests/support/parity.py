@@ -31,5 +31,7 @@ def assert_same_logits(model, expected):
         torch.testing.assert_close(model(IDS).logits, expected(IDS).logits, rtol=1e-4, atol=1e-4)
 
 
-# The cosine schedule of the tests' recipe, written out: two iterations of warm-up, then down to a tenth.
-RATES = [1.5e-3, 3e-3] + [3e-3 * (0.55 + 0.45 * math.cos(math.pi * n / 6)) for n in range(1, 7)]
+def rates(iterations):
+    """The cosine schedule of the tests' recipe, written out: two iterations of warm-up, then down to a tenth."""
+    decay = iterations - 2
+    return [1.5e-3, 3e-3] + [3e-3 * (0.55 + 0.45 * math.cos(math.pi * n / decay)) for n in range(1, decay + 1)]

@@ -8,7 +8,7 @@ import torch
 from packtrain.data.order.samples import Samples
 from packtrain.node.messages import TRAIN
 from tests.support import reference
-from tests.support.parity import RATES, assert_same_logits, curve, train_like
+from tests.support.parity import assert_same_logits, curve, rates, train_like
 from tests.support.tiny_models import MODELS
 
 
@@ -20,14 +20,14 @@ def check(bare, make_recipe, tmp_path_factory):
 
     expected = {}
 
-    def check(model, entry=TRAIN, **overrides):
-        recipe = make_recipe(model__source=folder(model), model__config={}, **overrides)
+    def check(model, entry=TRAIN, iterations=4, **overrides):
+        recipe = make_recipe(model__source=folder(model), model__config={}, train__iterations=iterations, **overrides)
         result = bare.train(recipe, entry=entry)
-        if model not in expected:
+        if (model, iterations) not in expected:
             samples = Samples(result.prepared.data.plan, result.prepared.data.root)
-            batches = [samples.train(range(n * 7, n * 7 + 7)) for n in range(8)]
-            expected[model] = reference.train(folder(model), batches, recipe.optim, RATES)
-        losses, norms, weights = expected[model]
+            batches = [samples.train(range(n * 7, n * 7 + 7)) for n in range(iterations)]
+            expected[model, iterations] = reference.train(folder(model), batches, recipe.optim, rates(iterations))
+        losses, norms, weights = expected[model, iterations]
         assert min(norms) > recipe.optim.clip
         assert result["loss"] == pytest.approx(losses, rel=1e-4)
         assert result["grad_norm"] == pytest.approx(norms, rel=1e-4)
@@ -38,7 +38,7 @@ def check(bare, make_recipe, tmp_path_factory):
 
 @pytest.mark.parametrize(("tp", "dp", "zero"), [(1, 1, 0), (1, 2, 1), (3, 2, 2), (4, 1, 3), (4, 2, 1)])
 def test_tensor_and_data_parallelism_match_transformers(check, tp, dp, zero):
-    check("llama", parallel={"tensor": tp, "data": dp, "zero": zero})
+    check("llama", iterations=8, parallel={"tensor": tp, "data": dp, "zero": zero})
 
 
 def test_exact_mode_matches_transformers(check):

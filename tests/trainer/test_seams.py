@@ -15,7 +15,7 @@ from packtrain_models.boxes import Box
 from packtrain_models.families import FAMILIES
 from tests.support import reference
 from tests.support.bare import weights_of
-from tests.support.parity import RATES
+from tests.support.parity import rates
 from tests.support.tiny_models import ODD_LLAMA
 from tests.support.toy_family import BANKS, FAMILY, Factored, bank_output
 
@@ -34,7 +34,7 @@ class PlainBanks(nn.Module):
 def train_in_one_process(model, batches, optim):
     """The losses, and the slots by tensor. The optimiser is given whole tensors, with no engine in between."""
     toy, losses, slots = Factored(), [], {}
-    for number, (rows, rate) in enumerate(zip(batches, RATES, strict=True), 1):
+    for number, (rows, rate) in enumerate(zip(batches, rates(8), strict=True), 1):
         total, count = reference.summed_loss(model, rows.input_ids, rows.labels, rows.position_ids)
         model.zero_grad()
         (total / count).backward()
