@@ -118,7 +118,7 @@ def make_recipe(tmp_path_factory, corpus):
 def bare():
     from tests.support.bare import Bare
 
-    trainer = Bare()
+    trainer = Bare(preloaded=["bitsandbytes"])  # importing it takes several times as long as a rank's training
     yield trainer
     trainer.server.close()
 

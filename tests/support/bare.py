@@ -52,8 +52,9 @@ class Result:
 
 
 class Bare:
-    def __init__(self, device="cpu"):
-        self.device, self.server = device, ForkServer(device, _ALSO_PRELOADED if device == "cpu" else ())
+    def __init__(self, device="cpu", preloaded=()):
+        """`preloaded` names further modules that the fork server imports, so that the ranks need not."""
+        self.device, self.server = device, ForkServer(device, (*_ALSO_PRELOADED, *preloaded) if device == "cpu" else ())
         self.node = describe_node(self.server, device)
 
     def train(
