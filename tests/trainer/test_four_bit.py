@@ -23,6 +23,8 @@ from packtrain_models.files import quantizing
 from packtrain_models.files.weights import initial_weights, load_weights
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.execution import Execution, sharding_of
+from packtrain_models.layers.weights import weight_in
+from packtrain_models.nf4 import NF4
 from packtrain_models.registry import build_model
 from tests.support import reference
 from tests.support.exact_runs import EXACT, bits
@@ -73,7 +75,7 @@ def assert_ranks_hold(config, source, expected, ranks):
         for parameter in held:
             slices = [(expected[name].flatten(0, -2), box) for name, box in sharding_of(parameter).slices]
             wanted = torch.cat([whole[box.within(Box.whole(whole.shape))] for whole, box in slices])
-            assert execution.values(parameter).flatten(0, -2).equal(wanted)
+            assert weight_in(parameter, execution).matrix().flatten(0, -2).equal(wanted)
 
 
 @pytest.mark.parametrize("name", ["llama", "aligned", "qwen3_moe", "aligned-experts"])
@@ -104,7 +106,7 @@ def test_a_published_checkpoint_has_the_values_that_transformers_gives_it(
         name: dequantize_4bit(each.data, states[name]) if states[name] else each
         for name, each in loaded.named_parameters()
     }
-    monkeypatch.setattr(quantizing, "quantized", None)
+    monkeypatch.setattr(type(NF4), "quantize", None)
     config = PreparedRun.prepare(
         recipe("aligned", model={"source": tmp_path, "tokenizer": "bytes"}), Log(quiet=True)
     ).config
@@ -112,7 +114,8 @@ def test_a_published_checkpoint_has_the_values_that_transformers_gives_it(
     for name, values in expected.items():
         source.read(name, box := Box.whole(values.shape), out := torch.empty(box.shape))
         assert out.view(values.shape).equal(values), name
-        assert config.parameters[name].quantization == bool(states[name] and states[name].quant_type == "nf4")
+        is_nf4 = states[name] and states[name].quant_type == "nf4"
+        assert config.parameters[name].quantization == (NF4 if is_nf4 else None)
     if config.quantization:
         assert_ranks_hold(config, tmp_path, expected, 3)
 
