@@ -49,7 +49,7 @@ class Setting:
     context: int = 1
     tiles: int = 1  # in a micro-batch
     offloads: bool = False  # the layers' inputs
-    teacher_classes: int = 0  # for each token: its likeliest ids, and the rest
+    top_classes: int = 0  # that a scorer gives each token: its likeliest ids, and the rest
     scores_first: bool = False  # the objective sees every token's score, and the backward pass makes the logits again
 
     @property

@@ -17,8 +17,8 @@ from packtrain_models.layers.kernels import Kernel
 from packtrain_models.layers.logits import LogitBlock, Logits, OutputHead, chunks_of
 from packtrain_models.layers.softmax import join_softmax
 
-TEACHER_IDS = "teacher_ids"  # a field, [trained, top_k]
-TEACHER_LOG_PROBS = "teacher_log_probs"  # [trained, top_k + 1], with the rest's last
+REFERENCE_TOP_IDS = "reference_top_ids"  # a field, [trained, top_k]
+REFERENCE_TOP_LOGPROBS = "reference_top_logprobs"  # [trained, top_k + 1], with the rest's last
 _NOTHING = -1e30  # the logarithm of an empty rest's mass, which unlike minus infinity can be subtracted
 
 
@@ -66,7 +66,7 @@ class _Classes:
 def likeliest_classes(
     x: Tensor, batch: TokenBatch, head: OutputHead, top_k: int, temperature: float, limit: int
 ) -> Tensor:
-    """[trained, 2 top_k + 1]: the ids, and then `TEACHER_LOG_PROBS`. Only the ids below `limit` count.
+    """[trained, 2 top_k + 1]: the ids, and then `REFERENCE_TOP_LOGPROBS`. Only the ids below `limit` count.
 
     fp32 holds every id below 2 to the 24.
     """
@@ -108,13 +108,13 @@ class Divergence:
         self._temperature = temperature
         self._lm_weight = lm_weight
         self._z_loss = z_loss
-        self._ids = batch.fields[TEACHER_IDS][chunk].long()
+        self._ids = batch.fields[REFERENCE_TOP_IDS][chunk].long()
         self._targets = batch.targets[chunk]
         self._factors = tuple(dict.fromkeys((1 / temperature, 1.0)))
         self._logits = Logits(hidden, head, narrow=True)
         self._blocks = list(self._logits.blocks())
         self._classes = classes = _Classes(self._blocks, self._ids, self._targets, self._factors, head)
-        teacher = batch.fields[TEACHER_LOG_PROBS][chunk]
+        teacher = batch.fields[REFERENCE_TOP_LOGPROBS][chunk]
         self._teacher = teacher.exp()
         divergence = (self._teacher * (teacher - classes.log_probs[0])).sum(1)
         log_total = classes.log_totals[-1]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from packtrain_models.batch import TokenBatch, WholeBatch
 from packtrain_models.layers.collectives import all_tokens
-from packtrain_models.layers.distillation import Divergence, likeliest_classes
+from packtrain_models.layers.distillation import REFERENCE_TOP_IDS, Divergence, likeliest_classes
 from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.logits import OutputHead
 from packtrain_models.layers.loss import ChunkedLoss, CrossEntropy, MakeChunkLoss
@@ -33,7 +33,7 @@ class Answers(NamedTuple):
 
     score: Tensor  # the summed log-probability of the answer's tokens, with its end of turn
     tokens: Tensor
-    reference_score: Tensor  # under the run's initial model, for an objective that `needs_reference`
+    reference_score: Tensor  # the same under the objective's scorer, if it has one
 
 
 class SummedLoss(NamedTuple):
@@ -123,6 +123,8 @@ class Outputs:
 
         The divergence is multiplied by the square of the temperature, and the cross-entropy by `lm_weight`.
         """
+        if REFERENCE_TOP_IDS not in self.batch.fields:
+            raise TypeError("summed_divergence() needs a scorer with a top_k in the objective's class")
         divergence = functools.partial(Divergence, temperature=temperature, lm_weight=lm_weight, z_loss=z_loss)
         total, terms = self._summed(divergence, 3)
         return SummedLoss(total, *terms.unbind(1))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from packtrain.layout.ranks import Layout
-from packtrain.recipe.learning import DEFAULT_TOP_K
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.architecture import Setting
 from packtrain_models.config import ModelConfig
@@ -32,7 +31,7 @@ def setting_of(
         fused=recipe.train.compiles_on(device),
         pairs=recipe.objective.may_take_pairs,
         scores_first=not recipe.objective.takes_one_pass,
-        teacher_classes=(recipe.objective.top_k or DEFAULT_TOP_K) + 1 if recipe.objective.teacher else 0,
+        top_classes=recipe.objective.top_classes,
         seq_len=recipe.data.seq_len,
         device=DEVICES[device],
         capability=capability,
@@ -50,7 +49,7 @@ def loss_activations(config: ModelConfig, on: Setting, tokens: int, in_softmax: 
     columns = -(-config.vocab_size // on.tensor.ranks)
     # A chunk's logits, which only fused kernels leave in 16 bits, and its hidden states with their fp32 gradient.
     logit: float = on.device.unfused_logit_bytes(on.width) if in_softmax and not on.fused else on.width
-    if on.teacher_classes:  # its logits stay as they are, and a narrow block at a time is widened
+    if on.top_classes:  # its logits stay as they are, and a narrow block at a time is widened
         logit = on.width + 8 * min(on.device.logit_columns / columns, 1) * (not on.fused)
     logit += on.width * bool(config.architecture.logits.cap)  # the cap's slope
     in_chunk = logit * columns + 4 * config.hidden_size + whole * (1 + (on.width < 4) + on.scores_first)

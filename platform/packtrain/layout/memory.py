@@ -135,10 +135,10 @@ class _StageMemory:
             )
         )
         # All of an iteration's micro-batches are on the device from its start.
-        of_the_teacher = 8 * self._stage.on.teacher_classes * self._rows * self._stage.on.own_length * self._is_last
+        scores = 8 * self._stage.on.top_classes * self._rows * self._stage.on.own_length * self._is_last
         peak = max(moments, key=lambda each: each.activations + each.in_transit + gathers * width * each.gathered)
         weights = own.bytes(width) + width * peak.gathered if gathers else count.bytes(width)
-        activations = peak.activations + of_the_teacher
+        activations = peak.activations + scores
         return RankMemory(int(weights), int(gradients + peak.in_transit), int(optimizer), int(activations))
 
     def _turns(self) -> set[tuple[int, int, int]]:
@@ -299,10 +299,8 @@ def micro_size(
 ) -> int:
     """The recipe's; for `auto`, the largest that is still faster, fits in `available` bytes and fills a pipeline."""
     rows = len(even_split(recipe.batch.global_size, layout.data, 0))
-    if recipe.batch.micro_size != "auto":
-        return min(recipe.batch.micro_size, recipe.batch.global_size if recipe.train.exact else rows)
-    if recipe.train.exact and recipe.is_a_loop:  # its steps' sizes are not known, and a replay may have any layout
-        return 1
+    if recipe.micro_size != "auto":
+        return min(recipe.micro_size, recipe.batch.global_size if recipe.train.exact else rows)
     if recipe.train.exact:  # it holds at every replica count: each must get work at the most, and it fit at the fewest
         rows = len(even_split(recipe.batch.global_size, max(recipe.parallel.replicas[1], layout.data), 0))
         layout = replace(layout, data=min(recipe.parallel.replicas[0], layout.data))

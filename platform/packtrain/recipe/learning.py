@@ -77,6 +77,11 @@ class ObjectiveSection(Section):
         return self.kind in ("lm", "distill")
 
     @property
+    def top_classes(self) -> int:
+        """The log-probabilities that a built-in objective's scorer gives each token: its `top_k`, and the rest's."""
+        return (self.top_k or DEFAULT_TOP_K) + 1 if self.kind == "distill" else 0
+
+    @property
     def may_take_pairs(self) -> bool:
         """DPO does. Whether a user's own does is known only once it is imported."""
         return self.kind not in ("lm", "distill", "policy")

@@ -142,6 +142,15 @@ class Recipe(Section):
         return not self.data.sources
 
     @property
+    def micro_size(self) -> int | Literal["auto"]:
+        """`batch.micro_size`, or 1 where an exact run has no sources to choose it by.
+
+        Such a run's steps have unknown sizes, and its replay may have any layout.
+        """
+        is_forced = self.batch.micro_size == "auto" and self.train.exact and not self.data.sources
+        return 1 if is_forced else self.batch.micro_size
+
+    @property
     def overlong(self) -> str:
         """What happens to a conversation that is longer than a sample: `data.overlong`, or its default."""
         return self.data.overlong or ("truncate" if self.defaults_version == 1 else "error")

@@ -19,7 +19,7 @@ from packtrain.trainer.step.feed import Feed, own_share
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models.batch import TokenBatch
 from packtrain_models.files.weights import load_weights
-from packtrain_models.layers.distillation import TEACHER_IDS, TEACHER_LOG_PROBS
+from packtrain_models.layers.distillation import REFERENCE_TOP_IDS, REFERENCE_TOP_LOGPROBS
 from packtrain_models.layers.output import Outputs
 
 
@@ -74,5 +74,8 @@ class ResidentTeacher:
         own = (own_share(batch, self._launch, mesh, tiles, keeps_the_whole=True).to(mesh.device) for batch in batches)
         top_k = self._scores.top_k
         scores = [each.cpu() for each in self.stage.forward(own, self.score)]
-        fields = [{TEACHER_IDS: each[:, :top_k].int(), TEACHER_LOG_PROBS: each[:, top_k:].clone()} for each in scores]
+        fields = [
+            {REFERENCE_TOP_IDS: each[:, :top_k].int(), REFERENCE_TOP_LOGPROBS: each[:, top_k:].clone()}
+            for each in scores
+        ]
         return fields or [{} for _ in batches]

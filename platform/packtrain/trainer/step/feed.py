@@ -24,7 +24,7 @@ from packtrain_models.batch_shares import share_of
 from packtrain_models.config import IGNORE
 from packtrain_models.context.cutting import Cutting
 from packtrain_models.devices.sizes import DEVICES
-from packtrain_models.layers.distillation import TEACHER_IDS, TEACHER_LOG_PROBS
+from packtrain_models.layers.distillation import REFERENCE_TOP_IDS, REFERENCE_TOP_LOGPROBS
 
 
 @dataclass(frozen=True)
@@ -202,4 +202,4 @@ class Feed:
             columns = enumerate(self._launch.data.fields)
             return {name: torch.from_numpy(rows.numbers[..., column][trained]) for column, name in columns}
         ids, log_probs = map(torch.from_numpy, self._launch.distilling.scores.of(rows.samples))
-        return {TEACHER_IDS: ids, TEACHER_LOG_PROBS: log_probs}
+        return {REFERENCE_TOP_IDS: ids, REFERENCE_TOP_LOGPROBS: log_probs}

@@ -40,7 +40,7 @@ from packtrain_models.config import IGNORE
 from packtrain_models.devices.fast_paths import NEWER_FLASH
 from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.layers.dispatch import DispatchSizes, ExpertGroup
-from packtrain_models.layers.distillation import TEACHER_IDS, TEACHER_LOG_PROBS
+from packtrain_models.layers.distillation import REFERENCE_TOP_IDS, REFERENCE_TOP_LOGPROBS
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.routing import Router
 
@@ -217,7 +217,7 @@ def _with_fields(batch: TokenBatch, launch: Launch, mesh: Mesh) -> TokenBatch:
         return replace(batch, fields={name: torch.zeros(len(batch.trained)) for name in launch.objective.fields})
     shape = len(batch.trained), min(launch.objective.arguments["top_k"], launch.config.vocab_size)
     fields = {
-        TEACHER_IDS: torch.zeros(shape, dtype=torch.int32),
-        TEACHER_LOG_PROBS: torch.zeros(shape[0], shape[1] + 1),
+        REFERENCE_TOP_IDS: torch.zeros(shape, dtype=torch.int32),
+        REFERENCE_TOP_LOGPROBS: torch.zeros(shape[0], shape[1] + 1),
     }
     return replace(batch, fields=fields)
