@@ -61,16 +61,16 @@ CASES = {
 }
 
 
-def trace_of_many_documents(link, descriptors, launch, *arguments):
+def trace_of_many_documents(link, descriptors, plan, *arguments):
     from packtrain.tools.plan.trace import traced_rank
 
-    def samples(launch, rows, _):
-        length = launch.recipe.data.seq_len
+    def samples(plan, rows, _):
+        length = plan.run.recipe.data.seq_len
         positions = (torch.arange(length) % -(-length // DOCUMENTS)).expand(rows, -1)
         return build_batch(positions, positions, positions)
 
     traced_rank._full_samples = samples
-    traced_rank.trace(link, descriptors, launch, *arguments)
+    traced_rank.trace(link, descriptors, plan, *arguments)
 
 
 def one_micro_batch(case, server):

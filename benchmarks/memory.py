@@ -53,10 +53,10 @@ def one_forward(link, launch, spec):
     from packtrain.trainer.step.feed import Feed
 
     torch.set_num_threads(spec.threads)
-    model = model_builder(launch, mesh := join(launch, spec, link), link)()
+    model = model_builder(launch.plan, mesh := join(launch.plan, spec, link), link)()
     for parameter in model.parameters():
         parameter.data.fill_(0.001)
-    model.output, (batch,) = None, next(Feed(launch, spec, mesh).training(0)).batches
+    model.output, (batch,) = None, next(Feed(launch.plan, spec, mesh).training(0)).batches
     ctypes.CDLL(None).malloc_trim(0)
     before, out = resident(), model(batch)
     ctypes.CDLL(None).malloc_trim(0)

@@ -31,7 +31,7 @@ def relative(values, references):
 
 def report_the_fast_paths(link, launch, spec):
     """A rank that only makes its trials, and sends the fast paths that have passed."""
-    link.send(tried_fast_paths(launch, spec, link))
+    link.send(tried_fast_paths(launch.plan, spec, link))
     link.send(Done(0))
 
 

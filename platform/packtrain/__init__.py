@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from packtrain.errors import InputError, RunError, StopRun
 
 if TYPE_CHECKING:
+    from packtrain.plugins.objectives import Scorer
     from packtrain.plugins.own_optimizer import Optimizer
     from packtrain.recipe.recipe import Recipe
     from packtrain.sdk.run import Run
@@ -28,6 +29,7 @@ __all__ = [
     "Recipe",
     "Run",
     "RunError",
+    "Scorer",
     "StopRun",
     "Trainer",
     "attach",
@@ -35,7 +37,7 @@ __all__ = [
     "train",
 ]
 _MODULES = {"Recipe": "recipe.recipe", "Run": "sdk.run", "train": "sdk.training", "Optimizer": "plugins.own_optimizer"}
-_MODULES |= {"Trainer": "sdk.trainer"}
+_MODULES |= {"Trainer": "sdk.trainer", "Scorer": "plugins.objectives"}
 _MODULES |= dict.fromkeys(("attach", "submit"), "sdk.submitting")
 _MODULES |= dict.fromkeys(("Loss", "Objective", "Outputs"), "trainer.objectives.objective")
 

@@ -37,10 +37,11 @@ def show(
     """Print an iteration's global batch. Trained tokens stand between ⟦ and ⟧."""
     from packtrain import Recipe
     from packtrain.data.report import describe_batch, origins
+    from packtrain.data.step_source import step_source_of
     from packtrain.tools import data
 
     loaded = Recipe.load(recipe, overrides)
-    if loaded.is_a_loop:
+    if not step_source_of(loaded).is_known_ahead:
         return _show_step(loaded, iteration, as_json)
     prepared, samples = data.global_batch(loaded, iteration)
     if prepared.planner.recipes[1].data.skips(iteration):

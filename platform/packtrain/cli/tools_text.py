@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+from packtrain.layout.teacher import TOO_LARGE_ADVICE
 from packtrain.text.printable import printable
 
 _GIB = 2**30
@@ -115,11 +116,12 @@ def layouts(result: dict[str, Any], top: int) -> str:
 
 def _teacher(teacher: dict[str, Any]) -> str:
     validation = "" if teacher["counts_validation"] else ", beside the validation samples'"
+    scores = f"{teacher['top_k']} likeliest tokens" if teacher["top_k"] else "scores"
     return (
-        f"The teacher's {teacher['top_k']} likeliest tokens take {teacher['bytes_for_a_token']:,} bytes for each "
+        f"The teacher's {scores} take {teacher['bytes_for_a_token']:,} bytes for each "
         f"trained token, and at most {teacher['store_bytes'] / 1e9:,.3f} GB in all{validation}.\n"
         f"On the recipe's own ranks it scores at {teacher['layout']} in {teacher['needed_bytes'] / _GIB:.1f} GiB, "
-        f"which {'fits' if teacher['fits'] else 'does not fit; use more ranks, or a teacher in four bits'}."
+        f"which {'fits' if teacher['fits'] else 'does not fit; ' + TOO_LARGE_ADVICE}."
     )
 
 

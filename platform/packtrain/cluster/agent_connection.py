@@ -6,7 +6,7 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait as select_readable
 from pathlib import Path
@@ -42,12 +42,12 @@ class Needs:
     device: str
     resources: dict[str, int]  # of one rank group
     data: PreparedData
-    wants_weights: Callable[[], bool]  # the initial ones, which most runs need only until their first checkpoint
-    weights: Callable[[], Bundle]
-    adapter: Bundle | None
+    # The recipe keys of the weights that ranks would read now. Most runs need their initial weights only until their
+    # first checkpoint, and a scorer's only until it has scored every sample.
+    wanted_inputs: Callable[[], Sequence[str]]
+    bundle_of: Callable[[str], Bundle]  # the files of the input with that key
     autoscaled: bool
     outage_is_possible: Callable[[], bool]  # whether the driver itself finds the storage away
-    teacher: Callable[[], Bundle | None] = lambda: None  # for as long as some samples lack its scores
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,7 @@ class ReadyNode:
     server: str
     facts: dict[str, Any]
     tokens_root: Path
-    weights_folder: Path | None
-    adapter_folder: Path | None
-    teacher_folder: Path | None
+    inputs: dict[str, Path]  # the folders of weights, by the recipe key that names them
 
 
 class _Gone(Exception):
@@ -94,11 +92,8 @@ class AgentConnection:
 
     @property
     def lacks_weights(self) -> bool:
-        """As when the only checkpoint turns out damaged, and the run begins again."""
-        if (ready := self.ready) is None:
-            return False
-        lacks_the_teacher = ready.teacher_folder is None and self._needs.teacher() is not None
-        return lacks_the_teacher or (ready.weights_folder is None and self._needs.wants_weights())
+        """Whether the run has come to want weights that the node lacks, as when its only checkpoint is damaged."""
+        return self.ready is not None and not self.ready.inputs.keys() >= set(self._needs.wanted_inputs())
 
     @property
     def state(self) -> Agent:
@@ -181,11 +176,9 @@ class AgentConnection:
     def _get_ready(self) -> ReadyNode:
         needs = self._needs
         tokens = self._provide_tokens()
-        weights = self._provide(needs.weights()) if needs.wants_weights() else None
-        adapter = self._provide(needs.adapter) if needs.adapter else None
-        teacher = self._provide(bundle) if (bundle := needs.teacher()) else None
+        inputs = {key: self._provide(needs.bundle_of(key)) for key in needs.wanted_inputs()}
         server, facts = self._get(self.actor.prepare.remote())
-        return ReadyNode(server, facts, tokens, weights, adapter, teacher)
+        return ReadyNode(server, facts, tokens, inputs)
 
     def _provide_tokens(self) -> Path:
         """The root of the cache that the node's ranks are to use."""

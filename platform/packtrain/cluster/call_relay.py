@@ -1,4 +1,4 @@
-"""A rank group's part in the calls of the user's own loop: tasks come from Ray's object store, and answers go there."""
+"""A rank group's part in the driver's calls: tasks come from Ray's object store, and answers go there."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from ray.exceptions import RayError
 from packtrain.cluster.object_store import FULL_STORE, STORE_IS_FULL
 from packtrain.cluster.orders import Answered, Orders
 from packtrain.node.calls import Answer, HeldTask
-from packtrain.node.messages import Failure, FailureKind, Launch
+from packtrain.node.launch import Launch
+from packtrain.node.messages import Failure, FailureKind
 from packtrain.node.processes import RankProcesses
 
 
@@ -28,11 +29,11 @@ class CallRelay:
         later: Callable[[Callable[[], None]], None],
         report: Callable[[Failure], None],
     ) -> None:
-        self._generation = launch.generation
+        self._generation = launch.generation.number
         self._ranks = ranks
         self._first_rank = min(ranks.pids)
-        self._group = launch.layout.group_of(self._first_rank)
-        self._replica = launch.layout.place_of(self._first_rank)["data"].rank
+        self._group = launch.plan.layout.group_of(self._first_rank)
+        self._replica = launch.plan.layout.place_of(self._first_rank)["data"].rank
         self._aggregator = aggregator
         self._later = later
         self._report = report

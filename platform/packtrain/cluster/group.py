@@ -162,17 +162,17 @@ class RankGroup:
             self._running.calls.obey(orders)
 
     def _begin(self, start: Start) -> None:
-        specs = [start.specs[rank] for rank in start.launch.layout.ranks_of_group(self._status.index)]
+        specs = [start.specs[rank] for rank in start.launch.plan.layout.ranks_of_group(self._status.index)]
         with self._listener as listener:
             self._listener = listening_socket(self._address)
             self._status = replace(self._status, store=self._listener.getsockname()[:2])
             try:
                 ranks = RankProcesses(start.servers[self._status.node], start.launch, specs, listener)
-                report = functools.partial(self._pass_on, start.launch.generation)
+                report = functools.partial(self._pass_on, start.launch.generation.number)
                 calls = CallRelay(start.launch, ranks, self._aggregator, self._later, report)
                 self._running = _Generation(start, ranks, calls)
                 for rank, pid in ranks.pids.items():
-                    say(rank, f"started as process {pid}, in {start.launch.layout}")
+                    say(rank, f"started as process {pid}, in {start.launch.plan.layout}")
             except OSError as error:
                 self._outbox.append(
                     (self._status.generation, Failure(FailureKind.CRASH, specs[0].rank, f"it did not start: {error}"))
@@ -211,7 +211,7 @@ class RankGroup:
             if len(records) == len(running.heartbeats):
                 del running.records[message.shared["iteration"]]
                 self._outbox.append(
-                    (running.start.launch.generation, Part.of(sorted(records, key=lambda each: each.rank)))
+                    (running.start.launch.generation.number, Part.of(sorted(records, key=lambda each: each.rank)))
                 )
         elif isinstance(message, Answer):
             running.calls.add(message)
@@ -220,7 +220,7 @@ class RankGroup:
         else:
             if isinstance(message, Failure):
                 say(rank, message.detail or message.cause)
-            self._outbox.append((running.start.launch.generation, message))
+            self._outbox.append((running.start.launch.generation.number, message))
 
     def _replicate(self, running: _Generation, rank: int, taken: Taken) -> None:
         agents = self._orders.agents
@@ -240,7 +240,7 @@ class RankGroup:
 
     def _read(self, running: _Generation, rank: int, read: Read) -> None:
         data = b""
-        restore = running.start.launch.restore
+        restore = running.start.launch.generation.restore
         assert restore is not None
         with contextlib.suppress(RayError, KeyError):
             agent = self._orders.agents[running.start.holders[read.key]]

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from packtrain.elastic.groups import GroupStatus, Placement
+from packtrain.node.launch import Launch, RankSpec
 from packtrain.node.link import HEARTBEAT_SECONDS
-from packtrain.node.messages import Failure, Finish, Launch, RankSpec
+from packtrain.node.messages import Failure, Finish
 
 PLACEMENT_VARIABLE = "PACKTRAIN_PLACEMENT"  # tells a rank group its placement's epoch and its own index
 _MANY_GROUPS = 32
@@ -44,7 +45,7 @@ class Orders:
     most_groups: int = 0  # what the autoscaler is asked for
     generation: int = 0
     start: Any = None  # a reference to the generation's Start; None: no rank is to run
-    calls: tuple[CallOrder, ...] = ()  # of the user's own loop, that are not finished; none is added after `finish`
+    calls: tuple[CallOrder, ...] = ()  # those that the ranks have not finished; none is added after `finish`
     finish: Finish | None = None
     agents: dict[str, Any] = field(default_factory=dict)
     partners: Mapping[str, str] = field(default_factory=dict)  # where each node's snapshots get their second copy

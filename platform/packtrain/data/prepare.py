@@ -18,6 +18,7 @@ from packtrain.data.documents.tokenizer import Codec, codec_of
 from packtrain.data.order.plan import DataPhase, DataPlan, Standing
 from packtrain.data.order.planning import Planner
 from packtrain.data.order.selection import holds_out_records
+from packtrain.data.step_source import step_source_of
 from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS, Source, SourceWithNumbers
@@ -38,7 +39,7 @@ class PreparedData:
     identity: dict[str, Any]  # what decides the samples and no phase can change, by recipe key
     planner: Planner
     anchor: Standing | None
-    stored_steps: int = ENDLESS  # the last that a replay of the user's own loop can train
+    last_step: int = ENDLESS  # the last iteration that the step source has a step for
 
     @property
     def length(self) -> int:
@@ -47,7 +48,7 @@ class PreparedData:
 
     @property
     def iterations(self) -> int:
-        return min(self.length, self.stored_steps)
+        return min(self.length, self.last_step)
 
     @property
     def digests(self) -> list[str]:
@@ -196,8 +197,7 @@ def plan_data(recipe: Recipe, root: Path, codec: Codec, planner: Planner, anchor
         "data.overlong": recipe.overlong if any(each["truncated"] + each["dropped"] for each in packed) else None,
         "data.selection_version": 2 if splits_records or any(each.get("equal") for each in packed) else None,
     }
-    if recipe.is_a_loop:  # in other runs the documents' digests tell of it
-        identity["model.tokenizer"] = key_of(sorted(codec.tokenizer.get_vocab().items()))
+    identity |= step_source_of(recipe).identity(codec)
     return PreparedData(root, plan, codec, training, lengths, report, identity, planner, anchor)
 
 

@@ -111,7 +111,7 @@ def describe_batch(data: PreparedData, parts: Iterable[Rows]) -> Iterator[str]:
 
 
 def describe_step(rows: StepRows, codec: Codec) -> Iterator[str]:
-    """Each row of a step of the user's own loop."""
+    """Yield the lines that show each row of a stored step."""
     numbers = {name: rows.by_document(values) for name, values in rows.numbers.items()}
     documents = zip(rows.rows, rows.by_document(rows.ids), rows.by_document(rows.is_trained), strict=True)
     for index, (row, ids, trained) in enumerate(documents):

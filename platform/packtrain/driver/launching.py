@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -22,8 +22,10 @@ from packtrain.layout.host_memory import host_memory
 from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.node.host import interface_variables, stated_threads
-from packtrain.node.messages import Launch, RankSpec
+from packtrain.node.launch import Generation, LayoutPlan, RankSpec
+from packtrain.preparation.launch_plans import LaunchPlanner, memory_warnings
 from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS
 from packtrain.recipe.sections import Parallel
 from packtrain.runs.commits.exactness import kept_micro_sizes
 from packtrain.runs.recorder import Recorder
@@ -57,20 +59,7 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
         if problem := _too_large(recipe.at(start).parallel, largest, unit, embedded, autoscaler is not None):
             raise InputError(f"in the phase from iteration {start}, {problem}" if start > first else problem)
 
-    def wants_weights() -> bool:
-        return bool(prepared.weights_digest) and (prepared.needs_its_initial_weights or not recorder.checkpoints.state)
-
-    def weights() -> Bundle:
-        assert prepared.weights is not None
-        return _weights_bundle(prepared.weights, prepared.weights_digest)
-
-    teacher = _weights_bundle(prepared.teacher.weights, prepared.teacher.digest) if prepared.teacher else None
     recorder.generations.lacks_scores = True
-    adapter = None
-    if prepared.adapter:
-        adapter = _bundle(
-            f"weights/{prepared.identity['lora.source']}", prepared.adapter, [ADAPTER_WEIGHTS, ADAPTER_CONFIG]
-        )
     return Needs(
         folder.name,
         folder,
@@ -78,12 +67,10 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
         device,
         {unit: recipe.at(first).parallel.tensor},
         prepared.data,
-        wants_weights,
-        weights,
-        adapter,
+        functools.partial(_wanted_inputs, prepared, recorder),
+        functools.partial(_bundle_of, prepared),
         autoscaler is not None,
         lambda: recorder.writer.stalled_for > OUTAGE_SECONDS,
-        lambda: teacher if recorder.generations.lacks_scores or recipe.is_a_loop else None,
     )
 
 
@@ -104,13 +91,27 @@ def _too_large(parallel: Parallel, largest: int, unit: str, embedded: bool, may_
     return None
 
 
-def _weights_bundle(folder: Path, digest: str | None) -> Bundle:
-    names = [*weight_files(folder), *([INDEX] if (folder / INDEX).exists() else [])]
-    return _bundle(f"weights/{key_of(digest)}", folder, names)
+def _wanted_inputs(prepared: PreparedRun, recorder: Recorder) -> list[str]:
+    """Return the recipe keys of the models and adapters that ranks would read if they started now."""
+    keys = []
+    if prepared.weights_digest and (prepared.needs_its_initial_weights or not recorder.checkpoints.state):
+        keys.append(INITIAL_WEIGHTS)
+    if prepared.adapter:
+        keys.append(INITIAL_ADAPTER)
+    if (scorer := prepared.scorer) and (scorer.is_resident or recorder.generations.lacks_scores):
+        keys += scorer.input_digests
+    return keys
 
 
-def _bundle(name: str, root: Path, files: list[str]) -> Bundle:
-    return Bundle(name, root, {file: (root / file).stat().st_size for file in files})
+def _bundle_of(prepared: PreparedRun, key: str) -> Bundle:
+    """Return the files of the input with this recipe key, under a name that follows from their content."""
+    folder = prepared.input_folder(key)
+    digest = prepared.identity[key]
+    if key == INITIAL_ADAPTER:
+        name, files = digest, [ADAPTER_WEIGHTS, ADAPTER_CONFIG]
+    else:
+        name, files = key_of(digest), [*weight_files(folder), *([INDEX] if (folder / INDEX).exists() else [])]
+    return Bundle(f"weights/{name}", folder, {file: (folder / file).stat().st_size for file in files})
 
 
 class Launcher:
@@ -119,7 +120,8 @@ class Launcher:
         self._recorder = recorder
         self.fleet = Fleet(needs, embedded, self._unfit)
         # `auto` is resolved once, for all generations.
-        self._precision: str = (recorder.steps and recorder.steps.precision) or prepared.recipe.train.precision
+        self._precision: str = recorder.steps.precision or prepared.recipe.train.precision
+        self._planner: LaunchPlanner | None = None  # once the precision is known
         self._first_iteration = recorder.checkpoints.iteration + 1
         recipe = prepared.recipe.at(self._first_iteration)
         self._parallel = recipe.parallel
@@ -144,22 +146,19 @@ class Launcher:
             min((gpu["memory"] for gpu in ready.facts["gpus"]), default=fleet.agents[node].free_memory // ranks[node])
             for node, ready in nodes.items()
         )
-        launch = self._prepared.launch(
-            layout,
-            fleet.needs.device,
-            self._precision,
-            memory,
-            nodes=len(nodes),
-            capability=oldest_capability(fleet.needs.device, described),
-            kept=kept_micro_sizes(recorder.exactness),
+        device = fleet.needs.device
+        self._planner = self._planner or LaunchPlanner(self._prepared, device, self._precision, self._first_iteration)
+        capability = oldest_capability(device, described)
+        plan = self._planner.plan(layout, memory, len(nodes), capability, kept_micro_sizes(recorder.exactness))
+        generation = Generation(
+            number=order.generation,
+            attempt=f"{fleet.attempt}-{recorder.generations.count + 1}",
             restore=order.snapshot.state if order.snapshot else recorder.checkpoints.state,
-            within=self._first_iteration,
             last_checkpoint=recorder.checkpoints.iteration,
             inherits=recorder.checkpoints.is_inherited,
             snapshots=order.take_snapshots,
-            generation=order.generation,
-            attempt=f"{fleet.attempt}-{recorder.generations.count + 1}",
         )
+        launch = self._planner.launch(plan, generation)
         specs = self._rank_specs(order, layout.group_size, nodes)
         facts = {
             spec.node: nodes[spec.node].facts
@@ -167,19 +166,19 @@ class Launcher:
             for spec in specs
         }
         recorder.begin_generation(launch, facts)
-        for warning in launch.memory_warnings(memory):
+        for warning in memory_warnings(plan, generation.first_iteration, memory, self._prepared.scorer):
             recorder.events.add_once("memory_short", warning, available_bytes=memory)
-        if launch.device == "cuda":
-            self._warn_of_host_memory(launch, ranks)
+        if device == "cuda":
+            self._warn_of_host_memory(plan, ranks)
         return Start(launch, specs, {node: each.server for node, each in nodes.items()}, dict(order.holders))
 
-    def _warn_of_host_memory(self, launch: Launch, ranks: Counter[str]) -> None:
-        keys = [f"memory.{key}" for key in ("offload", "offload_activations") if getattr(launch.recipe.memory, key)]
-        width = BYTES_PER_VALUE[launch.precision]
+    def _warn_of_host_memory(self, plan: LayoutPlan, ranks: Counter[str]) -> None:
+        keys = [f"memory.{key}" for key in ("offload", "offload_activations") if getattr(plan.run.recipe.memory, key)]
+        width = BYTES_PER_VALUE[plan.run.precision]
         for node, count in ranks.items() if keys else ():
             needed = max(
-                host_memory(launch.recipe.at(start), launch.config, launch.layout, count, micro, width).required
-                for start, micro in launch.micro_sizes.items()
+                host_memory(plan.run.recipe.at(start), plan.run.config, plan.layout, count, micro, width).required
+                for start, micro in plan.micro_sizes.items()
             )
             agent = self.fleet.agents[node]
             if needed > agent.free_memory:
@@ -210,9 +209,7 @@ class Launcher:
                     rank=len(specs),
                     store=order.groups[0].store,
                     tokens_root=node.tokens_root,
-                    weights_folder=node.weights_folder,
-                    adapter_folder=node.adapter_folder,
-                    teacher_folder=node.teacher_folder,
+                    inputs=node.inputs,
                     node=group.node,
                     device_index=visible.index(group.gpus[index]) if group.gpus else 0,
                     threads=threads,

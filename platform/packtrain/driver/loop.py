@@ -1,4 +1,4 @@
-"""The driver's loop: observe the cluster, tell the controller, and carry out what it decides."""
+"""The control loop: observe the cluster, tell the controller, and carry out what it decides."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from packtrain.cluster.ray_internals import dashboard_address, forwards_actors_o
 from packtrain.cluster.ray_train import Workers
 from packtrain.driver.launching import Launcher, needs_of
 from packtrain.driver.requests import Requests
-from packtrain.driver.serving import Serving
+from packtrain.driver.serving import step_supply
 from packtrain.elastic import actions, events
 from packtrain.elastic.controller import step
 from packtrain.elastic.state import Phase, Settings, State
@@ -26,10 +26,10 @@ from packtrain.errors import CacheError, Divergence, RunError
 from packtrain.layout.host_memory import offloaded_activations, offloaded_bytes
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.ranks import Layout
+from packtrain.node.launch import last_iteration
 from packtrain.node.messages import Failure, FailureKind, Notice, Saved, Scored
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import ENDLESS
 from packtrain.runs.recorder import Recorder
 from packtrain.runs.steering.controls import Controls
 from packtrain.storage.retries import is_transient
@@ -51,7 +51,6 @@ class Driver:
         self, prepared: PreparedRun, recorder: Recorder, controls: Controls, requests: Requests, embedded: bool
     ) -> None:
         self._requests = requests
-        self._serving: Serving | None = None
         self.recorder = recorder
         self.controls = controls
         self.embedded = embedded
@@ -64,14 +63,12 @@ class Driver:
         first = recorder.checkpoints.iteration + 1
         recipe = prepared.recipe.at(first)
         self._parallel = parallel = recipe.parallel
-        restart = prepared.next_restart(first)
-        last = ENDLESS if prepared.serves_a_loop else prepared.data.iterations
         hang_timeout = prepared.recipe.train.hang_timeout
         settings = Settings(
             tensor=parallel.tensor,
             stages=parallel.context * parallel.pipeline,
             fewest_replicas=parallel.replicas[0],
-            iterations=restart - 1 if restart else last,
+            iterations=last_iteration(prepared.data.iterations, prepared.next_restart(first), prepared.source),
             state_bytes=state_bytes(prepared.config.parameters),
             offload_bytes=offloaded_bytes(prepared.config.parameters) if recipe.memory.offload else 0,
             activation_bytes=_offloaded_activations(recipe, prepared.config)
@@ -96,9 +93,8 @@ class Driver:
             stack.callback(self.channel.close)
             self.recorder.log.mirror = None if forwards_actors_output() else self.channel.print
             stack.callback(setattr, self.recorder.log, "mirror", None)
-            if self.recorder.steps:
-                self._serving = Serving(self.recorder, self.recorder.steps, self._requests, self.channel)
-                stack.callback(self._serving.close)
+            self._supply = step_supply(self.recorder, self._requests, self.channel)
+            stack.callback(self._supply.close)
             self._handle(self._observe())  # the agents start while Ray Train does
             self._start_ray_train()
             stack.callback(lambda: self._workers.close(patience=10) if self._workers else None)
@@ -146,22 +142,21 @@ class Driver:
                 continue
             elif isinstance(message, Saved):
                 self.recorder.add_shard(message)
-            elif isinstance(message, Answered) and self._serving:
-                self._serving.add(message)
+            elif isinstance(message, Answered):
+                self._supply.add(message)
             elif isinstance(message, Scored):
                 self.recorder.generations.scored(message)
             elif isinstance(message, Notice):
                 self.recorder.events.add_once(message.event, f"warning: {message.text}", cause=message.text)
             else:
-                self.recorder.add_record(message, self._serving.count_the_recorded if self._serving else lambda: None)
+                self.recorder.add_record(message, self._supply.count_the_recorded)
                 if message["tokens"]:  # one that `data.skip` passes over takes no time
                     yield events.IterationTimed(message["iteration_ms"] / 1000)
 
     def _observe(self) -> Iterator[events.Event]:
         self.controls.stop = self.controls.stop or self._requests.stop
         yield from self.controls.poll()
-        if self._serving:
-            yield self._serving.poll(self.state.phase == Phase.TRAINING)
+        yield from self._supply.poll(self.state.phase == Phase.TRAINING)
         progress = self._progress()
         yield progress
         if self._saving_snapshot and progress.pending_checkpoint is None:
@@ -206,17 +201,16 @@ class Driver:
                 start = self.launcher.prepare(action)
                 anew = {"start": ray.put(start), "calls": (), "finish": None}
                 channel.order(generation=generation, partners=partners, agents=fleet.actors(), **anew)
-                if self._serving:
-                    self._serving.begin(start.launch)
+                self._supply.begin(start.launch)
             case actions.SetPartners(partners):
                 channel.order(partners=partners, agents=channel.orders.agents | fleet.actors())
             case actions.FinishIteration(finish, reason):
                 if reason:
                     generations.planned_change(reason)
-                self._pause_serving()
+                self._supply.pause()
                 channel.order(finish=finish)
             case actions.StopRanks():
-                self._pause_serving()
+                self._supply.pause()
                 channel.order(start=None)
             case actions.ListSnapshots():
                 return events.SnapshotsListed(fleet.list_snapshots())
@@ -250,10 +244,6 @@ class Driver:
                 raise self._last_error(error, failure)
         return None
 
-    def _pause_serving(self) -> None:
-        if self._serving:
-            self._serving.pause()
-
     def _save_snapshot(self, action: actions.SaveSnapshot) -> None:
         save = self.fleet.snapshot_saver(action.snapshot, action.holders, self.recorder.folder.checkpoints)
 
@@ -278,10 +268,7 @@ class Driver:
                 return CacheError(str(error))
             checkpoint = recorder.checkpoints.return_to_last_good(failure.last_update)
             # The last update is not to be trusted, since every gradient after it was not finite.
-            cause = (
-                f"{failure}."
-                if recorder.steps and not recorder.prepared.recipe.data.replay
-                else f"{error} {checkpoint}"
-            )
-            return Divergence(cause, max(failure.last_update - 1, 0))
+            last_good = max(failure.last_update - 1, 0)
+            is_rolled_back = recorder.steps.step_to_return_to(last_good) is not None
+            return Divergence(f"{failure}." if is_rolled_back else f"{error} {checkpoint}", last_good)
         return error

@@ -1,4 +1,4 @@
-"""The driver's part in the user's own loop, and in a replay of one: it carries out what `elastic/dispatch.py` decides.
+"""Supplying the ranks with the steps that they cannot read themselves, as `elastic/dispatch.py` decides.
 
 The control loop handles only references. A second thread reads the stored rows, deals them, and waits for Ray's object
 store.
@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
@@ -21,15 +21,15 @@ from packtrain.cluster.object_store import FULL_STORE, STORE_IS_FULL
 from packtrain.cluster.orders import Answered, CallOrder
 from packtrain.data.steps.rows import StepRows
 from packtrain.driver.requests import Request, Requests, Score, Step
-from packtrain.driver.tasks import Scoring, training_tasks
+from packtrain.driver.tasks import ScoringCall, training_tasks
 from packtrain.elastic.dispatch import Call, Dispatcher
-from packtrain.elastic.events import LoopSeen
+from packtrain.elastic.events import CallsSeen
 from packtrain.errors import RunError
 from packtrain.metrics.rank_figures import with_ranks
 from packtrain.node.calls import Answer, Task
-from packtrain.node.messages import Launch
+from packtrain.node.launch import Launch, LayoutPlan
 from packtrain.runs.recorder import Recorder
-from packtrain.runs.records.steps import StepLog
+from packtrain.runs.records.steps import StoredStepLog
 from packtrain.storage.retries import is_transient
 
 _FETCH_SECONDS = 1.0  # between two looks at whether an answer's ranks are still the present ones
@@ -51,8 +51,55 @@ class _Open:
     result: Future[Any] | None = None
 
 
-class Serving:
-    def __init__(self, recorder: Recorder, steps: StepLog, requests: Requests, channel: Channel) -> None:
+class StepSupply(Protocol):
+    """The driver's end of the step source. The control loop tells it what happens to the ranks."""
+
+    def begin(self, launch: Launch) -> None:
+        """Start on a new generation of ranks."""
+
+    def pause(self) -> None:
+        """Give the ranks no further calls, since they are ending."""
+
+    def add(self, answered: Answered) -> None:
+        """Take a rank group's answer to a call."""
+
+    def count_the_recorded(self) -> None:
+        """Count each step whose metrics record has arrived."""
+
+    def poll(self, ranks_are_ready: bool) -> Iterator[CallsSeen]:
+        """Pass on new requests and finished answers, and yield whatever the controller must know of them."""
+
+    def close(self) -> None:
+        """Stop all work in the background."""
+
+
+def step_supply(recorder: Recorder, requests: Requests, channel: Channel) -> StepSupply:
+    """Return the supply for the run's step source."""
+    steps = recorder.steps
+    return CallSupply(recorder, steps, requests, channel) if isinstance(steps, StoredStepLog) else CorpusSupply()
+
+
+class CorpusSupply:
+    """Supplies nothing, since each rank reads its own samples of the corpus."""
+
+    def begin(self, launch: Launch) -> None: ...
+
+    def pause(self) -> None: ...
+
+    def add(self, answered: Answered) -> None: ...
+
+    def count_the_recorded(self) -> None: ...
+
+    def poll(self, ranks_are_ready: bool) -> Iterator[CallsSeen]:
+        return iter(())
+
+    def close(self) -> None: ...
+
+
+class CallSupply:
+    """Sends the ranks a call for each stored step that their state lacks, and then one for each request."""
+
+    def __init__(self, recorder: Recorder, steps: StoredStepLog, requests: Requests, channel: Channel) -> None:
         self._recorder = recorder
         self._steps = steps
         self._requests = requests
@@ -75,9 +122,9 @@ class Serving:
     def begin(self, launch: Launch) -> None:
         self._superseded.set()
         self._superseded = threading.Event()
-        self._launch = launch
-        self._requests.precision = launch.precision
-        self._dispatcher.begin(launch.first_iteration - 1, launch.last_iteration)
+        self._plan = launch.plan
+        self._requests.precision = launch.plan.run.precision
+        self._dispatcher.begin(launch.generation.first_iteration - 1, launch.plan.run.last_iteration)
         self._open = {}
         self._takes_calls = True
 
@@ -88,19 +135,19 @@ class Serving:
     def add(self, answered: Answered) -> None:
         if (call := self._open.get(answered.number)) and call.result is None:
             call.answers[answered.group] = answered.answers
-            if len(call.answers) == self._launch.layout.groups:
+            if len(call.answers) == self._plan.layout.groups:
                 call.result = self._in_the_thread(self._result, call, self._superseded)
 
     def count_the_recorded(self) -> None:
         for call in self._dispatcher.recorded(self._recorder.iterations.last):
             self._count(call)
 
-    def poll(self, ranks_are_ready: bool) -> LoopSeen:
+    def poll(self, ranks_are_ready: bool) -> Iterator[CallsSeen]:
         self._count_the_wait(ranks_are_ready)
         for number, each in self._open.items():
             if each.result and each.result.done():
                 self._answer(number, each.result)
-        # First, since the loop sets it after its last request.
+        # First, since the user's thread sets it after its last request.
         has_ended = self._requests.has_ended and not self._requests.stop
         waiting = self._requests.waiting()
         self._open = {number: self._open[number] for number in self._dispatcher.open}
@@ -108,13 +155,13 @@ class Serving:
             self._issue(call)
         self._order()
         self._steps.has_ended = has_ended and not waiting
-        return LoopSeen(not self._open, self._steps.counted if self._steps.has_ended else None)
+        yield CallsSeen(not self._open, self._steps.counted if self._steps.has_ended else None)
 
     def _count_the_wait(self, ranks_are_ready: bool) -> None:
         before = self._polled_at
         self._polled_at = time.monotonic()
         if ranks_are_ready and self._takes_calls and not any(call.iteration for call in self._dispatcher.open.values()):
-            self._recorder.waited_for_the_loop(self._polled_at - before)
+            self._recorder.waited_for_a_step(self._polled_at - before)
 
     def _in_the_thread(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         future = self._thread.submit(function, *arguments)
@@ -127,7 +174,7 @@ class Serving:
             self._steps.add(call.iteration, asked.rows)
             for note in asked.notes:
                 self._recorder.events.add_once("rows_note", f"rows: {note}", cause=note)
-        prepared = self._in_the_thread(self._prepare, call, self._launch, self._steps.counted + 1, self._superseded)
+        prepared = self._in_the_thread(self._prepare, call, self._plan, self._steps.counted + 1, self._superseded)
         self._open[call.number] = _Open(prepared)
 
     def _order(self) -> None:
@@ -162,15 +209,15 @@ class Serving:
 
     # On the second thread.
 
-    def _prepare(self, call: Call[Request], launch: Launch, following: int, superseded: threading.Event) -> _Prepared:
+    def _prepare(self, call: Call[Request], plan: LayoutPlan, following: int, superseded: threading.Event) -> _Prepared:
         asked = call.request and call.request.asked
         tasks: Sequence[Task] = ()
         result_of: Callable[[Sequence[Answer]], Any] = list
         if call.iteration:
-            rows = asked.rows if isinstance(asked, Step) else self._stored_rows(call.iteration, launch, superseded)
-            tasks = training_tasks(rows, launch, call.iteration) if rows else ()
+            rows = asked.rows if isinstance(asked, Step) else self._stored_rows(call.iteration, plan, superseded)
+            tasks = training_tasks(rows, plan, call.iteration) if rows else ()
         elif isinstance(asked, Score):
-            scoring = Scoring(asked, launch, following)
+            scoring = ScoringCall(asked, plan, following)
             tasks = scoring.tasks()
             result_of = scoring.result
         elif asked and not isinstance(asked, Step):
@@ -180,8 +227,8 @@ class Serving:
         except STORE_IS_FULL:
             raise RunError(FULL_STORE.format("the rows")) from None
 
-    def _stored_rows(self, step: int, launch: Launch, superseded: threading.Event) -> StepRows | None:
-        patience = launch.recipe.checkpoint.storage_timeout
+    def _stored_rows(self, step: int, plan: LayoutPlan, superseded: threading.Event) -> StepRows | None:
+        patience = plan.run.recipe.checkpoint.storage_timeout
         deadline = time.monotonic() + patience
         while not superseded.is_set():
             try:

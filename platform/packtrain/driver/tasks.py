@@ -12,34 +12,34 @@ from packtrain.errors import InputError
 from packtrain.layout.dealing import row_cost
 from packtrain.layout.step_dealing import deal_step
 from packtrain.node.calls import Answer, ScoreRows, TrainOn
-from packtrain.node.messages import Launch
-from packtrain.plugins.objectives import REFERENCE
+from packtrain.node.launch import LayoutPlan
 
 Shares = list[list[list[int]]]  # for each replica its micro-batches, each with the numbers of its samples
 
 
-def _dealt(rows: StepRows, launch: Launch, iteration: int) -> Shares:
+def _dealt(rows: StepRows, plan: LayoutPlan, iteration: int) -> Shares:
     trained = np.add.reduceat(rows.is_trained, rows.starts, dtype=np.int64).reshape(-1, rows.sides).sum(1).tolist()
     documents = rows.lengths.reshape(-1, rows.sides).tolist()
-    costs = [row_cost(launch.config, lengths, count) for lengths, count in zip(documents, trained, strict=True)]
-    room = launch.micro_size(iteration) * launch.data.phase(iteration).seq_len
-    in_lockstep = launch.recipe.parallel.zero > 1 or launch.layout.expert > 1
-    return deal_step(rows.sample_lengths.tolist(), costs, room, launch.layout, launch.recipe.train.exact, in_lockstep)
+    costs = [row_cost(plan.run.config, lengths, count) for lengths, count in zip(documents, trained, strict=True)]
+    room = plan.micro_size(iteration) * plan.run.data.phase(iteration).seq_len
+    return deal_step(
+        rows.sample_lengths.tolist(), costs, room, plan.layout, plan.run.recipe.train.exact, plan.in_lockstep
+    )
 
 
-def training_tasks(rows: StepRows, launch: Launch, iteration: int) -> list[TrainOn]:
-    _refuse_what_does_not_fit(rows, launch, iteration)
-    shares = [[rows.take(samples) for samples in share] for share in _dealt(rows, launch, iteration)]
+def training_tasks(rows: StepRows, plan: LayoutPlan, iteration: int) -> list[TrainOn]:
+    _refuse_what_does_not_fit(rows, plan, iteration)
+    shares = [[rows.take(samples) for samples in share] for share in _dealt(rows, plan, iteration)]
     largest = max(len(batch.tokens) for share in shares for batch in share)
-    to_check = shares[0][0] if launch.recipe.train.exact else None
+    to_check = shares[0][0] if plan.run.recipe.train.exact else None
     return [TrainOn(share, rows.count, largest, to_check) for share in shares]
 
 
-def _refuse_what_does_not_fit(rows: StepRows, launch: Launch, iteration: int) -> None:
+def _refuse_what_does_not_fit(rows: StepRows, plan: LayoutPlan, iteration: int) -> None:
     """A replay may have another recipe than the run that stored them."""
-    objective = launch.objective
-    problem = rows.problem(launch.data.phase(iteration).seq_len, launch.config.vocab_size)
-    needed = (*objective.fields, *([REFERENCE] if objective.needs_reference else []))
+    objective = plan.run.objective
+    problem = rows.problem(plan.run.data.phase(iteration).seq_len, plan.run.config.vocab_size)
+    needed = objective.step_fields
     if rows.pairs != objective.pairs:
         problem = f"its rows are {'' if rows.pairs else 'no '}preference pairs; use an objective for such rows"
     elif lacking := [name for name in needed if name not in rows.numbers]:
@@ -50,13 +50,13 @@ def _refuse_what_does_not_fit(rows: StepRows, launch: Launch, iteration: int) ->
         raise InputError(f"step {iteration}: {problem}")
 
 
-class Scoring:
-    """`iteration` is the ranks' next."""
+class ScoringCall:
+    """Deals the rows of a request for scores as if they were the step of `iteration`, and joins the answers."""
 
-    def __init__(self, asked: Score, launch: Launch, iteration: int) -> None:
+    def __init__(self, asked: Score, plan: LayoutPlan, iteration: int) -> None:
         self._asked = asked
-        self._layout = launch.layout
-        self._shares = _dealt(asked.rows, launch, iteration)
+        self._layout = plan.layout
+        self._shares = _dealt(asked.rows, plan, iteration)
 
     def tasks(self) -> list[ScoreRows]:
         asked = self._asked

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -13,24 +12,24 @@ from packtrain.cluster.ray_data import with_datasets_stored
 from packtrain.cluster.tokenizing import ClusterTokenizing
 from packtrain.data.prepare import plan_data
 from packtrain.data.report import describe_data
-from packtrain.data.steps.store import StepStore
+from packtrain.data.step_source import StepSource, TrainerSource, step_source_of
 from packtrain.driver.requests import Requests
 from packtrain.errors import CacheError, Divergence, InputError, RunError
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
-from packtrain.node.messages import TRAIN
+from packtrain.node.launch import TRAIN
 from packtrain.preparation.prepared_run import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Parallel
-from packtrain.runs.commits.branching import branch_point, with_parent_pinned
+from packtrain.runs.commits.branching import with_parent_pinned
 from packtrain.runs.commits.pinning import known_weights, with_models_pinned
 from packtrain.runs.commits.rollback import finish_rollback, refuse_rollback, roll_back
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
 from packtrain.runs.recorder import Recorder
 from packtrain.runs.steering.controls import Controls
-from packtrain.runs.stored_steps import no_steps, with_the_run_to_replay
+from packtrain.runs.stored_steps import advice_after_divergence, with_the_run_to_replay
 from packtrain.storage.location import Location
 
 
@@ -41,12 +40,13 @@ def run_training(
     callbacks: Sequence[Callable[[Record], object]] = (),
     accept_changes: bool = False,
     entry: str = TRAIN,
-    loop: Requests | None = None,
+    requests: Requests | None = None,
 ) -> None:
-    """With `loop`, the ranks do what that asks until it ends."""
+    """Train the recipe to its end. With `requests`, the ranks do what those ask for until no more can come."""
     folder = RunFolder(Location.of(recipe.run.dir or ""))
-    requests = loop or Requests()
-    prepare = functools.partial(_prepared, folder, log, connection, entry, loop is not None)
+    source = TrainerSource() if requests else step_source_of(recipe)
+    requests = requests or Requests()
+    prepare = functools.partial(_prepared, folder, log, connection, entry, source)
     with log:
         started = False
         try:
@@ -84,28 +84,20 @@ def run_training(
 
 @contextlib.contextmanager
 def _keeping_the_good_steps(recorder: Recorder, log: Log) -> Iterator[None]:
-    """After a divergence, set a loop's later steps aside. Training them again would only diverge again."""
+    """After a divergence, set the later steps aside if the step log asks for that."""
     try:
         yield
     except Divergence as error:
-        if not recorder.steps or recorder.prepared.recipe.data.replay:
+        if (good := recorder.steps.step_to_return_to(error.last_good)) is None:
             raise
         folder = recorder.folder
-        good = min(max(error.last_good, branch_point(recorder.prepared.recipe)), recorder.steps.counted)
         ended = folder.read_summary() or {}
         try:
             roll_back(folder, log, good, ())
         except InputError:  # data.keep_steps has removed the steps that lead there
             roll_back(folder, log, good := recorder.checkpoints.iteration, ())
         folder.write_summary((folder.read_summary() or {}) | {key: ended.get(key) for key in ("state", "error")})
-        run = shlex.quote(str(folder.location))
-        advice = "No step is known to be good; a new Trainer starts again, and may have a lower optim.lr."
-        if good:
-            advice = (
-                f"Steps up to {good} are kept, and a new Trainer goes on from there. To export them or to lower "
-                f"optim.lr, first write their checkpoint with `packtrain train {run}`."
-            )
-        raise Divergence(f"{error} {advice}", good) from None
+        raise Divergence(f"{error} {advice_after_divergence(folder, good)}", good) from None
 
 
 def _most_ranks(recipe: Recipe) -> int:
@@ -113,28 +105,27 @@ def _most_ranks(recipe: Recipe) -> int:
 
 
 def _prepared(
-    folder: RunFolder, log: Log, connection: Connection, entry: str, serves_a_loop: bool, recipe: Recipe
+    folder: RunFolder, log: Log, connection: Connection, entry: str, source: StepSource, recipe: Recipe
 ) -> PreparedRun:
-    recipe = with_the_run_to_replay(recipe, folder, serves_a_loop)
-    if recipe.is_a_loop and not (serves_a_loop or recipe.data.replay or StepStore(folder.location).read_index()):
-        raise no_steps(recipe)
+    recipe = with_the_run_to_replay(recipe, folder, source)
     recipe = with_parent_pinned(with_models_pinned(recipe, folder), folder)
     recipe = with_datasets_stored(recipe, connection, log)
     known = known_weights(recipe, folder)
-    prepared = PreparedRun.prepare(recipe, log, ClusterTokenizing(connection), known=known)
-    return replace(prepared, entry=entry, serves_a_loop=serves_a_loop)
+    prepared = PreparedRun.prepare(recipe, log, ClusterTokenizing(connection), known=known, source=source)
+    return replace(prepared, entry=entry)
 
 
-def _rolled_back(folder: RunFolder, controls: Controls, loop: Requests, log: Log) -> bool:
-    """False if no rollback was asked for. If one has become impossible, the run goes on without it."""
-    requests = controls.take_rollbacks()
-    for request in requests:
-        loop.iteration = request["iteration"]  # before whoever asked hears of it; the next driver has the last word
+def _rolled_back(folder: RunFolder, controls: Controls, requests: Requests, log: Log) -> bool:
+    """Carry out the rollbacks that were asked for, and return whether there were any. An impossible one is refused."""
+    rollbacks = controls.take_rollbacks()
+    for rollback in rollbacks:
+        # This is set before whoever asked hears of the rollback. The next driver may correct it.
+        requests.iteration = rollback["iteration"]
         try:
-            roll_back(folder, log, **request)
+            roll_back(folder, log, **rollback)
         except InputError as error:
-            refuse_rollback(folder, log, str(error), request["request"])
-    return bool(requests)
+            refuse_rollback(folder, log, str(error), rollback["request"])
+    return bool(rollbacks)
 
 
 def _drive(
@@ -176,4 +167,4 @@ def _drive(
             before, after = ([each.description["digest"] for each in it.all_corpora] for it in (prepared.data, data))
             if before != after:
                 raise RunError(f"{error} It cannot be built again, since the sources have changed.") from None
-            prepared = replace(prepared, data=replace(data, stored_steps=prepared.data.stored_steps))
+            prepared = replace(prepared, data=replace(data, last_step=prepared.data.last_step))

@@ -63,7 +63,7 @@ class SetPartners(Action):
 @dataclass(frozen=True)
 class FinishIteration(Action):
     finish: Finish
-    reason: str | None  # None at the end of the user's own loop
+    reason: str | None  # None if the step source has ended
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def _observe(state: State, event: events.Observation) -> None:
             state.backlog_bytes = backlog_bytes
         case events.StragglersSeen(slowdowns):
             state.stragglers = slowdowns
-        case events.LoopSeen(is_idle, ended_at):
+        case events.CallsSeen(is_idle, ended_at):
             state.waits_for_the_loop = is_idle
             state.loop_ended_at = ended_at
         case events.IterationTimed(seconds):

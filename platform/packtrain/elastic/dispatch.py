@@ -1,4 +1,4 @@
-"""Which calls the ranks of a loop are to have, so that each step is applied once whatever happens to them.
+"""Deciding which calls the ranks get, so that each step is applied once whatever happens to them.
 
 A step counts from when its record arrives, and only a recorded state is ever restored. So new ranks first train the
 stored rows of the steps that count and that their state lacks, and then get every request that is still unanswered.

@@ -51,11 +51,11 @@ class StragglersSeen:
 
 
 @dataclass(frozen=True)
-class LoopSeen:
-    """Only in a run whose ranks wait for the calls of the user's own loop."""
+class CallsSeen:
+    """The state of the driver's calls. Only a run whose steps are not known ahead has any."""
 
-    is_idle: bool  # they have no call to finish
-    ended_at: int | None = None  # its last step, once it will ask for no more
+    is_idle: bool  # whether the ranks have no call to finish
+    ended_at: int | None = None  # the last step, once the step source has said that no more will come
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,6 @@ class SnapshotSaved:
     """Or the attempt failed; `ProgressSeen` tells which."""
 
 
-Seen = NodesSeen | GroupsSeen | ProgressSeen | StorageSeen | StragglersSeen | LoopSeen
+Seen = NodesSeen | GroupsSeen | ProgressSeen | StorageSeen | StragglersSeen | CallsSeen
 Observation = Seen | IterationTimed | RankFailed | StopRequested | ResizeRequested
 Event = TimePassed | Observation | SnapshotsListed | SnapshotSaved

@@ -16,15 +16,16 @@ from packtrain.data.documents.listing import list_files
 from packtrain.data.documents.sources import is_saved_dataset
 from packtrain.data.documents.tokenizer import Codec, codec_of
 from packtrain.data.first_records import check_first_records
+from packtrain.data.step_source import step_source_of
 from packtrain.data.tasks.reading import items_of
 from packtrain.errors import InputError
 from packtrain.jobs.service import Job
 from packtrain.layout.ranks import check_layouts
 from packtrain.model.files import OutOfReach, weights_folder
-from packtrain.model.teacher import Teacher
 from packtrain.model.trained import check_later_models, trained_config
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
-from packtrain.preparation.distilling import check_teacher
+from packtrain.preparation.scorer import PreparedScorer
+from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
 from packtrain.runs.commits.defaults import with_the_defaults_it_began_with
@@ -84,10 +85,8 @@ def check_locally(recipe: Recipe, accept_changes: bool) -> Findings:
     config = None
     codec = None
     try:
-        for key in ("source", "tokenizer"):
-            _require_here(f"model.{key}", getattr(recipe.model, key))
-        _require_here("lora.source", recipe.lora.source if recipe.lora else None)
-        _require_here("objective.teacher", recipe.objective.teacher)
+        for named in named_inputs(recipe):
+            _require_here(named.key, named.name)
         _require_the_code_here("model.code", recipe.model.code, recipe.model.code_path)
         _require_the_code_here("optim.kind", recipe.optim.kind.rpartition(":")[0], recipe.optim.path)
         recipe = with_models_pinned(recipe, folder if in_reach else None)
@@ -152,8 +151,8 @@ def _model(recipe: Recipe, objective: ObjectiveCode) -> tuple[ModelConfig, Codec
         raise OutOfReach(f"data.chat_template: {template} is not on this machine")
     codec = codec_of(recipe, cache_root(None))
     config = trained_config(recipe, codec.new_ids, objective)
-    if teacher := Teacher.of(recipe, config):
-        check_teacher(teacher, codec, cache_root(None))
+    if scorer := PreparedScorer.of(recipe, config, objective, step_source_of(recipe)):
+        scorer.check_tokenizer(codec, cache_root(None))
     return config, codec
 
 

@@ -17,6 +17,7 @@ from packtrain.data.documents.splits import ALL
 from packtrain.errors import InputError
 from packtrain.model.files import PROCESSOR_FILES, SMALL_FILES, files_matching
 from packtrain.plugins.imports import source_files
+from packtrain.recipe.inputs import NamedInput, named_inputs
 from packtrain.recipe.paths import BUILTIN
 from packtrain.recipe.phases import CHANGEABLE, SOURCE_KEY
 from packtrain.recipe.recipe import Recipe
@@ -43,24 +44,28 @@ def pack(recipe: Recipe, folder: Path) -> None:
             overrides["data.chat_template"] = f"{shipped}/template.jinja"
     for number, task in enumerate(recipe.evaluation.tasks):
         overrides |= packer.source(f"evaluation.tasks.{number}", task.source)
-    models = {"model.tokenizer": model.tokenizer, "model.source": model.source}
-    for key, name in (models | {"objective.teacher": recipe.objective.teacher}).items():
-        if name and os.path.isabs(name) and os.path.isdir(name) and not is_run(name):
-            wanted = (
-                *SMALL_FILES,
-                *((*PROCESSOR_FILES, "*.safetensors", "*.index.json") if key != "model.tokenizer" else ()),
-            )
-            files = {file: f"{name}/{file}" for file in files_matching(Path(name), wanted)}
-            overrides[key] = packer.copy(key, files) or name
-    if (adapter := recipe.lora and recipe.lora.source) and os.path.isfile(f"{adapter}/{ADAPTER_CONFIG}"):
-        files = {name: f"{adapter}/{name}" for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
-        overrides["lora.source"] = packer.copy("lora.source", files) or adapter
+    for named in named_inputs(recipe):
+        if files := _local_files(named):
+            overrides[named.key] = packer.copy(named.key, files) or named.name
     for key, section in (("objective.path", recipe.objective), ("optim.path", recipe.optim)):
         if ":" in section.kind and (modules := source_files(section.kind, section.path)):
             overrides[key] = packer.copy(key, modules) or section.path
     if model.code and (modules := source_files(model.code, model.code_path)):
         overrides["model.code_path"] = packer.copy("model.code_path", modules) or model.code_path
     (folder / RECIPE).write_bytes(recipe.override(overrides).to_yaml().encode())
+
+
+def _local_files(named: NamedInput) -> dict[str, str]:
+    """Return the paths of the files that a job needs of an input, by their names. Only a local folder has any."""
+    folder = named.name
+    if named.content == "adapter":
+        names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS] if os.path.isfile(f"{folder}/{ADAPTER_CONFIG}") else []
+    elif os.path.isabs(folder) and os.path.isdir(folder) and not is_run(folder):
+        weights = (*PROCESSOR_FILES, "*.safetensors", "*.index.json") if named.content == "model" else ()
+        names = files_matching(Path(folder), (*SMALL_FILES, *weights))
+    else:
+        names = []
+    return {name: f"{folder}/{name}" for name in names}
 
 
 def typed_overrides(recipe: Recipe) -> list[str]:

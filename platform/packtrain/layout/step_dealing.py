@@ -1,4 +1,4 @@
-"""Dealing the samples of a loop's step, which have any lengths, to replicas and micro-batches. Pure arithmetic."""
+"""Pure arithmetic that deals a step's samples, which may have any lengths, to replicas and micro-batches."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ def deal_step(
         turns = [packed[start : start + together] for start in range(0, len(packed), together)]
         turn_costs = [sum(costs[sample] for batch in turn for sample in batch) for turn in turns]
         dealt = spread(range(len(turns)), turn_costs, layout.data // together)
-        shares = [[turns[turn][member] for turn in own] for own in dealt for member in range(together)]
+        shares = [[turns[turn][member] for turn in numbers] for numbers in dealt for member in range(together)]
     else:
-        shares = [_packed(own, lengths, room, layout.pipeline) for own in spread(samples, costs, layout.data)]
+        shares = [_packed(share, lengths, room, layout.pipeline) for share in spread(samples, costs, layout.data)]
     count = max(map(len, shares)) if in_lockstep else 1
     return [share + [[]] * (count - len(share)) for share in shares]

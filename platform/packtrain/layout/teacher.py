@@ -16,8 +16,12 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Memory, Parallel
 from packtrain_models.config import ModelConfig
 
+TOO_LARGE_ADVICE = "use more ranks, or a teacher in four bits"
+
 
 class TeacherLayout(NamedTuple):
+    """The settings with which the teacher scores, and the memory that it then needs."""
+
     parallel: Parallel
     memory: Memory
     layout: Layout
@@ -34,41 +38,39 @@ def teacher_layout(
     width: int,
     capability: int | None,
     available: int,
+    is_resident: bool = False,
 ) -> TeacherLayout:
-    """The student's own if that fits, else the one with the most replicas that does, else the leanest.
+    """Return the student's layout if the teacher fits there, else the one with the most replicas, else the leanest.
 
     `recipe` is that of the phase with the longest samples. An exact run's bits must not depend on its replica count, so
-    its teacher stays within one of its replicas.
+    its teacher stays within one of its replicas. A teacher that `is_resident` can have only the student's layout.
     """
     memory = Memory.model_validate({"recompute": recipe.memory.recomputation})  # which lets long samples go in tiles
     tried = []
-    for parallel, layout in _candidates(recipe, config, student):
-        own = recipe.model_copy(update={"parallel": parallel, "memory": memory})
+    for parallel, layout in _candidates(recipe, config, student, is_resident):
+        as_the_teacher = recipe.model_copy(update={"parallel": parallel, "memory": memory})
         for size in dict.fromkeys((micro, 1)):
-            needed = surely_needed(_scoring_bytes(own, config, layout, size, device, width, capability), device)
+            needed = surely_needed(
+                _scoring_bytes(as_the_teacher, config, layout, size, device, width, capability), device
+            )
             tried.append(TeacherLayout(parallel, memory, layout, size, needed))
             if needed <= available:
                 return tried[-1]
-    return min(tried, key=lambda each: each.needed_bytes)
-
-
-def teacher_bytes(
-    recipe: Recipe, config: ModelConfig, layout: Layout, device: str, width: int, capability: int | None
-) -> int:
-    """At this layout, with one sample in a micro-batch."""
-    return teacher_layout(recipe, config, layout, 1, device, width, capability, 0).needed_bytes
+    return min(tried, key=lambda candidate: candidate.needed_bytes)
 
 
 def check_beside_the_student(recipe: Recipe, config: ModelConfig) -> None:
-    """A loop's rows are not known ahead, so its teacher stays on the ranks, at the student's layout."""
+    """Refuse a teacher that is to stay on the student's ranks, and cannot be split as the student is."""
     try:
         check_layouts(recipe, config)
     except InputError as error:
         raise InputError(f"objective.teacher must fit the student's layout in a packtrain.Trainer: {error}") from None
 
 
-def _candidates(recipe: Recipe, config: ModelConfig, student: Layout) -> Iterator[tuple[Parallel, Layout]]:
-    """A tensor-parallel group stays within one of the student's, and so on one node."""
+def _candidates(
+    recipe: Recipe, config: ModelConfig, student: Layout, is_resident: bool
+) -> Iterator[tuple[Parallel, Layout]]:
+    """Yield the possible layouts, best first. A tensor-parallel group stays within one of the student's."""
     shared = student.replica_size * student.expert if recipe.train.exact else student.world_size
     layouts = [
         Layout(tensor, pipeline, student.world_size // (tensor * context * pipeline), expert, context)
@@ -77,8 +79,8 @@ def _candidates(recipe: Recipe, config: ModelConfig, student: Layout) -> Iterato
         for expert in _divisors(shared // (tensor * context * pipeline))
         if pipeline <= config.num_hidden_layers and expert <= most_expert_ranks(config)
     ]
-    layouts.sort(key=lambda each: (each != student, each.replica_size * each.expert, each.pipeline, each.context))
-    for layout in [student] if recipe.is_a_loop else layouts:
+    layouts.sort(key=lambda it: (it != student, it.replica_size * it.expert, it.pipeline, it.context))
+    for layout in [student] if is_resident else layouts:
         parallel = Parallel.model_validate({**layout, "sequence": recipe.parallel.sequence})
         with contextlib.suppress(InputError):
             check_layout(parallel, config)
@@ -92,6 +94,7 @@ def _divisors(number: int) -> list[int]:
 def _scoring_bytes(
     recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, device: str, width: int, capability: int | None
 ) -> int:
+    """Estimate the fullest rank's memory in a forward pass without gradients."""
     setting = setting_of(recipe, layout, device, width, capability, tile_count(recipe, config, layout, device, micro))
     tokens = micro * setting.own_length
     fullest = 0.0

@@ -140,7 +140,7 @@ def recipe_of_the_base(checkpoint: Checkpoint, run: Location) -> Recipe:
     if (source := recipe.model.source) and is_run(source) and not recipe.model.revision:  # an earlier release's
         revision = revision_with_weights(source, checkpoint.about["identity"]["model.source"])
         recipe = recipe.override({"model.revision": revision})
-    # The teacher is of no use to an export, and its copy may be large.
+    # The objective's inputs are of no use to an export, and their copies may be large.
     return with_inputs_restored(recipe.model_copy(update={"objective": ObjectiveSection(), "phases": ()}), run)
 
 

@@ -7,7 +7,7 @@ import difflib
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from packtrain.checkpoint.state import DamagedState
 from packtrain.errors import InputError
 from packtrain.model.cache import MODEL_NAME, Part, appearing_whole, cache_of, cached_copies, cached_revision, in_use
 from packtrain.plugins.user_code import import_model_code
+from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
 from packtrain.storage.local_cache import cache_home, remembered_hash
@@ -184,23 +185,18 @@ def tokenizer_folder(model: Model) -> Path | None:
     return folder
 
 
-def pinned_revisions(model: Model, read_earlier: Callable[[], Model | None]) -> dict[str, str]:
-    """Overrides that hold each model to one commit or checkpoint: that of the run's earlier start, else today's."""
+def pinned_revisions(recipe: Recipe, earlier: Recipe | None) -> dict[str, str]:
+    """Return overrides that hold each input to one commit or checkpoint: the `earlier` recipe's, or else today's."""
     pins = {}
-    for key, revision_key in (("source", "revision"), ("tokenizer", "tokenizer_revision")):
-        name = getattr(model, key)
-        revision = getattr(model, revision_key)
-        if name and is_run(name):
-            earlier = read_earlier()
-            before = getattr(earlier, key, None), getattr(earlier, revision_key, None)
-            pins[f"model.{key}"], pins[f"model.{revision_key}"] = pinned_checkpoint(
-                f"model.{key}", name, revision, *before
-            )
-        elif name and name != "bytes" and not os.path.isdir(name):
-            earlier = read_earlier()
-            if earlier and getattr(earlier, key) == name and not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
-                revision = getattr(earlier, revision_key) or revision
-            pins[f"model.{revision_key}"] = local_folder(f"model.{key}", name, revision, "files").name
+    earlier_inputs = {named.key: (named.name, named.revision) for named in named_inputs(earlier)} if earlier else {}
+    for key, name, revision_key, revision, content in named_inputs(recipe):
+        earlier_name, earlier_revision = earlier_inputs.get(key, (None, None))
+        if is_run(name):
+            pins[key], pins[revision_key] = pinned_checkpoint(key, name, revision, earlier_name, earlier_revision)
+        elif content != "adapter" and not os.path.isdir(name):
+            if earlier_name == name and not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
+                revision = earlier_revision or revision
+            pins[revision_key] = local_folder(key, name, revision, "files").name
     return pins
 
 

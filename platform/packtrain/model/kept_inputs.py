@@ -18,12 +18,14 @@ from packtrain.checkpoint.references import is_run
 from packtrain.errors import InputError
 from packtrain.model.cache import Part, appearing_whole, cached_revision, folder_of_a_copy
 from packtrain.model.files import FILES_OF, files_matching, local_folder
+from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.paths import is_in_a_jobs_folder
 from packtrain.recipe.recipe import Recipe
 from packtrain.storage.location import Location, copy_files, is_temporary
 
 COPIES = "inputs-v1"
 COPIED_FROM = "copied-from"  # written last, so a copy that has it is whole
+_PARTS: dict[str, tuple[Part, ...]] = {"model": ("files", "weights"), "tokenizer": ("files",), "adapter": ("adapter",)}
 
 
 @dataclass(frozen=True)
@@ -44,17 +46,8 @@ class Input:
 
 def inputs_of(recipe: Recipe) -> Iterator[Input]:
     """Yield each part of a model that the recipe names. A model's small files come before its weights."""
-    model = recipe.model
-    parts: tuple[Part, ...] = ("files", "weights")
-    if model.source:
-        yield from (Input("model.source", model.source, "model.revision", model.revision, part) for part in parts)
-    if model.tokenizer and model.tokenizer != "bytes":
-        yield Input("model.tokenizer", model.tokenizer, "model.tokenizer_revision", model.tokenizer_revision, "files")
-    if (lora := recipe.lora) and lora.source:
-        yield Input("lora.source", lora.source, "lora.revision", lora.revision, "adapter")
-    if teacher := recipe.objective.teacher:
-        revision = recipe.objective.revision
-        yield from (Input("objective.teacher", teacher, "objective.revision", revision, part) for part in parts)
+    for key, name, revision_key, revision, content in named_inputs(recipe):
+        yield from (Input(key, name, revision_key, revision, part) for part in _PARTS[content])
 
 
 def keep_inputs(recipe: Recipe, run: Location, needs_its_initial_weights: bool) -> None:

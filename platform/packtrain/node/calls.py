@@ -1,4 +1,4 @@
-"""What the ranks of the user's own loop are asked, and what they answer. Imports no torch."""
+"""The calls that the driver passes to the ranks, and their answers. This module imports no torch."""
 
 from __future__ import annotations
 

@@ -21,7 +21,8 @@ from packtrain.checkpoint.state import DamagedState
 from packtrain.data.cache.checksums import DamagedCache
 from packtrain.node.calls import Call
 from packtrain.node.host import use_environment
-from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat, Launch, RankSpec, Read, Replicated
+from packtrain.node.launch import Launch, RankSpec
+from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat, Read, Replicated
 from packtrain.plugins.user_code import UsersCodeFailed
 from packtrain.text.credentials import redact
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from packtrain.errors import RunError
 from packtrain.layout.devices import cpu_share
 from packtrain.node.fork_server import Child, ForkServer
 from packtrain.node.host import interface_variables
-from packtrain.node.messages import Done, Failure, FailureKind, Launch, RankSpec
+from packtrain.node.launch import Launch, RankSpec
+from packtrain.node.messages import Done, Failure, FailureKind
 from packtrain.node.processes import RankProcesses, listening_socket
 
 
@@ -32,11 +33,9 @@ def start_locally(
     node: dict[str, Any],
     launch: Launch,
     tokens_root: Path,
-    weights_folder: Path | None,
-    adapter_folder: Path | None = None,
-    teacher_folder: Path | None = None,
+    inputs: Mapping[str, Path],
 ) -> RankProcesses:
-    size = launch.layout.world_size
+    size = launch.plan.layout.world_size
     threads, flops = cpu_share(node, node["cores"], size, None)
     with listening_socket("127.0.0.1") as listener:
         loopback = interface_variables("lo")
@@ -45,9 +44,7 @@ def start_locally(
                 rank=rank,
                 store=listener.getsockname(),
                 tokens_root=tokens_root,
-                weights_folder=weights_folder,
-                adapter_folder=adapter_folder,
-                teacher_folder=teacher_folder,
+                inputs=inputs,
                 device_index=rank,
                 threads=threads,
                 core_flops=flops,

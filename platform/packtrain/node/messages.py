@@ -1,146 +1,12 @@
-"""What a rank is told and what it tells. Imports no torch, so that supervisors stay light."""
+"""The messages between a running rank and its supervisor. This module imports no torch."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from packtrain.checkpoint.snapshot import Snapshot
-from packtrain.checkpoint.state import Progress, SavedState, Shard
-from packtrain.data.order.plan import DataPlan
-from packtrain.data.tasks.questions import Questions
-from packtrain.data.teacher_scores import TeacherScores
-from packtrain.layout.activations import tile_count
-from packtrain.layout.memory import BYTES_PER_VALUE, needed_memory, rank_memory
-from packtrain.layout.ranks import Layout
-from packtrain.plugins.objectives import ObjectiveCode
-from packtrain.plugins.optimizers import AdamW, Optimizer
-from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import ENDLESS
-from packtrain_models.config import ModelConfig
-
-TRAIN = "packtrain.trainer.main:train"
-EVALUATE = "packtrain.trainer.evaluation.main:evaluate"
-
-
-class Distilling(NamedTuple):
-    scores: TeacherScores
-    launch: Launch  # of the same ranks, with the teacher's model and layout
-    needed_bytes: int  # on a rank, while the teacher scores
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One start of the ranks: what is the same for all of them."""
-
-    recipe: Recipe
-    config: ModelConfig
-    data: DataPlan
-    iterations: int
-    layout: Layout
-    micro_sizes: Mapping[int, int]  # by the first iteration of each phase that these ranks may train
-    device: str
-    precision: str
-    restore: SavedState | None = None
-    last_checkpoint: int = 0
-    inherits: bool = False  # a branch that has no checkpoint of its own yet
-    snapshots: bool = True  # whether the hosts have memory for them
-    generation: int = 0
-    attempt: str = "local"  # unique to this start, among all drivers of the run
-    entry: str = TRAIN
-    objective: ObjectiveCode = field(default_factory=ObjectiveCode)
-    optimizer: Optimizer = field(default_factory=AdamW)  # `config` has its slots
-    most_deferred: Mapping[int, int] = field(default_factory=dict)  # by phase too: see `layout/schedule.py`
-    reference_key: str = ""  # names the initial model, for the scores that are stored of it
-    weights_key: str = ""  # names the initial weights, for the node's copy of them in four bits
-    restart: int | None = None  # the first iteration of a phase that needs other ranks
-    distilling: Distilling | None = None
-    questions: Questions = field(default_factory=Questions)
-    capability: int | None = None  # the major compute capability of the oldest GPU; None on CPUs
-    scored_on: Mapping[int, str] = field(default_factory=dict)  # by phase, a hash of what ranks the checkpoints
-    serves_a_loop: bool = False  # whether the ranks wait for calls even once the run has its length
-
-    @property
-    def token_multiple(self) -> int:
-        """Sequence parallelism pads a micro-batch, so that its tokens divide among the group."""
-        return self.layout.tensor if self.recipe.parallel.sequence else 1
-
-    @property
-    def first_iteration(self) -> int:
-        return self.restore.progress.iteration + 1 if self.restore else 1
-
-    @property
-    def last_iteration(self) -> int:
-        """That these ranks may train."""
-        return self.restart - 1 if self.restart else ENDLESS if self.serves_a_loop else self.iterations
-
-    @property
-    def longest_sample(self) -> int:
-        """The pipeline's stages are balanced for this length."""
-        return max(phase.seq_len for phase in self.data.phases)
-
-    def micro_size(self, iteration: int) -> int:
-        return self.micro_sizes[self.data.phase(min(iteration, self.restart - 1) if self.restart else iteration).start]
-
-    def tiles(self, iteration: int, micro_size: int | None = None) -> int:
-        rows = micro_size or self.micro_size(iteration)
-        return tile_count(self.recipe.at(iteration), self.config, self.layout, self.device, rows)
-
-    def deferred(self, iteration: int) -> int:
-        return self.most_deferred.get(self.data.phase(iteration).start, 0)
-
-    def memory_warnings(self, available: int) -> Iterator[str]:
-        """For each phase that is still to come. Only warnings, since they rest on an estimate."""
-        if self.distilling and self.recipe.is_a_loop:  # its teacher stays beside the student
-            available -= self.distilling.needed_bytes
-        elif self.distilling and self.distilling.needed_bytes > available:
-            yield (
-                f"warning: the teacher will probably run out of memory: at {self.distilling.launch.layout}, its "
-                f"leanest layout on these ranks, one needs about {self.distilling.needed_bytes / 2**30:.1f} GiB and "
-                f"has {available / 2**30:.1f}; use more ranks, or a teacher in four bits"
-            )
-        width = BYTES_PER_VALUE[self.precision]
-        now = self.data.phase(self.first_iteration).start
-        for start, micro_size in self.micro_sizes.items():
-            recipe = self.recipe.at(start)
-            deferred = self.deferred(start)
-            memory = rank_memory(
-                recipe, self.config, self.layout, micro_size, self.device, width, deferred, capability=self.capability
-            )
-            if start >= now and (needed := needed_memory(memory.total, self.device)) > available:
-                parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in vars(memory).items())
-                when = f" in the phase from iteration {start}" if start > now else ""
-                yield (
-                    f"warning: {self.layout} will probably run out of memory{when}: a rank needs about "
-                    f"{needed / 2**30:.1f} GiB ({parts}) and has {available / 2**30:.1f}; `packtrain plan` lists the "
-                    "layouts that fit"
-                )
-
-
-@dataclass(frozen=True)
-class RankSpec:
-    """What differs from rank to rank."""
-
-    rank: int
-    store: tuple[str, int]  # where the ranks meet
-    tokens_root: Path
-    weights_folder: Path | None
-    adapter_folder: Path | None = None
-    teacher_folder: Path | None = None
-    node: str = "local"
-    device_index: int = 0
-    threads: int = 1
-    core_flops: float | None = None  # the matmul rate of its share of the CPU
-    environment: dict[str, str] = field(default_factory=dict)
-    local_snapshots: dict[str, str] = field(default_factory=dict)  # by key, the paths of those on its own node
-    fork_server: str = ""  # the address of the one that the rank was forked from
-
-    def device_of(self, launch: Launch) -> str:
-        return f"cuda:{self.device_index}" if launch.device == "cuda" else "cpu"
-
+from packtrain.checkpoint.state import Progress, Shard
 
 # To a rank.
 
@@ -187,7 +53,7 @@ class Scored:
 
     done: int
     total: int
-    by: str = "reference"  # or "teacher"
+    by: str  # the scorer's `model`
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from packtrain.node.fork_server import Child
-from packtrain.node.messages import Failure, FailureKind, Launch, RankSpec
+from packtrain.node.launch import Launch, RankSpec
+from packtrain.node.messages import Failure, FailureKind
 from packtrain.text.credentials import redact
 
 

@@ -5,25 +5,21 @@ from __future__ import annotations
 import functools
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from packtrain.checkpoint.about import CODE_OF, About
-from packtrain.checkpoint.state import SavedState
 from packtrain.data.cache.corpus import Corpus, reading_version
-from packtrain.data.cache.files import key_of
 from packtrain.data.cache.reading import Tokenizing
-from packtrain.data.documents.chat import ChatRenderer
 from packtrain.data.documents.tokenizer_files import tokenizer_files
 from packtrain.data.order.plan import Standing
 from packtrain.data.prepare import PreparedData, plan_data, prepare_data
+from packtrain.data.step_source import CorpusSource, StepSource, step_source_of
 from packtrain.data.tasks.questions import Questions
 from packtrain.errors import InputError
-from packtrain.layout.memory import BYTES_PER_VALUE, micro_size, most_deferred
-from packtrain.layout.ranks import Layout, check_layouts
-from packtrain.layout.teacher import check_beside_the_student, teacher_bytes
+from packtrain.layout.ranks import check_layouts
 from packtrain.metrics.log import Log
 from packtrain.model.files import (
     adapter_digest,
@@ -33,28 +29,26 @@ from packtrain.model.files import (
     weights_digest,
     weights_folder,
 )
-from packtrain.model.teacher import Teacher
 from packtrain.model.trained import check_later_models, trained_config
-from packtrain.node.messages import TRAIN, Launch
+from packtrain.node.launch import TRAIN
 from packtrain.plugins.imports import code_digest
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.plugins.optimizers import AdamW, Optimizer, with_slots_of
 from packtrain.plugins.own_optimizer import load_optimizer, optimizer_digest
 from packtrain.plugins.user_code import import_model_code
 from packtrain.preparation.balance import check_balance
-from packtrain.preparation.distilling import check_teacher, distilling
 from packtrain.preparation.initial_weights import (
     check_base,
     refuse_quantising_a_merge,
-    refuse_rounding_a_merge,
     tokens_it_cannot_say,
 )
 from packtrain.preparation.questions import read_questions
+from packtrain.preparation.scorer import PreparedScorer
+from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS, named_inputs
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ADAMW_SLOTS, ParameterTable
 
-_OF_THE_INITIAL_MODEL = ("seed", "model.", "lora.", f"{CODE_OF}model.")
 _CHANGES_TO_THE_CONFIG = ("new_tokens", "kept_tokens", "initial_vocab_size", "lora_scale", "other_lora_scales")
 
 
@@ -69,10 +63,10 @@ class PreparedRun:
     adapter: Path | None = None
     optimizer: Optimizer = field(default_factory=AdamW)
     multimodal: dict[str, Any] | None = None  # the source's config, if the model is a part of it
-    teacher: Teacher | None = None  # None also where only the data is looked at
+    scorer: PreparedScorer | None = None  # None also where only the data is looked at
     questions: Questions = field(default_factory=Questions)
     fetched_weights: Path | None = None  # the initial weights, if this start has had to look at them
-    serves_a_loop: bool = False  # whether the ranks wait for the calls of a Trainer, and so never end by themselves
+    source: StepSource = field(default_factory=CorpusSource)
 
     @classmethod
     def prepare(
@@ -83,11 +77,13 @@ class PreparedRun:
         with_weights: bool = True,
         known: str | None = None,
         trains: bool = True,
+        source: StepSource | None = None,
     ) -> PreparedRun:
         """`known` is the digest of the initial weights, which spares a run that continues the fetching of them.
 
-        `trains` is false where the model is only to be scored.
+        `trains` is false where the model is only to be scored. `source` is by default the recipe's own.
         """
+        source = source or step_source_of(recipe)
         objective = load_objective(recipe.objective)
         config = trained_config(recipe, objective=objective)
         check_layouts(recipe, config)
@@ -97,16 +93,18 @@ class PreparedRun:
         if with_weights:
             if config.quantization and (missing := config.quantization.missing_library()):
                 raise InputError(missing)
-            if (teacher := Teacher.of(recipe, config)) and recipe.is_a_loop:
-                check_beside_the_student(recipe, teacher.config)
+            PreparedScorer.of(recipe, config, objective, source)  # for its refusals, before the slow tokenising
         data = prepare_with_bar(recipe, config, log, tokenizing, objective)
         config = trained_config(recipe, data.codec.new_ids, objective)
-        prepared = cls(recipe, config, known, data, objective=objective, adapter=adapter_folder(recipe.lora))
+        prepared = cls(
+            recipe, config, known, data, objective=objective, adapter=adapter_folder(recipe.lora), source=source
+        )
         prepared = replace(prepared, multimodal=multimodal_config(recipe.model), optimizer=load_optimizer(recipe.optim))
         if with_weights:
-            prepared = replace(prepared, teacher=Teacher.of(recipe, config), questions=prepared._read_questions())
-        if prepared.teacher:
-            check_teacher(prepared.teacher, data.codec, data.root, data.all_corpora)
+            scorer = PreparedScorer.of(recipe, config, objective, source)
+            prepared = replace(prepared, scorer=scorer, questions=prepared._read_questions())
+        if prepared.scorer:
+            prepared.scorer.check_tokenizer(data.codec, data.root, data.all_corpora)
         if with_weights and (prepared.needs_its_initial_weights or not known):
             folder = weights_folder(recipe.model, config)
             if folder:
@@ -120,7 +118,7 @@ class PreparedRun:
     def _able_to_stop(self, folder: Path) -> PreparedRun:
         """Train the row of each end token that the model could otherwise never learn to say."""
         codec = self.data.codec
-        ends = ChatRenderer(codec).end_tokens if self.recipe.is_a_loop and codec.template else self.end_tokens
+        ends = self.source.end_tokens(codec, self.data.corpora)
         if not (stuck := tokens_it_cannot_say(self.config, folder, codec, ends)):
             return self
         if self.recipe.model.trainable_token_ids is not None:
@@ -183,8 +181,22 @@ class PreparedRun:
     @functools.cached_property
     def needs_its_initial_weights(self) -> bool:
         """Whether the run reads them at every restart too, for frozen weights or to score with them."""
-        scores_with_them = self.objective.needs_reference or self.recipe.is_a_loop
+        scores_with_them = not self.source.is_known_ahead or bool(self.scorer and self.scorer.needs_the_initial_weights)
         return scores_with_them or any(spec.is_frozen for spec in self.config.parameters.values())
+
+    def input_folder(self, key: str) -> Path:
+        """Return the local folder of the model or adapter that this recipe key names, and fetch it if need be."""
+        if key in (INITIAL_WEIGHTS, INITIAL_ADAPTER):
+            folder = self.weights if key == INITIAL_WEIGHTS else self.adapter
+        else:
+            folder = self.scorer.input_folders[key] if self.scorer else None
+        assert folder is not None
+        return folder
+
+    def input_folders(self) -> dict[str, Path]:
+        """Return the local folders of all weights that the ranks may read, by the recipe keys that name them."""
+        keys = (named.key for named in named_inputs(self.recipe) if named.content != "tokenizer")
+        return {key: self.input_folder(key) for key in keys}
 
     def replanned(self, recipe: Recipe, corpora: Sequence[Corpus] | None, anchor: Standing | None) -> PreparedRun:
         """With other phases, reading no source again. `corpora` are those of its sources, if they differ."""
@@ -193,117 +205,15 @@ class PreparedRun:
             return replace(self, recipe=recipe)
         planner = data.planner.with_recipe(recipe, corpora or data.corpora)
         planned = plan_data(recipe, data.root, data.codec, planner, anchor)
-        return replace(self, recipe=recipe, data=replace(planned, stored_steps=data.stored_steps))
-
-    def launch(
-        self,
-        layout: Layout,
-        device: str,
-        precision: str,
-        memory: int,
-        nodes: int = 1,
-        kept: Mapping[int, int] = {},
-        restore: SavedState | None = None,
-        within: int | None = None,
-        capability: int | None = None,
-        **more: Any,
-    ) -> Launch:
-        """`memory`: the bytes that a rank can have. `kept`: what an exact run has made of `batch.micro_size: auto`.
-
-        `within`: an iteration that has this layout, by default the next. After a fault, the ranks may have to start
-        again just to save the last one before a phase. `more`: the further fields of a Launch.
-        `capability` is the oldest GPU's major compute capability.
-        """
-        first = within or (restore.progress.iteration + 1 if restore else 1)
-        # Without any in-memory dataset: the ranks read the cache.
-        recipe = Recipe.model_validate(self.recipe.with_layout_of(first).model_dump())
-        config = self.config_at(first)
-        restart = self.next_restart(first)
-        began = max((start for start in self.recipe.restarts if start <= first), default=1)
-        width = BYTES_PER_VALUE[precision]
-        if self.fetched_weights and not restore:
-            refuse_rounding_a_merge(self.recipe, config, self.fetched_weights, precision)
-        if self.teacher and recipe.is_a_loop:  # it stays on the ranks, beside the student
-            room = memory - teacher_bytes(recipe.at(first), self.teacher.config, layout, device, width, capability)
-        else:
-            room = memory
-        plan = self.data.plan
-        starts = {plan.phase(first).start, *(each.start for each in plan.phases if each.start >= began)}
-        micro = {
-            start: micro_size(recipe.at(start), config, layout, device, width, room, nodes, capability=capability)
-            for start in sorted(starts)
-            if not restart or start < restart
-        }
-        for start in micro if recipe.train.exact else ():
-            if start in kept and recipe.at(start).batch.micro_size == "auto":
-                micro[start] = kept[start]
-        deferred = {
-            start: most_deferred(recipe.at(start), config, layout, size, device, width, room, capability=capability)
-            for start, size in micro.items()
-        }
-        launch = Launch(recipe, config, plan, self.data.iterations, layout, micro, device, precision, restore)
-        launch = replace(
-            launch, most_deferred=deferred, restart=restart, serves_a_loop=self.serves_a_loop, capability=capability
-        )
-        initial = {key: value for key, value in self.identity.items() if key.startswith(_OF_THE_INITIAL_MODEL)}
-        if not recipe.model.reset_tokens:  # so that the scores that an earlier release stored are found
-            del initial["model.reset_tokens"]
-        if config is not self.config:
-            initial["the config of the phase"] = config.written
-        if recipe.train.exact:
-            initial["exact"] = layout.tensor, layout.pipeline, launch.token_multiple, device, precision
-            initial |= {"exact at the expert size": layout.expert} if layout.expert > 1 else {}
-            initial |= {"exact at the context size": layout.context} if layout.context > 1 else {}
-        launch = replace(
-            launch,
-            entry=self.entry,
-            objective=self.objective,
-            optimizer=self.optimizer,
-            reference_key=key_of(sorted(initial.items())),
-            weights_key=self._weights_key if config.quantization else "",
-        )
-        launch = replace(launch, **more)
-        return replace(
-            launch,
-            questions=self.questions,
-            scored_on={phase.start: self._scored_on(phase.start) for phase in plan.phases},
-            distilling=distilling(self.teacher, launch, memory) if self.teacher else None,
-        )
-
-    def _scored_on(self, iteration: int) -> str:
-        """Hash what decides the figure that ranks the checkpoints. A branch ranks its own, apart from its parent's."""
-        recipe = self.recipe.at(iteration)
-        planner = self.data.planner
-        if best_by := recipe.checkpoint.best_by:
-            name = best_by.partition(".")[0]
-            return key_of([task.digest for task in self.questions.tasks if task.name == name], recipe.run.parent)
-        corpora = planner.training[: len(recipe.data.sources)] if planner.held_out else planner.apart
-        digests = sorted(corpus.description["digest"] for corpus in corpora)
-        packings = planner.validation(recipe)
-        lost = [sum(planner.counts[each.key][key] for each in packings) for key in ("truncated", "dropped")]
-        how = planner.held_out, recipe.train.validate_samples, lost, self.objective.kind
-        return key_of(digests, how, recipe.run.parent)
-
-    @property
-    def _weights_key(self) -> str:
-        """Runs from the same stored weights share it, whatever their seeds."""
-        made_from = self.weights_digest or self.recipe.seed, self.config.written, self.config.implementation
-        return key_of(made_from, self.identity["lora.source"])
+        return replace(self, recipe=recipe, data=replace(planned, last_step=data.last_step))
 
     def tokenizer_files(self) -> dict[str, bytes]:
         codec = self.data.codec
         folder = tokenizer_folder(self.recipe.model)
-        descriptions = [each.description for each in self.data.corpora]
-        if not (folder or self.recipe.data.chat_template or self.recipe.is_a_loop) and all(
-            each["format"] not in ("chat", "pairs") for each in descriptions
-        ):
+        corpora = self.data.corpora
+        if not (folder or self.recipe.data.chat_template or self.source.may_hold_conversations(corpora)):
             codec = replace(codec, template=None)  # it never saw a conversation, so it is to continue text
-        return tokenizer_files(codec, folder, self.end_tokens)
-
-    @property
-    def end_tokens(self) -> list[int]:
-        """The special ones that the data's answers end with."""
-        return sorted({end for corpus in self.data.corpora for end in corpus.description["end_tokens"]})
+        return tokenizer_files(codec, folder, CorpusSource().end_tokens(codec, corpora))
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
@@ -315,7 +225,7 @@ class PreparedRun:
             "model.reset_tokens": self.recipe.model.reset_tokens or None,
             **({"model.trainable_token_ids": self.config.kept_tokens} if self.config.kept_tokens else {}),
             "lora.source": adapter_digest(self.adapter) if self.adapter else None,
-            **({"objective.teacher": self.teacher.digest} if self.teacher else {}),
+            **(self.scorer.input_digests if self.scorer else {}),
             **self.data.identity,
             "data.sources": self.data.digests,
         }

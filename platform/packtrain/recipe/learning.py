@@ -26,7 +26,7 @@ _KEYS = {
     "policy": ("clip", "beta", "temperature"),
     "distill": ("teacher", "revision", "top_k", "temperature", "lm_weight", "z_loss"),
 }
-_KEYS_OF_A_CLASS = ("beta", "options")
+_KEYS_OF_A_CLASS = ("beta", "options", "teacher", "revision")
 
 
 class ObjectiveSection(Section):
@@ -67,7 +67,7 @@ class ObjectiveSection(Section):
             users = " or ".join(kind for kind, keys in _KEYS.items() if idle[0] in keys)
             fix = f"add kind: {users}" if self.kind in _KEYS else "a class of your own takes its settings in options"
             raise ValueError(f"has {idle[0]}, which the {self.kind} objective does not use; {fix}")
-        if self.kind == "distill" and not self.teacher:
+        if (self.kind == "distill" or self.revision) and not self.teacher:
             raise ValueError("needs a teacher: a Hugging Face folder, a hub id or a run")
         return self
 

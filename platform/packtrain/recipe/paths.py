@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from packtrain.errors import InputError
 from packtrain.recipe.evaluation import Evaluation
+from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.learning import ObjectiveSection, Optim
 from packtrain.recipe.sections import IN_MEMORY, Data, Lora, Model, RunSection, Source
 from packtrain.storage.location import Location
@@ -94,13 +95,10 @@ def anchor_paths(recipe: _HasPaths, origin: Path | None) -> dict[str, Any]:
                 return pattern
         return text
 
-    def anchor_model(text: str | None) -> str | None:
-        name, which = split_checkpoint(text or "")
-        return text and f"{anchor(name)}{which}"
-
-    overrides: dict[str, Any] = {f"model.{key}": anchor_model(getattr(model, key)) for key in ("source", "tokenizer")}
-    if recipe.lora and recipe.lora.source:
-        overrides["lora.source"] = anchor_model(recipe.lora.source)
+    overrides: dict[str, Any] = {}
+    for named in named_inputs(recipe):
+        name, checkpoint = split_checkpoint(named.name)
+        overrides[named.key] = f"{anchor(name)}{checkpoint}"
 
     def folder_of(module: str) -> str | None:
         top = re.split(r"[.:]", module)[0]
@@ -111,8 +109,6 @@ def anchor_paths(recipe: _HasPaths, origin: Path | None) -> dict[str, Any]:
     for key, section in (("objective", recipe.objective), ("optim", recipe.optim)):
         if ":" in section.kind:
             overrides[f"{key}.path"] = anchor(section.path) or folder_of(section.kind)
-    if recipe.objective.teacher:
-        overrides["objective.teacher"] = anchor_model(recipe.objective.teacher)
     tasks = enumerate(recipe.evaluation.tasks)
     overrides |= {f"evaluation.tasks.{number}.path": anchor(task.path) for number, task in tasks if task.path}
     if model.code:

@@ -19,6 +19,7 @@ from pydantic_core import PydanticCustomError
 from packtrain.errors import InputError
 from packtrain.recipe import yaml_file
 from packtrain.recipe.evaluation import Evaluation
+from packtrain.recipe.inputs import INPUT_KEYS
 from packtrain.recipe.learning import ObjectiveSection, Optim
 from packtrain.recipe.paths import anchor_paths, find_recipe
 from packtrain.recipe.phases import LAYOUT_KEYS, MOST_PHASES, SOURCE_KEY, Phase, refusal
@@ -52,10 +53,7 @@ _STORED_WITHOUT_A_VERSION = {"defaults_version": 1}
 _MOST_TOKENS = (1 << 31) - (1 << 16)  # of a micro-batch, with room for its padding
 # What holds each of these keys to one version. Another model's or run's would mean nothing.
 _REVISIONS: dict[tuple[str, ...], str] = {
-    ("model", "source"): "revision",
-    ("model", "tokenizer"): "tokenizer_revision",
-    ("lora", "source"): "revision",
-    ("objective", "teacher"): "revision",
+    **{tuple(key.split(".")): revision_key.partition(".")[2] for key, revision_key, _, _ in INPUT_KEYS.values()},
     ("run", "from"): "revision",
 }
 
@@ -118,7 +116,8 @@ class Recipe(Section):
             if self.data.sources and not recipe.train.has_a_length:
                 is_stated = "train" in self.model_fields_set
                 raise _bad_key(("train",), ONE_LENGTH if is_stated else "is missing; add train.iterations")
-            if problem := _layout_problem(recipe, largest_batch) or (_loop_problem(recipe) if self.is_a_loop else None):
+            problem = _layout_problem(recipe, largest_batch)
+            if problem := problem or (None if self.data.sources else _sourceless_problem(recipe)):
                 raise _bad_key(("phases", numbers[start]), problem) if start in numbers else ValueError(problem)
         if self.train.exact and self.train.compile is True:
             raise ValueError(
@@ -137,11 +136,6 @@ class Recipe(Section):
         return self
 
     @property
-    def is_a_loop(self) -> bool:
-        """Whether its rows come from the user's own loop, or from the steps that such a run has stored."""
-        return not self.data.sources
-
-    @property
     def micro_size(self) -> int | Literal["auto"]:
         """`batch.micro_size`, or 1 where an exact run has no sources to choose it by.
 
@@ -149,6 +143,11 @@ class Recipe(Section):
         """
         is_forced = self.batch.micro_size == "auto" and self.train.exact and not self.data.sources
         return 1 if is_forced else self.batch.micro_size
+
+    @property
+    def has_only_its_own_steps(self) -> bool:
+        """Whether the recipe names neither sources nor a run to replay, so that its steps are those that it stores."""
+        return not self.data.sources and not self.data.replay
 
     @property
     def overlong(self) -> str:
@@ -217,14 +216,11 @@ class Recipe(Section):
         return self.model_copy(update={"parallel": now.parallel, "memory": now.memory, "phases": tuple(phases)})
 
     @property
-    def teacher(self) -> Model | None:
-        objective = self.objective
-        return Model(source=objective.teacher, revision=objective.revision) if objective.teacher else None
-
-    @property
     def largest_batch(self) -> int:
-        """A loop's steps may have any number of rows."""
-        return LARGEST_BATCH if self.is_a_loop else max(each.batch.global_size for each in self.by_phase().values())
+        """The most samples in any step. Without sources, a step may have any number of rows."""
+        if not self.data.sources:
+            return LARGEST_BATCH
+        return max(phase.batch.global_size for phase in self.by_phase().values())
 
     @property
     def most_useful_replicas(self) -> int:
@@ -270,7 +266,7 @@ class Recipe(Section):
 
     def with_the_steps_of(self, run: Location) -> Recipe:
         """For that run's own recipe, so that it replays the run in any other folder too."""
-        return self.override({"data.replay": str(run)}) if self.is_a_loop and not self.data.replay else self
+        return self.override({"data.replay": str(run)}) if self.has_only_its_own_steps else self
 
     @classmethod
     def from_stored(cls, keys: Mapping[str, Any]) -> Recipe:
@@ -324,8 +320,8 @@ def _layout_problem(recipe: Recipe, largest_batch: int) -> str | None:
     return None
 
 
-def _loop_problem(recipe: Recipe) -> str | None:
-    """In one phase of a recipe that begins without sources."""
+def _sourceless_problem(recipe: Recipe) -> str | None:
+    """Return what is wrong with one phase of a recipe that begins without sources, or None."""
     optim = recipe.optim
     if recipe.data.sources:
         return "a run without data.sources takes its rows from packtrain.Trainer, so no phase can add a source"

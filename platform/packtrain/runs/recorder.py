@@ -15,8 +15,8 @@ from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.model.kept_inputs import keep_inputs
 from packtrain.model.untrained import keep_untrained
-from packtrain.node.messages import Launch, Saved
-from packtrain.preparation.distilling import store_bytes
+from packtrain.node.launch import Launch
+from packtrain.node.messages import Saved
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.preparation.questions import with_completions_as_text
 from packtrain.recipe.sections import ENDLESS
@@ -31,7 +31,7 @@ from packtrain.runs.records.generations import GenerationLog
 from packtrain.runs.records.headline import Headline
 from packtrain.runs.records.iterations import IterationLog
 from packtrain.runs.records.journal import Journal
-from packtrain.runs.records.steps import StepLog
+from packtrain.runs.records.steps import open_step_log
 from packtrain.runs.records.tally import Tally
 from packtrain.runs.records.writer import Writer
 from packtrain.runs.steering.notes import note_iteration, note_start
@@ -83,21 +83,14 @@ class Recorder:
             self._steered = steer(asked, checkpoint, folder, accept_changes, self._parent)
         else:
             self._steered = steer_a_new_run(asked, folder)
-        self.prepared = prepared = self._steered.prepared
-        self.steps: StepLog | None = None
-        if prepared.recipe.is_a_loop:
-            self.steps = StepLog(folder, prepared, self.checkpoints.iteration, self.writer)
-            if not prepared.serves_a_loop:
-                stored_steps = max(self.steps.counted, self.steps.to_replay)
-                self.prepared = replace(prepared, data=replace(prepared.data, stored_steps=stored_steps))
+        prepared = self._steered.prepared
+        self.steps = open_step_log(folder, prepared, self.checkpoints.iteration, self.writer)
+        self.prepared = replace(prepared, data=replace(prepared.data, last_step=self.steps.last_step))
         self._headline = Headline(self._previous, self.prepared.data, self.prepared.recipe.run.parent)
         self._summarised_at = -math.inf
         self.exactness: exactness.Conditions | None = checkpoint.about.get("exact") if checkpoint else None
-        if self._parent and self.complete and self.steps and self.checkpoints.iteration < prepared.data.length:
-            raise InputError(
-                f"run.from is at iteration {self.checkpoints.iteration}, and no later step is stored; name an earlier "
-                "checkpoint, or give the branch its rows with a packtrain.Trainer"
-            )
+        if self._parent:
+            self.steps.check_branch(self.checkpoints.iteration)
         if self._parent and self.complete:
             raise InputError(
                 f"run.from is at iteration {self.checkpoints.iteration}, where this recipe has ended; a branch's "
@@ -106,13 +99,12 @@ class Recorder:
 
     @property
     def complete(self) -> bool:
-        if self.steps and self.prepared.serves_a_loop:
-            return self.steps.has_ended and self.checkpoints.iteration >= self.steps.counted
-        return self.checkpoints.iteration >= self.prepared.data.iterations
+        """Whether the run has nothing left to train."""
+        return self.steps.is_complete(self.checkpoints.iteration, self.prepared.data.iterations)
 
     @property
     def _length(self) -> int | None:
-        """A loop that has none gets one when it ends."""
+        """The run's iterations. An open-ended run that states none has them once it has ended."""
         if self.prepared.data.iterations < ENDLESS:
             return self.prepared.data.iterations
         return self.checkpoints.iteration if self.complete else None
@@ -120,9 +112,7 @@ class Recorder:
     def note_complete(self) -> None:
         """Called in place of entering the recorder, for a run that has nothing left to do."""
         iteration = self.checkpoints.iteration
-        is_at_its_length = iteration >= self.prepared.data.length
-        way_on = "raise train.iterations to go on" if is_at_its_length else "a packtrain.Trainer can go on with it"
-        self.log.line(f"{self.folder.location} is at iteration {iteration} already; {way_on}")
+        self.log.line(f"{self.folder.location} is at iteration {iteration} already; {self.steps.way_on(iteration)}")
         if self._previous and self._previous["state"] != "finished":  # its driver died at the very end
             self.folder.write_summary(self._previous | {"state": "finished", "iteration": iteration})
             self._open_relay().close("finished")
@@ -153,8 +143,7 @@ class Recorder:
         if prepared.fetched_weights and not any(spec.is_frozen for spec in config.parameters.values()):
             keep_untrained(config, prepared.fetched_weights, prepared.weights_digest, folder.location)
         self._steered.store(folder)
-        if self.steps:
-            self.steps.open()
+        self.steps.open()
         self._write_tokenizer()
         first = self.checkpoints.iteration + 1
         self.events.add("start", f"run: {folder.location}", iteration=first, driver_pid=self._lock.holder["pid"])
@@ -171,11 +160,8 @@ class Recorder:
             self.log.line(f"model: {note}")
         if prepared.data.length == ENDLESS and prepared.recipe.optim.schedule != "constant":
             self.log.line("the run has no train.iterations, so its learning rate does not decay")
-        if (teacher := prepared.teacher) and not self.steps:
-            self.log.line(
-                f"teacher: {teacher.config.model_type}, {teacher.config.parameter_count:,} parameters; "
-                f"its {teacher.top_k} likeliest tokens take at most {store_bytes(teacher, prepared.data) / 1e9:,.3f} GB"
-            )
+        for line in prepared.scorer.describe(prepared.data) if prepared.scorer else ():
+            self.log.line(line)
         self.checkpoints.open(self.events)
         recorded = self.iterations.inherited["iteration"] if self.iterations.inherited else 0
         if (recorded := max(recorded, branch_point(prepared.recipe))) < self.checkpoints.iteration:
@@ -300,21 +286,23 @@ class Recorder:
             "seconds_since_iteration": self._tally.quiet_for(),
         }
 
-    def waited_for_the_loop(self, seconds: float) -> None:
+    def waited_for_a_step(self, seconds: float) -> None:
+        """Count time in which the ranks were ready, and the step source had no step for them."""
         self._tally.waited(seconds)
 
     def begin_generation(self, launch: Launch, nodes: dict[str, Any]) -> None:
-        self.iterations.roll_back(launch.first_iteration - 1)
+        first = launch.generation.first_iteration
+        run = launch.plan.run
+        self.iterations.roll_back(first - 1)
         self.checkpoints.forget_shards()
         self.generations.begin(launch, nodes)
         before = self.exactness
-        self.exactness = exactness.with_earlier_micro_sizes(exactness.conditions(launch, nodes.values()), before)
-        first = launch.first_iteration
+        self.exactness = exactness.with_earlier_micro_sizes(exactness.conditions(launch.plan, nodes.values()), before)
         changes = exactness.changes(before, self.exactness, first, first in self.prepared.recipe.restarts)
-        if launch.restore and changes:
+        if launch.generation.restore and changes:
             text = f"warning: from here on the bits differ from those of an undisturbed run ({'; '.join(changes)})"
             self.events.add("bits_changed", text, iteration=first, changes=changes)
-        described = {"device": launch.device, "precision": launch.precision, "nodes": dict(self.generations.nodes)}
+        described = {"device": run.device, "precision": run.precision, "nodes": dict(self.generations.nodes)}
         self.writer.submit(lambda: self.folder.environment.write_json(described))
 
     def add_record(self, record: Record, then: Callable[[], None] = lambda: None) -> None:
@@ -333,7 +321,7 @@ class Recorder:
         self._commit_complete()
 
     def _commit_complete(self) -> None:
-        world_size = self.generations.launch.layout.world_size
+        world_size = self.generations.launch.plan.layout.world_size
         while complete := self.checkpoints.take_complete(world_size, self.iterations.last):
             self.commit(complete[0], complete[1].copy)
 
@@ -342,5 +330,6 @@ class Recorder:
             self.iterations.journal.store()
             return shards()
 
-        about = self.prepared.about(self.generations.launch.precision, progress.iteration) | {"exact": self.exactness}
+        precision = self.generations.launch.plan.run.precision
+        about = self.prepared.about(precision, progress.iteration) | {"exact": self.exactness}
         self.checkpoints.commit(progress, after_the_records, about)

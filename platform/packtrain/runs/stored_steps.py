@@ -1,10 +1,12 @@
-"""Where the steps of the user's own loop are to be had: in the run's folder, or in that of a run it replays."""
+"""Where the steps that a `Trainer` was given are to be had: in the run's folder, or in that of a run it replays."""
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 
 from packtrain.checkpoint.references import Reference
+from packtrain.data.step_source import StepSource
 from packtrain.data.steps.rows import StepRows
 from packtrain.data.steps.store import StepIndex, StepStore
 from packtrain.errors import InputError
@@ -14,21 +16,28 @@ from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location
 
 
-def with_the_run_to_replay(recipe: Recipe, folder: RunFolder, serves_a_loop: bool) -> Recipe:
-    """`data.replay` written out: the run whose own recipe this is, or else the parent of a new branch."""
-    if not recipe.is_a_loop:
+def with_the_run_to_replay(recipe: Recipe, folder: RunFolder, source: StepSource) -> Recipe:
+    """Write out `data.replay`: the run whose own recipe this is, or else the parent of a new branch.
+
+    Refuse a recipe that would have no step at all.
+    """
+    if source.is_known_ahead:
         return recipe
+    if source.is_open_ended:
+        return recipe.override({"data.skip": _skips_of_a_trainer(recipe, folder), "data.replay": None})
+    has_own_steps = StepStore(folder.location).read_index() is not None
     replay = recipe.data.replay
     if recipe.origin not in (None, folder.location):
         theirs = Recipe.stored(recipe.origin)
         replay = str(recipe.origin) if theirs and replay == theirs.data.replay else replay
     if replay and Location.of(replay) == folder.location:
         replay = None
-    if not replay and recipe.run.parent and StepStore(folder.location).read_index() is None:
+    if not replay and recipe.run.parent and not has_own_steps:
         replay = str(Reference.of(recipe.run.parent).run)
-    if serves_a_loop:
-        recipe = recipe.override({"data.skip": _skips_of_a_trainer(recipe, folder)})
-    return recipe.override({"data.replay": None if serves_a_loop else replay})
+    recipe = recipe.override({"data.replay": replay})
+    if not (replay or has_own_steps):
+        raise no_steps(recipe)
+    return recipe
 
 
 def within_the_stored_steps(
@@ -53,7 +62,7 @@ def _skips_of_a_trainer(recipe: Recipe, folder: RunFolder) -> list[tuple[int, in
 
 
 class StoredSteps:
-    """Those of a run and, if it is a branch, those that its parents trained before it."""
+    """The stored steps of a run and, if it is a branch, those that its parents trained before it."""
 
     def __init__(self, run: Location) -> None:
         self.run = run
@@ -83,7 +92,27 @@ class StoredSteps:
         return StepStore(self.run).read(step)
 
 
+def refuse_skips_in_a_rollback(recipe: Recipe, folder: RunFolder) -> None:
+    """Refuse `rollback --skip` for a run whose later steps the rollback itself sets aside."""
+    if recipe.has_only_its_own_steps:
+        raise InputError(
+            f"{folder.location} gets its rows from a packtrain.Trainer, and a rollback sets its later steps aside, so "
+            "there is nothing to skip; roll back without it, and leave the bad rows out of the loop"
+        )
+
+
+def advice_after_divergence(folder: RunFolder, last_kept: int) -> str:
+    """Say how to go on with a run that has diverged, and whose steps after `last_kept` have been set aside."""
+    if not last_kept:
+        return "No step is known to be good; a new Trainer starts again, and may have a lower optim.lr."
+    return (
+        f"Steps up to {last_kept} are kept, and a new Trainer goes on from there. To export them or to lower "
+        f"optim.lr, first write their checkpoint with `packtrain train {shlex.quote(str(folder.location))}`."
+    )
+
+
 def no_steps(recipe: Recipe) -> InputError:
+    """Return the error for a recipe that has neither sources nor stored steps."""
     if recipe.data.replay:
         return InputError(f"data.replay: {recipe.data.replay} has no steps; name a run of a packtrain.Trainer")
     return InputError(

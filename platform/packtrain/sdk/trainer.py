@@ -71,7 +71,7 @@ class Trainer:
         """The cluster outlasts the run, since the user's own actors may be on it."""
         with Connection() as connection:
             try:
-                run_training(recipe, log, connection, accept_changes=accept_changes, loop=self._requests)
+                run_training(recipe, log, connection, accept_changes=accept_changes, requests=self._requests)
                 why = "this Trainer is closed" if self._requests.has_ended else "the run was stopped"
                 self._requests.fail(RunError(f"{why}; a new Trainer continues {self._dir}"))
                 self._ending.set_result(None)
@@ -125,8 +125,9 @@ class Trainer:
             tokens = read.rows
             if not tokens.is_trained.any():
                 raise InputError("none of the rows has a token to train; leave this step out")
-            if objective.needs_reference or (REFERENCE in objective.fields and REFERENCE not in tokens.numbers):
-                scores = self._ask(Score(tokens.to_be_scored(every_token=False), objective.temperature, initial=True))
+            has_scores = objective.records_bring_scores and REFERENCE in tokens.numbers
+            if (scorer := objective.scorer) and scorer.is_stored_with_steps and not has_scores:
+                scores = self._ask(Score(tokens.to_be_scored(every_token=False), scorer.temperature, initial=True))
                 tokens = replace(tokens, numbers=tokens.numbers | {REFERENCE: scores})
             unused = [f"fields not used: {', '.join(sorted(read.unused_fields))}"] if read.unused_fields else []
             self._last_step = self._requests.ask(Step(tokens, (*unused, *(f"with {note}" for note in read.notes))))
@@ -172,8 +173,8 @@ class Trainer:
         prepared = self._requests.prepared
         read = read_rows(rows, prepared.data.codec, objective)
         seq_len = prepared.data.plan.phase(self._requests.iteration + 1).seq_len
-        teacher = prepared.teacher if objective else None
-        if problem := read.rows.problem(seq_len, teacher.vocab_size if teacher else prepared.config.vocab_size):
+        vocab_size = prepared.scorer.vocab_size if objective and prepared.scorer else prepared.config.vocab_size
+        if problem := read.rows.problem(seq_len, vocab_size):
             raise InputError(problem)
         return read
 
@@ -189,7 +190,7 @@ class Trainer:
 
 
 def _without_sources(recipe: Recipe) -> Recipe:
-    if recipe.is_a_loop:
+    if not recipe.data.sources:
         return recipe
     unused: dict[str, Any] = {"data.sources": []}
     if recipe.data.validation and not isinstance(recipe.data.validation, tuple):

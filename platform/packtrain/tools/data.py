@@ -13,6 +13,7 @@ from packtrain.data.cache.files import cache_root
 from packtrain.data.documents.tokenizer import Codec, codec_of
 from packtrain.data.order.samples import Rows, Samples
 from packtrain.data.prepare import PreparedData
+from packtrain.data.step_source import ReplaySource
 from packtrain.data.steps.rows import StepRows
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
@@ -70,9 +71,9 @@ def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, range]:
 
 
 def stored_step(recipe: Recipe, iteration: int) -> tuple[StepRows, Codec]:
-    """Of the user's own loop, from `run.dir` or else from the run that the recipe replays."""
+    """Return a stored step's rows, from `run.dir` or else from the run that the recipe replays."""
     folder = RunFolder(Location.of(recipe.run.dir or ""))
-    replayed = with_the_run_to_replay(recipe, folder, serves_a_loop=False).data.replay
+    replayed = with_the_run_to_replay(recipe, folder, ReplaySource()).data.replay
     runs = [StoredSteps(each) for each in (folder.location, *([Location.of(replayed)] if replayed else []))]
     if not (last := max(each.last for each in runs)):
         raise no_steps(recipe)

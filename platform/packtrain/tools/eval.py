@@ -24,10 +24,11 @@ from packtrain.model.exported import export_model, initial_reader, recipe_of_the
 from packtrain.model.trained import without_dropout
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import torch_has_cuda
+from packtrain.node.launch import EVALUATE, Generation, Launch
 from packtrain.node.local import describe_node, messages_of, start_locally
-from packtrain.node.messages import EVALUATE
 from packtrain.plugins.objectives import load_objective
 from packtrain.preparation.initial_weights import loses_its_merge_in_bf16
+from packtrain.preparation.launch_plans import LaunchPlanner
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
@@ -178,12 +179,11 @@ def evaluate(target: str, data: str | None, overrides: Sequence[str] = ()) -> di
             raise InputError(f"{layout} needs {layout.world_size} GPUs but this machine has {len(node['gpus'])}")
         restore = checkpoint.state if checkpoint else None
         capability = oldest_capability(device, [node])
-        launch = prepared.launch(
-            layout, device, precision, 0, capability=capability, iterations=0, restore=restore, entry=EVALUATE
-        )
+        plan = LaunchPlanner(prepared, device, precision).plan(layout, memory=0, capability=capability)
+        launch = Launch(plan, Generation(restore=restore), EVALUATE)
         scores: list[tuple[float, int]] = []
         tasks: dict[str, Any] = {}
-        ranks = start_locally(server, node, launch, prepared.data.root, prepared.weights, prepared.adapter)
+        ranks = start_locally(server, node, launch, prepared.data.root, prepared.input_folders())
         for message in messages_of(ranks):
             if isinstance(message, tuple):
                 scores.append(message)

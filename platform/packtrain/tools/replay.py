@@ -12,6 +12,7 @@ from typing import Any
 
 from packtrain.checkpoint.references import Reference
 from packtrain.cluster.connection import Connection
+from packtrain.data.step_source import step_source_of
 from packtrain.driver.training import run_training
 from packtrain.errors import InputError, StopRun
 from packtrain.metrics.log import Log
@@ -58,7 +59,7 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
             "train.digest_every": last,
         }
         settings |= {"track": {"tensorboard": False}, "profile": {}, "evaluation": {}, "checkpoint": {"every": 0}}
-        settings |= {"data.replay": str(folder.location)} if stored.is_a_loop else {}
+        settings |= step_source_of(stored).replay_overrides(folder.location)
         settings |= {"run.from": str(Reference(folder.location, start))} if start in saved else {}
         recipe = stored.override(settings)
         if is_exact and start not in saved:  # no checkpoint hands them on

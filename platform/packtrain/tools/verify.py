@@ -18,6 +18,7 @@ from packtrain.cluster.connection import Connection
 from packtrain.data.cache.files import cache_root
 from packtrain.data.documents.tokenizer import load_codec
 from packtrain.data.documents.tokenizer_files import tokenizer_files
+from packtrain.data.step_source import step_source_of
 from packtrain.driver.training import run_training
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout, most_expert_ranks
@@ -26,7 +27,7 @@ from packtrain.model.files import tokenizer_folder
 from packtrain.model.groups import groups_that_apply
 from packtrain.model.trained import trained_config
 from packtrain.node.host import free_memory
-from packtrain.node.messages import TRAIN
+from packtrain.node.launch import TRAIN
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.stored_steps import StoredSteps
@@ -88,11 +89,13 @@ def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entr
     }
     folders = RunFolder(scratch / "layout"), RunFolder(scratch / "alone")
     try:
-        with Connection() as connection, tempfile.TemporaryDirectory() as teacher:
-            if recipe.teacher:  # each layout scores for itself
+        with Connection() as connection, tempfile.TemporaryDirectory() as scratch_model:
+            if recipe.objective.teacher:  # each layout scores for itself
                 common |= {"data.store": None}
             if shrink:
-                common |= _for_a_shrunken_model(recipe.override(common | {"optim.groups": []}), recipe, Path(teacher))
+                common |= _for_a_shrunken_model(
+                    recipe.override(common | {"optim.groups": []}), recipe, Path(scratch_model)
+                )
             run_training(recipe.override(common | {"run.dir": str(folders[0].location)}), log, connection, entry=entry)
             if Run(str(folders[0].location)).status()["state"] == "finished":
                 run_training(recipe.override(common | alone | {"run.dir": str(folders[1].location)}), log, connection)
@@ -114,7 +117,9 @@ def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
     # A model of Transformers' keeps only some of its experts, which may be too few for the recipe's group.
     most = most_expert_ranks(read_config(small, config.implementation)) if recipe.parallel.expert > 1 else 1
     expert = max(size for size in range(1, most + 1) if recipe.parallel.expert % size == 0)
-    seq_len = recipe.data.seq_len if recipe.is_a_loop else min(recipe.data.seq_len, 256)  # no stored row is ever cut
+    seq_len = recipe.data.seq_len
+    if step_source_of(recipe).is_known_ahead:  # a stored row is never cut
+        seq_len = min(seq_len, 256)
     data = {"data.seq_len": seq_len, "data.overlong": "drop" if recipe.overlong == "drop" else "truncate"}
     return {"model": model, "lora": lora, **data, "parallel.expert": expert}
 
@@ -123,7 +128,7 @@ def _for_a_shrunken_model(small: Recipe, recipe: Recipe, folder: Path) -> dict[s
     """The groups' globs that it has tensors for. Its teacher is the same model from another seed."""
     config = trained_config(small)
     overrides: dict[str, Any] = {"optim.groups": [group.model_dump() for group in groups_that_apply(recipe, config)]}
-    if not recipe.teacher:
+    if not recipe.objective.teacher:
         return overrides
     import torch
 

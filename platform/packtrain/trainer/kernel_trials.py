@@ -15,11 +15,11 @@ import torch
 
 from packtrain.node.fork_server import Child
 from packtrain.node.host import use_environment
+from packtrain.node.launch import LayoutPlan, RankSpec, RunSpec
 from packtrain.node.link import Link
-from packtrain.node.messages import Launch, Notice, RankSpec
+from packtrain.node.messages import Notice
 from packtrain.node.optional_kernels import RECURRENT_EXTRA, is_installed
 from packtrain_models import trials
-from packtrain_models.config import ModelConfig
 from packtrain_models.devices.cuda.autotuning import choose_without_timing
 from packtrain_models.devices.fast_paths import NEWER_FLASH, PLAIN, FastPath, FastPaths
 from packtrain_models.devices.sizes import DEVICES
@@ -32,26 +32,26 @@ ENTRY = "packtrain.trainer.kernel_trials:try_each"
 _Verdict = bool | str
 
 
-def choose_deterministic_kernels(launch: Launch) -> None:
+def choose_deterministic_kernels(run: RunSpec) -> None:
     """Set this process up for exact mode. The trials need that too, since a kernel may refuse to be deterministic."""
-    if launch.device == "cpu" or launch.recipe.memory.offload:
+    if run.device == "cpu" or run.recipe.memory.offload:
         torch.set_num_threads(1)  # where a CPU kernel is cut between threads changes its rounding
-    if launch.device == "cuda":
+    if run.device == "cuda":
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         choose_without_timing()
 
 
-def tried_fast_paths(launch: Launch, spec: RankSpec, link: Link) -> FastPaths:
-    """Return the fast paths that have passed for the model and any teacher. The log is told of each that has failed."""
-    if not DEVICES[launch.device].fast_paths(launch.capability, launch.precision):
+def tried_fast_paths(plan: LayoutPlan, spec: RankSpec, link: Link) -> FastPaths:
+    """Return the fast paths that have passed for all models on the rank. The log is told of each that has failed."""
+    if not DEVICES[plan.run.device].fast_paths(plan.capability, plan.run.precision):
         return PLAIN
-    useful = {path for config in _models_of(launch) for path in trials.workloads(config)}
+    useful = {path for config in plan.configs for path in trials.workloads(config)}
     waiting = [path for path in FastPath if path in useful]
     passed = set()
     while waiting:
-        for path, verdict in _verdicts_of_one_child(tuple(waiting), launch, spec):
+        for path, verdict in _verdicts_of_one_child(tuple(waiting), plan, spec):
             waiting.remove(path)
             link.steps += 1
             if verdict is True:
@@ -61,15 +61,11 @@ def tried_fast_paths(launch: Launch, spec: RankSpec, link: Link) -> FastPaths:
     return frozenset(passed)
 
 
-def _models_of(launch: Launch) -> list[ModelConfig]:
-    return [launch.config, *([launch.distilling.launch.config] if launch.distilling else [])]
-
-
 def _verdicts_of_one_child(
-    paths: Sequence[FastPath], launch: Launch, spec: RankSpec
+    paths: Sequence[FastPath], plan: LayoutPlan, spec: RankSpec
 ) -> Iterator[tuple[FastPath, _Verdict]]:
     """Yield each path's verdict, up to and including the first that fails."""
-    with contextlib.closing(Child(spec.fork_server, ENTRY, (paths, launch, spec))) as child:
+    with contextlib.closing(Child(spec.fork_server, ENTRY, (paths, plan, spec))) as child:
         for path in paths:
             try:
                 has_answered = child.link.poll(TRIAL_SECONDS)
@@ -81,33 +77,33 @@ def _verdicts_of_one_child(
                 return
 
 
-def try_each(verdicts: Connection, _: list[int], paths: Sequence[FastPath], launch: Launch, spec: RankSpec) -> None:
+def try_each(verdicts: Connection, _: list[int], paths: Sequence[FastPath], plan: LayoutPlan, spec: RankSpec) -> None:
     """This is what the child runs."""
     use_environment(spec.environment)
     torch.set_num_threads(spec.threads)
-    if launch.recipe.train.exact:
-        choose_deterministic_kernels(launch)
+    if plan.run.recipe.train.exact:
+        choose_deterministic_kernels(plan.run)
     has_newer_flash = False  # a process can have only one of those
     for path in paths:
         try:
-            verdict = not (has_newer_flash and path in NEWER_FLASH) and _verdict(path, launch, spec)
+            verdict = not (has_newer_flash and path in NEWER_FLASH) and _verdict(path, plan, spec)
         except Exception as error:
             verdict = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         has_newer_flash |= verdict is True and path in NEWER_FLASH
         verdicts.send(verdict)
 
 
-def _verdict(path: FastPath, launch: Launch, spec: RankSpec) -> _Verdict:
-    device = spec.device_of(launch)
+def _verdict(path: FastPath, plan: LayoutPlan, spec: RankSpec) -> _Verdict:
+    device = spec.device_of(plan.run)
     capability = None
-    if launch.device == "cuda":  # this card's own, where the launch has that of the cluster's oldest
+    if plan.run.device == "cuda":  # this card's own, where the plan has that of the cluster's oldest
         torch.cuda.set_device(device)
         capability = torch.cuda.get_device_capability(device)[0]
-    if path not in DEVICES[launch.device].fast_paths(capability, launch.precision):
+    if path not in DEVICES[plan.run.device].fast_paths(capability, plan.run.precision):
         return False
     if not is_installed(path):  # attention has other fused kernels, but a recurrent layer has none
         return path is FastPath.FLA and f"it is not installed; {RECURRENT_EXTRA}"
-    workloads = (each for config in _models_of(launch) for each in trials.workloads(config).get(path, ()))
-    conditions = torch.device(device), DTYPES[launch.precision], launch.recipe.train.exact
+    workloads = (each for config in plan.configs for each in trials.workloads(config).get(path, ()))
+    conditions = torch.device(device), DTYPES[plan.run.precision], plan.run.recipe.train.exact
     problems = (trials.problem_with(path, each, *conditions) for each in workloads)
     return next(filter(None, problems), True)

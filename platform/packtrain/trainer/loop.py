@@ -1,12 +1,14 @@
-"""A rank's loop: an iteration, and then its validation, its checks and its saving."""
+"""The training loop of a rank: an iteration, and then its validation, its checks and its saving."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from packtrain.metrics.records import RankRecord
 from packtrain.node.host import keep_freed_memory
+from packtrain.node.launch import Generation
 from packtrain.node.link import Diverged
 from packtrain.node.messages import Ready
 from packtrain.trainer.exact.checks import check_replicas, with_digest
@@ -20,90 +22,111 @@ from packtrain.trainer.step.rank import Rank
 from packtrain_models.batch import TokenBatch
 
 
-def run_loop(rank: Rank, feed: Feed) -> None:
-    """Trains on the recipe's sources until the last iteration, or until the ranks are asked to finish."""
-    batches = feed.training(rank.progress.iteration)
-    loop = Loop(rank, feed)
-    while loop.goes_on:
-        loop.iterate(batches.__next__, functools.partial(feed.for_checking, rank.progress.iteration + 1))
-    loop.end()
+class PendingStep(NamedTuple):
+    """The step that is to be trained next."""
+
+    load: Callable[[], Work]  # returns this replica's micro-batches
+    batch_to_check: Callable[[], TokenBatch]  # returns one that is the same on all replicas, for exact mode's check
 
 
-class Loop:
-    """Making one tells the supervisor that the rank is ready."""
+class StepReader(Protocol):
+    """A rank's end of the run's step source."""
+
+    def next_step(self) -> PendingStep | None:
+        """Wait for the next step. Return None if the ranks are asked to finish instead."""
+
+
+class CorpusSteps:
+    """Reads each step from the token cache, one iteration ahead of its use."""
 
     def __init__(self, rank: Rank, feed: Feed) -> None:
         self._rank = rank
         self._feed = feed
+        self._steps = feed.training(rank.progress.iteration)
+
+    def next_step(self) -> PendingStep:
+        iteration = self._rank.progress.iteration + 1
+        return PendingStep(self._steps.__next__, functools.partial(self._feed.for_checking, iteration))
+
+
+class TrainingLoop:
+    """Trains a rank, whose state has been loaded, on the steps of any source."""
+
+    def __init__(self, rank: Rank, generation: Generation) -> None:
+        self._rank = rank
+        self._first_iteration = generation.first_iteration
+        self.feed = Feed(rank.plan, rank.spec, rank.mesh)
         self.views = views_to_save(rank.engine)
-        self.saver = Saver(rank.launch, rank.mesh, self.views, rank.link)
-        self._saving = SavingPolicy(rank.link, rank.launch, self.saver)
-        self._phase_starts = {phase.start for phase in rank.launch.data.phases}
+        self.saver = Saver(rank.run, generation, rank.mesh, self.views, rank.link)
+        self._saving = SavingPolicy(rank.link, rank.run, generation, self.saver)
+        self._phase_starts = {phase.start for phase in rank.run.data.phases}
         self._votes = Votes()
-        self._batch_to_check: Callable[[], TokenBatch] | None = None
-        _begin(rank)
+        self._last_step: PendingStep | None = None
+
+    def run(self, steps: StepReader) -> None:
+        """Train until the last iteration, or until the ranks are asked to finish. Return once the state is saved."""
+        rank = self._rank
+        self._begin()
+        while rank.progress.iteration < rank.run.last_iteration and not self._votes.to_finish:
+            if step := steps.next_step():
+                self._iterate(step)
+            else:
+                self._finish_between_iterations()
+        rank.engine.updater.wait_for_weights()
+        self._saving.at_end(rank.progress, self._votes)
+
+    def _begin(self) -> None:
+        rank = self._rank
+        rank.mesh.barrier()  # so that no rank's loading counts towards another's first iteration
+        rank.clock.start(rank.engine.model)
+        if rank.run.device == "cpu":
+            keep_freed_memory()
+        rank.link.phase = "first iteration"
+        rank.link.send(Ready())
         self._saving.at_start(rank.progress)
 
-    @property
-    def goes_on(self) -> bool:
-        return self._rank.progress.iteration < self._rank.launch.last_iteration and not self._votes.to_finish
-
-    def iterate(self, next_work: Callable[[], Work], batch_to_check: Callable[[], TokenBatch]) -> None:
+    def _iterate(self, step: PendingStep) -> None:
         rank = self._rank
-        launch = rank.launch
         link = rank.link
         iteration = rank.progress.iteration + 1
-        with traced(launch.recipe, iteration, rank.mesh.rank, link):
-            work = next_work()
+        with traced(rank.run.recipe, iteration, rank.mesh.rank, link):
+            work = step.load()
             record, summed_votes = rank.iterate(work, self._saving.vote)
         self._votes = votes = Votes(*summed_votes)
         self.saver.saw_iteration(record.phase_ms["communication"] / 1000)
         if _is_time_to_validate(rank):
-            record = rank.validate(self._feed, record)
-        if launch.recipe.train.exact:
-            self._batch_to_check = batch_to_check
+            record = rank.validate(self.feed, record)
+        if rank.run.recipe.train.exact:
+            self._last_step = step
             state_is_kept = self._saving.wants_checkpoint(rank.progress, votes) or bool(votes.to_finish)
-            check_replicas(rank, batch_to_check, state_is_kept)
+            check_replicas(rank, step.batch_to_check, is_required=state_is_kept or iteration == self._first_iteration)
             record = with_digest(rank, self.views, record)
         # The watchdog cannot know how long a new phase's iterations take.
         link.phase = "first iteration" if iteration + 1 in self._phase_starts or not work.batches else "training"
         link.send(record)
-        _end_if_diverged(rank, record)
+        _raise_if_diverged(rank, record)
         self._saving.after_iteration(rank.progress, votes)
         rank.clock.mark("saving")
 
-    def finish_between_iterations(self) -> None:
-        """For ranks that are asked to finish while they wait, and so have no iteration to vote in."""
+    def _finish_between_iterations(self) -> None:
+        """Vote and save, for ranks that were asked to finish while they waited and so have no iteration to vote in."""
         rank = self._rank
         self._votes = Votes(*rank.clock.read(rank.mesh.sum_(rank.mesh.send_to_device(self._saving.vote()))))
-        if self._batch_to_check and rank.progress.agreed < rank.progress.iteration:
-            check_replicas(rank, self._batch_to_check, state_is_kept=True)
+        if self._last_step and rank.progress.agreed < rank.progress.iteration:
+            check_replicas(rank, self._last_step.batch_to_check, is_required=True)
         self._saving.between_iterations(rank.progress, self._votes)
-
-    def end(self) -> None:
-        self._rank.engine.updater.wait_for_weights()
-        self._saving.at_end(self._rank.progress, self._votes)
-
-
-def _begin(rank: Rank) -> None:
-    rank.mesh.barrier()  # so that no rank's loading counts towards another's first iteration
-    rank.clock.start(rank.engine.model)
-    if rank.launch.device == "cpu":
-        keep_freed_memory()
-    rank.link.phase = "first iteration"
-    rank.link.send(Ready())
 
 
 def _is_time_to_validate(rank: Rank) -> bool:
-    launch = rank.launch
+    run = rank.run
     iteration = rank.progress.iteration
-    is_due = iteration == launch.iterations or iteration % launch.recipe.train.validate_every == 0
-    return is_due and bool(launch.data.phase(iteration).validation_samples or launch.questions)
+    is_due = iteration == run.iterations or iteration % run.recipe.train.validate_every == 0
+    return is_due and bool(run.data.phase(iteration).validation_samples or run.questions)
 
 
-def _end_if_diverged(rank: Rank, record: RankRecord) -> None:
+def _raise_if_diverged(rank: Rank, record: RankRecord) -> None:
     progress = rank.progress
-    if has_diverged(progress, rank.launch.iterations, record.shared["loss_scale"]):
+    if has_diverged(progress, rank.run.iterations, record.shared["loss_scale"]):
         skipped = progress.skipped_in_a_row
         raise Diverged(
             f"the run has diverged: {skipped} iterations in a row were skipped", progress.iteration - skipped

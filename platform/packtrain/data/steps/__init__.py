@@ -1,1 +1,1 @@
-"""The rows of the user's own loop: reading them, and storing each step's."""
+"""Steps that are not from the corpus: reading their rows, and storing them."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from packtrain.node.messages import Launch
+from packtrain.node.launch import LayoutPlan
 from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.placement import Position, even_split
 
@@ -21,51 +21,51 @@ _BEFORE_IT_WAS_STORED = {
 _FROM_THE_LAYOUT = ("parallel.", "memory.", "batch.", "the MLP's split", "the samples")
 
 
-def conditions(launch: Launch, nodes: Collection[Mapping[str, Any]]) -> Conditions | None:
+def conditions(plan: LayoutPlan, nodes: Collection[Mapping[str, Any]]) -> Conditions | None:
     """`nodes` holds each one's facts. None unless the run is exact."""
-    recipe = launch.recipe
+    recipe = plan.run.recipe
     if not recipe.train.exact:
         return None
 
     def of_nodes(values: Iterator[Any]) -> str:
         return ", ".join(sorted({str(each) for each in values}))
 
-    libraries = _LIBRARIES if launch.config.implementation == "native" else (*_LIBRARIES, "transformers")
-    on_host = launch.device == "cpu" or recipe.memory.offload
+    libraries = _LIBRARIES if plan.run.config.implementation == "native" else (*_LIBRARIES, "transformers")
+    on_host = plan.run.device == "cpu" or recipe.memory.offload
     return {
-        "micro_sizes": {str(start): size for start, size in launch.micro_sizes.items()},
-        "parallel.tensor": launch.layout.tensor,
-        "the MLP's split": _uneven_mlp_split(launch),
-        "parallel.pipeline": launch.layout.pipeline,
-        "parallel.expert": launch.layout.expert,
-        "parallel.context": launch.layout.context,
-        "long_samples": {str(start): _of_long_samples(launch, start) for start in launch.micro_sizes},
-        "parallel.sequence": launch.token_multiple > 1,
-        "the version of Packtrain's numerics": numerics_version(launch),
+        "micro_sizes": {str(start): size for start, size in plan.micro_sizes.items()},
+        "parallel.tensor": plan.layout.tensor,
+        "the MLP's split": _uneven_mlp_split(plan),
+        "parallel.pipeline": plan.layout.pipeline,
+        "parallel.expert": plan.layout.expert,
+        "parallel.context": plan.layout.context,
+        "long_samples": {str(start): _of_long_samples(plan, start) for start in plan.micro_sizes},
+        "parallel.sequence": plan.token_multiple > 1,
+        "the version of Packtrain's numerics": numerics_version(plan),
         "memory.offload": recipe.memory.offload,
-        "train.precision": launch.precision,
+        "train.precision": plan.run.precision,
         "the GPU": of_nodes(gpu["name"] for node in nodes for gpu in node["gpus"]),
         "the packages of GPU kernels": of_nodes(each for node in nodes for each in node.get("kernel_packages", ())),
         "the CPU": of_nodes(_cpu(node) for node in nodes if on_host),
-        "CUDA's version": of_nodes(node["cuda"] for node in nodes if launch.device == "cuda"),
+        "CUDA's version": of_nodes(node["cuda"] for node in nodes if plan.run.device == "cuda"),
         **{f"{name}'s version": of_nodes(node["packages"].get(name) for node in nodes) for name in libraries},
     }
 
 
-def numerics_version(launch: Launch) -> int:
+def numerics_version(plan: LayoutPlan) -> int:
     """Raise this for the runs that a change to Packtrain gives other bits. A test in `tests/released/` pins some.
 
     Version 2 has other kernels for experts on a GPU, for recurrent layers, and for attention with sinks or a cap.
     """
-    model = launch.config.architecture
+    model = plan.run.config.architecture
     has_new_attention = any(shape.cap or shape.has_sinks for shape in model.attention_shapes)
-    return 2 if has_new_attention or model.recurrent_layers or (model.routers and launch.device == "cuda") else 1
+    return 2 if has_new_attention or model.recurrent_layers or (model.routers and plan.run.device == "cuda") else 1
 
 
-def _uneven_mlp_split(launch: Launch) -> list[int] | None:
+def _uneven_mlp_split(plan: LayoutPlan) -> list[int] | None:
     """None where it is the even one, which earlier releases always took."""
-    ranks = launch.layout.tensor
-    cuts = (cut for spec in launch.config.base_parameters.values() for cut in spec.placement.cuts)
+    ranks = plan.layout.tensor
+    cuts = (cut for spec in plan.run.config.base_parameters.values() for cut in spec.placement.cuts)
     for units in dict.fromkeys(section for cut in cuts for section in cut.sections if section.aligned):
         aligned = [len(units.held_at(Position(ranks, rank))) for rank in range(ranks)]
         if aligned != [len(even_split(units.count, ranks, rank)) for rank in range(ranks)]:
@@ -73,13 +73,13 @@ def _uneven_mlp_split(launch: Launch) -> list[int] | None:
     return None
 
 
-def _of_long_samples(launch: Launch, start: int) -> str | None:
+def _of_long_samples(plan: LayoutPlan, start: int) -> str | None:
     """How a phase's samples are taken a part at a time, if they are. Without flash attention, a window is."""
-    if (tiles := launch.tiles(start)) > 1:
+    if (tiles := plan.tiles(start)) > 1:
         return f"in {tiles} tiles"
-    length = launch.data.phase(start).seq_len
-    lacks_flash = launch.device == "cpu" or launch.precision == "fp32"
-    is_long = any(DEVICES[launch.device].is_too_long_for_a_mask(length, window) for window in launch.config.windows)
+    length = plan.run.data.phase(start).seq_len
+    lacks_flash = plan.run.device == "cpu" or plan.run.precision == "fp32"
+    is_long = any(DEVICES[plan.run.device].is_too_long_for_a_mask(length, window) for window in plan.run.config.windows)
     return "with their window in bands" if lacks_flash and is_long else None
 
 

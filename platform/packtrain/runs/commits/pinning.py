@@ -17,13 +17,11 @@ from packtrain.errors import InputError
 from packtrain.model.cache import appearing_whole, folder_of_a_copy
 from packtrain.model.files import (
     local_folder,
-    pinned_checkpoint,
     pinned_revisions,
     revision_with_weights,
     with_the_code_of_its_run,
 )
 from packtrain.model.kept_inputs import Input, inputs_of, restore
-from packtrain.model.teacher import pinned_teacher
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Model, Source
 from packtrain.runs.commits.defaults import about_the_run, related_runs, with_the_defaults_it_began_with
@@ -39,14 +37,8 @@ def with_models_pinned(recipe: Recipe, folder: RunFolder | None) -> Recipe:
         for run in related_runs(recipe, folder):
             with contextlib.suppress(*(OSError,) if run is not folder else ()):  # another's bucket may be out of reach
                 recipe = recipe.override(_pins_for_what_is_gone(recipe, run))
-    pins: dict[str, Any] = pinned_revisions(recipe.model, lambda: stored.model if stored else None)
+    pins: dict[str, Any] = pinned_revisions(recipe, stored)
     pins |= _code_of_the_source(recipe.model, stored.model if stored else None)
-    if (lora := recipe.lora) and lora.source and is_run(lora.source):
-        earlier = (stored.lora.source, stored.lora.revision) if stored and stored.lora else (None, None)
-        pinned = pinned_checkpoint("lora.source", lora.source, lora.revision, *earlier)
-        pins |= dict(zip(("lora.source", "lora.revision"), pinned, strict=True))
-    if teacher := recipe.teacher:
-        pins |= pinned_teacher(teacher, stored.teacher if stored else None)
     return recipe.override(pins | _dataset_pins(recipe, stored))
 
 

@@ -22,6 +22,7 @@ from packtrain.data.documents.listing import list_files
 from packtrain.data.steps.store import StepStore
 from packtrain.errors import InputError
 from packtrain.metrics.log import Log
+from packtrain.recipe.inputs import INPUT_KEYS
 from packtrain.recipe.paths import split_checkpoint
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.commits.branching import branch_point
@@ -33,6 +34,7 @@ from packtrain.runs.records.journal import Journal
 from packtrain.runs.records.writer import Writer
 from packtrain.runs.steering.commands import Commands
 from packtrain.runs.steering.settings import top_settings
+from packtrain.runs.stored_steps import refuse_skips_in_a_rollback
 from packtrain.storage.local_cache import cache_home
 from packtrain.storage.location import Location
 from packtrain.tracking.relay import Relay, start_afresh
@@ -40,10 +42,7 @@ from packtrain.tracking.relay import Relay, start_afresh
 FORMAT_VERSION = 1
 _INTENT = "rollback.json"
 _PATIENCE_SECONDS = 300.0
-_INPUTS = (
-    "model.source", "model.tokenizer", "model.code_path", "lora.source", "objective.path", "objective.teacher",
-    "optim.path", "data.chat_template", "data.replay",
-)  # fmt: skip
+_INPUTS = (*INPUT_KEYS, "model.code_path", "objective.path", "optim.path", "data.chat_template", "data.replay")
 _ONLY_A_PLACE = ("data.cache", "data.store")  # no result depends on these
 
 
@@ -53,11 +52,8 @@ def checked_request(folder: RunFolder, which: int | str, skip: Sequence[Any]) ->
     iteration = int(which) if is_a_stored_step else Reference(folder.location, which).open().iteration
     recipe = _recipe_of(folder)
     ranges = recipe.override({"data.skip": list(skip)}).data.skip
-    if ranges and recipe.is_a_loop and not recipe.data.replay:
-        raise InputError(
-            f"{folder.location} gets its rows from a packtrain.Trainer, and a rollback sets its later steps aside, so "
-            "there is nothing to skip; roll back without it, and leave the bad rows out of the loop"
-        )
+    if ranges:
+        refuse_skips_in_a_rollback(recipe, folder)
     if ranges and ranges[0][0] <= iteration:
         raise InputError(
             f"iteration {ranges[0][0]} cannot be skipped by going back to {iteration}; name an earlier checkpoint"
@@ -70,7 +66,7 @@ def _checkpoint_up_to(folder: RunFolder, iteration: int) -> Checkpoint | None:
 
 
 def _can_be_trained_up_to(folder: RunFolder, step: int) -> bool:
-    """A Trainer's run can go back to any step that its stored steps lead to, from a checkpoint or from its start."""
+    """Return whether the run's stored steps lead to this step, from a checkpoint or from the run's start."""
     index = StepStore(folder.location).read_index()
     if index is None or step > index.last:
         return False

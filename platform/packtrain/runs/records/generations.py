@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from packtrain.elastic.groups import GroupStatus
-from packtrain.layout.ranks import describe_batch
 from packtrain.metrics.records import Record
 from packtrain.metrics.stragglers import StragglerWatch
-from packtrain.node.messages import Failure, Launch, Scored
+from packtrain.node.launch import Launch
+from packtrain.node.messages import Failure, Scored
 from packtrain.runs.records.events import EventLog
 from packtrain.runs.records.iterations import IterationLog
 from packtrain.runs.records.tally import Tally
@@ -24,7 +24,7 @@ class GenerationLog:
         self._tally = tally
         self.nodes: dict[str, Any] = {}  # the facts of each that has held ranks
         self.count = 0
-        self.lacks_scores = True  # until the ranks say that a teacher has scored every sample
+        self.lacks_scores = True  # until the ranks say that every sample has its scores
         self.stragglers = StragglerWatch()
 
     def waiting(self, replicas: int, fewest: int, stages: int, resources: dict[str, int]) -> None:
@@ -38,23 +38,24 @@ class GenerationLog:
     def begin(self, launch: Launch, nodes: dict[str, Any]) -> None:
         self.launch, self.count, self.stragglers = launch, self.count + 1, StragglerWatch()
         self.nodes |= nodes
-        if not launch.snapshots:
+        if not launch.generation.snapshots:
             text = "warning: host memory is too short for snapshots; recovery uses checkpoints"
             self._events.add_once("snapshots_off", text)
 
     @property
     def _source(self) -> str:
-        if self.launch.restore is None:
+        if self.launch.generation.restore is None:
             return "start"
-        return "checkpoint" if self.launch.restore.folder else "snapshot"
+        return "checkpoint" if self.launch.generation.restore.folder else "snapshot"
 
     def layout(self, groups: Sequence[GroupStatus]) -> None:
-        launch = self.launch
-        iteration = self.launch.first_iteration - 1
-        layout = launch.layout
-        recipe = launch.recipe
+        plan = self.launch.plan
+        run = plan.run
+        iteration = self.launch.generation.first_iteration - 1
+        layout = plan.layout
+        recipe = run.recipe
         nodes = {group.node for group in groups}
-        phase = launch.data.phase(iteration + 1)
+        phase = run.data.phase(iteration + 1)
         ranks = [
             {
                 "rank": rank,
@@ -66,13 +67,10 @@ class GenerationLog:
             for group in groups
             for rank, status in group.ranks.items()
         ]
-        micro_size = launch.micro_size(iteration + 1)
-        batch = f"{describe_batch(phase.global_size, layout.data, micro_size)}; {phase.seq_len} tokens each"
-        if recipe.is_a_loop:
-            batch = f"rows of up to {phase.seq_len} tokens, in micro-batches of up to {micro_size * phase.seq_len}"
+        batch = run.source.describe_batches(phase, layout.data, plan.micro_size(iteration + 1))
         text = (
             f"layout: {layout} = {layout.world_size} ranks in {layout.groups} rank groups, "
-            f"ZeRO-{recipe.parallel.zero}, {launch.device}, {launch.precision}, nodes: {len(nodes)}\n{batch}"
+            f"ZeRO-{recipe.parallel.zero}, {run.device}, {run.precision}, nodes: {len(nodes)}\n{batch}"
         )
         if iteration:
             text += f"\ncontinuing from the {self._source} of iteration {iteration}"
@@ -80,10 +78,10 @@ class GenerationLog:
         self._events.add("layout", text, iteration=iteration + 1, ranks=ranks, source=self._source, **details)
 
     def scored(self, message: Scored) -> None:
-        if not message.total:  # a loop's steps are scored as they come
+        if not message.total:  # the run has no corpus, so its steps are scored as they come
             return
         count = f"{message.done:,} of {message.total:,} samples"
-        if message.by == "reference":
+        if message.by == "initial":
             self._events.add("reference", f"scoring the reference: {count}", done=message.done, total=message.total)
         else:
             self._events.add("teacher", f"scoring with the teacher: {count}", done=message.done, total=message.total)

@@ -27,7 +27,7 @@ class Headline:
         }
         self._work_through = data.plan.positions_through
         self._last = data.iterations
-        self._knows_its_work = bool(data.corpora)  # a loop's own pace is not the ranks'
+        self._knows_its_work = bool(data.corpora)  # without a corpus, the ranks do not set the run's pace
         self._pace = 0.0
 
     def add(self, record: Record) -> None:

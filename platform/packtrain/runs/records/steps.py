@@ -1,10 +1,11 @@
-"""Writing the steps of the user's own loop, on the writer's thread and so in order with the records."""
+"""What a run's folder keeps of its steps. All writes are on the writer's thread, and so in order with the records."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol
 
 from packtrain.data.steps.rows import StepRows
 from packtrain.data.steps.store import StepIndex, StepStore
@@ -13,6 +14,8 @@ from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.schedule import learning_rate
+from packtrain.recipe.sections import ENDLESS
+from packtrain.runs.commits.branching import branch_point
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.writer import Writer
 from packtrain.runs.steering.changes import changes_between
@@ -20,41 +23,113 @@ from packtrain.runs.steering.settings import at, differing, key_name, timeline
 from packtrain.runs.stored_steps import StoredSteps, no_steps
 from packtrain.storage.location import Location
 
+_LENGTHEN = "raise train.iterations to go on"
 
-class StepLog:
-    """Making one checks the folder and writes nothing. `checkpoint` is the iteration that the run goes on from."""
+
+class StepLog(Protocol):
+    """The run folder's end of the step source. Creating one checks the folder and writes nothing."""
+
+    last_step: int  # the last iteration that there is a step for
+    precision: str | None  # of the steps that are to be trained again, which `train.precision: auto` must keep
+
+    def open(self) -> None:
+        """Write whatever must be in the folder before the first step."""
+
+    def is_complete(self, checkpoint: int, iterations: int) -> bool:
+        """Return whether the checkpoint of this iteration ends a run of that many iterations."""
+
+    def way_on(self, checkpoint: int) -> str:
+        """Return advice on how to train further, for a run that is complete at this iteration."""
+
+    def check_branch(self, checkpoint: int) -> None:
+        """Refuse a branch from this iteration if the source has no later step for it."""
+
+    def step_to_return_to(self, last_good: int) -> int | None:
+        """Return the step that a run must be rolled back to after it has diverged, or None if it need not be."""
+
+
+def open_step_log(folder: RunFolder, prepared: PreparedRun, checkpoint: int, writer: Writer) -> StepLog:
+    """Return the log for the run's step source. `checkpoint` is the iteration that the run goes on from."""
+    return CorpusStepLog() if prepared.source.is_known_ahead else StoredStepLog(folder, prepared, checkpoint, writer)
+
+
+class CorpusStepLog:
+    """The corpus's log keeps nothing, since every step follows from the recipe."""
+
+    last_step = ENDLESS
+    precision: str | None = None
+
+    def open(self) -> None:
+        pass
+
+    def is_complete(self, checkpoint: int, iterations: int) -> bool:
+        return checkpoint >= iterations
+
+    def way_on(self, checkpoint: int) -> str:
+        return _LENGTHEN
+
+    def check_branch(self, checkpoint: int) -> None:
+        pass
+
+    def step_to_return_to(self, last_good: int) -> None:
+        return None
+
+
+class StoredStepLog:
+    """This log keeps the rows of each step, and an index that says which steps count."""
 
     def __init__(self, folder: RunFolder, prepared: PreparedRun, checkpoint: int, writer: Writer) -> None:
-        recipe = prepared.recipe
+        self._recipe = recipe = prepared.recipe
+        self._is_open_ended = prepared.source.is_open_ended
+        self._length = prepared.data.length
         self._store = StepStore(folder.location)
         self._writer = writer
         self._keep = recipe.data.keep_steps
         self._unwritten: dict[int, StepRows] = {}
-        self._own = StoredSteps(folder.location)
-        self.counted = max(self._own.last, checkpoint)
-        self.has_ended = False  # whether the loop has said that it will ask for no more
-        self.precision: str | None = None  # of the steps that are to be trained again, which `auto` must keep
+        self._stored = StoredSteps(folder.location)
+        self.counted = max(self._stored.last, checkpoint)
+        self.has_ended = False  # whether an open-ended source has said that no further step will come
+        self.precision: str | None = None
         if self.counted > checkpoint:
-            self._own.require_from(checkpoint + 1)
+            self._stored.require_from(checkpoint + 1)
             self.precision = _precision_of(folder)
             steps = range(checkpoint + 1, self.counted + 1)
-            _refuse_a_change_to(steps, folder, prepared, self._own.index, self.precision)
+            _refuse_a_change_to(steps, folder, prepared, self._stored.index, self.precision)
         self._replayed = StoredSteps(Location.of(recipe.data.replay)) if recipe.data.replay else None
         self.to_replay = min(self._replayed.last, prepared.data.length) if self._replayed else 0
         if self._replayed and self._replayed.index and self.to_replay > self.counted:
             self._replayed.require_from(self.counted + 1)
             if self._replayed.index.identity["model.tokenizer"] != prepared.identity["model.tokenizer"]:
                 raise InputError(f"data.replay: {self._replayed.run} had another tokenizer; use a model with that one")
-        elif not (prepared.serves_a_loop or self.counted):
+        elif not (self._is_open_ended or self.counted):
             raise no_steps(recipe)
-        first = self._own.index.first if self._own.index and self._own.last == self.counted else self.counted + 1
+        index = self._stored.index
+        first = index.first if index and index.last == self.counted else self.counted + 1
         self._index = StepIndex(first, self.counted, prepared.identity)  # as the writer's thread has stored it
+        self.last_step = ENDLESS if self._is_open_ended else max(self.counted, self.to_replay)
 
     def open(self) -> None:
         self._store.write_index(self._index)
 
+    def is_complete(self, checkpoint: int, iterations: int) -> bool:
+        return self.has_ended and checkpoint >= self.counted if self._is_open_ended else checkpoint >= iterations
+
+    def way_on(self, checkpoint: int) -> str:
+        return _LENGTHEN if checkpoint >= self._length else "a packtrain.Trainer can go on with it"
+
+    def check_branch(self, checkpoint: int) -> None:
+        if self.last_step <= checkpoint < self._length:
+            raise InputError(
+                f"run.from is at iteration {checkpoint}, and no later step is stored; name an earlier checkpoint, or "
+                "give the branch its rows with a packtrain.Trainer"
+            )
+
+    def step_to_return_to(self, last_good: int) -> int | None:
+        """A run's own later steps would only diverge again. A replay's belong to another run, and stay."""
+        return None if self._recipe.data.replay else min(max(last_good, branch_point(self._recipe)), self.counted)
+
     def rows(self, step: int) -> StepRows:
-        """It may wait for the storage. A step of the run that is replayed becomes this run's own."""
+        """Return a step's rows, perhaps after waiting for the storage. A replayed step is copied into this run."""
         if rows := self._unwritten.get(step):
             return rows
         if step <= self.counted or self._replayed is None:
@@ -63,7 +138,7 @@ class StepLog:
         return rows
 
     def add(self, step: int, rows: StepRows) -> None:
-        """Before any rank has them, so that they are stored before their record and before any checkpoint of it."""
+        """Store a step's rows. Call it before any rank has them, so that they precede its record and checkpoint."""
 
         def write() -> None:
             self._store.write(step, rows)
@@ -73,7 +148,7 @@ class StepLog:
         self._writer.submit(write)
 
     def count(self, step: int, checkpoint: int, then: Callable[[], None]) -> None:
-        """Calls `then` once the step would outlast this process. The steps after `checkpoint` always stay."""
+        """Count the step, and call `then` once that is stored. The steps after `checkpoint` always stay."""
 
         def write() -> None:
             before = self._index
@@ -90,7 +165,7 @@ class StepLog:
 def _refuse_a_change_to(
     steps: range, folder: RunFolder, prepared: PreparedRun, index: StepIndex | None, precision: str | None
 ) -> None:
-    """These count and are in no checkpoint, so they must be trained again as they were."""
+    """Refuse a change to steps that count and are in no checkpoint, since they must be trained as before."""
     changed = [change.key for change in changes_between(index.identity, prepared.identity)] if index else []
     if stored := folder.stored_recipe():
         before = timeline(stored)

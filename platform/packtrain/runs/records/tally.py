@@ -24,7 +24,7 @@ class Tally:
         self._last_iteration_at = time.time()
 
     def waited(self, seconds: float) -> None:
-        """The ranks were ready, and the user's own loop had no step for them. That is neither goodput nor a stall."""
+        """The ranks were ready, and the step source had no step for them. That is neither goodput nor a stall."""
         self._waited += seconds
         self._last_iteration_at = time.time()
 

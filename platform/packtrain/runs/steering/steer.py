@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.data.cache.corpus import reading_version
+from packtrain.data.step_source import step_source_of
 from packtrain.errors import InputError
 from packtrain.plugins.objectives import ObjectiveCode
 from packtrain.preparation.prepared_run import PreparedRun, stated_identity
+from packtrain.recipe.inputs import INPUT_KEYS, named_inputs
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS
 from packtrain.runs.folder import RunFolder
@@ -83,8 +85,7 @@ def steer(
     """`parent` holds the checkpoint, if this is a branch's start. Refuses a change that is not `accepted`."""
     asked = asked.with_muon_where_it_was(checkpoint.parameters)
     history = History.of(checkpoint, parent or folder, asked)
-    if history.recipe.is_a_loop != asked.recipe.is_a_loop:
-        fed_by = "a packtrain.Trainer's steps" if history.recipe.is_a_loop else "data.sources"
+    if (fed_by := step_source_of(history.recipe).name) != asked.source.name:
         raise InputError(
             f"{(parent or folder).location} was trained on {fed_by}, and a run cannot change between the two; start "
             "a new run, whose model.source may be this one"
@@ -107,7 +108,7 @@ def steer(
             "that it started from; put them back, or start a new run"
         )
     skip = _skipped(asked.recipe, history, stored)
-    if asked.serves_a_loop:  # an earlier release's rollback may have left ranges that a Trainer's new steps would meet
+    if asked.source.is_open_ended:  # an earlier release's rollback may have left ranges that new steps would meet
         skip = within_the_stored_steps(skip, folder, checkpoint.iteration)
     sources = MatchedSources(asked, history)
     if not sources.find_the_dropped():
@@ -218,12 +219,10 @@ def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> li
     if (version := "data.selection_version") in before:  # another length or source may make it matter, or cease to
         had = checkpoint.about["history"]["recipe"]["data"].get("selection_version", 2)
         keys = [key for key in keys if key != version or had != (asked.recipe.data.selection_version or 2)]
-    if asked.recipe.model.source and not asked.weights_digest:  # only the data is being looked at
-        keys = [key for key in keys if key != "model.source"]
-    if asked.recipe.teacher and not asked.teacher:
-        keys = [key for key in keys if key != "objective.teacher"]
-    described = {"model.source": "the initial weights differ", "lora.source": "the initial adapter differs"}
-    described["objective.teacher"] = "the teacher's weights differ"
+    # Where only the data is being looked at, no model's weights have been read.
+    unread = {named.key for named in named_inputs(asked.recipe) if named.content == "model" and not now.get(named.key)}
+    keys = [key for key in keys if key not in unread]
+    described = {key: input_key.difference for key, input_key in INPUT_KEYS.items() if input_key.difference}
     changes = changes_between(before, {key: now.get(key) for key in keys})
     return [replace(change, wording=described.get(change.key, change.wording)) for change in changes]
 

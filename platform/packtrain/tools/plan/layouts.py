@@ -44,7 +44,7 @@ def _no_data(_: Recipe) -> int:
 
 
 def reached_phases(recipe: Recipe) -> tuple[dict[int, Recipe], int | None]:
-    """With the run's length. In epochs, or in a loop that states none, it is not known, and every phase counts."""
+    """Return the phases that the run reaches, and its length. If that is in epochs or not stated, all phases count."""
     phases = dict(recipe.by_phase())
     try:
         lengths = run_lengths(phases, _no_data)

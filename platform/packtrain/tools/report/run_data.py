@@ -204,7 +204,7 @@ def _incidents(events: list[dict[str, Any]]) -> list[tuple[str, int, str]]:
 def _wall(events: list[dict[str, Any]], finished: np.ndarray, training: float) -> dict[str, float]:
     """Time while a driver ran; the time between one's end and the next one's start belongs to no one.
 
-    Nor does the time for which the ranks waited for the user's own loop.
+    Nor does the time for which the ranks waited for the step source.
     """
     total = -sum(event.get("loop_s", 0.0) for event in events if event["event"] == "end")
     starting = 0.0

@@ -14,8 +14,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from packtrain.node.launch import LayoutPlan, RankSpec
 from packtrain.node.link import Unreachable
-from packtrain.node.messages import Launch, RankSpec
 from packtrain_models.layers import transfers
 
 T = TypeVar("T")
@@ -53,14 +53,14 @@ def try_out(group: dist.ProcessGroup | None, device: torch.device, axis: str, ga
 class Rendezvous:
     """Once it exists, every rank has started, so no deadline counts a rank's imports."""
 
-    def __init__(self, launch: Launch, spec: RankSpec, device: torch.device, store_descriptor: int | None) -> None:
+    def __init__(self, plan: LayoutPlan, spec: RankSpec, device: torch.device, store_descriptor: int | None) -> None:
         self._device = device
-        stated = launch.recipe.train.hang_timeout
+        stated = plan.run.recipe.train.hang_timeout
         self._seconds = CONNECT_SECONDS if isinstance(stated, str) else max(CONNECT_SECONDS, stated)
-        self._variable = "NCCL_SOCKET_IFNAME" if launch.device == "cuda" else "GLOO_SOCKET_IFNAME"
+        self._variable = "NCCL_SOCKET_IFNAME" if plan.run.device == "cuda" else "GLOO_SOCKET_IFNAME"
         interface = os.environ.get(self._variable) or "chosen by the library"
         here = f"{spec.node[:8]} ({socket.gethostname()}, interface {interface})"
-        size = launch.layout.world_size
+        size = plan.layout.world_size
         rank = self._rank = spec.rank
         try:
             if rank:  # rank 0's socket listens before any rank starts

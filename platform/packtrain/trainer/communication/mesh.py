@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from packtrain.layout.ranks import AXES, Layout
+from packtrain.node.launch import LayoutPlan, RankSpec
 from packtrain.node.link import Link
-from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.communication.clock import Clock
 from packtrain.trainer.communication.connecting import NO_TIMEOUT, Rendezvous, try_out
 from packtrain.trainer.kernel_trials import tried_fast_paths
@@ -124,9 +124,9 @@ class Mesh:
 NewGroup = Callable[[str, list[list[int]]], dist.ProcessGroup | None]
 
 
-def build_mesh(launch: Launch, rank: int, device: torch.device, new_group: NewGroup, fast_paths: FastPaths) -> Mesh:
+def build_mesh(plan: LayoutPlan, rank: int, device: torch.device, new_group: NewGroup, fast_paths: FastPaths) -> Mesh:
     """`new_group` is given an axis's name and all of its groups, and returns the one that this rank is in."""
-    layout = launch.layout
+    layout = plan.layout
 
     def axis(name: str, groups: list[list[int]]) -> Axis:
         ranks = next((each for each in groups if rank in each), [rank])
@@ -140,40 +140,40 @@ def build_mesh(launch: Launch, rank: int, device: torch.device, new_group: NewGr
     alone = functools.cache(lambda: new_group("single", [[each] for each in range(layout.world_size)]))
     zero_groups = {}
     for holder_axes, ranks in holders.items():
-        group = (ranks.group if launch.recipe.parallel.zero else None) or alone()
+        group = (ranks.group if plan.run.recipe.parallel.zero else None) or alone()
         assert group is not None
         zero_groups[holder_axes] = group
-    tied = layout.pipeline > 1 and launch.config.tie_word_embeddings
+    tied = layout.pipeline > 1 and plan.run.config.tie_word_embeddings
     ends = [[stages[0], stages[-1]] for stages in layout.groups_along("pipeline")] if tied else []
     axes["embedding"] = axis("embedding", ends)
     return Mesh(layout, rank, device, axes, holders, zero_groups, Clock(device), fast_paths)
 
 
-def join(launch: Launch, spec: RankSpec, link: Link) -> Mesh:
-    return connect(launch, spec, link)(launch)
+def join(plan: LayoutPlan, spec: RankSpec, link: Link) -> Mesh:
+    return connect(plan, spec, link)(plan)
 
 
-def connect(launch: Launch, spec: RankSpec, link: Link) -> Callable[[Launch], Mesh]:
+def connect(plan: LayoutPlan, spec: RankSpec, link: Link) -> Callable[[LayoutPlan], Mesh]:
     """Try this rank's fast paths, and join the other ranks. Returns what makes their mesh at any layout."""
-    size = launch.layout.world_size
+    size = plan.layout.world_size
     rank = spec.rank
-    fast_paths = tried_fast_paths(launch, spec, link)
-    device = torch.device(spec.device_of(launch))
-    if launch.device == "cuda":
+    fast_paths = tried_fast_paths(plan, spec, link)
+    device = torch.device(spec.device_of(plan.run))
+    if plan.run.device == "cuda":
         torch.cuda.set_device(device)
     link.is_waiting = lambda: True
-    rendezvous = Rendezvous(launch, spec, device, link.store_descriptor)
-    if launch.recipe.train.exact:  # replicas with different kernels would give different bits
+    rendezvous = Rendezvous(plan, spec, device, link.store_descriptor)
+    if plan.run.recipe.train.exact:  # replicas with different kernels would give different bits
         fast_paths = frozenset(map(FastPath, rendezvous.held_by_all(each.value for each in fast_paths)))
     backend_of(device).use(fast_paths)
-    backend = "nccl" if launch.device == "cuda" else "gloo"
+    backend = "nccl" if plan.run.device == "cuda" else "gloo"
 
     def join_world() -> None:
         dist.init_process_group(backend, store=rendezvous.store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
-        if launch.recipe.parallel.zero == 3:  # only there does DeepSpeed use it; each NCCL group takes GPU memory
+        if plan.run.recipe.parallel.zero == 3:  # only there does DeepSpeed use it; each NCCL group takes GPU memory
             try_out(None, device, "world")
 
-    def make_group(own: Launch, name: str, groups: list[list[int]]) -> dist.ProcessGroup | None:
+    def make_group(model_plan: LayoutPlan, name: str, groups: list[list[int]]) -> dist.ProcessGroup | None:
         on_one_node = backend == "gloo" and all(
             1 < len(ranks) <= shared_collectives.MOST_RANKS and len({rendezvous.nodes[each] for each in ranks}) == 1
             for ranks in groups
@@ -181,13 +181,13 @@ def connect(launch: Launch, spec: RankSpec, link: Link) -> Callable[[Launch], Me
         kind = shared_collectives.BACKEND if on_one_node else None
         group = dist.new_subgroups_by_enumeration(groups, timeout=NO_TIMEOUT, backend=kind)[0]
         if group is not None and len(groups[0]) > 1:
-            gathers_tensors = any(each.is_gathered for each in own.config.parameters.values())
+            gathers_tensors = any(each.is_gathered for each in model_plan.run.config.parameters.values())
             try_out(group, device, name, gathers_tensors)
         return group
 
-    def new_group(own: Launch, name: str, groups: list[list[int]]) -> dist.ProcessGroup | None:
+    def new_group(model_plan: LayoutPlan, name: str, groups: list[list[int]]) -> dist.ProcessGroup | None:
         ranks = next((each for each in groups if rank in each), [rank])
-        return rendezvous.connect(name, ranks, functools.partial(make_group, own, name, groups))
+        return rendezvous.connect(name, ranks, functools.partial(make_group, model_plan, name, groups))
 
     rendezvous.connect("world", range(size), join_world)
     return lambda each: build_mesh(each, rank, device, functools.partial(new_group, each), fast_paths)

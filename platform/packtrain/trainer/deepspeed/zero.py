@@ -25,7 +25,8 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
-from packtrain.node.messages import Launch
+from packtrain.layout.ranks import Layout
+from packtrain.node.launch import RunSpec
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.deepspeed.overrides import check_overrides, replace_attribute
 from packtrain.trainer.engine.buckets import Bucket, Member, group_parameters
@@ -93,9 +94,9 @@ class _Mpu:
 class Zero:
     """The model that `build` makes, with its parameters in `buckets`."""
 
-    def __init__(self, launch: Launch, mesh: Mesh, build: Callable[[], ModelShard]) -> None:
-        self.stage = launch.recipe.parallel.zero
-        settings = _settings(launch)
+    def __init__(self, run: RunSpec, mesh: Mesh, build: Callable[[], ModelShard]) -> None:
+        self.stage = run.recipe.parallel.zero
+        settings = _settings(run, mesh.layout)
         mpu = _Mpu(mesh.zero_groups[DENSE_HOLDERS])
         _start_deepspeed(mesh)
         partitioning: Any = contextlib.nullcontext()
@@ -112,7 +113,7 @@ class Zero:
         self.buckets = [_frozen_bucket(each) for each in self.model.parameters() if not each.requires_grad]
         # DeepSpeed gives each of an optimiser's parameter groups a flat buffer of its own. An optimiser has one process
         # group, so experts that are spread get a second.
-        groups = group_parameters(self.model, DEVICES[launch.device].bucket_elements)
+        groups = group_parameters(self.model, DEVICES[run.device].bucket_elements)
         by_first_member: dict[Tensor, Bucket] = {}
         self._engines = []  # one that is collected waits for the device, in whichever iteration that happens
         for ranks in dict.fromkeys(mesh.zero_groups.values()):
@@ -212,13 +213,13 @@ def _start_deepspeed(mesh: Mesh) -> None:
     deepspeed.init_distributed(dist.get_backend(), dist_init_required=False, verbose=False)
 
 
-def _settings(launch: Launch) -> dict[str, Any]:
+def _settings(run: RunSpec, layout: Layout) -> dict[str, Any]:
     """Stage 0 is stage 1 over a group of one rank."""
-    config = launch.config
-    stage = max(launch.recipe.parallel.zero, 1)
+    config = run.config
+    stage = max(run.recipe.parallel.zero, 1)
     zero: dict[str, Any] = {"stage": stage, "parameter_alignment": True}
     if stage == 3:
-        layer = config.largest_layer(launch.layout.expert) // launch.layout.tensor
+        layer = config.largest_layer(layout.expert) // layout.tensor
         zero |= {
             "memory_efficient_linear": False,  # it would replace torch's own, which Transformers' routers call
             "overlap_comm": False,  # see `_start_deepspeed`
@@ -233,6 +234,6 @@ def _settings(launch: Launch) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed requires it, and its own batch arithmetic is unused
         "zero_optimization": zero,
         "timers": {"throughput": {"enabled": False}},  # it would wait for the device in every forward pass
-        "bf16": {"enabled": launch.precision == "bf16"},
-        "fp16": {"enabled": launch.precision == "fp16", "loss_scale": 1.0},
+        "bf16": {"enabled": run.precision == "bf16"},
+        "fp16": {"enabled": run.precision == "fp16", "loss_scale": 1.0},
     }

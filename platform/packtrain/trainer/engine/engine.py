@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from packtrain.node.messages import Launch
+from packtrain.node.launch import RunSpec
 from packtrain.recipe.learning import Optim
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.deepspeed.zero import Zero
@@ -17,16 +17,16 @@ from packtrain_models.layers.model import ModelShard
 
 
 class Engine:
-    def __init__(self, launch: Launch, mesh: Mesh, build_model: Callable[[], ModelShard]) -> None:
+    def __init__(self, run: RunSpec, mesh: Mesh, build_model: Callable[[], ModelShard]) -> None:
         self.mesh = mesh
-        self.zero = Zero(launch, mesh, build_model)
+        self.zero = Zero(run, mesh, build_model)
         self.model = self.zero.model
         self.buckets = self.zero.buckets
         trained = [bucket for bucket in self.buckets if bucket.trains]
-        place_masters(trained, launch.recipe.memory.offload, mesh.on_gpu)
-        summing = ExactGradients if launch.recipe.train.exact else Gradients
+        place_masters(trained, run.recipe.memory.offload, mesh.on_gpu)
+        summing = ExactGradients if run.recipe.train.exact else Gradients
         self.gradients: Gradients = summing(trained, mesh, self.zero.stage)
-        self.updater = Updater(launch, mesh, self.model, self.buckets, self.gradients.own)
+        self.updater = Updater(run, mesh, self.model, self.buckets, self.gradients.own)
 
     def backward(self, output: Tensor, grad: Tensor, last: bool, defers: bool = False) -> None:
         """`last`: of this replica's micro-batches in the iteration. `defers`: its weight products are run later."""

@@ -13,8 +13,9 @@ from packtrain.layout.host_memory import SPARE_ROOM
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.stages import stage_layers
 from packtrain.model.quantized_cache import QuantizedCache
+from packtrain.node.launch import LayoutPlan, RankSpec, RunSpec
 from packtrain.node.link import Link
-from packtrain.node.messages import Launch, Notice, RankSpec
+from packtrain.node.messages import Notice
 from packtrain.trainer.communication.clock import ALL_TO_ALL
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.pinning import offloaded
@@ -31,10 +32,10 @@ from packtrain_models.layers.offload import Offloader
 from packtrain_models.registry import builder_for
 
 
-def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelShard]:
+def model_builder(plan: LayoutPlan, mesh: Mesh, link: Link) -> Callable[[], ModelShard]:
     """What makes this rank's shard of the model, on its device and with empty parameters."""
-    recipe = launch.recipe
-    layout = launch.layout
+    recipe = plan.run.recipe
+    layout = plan.layout
 
     def warn(cause: str) -> None:
         link.send(Notice("compile_failed", f"a compiled kernel is not used, and runs slower as written ({cause})"))
@@ -47,22 +48,22 @@ def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelS
 
     execution = Execution(
         TensorGroup(mesh.tensor.index, layout.tensor, mesh.tensor.group, sequence, mesh.clock.waiting),
-        Kernels.compiled(warn) if recipe.train.compiles_on(launch.device) else Kernels(),
-        DTYPES[launch.precision],
+        Kernels.compiled(warn) if recipe.train.compiles_on(plan.run.device) else Kernels(),
+        DTYPES[plan.run.precision],
         recipe.memory.recomputation,
         expert_group=ExpertGroup(
             expert.index, expert.size, expert.group, functools.partial(mesh.clock.waiting, ALL_TO_ALL)
         ),
         context_group=ExchangeGroup(mesh.context.index, layout.context, mesh.context.group, mesh.clock.waiting),
-        has_tiles=any(launch.tiles(start) > 1 for start in launch.micro_sizes),
-        offloader=_offloader(launch, mesh) if recipe.memory.offload_activations else None,
+        has_tiles=any(plan.tiles(start) > 1 for start in plan.micro_sizes),
+        offloader=_offloader(plan, mesh) if recipe.memory.offload_activations else None,
         report_progress=report_progress,
         fast_paths=mesh.fast_paths,
     )
-    layers = stage_layers(launch.config, layout.pipeline, launch.longest_sample)[mesh.pipeline.index]
-    if launch.config.quantization:
-        launch.config.quantization.prepare()
-    builder = builder_for(launch.config.architecture, launch.config)
+    layers = stage_layers(plan.run.config, layout.pipeline, plan.run.longest_sample)[mesh.pipeline.index]
+    if plan.run.config.quantization:
+        plan.run.config.quantization.prepare()
+    builder = builder_for(plan.run.config.architecture, plan.run.config)
 
     def build() -> ModelShard:
         with mesh.device:
@@ -71,15 +72,19 @@ def model_builder(launch: Launch, mesh: Mesh, link: Link) -> Callable[[], ModelS
     return build
 
 
-def _offloader(launch: Launch, mesh: Mesh) -> Offloader:
+def _offloader(plan: LayoutPlan, mesh: Mesh) -> Offloader:
     """A rank's share of the tokens varies a little with the documents, so its buffers have some room to spare."""
     sizes = []
-    for start, rows in launch.micro_sizes.items():
+    for start, rows in plan.micro_sizes.items():
         on = setting_of(
-            launch.recipe.at(start), launch.layout, launch.device, BYTES_PER_VALUE[launch.precision], launch.capability
+            plan.run.recipe.at(start),
+            plan.layout,
+            plan.run.device,
+            BYTES_PER_VALUE[plan.run.precision],
+            plan.capability,
         )
-        tokens = rows * on.own_length * SPARE_ROOM ** (on.context > 1) + launch.tiles(start) * launch.token_multiple
-        sizes.append(math.ceil(tokens * on.between_layers(launch.config.hidden_size)))
+        tokens = rows * on.own_length * SPARE_ROOM ** (on.context > 1) + plan.tiles(start) * plan.token_multiple
+        sizes.append(math.ceil(tokens * on.between_layers(plan.run.config.hidden_size)))
 
     def allocate(size: int) -> torch.Tensor:
         return offloaded(-(-size // 4), mesh.on_gpu, "memory.offload_activations").view(torch.uint8)
@@ -87,11 +92,11 @@ def _offloader(launch: Launch, mesh: Mesh) -> Offloader:
     return Offloader(mesh.device, allocate, max(sizes))
 
 
-def initial_source(launch: Launch, spec: RankSpec, device: torch.device) -> WeightSource:
-    if launch.recipe.model.source and not spec.weights_folder:
+def initial_source(run: RunSpec, spec: RankSpec, device: torch.device) -> WeightSource:
+    if run.recipe.model.source and not spec.weights_folder:
         raise OSError("the initial weights have not reached this node")
-    where = launch.config, launch.recipe.seed, spec.weights_folder, spec.adapter_folder
-    if not launch.config.quantization:
+    where = run.config, run.recipe.seed, spec.weights_folder, spec.adapter_folder
+    if not run.config.quantization:
         return initial_weights(*where)
-    cache = QuantizedCache(spec.tokens_root.parent, launch.config.quantization.name, launch.weights_key)
+    cache = QuantizedCache(spec.tokens_root.parent, run.config.quantization.name, run.weights_key)
     return initial_weights(*where, device=device, remember=cache.remember)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from packtrain.model.groups import group_of
-from packtrain.node.messages import Launch
+from packtrain.node.launch import RunSpec
 from packtrain.plugins.optimizers import State, Step
 from packtrain.recipe.learning import Group, Optim
 from packtrain.trainer.communication.mesh import Mesh
@@ -35,18 +35,18 @@ def place_masters(buckets: Sequence[Bucket], offload: bool, on_gpu: bool) -> Non
 class Updater:
     def __init__(
         self,
-        launch: Launch,
+        run: RunSpec,
         mesh: Mesh,
         model: ModelShard,
         buckets: Sequence[Bucket],
         gradients: Mapping[Bucket, Tensor],
     ) -> None:
-        self._optimizer = launch.optimizer
-        self._table = launch.config.parameters
+        self._optimizer = run.optimizer
+        self._table = run.config.parameters
         self._mesh = mesh
         self._buckets = buckets
         self._gradients = gradients
-        self._offload = launch.recipe.memory.offload
+        self._offload = run.recipe.memory.offload
         self._gathers: dict[Bucket, Wait] = {}
         self.steps = 0  # the updates so far
         self._states: dict[Bucket, State] = {}
@@ -54,7 +54,7 @@ class Updater:
             slots = {slot: torch.zeros_like(bucket.master) for slot in bucket.kind.slots}
             beside_the_master = offloaded(len(bucket.master), mesh.on_gpu) if self._offload else gradient
             self._states[bucket] = State(bucket.master, beside_the_master, slots)
-        self.whole_updates = WholeUpdates(launch, mesh, self._states)
+        self.whole_updates = WholeUpdates(run, mesh, self._states)
         self._stretches = functools.lru_cache(maxsize=1)(self._cut_into_stretches)
         bucket_of = {member.parameter: bucket for bucket in buckets for member in bucket.members}
         used_whole = set(model.blocks_used_whole())

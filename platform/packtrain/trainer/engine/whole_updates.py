@@ -9,7 +9,7 @@ from torch import Tensor
 
 from packtrain.layout.stages import stage_tensors
 from packtrain.layout.updates import Unit
-from packtrain.node.messages import Launch
+from packtrain.node.launch import RunSpec
 from packtrain.plugins.optimizers import State
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.buckets import Bucket
@@ -18,17 +18,17 @@ from packtrain_models.placement import HolderAxes
 
 
 class WholeUpdates:
-    def __init__(self, launch: Launch, mesh: Mesh, states: Mapping[Bucket, State]) -> None:
-        table = self._table = launch.config.parameters
+    def __init__(self, run: RunSpec, mesh: Mesh, states: Mapping[Bucket, State]) -> None:
+        table = self._table = run.config.parameters
         self._states = states
-        self._device = torch.device("cpu") if launch.recipe.memory.offload else mesh.device
-        self._matrix_dtype = torch.bfloat16 if launch.precision == "bf16" else torch.float32
-        on_this_stage = stage_tensors(launch.config, mesh.pipeline.size, launch.longest_sample)[mesh.pipeline.index]
+        self._device = torch.device("cpu") if run.recipe.memory.offload else mesh.device
+        self._matrix_dtype = torch.bfloat16 if run.precision == "bf16" else torch.float32
+        on_this_stage = stage_tensors(run.config, mesh.pipeline.size, run.longest_sample)[mesh.pipeline.index]
         kinds: dict[tuple[bool, HolderAxes], list[str]] = {}
         for name in (name for name in on_this_stage if table[name].is_gathered):
             kinds.setdefault((table[name].by_matrix, table[name].placement.holder_axes), []).append(name)
         self._gatherings = [
-            (by_matrix, Gathering(table, names, list(states), mesh, launch.recipe.parallel.zero > 0))
+            (by_matrix, Gathering(table, names, list(states), mesh, run.recipe.parallel.zero > 0))
             for (by_matrix, _), names in kinds.items()
         ]
         self.slots: dict[Unit, dict[str, Tensor]] = {}  # of the units that this rank owns

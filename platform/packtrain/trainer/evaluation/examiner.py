@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from packtrain.data.tasks.questions import EncodedTask, Query
-from packtrain.node.messages import Launch
+from packtrain.node.launch import LayoutPlan
 from packtrain.trainer.communication.mesh import Mesh
-from packtrain.trainer.step.feed import own_share, replica_micro_batches
+from packtrain.trainer.step.feed import local_share, replica_micro_batches
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models.batch import TokenBatch
 from packtrain_models.batch_builder import build_batch
@@ -23,15 +23,15 @@ from packtrain_models.layers.statistics import CANDIDATES
 class Examiner:
     """It works with the micro-batches of this iteration's phase."""
 
-    def __init__(self, launch: Launch, mesh: Mesh, stage: PipelineStage, iteration: int) -> None:
-        self._launch = launch
+    def __init__(self, plan: LayoutPlan, mesh: Mesh, stage: PipelineStage, iteration: int) -> None:
+        self._plan = plan
         self._mesh = mesh
         self._stage = stage
         self._iteration = iteration
 
     def fields(self) -> dict[str, Any]:
         """Of the iteration's record. The driver turns the completions' ids into text."""
-        questions = self._launch.questions
+        questions = self._plan.run.questions
         fields: dict[str, Any] = {}
         if questions.tasks:
             fields["tasks"] = {task.name: task.results(self.scores(task))[0] for task in questions.tasks}
@@ -51,7 +51,7 @@ class Examiner:
 
     def _completions(self) -> list[list[int]]:
         """Greedily. Each token takes a pass over all that came before it, so that no layer needs a cache of keys."""
-        questions = self._launch.questions
+        questions = self._plan.run.questions
         completions: list[list[int]] = [[] for _ in questions.prompts]
         unfinished = list(range(len(completions)))
         nothing = np.zeros((1, 1), np.int32)
@@ -72,16 +72,16 @@ class Examiner:
 
     def _scored(self, queries: Sequence[Query]) -> Iterator[tuple[int, np.ndarray]]:
         """On one rank of each replica, the number of each of its queries and their `scores_of_candidates`."""
-        launch = self._launch
+        plan = self._plan
         mesh = self._mesh
-        rows = _rows(queries, launch.data.phase(self._iteration).seq_len)
-        shares = replica_micro_batches(launch, mesh.replica, len(rows), launch.micro_size(self._iteration))
+        rows = _rows(queries, plan.run.data.phase(self._iteration).seq_len)
+        shares = replica_micro_batches(plan, mesh.replica, len(rows), plan.micro_size(self._iteration))
         numbers = [[number for row in share for number in rows[row]] for share in shares]
         width = max(query.candidates.shape[1] for query in queries)
-        tiles = launch.tiles(self._iteration)
-        batches = (_batch([queries[number] for number in each], width, launch.token_multiple) for each in numbers)
-        own = (own_share(batch, launch, mesh, tiles, keeps_the_whole=True).to(mesh.device) for batch in batches)
-        results = list(self._stage.forward(own, Outputs.candidate_scores))
+        tiles = plan.tiles(self._iteration)
+        batches = (_batch([queries[number] for number in each], width, plan.token_multiple) for each in numbers)
+        local = (local_share(batch, plan, mesh, tiles, keeps_the_whole=True).to(mesh.device) for batch in batches)
+        results = list(self._stage.forward(local, Outputs.candidate_scores))
         if mesh.speaks_for_its_replica:
             scores = torch.cat(results).cpu().numpy()
             start = 0

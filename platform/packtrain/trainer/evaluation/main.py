@@ -6,8 +6,9 @@ import torch
 
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.state import SavedState
+from packtrain.node.launch import Launch, RankSpec
 from packtrain.node.link import Link
-from packtrain.node.messages import Done, Launch, RankSpec
+from packtrain.node.messages import Done
 from packtrain.trainer.communication.mesh import join
 from packtrain.trainer.engine.shard_model import initial_source, model_builder
 from packtrain.trainer.evaluation.examiner import Examiner
@@ -35,20 +36,22 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
 
     Then the first rank sends each task's results, with what was chosen for each item.
     """
+    plan = launch.plan
+    restore = launch.generation.restore
     torch.set_num_threads(spec.threads)
-    mesh = join(launch, spec, link)
-    model = model_builder(launch, mesh, link)()
-    if not launch.restore or any(each.is_frozen for each in launch.config.parameters.values()):
-        load_weights(model, initial_source(launch, spec, mesh.device))
-    if launch.restore:
-        load_weights(model, _SavedWeights(launch.restore, launch.config.parameters), skip_quantized=True)
-    stage = PipelineStage(model, mesh, link, launch)
-    for work in Feed(launch, spec, mesh).validation(1):
+    mesh = join(plan, spec, link)
+    model = model_builder(plan, mesh, link)()
+    if not restore or any(each.is_frozen for each in plan.run.config.parameters.values()):
+        load_weights(model, initial_source(plan.run, spec, mesh.device))
+    if restore:
+        load_weights(model, _SavedWeights(restore, plan.run.config.parameters), skip_quantized=True)
+    stage = PipelineStage(model, mesh, link, plan)
+    for work in Feed(plan, spec, mesh).validation(1):
         means = stage.losses.means(mesh.clock.read(mesh.context.sum_(stage.score(work.batches))))
         if mesh.speaks_for_its_replica:
             link.send((means.values["loss"] * means.weight, means.weight))
-    for task in launch.questions.tasks:
-        figures, chosen = task.results(Examiner(launch, mesh, stage, 1).scores(task))
+    for task in plan.run.questions.tasks:
+        figures, chosen = task.results(Examiner(plan, mesh, stage, 1).scores(task))
         if mesh.rank == 0:
             link.send({task.name: figures | {"chosen": chosen}})
     link.send(Done(0))

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from packtrain.trainer.objectives.objective import Loss, Objective
-from packtrain_models.layers.output import Outputs
+from packtrain.trainer.objectives.objective import Loss, Objective, Outputs, Scorer
 
 
 class Distill(Objective):
+    """The KL divergence from the teacher times the squared temperature, plus `lm_weight` times the cross-entropy."""
+
     def __init__(self, temperature: float, top_k: int, lm_weight: float = 0.0, z_loss: float = 0.0) -> None:
-        """`top_k` has already decided what the batches hold."""
-        self._z_loss = z_loss
         self._temperature = temperature
         self._lm_weight = lm_weight
+        self._z_loss = z_loss
+        self.scorer = Scorer("teacher", top_k, temperature)
         self.metrics = ("kl", "cross_entropy", "z_loss") if z_loss else ("kl", "cross_entropy")
 
     def __call__(self, outputs: Outputs) -> Loss:

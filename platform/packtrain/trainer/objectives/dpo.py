@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import torch.nn.functional as F
 
-from packtrain.trainer.objectives.objective import Loss, Objective
-from packtrain_models.layers.output import Outputs
+from packtrain.trainer.objectives.objective import Loss, Objective, Outputs, Scorer
 
 
 class DPO(Objective):
+    """The logistic loss on how much more the model prefers the chosen answer than the initial model did."""
+
     data = "pairs"
-    needs_reference = True
+    scorer = Scorer()
     metrics = ("reward_accuracy", "reward_margin", "chosen_reward", "rejected_reward")
 
     def __init__(self, beta: float) -> None:
         self._beta = beta
 
     def __call__(self, outputs: Outputs) -> Loss:
-        chosen, rejected = (self._beta * (each.score - each.reference_score) for each in outputs.answers())
+        chosen, rejected = (self._beta * (side.score - side.reference_score) for side in outputs.answers())
         margin = chosen - rejected
         metrics = dict(zip(self.metrics, (margin > 0, margin, chosen, rejected), strict=True))
         return Loss(-F.logsigmoid(margin), len(margin), metrics)

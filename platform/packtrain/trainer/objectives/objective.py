@@ -1,22 +1,16 @@
-"""What a run minimises: from a micro-batch's hidden states to a summed loss, its weight and further metrics."""
+"""The public interface of an objective. The built-in objectives use nothing else."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from packtrain.plugins.objectives import ObjectiveCode
-from packtrain.plugins.user_code import users_call
-from packtrain.recipe.learning import ObjectiveSection
-from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
+from packtrain.plugins.objectives import Scorer
 from packtrain_models.layers.output import Outputs
 
-__all__ = ["Loss", "Objective", "Outputs"]
+__all__ = ["Loss", "Objective", "Outputs", "Scorer"]
 
 
 class Loss(NamedTuple):
@@ -37,104 +31,10 @@ class Objective(Protocol):
     """
 
     data: Literal["documents", "pairs"] = "documents"
-    needs_reference: bool = False  # whether the pairs are first scored by the run's initial model
+    scorer: Scorer | None = None  # a frozen model whose log-probabilities it reads
+    needs_reference: bool = False  # for pairs, a short form of `scorer = Scorer("initial")`
     fields: Sequence[str] = ()  # the names of the numbers that it reads from each record, with `Outputs.field`
     metrics: Sequence[str] = ()  # the names of those that it returns, which become fields of each iteration's record
 
-    def __call__(self, outputs: Outputs) -> Loss: ...
-
-
-class LanguageModelling(Objective):
-    def __init__(self, z_loss: float = 0.0) -> None:
-        self._z_loss = z_loss
-        self.metrics = ("cross_entropy", "z_loss") if z_loss else ()
-
     def __call__(self, outputs: Outputs) -> Loss:
-        tokens = len(outputs.batch.trained)
-        if not self._z_loss:
-            return Loss(outputs.summed_cross_entropy(), tokens)
-        loss = outputs.summed_lm_loss(self._z_loss)
-        metrics = {"cross_entropy": loss.cross_entropy, "z_loss": self._z_loss * loss.squared_logsumexp}
-        return Loss(loss.total, tokens, metrics)
-
-
-class Means(NamedTuple):
-    """An objective's results for a whole global batch."""
-
-    values: dict[str, float]  # `loss` and each of the objective's metrics
-    weight: float  # that they were divided by
-    by_source: dict[str, float | None]  # the loss of each named source; None if it had no part in the batch
-    tokens: int  # that were trained
-    pairs: int
-
-
-class LossSums:
-    """An objective's results as one vector, the loss first, which can be summed over micro-batches and ranks."""
-
-    def __init__(
-        self, code: ObjectiveCode, sources: Sequence[str], exact: bool = False, section: ObjectiveSection | None = None
-    ) -> None:
-        self.section = section
-        self._objective = code.create(section)
-        self._code = code
-        self._sources = sources
-        self._metrics = tuple(getattr(self._objective, "metrics", ()))
-        self._exact = exact
-        self.size = (4 + len(self._metrics) + 2 * len(sources)) * (DIGITS if exact else 1)
-
-    @property
-    def cross_entropy(self) -> str | None:
-        """Which of the means is that, and so gives a perplexity."""
-        if self._code.pickled is None and "cross_entropy" in self._metrics:
-            return "cross_entropy"
-        return "loss" if self._code.kind == "lm" else None
-
-    def term(self, result: Tensor) -> Tensor:
-        """A micro-batch's result, in the form that is summed."""
-        return digits_of(result.detach()).flatten() if self._exact else result.detach()
-
-    def __call__(self, outputs: Outputs) -> Tensor:
-        with users_call("objective", self._code.modules) if self._code.pickled else contextlib.nullcontext():
-            total, weight, metrics = _checked(self._objective(outputs), self._metrics)
-        batch = outputs.batch
-        counts = weight, len(batch.trained), len(batch.pairs.sources) if batch.pairs else 0
-        extras = (metrics[name].detach().float().sum() for name in self._metrics)
-        sums = torch.stack(
-            (total.float().sum(), *(total.new_full((), each, dtype=torch.float32) for each in counts), *extras)
-        )
-        if not self._sources:
-            return sums
-        parts = outputs.scored
-        sources = batch.sources
-        if batch.pairs and total.shape == batch.pairs.sources.shape:
-            parts = total.detach().float()
-            sources = batch.pairs.sources
-        if parts is None:
-            return F.pad(sums, (0, 2 * len(self._sources)))
-        belongs = sources == torch.arange(len(self._sources), device=sums.device)[:, None]
-        return torch.cat((sums, parts.where(belongs, 0).sum(1), belongs.sum(1)))
-
-    def means(self, sums: Sequence[float]) -> Means:
-        total, weight, tokens, pairs, *rest = values_of(sums) if self._exact else sums
-        metrics = rest[: len(self._metrics)]
-        by_source = rest[len(self._metrics) :]
-        named = zip(("loss", *self._metrics), (total, *metrics), strict=True)
-        parts = zip(self._sources, by_source, by_source[len(self._sources) :], strict=False)
-        losses = {name: loss / count if count else None for name, loss, count in parts}
-        return Means(
-            {name: value / (weight or 1) for name, value in named}, weight, losses, round(tokens), round(pairs)
-        )
-
-
-def _checked(loss: Loss, names: Sequence[str]) -> Loss:
-    if not isinstance(loss, Loss) or not isinstance(loss.total, Tensor):
-        raise TypeError(
-            f"an objective returns packtrain.Loss(a tensor, its weight), and this one a {type(loss).__name__}"
-        )
-    if loss.metrics.keys() != set(names) or not all(isinstance(each, Tensor) for each in loss.metrics.values()):
-        raise TypeError(f"the objective's metrics are {list(names)}, so it must return a tensor for just those")
-    if torch.is_grad_enabled() and not loss.total.requires_grad:
-        raise TypeError(
-            "the objective's loss has no gradient; compute it from `outputs`, even for an empty micro-batch"
-        )
-    return loss._replace(weight=float(loss.weight))
+        """Return the loss of one micro-batch, from the model's outputs."""

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import torch
 
-from packtrain.plugins.objectives import REFERENCE
-from packtrain.trainer.objectives.objective import Loss, Objective
-from packtrain_models.layers.output import Outputs
+from packtrain.trainer.objectives.objective import Loss, Objective, Outputs, Scorer
 
 
 class Policy(Objective):
+    """The mean over the trained tokens of -min(r A, clip(r) A), plus `beta` times an estimate of the KL divergence."""
+
     def __init__(self, clip: tuple[float, float], beta: float, temperature: float) -> None:
         self._bounds = 1 - clip[0], 1 + clip[1]
         self._beta = beta
         self._temperature = temperature
+        self.fields = ("advantages", "logprobs", *(["reference_logprobs"] if beta else []))
+        self.scorer = Scorer(temperature=temperature) if beta else None
         self.metrics = ("clipped_share", "entropy", "logprob_gap", *(["kl"] if beta else []))
 
     def __call__(self, outputs: Outputs) -> Loss:
@@ -28,7 +30,7 @@ class Policy(Objective):
         losses = -advantages * torch.where(is_constant, bounded, log_ratio.masked_fill(is_constant, 0).exp())
         metrics = {"clipped_share": is_clipped, "entropy": tokens.entropy, "logprob_gap": log_ratio.abs()}
         if self._beta:
-            to_initial = outputs.field(REFERENCE) - tokens.log_probs
+            to_initial = outputs.field("reference_logprobs") - tokens.log_probs
             metrics["kl"] = to_initial.expm1() - to_initial
             losses = losses + self._beta * metrics["kl"]
         return Loss(losses, len(losses), metrics)

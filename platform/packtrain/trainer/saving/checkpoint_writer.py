@@ -10,8 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from packtrain.checkpoint.shards import Values, write_shard
 from packtrain.checkpoint.state import DamagedState, Progress, Shard
 from packtrain.checkpoint.store import CheckpointStore
+from packtrain.node.launch import Generation, RunSpec
 from packtrain.node.link import Link, SaveFailed
-from packtrain.node.messages import Launch, Saved
+from packtrain.node.messages import Saved
 from packtrain.storage.location import Location
 from packtrain.storage.retries import is_transient
 
@@ -22,12 +23,13 @@ class CheckpointWriter:
     """One write at a time. A write that stalls or fails for a transient reason is given up, so that training goes on,
     and a checkpoint is then owed: the ranks write a later state as soon as they can."""
 
-    def __init__(self, launch: Launch, rank: int, shard: Shard, link: Link) -> None:
-        self._launch = launch
+    def __init__(self, run: RunSpec, generation: Generation, rank: int, shard: Shard, link: Link) -> None:
+        self._run = run
+        self._generation = generation
         self._rank = rank
         self._shard = shard
         self._link = link
-        self._folder = Location.of(launch.recipe.run.dir or "")
+        self._folder = Location.of(run.recipe.run.dir or "")
         self._store = CheckpointStore(self._folder / "checkpoints")
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[bool] | None = None
@@ -81,7 +83,7 @@ class CheckpointWriter:
 
     def _write(self, progress: Progress, values: Values, after: Future[float] | None) -> bool:
         furthest = -1
-        attempt = self._launch.attempt
+        attempt = self._generation.attempt
 
         def watched(number: int, kind: str) -> bytes | memoryview:
             nonlocal furthest
@@ -98,7 +100,7 @@ class CheckpointWriter:
         if after:
             after.result()
         try:
-            if self._launch.generation and self._folder.is_local and not os.path.exists(self._folder.path):
+            if self._generation.number and self._folder.is_local and not os.path.exists(self._folder.path):
                 raise FileNotFoundError(errno.ENOENT, "the run's folder was moved or deleted")
             self._store.begin(progress.iteration, attempt)
             shard = write_shard(self._shard, watched, file)
@@ -120,6 +122,6 @@ class CheckpointWriter:
         """An outage ends the run at the storage's time-out. An error that outlasts it will not pass."""
         self.last_problem = str(error.strerror or error)
         self._failing_since = self._failing_since or time.monotonic()
-        if (seconds := time.monotonic() - self._failing_since) > 2 * self._launch.recipe.checkpoint.storage_timeout:
+        if (seconds := time.monotonic() - self._failing_since) > 2 * self._run.recipe.checkpoint.storage_timeout:
             raise SaveFailed(f"{file} could not be written, nor any checkpoint for {seconds:.0f} s: {error}") from error
         return False

@@ -11,8 +11,8 @@ import torch
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.snapshot import STAMP_BYTES, Slot
 from packtrain.checkpoint.state import SavedState
+from packtrain.node.launch import RankSpec, RunSpec
 from packtrain.node.link import Link
-from packtrain.node.messages import Launch, RankSpec
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.shard_model import initial_source
 from packtrain.trainer.saving.rank_state import View, load_state
@@ -22,9 +22,9 @@ from packtrain_models.parameters import saved_tensors
 
 
 class StateLoader:
-    def __init__(self, link: Link, launch: Launch, spec: RankSpec, engine: Engine) -> None:
+    def __init__(self, link: Link, run: RunSpec, spec: RankSpec, engine: Engine) -> None:
         self._link = link
-        self._launch = launch
+        self._run = run
         self._spec = spec
         self._engine = engine
         self._has_frozen_weights = False
@@ -32,12 +32,12 @@ class StateLoader:
     def load(self, state: SavedState | None) -> None:
         """This state, or else the run's initial one. Frozen weights are read only the first time."""
         reader = self._reader(state) if state else None
-        saved = saved_tensors(self._launch.config.parameters)
-        initial = functools.cache(lambda: initial_source(self._launch, self._spec, self._engine.mesh.device))
+        saved = saved_tensors(self._run.config.parameters)
+        initial = functools.cache(lambda: initial_source(self._run, self._spec, self._engine.mesh.device))
 
         def fill(view: View) -> None:
             self._link.steps += 1
-            if view.slice.name in self._launch.config.added_buffers and not (reader and reader.has(view.slice.name)):
+            if view.slice.name in self._run.config.added_buffers and not (reader and reader.has(view.slice.name)):
                 view.tensors["weight"].zero_()  # the run has not balanced its experts in this way before
             elif reader and saved[view.slice.name].kinds:
                 for kind, tensor in view.tensors.items():

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from packtrain.checkpoint.state import Progress
+from packtrain.node.launch import Generation, RunSpec
 from packtrain.node.link import Link
-from packtrain.node.messages import Launch
 from packtrain.recipe.sections import Checkpoint
 from packtrain.trainer.saving.saver import Saver
 
@@ -29,9 +29,10 @@ def is_due(progress: Progress, last_checkpoint: int, policy: Checkpoint) -> bool
 
 
 class SavingPolicy:
-    def __init__(self, link: Link, launch: Launch, saver: Saver) -> None:
+    def __init__(self, link: Link, run: RunSpec, generation: Generation, saver: Saver) -> None:
         self._link = link
-        self._launch = launch
+        self._run = run
+        self._generation = generation
         self._saver = saver
 
     def vote(self) -> Votes:
@@ -47,34 +48,35 @@ class SavingPolicy:
 
     def at_start(self, progress: Progress) -> None:
         """Saves the state just restored if it is a branch's first, or one to be kept whose save a fault cut short."""
-        kept_ones = self._launch.recipe.checkpoint.model_copy(update={"every": 0})
-        if self._launch.inherits or is_due(progress, self._saver.last_checkpoint, kept_ones):
+        kept_ones = self._run.recipe.checkpoint.model_copy(update={"every": 0})
+        takes_snapshots = self._generation.snapshots and kept_ones.snapshot_budget
+        if self._generation.inherits or is_due(progress, self._saver.last_checkpoint, kept_ones):
             self._saver.save(progress, checkpoint=True)
-        elif self._launch.serves_a_loop and self._launch.snapshots and kept_ones.snapshot_budget and progress.iteration:
+        elif self._run.source.is_open_ended and takes_snapshots and progress.iteration:
             # The next step may be long in coming, and until then this state would have lost its second copy.
             self._saver.save(progress, checkpoint=False)
 
     def wants_checkpoint(self, progress: Progress, votes: Votes) -> bool:
-        if progress.iteration == self._launch.last_iteration or votes.owing_a_checkpoint or votes.for_checkpoint:
+        if progress.iteration == self._run.last_iteration or votes.owing_a_checkpoint or votes.for_checkpoint:
             return True
-        return is_due(progress, self._saver.last_checkpoint, self._launch.recipe.checkpoint)
+        return is_due(progress, self._saver.last_checkpoint, self._run.recipe.checkpoint)
 
     def after_iteration(self, progress: Progress, votes: Votes) -> None:
         checkpoint = self.wants_checkpoint(progress, votes)
         if checkpoint or votes.to_finish or not votes.to_skip_snapshot:
-            self._saver.save(progress, checkpoint or not self._launch.snapshots)
+            self._saver.save(progress, checkpoint or not self._generation.snapshots)
 
     def between_iterations(self, progress: Progress, votes: Votes) -> None:
         """At a finish. The last iteration's state may have been saved already."""
-        needs_one = bool(votes.for_checkpoint) or not self._launch.snapshots
+        needs_one = bool(votes.for_checkpoint) or not self._generation.snapshots
         checkpoint = bool(votes.owing_a_checkpoint) or (needs_one and self._saver.last_checkpoint < progress.iteration)
-        if checkpoint or (self._launch.snapshots and self._saver.last_snapshot < progress.iteration):
+        if checkpoint or (self._generation.snapshots and self._saver.last_snapshot < progress.iteration):
             self._saver.save(progress, checkpoint)
 
     def at_end(self, progress: Progress, last_votes: Votes) -> None:
         """Waits for the saves in hand."""
-        is_complete = progress.iteration == self._launch.last_iteration
+        is_complete = progress.iteration == self._run.last_iteration
         if is_complete and self._saver.last_checkpoint < progress.iteration:
             self._saver.save(progress, checkpoint=True)
-        hands_on_a_checkpoint = last_votes.to_finish and (last_votes.for_checkpoint or not self._launch.snapshots)
+        hands_on_a_checkpoint = last_votes.to_finish and (last_votes.for_checkpoint or not self._generation.snapshots)
         self._saver.finish(must_be_written=is_complete or bool(hands_on_a_checkpoint))

@@ -16,8 +16,9 @@ from dataclasses import replace
 from packtrain.checkpoint.shards import Values
 from packtrain.checkpoint.snapshot import Slot, Snapshot
 from packtrain.checkpoint.state import Progress, plan_shard
+from packtrain.node.launch import Generation, RunSpec
 from packtrain.node.link import Link, SaveFailed
-from packtrain.node.messages import Launch, Taken
+from packtrain.node.messages import Taken
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.saving.checkpoint_writer import CheckpointWriter
 from packtrain.trainer.saving.rank_state import View
@@ -27,25 +28,26 @@ from packtrain_models.boxes import Box
 
 
 class Saver:
-    def __init__(self, launch: Launch, mesh: Mesh, views: list[View], link: Link) -> None:
-        self._launch = launch
+    def __init__(self, run: RunSpec, generation: Generation, mesh: Mesh, views: list[View], link: Link) -> None:
+        self._run = run
+        self._generation = generation
         self._mesh = mesh
         self._link = link
-        self._shard = plan_shard([view.slice for view in views], launch.config.parameters)
-        self._shard = replace(self._shard, digest=0 if launch.recipe.train.exact else None)
+        self._shard = plan_shard([view.slice for view in views], run.config.parameters)
+        self._shard = replace(self._shard, digest=0 if run.recipe.train.exact else None)
         by_slice: dict[tuple[str, Box], View] = {view.slice: view for view in views}
         self._views = views = [by_slice[piece.name, piece.box] for piece in self._shard.slices()]
-        self.writer = CheckpointWriter(launch, mesh.rank, self._shard, link)
-        self._slots = [Slot(self._shard.size) for _ in range(2 if launch.snapshots else 0)]
-        from_gpu = mesh.on_gpu and not launch.recipe.memory.offload
+        self.writer = CheckpointWriter(run, generation, mesh.rank, self._shard, link)
+        self._slots = [Slot(self._shard.size) for _ in range(2 if generation.snapshots else 0)]
+        from_gpu = mesh.on_gpu and not run.recipe.memory.offload
         self._filler = GpuFiller(views, self._shard, mesh.device) if from_gpu else HostFiller(views, self._shard)
         self._copier = mesh.helper_thread()
         self._copying: Future[float] | None = None
         self._slot_being_written = 0
         self._last_checkpoint_state: tuple[Progress, Values] | None = None
         self._taken = self._unreplicated = 0
-        self._budget = SnapshotBudget(launch.recipe.checkpoint.snapshot_budget, time.perf_counter())
-        self.last_checkpoint = launch.last_checkpoint
+        self._budget = SnapshotBudget(run.recipe.checkpoint.snapshot_budget, time.perf_counter())
+        self.last_checkpoint = generation.last_checkpoint
         self.last_snapshot = 0
 
     def wants_snapshot(self) -> bool:
@@ -106,7 +108,7 @@ class Saver:
     def finish(self, must_be_written: bool) -> None:
         """`must_be_written`: the last state saved was a checkpoint, to be tried until the storage's time-out."""
         self.wait_for_copy()
-        timeout = self._launch.recipe.checkpoint.storage_timeout
+        timeout = self._run.recipe.checkpoint.storage_timeout
         deadline = time.monotonic() + timeout
         with self._saving():
             self.writer.wait()
@@ -136,10 +138,11 @@ class Saver:
     def _copy(self, progress: Progress, number: int) -> float:
         started = time.thread_time()
         slot = self._slots[number]
-        launch = self._launch
         slot.stamp = 0
         self._filler.fill(slot)
         slot.stamp = progress.iteration
-        snapshot = Snapshot(launch.generation, self._mesh.rank, launch.layout.world_size, number, progress, self._shard)
+        snapshot = Snapshot(
+            self._generation.number, self._mesh.rank, self._mesh.layout.world_size, number, progress, self._shard
+        )
         self._link.send(Taken(snapshot, slot.path))
         return time.thread_time() - started

@@ -1,1 +1,1 @@
-"""The ranks of the user's own loop, which wait for its calls."""
+"""Ranks that get their steps from the driver, and answer its other calls in between."""

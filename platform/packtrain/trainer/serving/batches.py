@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from packtrain.data.steps.rows import StepRows
-from packtrain.node.messages import Launch
+from packtrain.node.launch import LayoutPlan
 from packtrain.plugins.objectives import REFERENCE
 from packtrain_models.batch import TokenBatch
 from packtrain_models.batch_builder import build_batch
 
 
-def batch_of(rows: StepRows, launch: Launch) -> TokenBatch:
+def batch_of(rows: StepRows, plan: LayoutPlan) -> TokenBatch:
     """Each document or pair is a sample of its own, so that nothing depends on which others share its micro-batch."""
     ids, labels, positions = map(torch.from_numpy, (rows.ids, rows.labels, rows.positions))
     fields = {name: torch.from_numpy(values[rows.is_trained]) for name, values in rows.numbers.items()}
@@ -27,8 +27,8 @@ def batch_of(rows: StepRows, launch: Launch) -> TokenBatch:
         positions[None],
         samples=samples,
         fields=fields,
-        multiple=launch.token_multiple,
+        multiple=plan.token_multiple,
         pairs=rows.pairs,
-        short_length=launch.config.architecture.short_length,
+        short_length=plan.run.config.architecture.short_length,
         reference=reference,
     )

@@ -1,81 +1,76 @@
-"""A rank that waits for calls. All ranks get the same ones in the same order, with any `Finish` after them."""
+"""A rank that waits for the driver's calls. All ranks get the same calls in the same order, and then any `Finish`."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections import defaultdict, deque
-from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from packtrain.data.steps.rows import StepRows
 from packtrain.node.calls import Answer, Call, ReadWeights, ScoreRows, TrainOn, Values
 from packtrain.trainer.kernel_trials import DTYPES
-from packtrain.trainer.loop import Loop
-from packtrain.trainer.objectives.teacher import ResidentTeacher
+from packtrain.trainer.loop import PendingStep, TrainingLoop
 from packtrain.trainer.saving.rank_state import View
+from packtrain.trainer.scoring.initial_model import InitialModel
+from packtrain.trainer.scoring.scores import target_log_probs
+from packtrain.trainer.scoring.steps import StepScoring
 from packtrain.trainer.serving.batches import batch_of
-from packtrain.trainer.serving.initial import InitialWeights
-from packtrain.trainer.step.feed import Feed, Work, own_share
+from packtrain.trainer.step.feed import Work, local_share
 from packtrain.trainer.step.rank import Rank
 from packtrain_models.batch import TokenBatch
 from packtrain_models.boxes import Slice
-from packtrain_models.layers.output import Outputs
 
 # The watchdog allows a micro-batch five times as long as the longest of the last 20 iterations took.
 _REMEMBERED_STEPS = 10
-_LARGER = 1.5
+_USUAL_GROWTH = 1.5
 
 
-class Server:
-    def __init__(self, rank: Rank, feed: Feed) -> None:
+class CallServer:
+    """A `StepReader` for steps that come from the driver. While it waits for one, it scores rows and reads weights."""
+
+    def __init__(self, rank: Rank, loop: TrainingLoop) -> None:
         self._rank = rank
-        self._launch = launch = rank.launch
-        self._teacher = launch.distilling and ResidentTeacher(launch.distilling, rank.spec, rank.mesh, rank.link)
-        self._initial = InitialWeights(rank)
-        self._recent_sizes = deque[int](maxlen=_REMEMBERED_STEPS)
+        self._initial_model = InitialModel(rank, loop.saver)
+        self._scoring = None
+        if (scoring := rank.plan.scoring) and not scoring.scorer.is_stored_with_steps:
+            self._scoring = StepScoring(rank, scoring, self._initial_model)
+        self._recent_sizes = deque[int](maxlen=_REMEMBERED_STEPS)  # the tokens in each step's largest micro-batch
         rank.clock.laps_are_apart = True
-        self._loop = Loop(rank, feed)
-        self._views: dict[str, list[View]] = defaultdict(list)
-        for view in self._loop.views:
+        self._views: dict[str, list[View]] = defaultdict(list)  # by the tensor's name
+        for view in loop.views:
             self._views[view.slice.name].append(view)
 
-    def run(self) -> None:
-        link = self._rank.link
-        while self._loop.goes_on:
-            self._rank.engine.updater.wait_for_weights()
+    def next_step(self) -> PendingStep | None:
+        rank = self._rank
+        link = rank.link
+        while True:
+            rank.engine.updater.wait_for_weights()
             link.phase = "waiting"
             call = link.calls.get()
             link.phase = "training"  # so that the watchdog allows it as long as it does an iteration
             link.steps += 1
-            self._rank.clock.restart()
-            if isinstance(call, Call):
-                self._carry_out(call)
-            else:
-                self._loop.finish_between_iterations()
-        self._loop.end()
-
-    def _carry_out(self, call: Call) -> None:
-        rank = self._rank
-        task = call.task()
-        if isinstance(task, TrainOn):
-            return self._train(task)
-        if not self._recent_sizes:
-            rank.link.phase = "scoring"
-        value = self._score(task) if isinstance(task, ScoreRows) else self._weights(task)
-        rank.link.send(Answer(call.number, rank.mesh.rank, rank.progress.iteration, value))
+            rank.clock.restart()
+            if not isinstance(call, Call):
+                return None
+            task = call.task()
+            if isinstance(task, TrainOn):
+                return self._pending_step(task)
+            if not self._recent_sizes:
+                link.phase = "scoring"
+            value = self._score(task) if isinstance(task, ScoreRows) else self._read_weights(task)
+            link.send(Answer(call.number, rank.mesh.rank, rank.progress.iteration, value))
 
     def _is_usual(self, tokens: int) -> bool:
-        """Whether the watchdog's patience, which follows the last iterations, will do for a micro-batch this large."""
-        return tokens <= _LARGER * max(self._recent_sizes, default=0)
+        """Return whether the watchdog's patience, which follows the last iterations, suits a micro-batch this large."""
+        return tokens <= _USUAL_GROWTH * max(self._recent_sizes, default=0)
 
-    def _train(self, task: TrainOn) -> None:
+    def _pending_step(self, task: TrainOn) -> PendingStep:
         iteration = self._rank.progress.iteration + 1
         self._rank.link.phase = "training" if self._is_usual(task.largest) else "first iteration"
-        is_skipped = self._launch.recipe.data.skips(iteration)
+        is_skipped = self._rank.run.recipe.data.skips(iteration)
         self._recent_sizes.append(0 if is_skipped else task.largest)
 
         def batch_to_check() -> TokenBatch:
@@ -83,47 +78,39 @@ class Server:
             return self._work([task.to_check], task.global_size, iteration).batches[0]
 
         micro_batches = [] if is_skipped else task.micro_batches
-        self._loop.iterate(functools.partial(self._work, micro_batches, task.global_size, iteration), batch_to_check)
+        return PendingStep(functools.partial(self._work, micro_batches, task.global_size, iteration), batch_to_check)
 
     def _work(self, micro_batches: list[StepRows], global_size: int, iteration: int) -> Work:
-        launch = self._launch
-        batches = [batch_of(rows, launch) for rows in micro_batches]
-        if self._teacher:
-            fields = self._teacher.fields(batches, iteration, launch.micro_size(iteration))
-            batches = [replace(batch, fields=each) for batch, each in zip(batches, fields, strict=True)]
-            self._rank.clock.mark("compute")
+        batches = [batch_of(rows, self._rank.plan) for rows in micro_batches]
+        if self._scoring:
+            batches = self._scoring.scored(batches, iteration)
         lengths = [length for rows in micro_batches for length in rows.lengths.tolist()]
-        trained = sum(len(batch.trained) for batch in batches)
-        shared = sum(sum(batch.lengths) - len(batch.tokens) for batch in batches)
-        flops = launch.config.flops(lengths, trained, shared)
-        return Work(self._own(batches, iteration), sum(lengths), trained, flops, global_size=global_size)
+        return Work.of(batches, self._local_shares(batches, iteration), lengths, self._rank.run.config, global_size)
 
-    def _own(self, batches: list[TokenBatch], iteration: int, whole: bool = False) -> list[TokenBatch]:
+    def _local_shares(
+        self, batches: list[TokenBatch], iteration: int, keeps_the_whole: bool = False
+    ) -> list[TokenBatch]:
+        plan = self._rank.plan
         mesh = self._rank.mesh
-        tiles = self._launch.tiles(iteration)
-        return [own_share(batch, self._launch, mesh, tiles, whole).to(mesh.device) for batch in batches]
+        tiles = plan.tiles(iteration)
+        return [local_share(batch, plan, mesh, tiles, keeps_the_whole).to(mesh.device) for batch in batches]
 
     def _score(self, task: ScoreRows) -> np.ndarray | None:
+        """Return the log-probability of each trained token, on one rank of each replica."""
         rank = self._rank
-        batches = [batch_of(rows, self._launch) for rows in task.micro_batches]
-
-        def log_probs(outputs: Outputs) -> Tensor:
-            if task.temperature == 1:
-                return -outputs.token_losses()
-            return outputs.token_statistics(temperature=task.temperature).log_probs
-
         if not self._is_usual(max(len(rows.tokens) for rows in task.micro_batches)):
             rank.link.phase = "scoring"
-        if task.initial:
-            self._loop.saver.wait_for_copy()
-        with self._initial.in_place() if task.initial else contextlib.nullcontext():
-            scores = list(rank.stage.forward(self._own(batches, rank.progress.iteration + 1, whole=True), log_probs))
+        batches = [batch_of(rows, rank.plan) for rows in task.micro_batches]
+        with self._initial_model.in_place() if task.initial else contextlib.nullcontext(rank.stage) as stage:
+            shares = self._local_shares(batches, rank.progress.iteration + 1, keeps_the_whole=True)
+            scores = list(stage.forward(shares, functools.partial(target_log_probs, temperature=task.temperature)))
         return torch.cat(scores).cpu().numpy() if rank.mesh.speaks_for_its_replica else None
 
-    def _weights(self, task: ReadWeights) -> list[Values]:
+    def _read_weights(self, task: ReadWeights) -> list[Values]:
+        """Return the parts of the wanted slices that this rank would save."""
         found = []
         for name, box in task.slices:
-            precision = "fp32" if self._launch.config.parameters[name].buffer else task.precision
+            precision = "fp32" if self._rank.run.config.parameters[name].buffer else task.precision
             for (_, held), tensors in self._views[name]:
                 if part := held.overlap(box):
                     values = tensors["weight"].detach()[part.within(held)].to(DTYPES[precision]).cpu()

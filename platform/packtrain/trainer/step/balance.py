@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from packtrain.metrics.fields import EXPERT_TOKENS_EVERY
-from packtrain.node.messages import Launch
+from packtrain.node.launch import RunSpec
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
 from packtrain_models.batch import TokenBatch
@@ -27,12 +27,12 @@ class Load(NamedTuple):
 class Balance:
     """For a model without experts it has nothing to sum, and does nothing."""
 
-    def __init__(self, launch: Launch, mesh: Mesh, model: ModelShard) -> None:
-        self._launch = launch
+    def __init__(self, run: RunSpec, mesh: Mesh, model: ModelShard) -> None:
+        self._run = run
         self._mesh = mesh
         self._model = model
-        self._routers = launch.config.routers
-        self._kind = launch.config.balance
+        self._routers = run.config.routers
+        self._kind = run.config.balance
         self._has_a_loss = self._kind in ("sample", "global")
 
     def begin(self, batches: Sequence[TokenBatch], factor: float) -> None:
@@ -99,7 +99,7 @@ class Balance:
             return fields
         fields["max_expert_load"] = max(float(counts.max() / counts.mean()) for counts in load.counts)
         fields["idle_experts"] = sum(int((counts == 0).sum()) for counts in load.counts)
-        is_due = iteration in (1, self._launch.iterations) or iteration % EXPERT_TOKENS_EVERY == 0
+        is_due = iteration in (1, self._run.iterations) or iteration % EXPERT_TOKENS_EVERY == 0
         if is_due and self._mesh.rank == 0:  # the first rank's fields are the ones that are kept
             fields["expert_tokens"] = {str(router.layer): counts.astype(int).tolist() for router, counts in layers}
         return fields

@@ -6,9 +6,8 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,42 +15,58 @@ from packtrain.data.order.plan import Needed
 from packtrain.data.order.samples import Rows, Samples
 from packtrain.layout.dealing import micro_batches_by_cost, row_cost, rows_differ_in_cost
 from packtrain.layout.ranks import dealt_micro_batches, micro_batches
-from packtrain.node.messages import Launch, RankSpec
+from packtrain.node.launch import LayoutPlan, RankSpec, RunSpec
 from packtrain.trainer.communication.mesh import Mesh
+from packtrain.trainer.scoring.scores import with_scores
 from packtrain_models.batch import PADDING, TokenBatch
 from packtrain_models.batch_builder import build_batch
 from packtrain_models.batch_shares import share_of
-from packtrain_models.config import IGNORE
+from packtrain_models.config import IGNORE, ModelConfig
 from packtrain_models.context.cutting import Cutting
 from packtrain_models.devices.sizes import DEVICES
-from packtrain_models.layers.distillation import REFERENCE_TOP_IDS, REFERENCE_TOP_LOGPROBS
 
 
 @dataclass(frozen=True)
 class Work:
+    """One replica's micro-batches of a step, as this rank computes them, with the replica's counts."""
+
     batches: list[TokenBatch]  # none for an iteration that `data.skip` passes over
     tokens: int = 0
     trained_tokens: int = 0
     flops: int = 0
     source_tokens: Mapping[str | None, int] = field(default_factory=dict)  # by the source's name
-    samples: Sequence[tuple[str, int, int]] = ()  # each row's packing, its number there, and its pairs or targets
+    score_rows: Mapping[int, int] = field(default_factory=dict)  # by sample, in order: its pairs or its trained tokens
     global_size: int | None = None  # the rows of all replicas, where the recipe does not decide that
+
+    @classmethod
+    def of(
+        cls,
+        batches: Sequence[TokenBatch],
+        local_shares: list[TokenBatch],
+        lengths: list[int],
+        config: ModelConfig,
+        global_size: int | None = None,
+    ) -> Work:
+        """Count the replica's micro-batches, whose documents have these `lengths`, and keep this rank's shares."""
+        trained = sum(len(batch.trained) for batch in batches)
+        shared = sum(sum(batch.lengths) - len(batch.tokens) for batch in batches)
+        return cls(local_shares, sum(lengths), trained, config.flops(lengths, trained, shared), global_size=global_size)
 
 
 def replica_micro_batches(
-    launch: Launch,
+    plan: LayoutPlan,
     replica: int,
     global_size: int,
     micro_size: int,
     costs_of: Callable[[range], list[int]] | None = None,
 ) -> Sequence[Sequence[int]]:
-    """Dealt in order, or by the rows' costs if there is `costs_of`.
+    """Return the rows of each of a replica's micro-batches, dealt in order or by the costs that `costs_of` gives.
 
-    Empty ones are left out, unless every micro-batch is a collective of several replicas: from ZeRO-2 on, and where
-    they share experts. An expert's gradient has terms from all of those, so an exact run deals to them as to one.
+    Empty micro-batches are left out, unless the replicas run in lockstep. An expert's gradient has terms from all
+    replicas that share experts, so an exact run deals to those as to one.
     """
-    layout = launch.layout
-    exact = launch.recipe.train.exact
+    layout = plan.layout
+    exact = plan.run.recipe.train.exact
     together = layout.expert if exact else 1
     dealt = global_size, layout.data // together, replica // together, micro_size * together
     shares: Sequence[Sequence[int]]
@@ -60,44 +75,47 @@ def replica_micro_batches(
     else:
         shares = (dealt_micro_batches if exact else micro_batches)(*dealt)
     shares = [share[replica % together * micro_size :][:micro_size] for share in shares]
-    if launch.recipe.parallel.zero > 1 or layout.expert > 1:
+    if plan.in_lockstep:
         return shares
     return [share for share in shares if share] or shares[:1]
 
 
-def own_share(batch: TokenBatch, launch: Launch, mesh: Mesh, tiles: int, keeps_the_whole: bool = False) -> TokenBatch:
-    """What this rank computes of its replica's micro-batch."""
+def local_share(
+    batch: TokenBatch, plan: LayoutPlan, mesh: Mesh, tiles: int, keeps_the_whole: bool = False
+) -> TokenBatch:
+    """Return the part that this rank computes of its replica's micro-batch."""
     if mesh.context.size == 1 and tiles == 1:
         return batch
-    cutting = Cutting(batch.lengths, mesh.context.size, tiles, launch.config.windows)
-    keys_at_once = DEVICES[launch.device].keys_at_once
-    keeps_the_whole = keeps_the_whole or reads_the_whole(launch)
-    return share_of(batch, cutting, mesh.context.index, launch.token_multiple, keys_at_once, keeps_the_whole)
+    cutting = Cutting(batch.lengths, mesh.context.size, tiles, plan.run.config.windows)
+    keys_at_once = DEVICES[plan.run.device].keys_at_once
+    keeps_the_whole = keeps_the_whole or reads_the_whole(plan.run)
+    return share_of(batch, cutting, mesh.context.index, plan.token_multiple, keys_at_once, keeps_the_whole)
 
 
-def reads_the_whole(launch: Launch) -> bool:
+def reads_the_whole(run: RunSpec) -> bool:
     """Whether each rank that shares a micro-batch gives the objective all of it."""
-    return not launch.recipe.objective.takes_one_pass
+    return not run.recipe.objective.takes_one_pass
 
 
 class Feed:
-    def __init__(self, launch: Launch, spec: RankSpec, mesh: Mesh) -> None:
-        self._launch = launch
+    """A rank's reader of the corpus. It builds micro-batches on a helper thread, and adds any stored scores."""
+
+    def __init__(self, plan: LayoutPlan, spec: RankSpec, mesh: Mesh) -> None:
+        self._plan = plan
         self._mesh = mesh
-        self._samples = Samples(launch.data, spec.tokens_root)
-        self._numbers = {name: number for number, name in enumerate(launch.data.names)}
-        self.reference: Callable[[str, int], np.ndarray | None] = lambda *_: None  # by packing and sample
+        self._samples = Samples(plan.run.data, spec.tokens_root)
+        self._numbers = {name: number for number, name in enumerate(plan.run.data.names)}
 
     def training(self, last_iteration: int) -> Iterator[Work]:
-        """This replica's work for each iteration after this one."""
-        iterations = range(last_iteration + 1, self._launch.last_iteration + 1)
+        """Yield this replica's work for each iteration after `last_iteration`."""
+        iterations = range(last_iteration + 1, self._plan.run.last_iteration + 1)
         return self._ahead(functools.partial(self._training, each) for each in iterations)
 
     def _training(self, iteration: int) -> Work:
-        if self._launch.recipe.data.skips(iteration):
+        if self._plan.run.recipe.data.skips(iteration):
             return Work([])
-        phase = self._launch.data.phase(iteration)
-        config = self._launch.config
+        phase = self._plan.run.data.phase(iteration)
+        config = self._plan.run.config
         samples = phase.samples(iteration)
 
         def costs_of(rows: range) -> list[int]:
@@ -107,7 +125,7 @@ class Feed:
         return self._work(self._samples.train, samples, iteration, costs_of=costs_of if by_cost else None)
 
     def validation(self, iteration: int) -> Iterator[Work]:
-        phase = self._launch.data.phase(iteration)
+        phase = self._plan.run.data.phase(iteration)
         size = phase.global_size
         samples = range(phase.validation_samples)
         read = functools.partial(self._samples.validation, phase=phase)
@@ -120,18 +138,18 @@ class Feed:
         read = functools.partial(self._samples.of_packing, needed)
         parts = (samples[at : at + size] for at in samples[::size])
         # Which samples are missing depends on the faults, so an exact run scores each by itself.
-        micro_size = 1 if self._launch.recipe.train.exact else None
-        work = functools.partial(self._work, read, iteration=needed.phase.start, micro_size=micro_size, whole=True)
+        micro_size = 1 if self._plan.run.recipe.train.exact else None
+        work = functools.partial(self._work, read, iteration=needed.phase.start, micro_size=micro_size, to_score=True)
         return self._ahead(functools.partial(work, part) for part in parts)
 
     def for_checking(self, iteration: int) -> TokenBatch:
-        """One of the iteration's micro-batches, the same on every replica."""
-        samples = self._launch.data.phase(iteration).samples(iteration)
-        size = self._launch.micro_size(iteration)
-        return self._own(self._batch(self._samples.train(samples[:size])), self._launch.tiles(iteration))
+        """Return one of the iteration's micro-batches, which is the same on every replica."""
+        samples = self._plan.run.data.phase(iteration).samples(iteration)
+        size = self._plan.micro_size(iteration)
+        return self._local_share(self._scored_batch(self._samples.train(samples[:size])), self._plan.tiles(iteration))
 
-    def _own(self, batch: TokenBatch, tiles: int, whole: bool = False) -> TokenBatch:
-        return own_share(batch, self._launch, self._mesh, tiles, whole).to(self._mesh.device)
+    def _local_share(self, batch: TokenBatch, tiles: int, keeps_the_whole: bool = False) -> TokenBatch:
+        return local_share(batch, self._plan, self._mesh, tiles, keeps_the_whole).to(self._mesh.device)
 
     def _ahead(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
         with self._mesh.helper_thread() as thread:
@@ -151,36 +169,42 @@ class Feed:
         iteration: int,
         micro_size: int | None = None,
         costs_of: Callable[[range], list[int]] | None = None,
-        whole: bool = False,
+        to_score: bool = False,
     ) -> Work:
-        launch = self._launch
+        plan = self._plan
         batches = []
         lengths = []
         by_source = Counter[str | None]()
-        places = list[tuple[str, int, int]]()
+        score_rows = {}
         shares = replica_micro_batches(
-            launch, self._mesh.replica, len(samples), micro_size or launch.micro_size(iteration), costs_of
+            plan, self._mesh.replica, len(samples), micro_size or plan.micro_size(iteration), costs_of
         )
-        own = read([samples[row] for share in shares for row in share])  # at once, since a store is slow to answer
+        # All rows are read at once, since a store is slow to answer.
+        replica_rows = read([samples[row] for share in shares for row in share])
         for start, stop in itertools.pairwise(itertools.accumulate(map(len, shares), initial=0)):
-            rows = own.part(start, stop)
-            batches.append(self._batch(rows))
-            for name, place, row, labels in zip(rows.names, rows.samples, rows.documents, rows.labels, strict=True):
+            rows = replica_rows.part(start, stop)
+            batches.append(self._batch(rows) if to_score else self._scored_batch(rows))
+            by_row = zip(rows.names, rows.samples, rows.documents, rows.labels, strict=True)
+            for name, (_, sample), row, labels in by_row:
                 lengths += [document.length for document in row]
                 by_source[name] += sum(document.length for document in row)
-                places.append((*place, len(row) // 2 if launch.objective.pairs else int((labels != IGNORE).sum())))
-        trained = sum(len(batch.trained) for batch in batches)
-        shared = sum(sum(batch.lengths) - len(batch.tokens) for batch in batches)
-        batches = [self._own(batch, launch.tiles(iteration, micro_size), whole) for batch in batches]
-        return Work(batches, sum(lengths), trained, launch.config.flops(lengths, trained, shared), by_source, places)
+                score_rows[sample] = len(row) // 2 if plan.run.objective.pairs else int((labels != IGNORE).sum())
+        local_shares = [self._local_share(batch, plan.tiles(iteration, micro_size), to_score) for batch in batches]
+        work = Work.of(batches, local_shares, lengths, plan.run.config)
+        return replace(work, source_tokens=by_source, score_rows=score_rows)
+
+    def _scored_batch(self, rows: Rows) -> TokenBatch:
+        """Return the micro-batch with the stored results of the objective's scorer, which only the last stage reads."""
+        batch = self._batch(rows)
+        if (scoring := self._plan.scoring) and self._mesh.is_last_stage:
+            return with_scores(batch, torch.from_numpy(scoring.store.read(rows.samples)))
+        return batch
 
     def _batch(self, rows: Rows) -> TokenBatch:
         input_ids, labels, position_ids = map(torch.from_numpy, (rows.input_ids, rows.labels, rows.position_ids))
         sources = [self._numbers[name] if name else -1 for name in rows.names]
         filled = torch.tensor([row[-1].start + row[-1].length for row in rows.documents], dtype=torch.int64)
         is_real = torch.arange(labels.shape[1]) < filled[:, None]
-        scores = [found for sample in rows.samples if (found := self.reference(*sample)) is not None]
-        reference = torch.from_numpy(np.concatenate(scores)) if scores and len(scores) == len(rows.samples) else None
         return build_batch(
             input_ids,
             labels,
@@ -188,18 +212,14 @@ class Feed:
             samples=torch.arange(len(labels))[:, None].where(is_real, PADDING),
             sources=torch.tensor(sources, dtype=torch.int64)[:, None],
             fields=self._fields(rows),
-            multiple=self._launch.token_multiple,
-            pairs=self._launch.objective.pairs,
-            short_length=self._launch.config.architecture.short_length,
-            reference=reference,
+            multiple=self._plan.token_multiple,
+            pairs=self._plan.run.objective.pairs,
+            short_length=self._plan.run.config.architecture.short_length,
         )
 
     def _fields(self, rows: Rows) -> dict[str, Tensor]:
         if not self._mesh.is_last_stage:
             return {}
-        if not self._launch.distilling:
-            trained = rows.labels != IGNORE
-            columns = enumerate(self._launch.data.fields)
-            return {name: torch.from_numpy(rows.numbers[..., column][trained]) for column, name in columns}
-        ids, log_probs = map(torch.from_numpy, self._launch.distilling.scores.of(rows.samples))
-        return {REFERENCE_TOP_IDS: ids, REFERENCE_TOP_LOGPROBS: log_probs}
+        trained = rows.labels != IGNORE
+        columns = enumerate(self._plan.run.data.fields)
+        return {name: torch.from_numpy(rows.numbers[..., column][trained]) for column, name in columns}

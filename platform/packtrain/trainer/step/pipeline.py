@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from packtrain.layout.schedule import StageSchedule
+from packtrain.node.launch import LayoutPlan
 from packtrain.node.link import Link
-from packtrain.node.messages import Launch
 from packtrain.trainer.communication.mesh import Mesh
-from packtrain.trainer.objectives.objective import LossSums
 from packtrain.trainer.step.feed import reads_the_whole
+from packtrain.trainer.step.loss_sums import LossSums
 from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.deferral import WeightProduct
 from packtrain_models.layers.model import ModelShard
@@ -34,25 +34,25 @@ if TYPE_CHECKING:
 class PipelineStage:
     """Without a pipeline it is the only stage, sends nothing, and so is plain gradient accumulation."""
 
-    def __init__(self, model: ModelShard, mesh: Mesh, link: Link, launch: Launch) -> None:
+    def __init__(self, model: ModelShard, mesh: Mesh, link: Link, plan: LayoutPlan) -> None:
         self.model = model
         self.mesh = mesh
         self.link = link
-        self._launch = launch
-        self.losses = self._losses_at(launch.first_iteration)
-        self._counts_losses = mesh.context.index == 0 or not reads_the_whole(launch)
+        self.plan = plan
+        self.losses = self._losses_at(1)
+        self._counts_losses = mesh.context.index == 0 or not reads_the_whole(plan.run)
         # The stages before this one may have nothing to train.
-        self._sends_gradients = launch.config.first_trained_layer < min(
-            model.layers, default=launch.config.num_hidden_layers
+        self._sends_gradients = plan.run.config.first_trained_layer < min(
+            model.layers, default=plan.run.config.num_hidden_layers
         )
 
     def _losses_at(self, iteration: int) -> LossSums:
-        launch = self._launch
-        section = launch.recipe.at(iteration).objective
-        return LossSums(launch.objective, launch.data.names, launch.recipe.train.exact, section)
+        plan = self.plan
+        section = plan.run.recipe.at(iteration).objective
+        return LossSums(plan.run.objective, plan.run.data.names, plan.run.recipe.train.exact, section)
 
     def begin(self, iteration: int) -> None:
-        if self._launch.recipe.at(iteration).objective != self.losses.section:
+        if self.plan.run.recipe.at(iteration).objective != self.losses.section:
             self.losses = self._losses_at(iteration)
 
     def _no_losses(self) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from packtrain.checkpoint.state import Progress
-from packtrain.node.messages import Launch
+from packtrain.node.launch import RunSpec
 from packtrain.recipe.evaluation import TASK_ACCURACIES
 from packtrain.recipe.sections import Checkpoint
 
@@ -15,9 +15,9 @@ SCALE_WINDOW = 1000  # good iterations before fp16's loss scale doubles
 MOST_SKIPPED_IN_A_ROW = 20
 
 
-def first_loss_scale(launch: Launch) -> float:
+def first_loss_scale(run: RunSpec) -> float:
     """About the batch's tokens, which the loss is divided by: a small batch then starts without overflowing."""
-    phase = launch.data.phase(1)
+    phase = run.data.phase(1)
     return 2.0 ** min((phase.global_size * phase.seq_len).bit_length(), 16)
 
 

@@ -12,17 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from packtrain.checkpoint.state import Progress
+from packtrain.checkpoint.state import Progress, SavedState
 from packtrain.layout.gpus import rated_flops
 from packtrain.metrics.records import RankRecord, source_fields, source_validation_fields, validation_fields
 from packtrain.node.host import peak_resident_memory
+from packtrain.node.launch import LayoutPlan, RankSpec
 from packtrain.node.link import Link
-from packtrain.node.messages import Launch, RankSpec
 from packtrain.recipe.schedule import learning_rate
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.shard_model import model_builder
 from packtrain.trainer.evaluation.examiner import Examiner
+from packtrain.trainer.saving.loading import StateLoader
 from packtrain.trainer.step import spikes
 from packtrain.trainer.step.balance import Balance, Load
 from packtrain.trainer.step.feed import Feed, Work
@@ -48,25 +49,36 @@ class Scales(NamedTuple):
 
 
 class Rank:
-    def __init__(self, link: Link, launch: Launch, spec: RankSpec, mesh: Mesh) -> None:
+    def __init__(self, link: Link, plan: LayoutPlan, spec: RankSpec, mesh: Mesh) -> None:
         self.link = link
-        self.launch = launch
+        self.plan = plan
+        self.run = plan.run
         self.spec = spec
         self.mesh = mesh
         self.clock = mesh.clock
-        self.engine = Engine(launch, mesh, model_builder(launch, mesh, link))
-        self.stage = PipelineStage(self.engine.model, mesh, link, launch)
-        self._balance = Balance(launch, mesh, self.engine.model)
-        self.progress = launch.restore.progress if launch.restore else Progress(loss_scale=first_loss_scale(launch))
-        self.engine.gradients.grid_exponent = self.progress.grid_exponent
+        self.engine = Engine(self.run, mesh, model_builder(plan, mesh, link))
+        self.stage = PipelineStage(self.engine.model, mesh, link, plan)
+        self._balance = Balance(self.run, mesh, self.engine.model)
+        self._loader = StateLoader(link, self.run, spec, self.engine)
+        self._set_progress(Progress(loss_scale=first_loss_scale(self.run)))
         link.device_phase = self.clock.device_phase
         link.is_waiting = lambda: self.clock.is_waiting
-        self._recipes = {phase.start: launch.recipe.at(phase.start) for phase in launch.data.phases}
+        self._recipes = {phase.start: self.run.recipe.at(phase.start) for phase in self.run.data.phases}
+
+    def load(self, state: SavedState | None) -> None:
+        """Take on a snapshot's or a checkpoint's state, or with None the run's initial weights."""
+        self._loader.load(state)
+        if state:
+            self._set_progress(state.progress)
+
+    def _set_progress(self, progress: Progress) -> None:
+        self.progress = progress
+        self.engine.gradients.grid_exponent = progress.grid_exponent
 
     def iterate(self, work: Work, vote: Vote = tuple) -> tuple[RankRecord, list[float]]:
         """`vote` is called before the weights change. Its numbers come back summed over all ranks."""
         iteration = self.progress.iteration + 1
-        phase = self.launch.data.phase(iteration)
+        phase = self.run.data.phase(iteration)
         optim = self._recipes[phase.start].optim
         balance_weight = self._recipes[phase.start].moe.weight
         global_size = work.global_size or phase.global_size
@@ -91,7 +103,7 @@ class Rank:
                 self._balance.update(totals.load, balance_weight)
 
         values = means.values if work.batches else dict.fromkeys(means.values)
-        outcome |= {"pairs": means.pairs} if self.launch.objective.pairs else {}
+        outcome |= {"pairs": means.pairs} if self.run.objective.pairs else {}
         outcome |= source_fields(means.by_source, totals.source_tokens) | self._balance.fields(totals.load, iteration)
         outcome["global_batch_size"] = global_size
         record = self._record(work, **values, lr=lr, grad_norm=grad_norm, loss_scale=scales.fp16, **outcome)
@@ -99,13 +111,13 @@ class Rank:
 
     def scales(self, iteration: int) -> Scales:
         """The batch's weight is only summed with the norm, so the passes divide by a power of two near its tokens."""
-        phase = self.launch.data.phase(iteration)
-        loss_scale = self.progress.loss_scale if self.launch.precision == "fp16" else 1.0
+        phase = self.run.data.phase(iteration)
+        loss_scale = self.progress.loss_scale if self.run.precision == "fp16" else 1.0
         return Scales(loss_scale, loss_scale / 2 ** (phase.global_size * phase.seq_len - 1).bit_length())
 
     def _gradients(self, work: Work, scale: float, balance_weight: float, vote: Vote) -> Totals:
         self._balance.begin(work.batches, scale * balance_weight)
-        losses = self.stage.train(self.engine, work.batches, scale, self.launch.deferred(self.progress.iteration + 1))
+        losses = self.stage.train(self.engine, work.batches, scale, self.plan.deferred(self.progress.iteration + 1))
         if work.batches:
             square = self.engine.finish_gradients()
         else:
@@ -119,15 +131,15 @@ class Rank:
         """Count the iteration, and decide whether it updates the weights. Returns that as fields of its record."""
         before = self.progress
         iteration = self.progress.iteration + 1
-        phase = self.launch.data.phase(iteration)
+        phase = self.run.data.phase(iteration)
         finite = math.isfinite(grad_norm)
-        recent = before.recent if phase.feeds_as(self.launch.data.phase(before.iteration)) else ()
+        recent = before.recent if phase.feeds_as(self.run.data.phase(before.iteration)) else ()
         spike = finite and self._recipes[phase.start].train.skip_spikes and spikes.is_spike(recent, loss, grad_norm)
         if passed_over or spike:
             after = without_update(before, samples)
         else:
             nan = not finite and not math.isfinite(loss)
-            after = advance(before, samples, not finite, nan, self.launch.precision == "fp16")
+            after = advance(before, samples, not finite, nan, self.run.precision == "fp16")
         self.progress = replace(after, recent=spikes.remember(recent, loss, grad_norm))
         if finite and not spike:
             return {"skipped": False}
@@ -136,11 +148,11 @@ class Rank:
     def _agree(self, square: Tensor, votes: Sequence[float], work: Work, losses: Tensor) -> Totals:
         """This is the iteration's one wait for the device."""
         mesh = self.mesh
-        tokens = [work.source_tokens.get(name, 0) * mesh.speaks_for_its_replica for name in self.launch.data.names]
+        tokens = [work.source_tokens.get(name, 0) * mesh.speaks_for_its_replica for name in self.run.data.names]
         load = self._balance.end()
         of_the_model = self._once_a_replica(torch.cat((load, losses)))
-        own = torch.cat((square.reshape(-1), mesh.send_to_device([*votes, *tokens]), of_the_model))
-        sums = iter(self.clock.read(mesh.sum_(own)))
+        local_sums = torch.cat((square.reshape(-1), mesh.send_to_device([*votes, *tokens]), of_the_model))
+        sums = iter(self.clock.read(mesh.sum_(local_sums)))
         return Totals(
             gradient_square=self.engine.gradients.squared_norm(list(itertools.islice(sums, square.numel()))),
             votes=list(itertools.islice(sums, len(votes))),
@@ -156,39 +168,37 @@ class Rank:
     def validate(self, feed: Feed, record: RankRecord) -> RankRecord:
         """Returns the iteration's record with the results."""
         self.link.phase = "validating"
-        launch = self.launch
+        run = self.run
         iteration = self.progress.iteration
         shared = record.shared
-        if launch.data.phase(iteration).validation_samples:
+        if run.data.phase(iteration).validation_samples:
             losses = self.stage.score(batch for work in feed.validation(iteration) for batch in work.batches)
             means = self.stage.losses.means(self.clock.read(self.mesh.sum_(self._once_a_replica(losses))))
             shared = shared | validation_fields(means.values, means.tokens, self.stage.losses.cross_entropy)
-            shared |= {"validation_pairs": means.pairs} if launch.objective.pairs else {}
+            shared |= {"validation_pairs": means.pairs} if run.objective.pairs else {}
             shared |= source_validation_fields(shared, means.by_source)
-        answers = Examiner(launch, self.mesh, self.stage, iteration).fields()
+        answers = Examiner(self.plan, self.mesh, self.stage, iteration).fields()
         self.clock.restart()
         tasks = answers.get("tasks", {})
-        scored_on = launch.scored_on.get(launch.data.phase(iteration).start)
-        self.progress = validated(
-            self.progress, shared.get("validation_loss"), tasks, launch.recipe.checkpoint, scored_on
-        )
+        scored_on = run.scored_on.get(run.data.phase(iteration).start)
+        self.progress = validated(self.progress, shared.get("validation_loss"), tasks, run.recipe.checkpoint, scored_on)
         return replace(record, shared=shared | answers)
 
     def _record(self, work: Work, **shared: Any) -> RankRecord:
-        launch = self.launch
+        run = self.run
         device = self.mesh.device
         progress = self.progress
         counters = "iteration", "consumed_samples", "skipped_iterations", "nan_iterations"
         shared = {key: getattr(progress, key) for key in counters} | shared
-        phase = launch.data.phase(progress.iteration)
-        micro_size = launch.micro_size(progress.iteration)
+        phase = run.data.phase(progress.iteration)
+        micro_size = self.plan.micro_size(progress.iteration)
         shared |= {"micro_batch_size": micro_size, "seq_len": phase.seq_len}
         on_gpu = self.mesh.on_gpu
-        peak = rated_flops(torch.cuda.get_device_name(device), launch.precision) if on_gpu else self.spec.core_flops
+        peak = rated_flops(torch.cuda.get_device_name(device), run.precision) if on_gpu else self.spec.core_flops
         return RankRecord(
             rank=self.mesh.rank,
             node=self.spec.node,
-            layout=launch.layout,
+            layout=self.mesh.layout,
             shared=shared | {"time": time.time()},
             tokens=work.tokens,
             trained_tokens=work.trained_tokens,

@@ -22,7 +22,7 @@ from torch._subclasses import FakeTensorMode
 
 from packtrain.layout.gpus import Gpu
 from packtrain.layout.ranks import accumulation
-from packtrain.node.messages import Launch, RankSpec
+from packtrain.node.launch import Generation, LayoutPlan, RankSpec
 from packtrain.tools.plan.trace import fake_gpu, fake_groups, fake_kernels
 from packtrain.tools.plan.trace.device_work import DeviceWork
 from packtrain.tools.plan.trace.matching import Call
@@ -32,7 +32,8 @@ from packtrain.trainer.exact.cross_check import cross_check, state_digest
 from packtrain.trainer.saving.policy import SavingPolicy
 from packtrain.trainer.saving.rank_state import views_to_save
 from packtrain.trainer.saving.saver import Saver
-from packtrain.trainer.step.feed import Work, own_share, replica_micro_batches
+from packtrain.trainer.scoring.scores import with_scores
+from packtrain.trainer.step.feed import Work, local_share, replica_micro_batches
 from packtrain.trainer.step.rank import Rank
 from packtrain_models.batch import TokenBatch
 from packtrain_models.batch_builder import build_batch
@@ -40,53 +41,54 @@ from packtrain_models.config import IGNORE
 from packtrain_models.devices.fast_paths import NEWER_FLASH
 from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.layers.dispatch import DispatchSizes, ExpertGroup
-from packtrain_models.layers.distillation import REFERENCE_TOP_IDS, REFERENCE_TOP_LOGPROBS
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.routing import Router
 
 _ZERO3_WARM_UP = 3  # micro-batches until DeepSpeed has learnt the order of the layers, and prefetches
 
 
-def trace(link: Connection, _: list[int], launch: Launch, rank: int, gpu: Gpu | None) -> None:
+def trace(link: Connection, _: list[int], plan: LayoutPlan, rank: int, gpu: Gpu | None) -> None:
     """Sends the rank's figures, or a traceback."""
     try:
-        link.send(_trace(launch, rank, gpu))
+        link.send(_trace(plan, rank, gpu))
     except Exception:
         link.send(traceback.format_exc())
 
 
-def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
+def _trace(plan: LayoutPlan, number: int, gpu: Gpu | None) -> dict[str, Any]:
     device = fake_gpu.DEVICE if gpu else torch.device("cpu")
     observer = Observer(device)
     warnings.filterwarnings("ignore", "Accessing the data pointer")  # DeepSpeed checks its alignment
     if gpu:
         fake_gpu.install(gpu, observer)
-        fake_kernels.install(launch.config, observer)
+        fake_kernels.install(plan.run.config, observer)
     fused = Kernels(lambda kernel: functools.partial(observer.run_fused, kernel.function))
     mock.patch.object(Kernels, "compiled", return_value=fused).start()
     # It compares values between the ranks, and here there are neither.
     mock.patch("deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks").start()
     _assume_a_routing()
     _pass_over_known_tiles(observer)
-    fake_groups.join(number, launch.layout.world_size, observer)
-    fast_paths = DEVICES[launch.device].fast_paths(launch.capability, launch.precision).difference(NEWER_FLASH)
-    mesh = build_mesh(launch, number, device, fake_groups.new_group, fast_paths)
-    global_size = launch.recipe.batch.global_size
-    micro_size = launch.micro_size(1)
-    sizes = [len(share) for share in replica_micro_batches(launch, mesh.replica, global_size, micro_size)]
+    fake_groups.join(number, plan.layout.world_size, observer)
+    fast_paths = DEVICES[plan.run.device].fast_paths(plan.capability, plan.run.precision).difference(NEWER_FLASH)
+    mesh = build_mesh(plan, number, device, fake_groups.new_group, fast_paths)
+    global_size = plan.run.recipe.batch.global_size
+    micro_size = plan.micro_size(1)
+    sizes = [len(share) for share in replica_micro_batches(plan, mesh.replica, global_size, micro_size)]
     # Past a pipeline's depth, every further micro-batch adds the same traffic and no memory.
-    left_out = max(accumulation(global_size, launch.layout.data, micro_size) - launch.layout.pipeline - 1, 0)
-    packed = gpu is not None and (gpu.capability < 8 or launch.precision == "fp32")
+    left_out = max(accumulation(global_size, plan.layout.data, micro_size) - plan.layout.pipeline - 1, 0)
+    packed = gpu is not None and (gpu.capability < 8 or plan.run.precision == "fp32")
     on_host = {
-        size: own_share(_with_fields(_full_samples(launch, size, packed), launch, mesh), launch, mesh, launch.tiles(1))
+        size: local_share(_with_fields(_full_samples(plan, size, packed), plan, mesh), plan, mesh, plan.tiles(1))
         for size in {micro_size, *sizes}
     }
     link: Any = SimpleNamespace(steps=0, phase="", finish=None, replicated=queue.SimpleQueue(), send=lambda _: None)
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with mode, observer:
-        rank = Rank(link, launch, RankSpec(number, ("", 0), Path(), None), mesh)
-        saver = Saver(launch, mesh, views_to_save(rank.engine), link)
-        saving = SavingPolicy(link, launch, saver)
+        rank = Rank(link, plan, RankSpec(number, ("", 0), Path()), mesh)
+        # A snapshot of host memory copies values, of which there are none here.
+        generation = Generation(snapshots=gpu is not None and not plan.run.recipe.memory.offload)
+        saver = Saver(plan.run, generation, mesh, views_to_save(rank.engine), link)
+        saving = SavingPolicy(link, plan.run, generation, saver)
         # Made-up sums must not repeat an iteration.
         mock.patch.object(rank.engine.gradients, "squared_norm", return_value=1.0).start()
         mesh.clock.start(rank.engine.model)
@@ -100,12 +102,12 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
             rank.iterate(Work(batches), saving.vote)
             return observer.counts
 
-        if launch.recipe.parallel.zero == 3:
+        if plan.run.recipe.parallel.zero == 3:
             iterate([micro_size] * _ZERO3_WARM_UP)
         counts = iterate(sizes[left_out:])
         # The second iteration meets the first one's gathers and its snapshot.
         observer.reset_counts()
-        if launch.snapshots:
+        if generation.snapshots:
             saver.save(rank.progress, checkpoint=False)
         occasional_waits = {"snapshot": observer.waits}
         longer = iterate(sizes[left_out - 1 :] if left_out else sizes[:1])
@@ -115,7 +117,7 @@ def _trace(launch: Launch, number: int, gpu: Gpu | None) -> dict[str, Any]:
             for key in one_more:
                 count[key] += left_out * (one_more[key] - count[key])
         gc.collect()  # so that a tensor which only a cycle kept alive is checked too
-        if launch.recipe.train.exact:
+        if plan.run.recipe.train.exact:
             occasional_waits |= _check_exactness(rank, on_device(micro_size), observer)
     calls, sent, waits, work = counts
     functions = sorted({function for function, _ in work}, key=lambda each: -work[each, "traffic_bytes"])
@@ -192,32 +194,29 @@ def _check_exactness(rank: Rank, batch: TokenBatch, observer: Observer) -> dict[
     return waits | {"digest": observer.waits}
 
 
-def _full_samples(launch: Launch, rows: int, packed: bool) -> TokenBatch:
+def _full_samples(plan: LayoutPlan, rows: int, packed: bool) -> TokenBatch:
     """One document a sample, with every token trained that has a next one: the batch that needs the most memory.
 
     Without flash attention a `packed` one needs more, so there the last token is a document of its own.
     """
-    positions = torch.arange(launch.recipe.data.seq_len).expand(max(rows, 1), -1)
+    positions = torch.arange(plan.run.recipe.data.seq_len).expand(max(rows, 1), -1)
     tokens = torch.zeros_like(positions)
-    labels = tokens.masked_fill(positions == launch.recipe.data.seq_len - 1, IGNORE)
-    if launch.objective.pairs:  # one a sample, whose two answers share nothing
-        half = launch.recipe.data.seq_len // 2
+    labels = tokens.masked_fill(positions == plan.run.recipe.data.seq_len - 1, IGNORE)
+    if plan.run.objective.pairs:  # one a sample, whose two answers share nothing
+        half = plan.run.recipe.data.seq_len // 2
         of_a_pair = torch.cat([tokens[:1, -half:] + number for number in (0, 1)], 1)
         columns = of_a_pair, labels[:1, -half:].repeat(1, 2), positions[:1, :half].repeat(1, 2)
-        return build_batch(*(each.expand(rows, -1) for each in columns), multiple=launch.token_multiple, pairs=True)
+        return build_batch(*(each.expand(rows, -1) for each in columns), multiple=plan.token_multiple, pairs=True)
     positions = positions.masked_fill(labels == IGNORE, 0) if packed else positions
-    return build_batch(tokens[:rows], labels[:rows], positions[:rows], multiple=launch.token_multiple)
+    return build_batch(tokens[:rows], labels[:rows], positions[:rows], multiple=plan.token_multiple)
 
 
-def _with_fields(batch: TokenBatch, launch: Launch, mesh: Mesh) -> TokenBatch:
-    objective = launch.recipe.objective
+def _with_fields(batch: TokenBatch, plan: LayoutPlan, mesh: Mesh) -> TokenBatch:
+    objective = plan.run.objective
     if not mesh.is_last_stage:
         return batch
-    if not objective.teacher:
-        return replace(batch, fields={name: torch.zeros(len(batch.trained)) for name in launch.objective.fields})
-    shape = len(batch.trained), min(launch.objective.arguments["top_k"], launch.config.vocab_size)
-    fields = {
-        REFERENCE_TOP_IDS: torch.zeros(shape, dtype=torch.int32),
-        REFERENCE_TOP_LOGPROBS: torch.zeros(shape[0], shape[1] + 1),
-    }
-    return replace(batch, fields=fields)
+    batch = replace(batch, fields={name: torch.zeros(len(batch.trained)) for name in objective.fields})
+    if objective.scorer is None or objective.pairs:
+        return batch
+    top_k = min(objective.scorer.top_k, plan.run.config.vocab_size)
+    return with_scores(batch, torch.zeros(len(batch.trained), 2 * top_k + 1))

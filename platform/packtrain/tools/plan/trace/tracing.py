@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 from packtrain.data.order.plan import DataPhase, DataPlan, Standing
@@ -16,7 +15,7 @@ from packtrain.layout.ranks import AXES, Layout
 from packtrain.layout.stages import unlike_tensor_ranks
 from packtrain.node.fork_server import Child, ForkServer
 from packtrain.node.host import allowed_threads
-from packtrain.node.messages import Launch
+from packtrain.node.launch import LayoutPlan, RunSpec
 from packtrain.plugins.objectives import load_objective
 from packtrain.plugins.own_optimizer import load_optimizer
 from packtrain.recipe.recipe import Recipe
@@ -45,28 +44,20 @@ def trace(
     without_datasets = type(recipe.data).model_validate(recipe.data.model_dump())
     recipe = recipe.model_copy(update={"data": without_datasets})
     phase = DataPhase(Standing(0, 0, 0, ()), recipe.batch.global_size, recipe.data.seq_len, iterations=1000)
-    launch = Launch(recipe, config, DataPlan(recipe.seed, (phase,)), 1000, layout, {1: micro_size}, device, precision)
-    # A snapshot of host memory copies values, of which there are none here.
-    snapshots = gpu is not None and not recipe.memory.offload
-    launch = replace(
-        launch,
-        snapshots=snapshots,
-        capability=gpu.capability if gpu else None,
-        objective=load_objective(recipe.objective),
-        optimizer=load_optimizer(recipe.optim),
-        most_deferred={1: deferred},
-    )
+    plugins: dict[str, Any] = {"objective": load_objective(recipe.objective), "optimizer": load_optimizer(recipe.optim)}
+    run = RunSpec(recipe, config, DataPlan(recipe.seed, (phase,)), 1000, device, precision, **plugins)
+    plan = LayoutPlan(run, layout, {1: micro_size}, {1: deferred}, gpu.capability if gpu else None)
     ranks = range(layout.world_size) if every_rank else _one_of_each_kind(config, layout, recipe.batch.global_size)
     with contextlib.ExitStack() as stack:
         address = (server or stack.enter_context(contextlib.closing(ForkServer("cpu")))).address
         threads = stack.enter_context(ThreadPoolExecutor(allowed_threads()))
-        traces = dict(zip(ranks, threads.map(lambda rank: _trace_rank(address, launch, rank, gpu), ranks), strict=True))
+        traces = dict(zip(ranks, threads.map(lambda rank: _trace_rank(address, plan, rank, gpu), ranks), strict=True))
     mismatch = first_mismatch({rank: each.pop("program") for rank, each in traces.items()})
     races = {race: f"on rank {rank}, {race}" for rank in reversed(ranks) for race in traces[rank].pop("races")}
     rank = max(traces, key=lambda rank: traces[rank]["peak_bytes"])
     fullest = traces[rank]
     estimate = rank_memory(
-        recipe, config, layout, micro_size, device, BYTES_PER_VALUE[precision], deferred, capability=launch.capability
+        recipe, config, layout, micro_size, device, BYTES_PER_VALUE[precision], deferred, capability=plan.capability
     )
     return {
         "layout": str(layout),
@@ -95,8 +86,8 @@ def _one_of_each_kind(config: ModelConfig, layout: Layout, global_size: int) -> 
     ]
 
 
-def _trace_rank(address: str, launch: Launch, rank: int, gpu: Gpu | None) -> dict[str, Any]:
-    with contextlib.closing(Child(address, _ENTRY, (launch, rank, gpu))) as child:
+def _trace_rank(address: str, plan: LayoutPlan, rank: int, gpu: Gpu | None) -> dict[str, Any]:
+    with contextlib.closing(Child(address, _ENTRY, (plan, rank, gpu))) as child:
         try:
             answer = child.link.recv()
         except EOFError:
