@@ -22,7 +22,7 @@ from packtrain_models.stored.tensors import ReadRows, Written
 SHARD_BYTES = 5_000_000_000
 ORIGIN_VERSION = 1
 # What packtrain.json tells a run that starts from the folder.
-MERGED_INTO_FOUR_BITS = "merged_into_four_bits"
+MERGED_INTO_QUANTIZED = "merged_into_four_bits"  # the stored key is the same for every quantisation
 KEPT_IN_BF16 = "share_of_the_merge_kept_in_bf16"
 
 

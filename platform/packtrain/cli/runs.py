@@ -139,7 +139,7 @@ def export(
     ] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA as a PEFT adapter, and not merged.")] = False,
     original_base: Annotated[
-        bool, typer.Option("--original-base", help="Merge a four-bit run into the weights before quantisation.")
+        bool, typer.Option("--original-base", help="Merge a quantised run into its unquantised weights.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:

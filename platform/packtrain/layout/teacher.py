@@ -16,7 +16,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Memory, Parallel
 from packtrain_models.config import ModelConfig
 
-TOO_LARGE_ADVICE = "use more ranks, or a teacher in four bits"
+TOO_LARGE_ADVICE = "use more ranks, or a quantised teacher"
 
 
 class TeacherLayout(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from packtrain.checkpoint.export import Frozen, config_of, described_config, unties_the_table
-from packtrain.checkpoint.model_folder import MERGED_INTO_FOUR_BITS, Contents, write_description, write_model
+from packtrain.checkpoint.model_folder import MERGED_INTO_QUANTIZED, Contents, write_description, write_model
 from packtrain.checkpoint.references import is_run
 from packtrain.checkpoint.store import Checkpoint
 from packtrain.errors import InputError
@@ -90,15 +90,15 @@ def contents_of(checkpoint: Checkpoint, run: Location, original_base: bool = Fal
         except ModelError as error:
             raise InputError(f"lora.source: {error}") from None
     origin: dict[str, Any] = {"run": str(run), "iteration": checkpoint.iteration}
-    if is_merged_into_four_bits(checkpoint) and not original_base:
-        origin[MERGED_INTO_FOUR_BITS] = True
+    if is_merged_into_quantized(checkpoint) and not original_base:
+        origin[MERGED_INTO_QUANTIZED] = True
     described = contents.described if untrained.is_whole else _without_a_draft_layer(contents.described)
     files = untrained.files | files
     return replace(contents, described=described, untrained=tensors, names=untrained.names, files=files, origin=origin)
 
 
-def is_merged_into_four_bits(checkpoint: Checkpoint) -> bool:
-    """Whether the merged weights lie beside four-bit levels, which quantising them again would round back to."""
+def is_merged_into_quantized(checkpoint: Checkpoint) -> bool:
+    """Return whether LoRA is merged into quantised matrices, so that quantising them again would round it away."""
     table = checkpoint.parameters
     adapted = (name.partition(".lora_")[0] for name in table if ".lora_" in name)
     return any(table[name].quantization for module in adapted for name in (module, f"{module}.weight") if name in table)

@@ -130,7 +130,7 @@ def _with_any_quantization(model: Model, config: ModelConfig) -> ModelConfig:
     config = with_quantized(config, modules, quantization)
     if model.quantize and not config.quantization:
         raise InputError(
-            "model.quantize stores the layers' frozen matrices in four bits, but none of them is frozen; add lora or "
+            "model.quantize quantises the layers' frozen matrices, but none of them is frozen; add lora or "
             "model.freeze, or remove it"
         )
     return config

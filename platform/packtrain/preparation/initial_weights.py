@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from packtrain.checkpoint.model_folder import KEPT_IN_BF16, MERGED_INTO_FOUR_BITS
+from packtrain.checkpoint.model_folder import KEPT_IN_BF16, MERGED_INTO_QUANTIZED
 from packtrain.checkpoint.references import Reference, is_run
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
-from packtrain.model.exported import is_merged_into_four_bits
+from packtrain.model.exported import is_merged_into_quantized
 from packtrain.model.files import origin_of
 from packtrain.model.untrained import Untrained
 from packtrain.recipe.recipe import Recipe
@@ -62,12 +62,12 @@ def _source_run(recipe: Recipe, folder: Path) -> str | None:
     return f"{origin['run']}@{origin.get('iteration')}" if "run" in origin else None
 
 
-def _was_merged_into_four_bits(recipe: Recipe, folder: Path) -> bool:
+def _was_merged_into_quantized(recipe: Recipe, folder: Path) -> bool:
     origin = origin_of(folder)
     if "precision" not in origin and (run := _source_run(recipe, folder)):  # an earlier release noted nothing of it
         with contextlib.suppress(InputError):
-            return is_merged_into_four_bits(Reference.of(run).open())
-    return bool(origin.get(MERGED_INTO_FOUR_BITS))
+            return is_merged_into_quantized(Reference.of(run).open())
+    return bool(origin.get(MERGED_INTO_QUANTIZED))
 
 
 def _going_on_from_the_adapter(recipe: Recipe, folder: Path) -> str:
@@ -82,10 +82,10 @@ def _going_on_from_the_adapter(recipe: Recipe, folder: Path) -> str:
 
 
 def refuse_quantising_a_merge(recipe: Recipe, config: ModelConfig, folder: Path) -> None:
-    if config.quantization and recipe.defaults_version > 1 and _was_merged_into_four_bits(recipe, folder):
+    if config.quantization and recipe.defaults_version > 1 and _was_merged_into_quantized(recipe, folder):
         raise InputError(
-            f"model.source {recipe.model.source} is a LoRA that was merged into four-bit weights, and quantising those "
-            f"again would round it away. {_going_on_from_the_adapter(recipe, folder)}, or set model.quantize=null"
+            f"model.source {recipe.model.source} is a LoRA that was merged into quantised weights, and quantising "
+            f"those again would round it away. {_going_on_from_the_adapter(recipe, folder)}, or set model.quantize=null"
         )
 
 

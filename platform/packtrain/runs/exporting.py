@@ -62,8 +62,8 @@ def _export(
     checkpoint: Checkpoint, reference: Reference, out: Path, precision: str | None, adapter: bool, original_base: bool
 ) -> None:
     if original_base and (adapter or not any(spec.quantization for spec in checkpoint.parameters.values())):
-        reason = "an adapter holds no base" if adapter else f"{reference.run} has no weights in four bits"
-        raise InputError(f"--original-base is for merging a four-bit run, and {reason}; leave it out")
+        reason = "an adapter holds no base" if adapter else f"{reference.run} has no quantised weights"
+        raise InputError(f"--original-base is for merging a quantised run, and {reason}; leave it out")
     with filled_whole(out) as draft:
         export_model(checkpoint, reference.run, draft, precision, "adapter" if adapter else "weights", original_base)
         if adapter:

@@ -225,8 +225,8 @@ class Run:
         """Write a Hugging Face folder, by default from the newest checkpoint and in the precision that it trained in.
 
         `checkpoint` is an iteration, or "best". LoRA is merged in, unless `adapter` asks for a PEFT adapter. If
-        rounding would spoil the merged update, the default precision is fp32. A four-bit run has the widened values
-        that it trained with, or with `original_base` those before quantisation.
+        rounding would spoil the merged update, the default precision is fp32. A quantised run has the dequantised
+        values that it trained with, or with `original_base` those before quantisation.
         """
         if "://" in os.fspath(out):
             raise InputError(f"{out} is a URI; export to a local folder and upload that")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from packtrain.checkpoint.model_folder import MERGED_INTO_FOUR_BITS, Contents, write_files, write_model
+from packtrain.checkpoint.model_folder import MERGED_INTO_QUANTIZED, Contents, write_files, write_model
 from packtrain.checkpoint.references import Reference, is_run
 from packtrain.checkpoint.rounding import Change
 from packtrain.checkpoint.state import DamagedState
@@ -202,7 +202,7 @@ def _mean_model(models: Sequence[Contents], shares: Sequence[float], origin: dic
         unmerged = mean_of([each.changes[0].before if each.changes else each.read for each in models])
         changes.append(Change(config, list(dict.fromkeys(adapted)), unmerged, read))
     are_tied = all(each.config.tie_word_embeddings and not each.is_untied for each in models)
-    is_in_four_bits = any(each.origin.get(MERGED_INTO_FOUR_BITS) for each in models)
+    was_quantized = any(each.origin.get(MERGED_INTO_QUANTIZED) for each in models)
     return replace(
         first,
         read=read,
@@ -212,7 +212,7 @@ def _mean_model(models: Sequence[Contents], shares: Sequence[float], origin: dic
             name: _mean_of_copies([each.untrained[name] for each in models], shares) for name in first.untrained
         },
         files=next((each.files for each in models if each.files.keys() & {*VOCABULARIES}), first.files),
-        origin=origin | ({MERGED_INTO_FOUR_BITS: True} if is_in_four_bits else {}),
+        origin=origin | ({MERGED_INTO_QUANTIZED: True} if was_quantized else {}),
     )
 
 

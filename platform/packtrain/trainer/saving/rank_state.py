@@ -73,7 +73,7 @@ def views_to_save(engine: Engine) -> list[View]:
 
 
 def load_state(engine: Engine, fill: Callable[[View], None], steps: int, frozen_too: bool) -> None:
-    """Fill what this rank holds, other than in four bits, then make the working weights from it."""
+    """Fill what this rank holds, apart from quantised matrices, then make the working weights from it."""
     engine.zero.drop_gathered_weights()
     for bucket in engine.buckets:
         if bucket.trains or (frozen_too and not sharding_of(bucket.members[0].parameter).blocks):
