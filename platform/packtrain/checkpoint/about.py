@@ -1,7 +1,6 @@
 """What a checkpoint says of its run. It is stored as it stands, under `about` in the manifest, whose version it shares.
 
-These are typed dictionaries and not dataclasses because a checkpoint's digest covers the stored keys: reading an
-earlier version must not add the ones that it lacks.
+These are typed dictionaries and not dataclasses because a checkpoint's digest covers exactly the stored keys.
 """
 
 from __future__ import annotations
@@ -26,9 +25,9 @@ class About(TypedDict):
     token_ids: dict[str, int | None]  # of the tokens that begin and end a text
     precision: str
     identity: dict[str, Any]  # by recipe key, what decides the result and no phase can change
+    reading_version: int  # of the rules by which records were read
     changes: NotRequired[dict[str, Any]]  # fields of the ModelConfig for new tokens and LoRA
     history: NotRequired[StoredHistory]  # from version 3 on
-    reading_version: NotRequired[int]  # of the rules by which records were read; 1 if it is absent
     exact: NotRequired[dict[str, Any] | None]  # what an exact run's bits depend on
     implementation: NotRequired[str]  # "transformers"; absent for a native family
     multimodal: NotRequired[dict[str, Any]]  # the source's config, if `config` is that of the text model within it

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import json
 import math
 import os
 import shlex
@@ -14,6 +11,7 @@ from dataclasses import dataclass
 from packtrain.checkpoint.retention import Score, best_of
 from packtrain.checkpoint.state import DamagedState
 from packtrain.checkpoint.store import Checkpoint, CheckpointStore
+from packtrain.checkpoint.upgrades import recorded_validation_losses
 from packtrain.errors import InputError
 from packtrain.recipe.paths import split_checkpoint
 from packtrain.storage.location import Location
@@ -120,11 +118,6 @@ class Reference:
             losses[each.iteration] = Score.of(each.state.progress, best_by)
             if "history" not in each.about:
                 earlier.add(each.iteration)
-        if earlier and not best_by:  # before format 3, only the records had the validation loss, and they were one file
-            with contextlib.suppress(FileNotFoundError), (self.run / "metrics.jsonl").open() as file:
-                lines = (line for line in io.BufferedReader(file) if b'"validation_loss"' in line and line[-1] == 10)
-                records = (record for record in map(json.loads, lines) if record["iteration"] in earlier)
-                losses |= {
-                    each["iteration"]: Score(each["validation_loss"]) for each in records if each["validation_loss"]
-                }
+        if not best_by:
+            losses |= {number: Score(loss) for number, loss in recorded_validation_losses(self.run, earlier).items()}
         return {iteration: loss for iteration, loss in losses.items() if loss is not None}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import xxhash
@@ -14,17 +14,14 @@ import xxhash
 from packtrain.checkpoint.about import About
 from packtrain.checkpoint.digest import whole_digest
 from packtrain.checkpoint.state import DamagedState, Piece, Progress, SavedState, Shard, files_of_shard
+from packtrain.checkpoint.upgrades import upgraded_manifest
 from packtrain.errors import InputError
 from packtrain.storage.location import Location, is_temporary
 from packtrain_models.boxes import Box
 from packtrain_models.parameters import ParameterTable, saved_tensors
-from packtrain_models.registry import read_config
-from packtrain_models.stored_table import table_from_json, table_from_splits, table_to_json
+from packtrain_models.stored_table import table_from_json, table_to_json
 
-# Version 1 had no parameter table, 2 no history of its run and every checksum itself, and 3 no shards in parts.
-# Up to version 4, the table named one of ten splits for each tensor in place of its placement. Up to
-# version 5, nothing said what a validation had scored, and all of an adapter's modules had one scale.
-FORMAT_VERSION = 6
+FORMAT_VERSION = 6  # `upgrades.py` describes the earlier ones
 MANIFEST = "manifest.json"
 _SET_ASIDE = "manifest.damaged.json"
 _UNFINISHED = "unfinished-"  # with an attempt's name: it lies in a folder from before that attempt's first shard
@@ -34,9 +31,13 @@ _ROLLED_BACK = "manifest.rolled-back-"  # with the rollback's number; the shards
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A committed checkpoint in today's format, whichever release wrote it."""
+
     state: SavedState
     about: About
     parameters: ParameterTable
+    # What the manifest itself says, if `about` has been upgraded from that.
+    stored_about: Mapping[str, Any] | None = field(default=None, compare=False)
 
     @property
     def iteration(self) -> int:
@@ -44,14 +45,15 @@ class Checkpoint:
 
     @property
     def state_digest(self) -> str | None:
-        """Of an exact run: the same at any layout."""
+        """The digest of an exact run's state, which is the same at any layout."""
         return _state_digest(self.state.shards)
 
     @property
     def digest(self) -> str:
-        """Changes with any value that it holds."""
+        """A hash of every stored value. Recipes pin checkpoints by it, so no upgrade may change it."""
         checksums = [shard.checksum or [piece.checksums for piece in shard.pieces] for shard in self.state.shards]
-        return _checksum({"pieces": checksums, "about": self.about})
+        about = self.about if self.stored_about is None else self.stored_about
+        return _checksum({"pieces": checksums, "about": about})
 
 
 def _state_digest(shards: Sequence[Shard]) -> str | None:
@@ -197,7 +199,7 @@ class CheckpointStore:
         return None
 
     def open(self, iteration: int, manifest: str = MANIFEST) -> Checkpoint:
-        """Checks the manifest and the files' sizes; each piece's checksum is checked when it is read."""
+        """Read and upgrade a manifest, and check the files' sizes. Each piece's checksum is checked when it is read."""
         folder = self.folder(iteration)
         try:
             content = dict((folder / manifest).read_json())
@@ -209,12 +211,9 @@ class CheckpointStore:
             raise InputError(f"{folder} has format {version}, and this Packtrain reads {FORMAT_VERSION}; upgrade it")
         if checksum != _checksum(content):
             raise DamagedState(f"{MANIFEST} fails its checksum")
-        if version == 1:
-            table = read_config(content["about"]["config"]).parameters
-        elif version <= 4:
-            table = table_from_splits(content["parameters"], content["about"]["config"])
-        else:
-            table = table_from_json(content["parameters"])
+        stored_about = content["about"]
+        content = upgraded_manifest(content, version)
+        table = table_from_json(content["parameters"])
         saved = saved_tensors(table)
         shards = []
         sizes = folder.sizes()
@@ -223,13 +222,11 @@ class CheckpointStore:
                 if sizes.get(name) != size:
                     raise DamagedState(f"{name} is missing or cut short")
             pieces = (
-                Piece(name, Box(*box), offset, saved[name].kinds, *((last,) if version > 2 else (1, tuple(last))))
-                for name, box, offset, last in shard["pieces"]
+                Piece(name, Box(*box), offset, saved[name].kinds, *rest) for name, box, offset, *rest in shard["pieces"]
             )
             shards.append(Shard(**shard | {"pieces": tuple(pieces)}))
-        return Checkpoint(
-            SavedState(Progress.from_json(content["progress"]), tuple(shards), str(folder)), content["about"], table
-        )
+        state = SavedState(Progress.from_json(content["progress"]), tuple(shards), str(folder))
+        return Checkpoint(state, content["about"], table, stored_about)
 
     def newest_first(self, damaged: Callable[[int, str], None]) -> Iterator[Checkpoint]:
         """A live run may prune one after it was listed. That one is not damaged, and there is a newer one."""

@@ -28,11 +28,11 @@ from packtrain.preparation.scorer import PreparedScorer
 from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
-from packtrain.runs.commits.defaults import with_the_defaults_it_began_with
 from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import confirmed_driver
 from packtrain.runs.steering.steer import refuse_evident_changes
+from packtrain.runs.upgrades.defaults import with_the_defaults_it_began_with
 from packtrain.storage.location import Location
 from packtrain_models.config import ModelConfig
 

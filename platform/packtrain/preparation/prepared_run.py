@@ -47,7 +47,6 @@ from packtrain.preparation.scorer import PreparedScorer
 from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS, named_inputs
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
-from packtrain_models.parameters import ADAMW_SLOTS, ParameterTable
 
 _CHANGES_TO_THE_CONFIG = ("new_tokens", "kept_tokens", "initial_vocab_size", "lora_scale", "other_lora_scales")
 
@@ -141,20 +140,6 @@ class PreparedRun:
 
     def with_optimizer(self, optimizer: Optimizer) -> PreparedRun:
         return replace(self, optimizer=optimizer, config=with_slots_of(optimizer, self.config))
-
-    def with_muon_where_it_was(self, stored: ParameterTable) -> PreparedRun:
-        """Keep AdamW for each tensor that has AdamW's state in a checkpoint of a run with Muon.
-
-        Earlier releases left the experts of DBRX, of JetMoE and in a `ModuleList` to AdamW.
-        """
-        if self.recipe.optim.kind != "muon" or not any(spec.by_matrix for spec in stored.values()):
-            return self
-        kept = {
-            name: replace(spec, slots=stored[name].slots, by_matrix=False)
-            for name, spec in self.config.parameters.items()
-            if spec.by_matrix and name in stored and stored[name].slots == ADAMW_SLOTS
-        }
-        return replace(self, config=self.config.with_changes(kept)) if kept else self
 
     def config_at(self, iteration: int) -> ModelConfig:
         """With the RoPE settings that hold then. `config` has those of the first iteration."""

@@ -183,21 +183,20 @@ class Run:
         self._roll_back(checkpoint, skip)
 
     def _roll_back(self, checkpoint: int | str, skip: Sequence[Any]) -> dict[str, Any]:
-        """Returns its event. The request's id tells that from the event of another that was made at the same time."""
+        """Roll back, and return the event. The request's id tells it from that of another request at the same time."""
         folder = self._folder
-        own = uuid.uuid4().hex
+        request_id = uuid.uuid4().hex
         request = checked_request(folder, _checked(checkpoint), skip)
         earlier = len(self._rollbacks())
 
         def outcome() -> dict[str, Any] | None:
-            # The driver of an earlier release notes no id.
-            event = next((each for each in self._rollbacks()[earlier:] if each.get("request", own) == own), None)
+            event = next((each for each in self._rollbacks()[earlier:] if each.get("request") == request_id), None)
             if event and event["event"] == "rollback_refused":
                 raise InputError(event["cause"])
             return event
 
         if driver := live_driver(folder.location):
-            folder.request(driver["token"], rollback=request, id=own)
+            folder.request(driver["token"], rollback=request, id=request_id)
             while not outcome() and (live_driver(folder.location) or {}).get("token") == driver["token"]:
                 time.sleep(_POLL_SECONDS if folder.location.is_local else 2)
         if not outcome():
@@ -205,7 +204,7 @@ class Run:
                 with RunLock(folder.location):
                     finish_rollback(folder, Log(quiet=True))  # it may be this one, whose driver was killed
                     if not outcome():
-                        roll_back(folder, Log(quiet=True), **request, request=own)
+                        roll_back(folder, Log(quiet=True), **request, request=request_id)
             except OSError as error:
                 raise RunError(f"{self.dir} cannot be written ({error}); the same command finishes it") from error
         return outcome() or {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,10 +13,11 @@ import numpy as np
 import xxhash
 
 from packtrain.data.cache.access import Cache
-from packtrain.data.cache.files import DESCRIPTION, PART, key_of, listed_keys, read_description, sort_by_key
+from packtrain.data.cache.files import PART, key_of, listed_keys, sort_by_key
 from packtrain.data.cache.parts import files_of, has_part
 from packtrain.data.cache.reading import Reading, SpanReader, Tokenizing, Unreadable
 from packtrain.data.cache.spans import Catalogue, Span
+from packtrain.data.cache.upgrades import first_parts_cut_in_one_pass
 from packtrain.data.documents.sources import Input
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
@@ -81,12 +81,9 @@ class CorpusBuilder:
     progress: Progress
 
     @functools.cached_property
-    def first_parts_of_the_first_release(self) -> set[str]:
-        first_parts = set()
-        for path in self.cache.root.glob(f"corpora/*/{DESCRIPTION}"):
-            with contextlib.suppress(LookupError):
-                first_parts.add(read_description(path.parent)["parts"][0][0])
-        return first_parts
+    def one_pass_parts(self) -> set[str]:
+        """The first parts of the cached corpora that were cut from all of their files in one pass."""
+        return first_parts_cut_in_one_pass(self.cache.root)
 
     def open(self, source: Source, inputs: list[Input]) -> Corpus:
         settings = source.model_dump(include={"field", "columns", "format", "document", "encoding", "numbers"})
@@ -191,13 +188,13 @@ class _Build:
         cache = self.cache
         spans = [each for file in self.files for each in ([file] if cache.has(f"spans/{file.key}") else file.ranges())]
         new = [span for span, is_read in zip(spans, each_of(self._is_read, spans), strict=True) if not is_read]
-        if len(new) == len(spans) and self._was_read_by_the_first_release():
+        if len(new) == len(spans) and self._was_read_in_one_pass():
             return self.files, self._read(self.files, in_one_pass=True)
         return spans, self._read(new)
 
-    def _was_read_by_the_first_release(self) -> bool:
-        """That cut parts from all files in one pass. Reading them so again finds those parts."""
-        first_parts = self.builder.first_parts_of_the_first_release
+    def _was_read_in_one_pass(self) -> bool:
+        """Return whether the cache has this source's parts as one pass over all of its files cuts them."""
+        first_parts = self.builder.one_pass_parts
         reader = SpanReader(self.reading, self.cache, self.builder.tokenizing)
         return bool(first_parts) and reader.first_part(self.files) in first_parts
 

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import json
-import zipfile
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from packtrain.data.cache.access import Cache
-from packtrain.data.cache.checksums import has_checksum, write_checksum
 from packtrain.data.cache.files import key_of
+from packtrain.data.cache.upgrades import add_missing_checksums
 from packtrain.data.documents.records import Conversation, Document, MaskedTokens, Numbers, Pair
 from packtrain.data.documents.tokenize import Findings, Part
 from packtrain.data.documents.tokenizer import Codec
@@ -77,20 +74,9 @@ def files_of(key: str) -> tuple[str, str]:
 
 
 def has_part(cache: Cache, key: str) -> bool:
-    paths = [cache.root / name for name in files_of(key)]
-    if not any(map(has_checksum, paths)) and _matches_its_summaries(*paths):  # an earlier release wrote none
-        for path in paths:
-            write_checksum(path)
+    """Return whether the cache has both files of the part, and they are intact."""
+    add_missing_checksums(*(cache.root / name for name in files_of(key)))
     return all(map(cache.has, files_of(key)))
-
-
-def _matches_its_summaries(tokens_file: Path, summaries_file: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(summaries_file) as stored:
-        summaries = stored["summaries"]
-        tokens = np.load(tokens_file).astype(np.uint32)
-        documents = np.split(tokens, summaries["length"].cumsum()[:-1])
-        return [xxhash.xxh3_64_intdigest(ids.data) for ids in documents] == summaries["hash"].tolist()
-    return False
 
 
 def find_part(cache: Cache, key: str) -> Stored | None:

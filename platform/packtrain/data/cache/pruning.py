@@ -11,6 +11,7 @@ from pathlib import Path
 
 from packtrain.data.cache.files import cache_root, listed_keys, read_description
 from packtrain.data.cache.token_files import FETCHED
+from packtrain.data.cache.upgrades import keys_in_description
 from packtrain.model.cache import MODEL_NAME
 from packtrain.storage import claims
 
@@ -36,10 +37,10 @@ def _size(paths: Iterable[Path]) -> int:
 
 
 def _keys(corpus: Path, kind: str) -> set[str]:
-    """Of its parts or its spans. The first release listed the parts in the description."""
+    """Return the keys of a corpus's parts or of its spans."""
     with contextlib.suppress(OSError):
         return set(listed_keys(corpus / kind))
-    return {key for key, _ in read_description(corpus).get(kind, ())}
+    return set(keys_in_description(corpus, kind))
 
 
 def _folders(parent: Path) -> list[Path]:

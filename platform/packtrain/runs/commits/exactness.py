@@ -11,13 +11,6 @@ from packtrain_models.placement import Position, even_split
 
 Conditions = dict[str, Any]
 _LIBRARIES = ("torch", "deepspeed")
-_BEFORE_IT_WAS_STORED = {
-    "the version of Packtrain's numerics": 1,
-    "parallel.expert": 1,
-    "parallel.context": 1,
-    "long_samples": {},
-    "the packages of GPU kernels": "",
-}
 _FROM_THE_LAYOUT = ("parallel.", "memory.", "batch.", "the MLP's split", "the samples")
 
 
@@ -116,7 +109,7 @@ def changes(before: Conditions | None, now: Conditions | None, iteration: int, r
         of_the_phase = {"batch.micro_size": sizes[begun], "the samples are computed": computed}
         return each | {"micro_sizes": None, "long_samples": None} | of_the_phase
 
-    before = with_micro_size(_BEFORE_IT_WAS_STORED | before)
-    now = with_micro_size(_BEFORE_IT_WAS_STORED | now)
+    before = with_micro_size(before)
+    now = with_micro_size(now)
     keys = [key for key in now if not (restarts and key.startswith(_FROM_THE_LAYOUT))]
     return [f"{key}: {before.get(key)} before, {now[key]} now" for key in keys if before.get(key) != now[key]]

@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from packtrain.checkpoint.model_folder import write_files
 from packtrain.checkpoint.references import Reference, is_run
 from packtrain.data.documents.hub import pinned_revision
-from packtrain.errors import InputError
-from packtrain.model.cache import appearing_whole, folder_of_a_copy
 from packtrain.model.files import (
-    local_folder,
     pinned_revisions,
     revision_with_weights,
     with_the_code_of_its_run,
@@ -24,9 +17,9 @@ from packtrain.model.files import (
 from packtrain.model.kept_inputs import Input, inputs_of, restore
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Model, Source
-from packtrain.runs.commits.defaults import about_the_run, related_runs, with_the_defaults_it_began_with
 from packtrain.runs.folder import RunFolder
-from packtrain.storage.location import is_temporary
+from packtrain.runs.upgrades.defaults import about_the_run, related_runs, with_the_defaults_it_began_with
+from packtrain.runs.upgrades.inputs import restore_small_files
 
 
 def with_models_pinned(recipe: Recipe, folder: RunFolder | None) -> Recipe:
@@ -75,7 +68,7 @@ def _pins_for_what_is_gone(recipe: Recipe, folder: RunFolder) -> dict[str, str]:
         kept = replace(each, name=earlier.name)
         revision = restore(kept, folder.location, revision)
         if each.part == "files" and each.key.startswith("model."):
-            revision = _from_the_checkpoint(folder, kept, revision)
+            revision = restore_small_files(folder, kept, revision)
         if revision and not each.revision:
             pins |= {each.key: earlier.name, each.revision_key: revision}
     return pins
@@ -87,22 +80,6 @@ def _names_the_same(asked: Input, earlier: Input) -> bool:
         return asked.name == earlier.name
     now, before = Reference.of(asked.name), Reference.of(earlier.name)
     return now.run == before.run and now.which in (None, "best", before.which)
-
-
-def _from_the_checkpoint(folder: RunFolder, input_: Input, revision: str | None) -> str | None:
-    """A run of an earlier release has no copy. Unless it added tokens, what it keeps for exports is as good."""
-    with contextlib.suppress(InputError):
-        local_folder(input_.key, input_.name, revision, input_.part)
-        return revision
-    about = about_the_run(folder)
-    if not about or about["identity"].get("model.add_tokens"):
-        return revision
-    files = {name: (folder.tokenizer / name).read() for name in folder.tokenizer.names() if not is_temporary(name)}
-    files["config.json"] = json.dumps(about["config"]).encode()
-    revision = revision or xxhash.xxh3_64_hexdigest(b"".join(name.encode() + files[name] for name in sorted(files)))
-    with appearing_whole(folder_of_a_copy("files", revision)) as draft:
-        write_files(files, draft)
-    return revision
 
 
 def _identity(folder: RunFolder) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from packtrain.runs.steering.settings import are_alike, at, timeline, top_settin
 from packtrain.runs.steering.sources import MatchedSources
 from packtrain.runs.steering.splicing import Splice
 from packtrain.runs.stored_steps import within_the_stored_steps
+from packtrain.runs.upgrades.continuing import history_of, with_muon_where_it_was
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable, saved_tensors
 
@@ -83,8 +84,8 @@ def steer(
     asked: PreparedRun, checkpoint: Checkpoint, folder: RunFolder, accepted: bool, parent: RunFolder | None = None
 ) -> Steered:
     """`parent` holds the checkpoint, if this is a branch's start. Refuses a change that is not `accepted`."""
-    asked = asked.with_muon_where_it_was(checkpoint.parameters)
-    history = History.of(checkpoint, parent or folder, asked)
+    asked = with_muon_where_it_was(asked, checkpoint)
+    history = history_of(checkpoint, parent or folder, asked)
     if (fed_by := step_source_of(history.recipe).name) != asked.source.name:
         raise InputError(
             f"{(parent or folder).location} was trained on {fed_by}, and a run cannot change between the two; start "
@@ -231,7 +232,7 @@ def _documents_differ(asked: PreparedRun, checkpoint: Checkpoint) -> str:
     text = "the documents, the tokenizer or the chat template differ"
     if any(corpus.held_apart for corpus in asked.data.corpora):
         text += ", or data.validation keeps other documents out of training"
-    if checkpoint.about.get("reading_version", 1) >= reading_version(asked.data.codec):
+    if checkpoint.about["reading_version"] >= reading_version(asked.data.codec):
         return text
     found = (
         each for corpus in asked.data.corpora for key in ("used_fields", "notes") for each in corpus.description[key]
