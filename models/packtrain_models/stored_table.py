@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from packtrain_models import placement
 from packtrain_models.parameters import ParameterTable, TensorSpec
-from packtrain_models.placement import Cut, Placement, Units, cut_along
+from packtrain_models.placement import Cut, Placement, Units
 from packtrain_models.quantizations import quantization_named
 
 
@@ -23,28 +22,6 @@ def table_from_json(stored: Mapping[str, Any]) -> ParameterTable:
     return {name: _spec(each, _placement(each["placement"])) for name, each in stored.items()}
 
 
-def table_from_splits(stored: Mapping[str, Any], config: Mapping[str, Any]) -> ParameterTable:
-    """Up to version 4, a manifest named one of ten splits for each tensor, whose units were those of its config."""
-    heads = config["num_attention_heads"]
-    kv_heads = config["num_key_value_heads"]
-    queries = Units(heads, config["head_dim"])
-    keys = Units(kv_heads, config["head_dim"], users=heads // kv_heads)
-    mlp = Units(config["intermediate_size"], aligned=True)
-    placements = {
-        "whole": placement.WHOLE,
-        "whole_between_layers": placement.WHOLE_BETWEEN_LAYERS,
-        "whole_for_heads": placement.WHOLE_WITHIN_LAYERS,
-        "whole_for_vocabulary": placement.WHOLE_FOR_VOCABULARY,
-        "vocabulary_rows": placement.VOCABULARY_ROWS,
-        "query_rows": cut_along(0, queries),
-        "kv_rows": cut_along(0, keys),
-        "mlp_rows": cut_along(0, mlp),
-        "query_columns": cut_along(1, queries),
-        "mlp_columns": cut_along(1, mlp),
-    }
-    return {name: _spec(each, placements[each["split"]]) for name, each in stored.items()}
-
-
 def _placement(stored: Mapping[str, Any]) -> Placement:
     cuts = (Cut(cut["dim"], tuple(Units(**each) for each in cut["sections"]), cut["axis"]) for cut in stored["cuts"])
     return Placement(tuple(cuts), tuple(stored["summed_over"]))
@@ -52,7 +29,7 @@ def _placement(stored: Mapping[str, Any]) -> Placement:
 
 def _spec(stored: Mapping[str, Any], where: Placement) -> TensorSpec:
     whole_slots = stored.get("whole_slots")
-    quantization = stored.get("quantization", "nf4" if stored.get("quantized") else None)  # a flag up to version 5
+    quantization = stored["quantization"]
     return TensorSpec(
         shape=tuple(stored["shape"]),
         placement=where,
