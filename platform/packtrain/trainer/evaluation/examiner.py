@@ -21,7 +21,7 @@ from packtrain_models.layers.statistics import CANDIDATES
 
 
 class Examiner:
-    """It works with the micro-batches of this iteration's phase."""
+    """Scores the recipe's tasks and completes its prompts, in the micro-batches of this iteration's phase."""
 
     def __init__(self, plan: LayoutPlan, mesh: Mesh, stage: PipelineStage, iteration: int) -> None:
         self._plan = plan
@@ -30,7 +30,7 @@ class Examiner:
         self._iteration = iteration
 
     def fields(self) -> dict[str, Any]:
-        """Of the iteration's record. The driver turns the completions' ids into text."""
+        """Return the tasks' and prompts' fields of the metrics record. The driver decodes the completions."""
         questions = self._plan.run.questions
         fields: dict[str, Any] = {}
         if questions.tasks:

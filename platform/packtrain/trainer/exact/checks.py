@@ -29,7 +29,7 @@ def check_replicas(rank: Rank, batch_to_check: Callable[[], TokenBatch], is_requ
 
 
 def with_digest(rank: Rank, views: Sequence[View], record: RankRecord) -> RankRecord:
-    """If one is due."""
+    """Add the state's digest to the record every `digest_every` iterations, and at the last."""
     iteration = rank.progress.iteration
     if iteration % rank.run.recipe.train.digest_every == 0 or iteration == rank.run.iterations:
         record = replace(record, shared=record.shared | {"digest": state_digest(views, rank.mesh)})

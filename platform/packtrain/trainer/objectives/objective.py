@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from packtrain.plugins.objectives import Scorer
@@ -38,3 +39,18 @@ class Objective(Protocol):
 
     def __call__(self, outputs: Outputs) -> Loss:
         """Return the loss of one micro-batch, from the model's outputs."""
+
+
+def checked_loss(loss: Loss, names: Sequence[str]) -> Loss:
+    """Refuse a result that is no `Loss`, has no gradient, or has other metrics than those with these names."""
+    if not isinstance(loss, Loss) or not isinstance(loss.total, Tensor):
+        raise TypeError(
+            f"an objective returns packtrain.Loss(a tensor, its weight), and this one a {type(loss).__name__}"
+        )
+    if loss.metrics.keys() != set(names) or not all(isinstance(each, Tensor) for each in loss.metrics.values()):
+        raise TypeError(f"the objective's metrics are {list(names)}, so it must return a tensor for just those")
+    if torch.is_grad_enabled() and not loss.total.requires_grad:
+        raise TypeError(
+            "the objective's loss has no gradient; compute it from `outputs`, even for an empty micro-batch"
+        )
+    return loss._replace(weight=float(loss.weight))

@@ -14,16 +14,16 @@ from packtrain.plugins.objectives import ObjectiveCode
 from packtrain.plugins.user_code import users_call
 from packtrain.recipe.learning import ObjectiveSection
 from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
-from packtrain.trainer.objectives.objective import Loss, Outputs
+from packtrain.trainer.objectives.objective import Outputs, checked_loss
 
 
 class Means(NamedTuple):
     """An objective's results for a whole global batch."""
 
     values: dict[str, float]  # `loss` and each of the objective's metrics
-    weight: float  # that they were divided by
+    weight: float  # what the values were divided by
     by_source: dict[str, float | None]  # the loss of each named source; None if it had no part in the batch
-    tokens: int  # that were trained
+    tokens: int  # the number of trained tokens
     pairs: int
 
 
@@ -43,18 +43,19 @@ class LossSums:
 
     @property
     def cross_entropy(self) -> str | None:
-        """Which of the means is that, and so gives a perplexity."""
+        """The name of the mean that is the cross-entropy, and so gives a perplexity, or None if there is none."""
         if self._code.pickled is None and "cross_entropy" in self._metrics:
             return "cross_entropy"
         return "loss" if self._code.kind == "lm" else None
 
     def term(self, result: Tensor) -> Tensor:
-        """A micro-batch's result, in the form that is summed."""
+        """Return a micro-batch's result in the form that is summed."""
         return digits_of(result.detach()).flatten() if self._exact else result.detach()
 
     def __call__(self, outputs: Outputs) -> Tensor:
+        """Call the objective, and return its results for this micro-batch as a vector."""
         with users_call("objective", self._code.modules) if self._code.pickled else contextlib.nullcontext():
-            total, weight, metrics = _checked(self._objective(outputs), self._metrics)
+            total, weight, metrics = checked_loss(self._objective(outputs), self._metrics)
         batch = outputs.batch
         counts = weight, len(batch.trained), len(batch.pairs.sources) if batch.pairs else 0
         extras = (metrics[name].detach().float().sum() for name in self._metrics)
@@ -74,6 +75,7 @@ class LossSums:
         return torch.cat((sums, parts.where(belongs, 0).sum(1), belongs.sum(1)))
 
     def means(self, sums: Sequence[float]) -> Means:
+        """Turn the vector that was summed over the global batch into means."""
         total, weight, tokens, pairs, *rest = values_of(sums) if self._exact else sums
         metrics = rest[: len(self._metrics)]
         by_source = rest[len(self._metrics) :]
@@ -83,17 +85,3 @@ class LossSums:
         return Means(
             {name: value / (weight or 1) for name, value in named}, weight, losses, round(tokens), round(pairs)
         )
-
-
-def _checked(loss: Loss, names: Sequence[str]) -> Loss:
-    if not isinstance(loss, Loss) or not isinstance(loss.total, Tensor):
-        raise TypeError(
-            f"an objective returns packtrain.Loss(a tensor, its weight), and this one a {type(loss).__name__}"
-        )
-    if loss.metrics.keys() != set(names) or not all(isinstance(each, Tensor) for each in loss.metrics.values()):
-        raise TypeError(f"the objective's metrics are {list(names)}, so it must return a tensor for just those")
-    if torch.is_grad_enabled() and not loss.total.requires_grad:
-        raise TypeError(
-            "the objective's loss has no gradient; compute it from `outputs`, even for an empty micro-batch"
-        )
-    return loss._replace(weight=float(loss.weight))
