@@ -97,12 +97,12 @@ def test_every_step_is_applied_once_through_kills_and_resizes(cluster, connected
 
 LOOP = """
 import os, sys, threading, packtrain
-from packtrain.runs.records.steps import StepLog
+from packtrain.runs.records.steps import StoredStepLog
 from tests.support.rollouts import rollouts
 with packtrain.Trainer(sys.argv[1]) as trainer:
     for seed in range(3):
         trainer.step(rollouts(seed, 5))
-    StepLog.count = lambda *_: threading.Timer(0.5, os.kill, (os.getpid(), 9)).start()
+    StoredStepLog.count = lambda *_: threading.Timer(0.5, os.kill, (os.getpid(), 9)).start()
     trainer.step(rollouts(77, 2))
 """
 

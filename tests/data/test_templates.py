@@ -105,7 +105,7 @@ def test_a_released_run_whose_data_now_reads_differently_is_told_which_fields_ch
 
     released, now = prepared(A), prepared(A | {"weight": 0})  # the release trained both answers
     checkpoint = checkpoint_of(released, 4)
-    del checkpoint.about["reading_version"]
+    checkpoint.about["reading_version"] = 1
     with pytest.raises(InputError, match=r"read them differently, without: weight.*--accept-changes"):
         steered(now, checkpoint)
     assert (len(steered(now, checkpoint, accepted=True).changes), steered(released, checkpoint).changes) == (1, ())

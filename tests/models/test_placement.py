@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from packtrain.checkpoint.upgrades import upgraded_manifest
 from packtrain_models.adapters import projections, with_lora, with_new_rows
 from packtrain_models.boxes import Box
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.placement import Position, Units, cut_along
 from packtrain_models.registry import read_config
 from packtrain_models.sharding import boxes_of
-from packtrain_models.stored_table import table_from_json, table_from_splits, table_to_json
+from packtrain_models.stored_table import table_from_json, table_to_json
 from tests.support.tiny_models import ODD_LLAMA
 
 # By the end of a tensor's name, the split that manifests up to version 4 stored for it. The first match counts.
@@ -46,7 +47,8 @@ def test_the_splits_of_earlier_manifests_become_the_same_placements(config):
         del spec["placement"], spec["whole_slots"]
         spec["split"] = next(split for endings, split in SPLITS.items() if name.endswith(endings))
     assert len({spec["split"] for spec in stored.values()}) == 10
-    assert table_from_splits(stored, config.to_hf()) == config.parameters
+    manifest = upgraded_manifest({"about": {"config": config.to_hf()}, "parameters": stored, "shards": []}, 4)
+    assert table_from_json(manifest["parameters"]) == config.parameters
 
 
 def test_a_table_is_read_back_as_it_was_stored(config):

@@ -30,9 +30,9 @@ def move_main(tmp_path, monkeypatch):
 def test_a_continuation_uses_the_commit_that_the_run_began_with(make_recipe, move_main):
     recipe = make_recipe(model={"source": "team/llama", "tokenizer": "bytes"})
     move_main(OLD, layers=2)
-    first = recipe.override(pinned_revisions(recipe.model, lambda: None))
+    first = recipe.override(pinned_revisions(recipe, None))
     move_main(NEW, layers=3)
-    continued = recipe.override(pinned_revisions(recipe.model, lambda: first.model))
+    continued = recipe.override(pinned_revisions(recipe, first))
     assert (continued.model.revision, model_config(continued.model).num_hidden_layers) == (OLD, 2)
-    assert pinned_revisions(recipe.model, lambda: None) == {"model.revision": NEW}
+    assert pinned_revisions(recipe, None) == {"model.revision": NEW}
     assert continued.override({"model.source": "team/other"}).model.revision is None

@@ -20,6 +20,7 @@ from packtrain.data.cache import reading
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.node.messages import FailureKind, Scored
+from packtrain.preparation.launch_plans import LaunchPlanner
 from packtrain.runs.commits import exactness
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location
@@ -137,7 +138,7 @@ def test_the_second_releases_exact_run_keeps_its_bits_unless_the_numerics_have_a
     checkpoint = RunFolder(Location.of(run.dir)).checkpoints.open(done := run.checkpoints()[-1])
     with contextlib.closing((bare := Bare()).server):
         result = bare.train(run.recipe, checkpoint)
-    version = exactness.numerics_version(result.prepared.launch(Layout(), "cpu", "fp32", 1 << 40))
+    version = exactness.numerics_version(LaunchPlanner(result.prepared, "cpu", "fp32").plan(Layout(), 1 << 40))
     assert {1: SECOND["runs"]["exact"]["digests"][done:]}[version] == result["digest"]
     before, key = checkpoint.about["exact"], "the version of Packtrain's numerics"
     changes = [exactness.changes(before, before | {key: version}, done + 1) for version in (1, 2)]

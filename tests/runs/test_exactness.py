@@ -2,6 +2,7 @@ import pytest
 
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
+from packtrain.preparation.launch_plans import LaunchPlanner
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.runs.commits import exactness
 from packtrain.tools.replay import with_micro_sizes
@@ -16,14 +17,14 @@ def prepared(make_recipe):
 
 
 def conditions(prepared, layout, node=NODE, memory=1 << 40, **more):
-    return exactness.conditions(prepared.launch(layout, "cpu", "bf16", memory, **more), [node])
+    return exactness.conditions(LaunchPlanner(prepared, "cpu", "bf16").plan(layout, memory, **more), [node])
 
 
 def test_the_micro_batch_size_is_resolved_once_for_all_replica_counts(prepared):
     first = conditions(prepared, Layout(1, 1, 1))
     assert first == conditions(prepared, Layout(1, 1, 3))
     assert (kept := exactness.kept_micro_sizes(first)) == {1: 6}
-    assert conditions(prepared, Layout(1, 1, 2), memory=1, kept=kept) == first
+    assert conditions(prepared, Layout(1, 1, 2), memory=1, kept_micro_sizes=kept) == first
 
 
 def test_what_the_bits_depend_on_is_named_when_it_changes(prepared):
@@ -42,6 +43,10 @@ def test_what_the_bits_depend_on_is_named_when_it_changes(prepared):
 
 def test_a_replay_from_the_start_has_each_phases_micro_batch_size(prepared):
     recipe = prepared.recipe.override({"phases": [{"start": 3, "set": {"batch.global_size": 8}}]})
-    sizes = PreparedRun.prepare(recipe, Log(quiet=True)).launch(Layout(1, 1, 4), "cpu", "bf16", 1 << 40).micro_sizes
+    sizes = (
+        LaunchPlanner(PreparedRun.prepare(recipe, Log(quiet=True)), "cpu", "bf16")
+        .plan(Layout(1, 1, 4), 1 << 40)
+        .micro_sizes
+    )
     alone = PreparedRun.prepare(with_micro_sizes(recipe.override({"parallel.data": 1}), sizes), Log(quiet=True))
-    assert alone.launch(Layout(1, 1, 1), "cpu", "bf16", 1 << 40).micro_sizes == sizes == {1: 6, 3: 2}
+    assert LaunchPlanner(alone, "cpu", "bf16").plan(Layout(1, 1, 1), 1 << 40).micro_sizes == sizes == {1: 6, 3: 2}

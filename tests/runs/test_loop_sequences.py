@@ -13,6 +13,7 @@ import pytest
 
 from packtrain import Recipe, Run
 from packtrain.cluster.connection import Connection
+from packtrain.data.step_source import ReplaySource, TrainerSource
 from packtrain.data.steps.reading import read_rows
 from packtrain.driver.training import _prepared
 from packtrain.metrics.log import Log
@@ -31,9 +32,9 @@ class Meant:
 
 
 @contextlib.contextmanager
-def started(recipe, serves_a_loop):
+def started(recipe, source):
     folder, log = RunFolder(Location.of(recipe.run.dir)), Log(quiet=True)
-    asked = _prepared(folder, log, Connection(), "", serves_a_loop, recipe)
+    asked = _prepared(folder, log, Connection(), "", source, recipe)
     with RunLock(folder.location) as lock, Recorder(asked, folder, lock, log, print, False) as recorder:
         yield recorder
 
@@ -69,7 +70,7 @@ class User:
         run.checkpoints.append(step)
 
     def loop(self, run, recipe=None):
-        with started(recipe or Recipe.load(run.path), serves_a_loop=True) as recorder:
+        with started(recipe or Recipe.load(run.path), TrainerSource()) as recorder:
             assert recorder.steps.counted == len(run.steps)
             self.train(run, recorder, len(run.steps) + self.draw.randint(1, 4))
             if self.draw.random() < 0.5:  # a step that never returns
@@ -92,7 +93,9 @@ class User:
         parent = f"{other.path}@{self.draw.choice(earlier)}" if earlier else None
         if parent or not Run(other.path).recipe.run.parent:
             self.runs.append(run := Meant(next(self.paths), list(other.steps), []))
-            with started(Recipe.load(other.path, {"run.dir": run.path, "run.from": parent}), False) as recorder:
+            with started(
+                Recipe.load(other.path, {"run.dir": run.path, "run.from": parent}), ReplaySource()
+            ) as recorder:
                 assert recorder.prepared.data.iterations == len(other.steps)
                 self.train(run, recorder, len(run.steps))
 

@@ -10,6 +10,8 @@ from packtrain import InputError, Recipe
 from packtrain.data.order.samples import Samples
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
+from packtrain.node.launch import Generation
+from packtrain.preparation.launch_plans import LaunchPlanner
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.schedule import learning_rate
 from packtrain.runs.folder import RunFolder
@@ -249,6 +251,7 @@ def test_a_typed_layout_outweighs_a_phase_that_has_begun_unless_it_was_typed_all
 def test_ranks_that_start_again_at_the_end_of_their_layout_train_no_further(two):
     prepared = prepare(two.override({"phases": [{"start": 5, "set": EXTENSION}]}))
     state = checkpoint_of(prepared, 4).state
-    launch = prepared.launch(Layout(), "cpu", "fp32", 1 << 40, restore=state, within=1)
-    assert (launch.first_iteration, launch.last_iteration, launch.recipe.at(5).parallel.context) == (5, 4, 1)
-    assert launch.micro_size(5) == 2
+    plan = LaunchPlanner(prepared, "cpu", "fp32", iteration=1).plan(Layout(), 1 << 40)
+    first = Generation(restore=state).first_iteration
+    assert (first, plan.run.last_iteration, plan.run.recipe.at(5).parallel.context) == (5, 4, 1)
+    assert plan.micro_size(5) == 2

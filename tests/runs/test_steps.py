@@ -4,6 +4,7 @@ import pytest
 
 import packtrain
 from packtrain import InputError, Recipe
+from packtrain.data.step_source import ReplaySource
 from packtrain.data.steps.store import StepStore
 from packtrain.recipe.schedule import learning_rate
 from packtrain.storage.location import Location
@@ -62,7 +63,7 @@ def test_a_damaged_step_a_newer_format_and_another_tokenizer_are_named(recipe, t
     step()
     replay = recipe.override({"data.replay": recipe.run.dir, "run.dir": tmp_path, "model.add_tokens": ["<a>"]})
     with pytest.raises(InputError, match="had another tokenizer"):
-        opened(replay, serves_a_loop=False)
+        opened(replay, source=ReplaySource)
     file = StepStore(Location.of(recipe.run.dir)).file(1)
     file.write(file.read()[:200] + b"?" + file.read()[201:])
     with pytest.raises(InputError, match=r"1\.npz is missing or damaged"):

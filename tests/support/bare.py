@@ -15,8 +15,10 @@ from packtrain.metrics.log import Log
 from packtrain.metrics.records import Collator, RankRecord
 from packtrain.node.calls import HeldTask
 from packtrain.node.fork_server import ForkServer
+from packtrain.node.launch import TRAIN, Generation
 from packtrain.node.local import describe_node, messages_of, start_locally
-from packtrain.node.messages import TRAIN, Saved
+from packtrain.node.messages import Saved
+from packtrain.preparation.launch_plans import LaunchPlanner
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.preparation.questions import with_completions_as_text
 from packtrain.runs.folder import RunFolder
@@ -75,16 +77,17 @@ class Bare:
         parallel = recipe.at(restore.iteration + 1 if restore else 1).parallel
         layout = Layout.of(parallel, parallel.replicas[1])
         precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
-        resuming = {"restore": restore.state, "last_checkpoint": restore.iteration} if restore else {}
         memory = min((gpu["memory"] for gpu in self.node["gpus"]), default=1 << 40)
-        more = {"capability": oldest_capability(self.device, [self.node]), "snapshots": snapshots, "entry": entry}
-        launch = prepared.launch(layout, self.device, precision, memory, **more, **resuming)
-        launch = replace(launch, attempt=attempt) if attempt else launch
+        generation = Generation(attempt=attempt or "local", snapshots=snapshots)
+        if restore:
+            generation = replace(generation, restore=restore.state, last_checkpoint=restore.iteration)
+        planner = LaunchPlanner(replace(prepared, entry=entry), self.device, precision, generation.first_iteration)
+        plan = planner.plan(layout, memory, capability=oldest_capability(self.device, [self.node]))
         store, collator, saved = RunFolder(Location.of(recipe.run.dir)).checkpoints, Collator(), {}
         result = Result(prepared, [], {}, [])
-        ranks = self.start(prepared, launch)
-        iterations = range(launch.first_iteration, launch.last_iteration + 1) if steps else ()
-        held = [send_tasks(ranks, layout, training_tasks(steps[n - 1], launch, n)) for n in iterations]
+        ranks = self.start(prepared, planner.launch(plan, generation))
+        iterations = range(generation.first_iteration, plan.run.last_iteration + 1) if steps else ()
+        held = [send_tasks(ranks, layout, training_tasks(steps[n - 1], plan, n)) for n in iterations]
         for message in messages_of(ranks):
             if isinstance(message, RankRecord):
                 if record := collator.add(message):
@@ -103,8 +106,7 @@ class Bare:
         return result
 
     def start(self, prepared, launch):
-        folders = prepared.data.root, prepared.weights, prepared.adapter, prepared.teacher and prepared.teacher.weights
-        return start_locally(self.server, self.node, launch, *folders)
+        return start_locally(self.server, self.node, launch, prepared.data.root, prepared.input_folders())
 
     def run(self, recipe, restore=None, entry=TRAIN, steps=None):
         """Train, and leave as much of a run folder as exporting and scoring need."""

@@ -2,16 +2,18 @@
 
 import itertools
 import queue
-from dataclasses import replace
 
 from packtrain import Trainer
+from packtrain.data.step_source import TrainerSource
 from packtrain.driver.requests import Score, Step
-from packtrain.driver.tasks import Scoring, training_tasks
+from packtrain.driver.tasks import ScoringCall, training_tasks
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import RankRecord, merge
 from packtrain.node.calls import Answer
+from packtrain.node.launch import Generation, Launch
 from packtrain.node.local import messages_of
+from packtrain.preparation.launch_plans import LaunchPlanner
 from packtrain.preparation.prepared_run import PreparedRun
 from tests.support.bare import send_tasks
 
@@ -25,17 +27,17 @@ class BareTrainer(Trainer):
         requests, woken = self._requests, queue.SimpleQueue()
         requests.wake_with(lambda: woken.put(None))
         try:
-            requests.prepared = replace(PreparedRun.prepare(recipe, Log(quiet=True)), serves_a_loop=True)
+            requests.prepared = PreparedRun.prepare(recipe, Log(quiet=True), source=TrainerSource())
             requests.precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
             layout = Layout.of(recipe.parallel, recipe.parallel.replicas[1])
-            launch = requests.prepared.launch(layout, self._bare.device, requests.precision, 1 << 40, snapshots=False)
-            ranks = self._bare.start(requests.prepared, launch)
+            plan = LaunchPlanner(requests.prepared, self._bare.device, requests.precision).plan(layout, 1 << 40)
+            ranks = self._bare.start(requests.prepared, Launch(plan, Generation(snapshots=False)))
             messages = messages_of(ranks)
             try:
                 while True:
                     for request in requests.waiting():
                         requests.take(request)
-                        requests.answer(request, self._carry_out(request.asked, launch, ranks, messages))
+                        requests.answer(request, self._carry_out(request.asked, plan, ranks, messages))
                     if requests.has_ended:
                         break
                     woken.get()
@@ -46,12 +48,12 @@ class BareTrainer(Trainer):
             requests.fail(error)
             self._ending.set_exception(error)
 
-    def _carry_out(self, asked, launch, ranks, messages):
-        following, layout = self._requests.iteration + 1, launch.layout
+    def _carry_out(self, asked, plan, ranks, messages):
+        following, layout = self._requests.iteration + 1, plan.layout
         if isinstance(asked, Step):
-            tasks, result_of = training_tasks(asked.rows, launch, following), merge
+            tasks, result_of = training_tasks(asked.rows, plan, following), merge
         elif isinstance(asked, Score):
-            scoring = Scoring(asked, launch, following)
+            scoring = ScoringCall(asked, plan, following)
             tasks, result_of = scoring.tasks(), scoring.result
         else:
             tasks, result_of = [asked] * layout.data, list

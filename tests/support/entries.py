@@ -20,9 +20,9 @@ from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.gradients import Gradients
 from packtrain.trainer.engine.updating import Updater
 from packtrain.trainer.main import train
-from packtrain.trainer.objectives import scoring
 from packtrain.trainer.saving.checkpoint_writer import CheckpointWriter
 from packtrain.trainer.saving.slot_filling import GpuFiller
+from packtrain.trainer.scoring import corpus
 from packtrain.trainer.step import feed, progress
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain.trainer.step.rank import Rank
@@ -71,14 +71,14 @@ def nan_on_one_rank(link, launch, spec, iterations=(3,)):
 
         handle = rank.engine.model.blocks[0].mlp.down.register_forward_hook(spoil)
 
-    if spec.rank == launch.layout.world_size - 1:
+    if spec.rank == launch.plan.layout.world_size - 1:
         for iteration in iterations:
             _in_iteration(iteration, poison)
     train(link, launch, spec)
 
 
 def dies_in_6(link, launch, spec):
-    if spec.rank == 1 and launch.generation == 1:
+    if spec.rank == 1 and launch.generation.number == 1:
         _in_iteration(6, lambda _: time.sleep(0.5) or os.kill(os.getpid(), signal.SIGKILL))
     train(link, launch, spec)
 
@@ -89,9 +89,9 @@ def waits_for_a_stop_in_5(link, launch, spec):
 
 
 def scores_slowly(link, launch, spec):
-    scoring.STORE_SECONDS = 0
-    if launch.generation == 1:
-        _before(scoring.Scoring, "report", lambda _: time.sleep(1))
+    corpus.STORE_SECONDS = 0
+    if launch.generation.number == 1:
+        _before(corpus.CorpusScoring, "report", lambda _: time.sleep(1))
     train(link, launch, spec)
 
 
@@ -116,11 +116,9 @@ def in_small_tiles(link, launch, spec, then=train):
     CPU.longest_untiled = CPU.longest_masked = 1
     CPU.tile_tokens = 7
     CPU.keys_at_once = 1
-    then(
-        link,
-        dataclasses.replace(launch, most_deferred={}) if launch.tiles(launch.first_iteration) > 1 else launch,
-        spec,
-    )
+    if launch.plan.tiles(launch.generation.first_iteration) > 1:
+        launch = dataclasses.replace(launch, plan=dataclasses.replace(launch.plan, most_deferred={}))
+    then(link, launch, spec)
 
 
 def in_small_tiles_as_on_cuda(link, launch, spec):
@@ -148,15 +146,16 @@ def reports_its_engine(link, launch, spec):
 
 def forgets_a_reduction(link, launch, spec):
     """The final norm's gradient is not summed over the group, as sequence parallelism needs."""
-    unsummed = dataclasses.replace(launch.config.parameters["model.norm.weight"], placement=WHOLE)
-    config = dataclasses.replace(launch.config, parameter_changes=(("model.norm.weight", unsummed),))
-    launch = dataclasses.replace(launch, config=config)
+    unsummed = dataclasses.replace(launch.plan.run.config.parameters["model.norm.weight"], placement=WHOLE)
+    config = dataclasses.replace(launch.plan.run.config, parameter_changes=(("model.norm.weight", unsummed),))
+    run = dataclasses.replace(launch.plan.run, config=config)
+    launch = dataclasses.replace(launch, plan=dataclasses.replace(launch.plan, run=run))
     train(link, launch, spec)
 
 
 def stuck_then_bad_code(link, launch, spec):
     """On rank 1: a save that outlasts the time-out, which is no hang; a collective it never joins; later, a bug."""
-    if spec.rank == 1 and launch.generation == 1:
+    if spec.rank == 1 and launch.generation.number == 1:
         _before(CheckpointWriter, "_write", lambda _: time.sleep(5))
         _in_iteration(7, lambda _: time.sleep(3600))
     if spec.rank == 1:
@@ -181,7 +180,7 @@ def counts_its_compiles(link, launch, spec):
 def never_connects(link, launch, spec):
     """The last rank reaches the others' store, and then never joins its data group."""
     connecting.CONNECT_SECONDS, connect = 3, connecting.Rendezvous.connect
-    if spec.rank == launch.layout.world_size - 1:
+    if spec.rank == launch.plan.layout.world_size - 1:
         connecting.Rendezvous.connect = lambda self, name, members, action: connect(
             self, name, members, (lambda: time.sleep(60)) if name == "data" else action
         )
@@ -224,18 +223,18 @@ def multiplies_wrongly_on_a_marked_node(link, launch, spec):
         output.data.view(-1)[:1] += 0.25
 
     if os.environ.get("MARKED_NODE"):
-        for iteration in {7, max(launch.first_iteration, 7)}:
+        for iteration in {7, max(launch.generation.first_iteration, 7)}:
             _in_iteration(iteration, lambda rank: rank.engine.model.blocks[0].mlp.down.register_forward_hook(spoil))
     train(link, launch, spec)
 
 
-def trace_with_swapped_sums(link, descriptors, launch, rank, gpu):
+def trace_with_swapped_sums(link, descriptors, plan, rank, gpu):
     """Two of four ranks add up the iteration's totals along their axes in another order, so each waits for the next."""
     from packtrain.tools.plan.trace.traced_rank import trace
 
     if rank in (0, 3):
         Mesh.sum_ = lambda mesh, x: mesh.dense_holders.sum_(mesh.pipeline.sum_(mesh.tensor.sum_(x)))
-    trace(link, descriptors, launch, rank, gpu)
+    trace(link, descriptors, plan, rank, gpu)
 
 
 def trace_with_a_send_before_each_receive(link, descriptors, *arguments):
@@ -342,20 +341,21 @@ def _plant(fault):
     cuda_experts.grouped_product, torch._grouped_mm = planted[fault]
 
 
-def tries_planted_kernels(verdicts, descriptors, paths, launch, spec):
+def tries_planted_kernels(verdicts, descriptors, paths, plan, spec):
     _offer_grouped_products()
-    _plant(launch.attempt)
-    kernel_trials.try_each(verdicts, descriptors, paths, launch, spec)
+    _plant(spec.environment["PLANTED_FAULT"])
+    kernel_trials.try_each(verdicts, descriptors, paths, plan, spec)
 
 
 def with_planted_kernels(link, launch, spec):
-    """`launch.attempt` names the fault. Sends the fast paths that the rank goes on to use."""
+    """`launch.generation.attempt` names the fault. Sends the fast paths that the rank goes on to use."""
     _offer_grouped_products()
-    _plant(launch.attempt)
+    _plant(launch.generation.attempt)
     kernel_trials.ENTRY = "tests.support.entries:tries_planted_kernels"
-    kernel_trials.TRIAL_SECONDS = 15 if launch.attempt == "crashes" else 600
+    kernel_trials.TRIAL_SECONDS = 15 if launch.generation.attempt == "crashes" else 600
     _before(Rank, "iterate", lambda rank: link.send(rank.engine.model.execution.fast_paths))
-    train(link, launch, spec)
+    environment = spec.environment | {"PLANTED_FAULT": launch.generation.attempt}
+    train(link, launch, dataclasses.replace(spec, environment=environment))
 
 
 def with_a_fast_path_on_the_first_rank_only(link, launch, spec):
@@ -366,7 +366,7 @@ def with_a_fast_path_on_the_first_rank_only(link, launch, spec):
 def cannot_reach_a_peer_directly(link, launch, spec):
     """All-reduces work, as they do over NCCL's ring or tree, but the last rank's other transfers never arrive."""
     connecting.CONNECT_SECONDS = 3
-    if spec.rank == launch.layout.world_size - 1:
+    if spec.rank == launch.plan.layout.world_size - 1:
         torch.distributed.batch_isend_irecv = torch.distributed.all_to_all_single = lambda *_, **__: time.sleep(60)
     train(link, launch, spec)
 

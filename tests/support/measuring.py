@@ -10,7 +10,6 @@ from torch.profiler import ProfilerActivity, profile
 
 from packtrain.node.messages import Done
 from packtrain.trainer.communication.mesh import join
-from packtrain.trainer.saving.loading import StateLoader
 from packtrain.trainer.saving.policy import Votes
 from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.rank import Rank
@@ -61,14 +60,14 @@ def _cpu_peak(profiler, since):
 def two_iterations(link, launch, spec):
     """Sends the second iteration's peak of allocated bytes, its collectives, and the host's waits for a GPU."""
     torch.set_num_threads(spec.threads)
-    mesh = join(launch, spec, link)
+    mesh = join(launch.plan, spec, link)
     calls, sent = _count_traffic(mesh)
     watching = (
         contextlib.nullcontext() if mesh.on_gpu else profile(activities=[ProfilerActivity.CPU], profile_memory=True)
     )
     with watching as profiler:
-        rank, batches = Rank(link, launch, spec, mesh), Feed(launch, spec, mesh).training(0)
-        StateLoader(link, launch, spec, rank.engine).load(None)
+        rank, batches = Rank(link, launch.plan, spec, mesh), Feed(launch.plan, spec, mesh).training(0)
+        rank.load(None)
         mesh.clock.start(rank.engine.model)
         rank.iterate(next(batches), Votes)
         gc.collect()  # when Python would free what the start left behind is a matter of chance

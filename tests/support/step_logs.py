@@ -1,21 +1,20 @@
 """The log of a Trainer's steps, opened and written without ranks."""
 
-from dataclasses import replace
-
+from packtrain.data.step_source import TrainerSource
 from packtrain.data.steps.reading import read_rows
 from packtrain.metrics.log import Log
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.records.steps import StepLog
+from packtrain.runs.records.steps import StoredStepLog
 from packtrain.runs.records.writer import Writer
 from packtrain.storage.location import Location
 from tests.support.rollouts import rollouts
 
 
-def opened(recipe, checkpoint=0, serves_a_loop=True):
-    prepared = replace(PreparedRun.prepare(recipe, Log(quiet=True)), serves_a_loop=serves_a_loop)
+def opened(recipe, checkpoint=0, source=TrainerSource):
+    prepared = PreparedRun.prepare(recipe, Log(quiet=True), source=source())
     folder = RunFolder(Location.of(recipe.run.dir))
-    log = StepLog(folder, prepared, checkpoint, writer := Writer())
+    log = StoredStepLog(folder, prepared, checkpoint, writer := Writer())
     folder.write_recipe(recipe, None)
     log.open()
 

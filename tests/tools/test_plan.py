@@ -13,7 +13,8 @@ from packtrain.layout.gpus import find_gpu, named_gpu
 from packtrain.layout.memory import most_deferred, needed_memory
 from packtrain.layout.ranks import Layout, check_layout
 from packtrain.model.files import model_config
-from packtrain.node.messages import Launch
+from packtrain.node.launch import LayoutPlan, RunSpec
+from packtrain.preparation.launch_plans import memory_warnings
 from packtrain.tools.plan import command as tool
 from packtrain.tools.plan.ranges import elasticity_rank
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
@@ -114,8 +115,8 @@ def test_the_bubble_is_a_stage_for_each_further_stage():
 def warnings_of(recipe, memory):
     phases = tuple(DataPhase(Standing(start - 1, 0, 0, ()), 1, 1, 1000) for start in recipe.by_phase())
     config, micro = model_config(recipe.model), dict.fromkeys(recipe.by_phase(), 1)
-    launch = Launch(recipe, config, DataPlan(0, phases), 1000, Layout(1, 1, 8), micro, "cuda", "bf16")
-    return list(launch.memory_warnings(memory * 2**30))
+    run = RunSpec(recipe, config, DataPlan(0, phases), 1000, "cuda", "bf16")
+    return list(memory_warnings(LayoutPlan(run, Layout(1, 1, 8), micro), 1, memory * 2**30))
 
 
 def test_train_warns_of_the_same_shortage_that_plan_sees():

@@ -8,7 +8,7 @@ import torch
 
 from packtrain import InputError
 from packtrain.metrics.log import Log
-from packtrain.node.messages import TRAIN
+from packtrain.node.launch import TRAIN
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.tools.eval import evaluate
 from tests.support import reference

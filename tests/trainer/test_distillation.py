@@ -8,13 +8,14 @@ import torch
 
 from packtrain import InputError, Recipe, RunError
 from packtrain.data.order.samples import Samples
-from packtrain.data.teacher_scores import bytes_for_a_token
+from packtrain.data.scores import bytes_for_a_token
 from packtrain.layout.ranks import Layout
 from packtrain.layout.teacher import teacher_layout
 from packtrain.metrics.log import Log
 from packtrain.model.trained import scoring_config
 from packtrain.node.messages import Scored
-from packtrain.preparation import distilling
+from packtrain.preparation import scorer
+from packtrain.preparation.launch_plans import LaunchPlanner
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.sections import Model
 from packtrain.tools.plan.command import plan
@@ -71,13 +72,14 @@ def test_with_every_token_kept_it_matches_torch_through_changes_of_layout(bare, 
 def test_a_teacher_that_fits_no_rank_is_shared_by_them_and_may_have_spare_rows(
     bare, recipe, folder, teacher, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(distilling, "teacher_layout", lambda *given: teacher_layout(*given[:-1], available=0))
+    monkeypatch.setattr(scorer, "teacher_layout", lambda *given: teacher_layout(*given[:-2], available=0))
     taught_by = teacher("seven-layers", vocab_size=271)
     expected = peft_model(folder("llama"))
     expected.save_pretrained(tmp_path)
     started = recipe("llama", taught_by, {"top_k": 7}, parallel={"data": 3}, lora={"source": tmp_path})
     result = bare.train(started)
-    assert result.prepared.launch(Layout(data=3), "cpu", "fp32", 0).distilling.launch.layout == Layout(pipeline=3)
+    scoring = LaunchPlanner(result.prepared, "cpu", "fp32").plan(Layout(data=3), 0).scoring
+    assert scoring.second_model.plan.layout == Layout(pipeline=3)
     assert_trains_like(expected, result, reference.load(taught_by))
 
 
@@ -87,7 +89,7 @@ def test_students_share_the_store_and_only_a_damaged_sample_is_scored_again(bare
     files = list(Path(tmp_path).glob("teacher-v1/*/*/*/*.npz"))
     tokens = sum(first["trained_tokens"]) * bytes_for_a_token(5, 263)
     assert tokens < sum(file.stat().st_size for file in files) < tokens + 600 * len(files)
-    assert tokens <= distilling.store_bytes(first.prepared.teacher, first.prepared.data) < 1.1 * tokens
+    assert tokens <= first.prepared.scorer.store_bytes(first.prepared.data) < 1.1 * tokens
     files[0].write_bytes(files[0].read_bytes().replace(b"log_probs", b"log_probz"))
     second = recipe("qwen3", teacher("qwen2"), {"top_k": 5, "lm_weight": 1}, data__store=tmp_path)
     with pytest.raises(RunError, match="was damaged"):
@@ -108,7 +110,7 @@ def test_an_exact_run_keeps_its_bits_where_other_replicas_score_again(bare, reci
 
 def test_a_run_can_teach_and_another_tokenizer_is_refused(bare, make_recipe, recipe):
     _, run = bare.run(make_recipe(train__iterations=1))
-    assert PreparedRun.prepare(recipe("llama", run.dir), Log(quiet=True)).teacher.top_k == 64
+    assert PreparedRun.prepare(recipe("llama", run.dir), Log(quiet=True)).scorer.scorer.top_k == 64
     with pytest.raises(InputError, match=r"has another tokenizer than the student \(its token 257 is 'missing'"):
         PreparedRun.prepare(recipe("llama", run.dir, model__add_tokens=["<new>"]), Log(quiet=True))
 
@@ -141,7 +143,7 @@ def test_plan_gives_the_stores_size(recipe, teacher, length):
     )
     prepared = PreparedRun.prepare(started, Log(quiet=True))
     planned = plan(started, "H100", 1, 1, None)["teacher"]
-    assert (planned["store_bytes"], planned["fits"]) == (distilling.store_bytes(prepared.teacher, prepared.data), True)
+    assert (planned["store_bytes"], planned["fits"]) == (prepared.scorer.store_bytes(prepared.data), True)
 
 
 def test_an_own_objective_gets_each_tokens_statistics_with_their_gradients(bare, make_recipe, folder):

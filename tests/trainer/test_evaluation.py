@@ -9,7 +9,7 @@ import torch
 
 from packtrain.checkpoint.references import Reference
 from packtrain.checkpoint.state import Progress
-from packtrain.node.messages import TRAIN
+from packtrain.node.launch import TRAIN
 from packtrain.recipe.sections import Checkpoint
 from packtrain.tools.eval import evaluate
 from packtrain.trainer.saving.policy import is_due

@@ -11,6 +11,7 @@ from packtrain.metrics.log import Log
 from packtrain.model.trained import trained_config
 from packtrain.node.messages import Notice
 from packtrain.node.optional_kernels import attention_advice
+from packtrain.preparation.launch_plans import LaunchPlanner, memory_warnings
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain_models import trials
 from packtrain_models.devices.fast_paths import ANY_FLASH, PLAIN, FastPath
@@ -97,9 +98,9 @@ def test_a_card_without_flash_attention_gets_smaller_micro_batches(make_recipe):
     model = {"preset": "llama3.2-1b", "tokenizer": "bytes"}
     recipe = make_recipe(model=model, lora={}, data__seq_len=1024, batch={"global_size": 720}, train__device="cuda")
     prepared = PreparedRun.prepare(recipe, Log(quiet=True))
-    t4, l4 = (prepared.launch(Layout(), "cuda", "fp16", 15 << 30, capability=each) for each in (7, 8))
+    t4, l4 = (LaunchPlanner(prepared, "cuda", "fp16").plan(Layout(), 15 << 30, capability=each) for each in (7, 8))
     assert t4.micro_size(1) < l4.micro_size(1)
-    assert not list(t4.memory_warnings(15 << 30))
+    assert not list(memory_warnings(t4, 1, 15 << 30))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from packtrain.data.order.samples import Samples
-from packtrain.node.messages import TRAIN
+from packtrain.node.launch import TRAIN
 from tests.support import reference
 from tests.support.parity import assert_same_logits, curve, rates, train_like
 from tests.support.tiny_models import MODELS

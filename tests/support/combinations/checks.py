@@ -140,7 +140,7 @@ class Checker:
         records, size = self.workspace.records(case.steps), recipe.batch.global_size
         batches = (records[n * size : (n + 1) * size] for n in range(recipe.train.iterations))
         steps = [read_rows(each, prepared.data.codec, prepared.objective).rows for each in batches]
-        if prepared.objective.needs_reference and prepared.objective.pairs:
+        if prepared.objective.scorer and prepared.objective.pairs:
             return [PlainRun(prepared).with_initial_scores(rows) for rows in steps]
         return steps
 

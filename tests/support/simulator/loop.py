@@ -82,7 +82,7 @@ class LoopDriver(SimulatedDriver):
         if ranks and ranks.state == "running" and not ranks.held_up_by and not dispatcher.open:
             self.was_healthy_until = world.now
         has_ended = self.returned == STEPS and not self.requests
-        return (events.LoopSeen(not dispatcher.open, dispatcher.counted if has_ended else None),)
+        return (events.CallsSeen(not dispatcher.open, dispatcher.counted if has_ended else None),)
 
     def write(self, until=1.0):
         while self.writes and not self.world.storage_is_away and self.world.draw.random() < until:
