@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# Of the norm of the difference, relative to the result's norm. Rounding to 16 bits gives about a fifth of this, while a
-# wrong mask, scale or layout gives an error near 1.
+# These bound the norm of the difference, relative to the result's norm. Rounding to 16 bits gives about a fifth of the
+# first, while a wrong mask, scale or layout gives an error near 1.
 _TOLERANCE_IN_16_BITS = 5e-2
 _TOLERANCE_IN_FP32 = 1e-3
 
@@ -20,8 +20,8 @@ def disagreement(fast: Sequence[Tensor], plain: Sequence[Tensor], dtype: torch.d
         if ours.shape != expected.shape:
             return f"it gave a result of the shape {list(ours.shape)} instead of {list(expected.shape)}"
         is_finite = expected.isfinite()  # fp16 overflows while its loss scale is being found
-        ours, expected = (each.detach().float().where(is_finite, 0) for each in (ours, expected))
-        error, size = (float(torch.linalg.vector_norm(each)) for each in (ours - expected, expected))
+        ours, expected = (tensor.detach().float().where(is_finite, 0) for tensor in (ours, expected))
+        error, size = (float(torch.linalg.vector_norm(tensor)) for tensor in (ours - expected, expected))
         if not error <= tolerance * size:
             return f"its results differ from the plain implementation's by {error / (size or 1):.0%}"
     return None

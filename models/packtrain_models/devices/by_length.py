@@ -13,9 +13,9 @@ _window_masks: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
 
 
 def attend_by_length(qkv: Sequence[Tensor], lengths: Sequence[int], attend: Callable[..., Tensor]) -> Tensor:
-    """Neighbouring documents of one length share a call of `attend`.
+    """Attend within each document, with one call of `attend` for each run of neighbouring documents of one length.
 
-    That is given q, k and v as [documents, heads, length, head_dim], and returns [tokens, heads, head_dim].
+    `attend` is given q, k and v as [documents, heads, length, head_dim], and returns [tokens, heads, head_dim].
     """
     runs = [(length, len(list(same))) for length, same in itertools.groupby(lengths)]
     sizes = [length * count for length, count in runs]
@@ -27,7 +27,10 @@ def attend_by_length(qkv: Sequence[Tensor], lengths: Sequence[int], attend: Call
 
 
 def window_mask(length: int, window: int | None, like: Tensor) -> Tensor | None:
-    """None if the window hides nothing. All documents and layers share one mask, since each call keeps its own."""
+    """Return the additive mask of a causal sliding window, or None if the window hides nothing.
+
+    All documents and layers share one mask, since each call of attention keeps the one that it is given.
+    """
     if window is None or window >= length:
         return None
     key = window, like.dtype, like.device

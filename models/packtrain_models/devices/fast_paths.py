@@ -10,7 +10,10 @@ import enum
 
 
 class FastPath(enum.Enum):
-    """Each value is the name that the log uses. They are tried in this order."""
+    """A kernel that is faster than the plain implementation.
+
+    Each value is the name that the log uses. They are tried in this order.
+    """
 
     FLASH_2 = "torch's flash attention"
     FLASH_3 = "FlashAttention-3"

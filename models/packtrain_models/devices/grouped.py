@@ -16,19 +16,20 @@ class Copies(NamedTuple):
     """Rows that are copies of some tokens: none, one or several of each."""
 
     tokens: Tensor  # [rows], the token that each row copies
-    by_token: Tensor  # [rows], their numbers in the order of their tokens
-    starts: Tensor  # [tokens], where each token's begin in `by_token`
+    by_token: Tensor  # [rows], the rows' numbers, sorted by token
+    starts: Tensor  # [tokens], where each token's rows begin in `by_token`
 
     @classmethod
     def of(cls, tokens: Tensor, counts: Tensor) -> Copies:
-        """`counts` has the number of each token's copies."""
+        """Describe the rows that copy these `tokens`. `counts` has the number of each token's copies."""
         return cls(tokens, tokens.argsort(stable=True), counts.cumsum(0) - counts)
 
     def made_of(self, x: Tensor) -> Tensor:
+        """Return the rows, given the tokens' values `x`."""
         return x.index_select(0, self.tokens)
 
     def summed(self, rows: Tensor) -> Tensor:
-        """For each token, the sum of its rows. It adds in a fixed order, which a GPU's `index_add_` does not."""
+        """Return the sum of each token's rows. It adds in a fixed order, which a GPU's `index_add_` does not."""
         if not len(rows):
             return rows.new_zeros(len(self.starts), rows.shape[1])
         return F.embedding_bag(self.by_token, rows.detach(), self.starts, mode="sum")
@@ -57,6 +58,7 @@ Rows = Tensor | TokenRows
 
 
 def dense(rows: Rows) -> Tensor:
+    """Return the rows as a tensor, gathering them if that has not been done."""
     return rows.gathered if isinstance(rows, TokenRows) else rows
 
 
@@ -65,23 +67,29 @@ class ExpertRows(Products, Protocol):
 
     @property
     def rows(self) -> slice:
-        """Where they lie among all rows, which are sorted by expert."""
+        """Where these experts' rows lie among all rows, which are sorted by expert."""
 
     def for_each_row(self, vectors: Tensor) -> Tensor:
-        """Its expert's vector, in a shape that broadcasts over the rows."""
+        """Return the vector of each row's expert, in a shape that broadcasts over the rows."""
 
-    def add_to_tokens(self, total: Tensor | None, values: Tensor) -> Tensor:
-        """The sum of each token's rows so far. It may be in fp32."""
+    def add_to_tokens(self, accumulator: Tensor | None, values: Tensor) -> Tensor:
+        """Add each row of `values` to its token's sum, and return the sums, which may be in fp32.
+
+        `accumulator` is the result of the call for the experts before, or None.
+        """
 
 
 def counts_of(values: Tensor, size: int) -> Tensor:
-    """How often each number below `size` occurs. `torch.bincount` would make the host wait for a GPU."""
+    """Count how often each number below `size` occurs. `torch.bincount` would make the host wait for a GPU."""
     flat = values.flatten()
     return flat.new_zeros(size).scatter_add_(0, flat, torch.ones_like(flat))
 
 
 def empty_grouped_product(a: Tensor, b: Tensor, offsets: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
-    """The result of `torch._grouped_mm` for tensors without values, for which its own rule takes bf16 alone."""
+    """Return an empty result of `torch._grouped_mm` for tensors without values.
+
+    torch's own rule for those takes only bf16.
+    """
     if a.ndim != b.ndim:
         return a.new_empty(a.shape[-2], b.shape[-1])
     return a.new_empty(len(a if offsets is None else offsets), a.shape[-2], b.shape[-1])

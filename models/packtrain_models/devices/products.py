@@ -1,4 +1,4 @@
-"""The ways in which rows of activations meet a layer's matrices. Weights and LoRA are written against these."""
+"""The interface for multiplying rows of activations by a layer's matrices. Weights and LoRA are written against it."""
 
 from __future__ import annotations
 
@@ -22,5 +22,5 @@ class Products(Protocol):
     def multiply_add_(self, out: Tensor, x: Any, matrices: Tensor, alpha: float) -> None:
         """Add `alpha * x @ matrices` to `out`."""
 
-    def add_outer_(self, totals: Tensor, a: Any, b: Any, alpha: float, overwrite: bool) -> None:
-        """Add `alpha * a.T @ b` to `totals`, which may be in fp32. With `overwrite`, what they held is ignored."""
+    def add_outer_(self, accumulator: Tensor, a: Any, b: Any, alpha: float, overwrite: bool) -> None:
+        """Add `alpha * a.T @ b` to `accumulator`, which may be in fp32. With `overwrite`, its content is ignored."""

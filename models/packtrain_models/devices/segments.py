@@ -26,13 +26,18 @@ class Segments(NamedTuple):
 
 
 class Scores(NamedTuple):
+    """How attention makes its scores from the queries and keys: a scale, a sliding window and a soft cap."""
+
     scale: float
     window: int | None = None
     cap: float | None = None
 
 
 class PartKernel(Protocol):
-    """With `segments` attention is causal, and without them every query sees every key."""
+    """Attention over a part of the keys, which returns the output and the log-sum-exp.
+
+    With `segments` attention is causal, and without them every query sees every key.
+    """
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None, scores: Scores
@@ -52,7 +57,7 @@ class PartKernel(Protocol):
 
 
 def merge_(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> None:
-    """Into `out` and `lse`, which are in fp32."""
+    """Merge the result over another part of the keys into `out` and `lse`, which are in fp32."""
     out.lerp_(other.float(), torch.sigmoid(other_lse - lse)[..., None])
     lse.copy_(torch.logaddexp(lse, other_lse))
 
@@ -64,19 +69,21 @@ def add_sinks_(out: Tensor, lse: Tensor, sinks: Tensor) -> None:
 
 
 def sinks_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
-    """`out` and `lse` are the results with the sinks added."""
+    """Return the gradient of the sinks. `out` and `lse` are the results with the sinks added."""
     return -((sinks - lse).exp() * torch.linalg.vecdot(grad, out)).sum(0).to(sinks.dtype)
 
 
 class Rectangle(NamedTuple):
+    """A range of queries and a range of keys, whose scores are computed together."""
+
     queries: slice
     keys: slice
     ahead: int | None  # the first query's position less the first key's, or None if every key is seen
 
     def unseen(self, window: int | None, device: torch.device) -> Tensor:
-        """[queries, keys]."""
+        """Return a mask [queries, keys] that is true where the query must not see the key."""
         assert self.ahead is not None
-        rows, columns = (torch.arange(each.stop - each.start, device=device) for each in self[:2])
+        rows, columns = (torch.arange(side.stop - side.start, device=device) for side in self[:2])
         distance = rows[:, None] + self.ahead - columns
         return (distance < 0) | (distance >= window) if window else distance < 0
 
@@ -93,9 +100,9 @@ class InRectangles:
     ) -> tuple[Tensor, Tensor]:
         out = q.new_zeros(*q.shape[:2], v.shape[-1], dtype=torch.float32)
         lse = q.new_full(q.shape[:2], _NO_KEY, dtype=torch.float32)
-        for each in self._rectangles(len(q), len(k), segments, scores.window):
-            found = self.attend(q[each.queries], k[each.keys], v[each.keys], each, scores)
-            merge_(out[each.queries], lse[each.queries], *found)
+        for rectangle in self._rectangles(len(q), len(k), segments, scores.window):
+            found = self.attend(q[rectangle.queries], k[rectangle.keys], v[rectangle.keys], rectangle, scores)
+            merge_(out[rectangle.queries], lse[rectangle.queries], *found)
         return out.to(q.dtype), lse
 
     def backward(
@@ -109,31 +116,36 @@ class InRectangles:
         segments: Segments | None,
         scores: Scores,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        totals = [torch.zeros_like(each, dtype=torch.float32) for each in (q, k, v)]
-        for each in self._rectangles(len(q), len(k), segments, scores.window):
-            of_queries = (x[each.queries] for x in (grad, out, lse, q))
-            terms = self.attend_backward(*of_queries, k[each.keys], v[each.keys], each, scores)
-            for total, rows, term in zip(totals, (each.queries, each.keys, each.keys), terms, strict=True):
-                total[rows] += term
-        return totals[0].to(q.dtype), totals[1].to(q.dtype), totals[2].to(q.dtype)
+        gradients = [torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v)]
+        for rectangle in self._rectangles(len(q), len(k), segments, scores.window):
+            query_tensors = (x[rectangle.queries] for x in (grad, out, lse, q))
+            terms = self.attend_backward(*query_tensors, k[rectangle.keys], v[rectangle.keys], rectangle, scores)
+            for gradient, rows, term in zip(
+                gradients, (rectangle.queries, rectangle.keys, rectangle.keys), terms, strict=True
+            ):
+                gradient[rows] += term
+        return gradients[0].to(q.dtype), gradients[1].to(q.dtype), gradients[2].to(q.dtype)
 
     def _rectangles(
         self, queries: int, keys: int, segments: Segments | None, window: int | None
     ) -> Iterator[Rectangle]:
+        """Yield rectangles that together cover every key that each query sees."""
         sizes = zip(segments.queries, segments.keys, strict=True) if segments else [(queries, keys)]
         first_query = first_key = 0
         for count, seen in sizes:
-            own_keys = first_key + seen - count - first_query  # from a query's row to that of its own key
+            query_to_key = first_key + seen - count - first_query  # from a query's row to that of its own key
             for rows in _cut(first_query, first_query + count, self.most_queries(window)):
                 if segments is None:
-                    yield from (Rectangle(rows, each, None) for each in _cut(0, keys, self._most_keys))
+                    yield from (Rectangle(rows, key_range, None) for key_range in _cut(0, keys, self._most_keys))
                     continue
-                diagonal = slice(rows.start + own_keys, rows.stop + own_keys)
+                diagonal = slice(rows.start + query_to_key, rows.stop + query_to_key)
                 begin = max(first_key, diagonal.start - window + 1) if window else first_key
                 seen_by_all = min(max(begin, diagonal.stop - window), diagonal.start) if window else begin
                 if seen_by_all > begin:
                     yield Rectangle(rows, slice(begin, seen_by_all), diagonal.start - begin)
-                yield from (Rectangle(rows, each, None) for each in _cut(seen_by_all, diagonal.start, self._most_keys))
+                yield from (
+                    Rectangle(rows, key_range, None) for key_range in _cut(seen_by_all, diagonal.start, self._most_keys)
+                )
                 yield Rectangle(rows, diagonal, 0)
             first_query += count
             first_key += seen
@@ -141,15 +153,15 @@ class InRectangles:
     def most_queries(self, window: int | None) -> int:
         return self._most_queries
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, place: Rectangle, scores: Scores) -> tuple[Tensor, Tensor]:
-        products = self._scores(q, k, place, scores)[0]
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rectangle: Rectangle, scores: Scores) -> tuple[Tensor, Tensor]:
+        products = self._scores(q, k, rectangle, scores)[0]
         lse = products.logsumexp(-1, keepdim=True)
         out = products.sub_(lse).exp_() @ v.float().transpose(0, 1)
         return _by_token(out, len(q)), _by_token(lse, len(q))[..., 0]
 
     def attend_backward(self, *tensors: Any) -> tuple[Tensor, ...]:
-        grad, out, lse, q, k, v, place, scores = tensors
-        products, slope = self._scores(q, k, place, scores)
+        grad, out, lse, q, k, v, rectangle, scores = tensors
+        products, slope = self._scores(q, k, rectangle, scores)
         offset = torch.linalg.vecdot(grad.float(), out.float())
         grad, lse, offset, by_group = (_by_group(x, k) for x in (grad, lse[..., None], offset[..., None], q))
         probabilities = products.sub_(lse).exp_()
@@ -157,15 +169,15 @@ class InRectangles:
         grad_q = _by_token(grad_scores @ k.float().transpose(0, 1), len(q))
         return grad_q, (grad_scores.mT @ by_group).transpose(0, 1), (probabilities.mT @ grad).transpose(0, 1)
 
-    def _scores(self, q: Tensor, k: Tensor, place: Rectangle, scores: Scores) -> tuple[Tensor, Tensor | float]:
-        """[KV heads, group x queries, keys], and the cap's slope."""
+    def _scores(self, q: Tensor, k: Tensor, rectangle: Rectangle, scores: Scores) -> tuple[Tensor, Tensor | float]:
+        """Return the rectangle's scores as [KV heads, group x queries, keys], and the slope of the cap at each."""
         products = (_by_group(q, k) @ k.float().permute(1, 2, 0)).mul_(scores.scale)
         slope: Tensor | float = 1.0
         if scores.cap:
             slope = 1 - products.div_(scores.cap).tanh_().square()
             products *= scores.cap
-        if place.ahead is not None:
-            products.unflatten(1, (-1, len(q))).masked_fill_(place.unseen(scores.window, q.device), _NO_KEY)
+        if rectangle.ahead is not None:
+            products.unflatten(1, (-1, len(q))).masked_fill_(rectangle.unseen(scores.window, q.device), _NO_KEY)
         return products, slope
 
 
@@ -174,7 +186,7 @@ def _cut(start: int, stop: int, step: int) -> Iterator[slice]:
 
 
 def _by_group(x: Tensor, k: Tensor) -> Tensor:
-    """From [tokens, heads, columns] to [KV heads, group x tokens, columns], in fp32."""
+    """Rearrange [tokens, heads, columns] as [KV heads, group x tokens, columns], in fp32."""
     return x.float().transpose(0, 1).reshape(k.shape[1], -1, x.shape[-1])
 
 
@@ -219,6 +231,8 @@ def attend_by_part_kernel(
     kernel: PartKernel,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attend within whole documents, where `Backend.attend` will not do: with a cap or sinks, or under a window on
-    documents that are too long for a mask."""
+    """Attend within whole documents, where `Backend.attend` will not do.
+
+    That is so with a cap or sinks, and under a window on documents that are too long for a mask.
+    """
     return _ByPartKernel.apply(q, k, v, sinks, kernel, documents, scores)

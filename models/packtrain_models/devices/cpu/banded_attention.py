@@ -17,7 +17,10 @@ BAND = CPU.band
 
 
 class BandedAttention(torch.autograd.Function):
-    """q: [heads, length, group, head_dim], where each KV head serves a group; k and v: [heads, length, head_dim]."""
+    """Causal attention within documents of one length.
+
+    q is [heads, length, group, head_dim], where each KV head serves a group. k and v are [heads, length, head_dim].
+    """
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

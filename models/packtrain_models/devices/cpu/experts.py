@@ -15,6 +15,8 @@ from packtrain_models.devices.grouped import Copies, ExpertRows, Rows, dense
 
 
 class _OneExpert(NamedTuple):
+    """The `ExpertRows` of a single expert."""
+
     expert: int
     rows: slice
     copies: Copies
@@ -29,17 +31,17 @@ class _OneExpert(NamedTuple):
     def multiply_add_(self, out: Tensor, x: Rows, matrices: Tensor, alpha: float) -> None:
         out.add_(self.multiply(x, matrices), alpha=alpha)
 
-    def add_outer_(self, totals: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
+    def add_outer_(self, accumulators: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
         if len(a) or overwrite:
-            add_product_(totals[0], dense(a).T, dense(b), alpha, overwrite)
+            add_product_(accumulators[0], dense(a).T, dense(b), alpha, overwrite)
 
     def for_each_row(self, vectors: Tensor) -> Tensor:
         return vectors[self.expert]
 
-    def add_to_tokens(self, total: Tensor | None, values: Tensor) -> Tensor:
-        if total is None:
-            total = values.new_zeros(len(self.copies.starts), values.shape[1], dtype=torch.float32)
-        return total.index_add_(0, self.copies.tokens[self.rows], values.float())
+    def add_to_tokens(self, accumulator: Tensor | None, values: Tensor) -> Tensor:
+        if accumulator is None:
+            accumulator = values.new_zeros(len(self.copies.starts), values.shape[1], dtype=torch.float32)
+        return accumulator.index_add_(0, self.copies.tokens[self.rows], values.float())
 
 
 def expert_rows(copies: Copies, ends: Tensor, fast_paths: FastPaths) -> Sequence[ExpertRows]:

@@ -1,4 +1,4 @@
-"""A CPU's side of `devices.backend.Backend`."""
+"""The implementation of `devices.backend.Backend` for CPUs."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _NORM_ROW = 4096
 
 
 def use(fast_paths: FastPaths) -> None:
-    """A CPU has no settings for them."""
+    """Do nothing, since a CPU has no settings for fast paths."""
 
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -37,8 +37,8 @@ def as_repeated_factor(x: Tensor) -> Tensor:
     return x.T.contiguous().T  # each product would otherwise transpose it again
 
 
-def add_rows_(total: Tensor, rows: Tensor, values: Tensor) -> None:
-    total.index_add_(0, rows, values)
+def add_rows_(accumulator: Tensor, rows: Tensor, values: Tensor) -> None:
+    accumulator.index_add_(0, rows, values)
 
 
 def attend(
@@ -49,10 +49,12 @@ def attend(
         return attend_by_part_kernel(q, k, v, documents, scores, part_kernel(q, scores, fast_paths))
     if not cpu_is_fast_at(q.dtype):
         return attend(q.float(), k.float(), v.float(), documents, window, scale, fast_paths).to(q.dtype)
-    return attend_by_length((q, k, v), documents.queries, functools.partial(_attend_alike, window=window, scale=scale))
+    return attend_by_length(
+        (q, k, v), documents.queries, functools.partial(_attend_equal_lengths, window=window, scale=scale)
+    )
 
 
-def _attend_alike(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None) -> Tensor:
+def _attend_equal_lengths(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None) -> Tensor:
     documents, heads, length, head_dim = q.shape
     mask = window_mask(length, window, q)
     if mask is None and q.dtype == torch.float32 and length <= CPU.longest_banded:
@@ -65,7 +67,7 @@ def _attend_alike(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: fl
 
 
 def norms(vectors: Sequence[Tensor]) -> list[Tensor]:
-    """Row by row, since one fp32 sum over millions of squares loses digits here."""
+    """Return the norms of short pieces, since one fp32 sum over millions of squares loses digits here."""
     found = []
     for vector in vectors:
         rows = vector[: len(vector) // _NORM_ROW * _NORM_ROW].view(-1, _NORM_ROW)

@@ -22,7 +22,10 @@ def cpu_is_fast_at(dtype: torch.dtype) -> bool:
 
 @functools.cache
 def onednn_is_faster() -> bool:
-    """MKL, which torch uses for fp32, leaves AVX-512 unused on AMD's CPUs. oneDNN uses it, and is a fifth faster."""
+    """Whether this is an AMD CPU with AVX-512.
+
+    MKL, which torch uses for fp32, leaves AVX-512 unused on those. oneDNN uses it, and is a fifth faster.
+    """
     if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
     return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
@@ -30,7 +33,10 @@ def onednn_is_faster() -> bool:
 
 @functools.cache
 def uses_onednn() -> bool:
-    """PACKTRAIN_MATMUL=torch leaves every product to torch, as other trainers do."""
+    """Whether large fp32 products go to oneDNN.
+
+    PACKTRAIN_MATMUL=torch leaves every product to torch, as other trainers do.
+    """
     stated = os.environ.get("PACKTRAIN_MATMUL") or "auto"
     if stated not in ("auto", "torch"):
         raise ValueError(f"PACKTRAIN_MATMUL is {stated!r}; set it to torch or auto")
@@ -38,12 +44,15 @@ def uses_onednn() -> bool:
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
-    """Decided by shape and not by timing, so that a run repeats bit for bit."""
+    """Whether `a @ b` goes to oneDNN. The shapes decide and not a timing, so that a run repeats bit for bit."""
     return a.dtype == torch.float32 and min(*a.shape, b.shape[1]) >= _SHORTEST_SIDE and uses_onednn()
 
 
 def _onednn_product(a: Tensor, b: Tensor) -> Tensor:
-    """oneDNN copies a left factor that is transposed, so if that is the large one, this returns (b.T @ a.T).T."""
+    """Return `a @ b` by oneDNN.
+
+    oneDNN copies a left factor that is transposed, so if that is the large one, this computes (b.T @ a.T).T.
+    """
     linear = torch.ops.mkldnn._linear_pointwise
     if not a.is_contiguous() and a.numel() > 2 * b.numel():
         return linear(b.T, a, None, "none", [], "").T
@@ -59,19 +68,21 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
     return torch.mm(a, b, out=out)
 
 
-def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> Tensor:
+def add_product_(accumulator: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> Tensor:
     if _suits_onednn(a, b):
         product = _onednn_product(a, b)
-        return torch.mul(product, alpha, out=total) if overwrite else total.add_(product, alpha=alpha)
-    if total.dtype == a.dtype and cpu_is_fast_at(a.dtype):
-        return total.addmm_(a, b, beta=0 if overwrite else 1, alpha=alpha)
+        return torch.mul(product, alpha, out=accumulator) if overwrite else accumulator.add_(product, alpha=alpha)
+    if accumulator.dtype == a.dtype and cpu_is_fast_at(a.dtype):
+        return accumulator.addmm_(a, b, beta=0 if overwrite else 1, alpha=alpha)
     # torch has no CPU product with a wider result than its factors.
     product = a @ b if cpu_is_fast_at(a.dtype) else a.float() @ b.float()
-    return (total.zero_() if overwrite else total).add_(product, alpha=alpha)
+    return (accumulator.zero_() if overwrite else accumulator).add_(product, alpha=alpha)
 
 
 def add_products(start: Tensor | None, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    total = a.new_empty(len(a), a.shape[1], b.shape[2], dtype=torch.float32) if start is None else start.float() * beta
-    for matrix, left, right in zip(total, a, b, strict=True):
+    accumulator = (
+        a.new_empty(len(a), a.shape[1], b.shape[2], dtype=torch.float32) if start is None else start.float() * beta
+    )
+    for matrix, left, right in zip(accumulator, a, b, strict=True):
         add_product_(matrix, left, right, alpha, overwrite=start is None)
-    return total.to(a.dtype)
+    return accumulator.to(a.dtype)

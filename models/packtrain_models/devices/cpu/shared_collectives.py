@@ -23,10 +23,11 @@ class _Done(dist.Work):
 
 
 class SharedMemoryGroup(dist.ProcessGroup):
-    """Sums, gathers and exchanges a slot at a time; all else goes to gloo. Calls finish before they return.
+    """A process group that sums, gathers and exchanges through shared memory, and leaves all else to gloo.
 
-    A rank writes to its two slots in turn, and tells the others through pipes. It can only come back to a slot after
-    all of them have announced the next one, and so have finished reading it. A dead rank shows as a closed pipe.
+    Calls finish before they return. A rank writes to its two buffers in turn, and tells the others through pipes. It
+    can only come back to a buffer after all of them have announced the next one, and so have finished reading it. A
+    dead rank shows as a closed pipe.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
@@ -41,28 +42,30 @@ class SharedMemoryGroup(dist.ProcessGroup):
         memory = os.memfd_create("packtrain-collectives")
         pipes = [os.pipe() for _ in range(size)]
         os.ftruncate(memory, 2 * _SLOT_BYTES)
-        mine = [memory, *(end for _, end in pipes)]
-        store.set(f"files-{rank}", " ".join(f"/proc/{os.getpid()}/fd/{each}" for each in mine))
-        self._slots = []
-        self._tell = []
-        self._hear = [end for end, _ in pipes]
+        descriptors = [memory, *(end for _, end in pipes)]
+        store.set(f"files-{rank}", " ".join(f"/proc/{os.getpid()}/fd/{descriptor}" for descriptor in descriptors))
+        self._buffers = []
+        self._pipes_out = []
+        self._pipes_in = [end for end, _ in pipes]
         self._turn = 0
         for other in range(size):
             paths = store.get(f"files-{other}").decode().split()
             with open(paths[0], "r+b") as file:
-                self._slots.append(torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8).chunk(2))
-            self._tell.append(os.open(paths[1 + rank], os.O_WRONLY))
+                self._buffers.append(torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8).chunk(2))
+            self._pipes_out.append(os.open(paths[1 + rank], os.O_WRONLY))
         self.barrier().wait()
-        for each in mine:
-            os.close(each)
+        for descriptor in descriptors:
+            os.close(descriptor)
 
     def _exchange(self, rows: Tensor, private: int | None = None) -> Iterator[tuple[slice, list[Tensor]]]:
-        """Every rank's `rows`, some columns at a time. No other rank reads this rank's row number `private`."""
+        """Yield every rank's `rows`, some columns at a time. No other rank reads this rank's row number `private`."""
         step = _SLOT_BYTES // (len(rows) * rows.element_size())
         for start in range(0, rows.shape[1], step):
             piece = rows[:, start : start + step]
             self._turn = 1 - self._turn
-            pieces = [slots[self._turn].view(rows.dtype)[: piece.numel()].view(piece.shape) for slots in self._slots]
+            pieces = [
+                buffers[self._turn].view(rows.dtype)[: piece.numel()].view(piece.shape) for buffers in self._buffers
+            ]
             for row in range(len(rows)):
                 if row != private:
                     pieces[self.rank()][row].copy_(piece[row])
@@ -72,11 +75,11 @@ class SharedMemoryGroup(dist.ProcessGroup):
             yield slice(start, start + step), pieces
 
     def _meet(self) -> None:
-        """Returns once every rank has filled its slot."""
+        """Return once every rank has filled its buffer."""
         try:
-            for pipe in self._tell:
+            for pipe in self._pipes_out:
                 os.write(pipe, b".")
-            alive = all(os.read(pipe, 1) for pipe in self._hear)
+            alive = all(os.read(pipe, 1) for pipe in self._pipes_in)
         except BrokenPipeError:
             alive = False
         if not alive:
@@ -90,17 +93,17 @@ class SharedMemoryGroup(dist.ProcessGroup):
             _add_up(pieces, values[:, columns])  # in rank order, so that all get the same bits
         return _Done()
 
-    def reduce_scatter_single(self, out: Tensor, whole: Tensor, opts: Any = None) -> dist.Work:
+    def reduce_scatter_single(self, out: Tensor, terms: Tensor, opts: Any = None) -> dist.Work:
         if opts.reduceOp != dist.ReduceOp.SUM:
             raise NotImplementedError(f"reduce-scatter with {opts.reduceOp}")
         rank = self.rank()
-        for columns, pieces in self._exchange(whole.detach().reshape(self.size(), out.numel()), private=rank):
-            # Its own first, since `out` may be that very row.
-            _add_up([each[rank] for each in (*pieces[rank:], *pieces[:rank])], out.detach().view(-1)[columns])
+        for columns, pieces in self._exchange(terms.detach().reshape(self.size(), out.numel()), private=rank):
+            # This rank's term comes first, since `out` may be that very row.
+            _add_up([piece[rank] for piece in (*pieces[rank:], *pieces[:rank])], out.detach().view(-1)[columns])
         return _Done()
 
-    def all_gather_single(self, whole: Tensor, part: Tensor, opts: Any = None) -> dist.Work:
-        rows = whole.detach().view(self.size(), part.numel())
+    def all_gather_single(self, gathered: Tensor, part: Tensor, opts: Any = None) -> dist.Work:
+        rows = gathered.detach().view(self.size(), part.numel())
         in_place = rows[self.rank()].data_ptr() == part.data_ptr()
         for columns, pieces in self._exchange(part.detach().reshape(1, part.numel())):
             for rank, piece in enumerate(pieces):
@@ -111,12 +114,12 @@ class SharedMemoryGroup(dist.ProcessGroup):
     def all_to_all_single(
         self, out: Tensor, x: Tensor, out_sizes: list[int], x_sizes: list[int], opts: Any = None
     ) -> dist.Work:
-        """Each rank's slot has a stretch for every other rank."""
+        """Exchange rows with every rank. Each rank's buffer has a section for every other rank."""
         rank = self.rank()
         size = self.size()
         sent, received = (
-            [part.view(-1) for part in whole.detach().split(sizes or [len(whole) // size] * size)]
-            for whole, sizes in ((x, x_sizes), (out, out_sizes))
+            [part.view(-1) for part in tensor.detach().split(sizes or [len(tensor) // size] * size)]
+            for tensor, sizes in ((x, x_sizes), (out, out_sizes))
         )
         received[rank].copy_(sent[rank])
         others = [other for other in range(size) if other != rank]
@@ -125,14 +128,14 @@ class SharedMemoryGroup(dist.ProcessGroup):
         step = _SLOT_BYTES // (size * x.element_size())
         for start in range(0, int(longest.max()), step):
             self._turn = 1 - self._turn
-            slots = [each[self._turn].view(x.dtype) for each in self._slots]
+            buffers = [pair[self._turn].view(x.dtype) for pair in self._buffers]
             for other in others:
                 piece = sent[other][start : start + step]
-                slots[rank][other * step :][: len(piece)].copy_(piece)
+                buffers[rank][other * step :][: len(piece)].copy_(piece)
             self._meet()
             for other in others:
                 piece = received[other][start : start + step]
-                piece.copy_(slots[other][rank * step :][: len(piece)])
+                piece.copy_(buffers[other][rank * step :][: len(piece)])
         return _Done()
 
     # Their names before torch 2.13.

@@ -50,6 +50,7 @@ def attend(
 def flash_attend(
     q: Tensor, k: Tensor, v: Tensor, documents: Segments, window: int | None, scale: float | None
 ) -> Tensor:
+    """Attend within documents of any lengths, in one call of torch's variable-length flash attention."""
     longest = max(documents.queries)
     options: dict[str, Any] = {"window_size": (window - 1 if window else -1, 0), "scale": scale}
     if _VARLEN_ASKS_FOR_GQA:
@@ -60,7 +61,7 @@ def flash_attend(
 
 
 def cudnn_attend(q: Tensor, k: Tensor, v: Tensor, documents: int, scale: float | None) -> Tensor:
-    """For documents of one length. Where cuDNN lacks a kernel for them, torch goes on to flash attention."""
+    """Attend within documents of one length by cuDNN. Where it lacks a kernel, torch goes on to flash attention."""
     q, k, v = (x.unflatten(0, (documents, -1)).transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=q.shape[1] != k.shape[1])

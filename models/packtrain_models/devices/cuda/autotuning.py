@@ -8,7 +8,7 @@ from typing import Any
 
 
 def choose_without_timing() -> None:
-    """From now on, each such kernel takes the first of its configurations that can run on this GPU.
+    """Make each self-tuning kernel take the first of its configurations that can run on this GPU, from now on.
 
     A configuration decides the order of a kernel's sums. If timings chose it, two healthy replicas could give other
     bits for one micro-batch, and exact mode would blame a node for that.

@@ -37,15 +37,15 @@ def block_lists(seen: Tensor, keys: int) -> tuple[Tensor, ...]:
     is_whole = (starts >= first_of_all) & (starts + BLOCK - 1 <= last_of_all)
     is_masked = (starts + BLOCK > first_of_any) & (starts <= last_of_any) & ~is_whole
     lists = (
-        (each.sum(-1), each.to(torch.uint8).argsort(dim=-1, descending=True, stable=True))
-        for each in (is_masked, is_whole, is_masked.T, is_whole.T)  # the backward pass also goes by blocks of keys
+        (mask.sum(-1), mask.to(torch.uint8).argsort(dim=-1, descending=True, stable=True))
+        for mask in (is_masked, is_whole, is_masked.T, is_whole.T)  # the backward pass also goes by blocks of keys
     )
-    return tuple(each.int().contiguous()[None, None] for pair in lists for each in pair)
+    return tuple(numbers.int().contiguous()[None, None] for pair in lists for numbers in pair)
 
 
 def flex(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, lists: tuple[Tensor, ...], scale: float, cap: float) -> Any:
     """Return the output and the log-sum-exp. q, k and v are [tokens, heads, head_dim]."""
-    first, last = (each.clone() for each in seen.unbind())  # the mask can only look up whole tensors
+    first, last = (bound.clone() for bound in seen.unbind())  # the mask can only look up whole tensors
 
     def sees(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key >= first[query]) & (key <= last[query])
@@ -58,10 +58,10 @@ def flex(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, lists: tuple[Tensor, ...
     ]
     blocks: dict[str, Any] = dict(zip(names, lists, strict=True))
     mask = BlockMask(seq_lengths=(len(q), len(k)), **blocks, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)
-    q, k, v = (each.transpose(0, 1)[None] for each in (q, k, v))
-    out, further = flex_attention(q, k, v, capped, mask, scale, enable_gqa=True, return_aux=AuxRequest(lse=True))
-    assert further.lse is not None
-    return out[0].transpose(0, 1), further.lse[0].T
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    out, auxiliary = flex_attention(q, k, v, capped, mask, scale, enable_gqa=True, return_aux=AuxRequest(lse=True))
+    assert auxiliary.lse is not None
+    return out[0].transpose(0, 1), auxiliary.lse[0].T
 
 
 @functools.cache
@@ -90,7 +90,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments | None, scores: 
 
 
 class CappedAttention:
-    """A `PartKernel`. FlexAttention's backward pass cannot be called by itself, so this repeats the forward pass."""
+    """A `PartKernel` for scores with a soft cap.
+
+    FlexAttention's backward pass cannot be called by itself, so `backward` repeats the forward pass.
+    """
 
     @torch.no_grad()
     def forward(
@@ -110,12 +113,12 @@ class CappedAttention:
         segments: Segments | None,
         scores: Scores,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = (each.detach().requires_grad_() for each in (q, k, v))
+        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
         with torch.enable_grad():
-            own_out, own_lse = _attend(q, k, v, segments, scores)
+            part_out, part_lse = _attend(q, k, v, segments, scores)
         # The merged output is the sum of each part's output times its share of the softmax.
-        share = (own_lse - lse).exp()
-        grad_lse = share * torch.linalg.vecdot(grad, own_out - out)
+        share = (part_lse - lse).exp()
+        grad_lse = share * torch.linalg.vecdot(grad, part_out - out)
         grad_out = torch.mul(grad, share[..., None], out=torch.empty_like(grad))
-        grad_q, grad_k, grad_v = torch.autograd.grad((own_out, own_lse), (q, k, v), (grad_out, grad_lse))
+        grad_q, grad_k, grad_v = torch.autograd.grad((part_out, part_lse), (q, k, v), (grad_out, grad_lse))
         return grad_q, grad_k, grad_v

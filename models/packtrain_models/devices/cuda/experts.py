@@ -19,15 +19,18 @@ _ALIGNMENT = 16  # bytes, on which torch's grouped product needs each row to beg
 
 def _aligned(x: Tensor) -> Tensor:
     """Return `x`, or a copy with wider rows for the few models and LoRA ranks whose sizes need one."""
-    step = _ALIGNMENT // x.element_size()
-    *outer, row_step, column_step = x.stride()
+    alignment = _ALIGNMENT // x.element_size()
+    *outer, row_stride, column_stride = x.stride()
     # Where a dimension has one element, both steps may be 1, and torch would take either for the distance of the rows.
     is_aligned = (
-        min(row_step, column_step) == 1 and max(row_step, column_step) >= x.shape[-1 if column_step == 1 else -2]
+        min(row_stride, column_stride) == 1
+        and max(row_stride, column_stride) >= x.shape[-1 if column_stride == 1 else -2]
     )
-    if is_aligned and not any(each % step for each in (*outer, max(row_step, column_step), x.storage_offset())):
+    if is_aligned and not any(
+        stride % alignment for stride in (*outer, max(row_stride, column_stride), x.storage_offset())
+    ):
         return x
-    return x.new_empty(*x.shape[:-1], x.shape[-1] + -x.shape[-1] % step)[..., : x.shape[-1]].copy_(x)
+    return x.new_empty(*x.shape[:-1], x.shape[-1] + -x.shape[-1] % alignment)[..., : x.shape[-1]].copy_(x)
 
 
 # As operators, the Triton kernels are seen by the profiler and by `plan --trace`, which needs no Triton.
@@ -63,17 +66,23 @@ grouped_product.register_fake(_empty_product)
 
 
 def _with_its_index(x: Rows) -> tuple[Tensor, Tensor | None]:
-    """The Triton kernels gather a token's rows as they read them, unless that has been done already."""
+    """Return a tensor, and the index by which a Triton kernel gathers its rows, unless they are gathered already."""
     return (x.values, x.tokens) if isinstance(x, TokenRows) and not x.is_gathered else (dense(x), None)
 
 
 def read_on_the_host(ends: Tensor, rows: int) -> list[int]:
-    """A trace, whose tensors have no values, puts a function here that spreads the `rows` evenly."""
+    """Copy the ends of the experts' rows to the host, which waits for the device.
+
+    `plan --trace`, whose tensors have no values, replaces this with a function that spreads the `rows` evenly.
+    """
     return ends.cpu().tolist()
 
 
 class _AllExperts:
-    """An `ExpertRows`. Without a fast path, the host waits for the counts and launches one product for each expert."""
+    """The `ExpertRows` of all of a rank's experts.
+
+    Without a fast path, the host waits for the counts and launches one product for each expert.
+    """
 
     rows = part = slice(None)
 
@@ -83,7 +92,7 @@ class _AllExperts:
         self._fast_paths = fast_paths
 
     @functools.cached_property
-    def _rows_of_each(self) -> list[slice]:
+    def _rows_by_expert(self) -> list[slice]:
         ends = read_on_the_host(self._ends, len(self._copies.tokens))
         return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
 
@@ -93,36 +102,36 @@ class _AllExperts:
         if len(x) and FastPath.TRITON_GROUPED in self._fast_paths:
             return grouped_product(*_with_its_index(x), matrices.detach(), self._ends)
         out = matrices.new_empty(len(x), matrices.shape[-1])
-        for matrix, rows in zip(matrices, self._rows_of_each, strict=True) if len(x) else ():
+        for matrix, rows in zip(matrices, self._rows_by_expert, strict=True) if len(x) else ():
             torch.mm(dense(x)[rows], matrix, out=out[rows])
         return out
 
     def multiply_add_(self, out: Tensor, x: Rows, matrices: Tensor, alpha: float) -> None:
         out.add_(self.multiply(x, matrices), alpha=alpha)
 
-    def add_outer_(self, totals: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
+    def add_outer_(self, accumulators: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
         if not len(a):
             if overwrite:
-                totals.zero_()
+                accumulators.zero_()
         elif FastPath.TRITON_GROUPED in self._fast_paths:
-            add_grouped_product(totals, *_with_its_index(a), *_with_its_index(b), self._ends, alpha, overwrite)
+            add_grouped_product(accumulators, *_with_its_index(a), *_with_its_index(b), self._ends, alpha, overwrite)
         elif FastPath.TORCH_GROUPED in self._fast_paths:
             # It has no result in fp32, and torch does not say what the result of an expert without rows holds.
             product = torch._grouped_mm(_aligned(dense(a)).T, _aligned(dense(b)), self._ends)
             product.masked_fill_((F.pad(self._ends, (1, 0)).diff() == 0)[:, None, None], 0)
-            (totals.zero_() if overwrite else totals).add_(product, alpha=alpha)
+            (accumulators.zero_() if overwrite else accumulators).add_(product, alpha=alpha)
         else:
-            for total, rows in zip(totals, self._rows_of_each, strict=True):
+            for accumulator, rows in zip(accumulators, self._rows_by_expert, strict=True):
                 if rows.stop > rows.start:
-                    add_product_(total, dense(a)[rows].T, dense(b)[rows], alpha, overwrite)
+                    add_product_(accumulator, dense(a)[rows].T, dense(b)[rows], alpha, overwrite)
                 elif overwrite:
-                    total.zero_()
+                    accumulator.zero_()
 
     def for_each_row(self, vectors: Tensor) -> Tensor:
         rows = torch.arange(len(self._copies.tokens), dtype=self._ends.dtype, device=vectors.device)
         return vectors.index_select(0, torch.searchsorted(self._ends, rows, right=True))
 
-    def add_to_tokens(self, total: Tensor | None, values: Tensor) -> Tensor:
+    def add_to_tokens(self, accumulator: Tensor | None, values: Tensor) -> Tensor:
         return self._copies.summed(values)
 
 

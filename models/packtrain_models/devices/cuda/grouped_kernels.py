@@ -50,16 +50,16 @@ def _multiply(  # type: ignore[no-untyped-def]
         left = x + _rows_of(index, rows, is_row)[:, None] * x_row_step + along[None, :] * x_depth_step
         right = matrices + expert.to(tl.int64) * expert_step
         right += along[:, None] * depth_step + across[None, :] * column_step
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        accumulator = tl.zeros((ROWS, COLUMNS), tl.float32)
         for done in range(0, depth, STEP):
             is_left = along < depth - done
             a = tl.load(left, mask=is_row[:, None] & is_left[None, :], other=0)
             b = tl.load(right, mask=is_left[:, None] & is_column[None, :], other=0)
-            total = tl.dot(a, b, total, input_precision="ieee")
+            accumulator = tl.dot(a, b, accumulator, input_precision="ieee")
             left += STEP * x_depth_step
             right += STEP * depth_step
         places = out + rows.to(tl.int64)[:, None] * columns + across[None, :]
-        tl.store(places, total.to(out.dtype.element_ty), mask=is_row[:, None] & is_column[None, :])
+        tl.store(places, accumulator.to(out.dtype.element_ty), mask=is_row[:, None] & is_column[None, :])
 
 
 @triton.jit(do_not_specialize=["overwrite"])
@@ -74,26 +74,29 @@ def _add_product(  # type: ignore[no-untyped-def]
     if (stop > start) | (overwrite != 0):
         down = tl.program_id(0) // tl.cdiv(width, WIDTH) * HEIGHT + tl.arange(0, HEIGHT)
         across = tl.program_id(0) % tl.cdiv(width, WIDTH) * WIDTH + tl.arange(0, WIDTH)
-        total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+        accumulator = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for first in range(start, stop, STEP):
             rows = first + tl.arange(0, STEP)
             is_row = rows < stop
             left = a + _rows_of(a_index, rows, is_row)[None, :] * a_row_step + down[:, None] * a_column_step
             right = b + _rows_of(b_index, rows, is_row)[:, None] * b_row_step + across[None, :] * b_column_step
-            total = tl.dot(
+            accumulator = tl.dot(
                 tl.load(left, mask=is_row[None, :] & (down < height)[:, None], other=0),
                 tl.load(right, mask=is_row[:, None] & (across < width)[None, :], other=0),
-                total,
+                accumulator,
                 input_precision="ieee",
             )
         places = totals + expert.to(tl.int64) * expert_step + down[:, None] * down_step + across[None, :] * across_step
         is_inside = (down < height)[:, None] & (across < width)[None, :]
         before = tl.load(places, mask=is_inside & (overwrite == 0), other=0)
-        tl.store(places, before + alpha * total, mask=is_inside)
+        tl.store(places, before + alpha * accumulator, mask=is_inside)
 
 
 def _side(size: int) -> int:
-    """LoRA's matrices and the biases are narrower than a tile. 16 is the least that `tl.dot` takes."""
+    """Return the side of a kernel's tile for a dimension of this size.
+
+    LoRA's matrices and the biases are narrower than a full tile. 16 is the least that `tl.dot` takes.
+    """
     return min(max(triton.next_power_of_2(size), 16), _TILE)
 
 

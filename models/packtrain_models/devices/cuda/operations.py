@@ -1,4 +1,4 @@
-"""A GPU's side of `devices.backend.Backend`."""
+"""The implementation of `devices.backend.Backend` for GPUs."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ def as_repeated_factor(x: Tensor) -> Tensor:
     return x
 
 
-def add_rows_(total: Tensor, rows: Tensor, values: Tensor) -> None:
-    total.index_put_((rows,), values, accumulate=True)
+def add_rows_(accumulator: Tensor, rows: Tensor, values: Tensor) -> None:
+    accumulator.index_put_((rows,), values, accumulate=True)
 
 
 def norms(vectors: Sequence[Tensor]) -> list[Tensor]:

@@ -20,7 +20,7 @@ _MOST_KEY_HEADS = 1 << 22
 def _arguments(
     q: Tensor, k: Tensor, segments: Segments | None, scores: Scores
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The kernel aligns a causal mask with each segment's last key."""
+    """Return flash attention's arguments after the tensors. It aligns a causal mask with each segment's last key."""
     if segments is None:
         return (None, None, len(q), len(k), 0.0, False), {"scale": scores.scale}
     window = {"window_size_left": scores.window - 1 if scores.window else -1, "window_size_right": 0}
@@ -29,7 +29,7 @@ def _arguments(
 
 
 class _Flash:
-    """Without segments, the tensors are a batch of one."""
+    """A `PartKernel` that calls flash attention. Without segments, the tensors are a batch of one."""
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None, scores: Scores
@@ -52,18 +52,20 @@ class _Flash:
     ) -> tuple[Tensor, Tensor, Tensor]:
         arguments, options = _arguments(q, k, segments, scores)
         group = q.shape[1] // k.shape[1]
-        step = max(_MOST_KEY_HEADS // (len(k) * group), 1)
+        kv_heads_at_once = max(_MOST_KEY_HEADS // (len(k) * group), 1)
         no_dropout = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
-        found = []
-        for first in range(0, k.shape[1], step):
-            keys = slice(first, first + step)
-            heads = slice(first * group, (first + step) * group)
+        gradients = []
+        for first in range(0, k.shape[1], kv_heads_at_once):
+            keys = slice(first, first + kv_heads_at_once)
+            heads = slice(first * group, (first + kv_heads_at_once) * group)
             tensors = [grad[:, heads], q[:, heads], k[:, keys], v[:, keys], out[:, heads], lse[:, heads].T.contiguous()]
-            tensors = tensors if segments else [each[None] for each in tensors]
+            tensors = tensors if segments else [x[None] for x in tensors]
             terms = torch.ops.aten._flash_attention_backward(*tensors, *arguments, *no_dropout, **options)
-            found.append(terms if segments else [each[0] for each in terms])
+            gradients.append(terms if segments else [term[0] for term in terms])
         grad_q, grad_k, grad_v = (
-            found[0] if len(found) == 1 else (torch.cat(each, 1) for each in zip(*found, strict=True))
+            gradients[0]
+            if len(gradients) == 1
+            else (torch.cat(by_heads, 1) for by_heads in zip(*gradients, strict=True))
         )
         return grad_q, grad_k, grad_v
 
