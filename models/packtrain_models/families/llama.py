@@ -35,6 +35,7 @@ def llama_decoder(
     query_rope: Rope | None = None,
     fused: bool = False,
 ) -> Decoder:
+    """Describe a decoder of LLaMA's blocks with these options. `windows` has each layer's sliding window, or None."""
     rope = rope or read_rope(settings, sizes.head_dim)
     settings.written["hidden_act"] = "silu"
 
@@ -81,7 +82,7 @@ def _mistral(settings: Settings) -> Decoder:
 
 
 def optional_windows(settings: Settings, slides_by_default: list[bool]) -> list[int | None]:
-    """For the model types whose window counts only with `use_sliding_window`."""
+    """Return each layer's sliding window, for the model types that have one only with `use_sliding_window`."""
     stated = settings.window()
     windows = settings.layer_windows(stated if flag(settings.raw, "use_sliding_window") else None, slides_by_default)
     window = next(filter(None, windows), None)

@@ -39,8 +39,8 @@ def _describe(settings: Settings) -> Decoder:
     growth: dict[str, Any] = {_BETA: 0.0 if scaling.get(_BETA) == 0 else positive(scaling, _BETA, float)}
     growth[_ORIGINAL] = positive(scaling, _ORIGINAL, int)
     is_yarn = "yarn" in (scaling.get("rope_type"), scaling.get("type"))
-    apart = (_BETA, "max_position_embeddings", *(() if is_yarn else (_ORIGINAL,)))
-    settings.raw = raw | {"rope_scaling": {key: value for key, value in scaling.items() if key not in apart}}
+    read_separately = (_BETA, "max_position_embeddings", *(() if is_yarn else (_ORIGINAL,)))
+    settings.raw = raw | {"rope_scaling": {key: value for key, value in scaling.items() if key not in read_separately}}
     rope = read_rope(settings, sizes.head_dim)
     written = settings.written
     written["rope_parameters"] = {"rope_type": "default", "rope_theta": written.pop("rope_theta"), **growth}

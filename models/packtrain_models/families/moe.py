@@ -30,7 +30,10 @@ def _with_experts(
     normalises: bool,
     shared: int = 0,
 ) -> Decoder:
-    """`count` is the key for the number of experts, and `shared` the inner size of a shared one."""
+    """Replace the MLP of these layers with experts.
+
+    `count` is the config key for the number of experts, and `shared` the inner size of any shared expert.
+    """
     if flag(settings.raw, "output_router_logits"):
         raise ModelError(ROUTER_LOGITS_REFUSAL)
     experts = settings.positive(count, int)
@@ -94,9 +97,11 @@ def _qwen3_moe(settings: Settings) -> Decoder:
 
 
 class _SparseFamily(NativeFamily):
+    """A native family with experts, whose number a config may state under either of two keys."""
+
     def _with_one_count(self, raw: Mapping[str, Any]) -> dict[str, Any]:
-        own = next(key for key in _COUNTS if key in self.defaults)
-        return {own if key in _COUNTS else key: value for key, value in raw.items()}
+        family_key = next(key for key in _COUNTS if key in self.defaults)
+        return {family_key if key in _COUNTS else key: value for key, value in raw.items()}
 
     def read(self, raw: Mapping[str, Any]) -> ModelConfig:
         if len({str(raw[key]) for key in _COUNTS if key in raw}) > 1:
@@ -107,7 +112,7 @@ class _SparseFamily(NativeFamily):
         return super().overridden(self._with_one_count(raw), self._with_one_count(changes))
 
     def shrunk(self, raw: Mapping[str, Any], layers: int) -> dict[str, Any]:
-        """It keeps its experts, and enough layers that one of them is sparse."""
+        """Return the config of a narrow copy that keeps all experts, and enough layers that one of them is sparse."""
         first_sparse = min((router.layer for router in self.read(raw).routers), default=0)
         small = super().shrunk(raw, max(layers, first_sparse + 1))
         return small | {key: min(raw[key], 61) for key in ("intermediate_size", *_WIDTHS) if key in raw}

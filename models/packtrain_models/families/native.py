@@ -48,6 +48,8 @@ _SUGGESTS_SPEED = re.compile(r"checkpoint|recompute|fus(e|ion)|flash|kernel|para
 
 @dataclass(frozen=True)
 class NativeFamily:
+    """A `Family` with Packtrain's own layers. `describe` turns its config into a `Decoder`."""
+
     model_type: str
     architecture: str  # Transformers' class
     describe: Callable[[Settings], Decoder]
@@ -107,7 +109,7 @@ class NativeFamily:
 
 
 class SlidingFamily(NativeFamily):
-    """One whose sliding and global layers each have a rotary embedding of their own."""
+    """A native family whose sliding and global layers each have a rotary embedding of their own."""
 
     def read(self, raw: Mapping[str, Any]) -> ModelConfig:
         return super().read(with_flat_rope_keys(raw))

@@ -1,4 +1,4 @@
-"""Named shapes, as Transformers configs."""
+"""The configs of the models that a recipe can name in `model.preset`."""
 
 from typing import Any
 

@@ -21,7 +21,10 @@ _LISTS = ("short_factor", "long_factor")
 
 
 def with_rope_stated_once(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """As `rope_theta` and `rope_scaling`, from whichever of the old and the new keys Transformers would go by."""
+    """Return the config with its RoPE settings as `rope_theta` and `rope_scaling` only.
+
+    They are taken from whichever of the old and the new keys Transformers would go by.
+    """
     for key in ("rope_parameters", "rope_scaling"):
         if not isinstance(raw.get(key), Mapping | None):
             raise ModelError(f"{key} is {raw[key]!r}; it must be a mapping")
@@ -34,7 +37,7 @@ def with_rope_stated_once(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_rope(settings: Settings, columns: int) -> Rope:
-    """For heads of which this many columns are rotated."""
+    """Read the config's rotary embedding, for heads of which this many columns are rotated."""
     raw = with_rope_stated_once(settings.raw)
     given = raw["rope_scaling"] | {"rope_theta": raw.get("rope_theta")}
     kind = given.get("rope_type") or given.get("type") or "default"
@@ -50,7 +53,8 @@ def read_rope(settings: Settings, columns: int) -> Rope:
             raise ModelError(f"the RoPE setting {key} is not implemented for rope_type {kind}; remove it")
     kinds = {key: type(getattr(Rope, key)) for key in _ROPE_KEYS[kind]}
     scaling: dict[str, Any] = {
-        key: flag(given, key) if each is bool else positive(given, key, each) for key, each in kinds.items()
+        key: flag(given, key) if value_type is bool else positive(given, key, value_type)
+        for key, value_type in kinds.items()
     }
     scaling |= lists
     rope = Rope(columns, positive(given, "rope_theta", float, 10000.0), kind, **scaling)
@@ -61,8 +65,10 @@ def read_rope(settings: Settings, columns: int) -> Rope:
 
 
 def with_flat_rope_keys(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """For a model with sliding layers, whose keys Transformers 5 nests by the kind of layer. Both versions read the
-    flat keys of Transformers 4. The sliding layers' base becomes `rope_local_base_freq`."""
+    """Flatten the RoPE settings of a model with sliding layers, which Transformers 5 nests by the kind of layer.
+
+    Both versions read the flat keys of Transformers 4. The sliding layers' base becomes `rope_local_base_freq`.
+    """
     flat = dict(raw)
     nested = flat.pop("rope_parameters", None) or {}
     kinds = {"full_attention", "sliding_attention"}
@@ -97,7 +103,10 @@ def _with_longrope_defaults(given: dict[str, Any], raw: Mapping[str, Any]) -> di
 
 
 def _with_yarn_defaults(given: dict[str, Any], raw: Mapping[str, Any]) -> dict[str, Any]:
-    """YaRN's defaults, as Transformers works them out. The export states them, so a longer context changes none."""
+    """Fill in YaRN's defaults, as Transformers works them out.
+
+    The export states them, so a longer context changes none.
+    """
     given = {key: value for key, value in given.items() if value is not None and key != "finetuned"}
     longest = positive(raw, "max_position_embeddings", int, 2048)
     original = positive(given, "original_max_position_embeddings", int, longest)

@@ -10,6 +10,7 @@ from packtrain_models.errors import ModelError
 
 
 def positive(raw: Mapping[str, Any], key: str, kind: type, default: float | None = None) -> Any:
+    """Return the value of `key`, or `default`, and raise `ModelError` unless it is a positive number of this kind."""
     value: Any = default if raw.get(key) is None else raw[key]
     if value is None:
         raise ModelError(f"{key} is missing")
@@ -19,12 +20,15 @@ def positive(raw: Mapping[str, Any], key: str, kind: type, default: float | None
 
 
 def flag(raw: Mapping[str, Any], key: str) -> bool:
+    """Return the value of `key`, which must be true, false or missing."""
     if not isinstance(raw.get(key), bool | None):
         raise ModelError(f"{key} is {raw[key]!r}; it must be true or false")
     return bool(raw.get(key))
 
 
 class Sizes(NamedTuple):
+    """The sizes that every native family reads from its config."""
+
     hidden: int
     inner: int  # of the MLP
     layers: int
@@ -34,12 +38,17 @@ class Sizes(NamedTuple):
     eps: float  # of the norms
 
     def require_whole_heads(self) -> None:
-        """For the model types of which Transformers demands it, whatever their `head_dim`."""
+        """Raise `ModelError` unless the heads divide the hidden size.
+
+        Transformers demands that of some model types, whatever their `head_dim`.
+        """
         if self.hidden % self.heads:
             raise ModelError(f"hidden_size ({self.hidden}) must be a multiple of num_attention_heads ({self.heads})")
 
 
 class Settings:
+    """Reads a config's keys from `raw`, and notes each value in `written`, which becomes the export's config."""
+
     def __init__(self, raw: Mapping[str, Any], model_type: str) -> None:
         self.raw = raw
         self.model_type = model_type
@@ -54,13 +63,16 @@ class Settings:
         return self.written[key]
 
     def refuse(self, *keys: str) -> None:
-        """For options of related model types, which this one would pass over."""
+        """Raise `ModelError` if any of these keys is set.
+
+        They are options of related model types, which this one ignores.
+        """
         for key in keys:
             if self.raw.get(key):
                 raise ModelError(f"{key} is not an option of model_type {self.model_type}; remove it")
 
     def sizes(self, head_dim: int | None = None) -> Sizes:
-        """`head_dim` is its default, if that is not the hidden size divided by the heads."""
+        """Read the sizes. `head_dim` is the default for that key, if it is not the hidden size divided by the heads."""
         hidden = self.positive("hidden_size", int)
         inner = self.positive("intermediate_size", int)
         layers = self.positive("num_hidden_layers", int)
@@ -74,12 +86,13 @@ class Settings:
         return Sizes(hidden, inner, layers, heads, kv_heads, size, self.positive("rms_norm_eps", float, 1e-6))
 
     def window(self) -> int | None:
+        """Return the width of the sliding window, or None if the config turns it off."""
         if self.raw.get("sliding_window", 4096) is None:
             return None
         return positive(self.raw, "sliding_window", int, 4096)
 
     def layer_windows(self, window: int | None, slides_by_default: list[bool]) -> list[int | None]:
-        """For each layer, this window or None, as `layer_types` says."""
+        """Return this window or None for each layer, as `layer_types` says."""
         layers = len(slides_by_default)
         kinds = self.raw.get("layer_types") or [_kind(slides) for slides in slides_by_default]
         if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
