@@ -37,6 +37,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[str]:
+    """Return the names of the folder's safetensors files."""
     if (folder / "model.safetensors").exists():
         return ["model.safetensors"]
     if (folder / INDEX).exists():
@@ -45,6 +46,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Return the folder's tensors by their names in the text model, each joined with any quantisation scales."""
     stored = {}
     states = {}
     for path in (folder / name for name in weight_files(folder)):
@@ -64,19 +66,24 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def spelling_of(name: str, stored: Container[str]) -> str | None:
-    """Transformers also takes a tensor with one `model.` more or less before its name."""
-    return next((each for each in (name, name.removeprefix("model."), f"model.{name}") if each in stored), None)
+    """Return the name under which this tensor is stored, if it is.
+
+    Transformers also accepts a name with one `model.` more or less at its start.
+    """
+    return next(
+        (spelling for spelling in (name, name.removeprefix("model."), f"model.{name}") if spelling in stored), None
+    )
 
 
 def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, Readable]:
-    """Each of the model's tensors in the folder. Refuses weights that do not fit the config."""
+    """Find each of the model's tensors in the folder, and raise `ModelError` if the weights do not fit the config."""
     stored = config.architecture.in_memory(stored_tensors(folder))
     tables = config.embedding, config.architecture.output  # either stands in for the other
     located = {}
     used = set()
     for name, spec in config.parameters.items():
         candidates = (name, *tables) if name in tables else (name,)
-        found = next(filter(None, (spelling_of(each, stored) for each in candidates)), None)
+        found = next(filter(None, (spelling_of(spelling, stored) for spelling in candidates)), None)
         if found is None and (name not in config.base_parameters or spec.buffer):
             continue
         if found is None:
@@ -99,9 +106,10 @@ def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, Readable]:
 
 
 def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str, others: Mapping[str, str] = {}) -> bytes:
-    """What precedes these tensors' bytes in a file. The library's own writer needs them all in memory at once.
+    """Return the header of a safetensors file that holds tensors of these shapes.
 
-    `others` has the types of those that are not of `dtype`.
+    The library's own writer needs all tensors in memory at once. `others` has the types of those that are not of
+    `dtype`.
     """
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
@@ -124,7 +132,7 @@ def write_tensors(tensors: Mapping[str, Written], file: IO[bytes], dtype: str) -
 
 
 def write_weights(tensors: Mapping[str, Written], folder: Path, dtype: str, shard_bytes: int) -> None:
-    """As sharded safetensors."""
+    """Write the tensors to `folder` as safetensors files of about `shard_bytes`, with an index if there are several."""
     sizes = {name: math.prod(tensor.shape) * TYPES[tensor.dtype or dtype][1] for name, tensor in tensors.items()}
     shards: list[dict[str, Written]] = []
     room = -1

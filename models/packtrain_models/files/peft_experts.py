@@ -29,6 +29,8 @@ _LAYERS_OF_AN_EXPERT = {
 
 @dataclass(frozen=True)
 class ExpertPair:
+    """An adapter's LoRA matrices for one stack of experts, in the shapes of the parameter table."""
+
     a: Readable
     b: Readable
     rank: int
@@ -38,14 +40,17 @@ class ExpertPair:
 def names_in_peft(stacks: Sequence[str]) -> dict[str, str]:
     """Name the LoRA matrices of these stacks as PEFT does, which wraps the experts' module once for each in turn."""
     names: dict[str, str] = {}
-    for module, own in itertools.groupby(stacks, lambda stack: stack.rpartition(".")[0]):
-        for depth, stack in enumerate(reversed(list(own))):
+    for module, module_stacks in itertools.groupby(stacks, lambda stack: stack.rpartition(".")[0]):
+        for depth, stack in enumerate(reversed(list(module_stacks))):
             names |= dict(zip(lora_names(stack), lora_names(module + ".base_layer" * depth), strict=True))
     return names
 
 
 def as_peft_has_it(name: str, values: Tensor) -> Tensor:
-    """PEFT keeps the experts' A as [experts x rank, inputs], and their B as [outputs, rank x experts]."""
+    """Reshape a tensor of the parameter table for PEFT's file.
+
+    PEFT keeps the experts' A as [experts x rank, inputs], and their B as [outputs, rank x experts].
+    """
     if values.ndim < 3 or not is_adapter(name):
         return values
     return values.permute(1, 2, 0).flatten(1) if name.endswith(lora_names("")[1]) else values.flatten(0, 1)
@@ -81,14 +86,17 @@ class _Unflattened:
 
 @dataclass(frozen=True)
 class _Joined:
-    """A matrix for each expert's each layer. As in PEFT, the As of a stack are joined and its Bs form a diagonal."""
+    """A stack's A or B, put together from one stored matrix for each linear layer of each expert.
+
+    As in PEFT, an expert's As are concatenated, and its Bs form a block-diagonal matrix.
+    """
 
     by_expert: Sequence[Sequence[StoredTensor]]
     is_b: bool
 
     @property
     def parts(self) -> Sequence[StoredTensor]:
-        return [part for own in self.by_expert for part in own]
+        return [part for of_expert in self.by_expert for part in of_expert]
 
     @property
     def shape(self) -> Shape:
@@ -98,8 +106,10 @@ class _Joined:
     def read(self, start: int, stop: int) -> Tensor:
         import torch
 
-        matrices = ([part.read(0, part.shape[0]) for part in own] for own in self.by_expert[start:stop])
-        return torch.stack([torch.block_diag(*own) if self.is_b else torch.cat(own) for own in matrices])
+        matrices = ([part.read(0, part.shape[0]) for part in of_expert] for of_expert in self.by_expert[start:stop])
+        return torch.stack(
+            [torch.block_diag(*of_expert) if self.is_b else torch.cat(of_expert) for of_expert in matrices]
+        )
 
 
 def take_expert_pairs(
@@ -118,7 +128,7 @@ def take_expert_pairs(
     swapped = _swapped_stacks(found, settings, config)
     for stack, (a, b) in found.items():
         experts = weight_of(config, stack).shape[0]
-        first, second = (_Unflattened(each, experts, each is b, stack in swapped) for each in (a, b))
+        first, second = (_Unflattened(matrix, experts, matrix is b, stack in swapped) for matrix in (a, b))
         first, second = (second, first) if stack in swapped else (first, second)
         pairs[stack] = ExpertPair(first, second, settings.rank_of(stack), settings.scale_of(stack))
     return pairs
@@ -148,12 +158,13 @@ def _take_by_expert(
     owner = stack.rpartition(".")[0]
     for kinds in _LAYERS_OF_AN_EXPERT.get(kind_of(stack), ()):
         layers = [[f"{owner}.{expert}.{kind}" for kind in kinds] for expert in range(weight_of(config, stack).shape[0])]
-        if not any(lora_names(layer)[0] in stored for own in layers for layer in own):
+        if not any(lora_names(layer)[0] in stored for expert_layers in layers for layer in expert_layers):
             continue
-        for own in layers:
-            for layer, like in zip(own, layers[0], strict=True):
+        for expert_layers in layers:
+            for layer, like in zip(expert_layers, layers[0], strict=True):
                 shapes = [
-                    [getattr(stored.get(name), "shape", None) for name in lora_names(each)] for each in (layer, like)
+                    [getattr(stored.get(name), "shape", None) for name in lora_names(module)]
+                    for module in (layer, like)
                 ]
                 if (
                     None in shapes[0]
@@ -165,7 +176,10 @@ def _take_by_expert(
                         f"{layer}. The experts are one stack here, as in today's PEFT; merge the adapter under "
                         "Transformers 4, and start a new one from that"
                     )
-        a, b = ([[stored.pop(lora_names(layer)[side]) for layer in own] for own in layers] for side in (0, 1))
+        a, b = (
+            [[stored.pop(lora_names(layer)[side]) for layer in expert_layers] for expert_layers in layers]
+            for side in (0, 1)
+        )
         rank = sum(map(settings.rank_of, layers[0]))
         return ExpertPair(_Joined(a, False), _Joined(b, True), rank, settings.scale_of(layers[0][0]))
     return None

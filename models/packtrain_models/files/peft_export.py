@@ -22,17 +22,17 @@ from packtrain_models.parameters import is_adapter, new_rows_name
 
 
 def modules_in_full(config: ModelConfig) -> list[str]:
-    """Return the outermost modules that hold a tensor of the model's own which training changes."""
+    """Return the outermost modules that hold a tensor of the base model which training changes."""
     biases = {router.bias for router in config.routers if config.balance == "bias"}
     changed = (name for name in config.base_parameters if config.parameters[name].trains or name in biases)
     owners = {name.rpartition(".")[0]: None for name in changed}
     if config.tie_word_embeddings and config.output_trains:
         owners[vocabulary_modules(config)[1]] = None
-    return [each for each in owners if not any(each.startswith(f"{other}.") for other in owners)]
+    return [owner for owner in owners if not any(owner.startswith(f"{other}.") for other in owners)]
 
 
 def adapter_contents(config: ModelConfig) -> dict[str, str]:
-    """By its name in PEFT's file, without the prefix, the name of each of the adapter's tensors."""
+    """Map the name of each tensor in PEFT's file, without the prefix, to its name in the parameter table."""
     adapted = adapted_projections(config)
     renamed = names_in_peft([module for module in adapted if is_of_experts(config, module)])
     contents = {renamed.get(name, name): name for name in config.parameters if is_adapter(name)}
@@ -64,13 +64,16 @@ def describe_adapter(
     owners = {name.rpartition(".")[0] for name in config.base_parameters} | {*vocabulary_modules(config)}
     # In a model with experts, PEFT would take a short name such as gate_proj to mean theirs too.
     is_by_kind = not config.routers and {owner for owner in owners if kind_of(owner) in kinds} == {*modules}
-    own_sizes = ((config.parameters[pair_names(config, each)[0]].shape[-2], config.scale_of(each)) for each in adapted)
+    ranks_and_scales = (
+        (config.parameters[pair_names(config, module_name)[0]].shape[-2], config.scale_of(module_name))
+        for module_name in adapted
+    )
     in_full = [*named(modules_in_full(config)), *others_in_full]
     tables = [table for table in config.vocabulary_tables if new_rows_name(table) in config.parameters]
     rows = {table.split(".")[-2]: list(config.new_tokens) for table in tables}
     return {
         "peft_type": "LORA",
-        **_ranks_and_alphas(dict(zip(named(adapted), own_sizes, strict=True)) | dict(other_modules)),
+        **_ranks_and_alphas(dict(zip(named(adapted), ranks_and_scales, strict=True)) | dict(other_modules)),
         "lora_dropout": 0.0,
         "target_modules": kinds if is_by_kind and not is_multimodal else [*named(modules), *other_modules],
         **({"target_parameters": named(stacks)} if stacks else {}),

@@ -32,17 +32,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA adapter's settings, without its values."""
+
     modules: list[str]
     rank: int
     alpha: float
     scale: float
     dropout: float = 0.0
-    in_full: Sequence[str] = ()  # the model's own tensors that train beside it
+    in_full: Sequence[str] = ()  # the base model's tensors that train beside the LoRA matrices
     exceptions: Mapping[str, tuple[int, float]] = field(default_factory=dict)  # modules of another rank or scale
-    token_ids: Sequence[int] = ()  # whose rows it holds
+    token_ids: Sequence[int] = ()  # the tokens whose rows the adapter holds
 
 
-class Update(NamedTuple):
+class LoraUpdate(NamedTuple):
     """A pair of LoRA matrices that is added to a weight as that is read."""
 
     a: StoredTensor
@@ -50,6 +52,7 @@ class Update(NamedTuple):
     scale: float
 
     def rows(self, start: int, stop: int) -> Tensor:
+        """Return these rows of the scaled product B @ A, in fp32."""
         return self.scale * self.b.read(start, stop).float() @ self.a.read(0, self.a.shape[0]).float().flatten(1)
 
 
@@ -58,18 +61,17 @@ class AdapterTensors:
     """An adapter's file, sorted by what is done with each tensor."""
 
     settings: PeftSettings
-    tensors: dict[str, Readable]  # that replace one of the parameter table's
+    tensors: dict[str, Readable]  # those that replace a tensor of the parameter table
     sizes: dict[str, tuple[int, float]]  # each adapted module's rank and scale
-    updates: dict[str, Update]  # of weights such as a router's, which have no LoRA here and so train in full
-    token_rows: dict[
-        str, tuple[list[int], StoredTensor]
-    ]  # by the name of a table's trained rows, their ids and their values
-    beside_the_text_model: dict[str, StoredTensor]  # such as a vision tower's, under their names in the file
+    updates: dict[str, LoraUpdate]  # of weights such as a router's, which have no LoRA here and so train in full
+    # The token ids and the values of a table's trained rows, by the name that those rows have in the parameter table.
+    token_rows: dict[str, tuple[list[int], StoredTensor]]
+    outside_the_text_model: dict[str, StoredTensor]  # such as a vision tower's, under their names in the file
 
     @classmethod
     def read(cls, folder: Path, config: ModelConfig) -> AdapterTensors:
         settings = PeftSettings.read(folder)
-        stored, beside = _stored_tensors(folder, config)
+        stored, outside = _stored_tensors(folder, config)
         tensors: dict[str, Readable] = {}
         sizes = {}
         for stack, pair in take_expert_pairs(stored, settings, config).items():
@@ -82,9 +84,9 @@ class AdapterTensors:
         updates = {}
         for name in config.base_parameters:
             module = name.removesuffix(".weight")
-            if module not in sizes and all(each in stored for each in lora_names(module)):
+            if module not in sizes and all(matrix_name in stored for matrix_name in lora_names(module)):
                 a, b = map(stored.pop, lora_names(module))
-                updates[name] = Update(a, b, settings.scale_of(module))
+                updates[name] = LoraUpdate(a, b, settings.scale_of(module))
         token_rows = {}
         for table in (config.embedding, config.architecture.output):
             if (ids := settings.token_ids(table)) and new_rows_name(table) in stored:
@@ -94,7 +96,7 @@ class AdapterTensors:
             for key in stored.keys() & {f"{module}.weight", f"{module}.base_layer.weight"}:
                 stored[weight_name(config, module)] = stored.pop(key)
         in_order = {module: sizes[module] for module in possible if module in sizes}
-        return cls(settings, {**stored, **tensors}, in_order, updates, token_rows, beside)
+        return cls(settings, {**stored, **tensors}, in_order, updates, token_rows, outside)
 
 
 def _stored_tensors(folder: Path, config: ModelConfig) -> tuple[dict[str, StoredTensor], dict[str, StoredTensor]]:
@@ -104,29 +106,34 @@ def _stored_tensors(folder: Path, config: ModelConfig) -> tuple[dict[str, Stored
         with safe_open(path, "numpy") as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
             stored = {
-                key.removeprefix(PEFT_PREFIX): StoredTensor(path, key, key, tuple(each.get_shape()), each.get_dtype())
-                for key, each in slices.items()
+                key.removeprefix(PEFT_PREFIX): StoredTensor(
+                    path, key, key, tuple(tensor.get_shape()), tensor.get_dtype()
+                )
+                for key, tensor in slices.items()
             }
     except (OSError, SafetensorError) as error:
         raise ModelError(f"{path} cannot be read ({error}); save the adapter with PEFT's save_pretrained") from None
     is_multimodal = any("language_model." in name for name in stored)
-    beside = {
-        name: each
-        for name, each in stored.items()
+    outside = {
+        name: tensor
+        for name, tensor in stored.items()
         if is_multimodal and "language_model." not in name and not name.startswith("lm_head.")
     }
     has_the_old_name = any(".block_sparse_moe." in name for name in config.base_parameters)
     block = ".block_sparse_moe." if has_the_old_name else ".mlp."  # Transformers 5 renamed it in Mixtral
-    own = {
-        text_name(name).replace(".block_sparse_moe.", block): each
-        for name, each in stored.items()
-        if name not in beside
+    in_text_model = {
+        text_name(name).replace(".block_sparse_moe.", block): tensor
+        for name, tensor in stored.items()
+        if name not in outside
     }
-    return own, beside
+    return in_text_model, outside
 
 
 def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = True) -> Adapter:
-    """Refuses by name any setting or tensor that would be lost."""
+    """Read the settings of the adapter in `folder`, and check its tensors against the model.
+
+    Any setting or tensor that would be lost raises a `ModelError` that names it.
+    """
     file = AdapterTensors.read(folder, config)
     settings = file.settings
     modules = list(file.sizes)
@@ -143,8 +150,8 @@ def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = Tru
         raise ModelError(
             f"{settings.path} has ensure_weight_tying with LoRA on the tied table, which is not implemented; {MERGE_IT}"
         )
-    token_ids = list(dict.fromkeys(each for ids, _ in file.token_rows.values() for each in ids))
-    if knows_new_tokens and (unknown := [each for each in token_ids if each >= config.vocab_size]):
+    token_ids = list(dict.fromkeys(token for ids, _ in file.token_rows.values() for token in ids))
+    if knows_new_tokens and (unknown := [token for token in token_ids if token >= config.vocab_size]):
         raise ModelError(
             f"{settings.path} has trainable_token_indices {str(unknown)[:80]}, but model.add_tokens gives the ids "
             f"{list(config.new_tokens)}; list the tokens that the adapter was trained with"
@@ -152,7 +159,7 @@ def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = Tru
     usual = settings.rank, settings.scale_of("")
     in_full = [name for name in (*saved, *file.updates) if not config.base_parameters[name].buffer]
     exceptions = {module: size for module, size in file.sizes.items() if size != usual}
-    known_ids = [each for each in token_ids if each < config.vocab_size]
+    known_ids = [token for token in token_ids if token < config.vocab_size]
     return Adapter(
         modules, settings.rank, float(settings.alpha), usual[1], settings.dropout, in_full, exceptions, known_ids
     )
@@ -180,8 +187,8 @@ def _saved_in_full(file: AdapterTensors, config: ModelConfig) -> list[str]:
 
 def _check_shapes(file: AdapterTensors, saved: Sequence[str], config: ModelConfig, knows_new_tokens: bool) -> None:
     folder = file.settings.path.parent
-    shapes = {name: each.shape for name, each in file.tensors.items()}
-    tables = shapes.keys() & {weight_name(config, each) for each in vocabulary_modules(config) if each in file.sizes}
+    shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
+    tables = shapes.keys() & {weight_name(config, name) for name in vocabulary_modules(config) if name in file.sizes}
     needed = {name: config.parameters[name].shape for name in (*saved, *tables)}
     for module, (rank, _) in file.sizes.items():
         outputs, inputs = projection_shape(config, module)
@@ -203,11 +210,16 @@ def _check_shapes(file: AdapterTensors, saved: Sequence[str], config: ModelConfi
 
 
 def _check_targets(file: AdapterTensors, saved: Sequence[str], config: ModelConfig) -> None:
-    """PEFT adapts what the config names, and not what the file holds, so the two must agree."""
+    """Check that the adapter's config and its file name the same modules.
+
+    PEFT adapts what the config names, and not what the file holds.
+    """
     settings = file.settings
     stacks = [module for module in projections(config) if is_of_experts(config, module)]
     possible = [*projections(config), *(() if settings.targets_all_linear_layers else vocabulary_modules(config))]
-    linear = [each for each in possible if each not in stacks and weight_name(config, each) not in saved]
+    linear = [
+        candidate for candidate in possible if candidate not in stacks and weight_name(config, candidate) not in saved
+    ]
     targets = {
         module for module in linear if settings.targets(module) or settings.targets_parameter(f"{module}.weight")
     }

@@ -28,18 +28,20 @@ MERGE_IT = "merge the adapter into its model with PEFT, and start a new one from
 
 
 def wrapped(name: str) -> str:
-    """Return a name of the text model's as PEFT finds it in a multimodal model."""
+    """Return the name that a module of the text model has within a multimodal model."""
     return re.sub(r"^model\.", "model.language_model.", name)
 
 
 @dataclass(frozen=True)
 class PeftSettings:
+    """The content of an adapter_config.json, with PEFT's defaults and its rules for matching modules."""
+
     path: Path
     raw: dict[str, Any]
 
     @classmethod
     def read(cls, folder: Path) -> PeftSettings:
-        """Refuses by name any setting that would be lost."""
+        """Read the adapter's config. Any setting that would be lost raises a `ModelError` that names it."""
         path = folder / ADAPTER_CONFIG
         raw = read_json(path)
         for key, value in raw.items():
@@ -85,7 +87,7 @@ class PeftSettings:
     def _for_module(self, key: str, module: str, default: Any) -> Any:
         spellings = (module, wrapped(module), f"{module}.weight")
         for pattern, value in self._pattern(key).items():
-            if any(self._matches(rf"(.*\.)?({pattern})", each) for each in spellings):
+            if any(self._matches(rf"(.*\.)?({pattern})", spelling) for spelling in spellings):
                 return value
         return default
 
@@ -93,7 +95,7 @@ class PeftSettings:
         return self._for_module("rank_pattern", module, self.rank)
 
     def scale_of(self, module: str) -> float:
-        """Return the factor of the module's update. Without a module's name, that of the modules without a pattern."""
+        """Return the factor of the module's update. An empty name stands for the modules that no pattern matches."""
         rank = self.rank_of(module) if module else self.rank
         alpha = self._for_module("alpha_pattern", module, self.alpha) if module else self.alpha
         return alpha / (math.sqrt(rank) if self.raw.get("use_rslora") else rank)
@@ -113,7 +115,10 @@ class PeftSettings:
         return any(map(self._targets, (module, wrapped(module))))
 
     def _targets(self, module: str) -> bool:
-        """A text is a regular expression, and a list holds the endings of names."""
+        """Whether the config targets this exact name.
+
+        A string is a regular expression, and a list holds endings of names.
+        """
 
         def matches(patterns: Any) -> bool:
             if not isinstance(patterns, str):
@@ -131,6 +136,7 @@ class PeftSettings:
         return not matches(raw.get("exclude_modules")) and (is_named_in_full or (matches(targets) and in_its_layers))
 
     def targets_parameter(self, name: str) -> bool:
+        """Whether PEFT adapts this tensor through `target_parameters`, as it does a stack of experts."""
         endings = tuple(f".{each}" for each in self.raw.get("target_parameters") or ())
         return f".{name}".endswith(endings) or f".{wrapped(name)}".endswith(endings)
 
@@ -146,8 +152,10 @@ class PeftSettings:
         indices = self.raw.get("trainable_token_indices") or []
         if isinstance(indices, dict):
             module = table.removesuffix(".weight")
-            own = (ids for key, ids in indices.items() if any(each.endswith(key) for each in (module, wrapped(module))))
-            indices = next(own, next(iter(indices.values())))  # a tied output layer has those of the embeddings
+            matching = (
+                ids for key, ids in indices.items() if any(each.endswith(key) for each in (module, wrapped(module)))
+            )
+            indices = next(matching, next(iter(indices.values())))  # a tied output layer has those of the embeddings
         if not isinstance(indices, list) or not all(type(each) is int and each >= 0 for each in indices):
             raise ModelError(f"{self.path}: trainable_token_indices must list token ids")
         return indices

@@ -1,4 +1,4 @@
-"""Another source's weights, with the matrices that the table wants quantised as they are read, a piece at a time."""
+"""Quantising the matrices that the parameter table marks, a piece at a time, as they are read from another source."""
 
 from __future__ import annotations
 
@@ -21,13 +21,16 @@ from packtrain_models.stored.bitsandbytes_files import published_blocks
 from packtrain_models.stored.tensors import Readable
 
 PIECE = 1 << 16  # the blocks that are quantised, and cached, together
-# A cache. It is given a piece's name and a function that makes its bytes, and returns those bytes.
-Remember = Callable[[str, Callable[[], bytes]], bytes]
+# The cache is given a piece's name and a function that makes its bytes, and returns those bytes.
+PieceCache = Callable[[str, Callable[[], bytes]], bytes]
 
 
 class Quantizing:
-    """A source of weights. `stored` has the tensors in the files of `source`; any that are in the wanted format
-    already keep their codes and scales."""
+    """A `WeightSource` that quantises the matrices of another.
+
+    `stored` has the tensors in the files of `source`. Any that are in the wanted format already keep their codes and
+    scales.
+    """
 
     def __init__(
         self,
@@ -35,13 +38,13 @@ class Quantizing:
         source: WeightSource,
         stored: Mapping[str, Readable],
         device: torch.device | str = "cpu",
-        remember: Remember = lambda _, make: make(),
+        remember: PieceCache = lambda _, make: make(),
     ) -> None:
         self._table = config.parameters
         self._source = source
         self._stored = stored
         self._device = device
-        self._remember = remember
+        self._cache = remember
         self._piece = functools.lru_cache(maxsize=2)(self._read_piece)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
@@ -95,7 +98,7 @@ class Quantizing:
         if published:
             content = _as_bytes(*published)
         else:
-            content = self._remember(f"{name}-{number}", lambda: self._quantize(name, quantization, start, stop))
+            content = self._cache(f"{name}-{number}", lambda: self._quantize(name, quantization, start, stop))
         return np.frombuffer(content, np.uint8).reshape(-1, quantization.block_bytes)
 
     def _quantize(self, name: str, quantization: Quantization, start: int, stop: int) -> bytes:

@@ -12,6 +12,8 @@ from packtrain_models.boxes import Box
 
 
 class WeightSource(Protocol):
+    """Supplies any part of any tensor of the parameter table."""
+
     def read(self, name: str, box: Box, out: Tensor) -> None:
         """Fill `out` with this box of the whole tensor of this name, without making the rest of that tensor."""
 

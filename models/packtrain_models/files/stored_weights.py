@@ -1,4 +1,4 @@
-"""Looking into a folder's tensors, for what would make the trained model another than the one that is meant."""
+"""Checks of a folder's tensors for anything that would make the trained model differ from the one that is meant."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _ALIKE = 0.999
 
 
 def refuse_a_wrong_tie(config: ModelConfig, folder: Path) -> None:
-    """Transformers unties tables that differ, and draws a missing one at random."""
+    """Raise `ModelError` if the stored embeddings and output layer contradict `tie_word_embeddings`.
+
+    Transformers would untie tables that differ, and draw a missing one at random.
+    """
     stored = config.architecture.in_memory(stored_tensors(folder))
     embedding = config.embedding
     output = config.architecture.output
@@ -31,9 +34,9 @@ def refuse_a_wrong_tie(config: ModelConfig, folder: Path) -> None:
         )
     if config.tie_word_embeddings and len(names) == 2:
         one, other = (stored[name] for name in names)
-        stretches = ((start, start + _ROWS_AT_ONCE) for start in range(0, one.shape[0], _ROWS_AT_ONCE))
+        row_ranges = ((start, start + _ROWS_AT_ONCE) for start in range(0, one.shape[0], _ROWS_AT_ONCE))
         if one.shape != other.shape or not all(
-            one.read(*at).float().equal(other.read(*at).float()) for at in stretches
+            one.read(*rows).float().equal(other.read(*rows).float()) for rows in row_ranges
         ):
             raise ModelError(
                 f"the config in {folder} ties {output} to {embedding}, but the two are stored with different values; "
@@ -42,25 +45,33 @@ def refuse_a_wrong_tie(config: ModelConfig, folder: Path) -> None:
 
 
 def unused_tensors(config: ModelConfig, folder: Path) -> dict[str, StoredTensor]:
-    """The stored tensors that the model has no place for, other than a tied table's copy and what it works out."""
+    """Return the stored tensors that the model has no place for.
+
+    The second copy of a tied table does not count, nor do the buffers that the model computes for itself.
+    """
     stored = stored_tensors(folder)
     in_memory = config.architecture.in_memory(stored)
     used = [*locate_tensors(config, folder).values()]
     if output := spelling_of(config.architecture.output, in_memory):
         used.append(in_memory[output])
     keys = {part.key for tensor in used for part in tensor.parts}
-    return {each.name: each for each in stored.values() if each.key not in keys and not _REMADE.search(each.key)}
+    return {
+        unused.name: unused for unused in stored.values() if unused.key not in keys and not _REMADE.search(unused.key)
+    }
 
 
 def untrained_tokens(config: ModelConfig, folder: Path, tokens: Sequence[int], special: Collection[int]) -> list[int]:
-    """The tokens that no input can favour, since their output row is zero or nearly another special token's."""
+    """Return those of `tokens` whose output row is zero or nearly another special token's.
+
+    No input can make the model favour such a token.
+    """
     table = locate_tensors(config, folder)[config.output]
     size = config.initial_shape(config.embedding)[0]
     rows = {token: table.read(token, token + 1)[0].float() for token in {*special, *tokens} if token < size}
 
     def has_a_twin(token: int) -> bool:
-        own = rows[token]
+        token_row = rows[token]
         others = (row for other, row in rows.items() if other != token)
-        return not own.any() or any(own @ row > _ALIKE * own.norm() * row.norm() for row in others)
+        return not token_row.any() or any(token_row @ row > _ALIKE * token_row.norm() * row.norm() for row in others)
 
     return [token for token in tokens if token in rows and has_a_twin(token)]

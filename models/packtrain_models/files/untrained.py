@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
-from packtrain_models.files.peft_folder import AdapterTensors, Update
+from packtrain_models.files.peft_folder import AdapterTensors, LoraUpdate
 from packtrain_models.files.peft_settings import MERGE_IT
 from packtrain_models.parameters import is_adapter, lora_names
 from packtrain_models.stored.tensors import StoredTensor, Written
@@ -49,26 +49,27 @@ class OtherChanges:
     """What an adapter changes outside the text model. A pair whose B is zero changes nothing, and is left out."""
 
     folder: Path
-    pairs: dict[str, Update]  # by the ending of the module's name
+    pairs: dict[str, LoraUpdate]  # by the ending of the module's name
     in_full: dict[str, StoredTensor]  # by the ending of the tensor's name
     modules_to_save: list[str]
 
     @classmethod
     def of(cls, folder: Path, config: ModelConfig) -> OtherChanges:
         file = AdapterTensors.read(folder, config)
-        others = file.beside_the_text_model
+        others = file.outside_the_text_model
         pairs = {}
         for module in (name.removesuffix(lora_names("")[1]) for name in others if name.endswith(lora_names("")[1])):
             a, b = (others[name] for name in lora_names(module))
             if b.read(0, b.shape[0]).any():
-                pairs[_ending(module)] = Update(a, b, file.settings.scale_of(module))
-        in_full = {_ending(name): each for name, each in others.items() if not is_adapter(name)}
-        saved = [each for each in file.settings.modules_to_save if any(f"{each}." in name for name in others)]
+                pairs[_ending(module)] = LoraUpdate(a, b, file.settings.scale_of(module))
+        in_full = {_ending(name): tensor for name, tensor in others.items() if not is_adapter(name)}
+        saved = [ending for ending in file.settings.modules_to_save if any(f"{ending}." in name for name in others)]
         return cls(folder, pairs, in_full, saved)
 
     @property
     def stored(self) -> list[StoredTensor]:
-        return [*(each for pair in self.pairs.values() for each in (pair.a, pair.b)), *self.in_full.values()]
+        """All of the adapter's tensors that these changes are made of."""
+        return [*(tensor for pair in self.pairs.values() for tensor in (pair.a, pair.b)), *self.in_full.values()]
 
     def merged_into(self, tensors: Mapping[str, StoredTensor]) -> dict[str, Written]:
         """Return those of the checkpoint's tensors that the adapter changes, as it leaves them."""
@@ -81,11 +82,11 @@ class OtherChanges:
                 )
             return names[0]
 
-        def merged(weight: StoredTensor, update: Update) -> Iterator[Tensor]:
+        def merged(weight: StoredTensor, update: LoraUpdate) -> Iterator[Tensor]:
             rows = weight.shape[0]
             yield weight.read(0, rows).float() + update.rows(0, rows).view(weight.shape)
 
-        changed = {find(ending, each.shape): Written.copy_of(each) for ending, each in self.in_full.items()}
+        changed = {find(ending, tensor.shape): Written.copy_of(tensor) for ending, tensor in self.in_full.items()}
         for module, update in self.pairs.items():
             name = find(f"{module}.weight", update.b.shape)
             changed[name] = Written(tensors[name].shape, functools.partial(merged, tensors[name], update), "F32")

@@ -1,4 +1,4 @@
-"""Sources of weights. Each fills any box of any whole tensor without making the rest of it."""
+"""The sources of a model's initial weights. Each fills any box of any whole tensor without making the rest of it."""
 
 from __future__ import annotations
 
@@ -28,45 +28,49 @@ from packtrain_models.stored.tensors import Readable
 
 SLICE_LIMIT = 1 << 22  # elements read or written at a time
 _FIRST_ORDINARY_TOKENS = 16
-_TILE = 256  # part of the result: another size gives other weights for a seed
+_PATCH = 256  # part of the result: another size gives other weights for a seed
 
 
 @dataclass(frozen=True)
 class RandomWeights:
-    """As the parameter table says. Each tile has its own stream, keyed by the seed, the name and its position."""
+    """Weights drawn from the seed, with the distributions that the parameter table states.
+
+    A tensor is drawn in square patches. Each has its own random stream, keyed by the seed, the tensor's name and the
+    patch's position.
+    """
 
     config: ModelConfig
     seed: int
 
     @functools.cached_property
-    def _own(self) -> HeldWeights:
+    def _made_by_the_architecture(self) -> HeldWeights:
         return HeldWeights(self.config.architecture.initial_values(self.seed))
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
         spec = self.config.parameters[name]
         if spec.initial == "own":
-            self._own.read(name, box, out)
+            self._made_by_the_architecture.read(name, box, out)
             return
         if spec.initial in ("ones", "zeros"):
             out.fill_(1.0 if spec.initial == "ones" else 0.0)
             return
-        values = np.empty(box.shape, np.float32)  # on the host, so that a GPU gets one copy and not one for each tile
+        values = np.empty(box.shape, np.float32)  # on the host, so that a GPU gets one copy and not one for each patch
 
         def fill(corner: tuple[int, int]) -> None:
             top, left = corner
-            tile = Box(top, top + _TILE, left, left + _TILE)
+            patch = Box(top, top + _PATCH, left, left + _PATCH)
             stream = np.random.Generator(np.random.PCG64([zlib.crc32(name.encode()), top, left, self.seed]))
             if spec.initial == "uniform":
-                drawn = 2 * stream.random(tile.shape, dtype=np.float32) - 1
+                drawn = 2 * stream.random(patch.shape, dtype=np.float32) - 1
                 spread = spec.spread or spec.shape[-1] ** -0.5
             else:
-                drawn = stream.standard_normal(tile.shape, dtype=np.float32)
+                drawn = stream.standard_normal(patch.shape, dtype=np.float32)
                 spread = spec.spread or self.config.initializer_range
-            if part := tile.overlap(box):
-                np.multiply(drawn[part.within(tile)], np.float32(spread), out=values[part.within(box)])
+            if part := patch.overlap(box):
+                np.multiply(drawn[part.within(patch)], np.float32(spread), out=values[part.within(box)])
 
-        tops = range(box.top - box.top % _TILE, box.bottom, _TILE)
-        lefts = range(box.left - box.left % _TILE, box.right, _TILE)
+        tops = range(box.top - box.top % _PATCH, box.bottom, _PATCH)
+        lefts = range(box.left - box.left % _PATCH, box.right, _PATCH)
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             list(threads.map(fill, itertools.product(tops, lefts)))
         out.copy_(torch.from_numpy(values))
@@ -86,14 +90,14 @@ class FolderWeights:
 
 
 def _read_box(tensor: Readable, box: Box, out: Tensor) -> None:
-    step = math.prod(tensor.shape[1:-1])  # the rows that each index of the first dimension has
-    first = box.top // step
-    rows = tensor.read(first, -(-box.bottom // step)).reshape(-1, Box.whole(tensor.shape).right)
-    out.copy_(rows[box.top - first * step : box.bottom - first * step, box.left : box.right])
+    rows_per_index = math.prod(tensor.shape[1:-1])  # the rows that each index of the first dimension has
+    first = box.top // rows_per_index
+    rows = tensor.read(first, -(-box.bottom // rows_per_index)).reshape(-1, Box.whole(tensor.shape).right)
+    out.copy_(rows[box.top - first * rows_per_index : box.bottom - first * rows_per_index, box.left : box.right])
 
 
 class WithAdapter:
-    """Another source, and the tensors that a PEFT adapter has."""
+    """A `WeightSource` that applies the tensors of a PEFT adapter on top of another source."""
 
     def __init__(self, config: ModelConfig, source: WeightSource, folder: Path) -> None:
         self._source = source
@@ -116,7 +120,7 @@ class WithAdapter:
 
 
 class WithNewTokens:
-    """Another source, whose embeddings and output layer get the mean of the old tokens' rows for each new token.
+    """A `WeightSource` that gives each new token the mean of the old tokens' rows in another source.
 
     The config's `kept_tokens` train as new ones do, but start from the rows that they have.
     """
@@ -125,7 +129,7 @@ class WithNewTokens:
         self._config = config
         self._source = source
         self._fresh = {*config.new_tokens} - {*config.kept_tokens}
-        self._mean = functools.cache(self._work_out_mean)
+        self._mean = functools.cache(self._mean_of_old_rows)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
         tables = self._config.vocabulary_tables
@@ -143,24 +147,27 @@ class WithNewTokens:
             if box.top <= row < box.bottom:
                 out[row - box.top] = self._mean(name)[box.left : box.right]
 
-    def _work_out_mean(self, name: str) -> Tensor:
-        """Over whole rows in a fixed order, so that every layout gets the same bits."""
+    def _mean_of_old_rows(self, name: str) -> Tensor:
+        """Average the old tokens' rows. Whole rows are summed in a fixed order, so every layout gets the same bits."""
         old_rows, width = self._config.initial_shape(name)
         # Spare rows follow the first new token. One that was reset may lie before all ordinary tokens.
         rows = min([old_rows, *(token for token in self._fresh if token >= _FIRST_ORDINARY_TOKENS)])
-        total = np.zeros(width)
-        for top in range(0, rows, 4 * _TILE):
-            box = Box(top, min(top + 4 * _TILE, rows), 0, width)
+        row_sum = np.zeros(width)
+        for top in range(0, rows, 4 * _PATCH):
+            box = Box(top, min(top + 4 * _PATCH, rows), 0, width)
             values = torch.empty(box.shape, device="cpu")
             self._source.read(name, box, values)
-            total += values.numpy().sum(0, dtype=np.float64)
-        return torch.from_numpy(total / rows).float()
+            row_sum += values.numpy().sum(0, dtype=np.float64)
+        return torch.from_numpy(row_sum / rows).float()
 
 
 def initial_weights(
     config: ModelConfig, seed: int, folder: Path | None, adapter: Path | None = None, **quantizing: Any
 ) -> WeightSource:
-    """`quantizing` has further arguments for `Quantizing`."""
+    """Return the source of a run's initial weights: `folder` or the seed, with any new tokens and adapter.
+
+    `quantizing` has further arguments for `Quantizing`.
+    """
     files = FolderWeights(config, folder, seed) if folder else None
     source: WeightSource = files or RandomWeights(config, seed)
     if config.new_tokens:
@@ -185,6 +192,6 @@ def load_weights(model: ModelShard, source: WeightSource, skip_quantized: bool =
             source.read(name, box, flat[: box.size].view(box.shape))
             flat = flat[box.size :]
     for name, buffer in model.stored_buffers.items():
-        whole = Box.whole(tuple(buffer.shape))
-        source.read(name, whole, buffer.view(whole.shape))
+        full_box = Box.whole(tuple(buffer.shape))
+        source.read(name, full_box, buffer.view(full_box.shape))
     model.take_buffers()

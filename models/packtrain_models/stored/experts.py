@@ -1,4 +1,4 @@
-"""Experts as checkpoints store them, a matrix for each, and as the parameter table has them, stacked. No torch."""
+"""Converting between a checkpoint's matrix for each expert and the parameter table's stacks. Imports no torch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StackedExperts:
-    """`parts` has each expert's matrices in turn, which are joined by rows."""
+    """A stack of experts that is read from separate matrices.
+
+    `parts` has each expert's matrices in turn, which are joined by rows.
+    """
 
     shape: Shape
     parts: Sequence[StoredTensor]
@@ -27,14 +30,16 @@ class StackedExperts:
     def read(self, start: int, stop: int) -> Tensor:
         import torch
 
-        each = len(self.parts) // self.shape[0]
-        matrices = [part.read(0, part.shape[0]) for part in self.parts[start * each : stop * each]]
+        parts_per_expert = len(self.parts) // self.shape[0]
+        matrices = [
+            part.read(0, part.shape[0]) for part in self.parts[start * parts_per_expert : stop * parts_per_expert]
+        ]
         return torch.cat(matrices).view(-1, *self.shape[1:])
 
 
 @dataclass(frozen=True)
 class ExpertFiles:
-    """The names that a family's checkpoints use."""
+    """The names that a family's checkpoints give the sparse block and each expert's three matrices."""
 
     block: str = "mlp"
     gate: str = "gate_proj"
@@ -47,15 +52,18 @@ class ExpertFiles:
         return [f"{module}.{expert}.{kind}.weight" for expert in range(experts) for kind in kinds]
 
     def in_memory(self, routers: Sequence[Router], stored: Mapping[str, StoredTensor]) -> Mapping[str, Readable]:
-        """A folder may also hold them stacked already, as Transformers 5 can save them."""
-        singles = {name.replace(f".{self.block}.", ".mlp."): each for name, each in stored.items()}
+        """Return the stored tensors under the parameter table's names, with the experts' matrices stacked.
+
+        A folder may also hold them stacked already, as Transformers 5 can save them.
+        """
+        singles = {name.replace(f".{self.block}.", ".mlp."): tensor for name, tensor in stored.items()}
         stacks: dict[str, Readable] = {}
         for router in routers:
             prefix = "" if f"{router.name}.0.{self.down}.weight" in singles else "model."
             for stacked in (f"{router.name}.gate_up_proj", f"{router.name}.down_proj"):
                 names = self._stored_names(stacked.removeprefix(prefix), router.experts)
                 if names[0] in singles:
-                    parts = _all_alike(names, singles)
+                    parts = _take_matrices(names, singles)
                     rows, columns = parts[0].shape
                     stacks[stacked] = StackedExperts(
                         (router.experts, rows * len(parts) // router.experts, columns), parts
@@ -63,6 +71,8 @@ class ExpertFiles:
         return {**singles, **stacks}
 
     def on_disk(self, table: ParameterTable, read: ReadRows) -> Mapping[str, Written]:
+        """Return the tensors that an export writes, with each stack split into a matrix for each expert."""
+
         def values(name: str, box: Box) -> Iterator[Tensor]:
             yield read(name, box)
 
@@ -71,15 +81,15 @@ class ExpertFiles:
             if not spec.is_by_expert:
                 tensors[name] = Written.as_it_is(name, spec, read)
                 continue
-            whole = Box.whole(spec.shape)
+            full_box = Box.whole(spec.shape)
             names = self._stored_names(name, spec.shape[0])
-            for single, box in zip(names, whole.run(0, whole.size, whole.size // len(names)), strict=True):
+            for single, box in zip(names, full_box.run(0, full_box.size, full_box.size // len(names)), strict=True):
                 tensors[single] = Written(box.shape, functools.partial(values, name, box))
-        return {name.replace(".mlp.", f".{self.block}."): each for name, each in tensors.items()}
+        return {name.replace(".mlp.", f".{self.block}."): tensor for name, tensor in tensors.items()}
 
 
-def _all_alike(names: Sequence[str], stored: dict[str, StoredTensor]) -> list[StoredTensor]:
-    """Takes them out of `stored`."""
+def _take_matrices(names: Sequence[str], stored: dict[str, StoredTensor]) -> list[StoredTensor]:
+    """Take these matrices out of `stored`, and raise `ModelError` unless all are there and have one shape."""
     first = stored[names[0]]
     for name in names:
         if name not in stored or stored[name].shape != first.shape or len(first.shape) != 2:

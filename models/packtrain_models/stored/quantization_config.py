@@ -14,6 +14,7 @@ _SMALL_FLOATS = ("fp8", "fbgemm_fp8", "mxfp4")
 
 
 def quantization_config(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the config's `quantization_config`, which is empty for weights that are not quantised."""
     stated = raw.get("quantization_config") or {}
     if not isinstance(stated, Mapping):
         raise ModelError(f"quantization_config is {stated!r}; it must be a mapping")

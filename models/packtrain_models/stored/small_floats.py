@@ -42,12 +42,15 @@ def _factors(scales: Tensor) -> Tensor:
 
 
 class _Mxfp4(NamedTuple):
-    """The file has [experts, outputs, groups, 16] bytes, each with its first value in its low half."""
+    """The `Encoding` of MXFP4.
+
+    The file has [experts, outputs, groups, 16] bytes, each with its first value in its low half.
+    """
 
     scales: StoredTensor
 
     def decode(self, stored: StoredTensor, start: int, stop: int) -> Tensor:
-        """Return [experts, inputs, outputs]."""
+        """Return the experts from `start` to `stop`, as [experts, inputs, outputs]."""
         import torch
 
         codes = stored.read_raw(start, stop)
@@ -57,7 +60,10 @@ class _Mxfp4(NamedTuple):
 
 
 class _Fp8(NamedTuple):
-    """The scales form a grid over the tensor: one for all of it, for each expert, for each row or for each block."""
+    """The `Encoding` of FP8.
+
+    The scales form a grid over the tensor: one for all of it, for each expert, for each row or for each block.
+    """
 
     scales: StoredTensor
     block: tuple[int, ...]  # the shape of the values that share a scale, if the config states it

@@ -24,7 +24,7 @@ TYPES = {
     "U64": ("uint64", 8), "I64": ("int64", 8), "I32": ("int32", 4), "I16": ("int16", 2), "I8": ("int8", 1),
     "U8": ("uint8", 1), "BOOL": ("bool", 1),
 }  # fmt: skip
-_ELEMENTS_AT_ONCE = 1 << 24  # that an export holds
+_ELEMENTS_AT_ONCE = 1 << 24  # the most that an export holds in memory
 
 ReadRows = Callable[[str, Box], "Tensor"]  # gives some whole rows of a tensor of the parameter table, in fp32
 
@@ -37,7 +37,7 @@ class Readable(Protocol):
 
     @property
     def parts(self) -> Sequence[StoredTensor]:
-        """The stored tensors that it is made of."""
+        """The stored tensors that this tensor is made of."""
 
     def read(self, start: int, stop: int) -> Tensor:
         """Return this range of its first dimension. A scalar counts as a vector of one element."""
@@ -105,12 +105,14 @@ class Written(NamedTuple):
 
 
 def torch_type(dtype: str) -> torch.dtype:
+    """Return torch's type for a type's name in safetensors."""
     import torch
 
     return getattr(torch, TYPES[dtype][0])
 
 
 def as_bytes(values: Tensor, dtype: str) -> memoryview:
+    """Return the values as a safetensors file holds them in this type."""
     return values.to(torch_type(dtype)).reshape(-1).contiguous().view(torch_type("U8")).numpy().data
 
 
