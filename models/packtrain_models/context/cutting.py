@@ -16,12 +16,16 @@ import numpy as np
 
 from packtrain_models.placement import even_split
 
-# Of a rank's mean tokens and attention work in a tile. Dealing such documents leaves no rank further from the mean.
+# A document stays whole up to this share of a rank's mean tokens and attention work in a tile. Dealing out such
+# documents leaves no rank further than that from the mean.
 _LARGEST_WHOLE = 0.03
 
 
 class Stretches(NamedTuple):
-    """Runs of tokens in their order, each within one document. All but `rank` count along the whole micro-batch."""
+    """Runs of consecutive tokens, each within one document and on one rank, in the order of the micro-batch.
+
+    Each array has an entry for each run. All but `rank` are indices into the whole micro-batch.
+    """
 
     start: np.ndarray
     stop: np.ndarray
@@ -29,23 +33,28 @@ class Stretches(NamedTuple):
     rank: np.ndarray
 
     def of(self, rank: int) -> Stretches:
-        return Stretches(*(each[self.rank == rank] for each in self))
+        """Return only the stretches that belong to this rank."""
+        return Stretches(*(column[self.rank == rank] for column in self))
 
 
 def joined_ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """The numbers of each range in turn."""
+    """Return the concatenation of `range(start, stop)` for each start and stop."""
     sizes = stops - starts
     return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
 
 
 def _there_and_back(count: int, ranks: int) -> np.ndarray:
-    """0, 1, ..., ranks - 1, ranks - 1, ..., 0, 0, 1 and so on."""
+    """Return `count` ranks in zigzag order: 0, 1, ..., ranks - 1, ranks - 1, ..., 0, 0, 1 and so on."""
     place = np.arange(count) % (2 * ranks)
     return np.minimum(place, 2 * ranks - 1 - place)
 
 
 class Cutting:
-    """`windows` are the model's. A query's work stops growing at a window's width, so a document is also cut there."""
+    """The assignment of a micro-batch's tokens to tiles, and to the ranks of a context-parallel group.
+
+    `windows` has the widths of the model's sliding windows. A query's work stops growing at a window's width, so a
+    document is also cut there.
+    """
 
     def __init__(self, lengths: Sequence[int], ranks: int, tiles: int, windows: Collection[int] = ()) -> None:
         self.ranks = ranks
@@ -57,37 +66,43 @@ class Cutting:
 
     @functools.cached_property
     def owners(self) -> np.ndarray:
-        """Each token's rank."""
+        """The rank that each token belongs to."""
         return np.concatenate(
-            [np.repeat(each.rank.astype(np.int16), each.stop - each.start) for each in self.stretches]
+            [np.repeat(tile.rank.astype(np.int16), tile.stop - tile.start) for tile in self.stretches]
         )
 
     def _deal(self, span: range) -> Stretches:
+        """Assign the tokens of one tile to the ranks."""
         documents = self._bounds[:-1]
         start = np.maximum(documents, span.start)
         stop = np.minimum(self._bounds[1:], span.stop)
-        start, stop, documents = (each[start < stop] for each in (start, stop, documents))
+        start, stop, documents = (column[start < stop] for column in (start, stop, documents))
         size = stop - start
         work = size.astype(float) * (start + stop - 2 * documents)
         limit = _LARGEST_WHOLE / self.ranks
-        is_whole = ((size <= limit * size.sum()) & (work <= limit * work.sum())) | (self.ranks == 1)
-        whole = np.flatnonzero(is_whole)[np.argsort(-size[is_whole], kind="stable")]
+        is_small = ((size <= limit * size.sum()) & (work <= limit * work.sum())) | (self.ranks == 1)
+        small = np.flatnonzero(is_small)[np.argsort(-size[is_small], kind="stable")]
         parts: list[tuple[np.ndarray, ...]] = [
-            (start[whole], stop[whole], documents[whole], _there_and_back(len(whole), self.ranks))
+            (start[small], stop[small], documents[small], _there_and_back(len(small), self.ranks))
         ]
-        for each in np.flatnonzero(~is_whole):
+        for large in np.flatnonzero(~is_small):
             edges = np.clip(
-                [start[each], *(documents[each] + w for w in self._windows), stop[each]], start[each], stop[each]
+                [start[large], *(documents[large] + w for w in self._windows), stop[large]], start[large], stop[large]
             )
             for first, last in itertools.pairwise(np.unique(edges)):
-                parts.append(self._cut(first, last, documents[each], turn=len(parts)))
-        fields = [np.concatenate(each) for each in zip(*parts, strict=True)]
+                parts.append(self._cut(first, last, documents[large], turn=len(parts)))
+        fields = [np.concatenate(columns) for columns in zip(*parts, strict=True)]
         order = np.argsort(fields[0], kind="stable")
         order = order[fields[0][order] < fields[1][order]]
-        return Stretches(*(each[order] for each in fields))
+        return Stretches(*(column[order] for column in fields))
 
     def _cut(self, start: int, stop: int, document: int, turn: int) -> tuple[np.ndarray, ...]:
-        """The two stretches in the middle are one rank's, and so one. `turn` moves the odd tokens to other ranks."""
+        """Cut a part of a large document into two stretches for each rank, and return them as the arrays of
+        `Stretches`.
+
+        The two stretches in the middle belong to one rank, and so are joined. `turn` rotates the ranks, so that the odd
+        tokens do not always fall on the same ones.
+        """
         ranks = self.ranks
         edges = np.delete(start + (stop - start) * np.arange(2 * ranks + 1) // (2 * ranks), ranks)
         owners = (np.delete(_there_and_back(2 * ranks, ranks), ranks) + turn) % ranks

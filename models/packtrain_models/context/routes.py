@@ -1,9 +1,9 @@
-"""Which keys and values a tile's attention needs, and from which ranks. Host arithmetic on a `Cutting`.
+"""Which keys and values a tile's attention needs, and from which ranks. This is host arithmetic on a `Cutting`.
 
-Those of the tile itself, and any that a window reaches back to, come in one exchange, in which each rank gets just
-those that its queries see. Without a window, a document that began in an earlier tile also needs all of its earlier
-keys. They come a bounded number at a time, so nothing that a rank holds grows with more than its own share of the
-tokens.
+The *near* keys are those of the tile itself, and any that a window reaches back to. They come in one exchange, in which
+each rank gets just those that its queries see. Without a window, a document that began in an earlier tile also needs
+all of its earlier keys, the *far* keys. They come in rounds of a bounded size, so nothing that a rank holds grows with
+more than its own share of the tokens.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from packtrain_models.devices.backend import to_device
 from packtrain_models.devices.segments import Segments
 
 
-class Near(NamedTuple):
-    """Rows count among the rank's own tokens, in their order."""
+class NearExchange(NamedTuple):
+    """The all-to-all that brings a rank the near keys of one tile. Rows are indices among the rank's own tokens."""
 
     segments: Segments  # one for each of the rank's stretches
     sent: Tensor | slice  # the rows for each rank in turn; a slice where the rank is alone
@@ -31,31 +31,36 @@ class Near(NamedTuple):
     order: Tensor | None  # for each key of the segments, its place among those that are received
 
 
-class Far(NamedTuple):
-    rows: slice  # which go to every rank
+class FarRound(NamedTuple):
+    """One round of far keys, in which every rank sends the same rows of its keys to all ranks."""
+
+    rows: slice  # the rank's keys that go to every rank
     incoming: list[int]
 
 
 class Route(NamedTuple):
-    near: Near
-    far: list[Far]
-    far_queries: int  # the rank's first so many in the tile see all of those keys
+    """All exchanges that one tile's attention needs on one rank."""
+
+    near: NearExchange
+    far: list[FarRound]
+    far_queries: int  # how many of the rank's first queries in the tile see the far keys
 
 
 class Routes:
-    """One rank's, for one micro-batch. Each is worked out when a layer first asks for it."""
+    """One rank's routes for all tiles of one micro-batch. Each is worked out when a layer first asks for it."""
 
     def __init__(self, cutting: Cutting, rank: int, keys_at_once: int) -> None:
         self._cutting = cutting
         self._rank = rank
         self._keys_at_once = keys_at_once
-        own = [each.of(rank) for each in cutting.stretches]
-        self.tokens = [joined_ranges(each.start, each.stop) for each in own]  # the rank's, in each tile
+        local = [stretches.of(rank) for stretches in cutting.stretches]
+        self.tokens = [joined_ranges(stretches.start, stretches.stop) for stretches in local]  # by tile
         self._all_tokens = np.concatenate(self.tokens)
         self._routes: dict[tuple[int, int | None], Route] = {}
-        self._rounds: dict[tuple[int, int], Far] = {}
+        self._rounds: dict[tuple[int, int], FarRound] = {}
 
     def of(self, tile: int, window: int | None, device: torch.device) -> Route:
+        """Return the route for this tile, in a layer with this sliding window."""
         key = tile, window if window and window < self._cutting.longest else None
         if key not in self._routes:
             near = self._near(*key, lambda values: to_device(torch.from_numpy(values), device))
@@ -63,46 +68,51 @@ class Routes:
         return self._routes[key]
 
     def _rows(self, places: np.ndarray) -> np.ndarray:
-        """How many of the rank's tokens come before each of these places."""
+        """Return how many of the rank's tokens come before each of these indices into the micro-batch."""
         return np.searchsorted(self._all_tokens, places)
 
-    def _near(self, tile: int, window: int | None, placed: Callable[[np.ndarray], Tensor]) -> Near:
+    def _near(self, tile: int, window: int | None, on_device: Callable[[np.ndarray], Tensor]) -> NearExchange:
         cutting = self._cutting
         stretches = cutting.stretches[tile]
         reach = stretches.start - (window - 1) if window else cutting.spans[tile].start
         first_keys = np.maximum(stretches.document_start, reach)
-        own = stretches.rank == self._rank
-        sizes = [(stretches.stop - each)[own] for each in (stretches.start, first_keys)]
-        bounds = (placed(np.cumsum([0, *each], dtype=np.int32)) for each in sizes)
+        is_local = stretches.rank == self._rank
+        sizes = [(stretches.stop - starts)[is_local] for starts in (stretches.start, first_keys)]
+        bounds = (on_device(np.cumsum([0, *lengths], dtype=np.int32)) for lengths in sizes)
         segments = Segments(tuple(sizes[0].tolist()), tuple(sizes[1].tolist()), *bounds)
         if cutting.ranks == 1:
             rows = slice(int(first_keys[0]), int(stretches.stop[-1])) if len(first_keys) else slice(0, 0)
-            return Near(segments, rows, [], [], None)
+            return NearExchange(segments, rows, [], [], None)
         by_rank = np.argsort(stretches.rank, kind="stable")
-        first_rows, last_rows = (self._rows(each[by_rank]) for each in (first_keys, stretches.stop))
+        first_rows, last_rows = (self._rows(indices[by_rank]) for indices in (first_keys, stretches.stop))
         outgoing = np.bincount(stretches.rank[by_rank], last_rows - first_rows, cutting.ranks).astype(int)
-        senders = cutting.owners[joined_ranges(first_keys[own], stretches.stop[own])]
+        senders = cutting.owners[joined_ranges(first_keys[is_local], stretches.stop[is_local])]
         order = np.empty(len(senders), np.int64)
         order[np.argsort(senders, kind="stable")] = np.arange(len(senders))
         incoming = np.bincount(senders, minlength=cutting.ranks)
         sent = joined_ranges(first_rows, last_rows)
-        return Near(segments, placed(sent), outgoing.tolist(), incoming.tolist(), placed(order))
+        return NearExchange(segments, on_device(sent), outgoing.tolist(), incoming.tolist(), on_device(order))
 
-    def _far(self, tile: int) -> tuple[list[Far], int]:
+    def _far(self, tile: int) -> tuple[list[FarRound], int]:
+        """Return the rounds that bring this tile's far keys, and the number of the rank's queries that see them."""
         cutting = self._cutting
         stretches = cutting.stretches[tile]
         begin = cutting.spans[tile].start
         if not len(stretches.start) or (document := int(stretches.document_start[0])) == begin:
             return [], 0
         # In whole tiles, of which the ranks have equal parts.
-        step = max(self._keys_at_once // len(cutting.spans[0]), 1)
-        edges = [document, *(each.start for each in cutting.spans[:tile:step] if each.start > document), begin]
-        own = stretches.of(self._rank)
-        queries = (own.stop - own.start)[own.document_start == document].sum()
+        tiles_per_round = max(self._keys_at_once // len(cutting.spans[0]), 1)
+        edges = [
+            document,
+            *(span.start for span in cutting.spans[:tile:tiles_per_round] if span.start > document),
+            begin,
+        ]
+        local = stretches.of(self._rank)
+        queries = (local.stop - local.start)[local.document_start == document].sum()
         return [self._round(*pair) for pair in itertools.pairwise(edges)], int(queries)
 
-    def _round(self, start: int, stop: int) -> Far:
+    def _round(self, start: int, stop: int) -> FarRound:
         if (start, stop) not in self._rounds:
             counts = np.bincount(self._cutting.owners[start:stop], minlength=self._cutting.ranks)
-            self._rounds[start, stop] = Far(slice(*self._rows(np.array([start, stop])).tolist()), counts.tolist())
+            self._rounds[start, stop] = FarRound(slice(*self._rows(np.array([start, stop])).tolist()), counts.tolist())
         return self._rounds[start, stop]

@@ -21,6 +21,8 @@ from packtrain_models.parts.elementwise import Norm
 
 
 class AttentionLayer(nn.Module):
+    """Self-attention over this rank's heads, with the norms and the projections around it."""
+
     def __init__(self, part: Attention, config: ModelConfig, execution: Execution) -> None:
         super().__init__()
         self.part = part
@@ -38,8 +40,8 @@ class AttentionLayer(nn.Module):
         """Return a norm for tensors of the shape [tokens, heads, head_dim]."""
         if not self.part.norms_span_heads:
             return RmsNorm(part, self, config, self.execution)
-        kind = DividedRmsNorm if self.execution.tensor_group.size > 1 else RmsNorm
-        norm = kind(part, self, config, self.execution)
+        norm_class = DividedRmsNorm if self.execution.tensor_group.size > 1 else RmsNorm
+        norm = norm_class(part, self, config, self.execution)
         return lambda x: norm(x.flatten(1)).view(x.shape)
 
     def forward(self, x: Tensor, current: TilePass) -> Tensor:

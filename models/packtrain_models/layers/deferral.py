@@ -10,14 +10,14 @@ from torch import Tensor
 
 
 class WeightProduct(NamedTuple):
-    """Adds to one weight's gradient. It keeps its two factors alive until it has run."""
+    """A matrix product that adds to one weight's gradient. It keeps its two factors alive until it has run."""
 
     weight: Tensor
     run: Callable[[], object]
 
 
 class Deferral:
-    """The layers hand it their weight products. It runs each at once, except while it is collecting."""
+    """Takes the layers' weight-gradient products, and runs each at once unless it is collecting them for later."""
 
     def __init__(self) -> None:
         self._collected: list[WeightProduct] | None = None
@@ -30,6 +30,7 @@ class Deferral:
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
+        """Within this context, products are kept for `take` and are not run."""
         self._collected = []
         try:
             yield
@@ -37,7 +38,7 @@ class Deferral:
             self._collected = None
 
     def take(self) -> list[WeightProduct]:
-        """The products that were collected since the last call, in the order in which they came."""
+        """Return the products that were collected since the last call, in the order in which they came."""
         assert self._collected is not None
         taken = self._collected
         self._collected = []

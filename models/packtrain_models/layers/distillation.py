@@ -39,8 +39,12 @@ LOG_TOTALS = Kernel(_log_totals)
 REST_GRADIENT = Kernel(_rest_gradient_)
 
 
-class _Classes:
-    """`log_probs` has, for each factor of the logits, [tokens, ids + 1]. The ids' logits leave the blocks."""
+class _TopKDistribution:
+    """The model's distribution over some ids for each token, with all other ids together as one more class.
+
+    `log_probs` has a tensor [tokens, ids + 1] for each factor of the logits. In `blocks`, the logits of the ids are
+    overwritten with minus infinity.
+    """
 
     def __init__(
         self, blocks: Sequence[LogitBlock], ids: Tensor, targets: Tensor, factors: tuple[float, ...], head: OutputHead
@@ -59,16 +63,18 @@ class _Classes:
         classes = [
             torch.cat((chosen[:, :-1] * factor, self.log_rests[:, n, None]), 1) for n, factor in enumerate(factors)
         ]
-        self.log_totals = [each.logsumexp(1) for each in classes]
-        self.log_probs = [each - total[:, None] for each, total in zip(classes, self.log_totals, strict=True)]
+        self.log_totals = [logits.logsumexp(1) for logits in classes]
+        self.log_probs = [
+            logits - log_total[:, None] for logits, log_total in zip(classes, self.log_totals, strict=True)
+        ]
 
 
 def likeliest_classes(
     x: Tensor, batch: TokenBatch, head: OutputHead, top_k: int, temperature: float, limit: int
 ) -> Tensor:
-    """[trained, 2 top_k + 1]: the ids, and then `REFERENCE_TOP_LOGPROBS`. Only the ids below `limit` count.
+    """Return [trained, 2 top_k + 1]: the likeliest ids below `limit`, and then their `REFERENCE_TOP_LOGPROBS`.
 
-    fp32 holds every id below 2 to the 24.
+    The result is in fp32, which holds every id below 2 to the 24 exactly.
     """
     result = x.new_empty(len(batch.trained), 2 * top_k + 1, dtype=torch.float32)
     for chunk in chunks_of(batch):
@@ -80,19 +86,22 @@ def likeliest_classes(
             best.append(torch.stack((values.float(), (columns + first_token).float())))
         on_this_rank = _best(torch.cat(best, 2), top_k)
         ids = _best(torch.cat(head.group.gather(on_this_rank[None]).unbind(), 2), top_k)[1]
-        classes = _Classes(blocks, ids.long(), batch.targets[chunk], (1 / temperature,), head)
+        classes = _TopKDistribution(blocks, ids.long(), batch.targets[chunk], (1 / temperature,), head)
         result[chunk] = torch.cat((ids, classes.log_probs[0]), 1)
         del blocks  # before the next chunk's logits are made
     return result
 
 
 def _best(candidates: Tensor, count: int) -> Tensor:
-    """Of [2, tokens, any], with logits and their ids."""
+    """Keep the `count` largest logits of `candidates`, which is [2, tokens, any] with logits and their ids."""
     return candidates.gather(2, candidates[0].topk(count).indices.expand(2, -1, -1))
 
 
-class Divergence:
-    """A `ChunkLoss`. Its terms are the cross-entropy, the squared log-sum-exp, and KL(teacher || student)."""
+class DistillationLoss:
+    """The `ChunkLoss` of distillation.
+
+    Its terms are the cross-entropy, the squared log-sum-exp, and KL(teacher || student).
+    """
 
     def __init__(
         self,
@@ -113,7 +122,7 @@ class Divergence:
         self._factors = tuple(dict.fromkeys((1 / temperature, 1.0)))
         self._logits = Logits(hidden, head, narrow=True)
         self._blocks = list(self._logits.blocks())
-        self._classes = classes = _Classes(self._blocks, self._ids, self._targets, self._factors, head)
+        self._classes = classes = _TopKDistribution(self._blocks, self._ids, self._targets, self._factors, head)
         teacher = batch.fields[REFERENCE_TOP_LOGPROBS][chunk]
         self._teacher = teacher.exp()
         divergence = (self._teacher * (teacher - classes.log_probs[0])).sum(1)
@@ -125,19 +134,19 @@ class Divergence:
         classes = self._classes
         soft = self._temperature * (classes.log_probs[0].exp() - self._teacher)
         hard = classes.log_probs[-1].exp() * (self._lm_weight + 2 * self._z_loss * classes.log_totals[-1])[:, None]
-        of_rests = torch.stack((soft[:, -1], hard[:, -1]), 1)
+        grad_rests = torch.stack((soft[:, -1], hard[:, -1]), 1)
         if len(self._factors) == 1 or not (self._lm_weight or self._z_loss):
-            of_rests = of_rests.sum(1, keepdim=True)
+            grad_rests = grad_rests.sum(1, keepdim=True)
         is_the_target = self._ids == self._targets[:, None]
-        of_ids = (soft + hard)[:, :-1] - self._lm_weight * is_the_target
-        of_the_target = -self._lm_weight * ~is_the_target.any(1, keepdim=True)
+        grad_ids = (soft + hard)[:, :-1] - self._lm_weight * is_the_target
+        grad_target = -self._lm_weight * ~is_the_target.any(1, keepdim=True)
         ids = torch.cat((self._ids, self._targets[:, None]), 1)
-        return self._logits.backward(self._gradients(of_rests, ids, torch.cat((of_ids, of_the_target), 1)), scale)
+        return self._logits.backward(self._gradients(grad_rests, ids, torch.cat((grad_ids, grad_target), 1)), scale)
 
-    def _gradients(self, of_rests: Tensor, ids: Tensor, of_ids: Tensor) -> Iterator[Tensor]:
-        factors = self._factors[: of_rests.shape[1]]
+    def _gradients(self, grad_rests: Tensor, ids: Tensor, grad_ids: Tensor) -> Iterator[Tensor]:
+        factors = self._factors[: grad_rests.shape[1]]
         while self._blocks:
             block = self._blocks.pop(0)
-            self._kernels.run(REST_GRADIENT, block.logits, factors, self._classes.log_rests, of_rests)
-            block.add_at_(ids, of_ids)
+            self._kernels.run(REST_GRADIENT, block.logits, factors, self._classes.log_rests, grad_rests)
+            block.add_at_(ids, grad_ids)
             yield block.logits

@@ -19,17 +19,17 @@ def _squares(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square()
 
 
-def _scaled(x: Tensor, inverse: Tensor, weight: Tensor) -> Tensor:
-    return (x * inverse).mul_(weight).to(x.dtype)
+def _scaled(x: Tensor, inverse_rms: Tensor, weight: Tensor) -> Tensor:
+    return (x * inverse_rms).mul_(weight).to(x.dtype)
 
 
-def _gradient_sums(grad: Tensor, x: Tensor, inverse: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    product = (x * inverse).mul_(grad)
+def _gradient_sums(grad: Tensor, x: Tensor, inverse_rms: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    product = (x * inverse_rms).mul_(grad)
     return (product * weight).sum(-1, keepdim=True), product.sum(0)
 
 
-def _input_gradient(grad: Tensor, x: Tensor, inverse: Tensor, mean: Tensor, weight: Tensor) -> Tensor:
-    return (grad.float() * weight).addcmul_(x, -mean * inverse).mul_(inverse).to(x.dtype)
+def _input_gradient(grad: Tensor, x: Tensor, inverse_rms: Tensor, mean: Tensor, weight: Tensor) -> Tensor:
+    return (grad.float() * weight).addcmul_(x, -mean * inverse_rms).mul_(inverse_rms).to(x.dtype)
 
 
 SQUARES = Kernel(_squares)
@@ -39,7 +39,7 @@ INPUT_GRADIENT = Kernel(_input_gradient, fixed=(4,))
 
 
 class DividedRmsNorm:
-    """A rank may hold none of the columns, and then only joins the sums."""
+    """An RMSNorm of which each rank holds some columns. A rank that holds none only joins the all-reduces."""
 
     def __init__(self, part: Norm, owner: nn.Module, config: ModelConfig, execution: Execution) -> None:
         name = f"{part.name}.weight"
@@ -54,24 +54,24 @@ class DividedRmsNorm:
 
 
 class _Normalise(torch.autograd.Function):
-    """Forward and backward each sum one number for each token over the group."""
+    """RMSNorm whose forward and backward pass each sum one number for each token over the tensor-parallel group."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, norm: DividedRmsNorm) -> Tensor:
         run = norm.execution.kernels.run
-        inverse = torch.rsqrt(norm.execution.tensor_group.sum_(run(SQUARES, x)) / norm.part.size + norm.part.eps)
-        ctx.save_for_backward(x, inverse)
+        inverse_rms = torch.rsqrt(norm.execution.tensor_group.sum_(run(SQUARES, x)) / norm.part.size + norm.part.eps)
+        ctx.save_for_backward(x, inverse_rms)
         ctx.weight = weight  # not saved, since ZeRO-3 swaps its data between the passes
         ctx.norm = norm
-        return run(SCALED, x, inverse, weight)
+        return run(SCALED, x, inverse_rms, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        x, inverse = ctx.saved_tensors
+        x, inverse_rms = ctx.saved_tensors
         execution = ctx.norm.execution
         grad = grad.contiguous()
-        total, grad_weight = execution.kernels.run(GRADIENT_SUMS, grad, x, inverse, ctx.weight)
+        row_sums, grad_weight = execution.kernels.run(GRADIENT_SUMS, grad, x, inverse_rms, ctx.weight)
         if ctx.weight.requires_grad:
             gradient_sum(ctx.weight).add_(grad_weight)
-        mean = execution.tensor_group.sum_(total) / ctx.norm.part.size
-        return execution.kernels.run(INPUT_GRADIENT, grad, x, inverse, mean, ctx.weight), None, None
+        mean = execution.tensor_group.sum_(row_sums) / ctx.norm.part.size
+        return execution.kernels.run(INPUT_GRADIENT, grad, x, inverse_rms, mean, ctx.weight), None, None

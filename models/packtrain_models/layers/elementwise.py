@@ -25,7 +25,10 @@ class Operation(Protocol):
 
 @functools.singledispatch
 def build_elementwise(part: Elementwise, owner: nn.Module, config: ModelConfig, execution: Execution) -> Operation:
-    """Any parameters become those of `owner`, so that ZeRO-3 gathers them together with the owner's."""
+    """Build the norm or activation function that `part` describes.
+
+    Any parameters are registered on `owner`, so that ZeRO-3 gathers them together with the owner's.
+    """
     raise NotImplementedError(f"register a layer for {type(part).__name__} with build_elementwise.register")
 
 

@@ -31,7 +31,7 @@ class Activation(NamedTuple):
     """The function between an expert's two products."""
 
     values: Callable[[Tensor], Tensor]
-    # From the output's gradient and the input to the input's gradient. Where it is None, autograd derives it.
+    # It takes the output's gradient and the input, and returns the input's gradient. If None, autograd derives it.
     backward: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
@@ -47,7 +47,9 @@ class _Projection:
         self.weight = AdaptedWeight(
             TransposedWeight(weight) if config.architecture.projections[name] else weight, pairs
         )
-        self.trains = any(each is not None and each.requires_grad for each in (*self.weight.parameters, self._bias))
+        self.trains = any(
+            parameter is not None and parameter.requires_grad for parameter in (*self.weight.parameters, self._bias)
+        )
 
     def forward(self, span: ExpertRows, x: Rows, routing_weights: Tensor | None = None) -> Tensor:
         out = self.weight.multiply(span, x, self.weight.project_down(span, x))
@@ -76,8 +78,8 @@ class _Projection:
         self.weight.add_gradients(span, buffers, grad, x, self.weight.project_down(span, x), grad_down)
         if (bias := self._bias) is not None and bias.requires_grad:
             factors = bias.new_ones(len(grad), 1) if routing_weights is None else routing_weights.to(bias.dtype)
-            totals, overwrite = buffers.part_of(bias, span.part)
-            span.add_outer_(totals[:, None], factors, grad, 1.0, overwrite)
+            bias_gradient, overwrite = buffers.part_of(bias, span.part)
+            span.add_outer_(bias_gradient[:, None], factors, grad, 1.0, overwrite)
 
 
 def _weighted_activation(product: Tensor, routing_weights: Tensor, values: Callable[[Tensor], Tensor]) -> Tensor:
@@ -104,7 +106,10 @@ WEIGHTED_ACTIVATION_BACKWARD = Kernel(_weighted_activation_backward)
 
 
 class Experts(nn.Module):
-    """Every parameter belongs to this module itself, so that ZeRO-3 gathers them together."""
+    """This rank's experts of one layer.
+
+    Every parameter belongs to this module itself, so that ZeRO-3 gathers them together.
+    """
 
     def __init__(self, config: ModelConfig, execution: Execution, router: Router, activation: Activation) -> None:
         super().__init__()
@@ -124,16 +129,16 @@ class Experts(nn.Module):
         weights: Tensor,
         chosen: Tensor,
         routing: Routing,
-        meanwhile: Callable[[], Tensor] | None = None,
+        shared_expert: Callable[[], Tensor] | None = None,
     ) -> Tensor:
         """Return the weighted sum of each token's `chosen` experts.
 
-        Any result of `meanwhile` is added. It is a shared expert, which runs while the tokens travel to other ranks.
+        The result of any `shared_expert` is added. It runs while the tokens travel to other ranks.
         """
         group = self._group
         if group.size == 1:
             out = self._compute(x, chosen, weights, chosen.numel())
-            return out + meanwhile() if meanwhile else out
+            return out + shared_expert() if shared_expert else out
         count = backend_of(x).SIZES.expert_chunks
         by_rank = group.assignments_by_rank(self._router, chosen)
         lengths = [len(even_split(len(x), count, number)) for number in range(count)]
@@ -141,8 +146,11 @@ class Experts(nn.Module):
         if self._router not in routing.sizes:
             routing.sizes[self._router] = group.agree_on_sizes(self._router, chunks[0])
         dispatches = [Dispatch(group, *chunk) for chunk in zip(routing.sizes[self._router], *chunks, strict=True)]
-        shared = meanwhile() if meanwhile else None
-        returns = [each.start_back(self._compute(*each.arrive(), each.sizes.assignments)) for each in dispatches]
+        shared = shared_expert() if shared_expert else None
+        returns = [
+            dispatch.start_back(self._compute(*dispatch.arrive(), dispatch.sizes.assignments))
+            for dispatch in dispatches
+        ]
         out = joined([finish() for finish in returns])
         return out if shared is None else out + shared
 
@@ -152,23 +160,31 @@ class Experts(nn.Module):
         is_here = (chosen >= held.start) & (chosen < held.stop)
         capacity = self._group.capacity(self._router.experts)
         experts = (chosen - held.start).where(is_here, capacity)
-        slots = experts.flatten().argsort(stable=True)[:assignments].clone()
+        weight_indices = experts.flatten().argsort(stable=True)[:assignments].clone()
         ends = counts_of(experts, capacity + 1)[:-1].cumsum(0).int()
-        copies = Copies.of(slots // chosen.shape[1], is_here.sum(1))
-        return _Compute.apply(x, weights, slots, ends, copies, self, *self.parameters())
+        copies = Copies.of(weight_indices // chosen.shape[1], is_here.sum(1))
+        return _ExpertMlp.apply(x, weights, weight_indices, ends, copies, self, *self.parameters())
 
 
-class _Compute(torch.autograd.Function):
-    """A row is one token for one expert, and the rows are sorted by expert.
+class _ExpertMlp(torch.autograd.Function):
+    """Both projections of all of a rank's experts, with the activation between them.
 
-    `slots` has each row's index in the flattened `weights`, and `ends` the end of each expert's rows.
+    A row is one token for one expert, and the rows are sorted by expert. `weight_indices` has each row's index in the
+    flattened routing `weights`, and `ends` the end of each expert's rows.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor, slots: Tensor, ends: Tensor, copies: Copies, layer: Experts, *_: Tensor
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor,
+        weight_indices: Tensor,
+        ends: Tensor,
+        copies: Copies,
+        layer: Experts,
+        *_: Tensor,
     ) -> Tensor:
-        row_weights = weights.flatten().index_select(0, slots)[:, None]
+        row_weights = weights.flatten().index_select(0, weight_indices)[:, None]
         out = None
         products = []
         for span in backend_of(x).expert_rows(copies, ends, layer.fast_paths):
@@ -179,7 +195,7 @@ class _Compute(torch.autograd.Function):
             del activation
             out = span.add_to_tokens(out, results)
         assert out is not None
-        ctx.save_for_backward(x if layer.first.trains else None, row_weights, slots, ends, *copies, *products)
+        ctx.save_for_backward(x if layer.first.trains else None, row_weights, weight_indices, ends, *copies, *products)
         ctx.layer = layer
         ctx.weights_shape = weights.shape
         return out.to(x.dtype)
@@ -187,7 +203,7 @@ class _Compute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layer: Experts = ctx.layer
-        x, row_weights, slots, ends, tokens, by_token, starts, *products = ctx.saved_tensors
+        x, row_weights, weight_indices, ends, tokens, by_token, starts, *products = ctx.saved_tensors
         spans = backend_of(grad).expert_rows(Copies(tokens, by_token, starts), ends, layer.fast_paths)
         buffers = GradientBuffers()
         grad_x = None
@@ -196,11 +212,11 @@ class _Compute(torch.autograd.Function):
             span_weights = row_weights[span.rows]
             grad_rows = TokenRows(grad, tokens[span.rows])
             grad_activation, grad_down = layer.second.weight.input_gradient(span, grad_rows)
-            grad_product, through_the_matrix, activation = layer.kernels.run(
+            grad_product, grad_without_bias, activation = layer.kernels.run(
                 WEIGHTED_ACTIVATION_BACKWARD, grad_activation, product.detach(), span_weights, *layer.activation
             )
             del grad_activation
-            grad_row_weights[span.rows] = through_the_matrix + layer.second.routing_gradient(span, grad_rows)
+            grad_row_weights[span.rows] = grad_without_bias + layer.second.routing_gradient(span, grad_rows)
             layer.second.add_gradients(span, buffers, grad_rows, grad_down, activation, span_weights)
             del grad_rows, activation
             if ctx.needs_input_grad[0]:
@@ -210,7 +226,7 @@ class _Compute(torch.autograd.Function):
             else:
                 grad_down = layer.first.weight.add_input_gradient_(span, None, grad_product)
             layer.first.add_gradients(span, buffers, grad_product, grad_down, TokenRows(x, tokens[span.rows]))
-        grad_weights = row_weights.new_zeros(ctx.weights_shape.numel()).index_copy_(0, slots, grad_row_weights)
+        grad_weights = row_weights.new_zeros(ctx.weights_shape.numel()).index_copy_(0, weight_indices, grad_row_weights)
         return (
             None if grad_x is None else grad_x.to(grad.dtype),
             grad_weights.view(ctx.weights_shape),

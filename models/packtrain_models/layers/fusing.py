@@ -17,10 +17,12 @@ _TRIAL_ROWS = 67
 
 
 class FusedKernel:
-    """Dynamo compiles again whenever one of its guards fails, so the arguments are brought to one form first.
+    """An element-wise function that torch.compile has fused, which falls back on the function as written.
 
-    The first dimension of every tensor argument counts tokens, except for those at the positions in `fixed`. The
-    first call of each shape is checked against the function as written. If the compiled kernel raises or disagrees,
+    Dynamo compiles again whenever one of its guards fails, so the arguments are brought to one form first. The first
+    dimension of every tensor argument counts tokens, except for those at the positions in `fixed`.
+
+    The first call of each shape is checked against the function as written. If the compiled kernel raises or disagrees,
     `warn` is told why, and the function runs as written from then on.
     """
 
@@ -41,10 +43,14 @@ class FusedKernel:
         if self._compiled is None or len(arguments[0]) < 2:
             return self._function(*arguments)
         # Detached, a tensor looks the same in training, in validation and as a view.
-        plain = [each.detach() if isinstance(each, Tensor) else each for each in arguments]
-        shapes = tuple((each.shape[1:], each.stride()[1:], each.dtype) for each in plain if isinstance(each, Tensor))
+        detached = [argument.detach() if isinstance(argument, Tensor) else argument for argument in arguments]
+        shapes = tuple(
+            (argument.shape[1:], argument.stride()[1:], argument.dtype)
+            for argument in detached
+            if isinstance(argument, Tensor)
+        )
         try:
-            return self._run_compiled(plain) if shapes in self._checked else self._run_and_check(plain, shapes)
+            return self._run_compiled(detached) if shapes in self._checked else self._run_and_check(detached, shapes)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -58,22 +64,27 @@ class FusedKernel:
     @torch.no_grad()
     def _run_compiled(self, arguments: Sequence[Any]) -> Any:
         assert self._compiled is not None
-        for position, each in enumerate(arguments):
-            if self._counts_tokens(position, each):
-                torch._dynamo.maybe_mark_dynamic(each, 0)
+        for position, argument in enumerate(arguments):
+            if self._counts_tokens(position, argument):
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
         return self._compiled(*arguments)
 
     @torch.no_grad()
     def _run_and_check(self, arguments: Sequence[Any], shapes: Hashable) -> Any:
-        """The real call comes first, since the compiler tunes a kernel for the sizes that it first sees."""
-        samples = [self._first_rows(arguments) for _ in range(2)]
+        """Run the compiled kernel, and then compare it with the function as written on a few rows.
+
+        The real call comes first, since the compiler tunes a kernel for the sizes that it first sees.
+        """
+        trial_arguments = [self._first_rows(arguments) for _ in range(2)]
         # A function whose name ends in an underscore overwrites its first argument, and returns nothing.
         is_in_place = self._function.__name__.endswith("_")
         original = arguments[0].to("cpu", copy=True) if is_in_place else None
         try:
             result = self._run_compiled(arguments)
-            results = self._run_compiled(samples[0]), self._function(*samples[1])
-            compiled, as_written = (each[:1] for each in samples) if is_in_place else map(tree_leaves, results)
+            results = self._run_compiled(trial_arguments[0]), self._function(*trial_arguments[1])
+            compiled, as_written = (
+                (trial[:1] for trial in trial_arguments) if is_in_place else map(tree_leaves, results)
+            )
             if problem := disagreement(compiled, as_written, arguments[0].dtype):
                 raise ArithmeticError(problem)
         except Exception:
@@ -90,4 +101,6 @@ class FusedKernel:
             rows = x[:_TRIAL_ROWS]
             return rows.new_empty_strided(rows.shape, rows.stride()).copy_(rows)
 
-        return [copied(each) if self._counts_tokens(n, each) else each for n, each in enumerate(arguments)]
+        return [
+            copied(argument) if self._counts_tokens(n, argument) else argument for n, argument in enumerate(arguments)
+        ]

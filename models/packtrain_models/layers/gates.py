@@ -59,6 +59,8 @@ def gate_functions(name: str) -> tuple[Callable[[Tensor], Tensor], Callable[[Ten
 
 
 class GatedActivation:
+    """SwiGLU or GeGLU as an `Operation`. Its backward pass needs only its input."""
+
     def __init__(self, function: str, kernels: Kernels) -> None:
         self._forward, self._backward = _KERNELS[function]
         self._kernels = kernels

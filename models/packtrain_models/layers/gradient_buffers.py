@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class MainGrad(Protocol):
-    """Gives the fp32 buffer that a weight's gradient is summed in, and whether the caller must overwrite it."""
+    """Returns the fp32 buffer that a weight's gradient is summed in, and whether the caller must overwrite it."""
 
     def __call__(self) -> tuple[Tensor, bool]: ...
 
@@ -19,6 +19,7 @@ class _WithBuffer(Protocol):
 
 
 def set_main_grad(weight: Tensor, main_grad: MainGrad) -> None:
+    """Tell the layers where to sum this weight's gradient, as Megatron's attribute `main_grad` does."""
     cast(_WithBuffer, weight).main_grad = main_grad
 
 

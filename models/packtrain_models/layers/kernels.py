@@ -15,14 +15,17 @@ from packtrain_models.layers.fusing import FusedKernel
 
 
 class Kernel(NamedTuple):
-    """The first dimension of every tensor argument counts tokens, except for those at the positions in `fixed`."""
+    """An element-wise function that may be compiled.
+
+    The first dimension of every tensor argument counts tokens, except for those at the positions in `fixed`.
+    """
 
     function: Callable[..., Any]
     fixed: tuple[int, ...] = ()
 
 
 class Kernels:
-    """`fuse` makes the form of a kernel that is run. Without it, each runs as written."""
+    """Runs each `Kernel` in the form that `fuse` makes of it, or as written if there is no `fuse`."""
 
     def __init__(self, fuse: Callable[[Kernel], Callable[..., Any]] | None = None) -> None:
         self.fused = fuse is not None
@@ -31,7 +34,10 @@ class Kernels:
 
     @classmethod
     def compiled(cls, warn: Callable[[str], None] = warnings.warn, backend: Any = "inductor") -> Kernels:
-        """A kernel that cannot be built, or that gives other values, tells `warn` why and runs as written."""
+        """Return a runner that fuses kernels with torch.compile.
+
+        A kernel that cannot be built, or that gives other values, tells `warn` why and runs as written.
+        """
         return cls(lambda kernel: FusedKernel(kernel.function, kernel.fixed, warn, backend))
 
     def run(self, kernel: Kernel, *arguments: Any) -> Any:

@@ -59,7 +59,10 @@ class _Linear(nn.Module):
         before: Elementwise | None = None,
         communicates: bool = True,
     ) -> None:
-        """If the layer does not communicate, its caller gathers the tokens and sums the ranks' terms."""
+        """Register the parameters of `modules`.
+
+        Unless the layer `communicates`, its caller gathers the tokens and sums the ranks' terms.
+        """
         super().__init__()
         table = config.parameters
         self.group = execution.tensor_group if communicates else TensorGroup()
@@ -91,7 +94,10 @@ class _Linear(nn.Module):
         return out + joined(self._biases) if self._biases else out
 
     def save(self, ctx: Any, kept: Tensor, down: Tensor | None) -> None:
-        """Every activation must go through `save_for_backward`, since full recomputation can drop only those."""
+        """Save what the backward pass needs.
+
+        Every activation must go through `save_for_backward`, since full recomputation can drop only those.
+        """
         ctx.save_for_backward(kept if self.needs.reads_input else None, down)
         ctx.layer = self
 
@@ -104,7 +110,7 @@ def _product_with(matrix: Tensor) -> ChunkProduct:
     return ChunkProduct(matrix.shape[1], lambda x, out: matmul(x, matrix, out))
 
 
-def _only_the_first(ctx: Any, grad_x: Tensor | None) -> tuple[Tensor | None, ...]:
+def _only_input_gradient(ctx: Any, grad_x: Tensor | None) -> tuple[Tensor | None, ...]:
     return grad_x, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
@@ -136,7 +142,7 @@ class _Column(Function):
         grad_x = None if term is None else layer.group.start_combine(term)
         del term
         weight.add_gradients(DENSE, GradientBuffers(), grad, all_tokens(), down, grad_down)
-        return _only_the_first(ctx, grad_x() if grad_x else None)
+        return _only_input_gradient(ctx, grad_x() if grad_x else None)
 
 
 class _Row(Function):
@@ -162,16 +168,19 @@ class _Row(Function):
         grad_down = weight.add_input_gradient_(DENSE, grad_x, grad)
         x = None if kept is None else layer.input_from(kept)
         weight.add_gradients(DENSE, GradientBuffers(), grad, x, down, grad_down)
-        return _only_the_first(ctx, grad_x)
+        return _only_input_gradient(ctx, grad_x)
 
 
 class ColumnLinear(_Linear):
-    """Takes the activations between layers, and gives this rank's share of the outputs for every token."""
+    """A column-parallel layer.
+
+    It takes the activations between layers, and returns this rank's share of the outputs for every token.
+    """
 
     _function = _Column
 
 
 class RowLinear(_Linear):
-    """Takes this rank's share of the inputs, and gives the activations between layers."""
+    """A row-parallel layer. It takes this rank's share of the inputs, and returns the activations between layers."""
 
     _function = _Row

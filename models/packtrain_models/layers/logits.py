@@ -56,6 +56,7 @@ class LogitBlock(NamedTuple):
         return self.logits.gather(1, columns).float().where(is_here, 0)
 
     def add_at_(self, ids: Tensor, values: Tensor) -> None:
+        """Add `values` to the logits of `ids`, and ignore the ids of other blocks. Both are [tokens, any]."""
         columns, is_here = self.columns_of(ids)
         self.logits.scatter_add_(1, columns, values.where(is_here, 0).to(self.logits.dtype))
 
@@ -64,7 +65,10 @@ class Logits:
     """The output layer's pass over one chunk of hidden states, a block of the vocabulary at a time."""
 
     def __init__(self, hidden: Tensor, head: OutputHead, narrow: bool = False) -> None:
-        """`narrow` asks for smaller blocks, for work that makes several fp32 copies of one unless it is compiled."""
+        """Prepare the pass over these hidden states.
+
+        `narrow` asks for smaller blocks, for work that makes several fp32 copies of one unless it is compiled.
+        """
         self._head = head
         self._hidden = hidden
         self._down = head.weight.project_down(DENSE, hidden)

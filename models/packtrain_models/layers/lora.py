@@ -105,8 +105,8 @@ class AdaptedWeight:
         """Add to the gradients of all that trains. `x` may be None if neither the base nor any A does."""
         for pair, part in self._by_pair(down):
             if pair.b is not None and pair.b.requires_grad:
-                totals, overwrite = buffers.part_of(pair.b, products.part)
-                products.add_outer_(totals, _columns(grad, pair), part, scale * pair.scale, overwrite)
+                accumulator, overwrite = buffers.part_of(pair.b, products.part)
+                products.add_outer_(accumulator, _columns(grad, pair), part, scale * pair.scale, overwrite)
         if x is None:
             return
         self.base.add_gradient(products, buffers, grad, x, scale)
@@ -115,13 +115,13 @@ class AdaptedWeight:
         scale *= self._pairs[0].scale
         if len(self._pairs) == 1:
             a = self._pairs[0].a
-            totals, overwrite = buffers.part_of(a, _part_of_a(products, a))
-            products.add_outer_(totals, grad_down, x, scale, overwrite)
+            accumulator, overwrite = buffers.part_of(a, _part_of_a(products, a))
+            products.add_outer_(accumulator, grad_down, x, scale, overwrite)
             return
         # One product for all pairs reads the input only once.
-        totals = x.new_empty(grad_down.shape[1], x.shape[1], dtype=torch.float32)
-        products.add_outer_(totals, grad_down, x, scale, True)
-        for pair, part in zip(self._pairs, totals.split(self._ranks), strict=True):
+        accumulator = x.new_empty(grad_down.shape[1], x.shape[1], dtype=torch.float32)
+        products.add_outer_(accumulator, grad_down, x, scale, True)
+        for pair, part in zip(self._pairs, accumulator.split(self._ranks), strict=True):
             if pair.a.requires_grad:
                 gradient_sum(pair.a).add_(part)
 

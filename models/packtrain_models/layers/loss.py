@@ -27,12 +27,12 @@ class ChunkLoss(Protocol):
         """Add to the output layer's gradient, free the logits, and return this rank's term of the input's gradient."""
 
 
-# It is given the hidden states of that slice of the batch's trained tokens.
+# Makes the loss of a slice of the batch's trained tokens. Its first argument has the hidden states of that slice.
 MakeChunkLoss = Callable[[Tensor, TokenBatch, slice, OutputHead], ChunkLoss]
 
 
 class ChunkedLoss(torch.autograd.Function):
-    """Gives the summed loss of the batch's trained tokens, and each token's terms without a gradient.
+    """Returns the summed loss of the batch's trained tokens, and each token's terms without a gradient.
 
     The forward pass computes the gradients while each chunk's logits are at hand, and adds the weight's straight into
     its buffer. So it must be told `scale`, the gradient that the loss will be given. With None it computes none.
@@ -74,12 +74,15 @@ class ChunkedLoss(torch.autograd.Function):
 
 
 class CrossEntropy:
-    """A `ChunkLoss`. Its second term is the squared log-sum-exp of the logits, which is added with weight `z_loss`."""
+    """The `ChunkLoss` of language modelling.
+
+    Its second term is the squared log-sum-exp of the logits, which is added to the loss with the weight `z_loss`.
+    """
 
     def __init__(self, hidden: Tensor, batch: TokenBatch, chunk: slice, head: OutputHead, z_loss: float = 0.0) -> None:
-        kind = _CompiledBlock if head.kernels.fused else _InPlaceBlock
+        block_class = _CompiledBlock if head.kernels.fused else _InPlaceBlock
         self._logits = Logits(hidden, head)
-        self._blocks = [kind(block, batch.targets[chunk], head.kernels) for block in self._logits.blocks()]
+        self._blocks = [block_class(block, batch.targets[chunk], head.kernels) for block in self._logits.blocks()]
         target_logits = torch.stack([block.target_logits for block in self._blocks]).sum(0)
         softmax = join_softmax(head.group, [block.log_total for block in self._blocks], target_logits)
         self._log_total = softmax.log_total
@@ -97,9 +100,9 @@ class CrossEntropy:
 
 def _softmax_parts(logits: Tensor, column: Tensor) -> Tensor:
     """Return [3, rows]: each row's maximum, its sum of exp(logit - maximum), and its logit in `column`."""
-    wide = logits.float()
-    top = wide.amax(-1, keepdim=True)
-    return torch.stack((top[:, 0], (wide - top).exp_().sum(-1), wide.gather(1, column[:, None])[:, 0]))
+    logits_fp32 = logits.float()
+    top = logits_fp32.amax(-1, keepdim=True)
+    return torch.stack((top[:, 0], (logits_fp32 - top).exp_().sum(-1), logits_fp32.gather(1, column[:, None])[:, 0]))
 
 
 def _logit_gradient_(logits: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, is_here: Tensor) -> None:
@@ -133,15 +136,15 @@ class _CompiledBlock:
 
 
 class _InPlaceBlock(_CompiledBlock):
-    """Without compiled kernels, working in place saves a second exponential and all temporaries."""
+    """A block for when kernels are not compiled. Working in place saves a second exponential and all temporaries."""
 
     def _softmax_parts(self) -> tuple[Tensor, ...]:
-        self.logits = wide = self.logits.float()
-        target = wide.gather(1, self.column[:, None])[:, 0]
-        self.top = wide.amax(-1)
+        self.logits = logits_fp32 = self.logits.float()
+        target = logits_fp32.gather(1, self.column[:, None])[:, 0]
+        self.top = logits_fp32.amax(-1)
         # This works in base 2, whose exponential is twice as fast on a CPU.
-        torch.add(self.top[:, None] * -_LOG2_E, wide, alpha=_LOG2_E, out=wide)
-        return self.top, wide.exp2_().sum(-1), target
+        torch.add(self.top[:, None] * -_LOG2_E, logits_fp32, alpha=_LOG2_E, out=logits_fp32)
+        return self.top, logits_fp32.exp2_().sum(-1), target
 
     def gradient(self, log_total: Tensor, weights: Tensor) -> Tensor:
         softmax = self.logits.mul_(((self.top - log_total).exp() * weights)[:, None])

@@ -13,6 +13,8 @@ from packtrain_models.parts.mlp import Mlp
 
 
 class MlpLayer(nn.Module):
+    """A gated MLP as a column-parallel and a row-parallel layer, with any norms around them."""
+
     def __init__(self, part: Mlp, config: ModelConfig, execution: Execution) -> None:
         super().__init__()
         inputs, output = part.linear_layers()

@@ -1,4 +1,4 @@
-"""RMSNorm."""
+"""RMSNorm over columns that a rank holds whole, with its backward pass written out."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return (wide * _inverse_rms(wide, eps)).mul_(weight).to(x.dtype)
+    x_fp32 = x.float()
+    return (x_fp32 * _inverse_rms(x_fp32, eps)).mul_(weight).to(x.dtype)
 
 
 def _norm_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    inverse = _inverse_rms(x.float(), eps)
-    unit = x * inverse
-    product = grad * unit
+    inverse_rms = _inverse_rms(x.float(), eps)
+    normalised = x * inverse_rms
+    product = grad * normalised
     mean = (product * weight).mean(-1, keepdim=True)
-    grad_x = (grad.float() * weight).addcmul_(unit, -mean).mul_(inverse)
+    grad_x = (grad.float() * weight).addcmul_(normalised, -mean).mul_(inverse_rms)
     return grad_x.to(x.dtype), product.flatten(0, -2).sum(0)
 
 
@@ -37,6 +37,8 @@ NORM_BACKWARD = Kernel(_norm_backward, fixed=(2,))
 
 
 class RmsNorm:
+    """An RMSNorm as an `Operation`. Its weight is registered on `owner`."""
+
     def __init__(self, part: Norm, owner: nn.Module, config: ModelConfig, execution: Execution) -> None:
         self._part = part
         self._kernels = execution.kernels
@@ -53,7 +55,7 @@ class RmsNorm:
         return self._kernels.run(NORM, x, self._factor(), self._part.eps)
 
     def backward(self, grad: Tensor, x: Tensor) -> Tensor:
-        """Adds to the weight's gradient, and returns the input's."""
+        """Add to the weight's gradient, and return the input's gradient."""
         grad_x, grad_weight = self._kernels.run(NORM_BACKWARD, grad.contiguous(), x, self._factor(), self._part.eps)
         if self._weight.requires_grad:
             gradient_sum(self._weight).add_(grad_weight)
@@ -61,7 +63,7 @@ class RmsNorm:
 
 
 class _Normalise(torch.autograd.Function):
-    """It saves only the input, since ZeRO-3 swaps a weight's data between the passes."""
+    """RMSNorm that saves only its input, since ZeRO-3 swaps a weight's data between the passes."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, norm: RmsNorm) -> Tensor:

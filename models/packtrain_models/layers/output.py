@@ -13,7 +13,7 @@ from torch import Tensor
 
 from packtrain_models.batch import TokenBatch, WholeBatch
 from packtrain_models.layers.collectives import all_tokens
-from packtrain_models.layers.distillation import REFERENCE_TOP_IDS, Divergence, likeliest_classes
+from packtrain_models.layers.distillation import REFERENCE_TOP_IDS, DistillationLoss, likeliest_classes
 from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.logits import OutputHead
 from packtrain_models.layers.loss import ChunkedLoss, CrossEntropy, MakeChunkLoss
@@ -115,8 +115,8 @@ class Outputs:
 
     def summed_lm_loss(self, z_loss: float) -> SummedLoss:
         """Sum the cross-entropy, plus `z_loss` times the squared log-sum-exp of the logits."""
-        total, terms = self._summed(functools.partial(CrossEntropy, z_loss=z_loss), 2)
-        return SummedLoss(total, *terms.unbind(1))
+        summed_loss, terms = self._summed(functools.partial(CrossEntropy, z_loss=z_loss), 2)
+        return SummedLoss(summed_loss, *terms.unbind(1))
 
     def summed_divergence(self, temperature: float, lm_weight: float = 0.0, z_loss: float = 0.0) -> SummedLoss:
         """Sum the divergence from another model's `likeliest_tokens`, which the batch has among its fields.
@@ -125,9 +125,9 @@ class Outputs:
         """
         if REFERENCE_TOP_IDS not in self.batch.fields:
             raise TypeError("summed_divergence() needs a scorer with a top_k in the objective's class")
-        divergence = functools.partial(Divergence, temperature=temperature, lm_weight=lm_weight, z_loss=z_loss)
-        total, terms = self._summed(divergence, 3)
-        return SummedLoss(total, *terms.unbind(1))
+        divergence = functools.partial(DistillationLoss, temperature=temperature, lm_weight=lm_weight, z_loss=z_loss)
+        summed_loss, terms = self._summed(divergence, 3)
+        return SummedLoss(summed_loss, *terms.unbind(1))
 
     def likeliest_tokens(self, top_k: int, temperature: float, vocab_size: int) -> tuple[Tensor, Tensor]:
         """Return the `top_k` likeliest ids below `vocab_size` at each of `batch.trained`, without a gradient.
@@ -155,18 +155,19 @@ class Outputs:
             ChunkedLoss.apply(x(), tile, head, scale, make_chunk_loss, term_count, *head.parameters)
             for tile, x in self._tiles
         )
-        totals, terms_by_tile = zip(*results, strict=True)
+        losses_by_tile, terms_by_tile = zip(*results, strict=True)
         terms = self._of_all_trained(joined(terms_by_tile))
         self.scored = terms[:, 0]
-        total = functools.reduce(torch.add, totals)
-        return self._context_group.summed_for_all(total) if self._whole else total, terms
+        summed_loss = functools.reduce(torch.add, losses_by_tile)
+        return self._context_group.summed_for_all(summed_loss) if self._whole else summed_loss, terms
 
     def _without_gradient(self, read: Callable[[Tensor, TokenBatch, OutputHead], Tensor]) -> Tensor:
-        """`read` is given a tile's hidden states, and returns a row for each of its trained tokens."""
+        """Call `read` on each tile's hidden states, and join the rows that it returns for the trained tokens."""
         rows = [read(all_tokens(x(), self._head.group), tile, self._head) for tile, x in self._tiles]
         return self._of_all_trained(joined(rows))
 
     def _of_all_trained(self, local: Tensor) -> Tensor:
+        """Take a row for each of this rank's trained tokens, and return one for each of the whole batch's."""
         if not self._whole:
             return local
         return self._from_all_ranks(local, self._whole.trained_indices, len(self.batch.trained))

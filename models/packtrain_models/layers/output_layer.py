@@ -1,4 +1,4 @@
-"""The last pipeline stage's end: the final norm and the output layer."""
+"""The end of the last pipeline stage: the final norm and the output layer."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from packtrain_models.parts.elementwise import Elementwise
 
 
 class OutputLayer(VocabLayer):
-    """It makes no logits itself. An objective asks the `Outputs` for what it needs of them."""
+    """Holds the final norm and the output layer's weight, and calls the objective.
+
+    It makes no logits itself. The objective asks the `Outputs` for what it needs of them.
+    """
 
     def __init__(
         self,
@@ -49,18 +52,28 @@ class OutputLayer(VocabLayer):
     def forward(self, x: Tensor, batch: TokenBatch, score: ScoreOutputs, scale: float) -> Tensor:
         context_group = self.execution.context_group
         added = {name: getattr(self, attribute) for name, attribute in self._added.items()}
-        if (ranks := context_group.size) > 1:  # each rank has their whole gradient, and those are summed
+        if (ranks := context_group.size) > 1:  # each rank computes the full gradient, and the ranks' are summed
             added = {name: values.detach() + (values - values.detach()) / ranks for name, values in added.items()}
         tiles = batch.tiles
         normed: list[tuple[TokenBatch, Callable[[], Tensor]]] = [
             (tile, functools.partial(self._normed, rows))
             for tile, rows in zip(tiles, split_by_tile(x, tiles), strict=True)
         ]
-        if len(tiles) == 1:  # otherwise each tile's is made when it is needed, and not kept
+        if len(tiles) == 1:  # with several tiles, each is normalised when it is needed, and not kept
             only = self._normed(x)
             normed = [(tiles[0], lambda: only)]
-        whole = batch.share.whole if batch.share else None
-        return score(Outputs(whole.batch if whole else batch, added, normed, self._head, scale, context_group, whole))
+        whole_batch = batch.share.whole if batch.share else None
+        return score(
+            Outputs(
+                whole_batch.batch if whole_batch else batch,
+                added,
+                normed,
+                self._head,
+                scale,
+                context_group,
+                whole_batch,
+            )
+        )
 
     def _normed(self, x: Tensor) -> Tensor:
         self.execution.report_progress()

@@ -12,7 +12,10 @@ from packtrain_models.layers.routers import Routing
 
 @dataclass(frozen=True)
 class TilePass:
-    """A sublayer gets this beside the residual stream. Most micro-batches are one tile."""
+    """The state of one tile's forward pass, which a sublayer gets beside the residual stream.
+
+    Most micro-batches are one tile.
+    """
 
     batch: TokenBatch  # the tile
     routing: Routing | None = None  # in a model with experts

@@ -14,7 +14,7 @@ from packtrain_models.devices.products import ALL
 
 @dataclass(frozen=True)
 class DenseProducts:
-    """Every row meets the same matrix."""
+    """The `Products` of a dense layer, in which every row is multiplied by the same matrix."""
 
     part: slice
 
@@ -24,8 +24,8 @@ class DenseProducts:
     def multiply_add_(self, out: Tensor, x: Any, matrices: Tensor, alpha: float) -> None:
         add_product_(out, x, matrices, alpha)
 
-    def add_outer_(self, totals: Tensor, a: Any, b: Any, alpha: float, overwrite: bool) -> None:
-        add_product_(totals, a.T, b, alpha, overwrite)
+    def add_outer_(self, accumulator: Tensor, a: Any, b: Any, alpha: float, overwrite: bool) -> None:
+        add_product_(accumulator, a.T, b, alpha, overwrite)
 
 
 DENSE = DenseProducts(ALL)
@@ -45,30 +45,30 @@ class OneHot(NamedTuple):
 
 
 class LookupProducts(DenseProducts):
-    """Any factor may be `OneHot`. A product with one picks rows, or adds to them."""
+    """The `Products` of an embedding. Any factor may be `OneHot`, and a product with one picks rows or adds to them."""
 
     def multiply(self, x: Any, matrices: Tensor) -> Tensor:
         if isinstance(x, OneHot):
             return matrices[x.columns].masked_fill_(~x.is_here[:, None], 0)
         return super().multiply(x, matrices)
 
-    def add_outer_(self, totals: Tensor, a: Any, b: Any, alpha: float, overwrite: bool) -> None:
+    def add_outer_(self, accumulator: Tensor, a: Any, b: Any, alpha: float, overwrite: bool) -> None:
         if not isinstance(a, OneHot) and not isinstance(b, OneHot):
-            return super().add_outer_(totals, a, b, alpha, overwrite)
+            return super().add_outer_(accumulator, a, b, alpha, overwrite)
         if overwrite:
-            totals.zero_()
+            accumulator.zero_()
         if isinstance(a, OneHot):
             assert alpha == 1
-            _add_to_rows_(totals, a, b)
+            _add_to_rows_(accumulator, a, b)
         else:
-            by_token = totals.new_zeros(totals.shape[::-1], dtype=torch.float32)
+            by_token = accumulator.new_zeros(accumulator.shape[::-1], dtype=torch.float32)
             _add_to_rows_(by_token, b, a)
-            totals.add_(by_token.T, alpha=alpha)
+            accumulator.add_(by_token.T, alpha=alpha)
 
 
-def _add_to_rows_(totals: Tensor, tokens: OneHot, values: Tensor) -> None:
-    values = values.to(totals.dtype, copy=True).masked_fill_(~tokens.learns[:, None], 0)
-    backend_of(values).add_rows_(totals, tokens.columns, values)
+def _add_to_rows_(accumulator: Tensor, tokens: OneHot, values: Tensor) -> None:
+    values = values.to(accumulator.dtype, copy=True).masked_fill_(~tokens.learns[:, None], 0)
+    backend_of(values).add_rows_(accumulator, tokens.columns, values)
 
 
 LOOKUPS = LookupProducts(ALL)

@@ -22,16 +22,17 @@ _FIRST_IN_FP64 = 1 << 16
 
 
 def angles_of(ropes: Iterable[Rope], batch: TokenBatch) -> Angles:
+    """Return the cosines and sines of each of these rotary embeddings at the batch's positions."""
     return {rope: rope_angles(rope, batch) for rope in ropes}
 
 
 def rope_angles(rope: Rope, batch: TokenBatch) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, each [tokens, 1, columns / 2] in fp32."""
+    """Return the cosines and the sines at the batch's positions, each [tokens, 1, columns / 2] in fp32."""
     positions = batch.positions[:, None, None]
     angles = positions.float() * _frequencies(rope, batch, torch.float32)
     if max(batch.lengths) > _FIRST_IN_FP64:
-        wide = (positions * _frequencies(rope, batch, torch.float64)).remainder_(2 * math.pi)
-        angles = angles.where(positions < _FIRST_IN_FP64, wide.float())
+        angles_fp64 = (positions * _frequencies(rope, batch, torch.float64)).remainder_(2 * math.pi)
+        angles = angles.where(positions < _FIRST_IN_FP64, angles_fp64.float())
     if rope.llama_4_scaling_beta:
         contexts = positions // rope.original_max_position_embeddings
         factor = rope.attention_factor * (1 + rope.llama_4_scaling_beta * contexts.float().log1p())
@@ -54,7 +55,7 @@ def _frequencies(rope: Rope, batch: TokenBatch, dtype: torch.dtype) -> Tensor:
     elif rope.rope_type == "yarn":
         frequency = torch.lerp(frequency, frequency / rope.factor, _stretched_share(rope, steps / 2))
     elif rope.rope_type == "longrope":
-        short, long = (frequency / _on_device(each, steps) for each in (rope.short_factor, rope.long_factor))
+        short, long = (frequency / _on_device(factors, steps) for factors in (rope.short_factor, rope.long_factor))
         is_long = batch.document_lengths() > rope.original_max_position_embeddings
         frequency = long.where(is_long[:, None, None], short)
     return frequency
@@ -65,7 +66,10 @@ def _on_device(values: tuple[float, ...], like: Tensor) -> Tensor:
 
 
 def _stretched_share(rope: Rope, waves: Tensor) -> Tensor:
-    """YaRN's blend: 0 for waves that turn over `beta_fast` times in the original context, 1 under `beta_slow`."""
+    """Return YaRN's blend for each wave.
+
+    It is 0 for waves that turn over `beta_fast` times in the original context, and 1 for those under `beta_slow`.
+    """
     first, last = (
         rope.columns / 2 * math.log(rope.original_max_position_embeddings / (2 * math.pi * turns), rope.rope_theta)
         for turns in (rope.beta_fast, rope.beta_slow)

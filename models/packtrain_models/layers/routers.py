@@ -58,8 +58,10 @@ class _LayerLoad:
 
 
 class Routing:
-    """One tile's pass through the routers. It remembers enough that recomputing a layer neither counts its tokens
-    twice nor waits for the device again."""
+    """One tile's pass through the routers.
+
+    It remembers enough that recomputing a layer neither counts its tokens twice nor waits for the device again.
+    """
 
     def __init__(
         self, routers: Routers, tile: TokenBatch, loads: Mapping[Router, _LayerLoad], is_last_tile: bool
@@ -72,6 +74,7 @@ class Routing:
         self.sizes: dict[Router, list[DispatchSizes]] = {}
 
     def bias(self, router: Router) -> Tensor | None:
+        """Return the bias that is added to this router's scores before the experts are chosen, if it has one."""
         return self._routers.buffers.get(router.bias)
 
     def mask_padding_and_add_balance_loss(
@@ -117,6 +120,7 @@ class Routing:
         return _WithLoss.apply(weights, (summed * layer.load).sum(), sums.factor)
 
     def _load(self, router: Router, counts: Tensor) -> Tensor:
+        """Return each expert's load as a multiple of the mean, in the last global batch or in each sample."""
         if self._routers.balance == "global":
             return self._routers.buffers[router.excess_load] + 1
         counts = self._routers.context_group.sum_(counts)

@@ -37,7 +37,7 @@ def join_softmax(
 
 
 def _join(log_totals: Tensor, entropies: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The first dimension of both counts the parts of the vocabulary."""
+    """Return the log-sum-exp and the entropy of a softmax from those of its parts, which the first dimension counts."""
     log_total = log_totals.logsumexp(0)
     if entropies is None:
         return log_total, None

@@ -24,7 +24,7 @@ from packtrain_models.layers.weights import Weight, build_weight
 from packtrain_models.parts.experts import SparseMlp
 
 
-class _Scores(torch.autograd.Function):
+class _RouterProduct(torch.autograd.Function):
     """Forward: multiply by the weight, into fp32. Backward: as a linear layer, in the training precision."""
 
     @staticmethod
@@ -43,11 +43,14 @@ class _Scores(torch.autograd.Function):
 
 
 def _scores(x: Tensor, weight: Weight) -> Tensor:
-    return _Scores.apply(x, weight, *weight.parameters)
+    return _RouterProduct.apply(x, weight, *weight.parameters)
 
 
 class SparseMlpLayer(nn.Module):
-    """The ranks of a tensor-parallel group all route every token alike, and each has a term of every output."""
+    """A mixture-of-experts MLP.
+
+    The ranks of a tensor-parallel group all route every token alike, and each has a term of every output.
+    """
 
     def __init__(self, part: SparseMlp, config: ModelConfig, execution: Execution) -> None:
         super().__init__()

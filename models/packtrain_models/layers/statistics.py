@@ -18,7 +18,10 @@ CANDIDATES = "candidates"  # the field with the ids that `scores_of_candidates` 
 
 
 class TokenStatistics(NamedTuple):
-    """Each tensor is in fp32, has a row for each trained token, and can be differentiated."""
+    """A description of the model's distribution at each trained token.
+
+    Each tensor is in fp32, has a row for each trained token, and can be differentiated.
+    """
 
     log_probs: Tensor  # of the targets
     logsumexp: Tensor  # of the logits
@@ -40,7 +43,10 @@ class Statistic(Protocol):
 
 
 class TokenValues(torch.autograd.Function):
-    """Gives a `Statistic` of every trained token. Their gradients may differ, so backward computes the logits again."""
+    """Computes a `Statistic` of every trained token.
+
+    The tokens' gradients may differ, so the backward pass computes the logits again.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, statistic: Statistic, *parameters: Tensor) -> Tensor:
@@ -82,12 +88,12 @@ class TargetLoss:
 
 def _moments(logits: Tensor, factor: float) -> Tensor:
     """Return [2, rows]: each row's log-sum-exp and the entropy of its softmax, with the logits times `factor`."""
-    wide = logits.float() * factor
-    top = wide.amax(-1)
-    wide -= top[:, None]
-    weights = wide.exp()
+    scaled = logits.float() * factor
+    top = scaled.amax(-1)
+    scaled -= top[:, None]
+    weights = scaled.exp()
     weight_sum = weights.sum(-1)
-    return torch.stack((top + weight_sum.log(), weight_sum.log() - wide.mul_(weights).sum(-1) / weight_sum))
+    return torch.stack((top + weight_sum.log(), weight_sum.log() - scaled.mul_(weights).sum(-1) / weight_sum))
 
 
 def _statistics_gradient_(logits: Tensor, factor: float, terms: Tensor, column: Tensor) -> None:
@@ -133,8 +139,8 @@ class Distribution:
         log_total, entropy = self._moments[chunk.start]
         ids = self._ids[chunk]
         # The entropy's derivative by a logit is -p (log p + entropy).
-        of_probabilities = grad[:, 0] - grad[:, 2:].sum(1) - grad[:, 1] * entropy
-        terms = torch.stack((log_total, of_probabilities, -grad[:, 1], grad[:, 2]), 1)
+        probability_factor = grad[:, 0] - grad[:, 2:].sum(1) - grad[:, 1] * entropy
+        terms = torch.stack((log_total, probability_factor, -grad[:, 1], grad[:, 2]), 1)
         logits = Logits(hidden, self.head, narrow=True)
 
         def gradients() -> Iterator[Tensor]:

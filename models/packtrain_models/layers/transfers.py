@@ -22,22 +22,29 @@ def start_all_reduce(x: Tensor, group: dist.ProcessGroup | None) -> Wait:
     return dist.all_reduce(x, group=group, async_op=True).wait
 
 
-def start_all_gather(whole: Tensor, part: Tensor, group: dist.ProcessGroup | None) -> Wait:
-    """`part` may be this rank's own rows of `whole`."""
-    return _renamed("all_gather_single", "all_gather_into_tensor")(whole, part, group=group, async_op=True).wait
+def start_all_gather(gathered: Tensor, local_shard: Tensor, group: dist.ProcessGroup | None) -> Wait:
+    """Gather every rank's `local_shard` into `gathered`. `local_shard` may be this rank's own rows of `gathered`."""
+    return _renamed("all_gather_single", "all_gather_into_tensor")(
+        gathered, local_shard, group=group, async_op=True
+    ).wait
 
 
-def start_reduce_scatter(part: Tensor, whole: Tensor, group: dist.ProcessGroup | None) -> Wait:
-    """`part` may be this rank's own rows of `whole`."""
+def start_reduce_scatter(local_shard: Tensor, terms: Tensor, group: dist.ProcessGroup | None) -> Wait:
+    """Sum `terms` over the group, and put this rank's rows of the sum in `local_shard`.
+
+    `local_shard` may be this rank's own rows of `terms`.
+    """
     if dist.get_backend(group) != "gloo":
-        return _renamed("reduce_scatter_single", "reduce_scatter_tensor")(part, whole, group=group, async_op=True).wait
+        return _renamed("reduce_scatter_single", "reduce_scatter_tensor")(
+            local_shard, terms, group=group, async_op=True
+        ).wait
     # gloo's own reduce-scatter is an all-reduce, which sends twice the bytes.
-    received = whole.new_empty(dist.get_world_size(group), *part.shape)
-    work = dist.all_to_all_single(received, whole.view_as(received), group=group, async_op=True)
+    received = terms.new_empty(dist.get_world_size(group), *local_shard.shape)
+    work = dist.all_to_all_single(received, terms.view_as(received), group=group, async_op=True)
 
     def wait() -> None:
         work.wait()
-        torch.sum(received, 0, out=part)
+        torch.sum(received, 0, out=local_shard)
 
     return wait
 
@@ -45,5 +52,5 @@ def start_reduce_scatter(part: Tensor, whole: Tensor, group: dist.ProcessGroup |
 def start_all_to_all(
     received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int], group: dist.ProcessGroup | None
 ) -> Wait:
-    """The two lists have the number of rows from and to each rank."""
+    """Exchange rows with every rank. `incoming` and `outgoing` have the number of rows from and to each."""
     return dist.all_to_all_single(received, sent, incoming, outgoing, group=group, async_op=True).wait

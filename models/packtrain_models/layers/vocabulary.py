@@ -19,8 +19,10 @@ from packtrain_models.parameters import embedding_lora_names, new_rows_name
 
 
 class _WithNewRows:
-    """A frozen table in which the rows of some tokens train. They are a parameter of their own, whole on every rank,
-    and are copied into the table for each use."""
+    """A frozen table in which the rows of some tokens train.
+
+    Those rows are a parameter of their own, replicated on every rank, and are copied into the table for each use.
+    """
 
     def __init__(self, frozen: Weight, new_rows: Tensor, new_tokens: tuple[int, ...], held_tokens: range) -> None:
         self.parameters = [*frozen.parameters, new_rows]
@@ -60,7 +62,11 @@ class VocabLayer(nn.Module):
     def hold_table(
         self, config: ModelConfig, execution: Execution, name: str, tied: VocabLayer | None = None, mirror: bool = False
     ) -> None:
-        """`tied` has the same table on this rank. A `mirror` is a second copy of a table on another pipeline stage."""
+        """Register this rank's rows of the table `name`.
+
+        `tied` is a layer on this rank that has the same table. A `mirror` is a second copy of a table that another
+        pipeline stage holds too.
+        """
         self.weight: nn.Parameter = tied.weight if tied else execution.parameter(config, name, mirror=mirror)
         box = sharding_of(self.weight).slices[0].box
         self.held_tokens = range(box.top, box.bottom)
@@ -73,8 +79,10 @@ class VocabLayer(nn.Module):
 
 
 class VocabEmbedding(VocabLayer):
+    """An embedding whose vocabulary is split over the tensor-parallel group, as in Megatron."""
+
     def __init__(self, config: ModelConfig, execution: Execution, name: str, pad: int | None) -> None:
-        """As in Transformers, looking up the token `pad` gives its row no gradient."""
+        """Register the table `name`. As in Transformers, looking up the token `pad` gives its row no gradient."""
         super().__init__()
         self.group = execution.tensor_group
         self._pad = pad

@@ -53,8 +53,8 @@ class DenseWeight:
         (parameter,) = self.parameters
 
         def add() -> None:
-            totals, overwrite = buffers.part_of(parameter, products.part)
-            products.add_outer_(totals, grad, x, scale, overwrite)
+            accumulator, overwrite = buffers.part_of(parameter, products.part)
+            products.add_outer_(accumulator, grad, x, scale, overwrite)
 
         if parameter.requires_grad:
             self._deferral.add(parameter, add)
@@ -94,7 +94,7 @@ class QuantizedWeight:
         return quantization.dequantize(codes.view(-1, quantization.code_bytes)[wanted], scales, self._dtype)
 
     def add_gradient(self, products: Products, buffers: GradientBuffers, grad: Any, x: Any, scale: float = 1.0) -> None:
-        """It is frozen."""
+        """Do nothing, since a quantised weight is frozen."""
 
 
 def _values_in(runs: Runs, dequantized: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ class TransposedWeight:
         self._stored = stored
 
     def matrix(self, part: slice = ALL) -> Tensor:
-        """Only a stack of experts can be taken in parts."""
+        """Return the stored weight transposed. Only a stack of experts can be taken in parts."""
         return self._stored.matrix(part).mT
 
     def add_gradient(self, products: Products, buffers: GradientBuffers, grad: Any, x: Any, scale: float = 1.0) -> None:
@@ -151,7 +151,9 @@ def build_weight(
     weights = [weight_in(parameter, execution) for parameter in parameters]
     if len(weights) == 1:
         return weights[0]
-    return FusedWeight(weights, [sum(box.shape[0] for _, box in sharding_of(each).slices) for each in parameters])
+    return FusedWeight(
+        weights, [sum(box.shape[0] for _, box in sharding_of(parameter).slices) for parameter in parameters]
+    )
 
 
 def register_fused(
