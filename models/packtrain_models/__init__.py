@@ -1,4 +1,4 @@
-"""Models in plain torch: their families, parallel layers, kernels and Hugging Face files. No Ray, no DeepSpeed.
+"""Models in plain torch, without Ray or DeepSpeed: their families, parallel layers, kernels and Hugging Face files.
 
 Only `layers/`, the devices' backends and the sources of weights import torch, so that a driver need not.
 """

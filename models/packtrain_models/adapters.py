@@ -21,24 +21,32 @@ ALL_LINEAR = ("all", "all-linear")
 
 
 def kind_of(module: str) -> str:
+    """Return the last part of a module's name, such as `q_proj`."""
     return module.rpartition(".")[2]
 
 
 def vocabulary_modules(config: ModelConfig) -> tuple[str, str]:
-    """The embeddings' and the output layer's. Each can have LoRA of its own, even where they share one table."""
+    """Return the module names of the embeddings and of the output layer.
+
+    Each can have LoRA of its own, even where the two share one tied table.
+    """
     return config.embedding.removesuffix(".weight"), config.architecture.output.removesuffix(".weight")
 
 
 def pair_names(config: ModelConfig, module: str) -> tuple[str, str]:
+    """Return the names of this module's LoRA matrices A and B, as PEFT spells them."""
     return (embedding_lora_names if module == vocabulary_modules(config)[0] else lora_names)(module)
 
 
 def ends_with(module: str, ending: str) -> bool:
+    """Whether the last dot-separated parts of the module's name are `ending`."""
     return f".{module}".endswith(f".{ending}")
 
 
 def projections(config: ModelConfig, targets: Collection[str] = ()) -> list[str]:
-    """The Hugging Face names of the modules that these targets mean; without any, the linear layers in the blocks.
+    """Return the Hugging Face names of the modules that match these LoRA targets.
+
+    Without targets, those are all linear layers in the blocks.
 
     As in PEFT, a target is the ending of a name, or else a regular expression for a whole one.
     """
@@ -48,9 +56,9 @@ def projections(config: ModelConfig, targets: Collection[str] = ()) -> list[str]
     halves = {"gate_proj", "up_proj"} if stacks and {"gate_proj", "up_proj"} <= set(targets) else set()
     chosen = set(stacks if halves else ())
     for target in targets or ALL_LINEAR[:1]:
-        found = in_blocks if target in ALL_LINEAR else [each for each in modules if ends_with(each, target)]
+        found = in_blocks if target in ALL_LINEAR else [name for name in modules if ends_with(name, target)]
         with contextlib.suppress(re.error):
-            found = found or [each for each in modules if re.fullmatch(target, each)]
+            found = found or [name for name in modules if re.fullmatch(target, name)]
         if not found and target not in halves:
             known = ", ".join(dict.fromkeys(map(kind_of, modules)))
             raise ModelError(f"targets has {target}, but this model's linear layers are {known}")
@@ -59,12 +67,16 @@ def projections(config: ModelConfig, targets: Collection[str] = ()) -> list[str]
 
 
 def adapted_projections(config: ModelConfig) -> list[str]:
+    """Return the names of the modules that have LoRA in this config's parameter table."""
     modules = *config.architecture.projections, *vocabulary_modules(config)
     return [module for module in modules if pair_names(config, module)[0] in config.parameters]
 
 
 def tensors_of_modules(config: ModelConfig, endings: Sequence[str]) -> list[str]:
-    """Those within the modules whose names end so. Both modules of a tied table have that one."""
+    """Return the tensors inside the modules whose names have these endings, as for PEFT's `modules_to_save`.
+
+    A tied table counts as a tensor of both the embeddings and the output layer.
+    """
     names = {name: name for name in config.base_parameters} | {config.architecture.output: config.output}
     tensors = []
     for ending in endings:
@@ -77,10 +89,12 @@ def tensors_of_modules(config: ModelConfig, endings: Sequence[str]) -> list[str]
 
 
 def is_of_experts(config: ModelConfig, module: str) -> bool:
+    """Whether this LoRA target is a stack of experts' matrices, which is a tensor itself and has no `.weight`."""
     return module in config.base_parameters
 
 
 def weight_name(config: ModelConfig, module: str) -> str:
+    """Return the name that this module's weight has in the parameter table."""
     if module == vocabulary_modules(config)[1]:
         return config.output
     return module if is_of_experts(config, module) else f"{module}.weight"
@@ -91,12 +105,12 @@ def weight_of(config: ModelConfig, module: str) -> TensorSpec:
 
 
 def is_transposed(config: ModelConfig, module: str) -> bool:
-    """Whether its weight is stored as [inputs, outputs]."""
+    """Whether this module's weight is stored as [inputs, outputs]."""
     return config.architecture.projections.get(module, module == vocabulary_modules(config)[0])
 
 
 def projection_shape(config: ModelConfig, module: str) -> tuple[int, int]:
-    """Its outputs and its inputs."""
+    """Return the numbers of this module's outputs and inputs, whichever way round its weight is stored."""
     rows, columns = weight_of(config, module).shape[-2:]
     return (columns, rows) if is_transposed(config, module) else (rows, columns)
 
@@ -109,34 +123,37 @@ def with_lora(
     in_full: Collection[str] = (),
     exceptions: Mapping[str, tuple[int, float]] = {},
 ) -> ModelConfig:
-    """The model's own tensors frozen but for those that train `in_full`, and a pair of matrices for each module.
+    """Add a pair of LoRA matrices to each of these modules, and freeze every base tensor that is not in `in_full`.
 
-    The matrix on the side that tensor parallelism splits is split alike. Every rank holds the other whole.
+    The matrix on the side that tensor parallelism splits is split like the base weight, and the other is replicated.
     Each expert has a pair of its own. `exceptions` has the rank and the scale of any module that differs.
     """
     table = {name: config.parameters[name].frozen() for name in config.base_parameters if name not in in_full}
     for module in modules:
-        own_rank = exceptions[module][0] if module in exceptions else rank
+        module_rank = exceptions[module][0] if module in exceptions else rank
         if module in vocabulary_modules(config):
-            table |= _vocabulary_pair(config, module, own_rank)
+            table |= _vocabulary_pair(config, module, module_rank)
             continue
         weight = weight_of(config, module)
         outputs, inputs = projection_shape(config, module)
         experts = weight.shape[:-2]
-        whole = by_expert(WHOLE_WITHIN_LAYERS) if experts else WHOLE_WITHIN_LAYERS
+        replicated = by_expert(WHOLE_WITHIN_LAYERS) if experts else WHOLE_WITHIN_LAYERS
         is_row_parallel = any(cut.dim == len(weight.shape) - 1 for cut in weight.placement.cuts)
-        placement_a = weight.placement if is_row_parallel else whole
-        placement_b = whole if is_row_parallel else weight.placement
-        alike = functools.partial(TensorSpec, layer=weight.layer, used_share=weight.used_share)
+        placement_a = weight.placement if is_row_parallel else replicated
+        placement_b = replicated if is_row_parallel else weight.placement
+        spec_in_layer = functools.partial(TensorSpec, layer=weight.layer, used_share=weight.used_share)
         name_a, name_b = lora_names(module)
-        table[name_a] = alike((*experts, own_rank, inputs), placement_a, initial="uniform")
-        table[name_b] = alike((*experts, outputs, own_rank), placement_b, initial="zeros")
-    scales = tuple((module, own) for module, (_, own) in exceptions.items() if own != scale)
+        table[name_a] = spec_in_layer((*experts, module_rank, inputs), placement_a, initial="uniform")
+        table[name_b] = spec_in_layer((*experts, outputs, module_rank), placement_b, initial="zeros")
+    scales = tuple((module, module_scale) for module, (_, module_scale) in exceptions.items() if module_scale != scale)
     return replace(config.with_changes(table), lora_scale=scale, other_lora_scales=scales)
 
 
 def _vocabulary_pair(config: ModelConfig, module: str, rank: int) -> dict[str, TensorSpec]:
-    """They start as in PEFT, where the embeddings' A is zero and their B is drawn with a spread of 1."""
+    """Return the table's entries for LoRA on the embeddings or on the output layer.
+
+    They are initialised as in PEFT, where the embeddings' A is zero and their B has a standard deviation of 1.
+    """
     if module == vocabulary_modules(config)[0]:
         a = TensorSpec((rank, config.vocab_size), cut_along(1), "input", "zeros")
         b = TensorSpec((weight_of(config, module).shape[1], rank), WHOLE_WITHIN_LAYERS, "input", spread=1.0)
@@ -154,12 +171,13 @@ def with_quantized(config: ModelConfig, modules: Iterable[str], quantization: Qu
 
 
 def with_frozen(config: ModelConfig, globs: Sequence[str]) -> ModelConfig:
+    """Freeze every tensor that one of these globs matches."""
     names = (name for glob in globs for name in tensors_matching(config, glob))
     return config.with_changes({name: config.parameters[name].frozen() for name in names})
 
 
 def tensors_matching(config: ModelConfig, glob: str) -> list[str]:
-    """Refuses a glob that matches none."""
+    """Return the names of the tensors that the glob matches, and raise `ModelError` if there are none."""
     names = [name for name in config.parameters if matches(name, glob)]
     output = config.architecture.output
     if not names and config.tie_word_embeddings and matches(output, glob):
@@ -171,7 +189,7 @@ def tensors_matching(config: ModelConfig, glob: str) -> list[str]:
 
 
 def matches(name: str, glob: str) -> bool:
-    """A glob may match a tensor's name, or the name of a module that holds it."""
+    """Whether the glob matches the tensor's name, or the name of a module that holds the tensor."""
     return fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}.*")
 
 

@@ -9,7 +9,10 @@ from packtrain_models.parameters import TensorSpec
 
 
 def with_balance(config: ModelConfig, balance: str) -> ModelConfig:
-    """Its state becomes buffers of the table, and so a part of every snapshot and checkpoint."""
+    """Add the state that this `moe.balance` needs to the parameter table.
+
+    The state is kept in buffers, and so is a part of every snapshot and checkpoint.
+    """
     state = {}
     for router in config.routers if balance in ("global", "bias") else ():
         name = router.bias if balance == "bias" else router.excess_load
@@ -19,5 +22,5 @@ def with_balance(config: ModelConfig, balance: str) -> ModelConfig:
 
 
 def biases_without_a_place(config: ModelConfig) -> list[str]:
-    """Those that the model was trained with, and that its family's checkpoints cannot hold."""
+    """Return the names of the routing biases that training added, and that the family's files cannot hold."""
     return [router.bias for router in config.routers if router.bias in config.added_buffers]

@@ -61,7 +61,10 @@ class BatchShare(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenBatch:
-    """In a rank's share of a micro-batch, and in a tile, `bounds` and `lengths` still describe the whole documents."""
+    """A micro-batch as one flat run of tokens, with its documents' boundaries and its targets.
+
+    In a rank's share of a micro-batch, and in a tile, `bounds` and `lengths` still describe the whole documents.
+    """
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens], 0 at each document's start
@@ -109,7 +112,7 @@ class TokenBatch:
 
     @property
     def tile(self) -> Tile | None:
-        """For one of `tiles`, where it lies in the rank's share. It is None if the micro-batch was not cut."""
+        """Where this tile lies in the rank's share, or None if the micro-batch was not cut."""
         return self.share.tiles[0] if self.share else None
 
     @functools.cached_property

@@ -43,7 +43,10 @@ class Runs(NamedTuple):
         return self.count * self.blocks_per_run
 
     def block_numbers(self, first: int, last: int) -> np.ndarray:
-        """Return where its blocks from `first` to `last` lie in the whole tensor. The last may lie past the end."""
+        """Return the numbers in the whole tensor of these runs' blocks from `first` to `last`.
+
+        The last number may lie past the tensor's end.
+        """
         run, within = np.divmod(np.arange(first, last), self.blocks_per_run)
         return (self.start + run * self.step) // self.block_size + within
 
@@ -59,6 +62,7 @@ class Blocks:
 
     @classmethod
     def of(cls, quantization: Quantization, slices: Sequence[Slice], table: ParameterTable, shape: Shape) -> Blocks:
+        """Find the blocks of a parameter that is made of these slices of whole tensors."""
         runs = []
         for name, box in slices:
             if not box.size:
@@ -76,6 +80,7 @@ class Blocks:
 
     @property
     def bytes(self) -> int:
+        """The length of the parameter, which is a vector of bytes."""
         return max(self.count, self.capacity) * self.quantization.block_bytes
 
     @functools.cached_property

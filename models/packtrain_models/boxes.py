@@ -21,6 +21,7 @@ class Box(NamedTuple):
 
     @classmethod
     def whole(cls, shape: tuple[int, ...]) -> Box:
+        """Return the box that covers all of a tensor of this shape."""
         if len(shape) < 2:
             return cls(0, math.prod(shape), 0, 1)
         return cls(0, math.prod(shape[:-1]), 0, shape[-1])

@@ -21,7 +21,9 @@ IGNORE = -100  # the label of a token that has no target, as in Transformers
 
 @dataclass(frozen=True)
 class ModelConfig:
-    written: str  # its config.json, with every default written out; the architecture follows from it
+    """A model's architecture and sizes, with the changes that a recipe makes to its parameter table."""
+
+    written: str  # the config.json as text, with every default written out; the architecture follows from it
     architecture: Architecture = field(compare=False)
     model_type: str
     vocab_size: int
@@ -32,18 +34,19 @@ class ModelConfig:
     pad_token_id: int | None  # as in Transformers, looking this token up gives its embedding no gradient
     new_tokens: tuple[int, ...] = ()  # their rows start from the mean of the others
     kept_tokens: tuple[int, ...] = ()  # those among them that start from their own rows instead
-    initial_vocab_size: int | None = None  # that of the initial weights, where there are new tokens
+    initial_vocab_size: int | None = None  # the vocabulary size of the initial weights, if tokens were added
     parameter_changes: tuple[tuple[str, TensorSpec], ...] = ()
     lora_scale: float = 1.0
-    other_lora_scales: tuple[tuple[str, float], ...] = ()  # of the modules that an adapter's patterns give another
+    other_lora_scales: tuple[tuple[str, float], ...] = ()  # for the modules whose scale is not `lora_scale`
     implementation: str = "native"  # or "transformers"
     balance: str = "none"  # as the recipe's `moe.balance`
 
     def __hash__(self) -> int:
-        """Without the changes' own hashes, since the estimates look a config up very often."""
+        """Hash only the number of parameter changes, since the estimates look a config up very often."""
         return hash((self.written, self.vocab_size, len(self.parameter_changes)))
 
     def to_hf(self) -> dict[str, Any]:
+        """Return the content of the config.json that an export of this model gets."""
         return json.loads(self.written) | {"vocab_size": self.vocab_size}
 
     @property
@@ -52,11 +55,12 @@ class ModelConfig:
 
     @functools.cached_property
     def tensor_limits(self) -> dict[str, int]:
-        """By config key, the sizes that a tensor-parallel group must not outnumber."""
+        """The sizes that the tensor-parallel size must not exceed, by their config keys."""
         return {**self.architecture.tensor_limits, "vocab_size": self.vocab_size}
 
     @property
     def embedding(self) -> str:
+        """The name of the tensor that holds the token embeddings."""
         return self.architecture.embedding
 
     @property
@@ -66,15 +70,17 @@ class ModelConfig:
 
     @property
     def vocabulary_tables(self) -> tuple[str, ...]:
+        """The names of the embeddings and of the output layer's weight, or only one name if they are tied."""
         return tuple(dict.fromkeys((self.embedding, self.output)))
 
     @functools.cached_property
     def base_parameters(self) -> dict[str, TensorSpec]:
-        """The tensors of Transformers' model of this config."""
+        """The tensors that Transformers' model of this config has, before any change by the recipe."""
         return self.architecture.tensors(self.vocab_size, self.tie_word_embeddings)
 
     @functools.cached_property
     def parameters(self) -> ParameterTable:
+        """The parameter table: the base model's tensors, with the recipe's changes applied."""
         return self.base_parameters | dict(self.parameter_changes)
 
     @functools.cached_property
@@ -102,7 +108,7 @@ class ModelConfig:
         return self.with_changes({name: replace(spec, quantization=None) for name, spec in quantized})
 
     def with_new_tokens(self, ids: tuple[int, ...]) -> ModelConfig:
-        """The embeddings grow, unless they have spare rows for these tokens."""
+        """Add these tokens to the vocabulary. The embeddings grow, unless they have spare rows for them."""
         if not ids:
             return self
         size = max(self.vocab_size, max(ids) + 1)
@@ -128,17 +134,21 @@ class ModelConfig:
         return self._lora_scales.get(module, self.lora_scale)
 
     def initial_shape(self, name: str) -> Shape:
-        """A tensor's shape in the initial weights, which have no rows for new tokens."""
+        """Return a tensor's shape in the initial weights, which have no rows for new tokens."""
         shape = self.parameters[name].shape
         if self.initial_vocab_size and name in self.vocabulary_tables:
             return self.initial_vocab_size, *shape[1:]
         return shape
 
     def with_changes(self, changes: ParameterTable) -> ModelConfig:
+        """Return a config whose parameter table has these entries added or replaced."""
         return replace(self, parameter_changes=(*self.parameter_changes, *changes.items()))
 
     def with_parameters(self, changes: ParameterTable) -> ModelConfig:
-        """With an objective's further tensors, which the output layer then holds, or with some of its own frozen."""
+        """Apply an objective's changes to the parameter table.
+
+        An objective may add tensors, which the output layer then holds, and may freeze some of the model's.
+        """
         for name, spec in changes.items():
             if name in self.parameters and spec not in (self.parameters[name], self.parameters[name].frozen()):
                 raise ModelError(f"{name} is one of the model's own tensors, which can only be frozen")
@@ -152,14 +162,14 @@ class ModelConfig:
 
     @functools.cached_property
     def layer_weights(self) -> list[int]:
-        """For each layer, the elements of its own matrices that multiply one token."""
+        """The number of matrix elements in each layer that multiply one token, without any adapter's."""
         return [
             sum(self.base_parameters[name].used_size for names in layer.matrices() for name in names)
             for layer in self.architecture.layers
         ]
 
     def largest_layer(self, expert: int) -> int:
-        """The elements of its own matrices that a replica holds, where this many share the experts."""
+        """Return the most matrix elements that a replica holds of any one layer, at this expert-parallel size."""
         place = {"expert": Position(expert, 0)}
         return max(
             sum(self.parameters[name].elements_at(place) for names in layer.matrices() for name in names)
@@ -168,20 +178,23 @@ class ModelConfig:
 
     @functools.cached_property
     def first_trained_layer(self) -> int:
-        """Where the backward pass ends: -1 for the embeddings, and the number of layers for the output layer."""
+        """The lowest layer with a tensor that trains, where the backward pass ends.
+
+        It is -1 for the embeddings, and the number of layers for the output layer.
+        """
         ends = {"input": -1, "output": self.num_hidden_layers}
         places = (ends.get(str(spec.layer), spec.layer) for spec in self.parameters.values() if spec.trains)
         return int(min(places, default=self.num_hidden_layers))
 
     @functools.cached_property
     def layer_passes(self) -> list[tuple[int, int]]:
-        """For each layer: its multiplications for a token, forward and backward, and the passes through attention."""
+        """Each layer's multiplications for one token, forward and backward, and its passes through attention."""
         passes = [1 + (layer >= self.first_trained_layer) for layer in range(self.num_hidden_layers)]
         products = [0] * self.num_hidden_layers
         for spec in self.parameters.values():
             if isinstance(spec.layer, int) and len(spec.shape) > 1:
                 products[spec.layer] += spec.used_size * (passes[spec.layer] + spec.trains)
-        return [(count, 2 * each - 1) for count, each in zip(products, passes, strict=True)]
+        return [(count, 2 * directions - 1) for count, directions in zip(products, passes, strict=True)]
 
     @property
     def output_trains(self) -> bool:
@@ -203,14 +216,16 @@ class ModelConfig:
 
     @functools.cached_property
     def windows(self) -> set[int]:
+        """The widths of the sliding windows that the model's attention uses."""
         return {work.window for work in self.attention_passes if work.window}
 
     def attention_flops(self, lengths: list[int]) -> int:
+        """Return the FLOPs of attention, forward and backward, for documents of these lengths."""
         kinds = self.attention_passes.items()
         return 2 * sum(passes * work.columns * sum(map(work.twice_the_pairs, lengths)) for work, passes in kinds)
 
     def flops(self, lengths: list[int], trained: int, shared: int = 0) -> int:
-        """Model FLOPs, forward and backward, for documents of these lengths with `trained` tokens scored.
+        """Return the model FLOPs, forward and backward, for documents of these lengths with `trained` trained tokens.
 
         `shared` tokens repeat another document's beginning, and go through attention alone.
         """

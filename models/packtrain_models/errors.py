@@ -1,4 +1,4 @@
-"""How reading a model fails."""
+"""The error that is raised when a model's config or files cannot be used."""
 
 
 class ModelError(ValueError):

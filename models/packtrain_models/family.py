@@ -9,13 +9,19 @@ from packtrain_models.config import ModelConfig
 
 
 class Family(Protocol):
-    def read(self, raw: Mapping[str, Any]) -> ModelConfig:
-        """Refuses by name whatever would change the maths in a way that is not implemented."""
+    """Reads and changes the Transformers configs of one `model_type`. `raw` is the content of a config.json."""
 
-    def unread_keys(self, raw: Mapping[str, Any]) -> list[str]: ...
+    def read(self, raw: Mapping[str, Any]) -> ModelConfig:
+        """Return the model that `raw` describes.
+
+        A setting that would change the maths in a way that is not implemented raises a `ModelError` that names it.
+        """
+
+    def unread_keys(self, raw: Mapping[str, Any]) -> list[str]:
+        """Return the keys of `raw` that this family ignores."""
 
     def overridden(self, raw: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-        """The config with these keys changed, whichever of two spellings each side uses."""
+        """Return `raw` with these keys changed, even where the two use different spellings of one setting."""
 
     def shrunk(self, raw: Mapping[str, Any], layers: int) -> dict[str, Any]:
-        """A narrow model with the same heads, vocabulary and options, so that it is divided in the same way."""
+        """Return the config of a narrow model with the same heads, vocabulary and options, which is sharded alike."""

@@ -17,12 +17,14 @@ _MISSING_LIBRARY = "four-bit weights need bitsandbytes; on every node, run `pip 
 
 
 class Nf4(Quantization):
+    """The NF4 format: two codes in a byte, and the largest magnitude of each 64 values as their scale."""
+
     name = "nf4"
     block_size = 64
     code_bytes = 32
 
     def quantize(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """bitsandbytes' own kernels for this round differently on a GPU and on a CPU, so plain torch is used."""
+        """Quantise in plain torch, since bitsandbytes' own kernels round differently on a GPU and on a CPU."""
         import torch
 
         scales = blocks.abs().amax(1)

@@ -20,15 +20,17 @@ _NEW_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
 def lora_names(module: str) -> tuple[str, str]:
+    """Return PEFT's names for the matrices A and B of a linear layer's LoRA."""
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
 def embedding_lora_names(module: str) -> tuple[str, str]:
+    """Return PEFT's names for the matrices A and B of an embedding's LoRA."""
     return f"{module}.lora_embedding_A", f"{module}.lora_embedding_B"
 
 
 def new_rows_name(table: str) -> str:
-    """Return PEFT's name for the rows of new tokens, which train apart from a frozen table over the vocabulary."""
+    """Return PEFT's name for the rows of new tokens, which train separately from a frozen vocabulary table."""
     return table.removesuffix(".weight") + _NEW_ROWS
 
 
@@ -51,7 +53,7 @@ class TensorSpec:
     # None unless the optimiser updates this tensor whole. One rank then holds these slots, which may have any shape.
     whole_slots: tuple[tuple[str, Shape], ...] | None = None
     spread: float | None = None  # its initial standard deviation or bound, if that is not the usual one
-    used_share: float = 1.0  # of its elements, those that multiply one token: for experts, the share that is chosen
+    used_share: float = 1.0  # the share of its elements that multiply one token; for experts, the share chosen
     buffer: str | None = None  # a buffer's type in safetensors, which it keeps in every export. It never trains.
     quantization: Quantization | None = None  # the format in which a rank keeps it. Only a frozen matrix has one.
     by_matrix: bool = False  # its slots are partitioned, but a part of its update needs each whole matrix, as Muon's
@@ -68,12 +70,12 @@ class TensorSpec:
 
     @property
     def used_size(self) -> int:
-        """How many of its elements multiply one token."""
+        """The number of this tensor's elements that multiply one token."""
         return round(self.size * self.used_share)
 
     @property
     def is_frozen(self) -> bool:
-        """Whether no saved state holds it, so that it is read from the initial weights again."""
+        """Whether the tensor is in no checkpoint or snapshot, so that it is read from the initial weights again."""
         return not self.kinds
 
     @property
@@ -82,12 +84,15 @@ class TensorSpec:
 
     @property
     def kinds(self) -> tuple[str, ...]:
-        """What a saved state holds under this tensor's name: its weight and its optimiser slots."""
+        """What a checkpoint or snapshot holds under this tensor's name: its weight and its optimiser slots."""
         return ("weight", *self.slots) if self.trains or self.buffer else ()
 
     @property
     def treatment(self) -> Hashable:
-        """How it is stored and updated. Tensors can be fused into one parameter only if they agree in this."""
+        """A key for how the tensor is stored and updated.
+
+        Only tensors with equal keys can be fused into one parameter.
+        """
         return self.trains, self.slots, self.whole_slots is None, self.by_matrix, self.quantization
 
     @property
@@ -97,15 +102,16 @@ class TensorSpec:
 
     @property
     def is_over_the_vocabulary(self) -> bool:
+        """Whether the tensor holds rows of the embeddings or of the output layer."""
         return "embedding" in self.placement.summed_over
 
     @property
     def is_by_expert(self) -> bool:
-        """Whether its first dimension counts experts that expert parallelism can spread."""
+        """Whether the tensor's first dimension counts experts that expert parallelism can spread."""
         return self.placement.is_cut_over("expert")
 
     def shape_at(self, place: Place) -> Shape:
-        """Return the shape of the part that this rank holds."""
+        """Return the shape of the shard that the rank at `place` holds."""
         return tuple(sum(map(len, ranges)) for ranges in self.placement.held_at(self.shape, place))
 
     def size_at(self, place: Place) -> int:
@@ -120,9 +126,11 @@ class TensorSpec:
         return round(self.size_at(place) * self.bytes_per_value(1))
 
     def frozen(self) -> TensorSpec:
+        """Return this entry for a tensor that does not train, and so has no optimiser state."""
         return replace(self, trains=False, slots=(), whole_slots=None, by_matrix=False)
 
     def as_a_buffer(self, dtype: str) -> TensorSpec:
+        """Return this entry for a buffer, which is saved in this safetensors type but has no gradient."""
         return replace(self.frozen(), buffer=dtype, used_share=0.0)
 
 
@@ -135,16 +143,22 @@ def trains(table: ParameterTable, name: str) -> bool:
 
 
 def is_deferrable(name: str, spec: TensorSpec) -> bool:
-    """Whether a pipeline stage may defer its gradient. It may for a projection's or the output layer's base matrix."""
+    """Whether a pipeline stage may defer this tensor's gradient.
+
+    It may for the base matrix of a projection or of the output layer.
+    """
     return len(spec.shape) == 2 and bool(spec.placement.cuts) and not is_adapter(name)
 
 
 class SavedTensor(NamedTuple):
+    """One tensor of a snapshot or checkpoint, with what is saved of it, as in `TensorSpec.kinds`."""
+
     shape: Shape
     kinds: tuple[str, ...]
 
 
 def whole_slot_name(tensor: str, slot: str) -> str:
+    """Return the name under which a slot that one rank keeps whole is saved."""
     return f"{tensor}:{slot}"
 
 

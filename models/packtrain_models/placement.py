@@ -38,7 +38,7 @@ class Units:
 
     count: int
     width: int = 1
-    users: int = 1  # of each unit, as a KV head has query heads. They are spread evenly, and it lives with the first.
+    users: int = 1  # as a KV head has query heads. A unit's users are spread evenly, and it lives with the first.
     aligned: bool = False  # whether to keep each rank's count a multiple of 8 where the whole count is one
 
     @property

@@ -13,20 +13,23 @@ def is_multimodal(raw: Mapping[str, Any]) -> bool:
 
 
 def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """That of the model that is trained. Transformers knows what a multimodal config leaves unsaid of it."""
+    """Return the config of the text model, which is the one that is trained.
+
+    Transformers supplies the settings that a multimodal config leaves unstated.
+    """
     if not is_multimodal(raw):
         return dict(raw)
     from packtrain_models.from_transformers.skeleton import transformers_config
 
-    whole = transformers_config(raw)
-    text = whole.get_text_config()
-    is_tied = getattr(whole, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
+    multimodal = transformers_config(raw)
+    text = multimodal.get_text_config()
+    is_tied = getattr(multimodal, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
     stated = {key: value for key, value in raw["text_config"].items() if key != "architectures"}
     return stated | {"model_type": text.model_type, "tie_word_embeddings": is_tied}
 
 
 def around_text_config(published: Mapping[str, Any], text: Mapping[str, Any]) -> dict[str, Any]:
-    """The multimodal config with the trained text model's in its place."""
+    """Return the published multimodal config, with the trained text model's config in the place of the original."""
     shared = ("tie_word_embeddings", "dtype", "torch_dtype", *({"vocab_size"} & published.keys()))
     inner = {key: value for key, value in text.items() if key != "architectures"}
     return without_quantization(published) | {key: text[key] for key in shared if key in text} | {"text_config": inner}

@@ -20,7 +20,10 @@ SCALE_BYTES = 4
 
 @dataclass(frozen=True)
 class Quantization(abc.ABC):
-    """One format. A recipe's `model.quantize` finds a subclass by its `name` once its module has been imported."""
+    """A format for quantised weights.
+
+    A recipe's `model.quantize` finds a subclass by its `name`, once the subclass's module has been imported.
+    """
 
     name: ClassVar[str]  # as a checkpoint's manifest stores it
     block_size: ClassVar[int]  # the values that share a scale

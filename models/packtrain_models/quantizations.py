@@ -6,7 +6,7 @@ from packtrain_models.quantization import Quantization
 
 
 def quantization_named(name: str) -> Quantization:
-    known = {each.name: each for each in Quantization.__subclasses__()}
+    known = {subclass.name: subclass for subclass in Quantization.__subclasses__()}
     if name not in known:
         raise ModelError(f"no format for quantised weights is named {name}; use {' or '.join(known)}")
     return known[name]()

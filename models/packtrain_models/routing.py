@@ -16,7 +16,10 @@ ROUTER_LOGITS_REFUSAL = (
 
 
 class Traffic(NamedTuple):
-    """For each token of a micro-batch. A token travels once to each rank that has any of its experts."""
+    """The tokens that expert parallelism moves, for each token of a micro-batch.
+
+    A token travels once to each rank that has any of its experts.
+    """
 
     sent: float  # to all ranks together, this one among them
     received: float  # from all ranks together
@@ -24,22 +27,26 @@ class Traffic(NamedTuple):
 
 
 class Router(NamedTuple):
-    name: str  # of the module with its experts
+    """The router of one sparse layer, which chooses `chosen` of the layer's `experts` for each token."""
+
+    name: str  # the name of the module that holds the experts
     layer: int
     experts: int
     chosen: int  # for each token
-    own_bias: str | None = None  # the model's own buffer that is added to the scores before the experts are chosen
+    stored_bias: str | None = None  # the name of the routing bias, if the family's checkpoints have one
 
     @property
     def bias(self) -> str:
-        return self.own_bias or f"{self.name}.balancing_bias"
+        """The name of the buffer that is added to the scores before the experts are chosen."""
+        return self.stored_bias or f"{self.name}.balancing_bias"
 
     @property
     def excess_load(self) -> str:
-        """The name of the last iteration's load on each expert, as a multiple of the mean, less one."""
+        """The name of the buffer with each expert's load in the last iteration, as a multiple of the mean, less one."""
         return f"{self.name}.excess_load"
 
     def assumed_traffic(self, expert: Position) -> Traffic:
+        """Return the traffic that the estimates assume for the rank at this position of the expert axis."""
         if expert.ranks == 1:
             return Traffic(1, 1, self.chosen)
 

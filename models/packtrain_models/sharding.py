@@ -83,6 +83,7 @@ class Sharding:
 
     @property
     def size(self) -> int:
+        """The number of values in the parameter, counted after dequantising if it is quantised."""
         return sum(box.size for _, box in self.slices)
 
     def run(self, start: int, stop: int, limit: int) -> Iterator[Slice]:

@@ -19,11 +19,11 @@ def table_to_json(table: ParameterTable) -> dict[str, Any]:
 
 
 def table_from_json(stored: Mapping[str, Any]) -> ParameterTable:
-    return {name: _spec(each, _placement(each["placement"])) for name, each in stored.items()}
+    return {name: _spec(entry, _placement(entry["placement"])) for name, entry in stored.items()}
 
 
 def _placement(stored: Mapping[str, Any]) -> Placement:
-    cuts = (Cut(cut["dim"], tuple(Units(**each) for each in cut["sections"]), cut["axis"]) for cut in stored["cuts"])
+    cuts = (Cut(cut["dim"], tuple(Units(**units) for units in cut["sections"]), cut["axis"]) for cut in stored["cuts"])
     return Placement(tuple(cuts), tuple(stored["summed_over"]))
 
 

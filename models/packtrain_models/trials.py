@@ -37,12 +37,15 @@ _ROWS_OF_THE_EXPERTS = (131, 0, 1, 300)
 
 
 class Conditions(NamedTuple):
+    """The device, the precisions and the fast paths with which a workload runs."""
+
     device: torch.device
-    dtype: torch.dtype  # that the random values are rounded to
+    dtype: torch.dtype  # the type that the random values are rounded to
     computes_in: torch.dtype
     fast_paths: FastPaths
 
     def random(self, *shape: int, spread: float = 1.0, mean: float = 0.0) -> Tensor:
+        """Return normally distributed values that `dtype` holds exactly, in the type `computes_in`."""
         return (torch.randn(shape, device=self.device) * spread + mean).to(self.dtype).to(self.computes_in)
 
     def batch(self, lengths: Sequence[int]) -> TokenBatch:
@@ -56,7 +59,9 @@ Workload = Callable[[Conditions], Sequence[Tensor]]
 def workloads(config: ModelConfig) -> dict[FastPath, list[Workload]]:
     """Return the workloads of each fast path that this model has any use for."""
     found: dict[FastPath, list[Workload]] = {}
-    for path, workload in itertools.chain(_of_attention(config), _of_experts(config), _of_recurrent_layers(config)):
+    for path, workload in itertools.chain(
+        _attention_workloads(config), _expert_workloads(config), _recurrent_workloads(config)
+    ):
         found.setdefault(path, []).append(workload)
     return found
 
@@ -83,7 +88,7 @@ def problem_with(
     return None
 
 
-def _of_attention(config: ModelConfig) -> Iterator[tuple[FastPath, Workload]]:
+def _attention_workloads(config: ModelConfig) -> Iterator[tuple[FastPath, Workload]]:
     for shape in config.architecture.attention_shapes:
         in_parts = functools.partial(_attend_in_parts, shape)
         if shape.cap:
@@ -94,63 +99,69 @@ def _of_attention(config: ModelConfig) -> Iterator[tuple[FastPath, Workload]]:
                 yield FastPath.CUDNN, functools.partial(_attend, shape._replace(window=None), _WHOLE_SAMPLES)
 
 
-def _attention_inputs(shape: AttentionShape, tokens: int, on: Conditions) -> list[Tensor]:
+def _attention_inputs(shape: AttentionShape, tokens: int, conditions: Conditions) -> list[Tensor]:
     heads = shape.heads, shape.kv_heads, shape.kv_heads
-    return [on.random(tokens, count, shape.head_dim).requires_grad_() for count in heads]
+    return [conditions.random(tokens, count, shape.head_dim).requires_grad_() for count in heads]
 
 
-def _attend(shape: AttentionShape, lengths: Sequence[int], on: Conditions) -> list[Tensor]:
-    q, k, v = _attention_inputs(shape, sum(lengths), on)
-    out = backend_of(q).attend(q, k, v, on.batch(lengths).segments, shape.window and _WINDOW, None, on.fast_paths)
-    return [out, *torch.autograd.grad(out, (q, k, v), on.random(*out.shape))]
+def _attend(shape: AttentionShape, lengths: Sequence[int], conditions: Conditions) -> list[Tensor]:
+    q, k, v = _attention_inputs(shape, sum(lengths), conditions)
+    out = backend_of(q).attend(
+        q, k, v, conditions.batch(lengths).segments, shape.window and _WINDOW, None, conditions.fast_paths
+    )
+    return [out, *torch.autograd.grad(out, (q, k, v), conditions.random(*out.shape))]
 
 
-def _attend_in_parts(shape: AttentionShape, on: Conditions) -> list[Tensor]:
-    """This is how attention runs with sinks, with a cap, and under context parallelism."""
-    q, k, v = _attention_inputs(shape, sum(_PACKED), on)
+def _attend_in_parts(shape: AttentionShape, conditions: Conditions) -> list[Tensor]:
+    """Run attention through a `PartKernel`, as is done with sinks, with a cap, and under context parallelism."""
+    q, k, v = _attention_inputs(shape, sum(_PACKED), conditions)
     # A cap of 1 bends these scores, as a model's own cap bends its larger ones.
     scores = Scores(shape.head_dim**-0.5, shape.window and _WINDOW, shape.cap and 1.0)
-    kernel = backend_of(q).part_kernel(q, scores, on.fast_paths)
-    sinks = on.random(shape.heads) if shape.has_sinks else None
-    out = attend_by_part_kernel(q, k, v, on.batch(_PACKED).segments, scores, kernel, sinks)
-    results = [out, *torch.autograd.grad(out, (q, k, v), grad := on.random(*out.shape))]
+    kernel = backend_of(q).part_kernel(q, scores, conditions.fast_paths)
+    sinks = conditions.random(shape.heads) if shape.has_sinks else None
+    out = attend_by_part_kernel(q, k, v, conditions.batch(_PACKED).segments, scores, kernel, sinks)
+    results = [out, *torch.autograd.grad(out, (q, k, v), grad := conditions.random(*out.shape))]
     with torch.no_grad():  # some queries, and the keys of an earlier tile, all of which they see
         some = _PACKED[0]
         far = kernel.forward(q[:some], k, v, None, scores)
         return [*results, *far, *kernel.backward(grad[:some], *far, q[:some], k, v, None, scores)]
 
 
-def _of_experts(config: ModelConfig) -> Iterator[tuple[FastPath, Workload]]:
-    """Their tensors have the shapes of their matrices, of any LoRA on those, and of any biases."""
+def _expert_workloads(config: ModelConfig) -> Iterator[tuple[FastPath, Workload]]:
+    """Yield a workload for each shape among the experts' matrices, any LoRA on those, and any biases."""
     shapes = {(*spec.shape, 1)[1:3] for spec in config.parameters.values() if spec.is_by_expert}
     for path, shape in itertools.product((FastPath.TORCH_GROUPED, FastPath.TRITON_GROUPED), sorted(shapes)):
         yield path, functools.partial(_grouped_products, shape[0], shape[1])
 
 
-def _grouped_products(outputs: int, inputs: int, on: Conditions) -> list[Tensor]:
-    counts = torch.tensor(_ROWS_OF_THE_EXPERTS, device=on.device)
+def _grouped_products(outputs: int, inputs: int, conditions: Conditions) -> list[Tensor]:
+    counts = torch.tensor(_ROWS_OF_THE_EXPERTS, device=conditions.device)
     rows = sum(_ROWS_OF_THE_EXPERTS)
-    tokens = torch.randperm(rows, device=on.device)
-    x, grad, matrices = on.random(rows, inputs), on.random(rows, outputs), on.random(len(counts), outputs, inputs)
-    totals = torch.full(matrices.shape, torch.nan, device=on.device)
+    tokens = torch.randperm(rows, device=conditions.device)
+    x, grad, matrices = (
+        conditions.random(rows, inputs),
+        conditions.random(rows, outputs),
+        conditions.random(len(counts), outputs, inputs),
+    )
+    weight_gradients = torch.full(matrices.shape, torch.nan, device=conditions.device)
     results = []
     for span in backend_of(x).expert_rows(
-        Copies.of(tokens, torch.ones_like(tokens)), counts.cumsum(0).int(), on.fast_paths
+        Copies.of(tokens, torch.ones_like(tokens)), counts.cumsum(0).int(), conditions.fast_paths
     ):
-        own = tokens[span.rows]
-        results += [span.multiply(TokenRows(x, own), matrices[span.part].mT)]
+        span_tokens = tokens[span.rows]
+        results += [span.multiply(TokenRows(x, span_tokens), matrices[span.part].mT)]
         results += [span.multiply(grad[span.rows], matrices[span.part])]
-        span.add_outer_(totals[span.part], grad[span.rows], TokenRows(x, own), 1.0, overwrite=True)
-        span.add_outer_(totals[span.part], TokenRows(grad, own), x[span.rows], 0.5, overwrite=False)
-    return [*results, totals]
+        span.add_outer_(weight_gradients[span.part], grad[span.rows], TokenRows(x, span_tokens), 1.0, overwrite=True)
+        span.add_outer_(weight_gradients[span.part], TokenRows(grad, span_tokens), x[span.rows], 0.5, overwrite=False)
+    return [*results, weight_gradients]
 
 
-def _of_recurrent_layers(config: ModelConfig) -> Iterator[tuple[FastPath, Workload]]:
+def _recurrent_workloads(config: ModelConfig) -> Iterator[tuple[FastPath, Workload]]:
     for kind in config.architecture.recurrent_layers:
         yield FastPath.FLA, functools.partial(_recurrent_layer, config, kind)
 
 
-def _recurrent_layer(config: ModelConfig, kind: str, on: Conditions) -> list[Tensor]:
+def _recurrent_layer(config: ModelConfig, kind: str, conditions: Conditions) -> list[Tensor]:
     """Run one whole layer of this class, with random weights."""
     from packtrain_models.from_transformers.documents import Documents
     from packtrain_models.from_transformers.recurrence import DocumentsApart
@@ -158,18 +169,20 @@ def _recurrent_layer(config: ModelConfig, kind: str, on: Conditions) -> list[Ten
 
     builder_for(config.architecture, config)  # which registers a user's own model
     modules = Skeleton(json.loads(config.written)).modules.values()
-    layer = next(each for each in modules if type(each).__name__ == kind).to_empty(device=on.device).train()
+    layer = (
+        next(module for module in modules if type(module).__name__ == kind).to_empty(device=conditions.device).train()
+    )
     for buffer in layer.buffers():
         buffer.fill_(1)
-    for name, each in layer.named_parameters():
+    for name, parameter in layer.named_parameters():
         # A slow decay makes the state last for many tokens, so that one which is carried wrongly shows.
-        mean = -2.0 if name.endswith(("A_log", "dt_bias")) else float(each.ndim == 1)
-        each.data = on.random(*each.shape, spread=each.shape[-1] ** -0.5, mean=mean)
-    documents = Documents(Execution(fast_paths=on.fast_paths))
-    documents.current = TilePass(on.batch(_PACKED))
-    x = on.random(1, sum(_PACKED), config.hidden_size).requires_grad_()
+        mean = -2.0 if name.endswith(("A_log", "dt_bias")) else float(parameter.ndim == 1)
+        parameter.data = conditions.random(*parameter.shape, spread=parameter.shape[-1] ** -0.5, mean=mean)
+    documents = Documents(Execution(fast_paths=conditions.fast_paths))
+    documents.current = TilePass(conditions.batch(_PACKED))
+    x = conditions.random(1, sum(_PACKED), config.hidden_size).requires_grad_()
     out = tree_leaves(DocumentsApart(layer, documents, is_packed=True)(layer, x))[0]
-    grad_x, *of_weights = torch.autograd.grad(
-        out, (x, *layer.parameters()), on.random(*out.shape), materialize_grads=True
+    grad_x, *weight_gradients = torch.autograd.grad(
+        out, (x, *layer.parameters()), conditions.random(*out.shape), materialize_grads=True
     )
-    return [out, grad_x, torch.cat([each.flatten() for each in of_weights])]
+    return [out, grad_x, torch.cat([gradient.flatten() for gradient in weight_gradients])]

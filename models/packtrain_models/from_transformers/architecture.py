@@ -22,11 +22,11 @@ from packtrain_models.stored.tensors import Readable, ReadRows, StoredTensor, Wr
 if TYPE_CHECKING:
     from torch import Tensor
 
-_VALUES_FOR_A_COLUMN = 8  # that unfused element-wise operators read and write for each output of a linear layer
+_VALUES_FOR_A_COLUMN = 8  # the values that unfused element-wise operators move for each output of a linear layer
 
 
 class AttentionCall(NamedTuple):
-    """What the model is seen to ask of Packtrain's attention."""
+    """One kind of call that the model was seen to make to Packtrain's attention."""
 
     head_dim: int  # of the queries or the values, whichever are wider
     cap: float | None
@@ -39,7 +39,7 @@ class ForwardStrategy:
 
     is_packed: bool = True  # in one pass with Packtrain's attention; otherwise a document at a time with the model's
     apart: tuple[str, ...] = ()  # in a packed pass, the classes of the modules that see one document at a time
-    recurrent: tuple[str, ...] = ()  # the classes of those whose convolution and scan Packtrain replaces
+    recurrent: tuple[str, ...] = ()  # the classes of the layers whose convolution and scan Packtrain replaces
     attention: frozenset[AttentionCall] = frozenset()
     logits: LogitRule = UNCHANGED
     scores: str | None = None  # what its routers are seen to return: "logits" or "probabilities"
@@ -47,14 +47,16 @@ class ForwardStrategy:
 
 @dataclass(frozen=True)
 class TransformersBlock:
+    """One block of a Transformers model, as the memory and speed estimates see it."""
+
     attention: tuple[AttentionWork, ...]
-    names: tuple[str, ...]  # of its matrices
-    columns: int  # the outputs of those for one token
+    names: tuple[str, ...]  # the names of the block's matrices
+    columns: int  # the outputs of those matrices for one token
 
     def matrices(self) -> Sequence[Sequence[str]]:
         return [[name] for name in self.names]
 
-    def elementwise_values(self, on: Setting) -> float:
+    def elementwise_values(self, setting: Setting) -> float:
         return _VALUES_FOR_A_COLUMN * self.columns
 
     def share_at(self, tensor: Position) -> Hashable:
@@ -63,6 +65,11 @@ class TransformersBlock:
 
 @dataclass(frozen=True)
 class TransformersModel:
+    """The `Architecture` of a model whose layers are Transformers' own.
+
+    `family.py` fills in what the model's structure shows, and `examination.py` what only running a small copy shows.
+    """
+
     written: str
     layers: tuple[TransformersBlock, ...]
     embedding: str
@@ -75,11 +82,11 @@ class TransformersModel:
     routers: tuple[Router, ...] = ()
     way: ForwardStrategy = field(default_factory=ForwardStrategy)
     notes: tuple[str, ...] = ()
-    constants: Mapping[str, float] = field(default_factory=dict)  # of the tensors that only its constructor fills
+    constants: Mapping[str, float] = field(default_factory=dict)  # for the tensors that only the constructor fills
     load_code: Callable[[], object] | None = None  # registers the user's own model in this process
-    mixes_tokens_in: str | None = None  # what does so, beside Packtrain's attention
+    mixes_tokens_in: str | None = None  # names whatever mixes tokens besides Packtrain's attention
     takes_tiles: bool = False
-    short_length: int = 0  # it sees each of a pair's documents whole
+    short_length: int = 0  # the model sees each of a pair's documents whole
 
     @property
     def tensor_limits(self) -> Mapping[str, int]:
@@ -108,8 +115,8 @@ class TransformersModel:
             table[name] = replace(table[name], shape=(vocab_size, table[name].shape[1]))
         return table
 
-    def with_its_own_experts(self) -> TransformersModel:
-        """They are then computed by Transformers' code, and whole on every replica."""
+    def with_transformers_experts(self) -> TransformersModel:
+        """Return this model with experts that Transformers' code computes, and that every replica holds whole."""
         table = {
             name: replace(spec, placement=WHOLE) if spec.is_by_expert else spec for name, spec in self.table.items()
         }
@@ -123,7 +130,7 @@ class TransformersModel:
                 f"{key} needs experts that Packtrain computes, through Transformers' interface for experts and on "
                 f"packed documents, and this model's cannot be; remove {key}"
             )
-        if use.balance == "bias" and not all(router.own_bias for router in self.routers):
+        if use.balance == "bias" and not all(router.stored_bias for router in self.routers):
             return "moe.balance is bias, but this model's routers have no buffer for a bias; use global or sample"
         if use.balance in ("sample", "global") and self.routers and not self.way.scores:
             return (
@@ -133,6 +140,7 @@ class TransformersModel:
         return None
 
     def refusal(self, use: Use) -> str | None:
+        """Return an error message if this model cannot be trained as the recipe asks."""
         for axis, size in (("tensor", use.tensor), ("pipeline", use.pipeline)):
             if size > 1:
                 return (
@@ -161,7 +169,7 @@ class TransformersModel:
         return None
 
     def position_bytes(self, layers: Sequence[int]) -> int:
-        """They are counted with the first block's activations."""
+        """Return 0, since the rotary embedding's tensors are counted with the first block's activations."""
         return 0
 
     def in_memory(self, stored: Mapping[str, StoredTensor]) -> Mapping[str, Readable]:
@@ -175,11 +183,11 @@ class TransformersModel:
         return on_disk(self.registered().written, table, read, like)
 
     def initial_values(self, seed: int) -> Mapping[str, Tensor]:
-        from packtrain_models.from_transformers.initial import own_values
+        from packtrain_models.from_transformers.initial import custom_initial_values
 
         names = [name for name, spec in self.table.items() if spec.initial == "own"]
         names = [name for name in names if name not in self.without_a_start or self.table[name].buffer]
-        return own_values(self.registered().written, names, self.constants, seed)
+        return custom_initial_values(self.registered().written, names, self.constants, seed)
 
     def registered(self) -> TransformersModel:
         """Return this model, once Transformers knows its class in this process."""

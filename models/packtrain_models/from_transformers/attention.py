@@ -13,10 +13,12 @@ from packtrain_models.from_transformers.documents import Documents
 from packtrain_models.layers.attending import attend as attend_in_documents
 
 NAME = "packtrain"
-_NO_BEARING = ("position_ids", "cache_position", "return_dict", "layer_idx", "logits_to_keep")
+_IGNORED_ARGUMENTS = ("position_ids", "cache_position", "return_dict", "layer_idx", "logits_to_keep")
 
 
 class NotHonoured(Exception):
+    """The model asks its attention for something that Packtrain's does not implement."""
+
     pass
 
 
@@ -34,18 +36,21 @@ def attend(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """From [1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]. `s_aux` has each head's sink."""
+    """Attend within each packed document. `s_aux` has each head's sink.
+
+    The inputs are [1, heads, tokens, head_dim], and the result is [1, tokens, heads, head_dim].
+    """
     documents: Documents = module.packed_documents
     batch = documents.batch
     others |= {"attention_mask": attention_mask, "dropout": dropout or None, "is_causal=False": is_causal is False}
     for name, given in others.items():
-        if name not in _NO_BEARING and given is not None and given is not False:
+        if name not in _IGNORED_ARGUMENTS and given is not None and given is not False:
             raise NotHonoured(f"its attention is given {name}")
     if not (
         len(query) == 1 and query.shape[2] == key.shape[2] == (len(batch.tokens) if batch.tile else sum(batch.lengths))
     ):
         raise NotHonoured("its attention does not have one query and one key for each token")
-    q, k, v = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     if not documents.mixes_tokens:
         return (

@@ -1,7 +1,7 @@
 """Transformers' renaming and reshaping of tensors between disk and memory, done a piece at a time.
 
-Its own functions work on a whole state dict. Here they get one group of tensors that belong together, or, where each
-expert is stored by itself, one expert's.
+Transformers' own functions work on a whole state dict. Here they get one group of tensors that belong together, or,
+where each expert is stored by itself, one expert's.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ from packtrain_models.stored.tensors import Readable, ReadRows, StoredTensor, Wr
 
 
 @dataclass(eq=False)
-class _Group:
-    """The stored tensors that one converter makes some of the model's from."""
+class _ConversionGroup:
+    """The stored tensors that one of Transformers' converters turns into some of the model's tensors."""
 
     model: Any
     first_name: str
@@ -42,6 +42,7 @@ class _Group:
     names: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by the converter's pattern
 
     def convert(self, get: Callable[[str], Tensor], expert: int | None = None) -> dict[str, Tensor]:
+        """Run the converter on the tensors that `get` returns, or only on those of one expert."""
         converter = copy.deepcopy(self.converter)
         for pattern, names in self.names.items():
             for name in names if expert is None else names[expert : expert + 1]:
@@ -50,14 +51,14 @@ class _Group:
             made = converter.convert(self.first_name, model=self.model, config=self.model.config)
         except Exception as error:
             raise ModelError(f"the stored tensors do not make {self.first_name} ({in_one_line(error)})") from None
-        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
-    def outline(self, shapes: Mapping[str, Shape]) -> tuple[dict[str, Shape], bool]:
-        """The shapes of what it makes, and whether each expert can be converted by itself."""
+    def output_shapes(self, shapes: Mapping[str, Shape]) -> tuple[dict[str, Shape], bool]:
+        """Return the shapes of the converted tensors, and whether each expert can be converted by itself."""
 
         def shapes_of(expert: int | None) -> dict[str, Shape]:
             made = self.convert(lambda name: torch.empty(shapes[name], device="meta"), expert)
-            return {name: tuple(each.shape) for name, each in made.items()}
+            return {name: tuple(tensor.shape) for name, tensor in made.items()}
 
         first = self.converter.operations[0]
         counts = {len(names) for names in self.names.values()}
@@ -68,8 +69,13 @@ class _Group:
         return shapes_of(None), False
 
 
-def _sort_out(skeleton: Skeleton, names: Sequence[str]) -> tuple[dict[str, str], list[_Group], list[Any]]:
-    """The names in memory of those that are only renamed, the groups of the others, and the rules that were used."""
+def _group_by_rule(
+    skeleton: Skeleton, names: Sequence[str]
+) -> tuple[dict[str, str], list[_ConversionGroup], list[Any]]:
+    """Sort stored tensors by the conversion rule that applies to them.
+
+    Returns the new names of those that are only renamed, the groups of the others, and the rules that were used.
+    """
     model = skeleton.model
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
@@ -77,7 +83,7 @@ def _sort_out(skeleton: Skeleton, names: Sequence[str]) -> tuple[dict[str, str],
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     known = model.state_dict()
     renamed = {}
-    groups: dict[str, _Group] = {}
+    groups: dict[str, _ConversionGroup] = {}
     for name in sorted(names, key=dot_natural_key):
         new, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
         if new not in known and name in known:
@@ -85,12 +91,14 @@ def _sort_out(skeleton: Skeleton, names: Sequence[str]) -> tuple[dict[str, str],
         elif pattern is None or new not in known:
             renamed[name] = new if new in known else name
         else:
-            groups.setdefault(new, _Group(model, new, by_pattern[pattern])).names[pattern].append(name)
+            groups.setdefault(new, _ConversionGroup(model, new, by_pattern[pattern])).names[pattern].append(name)
     return renamed, list(groups.values()), [rule for rule in rules if rule.was_used()]
 
 
 @dataclass(frozen=True, eq=False)
 class _Converted:
+    """A `Readable` that a converter makes from stored tensors as it is read."""
+
     name: str
     shape: Shape
     parts: Sequence[StoredTensor]
@@ -104,17 +112,18 @@ class _Converted:
 
 
 def in_memory(written: str, stored: Mapping[str, StoredTensor]) -> dict[str, Readable]:
+    """Return the stored tensors with the names and the shapes that they have in the model of the config `written`."""
     skeleton = skeleton_to_read(written)
-    renamed, groups, _ = _sort_out(skeleton, list(stored))
+    renamed, groups, _ = _group_by_rule(skeleton, list(stored))
     tensors: dict[str, Readable] = {new: stored[name] for name, new in renamed.items()}
-    shapes = {name: each.shape for name, each in stored.items()}
+    shapes = {name: tensor.shape for name, tensor in stored.items()}
 
     @functools.lru_cache(maxsize=1)  # a rank reads one tensor's slices in turn
-    def convert(group: _Group, expert: int | None) -> dict[str, Tensor]:
+    def convert(group: _ConversionGroup, expert: int | None) -> dict[str, Tensor]:
         return group.convert(lambda name: stored[name].read(0, 1 << 62).reshape(shapes[name]), expert)
 
     for group in groups:
-        made, by_expert = group.outline(shapes)
+        made, by_expert = group.output_shapes(shapes)
         parts = [stored[name] for names in group.names.values() for name in names]
         for name, shape in made.items():
             tensors[name] = _Converted(name, shape, parts, by_expert, functools.partial(convert, group))
@@ -127,13 +136,17 @@ def in_memory(written: str, stored: Mapping[str, StoredTensor]) -> dict[str, Rea
 
 
 def on_disk(written: str, table: ParameterTable, read: ReadRows, like: Collection[str] | None) -> dict[str, Written]:
+    """Return the table's tensors with the names and the shapes that Transformers would save them in.
+
+    With `like`, only the conversions that loading tensors of those names would need are undone.
+    """
     skeleton = skeleton_to_read(written)
     model = copy.copy(skeleton.model)
     if like is not None:
-        model._weight_conversions = _sort_out(skeleton, list(like))[2]
+        model._weight_conversions = _group_by_rule(skeleton, list(like))[2]
     empty = {name: torch.empty(spec.shape, device="meta") for name, spec in table.items()}
-    shapes = {name: tuple(each.shape) for name, each in revert_weight_conversion(model, empty).items()}
-    renamed, groups, _ = _sort_out(skeleton, list(shapes))
+    shapes = {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, empty).items()}
+    renamed, groups, _ = _group_by_rule(skeleton, list(shapes))
     tensors = {name: Written.as_it_is(new, table[new], read) for name, new in renamed.items() if new in table}
     covered = set(renamed.values())
 
@@ -141,11 +154,11 @@ def on_disk(written: str, table: ParameterTable, read: ReadRows, like: Collectio
     def revert(names: tuple[str, ...], expert: int | None) -> dict[str, Tensor]:
         def values(name: str) -> Tensor:
             shape = table[name].shape
-            whole = Box.whole(shape)
+            full_box = Box.whole(shape)
             if expert is None:
-                return read(name, whole).view(shape)
-            rows = whole.bottom // shape[0]
-            return read(name, whole._replace(top=expert * rows, bottom=(expert + 1) * rows)).view(1, *shape[1:])
+                return read(name, full_box).view(shape)
+            rows = full_box.bottom // shape[0]
+            return read(name, full_box._replace(top=expert * rows, bottom=(expert + 1) * rows)).view(1, *shape[1:])
 
         return revert_weight_conversion(model, {name: values(name) for name in names})
 
@@ -153,12 +166,18 @@ def on_disk(written: str, table: ParameterTable, read: ReadRows, like: Collectio
         yield revert(names, expert)[key]
 
     for group in groups:
-        made, by_expert = group.outline(shapes)
+        made, by_expert = group.output_shapes(shapes)
         covered |= made.keys()
-        lists = list(group.names.values())
-        places: list[tuple[int | None, str, str]] = [(None, name, name) for each in lists for name in each]
+        names_by_pattern = list(group.names.values())
+        places: list[tuple[int | None, str, str]] = [
+            (None, name, name) for stored_names in names_by_pattern for name in stored_names
+        ]
         if by_expert:  # one expert by itself comes out under the first one's names
-            places = [(n, each[n], each[0]) for n in range(len(lists[0])) for each in lists]
+            places = [
+                (n, stored_names[n], stored_names[0])
+                for n in range(len(names_by_pattern[0]))
+                for stored_names in names_by_pattern
+            ]
         for expert, name, key in places:
             tensors[name] = Written(shapes[name], functools.partial(values, tuple(made), expert, key))
     if lost := [name for name in table if name not in covered]:

@@ -1,4 +1,4 @@
-"""Keeping the documents of a packed micro-batch apart in a module that knows nothing of them."""
+"""Running a module that knows nothing of packing on each document of a packed micro-batch by itself."""
 
 from __future__ import annotations
 
@@ -17,40 +17,51 @@ from packtrain_models.layers.passes import TilePass
 
 
 class Documents:
-    """The micro-batch in hand. A model's modules share it, since not every model passes further arguments on."""
+    """The micro-batch that the model is computing.
+
+    The model's modules share this object, since not every model passes further arguments on to them.
+    """
 
     current: TilePass
 
     def __init__(self, execution: Execution) -> None:
         self.execution = execution
-        self.mixes_tokens = True  # without, attention is a function of each token alone, to see whether all else is
-        self.attention_calls: set[AttentionCall] = set()  # each kind that has been made
+        # If False, attention becomes a function of each token alone, which shows whether anything else mixes tokens.
+        self.mixes_tokens = True
+        self.attention_calls: set[AttentionCall] = set()  # each kind of call that the model has made
 
     @property
     def batch(self) -> TokenBatch:
         return self.current.batch
 
     def one_at_a_time(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """Each tensor of the shape [1, tokens, ...] is cut into documents, and the results are joined again."""
-        of_all = self.current
-        whole = of_all.batch
-        if len(whole.lengths) == 1:
+        """Call `forward` once for each document.
+
+        Each argument of the shape [1, tokens, ...] is cut into documents, and the results are joined again.
+        """
+        packed_pass = self.current
+        packed = packed_pass.batch
+        if len(packed.lengths) == 1:
             return forward(*arguments, **options)
         leaves, structure = tree_flatten((arguments, options))
-        pieces = [each.split(whole.lengths, 1) if _has_tokens(each, sum(whole.lengths)) else None for each in leaves]
+        pieces = [
+            value.split(packed.lengths, 1) if _has_tokens(value, sum(packed.lengths)) else None for value in leaves
+        ]
         results = []
         try:
-            for number, length in enumerate(whole.lengths):
-                bounds = whole.bounds[number : number + 2] - whole.bounds[number]
-                self.current = replace(of_all, batch=replace(whole, lengths=(length,), bounds=bounds))
-                own = [leaf if cut is None else cut[number] for leaf, cut in zip(leaves, pieces, strict=True)]
-                own_arguments, own_options = tree_unflatten(own, structure)
-                results.append(forward(*own_arguments, **own_options))
+            for number, length in enumerate(packed.lengths):
+                bounds = packed.bounds[number : number + 2] - packed.bounds[number]
+                self.current = replace(packed_pass, batch=replace(packed, lengths=(length,), bounds=bounds))
+                document_leaves = [
+                    leaf if cut is None else cut[number] for leaf, cut in zip(leaves, pieces, strict=True)
+                ]
+                document_arguments, document_options = tree_unflatten(document_leaves, structure)
+                results.append(forward(*document_arguments, **document_options))
         finally:
-            self.current = of_all
+            self.current = packed_pass
 
         def joined(*parts: Any) -> Any:
-            return torch.cat(parts, 1) if all(map(_has_tokens, parts, whole.lengths)) else parts[0]
+            return torch.cat(parts, 1) if all(map(_has_tokens, parts, packed.lengths)) else parts[0]
 
         return tree_map(joined, *results)
 

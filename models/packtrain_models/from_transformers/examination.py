@@ -1,7 +1,7 @@
-"""Finding the fastest way that trains a Transformers model rightly, or why there is none.
+"""Finding the fastest `ForwardStrategy` that trains a Transformers model correctly, or the reason why there is none.
 
-A shrunk copy runs in Transformers, one document at a time, and then in each of Packtrain's ways on the same documents
-packed. The first way whose losses and gradients agree is taken.
+A shrunk copy runs in Transformers, one document at a time, and then with each strategy on the same documents packed.
+The first strategy whose losses and gradients agree is taken.
 """
 
 from __future__ import annotations
@@ -52,13 +52,13 @@ from packtrain_models.routing import ROUTER_LOGITS_REFUSAL
 
 _LENGTHS = (2 * SHORT + 1, SHORT - 2, SHORT + 2)
 _LOSS_TOLERANCE = 1e-4
-_GRADIENT_TOLERANCE = 2e-3  # of the norm, since deep random models amplify rounding
+_GRADIENT_TOLERANCE = 2e-3  # relative to the norm, since deep random models amplify rounding
 _RANDOM = re.compile(r"(?!summary|classifier|encoder)\w*(drop|jitter)\w*")
 _AN_EXPERT = re.compile(r"experts\.\w*\d")
 
 
 def sources_of_randomness(written: str) -> list[str]:
-    """The config's keys for dropout and the like that are not 0, at any depth."""
+    """Return the config's keys for dropout and the like that are not 0, at any depth."""
 
     def within(settings: Mapping[Any, Any], prefix: str) -> Iterator[str]:
         for key, value in settings.items():
@@ -71,26 +71,31 @@ def sources_of_randomness(written: str) -> list[str]:
 
 
 def examined(config: ModelConfig, load_code: Callable[[], object] | None = None) -> ModelConfig:
+    """Return the config with what running a shrunk copy shows. Raises `ModelError` if the model cannot train."""
     model = config.architecture
     assert isinstance(model, TransformersModel)
     return replace(config, architecture=replace(model, **_findings(model.written), load_code=load_code))
 
 
-class _Expected(NamedTuple):
+class _Reference(NamedTuple):
+    """What Transformers computes for the shrunk model, one document at a time."""
+
     batch: TokenBatch
     losses: Tensor
     weights: Mapping[str, Tensor]
     gradients: Mapping[str, Tensor | None]
-    between_blocks: Sequence[Sequence[Tensor]]  # for each document, each block's output
+    block_outputs: Sequence[Sequence[Tensor]]  # for each document, each block's output
 
 
-class _Differs(Exception):
+class _Mismatch(Exception):
+    """A strategy gives other results than Transformers."""
+
     pass
 
 
 @functools.lru_cache(maxsize=16)
 def _findings(written: str) -> dict[str, Any]:
-    """Fields of the `TransformersModel`."""
+    """Examine the model of this config, and return the fields of its `TransformersModel` that this changes."""
     raw = json.loads(written)
     if keys := sources_of_randomness(written):
         raise ModelError(
@@ -103,55 +108,62 @@ def _findings(written: str) -> dict[str, Any]:
         torch.default_generator.manual_seed(0)
         settings, model = shrunk_model(raw)
         small = TransformersFamily().read(settings)
-        starts = _starts_by_the_constructor(TransformersFamily().read(raw), small, model)
+        initialisation = _constructor_initialisation(TransformersFamily().read(raw), small, model)
         rule = _logit_rule(model)
         expected = _run_in_transformers(model, small)
-        with_our_experts = _way_with_our_experts(small, rule, expected)
-        way, notes, uncalled = with_our_experts or _fastest_way(_with_its_own_experts(small), rule, expected)
-        mixing = _other_mixing(small if with_our_experts else _with_its_own_experts(small), way, expected)
+        with_packtrain_experts = _strategy_with_packtrain_experts(small, rule, expected)
+        strategy, notes, uncalled = with_packtrain_experts or _fastest_strategy(
+            _with_transformers_experts(small), rule, expected
+        )
+        mixing = _other_mixing(
+            small if with_packtrain_experts else _with_transformers_experts(small), strategy, expected
+        )
         with contextlib.suppress(RuntimeError, AttributeError, LookupError, TypeError):
-            way = replace(way, logits=_logit_rule(_without_blocks(raw)))  # it may depend on the real width
-    whole = TransformersFamily().read(raw).architecture
-    assert isinstance(whole, TransformersModel)
-    if whole.routers and not with_our_experts:
-        whole = whole.with_its_own_experts()
+            strategy = replace(strategy, logits=_logit_rule(_without_blocks(raw)))  # it may depend on the real width
+    full_size = TransformersFamily().read(raw).architecture
+    assert isinstance(full_size, TransformersModel)
+    if full_size.routers and not with_packtrain_experts:
+        full_size = full_size.with_transformers_experts()
         notes.append("its experts run in Transformers' own code, so they can be neither spread nor balanced")
-    idle = [name for name, each in expected.gradients.items() if each is None and not _AN_EXPERT.search(name)]
-    idle = [name for name in idle if name in whole.table and whole.table[name].trains]
+    idle = [name for name, grad in expected.gradients.items() if grad is None and not _AN_EXPERT.search(name)]
+    idle = [name for name in idle if name in full_size.table and full_size.table[name].trains]
     if idle:
         notes.append(f"{len(idle)} tensors, such as {idle[0]}, take no gradient and stay as they are")
-    return starts | {
-        "way": way,
-        "routers": whole.routers,
+    return initialisation | {
+        "way": strategy,
+        "routers": full_size.routers,
         "mixes_tokens_in": mixing,
         "notes": tuple(notes),
-        "table": {name: spec.frozen() if name in idle else spec for name, spec in whole.table.items()},
+        "table": {name: spec.frozen() if name in idle else spec for name, spec in full_size.table.items()},
         "projections": {
             name: flag
-            for name, flag in whole.projections.items()
+            for name, flag in full_size.projections.items()
             if name not in uncalled and f"{name}.weight" not in idle
         },
     }
 
 
-def _starts_by_the_constructor(config: ModelConfig, small: ModelConfig, model: Any) -> dict[str, Any]:
-    """For the tensors that `_init_weights` leaves out. One that the constructor fills with one number starts so."""
+def _constructor_initialisation(config: ModelConfig, small: ModelConfig, model: Any) -> dict[str, Any]:
+    """Return the fields of `TransformersModel` for the tensors that `_init_weights` leaves out.
+
+    One that the model's constructor fills with a single number starts from that number.
+    """
     assert isinstance(config.architecture, TransformersModel)
     skeleton = Skeleton(small.to_hf())
     derived = skeleton.derived_buffers
-    own = [name for name, spec in small.parameters.items() if spec.initial == "own"]
-    left_out = [name for name, each in made_whole(skeleton, [*own, *derived], 0).items() if each.isnan().any()]
+    custom = [name for name, spec in small.parameters.items() if spec.initial == "own"]
+    left_out = [name for name, tensor in made_whole(skeleton, [*custom, *derived], 0).items() if tensor.isnan().any()]
     if unset := [name for name in left_out if name in derived]:
         raise ModelError(f"its _init_weights does not fill the buffer {unset[0]}, which no checkpoint holds; add that")
     made = model.state_dict()
     values = {name: made[name].unique() for name in left_out if name in config.parameters}
-    constants = {name: each.item() for name, each in values.items() if len(each) == 1 and each.isfinite().all()}
+    constants = {name: tensor.item() for name, tensor in values.items() if len(tensor) == 1 and tensor.isfinite().all()}
     others = [name for name in values if name not in constants]
     return {"constants": constants, "without_a_start": (*config.architecture.without_a_start, *others)}
 
 
 def _without_blocks(raw: Mapping[str, Any]) -> Any:
-    """At its real size, but without values."""
+    """Return the model at its real width on the meta device, with its blocks removed."""
     skeleton = Skeleton(raw)
     skeleton.modules[skeleton.blocks_name]._modules.clear()
     return skeleton.model
@@ -159,7 +171,7 @@ def _without_blocks(raw: Mapping[str, Any]) -> Any:
 
 @torch.no_grad()
 def _logit_rule(model: Any) -> LogitRule:
-    """From the logits that the model returns where its output layer gives made-up products."""
+    """Find the scale and the cap that the model applies to its logits, by replacing its output layer's result."""
     head = model.get_output_embeddings()
     products = torch.linspace(-60, 60, head.out_features)
     products[:2] = torch.tensor([2.0**-12, 2.0**40])
@@ -175,7 +187,8 @@ def _logit_rule(model: Any) -> LogitRule:
     raise ModelError("it changes its logits in another way than by a scale or a cap, which is not implemented")
 
 
-def _run_in_transformers(model: Any, small: ModelConfig) -> _Expected:
+def _run_in_transformers(model: Any, small: ModelConfig) -> _Reference:
+    """Compute the reference on random documents, and check that the model is causal, stateless and not random."""
     vocab_size = small.vocab_size
     with torch.no_grad():  # so that no path is silent, as one behind a gate of zeros or through small weights would be
         for parameter in model.parameters():
@@ -185,19 +198,19 @@ def _run_in_transformers(model: Any, small: ModelConfig) -> _Expected:
     tokens, labels = torch.randint(min(3, vocab_size - 1), vocab_size, (2, 1, sum(_LENGTHS)))
     positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None]
     documents = tokens.split(_LENGTHS, 1)
-    weights = {name: each.clone() for name, each in model.state_dict().items()}
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
-    between_blocks: list[list[Tensor]] = []
+    block_outputs: list[list[Tensor]] = []
     for block in set(model.get_submodule(skeleton_to_read(small.written).blocks_name)):
-        block.register_forward_hook(lambda _, __, out: between_blocks[-1].append(tree_leaves(out)[0].detach().clone()))
+        block.register_forward_hook(lambda _, __, out: block_outputs[-1].append(tree_leaves(out)[0].detach().clone()))
 
     def logits_of(document: Tensor) -> Tensor:
-        between_blocks.append([])
+        block_outputs.append([])
         return model(input_ids=document, use_cache=False).logits[0].float()
 
     try:
         model.train()
-        logits = [logits_of(each) for each in documents]
+        logits = [logits_of(document) for document in documents]
         losses = F.cross_entropy(torch.cat(logits), labels[0], reduction="none")
         losses.sum().backward()
         with torch.no_grad():
@@ -205,19 +218,19 @@ def _run_in_transformers(model: Any, small: ModelConfig) -> _Expected:
             with_another_end = logits_of(torch.cat((documents[0][:, :-1], documents[0][:, :1]), 1))
     except Exception as error:
         raise ModelError(f"Transformers cannot train a shrunk copy of it ({in_one_line(error)})") from None
-    if changed := [name for name, each in model.state_dict().items() if not each.equal(weights[name])]:
+    if changed := [name for name, tensor in model.state_dict().items() if not tensor.equal(weights[name])]:
         raise ModelError(f"its forward pass changes {changed[0]}, which would depend on the layout; use another model")
     if not _are_close(again, logits[0]):
         raise ModelError("its forward pass is random, which would depend on the layout; turn its dropout off")
     if not _are_close(with_another_end[:-1], logits[0][:-1]):
         raise ModelError("its tokens see later ones, so it is not causal; if it has is_decoder, set that to true")
-    gradients = {name: each.grad for name, each in model.named_parameters(remove_duplicate=False)}
-    return _Expected(
+    gradients = {name: tensor.grad for name, tensor in model.named_parameters(remove_duplicate=False)}
+    return _Reference(
         build_batch(tokens, labels, positions),
         losses.detach(),
         weights,
         gradients,
-        between_blocks[: len(documents)],
+        block_outputs[: len(documents)],
     )
 
 
@@ -226,69 +239,76 @@ def _are_close(ours: Tensor, theirs: Tensor) -> bool:
     return bool(difference <= _LOSS_TOLERANCE * theirs.detach().double().norm())
 
 
-_Found = tuple[
-    ForwardStrategy, list[str], set[str]
-]  # with its notes, and the linear layers that the model does not call
+# A strategy, the notes on it for the user, and the linear layers that the model does not call.
+_Found = tuple[ForwardStrategy, list[str], set[str]]
 
 
-def _with_its_own_experts(config: ModelConfig) -> ModelConfig:
+def _with_transformers_experts(config: ModelConfig) -> ModelConfig:
     assert isinstance(config.architecture, TransformersModel)
-    return replace(config, architecture=config.architecture.with_its_own_experts())
+    return replace(config, architecture=config.architecture.with_transformers_experts())
 
 
 def _recurrent_classes(small: ModelConfig) -> tuple[str, ...]:
     modules = skeleton_to_read(small.written).modules.values()
-    return tuple(dict.fromkeys(type(each).__name__ for each in modules if may_be_recurrent(each)))
+    return tuple(dict.fromkeys(type(module).__name__ for module in modules if may_be_recurrent(module)))
 
 
-def _packed_way(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _Found:
-    way = ForwardStrategy(logits=rule, recurrent=_recurrent_classes(small))
-    way = replace(way, apart=_leaking_classes(_shard(small, way, expected), expected.batch))
-    shard = _shard(small, way, expected)
+def _packed_strategy(small: ModelConfig, rule: LogitRule, expected: _Reference) -> _Found:
+    """Return the strategy that computes all documents in one pass, or raise if its results differ."""
+    strategy = ForwardStrategy(logits=rule, recurrent=_recurrent_classes(small))
+    strategy = replace(strategy, apart=_leaking_classes(_build_shard(small, strategy, expected), expected.batch))
+    shard = _build_shard(small, strategy, expected)
     calls = Counter[nn.Module]()
     for module in shard.modules():
         if isinstance(module, Experts):
             module.register_forward_pre_hook(lambda called, _: calls.update([called]))
     uncalled = _compare(shard, expected)
     if list(calls.values()) != [1] * len(small.routers):
-        raise _Differs("it does not call each layer's experts once")
-    notes = [f"{name} would not keep documents apart, and so gets one at a time" for name in way.apart]
-    return replace(way, attention=frozenset(shard.documents.attention_calls)), notes, uncalled
+        raise _Mismatch("it does not call each layer's experts once")
+    notes = [f"{name} would not keep documents apart, and so gets one at a time" for name in strategy.apart]
+    return replace(strategy, attention=frozenset(shard.documents.attention_calls)), notes, uncalled
 
 
-def _way_with_our_experts(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _Found | None:
+def _strategy_with_packtrain_experts(small: ModelConfig, rule: LogitRule, expected: _Reference) -> _Found | None:
+    """Return the packed strategy with Packtrain's experts, or None if the model cannot use them."""
     if not small.routers:
         return None
     try:
-        way, notes, uncalled = _packed_way(small, rule, expected)
+        strategy, notes, uncalled = _packed_strategy(small, rule, expected)
     except Exception:  # its code may read the experts' tensors, or give them other rows than one for each token
         return None
-    return replace(way, scores=_kind_of_scores(small, way, expected)), notes, uncalled
+    return replace(strategy, scores=_kind_of_scores(small, strategy, expected)), notes, uncalled
 
 
 @torch.no_grad()
-def _kind_of_scores(small: ModelConfig, way: ForwardStrategy, expected: _Expected) -> str | None:
+def _kind_of_scores(small: ModelConfig, strategy: ForwardStrategy, expected: _Reference) -> str | None:
+    """Return whether the routers record "logits" or "probabilities", or None if they record neither."""
     skeleton = skeleton_to_read(small.written)
     names = {module: name for name, module in skeleton.modules.items()}
-    shard = _shard(small, way, expected)
+    shard = _build_shard(small, strategy, expected)
     seen: list[Any] = []
     for source in filter(None, (score_source(skeleton, router) for router in small.routers)):
         hook = functools.partial(lambda index, _, __, result: seen.append(result[index]), source[1])
         shard.model.get_submodule(names[source[0]]).register_forward_hook(hook)
     shard.hidden_states(expected.batch)
-    shapes = [tuple(each.flatten(0, -2).shape) for each in seen if isinstance(each, Tensor) and each.ndim > 1]
+    shapes = [tuple(scores.flatten(0, -2).shape) for scores in seen if isinstance(scores, Tensor) and scores.ndim > 1]
     if shapes != [(len(expected.batch.tokens), router.experts) for router in small.routers]:
         return None
-    are_probabilities = all(each.min() >= 0 and _are_close(each.sum(-1), torch.ones(each.shape[:-1])) for each in seen)
+    are_probabilities = all(
+        scores.min() >= 0 and _are_close(scores.sum(-1), torch.ones(scores.shape[:-1])) for scores in seen
+    )
     return "probabilities" if are_probabilities else "logits"
 
 
 @torch.no_grad()
-def _other_mixing(small: ModelConfig, way: ForwardStrategy, expected: _Expected) -> str | None:
-    """If attention is all that mixes the tokens, then without it they may come in any order."""
-    if not way.is_packed or way.apart or way.recurrent:
-        return ", ".join(dict.fromkeys((*way.apart, *way.recurrent))) or "its own attention"
-    shard = _shard(small, way, expected)
+def _other_mixing(small: ModelConfig, strategy: ForwardStrategy, expected: _Reference) -> str | None:
+    """Name whatever mixes tokens besides Packtrain's attention, or return None.
+
+    If attention is all that mixes the tokens, then without it they may come in any order.
+    """
+    if not strategy.is_packed or strategy.apart or strategy.recurrent:
+        return ", ".join(dict.fromkeys((*strategy.apart, *strategy.recurrent))) or "its own attention"
+    shard = _build_shard(small, strategy, expected)
     shard.documents.mixes_tokens = False
     batch = expected.batch
     order = torch.randperm(len(batch.tokens))
@@ -296,26 +316,31 @@ def _other_mixing(small: ModelConfig, way: ForwardStrategy, expected: _Expected)
     return None if _are_close(shard.hidden_states(shuffled), shard.hidden_states(batch)[order]) else "its other layers"
 
 
-def _fastest_way(small: ModelConfig, rule: LogitRule, expected: _Expected) -> _Found:
+def _fastest_strategy(small: ModelConfig, rule: LogitRule, expected: _Reference) -> _Found:
+    """Return the packed strategy if it is correct, and otherwise the one that runs a document at a time."""
     try:
-        return _packed_way(small, rule, expected)
-    except (_Differs, NotHonoured) as error:
+        return _packed_strategy(small, rule, expected)
+    except (_Mismatch, NotHonoured) as error:
         reason = str(error)
     except Exception:  # whatever it does with a mask that is None, or with an attention function that it does not know
         reason = "it cannot do without its own masks"
 
-    way = ForwardStrategy(is_packed=False, logits=rule, recurrent=_recurrent_classes(small))
+    strategy = ForwardStrategy(is_packed=False, logits=rule, recurrent=_recurrent_classes(small))
     try:
-        uncalled = _compare(_shard(small, way, expected), expected)
+        uncalled = _compare(_build_shard(small, strategy, expected), expected)
     except Exception as error:
-        problem = error if isinstance(error, _Differs | ModelError) else in_one_line(error)
+        problem = error if isinstance(error, _Mismatch | ModelError) else in_one_line(error)
         raise ModelError(f"a shrunk copy does not train here as in Transformers ({problem}); use another") from None
-    return way, [f"it runs with its own attention, one document at a time, which is slower, since {reason}"], uncalled
+    return (
+        strategy,
+        [f"it runs with its own attention, one document at a time, which is slower, since {reason}"],
+        uncalled,
+    )
 
 
-def _shard(small: ModelConfig, way: ForwardStrategy, expected: _Expected) -> TransformersShard:
+def _build_shard(small: ModelConfig, strategy: ForwardStrategy, expected: _Reference) -> TransformersShard:
     assert isinstance(small.architecture, TransformersModel)
-    build = shard_builder(replace(small, architecture=replace(small.architecture, way=way)))
+    build = shard_builder(replace(small, architecture=replace(small.architecture, way=strategy)))
     shard = build(Execution(), StagePart(range(small.num_hidden_layers)))
     load_weights(shard, HeldWeights(expected.weights))
     return shard
@@ -323,13 +348,16 @@ def _shard(small: ModelConfig, way: ForwardStrategy, expected: _Expected) -> Tra
 
 @torch.no_grad()
 def _leaking_classes(shard: TransformersShard, batch: TokenBatch) -> tuple[str, ...]:
-    """Of the blocks' parts and the modules beside the blocks, those that give other results a document at a time."""
+    """Return the classes of the modules that give other results on one document at a time.
+
+    The candidates are the blocks' children and the modules beside the blocks.
+    """
     leaking: dict[str, None] = {}
 
-    def try_apart(module: nn.Module, arguments: Any, options: Any, result: Any) -> None:
+    def check_for_leak(module: nn.Module, arguments: Any, options: Any, result: Any) -> None:
         try:
-            apart = shard.documents.one_at_a_time(module.forward, *arguments, **options)
-            pairs = zip(tree_leaves(apart), tree_leaves(result), strict=True)
+            by_document = shard.documents.one_at_a_time(module.forward, *arguments, **options)
+            pairs = zip(tree_leaves(by_document), tree_leaves(result), strict=True)
             if not all(
                 _are_close(*pair) for pair in pairs if isinstance(pair[0], Tensor) and pair[0].shape == pair[1].shape
             ):
@@ -339,51 +367,60 @@ def _leaking_classes(shard: TransformersShard, batch: TokenBatch) -> tuple[str, 
 
     blocks = shard.blocks_used_whole()
     holder = next(
-        each for each in shard.model.modules() if any(blocks[0] in child.children() for child in each.children())
+        parent_module
+        for parent_module in shard.model.modules()
+        if any(blocks[0] in child.children() for child in parent_module.children())
     )
     candidates = {type(child): child for parent in (holder, *blocks) for child in parent.children()}
     for kind, module in candidates.items():
         if kind is not Linear:
-            module.register_forward_hook(try_apart, with_kwargs=True)
+            module.register_forward_hook(check_for_leak, with_kwargs=True)
     shard.hidden_states(batch)
     return tuple(leaking)
 
 
-def _hold_to(shard: TransformersShard, between_blocks: Sequence[Sequence[Tensor]]) -> None:
-    """Each block's output is compared, and then replaced by Transformers'. A deep model with random weights would
-    otherwise amplify rounding until it looked like a fault."""
+def _compare_block_outputs(shard: TransformersShard, block_outputs: Sequence[Sequence[Tensor]]) -> None:
+    """Add hooks that compare each block's output with Transformers', and then replace it with Transformers'.
+
+    A deep model with random weights would otherwise amplify rounding until it looked like a wrong result.
+    """
     calls = itertools.count()
 
     def compare_and_replace(_: nn.Module, __: Any, result: Any) -> None:
         call = next(calls)
         ours = tree_leaves(result)[0]
-        by_document = [outputs[call] for outputs in between_blocks]
-        theirs = torch.cat([each.flatten() for each in by_document]) if ours.ndim == 1 else torch.cat(by_document, -2)
+        by_document = [outputs[call] for outputs in block_outputs]
+        theirs = (
+            torch.cat([output.flatten() for output in by_document]) if ours.ndim == 1 else torch.cat(by_document, -2)
+        )
         if not _are_close(ours, theirs):
-            raise _Differs("its blocks' outputs would differ from Transformers'")
+            raise _Mismatch("its blocks' outputs would differ from Transformers'")
         ours.data.copy_(theirs)
 
     for block in set(shard.blocks_used_whole()):
         block.register_forward_hook(compare_and_replace)
 
 
-def _compare(shard: TransformersShard, expected: _Expected) -> set[str]:
-    """Raises unless it agrees. Returns the names of the linear layers that were not called."""
-    names = {each: name for name, each in shard.model.named_modules() if isinstance(each, Linear)}
+def _compare(shard: TransformersShard, expected: _Reference) -> set[str]:
+    """Raise `_Mismatch` unless the shard's losses and gradients agree with the reference.
+
+    Returns the names of the linear layers that were not called.
+    """
+    names = {module: name for name, module in shard.model.named_modules() if isinstance(module, Linear)}
     uncalled = {name for name in names.values() if not _AN_EXPERT.search(name)}
     for module in names:
         module.register_forward_pre_hook(lambda called, _: uncalled.discard(names[called]))
-    _hold_to(shard, expected.between_blocks)
+    _compare_block_outputs(shard, expected.block_outputs)
     losses = shard(expected.batch, score=lambda outputs: outputs.token_losses())
     if not _are_close(losses, expected.losses):
-        raise _Differs("its losses would differ from Transformers'")
+        raise _Mismatch("its losses would differ from Transformers'")
     losses.sum().backward()
-    difference = total = 0.0
+    squared_error = squared_norm = 0.0
     for parameter in shard.parameters():
         theirs = expected.gradients[sharding_of(parameter).slices[0].name]
-        ours, theirs = (torch.zeros_like(parameter) if each is None else each for each in (parameter.grad, theirs))
-        difference += float((ours - theirs).square().sum())
-        total += float(theirs.square().sum())
-    if not math.sqrt(difference) <= _GRADIENT_TOLERANCE * math.sqrt(total):
-        raise _Differs("its gradients would differ from Transformers'")
+        ours, theirs = (torch.zeros_like(parameter) if grad is None else grad for grad in (parameter.grad, theirs))
+        squared_error += float((ours - theirs).square().sum())
+        squared_norm += float(theirs.square().sum())
+    if not math.sqrt(squared_error) <= _GRADIENT_TOLERANCE * math.sqrt(squared_norm):
+        raise _Mismatch("its gradients would differ from Transformers'")
     return uncalled

@@ -19,30 +19,40 @@ _BIASES = ("e_score_correction_bias", "expert_bias")
 
 
 def routers_of(skeleton: Skeleton, chosen: int) -> tuple[Router, ...]:
-    """None at all, unless every module behind the interface is two projections around an activation."""
+    """Return a router for each module of experts that uses Transformers' interface.
+
+    The result is empty unless every such module is two projections around an activation.
+    """
     routers = []
     for name, module in skeleton.modules.items():
         if not hasattr(module, "_apply_gate") or not hasattr(module, "has_gate"):
             continue
         stacks = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-        expected = {*stacks, *(f"{each}_bias" for each in stacks if module.has_bias)}
+        expected = {*stacks, *(f"{stack}_bias" for stack in stacks if module.has_bias)}
         held = dict(module.named_parameters())
-        counts = {len(each) for each in held.values()}
+        counts = {len(parameter) for parameter in held.values()}
         block = skeleton.block_of(name)
         is_plain = held.keys() == expected and len(counts) == 1 and not module.has_post_expert_norm
         if not is_plain or block is None or not 0 < chosen <= min(counts):
             return ()
         (experts,) = counts
-        beside = (each for each in skeleton.stored_buffers if each.startswith(f"{name.rpartition('.')[0]}."))
-        biases = (each for each in beside if each.endswith(_BIASES) and skeleton.buffers[each].shape == (experts,))
+        beside = (buffer for buffer in skeleton.stored_buffers if buffer.startswith(f"{name.rpartition('.')[0]}."))
+        biases = (
+            buffer for buffer in beside if buffer.endswith(_BIASES) and skeleton.buffers[buffer].shape == (experts,)
+        )
         routers.append(Router(name, block, experts, chosen, next(biases, None)))
     return tuple(routers)
 
 
 def score_source(skeleton: Skeleton, router: Router) -> tuple[nn.Module, int] | None:
-    """The module that returns the router's scores, and their place in its result, as the model records them."""
-    recorded = (getattr(each, "_can_record_outputs", None) or {} for each in skeleton.modules.values())
-    recorders = [each["router_logits"] for each in recorded if hasattr(each.get("router_logits"), "target_class")]
+    """Return the module that computes the router's scores, and their index in its result.
+
+    Both come from the model's own description of how to record its `router_logits`.
+    """
+    recorded = (getattr(module, "_can_record_outputs", None) or {} for module in skeleton.modules.values())
+    recorders = [
+        outputs["router_logits"] for outputs in recorded if hasattr(outputs.get("router_logits"), "target_class")
+    ]
     for module in skeleton.modules[router.name.rpartition(".")[0]].modules():
         for recorder in recorders:
             if type(module) is recorder.target_class and not any(map(_has_experts, module.children())):
@@ -55,12 +65,12 @@ def _has_experts(module: nn.Module) -> bool:
 
 
 class Routed(nn.Module):
-    """It takes the place of the parameters of `module`, one of the model's modules of experts."""
+    """Packtrain's experts, in the place of the parameters of one of the model's modules of experts."""
 
     def __init__(
         self, config: ModelConfig, execution: Execution, router: Router, skeleton: Skeleton, scores: str | None
     ) -> None:
-        """`scores` is as `ForwardStrategy.scores`."""
+        """Build the experts of `router`. `scores` is as `ForwardStrategy.scores`."""
         super().__init__()
         module = skeleton.modules[router.name]
         self._router = router
@@ -76,7 +86,7 @@ class Routed(nn.Module):
         scores = recorded.float().flatten(0, -2)
         if self._kind == "probabilities":
             return scores
-        if self._router.own_bias:  # as in DeepSeek-V3's balancing loss
+        if self._router.stored_bias:  # as in DeepSeek-V3's balancing loss
             scores = scores.sigmoid()
             return scores / scores.sum(1, keepdim=True)
         return scores.softmax(1)
@@ -92,8 +102,8 @@ class Routed(nn.Module):
         return self.experts(x.to(self._dtype), weights, chosen, routing).to(x.dtype)
 
 
-def _compute(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     return module.routed(module.packed_documents, hidden_states, top_k_index, top_k_weights)
 
 
-ExpertsInterface.register(NAME, _compute)
+ExpertsInterface.register(NAME, _experts_forward)

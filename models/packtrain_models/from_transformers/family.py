@@ -20,7 +20,11 @@ from packtrain_models.errors import ModelError
 from packtrain_models.families.rope_settings import with_rope_stated_once
 from packtrain_models.from_transformers.architecture import TransformersBlock, TransformersModel
 from packtrain_models.from_transformers.experts import routers_of
-from packtrain_models.from_transformers.initial import OWN_LIMIT, Start, recorded_starts
+from packtrain_models.from_transformers.initial import (
+    CUSTOM_INITIALISATION_LIMIT,
+    Initialisation,
+    recorded_initialisations,
+)
 from packtrain_models.from_transformers.shrinking import CHOSEN_EXPERTS, shrunk_config
 from packtrain_models.from_transformers.skeleton import Skeleton, transformers_config
 from packtrain_models.parameters import TensorSpec
@@ -36,13 +40,15 @@ _IN_AN_EXPERT = re.compile(r"(.*\.experts)\.\w*?(\d+)\.")
 
 
 class TransformersFamily:
+    """The `Family` of every `model_type` that has no native family."""
+
     def read(self, raw: Mapping[str, Any]) -> ModelConfig:
         if "auto_map" in raw:
             transformers_config(raw)  # if the type is unknown, this says that the code is not run
         return _read(json.dumps({key: value for key, value in raw.items() if not _NOT_THE_MODELS.fullmatch(key)}))
 
     def unread_keys(self, raw: Mapping[str, Any]) -> list[str]:
-        """None, since a model may read any key. `overridden` refuses those that look like slips."""
+        """Return no keys, since a model may read any. `overridden` refuses those that look like typing mistakes."""
         return []
 
     def overridden(self, raw: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,7 +72,7 @@ class TransformersFamily:
         return {key: value for key, value in raw.items() if aliases.get(key, key) not in replaced} | dict(changes)
 
     def shrunk(self, raw: Mapping[str, Any], layers: int) -> dict[str, Any]:
-        """It keeps every layer, since they may all differ."""
+        """Return the config of a narrow copy. It keeps every layer, since they may all differ."""
         return shrunk_config(raw, keeps_the_lengths=True)
 
 
@@ -80,9 +86,9 @@ def _read(stated: str) -> ModelConfig:
     if classes and not re.search(f"CausalLM|LMHead|Generation|'{type(model).__name__}'", str(classes)):
         raise ModelError(f"architectures {classes} is not implemented; {type(model).__name__} is")
     written = json.dumps(raw | {"architectures": [type(model).__name__]})
-    starts = recorded_starts(Skeleton(raw))
+    initialisations = recorded_initialisations(Skeleton(raw))
     routers = routers_of(skeleton, _chosen_experts(skeleton))
-    table = _table(skeleton, starts, {router.name for router in routers})
+    table = _table(skeleton, initialisations, {router.name for router in routers})
     projections = {name: flag for name, flag in skeleton.linear_layers.items() if not _is_in_a_scan(skeleton, name)}
     for name, spec in table.items():
         if spec.is_by_expert and len(spec.shape) == 3:
@@ -90,22 +96,22 @@ def _read(stated: str) -> ModelConfig:
     embedding = skeleton.modules[skeleton.embedding]
     positions = getattr(config, "max_position_embeddings", None)
     positions = positions if isinstance(positions, int) and positions > 0 else None
-    ends = f"{skeleton.embedding}.weight", f"{skeleton.head}.weight"
-    per_token = (name for name, spec in table.items() if spec.shape[:1] == table[ends[0]].shape[:1])
-    own = [name for name, start in starts.items() if start.kind == "own"]
+    tables = f"{skeleton.embedding}.weight", f"{skeleton.head}.weight"
+    per_token = (name for name, spec in table.items() if spec.shape[:1] == table[tables[0]].shape[:1])
+    custom = [name for name, initialisation in initialisations.items() if initialisation.kind == "own"]
     architecture = TransformersModel(
         written=written,
         layers=_blocks(skeleton, table),
-        embedding=ends[0],
-        output=ends[1],
+        embedding=tables[0],
+        output=tables[1],
         table=table,
         projections=projections,
         routers=routers,
         longest=positions if positions and _has_a_table_of_positions(skeleton, positions) else None,
         fixed_vocabulary=next(
-            (name for name in per_token if name not in ends and table[name].layer in ("input", "output")), None
+            (name for name in per_token if name not in tables and table[name].layer in ("input", "output")), None
         ),
-        without_a_start=tuple(own if sum(table[name].size for name in own) > OWN_LIMIT else ()),
+        without_a_start=tuple(custom if sum(table[name].size for name in custom) > CUSTOM_INITIALISATION_LIMIT else ()),
     )
     return ModelConfig(
         written,
@@ -121,8 +127,13 @@ def _read(stated: str) -> ModelConfig:
     )
 
 
-def _table(skeleton: Skeleton, starts: Mapping[str, Start], routed: Collection[str]) -> dict[str, TensorSpec]:
-    """In the order of the forward pass, as far as the model's structure tells it. `routed` names modules of experts."""
+def _table(
+    skeleton: Skeleton, initialisations: Mapping[str, Initialisation], routed: Collection[str]
+) -> dict[str, TensorSpec]:
+    """Derive the parameter table, in the order of the forward pass as far as the model's structure tells it.
+
+    `routed` names the modules of experts that Packtrain computes.
+    """
     chosen = _chosen_experts(skeleton)
     types = {torch_type(name): name for name in TYPES}
     tables = f"{skeleton.embedding}.weight", f"{skeleton.head}.weight"
@@ -140,8 +151,8 @@ def _table(skeleton: Skeleton, starts: Mapping[str, Start], routed: Collection[s
             tuple(tensor.shape),
             VOCABULARY_ROWS if name in tables else by_expert() if name.rpartition(".")[0] in routed else WHOLE,
             block if block is not None else "input" if is_looked_up or not has_passed_a_block else "output",
-            initial=starts[name].kind,
-            spread=starts[name].spread,
+            initial=initialisations[name].kind,
+            spread=initialisations[name].spread,
             used_share=0.0 if is_looked_up and block is not None else min(chosen / experts, 1.0) if experts else 1.0,
             stacked_experts=stacked,
         )
@@ -159,7 +170,9 @@ def _chosen_experts(skeleton: Skeleton) -> int:
 def _setting(skeleton: Skeleton, keys: re.Pattern[str]) -> int:
     """Return the first whole number under any of these keys, in the config or one of its sections, or else 0."""
     settings = skeleton.model.config.get_text_config().to_dict()
-    nested = (item for each in (settings, *settings.values()) if isinstance(each, dict) for item in each.items())
+    nested = (
+        item for section in (settings, *settings.values()) if isinstance(section, dict) for item in section.items()
+    )
     return next((value for key, value in nested if keys.fullmatch(str(key)) and isinstance(value, int)), 0)
 
 
@@ -191,7 +204,10 @@ def _blocks(skeleton: Skeleton, table: Mapping[str, TensorSpec]) -> tuple[Transf
 
 
 def _attention_in(block: nn.Module, number: int) -> tuple[AttentionWork, ...]:
-    """For the count of FLOPs, from the attributes that Transformers' attention modules have by convention."""
+    """Describe the block's attention for the count of FLOPs.
+
+    This reads the attributes that Transformers' attention modules have by convention.
+    """
     found = []
     for module in block.modules():
         name = type(module).__name__
@@ -218,7 +234,7 @@ def _first_number(module: Any, config: Any, *keys: str) -> int | None:
 
 
 def _is_in_a_scan(skeleton: Skeleton, name: str) -> bool:
-    """Mamba's fused kernels read these layers' weights without calling them, and so would pass over LoRA."""
+    """Whether Mamba's fused kernels read this linear layer's weight without calling it, and so would ignore LoRA."""
     parent, _, kind = name.rpartition(".")
     return kind in ("out_proj", "x_proj", "dt_proj") and all(
         hasattr(skeleton.modules[parent], each) for each in ("A_log", "D")
@@ -226,12 +242,18 @@ def _is_in_a_scan(skeleton: Skeleton, name: str) -> bool:
 
 
 def _has_a_table_of_positions(skeleton: Skeleton, positions: int) -> bool:
-    """Or dynamic RoPE, which past that length would depend on the documents that a rank has seen before."""
+    """Whether the model cannot be given more than this many positions.
+
+    That is so if it has a table of that length, or dynamic RoPE, which past that length would depend on the documents
+    that a rank has seen before.
+    """
     tensors: list[torch.Tensor] = [*skeleton.buffers.values()]
     tensors += [
-        each.weight
-        for name, each in skeleton.modules.items()
-        if isinstance(each, nn.Embedding) and re.search("pos|wpe", name)
+        module.weight
+        for name, module in skeleton.modules.items()
+        if isinstance(module, nn.Embedding) and re.search("pos|wpe", name)
     ]
     is_dynamic = any("dynamic" in str(getattr(module, "rope_type", "")) for module in skeleton.modules.values())
-    return is_dynamic or any(0 <= size - positions <= 2 for each in tensors if each.ndim > 1 for size in each.shape)
+    return is_dynamic or any(
+        0 <= size - positions <= 2 for tensor in tensors if tensor.ndim > 1 for size in tensor.shape
+    )

@@ -1,4 +1,4 @@
-"""A Transformers model's start from the seed, on a rank that never holds all of it.
+"""Initialising a Transformers model from the seed, on a rank that never holds all of it.
 
 The model's own initialisation is watched on tensors without values. Most tensors turn out to be one plain draw, of
 which any part can then be made by itself. The others, which are few and small, are made whole by that initialisation.
@@ -17,10 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from packtrain_models.errors import ModelError
 from packtrain_models.from_transformers.skeleton import Skeleton, in_one_line, quietly
 
-OWN_LIMIT = 1 << 28  # elements that a rank makes whole
+CUSTOM_INITIALISATION_LIMIT = 1 << 28  # the most elements that a rank initialises as whole tensors
 
 
-class Start(NamedTuple):
+class Initialisation(NamedTuple):
+    """How a tensor is initialised, as in `TensorSpec.initial` and `TensorSpec.spread`."""
+
     kind: Literal["normal", "ones", "zeros", "uniform", "own"] = "own"
     spread: float | None = None
 
@@ -30,9 +32,9 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, watched: Collection[Tensor] = (), padded: Collection[Tensor] = ()) -> None:
         super().__init__()
-        self._sizes = {each.untyped_storage(): each.numel() for each in watched}
-        self._padded = {each.untyped_storage() for each in padded}
-        self.starts: dict[torch.UntypedStorage, Start] = {}
+        self._sizes = {tensor.untyped_storage(): tensor.numel() for tensor in watched}
+        self._padded = {tensor.untyped_storage() for tensor in padded}
+        self.initialisations: dict[torch.UntypedStorage, Initialisation] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -42,33 +44,34 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         storage = target.untyped_storage()
         if target.numel() == self._sizes.get(storage):
-            self.starts[storage] = _start_of(func._opname, *args[1:])
+            self.initialisations[storage] = _initialisation_by(func._opname, *args[1:])
         elif not (storage in self._padded and func._opname == "zero_"):  # as natively, the padding's row is drawn too
-            self.starts[storage] = Start()
+            self.initialisations[storage] = Initialisation()
         return target
 
 
-def _start_of(operator: str, *values: Any) -> Start:
-    if any(isinstance(each, Tensor) for each in values):
-        return Start()
+def _initialisation_by(operator: str, *values: Any) -> Initialisation:
+    """Return the initialisation that this in-place operator performs with these arguments."""
+    if any(isinstance(value, Tensor) for value in values):
+        return Initialisation()
     call: tuple[Any, ...] = operator, *values
     match call:
         case ("zero_",) | ("fill_", 0):
-            return Start("zeros")
+            return Initialisation("zeros")
         case ("fill_", 1):
-            return Start("ones")
+            return Initialisation("ones")
         case ("normal_",) | ("normal_", 0):
-            return Start("normal", 1.0)
+            return Initialisation("normal", 1.0)
         case ("normal_", 0, spread) if spread > 0:
-            return Start("normal", spread)
+            return Initialisation("normal", spread)
         case ("uniform_", low, high) if low == -high < 0:
-            return Start("uniform", high)
-    return Start()
+            return Initialisation("uniform", high)
+    return Initialisation()
 
 
 def _initialise(skeleton: Skeleton, recorder: _Recorder) -> None:
-    for each in (*skeleton.modules.values(), *skeleton.parameters.values(), *skeleton.buffers.values()):
-        vars(each).pop("_is_hf_initialized", None)
+    for item in (*skeleton.modules.values(), *skeleton.parameters.values(), *skeleton.buffers.values()):
+        vars(item).pop("_is_hf_initialized", None)
     try:
         with quietly(), torch.device("cpu"), recorder:
             skeleton.model.initialize_weights()
@@ -76,18 +79,21 @@ def _initialise(skeleton: Skeleton, recorder: _Recorder) -> None:
         raise ModelError(f"its _init_weights fails on a model without values ({in_one_line(error)})") from None
 
 
-def recorded_starts(skeleton: Skeleton) -> dict[str, Start]:
-    """For the parameters and the stored buffers."""
-    padded = [each.weight for each in skeleton.modules.values() if isinstance(each, nn.Embedding)]
+def recorded_initialisations(skeleton: Skeleton) -> dict[str, Initialisation]:
+    """Return how the model initialises each of its parameters and stored buffers."""
+    padded = [module.weight for module in skeleton.modules.values() if isinstance(module, nn.Embedding)]
     recorder = _Recorder(list(skeleton.parameters.values()), padded)
     with torch.random.fork_rng(devices=()):
         _initialise(skeleton, recorder)
-    starts = {name: recorder.starts.get(each.untyped_storage(), Start()) for name, each in skeleton.parameters.items()}
-    return starts | dict.fromkeys(skeleton.stored_buffers, Start())
+    initialisations = {
+        name: recorder.initialisations.get(parameter.untyped_storage(), Initialisation())
+        for name, parameter in skeleton.parameters.items()
+    }
+    return initialisations | dict.fromkeys(skeleton.stored_buffers, Initialisation())
 
 
 def made_whole(skeleton: Skeleton, names: Collection[str], seed: int) -> dict[str, Tensor]:
-    """These parameters and buffers as the model's initialisation makes them. What it leaves out is NaN."""
+    """Return these parameters and buffers as the model's initialisation makes them. What it leaves out is NaN."""
     places = {}
     with _disable_current_modes(), torch.random.fork_rng(devices=()):
         for name in names:
@@ -105,7 +111,9 @@ def made_whole(skeleton: Skeleton, names: Collection[str], seed: int) -> dict[st
         return {name: getattr(*place).detach() for name, place in places.items()}
 
 
-def own_values(written: str, names: Sequence[str], constants: Mapping[str, float], seed: int) -> dict[str, Tensor]:
+def custom_initial_values(
+    written: str, names: Sequence[str], constants: Mapping[str, float], seed: int
+) -> dict[str, Tensor]:
     """Return the initial values of these tensors. `constants` has those that only the model's constructor fills."""
     values = made_whole(Skeleton(json.loads(written)), names, seed)
     return values | {name: torch.full_like(values[name], value) for name, value in constants.items()}

@@ -15,7 +15,7 @@ from packtrain_models.layers.vocabulary import VocabEmbedding
 
 
 class Linear(nn.Module):
-    """It sums its weight's gradient in fp32, and has any LoRA beside it."""
+    """A replacement for `nn.Linear` that sums its weight's gradient in fp32, and applies any LoRA."""
 
     def __init__(self, config: ModelConfig, execution: Execution, name: str, original: nn.Module) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class Linear(nn.Module):
 
 
 class Embedding(nn.Embedding):
-    """Its gradient goes straight to the rows that were looked up. A model's own subclass is put on top of it."""
+    """A replacement for `nn.Embedding` whose gradient goes straight to the rows that were looked up."""
 
     lookup: VocabEmbedding
 
@@ -50,17 +50,20 @@ class Embedding(nn.Embedding):
         return self.lookup(input.flatten().long()).unflatten(0, input.shape)
 
     @classmethod
-    def beneath(cls, own: type) -> type:
-        return cls if own is nn.Embedding else type(own.__name__, (own, cls), {})
+    def beneath(cls, original: type) -> type:
+        """Return a class that runs the model's subclass of `nn.Embedding`, if it has one, on top of this class."""
+        return cls if original is nn.Embedding else type(original.__name__, (original, cls), {})
 
 
 class ReachedTheOutputLayer(Exception):
+    """Ends the model's forward pass, and carries the hidden states that the output layer was given."""
+
     def __init__(self, hidden: Tensor) -> None:
         self.hidden = hidden
 
 
 class Exit:
-    """In the output layer's place, it ends the model's forward pass before any logits are made."""
+    """A replacement for the output layer, which ends the model's forward pass before any logits are made."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.weight = torch.empty(0, dtype=dtype)  # models read its type and its device
@@ -70,7 +73,7 @@ class Exit:
 
 
 class Holder(nn.Module):
-    """ZeRO-3 partitions a parameter when the module that makes it is complete."""
+    """A module that only makes one parameter, since ZeRO-3 partitions a parameter when its module is complete."""
 
     def __init__(self, make: Callable[[], nn.Parameter]) -> None:
         super().__init__()

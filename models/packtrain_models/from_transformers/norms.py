@@ -25,13 +25,16 @@ NORMALISE_BACKWARD = Kernel(_normalise_backward, fixed=(2,))
 
 
 def is_a_plain_norm(module: nn.Module) -> bool:
-    """Whether it is an RMSNorm whose only tensor is a weight for each column."""
-    shapes = {name: len(each.shape) for name, each in module.named_parameters()}
+    """Whether the module is an RMSNorm whose only tensor is a weight for each column."""
+    shapes = {name: len(parameter.shape) for name, parameter in module.named_parameters()}
     return type(module).__name__.endswith("RMSNorm") and shapes == {"weight": 1} and not list(module.buffers())
 
 
 class FusedNorm:
-    """Wraps such a module's forward pass. Make it before the module gets its parameter, hooks or other wrappers."""
+    """Wraps the forward pass of a plain RMSNorm module in a compiled kernel.
+
+    Make it before the module gets its parameter, hooks or other wrappers.
+    """
 
     def __init__(self, module: nn.Module, kernels: Kernels) -> None:
         self._module = module
@@ -46,7 +49,7 @@ class FusedNorm:
 
 
 class _Normalise(torch.autograd.Function):
-    """It saves only the input, since ZeRO-3 swaps a weight's data between the passes."""
+    """The module's RMSNorm, saving only its input, since ZeRO-3 swaps a weight's data between the passes."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, norm: FusedNorm) -> Tensor:

@@ -13,22 +13,27 @@ from packtrain_models.layers.offload import Offloader
 
 
 def recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Call `forward` under activation checkpointing."""
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)
     return checkpoint(
-        lambda *each: forward(*each, **options), *arguments, use_reentrant=False, preserve_rng_state=False
+        lambda *inputs: forward(*inputs, **options), *arguments, use_reentrant=False, preserve_rng_state=False
     )
 
 
 def offloading(
     offloader: Offloader, block: nn.Module, forward: Callable[..., Any], x: Tensor, *others: Any, **options: Any
 ) -> Any:
+    """Call a block's recomputed `forward`, with its input `x` kept in host memory until the backward pass."""
     with offloader.keeping(x, block):
         return forward(x, *others, **options)
 
 
 def keeping_no_weights(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """A view of a weight that autograd keeps would hold on to the whole weight after ZeRO-3 has let go of it."""
+    """Call `forward` so that autograd saves a view of a weight as a reference to that weight.
+
+    A saved view would hold on to the whole weight after ZeRO-3 has let go of it.
+    """
 
     def pack(x: Tensor) -> Any:
         weight = x._base
@@ -47,7 +52,7 @@ def keeping_no_weights(forward: Callable[..., Any], *arguments: Any, **options: 
 
 
 class _UseAll(torch.autograd.Function):
-    """Forward: nothing. Backward: tells each parameter that the block is done with it."""
+    """Forward: copy the input. Backward: tell each parameter that the block is done with it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
@@ -61,5 +66,8 @@ class _UseAll(torch.autograd.Function):
 def using_all(
     parameters: Sequence[Tensor], forward: Callable[..., Any], x: Tensor, *others: Any, **options: Any
 ) -> Any:
-    """An expert that gets no token on one replica must still be reduced at the same point as on the others."""
+    """Call `forward` so that all of these parameters take part in the backward pass, used or not.
+
+    An expert that gets no token on one replica must still be reduced at the same point as on the others.
+    """
     return forward(_UseAll.apply(x, *parameters), *others, **options)

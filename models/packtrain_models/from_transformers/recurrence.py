@@ -1,4 +1,4 @@
-"""Keeping packed documents apart inside Transformers' recurrent layers, such as Qwen3.5's and Nemotron-H's.
+"""Keeping packed documents separate inside Transformers' recurrent layers, such as Qwen3.5's and Nemotron-H's.
 
 Only a layer's convolution and its scan mix tokens. Transformers calls both through functions of the model's module, so
 Packtrain replaces those functions while the layer runs, and all else in it sees the whole micro-batch at once. With
@@ -42,7 +42,7 @@ def fla() -> Any:
 
 
 def _convolve(bounds: dict[str, Tensor], hidden_states: Tensor, weight: Tensor, **given: Any) -> Tensor:
-    """`hidden_states` is [1, channels, tokens]."""
+    """Run the causal convolution within each document. `hidden_states` is [1, channels, tokens]."""
     options = {key: given[key] for key in ("bias", "activation")}
     return fla().convolve(hidden_states.mT, weight, **options, **bounds)[0].mT
 
@@ -53,7 +53,7 @@ def _delta_rule(kernel: str, bounds: dict[str, Tensor], query: Tensor, key: Tens
 
 
 def _mamba_2(bounds: dict[str, Tensor], hidden_states: Tensor, dt: Tensor, **given: Any) -> Tensor:
-    """Mamba-2's scan is linear attention with one decay for each head and token (Dao and Gu, 2024).
+    """Run Mamba-2's scan as linear attention with one decay for each head and token (Dao and Gu, 2024).
 
     Its queries are C, its keys B, and its values the inputs times the time step.
     """
@@ -93,13 +93,16 @@ def _torch_code_of(function: Any) -> Callable[..., Any]:
 
 
 def may_be_recurrent(module: nn.Module) -> bool:
-    """Whether it has a convolution, and comes from a file with any of the functions that can be replaced."""
-    has_a_convolution = any(isinstance(each, nn.Conv1d) for each in module.children())
+    """Whether the module has a convolution, and comes from a file with any of the functions that can be replaced."""
+    has_a_convolution = any(isinstance(child, nn.Conv1d) for child in module.children())
     return has_a_convolution and any(hasattr(_source_of(module), name) for name in _MIXING)
 
 
 class DocumentsApart:
-    """Wraps a recurrent layer's forward pass. Unless it `is_packed`, the layer is given one document at a time."""
+    """Wraps a recurrent layer's forward pass, so that no state passes from one document to the next.
+
+    If `is_packed` is false, the layer is given one document at a time anyway.
+    """
 
     def __init__(self, module: nn.Module, documents: Documents, is_packed: bool) -> None:
         self._source = _source_of(module)
@@ -127,11 +130,16 @@ class DocumentsApart:
         if not self._is_packed:
             return plain(x, *arguments, **options)
         if mixing.has_tokens_last:
-            return torch.cat([plain(each, *arguments, **options) for each in x.split(documents.batch.lengths, -1)], -1)
+            return torch.cat(
+                [plain(document, *arguments, **options) for document in x.split(documents.batch.lengths, -1)], -1
+            )
         return documents.one_at_a_time(plain, x, *arguments, **options)
 
 
 @functools.lru_cache(maxsize=4)
 def _on_the_host(lengths: tuple[int, ...]) -> Tensor:
-    """The library remembers what it has worked out from a tensor of boundaries, so all layers must pass the same."""
+    """Return the documents' boundaries as a tensor on the host, which is the same object for the same lengths.
+
+    The library caches what it has worked out from such a tensor, so all layers must pass the same one.
+    """
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cpu")

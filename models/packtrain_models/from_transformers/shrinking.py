@@ -20,7 +20,7 @@ from packtrain_models.from_transformers.skeleton import in_one_line, make_model,
 
 CHOSEN_EXPERTS = re.compile(r"num_experts_per_tok(en)?|(moe_|router_)?top_?k(_experts)?|moe_k|num_selected_experts")
 VOCABULARY = 263
-SHORT = 5  # what each length becomes past which a model acts otherwise, such as a window's
+SHORT = 5  # in the copy, the value of every length past which a model acts differently, such as a window's
 _LARGEST = 1 << 28  # parameters in the copy
 _NARROW = 128  # a hidden size that needs no shrinking
 _LENGTHS = re.compile(r".*window(_size)?|attention_chunk_size|floor_scale|index_topk")
@@ -42,11 +42,12 @@ _MOST = (
 
 
 def shrunk_config(raw: Mapping[str, Any], keeps_the_lengths: bool = False) -> dict[str, Any]:
+    """Return only the config of `shrunk_model`."""
     return shrunk_model(raw, keeps_the_lengths)[0]
 
 
 def shrunk_model(raw: Mapping[str, Any], keeps_the_lengths: bool = False) -> tuple[dict[str, Any], Any]:
-    """The narrowest copy that Transformers can run: its config, and the model with random weights.
+    """Return the config of the narrowest copy that Transformers can run, and that model with random weights.
 
     Unless it `keeps_the_lengths`, its vocabulary is small, and a document of a few tokens outgrows its windows.
     """
@@ -60,7 +61,7 @@ def shrunk_model(raw: Mapping[str, Any], keeps_the_lengths: bool = False) -> tup
         shrunk = _shrunk(full, ratio, widest_inner, keeps_the_lengths)
         small = {key: value for key, value in shrunk.items() if not key.startswith("_")}
         try:
-            if sum(each.numel() for each in make_model(small, "meta").parameters()) > _LARGEST:
+            if sum(parameter.numel() for parameter in make_model(small, "meta").parameters()) > _LARGEST:
                 continue
             with quietly(), torch.no_grad():
                 model = make_model(small, "cpu").eval()
@@ -74,6 +75,7 @@ def shrunk_model(raw: Mapping[str, Any], keeps_the_lengths: bool = False) -> tup
 
 
 def _ratios(hidden: int, heads: Any) -> Iterator[Fraction]:
+    """Yield the factors by which to try shrinking the widths and the numbers of heads."""
     if hidden <= _NARROW:
         yield Fraction(1)
     elif isinstance(heads, int):

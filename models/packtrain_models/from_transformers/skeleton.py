@@ -23,7 +23,7 @@ from packtrain_models.errors import ModelError
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """What Transformers says of a model that is only being looked at would mislead."""
+    """Silence Transformers' warnings, which would mislead where a model is only being inspected."""
     before = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
@@ -34,15 +34,17 @@ def quietly() -> Iterator[None]:
 
 
 def in_one_line(error: BaseException) -> str:
+    """Return the error's type and the start of its message, for quoting in another message."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
 def _with_special_floats(stated: dict[str, Any]) -> Any:
-    """Transformers writes infinity as a mapping."""
+    """Decode the mapping that Transformers writes in JSON for a number such as infinity."""
     return float(stated["__float__"]) if stated.keys() == {"__float__"} else stated
 
 
 def transformers_config(raw: Mapping[str, Any]) -> Any:
+    """Return Transformers' config object for the content of a config.json."""
     settings = json.loads(json.dumps(raw), object_hook=_with_special_floats)
     model_type = settings.pop("model_type", "llama")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
@@ -66,6 +68,7 @@ def transformers_config(raw: Mapping[str, Any]) -> Any:
 
 
 def make_model(raw: Mapping[str, Any], device: str, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+    """Build Transformers' causal language model of this config, without loading any weights."""
     config = transformers_config(raw)
     if config.is_encoder_decoder:
         raise ModelError(f"model_type {config.model_type!r} has an encoder, so it is no causal language model; use one")
@@ -79,7 +82,10 @@ def make_model(raw: Mapping[str, Any], device: str, dtype: torch.dtype = torch.f
 
 
 class Skeleton:
-    """`options` are those of Transformers' `from_config`."""
+    """A Transformers model on the meta device, with the names of its parts.
+
+    `options` are those of Transformers' `from_config`.
+    """
 
     def __init__(self, raw: Mapping[str, Any], **options: Any) -> None:
         self.model = model = make_model(raw, "meta", **options)
@@ -102,14 +108,14 @@ class Skeleton:
         self.is_tied = embedding.weight is head.weight
 
         # A tensor that several modules share goes by its first name, and a tied table by that of the embeddings.
-        own_names = {embedding.weight: f"{self.embedding}.weight"}
+        first_names = {embedding.weight: f"{self.embedding}.weight"}
         self.aliases: dict[str, list[str]] = defaultdict(list)
         self.parameters: dict[str, Tensor] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            own = own_names.setdefault(parameter, name)
-            self.parameters[own] = parameter
-            self.aliases[own].append(name)
-        self.head_bias = None if head.bias is None else own_names[head.bias]
+            first_name = first_names.setdefault(parameter, name)
+            self.parameters[first_name] = parameter
+            self.aliases[first_name].append(name)
+        self.head_bias = None if head.bias is None else first_names[head.bias]
         stored = model.state_dict().keys()
         self.buffers: dict[str, Tensor] = dict(model.named_buffers(remove_duplicate=False))
         self.stored_buffers = [name for name in self.buffers if name in stored]
@@ -119,38 +125,41 @@ class Skeleton:
         lists = [name for name, module in self.modules.items() if isinstance(module, nn.ModuleList) and len(module)]
         if not lists:
             raise ModelError(f"{type(model).__name__} has no blocks; it needs at least one, in an nn.ModuleList")
-        self.blocks_name = max(lists, key=lambda name: sum(each.numel() for each in self.modules[name].parameters()))
+        self.blocks_name = max(
+            lists, key=lambda name: sum(weight.numel() for weight in self.modules[name].parameters())
+        )
         self.blocks: list[Any] = list(self.modules[self.blocks_name])
 
     def find_the_narrow_buffers(self, raw: Mapping[str, Any]) -> None:
-        """Those that have 16 bits where the model has, since the model's code does not ask for fp32."""
-        kept_wide = self.model._keep_in_fp32_modules_strict or ()
+        """Note the buffers that have 16 bits in a 16-bit model, since the model's code does not ask for fp32."""
+        kept_in_fp32 = self.model._keep_in_fp32_modules_strict or ()
         for name, buffer in make_model(raw, "meta", torch.bfloat16).named_buffers(remove_duplicate=False):
-            if buffer.dtype == torch.bfloat16 and not any(each in name for each in kept_wide):
+            if buffer.dtype == torch.bfloat16 and not any(part in name for part in kept_in_fp32):
                 self.narrow_buffers.add(name)
 
     def block_of(self, name: str) -> int | None:
-        """The number of the block that a module or a tensor lies in."""
+        """Return the number of the block that a module or a tensor lies in, or None if it lies in none."""
         inner = name.removeprefix(f"{self.blocks_name}.")
         return None if inner == name else int(inner.partition(".")[0])
 
     @functools.cached_property
     def linear_layers(self) -> dict[str, bool]:
-        """The plain ones in the blocks, and whether each is stored as [inputs, outputs]."""
+        """The plain linear layers in the blocks, each with whether its weight is stored as [inputs, outputs]."""
         return {
             name: type(module) is Conv1D
             for name, module in self.modules.items()
             if type(module) in (nn.Linear, Conv1D)
             and self.block_of(name) is not None
-            and all(self._is_its_own(f"{name}.{key}", module) for key, _ in module.named_parameters())
+            and all(self._is_unshared(f"{name}.{key}", module) for key, _ in module.named_parameters())
         }
 
-    def _is_its_own(self, name: str, module: nn.Module) -> bool:
+    def _is_unshared(self, name: str, module: nn.Module) -> bool:
+        """Whether no other module than `module` holds the parameter of this name."""
         owners = (self.model.get_submodule(alias.rpartition(".")[0]) for alias in self.aliases.get(name, ()))
         return name in self.parameters and all(owner is module for owner in owners)
 
 
 @functools.lru_cache(maxsize=4)
 def skeleton_to_read(written: str) -> Skeleton:
-    """Of a config in JSON. It is shared, so it must not be changed."""
+    """Return the skeleton of a config in JSON. It is cached and shared, so it must not be changed."""
     return Skeleton(json.loads(written))
