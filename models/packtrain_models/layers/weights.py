@@ -88,9 +88,12 @@ class QuantizedWeight:
         packed = self.parameters[0].detach()
         sizes = self._blocks.count * quantization.code_bytes, self._blocks.count * SCALE_BYTES
         codes, scales, _ = packed.split((*sizes, len(packed) - sum(sizes)))
-        scales = scales.view(torch.float32)[wanted]
+        scales = scales.view(-1, SCALE_BYTES)[wanted]
         if not len(scales):
             return scales.new_empty(0, quantization.block_size, dtype=self._dtype)
+        if scales.storage_offset() % SCALE_BYTES:  # a format's codes need not end where an fp32 number can begin
+            scales = scales.clone()
+        scales = scales.view(torch.float32)[:, 0]
         return quantization.dequantize(codes.view(-1, quantization.code_bytes)[wanted], scales, self._dtype)
 
     def add_gradient(self, products: Products, buffers: GradientBuffers, grad: Any, x: Any, scale: float = 1.0) -> None:
