@@ -33,7 +33,7 @@ class Backend(Protocol):
     def add_products(self, start: Tensor | None, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
         """Return `beta * start + alpha * a @ b`, for stacks of matrices."""
 
-    def wide_product(self, a: Tensor, b: Tensor) -> Tensor:
+    def fp32_product(self, a: Tensor, b: Tensor) -> Tensor:
         """Return `a @ b` in fp32, never rounded to the factors' precision."""
 
     def expert_rows(self, copies: Copies, ends: Tensor, fast_paths: FastPaths) -> Sequence[ExpertRows]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from packtrain_models.families.native import SlidingFamily
 from packtrain_models.families.rope_settings import read_rope
-from packtrain_models.families.settings import Settings, positive
+from packtrain_models.families.settings import ConfigReader, positive
 from packtrain_models.parts.attention import Attention
 from packtrain_models.parts.block import Block
 from packtrain_models.parts.decoder import Decoder
@@ -36,7 +36,7 @@ _FIXED = {
 }
 
 
-def _describe(settings: Settings) -> Decoder:
+def _describe(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes(head_dim=256)
     sizes.require_whole_heads()
     settings.written["hidden_activation"] = _ACTIVATION

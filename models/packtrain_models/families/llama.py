@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from packtrain_models.errors import ModelError
 from packtrain_models.families.native import NativeFamily
 from packtrain_models.families.rope_settings import read_rope
-from packtrain_models.families.settings import Settings, Sizes, flag, positive
+from packtrain_models.families.settings import ConfigReader, Sizes, flag, positive
 from packtrain_models.parts.attention import Attention
 from packtrain_models.parts.block import Block
 from packtrain_models.parts.decoder import Decoder
@@ -23,7 +23,7 @@ _KEYS = (
 
 
 def llama_decoder(
-    settings: Settings,
+    settings: ConfigReader,
     sizes: Sizes,
     windows: Sequence[int | None],
     qkv_bias: bool = False,
@@ -64,7 +64,7 @@ def llama_decoder(
     return Decoder(tuple(map(block, range(sizes.layers))), Norm("model.norm", sizes.hidden, sizes.eps))
 
 
-def _llama(settings: Settings) -> Decoder:
+def _llama(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes()
     sizes.require_whole_heads()
     settings.refuse("sliding_window", "use_sliding_window", *_NO_ROPE_KEYS)
@@ -74,14 +74,14 @@ def _llama(settings: Settings) -> Decoder:
     return llama_decoder(settings, sizes, [None] * sizes.layers, bias, bias, settings.flag("mlp_bias"))
 
 
-def _mistral(settings: Settings) -> Decoder:
+def _mistral(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes()
     settings.refuse("attention_bias", "mlp_bias", "layer_types", "use_sliding_window", *_NO_ROPE_KEYS)
     window = settings.written["sliding_window"] = settings.window()
     return llama_decoder(settings, sizes, [window] * sizes.layers)
 
 
-def optional_windows(settings: Settings, slides_by_default: list[bool]) -> list[int | None]:
+def optional_windows(settings: ConfigReader, slides_by_default: list[bool]) -> list[int | None]:
     """Return each layer's sliding window, for the model types that have one only with `use_sliding_window`."""
     stated = settings.window()
     windows = settings.layer_windows(stated if flag(settings.raw, "use_sliding_window") else None, slides_by_default)
@@ -90,26 +90,26 @@ def optional_windows(settings: Settings, slides_by_default: list[bool]) -> list[
     return windows
 
 
-def _qwen_windows(settings: Settings, layers: int) -> list[int | None]:
+def _qwen_windows(settings: ConfigReader, layers: int) -> list[int | None]:
     first_sliding = settings.raw.get("max_window_layers")
     first_sliding = 28 if first_sliding is None else first_sliding
     return optional_windows(settings, [number >= first_sliding for number in range(layers)])
 
 
-def _qwen2(settings: Settings) -> Decoder:
+def _qwen2(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes()
     settings.refuse("attention_bias", "mlp_bias", *_NO_ROPE_KEYS)
     return llama_decoder(settings, sizes, _qwen_windows(settings, sizes.layers), qkv_bias=True)
 
 
-def _qwen3(settings: Settings) -> Decoder:
+def _qwen3(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes(head_dim=128)
     settings.refuse("mlp_bias", *_NO_ROPE_KEYS)
     bias = settings.flag("attention_bias")
     return llama_decoder(settings, sizes, _qwen_windows(settings, sizes.layers), bias, bias, head_norms=True)
 
 
-def _smollm3(settings: Settings) -> Decoder:
+def _smollm3(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes()
     layers = range(sizes.layers)
     uses_rope = settings.raw.get("no_rope_layers")  # despite its name, it has a 1 for each layer that uses RoPE

@@ -8,7 +8,7 @@ from typing import Any
 from packtrain_models.families.llama import llama_decoder
 from packtrain_models.families.native import NativeFamily
 from packtrain_models.families.rope_settings import read_rope, with_rope_stated_once
-from packtrain_models.families.settings import Settings, positive
+from packtrain_models.families.settings import ConfigReader, positive
 from packtrain_models.parts.decoder import Decoder
 
 _BETA = "llama_4_scaling_beta"
@@ -31,7 +31,7 @@ _DEFAULT_ROPE = {
 }
 
 
-def _describe(settings: Settings) -> Decoder:
+def _describe(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes(head_dim=128)
     raw = settings.raw
     raw = with_rope_stated_once({**raw, "rope_parameters": raw.get("rope_parameters") or _DEFAULT_ROPE})

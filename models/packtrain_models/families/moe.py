@@ -10,7 +10,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.families.llama import llama_decoder, optional_windows
 from packtrain_models.families.native import NativeFamily
-from packtrain_models.families.settings import Settings, flag
+from packtrain_models.families.settings import ConfigReader, flag
 from packtrain_models.parts.decoder import Decoder
 from packtrain_models.parts.experts import SparseMlp
 from packtrain_models.parts.mlp import Mlp
@@ -22,7 +22,7 @@ _WIDTHS = ("moe_intermediate_size", "shared_expert_intermediate_size")
 
 
 def _with_experts(
-    settings: Settings,
+    settings: ConfigReader,
     dense: Decoder,
     layers: Collection[int],
     count: str,
@@ -58,7 +58,7 @@ def _with_experts(
     return replace(dense, layers=tuple(blocks))
 
 
-def _mixtral(settings: Settings) -> Decoder:
+def _mixtral(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes()
     window = settings.written["sliding_window"] = settings.window()
     dense = llama_decoder(settings, sizes, [window] * sizes.layers)
@@ -66,7 +66,7 @@ def _mixtral(settings: Settings) -> Decoder:
     return _with_experts(settings, dense, range(sizes.layers), "num_local_experts", sizes.inner, normalises=True)
 
 
-def _with_qwens_experts(settings: Settings, dense: Decoder, shared: int = 0) -> Decoder:
+def _with_qwens_experts(settings: ConfigReader, dense: Decoder, shared: int = 0) -> Decoder:
     step = settings.positive("decoder_sparse_step", int, 1)
     left_dense = settings.raw.get("mlp_only_layers") or []
     if not isinstance(left_dense, list) or any(type(each) is not int for each in left_dense):
@@ -77,7 +77,7 @@ def _with_qwens_experts(settings: Settings, dense: Decoder, shared: int = 0) -> 
     return _with_experts(settings, dense, layers, "num_experts", inner, settings.flag("norm_topk_prob"), shared)
 
 
-def _qwen2_moe(settings: Settings) -> Decoder:
+def _qwen2_moe(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes()
     if not flag(settings.raw, "use_sliding_window"):  # Transformers then writes a window of 0
         settings.raw = {**settings.raw, "sliding_window": None}
@@ -88,7 +88,7 @@ def _qwen2_moe(settings: Settings) -> Decoder:
     return _with_qwens_experts(settings, dense, settings.positive("shared_expert_intermediate_size", int))
 
 
-def _qwen3_moe(settings: Settings) -> Decoder:
+def _qwen3_moe(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes()
     window = settings.written["sliding_window"] = settings.window() if settings.flag("use_sliding_window") else None
     bias = settings.flag("attention_bias")

@@ -12,7 +12,7 @@ from typing import Any
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.families.rope_settings import with_flat_rope_keys, with_rope_stated_once
-from packtrain_models.families.settings import Settings
+from packtrain_models.families.settings import ConfigReader
 from packtrain_models.parts.decoder import Decoder
 
 _READ = {
@@ -52,14 +52,14 @@ class NativeFamily:
 
     model_type: str
     architecture: str  # Transformers' class
-    describe: Callable[[Settings], Decoder]
+    describe: Callable[[ConfigReader], Decoder]
     keys: Collection[str] = ()  # those that `describe` reads, beside the common ones
     defaults: Mapping[str, Any] = field(default_factory=dict)  # where Transformers' differ from those of its Llama
     fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # further keys with only these values
 
     def read(self, raw: Mapping[str, Any]) -> ModelConfig:
         self._refuse_unimplemented(raw)
-        settings = Settings({**self.defaults, **raw}, self.model_type)
+        settings = ConfigReader({**self.defaults, **raw}, self.model_type)
         vocab_size = settings.positive("vocab_size", int)
         decoder = self.describe(settings)
         pad = settings.raw.get("pad_token_id")

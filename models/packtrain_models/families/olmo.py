@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from packtrain_models.errors import ModelError
 from packtrain_models.families.native import NativeFamily, SlidingFamily
 from packtrain_models.families.rope_settings import read_rope
-from packtrain_models.families.settings import Settings, Sizes, positive
+from packtrain_models.families.settings import ConfigReader, Sizes, positive
 from packtrain_models.parts.attention import Attention
 from packtrain_models.parts.block import Block
 from packtrain_models.parts.decoder import Decoder
@@ -20,7 +20,7 @@ _OLMO_3_THETA = 500000.0
 _OLMO_3_KEYS = ("attention_bias", "sliding_window", "layer_types", "rope_local_base_freq")
 
 
-def _decoder(settings: Settings, sizes: Sizes, ropes: Sequence[Rope], windows: Sequence[int | None]) -> Decoder:
+def _decoder(settings: ConfigReader, sizes: Sizes, ropes: Sequence[Rope], windows: Sequence[int | None]) -> Decoder:
     settings.written["hidden_act"] = "silu"
     bias = settings.flag("attention_bias")
 
@@ -50,12 +50,12 @@ def _decoder(settings: Settings, sizes: Sizes, ropes: Sequence[Rope], windows: S
     return Decoder(tuple(map(block, range(sizes.layers))), norm("model.norm"))
 
 
-def _olmo2(settings: Settings) -> Decoder:
+def _olmo2(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes()
     return _decoder(settings, sizes, [read_rope(settings, sizes.head_dim)] * sizes.layers, [None] * sizes.layers)
 
 
-def _olmo3(settings: Settings) -> Decoder:
+def _olmo3(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes()
     slides = [(number + 1) % 4 > 0 for number in range(sizes.layers)]
     windows = settings.layer_windows(settings.positive("sliding_window", int, 4096), slides)

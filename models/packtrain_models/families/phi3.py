@@ -6,7 +6,7 @@ from packtrain_models.errors import ModelError
 from packtrain_models.families.llama import llama_decoder
 from packtrain_models.families.native import NativeFamily
 from packtrain_models.families.rope_settings import read_rope, with_rope_stated_once
-from packtrain_models.families.settings import Settings, positive
+from packtrain_models.families.settings import ConfigReader, positive
 from packtrain_models.parts.decoder import Decoder
 
 # Their published configs have an `auto_map` from before Transformers had the model, and keys that nothing reads.
@@ -24,7 +24,7 @@ _FIXED = {
 }
 
 
-def _describe(settings: Settings) -> Decoder:
+def _describe(settings: ConfigReader) -> Decoder:
     sizes = settings.sizes()
     raw = with_rope_stated_once(settings.raw)
     scaling = raw["rope_scaling"]

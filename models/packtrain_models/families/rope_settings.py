@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from packtrain_models.errors import ModelError
-from packtrain_models.families.settings import Settings, flag, positive
+from packtrain_models.families.settings import ConfigReader, flag, positive
 from packtrain_models.parts.rope import Rope
 
 _ROPE_KEYS = {
@@ -36,7 +36,7 @@ def with_rope_stated_once(raw: Mapping[str, Any]) -> dict[str, Any]:
     return stated | {"rope_scaling": scaling}
 
 
-def read_rope(settings: Settings, columns: int) -> Rope:
+def read_rope(settings: ConfigReader, columns: int) -> Rope:
     """Read the config's rotary embedding, for heads of which this many columns are rotated."""
     raw = with_rope_stated_once(settings.raw)
     given = raw["rope_scaling"] | {"rope_theta": raw.get("rope_theta")}

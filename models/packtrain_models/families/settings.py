@@ -46,7 +46,7 @@ class Sizes(NamedTuple):
             raise ModelError(f"hidden_size ({self.hidden}) must be a multiple of num_attention_heads ({self.heads})")
 
 
-class Settings:
+class ConfigReader:
     """Reads a config's keys from `raw`, and notes each value in `written`, which becomes the export's config."""
 
     def __init__(self, raw: Mapping[str, Any], model_type: str) -> None:

@@ -32,7 +32,7 @@ class _RouterProduct(torch.autograd.Function):
         ctx.save_for_backward(x if parameter.requires_grad else None)
         ctx.weight = weight
         ctx.dtype = x.dtype
-        return backend_of(x).wide_product(x, weight.matrix().T)
+        return backend_of(x).fp32_product(x, weight.matrix().T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:

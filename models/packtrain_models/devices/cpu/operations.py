@@ -29,7 +29,7 @@ def use(fast_paths: FastPaths) -> None:
     """Do nothing, since a CPU has no settings for fast paths."""
 
 
-def wide_product(a: Tensor, b: Tensor) -> Tensor:
+def fp32_product(a: Tensor, b: Tensor) -> Tensor:
     return a.float() @ b.float()
 
 

@@ -21,7 +21,7 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
     return torch.mm(a, b, out=out)
 
 
-def wide_product(a: Tensor, b: Tensor) -> Tensor:
+def fp32_product(a: Tensor, b: Tensor) -> Tensor:
     return add_product_(a.new_empty(len(a), b.shape[1], dtype=torch.float32), a, b, 1.0, overwrite=True)
 
 
