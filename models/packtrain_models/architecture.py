@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from packtrain_models.devices.fast_paths import FastPaths
@@ -68,21 +67,6 @@ class Setting:
     def in_norm_backward(self, values: float) -> float:
         """The temporaries for an input of this many bytes. An uncompiled norm works in fp32, and has four."""
         return values if self.fused else values * 16 / self.width
-
-
-class LayerActivations(NamedTuple):
-    """Bytes for each token of a micro-batch."""
-
-    kept: float  # from its forward pass to its backward pass
-    forward: float  # the most that exists during the forward pass, with the layer's input
-    backward: float  # the same in the backward pass, with what was kept and the output's gradient
-    until_first_gradient: float  # as `backward`, until the gradient of its last matrix that trains is complete
-    deferred: float  # the factors of its weights' gradients, while those wait
-    backward_deferring: float  # as `backward`, while those factors pile up
-    mask: float  # of a sliding window, in bytes whatever the tokens; all layers and micro-batches share one
-    # By the first name of some of `Layer.matrices`, the most that exists during a product with it, which is when a
-    # four-bit matrix is widened. The others' products are taken to come at the fullest moment.
-    in_products: Mapping[str, float] = MappingProxyType({})
 
 
 class AttentionWork(NamedTuple):
@@ -157,9 +141,6 @@ class Architecture(Protocol):
     @property
     def tensor_limits(self) -> Mapping[str, int]:
         """By config key, the sizes that a tensor-parallel group must not outnumber."""
-
-    def position_bytes(self, layers: Sequence[int]) -> int:
-        """For each token, what these layers share of its position: the rotary angles."""
 
     @property
     def short_length(self) -> int:

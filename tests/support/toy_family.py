@@ -11,7 +11,7 @@ from packtrain_models.families.native import NativeFamily
 from packtrain_models.layers.decoder import build_sublayer
 from packtrain_models.layers.elementwise import build_elementwise
 from packtrain_models.parameters import TensorSpec
-from packtrain_models.parts.sublayer import Moment, Sublayer, SublayerActivations
+from packtrain_models.parts.sublayer import Sublayer
 from packtrain_models.placement import Units, cut_along
 
 BANKS = 3
@@ -41,11 +41,6 @@ class Banks(Sublayer):
 
     def elementwise_values(self, on):
         return 5 * BANKS * self.columns / on.tensor.ranks
-
-    def activations(self, table, input_has_gradient, on):
-        inner = on.width * BANKS * self.columns / on.tensor.ranks
-        saved = inner + 2 * on.between_layers(self.hidden_size)
-        return SublayerActivations(True, saved, 0, 2 * inner, [Moment(saved + inner)], 0, True)
 
 
 class _SumOverTheGroup(torch.autograd.Function):

@@ -168,10 +168,6 @@ class TransformersModel:
             )
         return None
 
-    def position_bytes(self, layers: Sequence[int]) -> int:
-        """Return 0, since the rotary embedding's tensors are counted with the first block's activations."""
-        return 0
-
     def in_memory(self, stored: Mapping[str, StoredTensor]) -> Mapping[str, Readable]:
         from packtrain_models.from_transformers.conversion import in_memory
 

@@ -41,18 +41,20 @@ def fla() -> Any:
     )
 
 
-def _convolve(bounds: dict[str, Tensor], hidden_states: Tensor, weight: Tensor, **given: Any) -> Tensor:
+def _convolve(kernels: Any, bounds: dict[str, Tensor], hidden_states: Tensor, weight: Tensor, **given: Any) -> Tensor:
     """Run the causal convolution within each document. `hidden_states` is [1, channels, tokens]."""
     options = {key: given[key] for key in ("bias", "activation")}
-    return fla().convolve(hidden_states.mT, weight, **options, **bounds)[0].mT
+    return kernels.convolve(hidden_states.mT, weight, **options, **bounds)[0].mT
 
 
-def _delta_rule(kernel: str, bounds: dict[str, Tensor], query: Tensor, key: Tensor, value: Tensor, **given: Any) -> Any:
+def _delta_rule(
+    kernel: str, kernels: Any, bounds: dict[str, Tensor], query: Tensor, key: Tensor, value: Tensor, **given: Any
+) -> Any:
     options = {name: given[name] for name in ("g", "beta", "use_qk_l2norm_in_kernel")}
-    return getattr(fla(), kernel)(query, key, value, **options, **bounds)
+    return getattr(kernels, kernel)(query, key, value, **options, **bounds)
 
 
-def _mamba_2(bounds: dict[str, Tensor], hidden_states: Tensor, dt: Tensor, **given: Any) -> Tensor:
+def _mamba_2(kernels: Any, bounds: dict[str, Tensor], hidden_states: Tensor, dt: Tensor, **given: Any) -> Tensor:
     """Run Mamba-2's scan as linear attention with one decay for each head and token (Dao and Gu, 2024).
 
     Its queries are C, its keys B, and its values the inputs times the time step.
@@ -61,14 +63,14 @@ def _mamba_2(bounds: dict[str, Tensor], hidden_states: Tensor, dt: Tensor, **giv
     dt = dt.float() if given["dt_bias"] is None else dt.float() + given["dt_bias"]
     dt = (F.softplus(dt) if given["dt_softplus"] else dt).clamp(*given["dt_limit"])
     queries, keys = (given[name].repeat_interleave(x.shape[2] // given[name].shape[2], 2) for name in "CB")
-    out = fla().gla(queries, keys, (x * dt[..., None]).to(x.dtype), g=given["A"] * dt, scale=1.0, **bounds)[0]
+    out = kernels.gla(queries, keys, (x * dt[..., None]).to(x.dtype), g=given["A"] * dt, scale=1.0, **bounds)[0]
     return out if given["D"] is None else out.addcmul(x, given["D"][:, None].to(x.dtype))
 
 
 class _Mixing(NamedTuple):
     """One of Transformers' functions that mix tokens."""
 
-    fast: Callable[..., Any]  # it takes the boundaries, and then the function's arguments by name
+    fast: Callable[..., Any]  # it takes the kernels, the boundaries, and the function's arguments by name
     has_tokens_last: bool = False  # in its first argument and its result; otherwise they are [1, tokens, ...]
 
 
@@ -126,7 +128,8 @@ class DocumentsApart:
             given = inspect.signature(plain).bind(x, *arguments, **options)
             given.apply_defaults()
             bounds = {"cu_seqlens": documents.batch.bounds, "cu_seqlens_cpu": _on_the_host(documents.batch.lengths)}
-            return mixing.fast(bounds if self._is_packed else {}, **given.arguments)
+            kernels = documents.execution.recurrent_kernels or fla()
+            return mixing.fast(kernels, bounds if self._is_packed else {}, **given.arguments)
         if not self._is_packed:
             return plain(x, *arguments, **options)
         if mixing.has_tokens_last:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
+from packtrain_models.devices.fast_paths import FastPath
 from packtrain_models.errors import ModelError
 from packtrain_models.from_transformers import attention, experts, lockstep, norms, passes, recurrence
 from packtrain_models.from_transformers.architecture import ForwardStrategy, TransformersModel
@@ -60,14 +61,19 @@ class TransformersShard(ModelShard):
         super().__init__(config, execution, stage)
         self.documents = Documents(execution)
         self._is_packed = way.is_packed
-        self._blocks = skeleton.blocks
+        self._blocks = [skeleton.blocks[number] for number in stage.layers]
+        self._left_out = {number for number, block in enumerate(skeleton.blocks) if block not in self._blocks}
+        if way.apart or not any(layer.attention for layer in config.architecture.layers):
+            self.most_tokens_to_measure = 256
+        elif way.recurrent and FastPath.FLA not in execution.fast_paths:
+            self.most_tokens_to_measure = 4096
         self._buffers_in_use: dict[str, Tensor] = {}
         self.model = skeleton.model.train()
         if execution.kernels.fused:
             for module in filter(norms.is_a_plain_norm, list(self.model.modules())):
                 _wrap(module, norms.FusedNorm(module, execution.kernels))
         embedding = self._replace_the_parameters(skeleton)
-        for router in config.routers:
+        for router in (router for router in config.routers if router.layer not in self._left_out):
             module = skeleton.modules[router.name]
             module._parameters.clear()
             module.routed = experts.Routed(config, execution, router, skeleton, way.scores)
@@ -75,8 +81,29 @@ class TransformersShard(ModelShard):
         _put(self.model, skeleton.head, Exit(execution.dtype))
         self._place_the_buffers(skeleton)
         self._wrap_the_passes(way)
+        if self._left_out:
+            self._pass_over([skeleton.blocks[number] for number in self._left_out])
         if not way.is_packed:
             self._prepare_for_lockstep()
+
+    def _pass_over(self, blocks: Sequence[nn.Module]) -> None:
+        """Let these blocks hand on their input, in the form of the others' results, for the memory estimate."""
+        further_results: list[int | None] = []
+
+        def run(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+            result = forward(*arguments, **options)
+            further_results.append(len(result) - 1 if isinstance(result, tuple) else None)
+            return result
+
+        def hand_on(x: Tensor, *_: Any, **__: Any) -> Any:
+            return x if further_results[-1] is None else (x, *[None] * further_results[-1])
+
+        for block in self._blocks:
+            _wrap(block, run)
+        for block in blocks:
+            block._modules.update(dict.fromkeys(block._modules))
+            block._parameters.clear()
+            block.forward = hand_on
 
     def _replace_the_parameters(self, skeleton: Skeleton) -> VocabEmbedding:
         config = self.config
@@ -84,10 +111,13 @@ class TransformersShard(ModelShard):
         made: dict[nn.Module, nn.Module] = {
             skeleton.modules[name]: Linear(config, execution, name, skeleton.modules[name])
             for name in skeleton.linear_layers
+            if skeleton.block_of(name) not in self._left_out
         }
         for parent in skeleton.modules.values():
             parent._modules.update({key: made[child] for key, child in parent._modules.items() if child in made})
         for name, aliases in skeleton.aliases.items():
+            if skeleton.block_of(name) in self._left_out:
+                continue
             places = [alias.rpartition(".") for alias in aliases if alias.rpartition(".")[0] != skeleton.head]
             owners = [(self.model.get_submodule(owner), key) for owner, _, key in places]
             if name == skeleton.head_bias:

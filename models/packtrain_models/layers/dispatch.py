@@ -71,16 +71,6 @@ class ExpertGroup(ExchangeGroup):
         ]
 
 
-class AssumedExpertGroup(ExpertGroup):
-    """One that sends nothing, for counting a rank's activations."""
-
-    agree_on_sizes = ExpertGroup.assumed_sizes
-
-    def start_exchange(self, rows: Tensor, outgoing: list[int], incoming: list[int]) -> Callable[[], Tensor]:
-        under_way = [(rows.new_empty(sum(incoming), *rows.shape[1:]), rows)]
-        return lambda: under_way.pop()[0]
-
-
 class _Flight:
     """One all-to-all of the forward pass, and its reverse in the backward pass."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -53,8 +53,9 @@ class Execution:
     fast_paths: FastPaths = PLAIN  # those that have passed their trials on this rank
     offloader: Offloader | None = None
     report_progress: Callable[[], None] = lambda: None  # is called often, so that a long pass is not taken for a hang
-    # The memory estimate puts a model of the attention kernel here. Its last argument says whether there are sinks.
+    # The memory estimate puts stand-ins for kernels here. Attention's last argument says whether there are sinks.
     attention: Callable[[Tensor, Tensor, Tensor, Scores, bool], Tensor] | None = None
+    recurrent_kernels: Any = None
 
     @property
     def place(self) -> Place:

@@ -30,6 +30,8 @@ class ModelShard(nn.Module, abc.ABC):
     """One rank's shard of one pipeline stage. Between stages, activations are [tokens, hidden]."""
 
     output: OutputLayer | None  # on the last stage
+    # Where a pass loops over the tokens or over chunks of them, the most that the memory estimate should give it.
+    most_tokens_to_measure: int | None = None
 
     def __init__(self, config: ModelConfig, execution: Execution, stage: StagePart) -> None:
         super().__init__()

@@ -7,12 +7,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from packtrain_models.architecture import AttentionWork, Setting
-from packtrain_models.parameters import ParameterTable, TensorSpec
-from packtrain_models.parts.context import in_parts_of_the_keys
+from packtrain_models.parameters import TensorSpec
 from packtrain_models.parts.elementwise import Norm
-from packtrain_models.parts.linear import LinearUse, column_tensors, row_tensors
+from packtrain_models.parts.linear import column_tensors, row_tensors
 from packtrain_models.parts.rope import Rope
-from packtrain_models.parts.sublayer import Moment, Sublayer, SublayerActivations, any_trains
+from packtrain_models.parts.sublayer import Sublayer
 from packtrain_models.placement import WHOLE_WITHIN_LAYERS, Position, Units, cut_along, even_split
 
 
@@ -107,52 +106,3 @@ class Attention(Sublayer):
         """The rotation and its copies."""
         heads = self.heads_at(on.tensor)
         return 6 * self.head_dim * (len(heads.queries) + 2 * len(heads.owned))
-
-    def activations(self, table: ParameterTable, input_has_gradient: bool, on: Setting) -> SublayerActivations:
-        qkv, out = (LinearUse.of(table, modules, on.recompute) for modules in self.linear_layers())
-        heads = self.heads_at(on.tensor)
-        document = on.seq_len // (2 if on.pairs else 1)
-        kernel = on.device.attention_kernel(self.head_dim, on.width, on.seq_len, on.capability)
-        head = on.width * self.head_dim
-        whole = on.width * self.hidden_size
-        q = head * len(heads.queries)
-        projected = q + 2 * head * len(heads.owned)
-        is_shared = on.context > 1 or on.tiles > 1
-        in_bands = not kernel.takes_packed_documents and on.device.is_too_long_for_a_mask(document, self.window)
-        in_parts = is_shared or in_bands
-        kv = 2 * (q if kernel.repeats_kv_heads and not in_parts else head * len(heads.attended))
-
-        # Only the operations that the gradient reaches keep anything.
-        has_backward = input_has_gradient or qkv.trains or any_trains(table, self.query_norm, self.key_norm)
-        saved = self.saved_inputs(qkv, input_has_gradient, on)
-        if has_backward:
-            saved += 2 * q + kv * (on.tiles == 1) + len(heads.queries) * (4 if in_parts else kernel.kept_for_each_head)
-            saved += on.width * (qkv.lora_columns + out.lora_columns)
-            if self.query_norm:  # the norms keep q and k as they were, and with them the projection's v
-                saved += projected
-                saved += 2 * head * len(heads.attended) * bool(heads.lent)  # k then lies in another storage
-            # The output again: without a pair's shared beginning, or joined from calls for documents of each length.
-            is_copied = (on.pairs and not is_shared) or not (kernel.takes_packed_documents or in_parts)
-            saved += q * (out.reads_input and is_copied)
-        else:
-            saved += q * out.reads_input
-
-        gathered = whole if on.sequence else 0
-        is_masked = not kernel.takes_packed_documents and self.window is not None and self.window < document
-        forward: float = projected + 3 * q + kv + whole
-        backward: float = 2 * q + kv
-        if in_parts:
-            in_forward, in_backward = in_parts_of_the_keys(on, q, kv, len(heads.queries), self.window, kernel)
-            forward = max(forward, projected + q + kv + in_forward)
-            backward = max(backward, q + in_backward - gathered)
-        return SublayerActivations(
-            output_has_gradient=has_backward or out.trains,
-            saved=saved,
-            saved_early=0,
-            forward=forward,
-            backward=[Moment(saved + gathered + backward)] if has_backward else [],
-            deferred=(whole + q) * out.weight_trains + (whole + projected) * qkv.weight_trains,
-            last_weight_trains=out.weight_trains,
-            mask=on.width * document**2 * (is_masked and not in_parts),
-            keys=kv,
-        )

@@ -42,9 +42,6 @@ class Decoder:
     def ropes_of(self, layers: Sequence[int]) -> set[Rope]:
         return {rope for number in layers for sublayer in self.layers[number] for rope in sublayer.ropes}
 
-    def position_bytes(self, layers: Sequence[int]) -> int:
-        return sum(4 * rope.columns for rope in self.ropes_of(layers))
-
     @functools.cached_property
     def tensor_limits(self) -> Mapping[str, int]:
         limits: dict[str, int] = {}

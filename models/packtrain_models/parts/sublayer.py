@@ -5,42 +5,14 @@ from __future__ import annotations
 import abc
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from types import MappingProxyType
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from packtrain_models.architecture import AttentionWork, Setting
-from packtrain_models.parameters import ParameterTable, TensorSpec, trains
-from packtrain_models.parts.elementwise import Elementwise, Norm
-from packtrain_models.parts.linear import LinearUse
+from packtrain_models.parameters import TensorSpec
+from packtrain_models.parts.elementwise import Norm
 from packtrain_models.parts.rope import Rope
 from packtrain_models.placement import Position
 from packtrain_models.routing import Router
-
-
-class Moment(NamedTuple):
-    """What a sublayer holds at one point of its backward pass, in bytes for each token."""
-
-    activations: float
-    deferred: float = 0  # the factors of its weights' gradients that wait by then, if the schedule defers them
-
-
-class SublayerActivations(NamedTuple):
-    """Bytes for each token, without the norm after the sublayer."""
-
-    output_has_gradient: bool
-    saved: float  # for its backward pass
-    saved_early: float  # the part of that which exists when its forward pass is fullest
-    forward: float  # what that moment holds beside the earlier sublayers' tensors, `saved_early` and its input
-    backward: Sequence[Moment]  # in the order of the backward pass, each with what is still saved
-    deferred: float  # the factors of all its weights' gradients
-    last_weight_trains: bool
-    mask: float = 0  # in bytes, whatever the tokens
-    keys: float = 0  # and values, which a block keeps of all of its tiles
-    in_products: Mapping[str, float] = MappingProxyType({})  # as `LayerActivations.in_products`, for its own tensors
-
-
-def any_trains(table: ParameterTable, *parts: Elementwise | None) -> bool:
-    return any(trains(table, name) for part in parts if part for name in part.tensors())
 
 
 @dataclass(frozen=True)
@@ -60,10 +32,6 @@ class Sublayer(abc.ABC):
     @abc.abstractmethod
     def linear_layers(self) -> Sequence[Sequence[str]]:
         """The modules of each, in their order of use. Those of one layer have one input, and are fused."""
-
-    @abc.abstractmethod
-    def activations(self, table: ParameterTable, input_has_gradient: bool, on: Setting) -> SublayerActivations:
-        """`input_has_gradient` is also true if only the norm before the sublayer trains."""
 
     @abc.abstractmethod
     def elementwise_values(self, on: Setting) -> float:
@@ -101,10 +69,3 @@ class Sublayer(abc.ABC):
     def tensors(self) -> dict[str, TensorSpec]:
         before, after = (norm.tensors() if norm else {} for norm in (self.before, self.after))
         return before | self.own_tensors() | after
-
-    def saved_inputs(self, first: LinearUse, input_has_gradient: bool, on: Setting) -> float:
-        """The bytes that the norm before the sublayer and its `first` linear layer keep of their inputs."""
-        residual = on.between_layers(self.hidden_size)
-        if self.before is None:
-            return residual * first.reads_input
-        return residual * (input_has_gradient or first.recomputes_input) + residual * first.keeps_input

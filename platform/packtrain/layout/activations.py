@@ -1,9 +1,12 @@
-"""What a recipe settles about a rank's activations, and those of the loss. A family states its layers' own."""
+"""A rank's activations: those of its blocks, which are measured, and those of the loss."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from packtrain.layout.ranks import Layout
 from packtrain.recipe.recipe import Recipe
+from packtrain_models.activations.profile import ModelProfile
 from packtrain_models.architecture import Setting
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
@@ -41,6 +44,14 @@ def setting_of(
         tiles=tiles,
         offloads=recipe.memory.offload_activations and DEVICES[device].has_own_memory,
     )
+
+
+def measured_profile(config: ModelConfig, setting: Setting, defers: bool = False) -> ModelProfile:
+    """Return what each block needs. The first call imports torch, which takes a few seconds."""
+    from packtrain_models.activations.measuring import profile_of
+
+    # These change nothing within a block, so the settings that differ only in them share one measurement.
+    return profile_of(config, replace(setting, offloads=False, top_classes=0, scores_first=False), defers)
 
 
 def loss_activations(config: ModelConfig, on: Setting, tokens: int, in_softmax: bool) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from packtrain.layout.activations import setting_of
 from packtrain.layout.ranks import Layout, accumulation
-from packtrain.layout.stages import stage_ranks, stage_weights
+from packtrain.layout.stages import stage_layers, stage_weights
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable
@@ -48,7 +48,10 @@ def offloaded_activations(recipe: Recipe, config: ModelConfig, layout: Layout, m
         return [0] * layout.pipeline
     on = setting_of(recipe, layout, "cuda", width, None)
     steps = accumulation(recipe.batch.global_size, layout.data, micro)
-    by_stage = {each.number: each.offloaded for each in stage_ranks(config, layout.pipeline, on, 0)}
+    by_stage = {
+        stage: on.between_layers(config.hidden_size) * sum(layer >= config.first_trained_layer for layer in layers)
+        for stage, layers in enumerate(stage_layers(config, layout.pipeline, on.seq_len))
+    }
     tokens = micro * on.own_length * SPARE_ROOM ** (layout.context > 1)
     return [size * tokens * min(layout.pipeline - stage, steps) for stage, size in by_stage.items()]
 

@@ -1,27 +1,18 @@
-"""What the ranks of each pipeline stage hold: their layers, weights, activations and gradient buckets."""
+"""What the ranks of each pipeline stage hold: their layers and their weights."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from packtrain.layout.buckets import (
-    FillingBucket,
-    InExperts,
-    around_the_experts,
-    fullest_buckets,
-    in_experts,
-    open_in_tiles,
-)
 from packtrain.layout.ranks import Layout
-from packtrain_models.architecture import LayerActivations, Setting
+from packtrain_models.architecture import Setting
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import TensorSpec, is_deferrable, new_rows_name
-from packtrain_models.placement import Position
+from packtrain_models.placement import HolderAxes, Position
 
 
 @functools.lru_cache(maxsize=256)
@@ -155,147 +146,46 @@ def _stage_weights(config: ModelConfig, tensor: Position, expert: int, pp: int, 
 
 
 class Matrix(NamedTuple):
-    elements: int  # of its parameter
-    width: int  # the bytes of one
-    is_by_expert: bool
+    """One parameter of a layer, which ZeRO-3 gathers as a whole."""
 
-
-def _matrix(config: ModelConfig, on: Setting, fused: Sequence[str]) -> Matrix:
-    specs = [config.parameters[name] for name in fused]
-    elements = sum(spec.elements_at(on.place) for spec in specs)
-    return Matrix(elements, 1 if specs[0].quantization else on.width, specs[0].is_by_expert)
-
-
-def _widened(config: ModelConfig, on: Setting, fused: Sequence[str]) -> float:
-    specs = [config.parameters[name] for name in fused]
-    if not any(spec.quantization for spec in specs):
-        return 0
-    one_at_a_time = specs[0].is_by_expert and not on.device.groups_experts
-    size = sum(spec.size_at(on.place) for spec in specs) / (specs[0].shape_at(on.place)[0] if one_at_a_time else 1)
-    return on.width * size
-
-
-def _widenings(config: ModelConfig, on: Setting, fullest: Mapping[int, float]) -> dict[float, float]:
-    """As `StageRank.widenings`. `fullest` has the most activations in each layer, with what the earlier ones keep."""
-    peak = max(fullest.values(), default=0)
-    layers = _activations(config, on)
-    widenings: dict[float, float] = {}
-    for number, in_layer in fullest.items():
-        layer = layers[number]
-        most = max(layer.forward, layer.backward)
-        for fused in config.architecture.layers[number].matrices():
-            if size := _widened(config, on, fused):
-                below = peak - in_layer + max(most - layer.in_products.get(fused[0], most), 0)
-                widenings[size] = min(below, widenings.get(size, below))
-    return widenings
+    elements: int
+    width: int  # the bytes of one element
+    holder_axes: HolderAxes
 
 
 class StageRank(NamedTuple):
-    """What does not depend on the batch, for one rank of a stage. Activations are bytes for each token."""
+    """One rank of a pipeline stage, as far as that does not depend on the batch."""
 
     number: int
-    on: Setting
+    setting: Setting
+    layers: range
     weights: StageWeights
-    angles: float
-    kept: float
-    offloaded: float  # in host memory
-    deferred: float
-    in_layers: float  # the most that a pass through the layers has at once, with what the earlier ones keep
-    in_first_layers: float  # the same for its first two layers, beside which ZeRO-3 gathers what comes before them
-    in_layers_deferring: float
-    masks: float  # bytes, whatever the tokens
-    matrices: tuple[Matrix, ...]  # a layer's own, from the last to the first
-    # By the bytes of a four-bit matrix that is widened, how far the activations are below `in_layers` meanwhile.
-    widenings: Mapping[float, float]
-    trained_in_layers: int
-    buckets: list[FillingBucket]  # of its layers' matrices, those at which the rank may be fullest
-    open_buckets: list[FillingBucket]  # where a layer is computed in tiles, all of its buckets as one
-    in_experts: list[InExperts]  # the same, for the layers whose experts train
-
-    def widened(self, tokens: int) -> float:
-        """The bytes that widened matrices add to the peak of a pass through the layers with so many tokens."""
-        return max((0, *(size - tokens * below for size, below in self.widenings.items())))
+    matrices: tuple[Matrix, ...]  # of its largest layer, from the last to the first
 
 
 @functools.lru_cache(maxsize=1024)
-def stage_ranks(config: ModelConfig, pp: int, setting: Setting, bucket_limit: int) -> list[StageRank]:
-    """One for each stage and each share of the attention heads. `bucket_limit` is in elements."""
-    stages = []
-    tp = setting.tensor.ranks
-    for tensor_rank in unlike_tensor_ranks(config, tp):
-        on = replace(setting, tensor=Position(tp, tensor_rank))
-        weights = _stage_weights(config, on.tensor, on.expert.ranks, pp, on.seq_len)
-        sizes = _sizes(config, on.tensor, on.expert.ranks)
-        layer_sizes = [
-            sum(sizes[name] for fused in layer.matrices() for name in fused) for layer in config.architecture.layers
-        ]
-        for index, numbers in enumerate(stage_layers(config, pp, on.seq_len)):
-            layers = _activations(config, on)[numbers.start : numbers.stop]
-            kept = [layer.kept for layer in layers]
-            # With offload, the device has only the input of the layer before, which is on its way back.
-            before = [0, *(kept if on.offloads else itertools.accumulate(kept))]
-            deferred = [0, *itertools.accumulate(layer.deferred for layer in layers)]
-            plain = [before[n] + max(layer.forward, layer.backward) for n, layer in enumerate(layers)]
-            deferring = [
-                before[n] + layer.backward_deferring + deferred[-1] - deferred[n + 1] for n, layer in enumerate(layers)
-            ]
-            trained, of_experts = (
-                [
-                    (layer, size)
-                    for layer in numbers
-                    for size in _trained_matrices(config, on.tensor, on.expert.ranks, kind)[layer]
-                ]
-                for kind in (False, True)
-            )
-            by_layer = {layer: (plain[n], deferring[n], before[n + 1]) for n, layer in enumerate(numbers)}
-            matrices = config.architecture.layers[max(numbers, key=layer_sizes.__getitem__, default=-1)].matrices()
-            in_last_matrix = before[-2] + layers[-1].until_first_gradient if layers else 0
-            at_each_matrix = [(size, plain[layer - numbers[0]]) for layer, size in trained]
-            stage = StageRank(
-                number=index,
-                on=on,
-                weights=weights[index],
-                angles=config.architecture.position_bytes(numbers) / on.tiles,
-                kept=before[-1],
-                offloaded=sum(kept) * on.offloads,
-                deferred=deferred[-1],
-                in_layers=max(plain, default=0),
-                in_first_layers=max(plain[:2], default=0),
-                in_layers_deferring=max(plain + deferring, default=0),
-                masks=max((layer.mask for layer in layers), default=0),
-                matrices=tuple(_matrix(config, on, fused) for fused in reversed(matrices)),
-                widenings=_widenings(config, on, dict(zip(numbers, plain, strict=True))),
-                trained_in_layers=sum(size for _, size in trained),
-                buckets=fullest_buckets(at_each_matrix, in_last_matrix, bucket_limit),
-                open_buckets=open_in_tiles(trained, by_layer, bucket_limit) if on.tiles > 1 else [],
-                in_experts=in_experts(of_experts, around_the_experts(config, on, trained), by_layer, bucket_limit),
-            )
-            stages.append(stage)
-    return stages
+def stage_ranks(config: ModelConfig, stages: int, first_rank: Setting) -> list[StageRank]:
+    """Return a rank for each stage and each share of the attention heads."""
+    ranks = []
+    for tensor_rank in unlike_tensor_ranks(config, first_rank.tensor.ranks):
+        setting = replace(first_rank, tensor=Position(first_rank.tensor.ranks, tensor_rank))
+        weights = _stage_weights(config, setting.tensor, setting.expert.ranks, stages, setting.seq_len)
+        by_layer = _matrices(config, setting.tensor, setting.expert, setting.width)
+        for number, layers in enumerate(stage_layers(config, stages, setting.seq_len)):
+            largest = max((by_layer[layer] for layer in layers), key=_bytes_of, default=())
+            ranks.append(StageRank(number, setting, layers, weights[number], largest))
+    return ranks
 
 
 @functools.lru_cache(maxsize=256)
-def _activations(config: ModelConfig, on: Setting) -> list[LayerActivations]:
-    return (
-        [
-            block.activations(config.parameters, number > config.first_trained_layer, on)
-            for number, block in enumerate(config.architecture.layers)
-        ]
-        if config.implementation == "native"
-        else __import__(
-            "packtrain_models.from_transformers.activations"
-        ).from_transformers.activations.measured_activations(config.architecture.registered(), config, on)
-    )
+def _matrices(config: ModelConfig, tensor: Position, expert: Position, width: int) -> list[tuple[Matrix, ...]]:
+    def matrix(fused: Sequence[str]) -> Matrix:
+        specs = [config.parameters[name] for name in fused]
+        elements = sum(spec.elements_at({"tensor": tensor, "expert": expert}) for spec in specs)
+        return Matrix(elements, 1 if specs[0].quantization else width, specs[0].placement.holder_axes)
+
+    return [tuple(map(matrix, reversed(layer.matrices()))) for layer in config.architecture.layers]
 
 
-@functools.lru_cache(maxsize=256)
-def _trained_matrices(config: ModelConfig, tensor: Position, expert: int, by_expert: bool) -> list[list[int]]:
-    """For each layer, the size of each of a rank's matrices that train. Projections with one input are one matrix."""
-    layers = config.architecture.layers
-    first_of_fused = {name: fused[0] for layer in layers for fused in layer.matrices() for name in fused}
-    sizes = _sizes(config, tensor, expert)
-    matrices = [Counter[str]() for _ in layers]
-    for name, spec in config.parameters.items():
-        if isinstance(spec.layer, int) and len(spec.shape) > 1 and spec.trains and spec.is_by_expert == by_expert:
-            matrices[spec.layer][first_of_fused.get(name, name)] += sizes[name]
-    return [list(each.values()) for each in matrices]
+def _bytes_of(matrices: Sequence[Matrix]) -> int:
+    return sum(matrix.elements * matrix.width for matrix in matrices)

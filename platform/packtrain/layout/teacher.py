@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from packtrain.errors import InputError
-from packtrain.layout.activations import loss_activations, setting_of, tile_count
+from packtrain.layout.activations import setting_of, tile_count
 from packtrain.layout.memory import surely_needed
 from packtrain.layout.ranks import Layout, check_layout, check_layouts, most_expert_ranks
+from packtrain.layout.stage_memory import scoring_bytes
 from packtrain.layout.stages import stage_ranks
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Memory, Parallel
@@ -98,8 +99,6 @@ def _scoring_bytes(
     setting = setting_of(recipe, layout, device, width, capability, tile_count(recipe, config, layout, device, micro))
     tokens = micro * setting.own_length
     fullest = 0.0
-    for stage in stage_ranks(config, layout.pipeline, setting, 0):
-        in_layers = tokens * (stage.in_layers + stage.angles) + stage.widened(tokens)
-        in_loss = loss_activations(config, stage.on, tokens, True) * (stage.number == layout.pipeline - 1)
-        fullest = max(fullest, stage.weights.whole.bytes(width) + stage.masks + max(in_layers, in_loss))
+    for stage in stage_ranks(config, layout.pipeline, setting):
+        fullest = max(fullest, scoring_bytes(config, stage, tokens, is_last=stage.number == layout.pipeline - 1))
     return int(fullest)

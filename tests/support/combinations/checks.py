@@ -11,7 +11,7 @@ import yaml
 from packtrain import InputError, Recipe
 from packtrain.data.steps.reading import read_rows
 from packtrain.layout.gpus import named_gpu
-from packtrain.layout.memory import BYTES_PER_VALUE, micro_size, most_deferred
+from packtrain.layout.memory import BYTES_PER_VALUE, is_plainly_small, micro_size, most_deferred
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.model.trained import trained_config
@@ -110,6 +110,7 @@ class Checker:
         every_rank = layout.world_size <= 4
         trace = tracing.trace(recipe, config, layout, micro, precision, gpu, self._bare.server, deferred, every_rank)
         assert (trace["problems"], unexpected_waits(trace, recipe, gpu)) == ([], 1), (trace["problems"], trace["waits"])
+        assert not is_plainly_small(recipe, config, layout, micro, trace["peak_bytes"])
         return trace
 
     def _train(self, case):

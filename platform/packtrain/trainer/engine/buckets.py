@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from packtrain.layout.buckets import plan_buckets
 from packtrain_models.layers.execution import sharding_of
 from packtrain_models.sharding import ParameterKind
 
@@ -70,28 +71,7 @@ class Bucket:
 
 
 def group_parameters(model: nn.Module, limit: int) -> list[list[Tensor]]:
-    """Those that train: the vectors, then the matrices in their order of use, about `limit` elements at a time.
-
-    A bucket's members are of one `ParameterKind`. A table over the vocabulary gets a bucket to itself, so that a
-    pipeline's two copies of a tied one match.
-    """
-    vectors: dict[ParameterKind, list[Tensor]] = {}
-    matrices: list[list[Tensor]] = []
-    filling: dict[ParameterKind, tuple[list[Tensor], int]] = {}  # each kind's last bucket, and its room
-    for parameter in model.parameters():
-        sharding = sharding_of(parameter)
-        if not sharding.spec.trains:
-            continue
-        kind = sharding.kind
-        if kind.is_a_vector:
-            vectors.setdefault(kind, []).append(parameter)
-            continue
-        bucket, room = filling.get(kind, ([], -1))
-        size = limit + 1 if sharding.spec.is_over_the_vocabulary else parameter.numel()
-        if size > room:
-            bucket = []
-            matrices.append(bucket)
-            room = limit
-        bucket.append(parameter)
-        filling[kind] = bucket, room - size
-    return [*vectors.values(), *matrices]
+    """Return the members of each bucket of the parameters that train."""
+    trained = [parameter for parameter in model.parameters() if sharding_of(parameter).spec.trains]
+    buckets = plan_buckets(((sharding_of(parameter).kind, parameter.numel()) for parameter in trained), limit)
+    return [[trained[index] for index in bucket] for bucket in buckets]

@@ -166,7 +166,7 @@ def _pass_over_known_tiles(observer: Observer) -> None:
 
     def in_turn(block: Any, purpose: str, tiles: Sequence[Any]) -> Iterator[Any]:
         for number, tile in enumerate(tiles):
-            key = block.kind, purpose, number, sum(tile[0].lengths)
+            key = block.kind, purpose, number, sum(tile[0].batch.lengths)
             counts = observer.counts
             if key in known and 0 < number < len(tiles) - 1:
                 added, calls = known[key]

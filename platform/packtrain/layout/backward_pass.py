@@ -1,0 +1,101 @@
+"""The most that a stage's blocks and their gradient buckets hold at once, from a walk through one backward pass."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from packtrain.layout.buckets import plan_buckets
+from packtrain_models.activations.profile import BlockProfile, Bytes, Peaks, peaks_of
+from packtrain_models.placement import DENSE_HOLDERS, HolderAxes
+
+
+class BucketCosts(NamedTuple):
+    """What a bucket's gradient takes for a while, beside the sums that last through the iteration.
+
+    From ZeRO-2 on, and in exact mode, its buffer exists only from the first product until it has been sent.
+    """
+
+    limit: int  # the elements of a bucket, unless one matrix has more
+    scattered: frozenset[HolderAxes]  # the holders over which each micro-batch's gradients are reduced
+    exact: bool
+    converted_at_once: int  # the elements that exact mode turns into integers at a time, where it adds to a lasting sum
+
+    def filling(self, size: int, holders: HolderAxes = DENSE_HOLDERS) -> int:
+        return 4 * size if self.exact or holders in self.scattered else 0
+
+    def closing(self, size: int, holders: HolderAxes = DENSE_HOLDERS) -> int:
+        """Return the bytes at the bucket's end, when exact mode also has it in 64-bit integers."""
+        as_integers = size if holders in self.scattered else min(size, self.converted_at_once)
+        return self.filling(size, holders) + 8 * as_integers * self.exact
+
+    def sending(self, size: int, holders: HolderAxes = DENSE_HOLDERS) -> int:
+        return (8 if self.exact else 4) * size if holders in self.scattered else 0
+
+
+class BlocksMemory(NamedTuple):
+    """One micro-batch's passes through the blocks of a stage."""
+
+    kept: float  # bytes for each token, between the passes
+    deferred: float  # bytes for each token, of the factors that wait after the backward pass
+    activations: Peaks  # without any bucket
+    moments: Sequence[tuple[Bytes, int]]  # the activations and the buckets' bytes, wherever their sum may be the most
+    last_sent: int  # the bytes that are still being sent after the pass
+    buckets: set[tuple[int, HolderAxes]]  # the elements and the holders of each
+    largest_deferred_bucket: int
+
+
+def walk_through(
+    blocks: Sequence[BlockProfile], costs: BucketCosts, sent: int, offloads: bool, defers: bool
+) -> BlocksMemory:
+    """`sent` is the bytes of the output layer's bucket, which is on its way as the blocks' backward pass begins."""
+    parameters = [parameter for block in blocks for parameter in block.parameters]
+    planned = [bucket for bucket in plan_buckets(parameters, costs.limit) if not parameters[bucket[0]].kind.is_a_vector]
+    kinds = [parameters[bucket[0]].kind for bucket in planned]
+    sizes = [
+        (sum(parameters[n].size for n in bucket), kind.holder_axes) for bucket, kind in zip(planned, kinds, strict=True)
+    ]
+    waits = [defers and kind.deferrable for kind in kinds]
+    # The engine sends the buckets from the last to the first, each once it and all later ones are complete.
+    unsent = [number for number in range(len(planned)) if not waits[number] and costs.filling(*sizes[number])]
+    incomplete = {number: set(planned[number]) for number in unsent}
+    bucket_of = {index: number for number in unsent for index in planned[number]}
+    filling: dict[int, int] = {}
+
+    kept = [block.kept for block in blocks]
+    # With offloading, the device has only the input of the block before, which is on its way back.
+    before = [0, *(kept if offloads else itertools.accumulate(kept))]
+    first_indices = [0, *itertools.accumulate(len(block.parameters) for block in blocks)]
+    moments: dict[int, list[Bytes]] = {}
+    deferred = 0.0
+    for number, block in reversed(list(enumerate(blocks))):
+        moments.setdefault(0, []).extend(peak + Bytes(before[number]) for peak in block.forward)
+        others = Bytes(before[number] + deferred)
+        for step in block.backward:
+            for index in step.begun:
+                if (bucket := bucket_of.get(first_indices[number] + index)) in incomplete:
+                    filling[bucket] = costs.filling(*sizes[bucket])
+            moments.setdefault(sum(filling.values()) + sent, []).extend(peak + others for peak in step.peaks)
+            for index in step.completed:
+                if (bucket := bucket_of.get(first_indices[number] + index)) in incomplete:
+                    incomplete[bucket].discard(first_indices[number] + index)
+            while unsent and not incomplete[unsent[-1]]:
+                del incomplete[bucket := unsent.pop()]
+                filling.pop(bucket, None)
+                sending = costs.sending(*sizes[bucket])
+                closing = costs.closing(*sizes[bucket]) + (0 if sending else sent)
+                moments.setdefault(sum(filling.values()) + closing, []).append(step.left + others)
+                sent = sending or (sent if costs.exact else 0)
+        deferred += block.deferred if defers else 0
+    by_buckets = {in_buckets: peaks_of(amounts) for in_buckets, amounts in moments.items()}
+    totals = {peak + Bytes(0, size): (peak, size) for size, peaks in by_buckets.items() for peak in peaks}
+    return BlocksMemory(
+        kept=before[-1],
+        deferred=deferred,
+        activations=peaks_of(peak for peaks in by_buckets.values() for peak in peaks),
+        moments=[totals[total] for total in peaks_of(totals)],
+        last_sent=sent,
+        buckets=set(sizes),
+        largest_deferred_bucket=max((size for (size, _), late in zip(sizes, waits, strict=True) if late), default=0),
+    )
