@@ -11,10 +11,10 @@ import psutil
 
 from packtrain.cluster.connection import Connection
 from packtrain.cluster.orders import pack_report
-from packtrain.elastic.groups import GroupStatus, Placement, RankStatus
+from packtrain.elastic.groups import GroupStatus, RankStatus, WorkerSet
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.fields import PHASES
-from packtrain.metrics.records import Part, RankRecord
+from packtrain.metrics.records import GroupRecords, RankRecord
 from packtrain.node.messages import Heartbeat
 from tests.support.cluster import descendants, title
 
@@ -32,7 +32,7 @@ def report(aggregator, iteration):
         status = GroupStatus(1, group, f"{group:056x}", 1, ("127.0.0.1", 1), "lo", (), 1, "running", beats)
         phases = dict.fromkeys(PHASES, 1.0)
         records = [RankRecord(n, status.node, LAYOUT, shared, 9, 9, 9, 1e3, phases, 1.0, 9, 1e15, 9) for n in ranks]
-        aggregator.report.remote(pack_report(status, [(1, Part.of(records))]))
+        aggregator.report.remote(pack_report(status, [(1, GroupRecords.of(records))]))
 
 
 def main():
@@ -41,7 +41,7 @@ def main():
         from packtrain.cluster.channel import Channel
 
         channel, delays = Channel("simulated"), []
-        channel.order(placement=Placement(1, ()))
+        channel.order(placement=WorkerSet(1, ()))
         while not channel.orders.replay:
             channel.receive()
         (actor,) = (process for process in descendants(psutil.Process().pid) if "ray::Aggregator" in title(process))

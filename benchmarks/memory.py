@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from packtrain import Recipe
-from packtrain.checkpoint.model_folder import Contents, write_model
+from packtrain.checkpoint.model_folder import ModelFolderContents, write_model
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout
 from packtrain.node.host import peak_resident_memory
@@ -66,7 +66,7 @@ def one_forward(link, launch, spec):
 
 def export(checkpoint, folder):
     idle = resident()
-    write_model(Contents.of(checkpoint), Path(folder), "bf16")
+    write_model(ModelFolderContents.of(checkpoint), Path(folder), "bf16")
     return peak_resident_memory() - idle
 
 

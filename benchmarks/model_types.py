@@ -88,7 +88,7 @@ def _errors(folder, model, rows, expected):
     (folder / "export/config.json").write_text(json.dumps(config.to_hf()))
     with torch.no_grad():
         exported = reference.summed_loss(reference.load(folder / "export"), *rows)[0].item()
-        if not config.architecture.without_a_start:
+        if not config.architecture.not_drawable:
             load_weights(shard, initial_weights(config, 0, None))
             assert shard(build_batch(*rows)).isfinite()
     errors = abs(loss.item() / expected - 1), (difference / total) ** 0.5, abs(exported / expected - 1)
@@ -111,11 +111,15 @@ def outcome(model_type):
             return "refused", re.sub(r"^\S+config.json: ", "", str(error))
         except Exception as error:
             return "FAILED", in_one_line(error)
-    way = "by document" if not model.way.is_packed else "packed, in part by document" if model.way.apart else "packed"
-    text = "loss {:.0e}, gradient {:.0e}, export {:.0e}; ".format(*errors) + "; ".join(model.notes)
-    return way if max(errors) <= TOLERANCE else "WRONG", text + " (only from stored weights)" * bool(
-        model.without_a_start
+    way = (
+        "by document"
+        if not model.strategy.is_packed
+        else "packed, in part by document"
+        if model.strategy.per_document_modules
+        else "packed"
     )
+    text = "loss {:.0e}, gradient {:.0e}, export {:.0e}; ".format(*errors) + "; ".join(model.notes)
+    return way if max(errors) <= TOLERANCE else "WRONG", text + " (only from stored weights)" * bool(model.not_drawable)
 
 
 def _timed(model_type):

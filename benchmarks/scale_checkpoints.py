@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.scale_data import fresh
-from packtrain.checkpoint.model_folder import Contents, write_model
+from packtrain.checkpoint.model_folder import ModelFolderContents, write_model
 from packtrain.checkpoint.shards import StateReader, write_shard
 from packtrain.checkpoint.state import Progress, SavedState, plan_shard
 from packtrain.checkpoint.store import MANIFEST, CheckpointStore
@@ -46,7 +46,7 @@ def write_zeros(config, file):
 
 def export(store, scratch):
     checkpoint, before = store.open(1), peak_resident_memory()
-    write_model(Contents.of(checkpoint), Path(scratch), "bf16")
+    write_model(ModelFolderContents.of(checkpoint), Path(scratch), "bf16")
     return peak_resident_memory() - before
 
 

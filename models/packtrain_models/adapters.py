@@ -52,7 +52,7 @@ def projections(config: ModelConfig, targets: Collection[str] = ()) -> list[str]
     """
     in_blocks = list(config.architecture.projections)
     modules = [*in_blocks, *vocabulary_modules(config)]
-    stacks = [module for module in in_blocks if module.endswith(".gate_up_proj") and is_of_experts(config, module)]
+    stacks = [module for module in in_blocks if module.endswith(".gate_up_proj") and is_expert_stack(config, module)]
     halves = {"gate_proj", "up_proj"} if stacks and {"gate_proj", "up_proj"} <= set(targets) else set()
     chosen = set(stacks if halves else ())
     for target in targets or ALL_LINEAR[:1]:
@@ -88,7 +88,7 @@ def tensors_of_modules(config: ModelConfig, endings: Sequence[str]) -> list[str]
     return list(dict.fromkeys(tensors))
 
 
-def is_of_experts(config: ModelConfig, module: str) -> bool:
+def is_expert_stack(config: ModelConfig, module: str) -> bool:
     """Whether this LoRA target is a stack of experts' matrices, which is a tensor itself and has no `.weight`."""
     return module in config.base_parameters
 
@@ -97,7 +97,7 @@ def weight_name(config: ModelConfig, module: str) -> str:
     """Return the name that this module's weight has in the parameter table."""
     if module == vocabulary_modules(config)[1]:
         return config.output
-    return module if is_of_experts(config, module) else f"{module}.weight"
+    return module if is_expert_stack(config, module) else f"{module}.weight"
 
 
 def weight_of(config: ModelConfig, module: str) -> TensorSpec:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from packtrain_models.devices.fast_paths import FastPaths
 from packtrain_models.devices.sizes import Device
 from packtrain_models.parameters import ParameterTable, TensorSpec
-from packtrain_models.placement import Place, Position
+from packtrain_models.placement import AxisPosition, Place
 from packtrain_models.routing import Router
-from packtrain_models.stored.tensors import Readable, ReadRows, StoredTensor, Written
+from packtrain_models.stored.tensors import ExportedTensor, ReadableTensor, ReadRows, StoredTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,10 +31,10 @@ UNCHANGED = LogitRule()
 
 
 @dataclass(frozen=True)
-class Setting:
+class MemorySetting:
     """All that a rank's activations depend on, beside the model."""
 
-    tensor: Position
+    tensor: AxisPosition
     sequence: bool
     recompute: str
     width: int  # bytes in one number of the training precision
@@ -44,7 +44,7 @@ class Setting:
     device: Device
     capability: int | None  # a GPU's; one that is not known is taken to have flash attention
     fast_paths: FastPaths  # all that the device can have in this precision
-    expert: Position = field(default_factory=Position)
+    expert: AxisPosition = field(default_factory=AxisPosition)
     context: int = 1
     tiles: int = 1  # in a micro-batch
     offloads: bool = False  # the layers' inputs
@@ -95,7 +95,7 @@ class AttentionShape(NamedTuple):
     has_sinks: bool = False
 
 
-class Use(NamedTuple):
+class TrainingNeeds(NamedTuple):
     """What a recipe asks of a model that not every one can do."""
 
     tensor: int = 1
@@ -117,10 +117,10 @@ class Layer(Protocol):
     def matrices(self) -> Sequence[Sequence[str]]:
         """The names of its own matrices in their order of use. Those that form one parameter are listed together."""
 
-    def elementwise_values(self, on: Setting) -> float:
+    def elementwise_values(self, on: MemorySetting) -> float:
         """How many values its element-wise kernels read and write for each token, forward and backward."""
 
-    def share_at(self, tensor: Position) -> Hashable:
+    def share_at(self, tensor: AxisPosition) -> Hashable:
         """Of the ranks of a tensor-parallel group that agree in this, the first needs the most memory."""
 
 
@@ -178,13 +178,15 @@ class Architecture(Protocol):
     def tensors(self, vocab_size: int, is_tied: bool) -> dict[str, TensorSpec]:
         """Return the parameter table of the model with this vocabulary."""
 
-    def refusal(self, use: Use) -> str | None:
+    def refusal(self, use: TrainingNeeds) -> str | None:
         """Return why the model cannot be trained in this way and what to do instead, or None if it can."""
 
-    def in_memory(self, stored: Mapping[str, StoredTensor]) -> Mapping[str, Readable]:
+    def in_memory(self, stored: Mapping[str, StoredTensor]) -> Mapping[str, ReadableTensor]:
         """Return a folder's tensors under the names and in the shapes of the parameter table."""
 
-    def on_disk(self, table: ParameterTable, read: ReadRows, like: Collection[str] | None) -> Mapping[str, Written]:
+    def on_disk(
+        self, table: ParameterTable, read: ReadRows, like: Collection[str] | None
+    ) -> Mapping[str, ExportedTensor]:
         """Return the tensors of an export. `like` has the names in a folder whose form is to be followed."""
 
     def initial_values(self, seed: int) -> Mapping[str, Tensor]:

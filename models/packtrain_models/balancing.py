@@ -21,6 +21,6 @@ def with_balance(config: ModelConfig, balance: str) -> ModelConfig:
     return replace(config.with_changes(state), balance=balance)
 
 
-def biases_without_a_place(config: ModelConfig) -> list[str]:
+def unexportable_biases(config: ModelConfig) -> list[str]:
     """Return the names of the routing biases that training added, and that the family's files cannot hold."""
     return [router.bias for router in config.routers if router.bias in config.added_buffers]

@@ -12,7 +12,7 @@ from typing import Any
 from packtrain_models.architecture import Architecture, AttentionWork
 from packtrain_models.errors import ModelError
 from packtrain_models.parameters import ParameterTable, Shape, TensorSpec, is_adapter
-from packtrain_models.placement import WHOLE, Position
+from packtrain_models.placement import WHOLE, AxisPosition
 from packtrain_models.quantization import Quantization
 from packtrain_models.routing import Router
 
@@ -170,7 +170,7 @@ class ModelConfig:
 
     def largest_layer(self, expert: int) -> int:
         """Return the most matrix elements that a replica holds of any one layer, at this expert-parallel size."""
-        place = {"expert": Position(expert, 0)}
+        place = {"expert": AxisPosition(expert, 0)}
         return max(
             sum(self.parameters[name].elements_at(place) for names in layer.matrices() for name in names)
             for layer in self.architecture.layers

@@ -61,7 +61,7 @@ class TensorSpec:
     stacked_experts: int = 0
 
     @property
-    def shape_of_one(self) -> Shape:
+    def unstacked_shape(self) -> Shape:
         """The shape of one expert's part if the tensor stacks several, and otherwise its own shape."""
         if not (self.is_by_expert or self.stacked_experts):
             return self.shape

@@ -22,14 +22,14 @@ def even_split(total: int, parts: int, index: int) -> range:
     return range(start, start + size + (index < extra))
 
 
-class Position(NamedTuple):
+class AxisPosition(NamedTuple):
     """Where a rank stands along one axis of the layout."""
 
     ranks: int = 1
     rank: int = 0
 
 
-Place = Mapping[str, Position]  # by axis; along an axis that is missing, the rank is alone
+Place = Mapping[str, AxisPosition]  # by axis; along an axis that is missing, the rank is alone
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Units:
     def size(self) -> int:
         return self.count * self.width
 
-    def held_at(self, position: Position) -> range:
+    def held_at(self, position: AxisPosition) -> range:
         """Return the numbers of the units that this rank holds."""
         if self.aligned and self.count % _ALIGNMENT == 0 and self.count >= position.ranks * _ALIGNMENT:
             blocks = even_split(self.count // _ALIGNMENT, *position)
@@ -66,7 +66,7 @@ class Cut:
     sections: tuple[Units, ...] = ()
     axis: str = "tensor"
 
-    def held_at(self, size: int, position: Position) -> list[range]:
+    def held_at(self, size: int, position: AxisPosition) -> list[range]:
         """Return the elements that this rank holds of a dimension of this size, as one range for each section."""
         held = []
         start = 0
@@ -101,7 +101,7 @@ class Placement:
         """Return, for each dimension, the ranges that this rank holds."""
         held = [[range(size)] for size in shape]
         for cut in self.cuts:
-            held[cut.dim] = cut.held_at(shape[cut.dim], place.get(cut.axis, Position()))
+            held[cut.dim] = cut.held_at(shape[cut.dim], place.get(cut.axis, AxisPosition()))
         return held
 
 

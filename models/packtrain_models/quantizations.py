@@ -6,7 +6,11 @@ from packtrain_models.quantization import Quantization
 
 
 def quantization_named(name: str) -> Quantization:
-    known = {subclass.name: subclass for subclass in Quantization.__subclasses__()}
+    known = {subclass.name: subclass for subclass in _descendants(Quantization)}
     if name not in known:
         raise ModelError(f"no format for quantised weights is named {name}; use {' or '.join(known)}")
     return known[name]()
+
+
+def _descendants(kind: type[Quantization]) -> list[type[Quantization]]:
+    return [descendant for child in kind.__subclasses__() for descendant in (*_descendants(child), child)]

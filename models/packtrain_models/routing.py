@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from packtrain_models.placement import Position, even_split
+from packtrain_models.placement import AxisPosition, even_split
 
 # Under expert parallelism, the estimates and the trace give a rank this many times its even share, in every layer.
 IMBALANCE = 1.5
@@ -45,7 +45,7 @@ class Router(NamedTuple):
         """The name of the buffer with each expert's load in the last iteration, as a multiple of the mean, less one."""
         return f"{self.name}.excess_load"
 
-    def assumed_traffic(self, expert: Position) -> Traffic:
+    def assumed_traffic(self, expert: AxisPosition) -> Traffic:
         """Return the traffic that the estimates assume for the rank at this position of the expert axis."""
         if expert.ranks == 1:
             return Traffic(1, 1, self.chosen)

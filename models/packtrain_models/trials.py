@@ -23,7 +23,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.devices.agreement import disagreement
 from packtrain_models.devices.backend import backend_of
 from packtrain_models.devices.fast_paths import ANY_FLASH, PLAIN, FastPath, FastPaths
-from packtrain_models.devices.grouped import Copies, TokenRows
+from packtrain_models.devices.grouped import TokenCopies, TokenRows
 from packtrain_models.devices.segments import Scores, attend_by_part_kernel
 from packtrain_models.devices.sizes import CUDA
 from packtrain_models.layers.execution import Execution
@@ -36,7 +36,7 @@ _WINDOW = 100  # a model's own window would hide nothing of such short documents
 _ROWS_OF_THE_EXPERTS = (131, 0, 1, 300)
 
 
-class Conditions(NamedTuple):
+class TrialConditions(NamedTuple):
     """The device, the precisions and the fast paths with which a workload runs."""
 
     device: torch.device
@@ -53,7 +53,7 @@ class Conditions(NamedTuple):
         return build_batch(positions, positions, positions).to(self.device)
 
 
-Workload = Callable[[Conditions], Sequence[Tensor]]
+Workload = Callable[[TrialConditions], Sequence[Tensor]]
 
 
 def workloads(config: ModelConfig) -> dict[FastPath, list[Workload]]:
@@ -77,7 +77,7 @@ def problem_with(
     def results(computes_in: torch.dtype, fast_paths: FastPaths) -> Sequence[Tensor]:
         backend_of(device).use(fast_paths)
         torch.manual_seed(0)
-        return workload(Conditions(device, dtype, computes_in, fast_paths))
+        return workload(TrialConditions(device, dtype, computes_in, fast_paths))
 
     plain = results(torch.float32, PLAIN)
     fast = results(dtype, frozenset({path}))
@@ -99,12 +99,12 @@ def _attention_workloads(config: ModelConfig) -> Iterator[tuple[FastPath, Worklo
                 yield FastPath.CUDNN, functools.partial(_attend, shape._replace(window=None), _WHOLE_SAMPLES)
 
 
-def _attention_inputs(shape: AttentionShape, tokens: int, conditions: Conditions) -> list[Tensor]:
+def _attention_inputs(shape: AttentionShape, tokens: int, conditions: TrialConditions) -> list[Tensor]:
     heads = shape.heads, shape.kv_heads, shape.kv_heads
     return [conditions.random(tokens, count, shape.head_dim).requires_grad_() for count in heads]
 
 
-def _attend(shape: AttentionShape, lengths: Sequence[int], conditions: Conditions) -> list[Tensor]:
+def _attend(shape: AttentionShape, lengths: Sequence[int], conditions: TrialConditions) -> list[Tensor]:
     q, k, v = _attention_inputs(shape, sum(lengths), conditions)
     out = backend_of(q).attend(
         q, k, v, conditions.batch(lengths).segments, shape.window and _WINDOW, None, conditions.fast_paths
@@ -112,7 +112,7 @@ def _attend(shape: AttentionShape, lengths: Sequence[int], conditions: Condition
     return [out, *torch.autograd.grad(out, (q, k, v), conditions.random(*out.shape))]
 
 
-def _attend_in_parts(shape: AttentionShape, conditions: Conditions) -> list[Tensor]:
+def _attend_in_parts(shape: AttentionShape, conditions: TrialConditions) -> list[Tensor]:
     """Run attention through a `PartKernel`, as is done with sinks, with a cap, and under context parallelism."""
     q, k, v = _attention_inputs(shape, sum(_PACKED), conditions)
     # A cap of 1 bends these scores, as a model's own cap bends its larger ones.
@@ -134,7 +134,7 @@ def _expert_workloads(config: ModelConfig) -> Iterator[tuple[FastPath, Workload]
         yield path, functools.partial(_grouped_products, shape[0], shape[1])
 
 
-def _grouped_products(outputs: int, inputs: int, conditions: Conditions) -> list[Tensor]:
+def _grouped_products(outputs: int, inputs: int, conditions: TrialConditions) -> list[Tensor]:
     counts = torch.tensor(_ROWS_OF_THE_EXPERTS, device=conditions.device)
     rows = sum(_ROWS_OF_THE_EXPERTS)
     tokens = torch.randperm(rows, device=conditions.device)
@@ -146,7 +146,7 @@ def _grouped_products(outputs: int, inputs: int, conditions: Conditions) -> list
     weight_gradients = torch.full(matrices.shape, torch.nan, device=conditions.device)
     results = []
     for span in backend_of(x).expert_rows(
-        Copies.of(tokens, torch.ones_like(tokens)), counts.cumsum(0).int(), conditions.fast_paths
+        TokenCopies.of(tokens, torch.ones_like(tokens)), counts.cumsum(0).int(), conditions.fast_paths
     ):
         span_tokens = tokens[span.rows]
         results += [span.multiply(TokenRows(x, span_tokens), matrices[span.part].mT)]
@@ -161,10 +161,10 @@ def _recurrent_workloads(config: ModelConfig) -> Iterator[tuple[FastPath, Worklo
         yield FastPath.FLA, functools.partial(_recurrent_layer, config, kind)
 
 
-def _recurrent_layer(config: ModelConfig, kind: str, conditions: Conditions) -> list[Tensor]:
+def _recurrent_layer(config: ModelConfig, kind: str, conditions: TrialConditions) -> list[Tensor]:
     """Run one whole layer of this class, with random weights."""
     from packtrain_models.from_transformers.documents import Documents
-    from packtrain_models.from_transformers.recurrence import DocumentsApart
+    from packtrain_models.from_transformers.recurrence import PerDocumentRecurrence
     from packtrain_models.from_transformers.skeleton import Skeleton
 
     builder_for(config.architecture, config)  # which registers a user's own model
@@ -181,7 +181,7 @@ def _recurrent_layer(config: ModelConfig, kind: str, conditions: Conditions) -> 
     documents = Documents(Execution(fast_paths=conditions.fast_paths))
     documents.current = TilePass(conditions.batch(_PACKED))
     x = conditions.random(1, sum(_PACKED), config.hidden_size).requires_grad_()
-    out = tree_leaves(DocumentsApart(layer, documents, is_packed=True)(layer, x))[0]
+    out = tree_leaves(PerDocumentRecurrence(layer, documents, is_packed=True)(layer, x))[0]
     grad_x, *weight_gradients = torch.autograd.grad(
         out, (x, *layer.parameters()), conditions.random(*out.shape), materialize_grads=True
     )

@@ -6,7 +6,7 @@ import pytest
 
 from packtrain import InputError
 from packtrain.checkpoint.references import Reference
-from packtrain.checkpoint.retention import Score, best_of, to_keep
+from packtrain.checkpoint.retention import CheckpointScore, best_of, to_keep
 from packtrain.recipe.sections import Checkpoint
 
 
@@ -27,7 +27,7 @@ def lowest(result):
 def test_by_default_the_best_validation_has_a_checkpoint_that_is_kept(bare, overfitting):
     result, run = bare.run(overfitting)
     assert Reference.of(f"{run.dir}@best").open().iteration == lowest(result) < 14
-    scores = {n: Score.of(each.state.progress, None) for n, each in result.checkpoints.items()}
+    scores = {n: CheckpointScore.of(each.state.progress, None) for n, each in result.checkpoints.items()}
     assert to_keep(sorted(scores), scores, Checkpoint(keep=1)) == {lowest(result), 14}
 
 
@@ -53,5 +53,11 @@ def test_scores_from_before_a_task_file_changed_are_not_compared_with_later_ones
 
 
 def test_the_best_of_each_version_of_the_data_is_kept():
-    scores = {1: Score(2.0), 2: Score(1.0, "old"), 3: Score(3.0, "old"), 4: Score(5.0, "new"), 5: Score(6.0, "new")}
+    scores = {
+        1: CheckpointScore(2.0),
+        2: CheckpointScore(1.0, "old"),
+        3: CheckpointScore(3.0, "old"),
+        4: CheckpointScore(5.0, "new"),
+        5: CheckpointScore(6.0, "new"),
+    }
     assert (to_keep([*scores, 6], scores, Checkpoint(keep=1)), best_of(scores)) == ({2, 4, 6}, 4)

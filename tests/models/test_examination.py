@@ -37,7 +37,7 @@ _HEADS_OF_16 = {AttentionCall(16, None, False)}
 
 
 @pytest.mark.parametrize(
-    ("name", "way"),
+    ("name", "strategy"),
     [
         ("gpt_oss", ForwardStrategy(attention={AttentionCall(16, None, True)}, scores="logits")),
         ("granite", ForwardStrategy(attention=_HEADS_OF_16, logits=LogitRule(4.0))),
@@ -53,9 +53,9 @@ _HEADS_OF_16 = {AttentionCall(16, None, False)}
         ("llama4_text", ForwardStrategy(is_packed=False)),
     ],
 )
-def test_the_fastest_way_that_is_right_is_taken_and_a_slower_one_is_said(config_of, name, way):
+def test_the_fastest_way_that_is_right_is_taken_and_a_slower_one_is_said(config_of, name, strategy):
     model = config_of(name).architecture
-    assert (model.way, bool(model.notes)) == (way, not way.is_packed)
+    assert (model.strategy, bool(model.notes)) == (strategy, not strategy.is_packed)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from packtrain.checkpoint.upgrades import upgraded_manifest
 from packtrain_models.adapters import projections, with_lora, with_new_rows
 from packtrain_models.boxes import Box
 from packtrain_models.parameters import TensorSpec
-from packtrain_models.placement import Position, Units, cut_along
+from packtrain_models.placement import AxisPosition, Units, cut_along
 from packtrain_models.registry import read_config
 from packtrain_models.sharding import boxes_of
 from packtrain_models.stored_table import table_from_json, table_to_json
@@ -66,7 +66,7 @@ def test_a_ranks_boxes_are_its_part_of_a_tensor_cut_along_any_dimension(shape, w
     values = np.arange(math.prod(shape)).reshape(shape)
     whole = Box.whole(spec.shape)
     for rank, held in enumerate(np.array_split(np.arange(shape[dim]).reshape(-1, width), ranks)):
-        place = {"tensor": Position(ranks, rank)}
+        place = {"tensor": AxisPosition(ranks, rank)}
         part = values.take(held.flatten(), dim)
         found = [
             value for box in boxes_of(spec, place) for value in values.reshape(whole.shape)[box.within(whole)].flat

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from packtrain import InputError, Run
 from packtrain.checkpoint.references import Reference
-from packtrain.checkpoint.retention import Score, to_keep
+from packtrain.checkpoint.retention import CheckpointScore, to_keep
 from packtrain.metrics.log import Log
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.sections import Checkpoint as Policy
@@ -49,7 +49,7 @@ def run(trained, tmp_path):
 def test_the_newest_the_milestones_and_the_best_are_kept():
     policy, losses = (
         Policy(keep=2, keep_every=10, keep_best=2),
-        {3: Score(1), 12: Score(0.5), 15: Score(2), 99: Score(0.1)},
+        {3: CheckpointScore(1), 12: CheckpointScore(0.5), 15: CheckpointScore(2), 99: CheckpointScore(0.1)},
     )
     assert to_keep([3, 6, 10, 12, 15, 21, 24, 27], losses, policy) == {3, 10, 12, 21, 24, 27}
 

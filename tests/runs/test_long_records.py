@@ -13,7 +13,7 @@ from packtrain import Run
 from packtrain.metrics import rank_figures
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records import growing_file, history, journal
-from packtrain.runs.records.growing_file import Contents, open_growing
+from packtrain.runs.records.growing_file import StoredBytes, open_growing
 from packtrain.storage.location import Location
 from packtrain.tools.compare.measured import measure_run
 from packtrain.tools.report import run_data
@@ -29,7 +29,7 @@ def test_a_file_in_segments_holds_what_a_plain_one_would(tmp_path_factory, steps
     location, expected, stored = Location.of(tmp_path_factory.mktemp("segments") / "file"), b"", b""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(growing_file, "SEGMENT_BYTES", 11)
-        file = growing_file._Segmented(Contents(location))
+        file = growing_file._Segmented(StoredBytes(location))
         for number, (step, size) in enumerate(steps):
             if step == "append":
                 file.append(data := np.random.default_rng(number).bytes(size))
@@ -40,13 +40,13 @@ def test_a_file_in_segments_holds_what_a_plain_one_would(tmp_path_factory, steps
                 file.store()
                 stored = expected
             else:
-                file, expected = growing_file._Segmented(Contents(location)), stored
+                file, expected = growing_file._Segmented(StoredBytes(location)), stored
             assert (file.size, file.read(0, 9999), file.read(size, 13)) == (
                 len(expected),
                 expected,
                 expected[size:][:13],
             )
-            assert Contents(location).read(0, 9999) == stored
+            assert StoredBytes(location).read(0, 9999) == stored
 
 
 def test_storing_and_following_cost_no_more_after_a_long_history(monkeypatch):

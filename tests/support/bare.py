@@ -7,7 +7,7 @@ import torch
 from packtrain import Run
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.state import Progress, SavedState
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.driver.tasks import training_tasks
 from packtrain.layout.devices import oldest_capability
 from packtrain.layout.ranks import Layout
@@ -42,7 +42,7 @@ def weights_of(checkpoint, kind="weight"):
 class Result:
     prepared: PreparedRun
     records: list
-    checkpoints: dict[int, Checkpoint]
+    checkpoints: dict[int, StoredCheckpoint]
     others: list
 
     def __getitem__(self, key):
@@ -129,7 +129,7 @@ def send_tasks(ranks, layout, tasks):
 def checkpoint_of(prepared, iteration):
     """What a checkpoint of this run would say, with no tensors."""
     progress = Progress(iteration, prepared.data.plan.phase(iteration).samples(iteration).stop)
-    return Checkpoint(SavedState(progress, (), ""), prepared.about("fp32", iteration), prepared.config.parameters)
+    return StoredCheckpoint(SavedState(progress, (), ""), prepared.about("fp32", iteration), prepared.config.parameters)
 
 
 def steered(prepared, checkpoint, accepted=False):

@@ -5,12 +5,12 @@ import queue
 
 from packtrain import Trainer
 from packtrain.data.step_source import TrainerSource
-from packtrain.driver.requests import Score, Step
+from packtrain.driver.requests import ScoreRequest, StepRequest
 from packtrain.driver.tasks import ScoringCall, training_tasks
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import RankRecord, merge
-from packtrain.node.calls import Answer
+from packtrain.node.calls import RankAnswer
 from packtrain.node.launch import Generation, Launch
 from packtrain.node.local import messages_of
 from packtrain.preparation.launch_plans import LaunchPlanner
@@ -50,18 +50,18 @@ class BareTrainer(Trainer):
 
     def _carry_out(self, asked, plan, ranks, messages):
         following, layout = self._requests.iteration + 1, plan.layout
-        if isinstance(asked, Step):
+        if isinstance(asked, StepRequest):
             tasks, result_of = training_tasks(asked.rows, plan, following), merge
-        elif isinstance(asked, Score):
+        elif isinstance(asked, ScoreRequest):
             scoring = ScoringCall(asked, plan, following)
             tasks, result_of = scoring.tasks(), scoring.result
         else:
             tasks, result_of = [asked] * layout.data, list
         held = send_tasks(ranks, layout, tasks)
         answers = itertools.islice(
-            (each for each in messages if isinstance(each, Answer | RankRecord)), len(ranks.pids)
+            (each for each in messages if isinstance(each, RankAnswer | RankRecord)), len(ranks.pids)
         )
         result = result_of(sorted(answers, key=lambda each: each.rank))
         del held
-        self._requests.iteration += isinstance(asked, Step)
+        self._requests.iteration += isinstance(asked, StepRequest)
         return result

@@ -19,7 +19,7 @@ from packtrain_models import trials
 from packtrain_models.devices.cuda import experts
 from packtrain_models.devices.cuda.autotuning import choose_without_timing
 from packtrain_models.devices.fast_paths import PLAIN, FastPath
-from packtrain_models.devices.grouped import Copies, TokenRows
+from packtrain_models.devices.grouped import TokenCopies, TokenRows
 
 TRITON = frozenset({FastPath.TRITON_GROUPED})
 CPU = torch.device("cpu")
@@ -35,7 +35,7 @@ def grouped_errors(fast_paths, counts, outputs, inputs, dtype):
     shapes = (53, inputs), (sum(counts), outputs), (len(counts), outputs, inputs)
     x, grad, matrices = (torch.randn(each).to(dtype) for each in shapes)
     (span,) = experts.expert_rows(
-        Copies.of(tokens, torch.ones(53).long()), torch.tensor(counts).cumsum(0).int(), fast_paths
+        TokenCopies.of(tokens, torch.ones(53).long()), torch.tensor(counts).cumsum(0).int(), fast_paths
     )
     each = list(zip(x[tokens].double().split(counts), grad.double().split(counts), matrices.double(), strict=True))
     totals, transposed = torch.full(matrices.shape, torch.nan), torch.ones(matrices.mT.shape)
@@ -110,7 +110,7 @@ def recurrent():
         results = []
         for fast_paths in (frozenset({FastPath.FLA}), PLAIN):
             torch.manual_seed(0)
-            results.append(workload(trials.Conditions(CPU, torch.float32, torch.float32, fast_paths)))
+            results.append(workload(trials.TrialConditions(CPU, torch.float32, torch.float32, fast_paths)))
         worst[config.model_type] = max(map(distance, *results))
     assert max(worst.values()) < 1e-4, worst
     return worst

@@ -9,7 +9,7 @@ from packtrain.elastic import events
 from packtrain.elastic.controller import step
 from packtrain.elastic.groups import GroupStatus
 from packtrain.elastic.placement import Agent, Node
-from packtrain.elastic.state import Phase, Settings, State
+from packtrain.elastic.state import ControllerSettings, ControllerState, Lifecycle
 from packtrain.node.messages import Failure, FailureKind
 
 
@@ -21,8 +21,8 @@ class Script:
     """Tells the controller of a head and of nodes that each hold one rank group of one rank."""
 
     def __init__(self, nodes="ab", replicas=(1, 3), stages=1, state_bytes=1000, **settings):
-        settings = Settings(1, stages, replicas[0], 1000, state_bytes, "head", 12, **settings)
-        self.state, self.done = State(settings, replicas), []
+        settings = ControllerSettings(1, stages, replicas[0], 1000, state_bytes, "head", 12, **settings)
+        self.state, self.done = ControllerState(settings, replicas), []
         self.nodes = {name: ready(name) for name in nodes} | {"head": replace(ready("head", 0), agent=Agent.ANSWERING)}
         self.tell(events.NodesSeen(dict(self.nodes)))
         self.wait(0)
@@ -61,7 +61,7 @@ class Script:
     def train(self, iteration=7, checkpoint=5):
         self.report("idle").list().tell(events.ProgressSeen(iteration, iteration, checkpoint))
         self.report("running", replicated=iteration)
-        assert self.state.phase == Phase.TRAINING
+        assert self.state.phase == Lifecycle.TRAINING
         self.done = []
         return self.tell(events.IterationTimed(1))
 

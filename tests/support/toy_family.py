@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from packtrain.plugins.optimizers import Optimizer, Partitioned, Whole
+from packtrain.plugins.optimizers import Partitioned, UpdateRule, Whole
 from packtrain_models.families.llama import llama_decoder
 from packtrain_models.families.native import NativeFamily
 from packtrain_models.layers.decoder import build_sublayer
@@ -83,7 +83,7 @@ def _describe(settings):
 FAMILY = NativeFamily("banks", "BanksForCausalLM", _describe)
 
 
-class Factored(Optimizer):
+class Factored(UpdateRule):
     """As Adafactor, it keeps a matrix's mean squares by rows and by columns. Vectors get plain momentum."""
 
     def state_of(self, name, spec):

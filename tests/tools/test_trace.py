@@ -21,7 +21,7 @@ from packtrain.node.fork_server import Child
 from packtrain.tools.plan import command as tool
 from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
-from packtrain.tools.plan.trace.matching import Call, first_mismatch
+from packtrain.tools.plan.trace.matching import CollectiveCall, first_mismatch
 from tests.support.combinations.checks import unexpected_waits
 
 LLAMA3 = {"model.preset": "llama3.1-8b", "model.config.num_hidden_layers": 2, "data.seq_len": 8192}
@@ -130,7 +130,9 @@ def test_a_planted_deadlock_or_race_is_found(bare, planted, bug, layout, found):
 
 
 def test_ranks_that_send_different_sizes_are_named():
-    programs = {rank: [Call("data", (0, 1), f"all-reduce of {size} float32", "f")] for rank, size in enumerate((5, 7))}
+    programs = {
+        rank: [CollectiveCall("data", (0, 1), f"all-reduce of {size} float32", "f")] for rank, size in enumerate((5, 7))
+    }
     assert re.match("rank 0 calls all-reduce of 5 .* where rank 1 calls all-reduce of 7", first_mismatch(programs))
     assert "rank 1 has made its last call" in first_mismatch(programs | {1: []})
 

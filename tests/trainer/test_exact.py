@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from packtrain import InputError
 from packtrain.layout.dealing import rows_differ_in_cost
 from packtrain.layout.ranks import Layout, dealt_micro_batches
-from packtrain.trainer.exact.cross_check import Answer, check_interval, judge
+from packtrain.trainer.exact.cross_check import Fingerprints, check_interval, judge
 from packtrain.trainer.exact.sums import digits_of, values_of
 from tests.support.bare import weights_of
 from tests.support.exact_runs import EXACT, bits
@@ -103,7 +103,7 @@ def test_digits_add_up_without_rounding(values):
 
 def answers(text):
     """Each word is a rank's output, its gradient and its node."""
-    return [Answer(*word) for word in text.split()]
+    return [Fingerprints(*word) for word in text.split()]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_the_rank_that_computes_wrongly_is_told(text, layout, wrong):
     message, rank = judge(answers(text), layout)
     assert rank == wrong
     assert wrong is not None or ("node a" in message and "node b" in message)
-    assert judge([Answer(0, 0, each.node) for each in answers(text)], layout) is None
+    assert judge([Fingerprints(0, 0, each.node) for each in answers(text)], layout) is None
 
 
 def test_checks_keep_to_their_budget():

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from packtrain.checkpoint.model_folder import Contents, write_model
+from packtrain.checkpoint.model_folder import ModelFolderContents, write_model
 from packtrain.checkpoint.shards import StateReader
 from packtrain.data.order.samples import Samples
-from packtrain.plugins.optimizers import State, Step
+from packtrain.plugins.optimizers import Step, TensorState
 from packtrain_models.boxes import Box
 from packtrain_models.families import FAMILIES
 from tests.support import reference
@@ -44,7 +44,7 @@ def train_in_one_process(model, batches, optim):
         for name, weight in model.named_parameters():
             shapes = {"momentum": weight.shape} if weight.ndim == 1 else toy.state_of(name, weight).slots
             slots.setdefault(name, {slot: torch.zeros(shape) for slot, shape in shapes.items()})
-            state = State(weight.data, weight.grad, slots[name])
+            state = TensorState(weight.data, weight.grad, slots[name])
             toy.update_partitions([state], step) if weight.ndim == 1 else toy.update_whole(name, state, step)
     return losses, slots
 
@@ -87,7 +87,7 @@ def test_both_train_as_in_one_process_and_resume_at_another_layout(
         rows = slots["model.layers.1.mlp.weight"]["rows"]
         saved = StateReader(checkpoint.state).read("model.layers.1.mlp.weight:rows", Box.whole(rows.shape), "rows")
         torch.testing.assert_close(torch.from_numpy(saved), rows, rtol=1e-3, atol=0)
-    write_model(Contents.of(resumed.checkpoints[8]), tmp_path, "fp32")
+    write_model(ModelFolderContents.of(resumed.checkpoints[8]), tmp_path, "fp32")
     torch.testing.assert_close(
         load_file(tmp_path / "model.safetensors"), weights_of(resumed.checkpoints[8]), rtol=0, atol=0
     )

@@ -58,12 +58,12 @@ def test_a_run_goes_from_a_pipeline_to_tensor_parallelism_and_back(whole, again)
 
 
 def test_validation_counts_every_held_out_token_once(whole, tmp_path):
-    from packtrain.checkpoint.model_folder import Contents, write_model
+    from packtrain.checkpoint.model_folder import ModelFolderContents, write_model
     from tests.support import reference
 
     data = whole.prepared.data
     rows = Samples(data.plan, data.root).validation(range(data.plan.phases[0].validation_samples))
-    write_model(Contents.of(whole.checkpoints[8]), tmp_path, "fp32", shard_bytes=60_000)
+    write_model(ModelFolderContents.of(whole.checkpoints[8]), tmp_path, "fp32", shard_bytes=60_000)
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     total, count = reference.summed_loss(reference.load(tmp_path), rows.input_ids, rows.labels, rows.position_ids)
     last = whole.records[-1]

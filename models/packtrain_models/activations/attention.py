@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packtrain_models.architecture import Setting
+from packtrain_models.architecture import MemorySetting
 from packtrain_models.devices.segments import Scores
 from packtrain_models.devices.sizes import CUDA, AttentionKernel
 
@@ -18,7 +18,7 @@ _IN_PARTS = AttentionKernel(takes_packed_documents=True, repeats_kv_heads=False,
 class AttentionStandIn:
     """Takes the place of every attention call in one measured pass."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: MemorySetting) -> None:
         self._setting = setting
         self.key_bytes = 0  # of one token's keys and values, in the last call
         self.mask_bytes = 0  # of a sliding window's mask, which all layers and micro-batches share
@@ -70,7 +70,7 @@ class _Attend(torch.autograd.Function):
         return *gradients, None, None, None, None
 
 
-def _keys_for_a_query(setting: Setting, window: int | None) -> tuple[float, float, float]:
+def _keys_for_a_query(setting: MemorySetting, window: int | None) -> tuple[float, float, float]:
     """Return, for each of a rank's queries, the keys that come with its tile, in one round, and in all other rounds."""
     length = setting.seq_len // (2 if setting.pairs else 1)
     span = setting.seq_len / (setting.device.tiles(setting.seq_len, setting.context) if setting.tiles > 1 else 1)
@@ -86,7 +86,7 @@ def _keys_for_a_query(setting: Setting, window: int | None) -> tuple[float, floa
 
 
 def _in_parts(
-    setting: Setting, q: float, kv: float, heads: int, window: int | None, kernel: AttentionKernel
+    setting: MemorySetting, q: float, kv: float, heads: int, window: int | None, kernel: AttentionKernel
 ) -> tuple[float, float]:
     """Return the most bytes for each query in the two passes of `layers/context_attention.py`.
 

@@ -29,7 +29,7 @@ from packtrain_models.activations.stand_ins import (
     SilentTensorGroup,
     without_dequantizing_kernels,
 )
-from packtrain_models.architecture import Setting
+from packtrain_models.architecture import MemorySetting
 from packtrain_models.batch import TokenBatch
 from packtrain_models.batch_builder import build_batch
 from packtrain_models.config import ModelConfig
@@ -43,7 +43,7 @@ _NEEDS_VALUES = (RuntimeError, NotImplementedError, LookupError, ValueError)
 
 
 @functools.lru_cache(maxsize=1024)
-def profile_of(config: ModelConfig, setting: Setting, defers: bool = False) -> ModelProfile:
+def profile_of(config: ModelConfig, setting: MemorySetting, defers: bool = False) -> ModelProfile:
     """Return what each block needs on one rank. With `defers`, the weights' gradients are put off as in a pipeline."""
     every_layer = range(config.num_hidden_layers)
     # A block may need what one like an earlier block has left for it, as where layers share their keys.
@@ -68,7 +68,11 @@ def _first_of_its_kind(config: ModelConfig) -> tuple[int, ...]:
 
 
 def _build(
-    config: ModelConfig, setting: Setting, layers: Sequence[int], counter: MemoryCounter, attention: AttentionStandIn
+    config: ModelConfig,
+    setting: MemorySetting,
+    layers: Sequence[int],
+    counter: MemoryCounter,
+    attention: AttentionStandIn,
 ) -> ModelShard:
     execution = Execution(
         tensor_group=SilentTensorGroup(setting.tensor.rank, setting.tensor.ranks, sequence=setting.sequence),
@@ -87,7 +91,7 @@ def _build(
         return build_model(without_dequantizing_kernels(config), execution, StagePart(layers, has_output=False))
 
 
-def _sample(config: ModelConfig, setting: Setting, shard: ModelShard) -> TokenBatch:
+def _sample(config: ModelConfig, setting: MemorySetting, shard: ModelShard) -> TokenBatch:
     """Return one sample, of a length that no parameter has, so that no activation is taken for a gradient."""
     tokens = min(setting.own_length, shard.most_tokens_to_measure or setting.own_length)
     multiple = 2 * setting.tensor.ranks
@@ -101,7 +105,7 @@ def _sample(config: ModelConfig, setting: Setting, shard: ModelShard) -> TokenBa
     return batch.map(lambda values: values.to("meta"))
 
 
-def _measure(config: ModelConfig, setting: Setting, defers: bool, stands_for: Sequence[int]) -> ModelProfile:
+def _measure(config: ModelConfig, setting: MemorySetting, defers: bool, stands_for: Sequence[int]) -> ModelProfile:
     layers = sorted(set(stands_for))
     counter = MemoryCounter()
     attention = AttentionStandIn(setting)
@@ -150,7 +154,7 @@ def _as_one_step(block: nn.Module, kept: float, forward: Peaks, backward: Peaks,
     return BlockProfile(parameters, kept, forward, [BackwardStep(every_one, backward, left, every_one)])
 
 
-def _in_tiles(call: BlockCall, setting: Setting) -> BlockProfile:
+def _in_tiles(call: BlockCall, setting: MemorySetting) -> BlockProfile:
     """Such a block has its input, its output or that one's gradient, all keys, and one tile's activations."""
     residual = call.input_bytes.per_token
 
@@ -165,7 +169,7 @@ def _in_tiles(call: BlockCall, setting: Setting) -> BlockProfile:
     return _as_one_step(call.block, residual, forward, backward, call.input_bytes)
 
 
-def _assumed_profile(config: ModelConfig, setting: Setting) -> ModelProfile:
+def _assumed_profile(config: ModelConfig, setting: MemorySetting) -> ModelProfile:
     """Where a pass needs values, as one that picks each expert's tokens does, a block keeps two of each output."""
     shard = _build(config, setting, range(config.num_hidden_layers), MemoryCounter(), AttentionStandIn(setting))
     residual = setting.between_layers(config.hidden_size)

@@ -21,7 +21,7 @@ from packtrain_models.placement import even_split
 _LARGEST_WHOLE = 0.03
 
 
-class Stretches(NamedTuple):
+class TokenRuns(NamedTuple):
     """Runs of consecutive tokens, each within one document and on one rank, in the order of the micro-batch.
 
     Each array has an entry for each run. All but `rank` are indices into the whole micro-batch.
@@ -32,9 +32,9 @@ class Stretches(NamedTuple):
     document_start: np.ndarray
     rank: np.ndarray
 
-    def of(self, rank: int) -> Stretches:
+    def of(self, rank: int) -> TokenRuns:
         """Return only the stretches that belong to this rank."""
-        return Stretches(*(column[self.rank == rank] for column in self))
+        return TokenRuns(*(column[self.rank == rank] for column in self))
 
 
 def joined_ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -71,7 +71,7 @@ class Cutting:
             [np.repeat(tile.rank.astype(np.int16), tile.stop - tile.start) for tile in self.stretches]
         )
 
-    def _deal(self, span: range) -> Stretches:
+    def _deal(self, span: range) -> TokenRuns:
         """Assign the tokens of one tile to the ranks."""
         documents = self._bounds[:-1]
         start = np.maximum(documents, span.start)
@@ -94,11 +94,11 @@ class Cutting:
         fields = [np.concatenate(columns) for columns in zip(*parts, strict=True)]
         order = np.argsort(fields[0], kind="stable")
         order = order[fields[0][order] < fields[1][order]]
-        return Stretches(*(column[order] for column in fields))
+        return TokenRuns(*(column[order] for column in fields))
 
     def _cut(self, start: int, stop: int, document: int, turn: int) -> tuple[np.ndarray, ...]:
         """Cut a part of a large document into two stretches for each rank, and return them as the arrays of
-        `Stretches`.
+        `TokenRuns`.
 
         The two stretches in the middle belong to one rank, and so are joined. `turn` rotates the ranks, so that the odd
         tokens do not always fall on the same ones.

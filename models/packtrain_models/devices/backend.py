@@ -11,7 +11,7 @@ from torch import Tensor
 from packtrain_models.devices.cpu import operations as cpu
 from packtrain_models.devices.cuda import operations as cuda
 from packtrain_models.devices.fast_paths import FastPaths
-from packtrain_models.devices.grouped import Copies, ExpertRows
+from packtrain_models.devices.grouped import ExpertRows, TokenCopies
 from packtrain_models.devices.segments import PartKernel, Scores, Segments
 from packtrain_models.devices.sizes import Device
 
@@ -36,7 +36,7 @@ class Backend(Protocol):
     def fp32_product(self, a: Tensor, b: Tensor) -> Tensor:
         """Return `a @ b` in fp32, never rounded to the factors' precision."""
 
-    def expert_rows(self, copies: Copies, ends: Tensor, fast_paths: FastPaths) -> Sequence[ExpertRows]:
+    def expert_rows(self, copies: TokenCopies, ends: Tensor, fast_paths: FastPaths) -> Sequence[ExpertRows]:
         """Divide the rows into the groups of experts that this device computes at once.
 
         `copies` are sorted by expert, and `ends` has the end of each expert's rows, in int32.

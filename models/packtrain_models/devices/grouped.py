@@ -12,7 +12,7 @@ from torch import Tensor
 from packtrain_models.devices.products import Products
 
 
-class Copies(NamedTuple):
+class TokenCopies(NamedTuple):
     """Rows that are copies of some tokens: none, one or several of each."""
 
     tokens: Tensor  # [rows], the token that each row copies
@@ -20,7 +20,7 @@ class Copies(NamedTuple):
     starts: Tensor  # [tokens], where each token's rows begin in `by_token`
 
     @classmethod
-    def of(cls, tokens: Tensor, counts: Tensor) -> Copies:
+    def of(cls, tokens: Tensor, counts: Tensor) -> TokenCopies:
         """Describe the rows that copy these `tokens`. `counts` has the number of each token's copies."""
         return cls(tokens, tokens.argsort(stable=True), counts.cumsum(0) - counts)
 
@@ -54,10 +54,10 @@ class TokenRows:
         return "gathered" in vars(self)
 
 
-Rows = Tensor | TokenRows
+ExpertInput = Tensor | TokenRows
 
 
-def dense(rows: Rows) -> Tensor:
+def dense(rows: ExpertInput) -> Tensor:
     """Return the rows as a tensor, gathering them if that has not been done."""
     return rows.gathered if isinstance(rows, TokenRows) else rows
 

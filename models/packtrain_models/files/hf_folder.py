@@ -15,7 +15,15 @@ from packtrain_models.errors import ModelError
 from packtrain_models.stored.bitsandbytes_files import QUANT_STATE, with_bitsandbytes_joined
 from packtrain_models.stored.quantization_config import READABLE_FORMATS, quantization_config
 from packtrain_models.stored.small_floats import with_small_floats_joined
-from packtrain_models.stored.tensors import FLOAT_TYPES, TYPES, Readable, StoredTensor, Written, as_bytes, text_name
+from packtrain_models.stored.tensors import (
+    FLOAT_TYPES,
+    TYPES,
+    ExportedTensor,
+    ReadableTensor,
+    StoredTensor,
+    as_bytes,
+    text_name,
+)
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -75,7 +83,7 @@ def spelling_of(name: str, stored: Container[str]) -> str | None:
     )
 
 
-def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, Readable]:
+def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, ReadableTensor]:
     """Find each of the model's tensors in the folder, and raise `ModelError` if the weights do not fit the config."""
     stored = config.architecture.in_memory(stored_tensors(folder))
     tables = config.embedding, config.architecture.output  # either stands in for the other
@@ -122,7 +130,7 @@ def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str, others
     return len(text).to_bytes(8, "little") + text
 
 
-def write_tensors(tensors: Mapping[str, Written], file: IO[bytes], dtype: str) -> None:
+def write_tensors(tensors: Mapping[str, ExportedTensor], file: IO[bytes], dtype: str) -> None:
     """Write one safetensors file. `dtype` is the type of the tensors that have none of their own."""
     types = {name: tensor.dtype or dtype for name, tensor in tensors.items()}
     file.write(safetensors_header({name: tensor.shape for name, tensor in tensors.items()}, dtype, types))
@@ -131,10 +139,10 @@ def write_tensors(tensors: Mapping[str, Written], file: IO[bytes], dtype: str) -
             file.write(as_bytes(values, types[name]))
 
 
-def write_weights(tensors: Mapping[str, Written], folder: Path, dtype: str, shard_bytes: int) -> None:
+def write_weights(tensors: Mapping[str, ExportedTensor], folder: Path, dtype: str, shard_bytes: int) -> None:
     """Write the tensors to `folder` as safetensors files of about `shard_bytes`, with an index if there are several."""
     sizes = {name: math.prod(tensor.shape) * TYPES[tensor.dtype or dtype][1] for name, tensor in tensors.items()}
-    shards: list[dict[str, Written]] = []
+    shards: list[dict[str, ExportedTensor]] = []
     room = -1
     for name, size in sizes.items():
         if size > room:

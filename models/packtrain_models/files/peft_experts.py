@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from packtrain_models.adapters import is_of_experts, is_transposed, kind_of, projection_shape, projections, weight_of
+from packtrain_models.adapters import is_expert_stack, is_transposed, kind_of, projection_shape, projections, weight_of
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.peft_settings import PeftSettings
 from packtrain_models.parameters import Shape, is_adapter, lora_names
-from packtrain_models.stored.tensors import Readable, StoredTensor
+from packtrain_models.stored.tensors import ReadableTensor, StoredTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,8 +31,8 @@ _LAYERS_OF_AN_EXPERT = {
 class ExpertPair:
     """An adapter's LoRA matrices for one stack of experts, in the shapes of the parameter table."""
 
-    a: Readable
-    b: Readable
+    a: ReadableTensor
+    b: ReadableTensor
     rank: int
     scale: float
 
@@ -46,7 +46,7 @@ def names_in_peft(stacks: Sequence[str]) -> dict[str, str]:
     return names
 
 
-def as_peft_has_it(name: str, values: Tensor) -> Tensor:
+def in_peft_layout(name: str, values: Tensor) -> Tensor:
     """Reshape a tensor of the parameter table for PEFT's file.
 
     PEFT keeps the experts' A as [experts x rank, inputs], and their B as [outputs, rank x experts].
@@ -116,7 +116,7 @@ def take_expert_pairs(
     stored: dict[str, StoredTensor], settings: PeftSettings, config: ModelConfig
 ) -> dict[str, ExpertPair]:
     """Take the tensors that adapt the experts out of `stored`, and return each stack's pair."""
-    stacks = [module for module in projections(config) if is_of_experts(config, module)]
+    stacks = [module for module in projections(config) if is_expert_stack(config, module)]
     pairs = {stack: pair for stack in stacks if (pair := _take_by_expert(stack, stored, settings, config))}
     targeted = [stack for stack in stacks if stack not in pairs and settings.targets_parameter(stack)]
     in_peft = names_in_peft(targeted)

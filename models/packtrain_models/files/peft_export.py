@@ -9,7 +9,7 @@ from typing import Any
 
 from packtrain_models.adapters import (
     adapted_projections,
-    is_of_experts,
+    is_expert_stack,
     kind_of,
     pair_names,
     vocabulary_modules,
@@ -17,7 +17,7 @@ from packtrain_models.adapters import (
 )
 from packtrain_models.config import ModelConfig
 from packtrain_models.files.peft_experts import names_in_peft
-from packtrain_models.files.peft_settings import wrapped
+from packtrain_models.files.peft_settings import multimodal_name
 from packtrain_models.parameters import is_adapter, new_rows_name
 
 
@@ -34,7 +34,7 @@ def modules_in_full(config: ModelConfig) -> list[str]:
 def adapter_contents(config: ModelConfig) -> dict[str, str]:
     """Map the name of each tensor in PEFT's file, without the prefix, to its name in the parameter table."""
     adapted = adapted_projections(config)
-    renamed = names_in_peft([module for module in adapted if is_of_experts(config, module)])
+    renamed = names_in_peft([module for module in adapted if is_expert_stack(config, module)])
     contents = {renamed.get(name, name): name for name in config.parameters if is_adapter(name)}
     for module in modules_in_full(config):
         contents |= {name: name for name in config.base_parameters if name.startswith(f"{module}.")}
@@ -55,10 +55,10 @@ def describe_adapter(
     """
 
     def named(modules: Sequence[str]) -> list[str]:
-        return [wrapped(module) if is_multimodal else module for module in modules]
+        return [multimodal_name(module) if is_multimodal else module for module in modules]
 
     adapted = adapted_projections(config)
-    stacks = [module for module in adapted if is_of_experts(config, module)]
+    stacks = [module for module in adapted if is_expert_stack(config, module)]
     modules = [module for module in adapted if module not in stacks]
     kinds = list(dict.fromkeys(map(kind_of, modules)))
     owners = {name.rpartition(".")[0] for name in config.base_parameters} | {*vocabulary_modules(config)}

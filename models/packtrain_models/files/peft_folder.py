@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from packtrain_models.adapters import (
-    is_of_experts,
+    is_expert_stack,
     pair_names,
     projection_shape,
     projections,
@@ -24,7 +24,7 @@ from packtrain_models.files.hf_folder import ADAPTER_WEIGHTS, PEFT_PREFIX
 from packtrain_models.files.peft_experts import take_expert_pairs
 from packtrain_models.files.peft_settings import MERGE_IT, PeftSettings
 from packtrain_models.parameters import lora_names, new_rows_name
-from packtrain_models.stored.tensors import Readable, StoredTensor, text_name
+from packtrain_models.stored.tensors import ReadableTensor, StoredTensor, text_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -61,7 +61,7 @@ class AdapterTensors:
     """An adapter's file, sorted by what is done with each tensor."""
 
     settings: PeftSettings
-    tensors: dict[str, Readable]  # those that replace a tensor of the parameter table
+    tensors: dict[str, ReadableTensor]  # those that replace a tensor of the parameter table
     sizes: dict[str, tuple[int, float]]  # each adapted module's rank and scale
     updates: dict[str, LoraUpdate]  # of weights such as a router's, which have no LoRA here and so train in full
     # The token ids and the values of a table's trained rows, by the name that those rows have in the parameter table.
@@ -72,7 +72,7 @@ class AdapterTensors:
     def read(cls, folder: Path, config: ModelConfig) -> AdapterTensors:
         settings = PeftSettings.read(folder)
         stored, outside = _stored_tensors(folder, config)
-        tensors: dict[str, Readable] = {}
+        tensors: dict[str, ReadableTensor] = {}
         sizes = {}
         for stack, pair in take_expert_pairs(stored, settings, config).items():
             tensors |= dict(zip(lora_names(stack), (pair.a, pair.b), strict=True))
@@ -215,7 +215,7 @@ def _check_targets(file: AdapterTensors, saved: Sequence[str], config: ModelConf
     PEFT adapts what the config names, and not what the file holds.
     """
     settings = file.settings
-    stacks = [module for module in projections(config) if is_of_experts(config, module)]
+    stacks = [module for module in projections(config) if is_expert_stack(config, module)]
     possible = [*projections(config), *(() if settings.targets_all_linear_layers else vocabulary_modules(config))]
     linear = [
         candidate for candidate in possible if candidate not in stacks and weight_name(config, candidate) not in saved

@@ -27,7 +27,7 @@ _ALLOWED = {
 MERGE_IT = "merge the adapter into its model with PEFT, and start a new one from that"
 
 
-def wrapped(name: str) -> str:
+def multimodal_name(name: str) -> str:
     """Return the name that a module of the text model has within a multimodal model."""
     return re.sub(r"^model\.", "model.language_model.", name)
 
@@ -85,7 +85,7 @@ class PeftSettings:
         return self.raw.get(key) or {}
 
     def _for_module(self, key: str, module: str, default: Any) -> Any:
-        spellings = (module, wrapped(module), f"{module}.weight")
+        spellings = (module, multimodal_name(module), f"{module}.weight")
         for pattern, value in self._pattern(key).items():
             if any(self._matches(rf"(.*\.)?({pattern})", spelling) for spelling in spellings):
                 return value
@@ -112,7 +112,7 @@ class PeftSettings:
 
     def targets(self, module: str) -> bool:
         """Whether PEFT adapts this linear layer, in the text model alone or within a multimodal one."""
-        return any(map(self._targets, (module, wrapped(module))))
+        return any(map(self._targets, (module, multimodal_name(module))))
 
     def _targets(self, module: str) -> bool:
         """Whether the config targets this exact name.
@@ -138,7 +138,7 @@ class PeftSettings:
     def targets_parameter(self, name: str) -> bool:
         """Whether PEFT adapts this tensor through `target_parameters`, as it does a stack of experts."""
         endings = tuple(f".{each}" for each in self.raw.get("target_parameters") or ())
-        return f".{name}".endswith(endings) or f".{wrapped(name)}".endswith(endings)
+        return f".{name}".endswith(endings) or f".{multimodal_name(name)}".endswith(endings)
 
     @property
     def modules_to_save(self) -> list[str]:
@@ -153,7 +153,9 @@ class PeftSettings:
         if isinstance(indices, dict):
             module = table.removesuffix(".weight")
             matching = (
-                ids for key, ids in indices.items() if any(each.endswith(key) for each in (module, wrapped(module)))
+                ids
+                for key, ids in indices.items()
+                if any(each.endswith(key) for each in (module, multimodal_name(module)))
             )
             indices = next(matching, next(iter(indices.values())))  # a tied output layer has those of the embeddings
         if not isinstance(indices, list) or not all(type(each) is int and each >= 0 for each in indices):

@@ -18,14 +18,14 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.files.sources import WeightSource
 from packtrain_models.quantization import SCALE_BYTES, Quantization
 from packtrain_models.stored.bitsandbytes_files import published_blocks
-from packtrain_models.stored.tensors import Readable
+from packtrain_models.stored.tensors import ReadableTensor
 
 PIECE = 1 << 16  # the blocks that are quantised, and cached, together
 # The cache is given a piece's name and a function that makes its bytes, and returns those bytes.
 PieceCache = Callable[[str, Callable[[], bytes]], bytes]
 
 
-class Quantizing:
+class QuantizingWeights:
     """A `WeightSource` that quantises the matrices of another.
 
     `stored` has the tensors in the files of `source`. Any that are in the wanted format already keep their codes and
@@ -36,7 +36,7 @@ class Quantizing:
         self,
         config: ModelConfig,
         source: WeightSource,
-        stored: Mapping[str, Readable],
+        stored: Mapping[str, ReadableTensor],
         device: torch.device | str = "cpu",
         remember: PieceCache = lambda _, make: make(),
     ) -> None:

@@ -17,7 +17,7 @@ from packtrain_models.errors import ModelError
 from packtrain_models.files.peft_folder import AdapterTensors, LoraUpdate
 from packtrain_models.files.peft_settings import MERGE_IT
 from packtrain_models.parameters import is_adapter, lora_names
-from packtrain_models.stored.tensors import StoredTensor, Written
+from packtrain_models.stored.tensors import ExportedTensor, StoredTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
-def as_written(stored: StoredTensor, config: ModelConfig) -> Written:
+def as_written(stored: StoredTensor, config: ModelConfig) -> ExportedTensor:
     """Copy a tensor. A draft layer's own table over the vocabulary gets a row of zeros for each new token."""
-    copy = Written.copy_of(stored)
+    copy = ExportedTensor.copy_of(stored)
     grown = config.vocab_size - (config.initial_vocab_size or config.vocab_size)
     if not grown or stored.shape != config.initial_shape(config.embedding):
         return copy
@@ -36,7 +36,7 @@ def as_written(stored: StoredTensor, config: ModelConfig) -> Written:
         yield from copy.values()
         yield stored.read(0, 1).new_zeros(grown, stored.shape[1])
 
-    return Written((config.vocab_size, stored.shape[1]), values, copy.dtype)
+    return ExportedTensor((config.vocab_size, stored.shape[1]), values, copy.dtype)
 
 
 def _ending(name: str) -> str:
@@ -71,7 +71,7 @@ class OtherChanges:
         """All of the adapter's tensors that these changes are made of."""
         return [*(tensor for pair in self.pairs.values() for tensor in (pair.a, pair.b)), *self.in_full.values()]
 
-    def merged_into(self, tensors: Mapping[str, StoredTensor]) -> dict[str, Written]:
+    def merged_into(self, tensors: Mapping[str, StoredTensor]) -> dict[str, ExportedTensor]:
         """Return those of the checkpoint's tensors that the adapter changes, as it leaves them."""
 
         def find(ending: str, shape: tuple[int, ...]) -> str:
@@ -86,8 +86,10 @@ class OtherChanges:
             rows = weight.shape[0]
             yield weight.read(0, rows).float() + update.rows(0, rows).view(weight.shape)
 
-        changed = {find(ending, tensor.shape): Written.copy_of(tensor) for ending, tensor in self.in_full.items()}
+        changed = {
+            find(ending, tensor.shape): ExportedTensor.copy_of(tensor) for ending, tensor in self.in_full.items()
+        }
         for module, update in self.pairs.items():
             name = find(f"{module}.weight", update.b.shape)
-            changed[name] = Written(tensors[name].shape, functools.partial(merged, tensors[name], update), "F32")
+            changed[name] = ExportedTensor(tensors[name].shape, functools.partial(merged, tensors[name], update), "F32")
         return changed

@@ -19,12 +19,12 @@ from packtrain_models.boxes import Box
 from packtrain_models.config import ModelConfig
 from packtrain_models.files.hf_folder import locate_tensors
 from packtrain_models.files.peft_folder import AdapterTensors
-from packtrain_models.files.quantizing import Quantizing
+from packtrain_models.files.quantizing import QuantizingWeights
 from packtrain_models.files.sources import HeldWeights, WeightSource
 from packtrain_models.layers.execution import sharding_of
 from packtrain_models.layers.model import ModelShard
 from packtrain_models.parameters import new_rows_name
-from packtrain_models.stored.tensors import Readable
+from packtrain_models.stored.tensors import ReadableTensor
 
 SLICE_LIMIT = 1 << 22  # elements read or written at a time
 _FIRST_ORDINARY_TOKENS = 16
@@ -89,7 +89,7 @@ class FolderWeights:
         _read_box(self.stored[name], box, out)
 
 
-def _read_box(tensor: Readable, box: Box, out: Tensor) -> None:
+def _read_box(tensor: ReadableTensor, box: Box, out: Tensor) -> None:
     rows_per_index = math.prod(tensor.shape[1:-1])  # the rows that each index of the first dimension has
     first = box.top // rows_per_index
     rows = tensor.read(first, -(-box.bottom // rows_per_index)).reshape(-1, Box.whole(tensor.shape).right)
@@ -166,7 +166,7 @@ def initial_weights(
 ) -> WeightSource:
     """Return the source of a run's initial weights: `folder` or the seed, with any new tokens and adapter.
 
-    `quantizing` has further arguments for `Quantizing`.
+    `quantizing` has further arguments for `QuantizingWeights`.
     """
     files = FolderWeights(config, folder, seed) if folder else None
     source: WeightSource = files or RandomWeights(config, seed)
@@ -174,7 +174,11 @@ def initial_weights(
         source = WithNewTokens(config, source)
     if adapter:
         source = WithAdapter(config, source, adapter)
-    return Quantizing(config, source, files.stored if files else {}, **quantizing) if config.quantization else source
+    return (
+        QuantizingWeights(config, source, files.stored if files else {}, **quantizing)
+        if config.quantization
+        else source
+    )
 
 
 @torch.no_grad()
@@ -184,7 +188,7 @@ def load_weights(model: ModelShard, source: WeightSource, skip_quantized: bool =
         model.execution.report_progress()
         if blocks := sharding_of(parameter).blocks:
             if not skip_quantized:
-                assert isinstance(source, Quantizing)
+                assert isinstance(source, QuantizingWeights)
                 source.read_packed(blocks, 0, parameter)
             continue
         flat = parameter.view(-1)

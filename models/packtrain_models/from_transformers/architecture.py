@@ -11,13 +11,13 @@ from packtrain_models.architecture import (
     AttentionShape,
     AttentionWork,
     LogitRule,
-    Setting,
-    Use,
+    MemorySetting,
+    TrainingNeeds,
 )
 from packtrain_models.parameters import ParameterTable, TensorSpec
-from packtrain_models.placement import WHOLE, Position
+from packtrain_models.placement import WHOLE, AxisPosition
 from packtrain_models.routing import Router
-from packtrain_models.stored.tensors import Readable, ReadRows, StoredTensor, Written
+from packtrain_models.stored.tensors import ExportedTensor, ReadableTensor, ReadRows, StoredTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,7 +38,7 @@ class ForwardStrategy:
     """How a micro-batch goes through the model."""
 
     is_packed: bool = True  # in one pass with Packtrain's attention; otherwise a document at a time with the model's
-    apart: tuple[str, ...] = ()  # in a packed pass, the classes of the modules that see one document at a time
+    per_document_modules: tuple[str, ...] = ()  # in a packed pass, the classes that see one document at a time
     recurrent: tuple[str, ...] = ()  # the classes of the layers whose convolution and scan Packtrain replaces
     attention: frozenset[AttentionCall] = frozenset()
     logits: LogitRule = UNCHANGED
@@ -56,10 +56,10 @@ class TransformersBlock:
     def matrices(self) -> Sequence[Sequence[str]]:
         return [[name] for name in self.names]
 
-    def elementwise_values(self, setting: Setting) -> float:
+    def elementwise_values(self, setting: MemorySetting) -> float:
         return _VALUES_FOR_A_COLUMN * self.columns
 
-    def share_at(self, tensor: Position) -> Hashable:
+    def share_at(self, tensor: AxisPosition) -> Hashable:
         return None
 
 
@@ -78,9 +78,9 @@ class TransformersModel:
     projections: Mapping[str, bool]
     longest: int | None  # the most positions that it can be given
     fixed_vocabulary: str | None  # a tensor with a row for each token, beside the two tables that can grow
-    without_a_start: tuple[str, ...]  # tensors whose values cannot be drawn from the seed
+    not_drawable: tuple[str, ...]  # tensors whose values cannot be drawn from the seed
     routers: tuple[Router, ...] = ()
-    way: ForwardStrategy = field(default_factory=ForwardStrategy)
+    strategy: ForwardStrategy = field(default_factory=ForwardStrategy)
     notes: tuple[str, ...] = ()
     constants: Mapping[str, float] = field(default_factory=dict)  # for the tensors that only the constructor fills
     load_code: Callable[[], object] | None = None  # registers the user's own model in this process
@@ -94,7 +94,7 @@ class TransformersModel:
 
     @property
     def logits(self) -> LogitRule:
-        return self.way.logits
+        return self.strategy.logits
 
     @property
     def attention_shapes(self) -> set[AttentionShape]:
@@ -102,12 +102,12 @@ class TransformersModel:
         return {
             AttentionShape(work.heads, work.kv_heads, call.head_dim, work.window, call.cap, call.has_sinks)
             for work in works
-            for call in self.way.attention
+            for call in self.strategy.attention
         }
 
     @property
     def recurrent_layers(self) -> Sequence[str]:
-        return self.way.recurrent
+        return self.strategy.recurrent
 
     def tensors(self, vocab_size: int, is_tied: bool) -> dict[str, TensorSpec]:
         table = dict(self.table)
@@ -123,7 +123,7 @@ class TransformersModel:
         projections = {name: flag for name, flag in self.projections.items() if name not in table}
         return replace(self, routers=(), table=table, projections=projections)
 
-    def _refusal_for_the_experts(self, use: Use) -> str | None:
+    def _refusal_for_the_experts(self, use: TrainingNeeds) -> str | None:
         if not self.routers and any(0 < spec.used_share < 1 for spec in self.table.values()):
             key = "parallel.expert" if use.expert > 1 else "moe.balance" if use.balance != "none" else None
             return key and (
@@ -132,14 +132,14 @@ class TransformersModel:
             )
         if use.balance == "bias" and not all(router.stored_bias for router in self.routers):
             return "moe.balance is bias, but this model's routers have no buffer for a bias; use global or sample"
-        if use.balance in ("sample", "global") and self.routers and not self.way.scores:
+        if use.balance in ("sample", "global") and self.routers and not self.strategy.scores:
             return (
                 f"moe.balance is {use.balance}, which needs the routers' scores, and this model does not record them "
                 "as router_logits; use none"
             )
         return None
 
-    def refusal(self, use: Use) -> str | None:
+    def refusal(self, use: TrainingNeeds) -> str | None:
         """Return an error message if this model cannot be trained as the recipe asks."""
         for axis, size in (("tensor", use.tensor), ("pipeline", use.pipeline)):
             if size > 1:
@@ -161,19 +161,21 @@ class TransformersModel:
                 f"model.add_tokens would need new rows in {self.fixed_vocabulary}, which is not implemented; use some "
                 "of the tokenizer's spare tokens, with model.reset_tokens"
             )
-        if use.starts_from_the_seed and self.without_a_start:
+        if use.starts_from_the_seed and self.not_drawable:
             return (
-                f"{self.without_a_start[0]} cannot be drawn from the seed, since the model's _init_weights does not "
+                f"{self.not_drawable[0]} cannot be drawn from the seed, since the model's _init_weights does not "
                 "fill it, or not in a way that a rank can do a part of; start from stored weights with model.source"
             )
         return None
 
-    def in_memory(self, stored: Mapping[str, StoredTensor]) -> Mapping[str, Readable]:
+    def in_memory(self, stored: Mapping[str, StoredTensor]) -> Mapping[str, ReadableTensor]:
         from packtrain_models.from_transformers.conversion import in_memory
 
         return in_memory(self.registered().written, stored)
 
-    def on_disk(self, table: ParameterTable, read: ReadRows, like: Collection[str] | None) -> Mapping[str, Written]:
+    def on_disk(
+        self, table: ParameterTable, read: ReadRows, like: Collection[str] | None
+    ) -> Mapping[str, ExportedTensor]:
         from packtrain_models.from_transformers.conversion import on_disk
 
         return on_disk(self.registered().written, table, read, like)
@@ -182,7 +184,7 @@ class TransformersModel:
         from packtrain_models.from_transformers.initial import custom_initial_values
 
         names = [name for name, spec in self.table.items() if spec.initial == "own"]
-        names = [name for name in names if name not in self.without_a_start or self.table[name].buffer]
+        names = [name for name in names if name not in self.not_drawable or self.table[name].buffer]
         return custom_initial_values(self.registered().written, names, self.constants, seed)
 
     def registered(self) -> TransformersModel:

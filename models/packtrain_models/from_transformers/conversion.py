@@ -29,7 +29,7 @@ from packtrain_models.boxes import Box
 from packtrain_models.errors import ModelError
 from packtrain_models.from_transformers.skeleton import Skeleton, in_one_line, skeleton_to_read
 from packtrain_models.parameters import ParameterTable, Shape
-from packtrain_models.stored.tensors import Readable, ReadRows, StoredTensor, Written
+from packtrain_models.stored.tensors import ExportedTensor, ReadableTensor, ReadRows, StoredTensor
 
 
 @dataclass(eq=False)
@@ -97,7 +97,7 @@ def _group_by_rule(
 
 @dataclass(frozen=True, eq=False)
 class _Converted:
-    """A `Readable` that a converter makes from stored tensors as it is read."""
+    """A `ReadableTensor` that a converter makes from stored tensors as it is read."""
 
     name: str
     shape: Shape
@@ -111,11 +111,11 @@ class _Converted:
         return self.convert(None)[self.name][start:stop]
 
 
-def in_memory(written: str, stored: Mapping[str, StoredTensor]) -> dict[str, Readable]:
+def in_memory(written: str, stored: Mapping[str, StoredTensor]) -> dict[str, ReadableTensor]:
     """Return the stored tensors with the names and the shapes that they have in the model of the config `written`."""
     skeleton = skeleton_to_read(written)
     renamed, groups, _ = _group_by_rule(skeleton, list(stored))
-    tensors: dict[str, Readable] = {new: stored[name] for name, new in renamed.items()}
+    tensors: dict[str, ReadableTensor] = {new: stored[name] for name, new in renamed.items()}
     shapes = {name: tensor.shape for name, tensor in stored.items()}
 
     @functools.lru_cache(maxsize=1)  # a rank reads one tensor's slices in turn
@@ -135,7 +135,9 @@ def in_memory(written: str, stored: Mapping[str, StoredTensor]) -> dict[str, Rea
     return tensors
 
 
-def on_disk(written: str, table: ParameterTable, read: ReadRows, like: Collection[str] | None) -> dict[str, Written]:
+def on_disk(
+    written: str, table: ParameterTable, read: ReadRows, like: Collection[str] | None
+) -> dict[str, ExportedTensor]:
     """Return the table's tensors with the names and the shapes that Transformers would save them in.
 
     With `like`, only the conversions that loading tensors of those names would need are undone.
@@ -147,7 +149,7 @@ def on_disk(written: str, table: ParameterTable, read: ReadRows, like: Collectio
     empty = {name: torch.empty(spec.shape, device="meta") for name, spec in table.items()}
     shapes = {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, empty).items()}
     renamed, groups, _ = _group_by_rule(skeleton, list(shapes))
-    tensors = {name: Written.as_it_is(new, table[new], read) for name, new in renamed.items() if new in table}
+    tensors = {name: ExportedTensor.from_table(new, table[new], read) for name, new in renamed.items() if new in table}
     covered = set(renamed.values())
 
     @functools.lru_cache(maxsize=1)
@@ -179,7 +181,7 @@ def on_disk(written: str, table: ParameterTable, read: ReadRows, like: Collectio
                 for stored_names in names_by_pattern
             ]
         for expert, name, key in places:
-            tensors[name] = Written(shapes[name], functools.partial(values, tuple(made), expert, key))
+            tensors[name] = ExportedTensor(shapes[name], functools.partial(values, tuple(made), expert, key))
     if lost := [name for name in table if name not in covered]:
         raise ModelError(f"Transformers would not read {lost[0]} back from the name that it saves it under")
     return tensors

@@ -33,7 +33,7 @@ from packtrain_models.from_transformers.architecture import ForwardStrategy, Tra
 from packtrain_models.from_transformers.attention import NotHonoured
 from packtrain_models.from_transformers.experts import score_source
 from packtrain_models.from_transformers.family import TransformersFamily
-from packtrain_models.from_transformers.initial import made_whole
+from packtrain_models.from_transformers.initial import initialised_in_full
 from packtrain_models.from_transformers.modules import Linear
 from packtrain_models.from_transformers.recurrence import may_be_recurrent
 from packtrain_models.from_transformers.shard import TransformersShard, shard_builder
@@ -93,6 +93,17 @@ class _Mismatch(Exception):
     pass
 
 
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """The shrunk copy's operations are so small that threads would spend their time waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 @functools.lru_cache(maxsize=16)
 def _findings(written: str) -> dict[str, Any]:
     """Examine the model of this config, and return the fields of its `TransformersModel` that this changes."""
@@ -104,7 +115,7 @@ def _findings(written: str) -> dict[str, Any]:
         )
     if raw.get("output_router_logits"):
         raise ModelError(ROUTER_LOGITS_REFUSAL)
-    with quietly(), torch.random.fork_rng(devices=()), torch.enable_grad():
+    with quietly(), _on_one_thread(), torch.random.fork_rng(devices=()), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         settings, model = shrunk_model(raw)
         small = TransformersFamily().read(settings)
@@ -130,7 +141,7 @@ def _findings(written: str) -> dict[str, Any]:
     if idle:
         notes.append(f"{len(idle)} tensors, such as {idle[0]}, take no gradient and stay as they are")
     return initialisation | {
-        "way": strategy,
+        "strategy": strategy,
         "routers": full_size.routers,
         "mixes_tokens_in": mixing,
         "notes": tuple(notes),
@@ -152,14 +163,16 @@ def _constructor_initialisation(config: ModelConfig, small: ModelConfig, model: 
     skeleton = Skeleton(small.to_hf())
     derived = skeleton.derived_buffers
     custom = [name for name, spec in small.parameters.items() if spec.initial == "own"]
-    left_out = [name for name, tensor in made_whole(skeleton, [*custom, *derived], 0).items() if tensor.isnan().any()]
+    left_out = [
+        name for name, tensor in initialised_in_full(skeleton, [*custom, *derived], 0).items() if tensor.isnan().any()
+    ]
     if unset := [name for name in left_out if name in derived]:
         raise ModelError(f"its _init_weights does not fill the buffer {unset[0]}, which no checkpoint holds; add that")
     made = model.state_dict()
     values = {name: made[name].unique() for name in left_out if name in config.parameters}
     constants = {name: tensor.item() for name, tensor in values.items() if len(tensor) == 1 and tensor.isfinite().all()}
     others = [name for name in values if name not in constants]
-    return {"constants": constants, "without_a_start": (*config.architecture.without_a_start, *others)}
+    return {"constants": constants, "not_drawable": (*config.architecture.not_drawable, *others)}
 
 
 def _without_blocks(raw: Mapping[str, Any]) -> Any:
@@ -256,7 +269,9 @@ def _recurrent_classes(small: ModelConfig) -> tuple[str, ...]:
 def _packed_strategy(small: ModelConfig, rule: LogitRule, expected: _Reference) -> _Found:
     """Return the strategy that computes all documents in one pass, or raise if its results differ."""
     strategy = ForwardStrategy(logits=rule, recurrent=_recurrent_classes(small))
-    strategy = replace(strategy, apart=_leaking_classes(_build_shard(small, strategy, expected), expected.batch))
+    strategy = replace(
+        strategy, per_document_modules=_leaking_classes(_build_shard(small, strategy, expected), expected.batch)
+    )
     shard = _build_shard(small, strategy, expected)
     calls = Counter[nn.Module]()
     for module in shard.modules():
@@ -265,7 +280,9 @@ def _packed_strategy(small: ModelConfig, rule: LogitRule, expected: _Reference) 
     uncalled = _compare(shard, expected)
     if list(calls.values()) != [1] * len(small.routers):
         raise _Mismatch("it does not call each layer's experts once")
-    notes = [f"{name} would not keep documents apart, and so gets one at a time" for name in strategy.apart]
+    notes = [
+        f"{name} would not keep documents apart, and so gets one at a time" for name in strategy.per_document_modules
+    ]
     return replace(strategy, attention=frozenset(shard.documents.attention_calls)), notes, uncalled
 
 
@@ -306,8 +323,8 @@ def _other_mixing(small: ModelConfig, strategy: ForwardStrategy, expected: _Refe
 
     If attention is all that mixes the tokens, then without it they may come in any order.
     """
-    if not strategy.is_packed or strategy.apart or strategy.recurrent:
-        return ", ".join(dict.fromkeys((*strategy.apart, *strategy.recurrent))) or "its own attention"
+    if not strategy.is_packed or strategy.per_document_modules or strategy.recurrent:
+        return ", ".join(dict.fromkeys((*strategy.per_document_modules, *strategy.recurrent))) or "its own attention"
     shard = _build_shard(small, strategy, expected)
     shard.documents.mixes_tokens = False
     batch = expected.batch
@@ -340,7 +357,7 @@ def _fastest_strategy(small: ModelConfig, rule: LogitRule, expected: _Reference)
 
 def _build_shard(small: ModelConfig, strategy: ForwardStrategy, expected: _Reference) -> TransformersShard:
     assert isinstance(small.architecture, TransformersModel)
-    build = shard_builder(replace(small, architecture=replace(small.architecture, way=strategy)))
+    build = shard_builder(replace(small, architecture=replace(small.architecture, strategy=strategy)))
     shard = build(Execution(), StagePart(range(small.num_hidden_layers)))
     load_weights(shard, HeldWeights(expected.weights))
     return shard

@@ -64,7 +64,7 @@ def _has_experts(module: nn.Module) -> bool:
     return hasattr(module, "has_gate")
 
 
-class Routed(nn.Module):
+class RoutedExperts(nn.Module):
     """Packtrain's experts, in the place of the parameters of one of the model's modules of experts."""
 
     def __init__(

@@ -111,7 +111,7 @@ def _read(stated: str) -> ModelConfig:
         fixed_vocabulary=next(
             (name for name in per_token if name not in tables and table[name].layer in ("input", "output")), None
         ),
-        without_a_start=tuple(custom if sum(table[name].size for name in custom) > CUSTOM_INITIALISATION_LIMIT else ()),
+        not_drawable=tuple(custom if sum(table[name].size for name in custom) > CUSTOM_INITIALISATION_LIMIT else ()),
     )
     return ModelConfig(
         written,

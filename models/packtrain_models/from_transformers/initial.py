@@ -92,7 +92,7 @@ def recorded_initialisations(skeleton: Skeleton) -> dict[str, Initialisation]:
     return initialisations | dict.fromkeys(skeleton.stored_buffers, Initialisation())
 
 
-def made_whole(skeleton: Skeleton, names: Collection[str], seed: int) -> dict[str, Tensor]:
+def initialised_in_full(skeleton: Skeleton, names: Collection[str], seed: int) -> dict[str, Tensor]:
     """Return these parameters and buffers as the model's initialisation makes them. What it leaves out is NaN."""
     places = {}
     with _disable_current_modes(), torch.random.fork_rng(devices=()):
@@ -115,5 +115,5 @@ def custom_initial_values(
     written: str, names: Sequence[str], constants: Mapping[str, float], seed: int
 ) -> dict[str, Tensor]:
     """Return the initial values of these tensors. `constants` has those that only the model's constructor fills."""
-    values = made_whole(Skeleton(json.loads(written)), names, seed)
+    values = initialised_in_full(Skeleton(json.loads(written)), names, seed)
     return values | {name: torch.full_like(values[name], value) for name, value in constants.items()}

@@ -62,7 +62,7 @@ class ReachedTheOutputLayer(Exception):
         self.hidden = hidden
 
 
-class Exit:
+class OutputLayerExit:
     """A replacement for the output layer, which ends the model's forward pass before any logits are made."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -72,7 +72,7 @@ class Exit:
         raise ReachedTheOutputLayer(hidden)
 
 
-class Holder(nn.Module):
+class ParameterHolder(nn.Module):
     """A module that only makes one parameter, since ZeRO-3 partitions a parameter when its module is complete."""
 
     def __init__(self, make: Callable[[], nn.Parameter]) -> None:

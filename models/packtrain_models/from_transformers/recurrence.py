@@ -100,7 +100,7 @@ def may_be_recurrent(module: nn.Module) -> bool:
     return has_a_convolution and any(hasattr(_source_of(module), name) for name in _MIXING)
 
 
-class DocumentsApart:
+class PerDocumentRecurrence:
     """Wraps a recurrent layer's forward pass, so that no state passes from one document to the next.
 
     If `is_packed` is false, the layer is given one document at a time anyway.

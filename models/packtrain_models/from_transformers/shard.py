@@ -18,8 +18,14 @@ from packtrain_models.errors import ModelError
 from packtrain_models.from_transformers import attention, experts, lockstep, norms, passes, recurrence
 from packtrain_models.from_transformers.architecture import ForwardStrategy, TransformersModel
 from packtrain_models.from_transformers.documents import Documents
-from packtrain_models.from_transformers.initial import made_whole
-from packtrain_models.from_transformers.modules import Embedding, Exit, Holder, Linear, ReachedTheOutputLayer
+from packtrain_models.from_transformers.initial import initialised_in_full
+from packtrain_models.from_transformers.modules import (
+    Embedding,
+    Linear,
+    OutputLayerExit,
+    ParameterHolder,
+    ReachedTheOutputLayer,
+)
 from packtrain_models.from_transformers.skeleton import Skeleton
 from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.layers.experts import Experts
@@ -36,36 +42,36 @@ def shard_builder(config: ModelConfig) -> Callable[[Execution, StagePart], Trans
     """Return the function that makes a rank's shard. It can be called once."""
     model = config.architecture
     assert isinstance(model, TransformersModel)
-    return functools.partial(TransformersShard, _skeleton_to_train(model.registered()), model.way, config)
+    return functools.partial(TransformersShard, _skeleton_to_train(model.registered()), model.strategy, config)
 
 
 def _skeleton_to_train(model: TransformersModel) -> Skeleton:
     """With values in the buffers that no checkpoint holds, such as RoPE's frequencies."""
-    options = {"attn_implementation": attention.NAME} if model.way.is_packed else {}
+    options = {"attn_implementation": attention.NAME} if model.strategy.is_packed else {}
     stacks = (spec for spec in model.table.values() if len(spec.shape) == 3 and spec.used_share < 1)
     if model.routers:
         options["experts_implementation"] = experts.NAME
     elif any(size % _GROUPED_ALIGNMENT for spec in stacks for size in spec.shape[1:]):
         options["experts_implementation"] = "eager"
     skeleton = Skeleton(json.loads(model.written), **options)
-    skeleton.find_the_narrow_buffers(json.loads(model.written))
+    skeleton.find_half_precision_buffers(json.loads(model.written))
     derived = skeleton.derived_buffers
-    skeleton.buffers |= made_whole(skeleton, derived, seed=0) if derived else {}
+    skeleton.buffers |= initialised_in_full(skeleton, derived, seed=0) if derived else {}
     return skeleton
 
 
 class TransformersShard(ModelShard):
     def __init__(
-        self, skeleton: Skeleton, way: ForwardStrategy, config: ModelConfig, execution: Execution, stage: StagePart
+        self, skeleton: Skeleton, strategy: ForwardStrategy, config: ModelConfig, execution: Execution, stage: StagePart
     ) -> None:
         super().__init__(config, execution, stage)
         self.documents = Documents(execution)
-        self._is_packed = way.is_packed
+        self._is_packed = strategy.is_packed
         self._blocks = [skeleton.blocks[number] for number in stage.layers]
         self._left_out = {number for number, block in enumerate(skeleton.blocks) if block not in self._blocks}
-        if way.apart or not any(layer.attention for layer in config.architecture.layers):
+        if strategy.per_document_modules or not any(layer.attention for layer in config.architecture.layers):
             self.most_tokens_to_measure = 256
-        elif way.recurrent and FastPath.FLA not in execution.fast_paths:
+        elif strategy.recurrent and FastPath.FLA not in execution.fast_paths:
             self.most_tokens_to_measure = 4096
         self._buffers_in_use: dict[str, Tensor] = {}
         self.model = skeleton.model.train()
@@ -76,14 +82,14 @@ class TransformersShard(ModelShard):
         for router in (router for router in config.routers if router.layer not in self._left_out):
             module = skeleton.modules[router.name]
             module._parameters.clear()
-            module.routed = experts.Routed(config, execution, router, skeleton, way.scores)
+            module.routed = experts.RoutedExperts(config, execution, router, skeleton, strategy.scores)
         self.output = OutputLayer(None, config, execution, embedding, skeleton.head_bias)
-        _put(self.model, skeleton.head, Exit(execution.dtype))
+        _put(self.model, skeleton.head, OutputLayerExit(execution.dtype))
         self._place_the_buffers(skeleton)
-        self._wrap_the_passes(way)
+        self._wrap_the_passes(strategy)
         if self._left_out:
             self._pass_over([skeleton.blocks[number] for number in self._left_out])
-        if not way.is_packed:
+        if not strategy.is_packed:
             self._prepare_for_lockstep()
 
     def _pass_over(self, blocks: Sequence[nn.Module]) -> None:
@@ -132,7 +138,7 @@ class TransformersShard(ModelShard):
                     owner.__class__ = Embedding.beneath(type(owner))
                     owner.lookup = lookup
             else:
-                parameter = Holder(functools.partial(execution.parameter, config, name)).parameter
+                parameter = ParameterHolder(functools.partial(execution.parameter, config, name)).parameter
                 for owner, key in owners:
                     owner._parameters[key] = parameter
         return skeleton.modules[skeleton.embedding].lookup
@@ -140,7 +146,7 @@ class TransformersShard(ModelShard):
     def _place_the_buffers(self, skeleton: Skeleton) -> None:
         """As plain attributes, since DeepSpeed would round every buffer to the training precision."""
         for name, buffer in skeleton.buffers.items():
-            dtype = self.execution.dtype if name in skeleton.narrow_buffers else buffer.dtype
+            dtype = self.execution.dtype if name in skeleton.half_precision_buffers else buffer.dtype
             if name in skeleton.stored_buffers:
                 self.stored_buffers[name] = saved = torch.zeros(buffer.shape, dtype=torch.float32)
                 self._buffers_in_use[name] = in_use = saved.to(dtype)
@@ -155,14 +161,14 @@ class TransformersShard(ModelShard):
                 raise ModelError(f"{name} has whole numbers too large for a checkpoint's fp32; use another model")
             in_use.copy_(saved)
 
-    def _wrap_the_passes(self, way: ForwardStrategy) -> None:
+    def _wrap_the_passes(self, strategy: ForwardStrategy) -> None:
         """Inside each module's own call, so that ZeRO-3 sees one call of it whatever the documents."""
         recompute = self.execution.recompute
         for module in self.model.modules():
             vars(module)["packed_documents"] = self.documents
-            if type(module).__name__ in way.recurrent:
-                _wrap(module, recurrence.DocumentsApart(module, self.documents, way.is_packed))
-            if type(module).__name__ in way.apart:
+            if type(module).__name__ in strategy.recurrent:
+                _wrap(module, recurrence.PerDocumentRecurrence(module, self.documents, strategy.is_packed))
+            if type(module).__name__ in strategy.per_document_modules:
                 _wrap(module, self.documents.one_at_a_time)
         routed = (self.model.get_submodule(router.name) for router in self.config.routers)
         within_experts = {each for module in routed for each in module.modules()}  # these are recomputed anyway

@@ -120,7 +120,7 @@ class Skeleton:
         self.buffers: dict[str, Tensor] = dict(model.named_buffers(remove_duplicate=False))
         self.stored_buffers = [name for name in self.buffers if name in stored]
         self.derived_buffers = [name for name in self.buffers if name not in stored]
-        self.narrow_buffers: set[str] = set()
+        self.half_precision_buffers: set[str] = set()
 
         lists = [name for name, module in self.modules.items() if isinstance(module, nn.ModuleList) and len(module)]
         if not lists:
@@ -130,12 +130,12 @@ class Skeleton:
         )
         self.blocks: list[Any] = list(self.modules[self.blocks_name])
 
-    def find_the_narrow_buffers(self, raw: Mapping[str, Any]) -> None:
+    def find_half_precision_buffers(self, raw: Mapping[str, Any]) -> None:
         """Note the buffers that have 16 bits in a 16-bit model, since the model's code does not ask for fp32."""
         kept_in_fp32 = self.model._keep_in_fp32_modules_strict or ()
         for name, buffer in make_model(raw, "meta", torch.bfloat16).named_buffers(remove_duplicate=False):
             if buffer.dtype == torch.bfloat16 and not any(part in name for part in kept_in_fp32):
-                self.narrow_buffers.add(name)
+                self.half_precision_buffers.add(name)
 
     def block_of(self, name: str) -> int | None:
         """Return the number of the block that a module or a tensor lies in, or None if it lies in none."""

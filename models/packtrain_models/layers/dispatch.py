@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from packtrain_models.devices.grouped import Copies
+from packtrain_models.devices.grouped import TokenCopies
 from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.transfers import start_all_gather
 from packtrain_models.placement import even_split
@@ -121,14 +121,14 @@ class _Copy(torch.autograd.Function):
     """Forward: copy the tokens. Backward: sum each one's copies. With `is_reversed`, the other way round."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, copies: Copies, is_reversed: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, copies: TokenCopies, is_reversed: bool) -> Tensor:
         ctx.save_for_backward(*copies)
         ctx.is_reversed = is_reversed
         return copies.summed(x) if is_reversed else copies.made_of(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        copies = Copies(*ctx.saved_tensors)
+        copies = TokenCopies(*ctx.saved_tensors)
         return copies.made_of(grad) if ctx.is_reversed else copies.summed(grad.contiguous()), None, None
 
 
@@ -142,7 +142,7 @@ class Dispatch:
         self.sizes = sizes
         stays_away = by_rank == 0
         places = stays_away.T.flatten().byte().argsort(stable=True)[: sum(sizes.outgoing)]
-        self._copies = Copies.of(places % max(len(x), 1), group.size - stays_away.sum(1))
+        self._copies = TokenCopies.of(places % max(len(x), 1), group.size - stays_away.sum(1))
         routes = torch.cat((chosen.float(), weights), 1)  # fp32 holds the experts' numbers exactly
         self._arrivals = [
             _send(_Copy.apply(each, self._copies, False), group, sizes.outgoing, sizes.incoming) for each in (x, routes)

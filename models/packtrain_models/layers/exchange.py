@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from packtrain_models.layers.transfers import start_all_reduce, start_all_to_all
-from packtrain_models.placement import Position
+from packtrain_models.placement import AxisPosition
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class ExchangeGroup:
     waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # entered around each wait, to time it
 
     @property
-    def position(self) -> Position:
-        return Position(self.size, self.rank)
+    def position(self) -> AxisPosition:
+        return AxisPosition(self.size, self.rank)
 
     def start_exchange(self, rows: Tensor, outgoing: list[int], incoming: list[int]) -> Callable[[], Tensor]:
         """The lists count the rows to and from each rank. Returns the call that waits for those, to be made once."""

@@ -21,7 +21,7 @@ from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.offload import Offloader
 from packtrain_models.parameters import ParameterTable, Shape
-from packtrain_models.placement import Place, Placement, Position
+from packtrain_models.placement import AxisPosition, Place, Placement
 from packtrain_models.quantization import Quantization
 from packtrain_models.sharding import Sharding, boxes_of
 
@@ -59,7 +59,7 @@ class Execution:
 
     @property
     def place(self) -> Place:
-        tensor = Position(self.tensor_group.size, self.tensor_group.rank)
+        tensor = AxisPosition(self.tensor_group.size, self.tensor_group.rank)
         return {"tensor": tensor, "expert": self.expert_group.position}
 
     def parameter(self, config: ModelConfig, *names: str, mirror: bool = False) -> nn.Parameter:
@@ -90,7 +90,7 @@ class Execution:
             return blocks_at(self.place)
         # The replicas' parameters must have one size; see `ExpertGroup.capacity`.
         ranks = self.expert_group.size
-        counts = (blocks_at({**self.place, "expert": Position(ranks, rank)}).count for rank in range(ranks))
+        counts = (blocks_at({**self.place, "expert": AxisPosition(ranks, rank)}).count for rank in range(ranks))
         return replace(blocks_at(self.place), capacity=max(counts))
 
     def _summed_over(self, placement: Placement) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.backend import backend_of
-from packtrain_models.devices.grouped import Copies, ExpertRows, Rows, TokenRows, counts_of, dense
+from packtrain_models.devices.grouped import ExpertInput, ExpertRows, TokenCopies, TokenRows, counts_of, dense
 from packtrain_models.layers.dispatch import Dispatch
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.gradient_buffers import GradientBuffers
@@ -51,14 +51,14 @@ class _Projection:
             parameter is not None and parameter.requires_grad for parameter in (*self.weight.parameters, self._bias)
         )
 
-    def forward(self, span: ExpertRows, x: Rows, routing_weights: Tensor | None = None) -> Tensor:
+    def forward(self, span: ExpertRows, x: ExpertInput, routing_weights: Tensor | None = None) -> Tensor:
         out = self.weight.multiply(span, x, self.weight.project_down(span, x))
         if self._bias is None:
             return out
         bias = span.for_each_row(self._bias)
         return out.add_(bias) if routing_weights is None else out.addcmul_(bias, routing_weights.to(out.dtype))
 
-    def routing_gradient(self, span: ExpertRows, grad: Rows) -> Tensor | float:
+    def routing_gradient(self, span: ExpertRows, grad: ExpertInput) -> Tensor | float:
         """Return the bias's contribution to the gradient of the routing weights."""
         if self._bias is None:
             return 0.0
@@ -68,9 +68,9 @@ class _Projection:
         self,
         span: ExpertRows,
         buffers: GradientBuffers,
-        grad: Rows,
+        grad: ExpertInput,
         grad_down: Tensor | None,
-        x: Rows,
+        x: ExpertInput,
         routing_weights: Tensor | None = None,
     ) -> None:
         if not self.trains:
@@ -162,7 +162,7 @@ class Experts(nn.Module):
         experts = (chosen - held.start).where(is_here, capacity)
         weight_indices = experts.flatten().argsort(stable=True)[:assignments].clone()
         ends = counts_of(experts, capacity + 1)[:-1].cumsum(0).int()
-        copies = Copies.of(weight_indices // chosen.shape[1], is_here.sum(1))
+        copies = TokenCopies.of(weight_indices // chosen.shape[1], is_here.sum(1))
         return _ExpertMlp.apply(x, weights, weight_indices, ends, copies, self, *self.parameters())
 
 
@@ -180,7 +180,7 @@ class _ExpertMlp(torch.autograd.Function):
         weights: Tensor,
         weight_indices: Tensor,
         ends: Tensor,
-        copies: Copies,
+        copies: TokenCopies,
         layer: Experts,
         *_: Tensor,
     ) -> Tensor:
@@ -204,7 +204,7 @@ class _ExpertMlp(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layer: Experts = ctx.layer
         x, row_weights, weight_indices, ends, tokens, by_token, starts, *products = ctx.saved_tensors
-        spans = backend_of(grad).expert_rows(Copies(tokens, by_token, starts), ends, layer.fast_paths)
+        spans = backend_of(grad).expert_rows(TokenCopies(tokens, by_token, starts), ends, layer.fast_paths)
         buffers = GradientBuffers()
         grad_x = None
         grad_row_weights = row_weights.new_empty(len(row_weights))

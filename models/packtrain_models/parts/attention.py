@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from packtrain_models.architecture import AttentionWork, Setting
+from packtrain_models.architecture import AttentionWork, MemorySetting
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.parts.elementwise import Norm
 from packtrain_models.parts.linear import column_tensors, row_tensors
 from packtrain_models.parts.rope import Rope
 from packtrain_models.parts.sublayer import Sublayer
-from packtrain_models.placement import WHOLE_WITHIN_LAYERS, Position, Units, cut_along, even_split
+from packtrain_models.placement import WHOLE_WITHIN_LAYERS, AxisPosition, Units, cut_along, even_split
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class HeadSplit:
         starts = (even_split(heads, ranks, other).start for other in range(ranks))
         return cls(
             queries=queries,
-            owned=Units(kv_heads, users=group).held_at(Position(ranks, rank)),
+            owned=Units(kv_heads, users=group).held_at(AxisPosition(ranks, rank)),
             used=tuple(query // group for query in queries),
             lent=tuple(sorted({start // group for start in starts if start % group})),
         )
@@ -95,14 +95,14 @@ class Attention(Sublayer):
     def tensor_limits(self) -> Mapping[str, int]:
         return {"num_attention_heads": self.heads}
 
-    def heads_at(self, tensor: Position) -> HeadSplit:
+    def heads_at(self, tensor: AxisPosition) -> HeadSplit:
         return HeadSplit.of(self.heads, self.kv_heads, *tensor)
 
-    def share_at(self, tensor: Position) -> Hashable:
+    def share_at(self, tensor: AxisPosition) -> Hashable:
         heads = self.heads_at(tensor)
         return len(heads.queries), len(heads.owned), len(heads.attended)
 
-    def elementwise_values(self, on: Setting) -> float:
+    def elementwise_values(self, on: MemorySetting) -> float:
         """The rotation and its copies."""
         heads = self.heads_at(on.tensor)
         return 6 * self.head_dim * (len(heads.queries) + 2 * len(heads.owned))

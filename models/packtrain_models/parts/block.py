@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from packtrain_models.architecture import AttentionWork, Setting
+from packtrain_models.architecture import AttentionWork, MemorySetting
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.parts.sublayer import Sublayer
-from packtrain_models.placement import Position
+from packtrain_models.placement import AxisPosition
 
 # The values that are read and written for each column, forward and backward.
 _VALUES_FOR_A_NORM = 7
@@ -29,10 +29,10 @@ class Block(NamedTuple):
     def matrices(self) -> Sequence[Sequence[str]]:
         return [fused for sublayer in self for fused in sublayer.matrices()]
 
-    def share_at(self, tensor: Position) -> Hashable:
+    def share_at(self, tensor: AxisPosition) -> Hashable:
         return tuple(sublayer.share_at(tensor) for sublayer in self)
 
-    def elementwise_values(self, on: Setting) -> float:
+    def elementwise_values(self, on: MemorySetting) -> float:
         norms = sum(bool(sublayer.before) + bool(sublayer.after) for sublayer in self)
         columns = on.between_layers(self.mlp.hidden_size) / on.width
         between = columns * (norms * _VALUES_FOR_A_NORM + len(self) * _VALUES_FOR_A_RESIDUAL)

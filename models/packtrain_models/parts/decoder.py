@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from packtrain_models.architecture import UNCHANGED, AttentionShape, LogitRule, Use
+from packtrain_models.architecture import UNCHANGED, AttentionShape, LogitRule, TrainingNeeds
 from packtrain_models.parameters import ParameterTable, TensorSpec
 from packtrain_models.parts.block import Block
 from packtrain_models.parts.elementwise import Norm
@@ -15,7 +15,7 @@ from packtrain_models.parts.rope import Rope
 from packtrain_models.placement import VOCABULARY_ROWS
 from packtrain_models.routing import Router
 from packtrain_models.stored.experts import ExpertFiles
-from packtrain_models.stored.tensors import Readable, ReadRows, StoredTensor, Written
+from packtrain_models.stored.tensors import ExportedTensor, ReadableTensor, ReadRows, StoredTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -88,16 +88,18 @@ class Decoder:
     def takes_tiles(self) -> bool:
         return all(block.mixer.attention and all(each.takes_tiles for each in block) for block in self.layers)
 
-    def refusal(self, use: Use) -> str | None:
+    def refusal(self, use: TrainingNeeds) -> str | None:
         if use.context > 1 and not self.takes_tiles:
             name = next(each.name for block in self.layers for each in block if not each.takes_tiles)
             return f"parallel.context is {use.context}, but {name} needs all of a sample's tokens; remove it"
         return None
 
-    def in_memory(self, stored: Mapping[str, StoredTensor]) -> Mapping[str, Readable]:
+    def in_memory(self, stored: Mapping[str, StoredTensor]) -> Mapping[str, ReadableTensor]:
         return self.expert_files.in_memory(self.routers, stored)
 
-    def on_disk(self, table: ParameterTable, read: ReadRows, like: Collection[str] | None) -> Mapping[str, Written]:
+    def on_disk(
+        self, table: ParameterTable, read: ReadRows, like: Collection[str] | None
+    ) -> Mapping[str, ExportedTensor]:
         return self.expert_files.on_disk(table, read)
 
     def initial_values(self, seed: int) -> Mapping[str, Tensor]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from packtrain_models.architecture import Setting
+from packtrain_models.architecture import MemorySetting
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.parts.elementwise import Gate
 from packtrain_models.parts.mlp import Mlp
@@ -83,7 +83,7 @@ class SparseMlp(Sublayer):
         shared = {"shared_expert_intermediate_size": self.shared.inner_size} if self.shared else {}
         return {"inner size of an expert": self.inner_size, **shared}
 
-    def elementwise_values(self, on: Setting) -> float:
+    def elementwise_values(self, on: MemorySetting) -> float:
         """Each assignment's row is gathered and summed twice, and goes through one kernel in each pass."""
         for_an_assignment = 6 * self.hidden_size + 9 * len(self.columns.held_at(on.tensor))
         shared = self.shared.elementwise_values(on) + 9 * self.hidden_size if self.shared else 0

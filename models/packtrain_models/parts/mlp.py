@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from packtrain_models.architecture import Setting
+from packtrain_models.architecture import MemorySetting
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.parts.elementwise import Elementwise, Gate
 from packtrain_models.parts.linear import column_tensors, row_tensors
@@ -41,5 +41,5 @@ class Mlp(Sublayer):
     def tensor_limits(self) -> Mapping[str, int]:
         return {"intermediate_size": self.inner_size}
 
-    def elementwise_values(self, on: Setting) -> float:
+    def elementwise_values(self, on: MemorySetting) -> float:
         return 8 * len(self.columns.held_at(on.tensor))

@@ -7,11 +7,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from packtrain_models.architecture import AttentionWork, Setting
+from packtrain_models.architecture import AttentionWork, MemorySetting
 from packtrain_models.parameters import TensorSpec
 from packtrain_models.parts.elementwise import Norm
 from packtrain_models.parts.rope import Rope
-from packtrain_models.placement import Position
+from packtrain_models.placement import AxisPosition
 from packtrain_models.routing import Router
 
 
@@ -34,7 +34,7 @@ class Sublayer(abc.ABC):
         """The modules of each, in their order of use. Those of one layer have one input, and are fused."""
 
     @abc.abstractmethod
-    def elementwise_values(self, on: Setting) -> float:
+    def elementwise_values(self, on: MemorySetting) -> float:
         """As `Layer.elementwise_values`, without the norms and the residual stream."""
 
     @property
@@ -62,7 +62,7 @@ class Sublayer(abc.ABC):
         """The names that LoRA can go on."""
         return [module for fused in self.linear_layers() for module in fused]
 
-    def share_at(self, tensor: Position) -> Hashable:
+    def share_at(self, tensor: AxisPosition) -> Hashable:
         """As `Layer.share_at`."""
         return None
 

@@ -11,7 +11,7 @@ from packtrain_models.errors import ModelError
 from packtrain_models.nf4 import NF4
 from packtrain_models.quantization import Quantization
 from packtrain_models.stored.experts import StackedExperts
-from packtrain_models.stored.tensors import Readable, StoredTensor
+from packtrain_models.stored.tensors import ReadableTensor, StoredTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -83,7 +83,7 @@ def with_bitsandbytes_joined(
 
 
 def published_blocks(
-    tensor: Readable, quantization: Quantization, start: int, stop: int
+    tensor: ReadableTensor, quantization: Quantization, start: int, stop: int
 ) -> tuple[Tensor, Tensor] | None:
     """Return the codes and the scales of these values of the flattened tensor, if its files are in this format."""
     import torch

@@ -11,7 +11,7 @@ from packtrain_models.boxes import Box
 from packtrain_models.errors import ModelError
 from packtrain_models.parameters import ParameterTable, Shape
 from packtrain_models.routing import Router
-from packtrain_models.stored.tensors import Readable, ReadRows, StoredTensor, Written
+from packtrain_models.stored.tensors import ExportedTensor, ReadableTensor, ReadRows, StoredTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,13 +51,13 @@ class ExpertFiles:
         kinds = (self.down,) if projection == "down_proj" else (self.gate, self.up)
         return [f"{module}.{expert}.{kind}.weight" for expert in range(experts) for kind in kinds]
 
-    def in_memory(self, routers: Sequence[Router], stored: Mapping[str, StoredTensor]) -> Mapping[str, Readable]:
+    def in_memory(self, routers: Sequence[Router], stored: Mapping[str, StoredTensor]) -> Mapping[str, ReadableTensor]:
         """Return the stored tensors under the parameter table's names, with the experts' matrices stacked.
 
         A folder may also hold them stacked already, as Transformers 5 can save them.
         """
         singles = {name.replace(f".{self.block}.", ".mlp."): tensor for name, tensor in stored.items()}
-        stacks: dict[str, Readable] = {}
+        stacks: dict[str, ReadableTensor] = {}
         for router in routers:
             prefix = "" if f"{router.name}.0.{self.down}.weight" in singles else "model."
             for stacked in (f"{router.name}.gate_up_proj", f"{router.name}.down_proj"):
@@ -70,7 +70,7 @@ class ExpertFiles:
                     )
         return {**singles, **stacks}
 
-    def on_disk(self, table: ParameterTable, read: ReadRows) -> Mapping[str, Written]:
+    def on_disk(self, table: ParameterTable, read: ReadRows) -> Mapping[str, ExportedTensor]:
         """Return the tensors that an export writes, with each stack split into a matrix for each expert."""
 
         def values(name: str, box: Box) -> Iterator[Tensor]:
@@ -79,12 +79,12 @@ class ExpertFiles:
         tensors = {}
         for name, spec in table.items():
             if not spec.is_by_expert:
-                tensors[name] = Written.as_it_is(name, spec, read)
+                tensors[name] = ExportedTensor.from_table(name, spec, read)
                 continue
             full_box = Box.whole(spec.shape)
             names = self._stored_names(name, spec.shape[0])
             for single, box in zip(names, full_box.run(0, full_box.size, full_box.size // len(names)), strict=True):
-                tensors[single] = Written(box.shape, functools.partial(values, name, box))
+                tensors[single] = ExportedTensor(box.shape, functools.partial(values, name, box))
         return {name.replace(".mlp.", f".{self.block}."): tensor for name, tensor in tensors.items()}
 
 

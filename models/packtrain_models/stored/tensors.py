@@ -29,7 +29,7 @@ _ELEMENTS_AT_ONCE = 1 << 24  # the most that an export holds in memory
 ReadRows = Callable[[str, Box], "Tensor"]  # gives some whole rows of a tensor of the parameter table, in fp32
 
 
-class Readable(Protocol):
+class ReadableTensor(Protocol):
     """A tensor of the parameter table, which may be put together from several in the files."""
 
     @property
@@ -43,7 +43,7 @@ class Readable(Protocol):
         """Return this range of its first dimension. A scalar counts as a vector of one element."""
 
 
-class Encoding(Protocol):
+class TensorEncoding(Protocol):
     """How a quantised checkpoint stores one tensor, together with the further tensors that decoding it needs."""
 
     def decode(self, stored: StoredTensor, start: int, stop: int) -> Tensor:
@@ -59,7 +59,7 @@ class StoredTensor:
     name: str
     shape: Shape
     dtype: str  # in the file
-    encoding: Encoding | None = None
+    encoding: TensorEncoding | None = None
 
     @property
     def parts(self) -> Sequence[StoredTensor]:
@@ -75,7 +75,7 @@ class StoredTensor:
             return file.get_slice(self.key)[start:stop] if self.shape else file.get_tensor(self.key)[None]
 
 
-class Written(NamedTuple):
+class ExportedTensor(NamedTuple):
     """A tensor of an export, whose values are produced only as they are written."""
 
     shape: Shape
@@ -83,7 +83,7 @@ class Written(NamedTuple):
     dtype: str | None = None  # None for the export's precision
 
     @classmethod
-    def as_it_is(cls, name: str, spec: TensorSpec, read: ReadRows) -> Written:
+    def from_table(cls, name: str, spec: TensorSpec, read: ReadRows) -> ExportedTensor:
         """Write a tensor of the parameter table unchanged."""
         box = Box.whole(spec.shape)
 
@@ -93,7 +93,7 @@ class Written(NamedTuple):
         return cls(spec.shape, values, spec.buffer)
 
     @classmethod
-    def copy_of(cls, stored: StoredTensor) -> Written:
+    def copy_of(cls, stored: StoredTensor) -> ExportedTensor:
         """Copy a stored tensor in its own type. A quantised one is decoded, and gets the export's precision."""
         length = stored.shape[0] if stored.shape else 1
         step = max(_ELEMENTS_AT_ONCE * length // max(Box.whole(stored.shape).size, 1), 1)

@@ -10,32 +10,32 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from packtrain.checkpoint.shards import StateReader
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain_models.adapters import adapted_projections, is_transposed, pair_names, vocabulary_modules, weight_name
 from packtrain_models.boxes import Box
 from packtrain_models.config import ModelConfig
 from packtrain_models.files.hf_folder import PEFT_PREFIX
-from packtrain_models.files.peft_experts import as_peft_has_it
+from packtrain_models.files.peft_experts import in_peft_layout
 from packtrain_models.files.peft_export import adapter_contents
-from packtrain_models.files.peft_settings import wrapped
+from packtrain_models.files.peft_settings import multimodal_name
 from packtrain_models.parameters import new_rows_name
 from packtrain_models.published import around_text_config
 from packtrain_models.registry import read_config
-from packtrain_models.stored.tensors import Written
+from packtrain_models.stored.tensors import ExportedTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 DTYPES = {"fp32": ("F32", "float32"), "bf16": ("BF16", "bfloat16"), "fp16": ("F16", "float16")}
-Read = Callable[[str, Box], np.ndarray]  # into a new array, in fp32
-Frozen = Read  # reads a tensor that no checkpoint holds from the run's initial weights
+ReadBox = Callable[[str, Box], np.ndarray]  # into a new array, in fp32
+Frozen = ReadBox  # reads a tensor that no checkpoint holds from the run's initial weights
 
 
-def _base_config(checkpoint: Checkpoint) -> ModelConfig:
+def _base_config(checkpoint: StoredCheckpoint) -> ModelConfig:
     return read_config(checkpoint.about["config"], checkpoint.about.get("implementation", "native"))
 
 
-def config_of(checkpoint: Checkpoint) -> ModelConfig:
+def config_of(checkpoint: StoredCheckpoint) -> ModelConfig:
     """The model as it was trained."""
     config = replace(_base_config(checkpoint), **checkpoint.about.get("changes", {}))
     return replace(
@@ -53,7 +53,7 @@ def unties_the_table(config: ModelConfig) -> bool:
     return config.tie_word_embeddings and bool({*vocabulary_modules(config)} & {*adapted_projections(config)})
 
 
-def described_config(checkpoint: Checkpoint, is_multimodal: bool) -> dict[str, Any]:
+def described_config(checkpoint: StoredCheckpoint, is_multimodal: bool) -> dict[str, Any]:
     """Return the content of the export's config.json, apart from the precision."""
     config = _base_config(checkpoint)
     described = config.to_hf() | checkpoint.about["token_ids"]
@@ -65,14 +65,14 @@ def described_config(checkpoint: Checkpoint, is_multimodal: bool) -> dict[str, A
 
 
 class MergedWeights:
-    def __init__(self, config: ModelConfig, trained: Read, frozen: Read | None) -> None:
+    def __init__(self, config: ModelConfig, trained: ReadBox, frozen: ReadBox | None) -> None:
         self.config = config
         self._trained = trained
         self._frozen = frozen
         self._pair_of = functools.lru_cache(maxsize=1)(self._read_pair)
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, frozen: Read | None) -> MergedWeights:
+    def of(cls, checkpoint: StoredCheckpoint, frozen: ReadBox | None) -> MergedWeights:
         reader = StateReader(checkpoint.state)
         reader.hold_files()
         return cls(config_of(checkpoint), reader.read, frozen)
@@ -111,21 +111,23 @@ class MergedWeights:
             values.numpy()[:] += np.concatenate(updates)
         return values
 
-    def adapter(self, is_multimodal: bool) -> dict[str, Written]:
+    def adapter(self, is_multimodal: bool) -> dict[str, ExportedTensor]:
         """Under PEFT's names."""
         import torch
 
-        def written(name: str) -> Written:
+        def written(name: str) -> ExportedTensor:
             spec = self.config.parameters[name]
             shape = spec.shape
 
             def values() -> list[Tensor]:
-                return [as_peft_has_it(name, torch.from_numpy(self.read(name)).view(shape))]
+                return [in_peft_layout(name, torch.from_numpy(self.read(name)).view(shape))]
 
-            return Written(tuple(as_peft_has_it(name, torch.empty(shape, device="meta")).shape), values, spec.buffer)
+            return ExportedTensor(
+                tuple(in_peft_layout(name, torch.empty(shape, device="meta")).shape), values, spec.buffer
+            )
 
         contents = adapter_contents(self.config).items()
-        return {PEFT_PREFIX + (wrapped(key) if is_multimodal else key): written(name) for key, name in contents}
+        return {PEFT_PREFIX + (multimodal_name(key) if is_multimodal else key): written(name) for key, name in contents}
 
     def _put_new_rows(self, name: str, box: Box, values: np.ndarray) -> None:
         if new_rows_name(name) in self.config.parameters:

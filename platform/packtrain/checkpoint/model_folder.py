@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from packtrain.checkpoint.export import DTYPES, MergedWeights, Read, described_config, unties_the_table
-from packtrain.checkpoint.rounding import NOTABLE_ERROR, Change
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.export import DTYPES, MergedWeights, ReadBox, described_config, unties_the_table
+from packtrain.checkpoint.rounding import NOTABLE_ERROR, WeightUpdate
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.errors import InputError
-from packtrain_models.balancing import biases_without_a_place
+from packtrain_models.balancing import unexportable_biases
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import ORIGIN, write_weights
-from packtrain_models.stored.tensors import ReadRows, Written
+from packtrain_models.stored.tensors import ExportedTensor, ReadRows
 
 SHARD_BYTES = 5_000_000_000
 ORIGIN_VERSION = 1
@@ -27,7 +27,7 @@ KEPT_IN_BF16 = "share_of_the_merge_kept_in_bf16"
 
 
 @dataclass(frozen=True)
-class Contents:
+class ModelFolderContents:
     """All that goes into a model's folder."""
 
     config: ModelConfig
@@ -35,23 +35,27 @@ class Contents:
     described: dict[str, Any]  # config.json
     precision: str  # that it was trained or stored in
     is_untied: bool = False  # the output layer differs from the embeddings, though `config` ties them
-    changes: Sequence[Change] = ()  # that rounding must not take away
-    untrained: Mapping[str, Written] = field(default_factory=dict)  # further tensors, such as a vision tower
+    changes: Sequence[WeightUpdate] = ()  # that rounding must not take away
+    untrained: Mapping[str, ExportedTensor] = field(default_factory=dict)  # further tensors, such as a vision tower
     names: Mapping[str, str] | None = None  # by the text model's name for each tensor, its name in the files
     files: Mapping[str, bytes] = field(default_factory=dict)  # of the tokenizer and the processor
     origin: Mapping[str, Any] = field(default_factory=dict)  # packtrain.json
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, frozen: Read | None = None, is_multimodal: bool = False) -> Contents:
+    def of(
+        cls, checkpoint: StoredCheckpoint, frozen: ReadBox | None = None, is_multimodal: bool = False
+    ) -> ModelFolderContents:
         """Take the text model from a checkpoint. `frozen` reads the tensors that the checkpoint does not hold."""
         weights = MergedWeights.of(checkpoint, frozen)
         config = weights.config
-        merge = [Change(config, weights.adapted, weights.unmerged, weights.merged)] if weights.adapted else []
+        merge = [WeightUpdate(config, weights.adapted, weights.unmerged, weights.merged)] if weights.adapted else []
         described = described_config(checkpoint, is_multimodal)
         return cls(config, weights.merged, described, checkpoint.about["precision"], unties_the_table(config), merge)
 
 
-def write_model(contents: Contents, folder: Path, precision: str | None = None, shard_bytes: int = SHARD_BYTES) -> str:
+def write_model(
+    contents: ModelFolderContents, folder: Path, precision: str | None = None, shard_bytes: int = SHARD_BYTES
+) -> str:
     """Fill an empty folder, and return its precision.
 
     Without `precision` that is the model's own, or fp32 where the model's own would spoil one of its changes.
@@ -104,22 +108,24 @@ def write_origin(origin: Mapping[str, Any], folder: Path) -> None:
 
 def tensors_on_disk(
     config: ModelConfig, read: ReadRows, is_untied: bool, names: Mapping[str, str] | None
-) -> dict[str, Written]:
+) -> dict[str, ExportedTensor]:
     """Return the model's own tensors as Transformers saves them, or under `names` if those are given."""
     try:
         tensors = dict(config.architecture.on_disk(config.base_parameters, read, names))
     except ModelError as error:
         raise InputError(f"this model cannot be exported: {error}") from None
-    tensors |= {name: Written.as_it_is(name, config.parameters[name], read) for name in config.added_parameters}
+    tensors |= {
+        name: ExportedTensor.from_table(name, config.parameters[name], read) for name in config.added_parameters
+    }
     if is_untied:
         output = config.architecture.output
-        tensors[output] = Written.as_it_is(output, config.parameters[config.embedding], read)
+        tensors[output] = ExportedTensor.from_table(output, config.parameters[config.embedding], read)
     return {(names or {}).get(name, name): each for name, each in tensors.items()}
 
 
 def warn_of_a_lost_bias(config: ModelConfig) -> None:
     """A run has such a bias only if its recipe accepted this."""
-    if biases_without_a_place(config):
+    if unexportable_biases(config):
         warnings.warn(
             f"model_type {config.model_type} has no place for the bias of moe.balance=bias, so the export chooses its "
             "experts without it; `packtrain eval` on the export and on the run shows what that costs",

@@ -8,9 +8,9 @@ import shlex
 import warnings
 from dataclasses import dataclass
 
-from packtrain.checkpoint.retention import Score, best_of
+from packtrain.checkpoint.retention import CheckpointScore, best_of
 from packtrain.checkpoint.state import DamagedState
-from packtrain.checkpoint.store import Checkpoint, CheckpointStore
+from packtrain.checkpoint.store import CheckpointStore, StoredCheckpoint
 from packtrain.checkpoint.upgrades import recorded_validation_losses
 from packtrain.errors import InputError
 from packtrain.recipe.paths import split_checkpoint
@@ -46,7 +46,7 @@ class Reference:
     def store(self) -> CheckpointStore:
         return CheckpointStore(self.run / "checkpoints")
 
-    def open(self, revision: str | None = None) -> Checkpoint:
+    def open(self, revision: str | None = None) -> StoredCheckpoint:
         """`revision` is the digest of the checkpoint that is meant, since a run may train an iteration again."""
         try:
             if not revision or not isinstance(self.which, int):
@@ -63,7 +63,7 @@ class Reference:
         except OSError as error:
             raise InputError(f"{self.run} cannot be read ({error}); check the path and its access") from None
 
-    def _open(self) -> Checkpoint:
+    def _open(self) -> StoredCheckpoint:
         if self.which is None:
             if checkpoint := next(self.store.newest_first(pass_over), None):
                 return checkpoint
@@ -97,7 +97,7 @@ class Reference:
         listed = ", ".join(map(str, found[-_MOST_LISTED:]))
         return f"The run has {earlier}the checkpoints of iterations {listed}; checkpoint.keep_every keeps more"
 
-    def _refuse_a_best_that_is_gone(self, scores: dict[int, Score]) -> None:
+    def _refuse_a_best_that_is_gone(self, scores: dict[int, CheckpointScore]) -> None:
         """The newest checkpoint knows the best score of all validations, whether their checkpoints were kept or not."""
         newest = next(self.store.newest_first(lambda *_: None), None)
         if newest is None or not (progress := newest.state.progress).best_iteration or not progress.best_losses:
@@ -109,15 +109,17 @@ class Reference:
                 f"kept (see checkpoint.keep_best); name another as {self.run}@N. {self._existing()}"
             )
 
-    def _rankings(self) -> dict[int, Score]:
-        losses = dict[int, Score | None]()
+    def _rankings(self) -> dict[int, CheckpointScore]:
+        losses = dict[int, CheckpointScore | None]()
         earlier = set[int]()
         best_by = None
         for each in self.store.newest_first(pass_over):
             best_by = best_by if losses else each.state.progress.best_by
-            losses[each.iteration] = Score.of(each.state.progress, best_by)
+            losses[each.iteration] = CheckpointScore.of(each.state.progress, best_by)
             if "history" not in each.about:
                 earlier.add(each.iteration)
         if not best_by:
-            losses |= {number: Score(loss) for number, loss in recorded_validation_losses(self.run, earlier).items()}
+            losses |= {
+                number: CheckpointScore(loss) for number, loss in recorded_validation_losses(self.run, earlier).items()
+            }
         return {iteration: loss for iteration, loss in losses.items() if loss is not None}

@@ -9,24 +9,24 @@ from packtrain.checkpoint.state import Progress
 from packtrain.recipe.sections import Checkpoint as Policy
 
 
-class Score(NamedTuple):
+class CheckpointScore(NamedTuple):
     """A checkpoint's place in the ranking. Two scores can be compared only if they were taken on the same data."""
 
     value: float  # the lower the better
     scored_on: str | None = None  # None if an earlier release took it
 
     @classmethod
-    def of(cls, progress: Progress, best_by: str | None) -> Score | None:
+    def of(cls, progress: Progress, best_by: str | None) -> CheckpointScore | None:
         value = progress.ranking(best_by)
         return None if value is None else cls(value, progress.scored_on)
 
 
-def to_keep(iterations: Sequence[int], scores: Mapping[int, Score], policy: Policy) -> set[int]:
+def to_keep(iterations: Sequence[int], scores: Mapping[int, CheckpointScore], policy: Policy) -> set[int]:
     """`iterations` holds those that exist, oldest first."""
     return {*iterations[-policy.keep :], *for_good(iterations, scores, policy.keep_every, policy.best_kept)}
 
 
-def for_good(iterations: Sequence[int], scores: Mapping[int, Score], every: int, best: int) -> set[int]:
+def for_good(iterations: Sequence[int], scores: Mapping[int, CheckpointScore], every: int, best: int) -> set[int]:
     """Where a fault cost a multiple of `every` its checkpoint, the next one stands in for it.
 
     Where the validation data or the task has changed, the best from before the change stay too.
@@ -36,12 +36,12 @@ def for_good(iterations: Sequence[int], scores: Mapping[int, Score], every: int,
     return {*milestones.values(), *(each for ranking in rankings for each in ranking[:best])}
 
 
-def best_of(scores: Mapping[int, Score]) -> int | None:
+def best_of(scores: Mapping[int, CheckpointScore]) -> int | None:
     """Return the best of the checkpoints that were scored on the same data as the latest one."""
     return next((ranking[0] for ranking in _rankings(scores) if max(scores) in ranking), None)
 
 
-def _rankings(scores: Mapping[int, Score]) -> list[list[int]]:
+def _rankings(scores: Mapping[int, CheckpointScore]) -> list[list[int]]:
     """Sort the iterations from best to worst, apart for each version of the data."""
     first = next((score.scored_on for _, score in sorted(scores.items()) if score.scored_on), None)
     groups: dict[str | None, list[int]] = {}

@@ -22,7 +22,7 @@ class Rounded:
 
 
 @dataclass(frozen=True)
-class Change:
+class WeightUpdate:
     """The difference between two readers, in these tensors."""
 
     config: ModelConfig

@@ -21,10 +21,10 @@ from packtrain_models.boxes import Box
 _CACHED_READS = 6
 _SMALL_BYTES = 1 << 22  # a piece up to this size is read whole, with all of its kinds and layers
 ReadAt = Callable[[str, int, int], bytes]  # a shard's location, an offset and a length
-Values = Callable[[int, str], bytes | memoryview]  # a slice's number, and a kind
+ReadValues = Callable[[int, str], bytes | memoryview]  # a slice's number, and a kind
 
 
-def write_shard(shard: Shard, values: Values, file: Location) -> Shard:
+def write_shard(shard: Shard, values: ReadValues, file: Location) -> Shard:
     """Returns the shard as it is stored."""
     slices = shard.slices()
     is_too_large = not file.is_local and shard.size > LARGEST_OBJECT

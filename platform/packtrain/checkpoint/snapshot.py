@@ -7,7 +7,7 @@ import os
 import socket
 from dataclasses import dataclass
 
-from packtrain.checkpoint.shards import Values
+from packtrain.checkpoint.shards import ReadValues
 from packtrain.checkpoint.state import DamagedState, Progress, Shard
 
 STAMP_BYTES = 8
@@ -63,7 +63,7 @@ class Slot:
             offset += count
         return offset == self.size
 
-    def values(self, shard: Shard, iteration: int) -> Values:
+    def values(self, shard: Shard, iteration: int) -> ReadValues:
         slices = shard.slices()
 
         def read(number: int, kind: str) -> bytes:

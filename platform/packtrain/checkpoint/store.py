@@ -30,7 +30,7 @@ _ROLLED_BACK = "manifest.rolled-back-"  # with the rollback's number; the shards
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class StoredCheckpoint:
     """A committed checkpoint in today's format, whichever release wrote it."""
 
     state: SavedState
@@ -96,7 +96,7 @@ class CheckpointStore:
 
     def commit(
         self, progress: Progress, shards: Sequence[Shard], about: About, parameters: ParameterTable
-    ) -> Checkpoint:
+    ) -> StoredCheckpoint:
         folder = self.folder(progress.iteration)
         content = {
             "progress": asdict(progress),
@@ -111,7 +111,7 @@ class CheckpointStore:
         manifest = {"version": FORMAT_VERSION, "checksum": _checksum(content), **content}
         (folder / MANIFEST).write(json.dumps(manifest).encode())
         self._remove_attempts(progress.iteration, spared={name for shard in shards for name in shard.files})
-        return Checkpoint(SavedState(progress, tuple(shards), str(folder)), about, parameters)
+        return StoredCheckpoint(SavedState(progress, tuple(shards), str(folder)), about, parameters)
 
     def prune(self, newest: int, kept: Collection[int]) -> None:
         """Of those before `newest`, only `kept` stay, and any damaged one that is not older than all of them."""
@@ -188,7 +188,7 @@ class CheckpointStore:
             (folder / MANIFEST).copy_to(folder / _SET_ASIDE)
         (folder / MANIFEST).remove()
 
-    def with_digest(self, iteration: int, digest: str) -> Checkpoint | None:
+    def with_digest(self, iteration: int, digest: str) -> StoredCheckpoint | None:
         """The checkpoint of this iteration that has this content, even if a rollback has set it aside."""
         for name in self.folder(iteration).names():
             if name == MANIFEST or (name.startswith(_ROLLED_BACK) and not is_temporary(name)):
@@ -198,7 +198,7 @@ class CheckpointStore:
                         return checkpoint
         return None
 
-    def open(self, iteration: int, manifest: str = MANIFEST) -> Checkpoint:
+    def open(self, iteration: int, manifest: str = MANIFEST) -> StoredCheckpoint:
         """Read and upgrade a manifest, and check the files' sizes. Each piece's checksum is checked when it is read."""
         folder = self.folder(iteration)
         try:
@@ -226,9 +226,9 @@ class CheckpointStore:
             )
             shards.append(Shard(**shard | {"pieces": tuple(pieces)}))
         state = SavedState(Progress.from_json(content["progress"]), tuple(shards), str(folder))
-        return Checkpoint(state, content["about"], table, stored_about)
+        return StoredCheckpoint(state, content["about"], table, stored_about)
 
-    def newest_first(self, damaged: Callable[[int, str], None]) -> Iterator[Checkpoint]:
+    def newest_first(self, damaged: Callable[[int, str], None]) -> Iterator[StoredCheckpoint]:
         """A live run may prune one after it was listed. That one is not damaged, and there is a newer one."""
         left = self.iterations()
         seen = set[int]()

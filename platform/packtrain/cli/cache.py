@@ -11,18 +11,18 @@ from packtrain.cli.options import AsJson, application, emit
 from packtrain.text.printable import printable
 
 if TYPE_CHECKING:
-    from packtrain.data.cache.pruning import Item
+    from packtrain.data.cache.pruning import CacheEntry
 
 app = application("List and prune this machine's cache of tokens and weights.")
 Folder = Annotated[str | None, typer.Argument(help="The recipes' data.cache; by default, the usual cache.")]
 
 
-def _line(item: Item) -> str:
+def _line(item: CacheEntry) -> str:
     use = "in use" if item.in_use else f"used {(time.time() - item.used_at) / 86400:.0f} days ago"
     return f"{item.kind:8} {item.size / 1e6:12,.1f} MB  {use:20} {printable(item.name)}"
 
 
-def _as_json(items: list[Item]) -> list[dict[str, Any]]:
+def _as_json(items: list[CacheEntry]) -> list[dict[str, Any]]:
     return [vars(item) | {"path": str(item.path)} for item in items]
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from packtrain.cli.options import AsJson, Overrides, RecipeName, application, emit
+from packtrain.cli.options import AsJson, OverridesArgument, RecipeName, application, emit
 
 if TYPE_CHECKING:
     from packtrain import Recipe
@@ -14,7 +14,7 @@ app = application("Prepare a recipe's data and look at it.")
 
 
 @app.command()
-def prepare(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def prepare(recipe: RecipeName, overrides: OverridesArgument = None, as_json: AsJson = False) -> None:
     """Build the token cache ahead, and print what it holds."""
     from packtrain import Recipe
     from packtrain.data.report import describe_data
@@ -27,7 +27,7 @@ def prepare(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = F
 @app.command()
 def show(
     recipe: RecipeName,
-    overrides: Overrides = None,
+    overrides: OverridesArgument = None,
     iteration: Annotated[int, typer.Option(min=1, help="Counting from 1.")] = 1,
     as_json: AsJson = False,
     documents: Annotated[

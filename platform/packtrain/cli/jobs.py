@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from packtrain.cli.options import AcceptChanges, Address, AsJson, Overrides, RecipeName, application, emit
+from packtrain.cli.options import AcceptChanges, Address, AsJson, OverridesArgument, RecipeName, application, emit
 from packtrain.errors import InputError, RunError
 from packtrain.text.printable import printable, printable_lines
 
@@ -15,7 +15,7 @@ app = application("")
 @app.command()
 def submit(
     recipe: RecipeName,
-    overrides: Overrides = None,
+    overrides: OverridesArgument = None,
     address: Address = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Print the log until the job ends.")] = False,
     accept_changes: AcceptChanges = False,

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from packtrain.cli.options import AsJson, Overrides, application, emit
+from packtrain.cli.options import AsJson, OverridesArgument, application, emit
 from packtrain.errors import InputError, RunError
 
 app = application("")
@@ -21,7 +21,7 @@ Target = Annotated[
 @app.command()
 def verify(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE|RUN@N", help="A recipe, or a run with an iteration.")],
-    overrides: Overrides = None,
+    overrides: OverridesArgument = None,
     iterations: Annotated[int, typer.Option(min=1)] = 3,
     shrink: Annotated[bool | None, typer.Option(help="Default: only if the model would not fit one device.")] = None,
     as_json: AsJson = False,
@@ -59,7 +59,7 @@ def evaluate(
     data: Annotated[
         str | None, typer.Argument(metavar="[DATA]", help="A file, folder, glob or URI, as in data.sources.")
     ] = None,
-    overrides: Overrides = None,
+    overrides: OverridesArgument = None,
     task: Annotated[list[str] | None, typer.Option(metavar="FILE", help="A task to score. May be repeated.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Put each --task through the chat template.")] = False,
     as_json: AsJson = False,

@@ -8,7 +8,7 @@ import typer
 from packtrain.text.printable import printable_lines
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
-Overrides = Annotated[
+OverridesArgument = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Dotted recipe keys with YAML values.")
 ]
 RunOrJob = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder or URI, or the id of its Ray job.")]

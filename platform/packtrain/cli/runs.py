@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from packtrain.cli.options import AcceptChanges, Address, AsJson, Overrides, RecipeName, RunOrJob, application, emit
+from packtrain.cli.options import (
+    AcceptChanges,
+    Address,
+    AsJson,
+    OverridesArgument,
+    RecipeName,
+    RunOrJob,
+    application,
+    emit,
+)
 from packtrain.text.printable import printable
 
 if TYPE_CHECKING:
@@ -28,7 +37,7 @@ def _opened(run: str, address: str | None) -> "Run":
 @app.command()
 def train(
     recipe: RecipeName,
-    overrides: Overrides = None,
+    overrides: OverridesArgument = None,
     accept_changes: AcceptChanges = False,
     as_json: AsJson = False,
     log_style: Annotated[str, typer.Option(help="compact, full, or auto: compact on a terminal.")] = "auto",

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from packtrain.cli.options import AsJson, Overrides, RecipeName, application, emit
+from packtrain.cli.options import AsJson, OverridesArgument, RecipeName, application, emit
 from packtrain.text.printable import printable
 
 app = application("")
-Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="Such as A100-80GB, A800 or H100.")]
+GpuOption = Annotated[str | None, typer.Option(metavar="NAME", help="Such as A100-80GB, A800 or H100.")]
 
 
 @app.command()
@@ -18,7 +18,7 @@ def compare(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="The logs' model: a preset, folder or hub id.")
     ] = None,
-    gpu: Gpu = None,
+    gpu: GpuOption = None,
     devices: Annotated[list[int] | None, typer.Option(min=1, help="Once for all logs, or once for each.")] = None,
     seq_len: Annotated[list[int] | None, typer.Option(min=1, help="Real tokens in a sample; likewise.")] = None,
     as_json: AsJson = False,
@@ -73,7 +73,7 @@ def report(
 @app.command()
 def plan(
     recipe: RecipeName,
-    overrides: Overrides = None,
+    overrides: OverridesArgument = None,
     gpu: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME[,NAME]", help="Such as A100-80GB or H100; several for a mixed cluster."),
@@ -109,6 +109,7 @@ def plan(
         trace,
         host_memory_gib,
         longest,
+        report_progress=lambda line: print(line, file=sys.stderr, flush=True),
     )
     emit(as_json, result, layouts(result, top))
 

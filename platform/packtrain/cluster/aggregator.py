@@ -10,7 +10,7 @@ import uuid
 from typing import Any
 
 from packtrain.cluster.orders import Answered, News, Orders
-from packtrain.metrics.records import Collator, Part
+from packtrain.metrics.records import Collator, GroupRecords
 from packtrain.node.messages import Failure
 
 
@@ -53,7 +53,7 @@ class Aggregator:
         for generation, message in messages:
             if generation > self._generation:
                 self._generation, self._collator = generation, Collator()
-            if isinstance(message, Part):
+            if isinstance(message, GroupRecords):
                 message = self._collator.add(message) if generation == self._generation else None
             if message is not None:
                 self._messages.append((generation, message))

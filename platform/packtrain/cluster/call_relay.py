@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 
 from packtrain.cluster.object_store import FULL_STORE, STORE_IS_FULL
 from packtrain.cluster.orders import Answered, Orders
-from packtrain.node.calls import Answer, HeldTask
+from packtrain.node.calls import HeldTask, RankAnswer
 from packtrain.node.launch import Launch
 from packtrain.node.messages import Failure, FailureKind
 from packtrain.node.processes import RankProcesses
@@ -41,7 +41,7 @@ class CallRelay:
         self._orders = Orders()
         self._fetched = self._delivered = 0  # the numbers of the latest calls
         self._tasks: dict[int, HeldTask] = {}
-        self._answers: dict[int, list[Answer]] = {}
+        self._answers: dict[int, list[RankAnswer]] = {}
         self._answered: dict[int, Answered] = {}
 
     def obey(self, orders: Orders) -> None:
@@ -79,13 +79,13 @@ class CallRelay:
         self._send_to_all(held.call)
         self._pass_on_the_finish()
 
-    def add(self, answer: Answer) -> None:
+    def add(self, answer: RankAnswer) -> None:
         answers = self._answers.setdefault(answer.number, [])
         answers.append(answer)
         if len(answers) == len(self._ranks.pids):
             self._thread.submit(self._put, answer.number, self._answers.pop(answer.number))
 
-    def _put(self, number: int, answers: list[Answer]) -> None:
+    def _put(self, number: int, answers: list[RankAnswer]) -> None:
         try:
             self._later(functools.partial(self._hand_on, Answered(number, self._group, ray.put(answers))))
         except (RayError, OSError) as error:

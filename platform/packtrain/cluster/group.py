@@ -21,11 +21,11 @@ from ray.exceptions import RayError
 from packtrain.cluster.call_relay import CallRelay
 from packtrain.cluster.orders import PLACEMENT_VARIABLE, Orders, Start, pack_report, report_seconds
 from packtrain.elastic.groups import GroupState, GroupStatus, RankStatus
-from packtrain.metrics.records import Part, RankRecord
-from packtrain.node.calls import Answer
+from packtrain.metrics.records import GroupRecords, RankRecord
+from packtrain.node.calls import RankAnswer
 from packtrain.node.host import interface_of
 from packtrain.node.link import HEARTBEAT_SECONDS
-from packtrain.node.messages import Done, Failure, FailureKind, Heartbeat, Read, Ready, Replicated, Taken
+from packtrain.node.messages import Done, Failure, FailureKind, Heartbeat, ReadSnapshot, Ready, Replicated, Taken
 from packtrain.node.processes import RankProcesses, listening_socket, say
 
 _REPLAY_MESSAGES = 4096
@@ -185,7 +185,7 @@ class RankGroup:
         if running := self._running:
             self._running = None
             for rank, message in running.ranks.receive(0):  # what they finished still counts
-                if not isinstance(message, Read):
+                if not isinstance(message, ReadSnapshot):
                     self._handle(running, rank, message)
             # A GPU's driver can take many seconds to free a process. Meanwhile the driver must hear of the fault's
             # cause, and that this group is alive.
@@ -211,11 +211,14 @@ class RankGroup:
             if len(records) == len(running.heartbeats):
                 del running.records[message.shared["iteration"]]
                 self._outbox.append(
-                    (running.start.launch.generation.number, Part.of(sorted(records, key=lambda each: each.rank)))
+                    (
+                        running.start.launch.generation.number,
+                        GroupRecords.of(sorted(records, key=lambda each: each.rank)),
+                    )
                 )
-        elif isinstance(message, Answer):
+        elif isinstance(message, RankAnswer):
             running.calls.add(message)
-        elif isinstance(message, Read):
+        elif isinstance(message, ReadSnapshot):
             threading.Thread(target=self._read, args=(running, rank, message), daemon=True).start()
         else:
             if isinstance(message, Failure):
@@ -238,7 +241,7 @@ class RankGroup:
 
         self._later(acknowledge)
 
-    def _read(self, running: _Generation, rank: int, read: Read) -> None:
+    def _read(self, running: _Generation, rank: int, read: ReadSnapshot) -> None:
         data = b""
         restore = running.start.launch.generation.restore
         assert restore is not None

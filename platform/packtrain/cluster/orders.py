@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from packtrain.elastic.groups import GroupStatus, Placement
+from packtrain.elastic.groups import GroupStatus, WorkerSet
 from packtrain.node.launch import Launch, RankSpec
 from packtrain.node.link import HEARTBEAT_SECONDS
 from packtrain.node.messages import Failure, Finish
@@ -41,7 +41,7 @@ class Answered(NamedTuple):
 @dataclass(frozen=True)
 class Orders:
     version: int = 0
-    placement: Placement | None = None
+    placement: WorkerSet | None = None
     most_groups: int = 0  # what the autoscaler is asked for
     generation: int = 0
     start: Any = None  # a reference to the generation's Start; None: no rank is to run

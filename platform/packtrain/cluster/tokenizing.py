@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from packtrain.cluster.connection import Connection
 from packtrain.data.cache.access import Cache
-from packtrain.data.cache.parts import Batch
-from packtrain.data.cache.reading import Done, Reading, SpanReader, Tokenizing, Unreadable
+from packtrain.data.cache.parts import PartDocuments
+from packtrain.data.cache.reading import Reading, ReportBytesRead, SpanReader, Tokenizing, UnreadableRecord
 from packtrain.data.cache.spans import Span
 from packtrain.data.documents.records import Document, Numbers
-from packtrain.data.documents.tokenize import Part, tokenize
+from packtrain.data.documents.tokenize import TokenizedPart, tokenize
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
 from packtrain.storage.landmark import Landmark
@@ -36,7 +36,7 @@ class _Targets(NamedTuple):
     store: Landmark | None
 
 
-def _tokenize_on_one_core(codec: Codec, documents: list[Document], numbers: list[Numbers]) -> Part:
+def _tokenize_on_one_core(codec: Codec, documents: list[Document], numbers: list[Numbers]) -> TokenizedPart:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     return tokenize(codec, documents, numbers)
 
@@ -111,7 +111,7 @@ class ClusterTokenizing(Tokenizing):
 
         return ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_retries=10)(function)
 
-    def submit(self, reading: Reading, batch: Batch) -> Future[Part]:
+    def submit(self, reading: Reading, batch: PartDocuments) -> Future[TokenizedPart]:
         if not self._uses_the_cluster(reading):
             return super().submit(reading, batch)
         import ray
@@ -120,7 +120,9 @@ class ClusterTokenizing(Tokenizing):
             self._shared = reading.codec, ray.put(reading.codec)
         return self._task(_tokenize_on_one_core).remote(self._shared[1], batch.documents, batch.numbers).future()
 
-    def read(self, reading: Reading, spans: Sequence[Span], cache: Cache, done: Done) -> Unreadable | None:
+    def read(
+        self, reading: Reading, spans: Sequence[Span], cache: Cache, done: ReportBytesRead
+    ) -> UnreadableRecord | None:
         if not (spans[0].input.location and self._uses_the_cluster(reading)):
             return super().read(reading, spans, cache, done)
         import ray

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from packtrain.data.cache.access import Cache
 from packtrain.data.cache.checksums import DamagedCache
-from packtrain.data.cache.corpus import Corpus, CorpusBuilder, Progress
+from packtrain.data.cache.corpus import Corpus, CorpusBuilder, ReportProgress
 from packtrain.data.cache.files import cache_root, key_of, listed_keys
 from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.cache.store import FOLDER, Store
@@ -86,7 +86,7 @@ def prepare_data(
     recipe: Recipe,
     vocab_size: int,
     tokenizing: Tokenizing | None = None,
-    progress: Progress = lambda *_: None,
+    progress: ReportProgress = lambda *_: None,
     pairs: bool = False,
     fields: tuple[str, ...] = (),
 ) -> PreparedData:
@@ -118,7 +118,7 @@ def _prepare(
     vocab_size: int,
     root: Path,
     tokenizing: Tokenizing,
-    progress: Progress,
+    progress: ReportProgress,
     pairs: bool,
     fields: tuple[str, ...],
 ) -> PreparedData:

@@ -128,7 +128,9 @@ class Launcher:
         most = min(recipe.parallel.replicas[1], recipe.most_useful_replicas)
         leanest = Layout.of(recipe.parallel, most)
         width = BYTES_PER_VALUE["bf16" if self._precision == "auto" else self._precision]
-        self._least_bytes = rank_memory(recipe, prepared.config, leanest, 1, needs.device, width, capability=None).total
+        self._least_bytes = 0  # only a GPU can be too small for a node to be used
+        if needs.device != "cpu":
+            self._least_bytes = rank_memory(recipe, prepared.config, leanest, 1, "cuda", width, capability=None).total
 
     def _unfit(self, facts: dict[str, Any]) -> str | None:
         return unfit_reason(facts, self.fleet.needs.device, self._precision, self._least_bytes)

@@ -21,7 +21,7 @@ from packtrain.driver.requests import Requests
 from packtrain.driver.serving import step_supply
 from packtrain.elastic import actions, events
 from packtrain.elastic.controller import step
-from packtrain.elastic.state import Phase, Settings, State
+from packtrain.elastic.state import ControllerSettings, ControllerState, Lifecycle
 from packtrain.errors import CacheError, Divergence, RunError
 from packtrain.layout.host_memory import offloaded_activations, offloaded_bytes
 from packtrain.layout.memory import BYTES_PER_VALUE
@@ -64,7 +64,7 @@ class Driver:
         recipe = prepared.recipe.at(first)
         self._parallel = parallel = recipe.parallel
         hang_timeout = prepared.recipe.train.hang_timeout
-        settings = Settings(
+        settings = ControllerSettings(
             tensor=parallel.tensor,
             stages=parallel.context * parallel.pipeline,
             fewest_replicas=parallel.replicas[0],
@@ -83,7 +83,7 @@ class Driver:
             step=parallel.expert,
             context=parallel.context,
         )
-        self.state = State(settings, parallel.replicas, now=time.monotonic(), since=time.monotonic())
+        self.state = ControllerState(settings, parallel.replicas, now=time.monotonic(), since=time.monotonic())
 
     def run(self) -> None:
         """Returns with the state in a checkpoint: at the end, at a stop, or before a phase that needs other ranks."""
@@ -99,7 +99,7 @@ class Driver:
             self._start_ray_train()
             stack.callback(lambda: self._workers.close(patience=10) if self._workers else None)
             stack.callback(self.channel.order, start=None, closing=True)
-            while self.state.phase != Phase.ENDED:
+            while self.state.phase != Lifecycle.ENDED:
                 self._handle(self._receive())
                 self._watch_ray_train()
                 self._handle(self._observe())
@@ -135,7 +135,7 @@ class Driver:
 
     def _receive(self) -> Iterator[events.Event]:
         """Wait a moment for what the ranks send. This is the loop's only wait."""
-        for generation, message in self.channel.receive(hurried=self.state.phase == Phase.STOPPING_RANKS):
+        for generation, message in self.channel.receive(hurried=self.state.phase == Lifecycle.STOPPING_RANKS):
             if isinstance(message, Failure):
                 yield events.RankFailed(generation, message)
             elif generation != self.state.generation:
@@ -156,7 +156,7 @@ class Driver:
     def _observe(self) -> Iterator[events.Event]:
         self.controls.stop = self.controls.stop or self._requests.stop
         yield from self.controls.poll()
-        yield from self._supply.poll(self.state.phase == Phase.TRAINING)
+        yield from self._supply.poll(self.state.phase == Lifecycle.TRAINING)
         progress = self._progress()
         yield progress
         if self._saving_snapshot and progress.pending_checkpoint is None:

@@ -15,7 +15,7 @@ from packtrain.preparation.prepared_run import PreparedRun
 
 
 @dataclass(frozen=True)
-class Step:
+class StepRequest:
     """Its result is the iteration's record."""
 
     rows: StepRows
@@ -23,7 +23,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Score:
+class ScoreRequest:
     """Its result has a log-probability for each token, which is 0 where that is not trained."""
 
     rows: StepRows
@@ -35,12 +35,12 @@ class Score:
 class Request:
     """The result of reading weights is every rank's `Answer`."""
 
-    asked: Step | Score | ReadWeights
+    asked: StepRequest | ScoreRequest | ReadWeights
     result: Future[Any] = field(default_factory=Future)
 
     @property
     def trains(self) -> bool:
-        return isinstance(self.asked, Step)
+        return isinstance(self.asked, StepRequest)
 
 
 class Requests:
@@ -57,7 +57,7 @@ class Requests:
         self.has_ended = False  # whether the loop will ask for no more
         self.stop: str | None = None  # why it does not wait for its last step's checkpoint
 
-    def ask(self, asked: Step | Score | ReadWeights) -> Future[Any]:
+    def ask(self, asked: StepRequest | ScoreRequest | ReadWeights) -> Future[Any]:
         request = Request(asked)
         with self._lock:
             if self._error:

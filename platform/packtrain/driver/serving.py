@@ -20,13 +20,13 @@ from packtrain.cluster.channel import Channel
 from packtrain.cluster.object_store import FULL_STORE, STORE_IS_FULL
 from packtrain.cluster.orders import Answered, CallOrder
 from packtrain.data.steps.rows import StepRows
-from packtrain.driver.requests import Request, Requests, Score, Step
+from packtrain.driver.requests import Request, Requests, ScoreRequest, StepRequest
 from packtrain.driver.tasks import ScoringCall, training_tasks
-from packtrain.elastic.dispatch import Call, Dispatcher
+from packtrain.elastic.dispatch import DispatchedCall, Dispatcher
 from packtrain.elastic.events import CallsSeen
 from packtrain.errors import RunError
 from packtrain.metrics.rank_figures import with_ranks
-from packtrain.node.calls import Answer, Task
+from packtrain.node.calls import RankAnswer, RankTask
 from packtrain.node.launch import Launch, LayoutPlan
 from packtrain.runs.recorder import Recorder
 from packtrain.runs.records.steps import StoredStepLog
@@ -38,7 +38,7 @@ _LONGEST_FETCH_SECONDS = 8.0  # a fetch that runs out of time starts again, so a
 
 class _Prepared(NamedTuple):
     tasks: tuple[Any, ...]  # references
-    result_of: Callable[[Sequence[Answer]], Any]
+    result_of: Callable[[Sequence[RankAnswer]], Any]
 
 
 @dataclass
@@ -168,9 +168,9 @@ class CallSupply:
         future.add_done_callback(lambda _: self._requests.wake())
         return future
 
-    def _issue(self, call: Call[Request]) -> None:
+    def _issue(self, call: DispatchedCall[Request]) -> None:
         asked = call.request and call.request.asked
-        if isinstance(asked, Step) and call.iteration:
+        if isinstance(asked, StepRequest) and call.iteration:
             self._steps.add(call.iteration, asked.rows)
             for note in asked.notes:
                 self._recorder.events.add_once("rows_note", f"rows: {note}", cause=note)
@@ -185,7 +185,7 @@ class CallSupply:
         ordered = ((number, each) for number, each in self._open.items() if each.is_ordered)
         self._channel.order(calls=tuple(CallOrder(number, each.prepared.result().tasks) for number, each in ordered))
 
-    def _count(self, call: Call[Request]) -> None:
+    def _count(self, call: DispatchedCall[Request]) -> None:
         requests = self._requests
         iteration = call.iteration or 0
         record = self._recorder.iterations.latest  # a new step goes alone
@@ -209,18 +209,20 @@ class CallSupply:
 
     # On the second thread.
 
-    def _prepare(self, call: Call[Request], plan: LayoutPlan, following: int, superseded: threading.Event) -> _Prepared:
+    def _prepare(
+        self, call: DispatchedCall[Request], plan: LayoutPlan, following: int, superseded: threading.Event
+    ) -> _Prepared:
         asked = call.request and call.request.asked
-        tasks: Sequence[Task] = ()
-        result_of: Callable[[Sequence[Answer]], Any] = list
+        tasks: Sequence[RankTask] = ()
+        result_of: Callable[[Sequence[RankAnswer]], Any] = list
         if call.iteration:
-            rows = asked.rows if isinstance(asked, Step) else self._stored_rows(call.iteration, plan, superseded)
+            rows = asked.rows if isinstance(asked, StepRequest) else self._stored_rows(call.iteration, plan, superseded)
             tasks = training_tasks(rows, plan, call.iteration) if rows else ()
-        elif isinstance(asked, Score):
+        elif isinstance(asked, ScoreRequest):
             scoring = ScoringCall(asked, plan, following)
             tasks = scoring.tasks()
             result_of = scoring.result
-        elif asked and not isinstance(asked, Step):
+        elif asked and not isinstance(asked, StepRequest):
             tasks = [asked]
         try:
             return _Prepared(tuple(map(ray.put, tasks)), result_of)

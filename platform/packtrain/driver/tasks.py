@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from packtrain.data.steps.rows import StepRows
-from packtrain.driver.requests import Score
+from packtrain.driver.requests import ScoreRequest
 from packtrain.errors import InputError
 from packtrain.layout.dealing import row_cost
 from packtrain.layout.step_dealing import deal_step
-from packtrain.node.calls import Answer, ScoreRows, TrainOn
+from packtrain.node.calls import RankAnswer, ScoreRows, TrainOn
 from packtrain.node.launch import LayoutPlan
 
 Shares = list[list[list[int]]]  # for each replica its micro-batches, each with the numbers of its samples
@@ -53,7 +53,7 @@ def _refuse_what_does_not_fit(rows: StepRows, plan: LayoutPlan, iteration: int) 
 class ScoringCall:
     """Deals the rows of a request for scores as if they were the step of `iteration`, and joins the answers."""
 
-    def __init__(self, asked: Score, plan: LayoutPlan, iteration: int) -> None:
+    def __init__(self, asked: ScoreRequest, plan: LayoutPlan, iteration: int) -> None:
         self._asked = asked
         self._layout = plan.layout
         self._shares = _dealt(asked.rows, plan, iteration)
@@ -62,7 +62,7 @@ class ScoringCall:
         asked = self._asked
         return [ScoreRows(list(map(asked.rows.take, each)), asked.temperature, asked.initial) for each in self._shares]
 
-    def result(self, answers: Sequence[Answer]) -> np.ndarray:
+    def result(self, answers: Sequence[RankAnswer]) -> np.ndarray:
         rows = self._asked.rows
         is_trained = rows.is_trained
         scores = np.zeros(len(rows.tokens), np.float32)

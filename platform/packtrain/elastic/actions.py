@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from packtrain.elastic.groups import GroupStatus, Placement
+from packtrain.elastic.groups import GroupStatus, WorkerSet
 from packtrain.elastic.snapshots import CompleteSnapshot
 from packtrain.node.messages import Failure, Finish
 
@@ -39,7 +39,7 @@ class RequestGroups(Action):
 
 @dataclass(frozen=True)
 class PlaceWorkers(Action):
-    placement: Placement
+    placement: WorkerSet
 
 
 # Ranks.

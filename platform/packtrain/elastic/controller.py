@@ -10,12 +10,12 @@ from dataclasses import replace
 from packtrain.elastic import actions, events
 from packtrain.elastic.actions import Action
 from packtrain.elastic.faults import Retries, root_cause
-from packtrain.elastic.groups import NO_ROOM, GroupStatus, Placement
+from packtrain.elastic.groups import NO_ROOM, GroupStatus, WorkerSet
 from packtrain.elastic.judging import count_fault, find_cause
 from packtrain.elastic.nodes import release_idle_agents, set_stragglers_aside, take_back, tend_agents
 from packtrain.elastic.placement import Agent, choose_partners, snapshots_fit
 from packtrain.elastic.snapshots import newest_complete
-from packtrain.elastic.state import Phase, State
+from packtrain.elastic.state import ControllerState, Lifecycle
 from packtrain.elastic.transition import Transition
 from packtrain.errors import RunError
 from packtrain.node.messages import Failure, FailureKind, Finish
@@ -29,13 +29,13 @@ MAX_BACKLOG_BYTES = 256 << 20
 _SAVING_ATTEMPTS = 3
 
 
-def step(state: State, event: events.Event) -> tuple[State, list[Action]]:
+def step(state: ControllerState, event: events.Event) -> tuple[ControllerState, list[Action]]:
     transition = _Phases(copy.copy(state))
     match event:
         case events.TimePassed(now):
             transition.state.now = now
             for part in (_Phases.watch_storage, tend_agents, _Phases.decide):
-                if transition.state.phase != Phase.ENDED:
+                if transition.state.phase != Lifecycle.ENDED:
                     part(transition)
         case events.SnapshotsListed():
             transition.snapshots_listed(event)
@@ -46,7 +46,7 @@ def step(state: State, event: events.Event) -> tuple[State, list[Action]]:
     return transition.state, transition.actions
 
 
-def _observe(state: State, event: events.Observation) -> None:
+def _observe(state: ControllerState, event: events.Observation) -> None:
     match event:
         case events.NodesSeen():
             state.nodes = event.nodes
@@ -89,23 +89,23 @@ class _Phases(Transition):
     def decide(self) -> None:
         """The other phases wait for an answer."""
         match self.state.phase:
-            case Phase.WAITING_FOR_NODES | Phase.PLACING_WORKERS:
+            case Lifecycle.WAITING_FOR_NODES | Lifecycle.PLACING_WORKERS:
                 self.gather_workers()
-            case Phase.WAITING_FOR_STORAGE if self.can_read_checkpoint() or self.state.stop_reason:
-                self.enter(Phase.PLACING_WORKERS)
+            case Lifecycle.WAITING_FOR_STORAGE if self.can_read_checkpoint() or self.state.stop_reason:
+                self.enter(Lifecycle.PLACING_WORKERS)
                 self.gather_workers()
-            case Phase.STARTING_RANKS | Phase.TRAINING:
+            case Lifecycle.STARTING_RANKS | Lifecycle.TRAINING:
                 self.watch_ranks()
-            case Phase.STOPPING_RANKS:
+            case Lifecycle.STOPPING_RANKS:
                 self.await_stop()
 
     def watch_storage(self) -> None:
         """In every phase."""
         state = self.state
         if state.storage_stalled_for > state.settings.storage_timeout or state.backlog_bytes > MAX_BACKLOG_BYTES:
-            return self.enter(Phase.ENDED, actions.GiveUpOnStorage())
+            return self.enter(Lifecycle.ENDED, actions.GiveUpOnStorage())
         away = state.storage_is_away if state.outage_recorded else state.storage_stalled_for > REPORTED_OUTAGE_SECONDS
-        if away != state.outage_recorded and (state.outage_recorded or state.phase != Phase.SAVING_SNAPSHOT):
+        if away != state.outage_recorded and (state.outage_recorded or state.phase != Lifecycle.SAVING_SNAPSHOT):
             state.outage_recorded = away
             self.actions.append(actions.RecordStorage(away))
 
@@ -126,14 +126,14 @@ class _Phases(Transition):
                 take_back(self)
             nodes = self.choose(only_ready=False)
         if len(nodes) < fewest:
-            if state.phase != Phase.WAITING_FOR_NODES or state.now - state.since > REMINDER_SECONDS:
-                self.enter(Phase.WAITING_FOR_NODES, actions.RecordWaiting(len(nodes) // stages, state.replicas[0]))
+            if state.phase != Lifecycle.WAITING_FOR_NODES or state.now - state.since > REMINDER_SECONDS:
+                self.enter(Lifecycle.WAITING_FOR_NODES, actions.RecordWaiting(len(nodes) // stages, state.replicas[0]))
                 self.save_snapshot_if_newer()  # the wait may be long
             return
-        if state.phase != Phase.PLACING_WORKERS:
-            self.enter(Phase.PLACING_WORKERS)
+        if state.phase != Lifecycle.PLACING_WORKERS:
+            self.enter(Lifecycle.PLACING_WORKERS)
         if nodes != state.placed_nodes or state.placement_is_broken:
-            state.placement = Placement(state.placement.epoch + 1 if state.placement else 1, nodes)
+            state.placement = WorkerSet(state.placement.epoch + 1 if state.placement else 1, nodes)
             state.held = Counter(nodes)
             state.placement_is_broken = False
             state.groups = ()
@@ -151,14 +151,14 @@ class _Phases(Transition):
                 failure = Failure(FailureKind.NODE, None, failure.cause)
             self.fault(failure, [failure])
         elif self.can_start():
-            self.enter(Phase.FINDING_STATE, actions.ListSnapshots())
+            self.enter(Lifecycle.FINDING_STATE, actions.ListSnapshots())
         elif state.now - state.since > REMINDER_SECONDS:
             ready = {name for name in nodes if state.nodes[name].agent == Agent.READY}
             text = (
                 f"still starting: {len(state.groups)} of {len(nodes)} rank groups are up, and "
                 f"{len(ready)} of {len(set(nodes))} nodes are ready"
             )
-            self.enter(Phase.PLACING_WORKERS, actions.RecordSlowStart(text))
+            self.enter(Lifecycle.PLACING_WORKERS, actions.RecordSlowStart(text))
 
     def groups_not_idle(self) -> list[int]:
         state = self.state
@@ -173,7 +173,7 @@ class _Phases(Transition):
 
     def snapshots_listed(self, listed: events.SnapshotsListed) -> None:
         state = self.state
-        if state.phase not in (Phase.FINDING_STATE, Phase.JUDGING, Phase.SAVING_SNAPSHOT):
+        if state.phase not in (Lifecycle.FINDING_STATE, Lifecycle.JUDGING, Lifecycle.SAVING_SNAPSHOT):
             return
         # Only a state whose iteration is in the run's records can be restored, so that those have no gaps.
         generation, agreed = state.distrusted
@@ -183,20 +183,20 @@ class _Phases(Transition):
         }
         found = newest_complete(trusted, state.iteration)
         state.snapshot = found if found and found.iteration >= state.newest_checkpoint else None
-        if state.phase == Phase.JUDGING:
+        if state.phase == Lifecycle.JUDGING:
             self.judge(answered=set(listed.held))
-        elif state.phase == Phase.SAVING_SNAPSHOT:
+        elif state.phase == Lifecycle.SAVING_SNAPSHOT:
             if state.snapshot and state.snapshot.iteration > state.newest_checkpoint:
                 state.saving_attempts += 1
                 self.actions.append(actions.SaveSnapshot(state.snapshot, state.snapshot.holders(state.draining)))
             else:
                 self.leave_saving()
         elif not state.snapshot and not self.can_read_checkpoint():
-            self.enter(Phase.WAITING_FOR_STORAGE)
+            self.enter(Lifecycle.WAITING_FOR_STORAGE)
         elif self.can_start() and listed.held.keys() >= set(state.placed_nodes):
             self.start_ranks()
         else:
-            self.enter(Phase.PLACING_WORKERS)
+            self.enter(Lifecycle.PLACING_WORKERS)
 
     def can_read_checkpoint(self) -> bool:
         return self.state.pending_checkpoint is None and not self.state.storage_is_away
@@ -228,7 +228,7 @@ class _Phases(Transition):
             take_snapshots=state.takes_snapshots,
         )
         free = actions.FreeSnapshots(state.generation, spared=snapshot.generation if snapshot else None)
-        self.enter(Phase.STARTING_RANKS, free, start)
+        self.enter(Lifecycle.STARTING_RANKS, free, start)
         self.report_missing_partners()
 
     def choose_partners(self) -> dict[str, str]:
@@ -262,16 +262,16 @@ class _Phases(Transition):
         if not state.layout_recorded and "idle" not in states:
             state.layout_recorded = True
             self.actions.append(actions.RecordLayout(groups))
-        if state.phase == Phase.STARTING_RANKS and states <= {"running", "finished"}:
-            self.enter(Phase.TRAINING, actions.RecordTraining())
+        if state.phase == Lifecycle.STARTING_RANKS and states <= {"running", "finished"}:
+            self.enter(Lifecycle.TRAINING, actions.RecordTraining())
         superseded = "idle" not in states and not state.older_state_released and self.has_newer_state(groups)
-        if state.phase == Phase.TRAINING and superseded:
+        if state.phase == Lifecycle.TRAINING and superseded:
             state.older_state_released = True
             self.actions.append(actions.FreeSnapshots(state.generation))
             release_idle_agents(self)
         if states != {"finished"} and not state.failures:
             state.watchdog = state.watchdog.after_seeing(groups, state.now)
-            if state.phase == Phase.TRAINING and state.waits_for_the_loop and state.finish is None:
+            if state.phase == Lifecycle.TRAINING and state.waits_for_the_loop and state.finish is None:
                 # The wait is no hang, and faults on either side of it are not faults in a row.
                 state.watchdog = replace(state.watchdog, advanced_at=state.now)
                 state.retries = Retries()
@@ -286,7 +286,7 @@ class _Phases(Transition):
                 state.failures += (hang,)
         if state.failures or states == {"finished"}:
             state.grace_until = state.now + GRACE_SECONDS
-            self.enter(Phase.STOPPING_RANKS, actions.StopRanks())
+            self.enter(Lifecycle.STOPPING_RANKS, actions.StopRanks())
         else:
             self.plan_change()
 
@@ -358,9 +358,9 @@ class _Phases(Transition):
             state.failures += (state.workers_lost,)
             state.placement_is_broken = True
         if state.failures and not state.is_complete:
-            self.enter(Phase.JUDGING, actions.ListSnapshots())
+            self.enter(Lifecycle.JUDGING, actions.ListSnapshots())
         else:
-            self.enter(Phase.PLACING_WORKERS)
+            self.enter(Lifecycle.PLACING_WORKERS)
             self.gather_workers()
 
     def may_yet_stop(self, index: int) -> bool:
@@ -371,7 +371,7 @@ class _Phases(Transition):
     def judge(self, answered: set[str]) -> None:
         state = self.state
         failure = find_cause(self.state, answered)
-        self.enter(Phase.PLACING_WORKERS)
+        self.enter(Lifecycle.PLACING_WORKERS)
         if failure.kind == FailureKind.DAMAGED and state.restored_checkpoint:
             self.actions.append(actions.SetCheckpointAside(state.restored_checkpoint, failure.cause))
             return
@@ -392,18 +392,18 @@ class _Phases(Transition):
     def end(self, save: bool = True) -> None:
         if not (save and self.save_snapshot_if_newer()):
             error = None if self.state.is_complete else self.state.error
-            self.enter(Phase.ENDED, actions.End(error, self.state.fatal_failure))
+            self.enter(Lifecycle.ENDED, actions.End(error, self.state.fatal_failure))
 
     def save_snapshot_if_newer(self, attempts: int = 0) -> bool:
         if newer := self.state.iteration > self.state.newest_checkpoint:
             self.state.saving_attempts = attempts
-            self.enter(Phase.SAVING_SNAPSHOT, actions.ListSnapshots())
+            self.enter(Lifecycle.SAVING_SNAPSHOT, actions.ListSnapshots())
         return newer
 
     def snapshot_saved(self) -> None:
         """If a holder died while it wrote, the other copy may still be there."""
         state = self.state
-        if state.phase == Phase.SAVING_SNAPSHOT and not (
+        if state.phase == Lifecycle.SAVING_SNAPSHOT and not (
             state.saving_attempts < _SAVING_ATTEMPTS and self.save_snapshot_if_newer(state.saving_attempts)
         ):
             self.leave_saving()
@@ -412,4 +412,4 @@ class _Phases(Transition):
         if self.state.error or self.state.stop_reason:
             self.end(save=False)
         else:
-            self.enter(Phase.WAITING_FOR_NODES)
+            self.enter(Lifecycle.WAITING_FOR_NODES)

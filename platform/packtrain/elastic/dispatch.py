@@ -18,20 +18,20 @@ class _Request(Protocol):
     def trains(self) -> bool: ...
 
 
-Request = TypeVar("Request", bound=_Request)
+RequestT = TypeVar("RequestT", bound=_Request)
 
 
-class Call(NamedTuple, Generic[Request]):
+class DispatchedCall(NamedTuple, Generic[RequestT]):
     number: int
     iteration: int | None  # that it trains
-    request: Request | None  # None for a step whose rows are stored
+    request: RequestT | None  # None for a step whose rows are stored
 
 
-class Dispatcher(Generic[Request]):
+class Dispatcher(Generic[RequestT]):
     def __init__(self, counted: int, to_replay: int = 0) -> None:
         """`counted` is the last step that counts, and `to_replay` the last that another run has stored for this one."""
         self.counted = counted
-        self.open: dict[int, Call[Request]] = {}  # by number, those that the present ranks have not finished
+        self.open: dict[int, DispatchedCall[RequestT]] = {}  # by number, those that the present ranks have not finished
         self._to_replay = to_replay
         self._numbers = itertools.count(1)
         self._position = self._last = 0  # where the ranks will be after those calls, and where they end by themselves
@@ -46,7 +46,7 @@ class Dispatcher(Generic[Request]):
         """The ranks are ending. What they still finish counts."""
         self._last = self._position
 
-    def issue(self, requests: Sequence[Request]) -> list[Call[Request]]:
+    def issue(self, requests: Sequence[RequestT]) -> list[DispatchedCall[RequestT]]:
         """The further calls. `requests` are all that are unanswered, the oldest first."""
         calls = []
         while len(self.open) < CALLS_AT_ONCE and self._position < self._last and (call := self._next(requests)):
@@ -55,17 +55,17 @@ class Dispatcher(Generic[Request]):
             calls.append(call)
         return calls
 
-    def _next(self, requests: Sequence[Request]) -> Call[Request] | None:
+    def _next(self, requests: Sequence[RequestT]) -> DispatchedCall[RequestT] | None:
         if self._position < max(self.counted, self._to_replay):
-            return Call(next(self._numbers), self._position + 1, None)
+            return DispatchedCall(next(self._numbers), self._position + 1, None)
         asked = [call.request for call in self.open.values() if call.request]
         request = next((each for each in requests if each not in asked), None)
         # A new step goes alone, since a request beside it that had to be repeated would meet other weights.
         if request is None or (self.open and any(each.trains for each in (request, *asked))):
             return None
-        return Call(next(self._numbers), self._position + 1 if request.trains else None, request)
+        return DispatchedCall(next(self._numbers), self._position + 1 if request.trains else None, request)
 
-    def recorded(self, iteration: int) -> list[Call[Request]]:
+    def recorded(self, iteration: int) -> list[DispatchedCall[RequestT]]:
         """The run's records have come this far. Returns the steps that count from now on."""
         done = [call for call in self.open.values() if call.iteration and call.iteration <= iteration]
         new = [call for call in done if call.iteration and call.iteration > self.counted]

@@ -13,7 +13,7 @@ GroupState = Literal["idle", "starting", "running", "finished", "stopping"]
 
 
 @dataclass(frozen=True)
-class Placement:
+class WorkerSet:
     """One set of Ray Train workers."""
 
     epoch: int

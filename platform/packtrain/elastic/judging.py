@@ -14,20 +14,20 @@ from packtrain.elastic.faults import (
     root_cause,
 )
 from packtrain.elastic.nodes import blame, set_aside
-from packtrain.elastic.state import State
+from packtrain.elastic.state import ControllerState
 from packtrain.elastic.transition import Transition
 from packtrain.errors import RunError
 from packtrain.layout.ranks import Layout
 from packtrain.node.messages import Failure, FailureKind
 
 
-def _node_of(state: State, failure: Failure) -> str | None:
+def _node_of(state: ControllerState, failure: Failure) -> str | None:
     if failure.rank is None:
         return failure.node
     return state.placed_nodes[Layout(tensor=state.settings.tensor).group_of(failure.rank)]
 
 
-def find_cause(state: State, answered: Collection[str]) -> Failure:
+def find_cause(state: ControllerState, answered: Collection[str]) -> Failure:
     """`answered` holds the nodes whose agents did."""
     lost = [name for node, name in state.node_names.items() if node not in answered and state.placement_is_broken]
     cause = root_cause([*state.failures, *(Failure(FailureKind.NODE, None, f"node {name} was lost") for name in lost)])
@@ -68,7 +68,7 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
         state.fatal_failure = cause
 
 
-def _may_be_one_nodes(state: State, cause: Failure, nodes: Collection[str]) -> bool:
+def _may_be_one_nodes(state: ControllerState, cause: Failure, nodes: Collection[str]) -> bool:
     """If it comes again on another node, it follows the code or the data."""
     if cause.kind == FailureKind.MEMORY and state.settings.step > 1:  # the rank with the popular experts runs out first
         return False

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from packtrain.elastic import actions
 from packtrain.elastic.placement import Agent, choose_nodes
-from packtrain.elastic.state import Phase
+from packtrain.elastic.state import Lifecycle
 from packtrain.elastic.suspects import MAX_FAULTS, STRAGGLER_SECONDS, Conduct, is_faster_without
 from packtrain.elastic.transition import Transition
 
@@ -24,7 +24,7 @@ def tend_agents(step: Transition) -> None:
     for name, node in state.nodes.items():
         if node.refusal and not state.generation and not _has_room_for_the_run(step):  # a mistake in the set-up
             state.error = node.refusal
-            return step.enter(Phase.ENDED, actions.End(node.refusal))
+            return step.enter(Lifecycle.ENDED, actions.End(node.refusal))
         if node.refusal and name not in state.refusals_recorded:
             state.refusals_recorded |= {name}
             step.actions.append(actions.RecordRefusal(name, str(node.refusal)))

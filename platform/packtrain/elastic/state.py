@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from packtrain.elastic.faults import Retries
-from packtrain.elastic.groups import GroupStatus, Placement
+from packtrain.elastic.groups import GroupStatus, WorkerSet
 from packtrain.elastic.placement import Node
 from packtrain.elastic.snapshots import CompleteSnapshot
 from packtrain.elastic.suspects import Conduct
@@ -17,7 +17,7 @@ from packtrain.node.messages import Failure, Finish
 OUTAGE_SECONDS = 2.0  # of one write, after which the storage is suspected of other troubles too
 
 
-class Phase(enum.Enum):
+class Lifecycle(enum.Enum):
     WAITING_FOR_NODES = enum.auto()  # the cluster has no room for the fewest replicas
     PLACING_WORKERS = enum.auto()  # until every rank group is up, on a node that is ready
     FINDING_STATE = enum.auto()  # the agents list their snapshots
@@ -31,7 +31,7 @@ class Phase(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Settings:
+class ControllerSettings:
     """What never changes while one driver runs."""
 
     tensor: int  # ranks in a rank group
@@ -55,13 +55,13 @@ class Settings:
 
 
 @dataclass
-class State:
+class ControllerState:
     """`step` changes a shallow copy, so no field's value is ever changed in place."""
 
-    settings: Settings
+    settings: ControllerSettings
     replicas: tuple[int, int]  # the fewest and the most
     now: float = 0.0
-    phase: Phase = Phase.PLACING_WORKERS
+    phase: Lifecycle = Lifecycle.PLACING_WORKERS
     since: float = 0.0  # when the phase began, or was last mentioned in the log
 
     # What has been observed.
@@ -81,7 +81,7 @@ class State:
     loop_ended_at: int | None = None
 
     # What has been ordered.
-    placement: Placement | None = None
+    placement: WorkerSet | None = None
     placement_is_broken: bool = False  # it lost a rank group, whether or not Ray Train knows yet
     held: Mapping[str, int] = field(default_factory=dict)  # by node, the rank groups whose resources the run has
     requested_groups: int = 0  # of the autoscaler

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 
 from packtrain.elastic.actions import Action
 from packtrain.elastic.placement import Agent, capacities, choose_nodes
-from packtrain.elastic.state import Phase, State
+from packtrain.elastic.state import ControllerState, Lifecycle
 
 
 @dataclass
 class Transition:
-    state: State
+    state: ControllerState
     actions: list[Action] = field(default_factory=list)
 
-    def enter(self, phase: Phase, *to_do: Action) -> None:
+    def enter(self, phase: Lifecycle, *to_do: Action) -> None:
         self.state.phase = phase
         self.state.since = self.state.now
         self.actions += to_do

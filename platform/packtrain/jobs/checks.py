@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from packtrain.checkpoint.references import Reference, is_run, pass_over
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.data.cache.files import cache_root
 from packtrain.data.documents.listing import list_files
 from packtrain.data.documents.sources import is_saved_dataset
@@ -38,7 +38,7 @@ from packtrain_models.config import ModelConfig
 
 
 @dataclass
-class Findings:
+class SubmissionFindings:
     folder: Location
     sees_its_checkpoint: bool = False
     _unchecked: list[str] = field(default_factory=list)
@@ -70,7 +70,7 @@ def with_the_runs_defaults(recipe: Recipe) -> Recipe:
     return recipe
 
 
-def check_locally(recipe: Recipe, accept_changes: bool) -> Findings:
+def check_locally(recipe: Recipe, accept_changes: bool) -> SubmissionFindings:
     """Raises for a mistake. What is not on this machine may well be on the cluster, so that is only noted."""
     for key, source in recipe.sources_by_key().items():
         if source.is_ray_dataset:
@@ -79,7 +79,7 @@ def check_locally(recipe: Recipe, accept_changes: bool) -> Findings:
                 "to Parquet files that the cluster can read"
             )
     folder = RunFolder(Location.of(recipe.run.dir or ""))
-    findings = Findings(folder.location)
+    findings = SubmissionFindings(folder.location)
     in_reach = _is_in_reach(folder.location)
     objective = _objective(recipe, findings)
     config = None
@@ -113,7 +113,7 @@ def check_locally(recipe: Recipe, accept_changes: bool) -> Findings:
     return findings
 
 
-def _objective(recipe: Recipe, findings: Findings) -> ObjectiveCode | None:
+def _objective(recipe: Recipe, findings: SubmissionFindings) -> ObjectiveCode | None:
     try:
         return load_objective(recipe.objective)
     except InputError:
@@ -168,7 +168,7 @@ def _is_here(source: Source) -> bool:
         return False
 
 
-def _newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
+def _newest_checkpoint(folder: RunFolder) -> StoredCheckpoint | None:
     """One that an earlier release wrote has no history to compare with."""
     with contextlib.suppress(OSError):
         if (checkpoint := next(folder.checkpoints.newest_first(pass_over), None)) and "history" in checkpoint.about:

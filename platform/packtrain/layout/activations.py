@@ -7,10 +7,10 @@ from dataclasses import replace
 from packtrain.layout.ranks import Layout
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.activations.profile import ModelProfile
-from packtrain_models.architecture import Setting
+from packtrain_models.architecture import MemorySetting
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
-from packtrain_models.placement import Position
+from packtrain_models.placement import AxisPosition
 
 
 def tile_count(recipe: Recipe, config: ModelConfig, layout: Layout, device: str, micro: int) -> int:
@@ -23,11 +23,11 @@ def tile_count(recipe: Recipe, config: ModelConfig, layout: Layout, device: str,
 
 def setting_of(
     recipe: Recipe, layout: Layout, device: str, width: int, capability: int | None, tiles: int = 1
-) -> Setting:
+) -> MemorySetting:
     """For the first rank of a tensor-parallel group, and the first of those that share the experts."""
     precision = "fp32" if width == 4 else "fp16" if recipe.train.precision == "fp16" else "bf16"
-    return Setting(
-        tensor=Position(layout.tensor, 0),
+    return MemorySetting(
+        tensor=AxisPosition(layout.tensor, 0),
         sequence=recipe.parallel.sequence and layout.tensor > 1,
         recompute=recipe.memory.recomputation,
         width=width,
@@ -39,14 +39,14 @@ def setting_of(
         device=DEVICES[device],
         capability=capability,
         fast_paths=DEVICES[device].fast_paths(capability, precision),
-        expert=Position(layout.expert, 0),
+        expert=AxisPosition(layout.expert, 0),
         context=layout.context,
         tiles=tiles,
         offloads=recipe.memory.offload_activations and DEVICES[device].has_own_memory,
     )
 
 
-def measured_profile(config: ModelConfig, setting: Setting, defers: bool = False) -> ModelProfile:
+def measured_profile(config: ModelConfig, setting: MemorySetting, defers: bool = False) -> ModelProfile:
     """Return what each block needs. The first call imports torch, which takes a few seconds."""
     from packtrain_models.activations.measuring import profile_of
 
@@ -54,7 +54,7 @@ def measured_profile(config: ModelConfig, setting: Setting, defers: bool = False
     return profile_of(config, replace(setting, offloads=False, top_classes=0, scores_first=False), defers)
 
 
-def loss_activations(config: ModelConfig, on: Setting, tokens: int, in_softmax: bool) -> float:
+def loss_activations(config: ModelConfig, on: MemorySetting, tokens: int, in_softmax: bool) -> float:
     """Bytes for a whole micro-batch, whose logits come a chunk of tokens at a time."""
     whole = on.width * config.hidden_size
     columns = -(-config.vocab_size // on.tensor.ranks)

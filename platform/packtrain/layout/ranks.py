@@ -11,9 +11,9 @@ from typing import Any
 from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Parallel
-from packtrain_models.architecture import Use
+from packtrain_models.architecture import TrainingNeeds
 from packtrain_models.config import ModelConfig
-from packtrain_models.placement import Position, even_split
+from packtrain_models.placement import AxisPosition, even_split
 
 # The sizes that a recipe states. `expert` adds no ranks: it divides the replicas into groups of that many.
 AXES = ("tensor", "pipeline", "data", "expert", "context")
@@ -107,13 +107,13 @@ class Layout(Mapping[str, int]):
         """From its index along each axis, which is 0 along those that are not named."""
         return sum(self._offsets(axis)[index] for axis, index in place.items())
 
-    def place_of(self, rank: int) -> dict[str, Position]:
+    def place_of(self, rank: int) -> dict[str, AxisPosition]:
         place = {}
         for axis, size in self.items():
             index = 0
             for part in reversed(_MADE_OF.get(axis, (axis,))):
                 index = index * getattr(self, part) + rank // self._stride(part) % getattr(self, part)
-            place[axis] = Position(size, index)
+            place[axis] = AxisPosition(size, index)
         return place
 
     def ranks_along(self, axis: str, first: int) -> list[int]:
@@ -178,7 +178,7 @@ def check_layouts(recipe: Recipe, config: ModelConfig) -> None:
 
 
 def check_layout(parallel: Parallel, config: ModelConfig) -> None:
-    use = Use(parallel.tensor, parallel.pipeline, expert=parallel.expert, context=parallel.context)
+    use = TrainingNeeds(parallel.tensor, parallel.pipeline, expert=parallel.expert, context=parallel.context)
     if refusal := config.architecture.refusal(use):
         raise InputError(refusal)
     for key, size in config.tensor_limits.items():

@@ -15,7 +15,7 @@ from packtrain.layout.schedule import StageSchedule
 from packtrain.layout.stages import StageRank
 from packtrain.layout.updates import units_of_a_rank, update_bytes, whole_slot_values
 from packtrain.recipe.recipe import Recipe
-from packtrain_models.architecture import Setting
+from packtrain_models.architecture import MemorySetting
 from packtrain_models.config import ModelConfig
 from packtrain_models.placement import DENSE_HOLDERS, EXPERT_HOLDERS
 
@@ -55,7 +55,7 @@ class _Turn(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _blocks_memory(
-    config: ModelConfig, setting: Setting, layers: range, costs: BucketCosts, sent: int, defers: bool
+    config: ModelConfig, setting: MemorySetting, layers: range, costs: BucketCosts, sent: int, defers: bool
 ) -> BlocksMemory:
     blocks = measured_profile(config, setting, defers).blocks[layers.start : layers.stop]
     return walk_through(blocks, costs, sent, setting.offloads, defers)

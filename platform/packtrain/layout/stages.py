@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from packtrain.layout.ranks import Layout
-from packtrain_models.architecture import Setting
+from packtrain_models.architecture import MemorySetting
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import TensorSpec, is_deferrable, new_rows_name
-from packtrain_models.placement import HolderAxes, Position
+from packtrain_models.placement import AxisPosition, HolderAxes
 
 
 @functools.lru_cache(maxsize=256)
@@ -65,15 +65,15 @@ def unlike_tensor_ranks(config: ModelConfig, tp: int) -> list[int]:
     """The first rank of a group to have each share of the attention heads. It also has the most of all else."""
     shares: dict[Hashable, int] = {}
     for index in range(tp):
-        shares.setdefault(tuple(layer.share_at(Position(tp, index)) for layer in config.architecture.layers), index)
+        shares.setdefault(tuple(layer.share_at(AxisPosition(tp, index)) for layer in config.architecture.layers), index)
     return list(shares.values())
 
 
 @functools.lru_cache(maxsize=256)
-def _sizes(config: ModelConfig, tensor: Position, expert: int) -> dict[str, int]:
+def _sizes(config: ModelConfig, tensor: AxisPosition, expert: int) -> dict[str, int]:
     """The elements that this rank holds of each tensor. All that share the experts have room for as many."""
     return {
-        name: spec.size_at({"tensor": tensor, "expert": Position(expert, 0)})
+        name: spec.size_at({"tensor": tensor, "expert": AxisPosition(expert, 0)})
         for name, spec in config.parameters.items()
     }
 
@@ -114,11 +114,11 @@ class StageWeights(NamedTuple):
 
 
 def stage_weights(config: ModelConfig, layout: Layout, seq_len: int) -> list[StageWeights]:
-    return _stage_weights(config, Position(layout.tensor, 0), layout.expert, layout.pipeline, seq_len)
+    return _stage_weights(config, AxisPosition(layout.tensor, 0), layout.expert, layout.pipeline, seq_len)
 
 
 @functools.lru_cache(maxsize=256)
-def _stage_weights(config: ModelConfig, tensor: Position, expert: int, pp: int, seq_len: int) -> list[StageWeights]:
+def _stage_weights(config: ModelConfig, tensor: AxisPosition, expert: int, pp: int, seq_len: int) -> list[StageWeights]:
     sizes = _sizes(config, tensor, expert)
 
     def held(specs: list[tuple[int, TensorSpec]]) -> Held:
@@ -157,18 +157,18 @@ class StageRank(NamedTuple):
     """One rank of a pipeline stage, as far as that does not depend on the batch."""
 
     number: int
-    setting: Setting
+    setting: MemorySetting
     layers: range
     weights: StageWeights
     matrices: tuple[Matrix, ...]  # of its largest layer, from the last to the first
 
 
 @functools.lru_cache(maxsize=1024)
-def stage_ranks(config: ModelConfig, stages: int, first_rank: Setting) -> list[StageRank]:
+def stage_ranks(config: ModelConfig, stages: int, first_rank: MemorySetting) -> list[StageRank]:
     """Return a rank for each stage and each share of the attention heads."""
     ranks = []
     for tensor_rank in unlike_tensor_ranks(config, first_rank.tensor.ranks):
-        setting = replace(first_rank, tensor=Position(first_rank.tensor.ranks, tensor_rank))
+        setting = replace(first_rank, tensor=AxisPosition(first_rank.tensor.ranks, tensor_rank))
         weights = _stage_weights(config, setting.tensor, setting.expert.ranks, stages, setting.seq_len)
         by_layer = _matrices(config, setting.tensor, setting.expert, setting.width)
         for number, layers in enumerate(stage_layers(config, stages, setting.seq_len)):
@@ -178,7 +178,7 @@ def stage_ranks(config: ModelConfig, stages: int, first_rank: Setting) -> list[S
 
 
 @functools.lru_cache(maxsize=256)
-def _matrices(config: ModelConfig, tensor: Position, expert: Position, width: int) -> list[tuple[Matrix, ...]]:
+def _matrices(config: ModelConfig, tensor: AxisPosition, expert: AxisPosition, width: int) -> list[tuple[Matrix, ...]]:
     def matrix(fused: Sequence[str]) -> Matrix:
         specs = [config.parameters[name] for name in fused]
         elements = sum(spec.elements_at({"tensor": tensor, "expert": expert}) for spec in specs)

@@ -11,7 +11,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.layout.stages import stage_tensors
 from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable, Shape
-from packtrain_models.placement import Position
+from packtrain_models.placement import AxisPosition
 
 EXPERTS_AT_ONCE = 1 << 24  # elements; one small expert at a time would leave a GPU idle
 
@@ -30,7 +30,7 @@ class Unit(NamedTuple):
         return math.prod(self.shape) * min(self.shape[-2:], default=1)
 
 
-def units_of(table: ParameterTable, names: Sequence[str], expert: Position) -> list[Unit]:
+def units_of(table: ParameterTable, names: Sequence[str], expert: AxisPosition) -> list[Unit]:
     """The costliest first, for a rank at this place among those that share the experts."""
     units = []
     for name in names:
@@ -54,7 +54,7 @@ def units_of_a_rank(config: ModelConfig, layout: Layout, seq_len: int, stage: in
     units = []
     for by_expert, holders in ((False, layout.holders), (True, layout.expert_holders)):
         alike = [name for name in names if table[name].is_by_expert == by_expert]
-        units += units_of(table, alike, Position(layout.expert, 0))[:: holders * layout.tensor]
+        units += units_of(table, alike, AxisPosition(layout.expert, 0))[:: holders * layout.tensor]
     return units
 
 

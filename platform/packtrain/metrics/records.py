@@ -11,9 +11,8 @@ import numpy as np
 
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.fields import PHASES
-from packtrain.metrics.rank_figures import rank_fields
+from packtrain.metrics.rank_figures import Record, rank_fields
 
-Record = dict[str, Any]
 _FIGURES = (
     "tokens",
     "trained_tokens",
@@ -52,7 +51,7 @@ def _finite(fields: Record) -> Record:
     }
 
 
-class Part(NamedTuple):
+class GroupRecords(NamedTuple):
     """The records of a rank group, which lies on one node, in the form that costs the aggregator least."""
 
     first_rank: int
@@ -62,7 +61,7 @@ class Part(NamedTuple):
     figures: bytes  # float64, [ranks, _FIGURES]
 
     @classmethod
-    def of(cls, ranks: Sequence[RankRecord]) -> Part:
+    def of(cls, ranks: Sequence[RankRecord]) -> GroupRecords:
         """`ranks` are consecutive."""
         first = ranks[0]
         rows = [
@@ -78,10 +77,10 @@ class Part(NamedTuple):
 
 def merge(ranks: Sequence[RankRecord]) -> Record:
     """`ranks` holds every rank's record of one iteration, in rank order."""
-    return _merge([Part.of([each]) for each in ranks])
+    return _merge([GroupRecords.of([each]) for each in ranks])
 
 
-def _merge(parts: Sequence[Part]) -> Record:
+def _merge(parts: Sequence[GroupRecords]) -> Record:
     layout = Layout(*parts[0].layout)
     nodes = {node: number for number, node in enumerate(dict.fromkeys(part.node for part in parts))}
     table = np.frombuffer(b"".join(part.figures for part in parts)).reshape(layout.world_size, -1)
@@ -134,10 +133,10 @@ class Collator:
     """Takes the parts of iterations in any order, and repeats too; gives an iteration's record once it has them all."""
 
     def __init__(self) -> None:
-        self._open: dict[int, dict[int, Part]] = {}
+        self._open: dict[int, dict[int, GroupRecords]] = {}
 
-    def add(self, record: Part | RankRecord) -> Record | None:
-        part = record if isinstance(record, Part) else Part.of([record])
+    def add(self, record: GroupRecords | RankRecord) -> Record | None:
+        part = record if isinstance(record, GroupRecords) else GroupRecords.of([record])
         iteration = part.shared["iteration"]
         parts = self._open.setdefault(iteration, {})
         parts[part.first_rank] = part

@@ -17,7 +17,7 @@ from packtrain.checkpoint.references import Reference
 from packtrain.storage.claims import Claim
 from packtrain.storage.local_cache import cache_home
 
-Part = Literal["files", "weights", "adapter"]
+ModelPart = Literal["files", "weights", "adapter"]
 MODEL_NAME = "name"  # in a cached model's folder, a file that says which checkpoint it is
 _claim = functools.cache(Claim)
 
@@ -31,13 +31,13 @@ def cached_copies(reference: Reference, part: str) -> list[Path]:
     return sorted(cache_of(reference).glob(f"{part}/[!.]*"), key=os.path.getmtime)
 
 
-def cached_revision(revision: str | None, part: Part) -> Path | None:
+def cached_revision(revision: str | None, part: ModelPart) -> Path | None:
     """The cached copy with this digest, whichever run or folder it came from."""
     is_a_digest = revision and re.fullmatch(r"[0-9a-f]{16,40}", revision)
     return next((cache_home() / "models").glob(f"*/{part}/{revision}"), None) if is_a_digest else None
 
 
-def folder_of_a_copy(part: Part, revision: str) -> Path:
+def folder_of_a_copy(part: ModelPart, revision: str) -> Path:
     """Return where a run's own copy of a model's files goes, so that `cached_revision` finds it."""
     return cache_home() / "models" / revision / part / revision
 

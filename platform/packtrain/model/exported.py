@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from packtrain.checkpoint.export import Frozen, config_of, described_config, unties_the_table
-from packtrain.checkpoint.model_folder import MERGED_INTO_QUANTIZED, Contents, write_description, write_model
+from packtrain.checkpoint.model_folder import MERGED_INTO_QUANTIZED, ModelFolderContents, write_description, write_model
 from packtrain.checkpoint.references import is_run
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.errors import InputError
-from packtrain.model.cache import Part
+from packtrain.model.cache import ModelPart
 from packtrain.model.files import (
     VOCABULARIES,
     adapter_digest,
@@ -39,11 +39,11 @@ from packtrain_models.parameters import new_rows_name
 
 
 def export_model(
-    checkpoint: Checkpoint,
+    checkpoint: StoredCheckpoint,
     run: Location,
     folder: Path,
     precision: str | None,
-    part: Part = "weights",
+    part: ModelPart = "weights",
     original_base: bool = False,
 ) -> None:
     """Fill an empty folder with that part of the checkpoint's model, and with its run's tokenizer.
@@ -62,7 +62,7 @@ def export_model(
         write_description(described, unties_the_table(config_of(checkpoint)), files, folder, precision or "fp32")
 
 
-def tokenizer_files_of(checkpoint: Checkpoint, run: Location) -> dict[str, bytes]:
+def tokenizer_files_of(checkpoint: StoredCheckpoint, run: Location) -> dict[str, bytes]:
     """Return the run's tokenizer, and import any module of the user's that its model needs."""
     names = [name for name in (run / "tokenizer").names() if not is_temporary(name)]
     if not set(names) & set(VOCABULARIES):
@@ -75,14 +75,14 @@ def tokenizer_files_of(checkpoint: Checkpoint, run: Location) -> dict[str, bytes
     return {name: (run / "tokenizer" / name).read() for name in names}
 
 
-def contents_of(checkpoint: Checkpoint, run: Location, original_base: bool = False) -> Contents:
+def contents_of(checkpoint: StoredCheckpoint, run: Location, original_base: bool = False) -> ModelFolderContents:
     """Gather the checkpoint's model, with its frozen and its untrained tensors and its small files."""
     files = tokenizer_files_of(checkpoint, run)
     config = config_of(checkpoint)
     has_frozen = any(spec.is_frozen for spec in checkpoint.parameters.values())
     frozen = initial_reader(checkpoint, run, original_base) if has_frozen else None
     untrained = untrained_of(checkpoint, run)
-    contents = Contents.of(checkpoint, frozen, is_multimodal=untrained.names is not None)
+    contents = ModelFolderContents.of(checkpoint, frozen, is_multimodal=untrained.names is not None)
     tensors = {name: as_written(each, config) for name, each in untrained.tensors.items()}
     if untrained.names is not None and (changes := changes_beside_the_text_model(checkpoint, run)):
         try:
@@ -97,7 +97,7 @@ def contents_of(checkpoint: Checkpoint, run: Location, original_base: bool = Fal
     return replace(contents, described=described, untrained=tensors, names=untrained.names, files=files, origin=origin)
 
 
-def is_merged_into_quantized(checkpoint: Checkpoint) -> bool:
+def is_merged_into_quantized(checkpoint: StoredCheckpoint) -> bool:
     """Return whether LoRA is merged into quantised matrices, so that quantising them again would round it away."""
     table = checkpoint.parameters
     adapted = (name.partition(".lora_")[0] for name in table if ".lora_" in name)
@@ -109,7 +109,7 @@ def _without_a_draft_layer(described: dict[str, Any]) -> dict[str, Any]:
     return described | {key: 0 for key in DRAFT_LAYER_KEYS if described.get(key)} | inner
 
 
-def changes_beside_the_text_model(checkpoint: Checkpoint, run: Location) -> OtherChanges | None:
+def changes_beside_the_text_model(checkpoint: StoredCheckpoint, run: Location) -> OtherChanges | None:
     """Return what the run's initial adapter changes in the other parts of a multimodal model."""
     if "multimodal" not in checkpoint.about or not checkpoint.about["identity"].get("lora.source"):
         return None
@@ -130,11 +130,11 @@ def refuse_what_no_adapter_holds(config: ModelConfig, run: Location) -> None:
             )
 
 
-def stored_recipe_of(checkpoint: Checkpoint, run: Location) -> Recipe:
+def stored_recipe_of(checkpoint: StoredCheckpoint, run: Location) -> Recipe:
     return Recipe.stored(run) or Recipe.from_stored(checkpoint.about["history"]["recipe"])
 
 
-def recipe_of_the_base(checkpoint: Checkpoint, run: Location) -> Recipe:
+def recipe_of_the_base(checkpoint: StoredCheckpoint, run: Location) -> Recipe:
     """Return the run's recipe, which says where its initial weights are now."""
     recipe = stored_recipe_of(checkpoint, run)
     if (source := recipe.model.source) and is_run(source) and not recipe.model.revision:  # an earlier release's
@@ -144,7 +144,7 @@ def recipe_of_the_base(checkpoint: Checkpoint, run: Location) -> Recipe:
     return with_inputs_restored(recipe.model_copy(update={"objective": ObjectiveSection(), "phases": ()}), run)
 
 
-def untrained_of(checkpoint: Checkpoint, run: Location) -> Untrained:
+def untrained_of(checkpoint: StoredCheckpoint, run: Location) -> Untrained:
     """Find the tensors that were not trained, in the run's own copy or else in the model that it started from.
 
     A run of an earlier release has no copy. If its source is gone too, its text model is still worth exporting.
@@ -171,7 +171,7 @@ def untrained_of(checkpoint: Checkpoint, run: Location) -> Untrained:
     return Untrained(is_whole=False)
 
 
-def initial_reader(checkpoint: Checkpoint, run: Location, original: bool = False) -> Frozen:
+def initial_reader(checkpoint: StoredCheckpoint, run: Location, original: bool = False) -> Frozen:
     """A reader of the run's initial weights. Refuses them if they have changed since it began."""
     config = config_of(checkpoint)
     identity = checkpoint.about["identity"]

@@ -8,9 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.checkpoint.export import DTYPES, MergedWeights, config_of, described_config
-from packtrain.checkpoint.model_folder import Contents, warn_of_a_lost_bias, write_files, write_model, write_origin
+from packtrain.checkpoint.model_folder import (
+    ModelFolderContents,
+    warn_of_a_lost_bias,
+    write_files,
+    write_model,
+    write_origin,
+)
 from packtrain.checkpoint.references import is_run
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.model.exported import (
     changes_beside_the_text_model,
     initial_reader,
@@ -28,12 +34,12 @@ from packtrain.storage.location import Location
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json, write_tensors
 from packtrain_models.files.peft_export import adapter_contents, describe_adapter
 from packtrain_models.files.untrained import as_written
-from packtrain_models.stored.tensors import Written
+from packtrain_models.stored.tensors import ExportedTensor
 
 BASE = "base"
 
 
-def write_adapter(checkpoint: Checkpoint, run: Location, folder: Path, precision: str) -> None:
+def write_adapter(checkpoint: StoredCheckpoint, run: Location, folder: Path, precision: str) -> None:
     files = tokenizer_files_of(checkpoint, run)
     config = config_of(checkpoint)
     refuse_what_no_adapter_holds(config, run)
@@ -43,7 +49,7 @@ def write_adapter(checkpoint: Checkpoint, run: Location, folder: Path, precision
     tensors = weights.adapter(multimodal is not None)
     described = describe_adapter(config, multimodal is not None)
     if others := changes_beside_the_text_model(checkpoint, run):
-        tensors |= {each.key: Written.copy_of(each) for each in others.stored}
+        tensors |= {each.key: ExportedTensor.copy_of(each) for each in others.stored}
         sizes = {module: (pair.a.shape[0], pair.scale) for module, pair in others.pairs.items()}
         described = describe_adapter(config, True, sizes, others.modules_to_save)
     with open(folder / ADAPTER_WEIGHTS, "wb") as file:
@@ -69,7 +75,7 @@ def _class_to_load(multimodal: dict[str, Any] | None) -> dict[str, Any]:
     return {"task_type": None, "auto_mapping": {"base_model_class": whole, "parent_library": "transformers"}}
 
 
-def _is_its_base(model: Model, checkpoint: Checkpoint) -> bool:
+def _is_its_base(model: Model, checkpoint: StoredCheckpoint) -> bool:
     """Whether Transformers loads the model that the adapter was trained on from the name in `model.source`."""
     if not model.source or is_run(model.source) or is_in_a_jobs_folder(model.source):
         return False
@@ -78,7 +84,7 @@ def _is_its_base(model: Model, checkpoint: Checkpoint) -> bool:
     return not changed and began_with == checkpoint.about["config"]  # a phase may have changed the positions' encoding
 
 
-def bring_a_base_that_peft_lacks(checkpoint: Checkpoint, run: Location, draft: Path, out: Path) -> None:
+def bring_a_base_that_peft_lacks(checkpoint: StoredCheckpoint, run: Location, draft: Path, out: Path) -> None:
     """Write the base beside the adapter in `draft`, if no name leads PEFT to it. `out` is where the draft will be."""
     if _is_its_base(stored_recipe_of(checkpoint, run).model, checkpoint):
         return
@@ -89,7 +95,7 @@ def bring_a_base_that_peft_lacks(checkpoint: Checkpoint, run: Location, draft: P
     initial_reader(checkpoint, run, original=True)  # refuses a source that has changed
     read = reader_of(config, checkpoint.about["identity"]["seed"], source, None)
     untrained = untrained_of(checkpoint, run)
-    contents = Contents(
+    contents = ModelFolderContents(
         config,
         lambda name, box: torch.from_numpy(read(name, box)),
         described_config(checkpoint, untrained.names is not None),

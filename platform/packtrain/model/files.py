@@ -17,7 +17,15 @@ from packtrain.checkpoint.export import DTYPES
 from packtrain.checkpoint.references import Reference, is_run
 from packtrain.checkpoint.state import DamagedState
 from packtrain.errors import InputError
-from packtrain.model.cache import MODEL_NAME, Part, appearing_whole, cache_of, cached_copies, cached_revision, in_use
+from packtrain.model.cache import (
+    MODEL_NAME,
+    ModelPart,
+    appearing_whole,
+    cache_of,
+    cached_copies,
+    cached_revision,
+    in_use,
+)
 from packtrain.plugins.user_code import import_model_code
 from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.recipe import Recipe
@@ -233,7 +241,7 @@ def revision_with_weights(name: str, digest: str | None) -> str | None:
     return next((each.name for each in found), None)
 
 
-def _exported(key: str, reference: Reference, revision: str | None, part: Part) -> Path:
+def _exported(key: str, reference: Reference, revision: str | None, part: ModelPart) -> Path:
     """A run's checkpoint as a Hugging Face folder in the cache, in fp32. It serves on once the checkpoint is gone."""
     from packtrain.model.exported import export_model  # which finds that run's own source through this module
 
@@ -258,7 +266,7 @@ def _exported(key: str, reference: Reference, revision: str | None, part: Part) 
     return folder
 
 
-def local_folder(key: str, name: str, revision: str | None, part: Part) -> Path:
+def local_folder(key: str, name: str, revision: str | None, part: ModelPart) -> Path:
     if is_run(name):
         return _exported(key, Reference.of(name), revision, part)
     if os.path.isdir(name):

@@ -16,7 +16,7 @@ import xxhash
 
 from packtrain.checkpoint.references import is_run
 from packtrain.errors import InputError
-from packtrain.model.cache import Part, appearing_whole, cached_revision, folder_of_a_copy
+from packtrain.model.cache import ModelPart, appearing_whole, cached_revision, folder_of_a_copy
 from packtrain.model.files import FILES_OF, files_matching, local_folder
 from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.paths import is_in_a_jobs_folder
@@ -25,16 +25,20 @@ from packtrain.storage.location import Location, copy_files, is_temporary
 
 COPIES = "inputs-v1"
 COPIED_FROM = "copied-from"  # written last, so a copy that has it is whole
-_PARTS: dict[str, tuple[Part, ...]] = {"model": ("files", "weights"), "tokenizer": ("files",), "adapter": ("adapter",)}
+_PARTS: dict[str, tuple[ModelPart, ...]] = {
+    "model": ("files", "weights"),
+    "tokenizer": ("files",),
+    "adapter": ("adapter",),
+}
 
 
 @dataclass(frozen=True)
-class Input:
+class KeptInput:
     key: str
     name: str
     revision_key: str
     revision: str | None
-    part: Part
+    part: ModelPart
 
     def copy_in(self, run: Location) -> Location:
         return run / COPIES / (f"{self.key}.weights" if self.part == "weights" else self.key)
@@ -44,10 +48,10 @@ class Input:
         return is_run(self.name) or is_in_a_jobs_folder(self.name)
 
 
-def inputs_of(recipe: Recipe) -> Iterator[Input]:
+def inputs_of(recipe: Recipe) -> Iterator[KeptInput]:
     """Yield each part of a model that the recipe names. A model's small files come before its weights."""
     for key, name, revision_key, revision, content in named_inputs(recipe):
-        yield from (Input(key, name, revision_key, revision, part) for part in _PARTS[content])
+        yield from (KeptInput(key, name, revision_key, revision, part) for part in _PARTS[content])
 
 
 def keep_inputs(recipe: Recipe, run: Location, needs_its_initial_weights: bool) -> None:
@@ -57,7 +61,7 @@ def keep_inputs(recipe: Recipe, run: Location, needs_its_initial_weights: bool) 
             _keep(each, run)
 
 
-def _keep(input_: Input, run: Location) -> None:
+def _keep(input_: KeptInput, run: Location) -> None:
     source = local_folder(input_.key, input_.name, input_.revision, input_.part)
     copy = input_.copy_in(run)
     names = files_matching(source, FILES_OF[input_.part])
@@ -95,7 +99,7 @@ def files_of_a_copy(copy: Location) -> list[str]:
     return [name for name in names if name != COPIED_FROM and not is_temporary(name)] if COPIED_FROM in names else []
 
 
-def restore(input_: Input, run: Location, revision: str | None) -> str | None:
+def restore(input_: KeptInput, run: Location, revision: str | None) -> str | None:
     """Put the run's copy into the cache if the input itself is gone. Returns the revision that then finds it."""
     copy = input_.copy_in(run)
     if cached_revision(revision, input_.part) or not (names := files_of_a_copy(copy)):

@@ -16,7 +16,7 @@ from packtrain.plugins.user_code import Modules, import_model_code
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
 from packtrain_models.adapters import (
-    is_of_experts,
+    is_expert_stack,
     kind_of,
     projections,
     tensors_of_modules,
@@ -26,7 +26,7 @@ from packtrain_models.adapters import (
     with_new_rows,
     with_quantized,
 )
-from packtrain_models.architecture import Use
+from packtrain_models.architecture import TrainingNeeds
 from packtrain_models.balancing import with_balance
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
@@ -47,7 +47,7 @@ def trained_config(
     """Without `new_tokens`, which only the tokenizer can tell, it serves for estimates and early checks."""
     model = recipe.at(iteration).model
     config = _checked(model, model_config(model)).with_new_tokens(new_tokens or ())
-    use = Use(
+    use = TrainingNeeds(
         seq_len=max(each.data.seq_len for each in recipe.by_phase().values() if each.model == model),
         adds_tokens=config.vocab_size > (config.initial_vocab_size or config.vocab_size),
         starts_from_the_seed=not recipe.model.source,
@@ -97,7 +97,7 @@ def scoring_config(model: Model, seq_len: int) -> ModelConfig:
     """A model of which nothing trains."""
     model = model.model_copy(update={"config": model.config | without_dropout(model)})
     config = _checked(model, model_config(model))
-    if refusal := config.architecture.refusal(Use(seq_len=seq_len)):
+    if refusal := config.architecture.refusal(TrainingNeeds(seq_len=seq_len)):
         raise InputError(refusal)
     return _with_any_quantization(model, with_frozen(config, ["*"]))
 
@@ -126,7 +126,7 @@ def _with_any_quantization(model: Model, config: ModelConfig) -> ModelConfig:
         modules = [module for module in modules if not any(each in f".{module}." for each in skipped)]
     # From version 5 on, Transformers stacks the experts, which bitsandbytes then passes over.
     if not model.quantize and not str(published.get("transformers_version")).startswith("4."):
-        modules = [module for module in modules if not is_of_experts(config, module)]
+        modules = [module for module in modules if not is_expert_stack(config, module)]
     config = with_quantized(config, modules, quantization)
     if model.quantize and not config.quantization:
         raise InputError(

@@ -20,7 +20,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.files.hf_folder import read_json, stored_tensors, write_weights
 from packtrain_models.files.stored_weights import unused_tensors
 from packtrain_models.published import is_multimodal, text_config
-from packtrain_models.stored.tensors import StoredTensor, Written
+from packtrain_models.stored.tensors import ExportedTensor, StoredTensor
 
 _FOLDER = "untrained"
 _NAMES = "names.json"
@@ -86,7 +86,7 @@ def keep_untrained(config: ModelConfig, source: Path, digest: str | None, run: L
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(copy.path if copy.is_local else scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        copies = {name: Written.copy_of(each) for name, each in untrained.tensors.items()}
+        copies = {name: ExportedTensor.copy_of(each) for name, each in untrained.tensors.items()}
         write_weights(copies, folder, "BF16", SHARD_BYTES)  # the type only of those that were stored quantised
         stated = {"version": 1, "names": untrained.names, "is_whole": untrained.is_whole}
         write_files(untrained.files | {_NAMES: json.dumps(stated).encode()}, folder)

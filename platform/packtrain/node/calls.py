@@ -34,29 +34,29 @@ class ScoreRows:
 
 @dataclass(frozen=True)
 class ReadWeights:
-    """Each rank answers with the `Values` that it holds of these."""
+    """Each rank answers with the `WeightValues` that it holds of these."""
 
     slices: tuple[Slice, ...]
     precision: str
 
 
-class Values(NamedTuple):
+class WeightValues(NamedTuple):
     slice: Slice
     precision: str
     content: np.ndarray  # of bytes, since NumPy has no bfloat16
 
 
-Task = TrainOn | ScoreRows | ReadWeights
+RankTask = TrainOn | ScoreRows | ReadWeights
 
 
 @dataclass(frozen=True)
-class Call:
+class RankCall:
     """The task lies in its supervisor's memory. Sending it would block the supervisor if a rank had stopped."""
 
     number: int
     path: str
 
-    def task(self) -> Task:
+    def task(self) -> RankTask:
         with open(self.path, "rb") as file:
             return pickle.load(file)
 
@@ -64,19 +64,19 @@ class Call:
 class HeldTask:
     """A task in anonymous memory, where this node's ranks can read it for as long as this object lives."""
 
-    def __init__(self, number: int, task: Task) -> None:
+    def __init__(self, number: int, task: RankTask) -> None:
         descriptor = os.memfd_create("packtrain-task")
         self._file = open(descriptor, "wb")  # noqa: SIM115
         pickle.dump(task, self._file, pickle.HIGHEST_PROTOCOL)
         self._file.flush()
-        self.call = Call(number, f"/proc/{os.getpid()}/fd/{descriptor}")
+        self.call = RankCall(number, f"/proc/{os.getpid()}/fd/{descriptor}")
 
     def __del__(self) -> None:
         self._file.close()
 
 
 @dataclass(frozen=True)
-class Answer:
+class RankAnswer:
     number: int  # the call's
     rank: int
     iteration: int  # after which its weights were as they are

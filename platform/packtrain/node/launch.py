@@ -18,7 +18,7 @@ from packtrain.data.tasks.questions import Questions
 from packtrain.layout.activations import tile_count
 from packtrain.layout.ranks import Layout
 from packtrain.plugins.objectives import ObjectiveCode, Scorer
-from packtrain.plugins.optimizers import AdamW, Optimizer
+from packtrain.plugins.optimizers import AdamW, UpdateRule
 from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS
@@ -41,7 +41,7 @@ class RunSpec:
     precision: str
     source: StepSource = field(default_factory=CorpusSource)
     objective: ObjectiveCode = field(default_factory=ObjectiveCode)
-    optimizer: Optimizer = field(default_factory=AdamW)  # `config` has its slots
+    optimizer: UpdateRule = field(default_factory=AdamW)  # `config` has its slots
     questions: Questions = field(default_factory=Questions)
     scored_on: Mapping[int, str] = field(default_factory=dict)  # by phase, a hash of what ranks the checkpoints
     weights_key: str = ""  # names the initial weights, for a node's quantised copy of them

@@ -19,10 +19,10 @@ from typing import Any
 
 from packtrain.checkpoint.state import DamagedState
 from packtrain.data.cache.checksums import DamagedCache
-from packtrain.node.calls import Call
+from packtrain.node.calls import RankCall
 from packtrain.node.host import use_environment
 from packtrain.node.launch import Launch, RankSpec
-from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat, Read, Replicated
+from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat, ReadSnapshot, Replicated
 from packtrain.plugins.user_code import UsersCodeFailed
 from packtrain.text.credentials import redact
 
@@ -74,7 +74,7 @@ class Link:
         self.device_phase: Callable[[], str | None] = lambda: None
         self.is_waiting: Callable[[], bool] = lambda: False  # for other ranks
         self.finish: Finish | None = None
-        self.calls: queue.SimpleQueue[Call | Finish] = queue.SimpleQueue()  # in the order in which they came
+        self.calls: queue.SimpleQueue[RankCall | Finish] = queue.SimpleQueue()  # in the order in which they came
         self.replicated: queue.SimpleQueue[Replicated] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
@@ -87,7 +87,7 @@ class Link:
                 os._exit(1)
 
     def read_snapshot(self, key: str, offset: int, length: int) -> bytes:
-        self.send(Read(key, offset, length))
+        self.send(ReadSnapshot(key, offset, length))
         return self._answers.get()
 
     def _listen(self) -> None:
@@ -99,7 +99,7 @@ class Link:
             if isinstance(message, Finish):
                 self.finish = message
                 self.calls.put(message)
-            elif isinstance(message, Call):
+            elif isinstance(message, RankCall):
                 self.calls.put(message)
             elif isinstance(message, Replicated):
                 self.replicated.put(message)

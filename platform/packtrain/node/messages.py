@@ -75,7 +75,7 @@ class Saved:
 
 
 @dataclass(frozen=True)
-class Read:
+class ReadSnapshot:
     """Asks for bytes of a snapshot; they are the answer, and are empty if it is lost."""
 
     key: str

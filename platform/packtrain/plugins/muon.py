@@ -25,7 +25,7 @@ _ADAMW_RMS = 0.2  # of a typical update
 class Muon(AdamW):
     def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole:
         is_looked_up = spec.used_share == 0  # a table of embeddings within a layer
-        if isinstance(spec.layer, int) and len(spec.shape_of_one) == 2 and not is_looked_up:
+        if isinstance(spec.layer, int) and len(spec.unstacked_shape) == 2 and not is_looked_up:
             return Partitioned(("momentum",), by_matrix=True)
         return super().state_of(name, spec)
 

@@ -38,7 +38,7 @@ class Step(NamedTuple):
     divisor: float  # of the gradients, for the loss's weight, its scale and the clipping
 
 
-class State(NamedTuple):
+class TensorState(NamedTuple):
     """In fp32. An update changes the weight and the slots in place, and may overwrite the gradient."""
 
     weight: Tensor
@@ -46,34 +46,34 @@ class State(NamedTuple):
     slots: Mapping[str, Tensor]  # they start as zeros
 
 
-Stretches = Sequence[tuple[State, Step]]
+Stretches = Sequence[tuple[TensorState, Step]]
 # Replaces the gradients of the tensors that are updated `by_matrix`, on all ranks, with this function of them. It is
 # given [matrices, rows, columns] on one rank's device, in bf16 if that is the run's precision and otherwise in fp32.
 ByMatrix = Callable[[Callable[["Tensor"], "Tensor"]], None]
 
 
-class Optimizer(Protocol):
+class UpdateRule(Protocol):
     """It keeps nothing from one call to the next, so a checkpoint of the slots is all of its state."""
 
     def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole: ...
 
-    def update_partitions(self, states: Sequence[State], step: Step) -> None:
+    def update_partitions(self, states: Sequence[TensorState], step: Step) -> None:
         """Each is a flat stretch of several tensors, with padding between them whose gradient is zero."""
 
     def update_matrices(self, stretches: Stretches, by_matrix: ByMatrix) -> None:
         """The same for the tensors that are updated `by_matrix`. Every rank calls it, even one that has none."""
         return None
 
-    def update_whole(self, name: str, state: State, step: Step) -> None:
+    def update_whole(self, name: str, state: TensorState, step: Step) -> None:
         """For a tensor whose state is `Whole`."""
         return None
 
 
-class AdamW(Optimizer):
+class AdamW(UpdateRule):
     def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole:
         return Partitioned(ADAMW_SLOTS)
 
-    def update_partitions(self, states: Sequence[State], step: Step) -> None:
+    def update_partitions(self, states: Sequence[TensorState], step: Step) -> None:
         """Runs torch's fused kernel, which divides the gradients as it reads them."""
         from torch.optim.adamw import adamw
 
@@ -97,7 +97,7 @@ class AdamW(Optimizer):
         )
 
 
-def with_slots_of(optimizer: Optimizer, config: ModelConfig) -> ModelConfig:
+def with_slots_of(optimizer: UpdateRule, config: ModelConfig) -> ModelConfig:
     """The parameter table then tells saving, loading and the estimates what the optimiser keeps."""
     changes = {}
     for name, spec in config.parameters.items():

@@ -15,7 +15,7 @@ import cloudpickle
 from packtrain.errors import InputError
 from packtrain.plugins.imports import code_digest
 from packtrain.plugins.muon import Muon
-from packtrain.plugins.optimizers import AdamW, Partitioned, State, Step, Whole
+from packtrain.plugins.optimizers import AdamW, Partitioned, Step, TensorState, Whole
 from packtrain.plugins.user_code import Modules, loading, users_call
 from packtrain.recipe.learning import Optim
 from packtrain_models.parameters import ADAMW_SLOTS, TensorSpec
@@ -76,17 +76,17 @@ class OwnOptimizer(AdamW):
             raise InputError(f"optim.kind {self.kind}: slots() gave {slots!r} for {name}; a shape is a tuple of sizes")
         return Whole({slot: tuple(shape) for slot, shape in slots.items()})
 
-    def update_partitions(self, states: Sequence[State], step: Step) -> None:
+    def update_partitions(self, states: Sequence[TensorState], step: Step) -> None:
         if left_to_adamw := [each for each in states if tuple(each.slots) == ADAMW_SLOTS]:
             super().update_partitions(left_to_adamw, step)
         for state in states:
             if tuple(state.slots) != ADAMW_SLOTS:
                 self._update(state, step)
 
-    def update_whole(self, name: str, state: State, step: Step) -> None:
+    def update_whole(self, name: str, state: TensorState, step: Step) -> None:
         self._update(state, step)
 
-    def _update(self, state: State, step: Step) -> None:
+    def _update(self, state: TensorState, step: Step) -> None:
         gradient = state.gradient.div_(step.divisor)
         with users_call("optimiser", self.modules):
             self._own.update(state.weight, gradient, state.slots, step._replace(divisor=1.0))

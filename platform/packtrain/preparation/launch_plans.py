@@ -7,7 +7,14 @@ from dataclasses import replace
 
 from packtrain.checkpoint.about import CODE_OF
 from packtrain.data.cache.files import key_of
-from packtrain.layout.memory import BYTES_PER_VALUE, micro_size, most_deferred, needed_memory, rank_memory
+from packtrain.layout.memory import (
+    BYTES_PER_VALUE,
+    is_plainly_small,
+    micro_size,
+    most_deferred,
+    needed_memory,
+    rank_memory,
+)
 from packtrain.layout.ranks import Layout
 from packtrain.node.launch import Generation, Launch, LayoutPlan, RunSpec
 from packtrain.preparation.initial_weights import refuse_rounding_a_merge
@@ -141,6 +148,9 @@ def memory_warnings(
     present = run.data.phase(iteration).start
     for start, size in plan.micro_sizes.items():
         recipe = run.recipe.at(start)
+        room = available - needed_memory(0, run.device)
+        if is_plainly_small(recipe, run.config, plan.layout, size, room):
+            continue
         deferred = plan.deferred(start)
         memory = rank_memory(
             recipe, run.config, plan.layout, size, run.device, width, deferred, capability=plan.capability

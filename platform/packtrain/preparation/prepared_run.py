@@ -33,7 +33,7 @@ from packtrain.model.trained import check_later_models, trained_config
 from packtrain.node.launch import TRAIN
 from packtrain.plugins.imports import code_digest
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
-from packtrain.plugins.optimizers import AdamW, Optimizer, with_slots_of
+from packtrain.plugins.optimizers import AdamW, UpdateRule, with_slots_of
 from packtrain.plugins.own_optimizer import load_optimizer, optimizer_digest
 from packtrain.plugins.user_code import import_model_code
 from packtrain.preparation.balance import check_balance
@@ -60,7 +60,7 @@ class PreparedRun:
     entry: str = TRAIN  # the function that each rank runs
     objective: ObjectiveCode = field(default_factory=ObjectiveCode)
     adapter: Path | None = None
-    optimizer: Optimizer = field(default_factory=AdamW)
+    optimizer: UpdateRule = field(default_factory=AdamW)
     multimodal: dict[str, Any] | None = None  # the source's config, if the model is a part of it
     scorer: PreparedScorer | None = None  # None also where only the data is looked at
     questions: Questions = field(default_factory=Questions)
@@ -138,7 +138,7 @@ class PreparedRun:
         files = self.tokenizer_files()
         return read_questions(self.recipe, self.config, self.objective, self.data.codec, self.data.root, files)
 
-    def with_optimizer(self, optimizer: Optimizer) -> PreparedRun:
+    def with_optimizer(self, optimizer: UpdateRule) -> PreparedRun:
         return replace(self, optimizer=optimizer, config=with_slots_of(optimizer, self.config))
 
     def config_at(self, iteration: int) -> ModelConfig:

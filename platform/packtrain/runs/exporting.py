@@ -11,7 +11,7 @@ from pathlib import Path
 from packtrain.checkpoint.export import DTYPES
 from packtrain.checkpoint.references import Reference, pass_over
 from packtrain.checkpoint.state import DamagedState
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.errors import InputError, RunError
 from packtrain.model.exported import export_model
 from packtrain.model.exported_adapter import bring_a_base_that_peft_lacks
@@ -53,13 +53,18 @@ def refuse_a_bad_target(out: Path, precision: str | None) -> None:
         raise InputError(f"{out} exists and is not empty; name a new folder")
 
 
-def _next_to_try(reference: Reference, damaged: set[int]) -> Checkpoint | None:
+def _next_to_try(reference: Reference, damaged: set[int]) -> StoredCheckpoint | None:
     candidates = reference.store.newest_first(pass_over) if reference.which is None else [reference.open()]
     return next((each for each in candidates if each.iteration not in damaged), None)
 
 
 def _export(
-    checkpoint: Checkpoint, reference: Reference, out: Path, precision: str | None, adapter: bool, original_base: bool
+    checkpoint: StoredCheckpoint,
+    reference: Reference,
+    out: Path,
+    precision: str | None,
+    adapter: bool,
+    original_base: bool,
 ) -> None:
     if original_base and (adapter or not any(spec.quantization for spec in checkpoint.parameters.values())):
         reason = "an adapter holds no base" if adapter else f"{reference.run} has no quantised weights"

@@ -88,7 +88,7 @@ class Recorder:
         self.prepared = replace(prepared, data=replace(prepared.data, last_step=self.steps.last_step))
         self._headline = Headline(self._previous, self.prepared.data, self.prepared.recipe.run.parent)
         self._summarised_at = -math.inf
-        self.exactness: exactness.Conditions | None = checkpoint.about.get("exact") if checkpoint else None
+        self.exactness: exactness.ExactnessConditions | None = checkpoint.about.get("exact") if checkpoint else None
         if self._parent:
             self.steps.check_branch(self.checkpoints.iteration)
         if self._parent and self.complete:

@@ -18,10 +18,10 @@ from packtrain.driver.requests import Requests
 from packtrain.errors import RunError
 from packtrain.model.exported import reader_of
 from packtrain.model.untrained import Untrained
-from packtrain.node.calls import Answer, ReadWeights
+from packtrain.node.calls import RankAnswer, ReadWeights
 from packtrain_models.boxes import Box, Slice
 from packtrain_models.parameters import ParameterTable, is_adapter
-from packtrain_models.stored.tensors import Written, torch_type
+from packtrain_models.stored.tensors import ExportedTensor, torch_type
 
 BLOCK_ELEMENTS = 1 << 23
 BLOCKS_HELD = 6  # an expert's three matrices come from two stacks, and each block has the next on its way
@@ -44,7 +44,7 @@ def live_weights(requests: Requests, iteration: int, adapter: bool, precision: s
         yield name, _whole(written, precision)
 
 
-def _whole(written: Written, precision: str) -> Tensor:
+def _whole(written: ExportedTensor, precision: str) -> Tensor:
     whole = torch.empty(written.shape, dtype=torch_type(written.dtype or DTYPES[precision][0]))
     start = 0
     for part in written.values():
@@ -72,7 +72,7 @@ class _RanksReader:
                 self._blocks[-1].append(Slice(name, box))
                 self._places[name].append((box, len(self._blocks) - 1))
 
-    def _ask_for(self, number: int) -> Future[list[Answer]]:
+    def _ask_for(self, number: int) -> Future[list[RankAnswer]]:
         return self._requests.ask(ReadWeights(tuple(self._blocks[number]), self._precision))
 
     def read(self, name: str, box: Box) -> np.ndarray:

@@ -16,8 +16,8 @@ import numpy as np
 
 from packtrain.checkpoint.export import DTYPES
 from packtrain.cluster.connection import Connection
-from packtrain.data.steps.reading import ReadRows, read_rows
-from packtrain.driver.requests import Requests, Score, Step
+from packtrain.data.steps.reading import ParsedRows, read_rows
+from packtrain.driver.requests import Requests, ScoreRequest, StepRequest
 from packtrain.driver.training import run_training
 from packtrain.errors import InputError, RunError
 from packtrain.metrics.log import Log
@@ -127,10 +127,14 @@ class Trainer:
                 raise InputError("none of the rows has a token to train; leave this step out")
             has_scores = objective.records_bring_scores and REFERENCE in tokens.numbers
             if (scorer := objective.scorer) and scorer.is_stored_with_steps and not has_scores:
-                scores = self._ask(Score(tokens.to_be_scored(every_token=False), scorer.temperature, initial=True))
+                scores = self._ask(
+                    ScoreRequest(tokens.to_be_scored(every_token=False), scorer.temperature, initial=True)
+                )
                 tokens = replace(tokens, numbers=tokens.numbers | {REFERENCE: scores})
             unused = [f"fields not used: {', '.join(sorted(read.unused_fields))}"] if read.unused_fields else []
-            self._last_step = self._requests.ask(Step(tokens, (*unused, *(f"with {note}" for note in read.notes))))
+            self._last_step = self._requests.ask(
+                StepRequest(tokens, (*unused, *(f"with {note}" for note in read.notes)))
+            )
             return self._result_of(self._last_step)
 
     def score(
@@ -149,7 +153,7 @@ class Trainer:
                 f"row {read.rows.rows[split[0]]}: the chat template makes several documents of this conversation; "
                 "give its input_ids"
             )
-        scores = self._ask(Score(read.rows.to_be_scored(every_token=True), temperature, initial))
+        scores = self._ask(ScoreRequest(read.rows.to_be_scored(every_token=True), temperature, initial))
         padded = zip(read.rows.by_document(scores), read.padding, strict=True)
         return [np.pad(each, padding).tolist() for each, padding in padded]
 
@@ -169,7 +173,7 @@ class Trainer:
             refuse_what_no_adapter_holds(self._requests.prepared.config, Location.of(self._dir))
         return live_weights(self._requests, self.iteration, adapter, precision)
 
-    def _read(self, rows: Iterable[Any], objective: ObjectiveCode | None) -> ReadRows:
+    def _read(self, rows: Iterable[Any], objective: ObjectiveCode | None) -> ParsedRows:
         prepared = self._requests.prepared
         read = read_rows(rows, prepared.data.codec, objective)
         seq_len = prepared.data.plan.phase(self._requests.iteration + 1).seq_len
@@ -178,7 +182,7 @@ class Trainer:
             raise InputError(problem)
         return read
 
-    def _ask(self, asked: Score | ReadWeights) -> Any:
+    def _ask(self, asked: ScoreRequest | ReadWeights) -> Any:
         return self._result_of(self._requests.ask(asked))
 
     def _result_of(self, result: Future[Any]) -> Any:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from packtrain.checkpoint.model_folder import MERGED_INTO_QUANTIZED, Contents, write_files, write_model
+from packtrain.checkpoint.model_folder import MERGED_INTO_QUANTIZED, ModelFolderContents, write_files, write_model
 from packtrain.checkpoint.references import Reference, is_run
-from packtrain.checkpoint.rounding import Change
+from packtrain.checkpoint.rounding import WeightUpdate
 from packtrain.checkpoint.state import DamagedState
 from packtrain.data.cache.files import cache_root
 from packtrain.data.documents.tokenizer import Codec, load_codec, tokenizer_difference
@@ -41,7 +41,7 @@ from packtrain_models.files.stored_weights import refuse_a_wrong_tie
 from packtrain_models.files.weights import SLICE_LIMIT, FolderWeights
 from packtrain_models.published import text_config
 from packtrain_models.stored.quantization_config import without_quantization
-from packtrain_models.stored.tensors import FLOAT_TYPES, ReadRows, Written
+from packtrain_models.stored.tensors import FLOAT_TYPES, ExportedTensor, ReadRows
 
 _NOT_THE_MODELS = ("dtype", "torch_dtype", "transformers_version", "tie_word_embeddings", "_name_or_path", "use_cache")
 _SET_BY_AN_EXPORT = ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings")
@@ -49,7 +49,7 @@ _SET_BY_AN_EXPORT = ("bos_token_id", "eos_token_id", "pad_token_id", "max_positi
 
 class _Input(NamedTuple):
     name: str
-    contents: Contents
+    contents: ModelFolderContents
     codec: Codec | None  # None if it has no tokenizer
 
     @property
@@ -95,12 +95,12 @@ def _of_a_folder(name: str) -> _Input:
         if codec
         else {each.name: each.read_bytes() for each in small.glob("generation_config.json")}
     )
-    contents = Contents(
+    contents = ModelFolderContents(
         config,
         read,
         without_quantization(published_config(model)),
         stored_precision(config, folder),
-        untrained={key: Written.copy_of(each) for key, each in untrained.tensors.items()},
+        untrained={key: ExportedTensor.copy_of(each) for key, each in untrained.tensors.items()},
         names=untrained.names,
         files=untrained.files | files,
         origin=origin_of(folder),
@@ -166,7 +166,7 @@ def _compare(first: _Input, other: _Input) -> None:
         warnings.warn(f"{both} differ in {', '.join(keys)}; the average has the first's", stacklevel=1)
 
 
-def _settings(contents: Contents) -> dict[str, Any]:
+def _settings(contents: ModelFolderContents) -> dict[str, Any]:
     """Return the config's settings as an export states them, with its tokenizer's ids and its trained length."""
     stated = text_config(contents.described)
     return {
@@ -175,7 +175,9 @@ def _settings(contents: Contents) -> dict[str, Any]:
     }
 
 
-def _mean_model(models: Sequence[Contents], shares: Sequence[float], origin: dict[str, Any]) -> Contents:
+def _mean_model(
+    models: Sequence[ModelFolderContents], shares: Sequence[float], origin: dict[str, Any]
+) -> ModelFolderContents:
     """Return the first model with the mean's tensors.
 
     The precision must keep each merged LoRA, and the mean's distance from the model that weighs most.
@@ -197,10 +199,10 @@ def _mean_model(models: Sequence[Contents], shares: Sequence[float], origin: dic
 
     read = mean_of([each.read for each in models])
     matrices = [name for name, spec in config.base_parameters.items() if len(spec.shape) > 1]
-    changes = [Change(config, matrices, models[shares.index(max(shares))].read, read)]
+    changes = [WeightUpdate(config, matrices, models[shares.index(max(shares))].read, read)]
     if adapted := [name for each in models for change in each.changes for name in change.names]:
         unmerged = mean_of([each.changes[0].before if each.changes else each.read for each in models])
-        changes.append(Change(config, list(dict.fromkeys(adapted)), unmerged, read))
+        changes.append(WeightUpdate(config, list(dict.fromkeys(adapted)), unmerged, read))
     are_tied = all(each.config.tie_word_embeddings and not each.is_untied for each in models)
     was_quantized = any(each.origin.get(MERGED_INTO_QUANTIZED) for each in models)
     return replace(
@@ -224,7 +226,7 @@ def _mean(tensors: Iterator[Tensor], shares: Sequence[float]) -> Tensor:
     return total
 
 
-def _mean_of_copies(copies: Sequence[Written], shares: Sequence[float]) -> Written:
+def _mean_of_copies(copies: Sequence[ExportedTensor], shares: Sequence[float]) -> ExportedTensor:
     if copies[0].dtype not in (None, *FLOAT_TYPES):
         return copies[0]
 
@@ -233,4 +235,4 @@ def _mean_of_copies(copies: Sequence[Written], shares: Sequence[float]) -> Writt
         for first in slices[0]:
             yield _mean(iter([first, *map(next, slices[1:])]), shares)
 
-    return Written(copies[0].shape, values)
+    return ExportedTensor(copies[0].shape, values)

@@ -13,7 +13,7 @@ from typing import Any
 
 from packtrain.checkpoint.export import config_of
 from packtrain.checkpoint.references import Reference, is_run
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.data.report import describe_what_is_not_scored
 from packtrain.errors import InputError
 from packtrain.layout.devices import choose_precision, oldest_capability
@@ -69,7 +69,7 @@ def _refuse_idle_keys(recipe: Recipe, typed: Collection[str], has_data: bool) ->
 
 
 @contextlib.contextmanager
-def _model_of(target: str, is_changed: bool) -> Iterator[tuple[dict[str, Any], Checkpoint | None]]:
+def _model_of(target: str, is_changed: bool) -> Iterator[tuple[dict[str, Any], StoredCheckpoint | None]]:
     """Yield recipe overrides that describe the target, and the checkpoint that the ranks are to load, if any.
 
     `is_changed` says that the command changes the model, as an adapter does. A run is then exported first.
@@ -97,7 +97,7 @@ def _model_of(target: str, is_changed: bool) -> Iterator[tuple[dict[str, Any], C
         yield described, checkpoint
 
 
-def _on_its_initial_weights(checkpoint: Checkpoint, run: Location) -> dict[str, Any]:
+def _on_its_initial_weights(checkpoint: StoredCheckpoint, run: Location) -> dict[str, Any]:
     """Describe a run with frozen weights as it trained, since a merge that is rounded to 16 bits is another model."""
     initial_reader(checkpoint, run)  # refuses a base that has changed
     recipe = recipe_of_the_base(checkpoint, run)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.checkpoint.model_folder import Contents, write_model
+from packtrain.checkpoint.model_folder import ModelFolderContents, write_model
 from packtrain.checkpoint.shards import StateReader
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.cluster.connection import Connection
 from packtrain.data.cache.files import cache_root
 from packtrain.data.documents.tokenizer import load_codec
@@ -143,7 +143,7 @@ def _for_a_shrunken_model(small: Recipe, recipe: Recipe, folder: Path) -> dict[s
         return values
 
     files = tokenizer_files(codec, tokenizer_folder(small.model))
-    write_model(Contents(plain, read, plain.to_hf(), "fp32", files=files), folder)
+    write_model(ModelFolderContents(plain, read, plain.to_hf(), "fp32", files=files), folder)
     return overrides | {"objective.teacher": str(folder)}
 
 
@@ -174,7 +174,7 @@ def _relative(value: float | None, reference: float | None) -> float:
     return 1.0 if value is None or reference is None else abs(value - reference) / max(abs(reference), 1e-30)
 
 
-def _tensor_errors(tested: Checkpoint, reference: Checkpoint) -> Iterator[tuple[str, str, float]]:
+def _tensor_errors(tested: StoredCheckpoint, reference: StoredCheckpoint) -> Iterator[tuple[str, str, float]]:
     """In the order of the backward pass, so that the first to differ is the one nearest the cause."""
     readers = StateReader(tested.state), StateReader(reference.state)
     for what in ("gradient", "weight"):

@@ -24,7 +24,7 @@ RETRY_SECONDS = 30.0
 PATIENCE_SECONDS = 30.0  # at the end, for all trackers together
 _BACKLOG = 100_000  # iterations held for a tracker that is down; older ones are read again from the records
 _BATCH = 1000
-Records = Callable[[int], Iterable[Record]]  # reads the run's stored records from an iteration on
+ReadRecords = Callable[[int], Iterable[Record]]  # reads the run's stored records from an iteration on
 
 
 def _as_a_name(text: str) -> str:
@@ -44,7 +44,7 @@ def _point(record: Record) -> Point:
 class _TrackerThread:
     """Whatever the tracker lacks before the points in hand, such as a dead driver's last, comes from `stored`."""
 
-    def __init__(self, name: str, opener: Callable[[], Tracker], restored: int, stored: Records) -> None:
+    def __init__(self, name: str, opener: Callable[[], Tracker], restored: int, stored: ReadRecords) -> None:
         self.name = name
         self._open = opener
         self._restored = restored
@@ -100,7 +100,7 @@ class _TrackerThread:
 class Relay:
     """`restored` is the iteration that this driver goes on from."""
 
-    def __init__(self, recipe: Recipe, folder: Location, scratch: Path, restored: int, stored: Records) -> None:
+    def __init__(self, recipe: Recipe, folder: Location, scratch: Path, restored: int, stored: ReadRecords) -> None:
         track = recipe.track
         openers = dict[str, Callable[[], Tracker]]()
         settings = {".".join(map(_as_a_name, key.split("."))): value for key, value in recipe.by_key().items()}

@@ -7,7 +7,7 @@ from packtrain.checkpoint.state import Progress
 from packtrain.elastic import actions, events
 from packtrain.elastic.groups import GroupStatus, RankStatus
 from packtrain.elastic.placement import Node
-from packtrain.elastic.state import State
+from packtrain.elastic.state import ControllerState
 from packtrain.node.messages import Failure, FailureKind, Heartbeat
 from tests.support.simulator.world import NEVER, Ranks
 
@@ -24,7 +24,7 @@ class Stored:
 class SimulatedDriver:
     def __init__(self, step, world, stored, replicas, counts):
         self.step, self.world, self.stored, self.counts = step, world, stored, counts
-        self.state = State(world.settings, replicas, now=world.now, since=world.now)
+        self.state = ControllerState(world.settings, replicas, now=world.now, since=world.now)
         self.furthest, self.faults_in_a_row, self.ending = stored.checkpoint.iteration, 0, None
         self.early, self.written, self.commits = {}, [], []  # records, complete shards, and manifests to write
         self.saving = None

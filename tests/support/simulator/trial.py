@@ -5,7 +5,7 @@ from collections import Counter
 
 from packtrain.elastic import actions, controller, events
 from packtrain.elastic.faults import MAX_ATTEMPTS
-from packtrain.elastic.state import Phase, Settings
+from packtrain.elastic.state import ControllerSettings, Lifecycle
 from packtrain.node.messages import FailureKind
 from packtrain.recipe.sections import ENDLESS
 from tests.support.simulator.driver import SimulatedDriver, Stored
@@ -34,7 +34,7 @@ class Trial:
         self.replicas = fewest + -fewest % expert, most
         autoscaled, timeout = self.draw.random() < 0.5, self.draw.choice((200.0, 1800.0))
         length = ENDLESS if dispatcher else 250
-        settings = Settings(
+        settings = ControllerSettings(
             tensor, stages, self.replicas[0], length, 1 << 30, "head", 97, None, timeout, autoscaled, step=expert
         )
         self.world, self.stored = World(self.draw, settings), Stored()
@@ -149,7 +149,7 @@ class Trial:
         world, faults, next_fault_at = self.world, 0, 0.0
         while True:
             moving = world.ranks and not world.ranks.held_up_by and not (world.storage_is_away and world.finish)
-            is_long = self.driver.state.phase != Phase.STOPPING_RANKS and world.now - self.driver.state.since > 15
+            is_long = self.driver.state.phase != Lifecycle.STOPPING_RANKS and world.now - self.driver.state.since > 15
             moving = moving and not (self.dispatcher and self.driver.waits_until > world.now + 8)
             world.advance(self.draw.uniform(0.2, 1.2) * (8 if is_long and not moving else 1))
             enough = self._healthy() * self.room >= self.driver.state.replicas[0] * world.settings.stages

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from packtrain_models.devices.cpu.products import add_product_, matmul
 from packtrain_models.devices.fast_paths import FastPaths
-from packtrain_models.devices.grouped import Copies, ExpertRows, Rows, dense
+from packtrain_models.devices.grouped import ExpertInput, ExpertRows, TokenCopies, dense
 
 
 class _OneExpert(NamedTuple):
@@ -19,19 +19,19 @@ class _OneExpert(NamedTuple):
 
     expert: int
     rows: slice
-    copies: Copies
+    copies: TokenCopies
 
     @property
     def part(self) -> slice:
         return slice(self.expert, self.expert + 1)
 
-    def multiply(self, x: Rows, matrices: Tensor) -> Tensor:
+    def multiply(self, x: ExpertInput, matrices: Tensor) -> Tensor:
         return matmul(dense(x), matrices[0], None)
 
-    def multiply_add_(self, out: Tensor, x: Rows, matrices: Tensor, alpha: float) -> None:
+    def multiply_add_(self, out: Tensor, x: ExpertInput, matrices: Tensor, alpha: float) -> None:
         out.add_(self.multiply(x, matrices), alpha=alpha)
 
-    def add_outer_(self, accumulators: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
+    def add_outer_(self, accumulators: Tensor, a: ExpertInput, b: ExpertInput, alpha: float, overwrite: bool) -> None:
         if len(a) or overwrite:
             add_product_(accumulators[0], dense(a).T, dense(b), alpha, overwrite)
 
@@ -44,6 +44,6 @@ class _OneExpert(NamedTuple):
         return accumulator.index_add_(0, self.copies.tokens[self.rows], values.float())
 
 
-def expert_rows(copies: Copies, ends: Tensor, fast_paths: FastPaths) -> Sequence[ExpertRows]:
+def expert_rows(copies: TokenCopies, ends: Tensor, fast_paths: FastPaths) -> Sequence[ExpertRows]:
     bounds = itertools.pairwise([0, *ends.tolist()])
     return [_OneExpert(expert, slice(start, stop), copies) for expert, (start, stop) in enumerate(bounds)]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from packtrain_models.devices.cuda.products import add_product_
 from packtrain_models.devices.fast_paths import FastPath, FastPaths
-from packtrain_models.devices.grouped import Copies, ExpertRows, Rows, TokenRows, dense
+from packtrain_models.devices.grouped import ExpertInput, ExpertRows, TokenCopies, TokenRows, dense
 
 _ALIGNMENT = 16  # bytes, on which torch's grouped product needs each row to begin
 
@@ -65,7 +65,7 @@ def add_grouped_product(
 grouped_product.register_fake(_empty_product)
 
 
-def _with_its_index(x: Rows) -> tuple[Tensor, Tensor | None]:
+def _with_its_index(x: ExpertInput) -> tuple[Tensor, Tensor | None]:
     """Return a tensor, and the index by which a Triton kernel gathers its rows, unless they are gathered already."""
     return (x.values, x.tokens) if isinstance(x, TokenRows) and not x.is_gathered else (dense(x), None)
 
@@ -86,7 +86,7 @@ class _AllExperts:
 
     rows = part = slice(None)
 
-    def __init__(self, copies: Copies, ends: Tensor, fast_paths: FastPaths) -> None:
+    def __init__(self, copies: TokenCopies, ends: Tensor, fast_paths: FastPaths) -> None:
         self._copies = copies
         self._ends = ends
         self._fast_paths = fast_paths
@@ -96,7 +96,7 @@ class _AllExperts:
         ends = read_on_the_host(self._ends, len(self._copies.tokens))
         return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
 
-    def multiply(self, x: Rows, matrices: Tensor) -> Tensor:
+    def multiply(self, x: ExpertInput, matrices: Tensor) -> Tensor:
         if len(x) and FastPath.TORCH_GROUPED in self._fast_paths:
             return torch._grouped_mm(_aligned(dense(x)), _aligned(matrices), self._ends)
         if len(x) and FastPath.TRITON_GROUPED in self._fast_paths:
@@ -106,10 +106,10 @@ class _AllExperts:
             torch.mm(dense(x)[rows], matrix, out=out[rows])
         return out
 
-    def multiply_add_(self, out: Tensor, x: Rows, matrices: Tensor, alpha: float) -> None:
+    def multiply_add_(self, out: Tensor, x: ExpertInput, matrices: Tensor, alpha: float) -> None:
         out.add_(self.multiply(x, matrices), alpha=alpha)
 
-    def add_outer_(self, accumulators: Tensor, a: Rows, b: Rows, alpha: float, overwrite: bool) -> None:
+    def add_outer_(self, accumulators: Tensor, a: ExpertInput, b: ExpertInput, alpha: float, overwrite: bool) -> None:
         if not len(a):
             if overwrite:
                 accumulators.zero_()
@@ -135,5 +135,5 @@ class _AllExperts:
         return self._copies.summed(values)
 
 
-def expert_rows(copies: Copies, ends: Tensor, fast_paths: FastPaths) -> Sequence[ExpertRows]:
+def expert_rows(copies: TokenCopies, ends: Tensor, fast_paths: FastPaths) -> Sequence[ExpertRows]:
     return [_AllExperts(copies, ends, fast_paths)]

@@ -15,10 +15,10 @@ import xxhash
 from packtrain.data.cache.access import Cache
 from packtrain.data.cache.files import PART, key_of, listed_keys, sort_by_key
 from packtrain.data.cache.parts import files_of, has_part
-from packtrain.data.cache.reading import Reading, SpanReader, Tokenizing, Unreadable
+from packtrain.data.cache.reading import Reading, SpanReader, Tokenizing, UnreadableRecord
 from packtrain.data.cache.spans import Catalogue, Span
 from packtrain.data.cache.upgrades import first_parts_cut_in_one_pass
-from packtrain.data.documents.sources import Input
+from packtrain.data.documents.sources import SourceFile
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Source
@@ -33,14 +33,14 @@ _MOST_NAMES = 40
 _SPANS_AT_ONCE = 32
 
 # Called with a source's name, the bytes of its text that are done, and the size of what is to be read.
-Progress = Callable[[str, int, int], None]
+ReportProgress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)
 class Corpus:
     cache: Cache
     name: str  # of its folder, in the cache and in the store
-    inputs: list[Input]
+    inputs: list[SourceFile]
     description: dict[str, Any]
     claim: Claim | None = field(default=None, compare=False)
     selection_version: int = 2  # see `selection.py`
@@ -68,7 +68,7 @@ def reading_version(codec: Codec) -> int:
     return _READING_VERSION_OF_THE_FIRST_DEFAULTS if codec.defaults_version == 1 else READING_VERSION
 
 
-def origin(input_: Input, row: int) -> str:
+def origin(input_: SourceFile, row: int) -> str:
     return f"{input_.name}, {input_.unit} {row}"
 
 
@@ -78,14 +78,14 @@ class CorpusBuilder:
     codec: Codec
     skip_broken: bool
     tokenizing: Tokenizing
-    progress: Progress
+    progress: ReportProgress
 
     @functools.cached_property
     def one_pass_parts(self) -> set[str]:
         """The first parts of the cached corpora that were cut from all of their files in one pass."""
         return first_parts_cut_in_one_pass(self.cache.root)
 
-    def open(self, source: Source, inputs: list[Input]) -> Corpus:
+    def open(self, source: Source, inputs: list[SourceFile]) -> Corpus:
         settings = source.model_dump(include={"field", "columns", "format", "document", "encoding", "numbers"})
         declared = self.codec.declared_tokens if self.codec.defaults_version > 1 else ()
         how = key_of(settings, self.codec.digest, self.skip_broken, reading_version(self.codec), *declared)
@@ -102,7 +102,7 @@ class CorpusBuilder:
         return Corpus(cache, name, inputs, description, claim, fields=tuple(settings.get("numbers", ())))
 
 
-def _bytes_of(pieces: list[Input] | list[Span]) -> int:
+def _bytes_of(pieces: list[SourceFile] | list[Span]) -> int:
     return sum(each.size for each in pieces)
 
 
@@ -168,7 +168,7 @@ class _Build:
         catalogue = self._catalogue(span)
         return catalogue is not None and all(has_part(self.cache, key) for key, _ in catalogue.parts)
 
-    def _read(self, spans: list[Span], in_one_pass: bool = False) -> Unreadable | None:
+    def _read(self, spans: list[Span], in_one_pass: bool = False) -> UnreadableRecord | None:
         total = _bytes_of(spans)
         done = 0
         builder = self.builder
@@ -184,7 +184,7 @@ class _Build:
         finally:
             self.cache.forget_listings()
 
-    def _read_what_is_new(self) -> tuple[list[Span], Unreadable | None]:
+    def _read_what_is_new(self) -> tuple[list[Span], UnreadableRecord | None]:
         cache = self.cache
         spans = [each for file in self.files for each in ([file] if cache.has(f"spans/{file.key}") else file.ranges())]
         new = [span for span, is_read in zip(spans, each_of(self._is_read, spans), strict=True) if not is_read]

@@ -14,14 +14,14 @@ from packtrain.data.cache.access import Cache
 from packtrain.data.cache.files import key_of
 from packtrain.data.cache.upgrades import add_missing_checksums
 from packtrain.data.documents.records import Conversation, Document, MaskedTokens, Numbers, Pair
-from packtrain.data.documents.tokenize import Findings, Part
+from packtrain.data.documents.tokenize import TokenizedPart, TokenizingFindings
 from packtrain.data.documents.tokenizer import Codec
 
 PART_BYTES = 1 << 22
 
 
 @dataclass
-class Batch:
+class PartDocuments:
     """The documents of one part."""
 
     documents: list[Document] = field(default_factory=list)
@@ -65,7 +65,7 @@ class Stored(NamedTuple):
     """What is known of a part without its tokens."""
 
     summaries: np.ndarray
-    findings: Findings
+    findings: TokenizingFindings
     size: int  # of its tokens' file
 
 
@@ -84,11 +84,11 @@ def find_part(cache: Cache, key: str) -> Stored | None:
         return None
     with np.load(io.BytesIO(data)) as stored:
         problems = {int(index): problem for index, problem in json.loads(str(stored["problems"])).items()}
-        findings = Findings(problems, **json.loads(str(stored.get("findings", "{}"))))
+        findings = TokenizingFindings(problems, **json.loads(str(stored.get("findings", "{}"))))
         return Stored(stored["summaries"], findings, int(stored["size"]))
 
 
-def store_part(cache: Cache, key: str, part: Part) -> Stored:
+def store_part(cache: Cache, key: str, part: TokenizedPart) -> Stored:
     tokens = io.BytesIO()
     np.save(tokens, part.tokens)
     findings = dict(vars(part.findings))

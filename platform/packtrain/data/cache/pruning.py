@@ -17,7 +17,7 @@ from packtrain.storage import claims
 
 
 @dataclass(frozen=True)
-class Item:
+class CacheEntry:
     kind: str  # corpus, weights, model, or fetched
     name: str
     path: Path
@@ -48,10 +48,10 @@ def _folders(parent: Path) -> list[Path]:
     return sorted({parent / stem for path in parent.glob("*") if (stem := path.name.partition(".")[0])})
 
 
-def _item(kind: str, name: str, folder: Path, files: Iterable[Path]) -> Item:
+def _item(kind: str, name: str, folder: Path, files: Iterable[Path]) -> CacheEntry:
     times = [path.stat().st_mtime for path in (folder, folder.with_suffix(claims.SUFFIX)) if path.exists()]
     size = _size([folder, folder.with_suffix(".draft"), *files])
-    return Item(kind, name, folder, size, max(times, default=0), claims.is_claimed(folder))
+    return CacheEntry(kind, name, folder, size, max(times, default=0), claims.is_claimed(folder))
 
 
 def _model_name(folder: Path) -> str:
@@ -60,7 +60,7 @@ def _model_name(folder: Path) -> str:
     return folder.name
 
 
-def list_cache(stated: str | None = None) -> list[Item]:
+def list_cache(stated: str | None = None) -> list[CacheEntry]:
     root = cache_root(stated)
     items = []
     packings = [(path, read_description(path).get("layout")) for path in _folders(root / "packings")]
@@ -76,7 +76,7 @@ def list_cache(stated: str | None = None) -> list[Item]:
     return [item for item in items if item.size or item.in_use]
 
 
-def prune_cache(stated: str | None, unused_days: float) -> tuple[list[Item], int]:
+def prune_cache(stated: str | None, unused_days: float) -> tuple[list[CacheEntry], int]:
     """Returns what was removed, and the bytes that this freed."""
     root = cache_root(stated)
     if not root.parent.is_dir():

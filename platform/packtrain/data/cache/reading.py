@@ -15,16 +15,16 @@ from packtrain.data.cache.files import ENTRY, TOKENS_START
 from packtrain.data.cache.spans import Catalogue, Span
 from packtrain.data.documents.records import Broken, Conversation, LineCount, MaskedTokens, Skipped
 from packtrain.data.documents.shapes.interpreter import Interpreter
-from packtrain.data.documents.tokenize import Part, tokenize
+from packtrain.data.documents.tokenize import TokenizedPart, tokenize
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Source
 
-Done = Callable[[int], None]  # called with the bytes of each piece of work
+ReportBytesRead = Callable[[int], None]  # called with the bytes of each piece of work
 
 
 @dataclass(frozen=True)
-class Unreadable:
+class UnreadableRecord:
     """The record that ended a reading. Every span before its own has been stored."""
 
     span: str
@@ -58,23 +58,27 @@ class Tokenizing:
         """How many parts to keep in flight."""
         return 2
 
-    def submit(self, reading: Reading, batch: parts.Batch) -> Future[Part]:
+    def submit(self, reading: Reading, batch: parts.PartDocuments) -> Future[TokenizedPart]:
         return self._threads.submit(tokenize, reading.codec, batch.documents, batch.numbers)
 
-    def read(self, reading: Reading, spans: Sequence[Span], cache: Cache, done: Done) -> Unreadable | None:
+    def read(
+        self, reading: Reading, spans: Sequence[Span], cache: Cache, done: ReportBytesRead
+    ) -> UnreadableRecord | None:
         return SpanReader(reading, cache, self, done).read(spans)
 
 
 @dataclass
 class _Pending:
-    batch: parts.Batch = field(default_factory=parts.Batch)
+    batch: parts.PartDocuments = field(default_factory=parts.PartDocuments)
     spans: list[int] = field(default_factory=list)  # of each document
     rows: list[int] = field(default_factory=list)
     completes: int = 0  # how many spans have no later document
 
 
 class SpanReader:
-    def __init__(self, reading: Reading, cache: Cache, tokenizing: Tokenizing, done: Done = lambda _: None) -> None:
+    def __init__(
+        self, reading: Reading, cache: Cache, tokenizing: Tokenizing, done: ReportBytesRead = lambda _: None
+    ) -> None:
         self._reading = reading
         self._cache = cache
         self._tokenizing = tokenizing
@@ -89,9 +93,9 @@ class SpanReader:
         self._spans = spans
         return next((each.batch.key(self._reading.codec) for each in self._batches() if each.rows), None)
 
-    def read(self, spans: Sequence[Span]) -> Unreadable | None:
+    def read(self, spans: Sequence[Span]) -> UnreadableRecord | None:
         self._spans = spans
-        waiting: deque[tuple[_Pending, str, Future[Part] | parts.Stored | None]] = deque()
+        waiting: deque[tuple[_Pending, str, Future[TokenizedPart] | parts.Stored | None]] = deque()
         try:
             for pending in self._batches():
                 key = pending.batch.key(self._reading.codec)
@@ -100,14 +104,14 @@ class SpanReader:
                     waiting.append((pending, key, self._tokenizing.submit(self._reading, pending.batch)))
                 else:
                     waiting.append((pending, key, job or None))
-                pending.batch = parts.Batch(size=pending.batch.size)
+                pending.batch = parts.PartDocuments(size=pending.batch.size)
                 while len(waiting) > self._tokenizing.capacity():
                     self._finish(*waiting.popleft())
             for each in waiting:
                 self._finish(*each)
         except _Stop:
             pass
-        return self._unreadable and Unreadable(spans[self._unreadable[0]].key, *self._unreadable[1:])
+        return self._unreadable and UnreadableRecord(spans[self._unreadable[0]].key, *self._unreadable[1:])
 
     def _passes_over(self, number: int, row: int, broken: Broken) -> bool:
         if broken.final or not self._reading.skip_broken:
@@ -160,7 +164,7 @@ class SpanReader:
             pending.completes = number + 1
         yield pending
 
-    def _finish(self, pending: _Pending, key: str, job: Future[Part] | parts.Stored | None) -> None:
+    def _finish(self, pending: _Pending, key: str, job: Future[TokenizedPart] | parts.Stored | None) -> None:
         completes = pending.completes
         stops = False
         if job is not None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from packtrain.data.cache.files import ENTRY, key_of
-from packtrain.data.documents.sources import Input
+from packtrain.data.documents.sources import SourceFile
 
 FORMAT_VERSION = 1
 SPAN_BYTES = 1 << 25
@@ -17,7 +17,7 @@ SPAN_BYTES = 1 << 25
 
 @dataclass(frozen=True)
 class Span:
-    input: Input
+    input: SourceFile
     file: int  # the input's number in its source
     reading: str  # a hash of all else that decides how it is read
     byte_range: tuple[int, int] | None = None

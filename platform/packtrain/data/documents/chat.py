@@ -17,7 +17,7 @@ from packtrain.data.documents import formatted
 from packtrain.data.documents.control_tokens import AS_TEXT, THINKING, Shield
 from packtrain.data.documents.records import Conversation, Message
 from packtrain.data.documents.template import (
-    Span,
+    CharacterRange,
     Spelling,
     Template,
     TemplateMismatch,
@@ -33,12 +33,12 @@ _OPEN_THOUGHT = re.compile(r"<think>\s*$")
 LONG_CONVERSATION = 16  # answers
 _STRETCH = 4
 SPLIT = "answers that the template rewrites in later turns, each trained in a document of its own"
-Render = Callable[..., tuple[str, list[Span]]]
+Render = Callable[..., tuple[str, list[CharacterRange]]]
 
 
 class Rendered(NamedTuple):
     text: str
-    spans: list[Span]  # of what is trained
+    spans: list[CharacterRange]  # of what is trained
 
 
 class ChatRenderer:
@@ -155,7 +155,7 @@ class ChatRenderer:
     def _answer_by_answer(self, conversation: Conversation) -> list[Rendered]:
         spelling, variables = self._template.fit(conversation)
 
-        def render(messages: list[Message], prompt: bool = False, **switches: Any) -> tuple[str, list[Span]]:
+        def render(messages: list[Message], prompt: bool = False, **switches: Any) -> tuple[str, list[CharacterRange]]:
             return self._template.render(messages, spelling, switches | variables, prompt)
 
         messages = conversation.messages
@@ -184,7 +184,7 @@ class ChatRenderer:
         (through, blocks), (prompt, earlier) = render(messages), _prompt(render, before)
         if prompt and not through.startswith(prompt):  # the prompt may open or close a thought, by a switch
 
-            def switched(*arguments: Any, **options: Any) -> tuple[str, list[Span]]:
+            def switched(*arguments: Any, **options: Any) -> tuple[str, list[CharacterRange]]:
                 return plain_render(*arguments, **options, **thinking_switches(thinks))
 
             if (other := _prompt(switched, before))[0] != prompt and switched(messages)[0].startswith(other[0]):
@@ -247,7 +247,7 @@ class ChatRenderer:
         return tail[: found.end()] if found else tail.rstrip() or tail
 
 
-def _prompt(render: Render, messages: list[Message]) -> tuple[str, list[Span]]:
+def _prompt(render: Render, messages: list[Message]) -> tuple[str, list[CharacterRange]]:
     """Empty where the template cannot render one, as for an answer that opens a conversation."""
     try:
         return render(messages, prompt=True) if messages else ("", [])

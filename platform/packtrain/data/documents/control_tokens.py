@@ -19,7 +19,7 @@ import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from packtrain.data.documents.records import Conversation
-from packtrain.data.documents.template import Span
+from packtrain.data.documents.template import CharacterRange
 from packtrain.data.documents.tokenizer import Codec, any_of
 
 AS_TEXT = (
@@ -78,15 +78,15 @@ def has_placeholders(text: str) -> bool:
 
 class Encoded(NamedTuple):
     ids: np.ndarray
-    offsets: list[Span]  # of each token
-    spans: list[Span]  # of what is trained, in the same text as the offsets
+    offsets: list[CharacterRange]  # of each token
+    spans: list[CharacterRange]  # of what is trained, in the same text as the offsets
 
     @classmethod
-    def of(cls, encoding: Encoding, spans: list[Span]) -> Encoded:
+    def of(cls, encoding: Encoding, spans: list[CharacterRange]) -> Encoded:
         return cls(np.array(encoding.ids, np.uint32), encoding.offsets, spans)
 
 
-def encode_rendered(codec: Codec, text: str, spans: list[Span]) -> Encoded:
+def encode_rendered(codec: Codec, text: str, spans: list[CharacterRange]) -> Encoded:
     """Tokenise a rendered conversation, with each placeholder as the text that it replaced.
 
     The whole text goes through a tokenizer that knows the added tokens only under stand-in names. That leaves the

@@ -33,7 +33,7 @@ _TAG_OF_CONTENT = re.compile(r'"?(?!0{32})[0-9a-f]{32}(-\d+)?"?')
 
 
 @dataclass(frozen=True)
-class Input:
+class SourceFile:
     name: str
     digest: str  # changes with the content, and with whatever in the name decides how it is read
     records: Callable[..., Records]  # a file's takes a range of its bytes
@@ -55,7 +55,7 @@ class Input:
 
 def list_inputs(
     key: str, source: Source, cache: Path, defaults_version: int = 2, most_files: int | None = None
-) -> list[Input]:
+) -> list[SourceFile]:
     """`key` is the source's place in the recipe, for messages."""
     try:
         if source.origin.startswith(BUILTIN):
@@ -68,7 +68,7 @@ def list_inputs(
         raise InputError(f"{key}: {source.origin} cannot be read ({error}); check the path and its access") from None
 
 
-def _builtin(key: str, name: str) -> Input:
+def _builtin(key: str, name: str) -> SourceFile:
     if name != f"{BUILTIN}python-docs":
         raise InputError(f"{key}: {name} is unknown; the one built-in corpus is {BUILTIN}python-docs")
     from pydoc_data.topics import topics
@@ -78,23 +78,23 @@ def _builtin(key: str, name: str) -> Input:
     return _of_records(name, lambda: enumerate(sections, 1))
 
 
-def _of_records(name: str, records: Callable[[], Records]) -> Input:
+def _of_records(name: str, records: Callable[[], Records]) -> SourceFile:
     digest = xxhash.xxh3_128()
     size = 0
     for _, record in records():
         data = pickle.dumps(record, 5)
         digest.update(data)
         size += len(data)
-    return Input(name, digest.hexdigest(), records, size, unit="row")
+    return SourceFile(name, digest.hexdigest(), records, size, unit="row")
 
 
-def _of_dataset(dataset: Any, source: Source, cache: Path) -> Input:
+def _of_dataset(dataset: Any, source: Source, cache: Path) -> SourceFile:
     records = functools.partial(dataset_records, dataset, source)
     files = [Location.of(file["filename"]) for file in dataset.cache_files]
     if source.dataset is not None or not files:  # the caller's own may be a selection or a view of its files
         return _of_records(source.origin, records)
     digest = "+".join([str(source.split), *(remembered_hash(file, cache) for file in files)])
-    return Input(source.origin, digest, records, sum(file.size() or 0 for file in files), unit="row")
+    return SourceFile(source.origin, digest, records, sum(file.size() or 0 for file in files), unit="row")
 
 
 def is_saved_dataset(path: str) -> bool:
@@ -133,14 +133,14 @@ def _dataset(key: str, source: Source, defaults_version: int) -> Any:
     return dataset
 
 
-def _of_file(location: Location, source: Source, defaults_version: int) -> Input:
+def _of_file(location: Location, source: Source, defaults_version: int) -> SourceFile:
     digest, size = _file_digest(location)
     unit = "row" if suffix_of(location.name) in (".parquet", ".arrow", ".feather", ".idx") else "line"
     # A file of prompts has one on each line.
     records = functools.partial(
         file_records, location, source, size, by_line=defaults_version == 1 or isinstance(source, TaskSource)
     )
-    return Input(location.path, digest, records, size, unit, location)
+    return SourceFile(location.path, digest, records, size, unit, location)
 
 
 def _file_digest(location: Location) -> tuple[str, int]:

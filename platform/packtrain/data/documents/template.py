@@ -16,7 +16,7 @@ from packtrain.data.documents.records import Conversation, Message
 from packtrain.data.documents.time_limit import OutOfTime, cpu_time_limit
 from packtrain.errors import InputError
 
-Span = tuple[int, int]
+CharacterRange = tuple[int, int]
 TEMPLATE_DATE = datetime(2024, 7, 26)  # in place of today. Llama 3's templates use this one where they have no clock
 _INLINE_THOUGHT = re.compile(r"(?s)\s*<think>(.*?)</think>(.*)")
 RENDER_SECONDS = 10.0
@@ -80,7 +80,7 @@ class Template:
 
     def render(
         self, messages: list[Message], spelling: Spelling, variables: Mapping[str, Any], prompt: bool = False
-    ) -> tuple[str, list[Span]]:
+    ) -> tuple[str, list[CharacterRange]]:
         """The text, and the spans of any {% generation %} blocks."""
         from transformers.utils.chat_template_utils import render_jinja_template
 

@@ -25,7 +25,7 @@ _SEVERAL_ANSWERS = (
 
 
 @dataclass
-class Findings:
+class TokenizingFindings:
     """What tokenising learnt beside the tokens."""
 
     problems: dict[int, str] = field(default_factory=dict)  # by record
@@ -35,21 +35,21 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Part:
+class TokenizedPart:
     tokens: np.ndarray  # every document's, end to end; where there are numbers, [tokens, 1 + numbers] with their bits
     summaries: np.ndarray  # one a document; first_target is 0 where nothing is trained
-    findings: Findings
+    findings: TokenizingFindings
 
 
-def encode(codec: Codec, documents: list[Any]) -> tuple[list[np.ndarray], Findings]:
+def encode(codec: Codec, documents: list[Any]) -> tuple[list[np.ndarray], TokenizingFindings]:
     """For documents that are all pairs, all conversations, or all neither."""
     kind = type(documents[0])
-    findings = Findings()
+    findings = TokenizingFindings()
     encoder = _pairs if kind is Pair else _conversations if kind is Conversation else _texts
     return encoder(codec, documents, findings), findings
 
 
-def tokenize(codec: Codec, documents: list[Any], numbers: Sequence[Numbers] = ()) -> Part:
+def tokenize(codec: Codec, documents: list[Any], numbers: Sequence[Numbers] = ()) -> TokenizedPart:
     """`numbers` has each record's, or is empty."""
     encoded, findings = encode(codec, documents)
     are_pairs = isinstance(documents[0], Pair)
@@ -67,11 +67,11 @@ def tokenize(codec: Codec, documents: list[Any], numbers: Sequence[Numbers] = ()
         firsts = ([_first_target(side) for side in sides_of_pair(ids)] for ids in encoded)
         summaries["first_target"] = [max(each) if all(each) else 0 for each in firsts]
     if not numbers:
-        return Part(tokens if largest >> 16 else tokens.astype(np.uint16), summaries, findings)
+        return TokenizedPart(tokens if largest >> 16 else tokens.astype(np.uint16), summaries, findings)
     records = findings.records or range(len(encoded))
     tables = [_beside(ids, numbers[record]) for ids, record in zip(encoded, records, strict=True)]
     summaries["hash"] = [xxhash.xxh3_64_intdigest(table.tobytes()) for table in tables]
-    return Part(np.concatenate(tables), summaries, findings)
+    return TokenizedPart(np.concatenate(tables), summaries, findings)
 
 
 def _beside(ids: np.ndarray, numbers: Numbers) -> np.ndarray:
@@ -95,7 +95,7 @@ def _slices(texts: list[str]) -> list[list[str]]:
     return slices
 
 
-def _texts(codec: Codec, documents: list[Any], findings: Findings) -> list[np.ndarray]:
+def _texts(codec: Codec, documents: list[Any], findings: TokenizingFindings) -> list[np.ndarray]:
     """Text gets what the tokenizer adds (a BOS, say) and one end token. Token ids stay as they are."""
     texts = [each for each in documents if isinstance(each, str)]
     eos = codec.eos
@@ -117,7 +117,7 @@ def _texts(codec: Codec, documents: list[Any], findings: Findings) -> list[np.nd
     ]
 
 
-def _conversations(codec: Codec, conversations: list[Conversation], findings: Findings) -> list[np.ndarray]:
+def _conversations(codec: Codec, conversations: list[Conversation], findings: TokenizingFindings) -> list[np.ndarray]:
     renderers: dict[bool, ChatRenderer] = {}
 
     def render(conversation: Conversation) -> list[Rendered]:
@@ -152,9 +152,9 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: Fi
     return result
 
 
-def _pairs(codec: Codec, pairs: list[Pair], findings: Findings) -> list[np.ndarray]:
+def _pairs(codec: Codec, pairs: list[Pair], findings: TokenizingFindings) -> list[np.ndarray]:
     """Each pair is one document: its two conversations, one after the other."""
-    each_side = Findings()
+    each_side = TokenizingFindings()
     encoded = _conversations(codec, [side for pair in pairs for side in (pair.chosen, pair.rejected)], each_side)
     findings.notes = each_side.notes
     findings.end_tokens = each_side.end_tokens

@@ -17,12 +17,12 @@ from packtrain.data.documents.chat import SPLIT
 from packtrain.data.documents.marks import REJECTED, UNTRAINED, cut_pair
 from packtrain.data.order.shuffling import scramble
 
-Share = tuple[float, float]
+SelectionRange = tuple[float, float]
 EVERYTHING = (0.0, 1.0)
 _BY_RECORD = np.dtype([("key", "<u8"), ("entry", ENTRY)])
 
 
-def holds_out_records(corpus: Corpus, share: Share) -> bool:
+def holds_out_records(corpus: Corpus, share: SelectionRange) -> bool:
     """False where that is the same as holding out documents."""
     return corpus.selection_version > 1 and share != EVERYTHING and SPLIT in corpus.description["notes"]
 
@@ -32,7 +32,7 @@ def looks_at_cut_pairs(corpus: Corpus, seq_len: int) -> bool:
     return corpus.selection_version > 1 and about["format"] == "pairs" and about["longest"] > seq_len
 
 
-def in_share(corpus: Corpus, share: Share, scratch: Path) -> Iterator[np.ndarray]:
+def in_share(corpus: Corpus, share: SelectionRange, scratch: Path) -> Iterator[np.ndarray]:
     """By key, the documents whose record's hash, as a fraction, lies in `share`. New files leave that as it is."""
     blocks = read_entries(corpus.file("entries"))
     if corpus.held_apart:
@@ -64,7 +64,7 @@ def _is_among(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
     return sorted_keys[np.minimum(np.searchsorted(sorted_keys, keys), len(sorted_keys) - 1)] == keys
 
 
-def _lies_in(keys: np.ndarray, share: Share) -> np.ndarray:
+def _lies_in(keys: np.ndarray, share: SelectionRange) -> np.ndarray:
     fraction = (keys >> np.uint64(11)) / (1 << 53)
     return (fraction >= share[0]) & (fraction < share[1])
 

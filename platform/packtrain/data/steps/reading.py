@@ -21,14 +21,14 @@ from packtrain.recipe.sections import IN_MEMORY, SourceWithNumbers
 _ADVICE_FOR_A_SOURCE = "; `columns:"
 
 
-class ReadRows(NamedTuple):
+class ParsedRows(NamedTuple):
     rows: StepRows
     padding: list[tuple[int, int]]  # of each row, the ids that its attention mask leaves out before and after the rest
     unused_fields: set[str]
     notes: list[str]
 
 
-def read_rows(records: Iterable[Any], codec: Codec, objective: ObjectiveCode | None) -> ReadRows:
+def read_rows(records: Iterable[Any], codec: Codec, objective: ObjectiveCode | None) -> ParsedRows:
     """Without an objective they are only to be scored."""
     if isinstance(records, Mapping | str | bytes) or not isinstance(records, Iterable):
         raise InputError(f"the rows must be a list of records, and are a {type(records).__name__}; put one in a list")
@@ -59,7 +59,7 @@ def read_rows(records: Iterable[Any], codec: Codec, objective: ObjectiveCode | N
     }
     rows = StepRows(tokens, lengths, np.array([row for row, _ in encoded], np.int64), numbers, pairs)
     padding = [each.padding if isinstance(each, MaskedTokens) else (0, 0) for each in documents]
-    return ReadRows(rows, padding, interpreter.unused - interpreter.used, notes)
+    return ParsedRows(rows, padding, interpreter.unused - interpreter.used, notes)
 
 
 def _document(index: int, record: Any, interpreter: Interpreter, codec: Codec) -> tuple[Document, Numbers]:

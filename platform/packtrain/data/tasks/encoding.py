@@ -14,7 +14,7 @@ from packtrain.data.documents.records import Conversation
 from packtrain.data.documents.template import TemplateMismatch
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.data.tasks.fields import BadItem
-from packtrain.data.tasks.items import Item
+from packtrain.data.tasks.items import TaskItem
 from packtrain.data.tasks.questions import EncodedTask, Query, Questions
 from packtrain.data.tasks.reading import items_of, naming
 from packtrain.errors import InputError
@@ -83,7 +83,7 @@ class Encoder:
             )
         return tuple(ids)
 
-    def queries(self, item: Item, chat: bool, first_choice: int) -> Iterator[Query]:
+    def queries(self, item: TaskItem, chat: bool, first_choice: int) -> Iterator[Query]:
         """Choices that differ only in their last token, as letters do, share one."""
         chat = chat or not isinstance(item.prompt, str)
         if chat and item.ending:

@@ -11,7 +11,7 @@ from packtrain.data.documents.records import Conversation, fold
 from packtrain.data.documents.shapes.conversations import messages_in, read_conversation
 from packtrain.data.documents.shapes.fields import NAME_A_TASKS_FIELDS, NAMES, TASK_PROMPTS
 from packtrain.data.documents.shapes.messages import Turns
-from packtrain.data.documents.shapes.values import Unreadable, is_absent
+from packtrain.data.documents.shapes.values import UnreadableValue, is_absent
 from packtrain.data.tasks.answers import LETTERS, Form, readings_of
 from packtrain.data.tasks.fields import LISTS_OF_CHOICES, BadItem, TaskRecord, choices_of, text_of, unpacked
 
@@ -22,7 +22,7 @@ _YES_OR_NO = {"false": 0, "no": 0, "0": 0, "true": 1, "yes": 1, "1": 1}
 _WORKED_SOLUTION = re.compile(r"\n#### \S+\s*$")
 
 
-class Item(NamedTuple):
+class TaskItem(NamedTuple):
     prompt: str | Conversation
     choices: list[str]  # only the answer, if that is fixed
     readings: dict[Form, int]  # of the answer; empty if it is fixed
@@ -32,7 +32,7 @@ class Item(NamedTuple):
     ending: str | None = None  # where each choice completes the prompt, the text that is scored after it
 
 
-def item_of(record: TaskRecord, file: str) -> Item:
+def item_of(record: TaskRecord, file: str) -> TaskItem:
     """Take the fields that make up the question out of the record."""
     if "endings" in record:
         item = _hellaswag(record)
@@ -40,12 +40,12 @@ def item_of(record: TaskRecord, file: str) -> Item:
         item = _with_labelled_choices(record)
     elif {"goal", "sol1"} <= record.spellings.keys():
         solutions = _numbered(record, "sol")
-        item = Item(f"Question: {record.text('goal')}\nAnswer:", solutions, _readings(record, solutions))
+        item = TaskItem(f"Question: {record.text('goal')}\nAnswer:", solutions, _readings(record, solutions))
     elif {"sentence", "option1"} <= record.spellings.keys():
         item = _winogrande(record)
     elif _is_boolq(record):
         answer = _YES_OR_NO[fold(record.take(record.first(_ANSWERS)))]
-        item = Item(f"Question: {record.text('question')}?\nAnswer:", ["no", "yes"], {"an index": answer})
+        item = TaskItem(f"Question: {record.text('question')}?\nAnswer:", ["no", "yes"], {"an index": answer})
     elif "question" in record and "prompt" not in record and record.first((*LISTS_OF_CHOICES, "a", "b")):
         item = _mmlu(record, file)
     else:
@@ -90,7 +90,7 @@ def _conversation(values: dict[str, Any], names: dict[str, Any]) -> Conversation
     """Read the turns before an answer, as they would be read for training."""
     try:
         whole = read_conversation(values | {"completion": "."}, names | {"completion": "answer"}, Turns(set(), set()))
-    except Unreadable as error:
+    except UnreadableValue as error:
         raise BadItem(str(error)) from None
     assert isinstance(whole, Conversation)
     return Conversation(whole.messages[:-1], [], whole.variables)
@@ -101,11 +101,11 @@ def _readings(record: TaskRecord, choices: list[str]) -> dict[Form, int]:
     return readings_of(record.take(key), key, choices)
 
 
-def _own(record: TaskRecord) -> Item:
+def _own(record: TaskRecord) -> TaskItem:
     is_published = "query" in record and "gold" in record  # as lm-evaluation-harness and llm-foundry store their tasks
     prompt = prompt_of(record)
     if choices := _listed_choices(record):
-        return Item(prompt, choices, _readings(record, choices), is_published=is_published)
+        return TaskItem(prompt, choices, _readings(record, choices), is_published=is_published)
     answer = record.text(record.first(_ANSWERS) or "answer")
     if _WORKED_SOLUTION.search(answer):
         raise BadItem(
@@ -113,7 +113,7 @@ def _own(record: TaskRecord) -> Item:
             "solution, and a task only scores a given text. Use lm-evaluation-harness on an export, or give the file "
             "to `packtrain eval MODEL FILE` for the loss of its solutions"
         )
-    return Item(prompt, [answer], {}, is_published=False)
+    return TaskItem(prompt, [answer], {}, is_published=False)
 
 
 def _listed_choices(record: TaskRecord) -> list[str]:
@@ -127,14 +127,16 @@ def _listed_choices(record: TaskRecord) -> list[str]:
     return choices_of(["" if cell is None else cell for cell in cells], may_be_empty=True) if cells else []
 
 
-def _lettered(question: str, options: list[str], readings: dict[Form, int], instruction: str = "") -> Item:
+def _lettered(question: str, options: list[str], readings: dict[Form, int], instruction: str = "") -> TaskItem:
     if len(options) > len(LETTERS):
         raise BadItem(f"there are {len(options)} choices, and only {len(LETTERS)} letters; name the question prompt")
     listed = "".join(f"{letter}. {option}\n" for letter, option in zip(LETTERS, options, strict=False))
-    return Item(f"{question}\n{listed}Answer:", list(LETTERS[: len(options)]), readings, instruction, is_lettered=True)
+    return TaskItem(
+        f"{question}\n{listed}Answer:", list(LETTERS[: len(options)]), readings, instruction, is_lettered=True
+    )
 
 
-def _mmlu(record: TaskRecord, file: str) -> Item:
+def _mmlu(record: TaskRecord, file: str) -> TaskItem:
     options = choices_of(_listed_choices(record), may_be_empty=True)
     in_the_name = re.fullmatch(r"(?:\d+-)?(\w+)_(?:test|val|dev)\.[ct]sv", PurePosixPath(file).name)
     subject = str(record.take("subject") or (in_the_name[1] if in_the_name else "")).replace("_", " ")
@@ -142,7 +144,7 @@ def _mmlu(record: TaskRecord, file: str) -> Item:
     return _lettered(record.text("question").strip(), options, _readings(record, options), instruction)
 
 
-def _with_labelled_choices(record: TaskRecord) -> Item:
+def _with_labelled_choices(record: TaskRecord) -> TaskItem:
     """Read a record of ARC, OpenBookQA or CommonsenseQA, as the hub has them or as their authors published them."""
     nested = unpacked(record.peek("question"))
     nested = nested if isinstance(nested, dict) and record.take("question") else {}
@@ -157,14 +159,14 @@ def _with_labelled_choices(record: TaskRecord) -> Item:
         raise BadItem(f"the answerKey {key[:40]} is none of the labels {', '.join(labels)[:200]}; correct it")
     readings: dict[Form, int] = {"an index": labels.index(key)}
     if "question_stem" in record:
-        return Item(record.text("question_stem"), choices, readings)
+        return TaskItem(record.text("question_stem"), choices, readings)
     question = text_of(nested.get("stem"), "stem") if nested else record.text("question")
     if "question_concept" in record or "question_concept" in nested:
         return _lettered(f"Question: {question.strip()}", choices, readings)
-    return Item(f"Question: {question}\nAnswer:", choices, readings)
+    return TaskItem(f"Question: {question}\nAnswer:", choices, readings)
 
 
-def _hellaswag(record: TaskRecord) -> Item:
+def _hellaswag(record: TaskRecord) -> TaskItem:
     def without_markup(text: str) -> str:
         """Remove WikiHow's markup, which stands in brackets."""
         return re.sub(r"\[[^\]\n]*\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
@@ -173,7 +175,7 @@ def _hellaswag(record: TaskRecord) -> Item:
     prompt = f"{record.text('activity_label')}: {record.text('ctx_a')} {beginning.capitalize()}"
     record.take("ctx")  # the two parts, joined
     endings = [without_markup(each) for each in choices_of(record.take("endings"))]
-    return Item(without_markup(prompt), endings, _readings(record, endings))
+    return TaskItem(without_markup(prompt), endings, _readings(record, endings))
 
 
 def _numbered(record: TaskRecord, stem: str) -> list[str]:
@@ -184,7 +186,7 @@ def _numbered(record: TaskRecord, stem: str) -> list[str]:
     return choices_of(choices)
 
 
-def _winogrande(record: TaskRecord) -> Item:
+def _winogrande(record: TaskRecord) -> TaskItem:
     """Each option fills the blank, and the rest of the sentence is scored after it. The answer counts from 1."""
     beginning, blank, ending = record.text("sentence").partition("_")
     options = _numbered(record, "option")
@@ -194,7 +196,7 @@ def _winogrande(record: TaskRecord) -> Item:
         raise BadItem("the sentence needs a _ for the option, with some text after it")
     if answer not in numbers:
         raise BadItem(f"the answer {answer[:40]} is no option's number; use {' or '.join(numbers)}")
-    return Item(beginning, options, {"an index": numbers.index(answer)}, ending=ending.strip())
+    return TaskItem(beginning, options, {"an index": numbers.index(answer)}, ending=ending.strip())
 
 
 def _is_boolq(record: TaskRecord) -> bool:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from packtrain.data.documents.records import Broken
-from packtrain.data.documents.sources import Input, list_inputs
+from packtrain.data.documents.sources import SourceFile, list_inputs
 from packtrain.data.tasks.answers import Form, is_ambiguous, settle
 from packtrain.data.tasks.fields import BadItem, TaskRecord
-from packtrain.data.tasks.items import Item, item_of
+from packtrain.data.tasks.items import TaskItem, item_of
 from packtrain.errors import InputError
 from packtrain.recipe.evaluation import Task
 
@@ -22,7 +22,7 @@ _RECORDS_THAT_SETTLE_A_FORM = 10_000
 
 class ReadItem(NamedTuple):
     place: str  # its file and line, for a message
-    item: Item
+    item: TaskItem
     answer: int | None  # the index of the right choice, or None for a fixed answer
     unused_fields: set[str]
 
@@ -45,7 +45,7 @@ def record_of(raw: Any, columns: dict[str, str | None]) -> TaskRecord:
     return TaskRecord(raw, columns)
 
 
-def _forms_of_the_answers(file: Input, task: Task) -> set[Form]:
+def _forms_of_the_answers(file: SourceFile, task: Task) -> set[Form]:
     """Return the forms that fit all of the file's answers. A bad record is reported when its turn comes."""
     forms: set[Form] = set(get_args(Form))
     for _, raw in itertools.islice(file.records(), _RECORDS_THAT_SETTLE_A_FORM):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from packtrain.checkpoint.references import Reference
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.errors import InputError
 from packtrain.model.files import pinned_checkpoint
 from packtrain.recipe.recipe import Recipe
@@ -76,7 +76,7 @@ def parent_was_trained_again(branch: RunFolder, recipe: Recipe) -> bool:
     )
 
 
-def parent_checkpoint(recipe: Recipe) -> Checkpoint | None:
+def parent_checkpoint(recipe: Recipe) -> StoredCheckpoint | None:
     return Reference.of(recipe.run.parent).open(recipe.run.revision) if recipe.run.parent else None
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from packtrain.checkpoint.about import About
-from packtrain.checkpoint.retention import Score, best_of, to_keep
+from packtrain.checkpoint.retention import CheckpointScore, best_of, to_keep
 from packtrain.checkpoint.state import Progress, SavedState, Shard
-from packtrain.checkpoint.store import MANIFEST, Checkpoint
+from packtrain.checkpoint.store import MANIFEST, StoredCheckpoint
 from packtrain.errors import InputError, RunError
 from packtrain.node.messages import Saved
 from packtrain.recipe.sections import Checkpoint as Policy
@@ -37,19 +37,19 @@ class Committer:
         self._damaged: dict[int, str] = {}  # found so, and not yet set aside
         self._shards: dict[Progress, dict[int, Shard]] = {}
         self._queued = self._finished = self._pruned_for = 0
-        self.newest: Checkpoint | None = next(self._store.newest_first(self._damaged.__setitem__), None)
+        self.newest: StoredCheckpoint | None = next(self._store.newest_first(self._damaged.__setitem__), None)
         self.promised = self.iteration  # the newest, counting those that are queued
         if self._damaged and self.newest is None:
             raise InputError(self._nothing_left(*next(iter(self._damaged.items()))))
         self._unexplained = [iteration for iteration in self._store.unexplained() if iteration > self.iteration]
         if self._unexplained or self.newest is None:
             self._refuse_a_partial_copy()
-        self._inherited: Checkpoint | None = None
+        self._inherited: StoredCheckpoint | None = None
         self._rankings = rankings(self._store, policy.best_by) if validates or policy.best_by else {}
         self._committed = set(self._store.iterations())
         self.kept = kept_for_good(folder, self.newest, policy)
 
-    def inherit(self, checkpoint: Checkpoint) -> None:
+    def inherit(self, checkpoint: StoredCheckpoint) -> None:
         """A branch goes on from its parent's checkpoint, until its ranks have written the same state as its own."""
         self.newest = self._inherited = checkpoint
         self.promised = checkpoint.iteration - 1
@@ -144,7 +144,7 @@ class Committer:
                 self.newest = self._store.commit(progress, written, about, self._parameters)
                 self._committed |= {progress.iteration}
                 self._rankings.pop(progress.iteration, None)
-                if (ranking := Score.of(progress, self._policy.best_by)) is not None:
+                if (ranking := CheckpointScore.of(progress, self._policy.best_by)) is not None:
                     self._rankings[progress.iteration] = ranking
                 self.promised = max(self.promised, progress.iteration)
                 path = self.newest.state.folder

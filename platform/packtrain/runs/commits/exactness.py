@@ -7,14 +7,14 @@ from typing import Any
 
 from packtrain.node.launch import LayoutPlan
 from packtrain_models.devices.sizes import DEVICES
-from packtrain_models.placement import Position, even_split
+from packtrain_models.placement import AxisPosition, even_split
 
-Conditions = dict[str, Any]
+ExactnessConditions = dict[str, Any]
 _LIBRARIES = ("torch", "deepspeed")
 _FROM_THE_LAYOUT = ("parallel.", "memory.", "batch.", "the MLP's split", "the samples")
 
 
-def conditions(plan: LayoutPlan, nodes: Collection[Mapping[str, Any]]) -> Conditions | None:
+def conditions(plan: LayoutPlan, nodes: Collection[Mapping[str, Any]]) -> ExactnessConditions | None:
     """`nodes` holds each one's facts. None unless the run is exact."""
     recipe = plan.run.recipe
     if not recipe.train.exact:
@@ -60,7 +60,7 @@ def _uneven_mlp_split(plan: LayoutPlan) -> list[int] | None:
     ranks = plan.layout.tensor
     cuts = (cut for spec in plan.run.config.base_parameters.values() for cut in spec.placement.cuts)
     for units in dict.fromkeys(section for cut in cuts for section in cut.sections if section.aligned):
-        aligned = [len(units.held_at(Position(ranks, rank))) for rank in range(ranks)]
+        aligned = [len(units.held_at(AxisPosition(ranks, rank))) for rank in range(ranks)]
         if aligned != [len(even_split(units.count, ranks, rank)) for rank in range(ranks)]:
             return aligned
     return None
@@ -81,11 +81,13 @@ def _cpu(node: Mapping[str, Any]) -> str:
     return f"{node['cpu']} with {node['cpu_capability']}{switched}"
 
 
-def kept_micro_sizes(kept: Conditions | None) -> dict[int, int]:
+def kept_micro_sizes(kept: ExactnessConditions | None) -> dict[int, int]:
     return {int(start): size for start, size in kept["micro_sizes"].items()} if kept else {}
 
 
-def with_earlier_micro_sizes(now: Conditions | None, before: Conditions | None) -> Conditions | None:
+def with_earlier_micro_sizes(
+    now: ExactnessConditions | None, before: ExactnessConditions | None
+) -> ExactnessConditions | None:
     """A replay needs those of the phases that had another layout too."""
     if now is None or before is None:
         return now
@@ -94,7 +96,9 @@ def with_earlier_micro_sizes(now: Conditions | None, before: Conditions | None) 
     return now | {"micro_sizes": earlier | now["micro_sizes"]}
 
 
-def changes(before: Conditions | None, now: Conditions | None, iteration: int, restarts: bool = False) -> list[str]:
+def changes(
+    before: ExactnessConditions | None, now: ExactnessConditions | None, iteration: int, restarts: bool = False
+) -> list[str]:
     """A line for each condition that differs, for a run that goes on with this iteration.
 
     `restarts`: whether its recipe has a new layout from there, so that only the machines can differ from the plan.
@@ -102,7 +106,7 @@ def changes(before: Conditions | None, now: Conditions | None, iteration: int, r
     if before is None or now is None:
         return [] if before is now else [f"train.exact: {before is not None} before, {now is not None} now".lower()]
 
-    def with_micro_size(each: Conditions) -> Conditions:
+    def with_micro_size(each: ExactnessConditions) -> ExactnessConditions:
         sizes = kept_micro_sizes(each)
         begun = max((start for start in sizes if start <= iteration), default=min(sizes))
         computed = each["long_samples"].get(str(begun)) or "whole"

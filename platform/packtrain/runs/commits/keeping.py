@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from packtrain.checkpoint.retention import Score, for_good
-from packtrain.checkpoint.store import Checkpoint, CheckpointStore
+from packtrain.checkpoint.retention import CheckpointScore, for_good
+from packtrain.checkpoint.store import CheckpointStore, StoredCheckpoint
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Checkpoint as Policy
 from packtrain.runs.folder import RunFolder
@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 _FILE = "kept.json"
 
 
-def kept_for_good(folder: RunFolder, newest: Checkpoint | None, policy: Policy) -> set[int]:
+def kept_for_good(folder: RunFolder, newest: StoredCheckpoint | None, policy: Policy) -> set[int]:
     """Those that earlier starts kept, as far as `policy` would not. Call it before recipe.yaml is written again."""
     store = folder.checkpoints
     existing = folder.checkpoints.iterations()
@@ -48,6 +48,9 @@ def list_as_kept(store: CheckpointStore, iterations: set[int]) -> None:
         (store.root / _FILE).write_json({"version": FORMAT_VERSION, "iterations": sorted(iterations)})
 
 
-def rankings(store: CheckpointStore, best_by: str | None) -> dict[int, Score]:
-    found = ((each.iteration, Score.of(each.state.progress, best_by)) for each in store.newest_first(lambda *_: None))
+def rankings(store: CheckpointStore, best_by: str | None) -> dict[int, CheckpointScore]:
+    found = (
+        (each.iteration, CheckpointScore.of(each.state.progress, best_by))
+        for each in store.newest_first(lambda *_: None)
+    )
     return {iteration: ranking for iteration, ranking in found if ranking is not None}

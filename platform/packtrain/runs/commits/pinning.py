@@ -14,7 +14,7 @@ from packtrain.model.files import (
     revision_with_weights,
     with_the_code_of_its_run,
 )
-from packtrain.model.kept_inputs import Input, inputs_of, restore
+from packtrain.model.kept_inputs import KeptInput, inputs_of, restore
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Model, Source
 from packtrain.runs.folder import RunFolder
@@ -74,7 +74,7 @@ def _pins_for_what_is_gone(recipe: Recipe, folder: RunFolder) -> dict[str, str]:
     return pins
 
 
-def _names_the_same(asked: Input, earlier: Input) -> bool:
+def _names_the_same(asked: KeptInput, earlier: KeptInput) -> bool:
     """A recipe may name a run whose checkpoint the earlier start has written out as `RUN@N`."""
     if not is_run(earlier.name):
         return asked.name == earlier.name

@@ -17,7 +17,7 @@ from typing import Any
 
 from packtrain.checkpoint.references import Reference, pass_over
 from packtrain.checkpoint.retention import best_of
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.data.documents.listing import list_files
 from packtrain.data.steps.store import StepStore
 from packtrain.errors import InputError
@@ -61,7 +61,7 @@ def checked_request(folder: RunFolder, which: int | str, skip: Sequence[Any]) ->
     return {"iteration": iteration, "skip": [list(each) for each in ranges]}
 
 
-def _checkpoint_up_to(folder: RunFolder, iteration: int) -> Checkpoint | None:
+def _checkpoint_up_to(folder: RunFolder, iteration: int) -> StoredCheckpoint | None:
     return next((each for each in folder.checkpoints.newest_first(pass_over) if each.iteration <= iteration), None)
 
 
@@ -120,7 +120,7 @@ def finish_rollback(folder: RunFolder, log: Log) -> None:
 
 
 def write_recipe_for_going_back(
-    folder: RunFolder, checkpoint: Checkpoint | None, iteration: int, skip: Sequence[Sequence[int]]
+    folder: RunFolder, checkpoint: StoredCheckpoint | None, iteration: int, skip: Sequence[Sequence[int]]
 ) -> Recipe:
     """The run's phases stay. A later change that was no phase has no place to stay in, so it is undone."""
     recipe = _recipe_of(folder)

@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 SEGMENT_BYTES = 1 << 20
 
 
-class Contents:
+class StoredBytes:
     """A growing file's bytes, as they were stored when this object was made."""
 
     def __init__(self, location: Location) -> None:
@@ -67,7 +67,7 @@ class GrowingFile(Protocol):
 
 
 def open_growing(location: Location) -> GrowingFile:
-    contents = Contents(location)
+    contents = StoredBytes(location)
     return _Plain(location) if location.is_local and not contents.is_segmented else _Segmented(contents)
 
 
@@ -105,7 +105,7 @@ class _Plain:
 class _Segmented:
     """Holds the last object in memory, with whatever has not been stored yet."""
 
-    def __init__(self, stored: Contents) -> None:
+    def __init__(self, stored: StoredBytes) -> None:
         self._stored = stored
         self.size = stored.size
         self.is_stored = True

@@ -15,7 +15,7 @@ import pyarrow.json
 
 from packtrain.data.order.shuffling import scramble
 from packtrain.metrics.fields import REAL, WHOLE, expert_metrics, objective_metrics
-from packtrain.runs.records.growing_file import Contents
+from packtrain.runs.records.growing_file import StoredBytes
 from packtrain.runs.records.journal import last_line
 from packtrain.storage.location import Location
 
@@ -85,7 +85,7 @@ def _schema(metrics: Location) -> pa.Schema:
 
 
 def _blocks(location: Location) -> Iterator[bytes]:
-    contents = Contents(location)
+    contents = StoredBytes(location)
     offset = 0
     size = _BLOCK
     while block := contents.read(offset, size):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from packtrain.runs.records.growing_file import Contents, open_growing
+from packtrain.runs.records.growing_file import StoredBytes, open_growing
 from packtrain.runs.records.writer import Writer
 from packtrain.storage.location import Location
 
@@ -20,7 +20,7 @@ _BLOCK = 1 << 23
 
 def read_lines(location: Location, offset: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each whole line from `offset` on, with the offset after it."""
-    contents = Contents(location)
+    contents = StoredBytes(location)
     rest = b""
     while block := contents.read(offset + len(rest), _BLOCK):
         *lines, rest = (rest + block).split(b"\n")
@@ -32,7 +32,7 @@ def read_lines(location: Location, offset: int = 0) -> Iterator[tuple[int, dict[
 
 def records_from(location: Location, first: int) -> Iterator[dict[str, Any]]:
     """Those of this iteration and later ones. It is sought from the end, in steps that grow and then shrink."""
-    contents = Contents(location)
+    contents = StoredBytes(location)
     step = _BLOCK >> 7
     low, high = 0, contents.size if first > 1 else 0  # the line sought begins in between
     while high - low > _BLOCK >> 7:
@@ -71,7 +71,7 @@ def _backwards(read: Callable[[int, int], bytes], size: int) -> Iterator[tuple[i
 
 
 def newest_first(location: Location) -> Iterator[dict[str, Any]]:
-    contents = Contents(location)
+    contents = StoredBytes(location)
     return (entry for _, entry in _backwards(contents.read, contents.size))
 
 

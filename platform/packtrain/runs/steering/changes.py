@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from packtrain.checkpoint.about import CODE_OF
-from packtrain.runs.steering.settings import LENGTH, Key, Settings, Timeline, key_name
+from packtrain.runs.steering.settings import LENGTH, Key, Settings, SettingsTimeline, key_name
 
 
 @dataclass(frozen=True)
-class Change:
+class RecipeChange:
     key: str
     before: Any = None
     after: Any = None
@@ -21,7 +21,7 @@ class Change:
         return f"{self.key}: {self.wording or f'{self.before} before, {self.after} now'}"
 
     @classmethod
-    def of(cls, key: Key, before: Settings, after: Settings) -> Change:
+    def of(cls, key: Key, before: Settings, after: Settings) -> RecipeChange:
         if key != LENGTH:
             return cls(key_name(key), before.get(key, 0), after.get(key, 0))
         (old_key, old) = before[LENGTH]
@@ -29,20 +29,20 @@ class Change:
         return cls(new_key, old if old_key == new_key else f"{old_key}={old}", new)
 
 
-def changes_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]:
+def changes_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[RecipeChange]:
     """The changes to the keys that `after` has."""
     changes = []
     for key, value in after.items():
         if before.get(key) != value and not key.startswith(CODE_OF):
-            changes.append(Change(key, before.get(key), value))
+            changes.append(RecipeChange(key, before.get(key), value))
         elif key in before and value is not None and before[key] != value:
-            changes.append(Change(key, before[key], value, "its module, or one that it imports, has been edited"))
+            changes.append(RecipeChange(key, before[key], value, "its module, or one that it imports, has been edited"))
     return changes
 
 
-def coming_changes(before: Settings, future: Timeline) -> Iterator[tuple[int, list[Change]]]:
+def coming_changes(before: Settings, future: SettingsTimeline) -> Iterator[tuple[int, list[RecipeChange]]]:
     """The changes that are still to come, by the iteration that they hold from."""
     for start, after in future.items():
         if keys := [key for key in after if after[key] != before.get(key, 0)]:
-            yield start, [Change.of(key, before, after) for key in keys]
+            yield start, [RecipeChange.of(key, before, after) for key in keys]
         before = after

@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from packtrain.errors import InputError
 from packtrain.recipe.phases import LAYOUT_KEYS, ROPE_KEYS
 from packtrain.recipe.recipe import Recipe
-from packtrain.runs.steering.changes import Change
+from packtrain.runs.steering.changes import RecipeChange
 from packtrain.runs.steering.commands import ByHand, Commands, Statement
 from packtrain.runs.steering.settings import (
     LENGTH,
     ONLY_FOR_SPEED,
     Key,
     Settings,
-    Timeline,
+    SettingsTimeline,
     at,
     differing,
     key_name,
@@ -36,7 +36,7 @@ class Wish:
     """What a command asks for."""
 
     top: Settings  # the recipe's values outside its phases
-    phases: Timeline
+    phases: SettingsTimeline
     stated: Mapping[int, Collection[Key]]  # by its start, the keys that each phase sets
     typed: Collection[Key]
     is_a_runs_own: bool  # it then spells out earlier commands' values, which another recipe takes back by its silence
@@ -56,7 +56,9 @@ class Course:
     All of them, and the wish, number the sources as the run has had them.
     """
 
-    def __init__(self, had: Timeline, stored: Timeline, earlier: Commands, wish: Wish, done: int) -> None:
+    def __init__(
+        self, had: SettingsTimeline, stored: SettingsTimeline, earlier: Commands, wish: Wish, done: int
+    ) -> None:
         # No result depends on the layout, so the past gets the command's, and another one needs no phase.
         starts = {*had, *(start for start, keys in wish.stated.items() if set(keys) & set(LAYOUT_KEYS) and had)}
         self.past = {
@@ -94,7 +96,7 @@ class Course:
         was_by_hand = (start, key, repr(self.wish.phases[start].get(key))) in self._by_hand
         return statement is None or (start > statement.since and not was_by_hand)
 
-    def _work_out_the_future(self) -> Timeline:
+    def _work_out_the_future(self) -> SettingsTimeline:
         first = self.done + 1
         phases = self.wish.phases
         future = {}
@@ -156,16 +158,16 @@ class Course:
         }
         return [key for key in self.changed_by_hand if key not in (LENGTH, *ONLY_FOR_SPEED, *accepted)]
 
-    def described(self, keys: Collection[Key]) -> list[Change]:
+    def described(self, keys: Collection[Key]) -> list[RecipeChange]:
         """The settings without the sources' weights, whose meaning depends on the data."""
-        return [Change.of(key, self.before, self.after) for key in keys if isinstance(key, str)]
+        return [RecipeChange.of(key, self.before, self.after) for key in keys if isinstance(key, str)]
 
-    def outweighed(self) -> list[Change]:
+    def outweighed(self) -> list[RecipeChange]:
         """For each typed or edited value that will never hold, a change from it to what does."""
         earlier = self._earlier.statements
         keys = (key for key, each in self._statements.items() if each.typed or (self.done and each != earlier.get(key)))
         idle = (key for key in keys if all(each.get(key, 0) != self.wish.top[key] for each in self.future.values()))
-        return [Change.of(key, self.wish.top, self.after) for key in idle]
+        return [RecipeChange.of(key, self.wish.top, self.after) for key in idle]
 
     def remembered(self, written: Recipe) -> Commands:
         """What the run is to know of this command, once `written` is its recipe."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.data.order.plan import Standing
 from packtrain.recipe.recipe import Recipe
 
@@ -20,7 +20,7 @@ class History:
     anchor: Standing | None  # where the run stood at the last change that its recipe does not describe
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> History:
+    def of(cls, checkpoint: StoredCheckpoint) -> History:
         """Read the history that the checkpoint stores."""
         stored = checkpoint.about["history"]
         recipe = Recipe.from_stored(stored["recipe"])

@@ -16,10 +16,10 @@ ONLY_FOR_SPEED = (MICRO_SIZE, *LAYOUT_KEYS)
 # By recipe key. The run's length is one entry, its key and value; a source's weight is under the source's number.
 Key = str | int
 Settings = dict[Key, Any]
-Timeline = dict[int, Settings]  # by the first iteration of each phase
+SettingsTimeline = dict[int, Settings]  # by the first iteration of each phase
 
 
-def timeline(recipe: Recipe) -> Timeline:
+def timeline(recipe: Recipe) -> SettingsTimeline:
     """A run's first RoPE settings are a part of its identity, so those keys are here only once a phase sets them."""
     stated = {phase.start: phase.set for phase in recipe.phases if phase.start > 1}
     rope: Settings = {}
@@ -68,7 +68,7 @@ def at(phases: Mapping[int, Any], iteration: int) -> Any:
     return phases[max(start for start in phases if start <= max(iteration, 1))]
 
 
-def are_alike(one: Timeline, other: Timeline) -> bool:
+def are_alike(one: SettingsTimeline, other: SettingsTimeline) -> bool:
     """Whether they give every iteration the same settings."""
     return all(at(one, start) == at(other, start) for start in {*one, *other})
 
@@ -82,7 +82,7 @@ def differing(one: Settings, other: Settings) -> set[Key]:
     return {key for key in {*one, *other} - {LENGTH, *ONLY_FOR_SPEED} if one.get(key, 0) != other.get(key, 0)}
 
 
-def written(recipe: Recipe, sources: Sequence[Source], phases: Timeline) -> Recipe:
+def written(recipe: Recipe, sources: Sequence[Source], phases: SettingsTimeline) -> Recipe:
     """`recipe` with these sources and these settings, of which each phase states what it changes."""
     starts = sorted(phases)
     first = phases[starts[0]]

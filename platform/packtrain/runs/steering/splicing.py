@@ -12,7 +12,7 @@ from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.phases import LAYOUT_KEYS, ROPE_KEYS
 from packtrain.recipe.schedule import learning_rate
 from packtrain.recipe.sections import ENDLESS, Source
-from packtrain.runs.steering.changes import Change
+from packtrain.runs.steering.changes import RecipeChange
 from packtrain.runs.steering.commands import Commands
 from packtrain.runs.steering.course import Course, Wish
 from packtrain.runs.steering.history import History
@@ -21,7 +21,7 @@ from packtrain.runs.steering.settings import (
     MICRO_SIZE,
     Key,
     Settings,
-    Timeline,
+    SettingsTimeline,
     are_alike,
     at,
     timeline,
@@ -38,7 +38,7 @@ class Splice:
         self,
         asked: PreparedRun,
         history: History,
-        stored: Timeline,
+        stored: SettingsTimeline,
         earlier: Commands,
         slots: Sequence[int],
         sources: Sequence[Source],
@@ -81,7 +81,7 @@ class Splice:
         others = {key: value for key, value in settings.items() if isinstance(key, str)}
         return others | {slot: weights.get(slot, 0.0) for slot in range(count)}
 
-    def changes_needing_the_flag(self) -> list[Change]:
+    def changes_needing_the_flag(self) -> list[RecipeChange]:
         course = self.course
         keys = course.needing_the_flag()
         changes = course.described(keys)
@@ -90,7 +90,9 @@ class Splice:
             if shares[0] != shares[1]:
                 listed = [[round(each.get(n, 0.0), 4) for n in range(len(self._sources))] for each in shares]
                 key = "data.sources" if len(course.before) != len(course.after) else "data.sources.weight"
-                changes.append(Change(key, wording=f"the shares were {listed[0]} before, and are {listed[1]} now"))
+                changes.append(
+                    RecipeChange(key, wording=f"the shares were {listed[0]} before, and are {listed[1]} now")
+                )
         return changes
 
     def _shares(self, settings: Settings) -> dict[int, float]:
@@ -115,7 +117,7 @@ class Splice:
             )
         return spliced
 
-    def _past(self) -> Timeline:
+    def _past(self) -> SettingsTimeline:
         """The settings that were trained with, and for each phase a length that gives it the rates that it had.
 
         That is the new length if it does, else the phase's own, and else the count that its own came to then: a length

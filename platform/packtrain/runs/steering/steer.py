@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.data.cache.corpus import reading_version
 from packtrain.data.step_source import step_source_of
 from packtrain.errors import InputError
@@ -15,7 +15,7 @@ from packtrain.recipe.inputs import INPUT_KEYS, named_inputs
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS
 from packtrain.runs.folder import RunFolder
-from packtrain.runs.steering.changes import Change, changes_between, coming_changes
+from packtrain.runs.steering.changes import RecipeChange, changes_between, coming_changes
 from packtrain.runs.steering.commands import Commands, has_commands
 from packtrain.runs.steering.course import Course, Wish
 from packtrain.runs.steering.history import History
@@ -41,7 +41,7 @@ class Steered:
     prepared: PreparedRun
     commands: Commands  # with this one
     course: Course
-    changes: tuple[Change, ...] = ()  # that this command makes by hand, and that need the flag
+    changes: tuple[RecipeChange, ...] = ()  # that this command makes by hand, and that need the flag
     is_a_phase: bool = True
 
     def store(self, folder: RunFolder) -> None:
@@ -81,7 +81,7 @@ def steer_a_new_run(asked: PreparedRun, folder: RunFolder) -> Steered:
 
 
 def steer(
-    asked: PreparedRun, checkpoint: Checkpoint, folder: RunFolder, accepted: bool, parent: RunFolder | None = None
+    asked: PreparedRun, checkpoint: StoredCheckpoint, folder: RunFolder, accepted: bool, parent: RunFolder | None = None
 ) -> Steered:
     """`parent` holds the checkpoint, if this is a branch's start. Refuses a change that is not `accepted`."""
     asked = with_muon_where_it_was(asked, checkpoint)
@@ -114,7 +114,7 @@ def steer(
     sources = MatchedSources(asked, history)
     if not sources.find_the_dropped():
         documents = tuple(asked.data.digests)
-        lasting.append(Change("data.sources", history.digests, documents, _documents_differ(asked, checkpoint)))
+        lasting.append(RecipeChange("data.sources", history.digests, documents, _documents_differ(asked, checkpoint)))
     planned = timeline(stored) if stored else {}
     if lasting:
         wish = Wish.of(asked.recipe).without_the_sources()
@@ -146,14 +146,14 @@ def _with_its_origins(earlier: Commands, recipe: Recipe) -> Commands:
     return replace(earlier, by_hand=(*earlier.by_hand, *(each for each in theirs if each not in earlier.by_hand)))
 
 
-def _fingerprint(lasting: Sequence[Change], checkpoint: Checkpoint) -> tuple[str, ...]:
+def _fingerprint(lasting: Sequence[RecipeChange], checkpoint: StoredCheckpoint) -> tuple[str, ...]:
     return tuple(f"after iteration {checkpoint.iteration}, {change.key}={change.after}" for change in lasting)
 
 
 def refuse_evident_changes(
     recipe: Recipe,
     model: tuple[ModelConfig, ObjectiveCode] | None,
-    checkpoint: Checkpoint,
+    checkpoint: StoredCheckpoint,
     folder: RunFolder,
     accepted: bool,
 ) -> None:
@@ -177,7 +177,7 @@ def refuse_evident_changes(
         raise _not_accepted(trained, changes, checkpoint)
 
 
-def _listed(changes: Sequence[Change]) -> str:
+def _listed(changes: Sequence[RecipeChange]) -> str:
     return "; ".join(map(str, changes))
 
 
@@ -185,7 +185,9 @@ def _other_recipe(folder: RunFolder) -> str:
     return f"{folder.location} was trained with another recipe"
 
 
-def _refuse_other_tensors(config: ModelConfig, checkpoint: Checkpoint, trained: str, changes: Sequence[Change]) -> None:
+def _refuse_other_tensors(
+    config: ModelConfig, checkpoint: StoredCheckpoint, trained: str, changes: Sequence[RecipeChange]
+) -> None:
     def without_balancing(table: ParameterTable) -> ParameterTable:
         """Another way of balancing starts its state afresh."""
         return {name: spec for name, spec in table.items() if not spec.buffer or name in config.base_parameters}
@@ -196,21 +198,21 @@ def _refuse_other_tensors(config: ModelConfig, checkpoint: Checkpoint, trained: 
         raise InputError(f"{trained} ({listed}), and its tensors do not fit this model. {fix}")
 
 
-def _no_phase(trained: str, changes: Sequence[Change]) -> InputError:
+def _no_phase(trained: str, changes: Sequence[RecipeChange]) -> InputError:
     return InputError(
         f"{trained} ({_listed(changes)}). Undo the change, change run.dir, or continue anyway with "
         "--accept-changes. No phase can make that change, so the run's recipe would no longer replay it"
     )
 
 
-def _not_accepted(trained: str, changes: Sequence[Change], checkpoint: Checkpoint) -> InputError:
+def _not_accepted(trained: str, changes: Sequence[RecipeChange], checkpoint: StoredCheckpoint) -> InputError:
     return InputError(
         f"{trained} ({_listed(changes)}). Undo the change, change run.dir, or add --accept-changes to make "
         f"it a phase from iteration {checkpoint.iteration + 1}"
     )
 
 
-def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> list[Change]:
+def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: StoredCheckpoint) -> list[RecipeChange]:
     before = checkpoint.about["identity"]
     now = asked.identity
     lasting = (key for key in {**before, **now} if key.startswith(_OPTIMISER) or not key.startswith(_IN_THE_HISTORY))
@@ -228,7 +230,7 @@ def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: Checkpoint) -> li
     return [replace(change, wording=described.get(change.key, change.wording)) for change in changes]
 
 
-def _documents_differ(asked: PreparedRun, checkpoint: Checkpoint) -> str:
+def _documents_differ(asked: PreparedRun, checkpoint: StoredCheckpoint) -> str:
     text = "the documents, the tokenizer or the chat template differ"
     if any(corpus.held_apart for corpus in asked.data.corpora):
         text += ", or data.validation keeps other documents out of training"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from packtrain.checkpoint.store import Checkpoint
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.data.order.plan import Position, Standing
 from packtrain.data.order.shuffling import Mixture
 from packtrain.preparation.prepared_run import PreparedRun
@@ -15,7 +15,7 @@ from packtrain.runs.steering.history import History
 from packtrain_models.parameters import ADAMW_SLOTS
 
 
-def with_muon_where_it_was(asked: PreparedRun, checkpoint: Checkpoint) -> PreparedRun:
+def with_muon_where_it_was(asked: PreparedRun, checkpoint: StoredCheckpoint) -> PreparedRun:
     """Keep AdamW for each tensor that has AdamW's state in the checkpoint of a run with Muon.
 
     Earlier releases left the experts of DBRX, of JetMoE and in a `ModuleList` to AdamW.
@@ -31,14 +31,14 @@ def with_muon_where_it_was(asked: PreparedRun, checkpoint: Checkpoint) -> Prepar
     return replace(asked, config=asked.config.with_changes(kept)) if kept else asked
 
 
-def history_of(checkpoint: Checkpoint, folder: RunFolder, asked: PreparedRun) -> History:
+def history_of(checkpoint: StoredCheckpoint, folder: RunFolder, asked: PreparedRun) -> History:
     """Return the history of a checkpoint in this folder. Before version 3, a manifest stored none."""
     if "history" in checkpoint.about:
         return History.of(checkpoint)
     return _history_before_phases(checkpoint, folder, asked)
 
 
-def _history_before_phases(checkpoint: Checkpoint, folder: RunFolder, asked: PreparedRun) -> History:
+def _history_before_phases(checkpoint: StoredCheckpoint, folder: RunFolder, asked: PreparedRun) -> History:
     """Work out a history from the latest settings, since the data was dealt as if those had always held."""
     identity = checkpoint.about["identity"]
     progress = checkpoint.state.progress

@@ -11,13 +11,13 @@ from packtrain.checkpoint.model_folder import write_files
 from packtrain.errors import InputError
 from packtrain.model.cache import appearing_whole, folder_of_a_copy
 from packtrain.model.files import local_folder
-from packtrain.model.kept_inputs import Input
+from packtrain.model.kept_inputs import KeptInput
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.upgrades.defaults import about_the_run
 from packtrain.storage.location import is_temporary
 
 
-def restore_small_files(folder: RunFolder, input_: Input, revision: str | None) -> str | None:
+def restore_small_files(folder: RunFolder, input_: KeptInput, revision: str | None) -> str | None:
     """Make a config and a tokenizer that are gone available again, and return the revision that they then have.
 
     Unless the run added tokens, its checkpoint's config and its tokenizer for exports are as good as the originals.

@@ -12,7 +12,7 @@ from packtrain.recipe.recipe import UNCONVERTED, Recipe, first_problem
 from packtrain.recipe.yaml_file import KeyPath
 from packtrain.storage.location import Location
 from packtrain.tools.convert import axolotl, deepspeed, llama_factory, megatron, trl
-from packtrain.tools.convert.conversion import Conversion, Note, Setting, Verdict
+from packtrain.tools.convert.conversion import Conversion, ForeignSetting, Note, Verdict
 
 _DECIDING_WHAT_IS_TRAINED = (
     "lora.targets",
@@ -47,16 +47,16 @@ def convert(file: str, devices: int | None) -> tuple[str, list[Note]]:
     return yaml_file.dump(recipe), it.notes
 
 
-def _settings(text: str, file: str) -> dict[str, Setting]:
+def _settings(text: str, file: str) -> dict[str, ForeignSetting]:
     """JSON is YAML too, once its tabs are spaces."""
     raw, lines = yaml_file.parse(text.expandtabs(1) if text.lstrip().startswith("{") else text, file)
 
-    def flat(value: Any, path: KeyPath) -> Iterator[tuple[str, Setting]]:
+    def flat(value: Any, path: KeyPath) -> Iterator[tuple[str, ForeignSetting]]:
         if isinstance(value, dict):
             for key, each in value.items():
                 yield from flat(each, (*path, key))
         elif value is not None:
-            yield ".".join(map(str, path)), Setting(value, lines.get(path, 1))
+            yield ".".join(map(str, path)), ForeignSetting(value, lines.get(path, 1))
 
     return dict(flat(raw, ()))
 

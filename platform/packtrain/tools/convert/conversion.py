@@ -34,7 +34,7 @@ def changes_what_is_trained(name: str, value: Any) -> bool:
     return is_listed and bool(value) and not is_as_here
 
 
-class Setting(NamedTuple):
+class ForeignSetting(NamedTuple):
     value: Any
     line: int
 
@@ -62,7 +62,7 @@ class Table(NamedTuple):
 @dataclass
 class Conversion:
     file: str
-    settings: dict[str, Setting]
+    settings: dict[str, ForeignSetting]
     table: Table
     keys: dict[str, Any] = field(default_factory=dict)  # of the recipe, dotted
     notes: list[Note] = field(default_factory=list)

@@ -8,7 +8,7 @@ from typing import Any
 
 from packtrain.errors import InputError
 from packtrain.tools.convert import megatron_experts
-from packtrain.tools.convert.conversion import Conversion, Note, Setting, Table
+from packtrain.tools.convert.conversion import Conversion, ForeignSetting, Note, Table
 from packtrain.tools.convert.shell import UNKNOWN, Script
 
 _UNTYING = "--untie-embeddings-and-output-weights", "--causal-lm"  # the second is Megatron-LLaMA's
@@ -117,7 +117,7 @@ def _flag(word: str) -> str:
     return word.partition("=")[0].replace("_", "-")
 
 
-def _flags(words: list[str], text: str) -> dict[str, Setting]:
+def _flags(words: list[str], text: str) -> dict[str, ForeignSetting]:
     program = next((at for at, word in enumerate(words) if word.endswith(".py")), -1)
     values: dict[str, list[str]] = {}
     current = list[str]()
@@ -135,7 +135,7 @@ def _flags(words: list[str], text: str) -> dict[str, Setting]:
             (number for number, line in enumerate(lines, 1) if re.search(rf"{re.escape(flag)}(?![\w-])", line)), 1
         )
 
-    return {flag: Setting(" ".join(each) or True, line_of(flag)) for flag, each in values.items()}
+    return {flag: ForeignSetting(" ".join(each) or True, line_of(flag)) for flag, each in values.items()}
 
 
 def _model(it: Conversion) -> None:

@@ -12,7 +12,7 @@ from packtrain.cluster.connection import Connection
 from packtrain.errors import InputError
 from packtrain.node.host import stated_threads
 from packtrain.storage.location import Location
-from packtrain.tools.doctor.examiner import Examiner
+from packtrain.tools.doctor.examiner import NodeExaminer
 
 _PATIENCE_SECONDS = 300
 
@@ -21,7 +21,7 @@ def examine(device: str = "auto", deep: bool = False, shared: Location | None = 
     """Each node's facts by its name, or its `error`. `deep` adds the measurements that take seconds."""
     with Connection() as connection, _proof(shared) as proof:
         if connection.embedded:
-            with contextlib.closing(Examiner("127.0.0.1", device)) as examiner:
+            with contextlib.closing(NodeExaminer("127.0.0.1", device)) as examiner:
                 facts = examiner.describe()
                 nodes = {
                     socket.gethostname(): facts | (examiner.measure(len(facts["gpus"]), shared, proof) if deep else {})
@@ -57,7 +57,7 @@ def _on_cluster(device: str, deep: bool, shared: Location | None, proof: str) ->
     for node in sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeID"]):
         name = f"{node['NodeID'][:8]} ({node['NodeManagerHostname']})"
         resources = node["Resources"]
-        actor = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]})(Examiner)
+        actor = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]})(NodeExaminer)
         actors[name] = actor.remote(node["NodeManagerAddress"], device)
         nodes[name] = {"ray_cpus": resources.get("CPU", 0), "ray_gpus": resources.get("GPU", 0)}
         machines.setdefault(node["NodeManagerAddress"], []).append(name)

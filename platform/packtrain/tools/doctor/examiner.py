@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 120
 _WRITTEN_BYTES = 1 << 25
 
 
-class Examiner:
+class NodeExaminer:
     def __init__(self, address: str, device: str) -> None:
         cards = len(glob.glob("/dev/nvidia[0-9]*")) if device != "cpu" else 0
         self._address = address

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from packtrain.errors import InputError
 from packtrain.layout.gpus import find_gpu
 from packtrain.layout.memory import needed_memory
 from packtrain.layout.ranks import Layout
+from packtrain.model.files import model_config
 from packtrain.model.trained import trained_config
 from packtrain.recipe.recipe import Recipe
 from packtrain.tools.gpu_names import one_gpu, weakest_of
@@ -32,9 +34,13 @@ def plan(
     trace: bool = False,
     host_memory_gib: float | None = None,
     longest: bool = False,
+    report_progress: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
     """Where phases change the layout, this is the plan of the first one, and its `later` has those of the others."""
+    if (stated := model_config(recipe.model)).implementation != "native":
+        report_progress(f"checking a shrunk copy of {stated.model_type} beside Transformers")
     config = trained_config(recipe)
+    report_progress("measuring the model's layers, and ranking the layouts")
     hardware = None if gpu else _live_hardware(recipe, network_gbps, cpus_will_do=not trace)
     if hardware:
         hardware = replace(hardware, nodes=nodes or hardware.nodes, per_node=per_node or hardware.per_node)

@@ -24,7 +24,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS, MOST_CONTEXT_RANKS, Memory, Parallel
 from packtrain.tools.plan.ranges import AtASize, elasticity_rank, with_a_range, with_its_smallest_size
 from packtrain.tools.plan.speed_model import Hardware, iteration_time
-from packtrain_models.architecture import Use
+from packtrain_models.architecture import TrainingNeeds
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.placement import even_split
@@ -253,7 +253,7 @@ def _layouts(config: ModelConfig, on: Hardware, largest_batch: int, most_context
                 if groups % pp > groups // 16:  # it would leave too many devices idle
                     continue
                 for expert in _divisors(groups // pp, most_expert_ranks(config)):
-                    if not config.architecture.refusal(Use(tp, pp, expert=expert, context=context)):
+                    if not config.architecture.refusal(TrainingNeeds(tp, pp, expert=expert, context=context)):
                         replicas = min(groups // pp, largest_batch + -largest_batch % expert)
                         yield Layout(tensor=tp, pipeline=pp, data=replicas, expert=expert, context=context)
 

@@ -8,7 +8,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import LONGEST_SAMPLE
 from packtrain.tools.plan.layouts import any_fits
 from packtrain.tools.plan.speed_model import Hardware
-from packtrain_models.architecture import Use
+from packtrain_models.architecture import TrainingNeeds
 from packtrain_models.config import ModelConfig
 
 _STEP = 1024
@@ -27,7 +27,7 @@ def longest_sample(recipe: Recipe, config: ModelConfig, on: Hardware) -> int:
         lengths.append(min(lengths[-1] + max(int(lengths[-1] * _PRECISION) // _STEP, 1) * _STEP, LONGEST_SAMPLE))
 
     def is_too_long(seq_len: int) -> bool:
-        is_refused = config.architecture.refusal(Use(seq_len=seq_len)) is not None
+        is_refused = config.architecture.refusal(TrainingNeeds(seq_len=seq_len)) is not None
         return is_refused or not any_fits(at_length(recipe, seq_len), config, on)
 
     return lengths[max(bisect.bisect(lengths, False, key=is_too_long) - 1, 0)]

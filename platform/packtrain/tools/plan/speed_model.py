@@ -21,10 +21,10 @@ from packtrain.layout.stages import Held, stage_layers, stage_weights
 from packtrain.layout.updates import units_of_a_rank
 from packtrain.plugins.muon import orthogonalising_flops
 from packtrain.recipe.recipe import Recipe
-from packtrain_models.architecture import Setting
+from packtrain_models.architecture import MemorySetting
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
-from packtrain_models.placement import Position, even_split
+from packtrain_models.placement import AxisPosition, even_split
 
 _OF_RATED = 0.8  # the share of a memory's or a link's rated bandwidth that real transfers get
 _NEVER_HIDDEN = 0.15  # of traffic that overlaps computing: its kernels take processors, and its end sticks out
@@ -281,7 +281,7 @@ def _all_to_all(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: flo
         return 0.0
     on_one_node = layout.tensor * layout.context * layout.expert <= on.per_node
     rate = on.link if on_one_node else min(on.link, on.network / on.per_node)
-    rows = sum(router.assumed_traffic(Position(layout.expert, 0)).sent for router in config.routers)
+    rows = sum(router.assumed_traffic(AxisPosition(layout.expert, 0)).sent for router in config.routers)
     each_way = tokens * rows * (1 - 1 / layout.expert) * config.hidden_size * BYTES_PER_VALUE[on.precision] / rate
     chunks = DEVICES[on.device].expert_chunks
     exposed = (1 + (chunks - 1) * _NEVER_HIDDEN) / chunks
@@ -301,7 +301,7 @@ class _MeanLayer(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _mean_layer(config: ModelConfig, on: Setting) -> _MeanLayer:
+def _mean_layer(config: ModelConfig, on: MemorySetting) -> _MeanLayer:
     layers = config.architecture.layers
     matrices = defaultdict[tuple[int, int, float], float](float)
     for fused in (fused for layer in layers for fused in layer.matrices()):

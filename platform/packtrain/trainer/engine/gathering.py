@@ -22,7 +22,7 @@ from packtrain.trainer.communication.mesh import Axis, Mesh
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain_models.boxes import Box
 from packtrain_models.parameters import ParameterTable
-from packtrain_models.placement import Position
+from packtrain_models.placement import AxisPosition
 from packtrain_models.sharding import boxes_of
 
 Round = list[list[Unit]]  # for each rank of the ZeRO group, its units in the order of their tensor-parallel owners
@@ -60,7 +60,7 @@ class Gathering:
         self._mesh = mesh
         self._holders = mesh.holders[table[names[0]].placement.holder_axes]
         self._is_partitioned = is_partitioned
-        units = units_of(table, names, Position(mesh.layout.expert, mesh.axes["expert"].index))
+        units = units_of(table, names, AxisPosition(mesh.layout.expert, mesh.axes["expert"].index))
         self._parts = _parts(units, buckets)
         holders = self._holders.size
         owners = holders * mesh.tensor.size
@@ -139,7 +139,7 @@ class Gathering:
             return []
         spec = replace(self._table[unit.name], shape=unit.shape)
         ranks = self._mesh.tensor.size
-        return [boxes_of(spec, {"tensor": Position(ranks, rank)}) for rank in range(ranks)]
+        return [boxes_of(spec, {"tensor": AxisPosition(ranks, rank)}) for rank in range(ranks)]
 
     def _exchange(
         self, axis: Axis, sent: Sequence[Sequence[Tensor]], lengths: Sequence[Sequence[int]], dtype: torch.dtype

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from packtrain.model.groups import group_of
 from packtrain.node.launch import RunSpec
-from packtrain.plugins.optimizers import State, Step
+from packtrain.plugins.optimizers import Step, TensorState
 from packtrain.recipe.learning import Group, Optim
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.buckets import Bucket
@@ -49,11 +49,11 @@ class Updater:
         self._offload = run.recipe.memory.offload
         self._gathers: dict[Bucket, Wait] = {}
         self.steps = 0  # the updates so far
-        self._states: dict[Bucket, State] = {}
+        self._states: dict[Bucket, TensorState] = {}
         for bucket, gradient in gradients.items():
             slots = {slot: torch.zeros_like(bucket.master) for slot in bucket.kind.slots}
             beside_the_master = offloaded(len(bucket.master), mesh.on_gpu) if self._offload else gradient
-            self._states[bucket] = State(bucket.master, beside_the_master, slots)
+            self._states[bucket] = TensorState(bucket.master, beside_the_master, slots)
         self.whole_updates = WholeUpdates(run, mesh, self._states)
         self._stretches = functools.lru_cache(maxsize=1)(self._cut_into_stretches)
         bucket_of = {member.parameter: bucket for bucket in buckets for member in bucket.members}
@@ -83,7 +83,7 @@ class Updater:
             decay = step.weight_decay if group.weight_decay is None else group.weight_decay
             return step._replace(lr=lr * group.lr_scale, weight_decay=decay)
 
-        partitions: dict[Step, list[State]] = {}
+        partitions: dict[Step, list[TensorState]] = {}
         of_matrices = []
         for bucket, state, group in self._stretches(optim.groups):
             step = step_of(group, bucket.holds_vectors)
@@ -95,15 +95,19 @@ class Updater:
             self._optimizer.update_partitions(states, step)
         self._optimizer.update_matrices(of_matrices, self.whole_updates.by_matrix)
 
-        def update_whole(name: str, state: State) -> None:
+        def update_whole(name: str, state: TensorState) -> None:
             is_a_vector = len(self._table[name].shape) <= 1
             self._optimizer.update_whole(name, state, step_of(group_of(name, optim.groups), is_a_vector))
 
         self.whole_updates.run(update_whole)
 
-    def _cut_into_stretches(self, groups: tuple[Group, ...]) -> list[tuple[Bucket, State, Group | None]]:
+    def _cut_into_stretches(self, groups: tuple[Group, ...]) -> list[tuple[Bucket, TensorState, Group | None]]:
         return [
-            (bucket, State(weight[part], gradient[part], {slot: each[part] for slot, each in slots.items()}), group)
+            (
+                bucket,
+                TensorState(weight[part], gradient[part], {slot: each[part] for slot, each in slots.items()}),
+                group,
+            )
             for bucket, (weight, gradient, slots) in self._states.items()
             if not bucket.kind.is_updated_whole
             for part, group in stretches_of(bucket, groups)

@@ -10,7 +10,7 @@ from torch import Tensor
 from packtrain.layout.stages import stage_tensors
 from packtrain.layout.updates import Unit
 from packtrain.node.launch import RunSpec
-from packtrain.plugins.optimizers import State
+from packtrain.plugins.optimizers import TensorState
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain.trainer.engine.gathering import Gathering, Round
@@ -18,7 +18,7 @@ from packtrain_models.placement import HolderAxes
 
 
 class WholeUpdates:
-    def __init__(self, run: RunSpec, mesh: Mesh, states: Mapping[Bucket, State]) -> None:
+    def __init__(self, run: RunSpec, mesh: Mesh, states: Mapping[Bucket, TensorState]) -> None:
         table = self._table = run.config.parameters
         self._states = states
         self._device = torch.device("cpu") if run.recipe.memory.offload else mesh.device
@@ -53,24 +53,24 @@ class WholeUpdates:
         for gathering, round_ in self._rounds(by_matrix=True):
             values = gathering.gather(round_, self._gradient, dtype)
             if (unit := gathering.owned(round_)) and values is not None:
-                values = change(values.view(-1, *self._table[unit.name].shape_of_one[-2:])).reshape(values.shape)
+                values = change(values.view(-1, *self._table[unit.name].unstacked_shape[-2:])).reshape(values.shape)
             gathering.scatter(round_, values, self._gradient, dtype)
 
-    def run(self, update: Callable[[str, State], None]) -> None:
+    def run(self, update: Callable[[str, TensorState], None]) -> None:
         for gathering, round_ in self._rounds(by_matrix=False):
             weight = gathering.gather(round_, self._weight, torch.float32)
             gradient = gathering.gather(round_, self._gradient, torch.float32)
             if (unit := gathering.owned(round_)) and weight is not None and gradient is not None:
                 weight = weight.to(self._device)
-                for state in _by_expert(unit, State(weight, gradient.to(self._device), self.slots[unit])):
+                for state in _by_expert(unit, TensorState(weight, gradient.to(self._device), self.slots[unit])):
                     update(unit.name, state)
             gathering.scatter(round_, weight, self._weight, torch.float32)
 
 
-def _by_expert(unit: Unit, state: State) -> list[State]:
+def _by_expert(unit: Unit, state: TensorState) -> list[TensorState]:
     if not unit.experts:
         return [state]
     return [
-        State(state.weight[n], state.gradient[n], {slot: values[n] for slot, values in state.slots.items()})
+        TensorState(state.weight[n], state.gradient[n], {slot: values[n] for slot, values in state.slots.items()})
         for n in range(len(unit.experts))
     ]

@@ -20,7 +20,7 @@ from packtrain_models.layers.output import Outputs
 from packtrain_models.layers.statistics import CANDIDATES
 
 
-class Examiner:
+class TaskScorer:
     """Scores the recipe's tasks and completes its prompts, in the micro-batches of this iteration's phase."""
 
     def __init__(self, plan: LayoutPlan, mesh: Mesh, stage: PipelineStage, iteration: int) -> None:

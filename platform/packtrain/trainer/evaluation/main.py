@@ -11,7 +11,7 @@ from packtrain.node.link import Link
 from packtrain.node.messages import Done
 from packtrain.trainer.communication.mesh import join
 from packtrain.trainer.engine.shard_model import initial_source, model_builder
-from packtrain.trainer.evaluation.examiner import Examiner
+from packtrain.trainer.evaluation.examiner import TaskScorer
 from packtrain.trainer.step.feed import Feed
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models.boxes import Box
@@ -51,7 +51,7 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
         if mesh.speaks_for_its_replica:
             link.send((means.values["loss"] * means.weight, means.weight))
     for task in plan.run.questions.tasks:
-        figures, chosen = task.results(Examiner(plan, mesh, stage, 1).scores(task))
+        figures, chosen = task.results(TaskScorer(plan, mesh, stage, 1).scores(task))
         if mesh.rank == 0:
             link.send({task.name: figures | {"chosen": chosen}})
     link.send(Done(0))

@@ -39,7 +39,7 @@ def check_interval(budget: float, micro_batches: int, stages: int) -> int:
     return math.ceil(stages / (budget * (micro_batches + stages - 1)))
 
 
-class Answer(NamedTuple):
+class Fingerprints(NamedTuple):
     """A rank's fingerprints of the micro-batch that all replicas computed."""
 
     outputs: int
@@ -58,12 +58,12 @@ def cross_check(engine: Engine, stage: PipelineStage, batch: TokenBatch, scale: 
     table[mesh.rank, :2] = fingerprints
     table[mesh.rank, 2].fill_(int.from_bytes(node[:8].encode()))
     rows = mesh.sum_(table).cpu().tolist()
-    answers = [Answer(a, b, name.to_bytes(8).lstrip(b"\0").decode()) for a, b, name in rows]
+    answers = [Fingerprints(a, b, name.to_bytes(8).lstrip(b"\0").decode()) for a, b, name in rows]
     if found := judge(answers, mesh.layout):
         raise Miscomputed(*found, agreed)
 
 
-def judge(answers: Sequence[Answer], layout: Layout) -> tuple[str, int | None] | None:
+def judge(answers: Sequence[Fingerprints], layout: Layout) -> tuple[str, int | None] | None:
     """What is wrong, and a rank that is, if that can be told.
 
     A wrong output spoils the later stages, and a wrong gradient the earlier ones, so the search goes in that order.

@@ -7,7 +7,7 @@ import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from packtrain.checkpoint.shards import Values, write_shard
+from packtrain.checkpoint.shards import ReadValues, write_shard
 from packtrain.checkpoint.state import DamagedState, Progress, Shard
 from packtrain.checkpoint.store import CheckpointStore
 from packtrain.node.launch import Generation, RunSpec
@@ -73,7 +73,7 @@ class CheckpointWriter:
         while self.needs_its_values and self._writing:
             wait([self._writing], timeout=0.1)
 
-    def start(self, progress: Progress, values: Values, after: Future[float] | None = None) -> None:
+    def start(self, progress: Progress, values: ReadValues, after: Future[float] | None = None) -> None:
         """`after`: the copy that the values come from. If the last write is still stuck, this one is owed instead."""
         self._owed = not self.is_free
         if not self._owed:
@@ -81,7 +81,7 @@ class CheckpointWriter:
             self._advanced = time.monotonic()
             self._writing = self._thread.submit(self._write, progress, values, after)
 
-    def _write(self, progress: Progress, values: Values, after: Future[float] | None) -> bool:
+    def _write(self, progress: Progress, values: ReadValues, after: Future[float] | None) -> bool:
         furthest = -1
         attempt = self._generation.attempt
 

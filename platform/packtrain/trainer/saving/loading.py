@@ -16,7 +16,7 @@ from packtrain.node.link import Link
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.shard_model import initial_source
 from packtrain.trainer.saving.rank_state import View, load_state
-from packtrain_models.files.quantizing import Quantizing
+from packtrain_models.files.quantizing import QuantizingWeights
 from packtrain_models.layers.execution import sharding_of
 from packtrain_models.parameters import saved_tensors
 
@@ -49,7 +49,7 @@ class StateLoader:
             if blocks := sharding_of(bucket.members[0].parameter).blocks:
                 self._link.steps += 1
                 source = initial()
-                assert isinstance(source, Quantizing)
+                assert isinstance(source, QuantizingWeights)
                 source.read_packed(blocks, bucket.own.start, bucket.master)
         steps = state.progress.iteration - state.progress.skipped_iterations if state else 0
         load_state(self._engine, fill, steps, frozen_too=not self._has_frozen_weights)

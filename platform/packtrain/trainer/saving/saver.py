@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 
-from packtrain.checkpoint.shards import Values
+from packtrain.checkpoint.shards import ReadValues
 from packtrain.checkpoint.snapshot import Slot, Snapshot
 from packtrain.checkpoint.state import Progress, plan_shard
 from packtrain.node.launch import Generation, RunSpec
@@ -44,7 +44,7 @@ class Saver:
         self._copier = mesh.helper_thread()
         self._copying: Future[float] | None = None
         self._slot_being_written = 0
-        self._last_checkpoint_state: tuple[Progress, Values] | None = None
+        self._last_checkpoint_state: tuple[Progress, ReadValues] | None = None
         self._taken = self._unreplicated = 0
         self._budget = SnapshotBudget(run.recipe.checkpoint.snapshot_budget, time.perf_counter())
         self.last_checkpoint = generation.last_checkpoint
@@ -89,7 +89,7 @@ class Saver:
             self._slot_being_written = number
             self._write_checkpoint(progress, self._slots[number].values(self._shard, progress.iteration))
 
-    def _write_checkpoint(self, progress: Progress, values: Values) -> None:
+    def _write_checkpoint(self, progress: Progress, values: ReadValues) -> None:
         self._last_checkpoint_state = progress, values
         self.writer.start(progress, values, after=self._copying)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from packtrain.data.steps.rows import StepRows
-from packtrain.node.calls import Answer, Call, ReadWeights, ScoreRows, TrainOn, Values
+from packtrain.node.calls import RankAnswer, RankCall, ReadWeights, ScoreRows, TrainOn, WeightValues
 from packtrain.trainer.kernel_trials import DTYPES
 from packtrain.trainer.loop import PendingStep, TrainingLoop
 from packtrain.trainer.saving.rank_state import View
@@ -53,7 +53,7 @@ class CallServer:
             link.phase = "training"  # so that the watchdog allows it as long as it does an iteration
             link.steps += 1
             rank.clock.restart()
-            if not isinstance(call, Call):
+            if not isinstance(call, RankCall):
                 return None
             task = call.task()
             if isinstance(task, TrainOn):
@@ -61,7 +61,7 @@ class CallServer:
             if not self._recent_sizes:
                 link.phase = "scoring"
             value = self._score(task) if isinstance(task, ScoreRows) else self._read_weights(task)
-            link.send(Answer(call.number, rank.mesh.rank, rank.progress.iteration, value))
+            link.send(RankAnswer(call.number, rank.mesh.rank, rank.progress.iteration, value))
 
     def _is_usual(self, tokens: int) -> bool:
         """Return whether the watchdog's patience, which follows the last iterations, suits a micro-batch this large."""
@@ -106,7 +106,7 @@ class CallServer:
             scores = list(stage.forward(shares, functools.partial(target_log_probs, temperature=task.temperature)))
         return torch.cat(scores).cpu().numpy() if rank.mesh.speaks_for_its_replica else None
 
-    def _read_weights(self, task: ReadWeights) -> list[Values]:
+    def _read_weights(self, task: ReadWeights) -> list[WeightValues]:
         """Return the parts of the wanted slices that this rank would save."""
         found = []
         for name, box in task.slices:
@@ -114,5 +114,5 @@ class CallServer:
             for (_, held), tensors in self._views[name]:
                 if part := held.overlap(box):
                     values = tensors["weight"].detach()[part.within(held)].to(DTYPES[precision]).cpu()
-                    found.append(Values(Slice(name, part), precision, values.flatten().view(torch.uint8).numpy()))
+                    found.append(WeightValues(Slice(name, part), precision, values.flatten().view(torch.uint8).numpy()))
         return found

@@ -22,7 +22,7 @@ from packtrain.recipe.schedule import learning_rate
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.shard_model import model_builder
-from packtrain.trainer.evaluation.examiner import Examiner
+from packtrain.trainer.evaluation.examiner import TaskScorer
 from packtrain.trainer.saving.loading import StateLoader
 from packtrain.trainer.step import spikes
 from packtrain.trainer.step.balance import Balance, Load
@@ -177,7 +177,7 @@ class Rank:
             shared = shared | validation_fields(means.values, means.tokens, self.stage.losses.cross_entropy)
             shared |= {"validation_pairs": means.pairs} if run.objective.pairs else {}
             shared |= source_validation_fields(shared, means.by_source)
-        answers = Examiner(self.plan, self.mesh, self.stage, iteration).fields()
+        answers = TaskScorer(self.plan, self.mesh, self.stage, iteration).fields()
         self.clock.restart()
         tasks = answers.get("tasks", {})
         scored_on = run.scored_on.get(run.data.phase(iteration).start)

@@ -8,7 +8,7 @@ from typing import Any
 from packtrain.data.documents.records import MAX_RECORD, TOO_LARGE, Conversation, Skipped, fold
 from packtrain.data.documents.shapes.messages import Turns, tool_list
 from packtrain.data.documents.shapes.values import (
-    Unreadable,
+    UnreadableValue,
     is_absent,
     list_of,
     parsed,
@@ -42,9 +42,9 @@ def read_conversation(values: dict[str, Any], names: Mapping[str, Any], turns: T
     trained = turns.trained
     reasoning = text_of(take("reasoning")) if trained else ""
     if reasoning and messages[trained[-1]].setdefault("reasoning_content", reasoning) != reasoning:
-        raise Unreadable(f"{what('reasoning')} differs from the last answer's own reasoning; keep one of them")
+        raise UnreadableValue(f"{what('reasoning')} differs from the last answer's own reasoning; keep one of them")
     if sum(len(turn["content"]) + len(turn.get("reasoning_content", "")) for turn in messages) > MAX_RECORD:
-        raise Unreadable(TOO_LARGE)
+        raise UnreadableValue(TOO_LARGE)
     answers = [turn for turn in messages if turn["role"] == "assistant"]
     has_substance = any(
         turn["content"].strip() or turn.keys() & {"tool_calls", "reasoning_content"} for turn in answers
@@ -53,7 +53,7 @@ def read_conversation(values: dict[str, Any], names: Mapping[str, Any], turns: T
         return Skipped("empty")
     variables = parsed(take("chat_template_kwargs"), "the field chat_template_kwargs") or {}
     if not isinstance(variables, Mapping):
-        raise Unreadable(f"{what('chat_template_kwargs')} must be a mapping")
+        raise UnreadableValue(f"{what('chat_template_kwargs')} must be a mapping")
     variables = dict(variables)
     for part, read in (("tools", tool_list), ("documents", list_of), ("controls", parsed)):
         if (value := take(part)) is not None and (content := read(value, what(part))):
@@ -80,7 +80,7 @@ def _gather_turns(values: dict[str, Any], names: Mapping[str, Any], turns: Turns
         if not opening:
             turns.add_all([{"role": "system", "content": system}], "the system prompt")
         elif own.messages[0]["content"] != system:
-            raise Unreadable(f"the field {names['system']} differs from the system message; keep one of them")
+            raise UnreadableValue(f"the field {names['system']} differs from the system message; keep one of them")
     ends_in_an_answer = bool(own.messages) and own.messages[-1]["role"] == "assistant"
     has_completion = "prompt" in names or (not is_absent(answer) and not ends_in_an_answer)
     turns.add_all(given[:opening], "the conversation")
@@ -105,7 +105,7 @@ def _gather_turns(values: dict[str, Any], names: Mapping[str, Any], turns: Turns
 
 def _passage(value: Any, name: Any) -> str:
     if isinstance(value, list | Mapping) and not is_absent(value):
-        raise Unreadable(
+        raise UnreadableValue(
             f"the field {name} must be text, to follow the prompt; `columns: {{{name}: null}}` passes over it"
         )
     return "" if is_absent(value) else text_of(value)
@@ -116,7 +116,7 @@ def messages_in(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip("[ \n").startswith("{") and ('"role"' in value or '"from"' in value):
         try:
             found = list_of(value, "")
-        except Unreadable:
+        except UnreadableValue:
             return value
         keys = [set(map(fold, each)) if isinstance(each, Mapping) else set() for each in found]
         is_chat = all(each & {"role", "from"} and each & {"content", "value", "tool_calls"} for each in keys)
@@ -130,7 +130,7 @@ def _segments(value: Any, what: str) -> Conversation | Skipped:
     """Axolotl's template-free form: pieces of text, each with a label that says whether it is trained."""
     pieces = [] if is_absent(value) else list_of(value, what)
     if not all(isinstance(piece, Mapping) and piece.keys() >= {"text", "label"} for piece in pieces):
-        raise Unreadable(f"{what} must be a list of {{text, label}}")
+        raise UnreadableValue(f"{what} must be a list of {{text, label}}")
     messages = [{"role": "user", "content": text_of(piece["text"])} for piece in pieces]
     trained = [index for index, piece in enumerate(pieces) if weight_of(piece["label"], f"a label in {what}")]
     return Conversation(messages, trained, as_plain_text="always") if pieces else Skipped("empty")

@@ -15,7 +15,7 @@ from packtrain.data.documents.shapes.masks import apply_masks, lists_beside, tok
 from packtrain.data.documents.shapes.messages import Turns
 from packtrain.data.documents.shapes.numbers import missing_number, read_number
 from packtrain.data.documents.shapes.pairs import read_pair
-from packtrain.data.documents.shapes.values import Unreadable, is_absent, parsed, text_of
+from packtrain.data.documents.shapes.values import UnreadableValue, is_absent, parsed, text_of
 from packtrain.recipe.sections import Source, SourceWithNumbers
 
 _EMPTY = Skipped("empty")
@@ -34,7 +34,7 @@ class Interpreter:
     def __call__(self, record: Any) -> Document | Broken | Skipped:
         try:
             document = self._document(record)
-        except Unreadable as error:
+        except UnreadableValue as error:
             return Broken(str(error))
         wanted = self._source.format
         if (
@@ -63,7 +63,7 @@ class Interpreter:
                     self.used.add(str(spellings[name]))
                 elif name in source.numbers:
                     raise missing_number(name)
-        except Unreadable as error:
+        except UnreadableValue as error:
             return Broken(str(error)), {}
         return document, numbers
 
@@ -95,7 +95,7 @@ class Interpreter:
         is_text = "field" in values and not isinstance(values["field"], list | np.ndarray)
         for name in () if is_text else fields.untrainable:
             if not is_absent(record[name]):
-                raise Unreadable(refusal(name))
+                raise UnreadableValue(refusal(name))
         names = fields.parts | {"stated": "completion" in self._source.columns}
         if "chosen" in values and self._source.format == "pairs":
             document: Document | Skipped = read_pair(values, names, lambda: Turns(self.used, self.unused))
@@ -112,7 +112,7 @@ class Interpreter:
     def _conversation(self, values: dict[str, Any], names: Mapping[str, Any]) -> Conversation | Skipped:
         messages = values.get("messages")
         if isinstance(messages, str) and not is_absent(messages) and not messages.lstrip().startswith("["):
-            raise Unreadable(f"the field {names['messages']} holds text and not messages; read it with `field`")
+            raise UnreadableValue(f"the field {names['messages']} holds text and not messages; read it with `field`")
         return read_conversation(values, names, Turns(self.used, self.unused))
 
     def _of_value(self, values: dict[str, Any], names: Mapping[str, Any]) -> Document | Skipped:

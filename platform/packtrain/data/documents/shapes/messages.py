@@ -7,7 +7,7 @@ from typing import Any
 
 from packtrain.data.documents.records import Message, fold
 from packtrain.data.documents.shapes.values import (
-    Unreadable,
+    UnreadableValue,
     is_absent,
     list_of,
     parsed,
@@ -46,7 +46,7 @@ class Turns:
             if isinstance(raw, list) and len(raw) == 2 and not any(isinstance(each, Mapping) for each in raw):
                 raw = {"human": raw[0], "assistant": raw[1]}
             if not isinstance(raw, Mapping):
-                raise Unreadable(f"{what} must hold messages, or [question, answer] pairs")
+                raise UnreadableValue(f"{what} must hold messages, or [question, answer] pairs")
             for fields in _each_turn({fold(key): value for key, value in raw.items()}):
                 self._add(fields, is_context)
 
@@ -55,17 +55,17 @@ class Turns:
         names = list(fields)
         said = fold(_take(fields, ("role", "from", "speaker"))[1] or "")
         if (role := _ROLES.get(said)) is None:
-            raise Unreadable(f"{where} has the role {said!r}; use system, user, assistant or tool")
+            raise UnreadableValue(f"{where} has the role {said!r}; use system, user, assistant or tool")
         if fields.keys().isdisjoint((*_CONTENTS, *_REASONINGS, "tool_calls", "function_call")):
-            raise Unreadable(f"{where} has no content; its fields are: {', '.join(names)}")
+            raise UnreadableValue(f"{where} has no content; its fields are: {', '.join(names)}")
         if name := _take(fields, _UNTRAINABLE)[0]:
-            raise Unreadable(f"{where} has the field {name}, which Packtrain cannot follow; remove it")
+            raise UnreadableValue(f"{where} has the field {name}, which Packtrain cannot follow; remove it")
         wanted = self._weight(fields, where)
         message = self._content(fields, role, where)
         role = message["role"]
         if role != "assistant" and (wanted or message.keys() & {"tool_calls", "reasoning_content"}):
             what = "a weight of 1" if wanted else "tool_calls or reasoning"
-            raise Unreadable(f"{where} has the role {said} and {what}, which only the assistant's can have")
+            raise UnreadableValue(f"{where} has the role {said} and {what}, which only the assistant's can have")
         message |= {key: value for key in ("tool_call_id", "name") if (value := fields.pop(key, None))}
         if role == "tool" and self._unanswered and "tool_call_id" not in message:
             call = self._unanswered.pop(0)
@@ -130,12 +130,12 @@ class Turns:
             return "text", part
         kind = fold(part.get("type", "text")) if isinstance(part, Mapping) else type(part).__name__
         if kind not in (*_TEXT_PARTS, "reasoning", "thinking", "tool_call"):
-            raise Unreadable(f"{where} holds a part of the type {kind}, and Packtrain trains on text alone")
+            raise UnreadableValue(f"{where} holds a part of the type {kind}, and Packtrain trains on text alone")
         if name := next((name for name in _WEIGHTS if not is_absent(part.get(name))), None):
-            raise Unreadable(f"a part of {where} has its own {name}; give that to the whole message")
+            raise UnreadableValue(f"a part of {where} has its own {name}; give that to the whole message")
         name = next((name for name in (*_CONTENTS, kind) if part.get(name) is not None), None)
         if name is None and part.keys().isdisjoint((*_CONTENTS, kind)):
-            raise Unreadable(f"a part of {where} has no text; its fields are: {', '.join(map(str, part))}")
+            raise UnreadableValue(f"a part of {where} has no text; its fields are: {', '.join(map(str, part))}")
         if name != "text":
             self._used.add("content parts")
         return "text" if kind in _TEXT_PARTS else kind, part.get(name)
@@ -167,11 +167,11 @@ def _call(call: Any, where: str) -> Message:
     is_wrapped = isinstance(call, Mapping) and call.get("function")
     function = parsed(call["function"], f"a tool call of {where}") if is_wrapped else call
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise Unreadable(f"a tool call of {where} has no name; write it as {{name, arguments}}")
+        raise UnreadableValue(f"a tool call of {where} has no name; write it as {{name, arguments}}")
     arguments = function.get("arguments", function.get("parameters"))
     arguments = {} if arguments in (None, "") else with_numbers(arguments)
     if not isinstance(parsed(arguments, f"the text of the arguments in {where}"), Mapping):
-        raise Unreadable(f"the arguments of a tool call in {where} must be a JSON object")
+        raise UnreadableValue(f"the arguments of a tool call in {where} must be a JSON object")
     if is_wrapped:
         return {"type": "function", **call, "function": {**function, "arguments": arguments}}
     wrapped = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
@@ -182,7 +182,7 @@ def tool_list(value: Any, what: str) -> list[Message]:
     """As templates expect it, with each function's description inside `function`."""
     tools = list_of(value, what)
     if not all(isinstance(tool, Mapping) for tool in tools):
-        raise Unreadable(f"{what} must be a list of functions' descriptions")
+        raise UnreadableValue(f"{what} must be a list of functions' descriptions")
     bare = ({key: value for key, value in tool.items() if (key, value) != ("type", "function")} for tool in tools)
     return [
         tool if "function" in tool else {"type": "function", "function": each}

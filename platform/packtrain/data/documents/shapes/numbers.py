@@ -8,15 +8,15 @@ import numpy as np
 
 from packtrain.data.documents.marks import UNTRAINED
 from packtrain.data.documents.records import Document, MaskedTokens
-from packtrain.data.documents.shapes.values import Unreadable, parsed, switch_of
+from packtrain.data.documents.shapes.values import UnreadableValue, parsed, switch_of
 from packtrain.plugins.objectives import REFERENCE
 
 
-def missing_number(name: str) -> Unreadable:
+def missing_number(name: str) -> UnreadableValue:
     fix = "add it"
     if name == REFERENCE:
         fix = "add what `Trainer.score(rows, initial=True)` gives, or train without the penalty of objective.beta"
-    return Unreadable(f"the field {name}, which the objective reads, is missing or holds no number; {fix}")
+    return UnreadableValue(f"the field {name}, which the objective reads, is missing or holds no number; {fix}")
 
 
 def read_number(value: Any, name: str, document: Document) -> np.ndarray:
@@ -31,29 +31,33 @@ def read_number(value: Any, name: str, document: Document) -> np.ndarray:
     except (TypeError, ValueError, OverflowError):
         numbers = None
     if numbers is None or numbers.ndim > 1:
-        raise Unreadable(f"the field {name} holds {str(value)[:40]}; make it a number, or a list of one for each token")
+        raise UnreadableValue(
+            f"the field {name} holds {str(value)[:40]}; make it a number, or a list of one for each token"
+        )
     if numbers.ndim == 1:
         return _for_each_token(numbers, name, document)
     if not np.isfinite(numbers):
-        raise Unreadable(f"the field {name} is {str(value)[:40]}; make it a finite number")
+        raise UnreadableValue(f"the field {name} is {str(value)[:40]}; make it a finite number")
     return numbers
 
 
 def _for_each_token(numbers: np.ndarray, name: str, document: Document) -> np.ndarray:
     document = MaskedTokens(document) if isinstance(document, np.ndarray) else document
     if not isinstance(document, MaskedTokens):
-        raise Unreadable(f"the field {name} is a list, which needs input_ids beside it; add those, or give one number")
+        raise UnreadableValue(
+            f"the field {name} is a list, which needs input_ids beside it; add those, or give one number"
+        )
     before, after = document.padding
     length = before + len(document.tokens) + after
     if len(numbers) != length:
-        raise Unreadable(
+        raise UnreadableValue(
             f"the field {name} has {len(numbers)} values for {length} token ids; give one for each, the prompt's too"
         )
     numbers = numbers[before : length - after]
     is_trained = document.tokens < UNTRAINED
     is_trained[0] = False
     if len(wrong := np.flatnonzero(is_trained & ~np.isfinite(numbers))):
-        raise Unreadable(
+        raise UnreadableValue(
             f"the field {name} is {numbers[wrong[0]]} at token {before + wrong[0]}, which is trained; make it finite"
         )
     return np.where(is_trained, numbers, np.float32(0))

@@ -11,7 +11,7 @@ from typing import Any
 from packtrain.data.documents.records import Conversation, Pair, Skipped
 from packtrain.data.documents.shapes.conversations import messages_in, read_conversation
 from packtrain.data.documents.shapes.messages import Turns
-from packtrain.data.documents.shapes.values import Unreadable, is_absent, parsed, text_of
+from packtrain.data.documents.shapes.values import UnreadableValue, is_absent, parsed, text_of
 
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):[ ]?")  # in the transcripts of Anthropic's HH data
 _TRANSCRIPT = re.compile(r"\s*Human:.*?\n\nAssistant:", re.S)
@@ -54,14 +54,16 @@ def _exchanges(prompt: Any, answers: list[Any]) -> list[tuple[Any, Any]]:
             cut = max((found.start() for found in re.finditer(r"\s+", shared)), default=0)
             start = shared[:cut]
             if not start.strip():
-                raise Unreadable("the two answers share no beginning, and there is no prompt; name it in `columns`")
+                raise UnreadableValue(
+                    "the two answers share no beginning, and there is no prompt; name it in `columns`"
+                )
             texts = [text[cut:] for text in texts]
         return [(start, text) for text in texts]
     whole = [isinstance(answer, list) and _opens_with_a_question(answer) for answer in answers]
     if is_absent(prompt) and whole == [True, False]:  # ms-swift: the rejected answer replaces the last one
         return [([], answers[0]), (answers[0][:-1], answers[1])]
     if is_absent(prompt) and not all(whole):
-        raise Unreadable("there is no prompt, neither in a field of its own nor before each answer")
+        raise UnreadableValue("there is no prompt, neither in a field of its own nor before each answer")
     return [([] if has_prompt else prompt, answer) for answer, has_prompt in zip(answers, whole, strict=True)]
 
 
@@ -84,9 +86,9 @@ def _after_the_shared_beginning(chosen: Conversation, rejected: Conversation) ->
     shared = next((at for at, (a, b) in enumerate(turns) if a != b), min(len(chosen.messages), len(rejected.messages)))
     sides = [replace(each, trained=[at for at in each.trained if at >= shared]) for each in (chosen, rejected)]
     if not all(each.trained for each in sides):
-        raise Unreadable("the chosen or the rejected conversation has no answer of its own; end each with one")
+        raise UnreadableValue("the chosen or the rejected conversation has no answer of its own; end each with one")
     if any(each.messages[shared]["role"] != "assistant" for each in sides):
-        raise Unreadable(
+        raise UnreadableValue(
             f"the two conversations differ in message {shared + 1}, which is no answer; give both one prompt"
         )
     return Pair(*sides)

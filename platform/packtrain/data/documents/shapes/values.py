@@ -14,7 +14,7 @@ from packtrain.text.encoding import first_undecoded
 _SWITCHES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
-class Unreadable(Exception):
+class UnreadableValue(Exception):
     pass
 
 
@@ -29,14 +29,14 @@ def text_of(value: Any) -> str:
     if isinstance(value, bytes):
         value = value.decode("utf-8", "surrogateescape")
     if isinstance(value, Mapping | list):
-        raise Unreadable(f"the field holds a {'list' if isinstance(value, list) else 'mapping'}, not text")
+        raise UnreadableValue(f"the field holds a {'list' if isinstance(value, list) else 'mapping'}, not text")
     if value is None or value != value:
         return ""
     text = json.dumps(value) if isinstance(value, bool) else str(value)
     if len(text) > MAX_RECORD:
-        raise Unreadable(TOO_LARGE)
+        raise UnreadableValue(TOO_LARGE)
     if first_undecoded(text) is not None:
-        raise Unreadable("the text is not valid Unicode (a stray byte or half of a surrogate pair); repair it")
+        raise UnreadableValue("the text is not valid Unicode (a stray byte or half of a surrogate pair); repair it")
     return text
 
 
@@ -47,7 +47,7 @@ def parsed(value: Any, what: str) -> Any:
     try:
         return json.loads(value, strict=False)
     except (ValueError, RecursionError):
-        raise Unreadable(f"{what} is not valid JSON") from None
+        raise UnreadableValue(f"{what} is not valid JSON") from None
 
 
 def with_numbers(value: Any) -> Any:
@@ -63,7 +63,7 @@ def list_of(value: Any, what: str) -> list[Any]:
     """A mapping counts as a list of one."""
     items = parsed(value, what)
     if not isinstance(items, list | Mapping):
-        raise Unreadable(f"{what} must be a list")
+        raise UnreadableValue(f"{what} must be a list")
     items = items if isinstance(items, list) else [items]
     return [parsed(each, what) if isinstance(each, str) and each.startswith("{") else each for each in items]
 
@@ -75,5 +75,5 @@ def switch_of(value: Any) -> bool | None:
 
 def weight_of(value: Any, what: str) -> bool:
     if (switch := switch_of(value)) is None:
-        raise Unreadable(f"{what} is {str(value)[:40]}, but a token is either trained or not; use 1 or 0")
+        raise UnreadableValue(f"{what} is {str(value)[:40]}, but a token is either trained or not; use 1 or 0")
     return switch

@@ -20,7 +20,7 @@ from torch._subclasses import FakeTensor
 
 from packtrain.layout.gpus import Gpu
 from packtrain.tools.plan.trace.observer import Observer
-from packtrain.tools.plan.trace.streams import Timeline
+from packtrain.tools.plan.trace.streams import WorkQueue
 from packtrain.trainer.communication.mesh import Mesh
 
 DEVICE = torch.device("meta")
@@ -76,7 +76,7 @@ def _stream_functions(observer: Observer) -> dict[str, Any]:
 
     class Event:
         def __init__(self, *_: Any, **__: Any) -> None:
-            self.clock: dict[Timeline, int] = {}
+            self.clock: dict[WorkQueue, int] = {}
 
         def record(self, stream: Stream | None = None) -> None:
             self.clock = dict((stream.timeline if stream else streams.current).clock)
@@ -94,8 +94,8 @@ def _stream_functions(observer: Observer) -> dict[str, Any]:
             return 1.0
 
     class Stream:
-        def __init__(self, *_: Any, timeline: Timeline | None = None) -> None:
-            self.timeline = timeline or Timeline(f"the stream from {observer.place()}")
+        def __init__(self, *_: Any, timeline: WorkQueue | None = None) -> None:
+            self.timeline = timeline or WorkQueue(f"the stream from {observer.place()}")
 
         def wait_stream(self, other: Stream) -> None:
             self.timeline.wait_for(other.timeline.clock)
@@ -123,7 +123,7 @@ class _HelperThread:
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._timeline = Timeline("a helper thread")
+        self._timeline = WorkQueue("a helper thread")
 
     def submit(self, task: Callable[..., Any], *arguments: Any) -> Any:
         with self._observer.streams.on_thread(self._timeline):

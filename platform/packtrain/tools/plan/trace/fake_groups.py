@@ -12,9 +12,9 @@ from unittest import mock
 import torch.distributed as dist
 from torch import Tensor
 
-from packtrain.tools.plan.trace.matching import Call, Transfer
+from packtrain.tools.plan.trace.matching import CollectiveCall, Transfer
 from packtrain.tools.plan.trace.observer import Observer
-from packtrain.tools.plan.trace.streams import Timeline
+from packtrain.tools.plan.trace.streams import WorkQueue
 
 _BACKEND = "traced"
 
@@ -41,7 +41,7 @@ class TracedGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self.observer = observer
         self.axis = "world"
-        self.stream = Timeline("the world's NCCL stream")
+        self.stream = WorkQueue("the world's NCCL stream")
 
     def name_axis(self, axis: str) -> None:
         self.axis = axis
@@ -49,7 +49,7 @@ class TracedGroup(dist.ProcessGroup):
 
     def _record(self, what: str, transfers: tuple[Transfer, ...] = ()) -> None:
         ranks = tuple(dist.get_process_group_ranks(self))
-        self.observer.program.append(Call(self.axis, ranks, what, self.observer.place(), transfers))
+        self.observer.program.append(CollectiveCall(self.axis, ranks, what, self.observer.place(), transfers))
 
     def _collective(self, name: str, message: Tensor, passes: int, source: Tensor, *results: Tensor) -> dist.Work:
         """A ring passes the whole `message` on this many times."""

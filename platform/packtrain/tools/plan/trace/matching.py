@@ -16,7 +16,7 @@ class Transfer(NamedTuple):
     message: str  # its size and type
 
 
-class Call(NamedTuple):
+class CollectiveCall(NamedTuple):
     """A collective, or sends and receives that are started together."""
 
     axis: str
@@ -29,12 +29,12 @@ class Call(NamedTuple):
         return f"{self.what} on the {self.axis} axis in {self.place}"
 
 
-def first_mismatch(programs: Mapping[int, Sequence[Call]]) -> str | None:
+def first_mismatch(programs: Mapping[int, Sequence[CollectiveCall]]) -> str | None:
     """`programs` has each traced rank's calls. A rank that was not traced is taken to be ready for any call."""
     done = dict.fromkeys(programs, 0)
     open_transfers: dict[int, list[Transfer]] = {}
 
-    def current(rank: int) -> Call | None:
+    def current(rank: int) -> CollectiveCall | None:
         return programs[rank][done[rank]] if done[rank] < len(programs[rank]) else None
 
     def still_open(rank: int) -> list[Transfer]:

@@ -18,8 +18,8 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from packtrain.tools.plan.trace.device_work import DeviceWork, distinct_bytes, work_of
-from packtrain.tools.plan.trace.matching import Call
-from packtrain.tools.plan.trace.streams import Streams, Timeline
+from packtrain.tools.plan.trace.matching import CollectiveCall
+from packtrain.tools.plan.trace.streams import Streams, WorkQueue
 from packtrain.trainer.communication.clock import Clock
 from packtrain_models.devices.grouped import empty_grouped_product
 
@@ -45,7 +45,7 @@ class Observer(TorchDispatchMode):
         self.live_bytes = self.peak_bytes = self.pinned_bytes = 0
         self.streams = Streams(self.place, device)
         self._training_thread = self.streams.thread
-        self.program: list[Call] = []
+        self.program: list[CollectiveCall] = []
         self.flops = self.misaligned_flops = 0  # of matrix products
         self.reset_counts()
 
@@ -74,7 +74,7 @@ class Observer(TorchDispatchMode):
         frame = self._caller()
         return f"{frame.f_code.co_qualname} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"
 
-    def host_waits(self, clock: Mapping[Timeline, int]) -> None:
+    def host_waits(self, clock: Mapping[WorkQueue, int]) -> None:
         """The current thread waits for all that this clock has seen. Only the training thread's waits are counted."""
         self.streams.thread.wait_for(clock)
         if self.streams.thread is self._training_thread:

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 
-class Timeline:
+class WorkQueue:
     """A stream or a thread. Its work runs in order."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.clock: dict[Timeline, int] = {self: 0}
+        self.clock: dict[WorkQueue, int] = {self: 0}
 
-    def wait_for(self, clock: Mapping[Timeline, int]) -> None:
+    def wait_for(self, clock: Mapping[WorkQueue, int]) -> None:
         """What it is given from now on runs after all that this clock has seen."""
         for other, tick in clock.items():
             if tick > self.clock.get(other, 0):
@@ -40,13 +40,13 @@ class Streams:
     def __init__(self, place: Callable[[], str], device: torch.device) -> None:
         self._place = place
         self._device = device
-        self.thread = Timeline("the training thread")
-        self.current = self._compute = Timeline("the compute stream")
+        self.thread = WorkQueue("the training thread")
+        self.current = self._compute = WorkQueue("the compute stream")
         self.races: dict[str, None] = {}  # each once, in the order found
-        self._uses = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Timeline, dict[_Use, int]]]()
+        self._uses = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[WorkQueue, dict[_Use, int]]]()
 
     @contextlib.contextmanager
-    def on_stream(self, stream: Timeline) -> Iterator[None]:
+    def on_stream(self, stream: WorkQueue) -> Iterator[None]:
         before = self.current
         self.current = stream
         try:
@@ -55,7 +55,7 @@ class Streams:
             self.current = before
 
     @contextlib.contextmanager
-    def on_thread(self, thread: Timeline) -> Iterator[None]:
+    def on_thread(self, thread: WorkQueue) -> Iterator[None]:
         thread.wait_for(self.thread.clock)
         before = self.thread
         self.thread = thread
@@ -64,7 +64,7 @@ class Streams:
         finally:
             self.thread = before
 
-    def run(self, timeline: Timeline, reads: Iterable[Tensor], writes: Iterable[Tensor]) -> None:
+    def run(self, timeline: WorkQueue, reads: Iterable[Tensor], writes: Iterable[Tensor]) -> None:
         """One kernel, copy or collective, which the current thread starts."""
         timeline.wait_for(self.thread.clock)
         timeline.clock[timeline] += 1
@@ -73,7 +73,7 @@ class Streams:
                 if tensor.numel():
                     self._use(timeline, tensor, is_write)
 
-    def _use(self, timeline: Timeline, tensor: Tensor, writes: bool) -> None:
+    def _use(self, timeline: WorkQueue, tensor: Tensor, writes: bool) -> None:
         first = int(tensor.storage_offset())
         last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         use = _Use(first * tensor.element_size(), (last + 1) * tensor.element_size(), writes)
@@ -98,7 +98,7 @@ class Streams:
         own.pop(use, None)  # so that they stay in the order of their ticks
         own[use] = timeline.clock[timeline]
 
-    def _check_free(self, stream: Timeline, uses: Mapping[Timeline, Mapping[_Use, int]], place: str) -> None:
+    def _check_free(self, stream: WorkQueue, uses: Mapping[WorkQueue, Mapping[_Use, int]], place: str) -> None:
         """The allocator gives freed device memory to the compute stream at once, so other streams must be done."""
         waited = max(each.clock.get(stream, 0) for each in (self._compute, self.thread))
         if max(uses[stream].values()) > waited:

@@ -25,7 +25,7 @@ from packtrain.layout.ranks import accumulation
 from packtrain.node.launch import Generation, LayoutPlan, RankSpec
 from packtrain.tools.plan.trace import fake_gpu, fake_groups, fake_kernels
 from packtrain.tools.plan.trace.device_work import DeviceWork
-from packtrain.tools.plan.trace.matching import Call
+from packtrain.tools.plan.trace.matching import CollectiveCall
 from packtrain.tools.plan.trace.observer import Observer
 from packtrain.trainer.communication.mesh import Mesh, build_mesh
 from packtrain.trainer.exact.cross_check import cross_check, state_digest
@@ -162,7 +162,7 @@ def _pass_over_known_tiles(observer: Observer) -> None:
     After that only the first and the last tile are run, since memory peaks in one of them. The others' counts and
     collectives are recorded again, because a peer whose micro-batch has another size may really run them.
     """
-    known: dict[Hashable, tuple[list[Counter[Any]], list[Call]]] = {}
+    known: dict[Hashable, tuple[list[Counter[Any]], list[CollectiveCall]]] = {}
 
     def in_turn(block: Any, purpose: str, tiles: Sequence[Any]) -> Iterator[Any]:
         for number, tile in enumerate(tiles):
