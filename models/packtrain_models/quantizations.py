@@ -12,5 +12,5 @@ def quantization_named(name: str) -> Quantization:
     return known[name]()
 
 
-def _descendants(kind: type[Quantization]) -> list[type[Quantization]]:
+def _descendants(kind: type) -> list[type[Quantization]]:
     return [descendant for child in kind.__subclasses__() for descendant in (*_descendants(child), child)]
