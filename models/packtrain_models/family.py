@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from packtrain_models.architecture import Architecture
 from packtrain_models.config import ModelConfig
+
+__all__ = ["Architecture", "Family"]  # the two protocols that a new family implements
 
 
 class Family(Protocol):
