@@ -43,6 +43,7 @@ def test_the_checks_of_correctness_come_before_the_timings():
     assert order.index("packed") < order.index("lora") < order.index("speed")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_it_goes_on_past_a_failure(tmp_path):
     status, checks = gpu_check(tmp_path, "environment", "kernels")

@@ -111,6 +111,7 @@ def test_the_manuals_sdk_example_runs_without_a_compiler_on_the_path(tmp_path):
     assert (tmp_path / "models/tiny/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_layout_that_needs_more_gpus_than_there_are_is_refused(start, make_recipe):
     driver = start(make_recipe(parallel={"tensor": 9, "data": 7}, train__device="cuda"))
     assert driver.wait() == 2

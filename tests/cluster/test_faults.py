@@ -38,6 +38,7 @@ def test_a_run_keeps_its_losses_through_a_bad_node_and_every_kind_of_accident(cl
     shake(cluster, chaos_recipe(tmp_path), tmp_path, kinds.split(), 0, bare)
 
 
+@pytest.mark.slow
 def test_a_diverged_run_fails_and_keeps_its_last_good_checkpoint(cluster, start, endless):
     recipe = endless(checkpoint={"every": 3, "keep": 1})
     driver = start(recipe, cluster, "diverges_in_iteration_8")
@@ -76,6 +77,7 @@ def autoscaler_demand(cluster):
     return json.loads(request or "[]").count({"CPU": 2})
 
 
+@pytest.mark.slow
 def test_a_slow_save_is_left_alone_a_stuck_rank_is_restarted_and_bad_code_ends_the_run(
     cluster, start, endless, assert_undisturbed
 ):

@@ -77,6 +77,7 @@ def test_a_change_gives_the_same_losses_planned_by_hand_as_a_branch_and_replayed
     assert (list(page.parts["sources"]), "iterations without a record" in page.summary) == (["words", "squares"], False)
 
 
+@pytest.mark.slow
 def test_a_live_run_goes_back_past_a_spike_and_equals_one_that_skipped_it(cluster, start, bare, make_recipe, tmp_path):
     options = {"optim__schedule": "constant", "train__skip_spikes": True, "checkpoint": {"every": 0, "keep_every": 38}}
     recipe = poisoned(make_recipe(train__iterations=50, **options), 41, tmp_path).override(

@@ -158,6 +158,7 @@ def test_a_lease_from_another_host_runs_out_and_its_holder_learns_of_it(bucket, 
             first.confirm()
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays(cluster, start, make_recipe, tmp_path):
     recipe = make_recipe(checkpoint__every=2, train__iterations=50)  # a checkpoint takes 0.9 MB

@@ -50,6 +50,7 @@ def a_rank_killed_within(trainer, monkeypatch):
     assert len(events(trainer.run, "fault")) == faults + 1
 
 
+@pytest.mark.slow
 def test_every_step_is_applied_once_through_kills_and_resizes(cluster, connected, recipe, monkeypatch, tmp_path):
     # Without snapshots at each step, the ranks must catch up from the stored rows.
     recipe = recipe.override(

@@ -127,6 +127,7 @@ def test_a_conversation_that_the_template_refuses_is_named(prepare, tmp_path):
         prepare(path, data__chat_template=template)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_packed_batch_has_the_loss_of_its_conversations_run_one_by_one(bare, make_recipe, tmp_path):
     from transformers import AutoTokenizer

@@ -14,6 +14,7 @@ from packtrain_models.devices.segments import Scores, Segments, merge_
 from tests.support.interpreted_kernels import grouped_errors
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_give_plain_torchs_values_and_tune_themselves_without_timing():
     command = [sys.executable, "-m", "tests.support.interpreted_kernels", "grouped", "autotuning"]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)

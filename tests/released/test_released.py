@@ -108,7 +108,9 @@ def second(tmp_path):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("name", ["lora", "dpo", "steered"])
+@pytest.mark.parametrize(
+    "name", ["lora", pytest.param("dpo", marks=pytest.mark.slow), pytest.param("steered", marks=pytest.mark.slow)]
+)
 def test_the_second_releases_runs_open_continue_and_export(connected, second, monkeypatch, name):
     run, expected = packtrain.Run(second / name), SECOND["runs"][name]
     done, events, kept = run.status()["iteration"], run.events(), run.checkpoints()[:-1]

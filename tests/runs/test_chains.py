@@ -147,7 +147,7 @@ class Chain:
 
 @pytest.mark.parametrize(
     "seed",
-    [0, 2, *(pytest.param(n, marks=pytest.mark.slow if n < 10 else pytest.mark.soak) for n in (1, *range(3, 60)))],
+    [0, *(pytest.param(n, marks=pytest.mark.slow if n < 10 else pytest.mark.soak) for n in range(1, 60))],
 )
 def test_every_link_of_a_chain_keeps_the_loss(bare, make_recipe, tmp_path, monkeypatch, seed):
     monkeypatch.setenv("PACKTRAIN_CACHE", str(tmp_path / "cache"))

@@ -14,10 +14,11 @@ from packtrain.storage.location import Location
 from tests.support.sequences import Sequences, commit, course_of, recipe_of, started
 
 
-def test_random_sequences_of_commands_train_what_their_user_meant(tmp_path):
+@pytest.mark.parametrize(("seeds", "least"), [(8, 1), pytest.param(40, 10, marks=pytest.mark.slow)])
+def test_random_sequences_of_commands_train_what_their_user_meant(tmp_path, seeds, least):
     sequences = Sequences(tmp_path)
-    happened = sum((sequences.run(seed, 8) for seed in range(40)), Counter())
-    assert min(happened[each] for each in ("branches", "rollbacks", "kills", "refusals", "moves and removals")) >= 10
+    happened = sum((sequences.run(seed, 8) for seed in range(seeds)), Counter())
+    assert min(happened[each] for each in ("branches", "rollbacks", "kills", "refusals", "moves and removals")) >= least
 
 
 @pytest.fixture

@@ -81,6 +81,7 @@ def test_lora_finds_its_base_by_content_after_the_parent_was_trained_again(
     assert bare.train(recorder.prepared.recipe, recorder.checkpoints.newest)["loss"] == pytest.approx(losses, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_cache_lists_and_prunes_exported_checkpoints(make_recipe, parent, cache):
     command = [sys.executable, "-m", "packtrain", "data", "prepare", "/dev/stdin"]
     recipe = make_recipe(model={"source": f"{parent.dir}@2"})

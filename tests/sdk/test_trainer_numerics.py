@@ -62,7 +62,10 @@ def check_against_plain_torch(bare, recipe, counts=(7, 1, 11), seed=0):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"parallel": {"data": 3, "zero": 3}, "objective": {"kind": "policy", "beta": 0.3, "clip": [0.1, 0.28]}},
+        pytest.param(
+            {"parallel": {"data": 3, "zero": 3}, "objective": {"kind": "policy", "beta": 0.3, "clip": [0.1, 0.28]}},
+            marks=pytest.mark.slow,
+        ),
         {"parallel": {"tensor": 2, "data": 2, "sequence": True}, "lora": {"rank": 3, "targets": TARGETS}},
         {"parallel": {"pipeline": 2, "context": 2}, "objective": {"kind": "policy", "temperature": 0.7, "beta": 0.1}},
     ],

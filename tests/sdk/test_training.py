@@ -20,6 +20,7 @@ from tests.support.prepared_data import epoch
 pytestmark = pytest.mark.cluster
 
 
+@pytest.mark.slow
 def test_a_callback_stops_a_run_and_the_same_call_continues_it(connected, make_recipe, monkeypatch, assert_undisturbed):
     import datasets
 

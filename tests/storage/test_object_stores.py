@@ -52,7 +52,7 @@ def served(answer):
         (403, "AccessDenied", False),
         (404, "NoSuchBucket", False),
         (400, "ExpiredToken", True),
-        (503, "SlowDown", True),
+        pytest.param(503, "SlowDown", True, marks=pytest.mark.slow),
     ],
 )
 def test_only_an_error_that_waiting_may_cure_is_retried(status, code, passes):

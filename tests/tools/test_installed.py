@@ -66,6 +66,7 @@ def test_compare_names_lower_vector_instructions_and_doctor_warns_of_them(runs):
     assert "unset MKL_CBWR" in done.stdout
 
 
+@pytest.mark.slow
 def test_doctor_names_the_odd_node_of_a_cluster(cluster, tmp_path):
     (odd,) = cluster.add(2, environment=HELD_BACK)
     command = [sys.executable, "-m", "packtrain", "doctor", "--storage", tmp_path, "--json"]

@@ -50,6 +50,7 @@ def test_a_run_without_iterations_or_a_wrong_target_is_refused(tmp_path, shaken)
         tool.report([shaken], f"{shaken}/metrics.jsonl")
 
 
+@pytest.mark.slow
 @browser.needs_browser
 def test_the_page_draws_the_load_by_layer_and_expert(tmp_path):
     records = [record(n) | {"max_expert_load": 3 - n / 10, "idle_experts": 1} for n in range(1, 11)]

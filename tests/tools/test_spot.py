@@ -59,6 +59,7 @@ def test_a_notice_gives_its_deadline_and_a_garbled_one_still_counts(metadata):
     assert read_notice(metadata.url) > time.time() + 60
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 def test_a_notice_drains_the_node_and_the_run_leaves_it_without_a_fault(cluster, start, endless, metadata):
     driver = start(endless(parallel__data=[1, 2]), cluster)

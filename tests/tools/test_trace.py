@@ -67,7 +67,7 @@ def test_each_shipped_gpu_recipe_fits_its_cards_as_estimated_and_its_host_waits_
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
 
 
-@pytest.mark.parametrize(("expert", "waits"), [(1, 0), (2, 2 * 2)])
+@pytest.mark.parametrize(("expert", "waits"), [(1, 0), pytest.param(2, 2 * 2, marks=pytest.mark.slow)])
 def test_routing_makes_the_host_wait_once_a_layer_and_micro_batch_and_only_where_tokens_travel(bare, expert, waits):
     settings = {"model.config.num_hidden_layers": 2, "batch.global_size": 4, "moe.balance": "sample"}
     recipe = Recipe.load("qwen3-30b-a3b", settings | {"parallel": {"data": 2, "expert": expert}})
@@ -92,6 +92,7 @@ def test_tiles_with_offload_wait_once_race_nowhere_and_pin_what_plan_says(bare):
     assert trace["pinned_host_bytes"] == pytest.approx(of_both_ranks / 2, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_replica_with_a_row_less_can_be_the_fullest_in_a_pipeline(bare):
     """Its last micro-batch, beside which the most are waiting, is a full one."""
     settings = {"batch": {"global_size": 17, "micro_size": 4}, "model.config.num_hidden_layers": 2}
@@ -102,7 +103,11 @@ def test_a_replica_with_a_row_less_can_be_the_fullest_in_a_pipeline(bare):
     assert trace["estimated_bytes"] == pytest.approx(trace["peak_bytes"], rel=0.05)
 
 
-@pytest.mark.parametrize("frozen", [{"lora": {"rank": 16}}, {"model.freeze": "*_proj"}], ids=["lora", "frozen"])
+@pytest.mark.parametrize(
+    "frozen",
+    [{"lora": {"rank": 16}}, pytest.param({"model.freeze": "*_proj"}, marks=pytest.mark.slow)],
+    ids=["lora", "frozen"],
+)
 def test_full_recomputation_keeps_only_each_layers_input_where_weights_are_frozen(traced, frozen):
     settings = LLAMA3 | frozen | {"parallel": {}, "memory.recompute": "full", "batch": {"global_size": 1}}
     two, four = (Recipe.load("llama2-13b", settings | {"model.config.num_hidden_layers": count}) for count in (2, 4))
@@ -114,13 +119,19 @@ def test_full_recomputation_keeps_only_each_layers_input_where_weights_are_froze
 @pytest.mark.parametrize(
     ("bug", "layout", "found"),
     [
-        ("trace_with_swapped_sums", Layout(2, 1, 2), r"deadlock: rank 0 .* tensor axis.* rank 1 .* data axis"),
+        pytest.param(
+            "trace_with_swapped_sums",
+            Layout(2, 1, 2),
+            r"deadlock: rank 0 .* tensor axis.* rank 1 .* data axis",
+            marks=pytest.mark.slow,
+        ),
         ("trace_with_a_send_before_each_receive", Layout(1, 2, 1), r"deadlock: rank 0 .* 0 to 1 .*rank 1 .* 1 to 0"),
         ("trace_without_waiting_for_the_weights", Layout(1, 1, 2), "reads a tensor that the data axis's NCCL stream"),
-        (
+        pytest.param(
             "trace_with_a_snapshot_that_does_not_wait_for_the_step",
             Layout(1, 1, 1),
             "GpuFiller.fill.*the compute stream",
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -137,6 +148,7 @@ def test_ranks_that_send_different_sizes_are_named():
     assert "rank 1 has made its last call" in first_mismatch(programs | {1: []})
 
 
+@pytest.mark.slow
 def test_zero_3_on_one_replica_waits_once_and_so_do_a_snapshot_and_a_digest(bare):
     assert small_trace(bare, Layout(1, 1, 1), **{"parallel.zero": 3})["host_waits"] == 1
     occasional = small_trace(bare, Layout(1, 1, 2), **{"train.exact": True})["occasional_waits"]
@@ -147,7 +159,7 @@ def test_zero_3_on_one_replica_waits_once_and_so_do_a_snapshot_and_a_digest(bare
     ]
 
 
-@pytest.mark.parametrize(("vocabulary", "tp"), [(128258, 1), (128256, 7)])
+@pytest.mark.parametrize(("vocabulary", "tp"), [pytest.param(128258, 1, marks=pytest.mark.slow), (128256, 7)])
 def test_products_are_aligned_at_any_vocabulary_and_split(traced, vocabulary, tp):
     shape = {"num_hidden_layers": 1, "vocab_size": vocabulary, "intermediate_size": 11008, "num_key_value_heads": 32}
     settings = {"model.config": shape, "parallel": {"tensor": tp}, "batch": {"global_size": 1}}
@@ -175,11 +187,19 @@ def test_zero_1_sends_an_fp32_reduce_scatter_and_a_bf16_all_gather_and_sums_the_
 @pytest.mark.parametrize(
     ("gpu", "overrides"),
     [
-        ("H100", {"parallel": {"data": 5, "zero": 3}, "memory.recompute": "full"}),
+        pytest.param("H100", {"parallel": {"data": 5, "zero": 3}, "memory.recompute": "full"}, marks=pytest.mark.slow),
         ("A100", {"parallel": {"tensor": 2, "data": 4, "zero": 2}, "memory": {"offload": True}}),
-        ("H100", {"parallel": {"tensor": 2, "data": 4}, "train.exact": True}),
-        ("H100", {"parallel": {"tensor": 2, "data": 2}, "lora": {"rank": 16}, "memory.recompute": "none"}),
-        ("V100", {"parallel": {"tensor": 4, "pipeline": 2, "data": 2, "zero": 0}, "data.seq_len": 2048}),
+        pytest.param("H100", {"parallel": {"tensor": 2, "data": 4}, "train.exact": True}, marks=pytest.mark.slow),
+        pytest.param(
+            "H100",
+            {"parallel": {"tensor": 2, "data": 2}, "lora": {"rank": 16}, "memory.recompute": "none"},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "V100",
+            {"parallel": {"tensor": 4, "pipeline": 2, "data": 2, "zero": 0}, "data.seq_len": 2048},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_other_settings_and_cards_wait_once_too_and_are_estimated_as_well(traced, gpu, overrides):
@@ -198,9 +218,9 @@ def test_a_wait_that_is_added_to_the_step_shows_with_its_place(traced, planted):
 @pytest.mark.parametrize(
     ("parallel", "precision"),
     [
-        ({"tensor": 2, "data": 2, "sequence": True}, "fp32"),
+        pytest.param({"tensor": 2, "data": 2, "sequence": True}, "fp32", marks=pytest.mark.slow),
         ({"pipeline": 2, "data": 2, "zero": 0}, "bf16"),
-        ({"data": 3, "zero": 2}, "fp32"),
+        pytest.param({"data": 3, "zero": 2}, "fp32", marks=pytest.mark.slow),
         pytest.param({"data": 2, "zero": 3}, "bf16", marks=pytest.mark.soak),
     ],
 )
@@ -225,6 +245,7 @@ def test_the_trace_has_the_collectives_and_the_peak_of_real_ranks(bare, make_rec
     assert trace["peak_bytes"] == pytest.approx(max(each["peak_bytes"] for each in real.values()), rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_command_traces_for_an_h100_where_there_is_no_gpu_and_says_what_does_not_fit():
     command = [sys.executable, "-m", "packtrain", "plan", "llama2-7b-tp1-dp8", "--trace"]
     command += ["model.config.num_hidden_layers=1", "batch.micro_size=32", "data.seq_len=32768"]
@@ -273,7 +294,7 @@ def test_the_counted_flops_are_the_models_and_a_weight_gradient_moves_its_factor
     assert 7 * 4 * totals < gradients["traffic_bytes"] < 2 * 7 * 4 * totals
 
 
-@pytest.mark.parametrize("gpu", ["A100", "RTX 5090"])
+@pytest.mark.parametrize("gpu", ["A100", pytest.param("RTX 5090", marks=pytest.mark.slow)])
 def test_the_experts_launches_do_not_grow_with_their_number_and_the_host_does_not_wait_for_them(bare, gpu):
     few, many = (
         gpu_paths.one_micro_batch(gpu_paths.Case(gpu_paths.QWEN3_30B | {"num_experts": count}, gpu, 512), bare.server)

@@ -36,6 +36,7 @@ def recipe(make_recipe, folder):
     return make
 
 
+@pytest.mark.slow
 def test_a_run_matches_transformers_through_context_sizes_above_its_heads(bare, recipe, folder, tmp_path):
     layouts = [{"context": 2, "zero": 0}, {"context": 5, "zero": 2}, {"context": 3, "zero": 3}]
     result, run = through(bare, recipe("two-heads"), [{"parallel": each} for each in layouts])
@@ -47,7 +48,11 @@ def test_a_run_matches_transformers_through_context_sizes_above_its_heads(bare, 
 
 
 @pytest.mark.parametrize(
-    "parallel", [{"context": 3}, pytest.param({"context": 2, "tensor": 2, "sequence": True}, marks=pytest.mark.soak)]
+    "parallel",
+    [
+        pytest.param({"context": 3}, marks=pytest.mark.slow),
+        pytest.param({"context": 2, "tensor": 2, "sequence": True}, marks=pytest.mark.soak),
+    ],
 )
 def test_dpo_matches_plain_torch(bare, recipe, folder, preferences, parallel):
     settings = {"objective": {"kind": "dpo", "beta": 0.3}, "data": {"sources": preferences, "seq_len": 90}}
@@ -78,6 +83,7 @@ def test_eval_scores_alike_at_any_context_size(folder, corpus):
     assert shared == pytest.approx(alone, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_an_exact_run_keeps_its_bits_at_another_replica_count(bare, recipe):
     exact = recipe("two-heads", **EXACT | {"train__iterations": 4, "batch__global_size": 4})
     exact = exact.override({"memory.offload_activations": True})

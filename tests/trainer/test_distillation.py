@@ -146,6 +146,7 @@ def test_plan_gives_the_stores_size(recipe, teacher, length):
     assert (planned["store_bytes"], planned["fits"]) == (prepared.scorer.store_bytes(prepared.data), True)
 
 
+@pytest.mark.slow
 def test_an_own_objective_gets_each_tokens_statistics_with_their_gradients(bare, make_recipe, folder):
     settings = {"parallel": {"tensor": 2, "context": 2}, "memory__recompute": "full", "train__iterations": 2}
     settings |= {"model": {"source": folder("smollm2"), "tokenizer": "bytes"}}

@@ -57,7 +57,14 @@ def test_it_trains_and_validates_as_plain_torch_does(whole, odd_llama):
     assert iteration_line(record, 8).count("reward accuracy: ") == 2
 
 
-@pytest.mark.parametrize("parallel", [{"tensor": 4, "zero": 0}, {"data": 2, "zero": 2}, {"data": 3, "zero": 3}])
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        pytest.param({"tensor": 4, "zero": 0}, marks=pytest.mark.slow),
+        {"data": 2, "zero": 2},
+        pytest.param({"data": 3, "zero": 3}, marks=pytest.mark.slow),
+    ],
+)
 def test_it_goes_on_at_another_layout_and_scores_the_initial_model_for_what_it_lacks(bare, recipe, whole, parallel):
     continued = bare.train(recipe(parallel=parallel, memory__recompute="full"), whole.checkpoints[4])
     for key in KEYS:
@@ -74,6 +81,7 @@ def test_the_reference_is_scored_once_and_again_only_where_its_file_is_damaged(b
     assert (0 < first.done < first.total, again["loss"]) == (True, pytest.approx(whole["loss"], rel=1e-4))
 
 
+@pytest.mark.slow
 def test_the_first_losses_are_trls(bare, recipe, odd_llama, preferences, tmp_path):
     import datasets
     from transformers import AutoTokenizer

@@ -23,10 +23,16 @@ TIED = {"model__config__tie_word_embeddings": True}
 @pytest.mark.parametrize(
     ("settings", "layouts"),
     [
-        ({"data__validation": 0.1}, [{"data": 3}, {"data": 2, "zero": 0}, {"data": 5, "zero": 2}]),
+        pytest.param(
+            {"data__validation": 0.1},
+            [{"data": 3}, {"data": 2, "zero": 0}, {"data": 5, "zero": 2}],
+            marks=pytest.mark.slow,
+        ),
         ({"train__precision": "fp32", "phases": [{"start": 5, "set": {"batch.global_size": 11}}]}, [{"data": 3}]),
         ({"parallel": {"tensor": 2, "sequence": True}}, [{"data": 2}]),
-        ({"parallel": {"pipeline": 2}, "train__precision": "fp16", **TIED}, [{"data": 3}]),
+        pytest.param(
+            {"parallel": {"pipeline": 2}, "train__precision": "fp16", **TIED}, [{"data": 3}], marks=pytest.mark.slow
+        ),
     ],
     ids=["bf16", "fp32 with a phase", "tensor", "pipeline"],
 )
@@ -48,6 +54,7 @@ def test_without_it_the_same_comparison_fails(bare, make_recipe):
     assert one["loss"] != three["loss"]
 
 
+@pytest.mark.slow
 def test_lora_and_dpo_are_exact_too(bare, make_recipe, odd_llama, preferences):
     settings = {"model": {"source": odd_llama, "tokenizer": "bytes"}, "lora": {"rank": 3}, "objective": "dpo"}
     settings |= {"data": {"sources": preferences, "seq_len": 90}}
@@ -55,6 +62,7 @@ def test_lora_and_dpo_are_exact_too(bare, make_recipe, odd_llama, preferences):
     assert bits(one) == bits(three)
 
 
+@pytest.mark.slow
 def test_a_ranks_threads_change_nothing(bare, make_recipe):
     wide = {"model__config__intermediate_size": 1201, "data__seq_len": 301, "train__precision": "fp32"}
     one, two = (
@@ -130,6 +138,7 @@ def test_checks_keep_to_their_budget():
     assert [check_interval(0.01, *each) for each in ((1, 1), (8, 1), (29, 4), (500, 1))] == [100, 13, 13, 1]
 
 
+@pytest.mark.slow
 def test_neither_the_schedule_nor_the_deal_changes_a_bit(bare, make_recipe):
     settings = EXACT | TIED | {"model__config__num_hidden_layers": 3, "batch": {"global_size": 11, "micro_size": 1}}
     recipe = make_recipe(**settings | {"train__iterations": 3}, parallel={"pipeline": 3, "data": 2})

@@ -55,13 +55,14 @@ def assert_same_records(result, balanced):
 @pytest.mark.parametrize(
     ("name", "layouts"),
     [
-        (
+        pytest.param(
             "qwen3_moe",
             [
                 {"tensor": 2, "pipeline": 2, "data": 2, "expert": 2, "sequence": True},
                 {"data": 3, "expert": 3, "zero": 0},
                 {"data": 4, "expert": 2, "zero": 3},
             ],
+            marks=pytest.mark.slow,
         ),
         ("qwen2_moe", [{"tensor": 2, "data": 2, "expert": 2, "zero": 3}, {"pipeline": 2}]),
         ("mixtral", [{"data": 4, "expert": 2, "zero": 2}, {"tensor": 2}]),
@@ -80,7 +81,9 @@ def test_a_family_matches_transformers_through_changes_of_layout_and_so_does_its
     assert 0 < result["all_to_all_ms"][0] <= result["communication_ms"][0]
 
 
-@pytest.mark.parametrize("balance", ["sample", "global", "bias"])
+@pytest.mark.parametrize(
+    "balance", [pytest.param("sample", marks=pytest.mark.slow), "global", pytest.param("bias", marks=pytest.mark.slow)]
+)
 def test_balancing_matches_plain_torch_at_other_layouts_and_micro_batch_sizes(bare, recipe, folder, chats, balance):
     moe = {"balance": balance, "balance_weight": 0.03, "accept_export_without_bias": True}
     balanced = recipe("qwen3_moe", moe=moe, data=chats)
@@ -95,7 +98,7 @@ def test_balancing_matches_plain_torch_at_other_layouts_and_micro_batch_sizes(ba
 @pytest.mark.parametrize(
     ("name", "balance"),
     [
-        ("gpt_oss", "global"),
+        pytest.param("gpt_oss", "global", marks=pytest.mark.slow),
         ("deepseek_v3", "bias"),
         pytest.param("glm4_moe", "sample", marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe_text", "sample", marks=pytest.mark.slow),
@@ -137,6 +140,7 @@ def test_lora_on_the_experts_goes_in_and_out_of_pefts_format(bare, recipe, folde
     assert_same_logits(PeftModel.from_pretrained(reference.load(folder("qwen2_moe")), adapter), expected)
 
 
+@pytest.mark.slow
 def test_an_exact_run_keeps_its_bits_at_another_replica_count(bare, recipe):
     exact = recipe("qwen3_moe", **EXACT, moe={"balance": "global", "balance_weight": 0.03}, data__validation=0.1)
     two = bare.train(exact.override({"parallel": {"data": 2, "expert": 2}}))

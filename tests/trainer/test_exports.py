@@ -63,6 +63,7 @@ def test_llama_cpp_finds_the_added_tokens_and_the_trained_template(tuned):
     assert gguf.SpecialVocab(tuned[1]).chat_template == (tuned[1] / "chat_template.jinja").read_text() != OLD_TEMPLATE
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not TRANSFORMERS_4.exists(), reason="`python -m tests.support.download` installs it")
 def test_transformers_4_reads_what_transformers_5_does(tuned):
     command = [sys.executable, "-c", READ, tuned[1], json.dumps(CHAT), json.dumps(IDS[0].tolist())]
@@ -97,6 +98,7 @@ def test_a_merge_gets_a_precision_that_keeps_it_unless_one_is_named(bare, make_r
     assert [f"update by {error:.0%} of" in each for each in said] == [True] * is_lost
 
 
+@pytest.mark.slow
 def test_lora_trains_the_row_of_an_end_token_that_the_base_never_learnt(bare, make_recipe, chats, tmp_path):
     data, spares = {"sources": [chats], "seq_len": 64, "chat_template": "chatml"}, ["<|a|>", "<|b|>"]
     first = make_recipe(data=data, model__add_tokens=spares, train__iterations=1)

@@ -86,6 +86,7 @@ def test_a_kernel_that_is_right_but_does_not_repeat_its_bits_fails_only_in_exact
     assert (usual, "other bits" in exact) == (None, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", ["pipeline", "context", "expert"])
 def test_a_peer_that_only_an_all_reduce_reaches_is_named_before_the_first_iteration(bare, make_recipe, axis):
     parallel = {axis: 2} | ({"data": 2} if axis == "expert" else {})

@@ -50,8 +50,8 @@ def test_it_trains_as_peft_does(trained):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"parallel": {"tensor": 4, "zero": 0}, "memory__recompute": "full"},
-        {"parallel": {"data": 3, "zero": 2}, "memory__offload": True},
+        pytest.param({"parallel": {"tensor": 4, "zero": 0}, "memory__recompute": "full"}, marks=pytest.mark.slow),
+        pytest.param({"parallel": {"data": 3, "zero": 2}, "memory__offload": True}, marks=pytest.mark.slow),
         {"parallel": {"tensor": 2, "data": 2, "zero": 3}},
     ],
 )
@@ -69,6 +69,7 @@ def test_peft_loads_the_adapter_and_transformers_the_merged_model(trained, odd_l
     assert evaluate(run.dir, str(corpus)) == pytest.approx(evaluate(str(merged), str(corpus), ["data.seq_len=37"]))
 
 
+@pytest.mark.slow
 def test_a_few_targets_of_a_few_layers_train_where_a_rank_holds_none_of_their_rows(bare, recipe, odd_llama, tmp_path):
     folder = peft_adapter(odd_llama, tmp_path, target_modules=["v_proj"], layers_to_transform=[1], use_rslora=True)
     result, run = bare.run(recipe(lora={"source": folder}, parallel={"tensor": 4, "pipeline": 2}, train__iterations=3))
@@ -79,7 +80,10 @@ def test_a_few_targets_of_a_few_layers_train_where_a_rank_holds_none_of_their_ro
     )
 
 
-@pytest.mark.parametrize(("tied", "parallel"), [(True, SPLIT), (False, {"tensor": 2, "data": 2, "zero": 3})])
+@pytest.mark.parametrize(
+    ("tied", "parallel"),
+    [pytest.param(True, SPLIT, marks=pytest.mark.slow), (False, {"tensor": 2, "data": 2, "zero": 3})],
+)
 def test_new_tokens_train_and_are_exported_with_the_adapter(bare, make_recipe, tmp_path, tied, parallel):
     base = reference.make_model(tmp_path / "base", ODD_LLAMA | {"tie_word_embeddings": tied, "vocab_size": 258})
     model = {"source": base, "tokenizer": "bytes", "add_tokens": ["pack", "rank", "layout"]}

@@ -58,7 +58,13 @@ def test_it_trains_as_plain_torch_does(whole, odd_llama):
 
 
 @pytest.mark.parametrize(
-    "parallel", [{"tensor": 2}, {"tensor": 2, "data": 3, "zero": 3}, {"pipeline": 2, "data": 2}, {"data": 2, "zero": 2}]
+    "parallel",
+    [
+        pytest.param({"tensor": 2}, marks=pytest.mark.slow),
+        pytest.param({"tensor": 2, "data": 3, "zero": 3}, marks=pytest.mark.slow),
+        {"pipeline": 2, "data": 2},
+        pytest.param({"data": 2, "zero": 2}, marks=pytest.mark.slow),
+    ],
 )
 def test_it_resumes_at_any_layout(bare, recipe, whole, parallel):
     continued = bare.train(recipe(parallel=parallel), whole.checkpoints[4])

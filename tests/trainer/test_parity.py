@@ -36,7 +36,16 @@ def check(bare, make_recipe, tmp_path_factory):
     return check
 
 
-@pytest.mark.parametrize(("tp", "dp", "zero"), [(1, 1, 0), (1, 2, 1), (3, 2, 2), (4, 1, 3), (4, 2, 1)])
+@pytest.mark.parametrize(
+    ("tp", "dp", "zero"),
+    [
+        (1, 1, 0),
+        (1, 2, 1),
+        pytest.param(3, 2, 2, marks=pytest.mark.slow),
+        (4, 1, 3),
+        pytest.param(4, 2, 1, marks=pytest.mark.slow),
+    ],
+)
 def test_tensor_and_data_parallelism_match_transformers(check, tp, dp, zero):
     check("llama", iterations=8, parallel={"tensor": tp, "data": dp, "zero": zero})
 
@@ -45,7 +54,9 @@ def test_exact_mode_matches_transformers(check):
     check("smollm2", parallel={"tensor": 2, "pipeline": 2, "data": 2, "sequence": True}, train__exact=True)
 
 
-@pytest.mark.parametrize("zero", [0, 1, 2, 3])
+@pytest.mark.parametrize(
+    "zero", [pytest.param(0, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.slow), 2, 3]
+)
 def test_tied_embeddings_match_transformers(check, zero):
     check("smollm2", parallel={"tensor": 2, "data": 2, "zero": zero})
 
@@ -59,8 +70,10 @@ def test_each_family_matches_transformers(check, family):
     "settings",
     [
         {"parallel": {"tensor": 2, "sequence": True}},
-        {"parallel": {"pipeline": 2}},
-        {"parallel": {"tensor": 2, "data": 2, "zero": 3}, "memory": {"recompute": "full"}},
+        pytest.param({"parallel": {"pipeline": 2}}, marks=pytest.mark.slow),
+        pytest.param(
+            {"parallel": {"tensor": 2, "data": 2, "zero": 3}, "memory": {"recompute": "full"}}, marks=pytest.mark.slow
+        ),
     ],
     ids=["uneven tensor and sequence", "pipeline", "zero 3 and recomputation"],
 )
@@ -68,7 +81,15 @@ def test_gemma_3_matches_transformers(check, settings):
     check("gemma3", **settings)
 
 
-@pytest.mark.parametrize("family", ["phi3", "olmo2", "olmo3", "ministral3"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "phi3",
+        pytest.param("olmo2", marks=pytest.mark.slow),
+        pytest.param("olmo3", marks=pytest.mark.slow),
+        pytest.param("ministral3", marks=pytest.mark.slow),
+    ],
+)
 def test_a_family_matches_transformers_through_changes_of_layout_and_so_does_its_export(
     bare, make_recipe, tmp_path, family
 ):
@@ -85,6 +106,7 @@ def test_a_family_matches_transformers_through_changes_of_layout_and_so_does_its
     assert_same_logits(reference.load(run.export(tmp_path / "out")), expected)
 
 
+@pytest.mark.slow
 def test_more_ranks_than_kv_heads_match_transformers(check):
     check("one-kv-head", parallel={"tensor": 3, "data": 2, "zero": 3})
 
@@ -92,10 +114,10 @@ def test_more_ranks_than_kv_heads_match_transformers(check):
 @pytest.mark.parametrize(
     ("model", "parallel"),
     [
-        ("smollm2", {"tensor": 2, "pipeline": 2, "data": 2}),
+        pytest.param("smollm2", {"tensor": 2, "pipeline": 2, "data": 2}, marks=pytest.mark.slow),
         ("seven-layers", {"pipeline": 3}),
-        ("seven-layers", {"pipeline": 2, "schedule": "1f1b"}),
-        ("seven-layers", {"pipeline": 4, "data": 2, "zero": 0}),
+        pytest.param("seven-layers", {"pipeline": 2, "schedule": "1f1b"}, marks=pytest.mark.slow),
+        pytest.param("seven-layers", {"pipeline": 4, "data": 2, "zero": 0}, marks=pytest.mark.slow),
     ],
 )
 def test_pipelines_match_transformers(check, model, parallel):
@@ -104,20 +126,31 @@ def test_pipelines_match_transformers(check, model, parallel):
 
 @pytest.mark.parametrize(
     ("model", "parallel"),
-    [("biased", {"tensor": 2}), ("qwen3", {"tensor": 2, "data": 3, "zero": 3}), ("smollm2", {"tensor": 4, "zero": 2})],
+    [
+        ("biased", {"tensor": 2}),
+        pytest.param("qwen3", {"tensor": 2, "data": 3, "zero": 3}, marks=pytest.mark.slow),
+        pytest.param("smollm2", {"tensor": 4, "zero": 2}, marks=pytest.mark.slow),
+    ],
 )
 def test_sequence_parallelism_matches_transformers(check, model, parallel):
     check(model, parallel=parallel | {"sequence": True})
 
 
 @pytest.mark.parametrize("recompute", ["selective", "full"])
-@pytest.mark.parametrize("parallel", [{"tensor": 2, "sequence": True}, {"data": 2, "zero": 3}])
+@pytest.mark.parametrize(
+    "parallel", [{"tensor": 2, "sequence": True}, pytest.param({"data": 2, "zero": 3}, marks=pytest.mark.slow)]
+)
 def test_recomputation_matches_transformers(check, recompute, parallel):
     check("qwen3", parallel=parallel, memory={"recompute": recompute})
 
 
 @pytest.mark.parametrize(
-    "parallel", [{"pipeline": 2, "data": 2}, {"tensor": 2, "data": 2, "zero": 2}, {"tensor": 2, "data": 2, "zero": 3}]
+    "parallel",
+    [
+        pytest.param({"pipeline": 2, "data": 2}, marks=pytest.mark.slow),
+        {"tensor": 2, "data": 2, "zero": 2},
+        pytest.param({"tensor": 2, "data": 2, "zero": 3}, marks=pytest.mark.slow),
+    ],
 )
 def test_offload_matches_transformers(check, parallel):
     check("smollm2", parallel=parallel, memory={"offload": True})
@@ -126,8 +159,8 @@ def test_offload_matches_transformers(check, parallel):
 @pytest.mark.parametrize(
     ("model", "parallel"),
     [
-        ("llama", {"tensor": 2, "data": 2, "zero": 0}),
-        ("smollm2", {"tensor": 2, "pipeline": 2, "data": 2, "sequence": True}),
+        pytest.param("llama", {"tensor": 2, "data": 2, "zero": 0}, marks=pytest.mark.slow),
+        pytest.param("smollm2", {"tensor": 2, "pipeline": 2, "data": 2, "sequence": True}, marks=pytest.mark.slow),
         ("smollm2", {"data": 3, "zero": 2}),
         ("qwen3", {"tensor": 2, "data": 2, "zero": 3, "sequence": True}),
     ],

@@ -52,11 +52,14 @@ def train_in_one_process(model, batches, optim):
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ({"parallel": {"tensor": 2, "data": 2}}, {"parallel": {"tensor": 3, "pipeline": 2}}),
+        pytest.param(
+            {"parallel": {"tensor": 2, "data": 2}}, {"parallel": {"tensor": 3, "pipeline": 2}}, marks=pytest.mark.slow
+        ),
         ({"parallel": {"tensor": 2, "data": 2, "zero": 3}}, {"parallel": {"data": 2, "zero": 0}}),
-        (
+        pytest.param(
             {"parallel": {"pipeline": 2, "data": 2, "zero": 0}},
             {"parallel": {"data": 3, "zero": 2}, "memory__offload": True},
+            marks=pytest.mark.slow,
         ),
     ],
 )

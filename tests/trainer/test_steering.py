@@ -49,6 +49,7 @@ def test_phases_and_each_sources_loss_match_plain_torch(bare, make_recipe, odd_l
     torch.testing.assert_close(result.weights, dict(model.named_parameters()), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_poisoned_batch_is_skipped_alike_at_two_layouts_and_after_a_resume(bare, make_recipe, tmp_path):
     recipe = poisoned(make_recipe(train__iterations=50, train__skip_spikes=True, checkpoint__every=38), 41, tmp_path)
     alone = bare.train(recipe)

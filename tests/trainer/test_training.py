@@ -48,6 +48,7 @@ def test_another_layout_continues_the_same_run(whole, again, parallel):
     assert continued.records[-1]["validation_loss"] == pytest.approx(whole.records[-1]["validation_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_goes_from_a_pipeline_to_tensor_parallelism_and_back(whole, again):
     first = again(parallel={"pipeline": 2}, checkpoint__every=2)
     second = again(first.checkpoints[2], parallel={"tensor": 2}, checkpoint__every=2)
@@ -74,6 +75,7 @@ def test_validation_counts_every_held_out_token_once(whole, tmp_path):
     assert last["validation_perplexity"] == pytest.approx(math.exp(last["validation_loss"]))
 
 
+@pytest.mark.slow
 def test_two_replicas_of_64_equal_one_of_128(bare, make_recipe):
     common = {"batch__global_size": 128, "data__seq_len": 16}
     two = bare.train(make_recipe(parallel__data=2, batch__micro_size=64, **common))
@@ -94,7 +96,9 @@ def test_tokens_are_counted_once_and_without_padding(bare, make_recipe, tmp_path
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("bf16", 5e-3), ("fp16", 1e-3)])
-@pytest.mark.parametrize("zero", [0, 1, 2, 3])
+@pytest.mark.parametrize(
+    "zero", [pytest.param(0, marks=pytest.mark.slow), 1, pytest.param(2, marks=pytest.mark.slow), 3]
+)
 def test_half_precision_tracks_fp32(whole, again, precision, bound, zero):
     entry = "tests.support.entries:" + ("reports_its_engine" if precision == "bf16" else "quick_loss_scale")
     half = again(entry=entry, parallel={"tensor": 1 + zero % 2, "data": 2, "zero": zero}, train__precision=precision)
@@ -114,6 +118,7 @@ def test_half_precision_tracks_fp32(whole, again, precision, bound, zero):
         }
 
 
+@pytest.mark.slow
 def test_a_tied_pipeline_tracks_fp32_in_bf16(again):
     tied = {"model__config__tie_word_embeddings": True}
     half, full = again(parallel={"pipeline": 2, "data": 2}, train__precision="bf16", **tied), again(**tied)
@@ -122,7 +127,16 @@ def test_a_tied_pipeline_tracks_fp32_in_bf16(again):
 
 
 @pytest.mark.parametrize(
-    ("zero", "precision"), [(0, "fp32"), (1, "fp32"), (2, "fp32"), (3, "fp32"), (0, "bf16"), (1, "bf16"), (3, "fp16")]
+    ("zero", "precision"),
+    [
+        pytest.param(0, "fp32", marks=pytest.mark.slow),
+        (1, "fp32"),
+        pytest.param(2, "fp32", marks=pytest.mark.slow),
+        pytest.param(3, "fp32", marks=pytest.mark.slow),
+        (0, "bf16"),
+        pytest.param(1, "bf16", marks=pytest.mark.slow),
+        (3, "fp16"),
+    ],
 )
 def test_a_gradient_that_is_not_finite_skips_the_iteration_on_every_rank(bare, make_recipe, zero, precision):
     parallel = {"tensor": 2, "data": 2, "zero": zero}
@@ -170,6 +184,7 @@ def test_nothing_is_compiled_again_for_validation_a_one_row_chunk_or_an_empty_mi
     assert {each for each in result.others if isinstance(each, tuple | Notice)} == {("compiled in", 1)}
 
 
+@pytest.mark.slow
 def test_a_group_that_does_not_connect_names_its_nodes_and_the_interface(bare, make_recipe):
     expected = r"data group did not connect \(no answer in 3 s\).* local \(.*, interface lo\); set GLOO_SOCKET_IFNAME"
     with pytest.raises(RunError, match=expected):

@@ -99,6 +99,7 @@ def test_new_tokens_train_with_lora_and_are_exported(bare, make_recipe, tmp_path
     assert result["loss"][7] < result["loss"][0]
 
 
+@pytest.mark.slow
 def test_an_exact_run_from_the_seed_has_the_same_bits_on_more_replicas_through_a_phase(bare, make_recipe):
     phases = [{"start": 2, "set": {"data.seq_len": 23, "batch.global_size": 5}}]
     settings = {"model__config": SMALL["nemotron_h"], "train__iterations": 3, "train__exact": True, "phases": phases}
@@ -112,6 +113,7 @@ def test_an_exact_run_from_the_seed_has_the_same_bits_on_more_replicas_through_a
     torch.testing.assert_close(one.weights, three.weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_buffer_keeps_its_values_in_bf16_and_needs_no_source_afterwards(bare, make_recipe, tmp_path, corpus):
     base = reference.make_model(tmp_path / "base", SMALL["deepseek_v3"])
     name = "model.layers.1.mlp.gate.e_score_correction_bias"
