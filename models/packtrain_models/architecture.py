@@ -32,23 +32,23 @@ UNCHANGED = LogitRule()
 
 @dataclass(frozen=True)
 class MemorySetting:
-    """All that a rank's activations depend on, beside the model."""
+    """Holds everything, other than the model, that the size of a rank's activations depends on."""
 
     tensor: AxisPosition
-    sequence: bool
+    sequence: bool  # whether sequence parallelism is on
     recompute: str
     width: int  # bytes in one number of the training precision
     fused: bool  # whether the element-wise kernels are compiled
-    pairs: bool
+    pairs: bool  # whether the objective may train on preference pairs
     seq_len: int
     device: Device
-    capability: int | None  # a GPU's; one that is not known is taken to have flash attention
-    fast_paths: FastPaths  # all that the device can have in this precision
+    capability: int | None  # the GPU's major compute capability; an unknown GPU is taken to have flash attention
+    fast_paths: FastPaths  # every fast path that the device offers in this precision
     expert: AxisPosition = field(default_factory=AxisPosition)
     context: int = 1
-    tiles: int = 1  # in a micro-batch
-    offloads: bool = False  # the layers' inputs
-    top_classes: int = 0  # that a scorer gives each token: its likeliest ids, and the rest
+    tiles: int = 1  # the number of tiles in a micro-batch
+    offloads: bool = False  # whether the layers' inputs are offloaded to host memory
+    top_classes: int = 0  # the log-probabilities that a scorer gives each token: its top k ids, and one for the rest
     scores_first: bool = False  # the objective sees every token's score, and the backward pass makes the logits again
 
     @property
@@ -57,20 +57,25 @@ class MemorySetting:
 
     @property
     def own_length(self) -> int:
-        """A rank's tokens of a sample."""
+        """A rank computes this many of a sample's tokens, which context parallelism divides."""
         return -(-self.seq_len // self.context)
 
     def between_layers(self, hidden_size: int) -> float:
-        """The bytes that a token's hidden state takes on each rank between two layers."""
+        """Return the bytes that a token's hidden state takes on each rank between two layers."""
         return self.width * hidden_size / (self.tensor.ranks if self.sequence else 1)
 
     def in_norm_backward(self, values: float) -> float:
-        """The temporaries for an input of this many bytes. An uncompiled norm works in fp32, and has four."""
+        """Return the bytes of temporaries in a norm's backward pass, for an input of `values` bytes.
+
+        An uncompiled norm works in fp32, and has four temporaries.
+        """
         return values if self.fused else values * 16 / self.width
 
 
 class AttentionWork(NamedTuple):
-    heads: int  # of the queries
+    """Holds the sizes of one attention layer, from which its FLOPs and its memory are estimated."""
+
+    heads: int  # query heads
     head_dim: int
     window: int | None  # how many positions a token sees; None is all
     kv_heads: int
@@ -80,12 +85,15 @@ class AttentionWork(NamedTuple):
         return self.heads * self.head_dim
 
     def twice_the_pairs(self, length: int) -> int:
-        """Of queries and keys in a document: causal attention is half the square, less what a window hides."""
+        """Return twice the number of query-key pairs in a document of this length.
+
+        Causal attention computes half the square, less what a window hides.
+        """
         return length**2 - max(length - (self.window or length), 0) ** 2
 
 
 class AttentionShape(NamedTuple):
-    """One kind of call to an attention kernel, as a fast path must be tried on it."""
+    """Describes one kind of call to an attention kernel. A fast path is tried on each kind before it is used."""
 
     heads: int
     kv_heads: int
@@ -96,7 +104,7 @@ class AttentionShape(NamedTuple):
 
 
 class TrainingNeeds(NamedTuple):
-    """What a recipe asks of a model that not every one can do."""
+    """Lists the features that a recipe asks for and that some models do not support."""
 
     tensor: int = 1
     pipeline: int = 1
@@ -109,71 +117,73 @@ class TrainingNeeds(NamedTuple):
 
 
 class Layer(Protocol):
-    """One of a model's repeated blocks, as the estimates see it."""
+    """Describes one of a model's repeated blocks to the estimates of memory and speed."""
 
     @property
     def attention(self) -> Sequence[AttentionWork]: ...
 
     def matrices(self) -> Sequence[Sequence[str]]:
-        """The names of its own matrices in their order of use. Those that form one parameter are listed together."""
+        """Return the names of the matrices in order of use. Those that are fused into one parameter are grouped."""
 
-    def elementwise_values(self, on: MemorySetting) -> float:
-        """How many values its element-wise kernels read and write for each token, forward and backward."""
+    def elementwise_values(self, setting: MemorySetting) -> float:
+        """Count the values that element-wise kernels read and write for each token, forward and backward."""
 
     def share_at(self, tensor: AxisPosition) -> Hashable:
-        """Of the ranks of a tensor-parallel group that agree in this, the first needs the most memory."""
+        """Return a key for this tensor-parallel rank's share. Of ranks with equal keys, the first needs most memory."""
 
 
 class Architecture(Protocol):
-    """What a family has made of one config."""
+    """Describes a model's structure. A family creates one from a Hugging Face config."""
 
     @property
     def layers(self) -> Sequence[Layer]: ...
 
     @property
     def embedding(self) -> str:
-        """The name of the input embeddings' tensor."""
+        """This is the name of the input embeddings' tensor."""
 
     @property
     def output(self) -> str:
-        """The name of the output layer's tensor, which the table lacks if it is tied to the embeddings."""
+        """This is the name of the output layer's tensor, which the table lacks if it is tied to the embeddings."""
 
     @property
     def tensor_limits(self) -> Mapping[str, int]:
-        """By config key, the sizes that a tensor-parallel group must not outnumber."""
+        """Maps config keys to the sizes that the tensor-parallel size must not exceed."""
 
     @property
     def short_length(self) -> int:
-        """The length past which the model treats all of a document otherwise, as long RoPE does; else 0."""
+        """A document longer than this is computed differently throughout, as with LongRoPE. 0 means no such limit."""
 
     @property
     def projections(self) -> Mapping[str, bool]:
-        """The linear layers that LoRA can go on, and whether each one's weight is stored as [inputs, outputs].
+        """Maps each linear layer that LoRA can adapt to whether its weight is stored as [inputs, outputs].
 
         A projection of a layer's experts goes by the name of the tensor that stacks their matrices.
         """
 
     @property
     def routers(self) -> Sequence[Router]:
-        """One for each sparse layer whose experts Packtrain computes."""
+        """There is one router for each sparse layer whose experts Packtrain computes."""
 
     @property
-    def attention_shapes(self) -> set[AttentionShape]: ...
+    def attention_shapes(self) -> set[AttentionShape]:
+        """These are the distinct kinds of call that the model makes to an attention kernel."""
 
     @property
     def recurrent_layers(self) -> Sequence[str]:
-        """The class names of the layers that can use flash-linear-attention's kernels."""
+        """These are the class names of the layers that can use flash-linear-attention's kernels."""
 
     @property
     def takes_tiles(self) -> bool:
-        """Whether its blocks can compute a long sample a tile at a time."""
+        """This is true if the model's blocks can compute a long sample one tile at a time."""
 
     @property
-    def logits(self) -> LogitRule: ...
+    def logits(self) -> LogitRule:
+        """This rule turns the output layer's product into logits."""
 
     @property
     def notes(self) -> Sequence[str]:
-        """For the run's log: where it takes a slower way than usual, and why."""
+        """These lines for the run's log say where the model takes a slower path than usual, and why."""
 
     def tensors(self, vocab_size: int, is_tied: bool) -> dict[str, TensorSpec]:
         """Return the parameter table of the model with this vocabulary."""

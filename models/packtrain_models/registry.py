@@ -51,6 +51,7 @@ def builder_for(architecture: Any, config: ModelConfig) -> Callable[[Execution, 
 
 @builder_for.register
 def _(architecture: Decoder, config: ModelConfig) -> Callable[..., Any]:
+    """Return the function that makes a rank's shard of a native family's model."""
     from packtrain_models.layers.decoder import DecoderShard
 
     return functools.partial(DecoderShard, architecture, config)

@@ -9,7 +9,7 @@ from packtrain_models.devices.fast_paths import PLAIN, FastPaths, offered_by_a_g
 
 
 class AttentionKernel(NamedTuple):
-    """What bears on the memory of the kernel that a device takes for attention."""
+    """Describes the properties of a device's attention kernel that affect its memory."""
 
     takes_packed_documents: bool  # otherwise each length is a call of its own, and a window needs a mask
     repeats_kv_heads: bool
@@ -17,9 +17,11 @@ class AttentionKernel(NamedTuple):
 
 
 class Device(abc.ABC):
+    """Holds the block sizes and thresholds that suit one kind of device."""
+
     name: str
     logit_rows: int  # tokens whose logits exist at once: enough rows to keep the matrix products at full speed
-    logit_columns: int  # of a block of logits that is worked on in several passes
+    logit_columns: int  # the width of a block of logits that is worked on in several passes
     overlap_rows: int  # the fewest tokens in a chunk that tensor parallelism sends while it multiplies the next
     # Weights whose gradients are reduced in one collective. Larger buckets use a link better; smaller start sooner.
     bucket_elements: int
@@ -28,45 +30,51 @@ class Device(abc.ABC):
     useful_tokens: int  # past this many, a larger micro-batch is no faster
     useful_tokens_when_sending: int  # the same where each micro-batch's gradients cost much to send
     runtime_bytes: int  # what a rank takes beside its tensors
-    longest_masked: int  # of the documents whose window is a mask, which grows with the square; longer ones go in bands
-    longest_untiled: int  # of a rank's shares of a sample
-    shortest_share: int  # of a sample, for which context parallelism is worth planning
-    tile_tokens: int  # a rank's in one tile
-    largest_tile: int  # over all ranks of a context-parallel group, each of which may need all of a tile's keys at once
-    keys_at_once: int  # of earlier tiles, unless one tile has more
+    # The longest document whose sliding window is a mask, which grows with the square. Longer ones go in bands.
+    longest_masked: int
+    longest_untiled: int  # the most tokens of a sample that a rank computes without tiles
+    shortest_share: int  # the fewest tokens of a sample on each rank for which context parallelism is worth planning
+    tile_tokens: int  # the tokens that a rank has in one tile
+    # The most tokens in a tile over all ranks of a context-parallel group. Each may need all of a tile's keys at once.
+    largest_tile: int
+    keys_at_once: int  # how many keys of earlier tiles attention takes at once, unless one tile has more
     groups_experts: bool  # whether all of a rank's experts are one product; otherwise it takes one at a time
-    expert_chunks: int  # of a micro-batch under expert parallelism: one's tokens travel while another's are computed
-    has_own_memory: bool  # so that offloading frees some
+    # Expert parallelism cuts a micro-batch into this many chunks, and sends one while it computes another.
+    expert_chunks: int
+    has_own_memory: bool  # whether its memory is separate from the host's, so that offloading frees some
 
     @abc.abstractmethod
     def logit_blocks(self, size: int) -> list[slice]:
-        """The parts of a rank's `size` tokens of the vocabulary whose logits are one matrix each."""
+        """Cut a rank's `size` entries of the vocabulary into the blocks whose logits are one matrix each."""
 
     @abc.abstractmethod
     def unfused_logit_bytes(self, width: int) -> int:
-        """For each logit in a softmax that is not compiled, and so works in fp32."""
+        """Return the bytes for each logit in a softmax that is not compiled, and so works in fp32."""
 
     @abc.abstractmethod
-    def attention_kernel(self, head_dim: int, width: int, seq_len: int, capability: int | None) -> AttentionKernel: ...
+    def attention_kernel(self, head_dim: int, width: int, seq_len: int, capability: int | None) -> AttentionKernel:
+        """Describe the attention kernel that the device uses for these sizes."""
 
     @abc.abstractmethod
     def fast_paths(self, capability: int | None, precision: str) -> FastPaths:
-        """Return those that the device can have. The estimates take all of them to pass their trials."""
+        """Return the fast paths that the device offers. The estimates assume that all pass their trials."""
 
     def narrow_logit_blocks(self, size: int) -> list[slice]:
+        """Cut a rank's `size` entries of the vocabulary into blocks of `logit_columns`."""
         return _blocks(size, self.logit_columns)
 
     def is_too_long_for_a_mask(self, length: int, window: int | None) -> bool:
+        """Return whether a document's sliding window must be computed in bands, and not with a mask."""
         return window is not None and length > max(window, self.longest_masked)
 
     def tiles(self, seq_len: int, context: int) -> int:
-        """For each sample, where whole layers are recomputed."""
+        """Return the number of tiles in each sample. It applies only where whole layers are recomputed."""
         if seq_len <= context * self.longest_untiled and (seq_len <= self.largest_tile or context == 1):
             return 1
         return -(-seq_len // min(context * self.tile_tokens, self.largest_tile))
 
     def overlap_chunks(self, tokens: int, ranks: int) -> int:
-        """Into how many equal chunks a tensor-parallel group cuts a micro-batch."""
+        """Return the number of equal chunks into which a tensor-parallel group cuts a micro-batch."""
         possible = (count for count in (4, 2) if tokens % (count * ranks) == 0 and tokens >= count * self.overlap_rows)
         return next(possible, 1) if ranks > 1 else 1
 
@@ -140,8 +148,11 @@ class Cuda(Device):
     _BEST_ALIGNED_COLUMNS = 64  # the products are fastest on rows that begin on a multiple of 128 bytes
 
     def logit_blocks(self, size: int) -> list[slice]:
-        """The few tokens past the last aligned column are a block of their own, so that all others take the fast
-        kernels, whatever the vocabulary and its split."""
+        """Cut the vocabulary at its last aligned column.
+
+        The few entries past that column are a block of their own, so that all others take the fast kernels, whatever
+        the vocabulary and its split.
+        """
         return _blocks(size, size - size % self._BEST_ALIGNED_COLUMNS or size)
 
     def unfused_logit_bytes(self, width: int) -> int:
@@ -155,6 +166,7 @@ class Cuda(Device):
         return offered_by_a_gpu(capability or 8, precision)
 
     def flash_takes(self, head_dim: int) -> bool:
+        """Return whether flash attention supports heads of this size."""
         return head_dim % 8 == 0 and head_dim <= 256
 
 

@@ -46,7 +46,7 @@ def shard_builder(config: ModelConfig) -> Callable[[Execution, StagePart], Trans
 
 
 def _skeleton_to_train(model: TransformersModel) -> Skeleton:
-    """With values in the buffers that no checkpoint holds, such as RoPE's frequencies."""
+    """Build the model without weights, but with values in the buffers that no checkpoint holds, such as RoPE's."""
     options = {"attn_implementation": attention.NAME} if model.strategy.is_packed else {}
     stacks = (spec for spec in model.table.values() if len(spec.shape) == 3 and spec.used_share < 1)
     if model.routers:
@@ -61,6 +61,8 @@ def _skeleton_to_train(model: TransformersModel) -> Skeleton:
 
 
 class TransformersShard(ModelShard):
+    """Runs a Transformers model on one rank, with Packtrain's parameters, attention and output layer in it."""
+
     def __init__(
         self, skeleton: Skeleton, strategy: ForwardStrategy, config: ModelConfig, execution: Execution, stage: StagePart
     ) -> None:
@@ -84,43 +86,46 @@ class TransformersShard(ModelShard):
             module._parameters.clear()
             module.routed = experts.RoutedExperts(config, execution, router, skeleton, strategy.scores)
         self.output = OutputLayer(None, config, execution, embedding, skeleton.head_bias)
-        _put(self.model, skeleton.head, OutputLayerExit(execution.dtype))
+        _set_plain_attribute(self.model, skeleton.head, OutputLayerExit(execution.dtype))
         self._place_the_buffers(skeleton)
         self._wrap_the_passes(strategy)
         if self._left_out:
-            self._pass_over([skeleton.blocks[number] for number in self._left_out])
+            self._bypass_blocks([skeleton.blocks[number] for number in self._left_out])
         if not strategy.is_packed:
             self._prepare_for_lockstep()
 
-    def _pass_over(self, blocks: Sequence[nn.Module]) -> None:
-        """Let these blocks hand on their input, in the form of the others' results, for the memory estimate."""
-        further_results: list[int | None] = []
+    def _bypass_blocks(self, blocks: Sequence[nn.Module]) -> None:
+        """Make these blocks return their input, in the form of the other blocks' results, for the memory estimate."""
+        extra_result_counts: list[int | None] = []
 
         def run(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
             result = forward(*arguments, **options)
-            further_results.append(len(result) - 1 if isinstance(result, tuple) else None)
+            extra_result_counts.append(len(result) - 1 if isinstance(result, tuple) else None)
             return result
 
-        def hand_on(x: Tensor, *_: Any, **__: Any) -> Any:
-            return x if further_results[-1] is None else (x, *[None] * further_results[-1])
+        def return_input(x: Tensor, *_: Any, **__: Any) -> Any:
+            return x if extra_result_counts[-1] is None else (x, *[None] * extra_result_counts[-1])
 
         for block in self._blocks:
             _wrap(block, run)
         for block in blocks:
             block._modules.update(dict.fromkeys(block._modules))
             block._parameters.clear()
-            block.forward = hand_on
+            block.forward = return_input
 
     def _replace_the_parameters(self, skeleton: Skeleton) -> VocabEmbedding:
+        """Swap Transformers' linear layers, embeddings and other parameters for Packtrain's. Return the embedding."""
         config = self.config
         execution = self.execution
-        made: dict[nn.Module, nn.Module] = {
+        replacements: dict[nn.Module, nn.Module] = {
             skeleton.modules[name]: Linear(config, execution, name, skeleton.modules[name])
             for name in skeleton.linear_layers
             if skeleton.block_of(name) not in self._left_out
         }
         for parent in skeleton.modules.values():
-            parent._modules.update({key: made[child] for key, child in parent._modules.items() if child in made})
+            parent._modules.update(
+                {key: replacements[child] for key, child in parent._modules.items() if child in replacements}
+            )
         for name, aliases in skeleton.aliases.items():
             if skeleton.block_of(name) in self._left_out:
                 continue
@@ -144,7 +149,7 @@ class TransformersShard(ModelShard):
         return skeleton.modules[skeleton.embedding].lookup
 
     def _place_the_buffers(self, skeleton: Skeleton) -> None:
-        """As plain attributes, since DeepSpeed would round every buffer to the training precision."""
+        """Set the buffers as plain attributes, since DeepSpeed would round every buffer to the training precision."""
         for name, buffer in skeleton.buffers.items():
             dtype = self.execution.dtype if name in skeleton.half_precision_buffers else buffer.dtype
             if name in skeleton.stored_buffers:
@@ -152,7 +157,7 @@ class TransformersShard(ModelShard):
                 self._buffers_in_use[name] = in_use = saved.to(dtype)
             else:
                 in_use = torch.empty(buffer.shape, dtype=dtype).copy_(buffer)
-            _put(self.model, name, in_use)
+            _set_plain_attribute(self.model, name, in_use)
 
     def take_buffers(self) -> None:
         for name, in_use in self._buffers_in_use.items():
@@ -162,7 +167,10 @@ class TransformersShard(ModelShard):
             in_use.copy_(saved)
 
     def _wrap_the_passes(self, strategy: ForwardStrategy) -> None:
-        """Inside each module's own call, so that ZeRO-3 sees one call of it whatever the documents."""
+        """Wrap the modules' `forward` for packed documents, recomputation and offloading.
+
+        The wrappers run inside each module's call, so that ZeRO-3 sees one call of it whatever the documents.
+        """
         recompute = self.execution.recompute
         for module in self.model.modules():
             vars(module)["packed_documents"] = self.documents
@@ -171,7 +179,9 @@ class TransformersShard(ModelShard):
             if type(module).__name__ in strategy.per_document_modules:
                 _wrap(module, self.documents.one_at_a_time)
         routed = (self.model.get_submodule(router.name) for router in self.config.routers)
-        within_experts = {each for module in routed for each in module.modules()}  # these are recomputed anyway
+        within_experts = {
+            submodule for module in routed for submodule in module.modules()
+        }  # these are recomputed anyway
         for block in dict.fromkeys(self._blocks):
             inner = list(block.modules())
             for module in inner[1:] if recompute == "selective" else ():
@@ -181,45 +191,48 @@ class TransformersShard(ModelShard):
                 _wrap(block, passes.recomputed)
                 if self.execution.offloader:
                     _wrap(block, functools.partial(passes.offloading, self.execution.offloader, block))
-            elif any(len(spec.shape) > 1 for spec in self._held_by_others(block)):
+            elif any(len(spec.shape) > 1 for spec in self._specs_left_to_autograd(block)):
                 _wrap(block, passes.keeping_no_weights)
             if any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in inner[1:]):
                 _wrap(block, functools.partial(passes.using_all, list(block.parameters())))
 
     def _prepare_for_lockstep(self) -> None:
-        """The parameters outside the blocks become this module's too, so that they are gathered for the whole pass."""
+        """Also register the parameters outside the blocks on this module, so that ZeRO-3 gathers them for the pass."""
         within = {module for block in self._blocks for module in block.modules()}
         others = [module for module in self.model.modules() if module not in within]
-        for number, parameter in enumerate(each for module in others for each in module.parameters(recurse=False)):
+        for number, parameter in enumerate(p for module in others for p in module.parameters(recurse=False)):
             self.register_parameter(f"outside_{number}", parameter)
         lockstep.prepare(self._blocks, others)
 
-    def _held_by_others(self, block: nn.Module) -> list[Any]:
-        """The specs of the block's tensors that autograd handles, since they are in none of Packtrain's layers."""
-        own = {
-            each for module in block.modules() if isinstance(module, Linear | Experts) for each in module.parameters()
+    def _specs_left_to_autograd(self, block: nn.Module) -> list[Any]:
+        """Return the specs of the block's tensors that autograd handles, as they are in none of Packtrain's layers."""
+        in_packtrain_layers = {
+            parameter
+            for module in block.modules()
+            if isinstance(module, Linear | Experts)
+            for parameter in module.parameters()
         }
-        return [sharding_of(each).spec for each in block.parameters() if each not in own]
+        return [sharding_of(parameter).spec for parameter in block.parameters() if parameter not in in_packtrain_layers]
 
     def layer_modules(self) -> Sequence[nn.Module]:
         return self._blocks
 
     def blocks_used_whole(self) -> Sequence[nn.Module]:
-        """A module may read its children's weights without calling them, or call them for each document."""
+        """Return all blocks, since a module may read its children's weights directly, or call them per document."""
         return self._blocks
 
     def timed_layers(self) -> Mapping[nn.Module, int]:
-        return {each.product: each.product.weight_size for each in self.modules() if isinstance(each, Linear)}
+        return {module.product: module.product.weight_size for module in self.modules() if isinstance(module, Linear)}
 
     def hidden_states(self, batch: TokenBatch, x: Tensor | None = None) -> Tensor:
         """Return [tokens, hidden] after the model's own final norm. The model sees a pair's shared prompt twice."""
         pairs = batch.pairs
         (self.documents.current,) = self.begin_pass(batch.with_whole_documents())
-        whole = self.documents.batch
+        unshared = self.documents.batch
         if self._is_packed:
-            hidden = self._run(input_ids=whole.tokens[None], position_ids=whole.positions[None])
+            hidden = self._run(input_ids=unshared.tokens[None], position_ids=unshared.positions[None])
         else:
-            documents = whole.tokens.split(whole.lengths)
+            documents = unshared.tokens.split(unshared.lengths)
             hidden = torch.cat(
                 lockstep.in_lockstep([functools.partial(self._run, input_ids=x[None]) for x in documents])
             )
@@ -237,8 +250,8 @@ def _wrap(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     module.forward = functools.partial(wrapper, module.forward)
 
 
-def _put(model: nn.Module, name: str, value: Any) -> None:
-    """In the place of a submodule or a buffer, as an attribute that torch does not know of."""
+def _set_plain_attribute(model: nn.Module, name: str, value: Any) -> None:
+    """Replace a submodule or a buffer by a plain attribute, which torch does not know of."""
     path, _, attribute = name.rpartition(".")
     owner = model.get_submodule(path)
     delattr(owner, attribute)

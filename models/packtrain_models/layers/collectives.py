@@ -16,9 +16,9 @@ from packtrain_models.layers.transfers import Wait, start_all_gather, start_all_
 
 
 class ChunkProduct(NamedTuple):
-    """Multiplies any chunk of tokens by one matrix. Whatever form of the matrix that takes lives as long as this."""
+    """Multiplies any chunk of tokens by one matrix. It keeps alive whatever form of the matrix the product needs."""
 
-    columns: int  # of the result
+    columns: int  # the width of the result
     run: Callable[[Tensor, Tensor | None], Tensor]  # is given the chunk, and a tensor to write the result to or None
 
 
@@ -37,42 +37,46 @@ class TensorGroup:
     waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # entered around each wait, to time it
 
     def sum_(self, x: Tensor) -> Tensor:
-        return self._once_done(x, [self._start(start_all_reduce, x)]) if self.size > 1 else x
+        """All-reduce `x` over the group in place, and return it."""
+        return self._wait_for(x, [self._start(start_all_reduce, x)]) if self.size > 1 else x
 
     def gather(self, x: Tensor) -> Tensor:
-        """Every rank's rows, in rank order."""
+        """All-gather every rank's rows, in rank order."""
         if self.size == 1:
             return x
-        whole = x.new_empty(self.size * len(x), *x.shape[1:])
-        return self._once_done(whole, [self._start(start_all_gather, whole, x.contiguous())])
+        gathered = x.new_empty(self.size * len(x), *x.shape[1:])
+        return self._wait_for(gathered, [self._start(start_all_gather, gathered, x.contiguous())])
 
     def start_all_tokens(self, x: Tensor) -> Callable[[], Tensor]:
-        """From the activations as they are kept between layers, start getting those of every token."""
+        """Start all-gathering the tokens that sequence parallelism has split. Return the call that waits for them."""
         if not self.sequence:
             return lambda: x
-        whole, waits = self._start_gathers(x)
-        return lambda: self._once_done(whole, waits)
+        gathered, waits = self._start_gathers(x)
+        return lambda: self._wait_for(gathered, waits)
 
     def start_combine(self, partial: Tensor) -> Callable[[], Tensor]:
-        """Start summing the ranks' partial results into activations as they are kept between layers."""
+        """Start summing the ranks' partial results, and return the call that waits for the sum.
+
+        This is a reduce-scatter under sequence parallelism, and otherwise an all-reduce.
+        """
         return self._start_sums(partial, lambda *_: None)
 
     def gather_and_multiply(self, x: Tensor, product: ChunkProduct) -> tuple[Tensor, Tensor]:
-        """Every token's `x`, and the product for every token."""
+        """All-gather `x` and multiply it, chunk by chunk. Return the gathered `x` and the product, for all tokens."""
         if not self.sequence:
             return x, product.run(x, None)
-        whole, waits = self._start_gathers(x)
+        gathered, waits = self._start_gathers(x)
         if len(waits) == 1:
-            return whole, product.run(self._once_done(whole, waits), None)
-        result = x.new_empty(len(whole), product.columns)
-        for wait, rows, out in zip(waits, whole.chunk(len(waits)), result.chunk(len(waits)), strict=True):
-            product.run(self._once_done(rows, [wait]), out)
-        return whole, result
+            return gathered, product.run(self._wait_for(gathered, waits), None)
+        result = x.new_empty(len(gathered), product.columns)
+        for wait, rows, out in zip(waits, gathered.chunk(len(waits)), result.chunk(len(waits)), strict=True):
+            product.run(self._wait_for(rows, [wait]), out)
+        return gathered, result
 
     def multiply_and_combine(self, x: Tensor, product: ChunkProduct, add: Callable[[slice, Tensor], None]) -> Tensor:
-        """The sum of the ranks' products, as activations are kept between layers.
+        """Multiply `x` and sum the ranks' products, chunk by chunk, as `start_combine` sums them.
 
-        `add` is given each range of rows and this rank's term of them, to add to before it is sent.
+        `add` is given each range of rows and this rank's partial product for them, to add to before it is sent.
         """
         if self._chunks(len(x), x) == 1:
             partial = product.run(x, None)
@@ -81,23 +85,23 @@ class TensorGroup:
         partial = x.new_empty(len(x), product.columns)
         return self._start_sums(partial, lambda rows: add(rows, product.run(x[rows], partial[rows])))()
 
-    def own_tokens(self, whole: Tensor) -> Tensor:
-        """Of every token's values, those that this rank keeps between layers."""
+    def local_tokens(self, full: Tensor) -> Tensor:
+        """Select, from the values of all tokens, those that this rank keeps under sequence parallelism."""
         if not self.sequence:
-            return whole
-        return whole.unflatten(0, (self._chunks(len(whole), whole), self.size, -1))[:, self.rank].flatten(0, 1)
+            return full
+        return full.unflatten(0, (self._chunks(len(full), full), self.size, -1))[:, self.rank].flatten(0, 1)
 
     def _chunks(self, tokens: int, x: Tensor) -> int:
         return backend_of(x).SIZES.overlap_chunks(tokens, self.size)
 
     def _start_gathers(self, x: Tensor) -> tuple[Tensor, list[Wait]]:
-        whole = x.new_empty(self.size * len(x), *x.shape[1:])
-        count = self._chunks(len(whole), x)
-        pairs = zip(whole.chunk(count), x.contiguous().chunk(count), strict=True)
-        return whole, [self._start(start_all_gather, *pair) for pair in pairs]
+        gathered = x.new_empty(self.size * len(x), *x.shape[1:])
+        count = self._chunks(len(gathered), x)
+        pairs = zip(gathered.chunk(count), x.contiguous().chunk(count), strict=True)
+        return gathered, [self._start(start_all_gather, *pair) for pair in pairs]
 
     def _start_sums(self, partial: Tensor, fill: Callable[[slice], object]) -> Callable[[], Tensor]:
-        """`fill` computes the given rows of `partial`, just before they are sent."""
+        """Start summing `partial` chunk by chunk. `fill` computes each chunk's rows just before they are sent."""
         count = self._chunks(len(partial), partial)
         result = partial.new_empty(len(partial) // self.size, *partial.shape[1:]) if self.sequence else partial
         step = len(partial) // count
@@ -109,14 +113,14 @@ class TensorGroup:
                 waits.append(self._start(start_reduce_scatter, part, partial[rows]))
             elif self.size > 1:
                 waits.append(self._start(start_all_reduce, part))
-        return lambda: self._once_done(result, waits)
+        return lambda: self._wait_for(result, waits)
 
     def _start(self, collective: Callable[..., Wait], *tensors: Tensor) -> Wait:
         # Between the CPU ranks of one node, a collective finishes before its call returns.
         with self.waiting() if tensors[0].is_cpu else nullcontext():
             return collective(*tensors, self.process_group)
 
-    def _once_done(self, result: Tensor, waits: list[Wait]) -> Tensor:
+    def _wait_for(self, result: Tensor, waits: list[Wait]) -> Tensor:
         if waits:
             with self.waiting():
                 for wait in waits:
@@ -124,8 +128,8 @@ class TensorGroup:
         return result
 
 
-class _Share(torch.autograd.Function):
-    """Forward and backward: sum over the group."""
+class _AllReduceBothWays(torch.autograd.Function):
+    """Forward: all-reduce the values. Backward: all-reduce their gradients."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: TensorGroup) -> Tensor:
@@ -147,10 +151,10 @@ class _AllTokens(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.own_tokens(grad), None
+        return ctx.group.local_tokens(grad), None
 
 
-class _Enter(torch.autograd.Function):
+class _EnterParallelRegion(torch.autograd.Function):
     """Forward: gather the tokens. Backward: sum the ranks' terms of their gradient."""
 
     @staticmethod
@@ -163,7 +167,7 @@ class _Enter(torch.autograd.Function):
         return ctx.group.start_combine(grad.contiguous())(), None
 
 
-class _Leave(torch.autograd.Function):
+class _LeaveParallelRegion(torch.autograd.Function):
     """Forward: sum the ranks' terms, in place where it can. Backward: gather the tokens' gradients."""
 
     @staticmethod
@@ -177,15 +181,15 @@ class _Leave(torch.autograd.Function):
 
 
 def summed_over_the_group(term: Callable[[Tensor], Tensor], x: Tensor, group: TensorGroup) -> Tensor:
-    """For a computation on all of a micro-batch's tokens, of whose result each rank has a `term`."""
-    return _Leave.apply(term(_Enter.apply(x, group)), group) if group.size > 1 else term(x)
+    """Give all of a micro-batch's tokens to `term`, which returns this rank's partial result, and sum those."""
+    return _LeaveParallelRegion.apply(term(_EnterParallelRegion.apply(x, group)), group) if group.size > 1 else term(x)
 
 
 def all_tokens(x: Tensor, group: TensorGroup) -> Tensor:
-    """For a computation that every rank repeats on all of a micro-batch's tokens."""
+    """All-gather a micro-batch's tokens for a computation that every rank then repeats."""
     return _AllTokens.apply(x, group) if group.sequence else x
 
 
 def share(x: Tensor, group: TensorGroup) -> Tensor:
-    """For values that one rank computes (the others give zeros) and several go on to use."""
-    return _Share.apply(x, group)
+    """Give all ranks the values that one rank computes while the others pass zeros. Their gradients are summed."""
+    return _AllReduceBothWays.apply(x, group)

@@ -44,6 +44,8 @@ build_sublayer.register(SparseMlp, SparseMlpLayer)
 
 
 class BlockLayer(nn.Module):
+    """Computes one Transformer block: the mixer and then the MLP, each added to the residual stream."""
+
     def __init__(self, block: Block, config: ModelConfig, execution: Execution) -> None:
         super().__init__()
         self.kind = tuple(block.attention), type(block.mlp)  # blocks that agree in this make the same collectives
@@ -56,23 +58,30 @@ class BlockLayer(nn.Module):
             return InTiles.apply(x, self, tiles, *self.parameters())
         return self._sublayers(x, tiles[0])
 
-    def _sublayers(self, x: Tensor, current: TilePass) -> Tensor:
-        x = x + self.mixer(x, current)
-        return x + self.mlp(x, current)
+    def _sublayers(self, x: Tensor, tile: TilePass) -> Tensor:
+        x = x + self.mixer(x, tile)
+        return x + self.mlp(x, tile)
 
-    def on_a_tile(self, x: Tensor, current: TilePass) -> Tensor:
-        return self._sublayers(x, self._with_angles(current))
+    def on_a_tile(self, x: Tensor, tile: TilePass) -> Tensor:
+        """Run the block on one of several tiles."""
+        return self._sublayers(x, self._with_angles(tile))
 
-    def store_keys(self, x: Tensor, current: TilePass) -> None:
+    def store_keys(self, x: Tensor, tile: TilePass) -> None:
+        """Compute only a tile's keys and values, and store them for the later tiles."""
         assert isinstance(self.mixer, AttentionLayer)
-        self.mixer.store_keys(x, self._with_angles(current))
+        self.mixer.store_keys(x, self._with_angles(tile))
 
-    def _with_angles(self, current: TilePass) -> TilePass:
-        """One of several tiles gets its angles in each layer, so that those of all tiles never exist together."""
-        return replace(current, angles=angles_of(self._ropes, current.batch))
+    def _with_angles(self, tile: TilePass) -> TilePass:
+        """Add the tile's RoPE angles.
+
+        Each layer computes them anew, so that those of all tiles never exist together.
+        """
+        return replace(tile, angles=angles_of(self._ropes, tile.batch))
 
 
 class DecoderShard(ModelShard):
+    """Computes one rank's shard of one pipeline stage of a native family's model."""
+
     def __init__(self, decoder: Decoder, config: ModelConfig, execution: Execution, stage: StagePart) -> None:
         super().__init__(config, execution, stage)
         self._ropes = decoder.ropes_of(stage.layers)
@@ -91,7 +100,7 @@ class DecoderShard(ModelShard):
         if len(tiles) == 1:
             tiles = [replace(tiles[0], angles=angles_of(self._ropes, tiles[0].batch))]
         for block in self.blocks:
-            x = self._through(block, x, tiles)
+            x = self._run_block(block, x, tiles)
         return x
 
     def _embed(self, embedding: VocabEmbedding, batch: TokenBatch) -> Tensor:
@@ -99,7 +108,8 @@ class DecoderShard(ModelShard):
         # The scale is rounded to the training precision first, as in Transformers.
         return x if self._embedding_scale == 1 else x * x.new_full((), self._embedding_scale)
 
-    def _through(self, block: nn.Module, x: Tensor, tiles: Sequence[TilePass]) -> Tensor:
+    def _run_block(self, block: nn.Module, x: Tensor, tiles: Sequence[TilePass]) -> Tensor:
+        """Run one block, with the recomputation and the offloading that the run asks for."""
         offloader = self.execution.offloader
         with offloader.keeping(x, block) if offloader else contextlib.nullcontext():
             if self.execution.recompute == "full" and torch.is_grad_enabled() and len(tiles) == 1:
@@ -113,5 +123,5 @@ class DecoderShard(ModelShard):
         return list(self.blocks) if self.execution.has_tiles else ()
 
     def timed_layers(self) -> Mapping[nn.Module, int]:
-        """The column-parallel layers are timed, since their forward pass waits for no other replica."""
+        """Return the column-parallel layers, since their forward pass waits for no other replica."""
         return {module: module.weight_size for module in self.modules() if isinstance(module, ColumnLinear)}

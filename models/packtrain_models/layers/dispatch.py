@@ -20,15 +20,15 @@ from packtrain_models.routing import Router
 
 
 class DispatchSizes(NamedTuple):
-    """Of one chunk of a micro-batch. The host needs them to allocate, which is why it must wait for the device."""
+    """Holds the sizes of one chunk's all-to-all. The host needs them to allocate, so it must wait for the device."""
 
-    outgoing: list[int]  # tokens, for each rank
-    incoming: list[int]
+    outgoing: list[int]  # the tokens that go to each rank
+    incoming: list[int]  # the tokens that come from each rank
     assignments: int  # pairs of an incoming token and one of this rank's experts
 
 
 class ExpertGroup(ExchangeGroup):
-    """The ranks, one of each of several replicas, that share one copy of the experts."""
+    """An expert-parallel group has one rank from each of several replicas, which share one copy of the experts."""
 
     def capacity(self, experts: int) -> int:
         """Return how many experts a rank has room for.
@@ -39,40 +39,44 @@ class ExpertGroup(ExchangeGroup):
         return -(-experts // self.size)
 
     def assignments_by_rank(self, router: Router, chosen: Tensor) -> Tensor:
-        """[tokens, ranks]: how many of each token's experts lie on each rank."""
+        """Return [tokens, ranks]: how many of each token's chosen experts lie on each rank."""
         size, extra = divmod(router.experts, self.size)
         ranks = torch.maximum(chosen // (size + 1), (chosen - extra) // size)  # the inverse of `even_split`
         return chosen.new_zeros(len(chosen), self.size).scatter_add_(1, ranks, torch.ones_like(ranks))
 
     def agree_on_sizes(self, router: Router, chunks: Sequence[Tensor]) -> list[DispatchSizes]:
-        """`chunks` holds `assignments_by_rank` of each. This is the layer's one wait for the device."""
-        own = torch.stack([torch.stack(((each > 0).sum(0), each.sum(0))) for each in chunks])
-        everyones = own.new_empty(self.size, *own.shape)  # [senders, chunks, tokens or assignments, receivers]
+        """Exchange the token counts with the other ranks. This is the layer's one wait for the device.
+
+        `chunks` holds the result of `assignments_by_rank` for each chunk.
+        """
+        local_counts = torch.stack([torch.stack(((chunk > 0).sum(0), chunk.sum(0))) for chunk in chunks])
+        # [senders, chunks, tokens or assignments, receivers]
+        all_counts = local_counts.new_empty(self.size, *local_counts.shape)
         with self.waiting():
-            start_all_gather(everyones.flatten(0, 1), own, self.process_group)()
-            incoming = everyones[..., self.rank].permute(1, 2, 0)
-            read = torch.cat((own[:, :1], incoming), 1).cpu().tolist()
+            start_all_gather(all_counts.flatten(0, 1), local_counts, self.process_group)()
+            incoming = all_counts[..., self.rank].permute(1, 2, 0)
+            read = torch.cat((local_counts[:, :1], incoming), 1).cpu().tolist()
         return [DispatchSizes(outgoing, incoming, sum(assignments)) for outgoing, incoming, assignments in read]
 
     def assumed_sizes(self, router: Router, chunks: Sequence[Tensor]) -> list[DispatchSizes]:
-        """For passes on tensors without values."""
+        """Return plausible sizes without communicating, for passes on tensors that have no values."""
         traffic = router.assumed_traffic(self.position)
 
-        def from_each_rank(total: float) -> list[int]:
-            return [len(even_split(int(total), self.size, rank)) for rank in range(self.size)]
+        def from_each_rank(tokens: float) -> list[int]:
+            return [len(even_split(int(tokens), self.size, rank)) for rank in range(self.size)]
 
         return [
             DispatchSizes(
-                from_each_rank(len(each) * traffic.sent),
-                from_each_rank(len(each) * traffic.received),
-                int(len(each) * traffic.assignments),
+                from_each_rank(len(chunk) * traffic.sent),
+                from_each_rank(len(chunk) * traffic.received),
+                int(len(chunk) * traffic.assignments),
             )
-            for each in chunks
+            for chunk in chunks
         ]
 
 
-class _Flight:
-    """One all-to-all of the forward pass, and its reverse in the backward pass."""
+class _AllToAll:
+    """Tracks one all-to-all of the forward pass, and its reverse in the backward pass."""
 
     def __init__(self, group: ExpertGroup, outgoing: list[int], incoming: list[int]) -> None:
         self._group = group
@@ -87,38 +91,42 @@ class _Start(torch.autograd.Function):
     """Forward: start sending the rows. Backward: wait for their gradients. Its result only orders the two passes."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, flight: _Flight) -> Tensor:
-        ctx.flight = flight
-        flight.start(rows, backward=False)
+    def forward(ctx: Any, rows: Tensor, all_to_all: _AllToAll) -> Tensor:
+        ctx.all_to_all = all_to_all
+        all_to_all.start(rows, backward=False)
         return rows.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.flight.finish(), None
+        return ctx.all_to_all.finish(), None
 
 
 class _Finish(torch.autograd.Function):
     """Forward: wait for the rows. Backward: start sending their gradients back."""
 
     @staticmethod
-    def forward(ctx: Any, started: Tensor, flight: _Flight) -> Tensor:
-        ctx.flight = flight
-        return flight.finish().detach()
+    def forward(ctx: Any, started: Tensor, all_to_all: _AllToAll) -> Tensor:
+        ctx.all_to_all = all_to_all
+        return all_to_all.finish().detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        ctx.flight.start(grad, backward=True)
+        ctx.all_to_all.start(grad, backward=True)
         return grad.new_empty(0), None
 
 
 def _send(rows: Tensor, group: ExpertGroup, outgoing: list[int], incoming: list[int]) -> Callable[[], Tensor]:
-    flight = _Flight(group, outgoing, incoming)
-    started = _Start.apply(rows, flight)
-    return lambda: _Finish.apply(started, flight)
+    """Start a differentiable all-to-all, and return the call that waits for the rows that arrive."""
+    all_to_all = _AllToAll(group, outgoing, incoming)
+    started = _Start.apply(rows, all_to_all)
+    return lambda: _Finish.apply(started, all_to_all)
 
 
 class _Copy(torch.autograd.Function):
-    """Forward: copy the tokens. Backward: sum each one's copies. With `is_reversed`, the other way round."""
+    """Forward: copy each token once for each rank that needs it. Backward: sum the copies' gradients.
+
+    With `is_reversed`, the forward pass sums the copies and the backward pass copies the gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, copies: TokenCopies, is_reversed: bool) -> Tensor:
@@ -133,28 +141,31 @@ class _Copy(torch.autograd.Function):
 
 
 class Dispatch:
-    """A chunk's tokens, on their way from when it is made. `by_rank` is as `assignments_by_rank`."""
+    """Sends one chunk's tokens to their experts' ranks, starting when it is created.
+
+    `by_rank` is the chunk's result of `ExpertGroup.assignments_by_rank`.
+    """
 
     def __init__(
         self, group: ExpertGroup, sizes: DispatchSizes, by_rank: Tensor, x: Tensor, chosen: Tensor, weights: Tensor
     ) -> None:
         self._group = group
         self.sizes = sizes
-        stays_away = by_rank == 0
-        places = stays_away.T.flatten().byte().argsort(stable=True)[: sum(sizes.outgoing)]
-        self._copies = TokenCopies.of(places % max(len(x), 1), group.size - stays_away.sum(1))
+        is_not_sent = by_rank == 0
+        places = is_not_sent.T.flatten().byte().argsort(stable=True)[: sum(sizes.outgoing)]
+        self._copies = TokenCopies.of(places % max(len(x), 1), group.size - is_not_sent.sum(1))
         routes = torch.cat((chosen.float(), weights), 1)  # fp32 holds the experts' numbers exactly
         self._arrivals = [
-            _send(_Copy.apply(each, self._copies, False), group, sizes.outgoing, sizes.incoming) for each in (x, routes)
+            _send(_Copy.apply(rows, self._copies, False), group, sizes.outgoing, sizes.incoming) for rows in (x, routes)
         ]
 
     def arrive(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The tokens that have come to this rank, with their experts and their weights."""
-        x, routes = (each() for each in self._arrivals)
+        """Wait for the tokens that come to this rank. Return them with their chosen experts and routing weights."""
+        x, routes = (wait() for wait in self._arrivals)
         chosen, weights = routes.chunk(2, 1)
         return x, chosen.long(), weights
 
     def start_back(self, results: Tensor) -> Callable[[], Tensor]:
-        """Returns the call that waits for the results of this rank's own tokens."""
+        """Start sending the experts' results back. Return the call that waits for those of this rank's tokens."""
         finish = _send(results, self._group, self.sizes.incoming, self.sizes.outgoing)
         return lambda: _Copy.apply(finish(), self._copies, True)

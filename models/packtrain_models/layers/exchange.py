@@ -17,6 +17,8 @@ from packtrain_models.placement import AxisPosition
 
 @dataclass(frozen=True)
 class ExchangeGroup:
+    """Wraps a process group for all-to-alls of uneven sizes, as expert and context parallelism need them."""
+
     rank: int = 0
     size: int = 1
     process_group: dist.ProcessGroup | None = None
@@ -27,7 +29,10 @@ class ExchangeGroup:
         return AxisPosition(self.size, self.rank)
 
     def start_exchange(self, rows: Tensor, outgoing: list[int], incoming: list[int]) -> Callable[[], Tensor]:
-        """The lists count the rows to and from each rank. Returns the call that waits for those, to be made once."""
+        """Start an all-to-all, and return the call that waits for the received rows. That call can be made once.
+
+        `outgoing` and `incoming` count the rows to and from each rank.
+        """
         received = rows.new_empty(sum(incoming), *rows.shape[1:])
         # Between the CPU ranks of one node, a collective finishes before its call returns.
         with self.waiting() if rows.is_cpu else nullcontext():
@@ -43,13 +48,14 @@ class ExchangeGroup:
         return finish
 
     def sum_(self, x: Tensor) -> Tensor:
+        """All-reduce `x` over the group in place, and return it."""
         if self.size > 1:
             with self.waiting():
                 start_all_reduce(x, self.process_group)()
         return x
 
     def summed_for_all(self, x: Tensor) -> Tensor:
-        """For a result with which every rank goes on to compute the same."""
+        """All-reduce `x` differentiably, for a result from which every rank goes on to compute the same."""
         return _SumForAll.apply(x, self) if self.size > 1 else x
 
 

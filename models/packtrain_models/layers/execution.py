@@ -31,6 +31,7 @@ class _Sharded(Protocol):
 
 
 def sharding_of(parameter: Tensor) -> Sharding:
+    """Return what a parameter that `Execution.parameter` has made holds of the parameter table's tensors."""
     return cast(_Sharded, parameter).sharding
 
 
@@ -40,7 +41,7 @@ def _slices(specs: ParameterTable, place: Place) -> tuple[Slice, ...]:
 
 @dataclass(frozen=True)
 class Execution:
-    """A rank's process groups, kernels and memory settings. None of them changes what the model computes."""
+    """Holds a rank's process groups, kernels and memory settings. None of them changes what the model computes."""
 
     tensor_group: TensorGroup = field(default_factory=TensorGroup)
     kernels: Kernels = field(default_factory=Kernels)
@@ -49,7 +50,7 @@ class Execution:
     deferral: Deferral = field(default_factory=Deferral)
     expert_group: ExpertGroup = field(default_factory=ExpertGroup)
     context_group: ExchangeGroup = field(default_factory=ExchangeGroup)  # the ranks that share each sample's tokens
-    has_tiles: bool = False  # whether any micro-batch comes in several
+    has_tiles: bool = False  # whether any micro-batch is cut into several tiles
     fast_paths: FastPaths = PLAIN  # those that have passed their trials on this rank
     offloader: Offloader | None = None
     report_progress: Callable[[], None] = lambda: None  # is called often, so that a long pass is not taken for a hang
@@ -59,6 +60,7 @@ class Execution:
 
     @property
     def place(self) -> Place:
+        """This is the rank's position on the axes that divide tensors."""
         tensor = AxisPosition(self.tensor_group.size, self.tensor_group.rank)
         return {"tensor": tensor, "expert": self.expert_group.position}
 
@@ -83,6 +85,8 @@ class Execution:
         return config.parameters[name].shape_at(self.place)[0]
 
     def _blocks(self, quantization: Quantization, specs: ParameterTable, shape: Shape) -> Blocks:
+        """Lay out the quantised blocks of a parameter that holds this rank's part of these tensors."""
+
         def blocks_at(place: Place) -> Blocks:
             return Blocks.of(quantization, _slices(specs, place), specs, shape)
 

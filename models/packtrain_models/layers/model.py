@@ -19,7 +19,7 @@ from packtrain_models.layers.routers import Routers
 
 
 class StagePart(NamedTuple):
-    """The part of a model that one pipeline stage holds."""
+    """Names the part of a model that one pipeline stage holds."""
 
     layers: Sequence[int]  # their numbers. The memory estimate builds a stage of some layers that stand for all.
     has_embedding: bool = True

@@ -23,9 +23,13 @@ T = TypeVar("T")
 
 
 class TiledBlock(Protocol):
-    def on_a_tile(self, x: Tensor, current: TilePass) -> Tensor: ...
+    """A block must have these methods to be run tile by tile."""
 
-    def store_keys(self, x: Tensor, current: TilePass) -> None: ...
+    def on_a_tile(self, x: Tensor, tile_pass: TilePass) -> Tensor:
+        """Run the block on one tile."""
+
+    def store_keys(self, x: Tensor, tile_pass: TilePass) -> None:
+        """Compute only a tile's keys and values, and store them for the later tiles."""
 
 
 def split_by_tile(x: Tensor, tiles: Sequence[TokenBatch]) -> Sequence[Tensor]:
@@ -38,30 +42,33 @@ def split_by_tile(x: Tensor, tiles: Sequence[TokenBatch]) -> Sequence[Tensor]:
 
 def _with_rows(tiles: Sequence[TilePass], x: Tensor, other: Tensor) -> list[tuple[TilePass, Tensor, Tensor]]:
     """Give the tiles a new store for their keys, and pair each with its rows of the two tensors."""
-    batches = [current.batch for current in tiles]
+    batches = [tile_pass.batch for tile_pass in tiles]
     assert batches[-1].tile is not None
     store = KeyStore(batches[-1].tile.keys.stop)
-    with_the_store = (replace(current, key_store=store) for current in tiles)
+    with_the_store = (replace(tile_pass, key_store=store) for tile_pass in tiles)
     return list(zip(with_the_store, split_by_tile(x, batches), split_by_tile(other, batches), strict=True))
 
 
 def in_turn(block: TiledBlock, purpose: str, tiles: Sequence[T]) -> Iterable[T]:
-    """Return the tiles. A trace replaces this function, to pass over tiles like those that it has seen."""
+    """Return the tiles unchanged. A memory trace replaces this function, to skip tiles like those that it has seen."""
     return tiles
 
 
 class InTiles(torch.autograd.Function):
-    """The block's matrices add to their gradients themselves. Autograd tells of their last use after the last tile."""
+    """Forward: run the block tile by tile. Backward: recompute the keys, and then each tile from the last.
+
+    The block's matrices add to their gradients themselves. Autograd reports their last use after the last tile.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, block: TiledBlock, tiles: Sequence[TilePass], *parameters: Tensor) -> Tensor:
         ctx.save_for_backward(x)
         ctx.block = block
         ctx.tiles = tiles
-        ctx.vectors = [each for each in parameters if each.requires_grad and sharding_of(each).kind.is_a_vector]
+        ctx.vectors = [p for p in parameters if p.requires_grad and sharding_of(p).kind.is_a_vector]
         out = torch.empty_like(x)
-        for current, rows, results in in_turn(block, "forward", _with_rows(tiles, x, out)):
-            results.copy_(block.on_a_tile(rows, current))
+        for tile_pass, rows, results in in_turn(block, "forward", _with_rows(tiles, x, out)):
+            results.copy_(block.on_a_tile(rows, tile_pass))
         return out
 
     @staticmethod
@@ -70,13 +77,13 @@ class InTiles(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         grad = grad.contiguous()  # each tile's part is overwritten with its input's gradient
         tiles = _with_rows(ctx.tiles, x, grad)
-        for current, rows, _ in in_turn(block, "keys", tiles[:-1]):
-            block.store_keys(rows, current)
-        for current, rows, grad_rows in in_turn(block, "backward", tiles[::-1]):
+        for tile_pass, rows, _ in in_turn(block, "keys", tiles[:-1]):
+            block.store_keys(rows, tile_pass)
+        for tile_pass, rows, grad_rows in in_turn(block, "backward", tiles[::-1]):
             with torch.enable_grad():
                 rows = rows.detach().requires_grad_()
                 gradients = torch.autograd.grad(
-                    block.on_a_tile(rows, current), [rows, *ctx.vectors], grad_rows, allow_unused=True
+                    block.on_a_tile(rows, tile_pass), [rows, *ctx.vectors], grad_rows, allow_unused=True
                 )
             grad_rows.copy_(gradients[0])
             for vector, term in zip(ctx.vectors, gradients[1:], strict=True):

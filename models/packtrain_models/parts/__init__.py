@@ -1,1 +1,1 @@
-"""What a family puts its blocks together from. A part states its tensors, and `layers/` builds a module for it."""
+"""The parts that a family describes its blocks with. A part lists its tensors, and `layers/` builds its module."""

@@ -17,10 +17,10 @@ from packtrain_models.placement import WHOLE_WITHIN_LAYERS, AxisPosition, Units,
 
 @dataclass(frozen=True)
 class HeadSplit:
-    """A rank's attention heads.
+    """The query and KV heads that one rank of a tensor-parallel group computes.
 
-    Each KV head's weights live on one rank only: the one with the first query head that uses it. Other
-    ranks borrow its activations, so no weight is duplicated and no gradient needs a second sum.
+    Each KV head's weights live on one rank only: the one with the first query head that uses it. Other ranks borrow its
+    activations, so no weight is duplicated and no gradient needs a second sum.
     """
 
     queries: range
@@ -30,12 +30,13 @@ class HeadSplit:
 
     @property
     def attended(self) -> tuple[int, ...]:
-        """The KV heads that attention is given: each used one once, or one for each query if the groups are uneven."""
+        """The kernel gets each used KV head once, or one for each query head if the rank's groups are uneven."""
         uses = Counter(self.used)
         return tuple(uses) if len(set(uses.values())) == 1 else self.used
 
     @classmethod
     def of(cls, heads: int, kv_heads: int, ranks: int, rank: int) -> HeadSplit:
+        """Work out the heads of rank `rank` in a tensor-parallel group of `ranks`."""
         group = heads // kv_heads
         queries = even_split(heads, ranks, rank)
         starts = (even_split(heads, ranks, other).start for other in range(ranks))
@@ -49,14 +50,16 @@ class HeadSplit:
 
 @dataclass(frozen=True)
 class Attention(Sublayer):
+    """Describes one self-attention sublayer: its heads, rotary embedding, window, biases and norms."""
+
     heads: int
     kv_heads: int
     head_dim: int
     _: KW_ONLY
     rope: Rope | None
-    query_rope: Rope | None = None  # where it is not the keys'
+    query_rope: Rope | None = None  # set only if the queries are rotated differently from the keys
     window: int | None = None  # how many positions a token sees; None is all
-    scale: float | None = None  # of the scores; None is one over the root of `head_dim`
+    scale: float | None = None  # multiplies the attention scores; None means 1 / sqrt(head_dim)
     qkv_bias: bool = False
     output_bias: bool = False
     query_norm: Norm | None = None  # over each head, before the rotation
@@ -67,7 +70,7 @@ class Attention(Sublayer):
 
     def linear_layers(self) -> Sequence[Sequence[str]]:
         inputs = ["qkv"] if self.fused else ["q", "k", "v"]
-        return [f"{self.name}.{each}_proj" for each in inputs], [f"{self.name}.o_proj"]
+        return [f"{self.name}.{projection}_proj" for projection in inputs], [f"{self.name}.o_proj"]
 
     def own_tensors(self) -> dict[str, TensorSpec]:
         inputs, (output,) = self.linear_layers()
@@ -96,13 +99,14 @@ class Attention(Sublayer):
         return {"num_attention_heads": self.heads}
 
     def heads_at(self, tensor: AxisPosition) -> HeadSplit:
+        """Return the heads of the rank at this position in its tensor-parallel group."""
         return HeadSplit.of(self.heads, self.kv_heads, *tensor)
 
     def share_at(self, tensor: AxisPosition) -> Hashable:
         heads = self.heads_at(tensor)
         return len(heads.queries), len(heads.owned), len(heads.attended)
 
-    def elementwise_values(self, on: MemorySetting) -> float:
-        """The rotation and its copies."""
-        heads = self.heads_at(on.tensor)
+    def elementwise_values(self, setting: MemorySetting) -> float:
+        """Count the values that the rotary embedding and its copies read and write for each token."""
+        heads = self.heads_at(setting.tensor)
         return 6 * self.head_dim * (len(heads.queries) + 2 * len(heads.owned))

@@ -16,6 +16,8 @@ _VALUES_FOR_A_RESIDUAL = 4
 
 
 class Block(NamedTuple):
+    """Describes one Transformer block. `mixer` is the sublayer that mixes tokens, which is usually attention."""
+
     mixer: Sublayer
     mlp: Sublayer
 
@@ -32,8 +34,8 @@ class Block(NamedTuple):
     def share_at(self, tensor: AxisPosition) -> Hashable:
         return tuple(sublayer.share_at(tensor) for sublayer in self)
 
-    def elementwise_values(self, on: MemorySetting) -> float:
+    def elementwise_values(self, setting: MemorySetting) -> float:
         norms = sum(bool(sublayer.before) + bool(sublayer.after) for sublayer in self)
-        columns = on.between_layers(self.mlp.hidden_size) / on.width
-        between = columns * (norms * _VALUES_FOR_A_NORM + len(self) * _VALUES_FOR_A_RESIDUAL)
-        return between + sum(sublayer.elementwise_values(on) for sublayer in self)
+        columns = setting.between_layers(self.mlp.hidden_size) / setting.width
+        outside_sublayers = columns * (norms * _VALUES_FOR_A_NORM + len(self) * _VALUES_FOR_A_RESIDUAL)
+        return outside_sublayers + sum(sublayer.elementwise_values(setting) for sublayer in self)

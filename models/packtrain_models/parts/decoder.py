@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Decoder:
+    """Describes a native family's model. It implements `Architecture`, where its members are documented."""
+
     layers: tuple[Block, ...]
     final_norm: Norm
     embedding: str = "model.embed_tokens.weight"
@@ -40,6 +42,7 @@ class Decoder:
         return self.ropes_of(range(len(self.layers)))
 
     def ropes_of(self, layers: Sequence[int]) -> set[Rope]:
+        """Return the distinct rotary embeddings that the layers with these numbers use."""
         return {rope for number in layers for sublayer in self.layers[number] for rope in sublayer.ropes}
 
     @functools.cached_property
@@ -86,11 +89,11 @@ class Decoder:
 
     @functools.cached_property
     def takes_tiles(self) -> bool:
-        return all(block.mixer.attention and all(each.takes_tiles for each in block) for block in self.layers)
+        return all(block.mixer.attention and all(part.takes_tiles for part in block) for block in self.layers)
 
     def refusal(self, use: TrainingNeeds) -> str | None:
         if use.context > 1 and not self.takes_tiles:
-            name = next(each.name for block in self.layers for each in block if not each.takes_tiles)
+            name = next(part.name for block in self.layers for part in block if not part.takes_tiles)
             return f"parallel.context is {use.context}, but {name} needs all of a sample's tokens; remove it"
         return None
 

@@ -10,12 +10,14 @@ from packtrain_models.placement import WHOLE_BETWEEN_LAYERS, Placement
 
 
 class Elementwise(Protocol):
+    """Describes a function that is applied to each token by itself, and may have tensors of its own."""
+
     def tensors(self) -> dict[str, TensorSpec]: ...
 
 
 @dataclass(frozen=True)
 class Norm:
-    """RMSNorm over the last dimension."""
+    """Describes an RMSNorm over the last dimension."""
 
     name: str
     size: int
@@ -29,7 +31,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Gate:
-    """The function of the first half of the columns, times the second half. With `silu` this is SwiGLU."""
+    """Applies `function` to the first half of the columns and multiplies by the second. With `silu` this is SwiGLU."""
 
     function: str = "silu"  # under Transformers' name
 

@@ -20,6 +20,8 @@ from packtrain_models.routing import Router
 
 @dataclass(frozen=True)
 class SparseMlp(Sublayer):
+    """Describes a mixture-of-experts sublayer: a router, its experts, and optionally a shared expert."""
+
     router: Router
     inner_size: int  # of each expert
     _: KW_ONLY
@@ -30,6 +32,7 @@ class SparseMlp(Sublayer):
 
     @property
     def columns(self) -> Units:
+        """Tensor parallelism divides these inner columns of each expert."""
         return Units(self.inner_size, aligned=True)
 
     @property
@@ -42,6 +45,7 @@ class SparseMlp(Sublayer):
 
     @property
     def stacks(self) -> tuple[str, str]:
+        """These two tensors stack all experts' matrices: the fused gate and up projection, and the down projection."""
         return f"{self.router.name}.gate_up_proj", f"{self.router.name}.down_proj"
 
     @property
@@ -83,8 +87,12 @@ class SparseMlp(Sublayer):
         shared = {"shared_expert_intermediate_size": self.shared.inner_size} if self.shared else {}
         return {"inner size of an expert": self.inner_size, **shared}
 
-    def elementwise_values(self, on: MemorySetting) -> float:
-        """Each assignment's row is gathered and summed twice, and goes through one kernel in each pass."""
-        for_an_assignment = 6 * self.hidden_size + 9 * len(self.columns.held_at(on.tensor))
-        shared = self.shared.elementwise_values(on) + 9 * self.hidden_size if self.shared else 0
-        return self.router.chosen * for_an_assignment + 20 * self.router.experts + shared
+    def elementwise_values(self, setting: MemorySetting) -> float:
+        """Count the values that element-wise kernels read and write for each token.
+
+        For each expert that a token chooses, its row is gathered and summed twice, and goes through one kernel in each
+        pass.
+        """
+        per_assignment = 6 * self.hidden_size + 9 * len(self.columns.held_at(setting.tensor))
+        shared = self.shared.elementwise_values(setting) + 9 * self.hidden_size if self.shared else 0
+        return self.router.chosen * per_assignment + 20 * self.router.experts + shared

@@ -15,20 +15,23 @@ from packtrain_models.placement import Units
 
 @dataclass(frozen=True)
 class Mlp(Sublayer):
+    """Describes a dense gated MLP, with a gate, an up and a down projection."""
+
     inner_size: int
     _: KW_ONLY
-    activation: Elementwise = field(default_factory=Gate)  # from the gate's and the up projection's columns to half
+    activation: Elementwise = field(default_factory=Gate)  # maps [tokens, 2 * inner] to [tokens, inner]
     bias: bool = False
     fused: bool = False  # the gate and the up projection are stored as one tensor
     takes_tiles = True
 
     @property
     def columns(self) -> Units:
+        """Tensor parallelism divides these inner columns."""
         return Units(self.inner_size, aligned=True)
 
     def linear_layers(self) -> Sequence[Sequence[str]]:
         inputs = ["gate_up"] if self.fused else ["gate", "up"]
-        return [f"{self.name}.{each}_proj" for each in inputs], [f"{self.name}.down_proj"]
+        return [f"{self.name}.{projection}_proj" for projection in inputs], [f"{self.name}.down_proj"]
 
     def own_tensors(self) -> dict[str, TensorSpec]:
         inputs, (output,) = self.linear_layers()
@@ -41,5 +44,5 @@ class Mlp(Sublayer):
     def tensor_limits(self) -> Mapping[str, int]:
         return {"intermediate_size": self.inner_size}
 
-    def elementwise_values(self, on: MemorySetting) -> float:
-        return 8 * len(self.columns.held_at(on.tensor))
+    def elementwise_values(self, setting: MemorySetting) -> float:
+        return 8 * len(self.columns.held_at(setting.tensor))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rope:
-    """Its settings have Transformers' names."""
+    """Describes a rotary position embedding. The settings have the names that Transformers gives them."""
 
-    columns: int  # of each head that are rotated
+    columns: int  # how many of each head's columns are rotated
     rope_theta: float = 10000.0
     rope_type: str = "default"
     factor: float = 1.0

@@ -17,7 +17,9 @@ from packtrain_models.routing import Router
 
 @dataclass(frozen=True)
 class Sublayer(abc.ABC):
-    name: str  # its module's, in Transformers
+    """The base class for the description of an attention or MLP sublayer. `before` and `after` are its norms."""
+
+    name: str  # the name of its module in Transformers
     hidden_size: int
     _: KW_ONLY
     before: Norm | None = None
@@ -27,20 +29,23 @@ class Sublayer(abc.ABC):
 
     @abc.abstractmethod
     def own_tensors(self) -> dict[str, TensorSpec]:
-        """All but those of the norms before and after it."""
+        """Return the sublayer's tensors, without those of the norms before and after it."""
 
     @abc.abstractmethod
     def linear_layers(self) -> Sequence[Sequence[str]]:
-        """The modules of each, in their order of use. Those of one layer have one input, and are fused."""
+        """Return the module names of each linear layer, in order of use. Modules that share an input are fused."""
 
     @abc.abstractmethod
-    def elementwise_values(self, on: MemorySetting) -> float:
-        """As `Layer.elementwise_values`, without the norms and the residual stream."""
+    def elementwise_values(self, setting: MemorySetting) -> float:
+        """Count the values that element-wise kernels read and write for each token, forward and backward.
+
+        The norms and the residual stream are not included.
+        """
 
     @property
     @abc.abstractmethod
     def tensor_limits(self) -> Mapping[str, int]:
-        """As `Architecture.tensor_limits`."""
+        """Maps config keys to the sizes that the tensor-parallel size must not exceed."""
 
     @property
     def attention(self) -> Sequence[AttentionWork]:
@@ -55,17 +60,18 @@ class Sublayer(abc.ABC):
         return ()
 
     def matrices(self) -> Sequence[Sequence[str]]:
-        """As `Layer.matrices`."""
+        """Return the names of the matrices in order of use. Those that are fused into one parameter are grouped."""
         return [[f"{module}.weight" for module in fused] for fused in self.linear_layers()]
 
     def projections(self) -> Sequence[str]:
-        """The names that LoRA can go on."""
+        """Return the names of the modules that LoRA can adapt."""
         return [module for fused in self.linear_layers() for module in fused]
 
     def share_at(self, tensor: AxisPosition) -> Hashable:
-        """As `Layer.share_at`."""
+        """Return a key for this tensor-parallel rank's share. Of ranks with equal keys, the first needs most memory."""
         return None
 
     def tensors(self) -> dict[str, TensorSpec]:
+        """Return the sublayer's tensors, including those of its norms."""
         before, after = (norm.tensors() if norm else {} for norm in (self.before, self.after))
         return before | self.own_tensors() | after
