@@ -31,7 +31,7 @@ def source_files(name: str, folder: str | None, within: str | None = None) -> di
         parts = waiting.pop().split(".")
         if within not in (None, parts[0]):
             continue
-        for path in (each for count in range(1, len(parts) + 1) for each in _paths_of(top.joinpath(*parts[:count]))):
+        for path in (found for count in range(1, len(parts) + 1) for found in _paths_of(top.joinpath(*parts[:count]))):
             if (relative := path.relative_to(top)).as_posix() not in files:
                 files[relative.as_posix()] = str(path)
                 waiting += _imported_names(path, ".".join(relative.parts[:-1]))
@@ -43,7 +43,7 @@ def _paths_of(stem: Path) -> list[Path]:
 
 
 def _parsed(path: Path) -> ast.Module:
-    """A file that does not parse has no imports here. Importing it reports the mistake."""
+    """Parse a file. One that does not parse counts as empty here, since importing it reports the mistake."""
     with contextlib.suppress(SyntaxError, ValueError):
         return ast.parse(path.read_bytes())
     return ast.Module([], [])
@@ -52,18 +52,18 @@ def _parsed(path: Path) -> ast.Module:
 def _imported_names(path: Path, package: str) -> Iterator[str]:
     """Yield every name that the file's imports could mean as a module."""
     nodes = list(ast.walk(_parsed(path)))
-    names = [each.name for node in nodes if isinstance(node, ast.Import) for each in node.names]
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     for node in nodes:
         if isinstance(node, ast.ImportFrom):
             base = "." * node.level + (node.module or "")
-            names += [base, *(f"{base}{'.' * bool(node.module)}{each.name}" for each in node.names)]
+            names += [base, *(f"{base}{'.' * bool(node.module)}{alias.name}" for alias in node.names)]
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
             names += [
-                each.value for each in node.args[:1] if isinstance(each, ast.Constant) and isinstance(each.value, str)
+                item.value for item in node.args[:1] if isinstance(item, ast.Constant) and isinstance(item.value, str)
             ]
         elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":  # for `from package import *`
-            listed = (each.value for each in ast.walk(node.value) if isinstance(each, ast.Constant))
-            names += [f".{each}" for each in listed if isinstance(each, str) and path.name == "__init__.py"]
+            listed = (item.value for item in ast.walk(node.value) if isinstance(item, ast.Constant))
+            names += [f".{item}" for item in listed if isinstance(item, str) and path.name == "__init__.py"]
     for name in names:
         with contextlib.suppress(ImportError):  # a relative import above the top
             absolute = importlib.util.resolve_name(name, package)
@@ -96,6 +96,7 @@ def _installed_files(module: str) -> dict[str, str]:
 
 
 def _normalised(tree: ast.AST) -> str:
+    """Return the tree's source without its docstrings, comments and layout."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
             node.body = node.body[1:]
@@ -108,11 +109,11 @@ def _definitions(value: Any, seen: set[int]) -> Iterator[Any]:
     if isinstance(value, bool | int | float | str | None):
         yield value
     elif isinstance(value, tuple):
-        yield from (each for item in value for each in _definitions(item, seen))
+        yield from (part for item in value for part in _definitions(item, seen))
     elif getattr(value, "__module__", None) == "__main__" and id(value) not in seen:
         seen.add(id(value))
         if inspect.isclass(value):
-            members = (each for key, each in vars(value).items() if not key.startswith("__") or callable(each))
+            members = (part for key, part in vars(value).items() if not key.startswith("__") or callable(part))
             yield from _definitions((*members, *value.__bases__), seen)
         elif inspect.isfunction(value):
             yield from _definitions(
@@ -123,7 +124,7 @@ def _definitions(value: Any, seen: set[int]) -> Iterator[Any]:
 def _parts_of(code: CodeType, docstring: str | None, names: dict[str, Any]) -> Iterator[Any]:
     """Yield a function's instructions, its constants, and the functions, classes and CONSTANTS that it names.
 
-    Any other global may be a variable of the user's loop, which differs at each start.
+    Any other global may be a variable of the user's script, which differs at each start.
     """
     yield from (code.co_code.hex(), *code.co_names)
     yield from (names[name] for name in code.co_names if name in names and (name.isupper() or callable(names[name])))

@@ -23,6 +23,8 @@ _ADAMW_RMS = 0.2  # of a typical update
 
 
 class Muon(AdamW):
+    """Updates the layers' matrices with Muon, and all other tensors with AdamW."""
+
     def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole:
         is_looked_up = spec.used_share == 0  # a table of embeddings within a layer
         if isinstance(spec.layer, int) and len(spec.unstacked_shape) == 2 and not is_looked_up:
@@ -30,8 +32,11 @@ class Muon(AdamW):
         return super().state_of(name, spec)
 
     def update_matrices(self, stretches: Stretches, by_matrix: ByMatrix) -> None:
-        """No product is fused with a sum, since a kernel may fuse them for some elements only, and which those are
-        would depend on the partition."""
+        """Update the momentum, orthogonalise the direction, and apply it with the weight decay.
+
+        No product is fused with a sum, since a kernel may fuse them for some elements only, and which those are would
+        depend on the partition.
+        """
         for (_, gradient, slots), step in stretches:
             momentum = slots["momentum"]
             gradient.mul_((1 - MOMENTUM) / step.divisor)
@@ -43,7 +48,7 @@ class Muon(AdamW):
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:
-    """Each with singular values near 1, and then scaled to the size of AdamW's updates."""
+    """Bring each matrix's singular values near 1, and then scale it to the size of AdamW's updates."""
     import torch
 
     from packtrain_models.devices.backend import backend_of
@@ -62,6 +67,6 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
 
 
 def orthogonalising_flops(shape: Shape) -> int:
-    """For a matrix, or for a stack of them."""
+    """Return the FLOPs of the Newton-Schulz iteration for a matrix, or a stack of matrices, of this shape."""
     short, long = sorted(shape[-2:])
     return math.prod(shape[:-2]) * _STEPS * 2 * short**2 * (2 * long + short)

@@ -59,7 +59,7 @@ class Scorer:
 
     @property
     def is_stored_with_steps(self) -> bool:
-        """Whether a step that is not from the corpus is scored before it is trained, and stored with its scores.
+        """This is true if a step that is not from the corpus is scored before it is trained, and stored with scores.
 
         That holds for the initial model's one number a token, which a replay then trains on as the run did. Other
         scores are too large to store, or depend on a model that a replay may change, so the ranks compute them anew.
@@ -69,7 +69,7 @@ class Scorer:
 
 @dataclass(frozen=True)
 class ObjectiveCode:
-    """An objective as it travels to the ranks: how to create it, and what it declares."""
+    """Carries an objective to the ranks: how to create it, and what it declares."""
 
     kind: str = "lm"
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -84,13 +84,18 @@ class ObjectiveCode:
     digest: str | None = None  # of the user's code
 
     @property
+    def is_built_in(self) -> bool:
+        """This is false for a class that the user has written."""
+        return self.pickled is None
+
+    @property
     def temperature(self) -> float:
-        """The temperature at which the rows' `logprobs` were sampled."""
+        """The rows' `logprobs` were sampled at this temperature."""
         return self.arguments["temperature"] if self.kind == "policy" else 1.0
 
     @property
     def step_fields(self) -> tuple[str, ...]:
-        """The names of the numbers that a stored step must have for this objective."""
+        """A stored step must have the fields with these names for this objective."""
         has_scores = self.scorer and self.scorer.is_stored_with_steps and REFERENCE not in self.fields
         return (*self.fields, REFERENCE) if has_scores else self.fields
 

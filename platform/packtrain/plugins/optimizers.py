@@ -1,4 +1,7 @@
-"""The seam for an optimiser: the state that it keeps for each tensor, and its update. Costs no torch until it steps."""
+"""The interface of an optimiser: the state that it keeps for each tensor, and its update.
+
+This module imports torch only when an update runs.
+"""
 
 from __future__ import annotations
 
@@ -23,29 +26,32 @@ class Partitioned(NamedTuple):
 class Whole(NamedTuple):
     """The engine gathers the tensor on one rank for its update. That rank keeps the slots, which may have any shape.
 
-    Each expert counts as a tensor by itself, and these are the shapes of its own slots.
+    Each expert counts as a tensor by itself, so `slots` has the shapes of one expert's slots.
     """
 
     slots: Mapping[str, Shape]
 
 
 class Step(NamedTuple):
+    """Holds the hyperparameters of one update, for tensors of one parameter group."""
+
     number: int  # counts the updates from 1, without the skipped iterations
     lr: float  # with the scale of the tensor's group
     weight_decay: float  # that of its group, or else 0 for norms and biases
     betas: tuple[float, float]
     eps: float
-    divisor: float  # of the gradients, for the loss's weight, its scale and the clipping
+    divisor: float  # the gradients must be divided by this, for the loss's weight, its scale and the clipping
 
 
 class TensorState(NamedTuple):
-    """In fp32. An update changes the weight and the slots in place, and may overwrite the gradient."""
+    """Holds the fp32 tensors of an update. It changes the weight and slots in place, and may overwrite the gradient."""
 
     weight: Tensor
     gradient: Tensor
     slots: Mapping[str, Tensor]  # they start as zeros
 
 
+# A stretch is a contiguous range of a rank's partition whose elements share their hyperparameters.
 Stretches = Sequence[tuple[TensorState, Step]]
 # Replaces the gradients of the tensors that are updated `by_matrix`, on all ranks, with this function of them. It is
 # given [matrices, rows, columns] on one rank's device, in bf16 if that is the run's precision and otherwise in fp32.
@@ -53,36 +59,45 @@ ByMatrix = Callable[[Callable[["Tensor"], "Tensor"]], None]
 
 
 class UpdateRule(Protocol):
-    """It keeps nothing from one call to the next, so a checkpoint of the slots is all of its state."""
+    """The engine calls an optimiser through this interface.
 
-    def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole: ...
+    An optimiser keeps nothing from one call to the next, so a checkpoint of the slots is all of its state.
+    """
+
+    def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole:
+        """Say which slots the optimiser keeps for this tensor, and whether it must see the tensor whole."""
 
     def update_partitions(self, states: Sequence[TensorState], step: Step) -> None:
-        """Each is a flat stretch of several tensors, with padding between them whose gradient is zero."""
+        """Update flat ranges of this rank's partitions, element by element.
+
+        A range may span several tensors, with padding between them whose gradient is zero.
+        """
 
     def update_matrices(self, stretches: Stretches, by_matrix: ByMatrix) -> None:
-        """The same for the tensors that are updated `by_matrix`. Every rank calls it, even one that has none."""
+        """Update the flat ranges of the tensors that are `by_matrix`. Every rank calls this, even one that has none."""
         return None
 
     def update_whole(self, name: str, state: TensorState, step: Step) -> None:
-        """For a tensor whose state is `Whole`."""
+        """Update one tensor whose state is `Whole`, on the rank that has gathered it."""
         return None
 
 
 class AdamW(UpdateRule):
+    """Updates every tensor with AdamW, within ZeRO's partitions."""
+
     def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole:
         return Partitioned(ADAMW_SLOTS)
 
     def update_partitions(self, states: Sequence[TensorState], step: Step) -> None:
-        """Runs torch's fused kernel, which divides the gradients as it reads them."""
+        """Run torch's fused kernel, which divides the gradients as it reads them."""
         from torch.optim.adamw import adamw
 
         weight = states[0].weight
         adamw(
-            params=[each.weight for each in states],
-            grads=[each.gradient for each in states],
-            exp_avgs=[each.slots["exp_avg"] for each in states],
-            exp_avg_sqs=[each.slots["exp_avg_sq"] for each in states],
+            params=[state.weight for state in states],
+            grads=[state.gradient for state in states],
+            exp_avgs=[state.slots["exp_avg"] for state in states],
+            exp_avg_sqs=[state.slots["exp_avg_sq"] for state in states],
             max_exp_avg_sqs=[],
             state_steps=list(weight.new_full((len(states),), step.number - 1).unbind()),
             fused=True,
@@ -98,7 +113,7 @@ class AdamW(UpdateRule):
 
 
 def with_slots_of(optimizer: UpdateRule, config: ModelConfig) -> ModelConfig:
-    """The parameter table then tells saving, loading and the estimates what the optimiser keeps."""
+    """Return the config with the optimiser's slots in its parameter table, for saving, loading and the estimates."""
     changes = {}
     for name, spec in config.parameters.items():
         if not spec.trains:

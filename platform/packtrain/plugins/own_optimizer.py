@@ -1,4 +1,4 @@
-"""Finding the recipe's optimiser, and fitting a class of the user's into the seam."""
+"""Finding the recipe's optimiser, and adapting a user's class to the engine's `UpdateRule`."""
 
 from __future__ import annotations
 
@@ -24,44 +24,51 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+# A user's optimiser that names AdamW's two slots gets them in this order. That keeps its tensors out of the buckets
+# of those that it leaves to AdamW. Checkpoints hold the order, so it cannot change.
+_USERS_ADAMW_SLOTS = ADAMW_SLOTS[::-1]
+
+
 class Optimizer(Protocol):
-    """How the weights are updated. It needs no knowledge of the layout, and keeps its state in its slots alone.
+    """An optimiser updates the weights. It needs no knowledge of the layout, and keeps its state in its slots alone.
 
     Its class is called with the recipe's `optim.options`, on the driver and on each rank.
     """
 
     def slots(self, name: str, shape: tuple[int, ...]) -> Sequence[str] | Mapping[str, Sequence[int]] | None:
-        """The fp32 tensors that it keeps for this weight, which start as zeros. None leaves the weight to AdamW.
+        """Name the fp32 tensors to keep for this weight, which start as zeros. None leaves the weight to AdamW.
 
-        With names alone, the update must work element by element, and is given flat stretches of several weights.
+        With names alone, the update must work element by element, and is given flat ranges that span several weights.
         With a shape for each name, it is given the whole weight, or one expert's.
         """
 
     def update(self, weight: Tensor, gradient: Tensor, slots: Mapping[str, Tensor], step: Step) -> None:
-        """Changes `weight` and `slots` in place. The gradient is that of the mean loss, after clipping.
+        """Change `weight` and `slots` in place. The gradient is that of the mean loss, after clipping.
 
         `step` has the update's `number`, from 1, and the weight's `lr`, `weight_decay`, `betas` and `eps`.
         """
 
 
 @dataclass(frozen=True)
-class OwnOptimizer(AdamW):
+class UserOptimizer(AdamW):
+    """Adapts a user's `Optimizer` to the engine. The weights for which it names no slots are left to AdamW."""
+
     kind: str
     options: dict[str, Any]
     pickled: bytes
     modules: Modules
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OwnOptimizer, (self.kind, self.options, self.pickled, self.modules)
+        return UserOptimizer, (self.kind, self.options, self.pickled, self.modules)
 
     @functools.cached_property
-    def _own(self) -> Optimizer:
+    def _instance(self) -> Optimizer:
         with self.modules.importable():
             return pickle.loads(self.pickled)(**self.options)
 
     def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole:
         with loading("optim.kind", self.kind, None):
-            slots = self._own.slots(name, spec.shape[spec.is_by_expert :])
+            slots = self._instance.slots(name, spec.shape[spec.is_by_expert :])
         if slots is None:
             return super().state_of(name, spec)
         if not isinstance(slots, Mapping | list | tuple) or not all(map(_is_a_slots_name, slots)):
@@ -70,17 +77,16 @@ class OwnOptimizer(AdamW):
                 "weight, a mapping from such words to shapes, or None"
             )
         if not isinstance(slots, Mapping):
-            # In the other order, AdamW's names tell the user's own stretches from those that are left to it.
-            return Partitioned(ADAMW_SLOTS[::-1] if tuple(slots) == ADAMW_SLOTS else tuple(dict.fromkeys(slots)))
+            return Partitioned(_USERS_ADAMW_SLOTS if tuple(slots) == ADAMW_SLOTS else tuple(dict.fromkeys(slots)))
         if not all(map(_is_a_shape, slots.values())):
             raise InputError(f"optim.kind {self.kind}: slots() gave {slots!r} for {name}; a shape is a tuple of sizes")
         return Whole({slot: tuple(shape) for slot, shape in slots.items()})
 
     def update_partitions(self, states: Sequence[TensorState], step: Step) -> None:
-        if left_to_adamw := [each for each in states if tuple(each.slots) == ADAMW_SLOTS]:
+        if left_to_adamw := [state for state in states if _is_left_to_adamw(state)]:
             super().update_partitions(left_to_adamw, step)
         for state in states:
-            if tuple(state.slots) != ADAMW_SLOTS:
+            if not _is_left_to_adamw(state):
                 self._update(state, step)
 
     def update_whole(self, name: str, state: TensorState, step: Step) -> None:
@@ -89,7 +95,11 @@ class OwnOptimizer(AdamW):
     def _update(self, state: TensorState, step: Step) -> None:
         gradient = state.gradient.div_(step.divisor)
         with users_call("optimiser", self.modules):
-            self._own.update(state.weight, gradient, state.slots, step._replace(divisor=1.0))
+            self._instance.update(state.weight, gradient, state.slots, step._replace(divisor=1.0))
+
+
+def _is_left_to_adamw(state: TensorState) -> bool:
+    return tuple(state.slots) == ADAMW_SLOTS
 
 
 def _is_a_slots_name(name: object) -> bool:
@@ -109,16 +119,17 @@ def optimizer_digest(optim: Optim) -> str | None:
 
 
 def load_optimizer(optim: Optim) -> AdamW:
+    """Return the recipe's optimiser. A user's class is imported and created once, so that its mistakes show early."""
     if optim.kind in ("adamw", "muon"):
         return Muon() if optim.kind == "muon" else AdamW()
     with loading("optim.kind", optim.kind, optim.path):
-        found = pkgutil.resolve_name(optim.kind)
-    if missing := [name for name in ("slots", "update") if not callable(getattr(found, name, None))]:
+        optimizer_class = pkgutil.resolve_name(optim.kind)
+    if missing := [name for name in ("slots", "update") if not callable(getattr(optimizer_class, name, None))]:
         raise InputError(
             f"optim.kind {optim.kind} has no method {missing[0]}; see packtrain.Optimizer. A class of torch.optim "
             "cannot serve, since its state would not follow a change of the layout"
         )
     with loading("optim.kind", optim.kind, optim.path):
-        found(**optim.options)
-        pickled = cloudpickle.dumps(found)
-    return OwnOptimizer(optim.kind, optim.options, pickled, Modules.around(optim.kind, optim.path))
+        optimizer_class(**optim.options)
+        pickled = cloudpickle.dumps(optimizer_class)
+    return UserOptimizer(optim.kind, optim.options, pickled, Modules.around(optim.kind, optim.path))

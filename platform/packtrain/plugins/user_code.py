@@ -21,27 +21,32 @@ from packtrain.plugins.imports import source_files
 
 @dataclass(frozen=True)
 class Modules:
+    """Carries the user's Python modules to the ranks, as a zip file that they import from memory."""
+
     folder: str | None = None
     archive: bytes = b""  # a zip file of them
 
     @classmethod
     def around(cls, name: str, folder: str | None) -> Modules:
+        """Pack the module of `name`, and the modules in the folder that it imports."""
         return cls(folder, _zipped(source_files(name, folder)))
 
     def importable(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the packed modules can be imported."""
         return importing_from(_in_memory(self.archive) if self.archive else None)
 
     def load(self, name: str) -> None:
         with self.importable():
             importlib.import_module(name)
 
-    def with_own_paths(self, trace: str) -> str:
+    def with_original_paths(self, trace: str) -> str:
+        """Rewrite a traceback so that it shows the user's folder, and not the archive in memory."""
         return trace.replace(_in_memory(self.archive), self.folder) if self.archive and self.folder else trace
 
 
 @functools.cache
 def _in_memory(archive: bytes) -> str:
-    """A path to import from, which leaves no file behind."""
+    """Return a path from which the archive can be imported, and which leaves no file behind."""
     descriptor = os.memfd_create("packtrain-code")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(archive)
@@ -60,14 +65,16 @@ def _zipped(files: dict[str, str]) -> bytes:
 
 @contextlib.contextmanager
 def loading(key: str, name: str, folder: str | None) -> Iterator[None]:
-    """Around the first import of what this recipe key names. An error shows the user's part of its traceback."""
+    """Wrap the first import of what the recipe's `key` names. An error shows the user's part of its traceback."""
     try:
         with importing_from(folder):
             yield
     except Exception as error:  # the user's module and constructor may raise anything
-        own = [each for each in traceback.extract_tb(error.__traceback__) if not _is_machinery(each.filename)]
-        trace = "".join([*traceback.format_list(own), *traceback.format_exception_only(error)]).rstrip()
-        missing = isinstance(error, ModuleNotFoundError) and not own
+        user_frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if not _is_machinery(frame.filename)
+        ]
+        trace = "".join([*traceback.format_list(user_frames), *traceback.format_exception_only(error)]).rstrip()
+        missing = isinstance(error, ModuleNotFoundError) and not user_frames
         fix = "\nPut the module beside the recipe or in the current folder, or install it" if missing else ""
         raise InputError(f"{key} {name} cannot be loaded:\n{trace}{fix}") from None
 
@@ -77,7 +84,10 @@ def _is_machinery(file: str) -> bool:
 
 
 def import_model_code(name: str, folder: str | None) -> str | None:
-    """Returns the folder that it looked in: the current one, if the stated one is gone, as a finished job's is."""
+    """Import the module of `model.code`, and return the folder that was searched.
+
+    That is the current folder if the stated one is gone, as a finished job's is.
+    """
     folder = os.getcwd() if folder and not os.path.isdir(folder) else folder
     with loading("model.code", name, folder):
         importlib.import_module(name)
@@ -86,15 +96,16 @@ def import_model_code(name: str, folder: str | None) -> str | None:
 
 @contextlib.contextmanager
 def importing_from(folder: str | None) -> Iterator[None]:
+    """Put the folder first on `sys.path` within the context, and last afterwards."""
     sys.path[:0] = added = [folder] if folder else []
     importlib.invalidate_caches()
     try:
         yield
     finally:
-        for each in added:
-            sys.path.remove(each)
-            if each not in sys.path:  # for its later imports
-                sys.path.append(each)
+        for path in added:
+            sys.path.remove(path)
+            if path not in sys.path:  # for its later imports
+                sys.path.append(path)
 
 
 class UsersCodeFailed(Exception):
@@ -103,12 +114,14 @@ class UsersCodeFailed(Exception):
 
 @contextlib.contextmanager
 def users_call(what: str, modules: Modules) -> Iterator[None]:
-    """Around a rank's call of the user's class."""
+    """Wrap a rank's call of the user's class, and turn any error into `UsersCodeFailed`."""
     try:
         yield
     except Exception as error:
-        own = error.__traceback__
+        user_traceback = error.__traceback__
         for _ in range(2):  # this frame, and that of the call
-            own = own and own.tb_next
-        trace = modules.with_own_paths("".join(traceback.format_exception(type(error), error, own)).rstrip())
+            user_traceback = user_traceback and user_traceback.tb_next
+        trace = modules.with_original_paths(
+            "".join(traceback.format_exception(type(error), error, user_traceback)).rstrip()
+        )
         raise UsersCodeFailed(f"the {what} failed:\n{trace[-4000:]}") from error
