@@ -14,7 +14,10 @@ from packtrain_models.placement import AxisPosition
 
 
 def tile_count(recipe: Recipe, config: ModelConfig, layout: Layout, device: str, micro: int) -> int:
-    """For each of a phase's micro-batches, even a short or empty one, since ranks may exchange tokens in each tile."""
+    """Return the number of tiles in each micro-batch of a phase.
+
+    Even a short or empty micro-batch has that many, since ranks may exchange tokens in each tile.
+    """
     if recipe.memory.recomputation != "full" or not config.architecture.takes_tiles:
         return 1
     for_a_sample = DEVICES[device].tiles(recipe.data.seq_len, layout.context)
@@ -24,7 +27,7 @@ def tile_count(recipe: Recipe, config: ModelConfig, layout: Layout, device: str,
 def setting_of(
     recipe: Recipe, layout: Layout, device: str, width: int, capability: int | None, tiles: int = 1
 ) -> MemorySetting:
-    """For the first rank of a tensor-parallel group, and the first of those that share the experts."""
+    """Return the `MemorySetting` of the first rank of a tensor-parallel group and of an expert-parallel group."""
     precision = "fp32" if width == 4 else "fp16" if recipe.train.precision == "fp16" else "bf16"
     return MemorySetting(
         tensor=AxisPosition(layout.tensor, 0),
@@ -54,17 +57,21 @@ def measured_profile(config: ModelConfig, setting: MemorySetting, defers: bool =
     return profile_of(config, replace(setting, offloads=False, top_classes=0, scores_first=False), defers)
 
 
-def loss_activations(config: ModelConfig, on: MemorySetting, tokens: int, in_softmax: bool) -> float:
-    """Bytes for a whole micro-batch, whose logits come a chunk of tokens at a time."""
-    whole = on.width * config.hidden_size
-    columns = -(-config.vocab_size // on.tensor.ranks)
+def loss_activations(config: ModelConfig, setting: MemorySetting, tokens: int, in_softmax: bool) -> float:
+    """Return the bytes that the loss needs for a whole micro-batch, whose logits come a chunk of tokens at a time."""
+    hidden_bytes = setting.width * config.hidden_size
+    columns = -(-config.vocab_size // setting.tensor.ranks)
     # A chunk's logits, which only fused kernels leave in 16 bits, and its hidden states with their fp32 gradient.
-    logit: float = on.device.unfused_logit_bytes(on.width) if in_softmax and not on.fused else on.width
-    if on.top_classes:  # its logits stay as they are, and a narrow block at a time is widened
-        logit = on.width + 8 * min(on.device.logit_columns / columns, 1) * (not on.fused)
-    logit += on.width * bool(config.architecture.logits.cap)  # the cap's slope
-    in_chunk = logit * columns + 4 * config.hidden_size + whole * (1 + (on.width < 4) + on.scores_first)
-    outside = 2 * on.between_layers(config.hidden_size) + whole * (2 if on.sequence else 1)
-    if on.tiles > 1:  # of the tiles that are done, only the input and the gradient remain
-        outside = 2 * on.between_layers(config.hidden_size) + (outside - whole) / on.tiles
-    return min(tokens / on.tiles, on.device.logit_rows) * in_chunk + tokens * outside
+    logit_bytes: float = (
+        setting.device.unfused_logit_bytes(setting.width) if in_softmax and not setting.fused else setting.width
+    )
+    if setting.top_classes:  # its logits stay as they are, and a narrow block at a time is widened
+        logit_bytes = setting.width + 8 * min(setting.device.logit_columns / columns, 1) * (not setting.fused)
+    logit_bytes += setting.width * bool(config.architecture.logits.cap)  # the cap's slope
+    in_chunk = (
+        logit_bytes * columns + 4 * config.hidden_size + hidden_bytes * (1 + (setting.width < 4) + setting.scores_first)
+    )
+    outside = 2 * setting.between_layers(config.hidden_size) + hidden_bytes * (2 if setting.sequence else 1)
+    if setting.tiles > 1:  # of the tiles that are done, only the input and the gradient remain
+        outside = 2 * setting.between_layers(config.hidden_size) + (outside - hidden_bytes) / setting.tiles
+    return min(tokens / setting.tiles, setting.device.logit_rows) * in_chunk + tokens * outside

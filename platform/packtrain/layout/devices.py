@@ -1,4 +1,4 @@
-"""The settings that follow from what the nodes are like."""
+"""The settings that follow from the nodes' hardware: the precision and the number of threads."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from packtrain.errors import InputError
 
 
 def auto_precision(capability: int | None) -> str:
-    """bf16 from Ampere on, fp16 on older GPUs, and fp32 on a CPU, which has no compute capability."""
+    """Return bf16 from Ampere on, fp16 for older GPUs, and fp32 for a CPU, which has no compute capability."""
     if capability is None:
         return "fp32"
     return "bf16" if capability >= 8 else "fp16"
 
 
 def why_no_gpu(node: Mapping[str, Any]) -> tuple[str, str]:
-    """The problem, in CUDA's own words if it gave any, and the fix."""
+    """Return why torch finds no GPU on the node, in CUDA's own words if it gave any, and how to fix that."""
     problem = f"torch {node['packages'].get('torch')} finds no GPU"
     if not node.get("gpu_error"):
         return problem, "install a CUDA build of torch that fits the driver"
@@ -25,7 +25,7 @@ def why_no_gpu(node: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def unfit_reason(node: dict[str, Any], device: str, precision: str, tensor_bytes: int = 0) -> str | None:
-    """Why a node with these facts cannot hold ranks, if it cannot. `tensor_bytes`: the least that one needs."""
+    """Return why this node cannot host ranks, or None if it can. A rank needs at least `tensor_bytes`."""
     if device == "cpu":
         return None
     if not node["gpus"]:
@@ -43,7 +43,7 @@ def unfit_reason(node: dict[str, Any], device: str, precision: str, tensor_bytes
 
 
 def choose_precision(stated: str, device: str, nodes: Sequence[dict[str, Any]]) -> str:
-    """`auto` is what the oldest GPU is fast at."""
+    """Check that every node supports the stated precision, and resolve `auto` to what the oldest GPU is fast at."""
     for node in nodes:
         if reason := unfit_reason(node, device, stated):
             raise InputError(reason)
@@ -58,6 +58,6 @@ def oldest_capability(device: str, nodes: Sequence[dict[str, Any]]) -> int | Non
 
 
 def cpu_share(node: dict[str, Any], granted: float, ranks: int, threads: int | None) -> tuple[int, float | None]:
-    """For each of the node's ranks: its threads, and the matmul rate of the cores that it can count on."""
+    """Return the threads of each of the node's ranks, and the matmul rate of the cores that each can count on."""
     threads = threads or max(1, int(min(node["cores"], granted)) // ranks)
     return threads, node["core_flops"] and node["core_flops"] * min(threads, node["cores"] / ranks)

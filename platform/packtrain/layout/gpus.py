@@ -10,15 +10,18 @@ from packtrain.errors import InputError
 
 @dataclass(frozen=True)
 class Gpu:
+    """Holds the rated figures of one GPU model."""
+
     name: str
     half: float  # dense TFLOP/s of the 16-bit tensor cores
-    single: float  # of plain fp32, since Packtrain leaves TF32 off
+    single: float  # TFLOP/s in plain fp32, since Packtrain leaves TF32 off
     memory: float  # GiB
     bandwidth: float  # GB/s, of its memory
     link: float  # GB/s in one direction, to the other GPUs of its node
-    capability: int
+    capability: int  # the major compute capability
 
     def flops(self, precision: str) -> float:
+        """Return the rated FLOP/s in this precision."""
         return (self.single if precision == "fp32" else self.half) * 1e12
 
 
@@ -55,21 +58,25 @@ _RATED = (
 
 
 def find_gpu(name: str) -> Gpu | None:
-    """By the words of a driver's or a user's name for it. A smaller size in the name counts, as in V100-16GB."""
+    """Look a GPU up by the words of a driver's or a user's name for it, and return None if it is not listed.
+
+    A memory size in the name replaces the listed one, as in V100-16GB.
+    """
     name = re.sub(r"(\d)\s*GI?B?\b", r"\1GB", name.upper().replace("A10G", "A10G_").replace("RTX", "RTX "))
     words = set(re.findall(r"[A-Z0-9]+", name))
-    gpu = next((each for each in _RATED if set(each.name.upper().split()) <= words), None)
+    gpu = next((rated for rated in _RATED if set(rated.name.upper().split()) <= words), None)
     size = re.search(r"\b(\d+)GB\b", name)
     return replace(gpu, memory=int(size[1])) if gpu and size and abs(int(size[1]) / gpu.memory - 1) > 0.1 else gpu
 
 
 def named_gpu(name: str) -> Gpu:
+    """Return the GPU that `--gpu` names, or raise an error that lists the known ones."""
     if gpu := find_gpu(name):
         return gpu
     raise InputError(f"--gpu {name} is unknown; the known ones are {', '.join(gpu.name for gpu in _RATED)}")
 
 
 def rated_flops(device_name: str, precision: str) -> float | None:
-    """None for a card that is not listed: no MFU is better than a wrong one."""
+    """Return the GPU's rated FLOP/s, or None if it is not listed: no MFU is better than a wrong one."""
     gpu = find_gpu(device_name)
     return gpu.flops(precision) if gpu else None

@@ -19,46 +19,50 @@ _RANK_PROCESS = 3 << 30  # a GPU rank's own process, with CUDA's libraries loade
 
 @dataclass(frozen=True)
 class HostMemory:
-    """Bytes on the fullest node."""
+    """Holds the bytes of host memory that a run takes on its fullest node."""
 
     processes: int
-    offload: int
-    snapshots: int  # two slots for each of its ranks and, with several nodes, as much again for another node's
-    activations: int = 0  # that are offloaded
+    offload: int  # the master weights, gradients and optimiser slots that are offloaded
+    snapshots: int  # two buffers for each of its ranks and, with several nodes, as much again for another node's
+    activations: int = 0  # the activations that are offloaded
 
     @property
     def required(self) -> int:
-        """Without this the run cannot start. Without room for snapshots, it recovers from checkpoints."""
+        """The run cannot start without this many bytes. Without room for snapshots, it recovers from checkpoints."""
         return self.processes + self.offload + self.activations
 
     @property
     def with_snapshots(self) -> int:
+        """A node needs this many bytes for the run to take snapshots too."""
         return self.required + int(self.snapshots / SNAPSHOT_SHARE)
 
 
 def offloaded_bytes(table: ParameterTable) -> int:
-    """Over all ranks: each trained value's master weight, gradient and optimiser slots, in fp32."""
-    whole = sum(math.prod(shape) for spec in table.values() for _, shape in spec.whole_slots or ())
-    return 4 * whole + sum(4 * spec.size * (2 + len(spec.slots)) for spec in table.values() if spec.trains)
+    """Return the bytes, over all ranks, of each trained value's fp32 master weight, gradient and optimiser slots."""
+    whole_slot_values = sum(math.prod(shape) for spec in table.values() for _, shape in spec.whole_slots or ())
+    return 4 * whole_slot_values + sum(4 * spec.size * (2 + len(spec.slots)) for spec in table.values() if spec.trains)
 
 
 def offloaded_activations(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, width: int) -> list[float]:
-    """On a GPU rank of each pipeline stage: the input of every layer, for each micro-batch that it has begun."""
+    """Return the bytes that a GPU rank of each pipeline stage offloads.
+
+    They are the input of every layer, for each micro-batch that the stage has begun.
+    """
     if not recipe.memory.offload_activations:
         return [0] * layout.pipeline
-    on = setting_of(recipe, layout, "cuda", width, None)
-    steps = accumulation(recipe.batch.global_size, layout.data, micro)
+    setting = setting_of(recipe, layout, "cuda", width, None)
+    micro_batches = accumulation(recipe.batch.global_size, layout.data, micro)
     by_stage = {
-        stage: on.between_layers(config.hidden_size) * sum(layer >= config.first_trained_layer for layer in layers)
-        for stage, layers in enumerate(stage_layers(config, layout.pipeline, on.seq_len))
+        stage: setting.between_layers(config.hidden_size) * sum(layer >= config.first_trained_layer for layer in layers)
+        for stage, layers in enumerate(stage_layers(config, layout.pipeline, setting.seq_len))
     }
-    tokens = micro * on.own_length * SPARE_ROOM ** (layout.context > 1)
-    return [size * tokens * min(layout.pipeline - stage, steps) for stage, size in by_stage.items()]
+    tokens = micro * setting.own_length * SPARE_ROOM ** (layout.context > 1)
+    return [size * tokens * min(layout.pipeline - stage, micro_batches) for stage, size in by_stage.items()]
 
 
 def host_memory(recipe: Recipe, config: ModelConfig, layout: Layout, ranks: int, micro: int, width: int) -> HostMemory:
-    """For a node with this many GPU ranks, which are those of consecutive pipeline stages."""
-    stages = [each.partition(layout) for each in stage_weights(config, layout, recipe.data.seq_len)]
+    """Estimate the host memory of a node with `ranks` GPU ranks, which belong to consecutive pipeline stages."""
+    stages = [weights.partition(layout) for weights in stage_weights(config, layout, recipe.data.seq_len)]
 
     def on_fullest_node(values_by_stage: list[float]) -> int:
         by_group = [values for values in values_by_stage for _ in range(layout.expert * layout.context)]

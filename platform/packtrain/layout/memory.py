@@ -34,7 +34,7 @@ def rank_memory(
     *,
     capability: int | None,
 ) -> RankMemory:
-    """The fullest rank's, at its fullest moment.
+    """Estimate the device memory of the fullest rank at its peak.
 
     `width` is the bytes in one number of the training precision, and `deferred` the schedule's `most_deferred`.
     `capability` is the GPU's major compute capability, which decides its attention kernel. It is None for a CPU, and
@@ -69,8 +69,11 @@ def is_plainly_small(recipe: Recipe, config: ModelConfig, layout: Layout, micro:
 
 
 def _shares_of_the_batch(recipe: Recipe, layout: Layout, micro: int) -> set[int]:
-    """The rows of each replica that may be the fullest. In a pipeline, that may be one with a row less, since the
-    most is held at the last micro-batch, which is then a full one."""
+    """Return the numbers of samples that the fullest replica may have.
+
+    In a pipeline that may be a replica with one sample less, since memory peaks at the last micro-batch, which is then
+    a full one.
+    """
     size = recipe.batch.global_size
     if recipe.train.exact:
         return {min(accumulation(size, layout.data, micro) * micro, size)}
@@ -79,12 +82,12 @@ def _shares_of_the_batch(recipe: Recipe, layout: Layout, micro: int) -> set[int]
 
 
 def needed_memory(tensor_bytes: int, device: str) -> int:
-    """What the device must have for tensors of this size."""
+    """Return the memory that a device needs for tensors of this size, with fragmentation and the runtime's share."""
     return int(_FRAGMENTATION * tensor_bytes) + DEVICES[device].runtime_bytes
 
 
 def surely_needed(estimated_bytes: int, device: str) -> int:
-    """As `needed_memory`, if the estimate is as far too low as it may be."""
+    """Return the memory that a device needs even if the estimate is too low by the whole of `ESTIMATE_ERROR`."""
     return needed_memory(int(estimated_bytes / (1 - ESTIMATE_ERROR)), device)
 
 
@@ -99,11 +102,15 @@ def micro_size(
     *,
     capability: int | None,
 ) -> int:
-    """The recipe's; for `auto`, the largest that is still faster, fits in `available` bytes and fills a pipeline."""
+    """Return the micro-batch size that the recipe states, or choose one for `auto`.
+
+    The choice is the largest size that is still faster, fits in `available` bytes and keeps a pipeline full.
+    """
     rows = len(even_split(recipe.batch.global_size, layout.data, 0))
     if recipe.micro_size != "auto":
         return min(recipe.micro_size, recipe.batch.global_size if recipe.train.exact else rows)
-    if recipe.train.exact:  # it holds at every replica count: each must get work at the most, and it fit at the fewest
+    if recipe.train.exact:
+        # One size serves every replica count. It must leave work for each of the most replicas, and fit on the fewest.
         rows = len(even_split(recipe.batch.global_size, max(recipe.parallel.replicas[1], layout.data), 0))
         layout = replace(layout, data=min(recipe.parallel.replicas[0], layout.data))
         nodes = 1
@@ -136,7 +143,10 @@ def most_deferred(
     *,
     capability: int | None,
 ) -> int:
-    """For the pipeline's schedule: as many micro-batches as shorten the bubble and fit in `available` bytes."""
+    """Return how many micro-batches' weight gradients a pipeline stage may defer.
+
+    That is as many as shorten the bubble and fit in `available` bytes.
+    """
     later_stages = stage_weights(config, layout, recipe.data.seq_len)[1:]
     if recipe.parallel.schedule == "1f1b" or not any(stage.deferrable for stage in later_stages):
         return 0

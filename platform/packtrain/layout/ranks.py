@@ -17,15 +17,15 @@ from packtrain_models.placement import AxisPosition, even_split
 
 # The sizes that a recipe states. `expert` adds no ranks: it divides the replicas into groups of that many.
 AXES = ("tensor", "pipeline", "data", "expert", "context")
-# Ranks count through the first of these first. A rank group, which lies on one node, is the ranks along the tensor
-# axis. Those that exchange keys or tokens come next. Those along `expert_data` hold the same experts.
+# The first of these varies fastest with the rank. A rank group, which lies on one node, is the ranks along the
+# tensor axis. Those that exchange keys or tokens come next. Those along `expert_data` hold the same experts.
 _ORDER = ("tensor", "context", "expert", "pipeline", "expert_data")
 _MADE_OF = {"data": ("expert", "expert_data")}
 
 
 @dataclass(frozen=True)
 class Layout(Mapping[str, int]):
-    """The size of each axis, in the order of `AXES`. Which rank stands where is worked out here and nowhere else."""
+    """Holds the size of each axis, in the order of `AXES`. Ranks' positions are worked out here and nowhere else."""
 
     tensor: int = 1
     pipeline: int = 1
@@ -35,19 +35,21 @@ class Layout(Mapping[str, int]):
 
     @classmethod
     def of(cls, parallel: Parallel, replicas: int) -> Layout:
+        """Return the layout of the recipe's `parallel` section with this many replicas."""
         return cls(parallel.tensor, parallel.pipeline, replicas, parallel.expert, parallel.context)
 
     @classmethod
     def of_groups(cls, parallel: Parallel, groups: int) -> Layout:
-        """With as many replicas as this many rank groups make."""
+        """Return the layout with as many replicas as this many rank groups make."""
         return cls.of(parallel, groups // cls.of(parallel, 1).groups)
 
     @classmethod
     def of_record(cls, record: Mapping[str, Any]) -> Layout:
-        """From an iteration's record or a layout event."""
+        """Read the layout from a metrics record or a layout event."""
         return cls(record["tp"], record["pp"], record["dp"], record.get("ep", 1), record.get("cp", 1))
 
     def as_fields(self) -> dict[str, int]:
+        """Return the sizes as fields of a metrics record or an event. `ep` and `cp` appear only above 1."""
         further = {key: size for key, size in (("ep", self.expert), ("cp", self.context)) if size > 1}
         return {"tp": self.tensor, "pp": self.pipeline, "dp": self.data} | further
 
@@ -73,41 +75,47 @@ class Layout(Mapping[str, int]):
 
     @property
     def expert_data(self) -> int:
-        """The replicas that hold each expert."""
+        """This many replicas hold each expert."""
         return self.data // self.expert
 
     @property
     def holders(self) -> int:
-        """The ranks that hold the same weights: their gradients are summed, and ZeRO partitions over them."""
+        """This many ranks hold the same dense weights. Their gradients are summed, and ZeRO partitions over them."""
         return self.data * self.context
 
     @property
     def expert_holders(self) -> int:
+        """This many ranks hold the same experts' weights."""
         return self.expert_data * self.context
 
     @property
     def replica_size(self) -> int:
+        """One replica has this many ranks."""
         return self.world_size // self.data
 
     @property
     def group_size(self) -> int:
+        """One rank group has this many ranks."""
         return self.tensor
 
     @property
     def groups(self) -> int:
+        """The layout has this many rank groups."""
         return self.world_size // self.group_size
 
     def group_of(self, rank: int) -> int:
+        """Return the number of the rank group that this rank is in."""
         return rank // self.group_size
 
     def ranks_of_group(self, group: int) -> range:
         return range(group * self.group_size, (group + 1) * self.group_size)
 
     def rank(self, **place: int) -> int:
-        """From its index along each axis, which is 0 along those that are not named."""
+        """Return the rank with these indices along the axes. The index is 0 along any axis that is not named."""
         return sum(self._offsets(axis)[index] for axis, index in place.items())
 
     def place_of(self, rank: int) -> dict[str, AxisPosition]:
+        """Return the rank's position along each axis."""
         place = {}
         for axis, size in self.items():
             index = 0
@@ -117,11 +125,11 @@ class Layout(Mapping[str, int]):
         return place
 
     def ranks_along(self, axis: str, first: int) -> list[int]:
-        """The ranks that differ from `first`, whose index along this axis is 0, along this axis only."""
+        """Return the ranks that differ from `first` along this axis only. `first` must have index 0 on the axis."""
         return [first + offset for offset in self._offsets(axis)]
 
     def groups_along(self, *axes: str) -> list[list[int]]:
-        """All sets of ranks that differ along these axes only."""
+        """Return all sets of ranks that differ along these axes only."""
         parts = [part for part in _ORDER if any(part in _MADE_OF.get(axis, (axis,)) for axis in axes)]
         offsets = self._spanned_by(parts)
         firsts = self._spanned_by([part for part in _ORDER if part not in parts])
@@ -131,7 +139,7 @@ class Layout(Mapping[str, int]):
         return self._spanned_by(_MADE_OF.get(axis, (axis,)))
 
     def _spanned_by(self, parts: Sequence[str]) -> list[int]:
-        """In order, the ranks whose index is 0 along all other parts of `_ORDER`."""
+        """Return, in order, the ranks whose index is 0 along all other parts of `_ORDER`."""
         ranks = [0]
         for part in parts:
             stride = self._stride(part)
@@ -143,33 +151,37 @@ class Layout(Mapping[str, int]):
 
 
 def accumulation(global_size: int, replicas: int, micro_size: int) -> int:
-    """Micro-batches in an iteration on the busiest replica."""
+    """Return the gradient accumulation: the number of micro-batches in an iteration on the busiest replica."""
     return -(-len(even_split(global_size, replicas, 0)) // micro_size)
 
 
 def micro_batches(global_size: int, replicas: int, replica: int, micro_size: int) -> list[range]:
-    """The replica's rows of the global batch. Every replica gets as many micro-batches; the last may be empty."""
+    """Return the replica's rows of the global batch, by micro-batch. All get equally many; the last may be empty."""
     rows = even_split(global_size, replicas, replica)
     count = accumulation(global_size, replicas, micro_size)
     return [rows[index * micro_size : (index + 1) * micro_size] for index in range(count)]
 
 
 def dealt_micro_batches(global_size: int, replicas: int, replica: int, micro_size: int) -> list[range]:
-    """As `micro_batches`, but the batch is cut first, so that its micro-batches are the same at any replica count."""
+    """Cut the global batch into micro-batches first, and then return the replica's, padded with empty ones.
+
+    Unlike those of `micro_batches`, they are the same at any replica count.
+    """
     count = -(-global_size // micro_size)
-    own = [range(global_size)[n * micro_size : (n + 1) * micro_size] for n in even_split(count, replicas, replica)]
-    return own + [range(0)] * (accumulation(global_size, replicas, micro_size) - len(own))
+    local = [range(global_size)[n * micro_size : (n + 1) * micro_size] for n in even_split(count, replicas, replica)]
+    return local + [range(0)] * (accumulation(global_size, replicas, micro_size) - len(local))
 
 
 def describe_batch(global_size: int, replicas: int, micro_size: int) -> str:
-    steps = accumulation(global_size, replicas, micro_size)
-    text = f"global batch {global_size} = micro {micro_size} x accumulation {steps} x replicas {replicas}"
-    spare = micro_size * steps * replicas - global_size
+    """Return the log's line on how the global batch is divided."""
+    count = accumulation(global_size, replicas, micro_size)
+    text = f"global batch {global_size} = micro {micro_size} x accumulation {count} x replicas {replicas}"
+    spare = micro_size * count * replicas - global_size
     return f"{text}, less {spare} left empty" if spare else text
 
 
 def check_layouts(recipe: Recipe, config: ModelConfig) -> None:
-    """That of every phase."""
+    """Raise an `InputError` if the model cannot be trained at the layout of any one of the recipe's phases."""
     for start in (1, *recipe.restarts):
         try:
             check_layout(recipe.at(start).parallel, config)
@@ -178,8 +190,9 @@ def check_layouts(recipe: Recipe, config: ModelConfig) -> None:
 
 
 def check_layout(parallel: Parallel, config: ModelConfig) -> None:
-    use = TrainingNeeds(parallel.tensor, parallel.pipeline, expert=parallel.expert, context=parallel.context)
-    if refusal := config.architecture.refusal(use):
+    """Raise an `InputError` if the model cannot be split as `parallel` asks."""
+    needs = TrainingNeeds(parallel.tensor, parallel.pipeline, expert=parallel.expert, context=parallel.context)
+    if refusal := config.architecture.refusal(needs):
         raise InputError(refusal)
     for key, size in config.tensor_limits.items():
         if parallel.tensor > size:
@@ -197,4 +210,5 @@ def check_layout(parallel: Parallel, config: ModelConfig) -> None:
 
 
 def most_expert_ranks(config: ModelConfig) -> int:
+    """Return the largest expert-parallel size that the model allows, which is the fewest experts in any layer."""
     return min((router.experts for router in config.routers), default=1)

@@ -13,7 +13,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class StageSchedule:
-    """A turn is a forward pass and then a backward pass; the first turns lack the one, and the last turns the other."""
+    """Describes the order of one stage's passes, in turns.
+
+    A turn is a forward pass and then a backward pass. The warm-up turns have no backward pass, and the cool-down turns
+    no forward pass.
+    """
 
     stage: int
     stages: int
@@ -22,21 +26,24 @@ class StageSchedule:
 
     @property
     def lead(self) -> int:
-        """The turns before the first backward pass."""
+        """The stage makes this many warm-up turns before its first backward pass."""
         return min(self.stages - 1 - self.stage, self.micro_batches)
 
     @property
     def deferred(self) -> int:
-        """The most micro-batches that wait on this stage. No stage waits for the first, so it defers nothing."""
+        """At most this many micro-batches wait on this stage. No stage waits for the first, so that defers nothing."""
         return min(self.stage + 1, self.most_deferred, self.micro_batches) if self.stage else 0
 
     def may_wait(self, turn: int) -> int:
-        """How many earlier micro-batches may still lack their weight gradients when this turn begins."""
+        """Return how many earlier micro-batches may still lack their weight gradients when this turn begins."""
         return max(min(turn - (self.micro_batches - self.deferred), self.deferred - 1), 0)
 
     def fullest_turns(self) -> Iterator[tuple[int, int, int]]:
-        """The turns that may need the most memory. For each: the micro-batch of its backward pass, how many earlier
-        ones wait for their weight gradients, and how many later ones have made their forward pass."""
+        """Yield the turns that may need the most memory.
+
+        Each is three numbers: the micro-batch of its backward pass, how many earlier ones wait for their weight
+        gradients, and how many later ones have made their forward pass.
+        """
         last = self.micro_batches - 1
         for turn in {self.lead, last - 1, last, self.lead + self.deferred - 1, self.lead + self.deferred}:
             if 0 <= (back := turn - self.lead) <= last:

@@ -17,7 +17,7 @@ from packtrain_models.placement import AxisPosition, HolderAxes
 
 @functools.lru_cache(maxsize=256)
 def stage_layers(config: ModelConfig, stages: int, seq_len: int) -> list[range]:
-    """Each pipeline stage's layers, so that the slowest stage is as fast as it can be.
+    """Return each pipeline stage's layers, chosen so that the slowest stage is as fast as it can be.
 
     The last stage also pays for the output layer, and may be left with nothing else.
     """
@@ -32,7 +32,7 @@ def stage_layers(config: ModelConfig, stages: int, seq_len: int) -> list[range]:
     bounds = [0, *itertools.accumulate(counts)]
 
     def slower_neighbour(stage: int, bound: int) -> int:
-        """The cost of the slower of this stage and the one before, if this one began at `bound`."""
+        """Return the cost of the slower of this stage and the one before, if this one began at `bound`."""
         return max(sum(costs[bounds[stage - 1] : bound]), sum(costs[bound : bounds[stage + 1]]) + extra[stage])
 
     # Where the layers differ in cost, neighbours pass them on for as long as that helps.
@@ -48,7 +48,7 @@ def stage_layers(config: ModelConfig, stages: int, seq_len: int) -> list[range]:
 
 
 def stage_tensors(config: ModelConfig, stages: int, seq_len: int) -> list[list[str]]:
-    """The names of each stage's tensors. The last stage has a copy of a tied embedding."""
+    """Return the names of each stage's tensors. The last stage has a copy of a tied embedding."""
     stage_of: dict[int | str, int] = {"input": 0, "output": stages - 1}
     for stage, layers in enumerate(stage_layers(config, stages, seq_len)):
         stage_of |= dict.fromkeys(layers, stage)
@@ -62,7 +62,10 @@ def stage_tensors(config: ModelConfig, stages: int, seq_len: int) -> list[list[s
 
 @functools.lru_cache(maxsize=256)
 def unlike_tensor_ranks(config: ModelConfig, tp: int) -> list[int]:
-    """The first rank of a group to have each share of the attention heads. It also has the most of all else."""
+    """Return the first rank of a tensor-parallel group with each distinct share of the attention heads.
+
+    Among the ranks with that share, the first also has the most of everything else.
+    """
     shares: dict[Hashable, int] = {}
     for index in range(tp):
         shares.setdefault(tuple(layer.share_at(AxisPosition(tp, index)) for layer in config.architecture.layers), index)
@@ -71,7 +74,7 @@ def unlike_tensor_ranks(config: ModelConfig, tp: int) -> list[int]:
 
 @functools.lru_cache(maxsize=256)
 def _sizes(config: ModelConfig, tensor: AxisPosition, expert: int) -> dict[str, int]:
-    """The elements that this rank holds of each tensor. All that share the experts have room for as many."""
+    """Return the elements that this rank holds of each tensor. All expert-parallel ranks have room for as many."""
     return {
         name: spec.size_at({"tensor": tensor, "expert": AxisPosition(expert, 0)})
         for name, spec in config.parameters.items()
@@ -79,41 +82,43 @@ def _sizes(config: ModelConfig, tensor: AxisPosition, expert: int) -> dict[str, 
 
 
 class Held(NamedTuple):
-    """Elements."""
+    """Counts the elements of the weights that a rank holds."""
 
     total: float = 0
     trained: float = 0
-    slots: float = 0  # of the optimiser
-    quantized: float = 0  # of the total
-    quantized_bytes: float = 0  # that those take
+    slots: float = 0  # the elements of the optimiser's slots
+    quantized: float = 0  # how many of `total` are quantised
+    quantized_bytes: float = 0  # the bytes that the quantised elements take
 
     def bytes(self, width: int) -> float:
-        """Of the weights that the model computes with."""
+        """Return the bytes of the working weights, where an unquantised element takes `width`."""
         return width * (self.total - self.quantized) + self.quantized_bytes
 
 
 class StageWeights(NamedTuple):
-    """On one rank of a pipeline stage."""
+    """Counts the weights on one rank of a pipeline stage."""
 
     dense: Held  # every replica has these
-    experts: Held  # and these, unless several share them
+    experts: Held  # expert parallelism divides these among several replicas
     deferrable: int  # of the elements that train, those of the matrices whose gradients the schedule may put off
 
     @property
     def whole(self) -> Held:
+        """This counts the dense weights and the experts together."""
         return Held(*map(sum, zip(self.dense, self.experts, strict=True)))
 
     def partition(self, layout: Layout) -> Held:
-        """What ZeRO leaves the rank of them."""
+        """Count the rank's ZeRO partition of the weights."""
         pairs = zip(self.dense, self.experts, strict=True)
         return Held(*(dense / layout.holders + experts / layout.expert_holders for dense, experts in pairs))
 
     def shared(self, layout: Layout) -> Held:
-        """Those that some other rank has too."""
+        """Count the weights that some other rank holds too, and whose gradients must therefore be summed."""
         return self.whole if layout.expert_holders > 1 else self.dense if layout.holders > 1 else Held()
 
 
 def stage_weights(config: ModelConfig, layout: Layout, seq_len: int) -> list[StageWeights]:
+    """Count the weights of the first tensor-parallel rank of each pipeline stage."""
     return _stage_weights(config, AxisPosition(layout.tensor, 0), layout.expert, layout.pipeline, seq_len)
 
 
@@ -138,7 +143,8 @@ def _stage_weights(config: ModelConfig, tensor: AxisPosition, expert: int, pp: i
     for names in stage_tensors(config, pp, seq_len):
         specs = {name: (sizes[name], config.parameters[name]) for name in names}
         dense, experts = (
-            held([each for each in specs.values() if each[1].is_by_expert == kind]) for kind in (False, True)
+            held([(size, spec) for size, spec in specs.values() if spec.is_by_expert == by_expert])
+            for by_expert in (False, True)
         )
         deferrable = sum(size for name, (size, spec) in specs.items() if spec.trains and is_deferrable(name, spec))
         stages.append(StageWeights(dense, experts, deferrable))
@@ -146,7 +152,7 @@ def _stage_weights(config: ModelConfig, tensor: AxisPosition, expert: int, pp: i
 
 
 class Matrix(NamedTuple):
-    """One parameter of a layer, which ZeRO-3 gathers as a whole."""
+    """Describes one parameter of a layer, which ZeRO-3 gathers as a whole."""
 
     elements: int
     width: int  # the bytes of one element
@@ -154,9 +160,9 @@ class Matrix(NamedTuple):
 
 
 class StageRank(NamedTuple):
-    """One rank of a pipeline stage, as far as that does not depend on the batch."""
+    """Describes one rank of a pipeline stage, as far as that does not depend on the batch."""
 
-    number: int
+    number: int  # the stage's number
     setting: MemorySetting
     layers: range
     weights: StageWeights

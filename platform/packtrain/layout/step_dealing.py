@@ -10,10 +10,13 @@ from packtrain.layout.ranks import Layout
 
 
 def spread(items: Sequence[int], sizes: Sequence[int], count: int, room: float = math.inf) -> list[list[int]]:
-    """Into `count` bins, the largest item first and to the emptiest bin. One that does not fit there opens another."""
+    """Spread the items over `count` bins, the largest first and each to the emptiest bin.
+
+    An item that would take that bin past `room` opens another.
+    """
     bins: list[list[int]] = [[] for _ in range(count)]
     loads = [(0, number) for number in range(count)]
-    for item in sorted(items, key=lambda each: -sizes[each]):
+    for item in sorted(items, key=lambda item: -sizes[item]):
         load, number = heapq.heappop(loads)
         if load and load + sizes[item] > room:
             heapq.heappush(loads, (load, number))
@@ -22,21 +25,22 @@ def spread(items: Sequence[int], sizes: Sequence[int], count: int, room: float =
             bins.append([])
         bins[number].append(item)
         heapq.heappush(loads, (load + sizes[item], number))
-    return [sorted(each) for each in bins]
+    return [sorted(members) for members in bins]
 
 
 def _packed(samples: Sequence[int], lengths: Sequence[int], room: int, fewest: int) -> list[list[int]]:
-    count = max(-(-sum(lengths[each] for each in samples) // room), fewest)
-    return [each for each in spread(samples, lengths, count, room) if each]
+    """Pack the samples into micro-batches of up to `room` tokens: at least `fewest`, if there are enough samples."""
+    count = max(-(-sum(lengths[sample] for sample in samples) // room), fewest)
+    return [batch for batch in spread(samples, lengths, count, room) if batch]
 
 
 def deal_step(
     lengths: Sequence[int], costs: Sequence[int], room: int, layout: Layout, exact: bool, in_lockstep: bool
 ) -> list[list[list[int]]]:
-    """For each replica its micro-batches, each with the numbers of samples that have up to `room` tokens in all.
+    """Return each replica's micro-batches, as lists of the numbers of samples with up to `room` tokens in all.
 
     An exact run packs first and then deals whole micro-batches, as many together as there are replicas that share
-    experts, so that they are the same at any replica count. `in_lockstep`: all replicas need equally many.
+    experts, so that they are the same at any replica count. With `in_lockstep`, all replicas get equally many.
     """
     samples = range(len(lengths))
     if exact:

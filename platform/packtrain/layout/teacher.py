@@ -49,10 +49,10 @@ def teacher_layout(
     memory = Memory.model_validate({"recompute": recipe.memory.recomputation})  # which lets long samples go in tiles
     tried = []
     for parallel, layout in _candidates(recipe, config, student, is_resident):
-        as_the_teacher = recipe.model_copy(update={"parallel": parallel, "memory": memory})
+        scoring_recipe = recipe.model_copy(update={"parallel": parallel, "memory": memory})
         for size in dict.fromkeys((micro, 1)):
             needed = surely_needed(
-                _scoring_bytes(as_the_teacher, config, layout, size, device, width, capability), device
+                _scoring_bytes(scoring_recipe, config, layout, size, device, width, capability), device
             )
             tried.append(TeacherLayout(parallel, memory, layout, size, needed))
             if needed <= available:

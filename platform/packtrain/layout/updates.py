@@ -1,4 +1,4 @@
-"""The whole tensors that an optimiser asks for, in the units that one rank takes at a time. Pure arithmetic."""
+"""Divides the tensors that an optimiser needs whole into units, each of which one rank updates. Pure arithmetic."""
 
 from __future__ import annotations
 
@@ -16,39 +16,39 @@ from packtrain_models.placement import AxisPosition
 EXPERTS_AT_ONCE = 1 << 24  # elements; one small expert at a time would leave a GPU idle
 
 
-class Unit(NamedTuple):
-    """A tensor, or some consecutive experts of one."""
+class UpdateUnit(NamedTuple):
+    """Names a tensor, or some consecutive experts of one, that is gathered on one rank, its owner, for an update."""
 
     name: str
     shape: Shape
     experts: range | None = None
-    earlier: int = 0  # the experts that the rank holds before these
+    expert_offset: int = 0  # how many experts the rank holds before these
 
     @property
     def cost(self) -> int:
-        """In proportion to the work of orthogonalising it."""
+        """The cost is proportional to the work of orthogonalising the unit."""
         return math.prod(self.shape) * min(self.shape[-2:], default=1)
 
 
-def units_of(table: ParameterTable, names: Sequence[str], expert: AxisPosition) -> list[Unit]:
-    """The costliest first, for a rank at this place among those that share the experts."""
+def units_of(table: ParameterTable, names: Sequence[str], expert: AxisPosition) -> list[UpdateUnit]:
+    """Return these tensors' units, the costliest first, for a rank at this position in its expert-parallel group."""
     units = []
     for name in names:
         spec = table[name]
         if not spec.is_by_expert:
-            units.append(Unit(name, spec.shape))
+            units.append(UpdateUnit(name, spec.shape))
             continue
         (held,) = spec.placement.held_at(spec.shape, {"expert": expert})[0]
-        step = max(EXPERTS_AT_ONCE // math.prod(spec.shape[1:]), 1)
-        for earlier in range(0, len(held), step):
-            experts = held[earlier : earlier + step]
-            units.append(Unit(name, (len(experts), *spec.shape[1:]), experts, earlier))
+        experts_at_once = max(EXPERTS_AT_ONCE // math.prod(spec.shape[1:]), 1)
+        for offset in range(0, len(held), experts_at_once):
+            experts = held[offset : offset + experts_at_once]
+            units.append(UpdateUnit(name, (len(experts), *spec.shape[1:]), experts, offset))
     return sorted(units, key=lambda unit: -unit.cost)
 
 
 @functools.lru_cache(maxsize=1024)
-def units_of_a_rank(config: ModelConfig, layout: Layout, seq_len: int, stage: int) -> list[Unit]:
-    """Those of the stage's first rank, which owns the costliest of every round."""
+def units_of_a_rank(config: ModelConfig, layout: Layout, seq_len: int, stage: int) -> list[UpdateUnit]:
+    """Return the units that the stage's first rank owns. It gets the costliest of every round."""
     table = config.parameters
     names = _gathered(config, layout.pipeline, seq_len)[stage]
     units = []
@@ -64,8 +64,8 @@ def _gathered(config: ModelConfig, stages: int, seq_len: int) -> list[list[str]]
     return [[name for name in names if config.parameters[name].is_gathered] for names in by_stage]
 
 
-def whole_slot_values(table: ParameterTable, units: Sequence[Unit]) -> int:
-    """That the owner of these units keeps."""
+def whole_slot_values(table: ParameterTable, units: Sequence[UpdateUnit]) -> int:
+    """Count the values in the optimiser slots that the owner of these units keeps for them."""
     return sum(
         math.prod(shape) * math.prod(unit.shape) // table[unit.name].size
         for unit in units
@@ -73,14 +73,14 @@ def whole_slot_values(table: ParameterTable, units: Sequence[Unit]) -> int:
     )
 
 
-def update_bytes(table: ParameterTable, units: Sequence[Unit], width: int) -> int:
-    """The most that the owner of these units has on its device for one of them, beside a user's own temporaries."""
+def update_bytes(table: ParameterTable, units: Sequence[UpdateUnit], width: int) -> int:
+    """Return the most device memory that updating one of these units takes, without a user's own temporaries."""
 
-    def of(unit: Unit) -> int:
+    def bytes_for(unit: UpdateUnit) -> int:
         size = math.prod(unit.shape)
         if not table[unit.name].by_matrix:
             return 4 * 4 * size  # the weight and its gradient, and a message to and from each group
         grams = 2 * size * min(unit.shape[-2:]) // max(unit.shape[-2:])
         return width * max(3 * size + grams, 4 * size)
 
-    return max(map(of, units), default=0)
+    return max(map(bytes_for, units), default=0)

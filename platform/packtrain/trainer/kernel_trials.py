@@ -78,7 +78,7 @@ def _verdicts_of_one_child(
 
 
 def try_each(verdicts: Connection, _: list[int], paths: Sequence[FastPath], plan: LayoutPlan, spec: RankSpec) -> None:
-    """This is what the child runs."""
+    """Try each fast path and send its verdict to the rank. This runs in the child process."""
     use_environment(spec.environment)
     torch.set_num_threads(spec.threads)
     if plan.run.recipe.train.exact:
@@ -94,6 +94,7 @@ def try_each(verdicts: Connection, _: list[int], paths: Sequence[FastPath], plan
 
 
 def _verdict(path: FastPath, plan: LayoutPlan, spec: RankSpec) -> _Verdict:
+    """Try one fast path on every workload of the rank's models."""
     device = spec.device_of(plan.run)
     capability = None
     if plan.run.device == "cuda":  # this card's own, where the plan has that of the cluster's oldest
@@ -103,7 +104,7 @@ def _verdict(path: FastPath, plan: LayoutPlan, spec: RankSpec) -> _Verdict:
         return False
     if not is_installed(path):  # attention has other fused kernels, but a recurrent layer has none
         return path is FastPath.FLA and f"it is not installed; {RECURRENT_EXTRA}"
-    workloads = (each for config in plan.configs for each in trials.workloads(config).get(path, ()))
+    workloads = (workload for config in plan.configs for workload in trials.workloads(config).get(path, ()))
     conditions = torch.device(device), DTYPES[plan.run.precision], plan.run.recipe.train.exact
-    problems = (trials.problem_with(path, each, *conditions) for each in workloads)
+    problems = (trials.problem_with(path, workload, *conditions) for workload in workloads)
     return next(filter(None, problems), True)

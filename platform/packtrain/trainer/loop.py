@@ -23,14 +23,14 @@ from packtrain_models.batch import TokenBatch
 
 
 class PendingStep(NamedTuple):
-    """The step that is to be trained next."""
+    """Gives access to the step that is to be trained next."""
 
     load: Callable[[], Work]  # returns this replica's micro-batches
     batch_to_check: Callable[[], TokenBatch]  # returns one that is the same on all replicas, for exact mode's check
 
 
 class StepReader(Protocol):
-    """A rank's end of the run's step source."""
+    """A rank reads the run's step source through this interface."""
 
     def next_step(self) -> PendingStep | None:
         """Wait for the next step. Return None if the ranks are asked to finish instead."""
@@ -86,6 +86,7 @@ class TrainingLoop:
         self._saving.at_start(rank.progress)
 
     def _iterate(self, step: PendingStep) -> None:
+        """Train one step, and then validate, check, report and save as is due."""
         rank = self._rank
         link = rank.link
         iteration = rank.progress.iteration + 1

@@ -15,6 +15,7 @@ from packtrain.storage.location import Location
 
 @contextlib.contextmanager
 def traced(recipe: Recipe, iteration: int, rank: int, link: Link) -> Iterator[None]:
+    """Profile the code within the context and store its trace, if the recipe names this iteration and this rank."""
     if iteration not in recipe.profile.iterations or rank not in recipe.profile.ranks:
         yield
         return

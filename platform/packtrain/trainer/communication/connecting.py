@@ -24,7 +24,9 @@ CONNECT_SECONDS = 120.0  # for each group; NCCL takes tens of seconds for one of
 _MOST_NAMED = 8
 
 
-def try_out(group: dist.ProcessGroup | None, device: torch.device, axis: str, gathers_tensors: bool = False) -> None:
+def warm_up_group(
+    group: dist.ProcessGroup | None, device: torch.device, axis: str, gathers_tensors: bool = False
+) -> None:
     """Make one small call of each kind that training will make in this group.
 
     NCCL connects a pair of ranks only when a call first needs that pair, and an all-reduce needs few of them. Without
@@ -32,26 +34,29 @@ def try_out(group: dist.ProcessGroup | None, device: torch.device, axis: str, ga
     the optimiser brings whole tensors together, as Muon does.
     """
     size, index = dist.get_world_size(group), dist.get_rank(group)
-    own, everyones = torch.ones(1, device=device), torch.ones(size, device=device)
-    transfers.start_all_reduce(own, group)()
+    local, gathered = torch.ones(1, device=device), torch.ones(size, device=device)
+    transfers.start_all_reduce(local, group)()
     if axis in ("world", "tensor", "data", "expert_data", "expert"):
-        transfers.start_all_gather(everyones, own, group)()
-        transfers.start_reduce_scatter(own, everyones, group)()
+        transfers.start_all_gather(gathered, local, group)()
+        transfers.start_reduce_scatter(local, gathered, group)()
     if axis in ("expert", "context") or (gathers_tensors and axis in ("tensor", "data", "expert_data")):
-        transfers.start_all_to_all(torch.empty_like(everyones), everyones, [1] * size, [1] * size, group)()
+        transfers.start_all_to_all(torch.empty_like(gathered), gathered, [1] * size, [1] * size, group)()
     if axis == "pipeline":
-        neighbours = [each for each in (index - 1, index + 1) if 0 <= each < size]
-        sends = [dist.P2POp(dist.isend, own, group=group, group_peer=each) for each in neighbours]
+        neighbours = [peer for peer in (index - 1, index + 1) if 0 <= peer < size]
+        sends = [dist.P2POp(dist.isend, local, group=group, group_peer=peer) for peer in neighbours]
         receives = [
-            dist.P2POp(dist.irecv, everyones[each : each + 1], group=group, group_peer=each) for each in neighbours
+            dist.P2POp(dist.irecv, gathered[peer : peer + 1], group=group, group_peer=peer) for peer in neighbours
         ]
         for work in dist.batch_isend_irecv(sends + receives):
             work.wait()
-    own.item()
+    local.item()
 
 
 class Rendezvous:
-    """Once it exists, every rank has started, so no deadline counts a rank's imports."""
+    """Meets the other ranks at rank 0's store, and connects process groups under a deadline.
+
+    Once it has been created, every rank has started, so no deadline counts a rank's imports.
+    """
 
     def __init__(self, plan: LayoutPlan, spec: RankSpec, device: torch.device, store_descriptor: int | None) -> None:
         self._device = device
@@ -69,17 +74,17 @@ class Rendezvous:
             raise Unreachable(f"node {here} cannot reach rank 0 at {spec.store[0]}:{spec.store[1]} ({error})") from None
         self.store = dist.TCPStore(*spec.store, size, rank == 0, NO_TIMEOUT, master_listen_fd=store_descriptor)
         self.store.set(f"node-{rank}", f"{spec.node}\n{here}")
-        answers = [each.decode().split("\n") for each in self.store.multi_get([f"node-{n}" for n in range(size)])]
+        answers = [answer.decode().split("\n") for answer in self.store.multi_get([f"node-{n}" for n in range(size)])]
         self.nodes, self._descriptions = zip(*answers, strict=True)  # by rank
 
     def held_by_all(self, names: Iterable[str]) -> set[str]:
         """Return those of this rank's names that every other rank has given too."""
         self.store.set(f"names-{self._rank}", json.dumps(list(names)))
         answers = self.store.multi_get([f"names-{rank}" for rank in range(len(self.nodes))])
-        return set.intersection(*(set(json.loads(each)) for each in answers))
+        return set.intersection(*(set(json.loads(answer)) for answer in answers))
 
     def connect(self, name: str, ranks: Iterable[int], action: Callable[[], T]) -> T:
-        """Runs `action`, which connects these ranks, in a thread that can be left behind."""
+        """Run `action`, which connects these ranks, in a thread that is abandoned if the deadline passes."""
         outcome: Future[T] = Future()
 
         def attempt() -> None:

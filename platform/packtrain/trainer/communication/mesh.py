@@ -15,7 +15,7 @@ from packtrain.layout.ranks import AXES, Layout
 from packtrain.node.launch import LayoutPlan, RankSpec
 from packtrain.node.link import Link
 from packtrain.trainer.communication.clock import Clock
-from packtrain.trainer.communication.connecting import NO_TIMEOUT, Rendezvous, try_out
+from packtrain.trainer.communication.connecting import NO_TIMEOUT, Rendezvous, warm_up_group
 from packtrain.trainer.kernel_trials import tried_fast_paths
 from packtrain_models.devices.backend import backend_of, to_device
 from packtrain_models.devices.cpu import shared_collectives
@@ -25,10 +25,10 @@ from packtrain_models.placement import DENSE_HOLDERS, EXPERT_HOLDERS, HolderAxes
 
 @dataclass(frozen=True)
 class Axis:
-    """The ranks that differ from this one along one axis only."""
+    """Holds the ranks that differ from this one along one axis only, and their process group."""
 
     ranks: tuple[int, ...]
-    index: int  # this rank's, among them
+    index: int  # this rank's position among them
     group: dist.ProcessGroup | None = None  # None if it is alone
 
     @property
@@ -37,10 +37,11 @@ class Axis:
 
     @property
     def sends_in_the_background(self) -> bool:
-        """Whether its collectives run while the rank computes. Those through shared memory do not."""
+        """This is true if the group's collectives run while the rank computes. Those through shared memory do not."""
         return self.group is not None and dist.get_backend(self.group) != shared_collectives.BACKEND
 
     def sum_(self, x: Tensor) -> Tensor:
+        """All-reduce `x` along the axis in place, and return it."""
         if self.group is not None:
             dist.all_reduce(x, group=self.group)
         return x
@@ -48,6 +49,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Mesh:
+    """Holds a rank's device, its position on each axis of the layout, and its process groups."""
+
     layout: Layout
     rank: int
     device: torch.device
@@ -60,22 +63,22 @@ class Mesh:
 
     @property
     def tensor(self) -> Axis:
-        """The ranks that share each layer with this one."""
+        """These ranks share each layer with this one."""
         return self.axes["tensor"]
 
     @property
     def pipeline(self) -> Axis:
-        """The same place in each stage of its replica."""
+        """These ranks have the same position as this one in each stage of its replica."""
         return self.axes["pipeline"]
 
     @property
     def dense_holders(self) -> Axis:
-        """The ranks with the same shard, other than experts: in every replica, and along the context axis."""
+        """These ranks hold the same shard, other than experts: in every replica, and along the context axis."""
         return self.holders[DENSE_HOLDERS]
 
     @property
     def context(self) -> Axis:
-        """The ranks that share each sample's tokens with this one."""
+        """These ranks share each sample's tokens with this one."""
         return self.axes["context"]
 
     @property
@@ -83,8 +86,8 @@ class Mesh:
         return self.layout.place_of(self.rank)["data"].rank
 
     @property
-    def speaks_for_its_replica(self) -> bool:
-        """True on one of the ranks that have its scores."""
+    def reports_for_replica(self) -> bool:
+        """This is true on exactly one rank of each replica, which is one of those that have the model's outputs."""
         return self.is_last_stage and self.tensor.index == 0 and self.context.index == 0
 
     @property
@@ -100,24 +103,31 @@ class Mesh:
         return self.device.type != "cpu"
 
     def helper_thread(self) -> ThreadPoolExecutor:
-        """A new thread starts on GPU 0, and would take memory there, unless it is told otherwise."""
+        """Return a background thread that uses this rank's GPU.
+
+        By default it would use GPU 0, and take memory there.
+        """
         return ThreadPoolExecutor(1, initializer=lambda: torch.cuda.set_device(self.device) if self.on_gpu else None)
 
     def to_device(self, values: Tensor) -> Tensor:
         return to_device(values, self.device)
 
     def send_to_device(self, numbers: Sequence[float]) -> Tensor:
-        """The numbers as an fp64 vector on the device."""
+        """Return the numbers as an fp64 vector on the device."""
         return self.to_device(torch.tensor(numbers, dtype=torch.float64))
 
     def sum_(self, x: Tensor) -> Tensor:
-        """Over all ranks. The tensor axis comes last, so that the ranks that share a layer get the same bits."""
+        """All-reduce `x` over all ranks, in place.
+
+        The tensor axis comes last, so that the ranks that share a layer get the same bits.
+        """
         with self.clock.waiting():
             for axis in (self.dense_holders, self.pipeline, self.tensor):
                 axis.sum_(x)
         return x
 
     def barrier(self) -> None:
+        """Wait until every rank has called this, and this rank's device has caught up."""
         self.clock.read(self.sum_(self.send_to_device([0])))
 
 
@@ -125,11 +135,11 @@ NewGroup = Callable[[str, list[list[int]]], dist.ProcessGroup | None]
 
 
 def build_mesh(plan: LayoutPlan, rank: int, device: torch.device, new_group: NewGroup, fast_paths: FastPaths) -> Mesh:
-    """`new_group` is given an axis's name and all of its groups, and returns the one that this rank is in."""
+    """Create a rank's mesh. `new_group` is given an axis's name and all its groups, and returns this rank's group."""
     layout = plan.layout
 
     def axis(name: str, groups: list[list[int]]) -> Axis:
-        ranks = next((each for each in groups if rank in each), [rank])
+        ranks = next((members for members in groups if rank in members), [rank])
         group = new_group(name, groups) if groups and len(groups[0]) > 1 else None
         return Axis(tuple(ranks), ranks.index(rank), group if len(ranks) > 1 else None)
 
@@ -137,7 +147,7 @@ def build_mesh(plan: LayoutPlan, rank: int, device: torch.device, new_group: New
     holders = dict.fromkeys((DENSE_HOLDERS, EXPERT_HOLDERS), axis("data", layout.groups_along(*DENSE_HOLDERS)))
     if layout.expert > 1:
         holders[EXPERT_HOLDERS] = axis("expert_data", layout.groups_along(*EXPERT_HOLDERS))
-    alone = functools.cache(lambda: new_group("single", [[each] for each in range(layout.world_size)]))
+    alone = functools.cache(lambda: new_group("single", [[member] for member in range(layout.world_size)]))
     zero_groups = {}
     for holder_axes, ranks in holders.items():
         group = (ranks.group if plan.run.recipe.parallel.zero else None) or alone()
@@ -150,11 +160,12 @@ def build_mesh(plan: LayoutPlan, rank: int, device: torch.device, new_group: New
 
 
 def join(plan: LayoutPlan, spec: RankSpec, link: Link) -> Mesh:
+    """Connect to the other ranks, and return this rank's mesh at the plan's layout."""
     return connect(plan, spec, link)(plan)
 
 
 def connect(plan: LayoutPlan, spec: RankSpec, link: Link) -> Callable[[LayoutPlan], Mesh]:
-    """Try this rank's fast paths, and join the other ranks. Returns what makes their mesh at any layout."""
+    """Try this rank's fast paths, and join the other ranks. Return a function that makes the mesh of any layout."""
     size = plan.layout.world_size
     rank = spec.rank
     fast_paths = tried_fast_paths(plan, spec, link)
@@ -164,30 +175,30 @@ def connect(plan: LayoutPlan, spec: RankSpec, link: Link) -> Callable[[LayoutPla
     link.is_waiting = lambda: True
     rendezvous = Rendezvous(plan, spec, device, link.store_descriptor)
     if plan.run.recipe.train.exact:  # replicas with different kernels would give different bits
-        fast_paths = frozenset(map(FastPath, rendezvous.held_by_all(each.value for each in fast_paths)))
+        fast_paths = frozenset(map(FastPath, rendezvous.held_by_all(path.value for path in fast_paths)))
     backend_of(device).use(fast_paths)
     backend = "nccl" if plan.run.device == "cuda" else "gloo"
 
     def join_world() -> None:
         dist.init_process_group(backend, store=rendezvous.store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
         if plan.run.recipe.parallel.zero == 3:  # only there does DeepSpeed use it; each NCCL group takes GPU memory
-            try_out(None, device, "world")
+            warm_up_group(None, device, "world")
 
     def make_group(model_plan: LayoutPlan, name: str, groups: list[list[int]]) -> dist.ProcessGroup | None:
         on_one_node = backend == "gloo" and all(
-            1 < len(ranks) <= shared_collectives.MOST_RANKS and len({rendezvous.nodes[each] for each in ranks}) == 1
+            1 < len(ranks) <= shared_collectives.MOST_RANKS and len({rendezvous.nodes[member] for member in ranks}) == 1
             for ranks in groups
         )
         kind = shared_collectives.BACKEND if on_one_node else None
         group = dist.new_subgroups_by_enumeration(groups, timeout=NO_TIMEOUT, backend=kind)[0]
         if group is not None and len(groups[0]) > 1:
-            gathers_tensors = any(each.is_gathered for each in model_plan.run.config.parameters.values())
-            try_out(group, device, name, gathers_tensors)
+            gathers_tensors = any(spec.is_gathered for spec in model_plan.run.config.parameters.values())
+            warm_up_group(group, device, name, gathers_tensors)
         return group
 
     def new_group(model_plan: LayoutPlan, name: str, groups: list[list[int]]) -> dist.ProcessGroup | None:
-        ranks = next((each for each in groups if rank in each), [rank])
+        ranks = next((members for members in groups if rank in members), [rank])
         return rendezvous.connect(name, ranks, functools.partial(make_group, model_plan, name, groups))
 
     rendezvous.connect("world", range(size), join_world)
-    return lambda each: build_mesh(each, rank, device, functools.partial(new_group, each), fast_paths)
+    return lambda model_plan: build_mesh(model_plan, rank, device, functools.partial(new_group, model_plan), fast_paths)

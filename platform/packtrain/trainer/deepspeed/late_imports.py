@@ -1,4 +1,4 @@
-"""What DeepSpeed and torch would import only once a rank has started; the fork server does it ahead."""
+"""Imports what DeepSpeed and torch would import only once a rank has started, so that the fork server has it ready."""
 
 import contextlib
 import importlib

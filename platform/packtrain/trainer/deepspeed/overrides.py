@@ -9,7 +9,7 @@ import deepspeed
 
 
 def check_overrides(*subclasses: type) -> None:
-    """Everything that one of these classes defines must exist in its base, or be set by the base's constructor."""
+    """Check that everything these classes define exists in their base class, or is set by its constructor."""
     for subclass in subclasses:
         base = subclass.__mro__[1]
         set_by_the_constructor = inspect.unwrap(inspect.getattr_static(base, "__init__")).__code__.co_names
@@ -19,6 +19,7 @@ def check_overrides(*subclasses: type) -> None:
 
 
 def replace_attribute(owner: Any, name: str, value: Any) -> None:
+    """Set an attribute of DeepSpeed's, and raise an error if it does not exist already."""
     if not hasattr(owner, name):
         raise _renamed(getattr(owner, "__name__", type(owner).__name__), name)
     setattr(owner, name, value)

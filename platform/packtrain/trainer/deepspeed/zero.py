@@ -42,7 +42,7 @@ def _skip(self: object) -> None:
 
 class _Engine(deepspeed.DeepSpeedEngine):
     def _broadcast_model(self) -> None:
-        """Nothing to send: the weights are still empty, and each rank will read its own."""
+        """Send nothing, since the weights are still empty and each rank will read its own."""
 
 
 class _Init(deepspeed.zero.Init):
@@ -51,7 +51,7 @@ class _Init(deepspeed.zero.Init):
         super().__init__(data_parallel_group=mesh.zero_groups[DENSE_HOLDERS], **options)
 
     def _zero_init_param(self, param: Tensor) -> None:
-        """Without the broadcast, which would send the whole of the empty model to every replica at each start."""
+        """Partition a parameter without the broadcast, which would send the empty model to every replica at start."""
         cast(_Partitioned, param).ds_zero_partition_process_group = self._mesh.zero_groups[
             sharding_of(param).kind.holder_axes
         ]
@@ -60,7 +60,7 @@ class _Init(deepspeed.zero.Init):
 
 
 class _Partitioner(DeepSpeedZeroOptimizer):
-    """ZeRO-1 and 2 without the bookkeeping of their gradient path, which grows with parameters times replicas."""
+    """Runs ZeRO-1 and 2 without the bookkeeping of their gradient path, which grows with parameters times replicas."""
 
     # Elements. NCCL and the fused optimiser are slower on a partition that does not start on a multiple of 16 bytes.
     nccl_start_alignment_factor = property(lambda self: 32, lambda self, value: None)
@@ -71,7 +71,7 @@ class _Partitioner(DeepSpeedZeroOptimizer):
 
 
 class _Partitioned(Protocol):
-    """What ZeRO-3 adds to a parameter."""
+    """Lists the attributes that ZeRO-3 adds to a parameter."""
 
     ds_tensor: Tensor  # this rank's part
     ds_shape: torch.Size
@@ -80,7 +80,7 @@ class _Partitioned(Protocol):
 
 
 class _Mpu:
-    """The ranks that ZeRO partitions over, under the names that DeepSpeed asks Megatron for."""
+    """Presents the ranks that ZeRO partitions over, under the names that DeepSpeed asks Megatron for."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.get_data_parallel_group = lambda: group
@@ -92,7 +92,7 @@ class _Mpu:
 
 
 class Zero:
-    """The model that `build` makes, with its parameters in `buckets`."""
+    """Builds the model with `build`, lets DeepSpeed partition it, and describes the partitions as `buckets`."""
 
     def __init__(self, run: RunSpec, mesh: Mesh, build: Callable[[], ModelShard]) -> None:
         self.stage = run.recipe.parallel.zero
@@ -110,20 +110,22 @@ class Zero:
             self.engine = _initialize(self.model, None, mpu, settings)
             self.buckets = _parameter_buckets(self.model)
             return
-        self.buckets = [_frozen_bucket(each) for each in self.model.parameters() if not each.requires_grad]
+        self.buckets = [_frozen_bucket(p) for p in self.model.parameters() if not p.requires_grad]
         # DeepSpeed gives each of an optimiser's parameter groups a flat buffer of its own. An optimiser has one process
         # group, so experts that are spread get a second.
         groups = group_parameters(self.model, DEVICES[run.device].bucket_elements)
         by_first_member: dict[Tensor, Bucket] = {}
-        self._engines = []  # one that is collected waits for the device, in whichever iteration that happens
+        # The engines are kept alive, since collecting one waits for the device, in whichever iteration that happens.
+        self._engines = []
         for ranks in dict.fromkeys(mesh.zero_groups.values()):
-            if own := [each for each in groups if mesh.zero_groups[sharding_of(each[0]).kind.holder_axes] is ranks]:
-                grouping = torch.optim.AdamW([{"params": parameters} for parameters in own])
-                module = self.model if len(own) == len(groups) else nn.ParameterList(itertools.chain(*own))
+            matching = [group for group in groups if mesh.zero_groups[sharding_of(group[0]).kind.holder_axes] is ranks]
+            if matching:
+                grouping = torch.optim.AdamW([{"params": parameters} for parameters in matching])
+                module = self.model if len(matching) == len(groups) else nn.ParameterList(itertools.chain(*matching))
                 self.engine = _initialize(module, grouping, _Mpu(ranks), settings)
                 self._engines.append(self.engine)
                 by_first_member |= {
-                    each.members[0].parameter: each for each in _flat_buckets(self.engine.optimizer, ranks)
+                    bucket.members[0].parameter: bucket for bucket in _flat_buckets(self.engine.optimizer, ranks)
                 }
         self.buckets += [by_first_member[parameters[0]] for parameters in groups]
 
@@ -133,23 +135,24 @@ class Zero:
             self.engine.optimizer.release_backward_leftovers()
 
     def drop_gathered_weights(self) -> None:
-        """Frees the weights that ZeRO-3 holds whole. Call it before the partitions change."""
+        """Free the weights that ZeRO-3 has gathered. Call this before the partitions change."""
         if self.stage == 3:
             self.engine.optimizer.partition_all_parameters()
 
 
-def _own(group: dist.ProcessGroup, size: int) -> slice:
+def _partition_of(group: dist.ProcessGroup, size: int) -> slice:
     return slice(group.rank() * size, (group.rank() + 1) * size)
 
 
 def _flat_buckets(zero: Any, group: dist.ProcessGroup) -> list[Bucket]:
+    """Return a bucket for each of the flat buffers that ZeRO-1 or ZeRO-2 has made."""
     buckets = []
     for number, flat in enumerate(zero.bit16_groups_flat):
         master = zero.single_partition_of_fp32_groups[number].requires_grad_(False)
         pairs = zip(zero.round_robin_bit16_groups[number], zero.round_robin_bit16_offsets[number], strict=True)
         members = [Member(parameter, tuple(parameter.shape), offset) for parameter, offset in pairs]
-        own = _own(group, len(master))
-        buckets.append(Bucket(members, len(flat), own, master, flat[own], flat))
+        partition = _partition_of(group, len(master))
+        buckets.append(Bucket(members, len(flat), partition, master, flat[partition], flat))
     # Only its own step reads these. Without them, a master that the optimiser replaces is freed.
     for unused in (zero.round_robin_bit16_meta, zero.single_partition_of_fp32_groups, zero.optimizer.param_groups):
         unused.clear()
@@ -157,7 +160,7 @@ def _flat_buckets(zero: Any, group: dist.ProcessGroup) -> list[Bucket]:
 
 
 def _parameter_buckets(model: ModelShard) -> list[Bucket]:
-    """At stage 3 each parameter is cut into equal parts by itself."""
+    """Return a bucket for each parameter, since ZeRO-3 cuts each into equal parts by itself."""
     buckets = []
     for parameter in model.parameters():
         partitioned = cast(_Partitioned, parameter)
@@ -166,12 +169,12 @@ def _parameter_buckets(model: ModelShard) -> list[Bucket]:
         part = partitioned.ds_tensor
         members = [Member(parameter, tuple(partitioned.ds_shape), 0)]
         master = part.detach().float() if parameter.requires_grad else part.detach()
-        buckets.append(Bucket(members, len(part) * group.size(), _own(group, len(part)), master, part, None))
+        buckets.append(Bucket(members, len(part) * group.size(), _partition_of(group, len(part)), master, part, None))
     return buckets
 
 
 def _frozen_bucket(parameter: Tensor) -> Bucket:
-    """Below stage 3 every replica holds a frozen weight whole, and DeepSpeed leaves it alone."""
+    """Return a bucket for a frozen weight. Below ZeRO-3 every replica holds it whole, and DeepSpeed leaves it alone."""
     values = parameter.detach().view(-1)
     return Bucket(
         [Member(parameter, tuple(parameter.shape), 0)], len(values), slice(0, len(values)), values, values, None
@@ -214,7 +217,7 @@ def _start_deepspeed(mesh: Mesh) -> None:
 
 
 def _settings(run: RunSpec, layout: Layout) -> dict[str, Any]:
-    """Stage 0 is stage 1 over a group of one rank."""
+    """Return DeepSpeed's config. ZeRO stage 0 is run as ZeRO stage 1 over a group of one rank."""
     config = run.config
     stage = max(run.recipe.parallel.zero, 1)
     zero: dict[str, Any] = {"stage": stage, "parameter_alignment": True}

@@ -16,6 +16,8 @@ from packtrain_models.sharding import ParameterKind
 
 
 class Member(NamedTuple):
+    """Locates one parameter in its bucket's flat buffer."""
+
     parameter: Tensor
     shape: tuple[int, ...]  # at ZeRO-3 the parameter itself is empty between its uses
     offset: int
@@ -25,8 +27,8 @@ class Member(NamedTuple):
         return self.offset + math.prod(self.shape)
 
 
-class Located(NamedTuple):
-    """Where a rank's part of one of the table's tensors lies along a bucket's row."""
+class TensorSpan(NamedTuple):
+    """Locates a rank's shard of one of the parameter table's tensors in a bucket's flat buffer."""
 
     name: str
     start: int
@@ -35,14 +37,15 @@ class Located(NamedTuple):
 
 @dataclass(eq=False)
 class Bucket:
-    """Its members lie end to end in a padded row of `size` elements, of which this rank optimises `own`."""
+    """A bucket's members lie end to end in a padded flat buffer of `size` elements. ZeRO partitions that buffer."""
 
     members: list[Member]
     size: int
-    own: slice
-    master: Tensor  # `own`, in fp32; where it is frozen, `working` itself
-    working: Tensor  # `own`, in the training precision
-    whole: Tensor | None  # the row that the model computes with; None at ZeRO-3, where DeepSpeed gathers each weight
+    partition: slice  # the elements that this rank optimises
+    master: Tensor  # the partition's weights in fp32; in a frozen bucket, `working` itself
+    working: Tensor  # the partition's weights in the training precision
+    # The whole buffer, which the model computes with. It is None at ZeRO-3, where DeepSpeed gathers each weight.
+    flat_weights: Tensor | None
 
     def __post_init__(self) -> None:
         kinds = {sharding_of(member.parameter).kind for member in self.members}
@@ -55,19 +58,24 @@ class Bucket:
 
     @property
     def holds_vectors(self) -> bool:
+        """This is true for a bucket of one-dimensional parameters, such as norms and biases."""
         return self.kind.is_a_vector
 
-    def tensors(self) -> Iterator[Located]:
+    def tensors(self) -> Iterator[TensorSpan]:
+        """Yield the span of each tensor in the bucket. A fused parameter has several."""
         for member in self.members:
             start = member.offset
-            for name, slices in itertools.groupby(sharding_of(member.parameter).slices, lambda each: each.name):
-                stop = start + sum(each.box.size for each in slices)
-                yield Located(name, start, stop)
+            for name, slices in itertools.groupby(sharding_of(member.parameter).slices, lambda piece: piece.name):
+                stop = start + sum(piece.box.size for piece in slices)
+                yield TensorSpan(name, start, stop)
                 start = stop
 
     def padding(self) -> Iterator[slice]:
+        """Yield the gaps between the members, and after the last."""
         starts = [*(member.offset for member in self.members[1:]), self.size]
-        return (slice(each.end, start) for each, start in zip(self.members, starts, strict=True) if each.end < start)
+        return (
+            slice(member.end, start) for member, start in zip(self.members, starts, strict=True) if member.end < start
+        )
 
 
 def group_parameters(model: nn.Module, limit: int) -> list[list[Tensor]]:

@@ -17,6 +17,8 @@ from packtrain_models.layers.model import ModelShard
 
 
 class Engine:
+    """Combines a rank's ZeRO-partitioned model, its gradient buffers and its optimiser."""
+
     def __init__(self, run: RunSpec, mesh: Mesh, build_model: Callable[[], ModelShard]) -> None:
         self.mesh = mesh
         self.zero = Zero(run, mesh, build_model)
@@ -24,20 +26,24 @@ class Engine:
         self.buckets = self.zero.buckets
         trained = [bucket for bucket in self.buckets if bucket.trains]
         place_masters(trained, run.recipe.memory.offload, mesh.on_gpu)
-        summing = ExactGradients if run.recipe.train.exact else Gradients
-        self.gradients: Gradients = summing(trained, mesh, self.zero.stage)
+        gradients_class = ExactGradients if run.recipe.train.exact else Gradients
+        self.gradients: Gradients = gradients_class(trained, mesh, self.zero.stage)
         self.updater = Updater(run, mesh, self.model, self.buckets, self.gradients.own)
 
     def backward(self, output: Tensor, grad: Tensor, last: bool, defers: bool = False) -> None:
-        """`last`: of this replica's micro-batches in the iteration. `defers`: its weight products are run later."""
+        """Run one micro-batch's backward pass.
+
+        `last` marks this replica's last micro-batch of the iteration. With `defers`, the products that give the
+        weights' gradients are run later.
+        """
         self.gradients.backward(output, grad, last, defers)
         self.zero.after_backward()
 
     def finish_gradients(self) -> Tensor:
-        """Returns this rank's term of the gradient's squared norm."""
-        square = self.gradients.finish()
+        """Finish reducing the gradients, and return this rank's contribution to their squared norm."""
+        squared_norm = self.gradients.finish()
         self.updater.fetch_gradients()
-        return square
+        return squared_norm
 
     def step(self, optim: Optim, lr: float, divisor: float) -> None:
         """Update the weights with the gradients divided by `divisor`."""

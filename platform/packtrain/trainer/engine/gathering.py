@@ -1,8 +1,9 @@
 """Bringing whole tensors together from the ranks of a ZeRO group and a tensor-parallel group, and taking them apart.
 
-Each has an owner among those ranks. They work in rounds, in which every rank owns at most one, and all of about one
-cost. An exchange over the ZeRO group puts each tensor-parallel part together, and one over the tensor-parallel group
-each whole tensor. The results return the same way, so no value is sent to a rank that does not need it.
+Each tensor has an owner among those ranks. The ranks work in rounds, in which each owns at most one tensor, and all
+tensors cost about the same. An all-to-all over the ZeRO group assembles each tensor-parallel shard, and one over the
+tensor-parallel group assembles each whole tensor. The results return the same way, so no value is sent to a rank that
+does not need it.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from packtrain.layout.updates import Unit, units_of
+from packtrain.layout.updates import UpdateUnit, units_of
 from packtrain.trainer.communication.mesh import Axis, Mesh
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain_models.boxes import Box
@@ -25,30 +26,31 @@ from packtrain_models.parameters import ParameterTable
 from packtrain_models.placement import AxisPosition
 from packtrain_models.sharding import boxes_of
 
-Round = list[list[Unit]]  # for each rank of the ZeRO group, its units in the order of their tensor-parallel owners
-Partition = Callable[[Bucket], Tensor]
+# A round has, for each rank of the ZeRO group, its units in the order of their tensor-parallel owners.
+Round = list[list[UpdateUnit]]
+PartitionOf = Callable[[Bucket], Tensor]  # returns the rank's partition of a bucket's weights or gradients
 
 
 class _Part(NamedTuple):
-    """Where a tensor-parallel rank's part of a unit lies along a bucket's row."""
+    """Locates a tensor-parallel rank's shard of a unit in a bucket's flat buffer."""
 
     bucket: Bucket
     start: int
     stop: int
 
-    def on(self, zero_rank: int) -> slice:
-        """Where its elements lie within the partition of this rank of the ZeRO group."""
+    def slice_on(self, zero_rank: int) -> slice:
+        """Return where the shard's elements lie within the partition of this rank of the ZeRO group."""
         size = len(self.bucket.master)
         start, stop = (min(max(end - zero_rank * size, 0), size) for end in (self.start, self.stop))
         return slice(start, stop)
 
     def length_on(self, zero_rank: int) -> int:
-        held = self.on(zero_rank)
+        held = self.slice_on(zero_rank)
         return held.stop - held.start
 
 
 class Gathering:
-    """For some tensors of a pipeline stage that have the same holders: all of them experts, or none.
+    """Gathers and scatters some tensors of a pipeline stage that have the same holders: all experts, or none.
 
     `names` come from the table, since every rank must form the same rounds, and one may hold no rows of a tensor.
     """
@@ -69,72 +71,78 @@ class Gathering:
             for start in range(0, len(units), owners)
         ]
 
-    def owned(self, round_: Round) -> Unit | None:
+    def owned(self, round_: Round) -> UpdateUnit | None:
+        """Return the unit that this rank owns in this round, if any."""
         return next(iter(round_[self._holders.index][self._mesh.tensor.index :]), None)
 
-    def gather(self, round_: Round, partition: Partition, dtype: torch.dtype) -> Tensor | None:
-        """The values of the unit that this rank owns in this round, if any, on the device."""
+    def gather(self, round_: Round, partition: PartitionOf, dtype: torch.dtype) -> Tensor | None:
+        """Assemble each of the round's units on its owner. Return this rank's unit on the device, or None."""
         holders = self._holders
         units = round_[holders.index]
         by_part: Sequence[Sequence[Tensor]]
         if self._is_partitioned:
-            sent = [[partition(part.bucket)[part.on(holders.index)] for part in self._held(each)] for each in round_]
-            lengths = [[part.length_on(rank) for part in self._held(units)] for rank in range(holders.size)]
+            sent = [
+                [partition(part.bucket)[part.slice_on(holders.index)] for part in self._local_parts(theirs)]
+                for theirs in round_
+            ]
+            lengths = [[part.length_on(rank) for part in self._local_parts(units)] for rank in range(holders.size)]
             by_part = list(zip(*self._exchange(holders, sent, lengths, dtype), strict=True))
         else:
-            by_part = [[partition(part.bucket)[part.start : part.stop]] for part in self._held(units)]
+            by_part = [[partition(part.bucket)[part.start : part.stop]] for part in self._local_parts(units)]
         held = iter(by_part)
         parts = [next(held) if unit in self._parts else () for unit in units]
         unit = self.owned(round_)
         boxes = self._boxes(unit)
-        received = self._exchange(self._mesh.tensor, parts, [[box.size for box in each] for each in boxes], dtype)
+        received = self._exchange(self._mesh.tensor, parts, [[box.size for box in of_rank] for of_rank in boxes], dtype)
         if unit is None:
             return None
         if self._mesh.tensor.size == 1 and len(received[0]) == 1:
             return received[0][0].view(unit.shape)
-        whole = Box.whole(unit.shape)
-        matrix = torch.empty(whole.shape, dtype=dtype, device=self._mesh.device)
+        full_box = Box.whole(unit.shape)
+        matrix = torch.empty(full_box.shape, dtype=dtype, device=self._mesh.device)
         for box, values in zip(itertools.chain(*boxes), itertools.chain(*received), strict=True):
-            matrix[box.within(whole)] = values.view(box.shape)
+            matrix[box.within(full_box)] = values.view(box.shape)
         return matrix.view(unit.shape)
 
-    def scatter(self, round_: Round, values: Tensor | None, partition: Partition, dtype: torch.dtype) -> None:
-        """The other way."""
+    def scatter(self, round_: Round, values: Tensor | None, partition: PartitionOf, dtype: torch.dtype) -> None:
+        """Send each owner's updated unit back to the partitions that it was gathered from."""
         holders = self._holders
         units = round_[holders.index]
         sent: list[Sequence[Tensor]] = []
         if values is not None:
-            whole = Box.whole(tuple(values.shape))
-            matrix = values.reshape(whole.shape)
-            sent = [[matrix[box.within(whole)].flatten() for box in each] for each in self._boxes(self.owned(round_))]
+            full_box = Box.whole(tuple(values.shape))
+            matrix = values.reshape(full_box.shape)
+            sent = [
+                [matrix[box.within(full_box)].flatten() for box in boxes] for boxes in self._boxes(self.owned(round_))
+            ]
         ranks = range(holders.size if self._is_partitioned else 1)
-        lengths = [[part.length_on(rank) for part in self._held([unit]) for rank in ranks] for unit in units]
-        stretches = [each for each in self._exchange(self._mesh.tensor, sent, lengths, dtype) if each]
+        lengths = [[part.length_on(rank) for part in self._local_parts([unit]) for rank in ranks] for unit in units]
+        shards = [pieces for pieces in self._exchange(self._mesh.tensor, sent, lengths, dtype) if pieces]
         if not self._is_partitioned:
-            return self._share(round_, [each for (each,) in stretches], partition)
-        sent = [[each[rank] for each in stretches] for rank in ranks]
-        lengths = [[part.length_on(holders.index) for part in self._held(each)] for each in round_]
+            return self._broadcast_results(round_, [shard for (shard,) in shards], partition)
+        sent = [[pieces[rank] for pieces in shards] for rank in ranks]
+        lengths = [[part.length_on(holders.index) for part in self._local_parts(theirs)] for theirs in round_]
         received = itertools.chain(*self._exchange(holders, sent, lengths, dtype))
-        for part, own in zip(self._held(list(itertools.chain(*round_))), received, strict=True):
-            partition(part.bucket)[part.on(holders.index)] = own
+        for part, updated in zip(self._local_parts(list(itertools.chain(*round_))), received, strict=True):
+            partition(part.bucket)[part.slice_on(holders.index)] = updated
 
-    def _share(self, round_: Round, own: Sequence[Tensor], partition: Partition) -> None:
-        """At ZeRO-0 every replica needs each owner's result. The others add zeros to it, which changes no bit."""
+    def _broadcast_results(self, round_: Round, local_results: Sequence[Tensor], partition: PartitionOf) -> None:
+        """Give every replica each owner's result, as ZeRO-0 needs. The others add zeros to it, which changes no bit."""
         for rank, units in enumerate(round_):
-            for number, part in enumerate(self._held(units)):
+            for number, part in enumerate(self._local_parts(units)):
                 values = partition(part.bucket)[part.start : part.stop]
                 if rank == self._holders.index:
-                    values.copy_(own[number])
+                    values.copy_(local_results[number])
                 else:
                     values.zero_()
                 with self._mesh.clock.waiting():
                     self._holders.sum_(values)
 
-    def _held(self, units: Sequence[Unit]) -> list[_Part]:
+    def _local_parts(self, units: Sequence[UpdateUnit]) -> list[_Part]:
         return [self._parts[unit] for unit in units if unit in self._parts]
 
-    def _boxes(self, unit: Unit | None) -> list[list[Box]]:
-        """What each rank of the tensor-parallel group holds of it."""
+    def _boxes(self, unit: UpdateUnit | None) -> list[list[Box]]:
+        """Return the boxes of the unit that each rank of the tensor-parallel group holds."""
         if unit is None:
             return []
         spec = replace(self._table[unit.name], shape=unit.shape)
@@ -144,12 +152,12 @@ class Gathering:
     def _exchange(
         self, axis: Axis, sent: Sequence[Sequence[Tensor]], lengths: Sequence[Sequence[int]], dtype: torch.dtype
     ) -> list[Sequence[Tensor]]:
-        """Sends some vectors to each rank along the axis, and receives some of these lengths from each.
+        """Send some vectors to each rank along the axis, and receive vectors of these lengths from each.
 
         Either list may stop short of the last ranks, which then have none.
         """
-        vectors = [each for each in itertools.chain(*sent) if len(each)]
-        outgoing = [*(sum(map(len, each)) for each in sent), *[0] * (axis.size - len(sent))]
+        vectors = [vector for vector in itertools.chain(*sent) if len(vector)]
+        outgoing = [*(sum(map(len, to_rank)) for to_rank in sent), *[0] * (axis.size - len(sent))]
         incoming = [*map(sum, lengths), *[0] * (axis.size - len(lengths))]
         values = torch.empty(sum(outgoing), dtype=dtype, device=self._mesh.device)
         for place, vector in zip(values.split(list(map(len, vectors))) if vectors else (), vectors, strict=True):
@@ -160,21 +168,25 @@ class Gathering:
                 dist.all_to_all_single(received, values, incoming, outgoing, group=axis.group)
             values = received
         return [
-            part.split(list(each)) if each else () for part, each in zip(values.split(incoming), lengths, strict=False)
+            part.split(list(sizes)) if sizes else ()
+            for part, sizes in zip(values.split(incoming), lengths, strict=False)
         ]
 
 
-def _parts(units: Sequence[Unit], buckets: Sequence[Bucket]) -> Mapping[Unit, _Part]:
-    tensors = {each.name: (bucket, each) for bucket in buckets for each in bucket.tensors()}
+def _parts(units: Sequence[UpdateUnit], buckets: Sequence[Bucket]) -> Mapping[UpdateUnit, _Part]:
+    """Locate this rank's shard of each unit. Units of which it holds no rows are left out."""
+    tensors = {span.name: (bucket, span) for bucket in buckets for span in bucket.tensors()}
     experts = Counter[str]()
     for unit in units:
         experts[unit.name] += len(unit.experts or ())
     parts = {}
-    for unit in (each for each in units if each.name in tensors):
+    for unit in units:
+        if unit.name not in tensors:
+            continue
         bucket, (_, start, stop) = tensors[unit.name]
         if unit.experts:
             size = (stop - start) // experts[unit.name]
-            start += unit.earlier * size
+            start += unit.expert_offset * size
             stop = start + len(unit.experts) * size
         parts[unit] = _Part(bucket, start, stop)
     return parts

@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def pin(memory: Tensor, purpose: str) -> Tensor:
-    """For as long as the process lives. `memory` must share no page with other pinned memory."""
+    """Pin host memory for as long as the process lives. It must share no page with other pinned memory."""
     if status := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
         raise MemoryError(
             f"CUDA error {status} while pinning {memory.nbytes / 2**30:.1f} GiB of host memory for {purpose}; "
@@ -22,7 +22,7 @@ def pin(memory: Tensor, purpose: str) -> Tensor:
 
 
 def offloaded(size: int, pinned: bool, purpose: str = "memory.offload") -> Tensor:
-    """An empty fp32 vector on the host."""
+    """Return an uninitialised fp32 vector on the host, which is page-aligned and pinned if `pinned` is set."""
     if not pinned:
         return torch.empty(size, device="cpu")
     block = torch.empty(size + 2 * mmap.PAGESIZE // 4, device="cpu")

@@ -1,4 +1,4 @@
-"""A rank's shard of the model."""
+"""Building a rank's shard of the model, and finding its initial weights."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from packtrain_models.registry import builder_for
 
 
 def model_builder(plan: LayoutPlan, mesh: Mesh, link: Link) -> Callable[[], ModelShard]:
-    """What makes this rank's shard of the model, on its device and with empty parameters."""
+    """Return a function that makes this rank's shard of the model, on its device and with empty parameters."""
     recipe = plan.run.recipe
     layout = plan.layout
 
@@ -73,18 +73,23 @@ def model_builder(plan: LayoutPlan, mesh: Mesh, link: Link) -> Callable[[], Mode
 
 
 def _offloader(plan: LayoutPlan, mesh: Mesh) -> Offloader:
-    """A rank's share of the tokens varies a little with the documents, so its buffers have some room to spare."""
+    """Create the offloader for activations.
+
+    A rank's share of the tokens varies a little with the documents, so the buffers have some room to spare.
+    """
     sizes = []
     for start, rows in plan.micro_sizes.items():
-        on = setting_of(
+        setting = setting_of(
             plan.run.recipe.at(start),
             plan.layout,
             plan.run.device,
             BYTES_PER_VALUE[plan.run.precision],
             plan.capability,
         )
-        tokens = rows * on.own_length * SPARE_ROOM ** (on.context > 1) + plan.tiles(start) * plan.token_multiple
-        sizes.append(math.ceil(tokens * on.between_layers(plan.run.config.hidden_size)))
+        tokens = (
+            rows * setting.own_length * SPARE_ROOM ** (setting.context > 1) + plan.tiles(start) * plan.token_multiple
+        )
+        sizes.append(math.ceil(tokens * setting.between_layers(plan.run.config.hidden_size)))
 
     def allocate(size: int) -> torch.Tensor:
         return offloaded(-(-size // 4), mesh.on_gpu, "memory.offload_activations").view(torch.uint8)
@@ -93,10 +98,11 @@ def _offloader(plan: LayoutPlan, mesh: Mesh) -> Offloader:
 
 
 def initial_source(run: RunSpec, spec: RankSpec, device: torch.device) -> WeightSource:
+    """Return the source of the initial model's weights. Those that it quantises are cached on the node."""
     if run.recipe.model.source and not spec.weights_folder:
         raise OSError("the initial weights have not reached this node")
-    where = run.config, run.recipe.seed, spec.weights_folder, spec.adapter_folder
+    origin = run.config, run.recipe.seed, spec.weights_folder, spec.adapter_folder
     if not run.config.quantization:
-        return initial_weights(*where)
+        return initial_weights(*origin)
     cache = QuantizedCache(spec.tokens_root.parent, run.config.quantization.name, run.weights_key)
-    return initial_weights(*where, device=device, remember=cache.remember)
+    return initial_weights(*origin, device=device, remember=cache.remember)

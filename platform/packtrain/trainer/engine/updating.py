@@ -23,7 +23,10 @@ from packtrain_models.layers.transfers import Wait, start_all_gather
 
 
 def place_masters(buckets: Sequence[Bucket], offload: bool, on_gpu: bool) -> None:
-    """Call it before the gradients are allocated: the device may have no room for those and DeepSpeed's masters."""
+    """Move the master weights to the host for offload, or merge them with fp32 working weights, and zero them.
+
+    Call this before the gradients are allocated: the device may have no room for those and DeepSpeed's masters.
+    """
     for bucket in buckets:
         if offload:
             bucket.master = offloaded(len(bucket.master), on_gpu)
@@ -33,6 +36,8 @@ def place_masters(buckets: Sequence[Bucket], offload: bool, on_gpu: bool) -> Non
 
 
 class Updater:
+    """Holds a rank's optimiser state, updates its master weights, and all-gathers the new working weights."""
+
     def __init__(
         self,
         run: RunSpec,
@@ -52,48 +57,52 @@ class Updater:
         self._states: dict[Bucket, TensorState] = {}
         for bucket, gradient in gradients.items():
             slots = {slot: torch.zeros_like(bucket.master) for slot in bucket.kind.slots}
-            beside_the_master = offloaded(len(bucket.master), mesh.on_gpu) if self._offload else gradient
-            self._states[bucket] = TensorState(bucket.master, beside_the_master, slots)
+            gradient_for_update = offloaded(len(bucket.master), mesh.on_gpu) if self._offload else gradient
+            self._states[bucket] = TensorState(bucket.master, gradient_for_update, slots)
         self.whole_updates = WholeUpdates(run, mesh, self._states)
         self._stretches = functools.lru_cache(maxsize=1)(self._cut_into_stretches)
         bucket_of = {member.parameter: bucket for bucket in buckets for member in bucket.members}
         used_whole = set(model.blocks_used_whole())
         for module in model.modules():
-            if needed := [bucket_of[each] for each in module.parameters(recurse=module in used_whole)]:
+            if needed := [bucket_of[p] for p in module.parameters(recurse=module in used_whole)]:
                 module.register_forward_pre_hook(functools.partial(self._wait_for, needed))
 
     def state_of(self, bucket: Bucket) -> dict[str, Tensor]:
-        """By kind: the master weights, and each of the optimiser's slots."""
+        """Return the bucket's master weights under the key "weight", and each optimiser slot under its name."""
         return {"weight": bucket.master, **(self._states[bucket].slots if bucket.trains else {})}
 
     def fetch_gradients(self) -> None:
-        """With offload, start copying them to the host. They are there once the host has waited for the device."""
+        """With offload, start copying the gradients to the host.
+
+        They arrive once the host has waited for the device.
+        """
         for bucket, gradient in self._gradients.items() if self._offload else ():
             self._states[bucket].gradient.copy_(gradient, non_blocking=True)
 
     @torch.no_grad()
     def step(self, optim: Optim, lr: float, divisor: float) -> None:
+        """Update the master weights and the slots, from the gradients divided by `divisor`."""
         self.steps += 1
-        usual = Step(self.steps, lr, optim.weight_decay, optim.betas, optim.eps, divisor)
+        default = Step(self.steps, lr, optim.weight_decay, optim.betas, optim.eps, divisor)
 
         def step_of(group: Group | None, is_a_vector: bool) -> Step:
-            step = usual._replace(weight_decay=0.0) if is_a_vector else usual
+            step = default._replace(weight_decay=0.0) if is_a_vector else default
             if group is None:
                 return step
             decay = step.weight_decay if group.weight_decay is None else group.weight_decay
             return step._replace(lr=lr * group.lr_scale, weight_decay=decay)
 
         partitions: dict[Step, list[TensorState]] = {}
-        of_matrices = []
+        matrix_stretches = []
         for bucket, state, group in self._stretches(optim.groups):
             step = step_of(group, bucket.holds_vectors)
             if bucket.kind.by_matrix:
-                of_matrices.append((state, step))
+                matrix_stretches.append((state, step))
             else:
                 partitions.setdefault(step, []).append(state)
         for step, states in partitions.items():
             self._optimizer.update_partitions(states, step)
-        self._optimizer.update_matrices(of_matrices, self.whole_updates.by_matrix)
+        self._optimizer.update_matrices(matrix_stretches, self.whole_updates.by_matrix)
 
         def update_whole(name: str, state: TensorState) -> None:
             is_a_vector = len(self._table[name].shape) <= 1
@@ -105,7 +114,7 @@ class Updater:
         return [
             (
                 bucket,
-                TensorState(weight[part], gradient[part], {slot: each[part] for slot, each in slots.items()}),
+                TensorState(weight[part], gradient[part], {slot: values[part] for slot, values in slots.items()}),
                 group,
             )
             for bucket, (weight, gradient, slots) in self._states.items()
@@ -113,22 +122,26 @@ class Updater:
             for part, group in stretches_of(bucket, groups)
         ]
 
-    def has_its_own_master(self, bucket: Bucket) -> bool:
-        """False where the working weights are the master weights."""
+    def has_separate_master(self, bucket: Bucket) -> bool:
+        """Return False if the bucket's working weights serve as its master weights."""
         return self._offload or bucket.working.dtype != torch.float32
 
     def publish_weights(self, instead: Mapping[Bucket, Tensor] = {}) -> None:
-        """Round the master weights into the working ones, and start sending them to the other replicas."""
+        """Round the master weights into the working ones, and start sending them to the other replicas.
+
+        A bucket that is in `instead` gets those values, and not its master weights.
+        """
         for bucket in self._gradients:
             if bucket in instead:
                 bucket.working.detach().copy_(instead[bucket])
-            elif self.has_its_own_master(bucket):
+            elif self.has_separate_master(bucket):
                 bucket.working.copy_(bucket.master, non_blocking=True)
             group = self._mesh.zero_groups[bucket.kind.holder_axes]
-            if bucket.whole is not None and group.size() > 1:
-                self._gathers[bucket] = start_all_gather(bucket.whole, bucket.working, group)
+            if bucket.flat_weights is not None and group.size() > 1:
+                self._gathers[bucket] = start_all_gather(bucket.flat_weights, bucket.working, group)
 
     def wait_for_weights(self) -> None:
+        """Wait for all the all-gathers that `publish_weights` has started."""
         self._wait_for(self._buckets)
 
     def _wait_for(self, buckets: Sequence[Bucket], *_: Any) -> None:

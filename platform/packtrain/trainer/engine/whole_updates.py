@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from packtrain.layout.stages import stage_tensors
-from packtrain.layout.updates import Unit
+from packtrain.layout.updates import UpdateUnit
 from packtrain.node.launch import RunSpec
 from packtrain.plugins.optimizers import TensorState
 from packtrain.trainer.communication.mesh import Mesh
@@ -18,6 +18,8 @@ from packtrain_models.placement import HolderAxes
 
 
 class WholeUpdates:
+    """Gathers each tensor that the optimiser needs whole on its owner, updates it there, and scatters the result."""
+
     def __init__(self, run: RunSpec, mesh: Mesh, states: Mapping[Bucket, TensorState]) -> None:
         table = self._table = run.config.parameters
         self._states = states
@@ -31,7 +33,7 @@ class WholeUpdates:
             (by_matrix, Gathering(table, names, list(states), mesh, run.recipe.parallel.zero > 0))
             for (by_matrix, _), names in kinds.items()
         ]
-        self.slots: dict[Unit, dict[str, Tensor]] = {}  # of the units that this rank owns
+        self.slots: dict[UpdateUnit, dict[str, Tensor]] = {}  # of the units that this rank owns
         for gathering, round_ in self._rounds(by_matrix=False):
             if unit := gathering.owned(round_):
                 self.slots[unit] = {
@@ -40,7 +42,12 @@ class WholeUpdates:
                 }
 
     def _rounds(self, by_matrix: bool) -> Iterator[tuple[Gathering, Round]]:
-        return ((each, round_) for kind, each in self._gatherings if kind == by_matrix for round_ in each.rounds)
+        return (
+            (gathering, round_)
+            for is_by_matrix, gathering in self._gatherings
+            if is_by_matrix == by_matrix
+            for round_ in gathering.rounds
+        )
 
     def _weight(self, bucket: Bucket) -> Tensor:
         return self._states[bucket].weight
@@ -49,6 +56,7 @@ class WholeUpdates:
         return self._states[bucket].gradient
 
     def by_matrix(self, change: Callable[[Tensor], Tensor]) -> None:
+        """Replace the gradient of each `by_matrix` tensor with `change` of it, given as [matrices, rows, columns]."""
         dtype = self._matrix_dtype
         for gathering, round_ in self._rounds(by_matrix=True):
             values = gathering.gather(round_, self._gradient, dtype)
@@ -57,6 +65,7 @@ class WholeUpdates:
             gathering.scatter(round_, values, self._gradient, dtype)
 
     def run(self, update: Callable[[str, TensorState], None]) -> None:
+        """Call `update` for each tensor, or each expert, whose optimiser state is `Whole`, on the rank that owns it."""
         for gathering, round_ in self._rounds(by_matrix=False):
             weight = gathering.gather(round_, self._weight, torch.float32)
             gradient = gathering.gather(round_, self._gradient, torch.float32)
@@ -67,7 +76,7 @@ class WholeUpdates:
             gathering.scatter(round_, weight, self._weight, torch.float32)
 
 
-def _by_expert(unit: Unit, state: TensorState) -> list[TensorState]:
+def _by_expert(unit: UpdateUnit, state: TensorState) -> list[TensorState]:
     if not unit.experts:
         return [state]
     return [

@@ -40,59 +40,65 @@ class TaskScorer:
         return fields
 
     def scores(self, task: EncodedTask) -> np.ndarray:
-        """As `EncodedTask.results` takes them."""
+        """Return [choices, 3] for `EncodedTask.results`.
+
+        The columns are each choice's summed log-probability, its tokens, and how many of those were not the likeliest.
+        """
         totals = np.zeros((task.ends[-1], 3))
         for number, scores in self._scored(task.queries):
             _, candidates, choices = task.queries[number]
             totals[choices, 0] = scores[:, 1 : 1 + len(choices)].sum(0)
             totals[choices, 1] = len(scores)
             totals[choices, 2] = (candidates != scores[:, :1]).sum(0)
-        return self._of_all_ranks(totals)
+        return self._sum_over_ranks(totals)
 
     def _completions(self) -> list[list[int]]:
-        """Greedily. Each token takes a pass over all that came before it, so that no layer needs a cache of keys."""
+        """Complete the prompts greedily.
+
+        Each token takes a pass over all that came before it, so that no layer needs a cache of keys.
+        """
         questions = self._plan.run.questions
         completions: list[list[int]] = [[] for _ in questions.prompts]
         unfinished = list(range(len(completions)))
-        nothing = np.zeros((1, 1), np.int32)
+        no_candidates = np.zeros((1, 1), np.int32)
         for _ in range(questions.max_tokens):
-            queries = [Query(np.array([*questions.prompts[n], *completions[n]]), nothing) for n in unfinished]
+            queries = [Query(np.array([*questions.prompts[n], *completions[n]]), no_candidates) for n in unfinished]
             likeliest = np.zeros(len(queries))
             for number, scores in self._scored(queries):
                 likeliest[number] = scores[0, 0]
-            for number, token in zip(unfinished, self._of_all_ranks(likeliest), strict=True):
+            for number, token in zip(unfinished, self._sum_over_ranks(likeliest), strict=True):
                 completions[number].append(int(token))
             if not (unfinished := [n for n in unfinished if completions[n][-1] not in questions.end_tokens]):
                 break
         return completions
 
-    def _of_all_ranks(self, own: np.ndarray) -> np.ndarray:
+    def _sum_over_ranks(self, local: np.ndarray) -> np.ndarray:
         mesh = self._mesh
-        return np.reshape(mesh.clock.read(mesh.sum_(mesh.to_device(torch.from_numpy(own).flatten()))), own.shape)
+        return np.reshape(mesh.clock.read(mesh.sum_(mesh.to_device(torch.from_numpy(local).flatten()))), local.shape)
 
     def _scored(self, queries: Sequence[Query]) -> Iterator[tuple[int, np.ndarray]]:
-        """On one rank of each replica, the number of each of its queries and their `scores_of_candidates`."""
+        """Yield the number and the `Outputs.candidate_scores` of each of the replica's queries, on one of its ranks."""
         plan = self._plan
         mesh = self._mesh
-        rows = _rows(queries, plan.run.data.phase(self._iteration).seq_len)
+        rows = _pack_queries(queries, plan.run.data.phase(self._iteration).seq_len)
         shares = replica_micro_batches(plan, mesh.replica, len(rows), plan.micro_size(self._iteration))
         numbers = [[number for row in share for number in rows[row]] for share in shares]
         width = max(query.candidates.shape[1] for query in queries)
         tiles = plan.tiles(self._iteration)
-        batches = (_batch([queries[number] for number in each], width, plan.token_multiple) for each in numbers)
+        batches = (_batch([queries[number] for number in in_batch], width, plan.token_multiple) for in_batch in numbers)
         local = (local_share(batch, plan, mesh, tiles, keeps_the_whole=True).to(mesh.device) for batch in batches)
         results = list(self._stage.forward(local, Outputs.candidate_scores))
-        if mesh.speaks_for_its_replica:
+        if mesh.reports_for_replica:
             scores = torch.cat(results).cpu().numpy()
             start = 0
-            for number in (number for each in numbers for number in each):
+            for number in (number for in_batch in numbers for number in in_batch):
                 stop = start + len(queries[number].candidates)
                 yield number, scores[start:stop]
                 start = stop
 
 
-def _rows(queries: Sequence[Query], length: int) -> list[list[int]]:
-    """The queries' numbers in order, as many together as a sample would hold."""
+def _pack_queries(queries: Sequence[Query], length: int) -> list[list[int]]:
+    """Group the queries' numbers in order, as many together as a sample of this length would hold."""
     rows: list[list[int]] = []
     room = 0
     for number, query in enumerate(queries):
@@ -105,6 +111,7 @@ def _rows(queries: Sequence[Query], length: int) -> list[list[int]]:
 
 
 def _batch(queries: Sequence[Query], width: int, multiple: int) -> TokenBatch:
+    """Build a micro-batch of these queries, with each one's candidates padded to `width` columns."""
     rows = np.zeros((3, sum(len(query.tokens) for query in queries)), np.int64)
     candidates = [np.zeros((0, width), np.int64)]
     start = 0

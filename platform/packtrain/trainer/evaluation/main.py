@@ -1,4 +1,4 @@
-"""A rank that only scores: weights, and no optimiser."""
+"""What a rank runs for `packtrain eval`. It holds the weights, and has no optimiser."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from packtrain_models.parameters import ParameterTable
 
 
 class _SavedWeights:
-    """The tensors that a checkpoint holds. It leaves the frozen ones as they are."""
+    """Reads the tensors that a checkpoint holds, and leaves the frozen ones as they are."""
 
     def __init__(self, state: SavedState, table: ParameterTable) -> None:
         self._reader = StateReader(state)
@@ -32,7 +32,7 @@ class _SavedWeights:
 
 
 def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
-    """Sends each replica's summed loss and tokens, for each global batch of the validation samples.
+    """Send the driver each replica's summed loss and tokens, for each global batch of the validation samples.
 
     Then the first rank sends each task's results, with what was chosen for each item.
     """
@@ -41,14 +41,14 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
     torch.set_num_threads(spec.threads)
     mesh = join(plan, spec, link)
     model = model_builder(plan, mesh, link)()
-    if not restore or any(each.is_frozen for each in plan.run.config.parameters.values()):
+    if not restore or any(tensor.is_frozen for tensor in plan.run.config.parameters.values()):
         load_weights(model, initial_source(plan.run, spec, mesh.device))
     if restore:
         load_weights(model, _SavedWeights(restore, plan.run.config.parameters), skip_quantized=True)
     stage = PipelineStage(model, mesh, link, plan)
     for work in Feed(plan, spec, mesh).validation(1):
         means = stage.losses.means(mesh.clock.read(mesh.context.sum_(stage.score(work.batches))))
-        if mesh.speaks_for_its_replica:
+        if mesh.reports_for_replica:
             link.send((means.values["loss"] * means.weight, means.weight))
     for task in plan.run.questions.tasks:
         figures, chosen = task.results(TaskScorer(plan, mesh, stage, 1).scores(task))

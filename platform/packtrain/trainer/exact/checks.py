@@ -8,7 +8,7 @@ from dataclasses import replace
 from packtrain.layout.ranks import accumulation
 from packtrain.metrics.records import RankRecord
 from packtrain.trainer.exact.cross_check import check_interval, cross_check, state_digest
-from packtrain.trainer.saving.rank_state import View
+from packtrain.trainer.saving.rank_state import StateView
 from packtrain.trainer.step.rank import Rank
 from packtrain_models.batch import TokenBatch
 
@@ -28,7 +28,7 @@ def check_replicas(rank: Rank, batch_to_check: Callable[[], TokenBatch], is_requ
         rank.progress = replace(rank.progress, agreed=iteration)
 
 
-def with_digest(rank: Rank, views: Sequence[View], record: RankRecord) -> RankRecord:
+def with_digest(rank: Rank, views: Sequence[StateView], record: RankRecord) -> RankRecord:
     """Add the state's digest to the record every `digest_every` iterations, and at the last."""
     iteration = rank.progress.iteration
     if iteration % rank.run.recipe.train.digest_every == 0 or iteration == rank.run.iterations:
@@ -40,6 +40,8 @@ def with_digest(rank: Rank, views: Sequence[View], record: RankRecord) -> RankRe
 def _is_time_to_check(rank: Rank) -> bool:
     plan = rank.plan
     iteration = rank.progress.iteration
-    steps = accumulation(plan.run.data.phase(iteration).global_size, plan.layout.data, plan.micro_size(iteration))
-    interval = check_interval(plan.run.recipe.train.cross_check_budget, steps, plan.layout.pipeline)
+    micro_batches = accumulation(
+        plan.run.data.phase(iteration).global_size, plan.layout.data, plan.micro_size(iteration)
+    )
+    interval = check_interval(plan.run.recipe.train.cross_check_budget, micro_batches, plan.layout.pipeline)
     return iteration - rank.progress.agreed >= interval

@@ -16,31 +16,31 @@ from packtrain.node.link import Miscomputed
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.exact.gradients import ExactGradients
-from packtrain.trainer.saving.rank_state import View
+from packtrain.trainer.saving.rank_state import StateView
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models.batch import TokenBatch
 
 
-def state_digest(views: Sequence[View], mesh: Mesh) -> str:
-    """The digest of the live state, which equals that of its checkpoint."""
+def state_digest(views: Sequence[StateView], mesh: Mesh) -> str:
+    """Return the digest of the live state, which equals that of its checkpoint."""
     terms = []
     for (name, box), tensors in views:
         for kind, values in tensors.items():
             keys = torch.from_numpy(np.concatenate(keys_of(name, kind, box)))
             rows, columns = (keys if values.is_cpu else mesh.to_device(keys)).split(box.shape)
             terms.append(((values.view(torch.int32) * columns).sum(1) * rows).sum())
-    total = torch.stack(terms).sum() if terms else torch.zeros((), dtype=torch.int64)
-    total = mesh.to_device(total) if total.is_cpu else total  # with offload the state is on the host
-    return whole_digest(mesh.sum_(total[None]).cpu().tolist())
+    local_sum = torch.stack(terms).sum() if terms else torch.zeros((), dtype=torch.int64)
+    local_sum = mesh.to_device(local_sum) if local_sum.is_cpu else local_sum  # with offload the state is on the host
+    return whole_digest(mesh.sum_(local_sum[None]).cpu().tolist())
 
 
 def check_interval(budget: float, micro_batches: int, stages: int) -> int:
-    """The iterations between two checks. A check adds one micro-batch to a replica's, in an empty pipeline."""
+    """Return the iterations between two checks. A check adds one micro-batch to a replica's, in an empty pipeline."""
     return math.ceil(stages / (budget * (micro_batches + stages - 1)))
 
 
 class Fingerprints(NamedTuple):
-    """A rank's fingerprints of the micro-batch that all replicas computed."""
+    """Holds a rank's fingerprints of the micro-batch that all replicas computed."""
 
     outputs: int
     gradients: int
@@ -48,7 +48,10 @@ class Fingerprints(NamedTuple):
 
 
 def cross_check(engine: Engine, stage: PipelineStage, batch: TokenBatch, scale: float, node: str, agreed: int) -> None:
-    """Every replica computes this one micro-batch, since those that did not would only wait for the others."""
+    """Compute one micro-batch on every replica, and raise `Miscomputed` if their results differ.
+
+    Every replica takes part, since those that did not would only wait for the others.
+    """
     mesh = engine.mesh
     gradients = engine.gradients
     assert isinstance(gradients, ExactGradients)
@@ -64,16 +67,18 @@ def cross_check(engine: Engine, stage: PipelineStage, batch: TokenBatch, scale: 
 
 
 def judge(answers: Sequence[Fingerprints], layout: Layout) -> tuple[str, int | None] | None:
-    """What is wrong, and a rank that is, if that can be told.
+    """Return None if the replicas agree. Otherwise return the problem, and the faulty rank if that can be told.
 
     A wrong output spoils the later stages, and a wrong gradient the earlier ones, so the search goes in that order.
     Only ranks that hold the same experts compute alike, and a wrong one spoils all that it exchanges anything with.
     """
-    places = layout.groups_along("expert_data")
-    for field, ranks in (*((0, each) for each in places), *((1, each) for each in reversed(places))):
+    peers = layout.groups_along("expert_data")
+    outputs_forwards = [("outputs", ranks) for ranks in peers]
+    gradients_backwards = [("gradients", ranks) for ranks in reversed(peers)]
+    for field, ranks in (*outputs_forwards, *gradients_backwards):
         sides = defaultdict[object, list[int]](list)
         for rank in ranks:
-            sides[answers[rank][field]].append(rank)
+            sides[getattr(answers[rank], field)].append(rank)
         if len(sides) == 1:
             continue
         # The replicas of one node may share its fault, so they have one vote, unless they are all that there is.
@@ -81,7 +86,7 @@ def judge(answers: Sequence[Fingerprints], layout: Layout) -> tuple[str, int | N
         votes = [(len(side if is_one_node else {answers[rank].node for rank in side}), side) for side in sides.values()]
         (most, right), (fewer, other), *_ = sorted(votes, reverse=True)
         if most > fewer:
-            exchanging = next(each for each in layout.groups_along("expert", "context") if other[0] in each)
+            exchanging = next(group for group in layout.groups_along("expert", "context") if other[0] in group)
             if len(nodes := sorted({answers[rank].node for rank in exchanging})) > 1:
                 return (
                     f"one of the nodes {', '.join(nodes)} computed a micro-batch otherwise than the other replicas",

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.buckets import Bucket
-from packtrain.trainer.engine.gradients import BucketSum, Gradients, sum_together
+from packtrain.trainer.engine.gradients import BucketAccumulator, Gradients, sum_together
 from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
 from packtrain_models.devices.backend import backend_of
 from packtrain_models.layers.deferral import WeightProduct
@@ -34,28 +34,39 @@ def _fingerprint(values: Tensor) -> Tensor:
 
 
 class ExactGradients(Gradients):
+    """Sums gradients as 64-bit fixed-point numbers, so that the result does not depend on the order of the sums."""
+
     norm_terms = 2 * DIGITS
 
     def __init__(self, buckets: Sequence[Bucket], mesh: Mesh, zero: int) -> None:
         super().__init__(buckets, mesh, zero, always_transient=True)
         self._integers = {
-            each: each.own.new_empty(len(each.own) if each.is_sent_each_time else each.bucket.size, dtype=torch.int64)
-            for each in self._sums
+            accumulator: accumulator.partition_gradient.new_empty(
+                len(accumulator.partition_gradient)
+                if accumulator.is_reduced_each_micro_batch
+                else accumulator.bucket.size,
+                dtype=torch.int64,
+            )
+            for accumulator in self._accumulators
         }
-        self._begun: set[BucketSum] = set()  # in this iteration
-        self._sending: deque[tuple[BucketSum, Tensor, Wait]] = deque()
-        self._largest: list[Tensor] = []  # of each bucket, in this backward pass
+        self._begun: set[BucketAccumulator] = set()  # the buckets whose integers hold a sum from this iteration
+        self._sending: deque[tuple[BucketAccumulator, Tensor, Wait]] = deque()
+        self._largest: list[Tensor] = []  # each bucket's extreme values in this backward pass
         self._largest_of_deferred: deque[list[Tensor]] = deque()  # the same, for each micro-batch that is not complete
         self._bound = torch.zeros(DIGITS, dtype=torch.float64, device=mesh.device)
         self._fingerprints: Tensor | None = None
         self._is_last = False
 
-    def _own_integers(self, total: BucketSum) -> Tensor:
-        return self._integers[total] if total.is_sent_each_time else self._integers[total][total.bucket.own]
+    def _partition_integers(self, accumulator: BucketAccumulator) -> Tensor:
+        integers = self._integers[accumulator]
+        return integers if accumulator.is_reduced_each_micro_batch else integers[accumulator.bucket.partition]
 
     @contextlib.contextmanager
     def fingerprinting(self) -> Iterator[Tensor]:
-        """Meanwhile nothing is summed or sent. The tensor gets the fingerprints of the outputs and the gradients."""
+        """Yield a tensor that gets the fingerprints of the outputs and gradients.
+
+        Meanwhile nothing is summed or sent.
+        """
         self._fingerprints = torch.zeros(2, dtype=torch.int64, device=self._mesh.device)
         yield self._fingerprints
         self._fingerprints = None
@@ -65,9 +76,9 @@ class ExactGradients(Gradients):
         if self._fingerprints is not None:
             self._fingerprints[0] += _fingerprint(output)
         super().backward(output, grad, last, defers)
-        for each in self._sums:
-            if not each.transient:
-                self._take(each, each.close())
+        for accumulator in self._accumulators:
+            if not accumulator.transient:
+                self._add_as_integers(accumulator, accumulator.close())
         if defers:
             self._largest_of_deferred.append(self._largest)
         else:
@@ -82,73 +93,82 @@ class ExactGradients(Gradients):
         if self._fingerprints is None:
             self._bound += digits_of(torch.stack(self._largest).abs().max())
 
-    def _send_next(self) -> None:
-        whole = self._unsent[-1].close()
-        total = self._unsent.pop()
-        total.whole = None
-        self._take(total, whole)
+    def _start_next_reduction(self) -> None:
+        full_gradient = self._unreduced[-1].close()
+        accumulator = self._unreduced.pop()
+        accumulator.full_gradient = None
+        self._add_as_integers(accumulator, full_gradient)
 
     @torch.no_grad()
-    def _take(self, total: BucketSum, whole: Tensor) -> None:
-        """Adds one micro-batch's gradient to the bucket's fixed-point sum."""
+    def _add_as_integers(self, accumulator: BucketAccumulator, full_gradient: Tensor) -> None:
+        """Add one micro-batch's gradient to the bucket's fixed-point sum."""
         if self._fingerprints is not None:
-            self._fingerprints[1] += _fingerprint(whole)
+            self._fingerprints[1] += _fingerprint(full_gradient)
             return
-        self._largest += torch.aminmax(whole)
-        if total.is_sent_each_time:
-            self._receive()
-            integers = torch.empty_like(whole, dtype=torch.int64)
+        self._largest += torch.aminmax(full_gradient)
+        if accumulator.is_reduced_each_micro_batch:
+            self._finish_reductions()
+            integers = torch.empty_like(full_gradient, dtype=torch.int64)
             adds = False
         else:
-            integers = self._integers[total]
-            adds = total in self._begun
-            self._begun.add(total)
-        step = backend_of(whole).SIZES.exact_at_once
-        for values, sums in zip(whole.split(step), integers.split(step), strict=True):
+            integers = self._integers[accumulator]
+            adds = accumulator in self._begun
+            self._begun.add(accumulator)
+        chunk_size = backend_of(full_gradient).SIZES.exact_at_once
+        for values, sums in zip(full_gradient.split(chunk_size), integers.split(chunk_size), strict=True):
             values.mul_(2.0**self.grid_exponent)
             if adds:
                 sums.add_(values.long())
             else:
                 sums.copy_(values)
-        if total.is_sent_each_time or (total.transient and total.holders.size > 1 and self._is_last):
-            group = total.holders.group
-            own = integers[total.bucket.own]
+        is_due_at_the_end = accumulator.transient and accumulator.holders.size > 1 and self._is_last
+        if accumulator.is_reduced_each_micro_batch or is_due_at_the_end:
+            group = accumulator.holders.group
+            partition = integers[accumulator.bucket.partition]
             with self._mesh.clock.waiting():
-                wait = start_reduce_scatter(own, integers, group) if self._zero else start_all_reduce(integers, group)
-            self._sending.append((total, own, wait))
+                if self._zero:
+                    wait = start_reduce_scatter(partition, integers, group)
+                else:
+                    wait = start_all_reduce(integers, group)
+            self._sending.append((accumulator, partition, wait))
 
-    def _receive(self) -> None:
+    def _finish_reductions(self) -> None:
         while self._sending:
-            total, own, wait = self._sending.popleft()
+            accumulator, partition, wait = self._sending.popleft()
             with self._mesh.clock.waiting():
                 wait()
-            if total.is_sent_each_time:
-                if total in self._begun:
-                    self._integers[total].add_(own)
+            if accumulator.is_reduced_each_micro_batch:
+                if accumulator in self._begun:
+                    self._integers[accumulator].add_(partition)
                 else:
-                    self._integers[total].copy_(own)
-                self._begun.add(total)
+                    self._integers[accumulator].copy_(partition)
+                self._begun.add(accumulator)
 
     @torch.no_grad()
     def finish(self) -> Tensor:
-        """Returns the digits of this rank's term of the squared norm, and those of its term of the bound."""
+        """Complete every sum. Return the digits of this rank's contributions to the squared norm and to the bound."""
         mesh = self._mesh
-        own = {each: self._own_integers(each) for each in self._sums}
-        self._receive()
+        partitions = {accumulator: self._partition_integers(accumulator) for accumulator in self._accumulators}
+        self._finish_reductions()
         self._begun.clear()
         with mesh.clock.waiting():
-            sum_together([self._integers[each] for each in own if not each.transient], mesh.dense_holders)
-            self._sum_within_the_replica(own)
+            sum_together(
+                [self._integers[accumulator] for accumulator in partitions if not accumulator.transient],
+                mesh.dense_holders,
+            )
+            self._sum_within_the_replica(partitions)
         square = torch.zeros_like(self._bound)
-        for each, integers in own.items():
-            each.own.copy_(integers).mul_(2.0**-self.grid_exponent)
-            if self._counts_here(each):
-                square += digits_of(backend_of(each.own).squares_by_row(each.own.view(-1, _ROW)), summed=True)
+        for accumulator, integers in partitions.items():
+            gradient = accumulator.partition_gradient
+            gradient.copy_(integers).mul_(2.0**-self.grid_exponent)
+            if self._counts_in_norm(accumulator):
+                square += digits_of(backend_of(gradient).squares_by_row(gradient.view(-1, _ROW)), summed=True)
         terms = torch.cat((square, self._bound))
         self._bound = torch.zeros_like(square)
         return terms
 
     def squared_norm(self, terms: Sequence[float]) -> float | None:
+        """Return the squared norm, or None if the grid did not suit the bound. Also choose the next grid."""
         square, bound = values_of(terms)
         if not bound > 0:  # a value that is not finite has no place on the grid, so only the bound shows it
             return square + bound

@@ -13,7 +13,10 @@ _BITS, _HIGHEST = 20, 40  # so the digits reach down to 2^-100, and fp64 adds 2^
 
 
 def digits_of(values: Tensor, summed: bool = False) -> Tensor:
-    """[..., DIGITS] in fp64, or with `summed` those of the sum. A value that is not finite gives NaN."""
+    """Return the values' digits as [..., DIGITS] in fp64, or with `summed` the digits of their sum.
+
+    A value that is not finite gives NaN.
+    """
     rest = values.double() * 2.0**-_HIGHEST
     digits = []
     for _ in range(DIGITS):
@@ -24,7 +27,7 @@ def digits_of(values: Tensor, summed: bool = False) -> Tensor:
 
 
 def values_of(digits: Sequence[float]) -> list[float]:
-    """The numbers whose summed digits these are, `DIGITS` for each."""
+    """Turn summed digits back into numbers. Each number has `DIGITS` of them."""
     numbers = (digits[at : at + DIGITS] for at in range(0, len(digits), DIGITS))
     return [
         math.fsum(math.ldexp(digit, _HIGHEST - _BITS * place) for place, digit in enumerate(number))

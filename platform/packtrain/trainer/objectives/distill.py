@@ -6,7 +6,7 @@ from packtrain.trainer.objectives.objective import Loss, Objective, Outputs, Sco
 
 
 class Distill(Objective):
-    """The KL divergence from the teacher times the squared temperature, plus `lm_weight` times the cross-entropy."""
+    """Minimises the KL divergence from the teacher times temperature squared, plus `lm_weight` times cross-entropy."""
 
     def __init__(self, temperature: float, top_k: int, lm_weight: float = 0.0, z_loss: float = 0.0) -> None:
         self._temperature = temperature

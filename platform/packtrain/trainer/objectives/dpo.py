@@ -8,7 +8,7 @@ from packtrain.trainer.objectives.objective import Loss, Objective, Outputs, Sco
 
 
 class DPO(Objective):
-    """The logistic loss on how much more the model prefers the chosen answer than the initial model did."""
+    """Minimises the logistic loss on how much more the model prefers the chosen answer than the initial model did."""
 
     data = "pairs"
     scorer = Scorer()

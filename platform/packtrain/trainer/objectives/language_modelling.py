@@ -6,7 +6,7 @@ from packtrain.trainer.objectives.objective import Loss, Objective, Outputs
 
 
 class LanguageModelling(Objective):
-    """The mean cross-entropy of the trained tokens, plus `z_loss` times the mean squared log-sum-exp of the logits."""
+    """Minimises the trained tokens' mean cross-entropy, plus `z_loss` times the logits' mean squared log-sum-exp."""
 
     def __init__(self, z_loss: float = 0.0) -> None:
         self._z_loss = z_loss

@@ -26,7 +26,7 @@ class Loss(NamedTuple):
 
 
 class Objective(Protocol):
-    """What a run minimises. It needs no knowledge of the layout, and keeps no state from one call to the next.
+    """An objective computes the loss. It needs no knowledge of the layout, and keeps no state between calls.
 
     Its class is called with the recipe's `objective.options`, on the driver and on each rank.
     """
@@ -47,7 +47,7 @@ def checked_loss(loss: Loss, names: Sequence[str]) -> Loss:
         raise TypeError(
             f"an objective returns packtrain.Loss(a tensor, its weight), and this one a {type(loss).__name__}"
         )
-    if loss.metrics.keys() != set(names) or not all(isinstance(each, Tensor) for each in loss.metrics.values()):
+    if loss.metrics.keys() != set(names) or not all(isinstance(metric, Tensor) for metric in loss.metrics.values()):
         raise TypeError(f"the objective's metrics are {list(names)}, so it must return a tensor for just those")
     if torch.is_grad_enabled() and not loss.total.requires_grad:
         raise TypeError(

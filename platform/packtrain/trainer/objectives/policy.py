@@ -8,7 +8,10 @@ from packtrain.trainer.objectives.objective import Loss, Objective, Outputs, Sco
 
 
 class Policy(Objective):
-    """The mean over the trained tokens of -min(r A, clip(r) A), plus `beta` times an estimate of the KL divergence."""
+    """Minimises the trained tokens' mean of -min(r A, clip(r) A), plus `beta` times an estimated KL divergence.
+
+    r is the ratio of a token's probability now to that when it was sampled, and A is its advantage.
+    """
 
     def __init__(self, clip: tuple[float, float], beta: float, temperature: float) -> None:
         self._bounds = 1 - clip[0], 1 + clip[1]

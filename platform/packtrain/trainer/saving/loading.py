@@ -15,13 +15,15 @@ from packtrain.node.launch import RankSpec, RunSpec
 from packtrain.node.link import Link
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.shard_model import initial_source
-from packtrain.trainer.saving.rank_state import View, load_state
+from packtrain.trainer.saving.rank_state import StateView, load_state
 from packtrain_models.files.quantizing import QuantizingWeights
 from packtrain_models.layers.execution import sharding_of
 from packtrain_models.parameters import saved_tensors
 
 
 class StateLoader:
+    """Fills a rank's weights, buffers and optimiser slots."""
+
     def __init__(self, link: Link, run: RunSpec, spec: RankSpec, engine: Engine) -> None:
         self._link = link
         self._run = run
@@ -30,12 +32,12 @@ class StateLoader:
         self._has_frozen_weights = False
 
     def load(self, state: SavedState | None) -> None:
-        """This state, or else the run's initial one. Frozen weights are read only the first time."""
+        """Load this state, or with None the initial model. Frozen weights are read only the first time."""
         reader = self._reader(state) if state else None
         saved = saved_tensors(self._run.config.parameters)
         initial = functools.cache(lambda: initial_source(self._run, self._spec, self._engine.mesh.device))
 
-        def fill(view: View) -> None:
+        def fill(view: StateView) -> None:
             self._link.steps += 1
             if view.slice.name in self._run.config.added_buffers and not (reader and reader.has(view.slice.name)):
                 view.tensors["weight"].zero_()  # the run has not balanced its experts in this way before
@@ -50,9 +52,9 @@ class StateLoader:
                 self._link.steps += 1
                 source = initial()
                 assert isinstance(source, QuantizingWeights)
-                source.read_packed(blocks, bucket.own.start, bucket.master)
-        steps = state.progress.iteration - state.progress.skipped_iterations if state else 0
-        load_state(self._engine, fill, steps, frozen_too=not self._has_frozen_weights)
+                source.read_packed(blocks, bucket.partition.start, bucket.master)
+        updates = state.progress.iteration - state.progress.skipped_iterations if state else 0
+        load_state(self._engine, fill, updates, frozen_too=not self._has_frozen_weights)
         self._has_frozen_weights = True
 
     def _reader(self, state: SavedState) -> StateReader:

@@ -12,16 +12,19 @@ from packtrain.trainer.saving.saver import Saver
 
 
 class Votes(NamedTuple):
-    """A rank's own, each 0 or 1, or their sums over all ranks."""
+    """Holds one rank's votes, each 0 or 1, or their sums over all ranks."""
 
     to_finish: float = 0
-    for_checkpoint: float = 0  # with the finish
+    for_checkpoint: float = 0  # to write a checkpoint before finishing
     to_skip_snapshot: float = 0
-    owing_a_checkpoint: float = 0  # whose write was given up
+    owing_a_checkpoint: float = 0  # the rank has given up a write, which must be made up for
 
 
 def is_due(progress: Progress, last_checkpoint: int, policy: Checkpoint) -> bool:
-    """Whether a checkpoint is due. A multiple that was passed counts too, since a fault may have cut its save short."""
+    """Return whether a checkpoint is due.
+
+    A multiple of the period that was passed counts too, since a fault may have cut its save short.
+    """
     periods = filter(None, (policy.every, policy.keep_every))
     passed = any(progress.iteration // period > last_checkpoint // period for period in periods)
     is_among_the_best = progress.ranking(progress.best_by) in progress.best_losses[: policy.best_kept]
@@ -29,6 +32,8 @@ def is_due(progress: Progress, last_checkpoint: int, policy: Checkpoint) -> bool
 
 
 class SavingPolicy:
+    """Decides at each point of the training loop whether to save, and tells the `Saver`."""
+
     def __init__(self, link: Link, run: RunSpec, generation: Generation, saver: Saver) -> None:
         self._link = link
         self._run = run
@@ -36,7 +41,10 @@ class SavingPolicy:
         self._saver = saver
 
     def vote(self) -> Votes:
-        """Called before the optimiser's step, which must also wait until the last snapshot has been copied."""
+        """Return this rank's votes.
+
+        This precedes the optimiser's step, so it also waits for the last snapshot's copy.
+        """
         self._saver.wait_for_copy()
         finish = self._link.finish
         return Votes(
@@ -47,7 +55,7 @@ class SavingPolicy:
         )
 
     def at_start(self, progress: Progress) -> None:
-        """Saves the state just restored if it is a branch's first, or one to be kept whose save a fault cut short."""
+        """Save the state just restored if it is a branch's first, or one to be kept whose save a fault cut short."""
         kept_ones = self._run.recipe.checkpoint.model_copy(update={"every": 0})
         takes_snapshots = self._generation.snapshots and kept_ones.snapshot_budget
         if self._generation.inherits or is_due(progress, self._saver.last_checkpoint, kept_ones):
@@ -57,24 +65,26 @@ class SavingPolicy:
             self._saver.save(progress, checkpoint=False)
 
     def wants_checkpoint(self, progress: Progress, votes: Votes) -> bool:
+        """Return whether this iteration's state is to be written as a checkpoint."""
         if progress.iteration == self._run.last_iteration or votes.owing_a_checkpoint or votes.for_checkpoint:
             return True
         return is_due(progress, self._saver.last_checkpoint, self._run.recipe.checkpoint)
 
     def after_iteration(self, progress: Progress, votes: Votes) -> None:
+        """Take the snapshot or the checkpoint that the schedule and the votes call for, if any."""
         checkpoint = self.wants_checkpoint(progress, votes)
         if checkpoint or votes.to_finish or not votes.to_skip_snapshot:
             self._saver.save(progress, checkpoint or not self._generation.snapshots)
 
     def between_iterations(self, progress: Progress, votes: Votes) -> None:
-        """At a finish. The last iteration's state may have been saved already."""
+        """Save for ranks that finish between iterations, unless the last iteration's state has been saved already."""
         needs_one = bool(votes.for_checkpoint) or not self._generation.snapshots
         checkpoint = bool(votes.owing_a_checkpoint) or (needs_one and self._saver.last_checkpoint < progress.iteration)
         if checkpoint or (self._generation.snapshots and self._saver.last_snapshot < progress.iteration):
             self._saver.save(progress, checkpoint)
 
     def at_end(self, progress: Progress, last_votes: Votes) -> None:
-        """Waits for the saves in hand."""
+        """Write the final checkpoint if it is missing, and wait for the saves that are under way."""
         is_complete = progress.iteration == self._run.last_iteration
         if is_complete and self._saver.last_checkpoint < progress.iteration:
             self._saver.save(progress, checkpoint=True)

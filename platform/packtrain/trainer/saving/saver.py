@@ -1,8 +1,8 @@
 """Snapshots and checkpoints of a rank's state, taken while the next iteration computes.
 
-Only the optimiser's step changes the state, so a copy may run from the end of one step to the start of the next.
-Two slots take turns. A collective comes before each step, so when any rank starts to overwrite one iteration's
-snapshot, every rank has finished the following one: a complete snapshot always exists.
+Only the optimiser's step changes the state, so a copy may run from the end of one update to the start of the next.
+Two snapshot buffers take turns. A collective comes before each update, so when any rank starts to overwrite one
+iteration's snapshot, every rank has finished the following one: a complete snapshot always exists.
 """
 
 from __future__ import annotations
@@ -21,46 +21,51 @@ from packtrain.node.link import Link, SaveFailed
 from packtrain.node.messages import Taken
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.saving.checkpoint_writer import CheckpointWriter
-from packtrain.trainer.saving.rank_state import View
+from packtrain.trainer.saving.rank_state import StateView
 from packtrain.trainer.saving.slot_filling import GpuFiller, HostFiller
 from packtrain.trainer.saving.snapshot_budget import SnapshotBudget
 from packtrain_models.boxes import Box
 
 
 class Saver:
-    def __init__(self, run: RunSpec, generation: Generation, mesh: Mesh, views: list[View], link: Link) -> None:
+    """Copies a rank's state into snapshots in host memory, and writes checkpoints from those."""
+
+    def __init__(self, run: RunSpec, generation: Generation, mesh: Mesh, views: list[StateView], link: Link) -> None:
         self._run = run
         self._generation = generation
         self._mesh = mesh
         self._link = link
         self._shard = plan_shard([view.slice for view in views], run.config.parameters)
         self._shard = replace(self._shard, digest=0 if run.recipe.train.exact else None)
-        by_slice: dict[tuple[str, Box], View] = {view.slice: view for view in views}
+        by_slice: dict[tuple[str, Box], StateView] = {view.slice: view for view in views}
         self._views = views = [by_slice[piece.name, piece.box] for piece in self._shard.slices()]
         self.writer = CheckpointWriter(run, generation, mesh.rank, self._shard, link)
-        self._slots = [Slot(self._shard.size) for _ in range(2 if generation.snapshots else 0)]
+        self._buffers = [Slot(self._shard.size) for _ in range(2 if generation.snapshots else 0)]
         from_gpu = mesh.on_gpu and not run.recipe.memory.offload
         self._filler = GpuFiller(views, self._shard, mesh.device) if from_gpu else HostFiller(views, self._shard)
         self._copier = mesh.helper_thread()
         self._copying: Future[float] | None = None
-        self._slot_being_written = 0
+        self._buffer_being_written = 0
         self._last_checkpoint_state: tuple[Progress, ReadValues] | None = None
-        self._taken = self._unreplicated = 0
+        self._snapshots_taken = self._unreplicated = 0
         self._budget = SnapshotBudget(run.recipe.checkpoint.snapshot_budget, time.perf_counter())
         self.last_checkpoint = generation.last_checkpoint
         self.last_snapshot = 0
 
     def wants_snapshot(self) -> bool:
-        """Whether the last one is safe, a slot is free, and the budget has paid for all before."""
+        """Return whether the last snapshot has its second copy, a buffer is free, and the budget allows another."""
         while not self._link.replicated.empty():
             replicated = self._link.replicated.get()
             self._unreplicated -= 1
             self._charge_cpu(replicated.cost)
             self._budget.transferred(replicated.seconds)
-        free = bool(self._slots) and not (self.writer.needs_its_values and self._slot_being_written == self._taken % 2)
+        free = bool(self._buffers) and not (
+            self.writer.needs_its_values and self._buffer_being_written == self._snapshots_taken % 2
+        )
         return self._budget.allows(time.perf_counter()) and free and not self._unreplicated
 
     def saw_iteration(self, communication_seconds: float) -> None:
+        """Tell the snapshot budget how long an iteration waited for other ranks."""
         self._budget.saw_iteration(communication_seconds, transferring=self._unreplicated > 0)
 
     def _charge_cpu(self, seconds: float) -> None:
@@ -71,42 +76,45 @@ class Saver:
         """Start a snapshot and, from it, a checkpoint. Without memory for snapshots, write one before returning."""
         if checkpoint:
             self.last_checkpoint = progress.iteration
-        number = self._taken % 2
+        number = self._snapshots_taken % 2
         self.wait_for_copy()
         with self._saving():
-            if checkpoint or self._slot_being_written == number:
+            if checkpoint or self._buffer_being_written == number:
                 self.writer.wait()
-            if not self._slots:
+            if not self._buffers:
                 self._write_checkpoint(progress, self._live_values)
                 self.writer.wait()
                 return
-        self._taken += 1
+        self._snapshots_taken += 1
         self.last_snapshot = progress.iteration
         self._unreplicated += 1
         self._filler.state_is_ready()
         self._copying = self._copier.submit(self._copy, progress, number)
         if checkpoint:
-            self._slot_being_written = number
-            self._write_checkpoint(progress, self._slots[number].values(self._shard, progress.iteration))
+            self._buffer_being_written = number
+            self._write_checkpoint(progress, self._buffers[number].values(self._shard, progress.iteration))
 
     def _write_checkpoint(self, progress: Progress, values: ReadValues) -> None:
         self._last_checkpoint_state = progress, values
         self.writer.start(progress, values, after=self._copying)
 
     def wait_for_copy(self) -> None:
-        """Blocks until the snapshot in hand is copied. Call it before the state changes."""
+        """Block until the current snapshot has been copied. Call this before the state changes."""
         if self._copying:
             started = time.perf_counter()
             copying = self._copying
             self._copying = None
             with self._saving():
                 cost = copying.result()
-            if self._taken > 2:  # a slot's first copy also pays for its pages, once
+            if self._snapshots_taken > 2:  # a buffer's first copy also pays for its pages, once
                 self._charge_cpu(cost)
                 self._budget.charge(time.perf_counter() - started)
 
     def finish(self, must_be_written: bool) -> None:
-        """`must_be_written`: the last state saved was a checkpoint, to be tried until the storage's time-out."""
+        """Wait for the saves that are under way.
+
+        With `must_be_written`, the last state saved was a checkpoint, which is retried until the storage's time-out.
+        """
         self.wait_for_copy()
         timeout = self._run.recipe.checkpoint.storage_timeout
         deadline = time.monotonic() + timeout
@@ -132,17 +140,18 @@ class Saver:
         self._link.phase = before
 
     def _live_values(self, number: int, kind: str) -> memoryview:
-        """A copy, since a write that is given up may still be running when the state changes."""
+        """Return a copy of one slice, since a write that is given up may still be running when the state changes."""
         return self._views[number].tensors[kind].view(-1).to("cpu", copy=True).numpy().data.cast("B")
 
     def _copy(self, progress: Progress, number: int) -> float:
+        """Fill a snapshot buffer and announce it, on the helper thread. Return the CPU seconds that this took."""
         started = time.thread_time()
-        slot = self._slots[number]
-        slot.stamp = 0
-        self._filler.fill(slot)
-        slot.stamp = progress.iteration
+        buffer = self._buffers[number]
+        buffer.stamp = 0
+        self._filler.fill(buffer)
+        buffer.stamp = progress.iteration
         snapshot = Snapshot(
             self._generation.number, self._mesh.rank, self._mesh.layout.world_size, number, progress, self._shard
         )
-        self._link.send(Taken(snapshot, slot.path))
+        self._link.send(Taken(snapshot, buffer.path))
         return time.thread_time() - started

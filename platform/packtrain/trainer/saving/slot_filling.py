@@ -1,4 +1,4 @@
-"""Copying a rank's state into a snapshot slot, from the host's memory or from a GPU's."""
+"""Copying a rank's state into a snapshot buffer, from the host's memory or from a GPU's."""
 
 from __future__ import annotations
 
@@ -11,35 +11,35 @@ from torch import Tensor
 from packtrain.checkpoint.snapshot import Slot
 from packtrain.checkpoint.state import Piece, Shard
 from packtrain.trainer.engine.pinning import pin
-from packtrain.trainer.saving.rank_state import View
+from packtrain.trainer.saving.rank_state import StateView
 
 
-def _places(views: Sequence[View], pieces: Sequence[Piece]) -> Iterator[tuple[int, Tensor]]:
-    """Each tensor as a row, with its offset in the shard."""
+def _places(views: Sequence[StateView], pieces: Sequence[Piece]) -> Iterator[tuple[int, Tensor]]:
+    """Yield each tensor's offset in the shard, and the tensor flattened."""
     for view, piece in zip(views, pieces, strict=True):
         for kind, tensor in view.tensors.items():
             yield piece.offset_of(kind), tensor.view(-1)
 
 
 class HostFiller:
-    """Writes to the slot's file. Mapping it would add the slot to the rank's resident memory."""
+    """Copies state from host memory by writing to the buffer's file. Mapping it would add to the resident memory."""
 
-    def __init__(self, views: Sequence[View], shard: Shard) -> None:
+    def __init__(self, views: Sequence[StateView], shard: Shard) -> None:
         self._views = views
         self._pieces = shard.slices()
 
     def state_is_ready(self) -> None:
-        """Call on the training thread, after the optimiser's step."""
+        """Note that the state may be copied. Call this on the training thread, after the optimiser's step."""
 
-    def fill(self, slot: Slot) -> None:
+    def fill(self, buffer: Slot) -> None:
         for offset, tensor in _places(self._views, self._pieces):
-            slot.write(offset, tensor.numpy().data)
+            buffer.write(offset, tensor.numpy().data)
 
 
 class GpuFiller(HostFiller):
-    """Pins the slot's own pages, so that the GPU's copy engine writes straight into them while its cores compute."""
+    """Pins the buffer's pages, so that the GPU's copy engine writes straight into them while its cores compute."""
 
-    def __init__(self, views: Sequence[View], shard: Shard, device: torch.device) -> None:
+    def __init__(self, views: Sequence[StateView], shard: Shard, device: torch.device) -> None:
         super().__init__(views, shard)
         self._stream = torch.cuda.Stream(device)
         self._mapped = dict[Slot, Tensor]()
@@ -47,10 +47,10 @@ class GpuFiller(HostFiller):
     def state_is_ready(self) -> None:
         self._stream.wait_stream(torch.cuda.current_stream())
 
-    def fill(self, slot: Slot) -> None:
-        if slot not in self._mapped:
-            self._mapped[slot] = _pinned(slot)
-        memory = self._mapped[slot]
+    def fill(self, buffer: Slot) -> None:
+        if buffer not in self._mapped:
+            self._mapped[buffer] = _pinned(buffer)
+        memory = self._mapped[buffer]
         done = torch.cuda.Event(blocking=True)  # this thread sleeps rather than spins
         with torch.cuda.stream(self._stream):
             for offset, tensor in _places(self._views, self._pieces):
@@ -59,6 +59,6 @@ class GpuFiller(HostFiller):
         done.synchronize()
 
 
-def _pinned(slot: Slot) -> Tensor:
-    with open(slot.path, "r+b") as file:
-        return pin(torch.frombuffer(mmap.mmap(file.fileno(), slot.size), dtype=torch.uint8), "a snapshot")
+def _pinned(buffer: Slot) -> Tensor:
+    with open(buffer.path, "r+b") as file:
+        return pin(torch.frombuffer(mmap.mmap(file.fileno(), buffer.size), dtype=torch.uint8), "a snapshot")

@@ -19,6 +19,7 @@ class SnapshotBudget:
         self._delay = self._transfer = 0.0
 
     def allows(self, now: float) -> bool:
+        """Add the credit earned until `now`, and return whether all earlier snapshots are paid for."""
         self._credit = min(self._credit + self._share * (now - self._earned_until), _CREDIT_CAP_SECONDS)
         self._earned_until = now
         return self._share > 0 and self._credit >= 0
@@ -27,11 +28,11 @@ class SnapshotBudget:
         self._credit -= seconds
 
     def transferred(self, seconds: float) -> None:
-        """A snapshot's second copy has arrived on another node, after this long."""
+        """Note that a snapshot's second copy has arrived on another node, after this many seconds."""
         self._transfer += seconds
 
     def saw_iteration(self, communication_seconds: float, transferring: bool) -> None:
-        """A second copy may share the network with the gradients, and then pays for the longer waits."""
+        """Charge for an iteration's longer waits while a second copy shares the network with the gradients."""
         if not transferring and not self._transfer:
             self._undisturbed = communication_seconds
             return

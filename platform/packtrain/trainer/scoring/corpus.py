@@ -70,7 +70,7 @@ class CorpusScoring:
         samples_left = len(missing.samples)
         for work in feed.for_scoring(missing):
             scores = list(stage.forward(work.batches, read_scores))
-            if mesh.speaks_for_its_replica and work.score_rows:
+            if mesh.reports_for_replica and work.score_rows:
                 by_sample = torch.cat(scores).cpu().split(list(work.score_rows.values()))
                 unstored |= {sample: rows.numpy() for sample, rows in zip(work.score_rows, by_sample, strict=True)}
             scored_by_all = min(samples_left, missing.phase.global_size)

@@ -25,7 +25,7 @@ class _Weights(NamedTuple):
 
 
 class InitialModel:
-    """The run's model as it was before the first iteration, for ranks that are already training.
+    """Lets ranks that are already training compute with the model as it was before the first iteration.
 
     From their first use, the initial values of whatever trains stay in host memory. They are held in the training
     precision, and partitioned as the optimiser's state is.
@@ -41,9 +41,9 @@ class InitialModel:
         """Let the rank's pipeline stage compute with the initial weights, and put the trained ones back afterwards."""
         self._saver.wait_for_copy()  # in fp32 the working weights are the master weights, which a snapshot copies
         engine = self._rank.engine
-        masters = (bucket for bucket in self._trained_buckets if not engine.updater.has_its_own_master(bucket))
+        without_master = (bucket for bucket in self._trained_buckets if not engine.updater.has_separate_master(bucket))
         trained = _Weights(
-            {bucket: bucket.working.detach().to("cpu", copy=True) for bucket in masters},
+            {bucket: bucket.working.detach().to("cpu", copy=True) for bucket in without_master},
             {name: buffer.clone() for name, buffer in engine.model.stored_buffers.items()},
         )
         self._use(self._initial_weights)
@@ -58,7 +58,7 @@ class InitialModel:
         partitions = {}
         for bucket in self._trained_buckets:
             values = torch.zeros(len(bucket.working))
-            for view in views_of(bucket, {"weight": values}, range(bucket.own.start, bucket.own.stop)):
+            for view in views_of(bucket, {"weight": values}, range(bucket.partition.start, bucket.partition.stop)):
                 source.read(*view.slice, view.tensors["weight"])
             partitions[bucket] = values.to(bucket.working.dtype)
             rank.link.steps += 1

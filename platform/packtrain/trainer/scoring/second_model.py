@@ -23,8 +23,8 @@ def load_second_model(link: Link, model: SecondModel, spec: RankSpec, mesh: Mesh
     if model.input_key not in spec.inputs:
         raise OSError(f"the weights of {model.input_key} have not reached this node")
     shard = model_builder(model.plan, mesh, link)()
-    with_its_weights = replace(spec, inputs={INITIAL_WEIGHTS: spec.inputs[model.input_key]})
-    load_weights(shard, initial_source(model.plan.run, with_its_weights, mesh.device))
+    spec_with_weights = replace(spec, inputs={INITIAL_WEIGHTS: spec.inputs[model.input_key]})
+    load_weights(shard, initial_source(model.plan.run, spec_with_weights, mesh.device))
     return PipelineStage(shard, mesh, link, model.plan)
 
 

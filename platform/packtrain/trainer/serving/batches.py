@@ -13,7 +13,10 @@ from packtrain_models.batch_builder import build_batch
 
 
 def batch_of(rows: StepRows, plan: LayoutPlan) -> TokenBatch:
-    """Each document or pair is a sample of its own, so that nothing depends on which others share its micro-batch."""
+    """Build a micro-batch from a call's rows.
+
+    Each document or pair is a sample of its own, so that nothing depends on which others share its micro-batch.
+    """
     ids, labels, positions = map(torch.from_numpy, (rows.ids, rows.labels, rows.positions))
     fields = {name: torch.from_numpy(values[rows.is_trained]) for name, values in rows.numbers.items()}
     samples = torch.from_numpy((np.arange(len(rows.lengths)) // rows.sides).repeat(rows.lengths))

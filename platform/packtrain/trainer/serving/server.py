@@ -13,7 +13,7 @@ from packtrain.data.steps.rows import StepRows
 from packtrain.node.calls import RankAnswer, RankCall, ReadWeights, ScoreRows, TrainOn, WeightValues
 from packtrain.trainer.kernel_trials import DTYPES
 from packtrain.trainer.loop import PendingStep, TrainingLoop
-from packtrain.trainer.saving.rank_state import View
+from packtrain.trainer.saving.rank_state import StateView
 from packtrain.trainer.scoring.initial_model import InitialModel
 from packtrain.trainer.scoring.scores import target_log_probs
 from packtrain.trainer.scoring.steps import StepScoring
@@ -29,7 +29,7 @@ _USUAL_GROWTH = 1.5
 
 
 class CallServer:
-    """A `StepReader` for steps that come from the driver. While it waits for one, it scores rows and reads weights."""
+    """Reads the steps that come from the driver. While it waits for one, it scores rows and reads weights."""
 
     def __init__(self, rank: Rank, loop: TrainingLoop) -> None:
         self._rank = rank
@@ -38,12 +38,13 @@ class CallServer:
         if (scoring := rank.plan.scoring) and not scoring.scorer.is_stored_with_steps:
             self._scoring = StepScoring(rank, scoring, self._initial_model)
         self._recent_sizes = deque[int](maxlen=_REMEMBERED_STEPS)  # the tokens in each step's largest micro-batch
-        rank.clock.laps_are_apart = True
-        self._views: dict[str, list[View]] = defaultdict(list)  # by the tensor's name
+        rank.clock.idles_between_laps = True
+        self._views: dict[str, list[StateView]] = defaultdict(list)  # by the tensor's name
         for view in loop.views:
             self._views[view.slice.name].append(view)
 
     def next_step(self) -> PendingStep | None:
+        """Answer the driver's calls until one brings a step. Return None if the ranks are asked to finish instead."""
         rank = self._rank
         link = rank.link
         while True:
@@ -104,7 +105,7 @@ class CallServer:
         with self._initial_model.in_place() if task.initial else contextlib.nullcontext(rank.stage) as stage:
             shares = self._local_shares(batches, rank.progress.iteration + 1, keeps_the_whole=True)
             scores = list(stage.forward(shares, functools.partial(target_log_probs, temperature=task.temperature)))
-        return torch.cat(scores).cpu().numpy() if rank.mesh.speaks_for_its_replica else None
+        return torch.cat(scores).cpu().numpy() if rank.mesh.reports_for_replica else None
 
     def _read_weights(self, task: ReadWeights) -> list[WeightValues]:
         """Return the parts of the wanted slices that this rank would save."""

@@ -19,13 +19,15 @@ from packtrain_models.layers.model import ModelShard
 from packtrain_models.layers.routers import RouterSums
 
 
-class Load(NamedTuple):
+class RoutingTotals(NamedTuple):
+    """Holds the routers' statistics for a whole global batch."""
+
     counts: list[np.ndarray]  # for each sparse layer, the tokens that chose each expert
-    terms: float  # of the balancing loss, over all of those layers and tokens
+    terms: float  # the balancing loss, summed over all of those layers and tokens
 
 
 class Balance:
-    """For a model without experts it has nothing to sum, and does nothing."""
+    """Collects the experts' load in each iteration, and balances it. For a model without experts it does nothing."""
 
     def __init__(self, run: RunSpec, mesh: Mesh, model: ModelShard) -> None:
         self._run = run
@@ -36,49 +38,65 @@ class Balance:
         self._has_a_loss = self._kind in ("sample", "global")
 
     def begin(self, batches: Sequence[TokenBatch], factor: float) -> None:
-        """`factor` is the balancing loss's weight, times all that the summed loss is multiplied by."""
+        """Start collecting an iteration's load.
+
+        `factor` is the balancing loss's weight, times everything that the summed loss is multiplied by.
+        """
         if self._routers:
-            self._model.routers.sums = RouterSums(self._for_each_token(batches, factor) if self._has_a_loss else None)
+            self._model.routers.sums = RouterSums(
+                self._loss_weight_per_token(batches, factor) if self._has_a_loss else None
+            )
 
-    def _for_each_token(self, batches: Sequence[TokenBatch], factor: float) -> Tensor:
-        """The gradients will be divided by the objective's weight, but this loss is a mean over all tokens. Every rank
-        of a tensor-parallel group computes it, and their gradients are summed."""
+    def _loss_weight_per_token(self, batches: Sequence[TokenBatch], factor: float) -> Tensor:
+        """Return the factor for each token's term of the balancing loss.
+
+        The gradients will be divided by the objective's weight, but this loss is a mean over all tokens. Every rank of
+        a tensor-parallel group computes it, and their gradients are summed.
+        """
         mesh = self._mesh
-        weight = sum(map(self._weight, batches))
-        totals = mesh.send_to_device([weight, 0])
+        weight = sum(map(self._objective_weight, batches))
+        weight_and_tokens = mesh.send_to_device([weight, 0])
         for batch in batches:
-            totals[1] += (batch.samples >= 0).sum()
+            weight_and_tokens[1] += (batch.samples >= 0).sum()
         with mesh.clock.waiting():
-            weight_of_all, tokens = mesh.dense_holders.sum_(totals).clamp(min=1)
-        return (weight_of_all / tokens * (factor / mesh.tensor.size)).float()
+            global_weight, tokens = mesh.dense_holders.sum_(weight_and_tokens).clamp(min=1)
+        return (global_weight / tokens * (factor / mesh.tensor.size)).float()
 
-    def _weight(self, batch: TokenBatch) -> int:
-        """This rank's term of the objective's."""
+    def _objective_weight(self, batch: TokenBatch) -> int:
+        """Return this rank's contribution to the objective's weight: its pairs, or else its trained tokens."""
         pairs = batch.share.whole.batch.pairs if batch.share and batch.share.whole else batch.pairs
         return len(pairs.sources) * (self._mesh.context.index == 0) if pairs else len(batch.trained)
 
     def end(self) -> Tensor:
-        """This rank's term of the sums that `load` reads."""
+        """Stop collecting, and return this rank's contribution to the sums that `load` reads."""
         sums = self._model.routers.sums
         self._model.routers.sums = None
-        nothing = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        zero = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
         if sums is None:
-            return nothing.expand(0)
-        counts = [sums.counts.get(router, nothing.expand(router.experts)) for router in self._routers]
-        terms = digits_of(torch.stack(sums.terms), summed=True) if sums.terms else nothing.expand(DIGITS)
+            return zero.expand(0)
+        counts = [sums.counts.get(router, zero.expand(router.experts)) for router in self._routers]
+        terms = digits_of(torch.stack(sums.terms), summed=True) if sums.terms else zero.expand(DIGITS)
         return torch.cat((terms, *counts))
 
-    def load(self, sums: Sequence[float]) -> Load:
+    def load(self, sums: Sequence[float]) -> RoutingTotals:
+        """Unpack the result of `end`, once it has been summed over all ranks."""
         ends = itertools.accumulate(router.experts for router in self._routers)
-        return Load(np.split(np.array(sums[DIGITS:]), list(ends))[:-1], sum(values_of(sums[:DIGITS])))
+        return RoutingTotals(np.split(np.array(sums[DIGITS:]), list(ends))[:-1], sum(values_of(sums[:DIGITS])))
 
-    def update(self, load: Load, rate: float) -> None:
-        """With the weights. A bias moves by `rate`, down where its expert had more than the mean and up where less."""
+    def update(self, load: RoutingTotals, rate: float) -> None:
+        """Update the routers' balancing buffers. Call this whenever the weights are updated.
+
+        A bias moves by `rate`: down where its expert had more tokens than the mean, and up where it had fewer.
+        """
         if self._kind not in ("global", "bias"):
             return
-        excess = np.concatenate([(len(each) * each - each.sum()) / max(each.sum(), 1) for each in load.counts])
+        excess = np.concatenate(
+            [(len(counts) * counts - counts.sum()) / max(counts.sum(), 1) for counts in load.counts]
+        )
         values = -rate * np.sign(excess) if self._kind == "bias" else excess
-        parts = self._mesh.to_device(torch.from_numpy(values).float()).split([each.experts for each in self._routers])
+        parts = self._mesh.to_device(torch.from_numpy(values).float()).split(
+            [router.experts for router in self._routers]
+        )
         buffers = self._model.stored_buffers
         if self._kind == "bias":
             torch._foreach_add_([buffers[router.bias] for router in self._routers], parts)
@@ -86,8 +104,8 @@ class Balance:
             torch._foreach_copy_([buffers[router.excess_load] for router in self._routers], parts)
         self._model.take_buffers()
 
-    def fields(self, load: Load, iteration: int) -> dict[str, Any]:
-        """Of the iteration's record."""
+    def fields(self, load: RoutingTotals, iteration: int) -> dict[str, Any]:
+        """Return the metrics record's fields on the experts' load."""
         if not self._routers:
             return {}
         layers = list(zip(self._routers, load.counts, strict=True))

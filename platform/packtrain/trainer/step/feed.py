@@ -28,7 +28,7 @@ from packtrain_models.devices.sizes import DEVICES
 
 @dataclass(frozen=True)
 class Work:
-    """One replica's micro-batches of a step, as this rank computes them, with the replica's counts."""
+    """Holds this rank's shares of one replica's micro-batches of a step, with the replica's counts."""
 
     batches: list[TokenBatch]  # none for an iteration that `data.skip` passes over
     tokens: int = 0
@@ -88,17 +88,17 @@ def local_share(
         return batch
     cutting = Cutting(batch.lengths, mesh.context.size, tiles, plan.run.config.windows)
     keys_at_once = DEVICES[plan.run.device].keys_at_once
-    keeps_the_whole = keeps_the_whole or reads_the_whole(plan.run)
+    keeps_the_whole = keeps_the_whole or objective_reads_full_batch(plan.run)
     return share_of(batch, cutting, mesh.context.index, plan.token_multiple, keys_at_once, keeps_the_whole)
 
 
-def reads_the_whole(run: RunSpec) -> bool:
-    """Whether each rank that shares a micro-batch gives the objective all of it."""
+def objective_reads_full_batch(run: RunSpec) -> bool:
+    """Return whether each context-parallel rank gives the objective the whole micro-batch, and not only its share."""
     return not run.recipe.objective.takes_one_pass
 
 
 class Feed:
-    """A rank's reader of the corpus. It builds micro-batches on a helper thread, and adds any stored scores."""
+    """Reads the corpus for one rank. It builds micro-batches on a helper thread, and adds any stored scores."""
 
     def __init__(self, plan: LayoutPlan, spec: RankSpec, mesh: Mesh) -> None:
         self._plan = plan
@@ -109,7 +109,7 @@ class Feed:
     def training(self, last_iteration: int) -> Iterator[Work]:
         """Yield this replica's work for each iteration after `last_iteration`."""
         iterations = range(last_iteration + 1, self._plan.run.last_iteration + 1)
-        return self._ahead(functools.partial(self._training, each) for each in iterations)
+        return self._prefetched(functools.partial(self._training, iteration) for iteration in iterations)
 
     def _training(self, iteration: int) -> Work:
         if self._plan.run.recipe.data.skips(iteration):
@@ -125,14 +125,16 @@ class Feed:
         return self._work(self._samples.train, samples, iteration, costs_of=costs_of if by_cost else None)
 
     def validation(self, iteration: int) -> Iterator[Work]:
+        """Yield this replica's work for each global batch of the validation samples of this iteration's phase."""
         phase = self._plan.run.data.phase(iteration)
         size = phase.global_size
         samples = range(phase.validation_samples)
         read = functools.partial(self._samples.validation, phase=phase)
         parts = (samples[at : at + size] for at in samples[::size])
-        return self._ahead(functools.partial(self._work, read, part, iteration) for part in parts)
+        return self._prefetched(functools.partial(self._work, read, part, iteration) for part in parts)
 
     def for_scoring(self, needed: Needed) -> Iterator[Work]:
+        """Yield this replica's work for each global batch of the samples that the scorer has yet to score."""
         size = needed.phase.global_size
         samples = range(len(needed.samples))
         read = functools.partial(self._samples.of_packing, needed)
@@ -140,7 +142,7 @@ class Feed:
         # Which samples are missing depends on the faults, so an exact run scores each by itself.
         micro_size = 1 if self._plan.run.recipe.train.exact else None
         work = functools.partial(self._work, read, iteration=needed.phase.start, micro_size=micro_size, to_score=True)
-        return self._ahead(functools.partial(work, part) for part in parts)
+        return self._prefetched(functools.partial(work, part) for part in parts)
 
     def for_checking(self, iteration: int) -> TokenBatch:
         """Return one of the iteration's micro-batches, which is the same on every replica."""
@@ -151,7 +153,8 @@ class Feed:
     def _local_share(self, batch: TokenBatch, tiles: int, keeps_the_whole: bool = False) -> TokenBatch:
         return local_share(batch, self._plan, self._mesh, tiles, keeps_the_whole).to(self._mesh.device)
 
-    def _ahead(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
+    def _prefetched(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
+        """Yield each task's result, while the helper thread already runs the next task."""
         with self._mesh.helper_thread() as thread:
             current = None
             for task in tasks:
@@ -171,6 +174,7 @@ class Feed:
         costs_of: Callable[[range], list[int]] | None = None,
         to_score: bool = False,
     ) -> Work:
+        """Read this replica's share of one global batch of `samples`, and build its micro-batches on the device."""
         plan = self._plan
         batches = []
         lengths = []

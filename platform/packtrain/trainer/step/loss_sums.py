@@ -17,8 +17,8 @@ from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
 from packtrain.trainer.objectives.objective import Outputs, checked_loss
 
 
-class Means(NamedTuple):
-    """An objective's results for a whole global batch."""
+class LossMeans(NamedTuple):
+    """Holds an objective's results for a whole global batch."""
 
     values: dict[str, float]  # `loss` and each of the objective's metrics
     weight: float  # what the values were divided by
@@ -28,7 +28,11 @@ class Means(NamedTuple):
 
 
 class LossSums:
-    """An objective's results as one vector, the loss first, which can be summed over micro-batches and ranks."""
+    """Calls the objective and packs its results into one vector, which can be summed over micro-batches and ranks.
+
+    The vector has the loss, its weight, the trained tokens, the pairs, each metric, each source's loss, and each
+    source's count.
+    """
 
     def __init__(
         self, code: ObjectiveCode, sources: Sequence[str], exact: bool = False, section: ObjectiveSection | None = None
@@ -43,8 +47,8 @@ class LossSums:
 
     @property
     def cross_entropy(self) -> str | None:
-        """The name of the mean that is the cross-entropy, and so gives a perplexity, or None if there is none."""
-        if self._code.pickled is None and "cross_entropy" in self._metrics:
+        """This names the mean that is the cross-entropy, and so gives a perplexity. It is None if there is none."""
+        if self._code.is_built_in and "cross_entropy" in self._metrics:
             return "cross_entropy"
         return "loss" if self._code.kind == "lm" else None
 
@@ -54,34 +58,38 @@ class LossSums:
 
     def __call__(self, outputs: Outputs) -> Tensor:
         """Call the objective, and return its results for this micro-batch as a vector."""
-        with users_call("objective", self._code.modules) if self._code.pickled else contextlib.nullcontext():
-            total, weight, metrics = checked_loss(self._objective(outputs), self._metrics)
+        with contextlib.nullcontext() if self._code.is_built_in else users_call("objective", self._code.modules):
+            summed_loss, weight, metrics = checked_loss(self._objective(outputs), self._metrics)
         batch = outputs.batch
         counts = weight, len(batch.trained), len(batch.pairs.sources) if batch.pairs else 0
         extras = (metrics[name].detach().float().sum() for name in self._metrics)
         sums = torch.stack(
-            (total.float().sum(), *(total.new_full((), each, dtype=torch.float32) for each in counts), *extras)
+            (
+                summed_loss.float().sum(),
+                *(summed_loss.new_full((), count, dtype=torch.float32) for count in counts),
+                *extras,
+            )
         )
         if not self._sources:
             return sums
         parts = outputs.scored
         sources = batch.sources
-        if batch.pairs and total.shape == batch.pairs.sources.shape:
-            parts = total.detach().float()
+        if batch.pairs and summed_loss.shape == batch.pairs.sources.shape:
+            parts = summed_loss.detach().float()
             sources = batch.pairs.sources
         if parts is None:
             return F.pad(sums, (0, 2 * len(self._sources)))
         belongs = sources == torch.arange(len(self._sources), device=sums.device)[:, None]
         return torch.cat((sums, parts.where(belongs, 0).sum(1), belongs.sum(1)))
 
-    def means(self, sums: Sequence[float]) -> Means:
+    def means(self, sums: Sequence[float]) -> LossMeans:
         """Turn the vector that was summed over the global batch into means."""
-        total, weight, tokens, pairs, *rest = values_of(sums) if self._exact else sums
+        summed_loss, weight, tokens, pairs, *rest = values_of(sums) if self._exact else sums
         metrics = rest[: len(self._metrics)]
         by_source = rest[len(self._metrics) :]
-        named = zip(("loss", *self._metrics), (total, *metrics), strict=True)
+        named = zip(("loss", *self._metrics), (summed_loss, *metrics), strict=True)
         parts = zip(self._sources, by_source, by_source[len(self._sources) :], strict=False)
         losses = {name: loss / count if count else None for name, loss, count in parts}
-        return Means(
+        return LossMeans(
             {name: value / (weight or 1) for name, value in named}, weight, losses, round(tokens), round(pairs)
         )

@@ -7,6 +7,7 @@ Here their number and sizes vary, and the loss is weighted by tokens.
 from __future__ import annotations
 
 import contextlib
+import enum
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -20,7 +21,7 @@ from packtrain.layout.schedule import StageSchedule
 from packtrain.node.launch import LayoutPlan
 from packtrain.node.link import Link
 from packtrain.trainer.communication.mesh import Mesh
-from packtrain.trainer.step.feed import reads_the_whole
+from packtrain.trainer.step.feed import objective_reads_full_batch
 from packtrain.trainer.step.loss_sums import LossSums
 from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.deferral import WeightProduct
@@ -31,8 +32,18 @@ if TYPE_CHECKING:
     from packtrain.trainer.engine.engine import Engine
 
 
+class _Neighbour(enum.IntEnum):
+    """Names an adjacent stage by its offset along the pipeline."""
+
+    PREVIOUS = -1
+    NEXT = 1
+
+
 class PipelineStage:
-    """Without a pipeline it is the only stage, sends nothing, and so is plain gradient accumulation."""
+    """Runs one stage's forward and backward passes, and exchanges activations with the neighbouring stages.
+
+    Without a pipeline it is the only stage, sends nothing, and so is plain gradient accumulation.
+    """
 
     def __init__(self, model: ModelShard, mesh: Mesh, link: Link, plan: LayoutPlan) -> None:
         self.model = model
@@ -40,7 +51,7 @@ class PipelineStage:
         self.link = link
         self.plan = plan
         self.losses = self._losses_at(1)
-        self._counts_losses = mesh.context.index == 0 or not reads_the_whole(plan.run)
+        self._counts_losses = mesh.context.index == 0 or not objective_reads_full_batch(plan.run)
         # The stages before this one may have nothing to train.
         self._sends_gradients = plan.run.config.first_trained_layer < min(
             model.layers, default=plan.run.config.num_hidden_layers
@@ -52,6 +63,7 @@ class PipelineStage:
         return LossSums(plan.run.objective, plan.run.data.names, plan.run.recipe.train.exact, section)
 
     def begin(self, iteration: int) -> None:
+        """Create the objective anew if this iteration's phase has changed its settings."""
         if self.plan.run.recipe.at(iteration).objective != self.losses.section:
             self.losses = self._losses_at(iteration)
 
@@ -59,7 +71,7 @@ class PipelineStage:
         return torch.zeros(self.losses.size, dtype=torch.float64, device=self.mesh.device)
 
     def _counted(self, sums: Tensor) -> Tensor:
-        """Where all ranks of a context-parallel group have the same sums, only the first one's count."""
+        """Return the sums, or zeros if they only repeat those of the context-parallel group's first rank."""
         return sums if self._counts_losses else self._no_losses()
 
     def train(self, engine: Engine, batches: Sequence[TokenBatch], scale: float, most_deferred: int = 0) -> Tensor:
@@ -75,7 +87,7 @@ class PipelineStage:
         with deferral.collecting() if defers else contextlib.nullcontext():
             for turn in range(count + schedule.lead):
                 back = turn - schedule.lead
-                x = self._exchange(-1, grad_x, batches[turn] if turn < count else None)
+                x = self._exchange(_Neighbour.PREVIOUS, grad_x, batches[turn] if turn < count else None)
                 out = grad_x = None
                 while len(deferred) > schedule.may_wait(turn):
                     engine.gradients.add_deferred(deferred.popleft(), last=False)
@@ -83,19 +95,20 @@ class PipelineStage:
                     x = x if x is None else x.requires_grad_(self._sends_gradients)
                     out = self.model(batches[turn], x, scale, self.losses)
                     in_flight.append((x, out))
-                grad_out = self._exchange(+1, out, batches[back] if back >= 0 else None)
+                grad_out = self._exchange(_Neighbour.NEXT, out, batches[back] if back >= 0 else None)
                 if back >= 0:
                     x, out = in_flight.popleft()
                     if grad_out is None:
                         sums += self.losses.term(out)
                         grad_out = F.pad(out.new_full((1,), scale), (0, len(out) - 1))
                     engine.backward(out, grad_out, back == count - 1, defers)
-                    grad_x = None if x is None else x.grad if self._sends_gradients else x  # then only as a signal
+                    # If no earlier stage trains, `x` goes back in the gradient's place, only as a signal.
+                    grad_x = None if x is None else x.grad if self._sends_gradients else x
                     if defers:
                         deferred.append(deferral.take())
                 grad_out = None
                 self.link.steps += 1
-        self._exchange(-1, grad_x, None)
+        self._exchange(_Neighbour.PREVIOUS, grad_x, None)
         while deferred:
             engine.gradients.add_deferred(deferred.popleft(), last=not deferred)
             self.link.steps += 1
@@ -104,33 +117,36 @@ class PipelineStage:
         return self._counted(sums)
 
     def score(self, batches: Iterable[TokenBatch]) -> Tensor:
-        """The last stage returns its `LossSums`."""
+        """Run forward passes only. The last stage returns its `LossSums` vector, and the others return zeros."""
         return self._counted(sum(map(self.losses.term, self.forward(batches, self.losses)), self._no_losses()))
 
     @torch.no_grad()
     def forward(self, batches: Iterable[TokenBatch], score: ScoreOutputs) -> Iterator[Tensor]:
-        """On the last stage, each micro-batch's score."""
+        """Run the micro-batches without gradients. On the last stage, yield the result of `score` for each."""
         for batch in batches:
-            out = self.model(batch, self._exchange(-1, None, batch), score=score)
-            self._exchange(+1, out, None)
+            out = self.model(batch, self._exchange(_Neighbour.PREVIOUS, None, batch), score=score)
+            self._exchange(_Neighbour.NEXT, out, None)
             self.link.steps += 1
             if self.mesh.is_last_stage:
                 yield out
 
-    def _exchange(self, direction: int, send: Tensor | None, receive_for: TokenBatch | None) -> Tensor | None:
-        """Sends to and receives from the stage before (-1) or after (+1). Both at once, or NCCL would deadlock."""
+    def _exchange(self, neighbour: _Neighbour, send: Tensor | None, receive_for: TokenBatch | None) -> Tensor | None:
+        """Send to and receive from a neighbouring stage. Both are done at once, or NCCL would deadlock.
+
+        `receive_for` is the micro-batch whose activations, or their gradients, are expected.
+        """
         mesh = self.mesh
         model = self.model
-        if not 0 <= mesh.pipeline.index + direction < mesh.pipeline.size:
+        if not 0 <= mesh.pipeline.index + neighbour < mesh.pipeline.size:
             return None
-        other = mesh.pipeline.ranks[mesh.pipeline.index + direction]
+        peer = mesh.pipeline.ranks[mesh.pipeline.index + neighbour]
         group = mesh.pipeline.group
-        operations = [] if send is None else [dist.P2POp(dist.isend, send.detach().contiguous(), other, group)]
+        operations = [] if send is None else [dist.P2POp(dist.isend, send.detach().contiguous(), peer, group)]
         received = None
         if receive_for is not None:
             tokens = len(receive_for.tokens) // (mesh.layout.tensor if model.execution.tensor_group.sequence else 1)
             received = torch.empty(tokens, model.config.hidden_size, dtype=model.execution.dtype, device=mesh.device)
-            operations.append(dist.P2POp(dist.irecv, received, other, group))
+            operations.append(dist.P2POp(dist.irecv, received, peer, group))
         with mesh.clock.waiting():
             for work in dist.batch_isend_irecv(operations) if operations else ():
                 work.wait()

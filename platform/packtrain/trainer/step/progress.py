@@ -16,13 +16,16 @@ MOST_SKIPPED_IN_A_ROW = 20
 
 
 def first_loss_scale(run: RunSpec) -> float:
-    """About the batch's tokens, which the loss is divided by: a small batch then starts without overflowing."""
+    """Return fp16's first loss scale.
+
+    It is about the batch's tokens, which the loss is divided by, so that a small batch starts without overflowing.
+    """
     phase = run.data.phase(1)
     return 2.0 ** min((phase.global_size * phase.seq_len).bit_length(), 16)
 
 
 def without_update(before: Progress, samples: int) -> Progress:
-    """The counters after an iteration that was skipped by choice, which leaves fp16's loss scale as it is."""
+    """Return the counters after an iteration that was skipped by choice, which leaves fp16's loss scale as it is."""
     return replace(
         before,
         iteration=before.iteration + 1,
@@ -34,6 +37,7 @@ def without_update(before: Progress, samples: int) -> Progress:
 
 
 def advance(before: Progress, samples: int, overflowed: bool, nan: bool, scaling: bool) -> Progress:
+    """Return the counters after an iteration that updated the weights or overflowed. `scaling` is set in fp16."""
     scale = before.loss_scale
     streak = 0 if overflowed else (before.good_streak + 1) % SCALE_WINDOW
     if scaling and streak == 0:
@@ -56,19 +60,22 @@ def validated(
     scored_on: str | None = None,
 ) -> Progress:
     """Add a validation's scores. Earlier scores count only if they ranked by the same figure on the same data."""
-    accuracies = tuple((f"{name}.{key}", each[key]) for name, each in tasks.items() for key in TASK_ACCURACIES)
+    accuracies = tuple((f"{name}.{key}", results[key]) for name, results in tasks.items() for key in TASK_ACCURACIES)
     is_comparable = progress.best_by == policy.best_by and progress.scored_on in (None, scored_on)
     earlier = progress.best_losses if is_comparable else ()
     progress = replace(
         progress, validation_loss=loss, accuracies=accuracies, best_by=policy.best_by, scored_on=scored_on
     )
-    if (own := progress.ranking(policy.best_by)) is None:
+    if (ranking := progress.ranking(policy.best_by)) is None:
         return replace(progress, best_losses=earlier)
-    best_iteration = progress.best_iteration if earlier and earlier[0] <= own else progress.iteration
-    best_losses = tuple(sorted((*earlier, own))[: max(policy.best_kept, 1)])
+    best_iteration = progress.best_iteration if earlier and earlier[0] <= ranking else progress.iteration
+    best_losses = tuple(sorted((*earlier, ranking))[: max(policy.best_kept, 1)])
     return replace(progress, best_losses=best_losses, best_iteration=best_iteration)
 
 
 def has_diverged(progress: Progress, iterations: int, loss_scale: float) -> bool:
-    """`loss_scale` is the last iteration's: above 1, fp16 is still searching. A short run may not skip its half."""
+    """Return whether too many iterations in a row were skipped. For a short run, more than half of it is too many.
+
+    `loss_scale` is the last iteration's. While it is above 1, fp16 is still searching for a scale.
+    """
     return loss_scale <= 1 and progress.skipped_in_a_row >= min(MOST_SKIPPED_IN_A_ROW, iterations // 2 + 1)

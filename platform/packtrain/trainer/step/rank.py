@@ -1,4 +1,4 @@
-"""A rank's step: from one global batch to new weights and a record. Whoever calls it decides when to save."""
+"""One iteration on a rank: from a global batch to new weights and a record. The caller decides when to save."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from packtrain.trainer.engine.shard_model import model_builder
 from packtrain.trainer.evaluation.examiner import TaskScorer
 from packtrain.trainer.saving.loading import StateLoader
 from packtrain.trainer.step import spikes
-from packtrain.trainer.step.balance import Balance, Load
+from packtrain.trainer.step.balance import Balance, RoutingTotals
 from packtrain.trainer.step.feed import Feed, Work
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain.trainer.step.progress import advance, first_loss_scale, validated, without_update
@@ -33,22 +33,26 @@ from packtrain.trainer.step.progress import advance, first_loss_scale, validated
 Vote = Callable[[], Sequence[float]]
 
 
-class Totals(NamedTuple):
-    """What all ranks must agree on in an iteration, summed over them in one collective."""
+class IterationTotals(NamedTuple):
+    """Holds what all ranks must agree on in an iteration, summed over them in one collective."""
 
     gradient_square: float | None  # None if the iteration must be computed again
     votes: list[float]
     source_tokens: list[float]  # for each named source
-    load: Load  # of the experts
+    load: RoutingTotals  # of the experts
     losses: list[float]  # the objective's `LossSums`
 
 
-class Scales(NamedTuple):
+class LossScales(NamedTuple):
+    """Holds the factors that an iteration's loss is multiplied by before the backward pass."""
+
     fp16: float  # the loss scale, which is 1 in the other precisions
     total: float  # all that the summed loss is multiplied by
 
 
 class Rank:
+    """Holds one rank's engine, pipeline stage and counters, and trains or validates one iteration at a time."""
+
     def __init__(self, link: Link, plan: LayoutPlan, spec: RankSpec, mesh: Mesh) -> None:
         self.link = link
         self.plan = plan
@@ -76,7 +80,10 @@ class Rank:
         self.engine.gradients.grid_exponent = progress.grid_exponent
 
     def iterate(self, work: Work, vote: Vote = tuple) -> tuple[RankRecord, list[float]]:
-        """`vote` is called before the weights change. Its numbers come back summed over all ranks."""
+        """Train one iteration, and return its record and the summed votes.
+
+        `vote` is called before the weights change. Its numbers come back summed over all ranks.
+        """
         iteration = self.progress.iteration + 1
         phase = self.run.data.phase(iteration)
         optim = self._recipes[phase.start].optim
@@ -95,7 +102,7 @@ class Rank:
         grad_norm = math.nan if totals.gradient_square is None else math.sqrt(totals.gradient_square) / divisor
 
         lr = learning_rate(optim, iteration, phase.iterations)
-        outcome = self._advance(means.values["loss"], grad_norm, global_size, passed_over=not work.batches)
+        outcome = self._advance(means.values["loss"], grad_norm, global_size, is_in_data_skip=not work.batches)
         with self.clock.during("optimizer"):
             if not outcome["skipped"]:
                 clipping = max((grad_norm + 1e-6) / optim.clip, 1.0) if optim.clip else 1.0
@@ -109,13 +116,18 @@ class Rank:
         record = self._record(work, **values, lr=lr, grad_norm=grad_norm, loss_scale=scales.fp16, **outcome)
         return record, totals.votes
 
-    def scales(self, iteration: int) -> Scales:
-        """The batch's weight is only summed with the norm, so the passes divide by a power of two near its tokens."""
+    def scales(self, iteration: int) -> LossScales:
+        """Return the iteration's loss scales.
+
+        The batch's weight is known only once it is summed with the gradient norm, so the passes divide by a power of
+        two near the batch's tokens instead.
+        """
         phase = self.run.data.phase(iteration)
         loss_scale = self.progress.loss_scale if self.run.precision == "fp16" else 1.0
-        return Scales(loss_scale, loss_scale / 2 ** (phase.global_size * phase.seq_len - 1).bit_length())
+        return LossScales(loss_scale, loss_scale / 2 ** (phase.global_size * phase.seq_len - 1).bit_length())
 
-    def _gradients(self, work: Work, scale: float, balance_weight: float, vote: Vote) -> Totals:
+    def _gradients(self, work: Work, scale: float, balance_weight: float, vote: Vote) -> IterationTotals:
+        """Run all forward and backward passes, reduce the gradients, and sum the iteration's totals over the ranks."""
         self._balance.begin(work.batches, scale * balance_weight)
         losses = self.stage.train(self.engine, work.batches, scale, self.plan.deferred(self.progress.iteration + 1))
         if work.batches:
@@ -127,15 +139,15 @@ class Rank:
         self.clock.mark("saving")
         return self._agree(square, votes, work, losses)
 
-    def _advance(self, loss: float, grad_norm: float, samples: int, passed_over: bool) -> dict[str, Any]:
-        """Count the iteration, and decide whether it updates the weights. Returns that as fields of its record."""
+    def _advance(self, loss: float, grad_norm: float, samples: int, is_in_data_skip: bool) -> dict[str, Any]:
+        """Count the iteration, and decide whether it updates the weights. Return that as fields of its record."""
         before = self.progress
         iteration = self.progress.iteration + 1
         phase = self.run.data.phase(iteration)
         finite = math.isfinite(grad_norm)
         recent = before.recent if phase.feeds_as(self.run.data.phase(before.iteration)) else ()
         spike = finite and self._recipes[phase.start].train.skip_spikes and spikes.is_spike(recent, loss, grad_norm)
-        if passed_over or spike:
+        if is_in_data_skip or spike:
             after = without_update(before, samples)
         else:
             nan = not finite and not math.isfinite(loss)
@@ -143,17 +155,17 @@ class Rank:
         self.progress = replace(after, recent=spikes.remember(recent, loss, grad_norm))
         if finite and not spike:
             return {"skipped": False}
-        return {"skipped": True, "skip_cause": "data.skip" if passed_over else "spike" if spike else "not finite"}
+        return {"skipped": True, "skip_cause": "data.skip" if is_in_data_skip else "spike" if spike else "not finite"}
 
-    def _agree(self, square: Tensor, votes: Sequence[float], work: Work, losses: Tensor) -> Totals:
-        """This is the iteration's one wait for the device."""
+    def _agree(self, square: Tensor, votes: Sequence[float], work: Work, losses: Tensor) -> IterationTotals:
+        """Sum the iteration's totals over all ranks. This is the iteration's one wait for the device."""
         mesh = self.mesh
-        tokens = [work.source_tokens.get(name, 0) * mesh.speaks_for_its_replica for name in self.run.data.names]
+        tokens = [work.source_tokens.get(name, 0) * mesh.reports_for_replica for name in self.run.data.names]
         load = self._balance.end()
-        of_the_model = self._once_a_replica(torch.cat((load, losses)))
-        local_sums = torch.cat((square.reshape(-1), mesh.send_to_device([*votes, *tokens]), of_the_model))
+        model_sums = self._on_first_tensor_rank(torch.cat((load, losses)))
+        local_sums = torch.cat((square.reshape(-1), mesh.send_to_device([*votes, *tokens]), model_sums))
         sums = iter(self.clock.read(mesh.sum_(local_sums)))
-        return Totals(
+        return IterationTotals(
             gradient_square=self.engine.gradients.squared_norm(list(itertools.islice(sums, square.numel()))),
             votes=list(itertools.islice(sums, len(votes))),
             source_tokens=list(itertools.islice(sums, len(tokens))),
@@ -161,19 +173,19 @@ class Rank:
             losses=list(sums),
         )
 
-    def _once_a_replica(self, losses: Tensor) -> Tensor:
-        """All ranks of a tensor-parallel group have the same sums, so only the first one's count."""
+    def _on_first_tensor_rank(self, losses: Tensor) -> Tensor:
+        """Return the sums on a tensor-parallel group's first rank, and zeros on the others, which have the same."""
         return losses if self.mesh.tensor.index == 0 else torch.zeros_like(losses)
 
     def validate(self, feed: Feed, record: RankRecord) -> RankRecord:
-        """Returns the iteration's record with the results."""
+        """Score the validation samples, tasks and prompts, and return the iteration's record with the results."""
         self.link.phase = "validating"
         run = self.run
         iteration = self.progress.iteration
         shared = record.shared
         if run.data.phase(iteration).validation_samples:
             losses = self.stage.score(batch for work in feed.validation(iteration) for batch in work.batches)
-            means = self.stage.losses.means(self.clock.read(self.mesh.sum_(self._once_a_replica(losses))))
+            means = self.stage.losses.means(self.clock.read(self.mesh.sum_(self._on_first_tensor_rank(losses))))
             shared = shared | validation_fields(means.values, means.tokens, self.stage.losses.cross_entropy)
             shared |= {"validation_pairs": means.pairs} if run.objective.pairs else {}
             shared |= source_validation_fields(shared, means.by_source)

@@ -21,18 +21,20 @@ _MEDIAN_DIFFERENCE = 0.954  # between two draws of a standard normal distributio
 
 
 def is_spike(recent: Recent, loss: float, grad_norm: float) -> bool:
+    """Return whether the loss or the gradient norm stands far above its recent values."""
     if len(recent) < _FEWEST:
         return False
     return any(map(_stands_out, zip(*recent, strict=True), (loss, grad_norm), _LEAST_RATIOS))
 
 
 def remember(recent: Recent, loss: float, grad_norm: float) -> Recent:
+    """Return the window of recent values with this iteration's added, unless they are not finite."""
     return (*recent, (loss, grad_norm))[-WINDOW:] if math.isfinite(loss + grad_norm) else recent
 
 
 def _stands_out(recent: Sequence[float], value: float, least_ratio: float) -> bool:
     if min(*recent, value) <= 0:
         return False
-    logarithms = [math.log(each) for each in recent]
+    logarithms = [math.log(earlier) for earlier in recent]
     noise = statistics.median(abs(b - a) for a, b in itertools.pairwise(logarithms)) / _MEDIAN_DIFFERENCE
     return math.log(value) - statistics.median(logarithms) > max(_DEVIATIONS * noise, math.log(least_ratio))
