@@ -13,4 +13,5 @@ def quantization_named(name: str) -> Quantization:
 
 
 def _descendants(kind: type) -> list[type[Quantization]]:
-    return [descendant for child in kind.__subclasses__() for descendant in (*_descendants(child), child)]
+    children: list[type[Quantization]] = kind.__subclasses__()
+    return [descendant for child in children for descendant in (*_descendants(child), child)]
