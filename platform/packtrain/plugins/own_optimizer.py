@@ -77,7 +77,8 @@ class UserOptimizer(AdamW):
                 "weight, a mapping from such words to shapes, or None"
             )
         if not isinstance(slots, Mapping):
-            return Partitioned(_USERS_ADAMW_SLOTS if tuple(slots) == ADAMW_SLOTS else tuple(dict.fromkeys(slots)))
+            names = tuple(dict.fromkeys(slots))
+            return Partitioned(_USERS_ADAMW_SLOTS if names == ADAMW_SLOTS else names)
         if not all(map(_is_a_shape, slots.values())):
             raise InputError(f"optim.kind {self.kind}: slots() gave {slots!r} for {name}; a shape is a tuple of sizes")
         return Whole({slot: tuple(shape) for slot, shape in slots.items()})
