@@ -48,7 +48,7 @@ def config_of(checkpoint: StoredCheckpoint) -> ModelConfig:
     )
 
 
-def unties_the_table(config: ModelConfig) -> bool:
+def export_unties_embeddings(config: ModelConfig) -> bool:
     """LoRA on the embeddings or on the output layer changes only that one."""
     return config.tie_word_embeddings and bool({*vocabulary_modules(config)} & {*adapted_projections(config)})
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from packtrain.checkpoint.export import DTYPES, MergedWeights, ReadBox, described_config, unties_the_table
+from packtrain.checkpoint.export import DTYPES, MergedWeights, ReadBox, described_config, export_unties_embeddings
 from packtrain.checkpoint.rounding import NOTABLE_ERROR, WeightUpdate
 from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.errors import InputError
@@ -50,7 +50,9 @@ class ModelFolderContents:
         config = weights.config
         merge = [WeightUpdate(config, weights.adapted, weights.unmerged, weights.merged)] if weights.adapted else []
         described = described_config(checkpoint, is_multimodal)
-        return cls(config, weights.merged, described, checkpoint.about["precision"], unties_the_table(config), merge)
+        return cls(
+            config, weights.merged, described, checkpoint.about["precision"], export_unties_embeddings(config), merge
+        )
 
 
 def write_model(

@@ -19,7 +19,7 @@ from packtrain.storage.location import Location
 _MOST_LISTED = 40
 
 
-def pass_over(iteration: int, problem: str) -> None:
+def warn_of_damage(iteration: int, problem: str) -> None:
     warnings.warn(f"the checkpoint of iteration {iteration} is damaged ({problem}) and is passed over", stacklevel=2)
 
 
@@ -65,7 +65,7 @@ class Reference:
 
     def _open(self) -> StoredCheckpoint:
         if self.which is None:
-            if checkpoint := next(self.store.newest_first(pass_over), None):
+            if checkpoint := next(self.store.newest_first(warn_of_damage), None):
                 return checkpoint
         elif self.which == "best":
             scores = self._rankings()
@@ -113,7 +113,7 @@ class Reference:
         losses = dict[int, CheckpointScore | None]()
         earlier = set[int]()
         best_by = None
-        for each in self.store.newest_first(pass_over):
+        for each in self.store.newest_first(warn_of_damage):
             best_by = best_by if losses else each.state.progress.best_by
             losses[each.iteration] = CheckpointScore.of(each.state.progress, best_by)
             if "history" not in each.about:

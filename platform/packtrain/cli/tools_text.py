@@ -153,14 +153,14 @@ def _layouts(result: dict[str, Any], top: int) -> str:
 
     hardware = result["hardware"]
     best = result["layouts"][0]
-    own = result["recipe"]
+    as_written = result["recipe"]
     rows: list[list[object]] = [
         ["", "layout", "settings", "tokens/s", "a device", "MFU", "s/iter", "comm", "bubble", "weights", "grads"]
     ]
     rows[0] += ["optim", "activ", "runtime", "GiB", "finish"]
     rows += [row(number, each) for number, each in enumerate(result["layouts"][:top], 1)]
-    rows += [row("recipe", own)] if own else []
-    rows += [row("fewest", own["smallest"])] if own and "smallest" in own else []
+    rows += [row("recipe", as_written)] if as_written else []
+    rows += [row("fewest", as_written["smallest"])] if as_written and "smallest" in as_written else []
     fitting = "1 layout fits" if len(result["layouts"]) == 1 else f"{len(result['layouts'])} layouts fit"
     lines = [
         f"{hardware['nodes']} x {hardware['per_node']} x {hardware['name']}, {hardware['memory'] / _GIB:.0f} GiB each, "
@@ -168,19 +168,25 @@ def _layouts(result: dict[str, Any], top: int) -> str:
         *_table(rows, left=3),
         "",
     ]
-    if own and own.get("fitting_replicas") and not own["fits"]:
-        smallest = own["smallest"]
-        fewest, most = own["fitting_replicas"]
+    if as_written and as_written.get("fitting_replicas") and not as_written["fits"]:
+        smallest = as_written["smallest"]
+        fewest, most = as_written["fitting_replicas"]
         lines.append(
             f"The recipe's own layout does not fit at its smallest size, {smallest['layout']}, where a rank needs "
             f"{smallest['memory_bytes']['total'] / _GIB:.1f} GiB. It fits with 'parallel.data=[{fewest},{most}]'."
         )
-    elif not own or not own["fits"]:
-        lacking = "devices" if not own else "host memory" if all(each["fits"] for each in own["phases"]) else "memory"
+    elif not as_written or not as_written["fits"]:
+        lacking = (
+            "devices"
+            if not as_written
+            else "host memory"
+            if all(each["fits"] for each in as_written["phases"])
+            else "memory"
+        )
         lines.append(f"The recipe's own layout needs more {lacking} than this.")
-    elif not own["recommendable"]:
+    elif not as_written["recommendable"]:
         lines.append("The recipe's own layout fits by less than the estimate's error; --trace can tell.")
-    for phase in own["phases"] if own and len(own["phases"]) > 1 else ():
+    for phase in as_written["phases"] if as_written and len(as_written["phases"]) > 1 else ():
         lines.append(
             f"From iteration {phase['start']:,} it makes {phase['tokens_per_s']:,.0f} tokens/s in "
             f"{phase['memory_bytes']['total'] / _GIB:.1f} GiB, which {'fits' if phase['fits'] else 'does not fit'}."
@@ -192,15 +198,15 @@ def _layouts(result: dict[str, Any], top: int) -> str:
         lacks_rows = best["settings"]["parallel.data"] >= result["largest_batch"]
         cause = "; a larger batch.global_size would give them rows" if lacks_rows else ""
         lines.append(f"The best leaves {idle} of the devices idle{cause}.")
-    if imbalance := best["expert_imbalance"] or (own and own["expert_imbalance"]):
+    if imbalance := best["expert_imbalance"] or (as_written and as_written["expert_imbalance"]):
         lines.append(
             f"With parallel.expert, the memory allows for a rank that gets {imbalance:g}x its even share of the tokens "
             "in every layer. No token is dropped, so a greater imbalance needs more."
         )
     if best["host_bytes"]:
         lines += _host_memory("The best", best["host_bytes"], hardware["host_memory"])
-    if own and own["host_bytes"] != best["host_bytes"]:
-        lines += _host_memory("The recipe's own layout", own["host_bytes"], hardware["host_memory"])
+    if as_written and as_written["host_bytes"] != best["host_bytes"]:
+        lines += _host_memory("The recipe's own layout", as_written["host_bytes"], hardware["host_memory"])
     if "trace" in result:
         lines += [*_trace(result["trace"], hardware["memory"]), ""]
     return "\n".join([*lines, "The best, as overrides for `packtrain train`:", shlex.join(best["overrides"])])

@@ -30,7 +30,7 @@ from packtrain.node.processes import listening_socket
 from packtrain.storage.claims import Claim
 from packtrain.storage.landmark import Landmark
 from packtrain.storage.local_cache import cache_home
-from packtrain.storage.location import Location, copy_files, each_of
+from packtrain.storage.location import Location, copy_files, map_in_threads
 from packtrain.storage.retries import is_transient
 
 _SILENCE_SECONDS = 10.0
@@ -87,7 +87,7 @@ class NodeAgent:
     def shares(self, landmark: Landmark) -> bool:
         return landmark.is_in_sight()
 
-    def own_cache(self) -> Path:
+    def local_cache_root(self) -> Path:
         return cache_root()
 
     def copy_tokens(self, store: Store, names: list[str]) -> Path:
@@ -95,7 +95,7 @@ class NodeAgent:
         cache = Cache(cache_root(), store)
         self._claims.append(Claim(cache.root / FETCHED))
         with contextlib.suppress(DamagedCache):  # a rank will find that too, and have the cache built again
-            each_of(cache.path, names)
+            map_in_threads(cache.path, names)
         return cache.root
 
     def find(self, bundle: Bundle) -> Path | None:

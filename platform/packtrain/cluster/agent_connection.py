@@ -23,7 +23,7 @@ from packtrain.data.prepare import PreparedData
 from packtrain.elastic.placement import Agent
 from packtrain.errors import InputError, RunError
 from packtrain.storage.landmark import Landmark
-from packtrain.storage.location import Location, copy_files, each_of
+from packtrain.storage.location import Location, copy_files, map_in_threads
 
 _PING_SECONDS = 1.0
 _SILENCE_SECONDS = 10.0
@@ -184,7 +184,7 @@ class AgentConnection:
         """The root of the cache that the node's ranks are to use."""
         data = self._needs.data
         if not data.all_corpora:
-            return self._get(self.actor.own_cache.remote())
+            return self._get(self.actor.local_cache_root.remote())
         landmark = Landmark.of(Location.of(data.root / data.all_corpora[0].name / DESCRIPTION))
         tokens = sum(each.description["tokens"] for each in data.all_corpora)
         budget = data.plan.disk_budget_gb
@@ -192,7 +192,7 @@ class AgentConnection:
         with contextlib.suppress(DamagedCache):  # a rank will find that too, and have the cache built again
             if self._get(self.actor.shares.remote(landmark)):
                 with self._uploading:
-                    each_of(data.all_corpora[0].cache.path, data.files() if is_small else ())
+                    map_in_threads(data.all_corpora[0].cache.path, data.files() if is_small else ())
                 return data.root
             with self._uploading:
                 if not all(corpus.cache.publishes for corpus in data.all_corpora):

@@ -86,7 +86,7 @@ def dashboard_address() -> str | None:
     return ray._private.services.get_webui_url_from_internal_kv() or None
 
 
-def own_bundle() -> int:
+def actor_bundle_index() -> int:
     """In an actor: the number of its bundle in its placement group."""
     names = ray._private.worker.global_worker.core_worker.resource_ids()
     return next(int(found[1]) for name in names if (found := re.search(r"_group_(\d+)_[0-9a-f]+$", name)))

@@ -32,7 +32,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from packtrain.cluster.group import host_group
 from packtrain.cluster.helper_actors import helper_actor
 from packtrain.cluster.orders import PLACEMENT_VARIABLE, Orders
-from packtrain.cluster.ray_internals import draining_nodes, own_bundle, session_folder
+from packtrain.cluster.ray_internals import actor_bundle_index, draining_nodes, session_folder
 from packtrain.elastic.groups import NO_ROOM
 from packtrain.layout.ranks import Layout
 from packtrain.node.messages import Failure, FailureKind
@@ -130,7 +130,7 @@ class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
 
 
 def _introduce(epoch: int) -> None:
-    os.environ[PLACEMENT_VARIABLE] = f"{epoch} {own_bundle()}"
+    os.environ[PLACEMENT_VARIABLE] = f"{epoch} {actor_bundle_index()}"
 
 
 def _named_worker(run: str, largest: Layout) -> type:
@@ -139,7 +139,7 @@ def _named_worker(run: str, largest: Layout) -> type:
 
         def __repr__(self) -> str:
             """Ray asks once, when the actor is made, and shows the answer in the dashboard."""
-            first, *others = largest.ranks_of_group(own_bundle())
+            first, *others = largest.ranks_of_group(actor_bundle_index())
             place = largest.place_of(first)
             ranks = f"{first}-{others[-1]}" if others else first
             return f"RankGroup(run={run}, replica={place['data'].rank}, stage={place['pipeline'].rank}, ranks={ranks})"

@@ -131,14 +131,14 @@ class ClusterTokenizing(Tokenizing):
         targets = _Targets(Landmark.placed(Location.of(cache.root)), store)
         task = self._task(_read_on_one_core)
         shared = ray.put(reading)
-        own = cache.for_a_task(cache.writes_here)
+        task_cache = cache.for_a_task(cache.writes_here)
         units = _units(spans)
         running = deque[tuple[list[Span], Any]]()
         try:
             while True:
                 most = 4 * max(int(ray.cluster_resources().get("CPU", 0)), 1)  # the cluster may grow meanwhile
                 while len(running) < most and (unit := next(units, None)):
-                    running.append((unit, task.remote(shared, unit, own, targets)))
+                    running.append((unit, task.remote(shared, unit, task_cache, targets)))
                 if not running:
                     return None
                 unit, call = running.popleft()

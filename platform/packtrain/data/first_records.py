@@ -12,7 +12,7 @@ from packtrain.data.cache.corpus import CorpusBuilder
 from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.documents.sources import list_inputs
 from packtrain.data.documents.tokenizer import Codec, load_codec
-from packtrain.data.prepare import as_read, check_corpus
+from packtrain.data.prepare import check_corpus, source_for_objective
 from packtrain.plugins.objectives import ObjectiveCode
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
@@ -26,7 +26,7 @@ def check_first_records(
     key: str, source: Source, tokenizer: tuple[Codec, int] | None, recipe: Recipe, objective: ObjectiveCode
 ) -> None:
     """`tokenizer` comes with the model's vocabulary size. Without it, only the records' shapes are checked."""
-    source = as_read(key, source, objective.pairs, objective.fields)
+    source = source_for_objective(key, source, objective.pairs, objective.fields)
     with tempfile.TemporaryDirectory() as scratch:
         inputs = list_inputs(key, source, Path(scratch), recipe.defaults_version, most_files=FILES + 1)
         heads = [list(itertools.islice(each.records(), RECORDS)) for each in inputs[:FILES]]

@@ -53,10 +53,11 @@ class PreparedData:
     @property
     def digests(self) -> list[str]:
         """For each training source, a hash of the documents that it contributes."""
-        own = (corpus.description["digest"] for corpus in self.corpora)
+        corpus_digests = (corpus.description["digest"] for corpus in self.corpora)
         left_out = (source["in_validation_checksum"] for source in self.report["sources"])
         return [
-            key_of(digest, checksum) if checksum else digest for digest, checksum in zip(own, left_out, strict=True)
+            key_of(digest, checksum) if checksum else digest
+            for digest, checksum in zip(corpus_digests, left_out, strict=True)
         ]
 
     @property
@@ -123,7 +124,7 @@ def _prepare(
     fields: tuple[str, ...],
 ) -> PreparedData:
     data = recipe.data
-    named = {key: as_read(key, each, pairs, fields) for key, each in recipe.sources_by_key().items()}
+    named = {key: source_for_objective(key, each, pairs, fields) for key, each in recipe.sources_by_key().items()}
     # Every path is checked before any slow work.
     inputs = [list_inputs(key, source, root, recipe.defaults_version) for key, source in named.items()]
     if len(named) > _FEW_SOURCES and not make_room_for_open_files(len(named)):  # each is claimed with an open file
@@ -149,7 +150,7 @@ def _prepare(
     return plan_data(recipe, root, codec, Planner(recipe, training, apart), None)
 
 
-def as_read(key: str, source: Source, pairs: bool, fields: tuple[str, ...] = ()) -> Source:
+def source_for_objective(key: str, source: Source, pairs: bool, fields: tuple[str, ...] = ()) -> Source:
     if not pairs and (source.format == "pairs" or source.columns.get("chosen") or source.columns.get("rejected")):
         raise InputError(
             f"{key} is read as preference pairs, which this objective cannot train; add objective.kind: dpo"

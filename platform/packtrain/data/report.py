@@ -101,8 +101,8 @@ def describe_batch(data: PreparedData, parts: Iterable[Rows]) -> Iterator[str]:
             end = each.start + each.length
             answer = f"{each.answer}, " if each.answer else ""
             origin = data.corpora[each.source].origin(each.file, each.row)
-            own = numbers[each.start : end][labels[each.start : end] != IGNORE]
-            listed = _numbers(dict(zip(data.plan.fields, own.T, strict=True)))
+            trained_numbers = numbers[each.start : end][labels[each.start : end] != IGNORE]
+            listed = _numbers(dict(zip(data.plan.fields, trained_numbers.T, strict=True)))
             yield f"-- {printable(origin)} ({answer}{each.length} tokens{listed})"
             # A token is trained where it is the label of the position before it.
             tokens = ids[each.start : end].tolist() + ([int(labels[end - 1])] if labels[end - 1] != IGNORE else [])

@@ -15,7 +15,7 @@ from typing import Protocol
 
 import numpy as np
 
-from packtrain.storage.location import Location, each_of, is_temporary
+from packtrain.storage.location import Location, is_temporary, map_in_threads
 
 PAIR_SCORES_FOLDER = "reference-v1"
 TOKEN_SCORES_FOLDER = "teacher-v1"
@@ -100,7 +100,7 @@ class TokenScoreStore:
         """List this rank's share of the subfolders, and take the samples of the others to be there."""
         subfolders = samples // _SAMPLES_IN_A_FOLDER
         listed = np.unique(subfolders)[rank::ranks]
-        listings = each_of(lambda number: (self._folder / packing / str(number)).names(), listed.tolist())
+        listings = map_in_threads(lambda number: (self._folder / packing / str(number)).names(), listed.tolist())
         stems = (name.removesuffix(".npz") for names in listings for name in names)
         return np.isin(subfolders, listed) & ~np.isin(samples, [int(stem) for stem in stems if stem.isdecimal()])
 
@@ -111,11 +111,11 @@ class TokenScoreStore:
             np.savez(content, ids=ids.astype(self._id_type), log_probs=log_probs)
             self._file(packing, sample).write(content.getvalue(), durable=False)
 
-        each_of(write_sample, scores)
+        map_in_threads(write_sample, scores)
 
     def read(self, samples: Sequence[SampleId]) -> np.ndarray:
         no_tokens = np.zeros((0, 2 * self._top_k + 1), np.float32)
-        return np.concatenate([no_tokens, *each_of(self._read_sample, samples)])
+        return np.concatenate([no_tokens, *map_in_threads(self._read_sample, samples)])
 
     def _read_sample(self, sample: SampleId) -> np.ndarray:
         """Remove a damaged file and raise. That restarts the ranks, which then score the sample again."""

@@ -42,7 +42,7 @@ class _Prepared(NamedTuple):
 
 
 @dataclass
-class _Open:
+class _OpenCall:
     """A call that the ranks have not finished."""
 
     prepared: Future[_Prepared]
@@ -106,7 +106,7 @@ class CallSupply:
         self._channel = channel
         self._dispatcher = Dispatcher[Request](steps.counted, steps.to_replay)
         self._thread = ThreadPoolExecutor(1)
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenCall] = {}
         self._superseded = threading.Event()  # set once the ranks that the thread works for are gone
         self._takes_calls = False
         self._polled_at = time.monotonic()
@@ -175,7 +175,7 @@ class CallSupply:
             for note in asked.notes:
                 self._recorder.events.add_once("rows_note", f"rows: {note}", cause=note)
         prepared = self._in_the_thread(self._prepare, call, self._plan, self._steps.counted + 1, self._superseded)
-        self._open[call.number] = _Open(prepared)
+        self._open[call.number] = _OpenCall(prepared)
 
     def _order(self) -> None:
         for each in self._open.values() if self._takes_calls else ():
@@ -241,7 +241,7 @@ class CallSupply:
             superseded.wait(1)
         return None
 
-    def _result(self, call: _Open, superseded: threading.Event) -> Any:
+    def _result(self, call: _OpenCall, superseded: threading.Event) -> Any:
         references = list(call.answers.values())
         patience = _FETCH_SECONDS
         while not superseded.is_set():

@@ -17,7 +17,7 @@ from packtrain.node.launch import LayoutPlan
 Shares = list[list[list[int]]]  # for each replica its micro-batches, each with the numbers of its samples
 
 
-def _dealt(rows: StepRows, plan: LayoutPlan, iteration: int) -> Shares:
+def _deal_to_replicas(rows: StepRows, plan: LayoutPlan, iteration: int) -> Shares:
     trained = np.add.reduceat(rows.is_trained, rows.starts, dtype=np.int64).reshape(-1, rows.sides).sum(1).tolist()
     documents = rows.lengths.reshape(-1, rows.sides).tolist()
     costs = [row_cost(plan.run.config, lengths, count) for lengths, count in zip(documents, trained, strict=True)]
@@ -29,7 +29,7 @@ def _dealt(rows: StepRows, plan: LayoutPlan, iteration: int) -> Shares:
 
 def training_tasks(rows: StepRows, plan: LayoutPlan, iteration: int) -> list[TrainOn]:
     _refuse_what_does_not_fit(rows, plan, iteration)
-    shares = [[rows.take(samples) for samples in share] for share in _dealt(rows, plan, iteration)]
+    shares = [[rows.take(samples) for samples in share] for share in _deal_to_replicas(rows, plan, iteration)]
     largest = max(len(batch.tokens) for share in shares for batch in share)
     to_check = shares[0][0] if plan.run.recipe.train.exact else None
     return [TrainOn(share, rows.count, largest, to_check) for share in shares]
@@ -56,7 +56,7 @@ class ScoringCall:
     def __init__(self, asked: ScoreRequest, plan: LayoutPlan, iteration: int) -> None:
         self._asked = asked
         self._layout = plan.layout
-        self._shares = _dealt(asked.rows, plan, iteration)
+        self._shares = _deal_to_replicas(asked.rows, plan, iteration)
 
     def tasks(self) -> list[ScoreRows]:
         asked = self._asked

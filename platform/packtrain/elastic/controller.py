@@ -12,7 +12,7 @@ from packtrain.elastic.actions import Action
 from packtrain.elastic.faults import Retries, root_cause
 from packtrain.elastic.groups import NO_ROOM, GroupStatus, WorkerSet
 from packtrain.elastic.judging import count_fault, find_cause
-from packtrain.elastic.nodes import release_idle_agents, set_stragglers_aside, take_back, tend_agents
+from packtrain.elastic.nodes import readmit_nodes, release_idle_agents, set_stragglers_aside, tend_agents
 from packtrain.elastic.placement import Agent, choose_partners, snapshots_fit
 from packtrain.elastic.snapshots import newest_complete
 from packtrain.elastic.state import ControllerState, Lifecycle
@@ -30,11 +30,11 @@ _SAVING_ATTEMPTS = 3
 
 
 def step(state: ControllerState, event: events.Event) -> tuple[ControllerState, list[Action]]:
-    transition = _Phases(copy.copy(state))
+    transition = _LifecycleSteps(copy.copy(state))
     match event:
         case events.TimePassed(now):
             transition.state.now = now
-            for part in (_Phases.watch_storage, tend_agents, _Phases.decide):
+            for part in (_LifecycleSteps.watch_storage, tend_agents, _LifecycleSteps.decide):
                 if transition.state.phase != Lifecycle.ENDED:
                     part(transition)
         case events.SnapshotsListed():
@@ -85,7 +85,7 @@ def _observe(state: ControllerState, event: events.Observation) -> None:
             state.resize_requested = True
 
 
-class _Phases(Transition):
+class _LifecycleSteps(Transition):
     def decide(self) -> None:
         """The other phases wait for an answer."""
         match self.state.phase:
@@ -123,7 +123,7 @@ class _Phases(Transition):
         nodes = self.choose(only_ready=True) if state.generation else ()
         if len(nodes) < fewest:
             if not self.can_go_on_without(()):
-                take_back(self)
+                readmit_nodes(self)
             nodes = self.choose(only_ready=False)
         if len(nodes) < fewest:
             if state.phase != Lifecycle.WAITING_FOR_NODES or state.now - state.since > REMINDER_SECONDS:
@@ -343,7 +343,7 @@ class _Phases(Transition):
         # A group that says it is stopping has a limit of its own. Once Ray Train has given up, one that has not
         # stopped in a moment never will.
         stopping = any(each.state == "stopping" and each.silent_s < STOP_SECONDS for each in state.groups)
-        expected = any(self.may_yet_stop(index) for index in silent) and state.now - state.since < STOP_SECONDS
+        expected = any(self.is_worth_waiting_for(index) for index in silent) and state.now - state.since < STOP_SECONDS
         if silent and not state.workers_lost and (stopping or expected):
             state.grace_until = state.now + GRACE_SECONDS
             return
@@ -363,7 +363,7 @@ class _Phases(Transition):
             self.enter(Lifecycle.PLACING_WORKERS)
             self.gather_workers()
 
-    def may_yet_stop(self, index: int) -> bool:
+    def is_worth_waiting_for(self, index: int) -> bool:
         """Not if its node has lost its agent too. Ray takes many seconds longer to call such a node dead."""
         node = self.state.nodes.get(self.state.placed_nodes[index])
         return node is not None and (node.is_trusted or self.state.now - self.state.since < GRACE_SECONDS)

@@ -51,7 +51,11 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
     why = None
     if cause.kind in MAY_BE_THE_NODES and state.retries.fresh_starts < MAX_FRESH_STARTS:
         suspects = blame(step, nodes, at_once=False)
-    elif cause.kind in MAY_BE_THE_NODES_AT_FIRST and _may_be_one_nodes(state, cause, nodes) and not cause.is_the_users:
+    elif (
+        cause.kind in MAY_BE_THE_NODES_AT_FIRST
+        and _may_be_fault_of_one_node(state, cause, nodes)
+        and not cause.is_the_users
+    ):
         suspects = blame(step, nodes, at_once=True)
         why = "a rank could not start on it"
     elif cause.kind == FailureKind.MISCOMPUTED and (node := _node_of(state, cause)):
@@ -68,7 +72,7 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
         state.fatal_failure = cause
 
 
-def _may_be_one_nodes(state: ControllerState, cause: Failure, nodes: Collection[str]) -> bool:
+def _may_be_fault_of_one_node(state: ControllerState, cause: Failure, nodes: Collection[str]) -> bool:
     """If it comes again on another node, it follows the code or the data."""
     if cause.kind == FailureKind.MEMORY and state.settings.step > 1:  # the rank with the popular experts runs out first
         return False

@@ -8,7 +8,7 @@ from dataclasses import replace
 from packtrain.elastic import actions
 from packtrain.elastic.placement import Agent, choose_nodes
 from packtrain.elastic.state import Lifecycle
-from packtrain.elastic.suspects import MAX_FAULTS, STRAGGLER_SECONDS, Conduct, is_faster_without
+from packtrain.elastic.suspects import MAX_FAULTS, STRAGGLER_SECONDS, NodeConduct, is_faster_without
 from packtrain.elastic.transition import Transition
 
 
@@ -61,7 +61,7 @@ def blame(step: Transition, nodes: Collection[str], at_once: bool) -> list[str]:
     chosen = list[str]()
     conduct = {name: each for name, each in state.conduct.items() if name in state.nodes}
     for name in sorted(state.nodes.keys() & nodes):
-        conduct[name] = conduct.get(name, Conduct()).after_fault(state.now, state.furthest)
+        conduct[name] = conduct.get(name, NodeConduct()).after_fault(state.now, state.furthest)
         # To stand still pays if the run would not advance anyway, and a new node can come or this one is known bad.
         worth_a_wait = conduct[name].blocks_progress and (
             state.settings.autoscaled or conduct[name].is_suspect(state.now)
@@ -74,13 +74,13 @@ def blame(step: Transition, nodes: Collection[str], at_once: bool) -> list[str]:
 
 def set_aside(step: Transition, name: str, cause: str | None = None) -> None:
     state = step.state
-    conduct = state.conduct.get(name, Conduct()).set_aside(state.now)
+    conduct = state.conduct.get(name, NodeConduct()).set_aside(state.now)
     state.conduct = {**state.conduct, name: conduct}
     cause = cause or f"{MAX_FAULTS} faults began on it"
     step.actions.append(actions.RecordSetAside(name, state.nodes[name].name, cause, conduct.aside_until - state.now))
 
 
-def take_back(step: Transition) -> None:
+def readmit_nodes(step: Transition) -> None:
     """For a run that has too few nodes: a slow one, or one that fails now and then, is better than none."""
     state = step.state
     useful = {name for name in state.aside if not state.conduct[name].blocks_progress}

@@ -80,10 +80,10 @@ def _room_for_snapshots(
     state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int
 ) -> dict[str, float]:
     """For how many more rank groups' snapshots each node has memory, at two slots a rank, beside its own."""
-    own = Counter(hosts)
+    groups_on_node = Counter(hosts)
     per_group = 2 * state_bytes / len(hosts)
-    left = {name: node.free_memory - own[name] * offload_bytes / len(hosts) for name, node in nodes.items()}
-    return {name: SNAPSHOT_SHARE * free / per_group - own[name] for name, free in left.items()}
+    left = {name: node.free_memory - groups_on_node[name] * offload_bytes / len(hosts) for name, node in nodes.items()}
+    return {name: SNAPSHOT_SHARE * free / per_group - groups_on_node[name] for name, free in left.items()}
 
 
 def snapshots_fit(state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int = 0) -> bool:

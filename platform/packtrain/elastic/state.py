@@ -10,7 +10,7 @@ from packtrain.elastic.faults import Retries
 from packtrain.elastic.groups import GroupStatus, WorkerSet
 from packtrain.elastic.placement import Node
 from packtrain.elastic.snapshots import CompleteSnapshot
-from packtrain.elastic.suspects import Conduct
+from packtrain.elastic.suspects import NodeConduct
 from packtrain.elastic.watchdog import Watchdog
 from packtrain.node.messages import Failure, Finish
 
@@ -62,7 +62,7 @@ class ControllerState:
     replicas: tuple[int, int]  # the fewest and the most
     now: float = 0.0
     phase: Lifecycle = Lifecycle.PLACING_WORKERS
-    since: float = 0.0  # when the phase began, or was last mentioned in the log
+    since: float = 0.0  # when this lifecycle state began, or was last mentioned in the log
 
     # What has been observed.
     nodes: Mapping[str, Node] = field(default_factory=dict)  # the living
@@ -106,7 +106,7 @@ class ControllerState:
     snapshot: CompleteSnapshot | None = None
     watchdog: Watchdog = field(default_factory=Watchdog)
     retries: Retries = field(default_factory=Retries)
-    conduct: Mapping[str, Conduct] = field(default_factory=dict)
+    conduct: Mapping[str, NodeConduct] = field(default_factory=dict)
     paused_until: float = 0.0  # no workers are placed before this
     saving_attempts: int = 0
     outage_recorded: bool = False

@@ -15,7 +15,7 @@ _WORTH_A_RESIZE = 0.9  # of the iteration's time with it
 
 
 @dataclass(frozen=True)
-class Conduct:
+class NodeConduct:
     """One node's."""
 
     faults: tuple[int, ...] = ()  # for each recent one, the furthest iteration that the run had reached
@@ -23,14 +23,14 @@ class Conduct:
     times_set_aside: int = 0
     aside_until: float = 0.0
 
-    def _remembered(self, now: float) -> Conduct:
-        return Conduct() if now - max(self.last_fault_at, self.aside_until) > FORGIVEN_AFTER else self
+    def _remembered(self, now: float) -> NodeConduct:
+        return NodeConduct() if now - max(self.last_fault_at, self.aside_until) > FORGIVEN_AFTER else self
 
     def is_suspect(self, now: float) -> bool:
         """It has been set aside, and not yet forgiven."""
         return self._remembered(now).times_set_aside > 0
 
-    def after_fault(self, now: float, furthest: int) -> Conduct:
+    def after_fault(self, now: float, furthest: int) -> NodeConduct:
         earlier = self._remembered(now)
         return replace(earlier, faults=(*earlier.faults, furthest)[-MAX_FAULTS:], last_fault_at=now)
 
@@ -43,7 +43,7 @@ class Conduct:
     def blocks_progress(self) -> bool:
         return self.keeps_failing and self.faults[0] == self.faults[-1]
 
-    def set_aside(self, now: float) -> Conduct:
+    def set_aside(self, now: float) -> NodeConduct:
         earlier = self._remembered(now)
         wait = min(FIRST_WAIT * _WAIT_GROWTH ** min(earlier.times_set_aside, 16), LONGEST_WAIT)
         return replace(earlier, times_set_aside=earlier.times_set_aside + 1, aside_until=now + wait)

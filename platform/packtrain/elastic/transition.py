@@ -15,8 +15,8 @@ class Transition:
     state: ControllerState
     actions: list[Action] = field(default_factory=list)
 
-    def enter(self, phase: Lifecycle, *to_do: Action) -> None:
-        self.state.phase = phase
+    def enter(self, lifecycle: Lifecycle, *to_do: Action) -> None:
+        self.state.phase = lifecycle
         self.state.since = self.state.now
         self.actions += to_do
 

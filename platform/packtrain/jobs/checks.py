@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from packtrain.checkpoint.references import Reference, is_run, pass_over
+from packtrain.checkpoint.references import Reference, is_run, warn_of_damage
 from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.data.cache.files import cache_root
 from packtrain.data.documents.listing import list_files
@@ -171,7 +171,9 @@ def _is_here(source: Source) -> bool:
 def _newest_checkpoint(folder: RunFolder) -> StoredCheckpoint | None:
     """One that an earlier release wrote has no history to compare with."""
     with contextlib.suppress(OSError):
-        if (checkpoint := next(folder.checkpoints.newest_first(pass_over), None)) and "history" in checkpoint.about:
+        if (
+            checkpoint := next(folder.checkpoints.newest_first(warn_of_damage), None)
+        ) and "history" in checkpoint.about:
             return checkpoint
     return None
 

@@ -10,7 +10,7 @@ WHOLE = (
     "seq_len",
 )  # fmt: skip
 REAL = (
-    "time", "loss", "grad_norm", "lr", "loss_scale", "iteration_ms", *(f"{phase}_ms" for phase in PHASES),
+    "time", "loss", "grad_norm", "lr", "loss_scale", "iteration_ms", *(f"{timer}_ms" for timer in PHASES),
     "tokens_per_s", "tokens_per_s_per_device", "tflops_per_device", "mfu", "validation_loss", "validation_perplexity",
 )  # fmt: skip
 OF_EXPERTS = ("balance_loss", "max_expert_load", "idle_experts", "all_to_all_ms")  # only where the model has any

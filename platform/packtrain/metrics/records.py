@@ -101,14 +101,14 @@ def _merge(parts: Sequence[GroupRecords]) -> Record:
         "peak_memory_bytes": int(column["peak_memory"].max()),
         "world_size": layout.world_size,
         **layout.as_fields(),
-        **{f"{phase}_ms": round(float(column[phase].mean()), 3) for phase in PHASES},
+        **{f"{timer}_ms": round(float(column[timer].mean()), 3) for timer in PHASES},
     }
     if "idle_experts" in record:
         record["all_to_all_ms"] = round(float(column["all_to_all_ms"].mean()), 3)
     times = (1000 * column[key] for key in ("iteration_ms", "compute", "own_ms"))
     places = np.repeat([nodes[part.node] for part in parts], [part.size for part in parts])
-    own = np.stack([*times, column["own_flops"], column["tokens"], column["peak_memory"], places]).round()
-    return record | rank_fields(own.astype(np.int64), list(nodes), layout.replica_size)
+    per_rank = np.stack([*times, column["own_flops"], column["tokens"], column["peak_memory"], places]).round()
+    return record | rank_fields(per_rank.astype(np.int64), list(nodes), layout.replica_size)
 
 
 def validation_fields(means: Mapping[str, float], tokens: float, cross_entropy: str | None = "loss") -> Record:

@@ -43,7 +43,7 @@ def folder_of_a_copy(part: ModelPart, revision: str) -> Path:
 
 
 @contextlib.contextmanager
-def appearing_whole(folder: Path) -> Iterator[Path]:
+def atomic_cache_folder(folder: Path) -> Iterator[Path]:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
         draft = Path(scratch) / "draft"

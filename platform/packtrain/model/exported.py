@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.checkpoint.export import Frozen, config_of, described_config, unties_the_table
+from packtrain.checkpoint.export import Frozen, config_of, described_config, export_unties_embeddings
 from packtrain.checkpoint.model_folder import MERGED_INTO_QUANTIZED, ModelFolderContents, write_description, write_model
 from packtrain.checkpoint.references import is_run
 from packtrain.checkpoint.store import StoredCheckpoint
@@ -59,7 +59,9 @@ def export_model(
     else:
         files = tokenizer_files_of(checkpoint, run)
         described = described_config(checkpoint, "multimodal" in checkpoint.about)
-        write_description(described, unties_the_table(config_of(checkpoint)), files, folder, precision or "fp32")
+        write_description(
+            described, export_unties_embeddings(config_of(checkpoint)), files, folder, precision or "fp32"
+        )
 
 
 def tokenizer_files_of(checkpoint: StoredCheckpoint, run: Location) -> dict[str, bytes]:

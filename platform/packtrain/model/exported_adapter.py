@@ -75,7 +75,7 @@ def _class_to_load(multimodal: dict[str, Any] | None) -> dict[str, Any]:
     return {"task_type": None, "auto_mapping": {"base_model_class": whole, "parent_library": "transformers"}}
 
 
-def _is_its_base(model: Model, checkpoint: StoredCheckpoint) -> bool:
+def _source_names_the_base(model: Model, checkpoint: StoredCheckpoint) -> bool:
     """Whether Transformers loads the model that the adapter was trained on from the name in `model.source`."""
     if not model.source or is_run(model.source) or is_in_a_jobs_folder(model.source):
         return False
@@ -84,9 +84,9 @@ def _is_its_base(model: Model, checkpoint: StoredCheckpoint) -> bool:
     return not changed and began_with == checkpoint.about["config"]  # a phase may have changed the positions' encoding
 
 
-def bring_a_base_that_peft_lacks(checkpoint: StoredCheckpoint, run: Location, draft: Path, out: Path) -> None:
+def write_base_if_peft_cannot_find_it(checkpoint: StoredCheckpoint, run: Location, draft: Path, out: Path) -> None:
     """Write the base beside the adapter in `draft`, if no name leads PEFT to it. `out` is where the draft will be."""
-    if _is_its_base(stored_recipe_of(checkpoint, run).model, checkpoint):
+    if _source_names_the_base(stored_recipe_of(checkpoint, run).model, checkpoint):
         return
     import torch
 

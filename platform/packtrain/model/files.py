@@ -20,7 +20,7 @@ from packtrain.errors import InputError
 from packtrain.model.cache import (
     MODEL_NAME,
     ModelPart,
-    appearing_whole,
+    atomic_cache_folder,
     cache_of,
     cached_copies,
     cached_revision,
@@ -31,7 +31,7 @@ from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
 from packtrain.storage.local_cache import cache_home, remembered_hash
-from packtrain.storage.location import Location, each_of
+from packtrain.storage.location import Location, map_in_threads
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.families.presets import PRESETS
@@ -163,7 +163,9 @@ def weights_digest(folder: Path, whole: bool) -> str:
     digest = xxhash.xxh3_64()
     paths = [folder / name for name in weight_files(folder)]
     if whole:
-        digest.update("".join(each_of(lambda path: remembered_hash(Location.of(path), cache_home()), paths)).encode())
+        digest.update(
+            "".join(map_in_threads(lambda path: remembered_hash(Location.of(path), cache_home()), paths)).encode()
+        )
         return digest.hexdigest()
     for path in paths:
         with path.open("rb") as file:
@@ -257,7 +259,7 @@ def _exported(key: str, reference: Reference, revision: str | None, part: ModelP
     reference = Reference(reference.run, checkpoint.iteration)
     folder = in_use(cache_of(reference) / part / checkpoint.digest)
     if not folder.exists():
-        with appearing_whole(folder) as draft:
+        with atomic_cache_folder(folder) as draft:
             try:
                 export_model(checkpoint, reference.run, draft, "fp32", part)
             except DamagedState as error:

@@ -16,7 +16,7 @@ import xxhash
 
 from packtrain.checkpoint.references import is_run
 from packtrain.errors import InputError
-from packtrain.model.cache import ModelPart, appearing_whole, cached_revision, folder_of_a_copy
+from packtrain.model.cache import ModelPart, atomic_cache_folder, cached_revision, folder_of_a_copy
 from packtrain.model.files import FILES_OF, files_matching, local_folder
 from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.paths import is_in_a_jobs_folder
@@ -109,7 +109,7 @@ def restore(input_: KeptInput, run: Location, revision: str | None) -> str | Non
             local_folder(input_.key, input_.name, revision, input_.part)
             return revision
     revision = revision or xxhash.xxh3_64_hexdigest((copy / COPIED_FROM).read())
-    with appearing_whole(folder_of_a_copy(input_.part, revision)) as draft:
+    with atomic_cache_folder(folder_of_a_copy(input_.part, revision)) as draft:
         _share_or_copy(names, copy, Location.of(draft), may_share=True)
     return revision
 

@@ -173,9 +173,9 @@ def _refuse_other_settings(lora: Lora, adapter: Adapter, folder: Path, config: M
             f"{folder} has lora_dropout = {adapter.dropout}, which is not implemented; set lora.dropout=0 to go on "
             "without dropout"
         )
-    for key, stated, own in (("rank", lora.rank, adapter.rank), ("alpha", lora.alpha, adapter.alpha)):
-        if stated and stated != own:
-            raise ModelError(f"{key} is {stated}, but the adapter in {folder} has {own}; remove lora.{key}")
+    for key, stated, in_adapter in (("rank", lora.rank, adapter.rank), ("alpha", lora.alpha, adapter.alpha)):
+        if stated and stated != in_adapter:
+            raise ModelError(f"{key} is {stated}, but the adapter in {folder} has {in_adapter}; remove lora.{key}")
     kinds = sorted(set(map(kind_of, adapter.modules)))
     if lora.targets and sorted(lora.targets) != kinds and projections(config, lora.targets) != adapter.modules:
         raise ModelError(

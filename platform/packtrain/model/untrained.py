@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from packtrain.checkpoint.model_folder import SHARD_BYTES, write_files
-from packtrain.model.cache import appearing_whole, folder_of_a_copy, in_use
+from packtrain.model.cache import atomic_cache_folder, folder_of_a_copy, in_use
 from packtrain.model.files import PROCESSOR_FILES, files_matching
 from packtrain.model.kept_inputs import COPIED_FROM, COPIES, files_of_a_copy, is_a_copy_of
 from packtrain.storage.location import Location, copy_files
@@ -54,7 +54,7 @@ class Untrained:
         if not copy.is_local:
             folder = in_use(folder_of_a_copy("weights", f"{_FOLDER}-{(copy / COPIED_FROM).read_json()}"))
             if not folder.exists():
-                with appearing_whole(folder) as draft:
+                with atomic_cache_folder(folder) as draft:
                     copy_files(files, copy, Location.of(draft))
         stated = read_json(folder / _NAMES)
         has_tensors = any(name.endswith(".safetensors") for name in files)

@@ -105,7 +105,7 @@ def refuse_rounding_a_merge(recipe: Recipe, config: ModelConfig, folder: Path, p
         )
 
 
-def tokens_it_cannot_say(config: ModelConfig, folder: Path, codec: Codec, end_tokens: Sequence[int]) -> list[int]:
+def untrainable_end_tokens(config: ModelConfig, folder: Path, codec: Codec, end_tokens: Sequence[int]) -> list[int]:
     """Return the end tokens that the base was never trained to say, and whose output rows nothing would train."""
     if config.output_trains or vocabulary_modules(config)[1] in adapted_projections(config):
         return []

@@ -40,7 +40,7 @@ from packtrain.preparation.balance import check_balance
 from packtrain.preparation.initial_weights import (
     check_base,
     refuse_quantising_a_merge,
-    tokens_it_cannot_say,
+    untrainable_end_tokens,
 )
 from packtrain.preparation.questions import read_questions
 from packtrain.preparation.scorer import PreparedScorer
@@ -110,15 +110,15 @@ class PreparedRun:
                 check_base(recipe, config, folder)
             if folder and trains:
                 refuse_quantising_a_merge(recipe, config, folder)
-                prepared = replace(prepared._able_to_stop(folder), fetched_weights=folder)
+                prepared = replace(prepared._with_trainable_end_tokens(folder), fetched_weights=folder)
             known = weights_digest(folder, prepared.needs_its_initial_weights) if folder else None
         return replace(prepared, weights_digest=known)
 
-    def _able_to_stop(self, folder: Path) -> PreparedRun:
+    def _with_trainable_end_tokens(self, folder: Path) -> PreparedRun:
         """Train the row of each end token that the model could otherwise never learn to say."""
         codec = self.data.codec
         ends = self.source.end_tokens(codec, self.data.corpora)
-        if not (stuck := tokens_it_cannot_say(self.config, folder, codec, ends)):
+        if not (stuck := untrainable_end_tokens(self.config, folder, codec, ends)):
             return self
         if self.recipe.model.trainable_token_ids is not None:
             warnings.warn(

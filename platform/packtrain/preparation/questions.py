@@ -28,9 +28,9 @@ def read_questions(
 ) -> Questions:
     """`exported` has the tokenizer's files of an export, so that prompts are answered as its users' will be."""
     section = recipe.evaluation
-    own_metrics = getattr(objective.create(), "metrics", ()) if objective.pickled else ()
+    objective_metrics = getattr(objective.create(), "metrics", ()) if objective.pickled else ()
     for field, is_used in (("tasks", section.tasks), ("completions", section.prompts)):
-        if is_used and field in own_metrics:
+        if is_used and field in objective_metrics:
             raise InputError(f"objective.kind {objective.kind} has a metric {field}, as evaluation has; rename it")
     longest = max(recipe.at(1).data.seq_len, min(config.max_position_embeddings, _ALWAYS_FITS))
     ends = json.loads(exported.get("generation_config.json", "{}")).get("eos_token_id", codec.eos)

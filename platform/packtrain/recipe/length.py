@@ -21,7 +21,7 @@ def run_lengths(phases: Mapping[int, Recipe], epoch_samples: EpochSamples) -> di
     """
     lengths: dict[int, int] = {}
     last = 0
-    last_iteration = _Ends(phases, epoch_samples)
+    last_iteration = _BudgetEnds(phases, epoch_samples)
     for start, recipe in phases.items():
         if start > last + 1:
             break
@@ -31,7 +31,7 @@ def run_lengths(phases: Mapping[int, Recipe], epoch_samples: EpochSamples) -> di
     return lengths
 
 
-class _Ends:
+class _BudgetEnds:
     """The iteration at which the phases have used up a number of tokens or epochs."""
 
     def __init__(self, phases: Mapping[int, Recipe], epoch_samples: EpochSamples) -> None:

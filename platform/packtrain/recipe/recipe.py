@@ -249,19 +249,19 @@ class Recipe(Section):
                 "for a mapping of keys, use Recipe(**mapping)"
             )
         path = find_recipe(os.fspath(path_or_name))
-        is_a_runs_own = path.name == "recipe.yaml" and path.size() and (path.parent / "run.json").size()
-        if is_a_runs_own:
+        is_from_a_run = path.name == "recipe.yaml" and path.size() and (path.parent / "run.json").size()
+        if is_from_a_run:
             raw, lines = yaml_file.parse_stored(path.read(), str(path))
         else:
             raw, lines = yaml_file.parse(yaml_file.read(path, str(path)), str(path))
         if not isinstance(raw, dict):
             raise InputError(f"{path} must hold keys such as model, data and train; see the quickstart recipe")
-        if is_a_runs_own:  # wherever it now lies
+        if is_from_a_run:  # wherever it now lies
             raw = _STORED_WITHOUT_A_VERSION | raw
             _assign(raw, "run.dir", str(path.parent))
-        notes = _Notes(origin=path.parent if is_a_runs_own else None)
+        notes = _Notes(origin=path.parent if is_from_a_run else None)
         recipe = _validated(raw, overrides, str(path), lines, notes)
-        recipe = recipe.with_the_steps_of(path.parent) if is_a_runs_own else recipe
+        recipe = recipe.with_the_steps_of(path.parent) if is_from_a_run else recipe
         return recipe.anchored(Path(path.path) if path.is_local else None)
 
     def with_the_steps_of(self, run: Location) -> Recipe:

@@ -126,7 +126,7 @@ class _Builder:
         if isinstance(node, yaml.ScalarNode):
             return node.value if node.style else _plain(node.value)
         merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        explicit: dict[str, Any] = {}
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self.fail(key_node, "a key must be a word; put quotes around a value that starts with { or [")
@@ -137,11 +137,11 @@ class _Builder:
                         raise self.fail(base, "<< takes a mapping")
                     merged = self.build(base, path, depth + 1) | merged
                 continue
-            if key in own:
+            if key in explicit:
                 raise self.fail(key_node, f"the key {key} is repeated from line {self.lines[(*path, key)]}; keep one")
             self.lines[(*path, key)] = key_node.start_mark.line + 1
-            own[key] = self.build(value_node, (*path, key), depth + 1)
-        return merged | own
+            explicit[key] = self.build(value_node, (*path, key), depth + 1)
+        return merged | explicit
 
 
 def _plain(text: str) -> Any:

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from packtrain.checkpoint.export import DTYPES
-from packtrain.checkpoint.references import Reference, pass_over
+from packtrain.checkpoint.references import Reference, warn_of_damage
 from packtrain.checkpoint.state import DamagedState
 from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.errors import InputError, RunError
 from packtrain.model.exported import export_model
-from packtrain.model.exported_adapter import bring_a_base_that_peft_lacks
+from packtrain.model.exported_adapter import write_base_if_peft_cannot_find_it
 
 _DRAFT = ".packtrain-draft"
 _MOST_PRUNED = 5  # checkpoints that a live run may remove from under one export
@@ -34,7 +34,7 @@ def export_run(
                 return checkpoint.iteration
             except DamagedState as error:
                 if checkpoint.iteration in reference.store.iterations():
-                    pass_over(checkpoint.iteration, str(error))
+                    warn_of_damage(checkpoint.iteration, str(error))
                     damaged.add(checkpoint.iteration)
                 elif (pruned := pruned + 1) == _MOST_PRUNED:
                     raise RunError(
@@ -54,7 +54,7 @@ def refuse_a_bad_target(out: Path, precision: str | None) -> None:
 
 
 def _next_to_try(reference: Reference, damaged: set[int]) -> StoredCheckpoint | None:
-    candidates = reference.store.newest_first(pass_over) if reference.which is None else [reference.open()]
+    candidates = reference.store.newest_first(warn_of_damage) if reference.which is None else [reference.open()]
     return next((each for each in candidates if each.iteration not in damaged), None)
 
 
@@ -69,14 +69,14 @@ def _export(
     if original_base and (adapter or not any(spec.quantization for spec in checkpoint.parameters.values())):
         reason = "an adapter holds no base" if adapter else f"{reference.run} has no quantised weights"
         raise InputError(f"--original-base is for merging a quantised run, and {reason}; leave it out")
-    with filled_whole(out) as draft:
+    with atomic_output_folder(out) as draft:
         export_model(checkpoint, reference.run, draft, precision, "adapter" if adapter else "weights", original_base)
         if adapter:
-            bring_a_base_that_peft_lacks(checkpoint, reference.run, draft, out)
+            write_base_if_peft_cannot_find_it(checkpoint, reference.run, draft, out)
 
 
 @contextlib.contextmanager
-def filled_whole(out: Path) -> Iterator[Path]:
+def atomic_output_folder(out: Path) -> Iterator[Path]:
     """The draft lies inside `out`, which may be a mount point, so that its files need only be renamed."""
     made = [folder for folder in (out, *out.parents) if not folder.exists()]
     draft = out / _DRAFT

@@ -112,7 +112,8 @@ class Recorder:
     def note_complete(self) -> None:
         """Called in place of entering the recorder, for a run that has nothing left to do."""
         iteration = self.checkpoints.iteration
-        self.log.line(f"{self.folder.location} is at iteration {iteration} already; {self.steps.way_on(iteration)}")
+        advice = self.steps.advice_to_train_further(iteration)
+        self.log.line(f"{self.folder.location} is at iteration {iteration} already; {advice}")
         if self._previous and self._previous["state"] != "finished":  # its driver died at the very end
             self.folder.write_summary(self._previous | {"state": "finished", "iteration": iteration})
             self._open_relay().close("finished")

@@ -49,24 +49,24 @@ class JobRun(Run):
             self._job = self._service.describe(self._job.id)
         return not self._job.has_ended
 
-    def _in_sight(self) -> bool:
+    def _folder_is_visible(self) -> bool:
         """Whether the folder here has been written since the job began."""
         with contextlib.suppress(OSError):
             if not self._was_in_sight and (summary := self._folder.read_summary()):
                 self._was_in_sight = summary.get("updated", math.inf) >= self._job.started
         return self._was_in_sight
 
-    def _is_elsewhere(self) -> bool:
+    def _folder_is_on_another_machine(self) -> bool:
         """Until the job has got somewhere, nothing tells that the folder here is not its own."""
-        if self._in_sight():
+        if self._folder_is_visible():
             return False
         self._is_live()
-        return (self._job.has_connected or self._job.status == "SUCCEEDED") and not self._in_sight()
+        return (self._job.has_connected or self._job.status == "SUCCEEDED") and not self._folder_is_visible()
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        if self._is_elsewhere():
+        if self._folder_is_on_another_machine():
             return remote.answer_in(self._service.output_of(remote.command(self.dir, method, arguments), self._job))
-        return getattr(remote.Answering(self.dir), method)(*arguments)
+        return getattr(remote.RunFolderQueries(self.dir), method)(*arguments)
 
     def _latest(self, records: int, events: int) -> dict[str, Any]:
         with contextlib.suppress(OSError):
@@ -107,19 +107,19 @@ class JobRun(Run):
             first = records[-1]["iteration"] + 1 if records else first
 
     def metrics(self) -> list[dict[str, Any]]:
-        return list(map(with_ranks, self._records(1))) if self._is_elsewhere() else super().metrics()
+        return list(map(with_ranks, self._records(1))) if self._folder_is_on_another_machine() else super().metrics()
 
     def history(self) -> pandas.DataFrame:
-        if not self._is_elsewhere():
+        if not self._folder_is_on_another_machine():
             return super().history()
         with tempfile.TemporaryDirectory() as scratch:
             with open(f"{scratch}/metrics.jsonl", "w") as file:
                 file.writelines(json.dumps(record) + "\n" for record in self._records(1))
-            return remote.Answering(scratch).history()
+            return remote.RunFolderQueries(scratch).history()
 
     def stream(self, start: int = 1) -> Iterator[dict[str, Any]]:
-        while ((is_live := self._is_live()) and not self._in_sight()) or self._is_elsewhere():
-            if self._is_elsewhere():
+        while ((is_live := self._is_live()) and not self._folder_is_visible()) or self._folder_is_on_another_machine():
+            if self._folder_is_on_another_machine():
                 for record in self._records(start):
                     start = record["iteration"] + 1
                     yield with_ranks(record)

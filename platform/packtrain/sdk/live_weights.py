@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain.checkpoint.export import DTYPES, MergedWeights, unties_the_table
+from packtrain.checkpoint.export import DTYPES, MergedWeights, export_unties_embeddings
 from packtrain.checkpoint.model_folder import tensors_on_disk
 from packtrain.driver.requests import Requests
 from packtrain.errors import RunError
@@ -39,7 +39,7 @@ def live_weights(requests: Requests, iteration: int, adapter: bool, precision: s
         tensors = weights.adapter(prepared.multimodal is not None)
     else:
         names = Untrained.in_model(config, prepared.weights).names if prepared.multimodal and prepared.weights else None
-        tensors = tensors_on_disk(config, weights.merged, unties_the_table(config), names)
+        tensors = tensors_on_disk(config, weights.merged, export_unties_embeddings(config), names)
     for name, written in tensors.items():
         yield name, _whole(written, precision)
 

@@ -19,7 +19,7 @@ _MARK = "packtrain answers: "
 _PAGE_BYTES = 1 << 23
 
 
-class Answering(Run):
+class RunFolderQueries(Run):
     """The folder need not exist yet. Each method that is asked for takes and returns JSON's types."""
 
     def __init__(self, dir: str) -> None:
@@ -57,7 +57,7 @@ def answer_in(log: str) -> Any:
 
 def _answer(dir: str, method: str, arguments: list[Any]) -> dict[str, Any]:
     try:
-        return {"result": getattr(Answering(dir), method)(*arguments)}
+        return {"result": getattr(RunFolderQueries(dir), method)(*arguments)}
     except (InputError, RunError) as error:
         return {"error": str(error), "is_bad_input": isinstance(error, InputError)}
     except OSError as error:

@@ -50,7 +50,7 @@ def make_room_for_open_files(count: int) -> bool:
     return count + _SPARE_FILES < hard
 
 
-def each_of(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+def map_in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     """Maps over the items in threads, for calls that mostly wait for an object store."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
         return list(threads.map(function, items))

@@ -33,7 +33,7 @@ from packtrain.model.files import (
 )
 from packtrain.model.untrained import Untrained
 from packtrain.recipe.sections import Model
-from packtrain.runs.exporting import filled_whole, refuse_a_bad_target
+from packtrain.runs.exporting import atomic_output_folder, refuse_a_bad_target
 from packtrain_models.boxes import Box
 from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG
@@ -60,7 +60,7 @@ class _Input(NamedTuple):
         return shapes | {name: each.shape for name, each in self.contents.untrained.items()}
 
 
-def _of_a_run(name: str) -> _Input:
+def _run_input(name: str) -> _Input:
     reference = Reference.of(name)
     checkpoint = reference.open()
     contents = contents_of(checkpoint, reference.run)
@@ -72,7 +72,7 @@ def _of_a_run(name: str) -> _Input:
     return _Input(str(Reference(reference.run, checkpoint.iteration)), contents, codec)
 
 
-def _of_a_folder(name: str) -> _Input:
+def _folder_input(name: str) -> _Input:
     model = Model(source=name)
     config = model_config(model)
     folder = weights_folder(model, config)
@@ -119,7 +119,7 @@ def average(
         _compare(inputs[0], other)
     origin = {"average_of": [each.name for each in inputs], "weights": shares}
     try:
-        with filled_whole(out) as draft:
+        with atomic_output_folder(out) as draft:
             precision = write_model(_mean_model([each.contents for each in inputs], shares, origin), draft, precision)
     except DamagedState as error:
         raise InputError(f"one of the checkpoints is damaged or was removed ({error}); name another") from None
@@ -141,7 +141,7 @@ def _shares(models: Sequence[str], weights: Sequence[float]) -> list[float]:
 
 def _open(name: str) -> _Input:
     try:
-        return _of_a_run(name) if is_run(name) else _of_a_folder(name)
+        return _run_input(name) if is_run(name) else _folder_input(name)
     except (InputError, ModelError) as error:
         raise InputError(f"{name} cannot be averaged: {str(error).removeprefix('model.source: ')}") from None
 

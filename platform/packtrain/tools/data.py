@@ -6,7 +6,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 
-from packtrain.checkpoint.references import pass_over
+from packtrain.checkpoint.references import warn_of_damage
 from packtrain.cluster.connection import Connection
 from packtrain.cluster.tokenizing import ClusterTokenizing
 from packtrain.data.cache.files import cache_root
@@ -49,7 +49,7 @@ def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, range]:
     with Log() as log:
         asked = PreparedRun.prepare(recipe, log, with_weights=False)
     data = asked.data
-    checkpoint = next(folder.checkpoints.newest_first(pass_over), None) if _can_list(folder) else None
+    checkpoint = next(folder.checkpoints.newest_first(warn_of_damage), None) if _can_list(folder) else None
     parent = parent_folder(recipe) if checkpoint is None and recipe.run.parent else None
     if checkpoint := checkpoint or parent_checkpoint(recipe):
         with contextlib.suppress(InputError):  # then this recipe is not that run's

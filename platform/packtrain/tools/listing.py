@@ -11,7 +11,7 @@ from typing import Any
 from packtrain.errors import InputError
 from packtrain.runs.folder import seconds_left
 from packtrain.runs.lock import live_driver
-from packtrain.storage.location import Location, each_of
+from packtrain.storage.location import Location, map_in_threads
 
 FIELDS = (
     "state", "iteration", "iterations", "loss", "best_loss", "best_checkpoint", "tokens_per_s", "seconds_left",
@@ -36,7 +36,7 @@ def list_runs(folder: str) -> list[dict[str, Any]]:
 
 def _runs_below(folder: Location, depth: int) -> Iterator[dict[str, Any]]:
     inside = [folder / name for name in folder.names() if not name.startswith(".")]
-    for location, run in zip(inside, (map if folder.is_local else each_of)(_describe, inside), strict=True):
+    for location, run in zip(inside, (map if folder.is_local else map_in_threads)(_describe, inside), strict=True):
         if run:
             yield run
         elif depth > 1:

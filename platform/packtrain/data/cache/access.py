@@ -17,7 +17,7 @@ from typing import Any
 from packtrain.data.cache.checksums import DamagedCache, is_intact, require_intact, write_checksum
 from packtrain.data.cache.files import DESCRIPTION, build_once, described, key_of, read_description
 from packtrain.data.cache.store import Store
-from packtrain.storage.location import Location, each_of, is_temporary
+from packtrain.storage.location import Location, is_temporary, map_in_threads
 
 _EARLIER_STORES = "stores"
 _RETRY_SECONDS = 3600
@@ -64,7 +64,7 @@ class Cache:
     def _earlier_stores(self) -> list[Store]:
         """Those of other runs that were prepared on this machine, as far as they still answer."""
         notes = (self.root / _EARLIER_STORES).glob("*") if self._listings is not None else ()
-        return [store for store in each_of(self._noted_store, notes) if store]
+        return [store for store in map_in_threads(self._noted_store, notes) if store]
 
     def _noted_store(self, note: Path) -> Store | None:
         """A bucket that is away takes seconds to say so. Its note is dated ahead, and left alone until then."""
@@ -144,8 +144,8 @@ class Cache:
         def upload(file: str) -> None:
             store.write(file, lambda: require_intact(self.root / file).open("rb"))
 
-        each_of(upload, [file for file in needed() if not publishing._holds(store, file)])
-        each_of(upload, [f"{name}/{file}" for file in description["sizes"]])
+        map_in_threads(upload, [file for file in needed() if not publishing._holds(store, file)])
+        map_in_threads(upload, [f"{name}/{file}" for file in description["sizes"]])
         store.put(f"{name}/{DESCRIPTION}", json.dumps(description).encode())
 
     def withdraw(self, name: str) -> None:

@@ -18,7 +18,7 @@ class DamagedCache(Exception):
     """A file of the token cache is missing, or no longer holds what was written."""
 
 
-def _as_seen(path: str | Path, checksum: bytes) -> bytes:
+def _hash_with_file_stat(path: str | Path, checksum: bytes) -> bytes:
     """No write to a file can keep its change time."""
     stat = os.stat(path)
     return xxhash.xxh3_64_digest(
@@ -39,14 +39,14 @@ def write_checksum(path: Path, content: bytes | None = None) -> None:
     """`content` is what has just been written there."""
     checksum = Location.of(path).content_hash() if content is None else xxhash.xxh3_128_hexdigest(content)
     Location.of(f"{path}{SUFFIX}").write(checksum.encode(), durable=False)
-    Path(f"{path}{_CHECKED}").write_bytes(_as_seen(path, checksum.encode()))
+    Path(f"{path}{_CHECKED}").write_bytes(_hash_with_file_stat(path, checksum.encode()))
 
 
 def is_intact(path: str | Path) -> bool:
     """The file is read only if it has been touched since it was last found intact."""
     try:
         expected = _read(f"{path}{SUFFIX}")
-        seen = _as_seen(path, expected)
+        seen = _hash_with_file_stat(path, expected)
         with contextlib.suppress(OSError):
             if _read(f"{path}{_CHECKED}") == seen:
                 return True

@@ -23,7 +23,7 @@ from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Source
 from packtrain.storage.claims import Claim
-from packtrain.storage.location import each_of
+from packtrain.storage.location import map_in_threads
 
 # Raised whenever some record comes to be read differently. A source is then read again, and only those parts are
 # tokenised again whose documents have changed.
@@ -187,7 +187,7 @@ class _Build:
     def _read_what_is_new(self) -> tuple[list[Span], UnreadableRecord | None]:
         cache = self.cache
         spans = [each for file in self.files for each in ([file] if cache.has(f"spans/{file.key}") else file.ranges())]
-        new = [span for span, is_read in zip(spans, each_of(self._is_read, spans), strict=True) if not is_read]
+        new = [span for span, is_read in zip(spans, map_in_threads(self._is_read, spans), strict=True) if not is_read]
         if len(new) == len(spans) and self._was_read_in_one_pass():
             return self.files, self._read(self.files, in_one_pass=True)
         return spans, self._read(new)
@@ -203,7 +203,7 @@ class _Build:
         lines_before: Counter[int] = Counter()
         for at in range(0, len(spans), _SPANS_AT_ONCE):
             some = spans[at : at + _SPANS_AT_ONCE]
-            for span, catalogue in zip(some, each_of(self._catalogue, some), strict=True):
+            for span, catalogue in zip(some, map_in_threads(self._catalogue, some), strict=True):
                 stopped = unreadable if unreadable and unreadable.span == span.key else None
                 # A span's first document has decided whether it holds chat, but it is the source's that must.
                 is_in_doubt = catalogue.chat == (not self.whole.chat) if catalogue else True

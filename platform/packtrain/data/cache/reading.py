@@ -199,14 +199,14 @@ class SpanReader:
         entries["offset"] = summaries["length"].cumsum() - summaries["length"]
         width = (stored.size - TOKENS_START) // max(int(summaries["length"].sum()), 1)
         numbers, starts = np.unique(owners, return_index=True)
-        for number, own in zip(numbers.tolist(), map(slice, starts, [*starts[1:], None]), strict=True):
+        for number, span_entries in zip(numbers.tolist(), map(slice, starts, [*starts[1:], None]), strict=True):
             catalogue = self._catalogues[number]
-            useful = summaries["first_target"][own] > 0
-            entries["part"][own] = len(catalogue.parts)
+            useful = summaries["first_target"][span_entries] > 0
+            entries["part"][span_entries] = len(catalogue.parts)
             catalogue.parts.append((key, width))
-            catalogue.entries.append(entries[own][useful])
+            catalogue.entries.append(entries[span_entries][useful])
             catalogue.name(notes=findings.notes, end_tokens=findings.end_tokens)
-            top = own.start + int(summaries["largest"][own].argmax())
+            top = span_entries.start + int(summaries["largest"][span_entries].argmax())
             catalogue.largest = max(catalogue.largest, (int(summaries["largest"][top]), int(entries["row"][top])))
             broken = sum(pending.spans[index] == number for index in findings.problems)
             catalogue.count("nothing to train", int((~useful).sum()) - broken)

@@ -95,9 +95,9 @@ class ChatRenderer:
         """
         if not conversation.trained:
             return []
-        if self._frame.is_around(conversation):
+        if self._frame.is_already_templated(conversation):
             self._notes.add(formatted.WHOLE)
-            prompt, answer = self._frame.as_it_stands(conversation)
+            prompt, answer = self._frame.prompt_and_answer(conversation)
             return [Rendered(prompt + answer, [(len(prompt), len(prompt + answer))])]
         opened = self._frame.without_the_endings(conversation, of_any_role=self._codec.defaults_version == 1)
         self._notes.update([formatted.ENDED] * (opened != conversation))
@@ -105,7 +105,7 @@ class ChatRenderer:
         self._notes.update([AS_TEXT] * (conversation != opened))
         self._notes.update([formatted.INSIDE] * self._frame.is_in(conversation))
         with contextlib.suppress(TemplateMismatch):  # the whole conversation will show it too, at its own message
-            if len(conversation.trained) > LONG_CONVERSATION and (document := self._in_stretches(conversation)):
+            if len(conversation.trained) > LONG_CONVERSATION and (document := self._render_in_stretches(conversation)):
                 return [document]
         return self._answer_by_answer(conversation)
 
@@ -119,7 +119,7 @@ class ChatRenderer:
             spelling, variables = self._template.fit(answered)
         return self._template.render(messages, spelling, variables, prompt=True)[0]
 
-    def _in_stretches(self, conversation: Conversation) -> Rendered | None:
+    def _render_in_stretches(self, conversation: Conversation) -> Rendered | None:
         """Finds each answer within a short stretch of turns, so that the cost does not grow with their square.
 
         Each stretch follows the conversation's opening, as if the turns between were not there. None unless the

@@ -28,7 +28,7 @@ class Frame:
     def is_in(self, conversation: Conversation) -> bool:
         return any(self._any.search(message["content"]) for message in conversation.messages)
 
-    def is_around(self, conversation: Conversation) -> bool:
+    def is_already_templated(self, conversation: Conversation) -> bool:
         """Whether it is a prompt that went through the template, and the text that follows that."""
         roles = [message["role"] for message in conversation.messages]
         prompt = conversation.messages[0]["content"]
@@ -53,7 +53,7 @@ class Frame:
         ]
         return replace(conversation, messages=messages)
 
-    def as_it_stands(self, conversation: Conversation) -> tuple[str, str]:
+    def prompt_and_answer(self, conversation: Conversation) -> tuple[str, str]:
         """The prompt, and the answer with one end-of-turn token."""
         answer = self.without_the_endings(conversation).messages[1]["content"]
         return conversation.messages[0]["content"], answer + (self.closing or "")

@@ -26,7 +26,7 @@ from packtrain.recipe.evaluation import TaskSource
 from packtrain.recipe.paths import BUILTIN
 from packtrain.recipe.sections import IN_MEMORY, Source
 from packtrain.storage.local_cache import remembered_hash
-from packtrain.storage.location import Location, each_of
+from packtrain.storage.location import Location, map_in_threads
 
 _STAMPED_ABOVE = 1 << 20  # bytes; a smaller local file is hashed on every start
 _TAG_OF_CONTENT = re.compile(r'"?(?!0{32})[0-9a-f]{32}(-\d+)?"?')
@@ -61,9 +61,9 @@ def list_inputs(
         if source.origin.startswith(BUILTIN):
             return [_builtin(key, source.origin)]
         if (dataset := _dataset(key, source, defaults_version)) is not None:
-            return [_of_dataset(dataset, source, cache)]
+            return [_source_file_of_dataset(dataset, source, cache)]
         files = files_of_source(key, source, defaults_version)[:most_files]
-        return each_of(lambda location: _of_file(location, source, defaults_version), files)
+        return map_in_threads(lambda location: _source_file_of_location(location, source, defaults_version), files)
     except OSError as error:
         raise InputError(f"{key}: {source.origin} cannot be read ({error}); check the path and its access") from None
 
@@ -75,10 +75,10 @@ def _builtin(key: str, name: str) -> SourceFile:
 
     # Some topics repeat others' sections; a set keeps each once.
     sections = sorted({part.strip() for text in topics.values() for part in text.split("\n\n\n")})
-    return _of_records(name, lambda: enumerate(sections, 1))
+    return _source_file_of_records(name, lambda: enumerate(sections, 1))
 
 
-def _of_records(name: str, records: Callable[[], Records]) -> SourceFile:
+def _source_file_of_records(name: str, records: Callable[[], Records]) -> SourceFile:
     digest = xxhash.xxh3_128()
     size = 0
     for _, record in records():
@@ -88,11 +88,11 @@ def _of_records(name: str, records: Callable[[], Records]) -> SourceFile:
     return SourceFile(name, digest.hexdigest(), records, size, unit="row")
 
 
-def _of_dataset(dataset: Any, source: Source, cache: Path) -> SourceFile:
+def _source_file_of_dataset(dataset: Any, source: Source, cache: Path) -> SourceFile:
     records = functools.partial(dataset_records, dataset, source)
     files = [Location.of(file["filename"]) for file in dataset.cache_files]
     if source.dataset is not None or not files:  # the caller's own may be a selection or a view of its files
-        return _of_records(source.origin, records)
+        return _source_file_of_records(source.origin, records)
     digest = "+".join([str(source.split), *(remembered_hash(file, cache) for file in files)])
     return SourceFile(source.origin, digest, records, sum(file.size() or 0 for file in files), unit="row")
 
@@ -133,7 +133,7 @@ def _dataset(key: str, source: Source, defaults_version: int) -> Any:
     return dataset
 
 
-def _of_file(location: Location, source: Source, defaults_version: int) -> SourceFile:
+def _source_file_of_location(location: Location, source: Source, defaults_version: int) -> SourceFile:
     digest, size = _file_digest(location)
     unit = "row" if suffix_of(location.name) in (".parquet", ".arrow", ".feather", ".idx") else "line"
     # A file of prompts has one on each line.

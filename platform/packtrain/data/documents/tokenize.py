@@ -69,12 +69,12 @@ def tokenize(codec: Codec, documents: list[Any], numbers: Sequence[Numbers] = ()
     if not numbers:
         return TokenizedPart(tokens if largest >> 16 else tokens.astype(np.uint16), summaries, findings)
     records = findings.records or range(len(encoded))
-    tables = [_beside(ids, numbers[record]) for ids, record in zip(encoded, records, strict=True)]
+    tables = [_ids_with_numbers(ids, numbers[record]) for ids, record in zip(encoded, records, strict=True)]
     summaries["hash"] = [xxhash.xxh3_64_intdigest(table.tobytes()) for table in tables]
     return TokenizedPart(np.concatenate(tables), summaries, findings)
 
 
-def _beside(ids: np.ndarray, numbers: Numbers) -> np.ndarray:
+def _ids_with_numbers(ids: np.ndarray, numbers: Numbers) -> np.ndarray:
     return np.stack([ids, *(np.broadcast_to(each, ids.shape).view(np.uint32) for each in numbers.values())], 1)
 
 
@@ -129,7 +129,9 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: To
     for index, each in enumerate(conversations):
         is_completion = each.as_plain_text == "without a template" and not codec.template
         try:
-            found = [_run_together(each)] if is_completion or each.as_plain_text == "always" else render(each)
+            found = (
+                [_render_without_template(each)] if is_completion or each.as_plain_text == "always" else render(each)
+            )
         except TemplateMismatch as error:
             findings.problems[index] = str(error)
             found = []
@@ -147,7 +149,7 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: To
         for encoding, document in zip(encodings, rendered, strict=True):
             is_shielded = has_placeholders(document.text)
             encoded = encode_rendered(codec, *document) if is_shielded else Encoded.of(encoding, document.spans)
-            result.append(_flagged(codec, encoded, as_text))
+            result.append(_ids_with_untrained_flags(codec, encoded, as_text))
     findings.end_tokens = _end_tokens(codec, result)
     return result
 
@@ -174,13 +176,13 @@ def _pairs(codec: Codec, pairs: list[Pair], findings: TokenizingFindings) -> lis
     return documents
 
 
-def _run_together(conversation: Conversation) -> Rendered:
+def _render_without_template(conversation: Conversation) -> Rendered:
     contents = [message["content"] for message in conversation.messages]
     edges = [0, *itertools.accumulate(map(len, contents))]
     return Rendered("".join(contents), [(edges[index], edges[index + 1]) for index in conversation.trained])
 
 
-def _flagged(codec: Codec, encoded: Encoded, as_text: bool) -> np.ndarray:
+def _ids_with_untrained_flags(codec: Codec, encoded: Encoded, as_text: bool) -> np.ndarray:
     ids, offsets, spans = encoded
     starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
     # A token is trained if some span begins before its end and reaches past its start.

@@ -204,9 +204,9 @@ def _processors_template(folder: Path) -> str | dict[str, str] | None:
     return ProcessorMixin.get_processor_dict(folder)[0].get("chat_template")
 
 
-def tokenizer_difference(own: str, other: str) -> str | None:
+def tokenizer_difference(definition: str, other: str) -> str | None:
     """Of two definitions. The other may have further special tokens, as a tuned model often has."""
-    first, second = map(json.loads, (own, other))
+    first, second = map(json.loads, (definition, other))
     ours, theirs = map(_tokens_by_id, (first, second))
     for number, token in sorted(ours.items()):
         if theirs.get(number) != token:

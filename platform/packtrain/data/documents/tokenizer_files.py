@@ -46,8 +46,8 @@ def tokenizer_files(codec: Codec, folder: Path | None, end_tokens: Sequence[int]
     files |= {name: json.dumps(stated(name) | each, indent=2).encode() for name, each in changes.items() if each}
     if end_tokens:
         generation = stated(_GENERATION)
-        own = generation.get("eos_token_id", codec.eos)
-        ends = [*end_tokens, *(own if isinstance(own, list) else [own])]
+        stated_eos = generation.get("eos_token_id", codec.eos)
+        ends = [*end_tokens, *(stated_eos if isinstance(stated_eos, list) else [stated_eos])]
         generation |= {"eos_token_id": [end for end in dict.fromkeys(ends) if end is not None]}
         generation.pop("_from_model_config", None)  # or Transformers may take config.json's ids instead
         files[_GENERATION] = json.dumps(generation, indent=2).encode()

@@ -177,9 +177,9 @@ class Samples:
         numbers = np.zeros((*shape, len(self.plan.fields)), np.float32)
         places = [(each.key, n) for _, each, n in wanted]
         rows = Rows(ids, np.full(shape, IGNORE, np.int64), positions, [], names, places, numbers)
-        each_of = self._each_of
-        pieces = list(each_of(functools.partial(self._pieces, size), wanted))
-        contents = each_of(self._tokens, itertools.chain(*pieces))
+        map_in_threads = self._each_of
+        pieces = list(map_in_threads(functools.partial(self._pieces, size), wanted))
+        contents = map_in_threads(self._tokens, itertools.chain(*pieces))
         for row, (source, packing, _) in enumerate(wanted):
             rows.documents.append([])
             end = 0

@@ -40,7 +40,7 @@ def in_share(corpus: Corpus, share: SelectionRange, scratch: Path) -> Iterator[n
         blocks = (block[~_is_among(block["key"], held)] for block in blocks)
     if holds_out_records(corpus, share):
         by_record = sort_by_key(map(_keyed_by_record, blocks), scratch)
-        return sort_by_key((block["entry"][_lies_in(_of_the_record(block), share)] for block in by_record), scratch)
+        return sort_by_key((block["entry"][_lies_in(_record_hashes(block), share)] for block in by_record), scratch)
     return (chosen for block in blocks if len(chosen := block[_lies_in(block["key"], share)]))
 
 
@@ -76,7 +76,7 @@ def _keyed_by_record(entries: np.ndarray) -> np.ndarray:
     return keyed
 
 
-def _of_the_record(block: np.ndarray) -> np.ndarray:
+def _record_hashes(block: np.ndarray) -> np.ndarray:
     """For each document, the sum of the hashes of its record's documents."""
     _, starts, counts = np.unique(block["key"], return_index=True, return_counts=True)
     return np.repeat(np.add.reduceat(block["entry"]["key"], starts), counts)

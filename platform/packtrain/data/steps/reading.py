@@ -95,8 +95,8 @@ def _encoded(documents: list[Document], codec: Codec, notes: list[str]) -> Itera
 
 
 def _names_that_all_have(numbers: list[Numbers]) -> list[str]:
-    names = list(dict.fromkeys(name for own in numbers for name in own))
-    for row, own in enumerate(numbers):
-        if lacking := [name for name in names if name not in own]:
+    names = list(dict.fromkeys(name for row_numbers in numbers for name in row_numbers))
+    for row, row_numbers in enumerate(numbers):
+        if lacking := [name for name in names if name not in row_numbers]:
             raise InputError(f"row {row} lacks the field {lacking[0]}, which others have; give it to all or to none")
     return names

@@ -17,7 +17,7 @@ import numpy as np
 
 from packtrain.data.steps.rows import StepRows
 from packtrain.errors import InputError
-from packtrain.storage.location import Location, each_of
+from packtrain.storage.location import Location, map_in_threads
 
 FORMAT_VERSION = 1
 _IN_A_FOLDER = 1000
@@ -80,7 +80,7 @@ class StepStore:
             ) from None
 
     def remove(self, steps: range) -> None:
-        each_of(lambda step: self.file(step).remove(), steps)
+        map_in_threads(lambda step: self.file(step).remove(), steps)
 
     def set_aside_after(self, last: int, aside: StepStore) -> None:
         """It may be cut short and repeated."""
@@ -88,7 +88,7 @@ class StepStore:
         if index and index.last > last:
             later = range(max(index.first, last + 1), index.last + 1)
             found = [step for step in later if self.file(step).size() is not None]
-            each_of(lambda step: self.file(step).copy_to(aside.file(step)), found)
+            map_in_threads(lambda step: self.file(step).copy_to(aside.file(step)), found)
             aside.write_index(StepIndex(later.start, index.last, index.identity))
             self.write_index(StepIndex(min(index.first, last + 1), last, index.identity))
         if moved := aside.read_index():

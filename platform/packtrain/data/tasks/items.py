@@ -49,7 +49,7 @@ def item_of(record: TaskRecord, file: str) -> TaskItem:
     elif "question" in record and "prompt" not in record and record.first((*LISTS_OF_CHOICES, "a", "b")):
         item = _mmlu(record, file)
     else:
-        item = _own(record)
+        item = _generic_item(record)
     prompt, instruction = with_its_context(record, item.prompt, item.instruction)
     return item._replace(prompt=prompt, instruction=instruction)
 
@@ -101,7 +101,7 @@ def _readings(record: TaskRecord, choices: list[str]) -> dict[Form, int]:
     return readings_of(record.take(key), key, choices)
 
 
-def _own(record: TaskRecord) -> TaskItem:
+def _generic_item(record: TaskRecord) -> TaskItem:
     is_published = "query" in record and "gold" in record  # as lm-evaluation-harness and llm-foundry store their tasks
     prompt = prompt_of(record)
     if choices := _listed_choices(record):

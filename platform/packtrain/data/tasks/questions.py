@@ -44,17 +44,17 @@ class EncodedTask:
         right = right_by_length = 0
         log_prob = tokens = 0.0
         for answer, start, stop in zip(self.answers, (0, *self.ends), self.ends, strict=False):
-            own = scores[start:stop]
-            log_prob += own[answer or 0, 0]
-            tokens += own[answer or 0, 1]
+            item_scores = scores[start:stop]
+            log_prob += item_scores[answer or 0, 0]
+            tokens += item_scores[answer or 0, 1]
             if answer is None:
-                chosen.append(bool(own[0, 2] == 0))
+                chosen.append(bool(item_scores[0, 2] == 0))
                 right += chosen[-1]
                 right_by_length += chosen[-1]
             else:
-                chosen.append(int(own[:, 0].argmax()))
+                chosen.append(int(item_scores[:, 0].argmax()))
                 right += chosen[-1] == answer
-                right_by_length += int((own[:, 0] / self.characters[start:stop]).argmax()) == answer
+                right_by_length += int((item_scores[:, 0] / self.characters[start:stop]).argmax()) == answer
         count = len(chosen)
         figures = {"accuracy": right / count, "accuracy_norm": right_by_length / count}
         figures["answer_loss"] = float(-log_prob / tokens)

@@ -59,7 +59,12 @@ def _may_be_its_parent(asked: Reference, earlier: RunSection) -> bool:
 def _refuse_a_parent_that_was_trained_again(recipe: Recipe) -> None:
     """For the replay of a branch that an earlier release made, whose recipe names its parent by iteration alone."""
     branch = RunFolder(recipe.origin) if recipe.origin and not recipe.run.revision else None
-    if not branch or not (own := branch.stored_recipe()) or own.run.parent != recipe.run.parent or own.run.revision:
+    if (
+        not branch
+        or not (stored := branch.stored_recipe())
+        or stored.run.parent != recipe.run.parent
+        or stored.run.revision
+    ):
         return
     if parent_was_trained_again(branch, recipe):
         raise InputError(f"{recipe.run.parent} was rolled back and trained again after {branch.location} began from it")

@@ -32,7 +32,7 @@ def conditions(plan: LayoutPlan, nodes: Collection[Mapping[str, Any]]) -> Exactn
         "parallel.pipeline": plan.layout.pipeline,
         "parallel.expert": plan.layout.expert,
         "parallel.context": plan.layout.context,
-        "long_samples": {str(start): _of_long_samples(plan, start) for start in plan.micro_sizes},
+        "long_samples": {str(start): _long_sample_method(plan, start) for start in plan.micro_sizes},
         "parallel.sequence": plan.token_multiple > 1,
         "the version of Packtrain's numerics": numerics_version(plan),
         "memory.offload": recipe.memory.offload,
@@ -66,7 +66,7 @@ def _uneven_mlp_split(plan: LayoutPlan) -> list[int] | None:
     return None
 
 
-def _of_long_samples(plan: LayoutPlan, start: int) -> str | None:
+def _long_sample_method(plan: LayoutPlan, start: int) -> str | None:
     """How a phase's samples are taken a part at a time, if they are. Without flash attention, a window is."""
     if (tiles := plan.tiles(start)) > 1:
         return f"in {tiles} tiles"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from packtrain.checkpoint.retention import CheckpointScore, for_good
+from packtrain.checkpoint.retention import CheckpointScore, milestones_and_best
 from packtrain.checkpoint.store import CheckpointStore, StoredCheckpoint
 from packtrain.errors import InputError
 from packtrain.recipe.sections import Checkpoint as Policy
@@ -26,7 +26,7 @@ def kept_for_good(folder: RunFolder, newest: StoredCheckpoint | None, policy: Po
     for each in earlier:
         every = each.keep_every if each.keep_every != policy.keep_every else 0
         best = each.best_kept if each.best_kept > policy.best_kept or each.best_by != policy.best_by else 0
-        kept |= for_good(existing, rankings(store, each.best_by) if best else {}, every, best)
+        kept |= milestones_and_best(existing, rankings(store, each.best_by) if best else {}, every, best)
     return kept
 
 

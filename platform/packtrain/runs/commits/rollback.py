@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from packtrain.checkpoint.references import Reference, pass_over
+from packtrain.checkpoint.references import Reference, warn_of_damage
 from packtrain.checkpoint.retention import best_of
 from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.data.documents.listing import list_files
@@ -62,7 +62,7 @@ def checked_request(folder: RunFolder, which: int | str, skip: Sequence[Any]) ->
 
 
 def _checkpoint_up_to(folder: RunFolder, iteration: int) -> StoredCheckpoint | None:
-    return next((each for each in folder.checkpoints.newest_first(pass_over) if each.iteration <= iteration), None)
+    return next((each for each in folder.checkpoints.newest_first(warn_of_damage) if each.iteration <= iteration), None)
 
 
 def _can_be_trained_up_to(folder: RunFolder, step: int) -> bool:

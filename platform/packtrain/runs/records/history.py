@@ -80,8 +80,10 @@ class Sampled:
 
 def _schema(metrics: Location) -> pa.Schema:
     last = last_line(metrics) or {}
-    own = [*objective_metrics(last), *expert_metrics(last), *(["pairs"] if "pairs" in last else [])]
-    return pa.schema([*SCHEMA, *((each + name, pa.float64()) for name in own for each in ("", "validation_"))])
+    extra_metrics = [*objective_metrics(last), *expert_metrics(last), *(["pairs"] if "pairs" in last else [])]
+    return pa.schema(
+        [*SCHEMA, *((each + name, pa.float64()) for name in extra_metrics for each in ("", "validation_"))]
+    )
 
 
 def _blocks(location: Location) -> Iterator[bytes]:

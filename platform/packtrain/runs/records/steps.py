@@ -38,7 +38,7 @@ class StepLog(Protocol):
     def is_complete(self, checkpoint: int, iterations: int) -> bool:
         """Return whether the checkpoint of this iteration ends a run of that many iterations."""
 
-    def way_on(self, checkpoint: int) -> str:
+    def advice_to_train_further(self, checkpoint: int) -> str:
         """Return advice on how to train further, for a run that is complete at this iteration."""
 
     def check_branch(self, checkpoint: int) -> None:
@@ -65,7 +65,7 @@ class CorpusStepLog:
     def is_complete(self, checkpoint: int, iterations: int) -> bool:
         return checkpoint >= iterations
 
-    def way_on(self, checkpoint: int) -> str:
+    def advice_to_train_further(self, checkpoint: int) -> str:
         return _LENGTHEN
 
     def check_branch(self, checkpoint: int) -> None:
@@ -114,7 +114,7 @@ class StoredStepLog:
     def is_complete(self, checkpoint: int, iterations: int) -> bool:
         return self.has_ended and checkpoint >= self.counted if self._is_open_ended else checkpoint >= iterations
 
-    def way_on(self, checkpoint: int) -> str:
+    def advice_to_train_further(self, checkpoint: int) -> str:
         return _LENGTHEN if checkpoint >= self._length else "a packtrain.Trainer can go on with it"
 
     def check_branch(self, checkpoint: int) -> None:

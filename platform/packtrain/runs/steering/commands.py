@@ -29,7 +29,7 @@ class Statement(NamedTuple):
     since: int  # 0 if the run began with it
 
 
-class ByHand(NamedTuple):
+class ManualChange(NamedTuple):
     """A phase's value that came from a command, and not from a plan."""
 
     start: int
@@ -41,7 +41,7 @@ class ByHand(NamedTuple):
 class Commands:
     statements: dict[Key, Statement] = field(default_factory=dict)  # the latest for each key
     first: Settings = field(default_factory=dict)  # the top-level values of recipe.yaml, as it was written
-    by_hand: tuple[ByHand, ...] = ()
+    by_hand: tuple[ManualChange, ...] = ()
     accepted: tuple[str, ...] = ()  # changes that no phase can make, until a checkpoint has them
 
     @classmethod
@@ -57,7 +57,7 @@ class Commands:
             stored = None
         if stored is None:
             recipe = trained or folder.stored_recipe()
-            return _worked_out(folder, recipe) if recipe else cls()
+            return _commands_from_events(folder, recipe) if recipe else cls()
         if stored["version"] > FORMAT_VERSION:
             raise InputError(
                 f"{folder.location / _FILE} has format {stored['version']}, and this Packtrain reads "
@@ -70,7 +70,7 @@ class Commands:
         return cls(
             {key: Statement(_value(key, value), typed, since) for key, value, typed, since in stored["statements"]},
             first,
-            tuple(ByHand(start, key, _value(key, value)) for start, key, value in stored["by_hand"]),
+            tuple(ManualChange(start, key, _value(key, value)) for start, key, value in stored["by_hand"]),
             tuple(stored["accepted"]),
         )
 
@@ -93,7 +93,7 @@ def _value(key: Key, stored: Any) -> Any:
     return tuple(stored) if key == LENGTH else stored
 
 
-def _worked_out(folder: RunFolder, trained: Recipe) -> Commands:
+def _commands_from_events(folder: RunFolder, trained: Recipe) -> Commands:
     """For a run of an earlier release. Its events tell the changes by hand, except those of the length."""
     recipe = folder.stored_recipe() or trained
     first = top_settings(trained)
@@ -101,7 +101,7 @@ def _worked_out(folder: RunFolder, trained: Recipe) -> Commands:
     changed = {event.get("iteration") for event in events if event["event"] == "recipe_changed" and event.get("phase")}
     phases = timeline(recipe)
     by_hand = tuple(
-        ByHand(start, key, phases[start][key])
+        ManualChange(start, key, phases[start][key])
         for start, keys in stated_keys(recipe).items()
         for key in keys
         if start in changed or key == LENGTH

@@ -13,7 +13,7 @@ from packtrain.errors import InputError
 from packtrain.recipe.phases import LAYOUT_KEYS, ROPE_KEYS
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.steering.changes import RecipeChange
-from packtrain.runs.steering.commands import ByHand, Commands, Statement
+from packtrain.runs.steering.commands import Commands, ManualChange, Statement
 from packtrain.runs.steering.settings import (
     LENGTH,
     ONLY_FOR_SPEED,
@@ -39,7 +39,7 @@ class Wish:
     phases: SettingsTimeline
     stated: Mapping[int, Collection[Key]]  # by its start, the keys that each phase sets
     typed: Collection[Key]
-    is_a_runs_own: bool  # it then spells out earlier commands' values, which another recipe takes back by its silence
+    is_from_a_run: bool  # it then spells out earlier commands' values, which another recipe takes back by its silence
 
     @classmethod
     def of(cls, recipe: Recipe) -> Wish:
@@ -149,7 +149,7 @@ class Course:
         after = self.after
         return [key for key in after if after[key] != before.get(key, 0) and not self._is_planned(self.done + 1, key)]
 
-    def needing_the_flag(self) -> list[Key]:
+    def changes_needing_acceptance(self) -> list[Key]:
         """Of those, the ones that bear on what an iteration does, and that no earlier start has accepted."""
         now = at(self._stored, self.done)
         then = at(self._stored, self.done + 1)
@@ -172,10 +172,12 @@ class Course:
     def remembered(self, written: Recipe) -> Commands:
         """What the run is to know of this command, once `written` is its recipe."""
         planned = at(self._stored, self.done + 1) if self._stored else self.after
-        earlier = self._earlier.statements if self.wish.is_a_runs_own else {}
+        earlier = self._earlier.statements if self.wish.is_from_a_run else {}
         still_hold = {key: each for key, each in earlier.items() if planned.get(key) == self.after.get(key)}
         first = self.done + 1
         outweighing = (key for key in self.wish.stated.get(first, ()) if not self._is_planned(first, key))
-        made = [ByHand(first, key, self.after[key]) for key in dict.fromkeys([*self.changed_by_hand, *outweighing])]
+        made = [
+            ManualChange(first, key, self.after[key]) for key in dict.fromkeys([*self.changed_by_hand, *outweighing])
+        ]
         by_hand = (*self._earlier.by_hand, *(each for each in made if each not in self._earlier.by_hand))
         return Commands(still_hold | self._statements, top_settings(written), by_hand)

@@ -35,9 +35,9 @@ def _tokens(folder: RunFolder, last: int) -> int:
     """The tokens that a run trained up to this iteration, its own parent's included."""
     from packtrain.runs.records.history import column_blocks
 
-    own = sum(block["tokens"][block["iteration"] <= last].sum() for block in column_blocks(folder.metrics))
+    trained_here = sum(block["tokens"][block["iteration"] <= last].sum() for block in column_blocks(folder.metrics))
     inherited = [event["tokens"] for _, event in read_lines(folder.events) if event["event"] == "branch"]
-    return int(own) + sum(inherited[-1:])
+    return int(trained_here) + sum(inherited[-1:])
 
 
 def note_iteration(events: EventLog, record: Record, recipe: Recipe, folder: RunFolder) -> None:

@@ -50,27 +50,27 @@ class Splice:
         self._sources = sources
         self._corpora = corpora
         self._done = history.standing.iteration
-        own = Wish.of(asked.recipe)
-        stated = {start: self._renumbered_keys(keys) for start, keys in own.stated.items()}
-        self.course = Course(timeline(history.recipe), stored, earlier, self._renumbered_wish(own, stated), self._done)
+        wish = Wish.of(asked.recipe)
+        stated = {start: self._renumbered_keys(keys) for start, keys in wish.stated.items()}
+        self.course = Course(timeline(history.recipe), stored, earlier, self._renumbered_wish(wish, stated), self._done)
         self.course.refuse_new_phases_in_the_past(stated)
 
     def _renumbered_keys(self, keys: Collection[Key]) -> set[Key]:
         return {self._slots[key] if isinstance(key, int) else key for key in keys}
 
-    def _renumbered_wish(self, own: Wish, stated: dict[int, set[Key]]) -> Wish:
-        current = max(start for start in own.phases if start <= self._done)
-        phases = {start: self._renumbered(start, each, start >= current) for start, each in own.phases.items()}
+    def _renumbered_wish(self, wish: Wish, stated: dict[int, set[Key]]) -> Wish:
+        current = max(start for start in wish.phases if start <= self._done)
+        phases = {start: self._renumbered(start, each, start >= current) for start, each in wish.phases.items()}
         # Where weights had to be written out, a phase may change some that it does not name.
         implied = {
             start: {key for key, weight in after.items() if isinstance(key, int) and weight != before.get(key, 0)}
             for before, (start, after) in zip(phases.values(), list(phases.items())[1:], strict=False)
         }
-        listed = self._renumbered_keys(own.top)
-        top = {key: value for key, value in self._renumbered(1, own.top, True).items() if key in listed}
+        listed = self._renumbered_keys(wish.top)
+        top = {key: value for key, value in self._renumbered(1, wish.top, True).items() if key in listed}
         all_stated = {start: keys | implied.get(start, set()) for start, keys in stated.items()}
-        typed = self._renumbered_keys([key for key in own.typed if key in own.top])
-        return Wish(top, phases, all_stated, typed, own.is_a_runs_own)
+        typed = self._renumbered_keys([key for key in wish.typed if key in wish.top])
+        return Wish(top, phases, all_stated, typed, wish.is_from_a_run)
 
     def _renumbered(self, start: int, settings: Settings, has_all_sources: bool) -> Settings:
         """A source that the recipe has dropped gets weight 0, so the others' must then be stated."""
@@ -83,7 +83,7 @@ class Splice:
 
     def changes_needing_the_flag(self) -> list[RecipeChange]:
         course = self.course
-        keys = course.needing_the_flag()
+        keys = course.changes_needing_acceptance()
         changes = course.described(keys)
         if any(isinstance(key, int) for key in keys):
             shares = [self._shares(each) for each in (course.before, course.after)]

@@ -74,7 +74,13 @@ def steer_a_new_run(asked: PreparedRun, folder: RunFolder) -> Steered:
     """For a run without a checkpoint. If it replays another's recipe, a typed value outweighs that one's changes."""
     recipe = asked.recipe
     earlier = Commands.of(folder) if has_commands(folder) else Commands()
-    course = Course({}, {}, replace(_with_its_origins(earlier, recipe), first=top_settings(recipe)), Wish.of(recipe), 0)
+    course = Course(
+        {},
+        {},
+        replace(_with_origin_changes(earlier, recipe), first=top_settings(recipe)),
+        Wish.of(recipe),
+        0,
+    )
     if not are_alike(timeline(recipe), course.future):
         recipe = written(recipe, asked.data.planner.sources, course.future)
     return Steered(asked.replanned(recipe.untyped(), None, None), course.remembered(recipe), course)
@@ -97,7 +103,7 @@ def steer(
     else:
         earlier = Commands.of(folder, history.recipe)
     if asked.recipe.origin != folder.location:
-        earlier = _with_its_origins(earlier, asked.recipe)
+        earlier = _with_origin_changes(earlier, asked.recipe)
     lasting = _changes_that_are_no_phase(asked, checkpoint)
     trained = _other_recipe(parent or folder)
     _refuse_other_tensors(asked.config, checkpoint, trained, lasting)
@@ -119,7 +125,7 @@ def steer(
     if lasting:
         wish = Wish.of(asked.recipe).without_the_sources()
         course = Course(timeline(history.recipe), planned, earlier, wish, checkpoint.iteration)
-        changes = (*lasting, *course.described(course.needing_the_flag()))
+        changes = (*lasting, *course.described(course.changes_needing_acceptance()))
         fingerprint = _fingerprint(lasting, checkpoint)
         if not accepted and (fingerprint != earlier.accepted or len(changes) > len(lasting)):
             raise _no_phase(trained, changes)
@@ -140,7 +146,7 @@ def steer(
     return Steered(prepared, splice.course.remembered(prepared.recipe), splice.course, tuple(by_hand))
 
 
-def _with_its_origins(earlier: Commands, recipe: Recipe) -> Commands:
+def _with_origin_changes(earlier: Commands, recipe: Recipe) -> Commands:
     """A recipe that is another run's own has that run's changes by hand among its phases."""
     theirs = Commands.of(RunFolder(recipe.origin)).by_hand if recipe.origin else ()
     return replace(earlier, by_hand=(*earlier.by_hand, *(each for each in theirs if each not in earlier.by_hand)))
@@ -160,7 +166,7 @@ def refuse_evident_changes(
     """Those of `steer`'s refusals that need neither the data nor the weights. The checkpoint must have a history."""
     trained = _other_recipe(folder)
     had = Recipe.from_stored(checkpoint.about["history"]["recipe"])
-    earlier = _with_its_origins(Commands.of(folder, had), recipe)
+    earlier = _with_origin_changes(Commands.of(folder, had), recipe)
     stored = folder.stored_recipe()
     now = stated_identity(recipe, *model) if model else {"seed": recipe.seed}
     lasting = changes_between(checkpoint.about["identity"], now)
@@ -173,7 +179,7 @@ def refuse_evident_changes(
     wish = Wish.of(recipe).without_the_sources()
     course = Course(timeline(had), timeline(stored) if stored else {}, earlier, wish, checkpoint.iteration)
     course.refuse_new_phases_in_the_past({start: set(keys) & wish.top.keys() for start, keys in wish.stated.items()})
-    if changes := course.described(course.needing_the_flag()):
+    if changes := course.described(course.changes_needing_acceptance()):
         raise _not_accepted(trained, changes, checkpoint)
 
 

@@ -9,7 +9,7 @@ import xxhash
 
 from packtrain.checkpoint.model_folder import write_files
 from packtrain.errors import InputError
-from packtrain.model.cache import appearing_whole, folder_of_a_copy
+from packtrain.model.cache import atomic_cache_folder, folder_of_a_copy
 from packtrain.model.files import local_folder
 from packtrain.model.kept_inputs import KeptInput
 from packtrain.runs.folder import RunFolder
@@ -31,6 +31,6 @@ def restore_small_files(folder: RunFolder, input_: KeptInput, revision: str | No
     files = {name: (folder.tokenizer / name).read() for name in folder.tokenizer.names() if not is_temporary(name)}
     files["config.json"] = json.dumps(about["config"]).encode()
     revision = revision or xxhash.xxh3_64_hexdigest(b"".join(name.encode() + files[name] for name in sorted(files)))
-    with appearing_whole(folder_of_a_copy("files", revision)) as draft:
+    with atomic_cache_folder(folder_of_a_copy("files", revision)) as draft:
         write_files(files, draft)
     return revision

@@ -8,8 +8,8 @@ from packtrain.tools.compare.measured import Measured
 
 _CLEAR = 1.15  # two measured rates that differ by less may be one machine at two moments
 _WORTH_SAYING = 0.15  # of the gap
-# By phase: its name in a sentence, and the recipe keys that can lengthen it.
-_PHASES = {
+# By timer: its name in a sentence, and the recipe keys that can lengthen it.
+_TIMERS = {
     "compute": (
         "the forward and backward passes",
         ("train.precision", "train.compile", "memory.recompute", "batch.micro_size", "parallel.tensor",
@@ -35,7 +35,7 @@ _COSTS = {
 
 
 def causes(slow: Measured, fast: Measured) -> list[str]:
-    found = [*_work(slow, fast), *_machines(slow, fast), *_layouts(slow, fast), *_phases(slow, fast)]
+    found = [*_work(slow, fast), *_machines(slow, fast), *_layouts(slow, fast), *_timers(slow, fast)]
     if slow.from_log or fast.from_log:
         found += _unseen(slow, fast, bool(found))
     return found or ["Nothing in their recipes, machines or phases accounts for the gap; run both again."]
@@ -113,20 +113,20 @@ def _layouts(slow: Measured, fast: Measured) -> Iterator[str]:
         yield f"{slow.name} recomputes whole layers, which adds a third to their cost."
 
 
-def _phases(slow: Measured, fast: Measured) -> Iterator[str]:
-    if not (slow.phases and fast.phases):
+def _timers(slow: Measured, fast: Measured) -> Iterator[str]:
+    if not (slow.timers and fast.timers):
         return
     gap = 1 / slow.rate - 1 / fast.rate  # device seconds for each token
     shares = {
-        phase: (slow.phases[phase] / slow.seconds / slow.rate - fast.phases[phase] / fast.seconds / fast.rate) / gap
-        for phase in _PHASES
+        timer: (slow.timers[timer] / slow.seconds / slow.rate - fast.timers[timer] / fast.seconds / fast.rate) / gap
+        for timer in _TIMERS
     }
-    for phase in sorted(shares, key=lambda phase: -shares[phase]):
-        if shares[phase] > _WORTH_SAYING:
-            name, keys = _PHASES[phase]
+    for timer in sorted(shares, key=lambda timer: -shares[timer]):
+        if shares[timer] > _WORTH_SAYING:
+            name, keys = _TIMERS[timer]
             settings = [_against(slow, fast, key) for key in keys if _differ(slow, fast, key)]
             yield (
-                f"{min(shares[phase], 1):.0%} of the gap lies in {name}, {slow.phases[phase] / slow.seconds:.0%} of "
+                f"{min(shares[timer], 1):.0%} of the gap lies in {name}, {slow.timers[timer] / slow.seconds:.0%} of "
                 f"{slow.name}'s iteration" + (f" (it has {', '.join(settings)})." if settings else ".")
             )
 

@@ -41,7 +41,7 @@ class Measured:
     settings: dict[str, Any]  # by recipe key
     environment: dict[str, Any] = field(default_factory=dict)
     from_log: bool = False
-    phases: dict[str, float] = field(default_factory=dict)  # seconds in an iteration
+    timers: dict[str, float] = field(default_factory=dict)  # seconds in an iteration
     flops_per_token: float | None = None
     mfu: float | None = None
     matmul_flops: float | None = None  # the rate of a typical rank's own products
@@ -72,7 +72,7 @@ def steady(iterations: np.ndarray, seconds: np.ndarray, starts: Sequence[int]) -
     return keep
 
 
-def _scatter(rates: np.ndarray) -> float:
+def _relative_spread(rates: np.ndarray) -> float:
     """A standard deviation that a few stalls do not move."""
     return float(1.4826 * np.median(np.abs(rates / np.median(rates) - 1)))
 
@@ -162,7 +162,7 @@ def measure_log(name: str, location: Location, devices: int | None, seq_len: int
     return Measured(
         name=name,
         seconds=seconds,
-        scatter=_scatter(1 / times),
+        scatter=_relative_spread(1 / times),
         tokens=tokens,
         batch=round(batch),
         devices=count,
@@ -209,7 +209,7 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
     return Measured(
         name=name,
         seconds=median("iteration_ms") / 1000,
-        scatter=_scatter(column["tokens_per_s"][chosen]),
+        scatter=_relative_spread(column["tokens_per_s"][chosen]),
         tokens=median("tokens"),
         batch=batch,
         devices=devices,
@@ -217,7 +217,7 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
         dropped=len(column["iteration"]) - len(chosen),
         settings=settings,
         environment=environment,
-        phases={phase: median(f"{phase}_ms") / 1000 for phase in PHASES},
+        timers={timer: median(f"{timer}_ms") / 1000 for timer in PHASES},
         flops_per_token=median("tflops_per_device") * 1e12 / median("tokens_per_s_per_device"),
         mfu=None if np.isnan(median("mfu")) else median("mfu"),
         matmul_flops=statistics.median(rates) * 1e12 if rates and all(rates) else None,

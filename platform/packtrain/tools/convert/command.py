@@ -30,7 +30,7 @@ def convert(file: str, devices: int | None) -> tuple[str, list[Note]]:
         it = megatron.convert_script(text, file, devices)
     elif "base_model" in (settings := _settings(text, file)):
         it = _with_deepspeed(axolotl.convert_file(Conversion(file, settings, axolotl.TABLE), devices))
-    elif "model_name_or_path" in settings and trl.is_its_file(settings):
+    elif "model_name_or_path" in settings and trl.is_trl_file(settings):
         it = _with_deepspeed(trl.convert_file(Conversion(file, settings, trl.TABLE), devices))
     elif "model_name_or_path" in settings:
         it = _with_deepspeed(llama_factory.convert_file(Conversion(file, settings, llama_factory.TABLE), devices))
@@ -99,7 +99,7 @@ def _valid_recipe(it: Conversion) -> dict[str, Any]:
     while found := first_problem(raw := _recipe(it)):
         path, problem = found
         key = next((key for key in it.keys if f"{path}.".startswith(f"{key}.")), None)
-        names = [name for name, own in it.table.keys.items() if own == key and name in it]
+        names = [name for name, recipe_key in it.table.keys.items() if recipe_key == key and name in it]
         left_out = f", so {key} is left out" if key else ""
         for name in names or [key or "the recipe"]:
             verdict: Verdict = "unconverted" if key in _DECIDING_WHAT_IS_TRAINED else "to do"

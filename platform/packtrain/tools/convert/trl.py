@@ -44,7 +44,7 @@ _OF_DPO = ("beta", "max_prompt_length", "precompute_ref_log_probs")
 _OF_REINFORCEMENT = ("num_generations", "reward_funcs", "reward_model_name_or_path")
 
 
-def is_its_file(settings: dict[str, Any]) -> bool:
+def is_trl_file(settings: dict[str, Any]) -> bool:
     """Of one with `model_name_or_path`, as LLaMA-Factory's have too."""
     names = {name.partition(".")[0] for name in settings}
     return bool(names & {*_ITS_OWN, "use_peft"}) and not names & {"stage", "finetuning_type", "cutoff_len"}

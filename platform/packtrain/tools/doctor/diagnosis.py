@@ -49,14 +49,14 @@ class Finding:
 
 def diagnose(nodes: Mapping[str, Facts]) -> list[Finding]:
     """`nodes` is by name."""
-    found = [Finding(name, *each) for name, facts in nodes.items() for each in _alone(facts)]
+    found = [Finding(name, *each) for name, facts in nodes.items() for each in _problems_of_node(facts)]
     working = {name: facts for name, facts in nodes.items() if "error" not in facts}
     for device in ("cpu", "cuda"):  # a head without GPUs is no odd one among nodes with them
-        found += _odd_ones({name: facts for name, facts in working.items() if facts["device"] == device})
+        found += _outlier_findings({name: facts for name, facts in working.items() if facts["device"] == device})
     return found
 
 
-def _alone(node: Facts) -> Iterator[tuple[str, str, str]]:
+def _problems_of_node(node: Facts) -> Iterator[tuple[str, str, str]]:
     if "error" in node:
         yield "start", f"it cannot run a rank: {node['error']}", "install Packtrain's dependencies there"
         return
@@ -130,7 +130,7 @@ def _gpus(node: Facts) -> Iterator[tuple[str, str, str]]:
             yield "gpus", problem, "look for other work, a power cap or heat with `nvidia-smi -q -d PERFORMANCE`"
 
 
-def _odd_ones(nodes: Mapping[str, Facts]) -> Iterator[Finding]:
+def _outlier_findings(nodes: Mapping[str, Facts]) -> Iterator[Finding]:
     described: dict[str, dict[str, str]] = {}  # by what is described, then by node
     for name, node in nodes.items():
         facts = {key: node.get(key) for key in _ALIKE if key != "packages"}

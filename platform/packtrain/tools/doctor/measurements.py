@@ -22,7 +22,7 @@ _MESSAGE_BYTES = {"cpu": 1 << 23, "cuda": 1 << 28}
 _PATIENCE = timedelta(seconds=60)
 
 
-def _quickest(action: Callable[[], object], device: torch.device) -> float:
+def _best_seconds(action: Callable[[], object], device: torch.device) -> float:
     """Seconds, of five tries after one to warm up."""
     times = []
     for _ in range(6):
@@ -36,7 +36,7 @@ def _quickest(action: Callable[[], object], device: torch.device) -> float:
 def _matmul_flops(device: torch.device) -> float:
     size, dtype = (8192, torch.float16) if device.type == "cuda" else (1024, torch.float32)
     a = torch.randn(size, size, device=device, dtype=dtype)
-    return 2 * size**3 / _quickest(lambda: matmul(a, a), device)
+    return 2 * size**3 / _best_seconds(lambda: matmul(a, a), device)
 
 
 def _gpu_links() -> str:
@@ -91,7 +91,7 @@ def all_reduce(
             backend = "nccl" if kind == "cuda" else "gloo"
             dist.init_process_group(backend, store=meeting, rank=rank, world_size=size, timeout=_PATIENCE)
             values = torch.zeros(_MESSAGE_BYTES[kind] // 4, device=device)
-            seconds = _quickest(lambda: dist.all_reduce(values), device)
+            seconds = _best_seconds(lambda: dist.all_reduce(values), device)
             dist.all_reduce(values[:1])
             gloo = f"gloo TCP on {os.environ.get('GLOO_SOCKET_IFNAME') or 'the default interface'}"
             transport = nccl_transport(log.read()) if kind == "cuda" else gloo

@@ -47,8 +47,8 @@ def plan(
     else:
         per_node = per_node or 8
         if trace and not nodes:  # enough for the recipe's own layout
-            own = (Layout.of(each.parallel, each.parallel.replicas[1]) for each in recipe.by_phase().values())
-            nodes = max(-(-layout.groups // max(per_node // layout.tensor, 1)) for layout in own)
+            phase_layouts = (Layout.of(each.parallel, each.parallel.replicas[1]) for each in recipe.by_phase().values())
+            nodes = max(-(-layout.groups // max(per_node // layout.tensor, 1)) for layout in phase_layouts)
         card = weakest_of([one_gpu(name) for name in (gpu or _GPU_TO_TRACE).strip(", ").split(",")])
         hardware = Hardware.of_gpus(card, nodes or 1, per_node, recipe.train.precision, network_gbps)
     if host_memory_gib:
@@ -59,9 +59,9 @@ def plan(
             "longest": seq_len
         }
     plans = []
-    for start, own_recipe in restarts.by_layout(recipe).items():
+    for start, layout_recipe in restarts.by_layout(recipe).items():
         try:
-            found = _plan(own_recipe, config, hardware, trace)
+            found = _plan(layout_recipe, config, hardware, trace)
         except InputError as error:
             raise InputError(f"in the phase from iteration {start}, {error}" if start > 1 else str(error)) from None
         for each in found["layouts"]:
@@ -88,11 +88,15 @@ def _plan(
         "largest_batch": recipe.largest_batch,
     }
     if trace and fitting:
-        result["trace"] = own = trace_recipe(recipe, config, hardware)
+        result["trace"] = recipe_trace = trace_recipe(recipe, config, hardware)
         # The estimate's margin should make this needless, but where there is a trace, it has the last word.
         while fitting and _is_close(fitting[0], hardware):
-            is_own = result["recipe"] and fitting[0]["settings"] == result["recipe"]["settings"]
-            if (own if is_own else trace_recipe(recipe.override(fitting[0]["overrides"]), config, hardware))["fits"]:
+            is_as_written = result["recipe"] and fitting[0]["settings"] == result["recipe"]["settings"]
+            if (
+                recipe_trace
+                if is_as_written
+                else trace_recipe(recipe.override(fitting[0]["overrides"]), config, hardware)
+            )["fits"]:
                 break
             del fitting[0]
     if not fitting:
@@ -102,7 +106,7 @@ def _plan(
 
 def trace_recipe(recipe: Recipe, config: ModelConfig, on: Hardware, every_rank: bool = False) -> dict[str, Any]:
     """At its own layout with the fewest replicas, and in the phase that needs the most memory."""
-    layout = replace(layouts.own_layout(recipe, config, on), data=recipe.parallel.replicas[0])
+    layout = replace(layouts.recipe_layout(recipe, config, on), data=recipe.parallel.replicas[0])
     fullest, micro, deferred = layouts.fullest_phase(recipe, config, layout, on)
     traced = tracing.trace(
         fullest, config, layout, micro, on.precision, on.gpu, deferred=deferred, every_rank=every_rank

@@ -129,7 +129,7 @@ def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hard
     }
 
 
-def own_layout(recipe: Recipe, config: ModelConfig, on: Hardware) -> Layout:
+def recipe_layout(recipe: Recipe, config: ModelConfig, on: Hardware) -> Layout:
     """The recipe's, with as many replicas as there is room for, or else its fewest."""
     parallel = recipe.parallel
     check_layout(parallel, config)
@@ -151,7 +151,7 @@ def _room(parallel: Parallel, on: Hardware) -> int:
 
 def as_written(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, Any] | None:
     """The prediction for the recipe's own layout. None if there is no room for it."""
-    layout = own_layout(recipe, config, on)
+    layout = recipe_layout(recipe, config, on)
     if on.device == "cuda" and layout.data > _room(recipe.parallel, on):
         return None
     if layout.world_size > 64 * on.nodes * on.per_node:

@@ -165,7 +165,7 @@ def iteration_time(
     seq_len = recipe.data.seq_len
     steps = accumulation(recipe.batch.global_size, layout.data, micro)
     tokens = len(even_split(recipe.batch.global_size, layout.data, 0)) * seq_len / steps / layout.context
-    layer, head = _passes(recipe, config, layout, tokens, on)
+    layer, head = _pass_seconds(recipe, config, layout, tokens, on)
     expert_chunks = DEVICES[on.device].expert_chunks
     stages = []
     weight_passes = []
@@ -242,7 +242,7 @@ def iteration_time(
     if deferred:  # the last stage's waiting products leave the critical path, and one of each stage in between
         bubble -= min(sum(weight_passes[1:-1]) + deferred * weight_passes[-1], 2 / 3 * bubble)
     expert = _all_to_all(recipe, config, layout, tokens, on) * depth / config.num_hidden_layers
-    with_the_tile, in_rounds = _keys_and_values(recipe, config, layout, tokens, on)
+    with_the_tile, in_rounds = _key_value_transfer_seconds(recipe, config, layout, tokens, on)
     context = (with_the_tile + exposed(in_rounds, compute)) * depth / config.num_hidden_layers
     if recipe.memory.offload_activations and cuda:
         compute += exposed(2 * depth * sent / _HOST_LINK, compute)
@@ -251,7 +251,7 @@ def iteration_time(
     )
 
 
-def _keys_and_values(
+def _key_value_transfer_seconds(
     recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, on: Hardware
 ) -> tuple[float, float]:
     """Seconds in which a micro-batch's travel: those that a tile waits for, and those of earlier tiles, which come
@@ -328,7 +328,9 @@ def _mean_layer(config: ModelConfig, on: MemorySetting) -> _MeanLayer:
     )
 
 
-def _passes(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, on: Hardware) -> tuple[float, float]:
+def _pass_seconds(
+    recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, on: Hardware
+) -> tuple[float, float]:
     """Seconds for a micro-batch's forward and backward pass through one layer, and through the output layer."""
     hidden = config.hidden_size
     width = BYTES_PER_VALUE[on.precision]

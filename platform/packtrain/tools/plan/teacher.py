@@ -34,7 +34,7 @@ def plan_the_teacher(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[
         tokens = sum((end - start) * it.batch.global_size * it.data.seq_len for (start, it), end in spans)
         size = scorer.bytes_for_a_token * tokens
     longest = max(phases.values(), key=lambda phase: phase.data.seq_len)
-    student = layouts.own_layout(longest, config, on)
+    student = layouts.recipe_layout(longest, config, on)
     memory = on.seen_by(student).memory
     width = BYTES_PER_VALUE[on.precision]
     chosen = teacher_layout(

@@ -79,13 +79,13 @@ def _coloured(runs: Mapping[str, RunData]) -> Iterator[tuple[str, RunData, str]]
 
 
 def _curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
-    own = {
+    extra_titles = {
         key: _EXPERT_TITLES.get(key) or key.replace("_", " ").capitalize()
         for run in runs.values()
         for key in run.curves
         if key not in _TITLES
     }
-    for key, title in (_TITLES | own).items():
+    for key, title in (_TITLES | extra_titles).items():
         traces = [
             _line(name, curve, colour, "hv" if key == "world_size" else "linear")
             for name, run, colour in _coloured(runs)

@@ -131,7 +131,7 @@ def load(folder: RunFolder) -> RunData:
     marks = [Mark(tokens, *each) for tokens, each in zip(history.incident_tokens.tolist(), incidents, strict=True)]
     if "parent" in branch:
         marks.insert(0, Mark(branch["tokens"], "branch", branch["iteration"], f"from {branch['parent']}"))
-    wall = _wall(events, history.last_times, history.sums["iteration_ms"] / 1000)
+    wall = _wall_time_by_use(events, history.last_times, history.sums["iteration_ms"] / 1000)
     losses = curves["loss"].values
     validations = curves["validation_loss"].values
     summary = {
@@ -153,7 +153,7 @@ def load(folder: RunFolder) -> RunData:
         summary["branched from"] = f"{branch['parent']}@{branch['iteration']}"
     if missing := history.iteration - branch["iteration"] - history.sampled.seen:
         summary["iterations without a record"] = f"{missing:,}; their tokens are estimated"
-    phases = {phase: history.sums[f"{phase}_ms"] / 1000 for phase in PHASES}
+    phases = {timer: history.sums[f"{timer}_ms"] / 1000 for timer in PHASES}
     shown = marks[:: -(-len(marks) // MOST_MARKS) or 1]
     described = read_environment(folder), read_settings(folder)
     completions = _completions(events, history.iteration)
@@ -201,7 +201,7 @@ def _incidents(events: list[dict[str, Any]]) -> list[tuple[str, int, str]]:
     return [each for n, each in enumerate(found) if each[0] not in ("phase", "spike") or each not in found[:n]]
 
 
-def _wall(events: list[dict[str, Any]], finished: np.ndarray, training: float) -> dict[str, float]:
+def _wall_time_by_use(events: list[dict[str, Any]], finished: np.ndarray, training: float) -> dict[str, float]:
     """Time while a driver ran; the time between one's end and the next one's start belongs to no one.
 
     Nor does the time for which the ranks waited for the step source.
@@ -210,10 +210,10 @@ def _wall(events: list[dict[str, Any]], finished: np.ndarray, training: float) -
     starting = 0.0
     starts = [event["time"] for event in events if event["event"] == "start"]
     for start, following in itertools.pairwise([*starts, np.inf]):
-        own = [event for event in events if start <= event["time"] < following]
+        driver_events = [event for event in events if start <= event["time"] < following]
         ends = finished[(finished >= start) & (finished < following)]
-        total += max(own[-1]["time"] if own else start, ends.max(initial=start)) - start
-        starting += next((event["time"] for event in own if event["event"] == "layout"), start) - start
+        total += max(driver_events[-1]["time"] if driver_events else start, ends.max(initial=start)) - start
+        starting += next((event["time"] for event in driver_events if event["event"] == "layout"), start) - start
     stalls = sum(e["stall_s"] for e in events if e["event"] == "resumed" and "last driver" not in e["cause"])
     rest = max(total - training - starting - stalls, 0.0)
     return {"kept iterations": training, "starting": starting, "stalls": stalls, "loading, validating, repeating": rest}

@@ -34,7 +34,7 @@ def table_records(text: IO[str], source: Source) -> Records:
     lines = numbered_lines(text)
     top = list(itertools.islice(lines, _HEADER_LINES))
     rows = [(number, line) for number, line in top if isinstance(line, str) and line.strip()]
-    header = _as_mmlu_has_it(top) if isinstance(source, TaskSource) and not any(source.columns.values()) else None
+    header = _mmlu_header(top) if isinstance(source, TaskSource) and not any(source.columns.values()) else None
     header = header or _find_header(rows, source)
     if header is not None:
         yield from _rows(itertools.chain(top[header.line :], lines), header)
@@ -47,7 +47,7 @@ def table_records(text: IO[str], source: Source) -> Records:
         yield number, Broken(missing_field(names, source).problem, final=True)
 
 
-def _as_mmlu_has_it(top: list[tuple[int, str | Broken]]) -> _Header | None:
+def _mmlu_header(top: list[tuple[int, str | Broken]]) -> _Header | None:
     """Its files have no header: a question, the choices and the answer's letter. A title has fewer cells."""
     lines = [line if isinstance(line, str) else "\n" for _, line in top]
     for separator in _SEPARATORS:

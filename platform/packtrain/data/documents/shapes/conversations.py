@@ -73,15 +73,17 @@ def _gather_turns(values: dict[str, Any], names: Mapping[str, Any], turns: Turns
     elif "prompt" in names:
         messages = question
     given = [] if is_absent(messages) else list_of(messages, f"the field {names.get('prompt', names.get('messages'))}")
-    own = Turns(set(), set())
-    own.add_all(given, "the conversation")
-    opening = next((at for at, turn in enumerate(own.messages) if turn["role"] != "system"), len(own.messages))
+    stated_turns = Turns(set(), set())
+    stated_turns.add_all(given, "the conversation")
+    opening = next(
+        (at for at, turn in enumerate(stated_turns.messages) if turn["role"] != "system"), len(stated_turns.messages)
+    )
     if system := text_of(values.pop("system", None)):
         if not opening:
             turns.add_all([{"role": "system", "content": system}], "the system prompt")
-        elif own.messages[0]["content"] != system:
+        elif stated_turns.messages[0]["content"] != system:
             raise UnreadableValue(f"the field {names['system']} differs from the system message; keep one of them")
-    ends_in_an_answer = bool(own.messages) and own.messages[-1]["role"] == "assistant"
+    ends_in_an_answer = bool(stated_turns.messages) and stated_turns.messages[-1]["role"] == "assistant"
     has_completion = "prompt" in names or (not is_absent(answer) and not ends_in_an_answer)
     turns.add_all(given[:opening], "the conversation")
     history = values.pop("history", None)
@@ -95,7 +97,9 @@ def _gather_turns(values: dict[str, Any], names: Mapping[str, Any], turns: Turns
     else:
         whole = Turns(set(), set())
         whole.add_all(answer, f"the field {names['completion']}")
-        repeated = len(own.messages) if whole.messages[: len(own.messages)] == own.messages else 0
+        repeated = (
+            len(stated_turns.messages) if whole.messages[: len(stated_turns.messages)] == stated_turns.messages else 0
+        )
         turns.add_all(answer[repeated:], f"the field {names['completion']}")
     is_text = "prompt" in names and not isinstance(question, list) and not isinstance(answer, list)
     return is_text and (

@@ -71,7 +71,11 @@ class Interpreter:
         if isinstance(record, Broken):
             return record
         if not isinstance(record, Mapping):
-            return _text(record) if isinstance(record, str) else self._of_value({"field": record}, {"field": "value"})
+            return (
+                _text(record)
+                if isinstance(record, str)
+                else self._document_of_value({"field": record}, {"field": "value"})
+            )
         if not record:
             return _EMPTY
         names = tuple(record)
@@ -100,7 +104,7 @@ class Interpreter:
         if "chosen" in values and self._source.format == "pairs":
             document: Document | Skipped = read_pair(values, names, lambda: Turns(self.used, self.unused))
         else:
-            document = self._conversation(values, names) if fields.is_chat else self._of_value(values, names)
+            document = self._conversation(values, names) if fields.is_chat else self._document_of_value(values, names)
         taken = {name for part, name in fields.parts.items() if part not in values and not is_absent(record[name])}
         self.used.update(map(str, taken))
         if len(self.unused) < 10 * _MOST_NAMES and not isinstance(document, Skipped):
@@ -115,12 +119,12 @@ class Interpreter:
             raise UnreadableValue(f"the field {names['messages']} holds text and not messages; read it with `field`")
         return read_conversation(values, names, Turns(self.used, self.unused))
 
-    def _of_value(self, values: dict[str, Any], names: Mapping[str, Any]) -> Document | Skipped:
+    def _document_of_value(self, values: dict[str, Any], names: Mapping[str, Any]) -> Document | Skipped:
         """Text, token ids or messages, as the value itself tells. Ids beside a text count only if they are masked."""
         part = next(part for part in ("text", "field", "input_ids") if part in values)
         if part == "text" and not is_absent(values.get("input_ids")):
             rest = {key: value for key, value in values.items() if key != "text"}
-            masked = self._of_value(rest, names)
+            masked = self._document_of_value(rest, names)
             if isinstance(masked, MaskedTokens):
                 for key in values.keys() - rest.keys() - {"text"}:
                     del values[key]

@@ -50,12 +50,12 @@ def work_of(name: str, given: Mapping[str, Any], reads: Sequence[Tensor], writes
     if name in _OVERWRITES or given.get("beta") == 0:
         inputs = inputs[1:]
     if name.endswith("grouped_product"):
-        return _of_packtrains_grouped_product(given, written)
+        return _grouped_product_work(given, written)
     inputs = list({id(each): each for each in inputs}.values())
     return DeviceWork(1, distinct_bytes(inputs) + written, _flops(name, given, writes))
 
 
-def _of_packtrains_grouped_product(given: Mapping[str, Any], written: int) -> DeviceWork:
+def _grouped_product_work(given: Mapping[str, Any], written: int) -> DeviceWork:
     """A factor with an index is read once for each row that it gives, as a copy of those rows would be."""
 
     def values(name: str, index: str) -> int:

@@ -67,8 +67,8 @@ class TracedGroup(dist.ProcessGroup):
     def all_gather_single(self, whole: Tensor, part: Tensor, opts: Any = None) -> dist.Work:
         if part.untyped_storage() is not whole.untyped_storage():
             return self._collective("all-gather", whole, 1, part, whole)
-        flat, own = whole.view(-1), self.rank() * part.numel()  # in place, it leaves this rank's own part alone
-        return self._collective("all-gather", whole, 1, part, flat[:own], flat[own + part.numel() :])
+        flat, local_start = whole.view(-1), self.rank() * part.numel()  # in place, it leaves this rank's own part alone
+        return self._collective("all-gather", whole, 1, part, flat[:local_start], flat[local_start + part.numel() :])
 
     def reduce_scatter_single(self, part: Tensor, whole: Tensor, opts: Any = None) -> dist.Work:
         return self._collective("reduce-scatter", whole, 1, whole, part)

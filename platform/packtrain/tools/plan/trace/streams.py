@@ -94,9 +94,9 @@ class Streams:
                         f"in {self._place()}, {timeline.name} {ours} a tensor that {other.name} may still be {theirs}"
                     )
                     self.races[text] = None
-        own = by_timeline.setdefault(timeline, {})
-        own.pop(use, None)  # so that they stay in the order of their ticks
-        own[use] = timeline.clock[timeline]
+        last_ticks = by_timeline.setdefault(timeline, {})
+        last_ticks.pop(use, None)  # so that they stay in the order of their ticks
+        last_ticks[use] = timeline.clock[timeline]
 
     def _check_free(self, stream: WorkQueue, uses: Mapping[WorkQueue, Mapping[_Use, int]], place: str) -> None:
         """The allocator gives freed device memory to the compute stream at once, so other streams must be done."""

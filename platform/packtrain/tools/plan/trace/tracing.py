@@ -47,7 +47,7 @@ def trace(
     plugins: dict[str, Any] = {"objective": load_objective(recipe.objective), "optimizer": load_optimizer(recipe.optim)}
     run = RunSpec(recipe, config, DataPlan(recipe.seed, (phase,)), 1000, device, precision, **plugins)
     plan = LayoutPlan(run, layout, {1: micro_size}, {1: deferred}, gpu.capability if gpu else None)
-    ranks = range(layout.world_size) if every_rank else _one_of_each_kind(config, layout, recipe.batch.global_size)
+    ranks = range(layout.world_size) if every_rank else _representative_ranks(config, layout, recipe.batch.global_size)
     with contextlib.ExitStack() as stack:
         address = (server or stack.enter_context(contextlib.closing(ForkServer("cpu")))).address
         threads = stack.enter_context(ThreadPoolExecutor(allowed_threads()))
@@ -76,7 +76,7 @@ def trace(
     }
 
 
-def _one_of_each_kind(config: ModelConfig, layout: Layout, global_size: int) -> list[int]:
+def _representative_ranks(config: ModelConfig, layout: Layout, global_size: int) -> list[int]:
     """Every stage, each share of the attention heads, and both shares of a batch that does not divide evenly."""
     replicas = (0, layout.data - 1) if global_size % layout.data else (0,)
     places = itertools.product(replicas, range(layout.pipeline), unlike_tensor_ranks(config, layout.tensor))
