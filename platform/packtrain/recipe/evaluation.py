@@ -87,5 +87,5 @@ class Evaluation(Section):
 
     @property
     def accuracies(self) -> list[str]:
-        """What `checkpoint.best_by` can name."""
+        """The names of the task accuracies that `checkpoint.best_by` can choose from."""
         return [f"{task.name}.{key}" for task in self.tasks for key in TASK_ACCURACIES]

@@ -73,17 +73,17 @@ class ObjectiveSection(Section):
 
     @property
     def takes_one_pass(self) -> bool:
-        """Whether its gradient is computed while the logits are at hand, from a rank's own tokens alone."""
+        """Whether the objective's gradient is computed while the logits are at hand, from a rank's own tokens alone."""
         return self.kind in ("lm", "distill")
 
     @property
     def top_classes(self) -> int:
-        """The log-probabilities that a built-in objective's scorer gives each token: its `top_k`, and the rest's."""
+        """How many log-probabilities a built-in objective's scorer gives each token: `top_k`, and one for the rest."""
         return (self.top_k or DEFAULT_TOP_K) + 1 if self.kind == "distill" else 0
 
     @property
     def may_take_pairs(self) -> bool:
-        """DPO does. Whether a user's own does is known only once it is imported."""
+        """Whether the objective may train on pairs. DPO does; for a user's class that is known only on import."""
         return self.kind not in ("lm", "distill", "policy")
 
 

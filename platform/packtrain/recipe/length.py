@@ -15,7 +15,9 @@ EpochSamples = Callable[[Recipe], int]  # the samples in one pass over a phase's
 
 
 def run_lengths(phases: Mapping[int, Recipe], epoch_samples: EpochSamples) -> dict[int, int]:
-    """By the first iteration of each phase that the run reaches, the length that its schedule is stretched over.
+    """Return the length that each phase's schedule is stretched over, by the phase's first iteration.
+
+    Only the phases that the run reaches are included.
 
     The last of them is the run's. A phase that begins just after the end is reached if it lengthens the run.
     """
@@ -32,7 +34,7 @@ def run_lengths(phases: Mapping[int, Recipe], epoch_samples: EpochSamples) -> di
 
 
 class _BudgetEnds:
-    """The iteration at which the phases have used up a number of tokens or epochs."""
+    """Finds the iteration at which the phases have used up a number of tokens or epochs."""
 
     def __init__(self, phases: Mapping[int, Recipe], epoch_samples: EpochSamples) -> None:
         self._starts = list(phases)

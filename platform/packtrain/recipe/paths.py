@@ -55,7 +55,7 @@ def is_in_a_jobs_folder(path: str) -> bool:
 
 
 def split_checkpoint(text: str) -> tuple[str, str]:
-    """`RUN@N` and `RUN@best` as the run and the ending, which is empty if there is none."""
+    """Split `RUN@N` or `RUN@best` into the run and the ending. The ending is empty if there is none."""
     found = re.fullmatch(r"(?is)(.+)(@(?:[0-9]{1,18}|best))/?", text)
     return (found[1], found[2].lower()) if found and not os.path.exists(text) else (text, "")
 
@@ -75,7 +75,7 @@ class _HasPaths(Protocol):
 
 
 def anchor_paths(recipe: _HasPaths, origin: Path | None) -> dict[str, Any]:
-    """Overrides that make local paths absolute: from the current folder, else from the recipe's own."""
+    """Return overrides that make local paths absolute: from the current folder, or else from the recipe's folder."""
     model = recipe.model
     data = recipe.data
     run = recipe.run
@@ -130,7 +130,10 @@ def anchor_paths(recipe: _HasPaths, origin: Path | None) -> dict[str, Any]:
 
 
 def _outside_job(folder: str) -> str:
-    """A Ray job's current folder is a temporary copy, so what would lie in it goes below the home folder instead."""
+    """Move a run folder that would lie in a Ray job's current folder to below the home folder.
+
+    A job's current folder is a temporary copy.
+    """
     location = Location.of(folder)
     home = os.path.expanduser("~/packtrain")
     if (

@@ -66,7 +66,7 @@ def _flattened(changes: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, A
 
 
 def refusal(key: str, sources: int) -> str | None:
-    """Why a phase cannot set this key, if it cannot. The phases before it have this many sources."""
+    """Return why a phase cannot set this key, or None if it can. The phases before it have `sources` sources."""
     if found := SOURCE_KEY.fullmatch(key):
         if int(found[1]) < sources and found[2] != "weight":
             return f"a phase can change only a source's weight; to add one, set data.sources.{sources}"

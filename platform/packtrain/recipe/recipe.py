@@ -165,13 +165,13 @@ class Recipe(Section):
         return self._notes.origin
 
     def untyped(self, origin: Location | None = None) -> Recipe:
-        """A copy that is as if it had been read from a file, or from the run `origin`."""
+        """Return a copy that remembers no overrides, as if it had been read from a file or from the run `origin`."""
         copy = self.model_copy()
         copy._notes = _Notes(origin=origin, phases=self._notes.phases)
         return copy
 
     def by_phase(self) -> Mapping[int, Recipe]:
-        """By its first iteration, the recipe that holds in each phase. These have no phases of their own."""
+        """Return the recipe that holds in each phase, by its first iteration. These have no phases themselves."""
         return self._phases()[1]
 
     def _phases(self) -> tuple[list[int], dict[int, Recipe]]:
@@ -195,7 +195,7 @@ class Recipe(Section):
         return recipes
 
     def at(self, iteration: int) -> Recipe:
-        """The recipe that holds in this iteration."""
+        """Return the recipe that holds in this iteration."""
         starts, recipes = self._phases()
         return recipes[starts[max(bisect.bisect(starts, iteration) - 1, 0)]]
 
@@ -206,7 +206,7 @@ class Recipe(Section):
         return [start for (_, before), (start, after) in itertools.pairwise(settings) if before != after]
 
     def with_layout_of(self, iteration: int) -> Recipe:
-        """A copy in which `parallel` and `memory` are in every phase as they are in this iteration."""
+        """Return a copy in which every phase has the `parallel` and `memory` settings of this iteration."""
         now = self.at(iteration)
         phases = [
             phase.model_copy(update={"set": changes})
@@ -224,11 +224,11 @@ class Recipe(Section):
 
     @property
     def most_useful_replicas(self) -> int:
-        """Past this many, some would have no rows and hold no expert that is needed."""
+        """The most replicas that can be of use. Further ones would have no rows and hold no expert that is needed."""
         return self.parallel.in_whole_steps(self.largest_batch)
 
     def sources_by_key(self) -> dict[str, Source]:
-        """Every source of training or validation data, under the key that overrides it."""
+        """Return every source of training or validation data, under the key that overrides it."""
         sources = {f"data.sources.{index}": source for index, source in enumerate(self.data.sources)}
         known = len(sources)
         recipes = self.by_phase()
@@ -265,7 +265,7 @@ class Recipe(Section):
         return recipe.anchored(Path(path.path) if path.is_local else None)
 
     def with_the_steps_of(self, run: Location) -> Recipe:
-        """For that run's own recipe, so that it replays the run in any other folder too."""
+        """Point a run's own recipe at the run's stored steps, so that it replays the run in any other folder too."""
         return self.override({"data.replay": str(run)}) if self.has_only_its_own_steps else self
 
     @classmethod
@@ -275,21 +275,21 @@ class Recipe(Section):
 
     @classmethod
     def stored(cls, run: Location) -> Recipe | None:
-        """That of a run's latest start, as it was written. None if it is missing or cannot be read."""
+        """Read the recipe of a run's latest start as it was written. Return None if it is missing or cannot be read."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return _parsed((run / "recipe.yaml").read())
         return None
 
     def override(self, overrides: Overrides) -> Recipe:
-        """A copy with these keys changed."""
+        """Return a copy of the recipe with these keys changed."""
         return _validated(_raw(self), overrides, "the recipe", {}, self._notes)
 
     def anchored(self, origin: Path | None = None) -> Recipe:
-        """A copy whose local paths are absolute and which names a run folder."""
+        """Return a copy of the recipe whose local paths are absolute and which names a run folder."""
         return self.override(anchor_paths(self, origin))
 
     def by_key(self) -> dict[str, Any]:
-        """The values that are set, under their dotted keys."""
+        """Return the values that are set, under their dotted keys."""
         return dotted(self.model_dump(mode="json", exclude_none=True))
 
     def to_yaml(self) -> str:
@@ -297,7 +297,7 @@ class Recipe(Section):
 
 
 def _layout_problem(recipe: Recipe, largest_batch: int) -> str | None:
-    """In the recipe of one phase."""
+    """Return what is wrong with the layout in the recipe of one phase, or None."""
     parallel = recipe.parallel
     if parallel.replicas[0] > parallel.in_whole_steps(largest_batch):
         return (
@@ -339,7 +339,7 @@ def _sourceless_problem(recipe: Recipe) -> str | None:
 
 @functools.lru_cache(4)
 def _parsed(content: bytes) -> Recipe:
-    """A start looks at its run's recipe several times."""
+    """Parse a stored recipe. The result is cached, since a start looks at its run's recipe several times."""
     return Recipe.from_stored(yaml_file.parse_stored(content, "recipe.yaml")[0])
 
 
@@ -351,7 +351,7 @@ def dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _raw(recipe: Recipe) -> dict[str, Any]:
-    """As plain values that may be changed, with any in-memory dataset still in its place."""
+    """Return the recipe as plain values that may be changed, with any in-memory dataset still in its place."""
     raw = recipe.model_dump(mode="json")
     raw["data"]["sources"] = [dict(source) for source in recipe.data.sources]
     if isinstance(recipe.data.validation, tuple):
@@ -395,7 +395,10 @@ def _with_changes(recipe: Recipe, phase: Phase, place: KeyPath) -> Recipe:
 
 
 def _state_the_rope_once(config: dict[str, Any], phase: Phase, place: KeyPath) -> None:
-    """Transformers 5 has `rope_parameters` for what were `rope_theta` and `rope_scaling`."""
+    """Keep a phase from leaving the RoPE settings in the config in both of their spellings.
+
+    Transformers 5 has `rope_parameters` for what were `rope_theta` and `rope_scaling`.
+    """
     older = [key for key in ("rope_theta", "rope_scaling") if f"model.config.{key}" in phase.set]
     if older and "rope_parameters" in config:
         raise _bad_key((*place, f"model.config.{older[0]}"), "the recipe states rope_parameters; set that whole")
@@ -425,7 +428,10 @@ def _validated(
 
 
 def first_problem(raw: dict[str, Any]) -> tuple[str, str] | None:
-    """The dotted key at which this is no valid recipe, and why. The key is empty where sections disagree."""
+    """Return the dotted key at which this is no valid recipe and the reason, or None if it is valid.
+
+    The key is empty where sections disagree.
+    """
     try:
         Recipe.model_validate(raw)
     except ValidationError as error:
@@ -486,7 +492,7 @@ def _assign(raw: dict[str, Any], key: str, value: Any) -> KeyPath:
 
 
 def _explain(error: ValidationError, raw: dict[str, Any]) -> tuple[KeyPath, str]:
-    """The most telling of the complaints, with its key. A union complains once for each of its forms."""
+    """Return the most telling of pydantic's complaints, with its key. A union complains once for each of its forms."""
     found = []
     for each in error.errors():
         node: Any = raw

@@ -7,7 +7,10 @@ from packtrain.recipe.sections import ENDLESS
 
 
 def learning_rate(optim: Optim, iteration: int, iterations: int) -> float:
-    """Rises linearly to `lr` at the last warm-up iteration; a decay ends at the floor on the run's last."""
+    """Return the learning rate of an iteration, in a run of `iterations`.
+
+    It rises linearly to `lr` at the last warm-up iteration, and a decay ends at the floor on the run's last.
+    """
     warmup = min(100, iterations // 10) * (iterations < ENDLESS) if optim.warmup == "auto" else optim.warmup
     warmup = math.ceil(warmup * iterations) if warmup < 1 else warmup
     iteration += optim.first_step - 1

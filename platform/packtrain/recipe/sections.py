@@ -195,7 +195,7 @@ _COLUMN_PARTS = (
 
 
 def is_dataset(value: object) -> bool:
-    """Of Hugging Face or of Ray Data, told without importing either."""
+    """Return whether the value is a Hugging Face or Ray Data dataset, without importing either library."""
     return hasattr(value, "column_names") or hasattr(value, "map_batches")
 
 
@@ -359,7 +359,7 @@ class Parallel(Section):
 
     @property
     def replicas(self) -> tuple[int, int]:
-        """The fewest and the most, which are multiples of `expert`."""
+        """The fewest and the most replicas that the run may have. Both are multiples of `expert`."""
         fewest, most = self._stated_replicas
         return self.in_whole_steps(fewest), most - most % self.expert
 
@@ -368,7 +368,7 @@ class Parallel(Section):
         return self.data if isinstance(self.data, tuple) else (self.data, self.data)
 
     def in_whole_steps(self, replicas: int) -> int:
-        """Rounded up to a multiple of `expert`."""
+        """Round a number of replicas up to a multiple of `expert`."""
         return replicas + -replicas % self.expert
 
     @model_validator(mode="after")
@@ -396,7 +396,7 @@ class Memory(Section):
 
     @property
     def recomputation(self) -> str:
-        """Offloading keeps nothing of a layer but its input, so all the rest is computed again."""
+        """The recomputation in effect. Offloading keeps only a layer's input, so all the rest is computed again."""
         return "full" if self.offload_activations else self.recompute
 
 
@@ -460,7 +460,7 @@ class Checkpoint(Section):
 
     @property
     def best_kept(self) -> int:
-        """By default a run that has a score keeps its best checkpoint, so that `RUN@best` finds it."""
+        """How many best checkpoints are kept. A run with a score keeps one by default, so that `RUN@best` finds it."""
         return 1 if self.keep_best is None else self.keep_best
 
     @field_validator("best_by")

@@ -26,7 +26,7 @@ _STORED_LIMIT = 64  # A run's recipe.yaml spells out every default, so it may be
 
 
 class _Composer(yaml.BaseLoader):
-    """Stops at the depth limit, well before Python's stack does."""
+    """A YAML composer that stops at the depth limit, well before Python's stack does."""
 
     depth = 0
 
@@ -74,7 +74,10 @@ def parse_stored(data: bytes, name: str) -> tuple[Any, dict[KeyPath, int]]:
 
 
 def _with_plain_spaces(text: str) -> str:
-    """Text pasted from a web page has no-break spaces where YAML wants plain ones. Those inside a value stay."""
+    """Replace the no-break spaces that text pasted from a web page has where YAML wants plain ones.
+
+    Those inside a value stay.
+    """
 
     def plain(found: re.Match[str]) -> str:
         return " " * len(found[0])
@@ -145,7 +148,7 @@ class _Builder:
 
 
 def _plain(text: str) -> Any:
-    """Unlike in YAML 1.1, 3e-4 is a number, while no, 007 and 2024-01-02 stay text."""
+    """Convert an unquoted scalar. Unlike in YAML 1.1, 3e-4 is a number, while no, 007 and 2024-01-02 stay text."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if len(text) > 64 or not _NUMBER.fullmatch(text) or re.match(r"[-+]?0\d", text):
