@@ -27,12 +27,12 @@ def cache_of(reference: Reference) -> Path:
 
 
 def cached_copies(reference: Reference, part: str) -> list[Path]:
-    """Each is named by its checkpoint's digest. The newest comes last."""
+    """Return the cached copies of the reference's model, the newest last. Each is named by its checkpoint's digest."""
     return sorted(cache_of(reference).glob(f"{part}/[!.]*"), key=os.path.getmtime)
 
 
 def cached_revision(revision: str | None, part: ModelPart) -> Path | None:
-    """The cached copy with this digest, whichever run or folder it came from."""
+    """Find the cached copy with this digest, whichever run or folder it came from."""
     is_a_digest = revision and re.fullmatch(r"[0-9a-f]{16,40}", revision)
     return next((cache_home() / "models").glob(f"*/{part}/{revision}"), None) if is_a_digest else None
 
@@ -54,6 +54,6 @@ def atomic_cache_folder(folder: Path) -> Iterator[Path]:
 
 
 def in_use(folder: Path) -> Path:
-    """Pruning spares a part of a cached model for as long as this process lives."""
+    """Protect a cached model's folder from pruning for as long as this process lives, and return the folder."""
     _claim(folder.parents[1])
     return folder

@@ -174,7 +174,7 @@ def untrained_of(checkpoint: StoredCheckpoint, run: Location) -> Untrained:
 
 
 def initial_reader(checkpoint: StoredCheckpoint, run: Location, original: bool = False) -> Frozen:
-    """A reader of the run's initial weights. Refuses them if they have changed since it began."""
+    """Return a reader of the run's initial weights. Refuse them if they have changed since the run began."""
     config = config_of(checkpoint)
     identity = checkpoint.about["identity"]
     recipe = recipe_of_the_base(checkpoint, run)

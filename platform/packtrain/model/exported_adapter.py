@@ -62,7 +62,10 @@ def write_adapter(checkpoint: StoredCheckpoint, run: Location, folder: Path, pre
 
 
 def _class_to_load(multimodal: dict[str, Any] | None) -> dict[str, Any]:
-    """The task CAUSAL_LM makes PEFT use AutoModelForCausalLM, which for many multimodal models is another class."""
+    """Return the keys of the adapter's config that tell PEFT which model class to load.
+
+    The task CAUSAL_LM makes PEFT use AutoModelForCausalLM, which for many multimodal models is another class.
+    """
     if multimodal is None:
         return {"task_type": "CAUSAL_LM"}
     from transformers.models.auto import modeling_auto
@@ -76,7 +79,7 @@ def _class_to_load(multimodal: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _source_names_the_base(model: Model, checkpoint: StoredCheckpoint) -> bool:
-    """Whether Transformers loads the model that the adapter was trained on from the name in `model.source`."""
+    """Return whether the name in `model.source` leads Transformers to the model that the adapter was trained on."""
     if not model.source or is_run(model.source) or is_in_a_jobs_folder(model.source):
         return False
     changed = {key for key in model.config if "drop" not in key and key != "max_position_embeddings"}

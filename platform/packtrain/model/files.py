@@ -112,7 +112,10 @@ def model_config(model: Model) -> ModelConfig:
 
 
 def with_the_code_of_its_run(model: Model) -> Model:
-    """A run's checkpoint is built by the module that the run's recipe names in `model.code`."""
+    """Return the model section with the `model.code` of the run that it starts from, if it states none itself.
+
+    A run's checkpoint is built by the module that the run's recipe names in `model.code`.
+    """
     recipe = Recipe.stored(Reference.of(model.source).run) if model.source and is_run(model.source) else None
     has_code = recipe and recipe.model.code and not model.code
     return model.model_copy(update=recipe.model.how_it_is_built) if recipe and has_code else model
@@ -127,13 +130,13 @@ def published_config(model: Model) -> dict[str, Any]:
 
 
 def multimodal_config(model: Model) -> dict[str, Any] | None:
-    """That of the source, if the model that trains is only a part of it."""
+    """Return the source's whole config if it is multimodal, so that the model that trains is only a part of it."""
     raw = published_config(model)
     return raw if is_multimodal(raw) else None
 
 
 def weights_folder(model: Model, config: ModelConfig) -> Path | None:
-    """The checked folder of the initial weights; None for random ones."""
+    """Return the checked folder of the initial weights, or None if the weights start at random."""
     if not model.source:
         return None
     folder = local_folder("model.source", model.source, model.revision, "weights")
@@ -158,8 +161,11 @@ def stored_precision(config: ModelConfig, folder: Path) -> str:
 
 
 def weights_digest(folder: Path, whole: bool) -> str:
-    """Of 64 blocks spread over each file, since two trained models differ nearly everywhere. Where the run's result
-    keeps depending on the files, as with frozen weights, of all their bytes."""
+    """Hash the weight files in a folder.
+
+    By default it reads 64 blocks spread over each file, since two trained models differ nearly everywhere. `whole`
+    reads all bytes, for where the run's result keeps depending on the files, as with frozen weights.
+    """
     digest = xxhash.xxh3_64()
     paths = [folder / name for name in weight_files(folder)]
     if whole:
@@ -184,7 +190,7 @@ def adapter_digest(folder: Path) -> str:
 
 
 def tokenizer_folder(model: Model) -> Path | None:
-    """None for the byte tokenizer."""
+    """Return the local folder of the model's tokenizer, or None for the byte tokenizer."""
     name = model.tokenizer or model.source or "bytes"
     if name == "bytes":
         return None
@@ -213,7 +219,9 @@ def pinned_revisions(recipe: Recipe, earlier: Recipe | None) -> dict[str, str]:
 def pinned_checkpoint(
     key: str, name: str, revision: str | None, earlier: str | None, earlier_revision: str | None
 ) -> tuple[str, str]:
-    """`RUN@N` and the digest of its content: those of an earlier start, if that named the same, and else today's.
+    """Resolve a reference to a run into `RUN@N` and the digest of that checkpoint.
+
+    They are those of an earlier start, if that named the same checkpoint, and else today's.
 
     A run's newest or best checkpoint changes, and after a rollback so does that of an iteration.
     """
@@ -237,14 +245,17 @@ def pinned_checkpoint(
 
 
 def revision_with_weights(name: str, digest: str | None) -> str | None:
-    """Of the cached checkpoints that `RUN@N` has named, the one whose weights have this digest."""
+    """Find the revision whose weights have this digest, among the cached checkpoints that `RUN@N` has named."""
     copies = cached_copies(Reference.of(name), "weights") if digest else []
     found = (each for each in reversed(copies) if any(weights_digest(each, whole) == digest for whole in (False, True)))
     return next((each.name for each in found), None)
 
 
 def _exported(key: str, reference: Reference, revision: str | None, part: ModelPart) -> Path:
-    """A run's checkpoint as a Hugging Face folder in the cache, in fp32. It serves on once the checkpoint is gone."""
+    """Return a run's checkpoint as a Hugging Face folder in the cache, in fp32.
+
+    The copy stays usable once the checkpoint is gone.
+    """
     from packtrain.model.exported import export_model  # which finds that run's own source through this module
 
     if cached := cached_revision(revision, part):

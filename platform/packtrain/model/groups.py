@@ -17,7 +17,7 @@ def group_of(name: str, groups: Sequence[Group]) -> Group | None:
 
 
 def check_groups(recipe: Recipe, config: ModelConfig) -> None:
-    """In every phase, each glob must decide something."""
+    """Refuse a glob of `optim.groups` that decides the settings of no tensor, in any phase."""
     first_starts = {each.optim.groups: start for start, each in reversed(list(recipe.by_phase().items()))}
     for groups, start in first_starts.items():
         when = f"in the phase from iteration {start}, " * (start > 1)
@@ -28,7 +28,7 @@ def check_groups(recipe: Recipe, config: ModelConfig) -> None:
 
 
 def groups_that_apply(recipe: Recipe, config: ModelConfig) -> list[Group]:
-    """For another model than the recipe's, which may lack some of its tensors."""
+    """Return the recipe's `optim.groups` for another model, without the globs that match none of its tensors."""
     groups: list[Group] = []
     for group in recipe.optim.groups:
         if globs := tuple(glob for glob in group.match if not _problem(config, glob, groups)):

@@ -83,7 +83,10 @@ def is_a_copy_of(copy: Location, version: Any) -> bool:
 
 
 def _share_or_copy(names: list[str], source: Location, target: Location, may_share: bool) -> None:
-    """The files of the cache and of a run's copies are never changed, so on one disk they can be hard links."""
+    """Hard-link the files where that is allowed and possible, and copy the rest.
+
+    The files of the cache and of a run's copies are never changed, so on one disk they can be shared.
+    """
     left = list(names)
     with contextlib.suppress(OSError):
         while left and may_share and source.is_local and target.is_local:

@@ -16,7 +16,10 @@ _CHECKSUM_BYTES = 8
 
 
 class QuantizedCache:
-    """`key` names the weights that are quantised. A piece's file has its checksum, and then its bytes."""
+    """Quantised pieces of weights, on a node's disk.
+
+    `key` names the weights that are quantised. A piece's file has its checksum, and then its bytes.
+    """
 
     def __init__(self, cache: Path, format_name: str, key: str) -> None:
         folder = cache / "weights" / f"{format_name}-v{FORMAT_VERSION}-{key}"
@@ -24,7 +27,10 @@ class QuantizedCache:
         self._folder = Location.of(folder)
 
     def remember(self, name: str, make: Callable[[], bytes]) -> bytes:
-        """A piece that is damaged is made again, and one that the disk has no room for is not kept."""
+        """Return the cached piece of this name, or else make it and cache it.
+
+        A piece that is damaged is made again, and one that the disk has no room for is not kept.
+        """
         with contextlib.suppress(OSError):
             stored = (self._folder / name).read()
             if xxhash.xxh3_64_digest(content := stored[_CHECKSUM_BYTES:]) == stored[:_CHECKSUM_BYTES]:

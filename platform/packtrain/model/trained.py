@@ -44,7 +44,10 @@ def trained_config(
     objective: ObjectiveCode | None = None,
     iteration: int = 1,
 ) -> ModelConfig:
-    """Without `new_tokens`, which only the tokenizer can tell, it serves for estimates and early checks."""
+    """Return the model's config as the recipe trains it in this iteration.
+
+    Without `new_tokens`, which only the tokenizer can tell, the result serves for estimates and early checks.
+    """
     model = recipe.at(iteration).model
     config = _checked(model, model_config(model)).with_new_tokens(new_tokens or ())
     use = TrainingNeeds(
@@ -94,7 +97,7 @@ def _may_add_tokens(recipe: Recipe) -> bool:
 
 
 def scoring_config(model: Model, seq_len: int) -> ModelConfig:
-    """A model of which nothing trains."""
+    """Return the config of a model that only scores, with every tensor frozen."""
     model = model.model_copy(update={"config": model.config | without_dropout(model)})
     config = _checked(model, model_config(model))
     if refusal := config.architecture.refusal(TrainingNeeds(seq_len=seq_len)):
@@ -103,7 +106,10 @@ def scoring_config(model: Model, seq_len: int) -> ModelConfig:
 
 
 def without_dropout(model: Model) -> dict[str, float]:
-    """Changes to its config. Training refuses a model that has it, and scoring never applies it."""
+    """Return the changes to the model's config that turn its dropout off.
+
+    Training refuses a model that has dropout, and scoring never applies it.
+    """
     config = model_config(model)
     if config.implementation == "native":
         return {}
@@ -113,7 +119,10 @@ def without_dropout(model: Model) -> dict[str, float]:
 
 
 def _with_any_quantization(model: Model, config: ModelConfig) -> ModelConfig:
-    """A quantised checkpoint needs no `model.quantize`, and the matrices that it has left alone stay as they are."""
+    """Return the config with the quantisation that the recipe asks for or that the weights are stored in.
+
+    A quantised checkpoint needs no `model.quantize`, and the matrices that it has left alone stay as they are.
+    """
     published = published_config(model)
     stored_in = published_quantization(published)
     quantization = quantization_named(model.quantize) if model.quantize else stored_in
@@ -137,7 +146,10 @@ def _with_any_quantization(model: Model, config: ModelConfig) -> ModelConfig:
 
 
 def _checked(model: Model, config: ModelConfig) -> ModelConfig:
-    """A model of Transformers' with the way that trains it rightly, and with any code that it needs on a rank."""
+    """Examine a model that uses Transformers' layers, and return its config with what it takes to train it.
+
+    That is the forward strategy that trains it correctly, and any code that it needs on a rank.
+    """
     if config.implementation == "native":
         return config
     from packtrain_models.from_transformers.examination import examined
@@ -186,7 +198,7 @@ def _refuse_other_settings(lora: Lora, adapter: Adapter, folder: Path, config: M
 
 
 def check_later_models(recipe: Recipe, first: ModelConfig, objective: ObjectiveCode) -> None:
-    """A phase may change how positions are encoded, but none of the tensors."""
+    """Refuse a phase that changes any of the model's tensors. It may only change how positions are encoded."""
     for start in (start for start in recipe.restarts if recipe.at(start).model != recipe.at(start - 1).model):
         try:
             later = trained_config(recipe, objective=objective, iteration=start)

@@ -67,7 +67,7 @@ def _is_in_a_text_layer(name: str) -> bool:
 
 
 def _processor_files(folder: Path) -> dict[str, bytes]:
-    """A template in the processor's config would hide the one that was trained, so it is taken out."""
+    """Read the processor's files, without any chat template in its config, which would hide the trained one."""
     files = {name: (folder / name).read_bytes() for name in files_matching(folder, PROCESSOR_FILES)}
     stated = read_json(folder / "processor_config.json") if "processor_config.json" in files else {}
     if stated.pop("chat_template", None):
@@ -76,7 +76,7 @@ def _processor_files(folder: Path) -> dict[str, bytes]:
 
 
 def keep_untrained(config: ModelConfig, source: Path, digest: str | None, run: Location) -> None:
-    """Copy them into the run's folder, so that an export is whole even once `source` is gone."""
+    """Copy the untrained tensors into the run's folder, so that an export is whole even once `source` is gone."""
     copy = run / COPIES / _FOLDER
     if is_a_copy_of(copy, digest):
         return
