@@ -15,7 +15,7 @@ from packtrain_models.boxes import Box
 
 
 def keys_of(name: str, kind: str, box: Box) -> tuple[np.ndarray, np.ndarray]:
-    """Of the box's rows and of its columns, as int64."""
+    """Return the hash keys of the box's rows and of its columns, as int64."""
 
     def keys(axis: str, start: int, stop: int) -> np.ndarray:
         mixed: np.ndarray = np.arange(start, stop, dtype=np.uint64)

@@ -36,7 +36,7 @@ def _base_config(checkpoint: StoredCheckpoint) -> ModelConfig:
 
 
 def config_of(checkpoint: StoredCheckpoint) -> ModelConfig:
-    """The model as it was trained."""
+    """Return the config of the checkpoint's model as it was trained."""
     config = replace(_base_config(checkpoint), **checkpoint.about.get("changes", {}))
     return replace(
         config,
@@ -49,7 +49,10 @@ def config_of(checkpoint: StoredCheckpoint) -> ModelConfig:
 
 
 def export_unties_embeddings(config: ModelConfig) -> bool:
-    """LoRA on the embeddings or on the output layer changes only that one."""
+    """Return whether an export must untie the embeddings and the output layer.
+
+    LoRA on one of the two changes only that one.
+    """
     return config.tie_word_embeddings and bool({*vocabulary_modules(config)} & {*adapted_projections(config)})
 
 
@@ -112,7 +115,7 @@ class MergedWeights:
         return values
 
     def adapter(self, is_multimodal: bool) -> dict[str, ExportedTensor]:
-        """Under PEFT's names."""
+        """Return the adapter's tensors under PEFT's names."""
         import torch
 
         def written(name: str) -> ExportedTensor:
@@ -136,7 +139,10 @@ class MergedWeights:
                     values[token - box.top] = row
 
     def _read_pair(self, module: str) -> tuple[np.ndarray, np.ndarray] | None:
-        """The factors of LoRA's update, for each expert, in the weight's own orientation."""
+        """Read the two factors of a module's LoRA update, or return None if it has none.
+
+        There is a pair for each expert, in the weight's own orientation.
+        """
         names = pair_names(self.config, module)
         if names[0] not in self.config.parameters:
             return None

@@ -126,7 +126,10 @@ def tensors_on_disk(
 
 
 def warn_of_a_lost_bias(config: ModelConfig) -> None:
-    """A run has such a bias only if its recipe accepted this."""
+    """Warn if the export has no place for the routers' balancing bias.
+
+    A run has such a bias only if its recipe accepted this.
+    """
     if unexportable_biases(config):
         warnings.warn(
             f"model_type {config.model_type} has no place for the bias of moe.balance=bias, so the export chooses its "

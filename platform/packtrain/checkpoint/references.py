@@ -24,7 +24,7 @@ def warn_of_damage(iteration: int, problem: str) -> None:
 
 
 def is_run(text: str) -> bool:
-    """Rather than a Hugging Face folder or a hub id."""
+    """Return whether the text names a run, rather than a Hugging Face folder or a hub id."""
     name, which = split_checkpoint(text)
     return bool(which) or "://" in name or os.path.isfile(os.path.join(os.path.expanduser(name), "run.json"))
 
@@ -47,7 +47,10 @@ class Reference:
         return CheckpointStore(self.run / "checkpoints")
 
     def open(self, revision: str | None = None) -> StoredCheckpoint:
-        """`revision` is the digest of the checkpoint that is meant, since a run may train an iteration again."""
+        """Open the checkpoint that this reference names.
+
+        `revision` is the digest of the checkpoint that is meant, since a run may train an iteration again.
+        """
         try:
             if not revision or not isinstance(self.which, int):
                 return self._open()
@@ -98,7 +101,10 @@ class Reference:
         return f"The run has {earlier}the checkpoints of iterations {listed}; checkpoint.keep_every keeps more"
 
     def _refuse_a_best_that_is_gone(self, scores: dict[int, CheckpointScore]) -> None:
-        """The newest checkpoint knows the best score of all validations, whether their checkpoints were kept or not."""
+        """Refuse `RUN@best` if the checkpoint of the best validation was not kept.
+
+        The newest checkpoint knows the best score of all validations, whether their checkpoints were kept or not.
+        """
         newest = next(self.store.newest_first(lambda *_: None), None)
         if newest is None or not (progress := newest.state.progress).best_iteration or not progress.best_losses:
             return

@@ -22,14 +22,16 @@ class CheckpointScore(NamedTuple):
 
 
 def to_keep(iterations: Sequence[int], scores: Mapping[int, CheckpointScore], policy: Policy) -> set[int]:
-    """`iterations` holds those that exist, oldest first."""
+    """Return the iterations whose checkpoints are kept. `iterations` holds those that exist, oldest first."""
     return {*iterations[-policy.keep :], *milestones_and_best(iterations, scores, policy.keep_every, policy.best_kept)}
 
 
 def milestones_and_best(
     iterations: Sequence[int], scores: Mapping[int, CheckpointScore], every: int, best: int
 ) -> set[int]:
-    """Where a fault cost a multiple of `every` its checkpoint, the next one stands in for it.
+    """Return the checkpoints that are kept however old they get: the multiples of `every`, and the `best` best.
+
+    Where a fault cost a multiple of `every` its checkpoint, the next one stands in for it.
 
     Where the validation data or the task has changed, the best from before the change stay too.
     """

@@ -23,7 +23,7 @@ class Rounded:
 
 @dataclass(frozen=True)
 class WeightUpdate:
-    """The difference between two readers, in these tensors."""
+    """A change to the named tensors, given as the difference between two readers of the weights."""
 
     config: ModelConfig
     names: Sequence[str]

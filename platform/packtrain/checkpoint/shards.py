@@ -25,7 +25,7 @@ ReadValues = Callable[[int, str], bytes | memoryview]  # a slice's number, and a
 
 
 def write_shard(shard: Shard, values: ReadValues, file: Location) -> Shard:
-    """Returns the shard as it is stored."""
+    """Write a shard's values to the file, and return the shard's description as it is stored."""
     slices = shard.slices()
     is_too_large = not file.is_local and shard.size > LARGEST_OBJECT
     stored = replace(shard, location=file.name, part_bytes=LARGEST_OBJECT if is_too_large else None)
@@ -53,7 +53,7 @@ def write_shard(shard: Shard, values: ReadValues, file: Location) -> Shard:
 
 @contextlib.contextmanager
 def _writing(folder: Location, sizes: dict[str, int]) -> Iterator[Callable[[bytes | memoryview], None]]:
-    """A function that fills these files one after the other."""
+    """Yield a write function that fills these files one after the other."""
     files = iter(sizes.items())
     room = 0
     stream: IO[bytes]
@@ -83,7 +83,10 @@ class _Held(NamedTuple):
 
 
 class StateReader:
-    """`read_at` reaches a snapshot's shards; a checkpoint's are read from its folder."""
+    """Reads any slice of a saved state.
+
+    `read_at` reaches a snapshot's shards; a checkpoint's are read from its folder.
+    """
 
     def __init__(self, state: SavedState, read_at: ReadAt | None = None) -> None:
         self._state = state

@@ -25,7 +25,7 @@ class Slot:
 
     @property
     def path(self) -> str:
-        """By which another process of this node opens it."""
+        """The path by which another process of this node opens the slot."""
         return f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
 
     @property
@@ -40,7 +40,10 @@ class Slot:
         return os.pread(self._file.fileno(), length, offset)
 
     def read_if(self, iteration: int, offset: int, length: int) -> bytes:
-        """Empty unless the slot still held that iteration after the read: a late copy may be overwriting it."""
+        """Read from the slot, but return no bytes unless it still holds that iteration after the read.
+
+        A late copy may be overwriting it.
+        """
         data = self.read(offset, length)
         return data if self.stamp == iteration else b""
 
@@ -55,7 +58,7 @@ class Slot:
         connection.sendfile(self._file, 0, self.size)
 
     def fill_from(self, stream: io.BufferedIOBase) -> bool:
-        """False if the stream ends early."""
+        """Fill the slot from the stream. Return False if the stream ends early."""
         buffer = memoryview(bytearray(1 << 18))
         offset = 0
         while offset < self.size and (count := stream.readinto(buffer[: self.size - offset])):
@@ -77,7 +80,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What one slot holds."""
+    """The description of the shard that one slot holds."""
 
     generation: int  # which start of the ranks
     rank: int

@@ -24,7 +24,7 @@ class DamagedState(Exception):
 
 @dataclass(frozen=True)
 class Progress:
-    """The state that is not tensors."""
+    """The part of a run's training state that is not tensors."""
 
     iteration: int = 0
     consumed_samples: int = 0
@@ -51,7 +51,10 @@ class Progress:
         return replace(cls(**stored), recent=recent, best_losses=best, accuracies=accuracies)
 
     def ranking(self, best_by: str | None) -> float | None:
-        """The lower the better: the validation loss, or the share of a task's items that were answered wrongly."""
+        """Return the figure that ranks checkpoints, of which lower is better.
+
+        It is the validation loss, or the share of a task's items that were answered wrongly.
+        """
         if best_by is None:
             return self.validation_loss
         accuracy = dict(self.accuracies).get(best_by)
@@ -73,14 +76,14 @@ class Piece(NamedTuple):
 
     @property
     def length(self) -> int:
-        """Of one kind, in bytes."""
+        """The size in bytes of the slice's values of one kind."""
         return self.box.size * WIDTH
 
     def offset_of(self, kind: str) -> int:
         return self.offset + self.kinds.index(kind) * self.length
 
     def in_layer(self, step: int) -> Piece:
-        """The single slice that many layers on."""
+        """Return the piece for the single layer that lies `step` layers after this piece's first."""
         family, layer = family_of(self.name)
         name = family.replace(_ANY_LAYER, f".layers.{layer + step}.", 1)
         return self._replace(name=name, offset=self.offset + step * len(self.kinds) * self.length, layers=1)
@@ -88,7 +91,7 @@ class Piece(NamedTuple):
 
 @functools.lru_cache(1 << 14)
 def family_of(name: str) -> tuple[str, int]:
-    """A tensor's name without its layer's number, and that number."""
+    """Split a tensor's name into the name without its layer's number, and that number."""
     found = re.search(r"\.layers\.(0|[1-9][0-9]*)\.", name)
     return (name.replace(found[0], _ANY_LAYER, 1), int(found[1])) if found else (name, 0)
 
@@ -106,7 +109,7 @@ class Shard:
 
     @property
     def files(self) -> dict[str, int]:
-        """Their sizes by their names, in order."""
+        """The size of each of the shard's files, by name and in order."""
         return files_of_shard(self.location, self.size, self.part_bytes)
 
     def slices(self) -> list[Piece]:
@@ -141,7 +144,7 @@ def shard_header(slices: Sequence[Piece]) -> bytes:
 
 
 def plan_shard(slices: Sequence[Slice], table: ParameterTable) -> Shard:
-    """Where each of a rank's slices lies in its shard. `Shard.slices` gives their order."""
+    """Work out where each of a rank's slices lies in its shard. `Shard.slices` gives their order."""
     saved = saved_tensors(table)
     alike: dict[tuple[str, Box], list[Piece]] = {}
     for name, box in slices:
@@ -161,5 +164,5 @@ def plan_shard(slices: Sequence[Slice], table: ParameterTable) -> Shard:
 
 
 def state_bytes(table: ParameterTable) -> int:
-    """Of one snapshot or checkpoint, over all ranks."""
+    """Return the size of one snapshot or checkpoint, summed over all ranks."""
     return sum(WIDTH * math.prod(shape) * len(kinds) for shape, kinds in saved_tensors(table).values())

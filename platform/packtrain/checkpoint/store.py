@@ -77,7 +77,10 @@ class CheckpointStore:
         return self.root / f"iteration-{iteration:08d}"
 
     def shard_file(self, iteration: int, rank: int, attempt: str) -> Location:
-        """`attempt` keeps a rank that was given up for lost from overwriting its successor's file."""
+        """Return the file for a rank's shard.
+
+        `attempt` keeps a rank that was given up for lost from overwriting its successor's file.
+        """
         return self.folder(iteration) / f"rank-{rank:05d}-{attempt}.safetensors"
 
     def _folders(self) -> list[int]:
@@ -87,11 +90,14 @@ class CheckpointStore:
         return (self.folder(iteration) / name).size() is not None
 
     def iterations(self) -> list[int]:
-        """Of the committed checkpoints, oldest first."""
+        """Return the iterations of the committed checkpoints, oldest first."""
         return sorted(iteration for iteration in self._folders() if self._has(iteration, MANIFEST))
 
     def begin(self, iteration: int, attempt: str) -> None:
-        """Before writing a shard. Files are only ever removed as unfinished if this has vouched for them."""
+        """Mark an attempt as begun, before any shard of it is written.
+
+        Files are only ever removed as unfinished if this mark has vouched for them.
+        """
         (self.folder(iteration) / f"{_UNFINISHED}{attempt}").write(b"")
 
     def commit(
@@ -114,7 +120,10 @@ class CheckpointStore:
         return StoredCheckpoint(SavedState(progress, tuple(shards), str(folder)), about, parameters)
 
     def prune(self, newest: int, kept: Collection[int]) -> None:
-        """Of those before `newest`, only `kept` stay, and any damaged one that is not older than all of them."""
+        """Remove the checkpoints before `newest` that are not in `kept`.
+
+        A damaged one stays unless it is older than all of `kept`.
+        """
         for iteration in self._folders():
             if iteration < newest and iteration not in kept:
                 names = self.folder(iteration).names()
@@ -124,7 +133,7 @@ class CheckpointStore:
                     self._remove_attempts(iteration)
 
     def _remove(self, iteration: int) -> None:
-        """In an order that leaves a half-removed checkpoint neither looking whole nor looking lost."""
+        """Remove a checkpoint, in an order that leaves a half-removed one looking neither whole nor lost."""
         folder = self.folder(iteration)
         spared = self._rolled_back(iteration)
         (folder / _REMOVING).write(b"")
@@ -142,21 +151,24 @@ class CheckpointStore:
                 (self.folder(later) / MANIFEST).remove()
 
     def _rolled_back(self, iteration: int) -> set[str]:
-        """The files in this folder that belong to checkpoints which a rollback set aside."""
+        """Return the files in this iteration's folder that belong to checkpoints which a rollback set aside."""
         folder = self.folder(iteration)
         manifests = {name for name in folder.names() if name.startswith(_ROLLED_BACK) and not is_temporary(name)}
         return manifests.union(*(self._named_by(folder / name) for name in manifests))
 
     @staticmethod
     def _named_by(manifest: Location) -> set[str]:
-        """If it cannot be read, any shard beside it may be its own."""
+        """Return the files that a manifest names. If it cannot be read, any shard beside it may be one of them."""
         try:
             return {name for shard in manifest.read_json()["shards"] for name in _files(shard)}
         except (ValueError, TypeError, KeyError):
             return {name for name in manifest.parent.names() if name.endswith(".safetensors")}
 
     def _remove_attempts(self, iteration: int, spared: Collection[str] = ()) -> bool:
-        """The files of the writes that began in this folder, and the folder if that is all. False if there are none."""
+        """Remove the files of the writes that began in this iteration's folder, and the folder if that empties it.
+
+        Return False if there were no such writes.
+        """
         folder = self.folder(iteration)
         names = folder.names()
         markers = [name for name in names if name.startswith(_UNFINISHED)]
@@ -172,11 +184,11 @@ class CheckpointStore:
         return [n for n in self._folders() if not self._has(n, MANIFEST) and not self._has(n, _SET_ASIDE)]
 
     def remove_unfinished(self) -> list[int]:
-        """Free the space of writes that are known never to have finished. Only while no rank is writing."""
+        """Free the space of writes that are known never to have finished. Call this only while no rank is writing."""
         return [iteration for iteration in self._without_manifest() if self._remove_attempts(iteration)]
 
     def unexplained(self) -> list[int]:
-        """Folders with shards, and with neither a manifest nor a sign that they were being written or removed."""
+        """Return the iterations whose folders have shards, but no manifest and no sign of a write or a removal."""
         names = {n: set(self.folder(n).names()) - self._rolled_back(n) for n in self._without_manifest()}
         signs = (_UNFINISHED, _REMOVING)
         return [n for n, held in names.items() if held and not any(name.startswith(signs) for name in held)]
@@ -189,7 +201,7 @@ class CheckpointStore:
         (folder / MANIFEST).remove()
 
     def with_digest(self, iteration: int, digest: str) -> StoredCheckpoint | None:
-        """The checkpoint of this iteration that has this content, even if a rollback has set it aside."""
+        """Find the checkpoint of this iteration that has this digest, even if a rollback has set it aside."""
         for name in self.folder(iteration).names():
             if name == MANIFEST or (name.startswith(_ROLLED_BACK) and not is_temporary(name)):
                 with contextlib.suppress(DamagedState):
@@ -229,7 +241,10 @@ class CheckpointStore:
         return StoredCheckpoint(state, content["about"], table, stored_about)
 
     def newest_first(self, damaged: Callable[[int, str], None]) -> Iterator[StoredCheckpoint]:
-        """A live run may prune one after it was listed. That one is not damaged, and there is a newer one."""
+        """Yield the checkpoints from the newest to the oldest, and report each damaged one to `damaged`.
+
+        A live run may prune one after it was listed. That one is not damaged, and there is a newer one.
+        """
         left = self.iterations()
         seen = set[int]()
         while left:

@@ -48,7 +48,10 @@ def _upgraded_about(about: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _with_layer_counts(shard: Mapping[str, Any]) -> dict[str, Any]:
-    """Each piece of such a shard is a slice of one layer, and has its checksums where the count of layers now is."""
+    """Upgrade a shard of a manifest before version 3 by giving each piece a count of layers.
+
+    Each piece of such a shard is a slice of one layer, and has its checksums where the count of layers now is.
+    """
     pieces = [(name, box, offset, 1, tuple(checksums)) for name, box, offset, checksums in shard["pieces"]]
     return {**shard, "pieces": pieces}
 
