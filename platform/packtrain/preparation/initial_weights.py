@@ -95,7 +95,10 @@ def loses_its_merge_in_bf16(folder: Path) -> bool:
 
 
 def refuse_rounding_a_merge(recipe: Recipe, config: ModelConfig, folder: Path, precision: str) -> None:
-    """Frozen weights have no fp32 copy, so in bf16 they lose whatever of a merged update is finer than bf16."""
+    """Refuse to freeze a merged LoRA in bf16 if that would lose its update.
+
+    Frozen weights have no fp32 copy, so in bf16 they lose whatever of a merged update is finer than bf16.
+    """
     is_frozen = any(spec.is_frozen and len(spec.shape) > 1 for spec in config.parameters.values())
     if precision == "bf16" and is_frozen and recipe.defaults_version > 1 and loses_its_merge_in_bf16(folder):
         raise InputError(

@@ -78,7 +78,9 @@ class PreparedRun:
         trains: bool = True,
         source: StepSource | None = None,
     ) -> PreparedRun:
-        """`known` is the digest of the initial weights, which spares a run that continues the fetching of them.
+        """Check the recipe, build the model's parameter table and prepare the data.
+
+        `known` is the digest of the initial weights, which spares a run that continues the fetching of them.
 
         `trains` is false where the model is only to be scored. `source` is by default the recipe's own.
         """
@@ -142,7 +144,7 @@ class PreparedRun:
         return replace(self, optimizer=optimizer, config=with_slots_of(optimizer, self.config))
 
     def config_at(self, iteration: int) -> ModelConfig:
-        """With the RoPE settings that hold then. `config` has those of the first iteration."""
+        """Return the model's config with this iteration's RoPE settings. `config` has those of the first iteration."""
         start = max((each for each in self.recipe.restarts if each <= iteration), default=1)
         if self.recipe.at(start).model == self.recipe.at(1).model:
             return self.config
@@ -156,7 +158,7 @@ class PreparedRun:
         return {}
 
     def next_restart(self, iteration: int) -> int | None:
-        """The first iteration after this one that needs other ranks."""
+        """Return the first iteration after this one that needs other ranks, or None."""
         return next((start for start in self.recipe.restarts if iteration < start <= self.data.iterations), None)
 
     @functools.cached_property
@@ -165,7 +167,7 @@ class PreparedRun:
 
     @functools.cached_property
     def needs_its_initial_weights(self) -> bool:
-        """Whether the run reads them at every restart too, for frozen weights or to score with them."""
+        """Whether the run reads its initial weights at every restart too, for frozen weights or to score with them."""
         scores_with_them = not self.source.is_known_ahead or bool(self.scorer and self.scorer.needs_the_initial_weights)
         return scores_with_them or any(spec.is_frozen for spec in self.config.parameters.values())
 
@@ -184,7 +186,10 @@ class PreparedRun:
         return {key: self.input_folder(key) for key in keys}
 
     def replanned(self, recipe: Recipe, corpora: Sequence[Corpus] | None, anchor: Standing | None) -> PreparedRun:
-        """With other phases, reading no source again. `corpora` are those of its sources, if they differ."""
+        """Return this run planned for a recipe with other phases, without reading any source again.
+
+        `corpora` are those of the new recipe's sources, if they differ.
+        """
         data = self.data
         if recipe == self.recipe and anchor == data.anchor:
             return replace(self, recipe=recipe)
@@ -202,7 +207,7 @@ class PreparedRun:
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
-        """What decides the result and no phase can change, by recipe key."""
+        """The values that decide the run's result and that no phase can change, by recipe key."""
         values = {
             **stated_identity(self.recipe, self.config, self.objective),
             "model.source": self.weights_digest,
@@ -217,7 +222,7 @@ class PreparedRun:
         return json.loads(json.dumps(values))  # as it will be read back
 
     def about(self, precision: str, iteration: int) -> About:
-        """What the checkpoint of this iteration says of its run."""
+        """Return what the checkpoint of this iteration records about its run."""
         data = self.data
         codec = self.data.codec
         ids = {
@@ -248,7 +253,7 @@ class PreparedRun:
 
 
 def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCode) -> dict[str, Any]:
-    """The part of a run's identity that needs neither its data nor its weights."""
+    """Return the part of a run's identity that needs neither its data nor its weights."""
     values = {
         "seed": recipe.seed,
         **{f"model.config.{key}": value for key, value in config.to_hf().items()},

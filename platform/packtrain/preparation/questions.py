@@ -26,7 +26,10 @@ def read_questions(
     cache: Path,
     exported: Mapping[str, bytes],
 ) -> Questions:
-    """`exported` has the tokenizer's files of an export, so that prompts are answered as its users' will be."""
+    """Read and tokenise the tasks and prompts of the recipe's `evaluation` section.
+
+    `exported` has the tokenizer's files of an export, so that prompts are answered as its users' will be.
+    """
     section = recipe.evaluation
     objective_metrics = getattr(objective.create(), "metrics", ()) if objective.pickled else ()
     for field, is_used in (("tasks", section.tasks), ("completions", section.prompts)):
