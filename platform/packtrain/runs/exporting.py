@@ -23,7 +23,7 @@ _MOST_PRUNED = 5  # checkpoints that a live run may remove from under one export
 def export_run(
     reference: Reference, out: Path, precision: str | None, adapter: bool = False, original_base: bool = False
 ) -> int:
-    """Returns the iteration that was exported. `out` is filled whole or left as it was."""
+    """Export a run's checkpoint to `out`, and return its iteration. `out` is filled whole or left as it was."""
     refuse_a_bad_target(out, precision)
     damaged: set[int] = set()
     pruned = 0
@@ -77,7 +77,10 @@ def _export(
 
 @contextlib.contextmanager
 def atomic_output_folder(out: Path) -> Iterator[Path]:
-    """The draft lies inside `out`, which may be a mount point, so that its files need only be renamed."""
+    """Yield a draft folder whose files move into `out` if the block succeeds.
+
+    The draft lies inside `out`, which may be a mount point, so that its files need only be renamed.
+    """
     made = [folder for folder in (out, *out.parents) if not folder.exists()]
     draft = out / _DRAFT
     moved = list[Path]()

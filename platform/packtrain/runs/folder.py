@@ -54,11 +54,14 @@ class RunFolder:
         return self.location / "rolled-back"
 
     def records(self, first: int = 1) -> Iterator[dict[str, Any]]:
-        """The metrics records as they are stored, from this iteration on."""
+        """Yield the metrics records as they are stored, from this iteration on."""
         return records_from(self.metrics, first)
 
     def remove_temporary_files(self) -> None:
-        """Those of a driver that was killed while it wrote. Only with the folder's lock, and before writing more."""
+        """Remove the temporary files of a driver that was killed while it wrote.
+
+        Call it only with the folder's lock, and before writing more.
+        """
         for folder in (self.location, self.tokenizer):
             for name in folder.names():
                 if is_temporary(name):
@@ -71,17 +74,20 @@ class RunFolder:
         return stored.model if (stored := self.stored_recipe()) else None
 
     def write_recipe(self, recipe: Recipe, anchor: Sequence[Any] | None) -> None:
-        """`anchor` begins with the iteration of the last change that is no phase."""
+        """Write recipe.yaml, with a note on its first line if it cannot replay the whole run.
+
+        `anchor` begins with the iteration of the last change that is no phase.
+        """
         note = _NO_REPLAY.format(anchor[0]) if anchor else ""
         self.recipe.write((note + recipe.to_yaml()).encode())
 
     def last_unreplayable_iteration(self) -> int:
-        """As the first line of recipe.yaml gives it; -1 if that replays the whole run."""
+        """Return the iteration in the note on recipe.yaml's first line, or -1 if the recipe replays the whole run."""
         found = re.match(_NO_REPLAY.format(r"(\d+)").encode(), self.recipe.read(0, 200))
         return int(found[1]) if found else -1
 
     def read_summary(self) -> dict[str, Any] | None:
-        """None if there is no run here."""
+        """Read run.json. Return None if there is no run in this folder."""
         try:
             summary = (self.location / "run.json").read_json()
         except ValueError:
@@ -113,7 +119,7 @@ class RunFolder:
 
 
 def seconds_left(summary: Mapping[str, Any]) -> float | None:
-    """For a running run: its driver's last estimate, less the time since then. None before the first one."""
+    """Return a running run's time left: its driver's last estimate less the time since, or None before the first."""
     if summary.get("seconds_left") is None:
         return None
     return max(summary["seconds_left"] - (time.time() - summary["updated"]), 0)

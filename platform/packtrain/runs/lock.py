@@ -24,13 +24,13 @@ _RELEASE_SECONDS = 5.0
 
 
 def _this_process_space() -> str:
-    """Process ids mean the same only on one boot of one host, in one container."""
+    """Identify the space in which this process's id has a meaning: one boot of one host, in one container."""
     with open("/proc/sys/kernel/random/boot_id") as boot:
         return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
 
 
 def _is_alive(holder: dict[str, Any]) -> bool | None:
-    """None where this process cannot tell."""
+    """Return whether the lock's holder is alive, or None where this process cannot tell."""
     if holder["space"] != _this_process_space():
         return None
     with contextlib.suppress(psutil.Error):
@@ -85,7 +85,7 @@ class RunLock:
             raise RunError(self._loss)
 
     def confirm(self) -> None:
-        """Raise unless this driver still holds the folder. It comes before every write there."""
+        """Raise unless this driver still holds the folder. Call it before every write there."""
         if self._lock_file:
             self._loss = self._loss or self._moved(self._lock_file)
         elif time.monotonic() - self._confirmed > LEASE_SECONDS / 4:  # it may have been cut off
@@ -146,7 +146,10 @@ class RunLock:
         self._record.write_json(self.holder | {"renewed": time.time()}, durable=False)
 
     def _renew(self) -> None:
-        """With a lock, this only tells `live_driver` on other hosts that the run goes on."""
+        """Keep renewing the holder's record until the lock is released.
+
+        With a file lock, this only tells `live_driver` on other hosts that the run goes on.
+        """
         while not self._released.wait(LEASE_SECONDS if self._lock_file else RENEW_SECONDS):
             with contextlib.suppress(OSError, RunError):
                 asked = time.monotonic()
@@ -174,7 +177,10 @@ def live_driver(folder: Location) -> dict[str, Any] | None:
 
 
 def confirmed_driver(folder: Location) -> dict[str, Any] | None:
-    """As `live_driver`, but one on another host counts only once it has renewed its record. That may take 25 s."""
+    """Return the live driver as `live_driver` does, but trust one on another host only once it renews its record.
+
+    That may take 25 s.
+    """
     first = live_driver(folder)
     deadline = time.monotonic() + LEASE_SECONDS + 2 * RENEW_SECONDS
     if first is None or _is_alive(first):

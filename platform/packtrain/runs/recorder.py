@@ -45,7 +45,9 @@ _PATIENCE_AFTER_AN_ERROR = 30.0  # seconds, for the storage
 
 
 class Recorder:
-    """A state is only ever restored or committed once its iteration is in metrics.jsonl, so that has no gaps.
+    """Writes a run's metrics records, events, checkpoints and summary, and keeps them in step.
+
+    A state is only ever restored or committed once its iteration is in metrics.jsonl, so that file has no gaps.
 
     Making one checks the folder and writes nothing. A run that is not `complete` is then entered with `with`.
     """
@@ -60,7 +62,7 @@ class Recorder:
         accept_changes: bool,
         spared: Callable[[], Collection[int]] = tuple,
     ) -> None:
-        """`spared` gives checkpoints that are not to be pruned."""
+        """Read the folder, and work out how the run goes on. `spared` returns checkpoints that are not to be pruned."""
         self.folder = folder
         self.log = log
         self._lock = lock
@@ -104,13 +106,13 @@ class Recorder:
 
     @property
     def _length(self) -> int | None:
-        """The run's iterations. An open-ended run that states none has them once it has ended."""
+        """The run's length in iterations. An open-ended run that states none has None until it has ended."""
         if self.prepared.data.iterations < ENDLESS:
             return self.prepared.data.iterations
         return self.checkpoints.iteration if self.complete else None
 
     def note_complete(self) -> None:
-        """Called in place of entering the recorder, for a run that has nothing left to do."""
+        """Tell the user that the run has nothing left to do. Call this in place of entering the recorder."""
         iteration = self.checkpoints.iteration
         advice = self.steps.advice_to_train_further(iteration)
         self.log.line(f"{self.folder.location} is at iteration {iteration} already; {advice}")
@@ -267,7 +269,7 @@ class Recorder:
         return summary | {"error": error, **self._tally.summary(), **self._headline.fields, "updated": time.time()}
 
     def publish(self) -> None:
-        """Call often: it lets readers of an object store catch up, and raises any error of the writer's."""
+        """Let readers of an object store catch up, and raise any error of the writer's. Call this often."""
         self._lock.check()
         if self.writer.error:
             raise self.writer.error
@@ -279,7 +281,7 @@ class Recorder:
         self.events.journal.publish()
 
     def vitals(self) -> dict[str, float]:
-        """This driver's figures that are in no iteration's record."""
+        """Return this driver's figures that are in no iteration's record, such as goodput and restarts."""
         summary = self._tally.summary()
         return {key: summary[key] for key in ("goodput", "faults", "repeated_iterations")} | {
             "iterations": self._length or math.nan,
@@ -307,7 +309,7 @@ class Recorder:
         self.writer.submit(lambda: self.folder.environment.write_json(described))
 
     def add_record(self, record: Record, then: Callable[[], None] = lambda: None) -> None:
-        """`then` is called before any checkpoint of its iteration is committed."""
+        """Write an iteration's record. `then` is called before any checkpoint of that iteration is committed."""
         record = with_completions_as_text(record, self.prepared.recipe, self.prepared.data.codec)
         for written in self.iterations.add(record):
             self.generations.look_for_stragglers(written)

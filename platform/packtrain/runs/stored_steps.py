@@ -50,7 +50,10 @@ def within_the_stored_steps(
 
 
 def _skips_of_a_trainer(recipe: Recipe, folder: RunFolder) -> list[tuple[int, int]]:
-    """A Trainer's future rows are its loop's to choose, so passing over their iterations would only discard them."""
+    """Return the ranges of `data.skip` that lie among the stored steps, and refuse new ones beyond them.
+
+    A Trainer's future rows are its loop's to choose, so passing over their iterations would only discard them.
+    """
     past = within_the_stored_steps(recipe.data.skip, folder, branch_point(recipe))
     stored = folder.stored_recipe()
     if past != list(recipe.data.skip) and recipe.data.skip != (stored and stored.data.skip):

@@ -15,7 +15,10 @@ from packtrain.runs.records.journal import read_lines
 
 
 def with_parent_pinned(recipe: Recipe, folder: RunFolder) -> Recipe:
-    """`run.from` with its iteration and content written out. A branch with a checkpoint needs no parent any more."""
+    """Return the recipe with the iteration and the digest of its `run.from` checkpoint written out.
+
+    A branch that has a checkpoint needs no parent any more.
+    """
     stored = folder.stored_recipe()
     asked = recipe.run.parent
     earlier = stored.run if stored else RunSection()
@@ -45,7 +48,10 @@ def with_parent_pinned(recipe: Recipe, folder: RunFolder) -> Recipe:
 
 
 def _may_be_its_parent(asked: Reference, earlier: RunSection) -> bool:
-    """Another folder may be the parent, moved. Then its checkpoint tells, if it still has that."""
+    """Return whether the asked checkpoint may be the one that this branch began from.
+
+    Another folder may be the parent, moved. Then its checkpoint tells, if it still has that.
+    """
     if not earlier.parent:
         return False
     began = Reference.of(earlier.parent)
@@ -57,7 +63,10 @@ def _may_be_its_parent(asked: Reference, earlier: RunSection) -> bool:
 
 
 def _refuse_a_parent_that_was_trained_again(recipe: Recipe) -> None:
-    """For the replay of a branch that an earlier release made, whose recipe names its parent by iteration alone."""
+    """Refuse to replay a branch whose parent has since been rolled back to before the branch point.
+
+    This concerns a branch that an earlier release made, whose recipe names its parent by iteration alone.
+    """
     branch = RunFolder(recipe.origin) if recipe.origin and not recipe.run.revision else None
     if (
         not branch
@@ -71,7 +80,7 @@ def _refuse_a_parent_that_was_trained_again(recipe: Recipe) -> None:
 
 
 def parent_was_trained_again(branch: RunFolder, recipe: Recipe) -> bool:
-    """Whether the parent has since gone back to before the branch point."""
+    """Return whether the branch's parent has since gone back to before the branch point."""
     began = min(
         (event["time"] for _, event in read_lines(branch.events) if event["event"] == "branch"), default=math.inf
     )
@@ -90,6 +99,6 @@ def parent_folder(recipe: Recipe) -> RunFolder:
 
 
 def branch_point(recipe: Recipe) -> int:
-    """The last iteration that the parent trained; 0 for a run that has none."""
+    """Return the last iteration that the run's parent trained, or 0 for a run that has no parent."""
     which = Reference.of(recipe.run.parent).which if recipe.run.parent else 0
     return which if isinstance(which, int) else 0

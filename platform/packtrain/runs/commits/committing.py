@@ -22,7 +22,10 @@ _MOST_WAITING = 4  # checkpoints, for their manifests
 
 
 class Committer:
-    """Making one only reads the folder. What changes it is queued on `writer`, and `newest` follows when it is done."""
+    """Commits, prunes and sets aside a run's checkpoints, and knows the newest.
+
+    Creating one only reads the folder. Changes to it are queued on `writer`, and `newest` follows when they are done.
+    """
 
     events: EventLog  # from `open` on
 
@@ -50,7 +53,7 @@ class Committer:
         self.kept = kept_for_good(folder, self.newest, policy)
 
     def inherit(self, checkpoint: StoredCheckpoint) -> None:
-        """A branch goes on from its parent's checkpoint, until its ranks have written the same state as its own."""
+        """Let a branch go on from its parent's checkpoint, until its ranks have written that state into the branch."""
         self.newest = self._inherited = checkpoint
         self.promised = checkpoint.iteration - 1
 
@@ -59,7 +62,10 @@ class Committer:
         return self.newest is not None and self.newest is self._inherited
 
     def _refuse_a_partial_copy(self) -> None:
-        """An earlier release marked no unfinished write, so for its folders only the run's events can tell."""
+        """Refuse a folder that has lost checkpoints or their manifests, as after a partial copy.
+
+        An earlier release marked no unfinished write, so for its folders only the run's events can tell.
+        """
         events = [event for _, event in read_lines(self._folder.events)]
         committed = {event["iteration"] for event in events if event["event"] == "checkpoint"}
         ended_cleanly = (self._folder.read_summary() or {}).get("state") in ("finished", "stopped")
@@ -85,7 +91,7 @@ class Committer:
 
     @property
     def best(self) -> int | None:
-        """Of the checkpoints that stay, the best in validation. It does no I/O."""
+        """The iteration that is best in validation, among the checkpoints that stay. Finding it does no I/O."""
         losses = dict(self._rankings)
         existing = sorted(set(self._committed))
         staying = self.kept | to_keep([each for each in existing if each <= self.iteration], losses, self._policy)
@@ -98,7 +104,7 @@ class Committer:
 
     @property
     def is_settled(self) -> bool:
-        """Whether `newest` is not about to change."""
+        """Whether all queued changes are done, so that `newest` is not about to change."""
         return self._queued == self._finished
 
     def _change_newest(self, change: Callable[[], None]) -> None:
@@ -110,7 +116,7 @@ class Committer:
         self._writer.submit(task)
 
     def open(self, events: EventLog) -> None:
-        """At a driver's start: deal with what the last one left damaged or half written."""
+        """Deal with the checkpoints that the last driver left damaged or half written. A driver starts with this."""
         self.events = events
         self._set_damaged_aside()
         for iteration in sorted({*self._store.remove_unfinished(), *self._unexplained}):
@@ -118,7 +124,7 @@ class Committer:
             events.add("checkpoint_damaged", text, iteration=iteration, cause="half written")
 
     def forget_shards(self) -> None:
-        """Drops the shards that earlier ranks reported, whose checkpoints will never be complete."""
+        """Drop the shards that earlier ranks reported, whose checkpoints will never be complete."""
         self._shards.clear()
 
     def add_shard(self, saved: Saved) -> None:
@@ -126,7 +132,7 @@ class Committer:
             self._shards.setdefault(saved.progress, {})[saved.rank] = saved.shard
 
     def take_complete(self, world_size: int, recorded: int) -> tuple[Progress, list[Shard]] | None:
-        """The oldest checkpoint that has every rank's shard, if its iteration is `recorded`."""
+        """Take the oldest pending checkpoint that has every rank's shard, if its iteration is at most `recorded`."""
         for progress, shards in sorted(self._shards.items(), key=lambda item: item[0].iteration):
             if len(shards) == world_size and self.promised < progress.iteration <= recorded:
                 self._shards = {key: value for key, value in self._shards.items() if key.iteration > progress.iteration}
@@ -135,7 +141,10 @@ class Committer:
         return None
 
     def commit(self, progress: Progress, shards: Callable[[], Sequence[Shard] | None], about: About) -> None:
-        """`shards` runs on the writer's thread, and gives None if they could not be written after all."""
+        """Queue the writing of a checkpoint's manifest.
+
+        `shards` runs on the writer's thread, and returns None if they could not be written after all.
+        """
 
         def change() -> None:
             if self._queued - self._finished > _MOST_WAITING and progress.iteration < self.promised:
@@ -153,7 +162,10 @@ class Committer:
         self._change_newest(change)
 
     def prune(self, last_update: int, spared: Callable[[], Collection[int]] = tuple) -> None:
-        """Older checkpoints go only once an iteration has been trained from the newest, which shows it to be sound."""
+        """Queue the removal of the older checkpoints that the run does not keep.
+
+        They go only once an iteration has been trained from the newest, which shows it to be sound.
+        """
         if self._pruned_for < (newest := self.iteration) < last_update:
             self._pruned_for = newest
             self._writer.submit(lambda: self._store.prune(newest, {newest, *self._to_keep(newest), *spared()}))
@@ -163,7 +175,10 @@ class Committer:
         return self.kept | to_keep(existing, self._rankings, self._policy)
 
     def go_back(self, iteration: int, problem: str) -> None:
-        """To the checkpoint before a damaged one. The last is never set aside: that would start the run afresh."""
+        """Set a damaged checkpoint aside, and go back to the one before it.
+
+        The last one is never set aside, since that would start the run afresh.
+        """
 
         def change() -> None:
             if self._inherited and self.is_inherited:
@@ -178,7 +193,10 @@ class Committer:
         self._change_newest(change)
 
     def return_to_last_good(self, last_update: int) -> str:
-        """After a divergence, so that the same command goes on from sound weights. Returns a sentence that says so."""
+        """Go back to the last good checkpoint after a divergence, and return a sentence that names it.
+
+        The same command then goes on from sound weights.
+        """
         later = [iteration for iteration in self._store.iterations() if iteration >= last_update]
         self._damaged |= dict.fromkeys(later, "the run diverged from it")
         if self._go_back_before(last_update):

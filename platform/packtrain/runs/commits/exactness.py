@@ -15,7 +15,7 @@ _FROM_THE_LAYOUT = ("parallel.", "memory.", "batch.", "the MLP's split", "the sa
 
 
 def conditions(plan: LayoutPlan, nodes: Collection[Mapping[str, Any]]) -> ExactnessConditions | None:
-    """`nodes` holds each one's facts. None unless the run is exact."""
+    """Return what the bits of the run depend on, or None unless it is exact. `nodes` holds each node's facts."""
     recipe = plan.run.recipe
     if not recipe.train.exact:
         return None
@@ -56,7 +56,10 @@ def numerics_version(plan: LayoutPlan) -> int:
 
 
 def _uneven_mlp_split(plan: LayoutPlan) -> list[int] | None:
-    """None where it is the even one, which earlier releases always took."""
+    """Return how many of the MLP's units each tensor-parallel rank holds, or None if the split is even.
+
+    Earlier releases always took the even split.
+    """
     ranks = plan.layout.tensor
     cuts = (cut for spec in plan.run.config.base_parameters.values() for cut in spec.placement.cuts)
     for units in dict.fromkeys(section for cut in cuts for section in cut.sections if section.aligned):
@@ -67,7 +70,10 @@ def _uneven_mlp_split(plan: LayoutPlan) -> list[int] | None:
 
 
 def _long_sample_method(plan: LayoutPlan, start: int) -> str | None:
-    """How a phase's samples are taken a part at a time, if they are. Without flash attention, a window is."""
+    """Describe how a phase's samples are computed a part at a time, or return None if they are computed whole.
+
+    Without flash attention, a sliding window over a long sample is computed in parts.
+    """
     if (tiles := plan.tiles(start)) > 1:
         return f"in {tiles} tiles"
     length = plan.run.data.phase(start).seq_len
@@ -88,7 +94,7 @@ def kept_micro_sizes(kept: ExactnessConditions | None) -> dict[int, int]:
 def with_earlier_micro_sizes(
     now: ExactnessConditions | None, before: ExactnessConditions | None
 ) -> ExactnessConditions | None:
-    """A replay needs those of the phases that had another layout too."""
+    """Add the micro-batch sizes of earlier phases that had another layout, since a replay needs those too."""
     if now is None or before is None:
         return now
     first = min(kept_micro_sizes(now))
@@ -99,7 +105,7 @@ def with_earlier_micro_sizes(
 def changes(
     before: ExactnessConditions | None, now: ExactnessConditions | None, iteration: int, restarts: bool = False
 ) -> list[str]:
-    """A line for each condition that differs, for a run that goes on with this iteration.
+    """Return a line for each condition that differs, for a run that goes on with this iteration.
 
     `restarts`: whether its recipe has a new layout from there, so that only the machines can differ from the plan.
     """

@@ -15,7 +15,10 @@ _FILE = "kept.json"
 
 
 def kept_for_good(folder: RunFolder, newest: StoredCheckpoint | None, policy: Policy) -> set[int]:
-    """Those that earlier starts kept, as far as `policy` would not. Call it before recipe.yaml is written again."""
+    """Return the checkpoints that earlier starts kept for good, as far as `policy` would not keep them.
+
+    Call it before recipe.yaml is written again.
+    """
     store = folder.checkpoints
     existing = folder.checkpoints.iterations()
     kept = _listed(store, existing)

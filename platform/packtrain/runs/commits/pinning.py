@@ -23,7 +23,10 @@ from packtrain.runs.upgrades.inputs import restore_small_files
 
 
 def with_models_pinned(recipe: Recipe, folder: RunFolder | None) -> Recipe:
-    """Without a folder, or without an earlier start in it, they are held to today's."""
+    """Return the recipe with its models and datasets held to the versions that the run in `folder` began with.
+
+    Without a folder, or without an earlier start in it, they are held to today's.
+    """
     stored = folder.stored_recipe() if folder else None
     if folder:
         recipe = with_the_defaults_it_began_with(recipe, folder)
@@ -55,7 +58,7 @@ def _dataset_pins(recipe: Recipe, stored: Recipe | None) -> dict[str, str | None
 
 
 def _pins_for_what_is_gone(recipe: Recipe, folder: RunFolder) -> dict[str, str]:
-    """Where an input of this run cannot be had any more, the run's own copy goes into the cache under a revision."""
+    """Put the run's copy of each input that is gone into the cache, and return the overrides that find it there."""
     pins: dict[str, str] = {}
     stored = folder.stored_recipe()
     earlier_inputs = {each.key: each for each in inputs_of(stored)} if stored else {}
@@ -75,7 +78,10 @@ def _pins_for_what_is_gone(recipe: Recipe, folder: RunFolder) -> dict[str, str]:
 
 
 def _names_the_same(asked: KeptInput, earlier: KeptInput) -> bool:
-    """A recipe may name a run whose checkpoint the earlier start has written out as `RUN@N`."""
+    """Return whether two starts name the same input.
+
+    A recipe may name a run whose checkpoint the earlier start has written out as `RUN@N`.
+    """
     if not is_run(earlier.name):
         return asked.name == earlier.name
     now, before = Reference.of(asked.name), Reference.of(earlier.name)
@@ -83,13 +89,16 @@ def _names_the_same(asked: KeptInput, earlier: KeptInput) -> bool:
 
 
 def _identity(folder: RunFolder) -> dict[str, Any]:
-    """Empty until the run has a checkpoint."""
+    """Return the identity in the run's newest checkpoint. It is empty until the run has a checkpoint."""
     about = about_the_run(folder)
     return about["identity"] if about else {}
 
 
 def known_weights(recipe: Recipe, folder: RunFolder) -> str | None:
-    """The digest of the initial weights, if the run is past them and they are pinned where they would be fetched."""
+    """Return the stored digest of the initial weights, or None if they must be hashed again.
+
+    The stored one serves if the run is past its initial weights, and they are pinned where they would be fetched.
+    """
     model = recipe.model
     if not model.source or (Path(model.source).is_dir() and not is_run(model.source)):
         return None

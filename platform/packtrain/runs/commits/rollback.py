@@ -47,7 +47,7 @@ _ONLY_A_PLACE = ("data.cache", "data.store")  # no result depends on these
 
 
 def checked_request(folder: RunFolder, which: int | str, skip: Sequence[Any]) -> dict[str, Any]:
-    """The arguments of `roll_back`, once they are known to be possible."""
+    """Check that a rollback is possible, and return the arguments for `roll_back`."""
     is_a_stored_step = isinstance(which, int) and _can_be_trained_up_to(folder, which)
     iteration = int(which) if is_a_stored_step else Reference(folder.location, which).open().iteration
     recipe = _recipe_of(folder)
@@ -83,7 +83,10 @@ def _recipe_of(folder: RunFolder) -> Recipe:
 def roll_back(
     folder: RunFolder, log: Log, iteration: int, skip: Sequence[Sequence[int]], request: str | None = None
 ) -> None:
-    """Only with the folder's lock, and while no rank runs. `request` is an id that its event is to carry."""
+    """Take the run back to this iteration, and set aside all that came after.
+
+    Call it only with the folder's lock, and while no rank runs. `request` is an id that its event is to carry.
+    """
     finish_rollback(folder, log)
     checked = checked_request(folder, iteration, skip) | {"request": request}
     number = 1 + max(map(int, filter(str.isdecimal, folder.rolled_back.names())), default=0)
@@ -122,7 +125,10 @@ def finish_rollback(folder: RunFolder, log: Log) -> None:
 def write_recipe_for_going_back(
     folder: RunFolder, checkpoint: StoredCheckpoint | None, iteration: int, skip: Sequence[Sequence[int]]
 ) -> Recipe:
-    """The run's phases stay. A later change that was no phase has no place to stay in, so it is undone."""
+    """Write and return the recipe that the run has after a rollback to this iteration.
+
+    The run's phases stay. A later change that was no phase has no place to stay in, so it is undone.
+    """
     recipe = _recipe_of(folder)
     history = checkpoint.about.get("history") if checkpoint else None
     skips = [*recipe.data.skip, *skip]
@@ -165,7 +171,7 @@ def _paths_by_key(recipe: Recipe) -> dict[str, str]:
 
 
 def _is_there(path: str) -> bool:
-    """A hub id, a template's text and a bucket that cannot be reached all count as being there."""
+    """Return whether a path exists. A hub id, a template's text and a bucket out of reach all count as existing."""
     name = split_checkpoint(path)[0]
     if not os.path.isabs(name) and "://" not in name:
         return True
@@ -178,7 +184,7 @@ def _is_there(path: str) -> bool:
 
 
 def refuse_rollback(folder: RunFolder, log: Log, cause: str, request: str | None) -> None:
-    """Tell whoever asked a live run for one that has become impossible."""
+    """Record that a rollback has become impossible, which tells whoever asked the live run for it."""
     with _journals(folder.events) as (events,):
         EventLog(events, log).add(
             "rollback_refused", f"warning: there is no rollback: {cause}", cause=cause, request=request

@@ -23,7 +23,7 @@ class EventLog:
             self._log.line(text)
 
     def add_once(self, event: str, text: str, **details: Any) -> None:
-        """Unless this driver has said the same before."""
+        """Add an event, unless this driver has added one with the same text before."""
         if text not in self._said:
             self._said.add(text)
             self.add(event, text, **details)

@@ -119,7 +119,7 @@ class GenerationLog:
         self._events.add("planned_change", reason, cause=reason)
 
     def fault(self, failure: Failure, node: str | None, fatal: bool) -> None:
-        """A fatal one has no line here, since it becomes the command's error."""
+        """Record a fault. A fatal one gets no line in the log, since it becomes the command's error."""
         self._tally.interrupt(str(failure))
         iteration = self._iterations.last + 1
         details = {"kind": failure.kind, "cause": str(failure), "rank": failure.rank, "node": node}

@@ -33,7 +33,7 @@ class StoredBytes:
         return self.folder / f"{number:08d}"
 
     def read(self, offset: int, length: int) -> bytes:
-        """Short where a rollback has just cut the file."""
+        """Read a range of the file. The result is short where a rollback has just cut the file."""
         pieces = []
         end = min(offset + length, self.size)
         with contextlib.suppress(FileNotFoundError):
@@ -50,7 +50,7 @@ class StoredBytes:
 
 
 class GrowingFile(Protocol):
-    """Each call is safe to repeat after an error."""
+    """A file that can be appended to and cut. Each call is safe to repeat after an error."""
 
     size: int
     is_stored: bool  # whether readers see all of it
@@ -103,7 +103,10 @@ class _Plain:
 
 
 class _Segmented:
-    """Holds the last object in memory, with whatever has not been stored yet."""
+    """A growing file that is stored as a series of objects.
+
+    It holds the last object in memory, with whatever has not been stored yet.
+    """
 
     def __init__(self, stored: StoredBytes) -> None:
         self._stored = stored
@@ -135,7 +138,7 @@ class _Segmented:
         self.size, self.is_stored = size, self.is_stored and size == self.size
 
     def store(self) -> None:
-        """The index comes last, so that a reader never finds more named than there is."""
+        """Upload what is not stored yet. The index comes last, so that it never names more than there is."""
         stored = self._stored
         step = self._stored.step
         if self.is_stored:

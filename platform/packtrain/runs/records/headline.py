@@ -16,7 +16,7 @@ _SMOOTHING = 0.1
 
 
 class Headline:
-    """`best_loss` is the lowest validation loss, and `tasks` has the latest scores."""
+    """A run's main results so far. `best_loss` is the lowest validation loss, and `tasks` has the latest scores."""
 
     def __init__(self, previous: Mapping[str, Any] | None, data: PreparedData, parent: str | None) -> None:
         kept = {key: (previous or {}).get(key) for key in ("loss", "best_loss", "tokens_per_s", "started", "tasks")}
@@ -46,7 +46,7 @@ class Headline:
 
 
 def headline_at(folder: RunFolder, iteration: int) -> dict[str, Any]:
-    """The losses as they stood after this iteration, for a run that goes back to it."""
+    """Return the losses and task scores as they stood after this iteration, for a run that goes back to it."""
     loss = best = tasks = None
     for record in itertools.takewhile(lambda each: each["iteration"] <= iteration, folder.records()):
         loss = record["loss"] if record["tokens"] else loss

@@ -28,7 +28,10 @@ OF_A_PART = {"sources": ("loss", "validation_loss", "tokens"), "tasks": ("accura
 
 
 def read_columns(metrics: Location) -> pa.Table:
-    """Every field but `ranks` and `sources`. As in any journal, a broken or unfinished line is passed over."""
+    """Read the metrics records as a table, with every field but `ranks` and `sources`.
+
+    As in any journal, a broken or unfinished line is passed over.
+    """
     schema = _schema(metrics)
     return pa.concat_tables([schema.empty_table(), *(_parse(block, schema) for block in _blocks(metrics))])
 
@@ -36,7 +39,7 @@ def read_columns(metrics: Location) -> pa.Table:
 def column_blocks(
     metrics: Location, sources: Sequence[str] = (), tasks: Sequence[str] = ()
 ) -> Iterator[dict[str, np.ndarray]]:
-    """The same, a few megabytes of records at a time, with NaN where a record has no value.
+    """Yield the metrics records as columns, a few megabytes at a time, with NaN where a record has no value.
 
     The fields of these named sources and tasks come too, each under `part_column`.
     """

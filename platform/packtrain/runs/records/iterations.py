@@ -14,7 +14,7 @@ from packtrain.runs.records.tally import Tally
 
 
 class IterationLog:
-    """Each of `listeners` gets an iteration's record the first time that this driver trains it."""
+    """Writes metrics.jsonl. Each of `listeners` gets an iteration's record when this driver first trains it."""
 
     def __init__(
         self,
@@ -41,14 +41,17 @@ class IterationLog:
         self._early: dict[int, Record] = {}
 
     def roll_back(self, restored: int) -> None:
-        """The ranks start again from the state after this iteration."""
+        """Drop the records after iteration `restored`, since the ranks start again from its state."""
         self._tally.roll_back(self.last, restored)
         self.journal.cut(lambda record: record["iteration"] > restored)
         self.last, self.last_update = restored, min(self.last_update, restored)
         self._early.clear()
 
     def add(self, record: Record) -> list[Record]:
-        """Returns the records that were written. After the aggregator restarts, some come twice or out of order."""
+        """Take a record, and return those that could now be written in order.
+
+        After the aggregator restarts, some come twice or out of order.
+        """
         written = []
         if record["iteration"] > self.last:
             self._early[record["iteration"]] = record

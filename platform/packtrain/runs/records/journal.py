@@ -19,7 +19,7 @@ _BLOCK = 1 << 23
 
 
 def read_lines(location: Location, offset: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole line from `offset` on, with the offset after it."""
+    """Yield each whole line from `offset` on, parsed, with the offset after it."""
     contents = StoredBytes(location)
     rest = b""
     while block := contents.read(offset + len(rest), _BLOCK):
@@ -31,7 +31,10 @@ def read_lines(location: Location, offset: int = 0) -> Iterator[tuple[int, dict[
 
 
 def records_from(location: Location, first: int) -> Iterator[dict[str, Any]]:
-    """Those of this iteration and later ones. It is sought from the end, in steps that grow and then shrink."""
+    """Yield the records of this iteration and later ones.
+
+    The first is sought from the end of the file, in steps that grow and then shrink.
+    """
     contents = StoredBytes(location)
     step = _BLOCK >> 7
     low, high = 0, contents.size if first > 1 else 0  # the line sought begins in between
@@ -49,7 +52,7 @@ def records_from(location: Location, first: int) -> Iterator[dict[str, Any]]:
 
 
 def _backwards(read: Callable[[int, int], bytes], size: int) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole line from the last to the first, with the offset after it."""
+    """Yield each whole line from the last to the first, parsed, with the offset after it."""
     start = size
     held = b""
     while held or start:
@@ -84,7 +87,9 @@ def last_line(location: Location) -> dict[str, Any] | None:
 
 
 class Journal:
-    """Appending, cutting and publishing only queue their work on `writer`, and so never wait for the storage.
+    """A JSON Lines file that is written in the background.
+
+    Appending, cutting and publishing only queue their work on `writer`, and so never wait for the storage.
 
     The journal `ahead` is stored first whenever this one is, so that readers never find it behind.
     """
@@ -113,7 +118,10 @@ class Journal:
         self._writer.submit(lambda: self._cut(unwanted))
 
     def publish(self, durable: bool = False) -> None:
-        """Let readers catch up if it is time; with `durable`, before any later task, and safe from a power cut."""
+        """Queue a write to the storage if it is time, so that readers catch up.
+
+        With `durable` it is always queued, so the lines are safe from a power cut before any later task runs.
+        """
         is_time = not self._store_is_queued and time.monotonic() - self._stored_at > _UPLOAD_SECONDS
         if durable or (is_time and not self._file.is_stored):
             self._store_is_queued = True
@@ -128,7 +136,7 @@ class Journal:
         self._file.truncate(next((end for end, entry in lines if not unwanted(entry)), 0))
 
     def store(self) -> None:
-        """Writes to the storage before it returns, so only the writer's thread may call it."""
+        """Write the lines to the storage now. It blocks, so only the writer's thread may call it."""
         if self._ahead:
             self._ahead.store()
         self._file.store()

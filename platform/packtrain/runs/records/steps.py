@@ -125,7 +125,10 @@ class StoredStepLog:
             )
 
     def step_to_return_to(self, last_good: int) -> int | None:
-        """A run's own later steps would only diverge again. A replay's belong to another run, and stay."""
+        """Return the last step to keep after a divergence, or None for a replay.
+
+        A run's own later steps would only diverge again. A replay's belong to another run, and stay.
+        """
         return None if self._recipe.data.replay else min(max(last_good, branch_point(self._recipe)), self.counted)
 
     def rows(self, step: int) -> StepRows:

@@ -24,7 +24,7 @@ class Tally:
         self._last_iteration_at = time.time()
 
     def waited(self, seconds: float) -> None:
-        """The ranks were ready, and the step source had no step for them. That is neither goodput nor a stall."""
+        """Count time in which the ranks were ready and had no step to train. It is neither goodput nor a stall."""
         self._waited += seconds
         self._last_iteration_at = time.time()
 
@@ -32,7 +32,7 @@ class Tally:
         return time.time() - self._last_iteration_at
 
     def interrupt(self, cause: str, fault: bool = True, since: float | None = None) -> None:
-        """Training pauses. Further faults before it resumes belong to the same pause."""
+        """Note that training pauses. Further faults before it resumes belong to the same pause."""
         self._faults += fault
         self._last_iteration_at = since or self._last_iteration_at
         if self._pause is None:
@@ -51,7 +51,10 @@ class Tally:
             self._pause["repeated_iterations"] += repeated
 
     def resume(self) -> dict[str, Any] | None:
-        """The pause that ends now. Its stall runs from the last finished iteration to the start of the next."""
+        """End any pause, and return its details.
+
+        Its stall runs from the last finished iteration to the start of the next.
+        """
         pause = self._pause
         self._pause = None
         return pause and pause | {"stall_s": round(self.quiet_for(), 3)}

@@ -38,12 +38,15 @@ class Writer:
 
     @property
     def stalled_for(self) -> float:
-        """Seconds since it took up the task in hand."""
+        """The seconds since the writer took up the task in hand, or 0 if it has none."""
         began = self._task_began
         return 0.0 if began is None else time.monotonic() - began
 
     def drain(self, patience: float) -> bool:
-        """Wait for every task. False if one took longer than `patience`. Raises the error of one that failed."""
+        """Wait for every task, and raise the error of one that failed.
+
+        Return False if one took longer than `patience`.
+        """
         with self._changed:
             while self._unfinished and self.stalled_for < patience:
                 self._changed.wait(0.1)

@@ -30,7 +30,7 @@ class RecipeChange:
 
 
 def changes_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[RecipeChange]:
-    """The changes to the keys that `after` has."""
+    """Return the changes from `before` to `after`, for the keys that `after` has."""
     changes = []
     for key, value in after.items():
         if before.get(key) != value and not key.startswith(CODE_OF):
@@ -41,7 +41,7 @@ def changes_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> list
 
 
 def coming_changes(before: Settings, future: SettingsTimeline) -> Iterator[tuple[int, list[RecipeChange]]]:
-    """The changes that are still to come, by the iteration that they hold from."""
+    """Yield the changes that are still to come, with the iteration that they hold from."""
     for start, after in future.items():
         if keys := [key for key in after if after[key] != before.get(key, 0)]:
             yield start, [RecipeChange.of(key, before, after) for key in keys]

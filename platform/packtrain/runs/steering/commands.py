@@ -46,7 +46,10 @@ class Commands:
 
     @classmethod
     def of(cls, folder: RunFolder, trained: Recipe | None = None) -> Commands:
-        """`trained` is the recipe of its checkpoint, from which a run without the file is understood."""
+        """Read what the run remembers of its commands.
+
+        `trained` is the recipe of its checkpoint, from which a run without the file is understood.
+        """
         try:
             stored = (folder.location / _FILE).read_json()
         except NotADirectoryError:
@@ -80,7 +83,7 @@ class Commands:
         (folder.location / _FILE).write_json({"version": FORMAT_VERSION, **content})
 
     def as_of(self, iteration: int) -> Commands:
-        """What the commands gave, without the values for later iterations."""
+        """Return what the commands gave, without the values for iterations after this one."""
         statements = {key: each for key, each in self.statements.items() if each.since <= iteration}
         return replace(self, statements=statements, accepted=())
 
@@ -94,7 +97,10 @@ def _value(key: Key, stored: Any) -> Any:
 
 
 def _commands_from_events(folder: RunFolder, trained: Recipe) -> Commands:
-    """For a run of an earlier release. Its events tell the changes by hand, except those of the length."""
+    """Work out the commands of a run of an earlier release, which did not store them.
+
+    Its events tell the changes by hand, except those of the length.
+    """
     recipe = folder.stored_recipe() or trained
     first = top_settings(trained)
     events = (event for _, event in read_lines(folder.events))

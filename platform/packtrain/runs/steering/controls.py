@@ -44,7 +44,7 @@ class Controls:
         return [rollback["iteration"] for rollback in self.rollbacks]
 
     def take_rollbacks(self) -> list[dict[str, Any]]:
-        """The latest checkpoint first, so that none sets aside the checkpoint of another."""
+        """Take the requested rollbacks, the latest first, so that none sets aside the checkpoint of another."""
         taken = [self.rollbacks.pop(0) for _ in range(len(self.rollbacks))]
         return sorted(taken, key=lambda rollback: -rollback["iteration"])
 
@@ -61,7 +61,10 @@ class Controls:
                         self._resizes.put(replicas)
 
     def run_callbacks(self, record: Record) -> None:
-        """A callback that fails stops the run cleanly; its error is raised once the state is saved."""
+        """Pass a record to the user's callbacks.
+
+        A callback that fails stops the run cleanly; its error is raised once the state is saved.
+        """
         for callback in self._callbacks if self.callback_error is None else ():
             try:
                 callback(with_ranks(record))
@@ -73,7 +76,10 @@ class Controls:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """For requests and signals. The first signal stops after the iteration in hand; a second Ctrl-C at once."""
+        """Listen for requests and signals while the block runs.
+
+        The first signal stops the run after the iteration in hand, and a second Ctrl-C stops it at once.
+        """
         first: list[float] = []
 
         def handle(number: int, _: object) -> None:

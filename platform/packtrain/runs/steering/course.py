@@ -1,7 +1,7 @@
-"""The one rule of steering. Pure.
+"""How a command changes the settings of a run that has already trained. This module does no I/O.
 
 What has been trained stays as it was; from the next iteration on the run follows the command's recipe, and a value
-that the command gives anew holds from that iteration until a planned phase sets its key.
+that the command newly gives applies from that iteration until a planned phase changes its key.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from packtrain.runs.steering.settings import (
 
 @dataclass(frozen=True)
 class Wish:
-    """What a command asks for."""
+    """The settings that a command asks for: its recipe's top-level values and phases, and which keys it overrides."""
 
     top: Settings  # the recipe's values outside its phases
     phases: SettingsTimeline
@@ -46,12 +46,17 @@ class Wish:
         return cls(top_settings(recipe), timeline(recipe), stated_keys(recipe), typed_keys(recipe), bool(recipe.origin))
 
     def without_the_sources(self) -> Wish:
-        """For where the sources cannot be matched with the run's. Their weights then follow the phases alone."""
+        """Return the wish without its top-level source weights, for where the sources cannot be matched with the run's.
+
+        Their weights then follow the phases alone.
+        """
         return replace(self, top={key: value for key, value in self.top.items() if isinstance(key, str)})
 
 
 class Course:
-    """`done` is the run's last iteration, `had` its settings so far, and `stored` those of its recipe.yaml.
+    """The settings of a run's past and future iterations, once a command's wish is joined to what it has trained.
+
+    `done` is the run's last iteration, `had` its settings so far, and `stored` those of its recipe.yaml.
 
     All of them, and the wish, number the sources as the run has had them.
     """
@@ -77,7 +82,10 @@ class Course:
         self.before = at(self.past, done) if done else self.after
 
     def _statement(self, key: Key) -> Statement | None:
-        """None for the value that the run began with, which leaves the key to the recipe's phases."""
+        """Return the top-level value that the command gives for this key, with the iteration that it holds from.
+
+        Return None for the value that the run began with, which leaves the key to the recipe's phases.
+        """
         value = self.wish.top[key]
         typed = key in self.wish.typed
         earlier = self._earlier.statements.get(key)
@@ -89,7 +97,10 @@ class Course:
         return Statement(value, typed, self.done + 1 if self.done and not was_taken_back else 0)
 
     def _is_planned(self, start: int, key: Key) -> bool:
-        """Whether the wish's phase decides this key. A statement outweighs earlier phases, and those made by hand."""
+        """Return whether the wish's phase from `start` decides this key.
+
+        A statement outweighs earlier phases, and those made by hand.
+        """
         if key not in self.wish.stated.get(start, ()):
             return False
         statement = self._statements.get(key)
@@ -150,7 +161,7 @@ class Course:
         return [key for key in after if after[key] != before.get(key, 0) and not self._is_planned(self.done + 1, key)]
 
     def changes_needing_acceptance(self) -> list[Key]:
-        """Of those, the ones that bear on what an iteration does, and that no earlier start has accepted."""
+        """Return the keys changed by hand that bear on what an iteration does, and that no earlier start accepted."""
         now = at(self._stored, self.done)
         then = at(self._stored, self.done + 1)
         accepted = {
@@ -159,18 +170,18 @@ class Course:
         return [key for key in self.changed_by_hand if key not in (LENGTH, *ONLY_FOR_SPEED, *accepted)]
 
     def described(self, keys: Collection[Key]) -> list[RecipeChange]:
-        """The settings without the sources' weights, whose meaning depends on the data."""
+        """Return the changes to these keys, without the sources' weights, whose meaning depends on the data."""
         return [RecipeChange.of(key, self.before, self.after) for key in keys if isinstance(key, str)]
 
     def outweighed(self) -> list[RecipeChange]:
-        """For each typed or edited value that will never hold, a change from it to what does."""
+        """Return, for each overridden or edited value that will never hold, a change from it to the one that does."""
         earlier = self._earlier.statements
         keys = (key for key, each in self._statements.items() if each.typed or (self.done and each != earlier.get(key)))
         idle = (key for key in keys if all(each.get(key, 0) != self.wish.top[key] for each in self.future.values()))
         return [RecipeChange.of(key, self.wish.top, self.after) for key in idle]
 
     def remembered(self, written: Recipe) -> Commands:
-        """What the run is to know of this command, once `written` is its recipe."""
+        """Return what the run is to remember of this command, once `written` is its recipe."""
         planned = at(self._stored, self.done + 1) if self._stored else self.after
         earlier = self._earlier.statements if self.wish.is_from_a_run else {}
         still_hold = {key: each for key, each in earlier.items() if planned.get(key) == self.after.get(key)}

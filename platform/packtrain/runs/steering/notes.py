@@ -15,7 +15,10 @@ from packtrain.runs.steering.steer import Steered
 
 
 def note_start(events: EventLog, steered: Steered, first: int, parent: RunFolder | None) -> None:
-    """`first` is the iteration that the driver begins with, and `parent` is given at a branch's start."""
+    """Record the events of a driver's start: any branching, and any changes to the recipe.
+
+    `first` is the iteration that the driver begins with, and `parent` is given at a branch's start.
+    """
     if parent:
         text = f"branching from {parent.location} after iteration {first - 1}"
         events.add("branch", text, parent=str(parent.location), iteration=first - 1, tokens=_tokens(parent, first - 1))
@@ -32,7 +35,7 @@ def note_start(events: EventLog, steered: Steered, first: int, parent: RunFolder
 
 
 def _tokens(folder: RunFolder, last: int) -> int:
-    """The tokens that a run trained up to this iteration, its own parent's included."""
+    """Count the tokens that a run trained up to this iteration, including those of its parent."""
     from packtrain.runs.records.history import column_blocks
 
     trained_here = sum(block["tokens"][block["iteration"] <= last].sum() for block in column_blocks(folder.metrics))

@@ -20,7 +20,10 @@ SettingsTimeline = dict[int, Settings]  # by the first iteration of each phase
 
 
 def timeline(recipe: Recipe) -> SettingsTimeline:
-    """A run's first RoPE settings are a part of its identity, so those keys are here only once a phase sets them."""
+    """Return the full settings of each phase, by its first iteration.
+
+    A run's first RoPE settings are a part of its identity, so those keys are here only once a phase sets them.
+    """
     stated = {phase.start: phase.set for phase in recipe.phases if phase.start > 1}
     rope: Settings = {}
     phases = {}
@@ -31,7 +34,7 @@ def timeline(recipe: Recipe) -> SettingsTimeline:
 
 
 def top_settings(recipe: Recipe) -> Settings:
-    """Whatever its phases say."""
+    """Return the recipe's top-level values of the keys that a phase can change, whatever its phases say."""
     sections = {"batch", "optim", "objective", "train", "moe", "parallel", "memory"}
     values = dotted(recipe.model_dump(mode="json", include=sections))
     values["data.seq_len"] = recipe.data.seq_len
@@ -49,7 +52,7 @@ def _key_of(name: str) -> Key | None:
 
 
 def stated_keys(recipe: Recipe) -> dict[int, set[Key]]:
-    """By its start, the keys that each phase sets."""
+    """Return the keys that each phase sets, by the phase's first iteration."""
     return {phase.start: {key for key in map(_key_of, phase.set) if key is not None} for phase in recipe.phases}
 
 
@@ -69,7 +72,7 @@ def at(phases: Mapping[int, Any], iteration: int) -> Any:
 
 
 def are_alike(one: SettingsTimeline, other: SettingsTimeline) -> bool:
-    """Whether they give every iteration the same settings."""
+    """Return whether two timelines give every iteration the same settings."""
     return all(at(one, start) == at(other, start) for start in {*one, *other})
 
 
@@ -78,12 +81,15 @@ def only(settings: Settings, keys: Collection[Key]) -> Settings:
 
 
 def differing(one: Settings, other: Settings) -> set[Key]:
-    """Of the keys that decide what an iteration does. The run's length shows only in the schedule."""
+    """Return the keys that differ, among those that decide what an iteration does.
+
+    The run's length is left out, since it shows only in the schedule.
+    """
     return {key for key in {*one, *other} - {LENGTH, *ONLY_FOR_SPEED} if one.get(key, 0) != other.get(key, 0)}
 
 
 def written(recipe: Recipe, sources: Sequence[Source], phases: SettingsTimeline) -> Recipe:
-    """`recipe` with these sources and these settings, of which each phase states what it changes."""
+    """Return `recipe` with these sources and these settings. Each of its phases states only what it changes."""
     starts = sorted(phases)
     first = phases[starts[0]]
     base = _changes({}, {key: value for key, value in first.items() if isinstance(key, str)}, sources)

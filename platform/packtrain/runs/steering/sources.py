@@ -40,7 +40,10 @@ class MatchedSources:
         return [self._by_slot[slot][1] for slot in sorted(self._by_slot)]
 
     def find_the_dropped(self) -> bool:
-        """False unless each source that the recipe no longer lists is still as it was, for a replay to read."""
+        """Prepare the sources that the recipe no longer lists, since a replay must read them.
+
+        Return False unless each of them is still as it was.
+        """
         for slot in self._dropped:
             source = self._had[slot]
             alone = {"data.sources": [dict(source) | {"weight": 1}], "phases": [], "parallel": {}}
@@ -57,7 +60,10 @@ class MatchedSources:
         return True
 
     def positions(self) -> tuple[Position, ...]:
-        """For the asked recipe's sources. One whose documents changed takes the place of its namesake."""
+        """Return how far the run has read in each of the asked recipe's sources.
+
+        A source whose documents changed takes the place of its namesake.
+        """
         known = self._history.standing.positions
         left = list(self._dropped)
         positions = list[Position]()

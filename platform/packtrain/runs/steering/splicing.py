@@ -32,7 +32,10 @@ _AUTO_WARMUP = 100
 
 
 class Splice:
-    """Sources are numbered as the run has had them: `slots` gives that number for each of the asked recipe's."""
+    """Joins the asked recipe to a run's history, as one recipe that replays the whole run.
+
+    Sources are numbered as the run has had them: `slots` gives that number for each of the asked recipe's.
+    """
 
     def __init__(
         self,
@@ -73,7 +76,10 @@ class Splice:
         return Wish(top, phases, all_stated, typed, wish.is_from_a_run)
 
     def _renumbered(self, start: int, settings: Settings, has_all_sources: bool) -> Settings:
-        """A source that the recipe has dropped gets weight 0, so the others' must then be stated."""
+        """Return the settings with the sources' weights under the run's numbers for them.
+
+        A source that the recipe has dropped gets weight 0, so the others' must then be stated.
+        """
         weights = {self._slots[key]: weight for key, weight in settings.items() if isinstance(key, int)}
         count = max(max(weights, default=-1) + 1, len(self._history.digests) if has_all_sources else 0)
         if len(weights) < count and set(weights.values()) == {None}:
@@ -102,7 +108,10 @@ class Splice:
         return shares_of(self._asked.data.planner.with_recipe(recipe, self._corpora).weights(recipe))
 
     def result(self, skip: Sequence[tuple[int, int]]) -> PreparedRun:
-        """With the asked recipe itself if that says the same, since it is in the form that its writer chose."""
+        """Return the run, prepared for the joined recipe.
+
+        The asked recipe itself is used if it says the same, since it is in the form that its writer chose.
+        """
         asked = self._asked
         phases = self._past() | self.course.future
         in_the_runs_order = list(self._slots) == list(range(len(self._sources)))
@@ -118,7 +127,7 @@ class Splice:
         return spliced
 
     def _past(self) -> SettingsTimeline:
-        """The settings that were trained with, and for each phase a length that gives it the rates that it had.
+        """Return the settings that were trained with, and for each phase a length that gives it the rates that it had.
 
         That is the new length if it does, else the phase's own, and else the count that its own came to then: a length
         in tokens or epochs moves when a later phase changes the batch.
@@ -143,7 +152,10 @@ class Splice:
         return {start: each | {LENGTH: ("train.iterations", at(counts, start))} for start, each in past.items()}
 
     def _keeps_the_past_rates(self, lengths: dict[int, int]) -> bool:
-        """Two lengths give other rates in the warm-up or at a phase's end, if anywhere."""
+        """Return whether these lengths leave the learning rates of the trained iterations as they were.
+
+        If two lengths give different rates anywhere, they do so in the warm-up or at a phase's end.
+        """
         recipes = {start: each for start, each in self._history.recipe.by_phase().items() if start <= self._done}
         for start, following in itertools.pairwise([*recipes, self._done + 1]):
             pair = at(self._history.lengths, start), at(lengths, start)

@@ -49,7 +49,7 @@ class Steered:
         self.commands.write(folder)
 
     def announcement(self) -> Iterator[str]:
-        """What changes, and from which iteration."""
+        """Yield the log's lines on which settings change, and from which iteration."""
         course = self.course
         last = self.prepared.data.iterations
         coming = [each for each in coming_changes(course.before, course.future) if each[0] <= last]
@@ -71,7 +71,10 @@ class Steered:
 
 
 def steer_a_new_run(asked: PreparedRun, folder: RunFolder) -> Steered:
-    """For a run without a checkpoint. If it replays another's recipe, a typed value outweighs that one's changes."""
+    """Work out the recipe of a run that has no checkpoint yet.
+
+    If it replays another run's recipe, an override outweighs that run's changes.
+    """
     recipe = asked.recipe
     earlier = Commands.of(folder) if has_commands(folder) else Commands()
     course = Course(
@@ -89,7 +92,10 @@ def steer_a_new_run(asked: PreparedRun, folder: RunFolder) -> Steered:
 def steer(
     asked: PreparedRun, checkpoint: StoredCheckpoint, folder: RunFolder, accepted: bool, parent: RunFolder | None = None
 ) -> Steered:
-    """`parent` holds the checkpoint, if this is a branch's start. Refuses a change that is not `accepted`."""
+    """Work out the recipe that a run goes on with from this checkpoint. Refuse a change that is not `accepted`.
+
+    `parent` holds the checkpoint, if this is a branch's start.
+    """
     asked = with_muon_where_it_was(asked, checkpoint)
     history = history_of(checkpoint, parent or folder, asked)
     if (fed_by := step_source_of(history.recipe).name) != asked.source.name:
@@ -147,7 +153,7 @@ def steer(
 
 
 def _with_origin_changes(earlier: Commands, recipe: Recipe) -> Commands:
-    """A recipe that is another run's own has that run's changes by hand among its phases."""
+    """Add the changes by hand of the run that the recipe was loaded from, which has them among its phases."""
     theirs = Commands.of(RunFolder(recipe.origin)).by_hand if recipe.origin else ()
     return replace(earlier, by_hand=(*earlier.by_hand, *(each for each in theirs if each not in earlier.by_hand)))
 
@@ -163,7 +169,10 @@ def refuse_evident_changes(
     folder: RunFolder,
     accepted: bool,
 ) -> None:
-    """Those of `steer`'s refusals that need neither the data nor the weights. The checkpoint must have a history."""
+    """Make those of `steer`'s refusals that need neither the data nor the weights.
+
+    The checkpoint must have a history.
+    """
     trained = _other_recipe(folder)
     had = Recipe.from_stored(checkpoint.about["history"]["recipe"])
     earlier = _with_origin_changes(Commands.of(folder, had), recipe)
@@ -195,7 +204,7 @@ def _refuse_other_tensors(
     config: ModelConfig, checkpoint: StoredCheckpoint, trained: str, changes: Sequence[RecipeChange]
 ) -> None:
     def without_balancing(table: ParameterTable) -> ParameterTable:
-        """Another way of balancing starts its state afresh."""
+        """Return the table without the state that balances experts, which a new way of balancing starts afresh."""
         return {name: spec for name, spec in table.items() if not spec.buffer or name in config.base_parameters}
 
     if saved_tensors(without_balancing(checkpoint.parameters)) != saved_tensors(without_balancing(config.parameters)):
@@ -251,7 +260,7 @@ def _documents_differ(asked: PreparedRun, checkpoint: StoredCheckpoint) -> str:
 
 
 def _skipped(asked: Recipe, history: History, stored: Recipe | None) -> list[tuple[int, int]]:
-    """What the run has passed over, and what the asked recipe or the run's own will pass over."""
+    """Return the ranges of iterations that the run has passed over, or that the asked or stored recipe will skip."""
     done = history.standing.iteration
     past = [(first, min(last, done)) for first, last in history.recipe.data.skip if first <= done]
     for first, last in asked.data.skip:
