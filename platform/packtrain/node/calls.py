@@ -15,7 +15,7 @@ from packtrain_models.boxes import Slice
 
 @dataclass(frozen=True)
 class TrainOn:
-    """Its answer is the iteration's record."""
+    """A task to train one step. Its answer is the iteration's record."""
 
     micro_batches: list[StepRows]  # this replica's
     global_size: int
@@ -25,7 +25,7 @@ class TrainOn:
 
 @dataclass(frozen=True)
 class ScoreRows:
-    """One rank of each replica answers with the log-probability of each trained token."""
+    """A task to score rows. One rank of each replica answers with the log-probability of each trained token."""
 
     micro_batches: list[StepRows]
     temperature: float
@@ -34,7 +34,7 @@ class ScoreRows:
 
 @dataclass(frozen=True)
 class ReadWeights:
-    """Each rank answers with the `WeightValues` that it holds of these."""
+    """A task to read slices of the weights. Each rank answers with the `WeightValues` that it holds of them."""
 
     slices: tuple[Slice, ...]
     precision: str
@@ -51,7 +51,10 @@ RankTask = TrainOn | ScoreRows | ReadWeights
 
 @dataclass(frozen=True)
 class RankCall:
-    """The task lies in its supervisor's memory. Sending it would block the supervisor if a rank had stopped."""
+    """A call as a rank gets it, which only points to the task in its supervisor's memory.
+
+    Sending the task itself would block the supervisor if a rank had stopped.
+    """
 
     number: int
     path: str

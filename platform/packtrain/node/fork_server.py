@@ -48,7 +48,7 @@ _AGAINST_FRAGMENTATION = {
 
 
 def with_cuda_defaults(environment: dict[str, str]) -> dict[str, str]:
-    """A GPU rank's environment. Whatever the user has set stays as it is."""
+    """Return the environment with the defaults for a GPU rank added. Whatever the user has set stays as it is."""
     # A product can fill the whole card, and a collective of ordinary priority would then start only after it.
     result = {"TORCH_NCCL_HIGH_PRIORITY": "1"} | environment
     if not result.get("CUDA_VISIBLE_DEVICES"):
@@ -62,7 +62,7 @@ def with_cuda_defaults(environment: dict[str, str]) -> dict[str, str]:
 
 
 class ForkServer:
-    """Ends with the process that made it, and its children with it."""
+    """A handle on a fork server. The server ends with the process that made it, and its children end with it."""
 
     def __init__(self, device: str, further_modules: Iterable[str] = ()) -> None:
         self.address = f"\0packtrain-{uuid.uuid4().hex}"
@@ -119,7 +119,7 @@ class Child:
         return None
 
     def ending(self) -> str:
-        """Once its link has closed, how it ended."""
+        """Describe how the process ended. Call it once its link has closed."""
         if not self.has_ended(2):  # a GPU's driver can take long to let a process go
             return "is ending"
         code = self._number()
@@ -132,7 +132,7 @@ class Child:
             self._control.shutdown(socket.SHUT_WR)
 
     def has_ended(self, patience: float) -> bool:
-        """Whether it is gone, and its memory free."""
+        """Wait up to `patience` seconds, and return whether the process is gone and its memory free."""
         return bool(wait([self._control], patience))
 
     def close(self, patience: float = 10.0) -> None:

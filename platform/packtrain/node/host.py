@@ -22,7 +22,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def cpu_quota() -> float | None:
-    """The container's, in cores, under either version of cgroups."""
+    """Return the container's CPU quota in cores, under either version of cgroups, or None if it has none."""
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):
             quota, period = (int(word) for name in names for word in (_CGROUP / name).read_text().split())
@@ -45,7 +45,7 @@ def total_memory() -> int:
 
 
 def describe_cpu() -> dict[str, Any]:
-    """Its name, its clock, and the widest of torch's vector instructions that it has."""
+    """Return the CPU's name, its clock, and the widest of torch's vector instructions that it has."""
     lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
     fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     flags = set(fields.get("flags", fields.get("Features", "")).split())
@@ -58,7 +58,7 @@ def describe_cpu() -> dict[str, Any]:
 
 
 def stated_threads() -> int | None:
-    """The user's OMP_NUM_THREADS. Ray sets it to 1 for every job, so there only the job's own setting counts."""
+    """Return the user's OMP_NUM_THREADS. Ray sets it to 1 for every job, so there only the job's own setting counts."""
     variables: Mapping[str, str] = os.environ
     if job := os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR"):
         variables = (json.loads(job).get("runtime_env") or {}).get("env_vars") or {}
@@ -88,14 +88,17 @@ def keep_freed_memory() -> None:
 
 
 def torch_has_cuda() -> bool:
-    """Read from torch's version file, which is seconds quicker than importing it."""
+    """Return whether torch was built for GPUs. Reading its version file is seconds quicker than importing it."""
     spec = importlib.util.find_spec("torch")
     text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
     return bool(re.search(r"(?m)^(cuda|hip)\b.*= *['\"]", text))
 
 
 def interface_of(address: str) -> str | None:
-    """gloo takes the address of the host's name unless it is told an interface, and that is often the wrong one."""
+    """Return the name of the network interface that has this address.
+
+    gloo takes the address of the host's name unless it is told an interface, and that is often the wrong one.
+    """
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == address and each.family != socket.AF_PACKET for each in addresses):
             return name
@@ -103,13 +106,16 @@ def interface_of(address: str) -> str | None:
 
 
 def interface_variables(interface: str | None) -> dict[str, str]:
-    """For ranks that Ray reaches over this interface. NCCL finds a good one itself, but never takes loopback."""
+    """Return the environment variables for ranks that Ray reaches over this interface.
+
+    NCCL finds a good interface itself, but never takes loopback.
+    """
     if interface is None:
         return {}
     return {"GLOO_SOCKET_IFNAME": interface} | ({"NCCL_SOCKET_IFNAME": "lo"} if interface == "lo" else {})
 
 
 def use_environment(variables: Mapping[str, str]) -> None:
-    """Set these in this process, except for an interface that the user has chosen."""
+    """Set these variables in this process, except for a network interface that the user has chosen."""
     chosen = {name for name, value in os.environ.items() if value and name.endswith("_SOCKET_IFNAME")}
     os.environ.update({name: value for name, value in variables.items() if name not in chosen})

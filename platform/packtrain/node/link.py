@@ -137,7 +137,7 @@ def _modules_of(top: FrameType) -> list[str]:
 
 
 def is_hardware_error(error: BaseException | None) -> bool:
-    """Whether an error that came out of the user's code may be a lack of memory, a device's or another rank's."""
+    """Return whether an error out of the user's code may come from a lack of memory, a device or another rank."""
     kinds = FailureKind.MEMORY, FailureKind.DEVICE, FailureKind.COLLECTIVE
     return isinstance(error, RuntimeError | MemoryError) and classify(error, 0).kind in kinds
 
@@ -172,7 +172,10 @@ def classify(error: BaseException, rank: int) -> Failure:
 
 
 def serve(connection: Connection, descriptors: list[int], entry: str, launch: Launch, spec: RankSpec) -> None:
-    """A rank's whole life. It never ends by itself: its supervisor may still be taking over its snapshots."""
+    """Run a rank's entry function, and report any error.
+
+    The process never ends by itself, since its supervisor may still be taking over its snapshots.
+    """
     use_environment(spec.environment | {"RANK": str(spec.rank), "LOCAL_RANK": str(spec.device_index)})
     link = Link(connection, descriptors)
     try:

@@ -17,7 +17,7 @@ from packtrain.node.processes import RankProcesses, listening_socket
 
 
 def describe_node(server: ForkServer, device: str) -> dict[str, Any]:
-    """Waits until the server is ready."""
+    """Return this node's facts as a rank would find them. This waits until the fork server is ready."""
     with contextlib.closing(Child(server.address, "packtrain.node.probe:describe", (device,))) as child:
         try:
             answer = child.link.recv()
@@ -56,7 +56,7 @@ def start_locally(
 
 
 def messages_of(ranks: RankProcesses) -> Iterator[Any]:
-    """Every rank's, until all are done."""
+    """Yield the messages of every rank, until all ranks are done."""
     size = len(ranks.pids)
     try:
         done = 0

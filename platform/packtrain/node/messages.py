@@ -13,7 +13,7 @@ from packtrain.checkpoint.state import Progress, Shard
 
 @dataclass(frozen=True)
 class Finish:
-    """End after the iteration in hand, with the state in a checkpoint or at least in a snapshot."""
+    """The order to end after the iteration in hand, with the state in a checkpoint or at least in a snapshot."""
 
     checkpoint: bool
 
@@ -49,7 +49,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Scored:
-    """How many of the samples that the run needs have their scores."""
+    """Reports how many of the samples that the run needs have their scores."""
 
     done: int
     total: int
@@ -76,7 +76,7 @@ class Saved:
 
 @dataclass(frozen=True)
 class ReadSnapshot:
-    """Asks for bytes of a snapshot; they are the answer, and are empty if it is lost."""
+    """Asks for bytes of a snapshot. The answer is those bytes, or none if the snapshot is lost."""
 
     key: str
     offset: int
@@ -89,7 +89,7 @@ class Done:
 
 
 class FailureKind(enum.StrEnum):
-    """The likeliest root cause first: one death makes every other rank's collective fail too.
+    """The kinds of failure, the likeliest root cause first: one death makes every other rank's collective fail too.
 
     The values are public, as a fault event's `kind`.
     """
@@ -124,7 +124,7 @@ class Failure:
 
     @property
     def detail(self) -> str:
-        """What to print beside the cause. That of an error in the user's code has their traceback already."""
+        """The traceback to print beside the cause. It is empty for an error in the user's code, whose cause has it."""
         return "" if self.is_the_users else self.traceback
 
     def __str__(self) -> str:

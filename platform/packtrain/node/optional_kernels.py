@@ -16,7 +16,7 @@ _INSTALL_FLASH_4 = "install torch 2.14 or later and run `pip install --pre flash
 
 
 def is_installed(path: FastPath) -> bool:
-    """Whether the package that a fast path needs can be found. Most need none beyond torch."""
+    """Return whether the package that a fast path needs can be found. Most need none beyond torch."""
     try:
         return path not in OPTIONAL_MODULES or importlib.util.find_spec(OPTIONAL_MODULES[path]) is not None
     except ImportError:  # of the package that would hold the module

@@ -32,7 +32,7 @@ _LIMITS = {
 
 
 def core_flops() -> float:
-    """One core's fp32 matmul rate. It is timed in CPU time, so that other work on the core does not lower it."""
+    """Measure one core's fp32 matmul rate in CPU time, so that other work on the core does not lower it."""
     torch.set_num_threads(1)
     host.keep_freed_memory()
     a = torch.ones(1024, 512)
@@ -49,7 +49,7 @@ def core_flops() -> float:
 
 
 def _gpus() -> tuple[list[dict[str, Any]], str | None]:
-    """The cards that torch can use, or else CUDA's reason that there are none."""
+    """Return the GPUs that torch can use, or else CUDA's reason that there are none."""
     if not (torch.version.cuda or torch.version.hip):
         return [], None
     try:
@@ -61,7 +61,7 @@ def _gpus() -> tuple[list[dict[str, Any]], str | None]:
 
 
 def describe(link: Connection, _: list[int], device: str) -> None:
-    """Sends the node's facts, or the text of an error."""
+    """Send the node's facts over the link, or the text of an error."""
     try:
         link.send(_facts(device))
     except Exception as error:

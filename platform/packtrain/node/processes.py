@@ -19,13 +19,13 @@ from packtrain.text.credentials import redact
 
 
 def listening_socket(address: str) -> socket.socket:
-    """A listening socket, as for rank 0 to serve the ranks' store on: on a free port of this address alone."""
+    """Listen on a free port of this address alone, as rank 0 does to serve the ranks' store."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     return socket.create_server((address, 0), family=family, backlog=4096)
 
 
 def say(rank: int, text: str) -> None:
-    """On the supervisor's standard error, which for a rank group is its actor's log."""
+    """Print a rank's text on the supervisor's standard error, which for a rank group is its actor's log."""
     with contextlib.suppress(OSError):
         os.write(2, "".join(f"[rank {rank}] {line}\n" for line in redact(text).splitlines()).encode(errors="replace"))
 
@@ -63,7 +63,7 @@ class RankProcesses:
         self.pids = {rank: child.pid for rank, child in self._children.items()}
 
     def receive(self, timeout: float | None, *also: Any) -> Iterator[tuple[int, Any]]:
-        """Each waiting message with its rank; a rank's death comes as a Failure. `also` can end the wait."""
+        """Yield each waiting message with its rank. A rank's death comes as a Failure, and `also` can end the wait."""
         ready = wait([*(child.link for child in self._children.values()), *also], timeout)
         for rank, child in list(self._children.items()):
             try:
@@ -78,7 +78,10 @@ class RankProcesses:
             self._children[rank].link.send(message)
 
     def end(self, patience: float) -> bool:
-        """Kill them all at once, and wait this long. Returns whether they are gone, and their memory free."""
+        """Kill all ranks at once, and wait up to `patience` seconds.
+
+        Return whether they are gone, and their memory free.
+        """
         self._ending += self._children.values()
         self._children.clear()
         for child in self._ending:
