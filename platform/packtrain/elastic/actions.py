@@ -19,7 +19,7 @@ class Action:
 
 @dataclass(frozen=True)
 class StartAgent(Action):
-    """Unless the node has one. `prepare`: it is to get the node ready for ranks."""
+    """Start an agent on a node, unless it has one. With `prepare`, the agent is to get the node ready for ranks."""
 
     node: str
     prepare: bool
@@ -32,7 +32,7 @@ class EndAgent(Action):
 
 @dataclass(frozen=True)
 class RequestGroups(Action):
-    """Of Ray's autoscaler."""
+    """Ask Ray's autoscaler for room for this many rank groups."""
 
     count: int
 
@@ -76,12 +76,12 @@ class StopRanks(Action):
 
 @dataclass(frozen=True)
 class ListSnapshots(Action):
-    """Answered by `SnapshotsListed`."""
+    """Ask the node agents which snapshots they hold. `SnapshotsListed` is the answer."""
 
 
 @dataclass(frozen=True)
 class SaveSnapshot(Action):
-    """Have its holders write it as a checkpoint. Answered by `SnapshotSaved`."""
+    """Have the nodes that hold a snapshot write it as a checkpoint. `SnapshotSaved` is the answer."""
 
     snapshot: CompleteSnapshot
     holders: Mapping[str, str]
@@ -89,7 +89,7 @@ class SaveSnapshot(Action):
 
 @dataclass(frozen=True)
 class FreeSnapshots(Action):
-    """Those of the generations before `newest`, except `spared`."""
+    """Free the snapshots of the generations before `newest`, except `spared`."""
 
     newest: int
     spared: int | None = None
@@ -158,12 +158,12 @@ class RecordStorage(Action):
 
 @dataclass(frozen=True)
 class GiveUpOnStorage(Action):
-    """Ends the run with an error."""
+    """End the run with an error, since its storage has been away too long or has fallen too far behind."""
 
 
 @dataclass(frozen=True)
 class End(Action):
-    """Without an error, the run is complete or was asked to stop."""
+    """End the run. Without an error, it is complete or was asked to stop."""
 
     error: Exception | None
     failure: Failure | None = None  # behind the error

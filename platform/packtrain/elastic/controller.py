@@ -1,4 +1,4 @@
-"""The controller: from a state and an event to the next state and what to do. One method a phase."""
+"""The controller: from a state and an event to the next state and what to do. One method for each lifecycle state."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def _observe(state: ControllerState, event: events.Observation) -> None:
 
 class _LifecycleSteps(Transition):
     def decide(self) -> None:
-        """The other phases wait for an answer."""
+        """Take the step that the present lifecycle state calls for. The states not listed wait for an answer."""
         match self.state.phase:
             case Lifecycle.WAITING_FOR_NODES | Lifecycle.PLACING_WORKERS:
                 self.gather_workers()
@@ -100,7 +100,7 @@ class _LifecycleSteps(Transition):
                 self.await_stop()
 
     def watch_storage(self) -> None:
-        """In every phase."""
+        """Record an outage of the storage, and end the run if it lasts too long. This applies in every state."""
         state = self.state
         if state.storage_stalled_for > state.settings.storage_timeout or state.backlog_bytes > MAX_BACKLOG_BYTES:
             return self.enter(Lifecycle.ENDED, actions.GiveUpOnStorage())
@@ -246,7 +246,7 @@ class _LifecycleSteps(Transition):
         )
 
     def report_missing_partners(self) -> None:
-        """Unless there is no other node that could be one."""
+        """Warn if a node's snapshots have no second copy, unless there is no other node that could hold one."""
         state = self.state
         staying = {name for name, node in state.nodes.items() if node.answers and not node.draining} - state.aside
         alone = sorted(name for name in set(state.placed_nodes) - state.partners.keys() if staying - {name})
@@ -291,7 +291,7 @@ class _LifecycleSteps(Transition):
             self.plan_change()
 
     def has_newer_state(self, groups: Sequence[GroupStatus]) -> bool:
-        """Whether this generation could be restored without the snapshots of earlier ones."""
+        """Return whether this generation could be restored without the snapshots of earlier ones."""
         state = self.state
         if any(name not in state.nodes or state.nodes[name].agent == Agent.NONE for name in state.placed_nodes):
             return False  # its rank group reports a snapshot all the same, which no agent holds
@@ -364,7 +364,10 @@ class _LifecycleSteps(Transition):
             self.gather_workers()
 
     def is_worth_waiting_for(self, index: int) -> bool:
-        """Not if its node has lost its agent too. Ray takes many seconds longer to call such a node dead."""
+        """Return whether a rank group is still worth waiting for, which it is not if its node has lost its agent too.
+
+        Ray takes many seconds longer to call such a node dead.
+        """
         node = self.state.nodes.get(self.state.placed_nodes[index])
         return node is not None and (node.is_trusted or self.state.now - self.state.since < GRACE_SECONDS)
 
@@ -401,7 +404,10 @@ class _LifecycleSteps(Transition):
         return newer
 
     def snapshot_saved(self) -> None:
-        """If a holder died while it wrote, the other copy may still be there."""
+        """Go on after an attempt to save a snapshot, or try again.
+
+        If a holder died while it wrote, the other copy may still be there.
+        """
         state = self.state
         if state.phase == Lifecycle.SAVING_SNAPSHOT and not (
             state.saving_attempts < _SAVING_ATTEMPTS and self.save_snapshot_if_newer(state.saving_attempts)

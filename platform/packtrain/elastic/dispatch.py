@@ -37,17 +37,17 @@ class Dispatcher(Generic[RequestT]):
         self._position = self._last = 0  # where the ranks will be after those calls, and where they end by themselves
 
     def begin(self, restored: int, last: int) -> None:
-        """For new ranks, with the state after iteration `restored`."""
+        """Start on new ranks, which have the state after iteration `restored` and end by themselves after `last`."""
         self.open = {}
         self._position = restored
         self._last = last
 
     def pause(self) -> None:
-        """The ranks are ending. What they still finish counts."""
+        """Issue no further calls, since the ranks are ending. What they still finish counts."""
         self._last = self._position
 
     def issue(self, requests: Sequence[RequestT]) -> list[DispatchedCall[RequestT]]:
-        """The further calls. `requests` are all that are unanswered, the oldest first."""
+        """Return the calls that the ranks can take next. `requests` are all unanswered ones, the oldest first."""
         calls = []
         while len(self.open) < CALLS_AT_ONCE and self._position < self._last and (call := self._next(requests)):
             self._position = call.iteration or self._position
@@ -66,7 +66,7 @@ class Dispatcher(Generic[RequestT]):
         return DispatchedCall(next(self._numbers), self._position + 1 if request.trains else None, request)
 
     def recorded(self, iteration: int) -> list[DispatchedCall[RequestT]]:
-        """The run's records have come this far. Returns the steps that count from now on."""
+        """Note that the run's records have reached this iteration, and return the steps that count from now on."""
         done = [call for call in self.open.values() if call.iteration and call.iteration <= iteration]
         new = [call for call in done if call.iteration and call.iteration > self.counted]
         for call in done:
@@ -75,5 +75,5 @@ class Dispatcher(Generic[RequestT]):
         return new
 
     def close(self, number: int) -> None:
-        """For a call that trains nothing. If its request is still unanswered, it is issued again."""
+        """Close a call that trains nothing. If its request is still unanswered, it is issued again."""
         self.open.pop(number, None)

@@ -89,7 +89,7 @@ class SnapshotsListed:
 
 @dataclass(frozen=True)
 class SnapshotSaved:
-    """Or the attempt failed; `ProgressSeen` tells which."""
+    """An attempt to save a snapshot as a checkpoint has ended. `ProgressSeen` tells whether it succeeded."""
 
 
 Seen = NodesSeen | GroupsSeen | ProgressSeen | StorageSeen | StragglersSeen | CallsSeen

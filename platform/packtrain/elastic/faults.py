@@ -35,7 +35,10 @@ _ADVICE = {
 
 
 def root_cause(failures: Sequence[Failure]) -> Failure:
-    """`failures` are in the order of their arrival. Of a rank's own, the first caused the rest."""
+    """Return the failure that most likely caused the others.
+
+    `failures` are in the order of their arrival. Among those of one rank, the first caused the rest.
+    """
     first = {failure.rank: failure for failure in reversed(failures)}
     candidates = [failure for failure in failures if failure.rank is None or failure is first[failure.rank]]
     return min(candidates, key=lambda failure: list(FailureKind).index(failure.kind))
@@ -43,7 +46,10 @@ def root_cause(failures: Sequence[Failure]) -> Failure:
 
 @dataclass(frozen=True)
 class Retries:
-    """Only faults without a new iteration between them add up, so a run that advances never runs out."""
+    """Counts the faults since the run last advanced.
+
+    Only faults without a new iteration between them add up, so a run that advances never runs out of retries.
+    """
 
     furthest: int = 0
     attempts: int = 0
@@ -57,7 +63,7 @@ class Retries:
         return Retries(self.furthest, 0, self.fresh_starts + 1)
 
     def reason_to_end(self, failure: Failure) -> str | None:
-        """For the failure that was counted last. None means to try again."""
+        """Return why the run must end after the failure that was counted last, or None if it should try again."""
         advice = _ADVICE.get(failure.kind, "Run the same command to continue from the last checkpoint")
         if failure.kind in _WOULD_REPEAT or (failure.kind == FailureKind.MISCOMPUTED and failure.rank is None):
             return f"{failure}\n{advice}." if failure.is_the_users else f"{failure}. {advice}."

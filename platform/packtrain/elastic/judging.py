@@ -28,7 +28,7 @@ def _node_of(state: ControllerState, failure: Failure) -> str | None:
 
 
 def find_cause(state: ControllerState, answered: Collection[str]) -> Failure:
-    """`answered` holds the nodes whose agents did."""
+    """Return the root cause of the present fault. `answered` holds the nodes whose agents still answered."""
     lost = [name for node, name in state.node_names.items() if node not in answered and state.placement_is_broken]
     cause = root_cause([*state.failures, *(Failure(FailureKind.NODE, None, f"node {name} was lost") for name in lost)])
     if cause.kind == FailureKind.DAMAGED and not state.restored_checkpoint:  # a snapshot went missing while it was read
@@ -39,7 +39,7 @@ def find_cause(state: ControllerState, answered: Collection[str]) -> Failure:
 
 
 def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -> None:
-    """Sets the state's error, if the run is to end."""
+    """Count a fault against the run and its nodes, and set the state's error if the run is to end."""
     state = step.state
     if cause.kind == FailureKind.TRANSIENT and state.storage_is_away:  # the outage has a limit of its own
         return step.actions.append(actions.RecordFault(cause, _node_of(state, cause), fatal=False))
@@ -73,7 +73,10 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
 
 
 def _may_be_fault_of_one_node(state: ControllerState, cause: Failure, nodes: Collection[str]) -> bool:
-    """If it comes again on another node, it follows the code or the data."""
+    """Return whether a failure may be the fault of a single node.
+
+    If it comes again on another node, it follows the code or the data.
+    """
     if cause.kind == FailureKind.MEMORY and state.settings.step > 1:  # the rank with the popular experts runs out first
         return False
     return len(nodes) == 1 and not state.has_trained and not state.retries.fresh_starts

@@ -13,7 +13,10 @@ from packtrain.elastic.transition import Transition
 
 
 def tend_agents(step: Transition) -> None:
-    """An agent goes wherever a rank group could, and to the driver's node, which can hold second copies."""
+    """Start the node agents that the run needs, and ask the autoscaler for room.
+
+    An agent goes wherever a rank group could, and to the driver's node, which can hold second copies.
+    """
     state = step.state
     most_groups = step.state.replicas[1] * step.state.settings.stages
     everywhere = step.capacities()
@@ -46,7 +49,10 @@ def _has_room_for_the_run(step: Transition) -> bool:
 
 
 def release_idle_agents(step: Transition) -> None:
-    """Nodes that only held older snapshots can then drain or be scaled down."""
+    """End the agents that the run no longer needs, so that nodes which only held older snapshots can be scaled down.
+
+    Such nodes can then also drain.
+    """
     state = step.state
     needed = {*state.placed_nodes, *state.partners.values(), *step.choose(only_ready=False)}
     for name, node in state.nodes.items():
@@ -56,7 +62,7 @@ def release_idle_agents(step: Transition) -> None:
 
 
 def blame(step: Transition, nodes: Collection[str], at_once: bool) -> list[str]:
-    """Count a fault against these nodes. Returns those to set aside: with `at_once`, even at their first fault."""
+    """Count a fault against these nodes, and return those to set aside. With `at_once`, a first fault is enough."""
     state = step.state
     chosen = list[str]()
     conduct = {name: each for name, each in state.conduct.items() if name in state.nodes}
@@ -81,14 +87,20 @@ def set_aside(step: Transition, name: str, cause: str | None = None) -> None:
 
 
 def readmit_nodes(step: Transition) -> None:
-    """For a run that has too few nodes: a slow one, or one that fails now and then, is better than none."""
+    """Take back the nodes that were set aside but do not block progress, for a run that has too few.
+
+    A slow node, or one that fails now and then, is better than none.
+    """
     state = step.state
     useful = {name for name in state.aside if not state.conduct[name].blocks_progress}
     state.conduct = {**state.conduct, **{name: replace(state.conduct[name], aside_until=state.now) for name in useful}}
 
 
 def set_stragglers_aside(step: Transition) -> None:
-    """The slowest first, and as many as make the run fastest: without one, it may only wait for the next."""
+    """Set slow nodes aside, the slowest first, and as many as make the run fastest.
+
+    Without just one of them, the run may only wait for the next.
+    """
     state = step.state
     stages = step.state.settings.stages
     slow = {name: by for name, by in state.stragglers.items() if name in state.nodes and name not in state.aside}

@@ -39,12 +39,12 @@ class Node:
 
     @property
     def is_trusted(self) -> bool:
-        """Whether it answers, or can be expected to."""
+        """Whether the node's agent answers, or can be expected to."""
         return self.answers or (self.agent in (Agent.NONE, Agent.STARTING) and not self.lost_an_agent)
 
 
 def capacities(nodes: Mapping[str, Node], held: Mapping[str, int]) -> dict[str, int]:
-    """How many rank groups the run could have on each node that is staying."""
+    """Return how many rank groups the run could have on each node that is staying."""
     return {
         name: min(node.room, held.get(name, 0) + node.free_room)
         for name, node in nodes.items()
@@ -61,7 +61,7 @@ def choose_nodes(
     step: int = 1,
     context: int = 1,
 ) -> tuple[str, ...]:
-    """A node for each group of as many whole replicas as fit, up to `replicas`. Nodes in use come first.
+    """Choose a node for each rank group of as many whole replicas as fit, up to `replicas`. Nodes in use come first.
 
     Equal nodes are taken in the order of their ids from `first` on, so that runs which start together seldom collide.
     The replicas come `step` at a time. Each run of `step` x `context` groups exchanges tokens or keys, and gets one
@@ -79,7 +79,10 @@ def choose_nodes(
 def _room_for_snapshots(
     state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int
 ) -> dict[str, float]:
-    """For how many more rank groups' snapshots each node has memory, at two slots a rank, beside its own."""
+    """Return for how many other rank groups' snapshots each node has memory, beside those of the groups it hosts.
+
+    Each rank needs two slots.
+    """
     groups_on_node = Counter(hosts)
     per_group = 2 * state_bytes / len(hosts)
     left = {name: node.free_memory - groups_on_node[name] * offload_bytes / len(hosts) for name, node in nodes.items()}
@@ -87,7 +90,10 @@ def _room_for_snapshots(
 
 
 def snapshots_fit(state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int = 0) -> bool:
-    """On the nodes that take them. `hosts` has a node for each rank group, and the ranks will take `offload_bytes`."""
+    """Return whether the snapshots fit in the memory of the nodes that take them.
+
+    `hosts` has a node for each rank group, and the ranks will take `offload_bytes`.
+    """
     room = _room_for_snapshots(state_bytes, hosts, nodes, offload_bytes)
     return all(room[host] >= 0 for host in hosts)
 
@@ -100,7 +106,7 @@ def choose_partners(
     before: Mapping[str, str],
     offload_bytes: int = 0,
 ) -> dict[str, str]:
-    """For each host, a node that is staying and has the memory for a second copy of its snapshots.
+    """Choose for each host a node that is staying, and that has the memory for a second copy of its snapshots.
 
     That is its partner from `before`, else the next such in a ring of the hosts, else the roomiest without ranks.
     """

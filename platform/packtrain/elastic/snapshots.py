@@ -27,12 +27,12 @@ class CompleteSnapshot:
         return SavedState(self.parts[0][0].progress, shards, folder=None)
 
     def holders(self, draining: Collection[str]) -> dict[str, str]:
-        """By key, the node to read each part from."""
+        """Return the node to read each part from, by the part's key. A node that is not draining is preferred."""
         return {snapshot.key: min(nodes, key=lambda node: node in draining) for snapshot, nodes in self.parts}
 
 
 def newest_complete(held: Mapping[str, Sequence[Snapshot]], latest: int) -> CompleteSnapshot | None:
-    """Of the iterations up to `latest`, the newest that some node holds for every rank."""
+    """Return the newest snapshot up to iteration `latest` of which every rank's part is on some node, or None."""
     sets: dict[tuple[int, int], dict[int, tuple[Snapshot, list[str]]]] = {}
     for node, snapshots in held.items():
         for each in snapshots:

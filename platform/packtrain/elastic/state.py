@@ -1,4 +1,4 @@
-"""What the controller knows. docs/architecture.md draws its phases."""
+"""What the controller knows. docs/architecture.md draws its lifecycle."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Lifecycle(enum.Enum):
 
 @dataclass(frozen=True)
 class ControllerSettings:
-    """What never changes while one driver runs."""
+    """The controller's settings, which never change while one driver runs."""
 
     tensor: int  # ranks in a rank group
     stages: int  # rank groups in a replica
@@ -56,7 +56,7 @@ class ControllerSettings:
 
 @dataclass
 class ControllerState:
-    """`step` changes a shallow copy, so no field's value is ever changed in place."""
+    """All that the controller knows. `step` changes a shallow copy, so no field's value is ever changed in place."""
 
     settings: ControllerSettings
     replicas: tuple[int, int]  # the fewest and the most
@@ -116,7 +116,7 @@ class ControllerState:
 
     @property
     def newest_checkpoint(self) -> int:
-        """Counting one whose shards are written, and whose manifest is on its way."""
+        """The newest checkpoint's iteration, counting one whose shards are written and whose manifest is on its way."""
         return max(self.last_checkpoint, self.pending_checkpoint or 0)
 
     @property

@@ -16,7 +16,7 @@ _WORTH_A_RESIZE = 0.9  # of the iteration's time with it
 
 @dataclass(frozen=True)
 class NodeConduct:
-    """One node's."""
+    """One node's record of faults, and of the times that it was set aside."""
 
     faults: tuple[int, ...] = ()  # for each recent one, the furthest iteration that the run had reached
     last_fault_at: float = 0.0
@@ -27,7 +27,7 @@ class NodeConduct:
         return NodeConduct() if now - max(self.last_fault_at, self.aside_until) > FORGIVEN_AFTER else self
 
     def is_suspect(self, now: float) -> bool:
-        """It has been set aside, and not yet forgiven."""
+        """Return whether the node has been set aside, and not yet forgiven."""
         return self._remembered(now).times_set_aside > 0
 
     def after_fault(self, now: float, furthest: int) -> NodeConduct:
@@ -36,7 +36,10 @@ class NodeConduct:
 
     @property
     def keeps_failing(self) -> bool:
-        """The faults are kept while it is set aside, so after its return one more is enough."""
+        """Whether the node has reached the limit of faults.
+
+        They are kept while it is set aside, so after its return one more is enough.
+        """
         return len(self.faults) == MAX_FAULTS
 
     @property
@@ -50,5 +53,8 @@ class NodeConduct:
 
 
 def is_faster_without(global_size: int, replicas: int, replicas_without: int, slowdown: float) -> bool:
-    """Every replica waits for the slowest, and an iteration takes as long as the largest share of the batch."""
+    """Return whether dropping a slow node speeds the run up enough to be worth a resize.
+
+    Every replica waits for the slowest, and an iteration takes as long as the largest share of the batch.
+    """
     return -(-global_size // replicas_without) < _WORTH_A_RESIZE * slowdown * -(-global_size // replicas)

@@ -1,4 +1,4 @@
-"""One step of the controller in the making, and what it asks about the nodes in any phase."""
+"""One step of the controller in the making, and what it asks about the nodes in any lifecycle state."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ class Transition:
         self.actions += to_do
 
     def capacities(self) -> dict[str, int]:
-        """How many rank groups the run could have on each node that it may use."""
+        """Return how many rank groups the run could have on each node that it may use."""
         aside = self.state.aside
         return {
             name: count for name, count in capacities(self.state.nodes, self.state.held).items() if name not in aside
         }
 
     def choose(self, only_ready: bool, without: Collection[str] = ()) -> tuple[str, ...]:
-        """A node for each rank group that the run could have now."""
+        """Choose a node for each rank group that the run could have now."""
         state = self.state
         usable = {
             name: groups
