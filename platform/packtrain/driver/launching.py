@@ -33,7 +33,7 @@ from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, IN
 
 
 def choose_device(stated: str, nodes: list[dict[str, float]], autoscaler: Autoscaler | None) -> str:
-    """`nodes` holds each living node's resources."""
+    """Resolve `train.device` to cuda or cpu. `nodes` holds each living node's resources."""
     if stated != "auto":
         return stated
     if any(node.get("GPU") for node in nodes) or (autoscaler and autoscaler.adds_gpus):
@@ -75,7 +75,7 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
 
 
 def _too_large(parallel: Parallel, largest: int, unit: str, embedded: bool, may_grow: bool) -> str | None:
-    """`largest` counts the `unit`s of the largest node."""
+    """Return why the layout cannot fit on the cluster, or None. `largest` counts the `unit`s of the largest node."""
     ranks = Layout.of(parallel, parallel.replicas[0]).world_size
     if embedded and ranks > largest:
         return (
@@ -136,7 +136,7 @@ class Launcher:
         return unfit_reason(facts, self.fleet.needs.device, self._precision, self._least_bytes)
 
     def prepare(self, order: StartRanks) -> Start:
-        """Everything that the rank groups need to start a generation. The run's records go back to its state."""
+        """Return all that the rank groups need to start a generation, and take the run's records back to its state."""
         fleet = self.fleet
         recorder = self._recorder
         layout = Layout.of_groups(self._parallel, len(order.groups))

@@ -39,7 +39,10 @@ _DASHBOARD_SECONDS = 90.0  # a cluster's may still be starting
 
 
 def _offloaded_activations(recipe: Recipe, config: ModelConfig) -> int:
-    """Of one replica. Samples that need it are long, so `auto` comes to micro-batches of one."""
+    """Return the host memory, in bytes, that the offloaded activations of one replica take.
+
+    Samples that need offloading are long, so `auto` comes to micro-batches of one.
+    """
     layout = Layout.of(recipe.parallel, recipe.parallel.replicas[0])
     micro = 1 if recipe.batch.micro_size == "auto" else recipe.batch.micro_size
     width = BYTES_PER_VALUE.get(recipe.train.precision, 2)
@@ -86,7 +89,10 @@ class Driver:
         self.state = ControllerState(settings, parallel.replicas, now=time.monotonic(), since=time.monotonic())
 
     def run(self) -> None:
-        """Returns with the state in a checkpoint: at the end, at a stop, or before a phase that needs other ranks."""
+        """Run the control loop until the run ends, is stopped, or reaches a phase that needs other ranks.
+
+        It returns with the state in a checkpoint.
+        """
         with contextlib.ExitStack() as stack:
             stack.callback(self.fleet.close)
             self.channel = Channel(self.fleet.needs.run)
@@ -114,7 +120,10 @@ class Driver:
             )
 
     def _watch_ray_train(self) -> None:
-        """Ray Train's workers die with its controller. The next placement gets a new one."""
+        """Deal with a failure of Ray Train's controller.
+
+        Its workers die with it, and the next placement gets a new controller.
+        """
         if (workers := self._workers) and workers.error:
             if (loss := workers.loss) is None:
                 raise RunError(f"Ray Train failed: {workers.error}")
@@ -182,7 +191,7 @@ class Driver:
             self.recorder.events.add("dashboard", f"dashboard: http://{address}", url=f"http://{address}")
 
     def _perform(self, action: actions.Action) -> events.Event | None:
-        """Returns the answer, for an action that has one."""
+        """Carry out one of the controller's actions, and return the event that answers it, if there is one."""
         fleet = self.fleet
         channel = self.channel
         recorder = self.recorder

@@ -16,7 +16,7 @@ from packtrain.preparation.prepared_run import PreparedRun
 
 @dataclass(frozen=True)
 class StepRequest:
-    """Its result is the iteration's record."""
+    """A request to train one step. Its result is the iteration's record."""
 
     rows: StepRows
     notes: tuple[str, ...] = ()  # on how the rows were read
@@ -24,7 +24,7 @@ class StepRequest:
 
 @dataclass(frozen=True)
 class ScoreRequest:
-    """Its result has a log-probability for each token, which is 0 where that is not trained."""
+    """A request to score rows. Its result has each token's log-probability, or 0 for one that is not trained."""
 
     rows: StepRows
     temperature: float
@@ -33,7 +33,7 @@ class ScoreRequest:
 
 @dataclass(eq=False)
 class Request:
-    """The result of reading weights is every rank's `Answer`."""
+    """A request with the future for its result. The result of reading weights is every rank's `Answer`."""
 
     asked: StepRequest | ScoreRequest | ReadWeights
     result: Future[Any] = field(default_factory=Future)
@@ -83,7 +83,7 @@ class Requests:
             return list(self._waiting)
 
     def take(self, request: Request) -> None:
-        """The ranks have done their part of it."""
+        """Take a request off the waiting list, once the ranks have done their part of it."""
         with self._lock:
             self._waiting.remove(request)
 
@@ -94,7 +94,7 @@ class Requests:
                 request.result.set_result(result)
 
     def fail(self, error: BaseException) -> None:
-        """All that are unanswered, and all to come."""
+        """Fail every unanswered request with this error, and all later ones too."""
         with self._lock:
             self._error = error
             while self._unanswered:

@@ -200,7 +200,7 @@ class CallSupply:
         self._steps.count(iteration, self._recorder.checkpoints.trusted, when_stored)
 
     def _answer(self, number: int, result: Future[Any]) -> None:
-        """An answer that went with its node is asked for again."""
+        """Close a call, and pass its result to its request. An answer lost with its node is asked for again."""
         request = self._dispatcher.open[number].request
         self._dispatcher.close(number)
         if request and not isinstance(result.exception(), RayError):

@@ -36,7 +36,7 @@ def training_tasks(rows: StepRows, plan: LayoutPlan, iteration: int) -> list[Tra
 
 
 def _refuse_what_does_not_fit(rows: StepRows, plan: LayoutPlan, iteration: int) -> None:
-    """A replay may have another recipe than the run that stored them."""
+    """Refuse a stored step that this recipe cannot train, since a replay's recipe may differ from the original's."""
     objective = plan.run.objective
     problem = rows.problem(plan.run.data.phase(iteration).seq_len, plan.run.config.vocab_size)
     needed = objective.step_fields

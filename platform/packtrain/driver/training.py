@@ -131,7 +131,7 @@ def _rolled_back(folder: RunFolder, controls: Controls, requests: Requests, log:
 def _drive(
     prepared: PreparedRun, recorder: Recorder, controls: Controls, requests: Requests, connection: Connection
 ) -> None:
-    """One driver after another, where phases need other ranks.
+    """Run one driver after another, with a new one wherever a phase needs other ranks.
 
     A token cache that is found damaged is built again, as long as the run advances in between.
     """
