@@ -31,7 +31,7 @@ _REQUEST_SECONDS = 5.0  # between two requests to the head, each of which starts
 
 
 class JobRun(Run):
-    """Ray's word on the job covers the time before it has written to the folder.
+    """A run that is followed through its Ray job, whose status covers the time before it has written to the folder.
 
     A folder that this machine cannot read, or has only an older copy of, is read on the head.
     """
@@ -50,14 +50,17 @@ class JobRun(Run):
         return not self._job.has_ended
 
     def _folder_is_visible(self) -> bool:
-        """Whether the folder here has been written since the job began."""
+        """Return whether the run's folder, as this machine sees it, has been written since the job began."""
         with contextlib.suppress(OSError):
             if not self._was_in_sight and (summary := self._folder.read_summary()):
                 self._was_in_sight = summary.get("updated", math.inf) >= self._job.started
         return self._was_in_sight
 
     def _folder_is_on_another_machine(self) -> bool:
-        """Until the job has got somewhere, nothing tells that the folder here is not its own."""
+        """Return whether the job writes to a folder that this machine cannot see.
+
+        Until the job has got somewhere, nothing tells that the folder here is not the job's.
+        """
         if self._folder_is_visible():
             return False
         self._is_live()

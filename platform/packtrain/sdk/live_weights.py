@@ -28,7 +28,7 @@ BLOCKS_HELD = 6  # an expert's three matrices come from two stacks, and each blo
 
 
 def live_weights(requests: Requests, iteration: int, adapter: bool, precision: str) -> Iterator[tuple[str, Tensor]]:
-    """Frozen tensors come from the run's initial weights, as they do in an export."""
+    """Yield the tensors of an export from the live ranks. Frozen ones come from the run's initial weights."""
     prepared = requests.prepared
     config = prepared.config
     is_merged = not adapter and any(map(is_adapter, config.parameters))

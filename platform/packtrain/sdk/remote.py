@@ -20,7 +20,7 @@ _PAGE_BYTES = 1 << 23
 
 
 class RunFolderQueries(Run):
-    """The folder need not exist yet. Each method that is asked for takes and returns JSON's types."""
+    """Answers requests about a run's folder, which need not exist yet. Its methods take and return JSON's types."""
 
     def __init__(self, dir: str) -> None:
         self._folder = RunFolder(Location.of(dir))
@@ -32,7 +32,7 @@ class RunFolderQueries(Run):
         return self.recipe.model_dump(mode="json", exclude_none=True)
 
     def page(self, first: int) -> tuple[list[dict[str, Any]], bool]:
-        """Some records from this iteration on, as they are stored, and whether more follow."""
+        """Return some records from this iteration on, as they are stored, and whether more follow."""
         records = list[dict[str, Any]]()
         room = _PAGE_BYTES
         for record in self._folder.records(first):
@@ -44,7 +44,7 @@ class RunFolderQueries(Run):
 
 
 def command(dir: str, method: str, arguments: tuple[Any, ...]) -> list[str]:
-    """The arguments of `python -m`."""
+    """Return the arguments of `python -m` that call this method on the run's folder."""
     return [__name__, json.dumps([dir, method, arguments])]
 
 

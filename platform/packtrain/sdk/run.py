@@ -67,7 +67,7 @@ class Run:
         return 1.0 if self._folder.location.is_local else 5.0
 
     def _latest(self, records: int, events: int) -> dict[str, Any]:
-        """What `packtrain status` shows beside the status."""
+        """Return the latest records and events and the time left, which `packtrain status` shows beside the status."""
         folder = self._folder
         latest = {"records": last_lines(folder.metrics, records), "events": last_lines(folder.events, events)}
         return latest | {"seconds_left": seconds_left(folder.read_summary() or {})}
@@ -243,7 +243,10 @@ def _checked(checkpoint: int | str) -> int | str:
 
 
 def _read_from(metrics: Location, start: int) -> Iterator[dict[str, Any]]:
-    """A gap is believed at the second look, since a rollback may have moved the lines during the first."""
+    """Yield the records from iteration `start` on.
+
+    A gap is believed only at the second look, since a rollback may have moved the lines during the first.
+    """
     doubted = None
     while True:
         for record in records_from(metrics, start):

@@ -68,7 +68,10 @@ class Trainer:
             raise
 
     def _drive(self, recipe: Recipe, log: Log, accept_changes: bool) -> None:
-        """The cluster outlasts the run, since the user's own actors may be on it."""
+        """Run the driver, and then hold the connection until `close`.
+
+        The cluster outlasts the run, since the user's own actors may be on it.
+        """
         with Connection() as connection:
             try:
                 run_training(recipe, log, connection, accept_changes=accept_changes, requests=self._requests)
