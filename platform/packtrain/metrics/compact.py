@@ -36,7 +36,10 @@ class CompactTable:
     def lines(
         self, record: Record, iterations: int | None, done: float | None, seconds_left: int | None
     ) -> Iterator[str]:
-        """`done` is the share of the run's tokens. The validation loss is the latest."""
+        """Yield the table's lines for an iteration, with the latest validation loss.
+
+        `done` is the share of the run's tokens that has been trained.
+        """
         metrics = objective_metrics(record)
         if "validation_loss" in record:
             self._validation = _figure(record["validation_loss"], ".4f")

@@ -34,13 +34,13 @@ FIELDS = {
 
 
 def objective_metrics(record: Mapping[str, Any]) -> list[str]:
-    """In training. Each is also in a validation, after `validation_`."""
+    """Return the names of the objective's training metrics in a record. A validation has each with `validation_`."""
     numbers = (name for name, value in record.items() if not isinstance(value, dict | list))
     return [name for name in numbers if name not in FIELDS and not name.startswith("validation_")]
 
 
 def task_scores(record: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """An objective of a run without tasks may have a metric of that name."""
+    """Return a record's scores by task. In a run without tasks, `tasks` may be the name of an objective's metric."""
     return record["tasks"] if isinstance(record.get("tasks"), dict) else {}
 
 

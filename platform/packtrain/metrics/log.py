@@ -24,7 +24,10 @@ STYLES = ("auto", "compact", "full")
 
 
 def _has_no_perplexity(record: Record) -> bool:
-    """As an objective other than cross-entropy has not. A loss that is not finite has one that is not."""
+    """Return whether a validation has no perplexity at all, as with an objective other than cross-entropy.
+
+    A loss that is not finite does have a perplexity, which is not finite either.
+    """
     return record["validation_perplexity"] is None and (record["validation_loss"] is not None or "pairs" in record)
 
 
@@ -63,7 +66,9 @@ def iteration_line(record: Record, iterations: int | None) -> str:
 
 
 class Log:
-    """Lines go to `stream` (standard output by default) and the bar to standard error. No call waits for either.
+    """The run's log. Lines go to `stream` (standard output by default), and the progress bar to standard error.
+
+    No call waits for either.
 
     Use it in a `with`, whose end does wait, as long as the output advances.
     """
@@ -112,7 +117,7 @@ class Log:
         self._show(text)
 
     def iteration(self, record: Record, iterations: int | None, done: float | None, seconds_left: int | None) -> None:
-        """Beside those at the interval, the first, the last and each with a validation are shown."""
+        """Log an iteration if it is at the interval, is the first or the last, or has a validation."""
         is_due = record["iteration"] % self._every == 0 or record["iteration"] == iterations
         was_validated = "validation_loss" in record or task_scores(record) or completions_of(record)
         if is_due or was_validated or not self._has_shown_an_iteration:

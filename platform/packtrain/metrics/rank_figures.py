@@ -19,7 +19,7 @@ COLUMNS = ("iteration", "compute", "matmul", "matmul_flops", "tokens", "peak_mem
 
 
 def rank_fields(columns: np.ndarray, nodes: Sequence[str], ranks_a_replica: int) -> Record:
-    """`columns` is [COLUMNS, ranks], in int64."""
+    """Return the field of a record that holds each rank's figures. `columns` is [COLUMNS, ranks], in int64."""
     if columns.shape[1] <= MOST_PLAIN:
         return {"ranks": _spelt_out(columns, nodes, ranks_a_replica)}
     # Each column's bytes are grouped by their place value, which puts those that hardly vary side by side.
@@ -54,7 +54,7 @@ def _spelt_out(columns: np.ndarray, nodes: Sequence[str], ranks_a_replica: int) 
 
 
 def with_ranks(record: Record) -> Record:
-    """As users get a record: with `ranks`, however it is stored."""
+    """Return the record as users get it: with `ranks`, however that is stored."""
     return _UnpackedOnDemand(record) if PACKED in record else record
 
 
@@ -79,7 +79,7 @@ class _UnpackedOnDemand(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[str]:
-        """Defining it makes dict(record) and ** go through `__getitem__`."""
+        """Iterate as a dict does. Defining this method makes dict(record) and ** go through `__getitem__`."""
         return super().__iter__()
 
     def __reduce__(self) -> Any:

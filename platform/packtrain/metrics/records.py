@@ -45,7 +45,7 @@ class RankRecord:
 
 
 def _finite(fields: Record) -> Record:
-    """JSON has no NaN."""
+    """Replace each number that is not finite with None, since JSON has no NaN."""
     return {
         key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in fields.items()
     }
@@ -62,7 +62,7 @@ class GroupRecords(NamedTuple):
 
     @classmethod
     def of(cls, ranks: Sequence[RankRecord]) -> GroupRecords:
-        """`ranks` are consecutive."""
+        """Pack the records of consecutive ranks."""
         first = ranks[0]
         rows = [
             [*(getattr(each, key) or 0 for key in _FIGURES), *(each.phase_ms[key] for key in PHASES)] for each in ranks
@@ -76,7 +76,7 @@ class GroupRecords(NamedTuple):
 
 
 def merge(ranks: Sequence[RankRecord]) -> Record:
-    """`ranks` holds every rank's record of one iteration, in rank order."""
+    """Merge the ranks' records into the iteration's record. `ranks` holds every rank's, in rank order."""
     return _merge([GroupRecords.of([each]) for each in ranks])
 
 
@@ -112,7 +112,11 @@ def _merge(parts: Sequence[GroupRecords]) -> Record:
 
 
 def validation_fields(means: Mapping[str, float], tokens: float, cross_entropy: str | None = "loss") -> Record:
-    """`means` holds the loss and the objective's other metrics, and `cross_entropy` names the one that is that."""
+    """Return the fields that a validation adds to an iteration's record.
+
+    `means` holds the loss and the objective's other metrics, and `cross_entropy` names the one of them that the
+    perplexity is taken from.
+    """
     perplexity = math.exp(means[cross_entropy]) if cross_entropy and means[cross_entropy] < 700 else None
     fields = {**means, "perplexity": perplexity, "tokens": round(tokens)}
     return _finite({f"validation_{name}": value for name, value in fields.items()})

@@ -35,7 +35,10 @@ class _Suspect:
 
 
 class StragglerWatch:
-    """Collectives make every rank's iteration equally long, so this compares their own matrix products."""
+    """Finds stragglers by the speed of each rank's matrix products.
+
+    The time of an iteration cannot show them, since collectives make it equally long on every rank.
+    """
 
     def __init__(self) -> None:
         self._suspects: dict[int, _Suspect] = {}
@@ -46,7 +49,7 @@ class StragglerWatch:
 
     @property
     def slowdowns(self) -> dict[str, float]:
-        """By a straggler's node, how many times longer its slowest rank makes an iteration."""
+        """How many times longer the slowest rank of each straggling node makes an iteration, by node."""
         by_node: dict[str, float] = {}
         for suspect in self._suspects.values():
             if suspect.is_straggler:
@@ -54,7 +57,7 @@ class StragglerWatch:
         return by_node
 
     def add(self, record: Record) -> list[Record]:
-        """The ranks that this iteration makes persistent stragglers."""
+        """Take an iteration's record, and return the ranks that have become persistent stragglers with it."""
         ranks = sorted((each for each in ranks_of(record) if each["matmul_tflops"]), key=lambda r: r["matmul_tflops"])
         busiest = max((each["tokens_per_s"] for each in ranks), default=0)
         ranks = [each for each in ranks if each["tokens_per_s"] >= _LEAST_SHARE * busiest]

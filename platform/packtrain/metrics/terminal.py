@@ -15,7 +15,10 @@ _PATIENCE_SECONDS = 3.0
 
 
 def unbuffered(stream: IO[str]) -> IO[str]:
-    """For a real file, one of its own. Python flushes sys.stdout at exit, and hangs or fails there if that is stuck."""
+    """Return a separate, unbuffered stream on the same file, if the stream is a real file.
+
+    Python flushes sys.stdout at exit, and hangs or fails there if that is stuck.
+    """
     if isinstance(stream, io.TextIOWrapper):
         with contextlib.suppress(OSError, ValueError):
             file = io.FileIO(stream.fileno(), "w", closefd=False)
