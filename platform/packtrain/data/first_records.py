@@ -25,7 +25,10 @@ _ANY_ID = 1 << 32
 def check_first_records(
     key: str, source: Source, tokenizer: tuple[Codec, int] | None, recipe: Recipe, objective: ObjectiveCode
 ) -> None:
-    """`tokenizer` comes with the model's vocabulary size. Without it, only the records' shapes are checked."""
+    """Read a source's first records as a run would, and raise for any that it would refuse.
+
+    `tokenizer` comes with the model's vocabulary size. Without it, only the records' shapes are checked.
+    """
     source = source_for_objective(key, source, objective.pairs, objective.fields)
     with tempfile.TemporaryDirectory() as scratch:
         inputs = list_inputs(key, source, Path(scratch), recipe.defaults_version, most_files=FILES + 1)

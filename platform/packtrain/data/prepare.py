@@ -43,7 +43,7 @@ class PreparedData:
 
     @property
     def length(self) -> int:
-        """As the recipe has it."""
+        """The run's length in iterations, as the recipe has it."""
         return self.lengths[max(self.lengths)]
 
     @property
@@ -65,7 +65,7 @@ class PreparedData:
         return [*self.corpora, *self.planner.apart]
 
     def files(self) -> list[str]:
-        """What a rank reads, relative to the cache's root or the store's."""
+        """Return the files that a rank reads, relative to the cache's root or the store's."""
         tables = [f"packings/{key}/{name}" for key in self.plan.packings() for name in ("entries", "starts", "parts")]
         parts = {f"parts/{key}.npy" for corpus in self.all_corpora for key in listed_keys(corpus.file("parts"))}
         return [*tables, *sorted(parts)]
@@ -91,7 +91,10 @@ def prepare_data(
     pairs: bool = False,
     fields: tuple[str, ...] = (),
 ) -> PreparedData:
-    """`pairs`: whether the objective trains on preference pairs. `fields`: the numbers that it reads."""
+    """Tokenise and pack the recipe's sources, and plan the run's samples.
+
+    `pairs` says whether the objective trains on preference pairs, and `fields` names the numbers that it reads.
+    """
     if recipe.data.cache and "://" in recipe.data.cache:
         raise InputError("data.cache must be a local folder; a shared folder or a bucket goes in data.store")
     root = cache_root(recipe.data.cache)
@@ -170,7 +173,10 @@ class _Span(NamedTuple):
 
 
 def plan_data(recipe: Recipe, root: Path, codec: Codec, planner: Planner, anchor: Standing | None) -> PreparedData:
-    """`anchor` is where a run stood after a change that its recipe does not describe. The plan begins there."""
+    """Plan the run's samples from corpora that are already tokenised, and report on them.
+
+    `anchor` is where a run stood after a change that its recipe does not describe. The plan begins there.
+    """
     data = recipe.data
     training = list(planner.training)
     plan, lengths = planner.plan(anchor)
@@ -233,7 +239,7 @@ def _phase_report(phase: DataPhase, last: int) -> dict[str, Any]:
 
 
 def _source_report(planner: Planner, source: int, corpus: Corpus, spans: list[_Span]) -> dict[str, Any]:
-    """Its samples are described at the first length that it is trained at."""
+    """Return the report on one source. Its samples are described at the first length that it is trained at."""
     used = [(phase, dealt) for phase, dealt, _ in spans if source in phase.shares]
     seq_len = (used or spans[::-1])[0][0].seq_len
     counts = planner.counts[planner.whole(source, seq_len).key]

@@ -90,7 +90,7 @@ def origins(data: PreparedData, rows: Rows) -> list[list[dict[str, Any]]]:
 
 
 def describe_batch(data: PreparedData, parts: Iterable[Rows]) -> Iterator[str]:
-    """Each row's documents with their origins. Trained tokens stand between ⟦ and ⟧."""
+    """Yield the lines that show each row's documents, with their origins. Trained tokens stand between ⟦ and ⟧."""
     each_row = (
         row for rows in parts for row in zip(rows.input_ids, rows.labels, rows.numbers, rows.documents, strict=True)
     )

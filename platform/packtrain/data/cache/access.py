@@ -34,7 +34,7 @@ class Cache:
     _listings: dict[tuple[Store, str], set[str]] | None = field(default_factory=dict, repr=False)
 
     def for_a_task(self, writes_here: bool) -> Cache:
-        """A task asks for a few files, for which a listing is not worth while."""
+        """Return a view of the cache for a Ray task, which asks for too few files to make a listing worth while."""
         return Cache(self.root, self.store, self.publishes, writes_here, None)
 
     def forget_listings(self) -> None:
@@ -51,7 +51,10 @@ class Cache:
             return file in self._listings[store, folder]
 
     def _reaches(self, store: Store) -> bool:
-        """A store that is only looked into may be out of reach, as a run's bucket is from a laptop."""
+        """Return whether a store can be used.
+
+        One that is only looked into may be out of reach, as a run's bucket is from a laptop.
+        """
         if self._listings is None or (self.publishes and store == self.store):
             return True
         if (store, "") not in self._listings:
@@ -62,12 +65,15 @@ class Cache:
 
     @functools.cached_property
     def _earlier_stores(self) -> list[Store]:
-        """Those of other runs that were prepared on this machine, as far as they still answer."""
+        """The stores of other runs that were prepared on this machine, as far as they still answer."""
         notes = (self.root / _EARLIER_STORES).glob("*") if self._listings is not None else ()
         return [store for store in map_in_threads(self._noted_store, notes) if store]
 
     def _noted_store(self, note: Path) -> Store | None:
-        """A bucket that is away takes seconds to say so. Its note is dated ahead, and left alone until then."""
+        """Return the store that a note names, if it is another than this run's and still answers.
+
+        A bucket that is away takes seconds to say so. Its note is then dated ahead, and left alone until that time.
+        """
         with contextlib.suppress(OSError):
             if is_temporary(note.name) or note.stat().st_mtime > time.time() + _CLOCK_SLACK:
                 return None
@@ -96,7 +102,7 @@ class Cache:
         return self.store.get(name) if self.store else None
 
     def put(self, name: str, data: bytes) -> None:
-        """Writes a file without syncing it: damage from a power cut is noticed when it is read."""
+        """Write a file without syncing it. Damage from a power cut is noticed when it is read."""
         if self.writes_here or not self.store:
             Location.of(self.root / name).write(data, durable=False)
             write_checksum(self.root / name, data)
@@ -106,7 +112,7 @@ class Cache:
             (self._listings or {}).get((self.store, folder), set()).add(file)
 
     def path(self, name: str) -> Path:
-        """The local path of a file that is to be read whole. It is fetched if it is not here."""
+        """Return the local path of a file that is to be read whole, after fetching it if it is not here."""
         path = self.root / name
         if not is_intact(path) and self.store:
             try:
@@ -122,7 +128,10 @@ class Cache:
     def folder(
         self, name: str, build: Callable[[Path], dict[str, Any]], usable: Callable[[], bool] = lambda: True
     ) -> dict[str, Any]:
-        """Its description. The store has a description only once it has all that goes with it."""
+        """Return a folder's description, and build the folder if neither the cache nor the store has it.
+
+        The store has a description only once it has all that goes with it.
+        """
         path = self.root / name
         if not self.publishes and (description := described(path, usable)) is not None:
             return description
@@ -149,7 +158,7 @@ class Cache:
         store.put(f"{name}/{DESCRIPTION}", json.dumps(description).encode())
 
     def withdraw(self, name: str) -> None:
-        """After damage: the folder no longer vouches for its files, so the next preparation looks at each."""
+        """Remove a damaged folder's description from the store, so that the next preparation looks at each file."""
         if self.store:
             with contextlib.suppress(OSError):
                 (self.store.folder / name / DESCRIPTION).remove()

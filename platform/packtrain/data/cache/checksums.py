@@ -19,7 +19,7 @@ class DamagedCache(Exception):
 
 
 def _hash_with_file_stat(path: str | Path, checksum: bytes) -> bytes:
-    """No write to a file can keep its change time."""
+    """Hash a checksum with the file's present inode, size and times. No write to a file can keep its change time."""
     stat = os.stat(path)
     return xxhash.xxh3_64_digest(
         checksum + f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}".encode()
@@ -36,14 +36,14 @@ def has_checksum(path: Path) -> bool:
 
 
 def write_checksum(path: Path, content: bytes | None = None) -> None:
-    """`content` is what has just been written there."""
+    """Write a file's checksum beside it. `content`, if given, is what has just been written to the file."""
     checksum = Location.of(path).content_hash() if content is None else xxhash.xxh3_128_hexdigest(content)
     Location.of(f"{path}{SUFFIX}").write(checksum.encode(), durable=False)
     Path(f"{path}{_CHECKED}").write_bytes(_hash_with_file_stat(path, checksum.encode()))
 
 
 def is_intact(path: str | Path) -> bool:
-    """The file is read only if it has been touched since it was last found intact."""
+    """Return whether a file matches its checksum. It is read only if it was touched since it was last found intact."""
     try:
         expected = _read(f"{path}{SUFFIX}")
         seen = _hash_with_file_stat(path, expected)

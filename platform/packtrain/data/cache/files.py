@@ -47,14 +47,14 @@ def key_of(*settings: Any) -> str:
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    """Empty if it cannot be read. The files that it lists are not checked."""
+    """Read a folder's description, which is empty if it cannot be read. The files that it lists are not checked."""
     with contextlib.suppress(OSError, ValueError):
         return json.loads((folder / DESCRIPTION).read_bytes())
     return {}
 
 
 def described(folder: Path, usable: Callable[[], bool]) -> Any:
-    """The folder's description, or None if it is not all there or is damaged."""
+    """Return the folder's description, or None if the folder is not all there or is damaged."""
     with contextlib.suppress(OSError, ValueError, KeyError):
         description = read_description(folder)
         if all(is_intact(folder / name) for name in description["sizes"]) and usable():
@@ -63,7 +63,7 @@ def described(folder: Path, usable: Callable[[], bool]) -> Any:
 
 
 def build_once(folder: Path, build: Callable[[Path], dict[str, Any]], usable: Callable[[], bool]) -> Any:
-    """The folder's description, from `build` if it has none. A second process waits for the first."""
+    """Return the folder's description, and build the folder if it has none. A second process waits for the first."""
     if (description := described(folder, usable)) is not None:
         return description
     folder.parent.mkdir(parents=True, exist_ok=True)

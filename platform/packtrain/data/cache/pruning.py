@@ -27,7 +27,7 @@ class CacheEntry:
 
 
 def _size(paths: Iterable[Path]) -> int:
-    """The bytes on the disk, where a sparse file takes only what has been written."""
+    """Return the bytes that these paths take on the disk, where a sparse file takes only what has been written."""
     total = 0
     for path in paths:
         for file in path.rglob("*") if path.is_dir() else [path]:
@@ -44,7 +44,7 @@ def _keys(corpus: Path, kind: str) -> set[str]:
 
 
 def _folders(parent: Path) -> list[Path]:
-    """The folders, including those that are claimed or were being built, and are not there yet."""
+    """Return the folders in `parent`, including those that are claimed or were being built, and are not there yet."""
     return sorted({parent / stem for path in parent.glob("*") if (stem := path.name.partition(".")[0])})
 
 
@@ -77,7 +77,7 @@ def list_cache(stated: str | None = None) -> list[CacheEntry]:
 
 
 def prune_cache(stated: str | None, unused_days: float) -> tuple[list[CacheEntry], int]:
-    """Returns what was removed, and the bytes that this freed."""
+    """Remove what has not been used for so many days. Return what was removed, and the bytes that this freed."""
     root = cache_root(stated)
     if not root.parent.is_dir():
         return [], 0

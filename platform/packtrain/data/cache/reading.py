@@ -47,7 +47,7 @@ class Reading:
 
 
 class Tokenizing:
-    """Where the work is done: here, with the tokenizer on its own threads while the next part is read."""
+    """Tokenises in this process, with the tokenizer on its own threads while the next part is read."""
 
     fills_the_store = False
 
@@ -55,7 +55,7 @@ class Tokenizing:
         self._threads = ThreadPoolExecutor(2)
 
     def capacity(self) -> int:
-        """How many parts to keep in flight."""
+        """The number of parts to keep in flight."""
         return 2
 
     def submit(self, reading: Reading, batch: parts.PartDocuments) -> Future[TokenizedPart]:
@@ -89,7 +89,7 @@ class SpanReader:
         self._unreadable: tuple[int, int, Broken] | None = None
 
     def first_part(self, spans: Sequence[Span]) -> str | None:
-        """The key of the first part, which is found without tokenising it."""
+        """Return the key of the spans' first part, which is found without tokenising it."""
         self._spans = spans
         return next((each.batch.key(self._reading.codec) for each in self._batches() if each.rows), None)
 

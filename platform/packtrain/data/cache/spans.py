@@ -41,7 +41,10 @@ class Span:
 
 @dataclass
 class Catalogue:
-    """What a span holds. Rows count from its own start where `lines` is set, and parts among its own."""
+    """The list of the documents in one span.
+
+    Rows count from the span's start where `lines` is set, and parts are numbered within the span.
+    """
 
     chat: bool | None = None
     masked: bool = False

@@ -27,18 +27,21 @@ _BLOCKS_AT_ONCE = 2048
 
 
 def _seal(payload: bytes | memoryview, name: str, number: int) -> bytes:
-    """A block's checksum, which also covers the file and the block's place in it."""
+    """Return a block's checksum, which also covers the file's name and the block's place in it."""
     return xxhash.xxh3_64_digest(payload, xxhash.xxh3_64_intdigest(name.encode(), number))
 
 
 def sealed(data: bytes, name: str, first: int = 0) -> bytes:
-    """The last block is a short one, if need be an empty one, so that a file cut at a block's end is noticed."""
+    """Cut the data into blocks, and end each with its checksum.
+
+    The last block is a short one, if need be an empty one, so that a file cut at a block's end is noticed.
+    """
     pieces = (data[at : at + PAYLOAD] for at in range(0, len(data) + 1, PAYLOAD))
     return b"".join(piece + _seal(piece, name, number) for number, piece in enumerate(pieces, first))
 
 
 def unsealed(blocks: bytes, name: str, first: int = 0) -> bytes | None:
-    """None unless these are that file's blocks from number `first` on."""
+    """Return the data in these blocks, or None unless they are that file's blocks from number `first` on."""
     view = memoryview(blocks)
     pieces = [view[at : at + BLOCK] for at in range(0, len(view), BLOCK)]
     if pieces and all(_seal(piece[:-8], name, number) == piece[-8:] for number, piece in enumerate(pieces, first)):
@@ -80,7 +83,7 @@ class Store:
                 first += _BLOCKS_AT_ONCE
 
     def get(self, name: str) -> bytes | None:
-        """None if it is missing or damaged."""
+        """Read a whole file from the store. Return None if it is missing or damaged."""
         with contextlib.suppress(DamagedCache):
             return b"".join(self.pieces(name))
         return None
@@ -89,7 +92,10 @@ class Store:
         return None if (data := self.get(name)) is None else json.loads(data)
 
     def checked(self, blocks: bytes, name: str, first: int, count: int) -> bytes:
-        """Blocks that fail are read once more, since the fault may be this node's and not the file's."""
+        """Check these blocks against their checksums, and return their data.
+
+        Blocks that fail are read once more, since the fault may be this node's and not the file's.
+        """
         if (data := unsealed(blocks, name, first)) is None:
             with self.reading(name):
                 data = unsealed((self.folder / name).read(first * BLOCK, count * BLOCK), name, first)
@@ -98,7 +104,7 @@ class Store:
         return data
 
     def damaged(self, name: str) -> DamagedCache:
-        """The file is removed, so that the next preparation makes it again."""
+        """Remove a damaged file, so that the next preparation makes it again, and return the error to raise."""
         with contextlib.suppress(OSError):
             (self.folder / name).remove()
         return DamagedCache(f"the token store's file {(self.folder / name).path} is damaged")

@@ -28,7 +28,7 @@ def disk_budget(stated_gb: float | None, root: Path) -> int:
 
 
 class FetchedBlocks:
-    """What a node has fetched, in one sparse file of a fixed size that all of its ranks share.
+    """The blocks that a node has fetched, in one sparse file of a fixed size that all of its ranks share.
 
     A block has one place there, and overwrites whatever had it before. Its checksum tells whether it is the block that
     is wanted, so nothing has to be recorded, evicted or repaired.
@@ -44,7 +44,10 @@ class FetchedBlocks:
                 os.truncate(path, budget)
 
     def read(self, name: str, first: int, count: int, fetch: Callable[[], bytes]) -> bytes:
-        """These blocks. Of the ranks that want them at once, one fetches them while the others wait."""
+        """Return `count` blocks of a file from block `first` on, and fetch them if the node lacks them.
+
+        Of the ranks that want them at once, one fetches them while the others wait.
+        """
         if count > self._longest:
             return fetch()
         at = (xxhash.xxh3_64_intdigest(name.encode()) + first) % self._places * BLOCK

@@ -55,7 +55,7 @@ class ChatRenderer:
 
     @property
     def notes(self) -> set[str]:
-        """Where the documents are not simply the template's rendering of whole conversations."""
+        """Notes on where the documents are not simply the template's rendering of whole conversations."""
         return self._notes | ({"a fixed date in place of today's"} if self._template.asks_for_the_date else set())
 
     @functools.cached_property
@@ -89,7 +89,7 @@ class ChatRenderer:
         return Shield(self._codec, self._frame.tokens)
 
     def __call__(self, conversation: Conversation) -> list[Rendered]:
-        """One document, unless the template renders an earlier turn differently once later ones follow.
+        """Render a conversation as one document, or as several if later turns change how an earlier one is rendered.
 
         A control token inside a message comes back as a placeholder, which `encode_rendered` tokenises as text.
         """
@@ -120,7 +120,9 @@ class ChatRenderer:
         return self._template.render(messages, spelling, variables, prompt=True)[0]
 
     def _render_in_stretches(self, conversation: Conversation) -> Rendered | None:
-        """Finds each answer within a short stretch of turns, so that the cost does not grow with their square.
+        """Render a long conversation by finding each answer within a short stretch of turns.
+
+        The cost then does not grow with the square of the turns.
 
         Each stretch follows the conversation's opening, as if the turns between were not there. None unless the
         stretches' texts join up to that of the whole, as they do where the template neither rewrites nor counts turns.
@@ -177,7 +179,7 @@ class ChatRenderer:
         return documents[::-1]
 
     def _answer(self, plain_render: Render, messages: list[Message]) -> Rendered:
-        """The last message, after the prompt for it."""
+        """Render the last message as an answer, after the prompt for it."""
         before = messages[:-1]
         thinks = has_reasoning(messages[-1])
         render = plain_render
@@ -222,7 +224,7 @@ class ChatRenderer:
         return Rendered(prompt + through[cut:], [(a + shift, b + shift) for a, b in spans or [(cut, cut)]])
 
     def _end_of_prompt(self, render: Render, messages: list[Message], prompt: str, through: str) -> int | None:
-        """Where in `through` the prompt would end, although what comes earlier may be rendered differently."""
+        """Return where in `through` the prompt would end, although what comes earlier may be rendered differently."""
         if not prompt or through.startswith(prompt):
             return len(prompt) or None
         *earlier, previous, answer = messages
@@ -242,13 +244,16 @@ class ChatRenderer:
         return found.end() if found and not text[end : found.start()].strip() else end
 
     def _closing(self, tail: str) -> str:
-        """Of what follows a conversation's last answer, the part that a model must say to end its turn."""
+        """Return the part of the text after a conversation's last answer that a model must say to end its turn."""
         found = self._special.search(tail)
         return tail[: found.end()] if found else tail.rstrip() or tail
 
 
 def _prompt(render: Render, messages: list[Message]) -> tuple[str, list[CharacterRange]]:
-    """Empty where the template cannot render one, as for an answer that opens a conversation."""
+    """Render the prompt for the next answer.
+
+    It is empty where the template cannot render one, as for an answer that opens a conversation.
+    """
     try:
         return render(messages, prompt=True) if messages else ("", [])
     except TemplateMismatch:

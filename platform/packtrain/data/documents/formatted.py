@@ -29,7 +29,7 @@ class Frame:
         return any(self._any.search(message["content"]) for message in conversation.messages)
 
     def is_already_templated(self, conversation: Conversation) -> bool:
-        """Whether it is a prompt that went through the template, and the text that follows that."""
+        """Return whether the conversation is a prompt that went through the template already, and the text after it."""
         roles = [message["role"] for message in conversation.messages]
         prompt = conversation.messages[0]["content"]
         is_one_exchange = roles == ["user", "assistant"] and not conversation.variables
@@ -54,6 +54,6 @@ class Frame:
         return replace(conversation, messages=messages)
 
     def prompt_and_answer(self, conversation: Conversation) -> tuple[str, str]:
-        """The prompt, and the answer with one end-of-turn token."""
+        """Return the prompt as it is, and the answer with exactly one end-of-turn token."""
         answer = self.without_the_endings(conversation).messages[1]["content"]
         return conversation.messages[0]["content"], answer + (self.closing or "")

@@ -64,7 +64,10 @@ def _where_the_glob_begins(pattern: Location) -> Location:
 
 
 def _glob_on_disk(pattern: Location) -> list[Location]:
-    """A folder that matches stands for its data files. A final `**` takes every file itself."""
+    """Return the local files that match a glob.
+
+    A folder that matches stands for its data files. A final `**` takes every file itself.
+    """
     found = list[Location]()
     for match in map(Location, glob.glob(pattern.path, recursive=True)):
         if match.size() is not None:

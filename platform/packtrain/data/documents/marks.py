@@ -13,7 +13,10 @@ def sides_of_pair(stored: np.ndarray) -> list[np.ndarray]:
 
 
 def cut_pair(stored: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
-    """Where a pair is too long, each side has half of the room, and whatever the other does not need."""
+    """Split a stored pair into its two sides, and cut them to fit in `room` tokens together.
+
+    Where a pair is too long, each side has half of the room, and whatever the other does not need.
+    """
     chosen, rejected = sides_of_pair(stored)
     chosen = chosen[: max(room // 2, room - len(rejected))]
     return chosen, rejected[: room - len(chosen)]

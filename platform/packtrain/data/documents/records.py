@@ -46,7 +46,7 @@ Numbers = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Broken:
-    """A record that cannot be read. `final`: nothing after it in the file can be either."""
+    """A record that cannot be read. If `final` is set, nothing after it in the file can be read either."""
 
     problem: str
     final: bool = False

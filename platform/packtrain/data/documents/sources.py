@@ -46,7 +46,7 @@ class SourceFile:
         return self.location is not None and may_have_ranges(self.name)
 
     def has_changed(self) -> bool:
-        """Since the digest was taken, or on another machine than the one that took it."""
+        """Return whether the file differs from its digest: by a later change, or by being on another machine."""
         try:
             return self.location is not None and _file_digest(self.location)[0] != self.digest
         except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -56,7 +56,7 @@ class SourceFile:
 def list_inputs(
     key: str, source: Source, cache: Path, defaults_version: int = 2, most_files: int | None = None
 ) -> list[SourceFile]:
-    """`key` is the source's place in the recipe, for messages."""
+    """Return the files or the dataset that a source names. `key` is the source's place in the recipe, for messages."""
     try:
         if source.origin.startswith(BUILTIN):
             return [_builtin(key, source.origin)]
@@ -144,7 +144,7 @@ def _source_file_of_location(location: Location, source: Source, defaults_versio
 
 
 def _file_digest(location: Location) -> tuple[str, int]:
-    """A file's digest and its size. Neither needs a large file to be read."""
+    """Return a file's digest and its size. Neither needs a large file to be read."""
     suffix = suffix_of(location.name)
     marks, sizes = zip(*map(_mark, [location, tokens_file(location)] if suffix == ".idx" else [location]), strict=True)
     return "+".join([suffix, *marks]), sum(sizes)

@@ -19,7 +19,7 @@ _SPLIT_OF_A_WORD = {
 
 
 def is_trained_on(key: str) -> bool:
-    """Whether the source at this recipe key is for training, and not for validation or a task."""
+    """Return whether the source at this recipe key is for training, and not for validation or a task."""
     return key.startswith(("data.sources", "phases"))
 
 
@@ -51,7 +51,7 @@ def choose_split(key: str, origin: str, names: Sequence[str], split: str | None)
 
 
 def _split_words(names: Sequence[str]) -> dict[str, str]:
-    """For each file, the word in its path that names its split."""
+    """Return, for each file, the word in its path that names its split."""
     top_folders = {name.partition("/")[0].lower() for name in names if "/" in name}
     has_a_train_folder = any(_SPLIT_OF_A_WORD.get(folder) == _TRAIN for folder in top_folders)
 

@@ -60,7 +60,10 @@ def _with_arguments(call: Message, arguments: Any) -> Message:
 
 
 def with_fixed_date(source: str) -> str:
-    """A macro takes the place of Transformers' clock, which lets no function be passed to a template."""
+    """Return the template with a `strftime_now` that gives a fixed date.
+
+    A macro takes the place of Transformers' clock, since Transformers lets no function be passed to a template.
+    """
     codes = (f"%{flag}{letter}" for letter in "aAbBcCdDeFhHIjmMpRSTuwxXyYzZ" for flag in ("", "-"))
     filters = "".join(f"|replace({code!r}, {TEMPLATE_DATE.strftime(code)!r})" for code in codes)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro +%}" + source
@@ -81,7 +84,7 @@ class Template:
     def render(
         self, messages: list[Message], spelling: Spelling, variables: Mapping[str, Any], prompt: bool = False
     ) -> tuple[str, list[CharacterRange]]:
-        """The text, and the spans of any {% generation %} blocks."""
+        """Render the messages, and return the text with the spans of any {% generation %} blocks."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         given = {name: value for name, value in variables.items() if name not in _RESERVED}
@@ -108,7 +111,10 @@ class Template:
         return texts[0], spans[0] if self.has_markers else []
 
     def fit(self, conversation: Conversation) -> tuple[Spelling, dict[str, Any]]:
-        """The spelling and the variables with which nothing is dropped. Found once for each outline of a talk."""
+        """Return the spelling and the variables with which the template drops nothing of this conversation.
+
+        They are found once for each outline of a conversation.
+        """
         probe, expected = _probe(conversation)
         settings = {name: value for name, value in conversation.variables.items() if not isinstance(value, list)}
         outline = repr((probe, conversation.trained, sorted(conversation.variables), settings))
@@ -149,7 +155,10 @@ class Template:
     def _check(
         self, probe: Conversation, expected: dict[int, dict[str, str]], spelling: Spelling, variables: dict[str, Any]
     ) -> str:
-        """An answer's parts must show when it is the last message, and all else before some answer."""
+        """Render a probe conversation, and raise if the template drops any part of it.
+
+        An answer's parts must show when it is the last message, and all else before some answer.
+        """
         seen = ""
         text = ""
         messages = probe.messages
@@ -194,7 +203,10 @@ def _require(words: Mapping[str, str], text: str) -> None:
 
 
 def _probe(conversation: Conversation) -> tuple[list[Message], dict[int, dict[str, str]]]:
-    """The conversation with a word of its own for each text; and by message, what each word stands for."""
+    """Replace each text of the conversation with a unique word.
+
+    Return those messages and, by message, what each word stands for.
+    """
     messages = []
     expected = {}
     for index, message in enumerate(conversation.messages[: conversation.trained[-1] + 1]):

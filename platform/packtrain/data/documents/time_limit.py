@@ -14,7 +14,7 @@ _CHECK_SECONDS = 0.25
 
 
 class OutOfTime(BaseException):
-    """Not an Exception, so that the code that it interrupts does not catch it."""
+    """Raised when the time is up. It is no Exception, so that the code that it interrupts does not catch it."""
 
 
 class _Watcher:
@@ -35,13 +35,16 @@ class _Watcher:
 
 @functools.cache
 def _watcher_of(process: int) -> _Watcher:
-    """One watcher for each process, since a fork takes no thread along."""
+    """Return this process's watcher. Each process needs one, since a fork takes no thread along."""
     return _Watcher()
 
 
 @contextlib.contextmanager
 def cpu_time_limit(seconds: float) -> Iterator[None]:
-    """Raises `OutOfTime` in the block. It counts CPU time, so a busy or suspended machine does not trip it."""
+    """Raise `OutOfTime` in the block once it has run for this long.
+
+    It counts CPU time, so a busy or suspended machine does not trip it.
+    """
     watcher = _watcher_of(os.getpid())
     thread = threading.get_ident()
     watcher.deadlines[thread] = time.thread_time() + seconds

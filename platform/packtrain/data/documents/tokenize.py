@@ -42,7 +42,7 @@ class TokenizedPart:
 
 
 def encode(codec: Codec, documents: list[Any]) -> tuple[list[np.ndarray], TokenizingFindings]:
-    """For documents that are all pairs, all conversations, or all neither."""
+    """Tokenise documents that are all pairs, all conversations, or all neither."""
     kind = type(documents[0])
     findings = TokenizingFindings()
     encoder = _pairs if kind is Pair else _conversations if kind is Conversation else _texts
@@ -50,7 +50,7 @@ def encode(codec: Codec, documents: list[Any]) -> tuple[list[np.ndarray], Tokeni
 
 
 def tokenize(codec: Codec, documents: list[Any], numbers: Sequence[Numbers] = ()) -> TokenizedPart:
-    """`numbers` has each record's, or is empty."""
+    """Tokenise the documents of one part. `numbers` has the objective's fields for each record, or is empty."""
     encoded, findings = encode(codec, documents)
     are_pairs = isinstance(documents[0], Pair)
     flags = UNTRAINED | REJECTED if are_pairs else UNTRAINED
@@ -96,7 +96,7 @@ def _slices(texts: list[str]) -> list[list[str]]:
 
 
 def _texts(codec: Codec, documents: list[Any], findings: TokenizingFindings) -> list[np.ndarray]:
-    """Text gets what the tokenizer adds (a BOS, say) and one end token. Token ids stay as they are."""
+    """Tokenise plain texts, with what the tokenizer adds (a BOS, say) and one end token. Token ids stay as they are."""
     texts = [each for each in documents if isinstance(each, str)]
     eos = codec.eos
     two_bos = [codec.added_bos] * 2
@@ -155,7 +155,7 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: To
 
 
 def _pairs(codec: Codec, pairs: list[Pair], findings: TokenizingFindings) -> list[np.ndarray]:
-    """Each pair is one document: its two conversations, one after the other."""
+    """Tokenise each preference pair as one document: its two conversations, one after the other."""
     each_side = TokenizingFindings()
     encoded = _conversations(codec, [side for pair in pairs for side in (pair.chosen, pair.rejected)], each_side)
     findings.notes = each_side.notes
@@ -197,7 +197,10 @@ def _ids_with_untrained_flags(codec: Codec, encoded: Encoded, as_text: bool) -> 
 
 
 def _end_tokens(codec: Codec, documents: list[np.ndarray]) -> list[int]:
-    """A template's {% generation %} block may end with a line break after the end of the turn."""
+    """Return the special tokens that the trained answers end with.
+
+    A template's {% generation %} block may end with a line break after the end of the turn.
+    """
     specials = codec.special_tokens.keys()
     endings: set[tuple[int, int]] = set()
     for ids in documents:

@@ -52,7 +52,10 @@ class Codec:
         return self.tokenizer.token_to_id(self.specials["eos_token"]) if "eos_token" in self.specials else None
 
     def without_space_after_the_end(self, text: str) -> str:
-        """A line break after a text's own end token would hide that token, and the text would get another."""
+        """Strip any white space after a text's own end token.
+
+        A line break there would hide that token, and the text would get another.
+        """
         end = self.specials.get("eos_token")
         return text.rstrip() if end and text[-1:].isspace() and text.rstrip().endswith(end) else text
 
@@ -121,7 +124,7 @@ def load_codec(
     reset: Sequence[str] = (),
     defaults_version: int = 2,
 ) -> Codec:
-    """`template` is `chatml`, Jinja text, or a file that holds it."""
+    """Load a tokenizer with its added tokens and chat template. `template` is `chatml`, Jinja text, or a file of it."""
     codec = _byte_codec() if folder is None else _folder_codec(folder, cache, defaults_version)
     codec = replace(codec, declared_tokens=tuple(add_tokens), defaults_version=defaults_version)
     is_chatml = template == "chatml" and not Path(template).is_file()
@@ -157,7 +160,7 @@ def _with_tokens(codec: Codec, tokens: Sequence[str]) -> Codec:
 
 
 def _byte_codec() -> Codec:
-    """Ids 0 to 255 are the bytes, and 256 ends a text."""
+    """Build the byte tokenizer, in which ids 0 to 255 are the bytes, and 256 ends a text."""
     # The byte-level alphabet shows a printable byte as itself, and the others in order from U+0100 on.
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     stand_ins = iter(sorted(character for character in alphabet if ord(character) > 255))
@@ -205,7 +208,10 @@ def _processors_template(folder: Path) -> str | dict[str, str] | None:
 
 
 def tokenizer_difference(definition: str, other: str) -> str | None:
-    """Of two definitions. The other may have further special tokens, as a tuned model often has."""
+    """Return how the tokenizer definition `other` differs from `definition`, or None if their ids mean the same.
+
+    The other may have further special tokens, as a tuned model often has.
+    """
     first, second = map(json.loads, (definition, other))
     ours, theirs = map(_tokens_by_id, (first, second))
     for number, token in sorted(ours.items()):

@@ -18,7 +18,7 @@ _OF_A_TOKEN = ("content", "lstrip", "normalized", "rstrip", "single_word", "spec
 
 
 def tokenizer_files(codec: Codec, folder: Path | None, end_tokens: Sequence[int] = ()) -> dict[str, bytes]:
-    """With the tokens that were added, the template that was trained, and the tokens to stop at."""
+    """Return an export's tokenizer files, with the added tokens, the trained template and the tokens to stop at."""
     names = [name for name in (_GENERATION, *TOKENIZER_FILES) if folder and (folder / name).exists()]
     files = {name: (folder / name).read_bytes() for name in names if folder}
 

@@ -12,7 +12,7 @@ _KINDS = {"chat": "conversation", "pairs": "pair", "masked tokens": "record"}
 
 
 def has_overlong_records(corpus: Corpus, seq_len: int) -> bool:
-    """Text has none, since it is cut into samples without losing a token."""
+    """Return whether a record is longer than a sample. Text has none such, since it is cut without losing a token."""
     return corpus.description["format"] != "text" and corpus.description["longest"] > seq_len
 
 

@@ -65,7 +65,7 @@ def in_order(corpus: Corpus, share: tuple[float, float], scratch: Path) -> Itera
 def lay_out_whole(
     blocks: Iterable[np.ndarray], corpus: Corpus, seq_len: int, overlong: str, counts: dict[str, int]
 ) -> Iterator[Laid]:
-    """Adds the truncated and the dropped to `counts`."""
+    """Lay whole documents out in samples, and add the truncated and the dropped ones to `counts`."""
     return _whole((_fitted(block, corpus, seq_len, overlong, counts) for block in blocks), seq_len)
 
 
@@ -110,7 +110,10 @@ def _end_to_end(blocks: Iterable[np.ndarray]) -> Iterator[Laid]:
 
 
 def _fitted(block: np.ndarray, corpus: Corpus, seq_len: int, policy: str, counts: dict[str, int]) -> np.ndarray:
-    """An overlong pair keeps its length, since it is shortened only as it is read: each side to its share."""
+    """Drop or truncate the documents that are longer than a sample, as the policy says.
+
+    An overlong pair keeps its length, since it is shortened only as it is read: each side to its share.
+    """
     over = block["length"] > seq_len
     form = corpus.description["format"]
     dropped = over & (policy == "drop" or block["first_target"] >= (seq_len // 2 if form == "pairs" else seq_len))
@@ -125,7 +128,10 @@ def _fitted(block: np.ndarray, corpus: Corpus, seq_len: int, policy: str, counts
 
 
 def fill(lengths: list[int], room: int) -> list[int]:
-    """The indices, the first among them, of lengths whose sum comes closest to `room`. Early ones are preferred."""
+    """Choose lengths whose sum comes closest to `room`, and return their indices.
+
+    The first is always chosen, and early ones are preferred.
+    """
     if sum(lengths) <= room:
         return list(range(len(lengths)))
     room -= lengths[0]
@@ -159,7 +165,9 @@ def fill(lengths: list[int], room: int) -> list[int]:
 
 
 def _fill_by_leaving_out(lengths: list[int], room: int) -> list[int] | None:
-    """As `fill`, with the room that the first leaves, if the few lengths past that room allow an exact fit.
+    """Do as `fill` does, if the few lengths past `room` allow an exact fit, and else return None.
+
+    Here `room` is what the first length leaves.
 
     It looks for those to leave out, whose sum is far smaller than the room.
     """

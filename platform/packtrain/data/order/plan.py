@@ -24,7 +24,7 @@ class Packing:
 
 
 class Position(NamedTuple):
-    """How far a source is. The last count may run past the epoch's end, and then goes on into the next epochs."""
+    """How far a run has read in a source. The last count may run past the epoch's end, on into the next epochs."""
 
     epoch: int = 0
     drawn: tuple[tuple[int, int], ...] = ()  # in that epoch: each sequence length in turn, and the samples of it
@@ -52,13 +52,13 @@ class Standing(NamedTuple):
 
 
 def shares_of(weights: Sequence[float]) -> dict[int, float]:
-    """The shares of the sources that have any."""
+    """Return each source's share of the samples, for the sources whose weight is not 0."""
     return {source: round(weight / sum(weights), 12) for source, weight in enumerate(weights) if weight}
 
 
 @dataclass(frozen=True)
 class DataPhase:
-    """Each tuple has an entry for each source. One of weight 0 has empty packings."""
+    """The data of one phase. Each tuple has an entry for each source, and a source of weight 0 has empty packings."""
 
     before: Standing
     global_size: int
@@ -82,7 +82,7 @@ class DataPhase:
         return shares_of(self.weights)
 
     def feeds_as(self, other: DataPhase) -> bool:
-        """Whether their batches are alike in size, length and mixture."""
+        """Return whether the batches of two phases are alike in size, length and mixture."""
         return (self.global_size, self.seq_len, self.shares) == (other.global_size, other.seq_len, other.shares)
 
     @functools.cached_property
@@ -95,7 +95,7 @@ class DataPhase:
         return range(first, first + self.global_size)
 
     def counts(self, last: int) -> list[int]:
-        """The samples that each source gives from the phase's start through this iteration."""
+        """Return how many samples each source gives from the phase's start through iteration `last`."""
         if not self.weights:
             return []
         mixture, earlier = self._mixture
@@ -109,7 +109,7 @@ class DataPhase:
         return Standing(iteration, before.consumed_samples + samples, before.dealt + samples, positions)
 
     def drawn(self, first: int, last: int, seed: int) -> Iterator[tuple[Packing, np.ndarray]]:
-        """The samples of these iterations, an epoch of a source at a time, as long as epochs bring new ones."""
+        """Yield the samples of these iterations, an epoch of a source at a time, as long as epochs bring new ones."""
         before = self.counts(first - 1)
         through = self.counts(last)
         for source in self.shares:
@@ -130,7 +130,7 @@ class DataPhase:
                 packing = whole
 
     def locate(self, index: int, seed: int) -> tuple[int, Packing, int]:
-        """The source of the run's sample `index`, the packing that holds it, and its number there."""
+        """Return the source of the run's sample `index`, the packing that holds it, and its number there."""
         mixture, earlier = self._mixture
         source, count = mixture.locate(self.before.dealt + index - self.before.consumed_samples)
         (epoch, drawn) = self.before.positions[source]
@@ -167,16 +167,16 @@ class DataPlan:
         return self.phases[max(bisect.bisect(self.phases, index, key=lambda each: each.before.consumed_samples) - 1, 0)]
 
     def spans(self, last: int) -> list[tuple[DataPhase, int]]:
-        """The phases up to this iteration, each with its own last one."""
+        """Return the phases up to iteration `last`, each with the last iteration that it has."""
         begun = [phase for phase in self.phases if phase.start <= last]
         return list(zip(begun, [*(phase.start - 1 for phase in begun[1:]), last], strict=False))
 
     def positions_through(self, iteration: int) -> int:
-        """The tokens and padding in all samples up to this iteration: a measure of the work."""
+        """Count the tokens and padding in all samples up to this iteration, as a measure of the work."""
         return sum((last + 1 - each.start) * each.global_size * each.seq_len for each, last in self.spans(iteration))
 
     def needed(self, first: int, last: int) -> list[Needed]:
-        """Every sample that these iterations train or validate on, once."""
+        """Return every sample that these iterations train or validate on, once."""
         found: dict[str, Needed] = {}
 
         def add(phase: DataPhase, packing: Packing, samples: np.ndarray) -> None:
@@ -193,6 +193,6 @@ class DataPlan:
         return list(found.values())
 
     def packings(self) -> list[str]:
-        """The keys of those that a rank reads."""
+        """Return the keys of the packings that a rank reads."""
         used = (packing for phase in self.phases for packing in (*phase.train, *phase.rest, *phase.validation))
         return sorted({packing.key for packing in used if packing.samples})

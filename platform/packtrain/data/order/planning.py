@@ -21,7 +21,10 @@ from packtrain.recipe.recipe import Recipe
 
 
 class Planner:
-    """`training` has a corpus for each source that any phase has, and `apart` one for each of `data.validation`."""
+    """Packs a run's corpora, and plans the samples of each phase.
+
+    `training` has a corpus for each source that any phase has, and `apart` one for each of `data.validation`.
+    """
 
     def __init__(self, recipe: Recipe, training: Sequence[Corpus], apart: Sequence[Corpus]) -> None:
         self._recipe = recipe
@@ -60,7 +63,7 @@ class Planner:
         return "data.seq_len" if number is None else f"phases.{number}.set.data.seq_len"
 
     def _whole(self, source: int, seq_len: int) -> Packing:
-        """An epoch of a training source."""
+        """Return the packing of a whole epoch of a training source."""
         packing = self._pack(self.training[source], self.sources[source].name, seq_len, (self.held_out, 1.0))
         if not packing.samples:
             counts = self.counts[packing.key]
@@ -73,7 +76,7 @@ class Planner:
         return packing
 
     def validation(self, recipe: Recipe) -> list[Packing]:
-        """All that is held out in a phase."""
+        """Return the packings of all that is held out in the phase that has this recipe."""
         pairs = zip(self.training, recipe.data.sources, strict=False)
         if not self.held_out:
             pairs = zip(self.apart, self._separate, strict=True)
@@ -81,7 +84,7 @@ class Planner:
         return [self._pack(corpus, source.name, recipe.data.seq_len, share) for corpus, source in pairs]
 
     def weights(self, recipe: Recipe) -> tuple[float, ...]:
-        """The sources' weights in a phase. Where none is stated, the sources mix by size."""
+        """Return the sources' weights in a phase. Where none is stated, the sources mix by size."""
         stated = [source.weight for source in recipe.data.sources]
         if stated.count(None) == len(stated):
             return tuple(self.whole(source, recipe.data.seq_len).samples for source in range(len(stated)))
@@ -95,7 +98,7 @@ class Planner:
         return run_lengths(self.recipes, self._epoch_samples)
 
     def plan(self, anchor: Standing | None) -> tuple[DataPlan, dict[int, int]]:
-        """The plan, and the run's length as each phase has it. With `anchor`, the plan begins from there."""
+        """Return the plan, and the run's length as each phase has it. With `anchor`, the plan begins from there."""
         lengths = self.lengths()
         starts = list(lengths)
         standing = anchor or Standing(0, 0, 0, ())
@@ -135,7 +138,7 @@ class Planner:
         )
 
     def _at_length(self, source: int, position: Position, seq_len: int) -> Position:
-        """The same position, within its epoch and ready for samples of this length."""
+        """Return the same position in a source, within its epoch and ready for samples of this length."""
         if not position.drawn:
             return Position(position.epoch, ((seq_len, 0),))
         epoch, (*earlier, (length, drawn)) = position
@@ -149,7 +152,7 @@ class Planner:
         return Position(epoch, (*earlier, (seq_len, drawn)))
 
     def _rest(self, source: int, position: Position) -> Packing:
-        """The packing that the position's last count refers to."""
+        """Return the packing that the position's last count refers to."""
         corpus = self.training[source]
         keys = (self._recipe.seed, source, position.epoch)
         packing = self.whole(source, position.drawn[0][0])
@@ -166,7 +169,10 @@ class Planner:
 
 
 def _capped(packings: list[Packing], limit: int | None) -> tuple[Packing, ...]:
-    """Each source's first samples, in proportion. They are in the order of a hash, so these are a fair draw."""
+    """Cut the packings down to `limit` samples in all, keeping each source's first samples, in proportion.
+
+    Samples are in the order of a hash, so these are a fair draw.
+    """
     sizes = [packing.samples for packing in packings]
     if limit is None or sum(sizes) <= limit:
         return tuple(packings)

@@ -34,7 +34,10 @@ class Drawn(NamedTuple):
 def pack_remainder(
     corpus: Corpus, taken: Sequence[Drawn], seq_len: int, share: tuple[float, float], overlong: str
 ) -> tuple[str, dict[str, Any]]:
-    """`taken` holds what the epoch has given at each earlier length. Each packing is what the one before left."""
+    """Pack what is left of an epoch into samples of `seq_len`.
+
+    `taken` holds what the epoch has given at each earlier length. Each packing is what the one before left.
+    """
 
     def folder(drawn: Drawn) -> Path:
         corpus.cache.path(f"packings/{drawn.packing}/starts")
@@ -55,7 +58,7 @@ def pack_remainder(
 
 
 def _blocks(folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Entries, where each starts, and where it ends or the next one starts."""
+    """Yield a packing's entries in blocks, with where each starts, and where it ends or the next one starts."""
     starts = np.memmap(folder / "starts", "<i8", "r")
     done = 0
     for entries in read_entries(folder / "entries"):
@@ -74,7 +77,10 @@ def _drawn_keys(folder: Path, drawn: Drawn) -> Iterator[np.ndarray]:
 
 
 def _undrawn_text(folder: Path, drawn: Drawn) -> Iterator[Laid]:
-    """A piece that ends inside its document has one token more than its room: its last position's target."""
+    """Lay the text of the samples that were not drawn end to end.
+
+    A piece that ends inside its document has one token more than its room: its last position's target.
+    """
     size = drawn.seq_len
     position = 0
     for entries, begins, ends in _blocks(folder):

@@ -82,18 +82,18 @@ class Samples:
         return np.frombuffer(data, dtype)
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The source of the run's sample `index`, and its number there."""
+        """Return the source of the run's sample `index`, and its number there."""
         source, _, sample = self.plan.phase_of_sample(index).locate(index, self.plan.seed)
         return source, sample
 
     def train(self, indices: Iterable[int]) -> Rows:
-        """The rows of the run's samples with these numbers, which must be of one length."""
+        """Read the rows of the run's samples with these numbers, which must be of one length."""
         phases = [(self.plan.phase_of_sample(index), index) for index in indices]
         seq_len = (phases[0][0] if phases else self.plan.phases[0]).seq_len
         return self._rows(seq_len, [phase.locate(index, self.plan.seed) for phase, index in phases])
 
     def outlines(self, indices: Iterable[int]) -> list[Outline]:
-        """The outlines of the run's samples with these numbers."""
+        """Return the outlines of the run's samples with these numbers."""
         self._files.is_here.cache_clear()
         return list(self._each_of(self._outline, indices))
 
@@ -110,11 +110,11 @@ class Samples:
 
     @property
     def _each_of(self) -> Any:
-        """`map`, in threads if the reads may wait for an object store."""
+        """The `map` to read with. It runs in threads if the reads may wait for an object store."""
         return self._threads.map if self._files.is_remote and self._files.has_fetched else map
 
     def validation(self, indices: Iterable[int], phase: DataPhase | None = None) -> Rows:
-        """The rows of these validation samples, by default at the first phase's length."""
+        """Read the rows of these validation samples, by default at the first phase's length."""
         phase = phase or self.plan.phases[0]
         ends = np.cumsum([0, *(packing.samples for packing in phase.validation)])
         sources = [(int(np.searchsorted(ends, index, "right")) - 1, index) for index in indices]
@@ -124,7 +124,7 @@ class Samples:
         return self._rows(needed.phase.seq_len, [(0, needed.packing, int(needed.samples[index])) for index in indices])
 
     def _starts(self, packing: Packing, begin: int, size: int) -> tuple[int, np.ndarray]:
-        """The first document of the sample at `begin`, and where each of its documents starts.
+        """Find the first document of the sample at `begin`, and where each of the sample's documents starts.
 
         Documents lie in a random order, so a position is a good guide to a place in the table, and few reads find it.
         """
@@ -157,7 +157,10 @@ class Samples:
         return [_Piece(packing, entry, max(-at, 0), max(at, 0), limit) for entry, at, limit in found]
 
     def _tokens(self, piece: _Piece) -> np.ndarray:
-        """[tokens, 1 + numbers]. One token past its room, if the document has it, is the last position's target."""
+        """Read a piece's tokens, as [tokens, 1 + numbers].
+
+        One token past its room, if the document has it, is the last position's target.
+        """
         packing = piece.packing
         entry = piece.entry
         number = int(piece.entry["part"])

@@ -23,7 +23,7 @@ _BY_RECORD = np.dtype([("key", "<u8"), ("entry", ENTRY)])
 
 
 def holds_out_records(corpus: Corpus, share: SelectionRange) -> bool:
-    """False where that is the same as holding out documents."""
+    """Return whether the validation split goes by record. It does not where that is the same as by document."""
     return corpus.selection_version > 1 and share != EVERYTHING and SPLIT in corpus.description["notes"]
 
 
@@ -33,7 +33,10 @@ def looks_at_cut_pairs(corpus: Corpus, seq_len: int) -> bool:
 
 
 def in_share(corpus: Corpus, share: SelectionRange, scratch: Path) -> Iterator[np.ndarray]:
-    """By key, the documents whose record's hash, as a fraction, lies in `share`. New files leave that as it is."""
+    """Return, sorted by key, the documents whose record's hash, as a fraction, lies in `share`.
+
+    Adding files to the source moves no document in or out of a share.
+    """
     blocks = read_entries(corpus.file("entries"))
     if corpus.held_apart:
         held = _keys_held_apart(corpus)
@@ -77,13 +80,13 @@ def _keyed_by_record(entries: np.ndarray) -> np.ndarray:
 
 
 def _record_hashes(block: np.ndarray) -> np.ndarray:
-    """For each document, the sum of the hashes of its record's documents."""
+    """Return, for each document, the sum of the hashes of its record's documents."""
     _, starts, counts = np.unique(block["key"], return_index=True, return_counts=True)
     return np.repeat(np.add.reduceat(block["entry"]["key"], starts), counts)
 
 
 def are_equal_once_cut(corpus: Corpus, pairs: np.ndarray, seq_len: int) -> np.ndarray:
-    """For each pair, whether its two answers begin to differ only after the cut."""
+    """Return, for each pair, whether its two answers begin to differ only after the cut."""
     keys = list(listed_keys(corpus.file("parts")))
     tokens_of = functools.lru_cache(1)(lambda part: np.load(corpus.cache.path(f"parts/{keys[part]}.npy"), "r"))
     equal = np.zeros(len(pairs), bool)

@@ -18,14 +18,14 @@ _ROUNDS = 8
 
 
 def scramble(value: Any) -> Any:
-    """SplitMix64's finaliser, for an int or an array of uint64."""
+    """Apply SplitMix64's finaliser to an int or an array of uint64."""
     value = ((value ^ (value >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     value = ((value ^ (value >> 27)) * 0x94D049BB133111EB) & _MASK
     return value ^ (value >> 31)
 
 
 def _network(count: int, keys: Sequence[int]) -> tuple[int, int, list[int]]:
-    """The bits in each half of an index, their mask, and each round's key."""
+    """Return the Feistel network's parameters: the bits in each half of an index, their mask, and each round's key."""
     key = 0
     for each in keys:
         key = scramble((key + each + 0x9E3779B97F4A7C15) & _MASK)
@@ -34,7 +34,10 @@ def _network(count: int, keys: Sequence[int]) -> tuple[int, int, list[int]]:
 
 
 def shuffled(index: int, count: int, *keys: int) -> int:
-    """Place `index` of the permutation of range(count) that the keys choose: a Feistel network, cycle-walked."""
+    """Return element `index` of the permutation of range(count) that the keys choose.
+
+    The permutation is a Feistel network, with cycle walking.
+    """
     half, mask, round_keys = _network(count, keys)
     while True:
         left = index >> half
@@ -47,7 +50,7 @@ def shuffled(index: int, count: int, *keys: int) -> int:
 
 
 def places_in_shuffle(values: np.ndarray, count: int, *keys: int) -> np.ndarray:
-    """The inverse of `shuffled`, for many values at once."""
+    """Invert `shuffled`, for many values at once."""
     half, mask, round_keys = _network(count, keys)
     places = values.astype(np.uint64)
     walking = np.arange(len(values))
@@ -84,7 +87,7 @@ class Mixture:
         return (2 * count * left + total) // (2 * total)
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The source of the run's sample `index`, and how many samples that source gave before it."""
+        """Return the source of the run's sample `index`, and how many samples that source gave before it."""
         total, _, branch = self._root
         while not isinstance(branch, int):
             left, right = branch
@@ -94,7 +97,7 @@ class Mixture:
         return branch, index
 
     def counts(self, samples: int) -> list[int]:
-        """How many of the run's first `samples` each source gives."""
+        """Return how many of the run's first `samples` each source gives."""
         counts = [0] * self._sources
         todo = [(self._root, samples)]
         while todo:

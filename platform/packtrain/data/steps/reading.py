@@ -29,7 +29,7 @@ class ParsedRows(NamedTuple):
 
 
 def read_rows(records: Iterable[Any], codec: Codec, objective: ObjectiveCode | None) -> ParsedRows:
-    """Without an objective they are only to be scored."""
+    """Read and tokenise the records of one step. Without an objective, they are only to be scored."""
     if isinstance(records, Mapping | str | bytes) or not isinstance(records, Iterable):
         raise InputError(f"the rows must be a list of records, and are a {type(records).__name__}; put one in a list")
     fields = objective.fields if objective else ()
@@ -73,7 +73,7 @@ def _document(index: int, record: Any, interpreter: Interpreter, codec: Codec) -
 
 
 def _plain(value: Any) -> Any:
-    """A loop's values are often tensors and tuples, which no file holds."""
+    """Convert tensors and tuples, which a user's code often gives and no file holds, to what a reader would give."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = (value.float() if value.is_floating_point() else value).numpy()
@@ -83,7 +83,7 @@ def _plain(value: Any) -> Any:
 
 
 def _encoded(documents: list[Document], codec: Codec, notes: list[str]) -> Iterable[tuple[int, np.ndarray]]:
-    """Each document's tokens, after the index of its row."""
+    """Yield each document's tokens, after the index of its row."""
     for _, group in itertools.groupby(enumerate(documents), lambda each: isinstance(each[1], Conversation)):
         rows, alike = zip(*group, strict=True)
         encoded, findings = encode(codec, list(alike))

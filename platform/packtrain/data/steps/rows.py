@@ -14,7 +14,10 @@ from packtrain_models.config import IGNORE
 
 @dataclass(frozen=True)
 class StepRows:
-    """Documents end to end. A row gives one, unless it is a preference pair or its chat template splits it."""
+    """The documents of a step, end to end.
+
+    A row gives one document, unless it is a preference pair or its chat template splits it.
+    """
 
     tokens: np.ndarray  # uint32, with the mark `UNTRAINED` on each that is no target, as a document's first never is
     lengths: np.ndarray  # of each document
@@ -49,7 +52,7 @@ class StepRows:
 
     @property
     def sides(self) -> int:
-        """The documents of a sample, which is what stays together in a micro-batch."""
+        """The number of documents in a sample, which is what stays together in a micro-batch."""
         return 2 if self.pairs else 1
 
     @property
@@ -60,7 +63,7 @@ class StepRows:
         return (np.array(samples, np.int64)[:, None] * self.sides + np.arange(self.sides)).ravel()
 
     def places_of(self, samples: Sequence[int]) -> np.ndarray:
-        """Those of the samples' tokens, in that order."""
+        """Return the positions of these samples' tokens, in the samples' order."""
         documents = self.documents_of(samples)
         lengths = self.lengths[documents]
         return np.arange(lengths.sum()) + (self.starts[documents] - (lengths.cumsum() - lengths)).repeat(lengths)
@@ -72,7 +75,7 @@ class StepRows:
         return StepRows(self.tokens[places], self.lengths[documents], self.rows[documents], numbers, self.pairs)
 
     def to_be_scored(self, every_token: bool) -> StepRows:
-        """As plain documents, with their trained tokens or with all."""
+        """Return the rows as plain documents, in which either the trained tokens or all tokens are scored."""
         tokens = self.tokens
         if every_token:
             tokens = tokens & ~UNTRAINED
@@ -83,7 +86,7 @@ class StepRows:
         return np.split(values, self.starts[1:])
 
     def problem(self, seq_len: int, vocab_size: int) -> str | None:
-        """Why a model cannot take these rows, if it cannot."""
+        """Return why a model cannot take these rows, or None if it can."""
         if len(long := np.flatnonzero(self.sample_lengths > seq_len)):
             return (
                 f"row {self.rows[long[0] * self.sides]} has {self.sample_lengths[long[0]]:,} tokens but data.seq_len "

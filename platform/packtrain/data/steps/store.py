@@ -83,7 +83,7 @@ class StepStore:
         map_in_threads(lambda step: self.file(step).remove(), steps)
 
     def set_aside_after(self, last: int, aside: StepStore) -> None:
-        """It may be cut short and repeated."""
+        """Move the steps after `last` to the store `aside`. The move may be cut short and repeated."""
         index = self.read_index()
         if index and index.last > last:
             later = range(max(index.first, last + 1), index.last + 1)

@@ -25,7 +25,10 @@ _MOST_NAMES = 40
 
 
 class Encoder:
-    """`longest` is the most tokens that the model may be given, and `vocab_size` the ids that it has."""
+    """Tokenises questions and prompts.
+
+    `longest` is the most tokens that the model may be given, and `vocab_size` the number of ids that it has.
+    """
 
     def __init__(self, codec: Codec, longest: int, vocab_size: int) -> None:
         self.codec = codec
@@ -51,7 +54,7 @@ class Encoder:
             raise BadItem(str(error).replace("give the source", "give the task")) from None
 
     def _ids(self, text: str, is_rendered: bool) -> list[int]:
-        """A template writes the special tokens that the tokenizer would add."""
+        """Tokenise a text. A rendered one gets no special tokens added, since its template has written them."""
         if len(text) > 64 * self._longest:
             raise BadItem(f"it has {len(text):,} characters, far more than fit in {self._longest:,} tokens; shorten it")
         try:
@@ -84,7 +87,10 @@ class Encoder:
         return tuple(ids)
 
     def queries(self, item: TaskItem, chat: bool, first_choice: int) -> Iterator[Query]:
-        """Choices that differ only in their last token, as letters do, share one."""
+        """Yield the queries that score an item's choices.
+
+        Choices that differ only in their last token, as letters do, share one query.
+        """
         chat = chat or not isinstance(item.prompt, str)
         if chat and item.ending:
             raise BadItem("a sentence with a blank is scored as plain text; score this task without chat")

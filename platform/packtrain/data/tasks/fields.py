@@ -21,7 +21,7 @@ class BadItem(Exception):
 
 
 class TaskRecord:
-    """The fields under their lower-case names, after the task's `columns` has renamed or removed some."""
+    """A record's fields under their lower-case names, after the task's `columns` has renamed or removed some."""
 
     def __init__(self, raw: Any, columns: Mapping[str, str | None]) -> None:
         if not isinstance(raw, dict):

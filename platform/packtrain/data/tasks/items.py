@@ -187,7 +187,10 @@ def _numbered(record: TaskRecord, stem: str) -> list[str]:
 
 
 def _winogrande(record: TaskRecord) -> TaskItem:
-    """Each option fills the blank, and the rest of the sentence is scored after it. The answer counts from 1."""
+    """Read a record of WinoGrande.
+
+    Each option fills the blank, and the rest of the sentence is scored after it. The answer counts from 1.
+    """
     beginning, blank, ending = record.text("sentence").partition("_")
     options = _numbered(record, "option")
     answer = record.text("answer").strip().removesuffix(".0")
@@ -200,7 +203,10 @@ def _winogrande(record: TaskRecord) -> TaskItem:
 
 
 def _is_boolq(record: TaskRecord) -> bool:
-    """SuperGLUE's copy has a `label` of 0 or 1, and the original an `answer` that is true or false."""
+    """Return whether the record is one of BoolQ's.
+
+    SuperGLUE's copy has a `label` of 0 or 1, and the original an `answer` that is true or false.
+    """
     if (
         "passage" not in record.spellings
         or "question" not in record

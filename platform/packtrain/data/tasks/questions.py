@@ -36,7 +36,7 @@ class EncodedTask:
         return digest.hexdigest()
 
     def results(self, scores: np.ndarray) -> tuple[dict[str, Any], list[int | bool]]:
-        """The task's fields of a record, and for each item the index that was chosen, or whether it was answered.
+        """Return the task's fields of a metrics record, and each item's chosen index, or whether it was answered.
 
         `scores` is [choices, 3]: the summed log-probability, the tokens, and those that were not the likeliest.
         """

@@ -54,7 +54,9 @@ def may_have_ranges(name: str) -> bool:
 def file_records(
     location: Location, source: Source, size: int, byte_range: tuple[int, int] | None = None, by_line: bool = False
 ) -> Records:
-    """A file's ranges together give each of its records once. If it cannot be cut, the first range gives them all.
+    """Yield the records of a file, or of one range of its bytes.
+
+    A file's ranges together give each of its records once. If it cannot be cut, the first range gives them all.
 
     With `by_line`, plain text has a document on each line whatever it looks like, unless the source says otherwise.
     """

@@ -17,7 +17,7 @@ _ROWS = 256
 
 
 def parquet_records(file: pa.NativeFile, source: Source, share: tuple[Fraction, Fraction]) -> Records:
-    """The records of the row groups that begin within this share of the rows."""
+    """Return the records of the row groups that begin within this share of the file's rows."""
     from pyarrow import parquet
 
     table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -63,7 +63,10 @@ def _holds_structs(kind: pa.DataType) -> bool:
 
 
 def _without_nulls(value: Any, is_message: bool = False) -> Any:
-    """Arrow gives every struct of a column the keys of all. A message keeps its `content`, to show that it has none."""
+    """Remove the null keys that Arrow adds, since it gives every struct of a column the keys of all.
+
+    A message keeps its `content`, to show that it has none.
+    """
     if isinstance(value, dict):
         kept = ("content", "value") if is_message else ()
         return {key: _without_nulls(each) for key, each in value.items() if each is not None or key in kept}

@@ -87,7 +87,7 @@ def _lines(lines: Lines) -> Records:
 
 
 class _Stream:
-    """Values that may span lines: the elements of top-level arrays, and top-level objects."""
+    """Reads JSON values that may span lines: the elements of top-level arrays, and top-level objects."""
 
     def __init__(self, text: IO[str], start: str) -> None:
         self.text = text

@@ -22,7 +22,7 @@ def tokens_file(index: Location) -> Location:
 
 
 def megatron_records(index: Location, share: tuple[Fraction, Fraction]) -> Records:
-    """The records of this share of the documents."""
+    """Yield the token ids of each document in this share of an indexed dataset."""
     header = index.read(0, _HEADER.size).ljust(_HEADER.size)
     magic, version, code, sequences, bounds = _HEADER.unpack(header)
     if magic != b"MMIDIDX\0\0" or version != 1 or code not in _TYPES:

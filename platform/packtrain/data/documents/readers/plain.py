@@ -15,7 +15,7 @@ Lines = Iterator[tuple[int, str | Broken]]
 
 
 def numbered_lines(text: IO[str], start: str = "") -> Lines:
-    """Each line with its end. `start` is what has been read from `text` already."""
+    """Yield each line with its number, keeping the line's end. `start` is what has been read from `text` already."""
     *read, rest = start.split("\n")
     ready = (line + "\n" for line in read)
     number = 0
@@ -34,7 +34,7 @@ def numbered_lines(text: IO[str], start: str = "") -> Lines:
 
 
 def text_records(lines: Lines, unit: str) -> Records:
-    """Each line, paragraph or whole file is a document, less the white space at its end."""
+    """Yield each line, paragraph or whole file as a document, less the white space at its end."""
     held: list[str] = []
     first = size = 0
     for number, line in lines:

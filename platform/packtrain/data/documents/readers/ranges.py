@@ -16,7 +16,7 @@ _BUFFER = 1 << 22
 
 
 def _line_start(file: pa.NativeFile, at: int, limit: int) -> int:
-    """The first one from `at` on, or `limit`."""
+    """Return the offset of the first line that starts at or after `at`, or `limit` if none starts before that."""
     for start in range(at - 1, limit, _LOOK) if at else ():
         if (found := file.read_at(_LOOK, start).find(b"\n")) >= 0:
             return min(start + found + 1, limit)
@@ -24,7 +24,10 @@ def _line_start(file: pa.NativeFile, at: int, limit: int) -> int:
 
 
 def records_in_range(file: pa.NativeFile, byte_range: tuple[int, int], parse: Callable[[Lines], Records]) -> Records:
-    """Of UTF-8 text. Lines are numbered from the range's start, and their count comes last."""
+    """Yield the records of the lines that begin within a byte range of a UTF-8 file.
+
+    Lines are numbered from the range's start, and their count comes last.
+    """
     count = 0
 
     def counted(lines: Lines) -> Iterator[tuple[int, str | Broken]]:

@@ -48,7 +48,10 @@ def table_records(text: IO[str], source: Source) -> Records:
 
 
 def _mmlu_header(top: list[tuple[int, str | Broken]]) -> _Header | None:
-    """Its files have no header: a question, the choices and the answer's letter. A title has fewer cells."""
+    """Return a header for a table in MMLU's form, or None if it has another form.
+
+    MMLU's files have no header: a row is a question, the choices and the answer's letter. A title has fewer cells.
+    """
     lines = [line if isinstance(line, str) else "\n" for _, line in top]
     for separator in _SEPARATORS:
         reader, skipped = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0

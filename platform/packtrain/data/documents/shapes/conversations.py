@@ -22,7 +22,10 @@ _VERDICTS = {"good": True, "desirable": True, "bad": False, "undesirable": False
 
 
 def read_conversation(values: dict[str, Any], names: Mapping[str, Any], turns: Turns) -> Conversation | Skipped:
-    """`values` and `names` are by part. The values that were used are taken out."""
+    """Build a conversation from a record's fields, and take the values that were used out of `values`.
+
+    `values` and `names` are keyed by the part that each field plays.
+    """
 
     def take(part: str) -> Any:
         return None if is_absent(values.get(part)) else values.pop(part)
@@ -63,7 +66,7 @@ def read_conversation(values: dict[str, Any], names: Mapping[str, Any], turns: T
 
 
 def _gather_turns(values: dict[str, Any], names: Mapping[str, Any], turns: Turns) -> bool:
-    """Whether they are a prompt and a completion that were given as text."""
+    """Add the record's messages to `turns`, and return whether they are a prompt and a completion given as text."""
     question, answer = (messages_in(values.pop(part, None)) for part in ("prompt", "completion"))
     messages = values.pop("messages", None)
     if "prompt" in names and not isinstance(question, list):
@@ -116,7 +119,7 @@ def _passage(value: Any, name: Any) -> str:
 
 
 def messages_in(value: Any) -> Any:
-    """A list of messages, if the value is one, is one message, or is the JSON text of either."""
+    """Return the value as a list of messages if it is such a list, one message, or the JSON text of either."""
     if isinstance(value, str) and value.lstrip("[ \n").startswith("{") and ('"role"' in value or '"from"' in value):
         try:
             found = list_of(value, "")
@@ -131,7 +134,7 @@ def messages_in(value: Any) -> Any:
 
 
 def _segments(value: Any, what: str) -> Conversation | Skipped:
-    """Axolotl's template-free form: pieces of text, each with a label that says whether it is trained."""
+    """Read Axolotl's template-free form: pieces of text, each with a label that says whether it is trained."""
     pieces = [] if is_absent(value) else list_of(value, what)
     if not all(isinstance(piece, Mapping) and piece.keys() >= {"text", "label"} for piece in pieces):
         raise UnreadableValue(f"{what} must be a list of {{text, label}}")

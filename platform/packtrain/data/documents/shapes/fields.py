@@ -124,7 +124,10 @@ class _Names:
                 self.parts[part] = name
 
     def take_pair(self) -> bool:
-        """Beside a rejected answer alone, the conversation or the completion is the chosen one."""
+        """Find the fields of a preference pair, and return whether both answers are there.
+
+        Beside a rejected answer alone, the conversation or the completion is the chosen one.
+        """
         whole = NAMES["messages"][:3]
         usual = {"rejected": _REJECTED, "chosen": (*_CHOSEN, *whole, *NAMES["completion"])}
         for part, names in usual.items():
@@ -158,7 +161,10 @@ class _Names:
 
 
 def choose_fields(names: Iterable[Any], source: Source) -> Fields | None:
-    """None if the record has no shape that is known, or has one of its fields twice."""
+    """Work out the part that each of a record's fields plays.
+
+    Return None if the record has no shape that is known, or has one of its fields twice.
+    """
     if isinstance(source, TaskSource):
         names = list(names)
         asking = {*TASK_PROMPTS, "endings", "goal", "question_stem", "sentence", fold(source.columns.get("prompt"))}
@@ -205,7 +211,10 @@ def choose_fields(names: Iterable[Any], source: Source) -> Fields | None:
 
 
 def fields_to_read(names: Iterable[Any], fields: Fields) -> list[Any]:
-    """For a table. Where it merges several chat shapes, each row fills only the columns of its own."""
+    """Return the columns of a table that must be read.
+
+    Where a table merges several chat shapes, each row fills only the columns of its own shape.
+    """
     wanted = {*fields.parts.values(), *fields.untrainable, *fields.numbers.values()}
     others = {name for part in ("messages", "prompt", "completion", "context") for name in NAMES[part]}
     return [name for name in names if name in wanted or (fields.is_chat and fold(name) in others)]

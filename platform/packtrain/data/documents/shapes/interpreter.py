@@ -48,7 +48,7 @@ class Interpreter:
         return document
 
     def with_numbers(self, record: Any) -> tuple[Document | Broken | Skipped, Numbers]:
-        """The document, and the numbers that the objective reads, in its order."""
+        """Return a record's document, and the numbers that the objective reads, in the objective's order."""
         document = self(record)
         source = self._source
         if not isinstance(source, SourceWithNumbers) or isinstance(document, Broken | Skipped):
@@ -120,7 +120,10 @@ class Interpreter:
         return read_conversation(values, names, Turns(self.used, self.unused))
 
     def _document_of_value(self, values: dict[str, Any], names: Mapping[str, Any]) -> Document | Skipped:
-        """Text, token ids or messages, as the value itself tells. Ids beside a text count only if they are masked."""
+        """Read a record's one value as text, token ids or messages, as the value itself tells.
+
+        Ids beside a text count only if they are masked.
+        """
         part = next(part for part in ("text", "field", "input_ids") if part in values)
         if part == "text" and not is_absent(values.get("input_ids")):
             rest = {key: value for key, value in values.items() if key != "text"}

@@ -27,7 +27,7 @@ def token_ids(value: Any) -> np.ndarray:
 
 
 def lists_beside(values: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The lists beside the token ids, by part. A single label beside token ids is a class, and no mask."""
+    """Return the lists beside a record's token ids, by part. A single label beside them is a class, and no mask."""
     found = {}
     for part in MASK_PARTS:
         value = values.get(part)
@@ -42,7 +42,10 @@ def lists_beside(values: Mapping[str, Any], names: Mapping[str, Any]) -> dict[st
 
 
 def apply_masks(ids: np.ndarray, lists: dict[str, np.ndarray], names: Mapping[str, Any]) -> np.ndarray | MaskedTokens:
-    """The ids themselves where nothing is masked. A token is trained only if every mask says so."""
+    """Apply a record's masks to its token ids, and return the plain ids where nothing is masked.
+
+    A token is trained only if every mask says so.
+    """
     for part, values in lists.items():
         if len(values) != len(ids) and part not in ("seq_lengths", "cu_seqlens"):
             raise UnreadableValue(f"the field {names[part]} has {len(values)} values for {len(ids)} token ids")

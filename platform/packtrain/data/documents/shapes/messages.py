@@ -32,7 +32,7 @@ _EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("human", "gpt"), (
 
 
 class Turns:
-    """One conversation in the making. `used` and `unused` gather the names of the messages' fields."""
+    """Gathers the messages of one conversation. `used` and `unused` collect the names of the messages' fields."""
 
     def __init__(self, used: set[str], unused: set[str]) -> None:
         self.messages: list[Message] = []
@@ -84,7 +84,7 @@ class Turns:
             self.trained.append(last + 1)
 
     def _weight(self, fields: dict[str, Any], where: str) -> bool | None:
-        """None if the message does not say. Any 0 wins."""
+        """Return whether a message is trained, or None if it does not say. Any weight of 0 wins."""
         stated = {name: fields.pop(name) for name in (*_WEIGHTS, "masked") if not is_absent(fields.get(name))}
         self._used.update(stated)
         weights = [weight_of(value, f"the {name} of {where}") != (name == "masked") for name, value in stated.items()]
@@ -142,7 +142,7 @@ class Turns:
 
 
 def _take(fields: dict[str, Any], names: tuple[str, ...], blank_counts: bool = False) -> tuple[str | None, Any]:
-    """Removes and returns the first of these fields that holds anything."""
+    """Remove the first of these fields that holds anything, and return its name and its value."""
     for name in names:
         if not is_absent(fields.get(name)) or (blank_counts and isinstance(fields.get(name), str) and fields[name]):
             return name, fields.pop(name)
@@ -150,7 +150,7 @@ def _take(fields: dict[str, Any], names: tuple[str, ...], blank_counts: bool = F
 
 
 def _each_turn(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Some formats keep a question and its answer in one entry."""
+    """Yield the messages in one entry. Some formats keep a question and its answer in the same entry."""
     names = next((pair for pair in _EXCHANGES if fields.keys() >= set(pair)), None)
     if names is None or fields.get("role") or fields.get("from"):
         yield fields
@@ -163,7 +163,7 @@ def _each_turn(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _call(call: Any, where: str) -> Message:
-    """In OpenAI's present form. Arguments stay a mapping or its JSON text, as they were given."""
+    """Return a tool call in OpenAI's present form. Arguments stay a mapping or its JSON text, as they were given."""
     is_wrapped = isinstance(call, Mapping) and call.get("function")
     function = parsed(call["function"], f"a tool call of {where}") if is_wrapped else call
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
@@ -179,7 +179,7 @@ def _call(call: Any, where: str) -> Message:
 
 
 def tool_list(value: Any, what: str) -> list[Message]:
-    """As templates expect it, with each function's description inside `function`."""
+    """Return the list of tools as templates expect it, with each function's description inside `function`."""
     tools = list_of(value, what)
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise UnreadableValue(f"{what} must be a list of functions' descriptions")

@@ -20,7 +20,10 @@ def missing_number(name: str) -> UnreadableValue:
 
 
 def read_number(value: Any, name: str, document: Document) -> np.ndarray:
-    """A token that is not trained may have anything that stands for no number, and gets 0."""
+    """Read one of the objective's fields: a number for the whole record, or one for each token.
+
+    A token that is not trained may have anything that stands for no number, and gets 0.
+    """
     if isinstance(value, str) and value.lstrip().startswith("["):  # a table's cell, perhaps as Python prints a list
         value = parsed(value.replace("None", "null").replace("nan", "null"), f"the list in the field {name}")
     elif isinstance(value, str) and (switch := switch_of(value)) is not None:

@@ -18,7 +18,10 @@ _TRANSCRIPT = re.compile(r"\s*Human:.*?\n\nAssistant:", re.S)
 
 
 def read_pair(values: dict[str, Any], names: Mapping[str, Any], new_turns: Callable[[], Turns]) -> Pair | Skipped:
-    """`values` and `names` are by part. The values that were used are taken out."""
+    """Build a preference pair from a record's fields, and take the values that were used out of `values`.
+
+    `values` and `names` are keyed by the part that each field plays.
+    """
     answers = [messages_in(values.pop(part)) for part in ("chosen", "rejected")]
     if any(map(is_absent, answers)):
         return Skipped("with an empty answer")
@@ -43,7 +46,7 @@ def read_pair(values: dict[str, Any], names: Mapping[str, Any], new_turns: Calla
 
 
 def _exchanges(prompt: Any, answers: list[Any]) -> list[tuple[Any, Any]]:
-    """Each side as a prompt and a completion, which may be text or messages."""
+    """Return each side of the pair as a prompt and a completion, which may be text or messages."""
     if not any(isinstance(each, list) for each in (prompt, *answers)):
         start = "" if is_absent(prompt) else text_of(prompt)
         texts = [text_of(each) for each in answers]
@@ -79,7 +82,10 @@ def _transcript(text: str) -> list[dict[str, str]]:
 
 
 def _after_the_shared_beginning(chosen: Conversation, rejected: Conversation) -> Pair | Skipped:
-    """The turns that both have are the prompt, so the answers among them are not scored."""
+    """Make a pair of two conversations, in which only the answers after their shared beginning are scored.
+
+    The turns that both have are the prompt.
+    """
     if chosen.messages == rejected.messages:
         return Skipped("with equal answers")
     turns = zip(chosen.messages, rejected.messages, strict=False)

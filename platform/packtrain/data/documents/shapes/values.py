@@ -19,7 +19,7 @@ class UnreadableValue(Exception):
 
 
 def is_absent(value: Any) -> bool:
-    """NaN is how data frames write null."""
+    """Return whether a value is null, blank or empty. NaN counts too, since it is how data frames write null."""
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}")
     return len(value) == 0 if isinstance(value, list | Mapping | np.ndarray) else value is None or value != value
@@ -41,7 +41,7 @@ def text_of(value: Any) -> str:
 
 
 def parsed(value: Any, what: str) -> Any:
-    """A list or a mapping, which may have been stored as JSON text."""
+    """Return a list or a mapping, parsing it first if it was stored as JSON text."""
     if not isinstance(value, str):
         return value
     try:
@@ -51,7 +51,7 @@ def parsed(value: Any, what: str) -> Any:
 
 
 def with_numbers(value: Any) -> Any:
-    """Restores the numbers in a value that is data and not text, such as a tool call's arguments."""
+    """Restore the numbers in a value that is data and not text, such as a tool call's arguments."""
     if isinstance(value, Mapping):
         return {key: with_numbers(each) for key, each in value.items()}
     if isinstance(value, list):
@@ -60,7 +60,7 @@ def with_numbers(value: Any) -> Any:
 
 
 def list_of(value: Any, what: str) -> list[Any]:
-    """A mapping counts as a list of one."""
+    """Return the value as a list. A mapping counts as a list of one."""
     items = parsed(value, what)
     if not isinstance(items, list | Mapping):
         raise UnreadableValue(f"{what} must be a list")
@@ -69,7 +69,7 @@ def list_of(value: Any, what: str) -> list[Any]:
 
 
 def switch_of(value: Any) -> bool | None:
-    """None for anything but true, false, 1 and 0."""
+    """Read true, false, 1 or 0 as a boolean. Return None for anything else."""
     return _SWITCHES.get(fold(value))
 
 
