@@ -63,23 +63,23 @@ class NodeAgent:
         return f"NodeAgent(run={self._run})"
 
     def sees(self, file: Location, token: str) -> bool | None:
-        """None while the storage is away."""
+        """Return whether this node finds the token in the file, or None while the storage is away."""
         try:
             return token.encode() in file.read()
         except OSError as error:
             return None if is_transient(error) else False
 
     def lifeline(self) -> tuple[str, int]:
-        """An address that takes connections, and reads nothing from them, for as long as this process lives."""
+        """Return an address that takes connections, and reads nothing from them, for as long as this process lives."""
         return self._lifeline.getsockname()[:2]
 
     def ping(self) -> tuple[int, bool]:
-        """The memory that snapshots could have, and whether the fork server is alive."""
+        """Return the memory that snapshots could have, and whether the fork server is alive."""
         held = sum(slot.size for _, slot in list(self._slots.values()))
         return free_memory() + held, self._server is not None and self._server.alive
 
     def prepare(self) -> tuple[str, dict[str, Any]]:
-        """Once ranks can be forked: the server's address, and what the node is like."""
+        """Start the fork server if need be. Once ranks can be forked, return its address and the node's facts."""
         if self._server is None or not self._server.alive:
             self._server = ForkServer(self._device)
         return self._server.address, describe_node(self._server, self._device) | {"keeper_pid": os.getpid()}
@@ -91,7 +91,10 @@ class NodeAgent:
         return cache_root()
 
     def copy_tokens(self, store: Store, names: list[str]) -> Path:
-        """Into this node's own cache, whose root is returned. Ranks fetch whatever else they read as they go."""
+        """Copy these token files into this node's cache, and return its root.
+
+        Ranks fetch whatever else they read as they go.
+        """
         cache = Cache(cache_root(), store)
         self._claims.append(Claim(cache.root / FETCHED))
         with contextlib.suppress(DamagedCache):  # a rank will find that too, and have the cache built again
@@ -99,7 +102,7 @@ class NodeAgent:
         return cache.root
 
     def find(self, bundle: Bundle) -> Path | None:
-        """Where this node has the files already."""
+        """Return the folder in which this node has the bundle's files already, or None."""
         if not bundle.missing(bundle.root):
             return bundle.root
         root = cache_home() / bundle.name
@@ -107,7 +110,7 @@ class NodeAgent:
         return None if bundle.missing(root) else root
 
     def fetch(self, bundle: Bundle, run: Location) -> Path:
-        """Where the files now are."""
+        """Copy the bundle's missing files from the run's folder, and return the local folder that now has them."""
         root = cache_home() / bundle.name
         copy_files(bundle.missing(root), run / bundle.name, Location.of(root))
         return root
@@ -154,7 +157,10 @@ class NodeAgent:
         return 0.0
 
     def send(self, key: str, iteration: int, address: tuple[str, int], password: bytes) -> float | None:
-        """The CPU seconds spent, or None unless the slot held that iteration throughout."""
+        """Send a slot to another node's agent, and return the CPU seconds spent.
+
+        Return None unless the slot held that iteration throughout.
+        """
         started = time.thread_time()
         with socket.create_connection(address, _SILENCE_SECONDS) as connection:
             slot = self._slots[key][1]
@@ -165,12 +171,12 @@ class NodeAgent:
         return time.thread_time() - started if slot.stamp == iteration else None
 
     def inventory(self) -> list[tuple[Snapshot, str]]:
-        """The snapshots that are whole, each with its path."""
+        """Return the snapshots that are whole, each with its path."""
         entries = list(self._slots.values())
         return [(snapshot, slot.path) for snapshot, slot in entries if slot.stamp == snapshot.progress.iteration]
 
     def free_snapshots(self, newest: int, spared: int | None) -> None:
-        """Those of the generations before `newest`, except `spared`."""
+        """Free the snapshots of the generations before `newest`, except `spared`."""
         with self._lock:
             for key, (snapshot, _) in list(self._slots.items()):
                 if snapshot.generation != spared and snapshot.generation < newest:

@@ -144,8 +144,10 @@ class AgentConnection:
         self.gone.set()
 
     def _watch_lifeline(self, address: tuple[str, int]) -> None:
-        """The kernel tells of a killed process at once, where Ray takes seconds. Only a refusal after a connection
-        counts, since a firewall may refuse them all or cut an idle one."""
+        """Notice that the agent has been killed, which the kernel tells at once and Ray only after seconds.
+
+        Only a refusal after a connection counts, since a firewall may refuse them all or cut an idle one.
+        """
         has_connected = False
         while not self.gone.is_set():
             try:
@@ -181,7 +183,7 @@ class AgentConnection:
         return ReadyNode(server, facts, tokens, inputs)
 
     def _provide_tokens(self) -> Path:
-        """The root of the cache that the node's ranks are to use."""
+        """Make the tokens available on the node, and return the root of the cache that its ranks are to use."""
         data = self._needs.data
         if not data.all_corpora:
             return self._get(self.actor.local_cache_root.remote())
@@ -201,7 +203,7 @@ class AgentConnection:
         return data.root
 
     def _provide(self, bundle: Bundle) -> Path:
-        """Where the node has these files, after fetching them by way of the run's folder if it must."""
+        """Return where the node has these files, after fetching them by way of the run's folder if it must."""
         if (root := self._get(self.actor.find.remote(bundle))) is not None:
             return root
         with self._uploading:

@@ -15,7 +15,10 @@ from packtrain.node.messages import Failure
 
 
 class Aggregator:
-    """It holds nothing that the others cannot say again, so it may be killed at any time."""
+    """Relays between the rank groups and the driver.
+
+    It holds nothing that they cannot say again, so it may be killed at any time.
+    """
 
     def __init__(self, run: str) -> None:
         self._run = run

@@ -17,7 +17,7 @@ class Autoscaler:
 
 
 def find_autoscaler(gcs_address: str) -> Autoscaler | None:
-    """It is found only from the head, where a job's driver runs."""
+    """Find the cluster's autoscaler, or return None. It can be found only from the head, where a job's driver runs."""
     if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):  # it runs in a container of its own
         return Autoscaler(adds_gpus=None)
     for process in psutil.process_iter(["cmdline"]):

@@ -19,7 +19,10 @@ from packtrain.node.processes import RankProcesses
 
 
 class CallRelay:
-    """For one generation. The group's thread calls it, and `later` runs a function on that thread."""
+    """Passes one generation's calls to a group's ranks, and their answers back.
+
+    The group's thread calls it, and `later` runs a function on that thread.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class CallRelay:
         self._pass_on_the_finish()
 
     def _pass_on_the_finish(self) -> None:
-        """After every call, so that all ranks finish at the same one."""
+        """Pass on the order to finish only after every call, so that all ranks finish at the same one."""
         if self._orders.finish and self._delivered == self._fetched:
             self._send_to_all(self._orders.finish)
 

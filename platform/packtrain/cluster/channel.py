@@ -41,15 +41,15 @@ class Channel:
             self.aggregator.post.remote(self.orders)
 
     def lose(self, epoch: int, cause: Failure) -> None:
-        """For a placement whose controller cannot say so any more."""
+        """Note the loss of a worker set whose Ray Train controller cannot report it any more."""
         self._lost[epoch] = cause
 
     def wake(self) -> None:
-        """Ends the wait in `receive`. Any thread may call it."""
+        """End the wait in `receive`. Any thread may call this."""
         self.aggregator.wake.remote()
 
     def print(self, line: str) -> None:
-        """Into the aggregator's log. The dashboard shows a driver's own only if it was submitted as a job."""
+        """Print a line in the aggregator's log. The dashboard shows a driver's log only if it runs as a job."""
         self._lines.append(line)
 
     def receive(self, hurried: bool = False) -> list[tuple[int, Any]]:

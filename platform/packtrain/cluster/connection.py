@@ -21,7 +21,7 @@ _CONNECT_SECONDS = 5.0
 
 
 def _require_a_listener(address: str) -> None:
-    """Ray itself would go on trying for many minutes."""
+    """Refuse an address at which nothing listens. Ray itself would go on trying for many minutes."""
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()

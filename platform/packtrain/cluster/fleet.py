@@ -28,7 +28,7 @@ _LISTING_SECONDS = 5.0
 
 class Fleet:
     def __init__(self, needs: Needs, embedded: bool, unfit: Callable[[dict[str, Any]], str | None]) -> None:
-        """`unfit` says, from a node's facts, why it cannot run the recipe."""
+        """Begin without any agents. `unfit` says, from a node's facts, why it cannot run the recipe."""
         self._unfit = unfit
         self._see_folder = set[str]()
         self.needs = needs
@@ -43,7 +43,10 @@ class Fleet:
         self._refresh_at = 0.0
 
     def observe(self, fresh: bool = False) -> dict[str, Node]:
-        """The agents as they are now; what Ray says of the nodes may be a moment old, unless it is to be `fresh`."""
+        """Describe each living node, with its agent as it is now.
+
+        What Ray says of the nodes may be a moment old, unless `fresh` is set.
+        """
         if fresh or time.monotonic() >= self._refresh_at:
             self._refresh_at = time.monotonic() + self._refresh_seconds
             self.nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
@@ -96,7 +99,10 @@ class Fleet:
         return {node: agent.actor for node, agent in self.agents.items()}
 
     def list_snapshots(self) -> dict[str, list[Snapshot]]:
-        """Only while no rank runs. An agent that does not answer is given up."""
+        """Return the snapshots that each node holds, and give up on any agent that does not answer.
+
+        Call it only while no rank runs.
+        """
         calls = {node: agent.actor.inventory.remote() for node, agent in self.agents.items() if agent.heard is not None}
         answered = ray.wait(list(calls.values()), num_returns=len(calls), timeout=_LISTING_SECONDS)[0] if calls else []
         held: dict[str, list[tuple[Snapshot, str]]] = {}
@@ -116,7 +122,7 @@ class Fleet:
     def snapshot_saver(
         self, snapshot: CompleteSnapshot, holders: Mapping[str, str], store: CheckpointStore
     ) -> Callable[[], list[Shard]]:
-        """A call, for any thread, that has the agents write it as a checkpoint's shards."""
+        """Return a function, safe on any thread, that has the agents write the snapshot as a checkpoint's shards."""
         actors = self.actors()
         attempt = self.attempt
 

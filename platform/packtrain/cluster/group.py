@@ -67,7 +67,10 @@ class _Generation:
 
 
 class RankGroup:
-    """One thread does everything; others only wait for Ray and hand it the results."""
+    """Starts, watches and ends a group's ranks.
+
+    One thread does everything; others only wait for Ray and hand it the results.
+    """
 
     def __init__(self, aggregator: Any) -> None:
         self._aggregator = aggregator

@@ -8,7 +8,10 @@ import ray
 
 
 def helper_actor(kind: type, node: str | None = None, **options: Any) -> Any:
-    """For this node, by default the driver's. Unless its strategy is stated, Ray puts an actor in its caller's
-    placement group, as a Tune trial has one, and there it could reach no other node."""
+    """Return the class as a Ray actor class that is pinned to this node, by default the driver's.
+
+    Unless its strategy is stated, Ray puts an actor in its caller's placement group, as a Tune trial has one, and there
+    it could reach no other node.
+    """
     on_the_node = {"ray.io/node-id": node or ray.get_runtime_context().get_node_id()}
     return ray.remote(num_cpus=0, label_selector=on_the_node, scheduling_strategy="DEFAULT", **options)(kind)

@@ -26,7 +26,10 @@ class LazyDashboard:
         self.address = f"{_HOST}:{self._listener.getsockname()[1]}"
 
     def serve(self, start: Callable[[], str]) -> NoReturn:
-        """`start` returns the real dashboard's address. Ray's processes die with the thread that calls this."""
+        """Relay each connection to the real dashboard, and start that at the first one.
+
+        `start` returns the real dashboard's address. Ray's processes die with the thread that calls this.
+        """
         address = ""
         while True:
             client = self._listener.accept()[0]

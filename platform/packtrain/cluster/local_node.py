@@ -69,7 +69,7 @@ class LocalNode:
         self._facts: dict[str, str] | None = None
 
     def wait(self) -> dict[str, str]:
-        """Its `address` and `node_id`, once it is up."""
+        """Wait until the node is up, and return its `address` and `node_id`."""
         assert self._process.stdout is not None
         if self._facts is None:
             self._facts = json.loads(self._process.stdout.readline() or '{"error": "its guardian died"}')
@@ -83,7 +83,10 @@ class LocalNode:
 
 
 def _private_home(scratch: Path) -> Path:
-    """The user's home, plus the file without which a head asks cloud metadata addresses for its provider."""
+    """Build a home folder that mirrors the user's, with one more file.
+
+    Without that file, a head asks cloud metadata addresses for its provider.
+    """
     real = Path.home()
     home = scratch / "home"
     home.mkdir()

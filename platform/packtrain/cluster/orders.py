@@ -54,12 +54,12 @@ class Orders:
 
 
 def report_seconds(orders: Orders) -> float:
-    """How often a group reports when it has nothing to say. Each report costs the aggregator a call of Ray's."""
+    """Return how often a group reports when it has nothing to say. Each report costs the aggregator a call of Ray's."""
     return HEARTBEAT_SECONDS * (2 if orders.placement and len(orders.placement.nodes) > _MANY_GROUPS else 1)
 
 
 def pack_report(status: GroupStatus, messages: list[tuple[int, Any]]) -> bytes:
-    """The aggregator only hands on the status, so it is spared unpickling that."""
+    """Pickle a group's report. The status is pickled apart, since the aggregator only hands it on."""
     key = (status.epoch, status.index)
     condition = (status.generation, status.state)
     return pickle.dumps((key, condition, pickle.dumps(status), messages))

@@ -27,7 +27,7 @@ _ROW_GROUP_BYTES = 1 << 23
 
 
 def with_datasets_stored(recipe: Recipe, connection: Connection, log: Log) -> Recipe:
-    """The recipe, with each Ray dataset replaced by the path of its files."""
+    """Return the recipe with each Ray dataset written out, and replaced by the path of its files."""
     overrides: dict[str, Any] = {}
     for key, source in recipe.sources_by_key().items():
         if source.is_ray_dataset:
@@ -41,7 +41,10 @@ def with_datasets_stored(recipe: Recipe, connection: Connection, log: Log) -> Re
 
 
 def _store(key: str, dataset: Any, home: Location) -> Location:
-    """Rows that `home` has already, in whatever order and blocks, keep their files, and so their tokens."""
+    """Write a Ray dataset to Parquet files below `home`, and return their folder.
+
+    Rows that `home` has already, in whatever order and blocks, keep their files, and so their tokens.
+    """
     folder = home / uuid.uuid4().hex[:16]
     landmark = Landmark.placed(home)
     try:
@@ -60,7 +63,10 @@ def _store(key: str, dataset: Any, home: Location) -> Location:
 
 
 def _write(key: str, dataset: Any, folder: Location, landmark: Landmark) -> dict[str, int]:
-    """Each file's name, with the sum of its rows' hashes. Nothing else comes back to this process."""
+    """Have Ray's tasks write the dataset, and return each file's name with the sum of its rows' hashes.
+
+    Nothing else comes back to this process.
+    """
     options = {"batch_size": None, "batch_format": "pyarrow", "fn_args": (folder, landmark)}
     try:
         written = dataset.map_batches(_write_block, **options).take_all()
@@ -89,7 +95,7 @@ def _write_block(block: pa.Table, folder: Location, landmark: Landmark) -> dict[
 
 
 def _plain(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """Ray's own column types hold arrays and pickled objects. They become lists, and JSON text as in a CSV cell."""
+    """Convert Ray's own column types: arrays become lists, and pickled objects JSON text as in a CSV cell."""
     if not isinstance(column.type, pa.BaseExtensionType):
         return column
     values = [value.tolist() if hasattr(value, "tolist") else value for value in column.to_pylist()]

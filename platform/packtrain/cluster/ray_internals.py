@@ -33,7 +33,7 @@ def start_node(settings: dict[str, Any], scratch: Path) -> tuple[dict[str, str],
 
     class Prompt(Node):
         def start_api_server(self, **_: Any) -> None:
-            """Ray would wait seconds for the dashboard before the node can be used."""
+            """Skip the dashboard, for which Ray would wait seconds before the node can be used."""
             self._webui_url = ""
 
     head = settings["gcs_address"] is None
@@ -69,25 +69,25 @@ def start_node(settings: dict[str, Any], scratch: Path) -> tuple[dict[str, str],
 
 
 def address_of_auto() -> str | None:
-    """Where `ray.init("auto")` would look for its cluster."""
+    """Return the address at which `ray.init("auto")` would look for its cluster, or None."""
     with contextlib.suppress(ConnectionError):
         return ray._private.services.canonicalize_bootstrap_address("auto")
     return None
 
 
 def forwards_actors_output() -> bool:
-    """Whether this process prints what its actors print, as after a `ray.init` with its default settings."""
+    """Return whether this process prints what its actors print, as after a `ray.init` with its default settings."""
     thread = getattr(ray._private.worker.global_worker, "logger_thread", None)
     return bool(thread and thread.is_alive())
 
 
 def dashboard_address() -> str | None:
-    """None until the cluster's dashboard is up."""
+    """Return the address of the cluster's dashboard, or None until that is up."""
     return ray._private.services.get_webui_url_from_internal_kv() or None
 
 
 def actor_bundle_index() -> int:
-    """In an actor: the number of its bundle in its placement group."""
+    """Return the number of the calling actor's bundle in its placement group."""
     names = ray._private.worker.global_worker.core_worker.resource_ids()
     return next(int(found[1]) for name in names if (found := re.search(r"_group_(\d+)_[0-9a-f]+$", name)))
 
@@ -98,7 +98,7 @@ def on_loopback() -> contextlib.AbstractContextManager[object]:
 
 
 def silent_raylets() -> contextlib.AbstractContextManager[object]:
-    """They print every worker's and node's death, which the run's log tells better, and once."""
+    """Silence the raylets, which print every worker's and node's death. The run's log tells that better, and once."""
     return mock.patch.object(ray._private.worker, "_worker_logs_enabled", False)
 
 
@@ -107,18 +107,20 @@ def available_resources() -> dict[str, dict[str, float]]:
 
 
 def draining_nodes() -> set[str]:
-    """Nodes with a drain or preemption notice."""
+    """Return the ids of the nodes that have a drain or preemption notice."""
     return set(state.state.get_draining_nodes())
 
 
 def session_folder() -> str:
-    """Where Ray keeps this cluster's logs on this node."""
+    """Return the folder in which Ray keeps this cluster's logs on this node."""
     return ray._private.worker._global_node.get_session_dir_path()
 
 
 def drainer(node_id: str | None) -> Callable[[float, str], str]:
-    """A call that gives a node, by default this process's own, notice of its preemption at a time. It returns the
-    node's id, and works after this process has disconnected."""
+    """Return a function that gives a node, by default this process's, notice of its preemption at a given time.
+
+    The function returns the node's id, and works after this process has disconnected.
+    """
     from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
     address = ray.get_runtime_context().gcs_address

@@ -47,7 +47,7 @@ _SETTINGS = {
 
 
 def memory_kill(error: BaseException | None, node: str | None = None) -> Failure | None:
-    """The fault, if Ray's memory monitor caused this error. Ray wraps its verdict in various errors, as text."""
+    """Return the fault if Ray's memory monitor caused this error. Ray wraps its verdict in various errors, as text."""
     if not isinstance(error, OutOfMemoryError) and not _MEMORY_KILL.search(str(error)):
         return None
     return Failure(
@@ -60,7 +60,7 @@ class _Closing(Exception):
 
 
 class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
-    """Runs in Ray Train's controller."""
+    """Makes Ray Train's scaling and failure decisions from the driver's orders. It runs in Ray Train's controller."""
 
     def __init__(self, scaling: Any, aggregator: Any, autoscale: bool) -> None:
         super().__init__(scaling)
@@ -106,7 +106,7 @@ class _Steering(ScalingPolicy, FailurePolicy, WorkerGroupCallback):
         return self._next_placement()
 
     def make_decision(self, training_failed_error: Any) -> Any:
-        """The driver counts retries; here every loss of workers is one to come back from."""
+        """Tell Ray Train to come back from every loss of workers, since it is the driver that counts retries."""
         failures = getattr(training_failed_error, "worker_failures", None)
         if self._orders.closing:
             return FailureDecision.RAISE
@@ -138,7 +138,7 @@ def _named_worker(run: str, largest: Layout) -> type:
         __qualname__ = "RankGroup"  # the dashboard's name for the class
 
         def __repr__(self) -> str:
-            """Ray asks once, when the actor is made, and shows the answer in the dashboard."""
+            """Name the group for the dashboard. Ray asks for this once, when the actor is made."""
             first, *others = largest.ranks_of_group(actor_bundle_index())
             place = largest.place_of(first)
             ranks = f"{first}-{others[-1]}" if others else first
@@ -160,7 +160,10 @@ class _WorkerGroup(WorkerGroup):
 
 
 class _NoBarrier:
-    """In place of the actor behind `ray.train.report`, which no group calls: seconds of imports for each placement."""
+    """Stands in for the actor behind `ray.train.report`.
+
+    No group calls that, and its actor would cost seconds of imports for each placement.
+    """
 
     @classmethod
     def install(cls) -> None:
@@ -176,14 +179,20 @@ class _NoBarrier:
 
 
 def _kill_workers_at_once() -> None:
-    """Ray Train would give them 5 seconds to shut down, and wait that long for a lost node. They hold no state."""
+    """Have Ray Train kill its workers at once, since they hold no state.
+
+    It would otherwise give them 5 seconds to shut down, and wait that long for a lost node.
+    """
     from ray.train.v2._internal.execution.worker_group import state
 
     state._shutdown_workers = functools.partial(state._shutdown_workers, patience_s=0)
 
 
 def _name_placement_groups(prefix: str) -> None:
-    """One outlives a controller that is killed, and only its name then tells whose it was."""
+    """Have Ray Train name its placement groups.
+
+    A placement group outlives a controller that is killed, and only its name then tells whose it was.
+    """
     from ray.train.v2._internal.execution.worker_group import worker_group
 
     def named(**options: Any) -> PlacementGroup:
@@ -202,7 +211,10 @@ class _Trainer(DataParallelTrainer):
     steering: _Steering
 
     def _create_default_callbacks(self) -> list[Any]:
-        """None: each would start an actor, seconds of imports, for datasets and backends that ranks do not use."""
+        """Use no callbacks. Each would start an actor, with seconds of imports, for features that ranks do not use.
+
+        Those are Ray Train's datasets and backends.
+        """
         return []
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
@@ -234,7 +246,7 @@ class _Trainer(DataParallelTrainer):
 
 
 class Workers:
-    """Ray Train's `fit`, in a thread. It returns when the orders say `closing`."""
+    """Runs Ray Train's `fit` in a thread, until the orders say `closing`."""
 
     def __init__(
         self, aggregator: Any, run: str, resources: dict[str, int], parallel: Parallel, most: int, autoscale: bool

@@ -30,7 +30,7 @@ _STORE = "store"
 
 
 class _Targets(NamedTuple):
-    """How a node tells that the driver's folders are the ones that it has at those paths."""
+    """Landmarks by which a node tells that the driver's folders are the ones that it has at those paths."""
 
     cache: Landmark
     store: Landmark | None
@@ -42,7 +42,7 @@ def _tokenize_on_one_core(codec: Codec, documents: list[Document], numbers: list
 
 
 def _read_on_one_core(reading: Reading, spans: list[Span], cache: Cache, targets: _Targets) -> tuple[str, Any]:
-    """Where the results went, and what stopped the reading, if anything did."""
+    """Read and tokenise spans in a Ray task. Return where the results went, and any cause of an early stop."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     to_store = cache.publishes or not cache.writes_here or not targets.cache.is_in_sight()
     if to_store and not (targets.store and targets.store.is_in_sight()):
@@ -67,7 +67,7 @@ class _OnOneThread(Tokenizing):
 
 
 def _units(spans: Sequence[Span]) -> Iterator[list[Span]]:
-    """Small files go together."""
+    """Group the spans into the work of one task each, so that small files go together."""
     unit = list[Span]()
     size = 0
     for span in spans:
@@ -81,7 +81,9 @@ def _units(spans: Sequence[Span]) -> Iterator[list[Span]]:
 
 
 class ClusterTokenizing(Tokenizing):
-    """Each task reads its spans and stores what it makes of them. Ray runs it again if its node is lost.
+    """Tokenises with Ray tasks, each of which reads its spans and stores the result.
+
+    Ray runs a task again if its node is lost.
 
     What a node cannot see, such as a dataset in the driver's memory, the driver reads, and the tasks only tokenise.
     """
