@@ -47,7 +47,10 @@ class SubmissionFindings:
         self._unchecked.append(text)
 
     def unchecked(self, has_run_before: bool) -> Iterator[str]:
-        """A folder that is not here is taken for a new run's, unless something suggests that it is the cluster's."""
+        """Yield what could not be checked on this machine.
+
+        A folder that is not here is taken for a new run's, unless something suggests that it is the cluster's.
+        """
         yield from self._unchecked
         if not self.sees_its_checkpoint and (has_run_before or not _is_in_reach(self.folder)):
             yield f"whether the recipe differs from that of a run in {self.folder}, since no checkpoint is in sight"
@@ -63,7 +66,7 @@ def _is_in_reach(folder: Location) -> bool:
 
 
 def with_the_runs_defaults(recipe: Recipe) -> Recipe:
-    """Where the run's folder is in sight, read the recipe's sources here as the job will read them."""
+    """Give the recipe its run's defaults, if the folder is in sight, so that sources are read as the job reads them."""
     folder = RunFolder(Location.of(recipe.run.dir or ""))
     with contextlib.suppress(OSError):
         return with_the_defaults_it_began_with(recipe, folder) if _is_in_reach(folder.location) else recipe
@@ -71,7 +74,10 @@ def with_the_runs_defaults(recipe: Recipe) -> Recipe:
 
 
 def check_locally(recipe: Recipe, accept_changes: bool) -> SubmissionFindings:
-    """Raises for a mistake. What is not on this machine may well be on the cluster, so that is only noted."""
+    """Check the recipe as far as this machine can, and raise for a mistake.
+
+    What is not on this machine may well be on the cluster, so that is only noted.
+    """
     for key, source in recipe.sources_by_key().items():
         if source.is_ray_dataset:
             raise InputError(
@@ -124,13 +130,13 @@ def _objective(recipe: Recipe, findings: SubmissionFindings) -> ObjectiveCode | 
 
 
 def _require_the_code_here(key: str, module: str | None, folder: str | None) -> None:
-    """A module that does not go with the job may be installed on the cluster."""
+    """Raise `OutOfReach` for a module that is not here. One that does not go with the job may be on the cluster."""
     if module and not folder and not importlib.util.find_spec(module.partition(".")[0]):
         raise OutOfReach(f"{key}: {module} is not on this machine")
 
 
 def _require_here(key: str, name: str | None) -> None:
-    """A hub id is left to the hub."""
+    """Raise `OutOfReach` for a folder or a run that is not on this machine. A hub id is left to the hub."""
     if name and (os.path.isabs(name) or is_run(name)) and not _is_a_folder_here(name):
         raise OutOfReach(f"{key}: {name} is not on this machine")
 
@@ -157,7 +163,10 @@ def _model(recipe: Recipe, objective: ObjectiveCode) -> tuple[ModelConfig, Codec
 
 
 def _is_here(source: Source) -> bool:
-    """A relative path that matches nothing here cannot match anything in the job either."""
+    """Return whether a source can be checked on this machine.
+
+    A relative path always can: if it matches nothing here, it cannot match anything in the job either.
+    """
     if source.path is None or not Location.of(source.path).is_local:
         return False
     if not os.path.isabs(source.path) or is_saved_dataset(source.path):
@@ -169,7 +178,7 @@ def _is_here(source: Source) -> bool:
 
 
 def _newest_checkpoint(folder: RunFolder) -> StoredCheckpoint | None:
-    """One that an earlier release wrote has no history to compare with."""
+    """Return the run's newest checkpoint, unless an earlier release wrote it without a history to compare with."""
     with contextlib.suppress(OSError):
         if (
             checkpoint := next(folder.checkpoints.newest_first(warn_of_damage), None)

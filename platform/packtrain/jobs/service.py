@@ -66,7 +66,7 @@ class Job:
 
     @property
     def stops_cleanly(self) -> bool:
-        """Whether `ray job stop` leaves it the time for a checkpoint."""
+        """Whether `ray job stop` leaves the job the time for a checkpoint."""
         return JOB_VARIABLES.keys() <= self.environment.get("env_vars", {}).keys()
 
 
@@ -146,7 +146,7 @@ class JobService:
                     self._client.delete_job(job.id)
 
     def jobs(self) -> list[Job]:
-        """The newest first."""
+        """Return the cluster's submitted jobs, the newest first."""
         with self._asking():
             found = [Job.of(details) for details in self._client.list_jobs() if details.submission_id]
         return sorted(found, key=lambda job: -job.started)
@@ -160,7 +160,7 @@ class JobService:
             return self._client.get_job_logs(job)
 
     def follow(self, job: str) -> Iterator[str]:
-        """Pieces of the log until the job ends. The loop has its own thread, since a notebook's is running."""
+        """Yield pieces of the job's log until it ends. The event loop gets a thread, since a notebook's is running."""
         import asyncio
         import threading
 
@@ -189,7 +189,10 @@ class JobService:
 
 
 def _dashboard_in(variable: str) -> str:
-    """The variable may also name a head's own port, which is no use here; that head's dashboard is then meant."""
+    """Return the dashboard's URL from an environment variable.
+
+    The variable may also name a head's own port, which is no use here; that head's dashboard is then meant.
+    """
     address = os.environ.get(variable, "")
     if "://" in address:
         return address

@@ -30,7 +30,10 @@ RECIPE = "recipe.yaml"
 
 
 def pack(recipe: Recipe, folder: Path) -> None:
-    """What does not fit, and any absolute path that is not on this machine, is left for the cluster to find."""
+    """Fill the job's folder with the recipe, and with the local files that can go along.
+
+    What does not fit, and any absolute path that is not on this machine, is left for the cluster to find.
+    """
     packer = _Packer(folder, recipe.defaults_version)
     model = recipe.model
     data = recipe.data
@@ -69,7 +72,10 @@ def _local_files(named: NamedInput) -> dict[str, str]:
 
 
 def typed_overrides(recipe: Recipe) -> list[str]:
-    """Those that steer a run. The job's recipe has their values already, but cannot tell that they were typed."""
+    """Return the overrides that steer a run, for the job's command line.
+
+    The job's recipe has their values already, but cannot tell that they were overrides.
+    """
     values = recipe.by_key() | {f"data.sources.{n}.weight": each.weight for n, each in enumerate(recipe.data.sources)}
     typed = {"optim.groups" if key.startswith("optim.groups.") else key for key in recipe.typed}
     steering = (key for key in sorted(typed) if key in (*CHANGEABLE, "defaults_version") or SOURCE_KEY.fullmatch(key))
