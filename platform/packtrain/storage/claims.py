@@ -12,7 +12,7 @@ SUFFIX = ".use"
 
 
 class Claim:
-    """It holds for as long as this object lives. Its file's time says when the folder was last used."""
+    """Marks a folder as in use for as long as this object lives. Its file's time says when the folder was last used."""
 
     def __init__(self, folder: Path) -> None:
         with contextlib.suppress(OSError):  # what cannot be written cannot be pruned either
@@ -37,6 +37,6 @@ def is_claimed(folder: Path) -> bool:
 
 
 def hold_back_claims(parent: Path, stack: contextlib.ExitStack) -> None:
-    """Blocks new claims on the folders in this one, until the stack is closed."""
+    """Block new claims on the folders in `parent`, until the stack is closed."""
     parent.mkdir(parents=True, exist_ok=True)
     fcntl.flock(stack.enter_context(open(parent / SUFFIX, "a+b")), fcntl.LOCK_EX)  # noqa: SIM115

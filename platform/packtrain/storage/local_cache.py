@@ -19,7 +19,10 @@ def cache_home(stated: str | None = None) -> Path:
 
 
 def remembered_hash(location: Location, cache: Path) -> str:
-    """A large local file's hash is remembered under its change time, which no edit can keep or set back."""
+    """Return the hash of a file's content.
+
+    A large local file's hash is remembered under its change time, which no edit can keep or set back.
+    """
     memo = None
     if (
         location.is_local

@@ -39,25 +39,28 @@ _GUARDS: dict[str, Callable[[], None]] = {}  # by the path of a folder
 
 
 def is_temporary(name: str) -> bool:
-    """Whether it is the name that `create` gives a file until it is whole."""
+    """Return whether this is a name that `create` gives a file until it is whole."""
     return re.search(r"\.[0-9a-f]{8}\.tmp$", name) is not None
 
 
 def make_room_for_open_files(count: int) -> bool:
-    """Raise this process's limit as far as it may. Returns whether it can then keep this many open, and still work."""
+    """Raise this process's limit of open files as far as it may.
+
+    Return whether it can then keep `count` files open, and still work.
+    """
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     return count + _SPARE_FILES < hard
 
 
 def map_in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    """Maps over the items in threads, for calls that mostly wait for an object store."""
+    """Map the function over the items in threads, for calls that mostly wait for an object store."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
         return list(threads.map(function, items))
 
 
 def copy_files(names: Iterable[str], source: Location, target: Location) -> None:
-    """Copies files from one folder to another, several at a time."""
+    """Copy files from one folder to another, several at a time."""
     with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
         list(threads.map(lambda name: (source / name).copy_to(target / name), names))
 
@@ -71,7 +74,7 @@ def _file_system(uri: str) -> tuple[fs.FileSystem, str]:
 
 
 class _Flushing(io.RawIOBase):
-    """Arrow queues an upload's parts without limit, until it is told to flush."""
+    """An upload stream that flushes as it goes. Arrow queues an upload's parts without limit until it is told to."""
 
     def __init__(self, stream: pa.NativeFile) -> None:
         self._stream = stream
@@ -115,7 +118,10 @@ class Location:
 
     @classmethod
     def of_open(cls, file: IO[bytes]) -> Location:
-        """It need have no name, as a temporary file that a kill is not to leave behind."""
+        """Return the location of an open file.
+
+        It need have no name, as with a temporary file that a kill is not to leave behind.
+        """
         return cls(f"/proc/self/fd/{file.fileno()}")
 
     def __truediv__(self, name: str) -> Location:
@@ -161,7 +167,7 @@ class Location:
         return retrying(lambda: system.get_file_info(path))
 
     def size(self) -> int | None:
-        """None unless this is a file."""
+        """Return the file's size in bytes, or None unless this is a file."""
         info = self._info()
         return info.size if info.is_file else None
 
@@ -169,14 +175,14 @@ class Location:
         return self._info().type == fs.FileType.Directory
 
     def names(self, recursive: bool = False, patient: bool = True) -> list[str]:
-        """What this folder holds, sorted; with `recursive`, the relative paths of all files below it."""
+        """List what this folder holds, sorted. With `recursive`, list the relative paths of all files below it."""
         system, path = self._resolve()
         selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive)
         found = retrying(lambda: system.get_file_info(selector)) if patient else system.get_file_info(selector)
         return sorted(info.path[len(path) :].strip("/") for info in found if info.is_file or not recursive)
 
     def sizes(self, recursive: bool = False) -> dict[str, int]:
-        """The sizes of the files in this folder, by their relative paths, from one listing."""
+        """Return the sizes of the files in this folder, by their relative paths, from one listing."""
         system, path = self._resolve()
         found = retrying(lambda: system.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive)))
         return {info.path[len(path) :].strip("/"): info.size for info in found if info.is_file}
@@ -195,7 +201,10 @@ class Location:
         return retrying(attempt)
 
     def reader(self) -> Callable[[int, int], bytes]:
-        """For many reads, each with an offset and a length. In an object store each is then one request, not two."""
+        """Return a function for many reads, each with an offset and a length.
+
+        In an object store, each read is then one request instead of two.
+        """
         if self.is_local:
             return self.read
         system, path = self._resolve()
@@ -203,7 +212,7 @@ class Location:
         return lambda offset, length: retrying(lambda: file.read_at(length, min(offset, file.size())))
 
     def version(self) -> tuple[int, str | None]:
-        """Its size, and what changes whenever its content does, if the storage has such a thing."""
+        """Return the file's size, and a tag that changes whenever its content does, if the storage has such a thing."""
         if self.is_local:  # no edit can keep the change time, or set it back
             stat = os.stat(self.path)
             return stat.st_size, f"{stat.st_mtime_ns} {stat.st_ctime_ns}"
@@ -220,7 +229,7 @@ class Location:
         return digest.hexdigest()
 
     def read_json(self) -> Any:
-        """None if the file is missing."""
+        """Read the file as JSON. Return None if it is missing."""
         try:
             # Arrow asks for the size and then for that many bytes, so an object replaced meanwhile is cut short.
             with contextlib.suppress(ValueError):

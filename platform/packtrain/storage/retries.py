@@ -22,7 +22,7 @@ _REGION_FIX = "The bucket is in another region; name its own in the URI, as in s
 
 
 def retrying(action: Callable[[], T]) -> T:
-    """Transient errors are retried. Those that waiting will not cure are raised at once."""
+    """Call `action`, and try again after a transient error. One that waiting will not cure is raised at once."""
     for delay in RETRY_DELAYS:
         try:
             return action()
@@ -36,7 +36,7 @@ def retrying(action: Callable[[], T]) -> T:
 
 
 def is_transient(error: OSError) -> bool:
-    """Whether waiting may cure it."""
+    """Return whether waiting may cure this error of the storage."""
     if error.errno is None:  # an object store's answer, of which Arrow gives only the text
         if not (answer := _S3_ERROR.search(str(error))):
             return not isinstance(error, FileNotFoundError)
