@@ -111,7 +111,10 @@ def _folder_input(name: str) -> _Input:
 def average(
     models: Sequence[str], out: Path, weights: Sequence[float] = (), precision: str | None = None
 ) -> dict[str, Any]:
-    """`out` is filled whole or left as it was. The weights are divided by their sum."""
+    """Write the weighted mean of the models to `out`, which is filled whole or left as it was.
+
+    The weights are divided by their sum.
+    """
     shares = _shares(models, weights)
     refuse_a_bad_target(out, precision)
     inputs = list(map(_open, models))
@@ -219,7 +222,7 @@ def _mean_model(
 
 
 def _mean(tensors: Iterator[Tensor], shares: Sequence[float]) -> Tensor:
-    """In fp64, so that equal values stay as they are."""
+    """Return the weighted sum of the tensors in fp64, so that equal values stay as they are."""
     total = next(tensors).double() * shares[0]
     for values, share in zip(tensors, shares[1:], strict=True):
         total.add_(values, alpha=share)

@@ -43,7 +43,10 @@ def prepare(recipe: Recipe, on_cluster: bool) -> PreparedData:
 
 
 def global_batch(recipe: Recipe, iteration: int) -> tuple[PreparedData, range]:
-    """Its samples' numbers, as the run in `run.dir` has it or would have it, however it was steered."""
+    """Return the prepared data, and the numbers of the samples in an iteration's global batch.
+
+    They are as the run in `run.dir` has them or would have them, however it was steered.
+    """
     folder = RunFolder(Location.of(recipe.run.dir or ""))
     recipe = with_models_pinned(recipe, folder if _can_list(folder) else None)
     with Log() as log:
@@ -84,7 +87,7 @@ def stored_step(recipe: Recipe, iteration: int) -> tuple[StepRows, Codec]:
 
 
 def rows_of(data: PreparedData, samples: range) -> Iterator[Rows]:
-    """A few at a time, since a batch of the longest samples would not fit in memory."""
+    """Read these samples a few at a time, since a batch of the longest samples would not fit in memory."""
     reader = Samples(data.plan, data.root)
     step = max(_TOKENS_AT_ONCE // data.plan.phase_of_sample(samples[0]).seq_len, 1)
     return (reader.train(samples[start : start + step]) for start in range(0, len(samples), step))
@@ -99,7 +102,7 @@ def whole_batch(data: PreparedData, samples: range) -> Rows:
 
 
 def _can_list(folder: RunFolder) -> bool:
-    """The recipe's data can be looked at from a machine that has no access to its run."""
+    """Return whether the run's folder can be read. A machine without access to it can still look at the data."""
     with contextlib.suppress(OSError):
         return folder.read_summary() is not None
     return False

@@ -108,7 +108,7 @@ def _on_its_initial_weights(checkpoint: StoredCheckpoint, run: Location) -> dict
 
 
 def _folder_or_adapter(target: str) -> dict[str, Any]:
-    """A folder that holds only a PEFT adapter stands for that adapter on the base that it names."""
+    """Return the recipe keys for a model's folder, or for a PEFT adapter on the base that it names."""
     folder = Path(target)
     if (folder / "config.json").exists() or not (folder / ADAPTER_CONFIG).exists():
         return {"model": {"source": target}}
@@ -122,7 +122,7 @@ def _folder_or_adapter(target: str) -> dict[str, Any]:
 def _recipe(
     target: str, described: dict[str, Any], data: str | None, overrides: Sequence[str], scratch: Path
 ) -> Recipe:
-    """Without data or tasks, a run is scored on its own tasks."""
+    """Build the recipe that scores the target. Without data or tasks, a run is scored on its own tasks."""
     recipe = Recipe.model_validate(_BASE).override(described | {"data.sources": [data or "DATA"]}).untyped()
     recipe = recipe.override(overrides)
     _refuse_idle_keys(recipe, recipe.typed, data is not None)

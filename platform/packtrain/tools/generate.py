@@ -25,7 +25,9 @@ def generate(target: str, prompt: str, max_tokens: int, temperature: float, seed
 def generate_each(
     target: str, prompts: Sequence[str | Conversation], max_tokens: int, temperature: float, seed: int, raw: bool
 ) -> Iterator[str]:
-    """With Transformers, as the exported model's users will: a run is exported to a temporary folder first.
+    """Yield an answer to each prompt, generated with Transformers as the exported model's users will.
+
+    A run is exported to a temporary folder first.
 
     Each prompt gets the answer that it would get alone.
     """

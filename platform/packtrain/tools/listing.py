@@ -21,7 +21,7 @@ _DEPTH = 3
 
 
 def list_runs(folder: str) -> list[dict[str, Any]]:
-    """The newest first. A folder that is no run is looked into, a few levels deep."""
+    """Describe the runs in a folder, the newest first. A folder that is no run is searched a few levels deep."""
     root = Location.of(folder)
     try:
         if not root.is_dir():

@@ -13,7 +13,10 @@ from packtrain.recipe.paths import shipped_folder
 
 
 def install(folder: str | None) -> dict[str, str]:
-    """`folder` is a Ray session's `metrics` folder; by default the newest session's. Returns what was written."""
+    """Install the dashboard and the alert rules, and return the paths that were written.
+
+    `folder` is a Ray session's `metrics` folder, by default the newest session's.
+    """
     session = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp") / "ray" / "session_latest"
     root = Path(folder or os.environ.get("RAY_METRICS_OUTPUT_ROOT") or session / "metrics").absolute()
     config = root / "prometheus" / "prometheus.yml"
@@ -38,7 +41,10 @@ def install(folder: str | None) -> dict[str, str]:
 
 
 def _token_file(folder: Path) -> Path | None:
-    """Ray's nodes want the cluster's token for their metrics, and its own configuration sends none."""
+    """Return a file with the cluster's token for Prometheus, or None if there is no token.
+
+    Ray's nodes want the token for their metrics, and Ray's own configuration sends none.
+    """
     if token := os.environ.get("RAY_AUTH_TOKEN", "").strip():
         file = folder / "packtrain-token"
         file.touch(0o600)

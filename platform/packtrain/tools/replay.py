@@ -101,7 +101,7 @@ def _with_fewest_replicas(recipe: Recipe) -> dict[str, Any]:
 
 
 def with_micro_sizes(recipe: Recipe, sizes: Mapping[int, int]) -> Recipe:
-    """`sizes` holds what `auto` came to, by the first iteration of each phase."""
+    """Return the recipe with these micro-batch sizes: what `auto` came to, by each phase's first iteration."""
     phases = [
         {"start": each.start, "set": each.set | {"batch.micro_size": at(sizes, each.start)}} for each in recipe.phases
     ]

@@ -15,7 +15,7 @@ _TOKEN_SECONDS = 60
 
 
 def read_notice(address: str) -> float | None:
-    """The time at which the instance will be taken away, if there is a notice. It speaks IMDSv2."""
+    """Return the time at which the instance will be taken away, or None without a notice. It speaks IMDSv2."""
     with requests.Session() as session:
         session.trust_env = False  # a proxy would answer for another machine
         lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": str(_TOKEN_SECONDS)}
@@ -37,7 +37,7 @@ def read_notice(address: str) -> float | None:
 
 
 def watch(address: str, node_id: str | None, interval: float) -> dict[str, object]:
-    """Returns once a notice has come and the node is draining. `node_id` defaults to this machine's node."""
+    """Wait for a spot notice, and then drain the node. `node_id` defaults to this machine's node."""
     address = address.rstrip("/")
     try:
         deadline = read_notice(address)

@@ -46,7 +46,10 @@ _SLICE = 1 << 24
 def verify(
     recipe: Recipe, log: Log, iterations: int = 3, shrink: bool | None = None, entry: str = TRAIN
 ) -> dict[str, Any]:
-    """Where phases change the layout, each one's in turn, up to the first that fails."""
+    """Train a few iterations at the recipe's layout and in one process, and compare the results.
+
+    Where phases change the layout, each is verified in turn, up to the first that fails.
+    """
     results = []
     for start in (1, *recipe.restarts):
         sections = {name: getattr(recipe.at(start), name) for name in ("parallel", "memory", "model")}
@@ -107,7 +110,7 @@ def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entr
 
 
 def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
-    """The same heads, vocabulary and options, so that it splits in the same way."""
+    """Return overrides for a small model with the same heads, vocabulary and options, so that it splits alike."""
     written = config.to_hf()
     small = family_of(written, config.implementation).shrunk(written, layers=recipe.parallel.pipeline + 1)
     model = {"config": small, "tokenizer": recipe.model.tokenizer or recipe.model.source}
@@ -125,7 +128,10 @@ def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
 
 
 def _for_a_shrunken_model(small: Recipe, recipe: Recipe, folder: Path) -> dict[str, Any]:
-    """The groups' globs that it has tensors for. Its teacher is the same model from another seed."""
+    """Return overrides that fit the recipe to the small model.
+
+    They keep the globs of `optim.groups` that it has tensors for. Its teacher is the same model from another seed.
+    """
     config = trained_config(small)
     overrides: dict[str, Any] = {"optim.groups": [group.model_dump() for group in groups_that_apply(recipe, config)]}
     if not recipe.objective.teacher:
@@ -175,7 +181,10 @@ def _relative(value: float | None, reference: float | None) -> float:
 
 
 def _tensor_errors(tested: StoredCheckpoint, reference: StoredCheckpoint) -> Iterator[tuple[str, str, float]]:
-    """In the order of the backward pass, so that the first to differ is the one nearest the cause."""
+    """Yield each tensor's relative error, for the gradients and then for the weights.
+
+    They come in the order of the backward pass, so that the first to differ is the one nearest the cause.
+    """
     readers = StateReader(tested.state), StateReader(reference.state)
     for what in ("gradient", "weight"):
         squares = {}

@@ -20,7 +20,7 @@ from packtrain_models.families.presets import PRESETS
 
 
 def short_names(locations: Sequence[Location]) -> list[str]:
-    """The shortest ends of the paths that tell them apart."""
+    """Return the shortest ends of the paths that tell them apart."""
     parts = [location.path.split("/") for location in locations]
     for depth in range(1, max(map(len, parts)) + 1):
         names = ["/".join(each[-depth:]) for each in parts]

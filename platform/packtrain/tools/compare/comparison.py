@@ -55,7 +55,10 @@ def compare(runs: Sequence[Measured], config: ModelConfig | None, gpu: Gpu | Non
 
 
 def _with_hardware(run: Measured, config: ModelConfig | None, gpu: Gpu | None) -> Measured:
-    """A run folder has counted its own FLOPs, on its real documents."""
+    """Fill in a log's FLOPs from the model's config, and the MFU from the GPU's peak.
+
+    A run folder has counted its own FLOPs, on its real documents.
+    """
     if config and run.from_log:
         run = replace(run, flops_per_token=config.flops([run.seq_len], run.seq_len) / run.seq_len)
     if gpu and run.flops_per_token and run.environment.get("device") != "cpu":
@@ -68,7 +71,7 @@ def _peak(run: Measured, gpu: Gpu) -> float:
 
 
 def _differences(described: Sequence[dict[str, Any]], partial: bool) -> dict[str, list[Any]]:
-    """`partial`: a key that one of them lacks is unknown there, not unset."""
+    """Return the keys whose values differ. With `partial`, a key that one side lacks is unknown there, not unset."""
     found = {}
     for key in sorted({key for each in described for key in each}):
         values = [each.get(key) for each in described]

@@ -49,7 +49,7 @@ class Measured:
 
     @property
     def rate(self) -> float:
-        """Tokens/s for each device."""
+        """The throughput, in tokens/s for each device."""
         return self.tokens / self.seconds / self.devices
 
     @property
@@ -58,7 +58,7 @@ class Measured:
 
 
 def steady(iterations: np.ndarray, seconds: np.ndarray, starts: Sequence[int]) -> np.ndarray:
-    """A mask without the warm-up after each start. It always leaves at least one iteration."""
+    """Return a mask of the iterations without the warm-up after each start. It always leaves at least one."""
     keep = np.ones(len(seconds), bool)
     usual = np.median(seconds)
     for start in {int(iterations[0]), *starts}:
@@ -73,18 +73,21 @@ def steady(iterations: np.ndarray, seconds: np.ndarray, starts: Sequence[int]) -
 
 
 def _relative_spread(rates: np.ndarray) -> float:
-    """A standard deviation that a few stalls do not move."""
+    """Estimate the rates' relative standard deviation in a way that a few stalls do not move."""
     return float(1.4826 * np.median(np.abs(rates / np.median(rates) - 1)))
 
 
 def _batch_of_early_megatron(settings: dict[str, Any]) -> int | None:
-    """Before it had micro-batches, Megatron-LM logged no samples, and its batch size was one replica's."""
+    """Work out the global batch size of an early Megatron-LM log, or return None.
+
+    Before it had micro-batches, Megatron-LM logged no samples, and its batch size was one replica's.
+    """
     size, devices, tensor = sizes = [settings.get(key, 0) for key in ("batch_size", "devices", "parallel.tensor")]
     return size * devices // tensor if all(isinstance(each, int) and each for each in sizes) else None
 
 
 def _agreed_devices(location: Location, log: MegatronLog, by_rates: float | None) -> float | None:
-    """A log has up to three ways to say how many devices it ran on. Where they differ, none is preferred."""
+    """Return how many devices a log ran on. It has up to three ways to say so; where they differ, none is preferred."""
     sizes = [log.settings.get(f"parallel.{axis}") for axis in ("tensor", "pipeline", "data")]
     sizes += [log.settings.get(key, 1) for key in ("parallel.context", "ds_sequence_parallel_size")]
     counts: dict[str, float] = {f"a world size of {count}": count for count in sorted(log.device_counts)}
@@ -242,7 +245,10 @@ def read_settings(folder: RunFolder) -> dict[str, Any]:
 
 
 def read_environment(folder: RunFolder) -> dict[str, Any]:
-    """By dotted key, with one value for all nodes: the lowest number, or the different texts side by side."""
+    """Read a run's environment.json by dotted key, with one value for all nodes.
+
+    That is the lowest number, or the different texts side by side.
+    """
     try:
         described = folder.environment.read_json() or {}
     except ValueError:

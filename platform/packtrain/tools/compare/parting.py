@@ -8,7 +8,10 @@ from packtrain.runs.folder import RunFolder
 
 
 def parting(one: RunFolder, other: RunFolder) -> dict[str, Any] | None:
-    """None if they have no iteration in common. `field` is None if they agree through `iteration`."""
+    """Find the first iteration at which two runs differ. Return None if they have no iteration in common.
+
+    In the result, `field` is None if they agree through `iteration`.
+    """
     theirs = other.records()
     found = None
     their = next(theirs, None)

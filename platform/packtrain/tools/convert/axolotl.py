@@ -101,7 +101,10 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
 
 
 def _schedule(it: Conversion) -> None:
-    """Axolotl rounds a share down, takes a warmup_steps of 0 as it stands, and warms up by default."""
+    """Convert the settings of the learning rate's schedule.
+
+    Axolotl rounds a share down, takes a warmup_steps of 0 as it stands, and warms up by default.
+    """
     keys = it.keys
     steps = it.keys.get("train.iterations")
     if "cosine_min_lr_ratio" in it and keys["optim.schedule"] == "cosine":
@@ -122,7 +125,7 @@ def _schedule(it: Conversion) -> None:
 
 
 def _groups(it: Conversion) -> None:
-    """Axolotl gives the output layer the embeddings' rate too."""
+    """Convert the rates of some tensors to `optim.groups`. Axolotl gives the output layer the embeddings' rate too."""
     groups = []
     rate = it.keys["optim.lr"]
     scale = it.number("embedding_lr_scale") or (rate and it.number("embedding_lr", 0) / rate)

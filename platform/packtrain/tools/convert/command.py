@@ -48,7 +48,7 @@ def convert(file: str, devices: int | None) -> tuple[str, list[Note]]:
 
 
 def _settings(text: str, file: str) -> dict[str, ForeignSetting]:
-    """JSON is YAML too, once its tabs are spaces."""
+    """Parse a YAML or JSON file into its settings by dotted name. JSON is YAML too, once its tabs are spaces."""
     raw, lines = yaml_file.parse(text.expandtabs(1) if text.lstrip().startswith("{") else text, file)
 
     def flat(value: Any, path: KeyPath) -> Iterator[tuple[str, ForeignSetting]]:
@@ -73,7 +73,10 @@ def _with_deepspeed(it: Conversion) -> Conversion:
 
 
 def _take_over(it: Conversion, config: Conversion) -> None:
-    """What a DeepSpeed config states wins over the trainer's own settings, except for the batch and the length."""
+    """Merge a DeepSpeed config's settings into the conversion.
+
+    What it states wins over the trainer's own settings, except for the batch and the length.
+    """
     for name in ("gradient_accumulation_steps", "train_micro_batch_size_per_gpu", "train_batch_size"):
         if name in config:
             config.note("no effect", name, "Transformers' trainer requires it to agree with its own setting")
@@ -90,7 +93,7 @@ def _take_over(it: Conversion, config: Conversion) -> None:
 
 
 def _valid_recipe(it: Conversion) -> dict[str, Any]:
-    """Without each value that a recipe cannot have, which gets a note instead."""
+    """Return the converted recipe without each value that a recipe cannot have, which gets a note instead."""
     batch = it.keys.get("batch.global_size")
     replicas = it.keys.get("parallel.data")
     if isinstance(batch, int) and isinstance(replicas, int) and 0 < batch < replicas:

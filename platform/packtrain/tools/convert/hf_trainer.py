@@ -113,7 +113,10 @@ def _schedule(it: Conversion, dialect: Dialect) -> None:
 
 
 def _iterations(it: Conversion, value: float) -> int | None:
-    """Transformers takes a value below 1 as a share of the run. None if the run's length is not known yet."""
+    """Turn a count into iterations, or return None if that needs the run's length and it is not known yet.
+
+    Transformers takes a value below 1 as a share of the run.
+    """
     steps = it.keys.get("train.iterations")
     return int(value) if value >= 1 else math.ceil(value * steps) if steps else None
 
@@ -142,7 +145,7 @@ def held_out(it: Conversion, name: str) -> None:
 
 
 def lora(it: Conversion, targets: Any, rank_stabilized: str, dropout: float = 0) -> None:
-    """`targets` may have any form that PEFT takes."""
+    """Convert the LoRA settings. `targets` may have any form that PEFT takes."""
     it.keys["lora.targets"] = _targets(targets)
     if it.get(rank_stabilized) and {"lora.alpha", "lora.rank"} <= it.keys.keys():
         it.keys["lora.alpha"] *= math.sqrt(it.keys["lora.rank"])
@@ -158,7 +161,10 @@ def _targets(targets: Any) -> list[str] | str:
 
 
 def four_bits(it: Conversion, name: str, kind: tuple[str, str] | None = None) -> None:
-    """`name` is the setting that asks for them, and `kind` the one that names their type, with its default."""
+    """Convert a request for a quantised base model.
+
+    `name` is the setting that asks for it, and `kind` the one that names its type, with its default.
+    """
     if "lora.targets" not in it.keys:
         it.unsupported(name, "four bits are for frozen weights, and without LoRA all weights train")
         return
@@ -168,14 +174,14 @@ def four_bits(it: Conversion, name: str, kind: tuple[str, str] | None = None) ->
 
 
 def from_an_adapter(it: Conversion, name: str) -> None:
-    """It brings its own settings."""
+    """Start LoRA from the adapter in the setting `name`, which brings its own rank, alpha and targets."""
     for key in ("lora.rank", "lora.alpha", "lora.targets"):
         it.keys.pop(key, None)
     it.keys["lora.source"] = str(it.get(name))
 
 
 def objective(it: Conversion, name: str, kind: Any, known: dict[Any, str]) -> None:
-    """Call it after the length and LoRA."""
+    """Convert the training method to `objective.kind`. Call it after the length and LoRA are converted."""
     keys = it.keys
     keys["objective.kind"] = known.get(kind if kind is None else str(kind), "lm")
     if kind is not None and str(kind) not in known:
@@ -192,7 +198,10 @@ def objective(it: Conversion, name: str, kind: Any, known: dict[Any, str]) -> No
 
 
 def refuse_another_script(it: Conversion) -> None:
-    """For a file that does not state its method. TRL's KTO, ORPO and reward configs may hold nothing but DPO's keys."""
+    """Refuse a file that does not state its method, if its settings or names suggest one that is not built in.
+
+    TRL's KTO, ORPO and reward configs may hold nothing but DPO's keys.
+    """
     if it.get("lora_task_type", "CAUSAL_LM") != "CAUSAL_LM":
         it.unconverted("lora_task_type", "only a language model can be trained, and not a classifier or a reward model")
     names = [os.path.basename(it.file), *(str(it.get(name, "")) for name in ("output_dir", "hub_model_id", "run_name"))]

@@ -109,7 +109,7 @@ def _mixed(it: Conversion, sources: list[dict[str, Any]]) -> list[dict[str, Any]
 
 
 def _as_number(text: str) -> float | str:
-    """What is none is left for the recipe to refuse."""
+    """Return the text as a number. Text that is no number is left as it is, for the recipe to refuse."""
     return float(text) if text.replace(".", "", 1).isdecimal() else text
 
 

@@ -53,7 +53,7 @@ class Script:
         self._follow(root, is_conditional)
 
     def _follow(self, node: Node, is_conditional: bool) -> None:
-        """Goes through every statement once, whichever branch it is in."""
+        """Go through every statement once, whichever branch it is in, and collect the variables and commands."""
         if node.type == "variable_assignment":
             return self._assign(node, is_conditional)
         if node.type == "heredoc_body" and _is_a_script(node):
@@ -101,7 +101,7 @@ class Script:
         return self._with_expansions(node)
 
     def _with_expansions(self, node: Node) -> str:
-        """Its text, without the backslashes, and with each of its parts replaced by that part's value."""
+        """Return a node's text without the backslashes, and with each of its parts replaced by that part's value."""
         source = node.text or b""
         pieces = []
         position = 0
@@ -111,7 +111,7 @@ class Script:
         return "".join([*pieces, _unescaped(source[position:])])
 
     def _variable(self, node: Node) -> str:
-        """`$NAME`, `${NAME}`, `${NAME[@]}` or `${NAME:-default}`. Any other form is unknown."""
+        """Expand `$NAME`, `${NAME}`, `${NAME[@]}` or `${NAME:-default}`. The value of any other form is unknown."""
         opening, target, *rest = node.children
         name = _text(target).removesuffix("[@]").removesuffix("[*]")
         has_default = len(rest) > 1 and rest[0].type in (":-", "-", ":=", "=")
@@ -138,7 +138,7 @@ class Script:
 
 
 def _errors(node: Node) -> Iterator[Node]:
-    """What the parser passed over, and what it had to add."""
+    """Yield the nodes that the parser passed over, and those that it had to add."""
     if node.is_error or node.is_missing:
         yield node
     for child in node.children:
@@ -147,12 +147,12 @@ def _errors(node: Node) -> Iterator[Node]:
 
 
 def _loose_ends(error: Node) -> list[Node]:
-    """The parts of an error that are no complete piece of syntax."""
+    """Return the parts of a parse error that are no complete piece of syntax."""
     return [child for child in error.children if not child.is_named] if error.children else [error]
 
 
 def _is_a_script(here_document: Node) -> bool:
-    """Whether it is a job's script or a shell's input, and not some other program or text."""
+    """Return whether a here-document is a job's script or a shell's input, and not some other program or text."""
     statement = here_document.parent and here_document.parent.parent
     is_for_a_shell = statement is not None and _text(statement).split()[0] in ("sbatch", "bash", "sh")
     return is_for_a_shell or _text(here_document).lstrip().startswith("#!")

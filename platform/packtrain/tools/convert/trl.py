@@ -45,7 +45,7 @@ _OF_REINFORCEMENT = ("num_generations", "reward_funcs", "reward_model_name_or_pa
 
 
 def is_trl_file(settings: dict[str, Any]) -> bool:
-    """Of one with `model_name_or_path`, as LLaMA-Factory's have too."""
+    """Return whether a file with `model_name_or_path` is TRL's, and not LLaMA-Factory's, which has that key too."""
     names = {name.partition(".")[0] for name in settings}
     return bool(names & {*_ITS_OWN, "use_peft"}) and not names & {"stage", "finetuning_type", "cutoff_len"}
 

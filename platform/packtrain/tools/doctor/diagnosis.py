@@ -48,7 +48,7 @@ class Finding:
 
 
 def diagnose(nodes: Mapping[str, Facts]) -> list[Finding]:
-    """`nodes` is by name."""
+    """Return what is wrong with the nodes, given each node's facts by its name."""
     found = [Finding(name, *each) for name, facts in nodes.items() for each in _problems_of_node(facts)]
     working = {name: facts for name, facts in nodes.items() if "error" not in facts}
     for device in ("cpu", "cuda"):  # a head without GPUs is no odd one among nodes with them

@@ -18,7 +18,7 @@ _PATIENCE_SECONDS = 300
 
 
 def examine(device: str = "auto", deep: bool = False, shared: Location | None = None) -> dict[str, dict[str, Any]]:
-    """Each node's facts by its name, or its `error`. `deep` adds the measurements that take seconds."""
+    """Return each node's facts, or its `error`, by its name. `deep` adds the measurements that take seconds."""
     with Connection() as connection, _proof(shared) as proof:
         if connection.embedded:
             with contextlib.closing(NodeExaminer("127.0.0.1", device)) as examiner:
@@ -101,7 +101,7 @@ def _on_cluster(device: str, deep: bool, shared: Location | None, proof: str) ->
 
 
 def neighbours(ring: list[str]) -> list[list[tuple[str, str]]]:
-    """Each node with the next, in at most three rounds in which no node comes twice."""
+    """Pair each node with the next in the ring, in at most three rounds in which no node comes twice."""
     links = [(name, ring[(n + 1) % len(ring)]) for n, name in enumerate(ring)][: len(ring) - (len(ring) < 3)]
     even = len(ring) // 2 * 2
     return [pairs for pairs in (links[0:even:2], links[1:even:2], links[even:]) if pairs]

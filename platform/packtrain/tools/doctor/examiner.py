@@ -42,7 +42,10 @@ class NodeExaminer:
         return facts | {"device": self._device, "nvidia_cards": self._cards}
 
     def measure(self, gpus: int, shared: Location | None, proof: str) -> dict[str, Any]:
-        """`shared`: a folder that every node should see, in which the command has left a file named `proof`."""
+        """Take the measurements of this node that need seconds.
+
+        `shared` is a folder that every node should see, in which the command has left a file named `proof`.
+        """
         found: dict[str, Any] = {"failures": {}}
         (rates,) = _answers(
             [Child(self._server.address, "packtrain.tools.doctor.measurements:devices", (self._device,))]
@@ -82,7 +85,7 @@ class NodeExaminer:
 
 
 def _answers(children: list[Child]) -> list[Any]:
-    """A text in place of an answer says what went wrong."""
+    """Collect each child's answer. A text in place of an answer says what went wrong."""
     answers = []
     deadline = time.monotonic() + _PATIENCE_SECONDS
     for child in children:

@@ -23,7 +23,7 @@ _PATIENCE = timedelta(seconds=60)
 
 
 def _best_seconds(action: Callable[[], object], device: torch.device) -> float:
-    """Seconds, of five tries after one to warm up."""
+    """Return the seconds that the action takes at best, in five tries after one to warm up."""
     times = []
     for _ in range(6):
         started = time.perf_counter()
@@ -50,7 +50,7 @@ def _gpu_links() -> str:
 
 
 def devices(link: Connection, _: list[int], device: str) -> None:
-    """By the wall clock, so that other work on a core or a card shows."""
+    """Send each device's matmul rate. It is timed by the wall clock, so that other work on a core or a card shows."""
     if device == "cpu":
         link.send({"matmul_flops": _matmul_flops(torch.device("cpu"))})
         return
@@ -62,7 +62,7 @@ def devices(link: Connection, _: list[int], device: str) -> None:
 
 
 def nccl_transport(log: str) -> str:
-    """From the log that NCCL_DEBUG=INFO writes: what carries its channels, and over which network devices."""
+    """Describe what carries NCCL's channels, and over which network devices, from the log of NCCL_DEBUG=INFO."""
     kinds = sorted({re.sub(r"/\d+", "", kind) for kind in re.findall(r" via (\S+)", log)})
     devices = dict.fromkeys(re.findall(r"\[\d+\]([\w.-]+):", " ".join(re.findall(r"NET/\w+ : Using (.*)", log))))
     over = f" on {', '.join(devices)}" if devices and any(kind.startswith("NET") for kind in kinds) else ""
@@ -79,7 +79,7 @@ def all_reduce(
     index: int,
     interface: str | None,
 ) -> None:
-    """Sends the bytes/s that each link carried and the transport, or the error."""
+    """Time an all-reduce, and send the bytes/s that each link carried with the transport, or else the error."""
     use_environment(interface_variables(interface))
     device = torch.device(kind, index) if kind == "cuda" else torch.device(kind)
     try:

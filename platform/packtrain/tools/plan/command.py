@@ -36,7 +36,10 @@ def plan(
     longest: bool = False,
     report_progress: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
-    """Where phases change the layout, this is the plan of the first one, and its `later` has those of the others."""
+    """Rank the layouts that fit the recipe on the named hardware, or on the live cluster.
+
+    Where phases change the layout, this is the plan of the first one, and its `later` has those of the others.
+    """
     if (stated := model_config(recipe.model)).implementation != "native":
         report_progress(f"checking a shrunk copy of {stated.model_type} beside Transformers")
     config = trained_config(recipe)
@@ -74,7 +77,7 @@ def plan(
 def _plan(
     recipe: Recipe, config: ModelConfig, hardware: Hardware, trace: bool, as_the_best: bool = False
 ) -> dict[str, Any]:
-    """`as_the_best`: the best layout is taken for the recipe's own."""
+    """Plan a recipe that has one layout throughout. With `as_the_best`, the best layout replaces the recipe's."""
     fitting = layouts.fitting_layouts(recipe, config, hardware)
     if as_the_best and fitting:
         for each in fitting:
@@ -105,7 +108,7 @@ def _plan(
 
 
 def trace_recipe(recipe: Recipe, config: ModelConfig, on: Hardware, every_rank: bool = False) -> dict[str, Any]:
-    """At its own layout with the fewest replicas, and in the phase that needs the most memory."""
+    """Trace the recipe at its layout with the fewest replicas, in the phase that needs the most memory."""
     layout = replace(layouts.recipe_layout(recipe, config, on), data=recipe.parallel.replicas[0])
     fullest, micro, deferred = layouts.fullest_phase(recipe, config, layout, on)
     traced = tracing.trace(
@@ -119,7 +122,7 @@ def _is_close(prediction: dict[str, Any], on: Hardware) -> bool:
 
 
 def _live_hardware(recipe: Recipe, network_gbps: float | None, cpus_will_do: bool) -> Hardware | None:
-    """The commonest size of node that can hold ranks, with its weakest card.
+    """Describe the live cluster by its commonest size of node that can hold ranks, with its weakest card.
 
     None if it has no GPU and the recipe could use one.
     """

@@ -57,7 +57,7 @@ def reached_phases(recipe: Recipe) -> tuple[dict[int, Recipe], int | None]:
 def predict(
     phases: dict[int, Recipe], iterations: int | None, config: ModelConfig, layout: Layout, on: Hardware
 ) -> dict[str, Any]:
-    """The first phase's figures, with `fits` and the time to finish counting them all."""
+    """Predict a layout's memory and speed in the first phase. `fits` and the time to finish count all phases."""
     each = {start: _predict_phase(recipe, config, layout, on) for start, recipe in phases.items()}
     counts = (b - a for a, b in itertools.pairwise([*each, (iterations or 0) + 1]))
     seconds = sum(count * phase["seconds"]["total"] for count, phase in zip(counts, each.values(), strict=True))
@@ -130,7 +130,7 @@ def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hard
 
 
 def recipe_layout(recipe: Recipe, config: ModelConfig, on: Hardware) -> Layout:
-    """The recipe's, with as many replicas as there is room for, or else its fewest."""
+    """Return the recipe's layout with as many replicas as there is room for, or else with its fewest."""
     parallel = recipe.parallel
     check_layout(parallel, config)
     replicas = min(parallel.replicas[1], max(_room(parallel, on), parallel.replicas[0]), recipe.most_useful_replicas)
@@ -138,7 +138,7 @@ def recipe_layout(recipe: Recipe, config: ModelConfig, on: Hardware) -> Layout:
 
 
 def fullest_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> tuple[Recipe, int, int]:
-    """The recipe of the phase that needs the most memory, its micro-batch size, and its schedule's `most_deferred`."""
+    """Return the recipe of the phase that needs the most memory, its micro-batch size and its `most_deferred`."""
     phases = ((each, _predict_phase(each, config, layout, on)) for each in reached_phases(recipe)[0].values())
     fullest, prediction = max(phases, key=lambda pair: pair[1]["needed_bytes"])
     return fullest, prediction["settings"]["batch.micro_size"], prediction["deferred_micro_batches"]
@@ -150,7 +150,7 @@ def _room(parallel: Parallel, on: Hardware) -> int:
 
 
 def as_written(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, Any] | None:
-    """The prediction for the recipe's own layout. None if there is no room for it."""
+    """Return the prediction for the recipe's own layout, or None if there is no room for it."""
     layout = recipe_layout(recipe, config, on)
     if on.device == "cuda" and layout.data > _room(recipe.parallel, on):
         return None
@@ -167,7 +167,7 @@ def _at_a_size(
 
 
 def fitting_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> list[dict[str, Any]]:
-    """For each layout and ZeRO stage, the fastest of its settings that surely fit; the fastest first.
+    """Return, for each layout and ZeRO stage, the fastest of its settings that surely fit. The fastest come first.
 
     For an elastic recipe, those that can shrink as far as it asks come before all others.
     """
@@ -194,7 +194,7 @@ def fitting_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> list[d
 
 
 def leanest_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> Iterator[dict[str, Any]]:
-    """Each layout with the settings that take the least memory, whether it fits or not."""
+    """Predict each layout with the settings that take the least memory, whether it fits or not."""
     phases, iterations = reached_phases(recipe)
     return (
         predict(variant, iterations, config, layout, on)
@@ -222,7 +222,7 @@ def _candidates(
     offload: bool,
     only_the_leanest: bool = False,
 ) -> Iterator[tuple[Layout, Iterator[dict[int, Recipe]]]]:
-    """Each layout with each of its settings, at rising micro-batch sizes. A phase with a size of its own keeps it."""
+    """Yield each layout with each of its settings, at rising micro-batch sizes. A phase that states a size keeps it."""
     first = phases[1]
     device = DEVICES[on.device]
     largest_batch = max(each.batch.global_size for each in phases.values())

@@ -16,12 +16,12 @@ _PRECISION = 0.005
 
 
 def at_length(recipe: Recipe, seq_len: int) -> Recipe:
-    """Without its phases."""
+    """Return the recipe with samples of this length, micro-batches of one, and no phases."""
     return recipe.override({"phases": [], "data.seq_len": seq_len, "batch.micro_size": 1})
 
 
 def longest_sample(recipe: Recipe, config: ModelConfig, on: Hardware) -> int:
-    """The shortest that is tried, if none fits."""
+    """Return the longest sample that some layout fits, or the shortest length that is tried if none fits."""
     lengths = [_STEP]
     while lengths[-1] < LONGEST_SAMPLE:
         lengths.append(min(lengths[-1] + max(int(lengths[-1] * _PRECISION) // _STEP, 1) * _STEP, LONGEST_SAMPLE))

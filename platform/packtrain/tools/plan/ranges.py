@@ -25,7 +25,10 @@ def _fewest_that_fit(at_a_size: AtASize, fewest: int, layout: Layout, verdict: s
 
 
 def _most_host_memory(*sizes: Prediction) -> Prediction:
-    """Fewer replicas put more of the offloaded state and of the snapshots on each node."""
+    """Return the host memory of the size that needs the most.
+
+    Fewer replicas put more of the offloaded state and of the snapshots on each node.
+    """
     known = [each["host_bytes"] for each in sizes if each["host_bytes"]]
     return {"host_bytes": max(known, key=lambda needs: needs["with_snapshots"], default=None)}
 

@@ -10,7 +10,7 @@ from packtrain.tools.plan.layouts import reached_phases
 
 
 def by_layout(recipe: Recipe) -> dict[int, Recipe]:
-    """By the first iteration that has the layout. Each counts its own iterations from 1."""
+    """Return a recipe for each layout, by the layout's first iteration. Each counts its own iterations from 1."""
     phases, iterations = reached_phases(recipe)
     starts = [1, *(each.start for each in recipe.phases if each.start in phases and each.set.keys() & LAYOUT_KEYS)]
     if len(starts) == 1:
@@ -31,6 +31,6 @@ def by_layout(recipe: Recipe) -> dict[int, Recipe]:
 
 
 def in_its_phase(recipe: Recipe, start: int, overrides: list[str]) -> list[str]:
-    """The overrides for the layout that begins with this iteration."""
+    """Rewrite overrides so that they apply to the phase that begins with this iteration."""
     number = next((number for number, each in enumerate(recipe.phases) if each.start == start), None)
     return overrides if number is None else [f"phases.{number}.set.{each}" for each in overrides]

@@ -38,7 +38,7 @@ _MASKED_KEYS = 96  # attention works in blocks, so each query is also multiplied
 
 @dataclass(frozen=True)
 class Hardware:
-    """Rates are one device's, in FLOP/s and bytes/s. On a CPU a device is a core."""
+    """The machines to plan for. Rates are one device's, in FLOP/s and bytes/s. On a CPU, a device is a core."""
 
     name: str
     device: str
@@ -97,7 +97,10 @@ class Hardware:
         precision: str,
         network_gbps: float | None,
     ) -> Hardware:
-        """`memory` is a node's. The other rates are multiples of the measured one, fitted on the benchmark model."""
+        """Describe CPU nodes by one core's measured rate. `memory` is a node's.
+
+        The other rates are multiples of the measured one, fitted on the benchmark model.
+        """
         return cls(
             name=name,
             device="cpu",
@@ -121,7 +124,10 @@ class Hardware:
         return self.gpu.capability if self.gpu else None
 
     def seen_by(self, layout: Layout) -> Hardware:
-        """CPU ranks divide the cores and the memory of their node among them, however many they are."""
+        """Return the hardware as one rank of this layout has it.
+
+        CPU ranks divide the cores and the memory of their node among them, however many they are.
+        """
         if self.device != "cpu":
             return self
         ranks = -(-layout.world_size // self.nodes)
@@ -139,7 +145,7 @@ class Hardware:
 
 @dataclass(frozen=True)
 class IterationTime:
-    """Seconds. Communication is only what computing does not hide."""
+    """The parts of an iteration's time, in seconds. Communication counts only where computing does not hide it."""
 
     compute: float
     tensor_communication: float
@@ -158,7 +164,7 @@ class IterationTime:
 def iteration_time(
     recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, on: Hardware, deferred: int = 0
 ) -> IterationTime:
-    """`deferred` is the schedule's `most_deferred`."""
+    """Predict the time of one iteration, by part. `deferred` is the schedule's `most_deferred`."""
     on, tp, hidden, width = on.seen_by(layout), layout.tensor, config.hidden_size, BYTES_PER_VALUE[on.precision]
     cuda = on.device == "cuda"
     zero = recipe.parallel.zero
@@ -190,7 +196,7 @@ def iteration_time(
     compute, depth = max(stages)
 
     def gather(size: float, ranks: int, rate: float) -> float:
-        """Or a reduce-scatter; an all-reduce is one of each."""
+        """Return the seconds of an all-gather or a reduce-scatter. An all-reduce is one of each."""
         return (ranks - 1) * (size / ranks / rate + on.latency)
 
     # Of a layer's gathers, the sums of the input gradients (and with them the gathers of the inputs) run beside the
@@ -254,8 +260,11 @@ def iteration_time(
 def _key_value_transfer_seconds(
     recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, on: Hardware
 ) -> tuple[float, float]:
-    """Seconds in which a micro-batch's travel: those that a tile waits for, and those of earlier tiles, which come
-    while others are computed. The backward pass fetches them again, and returns their gradients."""
+    """Return the seconds in which a micro-batch's keys and values travel among the context-parallel ranks.
+
+    The first figure is for those that a tile waits for. The second is for those of earlier tiles, which come while
+    others are computed. The backward pass fetches them again, and returns their gradients.
+    """
     if layout.context == 1:
         return 0.0, 0.0
     rate = on.link if layout.tensor * layout.context <= on.per_node else min(on.link, on.network / on.per_node)
@@ -276,7 +285,10 @@ def _key_value_transfer_seconds(
 
 
 def _all_to_all(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, on: Hardware) -> float:
-    """For a micro-batch through all layers. Only the first chunk's way out and the last one's way back are exposed."""
+    """Return the exposed seconds of the experts' all-to-alls, for a micro-batch through all layers.
+
+    Only the first chunk's way out and the last one's way back are exposed.
+    """
     if layout.expert == 1:
         return 0.0
     on_one_node = layout.tensor * layout.context * layout.expert <= on.per_node
@@ -331,7 +343,7 @@ def _mean_layer(config: ModelConfig, on: MemorySetting) -> _MeanLayer:
 def _pass_seconds(
     recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, on: Hardware
 ) -> tuple[float, float]:
-    """Seconds for a micro-batch's forward and backward pass through one layer, and through the output layer."""
+    """Return the seconds of a micro-batch's forward and backward pass through one layer, and the output layer."""
     hidden = config.hidden_size
     width = BYTES_PER_VALUE[on.precision]
     fused = recipe.train.compiles_on(on.device)

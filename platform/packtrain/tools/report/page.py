@@ -70,7 +70,7 @@ def page(folders: Mapping[str, RunFolder]) -> str:
 
 
 def _label(text: str) -> str:
-    """Plotly reads tags in its labels, and `%{...}` in its hover templates."""
+    """Escape text for Plotly, which reads tags in its labels, and `%{...}` in its hover templates."""
     return escape(text, quote=False).replace("%{", "&#37;{")
 
 

@@ -62,7 +62,7 @@ class RunData:
 
 
 def thinned(values: np.ndarray, places: np.ndarray | None = None, buckets: int = BUCKETS) -> np.ndarray:
-    """The indices of the ends and of each bucket's lowest and highest finite value, so that no spike is lost.
+    """Choose the indices to draw: the ends, and each bucket's lowest and highest finite value, so no spike is lost.
 
     The buckets are of one width in `places`, which ascend.
     """
@@ -163,7 +163,7 @@ def load(folder: RunFolder) -> RunData:
 
 
 def _completions(events: list[dict[str, Any]], last: int) -> list[dict[str, Any]]:
-    """An iteration that was trained again has its later event."""
+    """Return the first and the latest completions events. An iteration that was trained again has its later one."""
     latest = {event["iteration"]: event for event in events if event["event"] == "completions"}
     iterations = sorted(each for each in latest if each <= last)
     return [latest[each] for each in dict.fromkeys([*iterations[:1], *iterations[-_COMPLETIONS_SHOWN:]])]
@@ -202,7 +202,7 @@ def _incidents(events: list[dict[str, Any]]) -> list[tuple[str, int, str]]:
 
 
 def _wall_time_by_use(events: list[dict[str, Any]], finished: np.ndarray, training: float) -> dict[str, float]:
-    """Time while a driver ran; the time between one's end and the next one's start belongs to no one.
+    """Divide up the time in which a driver ran. The time between two drivers is not counted.
 
     Nor does the time for which the ranks waited for the step source.
     """
@@ -220,7 +220,7 @@ def _wall_time_by_use(events: list[dict[str, Any]], finished: np.ndarray, traini
 
 
 def _ranks(folder: RunFolder) -> dict[int, dict[str, Any]]:
-    """Medians over the last iterations at the last size."""
+    """Return each rank's median figures over the last iterations at the run's last size."""
     records = last_lines(folder.metrics, _RANK_ITERATIONS)
     alike = [ranks_of(record) for record in records if record["world_size"] == records[-1]["world_size"]]
     return {

@@ -38,7 +38,10 @@ def distinct_bytes(tensors: Sequence[Tensor]) -> int:
 
 
 def work_of(name: str, given: Mapping[str, Any], reads: Sequence[Tensor], writes: Sequence[Tensor]) -> DeviceWork:
-    """`given` has the operator's arguments by name, and `reads` the tensors among them, in order."""
+    """Estimate what one operator asks of the device.
+
+    `given` has the operator's arguments by name, and `reads` the tensors among them, in order.
+    """
     if name.startswith(_NO_KERNEL):
         return DeviceWork()
     written = distinct_bytes(list({id(each): each for each in writes}.values()))
@@ -56,7 +59,10 @@ def work_of(name: str, given: Mapping[str, Any], reads: Sequence[Tensor], writes
 
 
 def _grouped_product_work(given: Mapping[str, Any], written: int) -> DeviceWork:
-    """A factor with an index is read once for each row that it gives, as a copy of those rows would be."""
+    """Estimate the work of Packtrain's grouped matrix product.
+
+    A factor with an index is read once for each row that it gives, as a copy of those rows would be.
+    """
 
     def values(name: str, index: str) -> int:
         return len(given[name] if given[index] is None else given[index]) * given[name].shape[1]

@@ -71,7 +71,10 @@ def install(gpu: Gpu, observer: Observer) -> None:
 
 
 def _stream_functions(observer: Observer) -> dict[str, Any]:
-    """Those of `torch.cuda`. The device is taken to be behind the host, as it is when all goes well."""
+    """Return stand-ins for the stream and event functions of `torch.cuda`.
+
+    The device is taken to be behind the host, as it is when all goes well.
+    """
     streams = observer.streams
 
     class Event:

@@ -20,7 +20,7 @@ _BACKEND = "traced"
 
 
 class _Work(dist.Work):
-    """As in NCCL, it keeps its tensors alive until it is waited for."""
+    """A traced collective in flight. As in NCCL, it keeps its tensors alive until it is waited for."""
 
     def __init__(self, group: TracedGroup, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class TracedGroup(dist.ProcessGroup):
         self.observer.program.append(CollectiveCall(self.axis, ranks, what, self.observer.place(), transfers))
 
     def _collective(self, name: str, message: Tensor, passes: int, source: Tensor, *results: Tensor) -> dist.Work:
-        """A ring passes the whole `message` on this many times."""
+        """Record a collective whose ring passes the whole `message` on `passes` times."""
         if self.size() > 1:
             self._record(f"{name} of {_describe(message)}")
             self.observer.count_call(self.axis, name, passes * message.nbytes * (self.size() - 1) // self.size())
@@ -76,7 +76,7 @@ class TracedGroup(dist.ProcessGroup):
     def all_to_all_single(
         self, out: Tensor, x: Tensor, incoming: list[int], outgoing: list[int], opts: Any = None
     ) -> dist.Work:
-        """The ranks' sizes differ, so only the rows' form must match."""
+        """Record an all-to-all. The ranks' sizes differ, so only the rows' form must match."""
         self._record(f"all-to-all of rows of {math.prod(x.shape[1:]):,} {_type_of(x)}")
         self.observer.count_call(self.axis, "all-to-all", x.nbytes * (self.size() - 1) // self.size())
         return _Work(self, [x], [out])
@@ -117,7 +117,7 @@ def _type_of(tensor: Tensor) -> str:
 
 
 def join(rank: int, world_size: int, observer: Observer) -> None:
-    """From now on this process's groups are all traced ones."""
+    """Start torch.distributed so that all of this process's groups are traced ones from now on."""
 
     def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> TracedGroup:
         return TracedGroup(rank, size, observer)

@@ -43,7 +43,7 @@ def install(config: ModelConfig, observer: Observer) -> None:
 
 
 class _OneKernel(torch.autograd.Function):
-    """A library's call counts as one launch in each pass. It keeps its inputs, and its workspace is not seen."""
+    """Stands in for a library's call, as one launch in each pass. It keeps its inputs; its workspace is not seen."""
 
     @staticmethod
     def forward(ctx: Any, observer: Observer, name: str, results: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -63,7 +63,10 @@ class _OneKernel(torch.autograd.Function):
 
 
 def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **_: Any) -> Tensor:
-    """Off CUDA, torch would spell attention out and keep its scores. The CUDA kernels keep what these do."""
+    """Call the attention operators that keep what the CUDA kernels keep.
+
+    Off CUDA, torch would spell attention out and keep its scores.
+    """
     if mask is None:
         return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
     if mask.dtype != q.dtype or mask.stride(0) % _MASK_ALIGNMENT:  # torch then converts or pads it, in every call

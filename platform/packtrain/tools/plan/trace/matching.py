@@ -30,7 +30,10 @@ class CollectiveCall(NamedTuple):
 
 
 def first_mismatch(programs: Mapping[int, Sequence[CollectiveCall]]) -> str | None:
-    """`programs` has each traced rank's calls. A rank that was not traced is taken to be ready for any call."""
+    """Describe the first mismatch or deadlock among the ranks' calls, or return None.
+
+    `programs` has each traced rank's calls. A rank that was not traced is taken to be ready for any call.
+    """
     done = dict.fromkeys(programs, 0)
     open_transfers: dict[int, list[Transfer]] = {}
 

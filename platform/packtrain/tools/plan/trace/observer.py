@@ -75,7 +75,7 @@ class Observer(TorchDispatchMode):
         return f"{frame.f_code.co_qualname} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"
 
     def host_waits(self, clock: Mapping[WorkQueue, int]) -> None:
-        """The current thread waits for all that this clock has seen. Only the training thread's waits are counted."""
+        """Have the current thread wait for all that this clock has seen. Only the training thread's waits count."""
         self.streams.thread.wait_for(clock)
         if self.streams.thread is self._training_thread:
             self.waits[self.place()] += 1
@@ -86,7 +86,10 @@ class Observer(TorchDispatchMode):
         self.sent[key] += sent_bytes
 
     def run_fused(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """As one kernel, which keeps its temporaries in registers. It is worked through once for each kind of input."""
+        """Run the function as one kernel, which keeps its temporaries in registers.
+
+        It is worked through once for each kind of input.
+        """
         key = function, _signature(arguments)
         if key not in self._fused_results:
             self._inside_kernel = True
@@ -135,7 +138,10 @@ class Observer(TorchDispatchMode):
         return result
 
     def _new_result(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """The layers repeat, and fake tensors take far longer to work out a result's form than to make one."""
+        """Make an operator's result, from the form that it had for the same arguments before, if that is known.
+
+        The layers repeat, and fake tensors take far longer to work out a result's form than to make one.
+        """
         key = func, _signature(args), _signature(list(kwargs.items()))
         if known := self._new_results.get(key):
             mode, shape, stride, dtype = known
@@ -210,7 +216,7 @@ def _written_arguments(func: Any) -> list[str]:
 
 @functools.cache
 def _is_in_place(func: Any) -> bool:
-    """Whether it only changes its first argument's values, and returns that."""
+    """Return whether the operator only changes its first argument's values, and returns that argument."""
     is_elementary = _written_arguments(func) == ["self"] and len(func._schema.returns) == 1
     return is_elementary and torch.Tag.inplace_view not in func.tags
 

@@ -22,7 +22,7 @@ class WorkQueue:
         self.clock: dict[WorkQueue, int] = {self: 0}
 
     def wait_for(self, clock: Mapping[WorkQueue, int]) -> None:
-        """What it is given from now on runs after all that this clock has seen."""
+        """Order all later work of this queue after all that the clock has seen."""
         for other, tick in clock.items():
             if tick > self.clock.get(other, 0):
                 self.clock[other] = tick
@@ -35,7 +35,7 @@ class _Use(NamedTuple):
 
 
 class Streams:
-    """`place` gives the place in the code that is running."""
+    """Follows the work on each stream and thread, and finds races. `place` returns the running place in the code."""
 
     def __init__(self, place: Callable[[], str], device: torch.device) -> None:
         self._place = place
@@ -65,7 +65,7 @@ class Streams:
             self.thread = before
 
     def run(self, timeline: WorkQueue, reads: Iterable[Tensor], writes: Iterable[Tensor]) -> None:
-        """One kernel, copy or collective, which the current thread starts."""
+        """Put one kernel, copy or collective on a queue, as the current thread starts it."""
         timeline.wait_for(self.thread.clock)
         timeline.clock[timeline] += 1
         for tensors, is_write in ((reads, False), (writes, True)):
@@ -99,12 +99,18 @@ class Streams:
         last_ticks[use] = timeline.clock[timeline]
 
     def _check_free(self, stream: WorkQueue, uses: Mapping[WorkQueue, Mapping[_Use, int]], place: str) -> None:
-        """The allocator gives freed device memory to the compute stream at once, so other streams must be done."""
+        """Report a race if a tensor is freed while another stream may still use it.
+
+        The allocator gives freed device memory to the compute stream at once, so other streams must be done.
+        """
         waited = max(each.clock.get(stream, 0) for each in (self._compute, self.thread))
         if max(uses[stream].values()) > waited:
             self.races[f"a tensor is freed while {stream.name} may still be using it, for {place}"] = None
 
     def must_stay_allocated(self, pinned: Tensor) -> None:
-        """CUDA keeps host memory that was registered with it mapped, whatever the allocator then puts there."""
+        """Report a race if this pinned tensor is freed.
+
+        CUDA keeps host memory that was registered with it mapped, whatever the allocator then puts there.
+        """
         text = f"host memory that {self._place()} has pinned is freed while it is still registered with CUDA"
         weakref.finalize(pinned.untyped_storage(), self.races.setdefault, text)

@@ -48,7 +48,7 @@ _ZERO3_WARM_UP = 3  # micro-batches until DeepSpeed has learnt the order of the 
 
 
 def trace(link: Connection, _: list[int], plan: LayoutPlan, rank: int, gpu: Gpu | None) -> None:
-    """Sends the rank's figures, or a traceback."""
+    """Trace one rank, and send its figures over the link, or a traceback."""
     try:
         link.send(_trace(plan, rank, gpu))
     except Exception:
@@ -146,7 +146,10 @@ def _trace(plan: LayoutPlan, number: int, gpu: Gpu | None) -> dict[str, Any]:
 
 
 def _assume_a_routing() -> None:
-    """The ranks still exchange their counts and wait for them, but those have no values here."""
+    """Have the expert groups use assumed numbers of tokens for each expert.
+
+    The ranks still exchange their counts and wait for them, but those have no values here.
+    """
     agree = ExpertGroup.agree_on_sizes
 
     def assume(group: ExpertGroup, router: Router, chunks: Sequence[Tensor]) -> list[DispatchSizes]:
@@ -183,7 +186,7 @@ def _pass_over_known_tiles(observer: Observer) -> None:
 
 
 def _check_exactness(rank: Rank, batch: TokenBatch, observer: Observer) -> dict[str, Counter[str]]:
-    """What an exact run does every so often. Returns the host's waits in each part."""
+    """Trace the checks that an exact run makes every so often, and return the host's waits in each."""
     waits = {}
     if rank.mesh.layout.expert_data > 1:
         observer.reset_counts()
@@ -195,7 +198,7 @@ def _check_exactness(rank: Rank, batch: TokenBatch, observer: Observer) -> dict[
 
 
 def _full_samples(plan: LayoutPlan, rows: int, packed: bool) -> TokenBatch:
-    """One document a sample, with every token trained that has a next one: the batch that needs the most memory.
+    """Build the batch that needs the most memory: one document a sample, with every token trained that can be.
 
     Without flash attention a `packed` one needs more, so there the last token is a document of its own.
     """

@@ -36,7 +36,7 @@ def trace(
     deferred: int = 0,
     every_rank: bool = False,
 ) -> dict[str, Any]:
-    """The fullest rank's iteration, on this GPU or else on a CPU, and the problems that any traced rank shows.
+    """Trace the fullest rank's iteration, on this GPU or else on a CPU, with the problems of any traced rank.
 
     `server` saves starting a CPU fork server. Without `every_rank`, one rank stands for all that do the same work.
     """
@@ -77,7 +77,10 @@ def trace(
 
 
 def _representative_ranks(config: ModelConfig, layout: Layout, global_size: int) -> list[int]:
-    """Every stage, each share of the attention heads, and both shares of a batch that does not divide evenly."""
+    """Choose the ranks to trace.
+
+    They cover every stage, each share of the attention heads, and both shares of a batch that does not divide evenly.
+    """
     replicas = (0, layout.data - 1) if global_size % layout.data else (0,)
     places = itertools.product(replicas, range(layout.pipeline), unlike_tensor_ranks(config, layout.tensor))
     context = min(layout.context - 1, 1)  # of a sample that is one document, this rank gets the most keys
