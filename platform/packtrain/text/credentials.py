@@ -13,7 +13,7 @@ _SECRET_OPTION = re.compile(r"(?i)([?&][\w-]*(?:secret|token|password|signature|
 
 
 def redact(text: str) -> str:
-    """Without the values of variables such as RAY_AUTH_TOKEN, or the passwords and keys in URIs."""
+    """Return the text without the values of variables such as RAY_AUTH_TOKEN, or the passwords and keys in URIs."""
     for name, value in os.environ.items():
         if len(value) >= _SHORTEST and _SECRET_NAME.search(name):
             text = text.replace(value, "***")

@@ -17,6 +17,6 @@ def detect_encoding(head: bytes, stated: str | None = None) -> str:
 
 
 def first_undecoded(text: str) -> int | None:
-    """The index of the first character that is not valid Unicode."""
+    """Return the index of the first character that is not valid Unicode, or None."""
     found = None if text.isascii() else _SURROGATE.search(text)
     return found.start() if found else None
