@@ -28,7 +28,7 @@ ReadRecords = Callable[[int], Iterable[Record]]  # reads the run's stored record
 
 
 def _as_a_name(text: str) -> str:
-    """MLflow refuses a whole batch for one name with any other character."""
+    """Replace the characters that a metric's name may not have. MLflow refuses a whole batch for one such name."""
     return re.sub(r"[^\w -]", "_", text)
 
 
@@ -42,7 +42,10 @@ def _point(record: Record) -> Point:
 
 
 class _TrackerThread:
-    """Whatever the tracker lacks before the points in hand, such as a dead driver's last, comes from `stored`."""
+    """Sends points to one tracker, on a thread.
+
+    Whatever the tracker lacks before the points in hand, such as a dead driver's last, comes from `stored`.
+    """
 
     def __init__(self, name: str, opener: Callable[[], Tracker], restored: int, stored: ReadRecords) -> None:
         self.name = name
@@ -98,7 +101,7 @@ class _TrackerThread:
 
 
 class Relay:
-    """`restored` is the iteration that this driver goes on from."""
+    """Hands a run's records to its trackers. `restored` is the iteration that this driver goes on from."""
 
     def __init__(self, recipe: Recipe, folder: Location, scratch: Path, restored: int, stored: ReadRecords) -> None:
         track = recipe.track
@@ -120,7 +123,7 @@ class Relay:
             sender.points.append(point)
 
     def problems(self) -> Iterator[tuple[str, str]]:
-        """Each tracker's first, once."""
+        """Yield each tracker's first problem, once, with the tracker's name."""
         for sender in self._senders:
             if sender.problem and sender.name not in self._reported:
                 self._reported.add(sender.name)
@@ -148,5 +151,8 @@ def _identity(folder: Location) -> str:
 
 
 def start_afresh(folder: Location, identity: str) -> None:
-    """W&B and MLflow cannot forget points, so after a rollback they get a new run, filled from the records."""
+    """Give the run a new id at its trackers after a rollback, since W&B and MLflow cannot forget points.
+
+    Their new run is filled from the records.
+    """
     (folder / "tracking.json").write_json({"version": FORMAT_VERSION, "id": identity})

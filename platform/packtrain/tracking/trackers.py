@@ -42,7 +42,10 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    """A file for each start, and another at each mebibyte. In an object store the last grows in a local copy."""
+    """Writes TensorBoard's event files: one for each start, and another at each mebibyte.
+
+    In an object store, the last one grows in a local copy.
+    """
 
     def __init__(self, run: Tracked, restored: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -94,7 +97,10 @@ class TensorBoard:
 
 
 def _last_step(folder: Location) -> int:
-    """That the newest event file has whole. A record is its length, a checksum, the event, and another checksum."""
+    """Return the last step that the newest event file has whole.
+
+    A record there is its length, a checksum, the event, and another checksum.
+    """
     from tensorboard.compat.proto.event_pb2 import Event
 
     for name in reversed([name for name in folder.names() if name.endswith(".packtrain")]):
