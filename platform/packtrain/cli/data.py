@@ -57,7 +57,12 @@ def show(
 
 
 def _show_step(recipe: "Recipe", iteration: int, as_json: bool) -> None:
-    """The JSON has a list for each document, with the labels and the numbers at the position before their token."""
+    """Print a stored step's rows, as text or as JSON.
+
+    The JSON has a list for each document, with the labels and the numbers at the position before their token.
+
+    It has a list for each document, with the labels and the numbers at the position before their token.
+    """
     import numpy as np
 
     from packtrain.data.report import describe_step

@@ -27,7 +27,7 @@ app = application("")
 
 
 def _opened(run: str, address: str | None) -> "Run":
-    """Through Ray if an address is given, or if the name is no folder but has the form of a job's id."""
+    """Open a run: through Ray if an address is given, or if the name is no folder but has the form of a job's id."""
     import packtrain
 
     is_a_job = re.fullmatch(r"packtrain-[^/]*-[0-9a-f]{8}|raysubmit_\w+", run) and not os.path.exists(run)

@@ -35,7 +35,7 @@ def headline(status: dict[str, Any]) -> str:
 
 
 def watch(run: Run, once: bool) -> None:
-    """On a terminal, until the run ends or Ctrl-C; anywhere else, one view."""
+    """Show a run's status: on a terminal, live until the run ends or Ctrl-C, and anywhere else once."""
     console = Console(highlight=False)
     status = run.status()
     if once or not console.is_terminal or status["state"] not in _LIVE:
