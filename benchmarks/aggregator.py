@@ -13,7 +13,7 @@ from packtrain.cluster.connection import Connection
 from packtrain.cluster.orders import pack_report
 from packtrain.elastic.groups import GroupStatus, RankStatus, WorkerSet
 from packtrain.layout.ranks import Layout
-from packtrain.metrics.fields import PHASES
+from packtrain.metrics.fields import TIMERS
 from packtrain.metrics.records import GroupRecords, RankRecord
 from packtrain.node.messages import Heartbeat
 from tests.support.cluster import descendants, title
@@ -30,7 +30,7 @@ def report(aggregator, iteration):
             rank: RankStatus(rank, Heartbeat("training", iteration, False, "forward (llama.py:1)")) for rank in ranks
         }
         status = GroupStatus(1, group, f"{group:056x}", 1, ("127.0.0.1", 1), "lo", (), 1, "running", beats)
-        phases = dict.fromkeys(PHASES, 1.0)
+        phases = dict.fromkeys(TIMERS, 1.0)
         records = [RankRecord(n, status.node, LAYOUT, shared, 9, 9, 9, 1e3, phases, 1.0, 9, 1e15, 9) for n in ranks]
         aggregator.report.remote(pack_report(status, [(1, GroupRecords.of(records))]))
 

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.scale_data import fresh
 from packtrain import Run
 from packtrain.layout.ranks import Layout
-from packtrain.metrics.fields import PHASES
+from packtrain.metrics.fields import TIMERS
 from packtrain.metrics.rank_figures import with_ranks
 from packtrain.metrics.records import RankRecord, merge
 from packtrain.node.host import peak_resident_memory
@@ -37,7 +37,7 @@ def noisy_record(seed):
     nodes, tokens = [draw.bytes(28).hex() for _ in range(64)], draw.integers(260_000, 262_144, LAYOUT.data).tolist()
     ranks = []
     for rank in range(LAYOUT.world_size):
-        phases, own = {phase: draw.normal(2000, 20) for phase in PHASES}, tokens[rank // 32]
+        phases, own = {timer: draw.normal(2000, 20) for timer in TIMERS}, tokens[rank // 32]
         memory = int(draw.integers(6e10, 7e10)) // 512 * 512
         figures = own, own, own * 10**11, sum(phases.values()), phases, draw.normal(900, 9), own * 10**9, 1e15, memory
         ranks.append(RankRecord(rank, nodes[rank // 8], LAYOUT, shared, *figures))

@@ -56,7 +56,7 @@ class MemorySetting:
         return {"tensor": self.tensor, "expert": self.expert}
 
     @property
-    def own_length(self) -> int:
+    def local_length(self) -> int:
         """A rank computes this many of a sample's tokens, which context parallelism divides."""
         return -(-self.seq_len // self.context)
 

@@ -12,11 +12,11 @@ from packtrain_models.context.routes import Routes
 
 
 def share_of(
-    batch: TokenBatch, cutting: Cutting, rank: int, multiple: int, keys_at_once: int, keeps_the_whole: bool
+    batch: TokenBatch, cutting: Cutting, rank: int, multiple: int, keys_at_once: int, keeps_full_batch: bool
 ) -> TokenBatch:
     """Return the tokens that `cutting` gives this rank. Each tile is padded to a `multiple`, and none is empty.
 
-    With `keeps_the_whole`, the share refers to `batch`, for an objective that reads all of it.
+    With `keeps_full_batch`, the share refers to `batch`, for an objective that reads all of it.
     """
     documents = batch.with_whole_documents()
     routes = Routes(cutting, rank, keys_at_once)
@@ -40,7 +40,7 @@ def share_of(
     trained_in_share = (number_among_trained[indices] >= 0).nonzero()[:, 0]
     trained_indices = number_among_trained[indices[trained_in_share]]
     whole = None
-    if keeps_the_whole:
+    if keeps_full_batch:
         size = len(batch.tokens)
         in_batch = torch.full((count,), size)
         in_batch[batch.pairs.from_documents if batch.pairs else slice(None)] = torch.arange(size)

@@ -28,7 +28,7 @@ def test_a_run_that_other_runs_keep_beating_to_a_node_moves_on_and_then_waits_wi
         assert script.state.placed_nodes == (name,)
         lost = {script.state.placement.epoch: Failure(FailureKind.GROUP, None, NO_ROOM)}
         script.change(name, free_room=0).report("idle", without=names, lost=lost)
-    assert (script.state.phase, script.did(actions.RecordFault)) == (Lifecycle.WAITING_FOR_NODES, [])
+    assert (script.state.lifecycle, script.did(actions.RecordFault)) == (Lifecycle.WAITING_FOR_NODES, [])
     assert len(script.change("e", free_room=1).report("idle").list().did(actions.StartRanks)) == 1
 
 
@@ -58,12 +58,12 @@ def test_a_snapshot_beyond_the_records_or_before_the_last_checkpoint_is_not_rest
 def test_a_late_failure_of_an_earlier_generation_is_ignored():
     script = Script().train().fail(FailureKind.CRASH).report("idle").list(7).list(7).report("running")
     script.tell(events.RankFailed(1, Failure(FailureKind.COLLECTIVE, 0, "late"))).wait(1)
-    assert script.state.phase == Lifecycle.TRAINING
+    assert script.state.lifecycle == Lifecycle.TRAINING
 
 
 def test_a_group_that_has_not_yet_heard_of_the_generation_does_not_count_as_stopped():
     script = Script().report("idle").list().fail(FailureKind.CRASH).wait(1)
-    assert script.state.phase == Lifecycle.STOPPING_RANKS
+    assert script.state.lifecycle == Lifecycle.STOPPING_RANKS
 
 
 def test_a_lost_node_is_named_and_the_run_goes_on_without_it():
@@ -78,7 +78,7 @@ def test_ranks_that_are_slow_to_end_or_never_do_leave_the_first_cause_standing(c
     script = Script().train().fail(cause)
     for _ in range(20):
         script.report("stopping").wait(1)
-    assert script.state.phase == Lifecycle.STOPPING_RANKS
+    assert script.state.lifecycle == Lifecycle.STOPPING_RANKS
     script.report("idle", without="b").list(7).list(7)
     assert [(each.failure.kind, each.fatal) for each in script.did(actions.RecordFault)] == [(cause, True)]
     assert (script.did(actions.SaveSnapshot)[0].snapshot.iteration, script.did(actions.End)) == (7, [])
@@ -95,7 +95,7 @@ def test_a_stuck_rank_is_restarted_but_not_while_the_aggregator_is_away():
     script, ranks = Script().train(), {0: RankStatus(1, Heartbeat("training", 3, False, "f"))}
     script.report("running", ranks=ranks)
     script.tell(events.GroupsSeen(script.state.groups, {}, fresh=False)).wait(60)
-    assert script.state.phase == Lifecycle.TRAINING
+    assert script.state.lifecycle == Lifecycle.TRAINING
     assert script.report("running", ranks=ranks).state.failures[0].kind == "hang"
 
 
@@ -128,7 +128,7 @@ def test_below_the_fewest_replicas_the_snapshot_is_saved_and_the_run_waits():
     assert script.did(actions.RecordWaiting) == [actions.RecordWaiting(replicas=0, fewest=1)]
     assert set(script.did(actions.SaveSnapshot)[0].holders.values()) == {"a"}
     script.tell(events.ProgressSeen(7, 7, 7), events.SnapshotSaved()).wait(30)
-    assert (script.state.phase, len(script.did(actions.RecordWaiting))) == (Lifecycle.WAITING_FOR_NODES, 1)
+    assert (script.state.lifecycle, len(script.did(actions.RecordWaiting))) == (Lifecycle.WAITING_FOR_NODES, 1)
     assert script.change("c").state.placed_nodes == ("a", "c")
 
 

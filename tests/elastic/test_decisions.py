@@ -63,10 +63,10 @@ def test_only_a_snapshot_that_is_complete_for_one_iteration_is_chosen():
     assert newest_complete({"a": held["a"]}, latest=9) is None
 
 
-def two_ranks(phase="training", steps=5, **second):
+def two_ranks(activity="training", steps=5, **second):
     return [
-        RankStatus(10, Heartbeat(phase, steps, True, "all_reduce")),
-        RankStatus(11, Heartbeat(phase, steps, False, "f"), **second),
+        RankStatus(10, Heartbeat(activity, steps, True, "all_reduce")),
+        RankStatus(11, Heartbeat(activity, steps, False, "f"), **second),
     ]
 
 
@@ -91,10 +91,10 @@ def test_the_time_out_follows_the_runs_own_iterations_and_names_the_rank_that_ot
 
 
 def test_a_long_compile_save_or_evaluation_is_no_hang_but_a_stopped_process_is():
-    for phase in ("starting", "first iteration", "compiling", "saving", "validating"):
+    for activity in ("starting", "first iteration", "compiling", "saving", "validating"):
         check = watching(1)
-        assert [check(two_ranks(phase, silent_s=60), now) for now in (0, 1000)] == [None, None]
-        assert check(two_ranks(phase, silent_s=11, stopped=True), 1001).rank == 1
+        assert [check(two_ranks(activity, silent_s=60), now) for now in (0, 1000)] == [None, None]
+        assert check(two_ranks(activity, silent_s=11, stopped=True), 1001).rank == 1
 
 
 def test_of_ranks_whose_hosts_all_block_the_one_whose_gpu_waits_for_no_other_is_named():

@@ -32,7 +32,7 @@ def test_faults_that_lie_far_apart_are_forgiven():
     script = Script().train()
     for _ in range(4):
         script.crash().report("running").wait(3600)
-    assert (waits(script), script.state.phase) == ([], Lifecycle.TRAINING)
+    assert (waits(script), script.state.lifecycle) == ([], Lifecycle.TRAINING)
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,8 @@ def test_a_slow_node_is_taken_back_when_the_run_would_otherwise_wait():
 
 def test_a_killed_node_is_not_waited_for_and_a_slow_one_is():
     killed, slow = (Script().train().fail(FailureKind.COLLECTIVE, 0).report("idle", without="b") for _ in range(2))
-    assert killed.change("b", agent=Agent.NONE, lost_an_agent=True).wait(1).state.phase == Lifecycle.JUDGING
-    assert slow.wait(4).state.phase == Lifecycle.STOPPING_RANKS
+    assert killed.change("b", agent=Agent.NONE, lost_an_agent=True).wait(1).state.lifecycle == Lifecycle.JUDGING
+    assert slow.wait(4).state.lifecycle == Lifecycle.STOPPING_RANKS
 
 
 def test_second_copies_go_where_there_is_memory_and_a_small_head_turns_nothing_off():
@@ -131,7 +131,7 @@ def test_without_a_snapshot_the_run_waits_for_the_storage_and_its_errors_are_not
         script.crash(FailureKind.TRANSIENT)
     assert (script.state.error, waits(script)) == (None, [])
     script.fail(FailureKind.CRASH).report("idle").list().list().wait(600)
-    assert script.state.phase == Lifecycle.WAITING_FOR_STORAGE
+    assert script.state.lifecycle == Lifecycle.WAITING_FOR_STORAGE
     assert script.tell(events.StorageSeen(0, 0)).wait(0.1).list().did(actions.StartRanks)[-1].snapshot is None
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from packtrain.layout.gpus import rated_flops
 from packtrain.layout.ranks import Layout
-from packtrain.metrics.fields import PHASES
+from packtrain.metrics.fields import TIMERS
 from packtrain.metrics.log import Log, iteration_line
 from packtrain.metrics.records import Collator, RankRecord, merge
 from packtrain.metrics.stragglers import StragglerWatch
@@ -17,7 +17,7 @@ def ranks(loss=3.0, slow=None):
         "iteration": 20, "consumed_samples": 1280, "global_batch_size": 64, "lr": 6e-6, "grad_norm": 7.081,
         "loss_scale": 1.0, "skipped_iterations": 0, "nan_iterations": 0, "skipped": False, "loss": loss,
     }  # fmt: skip
-    layout, phases = Layout(2, 2, 2), dict.fromkeys(PHASES, 1.0)
+    layout, phases = Layout(2, 2, 2), dict.fromkeys(TIMERS, 1.0)
     return [
         RankRecord(
             rank,
@@ -28,9 +28,9 @@ def ranks(loss=3.0, slow=None):
             trained_tokens=500 * (1 + rank // 4),
             flops=4 * 10**14,
             iteration_ms=1930.0 + 10 * rank,
-            phase_ms=phases,
-            own_ms=30.0 if rank == slow else 10.0,
-            own_flops=10**9,
+            timer_ms=phases,
+            matmul_ms=30.0 if rank == slow else 10.0,
+            matmul_flops=10**9,
             peak_flops=1e14,
             peak_memory=2**30,
         )

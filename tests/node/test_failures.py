@@ -55,7 +55,7 @@ def test_the_first_event_that_a_gpu_has_not_reached_tells_what_it_is_doing(monke
     with clock.waiting():
         pass
     clock.mark("optimizer")
-    assert clock.device_phase() == phase
+    assert clock.device_timer() == phase
 
 
 def test_nccls_log_gives_its_transport():
@@ -85,7 +85,7 @@ def test_ranks_share_the_real_cores():
 
 def test_a_rank_is_waiting_only_if_it_says_so_wherever_it_is_installed():
     link = Link.__new__(Link)
-    link.phase, link.steps, link.device_phase = "training", 3, lambda: None
+    link.activity, link.steps, link.device_timer = "training", 3, lambda: None
     (clock := Clock(torch.device("cpu"))).start(SimpleNamespace(timed_layers=dict))
     link.is_waiting = lambda: clock.is_waiting
     stuck = compile("beats.append(link._heartbeat(True).waiting)", "/srv/ml-pipeline/distributed/model.py", "exec")

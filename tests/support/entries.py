@@ -134,7 +134,10 @@ def reports_its_engine(link, launch, spec):
             {
                 "optimised": optimised,
                 "held_whole": all(each.numel() for each in parameters),
-                "dtypes": (str(parameters[0].dtype), *{str(each.dtype) for each in engine.gradients.own.values()}),
+                "dtypes": (
+                    str(parameters[0].dtype),
+                    *{str(each.dtype) for each in engine.gradients.partition_gradients.values()},
+                ),
                 "misaligned": sum(each.data_ptr() % 16 != 0 for each in parameters),
                 "ray": "ray" in sys.modules,
             }

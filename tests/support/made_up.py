@@ -4,7 +4,7 @@ import json
 
 from packtrain import Recipe
 from packtrain.layout.ranks import Layout
-from packtrain.metrics.fields import PHASES
+from packtrain.metrics.fields import TIMERS
 from packtrain.metrics.records import RankRecord, merge
 
 START = 1_800_000_000.0
@@ -19,8 +19,8 @@ NODE = {
 }
 
 
-def record(iteration, dp=2, loss=3.0, matmul_ms=10.0, **phase_ms):
-    phases = dict.fromkeys(PHASES, 1.0) | {"compute": 96.0} | phase_ms
+def record(iteration, dp=2, loss=3.0, matmul_ms=10.0, **timer_ms):
+    phases = dict.fromkeys(TIMERS, 1.0) | {"compute": 96.0} | timer_ms
     shared = {"iteration": iteration, "consumed_samples": 8 * iteration, "global_batch_size": 8, "micro_batch_size": 1}
     shared |= {"lr": 1e-3, "grad_norm": 1.0, "loss_scale": 1.0, "skipped": False, "time": START + 5 + iteration / 10}
     shared |= {"skipped_iterations": 0, "nan_iterations": 0, "loss": loss}

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from packtrain.data.order.samples import Samples
-from packtrain.plugins.optimizers import Step
+from packtrain.plugins.optimizers import UpdateSettings
 from tests.support import reference
 
 
@@ -83,7 +83,7 @@ class PlainOptimizer:
         wanted = self.own.slots(name, weight.shape)
         shapes = wanted if isinstance(wanted, dict) else dict.fromkeys(wanted, weight.shape)
         slots = self.slots.setdefault((name, number), {slot: torch.zeros(shape) for slot, shape in shapes.items()})
-        step = Step(self.steps, group["lr"], group["weight_decay"], optim.betas, optim.eps, 1.0)
+        step = UpdateSettings(self.steps, group["lr"], group["weight_decay"], optim.betas, optim.eps, 1.0)
         self.own.update(weight, weight.grad, slots, step)
 
 

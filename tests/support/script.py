@@ -61,7 +61,7 @@ class Script:
     def train(self, iteration=7, checkpoint=5):
         self.report("idle").list().tell(events.ProgressSeen(iteration, iteration, checkpoint))
         self.report("running", replicated=iteration)
-        assert self.state.phase == Lifecycle.TRAINING
+        assert self.state.lifecycle == Lifecycle.TRAINING
         self.done = []
         return self.tell(events.IterationTimed(1))
 

@@ -10,7 +10,7 @@ from torch import nn
 from packtrain.checkpoint.model_folder import ModelFolderContents, write_model
 from packtrain.checkpoint.shards import StateReader
 from packtrain.data.order.samples import Samples
-from packtrain.plugins.optimizers import Step, TensorState
+from packtrain.plugins.optimizers import TensorState, UpdateSettings
 from packtrain_models.boxes import Box
 from packtrain_models.families import FAMILIES
 from tests.support import reference
@@ -40,7 +40,7 @@ def train_in_one_process(model, batches, optim):
         (total / count).backward()
         losses.append(total.item() / count)
         torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip)
-        step = Step(number, rate, optim.weight_decay, optim.betas, optim.eps, divisor=1.0)
+        step = UpdateSettings(number, rate, optim.weight_decay, optim.betas, optim.eps, divisor=1.0)
         for name, weight in model.named_parameters():
             shapes = {"momentum": weight.shape} if weight.ndim == 1 else toy.state_of(name, weight).slots
             slots.setdefault(name, {slot: torch.zeros(shape) for slot, shape in shapes.items()})

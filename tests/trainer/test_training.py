@@ -10,7 +10,7 @@ import torch
 
 from packtrain import RunError
 from packtrain.data.order.samples import Samples
-from packtrain.metrics.fields import PHASES
+from packtrain.metrics.fields import TIMERS
 from packtrain.node.messages import Notice
 from tests.support.bare import weights_of
 
@@ -159,7 +159,7 @@ def test_the_chosen_iterations_and_ranks_are_traced_and_the_phases_add_up(again)
     assert "ChunkedLoss" in {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
     record = result.records[0]
     own = sum(rank["iteration_ms"] for rank in record["ranks"]) / 2
-    assert 0.5 * own < sum(record[f"{phase}_ms"] for phase in PHASES) <= own
+    assert 0.5 * own < sum(record[f"{timer}_ms"] for timer in TIMERS) <= own
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")

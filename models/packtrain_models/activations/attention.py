@@ -96,7 +96,7 @@ def _in_parts(
     travels = setting.context > 1
     wide = 4 / setting.width
     is_plain = not kernel.takes_packed_documents  # it then sums in fp32 as it goes
-    tokens = setting.own_length / (setting.device.tiles(setting.seq_len, setting.context) if setting.tiles > 1 else 1)
+    tokens = setting.local_length / (setting.device.tiles(setting.seq_len, setting.context) if setting.tiles > 1 else 1)
     rectangle = 4 * heads * CUDA.plain_queries * CUDA.plain_keys / tokens * (is_plain and setting.device is CUDA)
     rectangle *= min(tokens / CUDA.plain_queries, 1) * min((window or setting.seq_len) / CUDA.plain_keys, 1)
     summing = wide * is_plain

@@ -93,7 +93,7 @@ def _build(
 
 def _sample(config: ModelConfig, setting: MemorySetting, shard: ModelShard) -> TokenBatch:
     """Return one sample, of a length that no parameter has, so that no activation is taken for a gradient."""
-    tokens = min(setting.own_length, shard.most_tokens_to_measure or setting.own_length)
+    tokens = min(setting.local_length, shard.most_tokens_to_measure or setting.local_length)
     multiple = 2 * setting.tensor.ranks
     tokens += -tokens % multiple
     sizes = {size for parameter in shard.parameters() for size in parameter.shape}

@@ -105,7 +105,7 @@ class Driver:
             self._start_ray_train()
             stack.callback(lambda: self._workers.close(patience=10) if self._workers else None)
             stack.callback(self.channel.order, start=None, closing=True)
-            while self.state.phase != Lifecycle.ENDED:
+            while self.state.lifecycle != Lifecycle.ENDED:
                 self._handle(self._receive())
                 self._watch_ray_train()
                 self._handle(self._observe())
@@ -144,7 +144,7 @@ class Driver:
 
     def _receive(self) -> Iterator[events.Event]:
         """Wait a moment for what the ranks send. This is the loop's only wait."""
-        for generation, message in self.channel.receive(hurried=self.state.phase == Lifecycle.STOPPING_RANKS):
+        for generation, message in self.channel.receive(hurried=self.state.lifecycle == Lifecycle.STOPPING_RANKS):
             if isinstance(message, Failure):
                 yield events.RankFailed(generation, message)
             elif generation != self.state.generation:
@@ -165,7 +165,7 @@ class Driver:
     def _observe(self) -> Iterator[events.Event]:
         self.controls.stop = self.controls.stop or self._requests.stop
         yield from self.controls.poll()
-        yield from self._supply.poll(self.state.phase == Lifecycle.TRAINING)
+        yield from self._supply.poll(self.state.lifecycle == Lifecycle.TRAINING)
         progress = self._progress()
         yield progress
         if self._saving_snapshot and progress.pending_checkpoint is None:

@@ -35,7 +35,7 @@ def step(state: ControllerState, event: events.Event) -> tuple[ControllerState, 
         case events.TimePassed(now):
             transition.state.now = now
             for part in (_LifecycleSteps.watch_storage, tend_agents, _LifecycleSteps.decide):
-                if transition.state.phase != Lifecycle.ENDED:
+                if transition.state.lifecycle != Lifecycle.ENDED:
                     part(transition)
         case events.SnapshotsListed():
             transition.snapshots_listed(event)
@@ -88,7 +88,7 @@ def _observe(state: ControllerState, event: events.Observation) -> None:
 class _LifecycleSteps(Transition):
     def decide(self) -> None:
         """Take the step that the present lifecycle state calls for. The states not listed wait for an answer."""
-        match self.state.phase:
+        match self.state.lifecycle:
             case Lifecycle.WAITING_FOR_NODES | Lifecycle.PLACING_WORKERS:
                 self.gather_workers()
             case Lifecycle.WAITING_FOR_STORAGE if self.can_read_checkpoint() or self.state.stop_reason:
@@ -105,7 +105,7 @@ class _LifecycleSteps(Transition):
         if state.storage_stalled_for > state.settings.storage_timeout or state.backlog_bytes > MAX_BACKLOG_BYTES:
             return self.enter(Lifecycle.ENDED, actions.GiveUpOnStorage())
         away = state.storage_is_away if state.outage_recorded else state.storage_stalled_for > REPORTED_OUTAGE_SECONDS
-        if away != state.outage_recorded and (state.outage_recorded or state.phase != Lifecycle.SAVING_SNAPSHOT):
+        if away != state.outage_recorded and (state.outage_recorded or state.lifecycle != Lifecycle.SAVING_SNAPSHOT):
             state.outage_recorded = away
             self.actions.append(actions.RecordStorage(away))
 
@@ -126,11 +126,11 @@ class _LifecycleSteps(Transition):
                 readmit_nodes(self)
             nodes = self.choose(only_ready=False)
         if len(nodes) < fewest:
-            if state.phase != Lifecycle.WAITING_FOR_NODES or state.now - state.since > REMINDER_SECONDS:
+            if state.lifecycle != Lifecycle.WAITING_FOR_NODES or state.now - state.since > REMINDER_SECONDS:
                 self.enter(Lifecycle.WAITING_FOR_NODES, actions.RecordWaiting(len(nodes) // stages, state.replicas[0]))
                 self.save_snapshot_if_newer()  # the wait may be long
             return
-        if state.phase != Lifecycle.PLACING_WORKERS:
+        if state.lifecycle != Lifecycle.PLACING_WORKERS:
             self.enter(Lifecycle.PLACING_WORKERS)
         if nodes != state.placed_nodes or state.placement_is_broken:
             state.placement = WorkerSet(state.placement.epoch + 1 if state.placement else 1, nodes)
@@ -173,7 +173,7 @@ class _LifecycleSteps(Transition):
 
     def snapshots_listed(self, listed: events.SnapshotsListed) -> None:
         state = self.state
-        if state.phase not in (Lifecycle.FINDING_STATE, Lifecycle.JUDGING, Lifecycle.SAVING_SNAPSHOT):
+        if state.lifecycle not in (Lifecycle.FINDING_STATE, Lifecycle.JUDGING, Lifecycle.SAVING_SNAPSHOT):
             return
         # Only a state whose iteration is in the run's records can be restored, so that those have no gaps.
         generation, agreed = state.distrusted
@@ -183,9 +183,9 @@ class _LifecycleSteps(Transition):
         }
         found = newest_complete(trusted, state.iteration)
         state.snapshot = found if found and found.iteration >= state.newest_checkpoint else None
-        if state.phase == Lifecycle.JUDGING:
+        if state.lifecycle == Lifecycle.JUDGING:
             self.judge(answered=set(listed.held))
-        elif state.phase == Lifecycle.SAVING_SNAPSHOT:
+        elif state.lifecycle == Lifecycle.SAVING_SNAPSHOT:
             if state.snapshot and state.snapshot.iteration > state.newest_checkpoint:
                 state.saving_attempts += 1
                 self.actions.append(actions.SaveSnapshot(state.snapshot, state.snapshot.holders(state.draining)))
@@ -262,16 +262,16 @@ class _LifecycleSteps(Transition):
         if not state.layout_recorded and "idle" not in states:
             state.layout_recorded = True
             self.actions.append(actions.RecordLayout(groups))
-        if state.phase == Lifecycle.STARTING_RANKS and states <= {"running", "finished"}:
+        if state.lifecycle == Lifecycle.STARTING_RANKS and states <= {"running", "finished"}:
             self.enter(Lifecycle.TRAINING, actions.RecordTraining())
         superseded = "idle" not in states and not state.older_state_released and self.has_newer_state(groups)
-        if state.phase == Lifecycle.TRAINING and superseded:
+        if state.lifecycle == Lifecycle.TRAINING and superseded:
             state.older_state_released = True
             self.actions.append(actions.FreeSnapshots(state.generation))
             release_idle_agents(self)
         if states != {"finished"} and not state.failures:
             state.watchdog = state.watchdog.after_seeing(groups, state.now)
-            if state.phase == Lifecycle.TRAINING and state.waits_for_the_loop and state.finish is None:
+            if state.lifecycle == Lifecycle.TRAINING and state.waits_for_the_loop and state.finish is None:
                 # The wait is no hang, and faults on either side of it are not faults in a row.
                 state.watchdog = replace(state.watchdog, advanced_at=state.now)
                 state.retries = Retries()
@@ -409,7 +409,7 @@ class _LifecycleSteps(Transition):
         If a holder died while it wrote, the other copy may still be there.
         """
         state = self.state
-        if state.phase == Lifecycle.SAVING_SNAPSHOT and not (
+        if state.lifecycle == Lifecycle.SAVING_SNAPSHOT and not (
             state.saving_attempts < _SAVING_ATTEMPTS and self.save_snapshot_if_newer(state.saving_attempts)
         ):
             self.leave_saving()

@@ -61,7 +61,7 @@ class ControllerState:
     settings: ControllerSettings
     replicas: tuple[int, int]  # the fewest and the most
     now: float = 0.0
-    phase: Lifecycle = Lifecycle.PLACING_WORKERS
+    lifecycle: Lifecycle = Lifecycle.PLACING_WORKERS
     since: float = 0.0  # when this lifecycle state began, or was last mentioned in the log
 
     # What has been observed.

@@ -16,7 +16,7 @@ class Transition:
     actions: list[Action] = field(default_factory=list)
 
     def enter(self, lifecycle: Lifecycle, *to_do: Action) -> None:
-        self.state.phase = lifecycle
+        self.state.lifecycle = lifecycle
         self.state.since = self.state.now
         self.actions += to_do
 

@@ -27,7 +27,7 @@ class Watchdog:
 
     def after_seeing(self, groups: Sequence[GroupStatus], now: float) -> Watchdog:
         heartbeats = (rank.heartbeat for group in groups for rank in group.ranks.values() if rank.heartbeat)
-        progress = [(group.generation, group.state) for group in groups], [(h.phase, h.steps) for h in heartbeats]
+        progress = [(group.generation, group.state) for group in groups], [(h.activity, h.steps) for h in heartbeats]
         return self if progress == self.progress else replace(self, progress=progress, advanced_at=now)
 
     def timeout(self, stated: float | None) -> float:
@@ -41,7 +41,7 @@ class Watchdog:
                 return Failure(FailureKind.GROUP, None, cause, node=group.node)
         ranks = {rank: status for group in groups for rank, status in group.ranks.items()}
         beats = {rank: status.heartbeat for rank, status in ranks.items() if status.heartbeat}
-        busy = len(beats) < len(ranks) or any(beat.phase != "training" for beat in beats.values())
+        busy = len(beats) < len(ranks) or any(beat.activity != "training" for beat in beats.values())
         for rank, status in ranks.items():
             if status.silent_s > (max(timeout, _SILENT_WHILE_BUSY) if busy and not status.stopped else timeout):
                 condition = "stopped" if status.stopped else "silent"

@@ -56,7 +56,7 @@ def offloaded_activations(recipe: Recipe, config: ModelConfig, layout: Layout, m
         stage: setting.between_layers(config.hidden_size) * sum(layer >= config.first_trained_layer for layer in layers)
         for stage, layers in enumerate(stage_layers(config, layout.pipeline, setting.seq_len))
     }
-    tokens = micro * setting.own_length * SPARE_ROOM ** (layout.context > 1)
+    tokens = micro * setting.local_length * SPARE_ROOM ** (layout.context > 1)
     return [size * tokens * min(layout.pipeline - stage, micro_batches) for stage, size in by_stage.items()]
 
 

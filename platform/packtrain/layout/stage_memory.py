@@ -128,7 +128,7 @@ class StageMemory:
             moments += [_Moment(activations + others, *rest) for activations, *rest in in_turn]
         peak = max(moments, key=sum)
         # All of an iteration's micro-batches are on the device from its start, with another model's scores.
-        scores = 8 * setting.top_classes * self._rows * setting.own_length * self._is_last
+        scores = 8 * setting.top_classes * self._rows * setting.local_length * self._is_last
         weights = (partition if self._gathers else held).bytes(setting.width) + peak.gathered
         activations = peak.activations + scores + _MARGIN * sum(peak)
         return RankMemory(int(weights), int(gradients + peak.buckets), int(optimizer), int(activations))
@@ -140,7 +140,7 @@ class StageMemory:
             (min(micro, rows - back * micro), waiting * micro, max(min(ahead * micro, rows - (back + 1) * micro), 0))
             for back, waiting, ahead in self._schedule.fullest_turns()
         )
-        return {_Turn(*(count * self._setting.own_length for count in counts)) for counts in in_rows}
+        return {_Turn(*(count * self._setting.local_length for count in counts)) for counts in in_rows}
 
     def _of_other_micro_batches(self, turn: _Turn) -> float:
         shared = self._profile.shared

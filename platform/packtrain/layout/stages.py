@@ -61,7 +61,7 @@ def stage_tensors(config: ModelConfig, stages: int, seq_len: int) -> list[list[s
 
 
 @functools.lru_cache(maxsize=256)
-def unlike_tensor_ranks(config: ModelConfig, tp: int) -> list[int]:
+def distinct_tensor_ranks(config: ModelConfig, tp: int) -> list[int]:
     """Return the first rank of a tensor-parallel group with each distinct share of the attention heads.
 
     Among the ranks with that share, the first also has the most of everything else.
@@ -81,7 +81,7 @@ def _sizes(config: ModelConfig, tensor: AxisPosition, expert: int) -> dict[str, 
     }
 
 
-class Held(NamedTuple):
+class WeightCounts(NamedTuple):
     """Counts the elements of the weights that a rank holds."""
 
     total: float = 0
@@ -98,23 +98,23 @@ class Held(NamedTuple):
 class StageWeights(NamedTuple):
     """Counts the weights on one rank of a pipeline stage."""
 
-    dense: Held  # every replica has these
-    experts: Held  # expert parallelism divides these among several replicas
+    dense: WeightCounts  # every replica has these
+    experts: WeightCounts  # expert parallelism divides these among several replicas
     deferrable: int  # of the elements that train, those of the matrices whose gradients the schedule may put off
 
     @property
-    def whole(self) -> Held:
+    def whole(self) -> WeightCounts:
         """This counts the dense weights and the experts together."""
-        return Held(*map(sum, zip(self.dense, self.experts, strict=True)))
+        return WeightCounts(*map(sum, zip(self.dense, self.experts, strict=True)))
 
-    def partition(self, layout: Layout) -> Held:
+    def partition(self, layout: Layout) -> WeightCounts:
         """Count the rank's ZeRO partition of the weights."""
         pairs = zip(self.dense, self.experts, strict=True)
-        return Held(*(dense / layout.holders + experts / layout.expert_holders for dense, experts in pairs))
+        return WeightCounts(*(dense / layout.holders + experts / layout.expert_holders for dense, experts in pairs))
 
-    def shared(self, layout: Layout) -> Held:
+    def shared(self, layout: Layout) -> WeightCounts:
         """Count the weights that some other rank holds too, and whose gradients must therefore be summed."""
-        return self.whole if layout.expert_holders > 1 else self.dense if layout.holders > 1 else Held()
+        return self.whole if layout.expert_holders > 1 else self.dense if layout.holders > 1 else WeightCounts()
 
 
 def stage_weights(config: ModelConfig, layout: Layout, seq_len: int) -> list[StageWeights]:
@@ -126,7 +126,7 @@ def stage_weights(config: ModelConfig, layout: Layout, seq_len: int) -> list[Sta
 def _stage_weights(config: ModelConfig, tensor: AxisPosition, expert: int, pp: int, seq_len: int) -> list[StageWeights]:
     sizes = _sizes(config, tensor, expert)
 
-    def held(specs: list[tuple[int, TensorSpec]]) -> Held:
+    def held(specs: list[tuple[int, TensorSpec]]) -> WeightCounts:
         counts = (
             (
                 size,
@@ -137,7 +137,7 @@ def _stage_weights(config: ModelConfig, tensor: AxisPosition, expert: int, pp: i
             )
             for size, spec in specs
         )
-        return Held(*map(sum, zip(*counts, strict=True)))
+        return WeightCounts(*map(sum, zip(*counts, strict=True)))
 
     stages = []
     for names in stage_tensors(config, pp, seq_len):
@@ -173,7 +173,7 @@ class StageRank(NamedTuple):
 def stage_ranks(config: ModelConfig, stages: int, first_rank: MemorySetting) -> list[StageRank]:
     """Return a rank for each stage and each share of the attention heads."""
     ranks = []
-    for tensor_rank in unlike_tensor_ranks(config, first_rank.tensor.ranks):
+    for tensor_rank in distinct_tensor_ranks(config, first_rank.tensor.ranks):
         setting = replace(first_rank, tensor=AxisPosition(first_rank.tensor.ranks, tensor_rank))
         weights = _stage_weights(config, setting.tensor, setting.expert.ranks, stages, setting.seq_len)
         by_layer = _matrices(config, setting.tensor, setting.expert, setting.width)

@@ -97,7 +97,7 @@ def _scoring_bytes(
 ) -> int:
     """Estimate the fullest rank's memory in a forward pass without gradients."""
     setting = setting_of(recipe, layout, device, width, capability, tile_count(recipe, config, layout, device, micro))
-    tokens = micro * setting.own_length
+    tokens = micro * setting.local_length
     fullest = 0.0
     for stage in stage_ranks(config, layout.pipeline, setting):
         fullest = max(fullest, scoring_bytes(config, stage, tokens, is_last=stage.number == layout.pipeline - 1))

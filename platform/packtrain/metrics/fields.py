@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-PHASES = ("data", "compute", "communication", "optimizer", "saving")
+TIMERS = ("data", "compute", "communication", "optimizer", "saving")
 WHOLE = (
     "iteration", "consumed_samples", "global_batch_size", "micro_batch_size", "tokens", "trained_tokens",
     "skipped_iterations", "nan_iterations", "peak_memory_bytes", "world_size", "tp", "pp", "dp", "validation_tokens",
     "seq_len",
 )  # fmt: skip
 REAL = (
-    "time", "loss", "grad_norm", "lr", "loss_scale", "iteration_ms", *(f"{timer}_ms" for timer in PHASES),
+    "time", "loss", "grad_norm", "lr", "loss_scale", "iteration_ms", *(f"{timer}_ms" for timer in TIMERS),
     "tokens_per_s", "tokens_per_s_per_device", "tflops_per_device", "mfu", "validation_loss", "validation_perplexity",
 )  # fmt: skip
 OF_EXPERTS = ("balance_loss", "max_expert_load", "idle_experts", "all_to_all_ms")  # only where the model has any

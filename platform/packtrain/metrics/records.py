@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packtrain.layout.ranks import Layout
-from packtrain.metrics.fields import PHASES
+from packtrain.metrics.fields import TIMERS
 from packtrain.metrics.rank_figures import Record, rank_fields
 
 _FIGURES = (
@@ -18,8 +18,8 @@ _FIGURES = (
     "trained_tokens",
     "flops",
     "iteration_ms",
-    "own_ms",
-    "own_flops",
+    "matmul_ms",
+    "matmul_flops",
     "peak_flops",
     "peak_memory",
     "all_to_all_ms",
@@ -36,9 +36,9 @@ class RankRecord:
     trained_tokens: int
     flops: int
     iteration_ms: float
-    phase_ms: dict[str, float]
-    own_ms: float  # in a fixed sample of its products, which wait for no other rank
-    own_flops: int
+    timer_ms: dict[str, float]
+    matmul_ms: float  # in a fixed sample of its products, which wait for no other rank
+    matmul_flops: int
     peak_flops: float | None
     peak_memory: int
     all_to_all_ms: float = 0.0  # a part of the communication
@@ -65,14 +65,14 @@ class GroupRecords(NamedTuple):
         """Pack the records of consecutive ranks."""
         first = ranks[0]
         rows = [
-            [*(getattr(each, key) or 0 for key in _FIGURES), *(each.phase_ms[key] for key in PHASES)] for each in ranks
+            [*(getattr(each, key) or 0 for key in _FIGURES), *(each.timer_ms[key] for key in TIMERS)] for each in ranks
         ]
         figures = np.array(rows, np.float64).tobytes()
         return cls(first.rank, first.node, tuple(first.layout.values()), first.shared, figures)
 
     @property
     def size(self) -> int:
-        return len(self.figures) // (8 * (len(_FIGURES) + len(PHASES)))
+        return len(self.figures) // (8 * (len(_FIGURES) + len(TIMERS)))
 
 
 def merge(ranks: Sequence[RankRecord]) -> Record:
@@ -84,7 +84,7 @@ def _merge(parts: Sequence[GroupRecords]) -> Record:
     layout = Layout(*parts[0].layout)
     nodes = {node: number for number, node in enumerate(dict.fromkeys(part.node for part in parts))}
     table = np.frombuffer(b"".join(part.figures for part in parts)).reshape(layout.world_size, -1)
-    column = dict(zip((*_FIGURES, *PHASES), table.T, strict=True))
+    column = dict(zip((*_FIGURES, *TIMERS), table.T, strict=True))
     replicas = layout.ranks_along("data", layout.rank(pipeline=layout.pipeline - 1))  # one rank of each
     slowest = float(column["iteration_ms"].max())
     tokens = int(column["tokens"][replicas].sum())
@@ -101,13 +101,13 @@ def _merge(parts: Sequence[GroupRecords]) -> Record:
         "peak_memory_bytes": int(column["peak_memory"].max()),
         "world_size": layout.world_size,
         **layout.as_fields(),
-        **{f"{timer}_ms": round(float(column[timer].mean()), 3) for timer in PHASES},
+        **{f"{timer}_ms": round(float(column[timer].mean()), 3) for timer in TIMERS},
     }
     if "idle_experts" in record:
         record["all_to_all_ms"] = round(float(column["all_to_all_ms"].mean()), 3)
-    times = (1000 * column[key] for key in ("iteration_ms", "compute", "own_ms"))
+    times = (1000 * column[key] for key in ("iteration_ms", "compute", "matmul_ms"))
     places = np.repeat([nodes[part.node] for part in parts], [part.size for part in parts])
-    per_rank = np.stack([*times, column["own_flops"], column["tokens"], column["peak_memory"], places]).round()
+    per_rank = np.stack([*times, column["matmul_flops"], column["tokens"], column["peak_memory"], places]).round()
     return record | rank_fields(per_rank.astype(np.int64), list(nodes), layout.replica_size)
 
 

@@ -69,9 +69,9 @@ class Link:
         self._lock = threading.Lock()
         self._answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.store_descriptor = descriptors[0] if descriptors else None
-        self.phase = "starting"
+        self.activity = "starting"
         self.steps = 0
-        self.device_phase: Callable[[], str | None] = lambda: None
+        self.device_timer: Callable[[], str | None] = lambda: None
         self.is_waiting: Callable[[], bool] = lambda: False  # for other ranks
         self.finish: Finish | None = None
         self.calls: queue.SimpleQueue[RankCall | Finish] = queue.SimpleQueue()  # in the order in which they came
@@ -124,11 +124,11 @@ class Link:
         # The host runs ahead of a GPU and then blocks in any call, so only the device can tell what is waited for.
         device = None
         with contextlib.suppress(RuntimeError):  # a broken device is the training thread's to report
-            device = self.device_phase() if stalled else None
+            device = self.device_timer() if stalled else None
         on_the_host = self.is_waiting() or any(name.startswith(_WAITING_MODULES) for name in _modules_of(main))
         waiting = device == "communication" if device else on_the_host
         return Heartbeat(
-            "compiling" if compiling else self.phase, self.steps, waiting, where, bool(device) and not waiting
+            "compiling" if compiling else self.activity, self.steps, waiting, where, bool(device) and not waiting
         )
 
 

@@ -32,7 +32,7 @@ class Replicated:
 @dataclass(frozen=True)
 class Heartbeat:
     # starting, scoring, first iteration, training, compiling, validating, saving, profiling, waiting or done
-    phase: str
+    activity: str
     steps: int  # grows with every micro-batch, and all through a long one
     waiting: bool  # for other ranks
     where: str

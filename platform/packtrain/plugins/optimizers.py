@@ -32,7 +32,7 @@ class Whole(NamedTuple):
     slots: Mapping[str, Shape]
 
 
-class Step(NamedTuple):
+class UpdateSettings(NamedTuple):
     """Holds the hyperparameters of one update, for tensors of one parameter group."""
 
     number: int  # counts the updates from 1, without the skipped iterations
@@ -52,7 +52,7 @@ class TensorState(NamedTuple):
 
 
 # A stretch is a contiguous range of a rank's partition whose elements share their hyperparameters.
-Stretches = Sequence[tuple[TensorState, Step]]
+Stretches = Sequence[tuple[TensorState, UpdateSettings]]
 # Replaces the gradients of the tensors that are updated `by_matrix`, on all ranks, with this function of them. It is
 # given [matrices, rows, columns] on one rank's device, in bf16 if that is the run's precision and otherwise in fp32.
 ByMatrix = Callable[[Callable[["Tensor"], "Tensor"]], None]
@@ -67,7 +67,7 @@ class UpdateRule(Protocol):
     def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole:
         """Say which slots the optimiser keeps for this tensor, and whether it must see the tensor whole."""
 
-    def update_partitions(self, states: Sequence[TensorState], step: Step) -> None:
+    def update_partitions(self, states: Sequence[TensorState], step: UpdateSettings) -> None:
         """Update flat ranges of this rank's partitions, element by element.
 
         A range may span several tensors, with padding between them whose gradient is zero.
@@ -77,7 +77,7 @@ class UpdateRule(Protocol):
         """Update the flat ranges of the tensors that are `by_matrix`. Every rank calls this, even one that has none."""
         return None
 
-    def update_whole(self, name: str, state: TensorState, step: Step) -> None:
+    def update_whole(self, name: str, state: TensorState, step: UpdateSettings) -> None:
         """Update one tensor whose state is `Whole`, on the rank that has gathered it."""
         return None
 
@@ -88,7 +88,7 @@ class AdamW(UpdateRule):
     def state_of(self, name: str, spec: TensorSpec) -> Partitioned | Whole:
         return Partitioned(ADAMW_SLOTS)
 
-    def update_partitions(self, states: Sequence[TensorState], step: Step) -> None:
+    def update_partitions(self, states: Sequence[TensorState], step: UpdateSettings) -> None:
         """Run torch's fused kernel, which divides the gradients as it reads them."""
         from torch.optim.adamw import adamw
 

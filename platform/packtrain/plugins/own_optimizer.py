@@ -15,7 +15,7 @@ import cloudpickle
 from packtrain.errors import InputError
 from packtrain.plugins.imports import code_digest
 from packtrain.plugins.muon import Muon
-from packtrain.plugins.optimizers import AdamW, Partitioned, Step, TensorState, Whole
+from packtrain.plugins.optimizers import AdamW, Partitioned, TensorState, UpdateSettings, Whole
 from packtrain.plugins.user_code import Modules, loading, users_call
 from packtrain.recipe.learning import Optim
 from packtrain_models.parameters import ADAMW_SLOTS, TensorSpec
@@ -42,7 +42,7 @@ class Optimizer(Protocol):
         With a shape for each name, it is given the whole weight, or one expert's.
         """
 
-    def update(self, weight: Tensor, gradient: Tensor, slots: Mapping[str, Tensor], step: Step) -> None:
+    def update(self, weight: Tensor, gradient: Tensor, slots: Mapping[str, Tensor], step: UpdateSettings) -> None:
         """Change `weight` and `slots` in place. The gradient is that of the mean loss, after clipping.
 
         `step` has the update's `number`, from 1, and the weight's `lr`, `weight_decay`, `betas` and `eps`.
@@ -83,17 +83,17 @@ class UserOptimizer(AdamW):
             raise InputError(f"optim.kind {self.kind}: slots() gave {slots!r} for {name}; a shape is a tuple of sizes")
         return Whole({slot: tuple(shape) for slot, shape in slots.items()})
 
-    def update_partitions(self, states: Sequence[TensorState], step: Step) -> None:
+    def update_partitions(self, states: Sequence[TensorState], step: UpdateSettings) -> None:
         if left_to_adamw := [state for state in states if _is_left_to_adamw(state)]:
             super().update_partitions(left_to_adamw, step)
         for state in states:
             if not _is_left_to_adamw(state):
                 self._update(state, step)
 
-    def update_whole(self, name: str, state: TensorState, step: Step) -> None:
+    def update_whole(self, name: str, state: TensorState, step: UpdateSettings) -> None:
         self._update(state, step)
 
-    def _update(self, state: TensorState, step: Step) -> None:
+    def _update(self, state: TensorState, step: UpdateSettings) -> None:
         gradient = state.gradient.div_(step.divisor)
         with users_call("optimiser", self.modules):
             self._instance.update(state.weight, gradient, state.slots, step._replace(divisor=1.0))

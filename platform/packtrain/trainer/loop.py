@@ -81,7 +81,7 @@ class TrainingLoop:
         rank.clock.start(rank.engine.model)
         if rank.run.device == "cpu":
             keep_freed_memory()
-        rank.link.phase = "first iteration"
+        rank.link.activity = "first iteration"
         rank.link.send(Ready())
         self._saving.at_start(rank.progress)
 
@@ -94,7 +94,7 @@ class TrainingLoop:
             work = step.load()
             record, summed_votes = rank.iterate(work, self._saving.vote)
         self._votes = votes = Votes(*summed_votes)
-        self.saver.saw_iteration(record.phase_ms["communication"] / 1000)
+        self.saver.saw_iteration(record.timer_ms["communication"] / 1000)
         if _is_time_to_validate(rank):
             record = rank.validate(self.feed, record)
         if rank.run.recipe.train.exact:
@@ -103,7 +103,7 @@ class TrainingLoop:
             check_replicas(rank, step.batch_to_check, is_required=state_is_kept or iteration == self._first_iteration)
             record = with_digest(rank, self.views, record)
         # The watchdog cannot know how long a new phase's iterations take.
-        link.phase = "first iteration" if iteration + 1 in self._phase_starts or not work.batches else "training"
+        link.activity = "first iteration" if iteration + 1 in self._phase_starts or not work.batches else "training"
         link.send(record)
         _raise_if_diverged(rank, record)
         self._saving.after_iteration(rank.progress, votes)

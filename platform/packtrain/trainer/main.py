@@ -33,7 +33,7 @@ def train(link: Link, launch: Launch, spec: RankSpec) -> None:
 
     @functools.cache
     def build_rank() -> Rank:  # as late as possible, since a second model may need all of the device's memory
-        link.phase = "starting"
+        link.activity = "starting"
         return Rank(link, plan, spec, mesh)
 
     iteration = generation.first_iteration - 1
@@ -43,7 +43,7 @@ def train(link: Link, launch: Launch, spec: RankSpec) -> None:
         loop = TrainingLoop(rank, generation)
         loop.run(CorpusSteps(rank, loop.feed) if plan.run.source.is_known_ahead else CallServer(rank, loop))
         iteration = rank.progress.iteration
-    link.phase = "done"
+    link.activity = "done"
     link.send(Done(iteration))
 
 

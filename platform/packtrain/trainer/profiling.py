@@ -19,7 +19,7 @@ def traced(recipe: Recipe, iteration: int, rank: int, link: Link) -> Iterator[No
     if iteration not in recipe.profile.iterations or rank not in recipe.profile.ranks:
         yield
         return
-    link.phase = "profiling"
+    link.activity = "profiling"
     with profile(record_shapes=True) as profiler:
         yield
     target = Location.of(recipe.run.dir or "") / "profiles" / f"iteration-{iteration}-rank-{rank}.json"

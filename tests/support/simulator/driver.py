@@ -133,9 +133,9 @@ class SimulatedDriver:
         if ranks:
             group, since, beating = ranks.held_up_by or (None, 0, True)
             waits_to_write = world.storage_is_away and group is None
-            phase = "starting" if ranks.state == "starting" else "saving" if waits_to_write else "training"
-            phase = "waiting" if phase == "training" and ranks.calls == [] and not world.finish else phase
-            heartbeat = Heartbeat(phase, ranks.progress.iteration + ranks.answers, waiting=group != index, where="f")
+            activity = "starting" if ranks.state == "starting" else "saving" if waits_to_write else "training"
+            activity = "waiting" if activity == "training" and ranks.calls == [] and not world.finish else activity
+            heartbeat = Heartbeat(activity, ranks.progress.iteration + ranks.answers, waiting=group != index, where="f")
             rank = RankStatus(1, heartbeat, silent_s=world.now - since if group == index and not beating else 0)
             fields |= {"state": ranks.state, "replicated": ranks.replicated}
             fields["ranks"] = {index * world.settings.tensor: rank}

@@ -149,7 +149,9 @@ class Trial:
         world, faults, next_fault_at = self.world, 0, 0.0
         while True:
             moving = world.ranks and not world.ranks.held_up_by and not (world.storage_is_away and world.finish)
-            is_long = self.driver.state.phase != Lifecycle.STOPPING_RANKS and world.now - self.driver.state.since > 15
+            is_long = (
+                self.driver.state.lifecycle != Lifecycle.STOPPING_RANKS and world.now - self.driver.state.since > 15
+            )
             moving = moving and not (self.dispatcher and self.driver.waits_until > world.now + 8)
             world.advance(self.draw.uniform(0.2, 1.2) * (8 if is_long and not moving else 1))
             enough = self._healthy() * self.room >= self.driver.state.replicas[0] * world.settings.stages
@@ -166,7 +168,7 @@ class Trial:
             is_waiting = self.dispatcher and self.driver.was_healthy_until == world.now < self.driver.waits_until
             if self.driver.furthest > self.furthest or world.storage_is_away or is_waiting:
                 self.calm_since, self.furthest = world.now, self.driver.furthest
-            assert world.now - self.calm_since < LONGEST_STALL, f"the run stands still in {self.driver.state.phase}"
+            assert world.now - self.calm_since < LONGEST_STALL, f"the run stands still in {self.driver.state.lifecycle}"
             if self.driver.ending and self.check_ending(self.driver.ending):
                 return
 

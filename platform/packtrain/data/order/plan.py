@@ -81,7 +81,7 @@ class DataPhase:
     def shares(self) -> dict[int, float]:
         return shares_of(self.weights)
 
-    def feeds_as(self, other: DataPhase) -> bool:
+    def has_same_batches_as(self, other: DataPhase) -> bool:
         """Return whether the batches of two phases are alike in size, length and mixture."""
         return (self.global_size, self.seq_len, self.shares) == (other.global_size, other.seq_len, other.shares)
 

@@ -38,7 +38,7 @@ def causes(slow: Measured, fast: Measured) -> list[str]:
     found = [*_work(slow, fast), *_machines(slow, fast), *_layouts(slow, fast), *_timers(slow, fast)]
     if slow.from_log or fast.from_log:
         found += _unseen(slow, fast, bool(found))
-    return found or ["Nothing in their recipes, machines or phases accounts for the gap; run both again."]
+    return found or ["Nothing in their recipes, machines or timers accounts for the gap; run both again."]
 
 
 def _differ(slow: Measured, fast: Measured, key: str) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from packtrain.errors import InputError
-from packtrain.metrics.fields import PHASES
+from packtrain.metrics.fields import TIMERS
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.recipe import yaml_file
 from packtrain.recipe.recipe import dotted
@@ -220,7 +220,7 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
         dropped=len(column["iteration"]) - len(chosen),
         settings=settings,
         environment=environment,
-        timers={timer: median(f"{timer}_ms") / 1000 for timer in PHASES},
+        timers={timer: median(f"{timer}_ms") / 1000 for timer in TIMERS},
         flops_per_token=median("tflops_per_device") * 1e12 / median("tokens_per_s_per_device"),
         mfu=None if np.isnan(median("mfu")) else median("mfu"),
         matmul_flops=statistics.median(rates) * 1e12 if rates and all(rates) else None,

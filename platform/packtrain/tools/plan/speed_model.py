@@ -17,7 +17,7 @@ from packtrain.layout.devices import auto_precision
 from packtrain.layout.gpus import Gpu
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.ranks import Layout, accumulation
-from packtrain.layout.stages import Held, stage_layers, stage_weights
+from packtrain.layout.stages import WeightCounts, stage_layers, stage_weights
 from packtrain.layout.updates import units_of_a_rank
 from packtrain.plugins.muon import orthogonalising_flops
 from packtrain.recipe.recipe import Recipe
@@ -211,7 +211,7 @@ def iteration_time(
     # Each rank of a group has a ring of its own, and the rings share their node's network.
     across = on.link if one_node else min(on.link, on.network / min(layout.tensor * layout.pipeline, on.per_node))
 
-    def between_replicas(elements: Callable[[Held], float], size: int) -> float:
+    def between_replicas(elements: Callable[[WeightCounts], float], size: int) -> float:
         return max(
             gather(elements(each.dense) * size, layout.holders, across)
             + gather(elements(each.experts) * size, layout.expert_holders, across) * bool(config.routers)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from packtrain.layout.ranks import Layout
-from packtrain.metrics.fields import EXPERT_TOKENS_EVERY, FIELDS, OF_EXPERTS, PHASES
+from packtrain.metrics.fields import EXPERT_TOKENS_EVERY, FIELDS, OF_EXPERTS, TIMERS
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.history import OF_A_PART, Sampled, part_column
@@ -153,7 +153,7 @@ def load(folder: RunFolder) -> RunData:
         summary["branched from"] = f"{branch['parent']}@{branch['iteration']}"
     if missing := history.iteration - branch["iteration"] - history.sampled.seen:
         summary["iterations without a record"] = f"{missing:,}; their tokens are estimated"
-    phases = {timer: history.sums[f"{timer}_ms"] / 1000 for timer in PHASES}
+    phases = {timer: history.sums[f"{timer}_ms"] / 1000 for timer in TIMERS}
     shown = marks[:: -(-len(marks) // MOST_MARKS) or 1]
     described = read_environment(folder), read_settings(folder)
     completions = _completions(events, history.iteration)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packtrain.metrics.fields import PHASES
+from packtrain.metrics.fields import TIMERS
 from packtrain_models.layers.model import ModelShard
 
 ALL_TO_ALL = "all-to-all"  # the part of the communication that is a wait for the experts' tokens
@@ -96,7 +96,7 @@ class Clock:
         self._reached = len(self._marks)
         return values.cpu().tolist()
 
-    def device_phase(self) -> str | None:
+    def device_timer(self) -> str | None:
         """Return the timer whose work a GPU is doing, or None if it has reached every mark. Any thread may ask."""
         marks = self._marks[:] if self._on_gpu else []
         pending = bisect.bisect(marks, False, key=lambda mark: not mark[1].query())
@@ -112,7 +112,7 @@ class Clock:
             self._marks[-1][1].synchronize()
             self._reached = len(self._marks)
         reached = self._reached if self._on_gpu else len(self._marks)
-        timer_ms = dict.fromkeys((*PHASES, ALL_TO_ALL), 0.0)
+        timer_ms = dict.fromkeys((*TIMERS, ALL_TO_ALL), 0.0)
         for (_, start), (timer, end) in itertools.pairwise(self._marks[:reached]):
             timer_ms[timer] += self._elapsed_ms(start, end)
         all_to_all = timer_ms.pop(ALL_TO_ALL)
@@ -122,8 +122,8 @@ class Clock:
         self._begin(self._marks[reached - 1 :])
         return {
             "iteration_ms": (self._started - started) * 1000,
-            "phase_ms": timer_ms,
+            "timer_ms": timer_ms,
             "all_to_all_ms": all_to_all,
-            "own_ms": sum(self._elapsed_ms(start, end) for start, end, _ in layer_times),
-            "own_flops": sum(flops for *_, flops in layer_times),
+            "matmul_ms": sum(self._elapsed_ms(start, end) for start, end, _ in layer_times),
+            "matmul_flops": sum(flops for *_, flops in layer_times),
         }

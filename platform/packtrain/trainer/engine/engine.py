@@ -28,7 +28,7 @@ class Engine:
         place_masters(trained, run.recipe.memory.offload, mesh.on_gpu)
         gradients_class = ExactGradients if run.recipe.train.exact else Gradients
         self.gradients: Gradients = gradients_class(trained, mesh, self.zero.stage)
-        self.updater = Updater(run, mesh, self.model, self.buckets, self.gradients.own)
+        self.updater = Updater(run, mesh, self.model, self.buckets, self.gradients.partition_gradients)
 
     def backward(self, output: Tensor, grad: Tensor, last: bool, defers: bool = False) -> None:
         """Run one micro-batch's backward pass.

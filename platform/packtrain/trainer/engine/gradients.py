@@ -91,7 +91,7 @@ class Gradients:
                 )
 
     @property
-    def own(self) -> dict[Bucket, Tensor]:
+    def partition_gradients(self) -> dict[Bucket, Tensor]:
         """Maps each bucket to the gradient of this rank's partition, which is complete after `finish`."""
         return {accumulator.bucket: accumulator.partition_gradient for accumulator in self._accumulators}
 

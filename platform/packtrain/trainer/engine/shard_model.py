@@ -87,7 +87,7 @@ def _offloader(plan: LayoutPlan, mesh: Mesh) -> Offloader:
             plan.capability,
         )
         tokens = (
-            rows * setting.own_length * SPARE_ROOM ** (setting.context > 1) + plan.tiles(start) * plan.token_multiple
+            rows * setting.local_length * SPARE_ROOM ** (setting.context > 1) + plan.tiles(start) * plan.token_multiple
         )
         sizes.append(math.ceil(tokens * setting.between_layers(plan.run.config.hidden_size)))
 

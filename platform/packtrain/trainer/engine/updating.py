@@ -11,7 +11,7 @@ from torch import Tensor
 
 from packtrain.model.groups import group_of
 from packtrain.node.launch import RunSpec
-from packtrain.plugins.optimizers import Step, TensorState
+from packtrain.plugins.optimizers import TensorState, UpdateSettings
 from packtrain.recipe.learning import Group, Optim
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.buckets import Bucket
@@ -83,16 +83,16 @@ class Updater:
     def step(self, optim: Optim, lr: float, divisor: float) -> None:
         """Update the master weights and the slots, from the gradients divided by `divisor`."""
         self.steps += 1
-        default = Step(self.steps, lr, optim.weight_decay, optim.betas, optim.eps, divisor)
+        default = UpdateSettings(self.steps, lr, optim.weight_decay, optim.betas, optim.eps, divisor)
 
-        def step_of(group: Group | None, is_a_vector: bool) -> Step:
+        def step_of(group: Group | None, is_a_vector: bool) -> UpdateSettings:
             step = default._replace(weight_decay=0.0) if is_a_vector else default
             if group is None:
                 return step
             decay = step.weight_decay if group.weight_decay is None else group.weight_decay
             return step._replace(lr=lr * group.lr_scale, weight_decay=decay)
 
-        partitions: dict[Step, list[TensorState]] = {}
+        partitions: dict[UpdateSettings, list[TensorState]] = {}
         matrix_stretches = []
         for bucket, state, group in self._stretches(optim.groups):
             step = step_of(group, bucket.holds_vectors)

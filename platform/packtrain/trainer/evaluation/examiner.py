@@ -86,7 +86,7 @@ class TaskScorer:
         width = max(query.candidates.shape[1] for query in queries)
         tiles = plan.tiles(self._iteration)
         batches = (_batch([queries[number] for number in in_batch], width, plan.token_multiple) for in_batch in numbers)
-        local = (local_share(batch, plan, mesh, tiles, keeps_the_whole=True).to(mesh.device) for batch in batches)
+        local = (local_share(batch, plan, mesh, tiles, keeps_full_batch=True).to(mesh.device) for batch in batches)
         results = list(self._stage.forward(local, Outputs.candidate_scores))
         if mesh.reports_for_replica:
             scores = torch.cat(results).cpu().numpy()

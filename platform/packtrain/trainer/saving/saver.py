@@ -134,10 +134,10 @@ class Saver:
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
         """Tell the watchdog that this may take long."""
-        before = self._link.phase
-        self._link.phase = "saving"
+        before = self._link.activity
+        self._link.activity = "saving"
         yield
-        self._link.phase = before
+        self._link.activity = before
 
     def _live_values(self, number: int, kind: str) -> memoryview:
         """Return a copy of one slice, since a write that is given up may still be running when the state changes."""

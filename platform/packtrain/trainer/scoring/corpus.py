@@ -54,7 +54,7 @@ class CorpusScoring:
 
     def score(self, stage: PipelineStage) -> bool:
         """Score the missing samples with this stage's model. Return False if the ranks were asked to finish first."""
-        self._link.phase = "scoring"
+        self._link.activity = "scoring"
         feed = Feed(stage.plan, self._spec, stage.mesh)
         if not all(self._score_packing(missing, stage, feed) for missing in self.missing):
             return False

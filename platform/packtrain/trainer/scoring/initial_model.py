@@ -53,7 +53,7 @@ class InitialModel:
     @functools.cached_property
     def _initial_weights(self) -> _Weights:
         rank = self._rank
-        rank.link.phase = "scoring"  # reading them may take long
+        rank.link.activity = "scoring"  # reading them may take long
         source = initial_source(rank.run, rank.spec, rank.mesh.device)
         partitions = {}
         for bucket in self._trained_buckets:

@@ -49,9 +49,9 @@ class CallServer:
         link = rank.link
         while True:
             rank.engine.updater.wait_for_weights()
-            link.phase = "waiting"
+            link.activity = "waiting"
             call = link.calls.get()
-            link.phase = "training"  # so that the watchdog allows it as long as it does an iteration
+            link.activity = "training"  # so that the watchdog allows it as long as it does an iteration
             link.steps += 1
             rank.clock.restart()
             if not isinstance(call, RankCall):
@@ -60,7 +60,7 @@ class CallServer:
             if isinstance(task, TrainOn):
                 return self._pending_step(task)
             if not self._recent_sizes:
-                link.phase = "scoring"
+                link.activity = "scoring"
             value = self._score(task) if isinstance(task, ScoreRows) else self._read_weights(task)
             link.send(RankAnswer(call.number, rank.mesh.rank, rank.progress.iteration, value))
 
@@ -70,7 +70,7 @@ class CallServer:
 
     def _pending_step(self, task: TrainOn) -> PendingStep:
         iteration = self._rank.progress.iteration + 1
-        self._rank.link.phase = "training" if self._is_usual(task.largest) else "first iteration"
+        self._rank.link.activity = "training" if self._is_usual(task.largest) else "first iteration"
         is_skipped = self._rank.run.recipe.data.skips(iteration)
         self._recent_sizes.append(0 if is_skipped else task.largest)
 
@@ -89,21 +89,21 @@ class CallServer:
         return Work.of(batches, self._local_shares(batches, iteration), lengths, self._rank.run.config, global_size)
 
     def _local_shares(
-        self, batches: list[TokenBatch], iteration: int, keeps_the_whole: bool = False
+        self, batches: list[TokenBatch], iteration: int, keeps_full_batch: bool = False
     ) -> list[TokenBatch]:
         plan = self._rank.plan
         mesh = self._rank.mesh
         tiles = plan.tiles(iteration)
-        return [local_share(batch, plan, mesh, tiles, keeps_the_whole).to(mesh.device) for batch in batches]
+        return [local_share(batch, plan, mesh, tiles, keeps_full_batch).to(mesh.device) for batch in batches]
 
     def _score(self, task: ScoreRows) -> np.ndarray | None:
         """Return the log-probability of each trained token, on one rank of each replica."""
         rank = self._rank
         if not self._is_usual(max(len(rows.tokens) for rows in task.micro_batches)):
-            rank.link.phase = "scoring"
+            rank.link.activity = "scoring"
         batches = [batch_of(rows, rank.plan) for rows in task.micro_batches]
         with self._initial_model.in_place() if task.initial else contextlib.nullcontext(rank.stage) as stage:
-            shares = self._local_shares(batches, rank.progress.iteration + 1, keeps_the_whole=True)
+            shares = self._local_shares(batches, rank.progress.iteration + 1, keeps_full_batch=True)
             scores = list(stage.forward(shares, functools.partial(target_log_probs, temperature=task.temperature)))
         return torch.cat(scores).cpu().numpy() if rank.mesh.reports_for_replica else None
 

@@ -81,15 +81,15 @@ def replica_micro_batches(
 
 
 def local_share(
-    batch: TokenBatch, plan: LayoutPlan, mesh: Mesh, tiles: int, keeps_the_whole: bool = False
+    batch: TokenBatch, plan: LayoutPlan, mesh: Mesh, tiles: int, keeps_full_batch: bool = False
 ) -> TokenBatch:
     """Return the part that this rank computes of its replica's micro-batch."""
     if mesh.context.size == 1 and tiles == 1:
         return batch
     cutting = Cutting(batch.lengths, mesh.context.size, tiles, plan.run.config.windows)
     keys_at_once = DEVICES[plan.run.device].keys_at_once
-    keeps_the_whole = keeps_the_whole or objective_reads_full_batch(plan.run)
-    return share_of(batch, cutting, mesh.context.index, plan.token_multiple, keys_at_once, keeps_the_whole)
+    keeps_full_batch = keeps_full_batch or objective_reads_full_batch(plan.run)
+    return share_of(batch, cutting, mesh.context.index, plan.token_multiple, keys_at_once, keeps_full_batch)
 
 
 def objective_reads_full_batch(run: RunSpec) -> bool:
@@ -150,8 +150,8 @@ class Feed:
         size = self._plan.micro_size(iteration)
         return self._local_share(self._scored_batch(self._samples.train(samples[:size])), self._plan.tiles(iteration))
 
-    def _local_share(self, batch: TokenBatch, tiles: int, keeps_the_whole: bool = False) -> TokenBatch:
-        return local_share(batch, self._plan, self._mesh, tiles, keeps_the_whole).to(self._mesh.device)
+    def _local_share(self, batch: TokenBatch, tiles: int, keeps_full_batch: bool = False) -> TokenBatch:
+        return local_share(batch, self._plan, self._mesh, tiles, keeps_full_batch).to(self._mesh.device)
 
     def _prefetched(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
         """Yield each task's result, while the helper thread already runs the next task."""

@@ -65,7 +65,7 @@ class Rank:
         self._balance = Balance(self.run, mesh, self.engine.model)
         self._loader = StateLoader(link, self.run, spec, self.engine)
         self._set_progress(Progress(loss_scale=first_loss_scale(self.run)))
-        link.device_phase = self.clock.device_phase
+        link.device_timer = self.clock.device_timer
         link.is_waiting = lambda: self.clock.is_waiting
         self._recipes = {phase.start: self.run.recipe.at(phase.start) for phase in self.run.data.phases}
 
@@ -145,7 +145,7 @@ class Rank:
         iteration = self.progress.iteration + 1
         phase = self.run.data.phase(iteration)
         finite = math.isfinite(grad_norm)
-        recent = before.recent if phase.feeds_as(self.run.data.phase(before.iteration)) else ()
+        recent = before.recent if phase.has_same_batches_as(self.run.data.phase(before.iteration)) else ()
         spike = finite and self._recipes[phase.start].train.skip_spikes and spikes.is_spike(recent, loss, grad_norm)
         if is_in_data_skip or spike:
             after = without_update(before, samples)
@@ -179,7 +179,7 @@ class Rank:
 
     def validate(self, feed: Feed, record: RankRecord) -> RankRecord:
         """Score the validation samples, tasks and prompts, and return the iteration's record with the results."""
-        self.link.phase = "validating"
+        self.link.activity = "validating"
         run = self.run
         iteration = self.progress.iteration
         shared = record.shared

@@ -12,7 +12,7 @@ from packtrain.errors import RunError
 from packtrain.layout.gpus import Gpu
 from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory
 from packtrain.layout.ranks import AXES, Layout
-from packtrain.layout.stages import unlike_tensor_ranks
+from packtrain.layout.stages import distinct_tensor_ranks
 from packtrain.node.fork_server import Child, ForkServer
 from packtrain.node.host import allowed_threads
 from packtrain.node.launch import LayoutPlan, RunSpec
@@ -82,7 +82,7 @@ def _representative_ranks(config: ModelConfig, layout: Layout, global_size: int)
     They cover every stage, each share of the attention heads, and both shares of a batch that does not divide evenly.
     """
     replicas = (0, layout.data - 1) if global_size % layout.data else (0,)
-    places = itertools.product(replicas, range(layout.pipeline), unlike_tensor_ranks(config, layout.tensor))
+    places = itertools.product(replicas, range(layout.pipeline), distinct_tensor_ranks(config, layout.tensor))
     context = min(layout.context - 1, 1)  # of a sample that is one document, this rank gets the most keys
     return [
         layout.rank(data=replica, pipeline=stage, tensor=index, context=context) for replica, stage, index in places
