@@ -1,5 +1,7 @@
 """Finding a `Quantization` by the name that a recipe or a checkpoint gives it."""
 
+from typing import Any
+
 from packtrain_models import nf4  # noqa: F401
 from packtrain_models.errors import ModelError
 from packtrain_models.quantization import Quantization
@@ -12,6 +14,5 @@ def quantization_named(name: str) -> Quantization:
     return known[name]()
 
 
-def _descendants(kind: type) -> list[type[Quantization]]:
-    children: list[type[Quantization]] = kind.__subclasses__()
-    return [descendant for child in children for descendant in (*_descendants(child), child)]
+def _descendants(kind: Any) -> list[type[Quantization]]:
+    return [descendant for child in kind.__subclasses__() for descendant in (*_descendants(child), child)]
