@@ -96,6 +96,7 @@ def test_a_live_run_goes_back_past_a_spike_and_equals_one_that_skipped_it(cluste
     assert '"spike"' in (Path(recipe.run.dir) / "rolled-back/1/metrics.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_two_rollbacks_at_once_both_have_their_skips(cluster, start, endless):
     recipe = endless(checkpoint={"every": 0, "keep_every": 5})
     driver = start(recipe, cluster)

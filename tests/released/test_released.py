@@ -71,6 +71,7 @@ def assert_the_same_fields(old_events, new_events):
     assert {event["event"]: lost for event in old_events if (lost := event.keys() - fields[event["event"]])} == {}
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 def test_a_released_run_opens_continues_at_another_layout_and_exports(cluster, tmp_path, monkeypatch):
     shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)

@@ -27,6 +27,7 @@ def samples_of(recipe):
     return epoch(data.prepare(recipe, on_cluster=False)).input_ids.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 def test_a_ray_dataset_is_read_once_by_the_nodes_and_trains_as_its_files_do(
     connected, make_recipe, corpus, tmp_path, monkeypatch, assert_undisturbed

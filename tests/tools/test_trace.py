@@ -219,8 +219,8 @@ def test_a_wait_that_is_added_to_the_step_shows_with_its_place(traced, planted):
     ("parallel", "precision"),
     [
         pytest.param({"tensor": 2, "data": 2, "sequence": True}, "fp32", marks=pytest.mark.slow),
-        ({"pipeline": 2, "data": 2, "zero": 0}, "bf16"),
-        pytest.param({"data": 3, "zero": 2}, "fp32", marks=pytest.mark.slow),
+        pytest.param({"pipeline": 2, "data": 2, "zero": 0}, "bf16", marks=pytest.mark.slow),
+        ({"data": 3, "zero": 2}, "fp32"),
         pytest.param({"data": 2, "zero": 3}, "bf16", marks=pytest.mark.soak),
     ],
 )
@@ -294,7 +294,8 @@ def test_the_counted_flops_are_the_models_and_a_weight_gradient_moves_its_factor
     assert 7 * 4 * totals < gradients["traffic_bytes"] < 2 * 7 * 4 * totals
 
 
-@pytest.mark.parametrize("gpu", ["A100", pytest.param("RTX 5090", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["A100", "RTX 5090"])
 def test_the_experts_launches_do_not_grow_with_their_number_and_the_host_does_not_wait_for_them(bare, gpu):
     few, many = (
         gpu_paths.one_micro_batch(gpu_paths.Case(gpu_paths.QWEN3_30B | {"num_experts": count}, gpu, 512), bare.server)

@@ -42,7 +42,7 @@ def check(bare, make_recipe, tmp_path_factory):
         (1, 1, 0),
         (1, 2, 1),
         pytest.param(3, 2, 2, marks=pytest.mark.slow),
-        (4, 1, 3),
+        pytest.param(4, 1, 3, marks=pytest.mark.slow),
         pytest.param(4, 2, 1, marks=pytest.mark.slow),
     ],
 )

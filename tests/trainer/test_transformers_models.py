@@ -40,7 +40,13 @@ def recipe(make_recipe, folder):
     return make
 
 
-@pytest.mark.parametrize("name", [*THIS_YEARS, "llama4_text"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("qwen3_5_text", "gpt_oss", "deepseek_v3")))
+        for name in (*THIS_YEARS, "llama4_text")
+    ],
+)
 def test_it_trains_at_zero_3_goes_on_at_another_layout_and_exports(bare, recipe, folder, name, tmp_path):
     whole, run = bare.run(recipe(name, parallel={"data": 2, "zero": 3}))
     expected = reference.load(folder(name))
