@@ -66,7 +66,7 @@ def loss_activations(config: ModelConfig, setting: MemorySetting, tokens: int, i
         setting.device.unfused_logit_bytes(setting.width) if in_softmax and not setting.fused else setting.width
     )
     if setting.top_classes:  # its logits stay as they are, and a narrow block at a time is widened
-        logit_bytes = setting.width + 8 * min(setting.device.logit_columns / columns, 1) * (not setting.fused)
+        logit_bytes = setting.width + 12 * min(setting.device.logit_columns / columns, 1) * (not setting.fused)
     logit_bytes += setting.width * bool(config.architecture.logits.cap)  # the cap's slope
     in_chunk = (
         logit_bytes * columns + 4 * config.hidden_size + hidden_bytes * (1 + (setting.width < 4) + setting.scores_first)

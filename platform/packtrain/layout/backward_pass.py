@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from packtrain.layout.buckets import plan_buckets
-from packtrain_models.activations.profile import BlockProfile, Bytes, Peaks, peaks_of
+from packtrain_models.activations.profile import BlockProfile, Bytes, peaks_of
 from packtrain_models.placement import DENSE_HOLDERS, HolderAxes
 
 
@@ -39,7 +39,6 @@ class BlocksMemory(NamedTuple):
 
     kept: float  # bytes for each token, between the passes
     deferred: float  # bytes for each token, of the factors that wait after the backward pass
-    activations: Peaks  # without any bucket
     moments: Sequence[tuple[Bytes, int]]  # the activations and the buckets' bytes, wherever their sum may be the most
     last_sent: int  # the bytes that are still being sent after the pass
     buckets: set[tuple[int, HolderAxes]]  # the elements and the holders of each
@@ -93,7 +92,6 @@ def walk_through(
     return BlocksMemory(
         kept=before[-1],
         deferred=deferred,
-        activations=peaks_of(peak for peaks in by_buckets.values() for peak in peaks),
         moments=[totals[total] for total in peaks_of(totals)],
         last_sent=sent,
         buckets=set(sizes),

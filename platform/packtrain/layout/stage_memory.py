@@ -153,7 +153,8 @@ class StageMemory:
     def _at_the_ends(self) -> float:
         """For each token: the stage's output until its gradient comes back, and its input even if no block keeps it."""
         is_input_apart = not self._is_first and (self._setting.offloads or not self._blocks.kept)
-        return self._residual * ((not self._is_last) + is_input_apart)
+        is_being_offloaded = self._setting.offloads and self._layout.pipeline > 1  # an input of the last forward pass
+        return self._residual * ((not self._is_last) + is_input_apart + is_being_offloaded)
 
     def _prefetched(self, held: float = 0) -> float:
         """Return the bytes that ZeRO-3 gathers: `held` elements, and then matrices until it has two layers' worth."""
@@ -173,14 +174,10 @@ class StageMemory:
         blocks = self._blocks
         costs = self._costs
         beside = turn.tokens * (self._profile.shared.per_token + self._at_the_ends + self._waiting_logits)
-        gathered = self._prefetched()
+        # ZeRO-3 may gather a table ahead of its turn, beside the layers that it has.
+        gathered = self._prefetched() + self._table * self._setting.width * self._gathers
         for activations, buckets in blocks.moments:
             yield _Moment(beside + activations.at(turn.tokens), buckets + costs.filling(self._tied), gathered)
-        if self._gathers and self._config.quantization:
-            # ZeRO-3 gathers a table ahead of its turn, and the table is far larger than a quantised layer.
-            fullest = max((peak.at(turn.tokens) for peak in blocks.activations), default=0)
-            buckets = costs.filling(self._tied) + costs.sending(self._output - self._tied)
-            yield _Moment(beside + fullest, buckets, gathered + self._table * self._setting.width)
         if self._defers:  # each deferred product frees its factors, and the output layer's comes first
             in_blocks = turn.tokens * blocks.deferred
             yield _Moment(in_blocks + turn.tokens * self._waiting_logits, costs.filling(self._output))

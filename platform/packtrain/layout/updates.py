@@ -14,6 +14,8 @@ from packtrain_models.parameters import ParameterTable, Shape
 from packtrain_models.placement import AxisPosition
 
 EXPERTS_AT_ONCE = 1 << 24  # elements; one small expert at a time would leave a GPU idle
+# The fp32 tensors of its weight's size that a user's optimiser is taken to make. The gathering's messages need fewer.
+_USERS_TEMPORARIES = 3
 
 
 class UpdateUnit(NamedTuple):
@@ -74,12 +76,12 @@ def whole_slot_values(table: ParameterTable, units: Sequence[UpdateUnit]) -> int
 
 
 def update_bytes(table: ParameterTable, units: Sequence[UpdateUnit], width: int) -> int:
-    """Return the most device memory that updating one of these units takes, without a user's own temporaries."""
+    """Return the most device memory that updating one of these units takes."""
 
     def bytes_for(unit: UpdateUnit) -> int:
         size = math.prod(unit.shape)
         if not table[unit.name].by_matrix:
-            return 4 * 4 * size  # the weight and its gradient, and a message to and from each group
+            return 4 * (2 + _USERS_TEMPORARIES) * size  # beside the weight and its gradient
         grams = 2 * size * min(unit.shape[-2:]) // max(unit.shape[-2:])
         return width * max(3 * size + grams, 4 * size)
 
