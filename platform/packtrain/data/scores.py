@@ -15,6 +15,7 @@ from typing import Protocol
 
 import numpy as np
 
+from packtrain.storage.arrays import open_npz
 from packtrain.storage.location import Location, is_temporary, map_in_threads
 
 PAIR_SCORES_FOLDER = "reference-v1"
@@ -59,7 +60,7 @@ class PairScoreStore:
                 continue
             self._files_read.add(name)
             try:
-                with np.load(io.BytesIO((self._folder / name).read())) as file:
+                with open_npz((self._folder / name).read()) as file:
                     by_sample = np.split(file["scores"], file["counts"].cumsum()[:-1])
                     found = dict(zip(file["samples"].tolist(), by_sample, strict=True))
             except _DAMAGE:
@@ -121,7 +122,7 @@ class TokenScoreStore:
         """Remove a damaged file and raise. That restarts the ranks, which then score the sample again."""
         file = self._file(*sample)
         try:
-            with np.load(io.BytesIO(file.read())) as stored:
+            with open_npz(file.read()) as stored:
                 return np.concatenate((stored["ids"], stored["log_probs"]), axis=1, dtype=np.float32)
         except _DAMAGE as error:
             file.remove()

@@ -61,6 +61,13 @@ def _blocks_memory(
     return walk_through(blocks, costs, sent, setting.offloads, defers)
 
 
+@functools.lru_cache(maxsize=64)
+def _outside_the_blocks(config: ModelConfig) -> int:
+    """Return the elements of the tensors before and after the blocks, such as positions', but not the vocabulary's."""
+    ends = {name: spec.size for name, spec in config.parameters.items() if not isinstance(spec.layer, int)}
+    return sum(size for name, size in ends.items() if name not in config.vocabulary_tables)
+
+
 class StageMemory:
     def __init__(
         self,
@@ -102,6 +109,7 @@ class StageMemory:
         self._profile = measured_profile(config, setting, self._defers)
         self._blocks = _blocks_memory(config, setting, stage.layers, self._costs, sent, self._defers)
         self._residual = setting.between_layers(config.hidden_size)
+        self._other_ends = _outside_the_blocks(config) * setting.width * self._gathers
         # While the output layer's gradient waits, so do each token's logits and its hidden state.
         logits = setting.width * (self._table / config.hidden_size + config.hidden_size)
         self._waiting_logits = logits if self._output and self._defers else 0
@@ -162,7 +170,7 @@ class StageMemory:
             return 0
         matrices = self._stage.matrices
         budget = 2 * sum(matrix.elements for matrix in matrices) - held
-        gathered = held * self._setting.width
+        gathered = held * self._setting.width + self._other_ends
         for matrix in itertools.cycle(matrices):
             if budget <= 0:
                 break
@@ -193,7 +201,7 @@ class StageMemory:
         output = 0 if self._defers else self._output
         chunk = setting.device.logit_rows
         # Until the output layer's bucket opens, the micro-batch before may still be sending its last one.
-        earlier = (costs.sending(self._embedding) or self._blocks.last_sent) * (self._schedule.micro_batches > 1)
+        earlier = costs.sending(self._embedding) or self._blocks.last_sent
         for in_softmax in (True, False):  # that bucket opens after the first chunk's softmax
             in_loss = loss_activations(self._config, setting, tokens, in_softmax)
             buckets = max(costs.filling(output) * (not in_softmax or tokens > chunk), earlier)
@@ -212,7 +220,9 @@ class StageMemory:
         # The gradients of the rows that were looked up exist in the training precision and in fp32.
         rows = self._residual + self._config.hidden_size * (setting.width + 4 * (setting.width < 4)) / setting.tiles
         buckets = self._costs.filling(self._embedding) + self._blocks.last_sent
-        yield _Moment(ends + turn.tokens * rows, buckets, self._table * setting.width * self._gathers)
+        yield _Moment(
+            ends + turn.tokens * rows, buckets, self._table * setting.width * self._gathers + self._other_ends
+        )
         yield _Moment(ends, self._costs.closing(self._embedding))
 
     def _outside_the_passes(self) -> Iterator[_Moment]:
@@ -225,6 +235,11 @@ class StageMemory:
             after_the_first = (4 + setting.width) * self._embedding - 4 * self._stage.weights.whole.trained
             last = self._output - self._tied or max((size for size, _ in buckets), default=0)
             yield _Moment(0, max(after_the_first, setting.width * last))
+        if recipe.parallel.zero == 3:  # at the start, each parameter is made whole before it is cut
+            sizes = (matrix.elements * matrix.width for matrix in self._stage.matrices)
+            yield _Moment(
+                0, 0, max((*sizes, setting.width * self._table, setting.width * _outside_the_blocks(self._config)))
+            )
         if recipe.train.exact:  # the squares of the rank's part of the largest bucket, for the gradient's norm
             tables = max(self._output, self._embedding), DENSE_HOLDERS
             largest = max(size / owners[holders] for size, holders in (*buckets, tables))

@@ -16,6 +16,7 @@ from packtrain.data.cache.upgrades import add_missing_checksums
 from packtrain.data.documents.records import Conversation, Document, MaskedTokens, Numbers, Pair
 from packtrain.data.documents.tokenize import TokenizedPart, TokenizingFindings
 from packtrain.data.documents.tokenizer import Codec
+from packtrain.storage.arrays import open_npz
 
 PART_BYTES = 1 << 22
 
@@ -82,7 +83,7 @@ def has_part(cache: Cache, key: str) -> bool:
 def find_part(cache: Cache, key: str) -> Stored | None:
     if not has_part(cache, key) or (data := cache.get(files_of(key)[1])) is None:
         return None
-    with np.load(io.BytesIO(data)) as stored:
+    with open_npz(data) as stored:
         problems = {int(index): problem for index, problem in json.loads(str(stored["problems"])).items()}
         findings = TokenizingFindings(problems, **json.loads(str(stored.get("findings", "{}"))))
         return Stored(stored["summaries"], findings, int(stored["size"]))

@@ -17,6 +17,7 @@ import numpy as np
 
 from packtrain.data.steps.rows import StepRows
 from packtrain.errors import InputError
+from packtrain.storage.arrays import open_npz
 from packtrain.storage.location import Location, map_in_threads
 
 FORMAT_VERSION = 1
@@ -70,7 +71,7 @@ class StepStore:
 
     def read(self, step: int) -> StepRows:
         try:
-            with np.load(io.BytesIO(self.file(step).read())) as stored:
+            with open_npz(self.file(step).read()) as stored:
                 numbers = {name.removeprefix(_NUMBERS): stored[name] for name in stored if name.startswith(_NUMBERS)}
                 return StepRows(stored["tokens"], stored["lengths"], stored["rows"], numbers, bool(stored["pairs"]))
         except (FileNotFoundError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
