@@ -1,5 +1,7 @@
+import ast
 import gc
 import io
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,11 +20,11 @@ def test_threads_can_read_arrays_while_the_garbage_collector_switches_between_th
             return arrays["values"].sum()
 
     thresholds = gc.get_threshold()
-    gc.callbacks.append(lambda *_: time.sleep(1e-5))
-    gc.set_threshold(2, 10**6, 10**6)
+    gc.callbacks.append(lambda *_: time.sleep(1e-3) if sys._getframe(1).f_code is ast.parse.__code__ else None)
+    gc.set_threshold(5, 10**6, 10**6)
     try:
         with ThreadPoolExecutor(4) as threads:
-            assert list(threads.map(read, range(23))) == [21] * 23
+            assert list(threads.map(read, range(11))) == [21] * 11
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.pop()

@@ -22,11 +22,17 @@ def make_model(folder, settings, seed=0):
 
 
 def calmed(model):
-    """Scale down the norm weights that make a random Gemma 4 chaotic.
+    """Change the initial values with which a random model would amplify rounding errors.
 
     Gemma 4 does not scale its attention scores, and it normalises each sublayer's output. With norm weights near 1, a
     change in the last place of the weights moves the logits by 1e-4 after four updates, whatever the initial spread.
+
+    A head of Qwen3.5's delta rule can forget its state at once. Its decay's gradient is then 1e-5 of the other heads',
+    and Muon scales the rounding errors in that up to a step.
     """
+    for name, parameter in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            parameter.data -= 3
     for name, parameter in model.named_parameters() if model.config.model_type.startswith("gemma4") else ():
         parameter.data *= 0.3 if "q_norm" in name else 0.1 if "post_" in name else 1
     return model

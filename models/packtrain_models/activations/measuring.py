@@ -39,6 +39,7 @@ from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.model import ModelShard, StagePart
 from packtrain_models.registry import build_model
 
+_MOST_TOKENS = 8192  # a longer sample needs as much for each token, apart from attention, which is modelled
 _NEEDS_VALUES = (RuntimeError, NotImplementedError, LookupError, ValueError)
 
 
@@ -93,13 +94,18 @@ def _build(
 
 def _sample(config: ModelConfig, setting: MemorySetting, shard: ModelShard) -> TokenBatch:
     """Return one sample, of a length that no parameter has, so that no activation is taken for a gradient."""
-    tokens = min(setting.local_length, shard.most_tokens_to_measure or setting.local_length)
+    tokens = min(setting.local_length, shard.most_tokens_to_measure or _MOST_TOKENS)
     multiple = 2 * setting.tensor.ranks
     tokens += -tokens % multiple
     sizes = {size for parameter in shard.parameters() for size in parameter.shape}
     while sizes & {tokens, tokens // 2, tokens // setting.tensor.ranks}:
         tokens += multiple
     has_pairs = setting.pairs and setting.context == setting.tiles == 1  # a share of a sample has whole documents
+    return _batch_without_values(tokens, has_pairs)
+
+
+@functools.lru_cache(maxsize=64)
+def _batch_without_values(tokens: int, has_pairs: bool) -> TokenBatch:
     ids = torch.zeros(1, tokens, dtype=torch.int64)
     batch = build_batch(ids, ids, torch.arange(tokens)[None] % (tokens // (1 + has_pairs)), pairs=has_pairs)
     return batch.map(lambda values: values.to("meta"))

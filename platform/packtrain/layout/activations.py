@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
 from packtrain.layout.ranks import Layout
@@ -49,6 +50,7 @@ def setting_of(
     )
 
 
+@functools.lru_cache(maxsize=1024)
 def measured_profile(config: ModelConfig, setting: MemorySetting, defers: bool = False) -> ModelProfile:
     """Return what each block needs. The first call imports torch, which takes a few seconds."""
     from packtrain_models.activations.measuring import profile_of
