@@ -17,7 +17,7 @@ from packtrain.layout.updates import units_of_a_rank, update_bytes, whole_slot_v
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.architecture import MemorySetting
 from packtrain_models.config import ModelConfig
-from packtrain_models.placement import DENSE_HOLDERS, EXPERT_HOLDERS
+from packtrain_models.placement import DENSE_HOLDERS, EXPERT_HOLDERS, AxisPosition
 
 # What lasts is counted exactly. What comes and goes within an iteration is only modelled, so it gets this share more.
 _MARGIN = 0.02
@@ -68,6 +68,12 @@ def _outside_the_blocks(config: ModelConfig) -> int:
     return sum(size for name, size in ends.items() if name not in config.vocabulary_tables)
 
 
+@functools.lru_cache(maxsize=256)
+def _trained_before_the_blocks(config: ModelConfig, tensor: AxisPosition) -> int:
+    specs = (spec for spec in config.parameters.values() if spec.layer == "input" and spec.trains)
+    return sum(spec.size_at({"tensor": tensor}) for spec in specs)
+
+
 class StageMemory:
     def __init__(
         self,
@@ -100,10 +106,10 @@ class StageMemory:
             exact=recipe.train.exact,
             converted_at_once=setting.device.exact_at_once * (self._schedule.micro_batches > 1),
         )
-        # The elements of the rank's part of a table over the vocabulary, and of each such table that trains here.
+        # The elements of the rank's part of a table over the vocabulary, and of what trains before and after the blocks.
         self._table = -(-config.vocab_size // layout.tensor) * config.hidden_size
         self._output = self._table if self._is_last and config.output_trains else 0
-        self._embedding = self._table if self._is_first and config.parameters[config.embedding].trains else 0
+        self._embedding = _trained_before_the_blocks(config, setting.tensor) if self._is_first else 0
         self._tied = self._output if self._is_first and config.tie_word_embeddings else 0  # its bucket stays open
         sent = 0 if self._defers else self._costs.sending(self._output - self._tied)
         self._profile = measured_profile(config, setting, self._defers)
