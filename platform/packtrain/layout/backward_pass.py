@@ -40,6 +40,9 @@ class BlocksMemory(NamedTuple):
     kept: float  # bytes for each token, between the passes
     deferred: float  # bytes for each token, of the factors that wait after the backward pass
     moments: Sequence[tuple[Bytes, int]]  # the activations and the buckets' bytes, wherever their sum may be the most
+    # The same for the two blocks that the forward pass ends with, and the one that the backward pass ends with.
+    last_forward: Sequence[tuple[Bytes, int]]
+    last_backward: Sequence[tuple[Bytes, int]]
     last_sent: int  # the bytes that are still being sent after the pass
     buckets: set[tuple[int, HolderAxes]]  # the elements and the holders of each
     largest_deferred_bucket: int
@@ -66,16 +69,18 @@ def walk_through(
     # With offloading, the device has only the input of the block before, which is on its way back.
     before = [0, *(kept if offloads else itertools.accumulate(kept))]
     first_indices = [0, *itertools.accumulate(len(block.parameters) for block in blocks)]
-    moments: dict[int, list[Bytes]] = {}
+    forward: list[list[tuple[Bytes, int]]] = []  # each block's moments, from the last block to the first
+    backward: list[list[tuple[Bytes, int]]] = []
     deferred = 0.0
     for number, block in reversed(list(enumerate(blocks))):
-        moments.setdefault(0, []).extend(peak + Bytes(before[number]) for peak in block.forward)
+        forward.append([(peak + Bytes(before[number]), 0) for peak in block.forward])
+        backward.append(moments := [])
         others = Bytes(before[number] + deferred)
         for step in block.backward:
             for index in step.begun:
                 if (bucket := bucket_of.get(first_indices[number] + index)) in incomplete:
                     filling[bucket] = costs.filling(*sizes[bucket])
-            moments.setdefault(sum(filling.values()) + sent, []).extend(peak + others for peak in step.peaks)
+            moments += [(peak + others, sum(filling.values()) + sent) for peak in step.peaks]
             for index in step.completed:
                 if (bucket := bucket_of.get(first_indices[number] + index)) in incomplete:
                     incomplete[bucket].discard(first_indices[number] + index)
@@ -84,16 +89,22 @@ def walk_through(
                 filling.pop(bucket, None)
                 sending = costs.sending(*sizes[bucket])
                 closing = costs.closing(*sizes[bucket]) + (0 if sending else sent)
-                moments.setdefault(sum(filling.values()) + closing, []).append(step.left + others)
+                moments.append((step.left + others, sum(filling.values()) + closing))
                 sent = sending or (sent if costs.exact else 0)
         deferred += block.deferred if defers else 0
-    by_buckets = {in_buckets: peaks_of(amounts) for in_buckets, amounts in moments.items()}
-    totals = {peak + Bytes(0, size): (peak, size) for size, peaks in by_buckets.items() for peak in peaks}
     return BlocksMemory(
         kept=before[-1],
         deferred=deferred,
-        moments=[totals[total] for total in peaks_of(totals)],
+        moments=_fullest([*forward, *backward]),
+        last_forward=_fullest(forward[:2]),
+        last_backward=_fullest(backward[-1:]),
         last_sent=sent,
         buckets=set(sizes),
         largest_deferred_bucket=max((size for (size, _), late in zip(sizes, waits, strict=True) if late), default=0),
     )
+
+
+def _fullest(by_block: Sequence[Sequence[tuple[Bytes, int]]]) -> list[tuple[Bytes, int]]:
+    """Return those of the moments that are the fullest for some number of tokens."""
+    totals = {peak + Bytes(0, buckets): (peak, buckets) for moments in by_block for peak, buckets in moments}
+    return [totals[total] for total in peaks_of(totals)]

@@ -20,7 +20,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.placement import DENSE_HOLDERS, EXPERT_HOLDERS, AxisPosition
 
 # What lasts is counted exactly. What comes and goes within an iteration is only modelled, so it gets this share more.
-_MARGIN = 0.02
+_MARGIN = 0.015
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class StageMemory:
             exact=recipe.train.exact,
             converted_at_once=setting.device.exact_at_once * (self._schedule.micro_batches > 1),
         )
-        # The elements of the rank's part of a table over the vocabulary, and of what trains before and after the blocks.
+        # The elements of the rank's part of a table over the vocabulary, and of what trains at the model's two ends.
         self._table = -(-config.vocab_size // layout.tensor) * config.hidden_size
         self._output = self._table if self._is_last and config.output_trains else 0
         self._embedding = _trained_before_the_blocks(config, setting.tensor) if self._is_first else 0
@@ -170,6 +170,11 @@ class StageMemory:
         is_being_offloaded = self._setting.offloads and self._layout.pipeline > 1  # an input of the last forward pass
         return self._residual * ((not self._is_last) + is_input_apart + is_being_offloaded)
 
+    @property
+    def _sent_by_the_pass_before(self) -> int:
+        """The bytes of the last micro-batch's final bucket, which travels during the next forward pass."""
+        return self._costs.sending(self._embedding) or self._blocks.last_sent
+
     def _prefetched(self, held: float = 0) -> float:
         """Return the bytes that ZeRO-3 gathers: `held` elements, and then matrices until it has two layers' worth."""
         if not self._gathers:
@@ -188,10 +193,20 @@ class StageMemory:
         blocks = self._blocks
         costs = self._costs
         beside = turn.tokens * (self._profile.shared.per_token + self._at_the_ends + self._waiting_logits)
-        # ZeRO-3 may gather a table ahead of its turn, beside the layers that it has.
-        gathered = self._prefetched() + self._table * self._setting.width * self._gathers
+        gathered = self._prefetched()
+        # ZeRO-3 gathers a table ahead of its turn. One that is larger than a layer leaves room for only one layer.
+        table = self._table * self._setting.width * self._gathers
+        layer = sum(matrix.elements * matrix.width for matrix in self._stage.matrices)
+        with_the_output = table + (gathered if table < layer else min(layer, gathered))
+        anywhere = max(gathered, with_the_output) if self._config.quantization else gathered
+        tied = costs.filling(self._tied)
         for activations, buckets in blocks.moments:
-            yield _Moment(beside + activations.at(turn.tokens), buckets + costs.filling(self._tied), gathered)
+            yield _Moment(beside + activations.at(turn.tokens), buckets + tied, anywhere)
+        if self._gathers:
+            for activations, _ in blocks.last_forward:
+                yield _Moment(beside + activations.at(turn.tokens), self._sent_by_the_pass_before, with_the_output)
+            for activations, buckets in blocks.last_backward if self._config.first_trained_layer < 0 else ():
+                yield _Moment(beside + activations.at(turn.tokens), buckets + tied, gathered + table)
         if self._defers:  # each deferred product frees its factors, and the output layer's comes first
             in_blocks = turn.tokens * blocks.deferred
             yield _Moment(in_blocks + turn.tokens * self._waiting_logits, costs.filling(self._output))
@@ -206,11 +221,9 @@ class StageMemory:
         kept = tokens * (self._blocks.kept + self._profile.shared.per_token + self._profile.after_the_blocks)
         output = 0 if self._defers else self._output
         chunk = setting.device.logit_rows
-        # Until the output layer's bucket opens, the micro-batch before may still be sending its last one.
-        earlier = costs.sending(self._embedding) or self._blocks.last_sent
-        for in_softmax in (True, False):  # that bucket opens after the first chunk's softmax
+        for in_softmax in (True, False):  # the output layer's bucket opens after the first chunk's softmax
             in_loss = loss_activations(self._config, setting, tokens, in_softmax)
-            buckets = max(costs.filling(output) * (not in_softmax or tokens > chunk), earlier)
+            buckets = max(costs.filling(output) * (not in_softmax or tokens > chunk), self._sent_by_the_pass_before)
             of_earlier_chunks = self._waiting_logits * max(tokens - chunk, 0)
             yield _Moment(kept + of_earlier_chunks + in_loss, buckets, self._prefetched(self._table))
         in_the_norm = 2 * self._residual + setting.in_norm_backward(self._residual) / setting.tiles
