@@ -194,10 +194,11 @@ class StageMemory:
         costs = self._costs
         beside = turn.tokens * (self._profile.shared.per_token + self._at_the_ends + self._waiting_logits)
         gathered = self._prefetched()
-        # ZeRO-3 gathers a table ahead of its turn. One that is larger than a layer leaves room for only one layer.
+        # ZeRO-3 gathers a table ahead of its turn. One with more elements than a layer leaves room for only one layer.
         table = self._table * self._setting.width * self._gathers
         layer = sum(matrix.elements * matrix.width for matrix in self._stage.matrices)
-        with_the_output = table + (gathered if table < layer else min(layer, gathered))
+        is_small = self._table < sum(matrix.elements for matrix in self._stage.matrices)
+        with_the_output = table + (gathered if is_small else min(layer, gathered))
         anywhere = max(gathered, with_the_output) if self._config.quantization else gathered
         tied = costs.filling(self._tied)
         for activations, buckets in blocks.moments:
