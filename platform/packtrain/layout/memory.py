@@ -20,7 +20,7 @@ _HEADROOM = 0.85
 _FRAGMENTATION = 1.05
 _MOST_BYTES_FOR_A_PARAMETER = 64
 _MOST_BYTES_FOR_A_VALUE = 16  # that is an input or an output of a matrix, or an attention score
-ESTIMATE_ERROR = 0.05  # the most by which the estimate should differ from a trace, and by which it may be too low
+ESTIMATE_ERROR = 0.05  # the share by which `plan` allows for the estimate being too low; a rare one is lower still
 
 
 def rank_memory(
