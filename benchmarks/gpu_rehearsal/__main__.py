@@ -76,6 +76,7 @@ def main():
                 for words in STEPS[step]:
                     command, started = [word.format(folder=python.parents[1]) for word in words], time.monotonic()
                     variables = {"PYTHONPATH": paths, "TRITON_INTERPRET": str(int(step == "values"))}
+                    variables["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would otherwise look for a kernel on the hub
                     status = subprocess.run([python, "-m", *command], env=os.environ | variables).returncode
                     name = f"{' '.join([step, *command[1:2] * (step == 'compile')])} on torch {version}"
                     print(

@@ -1,6 +1,6 @@
 """A Transformer block: attention and then an MLP, each added to the residual stream.
 
-Its activations follow `layers/` tensor by tensor. `benchmarks.estimates` sets them beside traces of the real code.
+Its activations follow `layers/` tensor by tensor. `benchmarks.combinations` sets them beside traces of the real code.
 """
 
 from __future__ import annotations
