@@ -12,7 +12,7 @@ from packtrain.layout.activations import loss_activations, measured_profile
 from packtrain.layout.backward_pass import BlocksMemory, BucketCosts, walk_through
 from packtrain.layout.ranks import Layout
 from packtrain.layout.schedule import StageSchedule
-from packtrain.layout.stages import StageRank
+from packtrain.layout.stages import StageRank, bytes_of_matrices
 from packtrain.layout.updates import units_of_a_rank, update_bytes, whole_slot_values
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.architecture import MemorySetting
@@ -115,6 +115,7 @@ class StageMemory:
         self._profile = measured_profile(config, setting, self._defers)
         self._blocks = _blocks_memory(config, setting, stage.layers, self._costs, sent, self._defers)
         self._residual = setting.between_layers(config.hidden_size)
+        self._gathered_table = self._table * setting.width * self._gathers
         self._other_ends = _outside_the_blocks(config) * setting.width * self._gathers
         # While the output layer's gradient waits, so do each token's logits and its hidden state.
         logits = setting.width * (self._table / config.hidden_size + config.hidden_size)
@@ -195,8 +196,8 @@ class StageMemory:
         beside = turn.tokens * (self._profile.shared.per_token + self._at_the_ends + self._waiting_logits)
         gathered = self._prefetched()
         # ZeRO-3 gathers a table ahead of its turn. One with more elements than a layer leaves room for only one layer.
-        table = self._table * self._setting.width * self._gathers
-        layer = sum(matrix.elements * matrix.width for matrix in self._stage.matrices)
+        table = self._gathered_table
+        layer = bytes_of_matrices(self._stage.matrices)
         is_small = self._table < sum(matrix.elements for matrix in self._stage.matrices)
         with_the_output = table + (gathered if is_small else min(layer, gathered))
         anywhere = max(gathered, with_the_output) if self._config.quantization else gathered
@@ -222,15 +223,16 @@ class StageMemory:
         kept = tokens * (self._blocks.kept + self._profile.shared.per_token + self._profile.after_the_blocks)
         output = 0 if self._defers else self._output
         chunk = setting.device.logit_rows
+        with_the_table = self._prefetched(self._table)
         for in_softmax in (True, False):  # the output layer's bucket opens after the first chunk's softmax
             in_loss = loss_activations(self._config, setting, tokens, in_softmax)
             buckets = max(costs.filling(output) * (not in_softmax or tokens > chunk), self._sent_by_the_pass_before)
             of_earlier_chunks = self._waiting_logits * max(tokens - chunk, 0)
-            yield _Moment(kept + of_earlier_chunks + in_loss, buckets, self._prefetched(self._table))
+            yield _Moment(kept + of_earlier_chunks + in_loss, buckets, with_the_table)
         in_the_norm = 2 * self._residual + setting.in_norm_backward(self._residual) / setting.tiles
         yield _Moment(kept + tokens * (in_the_norm + self._waiting_logits), costs.filling(output), self._prefetched())
         if output and not self._tied:
-            yield _Moment(kept + tokens * 3 * self._residual, costs.closing(output), self._prefetched(self._table))
+            yield _Moment(kept + tokens * 3 * self._residual, costs.closing(output), with_the_table)
 
     def _in_the_embeddings(self, turn: _Turn) -> Iterator[_Moment]:
         if not self._embedding:
@@ -240,9 +242,7 @@ class StageMemory:
         # The gradients of the rows that were looked up exist in the training precision and in fp32.
         rows = self._residual + self._config.hidden_size * (setting.width + 4 * (setting.width < 4)) / setting.tiles
         buckets = self._costs.filling(self._embedding) + self._blocks.last_sent
-        yield _Moment(
-            ends + turn.tokens * rows, buckets, self._table * setting.width * self._gathers + self._other_ends
-        )
+        yield _Moment(ends + turn.tokens * rows, buckets, self._gathered_table + self._other_ends)
         yield _Moment(ends, self._costs.closing(self._embedding))
 
     def _outside_the_passes(self) -> Iterator[_Moment]:

@@ -178,7 +178,7 @@ def stage_ranks(config: ModelConfig, stages: int, first_rank: MemorySetting) -> 
         weights = _stage_weights(config, setting.tensor, setting.expert.ranks, stages, setting.seq_len)
         by_layer = _matrices(config, setting.tensor, setting.expert, setting.width)
         for number, layers in enumerate(stage_layers(config, stages, setting.seq_len)):
-            largest = max((by_layer[layer] for layer in layers), key=_bytes_of, default=())
+            largest = max((by_layer[layer] for layer in layers), key=bytes_of_matrices, default=())
             ranks.append(StageRank(number, setting, layers, weights[number], largest))
     return ranks
 
@@ -193,5 +193,5 @@ def _matrices(config: ModelConfig, tensor: AxisPosition, expert: AxisPosition, w
     return [tuple(map(matrix, reversed(layer.matrices()))) for layer in config.architecture.layers]
 
 
-def _bytes_of(matrices: Sequence[Matrix]) -> int:
+def bytes_of_matrices(matrices: Sequence[Matrix]) -> int:
     return sum(matrix.elements * matrix.width for matrix in matrices)
