@@ -306,11 +306,6 @@ def _layout_problem(recipe: Recipe, largest_batch: int) -> str | None:
         )
     if recipe.memory.offload and parallel.zero == 0:
         return "memory.offload moves ZeRO's partition, and parallel.zero is 0; use parallel.zero=1"
-    if recipe.train.exact and parallel.zero == 3:
-        return (
-            "train.exact cannot be had with parallel.zero=3, which cuts each tensor at places that depend on the "
-            "replica count; use parallel.zero=2, with parallel.tensor or parallel.pipeline if that does not fit"
-        )
     most_rows = _MOST_TOKENS // recipe.data.seq_len
     if recipe.batch.micro_size != "auto" and min(recipe.batch.micro_size, recipe.batch.global_size) > most_rows:
         return (

@@ -343,6 +343,8 @@ MOST_CONTEXT_RANKS = 4096
 
 
 class Parallel(Section):
+    devices: Count | tuple[Count, Count] | None = None
+    accelerators: tuple[Text, ...] = ()
     tensor: Count = 1
     pipeline: Count = 1
     data: Count | tuple[Count, Count] = 1
@@ -432,6 +434,7 @@ class Train(Section):
     hang_timeout: Positive | Literal["auto"] = "auto"
     skip_spikes: bool = False
     exact: bool = False
+    exact_tensor: Count | None = None  # by default it is settled at the run's first start
     digest_every: Count = 100
     cross_check_budget: Annotated[NonNegative, Field(le=1)] = 0.01
 
@@ -451,6 +454,7 @@ class Train(Section):
 
 class Checkpoint(Section):
     every: Natural = 500
+    interval: NonNegative | Literal["auto"] = "auto"  # seconds; with 0, checkpoints go by iterations alone
     keep: Count = 3
     keep_every: Natural = 0
     keep_best: Annotated[Natural, Field(le=100)] | None = None

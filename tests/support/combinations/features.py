@@ -121,6 +121,7 @@ NOT_DRAWN = {
         )
     },
     **dict.fromkeys(("train.iterations", "train.tokens", "train.epochs"), "decides only how many steps there are"),
+    **dict.fromkeys(("parallel.devices", "parallel.accelerators"), "only chooses among the layouts that are drawn"),
     "train.device": "is the CPU where a draw trains, and a GPU where it is traced",
     **{
         f"train.{key}": _AFTER_THE_STEP for key in ("hang_timeout", "skip_spikes", "digest_every", "cross_check_budget")
