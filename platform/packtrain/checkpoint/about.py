@@ -29,5 +29,6 @@ class About(TypedDict):
     changes: NotRequired[dict[str, Any]]  # fields of the ModelConfig for new tokens and LoRA
     history: NotRequired[StoredHistory]  # from version 3 on
     exact: NotRequired[dict[str, Any] | None]  # what an exact run's bits depend on
+    is_interim: NotRequired[bool]  # true if only the clock or a lost driver called for it
     implementation: NotRequired[str]  # "transformers"; absent for a native family
     multimodal: NotRequired[dict[str, Any]]  # the source's config, if `config` is that of the text model within it

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from packtrain.checkpoint.state import Progress
@@ -21,9 +21,18 @@ class CheckpointScore(NamedTuple):
         return None if value is None else cls(value, progress.scored_on)
 
 
-def to_keep(iterations: Sequence[int], scores: Mapping[int, CheckpointScore], policy: Policy) -> set[int]:
-    """Return the iterations whose checkpoints are kept. `iterations` holds those that exist, oldest first."""
-    return {*iterations[-policy.keep :], *milestones_and_best(iterations, scores, policy.keep_every, policy.best_kept)}
+def to_keep(
+    iterations: Sequence[int], scores: Mapping[int, CheckpointScore], policy: Policy, interim: Collection[int] = ()
+) -> set[int]:
+    """Return the iterations whose checkpoints are kept. `iterations` holds those that exist, oldest first.
+
+    The `interim` ones, which only the clock or a lost driver called for, push out none of the others. So how far back
+    a run can go does not depend on its speed. The newest stays in any case, with one to fall back on if `keep` allows.
+    """
+    regular = [each for each in iterations if each not in interim]
+    newest = iterations[-min(policy.keep, 2) :] if iterations and iterations[-1] in interim else ()
+    for_good = milestones_and_best(iterations, scores, policy.keep_every, policy.best_kept)
+    return {*regular[-policy.keep :], *newest, *for_good}
 
 
 def milestones_and_best(

@@ -89,6 +89,11 @@ class Snapshot:
     progress: Progress
     shard: Shard
 
+    def is_trusted(self, distrusted: tuple[int, int]) -> bool:
+        """Return False if `distrusted`, a generation and the last good iteration up to it, rules this one out."""
+        generation, agreed = distrusted
+        return self.generation > generation or self.progress.iteration <= agreed
+
     @property
     def key(self) -> str:
         return f"{self.generation}-{self.rank}-{self.slot}"

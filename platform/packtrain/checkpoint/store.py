@@ -18,13 +18,15 @@ from packtrain.checkpoint.upgrades import upgraded_manifest
 from packtrain.errors import InputError
 from packtrain.storage.location import Location, is_temporary
 from packtrain_models.boxes import Box
-from packtrain_models.parameters import ParameterTable, saved_tensors
+from packtrain_models.parameters import ParameterTable, SavedTensor, saved_tensors
 from packtrain_models.stored_table import table_from_json, table_to_json
 
 FORMAT_VERSION = 6  # `upgrades.py` describes the earlier ones
 MANIFEST = "manifest.json"
 _SET_ASIDE = "manifest.damaged.json"
 _UNFINISHED = "unfinished-"  # with an attempt's name: it lies in a folder from before that attempt's first shard
+# Begins a rescuer's attempt. Its shards need no mark, since it may finish one after a new driver has cleared the folder.
+RESCUE_ATTEMPT = "rescue-"
 _REMOVING = "removing"
 _ROLLED_BACK = "manifest.rolled-back-"  # with the rollback's number; the shards that it names stay beside it
 
@@ -63,6 +65,19 @@ def _state_digest(shards: Sequence[Shard]) -> str | None:
 
 def _files(stored_shard: dict[str, Any]) -> dict[str, int]:
     return files_of_shard(stored_shard["location"], stored_shard["size"], stored_shard.get("part_bytes"))
+
+
+def shard_to_json(shard: Shard) -> dict[str, Any]:
+    return vars(shard) | {"pieces": [(each.name, each.box, each.offset, each.layers) for each in shard.pieces]}
+
+
+def shard_from_json(stored: dict[str, Any], saved: Mapping[str, SavedTensor]) -> Shard:
+    pieces = (Piece(name, Box(*box), offset, saved[name].kinds, *rest) for name, box, offset, *rest in stored["pieces"])
+    return Shard(**stored | {"pieces": tuple(pieces)})
+
+
+def _is_from_a_rescue(name: str) -> bool:
+    return f"-{RESCUE_ATTEMPT}" in name
 
 
 def _checksum(content: dict[str, Any]) -> str:
@@ -109,14 +124,13 @@ class CheckpointStore:
             "digest": _state_digest(shards),
             "about": about,
             "parameters": table_to_json(parameters),
-            "shards": [
-                vars(shard) | {"pieces": [(each.name, each.box, each.offset, each.layers) for each in shard.pieces]}
-                for shard in shards
-            ],
+            "shards": [shard_to_json(shard) for shard in shards],
         }
         manifest = {"version": FORMAT_VERSION, "checksum": _checksum(content), **content}
         (folder / MANIFEST).write(json.dumps(manifest).encode())
-        self._remove_attempts(progress.iteration, spared={name for shard in shards for name in shard.files})
+        named = {name for shard in shards for name in shard.files}
+        self._remove_attempts(progress.iteration, spared=named)
+        self._remove_rescued(progress.iteration, spared=named)
         return StoredCheckpoint(SavedState(progress, tuple(shards), str(folder)), about, parameters)
 
     def prune(self, newest: int, kept: Collection[int]) -> None:
@@ -130,6 +144,7 @@ class CheckpointStore:
                 if MANIFEST in names or _REMOVING in names or (_SET_ASIDE in names and iteration < min(kept)):
                     self._remove(iteration)
                 elif _SET_ASIDE not in names:
+                    self._remove_rescued(iteration)
                     self._remove_attempts(iteration)
 
     def _remove(self, iteration: int) -> None:
@@ -180,6 +195,21 @@ class CheckpointStore:
             folder.remove()
         return bool(markers)
 
+    def _remove_rescued(self, iteration: int, spared: Collection[str] = ()) -> None:
+        """Remove the rescuers' files in this iteration's folder, except those that are spared or were rolled back."""
+        folder = self.folder(iteration)
+        if rescued := set(filter(_is_from_a_rescue, folder.names())).difference(spared):
+            for name in rescued - self._rolled_back(iteration):
+                (folder / name).remove()
+
+    def remove_unused_rescues(self, committed: Collection[int]) -> None:
+        """Remove what rescuers wrote for iterations that never became checkpoints. `committed` holds those that did."""
+        for iteration in set(self._without_manifest()).difference(committed):
+            self._remove_rescued(iteration)
+            if not self.folder(iteration).names():
+                with contextlib.suppress(OSError):  # a rescuer that is late may be adding a file
+                    self.folder(iteration).remove()
+
     def _without_manifest(self) -> list[int]:
         return [n for n in self._folders() if not self._has(n, MANIFEST) and not self._has(n, _SET_ASIDE)]
 
@@ -187,9 +217,13 @@ class CheckpointStore:
         """Free the space of writes that are known never to have finished. Call this only while no rank is writing."""
         return [iteration for iteration in self._without_manifest() if self._remove_attempts(iteration)]
 
-    def unexplained(self) -> list[int]:
-        """Return the iterations whose folders have shards, but no manifest and no sign of a write or a removal."""
+    def unexplained(self, with_rescued: bool = False) -> list[int]:
+        """Return the iterations whose folders have shards, but no manifest and no sign of a write or a removal.
+
+        A rescuer's shards count only `with_rescued`.
+        """
         names = {n: set(self.folder(n).names()) - self._rolled_back(n) for n in self._without_manifest()}
+        names = {n: {name for name in held if with_rescued or not _is_from_a_rescue(name)} for n, held in names.items()}
         signs = (_UNFINISHED, _REMOVING)
         return [n for n, held in names.items() if held and not any(name.startswith(signs) for name in held)]
 
@@ -233,10 +267,7 @@ class CheckpointStore:
             for name, size in _files(shard).items():
                 if sizes.get(name) != size:
                     raise DamagedState(f"{name} is missing or cut short")
-            pieces = (
-                Piece(name, Box(*box), offset, saved[name].kinds, *rest) for name, box, offset, *rest in shard["pieces"]
-            )
-            shards.append(Shard(**shard | {"pieces": tuple(pieces)}))
+            shards.append(shard_from_json(shard, saved))
         state = SavedState(Progress.from_json(content["progress"]), tuple(shards), str(folder))
         return StoredCheckpoint(state, content["about"], table, stored_about)
 

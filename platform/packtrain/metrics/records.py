@@ -70,6 +70,17 @@ class GroupRecords(NamedTuple):
         figures = np.array(rows, np.float64).tobytes()
         return cls(first.rank, first.node, tuple(first.layout.values()), first.shared, figures)
 
+    def to_json(self) -> dict[str, Any]:
+        """Return the records with each figure under its name, so that a later release can read them."""
+        columns = np.frombuffer(self.figures).reshape(self.size, -1).T.tolist()
+        return self._asdict() | {"figures": dict(zip((*_FIGURES, *TIMERS), columns, strict=True))}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> GroupRecords:
+        figures = stored["figures"]
+        columns = [figures.get(name, np.zeros_like(figures["tokens"])) for name in (*_FIGURES, *TIMERS)]
+        return cls(**{**stored, "figures": np.array(columns, np.float64).T.tobytes()})
+
     @property
     def size(self) -> int:
         return len(self.figures) // (8 * (len(_FIGURES) + len(TIMERS)))

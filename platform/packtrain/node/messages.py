@@ -19,6 +19,13 @@ class Finish:
 
 
 @dataclass(frozen=True)
+class CheckpointAfter:
+    """The order to write a checkpoint soon, unless there is one of a later iteration than this."""
+
+    iteration: int
+
+
+@dataclass(frozen=True)
 class Replicated:
     """The last snapshot no longer depends on this rank. Its second copy took `cost` CPU seconds in `seconds`."""
 

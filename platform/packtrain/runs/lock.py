@@ -29,8 +29,13 @@ def _this_process_space() -> str:
         return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
 
 
-def _is_alive(holder: dict[str, Any]) -> bool | None:
-    """Return whether the lock's holder is alive, or None where this process cannot tell."""
+def describe_process(pid: int) -> dict[str, Any]:
+    """Describe a process of this machine, so that `is_alive` can later tell it from any other."""
+    return {"pid": pid, "started": psutil.Process(pid).create_time(), "space": _this_process_space()}
+
+
+def is_alive(holder: dict[str, Any]) -> bool | None:
+    """Return whether a process that `describe_process` described is alive, or None where this one cannot tell."""
     if holder["space"] != _this_process_space():
         return None
     with contextlib.suppress(psutil.Error):
@@ -50,18 +55,14 @@ class RunLock:
         self._confirmed = 0.0
         self._loss: str | None = None
         self._renewer = threading.Thread(target=self._renew, daemon=True)
+        self.earlier_lease_until = 0.0  # the time by which the holder before this one had been lost, if it was
         self.token = uuid.uuid4().hex
-        self.holder = {
-            "token": self.token,
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "started": psutil.Process().create_time(),
-            "space": _this_process_space(),
-        }
+        self.holder = {"token": self.token, "host": socket.gethostname(), **describe_process(os.getpid())}
 
     def __enter__(self) -> RunLock:
         if not self._take_lock():
             self._wait_out_lease()
+        self.earlier_lease_until = (_read(self._record) or {}).get("renewed", 0.0) + LEASE_SECONDS
         self._write()
         if self._lock_file is None:
             time.sleep(_SETTLE_SECONDS)  # of two drivers that start together, the later write wins
@@ -132,7 +133,7 @@ class RunLock:
 
     def _wait_out_lease(self) -> None:
         first = _read(self._record)
-        if first is None or (alive := _is_alive(first)) is False:
+        if first is None or (alive := is_alive(first)) is False:
             return
         deadline = time.monotonic() + LEASE_SECONDS  # no two clocks are compared
         while time.monotonic() < deadline:
@@ -172,7 +173,7 @@ def live_driver(folder: Location) -> dict[str, Any] | None:
     holder = _read(folder / "driver.json")
     if holder is None:
         return None
-    alive = _is_alive(holder)
+    alive = is_alive(holder)
     return holder if alive or (alive is None and time.time() - holder["renewed"] < 3 * LEASE_SECONDS) else None
 
 
@@ -183,7 +184,7 @@ def confirmed_driver(folder: Location) -> dict[str, Any] | None:
     """
     first = live_driver(folder)
     deadline = time.monotonic() + LEASE_SECONDS + 2 * RENEW_SECONDS
-    if first is None or _is_alive(first):
+    if first is None or is_alive(first):
         return first
     while (current := live_driver(folder)) == first:
         if time.monotonic() > deadline:

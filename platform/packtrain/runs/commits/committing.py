@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 
 from packtrain.checkpoint.about import About
@@ -18,6 +19,7 @@ from packtrain.runs.records.journal import read_lines
 from packtrain.runs.records.writer import Writer
 from packtrain_models.parameters import ParameterTable
 
+_MOST_INTERIM = 4  # of the newest checkpoints; pruning leaves no older interim one
 _MOST_WAITING = 4  # checkpoints, for their manifests
 
 
@@ -45,11 +47,15 @@ class Committer:
         if self._damaged and self.newest is None:
             raise InputError(self._nothing_left(*next(iter(self._damaged.items()))))
         self._unexplained = [iteration for iteration in self._store.unexplained() if iteration > self.iteration]
-        if self._unexplained or self.newest is None:
-            self._refuse_a_partial_copy()
+        with_rescued = [each for each in self._store.unexplained(with_rescued=True) if each > self.iteration]
+        if with_rescued or self.newest is None:
+            self._refuse_a_partial_copy(with_rescued)
         self._inherited: StoredCheckpoint | None = None
         self._rankings = rankings(self._store, policy.best_by) if validates or policy.best_by else {}
         self._committed = set(self._store.iterations())
+        recent = itertools.islice(self._store.newest_first(lambda *_: None), _MOST_INTERIM)
+        self._interim = {each.iteration for each in recent if each.about.get("is_interim")}
+        self.asked_after = 0  # the clock has called for a checkpoint of any iteration after this one
         self.kept = kept_for_good(folder, self.newest, policy)
 
     def inherit(self, checkpoint: StoredCheckpoint) -> None:
@@ -61,7 +67,7 @@ class Committer:
     def is_inherited(self) -> bool:
         return self.newest is not None and self.newest is self._inherited
 
-    def _refuse_a_partial_copy(self) -> None:
+    def _refuse_a_partial_copy(self, without_manifest: Collection[int]) -> None:
         """Refuse a folder that has lost checkpoints or their manifests, as after a partial copy.
 
         An earlier release marked no unfinished write, so for its folders only the run's events can tell.
@@ -69,7 +75,9 @@ class Committer:
         events = [event for _, event in read_lines(self._folder.events)]
         committed = {event["iteration"] for event in events if event["event"] == "checkpoint"}
         ended_cleanly = (self._folder.read_summary() or {}).get("state") in ("finished", "stopped")
+        rescued = {event["iteration"] for event in events if event["event"] == "rescued"}
         lost = [iteration for iteration in self._unexplained if iteration in committed or ended_cleanly or not events]
+        lost += rescued.intersection(without_manifest)
         if lost:
             raise InputError(
                 f"{self._store.folder(max(lost))} has weights but no {MANIFEST}, as after a partial copy. Nothing was "
@@ -94,7 +102,8 @@ class Committer:
         """The iteration that is best in validation, among the checkpoints that stay. Finding it does no I/O."""
         losses = dict(self._rankings)
         existing = sorted(set(self._committed))
-        staying = self.kept | to_keep([each for each in existing if each <= self.iteration], losses, self._policy)
+        existing = [each for each in existing if each <= self.iteration]
+        staying = self.kept | to_keep(existing, losses, self._policy, self._interim)
         return best_of({iteration: loss for iteration, loss in losses.items() if iteration in staying})
 
     @property
@@ -150,7 +159,10 @@ class Committer:
             if self._queued - self._finished > _MOST_WAITING and progress.iteration < self.promised:
                 return  # the storage cannot keep up, and a newer one is ready; pruning removes this one's shards
             if written := shards():
-                self.newest = self._store.commit(progress, written, about, self._parameters)
+                is_interim = self._is_only_due_to_the_clock(progress.iteration)
+                described: About = {**about, "is_interim": True} if is_interim else about
+                self.newest = self._store.commit(progress, written, described, self._parameters)
+                self._interim = self._interim - {progress.iteration} | ({progress.iteration} if is_interim else set())
                 self._committed |= {progress.iteration}
                 self._rankings.pop(progress.iteration, None)
                 if (ranking := CheckpointScore.of(progress, self._policy.best_by)) is not None:
@@ -160,6 +172,11 @@ class Committer:
                 self.events.add("checkpoint", f"checkpoint: {path}", iteration=progress.iteration, path=path)
 
         self._change_newest(change)
+
+    def _is_only_due_to_the_clock(self, iteration: int) -> bool:
+        every = self._policy.every
+        passes_a_multiple = bool(every) and iteration // every > self.iteration // every
+        return self.iteration < self.asked_after < iteration and not passes_a_multiple
 
     def prune(self, last_update: int, spared: Callable[[], Collection[int]] = tuple) -> None:
         """Queue the removal of the older checkpoints that the run does not keep.
@@ -172,7 +189,7 @@ class Committer:
 
     def _to_keep(self, newest: int) -> set[int]:
         existing = [each for each in self._store.iterations() if each <= newest]
-        return self.kept | to_keep(existing, self._rankings, self._policy)
+        return self.kept | to_keep(existing, self._rankings, self._policy, self._interim)
 
     def go_back(self, iteration: int, problem: str) -> None:
         """Set a damaged checkpoint aside, and go back to the one before it.

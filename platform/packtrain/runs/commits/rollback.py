@@ -30,8 +30,8 @@ from packtrain.runs.commits.keeping import rankings
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.events import EventLog
 from packtrain.runs.records.headline import headline_at
-from packtrain.runs.records.journal import Journal
-from packtrain.runs.records.writer import Writer
+from packtrain.runs.records.journal import open_journals
+from packtrain.runs.rescue.files import revoke_rescues
 from packtrain.runs.steering.commands import Commands
 from packtrain.runs.steering.settings import top_settings
 from packtrain.runs.stored_steps import refuse_skips_in_a_rollback
@@ -41,7 +41,6 @@ from packtrain.tracking.relay import Relay, start_afresh
 
 FORMAT_VERSION = 1
 _INTENT = "rollback.json"
-_PATIENCE_SECONDS = 300.0
 _INPUTS = (*INPUT_KEYS, "model.code_path", "objective.path", "optim.path", "data.chat_template", "data.replay")
 _ONLY_A_PLACE = ("data.cache", "data.store")  # no result depends on these
 
@@ -98,6 +97,7 @@ def roll_back(
 def finish_rollback(folder: RunFolder, log: Log) -> None:
     if (intent := (folder.location / _INTENT).read_json()) is None:
         return
+    revoke_rescues(folder.location)  # a lost driver's nodes hold only what is being set aside
     iteration = intent["iteration"]
     number = intent["number"]
     aside = folder.rolled_back / str(intent["number"])
@@ -185,31 +185,17 @@ def _is_there(path: str) -> bool:
 
 def refuse_rollback(folder: RunFolder, log: Log, cause: str, request: str | None) -> None:
     """Record that a rollback has become impossible, which tells whoever asked the live run for it."""
-    with _journals(folder.events) as (events,):
+    with open_journals(folder.events) as (events,):
         EventLog(events, log).add(
             "rollback_refused", f"warning: there is no rollback: {cause}", cause=cause, request=request
         )
         events.publish(durable=True)
 
 
-@contextlib.contextmanager
-def _journals(*files: Location) -> Iterator[list[Journal]]:
-    writer = Writer()
-    journals = [Journal(file, writer) for file in files]
-    try:
-        yield journals
-        if not writer.drain(_PATIENCE_SECONDS):
-            raise writer.last_transient or TimeoutError("it does not answer")
-    finally:
-        writer.close()
-    for journal in journals:
-        journal.close()
-
-
 def _cut_records(folder: RunFolder, log: Log, intent: dict[str, Any]) -> None:
     iteration = intent["iteration"]
     aside = folder.rolled_back / str(intent["number"])
-    with _journals(folder.metrics, folder.events) as (metrics, events):
+    with open_journals(folder.metrics, folder.events) as (metrics, events):
         metrics.cut(lambda record: record["iteration"] > iteration)
         metrics.publish(durable=True)
         if (events.last_at_opening or {}).get("number") != intent["number"]:

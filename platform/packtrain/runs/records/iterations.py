@@ -40,10 +40,17 @@ class IterationLog:
         self.latest: Record | None = None  # of this driver's own records
         self._early: dict[int, Record] = {}
 
+    @property
+    def stored(self) -> int:
+        """The last iteration of the present ranks whose record would outlast the driver's machine, or 0."""
+        record = self.journal.last_stored
+        return record["iteration"] if record else 0
+
     def roll_back(self, restored: int) -> None:
         """Drop the records after iteration `restored`, since the ranks start again from its state."""
         self._tally.roll_back(self.last, restored)
         self.journal.cut(lambda record: record["iteration"] > restored)
+        self.journal.publish(durable=True)  # a rescue can supply only the new ranks' records
         self.last, self.last_update = restored, min(self.last_update, restored)
         self._early.clear()
 

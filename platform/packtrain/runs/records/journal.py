@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -15,6 +16,7 @@ from packtrain.runs.records.writer import Writer
 from packtrain.storage.location import Location
 
 _UPLOAD_SECONDS = 10.0
+_PATIENCE_SECONDS = 300.0
 _BLOCK = 1 << 23
 
 
@@ -101,6 +103,10 @@ class Journal:
         self._queued_bytes = self._written_bytes = 0
         self._stored_at = -math.inf
         self._store_is_queued = False
+        self._cuts = 0
+        # Each of these is a line that was appended, with the number of cuts that had been asked for by then.
+        self._last_written: tuple[int, dict[str, Any]] | None = None
+        self._last_stored: tuple[int, dict[str, Any]] | None = None
         self._cut(lambda _: False)  # a line that a killed writer left half written
         self.last_at_opening = next((entry for _, entry in _backwards(self._file.read, self._file.size)), None)
 
@@ -108,13 +114,20 @@ class Journal:
     def backlog_bytes(self) -> int:
         return self._queued_bytes - self._written_bytes
 
+    @property
+    def last_stored(self) -> dict[str, Any] | None:
+        """The last line that was appended since the last cut and that would outlast this machine, if there is one."""
+        stored = self._last_stored
+        return stored[1] if stored and stored[0] == self._cuts else None
+
     def append(self, entry: dict[str, Any]) -> None:
         line = json.dumps(entry).encode() + b"\n"
         self._queued_bytes += len(line)
-        self._writer.submit(lambda: self._append(line))
+        self._writer.submit(functools.partial(self._append, line, (self._cuts, entry)))
 
     def cut(self, unwanted: Callable[[dict[str, Any]], bool]) -> None:
         """Take lines off the end while they are unwanted or broken."""
+        self._cuts += 1
         self._writer.submit(lambda: self._cut(unwanted))
 
     def publish(self, durable: bool = False) -> None:
@@ -123,12 +136,13 @@ class Journal:
         With `durable` it is always queued, so the lines are safe from a power cut before any later task runs.
         """
         is_time = not self._store_is_queued and time.monotonic() - self._stored_at > _UPLOAD_SECONDS
-        if durable or (is_time and not self._file.is_stored):
+        if durable or (is_time and (self._last_written is not self._last_stored or not self._file.is_stored)):
             self._store_is_queued = True
             self._writer.submit(self.store)
 
-    def _append(self, line: bytes) -> None:
+    def _append(self, line: bytes, entry: tuple[int, dict[str, Any]]) -> None:
         self._file.append(line)
+        self._last_written = entry
         self._written_bytes += len(line)
 
     def _cut(self, unwanted: Callable[[dict[str, Any]], bool]) -> None:
@@ -140,8 +154,24 @@ class Journal:
         if self._ahead:
             self._ahead.store()
         self._file.store()
+        self._last_stored = self._last_written
         self._stored_at = time.monotonic()
         self._store_is_queued = False
 
     def close(self) -> None:
         self._file.close()
+
+
+@contextlib.contextmanager
+def open_journals(*files: Location) -> Iterator[list[Journal]]:
+    """Open journals for a change that is made while no driver records. Leaving the block waits for their writes."""
+    writer = Writer()
+    journals = [Journal(file, writer) for file in files]
+    try:
+        yield journals
+        if not writer.drain(_PATIENCE_SECONDS):
+            raise writer.last_transient or TimeoutError("it does not answer")
+    finally:
+        writer.close()
+    for journal in journals:
+        journal.close()
