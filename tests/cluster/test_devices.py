@@ -81,4 +81,5 @@ def test_a_driver_that_is_too_old_is_told_in_cudas_words_with_the_fix(monkeypatc
     ],
 )
 def test_gpu_ranks_get_urgent_collectives_and_expandable_segments_unless_the_user_says_otherwise(stated, expected):
-    assert with_cuda_defaults(stated) == {"TORCH_NCCL_HIGH_PRIORITY": "1"} | stated | expected
+    defaults = {"TORCH_NCCL_HIGH_PRIORITY": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+    assert with_cuda_defaults(stated) == defaults | stated | expected

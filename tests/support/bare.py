@@ -72,20 +72,14 @@ class Bare:
         steps=None,
     ):
         """`steps` has the rows of each iteration, for a recipe without sources."""
-        prepared = PreparedRun.prepare(recipe, Log(quiet=True))
-        prepared = prepared.with_optimizer(optimizer) if optimizer else prepared
-        parallel = recipe.at(restore.iteration + 1 if restore else 1).parallel
-        layout = Layout.of(parallel, parallel.replicas[1])
-        precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
-        memory = min((gpu["memory"] for gpu in self.node["gpus"]), default=1 << 40)
         generation = Generation(attempt=attempt or "local", snapshots=snapshots)
         if restore:
             generation = replace(generation, restore=restore.state, last_checkpoint=restore.iteration)
-        planner = LaunchPlanner(replace(prepared, entry=entry), self.device, precision, generation.first_iteration)
-        plan = planner.plan(layout, memory, capability=oldest_capability(self.device, [self.node]))
+        prepared, launch = self.launch(recipe, generation, entry, optimizer)
+        plan, layout, precision = launch.plan, launch.plan.layout, launch.plan.run.precision
         store, collator, saved = RunFolder(Location.of(recipe.run.dir)).checkpoints, Collator(), {}
         result = Result(prepared, [], {}, [])
-        ranks = self.start(prepared, planner.launch(plan, generation))
+        ranks = self.start(prepared, launch)
         iterations = range(generation.first_iteration, plan.run.last_iteration + 1) if steps else ()
         held = [send_tasks(ranks, layout, training_tasks(steps[n - 1], plan, n)) for n in iterations]
         for message in messages_of(ranks):
@@ -105,8 +99,20 @@ class Bare:
             result.checkpoints[progress.iteration] = store.open(progress.iteration)
         return result
 
-    def start(self, prepared, launch):
-        return start_locally(self.server, self.node, launch, prepared.data.root, prepared.input_folders())
+    def launch(self, recipe, generation, entry=TRAIN, optimizer=None):
+        """Return the prepared run, and what its ranks are started with."""
+        prepared = PreparedRun.prepare(recipe, Log(quiet=True))
+        prepared = prepared.with_optimizer(optimizer) if optimizer else prepared
+        parallel = recipe.at(generation.first_iteration).parallel
+        layout = Layout.of(parallel, parallel.replicas[1])
+        precision = "fp32" if recipe.train.precision == "auto" else recipe.train.precision
+        memory = min((gpu["memory"] for gpu in self.node["gpus"]), default=1 << 40)
+        planner = LaunchPlanner(replace(prepared, entry=entry), self.device, precision, generation.first_iteration)
+        plan = planner.plan(layout, memory, capability=oldest_capability(self.device, [self.node]))
+        return prepared, planner.launch(plan, generation)
+
+    def start(self, prepared, launch, ranks=None):
+        return start_locally(self.server, self.node, launch, prepared.data.root, prepared.input_folders(), ranks)
 
     def run(self, recipe, restore=None, entry=TRAIN, steps=None):
         """Train, and leave as much of a run folder as exporting and scoring need."""

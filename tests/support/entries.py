@@ -1,5 +1,6 @@
 """Ranks with a fault built in. Each is what a rank runs in place of `packtrain.trainer.main:train`."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -8,18 +9,18 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import torch
 
 from packtrain.layout import updates
 from packtrain.plugins import muon
-from packtrain.trainer import kernel_trials
+from packtrain.trainer import kernel_trials, main
 from packtrain.trainer.communication import connecting, mesh
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.gradients import Gradients
 from packtrain.trainer.engine.updating import Updater
-from packtrain.trainer.main import train
 from packtrain.trainer.saving.checkpoint_writer import CheckpointWriter
 from packtrain.trainer.saving.slot_filling import GpuFiller
 from packtrain.trainer.scoring import corpus
@@ -39,6 +40,18 @@ from packtrain_models.layers.offload import Offloader
 from packtrain_models.placement import WHOLE
 from tests.support.cluster import eventually
 
+_PATCHES = contextlib.ExitStack()
+
+
+def _patch(owner, name, value):
+    """Replace an attribute for one generation. The process may serve the next as another rank."""
+    _PATCHES.enter_context(mock.patch.object(owner, name, value))
+
+
+def train(link, launch, spec):
+    link.until_closed.push(_PATCHES)
+    main.train(link, launch, spec)
+
 
 def _before(owner, name, action):
     original = getattr(owner, name)
@@ -47,7 +60,7 @@ def _before(owner, name, action):
         action(self)
         return original(self, *arguments, **options)
 
-    setattr(owner, name, patched)
+    _patch(owner, name, patched)
 
 
 def _in_iteration(number, action):
@@ -175,7 +188,7 @@ def counts_its_compiles(link, launch, spec):
         link.send(("compiled in", iteration[0]))
         return graph
 
-    Kernels.compiled = lambda warn: compiled(warn, backend)
+    _patch(Kernels, "compiled", lambda warn: compiled(warn, backend))
     _before(Rank, "iterate", lambda rank: iteration.insert(0, rank.progress.iteration + 1))
     train(link, launch, spec)
 
@@ -184,9 +197,11 @@ def never_connects(link, launch, spec):
     """The last rank reaches the others' store, and then never joins its data group."""
     connecting.CONNECT_SECONDS, connect = 3, connecting.Rendezvous.connect
     if spec.rank == launch.plan.layout.world_size - 1:
-        connecting.Rendezvous.connect = lambda self, name, members, action: connect(
-            self, name, members, (lambda: time.sleep(60)) if name == "data" else action
-        )
+
+        def sleeps_instead(self, name, members, action):
+            return connect(self, name, members, (lambda: time.sleep(60)) if name == "data" else action)
+
+        _patch(connecting.Rendezvous, "connect", sleeps_instead)
     train(link, launch, spec)
 
 
@@ -293,7 +308,7 @@ def meets_a_deepspeed_with_another_name(link, launch, spec):
 
 def reports_what_it_orthogonalises(link, launch, spec):
     orthogonalised = muon._orthogonalised
-    muon._orthogonalised = lambda x: link.send((spec.rank, tuple(x.shape))) or orthogonalised(x)
+    _patch(muon, "_orthogonalised", lambda x: link.send((spec.rank, tuple(x.shape))) or orthogonalised(x))
     train(link, launch, spec)
 
 
@@ -370,7 +385,8 @@ def cannot_reach_a_peer_directly(link, launch, spec):
     """All-reduces work, as they do over NCCL's ring or tree, but the last rank's other transfers never arrive."""
     connecting.CONNECT_SECONDS = 3
     if spec.rank == launch.plan.layout.world_size - 1:
-        torch.distributed.batch_isend_irecv = torch.distributed.all_to_all_single = lambda *_, **__: time.sleep(60)
+        for name in ("batch_isend_irecv", "all_to_all_single"):
+            _patch(torch.distributed, name, lambda *_, **__: time.sleep(60))
     train(link, launch, spec)
 
 

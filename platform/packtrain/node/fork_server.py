@@ -34,9 +34,11 @@ _PRELOAD = (
     *(f"packtrain_models.layers.{name}" for name in ("decoder", "attention", "mlp", "norm", "gates")),
     "packtrain_models.files.weights",
     "packtrain.node.probe",
+    "packtrain.node.rank_process",
+    "packtrain.trainer.between_generations",
 )
 # Importing DeepSpeed may start CUDA, which a forked child then cannot use; there each rank imports it itself.
-_PRELOAD_ON_CPU = ("packtrain.trainer.main", "packtrain.trainer.deepspeed.late_imports")
+TRAINER_MODULES = ("packtrain.trainer.main", "packtrain.trainer.deepspeed.late_imports")
 # Small blocks that stay on the heap keep the freed activations around them from merging, so a CPU rank would grow with
 # each iteration. They are the plans that oneDNN and torch keep for 1,024 shapes of product, of which packed
 # micro-batches always bring new ones, and the freed blocks that glibc holds back for quick reuse.
@@ -50,7 +52,9 @@ _AGAINST_FRAGMENTATION = {
 def with_cuda_defaults(environment: dict[str, str]) -> dict[str, str]:
     """Return the environment with the defaults for a GPU rank added. Whatever the user has set stays as it is."""
     # A product can fill the whole card, and a collective of ordinary priority would then start only after it.
-    result = {"TORCH_NCCL_HIGH_PRIORITY": "1"} | environment
+    defaults = {"TORCH_NCCL_HIGH_PRIORITY": "1"}
+    # torch would end a healthy rank's process when a peer dies. The rank aborts its communicators itself instead.
+    result = defaults | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"} | environment
     if not result.get("CUDA_VISIBLE_DEVICES"):
         result.pop("CUDA_VISIBLE_DEVICES", None)
     # Packed micro-batches bring ever new sizes, which would fragment segments of a fixed size.
@@ -101,12 +105,12 @@ class Child:
     def __init__(
         self, address: str, entry: str, arguments: tuple[Any, ...], descriptors: tuple[int, ...] = (), output: int = 2
     ) -> None:
-        self._control = socket.socket(socket.AF_UNIX)
+        self.control = socket.socket(socket.AF_UNIX)  # it becomes readable when the process has ended
         ours, theirs = socket.socketpair()
         self.link = Connection(ours.detach())
         with theirs:
-            self._control.connect(address)
-            socket.send_fds(self._control, [b"."], [theirs.fileno(), output, *descriptors])
+            self.control.connect(address)
+            socket.send_fds(self.control, [b"."], [theirs.fileno(), output, *descriptors])
         pid = self._number()
         if pid is None:
             raise ConnectionError("the fork server ended; its error is in the log")
@@ -115,7 +119,7 @@ class Child:
 
     def _number(self) -> int | None:
         with contextlib.suppress(OSError, struct.error):
-            return _NUMBER.unpack(self._control.recv(_NUMBER.size, socket.MSG_WAITALL))[0]
+            return _NUMBER.unpack(self.control.recv(_NUMBER.size, socket.MSG_WAITALL))[0]
         return None
 
     def ending(self) -> str:
@@ -129,16 +133,16 @@ class Child:
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):
-            self._control.shutdown(socket.SHUT_WR)
+            self.control.shutdown(socket.SHUT_WR)
 
     def has_ended(self, patience: float) -> bool:
         """Wait up to `patience` seconds, and return whether the process is gone and its memory free."""
-        return bool(wait([self._control], patience))
+        return bool(wait([self.control], patience))
 
     def close(self, patience: float = 10.0) -> None:
         self.kill()
         self.has_ended(patience)
-        self._control.close()
+        self.control.close()
         self.link.close()
 
 
@@ -215,7 +219,7 @@ def preload(modules: Iterable[str]) -> None:
 
 
 def modules_for(device: str) -> tuple[str, ...]:
-    return _PRELOAD + (_PRELOAD_ON_CPU if device == "cpu" else ())
+    return _PRELOAD + (TRAINER_MODULES if device == "cpu" else ())
 
 
 if __name__ == "__main__":

@@ -87,6 +87,21 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
 
 
+def return_freed_memory() -> None:
+    """Give the heap's free pages back to the system, and measure the peak resident memory from now on."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def is_stopped(pid: int) -> bool:
+    """Return whether a signal or a debugger has stopped this process."""
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
+
+
 def torch_has_cuda() -> bool:
     """Return whether torch was built for GPUs. Reading its version file is seconds quicker than importing it."""
     spec = importlib.util.find_spec("torch")

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import pkgutil
 import queue
 import re
+import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -20,8 +19,6 @@ from typing import Any
 from packtrain.checkpoint.state import DamagedState
 from packtrain.data.cache.checksums import DamagedCache
 from packtrain.node.calls import RankCall
-from packtrain.node.host import use_environment
-from packtrain.node.launch import Launch, RankSpec
 from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat, ReadSnapshot, Replicated
 from packtrain.plugins.user_code import UsersCodeFailed
 from packtrain.text.credentials import redact
@@ -64,11 +61,15 @@ class Unreachable(Exception):
 
 
 class Link:
+    """Connects a rank to its supervisor for one generation."""
+
     def __init__(self, connection: Connection, descriptors: list[int]) -> None:
         self._connection = connection
         self._lock = threading.Lock()
         self._answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self.store_descriptor = descriptors[0] if descriptors else None
+        self._store_descriptors = descriptors
+        self._released = threading.Event()
+        self.until_closed = contextlib.ExitStack()  # what must last until the supervisor has read every message
         self.activity = "starting"
         self.steps = 0
         self.device_timer: Callable[[], str | None] = lambda: None
@@ -76,15 +77,45 @@ class Link:
         self.finish: Finish | None = None
         self.calls: queue.SimpleQueue[RankCall | Finish] = queue.SimpleQueue()  # in the order in which they came
         self.replicated: queue.SimpleQueue[Replicated] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
-        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        self._threads = [threading.Thread(target=job, daemon=True) for job in (self._listen, self._send_heartbeats)]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def store_descriptor(self) -> int | None:
+        """On rank 0, a new descriptor of the socket on which it serves the ranks' store. The caller must close it."""
+        return os.dup(self._store_descriptors[0]) if self._store_descriptors else None
+
+    @property
+    def is_released(self) -> bool:
+        """This is true once the generation has ended. Nothing that the rank computes from then on may be stored."""
+        return self._released.is_set()
 
     def send(self, message: Any) -> None:
+        """Send a message to the supervisor, unless the generation has ended."""
         with self._lock:
             try:
-                self._connection.send(message)
+                if not self.is_released:
+                    self._connection.send(message)
             except OSError:  # the supervisor is gone
                 os._exit(1)
+
+    def release(self) -> None:
+        """Send nothing more, and let the supervisor find the end of the messages."""
+        self._released.set()
+        with self._lock, socket.socket(fileno=os.dup(self._connection.fileno())) as connection:
+            connection.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """Wait until the supervisor has read all messages of a released rank, and close what they referred to."""
+        for thread in self._threads:
+            thread.join()
+        self._connection.close()
+        self.until_closed.close()
+        for descriptor in self._store_descriptors:
+            os.close(descriptor)
+        self.device_timer = lambda: None
+        self.is_waiting = lambda: False
 
     def read_snapshot(self, key: str, offset: int, length: int) -> bytes:
         self.send(ReadSnapshot(key, offset, length))
@@ -95,7 +126,7 @@ class Link:
             try:
                 message = self._connection.recv()
             except (EOFError, OSError):
-                os._exit(1)
+                return
             if isinstance(message, Finish):
                 self.finish = message
                 self.calls.put(message)
@@ -108,11 +139,11 @@ class Link:
 
     def _send_heartbeats(self) -> None:
         steps = -1
-        while True:
+        while not self.is_released:
             stalled = steps == self.steps
             steps = self.steps
             self.send(self._heartbeat(stalled))
-            time.sleep(HEARTBEAT_SECONDS)
+            self._released.wait(HEARTBEAT_SECONDS)
 
     def _heartbeat(self, stalled: bool) -> Heartbeat:
         tops = sys._current_frames()
@@ -169,17 +200,3 @@ def classify(error: BaseException, rank: int) -> Failure:
     if isinstance(error, RuntimeError) and _COLLECTIVE.search(cause):
         return Failure(FailureKind.COLLECTIVE, rank, cause, trace)
     return Failure(FailureKind.TRANSIENT if isinstance(error, OSError) else FailureKind.ERROR, rank, cause, trace)
-
-
-def serve(connection: Connection, descriptors: list[int], entry: str, launch: Launch, spec: RankSpec) -> None:
-    """Run a rank's entry function, and report any error.
-
-    The process never ends by itself, since its supervisor may still be taking over its snapshots.
-    """
-    use_environment(spec.environment | {"RANK": str(spec.rank), "LOCAL_RANK": str(spec.device_index)})
-    link = Link(connection, descriptors)
-    try:
-        pkgutil.resolve_name(entry)(link, launch, spec)
-    except Exception as error:
-        link.send(classify(error, spec.rank))
-    threading.Event().wait()

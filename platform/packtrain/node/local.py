@@ -34,7 +34,10 @@ def start_locally(
     launch: Launch,
     tokens_root: Path,
     inputs: Mapping[str, Path],
+    ranks: RankProcesses | None = None,
 ) -> RankProcesses:
+    """Start all ranks of a launch, in new processes or in the idle ones of `ranks`."""
+    ranks = ranks or RankProcesses()
     size = launch.plan.layout.world_size
     threads, flops = cpu_share(node, node["cores"], size, None)
     with listening_socket("127.0.0.1") as listener:
@@ -52,7 +55,8 @@ def start_locally(
             )
             for rank in range(size)
         ]
-        return RankProcesses(server.address, launch, specs, listener)
+        ranks.start(server.address, launch, specs, listener)
+    return ranks
 
 
 def messages_of(ranks: RankProcesses) -> Iterator[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import weakref
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -43,10 +44,11 @@ class SharedMemoryGroup(dist.ProcessGroup):
         pipes = [os.pipe() for _ in range(size)]
         os.ftruncate(memory, 2 * _SLOT_BYTES)
         descriptors = [memory, *(end for _, end in pipes)]
+        self._pipes_in = [end for end, _ in pipes]
+        self._pipes_out: list[int] = []
+        self._close = weakref.finalize(self, _close_all, descriptors, self._pipes_in, self._pipes_out)
         store.set(f"files-{rank}", " ".join(f"/proc/{os.getpid()}/fd/{descriptor}" for descriptor in descriptors))
         self._buffers = []
-        self._pipes_out = []
-        self._pipes_in = [end for end, _ in pipes]
         self._turn = 0
         for other in range(size):
             paths = store.get(f"files-{other}").decode().split()
@@ -54,8 +56,12 @@ class SharedMemoryGroup(dist.ProcessGroup):
                 self._buffers.append(torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8).chunk(2))
             self._pipes_out.append(os.open(paths[1 + rank], os.O_WRONLY))
         self.barrier().wait()
-        for descriptor in descriptors:
-            os.close(descriptor)
+        _close_all(descriptors)
+
+    def shutdown(self) -> None:
+        """Close the pipes, which ends the other ranks' waits. torch calls this when the group is destroyed."""
+        self._close()
+        self._buffers.clear()
 
     def _exchange(self, rows: Tensor, private: int | None = None) -> Iterator[tuple[slice, list[Tensor]]]:
         """Yield every rank's `rows`, some columns at a time. No other rank reads this rank's row number `private`."""
@@ -142,6 +148,12 @@ class SharedMemoryGroup(dist.ProcessGroup):
     alltoall_base: Any = all_to_all_single
     _reduce_scatter_base: Any = reduce_scatter_single
     _allgather_base: Any = all_gather_single
+
+
+def _close_all(*lists: list[int]) -> None:
+    for descriptors in lists:
+        while descriptors:
+            os.close(descriptors.pop())
 
 
 def _add_up(terms: list[Tensor], out: Tensor) -> None:

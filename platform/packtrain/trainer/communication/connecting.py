@@ -21,6 +21,7 @@ from packtrain_models.layers import transfers
 T = TypeVar("T")
 NO_TIMEOUT = timedelta(days=1)  # once connected, hangs are the watchdog's to end, since it can name the rank
 CONNECT_SECONDS = 120.0  # for each group; NCCL takes tens of seconds for one of hundreds of ranks
+CONNECTING_THREAD = "connecting"
 _MOST_NAMED = 8
 
 
@@ -95,7 +96,7 @@ class Rendezvous:
             except Exception as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=attempt, daemon=True).start()
+        threading.Thread(target=attempt, name=CONNECTING_THREAD, daemon=True).start()
         try:
             return outcome.result(self._seconds)
         except TimeoutError:

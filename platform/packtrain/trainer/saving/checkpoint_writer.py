@@ -43,6 +43,10 @@ class CheckpointWriter:
         self._failing_since: float | None = None
         self.last_problem = "it does not answer"
 
+    def close(self) -> None:
+        """Wait for the thread to end. A released rank gives its write up at the next slice."""
+        self._thread.shutdown()
+
     def _collect(self) -> None:
         """Take in the result of the last write, if it has ended."""
         if self._writing and self._writing.done():
@@ -101,13 +105,15 @@ class CheckpointWriter:
                 self._last_progress_at = time.monotonic()
                 self._link.steps += 1
             data = values(number, kind)
-            if self._given_up:
+            if self._given_up or self._link.is_released:
                 raise DamagedState("the state has moved on")
             return data
 
         file = self._store.shard_file(progress.iteration, self._rank, attempt)
         if after:
             after.result()
+        if self._link.is_released:
+            return False
         try:
             if self._generation.number and self._folder.is_local and not os.path.exists(self._folder.path):
                 raise FileNotFoundError(errno.ENOENT, "the run's folder was moved or deleted")

@@ -8,6 +8,8 @@ iteration's snapshot, every rank has finished the following one: a complete snap
 from __future__ import annotations
 
 import contextlib
+import os
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -51,6 +53,14 @@ class Saver:
         self._budget = SnapshotBudget(run.recipe.checkpoint.snapshot_budget, time.perf_counter())
         self.last_checkpoint = generation.last_checkpoint
         self.last_snapshot = 0
+        link.until_closed.callback(self._close)
+
+    def _close(self) -> None:
+        """Let go of the buffers, once no thread uses them. The node's agent keeps those that it has opened."""
+        self._copier.shutdown()
+        self.writer.close()
+        for buffer in self._buffers:
+            buffer.close()
 
     def wants_snapshot(self) -> bool:
         """Return whether the last snapshot has its second copy, a buffer is free, and the budget allows another."""
@@ -147,11 +157,17 @@ class Saver:
         """Fill a snapshot buffer and announce it, on the helper thread. Return the CPU seconds that this took."""
         started = time.thread_time()
         buffer = self._buffers[number]
+        if self._link.is_released:  # the state may come from a broken collective, and the buffer has a good one
+            return 0.0
         buffer.stamp = 0
         self._filler.fill(buffer)
+        if self._link.is_released:
+            return 0.0
         buffer.stamp = progress.iteration
         snapshot = Snapshot(
             self._generation.number, self._mesh.rank, self._mesh.layout.world_size, number, progress, self._shard
         )
-        self._link.send(Taken(snapshot, buffer.path))
+        # A path by way of this thread ends with it, so it can never lead to a buffer of the process's next generation.
+        path = buffer.path.replace(f"/{os.getpid()}/", f"/{threading.get_native_id()}/", 1)
+        self._link.send(Taken(snapshot, path))
         return time.thread_time() - started
