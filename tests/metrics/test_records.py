@@ -1,6 +1,7 @@
 import io
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -74,6 +75,23 @@ def test_a_straggler_with_an_ordinary_iteration_now_and_then_is_named_and_stays_
     assert slowdowns["node1"] > 1
     for slow in [5, None, 5, 5, None, 5] * 5:
         assert (watch.add(merge(ranks(slow=slow))), watch.current, watch.slowdowns) == ([], {5}, slowdowns)
+
+
+@pytest.mark.parametrize(("rows", "slower", "slowdown"), [((6, 6), 2, 2), ((8, 4), 2, 8 / 6), ((11, 1), 20, 20 / 6)])
+def test_a_straggler_with_fewer_rows_is_named_and_costs_what_remains(rows, slower, slowdown):
+    """A usual replica takes 100 ms for each of the 12 rows, so two of those would take 600 ms for an iteration."""
+    compute = 100.0 * rows[0], 100.0 * rows[1] * slower
+    base = ranks()[0]
+    shared = base.shared | {"global_batch_size": 12} | ({"replica_speeds": [1, 1 / slower]} if rows[0] > 6 else {})
+    both = replace(base, layout=Layout(1, 1, 2), shared=shared, iteration_ms=max(compute))
+    parts = [
+        replace(both, rank=n, node=f"node{n}", tokens=50 * rows[n], timer_ms=base.timer_ms | {"compute": compute[n]})
+        for n in range(2)
+    ]
+    record = merge([parts[0], replace(parts[1], matmul_ms=base.matmul_ms * slower)])
+    watch = StragglerWatch()
+    assert [each["node"] for _ in range(10) for each in watch.add(record)] == ["node1"]
+    assert watch.slowdowns == {"node1": pytest.approx(slowdown, rel=1e-3)}
 
 
 def test_a_rank_that_is_slow_in_every_other_iteration_is_no_straggler():

@@ -3,13 +3,14 @@
 import contextlib
 import os
 import signal
+import time
 
 import psutil
 import pytest
 
-from packtrain.node.messages import FailureKind
+from packtrain.node.messages import FailureKind, Finish
 from packtrain.node.rank_process import DeviceSeat
-from tests.support.kept_ranks import KeptRanks
+from tests.support.kept_ranks import KeptRanks, footprint
 
 ENTRIES = "tests.support.entries"
 
@@ -39,6 +40,11 @@ def assert_undisturbed(ranks, recipe):
     for key in ("loss", "grad_norm"):
         ours, theirs = ([each.records[n][key] for n in iterations] for each in (ranks, alone))
         assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def wait_until_asleep(ranks, pid):
+    process = psutil.Process(pid)
+    ranks.follow(lambda: process.cpu_percent(0.2) < 1 and process.status() == psutil.STATUS_SLEEPING)
 
 
 def test_warm_processes_train_through_changes_of_layout_and_zero_stage(ranks, recipe):
@@ -78,8 +84,7 @@ def test_only_a_killed_or_stopped_rank_is_replaced(ranks, recipe, fault, entry, 
         ranks.follow(lambda: len(first.failures) == 2)
         assert {failure.kind for failure in first.failures} == {FailureKind.CRASH, FailureKind.COLLECTIVE}
     else:
-        survivor = psutil.Process(first.pids[1 - victim])
-        ranks.follow(lambda: survivor.cpu_percent(0.2) < 1 and survivor.status() == psutil.STATUS_SLEEPING)
+        wait_until_asleep(ranks, first.pids[1 - victim])
     ranks.release()
     assert not psutil.pid_exists(first.pids[victim])
     second = ranks.start(two, entry)
@@ -88,3 +93,80 @@ def test_only_a_killed_or_stopped_rank_is_replaced(ranks, recipe, fault, entry, 
     ranks.release(keep=False)
     assert not any(map(psutil.pid_exists, second.pids.values()))
     assert_undisturbed(ranks, recipe())
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_kept"),
+    [
+        ("device", False),
+        ("miscomputed", False),
+        pytest.param("memory", False, marks=pytest.mark.slow),
+        pytest.param("stuck", False, marks=pytest.mark.slow),  # in code that is not Packtrain's, until the deadline
+        ("diverged", True),
+    ],
+)
+def test_a_rank_is_kept_only_if_its_failure_says_nothing_against_its_process(ranks, recipe, fault, is_kept):
+    two = recipe(parallel__data=2)
+    first = ranks.start(two, f"{ENTRIES}:fails_in_3_as_the_attempt_says", fault)
+    if fault == "stuck":
+        ranks.train(2)
+        wait_until_asleep(ranks, first.pids[1])
+    else:
+        ranks.follow(lambda: first.failures)
+    ranks.release()
+    second = ranks.start(two)
+    assert (second.pids[0] == first.pids[0], second.pids[1] == first.pids[1]) == (True, is_kept)
+    ranks.train(3)
+
+
+def test_a_release_at_any_moment_of_the_start_leaves_the_processes_fit(ranks, recipe):
+    """Nothing of a generation comes after its release, and what is sent to it then reaches nobody."""
+    two = recipe(parallel={"data": 2, "zero": 3})
+    for delay in (0, 0.01, 0.03, 0.06, 0.1, 0.15):
+        stretch = ranks.start(two)
+        time.sleep(delay)
+        ranks.release()
+        assert {failure.kind for failure in stretch.failures} <= {FailureKind.COLLECTIVE, FailureKind.NETWORK}
+        ranks.processes.send(0, Finish(checkpoint=True))
+        assert not list(ranks.processes.receive(0.01))
+    ranks.start(two)
+    ranks.train(3)
+    assert_undisturbed(ranks, recipe())
+
+
+def test_a_process_that_died_while_it_was_idle_is_replaced(ranks, recipe):
+    first = ranks.start(recipe())
+    ranks.train(1)
+    ranks.release()
+    os.kill(first.pids[0], signal.SIGKILL)
+    ranks.follow(lambda: not psutil.pid_exists(first.pids[0]))
+    ranks.start(recipe())
+    ranks.train(1)
+
+
+@pytest.mark.slow
+def test_fifty_changes_leave_the_memory_the_threads_and_the_descriptors_as_they_were(ranks, recipe):
+    wider = {"model__config__hidden_size": 216, "model__config__intermediate_size": 1009}  # so that a leak would show
+    settings = [
+        {"parallel": {"data": 2, "zero": 1}},
+        {"parallel": {"data": 2, "zero": 3}, "memory__recompute": "full"},
+        {"parallel": {"tensor": 2}, "memory__offload_activations": True},
+        {"parallel": {"pipeline": 2}},
+        {"parallel": {"data": 2, "zero": 2}, "memory__offload": True},
+        {"parallel": {"context": 2, "zero": 0}},
+    ]
+    recipes = [recipe(**wider, **each) for each in settings]
+    footprints, pids = [], set()
+    for change in range(len(recipes) + 50):
+        pids |= set(ranks.start(recipes[change % len(recipes)]).pids.values())
+        ranks.train(2)
+        if change % 5 < 3:
+            ranks.finish()
+        ranks.release()
+        footprints.append([footprint(pid) for pid in sorted(pids)])
+    assert len(pids) == 2
+    print(footprints[len(recipes) - 1], footprints[-1])
+    for before, after in zip(footprints[len(recipes) - 1], footprints[-1], strict=True):  # each has been used once
+        assert after.resident_bytes < 1.05 * before.resident_bytes
+        assert after.threads <= before.threads and after.descriptors <= before.descriptors
+    assert_undisturbed(ranks, recipe(**wider))

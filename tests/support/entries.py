@@ -13,7 +13,8 @@ from unittest import mock
 
 import torch
 
-from packtrain.layout import updates
+from packtrain.layout import replica_speeds, updates
+from packtrain.node.link import Diverged, Miscomputed
 from packtrain.plugins import muon
 from packtrain.trainer import kernel_trials, main
 from packtrain.trainer.communication import connecting, mesh
@@ -398,3 +399,55 @@ def trace_that_offloads_and_forgets_frozen_inputs(link, descriptors, *arguments)
     Offloader.keeping = lambda self, x, _: keeping(self, x, torch.nn.Linear(1, 1))
     Offloader.end_iteration = lambda self: self._outstanding.clear()
     trace(link, descriptors, *arguments)
+
+
+def last_replica_at_a_third_of_the_speed(link, launch, spec):
+    """Every rank sleeps in each forward pass for far longer than it computes, and the last replica's for 3x as long."""
+    layout = launch.plan.layout
+    seconds_per_token = 0.001 * (3 if layout.place_of(spec.rank)["data"].rank == layout.data - 1 else 1)
+    forward = DecoderShard.forward
+
+    def slow_forward(model, batch, *arguments, **options):
+        time.sleep(seconds_per_token * len(batch.tokens))
+        return forward(model, batch, *arguments, **options)
+
+    _patch(DecoderShard, "forward", slow_forward)
+    _patch(replica_speeds, "_WINDOW_SECONDS", 0)
+    train(link, launch, spec)
+
+
+def deals_evenly(link, launch, spec):
+    _patch(replica_speeds.SpeedEstimate, "add", lambda *_: None)
+    train(link, launch, spec)
+
+
+def products_of_the_last_replica_are_slow(link, launch, spec):
+    """Its column-parallel layers take three times as long as the others', which all sleep too."""
+    layout = launch.plan.layout
+    seconds_per_token = 0.0002 * (3 if layout.place_of(spec.rank)["data"].rank == layout.data - 1 else 1)
+
+    def slow_down(rank):
+        for layer in rank.engine.model.timed_layers():
+            layer.register_forward_pre_hook(lambda _, inputs: time.sleep(seconds_per_token * len(inputs[0])))
+
+    _in_iteration(launch.generation.first_iteration + 1, slow_down)
+    _patch(replica_speeds, "_WINDOW_SECONDS", 0)
+    train(link, launch, spec)
+
+
+def fails_in_3_as_the_attempt_says(link, launch, spec):
+    errors = {
+        "device": RuntimeError("CUDA error: an uncorrectable ECC error was encountered"),
+        "miscomputed": Miscomputed("the replicas disagree", 1, 0),
+        "memory": torch.OutOfMemoryError("CUDA out of memory"),
+        "diverged": Diverged("the run has diverged", 1),
+    }
+
+    def fail(_):
+        if launch.generation.attempt == "stuck":
+            time.sleep(3600)
+        raise errors[launch.generation.attempt]
+
+    if spec.rank == 1:
+        _in_iteration(3, fail)
+    train(link, launch, spec)

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import psutil
 
@@ -36,7 +37,7 @@ class KeptRanks:
         self._slots = {}  # by key, each with its snapshot
         self._generations = 0
 
-    def start(self, recipe, entry=TRAIN):
+    def start(self, recipe, entry=TRAIN, attempt=None):
         """Start a generation from the newest complete snapshot."""
         intact = [snapshot for snapshot, slot in self._slots.values() if slot.stamp == snapshot.progress.iteration]
         newest = newest_complete({"local": intact}, max(self.records, default=0))
@@ -44,7 +45,7 @@ class KeptRanks:
             self._slots.pop(key)[1].close()
         self._generations += 1
         self.restored = newest.state if newest else None
-        generation = Generation(self._generations, f"attempt-{self._generations}", self.restored)
+        generation = Generation(self._generations, attempt or f"attempt-{self._generations}", self.restored)
         prepared, launch = self.bare.launch(recipe, generation, entry)
         self.bare.start(prepared, launch, self.processes)
         self.stretch = Stretch(dict(self.processes.pids))
@@ -100,7 +101,12 @@ class KeptRanks:
         stretch.done += isinstance(message, Done)
 
 
+class Footprint(NamedTuple):
+    resident_bytes: int
+    threads: int
+    descriptors: int
+
+
 def footprint(pid):
-    """The bytes that a process has resident, its threads and its descriptors."""
     process = psutil.Process(pid)
-    return process.memory_info().rss, process.num_threads(), process.num_fds()
+    return Footprint(process.memory_info().rss, process.num_threads(), process.num_fds())

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import ray
@@ -25,6 +25,7 @@ from packtrain.driver.tasks import ScoringCall, training_tasks
 from packtrain.elastic.dispatch import DispatchedCall, Dispatcher
 from packtrain.elastic.events import CallsSeen
 from packtrain.errors import RunError
+from packtrain.metrics.fields import REPLICA_SPEEDS
 from packtrain.metrics.rank_figures import with_ranks
 from packtrain.node.calls import RankAnswer, RankTask
 from packtrain.node.launch import Launch, LayoutPlan
@@ -123,6 +124,7 @@ class CallSupply:
         self._superseded.set()
         self._superseded = threading.Event()
         self._plan = launch.plan
+        self._record_before_these_ranks = self._recorder.iterations.latest
         self._requests.precision = launch.plan.run.precision
         self._dispatcher.begin(launch.generation.first_iteration - 1, launch.plan.run.last_iteration)
         self._open = {}
@@ -141,6 +143,10 @@ class CallSupply:
     def count_the_recorded(self) -> None:
         for call in self._dispatcher.recorded(self._recorder.iterations.last):
             self._count(call)
+        # The ranks measure their speeds, and later calls are dealt by them.
+        record = self._recorder.iterations.latest
+        if record and record is not self._record_before_these_ranks:
+            self._plan = replace(self._plan, replica_speeds=tuple(record.get(REPLICA_SPEEDS, ())))
 
     def poll(self, ranks_are_ready: bool) -> Iterator[CallsSeen]:
         self._count_the_wait(ranks_are_ready)

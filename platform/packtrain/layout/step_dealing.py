@@ -6,7 +6,10 @@ import heapq
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from packtrain.layout.ranks import Layout
+from packtrain.layout.replica_speeds import Speeds, is_faster
 
 
 def spread(items: Sequence[int], sizes: Sequence[int], count: int, room: float = math.inf) -> list[list[int]]:
@@ -34,24 +37,77 @@ def _packed(samples: Sequence[int], lengths: Sequence[int], room: int, fewest: i
     return [batch for batch in spread(samples, lengths, count, room) if batch]
 
 
+def _spread_by_speed(items: Sequence[int], costs: Sequence[int], speeds: Speeds) -> list[list[int]]:
+    """Give the items to the replicas, the costliest first and each to the replica that would finish it soonest.
+
+    The last items go to replicas that have none, since their speed could not be measured otherwise.
+    """
+    shares: list[list[int]] = [[] for _ in speeds]
+    speed = np.array(speeds)
+    loads = np.zeros(len(speeds))
+    is_empty = np.ones(len(speeds), bool)
+    for dealt, item in enumerate(sorted(items, key=lambda item: -costs[item])):
+        finishes = (loads + costs[item]) / speed
+        if len(items) - dealt <= is_empty.sum():
+            finishes[~is_empty] = np.inf
+        replica = int(finishes.argmin())
+        shares[replica].append(item)
+        loads[replica] += costs[item]
+        is_empty[replica] = False
+    return [sorted(share) for share in shares]
+
+
 def deal_step(
-    lengths: Sequence[int], costs: Sequence[int], room: int, layout: Layout, exact: bool, in_lockstep: bool
+    lengths: Sequence[int],
+    costs: Sequence[int],
+    room: int,
+    layout: Layout,
+    exact: bool,
+    in_lockstep: bool,
+    speeds: Speeds = (),
 ) -> list[list[list[int]]]:
     """Return each replica's micro-batches, as lists of the numbers of samples with up to `room` tokens in all.
 
     An exact run packs first and then deals whole micro-batches, as many together as there are replicas that share
-    experts, so that they are the same at any replica count. With `in_lockstep`, all replicas get equally many.
+    experts, so that they are the same at any replica count. With `in_lockstep`, all replicas get equally many. With
+    `speeds`, a slower replica gets less if that makes the step faster.
     """
-    samples = range(len(lengths))
+    even = _deal(lengths, costs, room, layout, exact, in_lockstep, ())
+    if not speeds or (exact and in_lockstep):  # exact mode's micro-batches cannot be made smaller
+        return even
+    uneven = _deal(lengths, costs, room, layout, exact, in_lockstep, speeds)
+    uneven_costs, even_costs = (
+        [[sum(costs[sample] for sample in batch) for batch in share] for share in shares] for shares in (uneven, even)
+    )
+    return uneven if is_faster(uneven_costs, even_costs, speeds, layout.pipeline, in_lockstep) else even
+
+
+def _deal(
+    lengths: Sequence[int],
+    costs: Sequence[int],
+    room: int,
+    layout: Layout,
+    exact: bool,
+    in_lockstep: bool,
+    speeds: Speeds,
+) -> list[list[list[int]]]:
+    def share_out(item_costs: Sequence[int], takers: int) -> list[list[int]]:
+        items = range(len(item_costs))
+        return _spread_by_speed(items, item_costs, speeds) if speeds else spread(items, item_costs, takers)
+
     if exact:
         together = layout.expert
-        packed = _packed(samples, lengths, room, together)
+        packed = _packed(range(len(lengths)), lengths, room, 1)
         packed += [[]] * (-len(packed) % together)
         turns = [packed[start : start + together] for start in range(0, len(packed), together)]
         turn_costs = [sum(costs[sample] for batch in turn for sample in batch) for turn in turns]
-        dealt = spread(range(len(turns)), turn_costs, layout.data // together)
+        dealt = share_out(turn_costs, layout.data // together)
         shares = [[turns[turn][member] for turn in numbers] for numbers in dealt for member in range(together)]
     else:
-        shares = [_packed(share, lengths, room, layout.pipeline) for share in spread(samples, costs, layout.data)]
+        dealt = share_out(costs, layout.data)
+        shares = [_packed(share, lengths, room, layout.pipeline) for share in dealt]
+        if speeds and in_lockstep:  # a slower replica needs smaller micro-batches, and not fewer
+            most = max(map(len, shares))
+            shares = [_packed(share, lengths, room, most) for share in dealt]
     count = max(map(len, shares)) if in_lockstep else 1
     return [share + [[]] * (count - len(share)) for share in shares]

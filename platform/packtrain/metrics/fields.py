@@ -15,7 +15,9 @@ REAL = (
 )  # fmt: skip
 OF_EXPERTS = ("balance_loss", "max_expert_load", "idle_experts", "all_to_all_ms")  # only where the model has any
 EXPERT_TOKENS_EVERY = 100  # iterations, since that field may have thousands of numbers
+REPLICA_SPEEDS = "replica_speeds"  # only while rows are dealt by speed
 FIELDS = {
+    REPLICA_SPEEDS,
     *OF_EXPERTS,
     "expert_tokens",
     "ep",

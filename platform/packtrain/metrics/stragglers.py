@@ -6,13 +6,14 @@ import statistics
 from collections import deque
 from dataclasses import dataclass, field
 
+from packtrain.metrics.fields import REPLICA_SPEEDS
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.metrics.records import Record
 
 SLOWER = 1.5  # than the median of the other ranks
 PERSISTENT = 10  # more slow iterations than ordinary ones make a straggler, and as many more ordinary ones clear it
 _MEASURABLE_MS = 2.0
-_LEAST_SHARE = 0.25  # of the busiest rank's tokens; products with few rows are slow on any node
+_LEAST_SHARE = 0.25  # of the tokens that a rank is due; products with few rows are slow on any node
 
 
 @dataclass
@@ -27,11 +28,27 @@ class _Suspect:
     products: deque[float] = field(default_factory=lambda: deque(maxlen=PERSISTENT))
     iterations: deque[float] = field(default_factory=lambda: deque(maxlen=PERSISTENT))
 
-    def add(self, slower: float, compute_ms: float, iteration_ms: float, is_slow: bool) -> None:
+    def add(self, slower: float, slowdown: float, is_slow: bool) -> None:
         self.count = min(self.count + (1 if is_slow else -1), PERSISTENT)
-        lost_ms = min(compute_ms, iteration_ms) * (1 - 1 / max(slower, 1))
         self.products.append(slower)
-        self.iterations.append(iteration_ms / (iteration_ms - lost_ms))
+        self.iterations.append(slowdown)
+
+
+def _slowdown(record: Record, rank: Record, slower: float, usual_compute_ms: float) -> float:
+    """Return how many times longer the iteration took than it would if this rank had the usual speed.
+
+    All replicas would then get equal shares. Where a slow one has been dealt less, the others have had to take more.
+    """
+    iteration_ms = record["iteration_ms"]
+    compute_ms = min(rank["compute_ms"], iteration_ms)
+    at_usual_speed_ms = compute_ms / max(slower, 1)
+    if REPLICA_SPEEDS in record:
+        rows = record["global_batch_size"]
+        equal_share = -(-rows // record["dp"]) / rows * record["tokens"]
+        tokens = rank["tokens_per_s"] * rank["iteration_ms"] / 1000 * record["world_size"] / record["dp"]
+        at_usual_speed_ms *= equal_share / tokens
+        compute_ms = min(max(compute_ms, usual_compute_ms), iteration_ms)
+    return iteration_ms / (iteration_ms - max(compute_ms - at_usual_speed_ms, 0))
 
 
 class StragglerWatch:
@@ -49,7 +66,11 @@ class StragglerWatch:
 
     @property
     def slowdowns(self) -> dict[str, float]:
-        """How many times longer the slowest rank of each straggling node makes an iteration, by node."""
+        """How many times longer the slowest rank of each straggling node makes an iteration, by node.
+
+        This is what remains after the node's replica has been dealt fewer rows. The comparison is with as many
+        replicas, all of the usual speed and with equal shares.
+        """
         by_node: dict[str, float] = {}
         for suspect in self._suspects.values():
             if suspect.is_straggler:
@@ -60,10 +81,13 @@ class StragglerWatch:
         """Take an iteration's record, and return the ranks that have become persistent stragglers with it."""
         ranks = sorted((each for each in ranks_of(record) if each["matmul_tflops"]), key=lambda r: r["matmul_tflops"])
         busiest = max((each["tokens_per_s"] for each in ranks), default=0)
-        ranks = [each for each in ranks if each["tokens_per_s"] >= _LEAST_SHARE * busiest]
+        # A rank that has few rows because it is slow must stay in view.
+        least = _LEAST_SHARE * busiest * min(record.get(REPLICA_SPEEDS, [1]))
+        ranks = [each for each in ranks if each["tokens_per_s"] >= least]
         if len(ranks) < 2:
             return []
         usual = statistics.median(each["matmul_tflops"] for each in ranks[1:])
+        usual_compute_ms = statistics.median(each["compute_ms"] for each in ranks[1:])
         found = []
         for each in ranks:
             rank, slower = each["rank"], usual / each["matmul_tflops"]
@@ -71,7 +95,7 @@ class StragglerWatch:
             if not is_slow and rank not in self._suspects:
                 continue
             suspect = self._suspects.setdefault(rank, _Suspect(each["node"]))
-            suspect.add(slower, each["compute_ms"], record["iteration_ms"], is_slow)
+            suspect.add(slower, _slowdown(record, each, slower, usual_compute_ms), is_slow)
             if suspect.count == 0:
                 del self._suspects[rank]
             elif suspect.count == PERSISTENT and not suspect.is_straggler:

@@ -17,6 +17,7 @@ from packtrain.data.step_source import CorpusSource, StepSource
 from packtrain.data.tasks.questions import Questions
 from packtrain.layout.activations import tile_count
 from packtrain.layout.ranks import Layout
+from packtrain.layout.replica_speeds import Speeds
 from packtrain.plugins.objectives import ObjectiveCode, Scorer
 from packtrain.plugins.optimizers import AdamW, UpdateRule
 from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS
@@ -75,6 +76,7 @@ class LayoutPlan:
     most_deferred: Mapping[int, int] = field(default_factory=dict)  # by phase too; see `layout/schedule.py`
     capability: int | None = None  # the major compute capability of the oldest GPU; None on CPUs
     scoring: ScoringPlan | None = None  # None if the ranks have no scores to compute for the objective
+    replica_speeds: Speeds = ()  # empty at the start; whoever deals a step's rows puts the measured ones in a copy
 
     @property
     def token_multiple(self) -> int:

@@ -17,6 +17,7 @@ from packtrain.trainer.saving.policy import SavingPolicy, Votes
 from packtrain.trainer.saving.rank_state import views_to_save
 from packtrain.trainer.saving.saver import Saver
 from packtrain.trainer.step.feed import Feed, Work
+from packtrain.trainer.step.pace import PaceMeter
 from packtrain.trainer.step.progress import has_diverged
 from packtrain.trainer.step.rank import Rank
 from packtrain_models.batch import TokenBatch
@@ -55,7 +56,8 @@ class TrainingLoop:
     def __init__(self, rank: Rank, generation: Generation) -> None:
         self._rank = rank
         self._first_iteration = generation.first_iteration
-        self.feed = Feed(rank.plan, rank.spec, rank.mesh)
+        self._pace = pace = PaceMeter(rank.plan, rank.mesh.rank)
+        self.feed = Feed(rank.plan, rank.spec, rank.mesh, lambda: pace.speeds)
         self.views = views_to_save(rank.engine)
         self.saver = Saver(rank.run, generation, rank.mesh, self.views, rank.link)
         self._saving = SavingPolicy(rank.link, rank.run, generation, self.saver)
@@ -92,8 +94,9 @@ class TrainingLoop:
         iteration = rank.progress.iteration + 1
         with traced(rank.run.recipe, iteration, rank.mesh.rank, link):
             work = step.load()
-            record, summed_votes = rank.iterate(work, self._saving.vote)
-        self._votes = votes = Votes(*summed_votes)
+            record, sums = rank.iterate(work, lambda: [*self._saving.vote(), *self._pace.terms()])
+        self._votes = votes = Votes(*sums[: len(Votes._fields)])
+        record = self._pace.add(sums[len(votes) :], record)
         self.saver.saw_iteration(record.timer_ms["communication"] / 1000)
         if _is_time_to_validate(rank):
             record = rank.validate(self.feed, record)

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from packtrain.data.order.plan import Needed
 from packtrain.data.order.samples import Rows, Samples
-from packtrain.layout.dealing import micro_batches_by_cost, row_cost, rows_differ_in_cost
-from packtrain.layout.ranks import dealt_micro_batches, micro_batches
+from packtrain.layout.dealing import micro_batches_by_cost, micro_batches_by_speed, row_cost, rows_differ_in_cost
+from packtrain.layout.ranks import accumulation, dealt_micro_batches, micro_batches
+from packtrain.layout.replica_speeds import Speeds
 from packtrain.node.launch import LayoutPlan, RankSpec, RunSpec
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.scoring.scores import with_scores
@@ -80,6 +81,25 @@ def replica_micro_batches(
     return [share for share in shares if share] or shares[:1]
 
 
+def _micro_batches_by_speed(
+    plan: LayoutPlan,
+    replica: int,
+    global_size: int,
+    iteration: int,
+    speeds: Speeds,
+    costs_of: Callable[[range], list[int]] | None,
+) -> list[list[int]] | None:
+    """Return the rows of each of a replica's micro-batches, or None if the replicas are to get equal shares."""
+    stages = plan.layout.pipeline
+    micro_size = plan.micro_size(iteration)
+    # More micro-batches would fill the pipeline further, and so need more memory than was planned.
+    fills_the_pipeline = accumulation(global_size, plan.layout.data, micro_size) >= stages + plan.deferred(iteration)
+    if not speeds or (stages > 1 and not fills_the_pipeline):
+        return None
+    exact = plan.run.recipe.train.exact
+    return micro_batches_by_speed(global_size, speeds, replica, micro_size, stages, exact, plan.in_lockstep, costs_of)
+
+
 def local_share(
     batch: TokenBatch, plan: LayoutPlan, mesh: Mesh, tiles: int, keeps_full_batch: bool = False
 ) -> TokenBatch:
@@ -98,9 +118,14 @@ def objective_reads_full_batch(run: RunSpec) -> bool:
 
 
 class Feed:
-    """Reads the corpus for one rank. It builds micro-batches on a helper thread, and adds any stored scores."""
+    """Reads the corpus for one rank. It builds micro-batches on a helper thread, and adds any stored scores.
 
-    def __init__(self, plan: LayoutPlan, spec: RankSpec, mesh: Mesh) -> None:
+    `speeds` returns the replicas' speeds. It is called on the caller's thread when a step's reading is begun, which is
+    at the same point of the run on every rank.
+    """
+
+    def __init__(self, plan: LayoutPlan, spec: RankSpec, mesh: Mesh, speeds: Callable[[], Speeds] = tuple) -> None:
+        self._speeds = speeds
         self._plan = plan
         self._mesh = mesh
         self._samples = Samples(plan.run.data, spec.tokens_root)
@@ -109,9 +134,9 @@ class Feed:
     def training(self, last_iteration: int) -> Iterator[Work]:
         """Yield this replica's work for each iteration after `last_iteration`."""
         iterations = range(last_iteration + 1, self._plan.run.last_iteration + 1)
-        return self._prefetched(functools.partial(self._training, iteration) for iteration in iterations)
+        return self._prefetched(functools.partial(self._training, iteration, self._speeds()) for iteration in iterations)
 
-    def _training(self, iteration: int) -> Work:
+    def _training(self, iteration: int, speeds: Speeds) -> Work:
         if self._plan.run.recipe.data.skips(iteration):
             return Work([])
         phase = self._plan.run.data.phase(iteration)
@@ -122,7 +147,7 @@ class Feed:
             return [row_cost(config, *outline) for outline in self._samples.outlines(samples[rows.start : rows.stop])]
 
         by_cost = rows_differ_in_cost(config, phase.seq_len)
-        return self._work(self._samples.train, samples, iteration, costs_of=costs_of if by_cost else None)
+        return self._work(self._samples.train, samples, iteration, costs_of=costs_of if by_cost else None, speeds=speeds)
 
     def validation(self, iteration: int) -> Iterator[Work]:
         """Yield this replica's work for each global batch of the validation samples of this iteration's phase."""
@@ -131,7 +156,8 @@ class Feed:
         samples = range(phase.validation_samples)
         read = functools.partial(self._samples.validation, phase=phase)
         parts = (samples[at : at + size] for at in samples[::size])
-        return self._prefetched(functools.partial(self._work, read, part, iteration) for part in parts)
+        work = functools.partial(self._work, read, iteration=iteration, speeds=self._speeds())
+        return self._prefetched(functools.partial(work, part) for part in parts)
 
     def for_scoring(self, needed: Needed) -> Iterator[Work]:
         """Yield this replica's work for each global batch of the samples that the scorer has yet to score."""
@@ -173,6 +199,7 @@ class Feed:
         micro_size: int | None = None,
         costs_of: Callable[[range], list[int]] | None = None,
         to_score: bool = False,
+        speeds: Speeds = (),
     ) -> Work:
         """Read this replica's share of one global batch of `samples`, and build its micro-batches on the device."""
         plan = self._plan
@@ -180,9 +207,9 @@ class Feed:
         lengths = []
         by_source = Counter[str | None]()
         score_rows = {}
-        shares = replica_micro_batches(
-            plan, self._mesh.replica, len(samples), micro_size or plan.micro_size(iteration), costs_of
-        )
+        dealt = plan, self._mesh.replica, len(samples)
+        by_speed = _micro_batches_by_speed(*dealt, iteration, speeds, costs_of)
+        shares = by_speed or replica_micro_batches(*dealt, micro_size or plan.micro_size(iteration), costs_of)
         # All rows are read at once, since a store is slow to answer.
         replica_rows = read([samples[row] for share in shares for row in share])
         for start, stop in itertools.pairwise(itertools.accumulate(map(len, shares), initial=0)):
