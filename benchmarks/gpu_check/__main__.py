@@ -28,6 +28,7 @@ CHECKS = {
     "kernels": 90,
     "memory": 180,
     "resume": 150,
+    "kept_process": 300,
     "combinations": 300,
     "exact": 150,
     "fast_paths": 420,

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import time
 
 import psutil
@@ -24,7 +25,9 @@ def ranks(bare):
 @pytest.fixture(scope="module")
 def recipe(make_recipe):
     def make(**overrides):
-        made = make_recipe(train__iterations=2000, checkpoint__snapshot_budget=1, checkpoint__every=0, **overrides)
+        # At the usual rate, rounding alone takes two undisturbed runs apart after some 60 iterations.
+        settings = {"optim__lr": 2e-4, "train__iterations": 2000, "checkpoint": {"snapshot_budget": 1, "every": 0}}
+        made = make_recipe(**settings, **overrides)
         os.makedirs(made.run.dir)
         return made
 
@@ -132,6 +135,26 @@ def test_a_release_at_any_moment_of_the_start_leaves_the_processes_fit(ranks, re
     ranks.start(two)
     ranks.train(3)
     assert_undisturbed(ranks, recipe())
+
+
+@pytest.mark.slow
+def test_a_process_that_has_had_tensor_parallelism_joins_new_ones_at_zero_3(ranks, recipe):
+    first = ranks.start(recipe(parallel={"tensor": 2, "zero": 3}))
+    ranks.train(3)
+    ranks.release()
+    second = ranks.start(recipe(parallel={"data": 3, "zero": 3}))
+    ranks.train(3)
+    assert first.pids.items() < second.pids.items()
+    assert_undisturbed(ranks, recipe())
+
+
+def test_a_connection_that_the_users_code_keeps_outlives_a_release(ranks, recipe):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        ranks.start(recipe(parallel__data=2), f"{ENTRIES}:keeps_a_connection", str(server.getsockname()[1]))
+        ranks.train(2)
+        ranks.release()
+        with server.accept()[0] as connection, pytest.raises(BlockingIOError):
+            connection.recv(1, socket.MSG_DONTWAIT)  # it would give no bytes if the other end had been shut down
 
 
 def test_a_process_that_died_while_it_was_idle_is_replaced(ranks, recipe):

@@ -1,11 +1,13 @@
 """Ranks with a fault built in. Each is what a rank runs in place of `packtrain.trainer.main:train`."""
 
+import collections
 import contextlib
 import ctypes
 import dataclasses
 import functools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -19,6 +21,7 @@ from packtrain.plugins import muon
 from packtrain.trainer import kernel_trials, main
 from packtrain.trainer.communication import connecting, mesh
 from packtrain.trainer.communication.mesh import Mesh
+from packtrain.trainer.engine import pinning
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.gradients import Gradients
 from packtrain.trainer.engine.updating import Updater
@@ -396,6 +399,7 @@ def trace_that_offloads_and_forgets_frozen_inputs(link, descriptors, *arguments)
     from packtrain.tools.plan.trace.traced_rank import trace
 
     keeping = Offloader.keeping
+    pinning._PINNED = collections.deque(maxlen=0)
     Offloader.keeping = lambda self, x, _: keeping(self, x, torch.nn.Linear(1, 1))
     Offloader.end_iteration = lambda self: self._outstanding.clear()
     trace(link, descriptors, *arguments)
@@ -450,4 +454,14 @@ def fails_in_3_as_the_attempt_says(link, launch, spec):
 
     if spec.rank == 1:
         _in_iteration(3, fail)
+    train(link, launch, spec)
+
+
+_CONNECTIONS = []
+
+
+def keeps_a_connection(link, launch, spec):
+    """`launch.generation.attempt` is the port of the test's own server."""
+    address = "127.0.0.1", int(launch.generation.attempt)
+    _in_iteration(1, lambda _: _CONNECTIONS.append(socket.create_connection(address)))
     train(link, launch, spec)

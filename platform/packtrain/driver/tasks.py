@@ -22,9 +22,8 @@ def _deal_to_replicas(rows: StepRows, plan: LayoutPlan, iteration: int) -> Share
     documents = rows.lengths.reshape(-1, rows.sides).tolist()
     costs = [row_cost(plan.run.config, lengths, count) for lengths, count in zip(documents, trained, strict=True)]
     room = plan.micro_size(iteration) * plan.run.data.phase(iteration).seq_len
-    return deal_step(
-        rows.sample_lengths.tolist(), costs, room, plan.layout, plan.run.recipe.train.exact, plan.in_lockstep
-    )
+    exact = plan.run.recipe.train.exact
+    return deal_step(rows.sample_lengths.tolist(), costs, room, plan.layout, exact, plan.in_lockstep, plan.replica_speeds)
 
 
 def training_tasks(rows: StepRows, plan: LayoutPlan, iteration: int) -> list[TrainOn]:

@@ -10,6 +10,7 @@ import os
 import platform
 import re
 import socket
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ import psutil
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_TRIMMING_BYTES = 1 << 17  # glibc's default threshold
+_MOST_HEAPS = 48  # a rank has fewer threads of its own at once
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -88,11 +91,32 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Give the heap's free pages back to the system, and measure the peak resident memory from now on."""
+    """Undo `keep_freed_memory`, give the free pages back, and measure the peak resident memory from now on."""
     with contextlib.suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)
+        library = ctypes.CDLL(None)
+        library.mallopt(_M_TRIM_THRESHOLD, _TRIMMING_BYTES)
+        library.malloc_trim(0)
+        _trim_the_heaps_of_ended_threads()
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
+
+
+def _trim_the_heaps_of_ended_threads() -> None:
+    """Shrink the heaps that `malloc_trim` leaves at their full length, which are all but the main thread's.
+
+    A new thread takes over the heap of one that has ended, and shrinks it when it frees a large block.
+    """
+    all_started = threading.Barrier(_MOST_HEAPS)
+
+    def trim() -> None:
+        bytearray(_TRIMMING_BYTES)
+        all_started.wait()  # or the next thread would get the same heap
+
+    threads = [threading.Thread(target=trim, daemon=True) for _ in range(_MOST_HEAPS)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
 
 
 def is_stopped(pid: int) -> bool:

@@ -12,6 +12,7 @@ from torch import nn
 from packtrain.node.fork_server import TRAINER_MODULES
 from packtrain.node.host import return_freed_memory
 from packtrain.trainer.communication.disconnecting import break_collectives, leave_process_groups
+from packtrain.trainer.engine.pinning import unpin_all
 from packtrain_models.layers.model import ModelShard
 
 _MOST_COLLECTIONS = 4
@@ -51,6 +52,10 @@ class ProcessState:
             from packtrain.trainer.deepspeed.resetting import reset_deepspeed
 
             reset_deepspeed()
+        # A backward pass that was cut short leaves its graph in autograd's queue, until the next one empties that.
+        for device in {torch.device("cpu"), self._device}:
+            torch.ones((), device=device, requires_grad=True).neg().backward()
+        unpin_all()
         _free_models()
         if self._on_gpu:
             torch.cuda.empty_cache()  # NCCL allocates the new groups' buffers outside torch's allocator

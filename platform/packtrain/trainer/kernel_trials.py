@@ -30,6 +30,8 @@ ENTRY = "packtrain.trainer.kernel_trials:try_each"
 
 # True if the path has passed, False if it does not apply here, and otherwise what is wrong with it.
 _Verdict = bool | str
+# A process that outlives a change of the layout does not repeat its trials, which do not depend on the layout.
+_PASSED: list[tuple[object, FastPaths]] = []
 
 
 def choose_deterministic_kernels(run: RunSpec) -> None:
@@ -47,6 +49,10 @@ def tried_fast_paths(plan: LayoutPlan, spec: RankSpec, link: Link) -> FastPaths:
     """Return the fast paths that have passed for all models on the rank. The log is told of each that has failed."""
     if not DEVICES[plan.run.device].fast_paths(plan.capability, plan.run.precision):
         return PLAIN
+    conditions = plan.configs, plan.run.precision, plan.run.recipe.train.exact
+    for earlier, fast_paths in _PASSED:
+        if earlier == conditions:
+            return fast_paths
     useful = {path for config in plan.configs for path in trials.workloads(config)}
     waiting = [path for path in FastPath if path in useful]
     passed = set()
@@ -58,6 +64,7 @@ def tried_fast_paths(plan: LayoutPlan, spec: RankSpec, link: Link) -> FastPaths:
                 passed.add(path)
             elif verdict:
                 link.send(Notice("kernel_refused", f"{path.value} is not used, so training is slower: {verdict}"))
+    _PASSED.append((conditions, frozenset(passed)))
     return frozenset(passed)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import socket
-import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from datetime import timedelta
@@ -16,12 +15,12 @@ import torch.distributed as dist
 
 from packtrain.node.launch import LayoutPlan, RankSpec
 from packtrain.node.link import Unreachable
+from packtrain.trainer.communication.disconnecting import connect_in_a_thread
 from packtrain_models.layers import transfers
 
 T = TypeVar("T")
 NO_TIMEOUT = timedelta(days=1)  # once connected, hangs are the watchdog's to end, since it can name the rank
 CONNECT_SECONDS = 120.0  # for each group; NCCL takes tens of seconds for one of hundreds of ranks
-CONNECTING_THREAD = "connecting"
 _MOST_NAMED = 8
 
 
@@ -96,7 +95,7 @@ class Rendezvous:
             except Exception as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=attempt, name=CONNECTING_THREAD, daemon=True).start()
+        connect_in_a_thread(attempt)
         try:
             return outcome.result(self._seconds)
         except TimeoutError:

@@ -93,7 +93,7 @@ def _micro_batches_by_speed(
     stages = plan.layout.pipeline
     micro_size = plan.micro_size(iteration)
     # More micro-batches would fill the pipeline further, and so need more memory than was planned.
-    fills_the_pipeline = accumulation(global_size, plan.layout.data, micro_size) >= stages + plan.deferred(iteration)
+    fills_the_pipeline = accumulation(global_size, plan.layout.data, micro_size) >= stages
     if not speeds or (stages > 1 and not fills_the_pipeline):
         return None
     exact = plan.run.recipe.train.exact
