@@ -7,7 +7,7 @@ import time
 
 from benchmarks.gpu_check.bench import SMALL, relative
 from packtrain.node.rank_process import DeviceSeat
-from tests.support.kept_ranks import KeptRanks, footprint
+from tests.support.kept_ranks import KeptRanks, assert_no_growth, footprint
 
 ON_ONE_DEVICE = (
     {"parallel.zero": 1},
@@ -70,5 +70,4 @@ def kept_process(bench):
     ours, theirs = ([run.records[n]["loss"] for n in sorted(ranks.records)] for run in (ranks, undisturbed))
     bench.store(loss_error=relative(ours, theirs))
     assert bench.found["loss_error"] < 5e-3, "the run does not follow the undisturbed one"
-    assert after.resident_bytes < 1.05 * before.resident_bytes, "the process has grown"
-    assert after.threads <= before.threads and after.descriptors <= before.descriptors, "threads or descriptors leak"
+    assert_no_growth(footprints[len(layouts) - 1 :])

@@ -11,7 +11,7 @@ import pytest
 
 from packtrain.node.messages import FailureKind, Finish
 from packtrain.node.rank_process import DeviceSeat
-from tests.support.kept_ranks import KeptRanks, footprint
+from tests.support.kept_ranks import KeptRanks, assert_no_growth, footprint
 
 ENTRIES = "tests.support.entries"
 
@@ -188,8 +188,6 @@ def test_fifty_changes_leave_the_memory_the_threads_and_the_descriptors_as_they_
         ranks.release()
         footprints.append([footprint(pid) for pid in sorted(pids)])
     assert len(pids) == 2
-    print(footprints[len(recipes) - 1], footprints[-1])
-    for before, after in zip(footprints[len(recipes) - 1], footprints[-1], strict=True):  # each has been used once
-        assert after.resident_bytes < 1.05 * before.resident_bytes
-        assert after.threads <= before.threads and after.descriptors <= before.descriptors
+    for history in zip(*footprints, strict=True):
+        assert_no_growth(history[len(recipes) - 1 :])  # from when each setting has been used once
     assert_undisturbed(ranks, recipe(**wider))

@@ -110,3 +110,11 @@ class Footprint(NamedTuple):
 def footprint(pid):
     process = psutil.Process(pid)
     return Footprint(process.memory_info().rss, process.num_threads(), process.num_fds())
+
+
+def assert_no_growth(footprints):
+    """A thread that has been joined may still be counted for a moment, so the fewest of the last three count."""
+    first, last = footprints[0], footprints[-1]
+    assert last.resident_bytes < 1.05 * first.resident_bytes, f"the process has grown from {first} to {last}"
+    assert last.descriptors <= first.descriptors, f"descriptors leak, from {first} to {last}"
+    assert min(each.threads for each in footprints[-3:]) <= first.threads, f"threads leak, from {first} to {last}"
