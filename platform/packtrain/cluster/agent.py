@@ -1,4 +1,4 @@
-"""An actor on each node that holds what must outlive Ray Train's workers: the fork server and the snapshots."""
+"""An actor on each node that holds what must outlive the rank groups: the fork server, the snapshots and their rescuer."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -27,6 +27,9 @@ from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import free_memory
 from packtrain.node.local import describe_node
 from packtrain.node.processes import listening_socket
+from packtrain.node.rescuer import Rescuer, RescuerContact
+from packtrain.runs.lock import describe_process
+from packtrain.runs.rescue.writing import Rescue
 from packtrain.storage.claims import Claim
 from packtrain.storage.landmark import Landmark
 from packtrain.storage.local_cache import cache_home
@@ -48,8 +51,17 @@ class Bundle:
         return sorted(name for name, size in self.sizes.items() if Location.of(root / name).size() != size)
 
 
+class UnstoredRecords(NamedTuple):
+    """A rank group's records, which a rescue needs until the driver has stored those of their iterations."""
+
+    generation: int
+    rank: int  # the group's first
+    records: list[tuple[int, bytes]]  # each one's iteration, and its pickled GroupRecords
+    stored: int  # the last iteration whose record is no longer needed
+
+
 class NodeAgent:
-    def __init__(self, run: str, device: str, prepares: bool) -> None:
+    def __init__(self, run: str, device: str, prepares: bool, rescue: Rescue) -> None:
         self._run = run
         self._device = device
         self._server = ForkServer(device) if prepares else None
@@ -58,6 +70,7 @@ class NodeAgent:
         self._claims = list[Claim]()
         self._filling: dict[str, threading.Lock] = {}
         self._lifeline = listening_socket(ray.util.get_node_ip_address())
+        self._rescuer = Rescuer(listening_socket(ray.util.get_node_ip_address()), rescue)
 
     def __repr__(self) -> str:
         return f"NodeAgent(run={self._run})"
@@ -72,6 +85,11 @@ class NodeAgent:
     def lifeline(self) -> tuple[str, int]:
         """Return an address that takes connections, and reads nothing from them, for as long as this process lives."""
         return self._lifeline.getsockname()[:2]
+
+    def rescuer(self) -> tuple[RescuerContact, dict[str, Any]]:
+        """Return how to reach the node's rescuer, and a description of its process."""
+        contact = self._rescuer.contact()
+        return contact, describe_process(contact.pid)
 
     def ping(self) -> tuple[int, bool]:
         """Return the memory that snapshots could have, and whether the fork server is alive."""
@@ -115,25 +133,33 @@ class NodeAgent:
         copy_files(bundle.missing(root), run / bundle.name, Location.of(root))
         return root
 
-    def adopt(self, snapshot: Snapshot, path: str) -> None:
+    def adopt(self, snapshot: Snapshot, path: str, records: UnstoredRecords | None) -> None:
         """Hold a rank's slot open, so that it outlives the rank."""
+        self.add_records(records)
         self._slot_for(snapshot, path)
 
+    def add_records(self, records: UnstoredRecords | None) -> None:
+        if records:
+            self._rescuer.add_records(*records)
+
     def _slot_for(self, snapshot: Snapshot, path: str | None) -> Slot:
+        """Return the slot for this snapshot: the rank's own at `path`, or else one for a copy."""
         with self._lock:
             slot = self._slots[snapshot.key][1] if snapshot.key in self._slots else Slot(snapshot.shard.size, path)
             self._slots[snapshot.key] = snapshot, slot
+            self._rescuer.hold(snapshot.key, slot.path, (snapshot, path is None))
         return slot
 
     def read(self, key: str, iteration: int, offset: int, length: int) -> bytes:
         entry = self._slots.get(key)
         return entry[1].read_if(iteration, offset, length) if entry else b""
 
-    def copy(self, snapshot: Snapshot, source: Any) -> float:
-        """Take a second copy from another node's agent. Returns the CPU seconds that both spent.
+    def copy(self, snapshot: Snapshot, source: Any, records: UnstoredRecords | None) -> float:
+        """Take a copy from another node's agent. Returns the CPU seconds that both spent.
 
         The bytes go over a socket of their own; Ray's object store would copy them three more times.
         """
+        self.add_records(records)
         with self._filling.setdefault(snapshot.key, threading.Lock()):  # a checkpoint's snapshot may overtake one
             return self._receive(snapshot, source)
 
@@ -178,9 +204,11 @@ class NodeAgent:
     def free_snapshots(self, newest: int, spared: int | None) -> None:
         """Free the snapshots of the generations before `newest`, except `spared`."""
         with self._lock:
-            for key, (snapshot, _) in list(self._slots.items()):
-                if snapshot.generation != spared and snapshot.generation < newest:
-                    del self._slots[key]  # the file closes once no thread reads it
+            older = {key: each.generation for key, (each, _) in self._slots.items() if each.generation < newest}
+            freed = {key: generation for key, generation in older.items() if generation != spared}
+            self._rescuer.free(set(freed), set(freed.values()))
+            for key in freed:
+                del self._slots[key]  # the file closes once no thread reads it
 
     def persist(self, snapshot: Snapshot, store: CheckpointStore, attempt: str) -> Shard:
         """Write a snapshot as a checkpoint's shard, for when no rank is there to do it."""

@@ -6,6 +6,7 @@ import contextlib
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait as select_readable
@@ -22,6 +23,9 @@ from packtrain.data.cache.files import DESCRIPTION
 from packtrain.data.prepare import PreparedData
 from packtrain.elastic.placement import Agent
 from packtrain.errors import InputError, RunError
+from packtrain.node.rescuer import RescuerLine
+from packtrain.runs.rescue.files import RescueFolder
+from packtrain.runs.rescue.writing import Rescue
 from packtrain.storage.landmark import Landmark
 from packtrain.storage.location import Location, copy_files, map_in_threads
 
@@ -46,6 +50,9 @@ class Needs:
     # first checkpoint, and a scorer's only until it has scored every sample.
     wanted_inputs: Callable[[], Sequence[str]]
     bundle_of: Callable[[str], Bundle]  # the files of the input with that key
+    rescue: RescueFolder
+    storage_timeout: float
+    accelerators: tuple[str, ...]  # Ray's types that the run may use; none means any
     autoscaled: bool
     outage_is_possible: Callable[[], bool]  # whether the driver itself finds the storage away
 
@@ -68,17 +75,24 @@ class AgentConnection:
     """A node's agent, and a thread that makes the node ready and then keeps in touch."""
 
     def __init__(
-        self, node: str, name: str, needs: Needs, prepares: bool, uploading: threading.Lock, sees_folder: bool
+        self, node: str, name: str, needs: Needs, prepares: bool, uploading: threading.Lock, sees_folder: bool, wake: Callable[[], None]
     ) -> None:
+        """`wake` is called, on some thread, when the node has become ready or its agent is gone."""
         self.name = name
         self._needs = needs
         self._uploading = uploading
         self.prepares = prepares
         actor_class = helper_actor(NodeAgent, node, max_concurrency=64)
-        self.actor = actor_class.remote(needs.run, needs.device, prepares)
+        self.rescuer_name = uuid.uuid4().hex[:8]
+        rescue = Rescue(needs.rescue, self.rescuer_name, needs.data.plan, needs.storage_timeout)
+        self.actor = actor_class.remote(needs.run, needs.device, prepares, rescue)
+        self.rescuer_process: dict[str, Any] | None = None
+        self._rescuer_line: RescuerLine | None = None
+        self._wake = wake
         self.sees_folder = sees_folder  # asked once for each node, so that a new agent needs no storage
         self.heard: float | None = None
         self.free_memory = 0
+        self.memory_at_first = 0  # that was free before the node had ranks
         self.ready: ReadyNode | None = None
         self.last_ready: ReadyNode | None = None  # still there if the fork server has only just died
         self.error: Exception | None = None
@@ -121,8 +135,12 @@ class AgentConnection:
                 self.sees_folder = True
             address = self._get(self.actor.lifeline.remote())
             threading.Thread(target=self._watch_lifeline, args=(address,), daemon=True).start()
+            contact, self.rescuer_process = self._get(self.actor.rescuer.remote())
+            with contextlib.suppress(OSError):  # behind a firewall, the rescuer goes by the end of the agent
+                self._rescuer_line = RescuerLine(contact)
             while not self.gone.is_set():
                 self.free_memory, forking = self._get(self.actor.ping.remote())
+                self.memory_at_first = self.memory_at_first or self.free_memory
                 if (self.ready and not forking) or self.lacks_weights:
                     self.ready = None
                 if self.ready or not self.prepares:
@@ -131,6 +149,7 @@ class AgentConnection:
                 try:
                     self.ready = self.last_ready = self._get_ready()
                     attempts = 0
+                    self._wake()
                 except (RayTaskError, OSError) as error:
                     if self._needs.outage_is_possible():
                         self.gone.wait(1)
@@ -155,6 +174,7 @@ class AgentConnection:
             except OSError as error:
                 if has_connected and isinstance(error, ConnectionRefusedError):
                     self.gone.set()
+                    self._wake()
                 return
             with line:
                 has_connected = True
@@ -216,6 +236,11 @@ class AgentConnection:
     def close(self) -> None:
         self.gone.set()
         ray.kill(self.actor)
+
+    def let_the_rescuer_go(self, dismiss: bool) -> None:
+        """Close the line to the node's rescuer. Unless it is dismissed, it saves what it holds."""
+        if self._rescuer_line:
+            self._rescuer_line.close(dismiss)
 
     def join(self) -> None:
         self._thread.join(5)

@@ -11,7 +11,6 @@ from typing import Any
 
 from packtrain.cluster.orders import Answered, News, Orders
 from packtrain.metrics.records import Collator, GroupRecords
-from packtrain.node.messages import Failure
 
 
 class Aggregator:
@@ -25,9 +24,9 @@ class Aggregator:
         self._incarnation = uuid.uuid4().hex
         self._orders = Orders()
         self._new_orders = asyncio.Event()
-        self._groups: dict[tuple[int, int], tuple[object, bytes, float]] = {}
+        self._groups: dict[int, tuple[object, bytes, float]] = {}
         self._messages: list[tuple[int, Any]] = []
-        self._lost: dict[int, Failure] = {}
+        self._stored = 0, 0
         self._news = asyncio.Event()
         self._generation = 0
         self._collator = Collator()
@@ -39,8 +38,7 @@ class Aggregator:
         if orders.version > self._orders.version:
             self._orders, changed, self._new_orders = orders, self._new_orders, asyncio.Event()
             changed.set()
-            epoch = orders.placement.epoch if orders.placement else 0
-            self._groups = {key: value for key, value in self._groups.items() if key[0] >= epoch}
+            self._groups = {number: each for number, each in self._groups.items() if number in orders.groups}
 
     async def orders_after(self, version: int, timeout: float) -> Orders | None:
         if self._orders.version <= version:
@@ -48,7 +46,8 @@ class Aggregator:
                 await asyncio.wait_for(self._new_orders.wait(), timeout)
         return self._orders if self._orders.version > version else None
 
-    async def report(self, packed: bytes) -> None:
+    async def report(self, packed: bytes) -> tuple[int, int]:
+        """Take a group's report. Return a generation, and its last iteration whose record the driver has stored."""
         key, condition, status, messages = pickle.loads(packed)
         changed = self._groups.get(key, (None,))[0] != condition
         count = len(self._messages)
@@ -62,6 +61,7 @@ class Aggregator:
                 self._messages.append((generation, message))
         if changed or len(self._messages) > count:
             self._news.set()
+        return self._stored
 
     async def answer(self, generation: int, answered: Answered) -> None:
         self._messages.append((generation, answered))
@@ -71,12 +71,8 @@ class Aggregator:
         """Ends the driver's wait for news."""
         self._news.set()
 
-    async def lose(self, epoch: int, cause: Failure) -> None:
-        if epoch not in self._lost:
-            self._lost[epoch] = cause
-            self._news.set()
-
-    async def collect(self, incarnation: str, timeout: float, log_lines: list[str]) -> News:
+    async def collect(self, incarnation: str, timeout: float, log_lines: list[str], stored: tuple[int, int]) -> News:
+        self._stored = stored
         if log_lines:
             print(*log_lines, sep="\n", flush=True)
         if incarnation == self._incarnation:
@@ -87,4 +83,4 @@ class Aggregator:
         self._messages = []
         now = time.monotonic()
         groups = [(status, now - heard) for _, status, heard in self._groups.values()]
-        return News(self._incarnation, groups, messages, self._lost)
+        return News(self._incarnation, groups, messages)

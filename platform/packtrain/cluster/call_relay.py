@@ -15,7 +15,7 @@ from packtrain.cluster.orders import Answered, Orders
 from packtrain.node.calls import HeldTask, RankAnswer
 from packtrain.node.launch import Launch
 from packtrain.node.messages import Failure, FailureKind
-from packtrain.node.processes import RankProcesses
+from packtrain.node.processes import RankLinks
 
 
 class CallRelay:
@@ -27,7 +27,7 @@ class CallRelay:
     def __init__(
         self,
         launch: Launch,
-        ranks: RankProcesses,
+        ranks: RankLinks,
         aggregator: Any,
         later: Callable[[Callable[[], None]], None],
         report: Callable[[Failure], None],
@@ -35,7 +35,6 @@ class CallRelay:
         self._generation = launch.generation.number
         self._ranks = ranks
         self._first_rank = min(ranks.pids)
-        self._group = launch.plan.layout.group_of(self._first_rank)
         self._replica = launch.plan.layout.place_of(self._first_rank)["data"].rank
         self._aggregator = aggregator
         self._later = later
@@ -90,7 +89,7 @@ class CallRelay:
 
     def _put(self, number: int, answers: list[RankAnswer]) -> None:
         try:
-            self._later(functools.partial(self._hand_on, Answered(number, self._group, ray.put(answers))))
+            self._later(functools.partial(self._hand_on, Answered(number, tuple(self._ranks.pids), ray.put(answers))))
         except (RayError, OSError) as error:
             self._fail("its answer", "stored", error)
 

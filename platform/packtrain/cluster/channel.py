@@ -26,12 +26,11 @@ _status = functools.lru_cache(4096)(pickle.loads)
 class Channel:
     def __init__(self, run: str) -> None:
         # Each rank group keeps one call waiting for orders.
-        actor = helper_actor(Aggregator, max_restarts=-1, max_concurrency=100_000, enable_task_events=False)
+        actor = helper_actor(Aggregator, max_restarts=-1, max_concurrency=100_000)
         self.aggregator = actor.remote(run)
-        self._lost: dict[int, Failure] = {}
         self.orders = Orders()
         self._lines = list[str]()
-        self._news = News("", [], [], {})
+        self._news = News("", [], [])
         self._call = None
         self._heard = time.monotonic()
 
@@ -39,10 +38,6 @@ class Channel:
         if any(getattr(self.orders, key) != value for key, value in changes.items()):
             self.orders = replace(self.orders, version=self.orders.version + 1, **changes)
             self.aggregator.post.remote(self.orders)
-
-    def lose(self, epoch: int, cause: Failure) -> None:
-        """Note the loss of a worker set whose Ray Train controller cannot report it any more."""
-        self._lost[epoch] = cause
 
     def wake(self) -> None:
         """End the wait in `receive`. Any thread may call this."""
@@ -52,11 +47,12 @@ class Channel:
         """Print a line in the aggregator's log. The dashboard shows a driver's log only if it runs as a job."""
         self._lines.append(line)
 
-    def receive(self, hurried: bool = False) -> list[tuple[int, Any]]:
-        """Wait a moment for news, and return its messages."""
+    def receive(self, stored: int = 0, hurried: bool = False) -> list[tuple[int, Any]]:
+        """Wait a moment for news, and return its messages. `stored` is the last iteration whose record is safe."""
         if not self._call:
             seconds = _WAIT_SECONDS / 10 if hurried else _WAIT_SECONDS
-            self._call = self.aggregator.collect.remote(self._news.incarnation, seconds, self._lines)
+            safe = self.orders.generation, stored
+            self._call = self.aggregator.collect.remote(self._news.incarnation, seconds, self._lines, safe)
             self._lines = []
         if not ray.wait([self._call], timeout=2 * _WAIT_SECONDS)[0]:
             return self._nothing()
@@ -76,11 +72,9 @@ class Channel:
             raise RunError("the Ray cluster no longer answers; once it is back, run the same command to continue")
         return []
 
-    def groups_seen(self) -> GroupsSeen:
+    def groups_seen(self, lost: dict[int, Failure]) -> GroupsSeen:
         groups = [replace(_status(packed), silent_s=seconds) for packed, seconds in self._news.groups]
-        return GroupsSeen(
-            groups, {**self._news.lost, **self._lost}, fresh=time.monotonic() - self._heard < _WAIT_SECONDS
-        )
+        return GroupsSeen(groups, lost, fresh=time.monotonic() - self._heard < _WAIT_SECONDS)
 
     def close(self) -> None:
         ray.kill(self.aggregator)

@@ -63,8 +63,6 @@ class Connection(contextlib.ExitStack):
         if node:
             self.enter_context(mock.patch.dict(os.environ, PRIVATE))
             self.enter_context(on_loopback())
-            import ray.train  # while the node starts
-
             address = node.wait()["address"]
         elif address == "auto" and (found := address_of_auto()):  # it may be that of a cluster that has ended
             _require_a_listener(found)

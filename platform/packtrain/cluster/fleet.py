@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 import time
-import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,13 +17,18 @@ from packtrain.checkpoint.state import Shard
 from packtrain.checkpoint.store import CheckpointStore
 from packtrain.cluster import ray_internals
 from packtrain.cluster.agent_connection import AgentConnection, Needs
+from packtrain.cluster.demand import ACCELERATOR_LABEL
 from packtrain.elastic.placement import Agent, Node
 from packtrain.elastic.snapshots import CompleteSnapshot
 from packtrain.errors import InputError
+from packtrain.runs.commits.exactness import cpu_name
 
 _REFRESH_SECONDS = 0.5
 _EMBEDDED_REFRESH_SECONDS = 5.0  # its one node never changes, and each look takes a core from the ranks
 _LISTING_SECONDS = 5.0
+# The labels that tell which nodes may fail together, such as ray.io/availability-zone and topology.kubernetes.io/rack.
+_ZONE = re.compile(r"(.*[/_.-])?zone")
+_RACK = re.compile(r"(.*[/_.-])?rack")
 
 
 class Fleet:
@@ -37,20 +42,28 @@ class Fleet:
         self.nodes: dict[str, dict[str, Any]] = {}  # the living, as Ray describes them
         self.snapshot_paths: dict[str, dict[str, str]] = {}  # by node and key, from the last listing
         self._refusals: dict[str, Exception] = {}
-        self.attempt = uuid.uuid4().hex[:8]  # in its shards' names, which no later start of the run may use again
+        self.attempt = needs.rescue.attempt  # in its shards' names, which no later start of the run may use again
         self._lost_an_agent: set[str] = set()
         self._uploading = threading.Lock()
         self._refresh_at = 0.0
+        self._hardware: dict[str, tuple[dict[str, Any], int]] = {}  # by node, its facts and the memory for ranks
+        self._taken_by_others: dict[str, int] = {}  # by node, in rank groups
+        self._lost_agents: list[AgentConnection] = []  # whose rescuers may hold what the run has nowhere else
+        self.wake: Callable[[], None] = lambda: None
 
-    def observe(self, fresh: bool = False) -> dict[str, Node]:
-        """Describe each living node, with its agent as it is now.
+    def observe(self, reserved: Callable[[], Mapping[str, int | None]], fresh: bool = False) -> dict[str, Node]:
+        """Describe each living node, with its agent as it is now. `reserved` counts the run's own rank groups.
 
         What Ray says of the nodes may be a moment old, unless `fresh` is set.
         """
         if fresh or time.monotonic() >= self._refresh_at:
             self._refresh_at = time.monotonic() + self._refresh_seconds
             self.nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
-            self._draining, self._free = ray_internals.draining_nodes(), ray_internals.available_resources()
+            self._draining, free = ray_internals.draining_nodes(), ray_internals.available_resources()
+            ours = reserved()
+            for node in self.nodes:
+                if (count := ours.get(node, 0)) is not None:
+                    self._taken_by_others[node] = max(self._room(node) - self._groups_in(free.get(node, {})) - count, 0)
         for node, agent in list(self.agents.items()):
             if agent.sees_folder:
                 self._see_folder.add(node)
@@ -60,7 +73,8 @@ class Fleet:
                 agent.ready = None
             if agent.gone.is_set() or node not in self.nodes:
                 self._lost_an_agent.add(node)
-                self.end_agent(node)
+                self._lost_agents.append(agent)
+                self.agents.pop(node).close()
                 if agent.error:
                     self._refusals[node] = agent.error
         return {node: self._describe(node) for node in self.nodes}
@@ -68,32 +82,65 @@ class Fleet:
     def _name(self, node: str) -> str:
         return f"{node[:8]} ({self.nodes[node]['NodeManagerHostname']})"
 
-    def _room(self, resources: Mapping[str, float]) -> int:
+    def _groups_in(self, resources: Mapping[str, float]) -> int:
         return int(min((resources.get(name, 0) + 1e-6) // amount for name, amount in self.needs.resources.items()))
+
+    def _room(self, node: str) -> int:
+        is_allowed = not self.needs.accelerators or self._accelerator(node) in self.needs.accelerators
+        return self._groups_in(self.nodes[node]["Resources"]) if is_allowed else 0
+
+    def _accelerator(self, node: str) -> str | None:
+        """Return Ray's type of the node's accelerators, which is a label or a resource."""
+        described = self.nodes[node]
+        resources = (name.partition(":") for name in described["Resources"])
+        stated = next((kind for key, _, kind in resources if key == "accelerator_type"), None)
+        return described["Labels"].get(ACCELERATOR_LABEL) or stated
+
+    def accelerator_types(self) -> set[str]:
+        return {kind for node in self.nodes if (kind := self._accelerator(node))}
+
+    def _label(self, node: str, key: re.Pattern[str]) -> str | None:
+        return next((value for name, value in sorted(self.nodes[node]["Labels"].items()) if key.fullmatch(name)), None)
 
     def _describe(self, node: str) -> Node:
         agent = self.agents.get(node)
+        if agent and agent.last_ready:
+            memory = min(agent.memory_at_first, int(self.nodes[node]["Resources"].get("memory", agent.memory_at_first)))
+            self._hardware[node] = agent.last_ready.facts, memory if self.needs.device == "cpu" else agent.memory_at_first
+        facts, memory = self._hardware.get(node, ({}, 0))
+        device = facts and (facts["gpus"][0]["name"] if facts["gpus"] else cpu_name(facts))
         return Node(
             name=self._name(node),
-            room=self._room(self.nodes[node]["Resources"]),
-            free_room=self._room(self._free.get(node, {})),
+            room=self._room(node),
+            free_room=self._room(node) - self._taken_by_others.get(node, 0),
             draining=node in self._draining,
             agent=agent.state if agent else Agent.NONE,
             preparing=bool(agent and agent.prepares),
             lost_an_agent=node in self._lost_an_agent,
             free_memory=agent.free_memory if agent else 0,
             refusal=self._refusals.get(node),
+            zone=self._label(node, _ZONE),
+            rack=self._label(node, _RACK),
+            facts=facts,
+            memory=memory,
+            kind=f"{device} / {self._accelerator(node) or ''}" if device else None,
         )
 
     def start_agent(self, node: str, prepare: bool) -> None:
         if node not in self.agents:
             self.agents[node] = AgentConnection(
-                node, self._name(node), self.needs, prepare, self._uploading, sees_folder=node in self._see_folder
+                node, self._name(node), self.needs, prepare, self._uploading, node in self._see_folder, lambda: self.wake()
             )
         self.agents[node].prepares |= prepare
 
     def end_agent(self, node: str) -> None:
-        self.agents.pop(node).close()
+        agent = self.agents.pop(node)
+        agent.let_the_rescuer_go(dismiss=True)
+        agent.close()
+
+    def rescuers(self) -> dict[str, dict[str, Any]]:
+        """Return the process of each agent's rescuer, by the rescuer's name."""
+        return {agent.rescuer_name: agent.rescuer_process for agent in self.agents.values() if agent.rescuer_process}
 
     def actors(self) -> dict[str, Any]:
         return {node: agent.actor for node, agent in self.agents.items()}
@@ -118,6 +165,8 @@ class Fleet:
     def free_snapshots(self, newest: int, spared: int | None) -> None:
         for agent in self.agents.values():
             agent.actor.free_snapshots.remote(newest, spared)
+        while self._lost_agents:
+            self._lost_agents.pop().let_the_rescuer_go(dismiss=True)
 
     def snapshot_saver(
         self, snapshot: CompleteSnapshot, holders: Mapping[str, str], store: CheckpointStore
@@ -135,6 +184,12 @@ class Fleet:
                 raise error.cause from None
 
         return save
+
+    def let_the_rescuers_go(self, dismiss: bool) -> None:
+        """Close the lines to all rescuers. Unless they are dismissed, they save the newest snapshot."""
+        self.wake = lambda: None
+        for agent in (*self.agents.values(), *self._lost_agents):
+            agent.let_the_rescuer_go(dismiss)
 
     def close(self) -> None:
         for agent in self.agents.values():

@@ -1,7 +1,8 @@
 """A Ray node on this machine that listens on loopback only, reports to no one, and cannot outlive its owner.
 
 It runs under a guardian process in a session of its own, so that Ctrl-C reaches the driver alone. The guardian
-adopts every orphan below it, and ends them all when its owner's pipe closes, however the owner died.
+adopts every orphan below it, and ends them all when its owner's pipe closes, however the owner died. Only a run's
+rescuer is left to end by itself, since it may have a snapshot to save.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from typing import Any
 import psutil
 
 from packtrain.errors import RunError
+from packtrain.node.rescuer import is_a_rescuer
 
 _PR_SET_CHILD_SUBREAPER = 36
 # For the node, and for any process that connects to it.
@@ -131,7 +133,8 @@ def _guard(settings: dict[str, Any]) -> None:
         while processes := psutil.Process().children(recursive=True):
             for process in processes:
                 with contextlib.suppress(psutil.Error):
-                    process.kill()
+                    if not is_a_rescuer(process.cmdline()):
+                        process.kill()
             psutil.wait_procs(processes, timeout=1)
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)

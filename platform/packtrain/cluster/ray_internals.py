@@ -1,10 +1,9 @@
-"""Every use of Ray's private API, except those in `trainer`. The tests of the cluster cover each."""
+"""Every use of Ray's private API. The tests of the cluster cover each."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -86,12 +85,6 @@ def dashboard_address() -> str | None:
     return ray._private.services.get_webui_url_from_internal_kv() or None
 
 
-def actor_bundle_index() -> int:
-    """Return the number of the calling actor's bundle in its placement group."""
-    names = ray._private.worker.global_worker.core_worker.resource_ids()
-    return next(int(found[1]) for name in names if (found := re.search(r"_group_(\d+)_[0-9a-f]+$", name)))
-
-
 def on_loopback() -> contextlib.AbstractContextManager[object]:
     """Have this process listen on loopback. Ray reads the variable for that only when it is imported."""
     return mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False)
@@ -109,11 +102,6 @@ def available_resources() -> dict[str, dict[str, float]]:
 def draining_nodes() -> set[str]:
     """Return the ids of the nodes that have a drain or preemption notice."""
     return set(state.state.get_draining_nodes())
-
-
-def session_folder() -> str:
-    """Return the folder in which Ray keeps this cluster's logs on this node."""
-    return ray._private.worker._global_node.get_session_dir_path()
 
 
 def drainer(node_id: str | None) -> Callable[[float, str], str]:

@@ -47,7 +47,7 @@ class _OpenCall:
 
     prepared: Future[_Prepared]
     is_ordered: bool = False
-    answers: dict[int, Any] = field(default_factory=dict)  # by rank group, a reference
+    answers: dict[tuple[int, ...], Any] = field(default_factory=dict)  # by a group's ranks, a reference
     result: Future[Any] | None = None
 
 
@@ -134,8 +134,8 @@ class CallSupply:
 
     def add(self, answered: Answered) -> None:
         if (call := self._open.get(answered.number)) and call.result is None:
-            call.answers[answered.group] = answered.answers
-            if len(call.answers) == self._plan.layout.groups:
+            call.answers[answered.ranks] = answered.answers
+            if sum(map(len, call.answers)) == self._plan.layout.world_size:
                 call.result = self._in_the_thread(self._result, call, self._superseded)
 
     def count_the_recorded(self) -> None:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from packtrain.elastic.groups import GroupStatus, WorkerSet
+from packtrain.elastic.groups import GroupStatus
+from packtrain.elastic.copies import Partners
+from packtrain.elastic.shapes import RunShape
+from packtrain.layout.lessons import Lessons
 from packtrain.elastic.snapshots import CompleteSnapshot
 from packtrain.node.messages import Failure, Finish
 
@@ -14,7 +17,7 @@ class Action:
     pass
 
 
-# Nodes and workers.
+# Nodes and rank groups.
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,17 @@ class RequestGroups(Action):
 
 
 @dataclass(frozen=True)
-class PlaceWorkers(Action):
-    placement: WorkerSet
+class StartGroup(Action):
+    """Take a node's devices for a new rank group. `place` is its index in the layout that it is first meant for."""
+
+    number: int
+    node: str
+    place: int
+
+
+@dataclass(frozen=True)
+class EndGroup(Action):
+    number: int
 
 
 # Ranks.
@@ -48,16 +60,18 @@ class PlaceWorkers(Action):
 @dataclass(frozen=True)
 class StartRanks(Action):
     generation: int
-    groups: tuple[GroupStatus, ...]
+    shape: RunShape
+    groups: tuple[GroupStatus, ...]  # in the order of the ranks
     snapshot: CompleteSnapshot | None  # None: from the newest checkpoint, or else from the initial weights
     holders: Mapping[str, str]  # by key, the node to read each part of the snapshot from
-    partners: Mapping[str, str]
+    partners: Partners
     take_snapshots: bool
+    keep_processes: bool  # False after a failure that the ranks' earlier generations may have caused
 
 
 @dataclass(frozen=True)
 class SetPartners(Action):
-    partners: Mapping[str, str]
+    partners: Partners
 
 
 @dataclass(frozen=True)
@@ -96,6 +110,18 @@ class FreeSnapshots(Action):
 
 
 @dataclass(frozen=True)
+class RequestCheckpoint(Action):
+    """Have the ranks write a checkpoint of some iteration after this one, as soon as they can."""
+
+    after: int
+
+
+@dataclass(frozen=True)
+class StoreLessons(Action):
+    lessons: Lessons
+
+
+@dataclass(frozen=True)
 class SetCheckpointAside(Action):
     iteration: int
     cause: str
@@ -108,6 +134,7 @@ class SetCheckpointAside(Action):
 class RecordWaiting(Action):
     replicas: int  # that there is room for
     fewest: int
+    reason: str | None = None  # why no layout fits, if the devices are enough in number
 
 
 @dataclass(frozen=True)

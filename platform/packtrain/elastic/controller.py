@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import random
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,23 +12,27 @@ from dataclasses import replace
 from packtrain.elastic import actions, events
 from packtrain.elastic.actions import Action
 from packtrain.elastic.faults import Retries, root_cause
-from packtrain.elastic.groups import NO_ROOM, GroupStatus, WorkerSet
+from packtrain.elastic.groups import GroupStatus
+from packtrain.elastic.holding import end_groups, groups_for, hold_groups
+from packtrain.elastic.copies import Partners, choose_partners, snapshots_fit
+from packtrain.elastic.reshaping import learn_from_timings, reason_to_reshape, warm_up_the_next
+from packtrain.elastic.shapes import RunShape
 from packtrain.elastic.judging import count_fault, find_cause
 from packtrain.elastic.nodes import readmit_nodes, release_idle_agents, set_stragglers_aside, tend_agents
-from packtrain.elastic.placement import Agent, choose_partners, snapshots_fit
+from packtrain.elastic.placement import Agent
 from packtrain.elastic.snapshots import newest_complete
 from packtrain.elastic.state import ControllerState, Lifecycle
 from packtrain.elastic.transition import Transition
-from packtrain.errors import RunError
+from packtrain.errors import InputError, RunError
 from packtrain.node.messages import Failure, FailureKind, Finish
 
-STOP_SECONDS = 5.0  # for a rank group to report that it has ended its ranks, or is ending them
-GRACE_SECONDS = 1.0
-SETTLE_SECONDS = 1.0  # how long a larger layout must stay possible; Ray's count of free resources lags
+STOP_SECONDS = 5.0  # for a rank group to report that it has released its ranks, or is releasing them
+GRACE_SECONDS = 0.2  # for one whose node has lost its agent
 REMINDER_SECONDS = 60.0
 REPORTED_OUTAGE_SECONDS = 10.0
 MAX_BACKLOG_BYTES = 256 << 20
 _SAVING_ATTEMPTS = 3
+_TYPICAL_ITERATIONS = 15
 
 
 def step(state: ControllerState, event: events.Event) -> tuple[ControllerState, list[Action]]:
@@ -55,9 +61,8 @@ def _observe(state: ControllerState, event: events.Observation) -> None:
                 state.stop_reason = "the driver's node is draining"
                 state.error = state.error or RunError(f"{state.stop_reason}; run the same command to continue")
         case events.GroupsSeen(groups, lost, fresh):
-            epoch = state.placement.epoch if state.placement else 0
-            state.groups = tuple(sorted((each for each in groups if each.epoch == epoch), key=lambda each: each.index))
-            state.workers_lost = lost.get(epoch)
+            state.statuses = {each.number: each for each in groups if each.number in state.group_nodes}
+            state.lost_groups = lost
             state.groups_are_fresh = fresh
         case events.ProgressSeen(iteration, furthest, last_checkpoint, pending):
             state.iteration = iteration
@@ -72,17 +77,24 @@ def _observe(state: ControllerState, event: events.Observation) -> None:
         case events.CallsSeen(is_idle, ended_at):
             state.waits_for_the_loop = is_idle
             state.loop_ended_at = ended_at
-        case events.IterationTimed(seconds):
+        case events.IterationTimed(seconds, is_typical):
+            if state.typical_seconds:
+                state.clock = state.clock.after_iteration(seconds, statistics.median(state.typical_seconds))
+            if state.has_trained and is_typical:  # a generation's first iteration is slower
+                state.timed_iterations += 1
+                state.typical_seconds = (*state.typical_seconds, seconds)[-_TYPICAL_ITERATIONS:]
             state.watchdog = state.watchdog.after_iteration(seconds)
             state.has_trained = True
         case events.RankFailed(generation, failure) if generation == state.generation:
             state.failures += (failure,)
         case events.StopRequested(reason):
             state.stop_reason = state.stop_reason or reason
-        case events.ResizeRequested(replicas):
-            replicas += -replicas % state.settings.step
-            state.replicas = (min(state.settings.fewest_replicas, replicas), replicas)
-            state.resize_requested = True
+        case events.ResizeRequested(size):
+            settings = state.settings
+            unit = settings.group_size * settings.stages if settings.chooses_its_layout else 1
+            replicas = -(-size // (unit * settings.step)) * settings.step
+            state.replicas = (min(settings.fewest_replicas, replicas), replicas)
+            state.resize_requested = f"{replicas * unit} {'devices' if settings.chooses_its_layout else 'replicas'}"
 
 
 class _LifecycleSteps(Transition):
@@ -113,40 +125,24 @@ class _LifecycleSteps(Transition):
 
     def gather_workers(self) -> None:
         state = self.state
-        stages = self.state.settings.stages
         if state.is_complete or state.stop_reason:
             return self.end()
         if state.now < state.paused_until:
             return
-        fewest = state.fewest_groups
         # After the first start, the run goes on with the nodes that are ready, and the others join later.
-        nodes = self.choose(only_ready=True) if state.generation else ()
-        if len(nodes) < fewest:
+        if not (nodes := self.aim(only_ready=True) if state.generation else ()):
             if not self.can_go_on_without(()):
                 readmit_nodes(self)
-            nodes = self.choose(only_ready=False)
-        if len(nodes) < fewest:
-            if state.lifecycle != Lifecycle.WAITING_FOR_NODES or state.now - state.since > REMINDER_SECONDS:
-                self.enter(Lifecycle.WAITING_FOR_NODES, actions.RecordWaiting(len(nodes) // stages, state.replicas[0]))
-                self.save_snapshot_if_newer()  # the wait may be long
-            return
+            nodes = self.aim(only_ready=False)
+        if not nodes:
+            return self.wait_for_nodes()
         if state.lifecycle != Lifecycle.PLACING_WORKERS:
             self.enter(Lifecycle.PLACING_WORKERS)
-        if nodes != state.placed_nodes or state.placement_is_broken:
-            state.placement = WorkerSet(state.placement.epoch + 1 if state.placement else 1, nodes)
-            state.held = Counter(nodes)
-            state.placement_is_broken = False
-            state.groups = ()
-            state.workers_lost = None
-            self.actions.append(actions.PlaceWorkers(state.placement))
-        elif state.workers_lost:
-            state.placement_is_broken = True
-            failure = state.workers_lost
-            if not state.groups:  # they never started, so the resources may be another run's
-                state.held = {}
-            is_taken = any(state.nodes[name].free_room < count for name, count in Counter(nodes).items())
-            if failure.cause == NO_ROOM and is_taken:  # another run was quicker, which is no fault
-                return self.gather_workers()
+        # The groups that this shape leaves out stay for now, since they may be warming up for a later join.
+        state.placement = hold_groups(self, nodes, spared=self.groups_on_offer())
+        state.placed_nodes = nodes
+        if failure := state.group_loss:
+            end_groups(self, state.lost_groups)
             if failure.kind != FailureKind.HOST_MEMORY and any(state.nodes[name].agent == Agent.NONE for name in nodes):
                 failure = Failure(FailureKind.NODE, None, failure.cause)
             self.fault(failure, [failure])
@@ -160,10 +156,35 @@ class _LifecycleSteps(Transition):
             )
             self.enter(Lifecycle.PLACING_WORKERS, actions.RecordSlowStart(text))
 
+    def groups_on_offer(self) -> set[int]:
+        return {number for number in groups_for(self.state, self.offer(only_ready=False)) if number}
+
+    def wait_for_nodes(self) -> None:
+        """Give the devices back, since they are too few, and say what the run needs."""
+        state = self.state
+        settings = state.settings
+        room = self.room(only_ready=False)
+        devices = self.devices_of(room) if len(room) >= state.fewest_groups else None
+        reason = devices and state.chooser.why_none(devices, state.lessons)
+        if reason and not state.generation and len(room) == state.replicas[1] * settings.stages and (
+            all(state.nodes[name].facts for name in room) and not settings.autoscaled
+        ):
+            state.error = InputError(f"{reason}; `packtrain plan` says what would fit")
+            return self.end()
+        if state.group_nodes.keys() - state.used_groups:  # another run may have taken the rest, and be doing the same
+            state.paused_until = state.now + random.Random(f"{settings.first_node} {state.groups_started}").random() * 3
+        end_groups(self, state.group_nodes)
+        state.placement = state.placed_nodes = ()
+        state.paused_at = None
+        if state.lifecycle != Lifecycle.WAITING_FOR_NODES or state.now - state.since > REMINDER_SECONDS:
+            waiting = actions.RecordWaiting(len(room) // settings.stages, state.replicas[0], reason)
+            self.enter(Lifecycle.WAITING_FOR_NODES, waiting)
+            self.save_snapshot_if_newer()  # the wait may be long
+
     def groups_not_idle(self) -> list[int]:
         state = self.state
-        idle = {each.index for each in state.groups if (each.state, each.generation) == ("idle", state.generation)}
-        return [index for index in range(len(state.placed_nodes)) if index not in idle]
+        idle = {each.number for each in state.groups if (each.state, each.generation) == ("idle", state.generation)}
+        return [number for number in state.placement if number not in idle or number in state.lost_groups]
 
     def can_start(self) -> bool:
         nodes = (self.state.nodes.get(name) for name in self.state.placed_nodes)
@@ -176,11 +197,7 @@ class _LifecycleSteps(Transition):
         if state.lifecycle not in (Lifecycle.FINDING_STATE, Lifecycle.JUDGING, Lifecycle.SAVING_SNAPSHOT):
             return
         # Only a state whose iteration is in the run's records can be restored, so that those have no gaps.
-        generation, agreed = state.distrusted
-        trusted = {
-            node: [each for each in held if each.generation > generation or each.progress.iteration <= agreed]
-            for node, held in listed.held.items()
-        }
+        trusted = {node: [it for it in held if it.is_trusted(state.distrusted)] for node, held in listed.held.items()}
         found = newest_complete(trusted, state.iteration)
         state.snapshot = found if found and found.iteration >= state.newest_checkpoint else None
         if state.lifecycle == Lifecycle.JUDGING:
@@ -193,47 +210,64 @@ class _LifecycleSteps(Transition):
                 self.leave_saving()
         elif not state.snapshot and not self.can_read_checkpoint():
             self.enter(Lifecycle.WAITING_FOR_STORAGE)
-        elif self.can_start() and listed.held.keys() >= set(state.placed_nodes):
-            self.start_ranks()
+        elif self.can_start() and listed.held.keys() >= set(state.placed_nodes) and (shape := self.placed_shape()):
+            self.start_ranks(shape)
         else:
             self.enter(Lifecycle.PLACING_WORKERS)
+
+    def placed_shape(self) -> RunShape | None:
+        """Return the shape that the placement was made for, or None if the nodes have changed since."""
+        shapes = (self.shape_on(self.offer(only_ready)) for only_ready in (True, False))
+        return next((shape for shape in shapes if shape and shape.nodes == self.state.placed_nodes), None)
 
     def can_read_checkpoint(self) -> bool:
         return self.state.pending_checkpoint is None and not self.state.storage_is_away
 
-    def start_ranks(self) -> None:
+    def start_ranks(self, shape: RunShape) -> None:
         state = self.state
-        snapshot = self.state.snapshot
-        nodes = self.state.placed_nodes
+        snapshot = state.snapshot
+        nodes = shape.nodes
         state.generation += 1
+        state.shape = shape
+        state.device_kind = state.nodes[nodes[0]].kind
         state.node_names = {name: state.nodes[name].name for name in nodes}
-        state.takes_snapshots = snapshots_fit(
-            state.settings.state_bytes, nodes, state.nodes, state.settings.host_bytes(len(nodes))
-        )
+        host_bytes = state.settings.host_bytes(shape.choice)
+        state.takes_snapshots = snapshots_fit(state.settings.state_bytes, nodes, state.nodes, host_bytes)
         state.partners = {}
         state.partners = self.choose_partners()
         state.restored_checkpoint = None if snapshot else state.last_checkpoint or None
-        state.layout_recorded = state.older_state_released = state.has_trained = False
+        state.has_kept_processes = not state.wants_new_processes and not state.used_groups.isdisjoint(state.placement)
+        state.used_groups = state.used_groups.intersection(state.group_nodes).union(state.placement)
+        state.layout_recorded = state.older_state_released = state.has_trained = state.lost_a_group = False
+        state.timed_iterations = state.learned_after = 0
+        state.typical_seconds = ()
         state.stragglers = {}
         state.slow_since = {}
         state.failures = ()
-        state.finish = None
-        state.larger_layout_since = None
+        state.finish = state.better_since = None
+        if state.generation == 1:
+            state.paused_at = state.now
+        clock = state.clock.with_a_first_guess(state.settings.state_bytes / len(state.node_names))
+        lost_iterations = state.iteration - state.last_checkpoint if state.generation > 1 else 0
+        state.clock = clock.after_start(state.now, snapshot is not None, lost_iterations)
         start = actions.StartRanks(
             generation=state.generation,
+            shape=shape,
             groups=state.groups,
             snapshot=snapshot,
             holders=snapshot.holders(state.draining) if snapshot else {},
             partners=state.partners,
             take_snapshots=state.takes_snapshots,
+            keep_processes=not state.wants_new_processes,
         )
+        state.wants_new_processes = False
         free = actions.FreeSnapshots(state.generation, spared=snapshot.generation if snapshot else None)
         self.enter(Lifecycle.STARTING_RANKS, free, start)
         self.report_missing_partners()
 
-    def choose_partners(self) -> dict[str, str]:
+    def choose_partners(self) -> Partners:
         state = self.state
-        if not state.takes_snapshots:
+        if not (state.takes_snapshots and state.shape):
             return {}
         settings = state.settings
         return choose_partners(
@@ -242,7 +276,8 @@ class _LifecycleSteps(Transition):
             state.nodes,
             state.aside,
             state.partners,
-            settings.host_bytes(len(state.placed_nodes)),
+            settings.host_bytes(state.shape.choice),
+            settings.most_partners,
         )
 
     def report_missing_partners(self) -> None:
@@ -263,6 +298,8 @@ class _LifecycleSteps(Transition):
             state.layout_recorded = True
             self.actions.append(actions.RecordLayout(groups))
         if state.lifecycle == Lifecycle.STARTING_RANKS and states <= {"running", "finished"}:
+            if state.paused_at is not None:
+                state.pause_seconds, state.paused_at = state.now - state.paused_at, None
             self.enter(Lifecycle.TRAINING, actions.RecordTraining())
         superseded = "idle" not in states and not state.older_state_released and self.has_newer_state(groups)
         if state.lifecycle == Lifecycle.TRAINING and superseded:
@@ -276,8 +313,8 @@ class _LifecycleSteps(Transition):
                 state.watchdog = replace(state.watchdog, advanced_at=state.now)
                 state.retries = Retries()
             placed = ((name, state.nodes.get(name)) for name in state.placed_nodes)
-            if state.workers_lost:
-                state.failures += (state.workers_lost,)
+            if state.group_loss:
+                state.failures += (state.group_loss,)
             elif lost := next((name for name, node in placed if not node or node.agent == Agent.NONE), None):
                 state.failures += (Failure(FailureKind.CRASH, None, "a node's agent died", node=lost),)
             elif state.groups_are_fresh and (
@@ -285,10 +322,23 @@ class _LifecycleSteps(Transition):
             ):
                 state.failures += (hang,)
         if state.failures or states == {"finished"}:
-            state.grace_until = state.now + GRACE_SECONDS
+            state.paused_at = None if state.failures else state.now
             self.enter(Lifecycle.STOPPING_RANKS, actions.StopRanks())
         else:
+            learn_from_timings(self)
             self.plan_change()
+            self.watch_the_clock()
+
+    def watch_the_clock(self) -> None:
+        """Ask for a checkpoint if the newest is getting too old."""
+        state = self.state
+        state.clock = state.clock.after_seeing(state.iteration, state.last_checkpoint, state.now)
+        can_write = state.lifecycle == Lifecycle.TRAINING and state.finish is None and self.can_read_checkpoint()
+        longest = max(state.watchdog.recent_seconds, default=0.0)
+        is_due = state.clock.is_due(state.settings.checkpoint_interval, state.now, longest)
+        if can_write and is_due and state.iteration > state.last_checkpoint:
+            state.clock = state.clock.asking(state.iteration, state.now)
+            self.actions.append(actions.RequestCheckpoint(state.iteration))
 
     def has_newer_state(self, groups: Sequence[GroupStatus]) -> bool:
         """Return whether this generation could be restored without the snapshots of earlier ones."""
@@ -303,17 +353,12 @@ class _LifecycleSteps(Transition):
         """Ask the ranks to finish the iteration in hand, if the run should stop or take another layout."""
         state = self.state
         nodes = self.state.placed_nodes
-        most = self.state.replicas[1]
         set_stragglers_aside(self)
+        warm_up_the_next(self)
         if (partners := self.choose_partners()) != state.partners:
             state.partners = partners
             self.actions.append(actions.SetPartners(partners))
             self.report_missing_partners()
-        if len(self.choose(only_ready=True)) <= len(nodes):
-            state.larger_layout_since = None
-        elif state.larger_layout_since is None:
-            state.larger_layout_since = state.now
-        can_grow = state.larger_layout_since is not None and state.now - state.larger_layout_since >= SETTLE_SECONDS
         leaving = sorted(state.draining & set(nodes))
         has_ended = state.loop_ended_at is not None and state.iteration >= state.loop_ended_at
         if has_ended:
@@ -322,17 +367,13 @@ class _LifecycleSteps(Transition):
             reason = state.stop_reason
         elif leaving:
             reason = f"node {state.nodes[leaving[0]].name} is draining"
-        elif aside := sorted(state.aside & set(nodes)):
-            reason = f"node {state.node_names[aside[0]]} is set aside"
-        elif len(nodes) > most * state.settings.stages or can_grow:
-            reason = f"a resize to {most} replicas was requested" if state.resize_requested else "more nodes are ready"
-        else:
+        elif not (reason := reason_to_reshape(self)):
             return
         is_the_end = has_ended or bool(state.stop_reason)
         finish = Finish(checkpoint=is_the_end or any(name not in partners for name in leaving))
         if state.finish is None or (finish.checkpoint and not state.finish.checkpoint):
             state.finish = finish
-            state.resize_requested = False
+            state.resize_requested = None
             self.actions.append(actions.FinishIteration(finish, reason))
 
     # STOPPING_RANKS and JUDGING.
@@ -340,36 +381,37 @@ class _LifecycleSteps(Transition):
     def await_stop(self) -> None:
         state = self.state
         silent = self.groups_not_idle()
-        # A group that says it is stopping has a limit of its own. Once Ray Train has given up, one that has not
-        # stopped in a moment never will.
-        stopping = any(each.state == "stopping" and each.silent_s < STOP_SECONDS for each in state.groups)
-        expected = any(self.is_worth_waiting_for(index) for index in silent) and state.now - state.since < STOP_SECONDS
-        if silent and not state.workers_lost and (stopping or expected):
-            state.grace_until = state.now + GRACE_SECONDS
+        if any(map(self.is_worth_waiting_for, silent)):
             return
-        if state.workers_lost and len(silent) > 1 and state.now < state.grace_until:
-            return
-        state.placement_is_broken |= bool(silent)
+        loss = state.group_loss
         if silent and state.failures and root_cause(state.failures).kind not in (FailureKind.ERROR, FailureKind.DEVICE):
+            node = state.placed_nodes[state.placement.index(silent[0])]
             cause = f"rank group {silent[0]} does not answer"
-            node = state.placed_nodes[silent[0]]
-            state.failures += (state.workers_lost or Failure(FailureKind.GROUP, None, cause, node=node),)
-        if state.failures and state.workers_lost and state.workers_lost.kind == FailureKind.HOST_MEMORY:
-            state.failures += (state.workers_lost,)
-            state.placement_is_broken = True
+            state.failures += (loss or Failure(FailureKind.GROUP, None, cause, node=node),)
+        if state.failures and loss and loss.kind == FailureKind.HOST_MEMORY:
+            state.failures += (loss,)
+        state.lost_a_group = bool(silent)
+        end_groups(self, silent)
         if state.failures and not state.is_complete:
             self.enter(Lifecycle.JUDGING, actions.ListSnapshots())
         else:
             self.enter(Lifecycle.PLACING_WORKERS)
             self.gather_workers()
 
-    def is_worth_waiting_for(self, index: int) -> bool:
-        """Return whether a rank group is still worth waiting for, which it is not if its node has lost its agent too.
+    def is_worth_waiting_for(self, number: int) -> bool:
+        """Return whether a rank group may still report that it is idle.
 
-        Ray takes many seconds longer to call such a node dead.
+        One that says it is stopping has a limit of its own. One whose node has lost its agent too is hardly waited for,
+        although Ray takes many seconds longer to call that node dead.
         """
-        node = self.state.nodes.get(self.state.placed_nodes[index])
-        return node is not None and (node.is_trusted or self.state.now - self.state.since < GRACE_SECONDS)
+        state = self.state
+        node = state.nodes.get(state.group_nodes[number])
+        if node is None or number in state.lost_groups:
+            return False
+        status = state.statuses.get(number)
+        if status and status.state == "stopping" and status.silent_s < (STOP_SECONDS if node.is_trusted else 2):
+            return True
+        return state.now - state.since < (STOP_SECONDS if node.is_trusted else GRACE_SECONDS)
 
     def judge(self, answered: set[str]) -> None:
         state = self.state

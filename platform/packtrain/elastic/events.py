@@ -26,8 +26,8 @@ class NodesSeen:
 
 @dataclass(frozen=True)
 class GroupsSeen:
-    groups: Sequence[GroupStatus]  # of any placement
-    lost: Mapping[int, Failure]  # by epoch, why Ray Train gave up a placement
+    groups: Sequence[GroupStatus]
+    lost: Mapping[int, Failure]  # by number, the rank groups whose actors have died or never started
     fresh: bool = True  # False while the aggregator does not answer, so that no rank is blamed for its silence
 
 
@@ -61,6 +61,7 @@ class CallsSeen:
 @dataclass(frozen=True)
 class IterationTimed:
     seconds: float
+    is_typical: bool = True  # whether its batch has the size that the layout was chosen for
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class StopRequested:
 
 @dataclass(frozen=True)
 class ResizeRequested:
-    replicas: int
+    size: int  # in replicas, or in devices for a recipe with `parallel.devices`
 
 
 # Answers to actions.

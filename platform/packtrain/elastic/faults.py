@@ -15,6 +15,7 @@ _WOULD_REPEAT = (FailureKind.ERROR, FailureKind.MEMORY, FailureKind.STORAGE, Fai
 MAY_BE_THE_NODES = (FailureKind.CRASH, FailureKind.HANG, FailureKind.DEVICE, FailureKind.GROUP, FailureKind.TRANSIENT)
 # Before a rank has trained, these may be its node's too: a broken installation, or a stray process on its GPU.
 MAY_BE_THE_NODES_AT_FIRST = (FailureKind.ERROR, FailureKind.MEMORY)
+MAY_BE_A_KEPT_PROCESS = (FailureKind.ERROR, FailureKind.MEMORY, FailureKind.DEVICE, FailureKind.NETWORK)
 _CANNOT_REPEAT = (FailureKind.NODE, FailureKind.DAMAGED)  # on the same node, or from the same state
 _ADVICE = {
     FailureKind.MEMORY: ("`packtrain plan` lists the layouts, batch.micro_size and memory.recompute settings that fit"),

@@ -7,17 +7,9 @@ from typing import Literal
 
 from packtrain.node.messages import Heartbeat
 
-NO_ROOM = "the workers did not start: their nodes had no room for them"
+NO_ROOM = "a rank group did not start, since its node had no room for it"
 
 GroupState = Literal["idle", "starting", "running", "finished", "stopping"]
-
-
-@dataclass(frozen=True)
-class WorkerSet:
-    """One set of Ray Train workers."""
-
-    epoch: int
-    nodes: tuple[str, ...]  # one for each rank group
 
 
 @dataclass(frozen=True)
@@ -30,15 +22,20 @@ class RankStatus:
 
 @dataclass(frozen=True)
 class GroupStatus:
-    epoch: int
-    index: int
+    number: int  # a driver numbers its rank groups from 1, in the order in which it starts them
     node: str
     pid: int = 0
     store: tuple[str, int] = ("", 0)  # where the next generation meets, if this is the first group
     interface: str | None = None
     gpus: tuple[str, ...] = ()
+    is_warm: bool = False  # whether its processes have done all that needs no other rank
     generation: int = 0  # the last one that it was told of
     state: GroupState = "idle"
     ranks: dict[int, RankStatus] = field(default_factory=dict)
     replicated: int = 0  # its newest iteration whose snapshots no longer depend on its ranks
     silent_s: float = 0.0  # since the aggregator heard from it
+
+    @property
+    def condition(self) -> tuple[int, GroupState, bool]:
+        """The part of the status whose change the driver must hear of at once."""
+        return self.generation, self.state, self.is_warm

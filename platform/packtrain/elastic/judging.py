@@ -9,27 +9,28 @@ from packtrain.elastic import actions
 from packtrain.elastic.faults import (
     HOST_MEMORY_PAUSE,
     MAX_FRESH_STARTS,
+    MAY_BE_A_KEPT_PROCESS,
     MAY_BE_THE_NODES,
     MAY_BE_THE_NODES_AT_FIRST,
     root_cause,
 )
 from packtrain.elastic.nodes import blame, set_aside
+from packtrain.elastic.reshaping import take_leaner_settings
 from packtrain.elastic.state import ControllerState
 from packtrain.elastic.transition import Transition
 from packtrain.errors import RunError
-from packtrain.layout.ranks import Layout
 from packtrain.node.messages import Failure, FailureKind
 
 
 def _node_of(state: ControllerState, failure: Failure) -> str | None:
     if failure.rank is None:
         return failure.node
-    return state.placed_nodes[Layout(tensor=state.settings.tensor).group_of(failure.rank)]
+    return state.placed_nodes[failure.rank // state.settings.group_size]
 
 
 def find_cause(state: ControllerState, answered: Collection[str]) -> Failure:
     """Return the root cause of the present fault. `answered` holds the nodes whose agents still answered."""
-    lost = [name for node, name in state.node_names.items() if node not in answered and state.placement_is_broken]
+    lost = [name for node, name in state.node_names.items() if node not in answered and state.lost_a_group]
     cause = root_cause([*state.failures, *(Failure(FailureKind.NODE, None, f"node {name} was lost") for name in lost)])
     if cause.kind == FailureKind.DAMAGED and not state.restored_checkpoint:  # a snapshot went missing while it was read
         return replace(cause, kind=FailureKind.TRANSIENT)
@@ -43,7 +44,15 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
     state = step.state
     if cause.kind == FailureKind.TRANSIENT and state.storage_is_away:  # the outage has a limit of its own
         return step.actions.append(actions.RecordFault(cause, _node_of(state, cause), fatal=False))
+    state.clock = state.clock.after_fault(lost_a_node=cause.kind == FailureKind.NODE)
+    is_suspect = cause.kind in MAY_BE_A_KEPT_PROCESS and not cause.is_the_users
+    state.wants_new_processes = is_suspect
+    # A kept process must never end a run that a new one could have continued, nor teach it a wrong lesson.
+    has_excuse = is_suspect and state.has_kept_processes and not state.has_trained
+    if has_excuse or (cause.kind == FailureKind.MEMORY and take_leaner_settings(step)):
+        return step.actions.append(actions.RecordFault(cause, _node_of(state, cause), fatal=False))
     state.retries = state.retries.after(cause, state.furthest)
+    state.wants_new_processes |= state.retries.attempts > 1
     if cause.kind == FailureKind.HOST_MEMORY:
         state.paused_until = state.now + HOST_MEMORY_PAUSE * 2 ** (state.retries.attempts - 1)
     nodes = {node for each in failures if each.kind == cause.kind and (node := _node_of(state, each))}
@@ -77,6 +86,7 @@ def _may_be_fault_of_one_node(state: ControllerState, cause: Failure, nodes: Col
 
     If it comes again on another node, it follows the code or the data.
     """
-    if cause.kind == FailureKind.MEMORY and state.settings.step > 1:  # the rank with the popular experts runs out first
+    shares_experts = state.shape and state.shape.choice.layout.expert > 1
+    if cause.kind == FailureKind.MEMORY and shares_experts:  # the rank with the popular experts runs out first
         return False
     return len(nodes) == 1 and not state.has_trained and not state.retries.fresh_starts

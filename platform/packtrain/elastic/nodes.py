@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import chain
 
 from packtrain.elastic import actions
 from packtrain.elastic.placement import Agent, choose_nodes
 from packtrain.elastic.state import Lifecycle
-from packtrain.elastic.suspects import MAX_FAULTS, STRAGGLER_SECONDS, NodeConduct, is_faster_without
+from packtrain.elastic.suspects import MAX_FAULTS, STRAGGLER_SECONDS, WORTH_A_RESIZE, NodeConduct, is_faster_without
 from packtrain.elastic.transition import Transition
 
 
@@ -54,7 +55,7 @@ def release_idle_agents(step: Transition) -> None:
     Such nodes can then also drain.
     """
     state = step.state
-    needed = {*state.placed_nodes, *state.partners.values(), *step.choose(only_ready=False)}
+    needed = {*state.placed_nodes, *chain(*state.partners.values()), *step.room(only_ready=False)}
     for name, node in state.nodes.items():
         idle = node.agent == Agent.READY or (node.draining and node.agent != Agent.NONE)
         if idle and name not in needed and name != state.settings.driver_node:
@@ -102,7 +103,6 @@ def set_stragglers_aside(step: Transition) -> None:
     Without just one of them, the run may only wait for the next.
     """
     state = step.state
-    stages = step.state.settings.stages
     slow = {name: by for name, by in state.stragglers.items() if name in state.nodes and name not in state.aside}
     state.slow_since = {name: state.slow_since.get(name, state.now) for name in slow}
     order = sorted(slow, key=slow.__getitem__, reverse=True)
@@ -111,10 +111,18 @@ def set_stragglers_aside(step: Transition) -> None:
         slowest_left = slow[order[count]] if count < len(order) else 1.0
         if any(state.now - state.slow_since[name] < STRAGGLER_SECONDS for name in leaving):
             continue
-        replicas = len(state.placed_nodes) // stages
-        without = len(step.choose(False, leaving)) // stages
-        gain = slow[order[0]] / slowest_left
-        if without >= state.replicas[0] and is_faster_without(state.settings.global_size, replicas, without, gain):
+        if _is_faster_without(step, leaving, slow[order[0]] / slowest_left):
             for name in leaving:
                 set_aside(step, name, f"it makes each iteration {slow[name]:.1f}x slower")
             return
+
+
+def _is_faster_without(step: Transition, nodes: Collection[str], slowdown: float) -> bool:
+    state = step.state
+    if not (state.shape and (other := step.shape_on(step.offer(only_ready=False, without=nodes)))):
+        return False
+    if state.settings.chooses_its_layout:
+        seconds = state.chooser.seconds(state.shape.choice, state.shape.devices, state.lessons)
+        return other.choice.seconds < WORTH_A_RESIZE * slowdown * seconds
+    replicas = state.shape.choice.layout.data
+    return is_faster_without(state.settings.global_size, replicas, other.choice.layout.data, slowdown)

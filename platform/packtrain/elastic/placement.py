@@ -1,11 +1,12 @@
-"""Which nodes get rank groups, and where their snapshots are copied to."""
+"""What the controller knows of a node, and which nodes get rank groups."""
 
 from __future__ import annotations
 
 import enum
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 from itertools import chain
 
 from packtrain.layout.host_memory import SNAPSHOT_SHARE
@@ -25,13 +26,19 @@ class Agent(enum.Enum):
 class Node:
     name: str
     room: int  # the rank groups that fit on it
-    free_room: int  # those that its free resources could take now
+    free_room: int  # those that other users of the cluster leave room for
     draining: bool = False
     agent: Agent = Agent.NONE
     preparing: bool = False  # its agent has been told to get it ready for ranks
     lost_an_agent: bool = False  # Ray takes a while to call such a node dead
     free_memory: int = 0  # bytes, with those of the run's own snapshots counted as free
     refusal: Exception | None = None  # why it cannot take part
+    zone: str | None = None  # these two come from Ray's labels
+    rack: str | None = None
+    # The rest is known once the node has been ready.
+    facts: Mapping[str, Any] = field(default_factory=dict, repr=False)  # from `node/probe.py`
+    memory: int = 0  # the bytes that the run's ranks can have
+    kind: str | None = None  # its devices' name, and after " / " any accelerator type that Ray gives it
 
     @property
     def answers(self) -> bool:
@@ -43,13 +50,9 @@ class Node:
         return self.answers or (self.agent in (Agent.NONE, Agent.STARTING) and not self.lost_an_agent)
 
 
-def capacities(nodes: Mapping[str, Node], held: Mapping[str, int]) -> dict[str, int]:
+def capacities(nodes: Mapping[str, Node]) -> dict[str, int]:
     """Return how many rank groups the run could have on each node that is staying."""
-    return {
-        name: min(node.room, held.get(name, 0) + node.free_room)
-        for name, node in nodes.items()
-        if not node.draining and node.refusal is None
-    }
+    return {name: node.free_room for name, node in nodes.items() if not node.draining and node.refusal is None}
 
 
 def choose_nodes(
@@ -76,53 +79,3 @@ def choose_nodes(
     return *sorted(in_whole_runs), *others
 
 
-def _room_for_snapshots(
-    state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int
-) -> dict[str, float]:
-    """Return for how many other rank groups' snapshots each node has memory, beside those of the groups it hosts.
-
-    Each rank needs two slots.
-    """
-    groups_on_node = Counter(hosts)
-    per_group = 2 * state_bytes / len(hosts)
-    left = {name: node.free_memory - groups_on_node[name] * offload_bytes / len(hosts) for name, node in nodes.items()}
-    return {name: SNAPSHOT_SHARE * free / per_group - groups_on_node[name] for name, free in left.items()}
-
-
-def snapshots_fit(state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int = 0) -> bool:
-    """Return whether the snapshots fit in the memory of the nodes that take them.
-
-    `hosts` has a node for each rank group, and the ranks will take `offload_bytes`.
-    """
-    room = _room_for_snapshots(state_bytes, hosts, nodes, offload_bytes)
-    return all(room[host] >= 0 for host in hosts)
-
-
-def choose_partners(
-    state_bytes: int,
-    hosts: Sequence[str],
-    nodes: Mapping[str, Node],
-    aside: Collection[str],
-    before: Mapping[str, str],
-    offload_bytes: int = 0,
-) -> dict[str, str]:
-    """Choose for each host a node that is staying, and that has the memory for a second copy of its snapshots.
-
-    That is its partner from `before`, else the next such in a ring of the hosts, else the roomiest without ranks.
-    """
-    staying = {name for name, node in nodes.items() if node.answers and not node.draining and name not in aside}
-    groups = Counter(hosts)
-    ring = sorted(set(hosts))
-    partners = {host: partner for host, partner in before.items() if partner in staying}
-    if len(partners) == len(ring):
-        return partners
-    room = _room_for_snapshots(state_bytes, hosts, nodes, offload_bytes)
-    for host, partner in partners.items():
-        room[partner] -= groups[host]
-    spares = sorted(staying - set(ring), key=lambda name: (-room[name], name))
-    for index, host in enumerate(ring):
-        others = chain(ring[index + 1 :], ring[:index], spares) if host not in partners else ()
-        if found := next((name for name in others if name in staying and room[name] >= groups[host]), None):
-            partners[host] = found
-            room[found] -= groups[host]
-    return partners

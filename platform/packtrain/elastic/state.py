@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from typing import Literal
+
+from packtrain.elastic.checkpoint_clock import CheckpointClock
+from packtrain.elastic.copies import MOST_PARTNERS, Partners
+from packtrain.elastic.shapes import Chooser, RunShape
+from packtrain.layout.choice import LayoutChoice
+from packtrain.layout.lessons import Lessons
 from packtrain.elastic.faults import Retries
-from packtrain.elastic.groups import GroupStatus, WorkerSet
+from packtrain.elastic.groups import GroupStatus
 from packtrain.elastic.placement import Node
 from packtrain.elastic.snapshots import CompleteSnapshot
 from packtrain.elastic.suspects import NodeConduct
@@ -18,13 +26,13 @@ OUTAGE_SECONDS = 2.0  # of one write, after which the storage is suspected of ot
 
 
 class Lifecycle(enum.Enum):
-    WAITING_FOR_NODES = enum.auto()  # the cluster has no room for the fewest replicas
+    WAITING_FOR_NODES = enum.auto()  # the cluster has no room for any layout
     PLACING_WORKERS = enum.auto()  # until every rank group is up, on a node that is ready
     FINDING_STATE = enum.auto()  # the agents list their snapshots
     WAITING_FOR_STORAGE = enum.auto()  # no snapshot is left, and the checkpoint cannot be read yet
     STARTING_RANKS = enum.auto()  # until every rank has loaded its state
     TRAINING = enum.auto()
-    STOPPING_RANKS = enum.auto()  # until every rank group has ended its ranks and reported what they did
+    STOPPING_RANKS = enum.auto()  # until every rank group has released its ranks and reported what they did
     JUDGING = enum.auto()  # the agents answer or do not, which tells a lost node from a crash
     SAVING_SNAPSHOT = enum.auto()  # while no ranks run, the newest snapshot becomes a checkpoint
     ENDED = enum.auto()
@@ -32,26 +40,33 @@ class Lifecycle(enum.Enum):
 
 @dataclass(frozen=True)
 class ControllerSettings:
-    """The controller's settings, which never change while one driver runs."""
+    """The controller's settings, which never change while one driver runs.
 
-    tensor: int  # ranks in a rank group
+    Replicas, stages and steps are counted at the sizes that the recipe states. With `parallel.devices` they are only
+    the units in which the run takes devices, and the layout that is chosen for those may have other sizes.
+    """
+
+    group_size: int  # ranks in a rank group
     stages: int  # rank groups in a replica
     fewest_replicas: int  # as the recipe has it
     iterations: int  # the last that it is to train
     state_bytes: int  # of one snapshot, over all ranks
     driver_node: str
     global_size: int  # of the batch
+    chooser_for: Callable[[tuple[int, int]], Chooser]  # takes the fewest and the most replicas
+    device: str = "cpu"
+    chooses_its_layout: bool = False  # whether the recipe has `parallel.devices`
+    keeps_to_one_kind: bool = False  # of device, as an exact run must
+    earlier_kind: str | None = None  # the name of the devices that an exact run's checkpoint came from
+    checkpoint_interval: float | Literal["auto"] = "auto"
+    most_partners: int = MOST_PARTNERS
     hang_timeout: float | None = None  # None: it follows the run's iterations
     storage_timeout: float = 1800.0
     autoscaled: bool = False  # whether the cluster can add nodes
     first_node: str = ""  # any text of the form of a node's id, drawn for this driver
-    offload_bytes: int = 0  # of host memory that the ranks take once they start, over all of them
     step: int = 1  # replicas that share one copy of the experts, and so come and go together
     context: int = 1  # rank groups that share each sample
-    activation_bytes: int = 0  # of host memory that each replica takes besides
-
-    def host_bytes(self, groups: int) -> int:
-        return self.offload_bytes + self.activation_bytes * (groups // self.stages)
+    host_bytes: Callable[[LayoutChoice], int] = lambda _: 0  # that all ranks together take once they start
 
 
 @dataclass
@@ -66,9 +81,9 @@ class ControllerState:
 
     # What has been observed.
     nodes: Mapping[str, Node] = field(default_factory=dict)  # the living
-    groups: tuple[GroupStatus, ...] = ()  # of the present placement, in order; those not heard from yet are missing
+    statuses: Mapping[int, GroupStatus] = field(default_factory=dict)  # by number, of the groups that have reported
     groups_are_fresh: bool = False
-    workers_lost: Failure | None = None  # why Ray Train gave up the present placement, if it did
+    lost_groups: Mapping[int, Failure] = field(default_factory=dict)  # by number
     iteration: int = 0  # the last in the run's records
     furthest: int = 0  # the last ever trained
     last_checkpoint: int = 0
@@ -76,20 +91,23 @@ class ControllerState:
     storage_stalled_for: float = 0.0
     backlog_bytes: int = 0
     stop_reason: str | None = None
-    resize_requested: bool = False
+    resize_requested: str | None = None  # the size in words, until the run has begun to take it
     waits_for_the_loop: bool = False
     loop_ended_at: int | None = None
 
     # What has been ordered.
-    placement: WorkerSet | None = None
-    placement_is_broken: bool = False  # it lost a rank group, whether or not Ray Train knows yet
-    held: Mapping[str, int] = field(default_factory=dict)  # by node, the rank groups whose resources the run has
+    group_nodes: Mapping[int, str] = field(default_factory=dict)  # by number, the node of each of the run's rank groups
+    groups_started: int = 0
+    placement: tuple[int, ...] = ()  # the groups of the present or the next generation, in the order of the ranks
+    placed_nodes: tuple[str, ...] = ()  # their nodes
     requested_groups: int = 0  # of the autoscaler
     generation: int = 0
-    partners: Mapping[str, str] = field(default_factory=dict)  # where each node's snapshots get their second copy
+    partners: Partners = field(default_factory=dict)
     finish: Finish | None = None
 
     # The present generation.
+    shape: RunShape | None = None
+    has_kept_processes: bool = False  # from an earlier generation
     node_names: Mapping[str, str] = field(default_factory=dict)  # kept for after a node has gone
     takes_snapshots: bool = True
     distrusted: tuple[int, int] = (0, 0)  # up to this generation, the snapshots after this iteration may be wrong
@@ -99,15 +117,28 @@ class ControllerState:
     slow_since: Mapping[str, float] = field(default_factory=dict)
     layout_recorded: bool = False
     older_state_released: bool = False
-    larger_layout_since: float | None = None
+    timed_iterations: int = 0
+    typical_seconds: tuple[float, ...] = ()  # of the last few of those
+    learned_after: int = 0  # this many of them
+    better_since: float | None = None  # when a faster shape became possible
+    weighed_at: float = 0.0
+    forgone_seconds: float = 0.0  # that it would have saved since
+    lost_a_group: bool = False  # in the present fault
     failures: tuple[Failure, ...] = ()
-    grace_until: float = 0.0  # for the last rank groups to report that they have stopped
 
     snapshot: CompleteSnapshot | None = None
     watchdog: Watchdog = field(default_factory=Watchdog)
     retries: Retries = field(default_factory=Retries)
     conduct: Mapping[str, NodeConduct] = field(default_factory=dict)
-    paused_until: float = 0.0  # no workers are placed before this
+    lessons: Lessons = field(default_factory=Lessons)
+    clock: CheckpointClock = field(default_factory=CheckpointClock)
+    device_kind: str | None = None  # that the first ranks had
+    used_groups: frozenset[int] = frozenset()  # those that have had ranks
+    wants_new_processes: bool = False
+    paused_at: float | None = None  # when the ranks stopped for a planned change
+    pause_seconds: float = 0.0  # that a change of shape takes
+    paused_until: float = 0.0  # no rank groups are placed before this
+    joins_paused_until: float = 0.0
     saving_attempts: int = 0
     outage_recorded: bool = False
     refusals_recorded: frozenset[str] = frozenset()
@@ -141,5 +172,20 @@ class ControllerState:
         return {name for name, node in self.nodes.items() if node.draining}
 
     @property
-    def placed_nodes(self) -> tuple[str, ...]:
-        return self.placement.nodes if self.placement else ()
+    def chooser(self) -> Chooser:
+        return self.settings.chooser_for(self.replicas)
+
+    @property
+    def held(self) -> Counter[str]:
+        """The number of the run's rank groups on each node."""
+        return Counter(self.group_nodes.values())
+
+    @property
+    def groups(self) -> tuple[GroupStatus, ...]:
+        """The placement's rank groups, in the order of the ranks. Those that have not reported yet are missing."""
+        return tuple(self.statuses[number] for number in self.placement if number in self.statuses)
+
+    @property
+    def group_loss(self) -> Failure | None:
+        """Why one of the placement's rank groups was lost, if any was."""
+        return next((self.lost_groups[number] for number in self.placement if number in self.lost_groups), None)

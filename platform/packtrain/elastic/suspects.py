@@ -11,7 +11,7 @@ LONGEST_WAIT = 4 * 3600.0
 _WAIT_GROWTH = 4
 
 STRAGGLER_SECONDS = 30.0  # how long a node must stay slow
-_WORTH_A_RESIZE = 0.9  # of the iteration's time with it
+WORTH_A_RESIZE = 0.9  # of the iteration's time with it
 
 
 @dataclass(frozen=True)
@@ -57,4 +57,4 @@ def is_faster_without(global_size: int, replicas: int, replicas_without: int, sl
 
     Every replica waits for the slowest, and an iteration takes as long as the largest share of the batch.
     """
-    return -(-global_size // replicas_without) < _WORTH_A_RESIZE * slowdown * -(-global_size // replicas)
+    return -(-global_size // replicas_without) < WORTH_A_RESIZE * slowdown * -(-global_size // replicas)

@@ -37,7 +37,7 @@ class Watchdog:
         timeout = max(self.timeout(stated), _FEW_HEARTBEATS)
         for group in groups:
             if group.silent_s > max(timeout, SHORTEST_TIMEOUT):
-                cause = f"rank group {group.index} has not answered for {group.silent_s:.0f} s"
+                cause = f"rank group {group.number} has not answered for {group.silent_s:.0f} s"
                 return Failure(FailureKind.GROUP, None, cause, node=group.node)
         ranks = {rank: status for group in groups for rank, status in group.ranks.items()}
         beats = {rank: status.heartbeat for rank, status in ranks.items() if status.heartbeat}

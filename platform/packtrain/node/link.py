@@ -19,7 +19,7 @@ from typing import Any
 from packtrain.checkpoint.state import DamagedState
 from packtrain.data.cache.checksums import DamagedCache
 from packtrain.node.calls import RankCall
-from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat, ReadSnapshot, Replicated
+from packtrain.node.messages import CheckpointAfter, Failure, FailureKind, Finish, Heartbeat, ReadSnapshot, Replicated
 from packtrain.plugins.user_code import UsersCodeFailed
 from packtrain.text.credentials import redact
 
@@ -75,6 +75,7 @@ class Link:
         self.device_timer: Callable[[], str | None] = lambda: None
         self.is_waiting: Callable[[], bool] = lambda: False  # for other ranks
         self.finish: Finish | None = None
+        self.checkpoint_after = 0  # unless it is 0, the driver wants a checkpoint of a later iteration
         self.calls: queue.SimpleQueue[RankCall | Finish] = queue.SimpleQueue()  # in the order in which they came
         self.replicated: queue.SimpleQueue[Replicated] = queue.SimpleQueue()
         self._threads = [threading.Thread(target=job, daemon=True) for job in (self._listen, self._send_heartbeats)]
@@ -132,6 +133,8 @@ class Link:
                 self.calls.put(message)
             elif isinstance(message, RankCall):
                 self.calls.put(message)
+            elif isinstance(message, CheckpointAfter):
+                self.checkpoint_after = message.iteration
             elif isinstance(message, Replicated):
                 self.replicated.put(message)
             else:

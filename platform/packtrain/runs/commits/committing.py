@@ -135,6 +135,7 @@ class Committer:
     def forget_shards(self) -> None:
         """Drop the shards that earlier ranks reported, whose checkpoints will never be complete."""
         self._shards.clear()
+        self.asked_after = 0
 
     def add_shard(self, saved: Saved) -> None:
         if saved.progress.iteration > self.promised:

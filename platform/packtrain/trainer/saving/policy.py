@@ -17,7 +17,7 @@ class Votes(NamedTuple):
     to_finish: float = 0
     for_checkpoint: float = 0  # to write a checkpoint before finishing
     to_skip_snapshot: float = 0
-    owing_a_checkpoint: float = 0  # the rank has given up a write, which must be made up for
+    owing_a_checkpoint: float = 0  # the rank has given up a write, or the driver finds the last one too old
 
 
 def is_due(progress: Progress, last_checkpoint: int, policy: Checkpoint) -> bool:
@@ -47,11 +47,13 @@ class SavingPolicy:
         """
         self._saver.wait_for_copy()
         finish = self._link.finish
+        writer = self._saver.writer
+        is_too_old = 0 < self._link.checkpoint_after >= self._saver.last_checkpoint and writer.is_free
         return Votes(
             to_finish=finish is not None,
             for_checkpoint=finish is not None and finish.checkpoint,
             to_skip_snapshot=not self._saver.wants_snapshot(),
-            owing_a_checkpoint=self._saver.writer.owes_a_checkpoint,
+            owing_a_checkpoint=writer.owes_a_checkpoint or is_too_old,
         )
 
     def at_start(self, progress: Progress) -> None:
