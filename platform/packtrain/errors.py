@@ -13,6 +13,10 @@ class StorageAway(RunError):
     """The run's folder has not answered for longer than the recipe allows."""
 
 
+class ClusterLost(RunError):
+    """Ray's head no longer answers. A new driver may find it again, so `--restarts` starts one."""
+
+
 class CacheError(RunError):
     """The token cache was damaged or removed under a running job."""
 

@@ -6,7 +6,10 @@
 # Then:
 #   ray up recipes/jobs/cluster.yaml
 #   ray dashboard recipes/jobs/cluster.yaml    # forwards the dashboard to 127.0.0.1:8265
-#   packtrain submit llama2-7b-tp4-dp2 'parallel.data=[2,8]' run.dir=s3://my-bucket/llama2-7b
+#   packtrain submit llama2-7b-tp4-dp2 'parallel.data=[2,8]' run.dir=s3://my-bucket/runs/llama2-7b
+# A new head resumes the interrupted runs in the folder that head_start_ray_commands names, so set that too. AWS does not
+# replace a lost head by itself. This command does, and leaves a living one running, so run it from cron:
+#   ray up --yes --no-restart recipes/jobs/cluster.yaml
 cluster_name: packtrain
 max_workers: 4
 idle_timeout_minutes: 5
@@ -50,11 +53,16 @@ available_node_types:
 # Every node needs the token of the machine that submits; `ray get-auth-token --generate` makes one.
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
+  # ~/.packtrain-webhook: ~/.packtrain-webhook    # a file with the URL for PACKTRAIN_WEBHOOK
 setup_commands: []  # the image has everything
 head_setup_commands: []
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - >-
+    PACKTRAIN_WEBHOOK=$(cat ~/.packtrain-webhook 2>/dev/null)
+    ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+  # For a minute after its loss, a driver on another machine still counts as running.
+  - sleep 60; packtrain resume s3://my-bucket/runs || true
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379

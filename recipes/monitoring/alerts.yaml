@@ -1,11 +1,37 @@
 groups:
   - name: packtrain
     rules:
+      # A run's gauges vanish with its driver or its head, so these two look at the last six hours. Each state's
+      # timestamp tells which came last. A new start of the run ends either alert.
+      - alert: PacktrainVanished
+        expr: |
+          max by (run) (max_over_time(ray_packtrain_state_timestamp_seconds{state=~"running|waiting"}[6h]))
+          unless on (run) count_over_time(ray_packtrain_state_timestamp_seconds{state=~"running|waiting"}[2m])
+          unless on (run) (
+            max by (run) (max_over_time(ray_packtrain_state_timestamp_seconds{state=~"finished|stopped|failed"}[6h]))
+            >= max by (run) (max_over_time(ray_packtrain_state_timestamp_seconds[6h]))
+          )
+        for: 5m  # time for a restart
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.run }} has vanished without ending"
+          description: "Its driver or its head was lost, and nothing has started it again. The same command continues it."
+      - alert: PacktrainFailed
+        expr: |
+          max by (run) (max_over_time(ray_packtrain_state_timestamp_seconds{state="failed"}[6h]))
+          >= max by (run) (max_over_time(ray_packtrain_state_timestamp_seconds[6h]))
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.run }} has failed"
+          description: "`packtrain status` on that folder shows the error."
       - alert: PacktrainStalled
-        # Ten minutes, or ten iterations if those are longer. Waiting for nodes counts; so does a very slow start.
+        # Ten minutes, or ten iterations if those are longer. A very slow start counts, and so does the
+        # time after a wait for devices, from ten minutes on.
         expr: |
           ray_packtrain_seconds_since_iteration > 600
           unless on (run) ray_packtrain_seconds_since_iteration < 10 * ray_packtrain_iteration_ms / 1000
+          unless on (run) max_over_time(ray_packtrain_state{state="waiting"}[10m]) == 1
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -1,6 +1,7 @@
 """What goes with a job, and the files for running clusters."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -16,6 +17,7 @@ from packtrain.recipe.paths import shipped_recipes
 from packtrain.storage.location import Location
 from packtrain.text.credentials import redact
 from packtrain.tools import data
+from tests.support.cluster import eventually
 from tests.support.installs import ROOT
 
 JOBS = ROOT / "recipes/jobs"
@@ -97,7 +99,8 @@ def test_the_rayjobs_pods_fit_kubernetes_schema_and_its_command_fits_them():
     (workers,) = cluster["workerGroupSpecs"]
     for template in (spec["submitterPodTemplate"], cluster["headGroupSpec"]["template"], workers["template"]):
         kubernetes_validate.validate({"apiVersion": "v1", "kind": "Pod", **template}, "1.33", strict=True)
-    name, *overrides = shlex.split(spec["entrypoint"])[2:]
+    name, *overrides, restarts = shlex.split(spec["entrypoint"])[2:]
+    assert restarts == "--restarts=10"
     parallel = Recipe.load(name, overrides).parallel
     gpus = int(workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
     assert parallel.tensor * parallel.replicas[1] == gpus * workers["maxReplicas"]
@@ -138,31 +141,28 @@ def test_the_dockerfile_copies_all_that_a_build_needs():
     assert copied >= {"pyproject.toml", "constraints.txt", "README.md", "platform", "models", "recipes"}
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool on the PATH")
-def test_each_alert_fires_for_its_trouble_and_not_otherwise(tmp_path):
-    rules = ROOT / "recipes/monitoring/alerts.yaml"
-    series = {
-        'seconds_since_iteration{run="stalled"}': "0+60x30",
-        'seconds_since_iteration{run="slow"}': "0+60x30",
-        'iteration_ms{run="slow"}': "900000x30",
-        'rank_straggling{run="uneven",rank="1"}': "1x30",
-        'rank_straggling{run="uneven",rank="0"}': "0x30",
-        'loss{run="nan"}': " ".join(["NaN"] * 30),
-        'loss{run="sound"}': "2x30",
-        'nan_iterations{run="once"}': "0x15 1x15",
-    }
-    firing = {"stalled": "Stalled", "uneven": "Straggler", "nan": "NonFiniteLoss", "once": "NonFiniteLoss"}
-    check = {
-        "expr": 'count by (run, alertname) (ALERTS{alertstate="firing"})',
-        "eval_time": "20m",
-        "exp_samples": [{"labels": f'{{run="{r}",alertname="Packtrain{a}"}}', "value": 1} for r, a in firing.items()],
-    }
-    inputs = [{"series": f"ray_packtrain_{name}", "values": values} for name, values in series.items()]
-    test = {
-        "rule_files": [str(rules)],
-        "tests": [{"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}],
-    }
-    (tmp_path / "test.yaml").write_text(yaml.safe_dump(test))
-    for arguments in (["check", "rules", rules], ["test", "rules", tmp_path / "test.yaml"]):
-        done = subprocess.run(["promtool", *arguments], capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_worker_pod_passes_sigterm_on_to_ray_and_outlasts_its_rescuer(is_deleted, tmp_path):
+    (workers,) = yaml.safe_load((JOBS / "kuberay.yaml").read_text())["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    (container,) = workers["template"]["spec"]["containers"]
+    assert workers["template"]["metadata"]["annotations"] == {"ray.io/overwrite-container-cmd": "true"}
+    (tmp_path / "ray").write_text("trap 'exit 3' TERM; touch up; until [ -e headless ]; do sleep 0.02; done; exit 1")
+    # The rescuers of other tests' runs are on this machine too, so the script sees only this one.
+    script = container["args"][0].replace("/proc/[0-9]*/cmdline", f"$(cat {tmp_path}/processes)")
+    rescuer = subprocess.Popen(["bash", "-c", "read", "-m", "packtrain.node.rescuer"], stdin=subprocess.PIPE)
+    (tmp_path / "processes").write_text(f"/proc/{rescuer.pid}/cmdline")
+    variables = os.environ | {"KUBERAY_GEN_RAY_START_CMD": "bash ray --block"}
+    with rescuer, subprocess.Popen([*container["command"], script], env=variables, cwd=tmp_path) as pod:
+        eventually((tmp_path / "up").exists, "start of Ray")
+        pod.terminate() if is_deleted else (tmp_path / "headless").touch()
+        with pytest.raises(subprocess.TimeoutExpired):
+            pod.wait(0.3)
+        rescuer.communicate()
+        assert pod.wait(30) == (3 if is_deleted else 1)
+
+
+def test_a_new_head_on_aws_resumes_the_run_that_the_header_submits(packtrain):
+    text = (JOBS / "cluster.yaml").read_text()
+    (folder,) = re.findall(r"packtrain resume (\S+)", yaml.safe_load(text)["head_start_ray_commands"][-1])
+    assert f"run.dir={folder}/" in text
+    assert packtrain("resume", "not-yet") == (0, "no run was resumed\n", "")

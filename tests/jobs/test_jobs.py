@@ -11,8 +11,10 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
 import requests
 
@@ -24,7 +26,7 @@ from tests.support.installs import ROOT
 from tests.support.team_cluster import TeamCluster
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
-OURS = r"iteration \d+/|(run|model|data|validation|dashboard|layout|checkpoint)\b|  \d|global batch|finished"
+OURS = r"iteration \d+/|(run|model|data|validation|dashboard|report|progress|layout|checkpoint|finished)\b|  \d|global"
 RAYS = r".*(Runtime env is setting up|Running entrypoint for job)"
 
 
@@ -53,6 +55,13 @@ def hold_back(folder):
             time.sleep(seconds)
 
 
+def task_states(team, job):
+    """Count a job's tasks by their state, as its page does for the progress bar."""
+    filters = {"filter_keys": "job_id", "filter_predicates": "=", "filter_values": team.job(job)["job_id"]}
+    summary = team.get("/api/v0/tasks/summarize", **filters)["data"]["result"]["result"]["node_id_to_summary"]
+    return sum((Counter(each["state_counts"]) for each in summary["cluster"]["summary"].values()), Counter())
+
+
 @pytest.fixture(scope="module")
 def team():
     with TeamCluster() as cluster:
@@ -65,7 +74,9 @@ def endless(team, make_recipe, corpus, tmp_path_factory):
     """A job from `packtrain submit`, whose data is gone from this machine by the time it starts."""
     scratch = tmp_path_factory.mktemp("endless")
     steady = {"train.iterations": 100_000, "optim.schedule": "constant", "optim.lr": 1e-4, "parallel.data": [1, 2]}
-    recipe = make_recipe().override(steady | {"run.dir": scratch / "endless"})
+    (scratch / "sums.jsonl").write_text('{"prompt": "1+1=", "choices": ["2", "3"], "answer": 0}\n')
+    scored = {"data.validation": 0.1, "train.validate_every": 3, "evaluation.tasks": [str(scratch / "sums.jsonl")]}
+    recipe = make_recipe().override(steady | scored | {"run.dir": scratch / "endless"})
     (scratch / "recipe.yaml").write_text(recipe.to_yaml())
     local = shutil.copy(corpus, scratch)
     done = command(team, "submit", scratch / "recipe.yaml", f"data.sources={local}", "--address", team.url, "--json")
@@ -86,6 +97,7 @@ def test_the_command_in_a_recipes_header_succeeds_beside_another_run(team, endle
     assert (team.job("header")["status"], Run(folder).checkpoints()) == ("SUCCEEDED", [12]), log
     assert [line for line in log.splitlines() if not re.match(f"{OURS}|{RAYS}", line)] == []
     assert f"dashboard: {team.url}" in log
+    patiently(lambda: task_states(team, "header") == {"FINISHED": 100}, "full progress bar", 30)
 
     patiently(lambda: has_advanced(endless[2]), "iterations of the other run")
     groups = {each["repr_name"]: each for each in team.listed("actors") if each["class_name"] == "RankGroup"}
@@ -112,10 +124,27 @@ def test_a_browser_finds_the_job_its_log_and_its_ranks_in_the_dashboard(team, en
         page.keyboard.press("Enter")
         page.get_by_role("row").filter(has_text=job).get_by_role("link").first.click()
         page.get_by_text(re.compile(r"iteration \d+/ 100000 \| consumed samples")).first.wait_for()
+        report = re.search(r"(?m)^progress: .* left, loss .* devices; report: (\S+)$", team.log(job))[1]
+        page.goto(report)  # the dashboard's cookie lets it in
+        drawn = page.evaluate("document.getElementById('loss').data[0].x.length")
+        assert re.match(r"running at iteration \d+ of 100,000 .* left", page.locator("#live").inner_text())
+        page.wait_for_function(f"() => document.getElementById('loss').data[0].x.length > {drawn}")
+        assert page.refused == []
         page.goto(f"{team.url}/#/actors")
         row = page.get_by_role("row").filter(has_text="RankGroup(run=endless, replica=1, stage=0, ranks=1)")
         row.get_by_role("link").first.click()
         page.get_by_text("[rank 1] started as process").first.wait_for()
+
+
+def test_the_live_report_needs_the_dashboards_token_and_takes_no_orders(team, endless):
+    patiently(lambda: has_advanced(endless[2]), "iterations")
+    (url,) = (event["url"] for event in Run(endless[2]).events() if event["event"] == "report")
+    right, wrong = ({"Authorization": f"Bearer {token}"} for token in (team.token, "wrong"))
+    refused = [requests.get(url), requests.get(f"{url}/plotly.js", headers=wrong), requests.get(url, auth=("a", "b"))]
+    assert [answer.status_code for answer in refused] == [401] * 3
+    assert "device-hours" in requests.get(url, auth=("", team.token)).text
+    assert requests.get(f"{url}/recipe.yaml", headers=right).status_code == 404
+    assert requests.post(url, headers=right).status_code == 501
 
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus on the PATH")
@@ -142,11 +171,13 @@ def test_prometheus_sees_the_runs_own_figures_and_no_rank_that_has_gone(team, en
         eventually(functools.partial(query, target["expr"].replace("$run", ".+")), f"data for {target['expr']}", 20)
     assert query(re.search(r"\((\w+),", board["templating"]["list"][1]["query"])[1])
     (group,) = requests.get(f"http://{query.address}/api/v1/rules").json()["data"]["groups"]
-    assert [(rule["health"], rule["state"]) for rule in group["rules"]] == [("ok", "inactive")] * 3
+    assert [(rule["health"], rule["state"]) for rule in group["rules"]] == [("ok", "inactive")] * 5
     patiently(lambda: ranks() == ["0", "1"], "series of both ranks")
     run.resize(1)
     patiently(lambda: ranks() == ["0"] and query(f"ray_packtrain_world_size{label} == 1"), "end to rank 1's series")
     assert [each["value"][1] for each in query(f"ray_packtrain_restarts{label}")] == ["1"]
+    ended = query('ray_packtrain_state{run=~".*quickstart"} == 1')  # its driver has gone
+    assert [each["metric"]["state"] for each in ended] == ["finished"]
 
 
 def test_a_stopped_job_continues_where_packtrain_is_installed(team, endless, cluster, tmp_path, assert_undisturbed):
@@ -172,6 +203,33 @@ def test_a_stopped_job_continues_where_packtrain_is_installed(team, endless, clu
     assert f"continuing from the checkpoint of iteration {stopped['iteration']}" in done.stdout
     assert run.status()["state"] == "finished"
     assert_undisturbed(recipe, run.metrics())
+
+
+def test_a_job_restarts_its_driver_and_resume_continues_a_run_whose_job_was_lost(team, make_recipe, tmp_path):
+    steady = {"train.iterations": 100_000, "optim.schedule": "constant", "parallel.data": 1, "checkpoint.every": 3}
+    (tmp_path / "a.yaml").write_text(make_recipe().override(steady | {"run.dir": tmp_path / "runs/a"}).to_yaml())
+    job = json.loads(command(team, "submit", tmp_path / "a.yaml", "--json").stdout)["job_id"]
+
+    def trained_under(drivers):
+        """Wait until this many drivers have trained, and return the last one's process."""
+        patiently(lambda: has_advanced(tmp_path / "runs/a", 4), "iterations")
+        run = Run(tmp_path / "runs/a")
+        patiently(lambda: sum(each["event"] == "layout" for each in run.events()) == drivers, "new ranks")
+        patiently(functools.partial(has_advanced, tmp_path / "runs/a", run.status()["iteration"] + 1), "iteration")
+        return psutil.Process([each for each in run.events() if each["event"] == "start"][-1]["driver_pid"])
+
+    trained_under(1).kill()
+    driver = trained_under(2)
+    assert (team.job(job)["status"], "restart 1 of 10" in team.log(job)) == ("RUNNING", True)
+    assert json.loads(command(team, "resume", tmp_path / "runs", "--json").stdout) == []
+    driver.parent().kill()
+    patiently(lambda: team.job(job)["status"] == "FAILED", "end to the job")
+    (resumed,) = json.loads(command(team, "resume", tmp_path / "runs", "--json").stdout)
+    trained_under(3)
+    stopped = json.loads(command(team, "stop", resumed["dir"], "--json").stdout)
+    assert stopped["state"] == "stopped"
+    assert [each["iteration"] for each in Run(resumed["dir"]).metrics()] == list(range(1, stopped["iteration"] + 1))
+    patiently(lambda: team.job(resumed["job_id"])["status"] == "SUCCEEDED", "end to the job")
 
 
 def test_a_job_that_fails_says_so_and_a_wrong_token_is_named(team, tmp_path):

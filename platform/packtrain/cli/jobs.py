@@ -5,8 +5,18 @@ from typing import Annotated
 
 import typer
 
-from packtrain.cli.options import AcceptChanges, Address, AsJson, OverridesArgument, RecipeName, application, emit
+from packtrain.cli.options import (
+    AcceptChanges,
+    Address,
+    AsJson,
+    OverridesArgument,
+    RecipeName,
+    Restarts,
+    application,
+    emit,
+)
 from packtrain.errors import InputError, RunError
+from packtrain.jobs import JOB_RESTARTS
 from packtrain.text.printable import printable, printable_lines
 
 app = application("")
@@ -19,12 +29,14 @@ def submit(
     address: Address = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Print the log until the job ends.")] = False,
     accept_changes: AcceptChanges = False,
+    restarts: Restarts = JOB_RESTARTS,
     as_json: AsJson = False,
 ) -> None:
     """Train as a Ray job, which brings the code and small local files. Submit it again, and it continues."""
     import packtrain
 
-    run = packtrain.submit(packtrain.Recipe.load(recipe, overrides), address, accept_changes=accept_changes)
+    loaded = packtrain.Recipe.load(recipe, overrides)
+    run = packtrain.submit(loaded, address, accept_changes=accept_changes, restarts=restarts)
     facts = {"job_id": run.job_id, "dir": run.dir, "dashboard": run.dashboard}
     text = f"submitted {run.job_id}\nrun: {run.dir}\ndashboard: {run.dashboard}"
     if not follow:
@@ -42,6 +54,23 @@ def submit(
         emit(True, facts | status, "")
     if status["state"] == "failed":
         raise (InputError if status["exit_status"] == 2 else RunError)(f"{run.job_id} failed: {status['error']}")
+
+
+@app.command()
+def resume(
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A run, or a folder or URI that holds runs.")],
+    address: Address = None,
+    restarts: Restarts = JOB_RESTARTS,
+    as_json: AsJson = False,
+) -> None:
+    """Submit each interrupted run again, as a new head should. Runs that ended on purpose are left alone."""
+    from packtrain.tools import resume as tool
+
+    runs = tool.resume(folder, address, restarts)
+    lines = [f"submitted {run['job_id']} for {run['dir']}" for run in runs if "job_id" in run]
+    emit(as_json, runs, "\n".join(lines) or "no run was resumed")
+    if problems := [f"{run['dir']} was not resumed: {run['error']}" for run in runs if "error" in run]:
+        raise RunError("\n".join(problems))
 
 
 @app.command()

@@ -18,6 +18,7 @@ Address = Annotated[
 AcceptChanges = Annotated[
     bool, typer.Option("--accept-changes", help="Continue although the recipe now gives another result.")
 ]
+Restarts = Annotated[int, typer.Option(min=0, metavar="N", help="Start a driver that was killed again, up to N times.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

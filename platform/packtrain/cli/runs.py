@@ -14,6 +14,7 @@ from packtrain.cli.options import (
     AsJson,
     OverridesArgument,
     RecipeName,
+    Restarts,
     RunOrJob,
     application,
     emit,
@@ -42,13 +43,21 @@ def train(
     as_json: AsJson = False,
     log_style: Annotated[str, typer.Option(help="compact, full, or auto: compact on a terminal.")] = "auto",
     log_every: Annotated[int, typer.Option(help="Iterations between the log's lines.")] = 1,
+    restarts: Restarts = 0,
 ) -> None:
     """Train on the cluster that RAY_ADDRESS or the job gives, else on an embedded one. Run again, it continues."""
     import packtrain
+    from packtrain.driver.restarts import reporting_to_the_supervisor, supervise
 
-    loaded = packtrain.Recipe.load(recipe, overrides)
     log = sys.stderr if as_json else None
-    run = packtrain.train(loaded, accept_changes=accept_changes, log=log, log_style=log_style, log_every=log_every)
+    if restarts:
+        options = [f"--log-style={log_style}", f"--log-every={log_every}"]
+        options += [flag for flag, is_set in (("--accept-changes", accept_changes), ("--json", as_json)) if is_set]
+        run_dir = packtrain.Recipe.load(recipe, overrides).run.dir or ""
+        sys.exit(supervise(["train", *options, "--", recipe, *(overrides or ())], run_dir, restarts, log))
+    with reporting_to_the_supervisor():
+        loaded = packtrain.Recipe.load(recipe, overrides)
+        run = packtrain.train(loaded, accept_changes=accept_changes, log=log, log_style=log_style, log_every=log_every)
     if as_json:
         emit(True, {"dir": run.dir, **run.status()}, "")
 

@@ -17,13 +17,15 @@ from packtrain.layout.ranks import Layout
 from packtrain.metrics.fields import describe_task
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.metrics.records import Record
+from packtrain.runs.liveness import LIVE_STATES
+from packtrain.runs.records.device_time import describe_device_hours
 from packtrain.sdk.run import Run
 from packtrain.text.printable import printable, printable_lines
 
 _RECENT = 40
 _EVENTS = 6
 _RANKS = 16
-_LIVE = "running", "pending"
+_LIVE = (*LIVE_STATES, "pending")
 _BLOCKS = "▁▂▃▄▅▆▇█"
 
 
@@ -94,6 +96,8 @@ def _overview(records: list[Record], status: dict[str, Any], seconds_left: float
     speed = f"{last['tokens_per_s']:,.0f} tokens/s, {last['tokens_per_s_per_device']:,.0f} a device"
     table.add_row("throughput", speed + (f", MFU {last['mfu']:.1%}" if last["mfu"] else ""))
     table.add_row("layout", f"{Layout.of_record(last)} = {last['world_size']} ranks")
+    if "device_hours" in status:
+        table.add_row("used", describe_device_hours(status))
     if last.get("max_expert_load"):
         load = f"the busiest has {last['max_expert_load']:.2f}x the mean load, and {last['idle_experts']:,} are idle"
         table.add_row("experts", load)

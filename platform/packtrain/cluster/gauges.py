@@ -1,19 +1,16 @@
-"""The run's figures for Prometheus, through `ray.util.metrics`. Ray puts `ray_` before each name."""
+"""A live run's figures for Prometheus."""
 
 from __future__ import annotations
 
-import math
+import threading
 import time
-from urllib.parse import quote
 
-from ray.util.metrics import Gauge
-
+from packtrain.cluster.run_gauges import PUBLISH_SECONDS, RunGauges
 from packtrain.metrics.fields import expert_metrics
 from packtrain.metrics.rank_figures import ranks_of
+from packtrain.metrics.records import Record
 from packtrain.runs.recorder import Recorder
 
-_PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
-_PUBLISH_SECONDS = 1.0  # Ray exports every 10 seconds by default, and at most every second
 # Under their names in metrics.jsonl.
 FROM_RECORD = (
     "iteration", "loss", "grad_norm", "lr", "iteration_ms", "tokens_per_s", "tokens_per_s_per_device", "mfu",
@@ -21,42 +18,58 @@ FROM_RECORD = (
     "communication_ms", "optimizer_ms", "saving_ms",
 )  # fmt: skip
 FROM_RANK = ("tokens_per_s", "matmul_tflops", "peak_memory_bytes")
+_WHILE_WAITING = {"tokens_per_s": 0, "tokens_per_s_per_device": 0, "world_size": 0}
 
 
 class Gauges:
-    """Ray drops a series that is not set for two export intervals. So all that still hold are set again and again,
-    and those of a rank that a resize took away lapse."""
+    """Publishes a run's gauges while a `with` block runs. Those of a rank that has gone lapse.
+
+    It has a thread of its own, so that a driver that is busy with the storage does not look like one that has vanished.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._published = 0.0
-        self._gauges: dict[str, Gauge] = {}
+        self._gauges = RunGauges(recorder.folder.location.path)
+        self._ended = threading.Event()
+        self._publisher = threading.Thread(target=self._publish_until_the_end, daemon=True)
 
-    def publish(self) -> None:
-        if time.monotonic() - self._published < _PUBLISH_SECONDS:
-            return
-        self._published = time.monotonic()
+    def __enter__(self) -> Gauges:
+        self._publisher.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._publisher.join()
+
+    def _publish_until_the_end(self) -> None:
+        self._publish()
+        while not self._ended.wait(PUBLISH_SECONDS):
+            self._publish()
+
+    def _publish(self) -> None:
         recorder = self._recorder
+        state = recorder.state
+        self._gauges.set_state(state, time.time())
         for name, value in recorder.vitals().items():
-            self._set(name, value)
-        if not (record := recorder.iterations.latest):
-            return
-        for name in FROM_RECORD:
+            self._gauges.set(name, value)
+        for task, scores in recorder.task_scores.items():
+            for name, value in scores.items():
+                if name != "items":
+                    self._gauges.set(f"task_{name}", value, task=task)
+        if record := recorder.iterations.latest:
+            self._publish_record(record | _WHILE_WAITING if state == "waiting" else record)
+            if state != "waiting":
+                self._publish_ranks(record)
+
+    def _publish_record(self, record: Record) -> None:
+        for name in (*FROM_RECORD, *expert_metrics(record)):
             if record[name] is not None or name != "mfu":
-                self._set(name, record[name])
-        for name in expert_metrics(record):
-            self._set(name, record[name])
-        stragglers = recorder.generations.stragglers.current
+                self._gauges.set(name, record[name])
+
+    def _publish_ranks(self, record: Record) -> None:
+        stragglers = self._recorder.straggling
         for rank in ranks_of(record):
             labels = {"rank": str(rank["rank"]), "node": rank["node"][:8]}
             for name in FROM_RANK:
-                self._set(f"rank_{name}", rank[name], **labels)
-            self._set("rank_straggling", rank["rank"] in stragglers, **labels)
-
-    def _set(self, name: str, value: float | None, **labels: str) -> None:
-        labels["run"] = self._recorder.folder.location.path
-        # Ray takes only printable ASCII in a label, so any other character is written as in a URL.
-        labels = {key: quote(text, safe=_PRINTABLE, errors="replace") for key, text in labels.items()}
-        if name not in self._gauges:
-            self._gauges[name] = Gauge(f"packtrain_{name}", f"Packtrain: {name}", tuple(labels))
-        self._gauges[name].set(math.nan if value is None else float(value), labels)
+                self._gauges.set(f"rank_{name}", rank[name], **labels)
+            self._gauges.set("rank_straggling", rank["rank"] in stragglers, **labels)

@@ -12,10 +12,12 @@ from unittest import mock
 
 import ray
 from ray._private import state
+from ray._private.authentication import authentication_constants, authentication_utils
 
 from packtrain.cluster.lazy_dashboard import LazyDashboard
 from packtrain.errors import InputError, RunError
 
+TOKEN_COOKIE = authentication_constants.AUTHENTICATION_TOKEN_COOKIE_NAME  # the dashboard sets it at sign-in
 _OBJECT_STORE_BYTES = 256 << 20  # tokenised parts and slices of snapshots pass through it, a few megabytes each
 
 
@@ -24,6 +26,13 @@ def ensure_token() -> None:
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
     ensure_token_if_auth_enabled(create_token_if_missing=True)
+
+
+def dashboard_accepts(token: str) -> bool:
+    """Return whether the dashboard would serve a request with this token. With authentication off, it serves any."""
+    if not authentication_utils.is_token_auth_enabled():
+        return True
+    return bool(token) and token.isascii() and authentication_utils.validate_request_token(f"Bearer {token}")
 
 
 def start_node(settings: dict[str, Any], scratch: Path) -> tuple[dict[str, str], Callable[[], None] | None]:

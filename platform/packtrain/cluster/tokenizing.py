@@ -111,7 +111,8 @@ class ClusterTokenizing(Tokenizing):
     def _task(self, function: Any) -> Any:
         import ray
 
-        return ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_retries=10)(function)
+        # Without events, these tasks stay out of the job page's progress bar.
+        return ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_retries=10, enable_task_events=False)(function)
 
     def submit(self, reading: Reading, batch: PartDocuments) -> Future[TokenizedPart]:
         if not self._uses_the_cluster(reading):

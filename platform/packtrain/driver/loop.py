@@ -12,13 +12,13 @@ from ray.exceptions import RayError
 
 from packtrain.checkpoint.state import DamagedState, Shard, state_bytes
 from packtrain.cluster.channel import Channel
-from packtrain.cluster.gauges import Gauges
 from packtrain.cluster.orders import Answered
-from packtrain.cluster.ray_internals import dashboard_address, forwards_actors_output
+from packtrain.cluster.ray_internals import forwards_actors_output
 from packtrain.cluster.ray_train import Workers
 from packtrain.driver.launching import Launcher, needs_of
 from packtrain.driver.requests import Requests
 from packtrain.driver.serving import step_supply
+from packtrain.driver.watchers import Watchers
 from packtrain.elastic import actions, events
 from packtrain.elastic.controller import step
 from packtrain.elastic.state import ControllerSettings, ControllerState, Lifecycle
@@ -35,8 +35,6 @@ from packtrain.runs.steering.controls import Controls
 from packtrain.storage.retries import is_transient
 from packtrain_models.config import ModelConfig
 
-_DASHBOARD_SECONDS = 90.0  # a cluster's may still be starting
-
 
 def _offloaded_activations(recipe: Recipe, config: ModelConfig) -> int:
     """Return the host memory, in bytes, that the offloaded activations of one replica take.
@@ -51,7 +49,13 @@ def _offloaded_activations(recipe: Recipe, config: ModelConfig) -> int:
 
 class Driver:
     def __init__(
-        self, prepared: PreparedRun, recorder: Recorder, controls: Controls, requests: Requests, embedded: bool
+        self,
+        prepared: PreparedRun,
+        recorder: Recorder,
+        controls: Controls,
+        requests: Requests,
+        watchers: Watchers,
+        embedded: bool,
     ) -> None:
         self._requests = requests
         self.recorder = recorder
@@ -59,10 +63,9 @@ class Driver:
         self.embedded = embedded
         self.launcher = Launcher(prepared, recorder, needs_of(prepared, recorder, controls.token, embedded), embedded)
         self.fleet = self.launcher.fleet
-        self.gauges = Gauges(recorder)
+        self._watchers = watchers
         self._saving_snapshot = False
         self._workers: Workers | None = None
-        self._dashboard_expected_until = time.monotonic() + _DASHBOARD_SECONDS
         first = recorder.checkpoints.iteration + 1
         recipe = prepared.recipe.at(first)
         self._parallel = parallel = recipe.parallel
@@ -185,10 +188,9 @@ class Driver:
 
     def _publish(self) -> None:
         self.recorder.publish()
-        self.gauges.publish()
-        if time.monotonic() < self._dashboard_expected_until and (address := dashboard_address()):
-            self._dashboard_expected_until = 0.0
-            self.recorder.events.add("dashboard", f"dashboard: http://{address}", url=f"http://{address}")
+        if self.state.lifecycle != Lifecycle.SAVING_SNAPSHOT:  # a run that saves a snapshot while it waits still waits
+            self.recorder.note_waiting(self.state.lifecycle == Lifecycle.WAITING_FOR_NODES)
+        self._watchers.poll()
 
     def _perform(self, action: actions.Action) -> events.Event | None:
         """Carry out one of the controller's actions, and return the event that answers it, if there is one."""
@@ -230,6 +232,7 @@ class Driver:
             case actions.SetCheckpointAside(iteration, cause):
                 recorder.checkpoints.go_back(iteration, cause)
             case actions.RecordWaiting(replicas, fewest):
+                recorder.note_waiting(True)
                 generations.waiting(replicas, fewest, self.state.settings.stages, fleet.needs.resources)
             case actions.RecordSlowStart(text):
                 recorder.log.line(text)

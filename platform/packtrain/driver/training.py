@@ -14,6 +14,7 @@ from packtrain.data.prepare import plan_data
 from packtrain.data.report import describe_data
 from packtrain.data.step_source import StepSource, TrainerSource, step_source_of
 from packtrain.driver.requests import Requests
+from packtrain.driver.watchers import Watchers
 from packtrain.errors import CacheError, Divergence, InputError, RunError
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
@@ -30,6 +31,7 @@ from packtrain.runs.lock import RunLock
 from packtrain.runs.recorder import Recorder
 from packtrain.runs.steering.controls import Controls
 from packtrain.runs.stored_steps import advice_after_divergence, with_the_run_to_replay
+from packtrain.runs.webhook import Webhook
 from packtrain.storage.location import Location
 
 
@@ -41,13 +43,18 @@ def run_training(
     accept_changes: bool = False,
     entry: str = TRAIN,
     requests: Requests | None = None,
+    notifies: bool = False,
 ) -> None:
-    """Train the recipe to its end. With `requests`, the ranks do what those ask for until no more can come."""
+    """Train the recipe to its end. With `requests`, the ranks do what those ask for until no more can come.
+
+    With `notifies`, PACKTRAIN_WEBHOOK is told of the run.
+    """
     folder = RunFolder(Location.of(recipe.run.dir or ""))
     source = TrainerSource() if requests else step_source_of(recipe)
     requests = requests or Requests()
     prepare = functools.partial(_prepared, folder, log, connection, entry, source)
-    with log:
+    webhook = Webhook(str(folder.location), log.line) if notifies else None
+    with log, webhook or contextlib.nullcontext(), Watchers(webhook) as watchers:
         started = False
         try:
             asked = prepare(recipe)
@@ -60,13 +67,14 @@ def run_training(
                     recorder = Recorder(asked, folder, lock, log, listener, accept_changes, spared)
                     if recorder.complete:
                         return recorder.note_complete()
-                    with _keeping_the_good_steps(recorder, log), recorder:
+                    with watchers.following(recorder), _keeping_the_good_steps(recorder, log), recorder:
                         started = True
                         for line in (*describe_data(recorder.prepared.data.report), *asked.questions.notes()):
                             log.line(line)
                         with controls.listening():
                             connection.open(_most_ranks(recorder.prepared.recipe), recipe.train.device)
-                            _drive(recorder.prepared, recorder, controls, requests, connection)
+                            watchers.connected(connection.embedded)
+                            _drive(recorder.prepared, recorder, controls, requests, watchers, connection)
                     unreplayable = folder.last_unreplayable_iteration()
                     if not _rolled_back(folder, controls, requests, log) or controls.stop:
                         break
@@ -78,8 +86,8 @@ def run_training(
             if not started:
                 raise InputError(f"{problem}; check the path, its access and its free space") from None
             raise RunError(f"{problem}; once that is fixed, the same command continues the run") from error
-    if controls.callback_error:
-        raise controls.callback_error
+        if controls.callback_error:
+            raise controls.callback_error
 
 
 @contextlib.contextmanager
@@ -129,7 +137,12 @@ def _rolled_back(folder: RunFolder, controls: Controls, requests: Requests, log:
 
 
 def _drive(
-    prepared: PreparedRun, recorder: Recorder, controls: Controls, requests: Requests, connection: Connection
+    prepared: PreparedRun,
+    recorder: Recorder,
+    controls: Controls,
+    requests: Requests,
+    watchers: Watchers,
+    connection: Connection,
 ) -> None:
     """Run one driver after another, with a new one wherever a phase needs other ranks.
 
@@ -143,7 +156,7 @@ def _drive(
         first = recorder.checkpoints.iteration + 1
         parallel = prepared.recipe.at(first).parallel
         try:
-            driver = Driver(prepared, recorder, controls, requests, connection.embedded)
+            driver = Driver(prepared, recorder, controls, requests, watchers, connection.embedded)
             driver.state.replicas = resized.get(parallel, parallel.replicas)
             driver.run()
             resized = {parallel: driver.state.replicas}

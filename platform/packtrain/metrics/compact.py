@@ -18,13 +18,26 @@ def _rate(value: float) -> str:
     return f"{value / 1e6:.2f}M" if value >= 1e6 else f"{value / 1e3:.1f}k" if value >= 1e4 else f"{value:,.0f}"
 
 
-def _clock(seconds: int | None) -> str:
+def format_time_left(seconds: int | None) -> str:
     if seconds is None:
         return "-"
     days = seconds // 86400
     hours = seconds // 3600 % 24
     minutes = seconds // 60 % 60
     return f"{days}d {hours:02d}h" if days else f"{hours}:{minutes:02d}:{seconds % 60:02d}"
+
+
+def progress_line(record: Record, iterations: int | None, done: float | None, seconds_left: int | None) -> str:
+    """Return the short line that goes between the full log's long ones, for a person who reads a job's page."""
+    reached = f"{record['iteration']:,} of {iterations:,} ({done:.1%})" if iterations else f"{record['iteration']:,}"
+    parts = [
+        reached,
+        *([] if seconds_left is None else [f"{format_time_left(seconds_left)} left"]),
+        f"loss {_figure(record['loss'], '.4f')}",
+        f"{_rate(record['tokens_per_s'])} tokens/s",
+        f"{_rate(record['tokens_per_s_per_device'])} on each of {record['world_size']} devices",
+    ]
+    return f"progress: {', '.join(parts)}"
 
 
 class CompactTable:
@@ -51,7 +64,7 @@ class CompactTable:
             "tokens/s": (_rate(record["tokens_per_s"]), 9),
             "MFU": (_figure(record["mfu"], ".0%"), 4),
             "done": (_figure(done, ".1%"), 6),
-            "left": (_clock(seconds_left), 9),
+            "left": (format_time_left(seconds_left), 9),
         }
         for name in (*metrics, *expert_metrics(record)):
             wider = cells | {name: (_figure(record[name], ".4g"), max(len(name), 9))}

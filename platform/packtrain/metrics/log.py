@@ -6,6 +6,7 @@ import contextlib
 import math
 import shutil
 import sys
+import time
 from collections.abc import Callable
 from typing import IO
 
@@ -13,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from packtrain.errors import InputError
-from packtrain.metrics.compact import CompactTable
+from packtrain.metrics.compact import CompactTable, progress_line
 from packtrain.metrics.fields import completions_of, describe_task, expert_metrics, objective_metrics, task_scores
 from packtrain.metrics.records import Record
 from packtrain.metrics.terminal import OutputQueue, unbuffered
@@ -21,6 +22,7 @@ from packtrain.text.credentials import redact
 from packtrain.text.printable import printable_lines
 
 STYLES = ("auto", "compact", "full")
+_PROGRESS_SECONDS = 2.0
 
 
 def _has_no_perplexity(record: Record) -> bool:
@@ -81,7 +83,9 @@ class Log:
         is_compact = style == "compact" or (style == "auto" and _is_read_by_a_person(stream or sys.stdout))
         self._table = CompactTable(shutil.get_terminal_size().columns) if is_compact else None
         self._every = every
-        self._has_shown_an_iteration = False
+        self._shown_iteration: int | None = None
+        self._progress_shown_at = -math.inf
+        self.report_url: str | None = None  # of the live report
         self._stream = unbuffered(stream or sys.stdout)
         self._quiet = quiet
         self._output = OutputQueue()
@@ -120,14 +124,23 @@ class Log:
         """Log an iteration if it is at the interval, is the first or the last, or has a validation."""
         is_due = record["iteration"] % self._every == 0 or record["iteration"] == iterations
         was_validated = "validation_loss" in record or task_scores(record) or completions_of(record)
-        if is_due or was_validated or not self._has_shown_an_iteration:
-            self._has_shown_an_iteration, full = True, printable_lines(iteration_line(record, iterations))
+        if is_due or was_validated or self._shown_iteration is None:
+            self._shown_iteration = record["iteration"]
+            full = printable_lines(iteration_line(record, iterations))
             if self.mirror:
                 self.mirror(full)
             compact = self._table and "\n".join(self._table.lines(record, iterations, done, seconds_left))
             self._show(printable_lines(compact or full))
         for name, scores in task_scores(record).items():
             self.line(f"task {describe_task(name, scores)}")
+
+    def progress(self, record: Record, iterations: int | None, done: float | None, seconds_left: int | None) -> None:
+        """Follow an iteration's full line with a short one that has the time left, at most every two seconds."""
+        is_due = time.monotonic() - self._progress_shown_at > _PROGRESS_SECONDS or record["iteration"] == iterations
+        if is_due and self._shown_iteration == record["iteration"] and not self._table:
+            self._progress_shown_at = time.monotonic()
+            report = f"; report: {self.report_url}" if self.report_url else ""
+            self.line(progress_line(record, iterations, done, seconds_left) + report)
 
     def _show(self, text: str) -> None:
         if not self._quiet:

@@ -26,6 +26,7 @@ from packtrain.runs.commits.committing import Committer
 from packtrain.runs.commits.keeping import list_as_kept
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
+from packtrain.runs.records.device_time import DeviceTime, describe_device_hours
 from packtrain.runs.records.events import EventLog
 from packtrain.runs.records.generations import GenerationLog
 from packtrain.runs.records.headline import Headline
@@ -70,7 +71,11 @@ class Recorder:
         self._spared = spared
         self._previous = folder.read_summary()
         self.writer = Writer()
-        self._tally = Tally()
+        self._device_time = DeviceTime(self._previous)
+        self._tally = Tally(self._device_time)
+        self._ended_as: str | None = None
+        self.waiting_since: float | None = None  # the Unix time at which the present wait for nodes began
+        self.straggling: Collection[int] = ()  # ranks
         self.checkpoints = Committer(
             folder, asked.config.parameters, asked.recipe.checkpoint, self.writer, bool(asked.recipe.data.validation)
         )
@@ -105,7 +110,17 @@ class Recorder:
         return self.steps.is_complete(self.checkpoints.iteration, self.prepared.data.iterations)
 
     @property
-    def _length(self) -> int | None:
+    def state(self) -> str:
+        """`running` or `waiting`, and once the recorder is closed, `finished`, `stopped` or `failed`."""
+        return self._ended_as or ("waiting" if self.waiting_since else "running")
+
+    @property
+    def task_scores(self) -> dict[str, dict[str, Any]]:
+        """The latest scores of each task."""
+        return self._headline.fields["tasks"] or {}
+
+    @property
+    def length(self) -> int | None:
         """The run's length in iterations. An open-ended run that states none has None until it has ended."""
         if self.prepared.data.iterations < ENDLESS:
             return self.prepared.data.iterations
@@ -138,6 +153,7 @@ class Recorder:
             data=prepared.data,
             listeners=[lambda record: self._relay.add(record), self._note_steering, self._on_record],
         )
+        self._device_time.inherit(folder.records(self.checkpoints.iteration + 1))
         self.generations = GenerationLog(self.events, self.iterations, self._tally)
         if self._previous is None and folder.recipe.size() is not None:  # the user's own, comments and all
             folder.recipe.copy_to(folder.location / "recipe.original.yaml")
@@ -198,25 +214,30 @@ class Recorder:
         patience = self.prepared.recipe.checkpoint.storage_timeout
         if error:
             patience = min(patience, _PATIENCE_AFTER_AN_ERROR)
+        state = "failed"
         try:
             with contextlib.suppress(*(OSError, RunError) if error else ()):  # the first error is the one to show
-                self._close(error, patience)
+                state = self._close(error, patience)
         finally:
+            self._ended_as = state
             self._relay.close("failed")
             self.writer.close()
             if self.writer.is_idle:  # else its thread is stuck in one of them
                 self.iterations.journal.close()
                 self.events.journal.close()
 
-    def _close(self, error: BaseException | None, patience: float) -> None:
+    def _close(self, error: BaseException | None, patience: float) -> str:
+        """Write the last records and the summary, and return the state in which the run ends."""
         if error:
             self.writer.recover()
         self.wait_for_storage(patience)  # the last commit decides the state
-        state = "finished" if self.complete and self.checkpoints.iteration >= (self._length or 0) else "stopped"
+        state = "finished" if self.complete and self.checkpoints.iteration >= (self.length or 0) else "stopped"
         if isinstance(error, Exception):
             state = "failed"
         elif self.checkpoints.state and not self.checkpoints.state.progress.skipped_in_a_row:
             self.checkpoints.prune(last_update=self.checkpoints.iteration + 1, spared=self._spared)
+        self._device_time.hold(0)
+        self.waiting_since = None
         summary = self._summary(state, redact(str(error)) if state == "failed" else None)
         self.iterations.journal.publish(durable=True)
         self.writer.submit(lambda: self.folder.write_summary(summary))
@@ -225,7 +246,8 @@ class Recorder:
         text = (
             f"{state} at iteration {self.iterations.last} (last checkpoint: {self.checkpoints.iteration or 'none'}): "
             f"{summary['tokens']:,} tokens in {summary['wall_s']:.1f} s, goodput {summary['goodput']:.1%}, "
-            f"{summary['faults']} faults, {summary['repeated_iterations']} iterations repeated"
+            f"{summary['faults']} faults, {summary['repeated_iterations']} iterations repeated; "
+            f"the run has used {describe_device_hours(summary)}"
         )
         if best := summary["best_checkpoint"]:
             text += f"; the best checkpoint in validation is {self.folder.location}@{best}"
@@ -234,6 +256,7 @@ class Recorder:
         self.wait_for_storage(patience)
         if state != "failed":
             self.log.line(text)
+        return state
 
     def wait_for_storage(self, patience: float) -> None:
         if not self.writer.drain(patience):
@@ -255,16 +278,33 @@ class Recorder:
         else:
             self.events.add("storage_back", "run.dir answers again; the records and checkpoints catch up")
 
+    def note_waiting(self, is_waiting: bool) -> None:
+        """Note whether the run waits for nodes. The summary tells `list` and `status` at once."""
+        if is_waiting != bool(self.waiting_since):
+            self.waiting_since = time.time() if is_waiting else None
+            self._device_time.hold(0)
+            self._store_summary()
+
     @property
     def backlog_bytes(self) -> int:
         return self.iterations.journal.backlog_bytes + self.events.journal.backlog_bytes
 
+    def summary(self) -> dict[str, Any]:
+        return self._summary(self.state)
+
+    def _store_summary(self) -> None:
+        self._summarised_at = time.monotonic()
+        summary = self._summary("running")
+        self.writer.submit(lambda: self.folder.write_summary(summary))
+
     def _summary(self, state: str, error: str | None = None) -> dict[str, Any]:
         summary: dict[str, Any] = {"state": state, "iteration": self.iterations.last}
-        summary["iterations"] = self._length
+        summary["iterations"] = self.length
         phases = self.prepared.data.plan.phases
         if len(phases) > 1:  # for the time left
             summary["phases"] = [{"start": each.start, "positions": each.global_size * each.seq_len} for each in phases]
+        if self.waiting_since:
+            summary["waiting_since"] = self.waiting_since
         summary["best_checkpoint"] = self.checkpoints.best
         return summary | {"error": error, **self._tally.summary(), **self._headline.fields, "updated": time.time()}
 
@@ -281,10 +321,12 @@ class Recorder:
         self.events.journal.publish()
 
     def vitals(self) -> dict[str, float]:
-        """Return this driver's figures that are in no iteration's record, such as goodput and restarts."""
-        summary = self._tally.summary()
-        return {key: summary[key] for key in ("goodput", "faults", "repeated_iterations")} | {
-            "iterations": self._length or math.nan,
+        """Return the figures that the last record lacks, such as goodput and restarts. Any thread may call this."""
+        summary = self._tally.summary() | self._headline.fields
+        names = ["goodput", "faults", "repeated_iterations", "device_hours", "lost_device_hours", "validation_loss"]
+        names += [] if self.waiting_since else ["seconds_left"]
+        return {key: summary[key] for key in names if summary[key] is not None} | {
+            "iterations": self.length or math.nan,
             "restarts": max(0, self.generations.count - 1),
             "seconds_since_iteration": self._tally.quiet_for(),
         }
@@ -299,6 +341,9 @@ class Recorder:
         self.iterations.roll_back(first - 1)
         self.checkpoints.forget_shards()
         self.generations.begin(launch, nodes)
+        self.note_waiting(False)
+        self._device_time.hold(launch.plan.layout.world_size)
+        self.straggling = ()
         before = self.exactness
         self.exactness = exactness.with_earlier_micro_sizes(exactness.conditions(launch.plan, nodes.values()), before)
         changes = exactness.changes(before, self.exactness, first, first in self.prepared.recipe.restarts)
@@ -313,9 +358,9 @@ class Recorder:
         record = with_completions_as_text(record, self.prepared.recipe, self.prepared.data.codec)
         for written in self.iterations.add(record):
             self.generations.look_for_stragglers(written)
+        self.straggling = self.generations.stragglers.current
         if time.monotonic() - self._summarised_at > _SUMMARY_SECONDS and not self.writer.stalled_for > _SUMMARY_SECONDS:
-            self._summarised_at, summary = time.monotonic(), self._summary("running")
-            self.writer.submit(lambda: self.folder.write_summary(summary))
+            self._store_summary()
         then()
         self._commit_complete()
 

@@ -16,6 +16,7 @@ from packtrain.errors import InputError
 from packtrain.metrics.rank_figures import with_ranks
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
+from packtrain.runs.liveness import LIVE_STATES
 from packtrain.sdk import remote
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
@@ -91,9 +92,9 @@ class JobRun(Run):
             known |= self._call("status_if_any")
         if is_live:
             # A job's process outlasts its run's last summary by a moment.
-            is_training = known["state"] == "running" or known.get("updated", 0) >= job.started
-            known = {key: known.get(key) for key in ("iteration", "iterations")}
-            known["state"] = "running" if is_training else "pending"
+            state = "running" if known.get("updated", 0) >= job.started else "pending"
+            state = known["state"] if known["state"] in LIVE_STATES else state
+            known = {key: known.get(key) for key in ("iteration", "iterations")} | {"state": state}
         elif job.status == "FAILED":
             lines = job.message.strip().splitlines() or [""]
             error = next((line for line in reversed(lines) if line.startswith("error: ")), lines[-1])
@@ -145,13 +146,13 @@ class JobRun(Run):
         return self._call("checkpoints")
 
     def stop(self) -> None:
-        if not self._job.stops_cleanly and self.status()["state"] == "running":
+        if not self._job.stops_cleanly and self.status()["state"] in LIVE_STATES:
             self._call("stop")
         else:
             self._service.stop(self._job.id)
 
     def resize(self, replicas: int) -> None:
-        while self.status()["state"] == "pending":
+        while self.status()["state"] in ("pending", "restarting"):
             time.sleep(_POLL_SECONDS)
         self._call("resize", replicas)
 

@@ -21,6 +21,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.runs.commits.rollback import checked_request, finish_rollback, roll_back
 from packtrain.runs.exporting import export_run
 from packtrain.runs.folder import RunFolder, seconds_left
+from packtrain.runs.liveness import live_supervisor, supervisor_folder, unfinished_state
 from packtrain.runs.lock import RunLock, live_driver
 from packtrain.runs.records.journal import last_line, last_lines, newest_first, read_lines, records_from
 from packtrain.storage.location import Location
@@ -60,7 +61,7 @@ class Run:
         return f"<table><caption>{html.escape(self.dir)}</caption>{''.join(rows)}</table>"
 
     def _is_live(self) -> bool:
-        return live_driver(self._folder.location) is not None
+        return bool(live_driver(self._folder.location) or live_supervisor(self._folder.location))
 
     @property
     def _refresh_seconds(self) -> float:
@@ -85,8 +86,10 @@ class Run:
         return recipe.with_the_steps_of(self._folder.location)
 
     def status(self) -> dict[str, Any]:
-        """`state` (running, finished, stopped, failed or interrupted), `iteration`, `iterations` and the summary.
+        """The run's `state`, `iteration` and `iterations`, and its summary once it has ended.
 
+        A live run is `running`, `waiting` for devices, or `restarting` its driver. One that has ended is `finished`,
+        `stopped`, `failed` or `interrupted`.
         A submitted run is `pending` until its job begins to train, and adds `job_id`, `job_status` and `exit_status`.
         """
         alive = live_driver(self._folder.location) is not None  # first: a driver writes its summary before it leaves
@@ -94,9 +97,8 @@ class Run:
         summary.pop("version", None)
         if summary["state"] == "running":
             last = last_line(self._folder.metrics)
-            state = "running" if alive else "interrupted"
             return {
-                "state": state,
+                "state": unfinished_state(self._folder.location, summary, alive),
                 "iteration": last["iteration"] if last else 0,
                 "iterations": summary.get("iterations"),
             }
@@ -154,6 +156,8 @@ class Run:
 
     def stop(self) -> None:
         """Ask the run to finish the iteration in hand, write a checkpoint and end. Does nothing if it has ended."""
+        if supervisor := live_supervisor(self._folder.location):
+            supervisor_folder(self._folder.location).request(supervisor["token"], stop=True)
         if driver := live_driver(self._folder.location):
             self._folder.request(driver["token"], stop=True)
 

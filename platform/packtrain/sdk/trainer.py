@@ -74,7 +74,9 @@ class Trainer:
         """
         with Connection() as connection:
             try:
-                run_training(recipe, log, connection, accept_changes=accept_changes, requests=self._requests)
+                run_training(
+                    recipe, log, connection, accept_changes=accept_changes, requests=self._requests, notifies=True
+                )
                 why = "this Trainer is closed" if self._requests.has_ended else "the run was stopped"
                 self._requests.fail(RunError(f"{why}; a new Trainer continues {self._dir}"))
                 self._ending.set_result(None)

@@ -34,7 +34,7 @@ def train(
     output = Log(log, style=log_style, every=log_every)
     try:
         with Connection() as connection:
-            run_training(recipe, output, connection, list(callbacks or ()), accept_changes)
+            run_training(recipe, output, connection, list(callbacks or ()), accept_changes, notifies=True)
     except RunError as error:  # its message says what went wrong on a rank, and the driver's frames would only hide it
         raise error.with_traceback(None) from error.__cause__
     return Run(recipe.run.dir or "")

@@ -6,7 +6,8 @@ from urllib.parse import urlsplit
 
 from packtrain.errors import InputError
 
-_SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|_KEY|_KEY_ID)$")
+WEBHOOK_VARIABLE = "PACKTRAIN_WEBHOOK"
+_SECRET_NAME = re.compile(rf"(TOKEN|SECRET|PASSWORD|_KEY|_KEY_ID|{WEBHOOK_VARIABLE})$")
 _SHORTEST = 8  # a shorter value would match ordinary words
 _USER_PART = re.compile(r"(?<=://)[^/\s@:]*:[^/\s@]+(?=@)")
 _SECRET_OPTION = re.compile(r"(?i)([?&][\w-]*(?:secret|token|password|signature|sig|key|credential)=)[^&\s\"']+")
@@ -15,8 +16,8 @@ _SECRET_OPTION = re.compile(r"(?i)([?&][\w-]*(?:secret|token|password|signature|
 def redact(text: str) -> str:
     """Return the text without the values of variables such as RAY_AUTH_TOKEN, or the passwords and keys in URIs."""
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST and _SECRET_NAME.search(name):
-            text = text.replace(value, "***")
+        if _SECRET_NAME.search(name) and len(value.strip()) >= _SHORTEST:
+            text = text.replace(value.strip(), "***")
     return _SECRET_OPTION.sub(r"\1***", _USER_PART.sub("***", text))
 
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from packtrain.errors import InputError
 from packtrain.runs.folder import seconds_left
+from packtrain.runs.liveness import unfinished_state
 from packtrain.runs.lock import live_driver
 from packtrain.storage.location import Location, map_in_threads
 
 FIELDS = (
     "state", "iteration", "iterations", "loss", "best_loss", "best_checkpoint", "tokens_per_s", "seconds_left",
-    "parent", "started",
+    "parent", "started", "device_hours", "lost_device_hours",
 )  # fmt: skip
 _DEPTH = 3
 
@@ -55,6 +56,6 @@ def _describe(folder: Location) -> dict[str, Any] | None:
         return None
     except (ValueError, AttributeError):
         return dict.fromkeys(FIELDS) | {"dir": str(folder), "state": "unreadable"}
-    if run["state"] == "running" and not live_driver(folder):
-        run["state"] = "interrupted"
+    if run["state"] == "running":
+        run["state"] = unfinished_state(folder, summary, live_driver(folder) is not None)
     return run | {"seconds_left": seconds_left(summary) if run["state"] == "running" else None}

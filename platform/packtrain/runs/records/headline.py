@@ -19,7 +19,8 @@ class Headline:
     """A run's main results so far. `best_loss` is the lowest validation loss, and `tasks` has the latest scores."""
 
     def __init__(self, previous: Mapping[str, Any] | None, data: PreparedData, parent: str | None) -> None:
-        kept = {key: (previous or {}).get(key) for key in ("loss", "best_loss", "tokens_per_s", "started", "tasks")}
+        names = "loss", "validation_loss", "best_loss", "tokens_per_s", "started", "tasks"
+        kept = {key: (previous or {}).get(key) for key in names}
         self.fields: dict[str, Any] = kept | {
             "started": kept["started"] or time.time(),
             "parent": parent,
@@ -34,6 +35,7 @@ class Headline:
         fields = self.fields
         iteration = record["iteration"]
         if (validated := record.get("validation_loss")) is not None:
+            fields["validation_loss"] = validated
             fields["best_loss"] = min(validated, fields["best_loss"] or validated)
         fields["tasks"] = task_scores(record) or fields["tasks"]
         if record["tokens"]:
@@ -47,10 +49,11 @@ class Headline:
 
 def headline_at(folder: RunFolder, iteration: int) -> dict[str, Any]:
     """Return the losses and task scores as they stood after this iteration, for a run that goes back to it."""
-    loss = best = tasks = None
+    loss = latest = best = tasks = None
     for record in itertools.takewhile(lambda each: each["iteration"] <= iteration, folder.records()):
         loss = record["loss"] if record["tokens"] else loss
         tasks = task_scores(record) or tasks
         if (validated := record.get("validation_loss")) is not None:
+            latest = validated
             best = min(validated, best or validated)
-    return {"loss": loss, "best_loss": best, "tasks": tasks}
+    return {"loss": loss, "validation_loss": latest, "best_loss": best, "tasks": tasks}

@@ -63,16 +63,20 @@ class IterationLog:
                 self.last_update = self.last
             self._tally.add(following)
             self._headline.add(following)
-            done = self._work_through(self.last)
-            whole = self._work_through(self._total)
-            if self._total == ENDLESS:
-                self._log.iteration(following, None, None, None)
-            else:
-                self._log.iteration(following, self._total, done / whole, self._headline.fields["seconds_left"])
-                self._log.bar("training", done, whole)
+            self._log_iteration(following)
             if self.last > self.furthest:
                 self.furthest = self.last
                 for listener in self._listeners:
                     listener(following)
             written.append(following)
         return written
+
+    def _log_iteration(self, record: Record) -> None:
+        total = share = seconds_left = None
+        if self._total != ENDLESS:
+            done = self._work_through(self.last)
+            whole = self._work_through(self._total)
+            total, share, seconds_left = self._total, done / whole, self._headline.fields["seconds_left"]
+            self._log.bar("training", done, whole)
+        self._log.iteration(record, total, share, seconds_left)
+        self._log.progress(record, total, share, seconds_left)

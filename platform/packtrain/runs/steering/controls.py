@@ -21,6 +21,12 @@ _POLL_SECONDS = {True: 0.2, False: 2.0}  # in a local folder, and in an object s
 _ECHO_SECONDS = 1.0  # a terminal and a wrapper such as make may each pass on the same Ctrl-C
 
 
+def stop_signals() -> list[signal.Signals]:
+    """Return the signals that ask a run to stop."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # the run is then to outlast its terminal
+    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
+
+
 class Controls:
     def __init__(self, folder: RunFolder, lock: RunLock, callbacks: Sequence[Callable[[Record], object]]) -> None:
         self._folder = folder
@@ -89,10 +95,7 @@ class Controls:
             self.stop = self.stop or f"{signal.Signals(number).name} was received"
 
         main = threading.current_thread() is threading.main_thread()
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run is to outlast its terminal
-            numbers.append(signal.SIGHUP)
-        before = {number: signal.signal(number, handle) for number in numbers if main}
+        before = {number: signal.signal(number, handle) for number in stop_signals() if main}
         ended = threading.Event()
         threading.Thread(target=self._read_requests, args=(ended,), daemon=True).start()
         try:

@@ -1,4 +1,4 @@
-"""One HTML page with Plotly inside it. Its content policy lets it load nothing and send nothing."""
+"""One HTML page with Plotly inside it. Its content policy lets it reach nothing but a live report's server."""
 
 from __future__ import annotations
 
@@ -46,7 +46,17 @@ Chart = dict[str, Any]
 
 def page(folders: Mapping[str, RunFolder]) -> str:
     runs = {name: load(folder) for name, folder in folders.items()}
-    charts = [
+    return _render(runs, title=", ".join(runs), plotly=get_plotlyjs())
+
+
+def live_page(folder: RunFolder, headline: str, has_iterations: bool) -> str:
+    """Return a page that loads Plotly from its server, and keeps asking that server for a newer version of itself."""
+    name = folder.location.name
+    return _render({name: load(folder)} if has_iterations else {}, title=name, live=headline, run=folder.location.path)
+
+
+def _charts(runs: Mapping[str, RunData]) -> list[Chart]:
+    return [
         *_curves(runs),
         *_part_curves(runs, "tasks"),
         *_part_curves(runs, "sources"),
@@ -54,6 +64,10 @@ def page(folders: Mapping[str, RunFolder]) -> str:
         *_shares(runs),
         *_ranks(runs),
     ]
+
+
+def _render(runs: Mapping[str, RunData], **variables: str) -> str:
+    charts = _charts(runs) if runs else []
     tables = {
         title: {
             key: [each.get(key, "") for each in described] for key in dict.fromkeys(k for d in described for k in d)
@@ -66,7 +80,7 @@ def page(folders: Mapping[str, RunFolder]) -> str:
     }
     template = jinja2.Template(resources.files(__package__).joinpath("page.html").read_text(), autoescape=True)
     data = json.dumps(charts).replace("<", "\\u003c")  # nothing in it can end the script element
-    return template.render(runs=runs, charts=charts, tables=tables, data=data, plotly=get_plotlyjs())
+    return template.render(runs=runs, charts=charts, tables=tables, data=data, **variables)
 
 
 def _label(text: str) -> str:

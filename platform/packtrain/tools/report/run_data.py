@@ -14,6 +14,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.metrics.fields import EXPERT_TOKENS_EVERY, FIELDS, OF_EXPERTS, TIMERS
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.runs.folder import RunFolder
+from packtrain.runs.records.device_time import format_hours
 from packtrain.runs.records.history import OF_A_PART, Sampled, part_column
 from packtrain.runs.records.journal import last_lines, read_lines
 from packtrain.tools.compare.measured import iteration_blocks, read_environment, read_settings
@@ -119,7 +120,8 @@ def load(folder: RunFolder) -> RunData:
     starts = [event["time"] for event in events if event["event"] == "start"]
     names = [name for record in last_lines(folder.metrics, 1) for name in record.get("sources", ())]
     history = _History(branch, [at for _, at, _ in incidents], starts)
-    tasks = (folder.read_summary() or {}).get("tasks") or {}
+    stored = folder.read_summary() or {}
+    tasks = stored.get("tasks") or {}
     for block in iteration_blocks(folder, names, list(tasks)):
         history.add(block)
     column = history.sampled.columns
@@ -146,6 +148,9 @@ def load(folder: RunFolder) -> RunData:
         "faults": str(sum(mark.kind == "fault" for mark in marks)),
         "resizes": str(sum(mark.kind == "resize" for mark in marks)),
     }
+    if "device_hours" in stored:  # earlier releases did not count them
+        summary["device-hours"] = format_hours(stored["device_hours"])
+        summary["of those lost"] = format_hours(stored["lost_device_hours"])
     summary |= {
         f"task {name}": f"{each['accuracy']:.1%}" for name, each in tasks.items() if each["accuracy"] is not None
     }
