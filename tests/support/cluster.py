@@ -20,6 +20,9 @@ from packtrain.storage.location import Location
 from tests.support import warm
 
 
+RESCUER = "packtrain/node/rescuer.py"  # in its command line
+
+
 def eventually(condition, what, seconds=150):
     deadline = time.monotonic() + seconds
     while True:
@@ -82,6 +85,7 @@ class Cluster:
         return self
 
     def __exit__(self, *_):
+        self.end_rescuers()
         for node in (*self.nodes.values(), self.head):
             node.close()
 
@@ -115,11 +119,14 @@ class Cluster:
         everything = [process for node in (self.head, *self.nodes.values()) for process in descendants(node.pid)]
         return [process for process in living(everything) if any(word in title(process) for word in words)]
 
+    def end_rescuers(self):
+        """End the rescues of drivers that a test has left running, since their storage may be gone."""
+        for process in self.processes(RESCUER):
+            kill(process.pid)
+
     def leftovers(self):
         """Processes of runs, which hold all the memory that runs share."""
-        return self.processes(
-            "packtrain.node", "ray::NodeAgent", "ray::Aggregator", "ray::RankGroup", "ray::Controller"
-        )
+        return self.processes("packtrain.node", "ray::NodeAgent", "ray::Aggregator", "ray::RankGroup", RESCUER)
 
 
 def _heed_signals():
@@ -154,6 +161,9 @@ class Driver:
         return self
 
     def __exit__(self, *_):
+        for process in descendants(self.process.pid):  # an embedded cluster would wait for its rescue
+            if RESCUER in title(process):
+                kill(process.pid)
         self.process.kill()
         self.process.wait()
 

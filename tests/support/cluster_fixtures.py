@@ -33,9 +33,10 @@ def cluster(shared_cluster):
 @pytest.fixture
 def start(tmp_path):
     """Starts drivers, and ends those that a test leaves running."""
-    drivers = []
+    drivers, clusters = [], set()
 
     def start(recipe, cluster=None, entry=None, environment=(), **options):
+        clusters.update([cluster] if cluster else [])
         if entry:
             options |= {"command": ("-m", "tests.support.train_with", entry)}
         drivers.append(
@@ -44,6 +45,8 @@ def start(tmp_path):
         return drivers[-1]
 
     yield start
+    for cluster in clusters if any(driver.process.poll() is None for driver in drivers) else ():
+        cluster.end_rescuers()
     for driver in drivers:
         driver.__exit__()
 

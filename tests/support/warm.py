@@ -21,7 +21,7 @@ import time
 from packtrain.node import fork_server
 
 NODE_VARIABLE = "TEST_NODE_NAME"
-_RAY_MODULES = ("ray", "packtrain.cluster.ray_train", "packtrain.cluster.agent", "packtrain.cluster.aggregator")
+_RAY_MODULES = ("ray", "packtrain.cluster.group", "packtrain.cluster.agent", "packtrain.cluster.aggregator")
 
 
 def _stand_in(template, entry, arguments, descriptors=()):

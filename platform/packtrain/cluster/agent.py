@@ -100,7 +100,9 @@ class NodeAgent:
         """Start the fork server if need be. Once ranks can be forked, return its address and the node's facts."""
         if self._server is None or not self._server.alive:
             self._server = ForkServer(self._device)
-        return self._server.address, describe_node(self._server, self._device) | {"keeper_pid": os.getpid()}
+        facts = describe_node(self._server, self._device) | {"keeper_pid": os.getpid()}
+        gpus = {"visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES")} if self._device == "cuda" else {}
+        return self._server.address, facts | gpus
 
     def shares(self, landmark: Landmark) -> bool:
         return landmark.is_in_sight()

@@ -15,7 +15,7 @@ from packtrain.cluster.aggregator import Aggregator
 from packtrain.cluster.helper_actors import helper_actor
 from packtrain.cluster.orders import News, Orders
 from packtrain.elastic.events import GroupsSeen
-from packtrain.errors import RunError
+from packtrain.errors import ClusterLost
 from packtrain.node.messages import Failure
 
 _WAIT_SECONDS = 0.5
@@ -69,7 +69,7 @@ class Channel:
 
     def _nothing(self, error: Exception | None = None) -> list[tuple[int, Any]]:
         if time.monotonic() - self._heard > (10 if isinstance(error, ActorDiedError) else _LONGEST_SILENCE):
-            raise RunError("the Ray cluster no longer answers; once it is back, run the same command to continue")
+            raise ClusterLost("the Ray cluster no longer answers; once it is back, run the same command to continue")
         return []
 
     def groups_seen(self, lost: dict[int, Failure]) -> GroupsSeen:

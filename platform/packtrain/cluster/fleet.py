@@ -16,7 +16,8 @@ from packtrain.checkpoint.snapshot import Snapshot
 from packtrain.checkpoint.state import Shard
 from packtrain.checkpoint.store import CheckpointStore
 from packtrain.cluster import ray_internals
-from packtrain.cluster.agent_connection import AgentConnection, Needs
+from packtrain.cluster.agent_connection import AgentConnection, Needs, ReadyNode
+from packtrain.cluster.orders import ForkingNode
 from packtrain.cluster.demand import ACCELERATOR_LABEL
 from packtrain.elastic.placement import Agent, Node
 from packtrain.elastic.snapshots import CompleteSnapshot
@@ -137,6 +138,15 @@ class Fleet:
         agent = self.agents.pop(node)
         agent.let_the_rescuer_go(dismiss=True)
         agent.close()
+
+    def ready_nodes(self) -> dict[str, ForkingNode]:
+        return {node: self.forking_node(node, agent.ready) for node, agent in self.agents.items() if agent.ready}
+
+    def forking_node(self, node: str, ready: ReadyNode) -> ForkingNode:
+        """Return how the node's ranks are forked. Each sees all of its GPUs, or NCCL could not use their links."""
+        count = int(self.nodes[node]["Resources"].get("GPU", 0)) if self.needs.device == "cuda" else 0
+        stated = ready.facts.get("visible_gpus")
+        return ForkingNode(ready.server, tuple(stated.split(",") if stated and count else map(str, range(count))))
 
     def rescuers(self) -> dict[str, dict[str, Any]]:
         """Return the process of each agent's rescuer, by the rescuer's name."""

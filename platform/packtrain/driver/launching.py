@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import uuid
 from collections import Counter
 from typing import Any
 
@@ -17,6 +18,7 @@ from packtrain.data.cache.files import key_of
 from packtrain.elastic.actions import StartRanks
 from packtrain.elastic.state import OUTAGE_SECONDS
 from packtrain.errors import InputError
+from packtrain.layout.assessing import memory_of_a_rank
 from packtrain.layout.devices import choose_precision, cpu_share, oldest_capability, unfit_reason
 from packtrain.layout.host_memory import host_memory
 from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory
@@ -29,6 +31,7 @@ from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS
 from packtrain.recipe.sections import Parallel
 from packtrain.runs.commits.exactness import kept_micro_sizes
 from packtrain.runs.recorder import Recorder
+from packtrain.runs.rescue.files import RescueFolder
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, weight_files
 
 
@@ -69,6 +72,9 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
         prepared.data,
         functools.partial(_wanted_inputs, prepared, recorder),
         functools.partial(_bundle_of, prepared),
+        RescueFolder(folder, uuid.uuid4().hex[:8]),
+        recipe.checkpoint.storage_timeout,
+        recipe.at(first).parallel.accelerators,
         autoscaler is not None,
         lambda: recorder.writer.stalled_for > OUTAGE_SECONDS,
     )
@@ -76,12 +82,12 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
 
 def _too_large(parallel: Parallel, largest: int, unit: str, embedded: bool, may_grow: bool) -> str | None:
     """Return why the layout cannot fit on the cluster, or None. `largest` counts the `unit`s of the largest node."""
-    ranks = Layout.of(parallel, parallel.replicas[0]).world_size
+    ranks = parallel.device_range[0]
     if embedded and ranks > largest:
+        keys = "parallel.tensor, parallel.context, parallel.pipeline or parallel.data"
         return (
             f"the layout needs at least {ranks} GPUs but this machine has {largest} that torch can use; lower "
-            "parallel.tensor, parallel.context, parallel.pipeline or parallel.data, set RAY_ADDRESS, or set "
-            "train.device=cpu"
+            f"{'parallel.devices' if parallel.devices else keys}, set RAY_ADDRESS, or set train.device=cpu"
         )
     if 0 < largest < parallel.tensor and not may_grow:
         return (
@@ -121,15 +127,15 @@ class Launcher:
         self.fleet = Fleet(needs, embedded, self._unfit)
         # `auto` is resolved once, for all generations.
         self._precision: str = recorder.steps.precision or prepared.recipe.train.precision
-        self._planner: LaunchPlanner | None = None  # once the precision is known
         self._first_iteration = recorder.checkpoints.iteration + 1
         recipe = prepared.recipe.at(self._first_iteration)
-        self._parallel = recipe.parallel
+        self._chooses = recipe.parallel.devices is not None
+        self._group_size = recipe.parallel.tensor
         most = min(recipe.parallel.replicas[1], recipe.most_useful_replicas)
         leanest = Layout.of(recipe.parallel, most)
         width = BYTES_PER_VALUE["bf16" if self._precision == "auto" else self._precision]
         self._least_bytes = 0  # only a GPU can be too small for a node to be used
-        if needs.device != "cpu":
+        if needs.device != "cpu" and not self._chooses:
             self._least_bytes = rank_memory(recipe, prepared.config, leanest, 1, "cuda", width, capability=None).total
 
     def _unfit(self, facts: dict[str, Any]) -> str | None:
@@ -139,8 +145,8 @@ class Launcher:
         """Return all that the rank groups need to start a generation, and take the run's records back to its state."""
         fleet = self.fleet
         recorder = self._recorder
-        layout = Layout.of_groups(self._parallel, len(order.groups))
-        ranks = Counter(group.node for group in order.groups for _ in range(layout.group_size))
+        choice = order.shape.choice
+        ranks = Counter(group.node for group in order.groups for _ in range(self._group_size))
         nodes = {node: ready for node in ranks if (ready := fleet.agents[node].last_ready)}
         described = [each.facts for each in nodes.values()]
         self._precision = choose_precision(self._precision, fleet.needs.device, described)
@@ -149,9 +155,11 @@ class Launcher:
             for node, ready in nodes.items()
         )
         device = fleet.needs.device
-        self._planner = self._planner or LaunchPlanner(self._prepared, device, self._precision, self._first_iteration)
+        planner = LaunchPlanner(self._prepared, device, self._precision, self._first_iteration, choice)
         capability = oldest_capability(device, described)
-        plan = self._planner.plan(layout, memory, len(nodes), capability, kept_micro_sizes(recorder.exactness))
+        if self._chooses and device == "cpu":
+            memory = memory_of_a_rank(choice.layout, order.shape.devices)
+        plan = planner.plan(choice.layout, memory, len(nodes), capability, kept_micro_sizes(recorder.exactness))
         generation = Generation(
             number=order.generation,
             attempt=f"{fleet.attempt}-{recorder.generations.count + 1}",
@@ -160,19 +168,22 @@ class Launcher:
             inherits=recorder.checkpoints.is_inherited,
             snapshots=order.take_snapshots,
         )
-        launch = self._planner.launch(plan, generation)
-        specs = self._rank_specs(order, layout.group_size, nodes)
+        launch = planner.launch(plan, generation)
+        specs = self._rank_specs(order, self._group_size, nodes)
         facts = {
             spec.node: nodes[spec.node].facts
             | {"ranks": ranks[spec.node], "threads": spec.threads, "stated_threads": stated_threads()}
             for spec in specs
         }
         recorder.begin_generation(launch, facts)
+        if self._chooses or choice.micro_sizes:
+            recorder.generations.chosen(choice)
         for warning in memory_warnings(plan, generation.first_iteration, memory, self._prepared.scorer):
             recorder.events.add_once("memory_short", warning, available_bytes=memory)
         if device == "cuda":
             self._warn_of_host_memory(plan, ranks)
-        return Start(launch, specs, {node: each.server for node, each in nodes.items()}, dict(order.holders))
+        servers = {node: each.server for node, each in nodes.items()}
+        return Start(launch, specs, servers, dict(order.holders), order.keep_processes)
 
     def _warn_of_host_memory(self, plan: LayoutPlan, ranks: Counter[str]) -> None:
         keys = [f"memory.{key}" for key in ("offload", "offload_activations") if getattr(plan.run.recipe.memory, key)]
@@ -203,9 +214,8 @@ class Launcher:
             neighbours = [other for other in order.groups if other.node == group.node]
             granted = self.fleet.nodes[group.node]["Resources"].get("CPU", 1)
             threads, flops = cpu_share(node.facts, granted, len(neighbours) * group_size, stated_threads())
-            # A rank sees all of the run's GPUs on its node, or NCCL could not use the links between them.
-            visible = [gpu for other in neighbours for gpu in other.gpus]
-            environment = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} | interface_variables(group.interface)
+            forking = self.fleet.forking_node(group.node, node)
+            environment = {"CUDA_VISIBLE_DEVICES": ",".join(forking.visible_gpus)} | interface_variables(group.interface)
             for index in range(group_size):
                 spec = RankSpec(
                     rank=len(specs),
@@ -213,7 +223,7 @@ class Launcher:
                     tokens_root=node.tokens_root,
                     inputs=node.inputs,
                     node=group.node,
-                    device_index=visible.index(group.gpus[index]) if group.gpus else 0,
+                    device_index=forking.index_of(group.gpus[index]) if group.gpus else 0,
                     threads=threads,
                     core_flops=flops,
                     environment=environment,

@@ -14,7 +14,14 @@ from packtrain.checkpoint.state import DamagedState, Shard, state_bytes
 from packtrain.cluster.channel import Channel
 from packtrain.cluster.orders import Answered
 from packtrain.cluster.ray_internals import forwards_actors_output
-from packtrain.cluster.ray_train import Workers
+from packtrain.cluster.rank_groups import RankGroups
+from packtrain.cluster.demand import Demand
+from packtrain.driver.settings import controller_settings, replicas_at_first
+from packtrain.elastic.checkpoint_clock import CheckpointClock
+from packtrain.layout.choice import BatchShape
+from packtrain.layout.devices import Devices
+from packtrain.runs.lessons import read_lessons, write_lessons
+from packtrain.runs.rescue.permit import RescuePermit
 from packtrain.driver.launching import Launcher, needs_of
 from packtrain.driver.requests import Requests
 from packtrain.driver.serving import step_supply
@@ -36,17 +43,6 @@ from packtrain.storage.retries import is_transient
 from packtrain_models.config import ModelConfig
 
 
-def _offloaded_activations(recipe: Recipe, config: ModelConfig) -> int:
-    """Return the host memory, in bytes, that the offloaded activations of one replica take.
-
-    Samples that need offloading are long, so `auto` comes to micro-batches of one.
-    """
-    layout = Layout.of(recipe.parallel, recipe.parallel.replicas[0])
-    micro = 1 if recipe.batch.micro_size == "auto" else recipe.batch.micro_size
-    width = BYTES_PER_VALUE.get(recipe.train.precision, 2)
-    return int(layout.tensor * layout.context * sum(offloaded_activations(recipe, config, layout, micro, width)))
-
-
 class Driver:
     def __init__(
         self,
@@ -65,77 +61,65 @@ class Driver:
         self.fleet = self.launcher.fleet
         self._watchers = watchers
         self._saving_snapshot = False
-        self._workers: Workers | None = None
-        first = recorder.checkpoints.iteration + 1
-        recipe = prepared.recipe.at(first)
-        self._parallel = parallel = recipe.parallel
-        hang_timeout = prepared.recipe.train.hang_timeout
-        settings = ControllerSettings(
-            tensor=parallel.tensor,
-            stages=parallel.context * parallel.pipeline,
-            fewest_replicas=parallel.replicas[0],
-            iterations=last_iteration(prepared.data.iterations, prepared.next_restart(first), prepared.source),
-            state_bytes=state_bytes(prepared.config.parameters),
-            offload_bytes=offloaded_bytes(prepared.config.parameters) if recipe.memory.offload else 0,
-            activation_bytes=_offloaded_activations(recipe, prepared.config)
-            if self.fleet.needs.device == "cuda"
-            else 0,
-            driver_node=ray.get_runtime_context().get_node_id(),
-            global_size=prepared.recipe.largest_batch,
-            hang_timeout=None if isinstance(hang_timeout, str) else hang_timeout,
-            storage_timeout=prepared.recipe.checkpoint.storage_timeout,
-            autoscaled=self.fleet.needs.autoscaled,
-            first_node=controls.token,
-            step=parallel.expert,
-            context=parallel.context,
+        needs = self.fleet.needs
+        self._permit = RescuePermit(recorder, needs.rescue)
+        self._demand = None if embedded else Demand(str(needs.folder), needs.resources, needs.accelerators)
+        self._recipe = prepared.recipe
+        self._parallel = prepared.recipe.at(recorder.checkpoints.iteration + 1).parallel
+        now = time.monotonic()
+        self.state = ControllerState(
+            controller_settings(prepared, recorder, needs),
+            replicas_at_first(self._parallel, needs.device, embedded),
+            now=now,
+            since=now,
+            lessons=read_lessons(needs.folder),
+            clock=CheckpointClock(now, recorder.checkpoints.iteration, now),
         )
-        self.state = ControllerState(settings, parallel.replicas, now=time.monotonic(), since=time.monotonic())
 
     def run(self) -> None:
         """Run the control loop until the run ends, is stopped, or reaches a phase that needs other ranks.
 
-        It returns with the state in a checkpoint.
+        It returns with the state in a checkpoint. After an error that the controller did not decide on, such as the
+        loss of the cluster's head, the nodes save their newest snapshot by themselves.
         """
-        with contextlib.ExitStack() as stack:
-            stack.callback(self.fleet.close)
-            self.channel = Channel(self.fleet.needs.run)
-            stack.callback(self.channel.close)
-            self.recorder.log.mirror = None if forwards_actors_output() else self.channel.print
-            stack.callback(setattr, self.recorder.log, "mirror", None)
-            self._supply = step_supply(self.recorder, self._requests, self.channel)
-            stack.callback(self._supply.close)
-            self._handle(self._observe())  # the agents start while Ray Train does
-            self._start_ray_train()
-            stack.callback(lambda: self._workers.close(patience=10) if self._workers else None)
-            stack.callback(self.channel.order, start=None, closing=True)
-            while self.state.lifecycle != Lifecycle.ENDED:
-                self._handle(self._receive())
-                self._watch_ray_train()
-                self._handle(self._observe())
-                self._publish()
+        try:
+            with contextlib.ExitStack() as stack:
+                self._open(stack)
+                try:
+                    self._loop()
+                except Exception:
+                    if self.state.lifecycle != Lifecycle.ENDED:
+                        self.fleet.let_the_rescuers_go(dismiss=False)
+                        self._permit = RescuePermit(self.recorder, self.fleet.needs.rescue)  # its ticket stays
+                    raise
+            self.recorder.writer.drain(self.state.settings.storage_timeout)  # the last manifest may be on its way
+        finally:
+            self.fleet.let_the_rescuers_go(dismiss=True)
+            self._permit.revoke()
 
-    def _start_ray_train(self) -> None:
-        if self._workers is None and self.state.requested_groups:
-            needs = self.fleet.needs
-            most_groups = self.state.requested_groups
-            self._workers = Workers(
-                self.channel.aggregator, needs.run, needs.resources, self._parallel, most_groups, not self.embedded
-            )
+    def _open(self, stack: contextlib.ExitStack) -> None:
+        needs = self.fleet.needs
+        stack.callback(self.fleet.close)
+        self.channel = Channel(needs.run)
+        stack.callback(self.channel.close)
+        self.fleet.wake = self.channel.wake
+        self.recorder.log.mirror = None if forwards_actors_output() else self.channel.print
+        stack.callback(setattr, self.recorder.log, "mirror", None)
+        self._supply = step_supply(self.recorder, self._requests, self.channel)
+        stack.callback(self._supply.close)
+        if self._demand:
+            stack.callback(self._demand.close)
+        self._groups = RankGroups(needs.run, needs.resources, self.channel.aggregator, self.channel.wake)
+        stack.callback(lambda: self._groups.close(answering=frozenset(self.state.used_groups)))
+        stack.callback(self.channel.order, start=None, closing=True)
+        self.channel.order(group_size=self.state.settings.group_size)
 
-    def _watch_ray_train(self) -> None:
-        """Deal with a failure of Ray Train's controller.
-
-        Its workers die with it, and the next placement gets a new controller.
-        """
-        if (workers := self._workers) and workers.error:
-            if (loss := workers.loss) is None:
-                raise RunError(f"Ray Train failed: {workers.error}")
-            workers.close(patience=0)
-            self._workers = None
-            if self.state.placement and not self.state.placement_is_broken:
-                self.channel.lose(self.state.placement.epoch, loss)
-            elif not self.state.placement:  # a waiting run needs one, to ask the autoscaler for nodes
-                self._start_ray_train()
+    def _loop(self) -> None:
+        self._handle(self._observe())
+        while self.state.lifecycle != Lifecycle.ENDED:
+            self._handle(self._receive())
+            self._handle(self._observe())
+            self._publish()
 
     def _handle(self, observed: Iterator[events.Event]) -> None:
         pending = deque(observed)
@@ -143,11 +127,16 @@ class Driver:
             self.state, to_do = step(self.state, pending.popleft())
             for action in to_do:
                 if answer := self._perform(action):
-                    pending += [self._progress(), events.NodesSeen(self.fleet.observe(fresh=True)), answer]
+                    pending += [self._progress(), self._nodes_seen(fresh=True), answer]
+        self.channel.order(groups=self._groups.numbers, ready_nodes=self.fleet.ready_nodes())
+
+    def _nodes_seen(self, fresh: bool = False) -> events.NodesSeen:
+        return events.NodesSeen(self.fleet.observe(self._groups.reserved, fresh))
 
     def _receive(self) -> Iterator[events.Event]:
         """Wait a moment for what the ranks send. This is the loop's only wait."""
-        for generation, message in self.channel.receive(hurried=self.state.lifecycle == Lifecycle.STOPPING_RANKS):
+        is_stopping = self.state.lifecycle == Lifecycle.STOPPING_RANKS
+        for generation, message in self.channel.receive(self.recorder.iterations.stored, hurried=is_stopping):
             if isinstance(message, Failure):
                 yield events.RankFailed(generation, message)
             elif generation != self.state.generation:
@@ -163,7 +152,13 @@ class Driver:
             else:
                 self.recorder.add_record(message, self._supply.count_the_recorded)
                 if message["tokens"]:  # one that `data.skip` passes over takes no time
-                    yield events.IterationTimed(message["iteration_ms"] / 1000)
+                    yield events.IterationTimed(message["iteration_ms"] / 1000, self._is_typical(message["iteration"]))
+
+    def _is_typical(self, iteration: int) -> bool:
+        """Return whether this iteration has the batch that the layout's time was predicted for."""
+        shape = self.state.shape
+        phase = self._recipe.at(iteration)
+        return bool(shape and phase.data.sources and BatchShape.of(phase) == shape.choice.shape)
 
     def _observe(self) -> Iterator[events.Event]:
         self.controls.stop = self.controls.stop or self._requests.stop
@@ -176,8 +171,8 @@ class Driver:
             yield events.SnapshotSaved()
         yield events.StorageSeen(self.recorder.writer.stalled_for, self.recorder.backlog_bytes)
         yield events.StragglersSeen(self.recorder.generations.stragglers.slowdowns)
-        yield self.channel.groups_seen()
-        yield events.NodesSeen(self.fleet.observe())
+        yield self.channel.groups_seen(self._groups.lost())
+        yield self._nodes_seen()
         yield events.TimePassed(time.monotonic())
 
     def _progress(self) -> events.ProgressSeen:
@@ -188,6 +183,8 @@ class Driver:
 
     def _publish(self) -> None:
         self.recorder.publish()
+        if self.state.generation:
+            self._permit.renew(self.fleet.rescuers(), self.state.distrusted)
         if self.state.lifecycle != Lifecycle.SAVING_SNAPSHOT:  # a run that saves a snapshot while it waits still waits
             self.recorder.note_waiting(self.state.lifecycle == Lifecycle.WAITING_FOR_NODES)
         self._watchers.poll()
@@ -203,16 +200,19 @@ class Driver:
                 fleet.start_agent(node, prepare)
             case actions.EndAgent(node):
                 fleet.end_agent(node)
-            case actions.RequestGroups(count):
-                channel.order(most_groups=count)
-            case actions.PlaceWorkers(placement):
-                channel.order(placement=placement)
-                self._start_ray_train()
-            case actions.StartRanks(generation=generation, partners=partners):
-                start = self.launcher.prepare(action)
-                anew = {"start": ray.put(start), "calls": (), "finish": None}
-                channel.order(generation=generation, partners=partners, agents=fleet.actors(), **anew)
-                self._supply.begin(start.launch)
+            case actions.RequestGroups(count) if self._demand:
+                self._demand.set(count)
+            case actions.StartGroup(number, node, place):
+                self._groups.start(number, node, self._role_at(place))
+            case actions.EndGroup(number):
+                self._groups.end(number)
+            case actions.StartRanks():
+                self._start_ranks(action)
+            case actions.RequestCheckpoint(after):
+                recorder.checkpoints.asked_after = after
+                channel.order(checkpoint_after=after)
+            case actions.StoreLessons(lessons):
+                recorder.writer.submit(lambda: write_lessons(recorder.folder.location, lessons))
             case actions.SetPartners(partners):
                 channel.order(partners=partners, agents=channel.orders.agents | fleet.actors())
             case actions.FinishIteration(finish, reason):
@@ -231,9 +231,8 @@ class Driver:
                 fleet.free_snapshots(newest, spared)
             case actions.SetCheckpointAside(iteration, cause):
                 recorder.checkpoints.go_back(iteration, cause)
-            case actions.RecordWaiting(replicas, fewest):
-                recorder.note_waiting(True)
-                generations.waiting(replicas, fewest, self.state.settings.stages, fleet.needs.resources)
+            case actions.RecordWaiting():
+                self._record_waiting(action)
             case actions.RecordSlowStart(text):
                 recorder.log.line(text)
             case actions.RecordLayout(groups):
@@ -255,6 +254,60 @@ class Driver:
             case actions.End(error, failure) if error:
                 raise self._last_error(error, failure)
         return None
+
+    def _role_at(self, place: int) -> str:
+        """Describe a new rank group for the dashboard. Ray never renames an actor, so this holds only at first."""
+        parallel = self._parallel
+        first, *others = Layout.of(parallel, 1).ranks_of_group(place)
+        ranks = f"ranks={first}-{others[-1]}" if others else f"ranks={first}"
+        if parallel.devices:
+            return f"at first {ranks}"
+        position = Layout.of(parallel, self.state.replicas[1]).place_of(first)
+        return f"at first replica={position['data'].rank}, stage={position['pipeline'].rank}, {ranks}"
+
+    def _start_ranks(self, order: actions.StartRanks) -> None:
+        if self._parallel.devices and order.generation == 1:
+            self._warn_of_the_smallest_size(order.shape.devices)
+        start = self.launcher.prepare(order)
+        self.channel.order(
+            generation=order.generation,
+            placement=tuple(group.number for group in order.groups),
+            start=ray.put(start),
+            calls=(),
+            finish=None,
+            checkpoint_after=0,
+            partners=order.partners,
+            agents=self.fleet.actors(),
+        )
+        self._supply.begin(start.launch)
+
+    def _warn_of_the_smallest_size(self, devices: Devices) -> None:
+        if problem := self.state.chooser.smallest_size_problem(devices):
+            self.recorder.events.add_once("smallest_size", f"warning: {problem}", cause=problem)
+
+    def _record_waiting(self, waiting: actions.RecordWaiting) -> None:
+        settings = self.state.settings
+        needs = self.fleet.needs
+        group = ", ".join(f"{amount} {name}" for name, amount in needs.resources.items())
+        replica = settings.stages * settings.group_size
+        if waiting.reason:
+            lack = waiting.reason
+        elif settings.chooses_its_layout:
+            lack = (
+                f"the cluster has room for {waiting.replicas * replica} devices and parallel.devices needs at least "
+                f"{waiting.fewest * replica}"
+            )
+        else:
+            lack = (
+                f"the cluster has room for {waiting.replicas} replicas and parallel.data needs at least "
+                f"{waiting.fewest} ({waiting.fewest * settings.stages} rank groups, each {group} on one node)"
+            )
+        if needs.accelerators:
+            present = ", ".join(sorted(self.fleet.accelerator_types())) or "none"
+            lack += f"; parallel.accelerators allows {', '.join(needs.accelerators)}, and the nodes have {present}"
+        elif settings.keeps_to_one_kind and self.state.device_kind:
+            lack += f"; an exact run keeps to its kind of device ({self.state.device_kind.rstrip(' /')})"
+        self.recorder.generations.waiting(lack, waiting.replicas, waiting.fewest)
 
     def _save_snapshot(self, action: actions.SaveSnapshot) -> None:
         save = self.fleet.snapshot_saver(action.snapshot, action.holders, self.recorder.folder.checkpoints)

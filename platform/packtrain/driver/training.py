@@ -16,7 +16,6 @@ from packtrain.data.step_source import StepSource, TrainerSource, step_source_of
 from packtrain.driver.requests import Requests
 from packtrain.driver.watchers import Watchers
 from packtrain.errors import CacheError, Divergence, InputError, RunError
-from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.node.launch import TRAIN
@@ -29,6 +28,7 @@ from packtrain.runs.commits.rollback import finish_rollback, refuse_rollback, ro
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
 from packtrain.runs.recorder import Recorder
+from packtrain.runs.rescue.adopting import adopt_rescue
 from packtrain.runs.steering.controls import Controls
 from packtrain.runs.stored_steps import advice_after_divergence, with_the_run_to_replay
 from packtrain.runs.webhook import Webhook
@@ -61,6 +61,7 @@ def run_training(
             with RunLock(folder.location) as lock:
                 controls = Controls(folder, lock, callbacks)
                 finish_rollback(folder, log)
+                adopt_rescue(folder, lock, log, asked.data.codec)
                 while True:
                     listener = controls.run_callbacks
                     spared = controls.needed_checkpoints
@@ -109,7 +110,7 @@ def _keeping_the_good_steps(recorder: Recorder, log: Log) -> Iterator[None]:
 
 
 def _most_ranks(recipe: Recipe) -> int:
-    return max(Layout.of(each.parallel, each.parallel.replicas[1]).world_size for each in recipe.by_phase().values())
+    return max(each.parallel.device_range[1] for each in recipe.by_phase().values())
 
 
 def _prepared(
@@ -157,7 +158,7 @@ def _drive(
         parallel = prepared.recipe.at(first).parallel
         try:
             driver = Driver(prepared, recorder, controls, requests, watchers, connection.embedded)
-            driver.state.replicas = resized.get(parallel, parallel.replicas)
+            driver.state.replicas = resized.get(parallel, driver.state.replicas)
             driver.run()
             resized = {parallel: driver.state.replicas}
             if (

@@ -22,6 +22,8 @@ class Chooser(Protocol):
 
     def why_none(self, devices: Devices, lessons: Lessons) -> str: ...
 
+    def smallest_size_problem(self, like: Devices) -> str | None: ...
+
 
 @dataclass(frozen=True)
 class RunShape:

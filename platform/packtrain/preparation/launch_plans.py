@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from packtrain.checkpoint.about import CODE_OF
 from packtrain.data.cache.files import key_of
+from packtrain.layout.choice import LayoutChoice
 from packtrain.layout.memory import (
     BYTES_PER_VALUE,
     is_plainly_small,
@@ -28,14 +29,16 @@ _KEYS_OF_THE_INITIAL_MODEL = ("seed", "model.", "lora.", f"{CODE_OF}model.")
 class LaunchPlanner:
     """Plans the ranks that train `iteration`, and all later ones up to a phase that needs other ranks."""
 
-    def __init__(self, prepared: PreparedRun, device: str, precision: str, iteration: int = 1) -> None:
+    def __init__(self, prepared: PreparedRun, device: str, precision: str, iteration: int = 1, choice: LayoutChoice | None = None) -> None:
+        """`choice` settles whatever the recipe leaves open."""
         self._prepared = prepared
         self._iteration = iteration
         config = prepared.config_at(iteration)
         data = prepared.data.plan
+        recipe = choice.applied_to(prepared.recipe) if choice else prepared.recipe.with_layout_of(iteration)
         self.run = RunSpec(
             # Dumping the recipe leaves out any in-memory dataset, since the ranks read the token cache.
-            Recipe.model_validate(prepared.recipe.with_layout_of(iteration).model_dump()),
+            Recipe.model_validate(recipe.model_dump()),
             config,
             data,
             prepared.data.iterations,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from packtrain.checkpoint.about import About
 from packtrain.checkpoint.state import Progress, Shard
 from packtrain.errors import InputError, RunError, StorageAway
 from packtrain.metrics.log import Log
@@ -378,6 +379,8 @@ class Recorder:
             self.iterations.journal.store()
             return shards()
 
-        precision = self.generations.launch.plan.run.precision
-        about = self.prepared.about(precision, progress.iteration) | {"exact": self.exactness}
-        self.checkpoints.commit(progress, after_the_records, about)
+        self.checkpoints.commit(progress, after_the_records, self.about(progress.iteration))
+
+    def about(self, iteration: int) -> About:
+        """Return what a checkpoint of this iteration, from the present ranks, records about its run."""
+        return self.prepared.about(self.generations.launch.plan.run.precision, iteration) | {"exact": self.exactness}

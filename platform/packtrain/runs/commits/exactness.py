@@ -39,7 +39,7 @@ def conditions(plan: LayoutPlan, nodes: Collection[Mapping[str, Any]]) -> Exactn
         "train.precision": plan.run.precision,
         "the GPU": of_nodes(gpu["name"] for node in nodes for gpu in node["gpus"]),
         "the packages of GPU kernels": of_nodes(each for node in nodes for each in node.get("kernel_packages", ())),
-        "the CPU": of_nodes(_cpu(node) for node in nodes if on_host),
+        "the CPU": of_nodes(cpu_name(node) for node in nodes if on_host),
         "CUDA's version": of_nodes(node["cuda"] for node in nodes if plan.run.device == "cuda"),
         **{f"{name}'s version": of_nodes(node["packages"].get(name) for node in nodes) for name in libraries},
     }
@@ -82,9 +82,14 @@ def _long_sample_method(plan: LayoutPlan, start: int) -> str | None:
     return "with their window in bands" if lacks_flash and is_long else None
 
 
-def _cpu(node: Mapping[str, Any]) -> str:
+def cpu_name(node: Mapping[str, Any]) -> str:
     switched = " and PACKTRAIN_MATMUL=torch" if node.get("onednn_is_switched_off") else ""
     return f"{node['cpu']} with {node['cpu_capability']}{switched}"
+
+
+def kind_of_device(kept: ExactnessConditions | None) -> str | None:
+    """Return the name of the GPU, or else of the CPU, that an exact run has had so far."""
+    return kept.get("the GPU") or kept.get("the CPU") if kept else None
 
 
 def kept_micro_sizes(kept: ExactnessConditions | None) -> dict[int, int]:

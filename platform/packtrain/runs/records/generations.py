@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from packtrain.elastic.groups import GroupStatus
+from packtrain.layout.choice import LayoutChoice
 from packtrain.metrics.records import Record
 from packtrain.metrics.stragglers import StragglerWatch
 from packtrain.node.launch import Launch
@@ -27,13 +28,8 @@ class GenerationLog:
         self.lacks_scores = True  # until the ranks say that every sample has its scores
         self.stragglers = StragglerWatch()
 
-    def waiting(self, replicas: int, fewest: int, stages: int, resources: dict[str, int]) -> None:
-        group = ", ".join(f"{amount} {name}" for name, amount in resources.items())
-        text = (
-            f"waiting for nodes: the cluster has room for {replicas} replicas and parallel.data needs at least "
-            f"{fewest} ({fewest * stages} rank groups, each {group} on one node)"
-        )
-        self._events.add("waiting", text, replicas=replicas, minimum=fewest)
+    def waiting(self, lack: str, replicas: int, fewest: int) -> None:
+        self._events.add("waiting", f"waiting for nodes: {lack}", replicas=replicas, minimum=fewest)
 
     def begin(self, launch: Launch, nodes: dict[str, Any]) -> None:
         self.launch, self.count, self.stragglers = launch, self.count + 1, StragglerWatch()
@@ -47,6 +43,10 @@ class GenerationLog:
         if self.launch.generation.restore is None:
             return "start"
         return "checkpoint" if self.launch.generation.restore.folder else "snapshot"
+
+    def chosen(self, choice: LayoutChoice) -> None:
+        details = {"predicted_s": round(choice.seconds, 4), "needed_bytes": choice.needed_bytes}
+        self._events.add("layout_chosen", f"chosen: {choice.reason}", reason=choice.reason, **details)
 
     def layout(self, groups: Sequence[GroupStatus]) -> None:
         plan = self.launch.plan
@@ -69,7 +69,7 @@ class GenerationLog:
         ]
         batch = run.source.describe_batches(phase, layout.data, plan.micro_size(iteration + 1))
         text = (
-            f"layout: {layout} = {layout.world_size} ranks in {layout.groups} rank groups, "
+            f"layout: {layout} = {layout.world_size} ranks in {len(groups)} rank groups, "
             f"ZeRO-{recipe.parallel.zero}, {run.device}, {run.precision}, nodes: {len(nodes)}\n{batch}"
         )
         if iteration:

@@ -25,8 +25,8 @@ PATIENCE_SECONDS = SILENCE_SECONDS + 20.0
 
 
 class Ticket(TypedDict):
-    about: About  # as for a checkpoint of the iteration that the latest ranks started from
-    restored: int  # that iteration
+    about: About  # as for a checkpoint of the latest ranks' first iteration
+    restored: int  # the iteration before that
     parameters: Any  # the parameter table, as a manifest stores it
     rescuers: dict[str, dict[str, Any]]  # by name, each one's process
     distrusted: tuple[int, int]  # up to this generation, the snapshots after this iteration may be wrong
