@@ -19,7 +19,6 @@ from packtrain.runs.records.journal import read_lines
 from packtrain.storage.location import Location
 from tests.support import warm
 
-
 RESCUER = "packtrain/node/rescuer.py"  # in its command line
 
 

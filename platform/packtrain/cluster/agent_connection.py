@@ -75,7 +75,14 @@ class AgentConnection:
     """A node's agent, and a thread that makes the node ready and then keeps in touch."""
 
     def __init__(
-        self, node: str, name: str, needs: Needs, prepares: bool, uploading: threading.Lock, sees_folder: bool, wake: Callable[[], None]
+        self,
+        node: str,
+        name: str,
+        needs: Needs,
+        prepares: bool,
+        uploading: threading.Lock,
+        sees_folder: bool,
+        wake: Callable[[], None],
     ) -> None:
         """`wake` is called, on some thread, when the node has become ready or its agent is gone."""
         self.name = name

@@ -17,8 +17,8 @@ from packtrain.checkpoint.state import Shard
 from packtrain.checkpoint.store import CheckpointStore
 from packtrain.cluster import ray_internals
 from packtrain.cluster.agent_connection import AgentConnection, Needs, ReadyNode
-from packtrain.cluster.orders import ForkingNode
 from packtrain.cluster.demand import ACCELERATOR_LABEL
+from packtrain.cluster.orders import ForkingNode
 from packtrain.elastic.placement import Agent, Node
 from packtrain.elastic.snapshots import CompleteSnapshot
 from packtrain.errors import InputError
@@ -107,7 +107,10 @@ class Fleet:
         agent = self.agents.get(node)
         if agent and agent.last_ready:
             memory = min(agent.memory_at_first, int(self.nodes[node]["Resources"].get("memory", agent.memory_at_first)))
-            self._hardware[node] = agent.last_ready.facts, memory if self.needs.device == "cpu" else agent.memory_at_first
+            self._hardware[node] = (
+                agent.last_ready.facts,
+                memory if self.needs.device == "cpu" else agent.memory_at_first,
+            )
         facts, memory = self._hardware.get(node, ({}, 0))
         device = facts and (facts["gpus"][0]["name"] if facts["gpus"] else cpu_name(facts))
         return Node(
@@ -130,7 +133,13 @@ class Fleet:
     def start_agent(self, node: str, prepare: bool) -> None:
         if node not in self.agents:
             self.agents[node] = AgentConnection(
-                node, self._name(node), self.needs, prepare, self._uploading, node in self._see_folder, lambda: self.wake()
+                node,
+                self._name(node),
+                self.needs,
+                prepare,
+                self._uploading,
+                node in self._see_folder,
+                lambda: self.wake(),
             )
         self.agents[node].prepares |= prepare
 

@@ -205,7 +205,9 @@ class RankGroup:
                 return self._pass_on(generation, failure)
         report = functools.partial(self._pass_on, generation)
         calls = CallRelay(start.launch, links, self._aggregator, self._later, report)
-        self._running = _Generation(generation, links, calls, SnapshotRelay(self._status.node, start, links, self._later))
+        self._running = _Generation(
+            generation, links, calls, SnapshotRelay(self._status.node, start, links, self._later)
+        )
         self._pass_orders_on(self._running)
         for rank, pid in links.pids.items():
             say(rank, f"started as process {pid}, in {start.launch.plan.layout}")

@@ -14,5 +14,10 @@ def helper_actor(kind: type, node: str | None = None, **options: Any) -> Any:
     it could reach no other node.
     """
     on_the_node = {"ray.io/node-id": node or ray.get_runtime_context().get_node_id()}
-    fixed = {"num_cpus": 0, "label_selector": on_the_node, "scheduling_strategy": "DEFAULT", "enable_task_events": False}
+    fixed = {
+        "num_cpus": 0,
+        "label_selector": on_the_node,
+        "scheduling_strategy": "DEFAULT",
+        "enable_task_events": False,
+    }
     return ray.remote(kind).options(**fixed, **options)

@@ -10,12 +10,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from packtrain.elastic.groups import GroupStatus
 from packtrain.elastic.copies import Partners
-from packtrain.node.rank_process import DeviceSeat
+from packtrain.elastic.groups import GroupStatus
 from packtrain.node.launch import Launch, RankSpec
 from packtrain.node.link import HEARTBEAT_SECONDS
 from packtrain.node.messages import Finish
+from packtrain.node.rank_process import DeviceSeat
 
 _MANY_GROUPS = 32
 

@@ -125,7 +125,9 @@ class SnapshotRelay:
             data = b""
             with contextlib.suppress(RayError, KeyError):
                 agent = self.orders.agents[self._start.holders[request.key]]
-                data = ray.get(agent.read.remote(request.key, restore.progress.iteration, request.offset, request.length))
+                data = ray.get(
+                    agent.read.remote(request.key, restore.progress.iteration, request.offset, request.length)
+                )
             self._later(lambda: self._links.send(rank, data))
 
         threading.Thread(target=fetch, daemon=True).start()

@@ -215,7 +215,9 @@ class Launcher:
             granted = self.fleet.nodes[group.node]["Resources"].get("CPU", 1)
             threads, flops = cpu_share(node.facts, granted, len(neighbours) * group_size, stated_threads())
             forking = self.fleet.forking_node(group.node, node)
-            environment = {"CUDA_VISIBLE_DEVICES": ",".join(forking.visible_gpus)} | interface_variables(group.interface)
+            environment = {"CUDA_VISIBLE_DEVICES": ",".join(forking.visible_gpus)} | interface_variables(
+                group.interface
+            )
             for index in range(group_size):
                 spec = RankSpec(
                     rank=len(specs),

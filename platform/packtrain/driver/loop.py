@@ -10,37 +10,32 @@ from collections.abc import Iterator
 import ray
 from ray.exceptions import RayError
 
-from packtrain.checkpoint.state import DamagedState, Shard, state_bytes
+from packtrain.checkpoint.state import DamagedState, Shard
 from packtrain.cluster.channel import Channel
-from packtrain.cluster.orders import Answered
-from packtrain.cluster.ray_internals import forwards_actors_output
-from packtrain.cluster.rank_groups import RankGroups
 from packtrain.cluster.demand import Demand
-from packtrain.driver.settings import controller_settings, replicas_at_first
-from packtrain.elastic.checkpoint_clock import CheckpointClock
-from packtrain.layout.choice import BatchShape
-from packtrain.layout.devices import Devices
-from packtrain.runs.lessons import read_lessons, write_lessons
-from packtrain.runs.rescue.permit import RescuePermit
+from packtrain.cluster.orders import Answered
+from packtrain.cluster.rank_groups import RankGroups
+from packtrain.cluster.ray_internals import forwards_actors_output
 from packtrain.driver.launching import Launcher, needs_of
 from packtrain.driver.requests import Requests
 from packtrain.driver.serving import step_supply
+from packtrain.driver.settings import controller_settings, replicas_at_first
 from packtrain.driver.watchers import Watchers
 from packtrain.elastic import actions, events
+from packtrain.elastic.checkpoint_clock import CheckpointClock
 from packtrain.elastic.controller import step
-from packtrain.elastic.state import ControllerSettings, ControllerState, Lifecycle
-from packtrain.errors import CacheError, Divergence, RunError
-from packtrain.layout.host_memory import offloaded_activations, offloaded_bytes
-from packtrain.layout.memory import BYTES_PER_VALUE
+from packtrain.elastic.state import ControllerState, Lifecycle
+from packtrain.errors import CacheError, Divergence
+from packtrain.layout.choice import BatchShape
+from packtrain.layout.devices import Devices
 from packtrain.layout.ranks import Layout
-from packtrain.node.launch import last_iteration
 from packtrain.node.messages import Failure, FailureKind, Notice, Saved, Scored
 from packtrain.preparation.prepared_run import PreparedRun
-from packtrain.recipe.recipe import Recipe
+from packtrain.runs.lessons import read_lessons, write_lessons
 from packtrain.runs.recorder import Recorder
+from packtrain.runs.rescue.permit import RescuePermit
 from packtrain.runs.steering.controls import Controls
 from packtrain.storage.retries import is_transient
-from packtrain_models.config import ModelConfig
 
 
 class Driver:
@@ -82,6 +77,7 @@ class Driver:
         It returns with the state in a checkpoint. After an error that the controller did not decide on, such as the
         loss of the cluster's head, the nodes save their newest snapshot by themselves.
         """
+        needs_a_rescue = False
         try:
             with contextlib.ExitStack() as stack:
                 self._open(stack)
@@ -90,12 +86,13 @@ class Driver:
                 except Exception:
                     if self.state.lifecycle != Lifecycle.ENDED:
                         self.fleet.let_the_rescuers_go(dismiss=False)
-                        self._permit = RescuePermit(self.recorder, self.fleet.needs.rescue)  # its ticket stays
+                        needs_a_rescue = True
                     raise
             self.recorder.writer.drain(self.state.settings.storage_timeout)  # the last manifest may be on its way
         finally:
-            self.fleet.let_the_rescuers_go(dismiss=True)
-            self._permit.revoke()
+            if not needs_a_rescue:
+                self.fleet.let_the_rescuers_go(dismiss=True)
+                self._permit.revoke()
 
     def _open(self, stack: contextlib.ExitStack) -> None:
         needs = self.fleet.needs

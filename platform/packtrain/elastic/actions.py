@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from packtrain.elastic.groups import GroupStatus
 from packtrain.elastic.copies import Partners
+from packtrain.elastic.groups import GroupStatus
 from packtrain.elastic.shapes import RunShape
-from packtrain.layout.lessons import Lessons
 from packtrain.elastic.snapshots import CompleteSnapshot
+from packtrain.layout.lessons import Lessons
 from packtrain.node.messages import Failure, Finish
 
 

@@ -5,21 +5,20 @@ from __future__ import annotations
 import copy
 import random
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from packtrain.elastic import actions, events
 from packtrain.elastic.actions import Action
+from packtrain.elastic.copies import Partners, choose_partners, snapshots_fit
 from packtrain.elastic.faults import Retries, root_cause
 from packtrain.elastic.groups import GroupStatus
 from packtrain.elastic.holding import end_groups, groups_for, hold_groups
-from packtrain.elastic.copies import Partners, choose_partners, snapshots_fit
-from packtrain.elastic.reshaping import learn_from_timings, reason_to_reshape, warm_up_the_next
-from packtrain.elastic.shapes import RunShape
 from packtrain.elastic.judging import count_fault, find_cause
 from packtrain.elastic.nodes import readmit_nodes, release_idle_agents, set_stragglers_aside, tend_agents
 from packtrain.elastic.placement import Agent
+from packtrain.elastic.reshaping import learn_from_timings, reason_to_reshape, warm_up_the_next
+from packtrain.elastic.shapes import RunShape
 from packtrain.elastic.snapshots import newest_complete
 from packtrain.elastic.state import ControllerState, Lifecycle
 from packtrain.elastic.transition import Transition
@@ -166,8 +165,11 @@ class _LifecycleSteps(Transition):
         room = self.room(only_ready=False)
         devices = self.devices_of(room) if len(room) >= state.fewest_groups else None
         reason = devices and state.chooser.why_none(devices, state.lessons)
-        if reason and not state.generation and len(room) == state.replicas[1] * settings.stages and (
-            all(state.nodes[name].facts for name in room) and not settings.autoscaled
+        if (
+            reason
+            and not state.generation
+            and len(room) == state.replicas[1] * settings.stages
+            and (all(state.nodes[name].facts for name in room) and not settings.autoscaled)
         ):
             state.error = InputError(f"{reason}; `packtrain plan` says what would fit")
             return self.end()

@@ -60,7 +60,9 @@ def choose_partners(
         for host in (host for count in range(most) for host in partners if len(partners[host]) == count):
             holders = [nodes[name] for name in (host, *partners[host])]
             free = (name for name in staying - {host, *partners[host]} if room[name] - copies[name] >= groups[host])
-            ranked = ((_nearness(nodes[name], holders), name not in groups, copies[name], name < host, name) for name in free)
+            ranked = (
+                (_nearness(nodes[name], holders), name not in groups, copies[name], name < host, name) for name in free
+            )
             if best := min(ranked, default=None):
                 partners[host] += (best[-1],)
                 copies[best[-1]] += groups[host]

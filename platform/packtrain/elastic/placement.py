@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from itertools import chain
-
-from packtrain.layout.host_memory import SNAPSHOT_SHARE
 
 
 class Agent(enum.Enum):
@@ -77,5 +73,3 @@ def choose_nodes(
     by_room_left = sorted(order, key=lambda node: -(capacity[node] % run))
     others = [node for node in by_room_left for _ in range(capacity[node] % run)][: count - len(in_whole_runs)]
     return *sorted(in_whole_runs), *others
-
-

@@ -16,7 +16,9 @@ from packtrain.layout.lessons import Lessons
 class Chooser(Protocol):
     """The part of `layout/choosing.py` that the controller uses. Its answers depend on their arguments alone."""
 
-    def choose(self, devices: Devices, lessons: Lessons, current: LayoutChoice | None = None) -> LayoutChoice | None: ...
+    def choose(
+        self, devices: Devices, lessons: Lessons, current: LayoutChoice | None = None
+    ) -> LayoutChoice | None: ...
 
     def seconds(self, choice: LayoutChoice, devices: Devices, lessons: Lessons) -> float: ...
 

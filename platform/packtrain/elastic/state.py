@@ -6,20 +6,19 @@ import enum
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-
 from typing import Literal
 
 from packtrain.elastic.checkpoint_clock import CheckpointClock
 from packtrain.elastic.copies import MOST_PARTNERS, Partners
-from packtrain.elastic.shapes import Chooser, RunShape
-from packtrain.layout.choice import LayoutChoice
-from packtrain.layout.lessons import Lessons
 from packtrain.elastic.faults import Retries
 from packtrain.elastic.groups import GroupStatus
 from packtrain.elastic.placement import Node
+from packtrain.elastic.shapes import Chooser, RunShape
 from packtrain.elastic.snapshots import CompleteSnapshot
 from packtrain.elastic.suspects import NodeConduct
 from packtrain.elastic.watchdog import Watchdog
+from packtrain.layout.choice import LayoutChoice
+from packtrain.layout.lessons import Lessons
 from packtrain.node.messages import Failure, Finish
 
 OUTAGE_SECONDS = 2.0  # of one write, after which the storage is suspected of other troubles too

@@ -29,7 +29,9 @@ _KEYS_OF_THE_INITIAL_MODEL = ("seed", "model.", "lora.", f"{CODE_OF}model.")
 class LaunchPlanner:
     """Plans the ranks that train `iteration`, and all later ones up to a phase that needs other ranks."""
 
-    def __init__(self, prepared: PreparedRun, device: str, precision: str, iteration: int = 1, choice: LayoutChoice | None = None) -> None:
+    def __init__(
+        self, prepared: PreparedRun, device: str, precision: str, iteration: int = 1, choice: LayoutChoice | None = None
+    ) -> None:
         """`choice` settles whatever the recipe leaves open."""
         self._prepared = prepared
         self._iteration = iteration

@@ -134,7 +134,9 @@ class Feed:
     def training(self, last_iteration: int) -> Iterator[Work]:
         """Yield this replica's work for each iteration after `last_iteration`."""
         iterations = range(last_iteration + 1, self._plan.run.last_iteration + 1)
-        return self._prefetched(functools.partial(self._training, iteration, self._speeds()) for iteration in iterations)
+        return self._prefetched(
+            functools.partial(self._training, iteration, self._speeds()) for iteration in iterations
+        )
 
     def _training(self, iteration: int, speeds: Speeds) -> Work:
         if self._plan.run.recipe.data.skips(iteration):
@@ -147,7 +149,9 @@ class Feed:
             return [row_cost(config, *outline) for outline in self._samples.outlines(samples[rows.start : rows.stop])]
 
         by_cost = rows_differ_in_cost(config, phase.seq_len)
-        return self._work(self._samples.train, samples, iteration, costs_of=costs_of if by_cost else None, speeds=speeds)
+        return self._work(
+            self._samples.train, samples, iteration, costs_of=costs_of if by_cost else None, speeds=speeds
+        )
 
     def validation(self, iteration: int) -> Iterator[Work]:
         """Yield this replica's work for each global batch of the validation samples of this iteration's phase."""
