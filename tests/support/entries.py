@@ -451,3 +451,13 @@ def fails_in_3_as_the_attempt_says(link, launch, spec):
     if spec.rank == 1:
         _in_iteration(3, fail)
     train(link, launch, spec)
+
+
+def runs_out_of_memory_above_two_samples(link, launch, spec):
+    def fill_the_device(rank):
+        if rank.progress.iteration >= 3 and launch.plan.micro_size(rank.progress.iteration + 1) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    if spec.rank == 0:
+        _before(Rank, "iterate", fill_the_device)
+    train(link, launch, spec)
