@@ -464,4 +464,13 @@ def keeps_a_connection(link, launch, spec):
     """`launch.generation.attempt` is the port of the test's own server."""
     address = "127.0.0.1", int(launch.generation.attempt)
     _in_iteration(1, lambda _: _CONNECTIONS.append(socket.create_connection(address)))
+
+
+def runs_out_of_memory_above_two_samples(link, launch, spec):
+    def fill_the_device(rank):
+        if rank.progress.iteration >= 3 and launch.plan.micro_size(rank.progress.iteration + 1) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    if spec.rank == 0:
+        _before(Rank, "iterate", fill_the_device)
     train(link, launch, spec)
