@@ -12,6 +12,7 @@ import pytest
 from packtrain.node.messages import FailureKind, Finish
 from packtrain.node.rank_process import DeviceSeat
 from tests.support.kept_ranks import KeptRanks, assert_no_growth, footprint
+from tests.support.tiny_models import ODD_QWEN_MOE
 
 ENTRIES = "tests.support.entries"
 
@@ -155,6 +156,41 @@ def test_a_connection_that_the_users_code_keeps_outlives_a_release(ranks, recipe
         ranks.release()
         with server.accept()[0] as connection, pytest.raises(BlockingIOError):
             connection.recv(1, socket.MSG_DONTWAIT)  # it would give no bytes if the other end had been shut down
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"model__implementation": "transformers", "parallel": {"data": 2, "zero": 3}},
+        {"model__config": ODD_QWEN_MOE, "parallel": {"data": 2, "expert": 2}, "optim__kind": "muon"},
+        {"lora": {"rank": 3}, "parallel": {"pipeline": 2}},
+        {"train__exact": True, "parallel": {"data": 2, "zero": 2}},
+    ],
+)
+def test_a_feature_leaves_nothing_behind_when_it_is_cut_short(ranks, recipe, odd_llama, feature):
+    if "lora" in feature:
+        feature = feature | {"model": {"source": odd_llama, "tokenizer": "bytes", "quantize": "nf4"}}
+    pids = []
+    for delay in (0, 0.01, 0.02, 0.03):
+        pids.append(ranks.start(recipe(**feature)).pids)
+        ranks.train(2)
+        time.sleep(delay)
+        ranks.release()
+    assert pids == [pids[0]] * 4 and all(map(psutil.pid_exists, pids[0].values()))
+
+
+@pytest.mark.slow
+def test_a_kept_process_does_not_compile_its_kernels_again(ranks, recipe):
+    graphs = []
+    for zero in (1, 3):
+        stretch = ranks.start(
+            recipe(train__compile=True, parallel__zero=zero), f"{ENTRIES}:reports_the_graphs_of_its_process"
+        )
+        ranks.train(4)
+        ranks.release()
+        graphs.append([each for each in stretch.others if isinstance(each, int)])
+    assert graphs[0][0] == 0 < graphs[0][-1] and set(graphs[1]) == {graphs[0][-1]}
 
 
 def test_a_process_that_died_while_it_was_idle_is_replaced(ranks, recipe):

@@ -464,6 +464,7 @@ def keeps_a_connection(link, launch, spec):
     """`launch.generation.attempt` is the port of the test's own server."""
     address = "127.0.0.1", int(launch.generation.attempt)
     _in_iteration(1, lambda _: _CONNECTIONS.append(socket.create_connection(address)))
+    train(link, launch, spec)
 
 
 def runs_out_of_memory_above_two_samples(link, launch, spec):
@@ -473,4 +474,20 @@ def runs_out_of_memory_above_two_samples(link, launch, spec):
 
     if spec.rank == 0:
         _before(Rank, "iterate", fill_the_device)
+    train(link, launch, spec)
+
+
+_COMPILED_GRAPHS = []
+
+
+def _note_the_graph(graph, _):
+    _COMPILED_GRAPHS.append(None)
+    return graph
+
+
+def reports_the_graphs_of_its_process(link, launch, spec):
+    """Before each iteration, it sends how many graphs Dynamo has built in this process."""
+    compiled = Kernels.compiled
+    _patch(Kernels, "compiled", lambda warn: compiled(warn, _note_the_graph))
+    _before(Rank, "iterate", lambda _: link.send(len(_COMPILED_GRAPHS)))
     train(link, launch, spec)

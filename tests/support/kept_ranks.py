@@ -23,6 +23,7 @@ class Stretch:
     pids: dict
     records: list = field(default_factory=list)
     failures: list = field(default_factory=list)
+    others: list = field(default_factory=list)
     done: int = 0
     collator: Collator = field(default_factory=Collator)
 
@@ -98,7 +99,10 @@ class KeptRanks:
                 self.records[record["iteration"]] = record
         elif isinstance(message, Failure):
             stretch.failures.append(message)
-        stretch.done += isinstance(message, Done)
+        elif isinstance(message, Done):
+            stretch.done += 1
+        else:
+            stretch.others.append(message)
 
 
 class Footprint(NamedTuple):

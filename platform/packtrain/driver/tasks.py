@@ -23,7 +23,9 @@ def _deal_to_replicas(rows: StepRows, plan: LayoutPlan, iteration: int) -> Share
     costs = [row_cost(plan.run.config, lengths, count) for lengths, count in zip(documents, trained, strict=True)]
     room = plan.micro_size(iteration) * plan.run.data.phase(iteration).seq_len
     exact = plan.run.recipe.train.exact
-    return deal_step(rows.sample_lengths.tolist(), costs, room, plan.layout, exact, plan.in_lockstep, plan.replica_speeds)
+    return deal_step(
+        rows.sample_lengths.tolist(), costs, room, plan.layout, exact, plan.in_lockstep, plan.replica_speeds
+    )
 
 
 def training_tasks(rows: StepRows, plan: LayoutPlan, iteration: int) -> list[TrainOn]:
