@@ -17,6 +17,10 @@ class ClusterLost(RunError):
     """Ray's head no longer answers. A new driver may find it again, so `--restarts` starts one."""
 
 
+class HeadDraining(RunError):
+    """The driver's node is about to go. Only a driver on another node can continue the run."""
+
+
 class CacheError(RunError):
     """The token cache was damaged or removed under a running job."""
 

@@ -210,11 +210,14 @@ def test_a_job_restarts_its_driver_and_resume_continues_a_run_whose_job_was_lost
     (tmp_path / "a.yaml").write_text(make_recipe().override(steady | {"run.dir": tmp_path / "runs/a"}).to_yaml())
     job = json.loads(command(team, "submit", tmp_path / "a.yaml", "--json").stdout)["job_id"]
 
+    def check_job():
+        assert team.job(job)["status"] in ("PENDING", "RUNNING"), team.log(job)[-2000:]
+
     def trained_under(drivers):
         """Wait until this many drivers have trained, and return the last one's process."""
         patiently(lambda: has_advanced(tmp_path / "runs/a", 4), "iterations")
         run = Run(tmp_path / "runs/a")
-        patiently(lambda: sum(each["event"] == "layout" for each in run.events()) == drivers, "new ranks")
+        patiently(lambda: sum(each["event"] == "layout" for each in run.events()) == drivers or check_job(), "ranks")
         patiently(functools.partial(has_advanced, tmp_path / "runs/a", run.status()["iteration"] + 1), "iteration")
         return psutil.Process([each for each in run.events() if each["event"] == "start"][-1]["driver_pid"])
 
@@ -225,11 +228,12 @@ def test_a_job_restarts_its_driver_and_resume_continues_a_run_whose_job_was_lost
     driver.parent().kill()
     patiently(lambda: team.job(job)["status"] == "FAILED", "end to the job")
     (resumed,) = json.loads(command(team, "resume", tmp_path / "runs", "--json").stdout)
+    job = resumed["job_id"]
     trained_under(3)
     stopped = json.loads(command(team, "stop", resumed["dir"], "--json").stdout)
     assert stopped["state"] == "stopped"
     assert [each["iteration"] for each in Run(resumed["dir"]).metrics()] == list(range(1, stopped["iteration"] + 1))
-    patiently(lambda: team.job(resumed["job_id"])["status"] == "SUCCEEDED", "end to the job")
+    patiently(lambda: team.job(job)["status"] == "SUCCEEDED", "end to the job")
 
 
 def test_a_job_that_fails_says_so_and_a_wrong_token_is_named(team, tmp_path):

@@ -78,6 +78,8 @@ class Supervisor:
         self._folder = folder
         self._restarts = restarts
         self._log = log
+        # Ray unpacks a job's folder anew when the first driver connects, which leaves this process in a deleted one.
+        self._working_folder = os.getcwd()
         self._driver: subprocess.Popen[bytes] | None = None
         self._is_stopping = False
         self._ended = threading.Event()
@@ -112,7 +114,8 @@ class Supervisor:
         """Run one driver, and return its exit status and whether it ended on purpose."""
         with tempfile.TemporaryDirectory(prefix="packtrain-") as scratch:
             verdict = Path(scratch, "verdict")
-            self._driver = subprocess.Popen(self._command, env=os.environ | {_VERDICT_FILE: str(verdict)})
+            environment = os.environ | {_VERDICT_FILE: str(verdict)}
+            self._driver = subprocess.Popen(self._command, env=environment, cwd=self._working_folder)
             if self._is_stopping:  # the signal came while there was no process to pass it on to
                 self._driver.terminate()
             return self._driver.wait(), verdict.exists()

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from packtrain.checkpoint.state import Progress, Shard
-from packtrain.errors import InputError, RunError, StorageAway
+from packtrain.errors import ClusterLost, HeadDraining, InputError, RunError, StorageAway
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.model.kept_inputs import keep_inputs
@@ -239,6 +239,8 @@ class Recorder:
         self._device_time.hold(0)
         self.waiting_since = None
         summary = self._summary(state, redact(str(error)) if state == "failed" else None)
+        if isinstance(error, ClusterLost | HeadDraining):  # `packtrain resume` continues such a run
+            summary["lost_its_head"] = True
         self.iterations.journal.publish(durable=True)
         self.writer.submit(lambda: self.folder.write_summary(summary))
         self._relay.close(state)
