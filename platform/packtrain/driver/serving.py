@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import ray
@@ -25,6 +25,7 @@ from packtrain.driver.tasks import ScoringCall, training_tasks
 from packtrain.elastic.dispatch import DispatchedCall, Dispatcher
 from packtrain.elastic.events import CallsSeen
 from packtrain.errors import RunError
+from packtrain.metrics.fields import REPLICA_SPEEDS
 from packtrain.metrics.rank_figures import with_ranks
 from packtrain.node.calls import RankAnswer, RankTask
 from packtrain.node.launch import Launch, LayoutPlan
@@ -47,7 +48,7 @@ class _OpenCall:
 
     prepared: Future[_Prepared]
     is_ordered: bool = False
-    answers: dict[int, Any] = field(default_factory=dict)  # by rank group, a reference
+    answers: dict[tuple[int, ...], Any] = field(default_factory=dict)  # by a group's ranks, a reference
     result: Future[Any] | None = None
 
 
@@ -123,6 +124,7 @@ class CallSupply:
         self._superseded.set()
         self._superseded = threading.Event()
         self._plan = launch.plan
+        self._record_before_these_ranks = self._recorder.iterations.latest
         self._requests.precision = launch.plan.run.precision
         self._dispatcher.begin(launch.generation.first_iteration - 1, launch.plan.run.last_iteration)
         self._open = {}
@@ -134,13 +136,17 @@ class CallSupply:
 
     def add(self, answered: Answered) -> None:
         if (call := self._open.get(answered.number)) and call.result is None:
-            call.answers[answered.group] = answered.answers
-            if len(call.answers) == self._plan.layout.groups:
+            call.answers[answered.ranks] = answered.answers
+            if sum(map(len, call.answers)) == self._plan.layout.world_size:
                 call.result = self._in_the_thread(self._result, call, self._superseded)
 
     def count_the_recorded(self) -> None:
         for call in self._dispatcher.recorded(self._recorder.iterations.last):
             self._count(call)
+        # The ranks measure their speeds, and later calls are dealt by them.
+        record = self._recorder.iterations.latest
+        if record and record is not self._record_before_these_ranks:
+            self._plan = replace(self._plan, replica_speeds=tuple(record.get(REPLICA_SPEEDS, ())))
 
     def poll(self, ranks_are_ready: bool) -> Iterator[CallsSeen]:
         self._count_the_wait(ranks_are_ready)
