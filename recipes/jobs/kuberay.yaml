@@ -85,7 +85,7 @@ spec:
                     eval "exec $KUBERAY_GEN_RAY_START_CMD" &
                     ray=$!
                     while kill -0 $ray 2>/dev/null; do wait $ray; status=$?; done
-                    while grep -qsa 'packtrain[.]node[.]rescuer' /proc/[0-9]*/cmdline; do sleep 1; done
+                    while grep -qsa 'packtrain/node/[r]escuer' /proc/[0-9]*/cmdline; do sleep 1; done
                     exit $status
                 env:
                   - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "100"}

@@ -6,11 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from packtrain import Run, Trainer
-from tests.support import reference
-from tests.support.cluster import Cluster, eventually
-from tests.support.rollouts import PlainLoop, assert_agrees, rollouts
-from tests.support.tiny_models import MODELS
+from packtrain import Run
+from tests.support.cluster import Cluster
 
 pytestmark = pytest.mark.cluster
 

@@ -13,6 +13,7 @@ import yaml
 
 from packtrain import InputError, Recipe
 from packtrain.jobs import shipping
+from packtrain.node.rescuer import __file__ as RESCUER
 from packtrain.recipe.paths import shipped_recipes
 from packtrain.storage.location import Location
 from packtrain.text.credentials import redact
@@ -149,7 +150,7 @@ def test_a_worker_pod_passes_sigterm_on_to_ray_and_outlasts_its_rescuer(is_delet
     (tmp_path / "ray").write_text("trap 'exit 3' TERM; touch up; until [ -e headless ]; do sleep 0.02; done; exit 1")
     # The rescuers of other tests' runs are on this machine too, so the script sees only this one.
     script = container["args"][0].replace("/proc/[0-9]*/cmdline", f"$(cat {tmp_path}/processes)")
-    rescuer = subprocess.Popen(["bash", "-c", "read", "-m", "packtrain.node.rescuer"], stdin=subprocess.PIPE)
+    rescuer = subprocess.Popen(["bash", "-c", "read", RESCUER], stdin=subprocess.PIPE)
     (tmp_path / "processes").write_text(f"/proc/{rescuer.pid}/cmdline")
     variables = os.environ | {"KUBERAY_GEN_RAY_START_CMD": "bash ray --block"}
     with rescuer, subprocess.Popen([*container["command"], script], env=variables, cwd=tmp_path) as pod:

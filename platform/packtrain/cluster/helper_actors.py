@@ -7,7 +7,9 @@ from typing import Any
 import ray
 
 
-def helper_actor(kind: type, node: str | None = None, **options: Any) -> Any:
+def helper_actor(
+    kind: type, node: str | None = None, concurrency_groups: dict[str, int] | None = None, **options: Any
+) -> Any:
     """Return the class as a Ray actor class that is pinned to this node, by default the driver's.
 
     Unless its strategy is stated, Ray puts an actor in its caller's placement group, as a Tune trial has one, and there
@@ -20,4 +22,4 @@ def helper_actor(kind: type, node: str | None = None, **options: Any) -> Any:
         "scheduling_strategy": "DEFAULT",
         "enable_task_events": False,
     }
-    return ray.remote(kind).options(**fixed, **options)
+    return ray.remote(concurrency_groups=concurrency_groups)(kind).options(**fixed, **options)

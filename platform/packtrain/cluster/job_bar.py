@@ -42,7 +42,7 @@ class JobBar:
     def __init__(self, iterations: int) -> None:
         self._iterations = iterations
         self._percent = 0
-        self._actor = helper_actor(RunProgress, concurrency_groups={"updates": 1}, enable_task_events=False).remote()
+        self._actor = helper_actor(RunProgress, concurrency_groups={"updates": 1}).remote()
         self._tasks = []
         for percent in range(1, _STEPS + 1):
             name = f"{percent}% of the run (iteration {-(-percent * iterations // _STEPS):,})"

@@ -64,5 +64,4 @@ class LastStates:
 
 
 def _actor() -> Any:
-    actor = helper_actor(EndedRuns, enable_task_events=False)
-    return actor.options(name=_NAME, namespace="packtrain", lifetime="detached", get_if_exists=True).remote()
+    return helper_actor(EndedRuns, name=_NAME, namespace="packtrain", lifetime="detached", get_if_exists=True).remote()
