@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from packtrain import Run
-from tests.support.cluster import Cluster
+from packtrain import Run, Trainer
+from tests.support import reference
+from tests.support.cluster import Cluster, eventually
+from tests.support.rollouts import PlainLoop, assert_agrees, rollouts
+from tests.support.tiny_models import MODELS
 
 pytestmark = pytest.mark.cluster
 
