@@ -1,5 +1,6 @@
 """Runs that lose their driver, their head, or a node together with those that hold its copies."""
 
+import re
 import signal
 import subprocess
 import time
@@ -27,8 +28,7 @@ LONG_ITERATIONS = {"batch": {"global_size": 600, "micro_size": 8}}
 
 
 def last_printed(driver):
-    lines = [line for line in driver.log.read_text().splitlines() if "iteration" in line and "loss" in line and "|" in line]
-    return int(lines[-1].split("iteration")[1].split("/")[0])
+    return int(re.findall(r"iteration (\d+)/", driver.log.read_text())[-1])
 
 
 def continued(start, recipe, lost, *arguments, **options):
@@ -42,7 +42,7 @@ def continued(start, recipe, lost, *arguments, **options):
 
 
 def test_a_killed_drivers_nodes_save_their_snapshot_and_free_their_devices(cluster, start, endless, assert_undisturbed):
-    recipe = endless(parallel={"tensor": 2, "data": 2}, **LONG_ITERATIONS | {"batch": {"global_size": 200, "micro_size": 8}}, checkpoint__snapshot_budget=1)
+    recipe = endless(parallel={"tensor": 2, "data": 2}, batch={"global_size": 100, "micro_size": 8}, checkpoint__snapshot_budget=1)
     driver = start(recipe, cluster)
     driver.advance(4)
     driver.process.kill()
@@ -61,7 +61,7 @@ def test_a_run_outlives_its_driver_and_then_its_head(start, endless, assert_undi
     with Cluster(is_warm=True) as first:
         first.add(1, 2)
         driver = start(recipe, first)
-        driver.until(lambda: driver.log.read_text().count("loss") > 5, "a few iterations")
+        driver.until(lambda: driver.log.read_text().count("lm loss") > 5, "a few iterations")
         driver.process.kill()
         driver = continued(start, recipe, driver, first)  # at once, and so in the middle of the rescue
         for process in (driver.process, *descendants(first.head.pid)):
@@ -92,12 +92,9 @@ def test_nodes_notice_a_head_that_falls_silent_but_not_a_driver_that_is_suspende
     recipe = endless(parallel__data=1, **LONG_ITERATIONS)
     with linked_namespaces() as (near, far), Cluster(**near.node_options) as apart:
         (node,) = apart.add(1, **far.node_options)
-        (rescuer,) = eventually(
-            lambda driver=(driver := start(recipe, apart, environment=ROUTED, prefix=near.prefix)): [
-                each for each in descendants(apart.nodes[node].pid) if RESCUER in title(each) and driver.metrics()
-            ],
-            "rescuer",
-        )
+        driver = start(recipe, apart, environment=ROUTED, prefix=near.prefix)
+        driver.advance(2)
+        (rescuer,) = (each for each in descendants(apart.nodes[node].pid) if RESCUER in title(each))
         ranks = [psutil.Process(rank["pid"]) for rank in driver.ranks()]
         for process in (driver.process, *ranks):  # the rank only so that the reference has less to train
             kill(process.pid, signal.SIGSTOP)

@@ -25,7 +25,7 @@ FORMAT_VERSION = 6  # `upgrades.py` describes the earlier ones
 MANIFEST = "manifest.json"
 _SET_ASIDE = "manifest.damaged.json"
 _UNFINISHED = "unfinished-"  # with an attempt's name: it lies in a folder from before that attempt's first shard
-# Begins a rescuer's attempt. Its shards need no mark, since it may finish one after a new driver has cleared the folder.
+# Begins a rescuer's attempt. It leaves no mark, since it may finish a shard after a new driver has cleared the folder.
 RESCUE_ATTEMPT = "rescue-"
 _REMOVING = "removing"
 _ROLLED_BACK = "manifest.rolled-back-"  # with the rollback's number; the shards that it names stay beside it

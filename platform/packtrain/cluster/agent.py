@@ -1,4 +1,4 @@
-"""An actor on each node that holds what must outlive the rank groups: the fork server, the snapshots and their rescuer."""
+"""An actor on each node that holds what must outlive the rank groups: the fork server and the snapshots."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A rank group's part in the snapshots: it hands each to the node's agent and its partners, with the records before it."""
+"""A rank group's part in the snapshots: it hands each to the node's agent and to that node's partners."""
 
 from __future__ import annotations
 

@@ -60,7 +60,7 @@ class Rescuer:
             descriptors = listener.fileno(), theirs.fileno()
             command = [sys.executable, "-P", __file__, *map(str, descriptors)]
             self._starter = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True
+                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, cwd="/", start_new_session=True
             )
         self._send(os.getpid(), self._password, sys.path, pickle.dumps(rescue))
 

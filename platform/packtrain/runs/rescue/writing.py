@@ -1,4 +1,4 @@
-"""A node's part in a rescue: it agrees with the other nodes on a snapshot, through the storage, and writes its share."""
+"""A node's part in a rescue: it agrees with the other nodes on a snapshot, and writes its share."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class _Writing:
                 self._send_report()
 
     def _write_the_newest(self) -> None:
-        """Write this node's share of the newest whole snapshot, until all of that is written and no newer can turn up."""
+        """Write this node's share of the newest whole snapshot, until that is written and no newer can turn up."""
         watch = RescuerWatch(self._folder, self._ticket)
         gathered_at = time.monotonic() + _GATHERING_SECONDS
         while not self._is_revoked:
