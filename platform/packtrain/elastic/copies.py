@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
@@ -35,6 +36,11 @@ def snapshots_fit(state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, No
     return all(room[host] >= 0 for host in hosts)
 
 
+def staying_nodes(nodes: Mapping[str, Node], aside: Collection[str]) -> set[str]:
+    """Return the nodes that can be given copies."""
+    return {name for name, node in nodes.items() if node.answers and not node.draining and name not in aside}
+
+
 def choose_partners(
     state_bytes: int,
     hosts: Sequence[str],
@@ -47,26 +53,42 @@ def choose_partners(
     """Choose up to `most` partners for each host, among the nodes that are staying and have the memory for it.
 
     Partners from `before` stay. Every host gets its first partner before any gets a second. A node in another zone is
-    preferred, then one in another rack, then one that has ranks, and then the one with the fewest copies so far.
+    preferred, then one in another rack, then one that has ranks, then one of the host's circle, and then the one with
+    the fewest copies so far.
     """
-    staying = {name for name, node in nodes.items() if node.answers and not node.draining and name not in aside}
+    staying = staying_nodes(nodes, aside)
     groups = Counter(hosts)
-    partners = {host: tuple(name for name in before.get(host, ()) if name in staying) for host in sorted(groups)}
+    partners = {host: tuple(filter(staying.__contains__, before.get(host, ()))) for host in sorted(groups)}
     if any(len(chosen) < min(most, len(staying) - (host in staying)) for host, chosen in partners.items()):
         room = _room_for_snapshots(state_bytes, hosts, nodes, offload_bytes)
+        affordable = int(statistics.median_low(room[host] / count for host, count in groups.items()))
+        circles = _circles([*groups], nodes, 1 + max(min(most, affordable), 1))
         copies = Counter[str]()
         for host, name in ((host, name) for host, chosen in partners.items() for name in chosen):
             copies[name] += groups[host]
+        staying = {name for name in staying if room[name] - copies[name] >= 1}
         for host in (host for count in range(most) for host in partners if len(partners[host]) == count):
             holders = [nodes[name] for name in (host, *partners[host])]
             free = (name for name in staying - {host, *partners[host]} if room[name] - copies[name] >= groups[host])
-            ranked = (
-                (_nearness(nodes[name], holders), name not in groups, copies[name], name < host, name) for name in free
-            )
-            if best := min(ranked, default=None):
-                partners[host] += (best[-1],)
-                copies[best[-1]] += groups[host]
+            preference = {
+                name: (_nearness(nodes[name], holders), name not in groups, circles.get(name) != circles[host])
+                for name in free
+            }
+            if best := min(preference, key=lambda it: (preference[it], copies[it], it < host, it), default=None):
+                partners[host] += (best,)
+                copies[best] += groups[host]
     return {host: chosen for host, chosen in partners.items() if chosen}
+
+
+def _circles(hosts: Sequence[str], nodes: Mapping[str, Node], size: int) -> dict[str, int]:
+    """Divide the hosts into circles of at least `size` that copy each other's snapshots, and return each one's number.
+
+    A snapshot is lost once all holders of any one part are. With two partners each, 30 nodes in a ring have 30 such
+    sets of holders, and in circles they have 10. Nodes of one zone or rack go to different circles.
+    """
+    in_order = sorted(hosts, key=lambda name: (nodes[name].zone or "", nodes[name].rack or "", name))
+    count = max(len(hosts) // size, 1)
+    return {name: index % count for index, name in enumerate(in_order)}
 
 
 def _nearness(node: Node, holders: Sequence[Node]) -> tuple[int, int]:
@@ -74,9 +96,9 @@ def _nearness(node: Node, holders: Sequence[Node]) -> tuple[int, int]:
 
     Nodes that have no label for one of these count as sharing it with every node.
     """
-
-    def are_apart(one: str | None, other: str | None) -> bool:
-        return bool(one and other and one != other)
-
-    in_its_zone = [each for each in holders if not are_apart(node.zone, each.zone)]
-    return len(in_its_zone), sum(not are_apart(node.rack, each.rack) for each in in_its_zone)
+    in_its_zone = in_its_rack = 0
+    for holder in holders:
+        if not (node.zone and holder.zone and node.zone != holder.zone):
+            in_its_zone += 1
+            in_its_rack += not (node.rack and holder.rack and node.rack != holder.rack)
+    return in_its_zone, in_its_rack

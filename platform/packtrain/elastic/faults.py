@@ -11,7 +11,7 @@ MAX_ATTEMPTS = 5  # faults in a row with no new iteration between them
 HOST_MEMORY_PAUSE = 2.0  # seconds before the next start, doubled for each attempt, since Ray would kill that one too
 _MAX_CONNECTION_ATTEMPTS = 1  # a wrong interface stays wrong, and each try takes its whole deadline
 MAX_FRESH_STARTS = 3  # times that setting nodes aside clears the count, with no new iteration between them
-_WOULD_REPEAT = (FailureKind.ERROR, FailureKind.MEMORY, FailureKind.STORAGE, FailureKind.DIVERGED, FailureKind.CACHE)
+WOULD_REPEAT = (FailureKind.ERROR, FailureKind.MEMORY, FailureKind.STORAGE, FailureKind.DIVERGED, FailureKind.CACHE)
 MAY_BE_THE_NODES = (FailureKind.CRASH, FailureKind.HANG, FailureKind.DEVICE, FailureKind.GROUP, FailureKind.TRANSIENT)
 # Before a rank has trained, these may be its node's too: a broken installation, or a stray process on its GPU.
 MAY_BE_THE_NODES_AT_FIRST = (FailureKind.ERROR, FailureKind.MEMORY)
@@ -66,7 +66,7 @@ class Retries:
     def reason_to_end(self, failure: Failure) -> str | None:
         """Return why the run must end after the failure that was counted last, or None if it should try again."""
         advice = _ADVICE.get(failure.kind, "Run the same command to continue from the last checkpoint")
-        if failure.kind in _WOULD_REPEAT or (failure.kind == FailureKind.MISCOMPUTED and failure.rank is None):
+        if failure.kind in WOULD_REPEAT or (failure.kind == FailureKind.MISCOMPUTED and failure.rank is None):
             return f"{failure}\n{advice}." if failure.is_the_users else f"{failure}. {advice}."
         if self.attempts > (_MAX_CONNECTION_ATTEMPTS if failure.kind == FailureKind.NETWORK else MAX_ATTEMPTS):
             return f"{failure}. That makes {self.attempts} faults in a row without a new iteration. {advice}."

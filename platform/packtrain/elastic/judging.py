@@ -12,10 +12,11 @@ from packtrain.elastic.faults import (
     MAY_BE_A_KEPT_PROCESS,
     MAY_BE_THE_NODES,
     MAY_BE_THE_NODES_AT_FIRST,
+    WOULD_REPEAT,
     root_cause,
 )
+from packtrain.elastic.learning import take_leaner_settings
 from packtrain.elastic.nodes import blame, set_aside
-from packtrain.elastic.reshaping import take_leaner_settings
 from packtrain.elastic.state import ControllerState
 from packtrain.elastic.transition import Transition
 from packtrain.errors import RunError
@@ -45,11 +46,16 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
     if cause.kind == FailureKind.TRANSIENT and state.storage_is_away:  # the outage has a limit of its own
         return step.actions.append(actions.RecordFault(cause, _node_of(state, cause), fatal=False))
     state.clock = state.clock.after_fault(lost_a_node=cause.kind == FailureKind.NODE)
-    is_suspect = cause.kind in MAY_BE_A_KEPT_PROCESS and not cause.is_the_users
-    state.wants_new_processes = is_suspect
-    # A kept process must never end a run that a new one could have continued, nor teach it a wrong lesson.
-    has_excuse = is_suspect and state.has_kept_processes and not state.has_trained
-    if has_excuse or (cause.kind == FailureKind.MEMORY and take_leaner_settings(step)):
+    may_be_the_processes = cause.kind in MAY_BE_A_KEPT_PROCESS and not cause.is_the_users
+    state.wants_new_processes |= may_be_the_processes
+    # A kept process must never end a run that a new one could have continued, nor teach it a wrong lesson. A device's
+    # failure does neither, and still counts against its node.
+    has_excuse = may_be_the_processes and state.has_kept_processes and cause.kind != FailureKind.DEVICE
+    if (
+        (has_excuse and not state.has_trained)
+        or (cause.kind == FailureKind.MEMORY and take_leaner_settings(step))
+        or (has_excuse and cause.kind in WOULD_REPEAT)
+    ):
         return step.actions.append(actions.RecordFault(cause, _node_of(state, cause), fatal=False))
     state.retries = state.retries.after(cause, state.furthest)
     state.wants_new_processes |= state.retries.attempts > 1

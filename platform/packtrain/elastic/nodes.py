@@ -1,4 +1,4 @@
-"""The controller's care of the nodes: which get an agent, which are refused, and which are set aside."""
+"""The controller's care of the nodes: which get an agent, hold copies, are refused, or are set aside."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from dataclasses import replace
 from itertools import chain
 
 from packtrain.elastic import actions
+from packtrain.elastic.copies import Partners, choose_partners, staying_nodes
 from packtrain.elastic.placement import Agent, choose_nodes
-from packtrain.elastic.state import Lifecycle
+from packtrain.elastic.state import ControllerState, Lifecycle
 from packtrain.elastic.suspects import MAX_FAULTS, STRAGGLER_SECONDS, WORTH_A_RESIZE, NodeConduct, is_faster_without
 from packtrain.elastic.transition import Transition
 
@@ -19,12 +20,8 @@ def tend_agents(step: Transition) -> None:
     An agent goes wherever a rank group could, and to the driver's node, which can hold second copies.
     """
     state = step.state
-    most_groups = step.state.replicas[1] * step.state.settings.stages
-    everywhere = step.capacities()
-    trusted = {name: groups for name, groups in everywhere.items() if state.nodes[name].is_trusted}
-    # Single groups, so that a replica's nodes get ready one by one; and doubtful nodes, to learn whether they live.
-    first = state.settings.first_node
-    wanted = {name for each in (trusted, everywhere) for name in choose_nodes(each, state.held, most_groups, 1, first)}
+    most_groups = state.most_groups
+    wanted = _nodes_to_prepare(step)
     for name, node in state.nodes.items():
         if node.refusal and not state.generation and not _has_room_for_the_run(step):  # a mistake in the set-up
             state.error = node.refusal
@@ -44,6 +41,18 @@ def tend_agents(step: Transition) -> None:
         step.actions.append(actions.RequestGroups(state.requested_groups))
 
 
+def _nodes_to_prepare(step: Transition) -> set[str]:
+    state = step.state
+    everywhere = step.capacities()
+    if all(state.nodes[name].preparing for name in everywhere):
+        return set()
+    trusted = {name: groups for name, groups in everywhere.items() if state.nodes[name].is_trusted}
+    # Single groups, so that a replica's nodes get ready one by one; and doubtful nodes, to learn whether they live.
+    first = state.settings.first_node
+    claims = step.claims()
+    return {name for each in (trusted, everywhere) for name in choose_nodes(each, claims, state.most_groups, 1, first)}
+
+
 def _has_room_for_the_run(step: Transition) -> bool:
     room = sum(node.room for node in step.state.nodes.values() if not node.refusal)
     return room >= step.state.fewest_groups
@@ -60,6 +69,26 @@ def release_idle_agents(step: Transition) -> None:
         idle = node.agent == Agent.READY or (node.draining and node.agent != Agent.NONE)
         if idle and name not in needed and name != state.settings.driver_node:
             step.actions.append(actions.EndAgent(name))
+
+
+def choose_the_partners(state: ControllerState, before: Partners) -> Partners:
+    """Return the nodes that should copy the present generation's snapshots."""
+    if not (state.takes_snapshots and state.shape):
+        return {}
+    settings = state.settings
+    host_bytes = settings.host_bytes(state.shape.choice)
+    return choose_partners(
+        settings.state_bytes, state.placed_nodes, state.nodes, state.aside, before, host_bytes, settings.most_partners
+    )
+
+
+def report_missing_partners(step: Transition) -> None:
+    """Warn if a node's snapshots have no second copy, unless there is no other node that could hold one."""
+    state = step.state
+    staying = staying_nodes(state.nodes, state.aside)
+    alone = sorted(name for name in state.node_names.keys() - state.partners.keys() if staying - {name})
+    if alone and state.takes_snapshots:
+        step.actions.append(actions.RecordNoPartner(state.node_names[alone[0]]))
 
 
 def blame(step: Transition, nodes: Collection[str], at_once: bool) -> list[str]:
@@ -119,7 +148,7 @@ def set_stragglers_aside(step: Transition) -> None:
 
 def _is_faster_without(step: Transition, nodes: Collection[str], slowdown: float) -> bool:
     state = step.state
-    if not (state.shape and (other := step.shape_on(step.offer(only_ready=False, without=nodes)))):
+    if not (state.shape and (other := step.aim(only_ready=False, without=nodes).shape)):
         return False
     if state.settings.chooses_its_layout:
         seconds = state.chooser.seconds(state.shape.choice, state.shape.devices, state.lessons)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,9 +46,13 @@ class Node:
         return self.answers or (self.agent in (Agent.NONE, Agent.STARTING) and not self.lost_an_agent)
 
 
-def capacities(nodes: Mapping[str, Node]) -> dict[str, int]:
-    """Return how many rank groups the run could have on each node that is staying."""
-    return {name: node.free_room for name, node in nodes.items() if not node.draining and node.refusal is None}
+def capacities(nodes: Mapping[str, Node], without: Collection[str]) -> dict[str, int]:
+    """Return how many rank groups the run could have on each node that is staying and has room for any."""
+    return {
+        name: node.free_room
+        for name, node in nodes.items()
+        if node.free_room > 0 and not node.draining and node.refusal is None and name not in without
+    }
 
 
 def choose_nodes(
@@ -70,6 +74,8 @@ def choose_nodes(
     count = min(sum(capacity.values()) // stages, replicas) // step * step * stages
     run = step * context
     in_whole_runs = [node for node in order for _ in range(capacity[node] // run * run)][:count]
+    if len(in_whole_runs) == count:
+        return tuple(sorted(in_whole_runs))
     by_room_left = sorted(order, key=lambda node: -(capacity[node] % run))
     others = [node for node in by_room_left for _ in range(capacity[node] % run)][: count - len(in_whole_runs)]
     return *sorted(in_whole_runs), *others

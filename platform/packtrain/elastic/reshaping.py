@@ -1,45 +1,88 @@
-"""When a training run changes its shape of its own accord, and what it learns from the shape that it has."""
+"""When a run that is training changes its shape of its own accord, and how it gets the next shape's groups ready."""
 
 from __future__ import annotations
 
 import statistics
+from collections import Counter
 
-from packtrain.elastic import actions
-from packtrain.elastic.holding import are_warm, end_groups, hold_groups, is_within
+from packtrain.elastic.holding import are_warm, end_groups, hold_groups, is_warm, overdue_groups, pause_after_a_race
+from packtrain.elastic.nodes import blame, set_aside
 from packtrain.elastic.shapes import RunShape
-from packtrain.elastic.transition import Transition
+from packtrain.elastic.state import ControllerState, WaitingCost
+from packtrain.elastic.transition import Aim, Transition
 
 SETTLE_SECONDS = 1.0  # how long a better shape must stay possible, so that nodes which come together are all seen
-_RETRY_SECONDS = 5.0  # after a rank group that was to join has been lost
+RETRY_SECONDS = 5.0  # after a rank group that was to join has been lost
 _LEAST_GAIN = 0.01  # of an iteration's time
-_TIMED_AFTER = (5, 50, 500)  # iterations of a generation
+_PATIENCE_WITH_MORE_COMING = 3  # pauses that waiting may cost while further nodes get ready
 
 
 def warm_up_the_next(step: Transition) -> None:
     """Start the rank groups that the next shape needs, so that they warm up while the present ones train."""
     state = step.state
-    if lost := state.lost_groups.keys() & state.group_nodes.keys() - set(state.placement):
-        end_groups(step, lost)
-        state.joins_paused_until = state.now + _RETRY_SECONDS
-    if state.now >= state.joins_paused_until:
-        hold_groups(step, step.aim(only_ready=False), spared=state.placement)
+    _end_failed_joiners(step)
+    if state.now < state.joins_paused_until:
+        return
+    # The shape that is possible now may need a node which the shape for all nodes leaves out.
+    aims = [aim.nodes for only_ready in (False, True) if _is_a_change(state, aim := step.aim(only_ready))]
+    nodes = list(aims[0]) if aims else []
+    if len(set(aims)) > 1:
+        nodes += (Counter(aims[1]) - Counter(nodes)).elements()
+    if nodes or len(state.group_nodes) > len(state.placement):
+        held = state.held
+        hold_groups(step, nodes, spared=state.placement)
+        if any(name in state.nodes and state.nodes[name].free_room < count for name, count in held.items()):
+            state.joins_paused_until = state.now + pause_after_a_race(state) * (held != state.held)
+
+
+def _is_a_change(state: ControllerState, aim: Aim) -> bool:
+    """Return False if the aim would only move the present layout to other nodes, although its own can stay."""
+    if not (aim.shape and state.shape and aim.shape.choice == state.shape.choice):
+        return True
+    return not (state.aside | state.draining).isdisjoint(state.node_names)
+
+
+def _end_failed_joiners(step: Transition) -> None:
+    """End the groups that died or got stuck while they warmed up. They would keep the others from joining."""
+    state = step.state
+    joiners = state.group_nodes.keys() - state.placement
+    overdue = overdue_groups(state, [number for number in joiners if not is_warm(state, number)])
+    if failed := joiners & {*state.lost_groups, *overdue}:
+        nodes = {state.group_nodes[number] for number in failed}
+        end_groups(step, failed)
+        state.joins_paused_until = state.now + RETRY_SECONDS
+        for name in blame(step, nodes - state.node_names.keys(), at_once=bool(overdue)):
+            set_aside(step, name, "its rank groups do not start")
 
 
 def reason_to_reshape(step: Transition) -> str | None:
     """Return why the ranks should stop now for another shape, or None. Draining nodes are not dealt with here."""
     state = step.state
-    assert state.shape is not None
-    best = step.shape_on(step.offer(only_ready=True))
-    is_ready = best is not None and are_warm(state, best.nodes)
-    can_leave = is_ready or best is None or state.now < state.joins_paused_until
-    if aside := sorted(state.aside & set(state.placed_nodes)):
+    best = step.aim(only_ready=True).shape
+    can_leave = best is None or state.now < state.joins_paused_until
+    if aside := sorted(state.aside & state.node_names.keys()):
+        can_leave = can_leave or bool(best and are_warm(state, best.nodes))
         return f"node {state.node_names[aside[0]]} is set aside" if can_leave else None
-    is_too_large = len(state.placement) > state.replicas[1] * state.settings.stages
-    if not (is_too_large and can_leave) and not _pays(step, best if is_ready else None):
+    is_too_large = len(state.placement) > state.most_groups
+    is_worth_it = is_too_large or _pays(step, best)
+    if not (is_too_large and can_leave) and not (is_worth_it and best and are_warm(state, best.nodes)):
+        if state.resize_requested and not state.waiting_cost and not is_too_large:
+            has_that_size = len(step.room(only_ready=True)) == state.most_groups
+            state.resize_requested = None if has_that_size else state.resize_requested
         return None
     if state.resize_requested:
         return f"a resize to {state.resize_requested} was requested"
-    return "another layout is faster" if best and is_within(best.nodes, state.placed_nodes) else "more nodes are ready"
+    is_within = best and Counter(best.nodes) <= Counter(state.placed_nodes)
+    return "another layout is faster" if is_within else "more nodes are ready"
+
+
+def _gain(state: ControllerState, best: RunShape | None) -> float:
+    """Return the share of an iteration's time that this shape would save. Stated layouts take any further replica."""
+    if best is None or state.shape is None or best.choice == state.shape.choice:
+        return 0.0
+    if not state.settings.chooses_its_layout:
+        return float(len(best.nodes) > len(state.placement))
+    return 1 - best.choice.seconds / state.chooser.seconds(state.shape.choice, state.shape.devices, state.lessons)
 
 
 def _pays(step: Transition, best: RunShape | None) -> bool:
@@ -49,50 +92,20 @@ def _pays(step: Transition, best: RunShape | None) -> bool:
     would, which is never worse than twice the best that hindsight allows. Nodes that arrive meanwhile join together.
     """
     state = step.state
-    assert state.shape is not None
-    if best is None or best.choice == state.shape.choice:
-        gain = 0.0
-    elif state.settings.chooses_its_layout:
-        gain = 1 - best.choice.seconds / state.chooser.seconds(state.shape.choice, state.shape.devices, state.lessons)
-    else:
-        gain = float(len(best.nodes) > len(state.placement))
-    if gain < _LEAST_GAIN:
-        state.better_since = None
+    if (gain := _gain(state, best)) < _LEAST_GAIN:
+        state.waiting_cost = None
         return False
-    if state.better_since is None:
-        state.better_since = state.weighed_at = state.now
-        state.forgone_seconds = 0.0
-    state.forgone_seconds += gain * (state.now - state.weighed_at)
-    state.weighed_at = state.now
-    if state.now - state.better_since < SETTLE_SECONDS:
+    cost = state.waiting_cost or WaitingCost(state.now, state.now, 0.0)
+    cost = state.waiting_cost = WaitingCost(cost.since, state.now, cost.seconds + gain * (state.now - cost.until))
+    if state.now - cost.since < SETTLE_SECONDS:
         return False
     if state.resize_requested or not state.settings.chooses_its_layout:
         return True
-    more_are_coming = not are_warm(state, step.aim(only_ready=False))
-    return state.forgone_seconds >= state.pause_seconds * (3 if more_are_coming else 1)
-
-
-def learn_from_timings(step: Transition) -> None:
-    """Correct the speed model by the present shape's iterations, a few times in each generation."""
-    state = step.state
-    due = max((count for count in _TIMED_AFTER if count <= state.timed_iterations), default=0)
-    if state.shape and state.settings.chooses_its_layout and due > state.learned_after:
-        state.learned_after = due
-        seconds = statistics.median(state.typical_seconds)
-        lessons = state.lessons.after_timing(state.shape.choice, state.shape.devices, seconds)
-        if lessons is not state.lessons:
-            state.lessons = lessons
-            step.actions.append(actions.StoreLessons(lessons))
-
-
-def take_leaner_settings(step: Transition) -> bool:
-    """Remember that the present shape ran out of memory. Return False, and learn nothing, if no leaner one is left."""
-    state = step.state
-    if state.shape is None:
+    if state.clock.is_writing(state.now):  # the ranks would stand still until that checkpoint is written
         return False
-    lessons = state.lessons.after_running_out(state.shape.choice, state.shape.devices)
-    if state.chooser.choose(state.shape.devices, lessons) in (None, state.shape.choice):
-        return False
-    state.lessons = lessons
-    step.actions.append(actions.StoreLessons(lessons))
-    return True
+    if state.typical_seconds:
+        seconds_left = (state.settings.iterations - state.iteration) * statistics.median(state.typical_seconds)
+        if gain * seconds_left < state.pause_seconds:
+            return False
+    more_are_coming = not are_warm(state, step.aim(only_ready=False).nodes)
+    return cost.seconds >= state.pause_seconds * (_PATIENCE_WITH_MORE_COMING if more_are_coming else 1)

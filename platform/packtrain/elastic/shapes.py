@@ -1,4 +1,4 @@
-"""The shape that a run could have on some nodes: the layout that is chosen for them, and the node of each rank group."""
+"""The shape that a run could have on some nodes: the layout that is chosen, and the node of each rank group."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -27,8 +28,16 @@ class CompleteSnapshot:
         return SavedState(self.parts[0][0].progress, shards, folder=None)
 
     def holders(self, draining: Collection[str]) -> dict[str, str]:
-        """Return the node to read each part from, by the part's key. A node that is not draining is preferred."""
-        return {snapshot.key: min(nodes, key=lambda node: node in draining) for snapshot, nodes in self.parts}
+        """Return the node to read each part from, by the part's key.
+
+        A node that is not draining is preferred, and the parts are spread so that all nodes' links share the work.
+        """
+        holders = {}
+        load = Counter[str]()
+        for snapshot, nodes in sorted(self.parts, key=lambda part: len(part[1])):
+            holder = holders[snapshot.key] = min(nodes, key=lambda node: (node in draining, load[node]))
+            load[holder] += 1
+        return holders
 
 
 def newest_complete(held: Mapping[str, Sequence[Snapshot]], latest: int) -> CompleteSnapshot | None:

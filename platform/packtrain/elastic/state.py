@@ -6,11 +6,11 @@ import enum
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from packtrain.elastic.checkpoint_clock import CheckpointClock
 from packtrain.elastic.copies import MOST_PARTNERS, Partners
-from packtrain.elastic.faults import Retries
+from packtrain.elastic.faults import Retries, root_cause
 from packtrain.elastic.groups import GroupStatus
 from packtrain.elastic.placement import Node
 from packtrain.elastic.shapes import Chooser, RunShape
@@ -26,7 +26,7 @@ OUTAGE_SECONDS = 2.0  # of one write, after which the storage is suspected of ot
 
 class Lifecycle(enum.Enum):
     WAITING_FOR_NODES = enum.auto()  # the cluster has no room for any layout
-    PLACING_WORKERS = enum.auto()  # until every rank group is up, on a node that is ready
+    PLACING_GROUPS = enum.auto()  # until every rank group is up, on a node that is ready
     FINDING_STATE = enum.auto()  # the agents list their snapshots
     WAITING_FOR_STORAGE = enum.auto()  # no snapshot is left, and the checkpoint cannot be read yet
     STARTING_RANKS = enum.auto()  # until every rank has loaded its state
@@ -68,6 +68,14 @@ class ControllerSettings:
     host_bytes: Callable[[LayoutChoice], int] = lambda _: 0  # that all ranks together take once they start
 
 
+class WaitingCost(NamedTuple):
+    """What the run has lost by keeping its shape, although a faster one was possible."""
+
+    since: float
+    until: float
+    seconds: float  # that the faster shape would have saved between those times
+
+
 @dataclass
 class ControllerState:
     """All that the controller knows. `step` changes a shallow copy, so no field's value is ever changed in place."""
@@ -75,7 +83,7 @@ class ControllerState:
     settings: ControllerSettings
     replicas: tuple[int, int]  # the fewest and the most
     now: float = 0.0
-    lifecycle: Lifecycle = Lifecycle.PLACING_WORKERS
+    lifecycle: Lifecycle = Lifecycle.PLACING_GROUPS
     since: float = 0.0  # when this lifecycle state began, or was last mentioned in the log
 
     # What has been observed.
@@ -97,6 +105,7 @@ class ControllerState:
     # What has been ordered.
     group_nodes: Mapping[int, str] = field(default_factory=dict)  # by number, the node of each of the run's rank groups
     groups_started: int = 0
+    awaited_since: Mapping[int, float] = field(default_factory=dict)  # by number, of the groups that are not up yet
     placement: tuple[int, ...] = ()  # the groups of the present or the next generation, in the order of the ranks
     placed_nodes: tuple[str, ...] = ()  # their nodes
     requested_groups: int = 0  # of the autoscaler
@@ -119,9 +128,7 @@ class ControllerState:
     timed_iterations: int = 0
     typical_seconds: tuple[float, ...] = ()  # of the last few of those
     learned_after: int = 0  # this many of them
-    better_since: float | None = None  # when a faster shape became possible
-    weighed_at: float = 0.0
-    forgone_seconds: float = 0.0  # that it would have saved since
+    waiting_cost: WaitingCost | None = None
     lost_a_group: bool = False  # in the present fault
     failures: tuple[Failure, ...] = ()
 
@@ -134,15 +141,22 @@ class ControllerState:
     device_kind: str | None = None  # that the first ranks had
     used_groups: frozenset[int] = frozenset()  # those that have had ranks
     wants_new_processes: bool = False
-    paused_at: float | None = None  # when the ranks stopped for a planned change
+    paused_at: float | None = None  # when the pause that is being timed began
     pause_seconds: float = 0.0  # that a change of shape takes
     paused_until: float = 0.0  # no rank groups are placed before this
     joins_paused_until: float = 0.0
+    short_since: float | None = None  # when the nodes became too few
     saving_attempts: int = 0
     outage_recorded: bool = False
     refusals_recorded: frozenset[str] = frozenset()
     error: Exception | None = None  # that the run is ending with
     fatal_failure: Failure | None = None
+
+    def copy(self) -> ControllerState:
+        """Return a shallow copy. Every event makes one, and `copy.copy` takes several times as long."""
+        copied = object.__new__(ControllerState)
+        copied.__dict__ = self.__dict__.copy()
+        return copied
 
     @property
     def newest_checkpoint(self) -> int:
@@ -159,8 +173,16 @@ class ControllerState:
         return self.replicas[0] * self.settings.stages
 
     @property
+    def most_groups(self) -> int:
+        return self.replicas[1] * self.settings.stages
+
+    @property
     def storage_is_away(self) -> bool:
         return self.storage_stalled_for > OUTAGE_SECONDS
+
+    @property
+    def can_read_checkpoint(self) -> bool:
+        return self.pending_checkpoint is None and not self.storage_is_away
 
     @property
     def aside(self) -> set[str]:
@@ -185,6 +207,13 @@ class ControllerState:
         return tuple(self.statuses[number] for number in self.placement if number in self.statuses)
 
     @property
+    def groups_not_idle(self) -> list[int]:
+        """The placement's rank groups that have not said that they are done with the present generation."""
+        idle = {each.number for each in self.groups if (each.state, each.generation) == ("idle", self.generation)}
+        return [number for number in self.placement if number not in idle or number in self.lost_groups]
+
+    @property
     def group_loss(self) -> Failure | None:
-        """Why one of the placement's rank groups was lost, if any was."""
-        return next((self.lost_groups[number] for number in self.placement if number in self.lost_groups), None)
+        """Why the placement has lost rank groups, if it has."""
+        losses = [failure for number, failure in self.lost_groups.items() if number in self.placement]
+        return root_cause(losses) if losses else None

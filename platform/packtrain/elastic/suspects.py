@@ -55,6 +55,7 @@ class NodeConduct:
 def is_faster_without(global_size: int, replicas: int, replicas_without: int, slowdown: float) -> bool:
     """Return whether dropping a slow node speeds the run up enough to be worth a resize.
 
-    Every replica waits for the slowest, and an iteration takes as long as the largest share of the batch.
+    An iteration takes as long as the largest share of the batch. `slowdown` is how many times longer it takes with the
+    node than with equal shares at the usual speed, although the node's replica has already been dealt fewer rows.
     """
     return -(-global_size // replicas_without) < WORTH_A_RESIZE * slowdown * -(-global_size // replicas)
