@@ -50,7 +50,7 @@ def read_trace(path: str | Path) -> list[NodeEvent]:
 
 
 def seeded_trace(seed: int, hours: float = 11.4, fewest_nodes: int = 10, most_nodes: int = 32) -> list[NodeEvent]:
-    """Make a trace that resembles the p3 trace. Its changes fall on whole minutes, and any node may be the next to go."""
+    """Make a trace that resembles the p3 trace. Its changes fall on whole minutes, and any node may go next."""
     draw = random.Random(seed)
     names = (f"node{number}" for number in itertools.count(1))
     present = list(itertools.islice(names, (fewest_nodes + most_nodes + 1) // 2))
@@ -99,7 +99,7 @@ def scaled_down(
 ) -> list[NodeEvent]:
     """Cut a stretch from `start` on, and return it as a trace of `seconds` on a cluster of a few nodes.
 
-    The stretch's changes keep their order and their relative times, and come `seconds_between_changes` apart on average.
+    The changes keep their order and their relative times, and come `seconds_between_changes` apart on average.
     A change of several nodes becomes one of two nodes, and a change of one node stays that. A change is cut short
     where it would leave the range of sizes, and is left out if nothing remains of it. The lost nodes keep their place
     in the order of age: if the trace loses its oldest node, so does the small cluster.

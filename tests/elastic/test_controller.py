@@ -4,20 +4,17 @@ import pytest
 
 from packtrain import InputError
 from packtrain.elastic import actions, events
-from packtrain.elastic.groups import NO_ROOM, RankStatus, WorkerSet
+from packtrain.elastic.groups import NO_ROOM, RankStatus
 from packtrain.elastic.placement import Agent
 from packtrain.elastic.state import Lifecycle
 from packtrain.node.messages import Failure, FailureKind, Finish, Heartbeat
-from tests.support.script import Script
+from tests.support.script import Script, no_room
 
 
-def test_a_drain_while_the_workers_start_gets_a_new_placement_and_is_no_fault():
+def test_a_drain_while_the_groups_start_gets_a_new_placement_and_is_no_fault():
     script = Script().report("idle", without="b").change("b", draining=True)
-    assert [action.placement for action in script.did(actions.PlaceWorkers)] == [
-        WorkerSet(1, ("a", "b")),
-        WorkerSet(2, ("a",)),
-    ]
-    script.report("idle", lost={1: Failure(FailureKind.GROUP, None, "a node began to drain")}).list()
+    assert ([each.node for each in script.did(actions.StartGroup)], script.ended_on()) == (["a", "b"], ["b"])
+    script.report("idle", lost={"b": Failure(FailureKind.GROUP, None, "a node began to drain")}).list()
     assert [len(action.groups) for action in script.did(actions.StartRanks)] == [1]
     assert not script.did(actions.RecordFault)
 
@@ -26,15 +23,35 @@ def test_a_run_that_other_runs_keep_beating_to_a_node_moves_on_and_then_waits_wi
     script = Script(names := "abcdefgh", replicas=(1, 1), first_node="c")
     for name in "cdefghab":
         assert script.state.placed_nodes == (name,)
-        lost = {script.state.placement.epoch: Failure(FailureKind.GROUP, None, NO_ROOM)}
-        script.change(name, free_room=0).report("idle", without=names, lost=lost)
+        script.change(name, free_room=0).report("idle", without=names, lost=no_room(name))
     assert (script.state.lifecycle, script.did(actions.RecordFault)) == (Lifecycle.WAITING_FOR_NODES, [])
-    assert len(script.change("e", free_room=1).report("idle").list().did(actions.StartRanks)) == 1
+    assert len(script.change("e", free_room=1).wait(10).report("idle").list().did(actions.StartRanks)) == 1
 
 
-def test_workers_that_do_not_start_although_there_is_room_are_a_fault():
-    script = Script().report("idle", without="ab", lost={1: Failure(FailureKind.GROUP, None, NO_ROOM)})
+def test_two_runs_that_each_got_half_of_the_devices_give_them_back_and_try_again_at_different_times():
+    def tries_again_after(token, taken):
+        script = Script(replicas=(2, 2), first_node=token).change(taken, free_room=0)
+        assert (script.ended_on(), script.did(actions.RecordFault)) == (["a", "b"], [])
+        script.change(taken, free_room=1)
+        while not script.state.group_nodes:
+            script.wait(0.1)
+        return script.state.now
+
+    gaps = [abs(tries_again_after(f"{draw}0", "a") - tries_again_after(f"{draw}1", "b")) for draw in range(10)]
+    assert sum(gap > 1 for gap in gaps) > 5
+    assert max(gaps) < 11
+
+
+def test_groups_that_do_not_start_although_there_is_room_are_a_fault():
+    script = Script().report("idle", without="ab", lost=no_room("ab"))
     assert [each.failure.cause for each in script.did(actions.RecordFault)] == [NO_ROOM]
+
+
+def test_a_group_that_never_answers_is_replaced_but_a_node_may_take_long_to_get_ready():
+    script = Script().change("b", agent=Agent.ANSWERING).report("idle", without="b").wait(3600)
+    assert not script.change("b", agent=Agent.READY).wait(299).did(actions.RecordFault)
+    assert [(each.node, each.fatal) for each in script.wait(2).did(actions.RecordFault)] == [("b", False)]
+    assert [each.number for each in script.wait(0.1).report("idle").list().did(actions.StartRanks)[0].groups] == [1, 3]
 
 
 def test_a_node_that_stops_answering_while_the_snapshots_are_listed_gets_no_ranks():
@@ -42,11 +59,12 @@ def test_a_node_that_stops_answering_while_the_snapshots_are_listed_gets_no_rank
     assert (script.did(actions.StartRanks), script.state.placed_nodes) == ([], ("a",))
 
 
-def test_a_crash_restarts_the_ranks_in_the_same_workers_from_the_snapshot():
+def test_a_crash_restarts_the_ranks_in_the_same_groups_from_the_snapshot():
     script = Script().train().fail(FailureKind.COLLECTIVE, 0).fail(FailureKind.CRASH).report("idle").list(7).list(7)
     ((fault,), (start,)) = script.did(actions.RecordFault), script.did(actions.StartRanks)
     assert (fault.failure.kind, fault.node, fault.fatal) == ("crash", "b", False)
-    assert (start.generation, start.snapshot.iteration, script.did(actions.PlaceWorkers)) == (2, 7, [])
+    assert (start.generation, start.snapshot.iteration, script.ended_on()) == (2, 7, [])
+    assert (start.keep_processes, script.did(actions.StartGroup)) == (True, [])
 
 
 @pytest.mark.parametrize("held", [8, 4])
@@ -70,7 +88,7 @@ def test_a_lost_node_is_named_and_the_run_goes_on_without_it():
     script = Script().train().fail(FailureKind.COLLECTIVE, 0).report("idle", without="b").wait(5)
     script.change("b", agent=Agent.NONE, lost_an_agent=True).list(7, without="b")
     assert str(script.did(actions.RecordFault)[0].failure) == "node b was lost"
-    assert script.state.placement == WorkerSet(2, ("a",))
+    assert (script.state.placed_nodes, script.ended_on()) == (("a",), ["b"])
 
 
 @pytest.mark.parametrize("cause", [FailureKind.MEMORY, FailureKind.ERROR])
@@ -102,11 +120,11 @@ def test_a_stuck_rank_is_restarted_but_not_while_the_aggregator_is_away():
 def test_a_new_node_joins_once_it_has_been_ready_for_a_moment():
     script = Script().train().change("c", agent=Agent.NONE, preparing=False)
     assert script.did(actions.StartAgent) == [actions.StartAgent("c", prepare=True)]
-    assert not script.change("c", agent=Agent.READY, preparing=True).did(actions.FinishIteration)
+    assert not script.change("c", agent=Agent.READY, preparing=True).report("running").did(actions.FinishIteration)
     assert script.wait(1.1).did(actions.FinishIteration) == [
         actions.FinishIteration(Finish(False), "more nodes are ready")
     ]
-    assert script.report("finished").report("idle").state.placement == WorkerSet(2, ("a", "b", "c"))
+    assert script.report("finished").report("idle").state.placed_nodes == ("a", "b", "c")
 
 
 def test_a_resize_shrinks_the_run_and_its_request_to_the_autoscaler():
@@ -126,7 +144,7 @@ def test_a_drain_needs_a_checkpoint_only_if_no_other_node_can_take_the_snapshot(
 def test_below_the_fewest_replicas_the_snapshot_is_saved_and_the_run_waits():
     script = Script(stages=2).train().change("b", draining=True).report("finished").report("idle").list(7)
     assert script.did(actions.RecordWaiting) == [actions.RecordWaiting(replicas=0, fewest=1)]
-    assert set(script.did(actions.SaveSnapshot)[0].holders.values()) == {"a"}
+    assert set(script.did(actions.SaveSnapshot)[0].holders.values()) == {"a", "head"}
     script.tell(events.ProgressSeen(7, 7, 7), events.SnapshotSaved()).wait(30)
     assert (script.state.lifecycle, len(script.did(actions.RecordWaiting))) == (Lifecycle.WAITING_FOR_NODES, 1)
     assert script.change("c").state.placed_nodes == ("a", "c")

@@ -1,5 +1,6 @@
 """The controller's arithmetic: placements, snapshots, hangs, blame and retries."""
 
+import itertools
 from collections import Counter
 
 from hypothesis import given
@@ -9,7 +10,7 @@ from packtrain.checkpoint.snapshot import Snapshot
 from packtrain.checkpoint.state import Progress, Shard
 from packtrain.elastic.faults import Retries, root_cause
 from packtrain.elastic.groups import GroupStatus, RankStatus
-from packtrain.elastic.placement import Agent, Node, choose_nodes, choose_partners
+from packtrain.elastic.placement import choose_nodes
 from packtrain.elastic.snapshots import newest_complete
 from packtrain.elastic.watchdog import Watchdog
 from packtrain.node.messages import Failure, FailureKind, Heartbeat
@@ -40,16 +41,6 @@ def test_nodes_in_use_are_kept():
     assert choose_nodes({"a": 4, "b": 1}, {"b": 1}, 2, 1) == ("a", "b")
 
 
-def test_a_second_copy_goes_to_another_node_that_is_staying():
-    def partners(hosts, spares, draining=()):
-        nodes = {name: Node(name, 1, 0, name in draining, Agent.READY, free_memory=99) for name in (*hosts, *spares)}
-        return choose_partners(4, hosts, nodes, (), {})
-
-    assert partners(["a", "a", "b", "c"], ["head"], {"b"}) == {"a": "c", "b": "c", "c": "a"}
-    assert partners(["a"], ["head"]) == {"a": "head"}
-    assert partners(["a"], []) == {}
-
-
 def test_only_a_snapshot_that_is_complete_for_one_iteration_is_chosen():
     def part(iteration, rank, generation=1):
         return Snapshot(generation, rank, 2, iteration % 2, Progress(iteration), Shard("", 0, ()))
@@ -61,6 +52,20 @@ def test_only_a_snapshot_that_is_complete_for_one_iteration_is_chosen():
     assert [snapshot.progress.iteration for snapshot, _ in newest_complete(held, latest=9).parts] == [5, 5]
     assert [nodes for _, nodes in newest_complete(held, latest=4).parts] == [["a", "b"], ["b"]]
     assert newest_complete({"a": held["a"]}, latest=9) is None
+
+
+def test_any_mixture_of_surviving_copies_is_used_and_the_reading_is_spread_over_them():
+    parts = [Snapshot(1, rank, 7, 0, Progress(4), Shard("", 0, ())) for rank in range(7)]
+    held = {node: [parts[(node - back) % 7] for back in range(3)] for node in range(7)}
+    for lost in itertools.chain(*(itertools.combinations(range(7), count) for count in range(6))):
+        left = {node: each for node, each in held.items() if node not in lost}
+        found = newest_complete(left, latest=4)
+        assert bool(found) == (not any({node, (node + 1) % 7, (node + 2) % 7} <= set(lost) for node in range(7)))
+        if found:
+            holders = found.holders(draining=())
+            assert all(part in left[holders[part.key]] for part in parts)
+    everywhere = newest_complete(dict.fromkeys("abcd", parts), latest=4)
+    assert sorted(Counter(everywhere.holders(draining={"a"}).values()).items()) == [("b", 3), ("c", 2), ("d", 2)]
 
 
 def two_ranks(activity="training", steps=5, **second):
@@ -76,7 +81,7 @@ def watching(iteration_seconds):
 
     def check(ranks, now):
         nonlocal watchdog
-        groups = [GroupStatus(1, 0, "a", generation=1, state="running", ranks=dict(enumerate(ranks)))]
+        groups = [GroupStatus(1, "a", generation=1, state="running", ranks=dict(enumerate(ranks)))]
         watchdog = watchdog.after_seeing(groups, now)
         return watchdog.hang(groups, now, stated=None)
 

@@ -6,6 +6,7 @@ from packtrain.elastic import actions, events
 from packtrain.elastic.controller import MAX_BACKLOG_BYTES
 from packtrain.elastic.placement import Agent
 from packtrain.elastic.state import Lifecycle
+from packtrain.errors import HeadDraining
 from packtrain.node.messages import Failure, FailureKind, Finish
 from tests.support.script import Script
 
@@ -23,7 +24,7 @@ def test_a_node_is_set_aside_at_its_third_fault_and_returns_after_a_wait_that_gr
     assert (script.crash(kind).state.placed_nodes, waits(script)) == (("a",), [("b", 60)])
     assert script.report("running").did(actions.RequestGroups) == [actions.RequestGroups(4)]
     assert not script.wait(55).wait(2).did(actions.FinishIteration)
-    script.wait(5).wait(2).report("finished").report("idle").report("idle").list(7)
+    script.wait(5).report("running").wait(2).report("finished").report("idle").report("idle").list(7)
     assert script.state.placed_nodes == ("a", "b")
     assert waits(script.crash(kind)) == [("b", 60), ("b", 240)]
 
@@ -83,7 +84,7 @@ def test_an_error_on_several_nodes_is_not_tried_again():
 def test_a_lasting_straggler_is_set_aside_if_the_run_is_faster_without_it(nodes, replicas, slowdowns, left):
     script = Script(nodes, replicas).train().tell(events.StragglersSeen(slowdowns)).wait(0).wait(29)
     assert not waits(script)
-    if script.wait(2).did(actions.FinishIteration):
+    if script.wait(2).report("running").did(actions.FinishIteration):
         script.report("finished").report("idle")
     assert ("".join(script.state.placed_nodes), script.did(actions.RecordFault)) == (left, [])
 
@@ -104,13 +105,13 @@ def test_a_killed_node_is_not_waited_for_and_a_slow_one_is():
 def test_second_copies_go_where_there_is_memory_and_a_small_head_turns_nothing_off():
     script = Script("ab", state_bytes=38 * GIB).change("head", free_memory=32 * GIB)
     script.change("a", free_memory=1000 * GIB).change("b", free_memory=1000 * GIB).train()
-    assert script.state.partners == {"a": "b", "b": "a"}
-    assert script.change("b", draining=True).state.partners == {"b": "a"}
+    assert script.state.partners == {"a": ("b",), "b": ("a",)}
+    assert script.change("b", draining=True).state.partners == {"b": ("a",)}
     assert script.did(actions.RecordNoPartner) == [actions.RecordNoPartner("a")]
     script.report("finished").report("idle").report("idle").list(7)
     assert [(start.take_snapshots, start.partners) for start in script.did(actions.StartRanks)] == [(True, {})]
     script.report("running").change("c", room=0, free_room=0, free_memory=200 * GIB)
-    assert script.state.partners == {"a": "c"}
+    assert script.state.partners == {"a": ("c",)}
 
 
 def test_a_drain_takes_a_checkpoint_where_no_node_has_the_memory_for_the_snapshot():
@@ -148,7 +149,7 @@ def test_a_last_checkpoint_that_is_on_its_way_starts_no_ranks():
 def test_a_snapshot_whose_holder_died_while_saving_it_is_saved_from_its_other_copy():
     script = Script().train().tell(events.StopRequested("SIGTERM was received")).wait(0.1).crash()
     script.tell(events.SnapshotSaved()).list(7, without="a")
-    assert [set(action.holders.values()) for action in script.did(actions.SaveSnapshot)][-1] == {"b"}
+    assert [set(action.holders.values()) for action in script.did(actions.SaveSnapshot)][-1] == {"b", "head"}
 
 
 def test_a_draining_head_takes_a_checkpoint_and_does_not_call_the_run_a_success():
@@ -156,6 +157,7 @@ def test_a_draining_head_takes_a_checkpoint_and_does_not_call_the_run_a_success(
     assert script.did(actions.FinishIteration)[0].finish == Finish(checkpoint=True)
     script.tell(events.ProgressSeen(8, 8, 8)).report("finished").report("idle")
     assert "the driver's node is draining" in str(script.done[-1].error)
+    assert isinstance(script.done[-1].error, HeadDraining)
 
 
 def test_a_diverged_state_is_not_saved():
@@ -189,10 +191,10 @@ def test_a_host_that_is_short_of_memory_gets_growing_pauses_and_in_the_end_advic
     script, pauses = Script().train(), []
     killed = Failure(FailureKind.HOST_MEMORY, None, "its node ran short of memory")
     while not script.state.error:
-        epoch = script.state.placement.epoch
-        script.report("running", without="ab", lost={epoch: killed}).wait(15).list(7)
+        started = script.state.groups_started
+        script.report("running", without="ab", lost=dict.fromkeys("ab", killed)).wait(15).list(7)
         pauses.append(0)
-        while not script.state.error and script.state.placement.epoch == epoch:
+        while not script.state.error and script.state.groups_started == started:
             script.wait(1)
             pauses[-1] += 1
     assert {fault.failure.kind for fault in script.did(actions.RecordFault)} == {FailureKind.HOST_MEMORY}
