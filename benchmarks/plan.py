@@ -17,10 +17,10 @@ from benchmarks.turns import bare_ranks, matmuls, race
 from benchmarks.workload import workload
 from packtrain import Recipe
 from packtrain.layout.gpus import named_gpu
+from packtrain.layout.speed_model import Hardware
 from packtrain.model.files import model_config
 from packtrain.node.host import total_memory
 from packtrain.tools.plan.layouts import as_written
-from packtrain.tools.plan.speed_model import Hardware
 
 NAMES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
 SHAPES = {"S": (256, 704, 8, 4, 4), "M": (768, 2048, 4, 12, 4), "L": (1024, 2816, 6, 16, 8)}

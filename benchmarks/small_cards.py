@@ -7,9 +7,9 @@ import sys
 
 from benchmarks.gpu_rehearsal.recipes import gpu_recipes
 from packtrain.layout.gpus import named_gpu
+from packtrain.layout.speed_model import Hardware
 from packtrain.model.trained import trained_config
 from packtrain.tools.plan.command import trace_recipe
-from packtrain.tools.plan.speed_model import Hardware
 
 _QWEN = {"model.quantize": "nf4", "lora.targets": ["q_proj", "k_proj", "v_proj", "o_proj"], "data.seq_len": 2048}
 _QWEN |= {"parallel": {}, "memory.recompute": "full", "batch": {"global_size": 16, "micro_size": 1}}

@@ -5,10 +5,10 @@ import sys
 from packtrain import Recipe
 from packtrain.layout.gpus import named_gpu
 from packtrain.layout.memory import ESTIMATE_ERROR
+from packtrain.layout.speed_model import Hardware
 from packtrain.model.trained import trained_config
 from packtrain.recipe.paths import shipped_recipes
 from packtrain.tools.plan.command import trace_recipe
-from packtrain.tools.plan.speed_model import Hardware
 from packtrain_models.families.presets import PRESETS
 from tests.support.combinations.checks import unexpected_waits
 

@@ -12,12 +12,12 @@ from packtrain.data.order.plan import DataPhase, DataPlan, Standing
 from packtrain.layout.gpus import find_gpu, named_gpu
 from packtrain.layout.memory import most_deferred, needed_memory
 from packtrain.layout.ranks import Layout, check_layout
+from packtrain.layout.speed_model import Hardware, iteration_time
 from packtrain.model.files import model_config
 from packtrain.node.launch import LayoutPlan, RunSpec
 from packtrain.preparation.launch_plans import memory_warnings
 from packtrain.tools.plan import command as tool
 from packtrain.tools.plan.ranges import elasticity_rank
-from packtrain.tools.plan.speed_model import Hardware, iteration_time
 from packtrain_models.families.presets import PRESETS
 
 SEVEN = Recipe.load("llama2-7b-tp1-dp8")

@@ -15,11 +15,11 @@ from packtrain.layout.gpus import named_gpu
 from packtrain.layout.host_memory import host_memory
 from packtrain.layout.memory import needed_memory
 from packtrain.layout.ranks import Layout
+from packtrain.layout.speed_model import Hardware
 from packtrain.model.files import model_config
 from packtrain.model.trained import trained_config
 from packtrain.node.fork_server import Child
 from packtrain.tools.plan import command as tool
-from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.trace import tracing
 from packtrain.tools.plan.trace.matching import CollectiveCall, first_mismatch
 from tests.support.combinations.checks import unexpected_waits

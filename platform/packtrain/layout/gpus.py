@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from packtrain.errors import InputError
@@ -80,3 +81,20 @@ def rated_flops(device_name: str, precision: str) -> float | None:
     """Return the GPU's rated FLOP/s, or None if it is not listed: no MFU is better than a wrong one."""
     gpu = find_gpu(device_name)
     return gpu.flops(precision) if gpu else None
+
+
+def weakest_of(cards: Sequence[Gpu]) -> Gpu:
+    """Return a card with the least of each figure. All ranks wait for the slowest, and any may get the smallest."""
+    name = " or ".join(dict.fromkeys(card.name for card in cards))
+    figures = {key: min(vars(card)[key] for card in cards) for key in vars(cards[0]) if key != "name"}
+    return Gpu(name, **figures)
+
+
+def described_gpu(name: str, memory_bytes: int, capability: int) -> Gpu:
+    """Return the figures of a card that a node reports.
+
+    A card that is not listed is taken for a PCIe card with the rates of its generation's data-centre model.
+    """
+    typical = "V100" if capability < 8 else "A100" if capability == 8 else "H100"
+    rated = find_gpu(name) or replace(named_gpu(typical), name=name, link=named_gpu("A100 PCIe").link)
+    return replace(rated, memory=memory_bytes / 2**30, capability=capability)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 from dataclasses import replace
 
 from packtrain.layout.activations import setting_of, tile_count
 from packtrain.layout.ranks import Layout, accumulation
 from packtrain.layout.stage_memory import RankMemory, StageMemory
-from packtrain.layout.stages import stage_ranks, stage_weights
+from packtrain.layout.stages import StageWeights, stage_ranks, stage_weights
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
@@ -55,17 +56,41 @@ def is_plainly_small(recipe: Recipe, config: ModelConfig, layout: Layout, micro:
 
     An estimate imports torch, and a small run would otherwise spend a good part of its start on that.
     """
+    return generous_bound(recipe, config, layout, micro) < room
+
+
+def generous_bound(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int) -> float:
+    """Return a number of bytes that a rank's tensors stay far below, without importing torch."""
     if config.implementation != "native":  # torch is imported already, and nothing is known of what the layers keep
-        return False
+        return math.inf
     length = recipe.data.seq_len
+    parameters, values_of_a_token = _coarse_sizes(config, length)
+    tokens = micro * length * layout.pipeline
+    return _MOST_BYTES_FOR_A_PARAMETER * parameters + _MOST_BYTES_FOR_A_VALUE * tokens * values_of_a_token
+
+
+@functools.lru_cache(maxsize=64)
+def _coarse_sizes(config: ModelConfig, seq_len: int) -> tuple[int, int]:
+    """Count the parameters, and one token's attention scores and inputs and outputs of matrices."""
     matrices = (spec.shape for spec in config.parameters.values() if len(spec.shape) > 1)
     widths = sum(math.prod(shape[:-1]) + shape[-1] for shape in matrices)
-    scores = sum(work.heads * length for layer in config.architecture.layers for work in layer.attention)
-    tokens = micro * length * layout.pipeline
-    return (
-        _MOST_BYTES_FOR_A_PARAMETER * config.parameter_count + _MOST_BYTES_FOR_A_VALUE * tokens * (widths + scores)
-        < room
-    )
+    scores = sum(work.heads * seq_len for layer in config.architecture.layers for work in layer.attention)
+    return config.parameter_count, widths + scores
+
+
+def least_state_bytes(recipe: Recipe, config: ModelConfig, layout: Layout, device: str, width: int) -> float:
+    """Return a quick lower bound on `rank_memory`: the fullest rank's weights, gradients and optimiser state."""
+    zero = recipe.parallel.zero
+    is_offloaded = recipe.memory.offload and DEVICES[device].has_own_memory
+
+    def state_bytes(stage: StageWeights) -> float:
+        whole = stage.whole
+        partition = stage.partition(layout) if zero else whole
+        optimizer = 0 if is_offloaded else 4 * (partition.slots + partition.trained * (width < 4))
+        gradients = 4 * (partition if zero > 1 else whole).trained
+        return (partition if zero == 3 else whole).bytes(width) + gradients + optimizer
+
+    return max(map(state_bytes, set(stage_weights(config, layout, recipe.data.seq_len))))
 
 
 def _shares_of_the_batch(recipe: Recipe, layout: Layout, micro: int) -> set[int]:

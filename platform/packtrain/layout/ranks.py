@@ -191,22 +191,27 @@ def check_layouts(recipe: Recipe, config: ModelConfig) -> None:
 
 def check_layout(parallel: Parallel, config: ModelConfig) -> None:
     """Raise an `InputError` if the model cannot be split as `parallel` asks."""
-    needs = TrainingNeeds(parallel.tensor, parallel.pipeline, expert=parallel.expert, context=parallel.context)
-    if refusal := config.architecture.refusal(needs):
+    if refusal := layout_refusal(Layout.of(parallel, parallel.expert), config):
         raise InputError(refusal)
+
+
+def layout_refusal(layout: Layout, config: ModelConfig) -> str | None:
+    """Return why the model cannot be split in this way, or None if it can."""
+    needs = TrainingNeeds(layout.tensor, layout.pipeline, expert=layout.expert, context=layout.context)
+    if refusal := config.architecture.refusal(needs):
+        return refusal
     for key, size in config.tensor_limits.items():
-        if parallel.tensor > size:
-            raise InputError(
-                f"parallel.tensor is {parallel.tensor} but the model's {key} is {size}; use {size} or less"
-            )
+        if layout.tensor > size:
+            return f"parallel.tensor is {layout.tensor} but the model's {key} is {size}; use {size} or less"
     layers = config.num_hidden_layers
-    if parallel.pipeline > layers:
-        raise InputError(f"parallel.pipeline is {parallel.pipeline} but the model has {layers} layers; use {layers}")
-    if parallel.expert > (experts := most_expert_ranks(config)):
+    if layout.pipeline > layers:
+        return f"parallel.pipeline is {layout.pipeline} but the model has {layers} layers; use {layers}"
+    if layout.expert > (experts := most_expert_ranks(config)):
         found = (
             f"a layer has {experts} experts; use that many or fewer" if config.routers else "the model has no experts"
         )
-        raise InputError(f"parallel.expert is {parallel.expert} but {found}" + "; remove it" * (not config.routers))
+        return f"parallel.expert is {layout.expert} but {found}" + "; remove it" * (not config.routers)
+    return None
 
 
 def most_expert_ranks(config: ModelConfig) -> int:

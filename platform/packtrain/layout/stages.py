@@ -122,7 +122,7 @@ def stage_weights(config: ModelConfig, layout: Layout, seq_len: int) -> list[Sta
     return _stage_weights(config, AxisPosition(layout.tensor, 0), layout.expert, layout.pipeline, seq_len)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=4096)
 def _stage_weights(config: ModelConfig, tensor: AxisPosition, expert: int, pp: int, seq_len: int) -> list[StageWeights]:
     sizes = _sizes(config, tensor, expert)
 

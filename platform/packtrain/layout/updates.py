@@ -13,6 +13,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.parameters import ParameterTable, Shape
 from packtrain_models.placement import AxisPosition
 
+NEWTON_SCHULZ_STEPS = 5  # of the Newton-Schulz iteration
 EXPERTS_AT_ONCE = 1 << 24  # elements; one small expert at a time would leave a GPU idle
 # The fp32 tensors of its weight's size that a user's optimiser is taken to make. The gathering's messages need fewer.
 _USERS_TEMPORARIES = 3
@@ -86,3 +87,9 @@ def update_bytes(table: ParameterTable, units: Sequence[UpdateUnit], width: int)
         return width * max(3 * size + grams, 4 * size)
 
     return max(map(bytes_for, units), default=0)
+
+
+def orthogonalising_flops(shape: Shape) -> int:
+    """Return the FLOPs of the Newton-Schulz iteration for a matrix, or a stack of matrices, of this shape."""
+    short, long = sorted(shape[-2:])
+    return math.prod(shape[:-2]) * NEWTON_SCHULZ_STEPS * 2 * short**2 * (2 * long + short)

@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from packtrain.layout.updates import NEWTON_SCHULZ_STEPS
 from packtrain.plugins.optimizers import AdamW, ByMatrix, Partitioned, Stretches, Whole
-from packtrain_models.parameters import Shape, TensorSpec
+from packtrain_models.parameters import TensorSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 MOMENTUM = 0.95
-_STEPS = 5  # of the Newton-Schulz iteration
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 _EPS = 1e-7
 _ADAMW_RMS = 0.2  # of a typical update
@@ -59,14 +59,8 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
     norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True, dtype=torch.float32)
     x.div_(norms.clamp(min=_EPS))
     linear, cubic, quintic = _COEFFICIENTS
-    for _ in range(_STEPS):
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = product(None, x, x.mT, 0.0, 1.0)
         x = product(x, product(gram, gram, gram, cubic, quintic), x, linear, 1.0)
     x.mul_(_ADAMW_RMS * math.sqrt(x.shape[2]))
     return x.mT if is_tall else x
-
-
-def orthogonalising_flops(shape: Shape) -> int:
-    """Return the FLOPs of the Newton-Schulz iteration for a matrix, or a stack of matrices, of this shape."""
-    short, long = sorted(shape[-2:])
-    return math.prod(shape[:-2]) * _STEPS * 2 * short**2 * (2 * long + short)

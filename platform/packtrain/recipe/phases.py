@@ -17,6 +17,8 @@ MOST_PHASES = 1000
 LENGTH_KEYS = ("train.iterations", "train.tokens", "train.epochs")
 # These decide only how fast the run goes. Where a phase changes one, or the RoPE settings, the ranks start anew.
 LAYOUT_KEYS = (*(f"parallel.{key}" for key in Parallel.model_fields), *(f"memory.{key}" for key in Memory.model_fields))
+# With `parallel.devices`, the run chooses those of these keys that the recipe omits.
+CHOOSABLE_KEYS = tuple(key for key in LAYOUT_KEYS if key not in ("parallel.devices", "parallel.accelerators"))
 ROPE_KEYS = tuple(
     f"model.config.{key}" for key in ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
 )

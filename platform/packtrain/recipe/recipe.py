@@ -13,7 +13,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, ValidationError, model_validator
+from pydantic import (
+    Field,
+    PrivateAttr,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    field_serializer,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from packtrain.errors import InputError
@@ -22,7 +29,7 @@ from packtrain.recipe.evaluation import Evaluation
 from packtrain.recipe.inputs import INPUT_KEYS
 from packtrain.recipe.learning import ObjectiveSection, Optim
 from packtrain.recipe.paths import anchor_paths, find_recipe
-from packtrain.recipe.phases import LAYOUT_KEYS, MOST_PHASES, SOURCE_KEY, Phase, refusal
+from packtrain.recipe.phases import CHOOSABLE_KEYS, LAYOUT_KEYS, MOST_PHASES, SOURCE_KEY, Phase, refusal
 from packtrain.recipe.sections import (
     LARGEST_BATCH,
     ONE_LENGTH,
@@ -47,7 +54,12 @@ from packtrain.storage.location import Location
 
 Overrides = Iterable[str] | Mapping[str, Any]
 # Overriding one key of a set drops the others, so that `model.preset=tiny` works on any recipe.
-_ALTERNATIVES = (("model", {"source", "preset"}), ("train", {"iterations", "tokens", "epochs"}))
+_ALTERNATIVES = (
+    ("model", {"source", "preset"}),
+    ("train", {"iterations", "tokens", "epochs"}),
+    ("parallel", {"devices", "data"}),
+)
+_LAYOUT_SECTIONS = ("parallel", "memory")
 UNCONVERTED = "unconverted"  # the key under which `convert` lists the settings that it could not carry over
 _STORED_WITHOUT_A_VERSION = {"defaults_version": 1}
 _MOST_TOKENS = (1 << 31) - (1 << 16)  # of a micro-batch, with room for its padding
@@ -135,6 +147,30 @@ class Recipe(Section):
             )
         return self
 
+    @field_serializer(*_LAYOUT_SECTIONS, mode="wrap")
+    def _without_open_keys(self, section: Section, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave the open keys out of a dump. Written with their defaults, they would be read back as stated."""
+        values = {key: value for key, value in dump(section).items() if key != "accelerators" or value}
+        if self.parallel.devices or any(phase.set.get("parallel.devices") for phase in self.phases):
+            return {key: value for key, value in values.items() if key in section.model_fields_set}
+        return values
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and super().__eq__(other) and self.open_keys == other.open_keys
+
+    @property
+    def open_keys(self) -> frozenset[str]:
+        """The dotted keys of `parallel` and `memory` that the run chooses: none without `parallel.devices`."""
+        if self.parallel.devices is None:
+            return frozenset()
+        stated = {f"{name}.{key}" for name in _LAYOUT_SECTIONS for key in getattr(self, name).model_fields_set}
+        return frozenset(CHOOSABLE_KEYS) - stated
+
+    def layout_settings(self) -> dict[str, Any]:
+        """Return every key of `parallel` and `memory` in its dotted form, with None for an open one."""
+        values = dotted({name: getattr(self, name).model_dump(mode="json") for name in _LAYOUT_SECTIONS})
+        return values | dict.fromkeys(self.open_keys)
+
     @property
     def micro_size(self) -> int | Literal["auto"]:
         """`batch.micro_size`, or 1 where an exact run has no sources to choose it by.
@@ -202,7 +238,8 @@ class Recipe(Section):
     @property
     def restarts(self) -> list[int]:
         """The first iteration of each phase that needs new ranks, since it changes the layout or the model."""
-        settings = [(start, (each.parallel, each.memory, each.model)) for start, each in self.by_phase().items()]
+        phases = self.by_phase().items()
+        settings = [(start, (each.parallel, each.memory, each.open_keys, each.model)) for start, each in phases]
         return [start for (_, before), (start, after) in itertools.pairwise(settings) if before != after]
 
     def with_layout_of(self, iteration: int) -> Recipe:
@@ -299,7 +336,7 @@ class Recipe(Section):
 def _layout_problem(recipe: Recipe, largest_batch: int) -> str | None:
     """Return what is wrong with the layout in the recipe of one phase, or None."""
     parallel = recipe.parallel
-    if parallel.replicas[0] > parallel.in_whole_steps(largest_batch):
+    if parallel.devices is None and parallel.replicas[0] > parallel.in_whole_steps(largest_batch):
         return (
             f"parallel.data asks for {parallel.replicas[0]} replicas but batch.global_size is {largest_batch}; "
             "use at most that many, or a larger batch"
@@ -347,12 +384,18 @@ def dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _raw(recipe: Recipe) -> dict[str, Any]:
     """Return the recipe as plain values that may be changed, with any in-memory dataset still in its place."""
-    raw = recipe.model_dump(mode="json")
+    raw = recipe.model_dump(mode="json") | _stated_layout(recipe, _LAYOUT_SECTIONS)
     raw["data"]["sources"] = [dict(source) for source in recipe.data.sources]
     if isinstance(recipe.data.validation, tuple):
         raw["data"]["validation"] = [dict(source) for source in recipe.data.validation]
     raw["phases"] = [{"start": phase.start, "set": dict(phase.set)} for phase in recipe.phases]
     return raw
+
+
+def _stated_layout(recipe: Recipe, names: Iterable[str]) -> dict[str, Any]:
+    """Return only the stated keys of `parallel` and `memory`, so that setting `parallel.devices` opens the others."""
+    sections = (name for name in names if name in _LAYOUT_SECTIONS)
+    return {name: getattr(recipe, name).model_dump(mode="json", exclude_unset=True) for name in sections}
 
 
 def _bad_key(path: KeyPath, problem: str) -> PydanticCustomError:
@@ -363,7 +406,7 @@ def _bad_key(path: KeyPath, problem: str) -> PydanticCustomError:
 def _with_changes(recipe: Recipe, phase: Phase, place: KeyPath) -> Recipe:
     names = {key.partition(".")[0] for key in phase.set}
     known = len(recipe.data.sources)
-    raw = recipe.model_dump(mode="json", include=names - {"data"})
+    raw = recipe.model_dump(mode="json", include=names - {"data"}) | _stated_layout(recipe, names)
     added = sorted(
         {int(found[1]) for key in phase.set if (found := SOURCE_KEY.fullmatch(key)) and int(found[1]) >= known}
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import difflib
 import json
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -342,7 +343,13 @@ class Batch(Section):
 MOST_CONTEXT_RANKS = 4096
 
 
+def _as_a_range(size: int | tuple[int, int]) -> tuple[int, int]:
+    return size if isinstance(size, tuple) else (size, size)
+
+
 class Parallel(Section):
+    """With `devices`, a key that the recipe omits is open: it reads as its default here, and the run chooses it."""
+
     devices: Count | tuple[Count, Count] | None = None
     accelerators: tuple[Text, ...] = ()
     tensor: Count = 1
@@ -362,23 +369,62 @@ class Parallel(Section):
     @property
     def replicas(self) -> tuple[int, int]:
         """The fewest and the most replicas that the run may have. Both are multiples of `expert`."""
-        fewest, most = self._stated_replicas
+        if self.devices is not None:  # at the stated sizes; a chosen layout may have larger replicas, and so fewer
+            replica = self.tensor * self.context * self.pipeline
+            return self.device_range[0] // replica, self.device_range[1] // replica
+        fewest, most = _as_a_range(self.data)
         return self.in_whole_steps(fewest), most - most % self.expert
-
-    @property
-    def _stated_replicas(self) -> tuple[int, int]:
-        return self.data if isinstance(self.data, tuple) else (self.data, self.data)
 
     def in_whole_steps(self, replicas: int) -> int:
         """Round a number of replicas up to a multiple of `expert`."""
         return replicas + -replicas % self.expert
 
+    @field_validator("accelerators", mode="before")
+    @classmethod
+    def _one_accelerator(cls, raw: Any) -> Any:
+        return [raw] if isinstance(raw, str) else raw
+
+    @property
+    def device_range(self) -> tuple[int, int]:
+        """The fewest and the most devices that the run may have, whether the recipe counts devices or replicas.
+
+        With `devices`, both are multiples of the product of the sizes that the recipe states.
+        """
+        replica = self.tensor * self.context * self.pipeline
+        if self.devices is None:
+            return replica * self.replicas[0], replica * self.replicas[1]
+        fewest, most = _as_a_range(self.devices)
+        step = replica * self.expert
+        return fewest + -fewest % step, most - most % step
+
+    def most_devices_on(self, cores: int) -> int:
+        """Return how many CPU ranks the run may have on one machine with this many cores.
+
+        A range of `devices` stops at the cores, but its minimum always runs. A stated number of replicas is kept.
+        """
+        fewest, most = self.device_range
+        return most if self.devices is None else max(fewest, min(most, cores))
+
+    def _check_the_devices(self, devices: int | tuple[int, int]) -> None:
+        if "data" in self.model_fields_set:
+            raise ValueError("has both devices and data; keep devices, from which the number of replicas follows")
+        if self.device_range[0] > self.device_range[1]:
+            sizes = {axis: getattr(self, axis) for axis in ("tensor", "context", "pipeline", "expert")}
+            stated = " x ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1)
+            raise ValueError(
+                f"devices is {list(devices) if isinstance(devices, tuple) else devices}, but {stated} needs a multiple "
+                f"of {math.prod(sizes.values())} devices; use parallel.devices={self.device_range[0]}, or remove a size"
+            )
+
     @model_validator(mode="after")
     def _can_work(self) -> Self:
-        fewest, most = self._stated_replicas
-        if fewest > most:
-            raise ValueError(f"data is {[fewest, most]} but means [min, max]; use {[most, fewest]}")
-        if self.replicas[0] > self.replicas[1]:
+        for key, value in (("devices", self.devices), ("data", self.data)):
+            if isinstance(value, tuple) and value[0] > value[1]:
+                raise ValueError(f"{key} is {list(value)} but means [min, max]; use {sorted(value)}")
+        fewest, most = _as_a_range(self.data)
+        if self.devices is not None:
+            self._check_the_devices(self.devices)
+        elif self.replicas[0] > self.replicas[1]:
             raise ValueError(
                 f"expert is {self.expert}, so the replicas come in multiples of that, but data is "
                 f"{most if fewest == most else [fewest, most]}; use parallel.data={self.replicas[0]}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
 from packtrain.errors import InputError
 from packtrain.layout.gpus import Gpu, find_gpu, named_gpu
@@ -15,10 +14,3 @@ def one_gpu(name: str) -> Gpu:
     if len(kinds := dict.fromkeys(found.name for word in words if (found := find_gpu(word)))) > 1:
         raise InputError(f"--gpu {name} names {' and '.join(kinds)}; name one, or for `plan` separate them with commas")
     return named_gpu(name)
-
-
-def weakest_of(cards: Sequence[Gpu]) -> Gpu:
-    """Return a card with the least of each figure. All ranks wait for the slowest, and any may get the smallest."""
-    name = " or ".join(dict.fromkeys(card.name for card in cards))
-    figures = {key: min(vars(card)[key] for card in cards) for key in vars(cards[0]) if key != "name"}
-    return Gpu(name, **figures)

@@ -35,8 +35,8 @@ def timeline(recipe: Recipe) -> SettingsTimeline:
 
 def top_settings(recipe: Recipe) -> Settings:
     """Return the recipe's top-level values of the keys that a phase can change, whatever its phases say."""
-    sections = {"batch", "optim", "objective", "train", "moe", "parallel", "memory"}
-    values = dotted(recipe.model_dump(mode="json", include=sections))
+    sections = {"batch", "optim", "objective", "train", "moe"}
+    values = dotted(recipe.model_dump(mode="json", include=sections)) | recipe.layout_settings()
     values["data.seq_len"] = recipe.data.seq_len
     settings: Settings = {key: values[key] for key in CHANGEABLE if key not in (*LENGTH_KEYS, *ROPE_KEYS)}
     settings[LENGTH] = next(((key, values[key]) for key in LENGTH_KEYS if values[key]), (LENGTH_KEYS[0], None))

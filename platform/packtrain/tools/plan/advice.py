@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from packtrain.errors import InputError
+from packtrain.layout.speed_model import Hardware
 from packtrain.model.trained import trained_config
 from packtrain.recipe.recipe import Recipe
 from packtrain.tools.plan.layouts import MOST_DEVICES, any_fits, leanest_layouts
-from packtrain.tools.plan.speed_model import Hardware
 from packtrain_models.config import ModelConfig
 
 _GIB = 2**30

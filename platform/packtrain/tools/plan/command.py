@@ -8,15 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from packtrain.errors import InputError
-from packtrain.layout.gpus import find_gpu
+from packtrain.layout.gpus import find_gpu, weakest_of
 from packtrain.layout.memory import needed_memory
 from packtrain.layout.ranks import Layout
+from packtrain.layout.speed_model import Hardware
 from packtrain.model.files import model_config
 from packtrain.model.trained import trained_config
 from packtrain.recipe.recipe import Recipe
-from packtrain.tools.gpu_names import one_gpu, weakest_of
+from packtrain.tools.gpu_names import one_gpu
 from packtrain.tools.plan import advice, layouts, lengths, restarts
-from packtrain.tools.plan.speed_model import Hardware
 from packtrain.tools.plan.teacher import plan_the_teacher
 from packtrain.tools.plan.trace import tracing
 from packtrain_models.config import ModelConfig

@@ -19,11 +19,11 @@ from packtrain.layout.memory import (
     surely_needed,
 )
 from packtrain.layout.ranks import Layout, check_layout, most_expert_ranks
+from packtrain.layout.speed_model import Hardware, iteration_time
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS, MOST_CONTEXT_RANKS, Memory, Parallel
 from packtrain.tools.plan.ranges import AtASize, elasticity_rank, with_a_range, with_its_smallest_size
-from packtrain.tools.plan.speed_model import Hardware, iteration_time
 from packtrain_models.architecture import TrainingNeeds
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES

@@ -6,6 +6,7 @@ from typing import Any
 
 from packtrain.data.step_source import step_source_of
 from packtrain.layout.memory import BYTES_PER_VALUE, rank_memory
+from packtrain.layout.speed_model import Hardware
 from packtrain.layout.teacher import teacher_layout
 from packtrain.metrics.log import Log
 from packtrain.plugins.objectives import load_objective
@@ -13,7 +14,6 @@ from packtrain.preparation.prepared_run import prepare_with_bar
 from packtrain.preparation.scorer import PreparedScorer
 from packtrain.recipe.recipe import Recipe
 from packtrain.tools.plan import layouts
-from packtrain.tools.plan.speed_model import Hardware
 from packtrain_models.config import ModelConfig
 
 

@@ -18,14 +18,14 @@ from packtrain.layout.gpus import Gpu
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.ranks import Layout, accumulation
 from packtrain.layout.stages import WeightCounts, stage_layers, stage_weights
-from packtrain.layout.updates import units_of_a_rank
-from packtrain.plugins.muon import orthogonalising_flops
+from packtrain.layout.updates import orthogonalising_flops, units_of_a_rank
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.architecture import MemorySetting
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.placement import AxisPosition, even_split
 
+THREAD_SCALING = 0.85  # a CPU rank's speed grows with this power of its threads
 _OF_RATED = 0.8  # the share of a memory's or a link's rated bandwidth that real transfers get
 _NEVER_HIDDEN = 0.15  # of traffic that overlaps computing: its kernels take processors, and its end sticks out
 _ORTHOGONALISING_RATE = 0.6  # of the peak FLOP/s; assumed
@@ -131,7 +131,7 @@ class Hardware:
         if self.device != "cpu":
             return self
         ranks = -(-layout.world_size // self.nodes)
-        share = self.per_node / ranks if ranks > self.per_node else (self.per_node // ranks) ** 0.85
+        share = self.per_node / ranks if ranks > self.per_node else (self.per_node // ranks) ** THREAD_SCALING
         rates = {key: getattr(self, key) * share for key in ("matmul", "attention", "bandwidth", "link")}
         return replace(
             self,
