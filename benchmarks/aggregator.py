@@ -11,7 +11,7 @@ import psutil
 
 from packtrain.cluster.connection import Connection
 from packtrain.cluster.orders import pack_report
-from packtrain.elastic.groups import GroupStatus, RankStatus, WorkerSet
+from packtrain.elastic.groups import GroupStatus, RankStatus
 from packtrain.layout.ranks import Layout
 from packtrain.metrics.fields import TIMERS
 from packtrain.metrics.records import GroupRecords, RankRecord
@@ -29,7 +29,7 @@ def report(aggregator, iteration):
         beats = {
             rank: RankStatus(rank, Heartbeat("training", iteration, False, "forward (llama.py:1)")) for rank in ranks
         }
-        status = GroupStatus(1, group, f"{group:056x}", 1, ("127.0.0.1", 1), "lo", (), 1, "running", beats)
+        status = GroupStatus(group, f"{group:056x}", 1, ("127.0.0.1", 1), "lo", (), True, 1, "running", beats)
         phases = dict.fromkeys(TIMERS, 1.0)
         records = [RankRecord(n, status.node, LAYOUT, shared, 9, 9, 9, 1e3, phases, 1.0, 9, 1e15, 9) for n in ranks]
         aggregator.report.remote(pack_report(status, [(1, GroupRecords.of(records))]))
@@ -41,7 +41,7 @@ def main():
         from packtrain.cluster.channel import Channel
 
         channel, delays = Channel("simulated"), []
-        channel.order(placement=WorkerSet(1, ()))
+        channel.order(groups=frozenset(range(LAYOUT.groups)))
         while not channel.orders.replay:
             channel.receive()
         (actor,) = (process for process in descendants(psutil.Process().pid) if "ray::Aggregator" in title(process))

@@ -19,6 +19,26 @@ DRAIN_NOTICE = 15  # seconds until the node is taken away
 PATIENCE = 45  # seconds that stock is given to notice a stopped rank
 
 
+def measure_stall(present_run, act, replicas):
+    """Act in the middle of an iteration. Return the stall, and the number of iterations that are repeated."""
+    time.sleep(0.5 * present_run().advance(3)["iteration_ms"] / 1000)
+    since, seen = time.time(), {}
+    act()
+    run = present_run()
+
+    def restarted():
+        seen.update({record["time"]: record for record in run.metrics()})  # a rollback takes lines away
+        return next((e for e in run.events("layout", since) if len(e["ranks"]) == replicas), None)
+
+    layout = run.until(restarted, "restart", 300)
+    run.advance(1, dp=replicas)
+    records = run.metrics()
+    after = next(record for record in records if record["time"] > layout["time"])
+    seen |= {record["time"]: record for record in records}
+    before = seen[max(moment for moment in seen if moment < layout["time"])]
+    return after["time"] - after["iteration_ms"] / 1000 - before["time"], before["iteration"] + 1 - after["iteration"]
+
+
 class Trial:
     def __init__(self, stock, cluster, scratch):
         self.stock, self.cluster, self.scratch, self.results = stock, cluster, scratch, {}
@@ -38,20 +58,7 @@ class Trial:
         self.run = Driver(self.recipe, self.scratch, self.cluster.environment, command=command)
 
     def measure(self, name, act, replicas):
-        time.sleep(0.5 * self.run.advance(3)["iteration_ms"] / 1000)  # the middle of an iteration
-        since, seen = time.time(), {}
-        act()
-
-        def restarted():
-            seen.update({record["time"]: record for record in self.run.metrics()})  # a rollback takes lines away
-            return next((e for e in self.run.events("layout", since) if len(e["ranks"]) == replicas), None)
-
-        layout = self.run.until(restarted, f"restart after {name}", 300)
-        before = seen[max(moment for moment in seen if moment < layout["time"])]
-        self.run.advance(1, dp=replicas)
-        after = next(record for record in self.run.metrics() if record["time"] > layout["time"])
-        stall = after["time"] - after["iteration_ms"] / 1000 - before["time"]
-        self.results[name] = stall, before["iteration"] + 1 - after["iteration"]
+        self.results[name] = stall, _ = measure_stall(lambda: self.run, act, replicas)
         print(
             f"{'stock' if self.stock else 'packtrain'}, {name}: {stall:.1f} s, {self.results[name][1]} repeated",
             flush=True,

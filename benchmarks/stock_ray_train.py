@@ -1,4 +1,4 @@
-"""The baseline in `benchmarks.faults`: Ray Train's elastic trainer, Transformers' Llama and DDP, used as documented.
+"""The baseline in `faults` and `spot_cluster`: Ray Train's elastic trainer, Transformers' Llama and DDP, used as documented.
 
 It takes a recipe for the model's shape and the batch, and appends to metrics.jsonl and events.jsonl.
 """
@@ -17,8 +17,6 @@ import torch
 
 from packtrain import Recipe
 from packtrain.model.files import model_config
-
-CHECKPOINT_EVERY = 20
 
 
 def append(path, **entry):
@@ -58,7 +56,7 @@ def loop(settings):
         adam.zero_grad()
         if rank == 0:
             append(folder / "metrics.jsonl", iteration=iteration, dp=size, iteration_ms=1000 * (time.time() - started))
-        if iteration % CHECKPOINT_EVERY == 0:
+        if iteration % settings["checkpoint_every"] == 0:
             with tempfile.TemporaryDirectory() as path:
                 state = {"model": model.state_dict(), "adam": adam.state_dict(), "iteration": iteration}
                 torch.save(state, Path(path) / "state.pt")
@@ -74,12 +72,13 @@ if __name__ == "__main__":
         train_loop_config={
             "dir": recipe.run.dir,
             "model": shape,
+            "checkpoint_every": recipe.checkpoint.every,
             "batch": (recipe.batch.global_size, recipe.data.seq_len),
         },
         scaling_config=ray.train.ScalingConfig(
             num_workers=recipe.parallel.replicas, elastic_resize_monitor_interval_s=2
         ),
         run_config=ray.train.RunConfig(
-            "stock", recipe.run.dir, failure_config=ray.train.FailureConfig(max_failures=-1)
+            "stock", recipe.run.dir, failure_config=ray.train.FailureConfig(max_failures=-1), checkpoint_config=ray.train.CheckpointConfig(num_to_keep=3)
         ),
     ).fit()

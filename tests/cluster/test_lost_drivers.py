@@ -116,18 +116,15 @@ def test_a_node_lost_with_all_of_its_copies_costs_at_most_the_interval(start, en
         nodes = cluster.add(1, 4)
         driver = start(recipe, cluster)
         driver.until(lambda: len(driver.events("checkpoint")) >= 2, "two checkpoints")
-        for node in nodes[:2]:  # of three copies, one is left
-            cluster.kill(node)
+        cluster.kill(*nodes[:2])  # of three copies, one is left
         assert driver.event("resumed")["source"] == "snapshot"
         nodes = nodes[2:] + cluster.add(1, 2)
         driver.advance(1, dp=4)
         driver.event("checkpoint", time.time())
         time.sleep(4)
         before, since = driver.metrics(), time.time()
-        for process in (each for node in nodes[:3] for each in descendants(cluster.nodes[node].pid)):
-            kill(process.pid)
-        for process in [each for each in descendants(cluster.head.pid) if "ray::NodeAgent" in title(each)]:
-            kill(process.pid)
+        cluster.kill(*nodes)
+        cluster.add(1)
         layout = driver.event("layout", since, source="checkpoint")
         assert since - before[layout["iteration"] - 2]["time"] < 8
         driver.advance(2)

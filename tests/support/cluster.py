@@ -14,6 +14,7 @@ from typing import NamedTuple
 import psutil
 
 from packtrain.cluster.local_node import PRIVATE, LocalNode
+from packtrain.recipe import yaml_file
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.journal import read_lines
 from packtrain.storage.location import Location
@@ -101,12 +102,13 @@ class Cluster:
         self.made_with |= {node.wait()["node_id"]: (cpus, options) for node in nodes}
         return [node.wait()["node_id"] for node in nodes]
 
-    def kill(self, node_id):
+    def kill(self, *node_ids):
         """As a preemption does: every process at once, and no goodbye."""
-        node = self.nodes.pop(node_id)
-        for process in descendants(node.pid):
+        nodes = [self.nodes.pop(node_id) for node_id in node_ids]
+        for process in [process for node in nodes for process in descendants(node.pid)]:
             kill(process.pid)
-        node.close()
+        for node in nodes:
+            node.close()
 
     def drain(self, node_id, seconds):
         command = [sys.executable, "-m", "ray.scripts.scripts", "drain-node", "--address", self.address]
@@ -138,12 +140,12 @@ class Driver:
     """`packtrain train` as a process of its own."""
 
     def __init__(
-        self, recipe, scratch, environment=(), prefix=(), arguments=(), command=("-m", "packtrain", "train"), **options
+        self, recipe, scratch, environment=(), prefix=(), arguments=(), command=("-m", "packtrain", "train"), left_out=None, **options
     ):
-        """`options` are Popen's."""
+        """`left_out` names keys that the recipe's file is not to have. `options` are Popen's."""
         self.folder = RunFolder(Location.of(recipe.run.dir))
         self.log, path = Path(scratch) / f"driver-{time.time_ns()}.log", Path(scratch) / "recipe.yaml"
-        path.write_text(recipe.to_yaml())
+        path.write_text(yaml_file.dump(recipe.model_dump(mode="json", exclude_none=True, exclude=left_out)))
         self.started = time.time()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
