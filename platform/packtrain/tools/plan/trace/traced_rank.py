@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import queue
@@ -81,7 +82,15 @@ def _trace(plan: LayoutPlan, number: int, gpu: Gpu | None) -> dict[str, Any]:
         size: local_share(_with_fields(_full_samples(plan, size, packed), plan, mesh), plan, mesh, plan.tiles(1))
         for size in {micro_size, *sizes}
     }
-    link: Any = SimpleNamespace(steps=0, activity="", finish=None, replicated=queue.SimpleQueue(), send=lambda _: None)
+    link: Any = SimpleNamespace(
+        steps=0,
+        activity="",
+        finish=None,
+        replicated=queue.SimpleQueue(),
+        send=lambda _: None,
+        until_closed=contextlib.ExitStack(),
+        is_released=False,
+    )
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with mode, observer:
         rank = Rank(link, plan, RankSpec(number, ("", 0), Path()), mesh)
