@@ -50,6 +50,7 @@ class MemorySetting:
     offloads: bool = False  # whether the layers' inputs are offloaded to host memory
     top_classes: int = 0  # the log-probabilities that a scorer gives each token: its top k ids, and one for the rest
     scores_first: bool = False  # the objective sees every token's score, and the backward pass makes the logits again
+    leaves: int | None = None  # in exact mode, the shares that the tensor-parallel group cuts each layer into
 
     @property
     def place(self) -> Place:
@@ -176,6 +177,10 @@ class Architecture(Protocol):
     @property
     def takes_tiles(self) -> bool:
         """This is true if the model's blocks can compute a long sample one tile at a time."""
+
+    @property
+    def takes_leaves(self) -> bool:
+        """This is true if a rank can compute several ranks' shares of each block in turn, as exact mode may ask."""
 
     @property
     def logits(self) -> LogitRule:

@@ -86,6 +86,7 @@ class TransformersModel:
     load_code: Callable[[], object] | None = None  # registers the user's own model in this process
     mixes_tokens_in: str | None = None  # names whatever mixes tokens besides Packtrain's attention
     takes_tiles: bool = False
+    takes_leaves = False
     short_length: int = 0  # the model sees each of a pair's documents whole
 
     @property

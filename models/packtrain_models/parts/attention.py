@@ -67,6 +67,7 @@ class Attention(Sublayer):
     norms_span_heads: bool = False  # the two norms are over all heads together
     fused: bool = False  # the three projections are stored as one tensor
     takes_tiles = True
+    takes_leaves = True
 
     def linear_layers(self) -> Sequence[Sequence[str]]:
         inputs = ["qkv"] if self.fused else ["q", "k", "v"]

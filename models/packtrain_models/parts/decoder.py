@@ -91,6 +91,12 @@ class Decoder:
     def takes_tiles(self) -> bool:
         return all(block.mixer.attention and all(part.takes_tiles for part in block) for block in self.layers)
 
+    @functools.cached_property
+    def takes_leaves(self) -> bool:
+        norms = (norm for block in self.layers for part in block for norm in (part.before, part.after) if norm)
+        has_own_norms = all(isinstance(norm, Norm) for norm in (*norms, self.final_norm))
+        return has_own_norms and all(part.takes_leaves for block in self.layers for part in block)
+
     def refusal(self, use: TrainingNeeds) -> str | None:
         if use.context > 1 and not self.takes_tiles:
             name = next(part.name for block in self.layers for part in block if not part.takes_tiles)

@@ -29,6 +29,7 @@ class SparseMlp(Sublayer):
     shared: Mlp | None = None  # every token goes through it too, behind a gate of its own
     activation: Gate = field(default_factory=Gate)
     takes_tiles = True
+    takes_leaves = True
 
     @property
     def columns(self) -> Units:

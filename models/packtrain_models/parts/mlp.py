@@ -29,6 +29,10 @@ class Mlp(Sublayer):
         """Tensor parallelism divides these inner columns."""
         return Units(self.inner_size, aligned=True)
 
+    @property
+    def takes_leaves(self) -> bool:
+        return not self.activation.tensors()  # autograd would add up the leaves' gradients of those, and round them
+
     def linear_layers(self) -> Sequence[Sequence[str]]:
         inputs = ["gate_up"] if self.fused else ["gate", "up"]
         return [f"{self.name}.{projection}_proj" for projection in inputs], [f"{self.name}.down_proj"]

@@ -48,6 +48,11 @@ class Sublayer(abc.ABC):
         """Maps config keys to the sizes that the tensor-parallel size must not exceed."""
 
     @property
+    def takes_leaves(self) -> bool:
+        """Whether the sublayer's module computes all of `Execution.leaves`, and not only the first."""
+        return False
+
+    @property
     def attention(self) -> Sequence[AttentionWork]:
         return ()
 
