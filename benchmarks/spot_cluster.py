@@ -33,7 +33,9 @@ def replay(events, seconds, most_nodes, is_stock):
         settings = {"train.iterations": 100_000, "data.validation": 0, "batch.global_size": 256}
         # Stock loses whatever follows its last checkpoint, and this model's is cheap, so it writes one at each iteration.
         settings |= {"checkpoint": {"every": 1} if is_stock else {}, "run.dir": Path(scratch) / "run"}
-        recipe = Recipe.load("quickstart", settings | {"parallel": {"data" if is_stock else "devices": [1, most_nodes]}})
+        recipe = Recipe.load(
+            "quickstart", settings | {"parallel": {"data" if is_stock else "devices": [1, most_nodes]}}
+        )
         names = [event.node for event in events if event.seconds == 0]
         nodes = dict(zip(names, cluster.add(1, len(names)), strict=True))
         command = ("-m", "benchmarks.stock_ray_train") if is_stock else ("-m", "packtrain", "train")
@@ -47,7 +49,9 @@ def replay(events, seconds, most_nodes, is_stock):
             time.sleep(max(first["time"] + seconds - time.time(), 0))
             assert run.process.poll() is None, run.log.read_text()[-3000:]
             records = run.metrics()
-    return records[-1]["iteration"] - first["iteration"], statistics.median(each["iteration_ms"] for each in records) / 1000
+    return records[-1]["iteration"] - first["iteration"], statistics.median(
+        each["iteration_ms"] for each in records
+    ) / 1000
 
 
 def main():

@@ -79,6 +79,9 @@ if __name__ == "__main__":
             num_workers=recipe.parallel.replicas, elastic_resize_monitor_interval_s=2
         ),
         run_config=ray.train.RunConfig(
-            "stock", recipe.run.dir, failure_config=ray.train.FailureConfig(max_failures=-1), checkpoint_config=ray.train.CheckpointConfig(num_to_keep=3)
+            "stock",
+            recipe.run.dir,
+            failure_config=ray.train.FailureConfig(max_failures=-1),
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=3),
         ),
     ).fit()

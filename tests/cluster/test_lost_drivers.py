@@ -35,14 +35,19 @@ def continued(start, recipe, lost, *arguments, **options):
     """Run the same command again, and check that it repeats at most one of the iterations that had been trained."""
     driver = start(recipe, *arguments, **options)
     layout = driver.event("layout", driver.started)
-    assert (driver.event("rescued", driver.started)["iteration"] + 1, layout["source"]) == (layout["iteration"], "checkpoint")
+    assert (driver.event("rescued", driver.started)["iteration"] + 1, layout["source"]) == (
+        layout["iteration"],
+        "checkpoint",
+    )
     assert layout["iteration"] >= last_printed(lost)
     driver.advance(3)
     return driver
 
 
 def test_a_killed_drivers_nodes_save_their_snapshot_and_free_their_devices(cluster, start, endless, assert_undisturbed):
-    recipe = endless(parallel={"tensor": 2, "data": 2}, batch={"global_size": 100, "micro_size": 8}, checkpoint__snapshot_budget=1)
+    recipe = endless(
+        parallel={"tensor": 2, "data": 2}, batch={"global_size": 100, "micro_size": 8}, checkpoint__snapshot_budget=1
+    )
     driver = start(recipe, cluster)
     driver.advance(4)
     driver.process.kill()
@@ -88,7 +93,9 @@ def test_an_embedded_run_outlives_its_driver_and_then_its_head(start, endless, a
 
 @pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
 @pytest.mark.slow
-def test_nodes_notice_a_head_that_falls_silent_but_not_a_driver_that_is_suspended(start, endless, assert_undisturbed, cluster):
+def test_nodes_notice_a_head_that_falls_silent_but_not_a_driver_that_is_suspended(
+    start, endless, assert_undisturbed, cluster
+):
     recipe = endless(parallel__data=1, **LONG_ITERATIONS)
     with linked_namespaces() as (near, far), Cluster(**near.node_options) as apart:
         (node,) = apart.add(1, **far.node_options)

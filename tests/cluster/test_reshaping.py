@@ -6,11 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from packtrain import Run, Trainer
-from tests.support import reference
-from tests.support.cluster import Cluster, eventually
-from tests.support.rollouts import PlainLoop, assert_agrees, rollouts
-from tests.support.tiny_models import MODELS
+from packtrain import Run
+from tests.support.cluster import Cluster
 
 pytestmark = pytest.mark.cluster
 
@@ -19,7 +16,9 @@ def pids_by_node(layout):
     return {(rank["node"], rank["pid"]) for rank in layout["ranks"]}
 
 
-def test_survivors_keep_their_processes_through_a_lost_node_a_join_and_a_resize(cluster, start, endless, assert_undisturbed):
+def test_survivors_keep_their_processes_through_a_lost_node_a_join_and_a_resize(
+    cluster, start, endless, assert_undisturbed
+):
     recipe = endless(parallel={"devices": [1, 4], "tensor": 2}, batch__micro_size="auto", checkpoint__snapshot_budget=1)
     driver = start(recipe, cluster)
     driver.advance(2, dp=2)
@@ -39,7 +38,9 @@ def test_survivors_keep_their_processes_through_a_lost_node_a_join_and_a_resize(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("parallel", [{"data": 2}, {"devices": 2}])
-def test_running_out_of_memory_takes_leaner_settings_and_remembers_them(cluster, start, endless, assert_undisturbed, parallel):
+def test_running_out_of_memory_takes_leaner_settings_and_remembers_them(
+    cluster, start, endless, assert_undisturbed, parallel
+):
     recipe = endless(parallel=parallel, batch={"global_size": 16, "micro_size": "auto"})
     driver = start(recipe, cluster, "runs_out_of_memory_above_two_samples")
     driver.until(lambda: len(driver.metrics()) > 12, "twelve iterations")

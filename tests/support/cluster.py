@@ -140,7 +140,15 @@ class Driver:
     """`packtrain train` as a process of its own."""
 
     def __init__(
-        self, recipe, scratch, environment=(), prefix=(), arguments=(), command=("-m", "packtrain", "train"), left_out=None, **options
+        self,
+        recipe,
+        scratch,
+        environment=(),
+        prefix=(),
+        arguments=(),
+        command=("-m", "packtrain", "train"),
+        left_out=None,
+        **options,
     ):
         """`left_out` names keys that the recipe's file is not to have. `options` are Popen's."""
         self.folder = RunFolder(Location.of(recipe.run.dir))
