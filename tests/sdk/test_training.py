@@ -10,7 +10,7 @@ import ray
 import packtrain
 from packtrain.cluster import tokenizing
 from packtrain.data.cache import reading, spans
-from packtrain.elastic import placement
+from packtrain.elastic import copies
 from packtrain.metrics.log import Log
 from packtrain.tools import data
 from packtrain.tools import verify as verifying
@@ -33,7 +33,7 @@ def test_a_callback_stops_a_run_and_the_same_call_continues_it(connected, make_r
 
     dataset = datasets.Dataset.from_dict({"text": [f"document {n}" for n in range(99)]})
     recipe = make_recipe(data__sources=[dataset], train__iterations=80, optim__lr=1e-4)
-    monkeypatch.setattr(placement, "SNAPSHOT_SHARE", 0)  # as if host memory were short
+    monkeypatch.setattr(copies, "SNAPSHOT_SHARE", 0)  # as if host memory were short
     run = packtrain.train(recipe, callbacks=[stop_early], log=(log := io.StringIO()))
     assert (run.status()["state"], run.checkpoints()) == ("stopped", [len(seen)])
     assert "host memory is too short for snapshots" in log.getvalue()

@@ -75,7 +75,10 @@ def _unreported_failure(state: ControllerState, groups: Sequence[GroupStatus]) -
         return loss
     if node := _node_without_an_agent(state):
         return Failure(FailureKind.CRASH, None, "a node's agent died", node=node)
-    return state.watchdog.hang(groups, state.now, state.settings.hang_timeout) if state.groups_are_fresh else None
+    if not state.groups_are_fresh:
+        return None
+    # A group that fell silent before it heard of this generation counts too.
+    return state.watchdog.hang(state.groups, state.now, state.settings.hang_timeout)
 
 
 def _has_newer_state(state: ControllerState, groups: Sequence[GroupStatus]) -> bool:
