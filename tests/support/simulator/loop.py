@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from packtrain.elastic import actions, events
+from packtrain.elastic.dispatch import Dispatcher
 from tests.support.simulator.driver import SimulatedDriver
 
 STEPS = 30
@@ -21,10 +22,12 @@ class Request:
 class LoopDriver(SimulatedDriver):
     """The loop is in the driver's process, so it dies with that, and goes on from the step that counts."""
 
-    def __init__(self, step, world, stored, replicas, counts, dispatcher):
-        super().__init__(step, world, stored, replicas, counts)
+    counts_steps = True
+
+    def __init__(self, world, stored, replicas, counts):
+        super().__init__(world, stored, replicas, counts)
         assert stored.counted >= stored.checkpoint.iteration, "a checkpoint holds a step that does not count"
-        self.dispatcher = dispatcher(stored.counted)
+        self.dispatcher = Dispatcher(stored.counted)
         self.requests, self.answers, self.unordered, self.writes = [], {}, [], []
         self.unwritten, self.takes_calls = {}, False
         self.returned, self.waits_until, self.step_in_hand = stored.counted, world.now, None
@@ -50,7 +53,7 @@ class LoopDriver(SimulatedDriver):
 
     def receive(self):
         super().receive()
-        for call in self.dispatcher.recorded(len(self.stored.samples)):
+        for call in self.dispatcher.recorded(len(self.samples)):
             self.requests.remove(call.request)
             self.writes.append((self.count, call))
 
