@@ -2,8 +2,8 @@
 
     python -m benchmarks.reshaping [--beside CHECKOUT] [--rounds 5] [--changes 50]
 
-With `--beside`, another checkout of Packtrain meets the same events on nodes of its own. A stall runs from the end of the
-last iteration before the event to the start of the first one after it.
+With `--beside`, another checkout of Packtrain meets the same events on nodes of its own. A stall runs from the end of
+the last iteration before the event to the start of the first one after it.
 """
 
 import argparse

@@ -2,8 +2,8 @@
 
     python -m benchmarks.spot_cluster [--trace FILE | --seed 0] [--start 0] [--minutes 6] [--nodes 3]
 
-A node is lost by SIGKILL, with no notice. The clock starts at each side's first iteration, and an iteration counts if it
-has not been rolled back when the time is up.
+A node is lost by SIGKILL, with no notice. The clock starts at each side's first iteration, and an iteration counts if
+it has not been rolled back when the time is up.
 """
 
 import argparse
@@ -31,7 +31,7 @@ def replay(events, seconds, most_nodes, is_stock):
     """Return the iterations that count, and the median seconds of one."""
     with tempfile.TemporaryDirectory() as scratch, Cluster(_system_config=QUICK_TO_NOTICE) as cluster:
         settings = {"train.iterations": 100_000, "data.validation": 0, "batch.global_size": 256}
-        # Stock loses whatever follows its last checkpoint, and this model's is cheap, so it writes one at each iteration.
+        # Stock loses whatever follows its last checkpoint, and this model's is cheap, so it writes one each time.
         settings |= {"checkpoint": {"every": 1} if is_stock else {}, "run.dir": Path(scratch) / "run"}
         recipe = Recipe.load(
             "quickstart", settings | {"parallel": {"data" if is_stock else "devices": [1, most_nodes]}}

@@ -1,4 +1,4 @@
-"""The rescue of a lost driver's snapshots, with real snapshots and with a kill or a freeze before each of its writes."""
+"""The rescue of a lost driver's snapshots, with real ones, and with a kill or a freeze before each of its writes."""
 
 import contextlib
 import itertools
@@ -23,7 +23,7 @@ from packtrain.node.rescuer import HeldState
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock, describe_process
 from packtrain.runs.recorder import Recorder
-from packtrain.runs.rescue import files
+from packtrain.runs.rescue import files, writing
 from packtrain.runs.rescue.adopting import adopt_rescue
 from packtrain.runs.rescue.files import RescueFolder
 from packtrain.runs.rescue.permit import RescuePermit
@@ -81,7 +81,7 @@ class LostRun:
         return HeldState(slots, {(1, rank): each for rank, each in unstored.items()})
 
     def rescue(self, path, limits, number=signal.SIGKILL, stored=STORED, **ticket):
-        """Start a rescuer for each limit, in a copy of the run. Each gets the signal before its write of that number."""
+        """Start a rescuer for each limit, in a copy of the run. Each gets the signal before that write."""
         folder = RunFolder(Location.of(shutil.copytree(self.origin.location.path, path)))
         rescue, has_a_ticket = RescueFolder(folder.location, "lost"), FORK.Event()
 
@@ -184,6 +184,7 @@ def test_a_driver_that_is_killed_at_any_step_of_the_commit_leaves_it_to_the_next
 
 def test_a_node_that_wakes_at_any_step_does_not_touch_a_run_that_has_gone_on(lost, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(writing, "_BEAT_SECONDS", 0.1)
     for limit in range(4):
         folder, (late, other) = lost.rescue(tmp_path / str(limit), [limit, None], signal.SIGSTOP)
         eventually(lambda: psutil.Process(late.pid).status() == psutil.STATUS_STOPPED, "freeze")  # noqa: B023

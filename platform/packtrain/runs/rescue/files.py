@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
@@ -144,11 +144,12 @@ def revoke_rescues(run: Location) -> None:
 class RescuerWatch:
     """Follows the rescuers' reports, and tells which rescuers may still write something."""
 
-    def __init__(self, folder: RescueFolder, ticket: Ticket, quiet_for: float = 0.0) -> None:
+    def __init__(self, folder: RescueFolder, ticket: Ticket, quiet_for: float = 0.0, clock: Callable[[], float] = time.monotonic) -> None:
         """`quiet_for` is the number of seconds since the driver is known to have been lost."""
         self._folder = folder
         self._ticket = ticket
-        self._beats = dict.fromkeys(ticket["rescuers"], (0, time.monotonic() - quiet_for))
+        self._beats = dict.fromkeys(ticket["rescuers"], (0, clock() - quiet_for))
+        self._clock = clock
         self.working: dict[str, Report] = {}
         self.awaited = set[str]()  # those that have not reported yet, and still may
         self.written: dict[SnapshotPart, str] = {}  # with the name of each one's receipt
@@ -157,7 +158,7 @@ class RescuerWatch:
     def look(self) -> None:
         dead = {name for name, process in self._ticket["rescuers"].items() if is_alive(process) is False}
         reports, self.written = self._folder.look()
-        now = time.monotonic()
+        now = self._clock()
         for name, report in reports.items():
             if report["beats"] != self._beats.get(name, (0,))[0]:
                 self._beats[name] = report["beats"], now

@@ -89,7 +89,8 @@ class _Writing:
 
     def _write_the_newest(self) -> None:
         """Write this node's share of the newest whole snapshot, until that is written and no newer can turn up."""
-        watch = RescuerWatch(self._folder, self._ticket)
+        # Time passes only as this node's own reports get through, so an outage of the storage makes no node look dead.
+        watch = RescuerWatch(self._folder, self._ticket, clock=lambda: self._report["beats"] * _BEAT_SECONDS)
         gathered_at = time.monotonic() + _GATHERING_SECONDS
         while not self._is_revoked:
             watch.look()
