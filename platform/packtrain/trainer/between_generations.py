@@ -27,6 +27,7 @@ class ProcessState:
         self._device = torch.device(device)
         self._on_gpu = self._device.type == "cuda"
         self._excepthook = sys.excepthook
+        self._is_first_reset = True
 
     def warm_up(self) -> None:
         """Import the trainer, and on a GPU create the CUDA context."""
@@ -62,6 +63,9 @@ class ProcessState:
             torch.cuda.reset_peak_memory_stats(self._device)
             if (left := torch.cuda.memory_allocated(self._device)) > _MOST_BYTES_LEFT:
                 raise RuntimeError(f"{left / 2**30:.1f} GiB of its GPU's memory are still in use")
+        if self._is_first_reset:  # the first generation has imported further libraries
+            self._is_first_reset = False
+            gc.freeze()
         return_freed_memory()
 
 
