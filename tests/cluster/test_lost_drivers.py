@@ -35,14 +35,19 @@ def continued(start, recipe, lost, *arguments, **options):
     """Run the same command again, and check that it repeats at most one of the iterations that had been trained."""
     driver = start(recipe, *arguments, **options)
     layout = driver.event("layout", driver.started)
-    assert (driver.event("rescued", driver.started)["iteration"] + 1, layout["source"]) == (layout["iteration"], "checkpoint")
+    assert (driver.event("rescued", driver.started)["iteration"] + 1, layout["source"]) == (
+        layout["iteration"],
+        "checkpoint",
+    )
     assert layout["iteration"] >= last_printed(lost)
     driver.advance(3)
     return driver
 
 
 def test_a_killed_drivers_nodes_save_their_snapshot_and_free_their_devices(cluster, start, endless, assert_undisturbed):
-    recipe = endless(parallel={"tensor": 2, "data": 2}, batch={"global_size": 100, "micro_size": 8}, checkpoint__snapshot_budget=1)
+    recipe = endless(
+        parallel={"tensor": 2, "data": 2}, batch={"global_size": 100, "micro_size": 8}, checkpoint__snapshot_budget=1
+    )
     driver = start(recipe, cluster)
     driver.advance(4)
     driver.process.kill()
@@ -88,7 +93,9 @@ def test_an_embedded_run_outlives_its_driver_and_then_its_head(start, endless, a
 
 @pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
 @pytest.mark.slow
-def test_nodes_notice_a_head_that_falls_silent_but_not_a_driver_that_is_suspended(start, endless, assert_undisturbed, cluster):
+def test_nodes_notice_a_head_that_falls_silent_but_not_a_driver_that_is_suspended(
+    start, endless, assert_undisturbed, cluster
+):
     recipe = endless(parallel__data=1, **LONG_ITERATIONS)
     with linked_namespaces() as (near, far), Cluster(**near.node_options) as apart:
         (node,) = apart.add(1, **far.node_options)
@@ -116,18 +123,15 @@ def test_a_node_lost_with_all_of_its_copies_costs_at_most_the_interval(start, en
         nodes = cluster.add(1, 4)
         driver = start(recipe, cluster)
         driver.until(lambda: len(driver.events("checkpoint")) >= 2, "two checkpoints")
-        for node in nodes[:2]:  # of three copies, one is left
-            cluster.kill(node)
+        cluster.kill(*nodes[:2])  # of three copies, one is left
         assert driver.event("resumed")["source"] == "snapshot"
         nodes = nodes[2:] + cluster.add(1, 2)
         driver.advance(1, dp=4)
         driver.event("checkpoint", time.time())
         time.sleep(4)
         before, since = driver.metrics(), time.time()
-        for process in (each for node in nodes[:3] for each in descendants(cluster.nodes[node].pid)):
-            kill(process.pid)
-        for process in [each for each in descendants(cluster.head.pid) if "ray::NodeAgent" in title(each)]:
-            kill(process.pid)
+        cluster.kill(*nodes)
+        cluster.add(1)
         layout = driver.event("layout", since, source="checkpoint")
         assert since - before[layout["iteration"] - 2]["time"] < 8
         driver.advance(2)
