@@ -29,8 +29,8 @@ class Timeline:
         return pytest.approx([self.tally.summary()[key] for key in ("device_hours", "lost_device_hours")])
 
 
-def record(iteration, devices, time=0):
-    return {"iteration": iteration, "iteration_ms": HOUR * 1000, "world_size": devices, "tokens": 1, "time": time}
+def record(iteration, devices):
+    return {"iteration": iteration, "iteration_ms": HOUR * 1000, "world_size": devices, "tokens": 1}
 
 
 def test_repeated_iterations_and_pauses_are_lost_and_a_wait_costs_nothing():
@@ -52,9 +52,9 @@ def test_repeated_iterations_and_pauses_are_lost_and_a_wait_costs_nothing():
 
 
 def test_a_new_driver_adds_what_the_killed_one_had_not_counted():
-    run = Timeline({"device_hours": 50.0, "lost_device_hours": 2.0, "updated": 11.5})
-    run.devices.inherit([record(n, 5, time=n) for n in (11, 12, 13)])
+    run = Timeline({"device_hours": 50.0, "lost_device_hours": 2.0, "iteration": 9})
+    run.devices.inherit(lambda first: [record(n, 5) for n in range(first, 14)], checkpoint=10)
     run.tally.interrupt("the last driver was lost")
     run.start_ranks(2, restored=12, reached=13, hours=0.5)
     run.train([13], 2)
-    assert run.totals() == [50 + 2 * 5 + 2 * 1.5, 2 + 5 + 2 * 0.5]
+    assert run.totals() == [50 + 4 * 5 + 2 * 1.5, 2 + 5 + 2 * 0.5]

@@ -154,7 +154,7 @@ class Recorder:
             data=prepared.data,
             listeners=[lambda record: self._relay.add(record), self._note_steering, self._on_record],
         )
-        self._device_time.inherit(folder.records(self.checkpoints.iteration + 1))
+        self._device_time.inherit(folder.records, self.checkpoints.iteration)
         self.generations = GenerationLog(self.events, self.iterations, self._tally)
         if self._previous is None and folder.recipe.size() is not None:  # the user's own, comments and all
             folder.recipe.copy_to(folder.location / "recipe.original.yaml")

@@ -28,14 +28,15 @@ class DeviceTime:
         self._counted_until = clock()
         self._iterations: deque[tuple[int, float]] = deque()  # each one's number and device-seconds
 
-    def inherit(self, records: Iterable[Mapping[str, Any]]) -> None:
-        """Take over the records that the previous driver wrote after its last checkpoint, which may yet be repeated.
+    def inherit(self, records_from: Callable[[int], Iterable[Mapping[str, Any]]], checkpoint: int) -> None:
+        """Take over the previous driver's last iterations, from the records that start at a given iteration.
 
-        A driver that was killed had not yet counted the last of them in its summary.
+        Those after the checkpoint may yet be repeated, and those after a killed driver's summary are not counted yet.
         """
-        for record in records:
+        counted = self._previous.get("iteration", checkpoint) or 0
+        for record in records_from(min(counted, checkpoint) + 1):
             self._iterations.append((record["iteration"], _device_seconds(record)))
-            if record["time"] > self._previous.get("updated", 0) or "device_hours" not in self._previous:
+            if record["iteration"] > counted:
                 self._used += _device_seconds(record)
         self._used_before_the_pause = self._used
 
