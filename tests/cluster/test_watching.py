@@ -32,11 +32,12 @@ def test_a_run_waits_restarts_its_killed_driver_and_reports_only_its_end(cluster
         assert driver.event("fault", since)["kind"] == "driver"
         status = run.wait(300)
         assert (driver.wait(), status["state"]) == (0, "finished")
-    records = run.metrics()
+    records, restarted = run.metrics(), driver.event("start", since)["time"]
     assert_undisturbed(recipe, records)
-    kept = sum(record["iteration_ms"] * record["world_size"] for record in records) / 3.6e6
+    by_driver = [[each["time"] for each in records if (each["time"] > restarted) == later] for later in (False, True)]
+    trained = 5 * sum(times[-1] - times[0] for times in by_driver) / 3600
     held = 5 * (time.time() - driver.event("waiting")["time"]) / 3600
-    assert status["lost_device_hours"] > 0 and kept + status["lost_device_hours"] <= status["device_hours"] < held
+    assert status["lost_device_hours"] > 0 and trained + status["lost_device_hours"] <= status["device_hours"] < held
     assert [message["text"].partition(":")[0] for message in server.messages] == [
         f"Packtrain run {run.dir} finished at iteration 60"
     ]
