@@ -117,6 +117,22 @@ def test_a_stuck_rank_is_restarted_but_not_while_the_aggregator_is_away():
     assert script.report("running", ranks=ranks).state.failures[0].kind == "hang"
 
 
+@pytest.mark.parametrize(
+    ("agent", "silent_s", "is_lost"), [("SILENT", 11, True), ("SILENT", 9, False), ("READY", 11, False)]
+)
+def test_a_node_whose_agent_and_group_both_fall_silent_is_lost_however_long_an_iteration_takes(
+    agent, silent_s, is_lost
+):
+    script = Script().train().tell(events.IterationTimed(60)).change("b", agent=Agent[agent])
+    assert bool(script.report("running", silent_s=silent_s).did(actions.StopRanks)) == is_lost
+
+
+def test_a_group_that_fell_silent_before_it_heard_of_its_generation_is_noticed():
+    script = Script().report("idle").list()
+    script.report("idle", generation=0, silent_s=31)
+    assert [each.cause for each in script.state.failures] == ["rank group 1 has not answered for 31 s"]
+
+
 def test_a_new_node_joins_once_it_has_been_ready_for_a_moment():
     script = Script().train().change("c", agent=Agent.NONE, preparing=False)
     assert script.did(actions.StartAgent) == [actions.StartAgent("c", prepare=True)]

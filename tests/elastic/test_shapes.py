@@ -78,6 +78,22 @@ def test_a_spare_group_never_takes_the_place_of_one_that_has_ranks():
     assert groups_of(last_start(script.crash(node="c"))) == {"c": 1, "d": 2}
 
 
+def test_a_run_that_has_lost_a_node_keeps_idle_devices_warm_for_the_next_loss():
+    """The best layout for thirteen or fourteen devices uses twelve."""
+    script = patient("abcdefghijklmn", devices=(1, 14)).train()
+    assert len(script.state.group_nodes) == len(script.state.placement) == 12
+    lost = script.state.placed_nodes[1]
+    script.fail(FailureKind.COLLECTIVE, 0).report("idle", without=lost).wait(5)
+    script.change(lost, agent=Agent.NONE, lost_an_agent=True).list(7, without=lost).report("idle").list(7)
+    assert (len(script.report("running").state.group_nodes), len(script.state.placement)) == (13, 12)
+
+
+def test_a_node_that_waits_for_the_rest_of_its_replica_keeps_its_agent():
+    script = Script("abcde", stages=2, most_partners=1).report("idle").list().tell(events.ProgressSeen(7, 7, 5))
+    script.report("running", replicated=7)
+    assert (script.state.older_state_released, script.did(actions.EndAgent)) == (True, [])
+
+
 def test_room_that_would_only_move_the_ranks_is_not_taken():
     script = Script(replicas=(2, 2)).train().change("a", room=2, free_room=2).wait(5)
     assert script.done == []

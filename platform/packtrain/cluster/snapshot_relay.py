@@ -106,10 +106,10 @@ class SnapshotRelay:
         def copy() -> None:
             cost = 0.0
             started = time.monotonic()
-            calls = [partner.copy.remote(snapshot, agents[self._node], records) for partner, records in parcels]
-            for call, (partner, records) in zip(calls, parcels, strict=True):
+            # One after another, so that the first copy has the node's link to itself and protects the state sooner.
+            for partner, records in parcels:
                 with contextlib.suppress(RayError):  # without this copy, the snapshot still covers other faults
-                    cost += ray.get(call)
+                    cost += ray.get(partner.copy.remote(snapshot, agents[self._node], records))
                     self._note_given(partner, records)
             replicated = Replicated(cost, time.monotonic() - started)
             self._later(lambda: acknowledge(replicated))

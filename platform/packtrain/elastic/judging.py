@@ -46,6 +46,7 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
     if cause.kind == FailureKind.TRANSIENT and state.storage_is_away:  # the outage has a limit of its own
         return step.actions.append(actions.RecordFault(cause, _node_of(state, cause), fatal=False))
     state.clock = state.clock.after_fault(lost_a_node=cause.kind == FailureKind.NODE)
+    state.has_lost_a_node |= cause.kind == FailureKind.NODE
     may_be_the_processes = cause.kind in MAY_BE_A_KEPT_PROCESS and not cause.is_the_users
     state.wants_new_processes |= may_be_the_processes
     # A kept process must never end a run that a new one could have continued, nor teach it a wrong lesson. A device's

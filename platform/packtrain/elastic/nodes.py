@@ -21,7 +21,8 @@ def tend_agents(step: Transition) -> None:
     """
     state = step.state
     most_groups = state.most_groups
-    wanted = _nodes_to_prepare(step)
+    has_unprepared_nodes = any(node.free_room and not node.preparing for node in state.nodes.values())
+    wanted = _nodes_to_prepare(step) if has_unprepared_nodes else ()
     for name, node in state.nodes.items():
         if node.refusal and not state.generation and not _has_room_for_the_run(step):  # a mistake in the set-up
             state.error = node.refusal
@@ -44,8 +45,6 @@ def tend_agents(step: Transition) -> None:
 def _nodes_to_prepare(step: Transition) -> set[str]:
     state = step.state
     everywhere = step.capacities()
-    if all(state.nodes[name].preparing for name in everywhere):
-        return set()
     trusted = {name: groups for name, groups in everywhere.items() if state.nodes[name].is_trusted}
     # Single groups, so that a replica's nodes get ready one by one; and doubtful nodes, to learn whether they live.
     first = state.settings.first_node
@@ -64,7 +63,12 @@ def release_idle_agents(step: Transition) -> None:
     Such nodes can then also drain.
     """
     state = step.state
-    needed = {*state.placed_nodes, *chain(*state.partners.values()), *step.room(only_ready=False)}
+    needed = {
+        *state.placed_nodes,
+        *chain(*state.partners.values()),
+        *state.group_nodes.values(),
+        *_nodes_to_prepare(step),
+    }
     for name, node in state.nodes.items():
         idle = node.agent == Agent.READY or (node.draining and node.agent != Agent.NONE)
         if idle and name not in needed and name != state.settings.driver_node:

@@ -24,15 +24,30 @@ def warm_up_the_next(step: Transition) -> None:
     if state.now < state.joins_paused_until:
         return
     # The shape that is possible now may need a node which the shape for all nodes leaves out.
-    aims = [aim.nodes for only_ready in (False, True) if _is_a_change(state, aim := step.aim(only_ready))]
-    nodes = list(aims[0]) if aims else []
-    if len(set(aims)) > 1:
-        nodes += (Counter(aims[1]) - Counter(nodes)).elements()
+    aims = {aim.nodes for only_ready in (False, True) if _is_a_change(state, aim := step.aim(only_ready))}
+    nodes: list[str] = []
+    for wanted in (*sorted(aims, reverse=True, key=lambda each: (len(each), each)), _with_reserves(step)):
+        nodes += (Counter(wanted) - Counter(nodes)).elements() if nodes else wanted
     if nodes or len(state.group_nodes) > len(state.placement):
         held = state.held
         hold_groups(step, nodes, spared=state.placement)
         if any(name in state.nodes and state.nodes[name].free_room < count for name, count in held.items()):
             state.joins_paused_until = state.now + pause_after_a_race(state) * (held != state.held)
+
+
+def _with_reserves(step: Transition) -> tuple[str, ...]:
+    """Return the placed nodes and some that the layout leaves idle, or none if the run needs no reserves.
+
+    A run that has lost a node will probably lose another. Its next layout may want the idle devices, and would have to
+    wait for their processes.
+    """
+    state = step.state
+    if not (state.settings.chooses_its_layout and state.has_lost_a_node):
+        return ()
+    idle = Counter(step.room(only_ready=True)) - Counter(state.placed_nodes)
+    most = min(len(state.placement), max(state.most_groups - len(state.placement), 0))
+    reserves = sorted(idle.elements())[:most]
+    return (*state.placed_nodes, *reserves) if reserves else ()
 
 
 def _is_a_change(state: ControllerState, aim: Aim) -> bool:

@@ -141,6 +141,7 @@ class ControllerState:
     device_kind: str | None = None  # that the first ranks had
     used_groups: frozenset[int] = frozenset()  # those that have had ranks
     wants_new_processes: bool = False
+    has_lost_a_node: bool = False
     paused_at: float | None = None  # when the pause that is being timed began
     pause_seconds: float = 0.0  # that a change of shape takes
     paused_until: float = 0.0  # no rank groups are placed before this

@@ -19,6 +19,7 @@ from packtrain.elastic.placement import Agent
 from packtrain.elastic.reshaping import reason_to_reshape, warm_up_the_next
 from packtrain.elastic.state import ControllerState, Lifecycle
 from packtrain.elastic.transition import Transition
+from packtrain.elastic.watchdog import SHORTEST_TIMEOUT
 from packtrain.node.messages import Failure, FailureKind, Finish
 
 # A first start also compiles, reads a checkpoint and may score a corpus, so it says little about a change's pause.
@@ -77,6 +78,11 @@ def _unreported_failure(state: ControllerState, groups: Sequence[GroupStatus]) -
         return Failure(FailureKind.CRASH, None, "a node's agent died", node=node)
     if not state.groups_are_fresh:
         return None
+    for group in () if state.settings.hang_timeout else groups:
+        # A machine that is switched off resets no connection, and the watchdog would wait for five iterations.
+        if group.silent_s > SHORTEST_TIMEOUT and state.nodes[group.node].agent == Agent.SILENT:
+            cause = f"node {state.node_names[group.node]} has not answered for {group.silent_s:.0f} s"
+            return Failure(FailureKind.GROUP, None, cause, node=group.node)
     # A group that fell silent before it heard of this generation counts too.
     return state.watchdog.hang(state.groups, state.now, state.settings.hang_timeout)
 
