@@ -16,6 +16,7 @@ from packtrain.node.messages import Failure, FailureKind, Heartbeat
 from tests.support.simulator.world import Ranks
 
 _FACTS = {"core_flops": 5e10, "cores": 1}
+_ELSEWHERE = {"space": "another machine"}  # a process of which only its reports tell whether it lives
 _UNFIT = InputError("unfit")
 
 
@@ -102,7 +103,7 @@ class SimulatedDriver:
         world = self.world
         self.stored.records = list(self.samples)
         if world.generation:
-            rescuers = {name: {} for name, machine in world.machines.items() if machine.answers(world.now)}
+            rescuers = {name: _ELSEWHERE for name, machine in world.machines.items() if machine.answers(world.now)}
             self.stored.ticket = {"rescuers": rescuers, "counts_steps": self.counts_steps}
         if world.ranks:
             world.ranks.stored_records = len(self.samples)

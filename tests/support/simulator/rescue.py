@@ -4,10 +4,7 @@ The real `RescuerWatch` and `newest_whole` make the decisions. The steps around 
 `adopting.py`, which sleep and touch files. A part stands for all ranks of a rank group here.
 """
 
-import contextlib
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from unittest import mock
 
 from packtrain.node.rescuer import SILENCE_SECONDS
 from packtrain.runs.rescue import files
@@ -15,14 +12,6 @@ from packtrain.runs.rescue.files import SnapshotPart
 from tests.support.simulator.world import newest_held
 
 _GATHERING_SECONDS = 3.0
-
-
-@contextlib.contextmanager
-def on_the_worlds_clock(world):
-    """Have `RescuerWatch` read the simulated time, and be unable to see the rescuers' processes."""
-    clock = SimpleNamespace(monotonic=lambda: world.now)
-    with mock.patch.object(files, "time", clock), mock.patch.object(files, "is_alive", lambda _: None):
-        yield
 
 
 @dataclass
@@ -57,7 +46,9 @@ class Rescue:
                     part = SnapshotPart(held.progress.iteration, generation, len(hosts), group)
                     if part.iteration <= last:
                         (rescuer.own_parts if hosts[group] == name else rescuer.copies)[part] = held
-        self._watch = files.RescuerWatch(self, self.ticket)
+        self._last_tick_at = world.now
+        self._seconds_with_storage = 0.0  # a rescuer's clock stands still in an outage
+        self._watch = files.RescuerWatch(self, self.ticket, clock=lambda: self._seconds_with_storage)
         self._rows = world.rows_of
         self.start_a_driver()
 
@@ -70,9 +61,11 @@ class Rescue:
 
     def tick(self):
         """Return True once a new driver has adopted the rescue, or has given it up."""
+        seconds, self._last_tick_at = self.world.now - self._last_tick_at, self.world.now
         if self.world.storage_is_away:
             self.saw_an_outage = True
             return False
+        self._seconds_with_storage += seconds
         self._write()
         return next(self._adoption, True)
 
@@ -116,7 +109,7 @@ class Rescue:
         stored = self.stored
         while self.world.now < starts_at:
             yield False
-        watch = files.RescuerWatch(self, self.ticket)
+        watch = files.RescuerWatch(self, self.ticket, clock=lambda: self.world.now)
         watch.look()
         while watch.working or (watch.awaited and not watch.has_seen_a_report):
             yield False

@@ -12,7 +12,7 @@ from packtrain.recipe.sections import ENDLESS
 from tests.support.simulator.choosers import MadeUpChooser
 from tests.support.simulator.driver import SimulatedDriver, Stored
 from tests.support.simulator.loop import STEPS, LoopDriver
-from tests.support.simulator.rescue import Rescue, on_the_worlds_clock
+from tests.support.simulator.rescue import Rescue
 from tests.support.simulator.world import KEPT_PROCESS_BROKE, NEVER, World
 
 # Ranks in a group, groups in a replica, the most replicas and groups on a node; and how often each is drawn.
@@ -340,9 +340,7 @@ def simulate(faults, seed=0, shares_experts=False, has_a_loop=False):
     counts = Counter()
     while counts["faults"] < faults:
         try:
-            trial = Trial(seed, counts, shares_experts, has_a_loop)
-            with on_the_worlds_clock(trial.world):
-                trial.run()
+            Trial(seed, counts, shares_experts, has_a_loop).run()
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {error}") from error
         seed += 1
