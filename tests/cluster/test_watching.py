@@ -42,6 +42,6 @@ def test_a_run_waits_restarts_its_killed_driver_and_reports_only_its_end(cluster
         f"Packtrain run {run.dir} finished at iteration 60"
     ]
     log = driver.log.read_text()
-    assert "restart 1 of 1" in log and "progress: 60 of 60 (100.0%), 0:00:00 left, loss " in log
+    assert "restart 1 of 1" in log and "progress: 60 of 60, 0:00:00 left, loss " in log
     files = b"".join(path.read_bytes() for path in driver.log.parent.glob("*.log")) + str(run.events()).encode()
     assert SECRET_PATH.encode() not in files

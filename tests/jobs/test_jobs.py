@@ -100,7 +100,11 @@ def test_the_command_in_a_recipes_header_succeeds_beside_another_run(team, endle
     patiently(lambda: task_states(team, "header") == {"FINISHED": 100}, "full progress bar", 30)
 
     patiently(lambda: has_advanced(endless[2]), "iterations of the other run")
-    groups = {each["repr_name"]: each for each in team.listed("actors") if each["class_name"] == "RankGroup"}
+    groups = {
+        re.sub(r"group=\d+, at first ", "", each["repr_name"]): each
+        for each in team.listed("actors")
+        if each["class_name"] == "RankGroup"
+    }
     assert sorted(groups) == [
         "RankGroup(run=endless, replica=0, stage=0, ranks=0)",
         "RankGroup(run=endless, replica=1, stage=0, ranks=1)",
@@ -124,14 +128,14 @@ def test_a_browser_finds_the_job_its_log_and_its_ranks_in_the_dashboard(team, en
         page.keyboard.press("Enter")
         page.get_by_role("row").filter(has_text=job).get_by_role("link").first.click()
         page.get_by_text(re.compile(r"iteration \d+/ 100000 \| consumed samples")).first.wait_for()
-        report = re.search(r"(?m)^progress: .* left, loss .* devices; report: (\S+)$", team.log(job))[1]
+        report = re.search(r"(?m)^progress: .* left, loss .* devices, .* done; report: (\S+)$", team.log(job))[1]
         page.goto(report)  # the dashboard's cookie lets it in
         drawn = page.evaluate("document.getElementById('loss').data[0].x.length")
         assert re.match(r"running at iteration \d+ of 100,000 .* left", page.locator("#live").inner_text())
         page.wait_for_function(f"() => document.getElementById('loss').data[0].x.length > {drawn}")
         assert page.refused == []
         page.goto(f"{team.url}/#/actors")
-        row = page.get_by_role("row").filter(has_text="RankGroup(run=endless, replica=1, stage=0, ranks=1)")
+        row = page.get_by_role("row").filter(has_text=re.compile(r"RankGroup\(run=endless, .* ranks=1\)"))
         row.get_by_role("link").first.click()
         page.get_by_text("[rank 1] started as process").first.wait_for()
 

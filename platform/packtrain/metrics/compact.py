@@ -29,13 +29,14 @@ def format_time_left(seconds: int | None) -> str:
 
 def progress_line(record: Record, iterations: int | None, done: float | None, seconds_left: int | None) -> str:
     """Return the short line that goes between the full log's long ones, for a person who reads a job's page."""
-    reached = f"{record['iteration']:,} of {iterations:,} ({done:.1%})" if iterations else f"{record['iteration']:,}"
+    reached = f"{record['iteration']:,} of {iterations:,}" if iterations else f"{record['iteration']:,}"
     parts = [
         reached,
         *([] if seconds_left is None else [f"{format_time_left(seconds_left)} left"]),
         f"loss {_figure(record['loss'], '.4f')}",
         f"{_rate(record['tokens_per_s'])} tokens/s",
         f"{_rate(record['tokens_per_s_per_device'])} on each of {record['world_size']} devices",
+        *([] if done is None else [f"{done:.1%} done"]),  # last, since Ray's page greys out what follows a % sign
     ]
     return f"progress: {', '.join(parts)}"
 
