@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 import time
 from collections.abc import Sequence
@@ -125,22 +126,63 @@ def _teacher(teacher: dict[str, Any]) -> str:
     )
 
 
+def _settings_in_words(settings: dict[str, Any]) -> str:
+    words = [f"ZeRO-{settings['parallel.zero']}", f"micro {settings['batch.micro_size']}"]
+    switches = "parallel.sequence", "memory.offload", "memory.offload_activations"
+    words += [key.partition(".")[2] for key in switches if settings[key]]
+    if settings["memory.recompute"] != "none":
+        words.append(settings["memory.recompute"])
+    return ", ".join(words)
+
+
+def _sizes(result: dict[str, Any]) -> str:
+    """Describe the choice at each size. Consecutive sizes with the same choice share a row."""
+    rows: list[list[object]] = [["devices", "layout", "settings", "used", "tokens/s", "a device", "s/iter", "GiB"]]
+    for settings, group in itertools.groupby(result["sizes"], key=lambda size: size.get("settings")):
+        first, *others = group
+        label = f"{first['devices']}-{others[-1]['devices']}" if others else first["devices"]
+        if settings is None:
+            rows.append([label, "nothing fits", *[""] * 6])
+            continue
+        rate = first["tokens_per_s"]
+        speed = f"{rate:,.0f}", f"{rate / first['used_devices']:,.0f}", f"{first['seconds']:.3g}"
+        memory = f"{'<' * first['needed_is_a_bound']}{first['needed_bytes'] / _GIB:.1f}"
+        rows.append([label, first["layout"], _settings_in_words(settings), first["used_devices"], *speed, memory])
+    hardware = result["hardware"]
+    lines = [
+        f"Nodes of {hardware['per_node']} x {hardware['name']}, {hardware['memory'] / _GIB:.0f} GiB each, "
+        f"{hardware['precision']}: what the run would choose at each size. These are predictions.",
+        *_table(rows, left=3),
+        "",
+    ]
+    if result["measured_layouts"] or result["memory_shortages"]:
+        lines.append(
+            f"They allow for what the run has learned (layouts timed: {result['measured_layouts']}, "
+            f"memory shortages: {result['memory_shortages']})."
+        )
+    if result["smallest_size_problem"]:
+        lines.append(f"{result['smallest_size_problem']}.")
+    largest = result["recipe"]
+    if largest["host_bytes"]:
+        lines += _host_memory("The largest size", largest["host_bytes"], hardware["host_memory"])
+    if "trace" in result:
+        lines += [*_trace(result["trace"], hardware["memory"]), ""]
+    return "\n".join([*lines, "To fix the layout of the largest size, add:", shlex.join(largest["overrides"])])
+
+
 def _layouts(result: dict[str, Any], top: int) -> str:
+    if "sizes" in result:
+        return _sizes(result)
+
     def row(label: object, each: dict[str, Any]) -> list[object]:
-        settings = each["settings"]
         seconds = each["seconds"]
         memory = each["memory_bytes"]
-        words = [f"ZeRO-{settings['parallel.zero']}", f"micro {settings['batch.micro_size']}"]
-        switches = "parallel.sequence", "memory.offload", "memory.offload_activations"
-        words += [key.partition(".")[2] for key in switches if settings[key]]
-        if settings["memory.recompute"] != "none":
-            words.append(settings["memory.recompute"])
         communication = sum(value for key, value in seconds.items() if key.endswith("communication"))
         finish = each["seconds_to_finish"]
         return [
             label,
             each["layout"],
-            ", ".join(words),
+            _settings_in_words(each["settings"]),
             f"{each['tokens_per_s']:,.0f}",
             f"{each['tokens_per_s_per_device']:,.0f}",
             f"{each['mfu']:.0%}",

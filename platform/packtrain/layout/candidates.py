@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from packtrain.layout.choice import Candidate
@@ -20,16 +20,22 @@ _RECOMPUTATIONS = ("none", "selective", "full")
 class SearchSpace:
     """Holds what may be varied. `fixed` has the values of the dotted keys that may not.
 
-    Every one of `models` must take the layout. The first is the one that trains.
+    Every one of `models` must take the layout, and `is_wanted` must accept it. The first model is the one that trains.
     """
 
     def __init__(
-        self, models: Sequence[ModelConfig], device: str, longest_sample: int, fixed: Mapping[str, Any]
+        self,
+        models: Sequence[ModelConfig],
+        device: str,
+        longest_sample: int,
+        fixed: Mapping[str, Any],
+        is_wanted: Callable[[Layout], bool],
     ) -> None:
         self._models = models
         self._device = DEVICES[device]
         self._longest = longest_sample
         self._fixed = fixed
+        self._is_wanted = is_wanted
         self._is_allowed: dict[Layout, bool] = {}
 
     def _values(self, key: str, choices: Sequence[Any]) -> Sequence[Any]:
@@ -54,7 +60,8 @@ class SearchSpace:
 
     def _allows(self, layout: Layout) -> bool:
         if layout not in self._is_allowed:
-            self._is_allowed[layout] = not any(layout_refusal(layout, model) for model in self._models)
+            is_refused = any(layout_refusal(layout, model) for model in self._models)
+            self._is_allowed[layout] = not is_refused and self._is_wanted(layout)
         return self._is_allowed[layout]
 
     def sequence_settings(self, layout: Layout) -> Sequence[bool]:

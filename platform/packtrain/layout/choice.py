@@ -79,8 +79,9 @@ class LayoutChoice:
     deferred: int = field(compare=False)  # the pipeline schedule's `most_deferred`
     parts: TimeParts = field(compare=False)  # before any correction
     seconds: float = field(compare=False)  # for an iteration, corrected by what the run has measured
-    needed_bytes: int = field(compare=False)  # on the fullest rank; only a generous bound for a plainly small model
+    needed_bytes: int = field(compare=False)  # on the fullest rank
     reason: str = field(compare=False)
+    needed_is_a_bound: bool = field(default=False, compare=False)  # a plainly small model gets no estimate
 
     @property
     def micro_size(self) -> int:

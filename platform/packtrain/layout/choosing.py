@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from packtrain.layout.assessing import Assessor, memory_of_a_rank
 from packtrain.layout.candidates import SearchSpace
 from packtrain.layout.choice import BatchShape, Candidate, LayoutChoice
 from packtrain.layout.devices import Devices, UsableNode
+from packtrain.layout.exact_layouts import keeps_the_bits
 from packtrain.layout.lessons import Lessons, Shortage
 from packtrain.layout.memory import needed_memory
 from packtrain.layout.ranks import Layout
@@ -31,7 +33,6 @@ __all__ = ["Devices", "LayoutChoice", "LayoutChooser", "Lessons", "UsableNode"]
 
 _LEANER = 0.85  # after a shortage, the next choice has at most this share of the tensors' bytes, if any has
 _WORTH_A_CHANGE = 0.05  # the present choice stays unless another is predicted to be faster by this share
-_OPEN_IN_AN_EXACT_RUN = ("parallel.data", "parallel.zero", "parallel.schedule")
 
 
 class LayoutChooser:
@@ -64,11 +65,12 @@ class LayoutChooser:
         phases: dict[tuple[BatchShape, int | str], Recipe] = {}
         for start, phase in recipe.by_phase().items():
             if start == first or first < start < stop:
+                key = BatchShape.of(phase), phase.batch.micro_size
                 if self._is_open and phase.train.exact and phase.batch.micro_size == "auto":
-                    # The bits depend on this size, so it must not depend on the devices.
-                    batch = phase.batch.model_copy(update={"micro_size": kept_micro_sizes.get(start, 1)})
-                    phase = phase.model_copy(update={"batch": batch})
-                phases.setdefault((BatchShape.of(phase), phase.batch.micro_size), phase)
+                    size = _exact_micro_size(recipe, max(start, iteration), kept_micro_sizes)
+                    phase = phase.model_copy(update={"batch": phase.batch.model_copy(update={"micro_size": size})})
+                phases.setdefault(key, phase)
+        self._is_auto = [micro_size == "auto" for _, micro_size in phases]
         self._phases = list(phases.values())
         self._assessors = functools.cache(self._new_assessors)
         self._space = functools.cache(self._new_space)
@@ -151,11 +153,19 @@ class LayoutChooser:
 
     def _new_space(self, device: str) -> SearchSpace:
         now = self._now
-        open_keys = now.open_keys.intersection(_OPEN_IN_AN_EXACT_RUN) if now.train.exact else now.open_keys
+        open_keys = (
+            now.open_keys - {"memory.offload"} if now.train.exact else now.open_keys
+        )  # the host rounds otherwise
         values = {f"{name}.{key}": value for name in ("parallel", "memory") for key, value in getattr(now, name)}
         fixed: dict[str, Any] = {key: values[key] for key in CHOOSABLE_KEYS if key not in open_keys}
         models = [self._config, *([self._teacher] if self._teacher else [])]
-        return SearchSpace(models, device, max(phase.data.seq_len for phase in self._phases), fixed)
+        return SearchSpace(
+            models,
+            device,
+            max(phase.data.seq_len for phase in self._phases),
+            fixed,
+            functools.partial(keeps_the_bits, now, self._config),
+        )
 
     def _estimate_shortage(self, shortage: Shortage, capability: int | None) -> int:
         phase = self._now.model_copy(
@@ -181,7 +191,8 @@ class LayoutChooser:
 
     def _still_works(self, choice: LayoutChoice, devices: Devices, lessons: Lessons) -> bool:
         layout = choice.layout
-        has_room = layout.groups <= devices.groups(layout.tensor)
+        fewest, most = self._now.parallel.device_range
+        has_room = layout.groups <= devices.groups(layout.tensor) and fewest <= layout.world_size <= most
         is_for_this_phase = choice.shape == BatchShape.of(self._now)
         return has_room and is_for_this_phase and self._search(devices, lessons).fits(choice.candidate)
 
@@ -210,14 +221,13 @@ class LayoutChooser:
         return self._choice(search, search.timed(leanest), devices, lessons, f"it is the leanest layout, and {why}")
 
     def _choice(self, search: Search, timed: Timed, devices: Devices, lessons: Lessons, why: str) -> LayoutChoice:
-        now, *later = self._assessors(devices.capability, bool(lessons.shortages))
+        now, *_ = phases = self._assessors(devices.capability, bool(lessons.shortages))
         candidate = timed.candidate
-        sizes = {phase.shape: search.micro_size_in(phase, candidate) for phase in later if self._is_auto(phase)}
-        sizes |= {now.shape: candidate.micro_size} if self._is_auto(now) else {}
+        sizes = {
+            phase.shape: candidate.micro_size if phase is now else search.micro_size_in(phase, candidate)
+            for phase in itertools.compress(phases, self._is_auto)
+        }
         return self._described(search, now, timed, candidate.sections(now.phase), sizes, devices, why)
-
-    def _is_auto(self, phase: Assessor) -> bool:
-        return phase.phase.batch.micro_size == "auto" or phase.phase.train.exact
 
     def _as_stated(self, devices: Devices, lessons: Lessons) -> LayoutChoice | None:
         """Choose for a recipe without `devices`, in which only the replicas and an `auto` micro-batch size may vary."""
@@ -276,7 +286,14 @@ class LayoutChooser:
             seconds,
             needed,
             reason,
+            is_small,
         )
+
+
+def _exact_micro_size(recipe: Recipe, iteration: int, kept: Mapping[int, int]) -> int:
+    """Return what `auto` comes to in an exact run. The bits depend on it, so it must not depend on the devices."""
+    began = max((start for start in kept if start <= iteration), default=1)
+    return kept.get(began, 1) if BatchShape.of(recipe.at(began)) == BatchShape.of(recipe.at(iteration)) else 1
 
 
 def _halved_micro_sizes(

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from packtrain.layout.activations import setting_of, tile_count
-from packtrain.layout.devices import auto_precision
+from packtrain.layout.devices import Devices, auto_precision
 from packtrain.layout.gpus import Gpu
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.ranks import Layout, accumulation
@@ -122,6 +122,12 @@ class Hardware:
     @property
     def capability(self) -> int | None:
         return self.gpu.capability if self.gpu else None
+
+    def as_devices(self) -> Devices:
+        """Return these machines as a run would find them."""
+        gbps = self.network * 8 / 1e9 / _OF_RATED
+        nodes = (self.per_node,) * self.nodes
+        return Devices(nodes, self.memory, self.host_memory, self.gpu, core_flops=self.peak, network_gbps=gbps)
 
     def seen_by(self, layout: Layout) -> Hardware:
         """Return the hardware as one rank of this layout has it.

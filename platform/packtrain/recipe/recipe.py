@@ -294,7 +294,7 @@ class Recipe(Section):
         if not isinstance(raw, dict):
             raise InputError(f"{path} must hold keys such as model, data and train; see the quickstart recipe")
         if is_from_a_run:  # wherever it now lies
-            raw = _STORED_WITHOUT_A_VERSION | raw
+            raw = _as_it_was_meant(raw)
             _assign(raw, "run.dir", str(path.parent))
         notes = _Notes(origin=path.parent if is_from_a_run else None)
         recipe = _validated(raw, overrides, str(path), lines, notes)
@@ -308,7 +308,7 @@ class Recipe(Section):
     @classmethod
     def from_stored(cls, keys: Mapping[str, Any]) -> Recipe:
         """Build a recipe from the keys that a run or a checkpoint of any release has stored."""
-        return cls.model_validate({**_STORED_WITHOUT_A_VERSION, **keys})
+        return cls.model_validate(_as_it_was_meant(keys))
 
     @classmethod
     def stored(cls, run: Location) -> Recipe | None:
@@ -373,6 +373,24 @@ def _sourceless_problem(recipe: Recipe) -> str | None:
 def _parsed(content: bytes) -> Recipe:
     """Parse a stored recipe. The result is cached, since a start looks at its run's recipe several times."""
     return Recipe.from_stored(yaml_file.parse_stored(content, "recipe.yaml")[0])
+
+
+def _as_it_was_meant(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored recipe's keys, with the version of its defaults and without layout keys that nobody stated.
+
+    A recipe without `parallel.devices` is stored with every default spelt out. If those counted as stated, adding
+    `parallel.devices` to it later would leave nothing to choose.
+    """
+    keys = {**_STORED_WITHOUT_A_VERSION, **stored}
+    try:
+        phases = keys.get("phases") or ()
+        if keys["parallel"].get("devices") or any(phase["set"].get("parallel.devices") for phase in phases):
+            return keys
+        for name, defaults in zip(_LAYOUT_SECTIONS, (dict(Parallel()), dict(Memory())), strict=True):
+            keys[name] = {key: value for key, value in keys[name].items() if (key, value) not in defaults.items()}
+    except (KeyError, TypeError, AttributeError):  # edited by hand; validation will name what is wrong
+        pass
+    return keys
 
 
 def dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -52,8 +52,16 @@ def _key_of(name: str) -> Key | None:
 
 
 def stated_keys(recipe: Recipe) -> dict[int, set[Key]]:
-    """Return the keys that each phase sets, by the phase's first iteration."""
-    return {phase.start: {key for key in map(_key_of, phase.set) if key is not None} for phase in recipe.phases}
+    """Return the keys that each phase sets, by the phase's first iteration.
+
+    A phase that adds or drops `parallel.devices` also sets the keys that it thereby opens or closes.
+    """
+    stated = {phase.start: {key for key in map(_key_of, phase.set) if key is not None} for phase in recipe.phases}
+    for start, keys in stated.items():
+        before, after = (recipe.at(start - 1) if start > 1 else recipe), recipe.at(start)
+        if (before.parallel.devices is None) != (after.parallel.devices is None):
+            keys |= {"parallel.devices", *before.open_keys, *after.open_keys}
+    return stated
 
 
 def typed_keys(recipe: Recipe) -> set[Key]:

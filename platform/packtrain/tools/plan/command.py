@@ -8,16 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 from packtrain.errors import InputError
-from packtrain.layout.gpus import find_gpu, weakest_of
+from packtrain.layout.exact_layouts import with_exact_tensor
+from packtrain.layout.gpus import described_gpu, find_gpu, weakest_of
+from packtrain.layout.lessons import Lessons
 from packtrain.layout.memory import needed_memory
 from packtrain.layout.ranks import Layout
 from packtrain.layout.speed_model import Hardware
 from packtrain.model.files import model_config
 from packtrain.model.trained import trained_config
 from packtrain.recipe.recipe import Recipe
+from packtrain.runs.lessons import read_lessons
 from packtrain.tools.gpu_names import one_gpu
-from packtrain.tools.plan import advice, layouts, lengths, restarts
-from packtrain.tools.plan.teacher import plan_the_teacher
+from packtrain.tools.plan import advice, layouts, lengths, restarts, sizes
+from packtrain.tools.plan.teacher import plan_the_teacher, resident_teacher
 from packtrain.tools.plan.trace import tracing
 from packtrain_models.config import ModelConfig
 
@@ -38,11 +41,15 @@ def plan(
 ) -> dict[str, Any]:
     """Rank the layouts that fit the recipe on the named hardware, or on the live cluster.
 
+    A recipe with `parallel.devices` gets the layout that its run would choose at each size instead.
     Where phases change the layout, this is the plan of the first one, and its `later` has those of the others.
     """
     if (stated := model_config(recipe.model)).implementation != "native":
         report_progress(f"checking a shrunk copy of {stated.model_type} beside Transformers")
     config = trained_config(recipe)
+    if any(phase.parallel.devices for phase in recipe.by_phase().values()):
+        recipe = with_exact_tensor(recipe, config)
+    is_capped = nodes is not None
     report_progress("measuring the model's layers, and ranking the layouts")
     hardware = None if gpu else _live_hardware(recipe, network_gbps, cpus_will_do=not trace)
     if hardware:
@@ -57,20 +64,35 @@ def plan(
     if host_memory_gib:
         hardware = replace(hardware, host_memory=int(host_memory_gib * 2**30))
     if longest:
+        if recipe.parallel.devices:  # the search below has every key to choose
+            recipe = recipe.override({"parallel.data": recipe.parallel.expert})
         seq_len = lengths.longest_sample(recipe, config, hardware)
         return _plan(lengths.at_length(recipe, seq_len), config, hardware, trace, as_the_best=True) | {
             "longest": seq_len
         }
+    lessons = read_lessons(recipe.origin) if recipe.origin else Lessons()
+    student = sizes.SizedPlan(recipe, hardware)
     plans = []
     for start, layout_recipe in restarts.by_layout(recipe).items():
         try:
-            found = _plan(layout_recipe, config, hardware, trace)
+            if layout_recipe.parallel.devices:
+                resident = resident_teacher(recipe, config)
+                found, fitting = sizes.plan_sizes(layout_recipe, config, hardware, lessons, resident, is_capped)
+                smallest = fitting[0]
+                found["hardware"] = _described(fitting[-1].hardware)
+                found |= {"trace": trace_recipe(smallest.recipe, config, smallest.hardware)} if trace else {}
+                if start == 1:
+                    parallel, memory = smallest.recipe.parallel, smallest.recipe.memory
+                    at_first = recipe.with_layout_of(1).model_copy(update={"parallel": parallel, "memory": memory})
+                    student = smallest._replace(recipe=at_first)
+            else:
+                found = _plan(layout_recipe, config, hardware, trace)
         except InputError as error:
             raise InputError(f"in the phase from iteration {start}, {error}" if start > 1 else str(error)) from None
-        for each in found["layouts"]:
+        for each in (*found["layouts"], *(size for size in found.get("sizes", ()) if size["fits"])):
             each["overrides"] = restarts.in_its_phase(recipe, start, each["overrides"])
         plans.append(found | {"start": start})
-    teacher = plan_the_teacher(recipe, config, hardware)
+    teacher = plan_the_teacher(student.recipe, config, student.hardware)
     return plans[0] | {"later": plans[1:]} | ({"teacher": teacher} if teacher else {})
 
 
@@ -83,9 +105,8 @@ def _plan(
         for each in fitting:
             each["overrides"].append(f"data.seq_len={recipe.data.seq_len}")
         recipe = recipe.override(fitting[0]["overrides"])
-    described = ("name", "device", "nodes", "per_node", "precision", "memory", "host_memory")
     result: dict[str, Any] = {
-        "hardware": {key: getattr(hardware, key) for key in described},
+        "hardware": _described(hardware),
         "layouts": fitting,
         "recipe": layouts.as_written(recipe, config, hardware),
         "largest_batch": recipe.largest_batch,
@@ -105,6 +126,11 @@ def _plan(
     if not fitting:
         raise advice.nothing_fits(recipe, config, hardware)
     return result
+
+
+def _described(hardware: Hardware) -> dict[str, Any]:
+    keys = ("name", "device", "nodes", "per_node", "precision", "memory", "host_memory")
+    return {key: getattr(hardware, key) for key in keys}
 
 
 def trace_recipe(recipe: Recipe, config: ModelConfig, on: Hardware, every_rank: bool = False) -> dict[str, Any]:
@@ -139,7 +165,10 @@ def _live_hardware(recipe: Recipe, network_gbps: float | None, cpus_will_do: boo
         per_node = Counter(size for (_, _, size), count in kinds.items() for _ in range(count)).most_common(1)[0][0]
         cards = []
         for name, memory, _ in kinds:
-            if not (gpu := find_gpu(name)):
+            if not (gpu := find_gpu(name)) and recipe.parallel.devices:  # the run would go by its generation too
+                card = next(node["gpus"][0] for node in nodes if node["gpus"] and node["gpus"][0]["name"] == name)
+                gpu = described_gpu(name, memory, card["capability"][0])
+            if not gpu:
                 raise InputError(
                     f"the cluster's {name} is not a GPU whose figures are known; name its nearest with --gpu"
                 )

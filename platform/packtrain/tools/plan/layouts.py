@@ -9,6 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from packtrain.errors import InputError
+from packtrain.layout.candidates import SearchSpace
+from packtrain.layout.choice import Candidate
+from packtrain.layout.exact_layouts import keeps_the_bits
 from packtrain.layout.host_memory import host_memory
 from packtrain.layout.memory import (
     BYTES_PER_VALUE,
@@ -18,13 +21,12 @@ from packtrain.layout.memory import (
     rank_memory,
     surely_needed,
 )
-from packtrain.layout.ranks import Layout, check_layout, most_expert_ranks
+from packtrain.layout.ranks import Layout, check_layout
 from packtrain.layout.speed_model import Hardware, iteration_time
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import ENDLESS, MOST_CONTEXT_RANKS, Memory, Parallel
+from packtrain.recipe.sections import ENDLESS, Parallel
 from packtrain.tools.plan.ranges import AtASize, elasticity_rank, with_a_range, with_its_smallest_size
-from packtrain_models.architecture import TrainingNeeds
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.placement import even_split
@@ -32,7 +34,6 @@ from packtrain_models.routing import IMBALANCE
 
 MOST_DEVICES = 1 << 20
 _MICRO_SIZES = (1, 2, 4, 8, 16, 32)
-_MOST_STAGES = 32
 
 
 class _NeedsTheData(Exception):
@@ -103,20 +104,12 @@ def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hard
     runtime = DEVICES[on.device].runtime_bytes
     tokens = recipe.batch.global_size * seq_len
     rate = tokens / time.total / layout.world_size
-    settings = {
-        **{f"parallel.{axis}": size for axis, size in layout.items() if axis != "expert" or config.routers},
-        "parallel.zero": recipe.parallel.zero,
-        "parallel.sequence": recipe.parallel.sequence,
-        "memory.recompute": recipe.memory.recomputation,
-        "memory.offload": recipe.memory.offload,
-        "memory.offload_activations": recipe.memory.offload_activations,
-        "batch.micro_size": micro,
-    }
+    settings = settings_of(Candidate.as_stated(recipe, layout, micro), config)
     return {
         "layout": str(layout),
         "devices": layout.world_size,
         "settings": settings,
-        "overrides": [f"{key}={str(value).lower()}" for key, value in settings.items()],
+        "overrides": as_overrides(settings),
         "fits": needed_memory(memory.total, on.device) <= seen.memory,
         "memory_bytes": vars(memory) | {"runtime": runtime, "total": memory.total + runtime},
         "needed_bytes": surely_needed(memory.total, on.device),
@@ -127,6 +120,23 @@ def _predict_phase(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hard
         "tokens_per_s_per_device": rate,
         "mfu": rate * config.flops([seq_len], seq_len) / seq_len / seen.peak,
     }
+
+
+def settings_of(candidate: Candidate, config: ModelConfig) -> dict[str, Any]:
+    """Return a layout and its settings under their recipe keys."""
+    return {
+        **{f"parallel.{axis}": size for axis, size in candidate.layout.items() if axis != "expert" or config.routers},
+        "parallel.zero": candidate.zero,
+        "parallel.sequence": candidate.sequence,
+        "memory.recompute": "full" if candidate.offload_activations else candidate.recompute,
+        "memory.offload": candidate.offload,
+        "memory.offload_activations": candidate.offload_activations,
+        "batch.micro_size": candidate.micro_size,
+    }
+
+
+def as_overrides(settings: dict[str, Any]) -> list[str]:
+    return [f"{key}={str(value).lower()}" for key, value in settings.items()]
 
 
 def recipe_layout(recipe: Recipe, config: ModelConfig, on: Hardware) -> Layout:
@@ -227,39 +237,28 @@ def _candidates(
     device = DEVICES[on.device]
     largest_batch = max(each.batch.global_size for each in phases.values())
     longest = max(each.data.seq_len for each in phases.values())
-    recomputations = ("full",) if only_the_leanest else ("none", "selective", "full")
-    memories = [Memory.model_validate({"recompute": each, "offload": offload}) for each in recomputations]
-    if device.has_own_memory and (offload or longest >= device.tile_tokens):  # for short samples, it is a last resort
-        memories.append(Memory(recompute="full", offload=offload, offload_activations=True))
-    most_context = max(longest // device.shortest_share, 1)
-    for layout in _layouts(config, on, largest_batch, most_context):
+    fixed: dict[str, Any] = {"memory.offload": offload} | ({"memory.recompute": "full"} if only_the_leanest else {})
+    if not offload and longest < device.tile_tokens:  # for short samples, it is a last resort
+        fixed["memory.offload_activations"] = False
+
+    def is_wanted(layout: Layout) -> bool:
+        is_bound = first.train.exact_tensor is not None  # otherwise the run's bits are still to be settled
+        return _fills(layout, on) and (not is_bound or keeps_the_bits(first, config, layout))
+
+    space = SearchSpace([config], on.device, longest, fixed, is_wanted)
+    for layout in space.widest_layouts(on.as_devices(), on.nodes * on.per_node, largest_batch):
         rows = 1 if only_the_leanest else len(even_split(first.batch.global_size, layout.data, 0))
-        stages = (1, 2, 3) if layout.pipeline == 1 and layout.holders > 1 else (1,)
-        for zero, sequence, memory in itertools.product(stages, {False, layout.tensor > 1}, memories):
-            if zero == 3 and first.train.exact:
-                continue
-            parallel = first.parallel.model_copy(update={**layout, "zero": zero, "sequence": sequence})
-            is_long = longest > layout.context * device.longest_untiled  # a second sample then gains nothing
-            sizes = [size for size in _MICRO_SIZES if size <= (1 if is_long else rows)]
-            yield layout, map(functools.partial(_variant, phases, {"parallel": parallel, "memory": memory}), sizes)
+        is_long = longest > layout.context * device.longest_untiled  # a second sample then gains nothing
+        sizes = [size for size in _MICRO_SIZES if size <= (1 if is_long else rows)]
+        for candidate in space.all_settings(layout):
+            yield layout, map(functools.partial(_variant, phases, candidate.sections(first)), sizes)
 
 
-def _layouts(config: ModelConfig, on: Hardware, largest_batch: int, most_context: int) -> Iterator[Layout]:
-    widest = min(on.per_node, *config.tensor_limits.values())
-    for tp in _divisors(on.per_node, widest):
-        for context in _divisors(on.nodes * on.per_node // tp, min(most_context, MOST_CONTEXT_RANKS)):
-            groups = on.nodes * on.per_node // tp // context
-            for pp in range(1, min(groups, config.num_hidden_layers, _MOST_STAGES) + 1):
-                if groups % pp > groups // 16:  # it would leave too many devices idle
-                    continue
-                for expert in _divisors(groups // pp, most_expert_ranks(config)):
-                    if not config.architecture.refusal(TrainingNeeds(tp, pp, expert=expert, context=context)):
-                        replicas = min(groups // pp, largest_batch + -largest_batch % expert)
-                        yield Layout(tensor=tp, pipeline=pp, data=replicas, expert=expert, context=context)
-
-
-def _divisors(number: int, largest: int) -> list[int]:
-    return [size for size in range(1, min(number, largest) + 1) if number % size == 0]
+def _fills(layout: Layout, on: Hardware) -> bool:
+    """Return whether replicas of this shape can use nearly all devices. The ranking lists no others."""
+    groups, rest = divmod(on.nodes * on.per_node, layout.tensor * layout.context)
+    replicas, idle = divmod(groups, layout.pipeline)
+    return not (on.per_node % layout.tensor or rest or replicas % layout.expert) and idle <= groups // 16
 
 
 def _variant(phases: dict[int, Recipe], sections: dict[str, Any], micro_size: int) -> dict[int, Recipe]:

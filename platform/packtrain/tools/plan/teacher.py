@@ -17,6 +17,12 @@ from packtrain.tools.plan import layouts
 from packtrain_models.config import ModelConfig
 
 
+def resident_teacher(recipe: Recipe, config: ModelConfig) -> ModelConfig | None:
+    """Return the config of a teacher that stays on the student's ranks, or None."""
+    scorer = PreparedScorer.of(recipe, config, load_objective(recipe.objective), step_source_of(recipe))
+    return scorer.teacher.config if scorer and scorer.teacher and scorer.is_resident else None
+
+
 def plan_the_teacher(recipe: Recipe, config: ModelConfig, on: Hardware) -> dict[str, Any] | None:
     """Plan any teacher on the ranks of the recipe's layout. For a length in epochs, the data is tokenised."""
     objective = load_objective(recipe.objective)
