@@ -1,4 +1,4 @@
-"""The baseline in `faults` and `spot_cluster`: Ray Train's elastic trainer, Transformers' Llama and DDP, used as documented.
+"""The baseline in `faults` and `spot_cluster`: Ray Train's elastic trainer, Transformers' Llama and DDP.
 
 It takes a recipe for the model's shape and the batch, and appends to metrics.jsonl and events.jsonl.
 """
@@ -79,6 +79,9 @@ if __name__ == "__main__":
             num_workers=recipe.parallel.replicas, elastic_resize_monitor_interval_s=2
         ),
         run_config=ray.train.RunConfig(
-            "stock", recipe.run.dir, failure_config=ray.train.FailureConfig(max_failures=-1), checkpoint_config=ray.train.CheckpointConfig(num_to_keep=3)
+            "stock",
+            recipe.run.dir,
+            failure_config=ray.train.FailureConfig(max_failures=-1),
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=3),
         ),
     ).fit()
