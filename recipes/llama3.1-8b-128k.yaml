@@ -8,7 +8,7 @@ data:
     - path: builtin:python-docs  # a stand-in
   seq_len: 131072
 batch: {global_size: 32}
-parallel: {context: 4, data: [1, 2], zero: 2}
+parallel: {devices: [4, 8], context: 4, zero: 2}
 memory: {recompute: full}
 optim: {lr: 1e-5}
 train: {iterations: 500}

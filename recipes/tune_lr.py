@@ -49,10 +49,12 @@ def sweep(recipe, rates, results_folder=None):
     # A trial has a fixed size, and no more start than fit side by side. So none can take another's devices, and none
     # waits while it holds some.
     parallel, have = recipe.parallel, ray.cluster_resources()
-    recipe = recipe.override({"parallel.data": parallel.replicas[0]})
+    devices = parallel.device_range[0]
+    size = {"parallel.devices": devices} if parallel.devices else {"parallel.data": parallel.replicas[0]}
+    recipe = recipe.override(size)
     unit = "GPU" if recipe.train.device == "cuda" or (recipe.train.device == "auto" and "GPU" in have) else "CPU"
     groups = sum(node["Resources"].get(unit, 0) // parallel.tensor for node in ray.nodes() if node["Alive"])
-    side_by_side = max(int(groups // (parallel.pipeline * parallel.replicas[0])), 1)
+    side_by_side = max(int(groups * parallel.tensor // devices), 1)
     # The trial itself is only a driver. It takes no CPU from the ranks, and stays on the head, which is no spot node.
     trial = tune.with_resources(tune.with_parameters(Trial, recipe=recipe), {"cpu": 0, "node:__internal_head__": 0.001})
     halving = ASHAScheduler("iteration", grace_period=recipe.train.validate_every, max_t=10**9, reduction_factor=2)

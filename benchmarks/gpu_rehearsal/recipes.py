@@ -9,6 +9,7 @@ from packtrain.layout.speed_model import Hardware
 from packtrain.model.trained import trained_config
 from packtrain.recipe.paths import shipped_recipes
 from packtrain.tools.plan.command import trace_recipe
+from packtrain.tools.plan.sizes import at_its_smallest
 from packtrain_models.families.presets import PRESETS
 from tests.support.combinations.checks import unexpected_waits
 
@@ -26,6 +27,7 @@ def gpu_recipes():
 
 def on_a_smaller_cluster(recipe):
     """The same axes with at most two ranks along each, and a layer for each stage and one more."""
+    recipe = at_its_smallest(recipe, trained_config(recipe), Hardware.of_gpus(named_gpu("H100"), 32, 8, "auto", None))
     parallel = recipe.parallel
     sizes = {
         "tensor": parallel.tensor,

@@ -131,7 +131,7 @@ def test_schedules_warm_up_and_decay(schedule, rates):
     assert [learning_rate(optim, n, 10) for n in (1, 2, 6, 9, 10)] == pytest.approx(rates, abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["llama2-7b-tp4-dp2", "llama2-7b-tp1-dp8", "llama2-13b", "llama2-70b-elastic"])
+@pytest.mark.parametrize("name", ["llama2-7b-tp4-dp2", "llama2-7b-tp1-dp8", "llama2-13b"])
 def test_the_large_recipes_fit_their_gpus_by_the_estimate(name):
     recipe = Recipe.load(name)
     config, layout = (

@@ -42,6 +42,7 @@ def test_a_gpu_is_found_under_its_usual_names(name, found):
 )
 def test_every_planned_layout_is_a_valid_recipe_that_fits_and_the_fastest_comes_first(name, nodes):
     recipe = Recipe.load(name)
+    recipe = recipe.override({"parallel": {"tensor": 8, "pipeline": 4, "data": [1, 8]}} if "70b" in name else {})
     layouts = tool.plan(recipe, "A100-80GB", nodes, 8, None)["layouts"]
     for each in layouts:
         parallel = recipe.override(each["overrides"]).parallel

@@ -14,6 +14,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
 
 _MOST_STAGES = 32
+_ALWAYS_TRIED = 8  # context and expert sizes up to this are tried even where they leave devices over
 _RECOMPUTATIONS = ("none", "selective", "full")
 
 
@@ -50,10 +51,12 @@ class SearchSpace:
         on_a_node = {min(size, most_devices) for size in devices.per_node}
         for tensor in self._values("parallel.tensor", _sizes(on_a_node, max(on_a_node, default=0))):
             groups = min(devices.groups(tensor), most_devices // tensor)
-            for context in self._values("parallel.context", _sizes({groups}, min(most_context, groups))):
+            for context in self._values("parallel.context", _sizes({groups}, min(most_context, groups), _ALWAYS_TRIED)):
                 for pipeline in self._values("parallel.pipeline", range(1, min(groups // context, most_stages) + 1)):
                     room = groups // (context * pipeline)
-                    for expert in self._values("parallel.expert", _sizes({room, experts}, min(room, experts))):
+                    for expert in self._values(
+                        "parallel.expert", _sizes({room, experts}, min(room, experts), _ALWAYS_TRIED)
+                    ):
                         replicas = min(room - room % expert, largest_batch + -largest_batch % expert)
                         if replicas and self._allows(Layout(tensor, pipeline, expert, expert, context)):
                             yield Layout(tensor, pipeline, replicas, expert, context)
@@ -112,7 +115,9 @@ def _merged(settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {key: value for each in settings for key, value in each.items()}
 
 
-def _sizes(totals: set[int], largest: int) -> list[int]:
-    """Return the sizes up to `largest` that are powers of two or divide one of the totals."""
+def _sizes(totals: set[int], largest: int, always: int = 1) -> list[int]:
+    """Return the sizes up to `largest` that are at most `always`, are powers of two, or divide a total."""
     sizes = range(1, largest + 1)
-    return [size for size in sizes if size.bit_count() == 1 or any(total % size == 0 for total in totals)]
+    return [
+        size for size in sizes if size <= always or size.bit_count() == 1 or any(total % size == 0 for total in totals)
+    ]

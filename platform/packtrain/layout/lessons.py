@@ -17,8 +17,9 @@ FORMAT_VERSION = 1
 _MOST_TIMINGS = 24
 _NOISE = 0.03  # the share by which two measurements of one layout may differ without meaning anything
 # How far the speed model is expected to be off, as standard deviations of the logarithm: in all parts alike, and in
-# each of `TimeParts` by itself. Links and networks vary much more than devices of one kind.
-_COMMON_SPREAD = 0.7
+# each of `TimeParts` by itself. Links and networks vary much more than GPUs of one kind, so they get most of the
+# blame for a slow iteration. CPU ranks often share their cores, which slows all parts alike.
+_COMMON_SPREAD = {"cuda": 0.25, "cpu": 2.0}
 _SPREAD_BY_PART = (0.15, 0.5, 0.7)
 _MORE_MEMORY = 1.25  # devices with this many times the memory are no longer like those that ran out of it
 
@@ -82,7 +83,9 @@ class Lessons:
 
     def corrections(self, devices: Devices) -> TimeParts:
         """Return the factor by which each predicted part is multiplied on these devices."""
-        return _fitted(tuple(each for each in self.timings if each.kind == devices.kind))
+        return _fitted(
+            tuple(each for each in self.timings if each.kind == devices.kind), _COMMON_SPREAD[devices.device]
+        )
 
     def to_json(self) -> dict[str, Any]:
         timings = [each._asdict() | {"predicted": each.predicted._asdict()} for each in self.timings]
@@ -105,16 +108,16 @@ class Lessons:
 
 
 @functools.lru_cache(maxsize=64)
-def _fitted(timings: tuple[Timing, ...]) -> TimeParts:
+def _fitted(timings: tuple[Timing, ...], common_spread: float) -> TimeParts:
     """Return the likeliest factors, by Gauss-Newton steps on their logarithms.
 
-    One timing cannot tell the parts apart, so it mostly scales them all. Each further layout separates them more.
+    One timing cannot tell the parts apart, so their expected spreads do. Each further layout separates them more.
     """
     logs = np.zeros(len(_SPREAD_BY_PART))
     if timings:
         predicted = np.array([each.predicted for each in timings])
         measured = np.log([each.seconds for each in timings])
-        prior = np.linalg.inv(_COMMON_SPREAD**2 + np.diag(np.square(_SPREAD_BY_PART)))
+        prior = np.linalg.inv(common_spread**2 + np.diag(np.square(_SPREAD_BY_PART)))
         for _ in range(40):
             parts = predicted * np.exp(logs)
             totals = parts.sum(1)

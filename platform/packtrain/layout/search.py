@@ -189,10 +189,12 @@ class Search:
         return [each for each in alike if (each.zero, each.sequence, each.recompute) == kept and hosts_hold(each)]
 
 
-def _complexity(timed: Timed) -> tuple[int, int, int, float]:
-    """Order nearly equal candidates: fewer devices, then smaller replicas, then a lower ZeRO stage."""
-    layout = timed.candidate.layout
-    return layout.world_size, layout.replica_size * layout.expert, timed.candidate.zero, timed.seconds
+def _complexity(timed: Timed) -> tuple[float, ...]:
+    """Order nearly equal candidates: fewer devices, then less offload, smaller replicas, and a lower ZeRO stage."""
+    candidate = timed.candidate
+    layout = candidate.layout
+    offloads = candidate.offload + candidate.offload_activations
+    return layout.world_size, offloads, layout.replica_size * layout.expert, candidate.zero, timed.seconds
 
 
 def with_fewer_replicas(widest: Layout, samples: int, fewest_devices: int) -> Iterator[Layout]:

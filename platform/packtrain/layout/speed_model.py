@@ -327,7 +327,8 @@ def _mean_layer(config: ModelConfig, on: MemorySetting) -> _MeanLayer:
         shapes = [config.parameters[name].shape_at({"tensor": on.tensor}) for name in fused]
         rows = sum(math.prod(shape[:-1]) for shape in shapes)
         if spec.is_by_expert:
-            used = spec.used_share * spec.shape[0] * (_BUSIEST if on.expert.ranks > 1 else 1)
+            padded = spec.shape[0] + -spec.shape[0] % on.expert.ranks  # all wait for a rank with an expert more
+            used = spec.used_share * padded * (_BUSIEST if on.expert.ranks > 1 else 1)
             share = spec.used_share * on.expert.ranks / (on.device.expert_chunks if on.expert.ranks > 1 else 1)
             matrices[rows // spec.shape[0], shapes[0][-1], share] += used
         else:

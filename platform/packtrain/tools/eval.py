@@ -60,7 +60,11 @@ def _is_under(key: str, prefixes: Sequence[str]) -> bool:
 def _refuse_idle_keys(recipe: Recipe, typed: Collection[str], has_data: bool) -> None:
     for key in sorted(typed):
         if not _is_under(key, _KEYS) or re.fullmatch(r"data\.sources\.\d+\.(weight|name)", key):
-            hint = {"evaluation.prompts": "`packtrain generate` answers prompts"}.get(key, "remove it")
+            hints = {
+                "evaluation.prompts": "`packtrain generate` answers prompts",
+                "parallel.devices": "only training chooses its layout, so use parallel.data or parallel.tensor",
+            }
+            hint = hints.get(key, "remove it")
             raise InputError(f"{key} has no bearing on what `eval` scores; {hint}")
         if _is_under(key, _OF_THE_DATA) and not has_data:
             raise InputError(f"{key} applies to DATA, and none is given; add it, or remove the key")

@@ -133,9 +133,7 @@ def write_recipe_for_going_back(
     history = checkpoint.about.get("history") if checkpoint else None
     skips = [*recipe.data.skip, *skip]
     if history and folder.last_unreplayable_iteration() >= iteration:
-        keeps = {
-            name: getattr(recipe, name).model_dump() for name in ("parallel", "memory", "checkpoint", "track", "run")
-        }
+        keeps = recipe.model_dump(include={"parallel", "memory", "checkpoint", "track", "run"})
         trained = _with_corrected_paths(Recipe.from_stored(history["recipe"]), recipe)
         with contextlib.suppress(InputError):  # unless they go only with the later settings
             trained = trained.override(keeps)

@@ -74,7 +74,8 @@ class GenerationLog:
         )
         if iteration:
             text += f"\ncontinuing from the {self._source} of iteration {iteration}"
-        details = layout.as_fields() | {"zero": recipe.parallel.zero}
+        details = layout.as_fields() | {"zero": recipe.parallel.zero, "sequence": recipe.parallel.sequence}
+        details |= dict(recipe.memory)
         self._events.add("layout", text, iteration=iteration + 1, ranks=ranks, source=self._source, **details)
 
     def scored(self, message: Scored) -> None:

@@ -183,7 +183,8 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
     for block in iteration_blocks(folder):
         sampled.add(block)
     column = sampled.columns
-    starts = [event["iteration"] for _, event in read_lines(folder.events) if event["event"] == "layout"]
+    layouts = [event for _, event in read_lines(folder.events) if event["event"] == "layout"]
+    starts = [event["iteration"] for event in layouts]
     shapes = np.stack([column[key] for key in ("tp", "pp", "dp", "world_size", "global_batch_size")], 1)
     kinds, which, counts = np.unique(shapes, axis=0, return_inverse=True, return_counts=True)
     tp, pp, dp, devices, batch = map(int, kinds[counts.argmax()])
@@ -194,6 +195,8 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
         return float(np.median(column[key][chosen].astype(float)))
 
     settings = read_settings(folder) | {"parallel.tensor": tp, "parallel.pipeline": pp, "parallel.data": dp}
+    if "parallel.devices" in settings:
+        settings |= _chosen_settings(layouts, int(column["iteration"][chosen][-1]))
     settings |= {"parallel.context": devices // (tp * pp * dp)}
     settings |= {"batch.global_size": batch, "batch.micro_size": round(median("micro_batch_size"))}
     environment = read_environment(folder)
@@ -236,6 +239,14 @@ def iteration_blocks(
         yield block
     if block is None:
         raise InputError(f"{folder.location} has no iterations yet; let it train a few first")
+
+
+def _chosen_settings(layouts: Sequence[dict[str, Any]], iteration: int) -> dict[str, Any]:
+    """Return the settings that a run had chosen for this iteration, from its layout events."""
+    event = next((each for each in reversed(layouts) if each["iteration"] <= iteration), {})
+    keys = "parallel.zero", "parallel.sequence", "memory.recompute", "memory.offload", "memory.offload_activations"
+    found = {key: event[name] for key in keys if (name := key.partition(".")[2]) in event}
+    return found | {"parallel.expert": event.get("ep", 1)}
 
 
 def read_settings(folder: RunFolder) -> dict[str, Any]:

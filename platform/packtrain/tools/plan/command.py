@@ -49,7 +49,7 @@ def plan(
     config = trained_config(recipe)
     if any(phase.parallel.devices for phase in recipe.by_phase().values()):
         recipe = with_exact_tensor(recipe, config)
-    is_capped = nodes is not None
+    is_capped = nodes is not None  # otherwise a range of devices is planned whole
     report_progress("measuring the model's layers, and ranking the layouts")
     hardware = None if gpu else _live_hardware(recipe, network_gbps, cpus_will_do=not trace)
     if hardware:
@@ -64,8 +64,7 @@ def plan(
     if host_memory_gib:
         hardware = replace(hardware, host_memory=int(host_memory_gib * 2**30))
     if longest:
-        if recipe.parallel.devices:  # the search below has every key to choose
-            recipe = recipe.override({"parallel.data": recipe.parallel.expert})
+        recipe = _with_replicas(recipe)
         seq_len = lengths.longest_sample(recipe, config, hardware)
         return _plan(lengths.at_length(recipe, seq_len), config, hardware, trace, as_the_best=True) | {
             "longest": seq_len
@@ -75,18 +74,19 @@ def plan(
     plans = []
     for start, layout_recipe in restarts.by_layout(recipe).items():
         try:
-            if layout_recipe.parallel.devices:
+            parallel = layout_recipe.parallel
+            if parallel.devices and not (is_capped and hardware.nodes * hardware.per_node < parallel.device_range[0]):
                 resident = resident_teacher(recipe, config)
                 found, fitting = sizes.plan_sizes(layout_recipe, config, hardware, lessons, resident, is_capped)
                 smallest = fitting[0]
                 found["hardware"] = _described(fitting[-1].hardware)
                 found |= {"trace": trace_recipe(smallest.recipe, config, smallest.hardware)} if trace else {}
                 if start == 1:
-                    parallel, memory = smallest.recipe.parallel, smallest.recipe.memory
-                    at_first = recipe.with_layout_of(1).model_copy(update={"parallel": parallel, "memory": memory})
+                    chosen = {"parallel": smallest.recipe.parallel, "memory": smallest.recipe.memory}
+                    at_first = recipe.with_layout_of(1).model_copy(update=chosen)
                     student = smallest._replace(recipe=at_first)
             else:
-                found = _plan(layout_recipe, config, hardware, trace)
+                found = _plan(_with_replicas(layout_recipe), config, hardware, trace)
         except InputError as error:
             raise InputError(f"in the phase from iteration {start}, {error}" if start > 1 else str(error)) from None
         for each in (*found["layouts"], *(size for size in found.get("sizes", ()) if size["fits"])):
@@ -128,6 +128,15 @@ def _plan(
     return result
 
 
+def _with_replicas(recipe: Recipe) -> Recipe:
+    """Return the recipe with any range of devices as one of replicas, so that all layouts can be ranked for it."""
+    if recipe.parallel.devices is None:
+        return recipe
+    return recipe.override(
+        {"parallel.data": [min(size, recipe.most_useful_replicas) for size in recipe.parallel.replicas]}
+    )
+
+
 def _described(hardware: Hardware) -> dict[str, Any]:
     keys = ("name", "device", "nodes", "per_node", "precision", "memory", "host_memory")
     return {key: getattr(hardware, key) for key in keys}
@@ -135,6 +144,7 @@ def _described(hardware: Hardware) -> dict[str, Any]:
 
 def trace_recipe(recipe: Recipe, config: ModelConfig, on: Hardware, every_rank: bool = False) -> dict[str, Any]:
     """Trace the recipe at its layout with the fewest replicas, in the phase that needs the most memory."""
+    recipe = sizes.at_its_smallest(recipe, config, on)
     layout = replace(layouts.recipe_layout(recipe, config, on), data=recipe.parallel.replicas[0])
     fullest, micro, deferred = layouts.fullest_phase(recipe, config, layout, on)
     traced = tracing.trace(

@@ -42,10 +42,10 @@ def plan_sizes(
     The range is planned on nodes like those of `on`. With `is_capped`, it ends at their number.
     """
     fewest, most = recipe.parallel.device_range
-    most = min(most, max(on.nodes * on.per_node, fewest)) if is_capped else most
+    most = min(most, on.nodes * on.per_node) if is_capped else most
     if most > layouts.MOST_DEVICES:
         raise InputError(
-            f"parallel.devices goes up to {most:,}, and at most {layouts.MOST_DEVICES:,} can be planned for; give --nodes"
+            f"parallel.devices goes up to {most:,}, and {layouts.MOST_DEVICES:,} can be planned for; give --nodes"
         )
     if on.device == "cpu" and on.per_node < (tensor := recipe.parallel.tensor):  # the ranks then share cores
         on = replace(on, per_node=tensor, memory=on.memory * on.per_node // tensor)
@@ -76,6 +76,18 @@ def plan_sizes(
         "largest_batch": recipe.largest_batch,
     }
     return result, fitting
+
+
+def at_its_smallest(recipe: Recipe, config: ModelConfig, on: Hardware) -> Recipe:
+    """Return a recipe with `parallel.devices` as it would run at the smallest size that fits, or else itself."""
+    if recipe.parallel.devices is None:
+        return recipe
+    like = on.as_devices()
+    chooser = LayoutChooser(recipe, config, precision=on.precision)
+    devices = like.resized(chooser.fewest_that_fit(like, Lessons()) or recipe.parallel.device_range[1])
+    if not (choice := chooser.choose(devices, Lessons())):
+        raise InputError(chooser.why_none(devices, Lessons()))
+    return choice.applied_to(recipe)
 
 
 def _described(choice: LayoutChoice, config: ModelConfig) -> dict[str, Any]:
