@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from packtrain.layout.choice import Candidate
@@ -14,22 +14,29 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
 
 _MOST_STAGES = 32
+_ALWAYS_TRIED = 8  # context and expert sizes up to this are tried even where they leave devices over
 _RECOMPUTATIONS = ("none", "selective", "full")
 
 
 class SearchSpace:
     """Holds what may be varied. `fixed` has the values of the dotted keys that may not.
 
-    Every one of `models` must take the layout. The first is the one that trains.
+    Every one of `models` must take the layout, and `is_wanted` must accept it. The first model is the one that trains.
     """
 
     def __init__(
-        self, models: Sequence[ModelConfig], device: str, longest_sample: int, fixed: Mapping[str, Any]
+        self,
+        models: Sequence[ModelConfig],
+        device: str,
+        longest_sample: int,
+        fixed: Mapping[str, Any],
+        is_wanted: Callable[[Layout], bool],
     ) -> None:
         self._models = models
         self._device = DEVICES[device]
         self._longest = longest_sample
         self._fixed = fixed
+        self._is_wanted = is_wanted
         self._is_allowed: dict[Layout, bool] = {}
 
     def _values(self, key: str, choices: Sequence[Any]) -> Sequence[Any]:
@@ -44,17 +51,20 @@ class SearchSpace:
         on_a_node = {min(size, most_devices) for size in devices.per_node}
         for tensor in self._values("parallel.tensor", _sizes(on_a_node, max(on_a_node, default=0))):
             groups = min(devices.groups(tensor), most_devices // tensor)
-            for context in self._values("parallel.context", _sizes({groups}, min(most_context, groups))):
+            for context in self._values("parallel.context", _sizes({groups}, min(most_context, groups), _ALWAYS_TRIED)):
                 for pipeline in self._values("parallel.pipeline", range(1, min(groups // context, most_stages) + 1)):
                     room = groups // (context * pipeline)
-                    for expert in self._values("parallel.expert", _sizes({room, experts}, min(room, experts))):
+                    for expert in self._values(
+                        "parallel.expert", _sizes({room, experts}, min(room, experts), _ALWAYS_TRIED)
+                    ):
                         replicas = min(room - room % expert, largest_batch + -largest_batch % expert)
                         if replicas and self._allows(Layout(tensor, pipeline, expert, expert, context)):
                             yield Layout(tensor, pipeline, replicas, expert, context)
 
     def _allows(self, layout: Layout) -> bool:
         if layout not in self._is_allowed:
-            self._is_allowed[layout] = not any(layout_refusal(layout, model) for model in self._models)
+            is_refused = any(layout_refusal(layout, model) for model in self._models)
+            self._is_allowed[layout] = not is_refused and self._is_wanted(layout)
         return self._is_allowed[layout]
 
     def sequence_settings(self, layout: Layout) -> Sequence[bool]:
@@ -105,7 +115,9 @@ def _merged(settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {key: value for each in settings for key, value in each.items()}
 
 
-def _sizes(totals: set[int], largest: int) -> list[int]:
-    """Return the sizes up to `largest` that are powers of two or divide one of the totals."""
+def _sizes(totals: set[int], largest: int, always: int = 1) -> list[int]:
+    """Return the sizes up to `largest` that are at most `always`, are powers of two, or divide a total."""
     sizes = range(1, largest + 1)
-    return [size for size in sizes if size.bit_count() == 1 or any(total % size == 0 for total in totals)]
+    return [
+        size for size in sizes if size <= always or size.bit_count() == 1 or any(total % size == 0 for total in totals)
+    ]
