@@ -2,12 +2,14 @@
 
     python -m benchmarks.combinations train [--count 1000] [--first 0] [--seed 0] [--shrink]
     python -m benchmarks.combinations trace [--count 200]
+    python -m benchmarks.combinations exact [--count 300]
     python -m benchmarks.combinations refuse
 
 `train` compares each iteration's loss and gradient norm, and the exported weights. `trace` takes the same draws at real
 models' widths, and fails for a deadlock, a race or a needless wait of the host; it also reports how far the memory
-estimate lies from each trace. `refuse` tries every pair of values that Packtrain must refuse by name. With `--shrink`,
-a draw that fails is reduced to the simplest recipe that still fails, which takes a few minutes.
+estimate lies from each trace. `exact` trains each draw in exact mode at two layouts, and compares their bits. `refuse`
+tries every pair of values that Packtrain must refuse by name. With `--shrink`, a draw that fails in `train` or `trace`
+is reduced to the simplest recipe that still fails, which takes a few minutes.
 """
 
 import argparse
@@ -24,6 +26,7 @@ from tests.support.bare import Bare
 from tests.support.combinations import covering
 from tests.support.combinations.cases import traced_case, training_case
 from tests.support.combinations.checks import Checker
+from tests.support.combinations.exact_pairs import exact_pairs
 from tests.support.combinations.workspace import Workspace
 
 
@@ -31,6 +34,9 @@ def figure_of(checker, kind, draw):
     """Return the largest error as a share of its tolerance, or the estimate's error. Raises if the draw fails."""
     if kind == "refuse":
         return checker.check_refusal(draw)
+    if kind == "exact":
+        checker.check_exact_pair(draw)
+        return None
     if kind == "train":
         return checker.check(training_case(draw, checker.workspace))
     trace = (case := traced_case(draw, checker.workspace)) and checker.check(case)
@@ -38,6 +44,8 @@ def figure_of(checker, kind, draw):
 
 
 def described(checker, kind, draw, error, shrinks):
+    if kind == "exact":
+        return str(error)
     make = traced_case if kind == "trace" else training_case
     if shrinks and kind != "refuse":
         try:
@@ -49,7 +57,7 @@ def described(checker, kind, draw, error, shrinks):
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kind", choices=("train", "trace", "refuse"))
+    parser.add_argument("kind", choices=("train", "trace", "exact", "refuse"))
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0)
@@ -60,11 +68,11 @@ def parse():
 def main():
     options = parse()
     torch.set_num_threads(1)
-    draws = covering.refusals(options.seed) if options.kind == "refuse" else covering.draws(options.seed)
+    draws = {"refuse": covering.refusals, "exact": exact_pairs}.get(options.kind, covering.draws)(options.seed)
     figures, tried, failed = [], 0, 0
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(PACKTRAIN_CACHE=f"{scratch}/cache", OMP_WAIT_POLICY="passive")
-        bare = Bare()
+        bare = Bare(preloaded=["bitsandbytes", "tests.support.entries"])
         checker = Checker(bare, Workspace(scratch))
         with contextlib.closing(bare.server):
             for number, draw in itertools.islice(enumerate(draws), options.first, options.first + options.count):
@@ -76,7 +84,8 @@ def main():
                     print(f"draw {number} FAILED: {described(checker, options.kind, draw, error, options.shrink)}")
                 else:
                     figures += [] if figure is None else [figure]
-                    print(f"draw {number}, {draw['family']}: {'passed' if figure is None else f'{figure:+.4f}'}")
+                    family = (draw[0] if options.kind == "exact" else draw)["family"]
+                    print(f"draw {number}, {family}: {'passed' if figure is None else f'{figure:+.4f}'}")
                 sys.stdout.flush()
     print(f"{tried} draws, of which {failed} failed")
     if figures:

@@ -26,6 +26,7 @@ from packtrain_models.activations.recording import BlockCall, PassRecorder, trai
 from packtrain_models.activations.stand_ins import (
     RECURRENT_KERNELS,
     SilentExpertGroup,
+    SilentFixedOrderGroup,
     SilentTensorGroup,
     without_dequantizing_kernels,
 )
@@ -75,8 +76,9 @@ def _build(
     counter: MemoryCounter,
     attention: AttentionStandIn,
 ) -> ModelShard:
+    make_group = functools.partial(SilentFixedOrderGroup, leaves=setting.leaves) if setting.leaves else SilentTensorGroup
     execution = Execution(
-        tensor_group=SilentTensorGroup(setting.tensor.rank, setting.tensor.ranks, sequence=setting.sequence),
+        tensor_group=make_group(setting.tensor.rank, setting.tensor.ranks, sequence=setting.sequence),
         kernels=Kernels(lambda kernel: functools.partial(counter.run_fused, kernel.function))
         if setting.fused
         else Kernels(),
@@ -95,10 +97,11 @@ def _build(
 def _sample(config: ModelConfig, setting: MemorySetting, shard: ModelShard) -> TokenBatch:
     """Return one sample, of a length that no parameter has, so that no activation is taken for a gradient."""
     tokens = min(setting.local_length, shard.most_tokens_to_measure or _MOST_TOKENS)
-    multiple = 2 * setting.tensor.ranks
+    leaves = setting.leaves or setting.tensor.ranks
+    multiple = 2 * leaves
     tokens += -tokens % multiple
     sizes = {size for parameter in shard.parameters() for size in parameter.shape}
-    while sizes & {tokens, tokens // 2, tokens // setting.tensor.ranks}:
+    while sizes & {tokens, tokens // 2, tokens // setting.tensor.ranks, tokens // leaves}:
         tokens += multiple
     has_pairs = setting.pairs and setting.context == setting.tiles == 1  # a share of a sample has whole documents
     return _batch_without_values(tokens, has_pairs)

@@ -13,6 +13,7 @@ from torch import Tensor
 from packtrain_models.config import ModelConfig
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.dispatch import ExpertGroup
+from packtrain_models.layers.fixed_order import FixedOrderGroup
 from packtrain_models.layers.transfers import Wait
 from packtrain_models.quantization import Quantization
 
@@ -22,6 +23,10 @@ class SilentTensorGroup(TensorGroup):
 
     def _start(self, collective: Callable[..., Wait], *tensors: Tensor) -> Wait:
         return list(tensors).clear
+
+
+class SilentFixedOrderGroup(SilentTensorGroup, FixedOrderGroup):
+    """Exact mode's group, sending nothing."""
 
 
 class SilentExpertGroup(ExpertGroup):

@@ -69,9 +69,6 @@ class Backend(Protocol):
     def norms(self, vectors: Sequence[Tensor]) -> list[Tensor]:
         """Return vectors of partial norms in fp32, whose squares add up to the sum of the squares of all elements."""
 
-    def squares_by_row(self, rows: Tensor) -> Tensor:
-        """Return each row's sum of squares, with the same bits however many rows there are."""
-
 
 def backend_of(x: Tensor | torch.device) -> Backend:
     """Return the backend for a tensor or a device.

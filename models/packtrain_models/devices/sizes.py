@@ -26,7 +26,7 @@ class Device(abc.ABC):
     # Weights whose gradients are reduced in one collective. Larger buckets use a link better; smaller start sooner.
     bucket_elements: int
     exact_at_once: int  # gradients that exact mode turns into whole numbers at a time
-    exact_norm_bytes: int  # the temporaries for each element whose square exact mode adds to the gradient's norm
+    matrix_alignment: int  # the bytes of alignment beyond which a matrix's address cannot change a product's kernel
     useful_tokens: int  # past this many, a larger micro-batch is no faster
     useful_tokens_when_sending: int  # the same where each micro-batch's gradients cost much to send
     runtime_bytes: int  # what a rank takes beside its tensors
@@ -89,7 +89,7 @@ class Cpu(Device):
     overlap_rows = 1 << 60  # a CPU has nothing that could send meanwhile
     bucket_elements = 1 << 22
     exact_at_once = 1 << 16  # what its cache holds
-    exact_norm_bytes = 0
+    matrix_alignment = 64
     useful_tokens = 1024
     useful_tokens_when_sending = 4096
     runtime_bytes = 440 << 20  # Python and its libraries
@@ -130,7 +130,7 @@ class Cuda(Device):
     overlap_rows = 2048
     bucket_elements = 1 << 26
     exact_at_once = 1 << 24
-    exact_norm_bytes = 6
+    matrix_alignment = 256
     useful_tokens = useful_tokens_when_sending = 16384
     runtime_bytes = 2 << 30  # CUDA's context and NCCL's buffers
     longest_masked = 8192

@@ -11,7 +11,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.from_transformers.documents import Documents
 from packtrain_models.from_transformers.skeleton import Skeleton
 from packtrain_models.layers.execution import Execution
-from packtrain_models.layers.experts import Activation, Experts
+from packtrain_models.layers.experts import Activation, build_experts
 from packtrain_models.routing import Router
 
 NAME = "packtrain"
@@ -80,7 +80,7 @@ class RoutedExperts(nn.Module):
         if config.balance in ("sample", "global") and (source := score_source(skeleton, router)):
             source[0].register_forward_hook(lambda _, __, result: self._scores.append(result[source[1]]))
         activation = Activation(module._apply_gate if module.has_gate else module.act_fn.forward)
-        self.experts = Experts(config, execution, router, activation)
+        self.experts = build_experts(config, execution, router, activation)
 
     def _probabilities(self, recorded: Tensor) -> Tensor:
         scores = recorded.float().flatten(0, -2)

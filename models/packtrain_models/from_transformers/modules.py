@@ -25,7 +25,7 @@ class Linear(nn.Module):
 
     @property
     def weight(self) -> Any:
-        return self.product.stored_weight.matrix()
+        return self.product.leaves[0].stored.matrix()
 
     @property
     def bias(self) -> Any:
@@ -34,7 +34,8 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # A layer that Transformers would keep in fp32 is given that, and returns it.
         rows = x.reshape(-1, x.shape[-1]).to(self._dtype)
-        return self.product(rows).unflatten(0, x.shape[:-1]).to(x.dtype)
+        (out,) = self.product(rows)
+        return out.unflatten(0, x.shape[:-1]).to(x.dtype)
 
 
 class Embedding(nn.Embedding):

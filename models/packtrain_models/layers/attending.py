@@ -22,16 +22,19 @@ def attend(
     window: int | None,
     cap: float | None = None,
     sinks: Tensor | None = None,
+    leaf: int = 0,
 ) -> Tensor:
     """Attend causally within each document. Each tensor is [tokens, heads, head_dim]; k and v may have fewer heads.
 
     The default `scale` is one over the root of `head_dim`. `sinks` has a further score for each head, with no value.
+    `leaf` says which of the rank's leaves these heads belong to.
     """
     scores = Scores(scale or q.shape[-1] ** -0.5, window, cap)
     if execution.attention:
         return execution.attention(q, k, v, scores, sinks is not None)
     if tile := current.batch.tile:
-        return attend_in_context(q, k, v, tile, current.key_store, scores, execution, sinks)
+        key_store = None if current.key_stores is None else current.key_stores[leaf]
+        return attend_in_context(q, k, v, tile, key_store, scores, execution, sinks)
     backend = backend_of(q)
     documents = current.batch.segments
     if cap or sinks is not None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,19 +22,56 @@ class ChunkProduct(NamedTuple):
     run: Callable[[Tensor, Tensor | None], Tensor]  # is given the chunk, and a tensor to write the result to or None
 
 
+class PartialProduct(NamedTuple):
+    """One leaf's term of a row-parallel layer's output."""
+
+    x: Tensor
+    product: ChunkProduct
+    add: Callable[[slice, Tensor], None]  # is given each range of rows and their product, to add to before it is sent
+
+    def whole(self) -> Tensor:
+        """Compute the term for all tokens at once."""
+        partial = self.product.run(self.x, None)
+        self.add(slice(None), partial)
+        return partial
+
+
 @dataclass(frozen=True)
 class TensorGroup:
     """The ranks that share each layer. With `sequence`, they also split the tokens between layers.
 
     A micro-batch's tokens travel in a few chunks, so that one chunk is sent while the next is multiplied. Under
     sequence parallelism a rank therefore holds its share of every chunk, and not one run of tokens.
+
+    A *leaf* is one share of a layer: some heads, some columns of the MLP, or some rows of the vocabulary. Here each
+    rank has one leaf. In exact mode's `FixedOrderGroup` it may have several, so the layers pass a value for each.
     """
+
+    has_fixed_order: ClassVar[bool] = False
 
     rank: int = 0
     size: int = 1
     process_group: dist.ProcessGroup | None = None
     sequence: bool = False
     waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # entered around each wait, to time it
+
+    @property
+    def leaves_per_rank(self) -> int:
+        return 1
+
+    def token_leaves(self, x: Tensor) -> Sequence[Tensor]:
+        """Cut the activations between layers into the runs of tokens that must each be computed by themselves."""
+        return (x,)
+
+    def sum_leaves(self, terms: Iterable[Tensor]) -> Tensor:
+        """Return the sum of all ranks' leaves' terms on every rank. It may overwrite the terms."""
+        (term,) = terms
+        return self.sum_(term)
+
+    def start_combine_leaves(self, terms: Iterable[Tensor]) -> Callable[[], Tensor]:
+        """Do as `start_combine` does, with a term for each of this rank's leaves."""
+        (term,) = terms
+        return self.start_combine(term)
 
     def sum_(self, x: Tensor) -> Tensor:
         """All-reduce `x` over the group in place, and return it."""
@@ -61,27 +98,25 @@ class TensorGroup:
         """
         return self._start_sums(partial, lambda *_: None)
 
-    def gather_and_multiply(self, x: Tensor, product: ChunkProduct) -> tuple[Tensor, Tensor]:
-        """All-gather `x` and multiply it, chunk by chunk. Return the gathered `x` and the product, for all tokens."""
+    def gather_and_multiply(self, x: Tensor, products: Iterable[ChunkProduct]) -> tuple[Tensor, list[Tensor]]:
+        """All-gather `x` and multiply it, chunk by chunk. Return the gathered `x`, and each leaf's product."""
+        (product,) = products
         if not self.sequence:
-            return x, product.run(x, None)
+            return x, [product.run(x, None)]
         gathered, waits = self._start_gathers(x)
         if len(waits) == 1:
-            return gathered, product.run(self._wait_for(gathered, waits), None)
+            return gathered, [product.run(self._wait_for(gathered, waits), None)]
         result = x.new_empty(len(gathered), product.columns)
         for wait, rows, out in zip(waits, gathered.chunk(len(waits)), result.chunk(len(waits)), strict=True):
             product.run(self._wait_for(rows, [wait]), out)
-        return gathered, result
+        return gathered, [result]
 
-    def multiply_and_combine(self, x: Tensor, product: ChunkProduct, add: Callable[[slice, Tensor], None]) -> Tensor:
-        """Multiply `x` and sum the ranks' products, chunk by chunk, as `start_combine` sums them.
-
-        `add` is given each range of rows and this rank's partial product for them, to add to before it is sent.
-        """
+    def multiply_and_combine(self, terms: Iterable[PartialProduct]) -> Tensor:
+        """Compute each leaf's product and sum them over the group, chunk by chunk, as `start_combine` sums them."""
+        (term,) = terms
+        x, product, add = term
         if self._chunks(len(x), x) == 1:
-            partial = product.run(x, None)
-            add(slice(None), partial)
-            return self.start_combine(partial)()
+            return self.start_combine(term.whole())()
         partial = x.new_empty(len(x), product.columns)
         return self._start_sums(partial, lambda rows: add(rows, product.run(x[rows], partial[rows])))()
 
@@ -128,17 +163,22 @@ class TensorGroup:
         return result
 
 
+def _sum_for_each_leaf(terms: Sequence[Tensor], group: TensorGroup) -> tuple[Tensor, ...]:
+    total = group.sum_leaves(term.clone(memory_format=torch.contiguous_format) for term in terms)
+    return tuple(total.detach() for _ in terms)
+
+
 class _AllReduceBothWays(torch.autograd.Function):
-    """Forward: all-reduce the values. Backward: all-reduce their gradients."""
+    """Forward: all-reduce the leaves' values. Backward: all-reduce their gradients."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: TensorGroup) -> Tensor:
+    def forward(ctx: Any, group: TensorGroup, *terms: Tensor) -> tuple[Tensor, ...]:
         ctx.group = group
-        return group.sum_(x.clone(memory_format=torch.contiguous_format))
+        return _sum_for_each_leaf(terms, group)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.sum_(grad.clone(memory_format=torch.contiguous_format)), None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_sum_for_each_leaf(grads, ctx.group)
 
 
 class _AllTokens(torch.autograd.Function):
@@ -154,35 +194,64 @@ class _AllTokens(torch.autograd.Function):
         return ctx.group.local_tokens(grad), None
 
 
-class _EnterParallelRegion(torch.autograd.Function):
-    """Forward: gather the tokens. Backward: sum the ranks' terms of their gradient."""
+class _LocalTokens(torch.autograd.Function):
+    """Forward: keep this rank's tokens of a result that every rank has. Backward: gather the tokens' gradients."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: TensorGroup) -> Tensor:
         ctx.group = group
-        return group.start_all_tokens(x)()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.start_combine(grad.contiguous())(), None
-
-
-class _LeaveParallelRegion(torch.autograd.Function):
-    """Forward: sum the ranks' terms, in place where it can. Backward: gather the tokens' gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, partial: Tensor, group: TensorGroup) -> Tensor:
-        ctx.group = group
-        return group.start_combine(partial.detach())()
+        return group.local_tokens(x.detach())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.group.start_all_tokens(grad)(), None
 
 
+class _EnterParallelRegion(torch.autograd.Function):
+    """Forward: gather the tokens for each leaf. Backward: sum the leaves' terms of their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: TensorGroup) -> tuple[Tensor, ...]:
+        ctx.group = group
+        gathered = group.start_all_tokens(x)()
+        return tuple(gathered.detach() for _ in range(group.leaves_per_rank))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.start_combine_leaves(grad.contiguous() for grad in grads)(), None
+
+
+class _LeaveParallelRegion(torch.autograd.Function):
+    """Forward: sum the leaves' terms, in place where it can. Backward: gather the tokens' gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, group: TensorGroup, *terms: Tensor) -> Tensor:
+        ctx.group = group
+        return group.start_combine_leaves(term.detach() for term in terms)()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *[ctx.group.start_all_tokens(grad)()] * ctx.group.leaves_per_rank
+
+
+def for_each_leaf(x: Tensor, group: TensorGroup) -> Sequence[Tensor]:
+    """Return all of a micro-batch's tokens once for each of this rank's leaves. Their gradients are summed."""
+    return _EnterParallelRegion.apply(x, group)
+
+
+def sum_of_leaves(terms: Sequence[Tensor], group: TensorGroup) -> Tensor:
+    """Sum the partial results of all ranks' leaves, differentiably."""
+    return _LeaveParallelRegion.apply(group, *terms)
+
+
 def summed_over_the_group(term: Callable[[Tensor], Tensor], x: Tensor, group: TensorGroup) -> Tensor:
     """Give all of a micro-batch's tokens to `term`, which returns this rank's partial result, and sum those."""
-    return _LeaveParallelRegion.apply(term(_EnterParallelRegion.apply(x, group)), group) if group.size > 1 else term(x)
+    return sum_of_leaves([term(*for_each_leaf(x, group))], group) if group.size > 1 else term(x)
+
+
+def repeated_by_the_group(function: Callable[[Tensor], Tensor], x: Tensor, group: TensorGroup) -> Tensor:
+    """Give all of a micro-batch's tokens to `function`, which returns the same whole result on every rank."""
+    return _LocalTokens.apply(function(_AllTokens.apply(x, group)), group)
 
 
 def all_tokens(x: Tensor, group: TensorGroup) -> Tensor:
@@ -190,6 +259,6 @@ def all_tokens(x: Tensor, group: TensorGroup) -> Tensor:
     return _AllTokens.apply(x, group) if group.sequence else x
 
 
-def share(x: Tensor, group: TensorGroup) -> Tensor:
-    """Give all ranks the values that one rank computes while the others pass zeros. Their gradients are summed."""
-    return _AllReduceBothWays.apply(x, group)
+def share(terms: Sequence[Tensor], group: TensorGroup) -> Sequence[Tensor]:
+    """Give all leaves the values that one computes while the others pass zeros. Their gradients are summed."""
+    return _AllReduceBothWays.apply(group, *terms)

@@ -47,7 +47,7 @@ class _TopKDistribution:
     """
 
     def __init__(
-        self, blocks: Sequence[LogitBlock], ids: Tensor, targets: Tensor, factors: tuple[float, ...], head: OutputHead
+        self, output: Logits, blocks: Sequence[LogitBlock], ids: Tensor, targets: Tensor, factors: tuple[float, ...]
     ) -> None:
         wanted = torch.cat((ids, targets[:, None]), 1)
         chosen = torch.zeros_like(wanted, dtype=torch.float32)
@@ -56,8 +56,8 @@ class _TopKDistribution:
         for block in blocks:
             chosen += block.at(wanted)
             block.add_at_(ids, taken_out)
-            rests.append(head.kernels.run(LOG_TOTALS, block.logits, factors))
-        log_rests, chosen, _ = join_softmax(head.group, rests, chosen)
+            rests.append(output.head.kernels.run(LOG_TOTALS, block.logits, factors))
+        log_rests, chosen, _ = join_softmax(output, rests, chosen)
         self.target_logits = chosen[:, -1]
         self.log_rests = log_rests.clamp(min=_NOTHING)
         classes = [
@@ -78,17 +78,19 @@ def likeliest_classes(
     """
     result = x.new_empty(len(batch.trained), 2 * top_k + 1, dtype=torch.float32)
     for chunk in chunks_of(batch):
-        blocks = list(Logits(x[batch.trained[chunk]], head, narrow=True).blocks())
-        best = [x.new_full((2, len(blocks[0].logits), top_k), -math.inf, dtype=torch.float32)]
+        output = Logits(x[batch.trained[chunk]], head, narrow=True)
+        blocks = list(output.blocks())
+        nothing = x.new_full((2, len(blocks[0].logits), top_k), -math.inf, dtype=torch.float32)
+        best = []
         for first_token, logits in blocks:
             logits[:, max(limit - first_token, 0) :] = -math.inf
             values, columns = logits.topk(min(top_k, logits.shape[1]), sorted=False)
             best.append(torch.stack((values.float(), (columns + first_token).float())))
-        on_this_rank = _best(torch.cat(best, 2), top_k)
-        ids = _best(torch.cat(head.group.gather(on_this_rank[None]).unbind(), 2), top_k)[1]
-        classes = _TopKDistribution(blocks, ids.long(), batch.targets[chunk], (1 / temperature,), head)
+        of_leaves = torch.stack([_best(torch.cat((nothing, *of_leaf), 2), top_k) for of_leaf in output.by_leaf(best)])
+        ids = _best(torch.cat(head.group.gather(of_leaves).unbind(), 2), top_k)[1]
+        classes = _TopKDistribution(output, blocks, ids.long(), batch.targets[chunk], (1 / temperature,))
         result[chunk] = torch.cat((ids, classes.log_probs[0]), 1)
-        del blocks  # before the next chunk's logits are made
+        del output, blocks  # before the next chunk's logits are made
     return result
 
 
@@ -122,7 +124,7 @@ class DistillationLoss:
         self._factors = tuple(dict.fromkeys((1 / temperature, 1.0)))
         self._logits = Logits(hidden, head, narrow=True)
         self._blocks = list(self._logits.blocks())
-        self._classes = classes = _TopKDistribution(self._blocks, self._ids, self._targets, self._factors, head)
+        self._classes = classes = _TopKDistribution(self._logits, self._blocks, self._ids, self._targets, self._factors)
         teacher = batch.fields[REFERENCE_TOP_LOGPROBS][chunk]
         self._teacher = teacher.exp()
         divergence = (self._teacher * (teacher - classes.log_probs[0])).sum(1)
@@ -130,7 +132,7 @@ class DistillationLoss:
         self.terms = torch.stack((log_total - classes.target_logits, log_total.square(), divergence), 1)
         self.losses = lm_weight * self.terms[:, 0] + z_loss * self.terms[:, 1] + temperature**2 * divergence
 
-    def backward(self, scale: float) -> Tensor:
+    def backward(self, scale: float) -> list[Tensor]:
         classes = self._classes
         soft = self._temperature * (classes.log_probs[0].exp() - self._teacher)
         hard = classes.log_probs[-1].exp() * (self._lm_weight + 2 * self._z_loss * classes.log_totals[-1])[:, None]

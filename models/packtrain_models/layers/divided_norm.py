@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,39 +40,46 @@ INPUT_GRADIENT = Kernel(_input_gradient, fixed=(4,))
 
 
 class DividedRmsNorm:
-    """An RMSNorm of which each rank holds some columns. A rank that holds none only joins the all-reduces."""
+    """An RMSNorm of which each leaf holds some columns. A leaf that holds none only joins the all-reduces."""
 
     def __init__(self, part: Norm, owner: nn.Module, config: ModelConfig, execution: Execution) -> None:
         name = f"{part.name}.weight"
         self.part = part
         self.execution = execution
         self._trains = config.parameters[name].trains
-        self._held = register_fused(owner, part.name.rpartition(".")[2], config, execution, [name])
+        attribute = part.name.rpartition(".")[2]
+        self._held = [register_fused(owner, attribute, config, leaf, [name]) for leaf in execution.leaves]
 
-    def __call__(self, x: Tensor) -> Tensor:
-        weight = self._held[0] if self._held else x.new_empty(0).requires_grad_(self._trains)
-        return _Normalise.apply(x, weight, self)
+    def __call__(self, by_leaf: Sequence[Tensor]) -> Sequence[Tensor]:
+        weights = [held[0] if held else by_leaf[0].new_empty(0).requires_grad_(self._trains) for held in self._held]
+        return _Normalise.apply(self, *by_leaf, *weights)
 
 
 class _Normalise(torch.autograd.Function):
     """RMSNorm whose forward and backward pass each sum one number for each token over the tensor-parallel group."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, norm: DividedRmsNorm) -> Tensor:
+    def forward(ctx: Any, norm: DividedRmsNorm, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs, weights = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
         run = norm.execution.kernels.run
-        inverse_rms = torch.rsqrt(norm.execution.tensor_group.sum_(run(SQUARES, x)) / norm.part.size + norm.part.eps)
-        ctx.save_for_backward(x, inverse_rms)
-        ctx.weight = weight  # not saved, since ZeRO-3 swaps its data between the passes
+        squares = norm.execution.tensor_group.sum_leaves(run(SQUARES, x) for x in inputs)
+        inverse_rms = torch.rsqrt(squares / norm.part.size + norm.part.eps)
+        ctx.save_for_backward(*inputs, inverse_rms)
+        ctx.weights = weights  # not saved, since ZeRO-3 swaps their data between the passes
         ctx.norm = norm
-        return run(SCALED, x, inverse_rms, weight)
+        return tuple(run(SCALED, x, inverse_rms, weight) for x, weight in zip(inputs, weights, strict=True))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        x, inverse_rms = ctx.saved_tensors
-        execution = ctx.norm.execution
-        grad = grad.contiguous()
-        row_sums, grad_weight = execution.kernels.run(GRADIENT_SUMS, grad, x, inverse_rms, ctx.weight)
-        if ctx.weight.requires_grad:
-            gradient_sum(ctx.weight).add_(grad_weight)
-        mean = execution.tensor_group.sum_(row_sums) / ctx.norm.part.size
-        return execution.kernels.run(INPUT_GRADIENT, grad, x, inverse_rms, mean, ctx.weight), None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, inverse_rms = ctx.saved_tensors
+        run = ctx.norm.execution.kernels.run
+        by_leaf = list(zip((grad.contiguous() for grad in grads), inputs, ctx.weights, strict=True))
+        row_sums = []
+        for grad, x, weight in by_leaf:
+            of_leaf, grad_weight = run(GRADIENT_SUMS, grad, x, inverse_rms, weight)
+            row_sums.append(of_leaf)
+            if weight.requires_grad:
+                gradient_sum(weight).add_(grad_weight)
+        mean = ctx.norm.execution.tensor_group.sum_leaves(row_sums) / ctx.norm.part.size
+        grad_inputs = [run(INPUT_GRADIENT, grad, x, inverse_rms, mean, weight) for grad, x, weight in by_leaf]
+        return None, *grad_inputs, *[None] * len(inputs)

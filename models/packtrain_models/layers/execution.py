@@ -57,12 +57,29 @@ class Execution:
     # The memory estimate puts stand-ins for kernels here. Attention's last argument says whether there are sinks.
     attention: Callable[[Tensor, Tensor, Tensor, Scores, bool], Tensor] | None = None
     recurrent_kernels: Any = None
+    leaf: int = 0  # which of the rank's leaves this makes parameters for
+
+    @property
+    def leaves(self) -> list[Execution]:
+        """This has an `Execution` for each of the rank's leaves. Only exact mode gives a rank more than one."""
+        return [self, *(replace(self, leaf=leaf) for leaf in range(1, self.tensor_group.leaves_per_rank))]
 
     @property
     def place(self) -> Place:
-        """This is the rank's position on the axes that divide tensors."""
-        tensor = AxisPosition(self.tensor_group.size, self.tensor_group.rank)
+        """This is the leaf's position on the axes that divide tensors."""
+        group = self.tensor_group
+        tensor = AxisPosition(group.size * group.leaves_per_rank, group.rank * group.leaves_per_rank + self.leaf)
         return {"tensor": tensor, "expert": self.expert_group.position}
+
+    def register(
+        self, owner: nn.Module, attribute: str, config: ModelConfig, *names: str, mirror: bool = False
+    ) -> nn.Parameter:
+        """Give `owner` this leaf's parameter for these tensors. A rank's leaves share a tensor that is not cut."""
+        if self.leaf and not config.parameters[names[0]].placement.is_cut_over("tensor"):
+            return owner.get_parameter(attribute)
+        parameter = self.parameter(config, *names, mirror=mirror)
+        owner.register_parameter(f"{attribute}_leaf{self.leaf}" if self.leaf else attribute, parameter)
+        return parameter
 
     def parameter(self, config: ModelConfig, *names: str, mirror: bool = False) -> nn.Parameter:
         """Make an empty parameter for this rank's part of these tensors of the table, joined by rows."""

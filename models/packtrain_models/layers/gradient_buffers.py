@@ -9,7 +9,11 @@ from torch import Tensor
 
 
 class MainGrad(Protocol):
-    """Returns the fp32 buffer that a weight's gradient is summed in, and whether the caller must overwrite it."""
+    """Returns the fp32 buffer that a weight's gradient is summed in, and whether the caller must overwrite it.
+
+    Each call begins a new term of the gradient, and ends the caller's use of any buffer from an earlier call. Exact
+    mode rounds each term by itself, so a term must not span several leaves or micro-batches.
+    """
 
     def __call__(self) -> tuple[Tensor, bool]: ...
 
@@ -39,9 +43,9 @@ def gradient_sum(weight: Tensor) -> Tensor:
 
 
 class GradientBuffers:
-    """Hands out the buffers for one backward pass through one layer, which may write a gradient in several parts.
+    """Hands out the buffers for one backward pass through one leaf of a layer.
 
-    The pass must write every part of a gradient of which it writes any.
+    The pass may write a gradient in several parts, and must write every part of a gradient of which it writes any.
     """
 
     def __init__(self) -> None:

@@ -1,22 +1,27 @@
-"""Column- and row-parallel linear layers, as in Megatron, with their backward passes written out."""
+"""Column- and row-parallel linear layers, as in Megatron, with their backward passes written out.
+
+Between the two, a rank has a tensor for each of its leaves, which are described in `collectives.py`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.backend import matmul
-from packtrain_models.layers.collectives import ChunkProduct, TensorGroup
+from packtrain_models.layers.collectives import ChunkProduct, PartialProduct, TensorGroup
 from packtrain_models.layers.elementwise import build_elementwise
 from packtrain_models.layers.execution import Execution
-from packtrain_models.layers.gradient_buffers import GradientBuffers
+from packtrain_models.layers.gradient_buffers import GradientBuffers, gradient_sum
 from packtrain_models.layers.lora import AdaptedWeight, register_pair
 from packtrain_models.layers.products import DENSE
-from packtrain_models.layers.weights import TransposedWeight, build_weight, joined, register_fused
+from packtrain_models.layers.weights import TransposedWeight, Weight, build_weight, joined, register_fused
 from packtrain_models.parameters import ParameterTable, lora_names, trains
 from packtrain_models.parts.elementwise import Elementwise
 
@@ -42,14 +47,37 @@ class _BackwardNeeds(NamedTuple):
         )
 
 
+class _Leaf(NamedTuple):
+    """One leaf's part of a linear layer."""
+
+    stored: Weight  # as the table has it, which may be transposed
+    weight: AdaptedWeight
+    biases: Sequence[Tensor]
+
+    @classmethod
+    def build(cls, owner: nn.Module, config: ModelConfig, execution: Execution, modules: Sequence[str]) -> _Leaf:
+        table = config.parameters
+        names = [f"{module}.weight" for module in modules]
+        stored = build_weight(owner, "weight", config, execution, names)
+        bias_names = [f"{module}.bias" for module in modules if f"{module}.bias" in table]
+        biases = register_fused(owner, "bias", config, execution, bias_names)
+        is_transposed = config.architecture.projections.get(modules[0], False)
+        pairs = []
+        start = 0
+        for number, (module, name) in enumerate(zip(modules, names, strict=True)):
+            columns = slice(start, start + table[name].shape_at(execution.place)[is_transposed])
+            for pair in register_pair(owner, str(number), config, execution, module, lora_names(module)):
+                pairs.append(pair._replace(columns=columns))
+            start = columns.stop
+        return cls(stored, AdaptedWeight(TransposedWeight(stored) if is_transposed else stored, pairs), biases)
+
+
 class _Linear(nn.Module):
     """This rank's part of some projections that have one input, fused by rows.
 
     `before` is a norm or an activation function that is applied to the input first. Every parameter belongs to this
     module itself, so that ZeRO-3 gathers them together.
     """
-
-    _function: ClassVar[Any]
 
     def __init__(
         self,
@@ -64,41 +92,29 @@ class _Linear(nn.Module):
         Unless the layer `communicates`, its caller gathers the tokens and sums the ranks' terms.
         """
         super().__init__()
-        table = config.parameters
         self.group = execution.tensor_group if communicates else TensorGroup()
-        self.needs = _BackwardNeeds.of(table, modules, execution.recompute)
-        names = [f"{module}.weight" for module in modules]
-        self.weight_size = sum(table[name].size_at(execution.place) for name in names)
-        self.stored_weight = build_weight(self, "weight", config, execution, names)
-        biases = [f"{module}.bias" for module in modules if f"{module}.bias" in table]
-        self._biases = register_fused(self, "bias", config, execution, biases)
-        is_transposed = config.architecture.projections.get(modules[0], False)
-        pairs = []
-        start = 0
-        for number, (module, name) in enumerate(zip(modules, names, strict=True)):
-            columns = slice(start, start + table[name].shape_at(execution.place)[is_transposed])
-            for pair in register_pair(self, str(number), config, execution, module, lora_names(module)):
-                pairs.append(pair._replace(columns=columns))
-            start = columns.stop
-        self.adapted = AdaptedWeight(
-            TransposedWeight(self.stored_weight) if is_transposed else self.stored_weight, pairs
-        )
+        self.needs = _BackwardNeeds.of(config.parameters, modules, execution.recompute)
+        specs = [config.parameters[f"{module}.weight"] for module in modules]
+        self.weight_size = sum(spec.size_at(leaf.place) for spec in specs for leaf in execution.leaves)
+        self.leaves = [_Leaf.build(self, config, leaf, modules) for leaf in execution.leaves]
+        self.weights = [leaf.weight for leaf in self.leaves]
         self._before = build_elementwise(before, self, config, execution) if before else None
 
-    def forward(self, source: Tensor) -> Tensor:
-        x = self._before(source) if self._before else source
-        kept = x if self.needs.keeps_input else source
+    def _multiply(self, function: Any, sources: Sequence[Tensor], *biases: Tensor) -> Any:
+        """Apply `before` to each source, and then the autograd function of this kind of layer."""
+        inputs = [self._before(source) if self._before else source for source in sources]
+        kept = [x.detach() for x in (inputs if self.needs.keeps_input else sources)]
         # A rank with no rows of the one tensor that trains must still join the backward pass's collectives.
-        joins = [x.new_empty(0).requires_grad_()] if self.needs.trains and not x.requires_grad else []
-        out = self._function.apply(x, kept.detach(), self, *self.adapted.parameters, *joins)
-        return out + joined(self._biases) if self._biases else out
+        joins = [inputs[0].new_empty(0).requires_grad_()] if self.needs.trains and not inputs[0].requires_grad else []
+        parameters = (parameter for weight in self.weights for parameter in weight.parameters)
+        return function.apply(self, kept, *inputs, *parameters, *biases, *joins)
 
-    def save(self, ctx: Any, kept: Tensor, down: Tensor | None) -> None:
-        """Save what the backward pass needs.
+    def save(self, ctx: Any, kept: Sequence[Tensor], downs: Sequence[Tensor | None]) -> None:
+        """Save what the backward pass needs: each leaf's `down`, and then each input.
 
         Every activation must go through `save_for_backward`, since full recomputation can drop only those.
         """
-        ctx.save_for_backward(kept if self.needs.reads_input else None, down)
+        ctx.save_for_backward(*downs, *(x if self.needs.reads_input else None for x in kept))
         ctx.layer = self
 
     def input_from(self, kept: Tensor) -> Tensor:
@@ -110,77 +126,105 @@ def _product_with(matrix: Tensor) -> ChunkProduct:
     return ChunkProduct(matrix.shape[1], lambda x, out: matmul(x, matrix, out))
 
 
-def _only_input_gradient(ctx: Any, grad_x: Tensor | None) -> tuple[Tensor | None, ...]:
-    return grad_x, *[None] * (len(ctx.needs_input_grad) - 1)
+def _only_input_gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    return None, None, *grads, *[None] * (len(ctx.needs_input_grad) - 2 - len(grads))
 
 
 class _Column(Function):
-    """Forward: multiply all tokens by this rank's rows. Backward: sum the input's gradient over the group.
+    """Forward: multiply all tokens by each leaf's rows. Backward: sum the input's gradient over the group.
 
     Each of the backward pass's two collectives runs beside the product that does not need it.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kept: Tensor, layer: _Linear, *parameters: Tensor) -> Tensor:
-        weight = layer.adapted
-        all_tokens, out = layer.group.gather_and_multiply(x, _product_with(weight.base.matrix().T))
-        down = weight.project_down(DENSE, all_tokens)
-        weight.add_update_(DENSE, out, down)
-        layer.save(ctx, kept, down)
-        return out
+    def forward(ctx: Any, layer: _Linear, kept: list[Tensor], x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+        products = (_product_with(weight.base.matrix().T) for weight in layer.weights)
+        all_tokens, outs = layer.group.gather_and_multiply(x, products)
+        downs = [weight.project_down(DENSE, all_tokens) for weight in layer.weights]
+        for weight, out, down in zip(layer.weights, outs, downs, strict=True):
+            weight.add_update_(DENSE, out, down)
+        layer.save(ctx, kept, downs)
+        return tuple(outs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         layer: _Linear = ctx.layer
-        weight = layer.adapted
-        kept, down = ctx.saved_tensors
+        *downs, kept = ctx.saved_tensors
         all_tokens: Callable[[], Tensor | None] = lambda: None  # noqa: E731
         if kept is not None:
             all_tokens = layer.group.start_all_tokens(layer.input_from(kept))
-        term = matmul(grad, weight.base.matrix()) if ctx.needs_input_grad[0] else None
-        grad_down = weight.add_input_gradient_(DENSE, term, grad)
-        grad_x = None if term is None else layer.group.start_combine(term)
-        del term
-        weight.add_gradients(DENSE, GradientBuffers(), grad, all_tokens(), down, grad_down)
-        return _only_input_gradient(ctx, grad_x() if grad_x else None)
+        grad_downs = []
+
+        def input_gradient(weight: AdaptedWeight, grad: Tensor) -> Tensor:
+            term, grad_down = weight.input_gradient(DENSE, grad)
+            grad_downs.append(grad_down)
+            return term
+
+        grad_x = None
+        if ctx.needs_input_grad[2]:
+            grad_x = layer.group.start_combine_leaves(map(input_gradient, layer.weights, grads))
+        else:
+            by_leaf = zip(layer.weights, grads, strict=True)
+            grad_downs += (weight.add_input_gradient_(DENSE, None, grad) for weight, grad in by_leaf)
+        x = all_tokens()
+        for weight, grad, down, grad_down in zip(layer.weights, grads, downs, grad_downs, strict=True):
+            weight.add_gradients(DENSE, GradientBuffers(), grad, x, down, grad_down)
+        del x
+        return _only_input_gradients(ctx, grad_x() if grad_x else None)
+
+
+def _add_lora(weight: AdaptedWeight, down: Tensor | None, rows: slice, term: Tensor) -> None:
+    weight.add_update_(DENSE, term, None if down is None else down[rows])
 
 
 class _Row(Function):
-    """Forward: multiply by this rank's columns, and sum over the group. Backward: gather the output's gradient."""
+    """Forward: multiply by each leaf's columns, sum over the group, and add the bias. Backward: gather the gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kept: Tensor, layer: _Linear, *parameters: Tensor) -> Tensor:
-        weight = layer.adapted
-        down = weight.project_down(DENSE, x)
-        layer.save(ctx, kept, down)
+    def forward(ctx: Any, layer: _Linear, kept: list[Tensor], *tensors: Tensor) -> Tensor:
+        inputs = tensors[: len(kept)]
+        downs = [weight.project_down(DENSE, x) for weight, x in zip(layer.weights, inputs, strict=True)]
+        layer.save(ctx, kept, downs)
 
-        def add_lora(rows: slice, term: Tensor) -> None:
-            weight.add_update_(DENSE, term, None if down is None else down[rows])
+        def terms() -> Iterator[PartialProduct]:
+            for weight, x, down in zip(layer.weights, inputs, downs, strict=True):
+                add = functools.partial(_add_lora, weight, down)
+                yield PartialProduct(x, _product_with(weight.base.matrix().T), add)
 
-        return layer.group.multiply_and_combine(x, _product_with(weight.base.matrix().T), add_lora)
+        out = layer.group.multiply_and_combine(terms())
+        biases = layer.leaves[0].biases
+        return out.add_(joined(biases)) if biases else out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layer: _Linear = ctx.layer
-        weight = layer.adapted
-        kept, down = ctx.saved_tensors
-        grad, grad_x = layer.group.gather_and_multiply(grad, _product_with(weight.base.matrix()))
-        grad_down = weight.add_input_gradient_(DENSE, grad_x, grad)
-        x = None if kept is None else layer.input_from(kept)
-        weight.add_gradients(DENSE, GradientBuffers(), grad, x, down, grad_down)
-        return _only_input_gradient(ctx, grad_x)
+        saved = ctx.saved_tensors
+        for bias in (bias for bias in layer.leaves[0].biases if bias.requires_grad):
+            for rows in layer.group.token_leaves(grad):
+                gradient_sum(bias).add_(rows.sum(0, dtype=torch.float32))
+        products = (_product_with(weight.base.matrix()) for weight in layer.weights)
+        grad, grad_inputs = layer.group.gather_and_multiply(grad, products)
+        count = len(grad_inputs)
+        for weight, grad_x, down, kept in zip(layer.weights, grad_inputs, saved[:count], saved[count:], strict=True):
+            grad_down = weight.add_input_gradient_(DENSE, grad_x, grad)
+            x = None if kept is None else layer.input_from(kept)
+            weight.add_gradients(DENSE, GradientBuffers(), grad, x, down, grad_down)
+        return _only_input_gradients(ctx, *grad_inputs)
 
 
 class ColumnLinear(_Linear):
     """A column-parallel layer.
 
-    It takes the activations between layers, and returns this rank's share of the outputs for every token.
+    It takes the activations between layers, and returns each of this rank's leaves' outputs for every token.
     """
 
-    _function = _Column
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        by_leaf = zip(self._multiply(_Column, [x]), self.leaves, strict=True)
+        return tuple(out + joined(leaf.biases) if leaf.biases else out for out, leaf in by_leaf)
 
 
 class RowLinear(_Linear):
-    """A row-parallel layer. It takes this rank's share of the inputs, and returns the activations between layers."""
+    """A row-parallel layer. It takes each of this rank's leaves' inputs, and returns the activations between layers."""
 
-    _function = _Row
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self._multiply(_Row, inputs, *self.leaves[0].biases)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.kernels import Kernel, Kernels
-from packtrain_models.layers.logits import LogitBlock, Logits, OutputHead, chunks_of
+from packtrain_models.layers.logits import InputGradient, LogitBlock, Logits, OutputHead, chunks_of
 from packtrain_models.layers.softmax import join_softmax
 
 _LOG2_E = math.log2(math.e)
@@ -23,8 +23,8 @@ class ChunkLoss(Protocol):
     losses: Tensor  # [tokens]
     terms: Tensor  # [tokens, any], for the iteration's record; the cross-entropy is the first
 
-    def backward(self, scale: float) -> Tensor:
-        """Add to the output layer's gradient, free the logits, and return this rank's term of the input's gradient."""
+    def backward(self, scale: float) -> list[Tensor]:
+        """Add to the output layer's gradient, free the logits, and return each leaf's term of the input's gradient."""
 
 
 # Makes the loss of a slice of the batch's trained tokens. Its first argument has the hidden states of that slice.
@@ -53,16 +53,16 @@ class ChunkedLoss(torch.autograd.Function):
         terms = x.new_empty(len(batch.trained), term_count, dtype=torch.float32)
         ctx.mark_non_differentiable(terms)
         summed_loss = x.new_zeros((), dtype=torch.float32)
-        grad_x = x if scale is None else torch.zeros_like(x)
+        grad_x = InputGradient(x, batch, head) if scale is not None else None
         for chunk in chunks_of(batch):
             loss = make_chunk_loss(x[batch.trained[chunk]], batch, chunk, head)
             summed_loss += loss.losses.sum()
             terms[chunk] = loss.terms[:, :term_count]
-            if scale is not None:
-                grad_x[batch.trained[chunk]] = loss.backward(scale)
+            if grad_x and scale is not None:
+                grad_x.put(chunk, loss.backward(scale))
             del loss  # before the next chunk's logits are made
-        if scale is not None:
-            ctx.scale, ctx.finish = scale, head.group.start_combine(grad_x)
+        if grad_x:
+            ctx.scale, ctx.finish = scale, grad_x.start_combine()
         return summed_loss, terms
 
     @staticmethod
@@ -84,7 +84,7 @@ class CrossEntropy:
         self._logits = Logits(hidden, head)
         self._blocks = [block_class(block, batch.targets[chunk], head.kernels) for block in self._logits.blocks()]
         target_logits = torch.stack([block.target_logits for block in self._blocks]).sum(0)
-        softmax = join_softmax(head.group, [block.log_total for block in self._blocks], target_logits)
+        softmax = join_softmax(self._logits, [block.log_total for block in self._blocks], target_logits)
         self._log_total = softmax.log_total
         self._z_loss = z_loss
         self.losses = self._log_total - softmax.picked
@@ -92,7 +92,7 @@ class CrossEntropy:
         if z_loss:
             self.losses = self.losses + z_loss * self.terms[:, 1]
 
-    def backward(self, scale: float, token_weights: Tensor | None = None) -> Tensor:
+    def backward(self, scale: float, token_weights: Tensor | None = None) -> list[Tensor]:
         weights = 1 + 2 * self._z_loss * self._log_total
         gradients = (self._blocks.pop(0).gradient(self._log_total, weights) for _ in range(len(self._blocks)))
         return self._logits.backward(gradients, scale, token_weights)

@@ -23,5 +23,5 @@ class MlpLayer(nn.Module):
         self._after = RmsNorm(part.after, self, config, execution) if part.after else None
 
     def forward(self, x: Tensor, current: TilePass) -> Tensor:
-        out = self.down(self.gate_up(x))
+        out = self.down(*self.gate_up(x))
         return self._after(out) if self._after else out

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from packtrain_models.config import ModelConfig
+from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.gradient_buffers import gradient_sum
 from packtrain_models.layers.kernels import Kernel
+from packtrain_models.layers.weights import joined
 from packtrain_models.parts.elementwise import Norm
 
 
@@ -42,8 +44,10 @@ class RmsNorm:
     def __init__(self, part: Norm, owner: nn.Module, config: ModelConfig, execution: Execution) -> None:
         self._part = part
         self._kernels = execution.kernels
-        self._weight = execution.parameter(config, f"{part.name}.weight")
-        owner.register_parameter(part.name.rpartition(".")[2], self._weight)
+        name = f"{part.name}.weight"
+        self._weight = execution.register(owner, part.name.rpartition(".")[2], config, name)
+        is_between_layers = "sequence" in config.parameters[name].placement.summed_over
+        self._token_leaves = (execution.tensor_group if is_between_layers else TensorGroup()).token_leaves
 
     def __call__(self, x: Tensor) -> Tensor:
         return _Normalise.apply(x, self._weight, self)
@@ -52,11 +56,15 @@ class RmsNorm:
         return self._weight.float() + 1 if self._part.zero_centred else self._weight
 
     def values(self, x: Tensor) -> Tensor:
-        return self._kernels.run(NORM, x, self._factor(), self._part.eps)
+        factor = self._factor()
+        return joined([self._kernels.run(NORM, rows, factor, self._part.eps) for rows in self._token_leaves(x)])
 
     def backward(self, grad: Tensor, x: Tensor) -> Tensor:
         """Add to the weight's gradient, and return the input's gradient."""
-        grad_x, grad_weight = self._kernels.run(NORM_BACKWARD, grad.contiguous(), x, self._factor(), self._part.eps)
+        return joined(list(map(self._backward_of_rows, self._token_leaves(grad.contiguous()), self._token_leaves(x))))
+
+    def _backward_of_rows(self, grad: Tensor, x: Tensor) -> Tensor:
+        grad_x, grad_weight = self._kernels.run(NORM_BACKWARD, grad, x, self._factor(), self._part.eps)
         if self._weight.requires_grad:
             gradient_sum(self._weight).add_(grad_weight)
         return grad_x

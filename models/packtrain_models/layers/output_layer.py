@@ -11,7 +11,7 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.layers.elementwise import build_elementwise
 from packtrain_models.layers.execution import Execution
-from packtrain_models.layers.logits import OutputHead
+from packtrain_models.layers.logits import HeadLeaf, OutputHead
 from packtrain_models.layers.lora import AdaptedWeight, register_pair
 from packtrain_models.layers.output import Outputs, ScoreOutputs
 from packtrain_models.layers.tiles import split_by_tile
@@ -37,13 +37,15 @@ class OutputLayer(VocabLayer):
         super().__init__()
         self.execution = execution
         self._norm = build_elementwise(norm, self, config, execution) if norm else None
-        self.bias = execution.parameter(config, bias_name) if bias_name else None
+        biases = [leaf.register(self, "bias", config, bias_name) if bias_name else None for leaf in execution.leaves]
         is_tied = config.tie_word_embeddings
         self.hold_table(config, execution, config.output, tied=embedding if is_tied else None, mirror=is_tied)
         module = config.architecture.output.removesuffix(".weight")
-        weight = AdaptedWeight(self.table, register_pair(self, "", config, execution, module, lora_names(module)))
-        rule = config.architecture.logits
-        self._head = OutputHead(weight, self.held_tokens, self.bias, rule, execution.tensor_group, execution.kernels)
+        leaves = []
+        for leaf, table, bias in zip(execution.leaves, self.tables, biases, strict=True):
+            pairs = register_pair(self, "", config, leaf, module, lora_names(module))
+            leaves.append(HeadLeaf(AdaptedWeight(table.weight, pairs), table.held_tokens, bias))
+        self._head = OutputHead(leaves, config.architecture.logits, execution.tensor_group, execution.kernels)
         # An objective's own parameters belong to this module, so that ZeRO-3 has gathered them when the objective runs.
         self._added = {name: f"added_{number}" for number, name in enumerate(config.added_parameters)}
         for name, attribute in self._added.items():

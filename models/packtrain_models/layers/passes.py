@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from packtrain_models.batch import TokenBatch
@@ -20,4 +21,4 @@ class TilePass:
     batch: TokenBatch  # the tile
     routing: Routing | None = None  # in a model with experts
     angles: Angles = field(default_factory=dict)
-    key_store: KeyStore | None = None  # the current layer's, where there are several tiles
+    key_stores: Mapping[int, KeyStore] | None = None  # the current layer's by leaf, where there are several tiles

@@ -1,4 +1,4 @@
-"""Joining a softmax that was computed in parts: over a rank's blocks of the vocabulary, and then over the ranks."""
+"""Joining a softmax that was computed in parts: over a leaf's blocks of the vocabulary, and then over the leaves."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packtrain_models.layers.collectives import TensorGroup
+from packtrain_models.layers.logits import Logits
 
 
 class Softmax(NamedTuple):
@@ -20,19 +20,21 @@ class Softmax(NamedTuple):
 
 
 def join_softmax(
-    group: TensorGroup, log_totals: Sequence[Tensor], picked: Tensor, entropies: Sequence[Tensor] = ()
+    logits: Logits, log_totals: Sequence[Tensor], picked: Tensor, entropies: Sequence[Tensor] = ()
 ) -> Softmax:
     """Join the results of all blocks and ranks, in one collective.
 
-    `log_totals` has each of this rank's blocks' log-sum-exp, and `entropies` may have the entropy of each one's own
-    softmax. `picked` has the logits of some ids, with zeros for the ids that other ranks hold.
+    `log_totals` has the log-sum-exp of each of the blocks of `logits`, and `entropies` may have the entropy of each
+    one's own softmax. `picked` has the logits of some ids, with zeros for the ids that other ranks hold.
     """
-    on_this_rank = _join(torch.stack(list(log_totals)), torch.stack(list(entropies)) if entropies else None)
-    sent = [picked, *(values for values in on_this_rank if values is not None)]
-    received = group.gather(torch.cat([values.flatten() for values in sent])[None])
-    by_rank = zip(received.split([values.numel() for values in sent], 1), sent, strict=True)
-    all_picked, all_log_totals, *all_entropies = (columns.unflatten(1, values.shape) for columns, values in by_rank)
-    log_total, entropy = _join(all_log_totals, all_entropies[0] if entropies else None)
+    by_leaf = zip(logits.by_leaf(log_totals), logits.by_leaf(entropies or [None] * len(log_totals)), strict=True)
+    of_leaves = [_join(torch.stack(totals), torch.stack(parts) if entropies else None) for totals, parts in by_leaf]
+    sent = [picked, *(values for of_leaf in of_leaves for values in of_leaf if values is not None)]
+    received = logits.head.group.gather(torch.cat([values.flatten() for values in sent])[None])
+    all_picked = received[:, : picked.numel()].unflatten(1, picked.shape)
+    # [all ranks' leaves, the log-sum-exp and any entropy, ...]
+    of_all = received[:, picked.numel() :].contiguous().view(-1, 1 + bool(entropies), *log_totals[0].shape)
+    log_total, entropy = _join(of_all[:, 0], of_all[:, 1] if entropies else None)
     return Softmax(log_total, all_picked.sum(0), entropy)
 
 

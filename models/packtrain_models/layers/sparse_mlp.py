@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor, nn
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.backend import backend_of, matmul
-from packtrain_models.layers.collectives import summed_over_the_group
+from packtrain_models.layers.collectives import TensorGroup, repeated_by_the_group, summed_over_the_group
 from packtrain_models.layers.execution import Execution
-from packtrain_models.layers.experts import Activation, Experts
+from packtrain_models.layers.experts import Activation, build_experts
 from packtrain_models.layers.gates import gate_functions
 from packtrain_models.layers.gradient_buffers import GradientBuffers
 from packtrain_models.layers.linear import ColumnLinear, RowLinear
@@ -49,31 +50,36 @@ def _scores(x: Tensor, weight: Weight) -> Tensor:
 class SparseMlpLayer(nn.Module):
     """A mixture-of-experts MLP.
 
-    The ranks of a tensor-parallel group all route every token alike, and each has a term of every output.
+    The ranks of a tensor-parallel group all route every token alike, and each has a term of every output. In exact mode
+    the experts add up those terms themselves, so each rank has the whole output and the router's whole gradient.
     """
 
     def __init__(self, part: SparseMlp, config: ModelConfig, execution: Execution) -> None:
         super().__init__()
         self._part = part
-        self._group = execution.tensor_group
+        self._group = group = execution.tensor_group
+        is_whole = group.has_fixed_order
+        self._over_the_group = repeated_by_the_group if is_whole else summed_over_the_group
+        for_gates = replace(execution, tensor_group=TensorGroup()) if is_whole else execution
         self._before = RmsNorm(part.before, self, config, execution) if part.before else None
         self._after = RmsNorm(part.after, self, config, execution) if part.after else None
-        self._router = build_weight(self, "router", config, execution, [part.router_weight])
+        self._router = build_weight(self, "router", config, for_gates, [part.router_weight])
         activation = Activation(*gate_functions(part.activation.function))
-        self.experts = Experts(config, execution, part.router, activation)
+        self.experts = build_experts(config, execution, part.router, activation)
         if part.shared:
             inputs, output = part.shared.linear_layers()
-            self._shared_gate = build_weight(self, "shared_gate", config, execution, [part.shared_gate])
-            self.shared_gate_up = ColumnLinear(config, execution, inputs, communicates=False)
-            self.shared_down = RowLinear(config, execution, output, part.shared.activation, communicates=False)
+            self._shared_gate = build_weight(self, "shared_gate", config, for_gates, [part.shared_gate])
+            on_all_tokens = replace(execution, tensor_group=replace(group, sequence=False))
+            self.shared_gate_up = ColumnLinear(config, on_all_tokens, inputs, communicates=is_whole)
+            self.shared_down = RowLinear(config, on_all_tokens, output, part.shared.activation, communicates=is_whole)
 
     def forward(self, x: Tensor, current: TilePass) -> Tensor:
         assert current.routing is not None
         x = self._before(x) if self._before else x
-        out = summed_over_the_group(functools.partial(self._term_of_this_rank, current.routing), x, self._group)
+        out = self._over_the_group(functools.partial(self._route_and_compute, current.routing), x, self._group)
         return self._after(out) if self._after else out
 
-    def _term_of_this_rank(self, routing: Routing, x: Tensor) -> Tensor:
+    def _route_and_compute(self, routing: Routing, x: Tensor) -> Tensor:
         router = self._part.router
         probabilities = _scores(x, self._router).softmax(1)
         bias = routing.bias(router)
@@ -89,4 +95,4 @@ class SparseMlpLayer(nn.Module):
 
     def _shared_expert(self, x: Tensor) -> Tensor:
         gate = _scores(x, self._shared_gate).sigmoid().to(x.dtype)
-        return self.shared_down(self.shared_gate_up(x)) * gate
+        return self.shared_down(*self.shared_gate_up(x)) * gate

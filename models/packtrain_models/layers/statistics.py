@@ -10,7 +10,7 @@ from torch import Tensor
 
 from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.kernels import Kernel
-from packtrain_models.layers.logits import Logits, OutputHead, chunks_of
+from packtrain_models.layers.logits import InputGradient, Logits, OutputHead, chunks_of
 from packtrain_models.layers.loss import CrossEntropy
 from packtrain_models.layers.softmax import join_softmax
 
@@ -38,8 +38,8 @@ class Statistic(Protocol):
 
     def values(self, hidden: Tensor, chunk: slice) -> Tensor: ...
 
-    def backward(self, hidden: Tensor, chunk: slice, grad: Tensor) -> Tensor:
-        """Add to the output layer's gradient, and return this rank's term of the hidden states' gradient."""
+    def backward(self, hidden: Tensor, chunk: slice, grad: Tensor) -> list[Tensor]:
+        """Add to the output layer's gradient, and return each leaf's term of the hidden states' gradient."""
 
 
 class TokenValues(torch.autograd.Function):
@@ -64,10 +64,10 @@ class TokenValues(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         statistic: Statistic = ctx.statistic
         trained = statistic.batch.trained
-        grad_x = torch.zeros_like(x)
+        grad_x = InputGradient(x, statistic.batch, statistic.head)
         for chunk in chunks_of(statistic.batch):
-            grad_x[trained[chunk]] = statistic.backward(x[trained[chunk]], chunk, grad[chunk])
-        return statistic.head.group.start_combine(grad_x)(), *[None] * (len(ctx.needs_input_grad) - 1)
+            grad_x.put(chunk, statistic.backward(x[trained[chunk]], chunk, grad[chunk]))
+        return grad_x.start_combine()(), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 class TargetLoss:
@@ -82,7 +82,7 @@ class TargetLoss:
     def values(self, hidden: Tensor, chunk: slice) -> Tensor:
         return CrossEntropy(hidden, self.batch, chunk, self.head).losses[:, None]
 
-    def backward(self, hidden: Tensor, chunk: slice, grad: Tensor) -> Tensor:
+    def backward(self, hidden: Tensor, chunk: slice, grad: Tensor) -> list[Tensor]:
         return CrossEntropy(hidden, self.batch, chunk, self.head).backward(1.0, token_weights=grad)
 
 
@@ -126,16 +126,17 @@ class Distribution:
     def values(self, hidden: Tensor, chunk: slice) -> Tensor:
         moments = []
         picked = hidden.new_zeros(self._ids[chunk].shape, dtype=torch.float32)
-        for block in Logits(hidden, self.head, narrow=True).blocks():
+        logits = Logits(hidden, self.head, narrow=True)
+        for block in logits.blocks():
             moments.append(self.head.kernels.run(MOMENTS, block.logits, self._factor))
             picked += block.at(self._ids[chunk])
         log_totals, entropies = zip(*moments, strict=True)
-        log_total, picked, entropy = join_softmax(self.head.group, log_totals, picked, entropies)
+        log_total, picked, entropy = join_softmax(logits, log_totals, picked, entropies)
         assert entropy is not None
         self._moments[chunk.start] = log_total, entropy
         return torch.cat((log_total[:, None], entropy[:, None], picked * self._factor - log_total[:, None]), 1)
 
-    def backward(self, hidden: Tensor, chunk: slice, grad: Tensor) -> Tensor:
+    def backward(self, hidden: Tensor, chunk: slice, grad: Tensor) -> list[Tensor]:
         log_total, entropy = self._moments[chunk.start]
         ids = self._ids[chunk]
         # The entropy's derivative by a logit is -p (log p + entropy).
@@ -162,13 +163,14 @@ def scores_of_candidates(x: Tensor, batch: TokenBatch, head: OutputHead) -> Tens
         picked = x.new_zeros(ids[chunk].shape, dtype=torch.float64)
         log_totals = []
         tops = []
-        for block in Logits(x[batch.trained[chunk]], head, narrow=True).blocks():
+        logits = Logits(x[batch.trained[chunk]], head, narrow=True)
+        for block in logits.blocks():
             top, column = block.logits.max(1)
             tops.append(torch.stack((top.double(), (column + block.first_token).double())))
             log_totals.append(head.kernels.run(MOMENTS, block.logits, 1.0)[0].double())
             picked += block.at(ids[chunk])
         scores[chunk, 0] = _likeliest(head.group.gather(_likeliest(torch.stack(tops))))[0, 1]
-        softmax = join_softmax(head.group, log_totals, picked)
+        softmax = join_softmax(logits, log_totals, picked)
         scores[chunk, 1:] = softmax.picked - softmax.log_total[:, None]
     return scores
 

@@ -6,6 +6,8 @@ the keys and values of all tiles exist at once.
 
 from __future__ import annotations
 
+import functools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
@@ -41,12 +43,12 @@ def split_by_tile(x: Tensor, tiles: Sequence[TokenBatch]) -> Sequence[Tensor]:
 
 
 def _with_rows(tiles: Sequence[TilePass], x: Tensor, other: Tensor) -> list[tuple[TilePass, Tensor, Tensor]]:
-    """Give the tiles a new store for their keys, and pair each with its rows of the two tensors."""
+    """Give the tiles new stores for their keys, and pair each with its rows of the two tensors."""
     batches = [tile_pass.batch for tile_pass in tiles]
     assert batches[-1].tile is not None
-    store = KeyStore(batches[-1].tile.keys.stop)
-    with_the_store = (replace(tile_pass, key_store=store) for tile_pass in tiles)
-    return list(zip(with_the_store, split_by_tile(x, batches), split_by_tile(other, batches), strict=True))
+    stores = defaultdict[int, KeyStore](functools.partial(KeyStore, batches[-1].tile.keys.stop))
+    with_the_stores = (replace(tile_pass, key_stores=stores) for tile_pass in tiles)
+    return list(zip(with_the_stores, split_by_tile(x, batches), split_by_tile(other, batches), strict=True))
 
 
 def in_turn(block: TiledBlock, purpose: str, tiles: Sequence[T]) -> Iterable[T]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,8 +56,17 @@ class _WithNewRows:
         return ((slice(new, new + count), slice(row, row + count)) for new, row, count in runs)
 
 
+class TableLeaf(NamedTuple):
+    """One leaf's rows of a table over the vocabulary."""
+
+    weight: Weight
+    held_tokens: range
+
+
 class VocabLayer(nn.Module):
-    """Holds this rank's rows of a table over the vocabulary, as the `Weight` named `table`."""
+    """Holds this rank's rows of a table over the vocabulary, with an entry in `tables` for each of its leaves."""
+
+    weight: nn.Parameter  # the first leaf's
 
     def hold_table(
         self, config: ModelConfig, execution: Execution, name: str, tied: VocabLayer | None = None, mirror: bool = False
@@ -67,15 +76,25 @@ class VocabLayer(nn.Module):
         `tied` is a layer on this rank that has the same table. A `mirror` is a second copy of a table that another
         pipeline stage holds too.
         """
-        self.weight: nn.Parameter = tied.weight if tied else execution.parameter(config, name, mirror=mirror)
-        box = sharding_of(self.weight).slices[0].box
-        self.held_tokens = range(box.top, box.bottom)
-        self.table = weight_in(self.weight, execution)
+        self.tables: list[TableLeaf] = tied.tables if tied else []
+        self._table_parameters: dict[str, nn.Parameter] = tied._table_parameters if tied else {}
+        if tied:
+            for attribute, parameter in self._table_parameters.items():
+                self.register_parameter(attribute, parameter)
+            return
+        earlier = dict(self.named_parameters())
+        self.tables += (self._build_leaf(config, leaf, name, mirror) for leaf in execution.leaves)
+        self._table_parameters |= {key: value for key, value in self.named_parameters() if key not in earlier}
+
+    def _build_leaf(self, config: ModelConfig, execution: Execution, name: str, mirror: bool) -> TableLeaf:
+        rows = execution.register(self, "weight", config, name, mirror=mirror)
+        box = sharding_of(rows).slices[0].box
+        held_tokens = range(box.top, box.bottom)
+        weight = weight_in(rows, execution)
         if (rows_name := new_rows_name(name)) in config.parameters:
-            self.new_rows: nn.Parameter = (
-                tied.new_rows if tied else execution.parameter(config, rows_name, mirror=mirror)
-            )
-            self.table = _WithNewRows(self.table, self.new_rows, config.new_tokens, self.held_tokens)
+            new_rows = execution.register(self, "new_rows", config, rows_name, mirror=mirror)
+            weight = _WithNewRows(weight, new_rows, config.new_tokens, held_tokens)
+        return TableLeaf(weight, held_tokens)
 
 
 class VocabEmbedding(VocabLayer):
@@ -88,35 +107,39 @@ class VocabEmbedding(VocabLayer):
         self._pad = pad
         self.hold_table(config, execution, name)
         module = name.removesuffix(".weight")
-        pairs = register_pair(self, "", config, execution, module, embedding_lora_names(module))
-        self.adapted = AdaptedWeight(TransposedWeight(self.table), pairs)
+        self.weights = []
+        for table, leaf in zip(self.tables, execution.leaves, strict=True):
+            pairs = register_pair(self, "", config, leaf, module, embedding_lora_names(module))
+            self.weights.append(AdaptedWeight(TransposedWeight(table.weight), pairs))
 
     def forward(self, *tiles: Tensor) -> Tensor:
         """Take the token ids of each tile, and return the embeddings of them all."""
-        return joined([_Lookup.apply(self._one_hot(tokens), self, *self.adapted.parameters) for tokens in tiles])
+        parameters = [parameter for weight in self.weights for parameter in weight.parameters]
+        one_hots = ([self._one_hot(tokens, table.held_tokens) for table in self.tables] for tokens in tiles)
+        return joined([_Lookup.apply(by_leaf, self, *parameters) for by_leaf in one_hots])
 
-    def _one_hot(self, tokens: Tensor) -> OneHot:
-        # Other ranks' tokens add zeros. They are spread over the rows, since CUDA adds to one row in sequence.
-        columns = (tokens - self.held_tokens.start) % len(self.held_tokens)
-        is_here = columns + self.held_tokens.start == tokens
+    def _one_hot(self, tokens: Tensor, held_tokens: range) -> OneHot:
+        # Other leaves' tokens add zeros. They are spread over the rows, since CUDA adds to one row in sequence.
+        columns = (tokens - held_tokens.start) % len(held_tokens)
+        is_here = columns + held_tokens.start == tokens
         return OneHot(columns, is_here, is_here if self._pad is None else is_here & (tokens != self._pad))
 
 
 class _Lookup(torch.autograd.Function):
-    """Forward: pick the rows that this rank holds, and sum over the group. Backward: add to those rows only."""
+    """Forward: pick the rows that each leaf holds, and sum over the group. Backward: add to those rows only."""
 
     @staticmethod
-    def forward(ctx: Any, tokens: OneHot, layer: VocabEmbedding, *parameters: Tensor) -> Tensor:
-        ctx.tokens = tokens
-        ctx.layer = layer
-        term = layer.adapted.multiply(LOOKUPS, tokens, layer.adapted.project_down(LOOKUPS, tokens))
-        return layer.group.start_combine(term)()
+    def forward(ctx: Any, by_leaf: list[OneHot], layer: VocabEmbedding, *parameters: Tensor) -> Tensor:
+        ctx.leaves = list(zip(layer.weights, by_leaf, strict=True))
+        ctx.group = layer.group
+        terms = (weight.multiply(LOOKUPS, tokens, weight.project_down(LOOKUPS, tokens)) for weight, tokens in ctx.leaves)
+        return layer.group.start_combine_leaves(terms)()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight: AdaptedWeight = ctx.layer.adapted
-        grad = ctx.layer.group.start_all_tokens(grad)()
-        down = weight.project_down(LOOKUPS, ctx.tokens)
-        grad_down = weight.add_input_gradient_(LOOKUPS, None, grad)
-        weight.add_gradients(LOOKUPS, GradientBuffers(), grad, ctx.tokens, down, grad_down)
+        grad = ctx.group.start_all_tokens(grad)()
+        for weight, tokens in ctx.leaves:
+            down = weight.project_down(LOOKUPS, tokens)
+            grad_down = weight.add_input_gradient_(LOOKUPS, None, grad)
+            weight.add_gradients(LOOKUPS, GradientBuffers(), grad, tokens, down, grad_down)
         return (None,) * len(ctx.needs_input_grad)

@@ -165,10 +165,10 @@ def register_fused(
     """Give `owner` one parameter for each run of these tensors that are treated alike, if this rank has rows of it."""
     runs = [list(run) for _, run in itertools.groupby(names, lambda name: config.parameters[name].treatment)]
     held = [run for run in runs if any(execution.rows(config, name) for name in run)]
-    parameters = [execution.parameter(config, *run) for run in held]
-    for number, parameter in enumerate(parameters):
-        owner.register_parameter(f"{attribute}_{number}" if number else attribute, parameter)
-    return parameters
+    return [
+        execution.register(owner, f"{attribute}_{number}" if number else attribute, config, *run)
+        for number, run in enumerate(held)
+    ]
 
 
 def joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

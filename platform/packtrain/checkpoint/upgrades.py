@@ -26,7 +26,6 @@ from packtrain_models.stored_table import table_to_json
 # The conditions of an exact run's bits that a checkpoint may lack, with the values that they then had.
 _FIRST_EXACT_CONDITIONS = {
     "the version of Packtrain's numerics": 1,
-    "parallel.expert": 1,
     "parallel.context": 1,
     "long_samples": {},
     "the packages of GPU kernels": "",
@@ -43,7 +42,8 @@ def upgraded_manifest(content: Mapping[str, Any], version: int) -> dict[str, Any
 def _upgraded_about(about: Mapping[str, Any]) -> dict[str, Any]:
     upgraded = {"reading_version": 1, **about}
     if about.get("exact"):
-        upgraded["exact"] = _FIRST_EXACT_CONDITIONS | about["exact"]
+        leaves = {"train.exact_tensor": about["exact"].get("parallel.tensor")}  # each rank had one leaf
+        upgraded["exact"] = _FIRST_EXACT_CONDITIONS | leaves | about["exact"]
     return upgraded
 
 

@@ -17,14 +17,14 @@ from packtrain.node.launch import LayoutPlan
 Shares = list[list[list[int]]]  # for each replica its micro-batches, each with the numbers of its samples
 
 
-def _deal_to_replicas(rows: StepRows, plan: LayoutPlan, iteration: int) -> Shares:
+def _deal_to_replicas(rows: StepRows, plan: LayoutPlan, iteration: int, one_at_a_time: bool = False) -> Shares:
+    """Pack the samples into micro-batches and deal those. With `one_at_a_time`, each sample is a micro-batch."""
     trained = np.add.reduceat(rows.is_trained, rows.starts, dtype=np.int64).reshape(-1, rows.sides).sum(1).tolist()
     documents = rows.lengths.reshape(-1, rows.sides).tolist()
     costs = [row_cost(plan.run.config, lengths, count) for lengths, count in zip(documents, trained, strict=True)]
-    room = plan.micro_size(iteration) * plan.run.data.phase(iteration).seq_len
-    return deal_step(
-        rows.sample_lengths.tolist(), costs, room, plan.layout, plan.run.recipe.train.exact, plan.in_lockstep
-    )
+    room = 1 if one_at_a_time else plan.micro_size(iteration) * plan.run.data.phase(iteration).seq_len
+    sizes = [1] * len(costs) if one_at_a_time else rows.sample_lengths.tolist()
+    return deal_step(sizes, costs, room, plan.layout, plan.run.recipe.train.exact, plan.in_lockstep)
 
 
 def training_tasks(rows: StepRows, plan: LayoutPlan, iteration: int) -> list[TrainOn]:
@@ -51,12 +51,15 @@ def _refuse_what_does_not_fit(rows: StepRows, plan: LayoutPlan, iteration: int) 
 
 
 class ScoringCall:
-    """Deals the rows of a request for scores as if they were the step of `iteration`, and joins the answers."""
+    """Deals the rows of a request for scores as if they were the step of `iteration`, and joins the answers.
+
+    An exact run scores each row by itself, since a matrix product's bits depend on which other rows it has.
+    """
 
     def __init__(self, asked: ScoreRequest, plan: LayoutPlan, iteration: int) -> None:
         self._asked = asked
         self._layout = plan.layout
-        self._shares = _deal_to_replicas(asked.rows, plan, iteration)
+        self._shares = _deal_to_replicas(asked.rows, plan, iteration, one_at_a_time=plan.run.recipe.train.exact)
 
     def tasks(self) -> list[ScoreRows]:
         asked = self._asked

@@ -260,10 +260,10 @@ class StageMemory:
             yield _Moment(
                 0, 0, max((*sizes, setting.width * self._table, setting.width * _outside_the_blocks(self._config)))
             )
-        if recipe.train.exact:  # the squares of the rank's part of the largest bucket, for the gradient's norm
+        if recipe.train.exact:  # the squares of a chunk of the rank's part of a bucket, for the gradient's norm
             tables = max(self._output, self._embedding), DENSE_HOLDERS
             largest = max(size / owners[holders] for size, holders in (*buckets, tables))
-            yield _Moment(0, setting.device.exact_norm_bytes * largest)
+            yield _Moment(0, (4 + 8) * min(largest, setting.device.exact_at_once))  # in fp32, and as digits
 
 
 def scoring_bytes(config: ModelConfig, stage: StageRank, tokens: int, is_last: bool) -> float:

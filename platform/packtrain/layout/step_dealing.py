@@ -45,7 +45,7 @@ def deal_step(
     samples = range(len(lengths))
     if exact:
         together = layout.expert
-        packed = _packed(samples, lengths, room, together)
+        packed = _packed(samples, lengths, room, 1)
         packed += [[]] * (-len(packed) % together)
         turns = [packed[start : start + together] for start in range(0, len(packed), together)]
         turn_costs = [sum(costs[sample] for batch in turn for sample in batch) for turn in turns]

@@ -16,6 +16,7 @@ from packtrain.data.scores import ScoreStore
 from packtrain.data.step_source import CorpusSource, StepSource
 from packtrain.data.tasks.questions import Questions
 from packtrain.layout.activations import tile_count
+from packtrain.layout.exact_layouts import leaf_count
 from packtrain.layout.ranks import Layout
 from packtrain.plugins.objectives import ObjectiveCode, Scorer
 from packtrain.plugins.optimizers import AdamW, UpdateRule
@@ -77,9 +78,17 @@ class LayoutPlan:
     scoring: ScoringPlan | None = None  # None if the ranks have no scores to compute for the objective
 
     @property
+    def leaves(self) -> int | None:
+        """The number of leaves that an exact run computes each layer in, or None if the run is not exact."""
+        return leaf_count(self.run.recipe, self.layout.tensor)
+
+    @property
     def token_multiple(self) -> int:
-        """The number that a micro-batch's tokens are padded to a multiple of, for sequence parallelism."""
-        return self.layout.tensor if self.run.recipe.parallel.sequence else 1
+        """The number that a micro-batch's tokens are padded to a multiple of, for sequence parallelism.
+
+        An exact run pads alike at every layout.
+        """
+        return self.leaves or (self.layout.tensor if self.run.recipe.parallel.sequence else 1)
 
     @property
     def in_lockstep(self) -> bool:

@@ -19,7 +19,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.node.launch import Generation, Launch, LayoutPlan, RunSpec
 from packtrain.preparation.initial_weights import refuse_rounding_a_merge
 from packtrain.preparation.prepared_run import PreparedRun
-from packtrain.preparation.scorer import PreparedScorer
+from packtrain.preparation.scorer import PreparedScorer, exact_scoring_settings
 from packtrain.recipe.recipe import Recipe
 
 _KEYS_OF_THE_INITIAL_MODEL = ("seed", "model.", "lora.", f"{CODE_OF}model.")
@@ -107,8 +107,8 @@ class LaunchPlanner:
         if run.config is not self._prepared.config:
             initial["the config of the phase"] = run.config.written
         if run.recipe.train.exact:
-            initial["exact"] = layout.tensor, layout.pipeline, plan.token_multiple, run.device, run.precision
-            initial |= {"exact at the expert size": layout.expert} if layout.expert > 1 else {}
+            initial["exact"] = 1, 1, 1, run.device, run.precision  # the ones keep the keys of earlier releases' stores
+            initial |= exact_scoring_settings(plan)
             initial |= {"exact at the context size": layout.context} if layout.context > 1 else {}
         return key_of(sorted(initial.items()))
 

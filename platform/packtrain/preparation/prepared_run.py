@@ -19,6 +19,7 @@ from packtrain.data.prepare import PreparedData, plan_data, prepare_data
 from packtrain.data.step_source import CorpusSource, StepSource, step_source_of
 from packtrain.data.tasks.questions import Questions
 from packtrain.errors import InputError
+from packtrain.layout.exact_layouts import with_exact_tensor
 from packtrain.layout.ranks import check_layouts
 from packtrain.metrics.log import Log
 from packtrain.model.files import (
@@ -88,6 +89,7 @@ class PreparedRun:
         objective = load_objective(recipe.objective)
         config = trained_config(recipe, objective=objective)
         check_layouts(recipe, config)
+        recipe = with_exact_tensor(recipe, config)
         check_later_models(recipe, config, objective)
         if with_weights and trains:
             check_balance(recipe, config)

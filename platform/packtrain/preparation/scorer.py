@@ -27,6 +27,15 @@ from packtrain.storage.location import Location
 from packtrain_models.config import ModelConfig
 
 
+def exact_scoring_settings(plan: LayoutPlan) -> dict[str, Any]:
+    """Return what decides the bits of an exact run's scores, beside the model, the device and the context size.
+
+    The result is empty for a dense model in one leaf, whose scores have the bits that earlier releases stored.
+    """
+    settings: dict[str, Any] = {"exact in leaves": plan.leaves} if plan.leaves != 1 else {}
+    return settings | ({"exact with each expert's result rounded": True} if plan.run.config.routers else {})
+
+
 @dataclass(frozen=True)
 class PreparedScorer:
     """A scorer that the ranks must run, with any second model that it needs."""
@@ -125,7 +134,8 @@ class PreparedScorer:
         else:
             plan = second_model.plan
             if run.recipe.train.exact:
-                settings += [{**plan.layout, "data": None}, plan.token_multiple, run.device]
+                settings += [{**Layout(context=plan.layout.context), "data": None}, 1, run.device]
+                settings += exact_scoring_settings(plan).items()
             key = key_of(plan.run.weights_key, *settings)
         return ScoringPlan(self.scorer, self.vocab_size, self._store(run.recipe, key), second_model)
 
@@ -142,7 +152,7 @@ class PreparedScorer:
         chosen = self._teacher_layout(student.run, longest, student.layout, micro_size, student.capability, memory)
         run = replace(
             student.run,
-            recipe=recipe.model_copy(update={"parallel": chosen.parallel, "memory": chosen.memory}),
+            recipe=recipe.model_copy(update={"parallel": chosen.parallel, "memory": chosen.memory, "train": chosen.train}),
             config=teacher.config,
             weights_key=key_of(teacher.digest, teacher.config.written, teacher.config.implementation),
         )

@@ -20,6 +20,7 @@ from packtrain.node.link import Link
 from packtrain.node.messages import Notice
 from packtrain.node.optional_kernels import RECURRENT_EXTRA, is_installed
 from packtrain_models import trials
+from packtrain_models.devices.alignment import require_alignment
 from packtrain_models.devices.cuda.autotuning import choose_without_timing
 from packtrain_models.devices.fast_paths import NEWER_FLASH, PLAIN, FastPath, FastPaths
 from packtrain_models.devices.sizes import DEVICES
@@ -34,6 +35,7 @@ _Verdict = bool | str
 
 def choose_deterministic_kernels(run: RunSpec) -> None:
     """Set this process up for exact mode. The trials need that too, since a kernel may refuse to be deterministic."""
+    require_alignment(DEVICES[run.device].matrix_alignment)
     if run.device == "cpu" or run.recipe.memory.offload:
         torch.set_num_threads(1)  # where a CPU kernel is cut between threads changes its rounding
     if run.device == "cuda":

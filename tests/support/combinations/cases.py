@@ -129,8 +129,13 @@ def _recipe(draw, model, workspace):
         "parallel": _unusual(draw, _ONE_RANK | {"schedule": "auto"}),
         "memory": _unusual(draw, {"recompute": "none", "offload": False, "offload_activations": False}),
         "optim": optim,
-        "train": {"iterations": ITERATIONS, "compile": draw["compile"], **_unusual(draw, {"exact": False})},
+        "train": {"iterations": ITERATIONS, "compile": draw["compile"], **_exactness(draw)},
     }
+
+
+def _exactness(draw):
+    leaves = 2 * draw["tensor"] if draw["exact_tensor"] == "twice the tensor size" else draw["exact_tensor"]
+    return _unusual(draw | {"exact_tensor": leaves}, {"exact": False, "exact_tensor": None})
 
 
 def _balance(kind):

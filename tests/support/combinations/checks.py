@@ -21,6 +21,7 @@ from packtrain.tools.plan.trace import tracing
 from tests.support import reference
 from tests.support.combinations.cases import training_case
 from tests.support.combinations.covering import broken_rules
+from tests.support.combinations.exact_pairs import cases_of
 from tests.support.combinations.features import PLAINEST
 from tests.support.combinations.plain_run import PlainRun, samples_of_a_file, samples_of_a_step
 
@@ -86,6 +87,21 @@ class Checker:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return self._trace(case) if case.gpu else self._train(case)
+
+    def check_exact_pair(self, pair):
+        """Train an exact draw at both of its layouts, and raise unless all bits agree. Returns the digests."""
+        cases = cases_of(pair, self.workspace)
+        with warnings.catch_warnings(), tempfile.TemporaryDirectory(dir=self.workspace.folder) as scratch:
+            warnings.simplefilter("ignore")
+            recipes = [self._recipe(case, Path(scratch) / str(number)) for number, case in enumerate(cases)]
+            steps = self._steps(cases[0], recipes[0])
+            entry = f"tests.support.entries:{_ENTRIES[cases[0].work]}"
+            first, second = (self._bare.train(recipe, entry=entry, steps=steps).records for recipe in recipes)
+        for ours, theirs in zip(first, second, strict=True):
+            differing = {key: (ours.get(key), theirs.get(key)) for key in (*_FIELDS, "digest")}
+            differing = {key: both for key, both in differing.items() if repr(both[0]) != repr(both[1])}
+            assert not differing, f"iteration {ours['iteration']} has {differing} in:\n\n{cases[0]}\nand:\n\n{cases[1]}"
+        return [record["digest"] for record in first]
 
     def _recipe(self, case, folder):
         sections = self.workspace.resolved(case.recipe)

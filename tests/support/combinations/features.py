@@ -35,6 +35,7 @@ FEATURES = {
     "offload": (False, True),
     "offload_activations": (False, True),
     "exact": (False, True),
+    "exact_tensor": (None, "twice the tensor size", 6),  # with 6, the leaves of one rank may lie in two subtrees
     "compile": (False, True),
     "global_size": (5, "least"),  # with the least that is allowed, some replicas have no rows
     "micro_size": (1, 2, 3, "auto"),
@@ -79,12 +80,12 @@ RULES = (
     Rule(lambda family, added_tokens: added_tokens == "in new rows" and not FAMILIES[family].can_grow, "add_tokens"),
     Rule(lambda data, expert: data % expert > 0, "parallel.data"),
     Rule(lambda pipeline, zero: pipeline > 1 and zero > 1, "parallel.zero"),
-    Rule(lambda exact, zero: exact and zero == 3, "train.exact"),
-    Rule(lambda exact, change: exact and change == "to ZeRO-3", "train.exact"),
+    Rule(lambda family, exact_tensor: bool(exact_tensor) and not FAMILIES[family].is_native, "train.exact_tensor"),
     Rule(lambda exact, compile: exact and compile, "train.exact"),
     Rule(lambda offload, zero: offload and zero == 0, "memory.offload"),
     Rule(lambda four_bits, lora, freeze: four_bits and not lora and not freeze, "model.quantize"),
     Rule(_is_too_large),
+    Rule(lambda exact, exact_tensor: bool(exact_tensor) and not exact),
     Rule(lambda lora, lora_rank: lora in (None, "an adapter") and lora_rank != PLAINEST["lora_rank"]),
     Rule(lambda lora, modules_to_save: lora in (None, "an adapter") and bool(modules_to_save)),
     Rule(lambda tensor, sequence: sequence and tensor == 1),

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from packtrain_models.devices.alignment import aligned
 from packtrain_models.devices.by_length import attend_by_length, window_mask
 from packtrain_models.devices.cpu.banded_attention import BandedAttention
 from packtrain_models.devices.cpu.experts import expert_rows as expert_rows
@@ -30,7 +31,7 @@ def use(fast_paths: FastPaths) -> None:
 
 
 def fp32_product(a: Tensor, b: Tensor) -> Tensor:
-    return a.float() @ b.float()
+    return aligned(a.float()) @ aligned(b.float())
 
 
 def as_repeated_factor(x: Tensor) -> Tensor:
@@ -73,7 +74,3 @@ def norms(vectors: Sequence[Tensor]) -> list[Tensor]:
         rows = vector[: len(vector) // _NORM_ROW * _NORM_ROW].view(-1, _NORM_ROW)
         found += [torch.linalg.vector_norm(part, dim=1) for part in (rows, vector[None, rows.numel() :])]
     return found
-
-
-def squares_by_row(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=1).double().square_()

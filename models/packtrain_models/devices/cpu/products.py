@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from packtrain_models.devices.alignment import aligned
+
 _SHORTEST_SIDE = 256  # of a product for oneDNN; its fixed costs outweigh its gain on smaller ones
 
 
@@ -60,6 +62,7 @@ def _onednn_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
+    a, b = aligned(a), aligned(b)
     if not cpu_is_fast_at(a.dtype):
         product = a.float() @ b.float()
         return product.to(a.dtype) if out is None else out.copy_(product)
@@ -69,6 +72,9 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
 
 
 def add_product_(accumulator: Tensor, a: Tensor, b: Tensor, alpha: float, overwrite: bool) -> Tensor:
+    if (copy := aligned(accumulator)) is not accumulator:
+        return accumulator.copy_(add_product_(copy, a, b, alpha, overwrite))
+    a, b = aligned(a), aligned(b)
     if _suits_onednn(a, b):
         product = _onednn_product(a, b)
         return torch.mul(product, alpha, out=accumulator) if overwrite else accumulator.add_(product, alpha=alpha)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from packtrain_models.devices.alignment import aligned
 from packtrain_models.devices.cuda.attention import attend as attend
 from packtrain_models.devices.cuda.attention import use as use
 from packtrain_models.devices.cuda.experts import expert_rows as expert_rows
@@ -18,7 +19,7 @@ SIZES: Device = CUDA
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
-    return torch.mm(a, b, out=out)
+    return torch.mm(aligned(a), aligned(b), out=out)
 
 
 def fp32_product(a: Tensor, b: Tensor) -> Tensor:
@@ -35,13 +36,6 @@ def add_rows_(accumulator: Tensor, rows: Tensor, values: Tensor) -> None:
 
 def norms(vectors: Sequence[Tensor]) -> list[Tensor]:
     return [torch.stack(torch._foreach_norm(list(vectors)))] if vectors else []
-
-
-def squares_by_row(rows: Tensor) -> Tensor:
-    rows = rows.square()
-    while rows.shape[1] > 1:  # by halves, since CUDA orders a reduction by the tensor's shape
-        rows = torch.add(*rows.chunk(2, 1))
-    return rows[:, 0]
 
 
 def add_products(start: Tensor | None, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:

@@ -7,11 +7,12 @@ from typing import Any
 
 from packtrain.node.launch import LayoutPlan
 from packtrain_models.devices.sizes import DEVICES
-from packtrain_models.placement import AxisPosition, even_split
 
 ExactnessConditions = dict[str, Any]
+# Raise this whenever a change to Packtrain gives exact runs other bits. A test in `tests/released/` pins some.
+NUMERICS_VERSION = 3
 _LIBRARIES = ("torch", "deepspeed")
-_FROM_THE_LAYOUT = ("parallel.", "memory.", "batch.", "the MLP's split", "the samples")
+_FROM_THE_LAYOUT = ("parallel.", "memory.", "batch.", "the samples")
 
 
 def conditions(plan: LayoutPlan, nodes: Collection[Mapping[str, Any]]) -> ExactnessConditions | None:
@@ -25,17 +26,15 @@ def conditions(plan: LayoutPlan, nodes: Collection[Mapping[str, Any]]) -> Exactn
 
     libraries = _LIBRARIES if plan.run.config.implementation == "native" else (*_LIBRARIES, "transformers")
     on_host = plan.run.device == "cpu" or recipe.memory.offload
+    splits_tokens = recipe.parallel.sequence and plan.layout.tensor > 1  # it matters only to parts from outside
     return {
         "micro_sizes": {str(start): size for start, size in plan.micro_sizes.items()},
-        "parallel.tensor": plan.layout.tensor,
-        "the MLP's split": _uneven_mlp_split(plan),
-        "parallel.pipeline": plan.layout.pipeline,
-        "parallel.expert": plan.layout.expert,
+        "train.exact_tensor": plan.leaves,
         "parallel.context": plan.layout.context,
         "long_samples": {str(start): _long_sample_method(plan, start) for start in plan.micro_sizes},
-        "parallel.sequence": plan.token_multiple > 1,
-        "the version of Packtrain's numerics": numerics_version(plan),
-        "memory.offload": recipe.memory.offload,
+        "parallel.sequence": splits_tokens and not plan.run.config.architecture.takes_leaves,
+        "the version of Packtrain's numerics": NUMERICS_VERSION,
+        "memory.offload": recipe.memory.offload and plan.run.device == "cuda",
         "train.precision": plan.run.precision,
         "the GPU": of_nodes(gpu["name"] for node in nodes for gpu in node["gpus"]),
         "the packages of GPU kernels": of_nodes(each for node in nodes for each in node.get("kernel_packages", ())),
@@ -43,30 +42,6 @@ def conditions(plan: LayoutPlan, nodes: Collection[Mapping[str, Any]]) -> Exactn
         "CUDA's version": of_nodes(node["cuda"] for node in nodes if plan.run.device == "cuda"),
         **{f"{name}'s version": of_nodes(node["packages"].get(name) for node in nodes) for name in libraries},
     }
-
-
-def numerics_version(plan: LayoutPlan) -> int:
-    """Raise this for the runs that a change to Packtrain gives other bits. A test in `tests/released/` pins some.
-
-    Version 2 has other kernels for experts on a GPU, for recurrent layers, and for attention with sinks or a cap.
-    """
-    model = plan.run.config.architecture
-    has_new_attention = any(shape.cap or shape.has_sinks for shape in model.attention_shapes)
-    return 2 if has_new_attention or model.recurrent_layers or (model.routers and plan.run.device == "cuda") else 1
-
-
-def _uneven_mlp_split(plan: LayoutPlan) -> list[int] | None:
-    """Return how many of the MLP's units each tensor-parallel rank holds, or None if the split is even.
-
-    Earlier releases always took the even split.
-    """
-    ranks = plan.layout.tensor
-    cuts = (cut for spec in plan.run.config.base_parameters.values() for cut in spec.placement.cuts)
-    for units in dict.fromkeys(section for cut in cuts for section in cut.sections if section.aligned):
-        aligned = [len(units.held_at(AxisPosition(ranks, rank))) for rank in range(ranks)]
-        if aligned != [len(even_split(units.count, ranks, rank)) for rank in range(ranks)]:
-            return aligned
-    return None
 
 
 def _long_sample_method(plan: LayoutPlan, start: int) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 from packtrain.checkpoint.about import About
 from packtrain.checkpoint.references import Reference
 from packtrain.data.steps.store import StepStore
+from packtrain.layout.exact_layouts import stated_tensor_sizes
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 
@@ -49,6 +50,9 @@ def _versions(recipe: Recipe, stored: Recipe | None, about: About | None) -> dic
         overrides |= {key: value for key, value in _FIRST_DEFAULTS.items() if key not in stated}
     if recipe.model.trainable_token_ids is None:  # they were chosen when the run began
         overrides["model.trainable_token_ids"] = (stored and stored.model.trainable_token_ids) or []
+    kept = stored and stored.train.exact_tensor
+    if kept and not recipe.train.exact_tensor and not any(kept % size for size in stated_tensor_sizes(recipe)):
+        overrides["train.exact_tensor"] = kept
     had_no_other = about and "data.selection_version" not in about["identity"]
     if not recipe.data.selection_version and (had_no_other or (stored and stored.data.selection_version == 1)):
         overrides["data.selection_version"] = 1

@@ -193,7 +193,8 @@ def connect(plan: LayoutPlan, spec: RankSpec, link: Link) -> Callable[[LayoutPla
         group = dist.new_subgroups_by_enumeration(groups, timeout=NO_TIMEOUT, backend=kind)[0]
         if group is not None and len(groups[0]) > 1:
             gathers_tensors = any(spec.is_gathered for spec in model_plan.run.config.parameters.values())
-            warm_up_group(group, device, name, gathers_tensors)
+            sums_in_order = name == "tensor" and model_plan.run.recipe.train.exact  # which takes an all-to-all too
+            warm_up_group(group, device, name, gathers_tensors or sums_in_order)
         return group
 
     def new_group(model_plan: LayoutPlan, name: str, groups: list[list[int]]) -> dist.ProcessGroup | None:

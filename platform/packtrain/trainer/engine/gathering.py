@@ -9,7 +9,7 @@ does not need it.
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from packtrain.layout.updates import UpdateUnit, units_of
 from packtrain.trainer.communication.mesh import Axis, Mesh
-from packtrain.trainer.engine.buckets import Bucket
+from packtrain.trainer.engine.buckets import Bucket, TensorSpan
 from packtrain_models.boxes import Box
 from packtrain_models.parameters import ParameterTable
 from packtrain_models.placement import AxisPosition
@@ -32,7 +32,7 @@ PartitionOf = Callable[[Bucket], Tensor]  # returns the rank's partition of a bu
 
 
 class _Part(NamedTuple):
-    """Locates a tensor-parallel rank's shard of a unit in a bucket's flat buffer."""
+    """Locates one leaf's shard of a unit in a bucket's flat buffer."""
 
     bucket: Bucket
     start: int
@@ -56,8 +56,15 @@ class Gathering:
     """
 
     def __init__(
-        self, table: ParameterTable, names: Sequence[str], buckets: Sequence[Bucket], mesh: Mesh, is_partitioned: bool
+        self,
+        table: ParameterTable,
+        names: Sequence[str],
+        buckets: Sequence[Bucket],
+        mesh: Mesh,
+        is_partitioned: bool,
+        leaves_per_rank: int,
     ) -> None:
+        self._leaves_per_rank = leaves_per_rank
         self._table = table
         self._mesh = mesh
         self._holders = mesh.holders[table[names[0]].placement.holder_axes]
@@ -90,7 +97,7 @@ class Gathering:
         else:
             by_part = [[partition(part.bucket)[part.start : part.stop]] for part in self._local_parts(units)]
         held = iter(by_part)
-        parts = [next(held) if unit in self._parts else () for unit in units]
+        parts = [[piece for _ in self._parts[unit] for piece in next(held)] for unit in units]
         unit = self.owned(round_)
         boxes = self._boxes(unit)
         received = self._exchange(self._mesh.tensor, parts, [[box.size for box in of_rank] for of_rank in boxes], dtype)
@@ -117,10 +124,11 @@ class Gathering:
             ]
         ranks = range(holders.size if self._is_partitioned else 1)
         lengths = [[part.length_on(rank) for part in self._local_parts([unit]) for rank in ranks] for unit in units]
-        shards = [pieces for pieces in self._exchange(self._mesh.tensor, sent, lengths, dtype) if pieces]
+        pieces = list(itertools.chain(*self._exchange(self._mesh.tensor, sent, lengths, dtype)))
+        shards = [pieces[start : start + len(ranks)] for start in range(0, len(pieces), len(ranks))]
         if not self._is_partitioned:
             return self._broadcast_results(round_, [shard for (shard,) in shards], partition)
-        sent = [[pieces[rank] for pieces in shards] for rank in ranks]
+        sent = [[shard[rank] for shard in shards] for rank in ranks]
         lengths = [[part.length_on(holders.index) for part in self._local_parts(theirs)] for theirs in round_]
         received = itertools.chain(*self._exchange(holders, sent, lengths, dtype))
         for part, updated in zip(self._local_parts(list(itertools.chain(*round_))), received, strict=True):
@@ -139,15 +147,17 @@ class Gathering:
                     self._holders.sum_(values)
 
     def _local_parts(self, units: Sequence[UpdateUnit]) -> list[_Part]:
-        return [self._parts[unit] for unit in units if unit in self._parts]
+        return [part for unit in units for part in self._parts[unit]]
 
     def _boxes(self, unit: UpdateUnit | None) -> list[list[Box]]:
         """Return the boxes of the unit that each rank of the tensor-parallel group holds."""
         if unit is None:
             return []
         spec = replace(self._table[unit.name], shape=unit.shape)
-        ranks = self._mesh.tensor.size
-        return [boxes_of(spec, {"tensor": AxisPosition(ranks, rank)}) for rank in range(ranks)]
+        per_rank = self._leaves_per_rank if spec.placement.is_cut_over("tensor") else 1
+        leaves = self._mesh.tensor.size * per_rank
+        by_leaf = [boxes_of(spec, {"tensor": AxisPosition(leaves, leaf)}) for leaf in range(leaves)]
+        return [list(itertools.chain(*by_leaf[first : first + per_rank])) for first in range(0, leaves, per_rank)]
 
     def _exchange(
         self, axis: Axis, sent: Sequence[Sequence[Tensor]], lengths: Sequence[Sequence[int]], dtype: torch.dtype
@@ -173,20 +183,21 @@ class Gathering:
         ]
 
 
-def _parts(units: Sequence[UpdateUnit], buckets: Sequence[Bucket]) -> Mapping[UpdateUnit, _Part]:
-    """Locate this rank's shard of each unit. Units of which it holds no rows are left out."""
-    tensors = {span.name: (bucket, span) for bucket in buckets for span in bucket.tensors()}
+def _parts(units: Sequence[UpdateUnit], buckets: Sequence[Bucket]) -> Mapping[UpdateUnit, Sequence[_Part]]:
+    """Locate the shard of each unit in each of this rank's leaves, in order. A leaf may hold no rows of a unit."""
+    spans = defaultdict[str, list[tuple[Bucket, TensorSpan]]](list)
+    for bucket in buckets:
+        for span in bucket.tensors():
+            spans[span.name].append((bucket, span))
     experts = Counter[str]()
     for unit in units:
         experts[unit.name] += len(unit.experts or ())
-    parts = {}
-    for unit in units:
-        if unit.name not in tensors:
-            continue
-        bucket, (_, start, stop) = tensors[unit.name]
-        if unit.experts:
-            size = (stop - start) // experts[unit.name]
-            start += unit.expert_offset * size
-            stop = start + len(unit.experts) * size
-        parts[unit] = _Part(bucket, start, stop)
-    return parts
+
+    def part_of(unit: UpdateUnit, bucket: Bucket, span: TensorSpan) -> _Part:
+        if not unit.experts:
+            return _Part(bucket, span.start, span.stop)
+        size = (span.stop - span.start) // experts[unit.name]
+        start = span.start + unit.expert_offset * size
+        return _Part(bucket, start, start + len(unit.experts) * size)
+
+    return {unit: [part_of(unit, *place) for place in spans[unit.name]] for unit in units}

@@ -45,9 +45,9 @@ class BucketAccumulator:
         self.written: set[int] = set()  # members, by their number
         self.complete: set[int] = set()  # those that this backward pass is done with
 
-    def allocate(self) -> Tensor:
+    def allocate(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return an uninitialised buffer for the whole bucket's gradient, with zeros in its padding."""
-        full_gradient = self.bucket.working.new_empty(self.bucket.size, dtype=torch.float32)
+        full_gradient = self.bucket.working.new_empty(self.bucket.size, dtype=dtype)
         for gap in self.bucket.padding():
             full_gradient[gap].zero_()
         return full_gradient

@@ -26,6 +26,7 @@ from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.dispatch import ExpertGroup
 from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.fixed_order import FixedOrderGroup
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.model import ModelShard, StagePart
 from packtrain_models.layers.offload import Offloader
@@ -46,8 +47,9 @@ def model_builder(plan: LayoutPlan, mesh: Mesh, link: Link) -> Callable[[], Mode
     def report_progress() -> None:
         link.steps += 1
 
+    make_group = functools.partial(FixedOrderGroup, leaves=plan.leaves) if plan.leaves else TensorGroup
     execution = Execution(
-        TensorGroup(mesh.tensor.index, layout.tensor, mesh.tensor.group, sequence, mesh.clock.waiting),
+        make_group(mesh.tensor.index, layout.tensor, mesh.tensor.group, sequence, mesh.clock.waiting),
         Kernels.compiled(warn) if recipe.train.compiles_on(plan.run.device) else Kernels(),
         DTYPES[plan.run.precision],
         recipe.memory.recomputation,

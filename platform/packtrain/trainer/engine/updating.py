@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from packtrain.recipe.learning import Group, Optim
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain.trainer.engine.pinning import offloaded
-from packtrain.trainer.engine.stretches import stretches_of
+from packtrain.trainer.engine.stretches import in_whole_vectors, part_of, stretches_of
 from packtrain.trainer.engine.whole_updates import WholeUpdates
 from packtrain_models.layers.model import ModelShard
 from packtrain_models.layers.transfers import Wait, start_all_gather
@@ -52,6 +53,7 @@ class Updater:
         self._buckets = buckets
         self._gradients = gradients
         self._offload = run.recipe.memory.offload
+        self._is_exact = run.recipe.train.exact
         self._gathers: dict[Bucket, Wait] = {}
         self.steps = 0  # the updates so far
         self._states: dict[Bucket, TensorState] = {}
@@ -59,7 +61,7 @@ class Updater:
             slots = {slot: torch.zeros_like(bucket.master) for slot in bucket.kind.slots}
             gradient_for_update = offloaded(len(bucket.master), mesh.on_gpu) if self._offload else gradient
             self._states[bucket] = TensorState(bucket.master, gradient_for_update, slots)
-        self.whole_updates = WholeUpdates(run, mesh, self._states)
+        self.whole_updates = WholeUpdates(run, mesh, self._states, model.execution.tensor_group.leaves_per_rank)
         self._stretches = functools.lru_cache(maxsize=1)(self._cut_into_stretches)
         bucket_of = {member.parameter: bucket for bucket in buckets for member in bucket.members}
         used_whole = set(model.blocks_used_whole())
@@ -101,7 +103,8 @@ class Updater:
             else:
                 partitions.setdefault(step, []).append(state)
         for step, states in partitions.items():
-            self._optimizer.update_partitions(states, step)
+            with in_whole_vectors(states) if self._is_exact else contextlib.nullcontext(states) as to_update:
+                self._optimizer.update_partitions(to_update, step)
         self._optimizer.update_matrices(matrix_stretches, self.whole_updates.by_matrix)
 
         def update_whole(name: str, state: TensorState) -> None:
@@ -112,12 +115,8 @@ class Updater:
 
     def _cut_into_stretches(self, groups: tuple[Group, ...]) -> list[tuple[Bucket, TensorState, Group | None]]:
         return [
-            (
-                bucket,
-                TensorState(weight[part], gradient[part], {slot: values[part] for slot, values in slots.items()}),
-                group,
-            )
-            for bucket, (weight, gradient, slots) in self._states.items()
+            (bucket, part_of(state, part), group)
+            for bucket, state in self._states.items()
             if not bucket.kind.is_updated_whole
             for part, group in stretches_of(bucket, groups)
         ]

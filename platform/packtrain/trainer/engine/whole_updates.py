@@ -20,9 +20,10 @@ from packtrain_models.placement import HolderAxes
 class WholeUpdates:
     """Gathers each tensor that the optimiser needs whole on its owner, updates it there, and scatters the result."""
 
-    def __init__(self, run: RunSpec, mesh: Mesh, states: Mapping[Bucket, TensorState]) -> None:
+    def __init__(self, run: RunSpec, mesh: Mesh, states: Mapping[Bucket, TensorState], leaves_per_rank: int) -> None:
         table = self._table = run.config.parameters
         self._states = states
+        self._is_exact = run.recipe.train.exact
         self._device = torch.device("cpu") if run.recipe.memory.offload else mesh.device
         self._matrix_dtype = torch.bfloat16 if run.precision == "bf16" else torch.float32
         on_this_stage = stage_tensors(run.config, mesh.pipeline.size, run.longest_sample)[mesh.pipeline.index]
@@ -30,7 +31,7 @@ class WholeUpdates:
         for name in (name for name in on_this_stage if table[name].is_gathered):
             kinds.setdefault((table[name].by_matrix, table[name].placement.holder_axes), []).append(name)
         self._gatherings = [
-            (by_matrix, Gathering(table, names, list(states), mesh, run.recipe.parallel.zero > 0))
+            (by_matrix, Gathering(table, names, list(states), mesh, run.recipe.parallel.zero > 0, leaves_per_rank))
             for (by_matrix, _), names in kinds.items()
         ]
         self.slots: dict[UpdateUnit, dict[str, Tensor]] = {}  # of the units that this rank owns
@@ -61,7 +62,12 @@ class WholeUpdates:
         for gathering, round_ in self._rounds(by_matrix=True):
             values = gathering.gather(round_, self._gradient, dtype)
             if (unit := gathering.owned(round_)) and values is not None:
-                values = change(values.view(-1, *self._table[unit.name].unstacked_shape[-2:])).reshape(values.shape)
+                matrices = values.view(-1, *self._table[unit.name].unstacked_shape[-2:])
+                if self._is_exact and unit.experts:  # which experts are in one unit depends on the expert size
+                    for matrix in matrices.split(1):
+                        matrix.copy_(change(matrix.clone()))
+                else:
+                    values = change(matrices).reshape(values.shape)
             gathering.scatter(round_, values, self._gradient, dtype)
 
     def run(self, update: Callable[[str, TensorState], None]) -> None:

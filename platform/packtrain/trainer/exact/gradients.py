@@ -1,14 +1,16 @@
-"""The gradients of `train.exact`: each micro-batch's are cut to a grid and summed as whole numbers.
+"""The gradients of `train.exact`: each term is cut to a grid, and the terms are summed as whole numbers.
 
-Whole numbers add up alike in any order and on any rank. The grid follows a bound on every sum: each micro-batch's
-largest value, added up. An iteration whose bound does not suit its grid is computed again on one that does.
+A term is what one use of a parameter adds to its gradient: one micro-batch or tile, in one leaf of one layer. The terms
+are the same at every layout, and whole numbers add up alike in any order and on any rank. The grid follows a bound on
+every sum, which is each term's largest value, added up. An iteration whose bound does not suit its grid is computed
+again on one that does.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -17,16 +19,15 @@ from torch import Tensor
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.buckets import Bucket
 from packtrain.trainer.engine.gradients import BucketAccumulator, Gradients, sum_together
+from packtrain.trainer.exact.norm import VALUE_BITS, SquaredNorm
 from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
 from packtrain_models.devices.backend import backend_of
-from packtrain_models.layers.deferral import WeightProduct
+from packtrain_models.layers.execution import sharding_of
 from packtrain_models.layers.transfers import Wait, start_all_reduce, start_reduce_scatter
 
-# The bits that the bound on the sums may take as a fixed-point number.
+# The bits that the bound on the sums may take as a fixed-point number. The most are `VALUE_BITS`.
 _FEWEST_BITS = 52
 _USUAL_BITS = 58
-_MOST_BITS = 62
-_ROW = 32  # every partition begins on a multiple of this, so the rows are the same at any replica count
 
 
 def _fingerprint(values: Tensor) -> Tensor:
@@ -36,30 +37,26 @@ def _fingerprint(values: Tensor) -> Tensor:
 class ExactGradients(Gradients):
     """Sums gradients as 64-bit fixed-point numbers, so that the result does not depend on the order of the sums."""
 
-    norm_terms = 2 * DIGITS
-
     def __init__(self, buckets: Sequence[Bucket], mesh: Mesh, zero: int) -> None:
         super().__init__(buckets, mesh, zero, always_transient=True)
-        self._integers = {
-            accumulator: accumulator.partition_gradient.new_empty(
-                len(accumulator.partition_gradient)
-                if accumulator.is_reduced_each_micro_batch
-                else accumulator.bucket.size,
-                dtype=torch.int64,
-            )
-            for accumulator in self._accumulators
-        }
-        self._begun: set[BucketAccumulator] = set()  # the buckets whose integers hold a sum from this iteration
+        self._chunk_size = backend_of(mesh.device).SIZES.exact_at_once
+        self._norm = SquaredNorm(self._chunk_size, mesh.device)
+        self.norm_terms = self._norm.size + DIGITS
+        # The sums that the terms are added to. A bucket that is reduced in each micro-batch has one only during a pass.
+        self._bucket_sums: dict[BucketAccumulator, Tensor] = {}
+        self._partition_sums: dict[BucketAccumulator, Tensor] = {}
+        for accumulator in self._accumulators:
+            if accumulator.is_reduced_each_micro_batch:
+                self._partition_sums[accumulator] = torch.empty_like(accumulator.partition_gradient, dtype=torch.int64)
+            else:
+                self._bucket_sums[accumulator] = accumulator.allocate(torch.int64)
+                self._partition_sums[accumulator] = self._bucket_sums[accumulator][accumulator.bucket.partition]
+        self._begun = defaultdict[BucketAccumulator, set[int]](set)  # the members that have a term in the bucket's sum
         self._sending: deque[tuple[BucketAccumulator, Tensor, Wait]] = deque()
-        self._largest: list[Tensor] = []  # each bucket's extreme values in this backward pass
-        self._largest_of_deferred: deque[list[Tensor]] = deque()  # the same, for each micro-batch that is not complete
+        self._extremes: list[Tensor] = []  # the lowest and the highest value of each term that the bound still lacks
         self._bound = torch.zeros(DIGITS, dtype=torch.float64, device=mesh.device)
         self._fingerprints: Tensor | None = None
         self._is_last = False
-
-    def _partition_integers(self, accumulator: BucketAccumulator) -> Tensor:
-        integers = self._integers[accumulator]
-        return integers if accumulator.is_reduced_each_micro_batch else integers[accumulator.bucket.partition]
 
     @contextlib.contextmanager
     def fingerprinting(self) -> Iterator[Tensor]:
@@ -71,66 +68,84 @@ class ExactGradients(Gradients):
         yield self._fingerprints
         self._fingerprints = None
 
+    def _main_grad(self, accumulator: BucketAccumulator, number: int) -> tuple[Tensor, bool]:
+        """Move any earlier term of this member to the fixed-point sum, and return its buffer to be overwritten."""
+        if number in accumulator.written:
+            assert accumulator.full_gradient is not None
+            self._add_term(accumulator, number, accumulator.full_gradient)
+        buffer, _ = super()._main_grad(accumulator, number)
+        return buffer, True
+
     def backward(self, output: Tensor, grad: Tensor, last: bool, defers: bool = False) -> None:
-        self._is_last, self._largest = last, [torch.zeros((), device=self._mesh.device)]
         if self._fingerprints is not None:
             self._fingerprints[0] += _fingerprint(output)
         super().backward(output, grad, last, defers)
-        for accumulator in self._accumulators:
+
+    @contextlib.contextmanager
+    def _filling(self, accumulators: list[BucketAccumulator], last: bool) -> Iterator[None]:
+        self._is_last = last
+        with super()._filling(accumulators, last):
+            yield
+        for accumulator in accumulators:
             if not accumulator.transient:
-                self._add_as_integers(accumulator, accumulator.close())
-        if defers:
-            self._largest_of_deferred.append(self._largest)
-        else:
-            self._add_to_bound()
-
-    def add_deferred(self, products: list[WeightProduct], last: bool) -> None:
-        self._is_last, self._largest = last, self._largest_of_deferred.popleft()
-        super().add_deferred(products, last)
-        self._add_to_bound()
-
-    def _add_to_bound(self) -> None:
-        if self._fingerprints is None:
-            self._bound += digits_of(torch.stack(self._largest).abs().max())
+                self._add_last_terms(accumulator)
+        if self._extremes:
+            lowest, highest = (torch.cat(self._extremes[side::2]) for side in (0, 1))
+            self._bound += digits_of(torch.maximum(-lowest, highest), summed=True)
+            self._extremes.clear()
 
     def _start_next_reduction(self) -> None:
-        full_gradient = self._unreduced[-1].close()
-        accumulator = self._unreduced.pop()
+        accumulator = self._unreduced[-1]
+        self._add_last_terms(accumulator)
+        self._unreduced.pop()
         accumulator.full_gradient = None
-        self._add_as_integers(accumulator, full_gradient)
+        if self._fingerprints is not None:
+            return
+        if accumulator.is_reduced_each_micro_batch:
+            del self._begun[accumulator]
+            self._start_reduction(accumulator, self._bucket_sums.pop(accumulator))
+        elif accumulator.holders.size > 1 and self._is_last:
+            self._start_reduction(accumulator, self._bucket_sums[accumulator])
+
+    def _add_last_terms(self, accumulator: BucketAccumulator) -> None:
+        """Move the term that each of the bucket's members holds to the fixed-point sum."""
+        full_gradient = accumulator.close()
+        if accumulator.is_reduced_each_micro_batch:
+            self._finish_reductions()  # this frees the bucket that was sent before
+        for number in range(len(accumulator.bucket.members)):
+            self._add_term(accumulator, number, full_gradient)
 
     @torch.no_grad()
-    def _add_as_integers(self, accumulator: BucketAccumulator, full_gradient: Tensor) -> None:
-        """Add one micro-batch's gradient to the bucket's fixed-point sum."""
+    def _add_term(self, accumulator: BucketAccumulator, number: int, full_gradient: Tensor) -> None:
+        member = accumulator.bucket.members[number]
+        term = full_gradient[member.offset : member.end]
         if self._fingerprints is not None:
-            self._fingerprints[1] += _fingerprint(full_gradient)
+            self._fingerprints[1] += _fingerprint(term)
             return
-        self._largest += torch.aminmax(full_gradient)
-        if accumulator.is_reduced_each_micro_batch:
-            self._finish_reductions()
-            integers = torch.empty_like(full_gradient, dtype=torch.int64)
-            adds = False
-        else:
-            integers = self._integers[accumulator]
-            adds = accumulator in self._begun
-            self._begun.add(accumulator)
-        chunk_size = backend_of(full_gradient).SIZES.exact_at_once
-        for values, sums in zip(full_gradient.split(chunk_size), integers.split(chunk_size), strict=True):
+        kind = accumulator.bucket.kind
+        if sharding_of(member.parameter).spec.is_by_expert:  # each expert counts by itself, wherever it lies
+            by_expert = term.view(member.shape[0], -1)
+            self._extremes += by_expert.amin(1), by_expert.amax(1)
+        elif kind.is_cut or "tensor" in kind.summed_over or self._mesh.tensor.index == 0:  # the others repeat it
+            self._extremes += (extreme[None] for extreme in torch.aminmax(term))
+        if accumulator not in self._bucket_sums:
+            self._bucket_sums[accumulator] = accumulator.allocate(torch.int64)
+        total = self._bucket_sums[accumulator][member.offset : member.end]
+        is_first = number not in self._begun[accumulator]
+        self._begun[accumulator].add(number)
+        for values, sums in zip(term.split(self._chunk_size), total.split(self._chunk_size), strict=True):
             values.mul_(2.0**self.grid_exponent)
-            if adds:
-                sums.add_(values.long())
-            else:
+            if is_first:
                 sums.copy_(values)
-        is_due_at_the_end = accumulator.transient and accumulator.holders.size > 1 and self._is_last
-        if accumulator.is_reduced_each_micro_batch or is_due_at_the_end:
-            group = accumulator.holders.group
-            partition = integers[accumulator.bucket.partition]
-            with self._mesh.clock.waiting():
-                if self._zero:
-                    wait = start_reduce_scatter(partition, integers, group)
-                else:
-                    wait = start_all_reduce(integers, group)
-            self._sending.append((accumulator, partition, wait))
+            else:
+                sums.add_(values.long())
+
+    def _start_reduction(self, accumulator: BucketAccumulator, sums: Tensor) -> None:
+        group = accumulator.holders.group
+        partition = sums[accumulator.bucket.partition]
+        with self._mesh.clock.waiting():
+            wait = start_reduce_scatter(partition, sums, group) if self._zero else start_all_reduce(sums, group)
+        self._sending.append((accumulator, partition, wait))
 
     def _finish_reductions(self) -> None:
         while self._sending:
@@ -138,42 +153,41 @@ class ExactGradients(Gradients):
             with self._mesh.clock.waiting():
                 wait()
             if accumulator.is_reduced_each_micro_batch:
-                if accumulator in self._begun:
-                    self._integers[accumulator].add_(partition)
+                if accumulator.partition_is_set:
+                    self._partition_sums[accumulator].add_(partition)
                 else:
-                    self._integers[accumulator].copy_(partition)
-                self._begun.add(accumulator)
+                    self._partition_sums[accumulator].copy_(partition)
+                accumulator.partition_is_set = True
 
     @torch.no_grad()
     def finish(self) -> Tensor:
-        """Complete every sum. Return the digits of this rank's contributions to the squared norm and to the bound."""
+        """Complete every sum. Return this rank's contributions to the squared norm and to the bound."""
         mesh = self._mesh
-        partitions = {accumulator: self._partition_integers(accumulator) for accumulator in self._accumulators}
         self._finish_reductions()
         self._begun.clear()
         with mesh.clock.waiting():
-            sum_together(
-                [self._integers[accumulator] for accumulator in partitions if not accumulator.transient],
-                mesh.dense_holders,
-            )
-            self._sum_within_the_replica(partitions)
-        square = torch.zeros_like(self._bound)
-        for accumulator, integers in partitions.items():
-            gradient = accumulator.partition_gradient
-            gradient.copy_(integers).mul_(2.0**-self.grid_exponent)
-            if self._counts_in_norm(accumulator):
-                square += digits_of(backend_of(gradient).squares_by_row(gradient.view(-1, _ROW)), summed=True)
-        terms = torch.cat((square, self._bound))
-        self._bound = torch.zeros_like(square)
+            vectors = [sums for accumulator, sums in self._bucket_sums.items() if not accumulator.transient]
+            sum_together(vectors, mesh.dense_holders)
+            self._sum_within_the_replica(self._partition_sums)
+        for accumulator, sums in self._partition_sums.items():
+            accumulator.partition_is_set = False
+            chunks = accumulator.partition_gradient.split(self._chunk_size), sums.split(self._chunk_size)
+            for gradient, integers in zip(*chunks, strict=True):
+                gradient.copy_(integers)
+                if self._counts_in_norm(accumulator):
+                    self._norm.add(gradient)
+                gradient.mul_(2.0**-self.grid_exponent)
+        terms = torch.cat((self._norm.take_terms(), self._bound))
+        self._bound = torch.zeros_like(self._bound)
         return terms
 
     def squared_norm(self, terms: Sequence[float]) -> float | None:
         """Return the squared norm, or None if the grid did not suit the bound. Also choose the next grid."""
-        square, bound = values_of(terms)
+        (bound,) = values_of(terms[self._norm.size :])
         if not bound > 0:  # a value that is not finite has no place on the grid, so only the bound shows it
-            return square + bound
+            return bound
         used = self.grid_exponent
         magnitude = math.frexp(bound)[1]
         self.grid_exponent = min(_USUAL_BITS - magnitude, 126)
-        suits = _FEWEST_BITS <= used + magnitude <= _MOST_BITS or used == self.grid_exponent
-        return square if suits else None
+        suits = _FEWEST_BITS <= used + magnitude <= VALUE_BITS or used == self.grid_exponent
+        return math.ldexp(self._norm.value_of(terms), -2 * used) if suits else None

@@ -51,7 +51,7 @@ class Balance:
         """Return the factor for each token's term of the balancing loss.
 
         The gradients will be divided by the objective's weight, but this loss is a mean over all tokens. Every rank of
-        a tensor-parallel group computes it, and their gradients are summed.
+        a tensor-parallel group computes it, and their gradients are summed, except in exact mode.
         """
         mesh = self._mesh
         weight = sum(map(self._objective_weight, batches))
@@ -60,7 +60,8 @@ class Balance:
             weight_and_tokens[1] += (batch.samples >= 0).sum()
         with mesh.clock.waiting():
             global_weight, tokens = mesh.dense_holders.sum_(weight_and_tokens).clamp(min=1)
-        return (global_weight / tokens * (factor / mesh.tensor.size)).float()
+        copies = 1 if self._run.recipe.train.exact else mesh.tensor.size
+        return (global_weight / tokens * (factor / copies)).float()
 
     def _objective_weight(self, batch: TokenBatch) -> int:
         """Return this rank's contribution to the objective's weight: its pairs, or else its trained tokens."""
