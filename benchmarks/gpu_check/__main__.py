@@ -30,6 +30,7 @@ CHECKS = {
     "resume": 150,
     "combinations": 300,
     "exact": 150,
+    "exact_tensor": 300,
     "fast_paths": 420,
     "families": 420,
     "learning": 180,

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from benchmarks import gpu_paths
 from benchmarks.gpu_check import timings
 from benchmarks.gpu_check.bench import SMALL, Bench, relative
+from benchmarks.gpu_check.tensor_sizes import exact_tensor  # noqa: F401  (`main` finds it by its name)
 from packtrain.data.order.samples import Samples
 from packtrain.layout.devices import why_no_gpu
 from packtrain.layout.gpus import find_gpu, named_gpu

@@ -43,6 +43,21 @@ def leaf_count(recipe: Recipe, tensor: int) -> int | None:
     return wanted if wanted % tensor == 0 else tensor
 
 
+def for_a_teacher(recipe: Recipe, teacher: ModelConfig, student: Layout) -> Recipe:
+    """Return an exact run's recipe with the leaves and the context size at which its teacher scores.
+
+    They are the student's as far as the teacher allows, and so depend neither on the memory nor on the other axes.
+    """
+    if (leaves := leaf_count(recipe, student.tensor)) is None:
+        return recipe
+    most = most_leaves(teacher) if teacher.architecture.takes_leaves else 1
+    train = {"exact_tensor": max(size for size in range(1, most + 1) if leaves % size == 0)}
+    parallel = {"context": 1 if teacher.architecture.refusal(TrainingNeeds(context=student.context)) else student.context}
+    return recipe.model_copy(
+        update={"train": recipe.train.model_copy(update=train), "parallel": recipe.parallel.model_copy(update=parallel)}
+    )
+
+
 def most_leaves(config: ModelConfig) -> int:
     """Return the largest tensor-parallel size that the model allows."""
     return 1 if config.architecture.refusal(TrainingNeeds(tensor=2)) else min(config.tensor_limits.values())

@@ -15,6 +15,7 @@ from packtrain.data.prepare import PreparedData
 from packtrain.data.scores import PairScoreStore, ScoreStore, TokenScoreStore, bytes_for_a_token
 from packtrain.data.step_source import StepSource
 from packtrain.errors import InputError
+from packtrain.layout.exact_layouts import for_a_teacher
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.ranks import Layout
 from packtrain.layout.teacher import TOO_LARGE_ADVICE, TeacherLayout, check_beside_the_student, teacher_layout
@@ -150,9 +151,10 @@ class PreparedScorer:
         longest = max(student.micro_sizes, key=lambda start: recipe.at(start).data.seq_len)
         micro_size = 1 if recipe.train.exact else min(student.micro_sizes.values())
         chosen = self._teacher_layout(student.run, longest, student.layout, micro_size, student.capability, memory)
+        train = for_a_teacher(recipe, teacher.config, student.layout).train
         run = replace(
             student.run,
-            recipe=recipe.model_copy(update={"parallel": chosen.parallel, "memory": chosen.memory, "train": chosen.train}),
+            recipe=recipe.model_copy(update={"parallel": chosen.parallel, "memory": chosen.memory, "train": train}),
             config=teacher.config,
             weights_key=key_of(teacher.digest, teacher.config.written, teacher.config.implementation),
         )

@@ -44,6 +44,8 @@ def cases_of(pair, workspace):
     global_size = max(case.recipe["batch"]["global_size"] for case in cases)
     objective = cases[pair[1]["expert"] > 1].recipe["objective"]
     precision = "bf16" if pair[0]["precision"] == "auto" else pair[0]["precision"]
+    if pair[0]["work"] == "in tiles as on a GPU" and FAMILIES[pair[0]["family"]].routed:
+        precision = "fp32"  # its experts add 16-bit products into fp32 by a kernel that a CPU lacks
     for case in cases:
         case.recipe["batch"]["global_size"] = global_size
         case.recipe["objective"] = objective

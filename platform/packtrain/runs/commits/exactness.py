@@ -26,10 +26,12 @@ def conditions(plan: LayoutPlan, nodes: Collection[Mapping[str, Any]]) -> Exactn
 
     libraries = _LIBRARIES if plan.run.config.implementation == "native" else (*_LIBRARIES, "transformers")
     on_host = plan.run.device == "cpu" or recipe.memory.offload
+    second_model = plan.scoring and plan.scoring.second_model
     splits_tokens = recipe.parallel.sequence and plan.layout.tensor > 1  # it matters only to parts from outside
     return {
         "micro_sizes": {str(start): size for start, size in plan.micro_sizes.items()},
         "train.exact_tensor": plan.leaves,
+        "the teacher's leaves": second_model.plan.leaves if second_model else None,
         "parallel.context": plan.layout.context,
         "long_samples": {str(start): _long_sample_method(plan, start) for start in plan.micro_sizes},
         "parallel.sequence": splits_tokens and not plan.run.config.architecture.takes_leaves,
