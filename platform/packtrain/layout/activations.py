@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
+from packtrain.layout.exact_layouts import leaf_count
 from packtrain.layout.ranks import Layout
 from packtrain.recipe.recipe import Recipe
 from packtrain_models.activations.profile import ModelProfile
@@ -17,9 +18,10 @@ from packtrain_models.placement import AxisPosition
 def tile_count(recipe: Recipe, config: ModelConfig, layout: Layout, device: str, micro: int) -> int:
     """Return the number of tiles in each micro-batch of a phase.
 
-    Even a short or empty micro-batch has that many, since ranks may exchange tokens in each tile.
+    Even a short or empty micro-batch has that many, since ranks may exchange tokens in each tile. Tiles change the
+    bits, so an exact run has them whatever it is asked to recompute.
     """
-    if recipe.memory.recomputation != "full" or not config.architecture.takes_tiles:
+    if not (recipe.train.exact or recipe.memory.recomputation == "full") or not config.architecture.takes_tiles:
         return 1
     for_a_sample = DEVICES[device].tiles(recipe.data.seq_len, layout.context)
     return micro * for_a_sample if for_a_sample > 1 else 1
@@ -47,6 +49,7 @@ def setting_of(
         context=layout.context,
         tiles=tiles,
         offloads=recipe.memory.offload_activations and DEVICES[device].has_own_memory,
+        leaves=leaf_count(recipe, layout.tensor),
     )
 
 
@@ -67,6 +70,8 @@ def loss_activations(config: ModelConfig, setting: MemorySetting, tokens: int, i
     logit_bytes: float = (
         setting.device.unfused_logit_bytes(setting.width) if in_softmax and not setting.fused else setting.width
     )
+    leaves = setting.leaves // setting.tensor.ranks if setting.leaves else 1
+    logit_bytes = (logit_bytes + 4 * (leaves - 1)) / leaves  # all leaves but the one in hand have theirs in fp32
     if setting.top_classes:  # its logits stay as they are, and a narrow block at a time is widened
         logit_bytes = setting.width + 12 * min(setting.device.logit_columns / columns, 1) * (not setting.fused)
     logit_bytes += setting.width * bool(config.architecture.logits.cap)  # the cap's slope
@@ -74,6 +79,7 @@ def loss_activations(config: ModelConfig, setting: MemorySetting, tokens: int, i
         logit_bytes * columns + 4 * config.hidden_size + hidden_bytes * (1 + (setting.width < 4) + setting.scores_first)
     )
     outside = 2 * setting.between_layers(config.hidden_size) + hidden_bytes * (2 if setting.sequence else 1)
+    outside += hidden_bytes * (leaves - 1)  # each leaf has its own term of the hidden states' gradient
     if setting.tiles > 1:  # of the tiles that are done, only the input and the gradient remain
         outside = 2 * setting.between_layers(config.hidden_size) + (outside - hidden_bytes) / setting.tiles
     return min(tokens / setting.tiles, setting.device.logit_rows) * in_chunk + tokens * outside

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from packtrain.errors import InputError
 from packtrain.layout.activations import setting_of, tile_count
+from packtrain.layout.exact_layouts import for_a_teacher, keeps_the_bits
 from packtrain.layout.memory import surely_needed
 from packtrain.layout.ranks import Layout, check_layout, check_layouts, most_expert_ranks
 from packtrain.layout.stage_memory import scoring_bytes
@@ -43,9 +44,10 @@ def teacher_layout(
 ) -> TeacherLayout:
     """Return the student's layout if the teacher fits there, else the one with the most replicas, else the leanest.
 
-    `recipe` is that of the phase with the longest samples. An exact run's bits must not depend on its replica count, so
-    its teacher stays within one of its replicas. A teacher that `is_resident` can have only the student's layout.
+    `recipe` is that of the phase with the longest samples. An exact run's teacher takes only layouts that keep the
+    bits of its scores. A teacher that `is_resident` can have only the student's layout.
     """
+    recipe = for_a_teacher(recipe, config, student)
     memory = Memory.model_validate({"recompute": recipe.memory.recomputation})  # which lets long samples go in tiles
     tried = []
     for parallel, layout in _candidates(recipe, config, student, is_resident):
@@ -72,7 +74,7 @@ def _candidates(
     recipe: Recipe, config: ModelConfig, student: Layout, is_resident: bool
 ) -> Iterator[tuple[Parallel, Layout]]:
     """Yield the possible layouts, best first. A tensor-parallel group stays within one of the student's."""
-    shared = student.replica_size * student.expert if recipe.train.exact else student.world_size
+    shared = student.world_size
     layouts = [
         Layout(tensor, pipeline, student.world_size // (tensor * context * pipeline), expert, context)
         for tensor, context in itertools.product(_divisors(student.tensor), {student.context, 1})
@@ -80,6 +82,7 @@ def _candidates(
         for expert in _divisors(shared // (tensor * context * pipeline))
         if pipeline <= config.num_hidden_layers and expert <= most_expert_ranks(config)
     ]
+    layouts = [layout for layout in layouts if keeps_the_bits(recipe, config, layout)]
     layouts.sort(key=lambda it: (it != student, it.replica_size * it.expert, it.pipeline, it.context))
     for layout in [student] if is_resident else layouts:
         parallel = Parallel.model_validate({**layout, "sequence": recipe.parallel.sequence})
