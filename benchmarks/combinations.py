@@ -72,7 +72,7 @@ def main():
     figures, tried, failed = [], 0, 0
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(PACKTRAIN_CACHE=f"{scratch}/cache", OMP_WAIT_POLICY="passive")
-        bare = Bare(preloaded=["bitsandbytes", "tests.support.entries"])
+        bare = Bare(preloaded=["bitsandbytes", "tests.support.exact_entries"])
         checker = Checker(bare, Workspace(scratch))
         with contextlib.closing(bare.server):
             for number, draw in itertools.islice(enumerate(draws), options.first, options.first + options.count):

@@ -159,7 +159,11 @@ class Outputs:
         terms = self._of_all_trained(joined(terms_by_tile))
         self.scored = terms[:, 0]
         summed_loss = functools.reduce(torch.add, losses_by_tile)
-        return self._context_group.summed_for_all(summed_loss) if self._whole else summed_loss, terms
+        if self._whole:  # an all-reduce would add the ranks' losses in an order that depends on where the ranks are
+            group = self._context_group
+            by_rank = F.pad(summed_loss[None], (group.rank, group.size - 1 - group.rank))
+            summed_loss = group.summed_for_all(by_rank).sum()
+        return summed_loss, terms
 
     def _without_gradient(self, read: Callable[[Tensor, TokenBatch, OutputHead], Tensor]) -> Tensor:
         """Call `read` on each tile's hidden states, and join the rows that it returns for the trained tokens."""

@@ -31,6 +31,10 @@ _ENTRIES = {
     "in tiles": "uncompiled_in_small_pieces",
     "in tiles as on a GPU": "uncompiled_in_small_pieces_as_on_cuda",
 }
+_EXACT_ENTRIES = {
+    "in tiles": "tests.support.exact_entries:in_two_tiles",
+    "in tiles as on a GPU": "tests.support.exact_entries:in_two_tiles_as_on_cuda",
+}
 _FIELDS = ("loss", "grad_norm", "balance_loss", "validation_loss")
 
 
@@ -95,7 +99,7 @@ class Checker:
             warnings.simplefilter("ignore")
             recipes = [self._recipe(case, Path(scratch) / str(number)) for number, case in enumerate(cases)]
             steps = self._steps(cases[0], recipes[0])
-            entry = f"tests.support.entries:{_ENTRIES[cases[0].work]}"
+            entry = _EXACT_ENTRIES.get(cases[0].work, f"tests.support.entries:{_ENTRIES[cases[0].work]}")
             first, second = (self._bare.train(recipe, entry=entry, steps=steps).records for recipe in recipes)
         for ours, theirs in zip(first, second, strict=True):
             differing = {key: (ours.get(key), theirs.get(key)) for key in (*_FIELDS, "digest")}

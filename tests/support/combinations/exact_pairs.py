@@ -13,29 +13,42 @@ FREE = (
     *("tensor", "pipeline", "data", "expert", "zero", "sequence", "schedule"),
     *("recompute", "offload", "offload_activations"),
 )
-_MOST_RANKS_IN_THE_SECOND = 3  # for each rank of the context axis
+_MOST_RANKS = 7  # of both layouts together, unless a context size of 3 needs more
 
 
 def exact_pairs(seed=0):
-    """Yield pairs of exact draws that differ only in features of `FREE`, and in at least one that divides the model."""
+    """Yield pairs of exact draws that differ only in features of `FREE`, and in at least one that divides the model.
+
+    The first keeps the generator's layout unless that has too many ranks. Only every third pair keeps its context size.
+    """
     generator = random.Random(seed)
-    for draw in covering.draws(seed):
+
+    def at_another_layout(draw):
+        return draw | {name: generator.choice(FEATURES[name]) for name in FREE}
+
+    for number, draw in enumerate(covering.draws(seed)):
         # `auto` is settled by a run's first layout, and so would differ between the two runs.
         micro_size = 2 if draw["micro_size"] == "auto" else draw["micro_size"]
         first = draw | {"exact": True, "compile": False, "change": None, "micro_size": micro_size}
+        first |= {"context": 1} if number % 3 else {}
+        most = max(_MOST_RANKS, 3 * first["context"])
+        while covering.broken_rules(first) or _ranks(first) + first["context"] > most:
+            first = at_another_layout(first)
         second = first
-        while not _is_another_layout(second, first):
-            second = first | {name: generator.choice(FEATURES[name]) for name in FREE}
+        while covering.broken_rules(second) or _ranks(first) + _ranks(second) > most or not _differ(first, second):
+            second = at_another_layout(first)
         leaves = math.lcm(first["tensor"], second["tensor"], 6 if draw["exact_tensor"] == 6 else 1)
         if leaves <= 4 and FAMILIES[draw["family"]].is_native:
             leaves *= generator.choice((1, 2))
         yield first | {"exact_tensor": leaves}, second | {"exact_tensor": leaves}
 
 
-def _is_another_layout(second, first):
-    differs = any(second[name] != first[name] for name in ("tensor", "pipeline", "expert", "zero"))
-    is_small = math.prod(second[axis] for axis in AXES if axis != "context") <= _MOST_RANKS_IN_THE_SECOND
-    return differs and is_small and not covering.broken_rules(second)
+def _ranks(draw):
+    return math.prod(draw[axis] for axis in AXES)
+
+
+def _differ(first, second):
+    return any(first[name] != second[name] for name in ("tensor", "pipeline", "expert", "zero"))
 
 
 def cases_of(pair, workspace):

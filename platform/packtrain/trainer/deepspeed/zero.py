@@ -237,6 +237,8 @@ def _settings(run: RunSpec, layout: Layout) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed requires it, and its own batch arithmetic is unused
         "zero_optimization": zero,
         "timers": {"throughput": {"enabled": False}},  # it would wait for the device in every forward pass
+        # By default ZeRO-3, and no other stage, would keep in fp32 the parameters that a Transformers model lists.
+        "data_types": {"keep_in_fp32_modules": []},
         "bf16": {"enabled": run.precision == "bf16"},
         "fp16": {"enabled": run.precision == "fp16", "loss_scale": 1.0},
     }
