@@ -14,10 +14,13 @@ from typing import NamedTuple
 import psutil
 
 from packtrain.cluster.local_node import PRIVATE, LocalNode
+from packtrain.recipe import yaml_file
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.journal import read_lines
 from packtrain.storage.location import Location
 from tests.support import warm
+
+RESCUER = "packtrain/node/rescuer.py"  # in its command line
 
 
 def eventually(condition, what, seconds=150):
@@ -82,6 +85,7 @@ class Cluster:
         return self
 
     def __exit__(self, *_):
+        self.end_rescuers()
         for node in (*self.nodes.values(), self.head):
             node.close()
 
@@ -98,12 +102,13 @@ class Cluster:
         self.made_with |= {node.wait()["node_id"]: (cpus, options) for node in nodes}
         return [node.wait()["node_id"] for node in nodes]
 
-    def kill(self, node_id):
+    def kill(self, *node_ids):
         """As a preemption does: every process at once, and no goodbye."""
-        node = self.nodes.pop(node_id)
-        for process in descendants(node.pid):
+        nodes = [self.nodes.pop(node_id) for node_id in node_ids]
+        for process in [process for node in nodes for process in descendants(node.pid)]:
             kill(process.pid)
-        node.close()
+        for node in nodes:
+            node.close()
 
     def drain(self, node_id, seconds):
         command = [sys.executable, "-m", "ray.scripts.scripts", "drain-node", "--address", self.address]
@@ -115,11 +120,14 @@ class Cluster:
         everything = [process for node in (self.head, *self.nodes.values()) for process in descendants(node.pid)]
         return [process for process in living(everything) if any(word in title(process) for word in words)]
 
+    def end_rescuers(self):
+        """End the rescues of drivers that a test has left running, since their storage may be gone."""
+        for process in self.processes(RESCUER):
+            kill(process.pid)
+
     def leftovers(self):
         """Processes of runs, which hold all the memory that runs share."""
-        return self.processes(
-            "packtrain.node", "ray::NodeAgent", "ray::Aggregator", "ray::RankGroup", "ray::Controller"
-        )
+        return self.processes("packtrain.node", "ray::NodeAgent", "ray::Aggregator", "ray::RankGroup", RESCUER)
 
 
 def _heed_signals():
@@ -132,12 +140,20 @@ class Driver:
     """`packtrain train` as a process of its own."""
 
     def __init__(
-        self, recipe, scratch, environment=(), prefix=(), arguments=(), command=("-m", "packtrain", "train"), **options
+        self,
+        recipe,
+        scratch,
+        environment=(),
+        prefix=(),
+        arguments=(),
+        command=("-m", "packtrain", "train"),
+        left_out=None,
+        **options,
     ):
-        """`options` are Popen's."""
+        """`left_out` names keys that the recipe's file is not to have. `options` are Popen's."""
         self.folder = RunFolder(Location.of(recipe.run.dir))
         self.log, path = Path(scratch) / f"driver-{time.time_ns()}.log", Path(scratch) / "recipe.yaml"
-        path.write_text(recipe.to_yaml())
+        path.write_text(yaml_file.dump(recipe.model_dump(mode="json", exclude_none=True, exclude=left_out)))
         self.started = time.time()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -154,6 +170,9 @@ class Driver:
         return self
 
     def __exit__(self, *_):
+        for process in descendants(self.process.pid):  # an embedded cluster would wait for its rescue
+            if RESCUER in title(process):
+                kill(process.pid)
         self.process.kill()
         self.process.wait()
 

@@ -1,25 +1,30 @@
 """Ranks with a fault built in. Each is what a rank runs in place of `packtrain.trainer.main:train`."""
 
+import collections
+import contextlib
 import ctypes
 import dataclasses
 import functools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import torch
 
-from packtrain.layout import updates
+from packtrain.layout import replica_speeds, updates
+from packtrain.node.link import Diverged, Miscomputed
 from packtrain.plugins import muon
-from packtrain.trainer import kernel_trials
+from packtrain.trainer import kernel_trials, main
 from packtrain.trainer.communication import connecting, mesh
 from packtrain.trainer.communication.mesh import Mesh
+from packtrain.trainer.engine import pinning
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.gradients import Gradients
 from packtrain.trainer.engine.updating import Updater
-from packtrain.trainer.main import train
 from packtrain.trainer.saving.checkpoint_writer import CheckpointWriter
 from packtrain.trainer.saving.slot_filling import GpuFiller
 from packtrain.trainer.scoring import corpus
@@ -39,6 +44,18 @@ from packtrain_models.layers.offload import Offloader
 from packtrain_models.placement import WHOLE
 from tests.support.cluster import eventually
 
+_PATCHES = contextlib.ExitStack()
+
+
+def _patch(owner, name, value):
+    """Replace an attribute for one generation. The process may serve the next as another rank."""
+    _PATCHES.enter_context(mock.patch.object(owner, name, value))
+
+
+def train(link, launch, spec):
+    link.until_closed.push(_PATCHES)
+    main.train(link, launch, spec)
+
 
 def _before(owner, name, action):
     original = getattr(owner, name)
@@ -47,7 +64,7 @@ def _before(owner, name, action):
         action(self)
         return original(self, *arguments, **options)
 
-    setattr(owner, name, patched)
+    _patch(owner, name, patched)
 
 
 def _in_iteration(number, action):
@@ -175,7 +192,7 @@ def counts_its_compiles(link, launch, spec):
         link.send(("compiled in", iteration[0]))
         return graph
 
-    Kernels.compiled = lambda warn: compiled(warn, backend)
+    _patch(Kernels, "compiled", lambda warn: compiled(warn, backend))
     _before(Rank, "iterate", lambda rank: iteration.insert(0, rank.progress.iteration + 1))
     train(link, launch, spec)
 
@@ -184,9 +201,11 @@ def never_connects(link, launch, spec):
     """The last rank reaches the others' store, and then never joins its data group."""
     connecting.CONNECT_SECONDS, connect = 3, connecting.Rendezvous.connect
     if spec.rank == launch.plan.layout.world_size - 1:
-        connecting.Rendezvous.connect = lambda self, name, members, action: connect(
-            self, name, members, (lambda: time.sleep(60)) if name == "data" else action
-        )
+
+        def sleeps_instead(self, name, members, action):
+            return connect(self, name, members, (lambda: time.sleep(60)) if name == "data" else action)
+
+        _patch(connecting.Rendezvous, "connect", sleeps_instead)
     train(link, launch, spec)
 
 
@@ -293,7 +312,7 @@ def meets_a_deepspeed_with_another_name(link, launch, spec):
 
 def reports_what_it_orthogonalises(link, launch, spec):
     orthogonalised = muon._orthogonalised
-    muon._orthogonalised = lambda x: link.send((spec.rank, tuple(x.shape))) or orthogonalised(x)
+    _patch(muon, "_orthogonalised", lambda x: link.send((spec.rank, tuple(x.shape))) or orthogonalised(x))
     train(link, launch, spec)
 
 
@@ -370,7 +389,8 @@ def cannot_reach_a_peer_directly(link, launch, spec):
     """All-reduces work, as they do over NCCL's ring or tree, but the last rank's other transfers never arrive."""
     connecting.CONNECT_SECONDS = 3
     if spec.rank == launch.plan.layout.world_size - 1:
-        torch.distributed.batch_isend_irecv = torch.distributed.all_to_all_single = lambda *_, **__: time.sleep(60)
+        for name in ("batch_isend_irecv", "all_to_all_single"):
+            _patch(torch.distributed, name, lambda *_, **__: time.sleep(60))
     train(link, launch, spec)
 
 
@@ -379,6 +399,95 @@ def trace_that_offloads_and_forgets_frozen_inputs(link, descriptors, *arguments)
     from packtrain.tools.plan.trace.traced_rank import trace
 
     keeping = Offloader.keeping
+    pinning._PINNED = collections.deque(maxlen=0)
     Offloader.keeping = lambda self, x, _: keeping(self, x, torch.nn.Linear(1, 1))
     Offloader.end_iteration = lambda self: self._outstanding.clear()
     trace(link, descriptors, *arguments)
+
+
+def last_replica_at_a_third_of_the_speed(link, launch, spec):
+    """Every rank sleeps in each forward pass for far longer than it computes, and the last replica's for 3x as long."""
+    layout = launch.plan.layout
+    seconds_per_token = 0.001 * (3 if layout.place_of(spec.rank)["data"].rank == layout.data - 1 else 1)
+    forward = DecoderShard.forward
+
+    def slow_forward(model, batch, *arguments, **options):
+        time.sleep(seconds_per_token * len(batch.tokens))
+        return forward(model, batch, *arguments, **options)
+
+    _patch(DecoderShard, "forward", slow_forward)
+    _patch(replica_speeds, "_WINDOW_SECONDS", 0)
+    train(link, launch, spec)
+
+
+def deals_evenly(link, launch, spec):
+    _patch(replica_speeds.SpeedEstimate, "add", lambda *_: None)
+    train(link, launch, spec)
+
+
+def products_of_the_last_replica_are_slow(link, launch, spec):
+    """Its column-parallel layers take three times as long as the others', which all sleep too."""
+    layout = launch.plan.layout
+    seconds_per_token = 0.0002 * (3 if layout.place_of(spec.rank)["data"].rank == layout.data - 1 else 1)
+
+    def slow_down(rank):
+        for layer in rank.engine.model.timed_layers():
+            layer.register_forward_pre_hook(lambda _, inputs: time.sleep(seconds_per_token * len(inputs[0])))
+
+    _in_iteration(launch.generation.first_iteration + 1, slow_down)
+    _patch(replica_speeds, "_WINDOW_SECONDS", 0)
+    train(link, launch, spec)
+
+
+def fails_in_3_as_the_attempt_says(link, launch, spec):
+    errors = {
+        "device": RuntimeError("CUDA error: an uncorrectable ECC error was encountered"),
+        "miscomputed": Miscomputed("the replicas disagree", 1, 0),
+        "memory": torch.OutOfMemoryError("CUDA out of memory"),
+        "diverged": Diverged("the run has diverged", 1),
+    }
+
+    def fail(_):
+        if launch.generation.attempt == "stuck":
+            time.sleep(3600)
+        raise errors[launch.generation.attempt]
+
+    if spec.rank == 1:
+        _in_iteration(3, fail)
+    train(link, launch, spec)
+
+
+_CONNECTIONS = []
+
+
+def keeps_a_connection(link, launch, spec):
+    """`launch.generation.attempt` is the port of the test's own server."""
+    address = "127.0.0.1", int(launch.generation.attempt)
+    _in_iteration(1, lambda _: _CONNECTIONS.append(socket.create_connection(address)))
+    train(link, launch, spec)
+
+
+def runs_out_of_memory_above_two_samples(link, launch, spec):
+    def fill_the_device(rank):
+        if rank.progress.iteration >= 3 and launch.plan.micro_size(rank.progress.iteration + 1) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    if spec.rank == 0:
+        _before(Rank, "iterate", fill_the_device)
+    train(link, launch, spec)
+
+
+_COMPILED_GRAPHS = []
+
+
+def _note_the_graph(graph, _):
+    _COMPILED_GRAPHS.append(None)
+    return graph
+
+
+def reports_the_graphs_of_its_process(link, launch, spec):
+    """Before each iteration, it sends how many graphs Dynamo has built in this process."""
+    compiled = Kernels.compiled
+    _patch(Kernels, "compiled", lambda warn: compiled(warn, _note_the_graph))
+    _before(Rank, "iterate", lambda _: link.send(len(_COMPILED_GRAPHS)))
+    train(link, launch, spec)

@@ -24,7 +24,8 @@ def _deal_to_replicas(rows: StepRows, plan: LayoutPlan, iteration: int, one_at_a
     costs = [row_cost(plan.run.config, lengths, count) for lengths, count in zip(documents, trained, strict=True)]
     room = 1 if one_at_a_time else plan.micro_size(iteration) * plan.run.data.phase(iteration).seq_len
     sizes = [1] * len(costs) if one_at_a_time else rows.sample_lengths.tolist()
-    return deal_step(sizes, costs, room, plan.layout, plan.run.recipe.train.exact, plan.in_lockstep)
+    exact = plan.run.recipe.train.exact
+    return deal_step(sizes, costs, room, plan.layout, exact, plan.in_lockstep, plan.replica_speeds)
 
 
 def training_tasks(rows: StepRows, plan: LayoutPlan, iteration: int) -> list[TrainOn]:

@@ -1,14 +1,16 @@
-"""The controller's care of the nodes: which get an agent, which are refused, and which are set aside."""
+"""The controller's care of the nodes: which get an agent, hold copies, are refused, or are set aside."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import chain
 
 from packtrain.elastic import actions
+from packtrain.elastic.copies import Partners, choose_partners, staying_nodes
 from packtrain.elastic.placement import Agent, choose_nodes
-from packtrain.elastic.state import Lifecycle
-from packtrain.elastic.suspects import MAX_FAULTS, STRAGGLER_SECONDS, NodeConduct, is_faster_without
+from packtrain.elastic.state import ControllerState, Lifecycle
+from packtrain.elastic.suspects import MAX_FAULTS, STRAGGLER_SECONDS, WORTH_A_RESIZE, NodeConduct, is_faster_without
 from packtrain.elastic.transition import Transition
 
 
@@ -18,12 +20,8 @@ def tend_agents(step: Transition) -> None:
     An agent goes wherever a rank group could, and to the driver's node, which can hold second copies.
     """
     state = step.state
-    most_groups = step.state.replicas[1] * step.state.settings.stages
-    everywhere = step.capacities()
-    trusted = {name: groups for name, groups in everywhere.items() if state.nodes[name].is_trusted}
-    # Single groups, so that a replica's nodes get ready one by one; and doubtful nodes, to learn whether they live.
-    first = state.settings.first_node
-    wanted = {name for each in (trusted, everywhere) for name in choose_nodes(each, state.held, most_groups, 1, first)}
+    most_groups = state.most_groups
+    wanted = _nodes_to_prepare(step)
     for name, node in state.nodes.items():
         if node.refusal and not state.generation and not _has_room_for_the_run(step):  # a mistake in the set-up
             state.error = node.refusal
@@ -43,6 +41,18 @@ def tend_agents(step: Transition) -> None:
         step.actions.append(actions.RequestGroups(state.requested_groups))
 
 
+def _nodes_to_prepare(step: Transition) -> set[str]:
+    state = step.state
+    everywhere = step.capacities()
+    if all(state.nodes[name].preparing for name in everywhere):
+        return set()
+    trusted = {name: groups for name, groups in everywhere.items() if state.nodes[name].is_trusted}
+    # Single groups, so that a replica's nodes get ready one by one; and doubtful nodes, to learn whether they live.
+    first = state.settings.first_node
+    claims = step.claims()
+    return {name for each in (trusted, everywhere) for name in choose_nodes(each, claims, state.most_groups, 1, first)}
+
+
 def _has_room_for_the_run(step: Transition) -> bool:
     room = sum(node.room for node in step.state.nodes.values() if not node.refusal)
     return room >= step.state.fewest_groups
@@ -54,11 +64,31 @@ def release_idle_agents(step: Transition) -> None:
     Such nodes can then also drain.
     """
     state = step.state
-    needed = {*state.placed_nodes, *state.partners.values(), *step.choose(only_ready=False)}
+    needed = {*state.placed_nodes, *chain(*state.partners.values()), *step.room(only_ready=False)}
     for name, node in state.nodes.items():
         idle = node.agent == Agent.READY or (node.draining and node.agent != Agent.NONE)
         if idle and name not in needed and name != state.settings.driver_node:
             step.actions.append(actions.EndAgent(name))
+
+
+def choose_the_partners(state: ControllerState, before: Partners) -> Partners:
+    """Return the nodes that should copy the present generation's snapshots."""
+    if not (state.takes_snapshots and state.shape):
+        return {}
+    settings = state.settings
+    host_bytes = settings.host_bytes(state.shape.choice)
+    return choose_partners(
+        settings.state_bytes, state.placed_nodes, state.nodes, state.aside, before, host_bytes, settings.most_partners
+    )
+
+
+def report_missing_partners(step: Transition) -> None:
+    """Warn if a node's snapshots have no second copy, unless there is no other node that could hold one."""
+    state = step.state
+    staying = staying_nodes(state.nodes, state.aside)
+    alone = sorted(name for name in state.node_names.keys() - state.partners.keys() if staying - {name})
+    if alone and state.takes_snapshots:
+        step.actions.append(actions.RecordNoPartner(state.node_names[alone[0]]))
 
 
 def blame(step: Transition, nodes: Collection[str], at_once: bool) -> list[str]:
@@ -102,7 +132,6 @@ def set_stragglers_aside(step: Transition) -> None:
     Without just one of them, the run may only wait for the next.
     """
     state = step.state
-    stages = step.state.settings.stages
     slow = {name: by for name, by in state.stragglers.items() if name in state.nodes and name not in state.aside}
     state.slow_since = {name: state.slow_since.get(name, state.now) for name in slow}
     order = sorted(slow, key=slow.__getitem__, reverse=True)
@@ -111,10 +140,18 @@ def set_stragglers_aside(step: Transition) -> None:
         slowest_left = slow[order[count]] if count < len(order) else 1.0
         if any(state.now - state.slow_since[name] < STRAGGLER_SECONDS for name in leaving):
             continue
-        replicas = len(state.placed_nodes) // stages
-        without = len(step.choose(False, leaving)) // stages
-        gain = slow[order[0]] / slowest_left
-        if without >= state.replicas[0] and is_faster_without(state.settings.global_size, replicas, without, gain):
+        if _is_faster_without(step, leaving, slow[order[0]] / slowest_left):
             for name in leaving:
                 set_aside(step, name, f"it makes each iteration {slow[name]:.1f}x slower")
             return
+
+
+def _is_faster_without(step: Transition, nodes: Collection[str], slowdown: float) -> bool:
+    state = step.state
+    if not (state.shape and (other := step.aim(only_ready=False, without=nodes).shape)):
+        return False
+    if state.settings.chooses_its_layout:
+        seconds = state.chooser.seconds(state.shape.choice, state.shape.devices, state.lessons)
+        return other.choice.seconds < WORTH_A_RESIZE * slowdown * seconds
+    replicas = state.shape.choice.layout.data
+    return is_faster_without(state.settings.global_size, replicas, other.choice.layout.data, slowdown)

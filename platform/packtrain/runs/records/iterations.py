@@ -40,10 +40,17 @@ class IterationLog:
         self.latest: Record | None = None  # of this driver's own records
         self._early: dict[int, Record] = {}
 
+    @property
+    def stored(self) -> int:
+        """The last iteration of the present ranks whose record would outlast the driver's machine, or 0."""
+        record = self.journal.last_stored
+        return record["iteration"] if record else 0
+
     def roll_back(self, restored: int) -> None:
         """Drop the records after iteration `restored`, since the ranks start again from its state."""
         self._tally.roll_back(self.last, restored)
         self.journal.cut(lambda record: record["iteration"] > restored)
+        self.journal.publish(durable=True)  # a rescue can supply only the new ranks' records
         self.last, self.last_update = restored, min(self.last_update, restored)
         self._early.clear()
 
@@ -63,16 +70,20 @@ class IterationLog:
                 self.last_update = self.last
             self._tally.add(following)
             self._headline.add(following)
-            done = self._work_through(self.last)
-            whole = self._work_through(self._total)
-            if self._total == ENDLESS:
-                self._log.iteration(following, None, None, None)
-            else:
-                self._log.iteration(following, self._total, done / whole, self._headline.fields["seconds_left"])
-                self._log.bar("training", done, whole)
+            self._log_iteration(following)
             if self.last > self.furthest:
                 self.furthest = self.last
                 for listener in self._listeners:
                     listener(following)
             written.append(following)
         return written
+
+    def _log_iteration(self, record: Record) -> None:
+        total = share = seconds_left = None
+        if self._total != ENDLESS:
+            done = self._work_through(self.last)
+            whole = self._work_through(self._total)
+            total, share, seconds_left = self._total, done / whole, self._headline.fields["seconds_left"]
+            self._log.bar("training", done, whole)
+        self._log.iteration(record, total, share, seconds_left)
+        self._log.progress(record, total, share, seconds_left)
