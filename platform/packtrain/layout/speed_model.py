@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from packtrain.layout.activations import setting_of, tile_count
-from packtrain.layout.devices import auto_precision
+from packtrain.layout.devices import Devices, auto_precision
 from packtrain.layout.gpus import Gpu
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.ranks import Layout, accumulation
@@ -122,6 +122,12 @@ class Hardware:
     @property
     def capability(self) -> int | None:
         return self.gpu.capability if self.gpu else None
+
+    def as_devices(self) -> Devices:
+        """Return these machines as a run would find them."""
+        gbps = self.network * 8 / 1e9 / _OF_RATED
+        nodes = (self.per_node,) * self.nodes
+        return Devices(nodes, self.memory, self.host_memory, self.gpu, core_flops=self.peak, network_gbps=gbps)
 
     def seen_by(self, layout: Layout) -> Hardware:
         """Return the hardware as one rank of this layout has it.
@@ -321,7 +327,8 @@ def _mean_layer(config: ModelConfig, on: MemorySetting) -> _MeanLayer:
         shapes = [config.parameters[name].shape_at({"tensor": on.tensor}) for name in fused]
         rows = sum(math.prod(shape[:-1]) for shape in shapes)
         if spec.is_by_expert:
-            used = spec.used_share * spec.shape[0] * (_BUSIEST if on.expert.ranks > 1 else 1)
+            padded = spec.shape[0] + -spec.shape[0] % on.expert.ranks  # all wait for a rank with an expert more
+            used = spec.used_share * padded * (_BUSIEST if on.expert.ranks > 1 else 1)
             share = spec.used_share * on.expert.ranks / (on.device.expert_chunks if on.expert.ranks > 1 else 1)
             matrices[rows // spec.shape[0], shapes[0][-1], share] += used
         else:
