@@ -1,8 +1,8 @@
 """What `train.exact` costs, in tokens/s and peak memory at DP2. The contenders take turns on the same two cores.
 
-    python -m benchmarks.exact                                 # against the default mode
-    python -m benchmarks.exact benchmark --against CHECKOUT    # with exact_tensor 2, against that checkout's exact mode
-    python -m benchmarks.exact wide --against CHECKOUT         # the same at hidden size 2,048 with exact_tensor 8
+python -m benchmarks.exact                                 # against the default mode
+python -m benchmarks.exact benchmark --against CHECKOUT    # with exact_tensor 2, against that checkout's exact mode
+python -m benchmarks.exact wide --against CHECKOUT         # the same at hidden size 2,048 with exact_tensor 8
 """
 
 import argparse
@@ -47,7 +47,9 @@ def ranks_of(checkout, name, sections, scratch):
 def sections_of(comparison, scratch, seq_len):
     """Return a recipe with only keys that every release knows. Each sample is one document of random ids."""
     ids = np.random.default_rng(0).integers(0, 8000, (256, seq_len))
-    (data := Path(scratch) / "ids.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist()))
+    (data := Path(scratch) / "ids.jsonl").write_text(
+        "".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist())
+    )
     return {
         "model": {"preset": "benchmark", "config": comparison.model, "tokenizer": "bytes"},
         "data": {"sources": [str(data)], "seq_len": seq_len, "cache": f"{scratch}/cache"},

@@ -38,7 +38,10 @@ def exact_tensor(bench):
         "experts": {"config": _EIGHT_HEADS | _EXPERTS},
     }
     if not bench.shrunk:
-        models["llama3.1-8b's widths"] = {"preset": "llama3.1-8b", "config": {"num_hidden_layers": 1, "vocab_size": 32003}}
+        models["llama3.1-8b's widths"] = {
+            "preset": "llama3.1-8b",
+            "config": {"num_hidden_layers": 1, "vocab_size": 32003},
+        }
     settings = {"train.exact": True, "train.exact_tensor": 8, "train.compile": "auto"}
     for name, model in models.items():
         recipe = bench.packed_recipe(model).override(settings | ({} if bench.shrunk else {"data.seq_len": 2048}))

@@ -7,6 +7,7 @@ import io
 import json
 import platform
 import re
+import re
 import shutil
 from pathlib import Path
 
@@ -133,19 +134,22 @@ def test_the_second_releases_runs_open_continue_and_export(connected, second, mo
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="its bits are those of x86 CPUs")
-def test_the_second_releases_exact_run_keeps_its_bits_unless_the_numerics_have_a_new_version(second, monkeypatch):
-    """If this fails, an exact run gets other bits than before. Undo that, or raise `numerics_version` and pin them."""
+def test_the_second_releases_exact_run_has_the_bits_of_this_version_of_the_numerics(second, monkeypatch):
+    """If this fails, an exact run gets other bits than before. Undo that, or raise `NUMERICS_VERSION` and pin them."""
     for name, value in PORTABLE_BITS.items():
         monkeypatch.setenv(name, value)
     run = packtrain.Run(second / "exact")
     checkpoint = RunFolder(Location.of(run.dir)).checkpoints.open(done := run.checkpoints()[-1])
     with contextlib.closing((bare := Bare()).server):
         result = bare.train(run.recipe, checkpoint)
-    version = exactness.numerics_version(LaunchPlanner(result.prepared, "cpu", "fp32").plan(Layout(), 1 << 40))
-    assert {1: SECOND["runs"]["exact"]["digests"][done:]}[version] == result["digest"]
-    before, key = checkpoint.about["exact"], "the version of Packtrain's numerics"
-    changes = [exactness.changes(before, before | {key: version}, done + 1) for version in (1, 2)]
-    assert changes == [[], [f"{key}: 1 before, 2 now"]]
+    assert {3: ["x"]}[exactness.NUMERICS_VERSION] == result["digest"]
+    assert result["loss"] == pytest.approx(SECOND["runs"]["exact"]["losses"][done:], rel=1e-6)
+    plan = LaunchPlanner(result.prepared, "cpu", "fp32").plan(Layout(2, 2), 1 << 40)
+    changes = exactness.changes(checkpoint.about["exact"], exactness.conditions(plan, [bare.node]), done + 1)
+    # The machine that stored the run had its own CPU and libraries.
+    assert [each for each in changes if not re.match(r"the CPU|\w+'s version", each)] == [
+        f"the version of Packtrain's numerics: 1 before, {exactness.NUMERICS_VERSION} now"
+    ]
 
 
 def test_the_second_releases_fine_tune_exports_and_starts_without_its_base(second):

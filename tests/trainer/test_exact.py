@@ -1,5 +1,6 @@
-"""With `train.exact`, the bits do not depend on the replica count."""
+"""With `train.exact`, the bits do not depend on the layout."""
 
+import itertools
 import math
 from dataclasses import replace
 from fractions import Fraction
@@ -12,10 +13,16 @@ from hypothesis import strategies as st
 from packtrain import InputError
 from packtrain.layout.dealing import rows_differ_in_cost
 from packtrain.layout.ranks import Layout, dealt_micro_batches
+from packtrain.plugins.optimizers import AdamW, TensorState, UpdateSettings
+from packtrain.trainer.engine.stretches import in_whole_vectors, part_of
 from packtrain.trainer.exact.cross_check import Fingerprints, check_interval, judge
+from packtrain.trainer.exact.norm import SquaredNorm
 from packtrain.trainer.exact.sums import digits_of, values_of
+from packtrain_models.devices.sizes import CPU, CUDA
 from tests.support.bare import weights_of
+from tests.support.bare_trainer import BareTrainer
 from tests.support.exact_runs import EXACT, bits
+from tests.support.rollouts import rollouts
 
 TIED = {"model__config__tie_word_embeddings": True}
 
@@ -29,14 +36,12 @@ TIED = {"model__config__tie_word_embeddings": True}
             marks=pytest.mark.slow,
         ),
         ({"train__precision": "fp32", "phases": [{"start": 5, "set": {"batch.global_size": 11}}]}, [{"data": 3}]),
-        ({"parallel": {"tensor": 2, "sequence": True}}, [{"data": 2}]),
-        pytest.param(
-            {"parallel": {"pipeline": 2}, "train__precision": "fp16", **TIED}, [{"data": 3}], marks=pytest.mark.slow
-        ),
+        ({"train__exact_tensor": 4, **TIED}, [{"tensor": 2, "sequence": True, "data": 2, "zero": 3}]),
+        pytest.param({"train__precision": "fp16", **TIED}, [{"pipeline": 2, "data": 3}], marks=pytest.mark.slow),
     ],
     ids=["bf16", "fp32 with a phase", "tensor", "pipeline"],
 )
-def test_a_run_that_changes_its_replicas_midway_has_the_bits_of_one_replica(bare, make_recipe, settings, layouts):
+def test_a_run_that_changes_its_layout_midway_has_the_bits_of_one_rank(bare, make_recipe, settings, layouts):
     alone = bare.train(make_recipe(**EXACT | settings, checkpoint__every=2))
     for layout in layouts:
         recipe = make_recipe(**EXACT | settings).override({f"parallel.{key}": each for key, each in layout.items()})
@@ -88,10 +93,52 @@ def test_a_grid_that_would_overflow_or_lose_digits_is_not_used(bare, make_recipe
         torch.testing.assert_close(weights_of(result.checkpoints[3], "exp_avg"), moments, rtol=1e-6, atol=1e-15)
 
 
-@pytest.mark.parametrize(("key", "value"), [("parallel.zero", 3), ("train.compile", True)])
-def test_what_cannot_be_exact_is_refused_by_name(make_recipe, key, value):
-    with pytest.raises(InputError, match=f"train.exact cannot be had with {key}"):
-        make_recipe(train__exact=True).override({key: value})
+def test_compiled_kernels_are_refused_by_name(make_recipe):
+    with pytest.raises(InputError, match=r"train.exact cannot be had with train.compile"):
+        make_recipe(train__exact=True, train__compile=True)
+
+
+def test_a_row_has_one_score_whatever_is_scored_with_it_and_wherever(bare, make_recipe):
+    rows = [{"input_ids": row["input_ids"]} for row in rollouts(0, 7, longest=17)]
+    recipe = make_recipe(**EXACT | {"train__precision": "fp32"}, train__exact_tensor=2, data__sources=[])
+    with BareTrainer(bare, recipe) as trainer:
+        together = trainer.score(rows)
+        apart = [trainer.score([row])[0] for row in rows]
+    with BareTrainer(bare, recipe.override({"parallel.tensor": 2})) as trainer:
+        among_others = trainer.score(rows[::-2])
+    assert list(map(list, together)) == list(map(list, apart))
+    assert list(map(list, together[::-2])) == list(map(list, among_others))
+
+
+@given(st.lists(st.integers(-(2**62) + 2**40, 2**62 - 2**40), min_size=1, max_size=40), st.integers(1, 41))
+def test_the_squared_norm_is_the_same_however_its_values_are_divided(integers, cut):
+    values = torch.tensor([2**52, *integers]).float()
+
+    def squared_norm(by_rank, chunk_size):
+        norm, terms = SquaredNorm(chunk_size, values.device), 0
+        for of_rank in by_rank:
+            for chunk in of_rank.split(7):
+                norm.add(chunk)
+            terms = terms + norm.take_terms()
+        return norm.value_of(terms.tolist())
+
+    for chunk_size in (CPU.exact_at_once, CUDA.exact_at_once):
+        whole = squared_norm([values], chunk_size)
+        assert whole == squared_norm([values[cut:].flip(0), values[:0], values[:cut]], chunk_size)
+        assert whole == pytest.approx(sum(int(value) ** 2 for value in values.tolist()), rel=2.0**-23)
+
+
+def test_an_update_has_the_same_bits_wherever_its_elements_are_cut():
+    def updated(cuts):
+        weight, gradient, *slots = torch.rand(4, 1009, generator=torch.Generator().manual_seed(0))
+        whole = TensorState(weight, gradient, dict(zip(("exp_avg", "exp_avg_sq"), slots, strict=True)))
+        parts = [part_of(whole, slice(*bounds)) for bounds in itertools.pairwise([0, *cuts, 1009])]
+        with in_whole_vectors(parts) as states:
+            AdamW().update_partitions(states, UpdateSettings(3, 0.1, 0.1, (0.9, 0.95), 1e-8, 7.0))
+        return torch.stack((weight, *slots))
+
+    assert updated([]).equal(updated(range(7, 1009, 7))) and updated([]).equal(updated([1, 64, 331]))
+    assert (updated([]) != torch.rand(4, 1009, generator=torch.Generator().manual_seed(0))[[0, 2, 3]]).all()
 
 
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 7))

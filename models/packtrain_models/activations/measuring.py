@@ -76,7 +76,9 @@ def _build(
     counter: MemoryCounter,
     attention: AttentionStandIn,
 ) -> ModelShard:
-    make_group = functools.partial(SilentFixedOrderGroup, leaves=setting.leaves) if setting.leaves else SilentTensorGroup
+    make_group = (
+        functools.partial(SilentFixedOrderGroup, leaves=setting.leaves) if setting.leaves else SilentTensorGroup
+    )
     execution = Execution(
         tensor_group=make_group(setting.tensor.rank, setting.tensor.ranks, sequence=setting.sequence),
         kernels=Kernels(lambda kernel: functools.partial(counter.run_fused, kernel.function))

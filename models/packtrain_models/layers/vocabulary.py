@@ -132,7 +132,9 @@ class _Lookup(torch.autograd.Function):
     def forward(ctx: Any, by_leaf: list[OneHot], layer: VocabEmbedding, *parameters: Tensor) -> Tensor:
         ctx.leaves = list(zip(layer.weights, by_leaf, strict=True))
         ctx.group = layer.group
-        terms = (weight.multiply(LOOKUPS, tokens, weight.project_down(LOOKUPS, tokens)) for weight, tokens in ctx.leaves)
+        terms = (
+            weight.multiply(LOOKUPS, tokens, weight.project_down(LOOKUPS, tokens)) for weight, tokens in ctx.leaves
+        )
         return layer.group.start_combine_leaves(terms)()
 
     @staticmethod

@@ -52,7 +52,9 @@ def for_a_teacher(recipe: Recipe, teacher: ModelConfig, student: Layout) -> Reci
         return recipe
     most = most_leaves(teacher) if teacher.architecture.takes_leaves else 1
     train = {"exact_tensor": max(size for size in range(1, most + 1) if leaves % size == 0)}
-    parallel = {"context": 1 if teacher.architecture.refusal(TrainingNeeds(context=student.context)) else student.context}
+    parallel = {
+        "context": 1 if teacher.architecture.refusal(TrainingNeeds(context=student.context)) else student.context
+    }
     return recipe.model_copy(
         update={"train": recipe.train.model_copy(update=train), "parallel": recipe.parallel.model_copy(update=parallel)}
     )

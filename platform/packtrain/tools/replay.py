@@ -11,10 +11,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from packtrain.checkpoint.references import Reference
+from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.cluster.connection import Connection
 from packtrain.data.step_source import step_source_of
 from packtrain.driver.training import run_training
 from packtrain.errors import InputError, StopRun
+from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.recipe.recipe import Recipe
@@ -24,6 +26,7 @@ from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.journal import read_lines
 from packtrain.runs.steering.settings import at
 from packtrain.storage.location import Location
+from packtrain.tools.replay_layout import on_the_fewest_devices, with_fewest_replicas
 
 # Relative, on each loss of a run that was not exact. In 16 bits another layout's rounding grows to about this.
 TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 3e-2}
@@ -54,7 +57,7 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
             stack.callback(scratch.remove)
         settings = {
             "run.dir": str(scratch),
-            **_with_fewest_replicas(stored),
+            **_layout(folder, stored, range(start + 1, last + 1), later),
             "train.precision": precision,
             "train.digest_every": last,
         }
@@ -66,6 +69,7 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
             recipe = with_micro_sizes(recipe, kept_micro_sizes(later.about["exact"]))
         log.line(f"verify: replaying iterations {start + 1} to {last}")
         again = _train(recipe.untyped().override(list(overrides)), last, connection)
+        log.line(f"verify: replayed at {again[last]['layout']}")
         notes = [
             each
             for _, e in read_lines(RunFolder(scratch).events)
@@ -82,6 +86,7 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
         "ok": parted is None and digest_again in (None, digest),
         "first": start + 1,
         "last": last,
+        "layout": again[last]["layout"],
         "tolerance": tolerance,
         "largest_error": max(errors.values()),
         "parts_at": parted,
@@ -91,13 +96,14 @@ def replay(reference: Reference, overrides: Iterable[str], log: Log) -> dict[str
     }
 
 
-def _with_fewest_replicas(recipe: Recipe) -> dict[str, Any]:
-    phases = []
-    for phase in recipe.phases:
-        is_stated = {"parallel.data", "parallel.expert"} & phase.set.keys()
-        fewest = {"parallel.data": recipe.at(phase.start).parallel.expert} if is_stated else {}
-        phases.append({"start": phase.start, "set": phase.set | fewest})
-    return {"parallel.data": recipe.parallel.expert, "phases": phases}
+def _layout(folder: RunFolder, recipe: Recipe, iterations: range, later: StoredCheckpoint) -> dict[str, Any]:
+    """Return the overrides for the replay's layout. `later` is the first checkpoint from its last iteration on."""
+    conditions = later.about.get("exact")
+    if conditions and not any(iterations[-1] < start <= later.iteration for start in recipe.restarts):
+        with contextlib.suppress(FileNotFoundError):
+            if fewest := on_the_fewest_devices(recipe, iterations, conditions, folder.environment.read_json()):
+                return fewest
+    return with_fewest_replicas(recipe)
 
 
 def with_micro_sizes(recipe: Recipe, sizes: Mapping[int, int]) -> Recipe:
@@ -113,6 +119,7 @@ def _train(recipe: Recipe, last: int, connection: Connection) -> dict[int, Recor
 
     def keep(record: Record) -> None:
         records[record["iteration"]] = {key: record.get(key) for key in ("loss", "digest")}
+        records[record["iteration"]]["layout"] = str(Layout.of_record(record))
         if record["iteration"] >= last:  # a shorter run would have another schedule
             raise StopRun
 

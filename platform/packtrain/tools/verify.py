@@ -20,6 +20,7 @@ from packtrain.data.documents.tokenizer import load_codec
 from packtrain.data.documents.tokenizer_files import tokenizer_files
 from packtrain.data.step_source import step_source_of
 from packtrain.driver.training import run_training
+from packtrain.layout.exact_layouts import with_exact_tensor
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout, most_expert_ranks
 from packtrain.metrics.log import Log
@@ -58,14 +59,16 @@ def verify(
         )
         if not results[-1]["ok"]:
             return results[-1]
+    to_the_bit = all(each["to_the_bit"] for each in results)
     largest = {what: max(each["largest"][what] for each in results) for what in results[0]["largest"]}
-    return results[0] | {"layout": " and ".join(dict.fromkeys(each["layout"] for each in results)), "largest": largest}
+    layout = " and ".join(dict.fromkeys(each["layout"] for each in results))
+    return results[0] | {"layout": layout, "largest": largest, "to_the_bit": to_the_bit}
 
 
 def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entry: str) -> dict[str, Any]:
     config = trained_config(recipe)
     parallel = recipe.parallel
-    alone = {"parallel": {"zero": 0}, "memory": {}, "batch.micro_size": 1}
+    alone: dict[str, Any] = {"parallel": {"zero": 0}, "memory": {}, "batch.micro_size": 1}
     if shrink is None:
         needed = rank_memory(recipe.override(alone), config, Layout(), 1, "cpu", 4, capability=None).total
         shrink = needed > min(_SMALLEST_GPU, free_memory() // 2)
@@ -90,6 +93,16 @@ def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entr
         "batch.global_size": min(recipe.largest_batch, 2 * parallel.replicas[1] * parallel.pipeline + 1),
         "checkpoint": {"every": 1, "keep": iterations, "snapshot_budget": 0},
     }
+    # An exact run must have the very bits of one rank, unless it has a setting that one rank cannot keep.
+    needs_the_bits = recipe.train.exact and parallel.context == 1 and not recipe.memory.offload
+    if needs_the_bits:
+        leaves = with_exact_tensor(recipe, config).train.exact_tensor
+        needs_the_bits = config.architecture.takes_leaves or leaves == 1
+    if needs_the_bits:
+        alone["batch.micro_size"] = micro_size = 1 if recipe.micro_size == "auto" else recipe.micro_size
+        common |= {"train.exact_tensor": leaves, "batch.micro_size": micro_size, "train.digest_every": 1}
+    elif recipe.train.exact:
+        alone["train.exact_tensor"] = 1
     folders = RunFolder(scratch / "layout"), RunFolder(scratch / "alone")
     try:
         with Connection() as connection, tempfile.TemporaryDirectory() as scratch_model:
@@ -104,7 +117,7 @@ def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entr
                 run_training(recipe.override(common | alone | {"run.dir": str(folders[1].location)}), log, connection)
         if not all(iterations in folder.checkpoints.iterations() for folder in folders):
             raise KeyboardInterrupt  # only a stop ends a run early without an error
-        return _compare(*folders) | {"shrunken": shrink}
+        return _compare(*folders, needs_the_bits) | {"shrunken": shrink}
     finally:
         scratch.remove()
 
@@ -124,7 +137,8 @@ def _shrunken(recipe: Recipe, config: ModelConfig) -> dict[str, Any]:
     if step_source_of(recipe).is_known_ahead:  # a stored row is never cut
         seq_len = min(seq_len, 256)
     data = {"data.seq_len": seq_len, "data.overlong": "drop" if recipe.overlong == "drop" else "truncate"}
-    return {"model": model, "lora": lora, **data, "parallel.expert": expert}
+    layout = {} if "parallel.expert" in recipe.open_keys else {"parallel.expert": expert}
+    return {"model": model, "lora": lora, **data, **layout}
 
 
 def _for_a_shrunken_model(small: Recipe, recipe: Recipe, folder: Path) -> dict[str, Any]:
@@ -153,7 +167,7 @@ def _for_a_shrunken_model(small: Recipe, recipe: Recipe, folder: Path) -> dict[s
     return overrides | {"objective.teacher": str(folder)}
 
 
-def _compare(tested: RunFolder, reference: RunFolder) -> dict[str, Any]:
+def _compare(tested: RunFolder, reference: RunFolder, needs_the_bits: bool) -> dict[str, Any]:
     largest: dict[str, float] = {}
     differences: list[dict[str, Any]] = []
     for ours, theirs in zip(Run(str(tested.location)).metrics(), Run(str(reference.location)).metrics(), strict=True):
@@ -164,12 +178,16 @@ def _compare(tested: RunFolder, reference: RunFolder) -> dict[str, Any]:
             largest[what] = max(largest.get(what, 0.0), error)
             if error > (GRADIENT_TOLERANCE if what == "gradient" else TOLERANCE):
                 differences.append({"iteration": iteration, "name": name, "what": what, "error": error})
+        if needs_the_bits and not differences and ours["digest"] != theirs["digest"]:
+            error = max(error for *_, error in errors)
+            differences.append({"iteration": iteration, "name": "the state", "what": "digest", "error": error})
         if differences:  # from here on everything would differ
             break
     layout = str(Layout.of_record(ours))
     return {
         "ok": not differences,
         "layout": layout,
+        "to_the_bit": needs_the_bits,
         "iterations": iteration,
         "largest": largest,
         "differences": differences,

@@ -50,7 +50,9 @@ def in_whole_vectors(states: Sequence[TensorState]) -> Iterator[list[TensorState
     """
     ends = [len(state.weight) - len(state.weight) % _VECTOR for state in states]
     bodies = [part_of(state, slice(end)) for state, end in zip(states, ends, strict=True) if end]
-    tails = [part_of(state, slice(end, None)) for state, end in zip(states, ends, strict=True) if end < len(state.weight)]
+    tails = [
+        part_of(state, slice(end, None)) for state, end in zip(states, ends, strict=True) if end < len(state.weight)
+    ]
     padded = {}  # by the names of the slots, which may differ from tensor to tensor
     for slots in dict.fromkeys(tuple(tail.slots) for tail in tails):
         alike = [(tail.weight, tail.gradient, *tail.slots.values()) for tail in tails if tuple(tail.slots) == slots]
