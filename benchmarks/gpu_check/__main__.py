@@ -31,6 +31,7 @@ CHECKS = {
     "kept_process": 300,
     "combinations": 300,
     "exact": 150,
+    "exact_tensor": 300,
     "fast_paths": 420,
     "families": 420,
     "learning": 180,

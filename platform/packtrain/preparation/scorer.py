@@ -15,6 +15,7 @@ from packtrain.data.prepare import PreparedData
 from packtrain.data.scores import PairScoreStore, ScoreStore, TokenScoreStore, bytes_for_a_token
 from packtrain.data.step_source import StepSource
 from packtrain.errors import InputError
+from packtrain.layout.exact_layouts import for_a_teacher
 from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.layout.ranks import Layout
 from packtrain.layout.teacher import TOO_LARGE_ADVICE, TeacherLayout, check_beside_the_student, teacher_layout
@@ -25,6 +26,15 @@ from packtrain.recipe.inputs import TEACHER
 from packtrain.recipe.recipe import Recipe
 from packtrain.storage.location import Location
 from packtrain_models.config import ModelConfig
+
+
+def exact_scoring_settings(plan: LayoutPlan) -> dict[str, Any]:
+    """Return what decides the bits of an exact run's scores, beside the model, the device and the context size.
+
+    The result is empty for a dense model in one leaf, whose scores have the bits that earlier releases stored.
+    """
+    settings: dict[str, Any] = {"exact in leaves": plan.leaves} if plan.leaves != 1 else {}
+    return settings | ({"exact with each expert's result rounded": True} if plan.run.config.routers else {})
 
 
 @dataclass(frozen=True)
@@ -125,7 +135,8 @@ class PreparedScorer:
         else:
             plan = second_model.plan
             if run.recipe.train.exact:
-                settings += [{**plan.layout, "data": None}, plan.token_multiple, run.device]
+                settings += [{**Layout(context=plan.layout.context), "data": None}, 1, run.device]
+                settings += exact_scoring_settings(plan).items()
             key = key_of(plan.run.weights_key, *settings)
         return ScoringPlan(self.scorer, self.vocab_size, self._store(run.recipe, key), second_model)
 
@@ -140,9 +151,10 @@ class PreparedScorer:
         longest = max(student.micro_sizes, key=lambda start: recipe.at(start).data.seq_len)
         micro_size = 1 if recipe.train.exact else min(student.micro_sizes.values())
         chosen = self._teacher_layout(student.run, longest, student.layout, micro_size, student.capability, memory)
+        train = for_a_teacher(recipe, teacher.config, student.layout).train
         run = replace(
             student.run,
-            recipe=recipe.model_copy(update={"parallel": chosen.parallel, "memory": chosen.memory}),
+            recipe=recipe.model_copy(update={"parallel": chosen.parallel, "memory": chosen.memory, "train": train}),
             config=teacher.config,
             weights_key=key_of(teacher.digest, teacher.config.written, teacher.config.implementation),
         )
