@@ -24,7 +24,7 @@ from tests.support.cluster import (
 
 pytestmark = pytest.mark.cluster
 # Iterations of this size are long enough for the default budget to pay for a snapshot of each.
-LONG_ITERATIONS = {"batch": {"global_size": 600, "micro_size": 8}}
+LONG_ITERATIONS = {"batch": {"global_size": 300, "micro_size": 8}}
 
 
 def last_printed(driver):

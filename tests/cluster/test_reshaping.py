@@ -6,8 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from packtrain import Run
-from tests.support.cluster import Cluster
+from packtrain import Run, Trainer
+from packtrain.cluster.ray_internals import on_loopback
+from tests.support import reference
+from tests.support.cluster import Cluster, eventually
+from tests.support.rollouts import PlainLoop, assert_agrees, rollouts
+from tests.support.tiny_models import MODELS
 
 pytestmark = pytest.mark.cluster
 
@@ -95,7 +99,9 @@ class ShrinkingAndGrowing:
     def assert_changed_more_than_the_replicas(self, run):
         layouts = [each for each in run.events() if each["event"] == "layout"]
         reasons = [each["reason"] for each in run.events() if each["event"] == "layout_chosen"]
-        assert len({(each["zero"], "recomputation" in reason) for each, reason in zip(layouts, reasons, strict=True)}) > 1
+        assert (
+            len({(each["zero"], "recomputation" in reason) for each, reason in zip(layouts, reasons, strict=True)}) > 1
+        )
         assert {each["source"] for each in layouts[1:]} == {"snapshot"}
         assert len({rank["pid"] for each in layouts for rank in each["ranks"] if rank["node"] == self.nodes[3]}) == 1
 

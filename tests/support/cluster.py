@@ -74,7 +74,7 @@ class Cluster:
     """A head without CPUs, and the nodes that are added to it."""
 
     def __init__(self, is_warm=False, **options):
-        """`is_warm`: as `warm.py` describes, for the head and for the nodes that are added without options."""
+        """`is_warm`: as `warm.py` describes, for the head and for the nodes that need no settings of their own."""
         self.is_warm = is_warm
         self.head, self.nodes = LocalNode(0, num_gpus=0, **(_warm(options) if is_warm else options)), {}
         self.address = self.head.wait()["address"]
@@ -96,8 +96,10 @@ class Cluster:
         return "http://" + eventually(lambda: client.internal_kv_get(b"webui:url", b"dashboard"), "dashboard").decode()
 
     def add(self, cpus, count=1, **options):
-        is_warm = self.is_warm and not options
-        nodes = [LocalNode(cpus, self.address, num_gpus=0, **(_warm({}) if is_warm else options)) for _ in range(count)]
+        is_warm = self.is_warm and options.keys() <= {"labels", "memory"}
+        nodes = [
+            LocalNode(cpus, self.address, num_gpus=0, **(_warm(options) if is_warm else options)) for _ in range(count)
+        ]
         self.nodes |= {node.wait()["node_id"]: node for node in nodes}
         self.made_with |= {node.wait()["node_id"]: (cpus, options) for node in nodes}
         return [node.wait()["node_id"] for node in nodes]

@@ -3,8 +3,6 @@
 import functools
 from dataclasses import replace
 
-from packtrain.layout.choosing import LayoutChooser
-
 from packtrain import Recipe
 from packtrain.checkpoint.snapshot import Snapshot
 from packtrain.checkpoint.state import Progress, Shard
@@ -13,6 +11,7 @@ from packtrain.elastic.controller import step
 from packtrain.elastic.groups import NO_ROOM, GroupStatus
 from packtrain.elastic.placement import Agent, Node
 from packtrain.elastic.state import ControllerSettings, ControllerState, Lifecycle
+from packtrain.layout.choosing import LayoutChooser
 from packtrain.model.trained import trained_config
 from packtrain.node.messages import Failure, FailureKind
 from tests.support.tiny_models import ODD_LLAMA, ODD_QWEN_MOE

@@ -144,7 +144,9 @@ def revoke_rescues(run: Location) -> None:
 class RescuerWatch:
     """Follows the rescuers' reports, and tells which rescuers may still write something."""
 
-    def __init__(self, folder: RescueFolder, ticket: Ticket, quiet_for: float = 0.0, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, folder: RescueFolder, ticket: Ticket, quiet_for: float = 0.0, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         """`quiet_for` is the number of seconds since the driver is known to have been lost."""
         self._folder = folder
         self._ticket = ticket
