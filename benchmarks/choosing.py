@@ -2,7 +2,7 @@
 
     python -m benchmarks.choosing [--shapes deep wide experts] [--all] [--shrunk]
 
-Each shape gets too little memory for its fastest layout. Every layout that still fits by the estimate is timed once.
+Each shape has a memory limit that rules some layouts out. Every layout of two ranks that still fits is timed once.
 The chosen one and the two fastest others are then timed again in turns, since the minimum of many noisy timings is
 too low. Without `--all`, a setting is left out if the same one fits with less recomputation, which is less work.
 """
@@ -19,7 +19,6 @@ from packtrain.layout.assessing import Assessor, memory_of_a_rank
 from packtrain.layout.candidates import SearchSpace
 from packtrain.layout.choosing import Devices, LayoutChooser, Lessons
 from packtrain.layout.memory import surely_needed
-from packtrain.layout.ranks import Layout
 from packtrain.model.trained import trained_config
 from tests.support.bare import Bare
 
@@ -31,7 +30,9 @@ SHAPES = {
     "wide": ((768, 2048, 2, 12, 4), {"vocab_size": 4096}, 256, 2),
     "experts": ((256, 384, 4, 4, 4), EXPERTS | {"vocab_size": 1024}, 512, 4),
 }
-MEMORY_SHARE = 0.8  # of the tensors of the layout that is chosen where memory is plentiful
+# The room for tensors, as a multiple of those of the layout that is chosen where memory is plentiful. For the wide
+# shape that layout is nearly the leanest, so less room would leave nothing to choose from.
+ROOM = {"deep": 0.8, "wide": 1.4, "experts": 0.8}
 TARGET = 1.1
 _WARM_UP = 2
 
@@ -43,7 +44,7 @@ def recipe_of(shape, scratch, shrunk):
         model={"preset": "benchmark", "config": config, "tokenizer": "bytes"},
         data={"sources": ["builtin:python-docs"], "seq_len": 32 if shrunk else seq_len, "cache": f"{scratch}/cache"},
         batch={"global_size": batch},
-        parallel={"devices": [1, 2]},
+        parallel={"devices": 2},
         train={"iterations": 1, "device": "cpu"},
         checkpoint={"every": 0},
     )
@@ -51,10 +52,10 @@ def recipe_of(shape, scratch, shrunk):
 
 def all_that_fit(assessor, config, devices, keeps_all):
     space = SearchSpace([config], "cpu", assessor.shape.seq_len, {}, lambda layout: True)
-    layouts = {*space.widest_layouts(devices, 2, assessor.shape.samples), Layout()}
+    layouts = [each for each in space.widest_layouts(devices, 2, assessor.shape.samples) if each.world_size == 2]
     sized = (
         settings._replace(micro_size=size)
-        for layout in sorted(layouts, key=str)
+        for layout in layouts
         for settings in space.all_settings(layout)
         for size in assessor.micro_sizes(layout)
     )
@@ -80,9 +81,11 @@ def compare(bare, shape, scratch, options):
     assessor = Assessor(recipe, config, None, "fp32", None)
     plenty = Devices((2,), 1 << 40, core_flops=bare.node["core_flops"])
     unlimited = chooser.choose(plenty, Lessons()).candidate
-    devices = replace(plenty, memory=surely_needed(int(MEMORY_SHARE * assessor.tensor_bytes(unlimited)), "cpu"))
+    leanest = min(map(assessor.tensor_bytes, all_that_fit(assessor, config, plenty, keeps_all=True)))
+    room = max(int(ROOM[shape] * assessor.tensor_bytes(unlimited)), leanest)
+    devices = replace(plenty, memory=surely_needed(room, "cpu"))
     choice = chooser.choose(devices, Lessons())
-    print(f"{shape}: {unlimited} no longer fits. Chosen: {choice.reason}", flush=True)
+    print(f"{shape}: with plenty of memory, {unlimited}. With less, {choice.reason}", flush=True)
     candidates = dict.fromkeys([choice.candidate, *all_that_fit(assessor, config, devices, options.all)])
     first = {}
     for candidate in list(candidates)[: 2 if options.shrunk else None]:

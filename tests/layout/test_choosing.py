@@ -175,12 +175,12 @@ def test_a_recipe_without_devices_gets_whole_replicas_and_only_a_smaller_auto_mi
     assert sizes == tried
 
 
-def test_measured_times_teach_the_model_that_the_network_is_slow():
-    chooser = chooser_of(Recipe.load("llama2-7b-tp1-dp8", {"parallel": {"devices": 32}, "batch.global_size": 128}))
+def test_measured_times_teach_the_model_that_tensor_parallelism_is_slow():
+    chooser = chooser_of(Recipe.load("llama2-70b-elastic"))
     devices = Devices((8,) * 4, 80 * GIB, gpu=named_gpu("H100"))
 
     def real_seconds(choice):
-        return 1.3 * choice.parts.computing + choice.parts.within_replicas + 30 * choice.parts.between_replicas
+        return 1.3 * choice.parts.computing + 20 * choice.parts.within_replicas + choice.parts.between_replicas
 
     first = chooser.choose(devices, NOTHING)
     lessons = NOTHING

@@ -243,7 +243,7 @@ def iteration_blocks(
 
 def _chosen_settings(layouts: Sequence[dict[str, Any]], iteration: int) -> dict[str, Any]:
     """Return the settings that a run had chosen for this iteration, from its layout events."""
-    event = next((each for each in reversed(layouts) if each["iteration"] <= iteration), {})
+    event: dict[str, Any] = next((each for each in reversed(layouts) if each["iteration"] <= iteration), {})
     keys = "parallel.zero", "parallel.sequence", "memory.recompute", "memory.offload", "memory.offload_activations"
     found = {key: event[name] for key in keys if (name := key.partition(".")[2]) in event}
     return found | {"parallel.expert": event.get("ep", 1)}
