@@ -6,7 +6,7 @@
 # Then:
 #   ray up recipes/jobs/cluster.yaml
 #   ray dashboard recipes/jobs/cluster.yaml    # forwards the dashboard to 127.0.0.1:8265
-#   packtrain submit llama2-7b-tp4-dp2 'parallel.data=[2,8]' run.dir=s3://my-bucket/runs/llama2-7b
+#   packtrain submit llama2-7b-tp4-dp2 'parallel.devices=[8,32]' run.dir=s3://my-bucket/runs/llama2-7b
 # A new head resumes the interrupted runs in the folder that head_start_ray_commands names, so set that too. AWS does not
 # replace a lost head by itself. This command does, and leaves a living one running, so run it from cron:
 #   ray up --yes --no-restart recipes/jobs/cluster.yaml

@@ -12,7 +12,7 @@ metadata:
   name: packtrain
 spec:
   entrypoint: >-
-    packtrain train llama2-7b-tp1-dp8 parallel.tensor=8 'parallel.data=[1,4]' parallel.sequence=true
+    packtrain train llama2-7b-tp1-dp8 'parallel={devices: [8, 32]}'
     train.device=cuda run.dir=s3://my-bucket/llama2-7b --restarts=10
   runtimeEnvYAML: |
     env_vars:

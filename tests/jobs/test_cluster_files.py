@@ -104,7 +104,7 @@ def test_the_rayjobs_pods_fit_kubernetes_schema_and_its_command_fits_them():
     assert restarts == "--restarts=10"
     parallel = Recipe.load(name, overrides).parallel
     gpus = int(workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
-    assert parallel.tensor * parallel.replicas[1] == gpus * workers["maxReplicas"]
+    assert parallel.device_range[1] == gpus * workers["maxReplicas"]
     assert cluster["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
 
 

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from packtrain import InputError, Recipe
+from packtrain import InputError, Recipe, Run
 from packtrain.recipe.phases import CHOOSABLE_KEYS
 from packtrain.runs.steering.commands import Commands
 from packtrain.runs.steering.course import Course, Wish
@@ -103,3 +103,11 @@ def test_a_range_that_cannot_work_is_refused_by_name(parallel, message):
 )
 def test_on_one_machine_a_range_of_devices_stops_at_the_cores_but_its_minimum_runs(parallel, on_two_cores):
     assert BASE.override({"parallel": parallel}).parallel.most_devices_on(2) == on_two_cores
+
+
+def test_a_resize_counts_devices_in_multiples_of_the_stated_sizes(tmp_path):
+    in_a_run_folder(OPEN.override({"parallel.tensor": 2, "batch.global_size": 1}), tmp_path)
+    (tmp_path / "run.json").write_text('{"state": "finished"}')
+    for size, message in ((0, "no number of devices"), (3, "multiple of 2 devices; use 4"), (6, "parallel.devices=6")):
+        with pytest.raises(InputError, match=message):
+            Run(str(tmp_path)).resize(size)

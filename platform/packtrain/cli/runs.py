@@ -120,9 +120,9 @@ def stop(
 
 @app.command()
 def resize(run: RunOrJob, replicas: int, address: Address = None, as_json: AsJson = False) -> None:
-    """Go on with this many replicas after the iteration in hand."""
+    """Go on with this many replicas, or devices if the recipe has parallel.devices, after the iteration in hand."""
     _opened(run, address).resize(replicas)
-    emit(as_json, {"replicas": replicas}, f"asked {run} to go on with {replicas} replicas")
+    emit(as_json, {"replicas": replicas}, f"asked {run} to go on at size {replicas}")
 
 
 @app.command()

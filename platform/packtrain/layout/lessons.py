@@ -19,8 +19,8 @@ _NOISE = 0.03  # the share by which two measurements of one layout may differ wi
 # How far the speed model is expected to be off, as standard deviations of the logarithm: in all parts alike, and in
 # each of `TimeParts` by itself. Links and networks vary much more than GPUs of one kind, so they get most of the
 # blame for a slow iteration. CPU ranks often share their cores, which slows all parts alike.
-_COMMON_SPREAD = {"cuda": 0.25, "cpu": 2.0}
-_SPREAD_BY_PART = (0.15, 0.5, 0.7)
+_COMMON_SPREAD = {"cuda": 0.15, "cpu": 2.0}
+_SPREAD_BY_PART = {"cuda": (0.1, 1.2, 1.2), "cpu": (0.15, 0.5, 0.7)}
 _MORE_MEMORY = 1.25  # devices with this many times the memory are no longer like those that ran out of it
 
 
@@ -83,9 +83,7 @@ class Lessons:
 
     def corrections(self, devices: Devices) -> TimeParts:
         """Return the factor by which each predicted part is multiplied on these devices."""
-        return _fitted(
-            tuple(each for each in self.timings if each.kind == devices.kind), _COMMON_SPREAD[devices.device]
-        )
+        return _fitted(tuple(each for each in self.timings if each.kind == devices.kind), devices.device)
 
     def to_json(self) -> dict[str, Any]:
         timings = [each._asdict() | {"predicted": each.predicted._asdict()} for each in self.timings]
@@ -108,16 +106,16 @@ class Lessons:
 
 
 @functools.lru_cache(maxsize=64)
-def _fitted(timings: tuple[Timing, ...], common_spread: float) -> TimeParts:
+def _fitted(timings: tuple[Timing, ...], device: str) -> TimeParts:
     """Return the likeliest factors, by Gauss-Newton steps on their logarithms.
 
     One timing cannot tell the parts apart, so their expected spreads do. Each further layout separates them more.
     """
-    logs = np.zeros(len(_SPREAD_BY_PART))
+    logs = np.zeros(len(TimeParts._fields))
     if timings:
         predicted = np.array([each.predicted for each in timings])
         measured = np.log([each.seconds for each in timings])
-        prior = np.linalg.inv(common_spread**2 + np.diag(np.square(_SPREAD_BY_PART)))
+        prior = np.linalg.inv(_COMMON_SPREAD[device] ** 2 + np.diag(np.square(_SPREAD_BY_PART[device])))
         for _ in range(40):
             parts = predicted * np.exp(logs)
             totals = parts.sum(1)

@@ -180,6 +180,25 @@ def describe_batch(global_size: int, replicas: int, micro_size: int) -> str:
     return f"{text}, less {spare} left empty" if spare else text
 
 
+def size_problem(recipe: Recipe, size: object) -> str | None:
+    """Return why a run cannot be resized to `size`, which counts devices with `parallel.devices` and else replicas."""
+    parallel = recipe.parallel
+    count = size if isinstance(size, int) and not isinstance(size, bool) else 0
+    if parallel.devices:
+        step = Layout.of(parallel, parallel.expert).world_size
+        if count < 1:
+            return f"{size!r} is no number of devices; use {step} or more"
+        if count % step:
+            return f"the recipe's parallel sizes need a multiple of {step} devices; use {count + -count % step}"
+        return None
+    if not 1 <= count <= (most := recipe.most_useful_replicas):
+        return f"{size!r} replicas cannot share a global batch of {recipe.largest_batch}; use 1 to {most}"
+    if count % parallel.expert:
+        nearest = parallel.in_whole_steps(count)
+        return f"parallel.expert is {parallel.expert}, so the replicas come in multiples of that; use {nearest}"
+    return None
+
+
 def check_layouts(recipe: Recipe, config: ModelConfig) -> None:
     """Raise an `InputError` if the model cannot be trained at the layout of any one of the recipe's phases."""
     for start in (1, *recipe.restarts):

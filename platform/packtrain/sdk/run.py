@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from packtrain.checkpoint.references import Reference
 from packtrain.errors import InputError, RunError
+from packtrain.layout.ranks import size_problem
 from packtrain.metrics.log import Log, iteration_line
 from packtrain.metrics.rank_figures import with_ranks
 from packtrain.recipe import yaml_file
@@ -162,20 +163,18 @@ class Run:
             self._folder.request(driver["token"], stop=True)
 
     def resize(self, replicas: int) -> None:
-        """Ask the run to go on with this many replicas, or as near to that as the cluster has room for."""
+        """Ask the run to go on with this many replicas, or as near to that as the cluster has room for.
+
+        If the recipe has `parallel.devices`, the number counts devices.
+        """
         recipe = self.recipe
         if recipe.restarts:
             recipe = recipe.with_layout_of((self.status()["iteration"] or 0) + 1)
-        most = recipe.most_useful_replicas
-        if isinstance(replicas, bool) or not isinstance(replicas, int) or not 1 <= replicas <= most:
-            raise InputError(
-                f"{replicas!r} replicas cannot share a global batch of {recipe.largest_batch}; use 1 to {most}"
-            )
-        if replicas % (step := recipe.parallel.expert):
-            nearest = recipe.parallel.in_whole_steps(replicas)
-            raise InputError(f"parallel.expert is {step}, so the replicas come in multiples of that; use {nearest}")
+        if problem := size_problem(recipe, replicas):
+            raise InputError(problem)
         if (driver := live_driver(self._folder.location)) is None:
-            raise InputError(f"{self.dir} is not running; continue it with parallel.data={replicas} instead")
+            key = "devices" if recipe.parallel.devices else "data"
+            raise InputError(f"{self.dir} is not running; continue it with parallel.{key}={replicas} instead")
         self._folder.request(driver["token"], replicas=replicas)
 
     def rollback(self, checkpoint: int | str, skip: Sequence[Any] = ()) -> None:
