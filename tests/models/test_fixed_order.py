@@ -49,7 +49,7 @@ def test_the_ranks_subtrees_add_up_to_the_tree_of_one_rank(ranks, per_rank):
 def test_six_leaves_have_one_result_on_one_two_three_and_six_ranks(name, batch):
     config = read_config(MODELS[name] | {"num_hidden_layers": 2})
     found = differences(config, Execution(dtype=torch.bfloat16), batch, leaves=6)
-    assert found == dict.fromkeys(found, []) and len(found) == 6
+    assert list(found.values()) == [[]] * 6
 
 
 def test_another_number_of_leaves_gives_other_bits_and_the_same_values(batch):

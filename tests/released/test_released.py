@@ -7,7 +7,6 @@ import io
 import json
 import platform
 import re
-import re
 import shutil
 from pathlib import Path
 

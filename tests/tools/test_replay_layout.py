@@ -1,13 +1,12 @@
 """`verify RUN@N` replays an exact run on the fewest devices that hold it."""
 
 from packtrain import Recipe
-from packtrain.layout.gpus import named_gpu
 from packtrain.layout.memory import rank_memory, surely_needed
 from packtrain.layout.ranks import Layout
 from packtrain.model.trained import trained_config
 from packtrain.tools.replay_layout import on_the_fewest_devices, with_fewest_replicas
 
-H100 = {"name": "NVIDIA H100 80GB HBM3", "memory": named_gpu("H100").memory, "capability": [9, 0]}
+H100 = {"name": "NVIDIA H100 80GB HBM3", "memory": 79 << 30, "capability": [9, 0]}
 ENVIRONMENT = {"device": "cuda", "nodes": {"a": {"gpus": [H100] * 8, "memory_bytes": 2 << 40}}}
 CONDITIONS = {"train.exact_tensor": 2, "train.precision": "bf16", "micro_sizes": {"1": 1}}
 

@@ -30,7 +30,7 @@ class FixedOrderGroup(TensorGroup):
     """A `TensorGroup` that cuts each layer into `leaves`, of which each rank holds equally many.
 
     A library's reduce-scatter adds in an order of its own. This group sends the same bytes by an all-to-all, and each
-    rank then adds up the terms of its tokens. The tokens travel in one chunk, since a product's bits depend on its rows.
+    rank then adds up the terms of its tokens. All tokens travel in one chunk, as a product's bits depend on its rows.
     """
 
     has_fixed_order: ClassVar[bool] = True

@@ -7,6 +7,7 @@ from typing import Any
 
 from packtrain.layout.choosing import Devices, LayoutChoice, LayoutChooser, Lessons, UsableNode
 from packtrain.layout.exact_layouts import stated_tensor_sizes
+from packtrain.layout.memory import ESTIMATE_ERROR
 from packtrain.model.teacher import Teacher
 from packtrain.model.trained import trained_config
 from packtrain.node.host import free_memory
@@ -66,9 +67,10 @@ def _smallest_choice(
     recipe: Recipe, iterations: range, conditions: ExactnessConditions, node: Devices
 ) -> LayoutChoice | None:
     first = recipe.at(iterations[0])
+    most = first.parallel.device_range[1]
     stated = {"context": first.parallel.context, "accelerators": first.parallel.accelerators}
     left_open = {
-        "parallel": {"devices": [1, first.parallel.device_range[1]], **stated},
+        "parallel": {"devices": [1, most], **stated},
         "memory": {"offload": first.memory.offload},
     }
     without_phases = [
@@ -87,8 +89,11 @@ def _smallest_choice(
         teacher=resident_teacher.config if resident_teacher else None,
         kept_micro_sizes=kept_micro_sizes(conditions),
     )
-    count = chooser.fewest_that_fit(node, Lessons())
-    return chooser.choose(node.resized(count), Lessons()) if count else None
+    fewest = chooser.fewest_that_fit(node, Lessons()) or most + 1
+    choices = (chooser.choose(node.resized(count), Lessons()) for count in range(fewest, most + 1))
+    # The replay cannot move to another layout if it runs out of memory, so it allows for the estimate's error.
+    room = (1 - ESTIMATE_ERROR) * node.memory
+    return next((choice for choice in choices if choice and choice.needed_bytes <= room), None)
 
 
 def _in_every_phase(recipe: Recipe, sections: Mapping[str, Any]) -> dict[str, Any]:

@@ -90,6 +90,7 @@ def _trace(plan: LayoutPlan, number: int, gpu: Gpu | None) -> dict[str, Any]:
         send=lambda _: None,
         until_closed=contextlib.ExitStack(),
         is_released=False,
+        checkpoint_after=0,
     )
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with mode, observer:
