@@ -16,6 +16,7 @@ from packtrain.data.scores import ScoreStore
 from packtrain.data.step_source import CorpusSource, StepSource
 from packtrain.data.tasks.questions import Questions
 from packtrain.layout.activations import tile_count
+from packtrain.layout.exact_layouts import leaf_count
 from packtrain.layout.ranks import Layout
 from packtrain.layout.replica_speeds import Speeds
 from packtrain.plugins.objectives import ObjectiveCode, Scorer
@@ -79,9 +80,17 @@ class LayoutPlan:
     replica_speeds: Speeds = ()  # empty at the start; whoever deals a step's rows puts the measured ones in a copy
 
     @property
+    def leaves(self) -> int | None:
+        """The number of leaves that an exact run computes each layer in, or None if the run is not exact."""
+        return leaf_count(self.run.recipe, self.layout.tensor)
+
+    @property
     def token_multiple(self) -> int:
-        """The number that a micro-batch's tokens are padded to a multiple of, for sequence parallelism."""
-        return self.layout.tensor if self.run.recipe.parallel.sequence else 1
+        """The number that a micro-batch's tokens are padded to a multiple of, for sequence parallelism.
+
+        An exact run pads alike at every layout.
+        """
+        return self.leaves or (self.layout.tensor if self.run.recipe.parallel.sequence else 1)
 
     @property
     def in_lockstep(self) -> bool:
