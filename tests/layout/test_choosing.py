@@ -248,3 +248,22 @@ def test_a_plainly_small_model_is_placed_without_importing_torch():
         assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("parallel", [{"devices": [1, 6]}, {"data": 2}])
+def test_running_out_of_memory_in_a_later_phase_makes_that_phase_leaner(parallel):
+    phases = [{"start": 5, "set": {"data.seq_len": 512}}]
+    recipe = TINY.override({"parallel": parallel, "batch.global_size": 48, "data.seq_len": 16, "phases": phases})
+    chooser = chooser_of(recipe)
+    later = chooser.in_phase_of(9)
+    first = chooser.choose(ROOMY, NOTHING)
+    failed = later.carried_over(first, ROOMY, NOTHING)
+    assert (failed, failed.shape.seq_len, failed.seconds > 4 * first.seconds) == (first, 512, True)
+    assert (chooser.in_phase_of(4), later.in_phase_of(4)) == (chooser, chooser)
+    leaner = later.choose(ROOMY, NOTHING.after_running_out(failed, ROOMY))
+
+    def in_the_later_phase(choice):
+        concrete = choice.applied_to(recipe).at(9)
+        return rank_memory(concrete, CONFIGS["tiny"], choice.layout, choice.micro_size, "cpu", 4, capability=None).total
+
+    assert in_the_later_phase(failed) / 4 < in_the_later_phase(leaner) < in_the_later_phase(failed)

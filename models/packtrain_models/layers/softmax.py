@@ -27,7 +27,7 @@ def join_softmax(
     `log_totals` has the log-sum-exp of each of the blocks of `logits`, and `entropies` may have the entropy of each
     one's own softmax. `picked` has the logits of some ids, with zeros for the ids that other ranks hold.
     """
-    by_leaf = zip(logits.by_leaf(log_totals), logits.by_leaf(entropies or [None] * len(log_totals)), strict=True)
+    by_leaf = zip(logits.by_leaf(log_totals), logits.by_leaf(entropies or log_totals), strict=True)
     of_leaves = [_join(torch.stack(totals), torch.stack(parts) if entropies else None) for totals, parts in by_leaf]
     sent = [picked, *(values for of_leaf in of_leaves for values in of_leaf if values is not None)]
     received = logits.head.group.gather(torch.cat([values.flatten() for values in sent])[None])

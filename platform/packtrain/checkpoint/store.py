@@ -6,7 +6,7 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import xxhash
@@ -73,7 +73,7 @@ def shard_to_json(shard: Shard) -> dict[str, Any]:
 
 def shard_from_json(stored: dict[str, Any], saved: Mapping[str, SavedTensor]) -> Shard:
     pieces = (Piece(name, Box(*box), offset, saved[name].kinds, *rest) for name, box, offset, *rest in stored["pieces"])
-    return Shard(**stored | {"pieces": tuple(pieces)})
+    return replace(Shard(**stored), pieces=tuple(pieces))
 
 
 def _is_from_a_rescue(name: str) -> bool:

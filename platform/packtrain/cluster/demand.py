@@ -11,6 +11,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import ray
 from ray.autoscaler.sdk import request_resources
@@ -78,7 +79,12 @@ class Demand:
             self._thread.join(5)
 
     def _keep_renewing(self) -> None:
-        options = {"name": "demand", "namespace": "packtrain", "lifetime": "detached", "get_if_exists": True}
+        options: dict[str, Any] = {
+            "name": "demand",
+            "namespace": "packtrain",
+            "lifetime": "detached",
+            "get_if_exists": True,
+        }
         while True:
             self._changed.clear()
             is_closing = self._is_closing

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import statistics
+from dataclasses import replace
 
 from packtrain.elastic import actions
+from packtrain.elastic.state import ControllerState
 from packtrain.elastic.transition import Transition
 from packtrain.layout.lessons import Lessons
 
 _TIMED_AFTER = (5, 50, 500)  # iterations of a generation
+
+
+def follow_the_phase(state: ControllerState) -> None:
+    """Describe the present shape anew if a phase has changed the batch, so that lessons are filed under the right one."""
+    if shape := state.shape:
+        choice = state.chooser.carried_over(shape.choice, shape.devices, state.lessons)
+        if choice is not shape.choice:
+            state.shape = replace(shape, choice=choice)
+            state.timed_iterations = state.learned_after = 0
+            state.typical_seconds = ()
 
 
 def learn_from_timings(step: Transition) -> None:
@@ -17,6 +29,7 @@ def learn_from_timings(step: Transition) -> None:
     Iterations that a straggler holds up say nothing about the layout.
     """
     state = step.state
+    follow_the_phase(state)
     if not state.shape or not state.settings.chooses_its_layout or state.stragglers:
         return
     due = max((count for count in _TIMED_AFTER if count <= state.timed_iterations), default=0)
@@ -29,6 +42,7 @@ def learn_from_timings(step: Transition) -> None:
 def take_leaner_settings(step: Transition) -> bool:
     """Remember that the present shape ran out of memory. Return False, and learn nothing, if no leaner one is left."""
     state = step.state
+    follow_the_phase(state)
     if state.shape is None:
         return False
     lessons = state.lessons.after_running_out(state.shape.choice, state.shape.devices)

@@ -195,7 +195,7 @@ class ControllerState:
 
     @property
     def chooser(self) -> Chooser:
-        return self.settings.chooser_for(self.replicas)
+        return self.settings.chooser_for(self.replicas).in_phase_of(self.iteration + 1)
 
     @property
     def held(self) -> Counter[str]:

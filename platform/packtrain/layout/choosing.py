@@ -8,6 +8,7 @@ ranks_recipe = choice.applied_to(recipe)
 from __future__ import annotations
 
 import bisect
+import copy
 import functools
 import itertools
 import math
@@ -58,8 +59,7 @@ class LayoutChooser:
         self._config = config
         self._teacher = teacher
         self._precision = precision or recipe.train.precision
-        self._now = now = recipe.at(iteration)
-        self._is_open = now.parallel.devices is not None
+        self._is_open = recipe.at(iteration).parallel.devices is not None
         stop = min([last_iteration + 1, *(start for start in recipe.restarts if start > iteration)])
         first = max(start for start in recipe.by_phase() if start <= max(iteration, 1))
         phases: dict[tuple[BatchShape, int | str], Recipe] = {}
@@ -70,8 +70,39 @@ class LayoutChooser:
                     size = _exact_micro_size(recipe, max(start, iteration), kept_micro_sizes)
                     phase = phase.model_copy(update={"batch": phase.batch.model_copy(update={"micro_size": size})})
                 phases.setdefault(key, phase)
-        self._is_auto = [micro_size == "auto" for _, micro_size in phases]
-        self._phases = list(phases.values())
+        self._all_phases = phases
+        self._by_shape = {BatchShape.of(recipe.at(iteration)): self}
+        self._predict_for(recipe.at(iteration))
+
+    def in_phase_of(self, iteration: int) -> LayoutChooser:
+        """Return the chooser that predicts for this iteration's batch. Its layouts still suit all of these phases."""
+        phase = self._recipe.at(iteration)
+        shape = BatchShape.of(phase)
+        if shape not in self._by_shape and any(shape == each for each, _ in self._all_phases):
+            self._by_shape[shape] = copy.copy(self)
+            self._by_shape[shape]._predict_for(phase)
+        return self._by_shape.get(shape, self)
+
+    def carried_over(self, choice: LayoutChoice, devices: Devices, lessons: Lessons) -> LayoutChoice:
+        """Return a choice that was made in another phase, with its micro-batch size and its predictions for this one."""
+        if choice.shape == BatchShape.of(self._now):
+            return choice
+        now = self._assessors(devices.capability, self._is_open and bool(lessons.shortages))[0]
+        sizes = dict(choice.micro_sizes)
+        candidate = choice.candidate._replace(
+            micro_size=sizes.get(now.shape) or now.usual_micro_size(choice.layout, devices)
+        )
+        search = self._search(devices, lessons)
+        sections = {"parallel": choice.parallel, "memory": choice.memory}
+        return self._described(
+            search, now, search.timed(candidate), sections, sizes, devices, "the run has this layout"
+        )
+
+    def _predict_for(self, now: Recipe) -> None:
+        self._now = now
+        present_first = sorted(self._all_phases.items(), key=lambda each: each[0][0] != BatchShape.of(now))
+        self._is_auto = [micro_size == "auto" for (_, micro_size), _ in present_first]
+        self._phases = [phase for _, phase in present_first]
         self._assessors = functools.cache(self._new_assessors)
         self._space = functools.cache(self._new_space)
         self._failed_bytes = functools.cache(self._estimate_shortage)

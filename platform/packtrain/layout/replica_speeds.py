@@ -66,7 +66,7 @@ class SpeedEstimate:
 def is_faster(
     uneven: Sequence[Sequence[float]], even: Sequence[Sequence[float]], speeds: Speeds, stages: int, in_lockstep: bool
 ) -> bool:
-    """Return whether a deal by speed beats the even one. A deal is given as the cost of each replica's micro-batches."""
+    """Return whether a deal by speed beats the even one. A deal is the cost of each replica's micro-batches."""
     times = (predicted_time(costs, speeds, stages, in_lockstep) for costs in (even, uneven))
     return next(times) > _LEAST_GAIN * next(times)
 

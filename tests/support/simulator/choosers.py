@@ -25,6 +25,12 @@ class MadeUpChooser:
             return None
         return self._best(devices.per_node, max(failed // 2, 1), min(len(lessons.timings), 3))
 
+    def in_phase_of(self, iteration):
+        return self
+
+    def carried_over(self, choice, devices, lessons):
+        return choice
+
     def seconds(self, choice, devices, lessons):
         return self._seconds(choice.layout, min(len(lessons.timings), 3))
 

@@ -111,7 +111,7 @@ class _Writing:
             name
             for kind in ("own_parts", "copies")
             for name, report in sorted(watch.working.items())
-            if list(part) in report[kind]  # type: ignore[literal-required]
+            if list(part) in report[kind]
         )
         return next(holders, None) == self._rescue.name
 
