@@ -140,9 +140,7 @@ def measure(trace, policy, assumed, draws):
 
 def report(trace, assumed, draws):
     state = state_bytes(_chooser(True)[1].parameters) / 1e9
-    print(
-        f"{len(changes(trace))} changes in {trace[-1].seconds / 3600:.1f} hours; each figure is the mean of {draws} draws"
-    )
+    print(f"{len(changes(trace))} changes in {trace[-1].seconds / 3600:.1f} hours; means of {draws} draws")
     print(", ".join(f"{name} {value}" for name, value in dataclasses.asdict(assumed).items()))
     print(f"the state has {state:.0f} GB, and an iteration takes {usual_iteration(assumed):.1f} s on 256 GPUs")
     results = {}

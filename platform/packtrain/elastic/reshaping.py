@@ -74,21 +74,21 @@ def reason_to_reshape(step: Transition) -> str | None:
     """Return why the ranks should stop now for another shape, or None. Draining nodes are not dealt with here."""
     state = step.state
     best = step.aim(only_ready=True).shape
-    can_leave = best is None or state.now < state.joins_paused_until
-    if aside := sorted(state.aside & state.node_names.keys()):
-        can_leave = can_leave or bool(best and are_warm(state, best.nodes))
-        return f"node {state.node_names[aside[0]]} is set aside" if can_leave else None
-    is_too_large = len(state.placement) > state.most_groups
-    is_worth_it = is_too_large or _pays(step, best)
-    if not (is_too_large and can_leave) and not (is_worth_it and best and are_warm(state, best.nodes)):
-        if state.resize_requested and not state.waiting_cost and not is_too_large:
-            has_that_size = len(step.room(only_ready=True)) == state.most_groups
-            state.resize_requested = None if has_that_size else state.resize_requested
+    aside = sorted(state.aside & state.node_names.keys())
+    must_change = bool(aside) or len(state.placement) > state.most_groups
+    if not must_change and not _pays(step, best):
+        if state.resize_requested and not state.waiting_cost and len(step.room(only_ready=True)) == state.most_groups:
+            state.resize_requested = None  # the run already has the best shape for that size
         return None
+    need_not_wait = must_change and state.now < state.joins_paused_until
+    if best and not need_not_wait and not are_warm(state, best.nodes):
+        return None
+    if aside:
+        return f"node {state.node_names[aside[0]]} is set aside"
     if state.resize_requested:
         return f"a resize to {state.resize_requested} was requested"
-    is_within = best and Counter(best.nodes) <= Counter(state.placed_nodes)
-    return "another layout is faster" if is_within else "more nodes are ready"
+    needs_no_more = best and Counter(best.nodes) <= Counter(state.placed_nodes)
+    return "another layout is faster" if needs_no_more else "more nodes are ready"
 
 
 def _gain(state: ControllerState, best: RunShape | None) -> float:
