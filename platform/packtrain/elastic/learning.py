@@ -14,7 +14,7 @@ _TIMED_AFTER = (5, 50, 500)  # iterations of a generation
 
 
 def follow_the_phase(state: ControllerState) -> None:
-    """Describe the present shape anew if a phase has changed the batch, so that lessons are filed under the right one."""
+    """Describe the present shape anew if a phase has changed the batch, so that lessons go under the right one."""
     if shape := state.shape:
         choice = state.chooser.carried_over(shape.choice, shape.devices, state.lessons)
         if choice is not shape.choice:

@@ -84,7 +84,7 @@ class LayoutChooser:
         return self._by_shape.get(shape, self)
 
     def carried_over(self, choice: LayoutChoice, devices: Devices, lessons: Lessons) -> LayoutChoice:
-        """Return a choice that was made in another phase, with its micro-batch size and its predictions for this one."""
+        """Return a choice that was made in another phase, with its micro-batch size and predictions for this one."""
         if choice.shape == BatchShape.of(self._now):
             return choice
         now = self._assessors(devices.capability, self._is_open and bool(lessons.shortages))[0]
