@@ -66,6 +66,16 @@ def test_auto_shortens_with_each_setback_and_stays_within_its_limits():
     assert intervals == [LONGEST_INTERVAL, pytest.approx(1039, abs=1), pytest.approx(520, abs=1), SHORTEST_INTERVAL]
 
 
+def test_lost_nodes_shorten_the_interval_and_less_so_the_more_copies_there_are():
+    def interval(lost_a_node, partners):
+        clock = CheckpointClock(writes=(5,), delay_seconds=20)
+        for _ in range(50):
+            clock = clock.after_fault(lost_a_node, partners)
+        return clock.best_interval(0)
+
+    assert interval(False, 1) > 1.4 * interval(True, 2) > 2 * interval(True, 1)
+
+
 def test_one_outage_of_the_storage_does_not_stretch_the_interval():
     assert CheckpointClock(writes=(2, 1700)).best_interval(0) == SHORTEST_INTERVAL
 

@@ -12,7 +12,9 @@ LONGEST_INTERVAL = 1800.0
 _ASSUMED_BYTES_PER_SECOND = 2e8  # that a node writes, until a checkpoint has been timed
 # Before a run has a history, it counts as if it had gone back to a checkpoint once in this time.
 _ASSUMED_SECONDS_BETWEEN_SETBACKS = 3 * 3600.0
-_NEAR_MISS = 0.1  # how much of a setback a lost node counts for, if its snapshots' other copies saved the run
+# A lost node counts as this much of a setback, to the power of its partners. In a public trace of EC2 spot nodes, about
+# this share of the losses take a node together with one partner.
+_NEAR_MISS = 0.15
 _STORAGE_SHARE = 0.01  # of a write's duration counts as a cost, since the storage is not free either
 _SLACK_SECONDS = 1.0  # for the order to reach the ranks
 _REMEMBERED_WRITES = 3
@@ -41,8 +43,10 @@ class CheckpointClock:
         """The usual time of a write. One outage of the storage does not change it."""
         return statistics.median_low(self.writes) if self.writes else self.assumed_write
 
-    def after_fault(self, lost_a_node: bool) -> CheckpointClock:
-        return replace(self, faults=self.faults + 1, setbacks=self.setbacks + _NEAR_MISS * lost_a_node)
+    def after_fault(self, lost_a_node: bool, partners: int) -> CheckpointClock:
+        """Note a fault. `partners` is the fewest that any node had."""
+        near_miss = _NEAR_MISS**partners if lost_a_node and partners else 0.0
+        return replace(self, faults=self.faults + 1, setbacks=self.setbacks + near_miss)
 
     def after_start(
         self, now: float, restored: int, is_a_setback: bool, bytes_per_node: float, writes_in_the_background: bool

@@ -45,7 +45,8 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
     state = step.state
     if cause.kind == FailureKind.TRANSIENT and state.storage_is_away:  # the outage has a limit of its own
         return step.actions.append(actions.RecordFault(cause, _node_of(state, cause), fatal=False))
-    state.clock = state.clock.after_fault(lost_a_node=cause.kind == FailureKind.NODE)
+    partners = min((len(state.partners.get(name, ())) for name in state.node_names), default=0)
+    state.clock = state.clock.after_fault(lost_a_node=cause.kind == FailureKind.NODE, partners=partners)
     state.has_lost_a_node |= cause.kind == FailureKind.NODE
     may_be_the_processes = cause.kind in MAY_BE_A_KEPT_PROCESS and not cause.is_the_users
     state.wants_new_processes |= may_be_the_processes

@@ -50,6 +50,7 @@ class Rescue:
         self._seconds_with_storage = 0.0  # a rescuer's clock stands still in an outage
         self._watch = files.RescuerWatch(self, self.ticket, clock=lambda: self._seconds_with_storage)
         self._rows = world.rows_of
+        self.drivers = 0
         self.start_a_driver()
 
     def look(self):
@@ -57,6 +58,7 @@ class Rescue:
 
     def start_a_driver(self):
         """Any driver that was adopting the rescue is killed where it stands."""
+        self.drivers += 1
         self._adoption = self._adopt(self.world.now + self.world.draw.choice((0, 0, 3, 20)))
 
     def tick(self):

@@ -24,7 +24,7 @@ FAULTS = {
     "spoil_processes": 1, "shrink_memory": 0.7, "stop": 0.5, "bad_data": 0.1,
     "kill_driver": 1, "kill_head": 0.7, "kill_rescuer": 8, "kill_new_driver": 3,
 }  # fmt: skip
-# Those that need no driver. The last two find something to act on only during a rescue.
+# Those that need no driver. The last two happen only during a rescue.
 WITHOUT_A_DRIVER = ("kill_node", "kill_nodes", "storage_outage", "kill_rescuer", "kill_new_driver")
 FAULTS_IN_A_RUN = 100
 LONGEST_STALL = 600.0  # seconds without a new fault; it allows for several hangs that only their silence gives away
@@ -186,7 +186,7 @@ class Trial:
         self.driver.aggregator_back_at, self.driver.heard = self.world.now + self.draw.uniform(0.5, 4), {}
 
     def storage_outage(self):
-        if self.world.storage_is_away:
+        if self.world.storage_is_away or (self.rescue and self.rescue.saw_an_outage):
             return False
         self.world.storage_away_from = self.world.now
         self.world.storage_back_at = self.world.now + self.draw.choice((3, 15, 60, 240))
@@ -213,12 +213,13 @@ class Trial:
         self.kill_driver(with_the_head=True)
 
     def kill_rescuer(self):
-        if not (working := self.rescue and list(self.rescue.working().values())):
+        if not (working := list(self.rescue.working().values())):
             return False
         self.draw.choice(working).is_killed = True
 
     def kill_new_driver(self):
-        return bool(self.rescue) and self.rescue.start_a_driver()
+        """Each new driver waits for the nodes anew, so without a limit the rescue would use up the run's faults."""
+        return self.rescue.drivers < 3 and self.rescue.start_a_driver()
 
     def bad_data(self):
         self.world.bad_data_at = self.driver.furthest + 2
@@ -244,7 +245,8 @@ class Trial:
                     self.calm_since = self.changed_at = world.now
                     self.counts.update((kind, "faults"))
                     gaps = (0.5, 2, 8) if self.has_a_loop else (0.5, 6, 20)  # a loop's runs are shorter
-                    next_fault_at = world.now + self.draw.expovariate(1 / self.draw.choice(gaps))
+                    gap = self.draw.choice(gaps) * (3 if self.rescue else 1)  # some nodes should outlive a rescue
+                    next_fault_at = world.now + self.draw.expovariate(1 / gap)
             elif world.now - self.calm_since > 20 and self.draw.random() < 0.2 and not self._has_enough_nodes():
                 self.join()
             if self.rescue:
