@@ -57,6 +57,10 @@ class MemorySetting:
         return {"tensor": self.tensor, "expert": self.expert}
 
     @property
+    def leaves_per_rank(self) -> int:
+        return self.leaves // self.tensor.ranks if self.leaves else 1
+
+    @property
     def local_length(self) -> int:
         """A rank computes this many of a sample's tokens, which context parallelism divides."""
         return -(-self.seq_len // self.context)

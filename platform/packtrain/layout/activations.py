@@ -70,7 +70,7 @@ def loss_activations(config: ModelConfig, setting: MemorySetting, tokens: int, i
     logit_bytes: float = (
         setting.device.unfused_logit_bytes(setting.width) if in_softmax and not setting.fused else setting.width
     )
-    leaves = setting.leaves // setting.tensor.ranks if setting.leaves else 1
+    leaves = setting.leaves_per_rank
     logit_bytes = (logit_bytes + 4 * (leaves - 1)) / leaves  # all leaves but the one in hand have theirs in fp32
     if setting.top_classes:  # its logits stay as they are, and a narrow block at a time is widened
         logit_bytes = setting.width + 12 * min(setting.device.logit_columns / columns, 1) * (not setting.fused)

@@ -21,14 +21,18 @@ class BucketCosts(NamedTuple):
     scattered: frozenset[HolderAxes]  # the holders over which each micro-batch's gradients are reduced
     exact: bool
     converted_at_once: int  # the elements that exact mode turns into integers at a time, where it adds to a lasting sum
+    # The holders whose gradients come in several terms in one pass, as from tiles or from the senders to an expert.
+    in_terms: frozenset[HolderAxes] = frozenset()
 
-    def filling(self, size: int, holders: HolderAxes = DENSE_HOLDERS) -> int:
-        return 4 * size if self.exact or holders in self.scattered else 0
+    def filling(self, size: int, holders: HolderAxes = DENSE_HOLDERS, in_terms: bool = False) -> int:
+        """Return the bytes while a pass fills the bucket. From the second term on, exact mode has its integers too."""
+        has_integers = self.exact and holders in self.scattered and (in_terms or holders in self.in_terms)
+        return (4 + 8 * has_integers) * size if self.exact or holders in self.scattered else 0
 
     def closing(self, size: int, holders: HolderAxes = DENSE_HOLDERS) -> int:
         """Return the bytes at the bucket's end, when exact mode also has it in 64-bit integers."""
-        as_integers = size if holders in self.scattered else min(size, self.converted_at_once)
-        return self.filling(size, holders) + 8 * as_integers * self.exact
+        converted = 0 if holders in self.scattered else min(size, self.converted_at_once)
+        return self.filling(size, holders, in_terms=True) + 8 * converted * self.exact
 
     def sending(self, size: int, holders: HolderAxes = DENSE_HOLDERS) -> int:
         return (8 if self.exact else 4) * size if holders in self.scattered else 0

@@ -105,13 +105,14 @@ class StageMemory:
             scattered=frozenset(axes for axes, ranks in self._holders.items() if zero > 1 and ranks > 1),
             exact=recipe.train.exact,
             converted_at_once=setting.device.exact_at_once * (self._schedule.micro_batches > 1),
+            in_terms=frozenset(self._holders if setting.tiles > 1 else [EXPERT_HOLDERS] * (layout.expert > 1)),
         )
         # The elements of the rank's part of a table over the vocabulary, and of what trains at the model's two ends.
         self._table = -(-config.vocab_size // layout.tensor) * config.hidden_size
         self._output = self._table if self._is_last and config.output_trains else 0
         self._embedding = _trained_before_the_blocks(config, setting.tensor) if self._is_first else 0
         self._tied = self._output if self._is_first and config.tie_word_embeddings else 0  # its bucket stays open
-        sent = 0 if self._defers else self._costs.sending(self._output - self._tied)
+        sent = 0 if self._defers else self._costs.sending((self._output - self._tied) // setting.leaves_per_rank)
         self._profile = measured_profile(config, setting, self._defers)
         self._blocks = _blocks_memory(config, setting, stage.layers, self._costs, sent, self._defers)
         self._residual = setting.between_layers(config.hidden_size)
@@ -174,7 +175,7 @@ class StageMemory:
     @property
     def _sent_by_the_pass_before(self) -> int:
         """The bytes of the last micro-batch's final bucket, which travels during the next forward pass."""
-        return self._costs.sending(self._embedding) or self._blocks.last_sent
+        return self._costs.sending(self._embedding // self._setting.leaves_per_rank) or self._blocks.last_sent
 
     def _prefetched(self, held: float = 0) -> float:
         """Return the bytes that ZeRO-3 gathers: `held` elements, and then matrices until it has two layers' worth."""
@@ -190,6 +191,15 @@ class StageMemory:
             gathered += matrix.elements * matrix.width * (self._holders[matrix.holder_axes] > 1)
         return min(gathered, self._stage.weights.shared(self._layout).bytes(self._setting.width))
 
+    def _output_bucket(self, size: int, tokens: int) -> int:
+        """Return the bytes of the output layer's bucket with this many tokens' gradients. Each chunk is a term."""
+        return self._costs.filling(size, in_terms=tokens > self._setting.device.logit_rows)
+
+    def _closing_a_table(self, size: int) -> int:
+        """Return the bytes at the end of a table's gradient. Each leaf has a bucket, and one is closed at a time."""
+        of_a_leaf = size // self._setting.leaves_per_rank
+        return self._costs.filling(size - of_a_leaf) + self._costs.closing(of_a_leaf)
+
     def _in_the_blocks(self, turn: _Turn) -> Iterator[_Moment]:
         blocks = self._blocks
         costs = self._costs
@@ -201,7 +211,7 @@ class StageMemory:
         is_small = self._table < sum(matrix.elements for matrix in self._stage.matrices)
         with_the_output = table + (gathered if is_small else min(layer, gathered))
         anywhere = max(gathered, with_the_output) if self._config.quantization else gathered
-        tied = costs.filling(self._tied)
+        tied = self._output_bucket(self._tied, turn.tokens)
         for activations, buckets in blocks.moments:
             yield _Moment(beside + activations.at(turn.tokens), buckets + tied, anywhere)
         if self._gathers:
@@ -223,16 +233,18 @@ class StageMemory:
         kept = tokens * (self._blocks.kept + self._profile.shared.per_token + self._profile.after_the_blocks)
         output = 0 if self._defers else self._output
         chunk = setting.device.logit_rows
+        filling = self._output_bucket(output, tokens)
         with_the_table = self._prefetched(self._table)
         for in_softmax in (True, False):  # the output layer's bucket opens after the first chunk's softmax
             in_loss = loss_activations(self._config, setting, tokens, in_softmax)
-            buckets = max(costs.filling(output) * (not in_softmax or tokens > chunk), self._sent_by_the_pass_before)
+            with_gradients = tokens - chunk * in_softmax
+            buckets = max(self._output_bucket(output, with_gradients) * (with_gradients > 0), self._sent_by_the_pass_before)
             of_earlier_chunks = self._waiting_logits * max(tokens - chunk, 0)
             yield _Moment(kept + of_earlier_chunks + in_loss, buckets, with_the_table)
         in_the_norm = 2 * self._residual + setting.in_norm_backward(self._residual) / setting.tiles
-        yield _Moment(kept + tokens * (in_the_norm + self._waiting_logits), costs.filling(output), self._prefetched())
+        yield _Moment(kept + tokens * (in_the_norm + self._waiting_logits), filling, self._prefetched())
         if output and not self._tied:
-            yield _Moment(kept + tokens * 3 * self._residual, costs.closing(output), with_the_table)
+            yield _Moment(kept + tokens * 3 * self._residual, self._closing_a_table(output), with_the_table)
 
     def _in_the_embeddings(self, turn: _Turn) -> Iterator[_Moment]:
         if not self._embedding:
@@ -241,9 +253,9 @@ class StageMemory:
         ends = turn.tokens * self._at_the_ends
         # The gradients of the rows that were looked up exist in the training precision and in fp32.
         rows = self._residual + self._config.hidden_size * (setting.width + 4 * (setting.width < 4)) / setting.tiles
-        buckets = self._costs.filling(self._embedding) + self._blocks.last_sent
+        buckets = self._costs.filling(self._embedding, in_terms=bool(self._tied)) + self._blocks.last_sent
         yield _Moment(ends + turn.tokens * rows, buckets, self._gathered_table + self._other_ends)
-        yield _Moment(ends, self._costs.closing(self._embedding))
+        yield _Moment(ends, self._closing_a_table(self._embedding))
 
     def _outside_the_passes(self) -> Iterator[_Moment]:
         recipe = self._recipe
