@@ -9,8 +9,8 @@ from packtrain_models.adapters import projections, with_lora
 from packtrain_models.batch_builder import build_batch
 from packtrain_models.devices import alignment
 from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.sum_tree import add_up, subtrees_of
 from packtrain_models.registry import read_config
-from packtrain_models.sum_tree import add_up, subtrees_of
 from tests.support.ranks_in_turn import GRID, differences, loss_and_gradients
 from tests.support.tiny_models import MODELS
 

@@ -141,7 +141,9 @@ def test_the_second_releases_exact_run_has_the_bits_of_this_version_of_the_numer
     checkpoint = RunFolder(Location.of(run.dir)).checkpoints.open(done := run.checkpoints()[-1])
     with contextlib.closing((bare := Bare()).server):
         result = bare.train(run.recipe, checkpoint)
-    pinned = {3: "d73a1dae4d554fda 594a758df5f1d8aa dbc6deadac2daf14 48cdc4f609a3d741 666b138c6c0137c7 937e625d3cc575b6"}
+    pinned = {
+        3: "d73a1dae4d554fda 594a758df5f1d8aa dbc6deadac2daf14 48cdc4f609a3d741 666b138c6c0137c7 937e625d3cc575b6"
+    }
     assert pinned[exactness.NUMERICS_VERSION].split() == result["digest"]
     assert result["loss"] == pytest.approx(SECOND["runs"]["exact"]["losses"][done:], rel=1e-6)
     plan = LaunchPlanner(result.prepared, "cpu", "fp32").plan(Layout(2, 2), 1 << 40)

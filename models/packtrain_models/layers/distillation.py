@@ -86,7 +86,8 @@ def likeliest_classes(
             logits[:, max(limit - first_token, 0) :] = -math.inf
             values, columns = logits.topk(min(top_k, logits.shape[1]), sorted=False)
             best.append(torch.stack((values.float(), (columns + first_token).float())))
-        of_leaves = torch.stack([_best(torch.cat((nothing, *of_leaf), 2), top_k) for of_leaf in output.by_leaf(best)])
+        candidates = (torch.cat((nothing, *best[of_leaf]), 2) for of_leaf in output.blocks_by_leaf())
+        of_leaves = torch.stack([_best(of_leaf, top_k) for of_leaf in candidates])
         ids = _best(torch.cat(head.group.gather(of_leaves).unbind(), 2), top_k)[1]
         classes = _TopKDistribution(output, blocks, ids.long(), batch.targets[chunk], (1 / temperature,))
         result[chunk] = torch.cat((ids, classes.log_probs[0]), 1)

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from packtrain_models.layers.collectives import ChunkProduct, PartialProduct, TensorGroup
+from packtrain_models.layers.sum_tree import add_up, subtrees_of
 from packtrain_models.layers.transfers import Wait, start_all_to_all
-from packtrain_models.sum_tree import add_up, subtrees_of
 
 
 def _start_even_all_to_all(received: Tensor, sent: Tensor, group: dist.ProcessGroup | None) -> Wait:

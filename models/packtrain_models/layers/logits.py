@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +17,6 @@ from packtrain_models.layers.gradient_buffers import GradientBuffers, gradient_s
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.lora import AdaptedWeight
 from packtrain_models.layers.products import DENSE, DenseProducts
-
-T = TypeVar("T")
 
 
 class HeadLeaf(NamedTuple):
@@ -104,10 +103,10 @@ class Logits:
     def blocks(self) -> Iterator[LogitBlock]:
         return (leaf.block(products) for leaf in self._leaves for products in leaf.products)
 
-    def by_leaf(self, by_block: Sequence[T]) -> list[list[T]]:
-        """Take a value for each of `blocks`, and group them by the leaf that holds the block."""
-        values = iter(by_block)
-        return [[next(values) for _ in leaf.products] for leaf in self._leaves]
+    def blocks_by_leaf(self) -> list[slice]:
+        """Return where each leaf's blocks lie among `blocks`."""
+        bounds = itertools.accumulate((len(leaf.products) for leaf in self._leaves), initial=0)
+        return list(itertools.starmap(slice, itertools.pairwise(bounds)))
 
     def backward(self, gradients: Iterator[Tensor], scale: float, token_weights: Tensor | None = None) -> list[Tensor]:
         """Take each block's gradient in turn, times `scale` and any `token_weights`, which is [tokens, 1].

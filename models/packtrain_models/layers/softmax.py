@@ -27,8 +27,10 @@ def join_softmax(
     `log_totals` has the log-sum-exp of each of the blocks of `logits`, and `entropies` may have the entropy of each
     one's own softmax. `picked` has the logits of some ids, with zeros for the ids that other ranks hold.
     """
-    by_leaf = zip(logits.by_leaf(log_totals), logits.by_leaf(entropies or [None] * len(log_totals)), strict=True)
-    of_leaves = [_join(torch.stack(totals), torch.stack(parts) if entropies else None) for totals, parts in by_leaf]
+    of_leaves = [
+        _join(torch.stack(list(log_totals[blocks])), torch.stack(list(entropies[blocks])) if entropies else None)
+        for blocks in logits.blocks_by_leaf()
+    ]
     sent = [picked, *(values for of_leaf in of_leaves for values in of_leaf if values is not None)]
     received = logits.head.group.gather(torch.cat([values.flatten() for values in sent])[None])
     all_picked = received[:, : picked.numel()].unflatten(1, picked.shape)

@@ -228,7 +228,6 @@ class StageMemory:
         if not self._is_last:
             return
         setting = self._setting
-        costs = self._costs
         tokens = turn.tokens
         kept = tokens * (self._blocks.kept + self._profile.shared.per_token + self._profile.after_the_blocks)
         output = 0 if self._defers else self._output
@@ -238,7 +237,9 @@ class StageMemory:
         for in_softmax in (True, False):  # the output layer's bucket opens after the first chunk's softmax
             in_loss = loss_activations(self._config, setting, tokens, in_softmax)
             with_gradients = tokens - chunk * in_softmax
-            buckets = max(self._output_bucket(output, with_gradients) * (with_gradients > 0), self._sent_by_the_pass_before)
+            buckets = max(
+                self._output_bucket(output, with_gradients) * (with_gradients > 0), self._sent_by_the_pass_before
+            )
             of_earlier_chunks = self._waiting_logits * max(tokens - chunk, 0)
             yield _Moment(kept + of_earlier_chunks + in_loss, buckets, with_the_table)
         in_the_norm = 2 * self._residual + setting.in_norm_backward(self._residual) / setting.tiles

@@ -38,6 +38,12 @@ _EXACT_ENTRIES = {
 _FIELDS = ("loss", "grad_norm", "balance_loss", "validation_loss")
 
 
+def _entry(work, recipe):
+    if recipe.train.exact and work in _EXACT_ENTRIES:
+        return _EXACT_ENTRIES[work]
+    return f"tests.support.entries:{_ENTRIES[work]}"
+
+
 def unexpected_waits(trace, recipe, gpu):
     """Return how often the host waits for the device in an iteration without one of the known reasons. It must be 1."""
     has_grouped_products = gpu.capability >= 8 and recipe.train.precision != "fp32"
@@ -99,7 +105,7 @@ class Checker:
             warnings.simplefilter("ignore")
             recipes = [self._recipe(case, Path(scratch) / str(number)) for number, case in enumerate(cases)]
             steps = self._steps(cases[0], recipes[0])
-            entry = _EXACT_ENTRIES.get(cases[0].work, f"tests.support.entries:{_ENTRIES[cases[0].work]}")
+            entry = _entry(cases[0].work, recipes[0])
             first, second = (self._bare.train(recipe, entry=entry, steps=steps).records for recipe in recipes)
         for ours, theirs in zip(first, second, strict=True):
             differing = {key: (ours.get(key), theirs.get(key)) for key in (*_FIELDS, "digest")}
@@ -169,7 +175,7 @@ class Checker:
         """Train through all phases. Returns the prepared run, and its records with its exported tensors."""
         records, checkpoint = [], None
         while len(records) < recipe.train.iterations:
-            result, run = self._bare.run(recipe, checkpoint, f"tests.support.entries:{_ENTRIES[work]}", steps=steps)
+            result, run = self._bare.run(recipe, checkpoint, _entry(work, recipe), steps=steps)
             records, checkpoint = records + result.records, result.checkpoints[max(result.checkpoints)]
         exported = reference.load(run.export(Path(recipe.run.dir).with_suffix(".export")))
         return result.prepared, (records, exported.state_dict())

@@ -70,7 +70,10 @@ def _is_too_large(tensor, pipeline, data, context):
     return len(sizes) > 2 and tensor * pipeline * data * context > MOST_RANKS
 
 
+# The search for a draw gives values to the features in the order in which they first occur here.
 RULES = (
+    Rule(lambda exact, compile: exact and compile, "train.exact"),
+    Rule(lambda exact, exact_tensor: bool(exact_tensor) and not exact),
     Rule(lambda family, tensor: tensor > 1 and not FAMILIES[family].is_native, "parallel.tensor"),
     Rule(lambda family, pipeline: pipeline > 1 and not FAMILIES[family].is_native, "parallel.pipeline"),
     Rule(lambda family, context: context > 1 and not FAMILIES[family].takes_context, "parallel.context"),
@@ -81,11 +84,9 @@ RULES = (
     Rule(lambda data, expert: data % expert > 0, "parallel.data"),
     Rule(lambda pipeline, zero: pipeline > 1 and zero > 1, "parallel.zero"),
     Rule(lambda family, exact_tensor: bool(exact_tensor) and not FAMILIES[family].is_native, "train.exact_tensor"),
-    Rule(lambda exact, compile: exact and compile, "train.exact"),
     Rule(lambda offload, zero: offload and zero == 0, "memory.offload"),
     Rule(lambda four_bits, lora, freeze: four_bits and not lora and not freeze, "model.quantize"),
     Rule(_is_too_large),
-    Rule(lambda exact, exact_tensor: bool(exact_tensor) and not exact),
     Rule(lambda lora, lora_rank: lora in (None, "an adapter") and lora_rank != PLAINEST["lora_rank"]),
     Rule(lambda lora, modules_to_save: lora in (None, "an adapter") and bool(modules_to_save)),
     Rule(lambda tensor, sequence: sequence and tensor == 1),

@@ -103,7 +103,7 @@ class _AllExperts:
             return grouped_product(*_with_its_index(x), matrices.detach(), self._ends)
         out = matrices.new_empty(len(x), matrices.shape[-1])
         for matrix, rows in zip(matrices, self._rows_by_expert, strict=True) if len(x) else ():
-            torch.mm(dense(x)[rows], matrix, out=out[rows])
+            add_product_(out[rows], dense(x)[rows], matrix, 1.0, overwrite=True)
         return out
 
     def multiply_add_(self, out: Tensor, x: ExpertInput, matrices: Tensor, alpha: float) -> None:
