@@ -267,3 +267,14 @@ def test_running_out_of_memory_in_a_later_phase_makes_that_phase_leaner(parallel
         return rank_memory(concrete, CONFIGS["tiny"], choice.layout, choice.micro_size, "cpu", 4, capability=None).total
 
     assert in_the_later_phase(failed) / 4 < in_the_later_phase(leaner) < in_the_later_phase(failed)
+
+
+def test_replica_counts_that_do_not_divide_the_batch_are_predicted_with_the_same_overlap():
+    stated = {"tensor": 8, "pipeline": 4, "data": [1, 8], "sequence": True}
+    recipe = Recipe.load("llama2-70b-elastic", {"parallel": stated, "memory.recompute": "selective"})
+    chooser = chooser_of(recipe.override({"batch.micro_size": 2}))
+    device_seconds = [
+        replicas * chooser.choose(Devices((8,) * 4 * replicas, 80 * GIB, gpu=named_gpu("H100")), NOTHING).seconds
+        for replicas in (4, 5, 6, 7, 8)
+    ]
+    assert max(device_seconds) < 1.06 * min(device_seconds)

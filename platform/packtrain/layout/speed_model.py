@@ -210,7 +210,8 @@ def iteration_time(
     chunked, beside = (6, 4) if recipe.parallel.sequence else (4, 4)
     if recipe.memory.recomputation == "full":
         chunked += 4
-    chunks = DEVICES[on.device].overlap_chunks(int(tokens), tp)
+    rows = round(tokens * layout.context / seq_len)  # `tokens` is a mean, and only whole rows are cut into chunks
+    chunks = DEVICES[on.device].overlap_chunks(rows * seq_len // layout.context, tp)
     gathers = chunked * (1 + (chunks - 1) * _NEVER_HIDDEN) / chunks + beside * (_NEVER_HIDDEN if cuda else 1)
     tensor = (depth * gathers + 4) * gather(tokens * hidden * width, tp, on.link)
     one_node = layout.world_size <= on.per_node
