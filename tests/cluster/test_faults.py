@@ -84,10 +84,11 @@ def test_a_slow_save_is_left_alone_a_stuck_rank_is_restarted_and_bad_code_ends_t
     recipe = endless(parallel__data=2, checkpoint__every=2, train__hang_timeout=3)
     driver = start(recipe, cluster, "stuck_then_bad_code")
     assert driver.wait() == 1
-    hang, _ = driver.events("fault")
+    hang, in_kept_processes, in_new_ones = driver.events("fault")
+    assert (in_kept_processes["kind"], in_new_ones["kind"]) == ("error", "error")
     assert (hang["kind"], hang["rank"], hang["iteration"]) == ("hang", 1, 7)
     log = driver.log.read_text()
-    assert (log.count("no such key"), "Traceback" in log, len(driver.events("layout"))) == (1, False, 2)
+    assert (log.count("no such key"), "Traceback" in log, len(driver.events("layout"))) == (2, False, 3)
     assert "error: rank 1: KeyError: 'no such key'" in log
     assert (Run(recipe.run.dir).status()["state"], len(driver.metrics()) >= 10) == ("failed", True)
     assert_undisturbed(recipe, driver.metrics())
