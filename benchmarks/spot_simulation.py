@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import random
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -127,13 +128,25 @@ def rented_device_seconds(trace):
     return GPUS_ON_A_NODE * sum(count * seconds for count, seconds in zip(nodes, spans, strict=False))
 
 
+def _with_drawn_moments(trace, seed):
+    """Delay each change by up to 30 s.
+
+    A trace has whole minutes, but what a loss costs depends on the moment within an iteration.
+    """
+    draw = random.Random(seed)
+    moments = sorted({event.seconds for event in trace} - {0})
+    delays = {at: draw.uniform(0, min(later - at, 30)) for at, later in itertools.pairwise(moments)}
+    return [event._replace(seconds=event.seconds + delays.get(event.seconds, 0)) for event in trace]
+
+
 def measure(trace, policy, assumed, draws):
     """Return the mean share of the device time for each use, and the mean counts."""
     shares = Counter()
     counts = Counter()
     for seed in range(draws):
-        cluster = simulate(trace, policy, assumed, seed)
-        shares.update({use: cluster.device_seconds[use] / rented_device_seconds(trace) / draws for use in USES})
+        drawn = _with_drawn_moments(trace, seed)
+        cluster = simulate(drawn, policy, assumed, seed)
+        shares.update({use: cluster.device_seconds[use] / rented_device_seconds(drawn) / draws for use in USES})
         counts.update({name: count / draws for name, count in {KEPT: cluster.iteration, **cluster.counts}.items()})
     return shares, counts
 
@@ -168,7 +181,7 @@ def main(arguments=None):
     parser.add_argument("trace", nargs="?", help="a trace's file; without it, one like the p3 trace is made")
     parser.add_argument("--seed", type=int, default=0, help="of the trace that is made")
     parser.add_argument("--hours", type=float, default=11.4, help="of the trace that is made")
-    parser.add_argument("--draws", type=int, default=3, help="of the nodes' ids, which decide who copies for whom")
+    parser.add_argument("--draws", type=int, default=3, help="of who copies for whom, and of the changes' moments")
     for each in dataclasses.fields(Assumptions):
         meaning = f"{each.metadata['help']} (default {each.default})"
         parser.add_argument(f"--{each.name.replace('_', '-')}", type=each.type, default=each.default, help=meaning)
