@@ -42,7 +42,8 @@ def verify(
         return
     result = verifying.verify(Recipe.load(recipe, overrides), Log(sys.stderr), iterations, shrink)
     errors = ", ".join(f"{what} {error:.1e}" for what, error in result["largest"].items())
-    verdict = "matches" if result["ok"] else "differs from"
+    matches = "has the bits of" if result["to_the_bit"] else "matches"
+    verdict = matches if result["ok"] else "differs from"
     model = " on a shrunken model" if result["shrunken"] else ""
     emit(as_json, result, f"{result['layout']} {verdict} one process{model}; largest relative errors: {errors}")
     if not result["ok"]:
