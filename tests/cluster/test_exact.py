@@ -10,7 +10,9 @@ import pytest
 from packtrain import Recipe, Run
 from packtrain.cli.tools_text import comparison
 from packtrain.layout.ranks import Layout
+from packtrain.metrics.log import Log
 from packtrain.tools.compare.command import compare
+from packtrain.tools.verify import verify
 from tests.support.cluster import kill
 from tests.support.tiny_models import ODD_QWEN_MOE
 
@@ -68,13 +70,13 @@ def test_a_node_that_computes_wrongly_is_named_and_leaves_no_trace_and_verify_re
     assert run.events("layout")[-1]["iteration"] <= 7
     assert_the_same_bits(recipe, run)
 
-    def verify(target):
+    def replayed(target):
         done = run_command(cluster, "verify", f"{recipe.run.dir}@{target}", "--json")
         assert done.stdout, done.stderr
         return done.returncode, json.loads(done.stdout)
 
     before = run.folder.location.sizes(recursive=True)
-    status, result = verify(12)
+    status, result = replayed(12)
     assert (status, result["first"], result["tolerance"], result["largest_error"]) == (0, 9, 0, 0)
     assert result["replayed_digest"] == run.folder.checkpoints.open(12).state_digest
     assert run.folder.location.sizes(recursive=True) == before
@@ -85,7 +87,7 @@ def test_a_node_that_computes_wrongly_is_named_and_leaves_no_trace_and_verify_re
     for name in ("run.json", "recipe.yaml", "events.jsonl", "metrics.jsonl"):
         (copy / name).write_bytes((run.folder.location / name).read())
     run.folder.metrics.write("".join(json.dumps(record) + "\n" for record in records).encode())
-    status, result = verify(4)
+    status, result = replayed(4)
     assert (status, result["first"], result["parts_at"], result["replayed_digest"]) == (1, 1, 3, result["digest"])
     assert "part at iteration 3, in `loss`" in comparison(compare([recipe.run.dir, str(copy)], None, None, (), ()))
 
@@ -156,3 +158,10 @@ def test_the_two_llama_2_recipes_are_identical_when_shrunk_and_exact(start, corp
         folders.append(str(tmp_path / name))
         assert start(Recipe.load(name).override(settings | {"run.dir": folders[-1]})).wait(900) == 0
     assert "have the same bits through iteration 5" in comparison(compare(folders, None, None, (), ()))
+
+
+@pytest.mark.soak
+def test_verify_holds_an_exact_recipe_to_the_bits_of_one_rank(connected, make_recipe):
+    recipe = make_recipe(train__exact=True, parallel={"tensor": 2, "sequence": True, "data": 2, "zero": 3})
+    result = verify(recipe, Log(quiet=True), iterations=2)
+    assert (result["ok"], result["to_the_bit"], set(result["largest"].values())) == (True, True, {0.0})
