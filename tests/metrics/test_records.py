@@ -92,6 +92,9 @@ def test_a_straggler_with_fewer_rows_is_named_and_costs_what_remains(rows, slowe
     watch = StragglerWatch()
     assert [each["node"] for _ in range(10) for each in watch.add(record)] == ["node1"]
     assert watch.slowdowns == {"node1": pytest.approx(slowdown, rel=1e-3)}
+    for _ in range(20):  # its few products may well fit between the moments when it is held up
+        watch.add(merge(parts))
+    assert watch.slowdowns == ({"node1": pytest.approx(slowdown, rel=1e-3)} if rows[0] > 6 else {})
 
 
 def test_a_rank_that_is_slow_in_every_other_iteration_is_no_straggler():

@@ -6,12 +6,14 @@ import statistics
 from collections import deque
 from dataclasses import dataclass, field
 
+from packtrain.layout.ranks import Layout
 from packtrain.metrics.fields import REPLICA_SPEEDS
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.metrics.records import Record
 
 SLOWER = 1.5  # than the median of the other ranks
 PERSISTENT = 10  # more slow iterations than ordinary ones make a straggler, and as many more ordinary ones clear it
+_SUSPECTED = 3  # such iterations make a rank the likely cause of its replica's slowness
 _MEASURABLE_MS = 2.0
 _LEAST_SHARE = 0.25  # of the tokens that a rank is due; products with few rows are slow on any node
 
@@ -91,6 +93,7 @@ class StragglerWatch:
         found = []
         for each in ranks:
             rank, slower = each["rank"], usual / each["matmul_tflops"]
+            slower = max(slower, self._by_its_replicas_speed(record, rank))
             is_slow = slower > SLOWER and each["matmul_ms"] > _MEASURABLE_MS
             if not is_slow and rank not in self._suspects:
                 continue
@@ -103,3 +106,17 @@ class StragglerWatch:
                 slowdown = round(statistics.median(suspect.products), 2)
                 found.append({"rank": rank, "node": suspect.node, "slowdown": slowdown})
         return found
+
+    def _by_its_replicas_speed(self, record: Record, rank: int) -> float:
+        """Return how many times slower the rank's replica is, if this rank is known to be the cause, and otherwise 1.
+
+        A rank that has been dealt few rows has products so short that they may not show a shared or throttled device.
+        """
+        if REPLICA_SPEEDS not in record:
+            return 1.0
+        layout = Layout.of_record(record)
+        if layout.replica_size > 1 and self._suspects.get(rank, _Suspect("")).count < _SUSPECTED:
+            return 1.0
+        others = list(record[REPLICA_SPEEDS])
+        speed = others.pop(layout.place_of(rank)["data"].rank)
+        return statistics.median(others) / speed
