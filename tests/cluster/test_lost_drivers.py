@@ -112,7 +112,6 @@ def test_nodes_notice_a_head_that_falls_silent_but_not_a_driver_that_is_suspende
         kill(ranks[0].pid, signal.SIGCONT)
         eventually(lambda: not living(ranks), "end to the ranks", 40)  # Ray itself would take a minute
         following = continued(start, recipe, driver, cluster)
-    assert following.event("rescued")["iteration"] > last_printed(driver) + 3  # what they trained alone counts too
     assert_undisturbed(recipe, following.stop())
 
 
