@@ -41,7 +41,7 @@ class LoopDriver(SimulatedDriver):
         draw = self.world.draw
         if self.requests or self.step_in_hand or self.returned == STEPS or self.world.now < self.waits_until:
             return
-        self.waits_until = self.world.now + draw.choices((0, 3, 40, 2500), (60, 34, 5, 0.1))[0]
+        self.waits_until = self.world.now + draw.choices((0, 3, 40, 2500), (60, 34, 5, 0.5))[0]
         # Blocks of the weights are asked for ahead, so some may still be open when the next step comes.
         self.requests = [Request(None, self.trained_rows) for _ in range(draw.choice((0, 0, 1, 3)))]
         if draw.random() < 0.8:
