@@ -73,12 +73,12 @@ def _smallest_choice(
         "parallel": {"devices": [1, most], **stated},
         "memory": {"offload": first.memory.offload},
     }
-    without_phases = [
+    other_phases = [
         {"start": phase.start, "set": others}
         for phase in recipe.phases
         if (others := {key: value for key, value in phase.set.items() if key not in LAYOUT_KEYS})
     ]
-    open_recipe = recipe.override({"parallel": {}, "memory": {}, "phases": without_phases}).override(left_open)
+    open_recipe = recipe.override(left_open | {"phases": other_phases})
     resident_teacher = None if recipe.data.sources else Teacher.of(recipe)
     chooser = LayoutChooser(
         open_recipe,
