@@ -1,4 +1,4 @@
-"""The baseline in `faults` and `spot_cluster`: Ray Train's elastic trainer, Transformers' Llama and DDP.
+"""The baseline in `faults` and `spot_replay`: Ray Train's elastic trainer, Transformers' Llama and DDP.
 
 It takes a recipe for the model's shape and the batch, and appends to metrics.jsonl and events.jsonl.
 """
