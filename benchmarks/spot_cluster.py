@@ -57,7 +57,7 @@ class _Ranks:
     began_at: float | None = None  # of the iteration in hand
     checkpoint_after: int = 0
     finish: object = None
-    snapshots: int = 0
+    newest_slot: int | None = None
     replicated: int = 0
     copied_at: float = 0.0
     written_at: float = 0.0
@@ -226,7 +226,7 @@ class SpotCluster:
                 del self._groups[number]
             case actions.StartRanks():
                 self._start_ranks(action)
-            case actions.SetPartners(partners) if not self.policy.has_a_ring:
+            case actions.SetPartners(partners) if not self.policy.saves_plainly:
                 self._partners = partners
             case actions.RequestCheckpoint(after):
                 self._ranks.checkpoint_after = after
@@ -279,7 +279,7 @@ class SpotCluster:
         ranks = self._ranks = _Ranks(order, hosts, seconds, restored, self._checkpoint)
         ranks.is_broken = not all(map(self._is_alive, hosts))
         ring = {host: (partner,) for host, partner in zip(hosts, [*hosts[1:], hosts[0]], strict=True)}
-        self._partners = ring if self.policy.has_a_ring else order.partners
+        self._partners = ring if self.policy.saves_plainly else order.partners
         if order.snapshot:
             reading = self._copy_seconds(len(hosts))
         else:
@@ -304,6 +304,13 @@ class SpotCluster:
             happen(ranks, *arguments)
 
     def _begin_iteration(self, ranks):
+        if (
+            ranks.state == "starting"
+            and ranks.iteration
+            and ranks.order.take_snapshots
+            and not self.policy.saves_plainly
+        ):
+            self._take_a_snapshot(ranks, 0)
         ranks.state = "running"
         ranks.began_at = self._now
         self._at(self._now + ranks.seconds - _JUST_BEFORE)
@@ -324,7 +331,7 @@ class SpotCluster:
             or (0 < ranks.checkpoint_after >= ranks.last_checkpoint and not is_writing)
             or bool(ranks.finish and (ranks.finish.checkpoint or not ranks.order.take_snapshots))
         )
-        must_wait = is_writing and (checkpoint or ranks.slot_being_written == ranks.snapshots % 2)
+        must_wait = is_writing and (checkpoint or self._free_slot(ranks) is None)
         if checkpoint or ranks.finish or not (must_wait or now < ranks.copied_at):
             self._at(ranks.written_at if must_wait else now, self._unless_broken, ranks, self._save, checkpoint)
         else:
@@ -334,11 +341,11 @@ class SpotCluster:
         now = self._now
         if checkpoint:
             ranks.last_checkpoint = ranks.iteration
-            ranks.slot_being_written = ranks.snapshots % 2
+            ranks.slot_being_written = self._free_slot(ranks)
             ranks.written_at = now + self.assumed.offloading_seconds + self._storage_seconds(len(ranks.hosts))
             self._at(ranks.written_at, self._unless_broken, ranks, self._commit, ranks.iteration)
         if ranks.order.take_snapshots:
-            self._take_a_snapshot(ranks)
+            self._take_a_snapshot(ranks, ranks.slot_being_written if checkpoint else self._free_slot(ranks))
         if ranks.finish:
             self._at(
                 max(now, ranks.copied_at, ranks.written_at), self._unless_broken, ranks, setattr, "state", "finished"
@@ -355,13 +362,17 @@ class SpotCluster:
         self._checkpoint = iteration
         self.counts["checkpoints"] += 1
 
-    def _take_a_snapshot(self, ranks):
+    def _free_slot(self, ranks):
+        busy = ranks.newest_slot, ranks.slot_being_written if self._now < ranks.written_at else None
+        count = 3 if ranks.order.spare_buffer and not self.policy.saves_plainly else 2
+        return next((slot for slot in range(count) if slot not in busy), None)
+
+    def _take_a_snapshot(self, ranks, slot):
         """Each node copies its part to its partners, one after another."""
         taken_at = self._now + self.assumed.offloading_seconds
         copying_from = max(taken_at, ranks.copied_at)
         seconds = self._copy_seconds(len(ranks.hosts))
         generation = ranks.order.generation
-        slot = ranks.snapshots % 2
         for part, host in enumerate(ranks.hosts):
             snapshot = Snapshot(generation, part, len(ranks.hosts), slot, Progress(ranks.iteration), _SHARD)
             for turn, name in enumerate((host, *self._partners.get(host, ()))):
@@ -369,6 +380,6 @@ class SpotCluster:
                 ranks.copied_at = max(ranks.copied_at, whole_at)
                 if name in self._machines:
                     self._machines[name].held[generation, part, slot] = snapshot, whole_at, self._machines[host]
-        ranks.snapshots += 1
+        ranks.newest_slot = slot
         if not ranks.replicated:  # the controller only waits for a generation's first
             self._at(ranks.copied_at, self._unless_broken, ranks, setattr, "replicated", ranks.iteration)

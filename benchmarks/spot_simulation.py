@@ -62,7 +62,7 @@ class Assumptions:
 class Policy:
     layout_keys: dict
     restarts: bool = False  # whether each change starts all ranks anew
-    has_a_ring: bool = False  # whether each node's one partner is the next node, whatever the controller says
+    saves_plainly: bool = False  # with the next node as the one partner, two buffers, and no snapshot at a start
     checkpoint_interval: float | str = "auto"
 
 
@@ -70,7 +70,7 @@ EARLIER = "whole replicas, restarts, one partner, and checkpoints by iterations 
 RESTARTS = "whole replicas and restarts, with more copies and timed checkpoints"
 DEVICES = "parallel.devices, kept processes, more copies and timed checkpoints"
 POLICIES = {
-    EARLIER: Policy(WHOLE_REPLICAS, restarts=True, has_a_ring=True, checkpoint_interval=0),
+    EARLIER: Policy(WHOLE_REPLICAS, restarts=True, saves_plainly=True, checkpoint_interval=0),
     RESTARTS: Policy(WHOLE_REPLICAS, restarts=True),
     DEVICES: Policy(ANY_LAYOUT),
 }
@@ -114,7 +114,7 @@ def simulate(trace, policy, assumed, seed=0):
         device="cuda",
         chooses_its_layout=parallel.devices is not None,
         checkpoint_interval=policy.checkpoint_interval,
-        most_partners=1 if policy.has_a_ring else MOST_PARTNERS,
+        most_partners=1 if policy.saves_plainly else MOST_PARTNERS,
         autoscaled=True,
     )
     # A chosen layout must not hide idle devices by using them badly. Whole replicas are never charged for their speed.

@@ -190,3 +190,9 @@ def test_a_refused_node_is_a_warning_unless_the_run_cannot_start_without_it():
 def test_snapshots_are_taken_only_where_they_fit():
     starts = [Script(state_bytes=size).report("idle").list().did(actions.StartRanks)[0] for size in (1 << 29, 1 << 30)]
     assert [start.take_snapshots for start in starts] == [True, False]
+
+
+@pytest.mark.parametrize(("state_bytes", "spare", "partners"), [(1 << 27, True, 2), (240 << 20, False, 2)])
+def test_a_spare_buffer_is_taken_only_where_it_costs_no_copy(state_bytes, spare, partners):
+    (start,) = Script(state_bytes=state_bytes).report("idle").list().did(actions.StartRanks)
+    assert (start.spare_buffer, [len(each) for each in start.partners.values()]) == (spare, [partners] * 2)

@@ -25,6 +25,7 @@ from packtrain.trainer.engine import pinning
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.gradients import Gradients
 from packtrain.trainer.engine.updating import Updater
+from packtrain.trainer.saving import policy
 from packtrain.trainer.saving.checkpoint_writer import CheckpointWriter
 from packtrain.trainer.saving.slot_filling import GpuFiller
 from packtrain.trainer.scoring import corpus
@@ -490,4 +491,12 @@ def reports_the_graphs_of_its_process(link, launch, spec):
     compiled = Kernels.compiled
     _patch(Kernels, "compiled", lambda warn: compiled(warn, _note_the_graph))
     _before(Rank, "iterate", lambda _: link.send(len(_COMPILED_GRAPHS)))
+    train(link, launch, spec)
+
+
+def writes_its_first_checkpoint_until_iteration_7(link, launch, spec):
+    _patch(policy, "is_due", lambda progress, *_: progress.iteration == 1)
+    reached = []
+    _in_iteration(7, reached.append)
+    _before(CheckpointWriter, "_write", lambda _: eventually(lambda: reached, "iteration 7"))
     train(link, launch, spec)

@@ -35,10 +35,11 @@ class KeptRanks:
         self.bare, self.processes = bare, RankProcesses()
         self.records = {}  # by iteration, the last one
         self.stretch = None
+        self.snapshots = []  # that rank 0 has taken
         self._slots = {}  # by key, each with its snapshot
         self._generations = 0
 
-    def start(self, recipe, entry=TRAIN, attempt=None):
+    def start(self, recipe, entry=TRAIN, attempt=None, **settings):
         """Start a generation from the newest complete snapshot."""
         intact = [snapshot for snapshot, slot in self._slots.values() if slot.stamp == snapshot.progress.iteration]
         newest = newest_complete({"local": intact}, max(self.records, default=0))
@@ -46,7 +47,7 @@ class KeptRanks:
             self._slots.pop(key)[1].close()
         self._generations += 1
         self.restored = newest.state if newest else None
-        generation = Generation(self._generations, attempt or f"attempt-{self._generations}", self.restored)
+        generation = Generation(self._generations, attempt or f"attempt-{self._generations}", self.restored, **settings)
         prepared, launch = self.bare.launch(recipe, generation, entry)
         self.bare.start(prepared, launch, self.processes)
         self.stretch = Stretch(dict(self.processes.pids))
@@ -84,6 +85,7 @@ class KeptRanks:
         stretch = self.stretch
         if isinstance(message, Taken):
             snapshot = message.snapshot
+            self.snapshots += [snapshot] if rank == 0 else []
             held = self._slots.get(snapshot.key)
             try:
                 self._slots[snapshot.key] = snapshot, held[1] if held else Slot(snapshot.shard.size, message.path)

@@ -1,4 +1,9 @@
+import contextlib
+
+import pytest
+
 from packtrain.trainer.saving.snapshot_budget import SnapshotBudget
+from tests.support.kept_ranks import KeptRanks
 
 
 def after_a_transfer(seconds, wait):
@@ -27,3 +32,17 @@ def test_a_long_quiet_time_saves_up_only_a_little():
     assert budget.allows(1e6)
     budget.charge(6)
     assert not budget.allows(1e6)
+
+
+@pytest.mark.parametrize(("spare_buffer", "buffers_meanwhile"), [(False, 1), (True, 2)])
+def test_a_spare_buffer_lets_snapshots_go_on_while_a_checkpoint_is_written(
+    bare, make_recipe, spare_buffer, buffers_meanwhile
+):
+    settings = {"checkpoint": {"snapshot_budget": 1}, "batch__global_size": 40}
+    with contextlib.closing(KeptRanks(bare)) as ranks:
+        entry = "tests.support.entries:writes_its_first_checkpoint_until_iteration_7"
+        ranks.start(make_recipe(train__iterations=9, **settings), entry, spare_buffer=spare_buffer)
+        ranks.follow(lambda: ranks.stretch.done or ranks.stretch.failures)
+    assert not ranks.stretch.failures
+    written, *meanwhile = [each.slot for each in ranks.snapshots if each.progress.iteration < 7]
+    assert (written in meanwhile, len(set(meanwhile)), len(meanwhile) > 1) == (False, buffers_meanwhile, spare_buffer)

@@ -167,6 +167,7 @@ class Launcher:
             last_checkpoint=recorder.checkpoints.iteration,
             inherits=recorder.checkpoints.is_inherited,
             snapshots=order.take_snapshots,
+            spare_buffer=order.spare_buffer,
         )
         launch = planner.launch(plan, generation)
         specs = self._rank_specs(order, self._group_size, nodes)

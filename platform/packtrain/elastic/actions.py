@@ -66,6 +66,7 @@ class StartRanks(Action):
     holders: Mapping[str, str]  # by key, the node to read each part of the snapshot from
     partners: Partners
     take_snapshots: bool
+    spare_buffer: bool  # whether each rank may hold a third snapshot
     keep_processes: bool  # False after a failure that the ranks' earlier generations may have caused
 
 

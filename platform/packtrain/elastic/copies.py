@@ -10,12 +10,13 @@ from packtrain.elastic.placement import Node
 from packtrain.layout.host_memory import SNAPSHOT_SHARE
 
 MOST_PARTNERS = 2  # of one node; each further copy takes the network and the memory of another snapshot
+WITH_A_SPARE_BUFFER = 3 / 2  # of the memory that two buffers take
 
 Partners = Mapping[str, tuple[str, ...]]  # by each node that has ranks, the nodes that copy its snapshots
 
 
 def _room_for_snapshots(
-    state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int
+    state_bytes: float, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int
 ) -> dict[str, float]:
     """Return for how many other rank groups' snapshots each node has memory, beside those of the groups it hosts.
 
@@ -27,7 +28,7 @@ def _room_for_snapshots(
     return {name: SNAPSHOT_SHARE * free / per_group - groups_on_node[name] for name, free in left.items()}
 
 
-def snapshots_fit(state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int = 0) -> bool:
+def snapshots_fit(state_bytes: float, hosts: Sequence[str], nodes: Mapping[str, Node], offload_bytes: int = 0) -> bool:
     """Return whether the snapshots fit in the memory of the nodes that take them.
 
     `hosts` has a node for each rank group, and the ranks will take `offload_bytes`.
@@ -36,13 +37,22 @@ def snapshots_fit(state_bytes: int, hosts: Sequence[str], nodes: Mapping[str, No
     return all(room[host] >= 0 for host in hosts)
 
 
+def all_fit(
+    state_bytes: float, hosts: Sequence[str], partners: Partners, nodes: Mapping[str, Node], offload_bytes: int
+) -> bool:
+    """Return whether every node has the memory for its own snapshots and for its copies of others."""
+    room = _room_for_snapshots(state_bytes, hosts, nodes, offload_bytes)
+    copies = Counter(name for host in hosts for name in partners.get(host, ()))
+    return all(room[name] >= copies[name] for name in {*hosts, *copies})
+
+
 def staying_nodes(nodes: Mapping[str, Node], aside: Collection[str]) -> set[str]:
     """Return the nodes that can be given copies."""
     return {name for name, node in nodes.items() if node.answers and not node.draining and name not in aside}
 
 
 def choose_partners(
-    state_bytes: int,
+    state_bytes: float,
     hosts: Sequence[str],
     nodes: Mapping[str, Node],
     aside: Collection[str],

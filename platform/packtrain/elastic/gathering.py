@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Set
 
 from packtrain.elastic import actions
-from packtrain.elastic.copies import snapshots_fit
+from packtrain.elastic.copies import WITH_A_SPARE_BUFFER, all_fit, snapshots_fit
 from packtrain.elastic.ending import end_run, save_snapshot_if_newer
 from packtrain.elastic.holding import (
     START_SECONDS,
@@ -156,6 +156,7 @@ def _start_ranks(step: Transition, shape: RunShape) -> None:
         holders=snapshot.holders(state.draining) if snapshot else {},
         partners=state.partners,
         take_snapshots=state.takes_snapshots,
+        spare_buffer=state.has_spare_buffers,
         keep_processes=keeps_processes,
     )
     free = actions.FreeSnapshots(state.generation, spared=snapshot.generation if snapshot else None)
@@ -172,7 +173,13 @@ def _begin_a_generation(state: ControllerState, shape: RunShape) -> None:
     state.node_names = {name: state.nodes[name].name for name in shape.nodes}
     host_bytes = settings.host_bytes(shape.choice)
     state.takes_snapshots = snapshots_fit(settings.state_bytes, shape.nodes, state.nodes, host_bytes)
+    state.has_spare_buffers = False
     state.partners = choose_the_partners(state, before={})
+    # Spare buffers keep the snapshots going during a checkpoint, but are worth less than a further copy.
+    with_spares = settings.state_bytes * WITH_A_SPARE_BUFFER
+    state.has_spare_buffers = state.takes_snapshots and all_fit(
+        with_spares, shape.nodes, state.partners, state.nodes, host_bytes
+    )
     state.restored_checkpoint = None if snapshot else state.last_checkpoint or None
     state.has_kept_processes = not state.wants_new_processes and not state.used_groups.isdisjoint(state.placement)
     state.wants_new_processes = False

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain
 
 from packtrain.elastic import actions
-from packtrain.elastic.copies import Partners, choose_partners, staying_nodes
+from packtrain.elastic.copies import WITH_A_SPARE_BUFFER, Partners, choose_partners, staying_nodes
 from packtrain.elastic.placement import Agent, choose_nodes
 from packtrain.elastic.state import ControllerState, Lifecycle
 from packtrain.elastic.suspects import MAX_FAULTS, STRAGGLER_SECONDS, WORTH_A_RESIZE, NodeConduct, is_faster_without
@@ -81,8 +81,9 @@ def choose_the_partners(state: ControllerState, before: Partners) -> Partners:
         return {}
     settings = state.settings
     host_bytes = settings.host_bytes(state.shape.choice)
+    state_bytes = settings.state_bytes * (WITH_A_SPARE_BUFFER if state.has_spare_buffers else 1)
     return choose_partners(
-        settings.state_bytes, state.placed_nodes, state.nodes, state.aside, before, host_bytes, settings.most_partners
+        state_bytes, state.placed_nodes, state.nodes, state.aside, before, host_bytes, settings.most_partners
     )
 
 

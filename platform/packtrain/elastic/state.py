@@ -118,6 +118,7 @@ class ControllerState:
     has_kept_processes: bool = False  # from an earlier generation
     node_names: Mapping[str, str] = field(default_factory=dict)  # kept for after a node has gone
     takes_snapshots: bool = True
+    has_spare_buffers: bool = False
     distrusted: tuple[int, int] = (0, 0)  # up to this generation, the snapshots after this iteration may be wrong
     restored_checkpoint: int | None = None
     has_trained: bool = False

@@ -152,6 +152,7 @@ class Generation:
     last_checkpoint: int = 0
     inherits: bool = False  # whether the run is a branch that has no checkpoint of its own yet
     snapshots: bool = True  # whether the hosts have memory for them
+    spare_buffer: bool = False  # whether they have it for a third one of each rank
 
     @property
     def first_iteration(self) -> int:

@@ -216,7 +216,7 @@ class World:
             self.fail(*ranks.breaks[:2], KEPT_PROCESS_BROKE)
         elif ranks.state == "starting":
             ranks.state = "running"
-            if ranks.calls is not None and ranks.takes_snapshots and ranks.progress.iteration:
+            if ranks.takes_snapshots and ranks.progress.iteration:
                 self._take_snapshots(ranks)
         elif ranks.progress.iteration == self.settings.iterations:  # a fault cut the last checkpoint short
             if not self.storage_is_away:

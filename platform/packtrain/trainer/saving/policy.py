@@ -57,13 +57,15 @@ class SavingPolicy:
         )
 
     def at_start(self, progress: Progress) -> None:
-        """Save the state just restored if it is a branch's first, or one to be kept whose save a fault cut short."""
+        """Take a snapshot of the state just restored, since a fault may have taken some of its copies.
+
+        It becomes a checkpoint if it is a branch's first state, or one to be kept whose save a fault cut short.
+        """
         kept_ones = self._run.recipe.checkpoint.model_copy(update={"every": 0})
         takes_snapshots = self._generation.snapshots and kept_ones.snapshot_budget
         if self._generation.inherits or is_due(progress, self._saver.last_checkpoint, kept_ones):
             self._saver.save(progress, checkpoint=True)
-        elif self._run.source.is_open_ended and takes_snapshots and progress.iteration:
-            # The next step may be long in coming, and until then this state would have lost its second copy.
+        elif takes_snapshots and progress.iteration:
             self._saver.save(progress, checkpoint=False)
 
     def wants_checkpoint(self, progress: Progress, votes: Votes) -> bool:

@@ -2,7 +2,8 @@
 
 Only the optimiser's step changes the state, so a copy may run from the end of one update to the start of the next.
 Two snapshot buffers take turns. A collective comes before each update, so when any rank starts to overwrite one
-iteration's snapshot, every rank has finished the following one: a complete snapshot always exists.
+iteration's snapshot, every rank has finished the following one: a complete snapshot always exists. Where the
+hosts have the memory, a third buffer stands in for one that a checkpoint is being written from.
 """
 
 from __future__ import annotations
@@ -42,14 +43,18 @@ class Saver:
         by_slice: dict[tuple[str, Box], StateView] = {view.slice: view for view in views}
         self._views = views = [by_slice[piece.name, piece.box] for piece in self._shard.slices()]
         self.writer = CheckpointWriter(run, generation, mesh.rank, self._shard, link)
-        self._buffers = [Slot(self._shard.size) for _ in range(2 if generation.snapshots else 0)]
+        # A buffer takes no memory until it is first filled.
+        self._buffers = [Slot(self._shard.size) for _ in range(generation.snapshots * (2 + generation.spare_buffer))]
+        self._newest_buffer: int | None = None
+        self._filled = set[int]()
+        self._is_a_first_fill = False
         from_gpu = mesh.on_gpu and not run.recipe.memory.offload
         self._filler = GpuFiller(views, self._shard, mesh.device) if from_gpu else HostFiller(views, self._shard)
         self._copier = mesh.helper_thread()
         self._copying: Future[float] | None = None
         self._buffer_being_written = 0
         self._last_checkpoint_state: tuple[Progress, ReadValues] | None = None
-        self._snapshots_taken = self._unreplicated = 0
+        self._unreplicated = 0
         self._budget = SnapshotBudget(run.recipe.checkpoint.snapshot_budget, time.perf_counter())
         self.last_checkpoint = generation.last_checkpoint
         self.last_snapshot = 0
@@ -69,10 +74,12 @@ class Saver:
             self._unreplicated -= 1
             self._charge_cpu(replicated.cost)
             self._budget.transferred(replicated.seconds)
-        free = bool(self._buffers) and not (
-            self.writer.needs_its_values and self._buffer_being_written == self._snapshots_taken % 2
-        )
-        return self._budget.allows(time.perf_counter()) and free and not self._unreplicated
+        return self._budget.allows(time.perf_counter()) and self._free_buffer() is not None and not self._unreplicated
+
+    def _free_buffer(self) -> int | None:
+        """Return a buffer that holds neither the newest snapshot nor a checkpoint that is being written."""
+        busy = self._newest_buffer, self._buffer_being_written if self.writer.needs_its_values else None
+        return next((number for number in range(len(self._buffers)) if number not in busy), None)
 
     def saw_iteration(self, communication_seconds: float) -> None:
         """Tell the snapshot budget how long an iteration waited for other ranks."""
@@ -86,16 +93,17 @@ class Saver:
         """Start a snapshot and, from it, a checkpoint. Without memory for snapshots, write one before returning."""
         if checkpoint:
             self.last_checkpoint = progress.iteration
-        number = self._snapshots_taken % 2
         self.wait_for_copy()
         with self._saving():
-            if checkpoint or self._buffer_being_written == number:
+            if checkpoint or self._free_buffer() is None:
                 self.writer.wait()
-            if not self._buffers:
+            if (number := self._free_buffer()) is None:
                 self._write_checkpoint(progress, self._live_values)
                 self.writer.wait()
                 return
-        self._snapshots_taken += 1
+        self._newest_buffer = number
+        self._is_a_first_fill = number not in self._filled
+        self._filled.add(number)
         self.last_snapshot = progress.iteration
         self._unreplicated += 1
         self._filler.state_is_ready()
@@ -116,7 +124,7 @@ class Saver:
             self._copying = None
             with self._saving():
                 cost = copying.result()
-            if self._snapshots_taken > 2:  # a buffer's first copy also pays for its pages, once
+            if not self._is_a_first_fill:  # a buffer's first copy also pays for its pages, once
                 self._charge_cpu(cost)
                 self._budget.charge(time.perf_counter() - started)
 
