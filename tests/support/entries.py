@@ -27,6 +27,7 @@ from packtrain.trainer.engine.gradients import Gradients
 from packtrain.trainer.engine.updating import Updater
 from packtrain.trainer.saving import policy
 from packtrain.trainer.saving.checkpoint_writer import CheckpointWriter
+from packtrain.trainer.saving.saver import Saver
 from packtrain.trainer.saving.slot_filling import GpuFiller
 from packtrain.trainer.scoring import corpus
 from packtrain.trainer.step import feed, progress
@@ -496,6 +497,7 @@ def reports_the_graphs_of_its_process(link, launch, spec):
 
 def writes_its_first_checkpoint_until_iteration_7(link, launch, spec):
     _patch(policy, "is_due", lambda progress, *_: progress.iteration == 1)
+    _before(Saver, "wants_snapshot", lambda it: eventually(lambda: link.replicated.qsize() == it._unreplicated, "copy"))
     reached = []
     _in_iteration(7, reached.append)
     _before(CheckpointWriter, "_write", lambda _: eventually(lambda: reached, "iteration 7"))

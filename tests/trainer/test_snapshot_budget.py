@@ -36,9 +36,9 @@ def test_a_long_quiet_time_saves_up_only_a_little():
 
 @pytest.mark.parametrize(("spare_buffer", "buffers_meanwhile"), [(False, 1), (True, 2)])
 def test_a_spare_buffer_lets_snapshots_go_on_while_a_checkpoint_is_written(
-    bare, make_recipe, spare_buffer, buffers_meanwhile
+    bare, make_recipe, tmp_path, spare_buffer, buffers_meanwhile
 ):
-    settings = {"checkpoint": {"snapshot_budget": 1}, "batch__global_size": 40}
+    settings = {"checkpoint": {"snapshot_budget": 1}, "run__dir": tmp_path}
     with contextlib.closing(KeptRanks(bare)) as ranks:
         entry = "tests.support.entries:writes_its_first_checkpoint_until_iteration_7"
         ranks.start(make_recipe(train__iterations=9, **settings), entry, spare_buffer=spare_buffer)
