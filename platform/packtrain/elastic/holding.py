@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import random
+import hashlib
 from collections.abc import Collection, Iterable, Sequence
 
 from packtrain.elastic import actions
@@ -67,4 +67,5 @@ def overdue_groups(state: ControllerState, awaited: Iterable[int]) -> list[int]:
 
 def pause_after_a_race(state: ControllerState) -> float:
     """Return the seconds to wait after another run took some of the wanted devices. It may be giving up its own too."""
-    return random.Random(f"{state.settings.first_node} {state.groups_started}").uniform(0, _LONGEST_PAUSE_AFTER_A_RACE)
+    drawn = hashlib.sha256(f"{state.settings.first_node} {state.groups_started}".encode()).digest()[0]
+    return drawn / 255 * _LONGEST_PAUSE_AFTER_A_RACE

@@ -178,7 +178,7 @@ def iteration_time(
     steps = accumulation(recipe.batch.global_size, layout.data, micro)
     tokens = len(even_split(recipe.batch.global_size, layout.data, 0)) * seq_len / steps / layout.context
     layer, head = _pass_seconds(recipe, config, layout, tokens, on)
-    expert_chunks = DEVICES[on.device].expert_chunks
+    expert_chunks = _expert_chunks(recipe, on)
     stages = []
     weight_passes = []
     all_held = stage_weights(config, layout, seq_len)
@@ -211,9 +211,11 @@ def iteration_time(
     if recipe.memory.recomputation == "full":
         chunked += 4
     rows = round(tokens * layout.context / seq_len)  # `tokens` is a mean, and only whole rows are cut into chunks
-    chunks = DEVICES[on.device].overlap_chunks(rows * seq_len // layout.context, tp)
+    chunks = 1 if recipe.train.exact else DEVICES[on.device].overlap_chunks(rows * seq_len // layout.context, tp)
     gathers = chunked * (1 + (chunks - 1) * _NEVER_HIDDEN) / chunks + beside * (_NEVER_HIDDEN if cuda else 1)
     tensor = (depth * gathers + 4) * gather(tokens * hidden * width, tp, on.link)
+    if recipe.train.exact:  # half of a sparse layer's gathers then carry each expert's result apart
+        tensor *= 1 + sum(router.chosen - 1 for router in config.routers) / 2 / config.num_hidden_layers
     one_node = layout.world_size <= on.per_node
     # Each rank of a group has a ring of its own, and the rings share their node's network.
     across = on.link if one_node else min(on.link, on.network / min(layout.tensor * layout.pipeline, on.per_node))
@@ -291,6 +293,10 @@ def _key_value_transfer_seconds(
     return with_the_tile, in_rounds
 
 
+def _expert_chunks(recipe: Recipe, on: Hardware) -> int:
+    return 1 if recipe.train.exact else DEVICES[on.device].expert_chunks
+
+
 def _all_to_all(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, on: Hardware) -> float:
     """Return the exposed seconds of the experts' all-to-alls, for a micro-batch through all layers.
 
@@ -301,8 +307,10 @@ def _all_to_all(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: flo
     on_one_node = layout.tensor * layout.context * layout.expert <= on.per_node
     rate = on.link if on_one_node else min(on.link, on.network / on.per_node)
     rows = sum(router.assumed_traffic(AxisPosition(layout.expert, 0)).sent for router in config.routers)
+    if recipe.train.exact:  # a token then travels once for each of its experts
+        rows = sum(router.chosen for router in config.routers)
     each_way = tokens * rows * (1 - 1 / layout.expert) * config.hidden_size * BYTES_PER_VALUE[on.precision] / rate
-    chunks = DEVICES[on.device].expert_chunks
+    chunks = _expert_chunks(recipe, on)
     exposed = (1 + (chunks - 1) * _NEVER_HIDDEN) / chunks
     ways = 6 if recipe.memory.recomputation == "full" else 4
     return ways * each_way * exposed + len(config.routers) * (ways * on.latency + _DRAINED * on.layer_overhead)

@@ -44,7 +44,7 @@ _KEYS = (
     *(f"objective.{key}" for key in ("kind", "options", "path")),
     *(f"data.{key}" for key in ("sources", "seq_len", "chat_template", "overlong", "broken", "cache")),
     *(f"parallel.{key}" for key in ("tensor", "context", "pipeline", "data", "expert", "sequence")),
-    *(f"train.{key}" for key in ("device", "precision", "compile", "exact", "validate_samples")),
+    *(f"train.{key}" for key in ("device", "precision", "compile", "exact", "exact_tensor", "validate_samples")),
     "batch",
     "memory.recompute",
     "evaluation.tasks",
