@@ -177,7 +177,8 @@ def _begin_a_generation(state: ControllerState, shape: RunShape) -> None:
     state.partners = choose_the_partners(state, before={})
     # Spare buffers keep the snapshots going during a checkpoint, but are worth less than a further copy.
     with_spares = settings.state_bytes * WITH_A_SPARE_BUFFER
-    state.has_spare_buffers = state.takes_snapshots and all_fit(
+    has_its_copies = state.partners.keys() == state.node_names.keys() or len(state.nodes) == 1
+    state.has_spare_buffers = has_its_copies and all_fit(
         with_spares, shape.nodes, state.partners, state.nodes, host_bytes
     )
     state.restored_checkpoint = None if snapshot else state.last_checkpoint or None

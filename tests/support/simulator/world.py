@@ -216,7 +216,8 @@ class World:
             self.fail(*ranks.breaks[:2], KEPT_PROCESS_BROKE)
         elif ranks.state == "starting":
             ranks.state = "running"
-            if ranks.takes_snapshots and ranks.progress.iteration:
+            is_in_time = ranks.calls is not None or self.draw.random() < 0.5  # else the first iteration's overtakes it
+            if ranks.takes_snapshots and ranks.progress.iteration and is_in_time:
                 self._take_snapshots(ranks)
         elif ranks.progress.iteration == self.settings.iterations:  # a fault cut the last checkpoint short
             if not self.storage_is_away:
