@@ -287,7 +287,8 @@ class SimulatedDriver:
         restored = order.snapshot.state.progress if order.snapshot else stored.checkpoint
         assert restored.iteration <= len(self.samples), "the records would have a hole"
         assert restored.iteration >= self.best(), f"the state of iteration {self.best()} was given up"
-        assert all(world.holds(order.holders[part.key], part) for part, _ in getattr(order.snapshot, "parts", ()))
+        parts = [part for part, _ in order.snapshot.parts] if order.snapshot else []
+        assert all(world.holds(order.holders[part.key], part) for part in parts), "it gave up the state to restore"
         self.check_the_shape(order)
         self.counts["from a snapshot" if order.snapshot else "from a checkpoint"] += 1
         del self.samples[restored.iteration :]
