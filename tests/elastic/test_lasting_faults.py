@@ -200,3 +200,10 @@ def test_a_host_that_is_short_of_memory_gets_growing_pauses_and_in_the_end_advic
     assert {fault.failure.kind for fault in script.did(actions.RecordFault)} == {FailureKind.HOST_MEMORY}
     assert (len(pauses), pauses[-2] > 8, waits(script)) == (6, True, [])
     assert "End what else fills that node's memory" in str(script.state.error)
+
+
+def test_an_error_that_comes_again_in_new_processes_ends_the_run_and_blames_no_node():
+    script = Script("abc").train().crash().report("running").tell(events.IterationTimed(1))
+    script.crash(FailureKind.ERROR)
+    assert (script.state.error, script.did(actions.StartRanks)[-1].keep_processes) == (None, False)
+    assert ("it broke" in str(script.crash(FailureKind.ERROR).state.error), waits(script)) == (True, [])

@@ -53,6 +53,8 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
     # A kept process must never end a run that a new one could have continued, nor teach it a wrong lesson. A device's
     # failure does neither, and still counts against its node.
     has_excuse = may_be_the_processes and state.has_kept_processes and cause.kind != FailureKind.DEVICE
+    came_while_training = state.was_excused_while_training  # and comes again now, so it is no trouble with starting
+    state.was_excused_while_training = has_excuse and state.has_trained
     if (
         (has_excuse and not state.has_trained)
         or (cause.kind == FailureKind.MEMORY and take_leaner_settings(step))
@@ -72,6 +74,7 @@ def count_fault(step: Transition, cause: Failure, failures: Sequence[Failure]) -
         cause.kind in MAY_BE_THE_NODES_AT_FIRST
         and _may_be_fault_of_one_node(state, cause, nodes)
         and not cause.is_the_users
+        and not came_while_training
     ):
         suspects = blame(step, nodes, at_once=True)
         why = "a rank could not start on it"

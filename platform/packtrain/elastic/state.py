@@ -142,6 +142,7 @@ class ControllerState:
     device_kind: str | None = None  # that the first ranks had
     used_groups: frozenset[int] = frozenset()  # those that have had ranks
     wants_new_processes: bool = False
+    was_excused_while_training: bool = False  # whether the last fault came so, in kept processes
     has_lost_a_node: bool = False
     paused_at: float | None = None  # when the pause that is being timed began
     pause_seconds: float = 0.0  # that a change of shape takes
