@@ -58,7 +58,7 @@ def test_a_killed_drivers_nodes_save_their_snapshot_and_free_their_devices(clust
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("in_a_bucket", [False, True])
+@pytest.mark.parametrize("in_a_bucket", [pytest.param(False, marks=pytest.mark.soak), True])
 def test_a_run_outlives_its_driver_and_then_its_head(start, endless, assert_undisturbed, request, in_a_bucket):
     recipe = endless(parallel__data=2, **LONG_ITERATIONS)
     if in_a_bucket:
@@ -93,6 +93,7 @@ def test_an_embedded_run_outlives_its_driver_and_then_its_head(start, endless, a
 
 @pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
 @pytest.mark.slow
+@pytest.mark.soak
 def test_nodes_notice_a_head_that_falls_silent_but_not_a_driver_that_is_suspended(
     start, endless, assert_undisturbed, cluster
 ):

@@ -89,6 +89,11 @@ def test_a_lasting_straggler_is_set_aside_if_the_run_is_faster_without_it(nodes,
     assert ("".join(script.state.placed_nodes), script.did(actions.RecordFault)) == (left, [])
 
 
+def test_a_straggler_gives_way_to_a_spare_node_that_nothing_is_known_of_yet():
+    script = Script("a", (1, 1)).train().change("b", agent=Agent.NONE, preparing=False, facts={}, kind=None)
+    assert waits(script.tell(events.StragglersSeen({"a": 2.0})).wait(0).wait(31)) == [("a", 60)]
+
+
 def test_a_slow_node_is_taken_back_when_the_run_would_otherwise_wait():
     script = Script().train().tell(events.StragglersSeen({"b": 9})).wait(0).wait(31)
     script.report("finished").report("idle").report("idle").list(7).report("running")

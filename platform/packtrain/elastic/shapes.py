@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Protocol
 
 from packtrain.elastic.placement import Node, choose_nodes
@@ -39,14 +40,15 @@ class RunShape:
 
 
 def describe_devices(device: str, offer: Sequence[str], group_size: int, nodes: Mapping[str, Node]) -> Devices | None:
-    """Describe the devices of these rank groups, or return None if none of their nodes has been looked at yet.
+    """Describe the devices of these rank groups, or return None if no node has been looked at yet.
 
-    A node that is still getting ready is assumed to be like one that is known.
+    A node that is not ready yet is assumed to be like one that is known.
     """
     groups = Counter(offer)
-    if not (known := [nodes[name] for name in groups if nodes[name].facts]):
+    candidates = chain(map(nodes.__getitem__, groups), nodes.values())
+    if not (groups and (known := next((node for node in candidates if node.facts and not node.refusal), None))):
         return None
-    described = ((nodes[name] if nodes[name].facts else known[0], count) for name, count in groups.items())
+    described = ((nodes[name] if nodes[name].facts else known, count) for name, count in groups.items())
     usable = [UsableNode(node.facts, count * group_size, node.memory) for node, count in described]
     return Devices.of_nodes(device, usable)
 
