@@ -38,6 +38,7 @@ def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(
     driver.until(lambda: time.sleep(0.5) or store.iterations()[-1:] >= [60], "a third checkpoint")
     second = start(recipe, cluster)
     assert (second.wait(), "another driver is writing" in second.log.read_text()) == (2, True)
+    cluster.end_rescuers()  # as if the nodes were lost too
     driver.process.kill()
     eventually(lambda: not cluster.leftovers(), "end to the ranks")
     *_, older, newest = store.iterations()

@@ -111,16 +111,17 @@ with packtrain.Trainer(sys.argv[1]) as trainer:
 @pytest.mark.slow
 def test_a_killed_loop_goes_on_and_its_run_replays_branches_and_rolls_back(cluster, connected, recipe, tmp_path):
     settings = {"parallel.data": 2, "train.exact": True, "objective.beta": 0.1, "checkpoint": {"every": 0, "keep": 9}}
-    recipe = recipe.override(settings)
+    recipe = recipe.override(settings | {"checkpoint.snapshot_budget": 1})
     (path := tmp_path / "recipe.yaml").write_text(recipe.to_yaml())
     assert subprocess.run([sys.executable, "-c", LOOP, path], check=False).returncode == -9
     run = Run(recipe.run.dir)
     assert (run.status()["state"], run.status()["iteration"], run.checkpoints()) == ("interrupted", 4, [])
     before = [each["loss"] for each in run.metrics()]
-    with pytest.raises(InputError, match=r"steps 1 to 3 with another recipe \(optim.lr"):
+    with pytest.raises(InputError, match=r"optim\.lr"):
         Trainer(recipe.override({"optim.lr": 0.1}))
     with Trainer(recipe.override({"checkpoint.every": 2, "parallel.data": 1})) as trainer:
         assert trainer.iteration == 3  # the fourth was trained, but never returned
+        assert [0 < each["iteration"] <= 3 for each in events(run, "rescued")] == [True]
         for seed in range(3, 6):
             trainer.step(rollouts(seed, 5))
     losses = [each["loss"] for each in run.metrics()]

@@ -106,16 +106,13 @@ def test_the_command_in_a_recipes_header_succeeds_beside_another_run(team, endle
         if each["class_name"] == "RankGroup"
     }
     assert sorted(groups) == [
-        "RankGroup(run=endless, group=1, at first replica=0, stage=0, ranks=0)",
-        "RankGroup(run=endless, group=2, at first replica=1, stage=0, ranks=1)",
-        "RankGroup(run=quickstart, group=1, at first replica=0, stage=0, ranks=0-1)",
-        "RankGroup(run=quickstart, group=2, at first replica=1, stage=0, ranks=2-3)",
+        "RankGroup(run=endless, replica=0, stage=0, ranks=0)",
+        "RankGroup(run=endless, replica=1, stage=0, ranks=1)",
+        "RankGroup(run=quickstart, replica=0, stage=0, ranks=0-1)",
+        "RankGroup(run=quickstart, replica=1, stage=0, ranks=2-3)",
     ]
     (layout,) = (event for event in Run(folder).events() if event["event"] == "layout")
-    assert (
-        groups["RankGroup(run=quickstart, group=2, at first replica=1, stage=0, ranks=2-3)"]["pid"]
-        == layout["ranks"][3]["group_pid"]
-    )
+    assert groups["RankGroup(run=quickstart, replica=1, stage=0, ranks=2-3)"]["pid"] == layout["ranks"][3]["group_pid"]
     times = [[record["time"] for record in Run(each).metrics()] for each in (folder, endless[2])]
     assert times[1][0] < times[0][-1] and times[0][0] < times[1][-1]  # they did train at once
     assert ({record["world_size"] for record in Run(folder).metrics()}, len(times[0])) == ({4}, 12)
