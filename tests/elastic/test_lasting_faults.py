@@ -212,3 +212,9 @@ def test_an_error_that_comes_again_in_new_processes_ends_the_run_and_blames_no_n
     script.crash(FailureKind.ERROR)
     assert (script.state.error, script.did(actions.StartRanks)[-1].keep_processes) == (None, False)
     assert ("it broke" in str(script.crash(FailureKind.ERROR).state.error), waits(script)) == (True, [])
+
+
+def test_a_rank_group_that_never_reports_to_a_new_aggregator_is_a_fault():
+    script = Script().train().tell(events.GroupsSeen([], {})).wait(1).wait(25)
+    assert script.state.lifecycle == Lifecycle.TRAINING
+    assert script.wait(6).state.failures[0].cause.startswith("rank group 1 has not answered")

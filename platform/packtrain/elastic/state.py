@@ -90,6 +90,7 @@ class ControllerState:
     nodes: Mapping[str, Node] = field(default_factory=dict)  # the living
     statuses: Mapping[int, GroupStatus] = field(default_factory=dict)  # by number, of the groups that have reported
     groups_are_fresh: bool = False
+    none_missing_at: float = 0.0  # when the aggregator last knew of every placed group
     lost_groups: Mapping[int, Failure] = field(default_factory=dict)  # by number
     iteration: int = 0  # the last in the run's records
     furthest: int = 0  # the last ever trained

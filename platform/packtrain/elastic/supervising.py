@@ -25,6 +25,8 @@ from packtrain.node.messages import Failure, FailureKind, Finish
 # A first start also compiles, reads a checkpoint and may score a corpus, so it says little about a change's pause.
 _LONGEST_FIRST_PAUSE = 30.0
 
+_MISSING_SECONDS = 30.0  # for a rank group to report to an aggregator that has been started again
+
 
 def watch_ranks(step: Transition) -> None:
     state = step.state
@@ -76,8 +78,14 @@ def _unreported_failure(state: ControllerState, groups: Sequence[GroupStatus]) -
         return loss
     if node := _node_without_an_agent(state):
         return Failure(FailureKind.CRASH, None, "a node's agent died", node=node)
+    missing = [number for number in state.placement if number not in state.statuses]
+    if not missing or not state.groups_are_fresh:
+        state.none_missing_at = state.now
     if not state.groups_are_fresh:
         return None
+    if missing and (silent := state.now - max(state.none_missing_at, state.since)) > _MISSING_SECONDS:
+        cause = f"rank group {missing[0]} has not answered for {silent:.0f} s"
+        return Failure(FailureKind.GROUP, None, cause, node=state.group_nodes[missing[0]])
     for group in () if state.settings.hang_timeout else groups:
         # A machine that is switched off resets no connection, and the watchdog would wait for five iterations.
         if group.silent_s > SHORTEST_TIMEOUT and state.nodes[group.node].agent == Agent.SILENT:
