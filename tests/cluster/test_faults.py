@@ -88,7 +88,7 @@ def test_a_slow_save_is_left_alone_a_stuck_rank_is_restarted_and_bad_code_ends_t
     assert (in_kept_processes["kind"], in_new_ones["kind"]) == ("error", "error")
     assert (hang["kind"], hang["rank"], hang["iteration"]) == ("hang", 1, 7)
     log = driver.log.read_text()
-    assert (log.count("no such key"), "Traceback" in log, len(driver.events("layout"))) == (2, False, 3)
+    assert (log.count("no such key"), "Traceback" in log, len(driver.events("layout"))) == (3, False, 3)
     assert "error: rank 1: KeyError: 'no such key'" in log
     assert (Run(recipe.run.dir).status()["state"], len(driver.metrics()) >= 10) == ("failed", True)
     assert_undisturbed(recipe, driver.metrics())

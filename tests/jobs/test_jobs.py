@@ -27,6 +27,7 @@ from tests.support.team_cluster import TeamCluster
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 OURS = r"iteration \d+/|(run|model|data|validation|dashboard|report|progress|layout|checkpoint|finished)\b|  \d|global"
+OURS += "|still starting: "  # on a busy machine
 RAYS = r".*(Runtime env is setting up|Running entrypoint for job)"
 
 
