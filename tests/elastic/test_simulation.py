@@ -66,7 +66,7 @@ def slow(*values):
         (gathering._start_ranks, "not state.wants_new_processes", "False", "healthy ranks lost"),
         (gathering._start_ranks, "not state.wants_new_processes", "True", "kept process ended|never was"),
         (supervising._has_newer_state, "0 < each.replicated <= state.iteration", "True", "gave up the state"),
-        slow(supervising._unreported_failure, "not state.groups_are_fresh", "True", "stands still"),
+        slow(supervising._unreported_failure, "if not state.groups_are_fresh", "if True", "stands still"),
         slow(supervising._ask_for_a_checkpoint_if_due, "if can_write and", "if False and", "at risk"),
         slow(
             judging.count_fault, "may_be_the_processes and state.has_kept", "False and state.has_kept", "kept|never was"
