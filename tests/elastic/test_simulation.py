@@ -88,7 +88,7 @@ def slow(*values):
 def test_it_catches_a_planted_bug(plant, function, right, wrong, complaint):
     plant(function, right, wrong)
     with pytest.raises(AssertionError, match=complaint):
-        simulate(5000)
+        simulate(40_000)  # it ends at the first complaint
 
 
 @pytest.mark.parametrize(
