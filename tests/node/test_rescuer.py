@@ -35,8 +35,7 @@ HELD = "{'b': b'bbbb'} {(2, 0): [2, 3]}"
 
 
 @pytest.fixture
-def node(tmp_path, monkeypatch, pytestconfig):
-    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)  # for the rescuer to find `tests`
+def node(tmp_path):
     command = [sys.executable, "-c", AGENT, tmp_path / "rescued"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
         contact = RescuerContact(*eval(agent.stdout.readline()))

@@ -62,7 +62,8 @@ class Rescuer:
             self._starter = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=descriptors, cwd="/", start_new_session=True
             )
-        self._send(os.getpid(), self._password, sys.path, pickle.dumps(rescue))
+        paths = list(map(os.path.abspath, sys.path))  # the rescuer has another working folder
+        self._send(os.getpid(), self._password, paths, pickle.dumps(rescue))
 
     def contact(self) -> RescuerContact:
         """Wait until the rescuer is up, and return its contact. Call this once."""
