@@ -32,7 +32,7 @@ def chooser_for(prepared: PreparedRun, recorder: Recorder, first: int, replicas:
     """Return the chooser for ranks from iteration `first` on, with a range that a resize may have changed."""
     recipe = prepared.recipe.with_layout_of(first)
     parallel = recipe.parallel
-    replica = parallel.tensor * parallel.context * parallel.pipeline
+    replica = parallel.replica_size
     size = {"devices": (replicas[0] * replica, replicas[1] * replica)} if parallel.devices else {"data": replicas}
     scorer = prepared.scorer
     return LayoutChooser(

@@ -7,6 +7,7 @@ from collections.abc import Set
 from packtrain.elastic import actions
 from packtrain.elastic.copies import WITH_A_SPARE_BUFFER, all_fit, snapshots_fit
 from packtrain.elastic.ending import end_run, save_snapshot_if_newer
+from packtrain.elastic.groups import unanswering_group
 from packtrain.elastic.holding import (
     START_SECONDS,
     end_groups,
@@ -55,8 +56,7 @@ def gather_groups(step: Transition) -> None:
             failure = Failure(FailureKind.NODE, None, failure.cause)
         _give_up_on(step, state.lost_groups.keys(), failure)
     elif overdue:
-        cause = f"rank group {overdue[0]} has not answered for {START_SECONDS:.0f} s"
-        _give_up_on(step, set(overdue), Failure(FailureKind.GROUP, None, cause, node=state.group_nodes[overdue[0]]))
+        _give_up_on(step, set(overdue), unanswering_group(overdue[0], state.group_nodes[overdue[0]], START_SECONDS))
     elif _can_start(state):
         step.enter(Lifecycle.FINDING_STATE, actions.ListSnapshots())
     elif state.now - state.since > REMINDER_SECONDS:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from packtrain.node.messages import Heartbeat
+from packtrain.node.messages import Failure, FailureKind, Heartbeat
 
 NO_ROOM = "a rank group did not start, since its node had no room for it"
 
@@ -39,3 +39,8 @@ class GroupStatus:
     def condition(self) -> tuple[int, GroupState, bool]:
         """The part of the status whose change the driver must hear of at once."""
         return self.generation, self.state, self.is_warm
+
+
+def unanswering_group(number: int, node: str, seconds: float) -> Failure:
+    """Return the failure of a rank group that has been silent for this long."""
+    return Failure(FailureKind.GROUP, None, f"rank group {number} has not answered for {seconds:.0f} s", node=node)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from packtrain.elastic import actions
 from packtrain.elastic.faults import Retries
-from packtrain.elastic.groups import GroupStatus
+from packtrain.elastic.groups import GroupStatus, unanswering_group
 from packtrain.elastic.learning import learn_from_timings
 from packtrain.elastic.nodes import (
     choose_the_partners,
@@ -84,8 +84,7 @@ def _unreported_failure(state: ControllerState, groups: Sequence[GroupStatus]) -
     if not state.groups_are_fresh:
         return None
     if missing and (silent := state.now - max(state.none_missing_at, state.since)) > _MISSING_SECONDS:
-        cause = f"rank group {missing[0]} has not answered for {silent:.0f} s"
-        return Failure(FailureKind.GROUP, None, cause, node=state.group_nodes[missing[0]])
+        return unanswering_group(missing[0], state.group_nodes[missing[0]], silent)
     for group in () if state.settings.hang_timeout else groups:
         # A machine that is switched off resets no connection, and the watchdog would wait for five iterations.
         if group.silent_s > SHORTEST_TIMEOUT and state.nodes[group.node].agent == Agent.SILENT:

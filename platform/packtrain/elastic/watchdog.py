@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from packtrain.elastic.groups import GroupStatus
+from packtrain.elastic.groups import GroupStatus, unanswering_group
 from packtrain.node.messages import Failure, FailureKind
 
 SHORTEST_TIMEOUT = 10.0  # seconds
@@ -37,8 +37,7 @@ class Watchdog:
         timeout = max(self.timeout(stated), _FEW_HEARTBEATS)
         for group in groups:
             if group.silent_s > max(timeout, SHORTEST_TIMEOUT):
-                cause = f"rank group {group.number} has not answered for {group.silent_s:.0f} s"
-                return Failure(FailureKind.GROUP, None, cause, node=group.node)
+                return unanswering_group(group.number, group.node, group.silent_s)
         ranks = {rank: status for group in groups for rank, status in group.ranks.items()}
         beats = {rank: status.heartbeat for rank, status in ranks.items() if status.heartbeat}
         busy = len(beats) < len(ranks) or any(beat.activity != "training" for beat in beats.values())

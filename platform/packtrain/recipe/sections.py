@@ -370,8 +370,7 @@ class Parallel(Section):
     def replicas(self) -> tuple[int, int]:
         """The fewest and the most replicas that the run may have. Both are multiples of `expert`."""
         if self.devices is not None:  # at the stated sizes; a chosen layout may have larger replicas, and so fewer
-            replica = self.tensor * self.context * self.pipeline
-            return self.device_range[0] // replica, self.device_range[1] // replica
+            return self.device_range[0] // self.replica_size, self.device_range[1] // self.replica_size
         fewest, most = _as_a_range(self.data)
         return self.in_whole_steps(fewest), most - most % self.expert
 
@@ -385,12 +384,17 @@ class Parallel(Section):
         return [raw] if isinstance(raw, str) else raw
 
     @property
+    def replica_size(self) -> int:
+        """The devices of one replica, at the sizes that the recipe states."""
+        return self.tensor * self.context * self.pipeline
+
+    @property
     def device_range(self) -> tuple[int, int]:
         """The fewest and the most devices that the run may have, whether the recipe counts devices or replicas.
 
         With `devices`, both are multiples of the product of the sizes that the recipe states.
         """
-        replica = self.tensor * self.context * self.pipeline
+        replica = self.replica_size
         if self.devices is None:
             return replica * self.replicas[0], replica * self.replicas[1]
         fewest, most = _as_a_range(self.devices)
