@@ -61,7 +61,7 @@ def test_a_pipeline_recovers_a_rank_then_waits_for_a_whole_replica(cluster, star
     driver.advance(3)
     cluster.kill(before[3]["node"])
     assert driver.event("waiting", since)["minimum"] == 1
-    assert "waiting for nodes: the cluster has room for 0 replicas" in driver.log.read_text()
+    driver.printed("waiting for nodes: the cluster has room for 0 replicas")
     driver.event("checkpoint", since)  # from the second copy, in case the wait is long
     assert autoscaler_demand(cluster) - 4 in (0, stale)
     cluster.add(2)

@@ -65,7 +65,7 @@ def test_only_the_stated_accelerators_are_used_and_an_exact_run_keeps_to_one_kin
         recipe = endless(parallel={"devices": [1, 4], "accelerators": ["H100"]})
         driver = start(recipe, cluster)
         driver.event("waiting")
-        assert "parallel.accelerators allows H100, and the nodes have A100" in driver.log.read_text()
+        driver.printed("parallel.accelerators allows H100, and the nodes have A100")
         new = cluster.add(1, labels={"ray.io/accelerator-type": "H100"})
         driver.advance(2)
         assert [rank["node"] for rank in driver.ranks()] == new

@@ -47,11 +47,9 @@ def test_a_run_in_s3_outlives_its_driver_and_a_damaged_checkpoint(
     shard = store.folder(newest) / store.open(newest).state.shards[1].location
     shard.write(shard.read()[:-4] + b"oops")
     driver = start(recipe.override({"parallel": {"tensor": 2, "zero": 3}, "checkpoint.every": 0}), cluster)
-    driver.until(
-        lambda: f"continuing from the checkpoint of iteration {older}" in driver.log.read_text(), "the older one"
-    )
-    assert f"warning: the checkpoint of iteration {newest} is damaged" in driver.log.read_text()
-    driver.until(lambda: "lm loss" in driver.log.read_text(), "an iteration")
+    driver.printed(f"continuing from the checkpoint of iteration {older}")
+    driver.printed(f"warning: the checkpoint of iteration {newest} is damaged")
+    driver.printed("lm loss")
     run = Run(recipe.run.dir)
     run.stop()
     assert (run.wait(60)["state"], driver.wait()) == ("stopped", 0)

@@ -204,6 +204,10 @@ class Driver:
 
         return self.until(find, f"{kind} event {fields}")
 
+    def printed(self, text):
+        """Wait for this text in the log. A thread of its own prints it, so it may come after its event."""
+        self.until(lambda: text in self.log.read_text(), f"the line {text!r}")
+
     def advance(self, count=2, dp=None):
         """Wait for this many iterations to finish from now on, on `dp` replicas if that is given."""
         now = time.time()
