@@ -75,6 +75,7 @@ class TokenBatch:
     trained: Tensor  # [trained], the indices of the tokens that have a target
     targets: Tensor  # [trained]
     sources: Tensor  # [trained], the number of each one's source among those that have a name, else -1
+    sequence_bounds: Tensor  # [sequences + 1], where each document that has a trained token begins among `trained`
     fields: Mapping[str, Tensor] = field(default_factory=dict)  # by name, [trained] or [trained, any]
     pairs: PreferencePairs | None = None
     share: BatchShare | None = None

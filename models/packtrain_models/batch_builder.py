@@ -62,6 +62,7 @@ def build_batch(
         trained=is_trained.nonzero()[:, 0],
         targets=labels[kept[is_trained]],
         sources=sources[kept[is_trained]],
+        sequence_bounds=torch.searchsorted(kept[is_trained], bounds).unique(),
         fields=fields,
     )
     if not pairs:

@@ -55,6 +55,7 @@ def share_of(
         trained=trained_in_share,
         targets=documents.targets[trained_indices],
         sources=documents.sources[trained_indices],
+        sequence_bounds=documents.sequence_bounds,
         fields={name: values[trained_indices] for name, values in documents.fields.items()},
         share=BatchShare(tuple(tiles), share(documents.document_lengths()).int(), whole),
     )

@@ -73,6 +73,20 @@ class Outputs:
         values = self.batch.fields[name]
         return values[self.batch.pairs.bounds[:-1:2]] if self.batch.pairs else values
 
+    @property
+    def sequence_of_trained(self) -> Tensor:
+        """The number of each trained token's sequence. Only the sequences that have a trained token are counted."""
+        counts = self.batch.sequence_bounds.diff()
+        return torch.repeat_interleave(counts, output_size=len(self.batch.trained))
+
+    def sum_by_sequence(self, values: Tensor) -> Tensor:
+        """Take a value for each of `batch.trained`, and return each sequence's sum in fp32.
+
+        A sequence is a document, or one side of a preference pair. One without a trained token has no entry, so the
+        result does not depend on padding.
+        """
+        return _sums_between(values, self.batch.sequence_bounds)
+
     def token_losses(self) -> Tensor:
         """Return the cross-entropy of each of `batch.trained`, in fp32. The backward pass computes the logits again."""
         losses = self._token_values([TargetLoss(tile, self._head) for tile, _ in self._tiles])[:, 0]
@@ -102,9 +116,7 @@ class Outputs:
         pairs = self.batch.pairs
         if pairs is None:
             raise TypeError('answers() needs preference pairs; give the objective\'s class `data = "pairs"`')
-        # In fp64, since a margin is a small difference between long sums.
-        running = F.pad(self.token_losses().double().cumsum(0), (1, 0))
-        scores = -running[pairs.bounds].diff().float().view(-1, 2)
+        scores = -_sums_between(self.token_losses(), pairs.bounds).view(-1, 2)
         counts = pairs.bounds.diff().float().view(-1, 2)
         chosen, rejected = (Answers(scores[:, n], counts[:, n], pairs.reference[:, n]) for n in range(2))
         return chosen, rejected
@@ -180,6 +192,11 @@ class Outputs:
         """Put every rank's rows in the whole batch's order. The index past the last takes the rows that it lacks."""
         placed = local.new_zeros(count + 1, *local.shape[1:]).index_copy(0, indices, local)
         return self._context_group.summed_for_all(placed[:count])
+
+
+def _sums_between(values: Tensor, bounds: Tensor) -> Tensor:
+    """Sum the values between each two bounds. It works in fp64, since a margin is a small difference of long sums."""
+    return F.pad(values.double().cumsum(0), (1, 0))[bounds].diff().float()
 
 
 ScoreOutputs = Callable[[Outputs], Tensor]
