@@ -160,6 +160,10 @@ class Architecture(Protocol):
         """A document longer than this is computed differently throughout, as with LongRoPE. 0 means no such limit."""
 
     @property
+    def mixes_tokens_in(self) -> str | None:
+        """This names whatever mixes tokens besides Packtrain's attention, such as a recurrent layer."""
+
+    @property
     def projections(self) -> Mapping[str, bool]:
         """Maps each linear layer that LoRA can adapt to whether its weight is stored as [inputs, outputs].
 

@@ -1,12 +1,14 @@
 """A micro-batch as the model sees it: one flat run of tokens, cut into documents.
 
-`batch_builder.py` makes one, and `batch_shares.py` cuts it for context parallelism and into tiles. A batch never
-changes. What a forward pass accumulates is in `layers/passes.py`.
+`batch_builder.py` makes one, `batch_forest.py` merges the prefixes that its documents share, and `batch_shares.py` cuts
+it for context parallelism and into tiles. A batch never changes. What a forward pass accumulates is in
+`layers/passes.py`.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -18,19 +20,25 @@ from packtrain_models.context.routes import Routes
 from packtrain_models.devices.backend import to_device
 from packtrain_models.devices.segments import Segments
 
-# These take the place of a token's sample.
-PADDING = -1
-REPEATED = -2  # the token is computed, but another copy of it is the one that counts
+PADDING = -1  # takes the place of a token's sample
 
 
 class PreferencePairs(NamedTuple):
-    """How a batch's documents form pairs. Only attention sees a shared prompt twice; all else has it once."""
+    """How a batch's documents form pairs."""
 
     bounds: Tensor  # [2 x pairs + 1], where each answer's tokens begin among `trained`
     sources: Tensor  # [pairs], numbered as for the tokens
     reference: Tensor  # [pairs, 2], the answers' scores under the initial model, or NaN
-    to_documents: Tensor  # for each token of the whole documents, its index in the batch's `tokens`
-    from_documents: Tensor  # for each of the batch's `tokens`, its index in the whole documents
+
+
+class SharedPrefixes(NamedTuple):
+    """What a batch has in addition if it is a forest. `packtrain_models/forest.py` explains the terms."""
+
+    lengths: tuple[int, ...]  # for each document that shares a prefix, the tokens that it does not compute itself
+    depths: tuple[int, ...]  # for each branch, the tokens of its document that come before it
+    paths: Tensor  # for each branch in turn, the indices of its whole document's tokens. Empty in a rank's share.
+    path_bounds: Tensor  # [branches + 1], where each branch's path begins, in int32
+    uses: Tensor  # [2, the documents' tokens]: the index of the token that stands for each, and its sample
 
 
 class Tile(NamedTuple):
@@ -41,6 +49,7 @@ class Tile(NamedTuple):
     tokens: slice
     trained: slice
     keys: slice  # among the rank's tokens without the tiles' padding
+    uses: slice  # among `SharedPrefixes.uses`
 
 
 class WholeBatch(NamedTuple):
@@ -63,7 +72,9 @@ class BatchShare(NamedTuple):
 class TokenBatch:
     """A micro-batch as one flat run of tokens, with its documents' boundaries and its targets.
 
-    In a rank's share of a micro-batch, and in a tile, `bounds` and `lengths` still describe the whole documents.
+    In a forest, `bounds` and `lengths` describe the branches. `trained` then still has an entry for each trained token
+    of each document, in the documents' order, so it may name a token several times. In a rank's share of a micro-batch,
+    and in a tile, `bounds` and `lengths` still describe the whole micro-batch.
     """
 
     tokens: Tensor  # [tokens]
@@ -78,33 +89,27 @@ class TokenBatch:
     sequence_bounds: Tensor  # [sequences + 1], where each document that has a trained token begins among `trained`
     fields: Mapping[str, Tensor] = field(default_factory=dict)  # by name, [trained] or [trained, any]
     pairs: PreferencePairs | None = None
+    prefixes: SharedPrefixes | None = None
     share: BatchShare | None = None
 
     @property
     def segments(self) -> Segments:
         """The documents as attention takes them, where each one's queries see its own keys."""
+        if prefixes := self.prefixes:
+            return Segments(self.lengths, self.whole_lengths, self.bounds, prefixes.path_bounds, prefixes.paths)
         return Segments(self.lengths, self.lengths, self.bounds, self.bounds)
 
+    @functools.cached_property
+    def whole_lengths(self) -> tuple[int, ...]:
+        """The same as `lengths`, but with the prefix that comes before each branch of a forest."""
+        return tuple(map(operator.add, self.lengths, self.prefixes.depths)) if self.prefixes else self.lengths
+
     def document_lengths(self) -> Tensor:
-        """Return the length of each token's document."""
+        """Return the length of each token's document. A shared token has that of the first document that uses it."""
         if self.share:
             return self.share.document_lengths
-        lengths = self.bounds.diff().long()
-        by_token = lengths.repeat_interleave(lengths, output_size=sum(self.lengths))
-        return by_token[self.pairs.from_documents] if self.pairs else by_token
-
-    def with_whole_documents(self) -> TokenBatch:
-        """Return the batch with each pair's shared prompt repeated, so that every document is complete."""
-        if (pairs := self.pairs) is None:
-            return self
-        return replace(
-            self,
-            tokens=self.tokens[pairs.to_documents],
-            positions=self.positions[pairs.to_documents],
-            trained=pairs.from_documents[self.trained],
-            samples=torch.full_like(pairs.to_documents, REPEATED).index_copy_(0, pairs.from_documents, self.samples),
-            pairs=None,
-        )
+        whole = self.segments.key_bounds.diff().long()
+        return whole.repeat_interleave(self.bounds.diff().long(), output_size=sum(self.lengths))
 
     @property
     def tiles(self) -> Sequence[TokenBatch]:
@@ -129,10 +134,17 @@ class TokenBatch:
                 targets=self.targets[tile.trained],
                 sources=self.sources[tile.trained],
                 fields={name: values[tile.trained] for name, values in self.fields.items()},
+                prefixes=self._prefixes_of(tile),
                 share=BatchShare((tile,), self.share.document_lengths[tile.tokens]),
             )
             for tile in self.share.tiles
         ]
+
+    def _prefixes_of(self, tile: Tile) -> SharedPrefixes | None:
+        if self.prefixes is None:
+            return None
+        tokens, samples = self.prefixes.uses[:, tile.uses]
+        return self.prefixes._replace(uses=torch.stack((tokens - tile.tokens.start, samples)))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> TokenBatch:
         """Return a batch in which `change` has been applied to every tensor."""
@@ -141,6 +153,8 @@ class TokenBatch:
         }
         changed["fields"] = {name: change(values) for name, values in self.fields.items()}
         changed["pairs"] = self.pairs and PreferencePairs(*map(change, self.pairs))
+        if self.prefixes:
+            changed["prefixes"] = SharedPrefixes(*self.prefixes[:2], *map(change, self.prefixes[2:]))
         if self.share:
             tiles, document_lengths, whole = self.share
             if whole:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from packtrain_models.batch import PADDING, BatchShare, Tile, TokenBatch, WholeBatch
 from packtrain_models.context.cutting import Cutting
+from packtrain_models.context.forest_routes import ForestRoutes
 from packtrain_models.context.routes import Routes
 
 
@@ -18,48 +22,51 @@ def share_of(
 
     With `keeps_full_batch`, the share refers to `batch`, for an objective that reads all of it.
     """
-    documents = batch.with_whole_documents()
-    routes = Routes(cutting, rank, keys_at_once)
-    count = len(documents.tokens)  # as an index, this stands for a token of padding
-    number_among_trained = torch.full((count + 1,), -1)
-    number_among_trained[documents.trained] = torch.arange(len(documents.trained))
-    padded_tiles = []
-    tiles = []
-    tokens = trained = keys = slice(0, 0)
-    for number, in_tile in enumerate(map(torch.from_numpy, routes.tokens)):
-        padded_tiles.append(F.pad(in_tile, (0, -len(in_tile) % multiple if len(in_tile) else multiple), value=count))
-        tokens = _following(tokens, len(padded_tiles[-1]))
-        trained = _following(trained, int((number_among_trained[in_tile] >= 0).sum()))
-        keys = _following(keys, len(in_tile))
-        tiles.append(Tile(routes, number, tokens, trained, keys))
+    prefixes = batch.prefixes
+    if prefixes:
+        routes: Routes = ForestRoutes(cutting, rank, keys_at_once, prefixes.paths.numpy())
+    else:
+        routes = Routes(cutting, rank, keys_at_once)
+    count = len(batch.tokens)  # as an index, this stands for a token of padding
+    padded_tiles = [
+        F.pad(in_tile, (0, -len(in_tile) % multiple if len(in_tile) else multiple), value=count)
+        for in_tile in map(torch.from_numpy, routes.tokens)
+    ]
     indices = torch.cat(padded_tiles)
+    places = torch.full((count + 1,), -1)  # of each of the batch's tokens in the share
+    places[indices] = torch.arange(len(indices))
 
     def share(values: Tensor, padding: int = 0) -> Tensor:
         return F.pad(values, (0, 1), value=padding)[indices]
 
-    trained_in_share = (number_among_trained[indices] >= 0).nonzero()[:, 0]
-    trained_indices = number_among_trained[indices[trained_in_share]]
-    whole = None
-    if keeps_full_batch:
-        size = len(batch.tokens)
-        in_batch = torch.full((count,), size)
-        in_batch[batch.pairs.from_documents if batch.pairs else slice(None)] = torch.arange(size)
-        whole = WholeBatch(batch, share(in_batch, size), trained_indices)
-    return TokenBatch(
-        tokens=share(documents.tokens),
-        positions=share(documents.positions),
-        samples=share(documents.samples, PADDING),
-        sample_count=documents.sample_count,
-        bounds=documents.bounds,
-        lengths=documents.lengths,
-        trained=trained_in_share,
-        targets=documents.targets[trained_indices],
-        sources=documents.sources[trained_indices],
-        sequence_bounds=documents.sequence_bounds,
-        fields={name: values[trained_indices] for name, values in documents.fields.items()},
-        share=BatchShare(tuple(tiles), share(documents.document_lengths()).int(), whole),
+    trained, trained_indices = _held(places[batch.trained])
+    used = indices[:0]
+    if prefixes:
+        used, use_indices = _held(places[prefixes.uses[0]])
+        prefixes = prefixes._replace(paths=indices[:0], uses=torch.stack((used, prefixes.uses[1, use_indices])))
+    tile_bounds = torch.tensor([0, *map(len, padded_tiles)]).cumsum(0)
+    key_bounds = torch.tensor([0, *map(len, routes.tokens)]).cumsum(0)
+    bounds = tile_bounds, torch.searchsorted(trained, tile_bounds), key_bounds, torch.searchsorted(used, tile_bounds)
+    by_tile = zip(*(itertools.starmap(slice, itertools.pairwise(each.tolist())) for each in bounds), strict=True)
+    tiles = tuple(Tile(routes, number, *slices) for number, slices in enumerate(by_tile))
+    whole = WholeBatch(batch, indices, trained_indices) if keeps_full_batch else None
+    return replace(
+        batch,
+        tokens=share(batch.tokens),
+        positions=share(batch.positions),
+        samples=share(batch.samples, PADDING),
+        trained=trained,
+        targets=batch.targets[trained_indices],
+        sources=batch.sources[trained_indices],
+        fields={name: values[trained_indices] for name, values in batch.fields.items()},
+        pairs=None,
+        prefixes=prefixes,
+        share=BatchShare(tiles, share(batch.document_lengths()).int(), whole),
     )
 
 
-def _following(previous: slice, size: int) -> slice:
-    return slice(previous.stop, previous.stop + size)
+def _held(places: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the places that lie in the share, in ascending order, and the index that each had in `places`."""
+    indices = (places >= 0).nonzero()[:, 0]
+    held, order = places[indices].sort(stable=True)
+    return held, indices[order]

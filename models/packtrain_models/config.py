@@ -219,15 +219,37 @@ class ModelConfig:
         """The widths of the sliding windows that the model's attention uses."""
         return {work.window for work in self.attention_passes if work.window}
 
-    def attention_flops(self, lengths: list[int]) -> int:
+    def attention_flops(self, lengths: Sequence[int]) -> int:
         """Return the FLOPs of attention, forward and backward, for documents of these lengths."""
         kinds = self.attention_passes.items()
         return 2 * sum(passes * work.columns * sum(map(work.twice_the_pairs, lengths)) for work, passes in kinds)
 
-    def flops(self, lengths: list[int], trained: int, shared: int = 0) -> int:
+    def flops(self, lengths: list[int], trained: int, shared: Sequence[int] = ()) -> int:
         """Return the model FLOPs, forward and backward, for documents of these lengths with `trained` trained tokens.
 
-        `shared` tokens repeat another document's beginning, and go through attention alone.
+        `shared` has the lengths of the prefixes that some of the documents take from others, and do not compute.
         """
         output = 2 * (2 + self.output_trains) * self.vocab_size * self.hidden_size * trained
-        return self.token_flops * (sum(lengths) - shared) + self.attention_flops(lengths) + output
+        attention = self.attention_flops(lengths) - (self.attention_flops(shared) if shared else 0)
+        return self.token_flops * (sum(lengths) - sum(shared)) + attention + output
+
+    @property
+    def notes(self) -> list[str]:
+        """These lines for the run's log say where the model takes a slower path than usual, and why."""
+        mixer = self.architecture.mixes_tokens_in
+        apart = f"sequences that begin alike run apart, since the model also mixes tokens in {mixer}"
+        return [*self.architecture.notes, *([apart] if mixer else [])]
+
+    @property
+    def prefix_limit(self) -> int | None:
+        """This is None if the model cannot share prefixes, and otherwise its `Architecture.short_length`.
+
+        A document that is longer than the limit shares only with others that are.
+        """
+        return None if self.architecture.mixes_tokens_in else self.architecture.short_length
+
+
+def common_prefix_limit(configs: Sequence[ModelConfig]) -> int | None:
+    """Return a `ModelConfig.prefix_limit` under which all of these models can share, or None if there is none."""
+    limits = {config.prefix_limit for config in configs} - {0}
+    return None if len(limits) > 1 else next(iter(limits), 0)

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from packtrain_models.architecture import AttentionShape
 from packtrain_models.batch import TokenBatch
 from packtrain_models.batch_builder import build_batch
+from packtrain_models.batch_forest import share_prefixes
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.agreement import disagreement
 from packtrain_models.devices.backend import backend_of
@@ -26,6 +27,7 @@ from packtrain_models.devices.fast_paths import ANY_FLASH, PLAIN, FastPath, Fast
 from packtrain_models.devices.grouped import TokenCopies, TokenRows
 from packtrain_models.devices.segments import Scores, attend_by_part_kernel
 from packtrain_models.devices.sizes import CUDA
+from packtrain_models.layers.ancestors import part_kernel
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.passes import TilePass
 from packtrain_models.registry import builder_for
@@ -51,6 +53,15 @@ class TrialConditions(NamedTuple):
     def batch(self, lengths: Sequence[int]) -> TokenBatch:
         positions = torch.cat([torch.arange(length) for length in lengths])[None]
         return build_batch(positions, positions, positions).to(self.device)
+
+    def forest(self, lengths: Sequence[int]) -> TokenBatch:
+        """Return a forest with branches of these lengths, all of which leave the first document at its middle."""
+        trunk = torch.zeros(lengths[0] // 2, dtype=torch.int64)
+        documents = [torch.cat((trunk, torch.full((length,), number))) for number, length in enumerate(lengths)]
+        documents[0] = documents[0][: lengths[0]]
+        tokens = torch.cat(documents)[None]
+        positions = torch.cat([torch.arange(len(document)) for document in documents])[None]
+        return share_prefixes(build_batch(tokens, tokens, positions), 0).to(self.device)
 
 
 Workload = Callable[[TrialConditions], Sequence[Tensor]]
@@ -113,14 +124,16 @@ def _attend(shape: AttentionShape, lengths: Sequence[int], conditions: TrialCond
 
 
 def _attend_in_parts(shape: AttentionShape, conditions: TrialConditions) -> list[Tensor]:
-    """Run attention through a `PartKernel`, as is done with sinks, with a cap, and under context parallelism."""
+    """Run attention through a `PartKernel`, as is done in a forest, with sinks or a cap, and on long samples."""
     q, k, v = _attention_inputs(shape, sum(_PACKED), conditions)
     # A cap of 1 bends these scores, as a model's own cap bends its larger ones.
     scores = Scores(shape.head_dim**-0.5, shape.window and _WINDOW, shape.cap and 1.0)
-    kernel = backend_of(q).part_kernel(q, scores, conditions.fast_paths)
+    kernel = part_kernel(q, scores, conditions.fast_paths)
     sinks = conditions.random(shape.heads) if shape.has_sinks else None
     out = attend_by_part_kernel(q, k, v, conditions.batch(_PACKED).segments, scores, kernel, sinks)
     results = [out, *torch.autograd.grad(out, (q, k, v), grad := conditions.random(*out.shape))]
+    out = attend_by_part_kernel(q, k, v, conditions.forest(_PACKED).segments, scores, kernel, sinks)
+    results += [out, *torch.autograd.grad(out, (q, k, v), grad)]
     with torch.no_grad():  # some queries, and the keys of an earlier tile, all of which they see
         some = _PACKED[0]
         far = kernel.forward(q[:some], k, v, None, scores)

@@ -13,11 +13,11 @@ from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location
 from tests.support.containers import save
-from tests.support.conversations import EACH, END, PROMPT, Q, turn
+from tests.support.conversations import Q, turn
+from tests.support.forests import REWRITES
 
 ASKED = "<|im_start|>user\nWhere?<|im_end|>\n<|im_start|>assistant\n"
 ONCE = f"{ASKED}⟦Here.<|im_end|>⟧"
-REWRITES = EACH + "{{ m.role }}: {{ m.content if loop.last else m.content.split('|')[-1] }}" + END + PROMPT
 
 
 @pytest.mark.parametrize(

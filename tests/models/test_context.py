@@ -26,9 +26,9 @@ def test_the_work_and_the_tokens_are_even_for_any_mixture_of_lengths(tiles, wind
 
 def test_the_last_tile_of_the_longest_sample_meets_each_key_once():
     cutting = Cutting([1 << 24], 32, 32)
-    near, far, queries = Routes(cutting, 1, 1 << 17).of(31, None, torch.device("cpu"))
+    near, far = Routes(cutting, 1, 1 << 17).of(31, None, torch.device("cpu"))
     assert max(near.segments.keys) + sum(sum(each.incoming) for each in far) == 1 << 24
-    assert queries == sum(near.segments.queries) == 1 << 14
+    assert {each.queries for each in far} == {sum(near.segments.queries)} == {1 << 14}
 
 
 def test_rotary_angles_are_accurate_at_position_4_million():

@@ -13,6 +13,7 @@ import packtrain
 from packtrain import InputError, RunError
 from tests.support import reference
 from tests.support.bare_trainer import BareTrainer
+from tests.support.forests import forest_of_rollouts
 from tests.support.plain_training import terms_of
 from tests.support.rollouts import (
     PlainLoop,
@@ -43,10 +44,11 @@ def check_against_plain_torch(bare, recipe, counts=(7, 1, 11), seed=0):
             assert not set_peft_model_state_dict(model, dict(trainer.weights(adapter=True))).unexpected_keys
         plain = PlainLoop(model, recipe, initial)
         for number, count in enumerate(counts):
-            rows = rollouts(seed + number, count)
+            rows = (forest_of_rollouts if number == 2 else rollouts)(seed + number, count)
             rows = rows if recipe.objective.kind == "policy" else without_numbers(rows)
             record = trainer.step(rows)
             assert (record["global_batch_size"], record["tokens"]) == (count, sum(len(r["input_ids"]) for r in rows))
+            assert (record["computed_tokens"] < record["tokens"]) == (number == 2)
             assert_agrees(record, plain.step(rows, record["lr"]))
             assert_scores(trainer.score(rows, initial=True), plain_scores(initial, rows, temperature))
             assert_scores(trainer.score(rows), plain_scores(model, rows, temperature))

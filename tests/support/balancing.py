@@ -31,11 +31,6 @@ class Balanced:
         self._seen[number].append((probabilities, F.one_hot(chosen, router.num_experts).sum(1).float()))
         return logits, weights, chosen
 
-    def forget_the_first(self, count):
-        """Leave the first tokens of the last document out of the balancing."""
-        for documents in self._seen:
-            documents[-1] = tuple(each[count:] for each in documents[-1])
-
     def end_sample(self):
         self._samples.append([[torch.cat(each) for each in zip(*layer, strict=True)] for layer in self._seen])
         self._seen = [[] for _ in self.routers]

@@ -105,14 +105,13 @@ def _sample(config: ModelConfig, setting: MemorySetting, shard: ModelShard) -> T
     sizes = {size for parameter in shard.parameters() for size in parameter.shape}
     while sizes & {tokens, tokens // 2, tokens // setting.tensor.ranks, tokens // leaves}:
         tokens += multiple
-    has_pairs = setting.pairs and setting.context == setting.tiles == 1  # a share of a sample has whole documents
-    return _batch_without_values(tokens, has_pairs)
+    return _batch_without_values(tokens)
 
 
 @functools.lru_cache(maxsize=64)
-def _batch_without_values(tokens: int, has_pairs: bool) -> TokenBatch:
+def _batch_without_values(tokens: int) -> TokenBatch:
     ids = torch.zeros(1, tokens, dtype=torch.int64)
-    batch = build_batch(ids, ids, torch.arange(tokens)[None] % (tokens // (1 + has_pairs)), pairs=has_pairs)
+    batch = build_batch(ids, ids, torch.arange(tokens)[None])
     return batch.map(lambda values: values.to("meta"))
 
 

@@ -53,15 +53,18 @@ class Cutting:
     """The assignment of a micro-batch's tokens to tiles, and to the ranks of a context-parallel group.
 
     `windows` has the widths of the model's sliding windows. A query's work stops growing at a window's width, so a
-    document is also cut there.
+    document is also cut there. For a forest, `lengths` and `depths` are its branches', which take the documents' place.
     """
 
-    def __init__(self, lengths: Sequence[int], ranks: int, tiles: int, windows: Collection[int] = ()) -> None:
+    def __init__(
+        self, lengths: Sequence[int], ranks: int, tiles: int, windows: Collection[int] = (), depths: Sequence[int] = ()
+    ) -> None:
         self.ranks = ranks
-        self.longest = max(lengths)
-        self._bounds = np.cumsum([0, *lengths])
+        self.bounds = np.cumsum([0, *lengths])
+        self.depths = np.array(depths or [0] * len(lengths))
+        self.longest = int((self.depths + lengths).max())
         self._windows = sorted(windows)
-        self.spans = [even_split(int(self._bounds[-1]), tiles, number) for number in range(tiles)]
+        self.spans = [even_split(int(self.bounds[-1]), tiles, number) for number in range(tiles)]
         self.stretches = [self._deal(span) for span in self.spans]
 
     @functools.cached_property
@@ -73,12 +76,13 @@ class Cutting:
 
     def _deal(self, span: range) -> TokenRuns:
         """Assign the tokens of one tile to the ranks."""
-        documents = self._bounds[:-1]
+        documents = self.bounds[:-1]
         start = np.maximum(documents, span.start)
-        stop = np.minimum(self._bounds[1:], span.stop)
-        start, stop, documents = (column[start < stop] for column in (start, stop, documents))
+        stop = np.minimum(self.bounds[1:], span.stop)
+        roots = documents - self.depths  # where each would begin if its shared prefix lay just before it
+        start, stop, documents, roots = (column[start < stop] for column in (start, stop, documents, roots))
         size = stop - start
-        work = size.astype(float) * (start + stop - 2 * documents)
+        work = size.astype(float) * (start + stop - 2 * roots)
         limit = _LARGEST_WHOLE / self.ranks
         is_small = ((size <= limit * size.sum()) & (work <= limit * work.sum())) | (self.ranks == 1)
         small = np.flatnonzero(is_small)[np.argsort(-size[is_small], kind="stable")]
@@ -87,7 +91,7 @@ class Cutting:
         ]
         for large in np.flatnonzero(~is_small):
             edges = np.clip(
-                [start[large], *(documents[large] + w for w in self._windows), stop[large]], start[large], stop[large]
+                [start[large], *(roots[large] + w for w in self._windows), stop[large]], start[large], stop[large]
             )
             for first, last in itertools.pairwise(np.unique(edges)):
                 parts.append(self._cut(first, last, documents[large], turn=len(parts)))

@@ -36,6 +36,7 @@ class FarRound(NamedTuple):
 
     rows: slice  # the rank's keys that go to every rank
     incoming: list[int]
+    queries: int  # how many of the rank's first queries in the tile see these keys
 
 
 class Route(NamedTuple):
@@ -43,7 +44,6 @@ class Route(NamedTuple):
 
     near: NearExchange
     far: list[FarRound]
-    far_queries: int  # how many of the rank's first queries in the tile see the far keys
 
 
 class Routes:
@@ -57,14 +57,14 @@ class Routes:
         self.tokens = [joined_ranges(stretches.start, stretches.stop) for stretches in local]  # by tile
         self._all_tokens = np.concatenate(self.tokens)
         self._routes: dict[tuple[int, int | None], Route] = {}
-        self._rounds: dict[tuple[int, int], FarRound] = {}
+        self._rounds: dict[tuple[int, int], tuple[slice, list[int]]] = {}
 
     def of(self, tile: int, window: int | None, device: torch.device) -> Route:
         """Return the route for this tile, in a layer with this sliding window."""
         key = tile, window if window and window < self._cutting.longest else None
         if key not in self._routes:
             near = self._near(*key, lambda values: to_device(torch.from_numpy(values), device))
-            self._routes[key] = Route(near, [], 0) if key[1] else Route(near, *self._far(tile))
+            self._routes[key] = Route(near, [] if key[1] else self._far(tile))
         return self._routes[key]
 
     def _rows(self, places: np.ndarray) -> np.ndarray:
@@ -77,9 +77,8 @@ class Routes:
         reach = stretches.start - (window - 1) if window else cutting.spans[tile].start
         first_keys = np.maximum(stretches.document_start, reach)
         is_local = stretches.rank == self._rank
-        sizes = [(stretches.stop - starts)[is_local] for starts in (stretches.start, first_keys)]
-        bounds = (on_device(np.cumsum([0, *lengths], dtype=np.int32)) for lengths in sizes)
-        segments = Segments(tuple(sizes[0].tolist()), tuple(sizes[1].tolist()), *bounds)
+        queries, keys = ((stretches.stop - starts)[is_local] for starts in (stretches.start, first_keys))
+        segments = Segments.of(queries, keys, on_device)
         if cutting.ranks == 1:
             rows = slice(int(first_keys[0]), int(stretches.stop[-1])) if len(first_keys) else slice(0, 0)
             return NearExchange(segments, rows, [], [], None)
@@ -87,32 +86,41 @@ class Routes:
         first_rows, last_rows = (self._rows(indices[by_rank]) for indices in (first_keys, stretches.stop))
         outgoing = np.bincount(stretches.rank[by_rank], last_rows - first_rows, cutting.ranks).astype(int)
         senders = cutting.owners[joined_ranges(first_keys[is_local], stretches.stop[is_local])]
+        return self._exchange(segments, joined_ranges(first_rows, last_rows), outgoing.tolist(), senders, on_device)
+
+    def _exchange(
+        self,
+        segments: Segments,
+        sent: np.ndarray,
+        outgoing: list[int],
+        senders: np.ndarray,
+        on_device: Callable[[np.ndarray], Tensor],
+    ) -> NearExchange:
+        """Return the exchange in which this rank receives one key from each of `senders`, and wants them in turn."""
         order = np.empty(len(senders), np.int64)
         order[np.argsort(senders, kind="stable")] = np.arange(len(senders))
-        incoming = np.bincount(senders, minlength=cutting.ranks)
-        sent = joined_ranges(first_rows, last_rows)
-        return NearExchange(segments, on_device(sent), outgoing.tolist(), incoming.tolist(), on_device(order))
+        incoming = np.bincount(senders, minlength=self._cutting.ranks)
+        return NearExchange(segments, on_device(sent), outgoing, incoming.tolist(), on_device(order))
 
-    def _far(self, tile: int) -> tuple[list[FarRound], int]:
-        """Return the rounds that bring this tile's far keys, and the number of the rank's queries that see them."""
-        cutting = self._cutting
-        stretches = cutting.stretches[tile]
-        begin = cutting.spans[tile].start
-        if not len(stretches.start) or (document := int(stretches.document_start[0])) == begin:
-            return [], 0
-        # In whole tiles, of which the ranks have equal parts.
-        tiles_per_round = max(self._keys_at_once // len(cutting.spans[0]), 1)
-        edges = [
-            document,
-            *(span.start for span in cutting.spans[:tile:tiles_per_round] if span.start > document),
-            begin,
-        ]
+    def _far(self, tile: int) -> list[FarRound]:
+        """Return the rounds that bring this tile's far keys."""
+        stretches = self._cutting.stretches[tile]
+        if not len(stretches.start):
+            return []
+        document = int(stretches.document_start[0])
+        edges = [document, *(edge for edge in self._round_edges(tile) if edge > document)]
         local = stretches.of(self._rank)
-        queries = (local.stop - local.start)[local.document_start == document].sum()
-        return [self._round(*pair) for pair in itertools.pairwise(edges)], int(queries)
+        queries = int((local.stop - local.start)[local.document_start == document].sum())
+        return [self._round(*pair, queries) for pair in itertools.pairwise(edges)]
 
-    def _round(self, start: int, stop: int) -> FarRound:
+    def _round_edges(self, tile: int) -> list[int]:
+        """Return where the rounds of far keys end. They take whole tiles, of which the ranks have equal parts."""
+        spans = self._cutting.spans
+        tiles_per_round = max(self._keys_at_once // len(spans[0]), 1)
+        return [*(span.start for span in spans[:tile:tiles_per_round]), spans[tile].start]
+
+    def _round(self, start: int, stop: int, queries: int) -> FarRound:
         if (start, stop) not in self._rounds:
             counts = np.bincount(self._cutting.owners[start:stop], minlength=self._cutting.ranks)
-            self._rounds[start, stop] = FarRound(slice(*self._rows(np.array([start, stop])).tolist()), counts.tolist())
-        return self._rounds[start, stop]
+            self._rounds[start, stop] = slice(*self._rows(np.array([start, stop])).tolist()), counts.tolist()
+        return FarRound(*self._rounds[start, stop], queries)

@@ -7,9 +7,10 @@ Queries are [tokens, heads, head_dim], keys and values [keys, a divisor of heads
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,12 @@ class Segments(NamedTuple):
     keys: tuple[int, ...]
     query_bounds: Tensor  # their running sums from 0, in int32 on the device
     key_bounds: Tensor
+    key_rows: Tensor | None = None  # in a forest, each key's row in k and v. Only `layers/ancestors.py` takes this.
+
+    @classmethod
+    def of(cls, queries: np.ndarray, keys: np.ndarray, on_device: Callable[[np.ndarray], Tensor]) -> Segments:
+        bounds = (on_device(np.cumsum([0, *sizes], dtype=np.int32)) for sizes in (queries, keys))
+        return cls(tuple(queries.tolist()), tuple(keys.tolist()), *bounds)
 
 
 class Scores(NamedTuple):
@@ -233,6 +240,6 @@ def attend_by_part_kernel(
 ) -> Tensor:
     """Attend within whole documents, where `Backend.attend` will not do.
 
-    That is so with a cap or sinks, and under a window on documents that are too long for a mask.
+    That is so in a forest, with a cap or sinks, and under a window on documents that are too long for a mask.
     """
     return _ByPartKernel.apply(q, k, v, sinks, kernel, documents, scores)

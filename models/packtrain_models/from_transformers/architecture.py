@@ -87,7 +87,7 @@ class TransformersModel:
     mixes_tokens_in: str | None = None  # names whatever mixes tokens besides Packtrain's attention
     takes_tiles: bool = False
     takes_leaves = False
-    short_length: int = 0  # the model sees each of a pair's documents whole
+    short_length: int = 0  # a rotary embedding that depends on a document's length is in `mixes_tokens_in`
 
     @property
     def tensor_limits(self) -> Mapping[str, int]:

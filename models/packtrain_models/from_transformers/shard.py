@@ -225,18 +225,12 @@ class TransformersShard(ModelShard):
         return {module.product: module.product.weight_size for module in self.modules() if isinstance(module, Linear)}
 
     def hidden_states(self, batch: TokenBatch, x: Tensor | None = None) -> Tensor:
-        """Return [tokens, hidden] after the model's own final norm. The model sees a pair's shared prompt twice."""
-        pairs = batch.pairs
-        (self.documents.current,) = self.begin_pass(batch.with_whole_documents())
-        unshared = self.documents.batch
+        """Return [tokens, hidden] after the model's own final norm."""
+        (self.documents.current,) = self.begin_pass(batch)
         if self._is_packed:
-            hidden = self._run(input_ids=unshared.tokens[None], position_ids=unshared.positions[None])
-        else:
-            documents = unshared.tokens.split(unshared.lengths)
-            hidden = torch.cat(
-                lockstep.in_lockstep([functools.partial(self._run, input_ids=x[None]) for x in documents])
-            )
-        return hidden.index_select(0, pairs.from_documents) if pairs else hidden
+            return self._run(input_ids=batch.tokens[None], position_ids=batch.positions[None])
+        documents = batch.tokens.split(batch.lengths)
+        return torch.cat(lockstep.in_lockstep([functools.partial(self._run, input_ids=x[None]) for x in documents]))
 
     def _run(self, **inputs: Tensor) -> Tensor:
         try:

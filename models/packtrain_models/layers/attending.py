@@ -6,6 +6,7 @@ from torch import Tensor
 
 from packtrain_models.devices.backend import backend_of
 from packtrain_models.devices.segments import Scores, attend_by_part_kernel
+from packtrain_models.layers.ancestors import part_kernel
 from packtrain_models.layers.context_attention import attend_in_context
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.passes import TilePass
@@ -35,9 +36,8 @@ def attend(
     if tile := current.batch.tile:
         key_store = None if current.key_stores is None else current.key_stores[leaf]
         return attend_in_context(q, k, v, tile, key_store, scores, execution, sinks)
-    backend = backend_of(q)
     documents = current.batch.segments
-    if cap or sinks is not None:
-        kernel = backend.part_kernel(q, scores, execution.fast_paths)
+    if cap or sinks is not None or current.batch.prefixes:
+        kernel = part_kernel(q, scores, execution.fast_paths)
         return attend_by_part_kernel(q, k, v, documents, scores, kernel, sinks)
-    return backend.attend(q, k, v, documents, window, scale, execution.fast_paths)
+    return backend_of(q).attend(q, k, v, documents, window, scale, execution.fast_paths)

@@ -91,14 +91,11 @@ class AttentionLayer(nn.Module):
 
     def _attend(self, qkv: list[Tensor], current: TilePass, leaf: int) -> Tensor:
         """Return one leaf's result as [tokens, columns]. The tensors in `qkv` are replaced with those that it uses."""
-        pairs = current.batch.pairs
-        if pairs:  # only attention sees a pair's shared prompt twice
-            qkv[:] = (values.index_select(0, pairs.to_documents) for values in qkv)
-        elif not current.batch.tile:
+        if not current.batch.tile:
             qkv[2] = qkv[2].contiguous()  # the copy lets the unrotated q and k, which share its storage, be freed
         q, k, v = qkv
         out = attend(q, k, v, current, self.execution, scale=self.part.scale, window=self.part.window, leaf=leaf)
-        return (out.index_select(0, pairs.from_documents) if pairs else out).flatten(1)
+        return out.flatten(1)
 
     def _borrow(self, owned: _ByLeaf) -> _ByLeaf:
         """Take the KV heads that each leaf has computed, and return those that its queries use."""

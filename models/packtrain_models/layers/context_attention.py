@@ -18,6 +18,7 @@ from packtrain_models.context.routes import FarRound, NearExchange, Route
 from packtrain_models.devices.backend import backend_of
 from packtrain_models.devices.fast_paths import FastPaths
 from packtrain_models.devices.segments import Scores, add_sinks_, merge_, sinks_gradient
+from packtrain_models.layers.ancestors import part_kernel
 from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.execution import Execution
 
@@ -135,7 +136,7 @@ class _ContextAttention(torch.autograd.Function):
         tile, route, store, group, scores, report_progress, fast_paths = settings
         unpadded = tile.keys.stop - tile.keys.start
         local_keys = store.put(tile, k, v) if store else torch.cat((k[:unpadded], v[:unpadded]), -1)
-        kernel = backend_of(q).part_kernel(q, scores, fast_paths)
+        kernel = part_kernel(q, scores, fast_paths)
         keys = _near_keys(local_keys, route.near, group)
         if unpadded:
             out, lse = kernel.forward(q[:unpadded], *_halves(keys), route.near.segments, scores)
@@ -146,12 +147,9 @@ class _ContextAttention(torch.autograd.Function):
         report_progress()
         if route.far:
             out = out.float()
-        far_queries = route.far_queries
-        for _, keys in _far_keys(local_keys, route.far, group):
-            if far_queries:
-                merge_(
-                    out[:far_queries], lse[:far_queries], *kernel.forward(q[:far_queries], *_halves(keys), None, scores)
-                )
+        for far, keys in _far_keys(local_keys, route.far, group):
+            if seeing := far.queries:
+                merge_(out[:seeing], lse[:seeing], *kernel.forward(q[:seeing], *_halves(keys), None, scores))
             del keys
             report_progress()
         if sinks is not None:
@@ -167,7 +165,7 @@ class _ContextAttention(torch.autograd.Function):
         ctx.settings = None
         q, local_keys, out, lse, sinks = ctx.saved_tensors
         local_keys = store.values if store else local_keys
-        kernel = backend_of(q).part_kernel(q, scores, fast_paths)
+        kernel = part_kernel(q, scores, fast_paths)
         grad = grad.contiguous()
 
         def gradients(queries: int, keys: Tensor, segments: Any) -> tuple[Tensor, Tensor]:
@@ -197,7 +195,7 @@ class _ContextAttention(torch.autograd.Function):
             grad_q = grad_q.float()
         returning: list[tuple[FarRound, Callable[[], Tensor]]] = []
         for far, keys in _far_keys(local_keys, route.far, group):
-            term, grad_keys = gradients(route.far_queries, keys, None)
+            term, grad_keys = gradients(far.queries, keys, None)
             del keys
             grad_q[: len(term)] += term
             _add_returned(key_gradient, returning, group)

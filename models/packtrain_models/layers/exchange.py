@@ -33,6 +33,8 @@ class ExchangeGroup:
 
         `outgoing` and `incoming` count the rows to and from each rank.
         """
+        if self.size == 1:
+            return [rows.detach()].pop
         received = rows.new_empty(sum(incoming), *rows.shape[1:])
         # Between the CPU ranks of one node, a collective finishes before its call returns.
         with self.waiting() if rows.is_cpu else nullcontext():

@@ -53,11 +53,15 @@ class InputGradient:
     def __init__(self, x: Tensor, batch: TokenBatch, head: OutputHead) -> None:
         self._terms = [torch.zeros_like(x) for _ in head.leaves]
         self._trained = batch.trained
+        self._may_repeat = batch.prefixes is not None  # several documents may train one shared token
         self._group = head.group
 
     def put(self, chunk: slice, by_leaf: Sequence[Tensor]) -> None:
         for term, rows in zip(self._terms, by_leaf, strict=True):
-            term[self._trained[chunk]] = rows
+            if self._may_repeat:
+                backend_of(term).add_rows_(term, self._trained[chunk], rows)
+            else:
+                term[self._trained[chunk]] = rows
 
     def start_combine(self) -> Callable[[], Tensor]:
         """Start summing the terms over the group, and return the call that waits for the gradient."""

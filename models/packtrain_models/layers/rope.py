@@ -30,7 +30,7 @@ def rope_angles(rope: Rope, batch: TokenBatch) -> tuple[Tensor, Tensor]:
     """Return the cosines and the sines at the batch's positions, each [tokens, 1, columns / 2] in fp32."""
     positions = batch.positions[:, None, None]
     angles = positions.float() * _frequencies(rope, batch, torch.float32)
-    if max(batch.lengths) > _FIRST_IN_FP64:
+    if max(batch.whole_lengths) > _FIRST_IN_FP64:
         angles_fp64 = (positions * _frequencies(rope, batch, torch.float64)).remainder_(2 * math.pi)
         angles = angles.where(positions < _FIRST_IN_FP64, angles_fp64.float())
     if rope.llama_4_scaling_beta:

@@ -2,7 +2,7 @@
 
 A token's term of the Switch loss is the sum over the experts of its probability times the expert's load, as a multiple
 of the mean load. The loads come from the token's own sample or from the last global batch, never from the micro-batch,
-so the terms add up to the same at any layout.
+so the terms add up to the same at any layout. A token of a shared prefix counts once for each document that has it.
 """
 
 from __future__ import annotations
@@ -96,8 +96,11 @@ class Routing:
     ) -> Tensor:
         by_sample = self._routers.balance == "sample"
         groups = self._tile.sample_count if by_sample else 1
-        group = self._tile.samples.clamp(PADDING, None if by_sample else 0)
-        counts = counts_of((group[:, None] + 1) * router.experts + chosen, (groups + 1) * router.experts)
+        prefixes = self._tile.prefixes
+        samples = prefixes.uses[1] if prefixes else self._tile.samples
+        chosen_by_use = chosen[prefixes.uses[0]] if prefixes else chosen
+        group = samples.clamp(PADDING, None if by_sample else 0)
+        counts = counts_of((group[:, None] + 1) * router.experts + chosen_by_use, (groups + 1) * router.experts)
         counts = counts.view(-1, router.experts)[1:]  # without the padding's
         is_first_pass = router not in self._counted
         self._counted.add(router)
@@ -105,7 +108,10 @@ class Routing:
             sums.counts[router] = counts.sum(0) + sums.counts.get(router, 0)
         if sums.factor is None:
             return weights
-        belongs = group == torch.arange(groups, device=group.device)[:, None]
+        if prefixes:  # how often each sample has each token
+            belongs = counts_of(group * len(chosen) + prefixes.uses[0], groups * len(chosen)).view(groups, len(chosen))
+        else:
+            belongs = group == torch.arange(groups, device=group.device)[:, None]
         summed = belongs.float() @ probabilities()
         layer = self._loads[router]
         if is_first_pass:

@@ -88,8 +88,13 @@ class Decoder:
         return ()
 
     @functools.cached_property
+    def mixes_tokens_in(self) -> str | None:
+        others = (block.mixer.name for block in self.layers if not block.mixer.attention)
+        return next((part.name for block in self.layers for part in block if not part.takes_tiles), next(others, None))
+
+    @property
     def takes_tiles(self) -> bool:
-        return all(block.mixer.attention and all(part.takes_tiles for part in block) for block in self.layers)
+        return self.mixes_tokens_in is None
 
     @functools.cached_property
     def takes_leaves(self) -> bool:
@@ -98,8 +103,7 @@ class Decoder:
         return has_own_norms and all(part.takes_leaves for block in self.layers for part in block)
 
     def refusal(self, use: TrainingNeeds) -> str | None:
-        if use.context > 1 and not self.takes_tiles:
-            name = next(part.name for block in self.layers for part in block if not part.takes_tiles)
+        if use.context > 1 and (name := self.mixes_tokens_in):
             return f"parallel.context is {use.context}, but {name} needs all of a sample's tokens; remove it"
         return None
 

@@ -26,9 +26,19 @@ class About(TypedDict):
     precision: str
     identity: dict[str, Any]  # by recipe key, what decides the result and no phase can change
     reading_version: int  # of the rules by which records were read
+    selection_version: NotRequired[int]  # the value of `data.selection_version`; absent before that could be 3
     changes: NotRequired[dict[str, Any]]  # fields of the ModelConfig for new tokens and LoRA
     history: NotRequired[StoredHistory]  # from version 3 on
     exact: NotRequired[dict[str, Any] | None]  # what an exact run's bits depend on
     is_interim: NotRequired[bool]  # true if only the clock or a lost driver called for it
     implementation: NotRequired[str]  # "transformers"; absent for a native family
     multimodal: NotRequired[dict[str, Any]]  # the source's config, if `config` is that of the text model within it
+
+
+def selection_version_of(about: About) -> int:
+    """Return the `data.selection_version` that the run's samples were made under, whichever release wrote this."""
+    if "selection_version" in about:
+        return about["selection_version"]
+    if "data.selection_version" not in about["identity"]:
+        return 1
+    return about["history"]["recipe"]["data"].get("selection_version", 2)

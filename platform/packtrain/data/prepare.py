@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from packtrain.data.cache.access import Cache
 from packtrain.data.cache.checksums import DamagedCache
-from packtrain.data.cache.corpus import Corpus, CorpusBuilder, ReportProgress
+from packtrain.data.cache.corpus import SELECTION_VERSION, Corpus, CorpusBuilder, ReportProgress
 from packtrain.data.cache.files import cache_root, key_of, listed_keys
 from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.cache.store import FOLDER, Store
@@ -17,7 +17,7 @@ from packtrain.data.documents.sources import list_inputs
 from packtrain.data.documents.tokenizer import Codec, codec_of
 from packtrain.data.order.plan import DataPhase, DataPlan, Standing
 from packtrain.data.order.planning import Planner
-from packtrain.data.order.selection import holds_out_records
+from packtrain.data.order.selection import holds_out_records, packs_records_together
 from packtrain.data.step_source import step_source_of
 from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
@@ -90,16 +90,18 @@ def prepare_data(
     progress: ReportProgress = lambda *_: None,
     pairs: bool = False,
     fields: tuple[str, ...] = (),
+    prefix_limit: int | None = 0,
 ) -> PreparedData:
     """Tokenise and pack the recipe's sources, and plan the run's samples.
 
     `pairs` says whether the objective trains on preference pairs, and `fields` names the numbers that it reads.
+    `prefix_limit` is as `ModelConfig.prefix_limit`, for all models that will compute the samples.
     """
     if recipe.data.cache and "://" in recipe.data.cache:
         raise InputError("data.cache must be a local folder; a shared folder or a bucket goes in data.store")
     root = cache_root(recipe.data.cache)
     try:
-        return _prepare(recipe, vocab_size, root, tokenizing or Tokenizing(), progress, pairs, fields)
+        return _prepare(recipe, vocab_size, root, tokenizing or Tokenizing(), progress, pairs, fields, prefix_limit)
     except DamagedCache as error:
         raise InputError(f"{error}; run the command again, which makes it anew") from None
     except OSError as error:
@@ -125,6 +127,7 @@ def _prepare(
     progress: ReportProgress,
     pairs: bool,
     fields: tuple[str, ...],
+    prefix_limit: int | None,
 ) -> PreparedData:
     data = recipe.data
     named = {key: source_for_objective(key, each, pairs, fields) for key, each in recipe.sources_by_key().items()}
@@ -141,11 +144,12 @@ def _prepare(
     builder = CorpusBuilder(cache, codec, data.broken == "skip", tokenizing, progress)
     training = list[Corpus]()
     apart = list[Corpus]()
-    version = data.selection_version or 2
+    version = data.selection_version or SELECTION_VERSION
     for (key, source), files in zip(named.items(), inputs, strict=True):
         corpus = builder.open(source, files)
         check_corpus(key, source, corpus, vocab_size)
-        (apart if key.startswith("data.validation") else training).append(replace(corpus, selection_version=version))
+        corpus = replace(corpus, selection_version=version, prefix_limit=prefix_limit)
+        (apart if key.startswith("data.validation") else training).append(corpus)
     if recipe.defaults_version > 1:
         training = [replace(corpus, held_apart=tuple(apart)) for corpus in training]
     for corpus in (*training, *apart) if cache.publishes else ():
@@ -204,6 +208,8 @@ def plan_data(recipe: Recipe, root: Path, codec: Codec, planner: Planner, anchor
         "data.overlong": recipe.overlong if any(each["truncated"] + each["dropped"] for each in packed) else None,
         "data.selection_version": 2 if splits_records or any(each.get("equal") for each in packed) else None,
     }
+    if any(map(packs_records_together, training)):
+        identity["data.selection_version"] = 3
     identity |= step_source_of(recipe).identity(codec)
     return PreparedData(root, plan, codec, training, lengths, report, identity, planner, anchor)
 
@@ -244,6 +250,7 @@ def _source_report(planner: Planner, source: int, corpus: Corpus, spans: list[_S
     seq_len = (used or spans[::-1])[0][0].seq_len
     counts = planner.counts[planner.whole(source, seq_len).key]
     description = corpus.description
+    computed = counts.get("computed_tokens", counts["tokens"])
     mean = description["tokens"] / description["documents"]
     samples = {span.phase.start: span.samples for span in spans}
     total = sum(samples.values())
@@ -256,7 +263,8 @@ def _source_report(planner: Planner, source: int, corpus: Corpus, spans: list[_S
         **{key: counts.get(key, 0) for key in ("in_validation", "in_validation_checksum")},
         "seq_len": seq_len,
         "lengths": {"min": description["shortest"], "mean": round(mean, 1), "max": description["longest"]},
-        "padding": 1 - counts["tokens"] / (counts["samples"] * seq_len),
+        "computed_tokens": computed,
+        "padding": 1 - computed / (counts["samples"] * seq_len),
         "duplicates": description["duplicates"],
         "skipped": description["skipped"] | ({"overlong": counts["dropped"]} if counts["dropped"] else {}),
         "first_broken": _first_broken(corpus),

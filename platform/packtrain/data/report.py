@@ -39,6 +39,8 @@ def describe_data(report: dict[str, Any]) -> Iterator[str]:
         if source["shapes"]:
             yield f"  read from: {printable('; '.join(source['shapes']))}"
         yield from _passed_over(source)
+        if source["computed_tokens"] < source["tokens"]:
+            yield f"  computed: {source['computed_tokens']:,} tokens, since a conversation's answers share its history"
         if source["in_validation"]:
             yield f"  left out: {source['in_validation']:,} {unit} that data.validation has too"
         if source["truncated"]:
@@ -92,10 +94,12 @@ def origins(data: PreparedData, rows: Rows) -> list[list[dict[str, Any]]]:
 def describe_batch(data: PreparedData, parts: Iterable[Rows]) -> Iterator[str]:
     """Yield the lines that show each row's documents, with their origins. Trained tokens stand between ⟦ and ⟧."""
     each_row = (
-        row for rows in parts for row in zip(rows.input_ids, rows.labels, rows.numbers, rows.documents, strict=True)
+        (rows.seq_len, *row)
+        for rows in parts
+        for row in zip(rows.input_ids, rows.labels, rows.numbers, rows.documents, strict=True)
     )
-    for number, (ids, labels, numbers, documents) in enumerate(each_row):
-        padding = len(ids) - sum(each.length for each in documents)
+    for number, (seq_len, ids, labels, numbers, documents) in enumerate(each_row):
+        padding = max(seq_len - sum(each.length for each in documents), 0)
         yield f"== sample {number}" + (f" ({padding} tokens of padding)" if padding else "")
         for each in documents:
             end = each.start + each.length

@@ -29,12 +29,13 @@ def rows_differ_in_cost(config: ModelConfig, seq_len: int) -> bool:
     return config.attention_flops([seq_len]) > _LEAST_ATTENTION_SHARE * config.token_flops * seq_len
 
 
-def row_cost(config: ModelConfig, lengths: list[int], trained: int) -> int:
-    """Return the cost of a sample with documents of these lengths and `trained` trained tokens.
+def row_cost(config: ModelConfig, lengths: list[int], trained: int, shared: Sequence[int] = ()) -> int:
+    """Return the cost of a sample. The arguments are those of `ModelConfig.flops`.
 
     The unit is FLOPs at the rate of the large matrix products, so attention's count for more.
     """
-    return config.flops(lengths, trained) + int((_ATTENTION_SLOWNESS - 1) * config.attention_flops(lengths))
+    attention = config.attention_flops(lengths) - config.attention_flops(shared)
+    return config.flops(lengths, trained, shared) + int((_ATTENTION_SLOWNESS - 1) * attention)
 
 
 def deal(costs: Sequence[int], counts: Sequence[int], speeds: Speeds = ()) -> list[list[int]]:

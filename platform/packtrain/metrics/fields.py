@@ -7,7 +7,7 @@ TIMERS = ("data", "compute", "communication", "optimizer", "saving")
 WHOLE = (
     "iteration", "consumed_samples", "global_batch_size", "micro_batch_size", "tokens", "trained_tokens",
     "skipped_iterations", "nan_iterations", "peak_memory_bytes", "world_size", "tp", "pp", "dp", "validation_tokens",
-    "seq_len",
+    "seq_len", "computed_tokens",
 )  # fmt: skip
 REAL = (
     "time", "loss", "grad_norm", "lr", "loss_scale", "iteration_ms", *(f"{timer}_ms" for timer in TIMERS),

@@ -23,6 +23,7 @@ _FIGURES = (
     "peak_flops",
     "peak_memory",
     "all_to_all_ms",
+    "shared_tokens",
 )
 
 
@@ -42,6 +43,7 @@ class RankRecord:
     peak_flops: float | None
     peak_memory: int
     all_to_all_ms: float = 0.0  # a part of the communication
+    shared_tokens: int = 0  # those of its replica's tokens that lie in a prefix which another document computes
 
 
 def _finite(fields: Record) -> Record:
@@ -104,6 +106,7 @@ def _merge(parts: Sequence[GroupRecords]) -> Record:
     record = _finite(parts[0].shared) | {
         "tokens": tokens,
         "trained_tokens": int(column["trained_tokens"][replicas].sum()),
+        "computed_tokens": tokens - int(column["shared_tokens"][replicas].sum()),
         "iteration_ms": slowest,
         "tokens_per_s": tokens / seconds,
         "tokens_per_s_per_device": tokens / seconds / layout.world_size,

@@ -14,7 +14,7 @@ from packtrain.model.trained import scoring_config
 from packtrain.recipe.inputs import INITIAL_WEIGHTS, TEACHER
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Model
-from packtrain_models.config import ModelConfig
+from packtrain_models.config import ModelConfig, common_prefix_limit
 
 
 @contextmanager
@@ -61,3 +61,9 @@ class Teacher:
         """The local folder of the teacher's tokenizer, or None if it has none."""
         folder = local_folder(TEACHER, self.model.source or "", self.model.revision, "files")
         return folder if any((folder / file).exists() for file in VOCABULARIES) else None
+
+
+def prefix_limit_of(recipe: Recipe, config: ModelConfig) -> int | None:
+    """Return the `ModelConfig.prefix_limit` that holds both for the trained model and for any teacher."""
+    teacher = Teacher.of(recipe)
+    return common_prefix_limit([config, teacher.config] if teacher else [config])

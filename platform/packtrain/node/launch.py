@@ -112,6 +112,10 @@ class LayoutPlan:
             iteration = min(iteration, self.run.restart - 1)
         return self.micro_sizes[self.run.data.phase(iteration).start]
 
+    def room(self, iteration: int, micro_size: int | None = None) -> int:
+        """Return the most tokens that a micro-batch of this iteration computes."""
+        return (micro_size or self.micro_size(iteration)) * self.run.data.phase(iteration).seq_len
+
     def tiles(self, iteration: int, micro_size: int | None = None) -> int:
         """Return the number of tiles that each micro-batch of this iteration is cut into."""
         run = self.run

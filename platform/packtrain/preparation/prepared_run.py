@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.checkpoint.about import CODE_OF, About
-from packtrain.data.cache.corpus import Corpus, reading_version
+from packtrain.data.cache.corpus import SELECTION_VERSION, Corpus, reading_version
 from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.documents.tokenizer_files import tokenizer_files
 from packtrain.data.order.plan import Standing
@@ -30,6 +30,7 @@ from packtrain.model.files import (
     weights_digest,
     weights_folder,
 )
+from packtrain.model.teacher import prefix_limit_of
 from packtrain.model.trained import check_later_models, trained_config
 from packtrain.node.launch import TRAIN
 from packtrain.plugins.imports import code_digest
@@ -246,6 +247,7 @@ class PreparedRun:
             "identity": self.identity | {"data.seq_len": longest},
             "history": json.loads(json.dumps(history)),
             "reading_version": reading_version(codec),
+            "selection_version": self.recipe.data.selection_version or SELECTION_VERSION,
         }
         if self.config.implementation != "native":
             about["implementation"] = self.config.implementation
@@ -288,6 +290,7 @@ def prepare_with_bar(
         log.bar(f"tokenising {name}", done, total)
 
     vocab_size = config.initial_vocab_size or config.vocab_size
-    data = prepare_data(recipe, vocab_size, tokenizing, progress, objective.pairs, objective.fields)
+    limit = prefix_limit_of(recipe, config)
+    data = prepare_data(recipe, vocab_size, tokenizing, progress, objective.pairs, objective.fields, limit)
     log.end_bar()
     return data

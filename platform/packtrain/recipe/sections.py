@@ -279,7 +279,7 @@ class Data(Section):
     store: Text | None = None
     disk_budget_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     skip: tuple[tuple[Count, Count], ...] = ()
-    selection_version: Literal[1, 2] | None = None
+    selection_version: Literal[1, 2, 3] | None = None
     keep_steps: Natural | None = None
     replay: Text | None = None
 

@@ -176,7 +176,7 @@ class Recorder:
         if config.kept_tokens:
             tokens = (prepared.data.codec.tokenizer.id_to_token(each) or str(each) for each in config.kept_tokens)
             self.log.line(f"model: the rows of {', '.join(tokens)} train too (model.trainable_token_ids)")
-        for note in config.architecture.notes:
+        for note in config.notes:
             self.log.line(f"model: {note}")
         if prepared.data.length == ENDLESS and prepared.recipe.optim.schedule != "constant":
             self.log.line("the run has no train.iterations, so its learning rate does not decay")

@@ -8,6 +8,7 @@ from packtrain.layout.gpus import named_gpu
 from packtrain_models.adapters import kind_of, projections, vocabulary_modules, weight_name
 from tests.support.combinations.families import FAMILIES
 from tests.support.combinations.workspace import SEQ_LEN, WORDS
+from tests.support.forests import REWRITES
 
 ITERATIONS = 3
 _ONE_RANK = {"tensor": 1, "pipeline": 1, "data": 1, "expert": 1, "context": 1, "zero": 1, "sequence": False}
@@ -71,6 +72,9 @@ def training_case(draw, workspace):
     by_objective = {"dpo": "pairs", "own": "pairs", "policy": "rollouts"}
     data = by_objective.get(draw["objective"], "conversations" if draw["conversations"] else "documents")
     recipe["data"] = {"seq_len": SEQ_LEN * (1 + (data in ("pairs", "conversations")))}
+    if draw["forest"]:
+        recipe["data"] |= {"chat_template": REWRITES} if data == "conversations" else {}
+        data = f"forest-of-{data}"
     recipe["data"] |= {} if draw["trainer"] else {"sources": [f"{data}.jsonl"]}
     recipe["train"]["device"] = "cpu"
     if "teacher" in recipe["objective"] and draw["expert"] > 1:  # a Trainer's teacher must fit the student's layout

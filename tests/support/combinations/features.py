@@ -20,6 +20,7 @@ FEATURES = {
     "clip": (0.5, 0.0),
     "objective": ("lm", "z_loss", "dpo", "distill", "distill and lm", "policy", "own"),
     "conversations": (False, True),  # in place of documents, so that samples have padding and untrained tokens
+    "forest": (False, True),  # whether the records share prefixes, or for conversations, their answers share a history
     "trainer": (False, True),  # whether the rows come from a `packtrain.Trainer`'s steps, and not from a file
     "validation": (False, True),
     "balance": ("none", "sample", "global", "bias"),
@@ -111,7 +112,7 @@ NOT_DRAWN = {
     **{
         f"data.{key}": _BEFORE_THE_STEP
         for key in (
-            *("chat_template", "overlong", "broken", "cache", "store", "disk_budget_gb", "skip", "selection_version"),
+            *("overlong", "broken", "cache", "store", "disk_budget_gb", "skip", "selection_version"),
             *("keep_steps", "replay"),
         )
     },

@@ -135,11 +135,7 @@ class PlainRun:
         are_pairs = self._recipe.objective.kind not in ("lm", "distill", "policy")
         total = count = 0
         for sample in samples:
-            logits = []
-            for number, document in enumerate(sample):
-                logits.append(_logits(self._model, weights, document))
-                if self._balanced and are_pairs and number % 2:
-                    self._balanced.forget_the_first(_shared_tokens(sample[number - 1], document))
+            logits = [_logits(self._model, weights, document) for document in sample]
             losses = self._of_pairs(sample, logits) if are_pairs else self._of_tokens(sample, logits)
             total, count = total + losses[0], count + losses[1]
             if self._balanced:
@@ -192,10 +188,3 @@ def _adapted_modules(recipe):
 
 def _logits(model, weights, document):
     return functional_call(model, weights, document.ids[None], {"use_cache": False}, tie_weights=False).logits[0]
-
-
-def _shared_tokens(chosen, rejected):
-    """The untrained beginning that a pair's documents share is computed once, and so counts once for the balancing."""
-    common = min(len(chosen.ids), len(rejected.ids))
-    is_shared = (chosen.ids[:common] == rejected.ids[:common]) & (rejected.labels[:common] == -100)
-    return int(is_shared.cumprod(0).sum())

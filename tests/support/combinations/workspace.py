@@ -13,6 +13,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain_models.adapters import projections, weight_name
 from tests.support import reference
 from tests.support.combinations.families import FAMILIES
+from tests.support.forests import forest_of_rollouts, random_forest
 from tests.support.rollouts import rollouts
 from tests.support.tiny_models import MODELS
 
@@ -38,13 +39,22 @@ def _records(name):
     def words(*counts):
         return " ".join(draw.choices(WORDS, k=draw.choice(counts)))
 
-    if name == "rollouts":
-        rows = rollouts(0, 41, longest=29)
+    if name.endswith("rollouts"):
+        rows = (rollouts if name == "rollouts" else forest_of_rollouts)(0, 41, longest=29)
         return [row | {"reference_logprobs": [draw.gauss(-5.6, 0.3) for _ in row["input_ids"]]} for row in rows]
+    texts = ["".join(each) for each in random_forest(0, 41, 29, "abcdefg")]
+
+    def turns(number):
+        said = [texts[number][:3], *(text for _ in range(1 + number % 3) for text in (f"{number}|{number % 7}", "?"))]
+        return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(said[:-1])]
+
     make = {
         "documents": lambda number: {"text": f"{number} {words(1, 1, 2, 4, 7)}"},
         "conversations": lambda number: {"prompt": words(1), "completion": f"{number}{words(0, 1)}"},
         "pairs": lambda number: {"prompt": words(1), "chosen": str(7**number % 1009), "rejected": words(1)},
+        "forest-of-documents": lambda number: {"text": texts[number]},
+        "forest-of-conversations": lambda number: {"messages": turns(number)},
+        "forest-of-pairs": lambda number: {"prompt": texts[number], "chosen": str(number), "rejected": words(1)},
     }[name]
     return [make(number) for number in range(41)]
 

@@ -29,6 +29,7 @@ from packtrain.storage.location import map_in_threads
 # tokenised again whose documents have changed.
 READING_VERSION = 4
 _READING_VERSION_OF_THE_FIRST_DEFAULTS = 3
+SELECTION_VERSION = 3  # the default of `data.selection_version`
 _MOST_NAMES = 40
 _SPANS_AT_ONCE = 32
 
@@ -43,7 +44,8 @@ class Corpus:
     inputs: list[SourceFile]
     description: dict[str, Any]
     claim: Claim | None = field(default=None, compare=False)
-    selection_version: int = 2  # see `selection.py`
+    selection_version: int = SELECTION_VERSION  # see `order/selection.py`
+    prefix_limit: int | None = 0  # as `ModelConfig.prefix_limit`, for the models that will compute it
     held_apart: tuple[Corpus, ...] = ()  # the validation corpora, whose documents are left out of this one's samples
     fields: tuple[str, ...] = ()  # the names of the numbers that are stored beside each token
 

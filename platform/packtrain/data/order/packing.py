@@ -12,7 +12,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,14 +23,17 @@ from packtrain.data.order.selection import (
     holds_out_records,
     in_share,
     looks_at_cut_pairs,
+    packs_records_together,
     shared_with_validation,
 )
 from packtrain.data.order.shuffling import scramble
+from packtrain.data.order.split_conversations import Tree, in_order_of_records, trees_of
 
 _POOL = 512  # conversations that a sample is filled from
 _LONG_SAMPLE = 1 << 18
 _LOOKAHEAD = 32
 Laid = tuple[np.ndarray, np.ndarray]  # entries, and where each starts
+T = TypeVar("T")
 
 
 def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str) -> tuple[str, dict[str, Any]]:
@@ -45,7 +48,8 @@ def pack(corpus: Corpus, seq_len: int, share: tuple[float, float], overlong: str
         return write_packing(draft, laid, seq_len, corpus) | counts | shared
 
     about = corpus.description
-    version = [corpus.selection_version] * (holds_out_records(corpus, share) or looks_at_cut_pairs(corpus, seq_len))
+    version: list[Any] = [2] * (holds_out_records(corpus, share) or looks_at_cut_pairs(corpus, seq_len))
+    version = [corpus.selection_version, corpus.prefix_limit] if packs_records_together(corpus) else version
     held_apart = sorted(each.description["digest"] for each in corpus.held_apart)
     key = key_of(about["layout"], about["format"], seq_len, share, overlong, *version, *held_apart)
     return open_packing(corpus, key, build)
@@ -59,14 +63,20 @@ def open_packing(corpus: Corpus, key: str, build: Callable[[Path], dict[str, Any
 
 
 def in_order(corpus: Corpus, share: tuple[float, float], scratch: Path) -> Iterator[np.ndarray]:
-    return sort_by_key(_rekeyed(in_share(corpus, share, scratch)), scratch)
+    blocks = in_share(corpus, share, scratch)
+    if packs_records_together(corpus):
+        return in_order_of_records(blocks, scratch)
+    return sort_by_key(_rekeyed(blocks), scratch)
 
 
 def lay_out_whole(
     blocks: Iterable[np.ndarray], corpus: Corpus, seq_len: int, overlong: str, counts: dict[str, int]
 ) -> Iterator[Laid]:
     """Lay whole documents out in samples, and add the truncated and the dropped ones to `counts`."""
-    return _whole((_fitted(block, corpus, seq_len, overlong, counts) for block in blocks), seq_len)
+    fitted = (_fitted(block, corpus, seq_len, overlong, counts) for block in blocks)
+    if packs_records_together(corpus):
+        return _as_trees(trees_of(fitted, corpus, seq_len), seq_len, counts)
+    return _whole(fitted, seq_len)
 
 
 def write_packing(draft: Path, laid: Iterable[Laid], seq_len: int, corpus: Corpus) -> dict[str, Any]:
@@ -195,18 +205,36 @@ def _fill_by_leaving_out(lengths: list[int], room: int) -> list[int] | None:
 
 
 def _whole(blocks: Iterable[np.ndarray], seq_len: int) -> Iterator[Laid]:
-    waiting = (entry for block in blocks for entry in block)
-    pool: list[Any] = []
+    waiting = ((entry, min(int(entry["length"]), seq_len)) for block in blocks for entry in block)
+    for sample, chosen in enumerate(_filled_samples(waiting, seq_len)):
+        entries = np.array(chosen, chosen[0].dtype)
+        yield entries, sample * seq_len + entries["length"].cumsum(dtype=np.int64) - entries["length"]
+
+
+def _as_trees(trees: Iterable[Tree], seq_len: int, counts: dict[str, int]) -> Iterator[Laid]:
+    """Lay trees out in samples. The documents overlap, so this counts the samples and the tokens itself."""
+    counts |= {"samples": 0, "tokens": 0, "computed_tokens": 0}
+    for chosen in _filled_samples(((tree, sum(tree.rooms)) for tree in trees), seq_len):
+        entries = np.concatenate([tree.entries for tree in chosen])
+        rooms = np.concatenate([tree.rooms for tree in chosen])
+        yield entries, counts["samples"] * seq_len + rooms.cumsum() - rooms
+        counts["samples"] += 1
+        counts["tokens"] += int(entries["length"].sum())
+        counts["computed_tokens"] += int(rooms.sum())
+
+
+def _filled_samples(waiting: Iterator[tuple[T, int]], seq_len: int) -> Iterator[list[T]]:
+    """Take items with their lengths, and yield those of each sample."""
+    pool: list[T] = []
     lengths: list[int] = []
-    for sample in itertools.count():
-        for entry in itertools.islice(waiting, max(_POOL, seq_len // 8) - len(pool)):
-            pool.append(entry)
-            lengths.append(min(int(entry["length"]), seq_len))
+    while True:
+        for item, length in itertools.islice(waiting, max(_POOL, seq_len // 8) - len(pool)):
+            pool.append(item)
+            lengths.append(length)
         if not pool:
             return
         chosen = fill(lengths, seq_len)
-        entries = np.array([pool[index] for index in chosen], pool[0].dtype)
-        yield entries, sample * seq_len + entries["length"].cumsum(dtype=np.int64) - entries["length"]
+        yield [pool[index] for index in chosen]
         passed_over = sorted(set(range(chosen[-1])).difference(chosen))
-        for each in (pool, lengths):
-            each[: chosen[-1] + 1] = [each[index] for index in passed_over]
+        pool[: chosen[-1] + 1] = [pool[index] for index in passed_over]
+        lengths[: chosen[-1] + 1] = [lengths[index] for index in passed_over]

@@ -21,6 +21,7 @@ class Packing:
     samples: int = 0
     name: str | None = None  # that the recipe gives its source
     pairs: bool = False
+    has_trees: bool = False  # a document then has only the room of the tokens that it shares with no earlier one
 
 
 class Position(NamedTuple):

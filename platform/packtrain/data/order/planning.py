@@ -14,6 +14,7 @@ from packtrain.data.order.overlong import has_overlong_records, overlong_error
 from packtrain.data.order.packing import pack
 from packtrain.data.order.plan import DataPhase, DataPlan, Packing, Position, Standing, shares_of
 from packtrain.data.order.remainder import Drawn, pack_remainder
+from packtrain.data.order.selection import packs_records_together
 from packtrain.data.order.shuffling import Mixture
 from packtrain.errors import InputError
 from packtrain.recipe.length import run_lengths
@@ -47,7 +48,8 @@ class Planner:
 
     def _packing(self, corpus: Corpus, name: str | None, key: str, counts: dict[str, Any]) -> Packing:
         self.counts[key] = counts
-        return Packing(key, counts["documents"], counts["samples"], name, corpus.description["format"] == "pairs")
+        pairs = corpus.description["format"] == "pairs"
+        return Packing(key, counts["documents"], counts["samples"], name, pairs, packs_records_together(corpus))
 
     def _pack(self, corpus: Corpus, name: str | None, seq_len: int, share: tuple[float, float]) -> Packing:
         if (key := (corpus.name, bool(corpus.held_apart), seq_len, share)) not in self._packed:

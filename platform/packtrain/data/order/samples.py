@@ -36,16 +36,25 @@ class PackedDocument(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    input_ids: np.ndarray  # [rows, seq_len]
+    """Some samples. The arrays are wider than `seq_len` if a sample's documents are, since they share prefixes."""
+
+    seq_len: int
+    input_ids: np.ndarray  # [rows, width]
     labels: np.ndarray
     position_ids: np.ndarray
     documents: list[list[PackedDocument]]
     names: list[str | None]  # of each row's source
     samples: list[tuple[str, int]]  # each row's packing, and its number there
-    numbers: np.ndarray  # [rows, seq_len, the objective's fields], each at the place of its token's label
+    numbers: np.ndarray  # [rows, width, the objective's fields], each at the place of its token's label
 
     def part(self, start: int, stop: int) -> Rows:
-        return Rows(*(each[start:stop] for each in vars(self).values()))
+        """Return these rows, as wide as they would be if they had been read alone."""
+        documents = self.documents[start:stop]
+        cut = slice(start, stop), slice(max([self.seq_len, *(row[-1].start + row[-1].length for row in documents)]))
+        tokens = self.input_ids[cut], self.labels[cut], self.position_ids[cut]
+        return Rows(
+            self.seq_len, *tokens, documents, self.names[start:stop], self.samples[start:stop], self.numbers[cut]
+        )
 
     @property
     def tokens(self) -> int:
@@ -57,6 +66,7 @@ class Outline(NamedTuple):
 
     lengths: list[int]  # of its documents, and of any padding
     trained: int  # the tokens from each document's first target on
+    shared: list[int]  # the lengths of the prefixes that documents take from earlier ones
 
 
 class _Piece(NamedTuple):
@@ -67,6 +77,12 @@ class _Piece(NamedTuple):
     skip: int  # its tokens that earlier samples hold
     at: int
     limit: int  # where the next document begins
+
+    @property
+    def length(self) -> int:
+        """The tokens that it gives the row."""
+        rest = int(self.entry["length"]) - self.skip
+        return rest if self.packing.has_trees else min(rest, self.limit - self.at)
 
 
 class Samples:
@@ -101,12 +117,13 @@ class Samples:
         phase = self.plan.phase_of_sample(index)
         lengths = []
         trained = 0
-        for packing, entry, skip, at, limit in self._pieces(phase.seq_len, phase.locate(index, self.plan.seed)):
-            length = min(int(entry["length"]) - skip, limit - at)
-            sides = 2 if packing.pairs else 1
-            lengths += [length // sides] * sides
-            trained += max(length - sides * max(int(entry["first_target"]) - skip, 0), 0)
-        return Outline([*lengths, phase.seq_len - sum(lengths)], trained)
+        shared = []
+        for piece in self._pieces(phase.seq_len, phase.locate(index, self.plan.seed)):
+            sides = 2 if piece.packing.pairs else 1
+            lengths += [piece.length // sides] * sides
+            trained += max(piece.length - sides * max(int(piece.entry["first_target"]) - piece.skip, 0), 0)
+            shared.append(max(piece.length - (piece.limit - piece.at), 0))
+        return Outline([*lengths, phase.seq_len - sum(lengths) + sum(shared)], trained, list(filter(None, shared)))
 
     @property
     def _each_of(self) -> Any:
@@ -166,27 +183,29 @@ class Samples:
         number = int(piece.entry["part"])
         key, width = self._table(packing, "parts", PART, number, number + 1)[0].item()
         count = int(entry["length"]) - piece.skip
-        count = count if packing.pairs else max(min(count, piece.limit - piece.at + 1), 0)
+        count = count if packing.pairs else max(min(count, piece.length + 1), 0)
         offset = TOKENS_START + (int(entry["offset"]) + piece.skip) * width
         data = self._files.read(f"parts/{key.hex()}.npy", offset, count * width)
         return np.frombuffer(data, f"<u{min(width, 4)}").reshape(count, 1 + len(self.plan.fields))
 
     def _rows(self, size: int, wanted: list[tuple[int, Packing, int]]) -> Rows:
         self._files.is_here.cache_clear()
-        shape = (len(wanted), size)
+        map_in_threads = self._each_of
+        pieces = list(map_in_threads(functools.partial(self._pieces, size), wanted))
+        contents = map_in_threads(self._tokens, itertools.chain(*pieces))
+        width = max([size, *(sum(piece.length for piece in row) for row in pieces)])
+        shape = (len(wanted), width)
         names = [packing.name for _, packing, _ in wanted]
         ids = np.zeros(shape, np.int64)
         positions = np.zeros(shape, np.int64)
         numbers = np.zeros((*shape, len(self.plan.fields)), np.float32)
         places = [(each.key, n) for _, each, n in wanted]
-        rows = Rows(ids, np.full(shape, IGNORE, np.int64), positions, [], names, places, numbers)
-        map_in_threads = self._each_of
-        pieces = list(map_in_threads(functools.partial(self._pieces, size), wanted))
-        contents = map_in_threads(self._tokens, itertools.chain(*pieces))
+        rows = Rows(size, ids, np.full(shape, IGNORE, np.int64), positions, [], names, places, numbers)
         for row, (source, packing, _) in enumerate(wanted):
             rows.documents.append([])
             end = 0
             for (_, entry, _, at, limit), stored in zip(pieces[row], contents, strict=False):
+                at, limit = (end, width) if packing.has_trees else (at, limit)
                 for answer, piece in _sides(stored[:, 0], size) if packing.pairs else [(None, stored[:, 0])]:
                     tokens = np.asarray(piece, np.int64)
                     end = min(at + len(tokens), limit)
@@ -198,7 +217,7 @@ class Samples:
                     document = PackedDocument(source, int(entry["file"]), int(entry["row"]), at, end - at, answer)
                     rows.documents[-1].append(document)
                     at = end
-            rows.position_ids[row, end:] = np.arange(size - end)
+            rows.position_ids[row, end:] = np.arange(width - end)
         return rows
 
 

@@ -1,12 +1,13 @@
 """Which of a corpus's documents a packing takes: its side of the validation split, and no pair that a cut spoils.
 
-A run that began under `data.selection_version` 1 holds out single documents, and keeps such pairs.
+A run that began under `data.selection_version` 1 holds out single documents, and keeps such pairs. One that
+began under 1 or 2 packs the documents of a conversation apart.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,13 @@ def holds_out_records(corpus: Corpus, share: SelectionRange) -> bool:
     return corpus.selection_version > 1 and share != EVERYTHING and SPLIT in corpus.description["notes"]
 
 
+def packs_records_together(corpus: Corpus) -> bool:
+    """Return whether the corpus has conversations of several documents, which are to share their history."""
+    about = corpus.description
+    is_split = about["format"] == "chat" and SPLIT in about["notes"]
+    return corpus.selection_version > 2 and corpus.prefix_limit is not None and is_split
+
+
 def looks_at_cut_pairs(corpus: Corpus, seq_len: int) -> bool:
     about = corpus.description
     return corpus.selection_version > 1 and about["format"] == "pairs" and about["longest"] > seq_len
@@ -42,8 +50,8 @@ def in_share(corpus: Corpus, share: SelectionRange, scratch: Path) -> Iterator[n
         held = _keys_held_apart(corpus)
         blocks = (block[~_is_among(block["key"], held)] for block in blocks)
     if holds_out_records(corpus, share):
-        by_record = sort_by_key(map(_keyed_by_record, blocks), scratch)
-        return sort_by_key((block["entry"][_lies_in(_record_hashes(block), share)] for block in by_record), scratch)
+        by_record = sort_by_key(map(keyed_by_record, blocks), scratch)
+        return sort_by_key((block["entry"][_lies_in(record_hashes(block), share)] for block in by_record), scratch)
     return (chosen for block in blocks if len(chosen := block[_lies_in(block["key"], share)]))
 
 
@@ -72,26 +80,37 @@ def _lies_in(keys: np.ndarray, share: SelectionRange) -> np.ndarray:
     return (fraction >= share[0]) & (fraction < share[1])
 
 
-def _keyed_by_record(entries: np.ndarray) -> np.ndarray:
+def keyed_by_record(entries: np.ndarray) -> np.ndarray:
+    """Give each entry a second key, which is the same for all documents of its record."""
     keyed = np.empty(len(entries), _BY_RECORD)
     keyed["key"] = scramble(scramble(entries["row"]) + entries["file"].astype(np.uint64))
     keyed["entry"] = entries
     return keyed
 
 
-def _record_hashes(block: np.ndarray) -> np.ndarray:
+def record_hashes(block: np.ndarray) -> np.ndarray:
     """Return, for each document, the sum of the hashes of its record's documents."""
     _, starts, counts = np.unique(block["key"], return_index=True, return_counts=True)
     return np.repeat(np.add.reduceat(block["entry"]["key"], starts), counts)
 
 
+def stored_tokens(corpus: Corpus) -> Callable[[np.void], np.ndarray]:
+    """Return a function that reads an entry's tokens with their marks. It is fastest for entries in order of part."""
+    keys = listed_keys(corpus.file("parts"))
+    tokens_of = functools.lru_cache(1)(lambda part: np.load(corpus.cache.path(f"parts/{keys[part]}.npy"), "r"))
+
+    def read(entry: np.void) -> np.ndarray:
+        part, offset, length = (int(entry[name]) for name in ("part", "offset", "length"))
+        return np.asarray(tokens_of(part)[offset : offset + length], np.uint32).reshape(length, -1)[:, 0]
+
+    return read
+
+
 def are_equal_once_cut(corpus: Corpus, pairs: np.ndarray, seq_len: int) -> np.ndarray:
     """Return, for each pair, whether its two answers begin to differ only after the cut."""
-    keys = list(listed_keys(corpus.file("parts")))
-    tokens_of = functools.lru_cache(1)(lambda part: np.load(corpus.cache.path(f"parts/{keys[part]}.npy"), "r"))
+    tokens_of = stored_tokens(corpus)
     equal = np.zeros(len(pairs), bool)
     for index in np.argsort(pairs["part"]):
-        part, offset, length = pairs[["part", "offset", "length"]][index].item()
-        sides = cut_pair(np.asarray(tokens_of(part)[offset : offset + length]).reshape(length, -1)[:, 0], seq_len)
+        sides = cut_pair(tokens_of(pairs[index]), seq_len)
         equal[index] = np.array_equal(*(side[: min(map(len, sides))] & ~(UNTRAINED | REJECTED) for side in sides))
     return equal

@@ -10,6 +10,7 @@ import numpy as np
 
 from packtrain.data.documents.marks import UNTRAINED
 from packtrain_models.config import IGNORE
+from packtrain_models.forest import SortedSequences, sort_sequences
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,15 @@ class StepRows:
         places = self.places_of(samples)
         numbers = {name: values[places] for name, values in self.numbers.items()}
         return StepRows(self.tokens[places], self.lengths[documents], self.rows[documents], numbers, self.pairs)
+
+    @property
+    def first_sides(self) -> StepRows:
+        """The first document of each sample, without any numbers."""
+        return replace(self, numbers={}, pairs=False).take(range(0, len(self.lengths), self.sides))
+
+    def sorted(self, prefix_limit: int | None) -> SortedSequences:
+        """Sort the documents by their tokens, and find the prefixes that they share."""
+        return sort_sequences(self.ids, self.lengths.tolist(), prefix_limit)
 
     def to_be_scored(self, every_token: bool) -> StepRows:
         """Return the rows as plain documents, in which either the trained tokens or all tokens are scored."""

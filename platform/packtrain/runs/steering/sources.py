@@ -8,6 +8,7 @@ from packtrain.data.cache.corpus import Corpus
 from packtrain.data.order.plan import Position
 from packtrain.data.prepare import prepare_data
 from packtrain.errors import InputError
+from packtrain.model.teacher import prefix_limit_of
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.sections import Source
 from packtrain.runs.steering.history import History
@@ -50,8 +51,10 @@ class MatchedSources:
             with contextlib.suppress(InputError):
                 recipe = self._asked.recipe.override(alone)
                 objective = self._asked.objective
+                config = self._asked.config
+                limit = prefix_limit_of(recipe, config)
                 data = prepare_data(
-                    recipe, self._asked.config.vocab_size, pairs=objective.pairs, fields=objective.fields
+                    recipe, config.vocab_size, pairs=objective.pairs, fields=objective.fields, prefix_limit=limit
                 )
                 if data.digests == [self._history.digests[slot]]:
                     self._by_slot[slot] = source, data.corpora[0]

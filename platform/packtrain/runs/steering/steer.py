@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from packtrain.checkpoint.about import selection_version_of
 from packtrain.checkpoint.store import StoredCheckpoint
-from packtrain.data.cache.corpus import reading_version
+from packtrain.data.cache.corpus import SELECTION_VERSION, reading_version
 from packtrain.data.step_source import step_source_of
 from packtrain.errors import InputError
 from packtrain.plugins.objectives import ObjectiveCode
@@ -235,8 +236,8 @@ def _changes_that_are_no_phase(asked: PreparedRun, checkpoint: StoredCheckpoint)
     if None in (before.get("data.overlong"), now["data.overlong"]):  # on one side, no record was too long
         keys = [key for key in keys if key != "data.overlong"]
     if (version := "data.selection_version") in before:  # another length or source may make it matter, or cease to
-        had = checkpoint.about["history"]["recipe"]["data"].get("selection_version", 2)
-        keys = [key for key in keys if key != version or had != (asked.recipe.data.selection_version or 2)]
+        is_other = selection_version_of(checkpoint.about) != (asked.recipe.data.selection_version or SELECTION_VERSION)
+        keys = [key for key in keys if key != version or is_other]
     # Where only the data is being looked at, no model's weights have been read.
     unread = {named.key for named in named_inputs(asked.recipe) if named.content == "model" and not now.get(named.key)}
     keys = [key for key in keys if key not in unread]

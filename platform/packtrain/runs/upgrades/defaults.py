@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from packtrain.checkpoint.about import About
+from packtrain.checkpoint.about import About, selection_version_of
 from packtrain.checkpoint.references import Reference
+from packtrain.data.cache.corpus import SELECTION_VERSION
 from packtrain.data.steps.store import StepStore
 from packtrain.layout.exact_layouts import stated_tensor_sizes
 from packtrain.recipe.recipe import Recipe
@@ -53,7 +54,7 @@ def _versions(recipe: Recipe, stored: Recipe | None, about: About | None) -> dic
     kept = stored and stored.train.exact_tensor
     if kept and not recipe.train.exact_tensor and not any(kept % size for size in stated_tensor_sizes(recipe)):
         overrides["train.exact_tensor"] = kept
-    had_no_other = about and "data.selection_version" not in about["identity"]
-    if not recipe.data.selection_version and (had_no_other or (stored and stored.data.selection_version == 1)):
-        overrides["data.selection_version"] = 1
+    began_with = selection_version_of(about) if about else stored and stored.data.selection_version
+    if not recipe.data.selection_version and began_with not in (None, SELECTION_VERSION):
+        overrides["data.selection_version"] = began_with
     return overrides

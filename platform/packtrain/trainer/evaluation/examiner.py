@@ -16,6 +16,7 @@ from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models.batch import TokenBatch
 from packtrain_models.batch_builder import build_batch
 from packtrain_models.config import IGNORE
+from packtrain_models.forest import sort_sequences
 from packtrain_models.layers.output import Outputs
 from packtrain_models.layers.statistics import CANDIDATES
 
@@ -80,13 +81,12 @@ class TaskScorer:
         """Yield the number and the `Outputs.candidate_scores` of each of the replica's queries, on one of its ranks."""
         plan = self._plan
         mesh = self._mesh
-        rows = _pack_queries(queries, plan.run.data.phase(self._iteration).seq_len)
+        rows = _pack_queries(queries, plan.run.data.phase(self._iteration).seq_len, plan.run.config.prefix_limit)
         shares = replica_micro_batches(plan, mesh.replica, len(rows), plan.micro_size(self._iteration))
         numbers = [[number for row in share for number in rows[row]] for share in shares]
         width = max(query.candidates.shape[1] for query in queries)
-        tiles = plan.tiles(self._iteration)
         batches = (_batch([queries[number] for number in in_batch], width, plan.token_multiple) for in_batch in numbers)
-        local = (local_share(batch, plan, mesh, tiles, keeps_full_batch=True).to(mesh.device) for batch in batches)
+        local = (local_share(batch, plan, mesh, self._iteration, True).to(mesh.device) for batch in batches)
         results = list(self._stage.forward(local, Outputs.candidate_scores))
         if mesh.reports_for_replica:
             scores = torch.cat(results).cpu().numpy()
@@ -97,16 +97,21 @@ class TaskScorer:
                 start = stop
 
 
-def _pack_queries(queries: Sequence[Query], length: int) -> list[list[int]]:
-    """Group the queries' numbers in order, as many together as a sample of this length would hold."""
+def _pack_queries(queries: Sequence[Query], length: int, prefix_limit: int | None) -> list[list[int]]:
+    """Group the queries' numbers so that each group computes up to `length` tokens.
+
+    Queries that begin alike, as the choices of one question do, become neighbours and count their prefix once.
+    """
+    lengths = [len(query.tokens) for query in queries]
+    sequences = sort_sequences(np.concatenate([query.tokens for query in queries]), lengths, prefix_limit)
     rows: list[list[int]] = []
-    room = 0
-    for number, query in enumerate(queries):
-        if len(query.tokens) > room:
+    room = -1
+    for number, shared in zip(*sequences, strict=True):
+        room -= lengths[number] - shared
+        if room < 0:
             rows.append([])
-            room = length
+            room = length - lengths[number]
         rows[-1].append(number)
-        room -= len(query.tokens)
     return rows
 
 

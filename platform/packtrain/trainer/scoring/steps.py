@@ -28,8 +28,8 @@ class StepScoring:
         mesh = self._rank.mesh
         second_model = self._second_model
         with contextlib.nullcontext(second_model) if second_model else self._initial_model.in_place() as stage:
-            tiles = stage.plan.tiles(iteration, self._rank.plan.micro_size(iteration))
-            shares = (local_share(batch, stage.plan, mesh, tiles, keeps_full_batch=True) for batch in batches)
+            size = self._rank.plan.micro_size(iteration)
+            shares = (local_share(batch, stage.plan, mesh, iteration, True, size) for batch in batches)
             on_device = (share.to(mesh.device) for share in shares)
             scores = [matrix.cpu() for matrix in stage.forward(on_device, self._read_scores)]
         self._rank.clock.mark("compute")

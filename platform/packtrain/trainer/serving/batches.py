@@ -32,6 +32,5 @@ def batch_of(rows: StepRows, plan: LayoutPlan) -> TokenBatch:
         fields=fields,
         multiple=plan.token_multiple,
         pairs=rows.pairs,
-        short_length=plan.run.config.architecture.short_length,
         reference=reference,
     )

@@ -93,8 +93,7 @@ class CallServer:
     ) -> list[TokenBatch]:
         plan = self._rank.plan
         mesh = self._rank.mesh
-        tiles = plan.tiles(iteration)
-        return [local_share(batch, plan, mesh, tiles, keeps_full_batch).to(mesh.device) for batch in batches]
+        return [local_share(batch, plan, mesh, iteration, keeps_full_batch).to(mesh.device) for batch in batches]
 
     def _score(self, task: ScoreRows) -> np.ndarray | None:
         """Return the log-probability of each trained token, on one rank of each replica."""

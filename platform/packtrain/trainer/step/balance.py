@@ -57,7 +57,7 @@ class Balance:
         weight = sum(map(self._objective_weight, batches))
         weight_and_tokens = mesh.send_to_device([weight, 0])
         for batch in batches:
-            weight_and_tokens[1] += (batch.samples >= 0).sum()
+            weight_and_tokens[1] += batch.prefixes.uses.shape[1] if batch.prefixes else (batch.samples >= 0).sum()
         with mesh.clock.waiting():
             global_weight, tokens = mesh.dense_holders.sum_(weight_and_tokens).clamp(min=1)
         copies = 1 if self._run.recipe.train.exact else mesh.tensor.size

@@ -21,6 +21,7 @@ from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.scoring.scores import with_scores
 from packtrain_models.batch import PADDING, TokenBatch
 from packtrain_models.batch_builder import build_batch
+from packtrain_models.batch_forest import share_prefixes
 from packtrain_models.batch_shares import share_of
 from packtrain_models.config import IGNORE, ModelConfig
 from packtrain_models.context.cutting import Cutting
@@ -35,6 +36,7 @@ class Work:
     tokens: int = 0
     trained_tokens: int = 0
     flops: int = 0
+    shared_tokens: int = 0  # those of `tokens` that lie in a prefix which another document computes
     source_tokens: Mapping[str | None, int] = field(default_factory=dict)  # by the source's name
     score_rows: Mapping[int, int] = field(default_factory=dict)  # by sample, in order: its pairs or its trained tokens
     global_size: int | None = None  # the rows of all replicas, where the recipe does not decide that
@@ -50,8 +52,9 @@ class Work:
     ) -> Work:
         """Count the replica's micro-batches, whose documents have these `lengths`, and keep this rank's shares."""
         trained = sum(len(batch.trained) for batch in batches)
-        shared = sum(sum(batch.lengths) - len(batch.tokens) for batch in batches)
-        return cls(local_shares, sum(lengths), trained, config.flops(lengths, trained, shared), global_size=global_size)
+        shared = [length for share in local_shares if share.prefixes for length in share.prefixes.lengths]
+        flops = config.flops(lengths, trained, shared)
+        return cls(local_shares, sum(lengths), trained, flops, sum(shared), global_size=global_size)
 
 
 def replica_micro_batches(
@@ -101,12 +104,24 @@ def _micro_batches_by_speed(
 
 
 def local_share(
-    batch: TokenBatch, plan: LayoutPlan, mesh: Mesh, tiles: int, keeps_full_batch: bool = False
+    batch: TokenBatch,
+    plan: LayoutPlan,
+    mesh: Mesh,
+    iteration: int,
+    keeps_full_batch: bool = False,
+    micro_size: int | None = None,
 ) -> TokenBatch:
-    """Return the part that this rank computes of its replica's micro-batch."""
+    """Return what this rank computes of its replica's micro-batch: its share of the tokens, with prefixes merged.
+
+    `micro_size` is by default that of the iteration.
+    """
+    config = plan.run.config
+    batch = share_prefixes(batch, config.prefix_limit, plan.token_multiple, plan.room(iteration, micro_size))
+    tiles = plan.tiles(iteration, micro_size)
     if mesh.context.size == 1 and tiles == 1:
         return batch
-    cutting = Cutting(batch.lengths, mesh.context.size, tiles, plan.run.config.windows)
+    depths = batch.prefixes.depths if batch.prefixes else ()
+    cutting = Cutting(batch.lengths, mesh.context.size, tiles, config.windows, depths)
     keys_at_once = DEVICES[plan.run.device].keys_at_once
     keeps_full_batch = keeps_full_batch or objective_reads_full_batch(plan.run)
     return share_of(batch, cutting, mesh.context.index, plan.token_multiple, keys_at_once, keeps_full_batch)
@@ -178,10 +193,8 @@ class Feed:
         """Return one of the iteration's micro-batches, which is the same on every replica."""
         samples = self._plan.run.data.phase(iteration).samples(iteration)
         size = self._plan.micro_size(iteration)
-        return self._local_share(self._scored_batch(self._samples.train(samples[:size])), self._plan.tiles(iteration))
-
-    def _local_share(self, batch: TokenBatch, tiles: int, keeps_full_batch: bool = False) -> TokenBatch:
-        return local_share(batch, self._plan, self._mesh, tiles, keeps_full_batch).to(self._mesh.device)
+        batch = self._scored_batch(self._samples.train(samples[:size]))
+        return local_share(batch, self._plan, self._mesh, iteration).to(self._mesh.device)
 
     def _prefetched(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
         """Yield each task's result, while the helper thread already runs the next task."""
@@ -224,7 +237,10 @@ class Feed:
                 lengths += [document.length for document in row]
                 by_source[name] += sum(document.length for document in row)
                 score_rows[sample] = len(row) // 2 if plan.run.objective.pairs else int((labels != IGNORE).sum())
-        local_shares = [self._local_share(batch, plan.tiles(iteration, micro_size), to_score) for batch in batches]
+        mesh = self._mesh
+        local_shares = [
+            local_share(each, plan, mesh, iteration, to_score, micro_size).to(mesh.device) for each in batches
+        ]
         work = Work.of(batches, local_shares, lengths, plan.run.config)
         return replace(work, source_tokens=by_source, score_rows=score_rows)
 
@@ -249,7 +265,6 @@ class Feed:
             fields=self._fields(rows),
             multiple=self._plan.token_multiple,
             pairs=self._plan.run.objective.pairs,
-            short_length=self._plan.run.config.architecture.short_length,
         )
 
     def _fields(self, rows: Rows) -> dict[str, Tensor]:

@@ -214,6 +214,7 @@ class Rank:
             shared=shared | {"time": time.time()},
             tokens=work.tokens,
             trained_tokens=work.trained_tokens,
+            shared_tokens=work.shared_tokens,
             flops=work.flops,
             peak_flops=peak,
             peak_memory=torch.cuda.max_memory_allocated(device) if on_gpu else peak_resident_memory(),

@@ -79,7 +79,7 @@ def _trace(plan: LayoutPlan, number: int, gpu: Gpu | None) -> dict[str, Any]:
     left_out = max(accumulation(global_size, plan.layout.data, micro_size) - plan.layout.pipeline - 1, 0)
     packed = gpu is not None and (gpu.capability < 8 or plan.run.precision == "fp32")
     on_host = {
-        size: local_share(_with_fields(_full_samples(plan, size, packed), plan, mesh), plan, mesh, plan.tiles(1))
+        size: local_share(_with_fields(_full_samples(plan, size, packed), plan, mesh), plan, mesh, 1)
         for size in {micro_size, *sizes}
     }
     link: Any = SimpleNamespace(
@@ -210,18 +210,23 @@ def _check_exactness(rank: Rank, batch: TokenBatch, observer: Observer) -> dict[
 def _full_samples(plan: LayoutPlan, rows: int, packed: bool) -> TokenBatch:
     """Build the batch that needs the most memory: one document a sample, with every token trained that can be.
 
-    Without flash attention a `packed` one needs more, so there the last token is a document of its own.
+    Without flash attention a `packed` one needs more, so there the last token is a document of its own. Pairs and a
+    policy's rollouts nearly always share prefixes, so their samples are two documents that begin alike.
     """
-    positions = torch.arange(plan.run.recipe.data.seq_len).expand(max(rows, 1), -1)
+    length = plan.run.recipe.data.seq_len
+    objective = plan.run.objective
+    positions = torch.arange(length)
     tokens = torch.zeros_like(positions)
-    labels = tokens.masked_fill(positions == plan.run.recipe.data.seq_len - 1, IGNORE)
-    if plan.run.objective.pairs:  # one a sample, whose two answers share nothing
-        half = plan.run.recipe.data.seq_len // 2
-        of_a_pair = torch.cat([tokens[:1, -half:] + number for number in (0, 1)], 1)
-        columns = of_a_pair, labels[:1, -half:].repeat(1, 2), positions[:1, :half].repeat(1, 2)
-        return build_batch(*(each.expand(rows, -1) for each in columns), multiple=plan.token_multiple, pairs=True)
-    positions = positions.masked_fill(labels == IGNORE, 0) if packed else positions
-    return build_batch(tokens[:rows], labels[:rows], positions[:rows], multiple=plan.token_multiple)
+    if objective.pairs or (objective.kind == "policy" and plan.run.config.prefix_limit is not None):
+        # A sample of the corpus holds a pair's whole documents. A step's is filled by the tokens that it computes.
+        half = length // 2 if objective.pairs else length * 2 // 3
+        positions = positions[:half].repeat(2)
+        tokens = (torch.arange(2 * half) >= half + half // (7 if objective.pairs else 2) + 1).long()
+    is_last = positions == positions[-1]
+    labels = tokens.masked_fill(is_last, IGNORE)
+    positions = positions.masked_fill(is_last, 0) if packed and not tokens.any() else positions
+    columns = tokens + torch.arange(rows)[:, None], labels.expand(rows, -1), positions.expand(rows, -1)
+    return build_batch(*columns, multiple=plan.token_multiple, pairs=objective.pairs)
 
 
 def _with_fields(batch: TokenBatch, plan: LayoutPlan, mesh: Mesh) -> TokenBatch:
