@@ -23,7 +23,7 @@ from packtrain.data.cache.checksums import DamagedCache
 from packtrain.data.cache.files import cache_root
 from packtrain.data.cache.store import Store
 from packtrain.data.cache.token_files import FETCHED
-from packtrain.node.fork_server import ForkServer
+from packtrain.node.fork_server import take_or_start
 from packtrain.node.host import free_memory
 from packtrain.node.local import describe_node
 from packtrain.node.processes import listening_socket
@@ -64,7 +64,7 @@ class NodeAgent:
     def __init__(self, run: str, device: str, prepares: bool, rescue: Rescue) -> None:
         self._run = run
         self._device = device
-        self._server = ForkServer(device) if prepares else None
+        self._server = take_or_start(device) if prepares else None
         self._slots: dict[str, tuple[Snapshot, Slot]] = {}
         self._lock = threading.Lock()
         self._claims = list[Claim]()
@@ -99,7 +99,7 @@ class NodeAgent:
     def prepare(self) -> tuple[str, dict[str, Any]]:
         """Start the fork server if need be. Once ranks can be forked, return its address and the node's facts."""
         if self._server is None or not self._server.alive:
-            self._server = ForkServer(self._device)
+            self._server = take_or_start(self._device)
         facts = describe_node(self._server, self._device) | {"keeper_pid": os.getpid()}
         gpus = {"visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES")} if self._device == "cuda" else {}
         return self._server.address, facts | gpus

@@ -29,7 +29,8 @@ from packtrain.runs.rescue.writing import Rescue
 from packtrain.storage.landmark import Landmark
 from packtrain.storage.location import Location, copy_files, map_in_threads
 
-_PING_SECONDS = 1.0
+_PING_SECONDS = 3.0  # a killed agent shows at once, by its lifeline
+_LOOK_SECONDS = 0.5  # between two looks at whether the node is wanted for more than it is ready for
 _SILENCE_SECONDS = 10.0
 _SEEING_SECONDS = 5.0  # a network file system may be slow to show a new file
 _ATTEMPTS = 3
@@ -151,7 +152,7 @@ class AgentConnection:
                 if (self.ready and not forking) or self.lacks_weights:
                     self.ready = None
                 if self.ready or not self.prepares:
-                    self.gone.wait(_PING_SECONDS)
+                    self._rest()
                     continue
                 try:
                     self.ready = self.last_ready = self._get_ready()
@@ -168,6 +169,12 @@ class AgentConnection:
         except (RayError, _Gone):
             pass
         self.gone.set()
+
+    def _rest(self) -> None:
+        """Wait until the next ping is due, or until the node has something to prepare."""
+        for _ in range(round(_PING_SECONDS / _LOOK_SECONDS)):
+            if self.gone.wait(_LOOK_SECONDS) or (self.prepares and not self.ready) or self.lacks_weights:
+                return
 
     def _watch_lifeline(self, address: tuple[str, int]) -> None:
         """Notice that the agent has been killed, which the kernel tells at once and Ray only after seconds.

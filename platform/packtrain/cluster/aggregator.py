@@ -36,6 +36,8 @@ class Aggregator:
 
     async def post(self, orders: Orders) -> None:
         if orders.version > self._orders.version:
+            if self._orders.is_steady and not orders.is_steady:
+                self._news.set()  # the driver may be in a long wait
             self._orders, changed, self._new_orders = orders, self._new_orders, asyncio.Event()
             changed.set()
             self._groups = {number: each for number, each in self._groups.items() if number in orders.groups}

@@ -19,6 +19,7 @@ from packtrain.errors import ClusterLost
 from packtrain.node.messages import Failure
 
 _WAIT_SECONDS = 0.5
+_STEADY_SECONDS = 2.0  # each call of an actor takes milliseconds from the cores of the ranks
 _LONGEST_SILENCE = 120.0
 _status = functools.lru_cache(4096)(pickle.loads)
 
@@ -50,11 +51,11 @@ class Channel:
     def receive(self, stored: int = 0, hurried: bool = False) -> list[tuple[int, Any]]:
         """Wait a moment for news, and return its messages. `stored` is the last iteration whose record is safe."""
         if not self._call:
-            seconds = _WAIT_SECONDS / 10 if hurried else _WAIT_SECONDS
+            seconds = _STEADY_SECONDS if self.orders.is_steady else _WAIT_SECONDS / 10 if hurried else _WAIT_SECONDS
             safe = self.orders.generation, stored
             self._call = self.aggregator.collect.remote(self._news.incarnation, seconds, self._lines, safe)
             self._lines = []
-        if not ray.wait([self._call], timeout=2 * _WAIT_SECONDS)[0]:
+        if not ray.wait([self._call], timeout=_WAIT_SECONDS * (1 if self.orders.is_steady else 2))[0]:
             return self._nothing()
         call = self._call
         self._call = None

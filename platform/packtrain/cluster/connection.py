@@ -40,14 +40,16 @@ class Connection(contextlib.ExitStack):
         self._connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         self.embedded = not self._connected and os.environ.get("RAY_ADDRESS", "local") in ("", "local")
 
-    def open(self, ranks: int = 1, device: str = "auto") -> None:
+    def open(self, ranks: int = 1, device: str = "auto", trains: bool = False) -> None:
+        """Connect, unless that is done. With `trains`, an embedded cluster gets ready for ranks while it starts."""
         if self._connected:
             return
         address = os.environ.get("RAY_ADDRESS", "")
         node = None
         if self.embedded:
             gpus = None if device != "cpu" and torch_has_cuda() else 0
-            node = LocalNode(max(ranks, _LOGICAL_CPUS), num_gpus=gpus, include_dashboard=True)
+            ranks_on = ("cpu" if gpus == 0 else "cuda") if trains else None
+            node = LocalNode(max(ranks, _LOGICAL_CPUS), ranks_on=ranks_on, num_gpus=gpus, include_dashboard=True)
             self.callback(node.close)
         elif "://" in address:
             raise InputError(

@@ -25,6 +25,7 @@ from typing import Any
 import psutil
 
 from packtrain.errors import RunError
+from packtrain.node.fork_server import ForkServer
 from packtrain.node.rescuer import is_a_rescuer
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -37,6 +38,8 @@ PRIVATE = {
 _QUIET = {
     "RAY_enable_worker_prestart": "0",
     "RAY_raylet_report_resources_period_milliseconds": "250",
+    "RAY_event_stats": "0",
+    "RAY_kill_idle_workers_interval_ms": "2000",
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
     # Whatever fills this machine's memory, Ray's monitor could only kill the run. The kernel picks the largest process.
     "RAY_memory_monitor_refresh_ms": "0",
@@ -49,7 +52,10 @@ _QUIET = {
 
 
 class LocalNode:
-    """A head, or with `join` a further node. `prefix` is a command to run it under; `options` go to Ray."""
+    """A head, or with `join` a further node. `prefix` is a command to run it under; `options` go to Ray.
+
+    With `ranks_on`, the node begins at once to import what a rank on that kind of device needs, while Ray starts.
+    """
 
     def __init__(
         self,
@@ -57,11 +63,13 @@ class LocalNode:
         join: str | None = None,
         prefix: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
+        ranks_on: str | None = None,
         **options: Any,
     ) -> None:
         settings = json.dumps({"num_cpus": cpus, "gcs_address": join, **options})
+        for_ranks = [ranks_on, *sys.path, os.getcwd()] if ranks_on else []  # Ray gives its workers these paths too
         self._process = subprocess.Popen(
-            [*prefix, sys.executable, "-P", "-m", __name__, settings],
+            [*prefix, sys.executable, "-P", "-m", __name__, settings, *for_ranks],
             env={**os.environ, **PRIVATE, **(environment or {})},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -102,7 +110,7 @@ def _private_home(scratch: Path) -> Path:
     return home
 
 
-def _guard(settings: dict[str, Any]) -> None:
+def _guard(settings: dict[str, Any], ranks_on: str | None = None, *paths: str) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # Slurm, systemd and Docker signal every process at once. The driver answers by saving, and needs its cluster for
     # that. A blocked signal stays blocked in every process below this one, whatever handlers Ray installs.
@@ -118,6 +126,8 @@ def _guard(settings: dict[str, Any]) -> None:
         os.environ.update(_QUIET | dict(os.environ), RAY_TMPDIR=str(scratch))
         os.environ.pop("RAY_ADDRESS", None)
         try:
+            # The guardian must keep this object, since the server ends with it.
+            spare = ranks_on and ForkServer(ranks_on, paths=paths).offered_in(scratch)  # noqa: F841
             from packtrain.cluster.ray_internals import ensure_token, start_node
 
             ensure_token()
@@ -141,4 +151,4 @@ def _guard(settings: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    _guard(json.loads(sys.argv[1]))
+    _guard(json.loads(sys.argv[1]), *sys.argv[2:])

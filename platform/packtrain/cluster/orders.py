@@ -70,12 +70,13 @@ class Orders:
     agents: dict[str, Any] = field(default_factory=dict)
     partners: Partners = field(default_factory=dict)
     replay: str = ""  # when this changes, groups send their recent messages again
+    is_steady: bool = False  # the ranks are training, and nothing depends on hearing of them within a second
     closing: bool = False
 
 
 def report_seconds(orders: Orders) -> float:
     """Return how often a group reports when it has nothing to say. Each report costs the aggregator a call of Ray's."""
-    return HEARTBEAT_SECONDS * (2 if len(orders.groups) > _MANY_GROUPS else 1)
+    return HEARTBEAT_SECONDS * (2 if orders.is_steady or len(orders.groups) > _MANY_GROUPS else 1)
 
 
 def pack_report(status: GroupStatus, messages: list[tuple[int, Any]]) -> bytes:

@@ -25,6 +25,7 @@ from packtrain.elastic import actions, events
 from packtrain.elastic.checkpoint_clock import CheckpointClock
 from packtrain.elastic.controller import step
 from packtrain.elastic.state import ControllerState, Lifecycle
+from packtrain.elastic.watchdog import SHORTEST_TIMEOUT
 from packtrain.errors import CacheError, Divergence
 from packtrain.layout.choice import BatchShape
 from packtrain.layout.devices import Devices
@@ -125,7 +126,9 @@ class Driver:
             for action in to_do:
                 if answer := self._perform(action):
                     pending += [self._progress(), self._nodes_seen(fresh=True), answer]
-        self.channel.order(groups=self._groups.numbers, ready_nodes=self.fleet.ready_nodes())
+        has_patience = self.state.watchdog.timeout(self.state.settings.hang_timeout) >= SHORTEST_TIMEOUT
+        is_steady = self.state.lifecycle == Lifecycle.TRAINING and has_patience
+        self.channel.order(groups=self._groups.numbers, ready_nodes=self.fleet.ready_nodes(), is_steady=is_steady)
 
     def _nodes_seen(self, fresh: bool = False) -> events.NodesSeen:
         return events.NodesSeen(self.fleet.observe(self._groups.reserved, fresh))

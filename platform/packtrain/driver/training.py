@@ -73,7 +73,7 @@ def run_training(
                         for line in (*describe_data(recorder.prepared.data.report), *asked.questions.notes()):
                             log.line(line)
                         with controls.listening():
-                            connection.open(_most_ranks(recorder.prepared.recipe), recipe.train.device)
+                            connection.open(_most_ranks(recorder.prepared.recipe), recipe.train.device, trains=True)
                             watchers.connected(connection.embedded)
                             _drive(recorder.prepared, recorder, controls, requests, watchers, connection)
                     unreplayable = folder.last_unreplayable_iteration()

@@ -22,11 +22,15 @@ import traceback
 import uuid
 from collections.abc import Iterable
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, NoReturn
 
 COMMAND = (sys.executable, "-P", "-m", __name__)
 _NUMBER = struct.Struct("i")
 _PR_SET_PDEATHSIG = 1
+_TAKE_OVER = b"t"
+_OFFERS_VARIABLE = "PACKTRAIN_FORK_SERVERS"
+_OFFER = "fork-server-for-{}"
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads the first that is set
 _PRELOAD = (
     "torch",
@@ -68,10 +72,12 @@ def with_cuda_defaults(environment: dict[str, str]) -> dict[str, str]:
 class ForkServer:
     """A handle on a fork server. The server ends with the process that made it, and its children end with it."""
 
-    def __init__(self, device: str, further_modules: Iterable[str] = ()) -> None:
+    def __init__(self, device: str, further_modules: Iterable[str] = (), paths: Iterable[str] = ()) -> None:
+        """Start the server. It imports from `paths`, which are by default those of this process."""
+        self._device = device
         self.address = f"\0packtrain-{uuid.uuid4().hex}"
         environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(path for path in sys.path if path and "ray/thirdparty" not in path),
+            "PYTHONPATH": os.pathsep.join(path for path in paths or sys.path if path and "ray/thirdparty" not in path),
             "DS_ACCELERATOR": device,
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
             "OMP_NUM_THREADS": "1",  # no thread pool may exist at a fork; each rank sets its own count
@@ -97,6 +103,36 @@ class ForkServer:
     def close(self) -> None:
         self._process.kill()
         self._process.communicate()
+
+    def offered_in(self, folder: Path) -> ForkServer:
+        """Let one process that this one starts from now on take the server over, with `take_or_start`."""
+        os.environ[_OFFERS_VARIABLE] = str(folder)
+        (folder / _OFFER.format(self._device)).write_text(self.address)
+        return self
+
+
+class TakenForkServer:
+    """A handle on a fork server that another process has started. The server also ends with this process."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._ownership = socket.socket(socket.AF_UNIX)
+        self._ownership.connect(address)
+        self._ownership.sendall(_TAKE_OVER)
+
+    @property
+    def alive(self) -> bool:
+        return not wait([self._ownership], 0)
+
+
+def take_or_start(device: str) -> ForkServer | TakenForkServer:
+    """Take over the server that this node has started ahead of time, if it is still on offer, or else start one."""
+    with contextlib.suppress(KeyError, OSError):
+        offer = Path(os.environ[_OFFERS_VARIABLE], _OFFER.format(device))
+        address = offer.read_text()
+        offer.unlink()  # only one process succeeds in this
+        return TakenForkServer(address)
+    return ForkServer(device)
 
 
 class Child:
@@ -174,7 +210,9 @@ def serve(listener: socket.socket) -> NoReturn:
         if listener in ready:
             control = listener.accept()[0]
             user = struct.unpack("3i", control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
-            descriptors = socket.recv_fds(control, 1, 8)[1] if user == os.getuid() else []
+            request, descriptors = socket.recv_fds(control, 1, 8)[:2] if user == os.getuid() else (b"", [])
+            if request == _TAKE_OVER:
+                os.dup2(control.fileno(), 0)  # it takes the place of the pipe whose end ends this server
             if not descriptors:
                 control.close()
                 continue
@@ -196,6 +234,7 @@ def _run_child(descriptors: list[int]) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.setpgid(0, 0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or the server would seem alive for as long as its children are
         link = Connection(descriptors[0])
         os.dup2(descriptors[1], 1)  # standard output is for results; what libraries print is not
         os.dup2(descriptors[1], 2)

@@ -9,14 +9,14 @@ from typing import Any
 
 from packtrain.errors import RunError
 from packtrain.layout.devices import cpu_share
-from packtrain.node.fork_server import Child, ForkServer
+from packtrain.node.fork_server import Child, ForkServer, TakenForkServer
 from packtrain.node.host import interface_variables
 from packtrain.node.launch import Launch, RankSpec
 from packtrain.node.messages import Done, Failure, FailureKind
 from packtrain.node.processes import RankProcesses, listening_socket
 
 
-def describe_node(server: ForkServer, device: str) -> dict[str, Any]:
+def describe_node(server: ForkServer | TakenForkServer, device: str) -> dict[str, Any]:
     """Return this node's facts as a rank would find them. This waits until the fork server is ready."""
     with contextlib.closing(Child(server.address, "packtrain.node.probe:describe", (device,))) as child:
         try:
