@@ -75,7 +75,8 @@ class Channel:
 
     def groups_seen(self, lost: dict[int, Failure]) -> GroupsSeen:
         groups = [replace(_status(packed), silent_s=seconds) for packed, seconds in self._news.groups]
-        return GroupsSeen(groups, lost, fresh=time.monotonic() - self._heard < _WAIT_SECONDS)
+        usual_gap = _WAIT_SECONDS + _STEADY_SECONDS * self.orders.is_steady
+        return GroupsSeen(groups, lost, fresh=time.monotonic() - self._heard < usual_gap)
 
     def close(self) -> None:
         ray.kill(self.aggregator)

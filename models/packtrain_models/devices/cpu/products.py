@@ -11,7 +11,9 @@ from torch import Tensor
 
 from packtrain_models.devices.alignment import aligned
 
-_SHORTEST_SIDE = 256  # of a product for oneDNN; its fixed costs outweigh its gain on smaller ones
+# oneDNN's fixed costs outweigh its gain on a product with a shorter side, or with fewer multiplications.
+_SHORTEST_SIDE = 64
+_FEWEST_MULTIPLICATIONS = 1 << 24
 
 
 @functools.cache
@@ -26,7 +28,8 @@ def cpu_is_fast_at(dtype: torch.dtype) -> bool:
 def onednn_is_faster() -> bool:
     """Whether this is an AMD CPU with AVX-512.
 
-    MKL, which torch uses for fp32, leaves AVX-512 unused on those. oneDNN uses it, and is a fifth faster.
+    MKL, which torch uses for fp32, leaves AVX-512 unused on those. oneDNN uses it, and is a fifth faster on Zen 4
+    and twice as fast on Zen 5.
     """
     if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
@@ -47,7 +50,8 @@ def uses_onednn() -> bool:
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     """Whether `a @ b` goes to oneDNN. The shapes decide and not a timing, so that a run repeats bit for bit."""
-    return a.dtype == torch.float32 and min(*a.shape, b.shape[1]) >= _SHORTEST_SIDE and uses_onednn()
+    is_large = min(*a.shape, b.shape[1]) >= _SHORTEST_SIDE and a.numel() * b.shape[1] >= _FEWEST_MULTIPLICATIONS
+    return a.dtype == torch.float32 and is_large and uses_onednn()
 
 
 def _onednn_product(a: Tensor, b: Tensor) -> Tensor:
