@@ -5,8 +5,9 @@ DEADLINE ?= 570
 GPU_PYTHON ?= 3.12
 # tests/conftest.py groups the tests, and puts the groups in order.
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+MKDOCS := PATH="$(CURDIR)/.venv-docs/bin:$$PATH" PYTHONPATH=platform:models mkdocs
 
-.PHONY: install demo test test-slow test-soak test-full test-quick lint gpu-check gpu-bundle gpu-rehearsal
+.PHONY: install demo test test-slow test-soak test-full test-quick lint gpu-check gpu-bundle gpu-rehearsal docs docs-serve
 
 install: .venv/.installed
 
@@ -48,3 +49,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+.venv-docs/.installed: docs/site/requirements.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/pip install --quiet --requirement $<
+	touch $@
+
+docs: .venv-docs/.installed
+	$(MKDOCS) build
+
+docs-serve: .venv-docs/.installed
+	$(MKDOCS) serve
