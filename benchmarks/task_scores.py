@@ -67,37 +67,47 @@ def records():
         }
 
 
+def write_task(folder, name, items):
+    """Write the items, and a definition that has the harness read its own task from them. Returns their file."""
+    (path := folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, items)))
+    local = {
+        "task": f"local_{name}",
+        "include": str(Path(lm_eval.tasks.__file__).parent / DEFINITIONS[name]),
+        "tag": [],
+    }
+    local |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": {"test": str(path)}}}
+    local |= dict.fromkeys(("training_split", "validation_split", "fewshot_split", "test_split"), "test")
+    path.with_suffix(".yaml").write_text(json.dumps(local))
+    return path
+
+
+def harness_scores(folder, names, batch_size):
+    return lm_eval.simple_evaluate(
+        "hf",
+        {"pretrained": MODEL, "dtype": "float32"},
+        [f"local_{name}" for name in names],
+        batch_size=batch_size,
+        device="cpu",
+        bootstrap_iters=0,
+        task_manager=TaskManager(include_path=folder, include_defaults=False),
+    )
+
+
+def chosen_by_the_harness(scores, name):
+    samples = sorted(scores["samples"][f"local_{name}"], key=lambda each: each["doc_id"])
+    return [int(np.argmax([float(score) for score, _ in each["filtered_resps"]])) for each in samples]
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        for name, definition in DEFINITIONS.items():
-            (path := Path(scratch, f"{name}.jsonl")).write_text("\n".join(json.dumps(each[name]) for each in records()))
-            local = {
-                "task": f"local_{name}",
-                "include": str(Path(lm_eval.tasks.__file__).parent / definition),
-                "tag": [],
-            }
-            local |= {
-                "dataset_path": "json",
-                "dataset_name": None,
-                "dataset_kwargs": {"data_files": {"test": str(path)}},
-            }
-            local |= dict.fromkeys(("training_split", "validation_split", "fewshot_split", "test_split"), "test")
-            path.with_suffix(".yaml").write_text(json.dumps(local))
-        tasks = json.dumps([{"path": f"{scratch}/{name}.jsonl"} for name in DEFINITIONS])
+        paths = [write_task(Path(scratch), name, [each[name] for each in records()]) for name in DEFINITIONS]
+        tasks = json.dumps([{"path": str(path)} for path in paths])
         layout = "parallel.tensor=2", "parallel.data=2", "train.precision=fp32", "data.seq_len=512"
         ours = evaluate(MODEL, None, [f"evaluation.tasks={tasks}", *layout])["tasks"]
-        theirs = lm_eval.simple_evaluate(
-            "hf",
-            {"pretrained": MODEL, "dtype": "float32"},
-            [f"local_{name}" for name in DEFINITIONS],
-            batch_size=8,
-            device="cpu",
-            task_manager=TaskManager(include_path=scratch, include_defaults=False),
-        )
+        theirs = harness_scores(scratch, DEFINITIONS, 8)
     differing = 0
     for name, scores in ours.items():
-        samples = sorted(theirs["samples"][f"local_{name}"], key=lambda each: each["doc_id"])
-        chosen = [int(np.argmax([float(score) for score, _ in each["filtered_resps"]])) for each in samples]
+        chosen = chosen_by_the_harness(theirs, name)
         differing += (different := sum(a != b for a, b in zip(scores["chosen"], chosen, strict=True)))
         results = theirs["results"][f"local_{name}"]
         print(

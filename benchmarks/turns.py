@@ -111,11 +111,11 @@ def packtrain_train(name, recipe, scratch, cluster=None, prefix=()):
     return contender.start("-m", "packtrain", "train", path, environment=environment, prefix=prefix)
 
 
-def bare_ranks(name, recipe, scratch, environment=()):
+def bare_ranks(name, recipe, scratch, environment=(), prefix=()):
     (path := Path(scratch) / f"bare-{time.time_ns()}.yaml").write_text(recipe.to_yaml())
     contender = Contender(name, path.with_suffix(".jsonl"))
     with contender.metrics.open("w") as out:
-        return contender.start("-m", "benchmarks.bare", path, environment=environment, stdout=out)
+        return contender.start("-m", "benchmarks.bare", path, environment=environment, stdout=out, prefix=prefix)
 
 
 def matmuls(scratch):
