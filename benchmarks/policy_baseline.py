@@ -1,4 +1,8 @@
-"""The baseline of `benchmarks.shared_prefixes policy`: the training step of TRL's GRPOTrainer on given rollouts."""
+"""The baseline of `benchmarks.shared_prefixes policy`: the training step of TRL's GRPOTrainer on given rollouts.
+
+TRL's chunked output layer is written for Triton, and on a CPU its fallback takes longer than all the rest of the step.
+So the baseline computes plain logits for the answers' tokens instead, which makes it several times faster here.
+"""
 
 import json
 import os
@@ -17,12 +21,19 @@ from packtrain import Recipe
 from packtrain.data.cache.files import cache_root
 from packtrain.data.documents.tokenizer import load_codec
 from packtrain.data.documents.tokenizer_files import tokenizer_files
+from packtrain.node.host import keep_freed_memory
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 ROWS = PROMPTS * ANSWERS
 
 
 class OnGivenRollouts(GRPOTrainer):
+    def _get_per_token_logps_and_entropies(self, model, input_ids, _, logits_to_keep, **__):
+        logits = model(input_ids=input_ids, logits_to_keep=logits_to_keep + 1, use_cache=False).logits[:, :-1]
+        every = logits.log_softmax(-1)
+        entropies = -torch.linalg.vecdot(every.detach().exp(), every.detach())
+        return every.gather(2, input_ids[:, -logits_to_keep:, None])[..., 0], entropies, None
+
     def _generate_and_score_completions(self, _):
         rows = rollouts(self.state.global_step)[RANK::RANKS]
         ids, logprobs, advantages = (
@@ -43,6 +54,7 @@ class OnGivenRollouts(GRPOTrainer):
 def main(path, micro_size, mode):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    keep_freed_memory()  # as Packtrain's ranks do
     recipe = Recipe.load(path)
     model = AutoModelForCausalLM.from_pretrained(recipe.model.source, dtype=torch.float32)
     for layer in model.model.layers if mode == "compiled" else ():

@@ -3,7 +3,7 @@
     python -m benchmarks.shared_prefixes policy [--settings 2,1,eager 2,2,compiled]
     python -m benchmarks.shared_prefixes conversations unshared --against CHECKOUT
 
-`policy` sets `Trainer.step` beside the training step of TRL's GRPOTrainer, on the same groups of 8 answers of 128 tokens
+`policy` sets `Trainer.step` beside the training step of TRL's GRPOTrainer, on groups of 8 answers of 128 tokens
 to a prompt of 1,024. Each of TRL's settings is its processes, its micro-batch size, and eager or compiled layers.
 The other cases set these ranks beside those of another checkout of Packtrain, such as one that shares no prefixes.
 `conversations` has 8 turns with reasoning under Qwen3's template, and in `unshared` no two documents begin alike.
