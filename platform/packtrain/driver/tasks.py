@@ -33,7 +33,7 @@ def training_tasks(rows: StepRows, plan: LayoutPlan, iteration: int) -> list[Tra
     shares = [[rows.take(samples) for samples in share] for share in _deal_to_replicas(rows, plan, iteration)]
     largest = max(len(batch.tokens) for share in shares for batch in share)
     to_check = shares[0][0] if plan.run.recipe.train.exact else None
-    return [TrainOn(share, rows.count, largest, to_check) for share in shares]
+    return [TrainOn(share, rows.count, largest, to_check, rows.settings) for share in shares]
 
 
 def _refuse_what_does_not_fit(rows: StepRows, plan: LayoutPlan, iteration: int) -> None:

@@ -121,7 +121,7 @@ def check_locally(recipe: Recipe, accept_changes: bool) -> SubmissionFindings:
 
 def _objective(recipe: Recipe, findings: SubmissionFindings) -> ObjectiveCode | None:
     try:
-        return load_objective(recipe.objective)
+        return load_objective(recipe.full_objective)
     except InputError:
         if recipe.objective.path:
             raise

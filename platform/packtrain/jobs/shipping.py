@@ -18,7 +18,7 @@ from packtrain.errors import InputError
 from packtrain.model.files import PROCESSOR_FILES, SMALL_FILES, files_matching
 from packtrain.plugins.imports import source_files
 from packtrain.recipe.inputs import NamedInput, named_inputs
-from packtrain.recipe.paths import BUILTIN
+from packtrain.recipe.paths import BUILTIN, named_functions
 from packtrain.recipe.phases import CHANGEABLE, SOURCE_KEY
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
@@ -53,6 +53,9 @@ def pack(recipe: Recipe, folder: Path) -> None:
     for key, section in (("objective.path", recipe.objective), ("optim.path", recipe.optim)):
         if ":" in section.kind and (modules := source_files(section.kind, section.path)):
             overrides[key] = packer.copy(key, modules) or section.path
+    for key, (name, code_path) in named_functions(recipe).items():
+        if modules := source_files(name, code_path):
+            overrides[key] = packer.copy(key, modules) or code_path
     if model.code and (modules := source_files(model.code, model.code_path)):
         overrides["model.code_path"] = packer.copy("model.code_path", modules) or model.code_path
     (folder / RECIPE).write_bytes(recipe.override(overrides).to_yaml().encode())

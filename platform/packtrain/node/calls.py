@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from packtrain.data.steps.rows import StepRows
+from packtrain.data.steps.settings import StepSettings
 from packtrain_models.boxes import Slice
 
 
@@ -21,6 +22,7 @@ class TrainOn:
     global_size: int
     largest: int  # the tokens in the largest micro-batch of any replica
     to_check: StepRows | None  # in an exact run, a micro-batch that all replicas get
+    settings: StepSettings = field(default_factory=StepSettings)
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,29 @@ class WeightValues(NamedTuple):
     content: np.ndarray  # of bytes, since NumPy has no bfloat16
 
 
-RankTask = TrainOn | ScoreRows | ReadWeights
+@dataclass(frozen=True)
+class OfferWeights:
+    """A task to let samplers read the weights until these next change. Each rank answers with a `WeightOffer`."""
+
+    frees_memory: bool = False  # whether a sampler needs the device memory that the rank has cached
+
+
+class WeightOffer(NamedTuple):
+    """Says where a rank serves its share of the weights, and which device it is on."""
+
+    address: tuple[str, int]
+    password: bytes
+    node: str
+    gpu: str | None  # as CUDA_VISIBLE_DEVICES names it
+
+
+@dataclass(frozen=True)
+class SaveCheckpoint:
+    """A task to write a checkpoint of the last step. Each rank answers once its shard is written."""
+
+
+PlainTask = ReadWeights | OfferWeights | SaveCheckpoint  # all ranks get these alike
+RankTask = TrainOn | ScoreRows | PlainTask
 
 
 @dataclass(frozen=True)

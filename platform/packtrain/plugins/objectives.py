@@ -120,6 +120,9 @@ def load_objective(section: ObjectiveSection) -> ObjectiveCode:
         return ObjectiveCode("distill", arguments, scorer=Scorer("teacher", **arguments))
     if section.kind == "policy":
         arguments = {"clip": section.clip or (0.2, 0.2), "beta": section.beta or 0.0, "temperature": temperature}
+        # The default loss adds no argument, since the arguments are a part of a stored run's identity.
+        if section.loss not in (None, "dapo"):
+            arguments |= section.model_dump(include={"loss", "max_tokens"}, exclude_none=True)
         fields = ("advantages", "logprobs", *([REFERENCE] if section.beta else []))
         scorer = Scorer(temperature=temperature) if section.beta else None
         return ObjectiveCode("policy", arguments, fields=fields, scorer=scorer, records_bring_scores=bool(scorer))

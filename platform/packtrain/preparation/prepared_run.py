@@ -86,7 +86,7 @@ class PreparedRun:
         `trains` is false where the model is only to be scored. `source` is by default the recipe's own.
         """
         source = source or step_source_of(recipe)
-        objective = load_objective(recipe.objective)
+        objective = load_objective(recipe.full_objective)
         config = trained_config(recipe, objective=objective)
         check_layouts(recipe, config)
         recipe = with_exact_tensor(recipe, config)

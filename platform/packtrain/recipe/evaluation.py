@@ -9,10 +9,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from packtrain.recipe.sections import Columns, Count, Encoding, Section, Source, Text
+from packtrain.recipe.sampling import FunctionName, StopTexts
+from packtrain.recipe.sections import Columns, Count, Encoding, Positive, Section, Source, Text
 
 MOST_PROMPTS = 100
 TASK_ACCURACIES = ("accuracy", "accuracy_norm")
+_OF_GENERATING = ("code_path", "max_tokens", "stop", "timeout")
 
 
 class TaskSource(Source):
@@ -30,7 +32,13 @@ class Task(Section):
     revision: Text | None = None
     encoding: Encoding | None = None
     columns: Columns = Field(default_factory=dict)
-    chat: bool = False
+    chat: bool | None = None  # by default, only a task with `score` goes through the chat template
+    # With `score`, the model generates an answer to each record, and that function grades it.
+    score: FunctionName | None = None
+    code_path: Text | None = None  # the folder that holds the function's module
+    max_tokens: Count | None = None
+    stop: StopTexts = ()
+    timeout: Positive | None = None  # seconds, for one call of the function
 
     @classmethod
     def _expand(cls, raw: Any) -> Any:
@@ -60,11 +68,13 @@ class Task(Section):
             raise ValueError("needs the split to score, such as split: validation")
         if self.path and (self.config or self.revision):
             raise ValueError("config and revision belong to a hub dataset; write hub instead of path")
+        if not self.score and (idle := [key for key in _OF_GENERATING if getattr(self, key)]):
+            raise ValueError(f"has {idle[0]}, which only a task that generates its answers uses; add score")
         return self
 
     @property
     def source(self) -> TaskSource:
-        return TaskSource.model_validate(self.model_dump(exclude={"chat"}))
+        return TaskSource.model_validate(self.model_dump(exclude={"chat", "score", *_OF_GENERATING}))
 
 
 class Evaluation(Section):

@@ -23,7 +23,7 @@ DEFAULT_TOP_K = 64
 _KEYS = {
     "lm": ("z_loss",),
     "dpo": ("beta",),
-    "policy": ("clip", "beta", "temperature"),
+    "policy": ("clip", "beta", "temperature", "loss", "max_tokens"),
     "distill": ("teacher", "revision", "top_k", "temperature", "lm_weight", "z_loss"),
 }
 _KEYS_OF_A_CLASS = ("beta", "options", "teacher", "revision")
@@ -33,6 +33,8 @@ class ObjectiveSection(Section):
     kind: Text = "lm"
     beta: NonNegative | None = None
     clip: tuple[Annotated[NonNegative, Field(le=1)], NonNegative] | None = None  # below and above a ratio of 1
+    loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"] | None = None
+    max_tokens: Count | None = None  # what dr_grpo divides each sequence's loss by
     z_loss: NonNegative = 0.0
     teacher: Text | None = None
     revision: Text | None = None  # of the teacher
@@ -67,6 +69,8 @@ class ObjectiveSection(Section):
             users = " or ".join(kind for kind, keys in _KEYS.items() if idle[0] in keys)
             fix = f"add kind: {users}" if self.kind in _KEYS else "a class of your own takes its settings in options"
             raise ValueError(f"has {idle[0]}, which the {self.kind} objective does not use; {fix}")
+        if self.max_tokens and self.loss != "dr_grpo":
+            raise ValueError("has max_tokens, which only loss: dr_grpo divides by; an answer's is rollouts.max_tokens")
         if (self.kind == "distill" or self.revision) and not self.teacher:
             raise ValueError("needs a teacher: a Hugging Face folder, a hub id or a run")
         return self

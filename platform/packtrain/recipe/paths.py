@@ -14,6 +14,7 @@ from packtrain.errors import InputError
 from packtrain.recipe.evaluation import Evaluation
 from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.learning import ObjectiveSection, Optim
+from packtrain.recipe.sampling import Rollouts
 from packtrain.recipe.sections import IN_MEMORY, Data, Lora, Model, RunSection, Source
 from packtrain.storage.location import Location
 
@@ -66,12 +67,20 @@ class _HasPaths(Protocol):
     model: Model
     lora: Lora | None
     objective: ObjectiveSection
+    rollouts: Rollouts | None
     optim: Optim
     evaluation: Evaluation
     data: Data
     run: RunSection
 
     def sources_by_key(self) -> Mapping[str, Source]: ...
+
+
+def named_functions(recipe: _HasPaths) -> dict[str, tuple[str, str | None]]:
+    """Return the name and the folder of each reward or score function of the user's, by the key of its folder."""
+    named = {f"evaluation.tasks.{n}": (task.score, task.code_path) for n, task in enumerate(recipe.evaluation.tasks)}
+    named |= {"rollouts": (recipe.rollouts.reward, recipe.rollouts.code_path)} if recipe.rollouts else {}
+    return {f"{key}.code_path": (name, folder) for key, (name, folder) in named.items() if name and ":" in name}
 
 
 def anchor_paths(recipe: _HasPaths, origin: Path | None) -> dict[str, Any]:
@@ -109,6 +118,7 @@ def anchor_paths(recipe: _HasPaths, origin: Path | None) -> dict[str, Any]:
     for key, section in (("objective", recipe.objective), ("optim", recipe.optim)):
         if ":" in section.kind:
             overrides[f"{key}.path"] = anchor(section.path) or folder_of(section.kind)
+    overrides |= {key: anchor(folder) or folder_of(name) for key, (name, folder) in named_functions(recipe).items()}
     tasks = enumerate(recipe.evaluation.tasks)
     overrides |= {f"evaluation.tasks.{number}.path": anchor(task.path) for number, task in tasks if task.path}
     if model.code:

@@ -30,6 +30,7 @@ from packtrain.recipe.inputs import INPUT_KEYS
 from packtrain.recipe.learning import ObjectiveSection, Optim
 from packtrain.recipe.paths import anchor_paths, find_recipe
 from packtrain.recipe.phases import CHOOSABLE_KEYS, LAYOUT_KEYS, MOST_PHASES, SOURCE_KEY, Phase, refusal
+from packtrain.recipe.sampling import Rollouts, Sampler
 from packtrain.recipe.sections import (
     LARGEST_BATCH,
     ONE_LENGTH,
@@ -92,6 +93,8 @@ class Recipe(Section):
     model: Model
     lora: Lora | None = None
     objective: ObjectiveSection = Field(default_factory=ObjectiveSection)
+    rollouts: Rollouts | None = None
+    sampler: Sampler = Field(default_factory=Sampler)
     moe: Moe = Field(default_factory=Moe)
     data: Data = Field(default_factory=Data)
     batch: Batch = Field(default_factory=Batch)
@@ -131,6 +134,7 @@ class Recipe(Section):
             problem = _layout_problem(recipe, largest_batch)
             if problem := problem or (None if self.data.sources else _sourceless_problem(recipe)):
                 raise _bad_key(("phases", numbers[start]), problem) if start in numbers else ValueError(problem)
+        self._check_the_origin_of_the_steps()
         if self.train.exact and self.train.compile is True:
             raise ValueError(
                 "train.exact cannot be had with train.compile, whose kernels depend on the shapes that a rank saw "
@@ -146,6 +150,34 @@ class Recipe(Section):
                 "checkpoint.best_by"
             )
         return self
+
+    def _check_the_origin_of_the_steps(self) -> None:
+        if self.rollouts is None:
+            for key in ("keep_steps", "replay") if self.data.sources else ():
+                if getattr(self.data, key) is not None:
+                    problem = f"has sources and {key}, which is for the steps of a packtrain.Trainer or of rollouts"
+                    raise _bad_key(("data",), f"{problem}; keep one")
+            return
+        if self.objective.kind != "policy" and ":" not in self.objective.kind:
+            raise _bad_key(("rollouts",), f"cannot train the {self.objective.kind} objective; add objective: policy")
+        if not self.data.sources:
+            raise _bad_key(("rollouts",), "takes its prompts from data.sources; add those")
+        if self.data.validation:
+            raise _bad_key(
+                ("data", "validation"),
+                "cannot be had with rollouts, whose prompts have no answers to take a loss of; list held-out prompts "
+                "in evaluation.tasks, with a score",
+            )
+        if any(each.train.tokens for each in self.by_phase().values()):
+            raise _bad_key(("train", "tokens"), "cannot be had with rollouts; use train.iterations or train.epochs")
+
+    @property
+    def full_objective(self) -> ObjectiveSection:
+        """The objective's section, with the default that other sections decide: the length that dr_grpo divides by."""
+        if self.objective.loss != "dr_grpo" or self.objective.max_tokens:
+            return self.objective
+        length = self.rollouts.max_tokens if self.rollouts else self.data.seq_len
+        return self.objective.model_copy(update={"max_tokens": length})
 
     @field_serializer(*_LAYOUT_SECTIONS, mode="wrap")
     def _without_open_keys(self, section: Section, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:

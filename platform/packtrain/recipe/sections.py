@@ -323,10 +323,7 @@ class Data(Section):
         return self
 
     @model_validator(mode="after")
-    def _sources_or_steps(self) -> Self:
-        for key in ("keep_steps", "replay") if self.sources else ():
-            if getattr(self, key) is not None:
-                raise ValueError(f"has sources and {key}, which is for the steps of a packtrain.Trainer; keep one")
+    def _something_to_hold_out(self) -> Self:
         if not self.sources and self.validation and not isinstance(self.validation, tuple):
             raise ValueError("has no sources to hold a share of out; add them, or list the files to validate on")
         return self

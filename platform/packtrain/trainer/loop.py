@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
+from packtrain.data.steps.settings import StepSettings
 from packtrain.metrics.records import RankRecord
 from packtrain.node.host import keep_freed_memory
 from packtrain.node.launch import Generation
@@ -28,6 +30,7 @@ class PendingStep(NamedTuple):
 
     load: Callable[[], Work]  # returns this replica's micro-batches
     batch_to_check: Callable[[], TokenBatch]  # returns one that is the same on all replicas, for exact mode's check
+    settings: StepSettings = StepSettings()
 
 
 class StepReader(Protocol):
@@ -94,7 +97,8 @@ class TrainingLoop:
         iteration = rank.progress.iteration + 1
         with traced(rank.run.recipe, iteration, rank.mesh.rank, link):
             work = step.load()
-            record, sums = rank.iterate(work, lambda: [*self._saving.vote(), *self._pace.terms()])
+            record, sums = rank.iterate(work, lambda: [*self._saving.vote(), *self._pace.terms()], step.settings.lr)
+        record = replace(record, shared=record.shared | step.settings.fields)
         self._votes = votes = Votes(*sums[: len(Votes._fields)])
         record = self._pace.add(sums[len(votes) :], record)
         self.saver.saw_iteration(record.timer_ms["communication"] / 1000)
@@ -114,11 +118,23 @@ class TrainingLoop:
 
     def _finish_between_iterations(self) -> None:
         """Vote and save, for ranks that were asked to finish while they waited and so have no iteration to vote in."""
+        self._votes = self._vote_between_iterations()
+        self._saving.between_iterations(self._rank.progress, self._votes)
+
+    def save_now(self) -> None:
+        """Write a checkpoint of the last iteration, unless there is one, and wait until this rank's shard is written."""
+        self._vote_between_iterations()
+        if self.saver.last_checkpoint < self._rank.progress.iteration:
+            self.saver.save(self._rank.progress, checkpoint=True)
+        self.saver.finish(must_be_written=True)
+
+    def _vote_between_iterations(self) -> Votes:
+        """Sum the votes, which also waits for every rank's last snapshot. An exact run then checks its replicas."""
         rank = self._rank
-        self._votes = Votes(*rank.clock.read(rank.mesh.sum_(rank.mesh.send_to_device(self._saving.vote()))))
+        votes = Votes(*rank.clock.read(rank.mesh.sum_(rank.mesh.send_to_device(self._saving.vote()))))
         if self._last_step and rank.progress.agreed < rank.progress.iteration:
             check_replicas(rank, self._last_step.batch_to_check, is_required=True)
-        self._saving.between_iterations(rank.progress, self._votes)
+        return votes
 
 
 def _is_time_to_validate(rank: Rank) -> bool:

@@ -19,6 +19,7 @@ from packtrain.plugins.objectives import REFERENCE, ObjectiveCode
 from packtrain.recipe.sections import IN_MEMORY, SourceWithNumbers
 
 _ADVICE_FOR_A_SOURCE = "; `columns:"
+_OF_A_ROLLOUT = ("finished", "iteration", "text", "logprobs")
 
 
 class ParsedRows(NamedTuple):
@@ -42,7 +43,10 @@ def read_rows(records: Iterable[Any], codec: Codec, objective: ObjectiveCode | N
         may_hold_rollouts=objective is None or bool(fields),
     )
     interpreter = Interpreter(source)
-    read = [_document(index, record, interpreter, codec) for index, record in enumerate(records)]
+    read = [
+        _document(index, _without_what_sampling_added(record, fields), interpreter, codec)
+        for index, record in enumerate(records)
+    ]
     if not read:
         raise InputError("there are no rows; give at least one")
     documents = [document for document, _ in read]
@@ -60,6 +64,13 @@ def read_rows(records: Iterable[Any], codec: Codec, objective: ObjectiveCode | N
     rows = StepRows(tokens, lengths, np.array([row for row, _ in encoded], np.int64), numbers, pairs)
     padding = [each.padding if isinstance(each, MaskedTokens) else (0, 0) for each in documents]
     return ParsedRows(rows, padding, interpreter.unused - interpreter.used, notes)
+
+
+def _without_what_sampling_added(record: Any, fields: tuple[str, ...]) -> Any:
+    """Remove the fields of a `Trainer.sample` rollout that only describe it, unless the objective reads them."""
+    if not (isinstance(record, Mapping) and record.keys() >= {"input_ids", *_OF_A_ROLLOUT[:2]}):
+        return record
+    return {name: value for name, value in record.items() if name in fields or name not in _OF_A_ROLLOUT}
 
 
 def _document(index: int, record: Any, interpreter: Interpreter, codec: Codec) -> tuple[Document, Numbers]:

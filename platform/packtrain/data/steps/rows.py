@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from packtrain.data.documents.marks import UNTRAINED
+from packtrain.data.steps.settings import StepSettings
 from packtrain_models.config import IGNORE
 
 
@@ -24,6 +25,7 @@ class StepRows:
     rows: np.ndarray  # of each document, the index of the row that it came from
     numbers: dict[str, np.ndarray]  # by name, in fp32, one for each token
     pairs: bool = False  # whether each two documents are a chosen and a rejected answer
+    settings: StepSettings = field(default_factory=StepSettings)
 
     @property
     def count(self) -> int:

@@ -1,7 +1,7 @@
 """The steps in a run's folder.
 
     steps-v1/index.json     which steps count, and what they were trained with
-    steps-v1/K/N.npz        the rows of step N, where K is N // 1000
+    steps-v1/K/N.npz        the rows and the settings of step N, where K is N // 1000
 
 A step's rows are written before it is trained, and the index after. So a file beyond the index never counted.
 """
@@ -9,6 +9,7 @@ A step's rows are written before it is trained, and the index after. So a file b
 from __future__ import annotations
 
 import io
+import json
 import zipfile
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -16,11 +17,15 @@ from typing import Any
 import numpy as np
 
 from packtrain.data.steps.rows import StepRows
+from packtrain.data.steps.settings import StepSettings
 from packtrain.errors import InputError
 from packtrain.storage.arrays import open_npz
 from packtrain.storage.location import Location, map_in_threads
 
-FORMAT_VERSION = 1
+# Version 2 added a step's settings. The folder keeps its name, so that a release which would ignore a step's learning
+# rate finds the index, and refuses it.
+FORMAT_VERSION = 2
+_FOLDER = "steps-v1"
 _IN_A_FOLDER = 1000
 _NUMBERS = "numbers."
 
@@ -42,7 +47,7 @@ class StepStore:
 
     @property
     def _index(self) -> Location:
-        return self.run / f"steps-v{FORMAT_VERSION}" / "index.json"
+        return self.run / _FOLDER / "index.json"
 
     def file(self, step: int) -> Location:
         return self._index.parent / str(step // _IN_A_FOLDER) / f"{step}.npz"
@@ -65,6 +70,7 @@ class StepStore:
     def write(self, step: int, rows: StepRows) -> None:
         arrays: dict[str, Any] = {name: getattr(rows, name) for name in ("tokens", "lengths", "rows", "pairs")}
         arrays |= {_NUMBERS + name: values for name, values in rows.numbers.items()}
+        arrays["settings"] = json.dumps(asdict(rows.settings)).encode()
         content = io.BytesIO()
         np.savez(content, **arrays)
         self.file(step).write(content.getvalue())
@@ -73,7 +79,9 @@ class StepStore:
         try:
             with open_npz(self.file(step).read()) as stored:
                 numbers = {name.removeprefix(_NUMBERS): stored[name] for name in stored if name.startswith(_NUMBERS)}
-                return StepRows(stored["tokens"], stored["lengths"], stored["rows"], numbers, bool(stored["pairs"]))
+                settings = StepSettings(**json.loads(stored["settings"].item()) if "settings" in stored else {})
+                arrays = stored["tokens"], stored["lengths"], stored["rows"]
+                return StepRows(*arrays, numbers=numbers, pairs=bool(stored["pairs"]), settings=settings)
         except (FileNotFoundError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
             raise InputError(
                 f"{self.file(step)} is missing or damaged ({error}); restore it, or go back to a checkpoint with "

@@ -79,10 +79,11 @@ class Rank:
         self.progress = progress
         self.engine.gradients.grid_exponent = progress.grid_exponent
 
-    def iterate(self, work: Work, vote: Vote = tuple) -> tuple[RankRecord, list[float]]:
+    def iterate(self, work: Work, vote: Vote = tuple, lr: float | None = None) -> tuple[RankRecord, list[float]]:
         """Train one iteration, and return its record and the summed votes.
 
-        `vote` is called before the weights change. Its numbers come back summed over all ranks.
+        `vote` is called before the weights change. Its numbers come back summed over all ranks. `lr` replaces the
+        schedule's rate.
         """
         iteration = self.progress.iteration + 1
         phase = self.run.data.phase(iteration)
@@ -101,7 +102,7 @@ class Rank:
         divisor = scales.total * (means.weight or 1)
         grad_norm = math.nan if totals.gradient_square is None else math.sqrt(totals.gradient_square) / divisor
 
-        lr = learning_rate(optim, iteration, phase.iterations)
+        lr = learning_rate(optim, iteration, phase.iterations) if lr is None else lr
         outcome = self._advance(means.values["loss"], grad_norm, global_size, is_in_data_skip=not work.batches)
         with self.clock.during("optimizer"):
             if not outcome["skipped"]:

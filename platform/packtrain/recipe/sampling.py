@@ -1,0 +1,77 @@
+"""The recipe's `rollouts` and `sampler` sections."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from packtrain.recipe.sections import Count, FreeForm, Natural, Positive, Section, Text
+
+BUILT_IN_GRADERS = ("exact_match", "final_number")
+MOST_ANSWERS = 4096  # to one prompt
+
+
+def _function_name(name: Any) -> str:
+    name = f"{name.__module__}:{name.__qualname__}" if hasattr(name, "__qualname__") else str(name)
+    if "<" in name:
+        raise ValueError("must be a function that is defined at the top of a module, and no lambda or inner function")
+    if name not in BUILT_IN_GRADERS and not re.fullmatch(r"[\w.]+:[\w.]+", name):
+        raise ValueError(f"must be {', '.join(BUILT_IN_GRADERS)}, or package.module:function")
+    return name
+
+
+FunctionName = Annotated[Text, BeforeValidator(_function_name)]
+StopTexts = Annotated[tuple[Text, ...], BeforeValidator(lambda raw: [raw] if isinstance(raw, str) else raw)]
+
+
+class Rollouts(Section):
+    """How a run answers the prompts in its sources, and how it rewards the answers."""
+
+    reward: FunctionName
+    code_path: Text | None = None  # the folder that holds the reward's module
+    group: Annotated[Count, Field(le=MOST_ANSWERS)] = 8
+    max_tokens: Count = 512
+    stop: StopTexts = ()
+    chat: bool | None = None  # by default, a prompt goes through the chat template if the tokenizer has one
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    timeout: Positive = 60.0  # seconds, for one call of the reward function
+    failed_reward: float | None = None  # the reward where that call fails; by default the run stops
+
+    @model_validator(mode="after")
+    def _has_something_to_compare(self) -> Self:
+        if self.group == 1:
+            raise ValueError("group is 1, but an answer is judged against the others to its prompt; use 2 or more")
+        return self
+
+
+class Sampler(Section):
+    """Where answers are generated, and how old the weights may be that generate them."""
+
+    engine: Literal["auto", "transformers", "vllm"] = "auto"
+    replicas: Count | tuple[Count, Count] = 1
+    tensor: Count = 1
+    shared: bool = False
+    max_staleness: Annotated[Natural, Field(le=64)] = 1
+    python: Text | None = None  # the interpreter of an environment that has vLLM
+    options: FreeForm = Field(default_factory=dict)  # further arguments of `vllm.LLM`
+
+    @property
+    def replica_range(self) -> tuple[int, int]:
+        """The fewest and the most samplers that the run asks for."""
+        return self.replicas if isinstance(self.replicas, tuple) else (self.replicas, self.replicas)
+
+    @property
+    def staleness(self) -> int:
+        """The most steps by which a rollout's weights may be behind. Samplers that share devices are never behind."""
+        return 0 if self.shared else self.max_staleness
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        if self.replica_range[0] > self.replica_range[1]:
+            sizes = list(self.replica_range)
+            raise ValueError(f"replicas is {sizes} but means [min, max]; use {sorted(sizes)}")
+        if self.engine == "transformers" and (self.python or self.options):
+            raise ValueError(f"has {'python' if self.python else 'options'}, which only vLLM uses; set engine: vllm")
+        return self
